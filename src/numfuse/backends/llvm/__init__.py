@@ -1,0 +1,1 @@
+"""LLVM emission that every native target shares."""
