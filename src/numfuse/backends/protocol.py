@@ -1,0 +1,28 @@
+"""What a back end offers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from numfuse.ir.graph import Graph
+from numfuse.ir.types import Array
+
+
+class Executable(Protocol):
+    def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:
+        """Run the graph. Any number of threads may do so at once.
+
+        The arguments are C-ordered, aligned arrays of exactly the parameters' types. Only those
+        in `Graph.writes` are written, and they are their results. The other results are new,
+        writable, C-ordered arrays that share no memory.
+        """
+
+
+@runtime_checkable
+class Backend(Protocol):
+    def compile(self, graph: Graph, /) -> Executable:
+        """Compile an optimised graph."""
+
+    def as_text(self, graph: Graph, stage: str, /) -> str:
+        """An optimised graph at one of this back end's stages. ValueError names the known ones."""

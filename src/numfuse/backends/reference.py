@@ -1,0 +1,27 @@
+"""The back end that interprets a graph with NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from numfuse.backends.protocol import Executable
+from numfuse.ir.graph import Graph
+from numfuse.ir.interpreter import interpret
+from numfuse.ir.types import Array
+
+
+class Reference:
+    def compile(self, graph: Graph) -> Executable:
+        def run(arguments: Sequence[Array]) -> Sequence[Array]:
+            results = [np.array(result, order="C") for result in interpret(graph, arguments)]
+            for result, parameter in graph.writes.items():
+                arguments[parameter][...] = results[result]
+                results[result] = arguments[parameter]
+            return results
+
+        return run
+
+    def as_text(self, graph: Graph, stage: str) -> str:
+        raise ValueError(f"the reference back end has no stage {stage!r}: use graph or optimized")

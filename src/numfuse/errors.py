@@ -1,0 +1,35 @@
+"""The errors and warnings that users see."""
+
+from __future__ import annotations
+
+import linecache
+
+from numfuse.ir.location import Location
+
+
+class CaptureError(Exception):
+    """numfuse cannot compile this and be sure of NumPy's answer."""
+
+    __module__ = "numfuse"
+
+    def __init__(self, message: str, where: Location | None = None, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.where = where
+        self.hint = hint
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if where := self.where:
+            lines.append(f'  File "{where.file}", line {where.line}, in {where.function}')
+            if source := linecache.getline(where.file, where.line).strip():
+                lines.append(f"    {source}")
+        if self.hint:
+            lines.append(f"hint: {self.hint}")
+        return "\n".join(lines)
+
+
+class HostCallWarning(UserWarning):
+    """Part of a compiled function calls back into Python on every run."""
+
+    __module__ = "numfuse"

@@ -1,0 +1,1 @@
+"""The graph: types, dimensions, nodes and the tools that walk them."""

@@ -1,0 +1,246 @@
+"""The typed SSA graph, and the builder that operations append to.
+
+A region sees the values of the regions around it. An int64 scalar can stand in a dimension, so a
+node uses the values in its attributes and types as well as its operands: see `Node.uses`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Expr, Shape, Symbol
+from numfuse.ir.location import Location
+from numfuse.ir.types import INDEX_SCALAR, ArrayType, DType
+
+
+class Effect(enum.IntEnum):
+    NONE = 0
+    CHECK = 1  # May raise. Never dropped; ordered against host calls only.
+    ORDERED = 2
+
+
+class Value(Symbol):
+    """A parameter of a region, or a result of a node."""
+
+    __match_args__ = ("producer",)
+
+    def __init__(self, type: ArrayType, region: Region, producer: Node | None = None) -> None:
+        super().__init__()
+        self.type = type
+        self.region = region
+        self.producer = producer
+        self.expression: Dim | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def dim(self) -> Dim:
+        """This int64 scalar as a dimension, seeing through the arithmetic that made it."""
+        return dims.of(self) if self.expression is None else self.expression
+
+    def __repr__(self) -> str:
+        return f"%{self.serial}"
+
+
+class Primitive:
+    """An operation. Its attributes are the fields of a frozen dataclass: see `primitive`."""
+
+    effect: ClassVar[Effect] = Effect.NONE
+
+    def infer(self, *operands: Any, **unused: Any) -> ArrayType | tuple[ArrayType, ...]:
+        """The result types for these operand types. Raises GraphError if they do not fit."""
+        raise NotImplementedError
+
+    def reference(self, *operands: Any, **unused: Any) -> Any:
+        """The result, computed by NumPy. The dimensions in the attributes are ints by now."""
+        raise NotImplementedError
+
+    def result_types(self, operands: Sequence[Value], regions: Sequence[Region]) -> list[ArrayType]:
+        types = self.infer(*(operand.type for operand in operands))
+        return [types] if isinstance(types, ArrayType) else list(types)
+
+    def as_dim(self, *operands: Value) -> Dim | None:
+        """The int64 scalar result as an expression, where it has one."""
+        return None
+
+    def map_dims(self, convert: Callable[[Dim], Dim]) -> Self:
+        """This operation with the values in its dimensions replaced by `convert`."""
+        if not self.dim_values:
+            return self
+        return type(self)(*(_map_dims(old, convert) for old in self.attributes().values()))
+
+    def attributes(self) -> dict[str, Any]:
+        this: Any = self
+        return {item.name: getattr(self, item.name) for item in dataclasses.fields(this)}
+
+    @functools.cached_property
+    def dim_values(self) -> tuple[Value, ...]:
+        found: list[Dim] = []
+
+        def note(dim: Dim) -> Dim:
+            found.append(dim)
+            return dim
+
+        _map_dims(tuple(self.attributes().values()), note)
+        return tuple(values_in(found))
+
+    def __call__(self, *operands: Value) -> Value:
+        (result,) = emit(self, operands).results
+        return result
+
+
+_Op = TypeVar("_Op", bound=Primitive)
+
+
+@dataclass_transform(frozen_default=True)
+def primitive(cls: type[_Op]) -> type[_Op]:
+    return dataclass(frozen=True)(cls)
+
+
+def _map_dims(attribute: Any, convert: Callable[[Dim], Dim]) -> Any:
+    if isinstance(attribute, Expr):
+        return convert(attribute)
+    if isinstance(attribute, ArrayType):
+        return attribute.with_shape(_map_dims(attribute.shape, convert))
+    if type(attribute) is tuple:
+        return tuple(_map_dims(item, convert) for item in attribute)
+    return attribute
+
+
+def values_in(shape: Iterable[Dim]) -> Iterator[Value]:
+    """The values that these dimensions mention."""
+    for dim in shape:
+        if isinstance(dim, Expr):
+            yield from (symbol for symbol in dims.symbols(dim) if isinstance(symbol, Value))
+
+
+@dataclass(eq=False)
+class Node:
+    op: Primitive
+    operands: tuple[Value, ...]
+    regions: tuple[Region, ...] = ()
+    location: Location | None = None
+    results: tuple[Value, ...] = ()
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    @functools.cached_property
+    def effect(self) -> Effect:
+        inner = (node.effect for region in self.regions for node in region.nodes)
+        return max([self.op.effect, *inner])
+
+    @functools.cached_property
+    def uses(self) -> tuple[Value, ...]:
+        """Every outside value that this node needs, its regions included, once each."""
+        found = [*self.operands, *self.op.dim_values]
+        for region in self.regions:
+            found += region.free_values()
+        found += values_in(dim for value in (*found, *self.results) for dim in value.shape)
+        return tuple(value for value in dict.fromkeys(found) if value.producer is not self)
+
+
+@dataclass(eq=False)
+class Region:
+    """Nodes in execution order. Once built, a region does not change."""
+
+    parameters: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def parameter(self, type: ArrayType) -> Value:
+        self.parameters.append(Value(type, self))
+        return self.parameters[-1]
+
+    def free_values(self) -> list[Value]:
+        edge = [*self.parameters, *self.results]
+        used = [value for node in self.nodes for value in node.uses]
+        used += [*self.results, *values_in(dim for value in edge for dim in value.shape)]
+        return [value for value in dict.fromkeys(used) if value.region is not self]
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of nested regions included."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.walk()
+
+
+@dataclass(eq=False)
+class Graph(Region):
+    """A whole program. Its arrays are C-ordered, and those that are written overlap no other."""
+
+    name: str = "main"
+    # Result position -> the parameter, of the same type, whose memory must hold it on return.
+    writes: dict[int, int] = field(default_factory=dict)
+
+
+Locator = Callable[[], Location | None]
+_region: ContextVar[Region] = ContextVar("region")
+_locator: ContextVar[Locator] = ContextVar("locator", default=lambda: None)
+_Region = TypeVar("_Region", bound=Region)
+
+
+@contextlib.contextmanager
+def building(region: _Region) -> Iterator[_Region]:
+    """Append the nodes that are emitted inside the block to `region`."""
+    token = _region.set(region)
+    try:
+        yield region
+    finally:
+        _region.reset(token)
+
+
+@contextlib.contextmanager
+def located(locate: Locator) -> Iterator[None]:
+    """Give the nodes that are emitted inside the block the location that `locate` finds."""
+    token = _locator.set(locate)
+    try:
+        yield
+    finally:
+        _locator.reset(token)
+
+
+def current_region() -> Region:
+    return _region.get()
+
+
+def emit(op: Primitive, operands: Iterable[Value], regions: Iterable[Region] = ()) -> Node:
+    region = _region.get()
+    node = Node(op, tuple(operands), tuple(regions), _locator.get()())
+    results: list[Value] = []
+    for declared in op.result_types(node.operands, node.regions):
+        results.append(Value(bind_results(declared, results), region, node))
+    node.results = tuple(results)
+    if len(results) == 1 and results[0].type == INDEX_SCALAR:
+        results[0].expression = op.as_dim(*node.operands)
+    region.nodes.append(node)
+    return node
+
+
+def bind_results(declared: ArrayType, results: Sequence[Value]) -> ArrayType:
+    """A declared type, with each `dims.result(k)` replaced by `results[k]`."""
+    if not results or all(isinstance(dim, int) for dim in declared.shape):
+        return declared
+    known = {position: value.dim for position, value in enumerate(results)}
+    return declared.map_dims(lambda dim: dims.fill(dim, "r", known))

@@ -1,0 +1,79 @@
+"""Prints a graph for people to read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Expr, Symbol
+from numfuse.ir.graph import Graph, Node, Region, Value
+from numfuse.ir.types import ArrayType
+
+_LONGEST_CONSTANT = 8
+
+
+class Printer:
+    """Numbers values in order of appearance, so equal graphs print alike."""
+
+    def __init__(self, locations: bool = True) -> None:
+        self.locations = locations
+        self.numbers: dict[Symbol, int] = {}
+
+    def name(self, symbol: Symbol) -> str:
+        if not isinstance(symbol, Value):
+            return repr(symbol)
+        return f"%{self.numbers.setdefault(symbol, len(self.numbers))}"
+
+    def names(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.name, values))
+
+    def typed(self, values: Iterable[Value]) -> str:
+        return ", ".join(f"{self.name(value)}: {self.attribute(value.type)}" for value in values)
+
+    def attribute(self, item: Any) -> str:
+        match item:
+            case Expr():
+                return dims.render(item, self.name)
+            case ArrayType(shape, dtype):
+                return f"{dtype}{self.attribute(shape) if shape else ''}"
+            case tuple():
+                return f"[{', '.join(map(self.attribute, item))}]"
+            case np.ndarray():
+                return repr(item.tolist()) if item.size <= _LONGEST_CONSTANT else "..."
+            case str() if not item.isidentifier():
+                return repr(item)
+        return str(getattr(item, "__name__", item))
+
+    def node(self, node: Node) -> list[str]:
+        shown = {name: getattr(node.op, name) for name in _shown_attributes(node)}
+        attributes = ", ".join(map(self.attribute, shown.values()))
+        line = f"{self.typed(node.results)} = " if node.results else ""
+        line += type(node.op).__name__.lower() + (f"<{attributes}>" if attributes else "")
+        line += f"({self.names(node.operands)})" if node.operands else ""
+        if self.locations and node.location:
+            line += f"  # {os.path.basename(node.location.file)}:{node.location.line}"
+        return [line, *(f"  {text}" for region in node.regions for text in self.region(region))]
+
+    def region(self, region: Region, title: str = "region") -> list[str]:
+        head = f"{title}({self.typed(region.parameters)}):"
+        body = [line for node in region.nodes for line in self.node(node)]
+        body.append(f"return {self.names(region.results)}".rstrip())
+        return [head, *(f"  {line}" for line in body)]
+
+
+def _shown_attributes(node: Node) -> list[str]:
+    op: Any = node.op
+    return [name for name, field in op.__dataclass_fields__.items() if field.repr]
+
+
+def to_text(graph: Graph, locations: bool = True) -> str:
+    printer = Printer(locations)
+    lines = printer.region(graph, f"graph {graph.name}")
+    for result, parameter in graph.writes.items():
+        source, destination = graph.results[result], graph.parameters[parameter]
+        lines.append(f"  write {printer.name(source)} to {printer.name(destination)}")
+    return "\n".join(lines) + "\n"

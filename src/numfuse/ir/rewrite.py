@@ -1,0 +1,109 @@
+"""Copies graphs node by node, which is how every pass and transform builds its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.graph import Graph, Node, Region, Value, building, current_region, emit, located
+from numfuse.ir.types import ArrayType
+
+Rule = Callable[[Node], Value | Sequence[Value] | None]
+
+
+class Cloner:
+    """Re-emits nodes into the region being built. Override `visit` to change them.
+
+    A value with no copy stands for itself, so a region can be copied within its own graph.
+    """
+
+    def __init__(self) -> None:
+        self.copies: dict[Value, Value] = {}
+
+    def value(self, old: Value) -> Value:
+        return self.copies.get(old, old)
+
+    def values(self, old: Sequence[Value]) -> list[Value]:
+        return [self.value(value) for value in old]
+
+    def dim(self, old: Dim) -> Dim:
+        return dims.substitute(old, self._copied_dim)
+
+    def _copied_dim(self, symbol: Symbol) -> Dim | None:
+        return self.value(symbol).dim if isinstance(symbol, Value) else None
+
+    def type(self, old: ArrayType) -> ArrayType:
+        return old.map_dims(self.dim)
+
+    def bind(self, old: Sequence[Value], new: Sequence[Value]) -> None:
+        self.copies.update(zip(old, new, strict=True))
+
+    def keep_bounds(self, old: Value, new: Value) -> None:
+        """Carry what is known of an integer over to a value that was just made in its place."""
+        new.low = None if old.low is None else self.dim(old.low)
+        new.high = None if old.high is None else self.dim(old.high)
+
+    def parameter(self, old: Value, region: Region) -> Value:
+        new = self.copies[old] = region.parameter(self.type(old.type))
+        self.keep_bounds(old, new)
+        return new
+
+    def copy(self, node: Node) -> Node:
+        regions = [self.region(region) for region in node.regions]
+        new = emit(node.op.map_dims(self.dim), self.values(node.operands), regions)
+        for old_result, new_result in zip(node.results, new.results, strict=True):
+            self.keep_bounds(old_result, new_result)
+        return new
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        """Emit what replaces `node`, and return what replaces its results."""
+        return self.copy(node).results
+
+    def run(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            with located(lambda node=node: node.location):  # type: ignore[misc]
+                self.bind(node.results, self.visit(node))
+
+    def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
+        """Emit the nodes of `region` here, and return its results."""
+        self.bind(region.parameters, arguments)
+        self.run(region.nodes)
+        return self.values(region.results)
+
+    def region(self, old: Region, new: Region | None = None) -> Region:
+        with building(new or Region()) as region:
+            arguments = [self.parameter(value, region) for value in old.parameters]
+            region.results = self.inline(old, arguments)
+        return region
+
+    def graph(self, old: Graph) -> Graph:
+        new = Graph(name=old.name, writes=dict(old.writes))
+        self.region(old, new)
+        return new
+
+
+class Rewriter(Cloner):
+    """Copies each node, then lets a rule replace the copy."""
+
+    def __init__(self, rule: Rule) -> None:
+        super().__init__()
+        self.rule = rule
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        nodes = current_region().nodes
+        new = self.copy(node)
+        position = len(nodes) - 1
+        replacement = self.rule(new)
+        if replacement is None:
+            return new.results
+        del nodes[position]
+        return [replacement] if isinstance(replacement, Value) else replacement
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Apply `rule` once to each node, whose operands are already rewritten.
+
+    The rule returns None to keep the node, or emits and returns what replaces its results.
+    """
+    return Rewriter(rule).graph(graph)

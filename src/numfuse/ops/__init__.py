@@ -1,0 +1,1 @@
+"""The primitives, a family a file. `build` has shorthand for emitting them."""

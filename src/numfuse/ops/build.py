@@ -1,0 +1,211 @@
+"""Shorthand for emitting operations. Each function skips a node that would change nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Expr, Shape
+from numfuse.ir.graph import Region, Value, building, emit
+from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType
+from numfuse.ops.control import If
+from numfuse.ops.effects import Check
+from numfuse.ops.elementwise import Cast, Elementwise, Select
+from numfuse.ops.reductions import Reduce
+from numfuse.ops.sources import Constant, DimValue, Iota
+from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
+
+Operand: TypeAlias = Value | Expr | complex
+
+
+def constant(value: Any, dtype: DType | None = None) -> Value:
+    return Constant(np.array(value, dtype, order="C"))()
+
+
+def known(value: Value) -> Array | None:
+    """The contents of a constant, or the one element that a broadcast constant repeats."""
+    node = value.producer
+    if node and isinstance(node.op, View) and not node.op.index:
+        node = node.operands[0].producer
+    return node.op.value if node and isinstance(node.op, Constant) else None
+
+
+def dim_value(dim: Dim) -> Value:
+    if isinstance(dim, int):
+        return constant(dim, INDEX)
+    atom = dims.as_atom(dim)
+    return atom if isinstance(atom, Value) else DimValue(dim)()
+
+
+def full(shape: Shape, element: Any, dtype: DType) -> Value:
+    return broadcast(constant(element, dtype), shape)
+
+
+def zeros(type: ArrayType) -> Value:
+    return full(type.shape, 0, type.dtype)
+
+
+def iota(shape: Shape, axis: int) -> Value:
+    """Each element's coordinate along `axis`."""
+    return view(Iota(shape[axis])(), Window.of(shape, [dims.axis(axis)]))
+
+
+def view(base: Value, window: Window) -> Value:
+    if base.producer and isinstance(base.producer.op, View):
+        window, base = base.producer.op.window.then(window), base.producer.operands[0]
+    return base if window.is_whole(base.shape) else View(window.shape, window.index)(base)
+
+
+def update(base: Value, window: Window, new: Value, combine: str = "set") -> Value:
+    if window.is_whole(base.shape):
+        return new if combine == "set" else apply(combine, base, new)
+    return Update(window.shape, window.index, combine)(base, new)
+
+
+def broadcast(operand: Value, shape: Shape, axes: Sequence[int] | None = None) -> Value:
+    """Repeat `operand`, whose axes become `axes` (by default the last) and may have size 1."""
+    if axes is None:
+        axes = range(len(shape) - operand.ndim, len(shape))
+    pairs = zip(axes, operand.shape, strict=True)
+    return view(operand, Window.of(shape, [0 if n == 1 else dims.axis(at) for at, n in pairs]))
+
+
+def transpose(operand: Value, order: Sequence[int]) -> Value:
+    return view(operand, Window.transposing(operand.shape, order))
+
+
+def move_axis(operand: Value, source: int, destination: int) -> Value:
+    order = [axis for axis in range(operand.ndim) if axis != source]
+    order.insert(destination, source)
+    return transpose(operand, order)
+
+
+def slice_window(shape: Shape, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Window:
+    index: list[Dim] = [dims.axis(at) for at in range(len(shape))]
+    index[axis] = start + step * index[axis]
+    return Window.of((*shape[:axis], size, *shape[axis + 1 :]), index)
+
+
+def slice_axis(operand: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:
+    return view(operand, slice_window(operand.shape, axis, start, size, step))
+
+
+def splitting_window(old: Shape, new: Shape) -> Window | None:
+    """A reshape as a window, if it only splits axes and adds or drops those of size 1."""
+    index: list[Dim] = []
+    pending = [axis for axis, size in enumerate(new) if size != 1]
+    for size in old:
+        entry: Dim = 0
+        covered: Dim = 1
+        while covered != size:
+            if not pending:
+                return None
+            axis = pending.pop(0)
+            entry, covered = entry * new[axis] + dims.axis(axis), covered * new[axis]
+        index.append(entry)
+    return None if pending else Window.of(new, index)
+
+
+def reshape(operand: Value, shape: Shape) -> Value:
+    if window := splitting_window(operand.shape, shape):
+        return view(operand, window)
+    if operand.producer and isinstance(operand.producer.op, Reshape):
+        return reshape(operand.producer.operands[0], shape)
+    return Reshape(shape)(operand)
+
+
+def concatenate(operands: Sequence[Value], axis: int) -> Value:
+    return operands[0] if len(operands) == 1 else Concatenate(axis)(*operands)
+
+
+def cast(operand: Value, dtype: DType) -> Value:
+    return operand if operand.dtype == dtype else Cast(dtype)(operand)
+
+
+def _aligned(operands: Sequence[Operand]) -> list[Value]:
+    """Give numbers and dimensions the dtype of the values, and repeat scalars to their shape."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    dtype = values[0].dtype if values else INDEX
+    shape = max((value.shape for value in values), key=len, default=())
+
+    def lift(operand: Operand) -> Value:
+        if isinstance(operand, Expr):
+            operand = cast(dim_value(operand), dtype)
+        elif not isinstance(operand, Value):
+            operand = constant(operand, dtype)
+        return operand if operand.ndim == len(shape) else broadcast(operand, shape)
+
+    return list(map(lift, operands))
+
+
+def apply(name: str, *operands: Operand) -> Value:
+    """An `Elementwise` function. Operands may also be scalars, numbers or dimensions."""
+    return Elementwise(name)(*_aligned(operands))
+
+
+add = functools.partial(apply, "add")
+subtract = functools.partial(apply, "subtract")
+multiply = functools.partial(apply, "multiply")
+divide = functools.partial(apply, "divide")
+
+
+def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    operands = [condition, *_aligned([if_true, if_false])]
+    shape = max((operand.shape for operand in operands), key=len)
+    return Select()(*(item if item.ndim else broadcast(item, shape) for item in operands))
+
+
+def reduce(combine: str, operand: Value, axes: Sequence[int] | None = None) -> Value:
+    axes = range(operand.ndim) if axes is None else sorted(axes)
+    return Reduce(combine, tuple(axes))(operand) if axes else operand
+
+
+def at_most(a: Dim, b: Dim) -> Value:
+    """`a <= b` as a bool scalar, which is a constant if range analysis decides it."""
+    if dims.nonnegative(b - a):
+        return constant(True)
+    return constant(False) if dims.nonnegative(a - b - 1) else apply("less_equal", a, b)
+
+
+def all_of(*conditions: Value) -> Value:
+    return _connect("bitwise_and", True, conditions)
+
+
+def any_of(*conditions: Value) -> Value:
+    return _connect("bitwise_or", False, conditions)
+
+
+def _connect(name: str, neutral: bool, conditions: Sequence[Value]) -> Value:
+    undecided = []
+    for condition in conditions:
+        if (truth := known(condition)) is None:
+            undecided.append(condition)
+        elif bool(truth) != neutral:
+            return condition
+    return functools.reduce(Elementwise(name), undecided) if undecided else constant(neutral, BOOL)
+
+
+def check(holds: Value, kind: type[BaseException], message: str, *details: Value) -> None:
+    if not known(holds):
+        emit(Check(kind, message), [holds, *details])
+
+
+def branch(
+    condition: Value,
+    if_true: Callable[[], Sequence[Value]],
+    if_false: Callable[[], Sequence[Value]],
+) -> Sequence[Value]:
+    """An `If` whose two sides give the same types."""
+    if (truth := known(condition)) is not None:
+        return if_true() if truth else if_false()
+    regions = []
+    for side in (if_true, if_false):
+        with building(Region()) as region:
+            region.results = list(side())
+        regions.append(region)
+    types = tuple(value.type for value in regions[0].results)
+    return emit(If(types), [condition], regions).results

@@ -1,0 +1,77 @@
+"""Operations that make a value from nothing but their attributes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Primitive, Value, primitive
+from numfuse.ir.types import INDEX, INDEX_SCALAR, Array, ArrayType
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    """An array that nothing writes. Constants are equal when their bits are."""
+
+    value: Array
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Constant) or self.infer() != other.infer():
+            return False
+        return self.value is other.value or self.value.tobytes() == other.value.tobytes()
+
+    def __hash__(self) -> int:
+        return hash((self.infer(), self.value.flat[:8].tobytes()))
+
+    def infer(self) -> ArrayType:
+        return ArrayType(self.value.shape, self.value.dtype)
+
+    def reference(self) -> Array:
+        return self.value
+
+    def as_dim(self, *operands: Value) -> Dim:
+        return int(self.value)
+
+
+@primitive
+class Undefined(Primitive):
+    """An array whose contents do not matter. A back end may leave it unwritten."""
+
+    type: ArrayType
+
+    def infer(self) -> ArrayType:
+        return self.type
+
+    def reference(self) -> Array:
+        return np.zeros(self.type.shape, self.type.dtype)
+
+
+@primitive
+class DimValue(Primitive):
+    """A dimension as an int64 scalar."""
+
+    dim: Dim
+
+    def infer(self) -> ArrayType:
+        return INDEX_SCALAR
+
+    def reference(self) -> Array:
+        return np.array(self.dim, INDEX)
+
+    def as_dim(self, *operands: Value) -> Dim:
+        return self.dim
+
+
+@primitive
+class Iota(Primitive):
+    """0, 1, ..., size - 1."""
+
+    size: Dim
+
+    def infer(self) -> ArrayType:
+        return ArrayType((self.size,), INDEX)
+
+    def reference(self) -> Array:
+        return np.arange(self.size, dtype=INDEX)  # type: ignore[arg-type]

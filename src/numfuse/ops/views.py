@@ -1,0 +1,170 @@
+"""Operations that move elements by position: affine views, their updates, reshapes and joins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Primitive, primitive
+from numfuse.ir.types import Array, ArrayType, require
+
+
+@dataclass(frozen=True)
+class Window:
+    """An affine index map: element `i` of the view is element `index(i)` of the base.
+
+    `index` has an entry for each axis of the base, affine in `dims.axis(0)`, `dims.axis(1)`, ...
+    That covers slices, flips, transposes, broadcasts, diagonals and sliding windows.
+    """
+
+    shape: Shape
+    index: Shape
+
+    @staticmethod
+    def of(shape: Sequence[Dim], index: Sequence[Dim]) -> Window:
+        """The canonical form, in which an axis of size 1 appears in no index."""
+        if 1 in shape:
+            kept = tuple(0 if size == 1 else dims.axis(at) for at, size in enumerate(shape))
+            index = [dims.fill(entry, "i", kept) for entry in index]
+        return Window(tuple(shape), tuple(index))
+
+    @staticmethod
+    def whole(shape: Shape) -> Window:
+        return Window.of(shape, [dims.axis(at) for at in range(len(shape))])
+
+    @staticmethod
+    def transposing(shape: Shape, order: Sequence[int]) -> Window:
+        """As `np.transpose(base, order)`, for a base of this shape."""
+        index = [dims.axis(order.index(at)) for at in range(len(shape))]
+        return Window.of([shape[at] for at in order], index)
+
+    def at(self, position: Sequence[Dim]) -> Shape:
+        """Where in the base this position of the view lies."""
+        return tuple(dims.fill(entry, "i", tuple(position)) for entry in self.index)
+
+    def then(self, outer: Window) -> Window:
+        """The window on the base that `outer`, a window on this view, amounts to."""
+        return Window(outer.shape, self.at(outer.index))
+
+    @property
+    def start(self) -> Shape:
+        return self.at([0] * len(self.shape))
+
+    def steps(self, axis: int) -> Shape:
+        """How far each index moves for one step along this axis of the view."""
+        (symbol,) = dims.symbols(dims.axis(axis))
+        return tuple(dims.split(entry, symbol)[0] for entry in self.index)
+
+    def is_whole(self, base: Shape) -> bool:
+        return self == Window.whole(base)
+
+    def positions(self) -> tuple[Array, ...]:
+        """Index arrays that select this window, whose dimensions must all be ints."""
+        shape: Any = self.shape
+        found = [np.full([1] * len(shape), start, np.int64) for start in self.start]
+        for axis, grid in enumerate(np.indices(shape, sparse=True)):
+            steps: Any = self.steps(axis)
+            found = [
+                old + step * grid if step else old for old, step in zip(found, steps, strict=True)
+            ]
+        return tuple(np.broadcast_to(entry, shape) for entry in found)
+
+
+@primitive
+class View(Primitive):
+    """Reads a `Window`, which lies inside the operand unless it is empty."""
+
+    shape: Shape
+    index: Shape
+
+    @property
+    def window(self) -> Window:
+        return Window(self.shape, self.index)
+
+    def infer(self, operand: ArrayType) -> ArrayType:
+        require(len(self.index) == operand.ndim, "a view needs an index for each axis")
+        return operand.with_shape(self.shape)
+
+    def reference(self, operand: Array) -> Array:
+        shape: Any = self.shape
+        if not operand.ndim:
+            return np.broadcast_to(operand, shape)
+        if 0 in shape:
+            return np.empty(shape, operand.dtype)
+        return np.asarray(operand[self.window.positions()])
+
+
+def combine_at(base: Array, positions: tuple[Array, ...], update: Array, combine: str) -> Array:
+    """A copy of `base` with `update` set, or combined by a ufunc, at each position in turn."""
+    changed = base.copy()
+    if not update.size:
+        return changed
+    if not positions:
+        positions = (np.zeros(update.shape, np.int64),)
+    target = changed if changed.ndim else changed[None]
+    if combine == "set":
+        target[tuple(map(np.ascontiguousarray, positions))] = update.copy()
+    else:
+        getattr(np, combine).at(target, positions, update)
+    return changed
+
+
+@primitive
+class Update(Primitive):
+    """The base, with the update written to a `Window` on it.
+
+    With `combine="set"` no two positions of the window coincide. With "add" they may, and all
+    are added, which makes it the adjoint of `View`.
+    """
+
+    shape: Shape
+    index: Shape
+    combine: str = "set"
+
+    @property
+    def window(self) -> Window:
+        return Window(self.shape, self.index)
+
+    def infer(self, base: ArrayType, update: ArrayType) -> ArrayType:
+        require(len(self.index) == base.ndim, "an update needs an index for each axis")
+        require(update == base.with_shape(self.shape), "an update does not fit its window")
+        return base
+
+    def reference(self, base: Array, update: Array) -> Array:
+        return combine_at(base, self.window.positions(), update, self.combine)
+
+
+@primitive
+class Reshape(Primitive):
+    """The same elements in C order. Capture has checked that the sizes agree."""
+
+    shape: Shape
+
+    def infer(self, operand: ArrayType) -> ArrayType:
+        return operand.with_shape(self.shape)
+
+    def reference(self, operand: Array) -> Array:
+        return operand.reshape(self.shape)
+
+
+@primitive
+class Concatenate(Primitive):
+    """Joins arrays. Along axis 0, onto an array that is not used again, it is a stack's push."""
+
+    axis: int
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        def resized(operand: ArrayType, size: Dim) -> ArrayType:
+            shape = operand.shape
+            return operand.with_shape((*shape[: self.axis], size, *shape[self.axis + 1 :]))
+
+        require(len({resized(item, 0) for item in operands}) == 1, "concatenated types differ")
+        return resized(operands[0], sum(item.shape[self.axis] for item in operands))
+
+    def reference(self, *operands: Array) -> Array:
+        return np.concatenate(operands, self.axis)

@@ -1,0 +1,1 @@
+"""Graph passes. Each returns a new graph that computes the same results."""
