@@ -4,7 +4,6 @@ import warnings
 
 import numpy as np
 import pytest
-
 from maths.harness import (
     CONFIGURATIONS,
     identical,
@@ -15,6 +14,7 @@ from maths.harness import (
     special_values,
     ufunc,
 )
+
 from numfuse.backends.llvm import maths, types
 from numfuse.backends.llvm.target import host
 

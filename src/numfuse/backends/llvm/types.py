@@ -11,6 +11,13 @@ from llvmlite import ir
 _INDEX = ir.IntType(32)
 
 
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """A vector constant that prints its element once, which keeps the text of a module short."""
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant[0]})"
+
+
 def component_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype of the real part."""
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
@@ -50,7 +57,7 @@ def constant(value: Any, dtype: np.dtype[Any], lanes: int) -> ir.Constant:
         parts = np.real(value), np.imag(value)
         return ir.Constant(llvm_type, [constant(p, component_dtype(dtype), lanes) for p in parts])
     scalar = ir.Constant(register_type(dtype, 1), _literal(value, dtype))
-    return scalar if lanes == 1 else ir.FormattedConstant(llvm_type, f"splat ({scalar})")
+    return scalar if lanes == 1 else _Splat(llvm_type, [scalar] * lanes)
 
 
 def _literal(value: Any, dtype: np.dtype[Any]) -> int | float:
