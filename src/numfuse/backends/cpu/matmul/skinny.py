@@ -1,0 +1,190 @@
+"""Products with a few rows of A, which read B once, where it lies, at the speed of memory."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from numfuse.backends.cpu.matmul.descriptor import Product
+from numfuse.backends.cpu.matmul.machine import Machine, prefetch, shuffle
+from numfuse.backends.cpu.matmul.packing import emit_copy
+from numfuse.backends.cpu.matmul.tasks import Block, Method, finish
+from numfuse.backends.llvm.builder import I32, I64, POINTER, Builder, Index, Value
+
+_TOTALS_BYTES = 16 << 10  # The running totals stay in the level 1 cache.
+_DOT_DEPTH = 4096
+
+
+class _Skinny(Method):
+    """Sums a block in scratch memory, then copies it to C, which may be transposed."""
+
+    column_unit = 16
+
+    def __init__(self, machine: Machine, height: int) -> None:
+        super().__init__(machine)
+        self.height = self.row_unit = height
+        self.thread_work = height * (128 << 10) // machine.itemsize
+        self.most_units = _TOTALS_BYTES // (height * machine.itemsize * self.column_unit)
+        self.totals_stride = self.most_units * self.column_unit + machine.line
+        self.copy = emit_copy(machine)
+
+    @abstractmethod
+    def accumulate(
+        self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
+    ) -> None:
+        """Add the block's product to the rows `totals`, which have room for whole vectors."""
+
+    def grid(
+        self, builder: Builder, product: Product, batches: Index, threads: Index
+    ) -> tuple[Index, Index]:
+        units = builder.ceil_divide(product.columns, self.column_unit)
+        fewest = builder.ceil_divide(units, self.most_units)
+        parts = builder.round_up(fewest, builder.ceil_divide(threads, batches))
+        return builder.index(1), builder.minimum(parts, units)
+
+    def compute(
+        self, builder: Builder, product: Product, block: Block, following: Block, scratch: Value
+    ) -> None:
+        machine, c = self.machine, product.c
+        *totals, spare = (
+            machine.at(builder, scratch, row * self.totals_stride) for row in range(self.height + 1)
+        )
+        size = builder.round_up(block.columns, self.column_unit) * machine.itemsize
+        for total in totals:
+            builder.call_named("memset", POINTER, total, I32(0), size)
+        self.accumulate(builder, product, block, totals, spare)
+        source = [scratch, I64(self.totals_stride), I64(1)]
+        shape = [block.rows, block.columns]
+        builder.call(self.copy, [block.c, c.row_stride, c.column_stride, *source, *shape])
+        finish(builder, product, block, builder.index(0), block.rows)
+
+    def rows_of(self, builder: Builder, block: Block, start: Value, stride: Value) -> list[Value]:
+        """Pointers to `height` rows of A. Those past the end repeat the last."""
+        rows = [builder.minimum(row, block.rows - 1) for row in range(self.height)]
+        return [self.machine.at(builder, start, row * stride) for row in rows]
+
+
+class Rows(_Skinny):
+    """For contiguous rows of B: adds multiples of several of them at a time to the totals."""
+
+    def accumulate(
+        self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
+    ) -> None:
+        together = 8 if self.height == 1 else 4
+        grouped = product.depth & -together
+        with builder.loop(0, grouped, together) as steps:
+            self._add_rows(builder, product, block, totals, steps.index, together)
+        with builder.loop(grouped, product.depth) as steps:
+            self._add_rows(builder, product, block, totals, steps.index, 1)
+
+    def _add_rows(
+        self,
+        builder: Builder,
+        product: Product,
+        block: Block,
+        totals: list[Value],
+        start: Index,
+        count: int,
+    ) -> None:
+        machine, a, b_stride = self.machine, product.a, product.b.row_stride
+        steps = [start + step for step in range(count)]
+        scales = [
+            [machine.broadcast(builder, a_row, step * a.column_stride) for step in steps]
+            for a_row in self.rows_of(builder, block, block.a, a.row_stride)
+        ]
+        b_rows = [machine.at(builder, block.b, step * b_stride) for step in steps]
+
+        def add(column: Index, mask: Value) -> None:
+            vectors = [machine.load(builder, b_row, column, mask) for b_row in b_rows]
+            for total, row_scales in zip(totals, scales, strict=True):
+                # Summing the group first keeps the rounding error of long sums down.
+                partial = builder.fmul(row_scales[0], vectors[0])
+                for scale, vector in zip(row_scales[1:], vectors[1:], strict=True):
+                    partial = machine.multiply_add(builder, scale, vector, partial)
+                updated = builder.fadd(machine.load(builder, total, column), partial)
+                machine.store(builder, updated, total, column)
+
+        whole = block.columns & -machine.lanes
+        with builder.loop(0, whole, machine.lanes) as across:
+            for b_row in b_rows:
+                prefetch(builder, machine.at(builder, b_row, across.index + count * b_stride), 2)
+            add(across.index, None)
+        with builder.if_then(whole < block.columns):
+            add(whole, machine.first_lanes(builder, block.columns - whole))
+
+
+class Dots(_Skinny):
+    """For contiguous columns of B: takes dot products with several of them at a time."""
+
+    def accumulate(
+        self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
+    ) -> None:
+        machine, a = self.machine, product.a
+        together = 4 if 5 * self.height < machine.target.vector_registers else 2
+        in_place = builder.index(a.column_stride).equals(1)
+        a_stride = builder.choose(in_place, a.row_stride, _DOT_DEPTH)
+        with builder.loop(0, product.depth, _DOT_DEPTH) as steps:
+            depth = builder.minimum(product.depth - steps.index, _DOT_DEPTH)
+            source = machine.at(builder, block.a, steps.index * a.column_stride)
+            with builder.if_then(builder.not_(in_place)):
+                strided = [source, a.row_stride, a.column_stride]
+                builder.call(self.copy, [spare, a_stride, I64(1), *strided, block.rows, depth])
+            a_rows = self.rows_of(builder, block, builder.choose(in_place, source, spare), a_stride)
+            b_stride = builder.index(product.b.column_stride)
+            with builder.loop(0, block.columns, together) as across:
+                last = block.columns - 1
+                columns = [builder.minimum(across.index + at, last) for at in range(together)]
+                b_columns = [
+                    machine.at(builder, block.b, column * b_stride + steps.index)
+                    for column in columns
+                ]
+                sums = self._dots(builder, a_rows, b_columns, depth, together * b_stride)
+                for row, total in enumerate(totals):
+                    partial = _sum_each(builder, sums[row * together : (row + 1) * together])
+                    place = machine.at(builder, total, across.index)
+                    before = builder.load(place, typ=partial.type, align=machine.itemsize)
+                    machine.store(builder, builder.fadd(before, partial), place)
+
+    def _dots(
+        self,
+        builder: Builder,
+        a_rows: list[Value],
+        b_columns: list[Value],
+        depth: Index,
+        ahead: Index,
+    ) -> list[Value]:
+        """For each row and column, a vector whose lanes add up to their dot product."""
+        machine = self.machine
+
+        def add(step: Index, mask: Value, sums: list[Value]) -> list[Value]:
+            lefts = [machine.load(builder, a_row, step, mask) for a_row in a_rows]
+            rights = [machine.load(builder, b_column, step, mask) for b_column in b_columns]
+            pairs = [(left, right) for left in lefts for right in rights]
+            return [
+                machine.multiply_add(builder, left, right, total)
+                for (left, right), total in zip(pairs, sums, strict=True)
+            ]
+
+        whole = depth & -machine.lanes
+        zeros = [machine.vector(None)] * (len(a_rows) * len(b_columns))
+        with builder.loop(0, whole, machine.lanes, zeros) as main:
+            for b_column in b_columns:
+                prefetch(builder, machine.at(builder, b_column, main.index + ahead), 2)
+            main.carry(*add(main.index, None, main.values))
+        with builder.loop(whole, depth, machine.lanes, main.values) as tail:
+            tail.carry(*add(whole, machine.first_lanes(builder, depth - whole), tail.values))
+        return tail.values
+
+
+def _sum_each(builder: Builder, vectors: list[Value]) -> Value:
+    """One vector that holds the sum of each of these, all added in the same order."""
+    count = len(vectors)
+    while len(vectors) > 1:
+        both = range(2 * vectors[0].type.count)
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(builder, left, right, both) for left, right in pairs]
+    (joined,) = vectors
+    while (lanes := joined.type.count // count) > 1:
+        low = [group * lanes + lane for group in range(count) for lane in range(lanes // 2)]
+        high = [lane + lanes // 2 for lane in low]
+        joined = builder.fadd(*(shuffle(builder, joined, joined, half) for half in (low, high)))
+    return joined
