@@ -14,7 +14,17 @@ import numpy as np
 from llvmlite import ir
 
 from numfuse.backends.llvm import types
-from numfuse.backends.llvm.maths import complex_arithmetic, floating, integer
+from numfuse.backends.llvm.maths import (
+    complex_arithmetic,
+    complex_elementary,
+    exponential,
+    floating,
+    integer,
+    logarithm,
+    powers,
+    special,
+    trigonometric,
+)
 from numfuse.backends.llvm.maths.casts import astype
 from numfuse.backends.llvm.maths.control import pack, unpack
 from numfuse.backends.llvm.maths.number import Complex, Number
@@ -43,9 +53,14 @@ _BY_KIND: Mapping[str, _Table] = {
     "f": {
         **_REAL,
         **floating.FUNCTIONS,
+        **exponential.FUNCTIONS,
+        **logarithm.FUNCTIONS,
+        **powers.FUNCTIONS,
+        **trigonometric.FUNCTIONS,
+        **special.FUNCTIONS,
         "complex": Complex,
     },
-    "c": {**complex_arithmetic.FUNCTIONS},
+    "c": {**complex_arithmetic.FUNCTIONS, **complex_elementary.FUNCTIONS},
 }
 
 

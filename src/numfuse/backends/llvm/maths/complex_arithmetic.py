@@ -71,8 +71,8 @@ def sign(z: Complex) -> Complex:
     size = absolute(z)
     wide, tall = isinf(z.real), isinf(z.imag)
     real = where(wide, copysign(1, z.real), 0)
-    imag = where(tall, copysign(1, z.imag), 0)
-    result = where_complex(wide | tall, Complex(real, imag), Complex(z.real / size, z.imag / size))
+    imag = where(wide, 0, copysign(1, z.imag))
+    result = where_complex(isinf(size), Complex(real, imag), Complex(z.real / size, z.imag / size))
     result = where_complex(wide & tall, constant(size, complex(np.nan, np.nan)), result)
     return where_complex(size.equals(0), constant(size, 0), result)
 

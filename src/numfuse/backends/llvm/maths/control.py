@@ -11,6 +11,7 @@ from llvmlite import ir
 from numfuse.backends.llvm import types
 from numfuse.backends.llvm.maths.number import Complex, Number, where
 
+Operands = Number | tuple[Number, Number]
 Formula = TypeVar("Formula", bound=Callable[..., Any])
 
 
@@ -18,10 +19,11 @@ class _Attributes(ir.values.FunctionAttributes):  # type: ignore[misc]
     _known = ir.values.FunctionAttributes._known | {"willreturn", "memory(none)"}
 
 
-def pack(operand: Number | Complex) -> ir.Value:
+def pack(operand: Operands) -> ir.Value:
     if isinstance(operand, Number):
         return operand.value
-    return types.pair(operand.real.builder, operand.real.value, operand.imag.value)
+    first, second = operand
+    return types.pair(first.builder, first.value, second.value)
 
 
 def unpack(model: Number) -> Number | Complex:
@@ -37,12 +39,12 @@ def _part(operand: Number | Complex) -> Number:
 
 
 def _as_function(formula: Formula, attributes: Sequence[str]) -> Formula:
-    """Emit `formula`, whose result has the type of its first operand, as a pure function."""
+    """Emit `formula`, which gives one or two values of its first operand's dtype, as a function."""
 
     def define(
         symbol: str, operands: Sequence[Number | Complex], values: Sequence[ir.Value]
     ) -> ir.Function:
-        signature = ir.FunctionType(values[0].type, [value.type for value in values])
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
         function = ir.Function(_part(operands[0]).builder.module, signature, symbol)
         function.linkage = "internal"
         function.attributes = _Attributes([*attributes, "nounwind", "willreturn", "memory(none)"])
@@ -51,7 +53,9 @@ def _as_function(formula: Formula, attributes: Sequence[str]) -> Formula:
             unpack(Number(builder, part.target, part.dtype, argument))
             for part, argument in zip(map(_part, operands), function.args, strict=True)
         ]
-        builder.ret(pack(formula(*parameters)))
+        result = pack(formula(*parameters))
+        signature.return_type = function.return_value.type = result.type
+        builder.ret(result)
         return function
 
     @functools.wraps(formula)
@@ -87,21 +91,28 @@ def _any_lane(condition: Number) -> ir.Value:
     return types.intrinsic(condition.builder, "vector.reduce.or", ir.IntType(1), [condition.value])
 
 
-def patch(usual: Number, rare: Number, compute: Callable[[], Number]) -> Number:
+def patch_all(
+    usual: Sequence[Number], rare: Number, compute: Callable[[], Sequence[Number]]
+) -> list[Number]:
     """`usual`, with the `rare` lanes taken from `compute`, which runs only if there are any.
 
     The other lanes keep their value, so no result depends on its neighbours. Like `repeat`, this
     adds basic blocks, so it is for use inside a function made by one of the decorators above.
     """
-    builder = usual.builder
+    builder = rare.builder
     before = builder.block
     with builder.if_then(_any_lane(rare), likely=False):
-        patched = where(rare, compute(), usual)
+        patched = [where(rare, new, old) for new, old in zip(compute(), usual, strict=True)]
         after = builder.block
-    merged = builder.phi(usual.value.type)
-    merged.add_incoming(usual.value, before)
-    merged.add_incoming(patched.value, after)
-    return usual.like(merged)
+    merged = [old.like(builder.phi(old.value.type)) for old in usual]
+    for result, old, new in zip(merged, usual, patched, strict=True):
+        result.value.add_incoming(old.value, before)
+        result.value.add_incoming(new.value, after)
+    return merged
+
+
+def patch(usual: Number, rare: Number, compute: Callable[[], Number]) -> Number:
+    return patch_all([usual], rare, lambda: [compute()])[0]
 
 
 def repeat(

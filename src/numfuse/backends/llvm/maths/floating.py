@@ -49,7 +49,7 @@ def nextafter(x: Number, toward: Number) -> Number:
     return where(isnan(a) | isnan(b), np.nan, where(a.equals(b), unmoved, moved))
 
 
-def power_of_two(exponent: Number) -> Number:
+def _power_of_two(exponent: Number) -> Number:
     """2**exponent as a float of the same width, for an exponent in the normal range."""
     model = exponent.as_float
     return ((exponent + model.bias) << model.fraction_bits).as_float
@@ -74,7 +74,7 @@ def ldexp(x: Number, exponent: Number) -> Number:
     total = own + astype(clamp(exponent, -4 * x.bias, 4 * x.bias), own.dtype)
     total = clamp(total, 4 - 2 * x.bias, 2 * x.bias)
     half = total >> 1
-    return mantissa * power_of_two(half) * power_of_two(total - half)
+    return mantissa * _power_of_two(half) * _power_of_two(total - half)
 
 
 def upper_half(x: Number) -> Number:
@@ -137,7 +137,7 @@ def floor_divide(a: Number, b: Number) -> Number:
     return where(b.equals(0), ratio, copysign(whole, ratio))
 
 
-def binade(x: Number) -> tuple[Number, Number]:
+def _binade(x: Number) -> tuple[Number, Number]:
     """A power of two near a non-negative `x`, and its reciprocal. Both are normal."""
     field = (2 * x.bias + 1) << x.fraction_bits
     scale = clamp((x.bits & field).as_float, x.tiny, 1 / x.tiny)
@@ -146,7 +146,7 @@ def binade(x: Number) -> tuple[Number, Number]:
 
 @inlined
 def hypot(x: Number, y: Number) -> Number:
-    scale, inverse = binade(at_least(abs(x), abs(y)))
+    scale, inverse = _binade(at_least(abs(x), abs(y)))
     a, b = x * inverse, y * inverse
     return where(isinf(x) | isinf(y), np.inf, sqrt(fma(a, a, b * b)) * scale)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -170,8 +170,7 @@ class Number:
         return self._compare("!=", other)
 
 
-@dataclass(frozen=True, eq=False)
-class Complex:
+class Complex(NamedTuple):
     """A complex scalar or vector, as its two parts."""
 
     real: Number
@@ -212,6 +211,16 @@ def fma(a: Number, b: Operand, c: Operand) -> Number:
 
 def polynomial(x: Number, coefficients: Sequence[Operand]) -> Number:
     """The sum of coefficients[i] * x**i, by Horner's rule."""
+    if len(coefficients) > 6:
+        # Odd and even terms form two independent chains, which halves the latency. The constant
+        # term, the largest, is still added last.
+        square = x * x
+        odd, even = (_horner(square, coefficients[start::2]) for start in (1, 2))
+        return fma(fma(even, x, odd), x, coefficients[0])
+    return _horner(x, coefficients)
+
+
+def _horner(x: Number, coefficients: Sequence[Operand]) -> Number:
     total = x.lift(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
