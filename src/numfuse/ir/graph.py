@@ -7,7 +7,6 @@ node uses the values in its attributes and types as well as its operands: see `N
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -89,7 +88,7 @@ class Primitive:
 
     def attributes(self) -> dict[str, Any]:
         this: Any = self
-        return {item.name: getattr(self, item.name) for item in dataclasses.fields(this)}
+        return {name: getattr(self, name) for name in this.__match_args__}
 
     @functools.cached_property
     def dim_values(self) -> tuple[Value, ...]:
@@ -172,6 +171,13 @@ class Region:
         self.parameters.append(Value(type, self))
         return self.parameters[-1]
 
+    def existing(self, op: Primitive, operands: tuple[Value, ...]) -> Node | None:
+        """A node that `emit` may return in place of a new one. A plain region offers none."""
+        return None
+
+    def append(self, node: Node) -> None:
+        self.nodes.append(node)
+
     def free_values(self) -> list[Value]:
         edge = [*self.parameters, *self.results]
         used = [value for node in self.nodes for value in node.uses]
@@ -227,14 +233,17 @@ def current_region() -> Region:
 
 def emit(op: Primitive, operands: Iterable[Value], regions: Iterable[Region] = ()) -> Node:
     region = _region.get()
-    node = Node(op, tuple(operands), tuple(regions), _locator.get()())
+    operands = tuple(operands)
+    if same := region.existing(op, operands):
+        return same
+    node = Node(op, operands, tuple(regions), _locator.get()())
     results: list[Value] = []
     for declared in op.result_types(node.operands, node.regions):
         results.append(Value(bind_results(declared, results), region, node))
     node.results = tuple(results)
-    if len(results) == 1 and results[0].type == INDEX_SCALAR:
+    if len(results) == 1 and not results[0].type.shape and results[0].type == INDEX_SCALAR:
         results[0].expression = op.as_dim(*node.operands)
-    region.nodes.append(node)
+    region.append(node)
     return node
 
 
