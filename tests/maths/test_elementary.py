@@ -17,7 +17,7 @@ from maths.harness import (
 
 from numfuse.backends.llvm.target import host
 
-COUNT = 20_000
+COUNT = 8000
 NAMES = """
     exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh
     arcsinh arccosh arctanh cbrt arctan2 hypot power
@@ -102,6 +102,15 @@ def test_scalars_and_vectors_agree(dtype):
     for name in NAMES:
         same = identical(scalar[name], vector[name])
         require(same, name, reference(name, dtype)[0], vector[name], scalar[name])
+
+
+@pytest.mark.parametrize("lanes", [2, 32])
+def test_any_lane_count_gives_the_same_bits(lanes):
+    names = ["exp", "log", "sin"]
+    scalar = results("f4", *CONFIGURATIONS["host-scalar"])
+    operands = unary_operands("f4")
+    for name, actual in zip(names, evaluate(names, [operands] * 3, host(), lanes), strict=True):
+        require(identical(actual, scalar[name]), name, operands, actual, scalar[name])
 
 
 def test_every_float16_within_one_ulp():

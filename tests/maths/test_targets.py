@@ -41,12 +41,9 @@ def test_compiles_without_library_calls(target):
         define_loop(module, f"cast{number}", convert, [source], result, target.lanes(4))
     text = engine.assembly(engine.optimise(str(module), target), target)
     callees = re.findall(r"^\s+(?:callq?|bl|call\.uni(?: \(\w+\),)?)\s+([\w.$*%]+)", text, re.M)
+    defined = re.findall(r"^(?:\.func .*\) )?([\w.$]+)[:(]", text, re.M)
     assert callees
-    assert [
-        name
-        for name in callees
-        if not re.search(f"^{re.escape(name)}:|\\) {re.escape(name)}\\(", text, re.M)
-    ] == []
+    assert set(callees) <= set(defined)
 
 
 def test_a_repeated_function_is_computed_once():

@@ -27,8 +27,19 @@ from numfuse.backends.llvm.maths.number import (
 )
 
 _WINDOW = ir.IntType(192)
-_DIGITS = ir.IntType(1216)
 _WORD = ir.IntType(64)
+
+
+def _load_window(offset: Number) -> ir.Value:
+    """The bits of 2 / pi from this byte upwards."""
+    builder, byte = offset.builder, ir.IntType(8)
+    digits = TWO_OVER_PI.to_bytes((TWO_OVER_PI_BITS + 7 + _WINDOW.width) // 8, "little")
+    table = ir.GlobalVariable(builder.module, ir.ArrayType(byte, len(digits)), "angles.two_over_pi")
+    table.linkage, table.global_constant = "private", True
+    table.initializer = ir.Constant(table.value_type, bytearray(digits))
+    address = builder.gep(table, [offset.value], source_etype=byte)
+    address.type = ir.PointerType()  # llvmlite would insist on loading the table's own type.
+    return builder.load(address, typ=_WINDOW, align=1)
 
 
 @cold
@@ -38,9 +49,10 @@ def _reduce_huge_scalar(x: Number) -> tuple[Number, Number]:
     mantissa = (x.bits & (1 << 52) - 1) | 1 << 52
     exponent = (abs(x).bits >> 52).signed - (x.bias + 52)
     shift = clamp(TWO_OVER_PI_BITS - (_WINDOW.width - 2) - exponent, 0, TWO_OVER_PI_BITS)
-    digits = builder.lshr(_DIGITS(TWO_OVER_PI), builder.zext(shift.value, _DIGITS))
+    offset = (shift + 7) >> 3
+    mantissa = mantissa << 8 * offset - shift  # The window can only move by whole bytes.
     # Quarter turns modulo four, in fixed point with two bits before the point.
-    turns = builder.mul(builder.trunc(digits, _WINDOW), builder.zext(mantissa.value, _WINDOW))
+    turns = builder.mul(_load_window(offset), builder.zext(mantissa.value, _WINDOW))
 
     def word(lowest_bit: int) -> Number:
         return mantissa.like(builder.trunc(builder.lshr(turns, _WINDOW(lowest_bit)), _WORD))

@@ -188,7 +188,8 @@ def arctanh(z: Complex) -> Complex:
     imag = 0.5 * _arctan2(2 * y, fma(-y, y, (1 - x) * (1 + x)))
     half_size = hypot(0.5 * x, 0.5 * y)
     real = where(_is_huge(z), 0.25 * x / half_size / half_size, real)
-    imag = where(_is_huge(z) & ~isnan(half_size) & ~isnan(y), copysign(math.pi / 2, y), imag)
+    shortfall = where(isinf(half_size), 0, 0.25 * y / half_size / half_size)
+    imag = where(_is_huge(z) & ~isnan(y), copysign(math.pi / 2, y) - shortfall, imag)
     return Complex(copysign(where(isinf(half_size) | x.equals(0), 0, real), z.real), imag)
 
 
