@@ -14,12 +14,20 @@ from llvmlite import ir
 from numfuse.backends.cpu import matmul, pool
 from numfuse.backends.llvm import engine
 from numfuse.backends.llvm.builder import I64, POINTER, VOID, define
-from numfuse.backends.llvm.target import LEVELS, host
+from numfuse.backends.llvm.target import LEVELS, Target, host
 
 EPILOGUE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 5)
 GUARD = 77
 
+
+class Wide(Target):
+    """The tiles of AVX-512, in instructions that this machine has."""
+
+    vector_registers = 32
+
+
 TARGETS = {"host": host(), "scalar": dataclasses.replace(host(), vector_bytes=0)}
+TARGETS["wide"] = Wide(host().triple, host().cpu, host().features, 64)
 for name, feature in [("sse4", "sse4.2"), ("avx2", "avx2")]:
     if host().has(feature) and LEVELS[name].vector_bytes < host().vector_bytes:
         TARGETS[name] = dataclasses.replace(LEVELS[name], triple=host().triple)
@@ -119,13 +127,15 @@ SHAPES = [
     (1100, 9, 20),
     (9, 3, 2100),
     (1, 4200, 35),
+    (1, 263, 301),
     (4, 40, 4500),
     (4500, 40, 1),
 ]
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("target", "dtype"), [*((name, "f4") for name in TARGETS), ("host", "f8"), ("wide", "f8")]
+)
 def test_shapes_and_layouts(target, dtype):
     for rows, depth, columns in SHAPES:
         lefts = {name: make(rows, depth, dtype) for name, make in LAYOUTS.items()}
@@ -172,17 +182,17 @@ def test_batches(rows, columns, left, right):
     assert np.array_equal(multiply(a, b), a @ b)
 
 
-@pytest.mark.parametrize("threads", [None, 5])
+@pytest.mark.parametrize(("batch", "threads"), [(1, None), (1, 5), (2, 5)])
 @pytest.mark.parametrize(
-    "shape", [(70, 300, 500), (1, 90, 5000), (5000, 90, 1), (3, 5, 40), (9, 0, 40), (1, 0, 9)]
+    "shape", [(70, 300, 500), (1, 300, 3000), (5000, 90, 1), (3, 5, 40), (9, 0, 40), (1, 0, 9)]
 )
-def test_epilogue_sees_each_finished_element_once(shape, threads):
+def test_epilogue_sees_each_finished_element_once(shape, batch, threads):
     rows, depth, columns = shape
-    a, b = integers((2, 1, rows, depth)), integers((2, depth, columns))
+    a, b = integers((batch, 1, rows, depth)), integers((batch, depth, columns))
     blocks = []
 
-    def epilogue(c, context, batch, row_start, row_stop, column_start, column_stop):
-        block = c[np.unravel_index(batch, c.shape[:3])][
+    def epilogue(c, context, entry, row_start, row_stop, column_start, column_stop):
+        block = c[np.unravel_index(entry, c.shape[:3])][
             row_start:row_stop, column_start:column_stop
         ]
         block[...] = 2 * block + 1

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 
 from numfuse.backends.llvm import engine
@@ -24,9 +26,24 @@ def load_once(
     if key not in _libraries:
         module = ir.Module()
         emit(module)
-        code = engine.object_code(engine.optimise(str(module), target), target)
+        code = engine.object_code(_tidy(module, target), target)
         # Racing threads agree on one winner, with no lock for `fork` to leave held.
         winner = _libraries.setdefault(key, engine.Library(code, exports, imports or {}))
         # Native threads may still run this code while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(winner))
     return _libraries[key]
+
+
+def _tidy(module: ir.Module, target: Target) -> Any:
+    """Routines are scheduled by hand, so full optimisation would only add compile time."""
+    module.triple = target.triple
+    module.data_layout = engine.optimise("", target).data_layout
+    parsed = llvm.parse_assembly(str(module))
+    parsed.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return parsed

@@ -13,7 +13,7 @@ from numfuse.backends.cpu.matmul.descriptor import Product
 from numfuse.backends.cpu.matmul.machine import CACHE_LINE, SPARE_BYTES, Machine, block_bytes
 from numfuse.backends.cpu.matmul.packing import emit_copy, emit_gather, emit_pack
 from numfuse.backends.cpu.matmul.tasks import Block, Method, finish
-from numfuse.backends.cpu.matmul.tile import TILE_PARAMETERS, UNROLL, Tile, emit_tile
+from numfuse.backends.cpu.matmul.tile import TILE_PARAMETERS, Tile, emit_tile
 from numfuse.backends.llvm.builder import I1, I64, POINTER, VOID, Builder, Index, Value
 
 _HEIGHT = 6
@@ -22,6 +22,8 @@ _DEPTH = 256
 _MOST_ROWS = 1024
 _MOST_COLUMNS = 1024
 _GATHERED_ROWS = 48
+_CACHE_WAY_BYTES = 4096
+_SPREAD_TILES = 4  # Fewer tiles than this do not repay copying a strip.
 
 # The price of packing B, in rows of arithmetic, and of reading A, in columns.
 _PACKING_ROWS = 12
@@ -179,7 +181,9 @@ class Blocked(Method):
         gap = builder.choose(by_rows, product.b.row_stride, product.b.column_stride) * itemsize
         runs = builder.choose(by_rows, next_depth, block.columns)
         length = builder.choose(by_rows, block.columns, next_depth) * itemsize + CACHE_LINE
-        step = builder.minimum(length // builder.maximum(depth // UNROLL, 1), CACHE_LINE)
+        step = builder.minimum(
+            length // builder.maximum(depth // self.machine.unroll, 1), CACHE_LINE
+        )
         tiles = block.rows // _HEIGHT * builder.ceil_divide(block.columns, self.width)
         return _Upcoming(start, gap, step, runs, tiles - runs // 2)
 
@@ -192,6 +196,7 @@ class Blocked(Method):
         strip = _Strip(*builder.arguments)
         wide = builder.select(strip.rows > _SHORT_HEIGHT, tall, short)
         edge = self._emit_edge()
+        a, a_stride = self._spread(builder, strip)
         start, gap, step, runs, wait = (
             builder.read(type, strip.upcoming, position) for position, type in enumerate(_UPCOMING)
         )
@@ -204,14 +209,14 @@ class Blocked(Method):
             tile = Tile(
                 depth=strip.depth,
                 rows=strip.rows,
-                a=strip.a,
-                a_stride=strip.a_stride,
+                a=a,
+                a_stride=a_stride,
                 panel=panel,
                 c=machine.at(builder, strip.c, tiles.index * width),
                 c_stride=strip.c_stride,
                 accumulate=strip.accumulate,
                 next_a=machine.at(builder, strip.a, next_row * strip.a_stride),
-                next_b=builder.choose(active, start, strip.a),
+                next_b=builder.choose(active, start, a),
                 next_b_gap=builder.choose(active, gap, 0),
                 next_b_step=builder.choose(active, step, 0),
             )
@@ -227,6 +232,23 @@ class Blocked(Method):
             builder.write(value, strip.upcoming, _Upcoming._fields.index(name))
         builder.ret_void()
         return builder.function
+
+    def _spread(self, builder: Builder, strip: _Strip) -> tuple[Value, Value]:
+        """The strip of A and its stride: a copy, if its rows would compete for one cache set."""
+        machine = self.machine
+        stride = _DEPTH + machine.line
+        buffer = builder.stack(machine.element, _HEIGHT * stride, align=CACHE_LINE)
+        collides = (strip.a_stride * machine.itemsize & _CACHE_WAY_BYTES - 1).equals(0)
+        copies = builder.and_(collides, strip.columns >= _SPREAD_TILES * self.width)
+        copies = builder.and_(copies, (strip.depth & machine.lanes - 1).equals(0))
+        with builder.if_then(copies), builder.loop(0, strip.rows) as down:
+            source = machine.at(builder, strip.a, down.index * strip.a_stride)
+            row = machine.at(builder, buffer, down.index * stride)
+            with builder.loop(0, strip.depth, machine.lanes) as along:
+                machine.store(builder, machine.load(builder, source, along.index), row, along.index)
+        return builder.choose(copies, buffer, strip.a), builder.choose(
+            copies, stride, strip.a_stride
+        )
 
     def _emit_edge(self) -> Value:
         """`edge(tile_function, columns, *tile)` computes a partial tile, through a whole one."""

@@ -49,6 +49,8 @@ class Machine:
         self.lanes = target.lanes(self.itemsize)
         self.vector = ir.VectorType(self.element, self.lanes)
         self.line = CACHE_LINE // self.itemsize
+        # LLVM spills registers when it schedules a longer loop for ARM.
+        self.unroll = 2 if target.is_arm else 4
         self._suffix = f"v{self.lanes}f{8 * self.itemsize}"
 
     def function(self, name: str, parameters: Iterable[Type]) -> Builder:

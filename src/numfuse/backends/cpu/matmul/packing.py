@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from numfuse.backends.cpu.matmul.machine import Machine, shuffle
+from numfuse.backends.cpu.matmul.machine import Machine, prefetch, shuffle
 from numfuse.backends.llvm.builder import I32, I64, POINTER, Builder, Index, Value
 
+_AHEAD = 16  # How many rows or columns early a source is prefetched.
 _COPY = [POINTER, I64, I64, POINTER, I64, I64, I64, I64]
 
 
 def emit_copy(machine: Machine) -> Value:
     """`copy(out, out_row, out_column, source, source_row, source_column, rows, columns)`.
 
-    It takes any strides, and moves one element at a time.
+    It takes any strides, but is fast only for contiguous rows.
     """
     builder = machine.function("copy", _COPY)
     out, out_row, out_column, source, source_row, source_column, rows, columns = builder.arguments
+    with builder.if_then(builder.and_(out_column.equals(1), source_column.equals(1))):
+        with builder.loop(0, rows) as down:
+            to = machine.at(builder, out, down.index * out_row)
+            start = machine.at(builder, source, down.index * source_row)
+            builder.call_named("memcpy", POINTER, to, start, columns * machine.itemsize)
+        builder.ret_void()
     with builder.loop(0, rows) as down, builder.loop(0, columns) as across:
         row, column = down.index, across.index
         element = builder.read(machine.element, source, row * source_row + column * source_column)
@@ -43,6 +50,8 @@ def emit_gather(machine: Machine, copy: Value) -> Value:
             for column in range(width)
         ]
         with builder.loop(0, fast_rows, height) as down:
+            for column in sources:
+                prefetch(builder, machine.at(builder, column, down.index + _AHEAD * source_column))
             vectors = _load_transposed(machine, builder, sources, down.index, height)
             for row, vector in enumerate(vectors):
                 machine.store(builder, vector, out, (down.index + row) * out_row + across.index)
@@ -110,6 +119,8 @@ def emit_pack(machine: Machine, gather: Value, width: int) -> Value:
         with builder.loop(0, rows) as down, builder.loop(0, whole) as panels:
             source = machine.at(builder, b, down.index * row_stride + panels.index * width)
             to = machine.at(builder, out, panels.index * panel_stride + down.index * width)
+            for offset in range(0, width, machine.line):
+                prefetch(builder, machine.at(builder, source, _AHEAD * row_stride + offset))
             for offset in offsets:
                 machine.store(builder, machine.load(builder, source, offset), to, offset)
         with builder.if_then(rest > 0), builder.loop(0, width, machine.lanes) as across:

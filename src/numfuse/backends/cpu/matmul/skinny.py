@@ -1,17 +1,42 @@
-"""Products with a few rows of A, which read B once, where it lies, at the speed of memory."""
+"""Products with a few rows of A, which read B once, where it lies, at the speed of memory.
+
+The lines of B that are read together lie far apart, and each is followed by its neighbour. That
+makes a few long streams, which the hardware prefetches far better than many short ones.
+"""
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
 
-from numfuse.backends.cpu.matmul.descriptor import Product
-from numfuse.backends.cpu.matmul.machine import Machine, prefetch, shuffle
+from numfuse.backends.cpu.matmul.descriptor import (
+    Matrix,
+    Product,
+    read_descriptor,
+    write_descriptor,
+)
+from numfuse.backends.cpu.matmul.machine import SPARE_BYTES, Machine, prefetch, shuffle
 from numfuse.backends.cpu.matmul.packing import emit_copy
 from numfuse.backends.cpu.matmul.tasks import Block, Method, finish
-from numfuse.backends.llvm.builder import I32, I64, POINTER, Builder, Index, Value
+from numfuse.backends.llvm.builder import (
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Index,
+    Value,
+    define,
+)
 
 _TOTALS_BYTES = 16 << 10  # The running totals stay in the level 1 cache.
+_STREAMS = 4
 _DOT_DEPTH = 4096
+_DEPTH_PARTS = 8
+_SHORTEST_PART = 32
 
 
 class _Skinny(Method):
@@ -57,6 +82,12 @@ class _Skinny(Method):
         builder.call(self.copy, [block.c, c.row_stride, c.column_stride, *source, *shape])
         finish(builder, product, block, builder.index(0), block.rows)
 
+    def read_ahead(self, builder: Builder, lines: list[Value], index: Value) -> None:
+        """Prefetch, if there is enough arithmetic to slow the loads and hide the instructions."""
+        if self.height > 1:
+            for line in lines:
+                prefetch(builder, self.machine.at(builder, line, index), level=2)
+
     def rows_of(self, builder: Builder, block: Block, start: Value, stride: Value) -> list[Value]:
         """Pointers to `height` rows of A. Those past the end repeat the last."""
         rows = [builder.minimum(row, block.rows - 1) for row in range(self.height)]
@@ -66,15 +97,63 @@ class _Skinny(Method):
 class Rows(_Skinny):
     """For contiguous rows of B: adds multiples of several of them at a time to the totals."""
 
+    def emit(self) -> None:
+        """Cut a long vector's product along its depth, so that each thread reads whole rows.
+
+        The parts are a batch of products, and their sum is a product with a vector of ones.
+        """
+        if self.height > 1:
+            super().emit()
+            return
+        machine = self.machine
+        whole = machine.function("whole", [POINTER])
+        self.emit_body(whole)
+        builder = define(machine.module, machine.symbol, VOID, [POINTER])
+        product = read_descriptor(builder, builder.arguments[0], machine.dtype)
+        depth, columns = builder.index(product.depth), builder.index(product.columns)
+        length, rest = depth // _DEPTH_PARTS, depth % _DEPTH_PARTS
+        stride = builder.round_up(columns, machine.line)
+        room = (SPARE_BYTES - 2 * _TOTALS_BYTES) // machine.itemsize // (_DEPTH_PARTS + 1)
+        count = builder.index(product.rows) * product.batch[0] * product.batch[1] * product.batch[2]
+        conditions = [
+            count.differs(1),
+            length < _SHORTEST_PART,
+            stride > room,
+            depth * columns < 2 * self.thread_work,
+        ]
+        with builder.if_then(functools.reduce(builder.or_, conditions)):
+            builder.call(whole.function, builder.arguments)
+            builder.ret_void()
+
+        def multiply(a: Matrix, b: Matrix, c: Matrix, depth: Value, **changes: Any) -> None:
+            part = replace(product, a=a, b=b, c=c, depth=depth, **changes)
+            builder.call(whole.function, [write_descriptor(builder, part)])
+
+        # Thread 0 uses only the start of its scratch for totals.
+        partials = Matrix(builder.offset(product.scratch, 2 * _TOTALS_BYTES), stride, 1, [stride])
+        a = replace(product.a, batch_strides=[length * product.a.column_stride])
+        b = replace(product.b, batch_strides=[length * product.b.row_stride])
+        multiply(a, b, partials, length, batch=[_DEPTH_PARTS], epilogue=NULL)
+        a, b, last = (
+            replace(each, data=machine.at(builder, each.data, each.batch_strides[0] * _DEPTH_PARTS))
+            for each in (a, b, partials)
+        )
+        multiply(a, b, last, rest, batch=[1], epilogue=NULL)
+        one = builder.stack(machine.element)
+        builder.write(machine.element(1), one)
+        c = replace(product.c, batch_strides=[0])
+        multiply(Matrix(one, 0, 0, [0]), partials, c, _DEPTH_PARTS + 1, batch=[1])
+        builder.ret_void()
+
     def accumulate(
         self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
     ) -> None:
-        together = 8 if self.height == 1 else 4
-        grouped = product.depth & -together
-        with builder.loop(0, grouped, together) as steps:
-            self._add_rows(builder, product, block, totals, steps.index, together)
-        with builder.loop(grouped, product.depth) as steps:
-            self._add_rows(builder, product, block, totals, steps.index, 1)
+        apart = product.depth // _STREAMS
+        with builder.loop(0, apart) as groups:
+            steps = [groups.index + apart * stream for stream in range(_STREAMS)]
+            self._add_rows(builder, product, block, totals, steps)
+        with builder.loop(apart * _STREAMS, product.depth) as rest:
+            self._add_rows(builder, product, block, totals, [rest.index])
 
     def _add_rows(
         self,
@@ -82,11 +161,9 @@ class Rows(_Skinny):
         product: Product,
         block: Block,
         totals: list[Value],
-        start: Index,
-        count: int,
+        steps: list[Index],
     ) -> None:
         machine, a, b_stride = self.machine, product.a, product.b.row_stride
-        steps = [start + step for step in range(count)]
         scales = [
             [machine.broadcast(builder, a_row, step * a.column_stride) for step in steps]
             for a_row in self.rows_of(builder, block, block.a, a.row_stride)
@@ -105,8 +182,7 @@ class Rows(_Skinny):
 
         whole = block.columns & -machine.lanes
         with builder.loop(0, whole, machine.lanes) as across:
-            for b_row in b_rows:
-                prefetch(builder, machine.at(builder, b_row, across.index + count * b_stride), 2)
+            self.read_ahead(builder, b_rows, across.index + 2 * b_stride)
             add(across.index, None)
         with builder.if_then(whole < block.columns):
             add(whole, machine.first_lanes(builder, block.columns - whole))
@@ -119,7 +195,9 @@ class Dots(_Skinny):
         self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
     ) -> None:
         machine, a = self.machine, product.a
-        together = 4 if 5 * self.height < machine.target.vector_registers else 2
+        registers = machine.target.vector_registers
+        together = _STREAMS if (_STREAMS + 1) * self.height < registers else _STREAMS // 2
+        apart = builder.ceil_divide(block.columns, together)
         in_place = builder.index(a.column_stride).equals(1)
         a_stride = builder.choose(in_place, a.row_stride, _DOT_DEPTH)
         with builder.loop(0, product.depth, _DOT_DEPTH) as steps:
@@ -129,20 +207,21 @@ class Dots(_Skinny):
                 strided = [source, a.row_stride, a.column_stride]
                 builder.call(self.copy, [spare, a_stride, I64(1), *strided, block.rows, depth])
             a_rows = self.rows_of(builder, block, builder.choose(in_place, source, spare), a_stride)
+            b = machine.at(builder, block.b, steps.index)
             b_stride = builder.index(product.b.column_stride)
-            with builder.loop(0, block.columns, together) as across:
-                last = block.columns - 1
-                columns = [builder.minimum(across.index + at, last) for at in range(together)]
+            with builder.loop(0, apart) as across:
+                columns = [across.index + apart * stream for stream in range(together)]
                 b_columns = [
-                    machine.at(builder, block.b, column * b_stride + steps.index)
+                    machine.at(builder, b, builder.minimum(column, block.columns - 1) * b_stride)
                     for column in columns
                 ]
-                sums = self._dots(builder, a_rows, b_columns, depth, together * b_stride)
+                sums = self._dots(builder, a_rows, b_columns, depth, b_stride)
                 for row, total in enumerate(totals):
                     partial = _sum_each(builder, sums[row * together : (row + 1) * together])
-                    place = machine.at(builder, total, across.index)
-                    before = builder.load(place, typ=partial.type, align=machine.itemsize)
-                    machine.store(builder, builder.fadd(before, partial), place)
+                    for lane, column in enumerate(columns):
+                        before = builder.read(machine.element, total, column)
+                        addend = builder.extract_element(partial, I32(lane))
+                        builder.write(builder.fadd(before, addend), total, column)
 
     def _dots(
         self,
@@ -150,7 +229,7 @@ class Dots(_Skinny):
         a_rows: list[Value],
         b_columns: list[Value],
         depth: Index,
-        ahead: Index,
+        b_stride: Index,
     ) -> list[Value]:
         """For each row and column, a vector whose lanes add up to their dot product."""
         machine = self.machine
@@ -167,8 +246,7 @@ class Dots(_Skinny):
         whole = depth & -machine.lanes
         zeros = [machine.vector(None)] * (len(a_rows) * len(b_columns))
         with builder.loop(0, whole, machine.lanes, zeros) as main:
-            for b_column in b_columns:
-                prefetch(builder, machine.at(builder, b_column, main.index + ahead), 2)
+            self.read_ahead(builder, b_columns, main.index + b_stride)
             main.carry(*add(main.index, None, main.values))
         with builder.loop(whole, depth, machine.lanes, main.values) as tail:
             tail.carry(*add(whole, machine.first_lanes(builder, depth - whole), tail.values))

@@ -48,9 +48,12 @@ class Method(ABC):
         """Compute and finish a block. The same thread will probably take `following` next."""
 
     def emit(self) -> None:
+        self.emit_body(define(self.machine.module, self.machine.symbol, VOID, [POINTER]))
+
+    def emit_body(self, builder: Builder) -> None:
+        """Fill in a function that takes a descriptor."""
         machine = self.machine
         task = self._emit_task()
-        builder = define(machine.module, machine.symbol, VOID, [POINTER])
         product = read_descriptor(builder, builder.arguments[0], machine.dtype)
         batches = builder.index(product.batch[0]) * product.batch[1] * product.batch[2]
         outputs = batches * product.rows * product.columns

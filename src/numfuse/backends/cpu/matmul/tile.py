@@ -8,8 +8,6 @@ from typing import NamedTuple
 from numfuse.backends.cpu.matmul.machine import Machine, prefetch
 from numfuse.backends.llvm.builder import I1, I64, POINTER, Builder, Value
 
-UNROLL = 4
-
 
 class Tile(NamedTuple):
     """The arguments of a tile function."""
@@ -24,7 +22,7 @@ class Tile(NamedTuple):
     accumulate: Value  # Add to C, rather than replace it.
     # Memory that is needed soon is prefetched a little at a time, so that the loop never stalls.
     next_a: Value  # One row of `depth` elements.
-    next_b: Value  # Two runs, which advance by `next_b_step` bytes for each UNROLL of depth.
+    next_b: Value  # Two runs, which advance by `next_b_step` bytes in each unrolled iteration.
     next_b_gap: Value
     next_b_step: Value
 
@@ -56,14 +54,16 @@ def emit_tile(machine: Machine, height: int, vectors: int, panel_width: int) -> 
             totals = list(_update(machine, builder, sources, step, b, iter(totals)))
         return totals
 
-    unrolled = tile.depth & -UNROLL
+    unrolled = tile.depth & -machine.unroll
     zeros = [machine.vector(None)] * (height * vectors)
-    with builder.loop(0, unrolled, UNROLL, [tile.next_b, *zeros]) as main:
+    with builder.loop(0, unrolled, machine.unroll, [tile.next_b, *zeros]) as main:
         next_b, *totals = main.values
         prefetch(builder, machine.at(builder, tile.next_a, main.index), level=2)
         prefetch(builder, next_b, level=2)
         prefetch(builder, builder.offset(next_b, tile.next_b_gap), level=2)
-        main.carry(builder.offset(next_b, tile.next_b_step), *steps(main.index, UNROLL, totals))
+        main.carry(
+            builder.offset(next_b, tile.next_b_step), *steps(main.index, machine.unroll, totals)
+        )
     with builder.loop(unrolled, tile.depth, 1, main.values[1:]) as tail:
         tail.carry(*steps(tail.index, 1, tail.values))
 
