@@ -288,4 +288,4 @@ def _resize(builder: Builder, value: Value, type: Type) -> Value:
 
 def _bit_length(builder: Builder, value: Value) -> Index:
     zeros = builder.call_named(f"llvm.ctlz.i{value.type.width}", value.type, value, I1(0))
-    return int(value.type.width) - builder.index(_resize(builder, zeros, I64))
+    return builder.index(_resize(builder, builder.sub(value.type(value.type.width), zeros), I64))

@@ -17,7 +17,8 @@ column stride, overlaps nothing, and need not be initialised. Elements are natur
 
 `Product.batch` gives the sizes of up to three batch axes, outermost first, and each matrix has a
 `batch_strides` of the same length, with zero where A or B is broadcast. If only A varies over a
-batch and its rows are evenly spaced, it is faster to fold the batch into `rows`.
+batch and its rows are evenly spaced, it is faster to fold the batch into `rows`. If two of
+the three sizes are only a few elements, or rows and columns are both 1, a fused loop is faster.
 
 `Product.scratch` points to `scratch_bytes(target)` bytes aligned to 64, which nothing else uses
 during the call. The product allocates nothing.

@@ -28,6 +28,7 @@ _SPREAD_TILES = 4  # Fewer tiles than this do not repay copying a strip.
 # The price of packing B, in rows of arithmetic, and of reading A, in columns.
 _PACKING_ROWS = 12
 _READING_COLUMNS = 8
+_SHARING_COLUMNS = 16  # Threads that work side by side contend for the lines at their border.
 
 
 class _Strip(NamedTuple):
@@ -99,6 +100,7 @@ class Blocked(Method):
             height = builder.ceil_divide(product.rows, row_parts) + _PACKING_ROWS
             units = builder.ceil_divide(column_units * rounds, column_parts)
             cost = height * (units * self.column_unit + rounds * _READING_COLUMNS)
+            cost += height * builder.choose(across > 1, _SHARING_COLUMNS, 0)
             better = cost < search.values[0]
             pairs = zip([cost, row_parts, column_parts], search.values, strict=True)
             search.carry(*(builder.choose(better, new, old) for new, old in pairs))
@@ -257,7 +259,9 @@ class Blocked(Method):
         function, columns, *arguments = builder.arguments
         tile = Tile(*arguments)
         buffer = builder.stack(machine.element, _HEIGHT * width, align=CACHE_LINE)
-        inner = tile._replace(c=buffer, c_stride=I64(width), accumulate=I1(0))
+        in_c, in_buffer = [tile.c, tile.c_stride, I64(1)], [buffer, I64(width), I64(1)]
+        with builder.if_then(tile.accumulate):
+            builder.call(self.copy, [*in_buffer, *in_c, tile.rows, columns])
         advance: Value = I64(width)
         if self.vectors > 2:
             # Up to half of a wide tile is quicker to compute one vector at a time.
@@ -267,15 +271,8 @@ class Blocked(Method):
             advance = builder.choose(is_narrow, machine.lanes, width)
         with builder.loop(0, columns, advance) as parts:
             panel, c = (machine.at(builder, base, parts.index) for base in (tile.panel, buffer))
-            builder.call_pointer(function, VOID, *inner._replace(panel=panel, c=c))
-        with builder.loop(0, tile.rows) as down, builder.loop(0, columns) as across:
-            total = builder.variable(
-                builder.read(machine.element, buffer, down.index * width + across.index)
-            )
-            place = machine.at(builder, tile.c, down.index * tile.c_stride + across.index)
-            with builder.if_then(tile.accumulate):
-                total.set(builder.fadd(total.get(), builder.read(machine.element, place)))
-            builder.write(total.get(), place)
+            builder.call_pointer(function, VOID, *tile._replace(panel=panel, c=c, c_stride=width))
+        builder.call(self.copy, [*in_c, *in_buffer, tile.rows, columns])
         builder.ret_void()
         return builder.function
 

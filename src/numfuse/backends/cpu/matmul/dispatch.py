@@ -12,6 +12,7 @@ from numfuse.backends.cpu.matmul.descriptor import Matrix, Product, write_descri
 from numfuse.backends.llvm.builder import VOID, Builder, Value
 
 _SKINNY_ROWS = 4
+_SHORTEST_DOT = 32  # Below this, adding up the lanes of several rows costs more than packing.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def _candidates(
     """The routines that may apply, best first, each with up to two run-time conditions."""
     dtype = np.dtype(product.dtype)
     forms = [product, product.transpose()]
+    is_shallow = isinstance(product.depth, int) and product.depth < _SHORTEST_DOT
     for rows in range(1, _SKINNY_ROWS + 1):
         for form in forms:
             if isinstance(form.rows, int):
@@ -71,7 +73,8 @@ def _candidates(
             else:
                 continue
             for method, contiguous in _layouts(builder, form.b):
-                yield Routine(dtype, method, rows), form, fits + contiguous
+                if not (method == "dots" and rows > 1 and is_shallow):
+                    yield Routine(dtype, method, rows), form, fits + contiguous
     yield Routine(dtype, "blocked"), product, []
 
 
