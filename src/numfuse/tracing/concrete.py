@@ -1,0 +1,137 @@
+"""Gives Python the value of something traced, where that can be known while capturing.
+
+A value that depends on Python scalars among the inputs, or on a branch or loop, is not known yet.
+Capture then starts again with those scalars as constants, or with that loop unrolled.
+"""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from numfuse.errors import CaptureError
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Effect, Node, Region, Value, values_in
+from numfuse.ir.interpreter import Interpreter
+from numfuse.ir.types import Array
+from numfuse.ops import build
+from numfuse.tracing.origins import user_frames
+from numfuse.tracing.trace import Leaf, Restart, Scope, Site, current, refuse
+
+
+@dataclass
+class _Sources:
+    """What some values are computed from."""
+
+    nodes: list[Node] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+    data: bool = False  # Array contents or host calls. The search stops at the first.
+
+
+def _sources(values: Iterable[Value]) -> _Sources:
+    trace, found = current(), _Sources()
+    pending, seen = list(values), set()
+
+    def site_of(region: Region) -> Site | None:
+        return region.site if isinstance(region, Scope) else None
+
+    while pending and not found.data:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        node = value.producer
+        if value in trace.scalar_inputs:
+            found.leaves.append(trace.scalar_inputs[value])
+        elif node is None or node.regions:
+            if (site := site_of(node.regions[0] if node else value.region)) is not None:
+                found.sites.append(site)
+                # Only the condition, or the count, is certain to be needed.
+                pending += node.operands[:1] if node else ()
+            elif node:
+                found.nodes.append(node)
+                pending += node.uses
+            else:
+                found.data = True
+        elif node.op.effect is Effect.ORDERED:
+            found.data = True
+        else:
+            found.nodes.append(node)
+            pending += node.uses
+    return found
+
+
+def _evaluate(value: Value, sources: _Sources) -> Array:
+    interpreter = Interpreter()
+    for node in sorted(dict.fromkeys(sources.nodes), key=lambda node: node.results[0].serial):
+        interpreter.step(node)
+    return interpreter.arrays[value]
+
+
+def constant(value: Value) -> Array | None:
+    """The contents of `value` if they follow from constants alone."""
+    if not value.ndim and (known := build.known(value)) is not None:
+        return known
+    sources = _sources([value])
+    if sources.data or sources.leaves or sources.sites:
+        return None
+    return _evaluate(value, sources)
+
+
+def is_knowable(value: Value) -> bool:
+    """Whether `concrete` may succeed: the value does not plainly depend on array contents."""
+    return not _sources([value]).data
+
+
+def concrete(value: Value, use: str, holder: object = None) -> Array:
+    """The contents of `value`, which Python needs for `use`. May restart capture, or refuse."""
+    if (known := constant(value)) is not None:
+        return known
+    need = refuse(
+        f"Python needs {use} here, but {describe_value(holder)} is known only at run time",
+        "keep such values in arrays and NumPy calls, or pass this one as a Python argument",
+    )
+    return concrete_for(value, need)
+
+
+def concrete_for(value: Value, need: CaptureError) -> Array:
+    """As `concrete`, with the refusal to give if the value cannot be known."""
+    trace, sources = current(), _sources([value])
+    if sources.data:
+        raise need
+    if sources.sites:
+        raise trace.make_static(sources.sites[0], need)
+    if sources.leaves:
+        trace.plan.pinned.update(dict.fromkeys(sources.leaves, False))
+        raise Restart
+    return _evaluate(value, sources)
+
+
+def prefer_static(dim: Dim) -> Dim:
+    """A size, as an int if pinning Python arguments can make it one. Static shapes run faster."""
+    if isinstance(dim, int):
+        return dim
+    plan, sources = current().plan, _sources(values_in([dim]))
+    if sources.data or sources.sites or plan.varying.intersection(sources.leaves):
+        return dim
+    if sources.leaves:
+        plan.pinned.update(dict.fromkeys(sources.leaves, True))
+        raise Restart
+    return int(concrete(build.dim_value(dim), "a size"))
+
+
+def describe_value(item: object) -> str:
+    """Name `item` by the user's variable, or else by the expression that is running."""
+    for frame in itertools.islice(user_frames(), 1):
+        for name, held in frame.f_locals.items():
+            if held is item and item is not None and name.isidentifier():
+                return f"`{name}`"
+        positions = frame.f_code.co_positions()
+        line, last_line, start, end = next(itertools.islice(positions, frame.f_lasti // 2, None))
+        if line and line == last_line:
+            text = linecache.getline(frame.f_code.co_filename, line).encode()[start:end]
+            if text:
+                return f"a value in `{text.decode(errors='replace')}`"
+    return "a value"

@@ -1,0 +1,88 @@
+"""The table that says how a library function is captured. `numpy_api` fills it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from numfuse.tracing.trace import refuse
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Unlowered(Exception):
+    """A lowering has none for these arguments, and has changed nothing: call the host instead."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    name: str
+    function: Callable[..., Any]
+    # Used even when no argument is traced, so that a large new array is no constant.
+    creates: bool = False
+
+    @functools.cached_property
+    def _keywords(self) -> frozenset[str] | None:
+        parameters = inspect.signature(self.function).parameters.values()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return None
+        return frozenset(parameter.name for parameter in parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for keyword in kwargs:
+            if self._keywords is not None and keyword not in self._keywords:
+                raise unsupported(f"`{self.name}` with `{keyword}=`")
+        return self.function(*args, **kwargs)
+
+
+FUNCTIONS: dict[Hashable, Lowering] = {}
+METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.
+ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
+SETTERS: dict[str, Callable[[Any, Any], None]] = {}
+
+
+def unsupported(what: str, hint: str = "leave it out, or use `nf.host_call`") -> Exception:
+    return refuse(f"{what} is not supported", hint)
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    if not isinstance(name, str):
+        return type(function).__qualname__
+    module = getattr(function, "__module__", None)
+    return f"{module.lstrip('_')}.{name}" if module not in (None, "builtins") else name
+
+
+def lookup(function: Any) -> Lowering | None:
+    return FUNCTIONS.get(function) if isinstance(function, Hashable) else None
+
+
+def implements(*functions: Any, creates: bool = False) -> Callable[[_Function], _Function]:
+    """Register the decorated function as the lowering of these library functions."""
+
+    def register(lowering: _Function) -> _Function:
+        for function in functions:
+            FUNCTIONS[function] = Lowering(name_of(function), lowering, creates)
+        return lowering
+
+    return register
+
+
+def method(*names: str) -> Callable[[_Function], _Function]:
+    def register(lowering: _Function) -> _Function:
+        for name in names:
+            METHODS[name] = Lowering(f"ndarray.{name}", lowering)
+        return lowering
+
+    return register
+
+
+def attribute(name: str) -> Callable[[_Function], _Function]:
+    def register(getter: _Function) -> _Function:
+        ATTRIBUTES[name] = getter
+        return getter
+
+    return register

@@ -1,0 +1,85 @@
+"""NumPy's rules for strides, which decide whether a reshape is a view or a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+
+_TYPICAL_SIZE = 1009
+
+
+def _magnitude(stride: Dim) -> int:
+    """A number that orders strides, taking run-time sizes to be large."""
+    typical = dims.substitute(stride, lambda symbol: _TYPICAL_SIZE)
+    assert isinstance(typical, int)
+    return abs(typical)
+
+
+def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> Shape:
+    """The strides in bytes of a new array whose axes lie in memory in `order`, outermost first."""
+    strides: list[Dim] = [0] * len(shape)
+    stride: Dim = itemsize
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = stride
+        stride = stride * (shape[axis] or 1)
+    return tuple(strides)
+
+
+def is_dense(shape: Shape, strides: Shape, itemsize: int, order: Sequence[int]) -> bool:
+    wanted = dense_strides(shape, itemsize, order)
+    triples = zip(shape, strides, wanted, strict=True)
+    return 0 in shape or all(size == 1 or actual == dense for size, actual, dense in triples)
+
+
+def memory_order(ndim: int, operands: Sequence[tuple[Shape, Shape]]) -> tuple[int, ...]:
+    """The order that NumPy gives the result of operands with these shapes and strides.
+
+    An axis moves inside another only if every operand that runs along both agrees. Operands are
+    aligned at their last axes.
+    """
+    tables = [
+        [0] * (ndim - len(shape))
+        + [0 if size == 1 else _magnitude(step) for size, step in zip(shape, strides, strict=True)]
+        for shape, strides in operands
+        if len(shape) > 1
+    ]
+    inner_first: list[int] = []
+    for axis in reversed(range(ndim)):
+        place = len(inner_first)
+        for position in reversed(range(len(inner_first))):
+            other = inner_first[position]
+            votes = [table[axis] < table[other] for table in tables if table[axis] and table[other]]
+            if votes and not all(votes):
+                break
+            if votes:
+                place = position
+        inner_first.insert(place, axis)
+    return tuple(reversed(inner_first))
+
+
+def reshaped_strides(shape: Shape, strides: Shape, new: Shape, itemsize: int) -> Shape | None:
+    """The strides of the reshaped array in C order, or None if NumPy would have to copy."""
+    if 0 in shape or is_dense(shape, strides, itemsize, range(len(shape))):
+        return dense_strides(new, itemsize)
+    # Runs of axes that are evenly spaced can be cut anywhere, but no new axis may span two.
+    runs: list[tuple[Dim, Dim]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size != 1 and runs and runs[-1][1] == size * stride:
+            runs[-1] = (runs[-1][0] * size, stride)
+        elif size != 1:
+            runs.append((size, stride))
+    found: list[Dim] = []
+    left: Dim | None = 1
+    step: Dim = itemsize
+    for size in reversed(new):
+        if left == 1 and size != 1:
+            if not runs:
+                return None
+            left, step = runs.pop()
+        if left is None or (left := dims.exact_quotient(left, size)) is None:
+            return None
+        found.append(step)
+        step = step * size
+    return tuple(reversed(found))

@@ -1,0 +1,206 @@
+"""What a variable may hold where paths of the program meet.
+
+A pattern is a Python value with holes, which the results of a branch or the carried values of a
+loop fill. `widen` grows a pattern until it covers the value on every path.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value, values_in
+from numfuse.ir.types import INDEX, DType
+from numfuse.tracing import containers
+from numfuse.tracing.containers import Layout
+from numfuse.tracing.convert import is_number, is_python_number
+from numfuse.tracing.trace import current
+from numfuse.tracing.tracers import (
+    NOTHING,
+    PYTHON_TYPES,
+    Choice,
+    Opaque,
+    TracedArray,
+    TracedScalar,
+    Tracer,
+)
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether no program could tell these two apart."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, TracedScalar):
+        return a.value is b.value and a.is_python == b.is_python
+    if isinstance(a, float | complex | np.generic):
+        return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+    return isinstance(a, int | str | bytes | range | Layout) and a == b
+
+
+@dataclass(frozen=True, eq=False)
+class Same:
+    item: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and identical(self.item, other.item)
+
+
+@dataclass(frozen=True)
+class Number:
+    dtype: DType
+    is_python: bool
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: DType
+    shape: tuple[Dim | None, ...]  # None where the size is a hole too.
+    order: tuple[int, ...]
+    layout_known: bool
+
+
+@dataclass(frozen=True)
+class Handle:
+    example: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Tree:
+    layout: Layout
+    children: tuple[Pattern, ...]
+
+
+@dataclass(frozen=True)
+class Union:
+    options: tuple[Pattern, ...]
+
+
+Pattern: TypeAlias = Same | Number | Buffer | Handle | Tree | Union | None  # None: NOTHING so far.
+
+
+def _number(item: Any) -> Number | None:
+    if not is_number(item):
+        return None
+    if type(item) is int:
+        return Number(INDEX, True) if -(2**63) <= item < 2**63 else None
+    dtype = item.dtype if isinstance(item, TracedScalar) else np.asarray(item).dtype
+    return Number(dtype, is_python_number(item))
+
+
+def _promoted(number: Number, item: Any) -> Number | None:
+    """The type that holds both, unless that would lose a Python int."""
+    other = _number(item)
+    if other is None or other == number:
+        return other
+    if number.is_python == other.is_python:
+        return Number(np.result_type(number.dtype, other.dtype), number.is_python)
+    weak, strong = (number, other) if number.is_python else (other, number)
+    dtype = np.result_type(strong.dtype, PYTHON_TYPES[weak.dtype.kind]())
+    if weak.dtype == INDEX and dtype.kind in "iu" and dtype != INDEX:
+        if type(item) is not int or not np.iinfo(dtype).min <= item <= np.iinfo(dtype).max:
+            return None
+    return Number(dtype, False)
+
+
+@dataclass(frozen=True)
+class Widener:
+    """`start` is when the region began. With `exact`, numbers are never promoted."""
+
+    start: int
+    exact: bool = False
+
+    def widen(self, pattern: Pattern, item: Any) -> Pattern:
+        """A pattern that covers `item`. It may have dropped a `Same`: repeat until none changes."""
+        if item is NOTHING or pattern == Same(item):
+            return pattern
+        if pattern is None and self._outlives(item):
+            return Same(item)
+        if isinstance(pattern, Same) and isinstance(pattern.item, Choice):
+            pattern = None
+        if isinstance(item, Choice):
+            for option in item.options:
+                pattern = self.widen(pattern, option)
+            return pattern
+        if pattern is None:
+            return Same(item) if self._outlives(item) else self._opened(item)
+        options = list(pattern.options if isinstance(pattern, Union) else [pattern])
+        position = self.position(options, item)
+        if position is None:
+            options.append(self.widen(None, item))
+        else:
+            options[position] = self._absorb(options[position], item)
+        return Union(tuple(options)) if len(options) > 1 else options[0]
+
+    def position(self, options: list[Pattern] | tuple[Pattern, ...], item: Any) -> int | None:
+        """Which option `item` belongs to."""
+        if Same(item) in options:
+            return options.index(Same(item))
+        return next((at for at, option in enumerate(options) if self._suits(option, item)), None)
+
+    def _is_outer(self, value: Value) -> bool:
+        return value.serial < self.start or value.region is current().root
+
+    def _outlives(self, item: Any) -> bool:
+        """Whether `item` still means the same after the region."""
+        if isinstance(item, TracedScalar):
+            return self._is_outer(item.value)
+        if isinstance(item, Tracer):
+            return item.birth < self.start
+        if not containers.is_container(item):
+            return True
+        return containers.is_fillable(type(item)) and current().birth(item) < self.start
+
+    def _size(self, size: Dim) -> Dim | None:
+        is_outer = all(map(self._is_outer, values_in([size])))
+        return size if is_outer and dims.nonnegative(size) else None
+
+    def _opened(self, item: Any) -> Pattern:
+        if isinstance(item, TracedArray):
+            shape = tuple(map(self._size, item.dims))
+            known = item.cell.layout_known and item.is_dense(item.order)
+            return Buffer(item.dtype, shape, item.order, known or item.ndim < 2)
+        if isinstance(item, Opaque):
+            return Handle(item.example)
+        if number := _number(item):
+            return number
+        layout, values = containers.split(item)
+        return Tree(layout, tuple(self.widen(None, value) for value in values))
+
+    def _suits(self, option: Pattern, item: Any) -> bool:
+        match option:
+            case Same(TracedArray() | Opaque() as other):
+                return self._suits(self._opened(other), item)
+            case Same(other) if number := _number(other):
+                alike = _number(item)
+                return alike == number if self.exact else alike is not None
+            case Same(other) if containers.is_container(other) and type(other) is type(item):
+                # Two older lists stay a choice, so that a change to either is seen through both.
+                copyable = not (self._outlives(item) and containers.is_mutable(type(item)))
+                return copyable and containers.split(other)[0] == containers.split(item)[0]
+            case Number():
+                return _number(item) == option if self.exact else bool(_promoted(option, item))
+            case Buffer(dtype, shape) if isinstance(item, TracedArray):
+                return (item.dtype, item.ndim) == (dtype, len(shape))
+            case Handle():
+                return isinstance(item, Opaque)
+            case Tree(layout) if type(item) is layout.cls:
+                return containers.split(item)[0] == layout
+        return False
+
+    def _absorb(self, option: Pattern, item: Any) -> Pattern:
+        match option:
+            case Same(other):
+                return option if identical(other, item) else self._opened(item)
+            case Number():
+                return _promoted(option, item)
+            case Buffer(_, shape, order, known):
+                sizes = tuple(a if a == b else None for a, b in zip(shape, item.dims, strict=True))
+                alike = item.ndim < 2 or (item.cell.layout_known and item.is_dense(order))
+                return replace(option, shape=sizes, layout_known=known and alike)
+            case Tree(layout, children):
+                return Tree(layout, tuple(map(self.widen, children, containers.split(item)[1])))
+        return option
