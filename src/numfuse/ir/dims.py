@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -23,11 +24,8 @@ class Symbol:
         self.serial = next(_serials)
         self.low = low
         self.high = high
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        """Orders atoms so that each comes after all that it depends on."""
-        return (self.serial,)
+        # Orders atoms so that each comes after all that it depends on.
+        self.key: tuple[Any, ...] = (self.serial,)
 
     def __repr__(self) -> str:
         return f"s{self.serial}"
@@ -81,13 +79,21 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect([*self.terms, *terms(other)])
+        if isinstance(other, Expr):
+            return _collect(self.terms + other.terms)
+        varying = self.terms
+        if not varying[-1][0]:  # The constant term comes last.
+            varying, other = varying[:-1], other + varying[-1][1]
+        return Expr(varying + terms(other))
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, Expr):
+            scaled = tuple([(monomial, factor * other) for monomial, factor in self.terms])
+            return Expr(scaled) if other else 0
         return _collect(
             (tuple(sorted(mine + theirs, key=_key)), a * b)
             for mine, a in self.terms
-            for theirs, b in terms(other)
+            for theirs, b in other.terms
         )
 
     __radd__ = __add__
@@ -119,8 +125,7 @@ Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-def _key(atom: Atom) -> tuple[Any, ...]:
-    return atom.key
+_key: Callable[[Atom], tuple[Any, ...]] = operator.attrgetter("key")
 
 
 def _order(dim: Dim) -> tuple[Any, ...]:
@@ -131,11 +136,13 @@ def _collect(parts: Iterable[tuple[Monomial, int]]) -> Dim:
     totals: dict[Monomial, int] = {}
     for monomial, factor in parts:
         totals[monomial] = totals.get(monomial, 0) + factor
+    constant = totals.pop((), 0)
     kept = [term for term in totals.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return totals.get((), 0)
-    kept.sort(key=lambda term: (not term[0], tuple(map(_key, term[0]))))
-    return Expr(tuple(kept))
+    if not kept:
+        return constant
+    if len(kept) > 1:
+        kept.sort(key=lambda term: tuple(map(_key, term[0])))
+    return Expr((*kept, *terms(constant)))
 
 
 def terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
@@ -150,10 +157,10 @@ def of(atom: Atom) -> Expr:
 
 def as_atom(dim: Dim) -> Atom | None:
     """The atom that `dim` consists of, if it is nothing more."""
-    match terms(dim):
-        case (((atom,), 1),):
-            return atom
-    return None
+    if not isinstance(dim, Expr) or len(dim.terms) > 1:
+        return None
+    monomial, factor = dim.terms[0]
+    return monomial[0] if factor == 1 and len(monomial) == 1 else None
 
 
 @functools.cache
@@ -177,7 +184,7 @@ def result(position: int) -> Expr:
 
 def atoms(dim: Dim) -> Iterator[Atom]:
     """The atoms of the polynomial itself, without those inside calls."""
-    return (atom for monomial, _ in terms(dim) for atom in monomial)
+    return iter([atom for monomial, _ in terms(dim) for atom in monomial])
 
 
 def symbols(dim: Dim) -> Iterator[Symbol]:
@@ -187,6 +194,11 @@ def symbols(dim: Dim) -> Iterator[Symbol]:
             yield from symbols(atom.right)
         else:
             yield atom
+
+
+def wrapped(dim: Dim) -> Dim:
+    """A constant as int64 arithmetic leaves it."""
+    return (dim + 2**63) % 2**64 - 2**63 if isinstance(dim, int) else dim
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -210,8 +222,13 @@ def substitute(dim: Dim, lookup: Callable[[Symbol], Dim | None]) -> Dim:
         found = lookup(atom)
         return of(atom) if found is None else found
 
-    scaled = (factor * product(map(replace, monomial)) for monomial, factor in dim.terms)
-    return _collect(term for part in scaled for term in terms(part))
+    if single := as_atom(dim):
+        return replace(single)
+    parts: list[tuple[Monomial, int]] = []
+    for monomial, factor in dim.terms:
+        part = replace(monomial[0]) if len(monomial) == 1 else product(map(replace, monomial))
+        parts += [(inner, factor * scale) for inner, scale in terms(part)]
+    return _collect(parts)
 
 
 def fill(dim: Dim, prefix: str, values: Mapping[int, Dim] | Shape) -> Dim:
@@ -305,7 +322,16 @@ _CALLS: dict[str, Callable[[Dim, Dim], Dim]] = {
 }
 
 
-def nonnegative(dim: Dim, depth: int = _PROOF_DEPTH) -> bool:
+# A symbol's lower bounds if the flag is set, else its upper bounds.
+Bounds: TypeAlias = Callable[[Symbol, bool], Iterable[Dim]]
+
+
+def _declared(symbol: Symbol, lower: bool) -> Iterable[Dim]:
+    bound = symbol.low if lower else symbol.high
+    return () if bound is None else (bound,)
+
+
+def nonnegative(dim: Dim, depth: int = _PROOF_DEPTH, bounds: Bounds = _declared) -> bool:
     """Try to prove `dim >= 0`, by putting the newest atom at its worst bound."""
     if isinstance(dim, int):
         return dim >= 0
@@ -313,7 +339,7 @@ def nonnegative(dim: Dim, depth: int = _PROOF_DEPTH) -> bool:
         return False
 
     def holds(claim: Dim) -> bool:
-        return nonnegative(claim, depth - 1)
+        return nonnegative(claim, depth - 1, bounds)
 
     atom = max(atoms(dim), key=_key)
     slope, rest = split(dim, atom)
@@ -321,8 +347,7 @@ def nonnegative(dim: Dim, depth: int = _PROOF_DEPTH) -> bool:
     if not rising and not holds(-slope):
         return False
     if isinstance(atom, Symbol):
-        bound = atom.low if rising else atom.high
-        return bound is not None and holds(slope * bound + rest)
+        return any(holds(slope * bound + rest) for bound in bounds(atom, rising))
     if atom.name != "floordiv":
         claims = (holds(slope * side + rest) for side in (atom.left, atom.right))
         return any(claims) if rising == (atom.name == "max") else all(claims)

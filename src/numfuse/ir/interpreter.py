@@ -30,7 +30,7 @@ class Interpreter:
         self.arrays: dict[Value, Array] = {}
 
     def dim(self, dim: Dim) -> Dim:
-        return dims.substitute(dim, self._integer)
+        return dims.wrapped(dims.substitute(dim, self._integer))
 
     def _integer(self, symbol: Symbol) -> int | None:
         return int(self.arrays[symbol]) if isinstance(symbol, Value) else None

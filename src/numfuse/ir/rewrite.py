@@ -25,7 +25,7 @@ class Cloner:
         return self.copies.get(old, old)
 
     def values(self, old: Sequence[Value]) -> list[Value]:
-        return [self.value(value) for value in old]
+        return list(map(self.value, old))
 
     def dim(self, old: Dim) -> Dim:
         return dims.substitute(old, self._copied_dim)
@@ -50,7 +50,7 @@ class Cloner:
         return new
 
     def copy(self, node: Node) -> Node:
-        regions = [self.region(region) for region in node.regions]
+        regions = list(map(self.region, node.regions))
         new = emit(node.op.map_dims(self.dim), self.values(node.operands), regions)
         for old_result, new_result in zip(node.results, new.results, strict=True):
             self.keep_bounds(old_result, new_result)
@@ -61,8 +61,9 @@ class Cloner:
         return self.copy(node).results
 
     def run(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            with located(lambda node=node: node.location):  # type: ignore[misc]
+        node: Node
+        with located(lambda: node.location):
+            for node in nodes:
                 self.bind(node.results, self.visit(node))
 
     def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:

@@ -1,0 +1,58 @@
+"""Rules for reductions and matrix products."""
+
+from __future__ import annotations
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Value
+from numfuse.ir.types import INDEX
+from numfuse.ops.reductions import ArgReduce, MatMul, Reduce, identity
+from numfuse.passes import windows
+from numfuse.passes.emitter import Emitter, uniform
+from numfuse.passes.layout import as_view
+
+
+def simplify_reduce(out: Emitter, op: Reduce, operand: Value) -> Value | None:
+    shape, dtype = operand.shape, operand.dtype
+    neutral, element = identity(op.combine, dtype), uniform(operand)
+    if 0 in shape or (dtype.kind in "iub" and element is not None and element == neutral):
+        return out.fill(op.infer(operand.type).shape, neutral, dtype)
+    if dtype.kind == "c" and op.combine == "multiply":
+        return None  # NumPy starts from 1, which changes a complex infinity.
+    axes = [axis for axis in range(len(shape)) if shape[axis] != 1 or axis not in op.axes]
+    if (view := as_view(operand)) and (op.combine == "add" or dtype.kind in "iub"):
+        order = windows.used_axes(view[1].index)
+        if sorted(order) == axes:
+            axes = order  # Follow the memory, which lets a transpose of the operand cancel.
+    if op.axes and axes == list(range(len(shape))):
+        return None
+    result = out.view(operand, windows.picking(shape, axes))
+    if reduced := tuple(at for at, axis in enumerate(axes) if axis in op.axes):
+        result = out.make(Reduce(op.combine, reduced), result)
+    elif op.combine == "add":  # NumPy starts from 0.0, which changes -0.0.
+        result = out.apply("add", result, out.fill(result.shape, 0, dtype))
+    kept = [axis for axis in axes if axis not in op.axes]
+    return out.view(result, windows.picking(result.shape, [*map(kept.index, sorted(kept))]))
+
+
+def simplify_arg_reduce(out: Emitter, op: ArgReduce, operand: Value) -> Value | None:
+    if operand.shape[op.axis] not in (0, 1):
+        return None
+    return out.fill(op.infer(operand.type).shape, 0, INDEX)
+
+
+def simplify_product(out: Emitter, op: MatMul, left: Value, right: Value) -> Value | None:
+    """Make one tall product of a batch that shares its right operand."""
+    shape = (*left.shape[:-1], right.shape[-1])
+    if left.shape[-1] == 0:
+        return out.fill(shape, 0, left.dtype)
+    if right.ndim == 2 or not (view := as_view(right)):
+        return None
+    base, window = view
+    matrix_axes = [right.ndim - 2, right.ndim - 1]
+    if not set(windows.used_axes(window.index)).issubset(matrix_axes):
+        return None
+    matrix = window.then(windows.picking(right.shape, matrix_axes))
+    if not (windows.has_elements(shape[:-2]) or windows.lies_inside(matrix, base.shape)):
+        return None
+    tall = out.reshape(left, (dims.product(left.shape[:-1]), left.shape[-1]))
+    return out.reshape(out.make(op, tall, out.view(base, matrix)), shape)

@@ -1,0 +1,107 @@
+"""Moves invariant work and checks out of loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.graph import Graph, Node, Region, Value, building, current_region, emit
+from numfuse.ir.rewrite import Cloner
+from numfuse.ops import build
+from numfuse.ops.control import If, Loop
+from numfuse.ops.effects import Check
+from numfuse.ops.elementwise import Elementwise
+from numfuse.passes.invariants import Invariants, is_safe
+
+
+def hoist(graph: Graph) -> Graph:
+    """The same graph if nothing moves. Otherwise the new one is left to be simplified."""
+    if not any(isinstance(node.op, Loop) for node in graph.walk()):
+        return graph
+    hoister = _Hoister()
+    hoisted = hoister.graph(graph)
+    return hoisted if hoister.has_moved else graph
+
+
+class _Hoister(Cloner):
+    """Works from the inside out, so that what leaves one loop may leave the next as well."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_moved = False
+        self._depth = 0
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        if not isinstance(node.op, Loop):
+            return self.copy(node).results
+        self._depth += 1
+        loop = self.copy(node)
+        self._depth -= 1
+        invariants = Invariants(loop, is_outermost=not self._depth)
+        if not invariants.moved:
+            return loop.results
+        self.has_moved = True
+        current_region().nodes.pop()
+        return _split(loop, invariants)
+
+
+def _split(loop: Node, invariants: Invariants) -> Sequence[Value]:
+    count, proceed, *initial = loop.operands
+    runs = build.all_of(proceed, _is_positive(count))
+    if build.known(runs):
+        return _Splitter(invariants, build.constant(False)).split(loop)
+    if all(isinstance(node.op, Check) or is_safe(node) for node in invariants.ahead):
+        return _Splitter(invariants, build.apply("invert", runs)).split(loop)
+    splitter = _Splitter(invariants, build.constant(False))
+    with building(Region()) as taken:
+        taken.results = list(splitter.split(loop))
+    positions: dict[Symbol, Dim] = {old: dims.result(k) for k, old in enumerate(loop.results)}
+    types = tuple(
+        result.type.map_dims(lambda dim: dims.substitute(dim, positions.get))
+        for result in loop.results
+    )
+    guard = emit(If(types), [runs], [taken, Region(results=initial)])
+    splitter.bind(loop.results, guard.results)
+    for old, new in zip(loop.results, guard.results, strict=True):
+        splitter.keep_bounds(old, new)
+    return guard.results
+
+
+def _is_positive(count: Value) -> Value:
+    # Simplification has left as arithmetic only what may wrap around.
+    may_wrap = count.producer and isinstance(count.producer.op, Elementwise)
+    return build.apply("less", 0, count) if may_wrap else build.at_most(1, count.dim)
+
+
+class _Splitter(Cloner):
+    """Copies one loop, with its invariants ahead of it. A check there passes if `skipped`."""
+
+    def __init__(self, invariants: Invariants, skipped: Value) -> None:
+        super().__init__()
+        self._invariants = invariants
+        self._skipped = skipped
+        self._is_ahead = True
+
+    def split(self, loop: Node) -> Sequence[Value]:
+        invariants, index = self._invariants, loop.regions[0].parameters[0]
+        # The last iteration shares the invariants of the first, and has its own indexed values.
+        last = _Splitter(invariants, self._skipped)
+        self.copies[index] = build.dim_value(0)
+        last.copies[index] = build.dim_value(loop.operands[0].dim - 1)
+        for node in invariants.ahead:
+            self.run([node])
+            if node in invariants.at_ends or invariants.indexed.intersection(node.results):
+                last.run([node])
+            else:
+                last.bind(node.results, self.values(node.results))
+        self._is_ahead = False
+        return self.copy(loop).results
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        if not self._is_ahead and node in self._invariants.moved:
+            return self.values(node.results)
+        if self._is_ahead and isinstance(node.op, Check) and node in self._invariants.moved:
+            holds, *details = self.values(node.operands)
+            return emit(node.op, [build.any_of(holds, self._skipped), *details]).results
+        return self.copy(node).results

@@ -1,0 +1,193 @@
+"""Finds the nodes of a loop that can run before it, and the checks that only need its ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Effect, Node, Region, Value
+from numfuse.ir.types import INDEX_SCALAR
+from numfuse.ops.effects import Check
+from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
+from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
+from numfuse.ops.views import Concatenate, Reshape, Update, View
+from numfuse.passes import windows
+from numfuse.passes.dead_code import may_never_end
+from numfuse.passes.emitter import uniform
+from numfuse.passes.layout import POINTWISE
+from numfuse.passes.ranges import OVERFLOWS
+from numfuse.passes.regions import has_bounds, is_cheap
+
+_TOTAL = (*POINTWISE, Constant, DimValue, Concatenate)
+_ALONG_AXES = (MatMul, Reduce, ArgReduce, Accumulate, Sort, ArgSort)
+
+
+def is_safe(node: Node) -> bool:
+    """Whether the node may run although a check or a condition before it fails."""
+    if any(map(has_bounds, node.results)):
+        return False
+    match node.op:
+        case View() | Update() as op:
+            return windows.lies_inside(op.window, node.operands[0].shape)
+        case Reshape() if node.result.type.size != node.operands[0].type.size:
+            return False
+        case Reshape() | Iota() | Undefined():
+            return all(map(dims.nonnegative, node.result.shape))
+    return isinstance(node.op, (*_TOTAL, *_ALONG_AXES))
+
+
+class Invariants:
+    """What moves out of one loop, whose own inner loops have been dealt with."""
+
+    def __init__(self, loop: Node, is_outermost: bool) -> None:
+        (self._body,) = loop.regions
+        self._index = self._body.parameters[0]
+        self._is_outermost = is_outermost
+        self._varying: set[Value] = set(self._body.parameters)
+        self._candidates: list[Node] = []  # In order, all that could run before the loop.
+        self._repeated: set[Value] = set()  # Broadcasts, and cheap work on nothing else.
+        # Scalars computed from the index and invariants alone; those of them that are affine in
+        # it; and conditions that hold for every index between two for which they hold.
+        self.indexed: set[Value] = {self._index}
+        self._affine: set[Value] = {self._index}
+        self._convex: set[Value] = set()
+        self._checked: set[tuple[str, tuple[Value, ...]]] = set()
+        self._runs_through = bool(uniform(self._body.results[0])) and not (
+            may_never_end(loop) or loop.effect is Effect.ORDERED
+        )
+        self.moved: set[Node] = set()  # These leave the body.
+        self.at_ends: set[Node] = set()  # Those of them that check the first and last index.
+        self._scan()
+        self.ahead = self._needed()  # These run before the loop.
+
+    def _is_invariant(self, values: Iterable[Value]) -> bool:
+        return self._varying.isdisjoint(values)
+
+    def _scan(self) -> None:
+        remaining = Effect.NONE  # The strongest effect among the nodes that stay so far.
+        for node in self._body.nodes:
+            if self._is_invariant(node.uses) and self._may_lead(node, remaining):
+                self._take(node)
+            elif self._is_convex_check(node):
+                self._take(node)
+                self.at_ends.add(node)
+                self._note_overflow_check(node.operands[0])
+            else:
+                remaining = max(remaining, node.effect)
+                self._keep(node)
+                self._follow_index(node)
+
+    def _may_lead(self, node: Node, remaining: Effect) -> bool:
+        if isinstance(node.op, Check):
+            return remaining < Effect.ORDERED
+        return node.effect < Effect.ORDERED and (not remaining or is_safe(node))
+
+    def _keep(self, node: Node) -> None:
+        self._varying.update(node.results)
+        # Work from a branch may never have been reached. Ahead of the outermost loop, that
+        # wastes it at most once.
+        for region in node.regions if self._is_outermost else ():
+            self._speculate(region)
+
+    def _speculate(self, region: Region) -> None:
+        self._varying.update(region.parameters)
+        for node in region.nodes:
+            if self._is_invariant(node.uses) and is_safe(node):
+                self._take(node, is_wanted=any(item.ndim for item in node.operands))
+            else:
+                self._keep(node)
+
+    def _take(self, node: Node, is_wanted: bool = True) -> None:
+        self._candidates.append(node)
+        if is_wanted and not self._is_free(node):
+            self.moved.add(node)
+
+    def _is_free(self, node: Node) -> bool:
+        """Whether reading the result from memory would cost as much as making it in place."""
+        if len(node.results) != 1 or not node.result.ndim:
+            return False
+        if isinstance(node.op, View):
+            is_repeated = windows.is_broadcast(node.op.window)
+        else:
+            is_repeated = is_cheap(node) and self._are_repeated(node.operands)
+        if is_repeated:
+            self._repeated.add(node.result)
+        return is_repeated or isinstance(node.op, View | Iota)
+
+    def _are_repeated(self, values: Sequence[Value]) -> bool:
+        def is_repeated(value: Value) -> bool:
+            match value.producer:
+                case Node(View() as view):
+                    return windows.is_broadcast(view.window)
+            return value in self._repeated
+
+        return all(map(is_repeated, values))
+
+    def _needed(self) -> list[Node]:
+        """The nodes that move and those that they use, which stay in the body as well."""
+        used: set[Value] = set()
+        ahead = []
+        for node in reversed(self._candidates):
+            if node in self.moved or not used.isdisjoint(node.results):
+                ahead.append(node)
+                used.update(node.uses)
+        return ahead[::-1]
+
+    def _is_among(self, values: Iterable[Value], known: set[Value]) -> bool:
+        return all(value in known or value not in self._varying for value in values)
+
+    def _is_convex_check(self, node: Node) -> bool:
+        if not (self._runs_through and isinstance(node.op, Check)):
+            return False
+        return self._is_among(node.operands[:1], self._convex) and self._is_among(
+            node.uses, self.indexed
+        )
+
+    def _follow_index(self, node: Node) -> None:
+        if not isinstance(node.op, (*POINTWISE, DimValue)) or node.result.ndim:
+            return
+        if not self._is_among(node.uses, self.indexed) or has_bounds(node.result):
+            return
+        self.indexed.add(node.result)
+        self._candidates.append(node)
+        if self._is_affine(node.result):
+            self._affine.add(node.result)
+        elif self._is_convex(node):
+            self._convex.add(node.result)
+
+    def _is_affine(self, value: Value) -> bool:
+        """Arithmetic that may wrap around is not, unless a check that has moved rules that out."""
+        if self._is_among([value], self._affine):
+            return value.type == INDEX_SCALAR
+        match value.producer:
+            case Node(DimValue(dim) as op):
+                others = [item for item in op.dim_values if item is not self._index]
+                return self._is_invariant(others) and dims.coefficient(dim, self._index) is not None
+            case Node(Elementwise(name), operands):
+                return (name, operands) in self._checked
+        return False
+
+    def _is_convex(self, node: Node) -> bool:
+        match node:
+            case Node(Elementwise("less" | "less_equal" | "equal"), operands):
+                return all(map(self._is_affine, operands))
+            case Node(Elementwise("bitwise_and"), operands):
+                return self._is_among(operands, self._convex)
+            case Node(Elementwise("bitwise_or"), operands):
+                has_invariant = any(operand not in self._varying for operand in operands)
+                return has_invariant and self._is_among(operands, self._convex)
+        return self._affine_arithmetic(node.result) is not None
+
+    def _affine_arithmetic(self, holds: Value) -> tuple[str, tuple[Value, ...]] | None:
+        """The affine arithmetic of which this condition says that it does not overflow."""
+        match holds.producer:
+            case Node(Elementwise("invert"), [Value(Node(Elementwise(name), operands))]):
+                is_square = name == "multiply_overflows" and self._varying.issuperset(operands)
+                if name in OVERFLOWS and not is_square and all(map(self._is_affine, operands)):
+                    return OVERFLOWS[name], tuple(operands)
+        return None
+
+    def _note_overflow_check(self, holds: Value) -> None:
+        if arithmetic := self._affine_arithmetic(holds):
+            self._checked.add(arithmetic)

@@ -1,0 +1,110 @@
+"""Turns reductions of `x[mask]`, and `x[mask] = g(x[mask])`, into selects that compact nothing."""
+
+from __future__ import annotations
+
+import functools
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ops.indexing import Gather, Nonzero, Scatter
+from numfuse.ops.reductions import Reduce, identity
+from numfuse.ops.views import View, Window
+from numfuse.passes import windows
+from numfuse.passes.layout import POINTWISE, as_view
+from numfuse.passes.simplify import Recipe, Simplifier
+from numfuse.passes.users import LARGEST_REDONE, redo
+
+
+def plan_masks(graph: Graph) -> dict[Node, Recipe]:
+    nodes = list(graph.walk())
+    counts = {node.op.count for node in nodes if isinstance(node.op, Nonzero)}
+    recipes: dict[Node, Recipe] = {}
+    for node in nodes if counts else ():
+        match node:
+            case Node(Reduce(combine, [0, *_]), [root]) if root.shape[0] in counts:
+                if root.dtype.kind == "c" and combine != "add":
+                    continue  # No complex number leaves every product unchanged.
+                selection, finish = _Selection(root, None), _reduce
+            case Node(Scatter(), [base, root, positions]) if _is_masking(positions, base):
+                selection, finish = _Selection(root, positions), _scatter
+            case _:
+                continue
+        # A mask from outside a loop is compacted once, after which each pass may be short.
+        if selection.trace() and selection.positions.region is node.result.region:
+            recipes[node] = functools.partial(finish, node, selection)
+    return recipes
+
+
+def _is_masking(positions: Value, base: Value) -> bool:
+    match positions.producer:
+        case Node(Nonzero(), [mask]):
+            return mask.shape[0] == base.shape[0]
+    return False
+
+
+class _Selection:
+    """Elementwise work on the rows that one mask selects, which could be done on all rows."""
+
+    def __init__(self, root: Value, positions: Value | None) -> None:
+        self.root = root
+        self._found = {positions} if positions else set()
+        self._work: set[Node] = set()
+
+    @property
+    def positions(self) -> Value:
+        (only,) = self._found
+        return only
+
+    def trace(self) -> bool:
+        """Find the work, and say whether all of it fits."""
+        pending = [self.root]
+        while pending and len(self._work) <= LARGEST_REDONE:
+            match node := pending.pop().producer:
+                case Node(Gather(), [base, positions]) if _is_masking(positions, base):
+                    self._found.add(positions)
+                case Node(View() as view, [base]) if _repeats_a_row(view.window, base):
+                    pass
+                case Node(op, operands) if isinstance(op, POINTWISE):
+                    pending += () if node in self._work else operands
+                    self._work.add(node)
+                case _:
+                    return False
+        return not pending and len(self._found) == 1
+
+    def expand(self, simplifier: Simplifier) -> tuple[Value, Value]:
+        """The mask and the work, each with a row for every row of the array."""
+        assert self.positions.producer
+        out, mask = simplifier.out, simplifier.value(self.positions.producer.operands[0])
+        shape = (*mask.shape, *map(simplifier.dim, self.root.shape[1:]))
+
+        def leaf(value: Value) -> Value:
+            assert value.producer
+            base, view = simplifier.value(value.producer.operands[0]), as_view(value)
+            if view is None:
+                return base
+            return out.view(base, Window.of(shape, list(map(simplifier.dim, view[1].index))))
+
+        work = redo(simplifier, self.root, self._work, leaf)
+        return out.view(mask, Window.of(shape, [dims.axis(0)])), work
+
+
+def _repeats_a_row(window: Window, base: Value) -> bool:
+    # With nothing selected the view is empty, and may lie anywhere.
+    row = Window((1, *window.shape[1:]), window.index)
+    return 0 not in windows.used_axes(window.index) and windows.lies_inside(row, base.shape)
+
+
+def _reduce(node: Node, selection: _Selection, simplifier: Simplifier) -> Value:
+    assert isinstance(node.op, Reduce)
+    out, (mask, work) = simplifier.out, selection.expand(simplifier)
+    neutral = out.fill(work.shape, identity(node.op.combine, work.dtype), work.dtype)
+    return out.make(node.op, out.select(mask, work, neutral))
+
+
+def _scatter(node: Node, selection: _Selection, simplifier: Simplifier) -> Value:
+    assert isinstance(node.op, Scatter)
+    out, (mask, work) = simplifier.out, selection.expand(simplifier)
+    base = simplifier.value(node.operands[0])
+    if node.op.combine != "set":
+        work = out.apply(node.op.combine, base, work)
+    return out.select(mask, work, base)
