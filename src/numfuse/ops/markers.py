@@ -1,0 +1,40 @@
+"""Operations that mean something to differentiation alone. `inline_calls` removes them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+
+from numfuse.ir.graph import Primitive, primitive
+from numfuse.ir.types import Array, ArrayType, require
+
+
+@primitive
+class StopGradient(Primitive):
+    """Its operand, as a constant."""
+
+    def infer(self, operand: ArrayType) -> ArrayType:
+        return operand
+
+    def reference(self, operand: Array) -> Array:
+        return operand
+
+
+@primitive
+class Scale(Primitive):
+    """A product or quotient that is 0 where its first operand is, whatever the factor.
+
+    Spelled out as a `Select` it would lose its derivative at 0, and would not look linear.
+    """
+
+    name: Literal["multiply", "divide"]
+    symmetric: bool = False  # A zero factor absorbs as well.
+
+    def infer(self, operand: ArrayType, factor: ArrayType) -> ArrayType:
+        require(operand == factor, "scale needs equal types")
+        return operand
+
+    def reference(self, operand: Array, factor: Array) -> Any:
+        absorbed = (operand == 0) | ((factor == 0) & self.symmetric)
+        return np.where(absorbed, np.zeros_like(operand), getattr(np, self.name)(operand, factor))

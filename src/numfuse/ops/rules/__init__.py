@@ -1,0 +1,8 @@
+"""How each primitive is differentiated, transposed and batched. `tables` has the contracts.
+
+The rules are written with `ops.build`, which imports the primitives, so they are not methods.
+"""
+
+from numfuse.ops.rules import elementwise, indexing, reductions, views
+
+__all__ = ["elementwise", "indexing", "reductions", "views"]

@@ -1,0 +1,145 @@
+"""Rules for gathers and scatters, and for the checks that guard them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Value, emit
+from numfuse.ir.types import INDEX, ArrayType
+from numfuse.ops import build
+from numfuse.ops.effects import Check
+from numfuse.ops.indexing import Gather, Nonzero, Scatter
+from numfuse.ops.reductions import ArgReduce
+from numfuse.ops.rules.cotangents import Cotangent
+from numfuse.ops.rules.derivatives import derivative
+from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.rules.tools import (
+    counted_loop,
+    drop_axes,
+    or_zeros,
+    repeats,
+    row,
+    row_window,
+    scale,
+)
+from numfuse.ops.sources import Iota, Undefined
+
+_EXTREMES = ("maximum", "minimum", "fmax", "fmin")
+
+
+@JVP.register(Gather)
+def _gather_jvp(
+    op: Gather, operands: Sequence[Value], tangents: Sequence[Value], _: Value
+) -> Value:
+    return op(tangents[0], *operands[1:])
+
+
+@TRANSPOSE.register(Gather)
+def _gather_transpose(op: Gather, operands: Sequence[Value | Cotangent], cotangent: Value) -> None:
+    assert isinstance(operands[0], Cotangent)
+    operands[0].add_scattered(cotangent, *_values(operands[1:]))
+
+
+@BATCH.register(Gather)
+def _gather_batch(op: Gather, base: Value, *indexes: Value) -> Value:
+    if 0 in repeats(base):
+        return op(drop_axes(base, [0]), *indexes)
+    return op(base, build.iota(indexes[0].shape, 0), *indexes)
+
+
+def _values(operands: Sequence[Value | Cotangent]) -> list[Value]:
+    return [operand for operand in operands if isinstance(operand, Value)]
+
+
+@JVP.register(Scatter)
+def _scatter_jvp(
+    op: Scatter, operands: Sequence[Value], tangents: Tangents, result: Value
+) -> Value | None:
+    if op.combine in ("add", "subtract") and not tangents[1]:
+        return tangents[0]
+    base, update, *indexes = operands
+    base_tangent, update_tangent = map(or_zeros, tangents, [base, update])
+    if op.combine in ("set", "add", "subtract"):
+        return op(base_tangent, update_tangent, *indexes)
+    if op.combine not in _EXTREMES:
+        return _replay(op.combine, operands, base_tangent, update_tangent)
+    # The candidates that tie for an element share it equally.
+    kept = build.apply("equal", base, result)
+    won = build.apply("equal", update, Gather()(result, *indexes))
+    ties = Scatter("add")(build.cast(kept, base.dtype), build.cast(won, base.dtype), *indexes)
+    candidates = build.select(kept, base_tangent, 0), build.select(won, update_tangent, 0)
+    return scale(Scatter("add")(*candidates, *indexes), ties, "divide")
+
+
+def _replay(
+    combine: str, operands: Sequence[Value], base_tangent: Value, update_tangent: Value
+) -> Value:
+    """The tangent of a scatter, from applying its updates one at a time."""
+    base, updates, *indexes = operands
+    count = indexes[0].type.size
+    indexes = [build.reshape(index, (count,)) for index in indexes]
+    flat = (count, *base.shape[len(indexes) :])
+    updates, update_tangent = build.reshape(updates, flat), build.reshape(update_tangent, flat)
+
+    def step(at: dims.Dim, primal: Value, tangent: Value) -> list[Value]:
+        window = row_window(base.shape, [row(index, at).dim for index in indexes])
+        pair = [build.view(primal, window), row(updates, at)]
+        new = build.apply(combine, *pair)
+        moved = derivative(
+            combine, pair, [build.view(tangent, window), row(update_tangent, at)], new
+        )
+        return [
+            build.update(primal, window, new),
+            build.update(tangent, window, or_zeros(moved, new)),
+        ]
+
+    return counted_loop(count, [base, base_tangent], step)[1]
+
+
+@TRANSPOSE.register(Scatter)
+def _scatter_transpose(
+    op: Scatter, operands: Sequence[Value | Cotangent], cotangent: Value
+) -> None:
+    if op.combine not in ("set", "add", "subtract"):
+        raise NotLinearError
+    base, update, indexes = operands[0], operands[1], _values(operands[2:])
+    if isinstance(update, Cotangent):
+        read = Gather()(cotangent, *indexes)
+        if op.combine == "set":
+            read = _last_writes(read, cotangent, indexes)
+        update.add(build.apply("negative", read) if op.combine == "subtract" else read)
+    if isinstance(base, Cotangent):
+        overwrites = op.combine == "set"
+        base.add(op(cotangent, build.zeros(update.type), *indexes) if overwrites else cotangent)
+
+
+def _last_writes(update: Value, base: Value, indexes: Sequence[Value]) -> Value:
+    """`update`, with zeros where a later write to the same place replaces it."""
+    shape, count = indexes[0].shape, indexes[0].type.size
+    distinct = any(at.producer and isinstance(at.producer.op, Nonzero | Iota) for at in indexes)
+    if distinct or count == 1:
+        return update
+    order = build.reshape(Iota(count)(), shape)
+    # Only the places that are written are read back, so the rest need no filling.
+    writers = Scatter()(Undefined(ArrayType(base.shape[: len(indexes)], INDEX))(), order, *indexes)
+    last = build.apply("equal", Gather()(writers, *indexes), order)
+    return build.select(build.broadcast(last, update.shape, range(len(shape))), update, 0)
+
+
+@BATCH.register(Scatter)
+def _scatter_batch(op: Scatter, base: Value, update: Value, *indexes: Value) -> Value:
+    return op(base, update, build.iota(indexes[0].shape, 0), *indexes)
+
+
+@BATCH.register(Check)
+def _check_batch(op: Check, holds: Value, *details: Value) -> Sequence[Value]:
+    everywhere = build.reduce("bitwise_and", holds)
+    if all(0 in repeats(detail) for detail in details):
+        return emit(op, [everywhere, *(drop_axes(detail, [0]) for detail in details)]).results
+
+    def fail() -> Sequence[Value]:
+        first = ArgReduce("minimum", 0)(holds).dim
+        return emit(op, [everywhere, *(row(detail, first) for detail in details)]).results
+
+    return build.branch(everywhere, list, fail)

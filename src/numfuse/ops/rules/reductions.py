@@ -1,0 +1,163 @@
+"""Rules for reductions, running totals, sorting and the matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ops import build
+from numfuse.ops.indexing import Gather
+from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
+from numfuse.ops.rules.cotangents import Cotangent
+from numfuse.ops.rules.derivatives import derivative
+from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.rules.tools import counted_loop, drop_axes, flip, or_zeros, repeats, scale, total
+
+
+def _other_axes(ndim: int, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(ndim) if axis not in axes]
+
+
+def _restore_order(value: Value, order: Sequence[int]) -> Value:
+    """Undo `build.transpose(..., order)`."""
+    return build.transpose(value, [order.index(axis) for axis in range(len(order))])
+
+
+@JVP.register(Reduce)
+def _reduce_jvp(
+    op: Reduce, operands: Sequence[Value], tangents: Sequence[Value], result: Value
+) -> Value:
+    (operand,), (tangent,) = operands, tangents
+    if op.combine == "add":
+        return op(tangent)
+    if op.combine == "multiply":
+        return build.reduce("add", scale(tangent, _product_of_others(operand, op.axes)), op.axes)
+    spread = build.broadcast(result, operand.shape, _other_axes(operand.ndim, op.axes))
+    chosen = build.apply("equal", operand, spread)
+    ties = build.reduce("add", build.cast(chosen, operand.dtype), op.axes)
+    return scale(build.reduce("add", build.select(chosen, tangent, 0), op.axes), ties, "divide")
+
+
+def _product_of_others(operand: Value, axes: Sequence[int]) -> Value:
+    """Multiplies those before by those after: dividing the whole product would fail at a zero."""
+    kept = _other_axes(operand.ndim, axes)
+    moved = build.transpose(operand, [*kept, *axes])
+    last = len(kept)
+    outer, size = moved.shape[:last], dims.product(moved.shape[last:])
+    flat = build.reshape(moved, (*outer, size))
+
+    def before(factors: Value) -> Value:
+        padded = build.concatenate([build.full((*outer, 1), 1, flat.dtype), factors], last)
+        return Accumulate("multiply", last)(build.slice_axis(padded, last, 0, size))
+
+    others = build.multiply(before(flat), flip(before(flip(flat, last)), last))
+    return _restore_order(build.reshape(others, moved.shape), [*kept, *axes])
+
+
+@TRANSPOSE.register(Reduce)
+def _reduce_transpose(op: Reduce, operands: Sequence[Cotangent], cotangent: Value) -> None:
+    if op.combine != "add":
+        raise NotLinearError
+    shape = operands[0].type.shape
+    operands[0].add(build.broadcast(cotangent, shape, _other_axes(len(shape), op.axes)))
+
+
+@BATCH.register(Reduce)
+def _reduce_batch(op: Reduce, operand: Value) -> Value:
+    return Reduce(op.combine, tuple(axis + 1 for axis in op.axes))(operand)
+
+
+@BATCH.register(ArgReduce, Accumulate)
+def _along_axis_batch(op: ArgReduce | Accumulate, operand: Value) -> Value:
+    return type(op)(op.combine, op.axis + 1)(operand)
+
+
+@JVP.register(Accumulate)
+def _accumulate_jvp(
+    op: Accumulate, operands: Sequence[Value], tangents: Sequence[Value], result: Value
+) -> Value:
+    if op.combine == "add":
+        return op(tangents[0])
+
+    def step(at: Dim, running: Value) -> list[Value]:
+        previous, current = (build.slice_window(result.shape, op.axis, at + k, 1) for k in (0, 1))
+        pair = [build.view(result, previous), build.view(operands[0], current)]
+        moves = [build.view(running, previous), build.view(running, current)]
+        new = build.view(result, current)
+        moved = or_zeros(derivative(op.combine, pair, moves, new), new)
+        return [build.update(running, current, moved)]
+
+    count = dims.maximum(result.shape[op.axis] - 1, 0)
+    return counted_loop(count, tangents, step)[0] if count else tangents[0]
+
+
+@TRANSPOSE.register(Accumulate)
+def _accumulate_transpose(op: Accumulate, operands: Sequence[Cotangent], cotangent: Value) -> None:
+    if op.combine != "add":
+        raise NotLinearError
+    operands[0].add(flip(op(flip(cotangent, op.axis)), op.axis))
+
+
+@JVP.register(Sort)
+def _sort_jvp(op: Sort, operands: Sequence[Value], tangents: Sequence[Value], _: Value) -> Value:
+    order = ArgSort()(operands[0])
+    rows = [build.iota(order.shape, axis) for axis in range(order.ndim - 1)]
+    return Gather()(tangents[0], *rows, order)
+
+
+@BATCH.register(Sort, ArgSort)
+def _sort_batch(op: Sort | ArgSort, operand: Value) -> Value:
+    return op(operand)
+
+
+def _swapped(matrices: Value) -> Value:
+    return build.move_axis(matrices, matrices.ndim - 1, matrices.ndim - 2)
+
+
+def matmul(left: Value, right: Value) -> Value:
+    """A `MatMul` in which the batch axes that one side repeats join the other's rows or columns.
+
+    Its transpose then sums over those axes within the contraction.
+    """
+    batch = range(left.ndim - 2)
+    if shared := [axis for axis in repeats(right) if axis in batch]:
+        return _tall_product(left, right, shared)
+    if shared := [axis for axis in repeats(left) if axis in batch]:
+        return _swapped(_tall_product(_swapped(right), _swapped(left), shared))
+    return MatMul()(left, right)
+
+
+def _tall_product(left: Value, right: Value, shared: Sequence[int]) -> Value:
+    kept = _other_axes(left.ndim - 2, shared)
+    order = [*kept, *shared, left.ndim - 2, left.ndim - 1]
+    left = build.transpose(left, order)
+    rows = dims.product(left.shape[len(kept) : -1])
+    tall = build.reshape(left, (*left.shape[: len(kept)], rows, left.shape[-1]))
+    product = matmul(tall, drop_axes(right, shared))
+    return _restore_order(build.reshape(product, (*left.shape[:-1], right.shape[-1])), order)
+
+
+@JVP.register(MatMul)
+def _matmul_jvp(
+    op: MatMul, operands: Sequence[Value], tangents: Tangents, _: Value
+) -> Value | None:
+    (left, right), (first, second) = operands, tangents
+    return total(first and matmul(first, right), second and matmul(left, second))
+
+
+@TRANSPOSE.register(MatMul)
+def _matmul_transpose(op: MatMul, operands: Sequence[Value | Cotangent], cotangent: Value) -> None:
+    match operands:
+        case (Cotangent() as left, Value() as right):
+            left.add(op(cotangent, _swapped(right)))
+        case (Value() as left, Cotangent() as right):
+            right.add(op(_swapped(left), cotangent))
+        case _:
+            raise NotLinearError
+
+
+@BATCH.register(MatMul)
+def _matmul_batch(op: MatMul, left: Value, right: Value) -> Value:
+    return matmul(left, right)

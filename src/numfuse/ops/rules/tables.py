@@ -1,0 +1,63 @@
+"""The three tables of rules. Every primitive is in each, with a rule or a reason for having none.
+
+JVP: `rule(op, operands, tangents, *results)` returns the results' tangents. None is a zero, and
+some operand's tangent is not. Tangents may only pass through operations that have a transpose.
+
+TRANSPOSE: `rule(op, operands, *cotangents)` adds to each operand that is a `Cotangent`. Those are
+the ones that the operation is linear in; the others are values.
+
+BATCH: `rule(op, *operands)` returns the results. All have the batch axis first, and an operand
+that is the same for every element comes as a broadcast. With no rule, a loop runs the operation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from numfuse.ir.graph import Primitive, Value
+from numfuse.ops import calls, control, effects, elementwise, indexing, markers, reductions, sources
+
+Tangents: TypeAlias = Sequence[Value | None]
+_Returned = TypeVar("_Returned")
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+
+class NotLinearError(Exception):
+    """An operation cannot be transposed, as it is not linear in the operands that vary."""
+
+
+class Table(Generic[_Returned]):
+    def __init__(self) -> None:
+        self.rules: dict[type[Primitive], Callable[..., _Returned]] = {}
+        self.reasons: dict[type[Primitive], str] = {}
+
+    def register(self, *kinds: type[Primitive]) -> Callable[[_Rule], _Rule]:
+        def note(rule: _Rule) -> _Rule:
+            self.rules.update(dict.fromkeys(kinds, rule))
+            return rule
+
+        return note
+
+    def waive(self, reason: str, *kinds: type[Primitive]) -> None:
+        self.reasons.update(dict.fromkeys(kinds, reason))
+
+
+JVP: Table[Value | Tangents | None] = Table()
+TRANSPOSE: Table[None] = Table()
+BATCH: Table[Value | Sequence[Value]] = Table()
+
+for _table in (JVP, TRANSPOSE, BATCH):
+    _table.waive("it has no operands", sources.Constant, sources.Undefined, sources.Iota)
+    _table.waive("the transforms rebuild its regions", control.If, control.Loop, calls.Checkpoint)
+    _table.waive("it brings its own rules", calls.CustomJvp, calls.CustomVjp)
+    _table.waive("it is only a base class", calls.Call, calls.CustomCall)
+    _table.waive("only Python knows what it does", effects.HostCall)
+for _table in (JVP, TRANSPOSE):
+    _table.waive("it has no results", effects.Check)
+    _table.waive("it gives positions or sizes", sources.DimValue, indexing.Nonzero)
+    _table.waive("it gives positions or sizes", reductions.ArgReduce, reductions.ArgSort)
+    _table.waive("its result is constant by definition", elementwise.Bitcast, markers.StopGradient)
+TRANSPOSE.waive("it is not linear", reductions.Sort)
+BATCH.waive("its count belongs to one element", indexing.Nonzero)
+BATCH.waive("the transform evaluates dimensions", sources.DimValue)

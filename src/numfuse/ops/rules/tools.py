@@ -1,0 +1,99 @@
+"""Shorthand that the rules and the transforms share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Region, Value, building, emit
+from numfuse.ops import build
+from numfuse.ops.control import Loop, index_parameter
+from numfuse.ops.markers import Scale
+from numfuse.ops.views import View, Window
+
+
+def is_inexact(value: Value) -> bool:
+    return value.dtype.kind in "fc"
+
+
+def or_zeros(tangent: Value | None, primal: Value) -> Value:
+    return tangent or build.zeros(primal.type)
+
+
+def total(*terms: Value | None) -> Value | None:
+    """The sum of the terms that are not symbolic zeros."""
+    found = None
+    for term in filter(None, terms):
+        found = build.add(found, term) if found else term
+    return found
+
+
+def scale(operand: Value, factor: Value, name: Literal["multiply", "divide"] = "multiply") -> Value:
+    """A product or quotient in which zeros of `operand` stay zero. Only doubt costs anything."""
+    fixed, first = build.known(factor), build.known(operand)
+    harmless = fixed is not None and np.isfinite(fixed).all()
+    if harmless and (name == "multiply" or np.all(fixed)):
+        return operand if np.all(fixed == 1) else build.apply(name, operand, factor)
+    if first is not None and first.all():
+        unit = name == "multiply" and np.all(first == 1)
+        return factor if unit else build.apply(name, operand, factor)
+    return Scale(name)(operand, factor)
+
+
+def fit(value: Value, shape: Shape) -> Value:
+    """`value`, typed with a shape that is known to equal its own at run time."""
+    return value if value.shape == shape else build.view(value, Window.whole(shape))
+
+
+def flip(operand: Value, axis: int) -> Value:
+    size = operand.shape[axis]
+    return build.slice_axis(operand, axis, size - 1, size, -1)
+
+
+def row_window(shape: Shape, position: Sequence[Dim]) -> Window:
+    """The window `[position]` on an array of this shape."""
+    rest = shape[len(position) :]
+    return Window.of(rest, [*position, *map(dims.axis, range(len(rest)))])
+
+
+def row(operand: Value, *position: Dim) -> Value:
+    return build.view(operand, row_window(operand.shape, position))
+
+
+def repeated_axes(window: Window) -> list[int]:
+    """The axes along which a window stays on one element, those of size 1 included."""
+    axes = range(len(window.shape))
+    return [axis for axis in axes if all(step == 0 for step in window.steps(axis))]
+
+
+def without_axes(window: Window, axes: Sequence[int]) -> Window:
+    """The part of a window at position 0 along `axes`."""
+    kept = [axis for axis in range(len(window.shape)) if axis not in axes]
+    position = [dims.axis(kept.index(at)) if at in kept else 0 for at in range(len(window.shape))]
+    return Window.of([window.shape[axis] for axis in kept], window.at(position))
+
+
+def repeats(value: Value) -> list[int]:
+    """The axes along which `value` is visibly a broadcast."""
+    node = value.producer
+    return repeated_axes(node.op.window) if node and isinstance(node.op, View) else []
+
+
+def drop_axes(value: Value, axes: Sequence[int]) -> Value:
+    """`value` without axes that have size 1, or that it `repeats`."""
+    return build.view(value, without_axes(Window.whole(value.shape), axes))
+
+
+def counted_loop(
+    count: Dim, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
+) -> Sequence[Value]:
+    """Run `step(index, *carried)`, which keeps the types, `count` times."""
+    with building(Region()) as body:
+        index = index_parameter(body, count)
+        carried = [body.parameter(value.type) for value in initial]
+        body.results = [build.constant(True), *step(index.dim, *carried)]
+    return emit(Loop(), [build.dim_value(count), build.constant(True), *initial], [body]).results

@@ -1,0 +1,300 @@
+"""Batching: a region for one element becomes a region for many, with the batch axis first.
+
+Whatever has no safe vectorised form runs in a loop over the batch, exactly as it was written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.errors import CaptureError
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Node, Region, Value, building, current_region, emit, located, values_in
+from numfuse.ir.rewrite import Cloner
+from numfuse.ir.types import OBJECT, ArrayType
+from numfuse.ops import build
+from numfuse.ops.calls import Checkpoint, CustomCall, declared_types
+from numfuse.ops.control import If, Loop
+from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.rules.tables import BATCH
+from numfuse.ops.rules.tools import counted_loop, row, row_window
+from numfuse.ops.sources import DimValue, Undefined
+from numfuse.ops.views import Update, View
+from numfuse.transforms.batched_calls import batch_custom_call, spread
+from numfuse.transforms.batched_windows import evaluate, indexed_part
+from numfuse.transforms.speculation import is_harmless
+
+
+def batch(
+    region: Region, arguments: Sequence[Value], batched: Sequence[bool], size: Dim
+) -> tuple[list[Value], list[bool]]:
+    """Emit `region` for `size` elements. Returns its results, and which have a batch axis."""
+    batcher = _Batcher(size)
+    batcher.mark(region.parameters, batched)
+    try:
+        return batcher.inline(region, arguments), batcher.flags(region.results)
+    except _UnstackableError as error:
+        raise CaptureError(error.message, error.where, error.hint) from None
+
+
+class _UnstackableError(CaptureError):
+    """A region's results make no array. An enclosing node may yet run element by element."""
+
+
+class _Batcher(Cloner):
+    def __init__(self, size: Dim) -> None:
+        super().__init__()
+        self.size = size
+        self.batched: set[Value] = set()
+        # Remembered between attempts at an outer loop, so that nesting is not exponential.
+        self.carried_flags: dict[Node, list[bool]] = {}
+
+    def flags(self, values: Sequence[Value]) -> list[bool]:
+        return [value in self.batched for value in values]
+
+    def mark(self, values: Sequence[Value], flags: Sequence[bool]) -> None:
+        for value, on in zip(values, flags, strict=True):
+            (self.batched.add if on else self.batched.discard)(value)
+
+    def keep_bounds(self, old: Value, new: Value) -> None:
+        bounds = [bound for bound in (old.low, old.high) if bound is not None]
+        if self.batched.isdisjoint([old, *values_in(bounds)]):
+            super().keep_bounds(old, new)
+
+    def wide(self, old: Value) -> Value:
+        return spread(self.value(old), old in self.batched, self.size)
+
+    def is_ragged(self, value: Value) -> bool:
+        """Whether the elements' versions of this value cannot be stacked."""
+        opaque = value.dtype == OBJECT and value in self.batched
+        return opaque or not self.batched.isdisjoint(values_in(value.shape))
+
+    def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
+        self.bind(region.parameters, arguments)
+        nodes = region.nodes
+        last_use = {value: at for at, node in enumerate(nodes) for value in node.uses}
+        last_use.update(dict.fromkeys(region.results, len(nodes)))
+        for node in nodes:
+            self.batched.difference_update(node.results)
+        position = 0
+        with located(lambda: nodes[position].location):
+            while position < len(nodes):
+                if self.attempt(nodes[position]):
+                    position += 1
+                else:
+                    position = self.one_by_one(nodes, position, last_use)
+        return self.values(region.results)
+
+    def attempt(self, node: Node) -> bool:
+        """Emit a node for the whole batch at once, if that can be done."""
+        if self.batched.isdisjoint(node.uses):
+            self.run([node])
+            return True
+        if any(map(self.is_ragged, node.results)):
+            return False
+        emitted = current_region().nodes
+        before = len(emitted)
+        try:
+            results = self.vectorised(node)
+        except _UnstackableError:
+            results = None
+        if results is None:
+            del emitted[before:]
+            return False
+        self.bind(node.results, results)
+        return True
+
+    def one_by_one(self, nodes: Sequence[Node], start: int, last_use: dict[Value, int]) -> int:
+        """Loop over the batch, from `start` until nothing ragged is left. Returns where it ends."""
+        group: list[Node] = []
+        end, position = start + 1, start
+        while position < end:
+            node = nodes[position]
+            position += 1
+            if self.batched.isdisjoint(node.uses):
+                self.run([node])
+                continue
+            group.append(node)
+            self.batched.update(node.results)
+            for value in filter(self.is_ragged, node.results):
+                end = max(end, last_use.get(value, 0) + 1)
+                if end > len(nodes):
+                    raise _unstackable(value)
+        made = dict.fromkeys(value for node in group for value in node.results)
+        outputs = [value for value in made if last_use.get(value, 0) >= end]
+        used = dict.fromkeys(value for node in group for value in node.uses if value not in made)
+        # Types mention what such an integer is computed from, so it has to stay an expression.
+        derived = [value for value in used if value.expression is not None]
+        inputs = [value for value in used if value.expression is None]
+        inputs += [atom for atom in values_in(value.dim for value in derived) if atom not in used]
+
+        def step(index: Dim, *stacks: Value) -> list[Value]:
+            element = Cloner()
+            for value in inputs:
+                new = self.value(value)
+                element.copies[value] = row(new, index) if value in self.batched else new
+            element.bind(derived, [build.dim_value(element.dim(value.dim)) for value in derived])
+            element.run(group)
+            return [
+                build.update(stack, row_window(stack.shape, [index]), element.value(value))
+                for stack, value in zip(stacks, outputs, strict=True)
+            ]
+
+        empty = [Undefined(self.widened(self.type(value.type)))() for value in outputs]
+        self.bind(outputs, counted_loop(self.size, empty, step))
+        return end
+
+    def widened(self, type: ArrayType, axis: int = 0) -> ArrayType:
+        return type.with_shape((*type.shape[:axis], self.size, *type.shape[axis:]))
+
+    def vectorised(self, node: Node) -> Sequence[Value] | None:
+        op = node.op
+        if isinstance(op, Loop):
+            return self.loop(node)
+        if isinstance(op, If | Checkpoint) and self.batched.isdisjoint(node.operands):
+            return self.uniform(node, type(op))
+        results: Value | Sequence[Value] | None = None
+        if any(value.dtype == OBJECT for value in (*node.operands, *node.results)):
+            return None
+        if isinstance(op, If):
+            results = self.both_sides(node)
+        elif isinstance(op, CustomCall):
+            operands, flags = self.values(node.operands), self.flags(node.operands)
+            results = batch_custom_call(batch, op, node.regions[0], operands, flags, self.size)
+        elif isinstance(op, DimValue):
+            results = evaluate(op.dim, (self.size,), self.value)
+        elif isinstance(op, View | Update) and not self.batched.isdisjoint(op.dim_values):
+            results = self.indexed(node, op)
+        elif self.batched.isdisjoint(op.dim_values) and (rule := BATCH.rules.get(type(op))):
+            results = rule(op.map_dims(self.dim), *map(self.wide, node.operands))
+        if results is not None:
+            self.batched.update(node.results)
+        return [results] if isinstance(results, Value) else results
+
+    def indexed(self, node: Node, op: View | Update) -> Value:
+        part = indexed_part(op.window, node.operands[0].shape)
+        shape = (self.size, *map(self.dim, part.shape))
+        indexes = [evaluate(entry, shape, self.value) for entry in part.index]
+        by_index = Gather() if isinstance(op, View) else Scatter(op.combine)
+        result = BATCH.rules[type(by_index)](by_index, *map(self.wide, node.operands), *indexes)
+        assert isinstance(result, Value)
+        return result
+
+    def both_sides(self, node: Node) -> Sequence[Value] | None:
+        if _size_results(node) or not all(map(is_harmless, node.regions)):
+            return None
+        sides = []
+        for region in node.regions:
+            self.inline(region, [])
+            sides.append(list(map(self.wide, region.results)))
+        condition = self.value(node.operands[0])
+        return [
+            build.select(build.broadcast(condition, if_true.shape, [0]), if_true, if_false)
+            for if_true, if_false in zip(*sides, strict=True)
+        ]
+
+    def uniform(self, node: Node, kind: type[If | Checkpoint]) -> Sequence[Value] | None:
+        """A node whose regions run for all of the elements, or for none."""
+        regions = [self.region(region) for region in node.regions]
+        each = [self.flags(region.results) for region in node.regions]
+        flags = list(map(any, zip(*each, strict=True)))
+        self.mark(node.results, flags)
+        if any(map(self.is_ragged, node.results)):
+            return None
+        axes = _batch_axes(node, flags)
+        for old, region in zip(node.regions, regions, strict=True):
+            with building(region):
+                region.results = self.packed(old.results, axes)
+        types = tuple(
+            type if axis is None else self.widened(type, axis)
+            for type, axis in zip(declared_types(node.results, self.dim), axes, strict=True)
+        )
+        return self.finish(node, emit(kind(types), self.values(node.operands), regions), axes)
+
+    def packed(self, values: Sequence[Value], axes: Sequence[int | None]) -> list[Value]:
+        return [
+            self.value(value) if axis is None else build.move_axis(self.wide(value), 0, axis)
+            for value, axis in zip(values, axes, strict=True)
+        ]
+
+    def finish(self, node: Node, new: Node, axes: Sequence[int | None]) -> list[Value]:
+        self.bind(node.results, new.results)
+        for old, result in zip(node.results, new.results, strict=True):
+            self.keep_bounds(old, result)
+        return _unpacked(new.results, axes)
+
+    def loop(self, node: Node) -> Sequence[Value] | None:
+        (old,) = node.regions
+        if not self.batched.isdisjoint(node.operands[:2]):
+            return None
+        flags = self.carried_flags.get(node, [False] * len(node.results))
+        following = self.flags(node.operands[2:])
+        body = None
+        while body is None or any(map(bool.__gt__, following, flags)):
+            flags = self.carried_flags[node] = list(map(max, flags, following))
+            self.mark(old.parameters[1:], flags)
+            if any(map(self.is_ragged, old.parameters)):
+                return None
+            body = self.loop_body(old, _batch_axes(node, flags))
+            following = self.flags(old.results[1:])
+        if old.results[0] in self.batched or (
+            self.writes_unevenly(old) and not _size_results(node)
+        ):
+            return None
+        axes = _batch_axes(node, flags)
+        with building(body):
+            body.results = [self.value(old.results[0]), *self.packed(old.results[1:], axes)]
+        self.mark(node.results, flags)
+        operands = [*self.values(node.operands[:2]), *self.packed(node.operands[2:], axes)]
+        return self.finish(node, emit(node.op, operands, [body]), axes)
+
+    def loop_body(self, old: Region, axes: Sequence[int | None]) -> Region:
+        with building(Region()) as body:
+            for value, axis in zip(old.parameters, [None, *axes], strict=True):
+                if axis is None:
+                    self.parameter(value, body)
+                else:
+                    body.parameter(self.widened(self.type(value.type), axis))
+            self.inline(old, _unpacked(body.parameters, [None, *axes]))
+        return body
+
+    def writes_unevenly(self, body: Region) -> bool:
+        """Whether only some elements write to an array, which would copy all of it on each trip."""
+        for node in body.walk():
+            deciding = node.operands[:2]
+            if isinstance(node.op, Loop):
+                deciding += (node.regions[0].results[0],)
+            if isinstance(node.op, If | Loop) and not self.batched.isdisjoint(deciding):
+                inner = (item for region in node.regions for item in region.walk())
+                if any(isinstance(item.op, Update | Scatter) for item in inner):
+                    return True
+        return False
+
+
+def _size_results(node: Node) -> set[Value]:
+    sizes = (size for value in node.results for size in values_in(value.shape))
+    return {size for size in sizes if size.producer is node}
+
+
+def _batch_axes(node: Node, flags: Sequence[bool]) -> list[int | None]:
+    """Where each result has its batch axis. A stack's comes second, so that pushes stay cheap."""
+    sizes = _size_results(node)
+    stacks = [not sizes.isdisjoint(values_in(value.shape[:1])) for value in node.results]
+    return [int(stack) if on else None for stack, on in zip(stacks, flags, strict=True)]
+
+
+def _unpacked(values: Sequence[Value], axes: Sequence[int | None]) -> list[Value]:
+    pairs = zip(values, axes, strict=True)
+    return [build.move_axis(value, axis, 0) if axis else value for value, axis in pairs]
+
+
+def _unstackable(value: Value) -> CaptureError:
+    assert value.producer
+    if value.dtype == OBJECT:
+        message = "`vmap` cannot stack the Python objects that this gives for each element"
+        return _UnstackableError(message, value.producer.location, hint="return arrays or numbers")
+    return _UnstackableError(
+        "`vmap` cannot stack results whose shape differs between the elements",
+        value.producer.location,
+        hint="keep a fixed shape and mask with `np.where`, or reduce the result before returning",
+    )

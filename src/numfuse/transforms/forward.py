@@ -1,0 +1,149 @@
+"""Forward mode: each value is computed together with its tangent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.errors import CaptureError
+from numfuse.ir.graph import Node, Region, Value, building, emit
+from numfuse.ir.rewrite import Cloner
+from numfuse.ir.types import OBJECT
+from numfuse.ops import build
+from numfuse.ops.calls import Checkpoint, CustomCall, CustomJvp, declared_types
+from numfuse.ops.control import If, Loop
+from numfuse.ops.effects import HostCall
+from numfuse.ops.rules.elementwise import is_locally_constant
+from numfuse.ops.rules.tables import JVP, Tangents
+from numfuse.ops.rules.tools import is_inexact, or_zeros
+from numfuse.transforms.dependence import dependents
+from numfuse.transforms.linear import CustomTranspose
+from numfuse.transforms.splitting import split
+from numfuse.transforms.transposition import transpose
+
+
+def jvp(
+    region: Region, primals: Sequence[Value], tangents: Tangents, for_transposing: bool = False
+) -> tuple[list[Value], list[Value | None]]:
+    """Emit `region(*primals)` and the tangents of its results. None is a zero.
+
+    With `for_transposing`, a `custom_vjp` leaves a node that only transposition understands.
+    """
+    given = zip(region.parameters, tangents, strict=True)
+    seeds = {value: tangent for value, tangent in given if tangent and is_inexact(value)}
+    active = dependents(region, seeds, enter_custom=False)
+    differentiator = _Differentiator(active, dict(seeds), for_transposing)
+    results = differentiator.inline(region, primals)
+    return results, [differentiator.tangents.get(value) for value in region.results]
+
+
+class _Differentiator(Cloner):
+    def __init__(
+        self, active: set[Value], tangents: dict[Value, Value | None], for_transposing: bool
+    ) -> None:
+        super().__init__()
+        self.active = active
+        self.tangents = tangents
+        self.for_transposing = for_transposing
+
+    def dense(self, values: Sequence[Value], positions: Sequence[int]) -> list[Value]:
+        return [or_zeros(self.tangents.get(values[at]), self.value(values[at])) for at in positions]
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        tangents: Tangents
+        if not any(map(self.tangents.get, node.uses)):
+            return super().visit(node)
+        if isinstance(node.op, If | Loop | Checkpoint):
+            return self.control(node)
+        if isinstance(node.op, CustomCall):
+            results, tangents = self.custom(node, node.op)
+        else:
+            new = self.copy(node)
+            results, tangents = new.results, self.by_rule(node, new)
+        for value, tangent in zip(node.results, tangents, strict=True):
+            self.tangents[value] = tangent if is_inexact(value) else None
+        return results
+
+    def by_rule(self, old: Node, new: Node) -> Tangents:
+        varies = any(is_inexact(value) or value.dtype == OBJECT for value in old.results)
+        if not varies or is_locally_constant(old.op):
+            return [None] * len(old.results)
+        if not (rule := JVP.rules.get(type(old.op))):
+            stays = isinstance(old.op, HostCall)
+            name = old.op.name if isinstance(old.op, HostCall) else type(old.op).__name__
+            raise CaptureError(
+                f"cannot differentiate through `{name}`" + (", which runs in Python" * stays),
+                old.location,
+                hint="give it a derivative with `custom_jvp` or `custom_vjp`, "
+                "or pass its arguments through `stop_gradient`",
+            )
+        found = rule(new.op, new.operands, list(map(self.tangents.get, old.operands)), *new.results)
+        return [found] if found is None or isinstance(found, Value) else found
+
+    def control(self, node: Node) -> Sequence[Value]:
+        """The same node, with a further result for each that is active."""
+        moving = [at for at, value in enumerate(node.results) if value in self.active]
+        operands = self.values(node.operands)
+        if isinstance(node.op, Loop):
+            operands += self.dense(node.operands[2:], moving)
+            new = emit(node.op, operands, [self.extended(node.regions[0], moving, 1)])
+        else:
+            regions = [self.extended(region, moving, 0) for region in node.regions]
+            types = declared_types(node.results, self.dim)
+            op = (If if isinstance(node.op, If) else Checkpoint)(
+                (*types, *(types[at] for at in moving))
+            )
+            new = emit(op, operands, regions)
+        results = new.results[: len(node.results)]
+        self.bind(node.results, results)
+        for old, result in zip(node.results, results, strict=True):
+            self.keep_bounds(old, result)
+        for at, tangent in zip(moving, new.results[len(results) :], strict=True):
+            self.tangents[node.results[at]] = tangent
+        return results
+
+    def extended(self, old: Region, moving: Sequence[int], skipped: int) -> Region:
+        """A copy with tangents added. A loop's index and condition are `skipped`."""
+        with building(Region()) as region:
+            arguments = [self.parameter(value, region) for value in old.parameters]
+            for at in moving if arguments else ():
+                tangent = region.parameter(arguments[skipped + at].type)
+                self.tangents[old.parameters[skipped + at]] = tangent
+            region.results = self.inline(old, arguments)
+            region.results += self.dense(old.results[skipped:], moving)
+        return region
+
+    def custom(self, node: Node, op: CustomCall) -> tuple[Sequence[Value], Tangents]:
+        if any(map(self.tangents.get, node.operands[: op.captured])):
+            raise CaptureError(
+                "a function with a custom derivative is differentiated for a value it closes over",
+                node.location,
+                hint="pass that value to the function as an argument",
+            )
+        operands, count = self.values(node.operands), len(node.results)
+        own = node.operands[op.captured :]
+        if isinstance(op, CustomJvp):
+            tangents = self.dense(own, range(len(own)))
+            outputs = Cloner().inline(op.rules()[0], [*operands, *tangents])
+            return outputs[:count], outputs[count:]
+        forward, backward = op.rules()
+        outputs = Cloner().inline(forward, operands)
+        results, residuals = outputs[:count], outputs[count:]
+        moving = [at for at, value in enumerate(own) if self.tangents.get(value)]
+        with building(Region()) as adjoint:
+            cotangents = [
+                adjoint.parameter(value.type) if is_inexact(value) else build.zeros(value.type)
+                for value in results
+            ]
+            pulled = Cloner().inline(backward, [*operands[: op.captured], *residuals, *cotangents])
+            adjoint.results = [pulled[at] for at in moving]
+        pushed = iter(self.transpose_of(adjoint, self.dense(own, moving)))
+        return results, [next(pushed, None) if is_inexact(value) else None for value in results]
+
+    def transpose_of(self, adjoint: Region, tangents: Sequence[Value]) -> Tangents:
+        if not adjoint.parameters:
+            return []
+        if self.for_transposing:
+            op = CustomTranspose(tuple(value.type for value in adjoint.parameters))
+            return emit(op, tangents, [adjoint]).results
+        _, linear = split(adjoint, [], adjoint.results)
+        return transpose(linear, tangents)

@@ -1,0 +1,117 @@
+"""Decides which values of a loop or branch its backward pass stores, and which it recomputes.
+
+What is stored never outweighs what was read: of an array that changes, only the slices.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Effect, Node, Region, Value, building, values_in
+from numfuse.ir.rewrite import Cloner
+from numfuse.ops import build
+from numfuse.ops.control import index_parameter
+from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
+from numfuse.ops.indexing import Gather
+from numfuse.ops.markers import Scale, StopGradient
+from numfuse.ops.rules.boxes import covers
+from numfuse.ops.sources import DimValue, Iota, Undefined
+from numfuse.ops.views import Reshape, View
+
+_CHEAP = (
+    *(Elementwise, Select, Cast, Bitcast, Scale, StopGradient),
+    *(View, Reshape, Gather, DimValue, Iota, Undefined),
+)
+
+# Emits the read of a stored value. The cloner has restored the values that it depends on.
+Reader = Callable[[Cloner], Value]
+
+
+class Variation(enum.IntEnum):
+    """How a value changes over all the loops around it, not only the innermost."""
+
+    INVARIANT = 0
+    INDEXED = 1  # A cheap function of the indexes and of invariants.
+    VARYING = 2
+
+
+def reads_part(node: Node) -> bool:
+    if isinstance(node.op, View):
+        return not covers(node.op.window, node.operands[0].shape)
+    return isinstance(node.op, Gather)
+
+
+class Planner:
+    def __init__(self) -> None:
+        self.looped: set[Region] = set()
+        self.variations: dict[Value, Variation] = {}
+
+    def variation(self, value: Value) -> Variation:
+        default = Variation.VARYING if value.region in self.looped else Variation.INVARIANT
+        return self.variations.get(value, default)
+
+    def note(self, node: Node) -> None:
+        """Classify the results of a node that was just emitted in a loop."""
+        if node.effect is Effect.NONE and not node.regions:
+            variation = max(map(self.variation, node.uses), default=Variation.INVARIANT)
+            if variation is Variation.INVARIANT or isinstance(node.op, _CHEAP):
+                self.variations.update(dict.fromkeys(node.results, variation))
+
+    def _recomputes(self, value: Value, node: Node) -> bool:
+        if isinstance(node.op, View | Gather | Reshape):
+            return not reads_part(node) or self.variation(node.operands[0]) < Variation.VARYING
+        if not node.operands:
+            return not node.regions and node.effect is Effect.NONE
+        return self.variations.get(value, Variation.VARYING) < Variation.VARYING
+
+    def plan(self, known: Region, linear: Region) -> Plan:
+        """How to give `linear` the values of `known` that it uses."""
+        plan = Plan(linear, [], [])
+        seen: set[Value] = set()
+        pending = linear.free_values()
+        while pending:
+            value = pending.pop()
+            if value.region is not known or value in seen or value in known.parameters[:1]:
+                continue
+            seen.add(value)
+            if value.expression is not None:
+                pending += values_in([value.expression])
+            elif value.producer and self._recomputes(value, value.producer):
+                pending += value.producer.uses
+            else:
+                plan.stored.append(value)
+                pending += values_in(value.shape)
+        plan.needed.extend(sorted(seen, key=lambda value: value.serial))
+        plan.stored.sort(key=lambda value: value.serial)
+        return plan
+
+
+@dataclass(frozen=True)
+class Plan:
+    linear: Region
+    needed: list[Value]  # Oldest first, so each comes after those that it depends on.
+    stored: list[Value]
+
+    def restore(
+        self, readers: Mapping[Value, Reader], loop: tuple[Value, Dim] | None = None
+    ) -> Region:
+        """The linear region, led by nodes that get its residuals back.
+
+        For a loop's body, `loop` is the index of the forward pass and the number of trips.
+        """
+        cloner = Cloner()
+        with building(Region()) as region:
+            if loop:
+                cloner.copies[loop[0]] = index_parameter(region, loop[1])
+            for value in self.needed:
+                if value in readers:
+                    cloner.copies[value] = readers[value](cloner)
+                elif value.expression is not None:
+                    cloner.copies[value] = build.dim_value(cloner.dim(value.expression))
+                elif value.producer and value not in cloner.copies:
+                    cloner.run([value.producer])
+            region.results = cloner.inline(self.linear, [])
+        return region

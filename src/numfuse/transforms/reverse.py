@@ -1,0 +1,39 @@
+"""Reverse mode: forward mode, then partial evaluation, then transposition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from numfuse.ir.graph import Region, Value, building
+from numfuse.ops.rules.tables import Tangents
+from numfuse.ops.rules.tools import is_inexact
+from numfuse.transforms.forward import jvp
+from numfuse.transforms.splitting import split
+from numfuse.transforms.transposition import transpose
+
+Pullback = Callable[[Tangents], list[Value | None]]
+
+
+def vjp(
+    region: Region, primals: Sequence[Value], active: Sequence[bool]
+) -> tuple[list[Value], Pullback]:
+    """Emit `region(*primals)`, and return its results and what emits its backward pass.
+
+    The pullback takes a cotangent for each result and gives one for each primal. None is a zero,
+    and is what inactive primals get. It may be called any number of times, wherever the results
+    are in scope.
+    """
+    with building(Region()) as both:
+        tangents = [
+            both.parameter(primal.type) if on and is_inexact(primal) else None
+            for primal, on in zip(primals, active, strict=True)
+        ]
+        outputs, output_tangents = jvp(region, primals, tangents, for_transposing=True)
+    results, linear = split(both, outputs, output_tangents)
+
+    def pullback(cotangents: Tangents) -> list[Value | None]:
+        pairs = zip(cotangents, output_tangents, strict=True)
+        found = iter(transpose(linear, [cotangent for cotangent, moves in pairs if moves]))
+        return [next(found, None) if tangent else None for tangent in tangents]
+
+    return results, pullback

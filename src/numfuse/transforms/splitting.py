@@ -1,0 +1,202 @@
+"""Partial evaluation: emits what does not depend on the tangents, and sets the rest aside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Effect, Node, Region, Value, building, current_region, emit, located
+from numfuse.ir.rewrite import Cloner
+from numfuse.ops import build
+from numfuse.ops.calls import Call, Checkpoint, declared_types
+from numfuse.ops.control import If, Loop
+from numfuse.ops.rules.tools import fit, repeated_axes, without_axes
+from numfuse.ops.views import View, Window
+from numfuse.transforms.dependence import dependents, needed_nodes, with_sizes
+from numfuse.transforms.linear import CustomTranspose, Inputs, LinearIf, LinearLoop, not_linear
+from numfuse.transforms.residuals import Planner, Variation, reads_part
+from numfuse.transforms.tapes import TapedLoop, emit_branch
+
+
+def split(
+    region: Region, known: Sequence[Value], linear: Sequence[Value | None]
+) -> tuple[list[Value], Region]:
+    """Emit the `known` values of a region that is linear in its parameters, and return them.
+
+    Also returns the linear region, whose results are the `linear` values that are not None.
+    """
+    splitter = _Splitter(dependents(region, region.parameters, enter_custom=True))
+    remainder = splitter.linear_region(region, region.parameters, known, list(filter(None, linear)))
+    return splitter.values(known), remainder
+
+
+class _Splitter(Cloner):
+    """Each value's copy is in the region being built, or in the linear region beside it."""
+
+    def __init__(self, varying: set[Value]) -> None:
+        super().__init__()
+        self.varying = varying
+        self.planner = Planner()
+        self.taping = True
+        self.replaying = False
+
+    def known(self, values: Sequence[Value]) -> list[Value]:
+        return [value for value in values if value not in self.varying]
+
+    def linear_region(
+        self, old: Region, inputs: Sequence[Value], known: Sequence[Value], results: Sequence[Value]
+    ) -> Region:
+        with building(Region()) as linear:
+            types = tuple(self.type(value.type) for value in inputs)
+            self.bind(inputs, emit(Inputs(types), []).results)
+        self.divide(old.nodes, known, linear)
+        linear.results = self.values(results) if self.taping else []
+        linear.nodes = needed_nodes(linear.nodes, linear.results)
+        return linear
+
+    def divide(self, nodes: Sequence[Node], known: Sequence[Value], linear: Region) -> None:
+        forward = self.forward_nodes(nodes, known)
+        node: Node
+        with located(lambda: node.location):
+            for node in nodes:
+                if node in forward and (
+                    self.varying.isdisjoint(node.uses) or not isinstance(node.op, If | Loop | Call)
+                ):
+                    self.run([node])
+                elif isinstance(node.op, Loop):
+                    self.divide_loop(node, linear)
+                elif isinstance(node.op, If):
+                    self.divide_branch(node, linear)
+                elif isinstance(node.op, Call):
+                    self.divide_call(node, linear)
+                else:
+                    with building(linear):
+                        self.bind(node.results, self.copy(node).results)
+
+    def forward_nodes(self, nodes: Sequence[Node], results: Sequence[Value]) -> set[Node]:
+        """What only the derivative needs waits for the backward pass, and is not stored.
+
+        Partial reads cannot wait, as that would keep the whole array.
+        """
+        needed = set(with_sizes(results))
+        forward = set()
+        for node in reversed(nodes):
+            divisible = isinstance(node.op, If | Loop | Call)
+            if not divisible and not self.varying.isdisjoint(node.operands):
+                if not node.results or self.known(node.results):
+                    raise not_linear(node)
+            elif node.regions or node.effect or reads_part(node) or needed & set(node.results):
+                forward.add(node)
+                needed.update(node.uses)
+        return forward
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        if self.replaying and node.op.effect:
+            return []
+        if isinstance(node.op, CustomTranspose):  # Of tangents that turned out to be zeros.
+            return [build.zeros(self.type(value.type)) for value in node.results]
+        if current_region() not in self.planner.looped:
+            return super().visit(node)
+        if isinstance(node.op, View) and repeated_axes(node.op.window) and reads_part(node):
+            return [self.slice_then_broadcast(node.op.map_dims(self.dim).window, node.operands[0])]
+        new = self.copy(node)
+        self.planner.note(new)
+        return new.results
+
+    def slice_then_broadcast(self, window: Window, base: Value) -> Value:
+        """Two views in place of one, so that a tape can hold the slice without its repeats."""
+        repeated = repeated_axes(window)
+        part = without_axes(window, repeated)
+        kept = tuple(dims.axis(at) for at in range(len(window.shape)) if at not in repeated)
+        first = emit(View(part.shape, part.index), [self.value(base)])
+        second = emit(View(window.shape, kept), first.results)
+        self.planner.note(first)
+        self.planner.note(second)
+        return second.result
+
+    def emit_linear(
+        self,
+        linear: Region,
+        kind: type[LinearIf | LinearLoop],
+        node: Node,
+        operands: Sequence[Value],
+        regions: Sequence[Region],
+    ) -> None:
+        results = [value for value in node.results if value in self.varying]
+        with building(linear):
+            op = kind(tuple(self.type(value.type) for value in results))
+            self.bind(results, emit(op, operands, regions).results)
+
+    def bind_known(self, node: Node, results: Sequence[Value]) -> None:
+        for old, new in zip(self.known(node.results), results, strict=False):
+            self.copies[old] = new
+            self.keep_bounds(old, new)
+
+    def partition(self, node: Node, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        """Of values that match the node's results, those for its known and its linear ones."""
+        pairs = list(zip(node.results, values, strict=True))
+        known = [value for result, value in pairs if result not in self.varying]
+        return known, [value for result, value in pairs if result in self.varying]
+
+    def divide_loop(self, node: Node, linear: Region) -> None:
+        (old,) = node.regions
+        initial, linear_initial = self.partition(node, node.operands[2:])
+        carried, inputs = self.partition(node, old.parameters[1:])
+        following, linear_following = self.partition(node, old.results[1:])
+        following.insert(0, old.results[0])
+        with building(Region()) as body:
+            self.planner.looped.add(body)
+            index, *_ = (self.parameter(value, body) for value in (old.parameters[0], *carried))
+            self.planner.variations[index] = Variation.INDEXED
+            linear_body = self.linear_region(old, inputs, following, linear_following)
+            body.results = self.values(following)
+        plan = self.planner.plan(body, linear_body)
+        loop = TapedLoop(body, self.values([*node.operands[:2], *initial]), plan.stored)
+        self.bind_known(node, loop.results)
+        readers = {value: loop.reader(value) for value in plan.stored}
+        with building(linear):
+            operands = [build.dim_value(loop.trips), *self.values(linear_initial)]
+        restored = plan.restore(readers, (index, loop.trips))
+        self.emit_linear(linear, LinearLoop, node, operands, [restored])
+
+    def divide_branch(self, node: Node, linear: Region) -> None:
+        looped = current_region() in self.planner.looped
+        regions, plans = [], []
+        for old in node.regions:
+            known, results = self.partition(node, old.results)
+            with building(Region()) as region:
+                if looped:
+                    self.planner.looped.add(region)
+                linear_side = self.linear_region(old, [], known, results)
+                region.results = self.values(known)
+            regions.append(region)
+            plans.append(self.planner.plan(region, linear_side))
+        condition = self.value(node.operands[0])
+        types = declared_types(self.known(node.results), self.dim)
+        stored = [value for plan in plans for value in plan.stored]
+        outputs, readers = emit_branch(condition, regions, types, stored, looped)
+        self.bind_known(node, outputs)
+        restored = [plan.restore(readers) for plan in plans]
+        self.emit_linear(linear, LinearIf, node, [condition], restored)
+
+    def divide_call(self, node: Node, linear: Region) -> None:
+        (body,) = node.regions
+        known, results = self.partition(node, body.results)
+        self.bind(body.parameters, self.values(node.operands))
+        # What a host call returned cannot be had a second time.
+        replays = isinstance(node.op, Checkpoint) and not any(
+            inner.op.effect is Effect.ORDERED and inner.results for inner in body.walk()
+        )
+        modes = self.taping, self.replaying
+        self.taping &= not replays
+        self.divide(body.nodes, known, Region() if replays else linear)
+        self.bind(self.known(node.results), self.values(known))
+        self.taping = modes[0]
+        if replays and self.taping:
+            self.replaying = True
+            with building(linear):
+                self.divide(body.nodes, [], linear)
+            self.replaying = modes[1]
+        with building(linear):
+            for old, result in zip(self.partition(node, node.results)[1], results, strict=True):
+                self.copies[old] = fit(self.value(result), self.type(old.type).shape)
