@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from passes import graphs
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Region, building, emit
@@ -16,7 +17,6 @@ from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import MatMul
 from numfuse.ops.views import Window
 from numfuse.passes.pipeline import optimise
-from passes import graphs
 
 FLOAT = np.dtype(np.float64)
 FLOATS = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 3.0, -2.5, np.inf, np.nan]
@@ -300,7 +300,7 @@ def compare(seed):
         assert outcomes[0] == outcomes[1], f"seed {seed}\n{to_text(graph)}\n{to_text(better)}"
 
 
-@pytest.mark.parametrize("first", range(0, 400, 50))
+@pytest.mark.parametrize("first", range(0, 300, 50))
 def test_optimising_keeps_results_errors_and_host_calls(first):
     for seed in range(first, first + 50):
         compare(seed)

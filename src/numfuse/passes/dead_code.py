@@ -16,8 +16,14 @@ _Item = TypeVar("_Item")
 
 
 def remove_dead_code(graph: Graph) -> Graph:
-    """Keep only what the results, the checks, the host calls and endless loops depend on."""
-    return _Pruner(_Liveness(graph)).graph(graph)
+    """Keep only what the results, the checks, the host calls and endless loops depend on.
+
+    A graph with nothing dead is returned as it is.
+    """
+    live = _Liveness(graph)
+    if all(node in live.nodes and live.values.issuperset(node.results) for node in graph.walk()):
+        return graph
+    return _Pruner(live).graph(graph)
 
 
 def may_never_end(node: Node) -> bool:

@@ -53,10 +53,10 @@ def simplify_view(out: Emitter, op: View, base: Value) -> Value | None:
         case Node(Update()):
             if written := _forward(out, base, window):
                 return written
-    if op.shape and not windows.used_axes(op.index):
-        if element := _element(out, base, window):
-            return out.repeat(element, op.shape)
-    return None
+    if not op.shape or windows.used_axes(op.index):
+        return None
+    element = _element(out, base, window)
+    return element and out.repeat(element, op.shape)
 
 
 def _element(out: Emitter, base: Value, window: Window) -> Value | None:
@@ -103,13 +103,12 @@ def simplify_update(out: Emitter, op: Update, base: Value, update: Value) -> Val
         if windows.is_reshape(window.then(picked), base.shape):
             whole = out.reshape(out.view(update, picked), base.shape)
             return whole if op.combine == "set" else out.apply(op.combine, base, whole)
-    if order != sorted(order) and (view := as_view(update)):
-        if windows.used_axes(view[1].index) == order:  # Both are transposed alike.
-            picked = windows.picking(op.shape, order)
-            window = window.then(picked)
-            straight = Update(window.shape, window.index, op.combine)
-            return out.make(straight, base, out.view(update, picked))
-    return None
+    view = as_view(update)
+    if order == sorted(order) or not view or windows.used_axes(view[1].index) != order:
+        return None
+    picked = windows.picking(op.shape, order)  # The window and the update are transposed alike.
+    window = window.then(picked)
+    return out.make(Update(window.shape, window.index, op.combine), base, out.view(update, picked))
 
 
 def _holds_already(out: Emitter, base: Value, window: Window, update: Value) -> bool:
@@ -165,9 +164,9 @@ def work_before_views(out: Emitter, op: Primitive, *operands: Value) -> Value | 
     smaller = [(base, window.then(picked)) for base, window in views]
     # An empty view may lie anywhere, and dropping an axis may leave it no longer empty.
     dropped = tuple(size for axis, size in enumerate(shape) if axis not in axes)
-    if not windows.has_elements(dropped):
-        if not all(windows.lies_inside(window, base.shape) for base, window in smaller):
-            return None
+    inside = (windows.lies_inside(window, base.shape) for base, window in smaller)
+    if not (windows.has_elements(dropped) or all(inside)):
+        return None
     result = out.make(op, *(out.view(base, window) for base, window in smaller))
     return out.view(result, windows.spreading(shape, axes))
 

@@ -147,7 +147,8 @@ class Ranges:
         node, limits = value.producer, _dtype_span(value.dtype)
         span = self._derive(node) if node else None
         if value.expression is not None and node and isinstance(node.op, Elementwise):
-            if not (all(map(self.is_exact, node.operands)) and self._fits(value.expression, span)):
+            has_exact_operands = all(map(self.is_exact, node.operands))
+            if not (has_exact_operands and self._fits(value.expression, span)):
                 self._doubtful.add(value)
         if value.expression is not None and self.is_exact(value):
             self._spans[value] = _meet(_meet(span or limits, limits), self.interval(value.dim))

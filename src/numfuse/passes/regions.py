@@ -100,7 +100,8 @@ def unchanging(loop: Node) -> list[bool]:
             pending += found
         return True
 
-    carried, fixed = set(body.parameters), {}
+    carried = set(body.parameters)
+    fixed: dict[Value, bool] = {}
     for parameter, initial in zip(body.parameters[1:], loop.operands[2:], strict=True):
         sizes = carried.intersection(values_in(parameter.shape))
         fixed[parameter] = all(fixed[size] for size in sizes) and keeps(parameter, initial)

@@ -49,6 +49,11 @@ _RULES: Mapping[type[Primitive], Sequence[Rule]] = {
 }
 
 
+def _is_false(condition: Value) -> bool:
+    truth = uniform(condition)
+    return truth is not None and not truth
+
+
 class Simplifier(Cloner):
     """Copies a graph through an `Emitter`. The copy is left with dead code."""
 
@@ -213,7 +218,8 @@ class Simplifier(Cloner):
             elif a.producer and b.producer and a.producer.op == b.producer.op == DimValue(a.dim):
                 outside[position] = self.out.dim_value(a.dim)
             elif regions.is_number(a) and a.region not in sides and b.region not in sides:
-                if dims.as_atom(dims.result(position)) not in sizes:
+                is_size = dims.as_atom(dims.result(position)) in sizes
+                if not is_size:
                     outside[position] = self.out.select(condition, a, b)
             is_kept = position not in outside
             renumbered[position] = (
@@ -232,21 +238,19 @@ class Simplifier(Cloner):
         out, (body,) = self.out, node.regions
         count, proceed, *initial = self._passed(node.operands)
         zero = out.dim_value(0)
-        runs = out.apply("bitwise_and", proceed, out.apply("less", zero, count))
-        truth = uniform(runs)
-        if truth is not None and not truth:
+        if _is_false(proceed) or out.ranges.decide("less_equal", count, zero):
             return initial
         if not self._runs_once_at_most(count, body):
             return self._repeat(node, count, proceed, initial)
+        runs = out.apply("bitwise_and", proceed, out.apply("less", zero, count))
 
         def side(taken: bool) -> list[Value]:
             return self.inline(body, [zero, *initial])[1:] if taken else initial
 
-        return side(True) if truth else self._fork(runs, self._declared(node.results), side)
+        return side(True) if uniform(runs) else self._fork(runs, self._declared(node.results), side)
 
     def _runs_once_at_most(self, count: Value, body: Region) -> bool:
-        again = uniform(body.results[0])
-        return self.out.ranges.span(count)[1] <= 1 or (again is not None and not again)
+        return self.out.ranges.span(count)[1] <= 1 or _is_false(body.results[0])
 
     def _repeat(
         self, node: Node, count: Value, proceed: Value, initial: list[Value]
