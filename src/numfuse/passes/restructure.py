@@ -13,7 +13,7 @@ from numfuse.ops.reductions import MatMul, Reduce
 from numfuse.ops.views import Reshape, Update, View, Window
 from numfuse.passes import windows
 from numfuse.passes.emitter import uniform
-from numfuse.passes.layout import POINTWISE, as_view
+from numfuse.passes.layout import POINTWISE, as_view, is_fill
 from numfuse.passes.simplify import Recipe, Simplifier
 from numfuse.passes.users import LARGEST_REDONE, find_users, redo
 
@@ -61,6 +61,8 @@ class _Planner:
                     return functools.partial(_swapped_product, left, right)
             case Node(Update(combine="set") as op, [_, update]) if op.window == window:
                 return lambda simplifier: simplifier.value(update)
+            case Node(op) if isinstance(op, POINTWISE) and windows.is_reshape(window, base.shape):
+                return self._raise_reshape(node)
         reader: Node = node
         while (earlier := self._own(reader, base)) and isinstance(earlier.op, Update):
             if not windows.are_disjoint(window, earlier.op.window):
@@ -143,6 +145,8 @@ def _rebased(chain: Sequence[Node], base: Value, simplifier: Simplifier) -> Valu
 
 
 def _reshapes_freely(value: Value, reshape: Node) -> bool:
+    if isinstance(reshape.op, View):  # A split is free where it is, so it moves only to cancel.
+        return is_fill(value) or bool(value.producer and isinstance(value.producer.op, Reshape))
     if view := as_view(value):
         base, window = view
         is_affine = windows.reshaped(window, reshape.result.shape) is not None
