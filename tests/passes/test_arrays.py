@@ -158,7 +158,8 @@ def test_a_masked_assignment_is_one_select():
         work = apply("negative", masked(x, apply("signbit", x)))
         mask = apply("signbit", x)
         positions = mask_positions(mask)
-        work = view(work, Window.whole(positions.shape))
+        step = dims.minimum(work.shape[0] - 1, 1)  # 0 if one element is to be repeated.
+        work = view(work, Window(positions.shape, (step * dims.axis(0),)))
         return reshape(Scatter()(flattened(x, mask), work, positions), x.shape)
 
     assert text(optimised(function, MATRIX)) == (

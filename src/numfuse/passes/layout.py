@@ -31,7 +31,7 @@ def is_fill(value: Value) -> bool:
 
 
 def simplify_view(out: Emitter, op: View, base: Value) -> Value | None:
-    window = Window.of(op.shape, op.index)
+    window = windows.canonical(op.shape, op.index)
     if window != op.window:
         return out.view(base, window)
     if op.shape == base.shape and window.is_whole(base.shape):
@@ -88,7 +88,7 @@ def _misses(window: Window, others: Sequence[Window]) -> bool:
 
 
 def simplify_update(out: Emitter, op: Update, base: Value, update: Value) -> Value | None:
-    window = Window.of(op.shape, op.index)
+    window = windows.canonical(op.shape, op.index)
     if window != op.window:
         return out.make(Update(window.shape, window.index, op.combine), base, update)
     if 0 in op.shape:

@@ -17,6 +17,21 @@ def used_axes(index: Shape) -> list[int]:
     return list(dict.fromkeys(item.position for item in symbols if isinstance(item, Placeholder)))
 
 
+def canonical(shape: Shape, index: Shape) -> Window:
+    """As `Window.of`, and without the stretching of a size that has turned out to fit already."""
+    window = Window.of(shape, index)
+    if not any(isinstance(atom, Call) for entry in index for atom in dims.atoms(entry)):
+        return window
+    entries = list(window.index)
+    for axis, size in enumerate(shape):
+        # This step is 1 wherever the axis has a second element.
+        stretch = dims.minimum(size - 1, 1)
+        for at, step in enumerate(window.steps(axis)):
+            if step == stretch and not isinstance(step, int):
+                entries[at] += (1 - step) * dims.axis(axis)
+    return Window(shape, tuple(entries))
+
+
 def is_broadcast(window: Window) -> bool:
     return len(used_axes(window.index)) < sum(size != 1 for size in window.shape)
 
