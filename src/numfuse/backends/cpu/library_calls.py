@@ -1,0 +1,127 @@
+"""Emits the steps that call a prebuilt routine: matrix products and sorts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable
+from functools import partial
+
+from numfuse.backends.cpu import matmul, pool, sort, tiling
+from numfuse.backends.cpu.closures import Captures, define_task, pack_context, unpack_context
+from numfuse.backends.cpu.kernels import identify
+from numfuse.backends.cpu.matmul.descriptor import BATCH_AXES
+from numfuse.backends.cpu.nests import emit_nest
+from numfuse.backends.cpu.storage import Storage
+from numfuse.backends.llvm.builder import I64, NULL, POINTER, VOID, Value
+from numfuse.backends.llvm.evaluator import Frame
+from numfuse.backends.llvm.vectors import element_pointer
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Symbol
+from numfuse.loops.elements import unravel
+from numfuse.loops.expressions import Place, Rewriter, stride
+from numfuse.loops.program import Kernel, Nest, Product, Sorting
+
+SORT_COST = 100  # For each element, in the units of `Nest.cost`.
+
+
+class LibraryCalls:
+    def __init__(self, frame: Frame, storage: Storage) -> None:
+        self.frame = frame
+        self.builder = frame.builder
+        self.target = frame.options.target
+        self.storage = storage
+        # How to find each routine. That compiles it, so it waits until the program is loaded.
+        self.imports: dict[str, Callable[[], int]] = {}
+        self._epilogues: dict[Hashable, Value] = {}
+
+    def product(self, step: Product) -> None:
+        frame, shape = self.frame, step.shape
+        index = tuple(0 if size == 1 else dims.axis(axis) for axis, size in enumerate(shape))
+        places = [step.left, step.right, Place(step.result, shape, index)]
+        batch = [axis for axis, size in enumerate(shape[:-2]) if size != 1]
+        looped, batch = batch[:-BATCH_AXES], batch[-BATCH_AXES:]
+        (scratch,), _ = self.storage.scratch(frame, [((), matmul.scratch_bytes(self.target))], 1)
+        with contextlib.ExitStack() as stack:
+            corner: list[Dim] = [0] * len(shape)
+            for axis in looped:
+                symbol = Symbol(0)
+                loop = stack.enter_context(self.builder.loop(0, frame.size(shape[axis])))
+                frame.symbols[symbol], corner[axis] = loop.index, dims.of(symbol)
+            a, b, c = (self._matrix(place, corner, batch) for place in places)
+            c = matmul.Matrix(c.data, frame.size(shape[-1]), 1, c.batch_strides)
+            sizes = [frame.size(size) for size in (shape[-2], shape[-1], step.depth)]
+            epilogue, context = self._epilogue(step, corner, batch)
+            counts = [frame.size(shape[axis]) for axis in batch]
+            product = matmul.Product(
+                step.result.dtype, *sizes, a, b, c, scratch, counts, epilogue, context
+            )
+            for routine in matmul.call_matmul(self.builder, product):
+                self.imports[routine.symbol] = partial(matmul.address, self.target, routine)
+
+    def _matrix(self, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:
+        frame, rank = self.frame, len(corner)
+        start = frame.dim(dims.fill(place.offset, "i", tuple(corner)))
+        data = element_pointer(self.builder, frame.pointer(place.slot), start, place.slot.dtype)
+        axes = (rank - 2, rank - 1, *batch)
+        row, column, *others = (frame.size(stride(place.offset, axis) or 0) for axis in axes)
+        return matmul.Matrix(data, row, column, others)
+
+    def _epilogue(self, step: Product, corner: list[Dim], batch: list[int]) -> tuple[Value, Value]:
+        """The function that finishes a block of the product, and its context."""
+        if not step.epilogue:
+            return NULL, NULL
+        block = [Symbol(0) for _ in range(5)]
+        number, row, row_stop, column, column_stop = map(dims.of, block)
+        axes = [*corner[:-2], row + dims.axis(0), column + dims.axis(1)]
+        counts = tuple(step.shape[axis] for axis in batch)
+        for axis, entry in zip(batch, unravel(number, counts), strict=True):
+            axes[axis] = entry
+        nest = step.epilogue.rewritten(Rewriter(axes), (row_stop - row, column_stop - column))
+        key, captures = identify(Kernel((nest,)))
+        outside = [symbol for symbol in captures.symbols if symbol not in block]
+        key = (key, tuple(map([*outside, *block].index, captures.symbols)), len(outside))
+        captures = Captures(captures.slots, outside)
+        if key not in self._epilogues:
+            self._epilogues[key] = self._define_epilogue(nest, captures, block)
+        function = self.builder.offset(self._epilogues[key], 0)
+        return function, pack_context(self.builder, captures.values(self.frame))
+
+    def _define_epilogue(self, nest: Nest, captures: Captures, block: list[Symbol]) -> Value:
+        inner, bounds = captures.define(self.frame, "finish", len(block))
+        inner.symbols.update(zip(block, bounds, strict=True))
+        emit_nest(inner, nest)
+        inner.builder.ret_void()
+        builder = define_task(self.frame, "epilogue", [POINTER, *[I64] * len(block)])
+        context, *bounds = builder.arguments
+        arguments = unpack_context(builder, context, captures.types)
+        builder.call(inner.builder.function, [*arguments, *bounds])
+        builder.ret_void()
+        return builder.function
+
+    def sorting(self, step: Sorting) -> None:
+        frame, builder = self.frame, self.builder
+        routine = sort.Sort(step.source.dtype, step.gives_order)
+        self.imports[routine.symbol] = partial(sort.address, self.target, routine)
+        task = define_task(frame, "sort", [POINTER, I64, I64])
+        context, row, thread = task.arguments
+        fields = unpack_context(task, context, [POINTER, POINTER, POINTER, I64, I64])
+        source, result, scratch, thread_bytes, length = fields
+        source = element_pointer(task, source, row * length, step.source.dtype)
+        result = element_pointer(task, result, row * length, step.result.dtype)
+        scratch = task.offset(scratch, thread * thread_bytes)
+        task.call_named(routine.symbol, VOID, source, result, length, scratch)
+        task.ret_void()
+
+        count, work = dims.product(step.shape[:-1]), dims.product(step.shape) * SORT_COST
+        threads = 1 if count == 1 or tiling.is_small(work) else pool.thread_count()
+        arrays = [(step.shape[-1:], routine.scratch_per_element)]
+        (scratch,), thread_bytes = self.storage.scratch(frame, arrays, threads)
+        fields = [frame.pointer(step.source), frame.pointer(step.result), scratch]
+        fields += [builder.index(thread_bytes), frame.dim(step.shape[-1])]
+        context = pack_context(builder, fields)
+        is_large = builder.and_(frame.dim(work) >= tiling.PARALLEL_WORK, builder.index(threads) > 1)
+        with builder.if_else(is_large) as (large, small):
+            with large:
+                pool.call_parallel(builder, task.function, context, frame.dim(count))
+            with small, builder.loop(0, frame.dim(count)) as rows:
+                builder.call(task.function, [context, rows.index, I64(0)])

@@ -1,0 +1,178 @@
+"""Chooses how one thread runs a nest: which axis is a vector, how wide, and what is unrolled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from numfuse.backends.llvm.target import Target
+from numfuse.backends.llvm.types import component_dtype
+from numfuse.backends.llvm.vectors import LONGEST_SHUFFLED_STRIDE
+from numfuse.ir import dims
+from numfuse.ir.dims import Call, Dim
+from numfuse.loops.expressions import Apply, Rewriter, axes_in, axis_symbol, cost, stride
+from numfuse.loops.program import Nest
+
+_UNKNOWN_SIZE = 256
+_WIDEST = 64
+_SHORT_AXIS = 4
+_ACCUMULATORS = 8
+_LIGHT_BODY = 16
+_LARGEST_UNROLLED = 120  # In expressions.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Free axes run in their order, outside the reduced ones."""
+
+    nest: Nest
+    axis: int | None = None  # The one that runs in vectors.
+    lanes: int = 1  # In one register.
+    width: int = 1  # In one step of the main loop.
+
+
+def guess(size: Dim) -> int:
+    """A stand-in for a size, for choices that only affect speed."""
+    if isinstance(size, int):
+        return size
+    atom = dims.as_atom(size)
+    if isinstance(atom, Call) and atom.name == "min":
+        known = [side for side in (atom.left, atom.right) if isinstance(side, int)]
+        return min(known, default=_UNKNOWN_SIZE)
+    return _UNKNOWN_SIZE
+
+
+def volume(nest: Nest, axes: Iterable[int]) -> int:
+    return math.prod(max(1, guess(nest.sizes[axis])) for axis in axes)
+
+
+def free_axes(nest: Nest) -> list[int]:
+    return [axis for axis in range(len(nest.sizes)) if axis not in nest.reduced]
+
+
+def collapse(nest: Nest) -> Nest:
+    """Drop axes of size 1, and join neighbours that every index runs through evenly."""
+    groups: list[list[int]] = []
+    for axis, size in enumerate(nest.sizes):
+        if size == 1 and not (nest.reduced and axis == max(nest.reduced)):
+            continue
+        if groups and _continues(nest, groups[-1][-1], axis):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    if len(groups) == len(nest.sizes):
+        return nest
+    renamed = {group[-1]: position for position, group in enumerate(groups)}
+    axes = [dims.axis(renamed[at]) if at in renamed else 0 for at in range(len(nest.sizes))]
+    sizes = tuple(dims.product(nest.sizes[axis] for axis in group) for group in groups)
+    reduced, serial = (
+        frozenset(renamed[axis] for axis in marked if axis in renamed)
+        for marked in (nest.reduced, nest.serial)
+    )
+    return Nest(sizes, nest.rewritten(Rewriter(axes)).stores, reduced, serial)
+
+
+def _continues(nest: Nest, outer: int, inner: int) -> bool:
+    if any((outer in marked) != (inner in marked) for marked in (nest.reduced, nest.serial)):
+        return False
+    for index in nest.indexes:
+        slow, fast = (dims.coefficient(index, axis_symbol(axis)) for axis in (outer, inner))
+        if slow is None or fast is None or slow != fast * nest.sizes[inner]:
+            return False
+    return True
+
+
+def register_lanes(nest: Nest, target: Target) -> int:
+    dtypes = [node.dtype for node in nest.expressions if cost(node)]
+    dtypes += [store.place.slot.dtype for store in nest.stores if not store.label]
+    return target.lanes(max((component_dtype(dtype).itemsize for dtype in dtypes), default=8))
+
+
+def vector_axis(nest: Nest, target: Target) -> int | None:
+    """The axis along which vectors take the fewest instructions, if any beats scalar code."""
+    lanes = register_lanes(nest, target)
+    axes = [axis for axis in range(len(nest.sizes)) if axis not in nest.serial and lanes > 1]
+    candidates = [*(axis for axis in reversed(axes) if nest.sizes[axis] != 1), None]
+    return min(candidates, key=lambda axis: _instructions(nest, axis, lanes))
+
+
+def _instructions(nest: Nest, axis: int | None, lanes: int) -> float:
+    """An estimate for each point of the nest."""
+    order = [*free_axes(nest), *sorted(nest.reduced, key=lambda at: (at == axis, at))]
+    total = float(sum(cost(node) for node in nest.expressions if isinstance(node, Apply)) + 1)
+    for place in nest.places:
+        step = 0 if axis is None else stride(place.offset, axis)
+        if step in (0, 1):
+            price = 1.0
+        elif isinstance(step, int) and abs(step) <= LONGEST_SHUFFLED_STRIDE and place in nest.loads:
+            price = 1.0 + 1.5 * abs(step)
+        else:
+            price = 2.0 * lanes
+        moving = axes_in(place.offset)
+        innermost = max((order.index(at) for at in moving), default=-1)
+        total += price / volume(nest, order[innermost + 1 :])
+    if axis is None:
+        # A scalar reduction waits for each addition in turn.
+        return total + 3 * bool(nest.reduced)
+    size = max(1, guess(nest.sizes[axis]))
+    total *= math.ceil(size / lanes) / size
+    if axis in nest.reduced:
+        total += 3 * lanes.bit_length() * len(nest.stores) / volume(nest, nest.reduced)
+    return total
+
+
+def schedule(nest: Nest, target: Target) -> Schedule:
+    nest = collapse(nest)
+    axis = vector_axis(nest, target)
+    if axis is None:
+        return Schedule(nest)
+    lanes = register_lanes(nest, target)
+    nest = _unroll_and_jam(nest, axis)
+    accumulators = sum(2 if store.label else 1 for store in nest.stores if store.combine)
+    registers = 2
+    if accumulators and nest.cost <= _LIGHT_BODY * accumulators:
+        registers = 4 if accumulators <= 1 else 2
+    if accumulators * registers > _ACCUMULATORS or _has_scattered_access(nest, axis):
+        registers = 1
+    return Schedule(nest, axis, lanes, max(lanes, min(lanes * registers, _WIDEST)))
+
+
+def _has_scattered_access(nest: Nest, axis: int) -> bool:
+    """Such loops are bound by their loads and stores, so width would only add code."""
+    inside = [place for place in nest.places if max(axes_in(place.offset), default=0) >= axis]
+    innermost = max(nest.reduced, default=len(nest.sizes) - 1)
+    if axis not in nest.reduced:
+        inside = [place for place in inside if innermost in axes_in(place.offset)]
+    return any(stride(place.offset, axis) not in (0, 1, -1) for place in inside)
+
+
+def _unroll_and_jam(nest: Nest, axis: int) -> Nest:
+    """Do several points of the innermost other free axis at once, where they share work."""
+    others = [at for at in free_axes(nest) if at != axis and nest.sizes[at] != 1]
+    if not others or others[-1] in nest.serial:
+        return nest
+    other = others[-1]
+    size = nest.sizes[other]
+    is_short = isinstance(size, int) and size <= _SHORT_AXIS and other > axis
+    moving = [axes_in(place.offset) for place in nest.loads]
+    is_shared = any(other not in axes and not axes.isdisjoint(nest.reduced) for axes in moving)
+    if not is_short and not (is_shared and len(nest.stores) == 1):
+        return nest
+    factor = next((factor for factor in (4, 3, 2) if _is_multiple(size, factor)), 1)
+    if factor == 1 or factor * len(nest.expressions) > _LARGEST_UNROLLED:
+        return nest
+    stores = []
+    for copy in range(factor):
+        axes: list[Dim] = [dims.axis(at) for at in range(len(nest.sizes))]
+        axes[other] = factor * axes[other] + copy
+        stores += nest.rewritten(Rewriter(axes)).stores
+    sizes = (*nest.sizes[:other], dims.floordiv(size, factor), *nest.sizes[other + 1 :])
+    return Nest(sizes, tuple(stores), nest.reduced, nest.serial)
+
+
+def _is_multiple(size: Dim, factor: int) -> bool:
+    atom = dims.as_atom(size)
+    if isinstance(atom, Call) and atom.name == "min":
+        return _is_multiple(atom.left, factor) and _is_multiple(atom.right, factor)
+    return all(coefficient % factor == 0 for _, coefficient in dims.terms(size))

@@ -1,0 +1,115 @@
+"""The native code between CPython and a compiled program, built once for the process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from numfuse.backends.cpu.emission import CALLBACK, POLL
+from numfuse.backends.cpu.routines import load_once
+from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, VOID, Builder, Value, define
+from numfuse.backends.llvm.engine import Library
+from numfuse.backends.llvm.target import host
+
+_ENTER = "numfuse_enter"
+_PYTHON = (
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals"),
+    *("PyObject_CallFunction", "Py_DecRef"),
+)
+# Taking the GIL can mean waiting for another thread, so signals are checked only this often.
+_NANOSECONDS_BETWEEN_CHECKS = 100_000_000
+_THREAD, _HANDLER, _LAST_CHECK = range(3)  # The words of the host record.
+
+
+@functools.cache
+def _library() -> Library:
+    imports = {
+        name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON
+    }
+    return load_once(_ENTER, _emit, host(), [_ENTER, CALLBACK, POLL], imports)
+
+
+def imports() -> dict[str, int]:
+    """What a compiled program needs of its host."""
+    return {name: _library().address(name) for name in (CALLBACK, POLL)}
+
+
+@functools.cache
+def entry() -> Callable[[int, tuple[object, ...], int, object], int]:
+    """`enter(main, arrays, len(arrays), handler)`, which runs `main` without the GIL.
+
+    A callback calls `handler(site, words)`. What that or a signal handler raises stays pending
+    while the program unwinds, and ctypes then raises it.
+    """
+    word, item = ctypes.c_int64, ctypes.py_object
+    return ctypes.PYFUNCTYPE(word, ctypes.c_void_p, item, word, item)(_library().address(_ENTER))
+
+
+def _emit(module: ir.Module) -> None:
+    _emit_enter(define(module, _ENTER, I64, [POINTER, POINTER, I64, POINTER]))
+    _emit_callback(define(module, CALLBACK, I64, [POINTER, I64, POINTER]))
+    _emit_poll(define(module, POLL, I64, [POINTER]))
+
+
+def _release_gil(builder: Builder, record: Value) -> None:
+    builder.write(builder.call_named("PyEval_SaveThread", POINTER), record, _THREAD)
+
+
+def _take_gil(builder: Builder, record: Value) -> None:
+    builder.call_named("PyEval_RestoreThread", VOID, builder.read(POINTER, record, _THREAD))
+
+
+def _emit_enter(builder: Builder) -> None:
+    main, arrays, count, handler = builder.arguments
+    pointers = builder.alloca(I64, count)
+    pointers.type = POINTER
+    items = builder.offset(arrays, tuple.__basicsize__)
+    with builder.loop(0, count) as loop:
+        # An array's data pointer directly follows its object header.
+        field = builder.offset(builder.read(POINTER, items, loop.index), object.__basicsize__)
+        builder.write(builder.read(POINTER, field), pointers, loop.index)
+    record = builder.stack(I64, 3)
+    builder.write(handler, record, _HANDLER)
+    builder.write(0, record, _LAST_CHECK)
+    _release_gil(builder, record)
+    status = builder.call_pointer(main, I64, pointers, record)
+    _take_gil(builder, record)
+    builder.ret(status)
+
+
+def _emit_callback(builder: Builder) -> None:
+    record, site, words = builder.arguments
+    signature = ir.FunctionType(POINTER, [POINTER, POINTER], var_arg=True)
+    call_function = ir.Function(builder.module, signature, "PyObject_CallFunction")
+    two_integers = builder.stack(I8, 3)
+    builder.store(ir.ArrayType(I8, 3)(bytearray(b"LL\0")), two_integers)
+    _take_gil(builder, record)
+    handler = builder.read(POINTER, record, _HANDLER)
+    result = builder.call(
+        call_function, [handler, two_integers, site, builder.ptrtoint(words, I64)]
+    )
+    builder.call_named("Py_DecRef", VOID, result)
+    _release_gil(builder, record)
+    builder.ret(builder.zext(builder.icmp_unsigned("==", result, NULL), I64))
+
+
+def _emit_poll(builder: Builder) -> None:
+    (record,) = builder.arguments
+    clock = builder.stack(I64, 2)
+    builder.call_named("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock)
+    now = builder.read(I64, clock, 0) * 1_000_000_000 + builder.read(I64, clock, 1)
+    last = builder.read(I64, record, _LAST_CHECK)
+    with builder.if_then(last.equals(0)):
+        builder.write(now, record, _LAST_CHECK)
+        builder.ret(I64(0))
+    with builder.if_then(now - last < _NANOSECONDS_BETWEEN_CHECKS):
+        builder.ret(I64(0))
+    builder.write(now, record, _LAST_CHECK)
+    _take_gil(builder, record)
+    outcome = builder.call_named("PyErr_CheckSignals", I32)
+    _release_gil(builder, record)
+    builder.ret(builder.sext(outcome, I64))

@@ -1,0 +1,1 @@
+"""The target-neutral loop program, and the lowering of graphs to it."""

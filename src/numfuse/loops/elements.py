@@ -1,0 +1,139 @@
+"""Builds the expression for one element of a value, inlining whatever is not stored."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Node, Value
+from numfuse.ir.types import INDEX, OBJECT
+from numfuse.loops.expressions import (
+    Apply,
+    Expression,
+    Indirect,
+    Literal,
+    Load,
+    Place,
+    Position,
+    Scalar,
+    Slot,
+    combined,
+    machine_dtype,
+)
+from numfuse.ops.indexing import Gather
+from numfuse.ops.reductions import Reduce, identity
+from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
+from numfuse.ops.views import Reshape, View
+from numfuse.passes.fusion import POINTWISE, offset_of
+
+
+def domain(shape: Shape) -> tuple[Shape, Shape]:
+    """The sizes of a nest that covers `shape`, and its index. Axes of size 1 are left out."""
+    axes = itertools.count()
+    index = tuple(0 if size == 1 else dims.axis(next(axes)) for size in shape)
+    return tuple(size for size in shape if size != 1), index
+
+
+def unravel(offset: Dim, shape: Shape) -> Shape:
+    """The coordinates of a C-order position. The divisions cancel when they are recombined."""
+    index: list[Dim] = []
+    outer: Dim = 0
+    for axis, size in enumerate(shape):
+        if size == 1:
+            index.append(0)
+            continue
+        inner = dims.product(shape[axis + 1 :])
+        quotient = offset if inner == 1 else dims.floordiv(offset, inner)
+        index.append(quotient - outer * size)
+        outer = quotient
+    return tuple(index)
+
+
+class Elements:
+    """Knows where each stored array is."""
+
+    def __init__(self) -> None:
+        self.slots: MutableMapping[Value, Slot] = {}
+        self.objects: list[object] = [None]
+        self._built: dict[tuple[Value, Shape], Expression] = {}
+
+    def scalar(self, value: Value) -> Expression:
+        op = value.producer.op if value.producer else None
+        if isinstance(op, Constant) and value.dtype == OBJECT:
+            self.objects.append(op.value[()])
+            return Literal(len(self.objects) - 1, INDEX)
+        if isinstance(op, Constant):
+            return Literal(op.value[()], value.dtype)
+        return Scalar(value)
+
+    def at(self, value: Value, index: Sequence[Dim]) -> Expression:
+        if not value.ndim:
+            return self.scalar(value)
+        key = (value, tuple(index))
+        if key not in self._built and value in self.slots:
+            self._built[key] = Load(Place(self.slots[value], value.shape, key[1]))
+        elif key not in self._built:
+            assert value.producer
+            self._built[key] = self.compute(value.producer, key[1])
+        return self._built[key]
+
+    def forget(self) -> None:
+        """Stop sharing the expressions built so far, before slots change hands."""
+        self._built.clear()
+
+    def redirected(self, copies: Mapping[Value, Slot]) -> Elements:
+        """The same arrays, with some read from copies."""
+        other = Elements()
+        other.slots, other.objects = ChainMap(dict(copies), self.slots), self.objects
+        return other
+
+    def indexes(self, values: Sequence[Value], index: Shape) -> Shape:
+        """An element of each int64 array, for use as an index."""
+        found: list[Dim] = []
+        for value in values:
+            element = self.at(value, index) if value.ndim else Position(value.dim)
+            direct = element.dim if isinstance(element, Position) else None
+            found.append(dims.of(Indirect(element)) if direct is None else direct)
+        return tuple(found)
+
+    def compute(self, node: Node, index: Shape) -> Expression:
+        """An element of the node's result, in terms of its operands."""
+        op, operands, dtype = node.op, node.operands, machine_dtype(node.result.dtype)
+        match op:
+            case View():
+                return self.at(operands[0], op.window.at(index))
+            case Reshape() if operands[0] in self.slots:
+                return Load(Place(self.slots[operands[0]], op.shape, index))
+            case Reshape():
+                offset = offset_of(op.shape, index)
+                return self.at(operands[0], unravel(offset, operands[0].shape))
+            case Gather():
+                leading = self.indexes(operands[1:], index[: operands[1].ndim])
+                return self.at(operands[0], leading + index[operands[1].ndim :])
+            case Reduce():
+                return self._unrolled(op, operands[0], index)
+            case Iota():
+                return Position(index[0])
+            case DimValue():
+                return Position(op.dim)
+            case Undefined():
+                return Literal(0, dtype)
+        if not isinstance(op, POINTWISE):
+            raise NotImplementedError(f"{type(op).__name__} has no lowering to loops")
+        return Apply(op, [self.at(operand, index) for operand in operands], dtype)
+
+    def _unrolled(self, op: Reduce, operand: Value, index: Shape) -> Expression:
+        kept = iter(index)
+        shape: Any = operand.shape
+        choices: list[Sequence[Dim]] = [
+            range(size) if axis in op.axes else [next(kept)] for axis, size in enumerate(shape)
+        ]
+        terms = [self.at(operand, position) for position in itertools.product(*choices)]
+        if not terms or op.combine == "add":  # NumPy's sum of negative zeros is positive.
+            terms.append(Literal(identity(op.combine, operand.dtype)[()], operand.dtype))
+        return functools.reduce(functools.partial(combined, op.combine), terms)

@@ -1,0 +1,237 @@
+"""Joins kernels that share their leading axes, and nests that share all of them.
+
+A kernel is held back for as long as no later step needs it, so that others can still join it.
+Work only ever moves later, which keeps it behind the checks that it relies on.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Symbol
+from numfuse.loops.expressions import Expression, Place, Rewriter, Scalar, Slot, dims_in, ordered
+from numfuse.loops.program import (
+    Allocate,
+    Assign,
+    Block,
+    Callback,
+    Kernel,
+    Nest,
+    Program,
+    Reserve,
+    Step,
+    blocks_of,
+    slots_of,
+    walk,
+)
+from numfuse.passes.fusion import at_most
+
+_MOST_OPEN = 4
+_MOST_NESTS = 12
+_MOST_FOLLOWERS = 64
+_LARGEST_NEST = 160  # In expressions.
+_MOST_STORES = 8
+_FEW_ROWS = 7
+_LONG_ROW = 1 << 15
+
+
+def group(program: Program) -> None:
+    _group_block(program.body)
+    users = Counter(
+        slot
+        for step in walk(program.body)
+        if not isinstance(step, Reserve)
+        for slot in slots_of(step)
+    )
+    users.update(delivery.slot for delivery in program.deliveries)
+    private = {slot for slot, count in users.items() if count == 1 and slot.home is None}
+    _contract(program.body, private)
+
+
+@dataclass
+class _Footprint:
+    reads: set[Slot | Symbol] = field(default_factory=set)
+    writes: set[Slot | Symbol] = field(default_factory=set)
+
+    def add(self, other: _Footprint) -> None:
+        self.reads |= other.reads
+        self.writes |= other.writes
+
+    def conflicts(self, later: _Footprint) -> bool:
+        untouched = self.writes.isdisjoint(later.reads) and self.writes.isdisjoint(later.writes)
+        return not (untouched and self.reads.isdisjoint(later.writes))
+
+
+def _scalars_in(roots: Iterable[Expression]) -> set[Symbol]:
+    nodes = ordered(roots)
+    found: set[Symbol] = {node.value for node in nodes if isinstance(node, Scalar)}
+    return found.union(*map(dims.symbols, dims_in(nodes)))
+
+
+def _footprint(step: Step) -> _Footprint | None:
+    """What a step reads and writes, or None if no kernel should be held back past it."""
+    match step:
+        case Kernel((nest,)):
+            reads = {*(place.slot for place in nest.loads), *nest.inputs}
+            return _Footprint(reads, {store.place.slot for store in nest.stores})
+        case Assign(value, expression):
+            return _Footprint({*slots_of(step), *_scalars_in([expression])}, {value})
+        case Reserve(slot, shape) | Allocate(slot, shape):
+            sizes = (*shape, step.kept) if isinstance(step, Reserve) else shape
+            return _Footprint({symbol for size in sizes for symbol in dims.symbols(size)}, {slot})
+        case Callback(node, unless=Expression()):
+            return _Footprint({*slots_of(step), *node.uses})
+    return None
+
+
+class _Group:
+    """A kernel that is being held back, and the scalar steps that wait for it."""
+
+    def __init__(self, nest: Nest, footprint: _Footprint) -> None:
+        self.nests = [nest]
+        self.depth = len(nest.sizes)
+        self.footprint = footprint
+        self.followers: list[Step] = []
+        self.waiting = _Footprint()
+
+    def steps(self) -> list[Step]:
+        depth = self.depth if len(self.nests) > 1 else 0
+        return [Kernel(tuple(self.nests), depth), *self.followers]
+
+    def join(self, nest: Nest, footprint: _Footprint) -> bool:
+        if self.waiting.conflicts(footprint):
+            return False
+        merged = _merged(self.nests[-1], nest)
+        nests = [*self.nests[:-1], merged] if merged else [*self.nests, nest]
+        if len(nests) > 1:
+            depth = _shared_depth(nests)
+            if not depth or len(nests) > _MOST_NESTS:
+                return False
+            self.depth = depth
+        self.nests = nests
+        self.footprint.add(footprint)
+        return True
+
+
+def _group_block(block: Block) -> None:
+    done: list[Step] = []
+    held: list[_Group] = []
+
+    def release(groups: Sequence[_Group]) -> None:
+        for item in groups:
+            held.remove(item)
+            done.extend(item.steps())
+
+    for step in block.steps:
+        for inner in blocks_of(step):
+            _group_block(inner)
+        footprint = _footprint(step)
+        needed = [item for item in held if not footprint or item.footprint.conflicts(footprint)]
+        if footprint and isinstance(step, Kernel) and step.nests[0].sizes:
+            release(needed[:-1])
+            reads = footprint.reads
+            siblings = [item for item in held if not item.footprint.reads.isdisjoint(reads)]
+            if not any(item.join(step.nests[0], footprint) for item in needed[-1:] or siblings):
+                release(needed[-1:])
+                held.append(_Group(step.nests[0], footprint))
+                release(held[:-_MOST_OPEN])
+        elif (
+            footprint
+            and isinstance(step, Assign)
+            and len(needed) == 1
+            and len(needed[0].followers) < _MOST_FOLLOWERS
+        ):
+            needed[0].followers.append(step)
+            needed[0].waiting.add(footprint)
+            needed[0].footprint.add(footprint)
+        else:
+            release(needed)
+            done.append(step)
+    release(list(held))
+    block.steps = done
+
+
+def _merged(first: Nest, second: Nest) -> Nest | None:
+    """One nest for both, if they meet only where both are at the same point."""
+    if first.sizes != second.sizes or first.serial or second.serial:
+        return None
+    if first.reduced and second.reduced and first.reduced != second.reduced:
+        return None
+    stores = len(first.stores) + len(second.stores)
+    if len(first.expressions) + len(second.expressions) > _LARGEST_NEST or stores > _MOST_STORES:
+        return None
+    for writer, other in ((first, second), (second, first)):
+        for store in writer.stores:
+            met = [place for place in other.places if place.slot is store.place.slot]
+            if any(store.combine or place.offset != store.place.offset for place in met):
+                return None
+    written = {(store.place.slot, store.place.offset): store.value for store in first.stores}
+    second = second.rewritten(Rewriter(forward=lambda at: written.get((at.slot, at.offset))))
+    replaced = {store.place.slot for store in second.stores}
+    kept = [store for store in first.stores if store.place.slot not in replaced]
+    return Nest(first.sizes, (*kept, *second.stores), first.reduced | second.reduced)
+
+
+def _shared_depth(nests: Sequence[Nest]) -> int:
+    """How many leading axes the nests can run through together."""
+    written = {store.place.slot for nest in nests for store in nest.stores}
+    places = [place for nest in nests for place in nest.places if place.slot in written]
+    if len({(place.slot, dims.product(place.shape)) for place in places}) > len(written):
+        return 0  # Two arrays of different sizes share a slot, so their rows do not line up.
+    sizes = nests[0].sizes
+    depth = 0
+    while depth < len(sizes):
+        if any(depth in nest.reduced or depth in nest.serial for nest in nests):
+            break
+        if any(nest.sizes[depth : depth + 1] != (sizes[depth],) for nest in nests):
+            break
+        if not all(_follows(place, depth, sizes[depth]) for place in places):
+            break
+        depth += 1
+    longest = (dims.product(nest.sizes[depth:]) for nest in nests)
+    if at_most(dims.product(sizes[:depth]), _FEW_ROWS):
+        # So few rows would leave threads idle, where separate kernels can split each row.
+        return depth if all(at_most(length, _LONG_ROW) for length in longest) else 0
+    return depth
+
+
+def long_axes(place: Place) -> list[int]:
+    return [axis for axis, size in enumerate(place.shape) if size != 1]
+
+
+def _follows(place: Place, axis: int, size: dims.Dim) -> bool:
+    """Whether this axis of the nest is also that axis of the array, leaving out those of size 1."""
+    found = long_axes(place)[axis : axis + 1]
+    return any(place.shape[at] == size and place.index[at] == dims.axis(axis) for at in found)
+
+
+def _contract(block: Block, private: set[Slot]) -> None:
+    """Turn what only one kernel uses into its scratch, and drop stores that nothing loads."""
+    gone: set[Slot] = set()
+    for position, step in enumerate(block.steps):
+        for inner in blocks_of(step):
+            _contract(inner, private)
+        if not isinstance(step, Kernel):
+            continue
+        loaded = {place.slot for nest in step.nests for place in nest.loads}
+        stored = [store.place.slot for nest in step.nests for store in nest.stores]
+        own = [slot for slot in dict.fromkeys(stored) if slot in private]
+        nests = []
+        for nest in step.nests:
+            kept = [s for s in nest.stores if s.place.slot in loaded or s.place.slot not in own]
+            reduced = nest.reduced if any(store.combine for store in kept) else frozenset()
+            if len(kept) < len(nest.stores):
+                nest = Nest(nest.sizes, tuple(kept), reduced, nest.serial)
+            nests += [nest] if kept else []
+        scratch = tuple(slot for slot in own if slot in loaded and step.depth)
+        gone.update(slot for slot in own if slot not in loaded or step.depth)
+        block.steps[position] = Kernel(tuple(nests), step.depth, scratch)
+    block.steps = [
+        step
+        for step in block.steps
+        if not (isinstance(step, Reserve) and step.slot in gone)
+        and not (isinstance(step, Kernel) and not step.nests)
+    ]

@@ -1,0 +1,151 @@
+"""Plans a program's memory: an arena for slots of static size, and shared blocks for the rest."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from numfuse.loops.expressions import Slot
+from numfuse.loops.program import (
+    Allocate,
+    Block,
+    Delivery,
+    Kernel,
+    Program,
+    Repeat,
+    Swap,
+    blocks_of,
+    is_scalar_code,
+    slots_of,
+    walk,
+)
+from numfuse.passes.buffers import Lifetime, pack, share
+
+
+@dataclass(frozen=True)
+class Memory:
+    slots: list[Slot]  # All but the scratch of kernels.
+    offsets: dict[Slot, int]  # Where in the arena a slot starts. Single elements need none.
+    arena_bytes: int
+    blocks: dict[Slot, int]  # Which growing block a slot of run-time size uses.
+    block_count: int
+    # Slots that can trade pointers form a family, named by one of them. Others are not listed.
+    families: dict[Slot, Slot]
+
+    def may_be_displaced(self, delivery: Delivery) -> bool:
+        """Whether the array can end up in the home of another, which is about to be written."""
+        family = self.families.get(delivery.slot)
+        members = [slot for slot, own in self.families.items() if own is family]
+        return any(slot.home not in (None, delivery.home) for slot in (delivery.slot, *members))
+
+
+class _Partition:
+    """Disjoint sets of slots. `parents` lists every slot that has been joined to another."""
+
+    def __init__(self) -> None:
+        self.parents: dict[Slot, Slot] = {}
+
+    def find(self, slot: Slot) -> Slot:
+        while (parent := self.parents.get(slot, slot)) is not slot:
+            self.parents[slot] = self.parents[parent]
+            slot = parent
+        return slot
+
+    def join(self, first: Slot, second: Slot) -> None:
+        self.parents.setdefault(first, first)
+        self.parents.setdefault(second, second)
+        self.parents[self.find(second)] = self.find(first)
+
+
+class _Timeline:
+    def __init__(self, program: Program) -> None:
+        self.clock = itertools.count()
+        self.first: dict[Slot, int] = {}
+        self.last: dict[Slot, int] = {}
+        self.families = _Partition()
+        self.allocated: set[Slot] = set()
+        self._visit(program.body)
+        end = next(self.clock)
+        for delivery in program.deliveries:
+            self.first.setdefault(delivery.slot, end)
+            self.last[delivery.slot] = end
+
+    def _visit(self, block: Block) -> set[Slot]:
+        touched: set[Slot] = set()
+        for step in block.steps:
+            start = next(self.clock)
+            scratch = step.scratch if isinstance(step, Kernel) else ()
+            own = [slot for slot in slots_of(step) if slot not in scratch]
+            for slot in own:
+                self.first.setdefault(slot, start)
+                self.last[slot] = start
+            inside = set(own).union(*map(self._visit, blocks_of(step)))
+            touched |= inside
+            if isinstance(step, Repeat):
+                # What comes from before a loop is needed again by the next iteration.
+                end = next(self.clock)
+                self.last.update((slot, end) for slot in inside if self.first[slot] <= start)
+            elif isinstance(step, Swap):
+                self.families.join(step.first, step.second)
+            elif isinstance(step, Allocate):
+                self.allocated.add(step.slot)
+        return touched
+
+    def lifetimes(self) -> dict[Slot, Lifetime]:
+        """Memory that changes hands is in use for as long as any slot of the family is."""
+        spans: dict[Slot, Lifetime] = {}
+        for slot, first in self.first.items():
+            first = first if slot.home is None else -1
+            span = spans.get(self.families.find(slot), Lifetime(first, self.last[slot]))
+            last = max(span.last, self.last[slot])
+            spans[self.families.find(slot)] = Lifetime(min(span.first, first), last)
+        return {slot: spans[self.families.find(slot)] for slot in self.first}
+
+
+def plan_memory(program: Program) -> Memory:
+    timeline = _Timeline(program)
+    lifetimes, families = timeline.lifetimes(), timeline.families
+    owned = [slot for slot in lifetimes if slot.writable and slot not in timeline.allocated]
+    static = [slot for slot in owned if slot.size is not None and slot.home is None]
+    static = [slot for slot in static if slot.size != 1 or slot in families.parents]
+    sizes = [(slot.size or 0) * slot.dtype.itemsize for slot in static]
+    offsets, arena_bytes = pack([lifetimes[slot] for slot in static], sizes)
+    # A block that has held one of the caller's arrays is never passed on.
+    homes = {families.find(slot) for slot in owned if slot.home is not None}
+    growing = [slot for slot in owned if slot.size is None]
+    forever = Lifetime(-1, next(timeline.clock))
+    spans = [forever if families.find(slot) in homes else lifetimes[slot] for slot in growing]
+    blocks, block_count = share(spans)
+    return Memory(
+        list(lifetimes),
+        dict(zip(static, offsets, strict=True)),
+        arena_bytes,
+        dict(zip(growing, blocks, strict=True)),
+        block_count,
+        {slot: families.find(slot) for slot in families.parents},
+    )
+
+
+def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
+    """Numbers the slots of scalar code, so that those with different numbers never share memory."""
+    steps = filter(is_scalar_code, walk(program.body))
+    slots = list(dict.fromkeys(slot for step in steps for slot in slots_of(step)))
+    groups = _Partition()
+    for slot, family in memory.families.items():
+        groups.join(slot, family)
+    # Memory that was freed can come back in any other block.
+    unsized = [slot for slot in slots if slot.size is None and (slot.writable or slot.home is None)]
+    for slot, other in itertools.pairwise(unsized):
+        groups.join(slot, other)
+    relevant = {groups.find(slot) for slot in slots}
+    in_arena = [slot for slot in memory.offsets if groups.find(slot) in relevant]
+    end, previous = 0, None
+    for slot in sorted(in_arena, key=memory.offsets.__getitem__):
+        if previous and memory.offsets[slot] < end:
+            groups.join(slot, previous)
+        end, previous = (
+            max(end, memory.offsets[slot] + (slot.size or 0) * slot.dtype.itemsize),
+            slot,
+        )
+    numbers: dict[Slot, int] = {}
+    return {slot: numbers.setdefault(groups.find(slot), len(numbers)) for slot in slots}

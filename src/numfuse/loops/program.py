@@ -1,0 +1,274 @@
+"""A program as steps over slots and scalars. Kernels say what to compute, but not in what order."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape, Symbol
+from numfuse.ir.graph import Node, Value
+from numfuse.loops.expressions import (
+    Expression,
+    Indirect,
+    Load,
+    Place,
+    Rewriter,
+    Scalar,
+    Slot,
+    cost,
+    dims_in,
+    ordered,
+)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value`, or with `combine`, its reduction over the nest's reduced axes.
+
+    With `label`, it writes the smallest label among the first NaNs or else the extreme values.
+    """
+
+    place: Place
+    value: Expression
+    combine: str | None = None
+    label: Expression | None = None
+
+    def rewritten(self, rewriter: Rewriter) -> Store:
+        label = self.label and rewriter.expression(self.label)
+        value = rewriter.expression(self.value)
+        return Store(rewriter.place(self.place), value, self.combine, label)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Stores at every point of a box. At each point, all loads come before all stores.
+
+    Points are independent, except that those which differ only along `serial` axes run in C order.
+    """
+
+    sizes: Shape
+    stores: tuple[Store, ...]
+    reduced: frozenset[int] = frozenset()
+    serial: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def expressions(self) -> list[Expression]:
+        roots = []
+        for store in self.stores:
+            roots += [store.value, *(symbol.expression for symbol in store.place.indirections)]
+            roots += [store.label] if store.label else []
+        return ordered(roots)
+
+    @functools.cached_property
+    def loads(self) -> list[Place]:
+        return [node.place for node in self.expressions if isinstance(node, Load)]
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        return [*self.loads, *(store.place for store in self.stores)]
+
+    @functools.cached_property
+    def indexes(self) -> list[Dim]:
+        """Every offset and position."""
+        return [*dims_in(self.expressions), *(store.place.offset for store in self.stores)]
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """Of one point."""
+        return sum(map(cost, self.expressions)) + len(self.stores)
+
+    @property
+    def work(self) -> Dim:
+        return dims.product(self.sizes) * self.cost
+
+    @functools.cached_property
+    def inputs(self) -> list[Symbol]:
+        """The scalars that it needs from outside."""
+        found = [symbol for dim in (*self.sizes, *self.indexes) for symbol in dims.symbols(dim)]
+        found += [node.value for node in self.expressions if isinstance(node, Scalar)]
+        inner = Indirect | dims.Placeholder
+        return [symbol for symbol in dict.fromkeys(found) if not isinstance(symbol, inner)]
+
+    def rewritten(self, rewriter: Rewriter, sizes: Shape | None = None) -> Nest:
+        stores = tuple(store.rewritten(rewriter) for store in self.stores)
+        return Nest(self.sizes if sizes is None else sizes, stores, self.reduced, self.serial)
+
+    def with_stores(self, stores: Iterable[Store]) -> Nest:
+        return dataclasses.replace(self, stores=tuple(stores))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Nests that run in order. They share `depth` leading axes, whose rows are independent.
+
+    Nothing outside the kernel uses its `scratch`, so only the rows in progress need memory.
+    """
+
+    nests: tuple[Nest, ...]
+    depth: int = 0
+    scratch: tuple[Slot, ...] = ()
+
+
+@dataclass(frozen=True)
+class Assign:
+    value: Value
+    expression: Expression
+
+
+@dataclass(frozen=True)
+class Product:
+    """A matrix product. Its operands are affine in the axes (batch..., row, column) of each."""
+
+    shape: Shape
+    depth: Dim
+    left: Place
+    right: Place
+    result: Slot
+    epilogue: Nest | None = None  # Over all of `shape`. It rewrites the result in place.
+
+
+@dataclass(frozen=True)
+class Sorting:
+    shape: Shape
+    source: Slot
+    result: Slot
+    gives_order: bool
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Makes room in a slot for an array of this shape, and keeps the first `kept` elements."""
+
+    slot: Slot
+    shape: Shape
+    kept: Dim = 0
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Has the caller make the array for a result of run-time size, and points a slot at it."""
+
+    slot: Slot
+    shape: Shape
+    result: int
+
+
+@dataclass(frozen=True)
+class Swap:
+    first: Slot
+    second: Slot
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Runs a `HostCall`, or raises a `Check`'s error unless `unless` holds.
+
+    An array operand is a slot. Each result slot is pointed at memory that lasts until the next
+    host call.
+    """
+
+    node: Node
+    operands: tuple[Expression | Slot, ...]
+    results: tuple[Slot, ...] = ()
+    unless: Expression | None = None
+
+
+@dataclass(eq=False)
+class Block:
+    steps: list[Step] = field(default_factory=list)
+    scalars: list[Expression] = field(default_factory=list)  # What it yields.
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Expression
+    sides: tuple[Block, Block]
+    results: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A `Loop`. `initial` and what the body yields are the condition, then the carried scalars."""
+
+    count: Dim
+    index: Value
+    initial: tuple[Expression, ...]
+    carried: tuple[Value, ...]
+    body: Block
+    results: tuple[Value, ...]
+    slots: tuple[Slot, ...] = ()  # Those whose contents pass from one iteration to the next.
+
+
+Step: TypeAlias = (
+    Kernel | Assign | Product | Sorting | Reserve | Allocate | Swap | Callback | Branch | Repeat
+)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """At the end, the array in a slot must be in this one of the call's arrays."""
+
+    slot: Slot
+    shape: Shape
+    home: int
+
+
+@dataclass(eq=False)
+class Program:
+    body: Block
+    deliveries: list[Delivery]
+    objects: list[object]  # The constants that every call's table of Python objects starts with.
+
+
+def blocks_of(step: Step) -> Sequence[Block]:
+    if isinstance(step, Repeat):
+        return [step.body]
+    return step.sides if isinstance(step, Branch) else []
+
+
+def walk(block: Block) -> Iterator[Step]:
+    for step in block.steps:
+        yield step
+        for inner in blocks_of(step):
+            yield from walk(inner)
+
+
+def nests_of(step: Step) -> Sequence[Nest]:
+    if isinstance(step, Product):
+        return [step.epilogue] if step.epilogue else []
+    return step.nests if isinstance(step, Kernel) else []
+
+
+def slots_of(step: Step) -> list[Slot]:
+    """The slots that a step itself touches, without those of its blocks."""
+    found = [place.slot for nest in nests_of(step) for place in nest.places]
+    match step:
+        case Assign(_, expression):
+            found += [node.place.slot for node in ordered([expression]) if isinstance(node, Load)]
+        case Product():
+            found += [step.left.slot, step.right.slot, step.result]
+        case Sorting():
+            found += [step.source, step.result]
+        case Reserve(slot) | Allocate(slot):
+            found.append(slot)
+        case Swap(first, second):
+            found += [first, second]
+        case Callback():
+            found += [item for item in (*step.operands, *step.results) if isinstance(item, Slot)]
+        case Repeat():
+            found += step.slots
+    return list(dict.fromkeys(found))
+
+
+def is_scalar_code(step: Step) -> bool:
+    """Whether a step handles single elements, with no loop of its own."""
+    return isinstance(step, Assign) or (isinstance(step, Kernel) and not step.nests[0].sizes)
+
+
+def kernel_count(program: Program) -> int:
+    loops = (step for step in walk(program.body) if isinstance(step, Kernel | Product | Sorting))
+    return sum(not is_scalar_code(step) for step in loops)
