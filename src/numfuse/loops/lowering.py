@@ -58,7 +58,7 @@ from numfuse.ops.indexing import Nonzero, Scatter
 from numfuse.ops.reductions import Accumulate, ArgSort, MatMul, Sort
 from numfuse.ops.sources import Constant, Undefined
 from numfuse.ops.views import Concatenate, Update
-from numfuse.passes.fusion import Fusion, is_library_product, prefix_source
+from numfuse.passes.fusion import Fusion, is_library_product, prefix_source, static_size
 
 
 def lower(graph: Graph) -> Program:
@@ -71,7 +71,7 @@ def lower(graph: Graph) -> Program:
 
 
 def _new_slot(type: ArrayType) -> Slot:
-    return Slot(machine_dtype(type.dtype), type.size if isinstance(type.size, int) else None)
+    return Slot(machine_dtype(type.dtype), static_size(type.shape))
 
 
 def _fits(slot: Slot, model: Slot) -> bool:
@@ -160,7 +160,8 @@ class _Scope:
         return claimed
 
     def lower_nodes(self) -> None:
-        for self.position, node in enumerate(self.region.nodes):
+        for position, node in enumerate(self.region.nodes):
+            self.position = position
             if self._is_stage(node):
                 self.elements.forget()
                 self._lower(node)
@@ -316,7 +317,7 @@ class _Scope:
         result, parts = node.result, list(node.operands)
         start: Dim = 0
         slot = self.takeable(parts[0], Slot(result.dtype, None)) if axis == 0 else None
-        if slot and not isinstance(result.type.size, int):
+        if slot and static_size(result.shape) is None:
             elements, kept = self.elements, parts[0].type.size
             overlapping = [part for part in parts[1:] if self.owners[slot] in self.sources([part])]
             if overlapping:
@@ -422,7 +423,7 @@ class _Top(_Scope):
         self.unsized = {
             value: position
             for position, value in enumerate(graph.results)
-            if position not in graph.writes and not isinstance(value.type.size, int)
+            if position not in graph.writes and static_size(value.shape) is None
         }
         self.allocated: dict[int, Slot] = {}
 
@@ -461,7 +462,7 @@ class _Top(_Scope):
             home = self.writes.get(position, parameters + position)
             if not value.ndim:
                 self.fill(Slot(machine_dtype(value.dtype), 1, home=home), value)
-            elif position in self.writes or isinstance(value.type.size, int):
+            elif position in self.writes or static_size(value.shape) is not None:
                 pending.append((value, home))
             elif position not in self.allocated:
                 self.fill(self._allocate(value, position), value)

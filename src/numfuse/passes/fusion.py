@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -37,6 +38,12 @@ def function_cost(name: str) -> int:
 def at_most(size: Dim, limit: Dim) -> bool:
     """Whether this is provable."""
     return dims.nonnegative(limit - size)
+
+
+def static_size(shape: Shape) -> int | None:
+    """The number of elements, if every length is known."""
+    lengths = [length for length in shape if isinstance(length, int)]
+    return math.prod(lengths) if len(lengths) == len(shape) else None
 
 
 def offset_of(shape: Shape, index: Sequence[Dim]) -> Dim:
@@ -222,7 +229,7 @@ class Fusion:
             # Left as it is, the front of an array can take over that array's memory.
             source = prefix_source(value)
             return source is not value and (
-                isinstance(node.op, Reshape) or not isinstance(source.type.size, int)
+                isinstance(node.op, Reshape) or static_size(source.shape) is None
             )
         if isinstance(node.op, View | Reshape | Iota):
             return True
