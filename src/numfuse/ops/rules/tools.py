@@ -10,8 +10,10 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Region, Value, building, emit
+from numfuse.ir.types import BOOL
 from numfuse.ops import build
 from numfuse.ops.control import Loop, index_parameter
+from numfuse.ops.elementwise import Cast, Select
 from numfuse.ops.markers import Scale
 from numfuse.ops.views import View, Window
 
@@ -32,12 +34,24 @@ def total(*terms: Value | None) -> Value | None:
     return found
 
 
+def _is_finite(value: Value) -> bool:
+    node = value.producer
+    if node and isinstance(node.op, Select):
+        choices = map(build.known, node.operands[1:])
+        return all(choice is not None and np.isfinite(choice).all() for choice in choices)
+    if node and isinstance(node.op, Cast):
+        return node.operands[0].dtype == BOOL
+    fixed = build.known(value)
+    return fixed is not None and bool(np.isfinite(fixed).all())
+
+
 def scale(operand: Value, factor: Value, name: Literal["multiply", "divide"] = "multiply") -> Value:
     """A product or quotient in which zeros of `operand` stay zero. Only doubt costs anything."""
     fixed, first = build.known(factor), build.known(operand)
-    harmless = fixed is not None and np.isfinite(fixed).all()
-    if harmless and (name == "multiply" or np.all(fixed)):
-        return operand if np.all(fixed == 1) else build.apply(name, operand, factor)
+    if fixed is not None and np.all(fixed == 1):
+        return operand
+    if _is_finite(factor) and (name == "multiply" or (fixed is not None and fixed.all())):
+        return build.apply(name, operand, factor)
     if first is not None and first.all():
         unit = name == "multiply" and np.all(first == 1)
         return factor if unit else build.apply(name, operand, factor)
