@@ -75,7 +75,7 @@ def _footprint(step: Step) -> _Footprint | None:
     """What a step reads and writes, or None if no kernel should be held back past it."""
     match step:
         case Kernel((nest,)):
-            reads = {*(place.slot for place in nest.loads), *nest.inputs}
+            reads: set[Slot | Symbol] = {*(place.slot for place in nest.loads), *nest.inputs}
             return _Footprint(reads, {store.place.slot for store in nest.stores})
         case Assign(value, expression):
             return _Footprint({*slots_of(step), *_scalars_in([expression])}, {value})

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.loops.elements import Elements, domain
 from numfuse.loops.expressions import (
+    Apply,
     Expression,
     Load,
     Place,
@@ -20,6 +23,7 @@ from numfuse.loops.expressions import (
 )
 from numfuse.loops.program import Nest, Store
 from numfuse.ops.build import slice_window
+from numfuse.ops.elementwise import Cast
 from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
 from numfuse.ops.views import Update, Window
@@ -46,7 +50,7 @@ def _reduction(elements: Elements, node: Node, slot: Slot) -> Nest:
         sizes, index = domain(first.shape)
         axes, combine = op.axes if isinstance(op, Reduce) else (op.axis,), op.combine
         value = elements.at(first, index)
-        label = Position(index[op.axis]) if isinstance(op, ArgReduce) else None
+        label = _label(first, op.axis, index) if isinstance(op, ArgReduce) else None
     else:
         sizes, index = domain((*node.result.shape, first.shape[-1]))
         *batch, row, column, inner = index
@@ -59,6 +63,14 @@ def _reduction(elements: Elements, node: Node, slot: Slot) -> Nest:
     if not reduced:
         reduced, sizes = frozenset([len(sizes)]), (*sizes, 1)
     return Nest(sizes, (Store(place, value, combine, label),), reduced)
+
+
+def _label(operand: Value, axis: int, index: Shape) -> Expression:
+    """The position along an axis. Narrow labels let a vector hold as many of them as of values."""
+    position = Position(index[axis])
+    if operand.dtype.itemsize <= 4 and at_most(operand.shape[axis], 2**31 - 1):
+        return Apply(Cast(np.dtype(np.int32)), [position], np.dtype(np.int32))
+    return position
 
 
 def copy(elements: Elements, value: Value, slot: Slot, part: Window | None = None) -> Nest:
@@ -75,9 +87,9 @@ def placement(elements: Elements, value: Value, slot: Slot, shape: Shape, window
     return Nest(sizes, (Store(Place(slot, shape, window.at(index)), elements.at(value, index)),))
 
 
-def modification(elements: Elements, node: Node, slot: Slot, update: Value) -> Nest:
+def modification(elements: Elements, node: Node, slot: Slot) -> Nest:
     """Applies an Update or a Scatter to a slot that already holds the base."""
-    op = node.op
+    op, update = node.op, node.operands[1]
     assert isinstance(op, Update | Scatter)
     sizes, index = domain(update.shape)
     if isinstance(op, Update):

@@ -269,7 +269,7 @@ class Fusion:
             return list(node.operands[2:])
         if not isinstance(node.op, If):
             return []
-        taken = []
+        taken: list[Value] = []
         for region in node.regions:
             if region not in self._overwritten:
                 inner = [value for item in region.nodes for value in self._taken_by(item)]

@@ -213,7 +213,8 @@ class _Main:
             if isinstance(operand, Slot):
                 builder.store(self.storage.pointer(operand), word)
             else:
-                Access(builder, operand.dtype, ONE_LANE).store(*self._values([operand]), word, 1)
+                value = Evaluator(self.frame).value(operand)
+                Access(builder, operand.dtype, ONE_LANE).store(value, word, 1)
         return builder.call_named(CALLBACK, I64, self.host, len(self.sites) - 1, self.words)
 
     def _branch(self, step: Branch) -> None:

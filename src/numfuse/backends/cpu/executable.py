@@ -154,7 +154,7 @@ class _Call:
         returned = op.function(*operands)
         arrays = []
         for value, item in zip(node.results, returned, strict=True):
-            array = np.require(np.asarray(item), requirements="CA")
+            array = np.require(np.asarray(item), requirements=["C", "A"])
             # The program trusts the declared type when it reads this memory.
             if (array.shape, array.dtype) != (shape := _concrete(value.shape, sizes), value.dtype):
                 raise TypeError(

@@ -49,11 +49,11 @@ class LibraryCalls:
                 frame.symbols[symbol], corner[axis] = loop.index, dims.of(symbol)
             a, b, c = (self._matrix(place, corner, batch) for place in places)
             c = matmul.Matrix(c.data, frame.size(shape[-1]), 1, c.batch_strides)
-            sizes = [frame.size(size) for size in (shape[-2], shape[-1], step.depth)]
+            rows, columns, depth = map(frame.size, (*shape[-2:], step.depth))
             epilogue, context = self._epilogue(step, corner, batch)
             counts = [frame.size(shape[axis]) for axis in batch]
             product = matmul.Product(
-                step.result.dtype, *sizes, a, b, c, scratch, counts, epilogue, context
+                step.result.dtype, rows, columns, depth, a, b, c, scratch, counts, epilogue, context
             )
             for routine in matmul.call_matmul(self.builder, product):
                 self.imports[routine.symbol] = partial(matmul.address, self.target, routine)

@@ -49,7 +49,7 @@ class _Accumulator:
         self.width = width
         self.dtype = dtype
         initial = [types.constant(identity(store.combine, dtype)[()], dtype, width)]
-        initial += [types.constant(0, INDEX, width)] if store.label else []
+        initial += [types.constant(0, store.label.dtype, width)] if store.label else []
         self.variables = [self.builder.variable(value) for value in initial]
 
     def get(self) -> list[Value]:
@@ -75,6 +75,16 @@ class _Accumulator:
             "invert", BOOL, self.builder.or_(stays, self._apply("isnan", dtype, old))
         )
 
+    def _combined(self, old: Value, new: Value) -> Value:
+        is_extreme = self.combine in ("maximum", "minimum") and self.dtype.char in "fd"
+        if not is_extreme or self.frame.options.target.is_arm:
+            return self._apply(self.combine, self.dtype, old, new)
+        # One instruction, which keeps an old NaN, and a test for a new one that waits on nothing.
+        operator = ">" if self.combine == "maximum" else "<"
+        extreme = self.builder.select(self.builder.fcmp_ordered(operator, new, old), new, old)
+        nan = types.constant(np.nan, self.dtype, types.lane_count(new.type))
+        return self.builder.select(self._apply("isnan", self.dtype, new), nan, extreme)
+
     def take(self, point: Evaluator) -> None:
         """Add the point's value."""
         store, old = self.store, self.get()
@@ -85,14 +95,14 @@ class _Accumulator:
             factors = map(point.vector, store.value.operands)
             new = [self._apply("multiply_add", self.dtype, *factors, old[0])]
         else:
-            new = [self._apply(self.combine, self.dtype, old[0], point.vector(store.value))]
+            new = [self._combined(old[0], point.vector(store.value))]
         if not point.lanes.is_full:
             new = self._select(point.lanes.mask(self.builder), new, old)
         self._set(new)
 
     def _joined(self, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
         if not self.store.label:
-            return [self._apply(self.combine, self.dtype, a[0], b[0])]
+            return [self._combined(a[0], b[0])]
         is_earlier = self.builder.icmp_signed("<", b[1], a[1])
         ties = self.builder.and_(is_earlier, self.builder.not_(self._beats(a[0], b[0], self.dtype)))
         return self._select(self.builder.or_(self._beats(b[0], a[0], self.dtype), ties), b, a)
@@ -174,6 +184,7 @@ class _Loops:
 
     def _point(self, lanes: Lanes, accumulators: Sequence[_Accumulator]) -> None:
         point = Evaluator(self.frame, self.plan.axis, lanes)
+        point.load_squares(self.nest.loads)
         plain = [store for store in self.nest.stores if not store.combine]
         values = [point.value(store.value) for store in plain]
         for store in plain:
@@ -200,7 +211,7 @@ class _Loops:
         needs_blocks = needs_blocks and not at_most(nest.sizes[innermost], block)
         with contextlib.ExitStack() as stack:
             for axis in others:
-                stack.enter_context(self._steps(axis, *self._sections(axis), outer))
+                stack.enter_context(self._steps(axis, self._sections(axis)[0], outer))
             main, *tail = self._sections(innermost) or [_Section(0, 0, self.plan.lanes)]
             if needs_blocks:
                 with self.builder.loop(main.start, main.stop, block) as blocks:
@@ -213,7 +224,10 @@ class _Loops:
         point = Evaluator(self.frame, vector, outer)
         for total in totals:
             state = total.folded(outer.width, total.store.value.dtype)
-            point.store(total.store.place, state[-1])
+            result = state[-1]
+            if label := total.store.label:
+                result = maths.cast(self.builder, point.target, result, label.dtype, INDEX)
+            point.store(total.store.place, result)
 
     def _accumulate(
         self, axis: int, section: _Section, outer: Lanes, totals: Sequence[_Accumulator]

@@ -11,12 +11,13 @@ from numfuse.backends.llvm.types import component_dtype
 from numfuse.backends.llvm.vectors import LONGEST_SHUFFLED_STRIDE
 from numfuse.ir import dims
 from numfuse.ir.dims import Call, Dim
-from numfuse.loops.expressions import Apply, Rewriter, axes_in, axis_symbol, cost, stride
-from numfuse.loops.program import Nest
+from numfuse.loops.expressions import Apply, Position, Rewriter, axes_in, axis_symbol, cost, stride
+from numfuse.loops.program import Nest, Store
 
 _UNKNOWN_SIZE = 256
 _WIDEST = 64
 _SHORT_AXIS = 4
+_LONG_STRIDE = 8
 _ACCUMULATORS = 8
 _LIGHT_BODY = 16
 _LARGEST_UNROLLED = 120  # In expressions.
@@ -84,7 +85,8 @@ def _continues(nest: Nest, outer: int, inner: int) -> bool:
 
 
 def register_lanes(nest: Nest, target: Target) -> int:
-    dtypes = [node.dtype for node in nest.expressions if cost(node)]
+    nodes = [node for node in nest.expressions if not isinstance(node, Position)]
+    dtypes = [node.dtype for node in nodes if cost(node)]
     dtypes += [store.place.slot.dtype for store in nest.stores if not store.label]
     return target.lanes(max((component_dtype(dtype).itemsize for dtype in dtypes), default=8))
 
@@ -128,6 +130,10 @@ def schedule(nest: Nest, target: Target) -> Schedule:
     if axis is None:
         return Schedule(nest)
     lanes = register_lanes(nest, target)
+    across = transposed_axis(nest, axis)
+    if across is not None and _can_unroll(nest, across, lanes):
+        # The evaluator turns the loads of such a square into whole rows and shuffles.
+        return Schedule(_unrolled(nest, across, lanes), axis, lanes, lanes)
     nest = _unroll_and_jam(nest, axis)
     accumulators = sum(2 if store.label else 1 for store in nest.stores if store.combine)
     registers = 2
@@ -159,10 +165,29 @@ def _unroll_and_jam(nest: Nest, axis: int) -> Nest:
     is_shared = any(other not in axes and not axes.isdisjoint(nest.reduced) for axes in moving)
     if not is_short and not (is_shared and len(nest.stores) == 1):
         return nest
-    factor = next((factor for factor in (4, 3, 2) if _is_multiple(size, factor)), 1)
-    if factor == 1 or factor * len(nest.expressions) > _LARGEST_UNROLLED:
-        return nest
-    stores = []
+    factors = [factor for factor in (4, 3, 2) if _can_unroll(nest, other, factor)]
+    return _unrolled(nest, other, factors[0]) if factors else nest
+
+
+def transposed_axis(nest: Nest, vector: int) -> int | None:
+    """In a plain nest, an axis along which it reads an array whose rows the vectors cut across."""
+    for place in [] if nest.reduced or nest.serial else nest.loads:
+        step = stride(place.offset, vector)
+        if step is not None and not (isinstance(step, int) and abs(step) < _LONG_STRIDE):
+            for axis in range(len(nest.sizes)):
+                if stride(place.offset, axis) == 1:
+                    return axis
+    return None
+
+
+def _can_unroll(nest: Nest, axis: int, factor: int) -> bool:
+    is_modest = factor * len(nest.expressions) <= _LARGEST_UNROLLED
+    return is_modest and _is_multiple(nest.sizes[axis], factor)
+
+
+def _unrolled(nest: Nest, other: int, factor: int) -> Nest:
+    size = nest.sizes[other]
+    stores: list[Store] = []
     for copy in range(factor):
         axes: list[Dim] = [dims.axis(at) for at in range(len(nest.sizes))]
         axes[other] = factor * axes[other] + copy

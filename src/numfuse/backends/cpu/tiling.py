@@ -9,12 +9,19 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from numfuse.backends.cpu.schedule import collapse, free_axes, guess, vector_axis, volume
+from numfuse.backends.cpu.schedule import (
+    collapse,
+    free_axes,
+    guess,
+    transposed_axis,
+    vector_axis,
+    volume,
+)
 from numfuse.backends.llvm.target import Target
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.types import INDEX
-from numfuse.loops.expressions import Load, Place, Rewriter, Slot, stride
+from numfuse.loops.expressions import Load, Place, Rewriter, Slot
 from numfuse.loops.grouping import long_axes
 from numfuse.loops.program import Kernel, Nest, Store
 from numfuse.passes.fusion import at_most, offset_of
@@ -109,7 +116,7 @@ def _blocks(nest: Nest, vector: int | None) -> dict[int, Dim]:
     """Blocks of the outer free axes that leave each tile about one task's work."""
     axes = free_axes(nest)
     outer = [axis for axis in axes if not any(at <= axis for at in nest.serial)]
-    if vector in outer and not nest.reduced and (across := _transposed_axis(nest, vector)) in outer:
+    if vector in outer and (across := transposed_axis(nest, vector)) in outer:
         blocks: dict[int, Dim] = {axis: 1 for axis in outer if axis < min(vector, across)}
         return blocks | {vector: _TRANSPOSED_BLOCK, across: _TRANSPOSED_BLOCK}
     inner = nest.cost * volume(nest, (at for at in range(len(nest.sizes)) if at not in outer))
@@ -118,20 +125,9 @@ def _blocks(nest: Nest, vector: int | None) -> dict[int, Dim]:
             shares_loads = bool(nest.reduced) and axis == outer[-1]
             multiple = _VECTOR_BLOCK if axis == vector else 4 if shares_loads else 1
             block = _block_size(nest.sizes[axis], TASK_WORK // inner, multiple)
-            return dict.fromkeys(outer[:position], 1) | {axis: block}
+            return {**dict.fromkeys(outer[:position], 1), axis: block}
         inner *= max(1, guess(nest.sizes[axis]))
     return {}
-
-
-def _transposed_axis(nest: Nest, vector: int) -> int | None:
-    """An axis along which some array is contiguous, though vectors cut across its rows."""
-    for place in nest.places:
-        step = stride(place.offset, vector)
-        if step is not None and not (isinstance(step, int) and abs(step) < 16):
-            for axis in range(len(nest.sizes)):
-                if stride(place.offset, axis) == 1:
-                    return axis
-    return None
 
 
 def _should_split(nest: Nest) -> bool:

@@ -186,6 +186,22 @@ class Evaluator:
         is_uniform = isinstance(step, int) and step == 0
         return self._access(place.slot, ONE_LANE if is_uniform else self.lanes).load(pointer, step)
 
+    def load_squares(self, places: Sequence[Place]) -> None:
+        """Load those places whose vectors are the columns of a square of memory, by its rows."""
+        width = self.lanes.width
+        if self.axis is None or not self.lanes.is_full or len(places) < width:
+            return
+        wanted = {(place.slot, place.offset): place for place in places}
+        for (slot, offset), place in wanted.items():
+            keys = [(slot, offset + column) for column in range(width)]
+            step = stride(offset, self.axis)
+            if step is None or step in (0, 1, -1) or slot.dtype.kind == "c":
+                continue
+            if all(key in wanted and key not in self._loads for key in keys):
+                pointer, spacing = self._locate(place)
+                columns = self._access(slot, self.lanes).load_square(pointer, spacing)
+                self._loads.update(zip(keys, columns, strict=True))
+
     def prepare(self, place: Place) -> None:
         """Emit the loads that a store's address needs, ahead of any store."""
         for symbol in place.indirections:

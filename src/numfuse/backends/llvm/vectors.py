@@ -103,6 +103,22 @@ class Access:
         picks = (lane * stride - lowest for lane in range(width))
         return self._from_memory([shuffle(builder, run, picks)])
 
+    def load_square(self, pointer: Value, stride: Value | int) -> list[Value]:
+        """What `load` gives at `pointer` and at each of the next `width - 1` elements."""
+        builder, width = self.builder, self.lanes.width
+        rows = [self._load_run(start, width, 1) for start in self._lane_pointers(pointer, stride)]
+        half = width // 2
+        while half:
+            # Exchange the blocks on either side of the diagonal, for ever smaller blocks.
+            upper = [width + lane - half if lane & half else lane for lane in range(width)]
+            for first in (row for row in range(width) if not row & half):
+                pair = rows[first], rows[first + half]
+                rows[first] = builder.shuffle_vector(*pair, integers(upper, I32))
+                lower = integers((pick + half for pick in upper), I32)
+                rows[first + half] = builder.shuffle_vector(*pair, lower)
+            half //= 2
+        return [self._from_memory([row]) for row in rows]
+
     def _load_run(self, pointer: Value, count: int, repeat: int) -> Value:
         vector = ir.VectorType(self.element, count)
         if self.lanes.is_full:

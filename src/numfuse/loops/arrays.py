@@ -1,0 +1,175 @@
+"""Lowers the nodes that make one stored value, in place wherever that is safe."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Node, Value
+from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR
+from numfuse.loops import stages
+from numfuse.loops.elements import unravel
+from numfuse.loops.expressions import (
+    Apply,
+    Expression,
+    Literal,
+    Load,
+    Place,
+    Position,
+    Rewriter,
+    Scalar,
+    Slot,
+    combined,
+    stride,
+)
+from numfuse.loops.program import Assign, Block, Kernel, Nest, Product, Repeat, Sorting, Store
+from numfuse.loops.scope import Scope, fits, is_undefined, new_slot
+from numfuse.ops.build import slice_window
+from numfuse.ops.elementwise import Cast, Elementwise
+from numfuse.ops.indexing import Nonzero, Scatter
+from numfuse.ops.reductions import Accumulate, ArgSort, MatMul, Sort
+from numfuse.ops.views import Concatenate, Update
+from numfuse.passes.fusion import is_library_product, offset_of, static_size
+
+
+def lower_value(scope: Scope, node: Node) -> None:
+    value = node.result
+    match node.op:
+        case Update() | Scatter():
+            slot = _modify(scope, node)
+        case Concatenate(axis):
+            slot = _concatenate(scope, node, axis)
+        case MatMul() if is_library_product(node):
+            left, right = (_strided(scope, operand) for operand in node.operands)
+            slot = scope.fresh(value)
+            scope.steps.append(Product(value.shape, node.operands[0].shape[-1], left, right, slot))
+        case Accumulate():
+            slot = scope.fresh(value)
+            scope.run(*stages.accumulation(scope.elements, node, slot))
+        case Sort() | ArgSort():
+            source, slot = scope.in_memory(node.operands[0]), scope.fresh(value)
+            scope.steps.append(Sorting(value.shape, source, slot, isinstance(node.op, ArgSort)))
+        case Nonzero():
+            slot = _nonzero(scope, node)
+        case _ if not value.ndim and not stages.is_reduction(node):
+            scope.steps.append(Assign(value, scope.elements.compute(node, ())))
+            return
+        case _:
+            slot = _evaluate(scope, node)
+    scope.bind(value, slot)
+
+
+def _evaluate(scope: Scope, node: Node) -> Slot:
+    """Prefer a product that was just made, then the value's destination, then a dying operand."""
+    value, model = node.result, new_slot(node.result.type)
+    nest = stages.evaluation(scope.elements, node, model)
+    (store,) = nest.stores
+
+    def into(slot: Slot) -> Nest:
+        place = dataclasses.replace(store.place, slot=slot)
+        return nest.with_stores([dataclasses.replace(store, place=place)])
+
+    def can_overwrite(slot: Slot) -> bool:
+        is_alike = fits(slot, model) and scope.owners[slot].type.size == value.type.size
+        return is_alike and stages.is_safe_in_place(into(slot))
+
+    dying = scope.dying(node)
+    last = scope.steps[-1] if scope.steps else None
+    if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
+        if fused := _with_epilogue(last, into(last.result)):
+            scope.steps[-1] = fused
+            return last.result
+    slot = scope.wishes.get(value)
+    if slot and slot not in dying and fits(slot, model) and scope.is_released(slot):
+        scope.reserve(slot, value.shape)
+    elif not (slot and slot in dying and can_overwrite(slot)):
+        # A result of run-time size is better off in the array that the caller makes for it.
+        reusable = [] if model.size is None and value in scope.region.results else list(dying)
+        spare = (item for item in reusable if item not in scope.spoken_for and can_overwrite(item))
+        slot = next(spare, None) or scope.fresh(value)
+    scope.run(into(slot))
+    return slot
+
+
+def _with_epilogue(product: Product, nest: Nest) -> Product | None:
+    """The nest may see the product's rows in another shape, but its columns must be the same."""
+    *rows, columns = product.shape
+    *own_rows, own_columns = (*nest.sizes, 1) if columns == 1 else nest.sizes
+    if product.epilogue or nest.reduced or own_columns != columns:
+        return None
+    index = [0 if size == 1 else dims.axis(axis) for axis, size in enumerate(rows)]
+    axes = [entry for entry, size in zip(index, rows, strict=True) if size != 1]
+    if own_rows != [size for size in rows if size != 1]:
+        axes = list(unravel(offset_of(tuple(rows), index), tuple(own_rows)))
+    epilogue = nest.rewritten(Rewriter([*axes, dims.axis(len(rows))]), product.shape)
+    return dataclasses.replace(product, epilogue=epilogue)
+
+
+def _strided(scope: Scope, value: Value) -> Place:
+    index = tuple(0 if size == 1 else dims.axis(at) for at, size in enumerate(value.shape))
+    element = scope.elements.at(value, index)
+    if isinstance(element, Load) and not element.operands:
+        steps = [stride(element.place.offset, axis) for axis in range(value.ndim)]
+        if None not in steps:
+            return element.place
+    return Place(scope.in_memory(value), value.shape, index)
+
+
+def _modify(scope: Scope, node: Node) -> Slot:
+    op, base, elements = node.op, node.operands[0], scope.elements
+    slot = scope.takeable(base, new_slot(base.type))
+    if slot and stages.is_safe_in_place(nest := stages.modification(elements, node, slot)):
+        scope.run(nest)
+        return slot
+    is_replacement = isinstance(op, Update) and op.combine == "set"
+    rim = stages.rim(op.window, base.shape) if isinstance(op, Update) and is_replacement else None
+    if rim is not None:
+        # Writing all of a second array takes one pass, where setting the update aside takes two.
+        slot = scope.fresh(node.result)
+        if not is_undefined(base):
+            scope.run(*(stages.copy(elements, base, slot, part) for part in rim))
+    elif slot:
+        elements = scope.set_aside(node.operands[1:], slot)
+    else:
+        slot = scope.fill(scope.fresh(node.result), base)
+    scope.run(stages.modification(elements, node, slot))
+    return slot
+
+
+def _concatenate(scope: Scope, node: Node, axis: int) -> Slot:
+    result, parts, elements = node.result, list(node.operands), scope.elements
+    start: Dim = 0
+    can_append = axis == 0 and static_size(result.shape) is None
+    slot = scope.takeable(parts[0], Slot(result.dtype, None)) if can_append else None
+    if slot:
+        first = parts.pop(0)
+        elements, start = scope.set_aside(parts, slot), first.shape[0]
+        scope.reserve(slot, result.shape, first.type.size)
+    else:
+        slot = scope.fresh(result)
+    for part in parts:
+        window = slice_window(result.shape, axis, start, part.shape[axis])
+        if not is_undefined(part):
+            scope.run(stages.placement(elements, part, slot, result.shape, window))
+        start = start + part.shape[axis]
+    return slot
+
+
+def _nonzero(scope: Scope, node: Node) -> Slot:
+    """Writes each position, and keeps it by moving on only if the mask is true there."""
+    (mask,), (count,) = node.operands, node.result.shape
+    slot = scope.fresh(node.result)
+    index, found, following, total = (Value(INDEX_SCALAR, scope.region) for _ in range(4))
+
+    def has_room(used: Dim) -> Expression:
+        return Apply(Elementwise("less"), [Position(used), Position(count)], BOOL)
+
+    keeps = Apply(Cast(INDEX), [scope.elements.at(mask, [index.dim])], INDEX)
+    write = Store(Place(slot, (count,), (found.dim,)), Scalar(index))
+    advance = Assign(following, combined("add", Scalar(found), keeps))
+    body = Block([Kernel((Nest((), (write,)),)), advance])
+    body.scalars = [has_room(following.dim), Scalar(following)]
+    initial = (has_room(0), Literal(0, INDEX))
+    scope.steps.append(Repeat(mask.shape[0], index, initial, (found,), body, (total,), (slot,)))
+    return slot

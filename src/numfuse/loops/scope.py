@@ -1,0 +1,156 @@
+"""Tracks which slot each stored value of a region has, and when it gives that slot up.
+
+A region owns the slots of its own values. An `If` also hands its sides the values that die there.
+An owned value that is read for the last time releases its slot, which is what makes updates work
+in place and lets regions pass arrays by pointer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Node, Region, Value
+from numfuse.ir.types import ArrayType
+from numfuse.loops import stages
+from numfuse.loops.elements import Elements
+from numfuse.loops.expressions import Load, Place, Slot, machine_dtype
+from numfuse.loops.program import Assign, Block, Kernel, Nest, Reserve, Swap
+from numfuse.ops.sources import Undefined
+from numfuse.passes.fusion import Fusion, prefix_source, static_size
+
+
+def new_slot(type: ArrayType) -> Slot:
+    return Slot(machine_dtype(type.dtype), static_size(type.shape))
+
+
+def fits(slot: Slot, model: Slot) -> bool:
+    return slot.dtype == model.dtype and slot.size == model.size
+
+
+def is_undefined(value: Value) -> bool:
+    return bool(value.producer and isinstance(value.producer.op, Undefined))
+
+
+class Scope:
+    """The steps of one region, as they are made."""
+
+    def __init__(self, region: Region, fusion: Fusion, elements: Elements) -> None:
+        self.region = region
+        self.fusion = fusion
+        self.elements = elements
+        self.block = Block()
+        self.steps = self.block.steps
+        self.owners: dict[Slot, Value] = {}  # The latest value in each slot that is ours to write.
+        self.wishes: dict[Value, Slot] = {}  # Where a value has to be in the end.
+        self.spoken_for: set[Slot] = set()
+        self._position = -1
+        self._last_read: dict[Value, int] = {}
+        for position, node in self._stages():
+            self._last_read.update(dict.fromkeys(self.sources(node.uses), position))
+        self._last_read.update(dict.fromkeys(self.sources(region.results), len(region.nodes)))
+
+    def _stages(self) -> Iterator[tuple[int, Node]]:
+        for position, node in enumerate(self.region.nodes):
+            if not self.fusion.is_dead(node) and not any(map(self.fusion.is_inlined, node.results)):
+                yield position, node
+
+    def advance(self) -> Iterator[Node]:
+        """Move through the nodes that need steps of their own, and on to the region's end."""
+        for position, node in self._stages():
+            self._position = position
+            self.elements.forget()
+            yield node
+        self._position = len(self.region.nodes)
+        self.elements.forget()
+
+    def sources(self, values: Iterable[Value]) -> list[Value]:
+        return [source for value in values for source in self.fusion.sources(value)]
+
+    def wish(self, destinations: Iterable[tuple[Value, Slot]]) -> None:
+        for value, slot in destinations:
+            self.wishes.setdefault(value, slot)
+            self.spoken_for.add(slot)
+
+    def bind(self, value: Value, slot: Slot) -> None:
+        """Let a slot hold a value, which goes on to a register if it has no axes."""
+        if not value.ndim:
+            self.steps.append(Assign(value, Load(Place(slot, (), ()))))
+            return
+        self.elements.slots[value] = slot
+        if slot.writable:
+            self.owners[slot] = value
+
+    def is_released(self, slot: Slot) -> bool:
+        """Whether the slot is ours, and nothing after the current node reads what it holds."""
+        return slot in self.owners and self._last_read.get(self.owners[slot], -1) <= self._position
+
+    def dying(self, node: Node) -> dict[Slot, Value]:
+        """The slots that the current node reads for the last time."""
+        held = {self.elements.slots[value]: value for value in self.sources(node.uses)}
+        return {slot: value for slot, value in held.items() if self.is_released(slot)}
+
+    def takeable(self, value: Value, model: Slot) -> Slot | None:
+        """A slot like `model` that starts with this value, and that may be overwritten."""
+        while self.fusion.is_inlined(value) and prefix_source(value) is not value:
+            assert value.producer
+            value = value.producer.operands[0]
+        slot = self.elements.slots.get(value)
+        if slot and self.owners.get(slot) is value and fits(slot, model):
+            return slot if self.is_released(slot) else None
+        return None
+
+    def fresh(self, value: Value) -> Slot:
+        """A new slot in which to compute this value."""
+        return self.reserve(new_slot(value.type), value.shape)
+
+    def reserve(self, slot: Slot, shape: Shape, kept: Dim = 0) -> Slot:
+        if slot.size is None:
+            self.steps.append(Reserve(slot, shape, kept))
+        return slot
+
+    def run(self, *nests: Nest) -> None:
+        for nest in nests:
+            if all(size != 0 for axis, size in enumerate(nest.sizes) if axis not in nest.reduced):
+                self.steps.append(Kernel((nest,)))
+
+    def fill(self, slot: Slot, value: Value) -> Slot:
+        if not is_undefined(value):
+            self.run(stages.copy(self.elements, value, slot))
+        return slot
+
+    def copy(self, value: Value, model: Slot | None = None) -> Slot:
+        slot = Slot(model.dtype, model.size) if model else new_slot(value.type)
+        return self.fill(self.reserve(slot, value.shape), value)
+
+    def in_memory(self, value: Value) -> Slot:
+        return self.elements.slots.get(value) or self.copy(value)
+
+    def set_aside(self, values: Iterable[Value], slot: Slot) -> Elements:
+        """Copy those of the values that read a slot, as NumPy does where operands overlap."""
+        reading = [value for value in values if self.owners[slot] in self.fusion.sources(value)]
+        return self.elements.redirected({item: self.copy(item) for item in dict.fromkeys(reading)})
+
+    def claim(
+        self, values: Sequence[Value], models: Sequence[Slot], spared: Sequence[Value] = ()
+    ) -> list[Slot]:
+        """A slot of its own for each value: taken over, unless it is `spared`, or else a copy."""
+        unavailable = {self.elements.slots[value] for value in spared}
+        claimed = []
+        for value, model in zip(values, models, strict=True):
+            slot = self.takeable(value, model)
+            if slot is None or slot in unavailable:
+                slot = self.copy(value, model)
+            unavailable.add(slot)
+            claimed.append(slot)
+        return claimed
+
+    def permute(self, held: Sequence[Slot], wanted: Sequence[Slot]) -> None:
+        """Swap pointers until what each slot of `held` has is in its slot of `wanted`."""
+        held = list(held)
+        for position, destination in enumerate(wanted):
+            source = held[position]
+            if source is not destination:
+                self.steps.append(Swap(destination, source))
+                if destination in held[position + 1 :]:
+                    held[held.index(destination, position + 1)] = source
