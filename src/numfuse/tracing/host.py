@@ -20,7 +20,7 @@ from numfuse.tracing import containers
 from numfuse.tracing.convert import PYTHON_NUMBERS
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.templates import Recipe, Run, Template
-from numfuse.tracing.trace import current, refuse, tracing
+from numfuse.tracing.trace import HostUse, current, refuse, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, TracedArray, TracedScalar, fresh
 
 
@@ -176,6 +176,7 @@ def call_host(
     kwargs: Mapping[str, Any],
     expected: Any = NOTHING,
     written: Sequence[TracedArray] = (),
+    is_explicit: bool = False,
 ) -> Any:
     """Call `function` at run time, in order. It may change only the arrays in `written`.
 
@@ -189,7 +190,7 @@ def call_host(
             "handle it",
             "move the block into a function of its own, and call that with `nf.host_call`",
         )
-    trace.host_calls.append((name, where))
+    trace.host_calls.append(HostUse(name, where, is_explicit))
     template = _Arguments()
     call = template.of((function, tuple(args), dict(kwargs)))
     changed = list(map(template.of, written))

@@ -24,7 +24,13 @@ _LIBRARIES = frozenset(
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # These parts of numfuse are written as a user would write them, and are captured likewise.
-_CAPTURED_PARTS = ("numfuse.nn", "numfuse.optim", "numfuse.random", "numfuse.demo")
+_CAPTURED_PARTS = (
+    "numfuse.nn",
+    "numfuse.optim",
+    "numfuse.random",
+    "numfuse.demo",
+    "numfuse.api.control",
+)
 
 
 class Origin(enum.Enum):

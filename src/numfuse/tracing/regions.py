@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from numfuse.tracing.concrete import concrete_for, constant
 from numfuse.tracing.joins import Join, Path
 from numfuse.tracing.origins import user_frames
 from numfuse.tracing.raising import emit_raise
+from numfuse.tracing.templates import bound
 from numfuse.tracing.trace import Restart, Site, current, refuse
 from numfuse.tracing.tracers import UNBOUND, Choice
 
@@ -123,17 +125,18 @@ def switch(index: Value, cases: Sequence[Callable[[], Any]], first: int = 0) -> 
     )
 
 
-def for_each_option(choice: Choice, use: Callable[[Any], Any]) -> Any:
-    def case(option: Any) -> Callable[[], Any]:
-        def run() -> Any:
-            if option is UNBOUND:
-                raise UnboundLocalError("a variable is used before any value is assigned to it")
-            return use(option)
+def _unbound() -> Any:
+    return bound(UNBOUND)
 
-        return run
 
+def for_each_option(
+    choice: Choice, use: Callable[[Any], Any], if_unbound: Callable[[], Any] = _unbound
+) -> Any:
     choice.check_live()
-    return switch(choice.tag, list(map(case, choice.options)))
+    cases = [
+        if_unbound if held is UNBOUND else functools.partial(use, held) for held in choice.options
+    ]
+    return switch(choice.tag, cases)
 
 
 def loop(count: Dim, proceed: Value, body: Callable[[Dim], Value], site: Site | None) -> None:

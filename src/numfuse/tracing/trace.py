@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Symbol
@@ -16,7 +16,7 @@ from numfuse.ir.location import Location
 from numfuse.ops.effects import Check
 from numfuse.tracing.origins import user_location
 
-MOST_NODES = 200_000
+MOST_NODES = 60_000
 
 Site: TypeAlias = Hashable  # A branch or loop in the source, as reached by one chain of calls.
 Leaf: TypeAlias = Hashable  # A Python scalar among the inputs, named alike in every attempt.
@@ -41,6 +41,12 @@ class Plan:
     pinned: dict[Leaf, bool] = field(default_factory=dict)
     # Scalars known to change from call to call, which are pinned only if Python must have them.
     varying: set[Leaf] = field(default_factory=set)
+
+
+class HostUse(NamedTuple):
+    name: str
+    where: Location | None
+    is_explicit: bool  # The user asked for it, and needs no warning.
 
 
 class Slot(Protocol):
@@ -90,10 +96,7 @@ class Scope(Region):
             trace.require_uncaught(node.op.kind)
         trace.nodes += 1
         if trace.nodes > MOST_NODES:
-            raise refuse(
-                f"the function unrolls to more than {MOST_NODES:,} operations",
-                "loop with `for` over a range or an array, which stays a loop",
-            )
+            raise trace.too_large()
         self.nodes.append(node)
         self.shared[node.op, node.operands] = node
 
@@ -107,24 +110,26 @@ class Scope(Region):
 class Trace:
     """`call` is how tracers hand over whatever is done to them: see `capture.calls`."""
 
-    def __init__(self, call: Callable[..., Any], plan: Plan, strict: bool) -> None:
+    def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
         self.call = call
         self.plan = plan
-        self.strict = strict
         self.root = self.scope = Scope()
         self.nodes = 0
         self.scalar_inputs: dict[Value, Leaf] = {}
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
-        self.host_calls: list[tuple[str, Location | None]] = []
+        self.host_calls: list[HostUse] = []
         # The exception types that each open `try` or `with` block would intercept.
         self.handlers: list[tuple[type[BaseException], ...]] = []
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
-        # Turns a stand-in function into a value that holds the real one, if it is an input.
-        self.original: Callable[[Any], Value | None] = lambda item: None
-        # For a function defined while capturing: how to make it plain, and from which state.
-        self.plain_function: Callable[[Any], tuple[Callable[..., Any], Any] | None]
-        self.plain_function = lambda item: None
+
+    def original(self, item: Any) -> Value | None:
+        """A value that holds the real object, if `item` stands in for an input."""
+        return None
+
+    def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
+        """For a function defined while capturing: how to make it plain, and from which state."""
+        return None
 
     def born(self, item: Any) -> Any:
         """Note that `item` was made just now. What is never noted counts as older than all."""
@@ -154,6 +159,12 @@ class Trace:
                 "a `try` or `with` block that would handle it",
                 "test for the condition with `if`, or move the block around the compiled call",
             )
+
+    def too_large(self) -> CaptureError:
+        message = f"the function unrolls to more than {MOST_NODES:,} operations"
+        for need in self.plan.static_sites.values():
+            return CaptureError(f"{message}, because {need.message}", need.where, need.hint)
+        return refuse(message, "loop with `for` over a range or an array, which stays a loop")
 
     def make_static(self, site: Site | None, need: CaptureError) -> BaseException:
         """What to raise so that `site` is run by Python, or the refusal if that is no help."""

@@ -1,0 +1,41 @@
+"""Explicit calls from compiled code back into Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numfuse.capture.signature import ArraySpec
+from numfuse.tracing import containers, dispatch
+from numfuse.tracing.convert import as_dtype, as_shape
+from numfuse.tracing.host import ExpectedArray, call_host
+from numfuse.tracing.trace import active
+from numfuse.tracing.tracers import Traced
+
+
+def _expected(spec: Any) -> ExpectedArray | None:
+    if spec is None:
+        return None
+    if not isinstance(spec, ArraySpec | Traced):
+        raise TypeError(
+            f"a result spec holds ArraySpecs, arrays or None, not {type(spec).__name__}"
+        )
+    shape = spec.dims if isinstance(spec, Traced) else spec.shape
+    sizes = (
+        shape
+        if isinstance(spec, Traced)
+        else (None if n is None else as_shape(n)[0] for n in shape)
+    )
+    return ExpectedArray(tuple(sizes), as_dtype(spec.dtype), declared=True)
+
+
+def host_call(fn: Callable[..., Any], result_spec: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `fn(*args, **kwargs)` in Python, in order, each time compiled code gets here.
+
+    `result_spec` describes the result: an `ArraySpec` or an array like it, None, or nested tuples,
+    lists and dicts of those. A size of None may differ from call to call. `fn` gets copies.
+    """
+    if not active():
+        return fn(*args, **kwargs)
+    expected = containers.map_nested(_expected, result_spec)
+    return call_host(dispatch.name_of(fn), fn, args, kwargs, expected, is_explicit=True)

@@ -1,0 +1,217 @@
+"""`jit`, and its cache of specialisations."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import MethodType
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+
+from numfuse.api.options import Options, positional_names
+from numfuse.api.settings import is_disabled
+from numfuse.api.stages import Lowered, Specialisation
+from numfuse.api.tracebacks import hide_internals
+from numfuse.backends.protocol import Backend
+from numfuse.capture.program import Call, Program, capture
+from numfuse.capture.signature import Walk, Wrapper
+from numfuse.errors import HostCallWarning
+from numfuse.tracing.trace import Leaf, active
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+# After this many compiles for values of one scalar, it becomes a run-time value if it can.
+_MOST_VALUES = 2
+
+
+class CacheInfo(NamedTuple):
+    compiles: int
+    hits: int
+
+
+class Jitted(Wrapper, Generic[_Parameters, _Result]):
+    """A function that compiles itself for each signature that it is called with."""
+
+    __module__ = "numfuse"
+
+    def __init__(self, function: Callable[_Parameters, _Result], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._options = options
+        self._names, self._rest = positional_names(function)
+        self._cache: dict[Hashable, list[Specialisation]] = {}
+        self._lock = threading.RLock()
+        self._compiles = self._hits = 0
+        self._warned = False
+
+    def __call__(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        result: _Result
+        if trace := active():
+            result = trace.call(self._function, *args, **kwargs)
+            return result
+        if is_disabled():
+            return self._function(*args, **kwargs)
+        try:
+            key, walk = self._walk(args, kwargs)
+            stages = self._cached(key, walk)
+            if stages and stages.executable:
+                self._hits += 1
+                executable = stages.executable
+            else:
+                with self._lock:
+                    stages = stages or self._specialise(key, walk, args, kwargs)
+                    self._compiles += stages.executable is None
+                    executable = stages.compile()
+            result = stages.program.run(executable, walk.items)
+            return result
+        except BaseException as error:
+            hide_internals(error)
+            raise
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __repr__(self) -> str:
+        return f"numfuse.jit({self._function!r})"
+
+    def cache_info(self) -> CacheInfo:
+        """How many calls had to compile, and how many found their code ready."""
+        return CacheInfo(self._compiles, self._hits)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        """Capture for these arguments, which may be `ArraySpec`s, without running anything."""
+        try:
+            key, walk = self._walk(args, kwargs, is_call=False)
+            with self._lock:
+                return Lowered(self._specialise(key, walk, args, kwargs), key, self._walk)
+        except BaseException as error:
+            hide_internals(error)
+            raise
+
+    def _named(self, args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        names = itertools.chain(self._names, itertools.repeat(self._rest))
+        return [*zip(names, args, strict=False), *kwargs.items()]
+
+    def _walk(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_call: bool = True
+    ) -> tuple[Hashable, Walk]:
+        options = self._options
+        walk = Walk(options.dynamic_arrays(self._named(args, kwargs)) if options.dynamic else None)
+        walk.visit(self._function)
+        walk.is_call = is_call
+        for item in (*args, *kwargs.values()):
+            walk.visit(item)
+        walk.is_call = True
+        return (*walk.tokens, *kwargs), walk
+
+    def _cached(self, key: Hashable, walk: Walk) -> Specialisation | None:
+        for stages in self._cache.get(key, ()):
+            if stages.program.matches(walk):
+                return stages
+        return None
+
+    def _specialise(
+        self, key: Hashable, walk: Walk, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Specialisation:
+        if stages := self._cached(key, walk):  # Another thread may have just made it.
+            return stages
+        options, earlier = self._options, self._cache.get(key, [])
+        names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
+        call = Call(walk, [("the function", False), *names], tuple(kwargs))
+        program = capture(call, options.strict, _varying(earlier, walk))
+        self._warn(program)
+        stages = Specialisation(program, options)
+        self._cache[key] = [stages, *earlier]
+        return stages
+
+    def _warn(self, program: Program) -> None:
+        calls = [call for call in program.host_calls if not call.is_explicit]
+        if not calls or self._warned:
+            return
+        self._warned = True
+        name, where, _ = calls[0]
+        others = [f"`{n}` (line {at.line if at else '?'})" for n, at, _ in calls[1:6]]
+        message = f"`{name}` is not compiled, and is called in Python each time it is reached"
+        message += f", like {', '.join(others)}" if others else ""
+        file, line = (where.file, where.line) if where else ("<unknown>", 0)
+        warnings.warn_explicit(message, HostCallWarning, file, line)
+
+
+def _varying(earlier: list[Specialisation], walk: Walk) -> set[Leaf]:
+    """The scalars whose changes have already caused too many compiles."""
+    misses: collections.Counter[Leaf] = collections.Counter()
+    start = len(walk.items)
+    for stages in earlier:
+        if stages.program.walk_roots(walk):
+            misses.update(stages.program.changed_pins(walk))
+        walk.truncate(start)
+    known = earlier[0].program.plan.varying if earlier else set()
+    return known | {leaf for leaf, count in misses.items() if count >= _MOST_VALUES}
+
+
+class _Method(Wrapper):
+    """A compiled method, bound to its object."""
+
+    def __init__(self, compiled: Jitted[..., Any], instance: object) -> None:
+        self._compiled, self._instance = compiled, instance
+        self._function = MethodType(compiled._function, instance)
+        self.cache_info = compiled.cache_info
+        self.lower = functools.partial(compiled.lower, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(self._instance, *args, **kwargs)
+
+
+@overload
+def jit(
+    function: Callable[_Parameters, _Result],
+    /,
+    *,
+    backend: str | Backend = ...,
+    strict: bool = ...,
+    fast_math: bool = ...,
+    static_argnames: str | Iterable[str] = ...,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
+) -> Jitted[_Parameters, _Result]: ...
+
+
+@overload
+def jit(
+    *,
+    backend: str | Backend = ...,
+    strict: bool = ...,
+    fast_math: bool = ...,
+    static_argnames: str | Iterable[str] = ...,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
+) -> Callable[[Callable[_Parameters, _Result]], Jitted[_Parameters, _Result]]: ...
+
+
+def jit(
+    function: Any = None,
+    /,
+    *,
+    backend: str | Backend = "cpu",
+    strict: bool = False,
+    fast_math: bool = False,
+    static_argnames: str | Iterable[str] = (),
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+) -> Any:
+    """Compile a NumPy function, method or callable object. Use it as a decorator or call it.
+
+    `strict` refuses calls back into Python. `fast_math` allows rewrites that change rounding.
+    Numbers in `static_argnames` are compiled as constants. `dynamic_axes`, such as
+    `{"x": {0: "batch"}}`, compiles once for every size of those axes.
+    """
+
+    def compiled(target: Any) -> Any:
+        if isinstance(target, staticmethod | classmethod):
+            return type(target)(compiled(target.__func__))
+        if not callable(target):
+            raise TypeError(f"jit needs a function, not {type(target).__name__}")
+        options = Options.checked(target, backend, strict, fast_math, static_argnames, dynamic_axes)
+        return Jitted(target, options)
+
+    return compiled if function is None else compiled(function)

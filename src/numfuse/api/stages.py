@@ -1,0 +1,76 @@
+"""A captured function on its way to native code."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numfuse.api.options import Options
+from numfuse.api.tracebacks import hide_internals
+from numfuse.backends.protocol import Executable
+from numfuse.capture.program import Program
+from numfuse.capture.signature import Walk
+from numfuse.ir.graph import Graph
+from numfuse.ir.printer import to_text
+from numfuse.passes.pipeline import optimise
+from numfuse.transforms.inlining import inline_calls
+
+
+class Specialisation:
+    """A function for one signature. Each stage is made when it is first needed."""
+
+    def __init__(self, program: Program, options: Options) -> None:
+        self.program = program
+        self.options = options
+        self._optimised: Graph | None = None
+        self.executable: Executable | None = None
+
+    @property
+    def optimised(self) -> Graph:
+        if self._optimised is None:
+            self._optimised = optimise(inline_calls(self.program.graph), self.options.fast_math)
+        return self._optimised
+
+    def compile(self) -> Executable:
+        if self.executable is None:
+            self.executable = self.options.backend.compile(self.optimised)
+        return self.executable
+
+
+class Lowered:
+    """What `fast.lower(...)` returns."""
+
+    __module__ = "numfuse"
+
+    def __init__(
+        self, stages: Specialisation, key: object, walk: Callable[..., tuple[object, Walk]]
+    ) -> None:
+        self._stages = stages
+        self._key = key
+        self._walk = walk
+
+    def as_text(self, stage: str = "optimized") -> str:
+        """The program at "graph" or "optimized", or on the CPU at "loops", "llvm" or "asm"."""
+        if stage == "graph":
+            return to_text(self._stages.program.graph)
+        if stage == "optimized":
+            return to_text(self._stages.optimised)
+        return self._stages.options.backend.as_text(self._stages.optimised, stage)
+
+    def compile(self) -> Callable[..., Any]:
+        """A function for exactly these types, which raises TypeError rather than recompile."""
+        return functools.partial(self._run, self._stages.compile())
+
+    def _run(self, executable: Executable, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            key, walk = self._walk(args, kwargs)
+            if key != self._key or not self._stages.program.matches(walk):
+                raise TypeError(
+                    "this function was compiled for other arguments: their shapes, dtypes, "
+                    "layouts, overlaps and static values, and the globals, must be the same"
+                )
+            return self._stages.program.run(executable, walk.items)
+        except BaseException as error:
+            hide_internals(error)
+            raise

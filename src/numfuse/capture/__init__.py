@@ -1,0 +1,1 @@
+"""Python function in, graph out: source rewriting, and the hooks that rewritten code calls."""

@@ -1,0 +1,154 @@
+"""Decides what a call does while capturing. Operators and attributes are calls too."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType, MethodWrapperType
+from typing import Any
+
+from numfuse.capture import iteration, libraries, objects, python_builtins, unsourced
+from numfuse.capture.inputs import Namespace
+from numfuse.capture.objects import BoundMethod
+from numfuse.capture.session import session
+from numfuse.capture.signature import Wrapper, unwrapped
+from numfuse.capture.unsourced import Proxy
+from numfuse.tracing import containers, dispatch
+from numfuse.tracing.dispatch import Lowering, Unlowered
+from numfuse.tracing.origins import Origin, origin
+from numfuse.tracing.regions import for_each_option
+from numfuse.tracing.trace import current, refuse
+from numfuse.tracing.tracers import Choice, Opaque, Traced
+
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = _call(function, args, kwargs)
+    # A list or an iterator that nothing else refers to has just been made.
+    if sys.getrefcount(result) <= _ONLY_OURS and type(result) not in _PLAIN:
+        if containers.is_container(result) or isinstance(result, Iterator | libraries.VIEWS):
+            return current().born(result)
+    return result
+
+
+def _references_to_a_new_object() -> int:
+    result = object()
+    return sys.getrefcount(result)
+
+
+_ONLY_OURS = _references_to_a_new_object()
+
+
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    cls = type(function)
+    if cls is FunctionType and type(function.__globals__) is Namespace:
+        return function(*args, **kwargs)
+    if cls is Proxy or Proxy in map(type, args):
+        function, *unwrapped = map(unsourced.unwrap, (function, *args))
+        return _call(function, tuple(unwrapped), kwargs)
+    if cls is MethodType and not dispatch.lookup(function) and _has_own_code(function.__func__):
+        return _call(function.__func__, (function.__self__, *args), kwargs)
+    if cls is functools.partial:
+        return _call(function.func, (*function.args, *args), function.keywords | kwargs)
+    if cls is Choice:
+        return for_each_option(function, lambda option: call(option, *args, **kwargs))
+    if cls is Opaque:
+        return libraries.call_host_learning(function, args, kwargs)
+    if cls is not BoundMethod and _has_own_code(function):
+        return _call_own_code(function, args, kwargs)
+    if not callable(function):
+        raise TypeError(f"'{python_builtins.type_of(function).__name__}' object is not callable")
+    return _call_library(function, args, kwargs)
+
+
+def _has_own_code(function: Any) -> bool:
+    return origin(function) is not Origin.LIBRARY and not dispatch.lookup(function)
+
+
+def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(function, Wrapper):
+        return call(unwrapped(function), *args, **kwargs)
+    if origin(function) is Origin.NUMFUSE:
+        return function(*args, **kwargs)
+    if isinstance(function, type):
+        return objects.instantiate(function, args, kwargs)
+    if not isinstance(function, FunctionType):
+        return objects.call_special(function, "__call__", *args, **kwargs)
+    trace = session()
+    if type(function.__globals__) is not unsourced.Globals:
+        stand_in = trace.inputs.root(id(function), lambda: function, function.__name__)
+        return _call(stand_in, args, kwargs)
+    if trace.scope.parent and unsourced.may_change_objects(function.__code__):
+        need = refuse(
+            f"`{function.__qualname__}` has no source, so its assignments cannot be followed "
+            "inside a branch or loop",
+            "put it in a file or a notebook cell",
+        )
+        raise trace.make_static(trace.scope.site, need)
+    return function(*args, **kwargs)
+
+
+def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if Choice in map(type, args[: python_builtins.inspected_arguments(function)]):
+        return _for_each(function, args, kwargs, next(a for a in args if type(a) is Choice))
+    handler = python_builtins.handler(function)
+    if handler and (result := handler(*args, **kwargs)) is not python_builtins.DECLINED:
+        return result
+    lowering: Lowering | None
+    if type(function) is BoundMethod:
+        lowering = dispatch.METHODS.get(function.name)
+        return _lower(function, lowering, (function.receiver, *args), kwargs, args)
+    if libraries.is_structural(function):
+        return libraries.call_structural(function, args, kwargs)
+    lowering = dispatch.lookup(function)
+    if function is operator.getitem and not isinstance(args[0], Traced):
+        lowering = dispatch.lookup(getattr(type(args[0]), "__getitem__", None))
+    elif type(function) is MethodWrapperType:
+        lowering = None
+    return _lower(function, lowering, args, kwargs, args)
+
+
+def _lower(
+    function: Any,
+    lowering: Lowering | None,
+    operands: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    args: tuple[Any, ...],
+) -> Any:
+    """`operands` are the arguments, after the receiver if the function is a method."""
+    is_traced = is_opaque = False
+    for leaf in containers.nested((operands, tuple(kwargs.values()))):
+        if type(leaf) is Choice:
+            return _for_each(function, args, kwargs, leaf)
+        if type(leaf) is iteration.Range and lowering:
+            return _replacing(function, args, kwargs, leaf, leaf.as_array())
+        is_traced |= isinstance(leaf, Traced)
+        is_opaque |= isinstance(leaf, Opaque)
+    if lowering and not is_opaque and (is_traced or lowering.creates):
+        try:
+            return lowering(*operands, **kwargs)
+        except Unlowered:
+            pass
+    return libraries.call_unlowered(function, args, kwargs)
+
+
+def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:
+    replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, choice)
+    return for_each_option(choice, replace)
+
+
+def _replacing(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], old: Any, new: Any
+) -> Any:
+    def replaced(item: Any) -> Any:
+        if item is old:
+            return new
+        holds = not any(argument is old for argument in args) and any(
+            leaf is old for leaf in containers.nested(item)
+        )
+        return containers.map_nested(replaced, item) if holds else item
+
+    return call(function, *map(replaced, args), **{k: replaced(v) for k, v in kwargs.items()})

@@ -1,0 +1,161 @@
+"""Rewrites expressions so that calls, operators, attributes and stores go through hooks."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from numfuse.capture.scopes import own_nodes
+
+HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
+
+OPERATORS: dict[type[ast.AST], str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"},
+    **{ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitXor: "xor"},
+    **{ast.LShift: "lshift", ast.RShift: "rshift", ast.BitAnd: "and", ast.BitOr: "or"},
+    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Not: "not"},
+    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
+    **{ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in"},
+}
+
+
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def invoke(owner: str, name: str, *arguments: Any) -> ast.Call:
+    """`owner.name(*arguments)`, where an argument that is no expression becomes a constant."""
+    values = [item if isinstance(item, ast.expr) else ast.Constant(item) for item in arguments]
+    return ast.Call(ast.Attribute(load(owner), name, ast.Load()), values, [])
+
+
+def hook(name: str, *arguments: Any) -> ast.Call:
+    return invoke(HOOKS, name, *arguments)
+
+
+def parameters(*names: str) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def thunk(body: ast.expr) -> ast.Lambda:
+    return ast.Lambda(parameters(), body)
+
+
+def _cannot_defer(node: ast.AST) -> bool:
+    """Whether wrapping this in a lambda would change what it means."""
+    bound_to_frame = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
+    return any(isinstance(part, bound_to_frame) for part in own_nodes([node]))
+
+
+class Expressions(ast.NodeTransformer):
+    """`define` registers a nested function's tree, and `receiver` is what `super()` binds."""
+
+    def __init__(self, file: str, define: Callable[[Any], int], receiver: str | None) -> None:
+        self.file = file
+        self.define = define
+        self.receiver = receiver
+
+    def site(self, node: ast.stmt | ast.expr, part: str = "") -> tuple[object, ...]:
+        return (self.file, node.lineno, node.col_offset, node.end_col_offset, part)
+
+    def visit(self, node: ast.AST) -> Any:
+        return ast.copy_location(super().visit(node), node)
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters, so that `and` joins no unlike values."""
+        if isinstance(node, ast.BoolOp) and not _cannot_defer(node):
+            return self._connect(node, list(map(self.test, node.values)))
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return ast.copy_location(hook("operate", "not", self.test(node.operand)), node)
+        return ast.copy_location(hook("as_bool", self.visit(node)), node)
+
+    def _connect(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
+        name = "both" if isinstance(node.op, ast.And) else "either"
+        joined = values.pop()
+        while values:
+            site = self.site(node, str(len(values)))
+            joined = ast.copy_location(hook(name, site, values.pop(), thunk(joined)), node)
+        return joined
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        if _cannot_defer(node):
+            return self.generic_visit(node)
+        return self._connect(node, list(map(self.visit, node.values)))
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if _cannot_defer(node.body) or _cannot_defer(node.orelse):
+            return self.generic_visit(node)
+        sides = (thunk(self.visit(side)) for side in (node.body, node.orelse))
+        return hook("choose", self.site(node), self.test(node.test), *sides)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) > 1 and _cannot_defer(node):
+            return self.generic_visit(node)
+        names = tuple(OPERATORS[type(op)] for op in node.ops)
+        left, *others = map(self.visit, [node.left, *node.comparators])
+        if len(names) == 1:
+            return hook("operate", names[0], left, *others)
+        return hook("compare", self.site(node), names, left, *map(thunk, others))
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        operands = map(self.visit, (node.left, node.right))
+        return hook("operate", OPERATORS[type(node.op)], *operands)
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return self.test(node)
+        return hook("operate", OPERATORS[type(node.op)], self.visit(node.operand))
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if getattr(node.func, "id", None) == "super" and not node.args and self.receiver:
+            node.args = [load("__class__"), load(self.receiver)]
+        self.generic_visit(node)
+        routed = hook("call", node.func, *node.args)
+        routed.keywords = node.keywords
+        return routed
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if isinstance(node.ctx, ast.Load):
+            return hook("attribute", self.visit(node.value), node.attr)
+        return ast.Attribute(hook("Target", self.visit(node.value)), node.attr, node.ctx)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        owner, key = self.visit(node.value), self.visit(node.slice)
+        if isinstance(node.ctx, ast.Load):
+            return hook("operate", "getitem", owner, key)
+        return ast.Subscript(hook("Target", owner), key, node.ctx)
+
+    def visit_Slice(self, node: ast.Slice) -> ast.AST:
+        parts = (node.lower, node.upper, node.step)
+        return hook("make_slice", *(part and self.visit(part) for part in parts))
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.AST:
+        return hook("text", *map(self.visit, node.values))
+
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.AST:
+        spec = self.visit(node.format_spec) if node.format_spec else ast.Constant("")
+        return ast.Tuple([self.visit(node.value), ast.Constant(node.conversion), spec], ast.Load())
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            node.value = ast.copy_location(hook("unrolled", node.value), node)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.target, node.ifs = self.visit(node.target), list(map(self.test, node.ifs))
+        node.iter = ast.copy_location(hook("unrolled", self.visit(node.iter)), node.iter)
+        return node
+
+    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
+        key = self.define(node)
+        return hook("defined", key, self.generic_visit(node))
+
+    def _display(self, node: ast.expr) -> ast.AST:
+        self.generic_visit(node)
+        is_target = isinstance(node, ast.List) and not isinstance(node.ctx, ast.Load)
+        return node if is_target else hook("made", node)
+
+    visit_List = visit_Dict = visit_Set = visit_GeneratorExp = _display
+    visit_ListComp = visit_DictComp = visit_SetComp = _display

@@ -1,0 +1,224 @@
+"""The control flow of one running function: what its rewritten statements call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CellType, FunctionType, GeneratorType
+from typing import Any
+
+from numfuse.capture import functions, iteration, libraries
+from numfuse.capture.statements import BREAK, CONTINUE, RETURN, RUNNING
+from numfuse.errors import CaptureError
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import INDEX
+from numfuse.ops import build
+from numfuse.ops.control import FOREVER
+from numfuse.tracing import regions
+from numfuse.tracing.concrete import concrete_for, constant
+from numfuse.tracing.convert import python_scalar, truth, value_of
+from numfuse.tracing.slots import Global, Variable
+from numfuse.tracing.trace import Slot, current, refuse
+from numfuse.tracing.tracers import NOTHING, Choice, Opaque
+
+Names = Sequence[str]
+Block = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class LoopShape:
+    statement: Hashable
+    assigned: Names
+    dead: Names  # Between iterations and afterwards.
+    statuses: Sequence[int]  # The exits that the body has.
+
+
+class Frame:
+    """`own` and `outer` are closures over the function's locals and nonlocals."""
+
+    def __init__(self, own: FunctionType, outer: FunctionType, global_names: Names) -> None:
+        trace = self.trace = current()
+        self.slots: dict[str, Slot] = {}
+        for name, cell in functions.cells_of(own).items():
+            self.slots[name] = Variable(trace.born(cell), name)
+        shared: dict[str, Slot] = {name: Global(own.__globals__, name) for name in global_names}
+        shared |= {name: Variable(cell, name) for name, cell in functions.cells_of(outer).items()}
+        for slot in shared.values():
+            slot.get()
+            trace.touch(slot)
+        self.slots |= shared
+        self.status = Variable(trace.born(CellType(RUNNING)), "the status")
+        self.result = Variable(trace.born(CellType(NOTHING)), "the result", exact=True)
+
+    def _forget(self, names: Names) -> None:
+        for name in names:
+            self.trace.assign(self.slots[name], NOTHING)
+
+    def _run(self, block: Block, assigned: Names, dead: Names) -> None:
+        for name in assigned:
+            self.trace.touch(self.slots[name])
+        block()
+        self._forget(dead)
+
+    def _has_status(self, status: int) -> Value:
+        held = self.status.get()
+        if isinstance(held, int):
+            return build.constant(held == status)
+        return build.apply("equal", value_of(held, INDEX), status)
+
+    def branch(
+        self, site: Hashable, test: Any, then: Block, orelse: Block, assigned: Names, dead: Names
+    ) -> None:
+        if isinstance(test, bool):
+            self._run(then if test else orelse, assigned, ())
+        else:
+            sides = [functools.partial(self._run, side, assigned, dead) for side in (then, orelse)]
+            regions.branch(truth(test), sides[0], sides[1], site)
+
+    def leave(self, status: int, dead: Names, result: Any = None) -> Any:
+        self.trace.assign(self.status, status)
+        if status == RETURN:
+            self.trace.assign(self.result, result)
+        if self.trace.scope.start > self.status.birth:
+            self._forget(dead)
+        return result
+
+    def returned(self) -> Any:
+        return self.result.get()
+
+    def unless_left(
+        self, site: Hashable, block: Block, assigned: Names, dead: Names, skipped: Names = ()
+    ) -> None:
+        def carry_on() -> None:
+            self.trace.assign(self.status, RUNNING)
+            self._run(block, assigned, dead)
+
+        regions.branch(self._has_status(RUNNING), carry_on, lambda: self._forget(skipped), site)
+
+    @contextlib.contextmanager
+    def finalising(self) -> Iterator[None]:
+        """A `finally` block runs whatever the status, which it keeps unless it leaves itself."""
+        status, result = self.status.get(), self.result.get()
+        self.trace.assign(self.status, RUNNING)
+        yield
+
+        def restore() -> None:
+            self.trace.assign(self.status, status)
+            self.trace.assign(self.result, result)
+
+        regions.branch(self._has_status(RUNNING), restore, lambda: None)
+
+    def _clear(self, shape: LoopShape, status: int) -> None:
+        """End the effect of a `continue` or a `break`."""
+        if status not in shape.statuses:
+            return
+        cleared: Any = RUNNING
+        if max(shape.statuses) > status:
+            held = self.status.get()
+            if isinstance(held, int):
+                cleared = RUNNING if held == status else held
+            else:
+                cleared = python_scalar(build.select(self._has_status(status), RUNNING, held.value))
+        self.trace.assign(self.status, cleared)
+
+    def _iterate(self, shape: LoopShape, body: Block) -> None:
+        self._run(body, shape.assigned, ())
+        self._clear(shape, CONTINUE)
+
+    def _finish(self, shape: LoopShape) -> Any:
+        """Whether the loop ran to its end, as its `else` block asks."""
+        finished = python_scalar(self._has_status(RUNNING))
+        self._clear(shape, BREAK)
+        return finished
+
+    def _loop(
+        self, shape: LoopShape, count: Dim, first: Value, step: Callable[[Dim], Value]
+    ) -> None:
+        def body(index: Dim) -> Value:
+            if shape.statuses:
+                self.trace.assign(self.status, RUNNING)
+                self.trace.assign(self.result, NOTHING)
+            proceed = step(index)
+            self._forget(shape.dead)
+            return proceed
+
+        regions.loop(count, first, body, regions.site_here(shape.statement))
+
+    def for_loop(self, shape: LoopShape, iterable: Any, body: Callable[[Any], None]) -> Any:
+        if isinstance(iterable, Choice):
+            return regions.for_each_option(iterable, lambda item: self.for_loop(shape, item, body))
+        if isinstance(iterable, Opaque):
+            return self._host_loop(shape, iterable, body)
+        need = regions.static_need(regions.site_here(shape.statement))
+        if need or not iteration.is_indexed(iterable):
+            self._unroll(shape, iter(iteration.unrolled(iterable, need)), body, need)
+            return self._finish(shape)
+        source = iteration.indexed(iterable)
+        if source.count in (0, 1):
+            self._unroll(shape, map(source.item, range(source.static_count())), body, None)
+            return self._finish(shape)
+
+        def step(index: Dim) -> Value:
+            self._iterate(shape, lambda: body(source.item(index)))
+            return self._has_status(RUNNING)
+
+        self._loop(shape, source.count, build.constant(True), step)
+        return self._finish(shape)
+
+    def _unroll(
+        self,
+        shape: LoopShape,
+        items: Iterator[Any],
+        body: Callable[[Any], None],
+        need: CaptureError | None,
+    ) -> None:
+        for count in itertools.count(1):
+            running = constant(self._has_status(RUNNING))
+            if running is not None and not running:
+                return
+            if running is None and isinstance(items, GeneratorType):
+                raise refuse(
+                    "this loop may end at run time, but its generator would go on running",
+                    "loop over `list(...)` of the generator, or over a range or an array",
+                )
+            if (item := next(items, NOTHING)) is NOTHING:
+                return
+            iteration.count_unrolled(count, need)
+            block = functools.partial(self._iterate, shape, functools.partial(body, item))
+            self.unless_left((shape.statement, "rest"), block, (), shape.dead)
+
+    def _host_loop(self, shape: LoopShape, iterable: Opaque, body: Callable[[Any], None]) -> Any:
+        items = self.trace.call(iter, iterable)
+        latest = Variable(self.trace.born(CellType(NOTHING)), "the item")
+
+        def test() -> Any:
+            has_item, item = libraries.host_next(items)
+            self.trace.assign(latest, item)
+            return has_item
+
+        return self.while_loop(shape, test, lambda: body(latest.get()))
+
+    def while_loop(self, shape: LoopShape, test: Block, body: Block) -> Any:
+        def ask() -> Any:
+            for name in shape.assigned:
+                self.trace.touch(self.slots[name])
+            return test()
+
+        def step(index: Dim) -> Value:
+            self._iterate(shape, body)
+            return truth(regions.branch(self._has_status(RUNNING), ask, lambda: False))
+
+        proceed = truth(ask())
+        if need := regions.static_need(regions.site_here(shape.statement)):
+            for count in itertools.count(1):
+                if not concrete_for(proceed, need):
+                    break
+                iteration.count_unrolled(count, need)
+                proceed = step(count)
+        elif (known := constant(proceed)) is None or known:
+            self._loop(shape, FOREVER, proceed, step)
+        return self._finish(shape)

@@ -1,0 +1,236 @@
+"""Everything that rewritten code refers to by name."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from numfuse.capture import libraries, objects, operators
+from numfuse.capture.calls import call as call
+from numfuse.capture.frames import Frame as Frame
+from numfuse.capture.frames import LoopShape as LoopShape
+from numfuse.capture.iteration import unrolled as unrolled
+from numfuse.capture.session import session
+from numfuse.errors import CaptureError
+from numfuse.ir.types import GraphError
+from numfuse.tracing import containers, regions
+from numfuse.tracing.convert import truth
+from numfuse.tracing.dispatch import unsupported
+from numfuse.tracing.slots import Global
+from numfuse.tracing.templates import Deferred
+from numfuse.tracing.trace import Restart, current
+from numfuse.tracing.tracers import BINARY_OPERATORS, COMPARISONS, Choice, TracedArray, Tracer
+
+NOT_THE_USERS = (Restart, CaptureError, GraphError, RecursionError)  # No `except` may catch these.
+make_slice = slice
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, f"__{name}__")
+        for name in (*BINARY_OPERATORS, *COMPARISONS, "neg", "pos", "invert", "not", "getitem")
+    },
+    **{f"i{name}": getattr(operator, f"__i{name}__") for name in BINARY_OPERATORS},
+    "is": operator.is_,
+    "is not": operator.is_not,
+}
+
+
+def operate(name: str, *operands: Any) -> Any:
+    if name in _OPERATORS:
+        return call(_OPERATORS[name], *operands)
+    found = call(operator.contains, *reversed(operands))
+    return found if name == "in" else operators.negation(found)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    return call(getattr, owner, name)
+
+
+def as_bool(item: Any) -> Any:
+    return item if type(item) is bool else call(bool, item)
+
+
+def choose(site: Hashable, test: Any, then: Callable[[], Any], orelse: Callable[[], Any]) -> Any:
+    if isinstance(test, bool):
+        return then() if test else orelse()
+    return regions.branch(truth(test), then, orelse, site)
+
+
+def both(site: Hashable, left: Any, right: Callable[[], Any]) -> Any:
+    return choose(site, as_bool(left), right, lambda: left)
+
+
+def either(site: Hashable, left: Any, right: Callable[[], Any]) -> Any:
+    return choose(site, as_bool(left), lambda: left, right)
+
+
+def compare(site: Hashable, names: Sequence[str], left: Any, *others: Callable[[], Any]) -> Any:
+    right = others[0]()
+    result = operate(names[0], left, right)
+    if len(names) == 1:
+        return result
+    return both((site, len(names)), result, lambda: compare(site, names[1:], right, *others[1:]))
+
+
+class _Loaded:
+    """The old value in `x[i] += y`, whose in-place operators go through the hooks."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+
+for _name in BINARY_OPERATORS:
+    setattr(
+        _Loaded, f"__i{_name}__", lambda old, new, name=f"i{_name}": operate(name, old.item, new)
+    )
+
+
+class Target:
+    """Stands for `owner` on the left of an assignment, or after `del`."""
+
+    def __init__(self, owner: Any) -> None:
+        object.__setattr__(self, "owner", owner)
+
+    def __getattribute__(self, name: str) -> Any:
+        return _Loaded(attribute(_owner(self), name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        call(setattr, _owner(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        call(delattr, _owner(self), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _Loaded(call(operator.getitem, _owner(self), key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        owner = _owner(self)
+        if isinstance(owner, Tracer) and isinstance(value, Choice):
+            regions.for_each_option(value, lambda held: call(operator.setitem, owner, key, held))
+        else:
+            call(operator.setitem, owner, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        call(operator.delitem, _owner(self), key)
+
+
+def _owner(target: Target) -> Any:
+    return object.__getattribute__(target, "owner")
+
+
+def made(item: Any) -> Any:
+    if type(item) is dict and not containers.is_key(tuple(item)):
+        item = {operators.concrete_key(key): value for key, value in item.items()}
+    return current().born(item)
+
+
+def defined(key: int, function: FunctionType) -> FunctionType:
+    trace = session()
+    trace.defined[id(function)] = (function, key)
+    trace.born(vars(function))
+    trace.born(function)
+    return function
+
+
+def definer(key: int) -> Callable[[FunctionType], FunctionType]:
+    return functools.partial(defined, key)
+
+
+def decorator(function: Any) -> Callable[[Any], Any]:
+    return functools.partial(call, function)
+
+
+def imported(name: str, level: int) -> ModuleType:
+    package = sys._getframe(1).f_globals.get("__package__")
+    return importlib.import_module("." * level + name, package)
+
+
+def fetch_globals(names: Sequence[str]) -> None:
+    for name in names:
+        Global(sys._getframe(1).f_globals, name).get()
+
+
+_CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+def _render(*parts: Any) -> str:
+    def shown(value: Any, conversion: int, spec: str) -> str:
+        return format(_CONVERSIONS[conversion](value) if conversion >= 0 else value, spec)
+
+    return "".join(part if isinstance(part, str) else shown(*part) for part in parts)
+
+
+def text(*parts: Any) -> Any:
+    """An f-string: literal parts, and a (value, conversion, format) for each field."""
+    if all(map(libraries.is_constant, containers.nested(parts))):
+        return _render(*parts)
+    return Deferred(_render, parts, "")
+
+
+def subject(item: Any, asks_type: bool) -> Any:
+    """What `match` looks at. Python tests its patterns itself, so it needs real values."""
+
+    def real(part: Any) -> Any:
+        if isinstance(part, TracedArray) and not asks_type:
+            return part
+        return part.concrete("the subject of `match`") if isinstance(part, Tracer) else part
+
+    is_simple = isinstance(item, Tracer) or type(item) is tuple
+    return (
+        containers.map_nested(real, item)
+        if is_simple and (asks_type or type(item) is not TracedArray)
+        else item
+    )
+
+
+@contextlib.contextmanager
+def handling(kinds: Callable[[], Any]) -> Iterator[None]:
+    """Around the body of a `try`: run-time errors of these kinds would have to reach it."""
+    handlers = current().handlers
+    handlers.append(tuple(containers.nested(kinds())))
+    try:
+        yield
+    finally:
+        handlers.pop()
+
+
+class Managed:
+    """A context manager in a `with` statement."""
+
+    def __init__(self, manager: Any) -> None:
+        self.manager = manager
+        self.is_inert = isinstance(
+            manager, np.errstate | warnings.catch_warnings | contextlib.nullcontext
+        )
+
+    def __enter__(self) -> Any:
+        if isinstance(self.manager, np.errstate):
+            modes = (
+                getattr(self.manager, f"_{name}")
+                for name in ("all", "divide", "over", "under", "invalid")
+            )
+            if any(mode in ("raise", "call") for mode in modes):
+                raise unsupported("raising on floating-point errors", "test with `np.isfinite`")
+        if self.is_inert:
+            return getattr(self.manager, "enter_result", None)
+        entered = call(attribute(self.manager, "__enter__"))
+        current().handlers.append((BaseException,))
+        return entered
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        if self.is_inert:
+            return False
+        current().handlers.pop()
+        if isinstance(error, NOT_THE_USERS):
+            return False
+        swallows = call(objects.get_attribute(self.manager, "__exit__"), kind, error, None)
+        return error is not None and bool(swallows)

@@ -1,0 +1,319 @@
+"""Builds the stand-ins that the user's code sees for its arguments, closures and globals.
+
+Arrays and scalars become parameters of the graph. Containers and objects are copied, so that
+capture changes nothing real; `outputs` writes the changes back after each run.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from numfuse.capture import functions, memory
+from numfuse.capture.expressions import HOOKS
+from numfuse.capture.memory import Group
+from numfuse.capture.signature import ArraySpec, Kind, Walk, dissect
+from numfuse.capture.source import Definition
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import DTYPES, INDEX, OPAQUE, Array, ArrayType, box
+from numfuse.ops.views import Window
+from numfuse.tracing import containers, layout
+from numfuse.tracing.convert import PYTHON_NUMBERS, as_dtype
+from numfuse.tracing.storage import Cell, Windowed
+from numfuse.tracing.trace import Leaf, Trace, refuse
+from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar
+
+Fetch = Callable[[Sequence[Any]], Array]  # From the things that a call's walk has visited.
+_MODULE_FACTS = ("__name__", "__builtins__", "__package__", "__spec__", "__file__", "__loader__")
+
+
+class Namespace(dict[str, Any]):
+    """The globals of a module or the attributes of a class, fetched as they are first read."""
+
+    def __init__(self, inputs: Inputs, owner: Any) -> None:
+        self.inputs, self.owner = inputs, owner
+        self.real: Mapping[str, Any] = owner if isinstance(owner, dict) else vars(owner)
+        super().__init__({name: self.real[name] for name in _MODULE_FACTS if name in self.real})
+        self[HOOKS] = inputs.hooks
+        self.fetched = dict(self)
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self.fetched:
+            getter = functools.partial(self.real.get, name, UNBOUND)
+            found = self.inputs.root((id(self.owner), name), getter, name)
+            self.fetched[name] = self[name] = found
+            if found is not UNBOUND:
+                return found
+            del self[name]
+        raise KeyError(name)
+
+
+@dataclass
+class ArrayInput:
+    """A parameter that holds an array's memory. `stored` gives that memory in its own order."""
+
+    cell: Cell
+    parameter: Value
+    positions: tuple[int, ...]
+    stored: Fetch
+    is_direct: bool  # Whether compiled code can use the memory as it is, or needs a copy.
+
+
+@dataclass
+class _Context:
+    """Where in the inputs a stand-in is being built."""
+
+    cursor: list[int]  # Holds the next position, and is shared by the whole descent.
+    leaf: Callable[[int], Leaf]
+    name: str
+    pinned: bool = False
+    strict: bool = True  # Whether an array that cannot be compiled is refused, or left opaque.
+
+    def inside(self, **changes: Any) -> _Context:
+        return _Context(**{**vars(self), **changes})
+
+
+@dataclass
+class Inputs:
+    trace: Trace
+    walk: Walk
+    groups: Sequence[Group]
+    hooks: Any
+    # Gives a function that has no source the globals and cells that it needs instead.
+    unsourced: Callable[
+        [Namespace, dict[str, CellType]], tuple[dict[str, Any], dict[str, CellType]]
+    ]
+    on_user_class: Callable[[type], None]
+    fetchers: list[Fetch] = field(default_factory=list)
+    roots: list[Callable[[], Any]] = field(default_factory=list)
+    pins: dict[int, Leaf] = field(default_factory=dict)
+    arrays: dict[Cell, ArrayInput] = field(default_factory=dict)
+    stand_ins: dict[int, Any] = field(default_factory=dict)  # By position.
+    positions: dict[int, int] = field(default_factory=dict)  # By a stand-in's id.
+    # For each mutable container: its position, its first contents, and their positions.
+    mutable: list[tuple[int, tuple[containers.Layout, list[Any]], list[int]]] = field(
+        default_factory=list
+    )
+    namespaces: dict[int, Namespace] = field(default_factory=dict)
+    definitions: dict[int, Definition] = field(default_factory=dict)
+    root_positions: dict[Hashable, int] = field(default_factory=dict)
+    _sizes: dict[str, Dim] = field(default_factory=dict)
+    _spans: dict[Group, Cell] = field(default_factory=dict)
+    _boxes: dict[int, Value] = field(default_factory=dict)
+
+    def arguments(self, labels: Sequence[tuple[str, bool]]) -> list[Any]:
+        """Stand-ins for all that has been walked so far. Each has a name, and may be static."""
+        cursor = [0]
+        return [self._next(_Context(cursor, int, name, pinned)) for name, pinned in labels]
+
+    def root(self, key: Hashable, getter: Callable[[], Any], name: str) -> Any:
+        """The stand-in for something outside the arguments, which each call gets afresh."""
+        if key not in self.root_positions:
+            start = self.root_positions[key] = len(self.walk.items)
+            self.roots.append(getter)
+            self.walk.visit(getter())
+            self._next(_Context([start], lambda at: (key, at - start), name, True, False))
+        return self.stand_ins[self.root_positions[key]]
+
+    def namespace(self, owner: Any) -> Namespace:
+        if id(owner) not in self.namespaces:
+            self.namespaces[id(owner)] = Namespace(self, owner)
+        return self.namespaces[id(owner)]
+
+    def parameter(self, type: ArrayType, fetch: Fetch) -> Value:
+        self.fetchers.append(fetch)
+        return self.trace.root.parameter(type)
+
+    def boxed(self, position: int) -> Value:
+        """The real object at `position`, as a value."""
+        if position not in self._boxes:
+            self._boxes[position] = self.parameter(OPAQUE, lambda items: box(items[position]))
+        return self._boxes[position]
+
+    def _next(self, context: _Context) -> Any:
+        position = context.cursor[0]
+        context.cursor[0] += 1
+        token = self.walk.tokens[position]
+        if type(token) is int:  # The same object as at that earlier position.
+            if token not in self.stand_ins:
+                raise refuse(f"`{context.name}` contains itself", "pass it without the cycle")
+            self.stand_ins[position] = self.stand_ins[token]
+        else:
+            self._note(position, self._make(position, context))
+        return self.stand_ins[position]
+
+    def _note(self, position: int, stand_in: Any) -> Any:
+        self.stand_ins[position] = stand_in
+        if stand_in is not self.walk.items[position]:
+            self.positions.setdefault(id(stand_in), position)
+        if isinstance(stand_in, TracedArray | Opaque):
+            stand_in.birth = -1  # Inputs are older than any region, whenever they are first read.
+        return stand_in
+
+    def _make(self, position: int, context: _Context) -> Any:
+        item = self.walk.items[position]
+        kind, _, parts = dissect(
+            item,
+            self.walk.tokens[position] == (ArraySpec, item) if type(item) is ArraySpec else True,
+        )
+        match kind:
+            case Kind.SCALAR:
+                return self._scalar(position, context)
+            case Kind.ARRAY:
+                return self._array(position, context)
+            case Kind.CONTAINER:
+                return self._container(position, context)
+            case Kind.FUNCTION:
+                return self._function(position, context.inside(pinned=True, strict=False))
+            case Kind.OPAQUE:
+                return Opaque(self.boxed(position), item)
+            case Kind.STATIC:
+                return item
+        made = [self._next(context) for _ in parts]
+        if kind is Kind.METHOD:
+            return self.trace.call(getattr, made[0], item.__name__)
+        if isinstance(item, functools.partial):
+            return functools.partial(made[0], *made[1], **made[2])
+        return made[0] if kind is Kind.WRAPPER else type(item)(*made)
+
+    def _scalar(self, position: int, context: _Context) -> Any:
+        item, leaf, plan = self.walk.items[position], context.leaf(position), self.trace.plan
+        if leaf in plan.pinned or (context.pinned and leaf not in plan.varying):
+            self.pins[position] = leaf
+            return item
+        dtype = as_dtype(np.asarray(item).dtype)
+        value = self.parameter(ArrayType((), dtype), lambda items: np.array(items[position], dtype))
+        self.trace.scalar_inputs[value], self.trace.example_values[value] = leaf, item
+        return TracedScalar(value, type(item) in PYTHON_NUMBERS)
+
+    def _container(self, position: int, context: _Context) -> Any:
+        shape, values = containers.split(self.walk.items[position])
+        self.on_user_class(shape.cls)
+        if shape.attributes:
+            context = context.inside(strict=False)
+        if not containers.is_fillable(shape.cls):
+            return containers.join(shape, [self._next(context) for _ in values])
+        copy = self._note(position, containers.blank(shape))
+        made, places = [], []
+        for _ in values:
+            places.append(context.cursor[0])
+            made.append(self._next(context))
+        self.mutable.append((position, (shape, made), places))
+        return containers.fill(copy, shape, made)
+
+    def _function(self, position: int, context: _Context) -> FunctionType:
+        real: FunctionType = self.walk.items[position]
+        rewritten, names = functions.rewritten(real), real.__code__.co_freevars
+        # A recursive closure meets itself among its cells, so it must exist before they do.
+        early = functools.partial(_forward, self.stand_ins, position)
+        self.stand_ins[position] = early
+        cells = {name: self._next(context.inside(name=name)) for name in names}
+        defaults, keyword_defaults, attributes = (self._next(context) for _ in range(3))
+        namespace: dict[str, Any] = self.namespace(real.__globals__)
+        if rewritten:
+            self.definitions.update(rewritten.nested)
+        else:
+            namespace, cells = self.unsourced(self.namespace(real.__globals__), cells)
+        code = rewritten.code if rewritten else real.__code__
+        made = functions.make_function(code, namespace, cells, defaults, keyword_defaults)
+        made.__dict__, made.__name__, made.__doc__ = attributes, real.__name__, real.__doc__
+        return made
+
+    def _array(self, position: int, context: _Context) -> Any:
+        array = self.walk.items[position]
+        dtype = array.dtype.newbyteorder("=") if array.dtype.byteorder in "<>" else array.dtype
+        if type(array) not in (np.ndarray, np.memmap, ArraySpec) or dtype not in DTYPES:
+            if not context.strict:
+                return Opaque(self.boxed(position), array)
+            raise refuse(
+                f"`{context.name}` holds a {type(array).__name__} of dtype {array.dtype}, which "
+                "cannot be compiled",
+                "pass a plain `numpy.ndarray` of bools, integers, floats or complex numbers",
+            )
+        names = (self.walk.dynamic or {}).get(id(array), {})
+        shape = tuple(
+            self._size(names[axis], position, axis) if axis in names else int(size)
+            for axis, size in enumerate(array.shape)
+        )
+        is_spec = isinstance(array, ArraySpec)
+        order = tuple(range(len(shape)))
+        if not is_spec and not array.flags.c_contiguous:
+            order = layout.memory_order(array.ndim, [(array.shape, array.strides)])
+            order = order if not array.flags.f_contiguous else tuple(reversed(range(array.ndim)))
+        is_dense = is_spec or array.flags.c_contiguous or array.flags.f_contiguous
+        strides = layout.dense_strides(shape, dtype.itemsize, order) if is_dense else array.strides
+        writeable = is_spec or array.flags.writeable
+        for group in self.groups:
+            if position in dict(group):
+                return self._member(group, position, shape, strides, context)
+        stored = ArrayType(tuple(shape[axis] for axis in order), as_dtype(dtype))
+        is_direct = is_spec or (is_dense and array.flags.aligned and array.dtype.isnative)
+        fetch: Fetch = operator.itemgetter(position)
+        if order != tuple(range(len(shape))):
+            fetch = lambda items: items[position].transpose(order)  # noqa: E731
+        traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
+        traced.byte_strides, traced.writeable, traced.cell.read_only = (
+            strides,
+            writeable,
+            not writeable,
+        )
+        return traced
+
+    def _size(self, name: str, position: int, axis: int) -> Dim:
+        if name not in self._sizes:
+            value = self.parameter(
+                ArrayType((), INDEX), lambda items: np.array(items[position].shape[axis], INDEX)
+            )
+            value.low, value.high = 0, 2**62
+            self.trace.example_values[value] = self.walk.items[position].shape[axis]
+            self._sizes[name] = value.dim
+        return self._sizes[name]
+
+    def _cell(
+        self, type: ArrayType, positions: tuple[int, ...], stored: Fetch, direct: bool
+    ) -> Cell:
+        def copied(items: Sequence[Any]) -> Array:
+            return np.array(stored(items), type.dtype, order="C")
+
+        parameter = self.parameter(type, stored if direct else copied)
+        cell = Cell(parameter)
+        cell.birth = -1
+        self.arrays[cell] = ArrayInput(cell, parameter, positions, stored, direct)
+        return cell
+
+    def _member(
+        self, group: Group, position: int, shape: dims.Shape, strides: dims.Shape, context: _Context
+    ) -> TracedArray:
+        """One of several overlapping arrays, as a view on the memory that they all lie in."""
+        items, offset = self.walk.items, dict(group)[position]
+        array, first = items[position], items[group[0][0]]
+        steps = [divmod(step, array.itemsize) for step in (offset, *array.strides)]
+        is_plain = array.dtype == first.dtype and array.dtype.isnative and array.flags.aligned
+        if not is_plain or any(rest for _, rest in steps) or shape != array.shape:
+            raise refuse(
+                f"`{context.name}` overlaps an array that is written, and has another dtype or "
+                "alignment, or a dynamic axis",
+                "pass a copy of one of them",
+            )
+        if group not in self._spans:
+            stored = functools.partial(memory.span, group=group)
+            whole = ArrayType(stored(items).shape, as_dtype(array.dtype))
+            self._spans[group] = self._cell(whole, tuple(dict(group)), stored, True)
+        start, *moves = (step for step, _ in steps)
+        window = Window.of(shape, [start + sum(n * dims.axis(at) for at, n in enumerate(moves))])
+        cell, writeable = self._spans[group], array.flags.writeable
+        return TracedArray(
+            cell, [Windowed(window)], shape, strides, offset=offset, writeable=writeable
+        )
+
+
+def _forward(stand_ins: Mapping[int, Any], position: int, /, *args: Any, **kwargs: Any) -> Any:
+    return stand_ins[position](*args, **kwargs)

@@ -1,0 +1,76 @@
+"""The real memory of arguments: which of them overlap, and views at given byte offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from numfuse.ir.types import Array, DType
+
+# Arrays that share memory: each one's position, and its first element's offset in bytes.
+Group: TypeAlias = tuple[tuple[int, int], ...]
+_MOST_WORK = 10_000  # For NumPy's exact overlap test, which is exponential at worst.
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _shares(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_MOST_WORK))  # type: ignore[call-overload]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps(items: Sequence[Any], arrays: Sequence[int], written: Collection[int]) -> list[Group]:
+    """The groups, among the arrays at these positions, in which a write is seen by another."""
+    if not written or all(getattr(items[at], "base", None) is None for at in arrays):
+        return []
+    real = [at for at in arrays if isinstance(items[at], np.ndarray) and items[at].size]
+    runs: list[tuple[int, list[int]]] = []  # The lowest address, and who lies in one stretch.
+    reach = 0
+    for (low, high), position in sorted((byte_bounds(items[at]), at) for at in real):
+        if low >= reach:
+            runs.append((low, []))
+        runs[-1][1].append(position)
+        reach = max(reach, high)
+    return sorted(
+        tuple((at, _address(items[at]) - low) for at in sorted(members))
+        for low, members in runs
+        if any(
+            a != b and _shares(items[a], items[b]) for a in members if a in written for b in members
+        )
+    )
+
+
+@dataclass
+class _Memory:
+    __array_interface__: dict[str, Any]
+    owner: object
+
+
+def view_at(
+    base: Array,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: DType,
+    writeable: bool,
+) -> Array:
+    """A view that starts `offset` bytes from the first element of `base`, and keeps it alive."""
+    data = (_address(base) + (0 if 0 in shape else offset), not writeable)
+    interface = {"shape": tuple(shape), "strides": tuple(strides), "typestr": dtype.str}
+    return np.asarray(_Memory({**interface, "data": data, "version": 3}, base))
+
+
+def span(items: Sequence[Any], group: Group) -> Array:
+    """The whole stretch of memory that a group lies in, as one flat array."""
+    members = [items[position] for position, _ in group]
+    first, offset = members[0], group[0][1]
+    length = max(byte_bounds(member)[1] for member in members) - (_address(first) - offset)
+    return view_at(first, -offset, [length // first.itemsize], [first.itemsize], first.dtype, True)

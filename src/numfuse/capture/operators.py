@@ -1,0 +1,304 @@
+"""Operators on everything that is not numeric: the user's objects, containers and strings."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.capture import iteration, objects
+from numfuse.ir.types import INDEX
+from numfuse.ops import build
+from numfuse.tracing import containers, regions
+from numfuse.tracing.concrete import is_knowable
+from numfuse.tracing.convert import (
+    as_index,
+    has_tracers,
+    is_number,
+    is_python_number,
+    python_scalar,
+    require,
+    traced,
+    truth,
+)
+from numfuse.tracing.origins import is_users
+from numfuse.tracing.slots import before_change
+from numfuse.tracing.storage import Cell, allocation_of, refuse_if
+from numfuse.tracing.templates import Deferred
+from numfuse.tracing.trace import current
+from numfuse.tracing.tracers import (
+    BINARY_OPERATORS,
+    COMPARISONS,
+    Marker,
+    Opaque,
+    Traced,
+    TracedArray,
+    TracedScalar,
+    Tracer,
+)
+
+DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_MOST_CASES = 64  # For a run-time index into a list of things that are not all numbers.
+
+
+def _is_structure(item: object) -> bool:
+    return containers.is_container(item) or isinstance(item, _VIEWS)
+
+
+_VIEWS = (type({}.keys()), type({}.items()), frozenset)
+
+
+def _overloaded(attempts: Sequence[tuple[Any, str, Any]]) -> Any:
+    """The first answer of the user's methods among these."""
+    for owner, name, other in attempts:
+        if method := objects.special(owner, name):
+            if (result := current().call(method, other)) is not NotImplemented:
+                return result
+    return DECLINED
+
+
+def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
+    function = getattr(operator, f"__{'i' * in_place}{name}__")
+    if is_users(type(left)) or is_users(type(right)):
+        mirrored = f"__{_MIRRORED.get(name, f'r{name}')}__"
+        attempts = [(left, f"__{name}__", right), (right, mirrored, left)]
+        if type(right) is not type(left) and isinstance(right, type(left)):
+            attempts.reverse()
+        # NumPy's own operators come first, unless the other class has opted out of them.
+        defers = (
+            hasattr(right, "__array_priority__") or getattr(right, "__array_ufunc__", 0) is None
+        )
+        if not isinstance(left, TracedArray) or defers:
+            attempts = [(left, f"__i{name}__", right)] * in_place + attempts
+            if (result := _overloaded(attempts)) is not DECLINED:
+                return result
+    if isinstance(left, Deferred) or isinstance(left, str):
+        is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
+        return (
+            Deferred(function, (left, right), "")
+            if is_text and has_tracers((left, right))
+            else DECLINED
+        )
+    if isinstance(left, Opaque) or isinstance(right, Opaque):
+        return DECLINED
+    if _is_structure(left) and not isinstance(right, Traced):
+        return _on_containers(name, function, left, right, in_place)
+    sequence, other = (left, right) if _is_structure(left) else (right, left)
+    if _is_structure(sequence) and (not isinstance(other, Traced) or other.is_python):
+        if isinstance(other, Traced) and name != "mul":
+            other = other.python_type(1)  # Its value cannot matter: it is a TypeError, or unequal.
+        elif isinstance(other, Traced):
+            other = other.concrete("the number of repeats")
+        if in_place and sequence is left:
+            before_change(left)
+        return function(*((sequence, other) if sequence is left else (other, sequence)))
+    if isinstance(left, list) and in_place and name == "add":
+        return _on_containers(name, function, left, right, in_place)
+    return DECLINED
+
+
+def _on_containers(name: str, function: Any, left: Any, right: Any, in_place: bool) -> Any:
+    is_sequence = type(left) is type(right) and isinstance(left, tuple | list)
+    if name in ("eq", "ne") and is_sequence and has_tracers((left, right)):
+        pairs = zip(left, right, strict=False)
+        tests = [truth(current().call(operator.eq, a, b)) for a, b in pairs if a is not b]
+        same = python_scalar(build.all_of(build.constant(len(left) == len(right)), *tests))
+        return same if name == "eq" else negation(same)
+    if in_place and containers.is_mutable(type(left)):
+        before_change(left)
+    return function(left, right)
+
+
+def _unary(name: str, operand: Any, *others: Any) -> Any:
+    method = objects.special(operand, f"__{name}__")
+    return current().call(method, *others) if method else DECLINED
+
+
+def as_bool(item: Any = False) -> Any:
+    if isinstance(item, Tracer):
+        return DECLINED
+    if isinstance(item, iteration.Range):
+        return python_scalar(build.at_most(1, iteration.indexed(item).count))
+    for name in ("__bool__", "__len__"):
+        if method := objects.special(item, name):
+            return current().call(bool, current().call(method))
+    return bool(item)
+
+
+def negation(item: Any) -> Any:
+    held = current().call(bool, item)
+    return not held if isinstance(held, bool) else python_scalar(build.apply("invert", truth(held)))
+
+
+def is_same(left: Any, right: Any) -> Any:
+    if isinstance(left, Opaque) or isinstance(right, Opaque):
+        other = right if isinstance(left, Opaque) else left
+        opaque = left if isinstance(left, Opaque) else right
+        is_input = opaque.birth < 0 or isinstance(opaque, Deferred)
+        return left is right if is_input and (other is None or left is right) else DECLINED
+    for one, other in ((left, right), (right, left)):
+        if (
+            isinstance(one, TracedScalar)
+            and one.python_type in (bool, np.bool_)
+            and one is not other
+        ):
+            if (
+                type(other) is one.python_type
+                or getattr(other, "python_type", 0) is one.python_type
+            ):
+                return current().call(bool, one == other)
+    if left is not right and type(left) is type(right) and _may_be_linked(left):
+        one, other = (
+            item.cell if isinstance(item, TracedArray) else allocation_of(item)
+            for item in (left, right)
+        )
+        for link in one.links:
+            if link.other is other and link.exact and isinstance(one, Cell):
+                return python_scalar(link.flag)
+            if link.other is other:
+                refuse_if(
+                    link.flag, "`is` cannot tell these two apart here", "compare a flag instead"
+                )
+    return left is right
+
+
+def _may_be_linked(item: object) -> bool:
+    return isinstance(item, TracedArray) or id(item) in current().allocations
+
+
+def contains(container: Any, item: Any) -> Any:
+    call = current().call
+    if method := objects.special(container, "__contains__"):
+        return call(bool, call(method, item))
+    if isinstance(container, Tracer) or isinstance(item, Opaque):
+        return DECLINED
+    if isinstance(container, range | iteration.Range) and has_tracers((item,)) | (
+        type(container) is not range
+    ):
+        return call(
+            operator.contains,
+            call(np.arange, container.start, container.stop, container.step),
+            item,
+        )
+    is_listed = isinstance(container, tuple | list | set | frozenset | dict)
+    if is_listed and (
+        has_tracers(item) or (isinstance(container, tuple | list) and has_tracers(container))
+    ):
+        tests = [
+            build.constant(True) if item is held else truth(call(operator.eq, item, held))
+            for held in container
+        ]
+        return python_scalar(build.any_of(*tests))
+    return item in container
+
+
+def concrete_key(key: Any) -> Any:
+    if not has_tracers(key):
+        return key
+    return containers.map_nested(
+        lambda part: part.concrete("a key or an index") if isinstance(part, Tracer) else part, key
+    )
+
+
+def get_item(owner: Any, key: Any) -> Any:
+    if isinstance(owner, Tracer):
+        return DECLINED
+    if method := objects.special(owner, "__getitem__"):
+        return current().call(method, key)
+    if isinstance(owner, iteration.Range):
+        owner = range(*concrete_key((owner.start, owner.stop, owner.step)))
+    if isinstance(owner, tuple | list | str) and isinstance(key, TracedScalar) and len(owner):
+        if (found := _item_at_run_time(owner, key)) is not DECLINED:
+            return found
+    if isinstance(owner, dict) and isinstance(key, TracedScalar) and not is_knowable(key.value):
+        return _value_at_run_time(owner, key)
+    if isinstance(key, Opaque) or not (
+        _is_structure(owner) or isinstance(owner, type | str | bytes | range)
+    ):
+        return DECLINED
+    key = concrete_key(key)
+    if isinstance(owner, collections.defaultdict) and key not in owner and owner.default_factory:
+        set_item(owner, key, current().call(owner.default_factory))
+    return owner[key]
+
+
+def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
+    """A table of numbers is indexed as an array. Other items are chosen by a branch."""
+    index, length = as_index(key), len(sequence)
+    if isinstance(index, int):
+        return sequence[index]
+    kinds = {
+        (traced(item).dtype, is_python_number(item)) if is_number(item) else None
+        for item in sequence
+    }
+    if len(kinds) == 1 and None not in kinds:
+        found = traced(list(sequence))[key]
+        return python_scalar(found.value) if is_python_number(sequence[0]) else found
+    if is_knowable(key.value) or length > _MOST_CASES:
+        return DECLINED
+    inside = build.all_of(build.at_most(-length, index), build.at_most(index, length - 1))
+    require(inside, IndexError, f"{type(sequence).__name__} index out of range")
+    cases = [functools.partial(sequence.__getitem__, at) for at in range(length)]
+    return regions.switch(build.apply("remainder", build.cast(key.value, INDEX), length), cases)
+
+
+def _value_at_run_time(mapping: dict[Any, Any], key: TracedScalar) -> Any:
+    if len(mapping) > _MOST_CASES or type(mapping) is not dict:
+        return mapping[concrete_key(key)]
+
+    def among(keys: Sequence[Any]) -> Any:
+        if not keys:
+            raise KeyError(key)
+        return regions.branch(
+            truth(key == keys[0]), lambda: mapping[keys[0]], lambda: among(keys[1:])
+        )
+
+    return among([held for held in mapping if is_number(held)])
+
+
+def set_item(owner: Any, key: Any, *value: Any) -> Any:
+    """Without a value, delete the item."""
+    name = "__setitem__" if value else "__delitem__"
+    if method := objects.special(owner, name):
+        return current().call(method, key, *value)
+    if not containers.is_container(owner):
+        return DECLINED
+    key = concrete_key(key)
+    if containers.is_mutable(type(owner)):
+        before_change(owner)
+    return getattr(operator, name)(owner, key, *value)
+
+
+HANDLERS: dict[Any, Callable[..., Any]] = {
+    operator.getitem: get_item,
+    operator.setitem: set_item,
+    operator.delitem: set_item,
+    operator.contains: contains,
+    operator.is_: is_same,
+    operator.is_not: lambda left, right: negation(current().call(operator.is_, left, right)),
+    operator.not_: negation,
+    operator.truth: lambda item: current().call(bool, item),
+    bool: as_bool,
+}
+for _name in (*BINARY_OPERATORS, *COMPARISONS):
+    HANDLERS[getattr(operator, f"__{_name}__")] = functools.partial(_binary, _name, False)
+for _name in BINARY_OPERATORS:
+    HANDLERS[getattr(operator, f"__i{_name}__")] = functools.partial(_binary, _name, True)
+for _function in (
+    operator.neg,
+    operator.pos,
+    operator.invert,
+    operator.index,
+    abs,
+    round,
+    float,
+    int,
+):
+    HANDLERS[_function] = lambda operand=0, *others, _name=_function.__name__, **keywords: (
+        DECLINED if keywords else _unary(_name, operand, *others)
+    )

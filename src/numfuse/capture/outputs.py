@@ -1,0 +1,148 @@
+"""Builds a call's result, and writes what it changed back into the caller's objects."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.capture import memory
+from numfuse.capture.inputs import Inputs
+from numfuse.ir.dims import Dim
+from numfuse.ir.types import Array
+from numfuse.ops import build
+from numfuse.tracing import containers
+from numfuse.tracing.patterns import identical
+from numfuse.tracing.storage import Cell
+from numfuse.tracing.templates import Recipe, Run, Template, bound, fill_bound
+from numfuse.tracing.trace import Restart
+from numfuse.tracing.tracers import UNBOUND, TracedArray
+
+
+class Outputs(Template):
+    """Results that are inputs are those very objects, and views stay views."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self._views: list[tuple[TracedArray, list[Recipe]]] = []
+        self._memories: dict[Cell, Recipe] = {}
+
+    def of(self, item: Any) -> Recipe:
+        position = self.inputs.positions.get(id(item))
+        return super().of(item) if position is None else lambda run: run.inputs[position]
+
+    @staticmethod
+    def own(array: Array) -> Array:
+        return array
+
+    def array(self, item: TracedArray) -> Recipe:
+        later: list[Recipe] = []
+        self._views.append((item, later))
+        return lambda run: later[0](run)
+
+    def finish(self, result: Any) -> Callable[[Run], Any]:
+        """The function that ends a run."""
+        recipe, changes = self.of(result), self._changes()
+        shown = collections.Counter(item.cell for item, _ in self._views)
+        shown.update(dict.fromkeys(self.inputs.arrays, 2))
+        for item, later in self._views:
+            is_alone = shown[item.cell] == 1 and item.writeable
+            if is_alone and not any(twin in shown for twin, _ in item.cell.twins()):
+                later.append(super().array(item))
+            else:
+                later.append(self._view(item, shown))
+
+        def end(run: Run) -> Any:
+            for change in changes:
+                change(run)
+            return bound(recipe(run))
+
+        return end
+
+    def _memory(self, cell: Cell, shown: collections.Counter[Cell]) -> Recipe:
+        """The array that holds a cell in this run: the caller's, another result's, or its own."""
+        if cell in self.inputs.arrays:
+            stored = self.inputs.arrays[cell].stored
+            return lambda run: stored(run.inputs)
+        if cell not in self._memories:
+            own = self.operand(cell.read())
+            older = [
+                (self.operand(flag), self._memory(twin, shown))
+                for twin, flag in cell.twins()
+                if twin.birth < cell.birth and twin in shown
+            ]
+            self._memories[cell] = lambda run: next(
+                (other(run) for flag, other in older if flag(run)), own(run)
+            )
+        return self._memories[cell]
+
+    def _view(self, item: TracedArray, shown: collections.Counter[Cell]) -> Recipe:
+        base = self._memory(item.cell, shown)
+        if item.writeable and item.is_whole(item.order):
+            axes = tuple(map(int, np.argsort(item.order)))
+            is_new_view = item.cell in self.inputs.arrays
+            if axes == tuple(range(item.ndim)) and not is_new_view:
+                return base
+            return lambda run: base(run).transpose(axes)
+        if not item.cell.layout_known:  # Its strides are those of its own memory alone.
+            base = (
+                self._memories[item.cell]
+                if not item.cell.twins()
+                else self.operand(item.cell.read())
+            )
+        offset, shape, strides = map(self._integers, ([item.offset], item.dims, item.byte_strides))
+        dtype, writeable = item.dtype, item.writeable
+
+        def view(run: Run) -> Array:
+            array = base(run)
+            kind = dtype if array.dtype.isnative else dtype.newbyteorder()
+            return memory.view_at(array, *offset(run), shape(run), strides(run), kind, writeable)
+
+        return view
+
+    def _integers(self, sizes: Sequence[Dim]) -> Callable[[Run], list[int]]:
+        found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
+        return lambda run: [n if isinstance(n, int) else int(n(run)) for n in found]
+
+    def _changes(self) -> list[Recipe]:
+        inputs, changes = self.inputs, []
+        for position, (old_layout, old_values), places in inputs.mutable:
+            layout, values = containers.split(inputs.stand_ins[position])
+            pairs = list(zip(places, old_values, values, strict=False))
+            if layout != old_layout or not all(identical(old, new) for _, old, new in pairs):
+                self._unpin([place for place, old, new in pairs if not identical(old, new)])
+                parts = list(map(self.of, values))
+                changes.append(functools.partial(_refill, position, layout, parts))
+        for namespace in list(inputs.namespaces.values()):
+            for name in dict.fromkeys([*namespace.fetched, *namespace]):
+                new = namespace.get(name, UNBOUND)
+                if not identical(namespace.fetched.get(name, UNBOUND), new):
+                    self._unpin([inputs.root_positions.get((id(namespace.owner), name), -1)])
+                    changes.append(functools.partial(_rebind, namespace.owner, name, self.of(new)))
+        return list(changes)
+
+    def _unpin(self, positions: Sequence[int]) -> None:
+        """A scalar that the function writes is state, which must not be part of the key."""
+        plan = self.inputs.trace.plan
+        leaves = {self.inputs.pins[at] for at in positions if at in self.inputs.pins}
+        if not leaves <= plan.varying:
+            plan.varying |= leaves
+            raise Restart
+
+
+def _refill(position: int, layout: containers.Layout, parts: Sequence[Recipe], run: Run) -> None:
+    fill_bound(run.inputs[position], layout, [part(run) for part in parts])
+
+
+def _rebind(owner: Any, name: str, recipe: Recipe, run: Run) -> None:
+    value = recipe(run)
+    if isinstance(owner, dict):
+        owner.pop(name, None) if value is UNBOUND else owner.update({name: value})
+    elif value is not UNBOUND:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)

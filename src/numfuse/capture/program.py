@@ -1,0 +1,181 @@
+"""Captures a call, and runs what was captured on later calls that match it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse import numpy_api  # noqa: F401  (It fills the dispatch table.)
+from numfuse.capture import calls, hooks, memory, unsourced
+from numfuse.capture.inputs import Fetch, Inputs
+from numfuse.capture.outputs import Outputs
+from numfuse.capture.session import Session
+from numfuse.capture.signature import Walk, bits
+from numfuse.errors import CaptureError
+from numfuse.ir.graph import Effect, Graph, building, located
+from numfuse.ir.rewrite import Cloner
+from numfuse.ir.types import Array, GraphError
+from numfuse.passes.dead_code import remove_dead_code
+from numfuse.tracing.origins import user_location
+from numfuse.tracing.raising import as_python_raises, emit_raise, raised_at
+from numfuse.tracing.templates import Run, Template
+from numfuse.tracing.trace import HostUse, Leaf, Plan, Restart, tracing
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function and its arguments, walked in that order. Keyword arguments come last."""
+
+    walk: Walk
+    names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.
+    keywords: Sequence[str]
+
+
+@dataclass
+class Program:
+    """A graph, when it is valid, and how to feed it and read it."""
+
+    graph: Graph
+    host_calls: Sequence[HostUse]
+    plan: Plan
+    roots: Sequence[Callable[[], Any]]
+    root_tokens: list[Hashable]
+    pins: Sequence[tuple[int, Hashable, Leaf]]
+    arrays: Sequence[int]
+    written: frozenset[int]
+    groups: list[memory.Group]
+    fetchers: Sequence[Fetch]
+    copied_back: Sequence[tuple[int, Fetch]]
+    end: Callable[[Run], Any]
+    # Tokens name modules' globals by id, which stays unique only while they live.
+    namespaces: Sequence[Any]
+
+    def walk_roots(self, walk: Walk) -> bool:
+        """Extend a walk of the arguments to the globals. Whether those are still alike."""
+        start = len(walk.items)
+        for getter in self.roots:
+            walk.visit(getter())
+        return walk.tokens[start:] == self.root_tokens
+
+    def changed_pins(self, walk: Walk) -> list[Leaf]:
+        return [leaf for at, key, leaf in self.pins if bits(walk.items[at]) != key]
+
+    def matches(self, walk: Walk) -> bool:
+        start = len(walk.items)
+        if (
+            self.walk_roots(walk)
+            and not self.changed_pins(walk)
+            and memory.overlaps(walk.items, self.arrays, self.written) == self.groups
+        ):
+            return True
+        walk.truncate(start)
+        return False
+
+    def run(self, execute: Callable[[Sequence[Array]], Sequence[Array]], items: list[Any]) -> Any:
+        arguments = [fetch(items) for fetch in self.fetchers]
+        results = execute(arguments)
+        for parameter, stored in self.copied_back:
+            np.copyto(stored(items), arguments[parameter])
+        return self.end(Run(results, items))
+
+
+def capture(call: Call, strict: bool, varying: set[Leaf]) -> Program:
+    """On return, the call's walk has been extended to the globals that the program reads."""
+    plan, length = Plan(varying=set(varying)), len(call.walk.items)
+    groups: list[memory.Group] = []
+    while True:
+        call.walk.truncate(length)
+        with contextlib.suppress(Restart):
+            program = _attempt(call, plan, groups, length)
+            # Arrays are first taken to be separate, which holds unless one is written.
+            found = memory.overlaps(call.walk.items, program.arrays, program.written)
+            if found == groups or (groups and not found):
+                program.groups = found
+                break
+            groups = found
+    if strict and program.host_calls:
+        name, where, _ = program.host_calls[0]
+        hint = "take it out of the compiled function, or drop `strict=True`"
+        raise CaptureError(
+            f"`{name}` would run in Python, which `strict=True` forbids", where, hint
+        )
+    return program
+
+
+def _attempt(call: Call, plan: Plan, groups: list[memory.Group], length: int) -> Program:
+    session = Session(calls.call, plan)
+    inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
+    session.inputs, outputs = inputs, Outputs(inputs)
+    with tracing(session), building(session.root), located(user_location):
+        with session.watching():
+            function, *arguments = inputs.arguments(call.names)
+            count = len(arguments) - len(call.keywords)
+            keywords = dict(zip(call.keywords, arguments[count:], strict=True))
+            result = _result_of(
+                session, lambda: calls.call(function, *arguments[:count], **keywords)
+            )
+        end = outputs.finish(result)
+        final = {cell: cell.read() for cell in inputs.arrays}
+    written = [item for cell, item in inputs.arrays.items() if final[cell] is not item.parameter]
+    root = session.root
+    root.results = [*outputs.values, *(final[item.cell] for item in written)]
+    name = getattr(call.walk.items[0], "__name__", "main")
+    graph = remove_dead_code(Cloner().graph(Graph(root.parameters, root.nodes, root.results, name)))
+    needed = _drop_unused(graph, {root.parameters.index(item.parameter) for item in written})
+    places = [needed.index(root.parameters.index(item.parameter)) for item in written]
+    graph.writes = dict(enumerate(places, len(outputs.values)))
+    return Program(
+        graph=graph,
+        host_calls=list(dict.fromkeys(session.host_calls)),
+        plan=plan,
+        roots=inputs.roots,
+        root_tokens=call.walk.tokens[length:],
+        pins=[(at, bits(call.walk.items[at]), leaf) for at, leaf in inputs.pins.items()],
+        arrays=[at for item in inputs.arrays.values() for at in item.positions],
+        written=frozenset(at for item in written for at in item.positions),
+        groups=groups,
+        fetchers=[inputs.fetchers[at] for at in needed],
+        copied_back=[
+            (at, item.stored)
+            for at, item in zip(places, written, strict=True)
+            if not item.is_direct
+        ],
+        end=end,
+        namespaces=[namespace.owner for namespace in inputs.namespaces.values()],
+    )
+
+
+def _result_of(session: Session, run: Callable[[], Any]) -> Any:
+    """An exception is raised now, unless it needs run-time values or comes after a host call."""
+    try:
+        return run()
+    except RecursionError as error:
+        hint = "write it as a loop, or make it end on a Python argument"
+        raise CaptureError(
+            "this recursion is too deep to compile", raised_at(error), hint
+        ) from None
+    except (CaptureError, GraphError):
+        raise
+    except Exception as error:
+        template = Template()
+        template.of(error)
+        if template.values or any(node.effect is Effect.ORDERED for node in session.root.nodes):
+            return emit_raise(error)
+        raise as_python_raises(error) from error.__cause__
+
+
+def _drop_unused(graph: Graph, kept: set[int]) -> list[int]:
+    """Remove the parameters that nothing reads. Returns the old positions of the others."""
+    used = {*graph.results, *(value for node in graph.nodes for value in node.uses)}
+    is_size = [value.low is not None for value in graph.parameters]
+    needed = [
+        at
+        for at, value in enumerate(graph.parameters)
+        if value in used or at in kept or is_size[at]
+    ]
+    graph.parameters = [graph.parameters[at] for at in needed]
+    return needed

@@ -1,0 +1,72 @@
+"""A trace, together with what capture adds to it: the inputs, and a watch on unhooked code."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType
+from typing import Any
+
+from numfuse.capture import functions, unsourced
+from numfuse.capture.inputs import Inputs
+from numfuse.errors import CaptureError
+from numfuse.ir.graph import Value
+from numfuse.ir.location import Location
+from numfuse.tracing.origins import is_user_frame, is_users
+from numfuse.tracing.trace import Plan, Trace, active, current
+
+
+class Session(Trace):
+    inputs: Inputs
+
+    def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
+        super().__init__(call, plan)
+        self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
+        self._watched: set[type] = set()
+
+    def original(self, item: Any) -> Value | None:
+        position = self.inputs.positions.get(id(item))
+        return None if position is None else self.inputs.boxed(position)
+
+    def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
+        if id(item) not in self.defined:
+            return None
+        node = self.inputs.definitions[self.defined[id(item)][1]]
+        return functions.plain_maker(item, node, item.__globals__.owner)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        before = sys.getprofile()
+        try:
+            yield
+        finally:
+            if self._watched and sys.getprofile() == self._on_event:
+                sys.setprofile(before)
+
+    def watch(self, cls: type) -> None:
+        """Python itself calls some methods, as `sorted` calls `__lt__`, and those have no hooks."""
+        if is_users(cls) and cls not in self._watched:
+            self._watched.add(cls)
+            if sys.getprofile() is None:
+                sys.setprofile(self._on_event)
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if event != "call" or type(frame.f_globals) is not dict or not is_user_frame(frame):
+            return
+        code = frame.f_code
+        receiver = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if type(receiver) in self._watched and active() is self:
+            if not unsourced.is_harmless(frame, bool(self.scope.parent)):
+                raise CaptureError(
+                    f"`{code.co_qualname}` is called by Python itself or by code with no source, "
+                    "so numfuse cannot follow the outside state that it uses",
+                    Location(code.co_filename, code.co_firstlineno, code.co_name),
+                    "call it by name from a function that is in a file or a notebook cell",
+                )
+
+
+def session() -> Session:
+    trace = current()
+    assert isinstance(trace, Session)
+    return trace

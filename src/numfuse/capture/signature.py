@@ -1,0 +1,190 @@
+"""Walks whatever a call can reach, to find its inputs and the key that its code is cached under.
+
+Each thing visited gets the next position. Two calls with equal tokens have alike things at equal
+positions, so compiled code names its inputs by position.
+"""
+
+from __future__ import annotations
+
+import decimal
+import enum
+import fractions
+import functools
+import pathlib
+import re
+import types
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir.types import DTYPES, DType
+from numfuse.tracing import containers
+from numfuse.tracing.origins import is_users
+from numfuse.tracing.trace import escaped
+from numfuse.tracing.tracers import UNBOUND, Tracer
+
+_C_ORDER, _F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
+_FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
+SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in DTYPES), np.longlong})
+_IMMUTABLE = (
+    *(type(None), bool, int, str, bytes, type(...), range, frozenset, type(UNBOUND), type),
+    *(types.ModuleType, types.GenericAlias, types.UnionType, np.dtype, np.ufunc, np.generic),
+    *(np.finfo, np.iinfo, enum.Enum, re.Pattern, pathlib.PurePath, type(NotImplemented)),
+    *(fractions.Fraction, decimal.Decimal, float, complex, type(np.sum), type(str.join)),
+    *(type(np.r_), type(np.c_), type(np.s_), type(np.mgrid), type(np.ogrid), type(int.__add__)),
+)
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """The shape and dtype of an array, without its contents."""
+
+    __module__ = "numfuse"
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        object.__setattr__(self, "shape", (shape,) if np.isscalar(shape) else tuple(shape))
+        object.__setattr__(self, "dtype", np.dtype(dtype))
+
+
+class Wrapper:
+    """A callable that, inside another compiled function, is just the function that it wraps."""
+
+    _function: Any
+
+
+def unwrapped(wrapper: Wrapper) -> Any:
+    return wrapper._function
+
+
+class Kind(enum.Enum):
+    ARRAY = enum.auto()
+    SCALAR = enum.auto()
+    STATIC = enum.auto()  # Part of the key.
+    OPAQUE = enum.auto()
+    CONTAINER = enum.auto()
+    FUNCTION = enum.auto()
+    BINDER = enum.auto()  # Its class makes it again from its parts, as for a bound method.
+    METHOD = enum.auto()  # A built-in method of a mutable object.
+    WRAPPER = enum.auto()
+
+
+def is_static(item: object) -> bool:
+    """Whether `item` is the same whenever it compares equal, and can never change."""
+    if isinstance(item, types.FunctionType):
+        return not is_users(item)
+    if isinstance(item, types.BuiltinMethodType | types.MethodType):
+        owner = item.__self__
+        is_global_generator = owner is getattr(np.random.rand, "__self__", None)
+        return is_global_generator or (
+            is_static(owner) and not is_users(getattr(item, "__func__", 0))
+        )
+    return isinstance(item, _IMMUTABLE) or type(item).__name__ == "cython_function_or_method"
+
+
+def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
+    """What `item` is, its token, and the things inside it. Arrays get their tokens elsewhere."""
+    cls = type(item)
+    if cls in SCALAR_TYPES or (cls is int and -(2**63) <= item < 2**63):
+        return Kind.SCALAR, cls, ()
+    if isinstance(item, np.ndarray) or (cls is ArraySpec and not is_call):
+        return Kind.ARRAY, cls, ()
+    if is_static(item) or cls is ArraySpec:
+        return Kind.STATIC, (cls, item if isinstance(item, Hashable) else repr(item)), ()
+    if cls is types.FunctionType:
+        parts = (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, vars(item))
+        return Kind.FUNCTION, (item.__code__, id(item.__globals__)), parts
+    if isinstance(item, Wrapper):
+        return Kind.WRAPPER, Wrapper, (unwrapped(item),)
+    if parts := _binder_parts(item):
+        return Kind.BINDER, cls, parts
+    if isinstance(item, types.BuiltinMethodType | types.MethodType):
+        return Kind.METHOD, (cls, item.__name__), (item.__self__,)
+    if isinstance(item, Tracer):
+        raise escaped()
+    if containers.is_container(item):
+        layout, values = containers.split(item)
+        if isinstance(layout.items, int) or containers.is_key(layout.items):
+            return Kind.CONTAINER, layout, values
+    return Kind.OPAQUE, cls, ()
+
+
+def _binder_parts(item: Any) -> tuple[Any, ...]:
+    if isinstance(item, types.MethodType) and is_users(item.__func__):
+        return item.__func__, item.__self__
+    if isinstance(item, types.MethodType) and isinstance(item.__func__, Wrapper):
+        return item.__func__, item.__self__
+    if type(item) is functools.partial:
+        return item.func, item.args, item.keywords
+    if type(item) is property:
+        return item.fget, item.fset, item.fdel
+    if type(item) is functools.cached_property:
+        return (item.func,)
+    return (item.__func__,) if type(item) in (staticmethod, classmethod) else ()
+
+
+class Walk:
+    """`dynamic` gives, by an array's id, the name of each axis whose size may change."""
+
+    def __init__(self, dynamic: Mapping[int, Mapping[int, str]] | None = None) -> None:
+        self.is_call = True  # If not, an ArraySpec among the arguments stands for an array.
+        self.items: list[Any] = []
+        self.tokens: list[Hashable] = []
+        self.dynamic = dynamic
+        self.first: dict[int, int] = {}  # Where each thing with an identity was first met, by id.
+
+    def visit(self, item: Any) -> None:
+        cls, position = type(item), len(self.items)
+        self.items.append(item)
+        if cls is float or (cls is int and -(2**63) <= item < 2**63):
+            self.tokens.append(cls)
+        elif item is None or cls is str or cls is types.ModuleType:
+            self.tokens.append((item,))
+        elif cls is tuple:
+            self.tokens.append((tuple, len(item)))
+            for part in item:
+                self.visit(part)
+        elif id(item) in self.first:
+            self.tokens.append(self.first[id(item)])
+        elif cls is np.ndarray:
+            self.first[id(item)] = position
+            self.tokens.append(self._array_token(item))
+        elif cls is dict and not item:
+            self.first[id(item)] = position
+            self.tokens.append(dict)
+        else:
+            self._visit_other(item, position)
+
+    def _visit_other(self, item: Any, position: int) -> None:
+        kind, token, parts = dissect(item, self.is_call)
+        if kind is Kind.ARRAY and isinstance(item, ArraySpec | np.memmap):
+            token = self._array_token(item)
+        if kind not in (Kind.SCALAR, Kind.STATIC) and not isinstance(item, ArraySpec):
+            self.first[id(item)] = position
+        self.tokens.append(token)
+        for part in parts:
+            self.visit(part)
+
+    def _array_token(self, array: Any) -> Hashable:
+        shape = array.shape
+        flags = _FLAGS if type(array) is ArraySpec else array.flags.num
+        if self.dynamic and (names := self.dynamic.get(id(array))):
+            shape = tuple(names.get(axis, size) for axis, size in enumerate(shape))
+        if flags & _C_ORDER:
+            return shape, array.dtype, flags & _FLAGS
+        return shape, array.dtype, flags & _FLAGS, None if flags & _F_ORDER else array.strides
+
+    def truncate(self, length: int) -> None:
+        for item in self.items[length:]:
+            if self.first.get(id(item), -1) >= length:
+                del self.first[id(item)]
+        del self.items[length:], self.tokens[length:]
+
+
+def bits(scalar: Any) -> Hashable:
+    """A key that tells 0.0 from -0.0, and finds a NaN equal to itself."""
+    return scalar if type(scalar) is int else np.asarray(scalar).tobytes()
