@@ -77,7 +77,8 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
     dying = scope.dying(node)
     last = scope.steps[-1] if scope.steps else None
     if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
-        if fused := _with_epilogue(last, into(last.result)):
+        fused = _with_epilogue(last, into(last.result))
+        if fused is not None:
             scope.steps[-1] = fused
             return last.result
     slot = scope.wishes.get(value)

@@ -13,7 +13,6 @@ from numfuse.loops.expressions import Slot, machine_dtype
 from numfuse.loops.grouping import group
 from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat
 from numfuse.loops.scope import Scope, new_slot
-from numfuse.loops.speculation import without_branch
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.sources import Constant
@@ -89,8 +88,7 @@ def _lower_branch(scope: Scope, node: Node) -> None:
         side.permute(held[-1], held[0])
         sides.append(side.block)
     condition = scope.elements.scalar(node.operands[0])
-    branch = Branch(condition, (sides[0], sides[1]), _scalars(node.results))
-    scope.steps += without_branch(branch) or [branch]
+    scope.steps.append(Branch(condition, (sides[0], sides[1]), _scalars(node.results)))
     for value, slot in zip(arrays, held[0], strict=True):
         scope.bind(value, slot)
 
