@@ -212,8 +212,8 @@ def _bit_count(number: Traced, /) -> Any:
 
 
 @attribute("numerator")
-def _numerator(number: Traced) -> Any:
-    return operator.pos(number)  # type: ignore[arg-type]
+def _numerator(number: Any) -> Any:
+    return +number
 
 
 @attribute("denominator")

@@ -8,15 +8,9 @@ from typing import Any
 import numpy as np
 
 from numfuse.numpy_api.moments import squared_magnitude
-from numfuse.numpy_api.operands import FLOAT64, one_axis, some_axes, static, strong
+from numfuse.numpy_api.operands import inexact, one_axis, some_axes, static
 from numfuse.numpy_api.reductions import reduced
-from numfuse.tracing.convert import scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements
-
-
-def _inexact(x: Any) -> Any:
-    found = strong(x)
-    return found if found.dtype.kind in "fc" else scalar_or_array(value_of(found, FLOAT64), [found])
 
 
 def _of_vectors(x: Any, ord: Any, axes: tuple[int, ...], keepdims: Any) -> Any:
@@ -51,7 +45,7 @@ def _of_matrices(x: Any, ord: Any, rows: int, columns: int) -> Any:
 
 @implements(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    x, ord = _inexact(x), static(ord)
+    x, ord = inexact(x), static(ord)
     axes = some_axes(axis, x.ndim)
     if len(axes) == 1 or (axis is None and ord is None):
         return _of_vectors(x, ord, axes, keepdims)
@@ -65,7 +59,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> A
 
 @implements(np.linalg.vector_norm)
 def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Any:
-    x = _inexact(x)
+    x = inexact(x)
     return _of_vectors(x, static(ord), some_axes(axis, x.ndim), keepdims)
 
 

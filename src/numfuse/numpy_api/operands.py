@@ -13,7 +13,16 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import DType
 from numfuse.ops import build
 from numfuse.ops.elementwise import FUNCTIONS
-from numfuse.tracing.convert import PYTHON_NUMBERS, fit, is_number, traced
+from numfuse.tracing.concrete import constant
+from numfuse.tracing.convert import (
+    PYTHON_NUMBERS,
+    fit,
+    is_number,
+    require,
+    scalar_or_array,
+    traced,
+    value_of,
+)
 from numfuse.tracing.tracers import Traced, TracedArray, TracedScalar
 
 FLOAT16: DType = np.dtype(np.float16)
@@ -45,6 +54,24 @@ def strong(item: Any) -> Any:
     """As `np.asarray`, except that a number becomes a NumPy scalar."""
     found = traced(item)
     return TracedScalar(found.value) if found.is_python else found
+
+
+def converted(item: Any, dtype: DType) -> Any:
+    """A new array in the layout of `item`, or a NumPy scalar if that has no axes."""
+    return scalar_or_array(value_of(item, dtype), [item])
+
+
+def inexact(item: Any) -> Any:
+    """As `strong`, with integers converted to float64."""
+    found = strong(item)
+    return found if found.dtype.kind in "fc" else converted(found, FLOAT64)
+
+
+def require_all(holds: Any, kind: type[Exception], message: str) -> None:
+    """Raise `kind` unless every element is true. What follows from constants needs no check."""
+    everywhere = build.reduce("bitwise_and", traced(holds).value)
+    known = constant(everywhere)
+    require(everywhere if known is None else build.constant(known), kind, message)
 
 
 def dtype_of(item: Any) -> DType:
@@ -97,7 +124,7 @@ def output_array(out: Any) -> TracedArray | None:
         (out,) = out
     if out is not None and not isinstance(out, TracedArray):
         raise TypeError("return arrays must be of ArrayType")
-    return out  # type: ignore[no-any-return]
+    return out
 
 
 def deliver(result: Any, out: Any) -> Any:

@@ -48,7 +48,7 @@ def _check_types(function: Callable[..., Any], *args: Any, **keywords: Any) -> N
         function(*example(args), **{name: example(item) for name, item in keywords.items()})
 
 
-def _lowers(function: Callable[..., Any], dtype: DType = FLOAT64) -> Callable[[_Formula], _Formula]:
+def lowers(function: Callable[..., Any], dtype: DType = FLOAT64) -> Callable[[_Formula], _Formula]:
     """Register a formula that takes each argument as a value of `dtype`."""
 
     def register(formula: _Formula) -> _Formula:
@@ -66,7 +66,7 @@ def _lowers(function: Callable[..., Any], dtype: DType = FLOAT64) -> Callable[[_
     return register
 
 
-def _outside_domain(fault: Value) -> None:
+def outside_domain(fault: Value) -> None:
     forbid(fault, ValueError, "math domain error")
 
 
@@ -74,7 +74,7 @@ def _magnitude(x: Value) -> Value:
     return apply("absolute", x)
 
 
-def _is_pole(x: Value) -> Value:
+def is_pole(x: Value) -> Value:
     return build.all_of(apply("less_equal", x, 0), apply("equal", apply("floor", x), x))
 
 
@@ -87,7 +87,7 @@ _FAULTS: dict[str, Callable[[Value], Value]] = {
     "log1p": lambda x: apply("less_equal", x, -1),
     "arccosh": lambda x: apply("less", x, 1),
     "arctanh": lambda x: apply("greater_equal", _magnitude(x), 1),
-    "gammaln": lambda x: build.all_of(_is_pole(x), apply("isfinite", x)),
+    "gammaln": lambda x: build.all_of(is_pole(x), apply("isfinite", x)),
 }
 _OVERFLOWING = ("exp", "exp2", "expm1", "sinh", "cosh", "gammaln")
 _INVERSES = {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
@@ -99,7 +99,7 @@ _RENAMED = {"fabs": "absolute", "atan2": "arctan2", "lgamma": "gammaln"}
 
 def _real(name: str, *operands: Value) -> Value:
     if name in _FAULTS:
-        _outside_domain(_FAULTS[name](*operands))
+        outside_domain(_FAULTS[name](*operands))
     result = apply(name, *operands)
     return require_in_range(result, *operands) if name in _OVERFLOWING else result
 
@@ -108,22 +108,22 @@ def _complex(name: str, z: Value) -> Value:
     result = apply(name, z)
     if name in _PREDICATES or name == "sqrt":
         return result
-    _outside_domain(build.all_of(apply("isnan", result), apply("isinf", z), apply("equal", z, z)))
+    outside_domain(build.all_of(apply("isnan", result), apply("isinf", z), apply("equal", z, z)))
     if name in _OVERFLOWING or name in ("sin", "cos"):
         return require_in_range(result, z)
-    _outside_domain(build.all_of(apply("isinf", result), folded("isfinite", z)))
+    outside_domain(build.all_of(apply("isinf", result), folded("isfinite", z)))
     return result
 
 
 for _name in (*_SHARED, *_PREDICATES, *_INVERSES):
-    _lowers(getattr(math, _name))(functools.partial(_real, _INVERSES.get(_name, _name)))
+    lowers(getattr(math, _name))(functools.partial(_real, _INVERSES.get(_name, _name)))
     _formula = functools.partial(_complex, _INVERSES.get(_name, _name))
-    _lowers(getattr(cmath, _name), COMPLEX128)(_formula)
+    lowers(getattr(cmath, _name), COMPLEX128)(_formula)
 for _name in (*_REAL_ONLY, *_RENAMED):
-    _lowers(getattr(math, _name))(functools.partial(_real, _RENAMED.get(_name, _name)))
-_lowers(math.degrees)(formulas.formula_of(np.degrees))
-_lowers(math.radians)(formulas.formula_of(np.radians))
-_lowers(math.modf)(formulas.formula_of(np.modf))
+    lowers(getattr(math, _name))(functools.partial(_real, _RENAMED.get(_name, _name)))
+lowers(math.degrees)(formulas.formula_of(np.degrees))
+lowers(math.radians)(formulas.formula_of(np.radians))
+lowers(math.modf)(formulas.formula_of(np.modf))
 
 
 def _logarithm(
@@ -137,8 +137,8 @@ def _logarithm(
     return divide(result, divisor)
 
 
-_lowers(math.log)(functools.partial(_logarithm, _real))
-_lowers(cmath.log, COMPLEX128)(functools.partial(_logarithm, _complex))
+lowers(math.log)(functools.partial(_logarithm, _real))
+lowers(cmath.log, COMPLEX128)(functools.partial(_logarithm, _complex))
 
 
 def _rounding(function: Callable[[Any], int], item: Any, /) -> Any:
@@ -153,20 +153,20 @@ for _function in (math.floor, math.ceil, math.trunc):
     implements(_function)(functools.partial(_rounding, _function))
 
 
-@_lowers(math.pow)
+@lowers(math.pow)
 def _pow(base: Value, exponent: Value) -> Value:
-    _outside_domain(build.any_of(*power_faults(base, exponent)))
+    outside_domain(build.any_of(*power_faults(base, exponent)))
     return real_power(base, exponent)
 
 
-@_lowers(math.fmod)
+@lowers(math.fmod)
 def _fmod(x: Value, y: Value) -> Value:
     is_undefined = build.any_of(folded("isinf", x), folded("equal", y, 0))
-    _outside_domain(build.all_of(is_undefined, apply("equal", x, x), apply("equal", y, y)))
+    outside_domain(build.all_of(is_undefined, apply("equal", x, x), apply("equal", y, y)))
     return apply("fmod", x, y)
 
 
-@_lowers(math.remainder)
+@lowers(math.remainder)
 def _remainder(x: Value, y: Value) -> Value:
     size = _magnitude(y)
     rest = _magnitude(_fmod(x, y))
@@ -176,7 +176,7 @@ def _remainder(x: Value, y: Value) -> Value:
     return multiply(apply("copysign", 1.0, x), select(goes_up, apply("negative", beyond), rest))
 
 
-@_lowers(math.hypot)
+@lowers(math.hypot)
 def _hypot(*coordinates: Value) -> Value:
     return functools.reduce(functools.partial(apply, "hypot"), map(_magnitude, coordinates))
 
@@ -189,7 +189,7 @@ def _dist(p: Any, q: Any, /) -> Any:
     return python_scalar(_hypot(*map(subtract, first, second))) if first else 0.0
 
 
-@_lowers(math.frexp)
+@lowers(math.frexp)
 def _frexp(x: Value) -> tuple[Value, Value]:
     return apply("frexp_mantissa", x), whole_number(apply("frexp_exponent", x))
 
@@ -201,14 +201,14 @@ def _ldexp(x: Any, exponent: Any, /) -> Any:
     return python_scalar(require_in_range(apply("ldexp", value, _argument(exponent, INDEX)), value))
 
 
-@_lowers(math.nextafter)
+@lowers(math.nextafter)
 def _nextafter(x: Value, toward: Value, steps: Value | None = None) -> Value:
     if steps is not None:
         raise unsupported("`math.nextafter` with `steps=`")
     return apply("nextafter", x, toward)
 
 
-@_lowers(math.ulp)
+@lowers(math.ulp)
 def _ulp(x: Value) -> Value:
     size = _magnitude(x)
     above = subtract(apply("nextafter", size, math.inf), size)
@@ -229,23 +229,23 @@ def _isclose(
     return build.any_of(apply("equal", a, b), build.all_of(is_near, apply("isfinite", larger)))
 
 
-_lowers(math.isclose)(_isclose)
-_lowers(cmath.isclose, COMPLEX128)(_isclose)
+lowers(math.isclose)(_isclose)
+lowers(cmath.isclose, COMPLEX128)(_isclose)
 
 
-@_lowers(cmath.phase, COMPLEX128)
+@lowers(cmath.phase, COMPLEX128)
 def _phase(z: Value) -> Value:
     return apply("arctan2", apply("imag", z), apply("real", z))
 
 
-@_lowers(cmath.polar, COMPLEX128)
+@lowers(cmath.polar, COMPLEX128)
 def _polar(z: Value) -> tuple[Value, Value]:
     return require_in_range(_magnitude(z), z), _phase(z)
 
 
-@_lowers(cmath.rect)
+@lowers(cmath.rect)
 def _rect(radius: Value, angle: Value) -> Value:
-    _outside_domain(build.all_of(apply("isinf", angle), apply("greater", _magnitude(radius), 0)))
+    outside_domain(build.all_of(apply("isinf", angle), apply("greater", _magnitude(radius), 0)))
     x, y = (multiply(radius, apply(name, angle)) for name in ("cos", "sin"))
     on_axis = multiply(apply("copysign", 1.0, radius), angle)
     point = apply("complex", x, select(apply("equal", angle, 0), on_axis, y))
@@ -253,12 +253,12 @@ def _rect(radius: Value, angle: Value) -> Value:
     return select(is_origin, 0, point)
 
 
-@_lowers(math.gcd, INDEX)
+@lowers(math.gcd, INDEX)
 def _gcd(*numbers: Value) -> Value:
     return python_ints.absolute(functools.reduce(functools.partial(apply, "gcd"), numbers))
 
 
-@_lowers(math.lcm, INDEX)
+@lowers(math.lcm, INDEX)
 def _lcm(*numbers: Value) -> Value:
     def pair(a: Value, b: Value) -> Value:
         return python_ints.checked("multiply", apply("floor_divide", a, apply("gcd", a, b)), b)
@@ -266,7 +266,7 @@ def _lcm(*numbers: Value) -> Value:
     return python_ints.absolute(functools.reduce(pair, numbers))
 
 
-@_lowers(math.isqrt, INDEX)
+@lowers(math.isqrt, INDEX)
 def _isqrt(n: Value) -> Value:
     python_ints.require_nonnegative(n, "isqrt() argument must be nonnegative")
     # Rounding can carry the float root up to the next whole number, but never below the answer.
@@ -275,7 +275,7 @@ def _isqrt(n: Value) -> Value:
     return subtract(build.cast(root, INDEX), build.cast(is_over, INDEX))
 
 
-@_lowers(math.factorial, INDEX)
+@lowers(math.factorial, INDEX)
 def _factorial(n: Value) -> Value:
     python_ints.require_nonnegative(n, "factorial() not defined for negative values")
     python_ints.require_fits(build.at_most(n.dim, _LARGEST_FACTORIAL))
@@ -305,8 +305,8 @@ def _selections(n: Value, k: Value, is_ordered: bool) -> Value:
     return select(is_possible, count, 0)
 
 
-_lowers(math.comb, INDEX)(functools.partial(_selections, is_ordered=False))
-_lowers(math.perm, INDEX)(lambda n, k=None: _selections(n, k or n, is_ordered=True))
+lowers(math.comb, INDEX)(functools.partial(_selections, is_ordered=False))
+lowers(math.perm, INDEX)(lambda n, k=None: _selections(n, k or n, is_ordered=True))
 
 
 @implements(math.prod)

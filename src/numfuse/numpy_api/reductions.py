@@ -208,7 +208,7 @@ def _total(
     return reduce_with(ufunc, a, axis, dtype, out, keepdims, initial, where)
 
 
-def _extreme(
+def extreme(
     ufunc: np.ufunc,
     /,
     a: Any,
@@ -261,8 +261,8 @@ def _position(
 _NAMED: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
     "sum": (_total, np.add),
     "prod": (_total, np.multiply),
-    "max": (_extreme, np.maximum),
-    "min": (_extreme, np.minimum),
+    "max": (extreme, np.maximum),
+    "min": (extreme, np.minimum),
     "any": (_logical, np.logical_or),
     "all": (_logical, np.logical_and),
     "cumsum": (_cumulative, np.add),
@@ -272,14 +272,14 @@ _NAMED: dict[str, tuple[Callable[..., Any], np.ufunc]] = {
 }
 for _name, (_lowering, _ufunc) in _NAMED.items():
     implements(getattr(np, _name))(method(_name)(functools.partial(_lowering, _ufunc)))
-implements(np.amax)(functools.partial(_extreme, np.maximum))
-implements(np.amin)(functools.partial(_extreme, np.minimum))
+implements(np.amax)(functools.partial(extreme, np.maximum))
+implements(np.amin)(functools.partial(extreme, np.minimum))
 
 
 @implements(np.ptp)
 def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
     highest, lowest = (
-        _extreme(ufunc, a, axis, None, keepdims) for ufunc in (np.maximum, np.minimum)
+        extreme(ufunc, a, axis, None, keepdims) for ufunc in (np.maximum, np.minimum)
     )
     return apply_ufunc(np.subtract, highest, lowest, out=out)
 
@@ -293,5 +293,5 @@ def _count_nonzero(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
         count.low = 0
     result = reduced(count, source, axes, keepdims)
     # Older versions of NumPy give the whole array's count as a Python int.
-    is_python = axis is None and not result.ndim and type(np.count_nonzero(0)) is int
+    is_python = axis is None and not result.ndim and not hasattr(np.count_nonzero(0), "dtype")
     return TracedScalar(count, is_python=True) if is_python else result

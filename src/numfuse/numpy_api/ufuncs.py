@@ -176,6 +176,7 @@ def call_ufunc(
     mask = None if mask is None else spread(mask, shape)
     if ufunc is np.power:
         require_whole_power(values[1] if mask is None and 0 not in shape else stretched[1], mask)
+    results: Any
     if ufunc is np.power and not values[1].ndim and dtypes[0] in (FLOAT32, FLOAT64):
         results = _scalar_power(lambda x, y: formula(x, stretch(y, shape)), stretched[0], values[1])
     else:
@@ -195,7 +196,7 @@ def call_ufunc(
 
     if ufunc.nout == 1:
         return finish(results, dtypes[-1], outputs[0])
-    return tuple(map(finish, results, dtypes[ufunc.nin :], outputs))  # type: ignore[arg-type]
+    return tuple(map(finish, results, dtypes[ufunc.nin :], outputs))
 
 
 def apply_ufunc(ufunc: np.ufunc, *args: Any, **keywords: Any) -> Any:

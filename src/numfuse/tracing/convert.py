@@ -120,14 +120,14 @@ def shape_template(shape: Shape) -> str:
     return "({},)" if len(shape) == 1 else f"({','.join(['{}'] * len(shape))})"
 
 
-def fit(value: Value, shape: Shape, message: str, *details: Dim) -> Value:
-    """`value` with exactly this shape. Raises ValueError unless its own is equal."""
+def fit(
+    value: Value, shape: Shape, message: str, *details: Dim, kind: type[Exception] = ValueError
+) -> Value:
+    """`value` with exactly this shape. Raises `kind` unless its own is equal."""
     if value.shape == shape:
         return value
     same = [equal(a, b) for a, b in zip(value.shape, shape, strict=False)]
-    require(
-        build.all_of(build.constant(value.ndim == len(shape)), *same), ValueError, message, *details
-    )
+    require(build.all_of(build.constant(value.ndim == len(shape)), *same), kind, message, *details)
     return retype(value, shape)
 
 

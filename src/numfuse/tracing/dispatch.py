@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, TypeVar
+
+import numpy as np
 
 from numfuse.tracing.trace import refuse
 
@@ -39,6 +43,7 @@ class Lowering:
 
 
 FUNCTIONS: dict[Hashable, Lowering] = {}
+OPTIONAL: dict[str, dict[str, Lowering]] = {}  # By name, then by module.
 METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 SETTERS: dict[str, Callable[[Any, Any], None]] = {}
@@ -57,7 +62,13 @@ def name_of(function: Any) -> str:
 
 
 def lookup(function: Any) -> Lowering | None:
-    return FUNCTIONS.get(function) if isinstance(function, Hashable) else None
+    if isinstance(function, Hashable) and (found := FUNCTIONS.get(function)):
+        return found
+    name = function.__name__ if isinstance(function, np.ufunc | FunctionType) else ""
+    for module, lowering in OPTIONAL.get(name, {}).items():
+        if getattr(sys.modules.get(module), name, None) is function:
+            return lowering
+    return None
 
 
 def implements(*functions: Any, creates: bool = False) -> Callable[[_Function], _Function]:
@@ -66,6 +77,16 @@ def implements(*functions: Any, creates: bool = False) -> Callable[[_Function], 
     def register(lowering: _Function) -> _Function:
         for function in functions:
             FUNCTIONS[function] = Lowering(name_of(function), lowering, creates)
+        return lowering
+
+    return register
+
+
+def implements_once_imported(module: str, name: str) -> Callable[[_Function], _Function]:
+    """As `implements`, for a function of a module that only the user's code should import."""
+
+    def register(lowering: _Function) -> _Function:
+        OPTIONAL.setdefault(name, {})[module] = Lowering(f"{module}.{name}", lowering)
         return lowering
 
     return register

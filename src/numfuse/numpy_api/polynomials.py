@@ -1,0 +1,145 @@
+"""Polynomials as arrays of coefficients, the highest power first."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Value
+from numfuse.numpy_api.choices import common_dtype
+from numfuse.numpy_api.looping import repeat
+from numfuse.numpy_api.operands import converted, static, strong
+from numfuse.numpy_api.signals import convolve
+from numfuse.ops import build
+from numfuse.ops.views import Window
+from numfuse.tracing.convert import fit, require, result_like, scalar_or_array, value_of
+from numfuse.tracing.dispatch import Unlowered, implements
+from numfuse.tracing.tracers import fresh, python_int
+
+_MOST_UNROLLED_TERMS = 32
+
+
+def _coefficients(p: Any) -> Any:
+    if isinstance(p, np.poly1d) or (found := np.atleast_1d(strong(p))).ndim != 1:
+        raise Unlowered
+    return found
+
+
+def _countdown(size: dims.Dim) -> Any:
+    """`size`, ..., 2, 1."""
+    return fresh(build.subtract(size, build.iota((size,), 0)))
+
+
+@implements(np.polyval)
+def _polyval(p: Any, x: Any) -> Any:
+    if isinstance(x, np.poly1d):
+        raise Unlowered
+    p, x = strong(p), strong(x)
+    if not p.ndim:
+        raise TypeError("iteration over a 0-d array")
+    dtype, count = common_dtype(p, x), p.dims[0]
+    if p.ndim > 1 or count == 0:
+        zero = result_like(build.zeros(x.value.type), [x])
+        return functools.reduce(lambda total, row: total * x + row, p, zero)
+    terms, point = value_of(p, dtype), value_of(x, dtype)
+
+    def step(index: dims.Dim, total: Value) -> Value:
+        return build.add(build.multiply(total, point), build.view(terms, Window((), (index,))))
+
+    total = build.zeros(point.type)
+    if isinstance(count, int) and count <= _MOST_UNROLLED_TERMS:
+        for index in range(count):
+            total = step(index, total)
+    else:
+        (total,) = repeat(count, [total], lambda index, total: [step(index.dim, total)])
+    return scalar_or_array(total, [x])
+
+
+def _order(m: Any, what: str) -> int:
+    if (order := int(m)) < 0:
+        raise ValueError(f"Order of {what} must be positive")
+    return order
+
+
+@implements(np.polyder)
+def _polyder(p: Any, m: Any = 1) -> Any:
+    p = _coefficients(p)
+    for _ in range(_order(m, "derivative")):
+        p = p[:-1] * _countdown(p[:-1].dims[0])
+    return p
+
+
+@implements(np.polyint)
+def _polyint(p: Any, m: Any = 1, k: Any = None) -> Any:
+    p, order = _coefficients(p), _order(m, "integral")
+    constants = _coefficients(0.0 if k is None else k)
+    if len(constants) == 1 and order > 1:
+        constants = constants[0] * np.ones(order)
+    if len(constants) < order:
+        raise ValueError("k must be a scalar or a rank-1 array of length 1 or >m.")
+    for index in range(order):
+        p = np.concatenate([p / _countdown(p.dims[0]), constants[index : index + 1]])
+    return p
+
+
+def _termwise(ufunc: np.ufunc, /, a1: Any, a2: Any) -> Any:
+    values = [_coefficients(item).value for item in (a1, a2)]
+    size = dims.maximum(values[0].shape[0], values[1].shape[0])
+
+    def padded(value: Value) -> Any:
+        zeros = build.full((size - value.shape[0],), 0, value.dtype)
+        return fresh(value if zeros.shape == (0,) else build.concatenate([zeros, value], 0))
+
+    return ufunc(*map(padded, values))
+
+
+implements(np.polyadd)(functools.partial(_termwise, np.add))
+implements(np.polysub)(functools.partial(_termwise, np.subtract))
+
+
+def _without_leading_zeros(p: Any) -> Any:
+    is_term = p != 0
+    return p[np.where(np.any(is_term), np.argmax(is_term), python_int(p.dims[0] - 1))[()] :]
+
+
+@implements(np.polymul)
+def _polymul(a1: Any, a2: Any) -> Any:
+    return convolve(*(_without_leading_zeros(_coefficients(item)) for item in (a1, a2)))
+
+
+@implements(np.polyfit)
+def _polyfit(
+    x: Any, y: Any, deg: Any, rcond: Any = None, full: Any = False, w: Any = None, cov: Any = False
+) -> Any:
+    x, y, terms, cov = strong(x) + 0.0, strong(y) + 0.0, int(deg) + 1, static(cov)
+    if terms < 1:
+        raise ValueError("expected deg >= 0")
+    if x.ndim != 1 or y.ndim not in (1, 2):
+        raise TypeError("expected a 1D vector for x, and a 1D or 2D array for y")
+    (count,), message = x.dims, "expected x, y and w to have the same length"
+    require(build.at_most(1, count), TypeError, "expected non-empty vector for x")
+    y = fresh(fit(y.value, (count, *y.dims[1:]), message, kind=TypeError))
+    rcond = strong(np.finfo(x.dtype).eps) * python_int(count) if rcond is None else rcond
+    design = np.vander(x, terms)
+    if w is not None:
+        w = fresh(fit((strong(w) + 0.0).value, x.dims, message, kind=TypeError))
+        design, y = converted(design * w[:, None], design.dtype), converted((y.T * w).T, y.dtype)
+    # Columns of equal length make the problem better conditioned.
+    lengths = np.sqrt(np.sum(design * design, 0))
+    design = design / lengths
+    scaled, residuals, rank, singular_values = np.linalg.lstsq(design, y, rcond)
+    found = (scaled.T / lengths).T
+    if static(full):
+        return found, residuals, rank, singular_values, rcond
+    if not cov:
+        return found
+    spread = np.linalg.inv(design.T @ design) / (lengths[:, None] * lengths)
+    spread = spread if y.ndim == 1 else spread[:, :, None]
+    if cov == "unscaled":
+        return found, spread
+    message = "the number of data points must exceed order to scale the covariance matrix"
+    require(build.at_most(terms + 1, count), ValueError, message)
+    return found, spread * (residuals / python_int(count - terms))

@@ -1,0 +1,185 @@
+"""Convolution, interpolation and window functions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.numpy_api.choices import common_dtype
+from numfuse.numpy_api.operands import (
+    COMPLEX128,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    converted,
+    dtype_of,
+    require_all,
+    strong,
+)
+from numfuse.ops import build
+from numfuse.ops.indexing import Gather
+from numfuse.ops.views import Window
+from numfuse.tracing.concrete import prefer_static
+from numfuse.tracing.convert import as_index, fit, require, scalar_or_array, value_of
+from numfuse.tracing.dispatch import Unlowered, implements
+from numfuse.tracing.tracers import fresh, python_int
+
+_MOST_UNROLLED_TAPS = 16
+
+
+def _reversed(vector: Value) -> Value:
+    return build.slice_axis(vector, 0, vector.shape[0] - 1, vector.shape[0], -1)
+
+
+def _overlapping(signal: Value, taps: Value) -> Value:
+    """The sum of products at each lag where `taps` lies wholly inside `signal`."""
+    (width,), count = taps.shape, signal.shape[0] - taps.shape[0] + 1
+    if isinstance(width, int) and width <= _MOST_UNROLLED_TAPS:
+        products = (
+            build.multiply(
+                build.slice_axis(signal, 0, k, count), build.view(taps, Window((), (k,)))
+            )
+            for k in range(width)
+        )
+        return functools.reduce(build.add, products)
+    windows = build.view(signal, Window.of((count, width), [dims.axis(0) + dims.axis(1)]))
+    return build.reduce("add", build.multiply(windows, build.broadcast(taps, windows.shape)), [1])
+
+
+def _overhanging(signal: Value, taps: Value, first: Dim, count: Dim) -> Value:
+    """The same from lag `first` on. Missing terms are left out: zeros would spoil infinities."""
+    shape = (count, taps.shape[0])
+    position = build.add(build.add(build.iota(shape, 0), build.iota(shape, 1)), first)
+    nearest = build.apply("minimum", build.apply("maximum", position, 0), signal.shape[0] - 1)
+    products = build.multiply(Gather()(signal, nearest), build.broadcast(taps, shape))
+    return build.reduce(
+        "add", build.select(build.apply("equal", position, nearest), products, 0), [1]
+    )
+
+
+def _sliding_products(a: Any, v: Any, mode: Any, is_correlation: bool) -> Any:
+    dtype = common_dtype(a, v)
+    signal, kernel = (value_of(item, FLOAT32 if dtype == FLOAT16 else dtype) for item in (a, v))
+    if signal.ndim != 1 or kernel.ndim != 1:
+        raise ValueError("both arrays must have one dimension")
+    (n,), (m,) = signal.shape, kernel.shape
+    require(build.all_of(build.at_most(1, n), build.at_most(1, m)), ValueError, "an array is empty")
+    shorter, longer = dims.minimum(n, m), dims.maximum(n, m)
+    margin = (shorter - 1) // 2
+    if is_correlation:
+        kernel = _reversed(build.apply("conjugate", kernel) if dtype.kind == "c" else kernel)
+        # NumPy swaps a shorter first array and reverses the result, which moves the centre.
+        margin = (shorter - 1 + dims.minimum(dims.maximum(m - n, 0), 1)) // 2
+    # What each mode drops from either end of the full result.
+    dropped = {
+        "valid": (shorter - 1, shorter - 1),
+        "same": (margin, shorter - 1 - margin),
+        "full": (0, 0),
+    }
+    mode = dict(enumerate(dropped)).get(mode, mode)
+    if mode not in dropped:
+        raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
+    before, after = dropped[mode]
+    if dims.nonnegative(m - n):
+        signal, kernel = kernel, signal
+    taps = _reversed(kernel)
+    if taps.shape == (shorter,):
+        ends = [
+            (before + 1 - shorter, shorter - 1 - before),
+            (longer - shorter + 1, shorter - 1 - after),
+        ]
+        head, tail = ([_overhanging(signal, taps, *end)] if end[1] else [] for end in ends)
+        result = build.concatenate([*head, _overlapping(signal, taps), *tail], 0)
+    else:
+        result = _overhanging(signal, taps, before + 1 - m, n + m - 1 - before - after)
+    return fresh(build.cast(result, dtype))
+
+
+@implements(np.convolve)
+def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+    return _sliding_products(np.atleast_1d(strong(a)), np.atleast_1d(strong(v)), mode, False)
+
+
+@implements(np.correlate)
+def _correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
+    return _sliding_products(strong(a), strong(v), mode, True)
+
+
+def _between(x: Any, xs: list[Any], ys: list[Any]) -> Any:
+    slope = (ys[1] - ys[0]) / (xs[1] - xs[0])
+    # Beside an infinite value, only the line from the other end is defined.
+    result = slope * (x - xs[0]) + ys[0]
+    result = np.where(np.isnan(result), slope * (x - xs[1]) + ys[1], result)
+    return np.where((np.isnan(result) & (ys[0] == ys[1])) | (x == xs[0]), ys[0], result)
+
+
+@implements(np.interp)
+def _interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
+    x, xp, fp = strong(x), strong(xp), strong(fp)
+    if "c" in (x.dtype.kind, xp.dtype.kind):
+        raise TypeError("Cannot cast array data from a complex dtype to dtype('float64') safely")
+    if xp.ndim != 1:
+        raise ValueError("Data points must be 1-D sequences")
+    dtype = COMPLEX128 if fp.dtype.kind == "c" else FLOAT64
+    x, xp = converted(x, FLOAT64), converted(xp, FLOAT64)
+    fp = fresh(fit(value_of(fp, dtype), xp.dims, "fp and xp are not of the same length."))
+    require(build.at_most(1, xp.dims[0]), ValueError, "array of sample points is empty")
+    if period is not None:
+        require_all(period != 0, ValueError, "period must be a non-zero value")
+        period, left, right = abs(period), None, None
+        order = np.argsort(xp % period)
+        x, xp, fp = x % period, xp[order] % period, fp[order]
+        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
+        fp = np.concatenate([fp[-1:], fp, fp[:1]])
+    above = np.searchsorted(xp, x, "right")
+    ends = [np.maximum(above - 1, 0), np.minimum(above, python_int(xp.dims[0] - 1))]
+
+    def at_ends(table: Any) -> list[Any]:
+        return [scalar_or_array(Gather()(table.value, end.value)) for end in ends]
+
+    parts = [fp.real, fp.imag] if dtype == COMPLEX128 else [fp]
+    values = [_between(x, at_ends(xp), at_ends(part)).value for part in parts]
+    result = scalar_or_array(build.apply("complex", *values) if values[1:] else values[0])
+    result = np.where(np.isnan(x) & (python_int(xp.dims[0]) > 1), x, result)
+    result = np.where(x < xp[0], fp[0] if left is None else converted(left, dtype), result)
+    result = np.where(x > xp[-1], fp[-1] if right is None else converted(right, dtype), result)
+    return scalar_or_array(result.value)
+
+
+def _window(profile: Callable[[Any], Any], /, M: Any) -> Any:
+    """`profile` at `M` even steps from -1 to 1."""
+    if dtype_of(M).kind not in "iu":
+        raise Unlowered
+    size = dims.maximum(prefer_static(as_index(M)), 0)
+    span = strong(python_int(size - 1))
+    steps = 2 * fresh(build.iota((size,), 0)) - span
+    return np.where(span == 0, 1.0, profile(steps / span))
+
+
+def _cosines(*weights: float) -> Callable[[Any], Any]:
+    def profile(position: Any) -> Any:
+        terms = (weight * np.cos(k * math.pi * position) for k, weight in enumerate(weights) if k)
+        return sum(terms, weights[0])
+
+    return profile
+
+
+implements(np.hanning)(functools.partial(_window, _cosines(0.5, 0.5)))
+implements(np.hamming)(functools.partial(_window, _cosines(0.54, 0.46)))
+implements(np.blackman)(functools.partial(_window, _cosines(0.42, 0.5, 0.08)))
+implements(np.bartlett)(functools.partial(_window, lambda position: 1 - abs(position)))
+
+
+@implements(np.kaiser)
+def _kaiser(M: Any, beta: Any) -> Any:
+    beta = converted(beta, FLOAT64)
+    return _window(lambda position: np.i0(beta * np.sqrt(1 - position**2)) / np.i0(beta), M)
