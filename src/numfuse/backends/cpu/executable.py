@@ -133,11 +133,7 @@ class _Call:
             arrays = [_empty(_concrete(site.step.shape, sizes), site.step.slot.dtype)]
             self.results[site.step.result] = arrays[0]
         else:
-            node = site.step.node
-            try:
-                arrays = self.lent = self._run(node, address + _WORD * len(sizes), sizes)
-            except BaseException as error:
-                raise blame(error, node.location)  # noqa: B904
+            arrays = self.lent = self._run(site.step.node, address + _WORD * len(sizes), sizes)
         addresses = (ctypes.c_void_p * len(arrays)).from_address(address)
         addresses[:] = [array.ctypes.data for array in arrays]
 
@@ -149,18 +145,19 @@ class _Call:
             for position, value in enumerate(values)
         ]
         if isinstance(op, Check):
-            raise op.error(*operands)
+            raise blame(op.error(*operands), node.location)
         assert isinstance(op, HostCall)
-        returned = op.function(*operands)
+        try:
+            returned = op.function(*operands)
+        except BaseException as error:
+            raise blame(error, node.location)  # noqa: B904
         arrays = []
         for value, item in zip(node.results, returned, strict=True):
             array = np.require(np.asarray(item), requirements=["C", "A"])
             # The program trusts the declared type when it reads this memory.
             if (array.shape, array.dtype) != (shape := _concrete(value.shape, sizes), value.dtype):
-                raise TypeError(
-                    f"{op.name} returned {array.dtype}{list(array.shape)}"
-                    f" in place of {value.dtype}{list(shape)}"
-                )
+                found, wanted = f"{array.dtype}{list(array.shape)}", f"{value.dtype}{list(shape)}"
+                raise blame(TypeError(f"{op.name} returned {found}, not {wanted}"), node.location)
             if (array.shape, array.dtype) == ((), INDEX):
                 sizes[value] = int(array)
             arrays.append(self.handle(array) if value.dtype == OBJECT else array)
