@@ -29,7 +29,7 @@ def expressions(x):
     a = x[0] if x[0] > x[1] else x[1]
     b = 0 < x[2] < x[4] <= 4
     c = x[3] or x[0]
-    return a, bool(b), c, not x[0], bool(x[0] > 0 and x[1] < 0 or not x[2])
+    return a, bool(b), c, not x[0], bool((x[0] > 0 and x[1] < 0) or not x[2])
 
 
 def short_circuit_guards_an_index(x):

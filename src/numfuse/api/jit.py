@@ -53,7 +53,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             result = trace.call(self._function, *args, **kwargs)
             return result
         if is_disabled():
-            return self._function(*args, **kwargs)
+            result = self._function(*args, **kwargs)
+            return result
         try:
             key, walk = self._walk(args, kwargs)
             stages = self._cached(key, walk)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MappingView
 from types import FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
@@ -29,7 +29,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = _call(function, args, kwargs)
     # A list or an iterator that nothing else refers to has just been made.
     if sys.getrefcount(result) <= _ONLY_OURS and type(result) not in _PLAIN:
-        if containers.is_container(result) or isinstance(result, Iterator | libraries.VIEWS):
+        if containers.is_container(result) or isinstance(result, Iterator | MappingView):
             return current().born(result)
     return result
 

@@ -141,7 +141,7 @@ class _Sampler:
         return size if isinstance(size, int) else max(found, _EXAMPLE_SIZE)  # type: ignore[type-var, return-value]
 
     def _array(self, item: TracedArray) -> Array:
-        """Positive numbers that add up to one, or a positive definite matrix: most calls take it."""
+        """Probabilities, or a positive definite matrix: most functions accept these."""
         shape = tuple(map(self._size, item.dims))
         ramp = np.arange(np.prod(shape, dtype=np.int64)).reshape(shape)
         if item.dtype.kind not in "fc":

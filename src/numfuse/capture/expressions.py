@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numfuse.capture.scopes import own_nodes
-
-HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
+from numfuse.tracing.trace import HOOKS
 
 OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.MatMult: "matmul", ast.Pow: "pow"},

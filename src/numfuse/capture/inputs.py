@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from numfuse.capture import functions, memory
-from numfuse.capture.expressions import HOOKS
 from numfuse.capture.memory import Group
 from numfuse.capture.signature import ArraySpec, Kind, Walk, dissect
 from numfuse.capture.source import Definition
@@ -28,7 +27,7 @@ from numfuse.ops.views import Window
 from numfuse.tracing import containers, layout
 from numfuse.tracing.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.tracing.storage import Cell, Windowed
-from numfuse.tracing.trace import Leaf, Trace, refuse
+from numfuse.tracing.trace import HOOKS, Leaf, Trace, refuse
 from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar
 
 Fetch = Callable[[Sequence[Any]], Array]  # From the things that a call's walk has visited.

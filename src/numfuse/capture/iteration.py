@@ -157,7 +157,8 @@ def make_zip(*iterables: Any, strict: bool = False) -> Iterator[Any]:
 
 def make_reversed(sequence: Any) -> Iterator[Any]:
     if not isinstance(sequence, range | Range | TracedArray):
-        return reversed(sequence)
+        items: Iterator[Any] = reversed(sequence)
+        return items
     source = indexed(sequence)
     return Cursor(Indexed(source.count, lambda index: source.item(source.count - 1 - index)))
 

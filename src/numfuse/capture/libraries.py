@@ -14,7 +14,7 @@ import operator
 import types
 import typing
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,6 @@ from numfuse.tracing.templates import Deferred
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, Tracer
 
-VIEWS = type({}.keys()) | type({}.values()) | type({}.items())
 _COLLECTORS = (list, tuple, set, frozenset, collections.deque, sorted)
 _TAKES_FUNCTION = (
     *(filter, functools.reduce, itertools.starmap, itertools.filterfalse),
@@ -69,7 +68,7 @@ def is_structural(function: Any) -> bool:
     if isinstance(function, operator.itemgetter | operator.attrgetter):
         return True
     receiver = _receiver(function)
-    if containers.is_container(receiver) or isinstance(receiver, BaseException | VIEWS):
+    if containers.is_container(receiver) or isinstance(receiver, BaseException | MappingView):
         return True
     owner = getattr(function, "__objclass__", receiver)  # As for `list.append` or `Point._make`.
     if isinstance(owner, type) and issubclass(owner, list | dict | set | tuple | BaseException):
@@ -131,8 +130,9 @@ def _needs_values(items: Any, key: Any) -> bool:
 
 
 def is_constant(item: Any) -> bool:
-    if isinstance(item, set | VIEWS):
-        return all(map(is_constant, containers.nested(list(item))))
+    if isinstance(item, set | MappingView):
+        items: Any = item
+        return all(map(is_constant, containers.nested(list(items))))
     return is_static(item) and not isinstance(item, Tracer)
 
 

@@ -22,7 +22,7 @@ def _address(array: Array) -> int:
 
 def _shares(a: Array, b: Array) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_MOST_WORK))  # type: ignore[call-overload]
+        return bool(np.shares_memory(a, b, max_work=_MOST_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

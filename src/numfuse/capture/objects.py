@@ -46,7 +46,8 @@ def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
     """As Python looks `name` up on a class, without binding it. UNBOUND if it is missing."""
     inputs, bases = session().inputs, cls.__mro__
     for base in bases[bases.index(after) + 1 if after else 0 :]:
-        written = inputs.namespaces.get(id(base), {}).get(name, UNBOUND)
+        fetched = inputs.namespaces.get(id(base))
+        written = UNBOUND if fetched is None else fetched.get(name, UNBOUND)
         found = vars(base).get(name, UNBOUND) if written is UNBOUND else written
         if found is UNBOUND:
             continue

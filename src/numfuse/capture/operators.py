@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MappingView, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,10 +47,7 @@ _MOST_CASES = 64  # For a run-time index into a list of things that are not all 
 
 
 def _is_structure(item: object) -> bool:
-    return containers.is_container(item) or isinstance(item, _VIEWS)
-
-
-_VIEWS = (type({}.keys()), type({}.items()), frozenset)
+    return containers.is_container(item) or isinstance(item, MappingView | frozenset)
 
 
 def _overloaded(attempts: Sequence[tuple[Any, str, Any]]) -> Any:
@@ -77,7 +74,7 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
             attempts = [(left, f"__i{name}__", right)] * in_place + attempts
             if (result := _overloaded(attempts)) is not DECLINED:
                 return result
-    if isinstance(left, Deferred) or isinstance(left, str):
+    if isinstance(left, Deferred | str):
         is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
         return (
             Deferred(function, (left, right), "")

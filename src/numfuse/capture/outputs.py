@@ -100,7 +100,7 @@ class Outputs(Template):
         def view(run: Run) -> Array:
             array = base(run)
             kind = dtype if array.dtype.isnative else dtype.newbyteorder()
-            return memory.view_at(array, *offset(run), shape(run), strides(run), kind, writeable)
+            return memory.view_at(array, offset(run)[0], shape(run), strides(run), kind, writeable)
 
         return view
 

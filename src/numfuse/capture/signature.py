@@ -88,7 +88,7 @@ def is_static(item: object) -> bool:
 
 def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
     """What `item` is, its token, and the things inside it. Arrays get their tokens elsewhere."""
-    cls = type(item)
+    cls: Any = type(item)
     if cls in SCALAR_TYPES or (cls is int and -(2**63) <= item < 2**63):
         return Kind.SCALAR, cls, ()
     if isinstance(item, np.ndarray) or (cls is ArraySpec and not is_call):
@@ -138,7 +138,8 @@ class Walk:
         self.first: dict[int, int] = {}  # Where each thing with an identity was first met, by id.
 
     def visit(self, item: Any) -> None:
-        cls, position = type(item), len(self.items)
+        cls: Any = type(item)
+        position = len(self.items)
         self.items.append(item)
         if cls is float or (cls is int and -(2**63) <= item < 2**63):
             self.tokens.append(cls)

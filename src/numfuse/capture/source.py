@@ -76,7 +76,7 @@ def _covers(node: ast.Lambda, code: CodeType) -> bool:
     body = node.body
     spans = [span for span in code.co_positions() if span[3] and span[2] is not None]
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-    inside = [start <= (a, c) and (b, d) <= end for a, b, c, d in spans]  # type: ignore[operator]
+    inside = [start <= (a, c) and (b, d) <= end for a, b, c, d in spans]
     return any(inside)
 
 
@@ -92,7 +92,7 @@ def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
                 same_place = code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
                 found = same_place and depth <= inner_lambdas and _covers(node, code)
             else:
-                first_line = min(part.lineno for part in (node, *node.decorator_list))
+                first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
                 found = (node.name, first_line) == (code.co_name, code.co_firstlineno)
             if found:
                 return copy.deepcopy(node)

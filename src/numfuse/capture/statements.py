@@ -31,6 +31,7 @@ from numfuse.capture.expressions import (
 )
 from numfuse.capture.scopes import Liveness, bound_names, exits
 from numfuse.capture.source import Definition
+from numfuse.tracing.trace import HOOKS
 
 BLOCK = "_nf_block"
 RUNNING, CONTINUE, BREAK, RETURN = range(4)
@@ -233,7 +234,7 @@ class _Function:
             handler.body = self._block(handler.body)
         if node.handlers:
             caught = [copy.deepcopy(handler.type) or everything for handler in node.handlers]
-            ours = ast.Attribute(load("_nf_"), "NOT_THE_USERS", ast.Load())
+            ours = ast.Attribute(load(HOOKS), "NOT_THE_USERS", ast.Load())
             handlers = [ast.ExceptHandler(ours, None, [ast.Raise()]), *node.handlers]
             body = [
                 ast.copy_location(type(node)(guarded(body, caught), handlers, orelse, []), node)
@@ -271,5 +272,5 @@ class _Function:
         for method in methods:
             rewrite(method, expressions.file, expressions.define)
         node.bases = list(map(expressions.visit, node.bases))
-        node.decorator_list = [*decorators, ast.Attribute(load("_nf_"), "made", ast.Load())]
+        node.decorator_list = [*decorators, ast.Attribute(load(HOOKS), "made", ast.Load())]
         return [ast.Expr(hook("fetch_globals", _sorted(names))), node]

@@ -18,7 +18,7 @@ from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing.origins import user_frames
-from numfuse.tracing.trace import Leaf, Restart, Scope, Site, current, refuse
+from numfuse.tracing.trace import HOOKS, Leaf, Restart, Scope, Site, current, refuse
 
 
 @dataclass
@@ -91,9 +91,16 @@ def concrete(value: Value, use: str, holder: object = None) -> Array:
         return known
     need = refuse(
         f"Python needs {use} here, but {describe_value(holder)} is known only at run time",
-        "keep such values in arrays and NumPy calls, or pass this one as a Python argument",
+        "put the calling code in a file: it has no source, so it cannot be rewritten"
+        if _lacks_source()
+        else "keep such values in arrays and NumPy calls, or pass this one as a Python argument",
     )
     return concrete_for(value, need)
+
+
+def _lacks_source() -> bool:
+    frame = next(user_frames(), None)
+    return frame is not None and HOOKS not in frame.f_globals
 
 
 def concrete_for(value: Value, need: CaptureError) -> Array:

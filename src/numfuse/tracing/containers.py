@@ -8,7 +8,7 @@ import contextlib
 import enum
 import types
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +38,7 @@ class Layout:
     cls: type
     items: Any  # The keys of a dict or set, or the length of a sequence.
     attributes: tuple[str, ...]
-    setting: Hashable = None  # A defaultdict's factory or a deque's limit.
+    setting: Any = None  # A defaultdict's factory or a deque's limit.
 
 
 _slot_names: weakref.WeakKeyDictionary[type, tuple[str, ...] | None] = weakref.WeakKeyDictionary()

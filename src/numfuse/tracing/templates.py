@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MappingView, Sequence
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -70,7 +70,8 @@ class Template:
     def of(self, item: Any) -> Recipe:
         if id(item) in self._recipes:
             return self._recipes[id(item)][1]
-        key, make = len(self._recipes), []
+        key = len(self._recipes)
+        make: list[Recipe] = []
 
         def once(run: Run) -> Any:
             if key not in run.built:
@@ -161,9 +162,9 @@ class Template:
         return lambda run: item
 
     def _made_while_capturing(self, item: Any) -> Recipe:
-        if isinstance(item, type({}.keys()) | type({}.values()) | type({}.items())):
+        if isinstance(item, MappingView):
             view = operator.methodcaller(type(item).__name__.removeprefix("dict_"))
-            mapping = self.of(dict(item.mapping))  # type: ignore[union-attr]
+            mapping = self.of(dict(item.mapping))  # type: ignore[attr-defined]
             return lambda run: view(mapping(run))
         raise refuse(
             f"a `{type(item).__name__}` that is made here cannot leave the compiled function",

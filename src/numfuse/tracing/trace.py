@@ -16,6 +16,7 @@ from numfuse.ir.location import Location
 from numfuse.ops.effects import Check
 from numfuse.tracing.origins import user_location
 
+HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
 MOST_NODES = 60_000
 
 Site: TypeAlias = Hashable  # A branch or loop in the source, as reached by one chain of calls.

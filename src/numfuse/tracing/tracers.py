@@ -186,7 +186,8 @@ class Traced(Tracer):
         return array.item() if self.is_python else array[()]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._call(iter, self))
+        items: Iterator[Any] = self._call(iter, self)
+        return items
 
 
 class TracedScalar(Traced):
@@ -364,7 +365,7 @@ class Choice(Tracer):
         items = self._call(tuple, self)
         if isinstance(items, Choice):
             items = items.options[int(concrete(items.tag, "the number of items", self))]
-        return iter(items)
+        return iter(tuple(items))
 
 
 def fresh(
