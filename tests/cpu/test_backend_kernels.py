@@ -191,6 +191,16 @@ def test_products_with_epilogues(batch, sizes, dtype):
     check(function, *arrays, dynamic=[0, 33])
 
 
+@pytest.mark.parametrize("rows", [1, 12])
+def test_batch_with_shared_weights_is_one_product(rows):
+    def function(x, weights, bias):
+        return programs.dense(x, build.broadcast(weights, (2, 3, 300, 250)), bias)
+
+    arguments = small(2, 3, rows, 300), small(300, 250), small(250)
+    assert check(function, *arguments).kernels == 1
+    assert f"matmul[{6 * rows}, 250]" in CPU().as_text(trace(function, arguments)[0], "loops")
+
+
 def test_epilogue_sees_through_a_reshape():
     def function(a, b, bias):
         y = build.reshape(MatMul()(a, b), (4, 10, 50))

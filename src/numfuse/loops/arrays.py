@@ -43,7 +43,8 @@ def lower_value(scope: Scope, node: Node) -> None:
         case MatMul() if is_library_product(node):
             left, right = (_strided(scope, operand) for operand in node.operands)
             slot = scope.fresh(value)
-            scope.steps.append(Product(value.shape, node.operands[0].shape[-1], left, right, slot))
+            product = Product(value.shape, node.operands[0].shape[-1], left, right, slot)
+            scope.steps.append(_with_batch_as_rows(product))
         case Accumulate():
             slot = scope.fresh(value)
             scope.run(*stages.accumulation(scope.elements, node, slot))
@@ -105,6 +106,28 @@ def _with_epilogue(product: Product, nest: Nest) -> Product | None:
         axes = list(unravel(offset_of(tuple(rows), index), tuple(own_rows)))
     epilogue = nest.rewritten(Rewriter([*axes, dims.axis(len(rows))]), product.shape)
     return dataclasses.replace(product, epilogue=epilogue)
+
+
+def _with_batch_as_rows(product: Product) -> Product:
+    """Stack the left matrices that share a right one, as far as their rows are evenly spaced."""
+    while len(product.shape) > 2:
+        *batch, count, rows, columns = product.shape
+        axis, left = len(batch), product.left.offset
+        matrix_step, row_step = stride(left, axis), stride(left, axis + 1)
+        assert row_step is not None
+        is_even = 1 in (count, rows) or matrix_step == rows * row_step
+        if not is_even or stride(product.right.offset, axis) != 0:
+            break
+        outer, row, column = map(dims.axis, range(axis)), dims.axis(axis), dims.axis(axis + 1)
+        axes = (*outer, 0, row, column)
+        left_axes = (*axes[:axis], row, 0, column) if rows == 1 else axes
+        product = dataclasses.replace(
+            product,
+            shape=(*batch, count * rows, columns),
+            left=Place.flat(product.left.slot, dims.fill(left, "i", left_axes)),
+            right=Place.flat(product.right.slot, dims.fill(product.right.offset, "i", axes)),
+        )
+    return product
 
 
 def _strided(scope: Scope, value: Value) -> Place:

@@ -18,8 +18,8 @@ from numfuse.backends.llvm.vectors import element_pointer
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.loops.elements import unravel
-from numfuse.loops.expressions import Place, Rewriter, stride
-from numfuse.loops.program import Kernel, Nest, Product, Sorting
+from numfuse.loops.expressions import Place, Rewriter, Slot, stride
+from numfuse.loops.program import Product, Sorting
 
 SORT_COST = 100  # For each element, in the units of `Nest.cost`.
 
@@ -32,71 +32,20 @@ class LibraryCalls:
         self.storage = storage
         # How to find each routine. That compiles it, so it waits until the program is loaded.
         self.imports: dict[str, Callable[[], int]] = {}
-        self._epilogues: dict[Hashable, Value] = {}
+        self._products: dict[Hashable, Value] = {}
 
     def product(self, step: Product) -> None:
-        frame, shape = self.frame, step.shape
-        index = tuple(0 if size == 1 else dims.axis(axis) for axis, size in enumerate(shape))
-        places = [step.left, step.right, Place(step.result, shape, index)]
-        batch = [axis for axis, size in enumerate(shape[:-2]) if size != 1]
-        looped, batch = batch[:-BATCH_AXES], batch[-BATCH_AXES:]
-        (scratch,), _ = self.storage.scratch(frame, [((), matmul.scratch_bytes(self.target))], 1)
-        with contextlib.ExitStack() as stack:
-            corner: list[Dim] = [0] * len(shape)
-            for axis in looped:
-                symbol = Symbol(0)
-                loop = stack.enter_context(self.builder.loop(0, frame.size(shape[axis])))
-                frame.symbols[symbol], corner[axis] = loop.index, dims.of(symbol)
-            a, b, c = (self._matrix(place, corner, batch) for place in places)
-            c = matmul.Matrix(c.data, frame.size(shape[-1]), 1, c.batch_strides)
-            rows, columns, depth = map(frame.size, (*shape[-2:], step.depth))
-            epilogue, context = self._epilogue(step, corner, batch)
-            counts = [frame.size(shape[axis]) for axis in batch]
-            product = matmul.Product(
-                step.result.dtype, rows, columns, depth, a, b, c, scratch, counts, epilogue, context
-            )
-            for routine in matmul.call_matmul(self.builder, product):
+        key, captures = identify(step)
+        scratch = Slot(step.result.dtype, None)
+        if key not in self._products:
+            extended = Captures([scratch, *captures.slots], captures.symbols)
+            frame, _ = extended.define(self.frame, "product", 0, ["noinline"])
+            for routine in _emit_product(frame, step, frame.pointer(scratch)):
                 self.imports[routine.symbol] = partial(matmul.address, self.target, routine)
-
-    def _matrix(self, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:
-        frame, rank = self.frame, len(corner)
-        start = frame.dim(dims.fill(place.offset, "i", tuple(corner)))
-        data = element_pointer(self.builder, frame.pointer(place.slot), start, place.slot.dtype)
-        axes = (rank - 2, rank - 1, *batch)
-        row, column, *others = (frame.size(stride(place.offset, axis) or 0) for axis in axes)
-        return matmul.Matrix(data, row, column, others)
-
-    def _epilogue(self, step: Product, corner: list[Dim], batch: list[int]) -> tuple[Value, Value]:
-        """The function that finishes a block of the product, and its context."""
-        if not step.epilogue:
-            return NULL, NULL
-        block = [Symbol(0) for _ in range(5)]
-        number, row, row_stop, column, column_stop = map(dims.of, block)
-        axes = [*corner[:-2], row + dims.axis(0), column + dims.axis(1)]
-        counts = tuple(step.shape[axis] for axis in batch)
-        for axis, entry in zip(batch, unravel(number, counts), strict=True):
-            axes[axis] = entry
-        nest = step.epilogue.rewritten(Rewriter(axes), (row_stop - row, column_stop - column))
-        key, captures = identify(Kernel((nest,)))
-        outside = [symbol for symbol in captures.symbols if symbol not in block]
-        key = (key, tuple(map([*outside, *block].index, captures.symbols)), len(outside))
-        captures = Captures(captures.slots, outside)
-        if key not in self._epilogues:
-            self._epilogues[key] = self._define_epilogue(nest, captures, block)
-        function = self.builder.offset(self._epilogues[key], 0)
-        return function, pack_context(self.builder, captures.values(self.frame))
-
-    def _define_epilogue(self, nest: Nest, captures: Captures, block: list[Symbol]) -> Value:
-        inner, bounds = captures.define(self.frame, "finish", len(block))
-        inner.symbols.update(zip(block, bounds, strict=True))
-        emit_nest(inner, nest)
-        inner.builder.ret_void()
-        builder = define_task(self.frame, "epilogue", [POINTER, *[I64] * len(block)])
-        context, *bounds = builder.arguments
-        arguments = unpack_context(builder, context, captures.types)
-        builder.call(inner.builder.function, [*arguments, *bounds])
-        builder.ret_void()
-        return builder.function
+            frame.builder.ret_void()
+            self._products[key] = frame.builder.function
+        pointers, _ = self.storage.scratch(self.frame, [((), matmul.scratch_bytes(self.target))], 1)
+        self.builder.call(self._products[key], [*pointers, *captures.values(self.frame)])
 
     def sorting(self, step: Sorting) -> None:
         frame, builder = self.frame, self.builder
@@ -125,3 +74,63 @@ class LibraryCalls:
                 pool.call_parallel(builder, task.function, context, frame.dim(count))
             with small, builder.loop(0, frame.dim(count)) as rows:
                 builder.call(task.function, [context, rows.index, I64(0)])
+
+
+def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Routine]:
+    shape = step.shape
+    index = tuple(0 if size == 1 else dims.axis(axis) for axis, size in enumerate(shape))
+    places = [step.left, step.right, Place(step.result, shape, index)]
+    batch = [axis for axis, size in enumerate(shape[:-2]) if size != 1]
+    looped, batch = batch[:-BATCH_AXES], batch[-BATCH_AXES:]
+    with contextlib.ExitStack() as stack:
+        corner: list[Dim] = [0] * len(shape)
+        for axis in looped:
+            symbol = Symbol(0)
+            loop = stack.enter_context(frame.builder.loop(0, frame.size(shape[axis])))
+            frame.symbols[symbol], corner[axis] = loop.index, dims.of(symbol)
+        a, b, c = (_matrix(frame, place, corner, batch) for place in places)
+        rows, columns, depth = map(frame.size, (*shape[-2:], step.depth))
+        c = matmul.Matrix(c.data, columns, 1, c.batch_strides)
+        counts = [frame.size(shape[axis]) for axis in batch]
+        epilogue, context = _epilogue(frame, step, corner, batch)
+        product = matmul.Product(
+            step.result.dtype, rows, columns, depth, a, b, c, scratch, counts, epilogue, context
+        )
+        return matmul.call_matmul(frame.builder, product)
+
+
+def _matrix(frame: Frame, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:
+    start = frame.dim(dims.fill(place.offset, "i", tuple(corner)))
+    data = element_pointer(frame.builder, frame.pointer(place.slot), start, place.slot.dtype)
+    axes = (len(corner) - 2, len(corner) - 1, *batch)
+    row, column, *others = (frame.size(stride(place.offset, axis) or 0) for axis in axes)
+    return matmul.Matrix(data, row, column, others)
+
+
+def _epilogue(
+    frame: Frame, step: Product, corner: list[Dim], batch: list[int]
+) -> tuple[Value, Value]:
+    """The function that finishes a block of the product, and its context."""
+    if not step.epilogue:
+        return NULL, NULL
+    block = [Symbol(0) for _ in range(5)]
+    number, row, row_stop, column, column_stop = map(dims.of, block)
+    axes = [*corner[:-2], row + dims.axis(0), column + dims.axis(1)]
+    counts = tuple(step.shape[axis] for axis in batch)
+    for axis, entry in zip(batch, unravel(number, counts), strict=True):
+        axes[axis] = entry
+    nest = step.epilogue.rewritten(Rewriter(axes), (row_stop - row, column_stop - column))
+    slots = list(dict.fromkeys(place.slot for place in nest.places))
+    captures = Captures(slots, [symbol for symbol in nest.inputs if symbol not in block])
+
+    inner, bounds = captures.define(frame, "finish", len(block))
+    inner.symbols.update(zip(block, bounds, strict=True))
+    emit_nest(inner, nest)
+    inner.builder.ret_void()
+
+    builder = define_task(frame, "epilogue", [POINTER, *[I64] * len(block)])
+    context, *bounds = builder.arguments
+    arguments = unpack_context(builder, context, captures.types)
+    builder.call(inner.builder.function, [*arguments, *bounds])
+    builder.ret_void()
+    return builder.offset(builder.function, 0), pack_context(frame.builder, captures.values(frame))

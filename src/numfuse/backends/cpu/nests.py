@@ -148,7 +148,7 @@ class _Loops:
             return [_Section(0, size, 1)]
         width, lanes = self.plan.width, self.plan.lanes
         if not isinstance(size, int):
-            whole = size & -width
+            whole = self.builder.maximum(size, 0) & -width
             return [_Section(0, whole, width), _Section(whole, size, lanes, True)]
         rest = size % width
         sections = [_Section(0, size - rest, width)] if size >= width else []
