@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim
+from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR
 from numfuse.loops import stages
@@ -119,7 +119,7 @@ def _with_batch_as_rows(product: Product) -> Product:
         if not is_even or stride(product.right.offset, axis) != 0:
             break
         outer, row, column = map(dims.axis, range(axis)), dims.axis(axis), dims.axis(axis + 1)
-        axes = (*outer, 0, row, column)
+        axes: Shape = (*outer, 0, row, column)
         left_axes = (*axes[:axis], row, 0, column) if rows == 1 else axes
         product = dataclasses.replace(
             product,

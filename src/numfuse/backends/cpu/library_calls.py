@@ -133,4 +133,5 @@ def _epilogue(
     arguments = unpack_context(builder, context, captures.types)
     builder.call(inner.builder.function, [*arguments, *bounds])
     builder.ret_void()
-    return builder.offset(builder.function, 0), pack_context(frame.builder, captures.values(frame))
+    function = frame.builder.offset(builder.function, 0)
+    return function, pack_context(frame.builder, captures.values(frame))
