@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, MappingView
 from types import FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
+import numpy as np
+
 from numfuse.capture import iteration, libraries, objects, python_builtins, unsourced
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.objects import BoundMethod
@@ -53,6 +55,8 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _call(function.__func__, (function.__self__, *args), kwargs)
     if cls is functools.partial:
         return _call(function.func, (*function.args, *args), function.keywords | kwargs)
+    if cls is np.vectorize:
+        return _call(cls.__call__, (function, *args), kwargs)
     if cls is Choice:
         return for_each_option(function, lambda option: call(option, *args, **kwargs))
     if cls is Opaque:

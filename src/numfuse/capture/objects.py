@@ -150,6 +150,8 @@ def _module_attribute(module: ModuleType, name: str) -> Any:
 
 
 def _opaque_attribute(owner: Opaque, name: str) -> Any:
+    if name == "astype" and hasattr(type(owner), name):  # An object array that holds numbers.
+        return owner.astype
     example = owner.example
     if example is not NOTHING and inspect.isroutine(getattr(type(example), name, None)):
         return BoundMethod(owner, name)

@@ -120,6 +120,9 @@ def _binder_parts(item: Any) -> tuple[Any, ...]:
         return item.__func__, item.__self__
     if type(item) is functools.partial:
         return item.func, item.args, item.keywords
+    if type(item) is np.vectorize:
+        excluded = frozenset(item.excluded)
+        return item.pyfunc, item.otypes, None, excluded, item.cache, item.signature
     if type(item) is property:
         return item.fget, item.fset, item.fdel
     if type(item) is functools.cached_property:

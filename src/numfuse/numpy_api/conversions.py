@@ -54,10 +54,16 @@ def whole_number(value: Value) -> Value:
     return python_ints.bounded(build.cast(value, INDEX), int(limits.min), int(limits.max))
 
 
-@implements(bool, operator.truth)
+def python_number(value: Value) -> Any:
+    """As `.item()`."""
+    if value.dtype.kind in "iu":
+        return python_scalar(whole_number(value))
+    widest = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[value.dtype.kind]
+    return python_scalar(build.cast(value, widest))
+
+
+@implements(bool)
 def _bool(item: Any, /) -> Any:
-    if not isinstance(item, Traced):
-        return bool(item)
     message = (
         "The truth value of an array with no element or more than one is ambiguous. "
         "Use a.any() or a.all()"
@@ -66,12 +72,6 @@ def _bool(item: Any, /) -> Any:
     if value.dtype == INDEX and item.is_python and dims.nonnegative(value.dim - 1):
         return True
     return python_scalar(build.cast(value, BOOL))
-
-
-@implements(operator.not_)
-def _not(item: Any, /) -> Any:
-    truth = _bool(item)
-    return python_scalar(apply("invert", truth.value)) if isinstance(truth, Traced) else not truth
 
 
 @implements(int)
@@ -118,11 +118,7 @@ def _item(array: Any, /, *index: Any) -> Any:
         if len(position) != array.ndim:
             raise ValueError("incorrect number of indices for array")
         array = array[position]
-    value = only_element(array, ValueError)
-    if value.dtype.kind in "iu":
-        return python_scalar(whole_number(value))
-    widest = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[value.dtype.kind]
-    return python_scalar(build.cast(value, widest))
+    return python_number(only_element(array, ValueError))
 
 
 def _scalar_type(dtype: DType, item: Any, imag: Any = None, /) -> Any:

@@ -101,6 +101,8 @@ def _real(name: str, *operands: Value) -> Value:
     if name in _FAULTS:
         outside_domain(_FAULTS[name](*operands))
     result = apply(name, *operands)
+    if name == "gammaln":
+        result = select(apply("isinf", *operands), math.inf, result)
     return require_in_range(result, *operands) if name in _OVERFLOWING else result
 
 

@@ -140,6 +140,18 @@ def _sequential(
     return repeat(count - skipped, [first], step)[0]
 
 
+def combined(
+    ufunc: np.ufunc,
+    value: Value,
+    axes: Sequence[int],
+    start: Value | None = None,
+    mask: Value | None = None,
+) -> Value:
+    if (name := combiner(ufunc, value.dtype)) in COMBINERS:
+        return _associative(name, value, axes, start, mask)
+    return _sequential(ufunc, value, axes, start, mask)
+
+
 def reduce_with(
     ufunc: np.ufunc,
     /,
@@ -169,10 +181,7 @@ def reduce_with(
         require_elements(value, axes, f"zero-size array to {lack}")
     elif start is None and name not in COMBINERS:
         start = build.constant(ufunc.identity, value.dtype)
-    if name in COMBINERS:
-        total = _associative(name, value, axes, start, mask)
-    else:
-        total = _sequential(ufunc, value, axes, start, mask)
+    total = combined(ufunc, value, axes, start, mask)
     return deliver(reduced(total, source, axes, keepdims), out)
 
 

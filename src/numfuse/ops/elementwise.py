@@ -26,6 +26,8 @@ _UFUNCS = """
 
 
 def _power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind == "f":  # As C's `pow`: `np.power` takes a scalar 0.5 to mean `sqrt`.
+        return np.float_power(base, exponent).astype(base.dtype)
     # Capture checks integer exponents, but a masked element may still hold a negative one.
     return np.power(base, np.maximum(exponent, 0) if base.dtype.kind == "i" else exponent)
 
