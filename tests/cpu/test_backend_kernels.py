@@ -1,6 +1,8 @@
 """Each primitive, on the CPU back end, against the interpreter."""
 
+import ctypes
 import dataclasses
+import mmap
 import os
 import subprocess
 import sys
@@ -43,6 +45,30 @@ def small(*shape, dtype="f4", seed=0):
     return array + 1j * array[::-1] if array.dtype.kind == "c" else array
 
 
+def fenced(array, at_end=True):
+    """A copy that touches a page which may be neither read nor written."""
+    page = mmap.PAGESIZE
+    size = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for fence in (memory, memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
+    start = page + (size - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_nothing_beyond_an_argument_is_touched(seed):
+    graph, arguments = random_graph(seed, steps=4)
+    executable = CPU().compile(graph)
+    expected = executable([item.copy() for item in arguments])
+    for at_end in (False, True):
+        results = executable([fenced(item, at_end) for item in arguments])
+        for result, wanted in zip(results, expected, strict=True):
+            np.testing.assert_array_equal(result, wanted)
+
+
 @pytest.mark.parametrize("seed", range(50))
 def test_random_graphs(seed):
     compare(*random_graph(seed), list(TARGETS.values())[seed % len(TARGETS)])
@@ -83,7 +109,7 @@ def test_every_tail_length(target):
         x, y = small(length), small(200, seed=1)
         expected, summed = y.copy(), x + y[1::2][:length]
         expected[1::2][:length] = x
-        results = executable([np.array(length), x, y])
+        results = executable([np.array(length), fenced(x), y])
         np.testing.assert_array_equal(y, expected)
         np.testing.assert_array_equal(results[1], summed)
         assert results[2] == x @ x

@@ -8,6 +8,9 @@ from cpu.programs import get, put
 
 from numfuse.backends.cpu.backend import CPU
 from numfuse.ir import dims
+from numfuse.ir.graph import Region, building, emit
+from numfuse.ir.types import INDEX_SCALAR
+from numfuse.ops.control import If
 from numfuse.loops.lowering import lower
 from numfuse.loops.program import Kernel, Repeat, walk
 from numfuse.ops import build
@@ -156,6 +159,33 @@ def test_stacks_push_and_pop_in_place():
 
     check(work, normal(7))
     assert sizes_inside_loops(work, normal(7)) == [(7,)]
+
+
+def test_branches_push_and_update_in_place():
+    def work(a, row):
+        def step(i, pile, a):
+            before = get(a, i, (0, 7))
+
+            def side(pile, a):
+                with building(Region()) as region:
+                    pile, a = pile(), a()
+                    region.results = [build.dim_value(pile.shape[0]), pile, a]
+                return region
+
+            sides = [
+                side(lambda: pile, lambda: a),
+                side(
+                    lambda: build.concatenate([pile, build.broadcast(before, (1, 7))], 0),
+                    lambda: put(a, build.add(before, row), 19 - i, (0, 7)),
+                ),
+            ]
+            types = (INDEX_SCALAR, pile.type.with_shape((dims.result(0), 7)), a.type)
+            return emit(If(types), [build.apply("less", get(a, i, 0), 0)], sides).results[1:]
+
+        return loop(20, step, build.full((0, 7), 0, a.dtype), a, growing=[0])
+
+    check(work, normal(20, 7), normal(7))
+    assert set(sizes_inside_loops(work, normal(20, 7), normal(7))) == {(7,)}
 
 
 def test_packing_keeps_live_buffers_apart():

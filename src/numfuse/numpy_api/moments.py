@@ -43,7 +43,7 @@ def divided(total: Traced, count: Any) -> Any:
     return scalar_or_array(build.cast(quotient, total.dtype), [total])
 
 
-def squared_magnitude(array: Traced) -> Any:
+def squared_magnitude(array: Any) -> Any:
     value = array.value
     parts = (
         [build.apply(name, value) for name in ("real", "imag")]

@@ -145,7 +145,7 @@ def _weighted_position(ranked: _Ranked, weights: Any, q: Any) -> Any:
     if ranked.skips_nan:
         rows = build.select(build.apply("isnan", ranked.unsorted), 0, rows)
     order = build.move_axis(ArgSort()(ranked.unsorted), rows.ndim - 1, 0)
-    totals = np.cumsum(np.moveaxis(fresh(_pick(rows, order)), 0, -1), -1)
+    totals = np.cumsum(fresh(build.move_axis(_pick(rows, order), 0, rows.ndim - 1)), -1)
     shares = converted(totals / totals[..., -1:], q.dtype)
     is_usable = ~np.isnan(shares[..., -1]) | (ranked.count == 0)
     require_all(is_usable, ValueError, "Weights included NaN, inf or were all zero.")

@@ -148,7 +148,7 @@ def _interp(
 
     parts = [fp.real, fp.imag] if dtype == COMPLEX128 else [fp]
     values = [_between(x, at_ends(xp), at_ends(part)).value for part in parts]
-    result = scalar_or_array(build.apply("complex", *values) if values[1:] else values[0])
+    result: Any = scalar_or_array(build.apply("complex", *values) if values[1:] else values[0])
     result = np.where(np.isnan(x) & (python_int(xp.dims[0]) > 1), x, result)
     result = np.where(x < xp[0], fp[0] if left is None else converted(left, dtype), result)
     result = np.where(x > xp[-1], fp[-1] if right is None else converted(right, dtype), result)
