@@ -1,0 +1,211 @@
+"""`np.pad`. The array is written once into a larger one, and then its borders, axis by axis."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import ArrayType
+from numfuse.numpy_api.along import (
+    as_size,
+    counting,
+    flipped,
+    gather_along,
+    like_fortran,
+    replaced,
+    wrapped_size,
+)
+from numfuse.numpy_api.ranges import linspace
+from numfuse.ops import build
+from numfuse.ops.build import apply
+from numfuse.ops.sources import Undefined
+from numfuse.ops.views import Window
+from numfuse.tracing.convert import asarray, equal, is_number, require, value_of
+from numfuse.tracing.dispatch import Unlowered, implements
+from numfuse.tracing.tracers import TracedScalar, fresh, python_int
+
+# Up to this size, filling the whole array costs less than a kernel for each border.
+_SMALL = 1 << 14
+
+
+def _pairs(item: Any, ndim: int) -> list[Sequence[Any]]:
+    """An option's setting before and after each axis."""
+    if item is None or isinstance(item, str) or is_number(item):
+        return [(item, item)] * ndim
+    table = asarray(item)
+    shape = tuple(int(python_int(size)) for size in table.dims)
+    slots = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+    if slots.ndim < 3 and slots.size <= 2 and shape != (2, 1):
+        slots = slots.ravel()
+
+    def entry(slot: int) -> Any:
+        position = tuple(map(int, np.unravel_index(slot, shape)))
+        return TracedScalar(build.view(table.value, Window((), position)))
+
+    return [list(map(entry, pair)) for pair in np.broadcast_to(slots, (ndim, 2))]
+
+
+def _length(item: Any) -> Dim:
+    size = as_size(item)
+    require(build.at_most(0, size), ValueError, "index can't contain negative values")
+    return dims.maximum(size, 0)
+
+
+def _nearest(core: Value, axis: int, count: Dim, is_after: bool, skipped: Dim = 0) -> Value:
+    start = core.shape[axis] - count - skipped if is_after else skipped
+    return build.slice_axis(core, axis, start, count)
+
+
+def _spread(layer: Value, axis: int, width: Dim) -> Value:
+    return build.broadcast(layer, replaced(layer.shape, axis, width))
+
+
+def _beyond(core: Value, axis: int, width: Dim, is_after: bool) -> Value:
+    """The positions of a border, counted from the start of the array itself."""
+    return build.add(counting(width), core.shape[axis] if is_after else -width)
+
+
+def _constant(core: Value, axis: int, width: Dim, is_after: bool, element: Any) -> Value:
+    return build.broadcast(value_of(element, core.dtype), replaced(core.shape, axis, width))
+
+
+def _edge(core: Value, axis: int, width: Dim, is_after: bool, _: None) -> Value:
+    return _spread(_nearest(core, axis, 1, is_after), axis, width)
+
+
+def _wrap(core: Value, axis: int, width: Dim, is_after: bool, _: None) -> Value:
+    size = core.shape[axis]
+    if dims.nonnegative(size - width):
+        return _nearest(core, axis, width, not is_after)
+    positions = apply("remainder", _beyond(core, axis, width, is_after), wrapped_size(size))
+    return gather_along(core, positions, axis)
+
+
+def _mirror(skipped: int, core: Value, axis: int, width: Dim, is_after: bool, kind: Any) -> Value:
+    """`skipped` is 1 if the edge itself is not repeated."""
+    size = core.shape[axis]
+    if kind == "odd" and core.dtype.kind == "b":
+        raise Unlowered
+    if dims.nonnegative(size - skipped - width):
+        image = flipped(_nearest(core, axis, width, is_after, skipped), axis)
+        edge = _edge(core, axis, width, is_after, None)
+        return build.subtract(build.add(edge, edge), image) if kind == "odd" else image
+    period, beyond = wrapped_size(2 * (size - skipped)), _beyond(core, axis, width, is_after)
+    phase = apply("remainder", beyond, period)
+    is_mirrored = apply("greater_equal", phase, size)
+    positions = build.select(is_mirrored, build.subtract(2 * size - 1 - skipped, phase), phase)
+    image = gather_along(core, positions, axis)
+    if kind != "odd":
+        return image
+
+    def spread(vector: Value) -> Value:
+        return build.broadcast(vector, image.shape, [axis])
+
+    # Each period adds twice the difference of the two edges.
+    laps = build.select(build.at_most(2, size), apply("floor_divide", beyond, period), 0)
+    total = build.select(spread(is_mirrored), apply("negative", image), image)
+    turns = (apply("negative", laps), build.add(laps, build.cast(is_mirrored, laps.dtype)))
+    for count, is_last in zip(turns, (False, True), strict=True):
+        weight = spread(build.cast(build.multiply(count, 2), core.dtype))
+        term = build.multiply(weight, _edge(core, axis, width, is_last, None))
+        total = build.select(apply("equal", weight, 0), total, build.add(total, term))
+    return total
+
+
+def _linear_ramp(core: Value, axis: int, width: Dim, is_after: bool, end: Any) -> Value:
+    edge = build.reshape(_nearest(core, axis, 1, is_after), replaced(core.shape, axis))
+    ramp = linspace(end, fresh(edge), python_int(width), False, dtype=core.dtype, axis=axis).value
+    return flipped(ramp, axis) if is_after else ramp
+
+
+def _statistic(
+    function: Callable[..., Any], core: Value, axis: int, width: Dim, is_after: bool, length: Any
+) -> Value:
+    size = core.shape[axis]
+    if length is not None:
+        size = dims.minimum(size, _length(np.int64(np.round(length))))
+    found = function(fresh(_nearest(core, axis, size, is_after)), axis=axis, keepdims=True)
+    found = np.round(found) if core.dtype.kind in "iu" else found
+    return _spread(value_of(found, core.dtype), axis, width)
+
+
+# For each mode: what makes a border, and the name and default of its option.
+_MODES: dict[str, tuple[Callable[..., Value], str | None, Any]] = {
+    "constant": (_constant, "constant_values", 0),
+    "empty": (_constant, None, 0),
+    "edge": (_edge, None, None),
+    "wrap": (_wrap, None, None),
+    "reflect": (functools.partial(_mirror, 1), "reflect_type", "even"),
+    "symmetric": (functools.partial(_mirror, 0), "reflect_type", "even"),
+    "linear_ramp": (_linear_ramp, "end_values", 0),
+    "maximum": (functools.partial(_statistic, np.max), "stat_length", None),
+    "minimum": (functools.partial(_statistic, np.min), "stat_length", None),
+    "mean": (functools.partial(_statistic, np.mean), "stat_length", None),
+    "median": (functools.partial(_statistic, np.median), "stat_length", None),
+}
+
+
+def _widths(pad_width: Any, ndim: int) -> list[list[Dim]]:
+    if isinstance(pad_width, dict):
+        listed: list[Any] = [(0, 0)] * ndim
+        for axis, width in pad_width.items():
+            listed[axis] = width if isinstance(width, tuple) else (width, width)
+        pad_width = listed
+    if asarray(pad_width).dtype.kind != "i":
+        raise TypeError("`pad_width` must be of integral type.")
+    return [list(map(_length, pair)) for pair in _pairs(pad_width, ndim)]
+
+
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    if callable(mode):
+        raise Unlowered
+    if mode not in _MODES:
+        raise ValueError(f"mode '{mode}' is not supported")
+    (border, name, setting), source = _MODES[mode], asarray(array)
+    if unknown := set(options) - {name}:
+        raise ValueError(f"unsupported keyword arguments for mode '{mode}': {unknown}")
+    setting = options.get(name or "", setting)
+    widths = _widths(pad_width, source.ndim)
+    shape = tuple(size + sum(pair) for size, pair in zip(source.dims, widths, strict=True))
+    padded = Undefined(ArrayType(shape, source.dtype))()
+
+    def window(axis: int, start: Dim, size: Dim) -> Window:
+        """A slab across `axis`: padded along the earlier axes, and not along the later ones."""
+        starts = [*[0] * axis, start, *(before for before, _ in widths[axis + 1 :])]
+        index = [first + dims.axis(at) for at, first in enumerate(starts)]
+        return Window.of((*shape[:axis], size, *source.dims[axis + 1 :]), index)
+
+    def add_borders(padded: Value) -> Value:
+        for axis, settings in enumerate(_pairs(setting, source.ndim)):
+            (before, after), size = widths[axis], source.dims[axis]
+            core = build.view(padded, window(axis, before, size))
+            sides = zip((0, before + size), (before, after), (False, True), settings, strict=True)
+            for start, width, is_after, choice in sides:
+                if width != 0:
+                    slab = border(core, axis, width, is_after, choice)
+                    padded = build.update(padded, window(axis, start, width), slab)
+        return padded
+
+    if not shape:
+        return fresh(source.value)
+    inside = window(0, widths[0][0], source.dims[0])
+    if border is _constant:
+        # The array comes last, so that its gradient is one view.
+        if is_number(setting) and dims.nonnegative(_SMALL - padded.type.size):
+            padded = build.broadcast(value_of(setting, source.dtype), shape)
+        else:
+            padded = add_borders(padded)
+        return like_fortran(build.update(padded, inside, source.value), source)
+    for axis, (size, pair) in enumerate(zip(source.dims, widths, strict=True)):
+        message = f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'"
+        require(build.any_of(build.at_most(1, size), equal(sum(pair), 0)), ValueError, message)
+    if 0 not in shape:
+        padded = add_borders(build.update(padded, inside, source.value))
+    return like_fortran(padded, source)

@@ -1,0 +1,196 @@
+"""Sorting, and searching in what is sorted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Value
+from numfuse.ir.types import BOOL, INDEX
+from numfuse.numpy_api import python_ints
+from numfuse.numpy_api.along import contents_along, flipped, like_copy
+from numfuse.numpy_api.looping import repeat
+from numfuse.numpy_api.operands import FLOAT64, one_axis, require_all, static, strong
+from numfuse.ops import build
+from numfuse.ops.build import all_of, any_of, apply
+from numfuse.ops.indexing import Gather
+from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.tracing.convert import as_dtype, asarray, fit, require, scalar_or_array, value_of
+from numfuse.tracing.dispatch import implements, method
+from numfuse.tracing.tracers import fresh, python_int
+
+
+def _along(operation: Callable[[Value], Value], value: Value, axis: int) -> Value:
+    last = value.ndim - 1
+    return build.move_axis(operation(build.move_axis(value, axis, last)), last, axis)
+
+
+def _check_options(kind: Any, order: Any, stable: Any) -> None:
+    """Every kind of sort is stable here, so the options need only be valid."""
+    np.sort(np.ones(1), kind=kind, order=order, stable=static(stable))
+
+
+@implements(np.sort)
+def _sort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Any:
+    _check_options(kind, order, stable)
+    if axis is None:
+        return fresh(Sort()(contents_along(a, None)[0]))
+    array = asarray(a)
+    return like_copy(_along(Sort(), array.value, one_axis(axis, array.ndim)), array)
+
+
+@method("sort")
+def _sort_in_place(
+    a: Any, /, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> None:
+    a.write(_sort(a, one_axis(axis, a.ndim), kind, order, stable=stable).value)
+
+
+@implements(np.argsort)
+@method("argsort")
+def _argsort(
+    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+) -> Any:
+    _check_options(kind, order, stable)
+    return fresh(_along(ArgSort(), *contents_along(a, axis)))
+
+
+@implements(np.sort_complex)
+def _sort_complex(a: Any) -> Any:
+    ordered = _sort(a)
+    dtype = np.sort_complex(np.ones(1, ordered.dtype)).dtype
+    return like_copy(build.cast(ordered.value, dtype), ordered)
+
+
+def _check_partition(a: Any, kth: Any, axis: Any, kind: Any, order: Any) -> None:
+    """A sorted row is partitioned at every place, so `kth` need only be valid."""
+    (value, axis), places = contents_along(a, axis), strong(kth)
+    np.partition(np.ones(1), np.zeros((1,) * places.ndim, places.dtype), kind=kind, order=order)
+    size = python_int(value.shape[axis])
+    is_inside = ((places >= -size) & (places < size)) | (python_int(value.type.size) == 0)
+    require_all(is_inside, ValueError, "kth is out of bounds")
+
+
+@implements(np.partition)
+def _partition(
+    a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
+) -> Any:
+    _check_partition(a, kth, axis, kind, order)
+    return _sort(a, axis)
+
+
+@method("partition")
+def _partition_in_place(
+    a: Any, kth: Any, /, axis: Any = -1, kind: Any = "introselect", order: Any = None
+) -> None:
+    a.write(_partition(a, kth, one_axis(axis, a.ndim), kind, order).value)
+
+
+@implements(np.argpartition)
+@method("argpartition")
+def _argpartition(
+    a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
+) -> Any:
+    _check_partition(a, kth, axis, kind, order)
+    return _argsort(a, axis)
+
+
+def reordered(rows: Value, order: Value) -> Value:
+    """Each row, in the order that its row of `order` gives."""
+    return Gather()(rows, *(build.iota(order.shape, at) for at in range(rows.ndim - 1)), order)
+
+
+@implements(np.lexsort)
+def _lexsort(keys: Any, axis: Any = -1) -> Any:
+    values = [strong(key).value for key in keys]
+    if not values:
+        raise TypeError("need sequence of keys with len > 0 in lexsort")
+    shape = values[0].shape
+    values = [fit(value, shape, "all keys need to be the same shape") for value in values]
+    if not shape:
+        return np.int64(0)
+    axis, last = one_axis(axis, len(shape)), len(shape) - 1
+    first, *others = (build.move_axis(value, axis, last) for value in values)
+    order = ArgSort()(first)
+    for rows in others:  # A stable sort keeps the order of the earlier keys among ties.
+        order = reordered(order, ArgSort()(reordered(rows, order)))
+    return fresh(build.move_axis(order, last, axis))
+
+
+def _precedes(a: Value, b: Value) -> Value:
+    """Whether sorting puts `a` strictly before `b`."""
+    if a.dtype.kind == "f":
+        return all_of(apply("invert", apply("greater_equal", a, b)), apply("equal", a, a))
+    if a.dtype.kind != "c":
+        return apply("less", a, b)
+
+    def keys(value: Value) -> list[Value]:
+        parts = [apply("real", value), apply("imag", value)]
+        return [*(apply("isnan", part) for part in parts), *parts]
+
+    result = build.full(a.shape, False, BOOL)
+    for mine, theirs in reversed(list(zip(keys(a), keys(b), strict=True))):
+        is_tied = apply("invert", _precedes(theirs, mine))
+        result = any_of(_precedes(mine, theirs), all_of(is_tied, result))
+    return result
+
+
+def insertion_points(table: Value, wanted: Value, side: str) -> Value:
+    """A binary search for all elements at once. It has no branch, so it runs in vectors."""
+    (size,) = table.shape
+
+    def narrow(low: Value, half: Any) -> Value:
+        probe = Gather()(table, build.add(low, half - 1))
+        if side == "left":
+            return build.select(_precedes(probe, wanted), build.add(low, half), low)
+        return build.select(_precedes(wanted, probe), low, build.add(low, half))
+
+    # Before step k, the answer is among the `(size >> k) + 1` places that start at `low`.
+    low = build.full(wanted.shape, 0, INDEX)
+    if isinstance(size, int):
+        for k in range(size.bit_length()):
+            low = narrow(low, ((size >> k) + 1) // 2)
+        return low
+
+    def step(k: Value, low: Value) -> list[Value]:
+        return [narrow(low, (apply("right_shift", size, k).dim + 1) // 2)]
+
+    return repeat(python_ints.bit_length(build.dim_value(size)).dim, [low], step)[0]
+
+
+@implements(np.searchsorted)
+@method("searchsorted")
+def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
+    table, wanted = strong(a), strong(v)
+    np.searchsorted(np.ones((1,) * table.ndim), 1, side)
+    if sorter is not None:
+        order = strong(sorter)
+        if order.ndim != 1 or order.dtype.kind not in "iu":
+            raise TypeError("sorter must be a sequence of integers")
+        order = fresh(fit(value_of(order, INDEX), table.dims, "sorter.size must equal a.size"))
+        is_inside = (order >= 0) & (order < python_int(table.dims[0]))
+        require_all(is_inside, ValueError, "Sorter index out of range.")
+        table = fresh(Gather()(table.value, order.value))
+    dtype = as_dtype(np.result_type(table.dtype, wanted.dtype))
+    return scalar_or_array(insertion_points(value_of(table, dtype), value_of(wanted, dtype), side))
+
+
+@implements(np.digitize)
+def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
+    wanted, edges = strong(x), strong(bins)
+    np.digitize(np.ones(1, wanted.dtype), np.ones((1,) * edges.ndim, edges.dtype))
+    levels, (size,) = value_of(edges, FLOAT64), edges.dims
+    pairs = [build.slice_axis(levels, 0, at, dims.maximum(size - 1, 0)) for at in (0, 1)]
+    rises, falls = (build.reduce("bitwise_or", apply(name, *pairs)) for name in ("less", "greater"))
+    message = "bins must be monotonically increasing or decreasing"
+    require(apply("invert", all_of(rises, falls)), ValueError, message)
+    dtype = as_dtype(np.result_type(edges.dtype, wanted.dtype))
+    table = value_of(edges, dtype)
+    table = build.select(falls, flipped(table, 0), table)
+    found = insertion_points(table, value_of(wanted, dtype), "left" if static(right) else "right")
+    return scalar_or_array(build.select(falls, build.subtract(size, found), found))
