@@ -6,12 +6,13 @@ float16 for sums and products.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from numfuse.ir.graph import Primitive, primitive
 from numfuse.ir.types import INDEX, Array, ArrayType, DType, require
+from numfuse.ops.routines import Routine
 
 COMBINERS = (
     *("add", "multiply", "maximum", "minimum", "fmax", "fmin"),
@@ -92,25 +93,33 @@ class Accumulate(Primitive):
 
 
 @primitive
-class Sort(Primitive):
-    """Sorts along the last axis: ascending, with NaN last."""
+class Sort(Routine):
+    """Sorts along the last axis: ascending, with NaN last. If `stable`, ties keep their order."""
+
+    item_axes: ClassVar[int] = 1
+
+    stable: bool = False
 
     def infer(self, operand: ArrayType) -> ArrayType:
         return operand
 
     def reference(self, operand: Array) -> Array:
-        return np.sort(operand, kind="stable")
+        return np.sort(operand, stable=self.stable)
 
 
 @primitive
-class ArgSort(Primitive):
-    """The order that `Sort` gives. Ties keep their order."""
+class ArgSort(Routine):
+    """The order that `Sort` gives."""
+
+    item_axes: ClassVar[int] = 1
+
+    stable: bool = True
 
     def infer(self, operand: ArrayType) -> ArrayType:
         return operand.with_dtype(INDEX)
 
     def reference(self, operand: Array) -> Array:
-        return np.argsort(operand, kind="stable")
+        return np.argsort(operand, stable=self.stable)
 
 
 @primitive

@@ -3,6 +3,6 @@
 The rules are written with `ops.build`, which imports the primitives, so they are not methods.
 """
 
-from numfuse.ops.rules import elementwise, indexing, reductions, views
+from numfuse.ops.rules import elementwise, indexing, reductions, routines, views
 
-__all__ = ["elementwise", "indexing", "reductions", "views"]
+__all__ = ["elementwise", "indexing", "reductions", "routines", "views"]

@@ -1,0 +1,73 @@
+"""Finds native routines in NumPy and SciPy, through structures that their C headers declare."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir.types import DType
+
+_ADDRESS, _OBJECT = ctypes.c_void_p, ctypes.py_object
+_GET_ARRAY_FUNCTIONS = 365  # The place of `_PyDataType_GetArrFuncs` in NumPy's table of its C API.
+_SORT_KINDS = {False: 0, True: 2}  # NPY_QUICKSORT and NPY_STABLESORT.
+
+
+class _ArrayFunctions(ctypes.Structure):
+    """The start of `PyArray_ArrFuncs`."""
+
+    _fields_ = (
+        ("casts", _ADDRESS * 21),
+        ("others", _ADDRESS * 12),
+        ("sort", _ADDRESS * 3),
+        ("argsort", _ADDRESS * 3),
+    )
+
+
+class _Ufunc(ctypes.Structure):
+    """The start of `PyUFuncObject`, after the header of every object."""
+
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")),
+        ("functions", ctypes.POINTER(_ADDRESS)),
+        ("data", ctypes.POINTER(_ADDRESS)),
+        ("ntypes", ctypes.c_int),
+    )
+
+
+def _in_capsule(capsule: object) -> int:
+    get_name = ctypes.PYFUNCTYPE(_ADDRESS, _OBJECT)(("PyCapsule_GetName", ctypes.pythonapi))
+    signature = ctypes.PYFUNCTYPE(_ADDRESS, _OBJECT, _ADDRESS)
+    return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, get_name(capsule)))
+
+
+def _found(address: int | None, what: str) -> int:
+    if not address:
+        raise ImportError(f"NumPy {np.__version__} does not offer {what} where numfuse expects it")
+    return address
+
+
+def of_fortran(library: str, name: str) -> int:
+    """A routine of "blas" or "lapack". It takes pointers alone, and its integers have 32 bits."""
+    module: Any = importlib.import_module(f"scipy.linalg.cython_{library}")
+    return _in_capsule(module.__pyx_capi__[name])
+
+
+def of_sort(name: str, dtype: DType, stable: bool) -> int:
+    """`int sort(T *, intp, void *)` or `int argsort(T *, intp *, intp, void *)`."""
+    module: Any = importlib.import_module("numpy._core._multiarray_umath")
+    table = ctypes.cast(_in_capsule(module._ARRAY_API), ctypes.POINTER(_ADDRESS))
+    functions_of = ctypes.PYFUNCTYPE(_ADDRESS, _OBJECT)(table[_GET_ARRAY_FUNCTIONS])
+    functions = _ArrayFunctions.from_address(functions_of(dtype))
+    return _found(getattr(functions, name)[_SORT_KINDS[stable]], f"its {name} of {dtype}")
+
+
+def of_fourier_loop(name: str, types: str, part: str) -> int:
+    """The inner loop (`part` is "functions") of one of NumPy's FFT ufuncs, or its "data"."""
+    ufunc = getattr(importlib.import_module("numpy.fft._pocketfft_umath"), name)
+    fields = _Ufunc.from_address(id(ufunc) + object.__basicsize__)
+    fits = (fields.nin, fields.nout, fields.ntypes) == (2, 1, ufunc.ntypes)
+    table = getattr(fields, part) if fits and types in ufunc.types else None
+    return _found(table[ufunc.types.index(types)] if table else None, f"the loop of {name}")

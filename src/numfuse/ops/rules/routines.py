@@ -1,0 +1,17 @@
+"""What the rules of all routines share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.ir.graph import Value, emit
+from numfuse.ops.routines import Routine
+from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE
+
+for _table in (JVP, TRANSPOSE, BATCH):
+    _table.waive("it is only a base class", Routine)
+
+
+def over_stack(op: Routine, *operands: Value) -> Sequence[Value]:
+    """The batching rule: the batch axis is one more axis of the stack."""
+    return emit(op, operands).results
