@@ -1,0 +1,108 @@
+"""Each competitor's way to run a workload.
+
+An engine takes a `Workload`, and returns the function to time and a conversion of one argument
+to the engine's own array type, which is not timed. It imports its library only when it is used.
+"""
+
+import types
+
+import numpy as np
+import optree
+
+
+def _unchanged(array):
+    return array
+
+
+def converted(convert, arguments):
+    return optree.tree_map(lambda x: convert(x) if isinstance(x, np.ndarray) else x, arguments)
+
+
+def _with_namespace(function, namespace):
+    """A copy of a function, and of its module's functions, that sees `namespace` as `np`."""
+    scope = {**function.__globals__, "np": namespace}
+
+    def rebind(f):
+        return types.FunctionType(f.__code__, scope, f.__name__, f.__defaults__, f.__closure__)
+
+    scope |= {name: rebind(f) for name, f in scope.items() if isinstance(f, types.FunctionType)}
+    return rebind(function)
+
+
+def _torch_gradient(work):
+    import torch
+    import torch._numpy
+
+    function = _with_namespace(work.fn, torch._numpy)
+
+    def loss(*tensors):
+        return function(*optree.tree_map(torch._numpy.ndarray, tensors)).tensor
+
+    def step(*tensors):
+        return torch.func.grad_and_value(loss)(*tensors)[::-1]
+
+    return step, torch.from_numpy
+
+
+def plain(work):
+    """NumPy has no gradients, so eager PyTorch stands in for it there."""
+    return _torch_gradient(work) if work.grad else (work.fn, _unchanged)
+
+
+def with_numfuse(work):
+    import numfuse as nf
+
+    return nf.jit(nf.value_and_grad(work.fn) if work.grad else work.fn, strict=True), _unchanged
+
+
+def with_jax(work):
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    if work.kind == "loops" and not work.for_jax:
+        raise NotImplementedError("its loops have no port to JAX")
+    function = work.for_jax() if work.for_jax else _with_namespace(work.fn, jax.numpy)
+    fast = jax.jit(jax.value_and_grad(function) if work.grad else function)
+    array = type(jax.numpy.zeros(1))
+
+    def call(*arguments):
+        result = fast(*arguments)
+        # The method is much quicker than the function, which matters for a tiny call.
+        if type(result) is array:
+            return result.block_until_ready()
+        return jax.block_until_ready(result)
+
+    return call, jax.numpy.asarray
+
+
+def with_torch(work):
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if work.kind == "loops":
+        raise NotImplementedError("torch.compile would unroll every step")
+    if not work.grad:
+        return torch.compile(work.fn, fullgraph=True), _unchanged
+    step, convert = _torch_gradient(work)
+    return torch.compile(make_fx(step)(*converted(convert, work.args)), fullgraph=True), convert
+
+
+def with_numba(work):
+    import numba
+
+    if work.grad:
+        raise NotImplementedError("Numba has no gradients")
+    for helper in work.fn.__globals__.values():
+        if isinstance(helper, types.FunctionType):
+            numba.extending.register_jitable(helper)
+    return numba.njit(work.fn, parallel=work.kind == "fusion"), _unchanged
+
+
+# By the name of the module that each needs.
+ENGINES = {
+    "numpy": plain,
+    "jax": with_jax,
+    "torch": with_torch,
+    "numba": with_numba,
+    "numfuse": with_numfuse,
+}
