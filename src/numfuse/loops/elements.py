@@ -15,13 +15,13 @@ from numfuse.ir.types import INDEX, OBJECT
 from numfuse.loops.expressions import (
     Apply,
     Expression,
-    Indirect,
     Literal,
     Load,
     Place,
     Position,
     Scalar,
     Slot,
+    as_index,
     combined,
     machine_dtype,
 )
@@ -94,12 +94,7 @@ class Elements:
 
     def indexes(self, values: Sequence[Value], index: Shape) -> Shape:
         """An element of each int64 array, for use as an index."""
-        found: list[Dim] = []
-        for value in values:
-            element = self.at(value, index) if value.ndim else Position(value.dim)
-            direct = element.dim if isinstance(element, Position) else None
-            found.append(dims.of(Indirect(element)) if direct is None else direct)
-        return tuple(found)
+        return tuple(as_index(self.at(item, index)) if item.ndim else item.dim for item in values)
 
     def compute(self, node: Node, index: Shape) -> Expression:
         """An element of the node's result, in terms of its operands."""

@@ -7,7 +7,7 @@ indexes that are themselves computed.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,6 +120,10 @@ def combined(name: str, left: Expression, right: Expression) -> Expression:
     return Apply(Elementwise(name), (left, right), left.dtype)
 
 
+def as_index(expression: Expression) -> Dim:
+    return expression.dim if isinstance(expression, Position) else dims.of(Indirect(expression))
+
+
 def ordered(roots: Iterable[Expression]) -> list[Expression]:
     """Every node once, each after its operands."""
     done: dict[Expression, None] = {}
@@ -173,14 +177,16 @@ def stride(dim: Dim, axis: int) -> Dim | None:
 
 
 class Rewriter:
-    """Copies expressions with other axes, places or loads. What does not change stays shared."""
+    """Copies expressions with other axes, places, loads or scalars. The rest stays shared."""
 
     def __init__(
         self,
         axes: Sequence[Dim] | None = None,
         move: Callable[[Place], Place] = lambda place: place,
         forward: Callable[[Place], Expression | None] = lambda place: None,
+        scalars: Mapping[Symbol, Expression] | None = None,
     ) -> None:
+        self._scalars = scalars or {}
         self._axes = axes
         self._move = move
         self._forward = forward
@@ -199,13 +205,15 @@ class Rewriter:
         return moved if index == moved.index else Place(moved.slot, moved.shape, index)
 
     def dim(self, dim: Dim) -> Dim:
-        if self._axes is None and not _indirections([dim]):
+        if self._axes is None and not self._scalars and not _indirections([dim]):
             return dim
         return dims.substitute(dim, self._replacement)
 
     def _replacement(self, symbol: Symbol) -> Dim | None:
         if isinstance(symbol, Placeholder) and self._axes is not None:
             return self._axes[symbol.position]
+        if symbol in self._scalars and symbol not in self._indirections:
+            self._indirections[symbol] = as_index(self._scalars[symbol])
         if isinstance(symbol, Indirect) and symbol not in self._indirections:
             copy = self._copies.get(symbol.expression) or self.expression(symbol.expression)
             is_same = copy is symbol.expression
@@ -222,4 +230,4 @@ class Rewriter:
         if isinstance(node, Apply):
             operands = tuple(self._copies[operand] for operand in node.operands)
             return node if operands == node.operands else Apply(node.op, operands, node.dtype)
-        return node
+        return self._scalars.get(node.value, node) if isinstance(node, Scalar) else node

@@ -6,7 +6,6 @@ Work only ever moves later, which keeps it behind the checks that it relies on.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -24,8 +23,8 @@ from numfuse.loops.program import (
     Reserve,
     Step,
     blocks_of,
+    slot_users,
     slots_of,
-    walk,
 )
 from numfuse.passes.fusion import at_most
 
@@ -40,12 +39,7 @@ _LONG_ROW = 1 << 15
 
 def group(program: Program) -> None:
     _group_block(program.body)
-    users = Counter(
-        slot
-        for step in walk(program.body)
-        if not isinstance(step, Reserve)
-        for slot in slots_of(step)
-    )
+    users = slot_users(program.body)
     users.update(delivery.slot for delivery in program.deliveries)
     private = {slot for slot, count in users.items() if count == 1 and slot.home is None}
     _contract(program.body, private)

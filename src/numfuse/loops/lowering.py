@@ -11,6 +11,7 @@ from numfuse.loops.arrays import lower_value
 from numfuse.loops.elements import Elements
 from numfuse.loops.expressions import Slot, machine_dtype
 from numfuse.loops.grouping import group
+from numfuse.loops.lifting import lift
 from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat
 from numfuse.loops.scope import Scope, new_slot
 from numfuse.ops.control import If, Loop
@@ -26,6 +27,7 @@ def lower(graph: Graph) -> Program:
     deliveries = scope.deliver_results()
     program = Program(scope.block, deliveries, scope.elements.objects)
     group(program)
+    lift(program)
     return program
 
 

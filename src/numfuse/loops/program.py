@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -262,6 +263,12 @@ def slots_of(step: Step) -> list[Slot]:
         case Repeat():
             found += step.slots
     return list(dict.fromkeys(found))
+
+
+def slot_users(block: Block) -> Counter[Slot]:
+    """How many steps use each slot, other than to make room in it."""
+    steps = (step for step in walk(block) if not isinstance(step, Reserve))
+    return Counter(slot for step in steps for slot in slots_of(step))
 
 
 def is_scalar_code(step: Step) -> bool:

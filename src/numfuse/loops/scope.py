@@ -115,7 +115,7 @@ class Scope:
                 self.steps.append(Kernel((nest,)))
 
     def fill(self, slot: Slot, value: Value) -> Slot:
-        if not is_undefined(value):
+        if not (is_undefined(value) and value.ndim):  # A scalar may be an index into the objects.
             self.run(stages.copy(self.elements, value, slot))
         return slot
 

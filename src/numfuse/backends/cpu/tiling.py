@@ -29,6 +29,7 @@ from numfuse.passes.fusion import at_most, offset_of
 PARALLEL_WORK = 1 << 17  # Below this much `Nest.work`, waking other threads does not pay.
 TASK_WORK = 1 << 16
 _ROW_BLOCK = 2048  # The elements that each nest of a row kernel does before the next one runs.
+_SERIAL_ROWS = 32
 _VECTOR_BLOCK = 64
 _TRANSPOSED_BLOCK = 64
 _MOST_PARTS = 64
@@ -188,6 +189,8 @@ def _by_rows(kernel: Kernel) -> Sweep:
         if row <= _ROW_BLOCK:
             break
     wanted = _ROW_BLOCK // row
+    if any(nest.serial == set(range(axis + 1, len(nest.sizes))) for nest in nests if nest.serial):
+        wanted = max(wanted, _SERIAL_ROWS)  # Such a nest can only have its vectors across rows.
     multiple = _VECTOR_BLOCK if wanted >= _VECTOR_BLOCK else 8 if wanted >= 8 else 1
     block = _block_size(sizes[axis], wanted, multiple)
     cut = _Cut(sizes, dict.fromkeys(range(axis), 1) | {axis: block})
