@@ -23,12 +23,12 @@ from numfuse.loops.expressions import (
     combined,
     stride,
 )
-from numfuse.loops.program import Assign, Block, Kernel, Nest, Product, Repeat, Sorting, Store
+from numfuse.loops.program import Assign, Block, Kernel, Nest, Product, Repeat, Store
 from numfuse.loops.scope import Scope, fits, is_undefined, new_slot
 from numfuse.ops.build import slice_window
 from numfuse.ops.elementwise import Cast, Elementwise
 from numfuse.ops.indexing import Nonzero, Scatter
-from numfuse.ops.reductions import Accumulate, ArgSort, MatMul, Sort
+from numfuse.ops.reductions import Accumulate, MatMul
 from numfuse.ops.views import Concatenate, Update
 from numfuse.passes.fusion import is_library_product, offset_of, static_size
 
@@ -48,9 +48,6 @@ def lower_value(scope: Scope, node: Node) -> None:
         case Accumulate():
             slot = scope.fresh(value)
             scope.run(*stages.accumulation(scope.elements, node, slot))
-        case Sort() | ArgSort():
-            source, slot = scope.in_memory(node.operands[0]), scope.fresh(value)
-            scope.steps.append(Sorting(value.shape, source, slot, isinstance(node.op, ArgSort)))
         case Nonzero():
             slot = _nonzero(scope, node)
         case _ if not value.ndim and not stages.is_reduction(node):

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
 from numfuse.loops.arrays import lower_value
 from numfuse.loops.elements import Elements
 from numfuse.loops.expressions import Slot, machine_dtype
 from numfuse.loops.grouping import group
 from numfuse.loops.lifting import lift
-from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat
+from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat, RoutineCall
 from numfuse.loops.scope import Scope, new_slot
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Check, HostCall
+from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
 from numfuse.passes.fusion import Fusion, static_size
 
@@ -49,6 +51,8 @@ def _lower_nodes(scope: Scope) -> None:
                 pass  # It is a literal wherever it is used.
             case Check() | HostCall():
                 _lower_callback(scope, node)
+            case Routine() as op:
+                _lower_routine(scope, node, op)
             case If():
                 _lower_branch(scope, node)
             case Loop():
@@ -76,6 +80,18 @@ def _lower_callback(scope: Scope, node: Node) -> None:
         scope.bind(value, slot)
         if value.ndim:
             scope.bind(value, scope.fill(scope.fresh(value), value))
+
+
+def _lower_routine(scope: Scope, node: Node, op: Routine) -> None:
+    stack = node.operands[0].shape[: -op.item_axes]
+    operands, results = (
+        list(map(scope.in_memory, node.operands)),
+        list(map(scope.fresh, node.results)),
+    )
+    shapes = tuple(value.shape[len(stack) :] for value in (*node.operands, *node.results))
+    scope.steps.append(RoutineCall(op, dims.product(stack), (*operands, *results), shapes))
+    for value, slot in zip(node.results, results, strict=True):
+        scope.bind(value, slot)
 
 
 def _lower_branch(scope: Scope, node: Node) -> None:

@@ -32,7 +32,7 @@ from numfuse.loops.program import (
     Program,
     Repeat,
     Reserve,
-    Sorting,
+    RoutineCall,
     Step,
     Swap,
 )
@@ -131,9 +131,10 @@ class Printer:
                 operands = f"{self.place(left)}, {self.place(right)}, depth {self.dim(depth)}"
                 head = f"{self.slot(result)} = matmul{self.shape(shape)}({operands})"
                 return [f"{head} then:", *_indented(self.nest(epilogue))] if epilogue else [head]
-            case Sorting(shape, source, result, gives_order):
-                name = "argsort" if gives_order else "sort"
-                return [f"{self.slot(result)} = {name}{self.shape(shape)}({self.slot(source)})"]
+            case RoutineCall(op, count, slots, shapes):
+                arrays = zip(map(self.slot, slots), map(self.shape, shapes), strict=True)
+                listed = ", ".join(map("".join, arrays))
+                return [f"{type(op).__name__.lower()} for {self.dim(count)} items: {listed}"]
             case Reserve(slot, shape, kept):
                 keeping = f" keeping {self.dim(kept)}" if kept != 0 else ""
                 return [f"reserve {self.slot(slot)}{self.shape(shape)}{keeping}"]

@@ -24,6 +24,7 @@ from numfuse.loops.expressions import (
     dims_in,
     ordered,
 )
+from numfuse.ops.routines import Routine
 
 
 @dataclass(frozen=True)
@@ -133,11 +134,20 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Sorting:
-    shape: Shape
-    source: Slot
-    result: Slot
-    gives_order: bool
+class RoutineCall:
+    """A `Routine` on `count` items. The slots are those of its operands, then of its results."""
+
+    op: Routine
+    count: Dim
+    slots: tuple[Slot, ...]
+    item_shapes: tuple[Shape, ...]
+
+    @property
+    def work(self) -> Dim:
+        """Roughly, in the units of `Nest.cost`."""
+        item = self.item_shapes[0]
+        for_each_element = item[-1] + 4 if len(item) == 2 else 16
+        return self.count * sum(map(dims.product, self.item_shapes)) * for_each_element
 
 
 @dataclass(frozen=True)
@@ -205,7 +215,7 @@ class Repeat:
 
 
 Step: TypeAlias = (
-    Kernel | Assign | Product | Sorting | Reserve | Allocate | Swap | Callback | Branch | Repeat
+    Kernel | Assign | Product | RoutineCall | Reserve | Allocate | Swap | Callback | Branch | Repeat
 )
 
 
@@ -252,8 +262,8 @@ def slots_of(step: Step) -> list[Slot]:
             found += [node.place.slot for node in ordered([expression]) if isinstance(node, Load)]
         case Product():
             found += [step.left.slot, step.right.slot, step.result]
-        case Sorting():
-            found += [step.source, step.result]
+        case RoutineCall():
+            found += step.slots
         case Reserve(slot) | Allocate(slot):
             found.append(slot)
         case Swap(first, second):
@@ -277,5 +287,7 @@ def is_scalar_code(step: Step) -> bool:
 
 
 def kernel_count(program: Program) -> int:
-    loops = (step for step in walk(program.body) if isinstance(step, Kernel | Product | Sorting))
+    loops = (
+        step for step in walk(program.body) if isinstance(step, Kernel | Product | RoutineCall)
+    )
     return sum(not is_scalar_code(step) for step in loops)

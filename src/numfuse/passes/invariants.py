@@ -9,7 +9,8 @@ from numfuse.ir.graph import Effect, Node, Region, Value
 from numfuse.ir.types import INDEX_SCALAR
 from numfuse.ops.effects import Check
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
+from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
+from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
 from numfuse.ops.views import Concatenate, Reshape, Update, View
 from numfuse.passes import windows
@@ -20,7 +21,7 @@ from numfuse.passes.ranges import OVERFLOWS
 from numfuse.passes.regions import has_bounds, is_cheap
 
 _TOTAL = (*POINTWISE, Constant, DimValue, Concatenate)
-_ALONG_AXES = (MatMul, Reduce, ArgReduce, Accumulate, Sort, ArgSort)
+_ALONG_AXES = (MatMul, Reduce, ArgReduce, Accumulate)
 
 
 def is_safe(node: Node) -> bool:
@@ -32,6 +33,8 @@ def is_safe(node: Node) -> bool:
             return windows.lies_inside(op.window, node.operands[0].shape)
         case Reshape() if node.result.type.size != node.operands[0].type.size:
             return False
+        case Routine() as routine:
+            return not routine.iterates
         case Reshape() | Iota() | Undefined():
             return all(map(dims.nonnegative, node.result.shape))
     return isinstance(node.op, (*_TOTAL, *_ALONG_AXES))

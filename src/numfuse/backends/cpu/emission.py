@@ -22,7 +22,7 @@ from llvmlite import ir
 from numfuse.backends.cpu import pool
 from numfuse.backends.cpu.closures import scalar_type
 from numfuse.backends.cpu.kernels import Kernels
-from numfuse.backends.cpu.library_calls import SORT_COST, LibraryCalls
+from numfuse.backends.cpu.library_calls import LibraryCalls
 from numfuse.backends.cpu.nests import emit_nest
 from numfuse.backends.cpu.storage import FAILED, Storage
 from numfuse.backends.llvm.builder import I64, POINTER, Value, declare, define
@@ -45,7 +45,7 @@ from numfuse.loops.program import (
     Program,
     Repeat,
     Reserve,
-    Sorting,
+    RoutineCall,
     Step,
     Swap,
     walk,
@@ -98,8 +98,8 @@ def _work(step: Step) -> Dim:
             return sum(nest.work for nest in nests) + _STEP_WORK
         case Product(shape, depth):
             return dims.product(shape) * (depth + 1) + _STEP_WORK
-        case Sorting(shape):
-            return dims.product(shape) * SORT_COST + _STEP_WORK
+        case RoutineCall():
+            return step.work + _STEP_WORK
     return _STEP_WORK
 
 
@@ -183,8 +183,8 @@ class _Main:
                 self.kernels.call(step)
             case Product():
                 self.library.product(step)
-            case Sorting():
-                self.library.sorting(step)
+            case RoutineCall():
+                self.library.routine(step)
             case Reserve():
                 self.storage.reserve(self.frame, step)
             case Swap(first, second):

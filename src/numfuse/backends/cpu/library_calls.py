@@ -1,4 +1,4 @@
-"""Emits the steps that call a prebuilt routine: matrix products and sorts."""
+"""Emits the steps that call a prebuilt routine: matrix products, sorts, LAPACK and the FFT."""
 
 from __future__ import annotations
 
@@ -6,22 +6,21 @@ import contextlib
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from numfuse.backends.cpu import matmul, pool, sort, tiling
+from numfuse.backends.cpu import matmul
 from numfuse.backends.cpu.closures import Captures, define_task, pack_context, unpack_context
 from numfuse.backends.cpu.kernels import identify
+from numfuse.backends.cpu.libraries.calls import RoutineCalls
 from numfuse.backends.cpu.matmul.descriptor import BATCH_AXES
 from numfuse.backends.cpu.nests import emit_nest
-from numfuse.backends.cpu.storage import Storage
-from numfuse.backends.llvm.builder import I64, NULL, POINTER, VOID, Value
+from numfuse.backends.cpu.storage import OUT_OF_MEMORY, Storage
+from numfuse.backends.llvm.builder import I64, NULL, POINTER, Value
 from numfuse.backends.llvm.evaluator import Frame
 from numfuse.backends.llvm.vectors import element_pointer
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.loops.elements import unravel
 from numfuse.loops.expressions import Place, Rewriter, Slot, stride
-from numfuse.loops.program import Product, Sorting
-
-SORT_COST = 100  # For each element, in the units of `Nest.cost`.
+from numfuse.loops.program import Product, RoutineCall
 
 
 class LibraryCalls:
@@ -33,6 +32,7 @@ class LibraryCalls:
         # How to find each routine. That compiles it, so it waits until the program is loaded.
         self.imports: dict[str, Callable[[], int]] = {}
         self._products: dict[Hashable, Value] = {}
+        self._routines = RoutineCalls(frame, self.imports)
 
     def product(self, step: Product) -> None:
         key, captures = identify(step)
@@ -47,33 +47,9 @@ class LibraryCalls:
         pointers, _ = self.storage.scratch(self.frame, [((), matmul.scratch_bytes(self.target))], 1)
         self.builder.call(self._products[key], [*pointers, *captures.values(self.frame)])
 
-    def sorting(self, step: Sorting) -> None:
-        frame, builder = self.frame, self.builder
-        routine = sort.Sort(step.source.dtype, step.gives_order)
-        self.imports[routine.symbol] = partial(sort.address, self.target, routine)
-        task = define_task(frame, "sort", [POINTER, I64, I64])
-        context, row, thread = task.arguments
-        fields = unpack_context(task, context, [POINTER, POINTER, POINTER, I64, I64])
-        source, result, scratch, thread_bytes, length = fields
-        source = element_pointer(task, source, row * length, step.source.dtype)
-        result = element_pointer(task, result, row * length, step.result.dtype)
-        scratch = task.offset(scratch, thread * thread_bytes)
-        task.call_named(routine.symbol, VOID, source, result, length, scratch)
-        task.ret_void()
-
-        count, work = dims.product(step.shape[:-1]), dims.product(step.shape) * SORT_COST
-        threads = 1 if count == 1 or tiling.is_small(work) else pool.thread_count()
-        arrays = [(step.shape[-1:], routine.scratch_per_element)]
-        (scratch,), thread_bytes = self.storage.scratch(frame, arrays, threads)
-        fields = [frame.pointer(step.source), frame.pointer(step.result), scratch]
-        fields += [builder.index(thread_bytes), frame.dim(step.shape[-1])]
-        context = pack_context(builder, fields)
-        is_large = builder.and_(frame.dim(work) >= tiling.PARALLEL_WORK, builder.index(threads) > 1)
-        with builder.if_else(is_large) as (large, small):
-            with large:
-                pool.call_parallel(builder, task.function, context, frame.dim(count))
-            with small, builder.loop(0, frame.dim(count)) as rows:
-                builder.call(task.function, [context, rows.index, I64(0)])
+    def routine(self, step: RoutineCall) -> None:
+        status = self.builder.index(self._routines.call(step))
+        self.storage.fail_unless(status.equals(0), OUT_OF_MEMORY)
 
 
 def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Routine]:

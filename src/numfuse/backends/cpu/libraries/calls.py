@@ -1,0 +1,89 @@
+"""Emits the steps that do a `Routine`, and shares their items among threads."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from numfuse.backends.cpu import pool, tiling
+from numfuse.backends.cpu.closures import define_task, pack_context, unpack_context
+from numfuse.backends.cpu.libraries import EMITTERS
+from numfuse.backends.cpu.libraries.function import Buffer, Function, Imports
+from numfuse.backends.llvm.builder import I64, POINTER, Builder, Value, define
+from numfuse.backends.llvm.evaluator import Frame
+from numfuse.ir.dims import Dim
+from numfuse.loops.program import RoutineCall
+
+_MOST_RUNS = 64
+
+
+def _run_time_sizes(step: RoutineCall) -> list[Dim]:
+    sizes = (size for shape in step.item_shapes for size in shape if not isinstance(size, int))
+    return list(dict.fromkeys(sizes))
+
+
+def _buffers(builder: Builder, step: RoutineCall, arguments: Sequence[Value]) -> list[Buffer]:
+    sizes = dict(zip(_run_time_sizes(step), arguments[len(step.slots) :], strict=True))
+    return [
+        Buffer(builder, data, tuple(sizes.get(size, size) for size in shape), slot.dtype)
+        for data, slot, shape in zip(arguments, step.slots, step.item_shapes, strict=False)
+    ]
+
+
+class RoutineCalls:
+    def __init__(self, frame: Frame, imports: Imports) -> None:
+        self._frame = frame
+        self._imports = imports
+        self._functions: dict[Hashable, Function] = {}
+
+    def call(self, step: RoutineCall) -> Value:
+        """Returns the status, which is nonzero if memory ran out."""
+        frame, builder = self._frame, self._frame.builder
+        key = (step.op, step.item_shapes, tuple(slot.dtype for slot in step.slots))
+        if key not in self._functions:
+            self._functions[key] = self._define(step)
+        function = self._functions[key]
+        count = frame.dim(step.count)
+        arguments = [*map(frame.pointer, step.slots), *map(frame.dim, _run_time_sizes(step))]
+        if function.grain is None or step.count == 1 or tiling.is_small(step.work):
+            return builder.call(function.builder.function, [count, *arguments])
+        status = builder.stack(I64)
+        builder.write(0, status)
+        runs = builder.minimum(count // function.grain, frame.dim(step.work) // tiling.TASK_WORK)
+        runs = builder.maximum(builder.minimum(runs, _MOST_RUNS), 1)
+        context = pack_context(builder, [status, count, runs, *arguments])
+        task = self._define_task(step, function, function.grain)
+        with builder.if_else(runs > 1) as (several, one):
+            with several:
+                pool.call_parallel(builder, task, context, runs)
+            with one:
+                builder.call(task, [context, I64(0), I64(0)])
+        return builder.read(I64, status)
+
+    def _define(self, step: RoutineCall) -> Function:
+        module = self._frame.builder.module
+        name = f"{type(step.op).__name__.lower()}{len(module.globals)}"
+        parameters = [I64, *[POINTER] * len(step.slots), *[I64] * len(_run_time_sizes(step))]
+        builder = define(module, name, I64, parameters, internal=True, attributes=["noinline"])
+        for argument in builder.function.args[1 : 1 + len(step.slots)]:
+            argument.add_attribute("noalias")  # Only slots that nothing writes can overlap.
+        function = Function(builder, self._frame.options.target, self._imports)
+        buffers = _buffers(builder, step, builder.arguments[1:])
+        EMITTERS[type(step.op)](function, step.op, *buffers)
+        function.leave()
+        return function
+
+    def _define_task(self, step: RoutineCall, function: Function, grain: int) -> Value:
+        """Runs start at multiples of the grain, and so depend on shapes alone."""
+        routine = function.builder.function
+        builder = define_task(self._frame, "run", [POINTER, I64, I64])
+        context, run, _ = builder.arguments
+        fields = [POINTER, I64, I64, *routine.ftype.args[1:]]
+        status, count, runs, *arguments = unpack_context(builder, context, fields)
+        start, stop = (count // grain * at // runs * grain for at in (run, run + 1))
+        stop = builder.choose((run + 1).equals(runs), count, stop)
+        pointers = [buffer.item(start).data for buffer in _buffers(builder, step, arguments)]
+        outcome = builder.call(routine, [stop - start, *pointers, *arguments[len(pointers) :]])
+        with builder.if_then(builder.index(outcome).differs(0), likely=False):
+            builder.atomic_rmw("or", status, I64(1), "monotonic")
+        builder.ret_void()
+        return builder.function
