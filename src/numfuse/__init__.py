@@ -1,9 +1,14 @@
 """A compiler for ordinary NumPy code."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from numfuse.api.control import cond, fori_loop, scan, while_loop
+from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
 from numfuse.api.host import host_call
 from numfuse.api.jit import jit
 from numfuse.api.settings import disable_jit, is_compiling
+from numfuse.api.vmap import vmap
 from numfuse.capture.signature import ArraySpec
 from numfuse.errors import CaptureError, HostCallWarning
 
@@ -15,9 +20,30 @@ __all__ = [
     "cond",
     "disable_jit",
     "fori_loop",
+    "grad",
     "host_call",
     "is_compiling",
     "jit",
+    "jvp",
+    "nn",
+    "optim",
+    "random",
     "scan",
+    "tree",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "while_loop",
 ]
+
+if TYPE_CHECKING:
+    from numfuse import nn, optim, random, tree
+else:
+
+    def __getattr__(name):
+        if name in __all__:  # The rest are modules, which load when they are first used.
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

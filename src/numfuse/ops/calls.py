@@ -130,7 +130,7 @@ def _custom_call(
     rules: Callable[[], Sequence[Region]],
     closure: Sequence[Value],
 ) -> Sequence[Value]:
-    captured = _inputs([*body.free_values(), *closure])
+    captured = inputs_for([*body.free_values(), *closure])
     outside = Cloner()
     outside.bind(body.parameters, operands)
     types = tuple(outside.type(value.type) for value in body.results)
@@ -140,12 +140,12 @@ def _custom_call(
             body.nodes[-1].location,
             hint="select the elements outside that function",
         )
-    closed_rules = functools.cache(lambda: [_close(region, captured) for region in rules()])
+    closed_rules = functools.cache(lambda: [close(region, captured) for region in rules()])
     op = kind(types, len(captured), closed_rules)
-    return emit(op, [*captured, *operands], [_close(body, captured)]).results
+    return emit(op, [*captured, *operands], [close(body, captured)]).results
 
 
-def _inputs(values: Iterable[Value]) -> list[Value]:
+def inputs_for(values: Iterable[Value]) -> list[Value]:
     """What to pass so that a region can have these values, oldest first so that sizes lead."""
     found: dict[Value, None] = {}
     pending = list(values)
@@ -159,7 +159,8 @@ def _inputs(values: Iterable[Value]) -> list[Value]:
     return sorted(found, key=lambda value: value.serial)
 
 
-def _close(region: Region, captured: Sequence[Value]) -> Region:
+def close(region: Region, captured: Sequence[Value]) -> Region:
+    """`region` with no free values: it takes `captured` before its own parameters."""
     cloner = Cloner()
 
     def rebuild(value: Value) -> None:

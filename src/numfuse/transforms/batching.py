@@ -9,7 +9,17 @@ from collections.abc import Sequence
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Node, Region, Value, building, current_region, emit, located, values_in
+from numfuse.ir.graph import (
+    Effect,
+    Node,
+    Region,
+    Value,
+    building,
+    current_region,
+    emit,
+    located,
+    values_in,
+)
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT, ArrayType
 from numfuse.ops import build
@@ -26,10 +36,17 @@ from numfuse.transforms.speculation import is_harmless
 
 
 def batch(
-    region: Region, arguments: Sequence[Value], batched: Sequence[bool], size: Dim
+    region: Region,
+    arguments: Sequence[Value],
+    batched: Sequence[bool],
+    size: Dim,
+    each: bool = False,
 ) -> tuple[list[Value], list[bool]]:
-    """Emit `region` for `size` elements. Returns its results, and which have a batch axis."""
-    batcher = _Batcher(size)
+    """Emit `region` for `size` elements. Returns its results, and which have a batch axis.
+
+    With `each`, host calls are made for each element in turn, even if their arguments are shared.
+    """
+    batcher = _Batcher(size, each)
     batcher.mark(region.parameters, batched)
     try:
         return batcher.inline(region, arguments), batcher.flags(region.results)
@@ -42,8 +59,9 @@ class _UnstackableError(CaptureError):
 
 
 class _Batcher(Cloner):
-    def __init__(self, size: Dim) -> None:
+    def __init__(self, size: Dim, each: bool) -> None:
         super().__init__()
+        self.each = each
         self.size = size
         self.batched: set[Value] = set()
         # Remembered between attempts at an outer loop, so that nesting is not exponential.
@@ -60,6 +78,13 @@ class _Batcher(Cloner):
         bounds = [bound for bound in (old.low, old.high) if bound is not None]
         if self.batched.isdisjoint([old, *values_in(bounds)]):
             super().keep_bounds(old, new)
+
+    def is_repeated(self, node: Node) -> bool:
+        return self.each and node.effect is Effect.ORDERED
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether running a node once serves every element."""
+        return self.batched.isdisjoint(node.uses) and not self.is_repeated(node)
 
     def wide(self, old: Value) -> Value:
         return spread(self.value(old), old in self.batched, self.size)
@@ -87,10 +112,10 @@ class _Batcher(Cloner):
 
     def attempt(self, node: Node) -> bool:
         """Emit a node for the whole batch at once, if that can be done."""
-        if self.batched.isdisjoint(node.uses):
+        if self.is_shared(node):
             self.run([node])
             return True
-        if any(map(self.is_ragged, node.results)):
+        if self.is_repeated(node) or any(map(self.is_ragged, node.results)):
             return False
         emitted = current_region().nodes
         before = len(emitted)
@@ -108,10 +133,12 @@ class _Batcher(Cloner):
         """Loop over the batch, from `start` until nothing ragged is left. Returns where it ends."""
         group: list[Node] = []
         end, position = start + 1, start
+        if self.is_repeated(nodes[start]):  # One element's calls all come before the next one's.
+            end = max(at + 1 for at, node in enumerate(nodes) if self.is_repeated(node))
         while position < end:
             node = nodes[position]
             position += 1
-            if self.batched.isdisjoint(node.uses):
+            if self.is_shared(node):
                 self.run([node])
                 continue
             group.append(node)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from numfuse.ir.graph import Node, Region, Value, values_in
-from numfuse.ops.calls import Call, CustomCall
+from numfuse.ir.types import OBJECT
+from numfuse.ops.calls import Call, Checkpoint, CustomCall
 from numfuse.ops.control import If, Loop
 from numfuse.ops.rules.elementwise import is_locally_constant
 from numfuse.ops.rules.tools import is_inexact
@@ -42,6 +43,39 @@ def dependents(region: Region, seeds: Iterable[Value], enter_custom: bool) -> se
             elif not found.isdisjoint(node.operands) and not is_locally_constant(node.op):
                 found.update(filter(is_inexact, node.results))
 
+    sweep(region.nodes)
+    return found
+
+
+def influences(region: Region, results: Iterable[Value]) -> set[Value]:
+    """The values whose tangents those of `results` need. An opaque object may hold a number."""
+    found: set[Value] = set()
+
+    def note(values: Iterable[Value]) -> None:
+        found.update(value for value in values if is_inexact(value) or value.dtype == OBJECT)
+
+    def sweep(nodes: Sequence[Node]) -> None:
+        for node in reversed(nodes):
+            if found.isdisjoint(node.results):
+                continue
+            if isinstance(node.op, Loop):
+                (body,) = node.regions
+                ends = node.results, body.parameters[1:], node.operands[2:], body.results[1:]
+                before = None
+                while before != len(found):
+                    before = len(found)
+                    for carried in zip(*ends, strict=True):
+                        note(() if found.isdisjoint(carried[:2]) else carried)
+                    sweep(body.nodes)
+            elif isinstance(node.op, If | Checkpoint):
+                for inner in node.regions:
+                    pairs = zip(node.results, inner.results, strict=True)
+                    note([value for result, value in pairs if result in found])
+                    sweep(inner.nodes)
+            elif not is_locally_constant(node.op):
+                note(node.operands)
+
+    note(results)
     sweep(region.nodes)
     return found
 

@@ -15,33 +15,44 @@ from numfuse.ops.effects import HostCall
 from numfuse.ops.rules.elementwise import is_locally_constant
 from numfuse.ops.rules.tables import JVP, Tangents
 from numfuse.ops.rules.tools import is_inexact, or_zeros
-from numfuse.transforms.dependence import dependents
+from numfuse.transforms.dependence import dependents, influences
 from numfuse.transforms.linear import CustomTranspose
 from numfuse.transforms.splitting import split
 from numfuse.transforms.transposition import transpose
 
 
 def jvp(
-    region: Region, primals: Sequence[Value], tangents: Tangents, for_transposing: bool = False
+    region: Region,
+    primals: Sequence[Value],
+    tangents: Tangents,
+    count: int | None = None,
+    for_transposing: bool = False,
 ) -> tuple[list[Value], list[Value | None]]:
-    """Emit `region(*primals)` and the tangents of its results. None is a zero.
+    """Emit `region(*primals)` and the tangents of its first `count` results. None is a zero.
 
     With `for_transposing`, a `custom_vjp` leaves a node that only transposition understands.
     """
     given = zip(region.parameters, tangents, strict=True)
     seeds = {value: tangent for value, tangent in given if tangent and is_inexact(value)}
-    active = dependents(region, seeds, enter_custom=False)
-    differentiator = _Differentiator(active, dict(seeds), for_transposing)
+    wanted = region.results[:count]
+    useful = influences(region, wanted)
+    active = dependents(region, seeds, enter_custom=False) & useful
+    differentiator = _Differentiator(active, useful, dict(seeds), for_transposing)
     results = differentiator.inline(region, primals)
-    return results, [differentiator.tangents.get(value) for value in region.results]
+    return results, [differentiator.tangents.get(value) for value in wanted]
 
 
 class _Differentiator(Cloner):
     def __init__(
-        self, active: set[Value], tangents: dict[Value, Value | None], for_transposing: bool
+        self,
+        active: set[Value],
+        useful: set[Value],
+        tangents: dict[Value, Value | None],
+        for_transposing: bool,
     ) -> None:
         super().__init__()
         self.active = active
+        self.useful = useful
         self.tangents = tangents
         self.for_transposing = for_transposing
 
@@ -50,7 +61,7 @@ class _Differentiator(Cloner):
 
     def visit(self, node: Node) -> Sequence[Value]:
         tangents: Tangents
-        if not any(map(self.tangents.get, node.uses)):
+        if self.useful.isdisjoint(node.results) or not any(map(self.tangents.get, node.uses)):
             return super().visit(node)
         if isinstance(node.op, If | Loop | Checkpoint):
             return self.control(node)

@@ -15,20 +15,20 @@ Pullback = Callable[[Tangents], list[Value | None]]
 
 
 def vjp(
-    region: Region, primals: Sequence[Value], active: Sequence[bool]
+    region: Region, primals: Sequence[Value], active: Sequence[bool], count: int | None = None
 ) -> tuple[list[Value], Pullback]:
     """Emit `region(*primals)`, and return its results and what emits its backward pass.
 
-    The pullback takes a cotangent for each result and gives one for each primal. None is a zero,
-    and is what inactive primals get. It may be called any number of times, wherever the results
-    are in scope.
+    The pullback takes a cotangent for each of the first `count` results (by default all), and
+    gives one for each primal. None is a zero, and is what inactive primals get. It may be called
+    any number of times, wherever the results are in scope.
     """
     with building(Region()) as both:
         tangents = [
             both.parameter(primal.type) if on and is_inexact(primal) else None
             for primal, on in zip(primals, active, strict=True)
         ]
-        outputs, output_tangents = jvp(region, primals, tangents, for_transposing=True)
+        outputs, output_tangents = jvp(region, primals, tangents, count, for_transposing=True)
     results, linear = split(both, outputs, output_tangents)
 
     def pullback(cotangents: Tangents) -> list[Value | None]:

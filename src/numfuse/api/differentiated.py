@@ -1,0 +1,153 @@
+"""Captures a call whose result is to be differentiated for some of its arguments."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from numfuse.api.leaves import (
+    Numbers,
+    argument_name,
+    describe,
+    function_name,
+    is_inexact,
+    settled,
+    type_error,
+)
+from numfuse.ir.graph import Value
+from numfuse.ops import build
+from numfuse.tracing import trees
+from numfuse.tracing.convert import traced
+from numfuse.tracing.enclosures import Enclosure
+from numfuse.tracing.substitutes import Substitutes, like
+from numfuse.tracing.trace import current
+from numfuse.tracing.tracers import Opaque, Traced
+
+# How many derivatives will be taken of what is being captured. None: no transform is around it.
+order: ContextVar[int | None] = ContextVar("order", default=None)
+
+
+@contextlib.contextmanager
+def at_order(count: int) -> Iterator[None]:
+    token = order.set(count)
+    try:
+        yield
+    finally:
+        order.reset(token)
+
+
+def call_with_aux(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], has_aux: bool
+) -> Any:
+    result = settled_pair = current().call(function, *args, **kwargs)
+    if not has_aux:
+        return result, None
+    if not isinstance(result, tuple | list):
+        settled_pair = settled(result, "the result")
+    if not isinstance(settled_pair, tuple | list) or len(settled_pair) != 2:
+        raise type_error(
+            f"with `has_aux=True`, {function_name(function)} must return a pair, "
+            f"not {describe(settled_pair)}"
+        )
+    return settled_pair
+
+
+class Differentiated:
+    """The first parameters of the region are the `inputs`, and its first results the `outputs`."""
+
+    def __init__(
+        self,
+        function: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        argnums: Sequence[int],
+        has_aux: bool,
+        allow_int: bool,
+    ) -> None:
+        self.function = function
+        self.argnums = [self._position(number, len(args)) for number in argnums]
+        self.inputs = {at: self._inputs(args[at], at, allow_int) for at in self.argnums}
+        self.items = [item for numbers in self.inputs.values() for item in numbers.items]
+        self.primals = [item.value for item in self.items]
+        self.enclosure = Enclosure()
+        self.region = self.enclosure.region
+        self._substitutes = Substitutes(self.enclosure)
+        with at_order((order.get() or 0) + 1):
+            self.enclosure.capture(lambda: self._call(args, kwargs, has_aux))
+        self._substitutes.verify()
+        self.operands = self.enclosure.operands
+        self.count = len(self.enclosure.outputs)
+
+    def _position(self, number: int, count: int) -> int:
+        if not -count <= number < count:
+            raise type_error(
+                f"`argnums` has {number}, but {function_name(self.function)} was given "
+                f"{count} positional argument{'s' * (count != 1)}"
+            )
+        return number % count
+
+    def _inputs(self, argument: Any, position: int, allow_int: bool) -> Numbers:
+        name = argument_name(self.function, position)
+        numbers = Numbers(settled(argument, f"`{name}`"), "fc")
+        for at, leaf in enumerate(numbers.leaves):
+            is_unknown_array = isinstance(leaf, Opaque) and isinstance(leaf.example, np.ndarray)
+            kind = trees.number_kind(leaf)
+            is_excused = numbers.structure.is_in_object(at) or (kind and allow_int)
+            is_odd = not is_inexact(leaf) and (kind or leaf is numbers.tree) and not is_excused
+            if is_odd or is_unknown_array:
+                shown = leaf.example if isinstance(leaf, Opaque) else leaf
+                raise type_error(
+                    f"cannot differentiate {function_name(self.function)} for "
+                    f"`{numbers.structure.name(at, name)}`, which is "
+                    + (describe(leaf) if kind else f"a {type(shown).__name__}"),
+                    "convert it to floating point, or choose other arguments with `argnums`",
+                )
+        return numbers
+
+    def _call(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], has_aux: bool
+    ) -> tuple[list[Value], Any]:
+        parameters = iter([self.enclosure.parameter(value) for value in self.primals])
+        given = list(args)
+        for at, numbers in self.inputs.items():
+            leaves = [self._substitutes.leaf(item, next(parameters)) for item in numbers.items]
+            replacements = dict(zip(numbers.positions, leaves, strict=True))
+            given[at] = self._substitutes.tree(numbers.tree, replacements)
+        result, aux = call_with_aux(self.function, given, kwargs, has_aux)
+        self.outputs = Numbers(settled(result, "the result"), "fc")
+        values = self.outputs.values()
+        others = [item for at, item in enumerate(args) if at not in self.inputs]
+        self._substitutes.write_back((self.function, others, kwargs))
+        return values, (tuple(self.outputs.others()), aux)
+
+    def active(self) -> list[bool]:
+        return [at < len(self.primals) for at in range(len(self.operands))]
+
+    def finish(self, results: Sequence[Value]) -> tuple[Any, Any]:
+        """The function's result and its auxiliary result. Its changes take effect."""
+        self.others, aux = self.enclosure.finish(results)
+        items = list(map(like, self.outputs.items, results[: self.count]))
+        return self.outputs.build(items, self.others), aux
+
+    def by_argument(self, items: Sequence[Traced]) -> list[Any]:
+        """One of these for each input, as a tree for each of `argnums`."""
+        remaining = iter(items)
+        parts = {at: [next(remaining) for _ in own.items] for at, own in self.inputs.items()}
+        return [self.inputs[at].build(parts[at], constants(self.inputs[at])) for at in self.argnums]
+
+
+def constants(numbers: Numbers, others: Sequence[Any] | None = None) -> list[Any]:
+    """What a derivative has for the leaves that have none: integers are zero, settings stay."""
+
+    def derivative(at: int, leaf: Any) -> Any:
+        if not trees.number_kind(leaf) or numbers.structure.is_setting(at, leaf):
+            return leaf
+        found = traced(leaf)
+        return like(found, build.full(found.dims, 0, found.dtype))
+
+    leaves = numbers.others() if others is None else others
+    return [derivative(at, leaf) for at, leaf in enumerate(leaves)]

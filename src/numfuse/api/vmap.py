@@ -1,0 +1,190 @@
+"""`vmap`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numfuse.api.leaves import (
+    Numbers,
+    argument_name,
+    describe,
+    function_name,
+    settled,
+    type_error,
+    value_error,
+)
+from numfuse.api.transformed import transformed
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ops import build
+from numfuse.tracing import trees
+from numfuse.tracing.convert import as_shape, fit, traced
+from numfuse.tracing.enclosures import Enclosure, spliced
+from numfuse.tracing.substitutes import Substitutes, like
+from numfuse.tracing.trace import current, refuse
+from numfuse.tracing.tracers import Traced, TracedArray, Tracer, fresh
+from numfuse.transforms.batched_calls import spread
+from numfuse.transforms.batching import batch
+
+_Axes = tuple[tuple[int | None, ...], trees.Structure]  # A flattened tree, which can be hashed.
+
+
+class _Mapped(NamedTuple):
+    argument: int
+    position: int  # Among the leaves of that argument.
+    name: str
+    item: Traced
+    axis: int
+
+
+def _frozen(axes: Any, name: str) -> _Axes:
+    leaves, structure = trees.flatten(axes, lambda item: item is None)
+    try:
+        return tuple(None if axis is None else operator.index(axis) for axis in leaves), structure
+    except TypeError:
+        raise type_error(f"`{name}` must hold only ints and None") from None
+
+
+def _for_each_leaf(axes: _Axes, tree: Any, name: str, what: str) -> list[int | None]:
+    try:
+        return trees.broadcast_prefix(axes[1].build(axes[0]), tree)
+    except ValueError as error:
+        raise value_error(f"`{name}` does not fit {what}: {error}") from None
+
+
+def _mapped_leaves(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], in_axes: _Axes
+) -> list[_Mapped]:
+    what = f"the arguments of {function_name(function)}"
+    axes = iter(_for_each_leaf(in_axes, tuple(args), "in_axes", what))
+    names = [*(argument_name(function, at) for at in range(len(args))), *kwargs]
+    found = []
+    for argument, tree in enumerate([*args, *kwargs.values()]):
+        leaves, structure = trees.flatten(tree)
+        for at, leaf in enumerate(leaves):
+            axis = next(axes, 0)  # Keyword arguments are mapped over their first axis.
+            is_setting = structure.is_in_object(at) and not trees.is_array(leaf)
+            if axis is None or is_setting or structure.is_static(at):
+                continue
+            name = structure.name(at, names[argument])
+            rank = traced(leaf).ndim if trees.number_kind(leaf) else 0
+            if not -rank <= axis < rank:
+                raise value_error(
+                    f"`vmap` cannot map axis {axis} of `{name}`, which is {describe(leaf)}",
+                    "give None in `in_axes` for what is the same for every element",
+                )
+            found.append(_Mapped(argument, at, name, traced(leaf), axis % rank))
+    return found
+
+
+def _batches(mapped: Sequence[_Mapped], axis_size: int | None) -> tuple[Dim, list[Value]]:
+    """The number of elements, and each leaf with that as its first size."""
+    if axis_size is None and not mapped:
+        raise value_error(
+            "`vmap` has no array to map over", "give `in_axes` an int, or `axis_size`"
+        )
+    sizes = [
+        (f"`{leaf.name}` along axis {leaf.axis}", leaf.item.dims[leaf.axis]) for leaf in mapped
+    ]
+    given = [] if axis_size is None else [("`axis_size`", as_shape(axis_size)[0])]
+    owner, size = (given + sizes)[0]
+    values = []
+    for leaf, (name, own) in zip(mapped, sizes, strict=True):
+        message = f"`vmap` got unequal sizes: {{}} for {owner}, but {{}} for {name}"
+        if isinstance(own, int) and isinstance(size, int) and own != size:
+            raise value_error(message.format(size, own), "check `in_axes`")
+        value = build.move_axis(leaf.item.value, leaf.axis, 0)
+        values.append(fit(value, (size, *value.shape[1:]), message, size, own))
+    return size, values
+
+
+def _vmap(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    in_axes: _Axes,
+    out_axes: _Axes,
+    axis_size: int | None,
+) -> Any:
+    args = [settled(item, "an argument of `vmap`") for item in args]
+    mapped = _mapped_leaves(function, args, kwargs, in_axes)
+    size, batches = _batches(mapped, axis_size)
+    enclosure, what = Enclosure(), f"{function_name(function)}, which `vmap` maps,"
+    substitutes = Substitutes(enclosure)
+    outputs: Numbers
+    written: list[tuple[TracedArray, Value]]
+
+    def element() -> tuple[list[Value], None]:
+        nonlocal outputs, written
+        parameters = [
+            enclosure.parameter(value, value.type.with_shape(value.shape[1:])) for value in batches
+        ]
+        given = [*args, *kwargs.values()]
+        replacements: list[dict[int, Traced]] = [{} for _ in given]
+        for leaf, value in zip(mapped, parameters, strict=True):
+            replacements[leaf.argument][leaf.position] = substitutes.leaf(
+                leaf.item, value, leaf.axis
+            )
+        given = list(map(substitutes.tree, given, replacements))
+        keywords = dict(zip(kwargs, given[len(args) :], strict=True))
+        result = current().call(function, *given[: len(args)], **keywords)
+        outputs, written = Numbers(settled(result, "the result")), substitutes.written()
+        for container, _ in substitutes.changed_containers():
+            raise refuse(f"{what} changes a {type(container).__name__}", "return the new value")
+        if any(isinstance(leaf, Tracer) and leaf.birth > 0 for leaf in outputs.others()):
+            raise refuse(f"{what} returns a Python object", "return arrays or numbers")
+        return [*outputs.values(), *(value for _, value in written)], None
+
+    enclosure.capture(element)
+    enclosure.require_no_changes(what)
+    substitutes.verify()
+    flags = [at < len(batches) for at in range(len(enclosure.operands))]
+    with spliced():
+        results, flags = batch(enclosure.region, enclosure.operands, flags, size, each=True)
+    count = len(outputs.items)
+    for (array, _), value, flag in zip(written, results[count:], flags[count:], strict=True):
+        axis = next(leaf.axis for leaf in mapped if leaf.item is array)
+        value = build.move_axis(spread(value, flag, size), 0, axis)
+        array.write(fit(value, array.dims, "`vmap` got unequal sizes"))
+    axes = _for_each_leaf(out_axes, outputs.tree, "out_axes", "the result")
+    return outputs.build(
+        [
+            _stacked(outputs.structure.name(at, "result"), item, value, flag, size, axes[at])
+            for at, item, value, flag in zip(
+                outputs.positions, outputs.items, results, flags, strict=False
+            )
+        ]
+    )
+
+
+def _stacked(
+    name: str, item: Traced, value: Value, is_batched: bool, size: Dim, axis: int | None
+) -> Traced:
+    if axis is None:
+        if is_batched:
+            raise value_error(f"`out_axes` is None for `{name}`, which differs between elements")
+        return like(item, value)
+    value = spread(value, is_batched, size)
+    if not -value.ndim <= axis < value.ndim:
+        raise value_error(f"`out_axes` has {axis} for `{name}`, which has {value.ndim} axes")
+    return fresh(build.move_axis(value, 0, axis % value.ndim))
+
+
+def vmap(
+    fun: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    axis_name: Hashable = None,
+    axis_size: int | None = None,
+) -> Callable[..., Any]:
+    """A function that applies `fun` to each slice of its arguments, and stacks the results.
+
+    `in_axes` gives the axis to map: one for all arguments, or a tuple with one for each, nested as
+    far as needed. None is for what all elements share. `out_axes` likewise places the new axis.
+    """
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    size = None if axis_size is None else operator.index(axis_size)
+    axes = _frozen(in_axes, "in_axes"), _frozen(out_axes, "out_axes")
+    return transformed(_vmap, fun, *axes, size, keeps_axes=False)

@@ -1,0 +1,174 @@
+"""Copies of arguments whose leaves are a region's parameters, and the way back for their changes.
+
+They must be copies: in `grad(loss)(params, params)`, only the first is differentiated.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from numfuse.errors import CaptureError
+from numfuse.ir.graph import Value
+from numfuse.ops import build
+from numfuse.tracing import containers, trees
+from numfuse.tracing.convert import traced
+from numfuse.tracing.enclosures import Enclosure
+from numfuse.tracing.patterns import identical
+from numfuse.tracing.slots import before_change
+from numfuse.tracing.storage import Cell, Step
+from numfuse.tracing.trace import current, refuse
+from numfuse.tracing.tracers import Traced, TracedArray, TracedScalar, fresh
+
+
+def like(item: Any, value: Value) -> Traced:
+    """`value` as the kind of thing that `item` is: an array, a NumPy scalar or a Python number."""
+    model = traced(item)
+    if isinstance(model, TracedArray):
+        return fresh(value, model.order if model.ndim == value.ndim else None)
+    return fresh(value) if value.ndim else TracedScalar(value, model.is_python)
+
+
+def _shared() -> CaptureError:
+    return refuse(
+        "the transformed function changes something that it reaches both through a "
+        "differentiated or mapped argument and in another way",
+        "pass a copy of it, or change a copy",
+    )
+
+
+class _Copy(Cell):
+    """Stands for part of `original`, so it is out of date once that is written."""
+
+    def __init__(self, value: Value, original: Cell, layout_known: bool) -> None:
+        super().__init__(value, layout_known=layout_known)
+        self.initial = value
+        self.original: Cell | None = original
+        self.expected = original.value
+
+    def read(self, steps: Sequence[Step] = ()) -> Value:
+        if self.original and self.original.value is not self.expected:
+            raise _shared()
+        return super().read(steps)
+
+
+class Substitutes:
+    """Use it while the enclosure is capturing."""
+
+    def __init__(self, enclosure: Enclosure) -> None:
+        self._enclosure = enclosure
+        self._arrays: list[tuple[TracedArray, TracedArray, _Copy]] = []
+        self._containers: list[tuple[Any, Any, tuple[containers.Layout, list[Any]]]] = []
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        # Each original's contents go by a parameter of their own, which shows if they are read.
+        self._aliases: dict[Cell, tuple[Value, Value]] = {}
+        self._unread: list[Value] = []
+
+    def leaf(self, original: Traced, parameter: Value, axis: int | None = None) -> Traced:
+        """What stands for `original`, or for one of its slices along `axis`."""
+        if not isinstance(original, TracedArray) or (axis is not None and not parameter.ndim):
+            return TracedScalar(parameter, original.is_python)
+        for cell in (original.cell, *(twin for twin, _ in original.cell.twins())):
+            if cell not in self._aliases:
+                self._aliases[cell] = (cell.value, self._enclosure.parameter(cell.value))
+                current().touch(cell)
+                cell.value = self._aliases[cell][1]
+        order = original.order
+        is_known = original.cell.layout_known and original.is_dense(order)
+        if axis is not None:
+            is_known &= order[0] == axis
+            order = tuple(at - (at > axis) for at in order if at != axis)
+        stored = build.transpose(parameter, order)
+        cell = _Copy(stored, original.cell, is_known or parameter.ndim < 2)
+        copy = TracedArray.over(cell, order)
+        copy.writeable, cell.read_only = original.writeable, not original.writeable
+        self._arrays.append((original, copy, cell))
+        return copy
+
+    def tree(self, tree: Any, replacements: Mapping[int, Traced]) -> Any:
+        """A copy of `tree`, with other leaves at these positions."""
+        if not replacements:
+            return tree
+        leaves, structure = trees.flatten(tree)
+        copy = structure.build([replacements.get(at, leaf) for at, leaf in enumerate(leaves)])
+        for old, new in zip(trees.nodes(tree), trees.nodes(copy), strict=True):
+            if new is not old:
+                self._originals[id(new)] = (new, old)
+                if containers.is_container(new) and containers.is_mutable(type(new)):
+                    self._containers.append((old, new, containers.split(new)))
+        return copy
+
+    def written(self) -> list[tuple[TracedArray, Value]]:
+        """After the call: each original whose substitute was written, and what that now holds."""
+        counts = collections.Counter(original.cell for original, _, _ in self._arrays)
+        found = []
+        for original, copy, cell in self._arrays:
+            if cell.value is not cell.initial or any(twin.dirty for twin, _ in cell.twins()):
+                if counts[original.cell] > 1:
+                    raise _shared()
+                found.append((original, copy.value))
+                cells = (original.cell, *(twin for twin, _ in original.cell.twins()))
+                self._unread += [self._aliases[one][1] for one in cells if one in self._aliases]
+            cell.original = None
+        for outer, (before, alias) in self._aliases.items():
+            if outer.value is alias:
+                outer.value = before
+        return found
+
+    def changed_containers(self) -> Iterator[tuple[Any, Any]]:
+        for original, copy, (old_layout, old_values) in self._containers:
+            layout, values = containers.split(copy)
+            if layout != old_layout or not all(map(identical, old_values, values)):
+                yield original, copy
+
+    def write_back(self, others: Any) -> None:
+        """Make the call's changes to the originals, which must not be among `others`."""
+        for array, value in self.written():
+            array.write(value)
+        changed = list(self.changed_containers())
+        reached = _reachable(others) if changed else set()
+        counts = collections.Counter(id(original) for original, _, _ in self._containers)
+        for original, copy in changed:
+            if id(original) in reached or counts[id(original)] > 1:
+                raise _shared()
+            layout, values = containers.split(copy)
+            values = [self._originals.get(id(value), (None, value))[1] for value in values]
+            before_change(original)
+            containers.fill(original, layout, values)
+
+    def verify(self) -> None:
+        """Once the region is complete: refuse if it read what a write should have reached."""
+        region = self._enclosure.region
+        used = {*region.results, *(value for node in region.nodes for value in node.uses)}
+        if not used.isdisjoint(self._unread):
+            raise _shared()
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _reachable(root: Any) -> set[int]:
+    """The ids of what `root` holds, closes over or has read as a global."""
+    found: dict[int, Any] = {}
+    pending = [root]
+    while pending:
+        if id(item := pending.pop()) in found:
+            continue
+        found[id(item)] = item
+        if isinstance(item, FunctionType):
+            pending += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+            pending += map(item.__globals__.get, _global_names(item.__code__))
+        elif isinstance(item, MethodType):
+            pending += [item.__func__, item.__self__]
+        elif isinstance(item, functools.partial):
+            pending += [item.func, item.args, item.keywords]
+        elif containers.is_container(item):
+            pending += containers.split(item)[1]
+    return set(found)

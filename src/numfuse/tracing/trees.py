@@ -1,0 +1,131 @@
+"""Nested containers as leaves and a structure. The user's own objects need no registration."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from numfuse.tracing import containers
+from numfuse.tracing.containers import Layout
+from numfuse.tracing.trace import active
+from numfuse.tracing.tracers import Choice, Traced
+
+NAMESPACE = "numfuse"
+_PLAIN = (tuple, list, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
+_seen: set[type] = {*_PLAIN, set, slice, types.CellType}
+
+
+def _split(item: Any) -> tuple[list[Any], Layout, tuple[Any, ...]]:
+    layout, values = containers.split(item)
+    keys = layout.items if isinstance(item, dict) else range(len(values) - len(layout.attributes))
+    return values, layout, (*keys, *layout.attributes)
+
+
+def _join(layout: Any, values: Iterable[Any]) -> Any:
+    return containers.join(layout, list(values))
+
+
+def _register(item: Any) -> None:
+    cls = type(item)
+    if cls in _seen:
+        return
+    if containers.is_container(item) and not optree.is_namedtuple_class(cls):
+        entry = optree.GetItemEntry if issubclass(cls, _PLAIN) else optree.GetAttrEntry
+        with contextlib.suppress(ValueError):  # Another thread, or the user, was first.
+            optree.register_pytree_node(
+                cls, _split, _join, path_entry_type=entry, namespace=NAMESPACE
+            )
+    _seen.add(cls)
+
+
+def is_array(item: object) -> bool:
+    """Whether this is an array or a NumPy scalar, traced or not."""
+    if isinstance(item, Traced):
+        return not item.is_python
+    return isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufc"
+
+
+def number_kind(item: object) -> str | None:
+    """The kind of dtype that an array or a number has."""
+    if isinstance(item, Traced | np.ndarray | np.generic):
+        return item.dtype.kind if item.dtype.kind in "biufc" else None
+    return {bool: "b", int: "i", float: "f", complex: "c"}.get(type(item))
+
+
+def _is_data(item: object) -> bool:
+    if isinstance(item, Choice):
+        return any(_is_data(leaf) for leaf in flatten(item.options)[0])
+    return is_array(item) or number_kind(item) in ("f", "c")
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A tree without its leaves."""
+
+    spec: optree.PyTreeSpec
+
+    @functools.cached_property
+    def _accessors(self) -> list[optree.PyTreeAccessor]:
+        return self.spec.accessors()
+
+    def name(self, position: int, root: str) -> str:
+        """A leaf as the user would write it, as in `model.layers[0].weight`."""
+        return self._accessors[position].codify(root)
+
+    def path(self, position: int) -> tuple[Any, ...]:
+        """The keys, indexes and attribute names that lead to a leaf."""
+        return tuple(getattr(entry, "field", entry.entry) for entry in self._accessors[position])
+
+    def is_in_object(self, position: int) -> bool:
+        return any(entry.type not in _PLAIN for entry in self._accessors[position])
+
+    def is_static(self, position: int) -> bool:
+        """Whether a leaf lies under a dataclass field with `metadata={"static": True}`."""
+        for entry in self._accessors[position]:
+            field = getattr(entry.type, "__dataclass_fields__", {}).get(entry.entry)
+            if field and field.metadata.get("static"):
+                return True
+        return False
+
+    def is_setting(self, position: int, leaf: Any) -> bool:
+        """Whether a leaf configures one of the user's objects, rather than being its data."""
+        return self.is_static(position) or (self.is_in_object(position) and not _is_data(leaf))
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        trace = active()
+        return self.spec.traverse(leaves, trace.born if trace else None)
+
+    def leaves_of(self, other: Any) -> list[Any]:
+        """What `other` has where this has its leaves. Raises ValueError if it is shaped unlike."""
+        return self.spec.flatten_up_to(other)
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[list[Any], Structure]:
+    def stops(item: Any) -> bool:
+        _register(item)  # optree asks before it looks the class up.
+        return bool(is_leaf and is_leaf(item))
+
+    leaves, spec = optree.tree_flatten(tree, stops, namespace=NAMESPACE)
+    return leaves, Structure(spec)
+
+
+def nodes(tree: Any) -> list[Any]:
+    """Every container and leaf of a tree. Trees of one structure give them in one order."""
+    found: list[Any] = []
+    flatten(tree, found.append)
+    return found
+
+
+def broadcast_prefix(prefix: Any, tree: Any) -> list[Any]:
+    """For each leaf of `tree`, the leaf of `prefix` above it. None is a leaf of `prefix`."""
+    entries, structure = flatten(prefix, lambda item: item is None)
+    pairs = zip(entries, structure.leaves_of(tree), strict=True)
+    return [entry for entry, part in pairs for _ in flatten(part)[0]]
