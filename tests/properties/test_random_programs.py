@@ -1,0 +1,37 @@
+"""Random programs give NumPy's results on every back end, unless they are refused.
+
+For a longer run, set NUMFUSE_TEST_SEEDS to a range such as 1000:2000.
+"""
+
+import os
+
+import pytest
+from properties.array_programs import array_program
+from properties.cases import Verified, fault, other_processors, shrink
+from properties.control_programs import control_program
+from properties.loop_programs import loop_program
+
+import numfuse as nf
+
+SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:30").split(":")))
+GENERATORS = [array_program, control_program, loop_program]
+
+
+def backends(seed):
+    """The interpreter and this processor, and for every third seed one of the others in turn."""
+    others = list(other_processors().items())
+    extra = [] if seed % 3 else [others[seed // 3 % len(others)]]
+    return [("reference", Verified()), ("cpu", "cpu"), *extra]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("generate", GENERATORS)
+def test_a_random_program_agrees_with_numpy(generate, seed):
+    case = generate(seed)
+    for name, backend in backends(seed):
+        error = fault(case, backend)
+        if isinstance(error, nf.CaptureError):
+            pytest.skip(f"refused: {error}")
+        if error:
+            small = shrink(case, backend)
+            raise AssertionError(f"differs on {name}:\n{small}") from fault(small, backend)
