@@ -19,7 +19,6 @@ from numfuse.loops.dependence import are_distinct, is_independent, is_inside
 from numfuse.loops.expressions import (
     Apply,
     Expression,
-    Literal,
     Load,
     Place,
     Position,
@@ -45,9 +44,8 @@ from numfuse.loops.program import (
     walk,
 )
 from numfuse.ops.elementwise import Select
-from numfuse.passes.fusion import at_most
+from numfuse.passes.fusion import LONGEST_UNROLLED, at_most
 
-_LONGEST_UNROLLED = 4
 _FEW_ITERATIONS = 7  # These run faster as scalars, which can stay in registers.
 _MOST_STEPS = 300
 _MOST_NESTS = 16
@@ -222,11 +220,10 @@ class _Lifter:
             self._scalars[result] = _choose(condition, *pair)
 
     def _repeat(self, loop: Repeat) -> None:
-        conditions = loop.initial[0], loop.body.scalars[0]
-        _require(all(isinstance(item, Literal) and item.value for item in conditions))
+        _require(loop.runs_through)
         (count,) = self._fixed((dims.maximum(loop.count, 0),))
         state = list(map(self._rewriter().expression, loop.initial[1:]))
-        if isinstance(count, int) and count <= _LONGEST_UNROLLED:
+        if isinstance(count, int) and count <= LONGEST_UNROLLED:
             for index in range(count):
                 self._scalars[loop.index] = Position(index)
                 self._scalars.update(zip(loop.carried, state, strict=True))

@@ -15,6 +15,7 @@ from numfuse.ir.graph import Node, Value
 from numfuse.loops.expressions import (
     Expression,
     Indirect,
+    Literal,
     Load,
     Place,
     Rewriter,
@@ -212,6 +213,12 @@ class Repeat:
     body: Block
     results: tuple[Value, ...]
     slots: tuple[Slot, ...] = ()  # Those whose contents pass from one iteration to the next.
+
+    @property
+    def runs_through(self) -> bool:
+        """Whether only its count ends it."""
+        conditions = self.initial[0], self.body.scalars[0]
+        return all(isinstance(item, Literal) and item.value for item in conditions)
 
 
 Step: TypeAlias = (

@@ -18,7 +18,7 @@ from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 
 POINTWISE = (Elementwise, Select, Cast, Bitcast)
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
-_LONGEST_UNROLLED = 4
+LONGEST_UNROLLED = 4
 _MOST_COPIES = 16
 _SMALL_MATRIX_VECTOR = 1 << 16
 _TINY_PRODUCT = 512
@@ -81,7 +81,7 @@ def unrolled_length(node: Node) -> int | None:
     if not isinstance(node.op, Reduce):
         return None
     length = dims.product(node.operands[0].shape[axis] for axis in node.op.axes)
-    return length if isinstance(length, int) and length <= _LONGEST_UNROLLED else None
+    return length if isinstance(length, int) and length <= LONGEST_UNROLLED else None
 
 
 def prefix_source(value: Value) -> Value:

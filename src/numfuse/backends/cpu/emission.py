@@ -48,13 +48,15 @@ from numfuse.loops.program import (
     RoutineCall,
     Step,
     Swap,
+    is_scalar_code,
     walk,
 )
-from numfuse.passes.fusion import at_most
+from numfuse.passes.fusion import LONGEST_UNROLLED, at_most
 
 MAIN, CALLBACK, POLL = "numfuse_main", "numfuse_callback", "numfuse_poll"
 _WORK_BETWEEN_POLLS = 1 << 20
 _STEP_WORK = 4
+_MOST_UNROLLED_STEPS = 128
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,16 @@ def _work(step: Step) -> Dim:
         case RoutineCall():
             return step.work + _STEP_WORK
     return _STEP_WORK
+
+
+def _is_worth_unrolling(loop: Repeat, count: int) -> bool:
+    steps = list(walk(loop.body))
+    is_short = count <= LONGEST_UNROLLED and count * len(steps) <= _MOST_UNROLLED_STEPS
+    return (
+        is_short
+        and loop.runs_through
+        and all(is_scalar_code(step) or isinstance(step, Branch) for step in steps)
+    )
 
 
 class _Main:
@@ -200,6 +212,8 @@ class _Main:
                     self.storage.point(slot, self.builder.read(POINTER, self.words, position))
             case Branch():
                 self._branch(step)
+            case Repeat(count=int(count)) if _is_worth_unrolling(step, count):
+                self._unroll(step, count)
             case Repeat():
                 self._repeat(step)
 
@@ -228,6 +242,14 @@ class _Main:
             merged = self.frame.symbols[result] = builder.phi(scalar_type(result))
             for values, source in outcomes:
                 merged.add_incoming(values[position], source)
+
+    def _unroll(self, step: Repeat, count: int) -> None:
+        state = self._values(step.initial)[1:]
+        for index in range(count):
+            self.frame.symbols.update(zip(step.carried, state, strict=True))
+            self.frame.symbols[step.index] = self.builder.index(index)
+            state = self._block(step.body)[1:]
+        self.frame.symbols.update(zip(step.results, state, strict=True))
 
     def _repeat(self, step: Repeat) -> None:
         builder, symbols = self.builder, self.frame.symbols
