@@ -4,9 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from numfuse.api.control import cond, fori_loop, scan, while_loop
+from numfuse.api.custom import custom_jvp, custom_vjp
 from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
 from numfuse.api.host import host_call
+from numfuse.api.jacobians import hessian, jacfwd, jacrev
 from numfuse.api.jit import jit
+from numfuse.api.markers import checkpoint, stop_gradient
 from numfuse.api.settings import disable_jit, is_compiling
 from numfuse.api.vmap import vmap
 from numfuse.capture.signature import ArraySpec
@@ -17,18 +20,25 @@ __all__ = [
     "ArraySpec",
     "CaptureError",
     "HostCallWarning",
+    "checkpoint",
     "cond",
+    "custom_jvp",
+    "custom_vjp",
     "disable_jit",
     "fori_loop",
     "grad",
+    "hessian",
     "host_call",
     "is_compiling",
+    "jacfwd",
+    "jacrev",
     "jit",
     "jvp",
     "nn",
     "optim",
     "random",
     "scan",
+    "stop_gradient",
     "tree",
     "value_and_grad",
     "vjp",

@@ -40,20 +40,20 @@ def at_order(count: int) -> Iterator[None]:
         order.reset(token)
 
 
-def call_with_aux(
+def _call_with_aux(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], has_aux: bool
 ) -> Any:
-    result = settled_pair = current().call(function, *args, **kwargs)
+    result = current().call(function, *args, **kwargs)
     if not has_aux:
         return result, None
     if not isinstance(result, tuple | list):
-        settled_pair = settled(result, "the result")
-    if not isinstance(settled_pair, tuple | list) or len(settled_pair) != 2:
+        result = settled(result, "the result")
+    if not isinstance(result, tuple | list) or len(result) != 2:
         raise type_error(
             f"with `has_aux=True`, {function_name(function)} must return a pair, "
-            f"not {describe(settled_pair)}"
+            f"not {describe(result)}"
         )
-    return settled_pair
+    return result
 
 
 class Differentiated:
@@ -72,7 +72,7 @@ class Differentiated:
         self.argnums = [self._position(number, len(args)) for number in argnums]
         self.inputs = {at: self._inputs(args[at], at, allow_int) for at in self.argnums}
         self.items = [item for numbers in self.inputs.values() for item in numbers.items]
-        self.primals = [item.value for item in self.items]
+        self.primals = [value for numbers in self.inputs.values() for value in numbers.contents]
         self.enclosure = Enclosure()
         self.region = self.enclosure.region
         self._substitutes = Substitutes(self.enclosure)
@@ -117,12 +117,11 @@ class Differentiated:
             leaves = [self._substitutes.leaf(item, next(parameters)) for item in numbers.items]
             replacements = dict(zip(numbers.positions, leaves, strict=True))
             given[at] = self._substitutes.tree(numbers.tree, replacements)
-        result, aux = call_with_aux(self.function, given, kwargs, has_aux)
+        result, aux = _call_with_aux(self.function, given, kwargs, has_aux)
         self.outputs = Numbers(settled(result, "the result"), "fc")
-        values = self.outputs.values()
         others = [item for at, item in enumerate(args) if at not in self.inputs]
         self._substitutes.write_back((self.function, others, kwargs))
-        return values, (tuple(self.outputs.others()), aux)
+        return self.outputs.contents, (tuple(self.outputs.others()), aux)
 
     def active(self) -> list[bool]:
         return [at < len(self.primals) for at in range(len(self.operands))]

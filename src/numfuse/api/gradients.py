@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from numfuse.api.differentiated import Differentiated, constants
-from numfuse.api.leaves import argument_name, describe, function_name, type_error
+from numfuse.api.leaves import describe, function_name, type_error
 from numfuse.api.pullbacks import pullback_of
 from numfuse.api.transformed import transformed
 from numfuse.ops import build
@@ -106,8 +106,7 @@ def _jvp(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], has_aux:
     seeds = []
     call = Differentiated(function, primals, kwargs, range(len(primals)), has_aux, True)
     for at, numbers in call.inputs.items():
-        types = [value.type for value in numbers.values()]
-        seeds += numbers.matching(tangents[at], types, f"tangent of {argument_name(function, at)}")
+        seeds += numbers.matching(tangents[at], f"tangents[{at}]")
     with spliced():
         unmoved = [None] * (len(call.operands) - len(seeds))
         results, found = forward.jvp(call.region, call.operands, [*seeds, *unmoved], call.count)

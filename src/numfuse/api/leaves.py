@@ -94,18 +94,18 @@ def settled(tree: Any, what: str) -> Any:
 class Numbers:
     """A tree, with the arrays and numbers at `positions` picked out as `items`."""
 
-    def __init__(self, tree: Any, kinds: str = "biufc") -> None:
+    def __init__(self, tree: Any, kinds: str = "biufc", only_traced: bool = False) -> None:
         self.tree = tree
         self.leaves, self.structure = trees.flatten(tree)
         self.positions = [
             at
             for at, leaf in enumerate(self.leaves)
-            if (trees.number_kind(leaf) or "O") in kinds and not self.structure.is_static(at)
+            if (trees.number_kind(leaf) or "O") in kinds
+            and not self.structure.is_static(at)
+            and (isinstance(leaf, Traced) or not only_traced)
         ]
         self.items: list[Traced] = [traced(self.leaves[at]) for at in self.positions]
-
-    def values(self) -> list[Value]:
-        return [item.value for item in self.items]
+        self.contents = [item.value for item in self.items]  # As they are now.
 
     def others(self) -> list[Any]:
         """The leaves, with None for each of the `items`."""
@@ -117,7 +117,9 @@ class Numbers:
             self.structure, self.positions, items, self.leaves if others is None else others
         )
 
-    def matching(self, other: Any, types: Sequence[ArrayType], what: str) -> list[Value]:
+    def matching(self, other: Any, what: str) -> list[Value]:
+        """What `other` has in place of the items, as values of their types."""
+        types = [value.type for value in self.contents]
         return matching(self.structure, self.positions, other, types, what)
 
 

@@ -51,7 +51,7 @@ def _default_options() -> Options:
 def _family(function: Any) -> Hashable:
     if isinstance(function, Jitted):  # One that the user made has options of its own.
         return function._family if isinstance(function, Transformed) else function
-    code: Hashable = getattr(function, "__code__", type(function))
+    code: Hashable = getattr(function, "__code__", function.__class__)
     return code
 
 

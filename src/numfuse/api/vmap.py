@@ -135,7 +135,7 @@ def _vmap(
             raise refuse(f"{what} changes a {type(container).__name__}", "return the new value")
         if any(isinstance(leaf, Tracer) and leaf.birth > 0 for leaf in outputs.others()):
             raise refuse(f"{what} returns a Python object", "return arrays or numbers")
-        return [*outputs.values(), *(value for _, value in written)], None
+        return [*outputs.contents, *(value for _, value in written)], None
 
     enclosure.capture(element)
     enclosure.require_no_changes(what)

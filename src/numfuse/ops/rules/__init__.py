@@ -3,6 +3,22 @@
 The rules are written with `ops.build`, which imports the primitives, so they are not methods.
 """
 
-from numfuse.ops.rules import elementwise, indexing, reductions, routines, views
+from numfuse.ops.rules import (
+    elementwise,
+    factorisations,
+    fourier,
+    indexing,
+    reductions,
+    routines,
+    views,
+)
 
-__all__ = ["elementwise", "indexing", "reductions", "routines", "views"]
+__all__ = [
+    "elementwise",
+    "factorisations",
+    "fourier",
+    "indexing",
+    "reductions",
+    "routines",
+    "views",
+]

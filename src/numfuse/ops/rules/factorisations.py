@@ -1,7 +1,9 @@
 """Rules for factorisations and linear systems.
 
 Each is the derivative of the very function that LAPACK computes, so a triangle that is not read
-has none. Eigenvectors and singular vectors have one only where their values are distinct.
+has none. Eigenvectors and singular vectors have one only where their values are distinct. The
+extra columns of a full basis, and the phases of complex singular vectors, move as little as they
+can, which is right for any function that does not depend on how they were chosen.
 """
 
 from __future__ import annotations
@@ -11,7 +13,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numfuse.errors import CaptureError
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ops import build
@@ -51,6 +52,7 @@ from numfuse.ops.rules.matrices import (
 from numfuse.ops.rules.routines import over_stack
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.rules.tools import or_zeros, scale, total
+from numfuse.ops.views import Window
 
 _FACTORISATIONS = (LU, Cholesky, QR, Eigh, Eig, SVD, LeastSquares)
 
@@ -77,8 +79,18 @@ def _over_gaps(a: Value, values: Value) -> Value:
     return scale(build.select(on_diagonal, 0, a), build.select(on_diagonal, 1, gaps), "divide")
 
 
-def _not_unique(what: str, hint: str) -> CaptureError:
-    return CaptureError(f"cannot differentiate {what}, which are not unique", None, hint=hint)
+def _columns(a: Value, count: dims.Dim) -> Value:
+    return build.slice_axis(a, a.ndim - 1, 0, count)
+
+
+def _completed(basis: Value, moved: Value) -> Value:
+    """The motion of all of a basis, whose later columns only keep out of the first ones' way."""
+    last, count = basis.ndim - 1, moved.shape[-1]
+    if count == basis.shape[-1]:
+        return moved
+    rest = build.slice_axis(basis, last, count, basis.shape[-1] - count)
+    pushed = product(_columns(basis, count), adjoint(moved), rest)
+    return build.concatenate([moved, _negative(pushed)], last)
 
 
 @BATCH.register(TriangularSolve)
@@ -130,10 +142,10 @@ def _cholesky_jvp(op: Cholesky, _: _Values, tangents: _Values, *results: Value) 
 @JVP.register(QR)
 def _qr_jvp(op: QR, operands: _Values, tangents: _Values, *results: Value) -> Tangents:
     (a,), (tangent,) = operands, tangents
-    if op.mode == "complete" and not dims.nonnegative(a.shape[-1] - a.shape[-2]):
-        raise _not_unique("the extra columns of a complete QR", 'use `mode="reduced"`')
-    r, q = results_of(QR("reduced"), a) if op.mode == "r" else results
-    square, front = (build.slice_axis(x, a.ndim - 1, 0, r.shape[-2]) for x in (r, tangent))
+    whole_r, whole_q = results_of(QR("reduced"), a) if op.mode == "r" else results
+    count, rows = dims.minimum(*a.shape[-2:]), a.ndim - 2
+    r, q = build.slice_axis(whole_r, rows, 0, count), _columns(whole_q, count)
+    square, front = _columns(r, count), _columns(tangent, count)
     divided = divide_by_upper(front, square)
     inner = product(adjoint(q), divided)
     # Q stays unitary, and R stays triangular with a real diagonal.
@@ -143,14 +155,17 @@ def _qr_jvp(op: QR, operands: _Values, tangents: _Values, *results: Value) -> Ta
     rotation = build.subtract(below, adjoint(below))
     of_r = triangle(build.subtract(product(adjoint(q), tangent), product(rotation, r)), False)
     of_q = build.add(divided, product(q, build.subtract(rotation, inner)))
-    return [of_r, of_q][: len(results)]
+    of_r = build.update(build.zeros(whole_r.type), Window.whole(r.shape), of_r)
+    return [of_r, _completed(whole_q, of_q)][: len(results)]
 
 
 def _keeping_real(vectors: Value, moved: Value, is_real: Value) -> Value:
     """How fast each column's phase has to turn, for the element at `is_real` to stay real."""
     element, motion = (_column_sums(build.select(is_real, x, 0)) for x in (vectors, moved))
     size = build.apply("real", element)
-    rate = scale(build.apply("imag", motion), build.select(build.apply("equal", size, 0), 1, size), "divide")
+    rate = scale(
+        build.apply("imag", motion), build.select(build.apply("equal", size, 0), 1, size), "divide"
+    )
     return build.multiply(build.cast(rate, vectors.dtype), -1j)
 
 
@@ -201,15 +216,12 @@ def _of_singular_values(left: Value, pushed: Value) -> Value:
 def _svd_jvp(op: SVD, operands: _Values, tangents: _Values, *results: Value) -> Tangents:
     (a,), (tangent,) = operands, tangents
     rows, columns = a.shape[-2:]
-    own = op.mode == "reduced" or (op.mode == "full" and rows == columns)
-    values, left, right, _ = results if own else results_of(SVD("reduced"), a)
-    right = adjoint(right)
+    values, *bases, _ = results_of(SVD("reduced"), a) if op.mode == "values" else results
+    bases[1] = adjoint(bases[1])
+    left, right = (_columns(basis, values.shape[-1]) for basis in bases)
     pushed = product(tangent, right)
     if op.mode == "values":
         return [_of_singular_values(left, pushed), None]
-    if not own:
-        hint = "pass `full_matrices=False` or `compute_uv=False`"
-        raise _not_unique("the full singular vectors of a matrix that is not square", hint)
     inner = product(adjoint(left), pushed)
     stretch = _over_gaps(build.add(inner, adjoint(inner)), values)
     sums = build.add(by_column(values, inner), by_row(values, inner))
@@ -226,6 +238,7 @@ def _svd_jvp(op: SVD, operands: _Values, tangents: _Values, *results: Value) -> 
     if not dims.nonnegative(rows - columns):
         pulled = product(adjoint(tangent), left)
         of_right = build.add(of_right, outside(right, pulled, adjoint(inner)))
+    of_left, of_right = map(_completed, bases, (of_left, of_right))
     return [real(diagonal(inner)), of_left, adjoint(of_right), None]
 
 
@@ -236,7 +249,9 @@ def _least_squares_jvp(
     (a, b, rcond), x = operands, results[0]
     a_tangent, b_tangent, _ = tangents
     # Outside these limits LAPACK uses its unit roundoff.
-    is_valid = build.apply("bitwise_and", *(build.apply("less", *pair) for pair in ((0, rcond), (rcond, 1))))
+    is_valid = build.apply(
+        "bitwise_and", *(build.apply("less", *pair) for pair in ((0, rcond), (rcond, 1)))
+    )
     inverse = pseudo_inverse(a, build.select(is_valid, rcond, float(np.finfo(float).eps) / 2))
     if not a_tangent:
         return [b_tangent and product(inverse, b_tangent), None, None, None]

@@ -16,7 +16,9 @@ BATCH.register(Fourier)(over_stack)
 
 
 @JVP.register(Fourier)
-def _fourier_jvp(op: Fourier, _: Sequence[Value], tangents: Sequence[Value], result: Value) -> Value:
+def _fourier_jvp(
+    op: Fourier, _: Sequence[Value], tangents: Sequence[Value], result: Value
+) -> Value:
     return op(tangents[0])
 
 

@@ -89,7 +89,7 @@ def rows_in_order(a: Value, order: Value) -> Value:
 def sharing(solver: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
     """`solver(a, b)`, where the systems that visibly have the same matrix become one."""
     stack = range(a.ndim - 2)
-    shared = [axis for axis in repeats(a) if axis in stack and dims.nonnegative(a.shape[axis] - 1)]
+    shared = [axis for axis in repeats(a) if axis in stack]
     if not shared:
         return solver(a, b)
     kept = [*(axis for axis in stack if axis not in shared), a.ndim - 2]
@@ -157,7 +157,7 @@ def pseudo_inverse(a: Value, ratio: Value) -> Value:
         inverse = pseudo_inverse(a, ratio)
         first = product(product(inverse, adjoint(inverse)), adjoint(tangent))
         second = product(product(adjoint(tangent), adjoint(inverse)), inverse)
-        # Only products of the order that has as many rows and columns as `a` has columns.
+        # This grouping makes no square matrix with a side as long as a tall `a`.
         inner = build.add(product(inverse, tangent), product(first, a))
         moved = build.subtract(build.add(first, second), product(inner, inverse))
         return [inverse, build.subtract(moved, product(product(inverse, a), second))]

@@ -1,0 +1,53 @@
+"""`stop_gradient` and `checkpoint`, which change derivatives and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.api.differentiated import order
+from numfuse.api.transformed import transformed
+from numfuse.ops import calls
+from numfuse.ops.markers import StopGradient
+from numfuse.tracing import trees
+from numfuse.tracing.enclosures import Enclosure, spliced
+from numfuse.tracing.regions import for_each_option
+from numfuse.tracing.substitutes import like
+from numfuse.tracing.trace import current
+from numfuse.tracing.tracers import Choice, Traced, TracedArray
+
+
+def _stopped(leaf: Any) -> Any:
+    if isinstance(leaf, Choice):
+        return for_each_option(leaf, stop_gradient)
+    if isinstance(leaf, Traced) and leaf.dtype.kind in "fc":
+        return like(leaf, StopGradient()(leaf.value))
+    return leaf.copy(order="K") if isinstance(leaf, np.ndarray | TracedArray) else leaf
+
+
+def stop_gradient(x: Any) -> Any:
+    """A copy of an array, a number or a tree of them, which derivatives treat as a constant."""
+    leaves, structure = trees.flatten(x)
+    return structure.build(list(map(_stopped, leaves)))
+
+
+def _checkpointed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if order.get() is None:
+        return current().call(function, *args, **kwargs)
+    enclosure = Enclosure()
+    enclosure.capture(lambda: ([], current().call(function, *args, **kwargs)))
+    with spliced():
+        results = calls.checkpoint(enclosure.region, [])
+    return enclosure.finish(results)
+
+
+def checkpoint(
+    fun: Callable[..., Any], *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()
+) -> Callable[..., Any]:
+    """`fun`, whose intermediate values the backward pass computes again rather than stores.
+
+    `prevent_cse` and `static_argnums` have no effect.
+    """
+    return transformed(_checkpointed, fun)
