@@ -1,6 +1,6 @@
 """Check and time the GPT-2 of examples/gpt2.py, with and without numfuse.
 
-    python benchmarks/gpt2.py --model openai-community/gpt2
+    python benchmarks/gpt2.py --model distilbert/distilgpt2
 
 Exits with 1 if the two texts differ, or the logits by more than 1e-3.
 """

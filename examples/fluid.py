@@ -92,7 +92,9 @@ def save_picture(fluid: Fluid, path: Path) -> None:
     figure = Figure(figsize=(12, 6))
     axes = figure.add_axes((0, 0, 1, 1))
     axes.imshow(fluid.heat, cmap="inferno", origin="lower", interpolation="bicubic", aspect="auto")
-    axes.contour(fluid.stream, 24, colors="white", alpha=0.18, linewidths=0.6, linestyles="solid")
+    # An even count leaves out the level of zero, which would outline the walls.
+    levels = np.linspace(-1, 1, 24) * (np.abs(fluid.stream).max() or 1)
+    axes.contour(fluid.stream, levels, colors="white", alpha=0.2, linewidths=0.6, linestyles="-")
     axes.set_axis_off()
     figure.savefig(path)
 

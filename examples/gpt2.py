@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import numfuse as nf
 
-MODELS = ("distilbert/distilgpt2", "openai-community/gpt2")
+MODELS = ("openai-community/gpt2", "distilbert/distilgpt2")
 
 
 class Affine(NamedTuple):
@@ -110,7 +110,7 @@ def generate(model: Model, prompt: list[int], count: int) -> list[int]:
     return tokens[len(prompt) :]
 
 
-def load(name: str) -> tuple[Model, Tokenizer]:
+def load(name: str) -> tuple[Model, CompiledTokenizer]:
     """Fetch a model from huggingface.co, unless an earlier run did."""
     config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
     stored = load_file(hf_hub_download(name, "model.safetensors"))
@@ -126,7 +126,7 @@ def load(name: str) -> tuple[Model, Tokenizer]:
     ]
     embeddings = weights["wte.weight"], weights["wpe.weight"]
     model = Model(*embeddings, blocks, affine("ln_f"), config["n_head"])
-    return model, Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    return model, Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
 
 
 def timed_generation(model: Model, prompt: list[int], count: int) -> tuple[list[int], float]:
@@ -135,7 +135,7 @@ def timed_generation(model: Model, prompt: list[int], count: int) -> tuple[list[
     return tokens, time.perf_counter() - start
 
 
-def compare(model: Model, tokenizer: Tokenizer, prompt: list[int], count: int) -> bool:
+def compare(model: Model, tokenizer: CompiledTokenizer, prompt: list[int], count: int) -> bool:
     """Print the text and both speeds, and return whether the two texts are the same."""
     _, compile_seconds = timed_generation(model, prompt, 1)
     tokens, seconds = timed_generation(model, prompt, count)
