@@ -69,8 +69,3 @@ def like_fortran(value: Value, source: TracedArray) -> TracedArray:
     is_fortran = source.is_dense(axes[::-1]) and not source.is_dense(axes)
     order = axes[::-1] if is_fortran and value.ndim == source.ndim else None
     return fresh(value, order, layout_known=source.cell.layout_known)
-
-
-def like_copy(value: Value, source: TracedArray) -> TracedArray:
-    """A new array whose axes lie in memory as those of `source` do."""
-    return fresh(value, source.order, layout_known=source.cell.layout_known)

@@ -27,7 +27,7 @@ from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import TracedArray, TracedScalar, fresh
 
 
-def _coordinates(index: Dim, shape: Shape) -> Shape:
+def coordinates(index: Dim, shape: Shape) -> Shape:
     found: list[Dim] = []
     for size in reversed(shape[1:]):
         outer = dims.floordiv(index, size)
@@ -40,7 +40,7 @@ def for_each(shape: Shape, visit: Callable[[Shape], None], first: int = 0) -> No
     """One loop over the positions in `shape`, in C order, from the one numbered `first`."""
 
     def body(index: Dim) -> Value:
-        visit(_coordinates(index + first, shape))
+        visit(coordinates(index + first, shape))
         return build.constant(True)
 
     if (count := dims.maximum(dims.product(shape) - first, 0)) != 0:

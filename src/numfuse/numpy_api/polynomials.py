@@ -143,3 +143,45 @@ def _polyfit(
     message = "the number of data points must exceed order to scale the covariance matrix"
     require(build.at_most(terms + 1, count), ValueError, message)
     return found, spread * (residuals / python_int(count - terms))
+
+
+@implements(np.poly)
+def _poly(seq_of_zeros: Any) -> Any:
+    zeros = _coefficients(seq_of_zeros)
+    if zeros.dtype.kind == "c" or not isinstance(count := zeros.dims[0], int):
+        raise Unlowered  # The type of the result then depends on the data.
+    if not count:
+        return 1.0
+    roots = value_of(zeros, np.dtype(np.mintypecode(zeros.dtype.char)))
+
+    def step(index: Value, total: Value) -> list[Value]:
+        root = build.view(roots, Window((), (index.dim,)))
+        window = build.slice_window(total.shape, 0, 1, count)
+        shifted = build.multiply(build.slice_axis(total, 0, 0, count), root)
+        # The places that no root has reached hold zeros, which an infinite one must not touch.
+        is_reached = build.apply("less_equal", build.iota((count,), 0), index)
+        lowered = build.subtract(build.view(total, window), build.select(is_reached, shifted, 0))
+        return [build.update(total, window, lowered)]
+
+    one = build.cast(build.apply("equal", build.iota((count + 1,), 0), 0), roots.dtype)
+    return fresh(repeat(count, [one], step)[0])
+
+
+@implements(np.polydiv)
+def _polydiv(u: Any, v: Any) -> Any:
+    dividend, divisor = _coefficients(u) + 0.0, _coefficients(v) + 0.0
+    dtype, scale = (dividend[0] + divisor[0]).dtype, 1.0 / divisor[0]
+    (size,), (width,) = dividend.dims, divisor.dims
+    terms, factor = value_of(divisor, dtype), value_of(scale, dtype)
+
+    def step(index: Value, quotient: Value, rest: Value) -> list[Value]:
+        place, window = Window((), (index.dim,)), build.slice_window((size,), 0, index.dim, width)
+        term = build.multiply(factor, build.view(rest, place))
+        reduced = build.subtract(build.view(rest, window), build.multiply(terms, term))
+        return [build.update(quotient, place, term), build.update(rest, window, reduced)]
+
+    count = dims.maximum(size - width + 1, 0)
+    initial = [build.full((dims.maximum(count, 1),), 0, dtype), value_of(dividend, dtype)]
+    quotient, rest = map(fresh, repeat(count, initial, step))
+    is_kept = ~np.isclose(rest, 0) | (fresh(build.iota((size,), 0)) == python_int(size - 1))
+    return quotient, rest[np.argmax(is_kept) :]

@@ -14,11 +14,11 @@ from numfuse.numpy_api.along import (
     contents_along,
     counting,
     gather_along,
-    like_copy,
     listed_axes,
     replaced,
     wrapped_size,
 )
+from numfuse.numpy_api.creation import laid_out
 from numfuse.numpy_api.operands import flat, require_all, static, strong
 from numfuse.ops import build
 from numfuse.ops.indexing import Scatter
@@ -127,7 +127,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     value = array.value
     for at in sorted(totals):
         value = _rotated(value, at, totals[at], at == max(totals))
-    return like_copy(value, array)
+    return laid_out(value, array)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)

@@ -11,7 +11,8 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.numpy_api import python_ints
-from numfuse.numpy_api.along import contents_along, flipped, like_copy
+from numfuse.numpy_api.along import contents_along, flipped
+from numfuse.numpy_api.creation import laid_out
 from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import FLOAT64, one_axis, require_all, static, strong
 from numfuse.ops import build
@@ -28,20 +29,20 @@ def _along(operation: Callable[[Value], Value], value: Value, axis: int) -> Valu
     return build.move_axis(operation(build.move_axis(value, axis, last)), last, axis)
 
 
-def _check_options(kind: Any, order: Any, stable: Any) -> None:
-    """Every kind of sort is stable here, so the options need only be valid."""
+def _is_stable(kind: Any, order: Any, stable: Any) -> bool:
     np.sort(np.ones(1), kind=kind, order=order, stable=static(stable))
+    return bool(static(stable)) if kind is None else kind[0].lower() in "sm"
 
 
 @implements(np.sort)
 def _sort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
 ) -> Any:
-    _check_options(kind, order, stable)
+    sort = Sort(_is_stable(kind, order, stable))
     if axis is None:
-        return fresh(Sort()(contents_along(a, None)[0]))
+        return fresh(sort(contents_along(a, None)[0]))
     array = asarray(a)
-    return like_copy(_along(Sort(), array.value, one_axis(axis, array.ndim)), array)
+    return laid_out(_along(sort, array.value, one_axis(axis, array.ndim)), array)
 
 
 @method("sort")
@@ -56,15 +57,14 @@ def _sort_in_place(
 def _argsort(
     a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
 ) -> Any:
-    _check_options(kind, order, stable)
-    return fresh(_along(ArgSort(), *contents_along(a, axis)))
+    return fresh(_along(ArgSort(_is_stable(kind, order, stable)), *contents_along(a, axis)))
 
 
 @implements(np.sort_complex)
 def _sort_complex(a: Any) -> Any:
     ordered = _sort(a)
     dtype = np.sort_complex(np.ones(1, ordered.dtype)).dtype
-    return like_copy(build.cast(ordered.value, dtype), ordered)
+    return laid_out(build.cast(ordered.value, dtype), ordered)
 
 
 def _check_partition(a: Any, kth: Any, axis: Any, kind: Any, order: Any) -> None:

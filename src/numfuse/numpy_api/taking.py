@@ -14,6 +14,7 @@ from numfuse.numpy_api.along import contents_along, gather_along, wrapped_size
 from numfuse.numpy_api.choices import common_dtype
 from numfuse.numpy_api.operands import deliver, flat, one_axis, operand, require_all, strong
 from numfuse.numpy_api.repetition import cycled
+from numfuse.numpy_api.selection import checked_indexes, true_positions
 from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.indexing import Gather, Scatter
@@ -44,23 +45,27 @@ def mode_name(mode: Any) -> str:
 
 
 def inside(
-    index: Value,
-    size: Dim,
-    mode: str = "raise",
-    kind: type[Exception] = IndexError,
-    low: Any = None,
+    index: Value, size: Dim, mode: str = "raise", kind: type[Exception] = IndexError
 ) -> Value:
-    """Indexes as positions along an axis. Unless `low` says otherwise, they may be negative."""
+    """Indexes as positions along an axis, by one of NumPy's three modes."""
+    if mode == "raise":
+        return checked_indexes(index, size)
+    has_target = build.any_of(build.at_most(1, size), equal(index.type.size, 0))
+    require(has_target, kind, "cannot index an empty axis")
+    if mode == "wrap":
+        return apply("remainder", index, wrapped_size(size))
+    return apply("maximum", apply("minimum", index, size - 1), 0)
+
+
+def from_zero(
+    index: Value, size: Dim, mode: str = "raise", kind: type[Exception] = ValueError
+) -> Value:
+    """As `inside`, for the functions to which a negative index is an error."""
     if mode != "raise":
-        has_target = build.any_of(build.at_most(1, size), equal(index.type.size, 0))
-        require(has_target, kind, "cannot index an empty axis")
-        if mode == "wrap":
-            return apply("remainder", index, wrapped_size(size))
-        return apply("maximum", apply("minimum", index, size - 1), 0)
-    is_above = apply("greater_equal", index, -size if low is None else low)
-    is_inside = build.all_of(is_above, apply("less", index, size))
+        return inside(index, size, mode, kind)
+    is_inside = build.all_of(apply("greater_equal", index, 0), apply("less", index, size))
     require_all(scalar_or_array(is_inside), kind, "an index is out of bounds")
-    return build.select(apply("less", index, 0), build.add(index, size), index)
+    return index
 
 
 def _deliver_same(result: Value, out: Any) -> Any:
@@ -156,7 +161,7 @@ def _place(arr: Any, mask: Any, vals: Any) -> None:
     chosen, new = _mask_and_values(arr, mask, vals)
     if new.shape == (1,):
         return _putmask(arr, mask, vals)
-    positions = np.flatnonzero(fresh(chosen)).value
+    positions = true_positions(chosen)
     has_values = build.any_of(build.at_most(1, new.shape[0]), equal(positions.shape[0], 0))
     require(has_values, ValueError, "Cannot insert from an empty array!")
     return put_flat(arr, positions, fresh(new))
@@ -167,7 +172,11 @@ def _compress(condition: Any, a: Any, axis: Any = None, out: Any = None) -> Any:
     mask = strong(condition)
     if mask.ndim != 1:
         raise ValueError("condition must be a 1-d array")
-    return _take(a, np.flatnonzero(mask), axis, out)
+    value, axis = contents_along(a, axis)
+    positions, size = true_positions(mask.value), value.shape[axis]
+    if not dims.nonnegative(size - mask.dims[0]):
+        positions = checked_indexes(positions, size, axis)
+    return _deliver_same(gather_along(value, positions, axis), out)
 
 
 @method("compress")
@@ -177,15 +186,15 @@ def _compress_method(a: Any, /, condition: Any, axis: Any = None, out: Any = Non
 
 @implements(np.extract)
 def _extract(condition: Any, arr: Any) -> Any:
-    return _take(arr, np.flatnonzero(strong(condition)))
+    return _compress(fresh(flat(strong(condition).value)), arr)
 
 
 @implements(np.argwhere)
 def _argwhere(a: Any) -> Any:
     array = strong(a)
     if not array.ndim:
-        return fresh(build.full((np.flatnonzero(array).dims[0], 0), 0, INDEX))
-    columns = [build.reshape(item.value, (*item.dims, 1)) for item in np.nonzero(array)]
+        return fresh(build.full((true_positions(array.value).shape[0], 0), 0, INDEX))
+    columns = [value_of(item[:, None]) for item in np.nonzero(array)]
     return fresh(build.concatenate(columns, 1), layout_known=False)
 
 
@@ -199,7 +208,7 @@ def _choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
         raise TypeError("the choices must be made with an integer array")
     count = choices.dims[0] if isinstance(choices, TracedArray) else len(choices)
     require(build.at_most(1, count), ValueError, "0-length sequence.")
-    index = inside(as_indexes(a), count, mode_name(mode), ValueError, low=0)
+    index = from_zero(as_indexes(a), count, mode_name(mode))
     if isinstance(choices, TracedArray) and not dims.nonnegative(_MOST_SELECTS - count):
         shape = broadcast_shape([index.shape, choices.dims[1:]])
         rest = [stretch(build.iota(choices.dims[1:], at), shape) for at in range(choices.ndim - 1)]

@@ -12,6 +12,7 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType
 from numfuse.numpy_api.formulas import formula_of
+from numfuse.numpy_api.indexing import parse
 from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import (
     deliver,
@@ -21,21 +22,19 @@ from numfuse.numpy_api.operands import (
     strong,
 )
 from numfuse.numpy_api.reductions import BINARY_UFUNCS, combined, combiner, total_dtype
+from numfuse.numpy_api.selection import Selection
 from numfuse.numpy_api.ufuncs import (
     UFUNCS,
     apply_ufunc,
-    fitted,
     loop_dtypes,
     require_whole_power,
 )
 from numfuse.ops import build
 from numfuse.ops.elementwise import FUNCTIONS
-from numfuse.ops.indexing import Scatter
 from numfuse.ops.views import Window
-from numfuse.tracing.broadcasting import broadcast_shape, stretch
-from numfuse.tracing.convert import require, result_like, value_of
+from numfuse.tracing.convert import result_like, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
-from numfuse.tracing.tracers import Traced, TracedArray, fresh, python_int
+from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
 
 def crossed(a: Any, b: Any) -> tuple[Any, Any]:
@@ -87,25 +86,12 @@ def _reduceat(
     return deliver(result_like(totals, [source]), out)
 
 
-def _positions(array: TracedArray, key: Any) -> list[Value]:
-    """The indexes that `array[key]` reads along the leading axes, or else along all of them."""
-    parts = key if isinstance(key, tuple) else (key,)
-    is_plain = all(isinstance(part, Traced) and part.dtype.kind in "iu" for part in parts)
-    if not is_plain or not 0 < len(parts) <= array.ndim:
-        return [fresh(build.iota(array.dims, axis))[key].value for axis in range(array.ndim)]
-    found = []
-    for axis, (part, size) in enumerate(zip(parts, array.dims, strict=False)):
-        index = value_of(part, INDEX)
-        is_inside = build.all_of(
-            build.apply("less", index, size), build.apply("greater_equal", index, -size)
-        )
-        is_inside = build.reduce("bitwise_and", is_inside)
-        require(
-            is_inside, IndexError, f"an index is out of bounds for axis {axis} with size {{}}", size
-        )
-        found.append(build.select(build.apply("less", index, 0), build.add(index, size), index))
-    shape = broadcast_shape([index.shape for index in found], IndexError, "indexing arrays")
-    return [stretch(index, shape) for index in found]
+def _selection(array: TracedArray, key: Any) -> Selection:
+    """What `array[key]` selects. A key with no array selects the one row of a new axis."""
+    found = parse(array, key)
+    if found.selection:
+        return found.selection
+    return Selection(found.view[None], [build.full((1,), 0, INDEX)], [0], 0)
 
 
 def _one_by_one(
@@ -132,13 +118,10 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
         raise TypeError("first operand must be array")
     if (b is None) != (ufunc.nin == 1):
         raise ValueError(f"{ufunc.__name__}.at needs {ufunc.nin} operands")
-    if not a.ndim:
-        raise Unlowered
     others = [] if b is None else [strong(b)]
     given = (a.dtype, *(other.dtype for other in others), None)
-    dtypes, indexes = loop_dtypes(ufunc, given), _positions(a, indices)
-    shape = indexes[0].shape + a.dims[len(indexes) :]
-    values = [fitted(value_of(other, dtypes[1]), shape) for other in others]
+    dtypes, selection = loop_dtypes(ufunc, given), _selection(a, indices)
+    values = [selection.spread(value_of(other, dtypes[1])) for other in others]
     if ufunc is np.power:
         require_whole_power(values[0])
     name = combiner(ufunc, a.dtype)
@@ -150,9 +133,16 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
         and name in FUNCTIONS
         and (set(dtypes) == {a.dtype} or (is_ring and len(same_kind) == 1))
     ):
-        a.write(Scatter(name)(a.value, build.cast(values[0], a.dtype), *indexes))
+        selection.scatter(build.cast(values[0], a.dtype), name)
     else:
-        a.write(_one_by_one(ufunc, a.value, indexes, values, dtypes[0]))
+        view = selection.view
+        rows = (
+            build.reshape(view.value, (selection.mask.type.size, *selection.rest))
+            if selection.mask
+            else view.value
+        )
+        changed = _one_by_one(ufunc, rows, selection.indexes, values, dtypes[0])
+        view.write(build.reshape(changed, view.dims))
 
 
 for _ufunc in BINARY_UFUNCS:

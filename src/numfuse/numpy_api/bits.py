@@ -1,0 +1,176 @@
+"""The bits and bytes of elements: views under another dtype, `byteswap` and `packbits`."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import BOOL, DType
+from numfuse.numpy_api.along import as_size, contents_along, like_fortran, replaced
+from numfuse.numpy_api.operands import ABSENT, static
+from numfuse.ops import build
+from numfuse.ops.build import apply
+from numfuse.ops.elementwise import Bitcast
+from numfuse.ops.views import Window
+from numfuse.tracing.concrete import prefer_static
+from numfuse.tracing.convert import as_dtype, equal, require
+from numfuse.tracing.dispatch import implements, method, unsupported
+from numfuse.tracing.storage import refuse_if
+from numfuse.tracing.tracers import Traced, TracedArray, TracedScalar, fresh
+
+UINT8: DType = np.dtype(np.uint8)
+
+
+def _unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def _as(value: Value, dtype: DType) -> Value:
+    """The same bits as another real dtype of the same size."""
+    if value.dtype == dtype or value.dtype == BOOL:
+        return build.cast(value, dtype)
+    if dtype != BOOL:
+        return Bitcast(dtype)(value)
+    is_other = build.reduce("bitwise_or", apply("greater", _as(value, UINT8), 1))
+    refuse_if(is_other, "a byte other than 0 or 1 is viewed as a bool", "compare it with `!= 0`")
+    return build.cast(value, BOOL)
+
+
+def _every(value: Value, axis: int, step: int) -> list[Value]:
+    """The axis dealt out into `step` arrays."""
+    size = value.shape[axis] // step
+    return [build.slice_axis(value, axis, start, size, step) for start in range(step)]
+
+
+def _joined(parts: list[Value], dtype: DType, width: int) -> Value:
+    """Fields of `width` bits as one number, the least significant first."""
+    shifted = (apply("left_shift", build.cast(x, dtype), width * at) for at, x in enumerate(parts))
+    return functools.reduce(functools.partial(apply, "bitwise_or"), shifted)
+
+
+def _split(value: Value, axis: int, count: int, width: int, is_reversed: bool = False) -> Value:
+    """Each element as `count` along the axis, shifted down by `width` bits more each time."""
+    size = value.shape[axis]
+    shape = replaced(value.shape, axis, size, count)
+    copies = build.broadcast(value, shape, [at + (at > axis) for at in range(value.ndim)])
+    place = build.cast(build.iota(shape, axis + 1), value.dtype)
+    place = build.subtract(count - 1, place) if is_reversed else place
+    fields = apply("right_shift", copies, build.multiply(place, width))
+    return build.reshape(fields, replaced(value.shape, axis, size * count))
+
+
+def _reinterpret(value: Value, dtype: DType) -> Value:
+    """The bytes along the last axis as elements of `dtype`, on a little-endian machine."""
+    last, old, new = value.ndim - 1, value.dtype.itemsize, dtype.itemsize
+    if value.dtype == dtype:
+        return value
+    if value.dtype.kind == "c":
+        parts = [build.reshape(apply(name, value), (*value.shape, 1)) for name in ("real", "imag")]
+        shape = (*value.shape[:-1], 2 * value.shape[-1])
+        return _reinterpret(build.reshape(build.concatenate(parts, last + 1), shape), dtype)
+    if dtype.kind == "c":
+        return apply("complex", *_every(_reinterpret(value, np.finfo(dtype).dtype), last, 2))
+    if old == new:
+        return _as(value, dtype)
+    words, unsigned = _as(value, _unsigned(value.dtype)), _unsigned(dtype)
+    if old < new:
+        return _as(_joined(_every(words, last, new // old), unsigned, 8 * old), dtype)
+    return _as(build.cast(_split(words, last, old // new, 8 * new), unsigned), dtype)
+
+
+@dataclass(frozen=True)
+class Reinterpreted:
+    """The step from an array to its view under another dtype."""
+
+    dtype: DType
+
+    def read(self, base: Value) -> Value:
+        if not base.ndim:
+            return build.reshape(self.read(build.reshape(base, (1,))), ())
+        return _reinterpret(base, self.dtype)
+
+    def write(self, base: Value, new: Value) -> Value:
+        return build.view(Reinterpreted(base.dtype).read(new), Window.whole(base.shape))
+
+
+@method("view")
+def _view(array: Traced, /, dtype: Any = ABSENT, type: Any = np.ndarray) -> Any:
+    if type is not np.ndarray:
+        raise unsupported("a view as a subclass of `ndarray`", "use plain arrays")
+    dtype = array.dtype if dtype is ABSENT or dtype is np.ndarray else as_dtype(dtype)
+    old, new = array.dtype.itemsize, dtype.itemsize
+    if old != new and not array.ndim:
+        raise ValueError("Changing the dtype of a 0d array needs the same itemsize")
+    if not isinstance(array, TracedArray):
+        return TracedScalar(Reinterpreted(dtype).read(array.value))
+    shape, strides = array.dims, array.byte_strides
+    if old != new:
+        if not array.cell.layout_known:
+            raise unsupported(
+                "changing the item size of an array whose layout is not known",
+                "call `np.ascontiguousarray` on it first",
+            )
+        is_dense = [equal(strides[-1], old), equal(shape[-1], 1), equal(dims.product(shape), 0)]
+        message = "To change to a dtype of a different size, the last axis must be contiguous"
+        require(build.any_of(*is_dense), ValueError, message)
+        message = "the size of the dtype must be a divisor of the size in bytes of the last axis"
+        require(equal(shape[-1] * old % new, 0), ValueError, message)
+        shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
+    return array.through(Reinterpreted(dtype), shape, strides, dtype=dtype)
+
+
+def _swapped(value: Value) -> Value:
+    if value.dtype.kind == "c":
+        return apply("complex", *(_swapped(apply(name, value)) for name in ("real", "imag")))
+    word = _as(value, _unsigned(value.dtype))
+    shifts = reversed(range(0, 8 * word.dtype.itemsize, 8))
+    parts = [apply("bitwise_and", apply("right_shift", word, shift), 255) for shift in shifts]
+    return _as(_joined(parts, word.dtype, 8), value.dtype)
+
+
+@method("byteswap")
+def _byteswap(array: Traced, /, inplace: Any = False) -> Any:
+    swapped = array.value if array.dtype.itemsize == 1 else _swapped(array.value)
+    if not isinstance(array, TracedArray):
+        array.dtype.type(0).byteswap(static(inplace))
+        return TracedScalar(swapped)
+    if not static(inplace):
+        return like_fortran(swapped, array)
+    array.write(swapped)
+    return array
+
+
+def _resized(value: Value, axis: int, size: Dim) -> Value:
+    """Cut short, or lengthened with zeros."""
+    kept = dims.minimum(value.shape[axis], size)
+    zeros = build.full(replaced(value.shape, axis, size), 0, value.dtype)
+    window = build.slice_window(zeros.shape, axis, 0, kept)
+    return build.update(zeros, window, build.slice_axis(value, axis, 0, kept))
+
+
+@implements(np.packbits)
+def _packbits(a: Any, /, axis: Any = None, bitorder: Any = "big") -> Any:
+    value, axis = contents_along(a, axis)
+    is_big = np.packbits(np.ones(1, value.dtype), bitorder=bitorder)[0] != 1
+    size = (value.shape[axis] + 7) // 8
+    bits = _every(_resized(build.cast(value, BOOL), axis, 8 * size), axis, 8)
+    return fresh(_joined(bits[::-1] if is_big else bits, UINT8, 1), layout_known=False)
+
+
+@implements(np.unpackbits)
+def _unpackbits(a: Any, /, axis: Any = None, count: Any = None, bitorder: Any = "big") -> Any:
+    value, axis = contents_along(a, axis)
+    is_big = np.unpackbits(np.ones(1, value.dtype), bitorder=bitorder)[0] != 1
+    bits = apply("bitwise_and", _split(value, axis, 8, 1, is_big), 1)
+    if count is not None:
+        wanted, size = as_size(count), bits.shape[axis]
+        require(build.at_most(-size, wanted), ValueError, "-count larger than number of elements")
+        wanted = build.select(build.at_most(0, wanted), wanted, size + wanted).dim
+        bits = _resized(bits, axis, dims.maximum(prefer_static(wanted), 0))
+    return fresh(bits, layout_known=False)

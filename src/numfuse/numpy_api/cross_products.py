@@ -1,0 +1,72 @@
+"""The Kronecker product and the cross product."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir.graph import Value
+from numfuse.numpy_api.operands import strong
+from numfuse.numpy_api.shapes import moveaxis
+from numfuse.ops import build
+from numfuse.tracing.convert import value_of
+from numfuse.tracing.dispatch import implements
+from numfuse.tracing.storage import refuse_if, retype
+from numfuse.tracing.tracers import fresh
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    left, right = strong(a), strong(b)
+    if not left.ndim or not right.ndim:
+        return np.multiply(left, right)
+    ndim = max(left.ndim, right.ndim)
+    outer, inner = ((1,) * (ndim - x.ndim) + x.dims for x in (left, right))
+    pairs = list(zip(outer, inner, strict=True))
+    spread = tuple(size for pair in pairs for size in pair)
+    first, second = (
+        fresh(build.broadcast(x.value, spread, range(2 * (ndim - x.ndim) + at, 2 * ndim, 2)))
+        for at, x in enumerate((left, right))
+    )
+    product = build.reshape((first * second).value, tuple(m * n for m, n in pairs))
+    return fresh(product, layout_known=False)
+
+
+def _components(item: Any, axis: Any) -> list[Any]:
+    array = strong(item)
+    if not array.ndim:
+        raise ValueError("At least one array has zero dimension")
+    rows = np.moveaxis(array, axis, 0)
+    size = rows.dims[0] if isinstance(rows.dims[0], int) else 3
+    if size not in (2, 3):
+        raise ValueError("incompatible dimensions for cross product (dimension must be 2 or 3)")
+    if not isinstance(rows.dims[0], int):
+        flag = build.apply("not_equal", rows.dims[0], 3)
+        refuse_if(flag, "`cross` needs three components on a run-time axis", "slice it with `:2`")
+    return [rows[at] for at in range(size)]
+
+
+@implements(np.cross)
+def _cross(
+    a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None
+) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    left, right = _components(a, axisa), _components(b, axisb)
+
+    def component(i: int, j: int) -> Value:
+        """`left[i] * right[j] - left[j] * right[i]`, leaving out what a short vector lacks."""
+        plus, minus = (
+            left[m] * right[n] if m < len(left) and n < len(right) else None
+            for m, n in ((i, j), (j, i))
+        )
+        if plus is None or minus is None:
+            return value_of(plus if minus is None else -minus)
+        return value_of(plus - minus)
+
+    if len(left) == len(right) == 2:
+        return fresh(component(0, 1))
+    parts = [component(1, 2), component(2, 0), component(0, 1)]
+    columns = [build.reshape(retype(part, parts[0].shape), (*parts[0].shape, 1)) for part in parts]
+    return moveaxis(fresh(build.concatenate(columns, parts[0].ndim)), -1, axisc)
