@@ -54,7 +54,7 @@ class _Liveness:
         found = False
         for node in region.nodes:
             inner = [self._find_roots(inner) for inner in node.regions]
-            if node.regions:
+            if isinstance(node.op, If | Loop):
                 self._link(node)
             if node.op.effect or any(inner) or may_never_end(node):
                 self._keep(node)
@@ -85,6 +85,8 @@ class _Liveness:
             self._pending += node.operands
         else:
             self._pending += (*node.operands, *node.op.dim_values, *node.results)
+            for region in node.regions:  # A call keeps its whole signature.
+                self._pending += (*region.parameters, *region.results)
 
 
 def _kept(items: Iterable[_Item], flags: Iterable[bool]) -> list[_Item]:
