@@ -75,7 +75,7 @@ class Structure(Transparent):
         return hash(self._key())
 
     def __repr__(self) -> str:
-        return repr(self._shape().spec)
+        return f"<structure {self._shape()}>"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ import optree
 
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Layout
-from numfuse.tracing.trace import active
+from numfuse.tracing.trace import active, current, tracing
 from numfuse.tracing.tracers import Choice, Traced
 
 NAMESPACE = "numfuse"
@@ -66,6 +66,10 @@ def _is_data(item: object) -> bool:
     return is_array(item) or number_kind(item) in ("f", "c")
 
 
+def _made(node: Any) -> Any:
+    return current().born(node) if containers.is_container(node) else node  # None is a node too.
+
+
 @dataclass(frozen=True)
 class Structure:
     """A tree without its leaves."""
@@ -100,12 +104,27 @@ class Structure:
         return self.is_static(position) or (self.is_in_object(position) and not _is_data(leaf))
 
     def build(self, leaves: Sequence[Any]) -> Any:
-        trace = active()
-        return self.spec.traverse(leaves, trace.born if trace else None)
+        return self.spec.traverse(leaves, _made if active() else None)
 
     def leaves_of(self, other: Any) -> list[Any]:
         """What `other` has where this has its leaves. Raises ValueError if it is shaped unlike."""
-        return self.spec.flatten_up_to(other)
+        try:
+            with tracing(None):  # optree's message shows values, which must not be asked for.
+                return self.spec.flatten_up_to(other)
+        except ValueError:
+            raise ValueError(f"expected the structure {self}, not {flatten(other)[1]}") from None
+
+    def __str__(self) -> str:
+        def shown(kind: type, details: Any, parts: tuple[str, ...]) -> str:
+            if isinstance(details, Layout):
+                names = (*(details.items if issubclass(kind, dict) else ()), *details.attributes)
+            else:
+                names = details[1] if kind is collections.defaultdict else details
+            if isinstance(names, list | tuple) and len(names) == len(parts):
+                parts = tuple(f"{name}={part}" for name, part in zip(names, parts, strict=True))
+            return "None" if kind is type(None) else f"{kind.__name__}({', '.join(parts)})"
+
+        return str(self.spec.walk(["*"] * self.spec.num_leaves, shown))
 
 
 def flatten(tree: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[list[Any], Structure]:
