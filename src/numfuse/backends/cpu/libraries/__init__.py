@@ -7,11 +7,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from numfuse.backends.cpu.libraries import sorting
+from numfuse.backends.cpu.libraries import decompositions, fourier, sorting, systems
+from numfuse.ops.factorisations import (
+    LU,
+    QR,
+    SVD,
+    Cholesky,
+    Eig,
+    Eigh,
+    LeastSquares,
+    TriangularSolve,
+)
+from numfuse.ops.fourier import Fourier
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.ops.routines import Routine
 
 EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Sort: sorting.sort,
     ArgSort: sorting.argsort,
+    Fourier: fourier.fourier,
+    LU: systems.lu,
+    Cholesky: systems.cholesky,
+    TriangularSolve: systems.triangular_solve,
+    QR: decompositions.qr,
+    Eigh: decompositions.eigh,
+    Eig: decompositions.eig,
+    SVD: decompositions.svd,
+    LeastSquares: decompositions.least_squares,
 }

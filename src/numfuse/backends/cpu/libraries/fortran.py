@@ -1,0 +1,124 @@
+"""Calls LAPACK and BLAS, which take pointers alone and hold matrices by columns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from numfuse.backends.cpu.libraries import addresses
+from numfuse.backends.cpu.libraries.function import Buffer, Function, Size
+from numfuse.backends.llvm.builder import F64, I8, I32, I64, VOID, Index, Value
+from numfuse.ir.types import DType
+
+INTEGER: DType = np.dtype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """A workspace whose size the routine is asked for. With `counted`, its size follows it."""
+
+    dtype: DType
+    counted: bool = True
+
+
+Argument = str | Size | Buffer | Work
+
+
+class Fortran:
+    """The routines for one dtype, whose names lack their first letter."""
+
+    def __init__(self, function: Function, model: Buffer) -> None:
+        self._function = function
+        self._builder = function.builder
+        self.dtype = model.dtype
+        self.is_complex = model.dtype.kind == "c"
+        function.grain = None  # The library has threads of its own.
+        self.require_countable(*model.shape)
+
+    def require_countable(self, *sizes: Size) -> None:
+        for size in sizes:
+            self._function.require(self._builder.index(size) < 2**31)
+
+    def leading(self, size: Size) -> Size:
+        """A leading dimension, which must be positive even if the matrix is empty."""
+        return max(size, 1) if isinstance(size, int) else self._builder.maximum(size, 1)
+
+    def matrix(self, rows: Size, columns: Size) -> Buffer:
+        """Room for a matrix by columns, which is its transpose in C order."""
+        return self._function.allocate(self.dtype, columns, self.leading(rows))
+
+    def _call(self, library: str, name: str, arguments: list[Argument]) -> None:
+        name = ("z" if self.is_complex else "d") + name
+        symbol = self._function.link(f"{name}_", partial(addresses.of_fortran, library, name))
+        self._builder.call_named(symbol, VOID, *map(self._pointer, arguments))
+
+    def _pointer(self, argument: Argument) -> Value:
+        builder = self._builder
+        if isinstance(argument, Buffer):
+            return argument.data
+        if isinstance(argument, str):
+            value = I8(ord(argument))
+        else:
+            value = builder.trunc(builder.index(argument), I32)
+        slot = builder.stack(value.type)
+        builder.store(value, slot)
+        return slot
+
+    def blas(self, name: str, *arguments: Argument) -> None:
+        self._call("blas", name, list(arguments))
+
+    def lapack(self, name: str, *arguments: Argument) -> Value:
+        """Call a routine, and say whether it failed. The `info` argument is added."""
+        info = self._function.allocate(INTEGER)
+        self._call("lapack", name, [*arguments, info])
+        return self._builder.icmp_signed("!=", info[0], I32(0))
+
+    def prepare(self, name: str, *arguments: Argument) -> Callable[[], Value]:
+        """Allocate each `Work`, and return what calls the routine."""
+        builder, allocate = self._builder, self._function.allocate
+
+        def with_workspaces(find: Callable[[int, Work], tuple[Buffer, Size]]) -> list[Argument]:
+            filled: list[Argument] = []
+            for at, item in enumerate(arguments):
+                filled += find(at, item)[: 1 + item.counted] if isinstance(item, Work) else [item]
+            return filled
+
+        answers: dict[int, Buffer] = {}
+
+        def question(at: int, work: Work) -> tuple[Buffer, Size]:
+            answers[at] = allocate(work.dtype)
+            answers[at].clear()
+            return answers[at], -1
+
+        def workspace(at: int, work: Work) -> tuple[Buffer, Size]:
+            if work.dtype == INTEGER:
+                asked = builder.sext(answers[at][0], I64)
+            else:
+                asked = builder.fptosi(builder.read(F64, answers[at].data), I64)
+            size = self.leading(builder.index(asked))
+            self.require_countable(size)
+            return allocate(work.dtype, size), size
+
+        self.lapack(name, *with_workspaces(question))
+        return partial(self.lapack, name, *with_workspaces(workspace))
+
+
+def each_element(
+    matrix: Buffer, element: Callable[[Index, Index], Value], shape: tuple[Size, ...] | None = None
+) -> None:
+    """Set a matrix in C order, or its corner of this shape, to `element(row, column)`."""
+    rows, columns = shape or matrix.shape
+    with matrix.builder.loop(0, rows) as outer, matrix.builder.loop(0, columns) as inner:
+        matrix[outer.index * matrix.shape[1] + inner.index] = element(outer.index, inner.index)
+
+
+def to_columns(columns: Buffer, source: Buffer) -> None:
+    """Copy a matrix into the corner of one that is held by columns."""
+    each_element(columns, lambda j, i: source[i * source.shape[1] + j], source.shape[::-1])
+
+
+def from_columns(result: Buffer, columns: Buffer) -> None:
+    each_element(result, lambda i, j: columns[j * columns.shape[1] + i])
