@@ -1,0 +1,55 @@
+"""The usual optimisers. Each learning rate is a number or a schedule."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numfuse.optim._schedules import Schedule
+from numfuse.optim._transformations import (
+    GradientTransformation,
+    add_decayed_weights,
+    chain,
+    scale_by_adam,
+    scale_by_learning_rate,
+    trace,
+)
+
+
+def sgd(
+    learning_rate: float | Schedule, momentum: float | None = None, nesterov: bool = False
+) -> GradientTransformation:
+    """Gradient descent, with optional momentum."""
+    if momentum is not None:
+        return chain(trace(momentum, nesterov), scale_by_learning_rate(learning_rate))
+    if nesterov:
+        raise ValueError("`nesterov` needs a `momentum`")
+    return chain(scale_by_learning_rate(learning_rate))
+
+
+def adam(
+    learning_rate: float | Schedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+) -> GradientTransformation:
+    """Adam."""
+    return chain(scale_by_adam(b1, b2, eps, eps_root), scale_by_learning_rate(learning_rate))
+
+
+def adamw(
+    learning_rate: float | Schedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    *,
+    weight_decay: float = 1e-4,
+    mask: Any = None,
+) -> GradientTransformation:
+    """Adam with decoupled weight decay. Its `update` needs the parameters."""
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )

@@ -1,0 +1,209 @@
+"""The steps from which optimisers are chained.
+
+Factors are made Python floats, which leave the dtype of the arrays that they multiply alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numfuse import tree
+from numfuse.optim._schedules import Schedule
+
+
+class GradientTransformation(NamedTuple):
+    """`init(params)` gives a state, and `update(updates, state, params=None)` new ones of both."""
+
+    init: Callable[[Any], Any]
+    update: Callable[..., tuple[Any, Any]]
+
+
+class TraceState(NamedTuple):
+    trace: Any
+
+
+class ScaleByAdamState(NamedTuple):
+    count: np.int64  # type: ignore[assignment]  # optax's name hides `tuple.count`.
+    mu: Any
+    nu: Any
+
+
+class ScaleByScheduleState(NamedTuple):
+    count: np.int64  # type: ignore[assignment]
+
+
+def _zeros(params: Any) -> Any:
+    # Arithmetic turns an array with no axes into a scalar, and a new type would recompile.
+    return tree.map(lambda leaf: np.zeros_like(leaf)[()], params)
+
+
+def _scaled(updates: Any, factor: Any) -> Any:
+    number = float(factor)
+    return tree.map(lambda leaf: leaf * number, updates)
+
+
+def _squared(leaf: Any) -> Any:
+    return leaf.real * leaf.real + leaf.imag * leaf.imag if np.iscomplexobj(leaf) else leaf * leaf
+
+
+def _stateless(convert: Callable[[Any, Any], Any]) -> GradientTransformation:
+    def init(params: Any) -> tuple[()]:
+        return ()
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        return convert(updates, params), state
+
+    return GradientTransformation(init, update)
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """`params + updates`, leaf by leaf. Each leaf keeps its type, shape and dtype."""
+
+    def moved(leaf: Any, update: Any) -> Any:
+        total = leaf + update
+        if np.shape(total) != np.shape(leaf):
+            raise ValueError(
+                f"an update of shape {np.shape(update)} does not fit a parameter of shape "
+                f"{np.shape(leaf)}"
+            )
+        return np.asarray(total, leaf.dtype) if isinstance(leaf, np.ndarray) else type(leaf)(total)
+
+    return tree.map(moved, params, updates)
+
+
+def chain(*transformations: GradientTransformation) -> GradientTransformation:
+    """Passes the updates through each transformation in turn."""
+    for step in transformations:
+        if not (hasattr(step, "init") and hasattr(step, "update")):
+            raise TypeError(
+                f"`chain` takes transformations such as `adam(1e-3)`, not a {type(step).__name__}"
+            )
+
+    def init(params: Any) -> tuple[Any, ...]:
+        return tuple(step.init(params) for step in transformations)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if type(state) is not tuple or len(state) != len(transformations):
+            raise ValueError("`state` did not come from this optimiser's `init` or `update`")
+        states = []
+        for step, own in zip(transformations, state, strict=True):
+            updates, following = step.update(updates, own, params)
+            states.append(following)
+        return updates, tuple(states)
+
+    return GradientTransformation(init, update)
+
+
+def global_norm(updates: Any) -> Any:
+    """The Euclidean norm of all the leaves together."""
+    return np.sqrt(sum(np.sum(_squared(leaf)) for leaf in tree.leaves(updates)))
+
+
+def clip(max_delta: float) -> GradientTransformation:
+    """Limits each element to the range from `-max_delta` to `max_delta`."""
+    if not max_delta >= 0:
+        raise ValueError(f"`max_delta` must not be negative, but is {max_delta}")
+    limit = float(max_delta)
+    return _stateless(lambda updates, _: tree.map(lambda x: np.clip(x, -limit, limit), updates))
+
+
+def clip_by_global_norm(max_norm: float) -> GradientTransformation:
+    """Scales all updates down together, if their `global_norm` is above `max_norm`."""
+    if not max_norm > 0:
+        raise ValueError(f"`max_norm` must be positive, not {max_norm}")
+
+    def clipped(updates: Any, params: Any) -> Any:
+        return _scaled(updates, 1 / np.maximum(global_norm(updates) / max_norm, 1))
+
+    return _stateless(clipped)
+
+
+def scale(step_size: float) -> GradientTransformation:
+    """Multiplies the updates by a number."""
+    return _stateless(lambda updates, _: _scaled(updates, step_size))
+
+
+def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
+    """Multiplies the updates by a function of the number of earlier steps."""
+
+    def init(params: Any) -> ScaleByScheduleState:
+        return ScaleByScheduleState(np.int64(0))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        return _scaled(updates, step_size_fn(state.count)), ScaleByScheduleState(state.count + 1)
+
+    return GradientTransformation(init, update)
+
+
+def scale_by_learning_rate(learning_rate: float | Schedule) -> GradientTransformation:
+    """Multiplies by minus the rate, which turns a gradient into a step downhill."""
+    if callable(learning_rate):
+        return scale_by_schedule(lambda count: -learning_rate(count))
+    return scale(-learning_rate)
+
+
+def add_decayed_weights(weight_decay: float = 0.0, mask: Any = None) -> GradientTransformation:
+    """Adds `weight_decay * params`, to those leaves for which `mask` is true.
+
+    `mask` is a tree of bools like the parameters, or a function from the parameters to one.
+    """
+    rate = float(weight_decay)
+
+    def decayed(update: Any, leaf: Any, is_decayed: bool = True) -> Any:
+        return update + rate * leaf if is_decayed else update
+
+    def convert(updates: Any, params: Any) -> Any:
+        if params is None:
+            raise ValueError("weight decay needs the parameters: `update(grads, state, params)`")
+        if mask is None:
+            return tree.map(decayed, updates, params)
+        # A layer that holds bools is callable too.
+        is_function = callable(mask) and type(mask) is not type(params)
+        return tree.map(decayed, updates, params, mask(params) if is_function else mask)
+
+    return _stateless(convert)
+
+
+def trace(decay: float, nesterov: bool = False) -> GradientTransformation:
+    """Momentum: `trace = updates + decay * trace`."""
+    rate = float(decay)
+
+    def init(params: Any) -> TraceState:
+        return TraceState(_zeros(params))
+
+    def pushed(update: Any, previous: Any) -> Any:
+        return update + rate * previous
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        momentum = tree.map(pushed, updates, state.trace)
+        return tree.map(pushed, updates, momentum) if nesterov else momentum, TraceState(momentum)
+
+    return GradientTransformation(init, update)
+
+
+def scale_by_adam(
+    b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8, eps_root: float = 0.0
+) -> GradientTransformation:
+    """A running mean of the updates over their running root mean square, both unbiased."""
+    if not (0 <= b1 < 1 and 0 <= b2 < 1):
+        raise ValueError(f"`b1` and `b2` must be at least 0 and below 1, not {b1} and {b2}")
+    b1, b2, eps, eps_root = float(b1), float(b2), float(eps), float(eps_root)
+
+    def init(params: Any) -> ScaleByAdamState:
+        return ScaleByAdamState(np.int64(0), _zeros(params), _zeros(tree.map(np.real, params)))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        count = state.count + 1
+        mu = tree.map(lambda old, new: b1 * old + (1 - b1) * new, state.mu, updates)
+        nu = tree.map(lambda old, new: b2 * old + (1 - b2) * _squared(new), state.nu, updates)
+        first, second = float(1 / (1 - b1**count)), float(1 / (1 - b2**count))
+
+        def step(mean: Any, square: Any) -> Any:
+            return mean * first / (np.sqrt(square * second + eps_root) + eps)
+
+        return tree.map(step, mu, nu), ScaleByAdamState(count, mu, nu)
+
+    return GradientTransformation(init, update)
