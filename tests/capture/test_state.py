@@ -139,7 +139,7 @@ def test_written_globals_and_nonlocals_are_state(monkeypatch):
 
 def test_new_closures_share_a_compile():
     fast = nf.jit(lambda f, x: f(x))
-    for scale in (X, X * 2, X * 3):
+    for scale in (X * 2, X * 3, X * 4):
         assert_same(fast(functools.partial(lambda a, b, s=scale: a * s + b, X), X), X * scale + X)
     assert fast.cache_info() == (1, 2)
 

@@ -41,10 +41,10 @@ def thunk(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(parameters(), body)
 
 
-def _cannot_defer(node: ast.AST) -> bool:
-    """Whether wrapping this in a lambda would change what it means."""
+def _cannot_defer(*nodes: ast.AST) -> bool:
+    """Whether wrapping these in lambdas would change what they mean."""
     bound_to_frame = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
-    return any(isinstance(part, bound_to_frame) for part in own_nodes([node]))
+    return any(isinstance(part, bound_to_frame) for part in own_nodes(nodes))
 
 
 class Expressions(ast.NodeTransformer):
@@ -63,7 +63,7 @@ class Expressions(ast.NodeTransformer):
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters, so that `and` joins no unlike values."""
-        if isinstance(node, ast.BoolOp) and not _cannot_defer(node):
+        if isinstance(node, ast.BoolOp) and not _cannot_defer(*node.values[1:]):
             return self._connect(node, list(map(self.test, node.values)))
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return ast.copy_location(hook("operate", "not", self.test(node.operand)), node)
@@ -78,18 +78,18 @@ class Expressions(ast.NodeTransformer):
         return joined
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        if _cannot_defer(node):
+        if _cannot_defer(*node.values[1:]):
             return self.generic_visit(node)
         return self._connect(node, list(map(self.visit, node.values)))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        if _cannot_defer(node.body) or _cannot_defer(node.orelse):
+        if _cannot_defer(node.body, node.orelse):
             return self.generic_visit(node)
         sides = (thunk(self.visit(side)) for side in (node.body, node.orelse))
         return hook("choose", self.site(node), self.test(node.test), *sides)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if len(node.ops) > 1 and _cannot_defer(node):
+        if len(node.ops) > 1 and _cannot_defer(*node.comparators):
             return self.generic_visit(node)
         names = tuple(OPERATORS[type(op)] for op in node.ops)
         left, *others = map(self.visit, [node.left, *node.comparators])

@@ -142,7 +142,7 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         args = tuple(
             current().call(list, item) if isinstance(item, Iterator) else item for item in args
         )
-    if is_pure and all(map(is_constant, containers.nested((args, kwargs)))):
+    if is_pure and all(map(is_constant, containers.nested((function, args, kwargs)))):
         with np.errstate(all="ignore"):
             result = function(*args, **kwargs)
         leaves = containers.nested(result)

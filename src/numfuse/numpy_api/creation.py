@@ -229,14 +229,11 @@ def _fill_method(a: Any, value: Any, /) -> None:
 
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    source = operand(src)
-    np.copyto(
-        np.ones(1, dst.dtype),
-        example(source) if is_python_number(source) else source.dtype.type(1),
-        casting,
-    )
     if not isinstance(dst, TracedArray):
         raise TypeError("copyto() argument 1 must be a numpy.ndarray")
+    source = operand(src)
+    sample = example(source) if is_python_number(source) else source.dtype.type(1)
+    np.copyto(np.ones(1, dst.dtype), sample, casting)
     value = _filled(dst.dims, source, dst.dtype)
     if (mask := as_mask(where)) is not None:
         value = build.select(broadcast_into(mask, dst.dims), value, dst.value)

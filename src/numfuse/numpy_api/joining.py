@@ -102,7 +102,7 @@ def _append(arr: Any, values: Any, axis: Any = None) -> Any:
 
 
 def _is_count(sections: Any) -> bool:
-    return not (isinstance(sections, Sequence) or getattr(sections, "ndim", 0))
+    return not (isinstance(sections, Sequence) or np.ndim(sections))
 
 
 @implements(np.array_split)

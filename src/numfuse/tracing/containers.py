@@ -50,6 +50,7 @@ def _slots(cls: type) -> tuple[str, ...] | None:
         own = [base for base in cls.__mro__ if base not in _STANDARD]
         plain = all(
             origin(base) is Origin.USER
+            or (base.__bases__ == (tuple,) and "_fields" in vars(base))  # A library's named tuple.
             or base.__module__ in _STATELESS_MODULES
             or (issubclass(cls, Transparent) and origin(base) is Origin.NUMFUSE)
             for base in own

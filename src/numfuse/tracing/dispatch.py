@@ -64,7 +64,9 @@ def name_of(function: Any) -> str:
 def lookup(function: Any) -> Lowering | None:
     if isinstance(function, Hashable) and (found := FUNCTIONS.get(function)):
         return found
-    name = function.__name__ if isinstance(function, np.ufunc | FunctionType) else ""
+    is_scipy_fft = type(function).__module__ == "uarray"
+    is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType)
+    name = getattr(function, "__name__", "") if is_named else ""
     for module, lowering in OPTIONAL.get(name, {}).items():
         if getattr(sys.modules.get(module), name, None) is function:
             return lowering
