@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.capture import iteration, libraries, objects, python_builtins, unsourced
+from numfuse.capture.flat import Flat
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.objects import BoundMethod
 from numfuse.capture.session import session
@@ -127,7 +128,7 @@ def _lower(
     for leaf in containers.nested((operands, tuple(kwargs.values()))):
         if type(leaf) is Choice:
             return _for_each(function, args, kwargs, leaf)
-        if type(leaf) is iteration.Range and lowering:
+        if type(leaf) in (iteration.Range, Flat) and lowering:
             return _replacing(function, args, kwargs, leaf, leaf.as_array())
         is_traced |= isinstance(leaf, Traced)
         is_opaque |= isinstance(leaf, Opaque)

@@ -66,7 +66,9 @@ def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
         return MethodType(found.__func__, cls)
     if owner is NOTHING and isinstance(found, _IN_PYTHON):
         return found
-    if isinstance(found, FunctionType | Wrapper):
+    # What stands in for a wrapper may be any callable, but the wrapper itself binds.
+    is_wrapped = isinstance(inspect.getattr_static(cls, name, None), Wrapper)
+    if is_wrapped or isinstance(found, FunctionType | Wrapper):
         return MethodType(found, owner)  # type: ignore[arg-type]
     if isinstance(found, property) and found.fget:
         return call(found.fget, owner)

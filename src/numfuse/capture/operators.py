@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.capture import iteration, objects
+from numfuse.capture.flat import Flat
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.tracing import containers, regions
@@ -205,6 +206,8 @@ def concrete_key(key: Any) -> Any:
 def get_item(owner: Any, key: Any) -> Any:
     if isinstance(owner, Tracer):
         return DECLINED
+    if isinstance(owner, Flat):
+        return owner[key]
     if method := objects.special(owner, "__getitem__"):
         return current().call(method, key)
     if isinstance(owner, iteration.Range):
@@ -261,6 +264,8 @@ def _value_at_run_time(mapping: dict[Any, Any], key: TracedScalar) -> Any:
 def set_item(owner: Any, key: Any, *value: Any) -> Any:
     """Without a value, delete the item."""
     name = "__setitem__" if value else "__delitem__"
+    if isinstance(owner, Flat):
+        return owner.__setitem__(key, *value)
     if method := objects.special(owner, name):
         return current().call(method, key, *value)
     if not containers.is_container(owner):
