@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from numfuse.backends.cpu.libraries import decompositions, fourier, sorting, systems
+from numfuse.backends.cpu.libraries import decompositions, fourier, partition, sorting, systems
 from numfuse.ops.factorisations import (
     LU,
     QR,
@@ -19,12 +19,14 @@ from numfuse.ops.factorisations import (
     TriangularSolve,
 )
 from numfuse.ops.fourier import Fourier
+from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.ops.routines import Routine
 
 EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Sort: sorting.sort,
     ArgSort: sorting.argsort,
+    Partition: partition.partition,
     Fourier: fourier.fourier,
     LU: systems.lu,
     Cholesky: systems.cholesky,

@@ -46,10 +46,13 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
     def pointer(self, position: Size) -> Value:
-        return self.builder.offset(self.data, position * self.dtype.itemsize)
+        return self.builder.offset(self.data, self.builder.index(position) * self.dtype.itemsize)
 
     def item(self, index: Size) -> Buffer:
         return Buffer(self.builder, self.pointer(index * self.size), self.shape, self.dtype)
+
+    def part(self, start: Size, count: Size) -> Buffer:
+        return Buffer(self.builder, self.pointer(start), (count,), self.dtype)
 
     def __getitem__(self, position: Size) -> Value:
         return Access(self.builder, self.dtype, ONE_LANE).load(self.pointer(position), 1)

@@ -20,16 +20,23 @@ def _call(function: Function, name: str, stable: bool, row: Buffer, *order: Valu
         function.require(builder.icmp_signed(">=", status, I32(0)))
 
 
+def sort_in_place(function: Function, row: Buffer, stable: bool = False) -> None:
+    _call(function, "sort", stable, row)
+
+
+def find_order(function: Function, row: Buffer, order: Buffer, stable: bool = False) -> None:
+    with function.builder.loop(0, order.size) as loop:
+        order[loop.index] = loop.index
+    _call(function, "argsort", stable, row, order.data)
+
+
 def sort(function: Function, op: Sort, source: Buffer, result: Buffer) -> None:
     with function.items() as index:
         row = result.item(index)
         row.copy_from(source.item(index))
-        _call(function, "sort", op.stable, row)
+        sort_in_place(function, row, op.stable)
 
 
 def argsort(function: Function, op: ArgSort, source: Buffer, result: Buffer) -> None:
     with function.items() as index:
-        order = result.item(index)
-        with function.builder.loop(0, order.size) as loop:
-            order[loop.index] = loop.index
-        _call(function, "argsort", op.stable, source.item(index), order.data)
+        find_order(function, source.item(index), result.item(index), op.stable)

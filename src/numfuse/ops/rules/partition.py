@@ -1,0 +1,21 @@
+"""Rules for partitioning."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.ir.graph import Value
+from numfuse.ops.partition import Partition
+from numfuse.ops.rules.matrices import rows_in_order
+from numfuse.ops.rules.routines import over_stack
+from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE
+
+TRANSPOSE.waive("it is not linear", Partition)
+BATCH.register(Partition)(over_stack)
+
+
+@JVP.register(Partition)
+def _partition_jvp(
+    op: Partition, operands: Sequence[Value], tangents: Sequence[Value], _: Value
+) -> Value:
+    return rows_in_order(tangents[0], Partition(gives_order=True)(*operands))
