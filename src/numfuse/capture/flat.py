@@ -14,6 +14,7 @@ from numfuse.numpy_api.along import counting
 from numfuse.numpy_api.mapping import coordinates, part_at
 from numfuse.numpy_api.operands import flat
 from numfuse.numpy_api.repetition import cycled
+from numfuse.numpy_api.shapes import ravel
 from numfuse.tracing.convert import asarray, scalar_or_array, value_of
 from numfuse.tracing.dispatch import SETTERS, attribute, implements
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
@@ -33,9 +34,10 @@ class Flat(Cursor):
         return int(python_int(self._size))
 
     def as_array(self) -> TracedArray:
-        return fresh(flat(self.base.value))
+        return ravel(self.base)
 
-    copy = as_array
+    def copy(self) -> TracedArray:
+        return fresh(flat(self.base.value))
 
     def _locate(self, key: Any) -> tuple[Any, Any]:
         """An array and a key into it, that together reach the same elements."""

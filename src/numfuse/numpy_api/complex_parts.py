@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Value
-from numfuse.numpy_api.operands import deliver, example
+from numfuse.numpy_api.operands import deliver, example, strong
 from numfuse.numpy_api.ufuncs import apply_ufunc
 from numfuse.ops import build
-from numfuse.tracing.convert import python_scalar, result_like, traced
+from numfuse.tracing import regions
+from numfuse.tracing.convert import asarray, python_scalar, result_like, traced, truth
 from numfuse.tracing.dispatch import SETTERS, attribute, implements, method
 from numfuse.tracing.tracers import TracedArray, TracedScalar
 
@@ -57,6 +58,16 @@ def _set_part(name: str, array: Any, new: Any) -> None:
 for _name in ("real", "imag"):
     implements(getattr(np, _name))(attribute(_name)(functools.partial(_part, _name)))
     SETTERS[_name] = functools.partial(_set_part, _name)
+
+
+@implements(np.real_if_close)
+def _real_if_close(a: Any, tol: Any = 100) -> Any:
+    array = asarray(a)
+    if array.dtype.kind != "c":
+        return array
+    limit = np.where(strong(tol) > 1, np.finfo(array.dtype).eps * tol, tol)
+    is_real = truth(np.all(abs(_part("imag", array)) < limit))
+    return regions.branch(is_real, lambda: _part("real", array), lambda: array)
 
 
 @method("conj", "conjugate")

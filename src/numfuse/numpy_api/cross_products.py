@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.numpy_api.operands import strong
 from numfuse.numpy_api.shapes import moveaxis
 from numfuse.ops import build
-from numfuse.tracing.convert import value_of
+from numfuse.tracing.convert import equal, require, value_of
 from numfuse.tracing.dispatch import implements
 from numfuse.tracing.storage import refuse_if, retype
 from numfuse.tracing.tracers import fresh
@@ -38,13 +39,14 @@ def _components(item: Any, axis: Any) -> list[Any]:
     if not array.ndim:
         raise ValueError("At least one array has zero dimension")
     rows = np.moveaxis(array, axis, 0)
-    size = rows.dims[0] if isinstance(rows.dims[0], int) else 3
-    if size not in (2, 3):
-        raise ValueError("incompatible dimensions for cross product (dimension must be 2 or 3)")
-    if not isinstance(rows.dims[0], int):
-        flag = build.apply("not_equal", rows.dims[0], 3)
-        refuse_if(flag, "`cross` needs three components on a run-time axis", "slice it with `:2`")
-    return [rows[at] for at in range(size)]
+    size = count = rows.dims[0]
+    if not isinstance(count, int):  # As after `[:2]` or `[:3]` of a run-time size.
+        count = 2 if dims.nonnegative(2 - size) else 3
+        is_other = build.all_of(equal(size, 2), build.constant(count == 3))
+        refuse_if(is_other, "`cross` meets a run-time size of 2", "slice the axis with `:2`")
+    is_valid = build.all_of(equal(size, count), build.constant(count in (2, 3)))
+    require(is_valid, ValueError, "the dimension of a cross product must be 2 or 3")
+    return [rows[at] for at in range(count)]
 
 
 @implements(np.cross)

@@ -151,6 +151,8 @@ def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
 @implements(np.gradient)
 def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
     f, edge_order = strong(f), operator.index(edge_order)
+    if f.dtype == BOOL:
+        raise TypeError("numpy boolean subtract, the `-` operator, is not supported")
     f = f if f.dtype.kind in "fc" else converted(f, FLOAT64)
     named = range(f.ndim) if axis is None else axis if np.iterable(axis) else [axis]
     axes = [one_axis(item, f.ndim) for item in named]

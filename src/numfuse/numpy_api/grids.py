@@ -138,7 +138,7 @@ def _is_count(step: Any) -> bool:
     return dtype_of(operand(step)).kind == "c"
 
 
-def _grid_axes(keys: Sequence[slice]) -> list[Value]:
+def _grid_axes(keys: Sequence[slice], is_sparse: bool = False) -> list[Value]:
     call, bounds = current().call, list(map(_bounds, keys))
     dtype = common_dtype(0, *(operand(x) for *ends, step in bounds for x in (*ends, abs(step))))
     vectors = []
@@ -148,6 +148,7 @@ def _grid_axes(keys: Sequence[slice]) -> list[Value]:
             step = (stop - start) / call(max, count - 1, 1)
         else:
             count = call(math.ceil, (stop - start) / step)
+        count = call(max, count, 0) if is_sparse else count
         places = fresh(build.cast(counting(as_shape(count)[0]), dtype))
         vectors.append(value_of(places * step + start, dtype))
     return vectors
@@ -159,7 +160,7 @@ def _grid(maker: Any, key: Any, /) -> Any:
         if _is_count(_bounds(key)[2]):
             return fresh(_grid_axes([key])[0])
         return current().call(np.arange, *_bounds(key))
-    vectors = _grid_axes(key)
+    vectors = _grid_axes(key, maker.sparse)
     if maker.sparse:
         return tuple(_sparse(fresh(x), axis, len(vectors)) for axis, x in enumerate(vectors))
     return _stacked(vectors, INDEX)

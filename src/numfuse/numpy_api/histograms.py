@@ -50,6 +50,8 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     require_all(fresh(bins) >= 0, ValueError, "'list' argument must have no negative elements")
     highest = build.apply("maximum", build.reduce("maximum", bins), -1)
     require(build.apply("less", highest, 2**60), ValueError, "array is too big")
+    if bins.shape == (0,):  # NumPy then gives integers, whatever the weights.
+        weights = None
     if weights is not None:
         message = "The weights and list don't have the same length."
         weights = fit(value_of(weights, FLOAT64), bins.shape, message)
@@ -172,6 +174,8 @@ def _histogramdd(
     table = strong(sample)
     is_table = isinstance(sample, TracedArray) and table.ndim == 2
     columns = list(map(_sample, table.T if is_table else np.atleast_2d(table)))
+    if not columns:
+        raise Unlowered
     bins = (
         list(bins) if isinstance(bins, list | tuple) or strong(bins).ndim else [bins] * len(columns)
     )

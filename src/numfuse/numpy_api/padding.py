@@ -185,10 +185,11 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     def add_borders(padded: Value) -> Value:
         for axis, settings in enumerate(_pairs(setting, source.ndim)):
             (before, after), size = widths[axis], source.dims[axis]
-            core = build.view(padded, window(axis, before, size))
             sides = zip((0, before + size), (before, after), (False, True), settings, strict=True)
             for start, width, is_after, choice in sides:
                 if width != 0:
+                    # Reading only the newest contents lets every update be done in place.
+                    core = build.view(padded, window(axis, before, size))
                     slab = border(core, axis, width, is_after, choice)
                     padded = build.update(padded, window(axis, start, width), slab)
         return padded

@@ -15,8 +15,10 @@ from numfuse.numpy_api.operands import converted, static, strong
 from numfuse.numpy_api.signals import convolve
 from numfuse.ops import build
 from numfuse.ops.views import Window
+from numfuse.tracing import regions
 from numfuse.tracing.convert import fit, require, result_like, scalar_or_array, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
+from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import fresh, python_int
 
 _MOST_UNROLLED_TERMS = 32
@@ -101,6 +103,7 @@ implements(np.polysub)(functools.partial(_termwise, np.subtract))
 
 
 def _without_leading_zeros(p: Any) -> Any:
+    p = np.concatenate([np.zeros(1, p.dtype), p])  # What is left of an empty one.
     is_term = p != 0
     return p[np.where(np.any(is_term), np.argmax(is_term), python_int(p.dims[0] - 1))[()] :]
 
@@ -165,6 +168,28 @@ def _poly(seq_of_zeros: Any) -> Any:
 
     one = build.cast(build.apply("equal", build.iota((count + 1,), 0), 0), roots.dtype)
     return fresh(repeat(count, [one], step)[0])
+
+
+@implements(np.roots)
+def _roots(p: Any) -> Any:
+    terms = np.atleast_1d(strong(p))
+    if terms.ndim != 1:
+        raise ValueError("Input must be a rank-1 array.")
+    terms = np.trim_zeros(terms if terms.dtype.kind in "fc" else terms + 0.0, "f")
+    core: Any = np.trim_zeros(terms, "b")
+    at_origin = python_int(dims.maximum(value_of(terms).shape[0] - core.dims[0], 0))
+    call = current().call
+
+    def from_companion() -> Any:
+        companion = call(
+            np.eye, python_int(dims.maximum(core.dims[0] - 1, 0)), k=-1, dtype=core.dtype
+        )
+        companion[:1] = -core[1:] / core[0]
+        return call(np.pad, np.linalg.eigvals(companion), (0, at_origin))
+
+    return regions.branch(
+        build.at_most(2, core.dims[0]), from_companion, lambda: call(np.zeros, at_origin)
+    )
 
 
 @implements(np.polydiv)

@@ -30,8 +30,9 @@ from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.tracing.broadcasting import broadcast_shape, stretch
-from numfuse.tracing.convert import is_python_number, require, scalar_or_array, value_of
+from numfuse.tracing.convert import equal, is_python_number, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements
+from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.tracers import TracedScalar, fresh
 
 
@@ -178,6 +179,11 @@ def _quantile(
         else "Quantiles must be in the range [0, 1]"
     )
     require_all((fraction >= 0) & (fraction <= 1), ValueError, limits)
+    if skips_nan and 0 in ranked.source.dims:  # NumPy then leaves out the axes of `q`.
+        return np.nanmean(ranked.source, axis, out=out, keepdims=keepdims)
+    if skips_nan and fraction.ndim:
+        is_empty = equal(ranked.unsorted.type.size, 0)
+        refuse_if(is_empty, "several quantiles of an empty array", "test for an empty input first")
     if not skips_nan or dtype.kind != "f":
         require(build.at_most(1, ranked.size), IndexError, "an empty array has no quantiles")
     is_whole = fraction.dtype.kind != "f"

@@ -23,10 +23,11 @@ from numfuse.numpy_api.operands import (
 )
 from numfuse.ops import build
 from numfuse.ops.views import Window
+from numfuse.tracing import regions
 from numfuse.tracing.broadcasting import broadcast_together
 from numfuse.tracing.convert import as_dtype, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements
-from numfuse.tracing.tracers import TracedArray, fresh, python_int
+from numfuse.tracing.tracers import TracedArray, fresh
 
 
 def _with_row(rows: Value, position: Dim, row: Value) -> Value:
@@ -78,7 +79,9 @@ def linspace(
     samples = _placed(build.apply("floor", rows) if dtype.kind in "iu" else rows, axis, dtype)
     if not static(retstep):
         return samples
-    return samples, scalar_or_array(step) if python_int(gaps) > 0 else math.nan
+    return samples, regions.branch(
+        build.at_most(1, gaps), lambda: scalar_or_array(step), lambda: math.nan
+    )
 
 
 @implements(np.logspace, creates=True)

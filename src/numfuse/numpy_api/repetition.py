@@ -23,6 +23,7 @@ from numfuse.numpy_api.operands import flat, require_all, static, strong
 from numfuse.ops import build
 from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Accumulate
+from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 from numfuse.tracing.broadcasting import broadcast_into
 from numfuse.tracing.concrete import prefer_static
@@ -45,8 +46,17 @@ def cycled(values: Value, fallback: Value) -> Value:
     def repeated() -> list[Value]:
         if size == 1:
             return [build.view(values, Window.of(shape, (0,)))]
-        laps = 1 if dims.nonnegative(size - count) else (count + size - 1) // wrapped_size(size)
-        return [build.reshape(build.slice_axis(_tiled(values, (laps,)), 0, 0, count), shape)]
+        if dims.nonnegative(size - count):
+            return [build.reshape(build.slice_axis(values, 0, 0, count), shape)]
+        laps = count // wrapped_size(size)
+        rest = dims.minimum(dims.maximum(count - laps * size, 0), size)
+        whole = Window.of((laps, size), (size * dims.axis(0) + dims.axis(1),))
+        result = Undefined(values.type.with_shape((count,)))()
+        result = build.update(result, whole, build.broadcast(values, whole.shape))
+        tail = build.slice_window((count,), 0, count - rest, rest)
+        return [
+            build.reshape(build.update(result, tail, build.slice_axis(values, 0, 0, rest)), shape)
+        ]
 
     return build.branch(build.at_most(1, size), repeated, lambda: [fallback])[0]
 

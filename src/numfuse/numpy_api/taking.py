@@ -78,7 +78,11 @@ def _deliver_same(result: Value, out: Any) -> Any:
 @method("take")
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: Any = "raise") -> Any:
     value, axis = contents_along(a, axis)
-    positions = inside(as_indexes(indices), value.shape[axis], mode_name(mode))
+    index, size = as_indexes(indices), value.shape[axis]
+    if (mode := mode_name(mode)) == "raise":  # NumPy checks an index only when it gets to it.
+        positions = checked_indexes(index, size, axis, equal(dims.product(value.shape[:axis]), 0))
+    else:
+        positions = inside(index, size, mode)
     return _deliver_same(gather_along(value, positions, axis), out)
 
 
