@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Symbol
+from numfuse.ir.dims import Dim, Symbol
 from numfuse.loops.expressions import Indirect, Place, Slot, axes_in, stride
 from numfuse.loops.program import Nest
 
@@ -28,24 +28,36 @@ def is_inside(place: Place, doubtful: Collection[Symbol]) -> bool:
 
 def is_independent(nests: Sequence[Nest], axis: int, fixed: int, exempt: Iterable[Slot]) -> bool:
     """Whether points that differ along `axis` but not along the first `fixed` never conflict."""
-    written = {store.place.slot for nest in nests for store in nest.stores}.difference(exempt)
-    places: dict[Slot, list[Place]] = {slot: [] for slot in written}
-    for nest in nests:
-        for place in nest.places:
-            places.get(place.slot, []).append(place)
-    return all(_keep_to_their_own(group, axis, fixed) for group in places.values())
+    written = {store.place.slot: store.place for nest in nests for store in nest.stores}
+    for slot in written.keys() - exempt:
+        stores = [
+            store.place for nest in nests for store in nest.stores if store.place.slot is slot
+        ]
+        loads = [place for nest in nests for place in nest.loads if place.slot is slot]
+        if any(place.shape != written[slot].shape for place in (*stores, *loads)):
+            return False
+        if not any(
+            all(place.index[at] == entry for place in stores)
+            and all(
+                place.index[at] == entry or _precedes(place.index[at], entry) for place in loads
+            )
+            for at, entry in enumerate(written[slot].index)
+            if _differs_at_every_step(entry, axis, fixed)
+        ):
+            return False
+    return True
 
 
-def _keep_to_their_own(places: Sequence[Place], axis: int, fixed: int) -> bool:
-    """Whether the places share an entry that is different at every step along the axis."""
-    first = places[0]
-    if any(place.shape != first.shape for place in places):
+def _differs_at_every_step(entry: Dim, axis: int, fixed: int) -> bool:
+    if any(isinstance(symbol, Indirect) for symbol in dims.symbols(entry)):
         return False
-    for position, entry in enumerate(first.index):
-        step = stride(entry, axis)
-        if not isinstance(step, int) or not step or not axes_in(entry) <= {axis, *range(fixed)}:
-            continue
-        if not any(isinstance(symbol, Indirect) for symbol in dims.symbols(entry)):
-            if all(place.index[position] == entry for place in places):
-                return True
-    return False
+    step = stride(entry, axis)
+    return isinstance(step, int) and step != 0 and axes_in(entry) <= {axis, *range(fixed)}
+
+
+def _precedes(pivot: Dim, entry: Dim) -> bool:
+    """Whether an index that no axis moves lies before all the values that a rising one takes."""
+    steps = [stride(entry, axis) for axis in axes_in(entry)]
+    if axes_in(pivot) or not all(isinstance(step, int) and step > 0 for step in steps):
+        return False
+    return dims.nonnegative(dims.fill(entry, "i", dict.fromkeys(axes_in(entry), 0)) - pivot - 1)

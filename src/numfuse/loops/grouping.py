@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
+from numfuse.loops.dependence import is_independent
 from numfuse.loops.expressions import Expression, Place, Rewriter, Scalar, Slot, dims_in, ordered
 from numfuse.loops.program import (
     Allocate,
@@ -28,7 +29,7 @@ from numfuse.loops.program import (
 )
 from numfuse.passes.fusion import at_most
 
-_MOST_OPEN = 4
+_MOST_OPEN = 256  # An optimiser has one for each parameter.
 _MOST_NESTS = 12
 _MOST_FOLLOWERS = 64
 _LARGEST_NEST = 160  # In expressions.
@@ -126,7 +127,7 @@ def _group_block(block: Block) -> None:
         needed = [item for item in held if not footprint or item.footprint.conflicts(footprint)]
         if footprint and isinstance(step, Kernel) and step.nests[0].sizes:
             release(needed[:-1])
-            reads = footprint.reads
+            reads = {place.slot for place in step.nests[0].loads}
             siblings = [item for item in held if not item.footprint.reads.isdisjoint(reads)]
             if not any(item.join(step.nests[0], footprint) for item in needed[-1:] or siblings):
                 release(needed[-1:])
@@ -182,7 +183,8 @@ def _shared_depth(nests: Sequence[Nest]) -> int:
             break
         if any(nest.sizes[depth : depth + 1] != (sizes[depth],) for nest in nests):
             break
-        if not all(_follows(place, depth, sizes[depth]) for place in places):
+        loose = {place.slot for place in places if not _follows(place, depth, sizes[depth])}
+        if loose and not is_independent(nests, depth, depth, written - loose):
             break
         depth += 1
     longest = (dims.product(nest.sizes[depth:]) for nest in nests)
@@ -220,8 +222,14 @@ def _contract(block: Block, private: set[Slot]) -> None:
             if len(kept) < len(nest.stores):
                 nest = Nest(nest.sizes, tuple(kept), reduced, nest.serial)
             nests += [nest] if kept else []
-        scratch = tuple(slot for slot in own if slot in loaded and step.depth)
-        gone.update(slot for slot in own if slot not in loaded or step.depth)
+        loose = {
+            place.slot
+            for nest in nests
+            for place in nest.places
+            if not all(_follows(place, axis, nest.sizes[axis]) for axis in range(step.depth))
+        }
+        scratch = tuple(slot for slot in own if slot in loaded - loose and step.depth)
+        gone.update(slot for slot in own if slot not in loaded or slot in scratch)
         block.steps[position] = Kernel(tuple(nests), step.depth, scratch)
     block.steps = [
         step

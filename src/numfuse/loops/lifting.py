@@ -9,22 +9,20 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Shape, Symbol
+from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value, values_in
 from numfuse.ir.types import DType
-from numfuse.loops.dependence import are_distinct, is_independent, is_inside
+from numfuse.loops.dependence import is_independent
 from numfuse.loops.expressions import (
-    Apply,
     Expression,
     Load,
     Place,
     Position,
     Rewriter,
     Slot,
-    ordered,
     stride,
 )
 from numfuse.loops.program import (
@@ -43,11 +41,10 @@ from numfuse.loops.program import (
     slot_users,
     walk,
 )
-from numfuse.ops.elementwise import Select
+from numfuse.loops.straight_line import StraightLine, Unsuitable, loads_in, require
 from numfuse.passes.fusion import LONGEST_UNROLLED, at_most
 
 _FEW_ITERATIONS = 7  # These run faster as scalars, which can stay in registers.
-_MOST_STEPS = 300
 _MOST_NESTS = 16
 _LARGEST_SCRATCH = 1 << 16  # Elements, for one iteration.
 # Ctrl-C waits for a kernel, so longer loops stay loops, around kernels.
@@ -67,7 +64,7 @@ def _lift_block(block: Block, users: Counter[Slot]) -> None:
             try:
                 block.steps[position] = _Lifter(step, users).kernel()
                 continue
-            except _Unliftable:
+            except Unsuitable:
                 pass
         for inner in blocks_of(step):
             _lift_block(inner, users)
@@ -78,36 +75,17 @@ def _is_candidate(loop: Repeat) -> bool:
     return is_plain and not loop.carried and not at_most(loop.count, _FEW_ITERATIONS)
 
 
-class _Unliftable(Exception):
-    pass
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Unliftable
-
-
-def _loads(expressions: Iterable[Expression]) -> list[Place]:
-    return [node.place for node in ordered(expressions) if isinstance(node, Load)]
-
-
-def _choose(condition: Expression, if_true: Expression, if_false: Expression) -> Expression:
-    return Apply(Select(), (condition, if_true, if_false), if_true.dtype)
-
-
-class _Lifter:
+class _Lifter(StraightLine):
     """Runs a loop's steps symbolically. The scalar code between inner loops makes one nest."""
 
     def __init__(self, loop: Repeat, users: Counter[Slot]) -> None:
+        super().__init__()
         self._loop = loop
         self._users = users
-        self._steps = 0
         self._nests: list[Nest] = []
         self._sizes: Shape = ()  # Of the loops that are open.
         self._indexes: Shape = ()
         self._serial: set[int] = set()  # The axes that are serial in some nest.
-        self._scalars: dict[Symbol, Expression] = {}
-        self._pending: dict[Place, Expression] = {}  # The stores of the nest in progress.
         self._carried: list[Expression] = []  # Loads of what the innermost loop carries.
         self._scratch: dict[Slot, int] = {}  # How many leading axes each has for the loops.
         self._widened: dict[Slot, Place] = {}  # The scratch that stands for a loop's own slot.
@@ -117,16 +95,16 @@ class _Lifter:
     def kernel(self) -> Kernel:
         self._repeat(self._loop)
         nests = self._nests
-        _require(0 < len(nests) <= _MOST_NESTS and 0 not in self._serial)
+        require(0 < len(nests) <= _MOST_NESTS and 0 not in self._serial)
         places = [place for nest in nests for place in nest.places if place.slot in self._scratch]
         depth = int(len(nests) > 1 or bool(places))
         for nest in nests:
             known = [size for size in nest.sizes if isinstance(size, int)]
-            _require(math.prod(known) * nest.cost <= _MOST_WORK)
-            _require(len(nest.sizes) - len(known) <= _MOST_UNKNOWN_SIZES)
+            require(math.prod(known) * nest.cost <= _MOST_WORK)
+            require(len(nest.sizes) - len(known) <= _MOST_UNKNOWN_SIZES)
         for place in places:
             known = [size for size in place.shape[1:] if isinstance(size, int)]
-            _require(math.prod(known) <= _LARGEST_SCRATCH)
+            require(math.prod(known) <= _LARGEST_SCRATCH)
         return Kernel(tuple(nests), depth, tuple(dict.fromkeys(place.slot for place in places)))
 
     def _rewriter(self, axes: int = 0) -> Rewriter:
@@ -134,20 +112,10 @@ class _Lifter:
         return Rewriter(shifted, self._widen, self._forward, self._scalars)
 
     def _widen(self, place: Place) -> Place:
-        _require(self._scalars.keys().isdisjoint(values_in(place.shape)))
+        require(self._scalars.keys().isdisjoint(values_in(place.shape)))
         if row := self._widened.get(place.slot):
             return Place(row.slot, row.shape + place.shape, row.index + place.index)
         return place
-
-    def _forward(self, place: Place) -> Expression | None:
-        """What the nest in progress has stored here. Nothing else that it stores may be here."""
-        others = (other for other in self._pending if other.slot is place.slot and other != place)
-        _require(all(are_distinct(other, place) for other in others))
-        return self._pending.get(place)
-
-    def _store(self, place: Place, value: Expression) -> None:
-        if self._forward(place) or not (isinstance(value, Load) and value.place == place):
-            self._pending[place] = value
 
     def _new_scratch(self, dtype: DType) -> Place:
         """An element for each iteration of the open loops."""
@@ -158,7 +126,7 @@ class _Lifter:
     def _flush(self) -> None:
         """End the nest in progress, and save the scalars that later nests could not recompute."""
         for value, expression in self._scalars.items():
-            if any(place.slot in self._changing for place in _loads([expression])):
+            if any(place.slot in self._changing for place in loads_in([expression])):
                 place = self._new_scratch(expression.dtype)
                 self._pending[place], self._scalars[value] = expression, Load(place)
         stores = tuple(Store(place, value) for place, value in self._pending.items())
@@ -169,30 +137,18 @@ class _Lifter:
         """Sizes, which must be the same in every iteration."""
         found = tuple(map(self._rewriter().dim, sizes))
         inner = (symbol for size in found for symbol in dims.symbols(size))
-        _require(all(isinstance(symbol, Value) for symbol in inner))
+        require(all(isinstance(symbol, Value) for symbol in inner))
         return found
-
-    def _block(self, block: Block) -> list[Expression]:
-        for step in block.steps:
-            self._steps += 1
-            _require(self._steps <= _MOST_STEPS)
-            self._step(step)
-        return list(map(self._rewriter().expression, block.scalars))
 
     def _step(self, step: Step) -> None:
         match step:
-            case Assign(value, expression):
-                self._scalars[value] = self._rewriter().expression(expression)
-            case Kernel((nest,)) if not nest.sizes:
-                for store in nest.rewritten(self._rewriter()).stores:
-                    self._store(store.place, store.value)
-            case Kernel(nests):
+            case Kernel(nests) if not is_scalar_code(step):
                 self._flush()
                 self._nests += map(self._nested, nests)
-            case Branch():
-                self._branch(step)
             case Repeat():
                 self._repeat(step)
+            case _:
+                super()._step(step)
 
     def _nested(self, nest: Nest) -> Nest:
         stores = nest.rewritten(self._rewriter(len(nest.sizes))).stores
@@ -202,25 +158,8 @@ class _Lifter:
         )
         return Nest(self._sizes + self._fixed(nest.sizes), stores, reduced, serial)
 
-    def _branch(self, branch: Branch) -> None:
-        """Do the work of both sides, and choose between the results."""
-        condition, before = self._rewriter().expression(branch.condition), self._pending
-        outcomes, written = [], []
-        for side in branch.sides:
-            _require(_can_speculate(side))
-            self._pending = dict(before)
-            outcomes.append(self._block(side))
-            written.append(self._pending)
-        self._pending = dict(before)
-        for place in written[0] | written[1]:
-            if_true, if_false = (side.get(place) or Load(place) for side in written)
-            if if_true is not if_false:
-                self._store(place, _choose(condition, if_true, if_false))
-        for result, *pair in zip(branch.results, *outcomes, strict=True):
-            self._scalars[result] = _choose(condition, *pair)
-
     def _repeat(self, loop: Repeat) -> None:
-        _require(loop.runs_through)
+        require(loop.runs_through)
         (count,) = self._fixed((dims.maximum(loop.count, 0),))
         state = list(map(self._rewriter().expression, loop.initial[1:]))
         if isinstance(count, int) and count <= LONGEST_UNROLLED:
@@ -257,7 +196,7 @@ class _Lifter:
         self._scalars.update(zip(loop.carried, self._carried, strict=True))
         for slot, users in slot_users(loop.body).items():
             if users == self._users[slot] and slot.writable and slot.home is None:
-                _require(slot.size is not None)
+                require(slot.size is not None)
                 row = dataclasses.replace(self._new_scratch(slot.dtype), index=self._indexes)
                 self._widened[slot] = row
                 self._changing.add(row.slot)
@@ -288,25 +227,12 @@ class _Lifter:
         axis = len(self._sizes)
         if is_independent(nests, axis, axis, self._own_scratch()):
             return nests
-        _require(len(nests) == 1 and not nests[0].reduced)
+        require(len(nests) == 1 and not nests[0].reduced)
         (nest,) = nests
         free = (inner for inner in range(axis + 1, len(nest.sizes)) if inner not in nest.serial)
-        _require(all(is_independent(nests, inner, axis, ()) for inner in free))
+        require(all(is_independent(nests, inner, axis, ()) for inner in free))
         # A loop that runs through no array has no bound on its length.
         is_bounded = any(stride(place.offset, axis) for place in nest.places)
-        _require(is_bounded or isinstance(nest.sizes[axis], int))
+        require(is_bounded or isinstance(nest.sizes[axis], int))
         self._serial.add(axis)
         return [dataclasses.replace(nest, serial=nest.serial | {axis})]
-
-
-def _can_speculate(side: Block) -> bool:
-    """Whether a branch's side is scalar code that touches only what is there even if not taken."""
-    steps = list(walk(side))
-    if not all(is_scalar_code(step) or isinstance(step, Branch) for step in steps):
-        return False
-    assigns = [step for step in steps if isinstance(step, Assign)]
-    defined: set[Symbol] = {step.value for step in assigns}
-    defined.update(value for step in steps if isinstance(step, Branch) for value in step.results)
-    places = _loads(step.expression for step in assigns)
-    places += [place for step in steps for nest in nests_of(step) for place in nest.places]
-    return all(is_inside(place, defined) for place in places)

@@ -14,6 +14,7 @@ from numfuse.loops.expressions import Slot, machine_dtype
 from numfuse.loops.grouping import group
 from numfuse.loops.lifting import lift
 from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat, RoutineCall
+from numfuse.loops.recurrences import shorten_recurrences
 from numfuse.loops.scope import Scope, new_slot
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Check, HostCall
@@ -30,6 +31,7 @@ def lower(graph: Graph) -> Program:
     program = Program(scope.block, deliveries, scope.elements.objects)
     group(program)
     lift(program)
+    shorten_recurrences(program.body)
     return program
 
 

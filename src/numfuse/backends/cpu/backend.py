@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from numfuse.backends.cpu.emission import emit_program
 from numfuse.backends.cpu.executable import NativeExecutable
+from numfuse.backends.cpu.repacking import repack
 from numfuse.backends.llvm import engine
 from numfuse.backends.llvm.evaluator import Options
 from numfuse.backends.llvm.target import Target, host
@@ -11,7 +12,7 @@ from numfuse.ir.graph import Graph
 from numfuse.loops.lowering import lower
 from numfuse.loops.memory import plan_memory
 from numfuse.loops.printer import to_text
-from numfuse.loops.program import kernel_count
+from numfuse.loops.program import Program, kernel_count
 
 _STAGES = ("loops", "llvm", "asm")
 
@@ -23,8 +24,13 @@ class CPU:
         self.target = target or host()
         self.fast_math = fast_math
 
-    def compile(self, graph: Graph) -> NativeExecutable:
+    def _lower(self, graph: Graph) -> Program:
         program = lower(graph)
+        repack(program.body, self.target)
+        return program
+
+    def compile(self, graph: Graph) -> NativeExecutable:
+        program = self._lower(graph)
         memory = plan_memory(program)
         emitted = emit_program(graph, program, memory, Options(self.target, self.fast_math))
         code = engine.object_code(engine.optimise(emitted.text, self.target), self.target)
@@ -35,7 +41,7 @@ class CPU:
         if stage not in _STAGES:
             known = ", ".join(("graph", "optimized", *_STAGES))
             raise ValueError(f"the CPU back end has no stage {stage!r}: use one of {known}")
-        program = lower(graph)
+        program = self._lower(graph)
         if stage == "loops":
             return to_text(program)
         options = Options(self.target, self.fast_math)

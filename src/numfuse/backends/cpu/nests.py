@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from numfuse.backends.cpu.schedule import Schedule, free_axes, schedule
+from numfuse.backends.cpu.schedule import Schedule, free_axes, schedules
 from numfuse.backends.llvm import maths, types
-from numfuse.backends.llvm.builder import Value
+from numfuse.backends.llvm.builder import Builder, Value
 from numfuse.backends.llvm.evaluator import Evaluator, Frame, is_product
 from numfuse.backends.llvm.vectors import ONE_LANE, Lanes, shuffle
 from numfuse.ir import dims
@@ -24,7 +25,8 @@ _BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors can
 
 
 def emit_nest(frame: Frame, nest: Nest) -> None:
-    _Loops(frame, schedule(nest, frame.options.target)).emit()
+    for plan in schedules(nest, frame.options.target):
+        _Loops(frame, plan).emit()
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class _Accumulator:
     def folded(self, width: int, dtype: DType) -> list[Value]:
         """The state, with its lanes combined until `width` are left."""
         state, current = self.get(), self.width
+        if self.store.label and width == 1 < current and self.dtype.kind != "c":
+            return self._winner(*state)
         while current > width:
             current //= 2
             low, high = (
@@ -123,8 +127,28 @@ class _Accumulator:
             ]
         return state
 
-    def absorb(self, part: _Accumulator) -> None:
-        self._set(self._joined(self.get(), part.folded(self.width, self.dtype)))
+    def _winner(self, values: Value, labels: Value) -> list[Value]:
+        """The extreme lane. Finding its value and then its label is quicker than moving both."""
+        assert self.store.label
+        builder, kind = self.builder, self.store.label.dtype
+        best = _fold(builder, values, self._combined)
+        matches = self._apply("equal", self.dtype, values, types.splat(builder, best, self.width))
+        if self.dtype.kind == "f":
+            matches = builder.or_(matches, self._apply("isnan", self.dtype, values))
+        labels = builder.select(
+            matches, labels, types.constant(np.iinfo(kind).max, kind, self.width)
+        )
+        return [best, _fold(builder, labels, functools.partial(self._apply, "minimum", kind))]
+
+    def absorb(self, part: _Accumulator, is_first: bool) -> None:
+        state = part.folded(self.width, self.dtype)
+        self._set(state if is_first else self._joined(self.get(), state))
+
+
+def _fold(builder: Builder, vector: Value, join: Callable[[Value, Value], Value]) -> Value:
+    while (half := types.lane_count(vector.type) // 2) > 0:
+        vector = join(*(shuffle(builder, vector, range(at, at + half)) for at in (0, half)))
+    return vector
 
 
 def _is_rounded_sum(store: Store) -> bool:
@@ -220,7 +244,7 @@ class _Loops:
                         innermost, _Section(blocks.index, stop, main.width), outer, totals
                     )
             for section in tail if needs_blocks else [main, *tail]:
-                self._accumulate(innermost, section, outer, totals)
+                self._accumulate(innermost, section, outer, totals, section is main and not others)
         point = Evaluator(self.frame, vector, outer)
         for total in totals:
             state = total.folded(outer.width, total.store.value.dtype)
@@ -230,7 +254,12 @@ class _Loops:
             point.store(total.store.place, result)
 
     def _accumulate(
-        self, axis: int, section: _Section, outer: Lanes, totals: Sequence[_Accumulator]
+        self,
+        axis: int,
+        section: _Section,
+        outer: Lanes,
+        totals: Sequence[_Accumulator],
+        is_first: bool = False,
     ) -> None:
         width = section.width if axis == self.plan.axis else outer.width
         parts = [
@@ -239,4 +268,4 @@ class _Loops:
         with self._steps(axis, section, outer) as lanes:
             self._point(lanes, parts)
         for total, part in zip(totals, parts, strict=True):
-            total.absorb(part)
+            total.absorb(part, is_first)

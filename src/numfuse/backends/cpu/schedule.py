@@ -17,6 +17,7 @@ from numfuse.loops.program import Nest, Store
 _UNKNOWN_SIZE = 256
 _WIDEST = 64
 _SHORT_AXIS = 4
+_JAMMED = 4
 _LONG_STRIDE = 8
 _ACCUMULATORS = 8
 _LIGHT_BODY = 16
@@ -124,12 +125,33 @@ def _instructions(nest: Nest, axis: int | None, lanes: int) -> float:
     return total
 
 
-def schedule(nest: Nest, target: Target) -> Schedule:
+def estimate(nest: Nest, target: Target) -> float:
+    """Roughly how many instructions the whole nest takes."""
+    nest = collapse(nest)
+    each = _instructions(nest, vector_axis(nest, target), register_lanes(nest, target))
+    return each * volume(nest, range(len(nest.sizes)))
+
+
+def schedules(nest: Nest, target: Target) -> list[Schedule]:
+    """The nest in one part, or in two if unrolling its rows may leave some over."""
     nest = collapse(nest)
     axis = vector_axis(nest, target)
     if axis is None:
-        return Schedule(nest)
-    lanes = register_lanes(nest, target)
+        return [Schedule(nest)]
+    lanes, rows = register_lanes(nest, target), _jammed_axis(nest, axis)
+    if rows is None or _is_multiple(size := nest.sizes[rows], _JAMMED) or guess(size) < 2 * _JAMMED:
+        return [_schedule(nest, axis, lanes)]
+    whole = _JAMMED * dims.floordiv(size, _JAMMED)
+    parts = _part(nest, rows, 0, whole), _part(nest, rows, whole, size - whole)
+    return [_schedule(part, axis, lanes) for part in parts]
+
+
+def _part(nest: Nest, axis: int, start: Dim, size: Dim) -> Nest:
+    axes = [dims.axis(at) + (start if at == axis else 0) for at in range(len(nest.sizes))]
+    return nest.rewritten(Rewriter(axes), (*nest.sizes[:axis], size, *nest.sizes[axis + 1 :]))
+
+
+def _schedule(nest: Nest, axis: int, lanes: int) -> Schedule:
     across = transposed_axis(nest, axis)
     if across is not None and _can_unroll(nest, across, lanes):
         # The evaluator turns the loads of such a square into whole rows and shuffles.
@@ -153,19 +175,24 @@ def _has_scattered_access(nest: Nest, axis: int) -> bool:
     return any(stride(place.offset, axis) not in (0, 1, -1) for place in inside)
 
 
-def _unroll_and_jam(nest: Nest, axis: int) -> Nest:
-    """Do several points of the innermost other free axis at once, where they share work."""
-    others = [at for at in free_axes(nest) if at != axis and nest.sizes[at] != 1]
-    if not others or others[-1] in nest.serial:
-        return nest
+def _jammed_axis(nest: Nest, vector: int) -> int | None:
+    """The innermost other free axis, if several of its points at once would share work."""
+    others = [at for at in free_axes(nest) if at != vector and nest.sizes[at] != 1]
+    if not others or others[-1] in nest.serial or 2 * len(nest.expressions) > _LARGEST_UNROLLED:
+        return None
     other = others[-1]
     size = nest.sizes[other]
-    is_short = isinstance(size, int) and size <= _SHORT_AXIS and other > axis
+    is_short = isinstance(size, int) and size <= _SHORT_AXIS and other > vector
     moving = [axes_in(place.offset) for place in nest.loads]
     is_shared = any(other not in axes and not axes.isdisjoint(nest.reduced) for axes in moving)
-    if not is_short and not (is_shared and len(nest.stores) == 1):
+    return other if is_short or (is_shared and len(nest.stores) == 1) else None
+
+
+def _unroll_and_jam(nest: Nest, vector: int) -> Nest:
+    other = _jammed_axis(nest, vector)
+    if other is None:
         return nest
-    factors = [factor for factor in (4, 3, 2) if _can_unroll(nest, other, factor)]
+    factors = [factor for factor in range(_JAMMED, 1, -1) if _can_unroll(nest, other, factor)]
     return _unrolled(nest, other, factors[0]) if factors else nest
 
 

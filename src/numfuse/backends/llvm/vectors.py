@@ -99,9 +99,18 @@ class Access:
             return self._load_apart(pointer, stride)
         lowest = min(0, stride * (width - 1))
         start = builder.offset(pointer, lowest, self.element)
-        run = self._load_run(start, abs(stride) * (width - 1) + 1, 1)
-        picks = (lane * stride - lowest for lane in range(width))
-        return self._from_memory([shuffle(builder, run, picks)])
+        picks = [lane * stride - lowest for lane in range(width)]
+        # Whole registers, of which the last overlaps the one before. LLVM would split a longer run.
+        last = max(0, max(picks) + 1 - width)
+        vector = self.vector(None)
+        for first in (*range(0, last, width), last):
+            run = self._load_run(builder.offset(start, first, self.element), width, 1)
+            merged = [
+                width + pick - first if first <= pick < first + width else lane
+                for lane, pick in enumerate(picks)
+            ]
+            vector = builder.shuffle_vector(vector, run, integers(merged, I32))
+        return self._from_memory([vector])
 
     def load_square(self, pointer: Value, stride: Value | int) -> list[Value]:
         """What `load` gives at `pointer` and at each of the next `width - 1` elements."""
