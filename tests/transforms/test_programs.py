@@ -95,3 +95,43 @@ def test_a_constant_gradient_folds_away():
     text = fast.lower(np.ones(4)).as_text("optimized")
     assert "3.25" in text
     assert not any(word in text.lower() for word in ("multiply", "add", "reduce", "select"))
+
+
+def exponentials(x, axis=1):
+    return np.exp(x - x.max(axis, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("function", "cancels"),
+    [
+        (lambda x: (e := exponentials(x)) / e.sum(1, keepdims=True), True),
+        (lambda x: x.max() + np.log(np.exp(x - x.max()).sum()), True),
+        (lambda x: (y := x - x.max(0)) - np.log(np.exp(y).sum(0)), True),
+        (lambda x: (e := exponentials(x)) / e.sum(0, keepdims=True), False),
+        (lambda x: (e := exponentials(x)) / e.sum(1), False),
+        (lambda x: (e := exponentials(x)) / (1 + e.sum(1, keepdims=True)), False),
+        (lambda x: np.log(exponentials(x).sum(1)), False),
+    ],
+)
+def test_a_maximum_that_cancels_is_not_differentiated(function, cancels):
+    def score(x):
+        return np.sin(3 * function(x.reshape(2, 2))).sum()
+
+    fast = nf.jit(nf.grad(score), backend="reference")
+    assert_close(fast(POINT[:4]), slopes(score, POINT[:4]))
+    assert_close(compiled(nf.hessian(score))(POINT[:4]), slopes(fast, POINT[:4]))
+    assert ("equal" not in fast.lower(POINT[:4]).as_text("graph")) == cancels
+
+
+def test_the_loops_of_a_gradient_touch_no_whole_array():
+    def function(x):
+        y, i = x.copy(), 1
+        while i < len(y) and y[i - 1] < 2:
+            if y[i - 1] > 0:
+                y[i] *= np.sin(y[i - 1])
+            i += 1
+        return y @ y
+
+    lines = nf.jit(nf.grad(function)).lower(np.ones(7700)).as_text("loops").splitlines()
+    assert sum("repeat" in line for line in lines) == 2
+    assert not any(line.startswith("    ") and "kernel" in line for line in lines)

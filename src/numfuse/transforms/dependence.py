@@ -10,6 +10,7 @@ from numfuse.ops.calls import Call, Checkpoint, CustomCall
 from numfuse.ops.control import If, Loop
 from numfuse.ops.rules.elementwise import is_locally_constant
 from numfuse.ops.rules.tools import is_inexact
+from numfuse.transforms.shifts import cancelled_shifts
 
 
 def dependents(region: Region, seeds: Iterable[Value], enter_custom: bool) -> set[Value]:
@@ -50,9 +51,11 @@ def dependents(region: Region, seeds: Iterable[Value], enter_custom: bool) -> se
 def influences(region: Region, results: Iterable[Value]) -> set[Value]:
     """The values whose tangents those of `results` need. An opaque object may hold a number."""
     found: set[Value] = set()
+    cancelled = set(cancelled_shifts(region))
 
     def note(values: Iterable[Value]) -> None:
-        found.update(value for value in values if is_inexact(value) or value.dtype == OBJECT)
+        moving = (value for value in values if is_inexact(value) or value.dtype == OBJECT)
+        found.update(value for value in moving if value not in cancelled)
 
     def sweep(nodes: Sequence[Node]) -> None:
         for node in reversed(nodes):
