@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.numpy_api.operands import FLOAT16, FLOAT32, converted, output_array
+from numfuse.numpy_api.operands import FLOAT16, FLOAT32, converted, one_axis, output_array
 from numfuse.ops import build
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.sources import Iota
@@ -40,10 +41,11 @@ def _resized(rows: Value, size: Dim) -> Value:
 def _transform(
     name: str, /, a: Any, n: Any = None, axis: Any = -1, norm: Any = None, out: Any = None
 ) -> Any:
-    a, kind = asarray(a), _HERMITIAN.get(name, name)
+    a = asarray(a)
+    kind: Any = _HERMITIAN.get(name, name)
     if a.dtype == FLOAT16:
         raise Unlowered  # NumPy rounds its scale factor, and some results, to float16.
-    axis = np.lib.array_utils.normalize_axis_index(operator.index(axis), a.ndim)
+    axis = one_axis(axis, a.ndim)
     length = 2 * (a.dims[axis] - 1) if kind == "irfft" else a.dims[axis]
     length = length if n is None else prefer_static(as_index(n))
     message = "Invalid number of FFT data points ({}) specified."
@@ -53,7 +55,7 @@ def _transform(
     if kind == "rfft" and a.dtype.kind == "c":
         raise TypeError(f"{name} needs a real array")
     scaling, length = _FORWARD_SCALINGS[norm], dims.maximum(length, 0)
-    op = Fourier(kind, length, 1 - scaling if name.startswith("i") else scaling)  # type: ignore[arg-type]
+    op = Fourier(kind, length, 1 - scaling if name.startswith("i") else scaling)
 
     rows = build.move_axis(a.value, axis, a.ndim - 1)
     rows = build.cast(rows, np.result_type(a.dtype, 1.0 if kind == "rfft" else 1j))
@@ -80,28 +82,29 @@ def _transform_axes(
     axes = list(map(operator.index, range(-count, 0) if axes is None else axes))
     if s is not None and len(s) != len(axes):
         raise ValueError("Shape and axes have different lengths.")
-    lengths = [a.shape[axis] for axis in axes]
-    if s is None and name == "irfft":
-        lengths[-1] = 2 * (lengths[-1] - 1)
-    for at, size in enumerate(() if s is None else s):
-        if size is None or (found := prefer_static(as_index(size))) != -1:
-            lengths[at] = None if size is None else _unless_minus_one(found, a.dims[axes[at]])
+    sizes = [-1] * len(axes) if s is None else s
+    complex_name = name.replace("r", "")
     passes = [
-        (name.replace("r", ""), length, axis) for length, axis in zip(lengths, axes, strict=True)
+        (complex_name, _length(size, a.dims[axis]), axis)
+        for size, axis in zip(sizes, axes, strict=True)
     ]
-    if "r" in name:
-        passes[-1] = (name, lengths[-1], axes[-1])
-    for step, length, axis in passes if name == "irfft" else passes[::-1]:
-        a = _transform(
-            step, a, length, axis, norm, None if (name, step) == ("irfft", "ifft") else out
-        )
+    if name != complex_name:
+        _, length, axis = passes.pop()
+        passes.append((name, 2 * (length - 1) if s is None and name == "irfft" else length, axis))
+    for step, length, axis in passes if name == "irfft" else reversed(passes):
+        writes = step == name or name == "rfft"
+        a = _transform(step, a, length, axis, norm, out if writes else None)
     return a
 
 
-def _unless_minus_one(size: Dim, default: Dim) -> Any:
-    if isinstance(size, int) or dims.nonnegative(size):
-        return python_int(size)
-    return python_int(build.select(equal(size, -1), default, size).dim)
+def _length(size: Any, own: Dim) -> Any:
+    """An item of `s=`, where -1 stands for the axis's own length."""
+    if size is None:
+        return None
+    found = prefer_static(as_index(size))
+    if isinstance(found, int) or dims.nonnegative(found):
+        return python_int(own if found == -1 else found)
+    return python_int(build.select(equal(found, -1), own, found).dim)
 
 
 def _transform_plane(
@@ -128,6 +131,11 @@ def _for_scipy(lowering: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         x = asarray(x)
         if not kwargs.keys() <= {"n", "axis", "s", "axes", "norm"}:
+            raise Unlowered
+        axes = args[1] if len(args) > 1 else kwargs.get("axes")
+        if isinstance(axes, tuple | list):  # NumPy allows an axis twice, and SciPy does not.
+            normalize_axis_tuple(tuple(map(operator.index, axes)), x.ndim)
+        elif "axes" in kwargs and axes is not None:
             raise Unlowered
         found = lowering(converted(x, FLOAT32) if x.dtype == FLOAT16 else x, *args[:3], **kwargs)
         return fresh(found.value, layout_known=False)

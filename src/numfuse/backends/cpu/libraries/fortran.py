@@ -14,6 +14,7 @@ from numfuse.backends.llvm.builder import F64, I8, I32, I64, VOID, Index, Value
 from numfuse.ir.types import DType
 
 INTEGER: DType = np.dtype(np.int32)
+_STRIP = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,19 +107,27 @@ class Fortran:
         return partial(self.lapack, name, *with_workspaces(workspace))
 
 
-def each_element(
-    matrix: Buffer, element: Callable[[Index, Index], Value], shape: tuple[Size, ...] | None = None
-) -> None:
-    """Set a matrix in C order, or its corner of this shape, to `element(row, column)`."""
-    rows, columns = shape or matrix.shape
+def each_element(matrix: Buffer, element: Callable[[Index, Index], Value]) -> None:
+    """Set a matrix in C order to `element(row, column)`."""
+    rows, columns = matrix.shape
     with matrix.builder.loop(0, rows) as outer, matrix.builder.loop(0, columns) as inner:
-        matrix[outer.index * matrix.shape[1] + inner.index] = element(outer.index, inner.index)
+        matrix[outer.index * columns + inner.index] = element(outer.index, inner.index)
+
+
+def _transpose(result: Buffer, source: Buffer, rows: Size, columns: Size) -> None:
+    """Fill a corner of `result`, in strips so that no cache line is fetched twice."""
+    builder = result.builder
+    with builder.loop(0, columns, _STRIP) as strip, builder.loop(0, rows) as outer:
+        stop = builder.minimum(strip.index + _STRIP, columns)
+        with builder.loop(strip.index, stop) as inner:
+            i, j = outer.index, inner.index
+            result[i * result.shape[1] + j] = source[j * source.shape[1] + i]
 
 
 def to_columns(columns: Buffer, source: Buffer) -> None:
     """Copy a matrix into the corner of one that is held by columns."""
-    each_element(columns, lambda j, i: source[i * source.shape[1] + j], source.shape[::-1])
+    _transpose(columns, source, *source.shape[::-1])
 
 
 def from_columns(result: Buffer, columns: Buffer) -> None:
-    each_element(result, lambda i, j: columns[j * columns.shape[1] + i])
+    _transpose(result, columns, *result.shape)

@@ -15,7 +15,8 @@ from numfuse.backends.llvm import maths, types
 from numfuse.backends.llvm.builder import I64
 from numfuse.ops.factorisations import LU, Cholesky, TriangularSolve
 
-# Up to this side, the inline LU rounds as OpenBLAS does, and so finds the same matrices singular.
+# Up to this side the inline LU rounds as OpenBLAS's AVX-512 kernels do, which decides whether a
+# singular matrix gets a pivot of exactly zero.
 _LARGEST_INLINE_LU = 4
 _LARGEST_INLINE = 6
 
