@@ -2,9 +2,9 @@
 
     python benchmarks/training.py --models cnn --engines numfuse,torch
 
-A step is the loss, its gradient and an Adam update, in float32. Each engine runs in a process of
-its own, from the same weights and on the same digits, and its first losses must be numfuse's.
-A ratio is the best peer's time over numfuse's.
+A step is the loss, its gradient and an Adam update, in float32 and in place. Each engine runs in a
+process of its own, from the same weights and on the same digits, and its first losses must be
+numfuse's. A ratio is the best peer's time over numfuse's.
 """
 
 import argparse
@@ -34,8 +34,7 @@ def with_numfuse(model, batches):
     optimiser = nf.optim.adam(RATE)
     step, state = mnist.make_step(optimiser), optimiser.init(model)
     for images, labels in itertools.cycle(batches):
-        model, state, loss = step(model, state, images, labels)
-        yield float(loss)
+        yield float(step(model, state, images, labels))
 
 
 def weights_of(model):

@@ -79,13 +79,15 @@ def mean_loss(model: nn.Chain, images: np.ndarray, labels: np.ndarray) -> np.flo
 
 
 def make_step(optimiser: nf.optim.GradientTransformation):
-    """The forward pass, the backward pass and the optimiser, as one compiled function."""
+    """One compiled function for both passes and the optimiser. It changes its model and state."""
 
     @nf.jit
     def step(model, state, images, labels):
         loss, grads = nf.value_and_grad(mean_loss)(model, images, labels)
-        updates, state = optimiser.update(grads, state, model)
-        return nf.optim.apply_updates(model, updates), state, loss
+        updates, new_state = optimiser.update(grads, state, model)
+        new_model = nf.optim.apply_updates(model, updates)
+        nf.tree.map(np.copyto, (model, state), (new_model, new_state))
+        return loss
 
     return step
 
@@ -100,7 +102,7 @@ judge = nf.jit(nf.vmap(judge_one, in_axes=(None, 0, 0)))
 
 
 def train(model: nn.Chain, images: np.ndarray, labels: np.ndarray, epochs: int):
-    """The model after training on all but the held-out digits, its losses and its accuracies."""
+    """Train on all but the held-out digits: each step's loss, and each epoch's accuracy."""
     count = len(labels) - HELD_OUT
     steps = epochs * (count // BATCH)
     optimiser = nf.optim.adamw(nf.optim.warmup_cosine_decay_schedule(0, 4e-3, steps // 10, steps))
@@ -109,13 +111,13 @@ def train(model: nn.Chain, images: np.ndarray, labels: np.ndarray, epochs: int):
     with tqdm(total=steps, unit="step") as bar:
         for key in nf.random.split(nf.random.key(2), epochs):
             for batch in nf.random.permutation(key, count).reshape(-1, BATCH):
-                model, state, loss = step(model, state, images[batch], labels[batch])
+                loss = step(model, state, images[batch], labels[batch])
                 losses.append(loss)
                 bar.update()
             _, guesses = judge(model, images[count:], labels[count:])
             accuracies.append(np.mean(guesses == labels[count:]))
             bar.set_postfix(loss=f"{loss:.3f}", accuracy=f"{accuracies[-1]:.1%}")
-    return model, losses, accuracies
+    return losses, accuracies
 
 
 def plot(model, images, labels, losses, accuracies) -> Figure:
@@ -154,7 +156,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.exit(1, f"{error}\n")
 
     model = MODELS[options.model](nf.random.key(1))
-    model, losses, accuracies = train(model, images, labels, options.epochs)
+    losses, accuracies = train(model, images, labels, options.epochs)
     print(f"{accuracies[-1]:.1%} of {HELD_OUT} held-out digits are read correctly.")
     if options.weights:
         nn.save(options.weights, model)

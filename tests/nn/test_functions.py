@@ -40,7 +40,7 @@ CASES = {
     "relu": (nn.relu, lambda x: np.maximum(x, 0)),
     "relu6": (nn.relu6, lambda x: x.clip(0, 6)),
     "leaky_relu": (nn.leaky_relu, lambda x: np.maximum(x, x / 100)),
-    "elu": (lambda x: nn.elu(x, 2.0), lambda x: np.where(x > 0, x, 2 * np.expm1(x))),
+    "elu": (lambda x: nn.elu(x, np.float64(2)), lambda x: np.where(x > 0, x, 2 * np.expm1(x))),
     "tanh": (nn.tanh, np.tanh),
     "sigmoid": (nn.sigmoid, special.expit),
     "log_sigmoid": (nn.log_sigmoid, special.log_expit),
@@ -94,7 +94,10 @@ CASES = {
     ),
     "squared_error": (lambda x: nn.squared_error(x, like(Y, x)), lambda x: (x - Y) ** 2),
     "absolute_error": (lambda x: nn.absolute_error(x, like(Y, x)), lambda x: abs(x - Y)),
-    "huber_loss": (lambda x: nn.huber_loss(x, like(Y, x), 2.0), lambda x: special.huber(2, x - Y)),
+    "huber_loss": (
+        lambda x: nn.huber_loss(x, like(Y, x), np.float64(2)),
+        lambda x: special.huber(2, x - Y),
+    ),
 }
 
 

@@ -78,6 +78,15 @@ def test_schedules(schedule, values):
     assert fast.cache_info().compiles == 1
 
 
+def test_float16_parameters_stay_finite_and_integers_stay_put():
+    optimiser = optim.chain(optim.clip_by_global_norm(1e3), optim.adamw(0.5, weight_decay=0.5))
+    params = [np.float16([0, 0, 0]), np.array([3, 2**60 + 1])]
+    grads = [np.float16([0, 1e-3, -500]), np.zeros(2, int)]
+    updates, _ = optimiser.update(grads, optimiser.init(params), params)
+    want = [np.float16([0, -0.5, 0.5]), params[1]]
+    assert_same(optim.apply_updates(params, updates), want, exact=True)
+
+
 def test_a_compiled_step_keeps_every_type_and_so_compiles_once():
     optimiser = optim.chain(
         optim.clip_by_global_norm(1.0),
@@ -94,7 +103,7 @@ def test_a_compiled_step_keeps_every_type_and_so_compiles_once():
         return optim.apply_updates(params, updates), state
 
     layer = nn.Conv.init(nf.random.key(0), 2, 3, (2,), stride=2)
-    start = [layer, np.float32(2), np.array(3.0), 4.0, np.complex64([1 + 2j])]
+    start = [layer, np.float32(2), np.array(3.0), 4.0, np.complex64([1 + 2j]), np.arange(2)]
     fast = nf.jit(step, strict=True)
     got = want = (start, optimiser.init(start))
     for _ in range(8):

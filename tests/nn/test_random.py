@@ -55,6 +55,9 @@ def test_the_normal_quantile_is_accurate_far_into_the_tail():
         ("laplace", {}, stats.laplace),
         ("logistic", {}, stats.logistic),
         ("cauchy", {}, stats.cauchy),
+        ("gamma", {"a": 0.3}, stats.gamma(0.3)),
+        ("gamma", {"a": 4}, stats.gamma(4)),
+        ("beta", {"a": 0.5, "b": 3}, stats.beta(0.5, 3)),
     ],
 )
 def test_continuous_distributions(name, options, law, dtype):
@@ -81,6 +84,37 @@ def test_multivariate_normal():
     draws = random.multivariate_normal(KEY, [1, -2], cov, (COUNT,))
     np.testing.assert_allclose(draws.mean(0), [1, -2], atol=0.03)
     np.testing.assert_allclose(np.cov(draws.T), cov, atol=0.05)
+
+
+def test_dirichlet_survives_concentrations_whose_gamma_draws_underflow():
+    draws = random.dirichlet(KEY, [1e-4, 3e-4], 5000)
+    np.testing.assert_allclose(draws.sum(-1), 1, 1e-6)
+    np.testing.assert_allclose(draws.mean(0), [0.25, 0.75], atol=0.02)
+
+
+@pytest.mark.parametrize("rate", [0.7, 9.5, 10, 300, 1e9])
+def test_poisson(rate):
+    law = stats.poisson(rate)
+    edges = np.unique(law.ppf(np.linspace(0.002, 0.998, 40)))
+    counts = np.bincount(np.searchsorted(edges, random.poisson(KEY, rate, COUNT)))
+    assert stats.chisquare(counts, COUNT * np.diff([0, *law.cdf(edges), 1])).pvalue > UNLIKELY
+
+
+def test_rejection_compiles():
+    def draws(key, rates):
+        return random.poisson(key, rates), random.beta(key, rates + 0.5, 2)
+
+    check(draws, KEY, np.array([0, 0.5, 8, 40, 1e4]), backends=["reference"])
+
+
+def test_a_gamma_draw_moves_with_its_quantile():
+    def total(a):
+        return random.gamma(KEY, a, dtype=np.float64).sum()
+
+    a = np.repeat([0.05, 0.9, 1, 7, 5000], 20)
+    quantiles = special.gammainc(a, random.gamma(KEY, a, dtype=np.float64))
+    more, less = (special.gammaincinv(a * factor, quantiles) for factor in (1 + 1e-6, 1 - 1e-6))
+    np.testing.assert_allclose(nf.grad(total)(a), (more - less) / (2e-6 * a), 1e-6)
 
 
 WEIGHTS = np.array([0.1, 0.6, 0.3])
@@ -193,6 +227,8 @@ def test_vmap_over_keys_and_gradients_of_parameters():
         (lambda: random.randint(KEY, (), 0, 2.5), TypeError, "integers"),
         (lambda: random.truncated_normal(KEY, 1, -1), ValueError, "less than"),
         (lambda: random.choice(KEY, 3, 4, replace=False), ValueError, "4 of 3"),
+        (lambda: random.gamma(KEY, np.nan), ValueError, "positive and finite"),
+        (lambda: random.poisson(KEY, -1), ValueError, "`lam` must be from 0"),
         (lambda: random.choice(KEY, 0), ValueError, "empty"),
         (lambda: random.choice(KEY, 2, p=[-1, 2]), ValueError, "negative"),
         (lambda: random.choice(KEY, 2, 2, False, [0, 1]), ValueError, "too few"),

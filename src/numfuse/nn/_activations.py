@@ -37,13 +37,14 @@ def relu6(x: ArrayLike) -> Array:
 def leaky_relu(x: ArrayLike, negative_slope: float = 0.01) -> Array:
     """`x` above 0, and `negative_slope * x` below."""
     values = floats(x)
-    return np.where(values > 0, values, negative_slope * values)[()]
+    return np.where(values > 0, values, float(negative_slope) * values)[()]
 
 
 def elu(x: ArrayLike, alpha: float = 1.0) -> Array:
     """`x` above 0, and `alpha * (exp(x) - 1)` below."""
     values = floats(x)
-    return np.where(values > 0, values, alpha * np.expm1(np.where(values > 0, 0, values)))[()]
+    below = float(alpha) * np.expm1(np.where(values > 0, 0, values))
+    return np.where(values > 0, values, below)[()]
 
 
 def tanh(x: ArrayLike) -> Array:

@@ -78,7 +78,7 @@ def attention(
             "`query`, `key` and `value` must have shapes (..., n, d), (..., m, d) and (..., m, e), "
             f"not {queries.shape}, {keys.shape} and {values.shape}"
         )
-    scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else scale
+    scale = 1 / math.sqrt(queries.shape[-1]) if scale is None else float(scale)
     scores = queries @ np.swapaxes(keys, -1, -2) * scale
     if bias is not None:
         scores = scores + bias

@@ -30,7 +30,7 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike, *, label_smoothing: floa
         targets = indexes(targets, classes, "labels")[..., None] == np.arange(classes)
     weights = targets.astype(scores.dtype, copy=False)
     if label_smoothing:
-        weights = weights * (1 - label_smoothing) + label_smoothing / classes
+        weights = weights * float(1 - label_smoothing) + float(label_smoothing / classes)
     logarithms = log_softmax(scores)
     # A class that is ruled out by a logit of -inf costs nothing if it has no weight.
     is_ruled_out = (weights == 0) & (logarithms == -np.inf)
@@ -68,5 +68,5 @@ def huber_loss(predictions: ArrayLike, targets: ArrayLike, delta: float = 1.0) -
     if not delta > 0:
         raise ValueError(f"`delta` must be positive, not {delta}")
     error = np.subtract(*_matched(predictions, targets))
-    size = np.abs(error)
+    size, delta = np.abs(error), float(delta)
     return np.where(size <= delta, 0.5 * error * error, delta * (size - 0.5 * delta))[()]

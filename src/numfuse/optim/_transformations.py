@@ -1,6 +1,7 @@
 """The steps from which optimisers are chained.
 
 Factors are made Python floats, which leave the dtype of the arrays that they multiply alone.
+A step count is an array with no axes, so that a caller can overwrite a whole state in place.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numfuse import tree
 from numfuse.optim._schedules import Schedule
@@ -26,18 +28,28 @@ class TraceState(NamedTuple):
 
 
 class ScaleByAdamState(NamedTuple):
-    count: np.int64  # type: ignore[assignment]  # optax's name hides `tuple.count`.
+    count: NDArray[np.int64]  # type: ignore[assignment]  # optax's name hides `tuple.count`.
     mu: Any
     nu: Any
 
 
 class ScaleByScheduleState(NamedTuple):
-    count: np.int64  # type: ignore[assignment]
+    count: NDArray[np.int64]  # type: ignore[assignment]
+
+
+def _widened(leaf: Any) -> Any:
+    """In at least float32, since the squares of ordinary gradients leave the range of float16."""
+    array = np.asarray(leaf)
+    return array.astype(np.promote_types(array.dtype, np.float32), copy=False)
 
 
 def _zeros(params: Any) -> Any:
     # Arithmetic turns an array with no axes into a scalar, and a new type would recompile.
-    return tree.map(lambda leaf: np.zeros_like(leaf)[()], params)
+    return tree.map(lambda leaf: np.zeros_like(_widened(leaf))[()], params)
+
+
+def _typed_like(updates: Any, sums: Any) -> Any:
+    return tree.map(lambda update, total: np.asarray(update, total.dtype)[()], updates, sums)
 
 
 def _scaled(updates: Any, factor: Any) -> Any:
@@ -60,9 +72,14 @@ def _stateless(convert: Callable[[Any, Any], Any]) -> GradientTransformation:
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
-    """`params + updates`, leaf by leaf. Each leaf keeps its type, shape and dtype."""
+    """`params + updates`, leaf by leaf. Each leaf keeps its type, shape and dtype.
+
+    Integers and bools, such as a table of indexes, have no gradient and are left as they are.
+    """
 
     def moved(leaf: Any, update: Any) -> Any:
+        if np.asarray(leaf).dtype.kind in "biu":
+            return leaf
         total = leaf + update
         if np.shape(total) != np.shape(leaf):
             raise ValueError(
@@ -99,7 +116,7 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
 
 def global_norm(updates: Any) -> Any:
     """The Euclidean norm of all the leaves together."""
-    return np.sqrt(sum(np.sum(_squared(leaf)) for leaf in tree.leaves(updates)))
+    return np.sqrt(sum(np.sum(_squared(_widened(leaf))) for leaf in tree.leaves(updates)))
 
 
 def clip(max_delta: float) -> GradientTransformation:
@@ -130,10 +147,11 @@ def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiplies the updates by a function of the number of earlier steps."""
 
     def init(params: Any) -> ScaleByScheduleState:
-        return ScaleByScheduleState(np.int64(0))
+        return ScaleByScheduleState(np.zeros((), np.int64))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        return _scaled(updates, step_size_fn(state.count)), ScaleByScheduleState(state.count + 1)
+        following = ScaleByScheduleState(np.asarray(state.count + 1))
+        return _scaled(updates, step_size_fn(state.count[()])), following
 
     return GradientTransformation(init, update)
 
@@ -178,6 +196,7 @@ def trace(decay: float, nesterov: bool = False) -> GradientTransformation:
         return update + rate * previous
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates = _typed_like(updates, state.trace)
         momentum = tree.map(pushed, updates, state.trace)
         return tree.map(pushed, updates, momentum) if nesterov else momentum, TraceState(momentum)
 
@@ -193,10 +212,12 @@ def scale_by_adam(
     b1, b2, eps, eps_root = float(b1), float(b2), float(eps), float(eps_root)
 
     def init(params: Any) -> ScaleByAdamState:
-        return ScaleByAdamState(np.int64(0), _zeros(params), _zeros(tree.map(np.real, params)))
+        return ScaleByAdamState(
+            np.zeros((), np.int64), _zeros(params), _zeros(tree.map(np.real, params))
+        )
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        count = state.count + 1
+        count, updates = state.count + 1, _typed_like(updates, state.mu)
         mu = tree.map(lambda old, new: b1 * old + (1 - b1) * new, state.mu, updates)
         nu = tree.map(lambda old, new: b2 * old + (1 - b2) * _squared(new), state.nu, updates)
         first, second = float(1 / (1 - b1**count)), float(1 / (1 - b2**count))
@@ -204,6 +225,6 @@ def scale_by_adam(
         def step(mean: Any, square: Any) -> Any:
             return mean * first / (np.sqrt(square * second + eps_root) + eps)
 
-        return tree.map(step, mu, nu), ScaleByAdamState(count, mu, nu)
+        return tree.map(step, mu, nu), ScaleByAdamState(np.asarray(count), mu, nu)
 
     return GradientTransformation(init, update)

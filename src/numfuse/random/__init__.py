@@ -23,15 +23,19 @@ from numfuse.random._discrete import (
     randint,
 )
 from numfuse.random._keys import bits, fold_in, key, split
+from numfuse.random._rejection import beta, dirichlet, gamma, poisson
 
 __all__ = [
     "bernoulli",
+    "beta",
     "bits",
     "categorical",
     "cauchy",
     "choice",
+    "dirichlet",
     "exponential",
     "fold_in",
+    "gamma",
     "gumbel",
     "key",
     "laplace",
@@ -39,6 +43,7 @@ __all__ = [
     "multivariate_normal",
     "normal",
     "permutation",
+    "poisson",
     "rademacher",
     "randint",
     "split",

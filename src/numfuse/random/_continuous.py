@@ -12,7 +12,7 @@ from numfuse.random._keys import Array, Key, Shape, bits, shape_for
 from numfuse.random._quantile import normal_quantile
 
 
-def _float_type(dtype: DTypeLike) -> np.dtype[Any]:
+def float_type(dtype: DTypeLike) -> np.dtype[Any]:
     found = np.dtype(dtype)
     if found not in (np.float32, np.float64):
         raise TypeError(f"`dtype` must be float32 or float64, not {found}")
@@ -21,7 +21,7 @@ def _float_type(dtype: DTypeLike) -> np.dtype[Any]:
 
 def unit(key: Key, shape: Shape, dtype: DTypeLike) -> Any:
     """Uniform over the multiples of the type's epsilon in [0, 1)."""
-    dtype = _float_type(dtype)
+    dtype = float_type(dtype)
     if dtype == np.float32:
         return (bits(key, shape, np.uint32) >> 9).astype(np.int32).astype(dtype) * 2.0**-23
     return (bits(key, shape, np.uint64) >> 12).astype(np.int64).astype(dtype) * 2.0**-52
@@ -87,7 +87,7 @@ def multivariate_normal(
     dtype: DTypeLike = np.float32,
 ) -> Array:
     """Normal vectors, of shape `(*shape, n)`. `cov` must be positive definite."""
-    mean, cov = np.asarray(mean, _float_type(dtype)), np.asarray(cov, dtype)
+    mean, cov = np.asarray(mean, float_type(dtype)), np.asarray(cov, dtype)
     if not mean.ndim or cov.shape[-2:] != mean.shape[-1:] * 2:
         raise ValueError(
             f"`mean` and `cov` must have shapes (..., n) and (..., n, n), not {mean.shape} and "

@@ -40,7 +40,7 @@ def threefry(key: Key, high: Any, low: Any) -> tuple[Array, Array]:
 
 
 def as_shape(shape: Shape) -> tuple[int, ...]:
-    sizes = (shape,) if isinstance(shape, int | np.integer) else shape
+    sizes: Any = shape if isinstance(shape, Sequence | np.ndarray) else (shape,)
     return tuple(operator.index(size) for size in sizes)
 
 
