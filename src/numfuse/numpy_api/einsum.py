@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,13 +147,13 @@ def _einsum(
     subscripts, operands = _subscripts(arguments)
     arrays = list(map(asarray, operands))
 
-    def ask(size: int, **keywords: Any) -> Any:
-        samples = [np.ones((size,) * array.ndim, array.dtype) for array in arrays]
+    def ask(size: Callable[[Dim], int], **keywords: Any) -> Any:
+        samples = [np.ones(list(map(size, array.dims)), array.dtype) for array in arrays]
         return np.einsum(
             subscripts, *samples, dtype=dtype, order=order, casting=casting, **keywords
         )
 
-    model = ask(1, out=None if out is None else np.ones((1,) * out.ndim, out.dtype))
+    model = ask(lambda size: 1, out=None if out is None else np.ones((1,) * out.ndim, out.dtype))
     inputs, output = _labels(subscripts, [array.ndim for array in arrays])
     if len(arrays) == 1 and out is None and output and set(inputs[0]) == set(output):
         return _collapsed(arrays[0], inputs[0], output)
@@ -173,7 +173,9 @@ def _einsum(
     if out is not None:
         return deliver(fresh(broadcast_into(result, out.dims)), out)
     if not output:  # With `optimize`, NumPy may give an array with no axes.
-        is_array = optimize is not False and isinstance(ask(2, optimize=optimize), np.ndarray)
+        is_array = optimize is not False and isinstance(
+            ask(lambda size: 1 if size == 1 else 2, optimize=optimize), np.ndarray
+        )
         return fresh(result) if is_array else TracedScalar(result)
     axes = range(result.ndim)
     return fresh(result, axes[::-1] if order == "F" else axes, layout_known=order in ("C", "F"))

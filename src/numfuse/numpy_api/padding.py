@@ -21,6 +21,7 @@ from numfuse.numpy_api.along import (
     replaced,
     wrapped_size,
 )
+from numfuse.numpy_api.operands import strong
 from numfuse.numpy_api.ranges import linspace
 from numfuse.ops import build
 from numfuse.ops.build import apply
@@ -72,7 +73,7 @@ def _beyond(core: Value, axis: int, width: Dim, is_after: bool) -> Value:
 
 
 def _constant(core: Value, axis: int, width: Dim, is_after: bool, element: Any) -> Value:
-    return build.broadcast(value_of(element, core.dtype), replaced(core.shape, axis, width))
+    return build.broadcast(value_of(strong(element), core.dtype), replaced(core.shape, axis, width))
 
 
 def _edge(core: Value, axis: int, width: Dim, is_after: bool, _: None) -> Value:
@@ -200,7 +201,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     if border is _constant:
         # The array comes last, so that its gradient is one view.
         if is_number(setting) and dims.nonnegative(_SMALL - padded.type.size):
-            padded = build.broadcast(value_of(setting, source.dtype), shape)
+            padded = build.broadcast(value_of(strong(setting), source.dtype), shape)
         else:
             padded = add_borders(padded)
         return like_fortran(build.update(padded, inside, source.value), source)

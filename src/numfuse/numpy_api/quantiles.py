@@ -26,9 +26,10 @@ from numfuse.numpy_api.operands import (
     static,
     strong,
 )
+from numfuse.numpy_api.sorting import partitioned
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
-from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.reductions import ArgSort
 from numfuse.tracing.broadcasting import broadcast_shape, stretch
 from numfuse.tracing.convert import equal, is_python_number, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements
@@ -51,27 +52,32 @@ class _Ranked:
         self.axes = some_axes(tuple(axis) if isinstance(axis, list) else axis, self.source.ndim)
         self.unsorted = merge_last(self.source.value, self.axes)
         self.size = self.unsorted.shape[-1]
-        self.rows = Sort()(self.unsorted)
         self.skips_nan = skips_nan and self.source.dtype.kind in "fc"
         self.count: Any = TracedScalar(build.dim_value(self.size))
         if self.skips_nan:
             self.count = np.sum(~np.isnan(fresh(self.unsorted)), -1)
-        if not dims.nonnegative(self.size - 1):  # An empty row still needs something to read.
-            spare = build.zeros(self.rows.type.with_shape((*self.rows.shape[:-1], 1)))
-            self.rows = build.concatenate([self.rows, spare], self.rows.ndim - 1)
 
-    def at(self, position: Any) -> Any:
-        inside = np.maximum(np.minimum(converted(position, INDEX), self.count - 1), 0)
-        return scalar_or_array(_pick(self.rows, inside.value))
+    def at(self, *positions: Any) -> list[Any]:
+        """The elements of these ranks, which one partition finds."""
+        inside = [np.maximum(np.minimum(converted(k, INDEX), self.count - 1), 0) for k in positions]
+        stack = self.unsorted.shape[:-1]
+        shape = broadcast_shape([stack, *(k.dims for k in inside)])
+        wanted = build.concatenate([stretch(k.value, (1, *shape)) for k in inside], 0)
+        rows = partitioned(self.unsorted, wanted)
+        if not dims.nonnegative(self.size - 1):  # An empty row still needs something to read.
+            spare = build.zeros(rows.type.with_shape((*stack, 1)))
+            rows = build.concatenate([rows, spare], len(stack))
+        return [scalar_or_array(_pick(rows, k.value)) for k in inside]
 
     def finish(self, result: Any, keepdims: Any, out: Any) -> Any:
         if result.dtype.kind in "fc":
-            last = self.at(self.count - 1)  # NaN sorts last.
-            is_undefined = np.isnan(last) | (self.count == 0)
+            is_undefined = self.count == 0
+            if not self.skips_nan:
+                is_undefined = is_undefined | np.any(np.isnan(fresh(self.unsorted)), -1)
             result = np.where(is_undefined, math.nan, result)
         value = result.value
         if static(keepdims):
-            leading = value.shape[: value.ndim - self.rows.ndim + 1]
+            leading = value.shape[: value.ndim - self.unsorted.ndim + 1]
             kept = (1 if axis in self.axes else n for axis, n in enumerate(self.source.dims))
             value = build.reshape(value, (*leading, *kept))
         return deliver(fresh(value, layout_known=False) if value.ndim else TracedScalar(value), out)
@@ -88,8 +94,8 @@ def _median(
 ) -> Any:
     ranked = _Ranked(a, axis, skips_nan)
     dtype = ranked.source.dtype if ranked.source.dtype.kind in "fc" else FLOAT64
-    middle = ((ranked.count - 1) // 2, ranked.count // 2)
-    low, high = (converted(ranked.at(k), FLOAT32 if dtype == FLOAT16 else dtype) for k in middle)
+    middle = ranked.at((ranked.count - 1) // 2, ranked.count // 2)
+    low, high = (converted(k, FLOAT32 if dtype == FLOAT16 else dtype) for k in middle)
     result = np.where(ranked.count % 2 == 1, low, (low + high) / 2)
     return ranked.finish(converted(result, dtype), keepdims, out)
 
@@ -133,7 +139,7 @@ def _interpolated(ranked: _Ranked, position: Any, method: str, dtype: Any) -> An
     share = position - below
     if method == "averaged_inverted_cdf":
         share = np.where(share == 0, 0.5, 1.0)
-    low, high = ranked.at(below), ranked.at(below + 1)
+    low, high = ranked.at(below, below + 1)
     gap = high - low
     # Measuring from the nearer end keeps the result monotonic in `q`.
     from_low, from_high = gap * converted(share, dtype), gap * converted(1 - share, dtype)
@@ -188,15 +194,17 @@ def _quantile(
         require(build.at_most(1, ranked.size), IndexError, "an empty array has no quantiles")
     is_whole = fraction.dtype.kind != "f"
     fraction = converted(fraction, FLOAT64) if is_whole else fraction
-    fraction = fresh(build.reshape(fraction.value, fraction.dims + (1,) * (ranked.rows.ndim - 1)))
+    fraction = fresh(
+        build.reshape(fraction.value, fraction.dims + (1,) * (ranked.unsorted.ndim - 1))
+    )
     count = converted(ranked.count, fraction.dtype)
     if weights is not None:
         weights = aligned_weights(weights, ranked.source, axis)
-        result = ranked.at(_weighted_position(ranked, weights, fraction))
+        (result,) = ranked.at(_weighted_position(ranked, weights, fraction))
     elif method in _DISCRETE:
-        result = ranked.at(_DISCRETE[method](count, fraction))
+        (result,) = ranked.at(_DISCRETE[method](count, fraction))
     elif is_whole and method == "linear":
-        result = ranked.at(_INTERPOLATED[method](count, fraction))
+        (result,) = ranked.at(_INTERPOLATED[method](count, fraction))
     else:
         result = _interpolated(ranked, _INTERPOLATED[method](count, fraction), method, dtype)
     return ranked.finish(converted(result, dtype), keepdims, out)

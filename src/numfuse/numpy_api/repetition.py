@@ -29,6 +29,7 @@ from numfuse.tracing.broadcasting import broadcast_into
 from numfuse.tracing.concrete import prefer_static
 from numfuse.tracing.convert import as_index, as_shape, asarray, require, value_of
 from numfuse.tracing.dispatch import implements, method, unsupported
+from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import TracedArray, fresh
 
 
@@ -130,7 +131,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     axes, given = listed_axes(axis, array.ndim, may_repeat=True), strong(shift)
     if given.ndim > 1:
         raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
-    steps = [as_index(item) for item in (shift if given.ndim else [shift])]
+    steps = [as_index(current().call(int, item)) for item in (shift if given.ndim else [shift])]
     totals: dict[int, Dim] = {}
     for at, position in np.broadcast(np.array(axes, int), np.arange(len(steps))):
         totals[int(at)] = totals.get(int(at), 0) + steps[position]

@@ -18,6 +18,7 @@ from numfuse.numpy_api.operands import FLOAT64, one_axis, require_all, static, s
 from numfuse.ops import build
 from numfuse.ops.build import all_of, any_of, apply
 from numfuse.ops.indexing import Gather
+from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.tracing.convert import as_dtype, asarray, fit, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements, method
@@ -67,21 +68,36 @@ def _sort_complex(a: Any) -> Any:
     return laid_out(build.cast(ordered.value, dtype), ordered)
 
 
-def _check_partition(a: Any, kth: Any, axis: Any, kind: Any, order: Any) -> None:
-    """A sorted row is partitioned at every place, so `kth` need only be valid."""
+def partitioned(rows: Value, positions: Value, gives_order: bool = False) -> Value:
+    """Rows in which these positions are as if sorted. They may have further axes in front."""
+    leading = range(positions.ndim - rows.ndim + 1)
+    first, last = (build.reduce(end, positions, leading) for end in ("minimum", "maximum"))
+    last = apply("maximum", last, 0)  # With no positions at all, the first will do.
+    return Partition(gives_order)(rows, apply("minimum", first, last), last)
+
+
+def _partitioned(a: Any, kth: Any, axis: Any, kind: Any, order: Any, gives_order: bool) -> Value:
     (value, axis), places = contents_along(a, axis), strong(kth)
     np.partition(np.ones(1), np.zeros((1,) * places.ndim, places.dtype), kind=kind, order=order)
     size = python_int(value.shape[axis])
     is_inside = ((places >= -size) & (places < size)) | (python_int(value.type.size) == 0)
     require_all(is_inside, ValueError, "kth is out of bounds")
+    given = value_of(places, INDEX)
+    wrapped = build.select(apply("less", given, 0), build.add(given, value.shape[axis]), given)
+
+    def arrange(rows: Value) -> Value:
+        shape = (*wrapped.shape, *rows.shape[:-1])
+        return partitioned(rows, build.broadcast(wrapped, shape, range(wrapped.ndim)), gives_order)
+
+    return _along(arrange, value, axis)
 
 
 @implements(np.partition)
 def _partition(
     a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
 ) -> Any:
-    _check_partition(a, kth, axis, kind, order)
-    return _sort(a, axis)
+    value = _partitioned(a, kth, axis, kind, order, gives_order=False)
+    return fresh(value) if axis is None else laid_out(value, asarray(a))
 
 
 @method("partition")
@@ -96,8 +112,7 @@ def _partition_in_place(
 def _argpartition(
     a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
 ) -> Any:
-    _check_partition(a, kth, axis, kind, order)
-    return _argsort(a, axis)
+    return fresh(_partitioned(a, kth, axis, kind, order, gives_order=True))
 
 
 def reordered(rows: Value, order: Value) -> Value:

@@ -134,7 +134,7 @@ def put_flat(array: TracedArray, positions: Value, values: Any) -> None:
 
 
 @method("put")
-def _put_method(a: Any, indices: Any, values: Any, /, mode: Any = "raise") -> None:
+def _put_method(a: Any, /, indices: Any, values: Any, mode: Any = "raise") -> None:
     _require_array(a)
     put_flat(a, inside(as_indexes(indices), dims.product(a.dims), mode_name(mode)), values)
 
@@ -206,7 +206,6 @@ _MOST_SELECTS = 8  # Beyond this many choices, reading only the chosen one is ch
 
 
 @implements(np.choose)
-@method("choose")
 def _choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
     if not np.can_cast(strong(a).dtype, INDEX):
         raise TypeError("the choices must be made with an integer array")
@@ -227,3 +226,8 @@ def _choose(a: Any, choices: Any, out: Any = None, mode: Any = "raise") -> Any:
     return deliver(
         fresh(result, layout_known=False) if result.ndim else scalar_or_array(result), out
     )
+
+
+@method("choose")
+def _choose_method(a: Any, /, *choices: Any, out: Any = None, mode: Any = "raise") -> Any:
+    return _choose(a, choices[0] if len(choices) == 1 else choices, out, mode)
