@@ -1,4 +1,4 @@
-"""`np.pad`. The array is written once into a larger one, and then its borders, axis by axis."""
+"""`np.pad`. Borders are joined on axis by axis, so that each includes the earlier ones' corners."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import ArrayType
 from numfuse.numpy_api.along import (
     as_size,
     counting,
@@ -25,14 +24,10 @@ from numfuse.numpy_api.operands import strong
 from numfuse.numpy_api.ranges import linspace
 from numfuse.ops import build
 from numfuse.ops.build import apply
-from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 from numfuse.tracing.convert import asarray, equal, is_number, require, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.tracers import TracedScalar, fresh, python_int
-
-# Up to this size, filling the whole array costs less than a kernel for each border.
-_SMALL = 1 << 14
 
 
 def _pairs(item: Any, ndim: int) -> list[Sequence[Any]]:
@@ -174,40 +169,20 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         raise ValueError(f"unsupported keyword arguments for mode '{mode}': {unknown}")
     setting = options.get(name or "", setting)
     widths = _widths(pad_width, source.ndim)
-    shape = tuple(size + sum(pair) for size, pair in zip(source.dims, widths, strict=True))
-    padded = Undefined(ArrayType(shape, source.dtype))()
-
-    def window(axis: int, start: Dim, size: Dim) -> Window:
-        """A slab across `axis`: padded along the earlier axes, and not along the later ones."""
-        starts = [*[0] * axis, start, *(before for before, _ in widths[axis + 1 :])]
-        index = [first + dims.axis(at) for at, first in enumerate(starts)]
-        return Window.of((*shape[:axis], size, *source.dims[axis + 1 :]), index)
-
-    def add_borders(padded: Value) -> Value:
-        for axis, settings in enumerate(_pairs(setting, source.ndim)):
-            (before, after), size = widths[axis], source.dims[axis]
-            sides = zip((0, before + size), (before, after), (False, True), settings, strict=True)
-            for start, width, is_after, choice in sides:
-                if width != 0:
-                    # Reading only the newest contents lets every update be done in place.
-                    core = build.view(padded, window(axis, before, size))
-                    slab = border(core, axis, width, is_after, choice)
-                    padded = build.update(padded, window(axis, start, width), slab)
-        return padded
-
-    if not shape:
-        return fresh(source.value)
-    inside = window(0, widths[0][0], source.dims[0])
-    if border is _constant:
-        # The array comes last, so that its gradient is one view.
-        if is_number(setting) and dims.nonnegative(_SMALL - padded.type.size):
-            padded = build.broadcast(value_of(strong(setting), source.dtype), shape)
-        else:
-            padded = add_borders(padded)
-        return like_fortran(build.update(padded, inside, source.value), source)
-    for axis, (size, pair) in enumerate(zip(source.dims, widths, strict=True)):
-        message = f"can't extend empty axis {axis} using modes other than 'constant' or 'empty'"
-        require(build.any_of(build.at_most(1, size), equal(sum(pair), 0)), ValueError, message)
-    if 0 not in shape:
-        padded = add_borders(build.update(padded, inside, source.value))
+    padded = source.value
+    if border is _constant and is_number(setting):
+        # One update of a filled array fuses with its readers, and its gradient is one view.
+        shape = tuple(size + sum(pair) for size, pair in zip(source.dims, widths, strict=True))
+        index = [before + dims.axis(axis) for axis, (before, _) in enumerate(widths)]
+        filled = build.broadcast(value_of(strong(setting), source.dtype), shape)
+        return like_fortran(build.update(filled, Window.of(source.dims, index), padded), source)
+    for axis, (pair, choices) in enumerate(zip(widths, _pairs(setting, source.ndim), strict=True)):
+        is_possible = build.any_of(build.at_most(1, source.dims[axis]), equal(sum(pair), 0))
+        if border is not _constant:
+            require(is_possible, ValueError, f"can't extend empty axis {axis} in mode {mode!r}")
+        before, after = (
+            [border(padded, axis, width, is_after, choice)] if width != 0 else []
+            for width, is_after, choice in zip(pair, (False, True), choices, strict=True)
+        )
+        padded = build.concatenate([*before, padded, *after], axis)
     return like_fortran(padded, source)

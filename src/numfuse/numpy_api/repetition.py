@@ -12,7 +12,6 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.numpy_api.along import (
     contents_along,
-    counting,
     gather_along,
     listed_axes,
     replaced,
@@ -107,7 +106,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return fresh(gather_along(value, sources, axis))
 
 
-def _rotated(value: Value, axis: int, shift: Dim, is_innermost: bool) -> Value:
+def _rotated(value: Value, axis: int, shift: Dim) -> Value:
     size = value.shape[axis]
     if isinstance(shift, int) and isinstance(size, int):
         moved: Dim = shift % (size or 1)
@@ -116,9 +115,6 @@ def _rotated(value: Value, axis: int, shift: Dim, is_innermost: bool) -> Value:
         moved = dims.minimum(dims.maximum(rest, 0), size)
     if moved == 0:
         return value
-    if not is_innermost:  # Whole rows are read in place, so that several axes take one pass.
-        rows = build.apply("remainder", build.subtract(counting(size), moved), wrapped_size(size))
-        return gather_along(value, rows, axis)
     parts = [(size - moved, moved), (0, size - moved)]
     return build.concatenate([build.slice_axis(value, axis, *part) for part in parts], axis)
 
@@ -137,7 +133,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
         totals[int(at)] = totals.get(int(at), 0) + steps[position]
     value = array.value
     for at in sorted(totals):
-        value = _rotated(value, at, totals[at], at == max(totals))
+        value = _rotated(value, at, totals[at])
     return laid_out(value, array)
 
 
