@@ -63,6 +63,19 @@ def test_a_backward_rule_in_a_loop_with_a_run_time_setting():
     assert_same(interpreted(nf.grad(function))(X, 5.0), np.array([4.0, -5, 5]))
 
 
+def test_both_rules_may_stay_in_python():
+    @nf.custom_vjp
+    def exponential(x):
+        return nf.host_call(np.exp, x, x)
+
+    exponential.defvjp(
+        lambda x: (exponential(x),) * 2,
+        lambda result, cotangent: (nf.host_call(np.multiply, result, result, cotangent),),
+    )
+    assert_same(nf.grad(lambda x: exponential(x) @ X)(X), np.exp(X) * (1 + X))
+    assert_same(interpreted(nf.jacrev(exponential))(X), np.diag(np.exp(X)))
+
+
 def test_residuals_and_containers():
     @nf.custom_vjp
     def score(tree, scale, unused):

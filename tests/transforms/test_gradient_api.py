@@ -76,7 +76,9 @@ def test_a_gradient_has_its_arguments_structure_and_types():
 
 def test_settings_pass_through_and_changes_reach_the_object():
     model = Model()
-    for calls, gradient in enumerate([nf.grad(Model.loss), Model.gradient]):
+    for calls, gradient in enumerate(
+        [nf.grad(Model.loss), Model.gradient, interpreted(lambda m: m.gradient())]
+    ):
         found = gradient(model)
         assert (model.calls, found.gain) == (calls + 1, X @ X)
         assert_same(found.layers, [Layer(6 * X, model.layers[0].activation)])
@@ -160,17 +162,18 @@ def test_a_change_that_an_alias_would_miss_is_refused():
 def test_an_exception_keeps_its_message_and_what_came_before():
     def fails(x, seen):
         seen[0] = x[0]
+        x[2] = 7
         raise KeyError(f"{x[1]}")
 
     def catches(x, seen):
         try:
             return nf.grad(fails)(x, seen)
         except KeyError:
-            return seen[0]
+            return seen[0] + x[2]
 
     with pytest.raises(KeyError, match=r"-1\.0"):
-        interpreted(nf.grad(fails))(X, np.zeros(1))
-    assert interpreted(catches)(X, np.zeros(1)) == X[0]
+        interpreted(nf.grad(fails))(X.copy(), np.zeros(1))
+    assert interpreted(catches)(X.copy(), np.zeros(1)) == X[0] + 7
 
 
 def test_jvp_matches_containers_by_key():
@@ -237,6 +240,13 @@ def test_the_complex_convention_is_that_of_jax():
         nf.grad(np.sin)(1j)
 
 
+def test_a_cycle_is_refused():
+    model = Model()
+    model.owner = model
+    with pytest.raises(nf.CaptureError, match="Model contains itself"):
+        nf.grad(Model.loss)(model)
+
+
 def test_stop_gradient():
     def function(x):
         fixed = nf.stop_gradient({"x": x, "n": 2})
@@ -287,7 +297,10 @@ def test_a_host_call_is_refused_only_on_the_differentiated_path():
     def through_text(x):
         return float(repr(float(x[0])))
 
-    for function in (through, through_text):
+    def through_an_object(x):
+        return sorted([x[0], x[1]])[0]
+
+    for function in (through, through_text, through_an_object):
         with pytest.raises(nf.CaptureError, match="runs in Python") as caught:
             nf.grad(function)(X)
         assert caught.value.where.line == function.__code__.co_firstlineno + 1

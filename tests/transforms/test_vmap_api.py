@@ -146,6 +146,16 @@ def test_bad_axes(axes, argument, message):
         nf.vmap(lambda x: 2 * x, **axes)(argument)
 
 
-def test_ragged_results_are_refused():
-    with pytest.raises(nf.CaptureError, match="shape differs"):
-        nf.vmap(lambda row: row[row > 0])(ROWS)
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_sizes_that_depend_on_the_element_must_turn_out_equal(backend):
+    def windows(table, starts):
+        return nf.vmap(lambda start: table[:, start : start + 2])(starts)
+
+    def both(table, starts):
+        return windows(table, starts), nf.grad(lambda t: windows(t, starts).sum())(table)
+
+    fast = nf.jit(both, backend=backend)
+    expected = np.stack([A[0, :, 2:], A[0, :, 1:3]]), np.tile([0.0, 1, 2, 1], (3, 1))
+    assert_same(fast(A[0], np.array([2, 1])), expected)
+    with pytest.raises(ValueError, match="differs between the elements: 2 against 1"):
+        fast(A[0], np.array([2, 3]))

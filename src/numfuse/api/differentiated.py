@@ -18,7 +18,8 @@ from numfuse.api.leaves import (
     settled,
     type_error,
 )
-from numfuse.ir.graph import Value
+from numfuse.errors import CaptureError
+from numfuse.ir.graph import Region, Value, building
 from numfuse.ops import build
 from numfuse.tracing import trees
 from numfuse.tracing.convert import traced
@@ -26,6 +27,7 @@ from numfuse.tracing.enclosures import Enclosure
 from numfuse.tracing.substitutes import Substitutes, like
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import Opaque, Traced
+from numfuse.transforms import forward
 
 # How many derivatives will be taken of what is being captured. None: no transform is around it.
 order: ContextVar[int | None] = ContextVar("order", default=None)
@@ -117,11 +119,28 @@ class Differentiated:
             leaves = [self._substitutes.leaf(item, next(parameters)) for item in numbers.items]
             replacements = dict(zip(numbers.positions, leaves, strict=True))
             given[at] = self._substitutes.tree(numbers.tree, replacements)
-        result, aux = _call_with_aux(self.function, given, kwargs, has_aux)
+        others = self.function, kwargs, [x for at, x in enumerate(args) if at not in self.inputs]
+        try:
+            result, aux = _call_with_aux(self.function, given, kwargs, has_aux)
+        except Exception as error:
+            if not isinstance(error, CaptureError):  # The caller may catch it, and look.
+                self._substitutes.write_back(others)
+            raise
         self.outputs = Numbers(settled(result, "the result"), "fc")
-        others = [item for at, item in enumerate(args) if at not in self.inputs]
-        self._substitutes.write_back((self.function, others, kwargs))
+        self._substitutes.write_back(others)
+        self._require_constant([leaf.value for leaf in self.outputs.leaves if type(leaf) is Opaque])
         return self.outputs.contents, (tuple(self.outputs.others()), aux)
+
+    def _require_constant(self, objects: list[Value]) -> None:
+        """An object from Python may be a number. If it moves, forward mode names the host call."""
+        if objects:
+            so_far = Region(self.region.parameters, self.region.nodes, objects)
+            with building(Region()):
+                forward.jvp(so_far, self.enclosure.operands, self.padded(self.primals))
+
+    def padded(self, tangents: Sequence[Value]) -> list[Value | None]:
+        """A tangent for each of the region's parameters, given those of the inputs."""
+        return [*tangents, *[None] * (len(self.enclosure.operands) - len(tangents))]
 
     def active(self) -> list[bool]:
         return [at < len(self.primals) for at in range(len(self.operands))]

@@ -108,8 +108,7 @@ def _jvp(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], has_aux:
     for at, numbers in call.inputs.items():
         seeds += numbers.matching(tangents[at], f"tangents[{at}]")
     with spliced():
-        unmoved = [None] * (len(call.operands) - len(seeds))
-        results, found = forward.jvp(call.region, call.operands, [*seeds, *unmoved], call.count)
+        results, found = forward.jvp(call.region, call.operands, call.padded(seeds), call.count)
         dense = list(map(or_zeros, found, results))
     value, aux = call.finish(results)
     outputs = call.outputs

@@ -56,8 +56,7 @@ def _along_units(
 
 def _by_columns(call: Differentiated) -> _Blocks:
     def push(tangents: list[Value]) -> tuple[list[Value], list[Value]]:
-        unmoved = [None] * (len(call.operands) - len(tangents))
-        results, found = forward.jvp(call.region, call.operands, [*tangents, *unmoved], call.count)
+        results, found = forward.jvp(call.region, call.operands, call.padded(tangents), call.count)
         return results, list(map(or_zeros, found, results))
 
     def outputs_first(block: Value, primal: Value) -> Value:

@@ -16,7 +16,7 @@ from numfuse.tracing.convert import fit, traced, value_of
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.trace import refuse
-from numfuse.tracing.tracers import Choice, Traced, TracedArray, TracedScalar
+from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar
 
 
 class TransformTypeError(CaptureError, TypeError):
@@ -50,6 +50,8 @@ def argument_name(function: Any, position: int) -> str:
 
 
 def describe(item: Any) -> str:
+    if isinstance(item, Opaque):
+        return "an object that only Python knows"
     if not trees.number_kind(item):
         return "None" if item is None else f"a {type(item).__name__}"
     found = traced(item)

@@ -22,6 +22,17 @@ class StopGradient(Primitive):
 
 
 @primitive
+class Barrier(Primitive):
+    """Its operand, under a new name, so that no pass shares what is deliberately computed twice."""
+
+    def infer(self, operand: ArrayType) -> ArrayType:
+        return operand
+
+    def reference(self, operand: Array) -> Array:
+        return operand
+
+
+@primitive
 class Scale(Primitive):
     """A product or quotient that is 0 where its first operand is, whatever the factor.
 

@@ -15,7 +15,7 @@ import optree
 
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Layout
-from numfuse.tracing.trace import active, current, tracing
+from numfuse.tracing.trace import active, current, refuse, tracing
 from numfuse.tracing.tracers import Choice, Traced
 
 NAMESPACE = "numfuse"
@@ -132,7 +132,13 @@ def flatten(tree: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[lis
         _register(item)  # optree asks before it looks the class up.
         return bool(is_leaf and is_leaf(item))
 
-    leaves, spec = optree.tree_flatten(tree, stops, namespace=NAMESPACE)
+    try:
+        leaves, spec = optree.tree_flatten(tree, stops, namespace=NAMESPACE)
+    except RecursionError:
+        raise refuse(
+            f"this {type(tree).__name__} contains itself, so it is not a tree",
+            "remove the reference back to it",
+        ) from None
     return leaves, Structure(spec)
 
 

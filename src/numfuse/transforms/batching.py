@@ -27,12 +27,13 @@ from numfuse.ops.calls import Checkpoint, CustomCall, declared_types
 from numfuse.ops.control import If, Loop
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.rules.tables import BATCH
-from numfuse.ops.rules.tools import counted_loop, row, row_window
-from numfuse.ops.sources import DimValue, Undefined
+from numfuse.ops.rules.tools import row
+from numfuse.ops.sources import DimValue
 from numfuse.ops.views import Update, View
 from numfuse.transforms.batched_calls import batch_custom_call, spread
 from numfuse.transforms.batched_windows import evaluate, indexed_part
 from numfuse.transforms.speculation import is_harmless
+from numfuse.transforms.stacking import Row, stack_rows
 
 
 def batch(
@@ -44,9 +45,10 @@ def batch(
 ) -> tuple[list[Value], list[bool]]:
     """Emit `region` for `size` elements. Returns its results, and which have a batch axis.
 
-    With `each`, host calls are made for each element in turn, even if their arguments are shared.
+    With `each`, it does as a Python loop and `np.stack` would: host calls are made for each element
+    in turn, even on shared arguments, and sizes that depend on the element must turn out equal.
     """
-    batcher = _Batcher(size, each)
+    batcher = _Batcher(size, region if each else None)
     batcher.mark(region.parameters, batched)
     try:
         return batcher.inline(region, arguments), batcher.flags(region.results)
@@ -59,9 +61,9 @@ class _UnstackableError(CaptureError):
 
 
 class _Batcher(Cloner):
-    def __init__(self, size: Dim, each: bool) -> None:
+    def __init__(self, size: Dim, outermost: Region | None) -> None:
         super().__init__()
-        self.each = each
+        self.outermost = outermost  # Set only when standing for a Python loop.
         self.size = size
         self.batched: set[Value] = set()
         # Remembered between attempts at an outer loop, so that nesting is not exponential.
@@ -80,7 +82,7 @@ class _Batcher(Cloner):
             super().keep_bounds(old, new)
 
     def is_repeated(self, node: Node) -> bool:
-        return self.each and node.effect is Effect.ORDERED
+        return self.outermost is not None and node.effect is Effect.ORDERED
 
     def is_shared(self, node: Node) -> bool:
         """Whether running a node once serves every element."""
@@ -146,7 +148,9 @@ class _Batcher(Cloner):
             for value in filter(self.is_ragged, node.results):
                 end = max(end, last_use.get(value, 0) + 1)
                 if end > len(nodes):
-                    raise _unstackable(value)
+                    if value.region is not self.outermost or value.dtype == OBJECT:
+                        raise _unstackable(value)
+                    end = len(nodes)
         made = dict.fromkeys(value for node in group for value in node.results)
         outputs = [value for value in made if last_use.get(value, 0) >= end]
         used = dict.fromkeys(value for node in group for value in node.uses if value not in made)
@@ -155,20 +159,20 @@ class _Batcher(Cloner):
         inputs = [value for value in used if value.expression is None]
         inputs += [atom for atom in values_in(value.dim for value in derived) if atom not in used]
 
-        def step(index: Dim, *stacks: Value) -> list[Value]:
+        def step(index: Dim) -> list[Value]:
             element = Cloner()
             for value in inputs:
                 new = self.value(value)
                 element.copies[value] = row(new, index) if value in self.batched else new
             element.bind(derived, [build.dim_value(element.dim(value.dim)) for value in derived])
             element.run(group)
-            return [
-                build.update(stack, row_window(stack.shape, [index]), element.value(value))
-                for stack, value in zip(stacks, outputs, strict=True)
-            ]
+            return element.values(outputs)
 
-        empty = [Undefined(self.widened(self.type(value.type)))() for value in outputs]
-        self.bind(outputs, counted_loop(self.size, empty, step))
+        def shared(size: Dim) -> Dim | None:
+            return self.dim(size) if self.batched.isdisjoint(values_in([size])) else None
+
+        rows = [Row(tuple(map(shared, value.shape)), value.dtype) for value in outputs]
+        self.bind(outputs, stack_rows(self.size, rows, step))
         return end
 
     def widened(self, type: ArrayType, axis: int = 0) -> ArrayType:

@@ -8,23 +8,32 @@ from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.calls import Call
-from numfuse.ops.markers import Scale, StopGradient
+from numfuse.ops.markers import Barrier, Scale, StopGradient
 
 
-def inline_calls(graph: Graph) -> Graph:
-    """Leave no `Call`, `StopGradient` or `Scale`. A graph that has none is returned as it is."""
-    if any(isinstance(node.op, Call | StopGradient | Scale) for node in graph.walk()):
-        return _Inliner().graph(graph)
+def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:
+    """Leave no `Call` and no marker. A graph that has none is returned as it is.
+
+    Barriers are meant for the passes: keep them until those have run.
+    """
+    if any(isinstance(node.op, Call | StopGradient | Scale | Barrier) for node in graph.walk()):
+        return _Inliner(keep_barriers).graph(graph)
     return graph
 
 
 class _Inliner(Cloner):
+    def __init__(self, keep_barriers: bool) -> None:
+        super().__init__()
+        self.keep_barriers = keep_barriers
+
     def visit(self, node: Node) -> Sequence[Value]:
         operands = self.values(node.operands)
         match node.op:
             case Call():
                 return self.inline(node.regions[0], operands)
             case StopGradient():
+                return operands
+            case Barrier() if not self.keep_barriers:
                 return operands
             case Scale(name, symmetric):
                 absorbed = build.apply("equal", operands[0], 0)

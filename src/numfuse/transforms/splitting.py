@@ -10,7 +10,8 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.calls import Call, Checkpoint, declared_types
 from numfuse.ops.control import If, Loop
-from numfuse.ops.rules.tools import fit, repeated_axes, without_axes
+from numfuse.ops.markers import Barrier
+from numfuse.ops.rules.tools import fit, is_inexact, repeated_axes, without_axes
 from numfuse.ops.views import View, Window
 from numfuse.transforms.dependence import dependents, needed_nodes, with_sizes
 from numfuse.transforms.linear import CustomTranspose, Inputs, LinearIf, LinearLoop, not_linear
@@ -179,6 +180,21 @@ class _Splitter(Cloner):
         restored = [plan.restore(readers) for plan in plans]
         self.emit_linear(linear, LinearIf, node, [condition], restored)
 
+    def replay(self, body: Region, linear: Region) -> None:
+        """Run the known part of `body` again, in the linear region."""
+        inputs = [
+            value
+            for value in self.known(body.free_values())
+            if value.ndim and is_inexact(value) and build.known(value) is None
+        ]
+        before, was_replaying = self.values(inputs), self.replaying
+        self.replaying = True
+        with building(linear):
+            self.bind(inputs, list(map(Barrier(), before)))
+            self.divide(body.nodes, [], linear)
+        self.bind(inputs, before)
+        self.replaying = was_replaying
+
     def divide_call(self, node: Node, linear: Region) -> None:
         (body,) = node.regions
         known, results = self.partition(node, body.results)
@@ -187,16 +203,13 @@ class _Splitter(Cloner):
         replays = isinstance(node.op, Checkpoint) and not any(
             inner.op.effect is Effect.ORDERED and inner.results for inner in body.walk()
         )
-        modes = self.taping, self.replaying
+        was_taping = self.taping
         self.taping &= not replays
         self.divide(body.nodes, known, Region() if replays else linear)
         self.bind(self.known(node.results), self.values(known))
-        self.taping = modes[0]
+        self.taping = was_taping
         if replays and self.taping:
-            self.replaying = True
-            with building(linear):
-                self.divide(body.nodes, [], linear)
-            self.replaying = modes[1]
+            self.replay(body, linear)
         with building(linear):
             for old, result in zip(self.partition(node, node.results)[1], results, strict=True):
                 self.copies[old] = fit(self.value(result), self.type(old.type).shape)

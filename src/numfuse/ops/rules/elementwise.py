@@ -11,7 +11,7 @@ from numfuse.ir.graph import Primitive, Value
 from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.markers import Scale, StopGradient
+from numfuse.ops.markers import Barrier, Scale, StopGradient
 from numfuse.ops.rules.cotangents import Cotangent
 from numfuse.ops.rules.derivatives import STEPWISE, derivative
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
@@ -23,7 +23,7 @@ def is_locally_constant(op: Primitive) -> bool:
     return stepwise or isinstance(op, StopGradient | Bitcast)
 
 
-@BATCH.register(Elementwise, Select, Cast, Bitcast, Scale, StopGradient)
+@BATCH.register(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient)
 def _batch(op: Primitive, *operands: Value) -> Value:
     return op(*operands)
 
@@ -90,6 +90,13 @@ def _scale_transpose(op: Scale, operands: Sequence[Value | Cotangent], cotangent
             operand.add(Scale("multiply", symmetric=True)(cotangent, factor))
         case _:
             raise NotLinearError
+
+
+@JVP.register(Barrier)
+def _barrier_jvp(
+    op: Barrier, _: Sequence[Value], tangents: Sequence[Value], result: Value
+) -> Value:
+    return tangents[0]
 
 
 @JVP.register(Select)

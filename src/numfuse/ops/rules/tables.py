@@ -58,6 +58,7 @@ for _table in (JVP, TRANSPOSE):
     _table.waive("it gives positions or sizes", sources.DimValue, indexing.Nonzero)
     _table.waive("it gives positions or sizes", reductions.ArgReduce, reductions.ArgSort)
     _table.waive("its result is constant by definition", elementwise.Bitcast, markers.StopGradient)
+TRANSPOSE.waive("tangents go around it", markers.Barrier)
 TRANSPOSE.waive("it is not linear", reductions.Sort)
 BATCH.waive("its count belongs to one element", indexing.Nonzero)
 BATCH.waive("the transform evaluates dimensions", sources.DimValue)
