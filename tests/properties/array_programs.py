@@ -44,7 +44,8 @@ SHAPES = """
     np.stack([{a}, {b}], {axis}) ; np.array_split({a}, 2, {axis})[1] ; np.roll({a}, 2, {axis})
     np.broadcast_to({a}, (3, *{a}.shape)) ; np.zeros_like({a}) ; np.full({a}.shape, {number})
     np.arange({a}.shape[{axis}]) ; np.repeat({a}, 2, {axis}) ; np.tile({a}, 2) ; np.tril({a})
-    np.diagonal({a})
+    np.diagonal({a}) ; np.roll({a}, -1, {axis})[{basic}] * 2 ; np.stack([{a}, {a} * 2], -1)
+    np.roll(np.roll({a}, 3, 0), -1, -1) + np.roll({a}, 1, {axis}) ; np.pad({a}, 1)[{basic}] * 2
 """
 INDEXING = """
     {a}[{basic}] ; {a}[{basic}] ; {a}[{basic}] ; {a}[{fancy}] ; {a}[{fancy}] ; {a}[{a} != 1]

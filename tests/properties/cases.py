@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import itertools
 import linecache
+import math
 import sys
 import warnings
 
@@ -30,7 +31,7 @@ class Case:
     def function(self):
         name = f"<program {next(_numbers)}>"
         linecache.cache[name] = (len(self.source), None, self.source.splitlines(True), name)
-        namespace = {"np": np, "__name__": "generated"}
+        namespace = {"np": np, "math": math, "__name__": "generated"}
         exec(compile(self.source, name, "exec"), namespace)
         return namespace["program"]
 

@@ -13,6 +13,7 @@ GRAMMAR = {
         {read} ; {read} ; {read} + {value} ; {read} * {read} ; abs({read} - {read})
         q[{down}].sum()
         ({read} if {condition} else {read}) ; {read} + a.dtype.type({down}) ; q[{down}] @ p[{down}]
+        max({read}, {read}) ; np.float32(math.sqrt({read} * 0 + 4)) ; (q[{down}, :3] * {read}).sum()
     """,
     "condition": "{read} > {read} ; {read} == 2 ; {down} > 1 ; {read} > 3",
     "write": """
@@ -20,6 +21,7 @@ GRAMMAR = {
         p[{down}, {across}] = ({value}) % 7 ; r[{down}, {across}] = ({value}) % 7
         {scalar} = ({scalar} + {value}) % 7 ; r[{down}] = (q[{down}] - q[{down}].max()) * {read} % 7
         c[{down}] = (c[{down}] + {value}) % 7 ; {scalar} = {read}
+        r[{down}, :2] = (r[{down}, :2] + p[{down}, 1:3] * {read}) % 7
     """,
 }
 RANGES = {"down": "n", "across": "m"}

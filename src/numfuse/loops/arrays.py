@@ -23,6 +23,7 @@ from numfuse.loops.expressions import (
     combined,
     stride,
 )
+from numfuse.loops.pieces import has_borders
 from numfuse.loops.program import Assign, Block, Kernel, Nest, Product, Repeat, Store
 from numfuse.loops.scope import Scope, fits, is_undefined, new_slot
 from numfuse.ops.build import slice_window
@@ -95,7 +96,7 @@ def _with_epilogue(product: Product, nest: Nest) -> Product | None:
     """The nest may see the product's rows in another shape, but its columns must be the same."""
     *rows, columns = product.shape
     *own_rows, own_columns = (*nest.sizes, 1) if columns == 1 else nest.sizes
-    if product.epilogue or nest.reduced or own_columns != columns:
+    if product.epilogue or nest.reduced or own_columns != columns or has_borders(nest):
         return None
     index = [0 if size == 1 else dims.axis(axis) for axis, size in enumerate(rows)]
     axes = [entry for entry, size in zip(index, rows, strict=True) if size != 1]

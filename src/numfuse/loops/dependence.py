@@ -18,6 +18,15 @@ def are_distinct(first: Place, second: Place) -> bool:
     return any(isinstance(gap, int) and gap != 0 for gap in gaps)
 
 
+def may_meet(first: Place, second: Place) -> bool:
+    """False if two places are different elements, whichever points of a nest they are taken at."""
+    if first.slot is not second.slot:
+        return False
+    pairs = zip(first.index, second.index, strict=False)
+    is_apart = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    return first.shape != second.shape or not is_apart
+
+
 def is_inside(place: Place, doubtful: Collection[Symbol]) -> bool:
     """Whether the bounds of its symbols, of which none is `doubtful`, keep a place in its array."""
     if any(symbol in doubtful for entry in place.index for symbol in dims.symbols(entry)):

@@ -25,10 +25,11 @@ from numfuse.loops.expressions import (
     combined,
     machine_dtype,
 )
+from numfuse.loops.pieces import either
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import Reduce, identity
 from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
-from numfuse.ops.views import Reshape, View
+from numfuse.ops.views import Concatenate, Reshape, Update, View
 from numfuse.passes.fusion import POINTWISE, offset_of
 
 
@@ -112,6 +113,10 @@ class Elements:
                 return self.at(operands[0], leading + index[operands[1].ndim :])
             case Reduce():
                 return self._unrolled(op, operands[0], index)
+            case Concatenate(axis):
+                return self._joined(operands, axis, index)
+            case Update():
+                return self._padded(op.window.start, operands[0], operands[1], index)
             case Iota():
                 return Position(index[0])
             case DimValue():
@@ -121,6 +126,26 @@ class Elements:
         if not isinstance(op, POINTWISE):
             raise NotImplementedError(f"{type(op).__name__} has no lowering to loops")
         return Apply(op, [self.at(operand, index) for operand in operands], dtype)
+
+    def _joined(self, parts: Sequence[Value], axis: int, index: Shape) -> Expression:
+        first, *others = parts
+        if not others:
+            return self.at(first, index)
+        beyond = (*index[:axis], index[axis] - first.shape[axis], *index[axis + 1 :])
+        return either(
+            beyond[axis], lambda: self.at(first, index), lambda: self._joined(others, axis, beyond)
+        )
+
+    def _padded(self, start: Shape, fill: Value, inner: Value, index: Shape) -> Expression:
+        position = tuple(entry - first for entry, first in zip(index, start, strict=True))
+        gaps = [*position, *(size - 1 - at for size, at in zip(inner.shape, position, strict=True))]
+
+        def inside(gaps: Sequence[Dim]) -> Expression:
+            if not gaps:
+                return self.at(inner, position)
+            return either(gaps[0], lambda: self.at(fill, index), lambda: inside(gaps[1:]))
+
+        return inside(gaps)
 
     def _unrolled(self, op: Reduce, operand: Value, index: Shape) -> Expression:
         kept = iter(index)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
-from numfuse.loops.dependence import is_independent
+from numfuse.loops.dependence import is_independent, may_meet
 from numfuse.loops.expressions import Expression, Place, Rewriter, Scalar, Slot, dims_in, ordered
 from numfuse.loops.program import (
     Allocate,
@@ -160,13 +160,13 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
         return None
     for writer, other in ((first, second), (second, first)):
         for store in writer.stores:
-            met = [place for place in other.places if place.slot is store.place.slot]
+            met = [place for place in other.places if may_meet(place, store.place)]
             if any(store.combine or place.offset != store.place.offset for place in met):
                 return None
     written = {(store.place.slot, store.place.offset): store.value for store in first.stores}
     second = second.rewritten(Rewriter(forward=lambda at: written.get((at.slot, at.offset))))
-    replaced = {store.place.slot for store in second.stores}
-    kept = [store for store in first.stores if store.place.slot not in replaced]
+    replaced = {(store.place.slot, store.place.offset) for store in second.stores}
+    kept = [item for item in first.stores if (item.place.slot, item.place.offset) not in replaced]
     return Nest(first.sizes, (*kept, *second.stores), first.reduced | second.reduced)
 
 

@@ -6,6 +6,7 @@ serial axis, so every element still sees the same operations in the same order.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections import Counter
@@ -14,21 +15,25 @@ from collections.abc import Sequence
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value, values_in
-from numfuse.ir.types import DType
+from numfuse.ir.types import BOOL, BOOL_SCALAR, DType
 from numfuse.loops.dependence import is_independent
 from numfuse.loops.expressions import (
+    Apply,
     Expression,
+    Literal,
     Load,
     Place,
     Position,
     Rewriter,
+    Scalar,
     Slot,
+    ordered,
     stride,
 )
 from numfuse.loops.program import (
     Assign,
     Block,
-    Branch,
+    Callback,
     Kernel,
     Nest,
     Program,
@@ -42,6 +47,7 @@ from numfuse.loops.program import (
     walk,
 )
 from numfuse.loops.straight_line import StraightLine, Unsuitable, loads_in, require
+from numfuse.ops.elementwise import Elementwise
 from numfuse.passes.fusion import LONGEST_UNROLLED, at_most
 
 _FEW_ITERATIONS = 7  # These run faster as scalars, which can stay in registers.
@@ -59,20 +65,32 @@ def lift(program: Program) -> None:
 
 
 def _lift_block(block: Block, users: Counter[Slot]) -> None:
-    for position, step in enumerate(block.steps):
-        if isinstance(step, Repeat) and _is_candidate(step):
-            try:
-                block.steps[position] = _Lifter(step, users).kernel()
+    steps: list[Step] = []
+    for step in block.steps:
+        if (
+            isinstance(step, Repeat)
+            and not step.carried
+            and not at_most(step.count, _FEW_ITERATIONS)
+        ):
+            with contextlib.suppress(Unsuitable):
+                steps += _Lifter(step, users).steps()
                 continue
-            except Unsuitable:
-                pass
         for inner in blocks_of(step):
             _lift_block(inner, users)
+        steps.append(step)
+    block.steps = steps
 
 
-def _is_candidate(loop: Repeat) -> bool:
-    is_plain = all(isinstance(step, Assign | Kernel | Branch | Repeat) for step in walk(loop.body))
-    return is_plain and not loop.carried and not at_most(loop.count, _FEW_ITERATIONS)
+def _is_about_floats(condition: Expression) -> bool:
+    """Whether no index can rely on this condition, so that work may go on where it fails."""
+    tests = (
+        node for node in ordered([condition]) if isinstance(node, Apply) and node.dtype == BOOL
+    )
+    return all(node.operands[-1].dtype.kind in "bfc" for node in tests)
+
+
+def _negated(condition: Expression) -> Expression:
+    return Apply(Elementwise("invert"), [condition], BOOL)
 
 
 class _Lifter(StraightLine):
@@ -89,10 +107,21 @@ class _Lifter(StraightLine):
         self._carried: list[Expression] = []  # Loads of what the innermost loop carries.
         self._scratch: dict[Slot, int] = {}  # How many leading axes each has for the loops.
         self._widened: dict[Slot, Place] = {}  # The scratch that stands for a loop's own slot.
+        self._alarms: dict[Place, Callback] = {}
         nests = (nest for step in walk(loop.body) for nest in nests_of(step))
         self._changing = {store.place.slot for nest in nests for store in nest.stores}
 
-    def kernel(self) -> Kernel:
+    def steps(self) -> list[Step]:
+        """The kernel, with the checks that it has put off until it ends."""
+        steps: list[Step] = [self._kernel()]
+        for alarm, check in self._alarms.items():
+            steps.insert(0, Kernel((Nest((), (Store(alarm, Literal(False, BOOL)),)),)))
+            holds = Value(BOOL_SCALAR, self._loop.index.region)
+            steps.append(Assign(holds, _negated(Load(alarm))))
+            steps.append(dataclasses.replace(check, unless=Scalar(holds)))
+        return steps
+
+    def _kernel(self) -> Kernel:
         self._repeat(self._loop)
         nests = self._nests
         require(0 < len(nests) <= _MOST_NESTS and 0 not in self._serial)
@@ -129,7 +158,10 @@ class _Lifter(StraightLine):
             if any(place.slot in self._changing for place in loads_in([expression])):
                 place = self._new_scratch(expression.dtype)
                 self._pending[place], self._scalars[value] = expression, Load(place)
-        stores = tuple(Store(place, value) for place, value in self._pending.items())
+        stores = tuple(
+            Store(place, value, is_alarm=place in self._alarms)
+            for place, value in self._pending.items()
+        )
         self._nests += [Nest(self._sizes, stores)] if stores else []
         self._pending = {}
 
@@ -147,6 +179,10 @@ class _Lifter(StraightLine):
                 self._nests += map(self._nested, nests)
             case Repeat():
                 self._repeat(step)
+            case Callback(operands=(), unless=Expression() as holds):
+                holds, alarm = self._rewriter().expression(holds), Place(Slot(BOOL, 1), (), ())
+                require(_is_about_floats(holds))
+                self._alarms[alarm], self._pending[alarm] = step, _negated(holds)
             case _:
                 super()._step(step)
 
@@ -224,13 +260,13 @@ class _Lifter(StraightLine):
 
     def _in_order(self, nests: list[Nest]) -> list[Nest]:
         """The nests of the loop that has just been closed, with its axis serial if it has to be."""
-        axis = len(self._sizes)
-        if is_independent(nests, axis, axis, self._own_scratch()):
+        axis, alarms = len(self._sizes), {place.slot for place in self._alarms}
+        if is_independent(nests, axis, axis, self._own_scratch() | alarms):
             return nests
         require(len(nests) == 1 and not nests[0].reduced)
         (nest,) = nests
         free = (inner for inner in range(axis + 1, len(nest.sizes)) if inner not in nest.serial)
-        require(all(is_independent(nests, inner, axis, ()) for inner in free))
+        require(all(is_independent(nests, inner, axis, alarms) for inner in free))
         # A loop that runs through no array has no bound on its length.
         is_bounded = any(stride(place.offset, axis) for place in nest.places)
         require(is_bounded or isinstance(nest.sizes[axis], int))

@@ -15,6 +15,7 @@ from numfuse.loops.grouping import group
 from numfuse.loops.lifting import lift
 from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat, RoutineCall
 from numfuse.loops.recurrences import shorten_recurrences
+from numfuse.loops.scalarising import scalarise
 from numfuse.loops.scope import Scope, new_slot
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Check, HostCall
@@ -30,6 +31,7 @@ def lower(graph: Graph) -> Program:
     deliveries = scope.deliver_results()
     program = Program(scope.block, deliveries, scope.elements.objects)
     group(program)
+    scalarise(program.body)
     lift(program)
     shorten_recurrences(program.body)
     return program

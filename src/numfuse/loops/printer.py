@@ -109,7 +109,7 @@ class Printer:
                 value = f"where_{store.combine}({value}, {self._terms[store.label]})"
             elif store.combine:
                 value = f"reduce_{store.combine}({value})"
-            lines.append(f"{self.place(store.place)} = {value}")
+            lines.append(f"{self.place(store.place)} {'|=' if store.is_alarm else '='} {value}")
         axes = []
         for axis, size in enumerate(nest.sizes):
             kind = "reduced " if axis in nest.reduced else "serial " if axis in nest.serial else ""

@@ -33,17 +33,26 @@ class Store:
     """Writes `value`, or with `combine`, its reduction over the nest's reduced axes.
 
     With `label`, it writes the smallest label among the first NaNs or else the extreme values.
+    An alarm writes only where its value is true, so any number of points may share its place.
     """
 
     place: Place
     value: Expression
     combine: str | None = None
     label: Expression | None = None
+    is_alarm: bool = False
+
+    @property
+    def changes_nothing(self) -> bool:
+        if self.combine or not isinstance(self.value, Load):
+            return False
+        source = self.value.place
+        return source.slot is self.place.slot and source.offset == self.place.offset
 
     def rewritten(self, rewriter: Rewriter) -> Store:
         label = self.label and rewriter.expression(self.label)
         value = rewriter.expression(self.value)
-        return Store(rewriter.place(self.place), value, self.combine, label)
+        return Store(rewriter.place(self.place), value, self.combine, label, self.is_alarm)
 
 
 @dataclass(frozen=True)

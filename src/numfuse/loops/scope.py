@@ -15,6 +15,7 @@ from numfuse.ir.types import ArrayType
 from numfuse.loops import stages
 from numfuse.loops.elements import Elements
 from numfuse.loops.expressions import Load, Place, Slot, machine_dtype
+from numfuse.loops.pieces import pieces
 from numfuse.loops.program import Assign, Block, Kernel, Nest, Reserve, Swap
 from numfuse.ops.sources import Undefined
 from numfuse.passes.fusion import Fusion, prefix_source, static_size
@@ -110,8 +111,9 @@ class Scope:
         return slot
 
     def run(self, *nests: Nest) -> None:
-        for nest in nests:
-            if all(size != 0 for axis, size in enumerate(nest.sizes) if axis not in nest.reduced):
+        for nest in (piece for whole in nests for piece in pieces(whole)):
+            free = (size for axis, size in enumerate(nest.sizes) if axis not in nest.reduced)
+            if 0 not in free and not all(store.changes_nothing for store in nest.stores):
                 self.steps.append(Kernel((nest,)))
 
     def fill(self, slot: Slot, value: Value) -> Slot:

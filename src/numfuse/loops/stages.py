@@ -28,6 +28,7 @@ from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
 from numfuse.ops.views import Update, Window
 from numfuse.passes.fusion import at_most, unrolled_length
+from numfuse.passes.joins import box
 
 
 def is_reduction(node: Node) -> bool:
@@ -134,19 +135,15 @@ def rim(window: Window, shape: Shape) -> list[Window] | None:
         return None
     if not all(isinstance(dim, int) for dim in (*start, *shape, *window.shape)):
         return None
-    if window != _box(start, window.shape):
+    if window != box(start, window.shape):
         return None
     parts = []
     for axis, length in enumerate(shape):
         stop = start[axis] + window.shape[axis]
         for first, count in ((0, start[axis]), (stop, length - stop)):
             corner = (*start[:axis], first, *[0] * (len(shape) - axis - 1))
-            parts.append(_box(corner, (*window.shape[:axis], count, *shape[axis + 1 :])))
+            parts.append(box(corner, (*window.shape[:axis], count, *shape[axis + 1 :])))
     return parts
-
-
-def _box(start: Shape, shape: Shape) -> Window:
-    return Window.of(shape, [first + dims.axis(axis) for axis, first in enumerate(start)])
 
 
 def is_safe_in_place(nest: Nest) -> bool:

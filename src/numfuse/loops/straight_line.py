@@ -11,6 +11,7 @@ from numfuse.loops.program import (
     Assign,
     Block,
     Branch,
+    Callback,
     Kernel,
     Step,
     is_scalar_code,
@@ -100,7 +101,7 @@ class StraightLine:
 def _can_speculate(side: Block) -> bool:
     """Whether a branch's side is scalar code that touches only what is there even if not taken."""
     steps = list(walk(side))
-    if not all(is_scalar_code(step) or isinstance(step, Branch) for step in steps):
+    if not all(is_scalar_code(step) or isinstance(step, Branch | Callback) for step in steps):
         return False
     assigns = [step for step in steps if isinstance(step, Assign)]
     defined: set[Symbol] = {step.value for step in assigns}

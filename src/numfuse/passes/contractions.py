@@ -41,10 +41,17 @@ def simplify_arg_reduce(out: Emitter, op: ArgReduce, operand: Value) -> Value | 
 
 
 def simplify_product(out: Emitter, op: MatMul, left: Value, right: Value) -> Value | None:
-    """Make one tall product of a batch that shares its right operand."""
+    """Multiply out an outer product, and make one tall one of a batch with one right operand."""
     shape = (*left.shape[:-1], right.shape[-1])
     if left.shape[-1] == 0:
         return out.fill(shape, 0, left.dtype)
+    if left.shape[-1] == 1:
+        rows, columns = ([*range(len(shape) - 2), len(shape) - last] for last in (2, 1))
+        factors = (
+            out.view(value, windows.picking(value.shape, axes).then(windows.spreading(shape, axes)))
+            for value, axes in ((left, rows), (right, columns))
+        )
+        return out.apply("add", out.apply("multiply", *factors), out.fill(shape, 0, left.dtype))
     if right.ndim == 2 or not (view := as_view(right)):
         return None
     base, window = view

@@ -52,6 +52,7 @@ class Emitter:
         self._scopes = Scopes()
         self.ranges = Ranges(self._scopes)
         self._available: dict[Hashable, Value] = {}
+        self._shared: dict[Hashable, Sequence[Value]] = {}
         self._constants: dict[Hashable, Value] = {}
         self.truths: dict[Value, Value] = {}  # Conditions whose outcome is known here.
         self._loop: Region | None = None
@@ -74,6 +75,12 @@ class Emitter:
             value = self._simplified(op, operands)
             self._scopes.put(self._available, key, value)
         return self.truths.get(value, value)
+
+    def make_several(self, op: Primitive, *operands: Value) -> Sequence[Value]:
+        """The results of a pure operation that has more than one, and no rules."""
+        if (op, operands) not in self._shared:
+            self._scopes.put(self._shared, (op, operands), emit(op, operands).results)
+        return self._shared[op, operands]
 
     def existing(self, op: Primitive, *operands: Value) -> Value | None:
         return self._available.get(self._key(op, operands))

@@ -15,11 +15,16 @@ from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import MatMul, Reduce
 from numfuse.ops.sources import Iota, Undefined
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
+from numfuse.passes.dead_code import may_never_end
+from numfuse.passes.joins import is_join, keeps_borders_straight
 
 POINTWISE = (Elementwise, Select, Cast, Bitcast)
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
 LONGEST_UNROLLED = 4
 _MOST_COPIES = 16
+_MOST_JOINS = 16
+_MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
+_SPARSE = 4  # A gather of this small a share may compute what it picks.
 _SMALL_MATRIX_VECTOR = 1 << 16
 _TINY_PRODUCT = 512
 _SIMPLE = """
@@ -105,6 +110,7 @@ class _Cone:
     depth: int = 0
     copies: int = 1  # How often unrolled reductions repeat its leaves.
     flat: bool = True  # Needs only an element's C-order position, not its coordinates.
+    joins: int = 0
 
 
 @dataclass
@@ -115,12 +121,14 @@ class _Readers:
     repeated: bool = False
     in_memory: bool = False  # By something that can follow strides but cannot compute.
     last: int = -1
+    uncuttable: bool = False  # By a stage that could not be cut where the value's parts meet.
 
     def add(self, other: _Readers, step: Hashable = None) -> None:
         if len(self.paths) < 2:
             self.paths.update((path, step) if step else path for path in other.paths)
         self.repeated |= other.repeated
         self.in_memory |= other.in_memory
+        self.uncuttable |= other.uncuttable
         self.last = max(self.last, other.last)
 
 
@@ -170,6 +178,12 @@ class Fusion:
         if isinstance(op, Iota | Undefined):
             self._cones[node.result] = _Cone(loads=0)
             return
+        if is_join(node):
+            parts = [self._cone(operand) for operand in node.operands]
+            depth, joins = max(part.depth for part in parts), max(part.joins for part in parts)
+            if depth < _DEEPEST and all(part.cost <= 1 and part.loads <= 1 for part in parts):
+                self._cones[node.result] = _Cone(depth=depth + 1, flat=False, joins=joins + 1)
+            return
         if length is None and not isinstance(op, (*POINTWISE, View, Reshape, Gather)):
             return
         if not node.result.ndim:
@@ -192,8 +206,10 @@ class Fusion:
         elif not isinstance(op, Reshape):
             cost += function_cost(op.name) if isinstance(op, Elementwise) else 1
         depth = 1 + max(cone.depth for cone in below)
-        if depth <= _DEEPEST and copies <= _MOST_COPIES:
-            self._cones[node.result] = _Cone(cost, loads, depth, copies, flat)
+        joins = sum(cone.joins for cone in below)
+        has_few_pieces = joins <= _MOST_JOINS and joins * cost <= _MOST_JOINED_COST
+        if depth <= _DEEPEST and copies <= _MOST_COPIES and has_few_pieces:
+            self._cones[node.result] = _Cone(cost, loads, depth, copies, flat, joins)
 
     def _choose(self, region: Region) -> None:
         """Walk backwards, so that all of a value's readers are known when it is reached."""
@@ -205,7 +221,7 @@ class Fusion:
             end = len(region.nodes)
             readers.setdefault(value, _Readers()).add(_Readers({end}, in_memory=True, last=end))
         for position, node in reversed(list(enumerate(region.nodes))):
-            if node.effect is Effect.NONE and needed.isdisjoint(node.results):
+            if needed.isdisjoint(node.results) and not _must_run(node):
                 self._dead.add(node)
                 continue
             needed.update(node.uses)
@@ -220,6 +236,7 @@ class Fusion:
                 seen.add(through, step)
                 seen.repeated |= repeated
                 seen.in_memory |= in_memory
+                seen.uncuttable |= not keeps_borders_straight(node, operand)
 
     def _should_inline(self, node: Node, readers: _Readers, is_yielded: bool) -> bool:
         value = node.result
@@ -228,13 +245,12 @@ class Fusion:
         if is_yielded:
             # Left as it is, the front of an array can take over that array's memory.
             source = prefix_source(value)
-            return source is not value and (
-                isinstance(node.op, Reshape) or static_size(source.shape) is None
-            )
+            is_whole = isinstance(node.op, Reshape) or source.type.size == value.type.size
+            return source is not value and (is_whole or static_size(source.shape) is None)
         if isinstance(node.op, View | Reshape | Iota):
             return True
         cone = self._cones[value]
-        if readers.in_memory:
+        if readers.in_memory or (readers.uncuttable and is_join(node)):
             return False
         if readers.repeated:
             return cone.cost <= (1 if cone.loads else 4) and cone.loads <= 1
@@ -281,6 +297,11 @@ class Fusion:
         return [prefix_source(value) for value in self._taken_by(node) if value.ndim]
 
 
+def _must_run(node: Node) -> bool:
+    inner = (item for region in node.regions for item in region.walk())
+    return node.effect is not Effect.NONE or any(map(may_never_end, (node, *inner)))
+
+
 def _reads(node: Node) -> Iterator[tuple[Value, Hashable, bool, bool]]:
     """Each array that a node reads: how, whether repeatedly, and whether only from memory."""
     op = node.op
@@ -293,7 +314,8 @@ def _reads(node: Node) -> Iterator[tuple[Value, Hashable, bool, bool]]:
     elif isinstance(op, Gather | Scatter):
         first_index = 1 if isinstance(op, Gather) else 2
         by_rows = node.operands[0].ndim > len(node.operands) - first_index
-        yield node.operands[0], node, isinstance(op, Gather), False
+        is_sparse = at_most(_SPARSE * node.result.type.size, node.operands[0].type.size)
+        yield node.operands[0], node, isinstance(op, Gather) and not is_sparse, False
         for position, operand in enumerate(node.operands[1:], 1):
             yield operand, None, by_rows and position >= first_index, False
     else:

@@ -127,6 +127,8 @@ class Simplifier(Cloner):
         op, operands = op.map_dims(self.dim), self.values(node.operands)
         if not op.effect and len(node.results) == 1:
             return [self.out.make(op, *operands)]
+        if not op.effect:
+            return self.out.make_several(op, *operands)
         if not isinstance(op, Check):
             return emit(op, operands).results
         if not uniform(operands[0]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.emission import MAIN, Emitted
+from numfuse.backends.cpu.results import SMALLEST_RECYCLED, recycled_arrays
 from numfuse.backends.cpu.storage import TOO_LARGE
 from numfuse.backends.llvm.engine import Library
 from numfuse.ir import dims
@@ -56,15 +58,19 @@ class NativeExecutable:
         self._layouts: list[tuple[Any, DType]] = [
             (value.shape, machine_dtype(value.dtype))
             if all(isinstance(size, int) for size in value.shape) and position not in graph.writes
-            else (0, INDEX)
+            else ((0,), INDEX)
             for position, value in enumerate(graph.results)
         ]
+        self._has_large_results = any(_is_large(*layout) for layout in self._layouts)
         self._object_arguments = _objects_among(graph.parameters)
         self._object_results = _objects_among(graph.results)
         self._needs_call = bool(self.sites or self._object_arguments or self._object_results)
 
     def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:
-        results = [np.empty(shape, dtype) for shape, dtype in self._layouts]
+        if self._has_large_results:
+            results = recycled_arrays(self._layouts)
+        else:
+            results = [np.empty(shape, dtype) for shape, dtype in self._layouts]
         call = _Call(self, results) if self._needs_call else None
         natives = arguments
         if call and self._object_arguments:
@@ -175,8 +181,14 @@ def _concrete(shape: Shape, sizes: Mapping[Symbol, Dim]) -> Any:
     return tuple(dims.substitute(size, sizes.get) for size in shape)
 
 
+def _is_large(shape: tuple[int, ...], dtype: DType) -> bool:
+    return SMALLEST_RECYCLED <= math.prod(shape) * dtype.itemsize < TOO_LARGE
+
+
 def _empty(shape: tuple[int, ...], dtype: DType) -> Array:
     try:
+        if _is_large(shape, dtype):
+            return recycled_arrays([(shape, dtype)])[0]
         return np.empty(shape, dtype)
     except ValueError as error:
         raise MemoryError(f"cannot allocate an array of shape {shape}: {error}") from None

@@ -11,7 +11,16 @@ from numfuse.backends.llvm.types import component_dtype
 from numfuse.backends.llvm.vectors import LONGEST_SHUFFLED_STRIDE
 from numfuse.ir import dims
 from numfuse.ir.dims import Call, Dim
-from numfuse.loops.expressions import Apply, Position, Rewriter, axes_in, axis_symbol, cost, stride
+from numfuse.loops.expressions import (
+    Apply,
+    Place,
+    Position,
+    Rewriter,
+    axes_in,
+    axis_symbol,
+    cost,
+    stride,
+)
 from numfuse.loops.program import Nest, Store
 
 _UNKNOWN_SIZE = 256
@@ -108,7 +117,11 @@ def _instructions(nest: Nest, axis: int | None, lanes: int) -> float:
         step = 0 if axis is None else stride(place.offset, axis)
         if step in (0, 1):
             price = 1.0
-        elif isinstance(step, int) and abs(step) <= LONGEST_SHUFFLED_STRIDE and place in nest.loads:
+        elif (
+            isinstance(step, int)
+            and abs(step) <= LONGEST_SHUFFLED_STRIDE
+            and (place in nest.loads or _fills_gaps(nest, place, step))
+        ):
             price = 1.0 + 1.5 * abs(step)
         else:
             price = 2.0 * lanes
@@ -123,6 +136,13 @@ def _instructions(nest: Nest, axis: int | None, lanes: int) -> float:
     if axis in nest.reduced:
         total += 3 * lanes.bit_length() * len(nest.stores) / volume(nest, nest.reduced)
     return total
+
+
+def _fills_gaps(nest: Nest, place: Place, step: int) -> bool:
+    """Whether what lies between a vector's lanes is stored too, once short axes are unrolled."""
+    count = sum(store.place.slot is place.slot for store in nest.stores)
+    inner = [axis for axis in free_axes(nest) if stride(place.offset, axis) == 1]
+    return count * volume(nest, inner) == step
 
 
 def estimate(nest: Nest, target: Target) -> float:

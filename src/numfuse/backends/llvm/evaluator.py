@@ -11,7 +11,14 @@ from llvmlite import ir
 from numfuse.backends.llvm import maths, types
 from numfuse.backends.llvm.builder import I1, I64, Builder, Value
 from numfuse.backends.llvm.target import Target
-from numfuse.backends.llvm.vectors import ONE_LANE, Access, Lanes, element_pointer, integers
+from numfuse.backends.llvm.vectors import (
+    ONE_LANE,
+    Access,
+    Lanes,
+    element_pointer,
+    integers,
+    interleaved,
+)
 from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Symbol
 from numfuse.ir.types import INDEX, DType
@@ -98,6 +105,9 @@ class Evaluator:
 
     def apply(self, name: str, dtype: DType, *operands: Value) -> Value:
         return maths.apply(self.builder, self.target, name, dtype, self._aligned(operands))
+
+    def assume_loaded(self, place: Place, value: Value) -> None:
+        self._loads[place.slot, place.offset] = value
 
     def _emit(self, node: Expression) -> Value:
         match node:
@@ -206,6 +216,35 @@ class Evaluator:
         """Emit the loads that a store's address needs, ahead of any store."""
         for symbol in place.indirections:
             self.value(symbol.expression)
+
+    def raise_alarm(self, flag: Slot, condition: Value) -> None:
+        builder, width = self.builder, self.lanes.width
+        condition = self._widen(condition, width)
+        if not self.lanes.is_full:
+            condition = builder.and_(condition, self.lanes.mask(builder))
+        bits = builder.bitcast(condition, ir.IntType(width))
+        with builder.if_then(builder.icmp_unsigned("!=", bits, bits.type(0)), likely=False):
+            self._access(flag, ONE_LANE).store(I1(1), self.frame.pointer(flag), 1)
+
+    def store_all(self, stores: Sequence[tuple[Place, Value]]) -> None:
+        """Store in order. Vectors whose elements alternate in memory go there as one run."""
+        width = self.lanes.width
+        for slot in dict.fromkeys(place.slot for place, _ in stores):
+            own = [(place, value) for place, value in stores if place.slot is slot]
+            if not self._alternate([place for place, _ in own]):
+                for place, value in own:
+                    self.store(place, value)
+                continue
+            run = interleaved(self.builder, [self._widen(value, width) for _, value in own])
+            pointer, _ = self._locate(own[0][0])
+            self._access(slot, Lanes(width * len(own), width * len(own))).store(run, pointer, 1)
+
+    def _alternate(self, places: Sequence[Place]) -> bool:
+        first, count = places[0], len(places)
+        if self.axis is None or not self.lanes.is_full or first.slot.dtype.kind == "c":
+            return False
+        are_neighbours = all(place.offset - first.offset == at for at, place in enumerate(places))
+        return 1 < count == stride(first.offset, self.axis) and are_neighbours
 
     def store(self, place: Place, value: Value) -> None:
         pointer, step = self._locate(place)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from llvmlite import ir
@@ -51,6 +51,17 @@ def shuffle(builder: Builder, vector: Value, picks: Iterable[int]) -> Value:
         return builder.extract_element(vector, I32(picks[0]))
     mask = integers(picks, I32)
     return builder.shuffle_vector(vector, vector.type(ir.Undefined), mask)
+
+
+def interleaved(builder: Builder, vectors: Sequence[Value]) -> Value:
+    """The first lane of each vector, then the second of each, and so on."""
+    width, count = vectors[0].type.count, len(vectors)
+    spread = [at // count for at in range(width * count)]
+    run = shuffle(builder, vectors[0], spread)
+    for turn, vector in enumerate(vectors[1:], 1):
+        picks = (at + len(spread) * (at % count == turn) for at in range(len(spread)))
+        run = builder.shuffle_vector(run, shuffle(builder, vector, spread), integers(picks, I32))
+    return run
 
 
 def element_pointer(builder: Builder, base: Value, offset: Value, dtype: DType) -> Value:

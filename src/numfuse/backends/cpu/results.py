@@ -1,0 +1,168 @@
+"""Makes the arrays that a call returns. Large ones are aligned, and their memory is recycled.
+
+The C library hands freed blocks back to the system, and faulting their pages in again can take as
+long as the call itself. So large results get a NumPy memory handler (NEP 49) that keeps the blocks
+that were freed last. They are still ordinary arrays that own their data. The GIL guards the blocks.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from numfuse.backends.cpu.routines import load_once
+from numfuse.backends.llvm.builder import I32, I64, NULL, POINTER, VOID, Builder, Value, define
+from numfuse.backends.llvm.target import host
+from numfuse.ir.types import Array, DType
+from numfuse.passes.buffers import ALIGNMENT
+
+SMALLEST_RECYCLED = 1 << 16  # Bytes.
+_MOST_IDLE_BYTES = 128 << 20
+_MOST_IDLE_BLOCKS = 256
+_SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # Positions in NumPy's C interface.
+_START, _SIZE = -2, -1  # The words before an array's data.
+_PADDING = 2 * ALIGNMENT
+_FUNCTIONS = ("malloc", "calloc", "realloc", "free")
+_CAPSULE_NAME = b"mem_handler"
+
+
+class _Handler(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 127),
+        ("version", ctypes.c_uint8),
+        *((name, ctypes.c_void_p) for name in ("context", *_FUNCTIONS)),
+    )
+
+
+def recycled_arrays(layouts: Sequence[tuple[Any, DType]]) -> list[Array]:
+    """Uninitialised arrays of these shapes and dtypes."""
+    set_handler, handler = _handler()
+    previous = set_handler(handler)  # This holds for the current thread alone.
+    try:
+        return [np.empty(shape, dtype) for shape, dtype in layouts]
+    finally:
+        set_handler(previous)
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+@functools.cache
+def _handler() -> tuple[Callable[[object], object], object]:
+    item, pointer = ctypes.py_object, ctypes.c_void_p
+    contents = _python("PyCapsule_GetPointer", pointer, item, ctypes.c_char_p)
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    interface = ctypes.cast(contents(capsule, None), ctypes.POINTER(pointer))
+    default = item.from_address(interface[_DEFAULT_HANDLER]).value
+    plain = _Handler.from_address(contents(default, _CAPSULE_NAME))
+    names = [f"numfuse_{name}" for name in _FUNCTIONS]
+    imports = {"numpy_malloc": plain.malloc, "numpy_free": plain.free}
+    library = load_once("results", _emit, host(), names, imports)
+    handler = _Handler(b"numfuse", 1, plain.context, *map(library.address, names))
+    # Arrays may outlive this module, so what they point to is never freed.
+    _python("Py_IncRef", None, item)((handler, _CAPSULE_NAME))
+    wrap = _python("PyCapsule_New", item, pointer, ctypes.c_char_p, pointer)
+    set_handler = ctypes.PYFUNCTYPE(item, item)(interface[_SET_HANDLER])
+    return set_handler, wrap(ctypes.addressof(handler), _CAPSULE_NAME, None)
+
+
+class _Idle:
+    """The freed blocks, oldest first, after two words: their number and their bytes."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.words = builder.offset(builder.module.globals["idle"], 0)
+        self.blocks = builder.offset(self.words, 2, I64)
+
+    def count(self) -> Value:
+        return self.builder.read(I64, self.words)
+
+    def size(self) -> Value:
+        return self.builder.read(I64, self.words, 1)
+
+    def _note(self, data: Value, sign: int) -> None:
+        self.builder.write(self.count() + sign, self.words)
+        self.builder.write(self.size() + self.builder.read(I64, data, _SIZE) * sign, self.words, 1)
+
+    def put(self, data: Value) -> None:
+        self.builder.write(data, self.blocks, self.count())
+        self._note(data, 1)
+
+    def take(self, position: Value | int) -> Value:
+        builder = self.builder
+        data = builder.read(POINTER, self.blocks, position)
+        self._note(data, -1)
+        with builder.loop(position, self.count()) as later:
+            builder.write(
+                builder.read(POINTER, self.blocks, later.index + 1), self.blocks, later.index
+            )
+        return data
+
+
+def _emit(module: ir.Module) -> None:
+    idle = ir.GlobalVariable(module, ir.ArrayType(I64, 2 + _MOST_IDLE_BLOCKS), "idle")
+    idle.initializer, idle.linkage = idle.value_type(None), "internal"
+    _emit_malloc(define(module, "numfuse_malloc", POINTER, [POINTER, I64]))
+    _emit_free(define(module, "numfuse_free", VOID, [POINTER, POINTER, I64]))
+
+    builder = define(module, "numfuse_calloc", POINTER, [POINTER, I64, I64])
+    context, count, itemsize = builder.arguments
+    data = builder.call_named("numfuse_malloc", POINTER, context, count * itemsize)
+    with builder.if_then(builder.icmp_unsigned("!=", data, NULL)):
+        builder.call_named("memset", POINTER, data, I32(0), count * itemsize)
+    builder.ret(data)
+
+    builder = define(module, "numfuse_realloc", POINTER, [POINTER, POINTER, I64])
+    context, old, size = builder.arguments
+    data = builder.call_named("numfuse_malloc", POINTER, context, size)
+    with builder.if_then(builder.icmp_unsigned("!=", data, NULL)):
+        kept = builder.minimum(size, builder.read(I64, old, _SIZE))
+        builder.call_named("memcpy", POINTER, data, old, kept)
+        builder.call_named("numfuse_free", VOID, context, old, 0)
+    builder.ret(data)
+
+
+def _emit_malloc(builder: Builder) -> None:
+    (context, size), idle = builder.arguments, _Idle(builder)
+    count = idle.count()
+    with builder.loop(0, count) as search:
+        position = count - 1 - search.index  # The newest is the likeliest to be in the cache.
+        data = builder.read(POINTER, idle.blocks, position)
+        with builder.if_then(builder.read(I64, data, _SIZE).equals(size)):
+            builder.ret(idle.take(position))
+    start = builder.call_named("numpy_malloc", POINTER, context, size + _PADDING)
+    with builder.if_then(builder.icmp_unsigned("==", start, NULL)):
+        builder.ret(NULL)
+    excess = builder.index(builder.ptrtoint(start, I64)) & (ALIGNMENT - 1)
+    data = builder.offset(start, _PADDING - excess)
+    builder.write(start, data, _START)
+    builder.write(size, data, _SIZE)
+    builder.ret(data)
+
+
+def _emit_free(builder: Builder) -> None:
+    (context, data, _), idle = builder.arguments, _Idle(builder)
+
+    def release(block: Value) -> None:
+        start, size = builder.read(POINTER, block, _START), builder.read(I64, block, _SIZE)
+        builder.call_named("numpy_free", VOID, context, start, size + _PADDING)
+
+    with builder.if_then(builder.icmp_unsigned("==", data, NULL)):
+        builder.ret_void()
+    size = builder.read(I64, data, _SIZE)
+    with builder.if_then(builder.or_(size < SMALLEST_RECYCLED, size > _MOST_IDLE_BYTES)):
+        release(data)
+        builder.ret_void()
+    with builder.while_loop() as evictions:
+        is_full = idle.count() >= _MOST_IDLE_BLOCKS
+        evictions.require(builder.or_(is_full, idle.size() + size > _MOST_IDLE_BYTES))
+        release(idle.take(0))
+    idle.put(data)
+    builder.ret_void()
