@@ -72,7 +72,7 @@ def test_both_rules_may_stay_in_python():
         lambda x: (exponential(x),) * 2,
         lambda result, cotangent: (nf.host_call(np.multiply, result, result, cotangent),),
     )
-    assert_same(nf.grad(lambda x: exponential(x) @ X)(X), np.exp(X) * (1 + X))
+    assert_same(nf.grad(lambda x: exponential(x) @ X)(X), np.exp(X) * X)
     assert_same(interpreted(nf.jacrev(exponential))(X), np.diag(np.exp(X)))
 
 

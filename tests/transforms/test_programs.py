@@ -123,6 +123,15 @@ def test_a_maximum_that_cancels_is_not_differentiated(function, cancels):
     assert ("equal" not in fast.lower(POINT[:4]).as_text("graph")) == cancels
 
 
+def test_a_product_of_stored_values_is_not_stored():
+    def function(x):
+        for i in range(1, len(x)):
+            x[i] = np.sin(2 * x[i] * x[i - 1] + 1)
+        return x.sum()
+
+    assert nf.jit(nf.grad(function)).lower(np.ones(9)).as_text("graph").count("undefined") == 2
+
+
 def test_the_loops_of_a_gradient_touch_no_whole_array():
     def function(x):
         y, i = x.copy(), 1

@@ -26,6 +26,8 @@ _CHEAP = (
     *(View, Reshape, Gather, DimValue, Iota, Undefined),
 )
 
+_ARITHMETIC = ("add", "subtract", "multiply", "negative")  # Quicker than a store and a load.
+
 # Emits the read of a stored value. The cloner has restored the values that it depends on.
 Reader = Callable[[Cloner], Value]
 
@@ -69,6 +71,25 @@ class Planner:
 
     def plan(self, known: Region, linear: Region) -> Plan:
         """How to give `linear` the values of `known` that it uses."""
+        plan = self._plan(known, linear, set())
+        spared = self._derivable(known, set(plan.stored))
+        return plan if spared.isdisjoint(plan.stored) else self._plan(known, linear, spared)
+
+    def _derivable(self, known: Region, stored: set[Value]) -> set[Value]:
+        """What a little arithmetic gives from values that the backward pass has anyway."""
+        found: set[Value] = set()
+
+        def is_at_hand(value: Value) -> bool:
+            is_steady = known in self.looped and self.variation(value) < Variation.VARYING
+            return is_steady or value in found or value in stored
+
+        for node in known.nodes:
+            is_quick = isinstance(node.op, Elementwise) and node.op.name in _ARITHMETIC
+            if is_quick or (isinstance(node.op, View) and not reads_part(node)):
+                found.update(node.results if all(map(is_at_hand, node.uses)) else ())
+        return found
+
+    def _plan(self, known: Region, linear: Region, spared: set[Value]) -> Plan:
         plan = Plan(linear, [], [])
         seen: set[Value] = set()
         pending = linear.free_values()
@@ -79,7 +100,7 @@ class Planner:
             seen.add(value)
             if value.expression is not None:
                 pending += values_in([value.expression])
-            elif value.producer and self._recomputes(value, value.producer):
+            elif value.producer and (value in spared or self._recomputes(value, value.producer)):
                 pending += value.producer.uses
             else:
                 plan.stored.append(value)
