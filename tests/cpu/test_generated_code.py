@@ -1,6 +1,7 @@
 """What ordinary programs compile to, and that those forms give NumPy's results."""
 
 import math
+import signal
 import weakref
 
 import numpy as np
@@ -214,3 +215,44 @@ def test_large_results_are_ordinary_arrays_whose_memory_is_recycled():
     assert len({array.ctypes.data for array in held}) == len(held)
     del held
     np.testing.assert_array_equal(fast(x), x + 1)
+
+
+def sparse_product(starts, columns, x):
+    out = np.zeros(len(starts) - 1)
+    for row in range(len(out)):
+        out[row] = x[columns[starts[row] : starts[row + 1]]].max()
+        for entry in range(starts[row], starts[row + 1]):
+            out[row] += x[columns[entry]]
+    return out
+
+
+@pytest.mark.parametrize("bad", [None, 0, 29_999])
+def test_irregular_rows_are_shared_among_threads(bad):
+    arguments = np.arange(0, 30_001, 20), rng.integers(0, 50, 30_000), normal(50)
+    if bad is not None:
+        arguments[1][bad] = 50
+    fast = nf.jit(sparse_product)
+    agree(fast, sparse_product, *arguments, exact=True)
+    assert "numfuse_parallel" in fast.lower(*arguments).as_text("llvm")
+
+
+@pytest.mark.parametrize("endless", [0, 2500, 4999])
+def test_a_signal_stops_a_shared_loop(endless):
+    def function(x):
+        for i in range(len(x)):
+            while x[i] > 1:
+                x[i] /= 2
+
+    def interrupt(number, frame):
+        raise TimeoutError
+
+    fast, x = nf.jit(function), np.full(5000, 1e30)
+    agree(fast, function, x)
+    x[endless] = np.inf
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        with pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            fast(x)
+    finally:
+        signal.signal(signal.SIGALRM, previous)

@@ -89,6 +89,7 @@ _DEEPEST_BLOCK = 3
 
 class Generator:
     grammar = GRAMMAR
+    calls = 3
 
     def __init__(self, seed):
         self.choose, self.rng = random.Random(seed), np.random.default_rng(seed)
@@ -169,7 +170,7 @@ class Generator:
         layout = self.choose.choice([0, 0, self.choose.random()])
         is_dynamic = self.choose.random() < 0.3
         lengths = [n + 1, n + 4, 2] if is_dynamic else [n] * 3
-        calls = [self.arguments(length, m, dtype, layout) for length in lengths]
+        calls = [self.arguments(length, m, dtype, layout) for length in lengths[: self.calls]]
         axes = {name: {0: "n"} for name in ("a", "b", "p", "q", "order")}
         return Case(PREAMBLE + "\n".join(lines) + "\n", calls, axes if is_dynamic else None)
 

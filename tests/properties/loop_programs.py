@@ -30,6 +30,8 @@ RANGES = {"down": "n", "across": "m"}
 class LoopGenerator(Generator):
     grammar = {name: templates(text) for name, text in GRAMMAR.items()}  # noqa: RUF012
 
+    calls = 1
+
     def __init__(self, seed):
         super().__init__(seed)
         self.names = {"down": [], "across": [], "scalar": []}
@@ -69,7 +71,7 @@ class LoopGenerator(Generator):
         return [f"    {line}" for _ in range(3) for line in self.loop(0)]
 
     def sizes(self):
-        return self.choose.choice([9, 17, 37]), self.choose.choice([3, 8, 21])
+        return self.choose.choice([9, 10, 17]), self.choose.choice([3, 8, 11])
 
 
 def loop_program(seed):

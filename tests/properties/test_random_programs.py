@@ -12,9 +12,23 @@ from properties.control_programs import control_program
 from properties.loop_programs import loop_program
 
 import numfuse as nf
+from numfuse.backends.cpu import repacking, tiling
+from numfuse.passes import joins
 
 SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:30").split(":")))
 GENERATORS = [array_program, control_program, loop_program]
+
+
+def treat_small_as_large(monkeypatch):
+    """Lower the sizes from which arrays are tiled, threaded, cut into pieces and repacked."""
+    for module, name, value in [
+        (tiling, "PARALLEL_WORK", 64),
+        (tiling, "TASK_WORK", 32),
+        (tiling, "_ROW_BLOCK", 24),
+        (joins, "_FEWEST_ELEMENTS", 2),
+        (repacking, "_FEWEST_READS", 2),
+    ]:
+        monkeypatch.setattr(module, name, value)
 
 
 def backends(seed):
@@ -26,7 +40,9 @@ def backends(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("generate", GENERATORS)
-def test_a_random_program_agrees_with_numpy(generate, seed):
+def test_a_random_program_agrees_with_numpy(generate, seed, monkeypatch):
+    if seed % 2:
+        treat_small_as_large(monkeypatch)
     case = generate(seed)
     for name, backend in backends(seed):
         error = fault(case, backend)

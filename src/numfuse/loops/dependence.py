@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.loops.expressions import Indirect, Place, Slot, axes_in, stride
-from numfuse.loops.program import Nest
+from numfuse.ir.graph import Value
+from numfuse.loops.expressions import Indirect, Load, Place, Slot, axes_in, ordered, stride
+from numfuse.loops.program import Assign, Branch, Nest, Repeat, nests_of, walk
 
 
 def are_distinct(first: Place, second: Place) -> bool:
@@ -55,6 +56,43 @@ def is_independent(nests: Sequence[Nest], axis: int, fixed: int, exempt: Iterabl
         ):
             return False
     return True
+
+
+def defined_in(loop: Repeat) -> set[Symbol]:
+    found: set[Symbol] = set()
+    for step in (loop, *walk(loop.body)):
+        if isinstance(step, Assign):
+            found.add(step.value)
+        elif isinstance(step, Branch):
+            found.update(step.results)
+        elif isinstance(step, Repeat):
+            found.update((step.index, *step.carried, *step.results))
+    return found
+
+
+def has_independent_iterations(loop: Repeat, private: Collection[Slot]) -> bool:
+    """Whether each array that a loop writes has an axis along which only its index moves."""
+    steps = list(walk(loop.body))
+    nests = [nest for step in steps for nest in nests_of(step)]
+    places = [place for nest in nests for place in nest.places]
+    scalars = ordered(step.expression for step in steps if isinstance(step, Assign))
+    places += [node.place for node in scalars if isinstance(node, Load)]
+    varying = defined_in(loop) - {loop.index}
+
+    def follows_index(entry: Dim) -> bool:
+        step, symbols = dims.coefficient(entry, loop.index), list(dims.symbols(entry))
+        is_steady = all(isinstance(item, Value) and item not in varying for item in symbols)
+        return is_steady and isinstance(step, int) and step != 0
+
+    written = {store.place.slot: store.place for nest in nests for store in nest.stores}
+    for slot in written.keys() - private:
+        first, own = written[slot], [place for place in places if place.slot is slot]
+        if any(place.shape != first.shape for place in own) or not any(
+            follows_index(entry) and all(place.index[at] == entry for place in own)
+            for at, entry in enumerate(first.index)
+        ):
+            return False
+    return loop.runs_through and not loop.carried
 
 
 def _differs_at_every_step(entry: Dim, axis: int, fixed: int) -> bool:

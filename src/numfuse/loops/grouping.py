@@ -24,7 +24,7 @@ from numfuse.loops.program import (
     Reserve,
     Step,
     blocks_of,
-    slot_users,
+    program_users,
     slots_of,
 )
 from numfuse.passes.fusion import at_most
@@ -40,8 +40,7 @@ _LONG_ROW = 1 << 15
 
 def group(program: Program) -> None:
     _group_block(program.body)
-    users = slot_users(program.body)
-    users.update(delivery.slot for delivery in program.deliveries)
+    users = program_users(program)
     private = {slot for slot, count in users.items() if count == 1 and slot.home is None}
     _contract(program.body, private)
 

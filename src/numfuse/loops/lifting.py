@@ -43,7 +43,8 @@ from numfuse.loops.program import (
     blocks_of,
     is_scalar_code,
     nests_of,
-    slot_users,
+    private_slots,
+    program_users,
     walk,
 )
 from numfuse.loops.straight_line import StraightLine, Unsuitable, loads_in, require
@@ -59,9 +60,7 @@ _MOST_UNKNOWN_SIZES = 2
 
 
 def lift(program: Program) -> None:
-    users = slot_users(program.body)
-    users.update(delivery.slot for delivery in program.deliveries)
-    _lift_block(program.body, users)
+    _lift_block(program.body, program_users(program))
 
 
 def _lift_block(block: Block, users: Counter[Slot]) -> None:
@@ -230,12 +229,11 @@ class _Lifter(StraightLine):
         self._sizes, self._indexes = (*self._sizes, count), (*self._indexes, loop.index.dim)
         self._carried = list(map(Load, places))
         self._scalars.update(zip(loop.carried, self._carried, strict=True))
-        for slot, users in slot_users(loop.body).items():
-            if users == self._users[slot] and slot.writable and slot.home is None:
-                require(slot.size is not None)
-                row = dataclasses.replace(self._new_scratch(slot.dtype), index=self._indexes)
-                self._widened[slot] = row
-                self._changing.add(row.slot)
+        for slot in private_slots(loop, self._users):
+            require(slot.size is not None)
+            row = dataclasses.replace(self._new_scratch(slot.dtype), index=self._indexes)
+            self._widened[slot] = row
+            self._changing.add(row.slot)
         for place, value in zip(places, self._block(loop.body)[1:], strict=True):
             self._store(place, value)
         self._scalars = {}

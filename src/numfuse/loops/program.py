@@ -297,6 +297,17 @@ def slot_users(block: Block) -> Counter[Slot]:
     return Counter(slot for step in steps for slot in slots_of(step))
 
 
+def program_users(program: Program) -> Counter[Slot]:
+    """As `slot_users`, with a delivery counting as a use."""
+    return slot_users(program.body) + Counter(delivery.slot for delivery in program.deliveries)
+
+
+def private_slots(loop: Repeat, users: Counter[Slot]) -> list[Slot]:
+    """The temporaries of a loop's body, which no iteration passes on."""
+    own = (slot for slot, count in slot_users(loop.body).items() if count == users[slot])
+    return [slot for slot in own if slot.writable and slot.home is None]
+
+
 def is_scalar_code(step: Step) -> bool:
     """Whether a step handles single elements, with no loop of its own."""
     return isinstance(step, Assign) or (isinstance(step, Kernel) and not step.nests[0].sizes)

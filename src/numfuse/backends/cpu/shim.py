@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from numfuse.backends.cpu.emission import CALLBACK, POLL
+from numfuse.backends.cpu.emission import CALLBACK
+from numfuse.backends.cpu.flow import POLL
 from numfuse.backends.cpu.routines import load_once
 from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, VOID, Builder, Value, define
 from numfuse.backends.llvm.engine import Library
