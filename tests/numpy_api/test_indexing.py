@@ -95,4 +95,4 @@ def test_what_an_element_accepts(dtype):
 
     items = [300, -1, 2.7, np.nan, 1j, np.int64(300), np.float64(-2.5), [1], np.ones(2), np.ones(1)]
     for item in items:
-        check(store, np.zeros(2, dtype), item, backends=["reference"])
+        check(store, np.zeros(2, dtype), item, strict=False, backends=["reference"])

@@ -29,7 +29,8 @@ class Specialisation:
     @property
     def optimised(self) -> Graph:
         if self._optimised is None:
-            self._optimised = optimise(inline_calls(self.program.graph), self.options.fast_math)
+            inlined = inline_calls(self.program.graph, keep_barriers=True)
+            self._optimised = inline_calls(optimise(inlined, self.options.fast_math))
         return self._optimised
 
     def compile(self) -> Executable:

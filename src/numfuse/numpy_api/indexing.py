@@ -34,10 +34,10 @@ def position(index: Dim, size: Dim, axis: int = 0) -> Dim:
     inside = build.all_of(build.at_most(-size, index), build.at_most(index, size - 1))
     message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
     require(inside, IndexError, message, index, size)
-    return _from_start(index, size)
+    return from_start(index, size)
 
 
-def _from_start(index: Dim, size: Dim) -> Dim:
+def from_start(index: Dim, size: Dim) -> Dim:
     if dims.nonnegative(index):
         return index
     if dims.nonnegative(-1 - index):
@@ -54,7 +54,7 @@ def _bound(item: Any, size: Dim, low: Dim, high: Dim, is_lower: bool) -> Dim:
     index = as_index(item)
     if isinstance(index, int):
         index = min(max(index, -_BEYOND_ANY_SIZE), _BEYOND_ANY_SIZE)
-    end = _from_start(index, size)
+    end = from_start(index, size)
     if dims.nonnegative(index) or dims.nonnegative(-1 - index):
         return dims.maximum(end, low) if is_lower else dims.minimum(end, high)
     return dims.minimum(dims.maximum(end, low), high)
@@ -215,6 +215,8 @@ def set_item(array: Any, key: Any, item: Any, /) -> None:
         return
     if found.is_element and isinstance(item, TracedArray | list | tuple):
         np.empty(1, array.dtype)[0] = example(item)  # NumPy's versions differ on what fits.
-        source = traced(item).value
+        if not isinstance(item, TracedArray):
+            raise Unlowered  # A bool element takes the truth of the list.
+        source = item.value
         require(equal(source.type.size, 1), ValueError, "setting an array element with a sequence")
     assign(found.view, item)

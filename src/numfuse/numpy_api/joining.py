@@ -25,13 +25,13 @@ from numfuse.tracing.convert import (
 )
 from numfuse.tracing.dispatch import implements
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import TracedArray, python_int
+from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
 
 def _items(arrays: Any) -> list[Any]:
     if not hasattr(arrays, "__getitem__"):
         raise TypeError("arrays to join must be passed as a sequence, such as a list or tuple")
-    items: list[Any] = current().call(list, arrays)
+    items = list(arrays)
     if not items:
         raise ValueError("need at least one array to join")
     return items
@@ -68,6 +68,10 @@ def concatenate(
 def stack(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
+    if isinstance(arrays, TracedArray) and arrays.ndim:
+        require(build.at_most(1, arrays.dims[0]), ValueError, "need at least one array to stack")
+        moved = moveaxis(arrays, 0, axis)
+        return concatenate([fresh(moved.value, layout_known=False)], 0, out, dtype=dtype, casting=casting)
     parts = list(map(asarray, _items(arrays)))
     if len({part.ndim for part in parts}) > 1:
         raise ValueError("all input arrays must have the same shape")
