@@ -256,3 +256,32 @@ def test_a_signal_stops_a_shared_loop(endless):
             fast(x)
     finally:
         signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_loop_of_unknown_length_is_compiled_for_short_and_long():
+    def function(a, out):
+        for i in range(len(a)):
+            for j in range(i):
+                out[j] += a[i, j]
+
+    text = loops(function, normal(40, 40), normal(40))
+    assert (text.count("repeat"), text.count("kernel")) == (2, 1)
+
+
+def test_a_few_picked_elements_are_computed_alone():
+    def function(z, labels):
+        shifted = z - z.max(axis=1, keepdims=True)
+        return (shifted * 2)[np.arange(len(z)), labels]
+
+    backend = Recording()
+    loops(function, normal(64, 500), rng.integers(0, 500, 64), backend=backend)
+    assert backend.executable.temp_bytes < 64 * 500
+
+
+def test_updates_of_many_arrays_take_one_kernel_each():
+    def function(weights, speeds, slopes):
+        speeds = [0.9 * speed + slope for speed, slope in zip(speeds, slopes, strict=True)]
+        return [weight - speed for weight, speed in zip(weights, speeds, strict=True)], speeds
+
+    trees = [[normal(20 + size) for size in range(10)] for _ in range(3)]
+    assert loops(function, *trees).count("kernel") == 10

@@ -33,6 +33,7 @@ from numfuse.loops.expressions import (
 from numfuse.loops.program import (
     Assign,
     Block,
+    Branch,
     Callback,
     Kernel,
     Nest,
@@ -72,12 +73,23 @@ def _lift_block(block: Block, users: Counter[Slot]) -> None:
             and not at_most(step.count, _FEW_ITERATIONS)
         ):
             with contextlib.suppress(Unsuitable):
-                steps += _Lifter(step, users).steps()
+                steps += _unless_short(step, _Lifter(step, users).steps())
                 continue
         for inner in blocks_of(step):
             _lift_block(inner, users)
         steps.append(step)
     block.steps = steps
+
+
+def _unless_short(loop: Repeat, lifted: list[Step]) -> list[Step]:
+    """Keep a loop over elements too, for when it turns out to have few iterations."""
+    if isinstance(loop.count, int) or any(
+        isinstance(step, Kernel | Repeat) and not is_scalar_code(step) for step in walk(loop.body)
+    ):
+        return lifted
+    operands = Position(loop.count), Position(_FEW_ITERATIONS)
+    is_short = Apply(Elementwise("less_equal"), operands, BOOL)
+    return [Branch(is_short, (Block([loop]), Block(lifted)))]
 
 
 def _is_about_floats(condition: Expression) -> bool:
