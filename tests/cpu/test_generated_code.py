@@ -285,3 +285,15 @@ def test_updates_of_many_arrays_take_one_kernel_each():
 
     trees = [[normal(20 + size) for size in range(10)] for _ in range(3)]
     assert loops(function, *trees).count("kernel") == 10
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128, bool])
+def test_an_axis_may_turn_out_to_be_broadcast(dtype):
+    def function(a, b):
+        return a * b
+
+    fast = nf.jit(function, dynamic_axes={"a": {0: "n"}, "b": {0: "m"}})
+    for sizes in [(75, 75), (1, 75), (75, 1), (1, 1), (0, 1), (3, 75)]:
+        agree(
+            fast, function, *(rng.integers(0, 3, size).astype(dtype) for size in sizes), exact=True
+        )

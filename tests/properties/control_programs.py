@@ -90,6 +90,7 @@ _DEEPEST_BLOCK = 3
 class Generator:
     grammar = GRAMMAR
     calls = 3
+    dtypes = (np.float64, np.float64, np.float32)
 
     def __init__(self, seed):
         self.choose, self.rng = random.Random(seed), np.random.default_rng(seed)
@@ -165,7 +166,7 @@ class Generator:
 
     def case(self):
         lines = [*self.body(), f"    {RESULTS}"]
-        dtype = self.choose.choice([np.float64, np.float64, np.float32])
+        dtype = self.choose.choice(self.dtypes)
         n, m = self.sizes()
         layout = self.choose.choice([0, 0, self.choose.random()])
         is_dynamic = self.choose.random() < 0.3

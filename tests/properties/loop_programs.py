@@ -1,5 +1,6 @@
 """Random nests of counted loops over elements, many of whose iterations are independent."""
 
+import numpy as np
 from properties.array_programs import templates
 from properties.control_programs import Generator
 
@@ -22,6 +23,7 @@ GRAMMAR = {
         {scalar} = ({scalar} + {value}) % 7 ; r[{down}] = (q[{down}] - q[{down}].max()) * {read} % 7
         c[{down}] = (c[{down}] + {value}) % 7 ; {scalar} = {read}
         r[{down}, :2] = (r[{down}, :2] + p[{down}, 1:3] * {read}) % 7
+        c[{down}] = max(c[{down} - 1], min({read}, 5), {read})
     """,
 }
 RANGES = {"down": "n", "across": "m"}
@@ -31,6 +33,7 @@ class LoopGenerator(Generator):
     grammar = {name: templates(text) for name, text in GRAMMAR.items()}  # noqa: RUF012
 
     calls = 1
+    dtypes = (np.float64, np.float32, np.int64, np.int32)
 
     def __init__(self, seed):
         super().__init__(seed)

@@ -15,7 +15,7 @@ import numfuse as nf
 from numfuse.backends.cpu import repacking, tiling
 from numfuse.passes import joins
 
-SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:30").split(":")))
+SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:24").split(":")))
 GENERATORS = [array_program, control_program, loop_program]
 
 

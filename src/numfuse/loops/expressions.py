@@ -176,6 +176,12 @@ def stride(dim: Dim, axis: int) -> Dim | None:
     return dims.coefficient(dim, axis_symbol(axis))
 
 
+def is_stretch(step: Dim | None) -> bool:
+    """Whether a stride is that of an axis which might be broadcast, so that it is usually 1."""
+    atom = None if step is None else dims.as_atom(step)
+    return isinstance(atom, dims.Call) and atom.name == "min" and atom.left == 1
+
+
 class Rewriter:
     """Copies expressions with other axes, places, loads or scalars. The rest stays shared."""
 

@@ -19,6 +19,7 @@ from numfuse.loops.expressions import (
     axes_in,
     axis_symbol,
     cost,
+    is_stretch,
     stride,
 )
 from numfuse.loops.program import Nest, Store
@@ -115,7 +116,7 @@ def _instructions(nest: Nest, axis: int | None, lanes: int) -> float:
     total = float(sum(cost(node) for node in nest.expressions if isinstance(node, Apply)) + 1)
     for place in nest.places:
         step = 0 if axis is None else stride(place.offset, axis)
-        if step in (0, 1):
+        if step in (0, 1) or is_stretch(step):
             price = 1.0
         elif (
             isinstance(step, int)
@@ -192,7 +193,8 @@ def _has_scattered_access(nest: Nest, axis: int) -> bool:
     innermost = max(nest.reduced, default=len(nest.sizes) - 1)
     if axis not in nest.reduced:
         inside = [place for place in inside if innermost in axes_in(place.offset)]
-    return any(stride(place.offset, axis) not in (0, 1, -1) for place in inside)
+    steps = (stride(place.offset, axis) for place in inside)
+    return any(step not in (0, 1, -1) and not is_stretch(step) for step in steps)
 
 
 def _jammed_axis(nest: Nest, vector: int) -> int | None:
@@ -220,7 +222,8 @@ def transposed_axis(nest: Nest, vector: int) -> int | None:
     """In a plain nest, an axis along which it reads an array whose rows the vectors cut across."""
     for place in [] if nest.reduced or nest.serial else nest.loads:
         step = stride(place.offset, vector)
-        if step is not None and not (isinstance(step, int) and abs(step) < _LONG_STRIDE):
+        is_short = is_stretch(step) or (isinstance(step, int) and abs(step) < _LONG_STRIDE)
+        if step is not None and not is_short:
             for axis in range(len(nest.sizes)):
                 if stride(place.offset, axis) == 1:
                     return axis

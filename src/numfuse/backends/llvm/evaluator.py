@@ -33,6 +33,7 @@ from numfuse.loops.expressions import (
     Scalar,
     Slot,
     axis_symbol,
+    is_stretch,
     ordered,
     stride,
 )
@@ -193,6 +194,8 @@ class Evaluator:
         pointer, step = self._locate(place)
         if step is None:
             return self._access(place.slot, self.lanes).gather(pointer)
+        if self.axis is not None and is_stretch(stride(place.offset, self.axis)):
+            return self._access(place.slot, self.lanes).load_stretched(pointer, step)
         is_uniform = isinstance(step, int) and step == 0
         return self._access(place.slot, ONE_LANE if is_uniform else self.lanes).load(pointer, step)
 

@@ -123,6 +123,18 @@ class Access:
             vector = builder.shuffle_vector(vector, run, integers(merged, I32))
         return self._from_memory([vector])
 
+    def load_stretched(self, pointer: Value, stride: Value) -> Value:
+        """As `load`, in little code, for a stride that is usually 1."""
+        builder, width = self.builder, self.lanes.width
+        loaded = builder.variable(types.constant(0, self.dtype, width))
+        with builder.if_else(builder.index(stride).equals(1), likely=True) as (contiguous, other):
+            with contiguous:
+                loaded.set(self.load(pointer, 1))
+            with other:
+                offsets = builder.mul(types.splat(builder, stride, width), integers(range(width)))
+                loaded.set(self.gather(element_pointer(builder, pointer, offsets, self.dtype)))
+        return loaded.get()
+
     def load_square(self, pointer: Value, stride: Value | int) -> list[Value]:
         """What `load` gives at `pointer` and at each of the next `width - 1` elements."""
         builder, width = self.builder, self.lanes.width
