@@ -47,10 +47,10 @@ def axis_from_data(x):
     return x.sum(axis=axis)  # here
 
 
-def list_grows_in_a_branch(x):
-    kept = []
-    if x[0] > 0:  # here
-        kept.append(x)
+def dict_grows_in_a_branch(x):
+    kept = {}
+    if x[0] > 0:
+        kept["x"] = x  # here
     return kept
 
 
@@ -60,16 +60,16 @@ def too_much_unrolling(x):
         names[i] = x  # here
 
 
-def handled_check(x):
+def check_before_cleanup(x):
     try:
         return x[x.argmax() + 1]  # here
-    except IndexError:
-        return x[0]
+    finally:
+        x[0] = 0
 
 
 def swallowed_refusal(x):
     try:
-        return x.astype("U3")  # here
+        return x.astype(float, casting="same_value")  # here
     except Exception:
         return x
 
@@ -112,9 +112,9 @@ def test_numpys_error_at_the_users_line(function, kind):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (axis_from_data, "`axis`"), (list_grows_in_a_branch, "`kept`"),
+        (axis_from_data, "`axis`"), (dict_grows_in_a_branch, "`kept`"),
         (too_much_unrolling, "4,096 iterations, because Python needs a key .* `i`"),
-        (handled_check, "IndexError"), (swallowed_refusal, "dtype"),
+        (check_before_cleanup, "IndexError"), (swallowed_refusal, "same_value"),
         (endless_recursion, "recursion"), (shared_iterator, "list_iterator"),
         (unknown_keyword, "signature|axes"),
     ],

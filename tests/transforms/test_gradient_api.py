@@ -298,7 +298,7 @@ def test_a_host_call_is_refused_only_on_the_differentiated_path():
         return float(repr(float(x[0])))
 
     def through_an_object(x):
-        return sorted([x[0], x[1]])[0]
+        return min({x[0], x[1]})
 
     for function in (through, through_text, through_an_object):
         with pytest.raises(nf.CaptureError, match="runs in Python") as caught:

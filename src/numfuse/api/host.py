@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+from numfuse.capture.rehearsal import rehearse
 from numfuse.capture.signature import ArraySpec
-from numfuse.tracing import containers, dispatch
+from numfuse.tracing import containers, dispatch, roles
 from numfuse.tracing.convert import as_dtype, as_shape
 from numfuse.tracing.host import ExpectedArray, call_host
-from numfuse.tracing.trace import active
-from numfuse.tracing.tracers import Traced
+from numfuse.tracing.trace import active, refuse
+from numfuse.tracing.tracers import Traced, TracedArray
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def _expected(spec: Any) -> ExpectedArray | None:
@@ -37,5 +42,29 @@ def host_call(fn: Callable[..., Any], result_spec: Any, /, *args: Any, **kwargs:
     """
     if not active():
         return fn(*args, **kwargs)
-    expected = containers.map_nested(_expected, result_spec)
-    return call_host(dispatch.name_of(fn), fn, args, kwargs, expected, is_explicit=True)
+    name, expected = dispatch.name_of(fn), containers.map_nested(_expected, result_spec)
+    rehearse(name, fn, args, kwargs)
+    return call_host(name, fn, args, kwargs, expected, is_explicit=True)
+
+
+def host(function: Callable[_Parameters, _Result], /) -> Callable[_Parameters, _Result]:
+    """Keep a function in Python: compiled code calls it, in order, each time it gets there.
+
+    Its changes to its arguments are kept. Its result has the type that its source shows, or else
+    is a Python object that compiled code passes on.
+    """
+    name = dispatch.name_of(function)
+
+    @functools.wraps(function)
+    def hosted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
+        if not active():
+            return function(*args, **kwargs)
+        findings = rehearse(name, function, args, kwargs)
+        arrays = [item for item in findings.changed if isinstance(item, TracedArray)]
+        for item in findings.changed:
+            if not isinstance(item, TracedArray):
+                need = refuse(f"`{name}` changes its argument", "have it return the new value")
+                raise roles.to_host(item, need)
+        return call_host(name, function, args, kwargs, findings.expected, arrays, is_explicit=True)
+
+    return hosted

@@ -16,6 +16,7 @@ from numfuse.api.settings import is_disabled
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
 from numfuse.backends.protocol import Backend
+from numfuse.capture.growth import Growth, Rewalk
 from numfuse.capture.program import Call, Program, capture
 from numfuse.capture.signature import Walk, Wrapper
 from numfuse.errors import HostCallWarning
@@ -43,6 +44,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._options = options
         self._names, self._rest = positional_names(function)
         self._cache: dict[Hashable, list[Specialisation]] = {}
+        self._growth = Growth()
         self._lock = threading.RLock()
         self._compiles = self._hits = 0
         self._warned = False
@@ -63,7 +65,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
                 executable = stages.executable
             else:
                 with self._lock:
-                    stages = stages or self._specialise(key, walk, args, kwargs)
+                    stages, _, walk = self._specialise(args, kwargs)
                     self._compiles += stages.executable is None
                     executable = stages.compile()
             result = stages.program.run(executable, walk.items)
@@ -85,9 +87,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Capture for these arguments, which may be `ArraySpec`s, without running anything."""
         try:
-            key, walk = self._walk(args, kwargs, is_call=False)
             with self._lock:
-                return Lowered(self._specialise(key, walk, args, kwargs), key, self._walk)
+                stages, key, _ = self._specialise(args, kwargs, is_call=False)
+            return Lowered(stages, key, self._walk)
         except BaseException as error:
             hide_internals(error)
             raise
@@ -100,7 +102,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_call: bool = True
     ) -> tuple[Hashable, Walk]:
         options = self._options
-        walk = Walk(options.dynamic_arrays(self._named(args, kwargs)) if options.dynamic else None)
+        dynamic = options.dynamic_arrays(self._named(args, kwargs)) if options.dynamic else None
+        walk = Walk(dynamic, self._growth.forms)
         walk.visit(self._function)
         walk.is_call = is_call
         for item in (*args, *kwargs.values()):
@@ -115,18 +118,24 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         return None
 
     def _specialise(
-        self, key: Hashable, walk: Walk, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> Specialisation:
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_call: bool = True
+    ) -> tuple[Specialisation, Hashable, Walk]:
+        key, walk = self._walk(args, kwargs, is_call)
         if stages := self._cached(key, walk):  # Another thread may have just made it.
-            return stages
+            return stages, key, walk
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
         call = Call(walk, [("the function", False), *names], tuple(kwargs))
-        program = capture(call, options.strict, _varying(earlier, walk))
+        try:
+            program = capture(call, options.strict, _varying(earlier, walk), self._growth)
+        except Rewalk:
+            program = None
+        if program is None:
+            return self._specialise(args, kwargs, is_call)
         self._warn(program)
         stages = Specialisation(program, options)
         self._cache[key] = [stages, *earlier]
-        return stages
+        return stages, key, walk
 
     def _warn(self, program: Program) -> None:
         calls = [call for call in program.host_calls if not call.is_explicit]

@@ -18,14 +18,18 @@ from numfuse.capture.objects import BoundMethod
 from numfuse.capture.session import session
 from numfuse.capture.signature import Wrapper, unwrapped
 from numfuse.capture.unsourced import Proxy
+from numfuse.ops import build
 from numfuse.tracing import containers, dispatch
 from numfuse.tracing.dispatch import Lowering, Unlowered
 from numfuse.tracing.origins import Origin, origin
-from numfuse.tracing.regions import for_each_option
+from numfuse.tracing.patterns import Number
+from numfuse.tracing.regions import branch, for_each_option
+from numfuse.tracing.stacks import Stack
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, Traced
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
+_FLOATS = [Number(np.dtype(float), is_python) for is_python in (False, True)]
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +52,7 @@ _ONLY_OURS = _references_to_a_new_object()
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     cls = type(function)
     if cls is FunctionType and type(function.__globals__) is Namespace:
+        session().called[id(function)] = function
         return function(*args, **kwargs)
     if cls is Proxy or Proxy in map(type, args):
         function, *unwrapped = map(unsourced.unwrap, (function, *args))
@@ -128,6 +133,8 @@ def _lower(
     for leaf in containers.nested((operands, tuple(kwargs.values()))):
         if type(leaf) is Choice:
             return _for_each(function, args, kwargs, leaf)
+        if isinstance(leaf, Stack) and lowering:
+            return _with_array(function, args, kwargs, leaf)
         if type(leaf) in (iteration.Range, Flat) and lowering:
             return _replacing(function, args, kwargs, leaf, leaf.as_array())
         is_traced |= isinstance(leaf, Traced)
@@ -138,6 +145,17 @@ def _lower(
         except Unlowered:
             pass
     return libraries.call_unlowered(function, args, kwargs)
+
+
+def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stack: Stack) -> Any:
+    """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
+    replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, stack)
+    if stack.role.item is None:
+        return replace([])
+    if function is np.array and stack.role.item in _FLOATS:
+        return replace(stack.as_array())
+    has_items = build.at_most(1, stack.size)
+    return branch(has_items, lambda: replace(stack.as_array()), lambda: replace([]), is_guess=True)
 
 
 def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:

@@ -6,6 +6,8 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
+from numfuse.capture import desugaring
+from numfuse.capture.desugaring import BLOCK, Comprehension
 from numfuse.capture.scopes import own_nodes
 from numfuse.tracing.trace import HOOKS
 
@@ -54,6 +56,15 @@ class Expressions(ast.NodeTransformer):
         self.file = file
         self.define = define
         self.receiver = receiver
+        # The functions for comprehensions, to define before the statement. A lambda can have none.
+        self.hoisted: list[ast.FunctionDef] | None = None
+
+    def _inside(self, node: ast.expr) -> ast.AST:
+        """Visit the parts of something that has a scope of its own."""
+        hoisted, self.hoisted = self.hoisted, None
+        self.generic_visit(node)
+        self.hoisted = hoisted
+        return node
 
     def site(self, node: ast.stmt | ast.expr, part: str = "") -> tuple[object, ...]:
         return (self.file, node.lineno, node.col_offset, node.end_col_offset, part)
@@ -109,6 +120,13 @@ class Expressions(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         if getattr(node.func, "id", None) == "super" and not node.args and self.receiver:
             node.args = [load("__class__"), load(self.receiver)]
+        match node:
+            case ast.Call(ast.Name("zip") as function, [ast.Starred(rows)], []):
+                return hook("zip_rows", function, self.visit(rows))
+            case ast.Call(ast.Name("next") as function, [ast.GeneratorExp(), *_], []):
+                node.func = hook("first_of", function)
+                node.args = list(map(self.visit, node.args))
+                return hook("call", node.func, *node.args)
         self.generic_visit(node)
         routed = hook("call", node.func, *node.args)
         routed.keywords = node.keywords
@@ -149,12 +167,41 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         key = self.define(node)
-        return hook("defined", key, self.generic_visit(node))
+        return hook("defined", key, self._inside(node))
 
-    def _display(self, node: ast.expr) -> ast.AST:
+    def _made(self, node: ast.expr, display: ast.AST) -> ast.AST:
+        return hook("made", node.col_offset, display)
+
+    def visit_List(self, node: ast.List) -> ast.AST:
         self.generic_visit(node)
-        is_target = isinstance(node, ast.List) and not isinstance(node.ctx, ast.Load)
-        return node if is_target else hook("made", node)
+        return self._made(node, node) if isinstance(node.ctx, ast.Load) else node
 
-    visit_List = visit_Dict = visit_Set = visit_GeneratorExp = _display
-    visit_ListComp = visit_DictComp = visit_SetComp = _display
+    def visit_Set(self, node: ast.Set) -> ast.AST:
+        return hook(
+            "gathered", node.col_offset, "set", self.generic_visit(ast.Tuple(node.elts, ast.Load()))
+        )
+
+    def visit_Dict(self, node: ast.Dict) -> ast.AST:
+        if all(isinstance(key, ast.Constant | None) for key in node.keys):
+            return self._made(node, self.generic_visit(node))
+        pairs: list[ast.expr] = [
+            ast.Tuple([self.visit(key), self.visit(item)], ast.Load())
+            if key
+            else ast.Starred(
+                ast.Call(
+                    ast.Attribute(ast.Dict([None], [self.visit(item)]), "items", ast.Load()), [], []
+                ),
+                ast.Load(),
+            )
+            for key, item in zip(node.keys, node.values, strict=True)
+        ]
+        return hook("gathered", node.col_offset, "dict", ast.Tuple(pairs, ast.Load()))
+
+    def _comprehension(self, node: Comprehension) -> ast.AST:
+        if self.hoisted is None or not desugaring.can_spell_out(node):
+            return self._made(node, self._inside(node))
+        name = f"{BLOCK}_{node.lineno}_{node.col_offset}"
+        self.hoisted.append(desugaring.comprehension_function(node, name))
+        return ast.Call(load(name), [self.visit(node.generators[0].iter)], [])
+
+    visit_ListComp = visit_DictComp = visit_SetComp = visit_GeneratorExp = _comprehension

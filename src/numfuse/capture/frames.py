@@ -5,21 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
-from numfuse.capture import functions, iteration, libraries
+from numfuse.capture import functions, iteration, libraries, objects
+from numfuse.capture.generators import Pushable, can_push
 from numfuse.capture.statements import BREAK, CONTINUE, RETURN, RUNNING
 from numfuse.errors import CaptureError
+from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER
-from numfuse.tracing import regions
-from numfuse.tracing.concrete import concrete_for, constant
+from numfuse.tracing import containers, regions
+from numfuse.tracing.attempts import NOT_THE_USERS, Attempts, Handler
+from numfuse.tracing.concrete import concrete, concrete_for, constant, is_cheap
 from numfuse.tracing.convert import python_scalar, truth, value_of
 from numfuse.tracing.slots import Global, Variable
 from numfuse.tracing.trace import Slot, current, refuse
@@ -35,6 +39,7 @@ class LoopShape:
     assigned: Names
     dead: Names  # Between iterations and afterwards.
     statuses: Sequence[int]  # The exits that the body has.
+    is_comprehension: bool
 
 
 class Frame:
@@ -99,6 +104,31 @@ class Frame:
 
         regions.branch(self._has_status(RUNNING), carry_on, lambda: self._forget(skipped), site)
 
+    def attempt(
+        self,
+        kinds: Callable[[], Any],
+        wants_error: bool,
+        body: Block,
+        catch: Callable[[BaseException], Any],
+        orelse: Block,
+        assigned: Names,
+    ) -> None:
+        """`try`, with its `except` clauses in `catch`: see `tracing.attempts`."""
+        attempts: Attempts = self.trace.attempts
+        handler = Handler(tuple(containers.nested(kinds())), wants_error)
+
+        def handle(error: BaseException) -> None:
+            self._run(functools.partial(catch, error), assigned, ())
+
+        try:
+            with attempts.handling(handler):
+                attempts.run_attempt(handler, functools.partial(self._run, body, assigned, ()))
+        except (*NOT_THE_USERS, CaptureError):
+            raise
+        except handler.kinds as error:
+            return handle(error)
+        attempts.dispatch(handler, handle, functools.partial(self._run, orelse, assigned, ()))
+
     @contextlib.contextmanager
     def finalising(self) -> Iterator[None]:
         """A `finally` block runs whatever the status, which it keeps unless it leaves itself."""
@@ -138,28 +168,50 @@ class Frame:
     def _loop(
         self, shape: LoopShape, count: Dim, first: Value, step: Callable[[Dim], Value]
     ) -> None:
-        def body(index: Dim) -> Value:
-            if shape.statuses:
-                self.trace.assign(self.status, RUNNING)
-                self.trace.assign(self.result, NOTHING)
-            proceed = step(index)
+        def body(skipped: int, index: Dim) -> Value:
+            self._begin(shape)
+            proceed = step(skipped + index)
             self._forget(shape.dead)
             return proceed
 
-        regions.loop(count, first, body, regions.site_here(shape.statement))
+        site = regions.site_here(shape.statement)
+        starts = build.all_of(first, build.at_most(1, count))
+        may_peel = not shape.is_comprehension and is_cheap(starts)
+        try:
+            regions.loop(count, first, functools.partial(body, 0), site, may_peel)
+        except regions.NewKeys:
+            if concrete(starts, "to know whether this loop runs"):
+                rest = count if count == FOREVER else dims.maximum(count - 1, 0)
+                regions.loop(rest, body(0, 0), functools.partial(body, 1), site)
+
+    def _begin(self, shape: LoopShape) -> None:
+        """An iteration begins only if none has left the loop."""
+        if shape.statuses:
+            self.trace.assign(self.status, RUNNING)
+            self.trace.assign(self.result, NOTHING)
 
     def for_loop(self, shape: LoopShape, iterable: Any, body: Callable[[Any], None]) -> Any:
         if isinstance(iterable, Choice):
             return regions.for_each_option(iterable, lambda item: self.for_loop(shape, item, body))
         if isinstance(iterable, Opaque):
             return self._host_loop(shape, iterable, body)
+        if objects.special(iterable, "__iter__") and not iteration.is_indexed(iterable):
+            iterable = self.trace.call(iter, iterable)
+        if can_push(iterable):
+            iterable.push(functools.partial(self._take, shape, body))
+            return self._finish(shape)
         need = regions.static_need(regions.site_here(shape.statement))
         if need or not iteration.is_indexed(iterable):
             self._unroll(shape, iter(iteration.unrolled(iterable, need)), body, need)
             return self._finish(shape)
         source = iteration.indexed(iterable)
-        if source.count in (0, 1):
-            self._unroll(shape, map(source.item, range(source.static_count())), body, None)
+        if source.count in (0, 1) or (shape.is_comprehension and iteration.is_few(source.count)):
+            count, around = source.static_count(), self.trace.unrolled
+            try:
+                self.trace.unrolled *= count
+                self._unroll(shape, map(source.item, range(count)), body, None)
+            finally:
+                self.trace.unrolled = around
             return self._finish(shape)
 
         def step(index: Dim) -> Value:
@@ -168,6 +220,14 @@ class Frame:
 
         self._loop(shape, source.count, build.constant(True), step)
         return self._finish(shape)
+
+    def _take(self, shape: LoopShape, body: Callable[[Any], None], item: Any) -> Any:
+        """One iteration of a loop over a generator. Returns whether it has left the loop."""
+        self._begin(shape)
+        self._iterate(shape, lambda: body(item))
+        self._forget(shape.dead)
+        is_running = python_scalar(self._has_status(RUNNING))
+        return self.trace.call(operator.not_, is_running)
 
     def _unroll(
         self,
@@ -180,7 +240,7 @@ class Frame:
             running = constant(self._has_status(RUNNING))
             if running is not None and not running:
                 return
-            if running is None and isinstance(items, GeneratorType):
+            if running is None and isinstance(items, GeneratorType | Pushable):
                 raise refuse(
                     "this loop may end at run time, but its generator would go on running",
                     "loop over `list(...)` of the generator, or over a range or an array",
@@ -206,7 +266,10 @@ class Frame:
         def ask() -> Any:
             for name in shape.assigned:
                 self.trace.touch(self.slots[name])
-            return test()
+            answers.append(test())
+            return answers[-1]
+
+        answers: list[Any] = []
 
         def step(index: Dim) -> Value:
             self._iterate(shape, body)
@@ -221,4 +284,7 @@ class Frame:
                 proceed = step(count)
         elif (known := constant(proceed)) is None or known:
             self._loop(shape, FOREVER, proceed, step)
+            exits = [status for status in shape.statuses if status != CONTINUE]
+            if len(exits) == 1 and all(answer is True for answer in answers):  # `while True`
+                self.trace.assign(self.status, exits[0])
         return self._finish(shape)

@@ -12,8 +12,9 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from numfuse.capture import source
+from numfuse.capture.desugaring import BLOCK
 from numfuse.capture.source import Definition
-from numfuse.capture.statements import BLOCK, rewrite
+from numfuse.capture.statements import rewrite
 
 _keys = itertools.count()
 

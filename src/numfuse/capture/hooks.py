@@ -8,29 +8,41 @@ import importlib
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from numfuse.capture import libraries, objects, operators
-from numfuse.capture.calls import call as call
+from numfuse.capture import calls, libraries, objects, operators, placement
 from numfuse.capture.frames import Frame as Frame
 from numfuse.capture.frames import LoopShape as LoopShape
+from numfuse.capture.generators import Pushable as Pushable
+from numfuse.capture.generators import can_push
+from numfuse.capture.iterables import zip_rows as zip_rows
 from numfuse.capture.iteration import unrolled as unrolled
+from numfuse.capture.prelude import iterators
 from numfuse.capture.session import session
+from numfuse.capture.unpacking import unpacked as unpacked
 from numfuse.errors import CaptureError
-from numfuse.ir.types import GraphError
-from numfuse.tracing import containers, regions
+from numfuse.tracing import attempts, containers, regions
 from numfuse.tracing.convert import truth
 from numfuse.tracing.dispatch import unsupported
+from numfuse.tracing.raising import proxied, proxy
 from numfuse.tracing.slots import Global
 from numfuse.tracing.templates import Deferred
-from numfuse.tracing.trace import Restart, current
-from numfuse.tracing.tracers import BINARY_OPERATORS, COMPARISONS, Choice, TracedArray, Tracer
+from numfuse.tracing.trace import current, tick
+from numfuse.tracing.tracers import (
+    BINARY_OPERATORS,
+    COMPARISONS,
+    Choice,
+    Opaque,
+    TracedArray,
+    Tracer,
+)
 
-NOT_THE_USERS = (Restart, CaptureError, GraphError, RecursionError)  # No `except` may catch these.
+NOT_THE_USERS = (*attempts.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
+call = placement.call_placing
 make_slice = slice
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -52,7 +64,7 @@ def operate(name: str, *operands: Any) -> Any:
 
 
 def attribute(owner: Any, name: str) -> Any:
-    return call(getattr, owner, name)
+    return calls.call(getattr, owner, name)
 
 
 def as_bool(item: Any) -> Any:
@@ -127,10 +139,46 @@ def _owner(target: Target) -> Any:
     return object.__getattribute__(target, "owner")
 
 
-def made(item: Any) -> Any:
+def made(column: int, item: Any) -> Any:
     if type(item) is dict and not containers.is_key(tuple(item)):
         item = {operators.concrete_key(key): value for key, value in item.items()}
-    return current().born(item)
+    since = tick()
+    return placement.placed(current().born(item), column, since)
+
+
+def made_class(cls: type) -> type:
+    current().born(cls)
+    return cls
+
+
+def gathered(column: int, kind: str, items: tuple[Any, ...]) -> Any:
+    """A set or dict display, whose keys may be known only at run time."""
+    since = tick()
+    return placement.placed(calls.call(set if kind == "set" else dict, items), column, since)
+
+
+def first_of(function: Any) -> Any:
+    """For `next` of a generator expression, which nothing else can go on with."""
+    return _first if function is next else function
+
+
+def _first(items: Any, *default: Any) -> Any:
+    return calls.call(iterators.first if can_push(items) else next, items, *default)
+
+
+def raisable(error: Any) -> Any:
+    if isinstance(error, Choice):
+        raise unsupported("raising one of several exceptions", "raise each in its own branch")
+    return proxy(Exception, error) if isinstance(error, Opaque) else error
+
+
+def cause(error: Any) -> Any:
+    return None if isinstance(error, Tracer) else error
+
+
+def caught(error: BaseException) -> Any:
+    real = proxied(error)
+    return error if real is None else real
 
 
 def defined(key: int, function: FunctionType) -> FunctionType:
@@ -192,15 +240,11 @@ def subject(item: Any, asks_type: bool) -> Any:
     )
 
 
-@contextlib.contextmanager
-def handling(kinds: Callable[[], Any]) -> Iterator[None]:
-    """Around the body of a `try`: run-time errors of these kinds would have to reach it."""
-    handlers = current().handlers
-    handlers.append(tuple(containers.nested(kinds())))
-    try:
-        yield
-    finally:
-        handlers.pop()
+def barrier(kinds: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
+    """Around a block that run-time errors of these kinds would have to reach, and cannot."""
+    handler = attempts.Handler(tuple(containers.nested(kinds())), is_barrier=True)
+    manager: contextlib.AbstractContextManager[None] = current().attempts.handling(handler)
+    return manager
 
 
 class Managed:
@@ -223,13 +267,14 @@ class Managed:
         if self.is_inert:
             return getattr(self.manager, "enter_result", None)
         entered = call(attribute(self.manager, "__enter__"))
-        current().handlers.append((BaseException,))
+        self.barrier = barrier(lambda: BaseException)
+        self.barrier.__enter__()
         return entered
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
         if self.is_inert:
             return False
-        current().handlers.pop()
+        self.barrier.__exit__(None, None, None)
         if isinstance(error, NOT_THE_USERS):
             return False
         swallows = call(objects.get_attribute(self.manager, "__exit__"), kind, error, None)

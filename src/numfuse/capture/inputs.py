@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture import functions, memory
+from numfuse.capture import functions, memory, placement
 from numfuse.capture.memory import Group
-from numfuse.capture.signature import ArraySpec, Kind, Walk, dissect
+from numfuse.capture.signature import ArraySpec, Closed, Kind, Walk, dissect
 from numfuse.capture.source import Definition
+from numfuse.capture.tails import Tail
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
@@ -26,6 +27,7 @@ from numfuse.ir.types import DTYPES, INDEX, OPAQUE, Array, ArrayType, box
 from numfuse.ops.views import Window
 from numfuse.tracing import containers, layout
 from numfuse.tracing.convert import PYTHON_NUMBERS, as_dtype
+from numfuse.tracing.roles import Form, InputSite
 from numfuse.tracing.storage import Cell, Windowed
 from numfuse.tracing.trace import HOOKS, Leaf, Trace, refuse
 from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar
@@ -101,6 +103,7 @@ class Inputs:
     mutable: list[tuple[int, tuple[containers.Layout, list[Any]], list[int]]] = field(
         default_factory=list
     )
+    tails: dict[int, Tail] = field(default_factory=dict)
     namespaces: dict[int, Namespace] = field(default_factory=dict)
     definitions: dict[int, Definition] = field(default_factory=dict)
     root_positions: dict[Hashable, int] = field(default_factory=dict)
@@ -137,6 +140,11 @@ class Inputs:
             self._boxes[position] = self.parameter(OPAQUE, lambda items: box(items[position]))
         return self._boxes[position]
 
+    def unboxed(self, value: Value, default: Any) -> Any:
+        """The object that `value` holds in the call being compiled, if it is an input."""
+        found = (at for at, boxed in self._boxes.items() if boxed is value)
+        return next((self.walk.items[at] for at in found), default)
+
     def _next(self, context: _Context) -> Any:
         position = context.cursor[0]
         context.cursor[0] += 1
@@ -155,10 +163,18 @@ class Inputs:
             self.positions.setdefault(id(stand_in), position)
         if isinstance(stand_in, TracedArray | Opaque):
             stand_in.birth = -1  # Inputs are older than any region, whenever they are first read.
+        if isinstance(stand_in, Opaque):
+            stand_in.is_certain = True
         return stand_in
 
     def _make(self, position: int, context: _Context) -> Any:
         item = self.walk.items[position]
+        if isinstance(token := self.walk.tokens[position], Closed):
+            return (
+                self._tail(position)
+                if token.form is Form.STACK
+                else Opaque(self.boxed(position), item)
+            )
         kind, _, parts = dissect(
             item,
             self.walk.tokens[position] == (ArraySpec, item) if type(item) is ArraySpec else True,
@@ -201,12 +217,25 @@ class Inputs:
         if not containers.is_fillable(shape.cls):
             return containers.join(shape, [self._next(context) for _ in values])
         copy = self._note(position, containers.blank(shape))
+        self.trace.origins[id(copy)] = frozenset([self._site(position)])
         made, places = [], []
         for _ in values:
             places.append(context.cursor[0])
             made.append(self._next(context))
         self.mutable.append((position, (shape, made), places))
         return containers.fill(copy, shape, made)
+
+    def _site(self, position: int) -> InputSite:
+        return InputSite(position, self.walk.context(position))
+
+    def _tail(self, position: int) -> Tail:
+        trace, site = self.trace, self._site(position)
+        before = self.parameter(ArrayType((), INDEX), lambda items: np.array(len(items[position])))
+        before.low, before.high = 0, 2**62
+        with trace.at_root():
+            added = trace.born(placement.placed_at(trace.born([]), ("added", site)), is_input=True)
+        self.tails[position] = Tail(trace.plan.roles[site], TracedScalar(before, True), added)
+        return self.tails[position]
 
     def _function(self, position: int, context: _Context) -> FunctionType:
         real: FunctionType = self.walk.items[position]

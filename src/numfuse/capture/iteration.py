@@ -3,31 +3,60 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sized
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from numfuse.capture.generators import can_push
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER
 from numfuse.tracing.concrete import concrete_for
-from numfuse.tracing.containers import Transparent
-from numfuse.tracing.convert import as_index, equal, has_tracers, require
+from numfuse.tracing.containers import Standin
+from numfuse.tracing.convert import (
+    as_index,
+    equal,
+    has_tracers,
+    is_number,
+    is_python_number,
+    python_scalar,
+    require,
+    traced,
+)
+from numfuse.tracing.origins import is_users
+from numfuse.tracing.roles import else_hosted
 from numfuse.tracing.slots import require_local
+from numfuse.tracing.stacks import Stack
+from numfuse.tracing.templates import Recipe, Template
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import TracedArray, python_int
 
 MOST_UNROLLED = 4096
+_FEW = 16  # A comprehension, or the like, is unrolled if that makes no more copies of its body.
 
 
 @dataclass(frozen=True)
 class Indexed:
     count: Dim
     item: Callable[[Dim], Any]
+
+    # For captured code, which has ints rather than dimensions.
+
+    def length(self) -> Any:
+        return python_int(self.count)
+
+    def has(self, index: Any) -> Any:
+        return self.count == FOREVER or python_scalar(
+            build.at_most(as_index(index) + 1, self.count)
+        )
+
+    def at(self, index: Any) -> Any:
+        return self.item(as_index(index))
 
     def static_count(self, need: CaptureError | None = None) -> int:
         if isinstance(self.count, int):
@@ -40,18 +69,23 @@ class Indexed:
 
 
 @dataclass(frozen=True, eq=False)
-class Range(Transparent):
+class Range(Standin):
     """A `range` with a run-time bound."""
 
     start: Any
     stop: Any
     step: Any
+    python_type = range
 
     def __iter__(self) -> Iterator[Any]:
         return Cursor(_range(self))
 
     def as_array(self) -> Any:
         return current().call(np.arange, self.start, self.stop, self.step)
+
+    def recipe(self, template: Template) -> Recipe:
+        bounds = template.of((self.start, self.stop, self.step))
+        return lambda run: range(*bounds(run))
 
 
 class Cursor:
@@ -101,13 +135,70 @@ def _counter(start: Dim, step: Dim) -> Callable[[Dim], Any]:
     return lambda index: python_int(start + step * index)
 
 
-def is_indexed(item: object) -> bool:
-    return isinstance(item, range | Range | Cursor | TracedArray)
+def _kind(item: Any) -> object:
+    """Equal for things that one run-time value can stand for. None if that is not so simple."""
+    if is_number(item):
+        is_huge = type(item) is int and not -(2**63) <= item < 2**63
+        return (
+            None
+            if is_huge
+            else (np.dtype(getattr(item, "dtype", type(item))), is_python_number(item))
+        )
+    kinds = tuple(map(_kind, item)) if isinstance(item, tuple) else (None,)
+    return None if None in kinds else (type(item), kinds)
+
+
+def is_table(items: Any) -> bool:
+    """Whether this is a list or tuple of like numbers, or of like tuples of them."""
+    kinds = set(map(_kind, items)) if type(items) in (list, tuple) else {None}
+    return len(kinds) == 1 and None not in kinds
+
+
+def table_item(table: Sequence[Any], index: Any) -> Any:
+    if isinstance(table[0], tuple):
+        columns = (table_item(column, index) for column in zip(*table, strict=True))
+        return tuple.__new__(type(table[0]), columns)
+    found = traced(table)[index]
+    return python_scalar(found.value) if is_python_number(table[0]) else found
+
+
+def is_indexed(item: Any) -> bool:
+    if type(item) in (list, tuple):
+        return len(item) > _FEW and is_table(item)
+    return isinstance(item, range | Range | Cursor | TracedArray | Stack)
+
+
+def is_few(count: Dim) -> bool:
+    return isinstance(count, int) and count * current().unrolled <= _FEW
+
+
+def is_long(item: Any) -> bool:
+    """Whether going through `item` is better done by a loop than by Python."""
+    if can_push(item):
+        return True
+    if isinstance(item, Cursor):
+        return item.source is not None and not is_few(item.source.count)
+    return is_indexed(item) and not is_few(indexed(item).count)
+
+
+def _stack(stack: Stack) -> Indexed:
+    length = stack.length
+
+    def item(index: Dim) -> Any:
+        if stack.length is not length:
+            raise stack.unsupported("changing its length in a loop over it")
+        return stack.read(index)
+
+    return Indexed(stack.size, item)
 
 
 def indexed(item: Any) -> Indexed:
     if isinstance(item, Cursor):
         return item.take()
+    if isinstance(item, Stack):
+        return _stack(item)
+    if isinstance(item, list | tuple):
+        return Indexed(len(item), lambda at: current().call(operator.getitem, item, python_int(at)))
     if not isinstance(item, TracedArray):
         return _range(item)
     if not item.ndim:
@@ -128,10 +219,6 @@ def make_range(*bounds: Any) -> range | Range:
 def _iterator(item: Any) -> Iterator[Any]:
     found: Iterator[Any] = current().call(iter, item)
     return found
-
-
-def make_enumerate(iterable: Any, start: Any = 0) -> Iterator[Any]:
-    return make_zip(make_count(start), iterable)
 
 
 def make_count(start: Any = 0, step: Any = 1) -> Iterator[Any]:
@@ -156,7 +243,7 @@ def make_zip(*iterables: Any, strict: bool = False) -> Iterator[Any]:
 
 
 def make_reversed(sequence: Any) -> Iterator[Any]:
-    if not isinstance(sequence, range | Range | TracedArray):
+    if isinstance(sequence, Cursor) or not is_indexed(sequence):
         items: Iterator[Any] = reversed(sequence)
         return items
     source = indexed(sequence)
@@ -199,7 +286,7 @@ def count_unrolled(iterations: int, need: CaptureError | None) -> None:
     message = f"this loop would be unrolled into more than {MOST_UNROLLED:,} iterations"
     if need is None:
         raise refuse(
-            f"{message}, because it is a comprehension or runs over a Python collection",
+            f"{message}, because it runs over a Python collection",
             "use a `for` statement over a range or an array, which stays a loop",
         )
     loop = refuse(message, "").where
@@ -210,25 +297,24 @@ def count_unrolled(iterations: int, need: CaptureError | None) -> None:
 
 def unrolled(iterable: Any, need: CaptureError | None = None) -> Iterable[Any]:
     """The items one by one, for Python to run over."""
+    if isinstance(iterable, list | tuple) and not is_users(iterable):
+        count_unrolled(len(iterable), need)
+        return iter(iterable)
     if is_indexed(iterable) and not isinstance(iterable, Cursor):
         source = indexed(iterable)
-        count = source.static_count(need)
+        with else_hosted(iterable):
+            count = source.static_count(need)
         count_unrolled(count, need)
         return map(source.item, range(count))
     if isinstance(iterable, Cursor) and iterable.source and iterable.source.count != FOREVER:
         count_unrolled(iterable.source.static_count(need), need)
-    if type(iterable) in (list, tuple) and isinstance(iterable, Sized):
-        count_unrolled(len(iterable), need)
     return _iterator(iterable)
 
 
 BUILDERS: dict[Any, Callable[..., Any]] = {
     range: make_range,
-    enumerate: make_enumerate,
-    zip: make_zip,
     reversed: make_reversed,
     itertools.count: make_count,
     itertools.product: make_product,
-    itertools.pairwise: make_pairwise,
     np.ndindex: make_ndindex,
 }

@@ -21,19 +21,21 @@ import numpy as np
 
 from numfuse.capture import examples, iteration
 from numfuse.capture.objects import BoundMethod
+from numfuse.capture.prelude import iterators
 from numfuse.capture.signature import is_static
 from numfuse.capture.unsourced import MUTATING_METHODS
-from numfuse.tracing import containers, dispatch
+from numfuse.tracing import containers, dispatch, roles
+from numfuse.tracing.containers import Standin
 from numfuse.tracing.convert import adopt, has_tracers
 from numfuse.tracing.dispatch import Unlowered
 from numfuse.tracing.host import call_host
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import before_change, require_local
 from numfuse.tracing.templates import Deferred
-from numfuse.tracing.trace import current
+from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, Tracer
 
-_COLLECTORS = (list, tuple, set, frozenset, collections.deque, sorted)
+_COLLECTORS = (list, tuple, set, frozenset, dict, collections.deque, collections.Counter)
 _TAKES_FUNCTION = (
     *(filter, functools.reduce, itertools.starmap, itertools.filterfalse),
     *(itertools.takewhile, itertools.dropwhile),
@@ -55,6 +57,18 @@ _STRUCTURAL = frozenset(
 )
 _TEXT = (str, repr, format, ascii)
 _STORING_METHODS = ("append", "appendleft", "insert", "setdefault", "get", "pop", "__setitem__")
+_KEYED_METHODS = (*_STORING_METHODS, "add", "remove", "discard")
+_KEEPERS = (
+    "setitem",
+    "setattr",
+    "heappush",
+    "heapreplace",
+    "heappushpop",
+    "put",
+    *("insort_left", "insort_right"),
+)
+_EXHAUSTING = ("extend", "update", "join", "writelines")
+_CHANGERS = ("shuffle", "insort_left", "insort_right")  # Of the list that comes first.
 
 
 def _receiver(function: Any) -> Any:
@@ -80,53 +94,92 @@ def is_structural(function: Any) -> bool:
 
 
 def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run it on the stand-ins. If it wants values that they lack, Python gets it at run time."""
     trace, name = current(), getattr(function, "__name__", "")
+    if hasattr(function, "__objclass__") and _receiver(function) is None and args:
+        if type(args[0]) is function.__objclass__ or isinstance(args[0], Standin | Opaque):
+            return trace.call(trace.call(getattr, args[0], name), *args[1:], **kwargs)
     is_unbound = hasattr(function, "__objclass__") and _receiver(function) is None and args
     receiver = args[0] if is_unbound else _receiver(function)
-    is_storing = name in _STORING_METHODS or (
-        isinstance(function, type)
-        and function is not tuple
-        and issubclass(function, BaseException | tuple)
-    )
-    if function in _COLLECTORS and args:
-        if isinstance(args[0], Opaque):
-            return call_unlowered(function, args, kwargs)
-        args = (
-            list(iteration.unrolled(args[0]))
-            if not containers.is_container(args[0]) or is_users(args[0])
-            else args[0],
-            *args[1:],
+    is_change = name in MUTATING_METHODS and containers.is_container(receiver)
+    if type(receiver) in roles.SEQUENCES and name == "extend" and len(args) == 1:
+        if isinstance(args[0], Opaque) or iteration.is_long(args[0]):
+            trace.call(iterators.extend, receiver, *args)
+            return None
+    if type(receiver) is list and name == "sort" and not args:
+        ordered = trace.call(sorted, receiver, **kwargs)
+        if type(ordered) is list:
+            return trace.call(operator.setitem, receiver, slice(None), ordered)
+        need = refuse("this list is sorted by run-time keys", "use `sorted`")
+        raise (
+            Restart() if roles.to_stack(receiver, need, receiver) else roles.to_host(receiver, need)
         )
-        if function is sorted and _needs_values(args[0], kwargs.get("key")):
-            return call_unlowered(function, args, kwargs)
+    if function in _COLLECTORS and args:
+        if isinstance(args[0], Iterator) or (
+            is_users(args[0]) and not isinstance(args[0], dict | Standin)
+        ):
+            args = (trace.call(list, args[0]), *args[1:])
+    may_host = roles.may_host(receiver) if is_change else not trace.plan.strict
+    try:
+        with roles.cheaply(may_host and not any(isinstance(item, Iterator) for item in args)):
+            return _arrange(function, name, receiver, is_change, args, kwargs)
+    except roles.Costly as costly:
+        if not is_change:
+            return call_retaining(function, args, kwargs)
+        if roles.to_stack(receiver, costly.need, receiver):
+            raise Restart from None
+        raise roles.to_host(receiver, costly.need) from None
+
+
+def _arrange(
+    function: Any,
+    name: str,
+    receiver: Any,
+    is_change: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    trace = current()
     if function in _TAKES_FUNCTION and args[0] is not None:
         args = (functools.partial(trace.call, args[0]), *args[1:])
     if function is itertools.accumulate:
-        combine = args[1] if len(args) > 1 else kwargs.pop("func", None)
+        combine = args[1] if len(args) > 1 else kwargs.get("func")
         args = (args[0], functools.partial(trace.call, combine or operator.add))
-    if kwargs.get("key") and (function is sorted or name in ("sort", "groupby")):
+        kwargs = {key: item for key, item in kwargs.items() if key != "func"}
+    if kwargs.get("key") and name == "groupby":
         kwargs = {**kwargs, "key": functools.partial(trace.call, kwargs["key"])}
+    is_storing = name in _STORING_METHODS or (
+        isinstance(function, type) and issubclass(function, BaseException | tuple)
+    )
     for item in () if is_storing else args:
         if isinstance(item, Iterator):
             require_local(item)
-    if (
-        isinstance(receiver, dict | set)
-        and name in (*_STORING_METHODS, "add", "remove", "discard")
-        and args
-    ):
+    if isinstance(receiver, dict | set) and name in _KEYED_METHODS and args:
         args = (containers.map_nested(_concrete, args[0]), *args[1:])
-    is_change = name in MUTATING_METHODS and not isinstance(receiver, type | BaseException)
-    if is_change and containers.is_container(receiver):
+    elif (
+        function in (set, frozenset, collections.Counter) and args and not isinstance(args[0], dict)
+    ):
+        args = ([containers.map_nested(_concrete, item) for item in iteration.unrolled(args[0])],)
+    elif function is dict and args and type(args[0]) in (list, tuple):
+        args = ([(containers.map_nested(_concrete, key), item) for key, item in args[0]],)
+    if is_change:
         before_change(receiver)
-    return function(*args, **kwargs)
+    result = function(*args, **kwargs)
+    if is_change and isinstance(receiver, dict | set) and has_tracers(list(receiver)):
+        raise dispatch.unsupported("this way of adding run-time keys", "add them one by one")
+    return result
 
 
 def _concrete(item: Any) -> Any:
     return item.concrete("a key") if isinstance(item, Tracer) else item
 
 
-def _needs_values(items: Any, key: Any) -> bool:
-    return has_tracers([current().call(key, item) for item in items] if key else list(items))
+def call_retaining(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A host call whose result may hold what is inside its arguments."""
+    for item in (_receiver(function), *args):
+        if containers.is_container(item) and not isinstance(item, Standin):
+            roles.hold(containers.split(item)[1], None)
+    return call_host(dispatch.name_of(function), function, args, kwargs)
 
 
 def is_constant(item: Any) -> bool:
@@ -138,7 +191,8 @@ def is_constant(item: Any) -> bool:
 
 def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_pure = examples.is_pure(function)
-    if is_pure:  # It would exhaust an iterator anyway, and a list can be handed to the host.
+    # These would exhaust an iterator anyway, and a list can be handed to the host.
+    if is_pure or (isinstance(function, BoundMethod) and function.name in _EXHAUSTING):
         args = tuple(
             current().call(list, item) if isinstance(item, Iterator) else item for item in args
         )
@@ -177,6 +231,13 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
             if function.example is NOTHING
             else dispatch.name_of(function.example)
         )
+    own_name = function.name if isinstance(function, BoundMethod) else name.rpartition(".")[2]
+    if own_name in _CHANGERS and args and containers.is_container(args[0]):
+        need = refuse(f"`{name}` changes this list in Python", "use an array")
+        raise roles.to_host(args[0], need)
+    target = function.receiver if isinstance(function, BoundMethod) else next(iter(args), None)
+    if isinstance(target, Opaque) and own_name in (*MUTATING_METHODS, *_KEEPERS):
+        roles.hold(args, None)
     lesson = examples.learn(function, args, kwargs)
     result = call_host(name, function, args, kwargs, lesson.expected, lesson.written)
     return lesson.adjust(result)

@@ -6,31 +6,33 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, MappingView, Sequence
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
-from numfuse.capture import iteration, objects
+from numfuse.capture import iteration, objects, placement
 from numfuse.capture.flat import Flat
+from numfuse.capture.generators import Pushable, can_push
+from numfuse.capture.prelude import iterators
+from numfuse.errors import CaptureError
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
-from numfuse.tracing import containers, regions
-from numfuse.tracing.concrete import is_knowable
+from numfuse.tracing import containers, regions, roles
+from numfuse.tracing.concrete import is_cheap
 from numfuse.tracing.convert import (
     as_index,
     has_tracers,
     is_number,
-    is_python_number,
     python_scalar,
     require,
-    traced,
     truth,
 )
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import before_change
 from numfuse.tracing.storage import Cell, allocation_of, refuse_if
 from numfuse.tracing.templates import Deferred
-from numfuse.tracing.trace import current
+from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import (
     BINARY_OPERATORS,
     COMPARISONS,
@@ -45,6 +47,14 @@ from numfuse.tracing.tracers import (
 DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _MOST_CASES = 64  # For a run-time index into a list of things that are not all numbers.
+
+
+def type_of(item: Any) -> Any:
+    if isinstance(item, Traced | containers.Standin):
+        return item.python_type
+    if isinstance(item, Opaque):
+        return type(item.example) if item.is_certain else DECLINED
+    return GeneratorType if isinstance(item, Pushable) else type(item)
 
 
 def _is_structure(item: object) -> bool:
@@ -82,7 +92,11 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
             if is_text and has_tracers((left, right))
             else DECLINED
         )
+    if in_place and name == "add" and type(left) is list and iteration.is_long(right):
+        return _on_containers(name, function, left, right, in_place)
     if isinstance(left, Opaque) or isinstance(right, Opaque):
+        if in_place and containers.is_container(left) and containers.is_mutable(type(left)):
+            raise roles.to_host(left, _run_time_only())
         return DECLINED
     if _is_structure(left) and not isinstance(right, Traced):
         return _on_containers(name, function, left, right, in_place)
@@ -107,9 +121,21 @@ def _on_containers(name: str, function: Any, left: Any, right: Any, in_place: bo
         tests = [truth(current().call(operator.eq, a, b)) for a, b in pairs if a is not b]
         same = python_scalar(build.all_of(build.constant(len(left) == len(right)), *tests))
         return same if name == "eq" else negation(same)
+    if name in COMPARISONS and is_sequence and has_tracers((left, right)):
+        return current().call(iterators.precedes, left, right, function)
+    if in_place and name == "add" and type(left) in roles.SEQUENCES:
+        return current().call(iterators.extend, left, left.copy() if right is left else right)
     if in_place and containers.is_mutable(type(left)):
         before_change(left)
-    return function(left, right)
+    with roles.else_hosted(left):
+        return function(left, right)
+
+
+def _run_time_only() -> CaptureError:
+    return refuse(
+        "this changes a container by something that exists only at run time",
+        "make the container inside the function, or use an array",
+    )
 
 
 def _unary(name: str, operand: Any, *others: Any) -> Any:
@@ -137,8 +163,7 @@ def is_same(left: Any, right: Any) -> Any:
     if isinstance(left, Opaque) or isinstance(right, Opaque):
         other = right if isinstance(left, Opaque) else left
         opaque = left if isinstance(left, Opaque) else right
-        is_input = opaque.birth < 0 or isinstance(opaque, Deferred)
-        return left is right if is_input and (other is None or left is right) else DECLINED
+        return left is right if opaque.is_certain and (other is None or left is right) else DECLINED
     for one, other in ((left, right), (right, left)):
         if (
             isinstance(one, TracedScalar)
@@ -183,9 +208,13 @@ def contains(container: Any, item: Any) -> Any:
             call(np.arange, container.start, container.stop, container.step),
             item,
         )
-    is_listed = isinstance(container, tuple | list | set | frozenset | dict)
+    if can_push(container) or (iteration.is_indexed(container) and has_tracers(item)):
+        return call(iterators.contains, container, item)
+    is_listed = isinstance(
+        container, tuple | list | set | frozenset | dict | collections.deque | MappingView
+    )
     if is_listed and (
-        has_tracers(item) or (isinstance(container, tuple | list) and has_tracers(container))
+        has_tracers(item) or (not isinstance(container, dict) and has_tracers(list(container)))
     ):
         tests = [
             build.constant(True) if item is held else truth(call(operator.eq, item, held))
@@ -212,34 +241,62 @@ def get_item(owner: Any, key: Any) -> Any:
         return current().call(method, key)
     if isinstance(owner, iteration.Range):
         owner = range(*concrete_key((owner.start, owner.stop, owner.step)))
-    if isinstance(owner, tuple | list | str) and isinstance(key, TracedScalar) and len(owner):
+    if isinstance(owner, tuple | list | str | collections.deque) and isinstance(key, TracedScalar):
         if (found := _item_at_run_time(owner, key)) is not DECLINED:
             return found
-    if isinstance(owner, dict) and isinstance(key, TracedScalar) and not is_knowable(key.value):
-        return _value_at_run_time(owner, key)
-    if isinstance(key, Opaque) or not (
-        _is_structure(owner) or isinstance(owner, type | str | bytes | range)
-    ):
+    if type(owner) is dict and isinstance(key, TracedScalar) and not is_cheap(key.value):
+        if len(owner) <= _MOST_CASES and all(map(is_number, owner)):
+            return _value_at_run_time(owner, key)
+    if isinstance(key, Opaque) and isinstance(owner, list | tuple) and type_of(key) is not slice:
+        return get_item(owner, current().call(operator.index, key))
+    if not (_is_structure(owner) or isinstance(owner, type | str | bytes | range)):
         return DECLINED
-    key = concrete_key(key)
-    if isinstance(owner, collections.defaultdict) and key not in owner and owner.default_factory:
-        set_item(owner, key, current().call(owner.default_factory))
-    return owner[key]
+    if isinstance(owner, list) and isinstance(key, slice) and not _is_cheap(key):
+        _plan_stack(owner, owner)
+    if isinstance(owner, collections.defaultdict):  # Reading it may change it.
+        key = key_for(owner, key)
+        if key not in owner and owner.default_factory:
+            set_item(owner, key, placement.call_placing(owner.default_factory))
+        return owner[key]
+    if not _is_cheap(key) and not current().plan.strict:
+        roles.hold(containers.split(owner)[1] if containers.is_container(owner) else (), None)
+        return DECLINED
+    return owner[concrete_key(key)]
+
+
+def _is_cheap(key: Any) -> bool:
+    parts = (part for part in containers.nested(key) if isinstance(part, Tracer))
+    return all(isinstance(part, Traced | Deferred) and _values_are_cheap(part) for part in parts)
+
+
+def _values_are_cheap(item: Traced | Deferred) -> bool:
+    return all(map(is_cheap, item.template.values if isinstance(item, Deferred) else [item.value]))
+
+
+def _plan_stack(owner: Any, items: Sequence[Any]) -> None:
+    need = refuse("this list is indexed by a run-time value", "use an array")
+    if roles.to_stack(owner, need, items):
+        raise Restart
+
+
+def key_for(owner: Any, key: Any) -> Any:
+    """A key by which `owner` is about to change. Unless Python can have it, it gets `owner` too."""
+    if not _is_cheap(key) and roles.may_host(owner):
+        raise roles.to_host(owner, _run_time_only())
+    return concrete_key(key)
 
 
 def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
     """A table of numbers is indexed as an array. Other items are chosen by a branch."""
     index, length = as_index(key), len(sequence)
-    if isinstance(index, int):
-        return sequence[index]
-    kinds = {
-        (traced(item).dtype, is_python_number(item)) if is_number(item) else None
-        for item in sequence
-    }
-    if len(kinds) == 1 and None not in kinds:
-        found = traced(list(sequence))[key]
-        return python_scalar(found.value) if is_python_number(sequence[0]) else found
-    if is_knowable(key.value) or length > _MOST_CASES:
+    if isinstance(index, int) or not length:
+        return sequence[index if isinstance(index, int) else 0]
+    if iteration.is_table(sequence):
+        return iteration.table_item(sequence, key)
+    if is_cheap(key.value):
+        return DECLINED
+    if length > _MOST_CASES:
+        _plan_stack(sequence, sequence)
         return DECLINED
     inside = build.all_of(build.at_most(-length, index), build.at_most(index, length - 1))
     require(inside, IndexError, f"{type(sequence).__name__} index out of range")
@@ -248,9 +305,6 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
 
 
 def _value_at_run_time(mapping: dict[Any, Any], key: TracedScalar) -> Any:
-    if len(mapping) > _MOST_CASES or type(mapping) is not dict:
-        return mapping[concrete_key(key)]
-
     def among(keys: Sequence[Any]) -> Any:
         if not keys:
             raise KeyError(key)
@@ -258,7 +312,7 @@ def _value_at_run_time(mapping: dict[Any, Any], key: TracedScalar) -> Any:
             truth(key == keys[0]), lambda: mapping[keys[0]], lambda: among(keys[1:])
         )
 
-    return among([held for held in mapping if is_number(held)])
+    return among(list(mapping))
 
 
 def set_item(owner: Any, key: Any, *value: Any) -> Any:
@@ -270,8 +324,10 @@ def set_item(owner: Any, key: Any, *value: Any) -> Any:
         return current().call(method, key, *value)
     if not containers.is_container(owner):
         return DECLINED
-    key = concrete_key(key)
     if containers.is_mutable(type(owner)):
+        if not _is_cheap(key) and type(owner) in roles.SEQUENCES:
+            _plan_stack(owner, [*owner, *value])
+        key = key_for(owner, key)
         before_change(owner)
     return getattr(operator, name)(owner, key, *value)
 

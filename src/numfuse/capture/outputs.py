@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.capture import memory
+from numfuse.capture.footprints import Name
 from numfuse.capture.inputs import Inputs
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import Array
@@ -29,6 +30,8 @@ class Outputs(Template):
         super().__init__()
         self.inputs = inputs
         self._views: list[tuple[TracedArray, list[Recipe]]] = []
+        self.resized: list[tuple[Any, int]] = []  # Inputs' stand-ins, each with its first length.
+        self.changed: list[Any] = []  # The real containers, and the names, that are written back.
         self._memories: dict[Cell, Recipe] = {}
 
     def of(self, item: Any) -> Recipe:
@@ -113,15 +116,22 @@ class Outputs(Template):
         for position, (old_layout, old_values), places in inputs.mutable:
             layout, values = containers.split(inputs.stand_ins[position])
             pairs = list(zip(places, old_values, values, strict=False))
+            if layout.items != old_layout.items:
+                self.resized.append((inputs.stand_ins[position], len(old_values)))
             if layout != old_layout or not all(identical(old, new) for _, old, new in pairs):
                 self._unpin([place for place, old, new in pairs if not identical(old, new)])
                 parts = list(map(self.of, values))
+                self.changed.append(inputs.walk.items[position])
                 changes.append(functools.partial(_refill, position, layout, parts))
+        for position, tail in inputs.tails.items():
+            self.changed.append(inputs.walk.items[position])
+            changes.append(functools.partial(_extend, position, self.of(tail.added)))
         for namespace in list(inputs.namespaces.values()):
             for name in dict.fromkeys([*namespace.fetched, *namespace]):
                 new = namespace.get(name, UNBOUND)
                 if not identical(namespace.fetched.get(name, UNBOUND), new):
                     self._unpin([inputs.root_positions.get((id(namespace.owner), name), -1)])
+                    self.changed.append(Name(id(namespace.owner), name))
                     changes.append(functools.partial(_rebind, namespace.owner, name, self.of(new)))
         return list(changes)
 
@@ -136,6 +146,10 @@ class Outputs(Template):
 
 def _refill(position: int, layout: containers.Layout, parts: Sequence[Recipe], run: Run) -> None:
     fill_bound(run.inputs[position], layout, [part(run) for part in parts])
+
+
+def _extend(position: int, added: Recipe, run: Run) -> None:
+    run.inputs[position].extend(added(run))
 
 
 def _rebind(owner: Any, name: str, recipe: Recipe, run: Run) -> None:

@@ -5,23 +5,27 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from types import CellType
 from typing import Any
 
 import numpy as np
 
 from numfuse import numpy_api  # noqa: F401  (It fills the dispatch table.)
 from numfuse.capture import calls, hooks, memory, unsourced
-from numfuse.capture.inputs import Fetch, Inputs
+from numfuse.capture.footprints import Footprint, Name
+from numfuse.capture.growth import Growth
+from numfuse.capture.inputs import ArrayInput, Fetch, Inputs
 from numfuse.capture.outputs import Outputs
 from numfuse.capture.session import Session
 from numfuse.capture.signature import Walk, bits
 from numfuse.errors import CaptureError
-from numfuse.ir.graph import Effect, Graph, building, located
+from numfuse.ir.graph import Effect, Graph, Value, building, located
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
+from numfuse.tracing import roles
 from numfuse.tracing.origins import user_location
-from numfuse.tracing.raising import as_python_raises, emit_raise, raised_at
+from numfuse.tracing.raising import as_python_raises, raised_at
 from numfuse.tracing.templates import Run, Template
 from numfuse.tracing.trace import HostUse, Leaf, Plan, Restart, tracing
 
@@ -33,6 +37,7 @@ class Call:
     walk: Walk
     names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.
     keywords: Sequence[str]
+    footprint: Footprint | None = None  # To be filled in.
 
 
 @dataclass
@@ -83,14 +88,16 @@ class Program:
         return self.end(Run(results, items))
 
 
-def capture(call: Call, strict: bool, varying: set[Leaf]) -> Program:
+def capture(call: Call, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's walk has been extended to the globals that the program reads."""
-    plan, length = Plan(varying=set(varying)), len(call.walk.items)
+    plan, length = Plan(varying=set(varying), strict=strict), len(call.walk.items)
+    plan.roles.update(growth.roles)
     groups: list[memory.Group] = []
     while True:
+        growth.learn(plan)
         call.walk.truncate(length)
         with contextlib.suppress(Restart):
-            program = _attempt(call, plan, groups, length)
+            program = _attempt(call, plan, groups, length, growth)
             # Arrays are first taken to be separate, which holds unless one is written.
             found = memory.overlaps(call.walk.items, program.arrays, program.written)
             if found == groups or (groups and not found):
@@ -106,7 +113,9 @@ def capture(call: Call, strict: bool, varying: set[Leaf]) -> Program:
     return program
 
 
-def _attempt(call: Call, plan: Plan, groups: list[memory.Group], length: int) -> Program:
+def _attempt(
+    call: Call, plan: Plan, groups: list[memory.Group], length: int, growth: Growth
+) -> Program:
     session = Session(calls.call, plan)
     inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Outputs(inputs)
@@ -119,6 +128,7 @@ def _attempt(call: Call, plan: Plan, groups: list[memory.Group], length: int) ->
                 session, lambda: calls.call(function, *arguments[:count], **keywords)
             )
         end = outputs.finish(result)
+        growth.note(outputs.resized)
         final = {cell: cell.read() for cell in inputs.arrays}
     written = [item for cell, item in inputs.arrays.items() if final[cell] is not item.parameter]
     root = session.root
@@ -128,6 +138,9 @@ def _attempt(call: Call, plan: Plan, groups: list[memory.Group], length: int) ->
     needed = _drop_unused(graph, {root.parameters.index(item.parameter) for item in written})
     places = [needed.index(root.parameters.index(item.parameter)) for item in written]
     graph.writes = dict(enumerate(places, len(outputs.values)))
+    if session.footprints or call.footprint:
+        used = {root.parameters[at] for at in needed}
+        _check_footprint(session, outputs, used, written, call.footprint or Footprint())
     return Program(
         graph=graph,
         host_calls=list(dict.fromkeys(session.host_calls)),
@@ -149,6 +162,47 @@ def _attempt(call: Call, plan: Plan, groups: list[memory.Group], length: int) ->
     )
 
 
+def _check_footprint(
+    session: Session, outputs: Outputs, used: set[Value], written: list[ArrayInput], own: Footprint
+) -> None:
+    inputs, items = session.inputs, session.inputs.walk.items
+    cells = {
+        id(cell) for function in session.called.values() for cell in function.__closure__ or ()
+    }
+    stand_ins = {id(items[at]): inputs.stand_ins[at] for at, _, _ in inputs.mutable}
+    own.changed = [*outputs.changed, *(items[at] for item in written for at in item.positions)]
+    own.read = [
+        *own.changed,
+        *(
+            items[at]
+            for one in inputs.arrays.values()
+            if one.parameter in used
+            for at in one.positions
+        ),
+        *(
+            Name(id(space.owner), name)
+            for space in inputs.namespaces.values()
+            for name in space.fetched
+        ),
+        *(
+            items[at]
+            for at, _, _ in inputs.mutable
+            if type(items[at]) is not CellType or id(inputs.stand_ins[at]) in cells
+        ),
+    ]
+    for (name, where, _), theirs in session.footprints:
+        for shared in own.clashes(theirs):
+            need = CaptureError(
+                f"`{name}` runs in Python, and shares a variable with the compiled code, which "
+                "one of them changes",
+                where,
+                "pass the value as an argument, and return the new one",
+            )
+            is_container = id(shared) in stand_ins and type(shared) is not CellType
+            with tracing(session):
+                raise roles.to_host(stand_ins[id(shared)], need) if is_container else need
+
+
 def _result_of(session: Session, run: Callable[[], Any]) -> Any:
     """An exception is raised now, unless it needs run-time values or comes after a host call."""
     try:
@@ -164,7 +218,8 @@ def _result_of(session: Session, run: Callable[[], Any]) -> Any:
         template = Template()
         template.of(error)
         if template.values or any(node.effect is Effect.ORDERED for node in session.root.nodes):
-            return emit_raise(error)
+            session.attempts.throw(error)
+            return None
         raise as_python_raises(error) from error.__cause__
 
 

@@ -9,20 +9,24 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from numfuse.capture import functions, unsourced
+from numfuse.capture.footprints import Footprint
 from numfuse.capture.inputs import Inputs
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Value
 from numfuse.ir.location import Location
+from numfuse.tracing.attempts import Attempts
 from numfuse.tracing.origins import is_user_frame, is_users
-from numfuse.tracing.trace import Plan, Trace, active, current
+from numfuse.tracing.trace import HostUse, Plan, Trace, active, current
 
 
 class Session(Trace):
     inputs: Inputs
 
     def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
-        super().__init__(call, plan)
+        super().__init__(call, plan, Attempts())
         self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
+        self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.
+        self.called: dict[int, FunctionType] = {}
         self._watched: set[type] = set()
 
     def original(self, item: Any) -> Value | None:

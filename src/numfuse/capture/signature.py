@@ -15,13 +15,14 @@ import re
 import types
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numfuse.ir.types import DTYPES, DType
 from numfuse.tracing import containers
 from numfuse.tracing.origins import is_users
+from numfuse.tracing.roles import Form
 from numfuse.tracing.trace import escaped
 from numfuse.tracing.tracers import UNBOUND, Tracer
 
@@ -130,10 +131,27 @@ def _binder_parts(item: Any) -> tuple[Any, ...]:
     return (item.__func__,) if type(item) in (staticmethod, classmethod) else ()
 
 
-class Walk:
-    """`dynamic` gives, by an array's id, the name of each axis whose size may change."""
+class Closed(NamedTuple):
+    """The token of a container whose contents are not walked."""
 
-    def __init__(self, dynamic: Mapping[int, Mapping[int, str]] | None = None) -> None:
+    form: Form
+    cls: type
+
+
+class Walk:
+    """`dynamic` gives, by an array's id, the name of each axis whose size may change.
+
+    `forms` says which containers are not looked into, because they are only appended to or are
+    left to Python. Its keys are a position, then the `context` there.
+    """
+
+    def __init__(
+        self,
+        dynamic: Mapping[int, Mapping[int, str]] | None = None,
+        forms: Mapping[int, Mapping[int, Form]] | None = None,
+    ) -> None:
+        self.forms = {} if forms is None else forms
+        self._contexts = [0]
         self.is_call = True  # If not, an ArraySpec among the arguments stands for an array.
         self.items: list[Any] = []
         self.tokens: list[Hashable] = []
@@ -157,11 +175,26 @@ class Walk:
         elif cls is np.ndarray:
             self.first[id(item)] = position
             self.tokens.append(self._array_token(item))
+        elif position in self.forms and (form := self._closed(item, position)):
+            self.first[id(item)] = position
+            self.tokens.append(Closed(form, cls))
         elif cls is dict and not item:
             self.first[id(item)] = position
             self.tokens.append(dict)
         else:
             self._visit_other(item, position)
+
+    def context(self, position: int) -> int:
+        """A hash of the tokens before this position."""
+        for token in self.tokens[len(self._contexts) - 1 : position]:
+            self._contexts.append(hash((self._contexts[-1], token)))
+        return self._contexts[position]
+
+    def _closed(self, item: Any, position: int) -> Form | None:
+        form = self.forms[position].get(self.context(position))
+        if form is Form.STACK:
+            return form if type(item) is list else None
+        return form if form is Form.HOST and containers.is_container(item) else None
 
     def _visit_other(self, item: Any, position: int) -> None:
         kind, token, parts = dissect(item, self.is_call)
@@ -186,7 +219,7 @@ class Walk:
         for item in self.items[length:]:
             if self.first.get(id(item), -1) >= length:
                 del self.first[id(item)]
-        del self.items[length:], self.tokens[length:]
+        del self.items[length:], self.tokens[length:], self._contexts[length + 1 :]
 
 
 def bits(scalar: Any) -> Hashable:

@@ -19,7 +19,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from numfuse.capture import scopes
+from numfuse.capture import desugaring, scopes
+from numfuse.capture.desugaring import BLOCK
 from numfuse.capture.expressions import (
     OPERATORS,
     Expressions,
@@ -33,7 +34,6 @@ from numfuse.capture.scopes import Liveness, bound_names, exits
 from numfuse.capture.source import Definition
 from numfuse.tracing.trace import HOOKS
 
-BLOCK = "_nf_block"
 RUNNING, CONTINUE, BREAK, RETURN = range(4)
 _FRAME, _ITEM = "_nf_frame", "_nf_item"
 _STATUS = {ast.Continue: CONTINUE, ast.Break: BREAK, ast.Return: RETURN}
@@ -46,6 +46,8 @@ def rewrite(node: Definition, file: str, define: Callable[[Definition], int]) ->
     if isinstance(node, ast.Lambda):
         node.body = expressions.visit(node.body)
     else:
+        if desugaring.can_push(node):
+            node.body = desugaring.two_way_body(node)
         node.body = _Function(node, expressions).body()
     return node
 
@@ -56,6 +58,21 @@ def _store(name: str, value: ast.expr) -> ast.stmt:
 
 def _sorted(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names))
+
+
+def _unpacking(target: ast.expr, value: ast.expr) -> ast.expr:
+    def shape(part: ast.expr) -> tuple[Any, ...] | None:
+        items = part.elts if isinstance(part, ast.Tuple | ast.List) else None
+        is_fixed = items and not any(isinstance(item, ast.Starred) for item in items)
+        return tuple(map(shape, items)) if items and is_fixed else None
+
+    return hook("unpacked", value, shape(target)) if shape(target) else value
+
+
+def _uses_error(handler: ast.ExceptHandler) -> bool:
+    own = scopes.own_nodes(handler.body)
+    is_raised_again = any(isinstance(part, ast.Raise) and not part.exc for part in own)
+    return is_raised_again or handler.name in scopes.read_names(*handler.body)
 
 
 class _Asserts(ast.NodeTransformer):
@@ -79,8 +96,7 @@ class _Function:
         always = scopes.captured_names(node.body) | self.globals | self.nonlocals
         self.liveness = Liveness(self.statements, always)
         # A generator cannot yield from a nested function, so Python runs its control flow.
-        yields = ast.Yield | ast.YieldFrom
-        self.is_generator = any(isinstance(part, yields) for part in scopes.own_nodes(node.body))
+        self.is_generator = bool(desugaring.yields(node.body))
         self.numbers = itertools.count()
 
     def body(self) -> list[ast.stmt]:
@@ -121,7 +137,7 @@ class _Function:
         made: list[ast.stmt] = []
         for position, statement in enumerate(statements):
             may_leave = exits([statement]) and not self.is_generator
-            rewritten = self._statement(statement)
+            rewritten = self._with_comprehensions(statement)
             rest = statements[position + 1 :]
             if may_leave and rest and type(statement) not in _STATUS:
                 rewritten += self._unless_left(statement, rest)
@@ -129,6 +145,17 @@ class _Function:
             if may_leave:
                 break
         return made
+
+    def _with_comprehensions(self, statement: ast.stmt) -> list[ast.stmt]:
+        """They are defined only now, so that the variables they read do not count as captured."""
+        expressions, outer = self.expressions, self.expressions.hoisted
+        hoisted: list[ast.FunctionDef] = []
+        expressions.hoisted = hoisted
+        rewritten = self._statement(statement)
+        expressions.hoisted = outer
+        for function in hoisted:
+            rewrite(function, expressions.file, expressions.define)
+        return [*hoisted, *rewritten]
 
     def _unless_left(self, before: ast.stmt, rest: Sequence[ast.stmt]) -> list[ast.stmt]:
         made: list[ast.stmt] = []
@@ -147,6 +174,13 @@ class _Function:
                 return [ast.Pass()]
             case ast.AnnAssign(target, value=ast.expr() as value):
                 return [ast.Assign([visit(target)], visit(value))]
+            case ast.Assign([target], value):
+                unpacked = _unpacking(target, visit(value))
+                return [ast.Assign([visit(target)], unpacked)]
+            case ast.Raise(ast.expr() as error, cause):
+                return [
+                    ast.Raise(hook("raisable", visit(error)), cause and hook("cause", visit(cause)))
+                ]
             case ast.AugAssign(ast.Name(name), op, value):
                 updated = hook("operate", f"i{OPERATORS[type(op)]}", load(name), visit(value))
                 return [_store(name, updated)]
@@ -203,9 +237,11 @@ class _Function:
         names = bound_names([node.target if isinstance(node, ast.For) else node.test, *node.body])
         dead = self._dead(self.liveness.around[node], names)
         statuses = tuple(sorted(_STATUS[kind] for kind in exits(node.body)))
-        shape = hook("LoopShape", self.expressions.site(node), _sorted(names), dead, statuses)
+        site, is_comprehension = self.expressions.site(node), desugaring.is_comprehension(node)
+        shape = hook("LoopShape", site, _sorted(names), dead, statuses, is_comprehension)
         if isinstance(node, ast.For):
-            bind = ast.Assign([self.expressions.visit(node.target)], load(_ITEM))
+            item = _unpacking(node.target, load(_ITEM))
+            bind = ast.Assign([self.expressions.visit(node.target)], item)
             body = [ast.copy_location(bind, node.target), *self._block(node.body)]
             block = self._closure(made, names, body, _ITEM)
             finished = invoke(_FRAME, "for_loop", shape, self.expressions.visit(node.iter), block)
@@ -219,11 +255,12 @@ class _Function:
         return [*made, *self._branch(node, finished, node.orelse, [])]
 
     def _try(self, node: ast.Try | ast.TryStar) -> list[ast.stmt]:
-        def guarded(body: list[ast.stmt], caught: list[ast.expr]) -> list[ast.stmt]:
-            watching = hook("handling", thunk(ast.Tuple(caught, ast.Load())))
-            return [ast.copy_location(ast.With([ast.withitem(watching)], body), node)]
+        def guarded(body: list[ast.stmt], kinds: ast.expr) -> list[ast.stmt]:
+            return [ast.copy_location(ast.With([ast.withitem(hook("barrier", kinds))], body), node)]
 
         everything = load("BaseException")
+        names = bound_names([*node.body, *node.handlers, *node.orelse])
+        wants_error = any(map(_uses_error, node.handlers))
         if exits(node.body) and node.orelse and not self.is_generator:
             orelse = self._unless_left(node, node.orelse)
         else:
@@ -232,18 +269,37 @@ class _Function:
         for handler in node.handlers:
             handler.type = handler.type and self.expressions.visit(handler.type)
             handler.body = self._block(handler.body)
+            if handler.name:
+                caught = _store(handler.name, hook("caught", load(handler.name)))
+                handler.body.insert(0, ast.copy_location(caught, handler))
         if node.handlers:
-            caught = [copy.deepcopy(handler.type) or everything for handler in node.handlers]
-            ours = ast.Attribute(load(HOOKS), "NOT_THE_USERS", ast.Load())
-            handlers = [ast.ExceptHandler(ours, None, [ast.Raise()]), *node.handlers]
-            body = [
-                ast.copy_location(type(node)(guarded(body, caught), handlers, orelse, []), node)
-            ]
+            kinds = thunk(
+                ast.Tuple(
+                    [copy.deepcopy(one.type) or everything for one in node.handlers], ast.Load()
+                )
+            )
+            if self.is_generator or isinstance(node, ast.TryStar):
+                ours = ast.Attribute(load(HOOKS), "NOT_THE_USERS", ast.Load())
+                handlers = [ast.ExceptHandler(ours, None, [ast.Raise()]), *node.handlers]
+                body = [type(node)(guarded(body, kinds), handlers, orelse, [])]
+            else:
+                made: list[ast.stmt] = []
+                catch = ast.copy_location(
+                    ast.Try([ast.Raise(load(_ITEM))], node.handlers, [], []), node
+                )
+                blocks = [
+                    self._closure(made, names, body),
+                    self._closure(made, names, [catch], _ITEM),
+                    self._closure(made, names, orelse),
+                ]
+                attempt = invoke(_FRAME, "attempt", kinds, wants_error, *blocks, _sorted(names))
+                body = [*made, ast.Expr(attempt)]
+            body = [ast.copy_location(part, node) for part in body]
         if node.finalbody:
             cleanup = ast.With(
                 [ast.withitem(invoke(_FRAME, "finalising"))], self._block(node.finalbody)
             )
-            body = [ast.Try(guarded(body, [everything]), [], [], [cleanup])]
+            body = [ast.Try(guarded(body, thunk(everything)), [], [], [cleanup])]
         return body
 
     def _match(self, node: ast.Match) -> ast.stmt:
@@ -272,5 +328,5 @@ class _Function:
         for method in methods:
             rewrite(method, expressions.file, expressions.define)
         node.bases = list(map(expressions.visit, node.bases))
-        node.decorator_list = [*decorators, ast.Attribute(load(HOOKS), "made", ast.Load())]
+        node.decorator_list = [*decorators, ast.Attribute(load(HOOKS), "made_class", ast.Load())]
         return [ast.Expr(hook("fetch_globals", _sorted(names))), node]

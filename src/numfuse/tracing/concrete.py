@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import itertools
 import linecache
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim
@@ -18,7 +21,7 @@ from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing.origins import user_frames
-from numfuse.tracing.trace import HOOKS, Leaf, Restart, Scope, Site, current, refuse
+from numfuse.tracing.trace import HOOKS, SHORT_LOOP, Leaf, Restart, Scope, Site, current, refuse
 
 
 @dataclass
@@ -50,7 +53,7 @@ def _sources(values: Iterable[Value]) -> _Sources:
                 found.sites.append(site)
                 # Only the condition, or the count, is certain to be needed.
                 pending += node.operands[:1] if node else ()
-            elif node:
+            elif node and node.effect is not Effect.ORDERED:
                 found.nodes.append(node)
                 pending += node.uses
             else:
@@ -65,6 +68,9 @@ def _sources(values: Iterable[Value]) -> _Sources:
 
 def _evaluate(value: Value, sources: _Sources) -> Array:
     interpreter = Interpreter()
+    if sources.leaves:
+        examples = current().example_values.items()
+        interpreter.arrays = {scalar: np.array(item, scalar.dtype) for scalar, item in examples}
     for node in sorted(dict.fromkeys(sources.nodes), key=lambda node: node.results[0].serial):
         interpreter.step(node)
     return interpreter.arrays[value]
@@ -83,6 +89,26 @@ def constant(value: Value) -> Array | None:
 def is_knowable(value: Value) -> bool:
     """Whether `concrete` may succeed: the value does not plainly depend on array contents."""
     return not _sources([value]).data
+
+
+def estimate(count: Dim) -> float:
+    """A loop's count in the call that is being compiled, or infinity if that is not known."""
+    if isinstance(count, int):
+        return count
+    sources = _sources([value := build.dim_value(count)])
+    return math.inf if sources.data or sources.sites else int(_evaluate(value, sources))
+
+
+def is_short(sites: Iterable[Site]) -> bool:
+    """Whether Python can run all these branches and loops without making much code."""
+    trips = current().trips
+    return math.prod(trips.get(site, math.inf) for site in set(sites)) <= SHORT_LOOP
+
+
+def is_cheap(value: Value) -> bool:
+    """Whether `concrete` is likely to succeed without unrolling much."""
+    sources = _sources([value])
+    return not sources.data and is_short(sources.sites)
 
 
 def concrete(value: Value, use: str, holder: object = None) -> Array:
@@ -106,6 +132,8 @@ def _lacks_source() -> bool:
 def concrete_for(value: Value, need: CaptureError) -> Array:
     """As `concrete`, with the refusal to give if the value cannot be known."""
     trace, sources = current(), _sources([value])
+    if trace.objection and (sources.data or not is_short(sources.sites)):
+        raise trace.objection(need)
     if sources.data:
         raise need
     if sources.sites:
@@ -133,7 +161,7 @@ def describe_value(item: object) -> str:
     """Name `item` by the user's variable, or else by the expression that is running."""
     for frame in itertools.islice(user_frames(), 1):
         for name, held in frame.f_locals.items():
-            if held is item and item is not None and name.isidentifier():
+            if held is item and item is not None and not name.startswith(HOOKS):
                 return f"`{name}`"
         positions = frame.f_code.co_positions()
         line, last_line, start, end = next(itertools.islice(positions, frame.f_lasti // 2, None))

@@ -31,6 +31,20 @@ class Transparent:
     """Marks a class of numfuse's own whose attributes are inputs, like those of a user's."""
 
 
+class Standin(Transparent):
+    """Takes the place of a `python_type`, such as a list or a range, that has run-time contents."""
+
+    python_type: Any
+    role: Any = None  # See `roles`.
+
+    def as_array(self) -> Any:
+        raise NotImplementedError
+
+    def recipe(self, template: Any) -> Any:
+        """How the real thing is made at run time: see `templates`."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Layout:
     """Everything about a container but the values in it."""

@@ -15,7 +15,7 @@ from numfuse.ir.types import BOOL, DTYPES, INDEX, DType
 from numfuse.ops import build
 from numfuse.tracing import layout
 from numfuse.tracing.concrete import prefer_static
-from numfuse.tracing.containers import map_nested, nested
+from numfuse.tracing.containers import Standin, map_nested, nested
 from numfuse.tracing.dispatch import Unlowered, unsupported
 from numfuse.tracing.storage import retype
 from numfuse.tracing.trace import current
@@ -25,7 +25,7 @@ PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 def has_tracers(item: Any) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in nested(item))
+    return any(isinstance(leaf, Tracer | Standin) for leaf in nested(item))
 
 
 def is_python_number(item: object) -> bool:
@@ -52,7 +52,11 @@ def traced(item: Any) -> Traced:
         return item
     if isinstance(item, Tracer):
         raise Unlowered
+    if isinstance(item, Standin):
+        return traced(item.as_array())
     if has_tracers(item):
+        if not isinstance(item, list | tuple):
+            raise Unlowered
         return fresh(assemble(item))
     array = np.asarray(item)
     if array.dtype not in DTYPES:
@@ -137,7 +141,7 @@ def value_of(item: Any, dtype: DType | None = None) -> Value:
         return traced(item).value
     if isinstance(item, list | tuple) and has_tracers(item):
         return assemble(item, dtype)
-    if not isinstance(item, Tracer):
+    if not isinstance(item, Tracer | Standin):
         return build.constant(item, dtype)
     found = traced(item)
     value = found.value

@@ -135,14 +135,16 @@ class Rebuilder:
                 return python_scalar(value) if is_python else TracedScalar(value)
             case Buffer(_, shape, order, layout_known):
                 for _ in range(shape.count(None)):
-                    next(self.values).low = 0
+                    if (size := next(self.values)).expression is None:
+                        size.low = 0
                 cell = Cell(next(self.values), layout_known=layout_known)
                 self.allocations.append(cell)
                 return TracedArray.over(cell, order)
             case Handle(example):
                 return Opaque(next(self.values), example)
-            case Tree(layout, children) if containers.is_fillable(layout.cls):
+            case Tree(layout, children, sites) if containers.is_fillable(layout.cls):
                 item = current().born(containers.blank(layout))
+                current().origins[id(item)] = sites
                 if containers.is_mutable(layout.cls):
                     self.allocations.append(allocation_of(item))
                 return containers.fill(item, layout, list(map(self.build, children)))

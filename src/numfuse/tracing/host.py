@@ -13,14 +13,24 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, emit
 from numfuse.ir.location import Location
-from numfuse.ir.types import DTYPES, INDEX, INDEX_SCALAR, OPAQUE, Array, ArrayType, DType, box
+from numfuse.ir.types import (
+    DTYPES,
+    INDEX,
+    INDEX_SCALAR,
+    OBJECT,
+    OPAQUE,
+    Array,
+    ArrayType,
+    DType,
+    box,
+)
 from numfuse.ops import build
 from numfuse.ops.effects import HostCall
 from numfuse.tracing import containers
 from numfuse.tracing.convert import PYTHON_NUMBERS
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.templates import Recipe, Run, Template
-from numfuse.tracing.trace import HostUse, current, refuse, tracing
+from numfuse.tracing.trace import HostUse, current, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, TracedArray, TracedScalar, fresh
 
 
@@ -141,17 +151,43 @@ class _Callback:
     copies: Sequence[Recipe]
     written: Sequence[Recipe]
     expected: Any
-    sizes: Mapping[dims.Expr, Callable[[Run], Array]]
+    sizes: Mapping[Dim, Callable[[Run], Array]]
+    types: Sequence[ArrayType]
+    # Inside `try`: the cause to report for each kind of exception, or a refusal.
+    routes: Sequence[tuple[type[BaseException], int | CaptureError]]
 
     def __call__(self, *arrays: Array) -> list[Array]:
         run = Run(arrays)
+        if not self.routes:
+            return self._results(run)
+        try:
+            return [*self._results(run), np.array(0, INDEX), box(None)]
+        except CaptureError:
+            raise
+        except tuple(kind for kind, _ in self.routes) as error:
+            cause = next(cause for kind, cause in self.routes if isinstance(error, kind))
+            if isinstance(cause, CaptureError):
+                raise CaptureError(cause.message, cause.where, cause.hint) from error
+            unused = [self._blank(type, run) for type in self.types[: -len(self.written) or None]]
+            changed = [recipe(run).copy() for recipe in self.written]
+            return [*unused, *changed, np.array(cause, INDEX), box(error)]
+
+    def _blank(self, type: ArrayType, run: Run) -> Array:
+        sizes = (self.sizes[n](run) if n in self.sizes else 0 for n in type.shape)
+        shape = [
+            n if isinstance(n, int) else size for n, size in zip(type.shape, sizes, strict=True)
+        ]
+        return np.zeros(shape, type.dtype)
+
+    def _results(self, run: Run) -> list[Array]:
         function, args, kwargs = self.call(run)
         written = [recipe(run) for recipe in self.written]
         copies = tuple(recipe(run) for recipe in self.copies)
-        before = _fingerprint(copies, set(), written)
+        skipped = [*written, *(array.item() for array in run.arrays if array.dtype == OBJECT)]
+        before = _fingerprint(copies, set(), skipped)
         with tracing(None):
             result = function(*args, **kwargs)
-        if before != _fingerprint(copies, set(), written):
+        if before != _fingerprint(copies, set(), skipped):
             message = f"`{self.name}` runs in Python on copies of its arguments, and changed one"
             raise CaptureError(message, self.where, "have it return the new value instead")
 
@@ -184,19 +220,13 @@ def call_host(
     not None, a number, an array, a tuple, a list or a dict stays opaque.
     """
     trace, where = current(), user_location()
-    if any(trace.handlers):
-        raise refuse(
-            f"`{name}` runs in Python, and may raise inside a `try` or `with` block that would "
-            "handle it",
-            "move the block into a function of its own, and call that with `nf.host_call`",
-        )
     trace.host_calls.append(HostUse(name, where, is_explicit))
     template = _Arguments()
     call = template.of((function, tuple(args), dict(kwargs)))
     changed = list(map(template.of, written))
     types: list[ArrayType] = []
     _declare(expected, types)
-    sizes = {
+    sizes: dict[Dim, Callable[[Run], Array]] = {
         size: template.operand(build.dim_value(size))
         for leaf in containers.nested(expected)
         if isinstance(leaf, ExpectedArray)
@@ -204,9 +234,16 @@ def call_host(
         if isinstance(size, dims.Expr)
     }
     types += [ArrayType(array.dims, array.dtype) for array in written]
-    callback = _Callback(name, where, call, template.copies, changed, expected, sizes)
-    values = iter(emit(HostCall(name, callback, tuple(types)), template.values).results)
+    routes = trace.attempts.routes()
+    callback = _Callback(
+        name, where, call, template.copies, changed, expected, sizes, types, routes
+    )
+    declared = (*types, *[INDEX_SCALAR, OPAQUE] * bool(routes))
+    values = iter(emit(HostCall(name, callback, declared), template.values).results)
     result = _rebuild(expected, values)
     for array in written:
         array.write(next(values))
+    if routes:
+        trace.attempts.set_cause(TracedScalar(next(values), True), Opaque(next(values)))
+        trace.attempts.resume()
     return result

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from numfuse.errors import CaptureError
 from numfuse.ir.graph import Value, building, emit
 from numfuse.ir.types import BOOL_SCALAR, ArrayType
 from numfuse.ops import build
 from numfuse.ops.control import If
+from numfuse.tracing import roles
+from numfuse.tracing.concrete import is_short
 from numfuse.tracing.holes import Flattener, Rebuilder, Source, declare
+from numfuse.tracing.origins import user_frames
 from numfuse.tracing.patterns import Pattern, Tree, Union, Widener
 from numfuse.tracing.slots import Contents, Variable
 from numfuse.tracing.storage import Allocation, Cell
-from numfuse.tracing.trace import Scope, Site, Slot, current, tick
+from numfuse.tracing.trace import Restart, Scope, Site, Slot, current, refuse, tick
 from numfuse.tracing.tracers import NOTHING
 
 _RESULT = "result"  # The key under which the value of a conditional expression is joined.
@@ -74,6 +79,8 @@ class Join:
         self.cells: list[Cell] = []
         self.patterns: dict[Hashable, Pattern] = {_RESULT: None}
         self.sharing = _Sharing()
+        self.objections: dict[int, Callable[[], BaseException]] = {}  # By position, as in sharing.
+        self._paths: Sequence[Path] = ()
 
     def cover(self, paths: Sequence[Path]) -> bool:
         """Grow to cover what these paths leave behind. Returns whether anything grew."""
@@ -82,13 +89,16 @@ class Join:
         # Positions mean something else once the patterns have changed.
         kept = sharing if patterns == self.patterns else _Sharing()
         self.sharing = _Sharing(dict(kept.exact), kept.dirty)
+        held = set(self.objections)
+        self.objections, self._paths = self.objections if kept is sharing else {}, paths
         for path in paths:
             with path.entered():
                 sources = self._flatten(path).sources
                 self._settle(path, sources)
                 self._note_sharing(sources)
             self._note_slots(path)
-        return (patterns, cells, sharing) != (self.patterns, len(self.cells), self.sharing)
+        now = (self.patterns, len(self.cells), self.sharing, set(self.objections))
+        return (patterns, cells, sharing, held) != now
 
     def _note_slots(self, path: Path) -> None:
         for slot in path.changed_slots():
@@ -112,13 +122,39 @@ class Join:
                             pattern, self._item(key, path)
                         )
 
-    def reshaped_container(self) -> Contents | None:
-        """A list, dict or set whose length or keys differ between the paths, if there is one."""
+    def reshaped_containers(self) -> list[Contents]:
+        """The lists, dicts and sets whose length or keys differ between the paths."""
+        return [
+            slot
+            for key, pattern in self.patterns.items()
+            if isinstance(slot := self.slots.get(key), Contents)
+            if not isinstance(pattern, Tree) or isinstance(pattern.children[0], Union)
+        ]
+
+    def plan_stacks(self, is_loop: bool = False) -> None:
+        """Start again if a list should be a stack, or should be the same kind as another."""
+        changed = False
+        for slot in self.reshaped_containers():
+            for path in self._paths:
+                if slot.key in path.states and not path.raises:
+                    with path.entered():
+                        changed |= roles.to_stack(slot.owner, _reshaping(slot), slot.get()[1:])
         for key, pattern in self.patterns.items():
-            if isinstance(slot := self.slots.get(key), Contents):
-                if not isinstance(pattern, Tree) or isinstance(pattern.children[0], Union):
-                    return slot
-        return None
+            name = getattr(self.slots.get(key), "name", "the result")
+            changed |= roles.unify(pattern, functools.partial(unsettled, name), is_loop)
+        if changed:
+            raise Restart
+
+    def require_same_layouts(self, site: Site | None, is_loop: bool = False) -> None:
+        self.plan_stacks(is_loop)
+        trace = current()
+        for slot in self.reshaped_containers():
+            need = roles.reason(slot.owner, _reshaping(slot))
+            around = [scope.site for scope in trace.scope.chain() if scope.start > slot.birth]
+            sites = [found for found in (site, *around) if found]
+            if roles.may_host(slot.owner) and not (site and is_short(sites)):
+                raise roles.to_host(slot.owner, need)
+            raise trace.make_static(next(iter(sites), None), need)
 
     def most_varied(self) -> Hashable:
         """The key of the slot that holds the most kinds of value."""
@@ -134,7 +170,7 @@ class Join:
         return path.result if key == _RESULT else self.slots[key].get()
 
     def _flatten(self, path: Path) -> Flattener:
-        flattener = Flattener(_merge)
+        flattener = Flattener(merge)
         for key, pattern in self.patterns.items():
             flattener.add(pattern, self._item(key, path), self._widener(key))
         return flattener
@@ -167,6 +203,9 @@ class Join:
 
     def _note_sharing(self, sources: Sequence[Source | None]) -> None:
         sharing = self.sharing
+        for position, source in enumerate(sources):
+            if source and source.allocation.objection:
+                self.objections[position] = source.allocation.objection
         for pair, _, exact in self._shared(sources):
             sharing.exact[pair] = exact and sharing.exact.get(pair, True)
             source = sources[pair[0]]
@@ -202,6 +241,8 @@ class Join:
             flag = next(rebuilder.values)
             if (known := build.known(flag)) is None or known:
                 made[position].link(made[other] if isinstance(other, int) else other, flag, exact)
+        for position, objection in self.objections.items():
+            made[position].objection = objection
         for position in self.sharing.dirty:
             if isinstance(new := made[position], Cell):
                 new.dirty = True
@@ -215,13 +256,30 @@ class Join:
         return self.assign(node.results)
 
 
+def _reshaping(slot: Contents) -> CaptureError:
+    frame = next(user_frames(), None)
+    names = [name for name, held in frame.f_locals.items() if held is slot.owner] if frame else []
+    what = f"the {slot.name} `{names[0]}`" if names else f"a {slot.name}"
+    return refuse(
+        f"the length or the keys of {what} change in this branch or loop",
+        "fill an array that is made beforehand, or give every key a value beforehand",
+    )
+
+
+def unsettled(name: str) -> CaptureError:
+    return refuse(
+        f"`{name}` holds a different kind of value after each iteration of this loop",
+        f"give `{name}` the same type, number of dimensions and length at the end of the body",
+    )
+
+
 def _variety(pattern: Pattern) -> int:
     if isinstance(pattern, Tree):
         return max(map(_variety, pattern.children), default=0)
     return len(pattern.options) if isinstance(pattern, Union) else 0
 
 
-def _merge(condition: Value, if_true: Any, if_false: Any, pattern: Pattern) -> Any:
+def merge(condition: Value, if_true: Any, if_false: Any, pattern: Pattern) -> Any:
     join = Join()
     join.patterns[_RESULT] = pattern
     paths = [Path(result=if_true), Path(result=if_false)]

@@ -30,6 +30,7 @@ _CAPTURED_PARTS = (
     "numfuse.random",
     "numfuse.demo",
     "numfuse.api.control",
+    "numfuse.capture.prelude",
 )
 
 

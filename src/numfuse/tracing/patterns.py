@@ -6,6 +6,8 @@ loop fill. `widen` grows a pattern until it covers the value on every path.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -18,11 +20,12 @@ from numfuse.ir.types import INDEX, DType
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Layout
 from numfuse.tracing.convert import is_number, is_python_number
-from numfuse.tracing.trace import current
+from numfuse.tracing.trace import Site, current
 from numfuse.tracing.tracers import (
     NOTHING,
     PYTHON_TYPES,
     Choice,
+    Marker,
     Opaque,
     TracedArray,
     TracedScalar,
@@ -72,6 +75,7 @@ class Handle:
 class Tree:
     layout: Layout
     children: tuple[Pattern, ...]
+    sites: frozenset[Site] = frozenset()  # Where the container may have been made.
 
 
 @dataclass(frozen=True)
@@ -168,7 +172,10 @@ class Widener:
         if number := _number(item):
             return number
         layout, values = containers.split(item)
-        return Tree(layout, tuple(self.widen(None, value) for value in values))
+        return Tree(layout, tuple(self.widen(None, value) for value in values), self._sites(item))
+
+    def _sites(self, item: Any) -> frozenset[Site]:
+        return current().origins.get(id(item), frozenset())
 
     def _suits(self, option: Pattern, item: Any) -> bool:
         match option:
@@ -201,6 +208,41 @@ class Widener:
                 sizes = tuple(a if a == b else None for a, b in zip(shape, item.dims, strict=True))
                 alike = item.ndim < 2 or (item.cell.layout_known and item.is_dense(order))
                 return replace(option, shape=sizes, layout_known=known and alike)
-            case Tree(layout, children):
-                return Tree(layout, tuple(map(self.widen, children, containers.split(item)[1])))
+            case Tree(layout, children, sites):
+                wider = tuple(map(self.widen, children, containers.split(item)[1]))
+                return Tree(layout, wider, sites | self._sites(item))
         return option
+
+
+class Unstorable(Exception):
+    """No arrays can stand for this item."""
+
+
+@dataclass(frozen=True)
+class ItemWidener(Widener):
+    """For the items of a stack. Its patterns mean the same in every attempt at capture."""
+
+    start: int = 0
+
+    def _outlives(self, item: Any) -> bool:
+        if _number(item) or isinstance(item, TracedArray | Choice):
+            return False
+        if containers.is_container(item):
+            if current().original(item) is not None and containers.is_mutable(type(item)):
+                raise Unstorable  # It would come back as a copy.
+            return False
+        is_role = any(item is role for role in current().plan.roles.values())
+        if type(item) is not int and (containers.is_key(item) or type(item) is Marker or is_role):
+            return True
+        raise Unstorable
+
+    def _size(self, size: Dim) -> Dim | None:
+        return size if isinstance(size, int) else None
+
+
+def storing(pattern: Pattern, items: Iterable[Any]) -> Pattern:
+    """The pattern of a stack that holds these items too."""
+    try:
+        return functools.reduce(ItemWidener().widen, items, pattern)
+    except RecursionError:  # An item contains itself.
+        raise Unstorable from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import emit, located
@@ -12,6 +13,21 @@ from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.tracing.origins import is_user_frame, user_location
 from numfuse.tracing.templates import Run, Template
+from numfuse.tracing.tracers import Opaque
+
+_REAL = "_nf_real"
+
+
+def proxy(kind: type[BaseException], real: Any) -> BaseException:
+    """An exception that Python can raise and catch while capturing, for a run-time one."""
+    made = kind.__new__(kind)
+    vars(made)[_REAL] = real
+    return made
+
+
+def proxied(error: BaseException) -> Opaque | None:
+    real = vars(error).get(_REAL)
+    return real if isinstance(real, Opaque) else None
 
 
 def as_python_raises(error: BaseException) -> BaseException:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Region, Value, bind_results, emit, values_in
-from numfuse.ir.types import GraphError
+from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.graph import Node, Region, Value, bind_results, emit
+from numfuse.ir.types import BOOL, INDEX_SCALAR
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop, index_parameter
-from numfuse.tracing.concrete import concrete_for, constant
-from numfuse.tracing.joins import Join, Path
+from numfuse.tracing.concrete import concrete_for, constant, estimate, is_knowable
+from numfuse.tracing.convert import value_of
+from numfuse.tracing.joins import Join, Path, unsettled
 from numfuse.tracing.origins import user_frames
-from numfuse.tracing.raising import emit_raise
+from numfuse.tracing.storage import retype
 from numfuse.tracing.templates import bound
-from numfuse.tracing.trace import Restart, Site, current, refuse
-from numfuse.tracing.tracers import UNBOUND, Choice
+from numfuse.tracing.trace import Site, current, refuse
+from numfuse.tracing.tracers import NOTHING, UNBOUND, Choice, TracedScalar
 
 _MOST_PASSES = 12  # Over a loop's body, for the types of its variables to settle.
 _DEEPEST_RECURSION = 8  # Through one run-time branch, before it is decided while capturing.
@@ -47,38 +49,17 @@ def _limit_recursion(site: Any) -> None:
         raise trace.make_static(site[0], need)
 
 
+class NewKeys(Exception):
+    """A loop gives a dict keys that it lacked, which its first iteration alone may do."""
+
+
 def _follow(run: Callable[[], Any], site: Site | None, is_guess: bool = False) -> Path:
     """Capture one path. What it raises is raised at run time, if the path is taken."""
-    trace, path = current(), Path(site)
-    host_calls = len(trace.host_calls)
+    path = Path(site)
+    path.scope.can_fail = True
     with path.entered():
-        try:
-            path.result = run()
-        except (Restart, KeyboardInterrupt, RecursionError, GraphError):
-            raise
-        except BaseException as error:
-            if isinstance(error, CaptureError) and not is_guess:
-                raise
-            emit_raise(error)
-            path.raises = True
-            del trace.host_calls[host_calls:]  # Building an error's message is no host call.
+        path.result, path.raises = current().attempts.run(run, is_guess)
     return path
-
-
-def _require_same_layouts(join: Join, site: Site | None) -> None:
-    if slot := join.reshaped_container():
-        frame = next(user_frames(), None)
-        names = (
-            [name for name, held in frame.f_locals.items() if held is slot.owner] if frame else []
-        )
-        what = f"the {slot.name} `{names[0]}`" if names else f"a {slot.name}"
-        need = refuse(
-            f"the length or the keys of {what} change in this branch or loop",
-            "fill an array that is made beforehand, or give every key a value beforehand",
-        )
-        trace = current()
-        around = (scope.site for scope in trace.scope.chain() if scope.site)
-        raise trace.make_static(site or next(around, None), need)
 
 
 def branch(
@@ -99,7 +80,9 @@ def branch(
     if known is not None:
         return if_true() if known else if_false()
     _limit_recursion(site)
-    join, paths = Join(), []
+    trace, join, paths = current(), Join(), []
+    if site:
+        trace.trips[site] = 1 if is_knowable(condition) else math.inf
     for side, other in ((if_true, if_false), (if_false, if_true)):
         path = _follow(side, site, is_guess)
         if path.raises:  # Then the other side needs no region, and nothing needs merging.
@@ -108,8 +91,10 @@ def branch(
             return other()
         paths.append(path)
     join.cover(paths)
-    _require_same_layouts(join, site)
-    return join.emit_branch(condition, paths)
+    join.require_same_layouts(site)
+    result = join.emit_branch(condition, paths)
+    trace.attempts.resume()
+    return result
 
 
 def switch(index: Value, cases: Sequence[Callable[[], Any]], first: int = 0) -> Any:
@@ -139,50 +124,81 @@ def for_each_option(
     return switch(choice.tag, cases)
 
 
-def loop(count: Dim, proceed: Value, body: Callable[[Dim], Value], site: Site | None) -> None:
+def loop(
+    count: Dim,
+    proceed: Value,
+    body: Callable[[Dim], Value],
+    site: Site | None,
+    may_peel: bool = False,
+) -> None:
     """Capture a loop whose `body` takes the index and returns whether to go on.
 
     The body is captured again until what it leaves behind fits what it was given.
     """
     _limit_recursion(site)
     trace, join = current(), Join()
-    going_on: list[Value] = []
+    if site:
+        trace.trips[site] = estimate(count)
 
-    def iteration() -> None:
+    def iteration() -> TracedScalar:
         scope = trace.scope
         index = index_parameter(scope, count)
         carried: list[Value] = []
         for declared in join.types():
             carried.append(scope.parameter(bind_results(declared, carried)))
         join.assign(carried)
-        going_on.append(body(index.dim))
+        if trace.attempts.handlers:
+            trace.attempts.set_cause(0)
+        return TracedScalar(body(index.dim))
 
     for _ in range(_MOST_PASSES):
         path = _follow(iteration, site)
+        going_on, path.result = path.result, NOTHING
         grew = join.cover([Path(), path])
-        _require_same_layouts(join, site)
+        reshaped = join.reshaped_containers()
+        if may_peel and reshaped and all(isinstance(slot.owner, dict) for slot in reshaped):
+            raise NewKeys
+        join.require_same_layouts(site, is_loop=True)
         if not grew:
             break
     else:
-        raise trace.make_static(site, _unsettled(join))
+        name = getattr(join.slots.get(join.most_varied()), "name", "a variable")
+        raise trace.make_static(site, unsettled(name))
     with path.entered():
         following = join.values(path)
-        path.scope.results = [build.constant(False) if path.raises else going_on[-1], *following]
+        wanted = build.constant(False) if going_on is NOTHING else value_of(going_on, BOOL)
+        path.scope.results = [build.all_of(wanted, trace.attempts.has_none()), *following]
     operands = [build.dim_value(count), proceed, *join.values(Path())]
-    results = list(emit(Loop(), operands, [path.scope]).results)
-    if dims.nonnegative(count - 1) and build.known(proceed) and not path.raises:
-        # The body has run, so a variable that it always sets is no longer in doubt.
-        sizes = set(values_in(size for result in results for size in result.shape))
-        for position, value in enumerate(following):
-            known = None if value.ndim or results[position] in sizes else build.known(value)
-            if known is not None:
-                results[position] = build.constant(known)
-    join.assign(results)
+    node = emit(Loop(), operands, [path.scope])
+    join.assign(list(node.results) if path.raises else _foreseen(node, count))
+    trace.attempts.resume()
 
 
-def _unsettled(join: Join) -> CaptureError:
-    name = getattr(join.slots.get(join.most_varied()), "name", "a variable")
-    return refuse(
-        f"`{name}` holds a different kind of value after each iteration of this loop",
-        f"give `{name}` the same type, number of dimensions and length at the end of the body",
-    )
+def _foreseen(node: Node, count: Dim) -> list[Value]:
+    """A loop's results, as constants or sizes where they are plain from its body."""
+    (body,), (_, proceed, *initial) = node.regions, node.operands
+    if not build.known(proceed):
+        return list(node.results)
+    has_run, is_counted = dims.nonnegative(count - 1), build.known(body.results[0])
+    found: dict[Symbol, Value] = {}
+    for result, first, old, new in zip(
+        node.results, initial, body.parameters[1:], body.results[1:], strict=True
+    ):
+        if result.ndim:
+            sizes = result.type.map_dims(lambda n: dims.substitute(n, lambda s: _dim(found, s)))
+            found[result] = retype(result, sizes.shape)
+        elif has_run and (known := build.known(new)) is not None:
+            found[result] = build.constant(
+                known
+            )  # So a variable that is always set is in no doubt.
+        elif is_counted and result.type == INDEX_SCALAR and _is_small(step := new.dim - old.dim):
+            found[result] = build.dim_value(first.dim + step * dims.maximum(count, 0))
+    return [found.get(result, result) for result in node.results]
+
+
+def _dim(found: dict[Symbol, Value], symbol: Symbol) -> Dim | None:
+    return found[symbol].dim if symbol in found else None
+
+
+def _is_small(step: Dim) -> bool:
+    return isinstance(step, int) and abs(step) < 2**16

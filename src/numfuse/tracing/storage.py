@@ -82,6 +82,7 @@ class Allocation:
     def __init__(self, birth: int) -> None:
         self.birth = birth
         self.links: tuple[Link, ...] = ()
+        self.objection: Callable[[], BaseException] | None = None  # To any write: see `roles.hold`.
 
     @property
     def key(self) -> Hashable:
@@ -103,6 +104,8 @@ class Allocation:
 
     def require_unshared(self, what: str) -> None:
         """Refuse a write in the runs where something that it cannot reach would have to see it."""
+        if self.objection:
+            raise self.objection()
         for link in self.links:
             if not link.exact and link.other.is_reachable():
                 refuse_if(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, MappingView, Sequence
@@ -15,6 +16,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
+from numfuse.tracing.concrete import concrete
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import UNBOUND, Choice, Opaque, TracedArray, TracedScalar
@@ -38,11 +40,17 @@ class Deferred(Opaque):
     So a formatted string costs nothing until it is printed or raised.
     """
 
+    is_certain = True
+
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
         self.template = Template()
         self.arguments = self.template.of(tuple(args))
         self.function = function
         super().__init__(None, example)  # type: ignore[arg-type]
+
+    def concrete(self, use: str) -> Any:
+        arrays = [concrete(value, use, self) for value in self.template.values]
+        return self.function(*self.arguments(Run(arrays)))
 
     @property
     def value(self) -> Value:
@@ -96,6 +104,9 @@ class Template:
             return self._boxed(item.value)
         if isinstance(item, Choice):
             return self._choice(item)
+        if isinstance(item, containers.Standin):
+            recipe: Recipe = item.recipe(self)
+            return recipe
         if containers.is_container(item):
             return self.container(item, key)
         return self.other(item)
@@ -129,12 +140,13 @@ class Template:
 
     def container(self, item: Any, key: int) -> Recipe:
         layout, values = containers.split(item)
-        parts = list(map(self.of, values))
+        parts, setting = list(map(self.of, values)), self.of(layout.setting)
         if not containers.is_fillable(layout.cls):
             return lambda run: containers.join(layout, [bound(part(run)) for part in parts])
 
         def rebuild(run: Run) -> Any:
-            run.built[key] = containers.blank(layout)  # Its parts may refer back to it.
+            made = dataclasses.replace(layout, setting=setting(run))
+            run.built[key] = containers.blank(made)  # Its parts may refer back to it.
             return fill_bound(run.built[key], layout, [part(run) for part in parts])
 
         return rebuild

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -10,14 +11,14 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Symbol
-from numfuse.ir.graph import Effect, Node, Primitive, Region, Value
+from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
 from numfuse.ir.interpreter import RegionPrimitive
 from numfuse.ir.location import Location
-from numfuse.ops.effects import Check
 from numfuse.tracing.origins import user_location
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
 MOST_NODES = 60_000
+SHORT_LOOP = 64  # Unrolling this far is preferred to leaving work to Python.
 
 Site: TypeAlias = Hashable  # A branch or loop in the source, as reached by one chain of calls.
 Leaf: TypeAlias = Hashable  # A Python scalar among the inputs, named alike in every attempt.
@@ -42,6 +43,9 @@ class Plan:
     pinned: dict[Leaf, bool] = field(default_factory=dict)
     # Scalars known to change from call to call, which are pinned only if Python must have them.
     varying: set[Leaf] = field(default_factory=set)
+    # For the containers that are made at a site: their `roles.Role`.
+    roles: dict[Site, Any] = field(default_factory=dict)
+    strict: bool = False
 
 
 class HostUse(NamedTuple):
@@ -72,6 +76,9 @@ class Scope(Region):
     site: Site | None = None
     start: int = field(default_factory=tick)
     is_open: bool = True
+    can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
+    is_split: bool = False  # Whether it is what follows a check inside a `try`.
+    containers: collections.Counter[Hashable] = field(default_factory=collections.Counter)
     shared: dict[tuple[Primitive, tuple[Value, ...]], Node] = field(default_factory=dict)
     # The state that each older slot had before this region first changed it.
     journal: dict[Hashable, tuple[Slot, Any]] = field(default_factory=dict)
@@ -93,8 +100,8 @@ class Scope(Region):
                     "that numfuse cannot follow, such as a function or an iterator",
                     "keep the value in a variable, list, dict or attribute",
                 )
-        if isinstance(node.op, Check):
-            trace.require_uncaught(node.op.kind)
+        if trace.attempts.handlers and trace.attempts.intercept(node):
+            return
         trace.nodes += 1
         if trace.nodes > MOST_NODES:
             raise trace.too_large()
@@ -111,16 +118,20 @@ class Scope(Region):
 class Trace:
     """`call` is how tracers hand over whatever is done to them: see `capture.calls`."""
 
-    def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
+    def __init__(self, call: Callable[..., Any], plan: Plan, attempts: Any) -> None:
         self.call = call
+        self.attempts = attempts  # See `attempts.Attempts`.
         self.plan = plan
         self.root = self.scope = Scope()
         self.nodes = 0
         self.scalar_inputs: dict[Value, Leaf] = {}
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
         self.host_calls: list[HostUse] = []
-        # The exception types that each open `try` or `with` block would intercept.
-        self.handlers: list[tuple[type[BaseException], ...]] = []
+        self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
+        self.unrolled = 1  # How many times the code that is running now is being captured.
+        # If set, it is raised rather than unroll much or refuse: see `roles.cheaply`.
+        self.objection: Callable[[CaptureError], BaseException] | None = None
+        self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 
@@ -132,10 +143,20 @@ class Trace:
         """For a function defined while capturing: how to make it plain, and from which state."""
         return None
 
-    def born(self, item: Any) -> Any:
+    def born(self, item: Any, is_input: bool = False) -> Any:
         """Note that `item` was made just now. What is never noted counts as older than all."""
-        self._births[id(item)] = (item, tick())
+        self._births[id(item)] = (item, -1 if is_input else tick())
         return item
+
+    @contextlib.contextmanager
+    def at_root(self) -> Iterator[None]:
+        """Emit ahead of the regions that are open, as for an input that is first read in one."""
+        scope, self.scope = self.scope, self.root
+        try:
+            with building(self.root), self.attempts.suspended():
+                yield
+        finally:
+            self.scope = scope
 
     def birth(self, item: object) -> int:
         return self._births.get(id(item), (None, -1))[1]
@@ -143,23 +164,14 @@ class Trace:
     def touch(self, slot: Slot) -> None:
         """Call this before changing a slot, so that the region around the change sees it."""
         scope = self.scope
+        if self.attempts.handlers:
+            self.attempts.note(slot)
         if scope.parent and slot.birth < scope.start and slot.key not in scope.journal:
             scope.journal[slot.key] = (slot, slot.get())
 
     def assign(self, slot: Slot, state: Any) -> None:
         self.touch(slot)
         slot.set(state)
-
-    def require_uncaught(self, kind: type[BaseException] | None) -> None:
-        """Refuse a run-time error (of any kind, for None) that an open block would handle."""
-        if kind is CaptureError:
-            return
-        if any(caught and (kind is None or issubclass(kind, caught)) for caught in self.handlers):
-            raise refuse(
-                f"this can raise {kind.__name__ if kind else 'an exception'} at run time, inside "
-                "a `try` or `with` block that would handle it",
-                "test for the condition with `if`, or move the block around the compiled call",
-            )
 
     def too_large(self) -> CaptureError:
         message = f"the function unrolls to more than {MOST_NODES:,} operations"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import DType
@@ -78,7 +79,7 @@ class Tracer:
             raise self._unavailable("a copy of")
         return self.__copy__()
 
-    def _unavailable(self, what: str) -> Exception:
+    def _unavailable(self, what: str) -> CaptureError:
         self.check_live()
         return refuse(
             f"Python needs {what} {describe_value(self)}, which exists only at run time",
@@ -87,7 +88,11 @@ class Tracer:
 
     def concrete(self, use: str) -> Any:
         """The value itself, which Python needs for `use`."""
-        raise self._unavailable(f"{use}, and so the value of")
+        raise self._needed(f"{use}, and so the value of")
+
+    def _needed(self, what: str) -> BaseException:
+        need, objection = self._unavailable(what), current().objection
+        return objection(need) if objection else need
 
     def __bool__(self) -> bool:
         return bool(self._concrete_result(bool, "a condition"))
@@ -325,6 +330,8 @@ class Opaque(Tracer):
     `example` is an object of the same kind, or NOTHING, from which result types can be learned.
     """
 
+    is_certain = False  # Whether the object is sure to be of the example's class.
+
     def __init__(self, value: Value, example: Any = NOTHING) -> None:
         super().__init__()
         self._value = value
@@ -339,7 +346,7 @@ class Opaque(Tracer):
         return self._call(self, *args, **kwargs)
 
     def __iter__(self) -> Iterator[Any]:
-        raise self._unavailable("the items of")
+        raise self._needed("the items of")
 
 
 class Choice(Tracer):

@@ -1,0 +1,63 @@
+"""Generators, which can run in two ways.
+
+Whoever wants all the items has them pushed: the generator runs as a function that calls back for
+each, so its loops stay loops. Only `next` needs a real generator, whose loops Python runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+from numfuse.tracing import regions
+from numfuse.tracing.slots import require_local
+from numfuse.tracing.trace import current, refuse
+
+
+class Pushable:
+    """`pushing(*args, sink)` calls `sink` with each item, until that returns true."""
+
+    def __init__(
+        self, pushing: Callable[..., None], pulling: Callable[..., Any], *args: Any
+    ) -> None:
+        self._pushing, self._pulling, self._args = pushing, pulling, args
+        self._site = regions.site_here(pushing.__code__.co_firstlineno)
+        self._real: Generator[Any, Any, Any] | None = None
+        self._is_spent = False
+        current().born(self)
+
+    @property
+    def can_push(self) -> bool:
+        return not (self._real or self._is_spent or regions.static_need(self._site))
+
+    def push(self, sink: Callable[[Any], Any]) -> None:
+        require_local(self)
+        self._is_spent = True
+        self._pushing(*self._args, sink)
+
+    def _pulled(self) -> Generator[Any, Any, Any]:
+        if self._is_spent:
+            need = refuse("this generator has been used by a loop already", "make a new one")
+            raise current().make_static(self._site, need)
+        require_local(self)
+        self._real = self._real or self._pulling(*self._args)
+        return self._real
+
+    def __iter__(self) -> Pushable:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._pulled())
+
+    def send(self, item: Any) -> Any:
+        return self._pulled().send(item)
+
+    def throw(self, error: BaseException) -> Any:
+        return self._pulled().throw(error)
+
+    def close(self) -> None:
+        self._pulled().close()
+
+
+def can_push(item: object) -> bool:
+    return isinstance(item, Pushable) and item.can_push

@@ -1,0 +1,284 @@
+"""The functions that consume or wrap iterables. Over a long one, they run as loops."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import heapq
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from numfuse.capture import iteration, libraries, objects
+from numfuse.capture.generators import can_push
+from numfuse.capture.iteration import is_long
+from numfuse.capture.lists import Listed
+from numfuse.capture.operators import DECLINED, type_of
+from numfuse.capture.prelude import iterators, sequences
+from numfuse.numpy_api.conversions import python_number
+from numfuse.ops import build
+from numfuse.tracing import dispatch, regions, roles
+from numfuse.tracing.convert import has_tracers, python_scalar, truth
+from numfuse.tracing.patterns import Tree
+from numfuse.tracing.slots import require_local
+from numfuse.tracing.trace import Restart, current, refuse
+from numfuse.tracing.tracers import NOTHING, Opaque, Traced, TracedArray
+
+Function = Callable[..., Any]
+
+
+def _iter(item: Any, *sentinel: Any) -> Any:
+    if sentinel or isinstance(item, Opaque):
+        return DECLINED
+    if isinstance(item, Traced) and not isinstance(item, TracedArray):
+        raise TypeError(f"'{item.python_type.__name__}' object is not iterable")
+    if isinstance(item, Iterator):
+        require_local(item)
+    elif iteration.is_indexed(item):
+        return iteration.Cursor(iteration.indexed(item))
+    elif method := objects.special(item, "__iter__"):
+        item = current().call(method)
+    if objects.special(item, "__next__"):
+        return iter(functools.partial(_next, item, NOTHING), NOTHING)
+    return iter(item)
+
+
+def _next(iterator: Any, *default: Any) -> Any:
+    if isinstance(iterator, Opaque):
+        return DECLINED
+    if not objects.special(iterator, "__next__"):
+        require_local(iterator)
+        return next(iterator, *default)
+    try:
+        return objects.call_special(iterator, "__next__")
+    except StopIteration:
+        if default:
+            return default[0]
+        raise
+
+
+def _extreme(name: str, *args: Any, key: Any = None, **default: Any) -> Any:
+    """As Python's `min` and `max`, which keep the earlier item unless a later one beats it."""
+    call, beats = current().call, operator.lt if name == "min" else operator.gt
+    items = args[0] if len(args) == 1 else args
+    if isinstance(items, Opaque):
+        return DECLINED
+    if isinstance(items, TracedArray) and items.ndim == 1 and not key and not default:
+        # A NaN beats nothing, and nothing beats it.
+        best = call(np.fmin.reduce if name == "min" else np.fmax.reduce, items)
+        return regions.branch(truth(items[0] != items[0]), lambda: items[0], lambda: best)
+    if (
+        len(args) > 1
+        and not key
+        and all(type_of(item) is int for item in args)
+        and has_tracers(args)
+    ):
+        # As dimensions, so that range analysis sees `min(i + 1, n) <= n`.
+        values: Any = (item if isinstance(item, int) else item.value for item in args)
+        combine = functools.partial(build.apply, f"{name}imum")
+        return python_scalar(functools.reduce(combine, values))
+    if not is_long(items):
+        items = tuple(iteration.unrolled(items))
+    return call(iterators.extreme, items, beats, key, **default)
+
+
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    call = current().call
+    if isinstance(items, Opaque):
+        return DECLINED
+    if isinstance(items, TracedArray) and items.ndim and isinstance(items.dims[0], int):
+        if items.dims[0]:
+            # Python adds the items in their own dtype, where `np.sum` would widen small integers.
+            dtype = call(np.result_type, start, items)
+            return call(operator.add, start, call(np.add.reduce, items, axis=0, dtype=dtype))
+    if is_long(items) and (has_tracers(items) or isinstance(items, Iterator)):
+        return call(iterators.total, items, start)
+    listed = list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
+    if all(isinstance(item, int | float) for item in (*listed, start)):
+        return sum(listed, start)
+    return functools.reduce(functools.partial(call, operator.add), listed, start)
+
+
+def _quantifier(is_all: bool, items: Any) -> Any:
+    if isinstance(items, Opaque):
+        return DECLINED
+    if isinstance(items, TracedArray) and items.ndim == 1:
+        return python_scalar(truth(current().call(np.all if is_all else np.any, items)))
+    if isinstance(items, list | tuple) and all(type_of(item) in (bool, np.bool_) for item in items):
+        return python_scalar((build.all_of if is_all else build.any_of)(*map(truth, items)))
+    return current().call(iterators.all_of if is_all else iterators.any_of, items)
+
+
+def collected(items: Any) -> Any:
+    """A new list of the items: a stack, if their number is large or known only at run time."""
+    if isinstance(items, Listed):
+        return items.converted(list)
+    if type(items) in (list, tuple, range) or not is_long(items):
+        return list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
+    return current().call(iterators.collect, items)
+
+
+def _list(*items: Any) -> Any:
+    return collected(*items) if items and not isinstance(items[0], Opaque) else DECLINED
+
+
+def _tuple(*items: Any) -> Any:
+    if not items or isinstance(items[0], Opaque) or type(items[0]) is tuple:
+        return DECLINED
+    found = collected(*items)
+    if isinstance(found, Opaque):
+        return current().call(tuple, found)
+    return found.converted(tuple) if isinstance(found, Listed) else tuple(found)
+
+
+def _sorted(items: Any, /, **options: Any) -> Any:
+    if isinstance(items, Opaque):
+        return DECLINED
+    call, found, key = current().call, collected(items), options.get("key")
+    if isinstance(found, Listed):
+        call(objects.get_attribute(found, "sort"), **options)
+        return found
+    if not isinstance(found, Opaque):
+        keys = [call(key, item) for item in found] if key else found
+        if not has_tracers((keys, options.get("reverse"))):
+
+            def compare(a: int, b: int) -> int:
+                return -bool(call(operator.lt, keys[a], keys[b]))
+
+            less, reverse = functools.cmp_to_key(compare), options.get("reverse", False)
+            order = sorted(range(len(found)), key=less, reverse=reverse)
+            return [found[at] for at in order]
+        if iteration.is_table(found):
+            return call(sequences.in_order, found, keys, options.get("reverse", False))
+    return libraries.call_retaining(sorted, (found,), options)
+
+
+def _over_long(loop: Function, position: int | slice = 0) -> Function:
+    """A handler that calls `loop` if the iterable at `position` is long."""
+
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        iterables = args[position if isinstance(position, slice) else slice(position, position + 1)]
+        return current().call(loop, *args, **kwargs) if any(map(is_long, iterables)) else DECLINED
+
+    return handler
+
+
+def _map(function: Any, *iterables: Any) -> Any:
+    if any(isinstance(item, Opaque) for item in iterables) or any(map(is_long, iterables)):
+        return current().call(iterators.mapped, function, *iterables)
+    return map(functools.partial(current().call, function), *map(iteration.unrolled, iterables))
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    others = [item for item in iterables if not iteration.is_indexed(item)]
+    loose = [item for item in others if type(item) not in (list, tuple)]
+    if len(loose) != 1 or not (can_push(loose[0]) or isinstance(loose[0], Opaque)):
+        if any(isinstance(item, Opaque) for item in iterables):
+            listed = [collected(one) if isinstance(one, Iterator) else one for one in iterables]
+            return libraries.call_retaining(zip, tuple(listed), {"strict": strict})
+        return iteration.make_zip(*iterables, strict=strict)
+    at = next(at for at, item in enumerate(iterables) if item is loose[0])
+    before, after = (
+        tuple(map(iteration.indexed, part)) for part in (iterables[:at], iterables[at + 1 :])
+    )
+    return current().call(iterators.zipped, before, loose[0], after, strict)
+
+
+def zip_rows(function: Any, rows: Any) -> Any:
+    """`function(*rows)`, where the function is usually `zip`."""
+    call = current().call
+    if function is zip and not isinstance(rows, Opaque) and is_long(rows):
+        rows = collected(rows)
+    if isinstance(rows, Opaque):
+        return libraries.call_retaining(_starred, (function, rows), {})
+    if function is zip and isinstance(rows, Listed):
+        match rows.role.item:
+            case Tree(layout) if issubclass(layout.cls, tuple | list):
+                return call(iterators.transposed, rows, layout.items)
+    return call(function, *iteration.unrolled(rows))
+
+
+def _starred(function: Function, args: Any) -> Any:
+    return function(*args)
+
+
+def _combinations(items: Any, r: Any) -> Any:
+    is_fixed = isinstance(items, range | iteration.Range | Listed | TracedArray)
+    if not is_fixed or type(r) is not int or not 0 < r < 5:
+        return DECLINED
+    snapshot = collected(items) if getattr(items, "ndim", 0) == 1 else items
+    source = iteration.indexed(snapshot.copy() if isinstance(snapshot, Listed) else snapshot)
+    return current().call(iterators.combined, source, r)
+
+
+def _pairwise(items: Any) -> Any:
+    if can_push(items):
+        return current().call(iterators.paired, items)
+    return DECLINED if isinstance(items, Opaque) else iteration.make_pairwise(items)
+
+
+def _join(function: Function, parts: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(parts, Listed | TracedArray) or not is_long(parts) or "out" in kwargs:
+        return DECLINED
+    return current().call(iterators.joined, function, parts, *args, **kwargs)
+
+
+def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
+    need = refuse("a heap is kept in this list", "keep only numbers, or tuples of them, in it")
+    if isinstance(heap, Listed):
+        return current().call(loop, heap, *args)
+    if type(heap) is not list:
+        return DECLINED
+    raise Restart() if roles.to_stack(heap, need, [*heap, *args]) else roles.to_host(heap, need)
+
+
+def _from_iterable(items: Any, dtype: Any, count: Any = -1) -> Any:
+    call = current().call
+    if isinstance(items, Opaque) or np.dtype(dtype).shape:
+        return DECLINED
+    wanted = items if type(count) is int and count < 0 else call(itertools.islice, items, count)
+    array = call(np.array, collected(wanted), dtype)
+    return array if wanted is items else call(np.reshape, array, count)
+
+
+@dispatch.method("tolist")
+def _to_list(array: Any, /) -> Any:
+    return current().call(iterators.to_list, array) if array.ndim else python_number(array.value)
+
+
+HANDLERS: dict[Any, Function] = {
+    iter: _iter,
+    next: _next,
+    min: functools.partial(_extreme, "min"),
+    max: functools.partial(_extreme, "max"),
+    sum: _sum,
+    all: functools.partial(_quantifier, True),
+    any: functools.partial(_quantifier, False),
+    list: _list,
+    tuple: _tuple,
+    sorted: _sorted,
+    map: _map,
+    zip: _zip,
+    enumerate: lambda iterable, start=0: _zip(iteration.make_count(start), iterable),
+    filter: _over_long(iterators.filtered, 1),
+    collections.deque: _over_long(sequences.bounded),
+    functools.reduce: _over_long(iterators.reduce, 1),
+    math.prod: _over_long(iterators.product_of),
+    np.fromiter: _from_iterable,
+    itertools.accumulate: _over_long(iterators.accumulated),
+    itertools.chain: _over_long(iterators.chained, slice(None)),
+    itertools.chain.from_iterable: _over_long(iterators.flattened),
+    itertools.combinations: _combinations,
+    itertools.islice: _over_long(iterators.sliced),
+    itertools.pairwise: _pairwise,
+    itertools.starmap: _over_long(iterators.starmapped, 1),
+    itertools.takewhile: _over_long(iterators.taken_while, 1),
+}
+for _joiner in (np.concatenate, np.hstack, np.vstack, np.dstack, np.column_stack):
+    HANDLERS[_joiner] = functools.partial(_join, _joiner)
+for _name in ("heappush", "heappop", "heapreplace", "heappushpop", "heapify"):
+    HANDLERS[getattr(heapq, _name)] = functools.partial(_heap_function, getattr(sequences, _name))

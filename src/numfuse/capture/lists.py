@@ -1,0 +1,99 @@
+"""The basic operations of a list that is kept as a stack. `prelude.sequences` adds the rest."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from numfuse.capture import iteration
+from numfuse.ir.dims import Dim
+from numfuse.ir.types import INDEX
+from numfuse.numpy_api import indexing
+from numfuse.ops import build
+from numfuse.tracing.convert import as_index, is_number, require, traced, truth
+from numfuse.tracing.host import ExpectedArray, call_host
+from numfuse.tracing.patterns import Number
+from numfuse.tracing.stacks import Stack
+from numfuse.tracing.storage import refuse_if
+from numfuse.tracing.trace import current
+from numfuse.tracing.tracers import python_int
+
+
+class Listed(Stack):
+    __hash__ = None  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        length: int = python_int(self.size)
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iteration.Cursor(iteration.indexed(self))
+
+    def _position(self, key: Any) -> Dim:
+        index, size = as_index(current().call(operator.index, key)), self.size
+        inside = build.all_of(build.at_most(-size, index), build.at_most(index, size - 1))
+        require(inside, IndexError, f"{self.python_type.__name__} index out of range")
+        return indexing.from_start(index, size)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            return self.part(*indexing.sliced(key, self.size), self.python_type)
+        return self.read(self._position(key))
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if isinstance(key, slice):
+            raise self.unsupported("assigning to a slice")
+        self.write(self._position(key), item)
+
+    def append(self, item: Any) -> None:
+        self.push([item])
+
+    def drops_end(self, index: Any) -> bool:
+        """Remove the item at `index` if that is plainly the first or the last."""
+        is_end = type(index) is int and index in (0, -1)
+        if is_end:
+            self.drop(from_start=index == 0)
+        return is_end
+
+    def converted(self, python_type: type) -> Stack:
+        return self.part(0, 1, self.size, python_type)
+
+    def copy(self) -> Any:
+        made = self.converted(self.python_type)
+        made.limit = self.limit
+        return made
+
+    __copy__ = copy
+
+    @property
+    def maxlen(self) -> int | None:
+        return self.limit
+
+    def _refuse(self, *others: Any) -> NoReturn:
+        raise self.unsupported("this operation")
+
+    __mul__ = __rmul__ = __imul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __deepcopy__ = rotate = extendleft = _refuse
+
+
+def _order(keys: Sequence[Any], reverse: bool) -> Any:
+    return np.array(sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse), INDEX)
+
+
+def sorting_order(keys: Any, reverse: Any) -> Any:
+    """The indexes that put these keys in the order that `sorted` gives."""
+    count = as_index(current().call(len, keys))
+    if isinstance(keys, Stack):
+        are_numbers = isinstance(keys.role.item, Number)
+    else:
+        are_numbers = isinstance(keys, list | tuple) and all(map(is_number, keys))
+    if not are_numbers or type(reverse) is not bool or (array := traced(keys)).dtype.kind == "c":
+        return call_host("sorted", _order, (keys, reverse), {}, ExpectedArray((count,), INDEX))
+    message = "Python's order for these keys depends on how it sorts, because one is NaN"
+    refuse_if(truth(np.any(array != array)), message, "use `np.sort` or `np.argsort`")
+    if not reverse:
+        return np.argsort(array, kind="stable")
+    return python_int(count - 1) - np.argsort(array[::-1], kind="stable")[::-1]

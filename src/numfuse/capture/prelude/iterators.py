@@ -1,0 +1,215 @@
+"""Functions of iterables, for those that are too long to unroll. Their loops stay loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from numfuse.tracing.tracers import NOTHING
+
+Items = Iterable[Any]
+Function = Callable[..., Any]
+
+
+def collect(items: Items) -> list[Any]:
+    found = []
+    for item in items:
+        found.append(item)
+    return found
+
+
+def extend(target: Any, items: Items) -> Any:
+    for item in items:
+        target.append(item)
+    return target
+
+
+def to_list(array: Any) -> list[Any]:
+    return [row.tolist() for row in array]
+
+
+def transposed(rows: Any, width: int) -> tuple[Any, ...]:
+    """`zip(*rows)`."""
+    if not rows:
+        return ()
+    return tuple([tuple([row[column] for row in rows]) for column in range(width)])
+
+
+def joined(join: Function, parts: Any, *args: Any, **keywords: Any) -> Any:
+    """For `np.concatenate` and its like. Along the first axis, each step appends in place."""
+    if not len(parts):
+        raise ValueError("need at least one array to concatenate")
+    whole = join([parts[0]], *args, **keywords)
+    for part in parts[1:]:
+        whole = join([whole, part], *args, **keywords)
+    return whole
+
+
+def total(items: Items, start: Any) -> Any:
+    for item in items:
+        start = start + item
+    return start
+
+
+def reduce(combine: Function, items: Items, result: Any = NOTHING) -> Any:
+    has_result = result is not NOTHING
+    for item in items:
+        result = combine(result, item) if has_result else item
+        has_result = True
+    if not has_result:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    return result
+
+
+def extreme(items: Items, beats: Function, key: Function | None, default: Any = NOTHING) -> Any:
+    is_found, best, rank = False, NOTHING, NOTHING
+    for item in items:
+        own = key(item) if key else item
+        if not is_found or beats(own, rank):
+            best, rank = item, own
+        is_found = True
+    if is_found:
+        return best
+    if default is NOTHING:
+        raise ValueError("iterable argument is empty")
+    return default
+
+
+def any_of(items: Items) -> bool:
+    for item in items:  # noqa: SIM110
+        if item:
+            return True
+    return False
+
+
+def all_of(items: Items) -> bool:
+    for item in items:  # noqa: SIM110
+        if not item:
+            return False
+    return True
+
+
+def contains(items: Items, wanted: Any) -> bool:
+    return any(item == wanted for item in items)
+
+
+def first(items: Items, default: Any = NOTHING) -> Any:
+    for item in items:
+        return item
+    if default is NOTHING:
+        raise StopIteration
+    return default
+
+
+def product_of(items: Items, *, start: Any = 1) -> Any:
+    for item in items:
+        start = start * item
+    return start
+
+
+def precedes(left: Sequence[Any], right: Sequence[Any], compare: Function) -> Any:
+    """`compare(left, right)` for two tuples or lists, which their first unequal items decide."""
+    for a, b in zip(left, right, strict=False):
+        if a != b:
+            return compare(a, b)
+    return compare(len(left), len(right))
+
+
+def mapped(function: Function, *iterables: Items) -> Iterator[Any]:
+    for items in zip(*iterables, strict=False):
+        yield function(*items)
+
+
+def starmapped(function: Function, iterable: Items) -> Iterator[Any]:
+    for items in iterable:
+        yield function(*items)
+
+
+def filtered(test: Function | None, items: Items) -> Iterator[Any]:
+    for item in items:
+        if test(item) if test else item:
+            yield item
+
+
+def taken_while(test: Function, items: Items) -> Iterator[Any]:
+    for item in items:
+        if not test(item):
+            return
+        yield item
+
+
+def chained(*iterables: Items) -> Iterator[Any]:
+    for items in iterables:
+        yield from items
+
+
+def flattened(iterables: Iterable[Items]) -> Iterator[Any]:
+    for items in iterables:
+        yield from items
+
+
+def accumulated(
+    items: Items, func: Function | None = None, *, initial: Any = None
+) -> Iterator[Any]:
+    has_result, result = initial is not None, NOTHING
+    if has_result:
+        result = initial
+        yield result
+    for item in items:
+        result = (func(result, item) if func else result + item) if has_result else item
+        has_result = True
+        yield result
+
+
+def paired(items: Items) -> Iterator[Any]:
+    has_last, last = False, NOTHING
+    for item in items:
+        if has_last:
+            yield last, item
+        has_last, last = True, item
+
+
+def sliced(items: Items, *bounds: Any) -> Iterator[Any]:
+    """As `itertools.islice`, which takes no item beyond the last that it needs."""
+    key = slice(*bounds)
+    start, step = key.start or 0, 1 if key.step is None else key.step
+    stop = math.inf if key.stop is None else key.stop
+    if start < 0 or stop < 0 or step < 1:
+        raise ValueError("islice() needs indices that are not negative, and a positive step")
+    if start == 0 and stop == 0:
+        return
+    for index, item in enumerate(items):
+        if start <= index < stop and (index - start) % step == 0:
+            yield item
+        if index + 1 >= stop and index + 1 >= start:
+            return
+
+
+def zipped(
+    before: Sequence[Any], items: Items, after: Sequence[Any], strict: bool
+) -> Iterator[Any]:
+    """`zip(*before, items, *after)`, where all but `items` have `has` and `at`."""
+    taken = 0
+    if strict or all([source.has(0) for source in before]):
+        for item in items:
+            if not all([source.has(taken) for source in (*before, *after)]):
+                if strict:
+                    raise ValueError("zip() arguments have different lengths")
+                return
+            yield (*[one.at(taken) for one in before], item, *[one.at(taken) for one in after])
+            taken += 1
+            if not strict and not all([source.has(taken) for source in before]):
+                return
+    if strict and any([source.has(taken) for source in (*before, *after)]):
+        raise ValueError("zip() arguments have different lengths")
+
+
+def combined(source: Any, r: int, start: Any = 0) -> Iterator[Any]:
+    """As `itertools.combinations`, of something that has `length` and `at`."""
+    for index in range(start, source.length()):
+        if r == 1:
+            yield (source.at(index),)
+        else:
+            for rest in combined(source, r - 1, index + 1):
+                yield (source.at(index), *rest)

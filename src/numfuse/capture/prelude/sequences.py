@@ -1,0 +1,150 @@
+"""The methods of a list that changes at run time, and `heapq`, in terms of simpler ones."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from numfuse.capture.lists import Listed, sorting_order
+from numfuse.capture.prelude import iterators
+
+
+class GrowingList(Listed):
+    def extend(self, items: Iterable[Any]) -> None:
+        iterators.extend(self, self.copy() if items is self else items)
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, self.python_type):
+            return NotImplemented
+        return self.python_type(iterators.extend(list(self), other))
+
+    def __radd__(self, other: Any) -> Any:
+        if not isinstance(other, self.python_type):
+            return NotImplemented
+        return self.python_type(iterators.extend(iterators.extend(list(self[:0]), other), self))
+
+    def __iadd__(self, items: Any) -> Any:
+        if self.python_type is tuple:
+            return self + items
+        self.extend(items)
+        return self
+
+    def __eq__(self, other: Any) -> bool:
+        if not isinstance(other, self.python_type) or len(self) != len(other):
+            return False
+        for position, item in enumerate(other):  # noqa: SIM110
+            if self[position] != item:
+                return False
+        return True
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+    def __contains__(self, wanted: Any) -> bool:
+        return iterators.contains(self, wanted)
+
+    def count(self, wanted: Any) -> int:
+        return sum(1 for item in self if item == wanted)
+
+    def index(self, wanted: Any, start: int = 0, stop: int | None = None) -> int:
+        skipped = len(self[:start])
+        for position, item in enumerate(self[start:stop]):
+            if item == wanted:
+                return skipped + position
+        raise ValueError("the item is not in the list")
+
+    def remove(self, wanted: Any) -> None:
+        del self[self.index(wanted)]
+
+    def pop(self, index: int = -1) -> Any:
+        item = self[index]
+        if not self.drops_end(index):
+            del self[index]
+        return item
+
+    def popleft(self) -> Any:
+        return self.pop(0)
+
+    def __delitem__(self, key: Any) -> None:
+        kept = np.ones(len(self), bool)
+        kept[key] = False
+        self.become(self.taken(np.flatnonzero(kept)))
+
+    def insert(self, index: int, item: Any) -> None:
+        if self.limit is not None:
+            raise self.unsupported("inserting into a bounded deque")
+        place, last = len(self[:index]), len(self)
+        self.append(item)
+        order = np.arange(last + 1)
+        self.become(self.taken(np.where(order == place, last, order - (order > place))))
+
+    def appendleft(self, item: Any) -> None:
+        self.insert(0, item)
+
+    def reverse(self) -> None:
+        self.become(self[::-1])
+
+    def sort(self, *, key: Callable[[Any], Any] | None = None, reverse: bool = False) -> None:
+        keys = [key(item) for item in self] if key else self
+        self.become(self.taken(sorting_order(keys, reverse)))
+
+    def clear(self) -> None:
+        self.become(self[:0])
+
+
+def in_order(items: Any, keys: Any, reverse: bool) -> list[Any]:
+    """`sorted`, for items that a run-time index can pick."""
+    return [items[index] for index in sorting_order(keys, reverse)]
+
+
+def bounded(items: Iterable[Any], maxlen: int | None = None) -> Any:
+    return iterators.extend(collections.deque(maxlen=maxlen), items)
+
+
+# The heaps end up in the same order as CPython's, because programs return them.
+
+
+def _rise(heap: list[Any], top: int, hole: int, item: Any) -> None:
+    while hole > top and item < heap[(hole - 1) // 2]:
+        heap[hole] = heap[(hole - 1) // 2]
+        hole = (hole - 1) // 2
+    heap[hole] = item
+
+
+def _replace_root(heap: list[Any], root: int, item: Any) -> None:
+    """Pull the smaller child up all the way to a leaf, from where `item` rises."""
+    hole = root
+    while (child := 2 * hole + 1) < len(heap):
+        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
+            child += 1
+        heap[hole] = heap[child]
+        hole = child
+    _rise(heap, root, hole, item)
+
+
+def heappush(heap: list[Any], item: Any, /) -> None:
+    heap.append(item)
+    _rise(heap, 0, len(heap) - 1, item)
+
+
+def heapreplace(heap: list[Any], item: Any, /) -> Any:
+    least = heap[0]
+    _replace_root(heap, 0, item)
+    return least
+
+
+def heappop(heap: list[Any], /) -> Any:
+    last = heap.pop()
+    return heapreplace(heap, last) if heap else last
+
+
+def heappushpop(heap: list[Any], item: Any, /) -> Any:
+    return heapreplace(heap, item) if heap and heap[0] < item else item
+
+
+def heapify(heap: list[Any], /) -> None:
+    for root in reversed(range(len(heap) // 2)):
+        _replace_root(heap, root, heap[root])

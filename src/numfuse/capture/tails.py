@@ -1,0 +1,51 @@
+"""A list among the inputs that the function only appends to, such as a history.
+
+Its contents are no part of the signature, so the function is not compiled again as it grows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from numfuse.tracing.containers import Standin
+from numfuse.tracing.roles import Role
+from numfuse.tracing.trace import current, refuse
+
+
+class Tail(Standin):
+    """`added` holds what comes after the first `before` items."""
+
+    python_type = list
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, role: Role, before: Any, added: Any) -> None:
+        self.role, self.before, self.added = role, before, added
+
+    def __len__(self) -> int:
+        length: int = self.before + current().call(len, self.added)
+        return length
+
+    def append(self, item: Any) -> None:
+        current().call(current().call(getattr, self.added, "append"), item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        current().call(current().call(getattr, self.added, "extend"), items)
+
+    def __iadd__(self, items: Iterable[Any]) -> Tail:  # type: ignore[misc]
+        self.extend(items)
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is int and type(self.added) is list and -len(self.added) <= key < 0:
+            return self.added[key]
+        return self._open()
+
+    def _open(self, *args: Any, **kwargs: Any) -> NoReturn:
+        need = refuse("this reads a list that is passed in and grows", "keep it in an array")
+        raise self.role.give_up(need)
+
+    as_array = recipe = __iter__ = __reversed__ = __contains__ = __setitem__ = __delitem__ = _open
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __copy__ = __deepcopy__ = _open
+    __add__ = __radd__ = __mul__ = __rmul__ = __imul__ = _open
+    clear = copy = count = index = insert = pop = remove = reverse = sort = _open

@@ -1,0 +1,220 @@
+"""What becomes of a list, dict or object that cannot be followed as a plain Python one.
+
+Capture starts again, and makes it in another form. A list that changes at run time becomes a
+stack of arrays. Failing that, the short loops around its changes are unrolled. Failing that, it
+is a real object that only host calls touch.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+from numfuse.errors import CaptureError
+from numfuse.tracing import containers
+from numfuse.tracing.containers import Standin
+from numfuse.tracing.patterns import Buffer, Pattern, Tree, Union, Unstorable, storing
+from numfuse.tracing.storage import allocation_of
+from numfuse.tracing.trace import HOOKS, Restart, Site, current, refuse
+from numfuse.tracing.tracers import Choice, TracedArray
+
+SEQUENCES = (list, collections.deque)
+_MOST_WIDENINGS = 8  # A class that the function itself defines is a new one in each attempt.
+
+
+class Form(enum.Enum):
+    STACK = enum.auto()
+    PLAIN = enum.auto()
+    HOST = enum.auto()
+
+
+@dataclass(eq=False)
+class Role:
+    """The form of the containers that are made at some sites, and the need that chose it."""
+
+    form: Form
+    need: CaptureError
+    item: Pattern = None  # What a stack holds.
+    widenings: int = 0
+
+    def admit(self, items: Iterable[Any]) -> bool:
+        """Let a stack hold these items too. Returns whether the role has changed."""
+        try:
+            wider = storing(self.item, items)
+        except Unstorable:
+            need = refuse(
+                "a list that changes at run time holds something other than numbers, arrays and "
+                "containers of them",
+                "keep the numbers in the list, and make the rest after the compiled call",
+            )
+            self.give_up(need)
+            return True
+        if wider == self.item:
+            return False
+        self.item, self.widenings = wider, self.widenings + 1
+        if self.widenings > _MOST_WIDENINGS:
+            self.give_up(self.need)
+        return True
+
+    def give_up(self, need: CaptureError) -> Restart:
+        self.form, self.need = Form.PLAIN, need
+        return Restart()
+
+
+class InputSite(NamedTuple):
+    """A container among the inputs: where the walk meets it, and a hash of what came before."""
+
+    position: int
+    context: int
+
+
+def birth_site(label: Hashable) -> Site:
+    """Names the container that is being made now, alike in every attempt."""
+    frame: FrameType | None = sys._getframe(1)
+    lines = []
+    while frame:
+        lines += [frame.f_lineno] * (HOOKS in frame.f_globals)
+        frame = frame.f_back
+    counts = current().scope.containers
+    counts[label, *lines] += 1
+    return (label, *lines, counts[label, *lines])
+
+
+def sites_of(container: object) -> frozenset[Site]:
+    return current().origins.get(id(container), frozenset())
+
+
+def _roles(sites: Iterable[Site]) -> list[Role]:
+    known = current().plan.roles
+    return list(dict.fromkeys(known[site] for site in sorted(sites, key=repr) if site in known))
+
+
+def to_stack(container: object, need: CaptureError, items: Iterable[Any]) -> bool:
+    """Plan a stack for a plain list that will hold these items, unless that has been tried."""
+    sites = sites_of(container)
+    kinds = (list,) if any(isinstance(site, InputSite) for site in sites) else SEQUENCES
+    if type(container) not in kinds or not sites or _roles(sites):
+        return False
+    role = Role(Form.STACK, need)
+    current().plan.roles.update(dict.fromkeys(sites, role))
+    if kinds == SEQUENCES:
+        role.admit(items)
+    return True
+
+
+def may_host(container: object) -> bool:
+    return bool(sites_of(container)) and not current().plan.strict
+
+
+def to_host(container: object, need: CaptureError) -> BaseException:
+    """What to raise so that Python keeps this container, or the refusal if it cannot."""
+    if isinstance(container, Standin) and container.role:
+        return Role.give_up(container.role, need)
+    sites = sites_of(container)
+    if not may_host(container) or any(role.form is Form.HOST for role in _roles(sites)):
+        return need
+    current().plan.roles.update(dict.fromkeys(sites, Role(Form.HOST, need)))
+    return Restart()
+
+
+def reason(container: object, need: CaptureError) -> CaptureError:
+    """Why this container is no stack, if it has been one. Otherwise `need`."""
+    return next((role.need for role in _roles(sites_of(container))), need)
+
+
+def _list_trees(pattern: Pattern) -> list[Tree]:
+    options = pattern.options if isinstance(pattern, Union) else [pattern]
+    trees = [option for option in options if isinstance(option, Tree) and option.sites]
+    return [tree for tree in trees if issubclass(tree.layout.cls, (*SEQUENCES, Standin))]
+
+
+def unify(pattern: Pattern, need: Callable[[], CaptureError], is_loop: bool) -> bool:
+    """Give one role to the lists that meet in one variable. Returns whether the plan changed."""
+    trees, changed = _list_trees(pattern), False
+    sites = {site for tree in trees for site in tree.sites if not isinstance(site, InputSite)}
+    roles, known = _roles(sites), current().plan.roles
+    is_growing = is_loop and len(trees) > 2  # As by `path = path + [point]`.
+    if (is_growing and sites and not roles) or (
+        roles and all(role.form is Form.STACK for role in roles)
+    ):
+        role = roles[0] if roles else Role(Form.STACK, need())
+        others = [site for site, held in known.items() if held in roles[1:]]
+        changed = any(known.get(site) is not role for site in sites)
+        known.update(dict.fromkeys([*sites, *others], role))
+    parts = pattern.options if isinstance(pattern, Union) else getattr(pattern, "children", ())
+    return any(
+        [changed, *(unify(part, need, is_loop) for part in parts if type(part) is not Buffer)]
+    )
+
+
+def _mutable_parts(item: Any, seen: set[int]) -> Iterator[Any]:
+    if id(item) in seen:
+        return
+    seen.add(id(item))
+    if isinstance(item, TracedArray):
+        yield item
+    elif isinstance(item, Choice) or containers.is_container(item):
+        if not isinstance(item, Choice) and containers.is_mutable(type(item)):
+            yield item
+        for part in item.options if isinstance(item, Choice) else containers.split(item)[1]:
+            yield from _mutable_parts(part, seen)
+
+
+def hold(item: Any, role: Role | None) -> None:
+    """A copy of `item` has been stored, in a stack or by Python, so the original may not change."""
+
+    def objection(part: Any) -> Callable[[], BaseException]:
+        is_array = isinstance(part, TracedArray)
+        what, owner = ("an array", None) if is_array else (f"a {type(part).__name__}", part)
+
+        def on_change() -> BaseException:
+            need = refuse(
+                f"this changes {what} that is also held by a list or dict that changes at run time",
+                "store a copy of it there, or make a new one rather than change it",
+            )
+            return role.give_up(need) if role else to_host(owner, need)
+
+        return on_change
+
+    for part in _mutable_parts(item, set()):
+        allocation = part.cell if isinstance(part, TracedArray) else allocation_of(part)
+        for held in (allocation, *(link.other for link in allocation.links)):
+            held.objection = objection(part)
+        if not isinstance(part, TracedArray) and current().original(part) is not None:
+            raise objection(part)()  # The caller would get back a copy of its own object.
+
+
+class Costly(BaseException):
+    """Inside `cheaply`: a value depends on data, or on a loop that is too long to unroll."""
+
+    def __init__(self, need: CaptureError) -> None:
+        self.need = need
+
+
+@contextlib.contextmanager
+def cheaply(enabled: bool = True) -> Iterator[None]:
+    """Around code that wants concrete values, for a caller that has another way."""
+    trace = current()
+    before, trace.objection = trace.objection, Costly if enabled else None
+    try:
+        yield
+    finally:
+        trace.objection = before
+
+
+@contextlib.contextmanager
+def else_hosted(container: object) -> Iterator[None]:
+    """Around code that wants concrete values for the sake of this container."""
+    try:
+        with cheaply(
+            may_host(container) or (isinstance(container, Standin) and bool(container.role))
+        ):
+            yield
+    except Costly as costly:
+        raise to_host(container, costly.need) from None

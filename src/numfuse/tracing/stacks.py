@@ -1,0 +1,281 @@
+"""A list whose length is known only at run time, kept as a column for each part of its items.
+
+A part of fixed shape is a row of its column. Any other lies flat in one long array, and its
+column says where. Columns are never written: each change makes new ones, which the back end does
+in place. A stack is a plain container of them, so branches and loops carry it like any other.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value, bind_results
+from numfuse.ir.types import INDEX_SCALAR, Array, ArrayType
+from numfuse.ops import build
+from numfuse.ops.indexing import Gather
+from numfuse.ops.sources import Undefined
+from numfuse.ops.views import Window
+from numfuse.tracing import containers, roles
+from numfuse.tracing.containers import Standin
+from numfuse.tracing.convert import as_index, require
+from numfuse.tracing.holes import Flattener, Rebuilder, declare
+from numfuse.tracing.joins import merge
+from numfuse.tracing.patterns import Buffer, Handle, ItemWidener, Number, Pattern, Same, Tree, Union
+from numfuse.tracing.roles import Role
+from numfuse.tracing.slots import before_change
+from numfuse.tracing.templates import Recipe, Run, Template, fill_bound
+from numfuse.tracing.trace import Restart, current, refuse
+from numfuse.tracing.tracers import TracedArray, fresh, python_int
+
+_RAGGED = "setting an array element with a sequence: the array has an inhomogeneous shape"
+
+
+def _is_fixed(type: ArrayType) -> bool:
+    return all(isinstance(size, int) for size in type.shape)
+
+
+def _row(column: Value, index: Dim) -> Window:
+    return Window.of(column.shape[1:], [index, *map(dims.axis, range(column.ndim - 1))])
+
+
+def _rows(values: Sequence[Value]) -> Value:
+    known = [None if value.ndim else build.known(value) for value in values]
+    if all(element is not None for element in known):
+        return build.constant(known, values[0].dtype)
+    return build.concatenate([build.reshape(value, (1, *value.shape)) for value in values], 0)
+
+
+class Stack(Standin):
+    """The items are the `length` rows from `first` on. `limit` is a deque's `maxlen`."""
+
+    role: Role
+    python_type: Any
+
+    def __init__(self, role: Role, python_type: type, limit: int | None = None) -> None:
+        self.role, self.python_type, self.limit = role, python_type, limit
+        self.first: Any = 0
+        self.length: Any = 0
+        self.columns: tuple[TracedArray, ...] = ()
+        self.flats: tuple[TracedArray, ...] = ()
+        for type in self._types():
+            row = type if _is_fixed(type) else INDEX_SCALAR
+            self.columns += (fresh(Undefined(row.with_shape((0, *row.shape)))()),)
+            if not _is_fixed(type):
+                self.flats += (fresh(Undefined(type.with_shape((0,)))()),)
+        current().born(self)
+
+    def _types(self) -> list[ArrayType]:
+        types: list[ArrayType] = []
+        declare(self.role.item, types)
+        return types
+
+    def _change(self, **attributes: Any) -> None:
+        if self.python_type is tuple:
+            raise TypeError("a tuple cannot be changed")
+        for name, value in attributes.items():
+            before_change(self, name)
+            setattr(self, name, value)
+
+    @property
+    def size(self) -> Dim:
+        return dims.maximum(as_index(self.length), 0)
+
+    def _live(self, column: TracedArray) -> Value:
+        return build.slice_axis(column.value, 0, as_index(self.first), self.size)
+
+    def _cells(self, item: Any) -> list[Value]:
+        """What each column holds for `item`, once its parts of other shapes have been stored."""
+        if self.role.admit([item]):
+            raise Restart
+        flattener = Flattener(merge)
+        flattener.add(self.role.item, item, ItemWidener())
+        roles.hold(item, self.role)
+        cells, flats, old = [], [], iter(self.flats)
+        for type, value in zip(self._types(), flattener.values, strict=True):
+            if not _is_fixed(type):
+                flat, added = next(old).value, build.reshape(value, (value.type.size,))
+                flats.append(fresh(build.concatenate([flat, added], 0)))
+                value = build.dim_value(flat.shape[0])
+            cells.append(value)
+        if flats:
+            self._change(flats=tuple(flats))
+        return cells
+
+    def push(self, items: Sequence[Any]) -> None:
+        if self.role.admit(items):
+            raise Restart
+        added = zip(self.columns, zip(*map(self._cells, items), strict=True), strict=False)
+        columns = [fresh(build.concatenate([old.value, _rows(new)], 0)) for old, new in added]
+        length = self.size + len(items)
+        kept = length if self.limit is None else dims.minimum(length, self.limit)
+        self._change(columns=tuple(columns) or self.columns, length=python_int(kept))
+        if self.limit is not None:
+            self._change(first=python_int(as_index(self.first) + length - kept))
+
+    def drop(self, from_start: bool) -> None:
+        """Remove the first or the last item. There is one."""
+        self._change(length=python_int(self.size - 1))
+        if from_start:
+            self._change(first=python_int(as_index(self.first) + 1))
+            return
+        shorter = [
+            build.slice_axis(column.value, 0, 0, dims.maximum(column.dims[0] - 1, 0))
+            for column in self.columns
+        ]
+        self._change(columns=tuple(map(fresh, shorter)))
+
+    def read(self, index: Dim) -> Any:
+        """The item at an index that is in range."""
+        if self.role.item is None:
+            raise IndexError("list index out of range")
+        values: list[Value] = []
+        flats = iter(self.flats)
+        for type, column in zip(self._types(), self.columns, strict=True):
+            value = build.view(column.value, _row(column.value, as_index(self.first) + index))
+            if not _is_fixed(type):
+                sized = bind_results(type, values)
+                flat = build.slice_axis(next(flats).value, 0, value.dim, sized.size)
+                value = build.reshape(flat, sized.shape)
+            values.append(value)
+        item = Rebuilder(iter(values)).build(self.role.item)
+        roles.hold(item, self.role)
+        return item
+
+    def write(self, index: Dim, item: Any) -> None:
+        columns = [
+            build.update(column.value, _row(column.value, as_index(self.first) + index), cell)
+            for column, cell in zip(self.columns, self._cells(item), strict=True)
+        ]
+        self._change(columns=tuple(map(fresh, columns)))
+
+    def _derived(self, length: Dim, select: Callable[[Value], Value], python_type: type) -> Stack:
+        made = type(self)(self.role, python_type)
+        made.length, made.flats = python_int(length), self.flats
+        made.columns = tuple(fresh(select(self._live(column))) for column in self.columns)
+        current().origins[id(made)] = roles.sites_of(self)
+        return made
+
+    def part(self, start: Dim, step: Dim, length: Dim, python_type: type) -> Stack:
+        return self._derived(
+            length, lambda rows: build.slice_axis(rows, 0, start, length, step), python_type
+        )
+
+    def taken(self, order: Any) -> Stack:
+        """A list of the items at these indexes, which are in range."""
+        return self._derived(order.dims[0], lambda rows: Gather()(rows, order.value), list)
+
+    def become(self, other: Stack) -> None:
+        names = ("first", "length", "columns", "flats")
+        self._change(**{name: getattr(other, name) for name in names})
+
+    def unsupported(self, what: str) -> BaseException:
+        message = f"{what} is not supported on a list that changes at run time"
+        return self.role.give_up(refuse(message, "convert the list with `np.array` first"))
+
+    def as_array(self) -> TracedArray:
+        """As `np.array`, for a list that is not empty."""
+        columns, flats = map(self._live, self.columns), (flat.value for flat in self.flats)
+        return fresh(self._stacked(self.role.item, columns, flats))
+
+    def _stacked(self, pattern: Pattern, columns: Iterator[Value], flats: Iterator[Value]) -> Value:
+        match pattern:
+            case Number():
+                return next(columns)
+            case Buffer(_, shape, order):
+                sizes = [_common(next(columns)) if size is None else size for size in shape]
+                rows, stored = next(columns), (self.size, *(sizes[axis] for axis in order))
+                if None in shape:
+                    block = (self.size, dims.product(sizes))
+                    places = build.add(build.broadcast(rows, block, [0]), build.iota(block, 1))
+                    rows = build.reshape(Gather()(next(flats), places), stored)
+                return build.transpose(
+                    rows, [0, *(1 + order.index(at) for at in range(len(order)))]
+                )
+            case Tree(layout, children) if issubclass(layout.cls, list | tuple) and children:
+                parts = [self._stacked(child, columns, flats) for child in children]
+                dtype, shape = np.result_type(*(part.dtype for part in parts)), parts[0].shape
+                if all(part.shape == shape for part in parts):
+                    lifted = (shape[0], 1, *shape[1:])
+                    parts = [build.reshape(build.cast(part, dtype), lifted) for part in parts]
+                    return build.concatenate(parts, 1)
+        raise self.unsupported("making an array of such items")
+
+    def recipe(self, template: Template) -> Recipe:
+        first, length = template.of(self.first), template.of(self.length)
+        stored = [template.operand(array.value) for array in (*self.columns, *self.flats)]
+        pattern, count, cls, limit = self.role.item, len(self.columns), self.python_type, self.limit
+
+        def rebuild(run: Run) -> Any:
+            arrays = [array(run) for array in stored]
+            return _listed(
+                pattern, first(run), length(run), arrays[:count], arrays[count:], cls, limit
+            )
+
+        return rebuild
+
+
+def _common(sizes: Value) -> Dim:
+    """The one size that all the rows have."""
+    largest = build.reduce("maximum", sizes)
+    is_common = build.reduce("bitwise_and", build.apply("equal", sizes, largest))
+    require(is_common, ValueError, _RAGGED)
+    return dims.maximum(largest.dim, 0)
+
+
+def _listed(
+    pattern: Pattern,
+    first: int,
+    length: int,
+    columns: Sequence[Array],
+    flats: Sequence[Array],
+    cls: type,
+    limit: int | None,
+) -> Any:
+    """The real list, at run time."""
+    rows = (column[first : first + length] for column in columns)
+    items = _items(pattern, length, rows, iter(flats))
+    return collections.deque(items, limit) if cls is collections.deque else cls(items)
+
+
+def _items(pattern: Pattern, count: int, columns: Iterator[Array], flats: Iterator[Array]) -> Any:
+    match pattern:
+        case Same(item):
+            return [item] * count
+        case Number(_, is_python):
+            return next(columns).tolist() if is_python else list(next(columns))
+        case Buffer(_, shape, order):
+            sizes = [next(columns).tolist() if n is None else [n] * count for n in shape]
+            rows, axes = next(columns), np.argsort(order)
+            if None not in shape:
+                return [rows[at, ...].transpose(axes).copy("K") for at in range(count)]
+            flat, shapes = next(flats), zip(*(sizes[axis] for axis in order), strict=True)
+            return [
+                flat[start : start + np.prod(own)].reshape(own).transpose(axes).copy("K")
+                for start, own in zip(rows, shapes, strict=True)
+            ]
+        case Tree(layout, children):
+            parts = [_items(child, count, columns, flats) for child in children]
+            values = zip(*parts, strict=True) if parts else [()] * count
+            return [_container(layout, list(own)) for own in values]
+        case Union(options):
+            tags = next(columns)
+            choices = [_items(option, count, columns, flats) for option in options]
+            return [choices[tag][at] for at, tag in enumerate(tags)]
+    assert not isinstance(pattern, Handle)
+    return [None] * count
+
+
+def _container(layout: containers.Layout, values: list[Any]) -> Any:
+    if issubclass(layout.cls, Stack):
+        own = dict(zip(layout.attributes, values, strict=True))
+        state = (own[name] for name in ("first", "length", "columns", "flats", "python_type"))
+        return _listed(own["role"].item, *state, own["limit"])  # type: ignore[call-arg]
+    if containers.is_fillable(layout.cls):
+        return fill_bound(containers.blank(layout), layout, values)
+    return containers.join(layout, values)
