@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, MappingView
-from types import FunctionType, MethodType, MethodWrapperType
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from numfuse.capture import iteration, libraries, objects, python_builtins, unso
 from numfuse.capture.flat import Flat
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.objects import BoundMethod
+from numfuse.capture.prelude.managers import Manager
 from numfuse.capture.session import session
 from numfuse.capture.signature import Wrapper, unwrapped
 from numfuse.capture.unsourced import Proxy
@@ -24,11 +26,13 @@ from numfuse.tracing.dispatch import Lowering, Unlowered
 from numfuse.tracing.origins import Origin, origin
 from numfuse.tracing.patterns import Number
 from numfuse.tracing.regions import branch, for_each_option
+from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, Traced
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
+_MANAGER_CODE = contextlib.contextmanager(iter).__code__
 _FLOATS = [Number(np.dtype(float), is_python) for is_python in (False, True)]
 
 
@@ -63,8 +67,13 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _call(function.func, (*function.args, *args), function.keywords | kwargs)
     if cls is np.vectorize:
         return _call(cls.__call__, (function, *args), kwargs)
+    if cls is FunctionType and function.__code__ is _MANAGER_CODE:
+        return call(Manager, call(function.__wrapped__, *args, **kwargs))
     if cls is Choice:
         return for_each_option(function, lambda option: call(option, *args, **kwargs))
+    if cls is BuiltinMethodType and isinstance(function.__self__, GeneratorType):
+        require_local(function.__self__)
+        return function(*args, **kwargs)
     if cls is Opaque:
         return libraries.call_host_learning(function, args, kwargs)
     if cls is not BoundMethod and _has_own_code(function):

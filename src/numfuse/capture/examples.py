@@ -25,7 +25,6 @@ from numfuse.tracing.broadcasting import broadcast_shape
 from numfuse.tracing.concrete import constant
 from numfuse.tracing.convert import as_sizes
 from numfuse.tracing.host import ExpectedArray
-from numfuse.tracing.templates import formatting
 from numfuse.tracing.trace import current, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, TracedArray, TracedScalar, Tracer
 
@@ -60,7 +59,6 @@ _RESULTS: dict[Any, Any] = {
     **dict.fromkeys([bool, isinstance, hasattr, callable, operator.is_, operator.contains], True),
     operator.index: 0,
     complex: 0j,
-    formatting: "",
 }
 _IN_PLACE = [getattr(operator, name) for name in vars(operator) if name.startswith("__i")]
 _SHAPE_FOLLOWS_SHAPES = ("numpy.linalg", "numpy.fft", "scipy.fft", "scipy.special", "scipy.ndimage")

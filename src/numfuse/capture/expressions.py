@@ -121,13 +121,17 @@ class Expressions(ast.NodeTransformer):
         if getattr(node.func, "id", None) == "super" and not node.args and self.receiver:
             node.args = [load("__class__"), load(self.receiver)]
         match node:
-            case ast.Call(ast.Name("zip") as function, [ast.Starred(rows)], []):
-                return hook("zip_rows", function, self.visit(rows))
             case ast.Call(ast.Name("next") as function, [ast.GeneratorExp(), *_], []):
                 node.func = hook("first_of", function)
                 node.args = list(map(self.visit, node.args))
                 return hook("call", node.func, *node.args)
-        self.generic_visit(node)
+        node.func, node.keywords = self.visit(node.func), list(map(self.visit, node.keywords))
+        node.args = [
+            ast.Starred(hook("spread", self.visit(item.value)), ast.Load())
+            if isinstance(item, ast.Starred)
+            else self.visit(item)
+            for item in node.args
+        ]
         routed = hook("call", node.func, *node.args)
         routed.keywords = node.keywords
         return routed
@@ -173,8 +177,18 @@ class Expressions(ast.NodeTransformer):
         return hook("made", node.col_offset, display)
 
     def visit_List(self, node: ast.List) -> ast.AST:
-        self.generic_visit(node)
-        return self._made(node, node) if isinstance(node.ctx, ast.Load) else node
+        if not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        if not any(isinstance(item, ast.Starred) for item in node.elts):
+            return self._made(node, self.generic_visit(node))
+        parts: list[ast.expr] = [
+            item.value if isinstance(item, ast.Starred) else ast.Tuple([item], ast.Load())
+            for item in node.elts
+        ]
+        made: Any = self._made(node, ast.List([], ast.Load()))
+        for part in parts:
+            made = hook("operate", "iadd", made, hook("as_items", self.visit(part)))
+        return made
 
     def visit_Set(self, node: ast.Set) -> ast.AST:
         return hook(

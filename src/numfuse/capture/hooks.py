@@ -14,23 +14,24 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture import calls, libraries, objects, operators, placement
+from numfuse.capture import calls, libraries, objects, operators, placement, unpacking
 from numfuse.capture.frames import Frame as Frame
 from numfuse.capture.frames import LoopShape as LoopShape
 from numfuse.capture.generators import Pushable as Pushable
 from numfuse.capture.generators import can_push
-from numfuse.capture.iterables import zip_rows as zip_rows
+from numfuse.capture.iterables import collected
 from numfuse.capture.iteration import unrolled as unrolled
 from numfuse.capture.prelude import iterators
 from numfuse.capture.session import session
+from numfuse.capture.unpacking import spread as spread
 from numfuse.capture.unpacking import unpacked as unpacked
 from numfuse.errors import CaptureError
 from numfuse.tracing import attempts, containers, regions
 from numfuse.tracing.convert import truth
+from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.dispatch import unsupported
 from numfuse.tracing.raising import proxied, proxy
 from numfuse.tracing.slots import Global
-from numfuse.tracing.templates import Deferred
 from numfuse.tracing.trace import current, tick
 from numfuse.tracing.tracers import (
     BINARY_OPERATORS,
@@ -42,7 +43,6 @@ from numfuse.tracing.tracers import (
 )
 
 NOT_THE_USERS = (*attempts.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
-call = placement.call_placing
 make_slice = slice
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -54,6 +54,23 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "is": operator.is_,
     "is not": operator.is_not,
 }
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if unpacking.Spread in map(type, args):
+        return unpacking.call_spread(function, args, kwargs)
+    return placement.call_placing(function, *args, **kwargs)
+
+
+def as_items(item: Any) -> Any:
+    return item if isinstance(item, Opaque) or can_push(item) else collected(item)
+
+
+def suppressed(function: Any, *kinds: Any) -> Any:
+    """`with suppress(...)` is captured as `try`."""
+    if function is not contextlib.suppress:
+        raise unsupported("another context manager named `suppress`", "rename it")
+    return kinds
 
 
 def operate(name: str, *operands: Any) -> Any:

@@ -23,7 +23,6 @@ from numfuse.numpy_api.conversions import python_number
 from numfuse.ops import build
 from numfuse.tracing import dispatch, regions, roles
 from numfuse.tracing.convert import has_tracers, python_scalar, truth
-from numfuse.tracing.patterns import Tree
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, TracedArray
@@ -186,24 +185,6 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
         tuple(map(iteration.indexed, part)) for part in (iterables[:at], iterables[at + 1 :])
     )
     return current().call(iterators.zipped, before, loose[0], after, strict)
-
-
-def zip_rows(function: Any, rows: Any) -> Any:
-    """`function(*rows)`, where the function is usually `zip`."""
-    call = current().call
-    if function is zip and not isinstance(rows, Opaque) and is_long(rows):
-        rows = collected(rows)
-    if isinstance(rows, Opaque):
-        return libraries.call_retaining(_starred, (function, rows), {})
-    if function is zip and isinstance(rows, Listed):
-        match rows.role.item:
-            case Tree(layout) if issubclass(layout.cls, tuple | list):
-                return call(iterators.transposed, rows, layout.items)
-    return call(function, *iteration.unrolled(rows))
-
-
-def _starred(function: Function, args: Any) -> Any:
-    return function(*args)
 
 
 def _combinations(items: Any, r: Any) -> Any:

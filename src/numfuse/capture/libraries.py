@@ -27,11 +27,11 @@ from numfuse.capture.unsourced import MUTATING_METHODS
 from numfuse.tracing import containers, dispatch, roles
 from numfuse.tracing.containers import Standin
 from numfuse.tracing.convert import adopt, has_tracers
+from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.dispatch import Unlowered
 from numfuse.tracing.host import call_host
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import before_change, require_local
-from numfuse.tracing.templates import Deferred
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, Tracer
 

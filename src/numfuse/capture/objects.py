@@ -13,7 +13,7 @@ from typing import Any
 from numfuse.capture.session import session
 from numfuse.capture.signature import Wrapper, is_static
 from numfuse.tracing import containers, dispatch
-from numfuse.tracing.containers import Transparent
+from numfuse.tracing.containers import Standin, Transparent
 from numfuse.tracing.host import call_host
 from numfuse.tracing.origins import Origin, is_users, origin
 from numfuse.tracing.regions import for_each_option
@@ -69,7 +69,7 @@ def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
     # What stands in for a wrapper may be any callable, but the wrapper itself binds.
     is_wrapped = isinstance(inspect.getattr_static(cls, name, None), Wrapper)
     if is_wrapped or isinstance(found, FunctionType | Wrapper):
-        return MethodType(found, owner)  # type: ignore[arg-type]
+        return MethodType(found, owner)
     if isinstance(found, property) and found.fget:
         return call(found.fget, owner)
     if isinstance(found, functools.cached_property):
@@ -82,10 +82,15 @@ def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
     return call_special(found, "__get__", None if owner is NOTHING else owner, cls)
 
 
+def has_methods(cls: type) -> bool:
+    """Whether this class's special methods take and return traced values."""
+    return is_users(cls) or issubclass(cls, Standin)
+
+
 def special(owner: Any, name: str) -> Any:
     """A special method that the user wrote, bound to `owner`, or None."""
     cls = type(owner)
-    if not is_users(cls):
+    if not has_methods(cls):
         return None
     found = class_attribute(cls, name)
     return _bind(found, name, owner, cls) if isinstance(found, _IN_PYTHON) else None

@@ -28,10 +28,9 @@ from numfuse.tracing.convert import (
     require,
     truth,
 )
-from numfuse.tracing.origins import is_users
+from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.slots import before_change
 from numfuse.tracing.storage import Cell, allocation_of, refuse_if
-from numfuse.tracing.templates import Deferred
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import (
     BINARY_OPERATORS,
@@ -72,7 +71,7 @@ def _overloaded(attempts: Sequence[tuple[Any, str, Any]]) -> Any:
 
 def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     function = getattr(operator, f"__{'i' * in_place}{name}__")
-    if is_users(type(left)) or is_users(type(right)):
+    if objects.has_methods(type(left)) or objects.has_methods(type(right)):
         mirrored = f"__{_MIRRORED.get(name, f'r{name}')}__"
         attempts = [(left, f"__{name}__", right), (right, mirrored, left)]
         if type(right) is not type(left) and isinstance(right, type(left)):

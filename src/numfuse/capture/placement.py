@@ -7,13 +7,9 @@ from typing import Any
 
 from numfuse.capture.prelude.sequences import GrowingList
 from numfuse.tracing import containers, roles
-from numfuse.tracing.host import call_host
+from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.roles import Form
 from numfuse.tracing.trace import Site, current, tick
-
-
-def _itself(item: Any) -> Any:
-    return item
 
 
 def call_placing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +37,7 @@ def placed_at(item: Any, site: Site) -> Any:
         return item
     if role.form is Form.HOST:
         roles.hold(item, None)
-        made = call_host(f"the {type(item).__name__} made here", _itself, (item,), {})
+        made = call_host(f"the {type(item).__name__} made here", itself, (item,), {})
         made.example, made.is_certain = containers.blank(containers.split(item)[0]), True
         return made
     stack = GrowingList(role, type(item), getattr(item, "maxlen", None))

@@ -75,7 +75,7 @@ def _uses_error(handler: ast.ExceptHandler) -> bool:
     return is_raised_again or handler.name in scopes.read_names(*handler.body)
 
 
-class _Asserts(ast.NodeTransformer):
+class _Shorthands(ast.NodeTransformer):
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         error = ast.Call(load("AssertionError"), [node.msg] if node.msg else [], [])
         lowered: ast.stmt = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Raise(error)], [])
@@ -83,11 +83,27 @@ class _Asserts(ast.NodeTransformer):
             ast.copy_location(lowered if __debug__ else ast.Pass(), node)
         )
 
+    def visit_With(self, node: ast.With) -> ast.AST:
+        self.generic_visit(node)
+        match node.items:
+            case [
+                ast.withitem(
+                    ast.Call(ast.Name("suppress") | ast.Attribute(_, "suppress")) as made, None
+                )
+            ]:
+                handler = ast.ExceptHandler(
+                    hook("suppressed", made.func, *made.args), None, [ast.Pass()]
+                )
+                return ast.fix_missing_locations(
+                    ast.copy_location(ast.Try(node.body, [handler], [], []), node)
+                )
+        return node
+
 
 class _Function:
     def __init__(self, node: ast.FunctionDef, expressions: Expressions) -> None:
         ending = ast.copy_location(ast.Return(None), node.body[-1])
-        self.statements = [*map(_Asserts().visit, node.body), ending]
+        self.statements = [*map(_Shorthands().visit, node.body), ending]
         self.expressions = expressions
         self.globals = scopes.declared(node.body, ast.Global)
         self.nonlocals = scopes.declared(node.body, ast.Nonlocal)

@@ -1,19 +1,53 @@
-"""`a, b = value`, where Python cannot count the items of the value itself."""
+"""`a, b = value` and `f(*value)`, where Python cannot count the items of the value itself."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from numfuse.capture import iteration
+from numfuse.capture import iteration, placement
 from numfuse.capture.generators import can_push
 from numfuse.capture.iterables import collected
-from numfuse.tracing import regions
+from numfuse.capture.lists import Listed
+from numfuse.capture.prelude import iterators
+from numfuse.tracing import dispatch, regions
 from numfuse.tracing.convert import equal, require
 from numfuse.tracing.host import call_host
+from numfuse.tracing.origins import is_users
+from numfuse.tracing.patterns import Tree
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import NOTHING, Choice, Opaque
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Among a call's arguments: `*items`, whose number may be known only at run time."""
+
+    items: Any
+
+
+def spread(items: Any) -> Iterable[Any]:
+    if isinstance(items, Opaque | Listed) or can_push(items):
+        return [Spread(items if isinstance(items, Opaque) else collected(items))]
+    return iteration.unrolled(items)
+
+
+def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    match args:
+        case [Spread(Listed() as rows)] if function is zip:
+            if isinstance(row := rows.role.item, Tree) and issubclass(row.layout.cls, tuple | list):
+                return current().call(iterators.transposed, rows, row.layout.items)
+    parts = [item.items if type(item) is Spread else (item,) for item in args]
+    if any(isinstance(part, Opaque) for part in parts) and not is_users(function):
+        return call_host(dispatch.name_of(function), _applied, (function, kwargs, *parts), {})
+    items = [item for part in parts for item in iteration.unrolled(part)]
+    return placement.call_placing(function, *items, **kwargs)
+
+
+def _applied(function: Any, kwargs: dict[str, Any], *parts: Iterable[Any]) -> Any:
+    return function(*itertools.chain(*parts), **kwargs)
 
 
 def _exactly(count: int, items: Iterable[Any]) -> tuple[Any, ...]:

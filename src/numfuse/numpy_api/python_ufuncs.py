@@ -18,9 +18,9 @@ from numfuse.numpy_api.ufunc_methods import crossed
 from numfuse.ops import build
 from numfuse.tracing.broadcasting import broadcast_together
 from numfuse.tracing.convert import as_dtype, is_number, is_python_number
+from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.dispatch import implements, unsupported
 from numfuse.tracing.storage import refuse_if
-from numfuse.tracing.templates import Deferred
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import TracedArray, fresh
 

@@ -21,7 +21,7 @@ from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.tracing import regions
 from numfuse.tracing.convert import truth, value_of
-from numfuse.tracing.host import call_host
+from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.joins import Join, Path
 from numfuse.tracing.raising import emit_raise, proxied, proxy, raised_at
 from numfuse.tracing.roles import Costly
@@ -226,7 +226,9 @@ class Attempts:
                 return False
             error = GraphError("unreachable")
         elif (handler := self._catcher(kind)) and self._can_reach(handler):
-            self._fail(handler, kind, lambda: call_host("making the exception", _same, [error], {}))
+            self._fail(
+                handler, kind, lambda: call_host("making the exception", itself, [error], {})
+            )
             return False
         elif handler:
             error = _cannot_unwind(kind, error)
@@ -290,10 +292,6 @@ def _cannot_unwind(kind: type[BaseException], error: BaseException | None = None
 
 def _again(refusal: CaptureError, *details: object) -> CaptureError:
     return CaptureError(refusal.message, refusal.where, refusal.hint)
-
-
-def _same(error: BaseException) -> BaseException:
-    return error
 
 
 def _raise(error: BaseException) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, emit
 from numfuse.ir.location import Location
 from numfuse.ir.types import (
+    BOOL_SCALAR,
     DTYPES,
     INDEX,
     INDEX_SCALAR,
@@ -29,6 +31,7 @@ from numfuse.ops.effects import HostCall
 from numfuse.tracing import containers
 from numfuse.tracing.convert import PYTHON_NUMBERS
 from numfuse.tracing.origins import user_location
+from numfuse.tracing.storage import Cell, refuse_if
 from numfuse.tracing.templates import Recipe, Run, Template
 from numfuse.tracing.trace import HostUse, current, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, TracedArray, TracedScalar, fresh
@@ -41,6 +44,11 @@ class ExpectedArray:
     shape: tuple[Dim | None, ...]
     dtype: DType
     declared: bool = False  # By the user, so anything that converts to it will do.
+
+
+def itself(item: Any) -> Any:
+    """As a host call, this makes the real thing that its argument stands for."""
+    return item
 
 
 class _Mismatch(Exception):
@@ -135,11 +143,16 @@ class _Arguments(Template):
     def __init__(self) -> None:
         super().__init__()
         self.copies: list[Recipe] = []
+        self.arrays: list[tuple[Cell, Recipe]] = []
+        self.borrowed: list[tuple[Cell, Value, Value]] = []
 
     def of(self, item: Any) -> Recipe:
         recipe = super().of(item)
         if isinstance(item, TracedArray) or containers.is_container(item):
             self.copies.append(recipe)
+        if isinstance(item, TracedArray):
+            self.arrays.append((item.cell, recipe))
+        self.borrowed += item.borrowed if isinstance(item, Opaque) else ()
         return recipe
 
 
@@ -150,6 +163,7 @@ class _Callback:
     call: Recipe
     copies: Sequence[Recipe]
     written: Sequence[Recipe]
+    lent: Sequence[Recipe]  # Arrays that an opaque result may keep.
     expected: Any
     sizes: Mapping[Dim, Callable[[Run], Array]]
     types: Sequence[ArrayType]
@@ -168,9 +182,15 @@ class _Callback:
             cause = next(cause for kind, cause in self.routes if isinstance(error, kind))
             if isinstance(cause, CaptureError):
                 raise CaptureError(cause.message, cause.where, cause.hint) from error
-            unused = [self._blank(type, run) for type in self.types[: -len(self.written) or None]]
+            unused = [self._blank(type, run) for type in self.types]
             changed = [recipe(run).copy() for recipe in self.written]
-            return [*unused, *changed, np.array(cause, INDEX), box(error)]
+            return [
+                *unused,
+                *changed,
+                *[np.array(False)] * len(self.lent),
+                np.array(cause, INDEX),
+                box(error),
+            ]
 
     def _blank(self, type: ArrayType, run: Run) -> Array:
         sizes = (self.sizes[n](run) if n in self.sizes else 0 for n in type.shape)
@@ -185,8 +205,13 @@ class _Callback:
         copies = tuple(recipe(run) for recipe in self.copies)
         skipped = [*written, *(array.item() for array in run.arrays if array.dtype == OBJECT)]
         before = _fingerprint(copies, set(), skipped)
+        lent = [recipe(run) for recipe in self.lent]
+        references = list(map(sys.getrefcount, lent))
         with tracing(None):
             result = function(*args, **kwargs)
+        kept = [
+            np.array(a > b) for a, b in zip(map(sys.getrefcount, lent), references, strict=True)
+        ]
         if before != _fingerprint(copies, set(), skipped):
             message = f"`{self.name}` runs in Python on copies of its arguments, and changed one"
             raise CaptureError(message, self.where, "have it return the new value instead")
@@ -195,7 +220,11 @@ class _Callback:
             return size if isinstance(size, int) else int(self.sizes[size](run))
 
         try:
-            return [*_extract(self.expected, result, size_of), *(item.copy() for item in written)]
+            return [
+                *_extract(self.expected, result, size_of),
+                *(item.copy() for item in written),
+                *kept,
+            ]
         except _Mismatch:
             got = (
                 f"{result.dtype}{list(result.shape)}" if hasattr(result, "dtype") else type(result)
@@ -233,16 +262,37 @@ def call_host(
         for size in leaf.shape
         if isinstance(size, dims.Expr)
     }
-    types += [ArrayType(array.dims, array.dtype) for array in written]
-    routes = trace.attempts.routes()
+    for cell, contents, is_kept in template.borrowed:
+        if cell.value is not contents:
+            message = "this uses a Python object that keeps a copy of an array that has changed"
+            refuse_if(is_kept, message, "make the object again, or give it a `.copy()`")
+    lent, routes = dict(template.arrays if OPAQUE in types else ()), trace.attempts.routes()
     callback = _Callback(
-        name, where, call, template.copies, changed, expected, sizes, types, routes
+        name,
+        where,
+        call,
+        template.copies,
+        changed,
+        [*lent.values()],
+        expected,
+        sizes,
+        types,
+        routes,
     )
-    declared = (*types, *[INDEX_SCALAR, OPAQUE] * bool(routes))
+    declared = (
+        *types,
+        *(ArrayType(array.dims, array.dtype) for array in written),
+        *[BOOL_SCALAR] * len(lent),
+        *[INDEX_SCALAR, OPAQUE] * bool(routes),
+    )
     values = iter(emit(HostCall(name, callback, declared), template.values).results)
     result = _rebuild(expected, values)
     for array in written:
         array.write(next(values))
+    borrowed = [(cell, cell.value, next(values)) for cell in lent]
+    for leaf in containers.nested(result):
+        if isinstance(leaf, Opaque):
+            leaf.borrowed = borrowed
     if routes:
         trace.attempts.set_cause(TracedScalar(next(values), True), Opaque(next(values)))
         trace.attempts.resume()

@@ -16,7 +16,6 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
-from numfuse.tracing.concrete import concrete
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import UNBOUND, Choice, Opaque, TracedArray, TracedScalar
@@ -32,35 +31,6 @@ class Run:
 
 
 Recipe = Callable[[Run], Any]
-
-
-class Deferred(Opaque):
-    """The result of a call without effects, which is made only where the result is needed.
-
-    So a formatted string costs nothing until it is printed or raised.
-    """
-
-    is_certain = True
-
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
-        self.template = Template()
-        self.arguments = self.template.of(tuple(args))
-        self.function = function
-        super().__init__(None, example)  # type: ignore[arg-type]
-
-    def concrete(self, use: str) -> Any:
-        arrays = [concrete(value, use, self) for value in self.template.values]
-        return self.function(*self.arguments(Run(arrays)))
-
-    @property
-    def value(self) -> Value:
-        value: Value = self._call(formatting, self).value
-        return value
-
-
-def formatting(item: Any) -> Any:
-    """The host call that makes a deferred value by itself."""
-    return item
 
 
 class Template:
@@ -98,28 +68,18 @@ class Template:
             )
         if isinstance(item, TracedArray):
             return self.array(item)
-        if isinstance(item, Deferred):
-            return self._deferred(item)
-        if isinstance(item, Opaque):
-            return self._boxed(item.value)
         if isinstance(item, Choice):
             return self._choice(item)
-        if isinstance(item, containers.Standin):
+        if isinstance(item, containers.Standin | Opaque):
             recipe: Recipe = item.recipe(self)
             return recipe
         if containers.is_container(item):
             return self.container(item, key)
         return self.other(item)
 
-    def _boxed(self, value: Value) -> Recipe:
+    def boxed(self, value: Value) -> Recipe:
         boxed = self.operand(value)
         return lambda run: boxed(run).item()
-
-    def _deferred(self, item: Deferred) -> Recipe:
-        item.check_live()
-        operands = list(map(self.operand, item.template.values))
-        function, arguments = item.function, item.arguments
-        return lambda run: function(*arguments(Run([operand(run) for operand in operands])))
 
     def _choice(self, item: Choice) -> Recipe:
         item.check_live()
@@ -153,7 +113,7 @@ class Template:
 
     def other(self, item: Any) -> Recipe:
         if (value := current().original(item)) is not None:
-            return self._boxed(value)
+            return self.boxed(value)
         if isinstance(item, BaseException):
             return self._exception(item)
         if isinstance(item, functools.partial):

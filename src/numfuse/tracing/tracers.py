@@ -331,6 +331,8 @@ class Opaque(Tracer):
     """
 
     is_certain = False  # Whether the object is sure to be of the example's class.
+    # Arrays that it was given copies of: the cell, its contents then, and whether one was kept.
+    borrowed: Sequence[tuple[Cell, Value, Value]] = ()
 
     def __init__(self, value: Value, example: Any = NOTHING) -> None:
         super().__init__()
@@ -341,6 +343,9 @@ class Opaque(Tracer):
     def value(self) -> Value:
         self.check_live()
         return self._value
+
+    def recipe(self, template: Any) -> Any:
+        return template.boxed(self.value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(self, *args, **kwargs)
