@@ -33,7 +33,11 @@ def methods(a):
 
 
 def masked(a, mask):
-    moments = a.mean(1, where=mask), np.var(a, where=mask), np.std(a, 0, where=mask[0], correction=1)
+    moments = (
+        a.mean(1, where=mask),
+        np.var(a, where=mask),
+        np.std(a, 0, where=mask[0], correction=1),
+    )
     return (
         moments,
         a.sum(0, where=mask, initial=2),

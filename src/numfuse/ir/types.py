@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,12 +18,46 @@ Array: TypeAlias = np.ndarray[Any, Any]
 BOOL: DType = np.dtype(np.bool_)
 INDEX: DType = np.dtype(np.int64)
 OBJECT: DType = np.dtype(object)
-DTYPES: tuple[DType, ...] = tuple(
+_NUMPYS_DTYPES: tuple[DType, ...] = tuple(
     map(
         np.dtype,
         ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"],
     )
 )
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.type.__name__ == "bfloat16" and dtype.isnative
+
+
+def kind_of(dtype: DType) -> str:
+    """As `dtype.kind`, except that bfloat16, to NumPy a kind of void, is a float."""
+    return "f" if is_bfloat16(dtype) else dtype.kind
+
+
+def arithmetic_dtype(dtype: DType) -> DType:
+    """The 16-bit floats are for storage, and are computed with in float32."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 and kind_of(dtype) == "f" else dtype
+
+
+class _DTypes(Sequence[DType]):
+    """The dtypes that values can have. bfloat16 is one once the user has imported ml_dtypes."""
+
+    def _all(self) -> tuple[DType, ...]:
+        bfloat16 = getattr(sys.modules.get("ml_dtypes"), "bfloat16", None)
+        return _NUMPYS_DTYPES if bfloat16 is None else (*_NUMPYS_DTYPES, np.dtype(bfloat16))
+
+    def __contains__(self, dtype: object) -> bool:
+        return dtype in _NUMPYS_DTYPES or dtype in self._all()
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._all()[position]
+
+    def __len__(self) -> int:
+        return len(self._all())
+
+
+DTYPES: Sequence[DType] = _DTypes()
 
 
 class GraphError(Exception):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX, DType
+from numfuse.ir.types import BOOL, INDEX, DType, arithmetic_dtype, is_bfloat16, kind_of
 from numfuse.numpy_api.operands import (
     ABSENT,
     FLOAT64,
@@ -85,8 +85,10 @@ def _clip(a: Any, min: Any = None, max: Any = None, out: Any = None, **keywords:
     if low is None or high is None:
         ufunc, bound = (np.minimum, high) if low is None else (np.maximum, low)
         return apply_ufunc(ufunc, source, bound, out=out, **keywords)
+    dtype = common_dtype(source, low, high)
+    dtype = arithmetic_dtype(dtype) if is_bfloat16(dtype) else dtype  # It has no `clip` loop.
     # Of two equal operands, such as 0.0 and -0.0, the second is the result.
-    raised = apply_ufunc(np.maximum, low, source, dtype=common_dtype(source, low, high))
+    raised = apply_ufunc(np.maximum, low, source, dtype=dtype)
     return apply_ufunc(np.minimum, high, raised, out=out, **keywords)
 
 
@@ -107,7 +109,7 @@ def _rounded(value: Value, decimals: int) -> Value:
     if value.dtype.kind == "c":
         parts = (_rounded(build.apply(name, value), decimals) for name in ("real", "imag"))
         return build.apply("complex", *parts)
-    if value.dtype.kind != "f":
+    if kind_of(value.dtype) != "f":
         wide = _rounded(build.cast(value, FLOAT64), decimals) if decimals < 0 else value
         return build.cast(wide, value.dtype)
     if not decimals:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Value
+from numfuse.ir.types import is_bfloat16
 from numfuse.numpy_api.operands import deliver, example, strong
 from numfuse.numpy_api.ufuncs import apply_ufunc
 from numfuse.ops import build
@@ -72,7 +73,7 @@ def _real_if_close(a: Any, tol: Any = 100) -> Any:
 
 @method("conj", "conjugate")
 def _conjugate(item: Any, out: Any = None, /) -> Any:
-    if item.dtype.kind != "c":
+    if item.dtype.kind != "c" and not is_bfloat16(item.dtype):
         return deliver(_part("real", item), out)
     if item.is_python:
         return python_scalar(build.apply("conjugate", item.value))

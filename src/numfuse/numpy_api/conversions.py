@@ -10,7 +10,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, DTYPES, INDEX, DType
+from numfuse.ir.types import BOOL, DTYPES, INDEX, DType, kind_of
 from numfuse.numpy_api import python_ints
 from numfuse.numpy_api.operands import COMPLEX128, FLOAT64, UINT64, example, operand
 from numfuse.ops import build
@@ -25,7 +25,13 @@ from numfuse.tracing.convert import (
     traced,
     value_of,
 )
-from numfuse.tracing.dispatch import Unlowered, attribute, implements, method
+from numfuse.tracing.dispatch import (
+    Unlowered,
+    attribute,
+    implements,
+    implements_once_imported,
+    method,
+)
 from numfuse.tracing.tracers import Traced, TracedArray
 
 _EXACT_POWERS_OF_TEN = 22
@@ -42,7 +48,7 @@ def only_element(item: Any, kind: type[Exception] = TypeError, message: str = ""
 
 def whole_number(value: Value) -> Value:
     """As Python's `int`."""
-    if value.dtype.kind in "fc":
+    if kind_of(value.dtype) in "fc":
         return float_to_int(value)
     if value.dtype == UINT64:
         python_ints.require_fits(apply("less_equal", value, python_ints.LARGEST))
@@ -58,7 +64,7 @@ def python_number(value: Value) -> Any:
     """As `.item()`."""
     if value.dtype.kind in "iu":
         return python_scalar(whole_number(value))
-    widest = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[value.dtype.kind]
+    widest = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[kind_of(value.dtype)]
     return python_scalar(build.cast(value, widest))
 
 
@@ -132,6 +138,11 @@ def _scalar_type(dtype: DType, item: Any, imag: Any = None, /) -> Any:
 
 for _dtype in DTYPES:
     implements(_dtype.type)(functools.partial(_scalar_type, _dtype))
+
+
+@implements_once_imported("ml_dtypes", "bfloat16")
+def _bfloat16(item: Any, /) -> Any:
+    return _scalar_type(np.dtype("bfloat16"), item)
 
 
 def _halves(value: Value) -> tuple[Value, Value]:

@@ -157,7 +157,11 @@ def _converted(source: TracedArray, dtype: DType, order: Any, copy: bool | None)
     value = build.cast(source.value, dtype)
     if copy or dtype != source.dtype:
         result = laid_out(value, source, order)
-    elif order is None or order.upper() in ("K", "A") or (source.cell.layout_known and source.is_dense(_axes(source.ndim, order))):
+    elif (
+        order is None
+        or order.upper() in ("K", "A")
+        or (source.cell.layout_known and source.is_dense(_axes(source.ndim, order)))
+    ):
         return source
     else:
         result = perhaps_view(laid_out(value, source, order), source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,12 @@ import opt_einsum
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, DType
+from numfuse.ir.types import BOOL, DType, arithmetic_dtype
 from numfuse.numpy_api.along import listed_axes
-from numfuse.numpy_api.operands import FLOAT16, FLOAT32, deliver, strong
+from numfuse.numpy_api.operands import deliver, strong
 from numfuse.ops import build
 from numfuse.ops.views import Window
+from numfuse.tracing import regions
 from numfuse.tracing.broadcasting import broadcast_into, broadcast_shape, stretch
 from numfuse.tracing.convert import as_dtype, asarray, equal, require
 from numfuse.tracing.dispatch import implements
@@ -77,7 +78,7 @@ def _pair(left: _Term, right: _Term, kept: str) -> _Term:
 
 
 def _contract(terms: Sequence[_Term], output: str, dtype: DType) -> Value:
-    working = FLOAT32 if dtype == FLOAT16 else dtype
+    working = arithmetic_dtype(dtype)
     pending = [_Term(build.cast(build.cast(x.value, dtype), working), x.labels) for x in terms]
     sizes = {
         label: max(size, 1) if isinstance(size, int) else _TYPICAL_SIZE
@@ -135,6 +136,33 @@ def _collapsed(array: TracedArray, labels: str, order: str) -> TracedArray:
     return array.windowed(Window.of(shape, [dims.axis(order.index(label)) for label in labels]))
 
 
+def _optimised_total(
+    total: Value, subscripts: str, arrays: Sequence[TracedArray], optimize: Any
+) -> Any:
+    """With `optimize`, NumPy's last step may leave an array with no axes in place of a scalar.
+
+    That depends on its order of contraction, and on which sizes are 1.
+    """
+    sizes = dict.fromkeys(size for array in arrays for size in array.dims)
+    unknown = [size for size in sizes if not isinstance(size, int)]
+
+    def is_array(chosen: Sequence[int]) -> Value:
+        if len(chosen) < len(unknown):
+            if_one, if_not = is_array([*chosen, 1]), is_array([*chosen, _TYPICAL_SIZE])
+            if (truth := build.known(if_one)) is not None and truth == build.known(if_not):
+                return if_one
+            return build.select(equal(unknown[len(chosen)], 1), if_one, if_not)
+        given: dict[Dim, Any] = dict(zip(unknown, chosen, strict=True))
+        shapes = [[given.get(size, size) for size in array.dims] for array in arrays]
+        hollow = (np.broadcast_to(1.0, shape) for shape in shapes)
+        path, _ = np.einsum_path(subscripts, *hollow, optimize=optimize)
+        samples = (np.ones([min(size, 2) for size in shape]) for shape in shapes)
+        found = np.einsum(subscripts, *samples, optimize=path)
+        return build.constant(isinstance(found, np.ndarray))
+
+    return regions.branch(is_array([]), lambda: fresh(total), lambda: TracedScalar(total))
+
+
 @implements(np.einsum)
 def _einsum(
     *arguments: Any,
@@ -146,14 +174,8 @@ def _einsum(
 ) -> Any:
     subscripts, operands = _subscripts(arguments)
     arrays = list(map(asarray, operands))
-
-    def ask(size: Callable[[Dim], int], **keywords: Any) -> Any:
-        samples = [np.ones(list(map(size, array.dims)), array.dtype) for array in arrays]
-        return np.einsum(
-            subscripts, *samples, dtype=dtype, order=order, casting=casting, **keywords
-        )
-
-    model = ask(lambda size: 1, out=None if out is None else np.ones((1,) * out.ndim, out.dtype))
+    target, *samples = (x if x is None else np.ones((1,) * x.ndim, x.dtype) for x in (out, *arrays))
+    model = np.einsum(subscripts, *samples, out=target, dtype=dtype, order=order, casting=casting)
     inputs, output = _labels(subscripts, [array.ndim for array in arrays])
     if len(arrays) == 1 and out is None and output and set(inputs[0]) == set(output):
         return _collapsed(arrays[0], inputs[0], output)
@@ -172,11 +194,10 @@ def _einsum(
     result = _contract(terms, output, as_dtype(model.dtype if dtype is None else dtype))
     if out is not None:
         return deliver(fresh(broadcast_into(result, out.dims)), out)
-    if not output:  # With `optimize`, NumPy may give an array with no axes.
-        is_array = optimize is not False and isinstance(
-            ask(lambda size: 1 if size == 1 else 2, optimize=optimize), np.ndarray
-        )
-        return fresh(result) if is_array else TracedScalar(result)
+    if not output and optimize is False:
+        return TracedScalar(result)
+    if not output:
+        return _optimised_total(result, subscripts, arrays, optimize)
     axes = range(result.ndim)
     return fresh(result, axes[::-1] if order == "F" else axes, layout_known=order in ("C", "F"))
 

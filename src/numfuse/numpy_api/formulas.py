@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX
-from numfuse.numpy_api.operands import FLOAT16, FLOAT32, UINT64
+from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, is_bfloat16
+from numfuse.numpy_api.operands import FLOAT16, UINT64
 from numfuse.ops import build
 from numfuse.ops.build import apply, divide, multiply, select
+from numfuse.ops.elementwise import Bitcast
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
@@ -33,7 +34,7 @@ def _compare(name: str, left: Value, right: Value) -> Value:
 
 
 def _scaled(numerator: float, denominator: float, x: Value) -> Value:
-    wide = build.cast(x, FLOAT32) if x.dtype == FLOAT16 else x
+    wide = build.cast(x, arithmetic_dtype(x.dtype))
     factor = wide.dtype.type(numerator) / wide.dtype.type(denominator)
     return build.cast(multiply(wide, factor), x.dtype)
 
@@ -56,11 +57,24 @@ def _lcm(a: Value, b: Value) -> Value:
     return build.cast(multiply(reduced, right), a.dtype)
 
 
+def _nextafter(x: Value, toward: Value) -> Value:
+    if not is_bfloat16(x.dtype):
+        return apply("nextafter", x, toward)
+    # A step in float32 would be rounded away, so it is taken on the bits.
+    bits, target = (Bitcast(np.dtype(np.uint16))(item) for item in (x, toward))
+    is_outward = apply("equal", apply("less", x, toward), apply("greater", x, 0))
+    stepped = select(is_outward, build.add(bits, 1), build.subtract(bits, 1))
+    smallest = apply("bitwise_or", apply("bitwise_and", target, 0x8000), 1)
+    moved = Bitcast(x.dtype)(select(apply("equal", x, 0), smallest, stepped))
+    is_nan = build.any_of(apply("isnan", x), apply("isnan", toward))
+    return select(is_nan, math.nan, select(apply("equal", x, toward), toward, moved))
+
+
 def _spacing(x: Value) -> Value:
     upward = build.full(x.shape, math.inf, x.dtype)
     # Only for float16 is the step always upward. Otherwise it leads away from zero.
     toward = upward if x.dtype == FLOAT16 else select(apply("less", x, 0), -math.inf, upward)
-    return build.subtract(apply("nextafter", x, toward), x)
+    return build.subtract(_nextafter(x, toward), x)
 
 
 def _root(x: Value) -> Value:
@@ -93,7 +107,7 @@ def power(base: Value, exponent: Value) -> Value:
     known = build.known(exponent)
     if known is not None and not known.ndim and known.item() in _CONSTANT_POWERS:
         kinds, formula = _CONSTANT_POWERS[known.item()]
-        if base.dtype.kind in kinds:
+        if base.dtype.kind in kinds:  # Not bfloat16, which would be rounded at each step.
             return formula(base)
     return apply("power", base, exponent)
 
@@ -115,6 +129,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "frexp": lambda x: (apply("frexp_mantissa", x), apply("frexp_exponent", x)),
     "ldexp": lambda x, exponent: apply("ldexp", x, build.cast(exponent, INDEX)),
     "lcm": _lcm,
+    "nextafter": _nextafter,
     "spacing": _spacing,
 }
 

@@ -25,9 +25,9 @@ from numfuse.numpy_api.operands import (
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.tracing.concrete import prefer_static
-from numfuse.tracing.convert import as_index, fit, is_python_number, require, value_of
+from numfuse.tracing.convert import as_index, equal, fit, is_python_number, require, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
-from numfuse.tracing.storage import retype
+from numfuse.tracing.storage import refuse_if, retype
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import TracedArray, TracedScalar, fresh, python_int
 
@@ -55,6 +55,11 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     if weights is not None:
         message = "The weights and list don't have the same length."
         weights = fit(value_of(weights, FLOAT64), bins.shape, message)
+        refuse_if(
+            equal(bins.shape[0], 0),
+            "`bincount` with weights is given no elements, for which NumPy changes its dtype",
+            "test for an empty array first, or add into `np.zeros(size)` with `np.add.at`",
+        )
     return fresh(_tally(dims.maximum(highest.dim + 1, least), bins, weights))
 
 

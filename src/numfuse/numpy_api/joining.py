@@ -71,7 +71,9 @@ def stack(
     if isinstance(arrays, TracedArray) and arrays.ndim:
         require(build.at_most(1, arrays.dims[0]), ValueError, "need at least one array to stack")
         moved = moveaxis(arrays, 0, axis)
-        return concatenate([fresh(moved.value, layout_known=False)], 0, out, dtype=dtype, casting=casting)
+        return concatenate(
+            [fresh(moved.value, layout_known=False)], 0, out, dtype=dtype, casting=casting
+        )
     parts = list(map(asarray, _items(arrays)))
     if len({part.ndim for part in parts}) > 1:
         raise ValueError("all input arrays must have the same shape")
@@ -90,6 +92,8 @@ def _stack_at_least(
 
 for _ndim, _function in enumerate((np.hstack, np.vstack, np.dstack), 1):
     implements(_function)(functools.partial(_stack_at_least, _ndim))
+if "row_stack" in vars(np):  # It is deprecated.
+    implements(vars(np)["row_stack"])(functools.partial(_stack_at_least, 2))
 
 
 @implements(np.column_stack)

@@ -3,26 +3,56 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import BOOL
+from numfuse.numpy_api import python_ints
 from numfuse.numpy_api.linear_systems import inverse
+from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.matrix_operands import one_matrix, square, stack_of_squares
 from numfuse.numpy_api.operands import one_axis
+from numfuse.numpy_api.products import product
 from numfuse.ops import build
 from numfuse.ops.rules.matrices import identity_like
-from numfuse.tracing.convert import asarray, equal, require, result_like
+from numfuse.tracing import regions
+from numfuse.tracing.concrete import prefer_static
+from numfuse.tracing.convert import as_index, asarray, equal, require, result_like
 from numfuse.tracing.dispatch import implements
+from numfuse.tracing.tracers import TracedArray, fresh
 
 _TYPICAL_SIZE = 1000  # Stands for a run-time size when the order of a chain is chosen.
 
 
+def _by_squaring(a: TracedArray, n: Dim) -> TracedArray:
+    """For a run-time `n` that is not negative. No factor is the identity: `0 * inf` is NaN."""
+    base = square(a.value)
+
+    def step(position: Value, found: Value) -> list[Value]:
+        squared = product(found, found, a.dtype)
+        is_set = build.apply("right_shift", n, build.subtract(steps - 1, position))
+        is_set = build.cast(build.apply("bitwise_and", is_set, 1), BOOL)
+        return [*build.branch(is_set, lambda: [product(squared, base, a.dtype)], lambda: [squared])]
+
+    steps = dims.maximum(python_ints.bit_length(build.dim_value(n)).dim - 1, 0)
+    (power,) = repeat(steps, [base], step)
+    return fresh(build.select(equal(n, 0), identity_like(base), power), layout_known=False)
+
+
 @implements(np.linalg.matrix_power)
 def _matrix_power(a: Any, n: Any) -> Any:
-    a, n = stack_of_squares(a), operator.index(n)
+    a, n = stack_of_squares(a), prefer_static(as_index(n))
+    if not isinstance(n, int):
+        return regions.branch(
+            build.at_most(0, n),
+            lambda: regions.branch(equal(n, 1), lambda: a, lambda: _by_squaring(a, n)),
+            lambda: _by_squaring(inverse(a), -n),
+        )
     if n == 0:
         return result_like(identity_like(square(a.value)), [a])
     power, found = inverse(a) if n < 0 else a, None

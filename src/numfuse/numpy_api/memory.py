@@ -125,15 +125,6 @@ def _as_strided(
     return unwritable(view)
 
 
-attribute("device")(lambda array: "cpu")
-
-
-@method("to_device")
-def _to_device(array: Traced, device: Any, /, *, stream: None = None) -> Traced:
-    np.ones(1).to_device(device, stream=stream)
-    return array
-
-
 @implements(np.require)
 def _require(a: Any, dtype: Any = None, requirements: Any = None) -> TracedArray:
     np.require(np.ones(1), requirements=requirements)
@@ -148,5 +139,6 @@ def _require(a: Any, dtype: Any = None, requirements: Any = None) -> TracedArray
 @implements(np.asarray_chkfinite)
 def _asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> TracedArray:
     found = creation.array(a, dtype, copy=None, order=order)
-    require_all(np.isfinite(found), ValueError, "array must not contain infs or NaNs")
+    if found.dtype.kind in "fc":
+        require_all(np.isfinite(found), ValueError, "array must not contain infs or NaNs")
     return found

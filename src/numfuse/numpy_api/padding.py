@@ -11,6 +11,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.ir.types import is_bfloat16
 from numfuse.numpy_api.along import (
     as_size,
     counting,
@@ -168,6 +169,9 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     if unknown := set(options) - {name}:
         raise ValueError(f"unsupported keyword arguments for mode '{mode}': {unknown}")
     setting = options.get(name or "", setting)
+    computes = mode in ("median", "linear_ramp") or (isinstance(setting, str) and setting == "odd")
+    if computes and is_bfloat16(source.dtype):
+        raise Unlowered
     widths = _widths(pad_width, source.ndim)
     padded = source.value
     if border is _constant and is_number(setting):

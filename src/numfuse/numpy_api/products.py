@@ -9,8 +9,8 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
-from numfuse.ir.types import DType
-from numfuse.numpy_api.operands import FLOAT16, FLOAT32, deliver, flat, output_array, strong
+from numfuse.ir.types import DType, arithmetic_dtype
+from numfuse.numpy_api.operands import deliver, flat, output_array, strong
 from numfuse.numpy_api.shapes import expand_dims, moveaxis, ravel
 from numfuse.numpy_api.ufuncs import apply_ufunc, fitted, loop_dtypes
 from numfuse.ops import build
@@ -20,6 +20,18 @@ from numfuse.tracing.convert import as_dtype, asarray, equal, require, shape_tem
 from numfuse.tracing.dispatch import implements, method
 from numfuse.tracing.storage import retype
 from numfuse.tracing.tracers import TracedArray, TracedScalar, fresh
+
+_SMALLEST_SPLIT = 8  # With fewer rows, columns or terms, copying the parts out does not pay.
+
+
+def _multiplied(left: Value, right: Value) -> Value:
+    """A large complex product is four real ones, for which back ends have tuned routines."""
+    sizes = (*left.shape[-2:], right.shape[-1])
+    if left.dtype.kind != "c" or any(dims.nonnegative(_SMALLEST_SPLIT - 1 - n) for n in sizes):
+        return MatMul()(left, right)
+    a, b, c, d = (build.apply(part, side) for side in (left, right) for part in ("real", "imag"))
+    real = build.subtract(MatMul()(a, c), MatMul()(b, d))
+    return build.apply("complex", real, build.add(MatMul()(a, d), MatMul()(b, c)))
 
 
 def product(left: Value, right: Value, dtype: DType) -> Value:
@@ -31,13 +43,13 @@ def product(left: Value, right: Value, dtype: DType) -> Value:
     size = inner[0] if isinstance(inner[0], int) else inner[1]
     rows, columns = left.shape[-2:-1], right.shape[-1:] if right.ndim > 1 else ()
     batch = broadcast_shape([left.shape[:-2], right.shape[:-2]])
-    wide = FLOAT32 if dtype == FLOAT16 else dtype
+    wide = arithmetic_dtype(dtype)
 
     def matrices(value: Value, own: dims.Shape, core: dims.Shape) -> Value:
         value = retype(build.cast(build.cast(value, dtype), wide), (*value.shape[:-2], *own))
         return stretch(value if own == core else build.reshape(value, core), (*batch, *core))
 
-    result = MatMul()(
+    result = _multiplied(
         matrices(left, (*rows, size), (*(rows or [1]), size)),
         matrices(right, (size, *columns), (size, *(columns or [1]))),
     )
@@ -48,16 +60,14 @@ def _result(value: Value, layout_known: bool = True) -> Any:
     return fresh(value, layout_known=layout_known) if value.ndim else TracedScalar(value)
 
 
-@implements(np.matmul, operator.matmul)
-def matmul(
-    x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
-) -> Any:
+@implements(operator.matmul)
+def matmul(x1: Any, x2: Any, /, out: Any = None, **options: Any) -> Any:
+    """`options` choose the dtype: they are `casting` and `signature`."""
     left, right, target = asarray(x1), asarray(x2), output_array(out)
     if not left.ndim or not right.ndim:
         raise ValueError("matmul: an operand does not have enough dimensions")
-    options = {} if dtype is None else {"signature": (None, None, as_dtype(dtype))}
     given = [left.dtype, right.dtype, None if target is None else target.dtype]
-    kind = loop_dtypes(np.matmul, given, casting=casting, **options)[-1]
+    kind = loop_dtypes(np.matmul, given, **options)[-1]
     value = product(left.value, right.value, kind)
     core = (left.ndim > 1) + (right.ndim > 1)
     if target is not None and target.ndim >= core:
@@ -110,46 +120,16 @@ def _inner(a: Any, b: Any, /) -> Any:
     return _contracted(left, moveaxis(right, -1, 0)) if left.ndim and right.ndim else dot(a, b)
 
 
-def _conjugated(array: TracedArray) -> Any:
+def conjugated(array: TracedArray) -> Any:
     return np.conjugate(array) if array.dtype.kind == "c" else array
 
 
 @implements(np.vdot)
 def _vdot(a: Any, b: Any, /) -> Any:
     left, right = (fresh(flat(traced(item).value)) for item in (a, b))
-    return _contracted(_conjugated(left), right)
+    return _contracted(conjugated(left), right)
 
 
 @implements(np.outer)
 def _outer(a: Any, b: Any, out: Any = None) -> Any:
     return apply_ufunc(np.multiply, expand_dims(ravel(a), 1), expand_dims(ravel(b), 0), out=out)
-
-
-def _with_vectors(left: TracedArray, right: TracedArray, kept: Any, out: Any, dtype: Any) -> Any:
-    """A matrix product, less the axes of size 1 that made its vectors matrices."""
-    value = matmul(left, right, dtype=dtype)[(..., *kept)].value
-    return deliver(_result(value, value.ndim < 3), out)
-
-
-@implements(np.vecdot)
-def _vecdot(x1: Any, x2: Any, /, out: Any = None, *, axis: Any = -1, dtype: Any = None) -> Any:
-    left, right = (moveaxis(item, axis, -1) for item in (x1, x2))
-    row, column = expand_dims(_conjugated(left), -2), expand_dims(right, -1)
-    return _with_vectors(row, column, (0, 0), out, dtype)
-
-
-def _matrix(item: Any) -> TracedArray:
-    if (array := asarray(item)).ndim < 2:
-        raise ValueError("an operand does not have enough dimensions")
-    return array
-
-
-@implements(np.matvec)
-def _matvec(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Any:
-    return _with_vectors(_matrix(x1), _matrix(expand_dims(x2, -1)), (slice(None), 0), out, dtype)
-
-
-@implements(np.vecmat)
-def _vecmat(x1: Any, x2: Any, /, out: Any = None, *, dtype: Any = None) -> Any:
-    row = expand_dims(_conjugated(asarray(x1)), -2)
-    return _with_vectors(row, _matrix(x2), (0, slice(None)), out, dtype)

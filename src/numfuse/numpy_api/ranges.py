@@ -10,7 +10,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import DType
+from numfuse.ir.types import INDEX, DType
 from numfuse.numpy_api.along import as_size
 from numfuse.numpy_api.choices import common_dtype
 from numfuse.numpy_api.operands import (
@@ -23,11 +23,11 @@ from numfuse.numpy_api.operands import (
 )
 from numfuse.ops import build
 from numfuse.ops.views import Window
-from numfuse.tracing import regions
 from numfuse.tracing.broadcasting import broadcast_together
+from numfuse.tracing.concrete import constant
 from numfuse.tracing.convert import as_dtype, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements
-from numfuse.tracing.tracers import TracedArray, fresh
+from numfuse.tracing.tracers import Choice, TracedArray, fresh
 
 
 def _with_row(rows: Value, position: Dim, row: Value) -> Value:
@@ -79,9 +79,11 @@ def linspace(
     samples = _placed(build.apply("floor", rows) if dtype.kind in "iu" else rows, axis, dtype)
     if not static(retstep):
         return samples
-    return samples, regions.branch(
-        build.at_most(1, gaps), lambda: scalar_or_array(step), lambda: math.nan
-    )
+    # Without a gap the step is Python's NaN, which a branch would promote to the step's type.
+    has_gaps, steps = build.at_most(1, gaps), (math.nan, scalar_or_array(step))
+    if (known := constant(has_gaps)) is not None:
+        return samples, steps[int(known)]
+    return samples, Choice(build.cast(has_gaps, INDEX), steps)
 
 
 @implements(np.logspace, creates=True)

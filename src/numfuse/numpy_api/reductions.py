@@ -11,13 +11,11 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX, DType
+from numfuse.ir.types import BOOL, INDEX, DType, arithmetic_dtype
 from numfuse.numpy_api.formulas import LOGICAL, formula_of
 from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import (
     ABSENT,
-    FLOAT16,
-    FLOAT32,
     deliver,
     flat,
     merge_last,
@@ -108,8 +106,8 @@ def _associative(
     dtype = value.dtype
     if mask is not None:
         value = build.select(mask, value, build.constant(identity(name, dtype)))
-    if dtype == FLOAT16 and name in ("add", "multiply"):
-        value = build.cast(value, FLOAT32)
+    if name in ("add", "multiply"):
+        value = build.cast(value, arithmetic_dtype(dtype))
     total = build.reduce(name, value, axes)
     if start is not None:
         total = build.apply(name, build.cast(start, total.dtype), total)
@@ -259,7 +257,7 @@ def _position(
     axes = reduction_axes(axis if axis is None else operator.index(axis), source.ndim)
     value, along = (source.value, axes[0]) if len(axes) == 1 else (flat(source.value), 0)
     require_elements(value, [along], f"attempt to get arg{ufunc.__name__[:3]} of an empty sequence")
-    found = ArgReduce(ufunc.__name__, along)(value)
+    found = ArgReduce(ufunc.__name__, along)(build.cast(value, arithmetic_dtype(value.dtype)))
     if not found.ndim:
         found.low = 0
     if (target := output_array(out)) is not None and not np.can_cast(target.dtype, INDEX):

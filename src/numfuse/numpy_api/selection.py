@@ -12,15 +12,15 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
-from numfuse.numpy_api.operands import flat
+from numfuse.numpy_api.operands import flat, folded
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.views import Window
 from numfuse.tracing.broadcasting import broadcast_into, broadcast_shape, stretch
 from numfuse.tracing.concrete import constant
-from numfuse.tracing.convert import equal, fit, require, traced
+from numfuse.tracing.convert import equal, require, traced
 from numfuse.tracing.dispatch import implements, method
-from numfuse.tracing.storage import Windowed
+from numfuse.tracing.storage import Windowed, retype
 from numfuse.tracing.tracers import TracedArray, TracedScalar, fresh
 
 
@@ -69,7 +69,16 @@ def _fitted_mask(mask: Value, sizes: Shape, axis: int) -> Value:
     message = f"boolean index did not match indexed array from axis {axis} on"
     if not mask.ndim:
         return build.broadcast(mask, (1,))
-    return mask if 0 in mask.shape else fit(mask, sizes[: mask.ndim], message, kind=IndexError)
+    # NumPy does not compare an axis of the mask that is empty. Such a mask selects nothing.
+    sizes = sizes[: mask.ndim]
+    pairs = list(zip(mask.shape, sizes, strict=True))
+    fits = (build.any_of(equal(own, size), equal(own, 0)) for own, size in pairs)
+    require(build.all_of(*fits), IndexError, message)
+    if mask.shape == sizes or 0 in mask.shape:
+        return mask
+    nothing = build.full(sizes, False, BOOL)
+    is_same = build.all_of(*(equal(own, size) for own, size in pairs))
+    return build.branch(is_same, lambda: [retype(mask, sizes)], lambda: [nothing])[0]
 
 
 class Selection:
@@ -83,9 +92,11 @@ class Selection:
     ) -> None:
         self.view, self.place = view, place
         self._arrays: list[tuple[Value, int, int]] = []
+        self._mask_shape: Shape = ()  # As the user gave it.
         self.leading = 0
         for array, axis in zip(arrays, axes, strict=True):
             if array.dtype == BOOL:
+                self._mask_shape = array.shape
                 array = _fitted_mask(array, view.dims[self.leading :], axis)
             self._arrays.append((array, axis, self.leading))
             self.leading += array.ndim if array.dtype == BOOL else 1
@@ -139,16 +150,24 @@ class Selection:
 
     def write(self, value: Value) -> None:
         view, mask = self.view, self.mask
-        if mask and not self.rest and value.ndim > 1:
-            raise TypeError(
-                "NumPy boolean array indexing assignment requires a 0 or 1-dimensional input"
-            )
+        if len(self._arrays) == 1 and len(self._mask_shape) == view.ndim and value.ndim > 1:
+            # Only a mask with the array's own shape takes NumPy's route that is this strict.
+            is_same = build.all_of(*map(equal, self._mask_shape, view.dims))
+            message = "NumPy boolean array indexing assignment requires a 0 or 1-dimensional input"
+            require(folded("invert", is_same), TypeError, message)
         if mask and value.ndim <= len(self.rest) - self.place:
             chosen = build.broadcast(mask, view.dims, range(mask.ndim))
             row = build.broadcast(broadcast_into(value, self.rest), view.dims)
             view.write(build.select(chosen, row, view.value))
         else:
-            self.scatter(self.spread(value))
+            self.scatter(self.spread(self._without_extra_axes(value)))
+
+    def _without_extra_axes(self, value: Value) -> Value:
+        """NumPy drops a value's extra axes by a reshape, so an empty value may have any."""
+        extra = value.ndim - len(self._order)
+        if extra > 0 and 0 in value.shape[extra:]:
+            return build.reshape(value, value.shape[extra:])
+        return value
 
     def scatter(self, update: Value, combine: str = "set") -> None:
         """Write `update`, whose index axes come first, or combine it as `ufunc.at` does."""

@@ -23,7 +23,7 @@ from numfuse.ops.reductions import Accumulate, ArgSort, Sort
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 from numfuse.tracing.convert import as_dtype, value_of
-from numfuse.tracing.dispatch import Unlowered, implements
+from numfuse.tracing.dispatch import implements
 from numfuse.tracing.tracers import fresh
 
 _MOST_COMPARED = 8  # Up to this many candidates, comparing with each beats a search.
@@ -148,8 +148,7 @@ def _isin(
     np.isin(np.ones(1, items.dtype), np.ones(1, tests.dtype), kind=kind)
     dtype = as_dtype(np.result_type(items.dtype, tests.dtype))
     is_whole = {items.dtype.kind, tests.dtype.kind} <= set("biu")
-    if is_whole and dtype.kind == "f":
-        raise Unlowered  # NumPy compares uint64 with a signed integer exactly.
+    mixes_signs = is_whole and dtype.kind == "f"
     dtype = INDEX if is_whole else dtype
     wanted, candidates = value_of(items, dtype), flat(value_of(tests, dtype))
     (count,), found = candidates.shape, build.full(wanted.shape, False, BOOL)
@@ -161,6 +160,8 @@ def _isin(
         find, nothing = _found_in_range if is_whole else _found_by_search, [found]
         has_any = build.at_most(1, count)
         (found,) = build.branch(has_any, lambda: [find(wanted, candidates)], lambda: nothing)
+    if mixes_signs:  # A uint64 beyond int64 shares its bits with a negative number.
+        found = apply("bitwise_and", found, apply("greater_equal", wanted, 0))
     return fresh(apply("invert", found) if static(invert) else found)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX
+from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, is_bfloat16, kind_of
 from numfuse.numpy_api import python_ints
 from numfuse.numpy_api.along import contents_along, flipped
 from numfuse.numpy_api.creation import laid_out
@@ -25,9 +25,15 @@ from numfuse.tracing.dispatch import implements, method
 from numfuse.tracing.tracers import fresh, python_int
 
 
+def _sortable(value: Value) -> Value:
+    """The tuned sorts are for NumPy's own dtypes."""
+    return build.cast(value, arithmetic_dtype(value.dtype)) if is_bfloat16(value.dtype) else value
+
+
 def _along(operation: Callable[[Value], Value], value: Value, axis: int) -> Value:
     last = value.ndim - 1
-    return build.move_axis(operation(build.move_axis(value, axis, last)), last, axis)
+    found = build.move_axis(operation(build.move_axis(_sortable(value), axis, last)), last, axis)
+    return found if found.dtype == INDEX else build.cast(found, value.dtype)
 
 
 def _is_stable(kind: Any, order: Any, stable: Any) -> bool:
@@ -41,7 +47,7 @@ def _sort(
 ) -> Any:
     sort = Sort(_is_stable(kind, order, stable))
     if axis is None:
-        return fresh(sort(contents_along(a, None)[0]))
+        return fresh(_along(sort, *contents_along(a, None)))
     array = asarray(a)
     return laid_out(_along(sort, array.value, one_axis(axis, array.ndim)), array)
 
@@ -122,7 +128,7 @@ def reordered(rows: Value, order: Value) -> Value:
 
 @implements(np.lexsort)
 def _lexsort(keys: Any, axis: Any = -1) -> Any:
-    values = [strong(key).value for key in keys]
+    values = [_sortable(strong(key).value) for key in keys]
     if not values:
         raise TypeError("need sequence of keys with len > 0 in lexsort")
     shape = values[0].shape
@@ -139,7 +145,7 @@ def _lexsort(keys: Any, axis: Any = -1) -> Any:
 
 def _precedes(a: Value, b: Value) -> Value:
     """Whether sorting puts `a` strictly before `b`."""
-    if a.dtype.kind == "f":
+    if kind_of(a.dtype) == "f":
         return all_of(apply("invert", apply("greater_equal", a, b)), apply("equal", a, a))
     if a.dtype.kind != "c":
         return apply("less", a, b)

@@ -66,7 +66,8 @@ def _i0(x: Any) -> Any:
 @implements(np.sinc)
 def _sinc(x: Any) -> Any:
     angle = math.pi * strong(x)
-    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
+    near_zero = 1 - angle * angle / 6  # Which is 1 where it is used, and has the right derivatives.
+    return np.where(angle == 0, near_zero, np.sin(angle) / angle)[()]
 
 
 def _gamma_of_positive(x: Value) -> Value:

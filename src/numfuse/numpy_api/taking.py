@@ -25,7 +25,7 @@ from numfuse.tracing.broadcasting import (
     stretch,
 )
 from numfuse.tracing.convert import equal, require, scalar_or_array, value_of
-from numfuse.tracing.dispatch import Unlowered, implements, method
+from numfuse.tracing.dispatch import implements, method
 from numfuse.tracing.tracers import TracedArray, fresh
 
 
@@ -114,11 +114,17 @@ def _is_c_ordered(array: TracedArray) -> bool:
 
 @implements(np.put_along_axis)
 def _put_along_axis(arr: TracedArray, indices: Any, values: Any, axis: Any) -> None:
-    if axis is None:
-        raise Unlowered  # What it writes to, a copy or a view, differs between NumPy's versions.
     value, indexes = _along_axis(arr, indices, axis)
     new = broadcast_into(value_of(values, arr.dtype), indexes[0].shape)
-    arr.write(Scatter()(value, new, *indexes))
+    if axis is not None or _puts_without_axis(arr):
+        arr.write(build.reshape(Scatter()(value, new, *indexes), arr.dims))
+
+
+def _puts_without_axis(array: TracedArray) -> bool:
+    """With `axis=None`, some versions of NumPy write to a copy, at least for some layouts."""
+    sample = np.zeros(4, bool)[:: 1 if array.is_dense(range(array.ndim)) else 2]
+    np.put_along_axis(sample, np.zeros(1, int), True, None)
+    return bool(sample[0])
 
 
 def _require_array(item: Any) -> None:

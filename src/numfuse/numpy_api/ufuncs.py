@@ -126,7 +126,7 @@ def _outputs(ufunc: np.ufunc, positional: Sequence[Any], out: Any) -> list[Trace
     return list(map(output_array, out if isinstance(out, tuple) else (out,)))
 
 
-def _new_result(value: Value, operands: Sequence[Any], order: str | None) -> Traced:
+def new_result(value: Value, operands: Sequence[Any], order: str | None) -> Traced:
     order = (order or "K").upper()
     if order not in ("K", "C", "F", "A"):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
@@ -187,7 +187,7 @@ def call_ufunc(
         if target is None and out is ... and not shape:
             return fresh(value)
         if target is None:
-            return _new_result(value, operands, order)
+            return new_result(value, operands, order)
         value = fitted(build.cast(value, target.dtype), target.dims)
         if mask is not None:
             value = build.select(fitted(mask, target.dims), value, target.value)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
 
+from numfuse.ir.types import is_bfloat16
+from numfuse.tracing.containers import nested
 from numfuse.tracing.trace import refuse
+from numfuse.tracing.tracers import Traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -35,11 +38,30 @@ class Lowering:
             return None
         return frozenset(parameter.name for parameter in parameters)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @functools.cached_property
+    def _module(self) -> str:
+        function = inspect.unwrap(self.function)
+        return str(getattr(function, "func", function).__module__)
+
+    def require_keywords(self, kwargs: Iterable[str]) -> None:
         for keyword in kwargs:
             if self._keywords is not None and keyword not in self._keywords:
                 raise unsupported(f"`{self.name}` with `{keyword}=`")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.require_keywords(kwargs)
+        if self._module in WITHOUT_BFLOAT16:
+            if any(map(_is_of_bfloat16, nested((args, tuple(kwargs.values()))))):
+                raise Unlowered
         return self.function(*args, **kwargs)
+
+
+def _is_of_bfloat16(item: Any) -> bool:
+    """Whether this is an array or a scalar of bfloat16, or its dtype, type or name."""
+    if isinstance(item, type | str):
+        return bool(getattr(item, "__name__", item) == "bfloat16")
+    dtype = item.dtype if isinstance(item, Traced | np.ndarray | np.generic) else item
+    return isinstance(dtype, np.dtype) and is_bfloat16(dtype)
 
 
 FUNCTIONS: dict[Hashable, Lowering] = {}
@@ -47,6 +69,8 @@ OPTIONAL: dict[str, dict[str, Lowering]] = {}  # By name, then by module.
 METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 SETTERS: dict[str, Callable[[Any, Any], None]] = {}
+WITHOUT_BFLOAT16: set[str] = set()  # Modules whose lowerings leave it to the host.
+revision = 0  # How many functions users have taught. Code from an earlier revision is stale.
 
 
 def unsupported(what: str, hint: str = "leave it out, or use `nf.host_call`") -> Exception:
@@ -65,7 +89,7 @@ def lookup(function: Any) -> Lowering | None:
     if isinstance(function, Hashable) and (found := FUNCTIONS.get(function)):
         return found
     is_scipy_fft = type(function).__module__ == "uarray"
-    is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType)
+    is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType | type)
     name = getattr(function, "__name__", "") if is_named else ""
     for module, lowering in OPTIONAL.get(name, {}).items():
         if getattr(sys.modules.get(module), name, None) is function:
@@ -82,6 +106,13 @@ def implements(*functions: Any, creates: bool = False) -> Callable[[_Function], 
         return lowering
 
     return register
+
+
+def teach(function: Any, lowering: Callable[..., Any]) -> None:
+    """As `implements`, at a time when functions may have been compiled already."""
+    global revision
+    implements(function, creates=True)(lowering)
+    revision += 1
 
 
 def implements_once_imported(module: str, name: str) -> Callable[[_Function], _Function]:

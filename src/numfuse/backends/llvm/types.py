@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from numfuse.ir.types import is_bfloat16
+
 _INDEX = ir.IntType(32)
 
 
@@ -34,7 +36,7 @@ def memory_type(dtype: np.dtype[Any]) -> ir.Type:
 
 
 def register_type(dtype: np.dtype[Any], lanes: int) -> ir.Type:
-    """The type of a value: bool is i1, float16 its bits, and complex a {real, imag} struct."""
+    """The type of a value: bool is i1, a 16-bit float its bits, and complex {real, imag}."""
     element = ir.IntType(1) if dtype.kind == "b" else memory_type(dtype)
     part = with_lanes(element, lanes)
     return ir.LiteralStructType([part, part]) if dtype.kind == "c" else part
@@ -66,8 +68,9 @@ def _literal(value: Any, dtype: np.dtype[Any]) -> int | float:
     if dtype.kind in "iu":
         return int(value) % (1 << 8 * dtype.itemsize)
     with np.errstate(all="ignore"):
-        rounded = dtype.type(value)
-    return int(rounded.view(np.uint16)) if dtype == np.float16 else float(rounded)
+        rounded = np.asarray(dtype.type(value))
+    is_bits = dtype == np.float16 or is_bfloat16(dtype)
+    return int(rounded.view(np.uint16)) if is_bits else float(rounded)
 
 
 def pair(builder: ir.IRBuilder, real: ir.Value, imag: ir.Value) -> ir.Value:

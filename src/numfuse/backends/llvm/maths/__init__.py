@@ -29,6 +29,7 @@ from numfuse.backends.llvm.maths.casts import astype
 from numfuse.backends.llvm.maths.control import pack, unpack
 from numfuse.backends.llvm.maths.number import Complex, Number
 from numfuse.backends.llvm.target import Target
+from numfuse.ir.types import arithmetic_dtype, kind_of
 
 __all__ = ["apply", "bitcast", "cast", "select"]
 
@@ -72,19 +73,19 @@ def apply(
     operands: Sequence[ir.Value],
 ) -> ir.Value:
     """Emit the ufunc `name` on operands of `dtype`. The exponent of `ldexp` is int64."""
-    function = _BY_KIND[dtype.kind].get(name)
+    function = _BY_KIND[kind_of(dtype)].get(name)
     if function is None:
         raise NotImplementedError(f"{name} is not defined for {dtype}")
     numbers = [Number(builder, target, types.component_dtype(dtype), value) for value in operands]
     if name == "ldexp":
         numbers[1] = numbers[1].like(operands[1], np.int64)
-    if dtype != np.float16 or name == "nextafter":
+    if arithmetic_dtype(dtype) == dtype or name == "nextafter":
         return pack(function(*map(unpack, numbers)))
-    if name in ("maximum", "minimum"):
+    if name in ("maximum", "minimum") and dtype == np.float16:
         numbers.reverse()  # Only for float16 does NumPy break a tie towards the first operand.
-    result = function(*(astype(x, np.float32) if x.is_float else x for x in numbers))
+    result = function(*(astype(x, np.float32) if x.dtype == dtype else x for x in numbers))
     if isinstance(result, Number) and result.is_float:
-        result = astype(result, np.float16)
+        result = astype(result, dtype)
     return pack(result)
 
 

@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from numfuse.backends.llvm import types
 from numfuse.backends.llvm.maths.number import Number, isnan, where
+from numfuse.ir.types import is_bfloat16
 
 
 def astype(x: Number, dtype: Any) -> Number:
@@ -17,6 +18,12 @@ def astype(x: Number, dtype: Any) -> Number:
         return x
     if x.dtype == np.float16:
         return astype(_widen_half(x), dtype)
+    if is_bfloat16(x.dtype):
+        return astype((x.like(x.value, np.uint16).convert("zext", np.uint32) << 16).as_float, dtype)
+    if is_bfloat16(dtype):
+        is_exact = np.can_cast(x.dtype, np.float32)
+        narrow = astype(x, np.float32) if is_exact else _round_to_odd(astype(x, np.float64), 10)
+        return _round_to_bfloat16(narrow, dtype)
     if dtype.kind == "b":
         return x.differs(0)
     if dtype == np.float16:
@@ -78,10 +85,17 @@ def _widen_half(x: Number) -> Number:
     return (magnitude | (bits & 0x8000) << 16).as_float
 
 
-def _round_to_odd(x: Number) -> Number:
+def _round_to_odd(x: Number, fraction_bits: int = 23) -> Number:
     """Truncate to float32, setting the last bit if any were lost: a second rounding is safe."""
-    lost = (1 << 29) - 1
+    lost = (1 << 52 - fraction_bits) - 1
     return ((x.bits | ((x.bits & lost) + lost)) & ~lost).as_float.convert("fptrunc", np.float32)
+
+
+def _round_to_bfloat16(x: Number, dtype: np.dtype[Any]) -> Number:
+    """The high half of a float32. LLVM's own bfloat would need a run-time library."""
+    nearest = (x.bits + 0x7FFF + ((x.bits >> 16) & 1)) >> 16  # Ties go to even.
+    result = where(isnan(x), ((x.bits >> 16) & 0x8000) | 0x7FC0, nearest)
+    return x.like(result.convert("trunc", np.uint16).value, dtype)
 
 
 def _round_to_half(x: Number) -> Number:

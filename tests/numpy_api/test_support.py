@@ -1,0 +1,72 @@
+"""The page that says what is supported, and the refusals that it promises."""
+
+import inspect
+
+import numpy as np
+import numpy_support
+import pytest
+
+import numfuse as nf
+
+
+def test_the_table_is_up_to_date():
+    page = numpy_support.PAGE.read_text()
+    assert page == numpy_support.current_page(), "run `python tests/numpy_support.py`"
+
+
+def named_parameters(function):
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    return {p.name: p for p in parameters if p.kind not in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL)}
+
+
+def test_the_page_names_every_keyword_that_is_refused():
+    page, missing = numpy_support.PAGE.read_text(), set()
+    for _, _, function, lowering in numpy_support.functions():
+        ours = named_parameters(lowering.function)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in ours.values()):
+            theirs = named_parameters(function).values()
+            missing |= {p.name for p in theirs if p.kind is not p.VAR_KEYWORD} - set(ours)
+    assert [name for name in missing if f"`{name}=`" not in page] == []
+
+
+def zeros_like_another(x):
+    return np.zeros(3, like=x)
+
+
+def over_a_buffer(x):
+    return np.ndarray(3, buffer=x)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("function", "keyword"), [(zeros_like_another, "like"), (over_a_buffer, "buffer")]
+)
+def test_a_keyword_that_is_not_implemented_is_refused_by_name(function, keyword, strict):
+    with pytest.raises(nf.CaptureError, match=f"`{keyword}=`"):
+        nf.jit(function, strict=strict)(np.ones(3))
+
+
+def second_element(scale, records):
+    return records[1]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([1, None]),
+        np.array(["a", "b"]),
+        np.array([b"a", b"b"]),
+        np.array(["a", "b"], np.dtypes.StringDType()),
+        np.ma.masked_array([1.0, 2.0], [False, True]),
+        np.zeros(2, [("x", float), ("y", int)]),
+        np.zeros(2, "V2"),
+        np.zeros(2, "datetime64[s]"),
+    ],
+    ids=lambda array: f"{type(array).__name__} of {array.dtype}",
+)
+def test_an_array_that_holds_no_plain_numbers_is_refused_by_name(array):
+    with pytest.raises(nf.CaptureError, match="`records`"):
+        nf.jit(second_element, strict=True)(2.0, array)

@@ -1,0 +1,65 @@
+"""Writes the table in docs/numpy-support.md from the registry: `python tests/numpy_support.py`."""
+
+import collections
+import re
+from pathlib import Path
+
+import numpy as np
+
+import numfuse  # noqa: F401  (Importing it fills the registry.)
+from numfuse.tracing import dispatch
+
+PAGE = Path(__file__).parents[1] / "docs" / "numpy-support.md"
+REFUSED_METHODS = {"resize", "setflags"}
+# Not every supported version of NumPy has it, and the page must not depend on the version.
+DEPRECATED = {"row_stack"}
+NAMESPACES = {
+    "np": np,
+    "np.linalg": np.linalg,
+    "np.fft": np.fft,
+    "np.lib.stride_tricks": np.lib.stride_tricks,
+}
+
+
+def functions():
+    """The namespace, name, object and lowering of each of NumPy's names that is compiled."""
+    for prefix, module in NAMESPACES.items():
+        for name in sorted(set(dir(module)) - DEPRECATED):
+            item = vars(module).get(name)
+            lowering = dispatch.lookup(item) or dispatch.lookup(
+                getattr(type(item), "__getitem__", None)  # As `np.r_`.
+            )
+            # Names such as `np.long` vary with the platform.
+            is_alias = item in list(np.sctypeDict.values()) and name != np.dtype(item).name
+            if lowering and not name.startswith("_") and not is_alias:
+                yield prefix, name, item, lowering
+
+
+def groups():
+    found = collections.defaultdict(list)
+    for prefix, name, item, _ in functions():
+        found[f"`{prefix}` ufuncs" if isinstance(item, np.ufunc) else f"`{prefix}`"].append(name)
+    for title, table in (("methods", dispatch.METHODS), ("attributes", dispatch.ATTRIBUTES)):
+        found[f"`ndarray` {title}"] = set(table) & set(dir(np.ndarray)) - REFUSED_METHODS
+    for name, modules in dispatch.OPTIONAL.items():
+        for module in modules:
+            found[f"`{module}`"].append(name)
+    return found
+
+
+def table():
+    rows = [
+        f"| {title} | {', '.join(f'`{name}`' for name in sorted(names))} |"
+        for title, names in sorted(
+            groups().items(), key=lambda pair: (pair[0][:3] != "`np", pair[0])
+        )
+    ]
+    return "\n".join(["| Where | What compiles |", "|---|---|", *rows])
+
+
+def current_page():
+    return re.sub(r"(?s)(?<=<!-- table -->\n).*(?=<!-- end -->)", table() + "\n", PAGE.read_text())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())
