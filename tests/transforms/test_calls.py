@@ -144,9 +144,9 @@ def test_a_checkpointed_body_tapes_only_its_input():
     assert [value.shape for value in forward.results if value.ndim == 2] == [(3, 3)]
 
 
-def host(function, operands, types):
+def host(function, operands, types, name="outside"):
     with located(lambda: HERE):
-        return emit(HostCall("outside", function, tuple(types)), operands).results
+        return emit(HostCall(name, function, tuple(types)), operands).results
 
 
 def test_a_host_call_has_no_derivative():
@@ -164,7 +164,7 @@ def test_effects_happen_once(draws):
         return [np.array(3.0)]
 
     def step(_, z):
-        host(lambda z: seen.append(float(z)) or [], [z], [])
+        host(lambda z: seen.append(float(z)) or [], [z], [], "print")
         return multiply(z, host(draw, [], [z.type])[0] if draws else build.constant(3.0))
 
     def function(x):

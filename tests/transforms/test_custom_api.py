@@ -158,3 +158,21 @@ def test_checkpoint_changes_neither_derivatives_nor_effects(capsys):
         return interpreted(nf.hessian(function))(X), counter, capsys.readouterr().out
 
     assert_same(run(nf.checkpoint), run(lambda function: function))
+
+
+def test_a_method_with_arguments_that_are_fixed_by_name():
+    class Scaler:
+        factor = 3.0
+
+        @functools.partial(nf.custom_jvp, nondiff_argnames=("self",))
+        def apply(self, x):
+            return x
+
+        @apply.defjvp
+        def apply_jvp(self, primals, tangents):
+            return primals[0], self.factor * tangents[0]
+
+    assert Scaler().apply(2.0) == 2
+    assert interpreted(nf.value_and_grad(Scaler().apply))(2.0) == (2, 3)
+    with pytest.raises(ValueError, match="no positional argument `y`"):
+        nf.custom_vjp(lambda x: x, nondiff_argnames=("y",))

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import queue
 
 import numpy as np
 import pytest
@@ -310,3 +311,54 @@ def test_a_host_call_is_refused_only_on_the_differentiated_path():
         return scale * x @ x * nf.stop_gradient(through(x)), through(x)
 
     assert_same(interpreted(nf.grad(beside, has_aux=True))(X), (4 * X * X.sum(), X.sum()))
+
+
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+def test_a_value_that_python_keeps_and_gives_back_is_refused():
+    store = queue.SimpleQueue()
+
+    def loss(x, hide):
+        total = 0.0
+        for element in x:  # Each trip reads what the one before it stored.
+            total += nf.host_call(store.get, nf.ArraySpec((), float)) * element
+            store.put(nf.stop_gradient(element) if hide else element)
+        return total
+
+    store.put(1.0)
+    with pytest.raises(nf.CaptureError, match=r"SimpleQueue\.put.*may keep") as caught:
+        interpreted(nf.grad(loss))(X, False)
+    assert "store.put(" in str(caught.value)
+    assert_same(interpreted(nf.grad(loss))(X, True), np.array([1, *X[:2]]))
+
+
+def test_reporting_a_value_and_drawing_a_number_make_no_detour():
+    generator, store = np.random.default_rng(0), queue.SimpleQueue()
+
+    def loss(x):
+        store.put(x[0])
+        return generator.normal(size=3) @ x
+
+    with pytest.warns(nf.HostCallWarning):
+        assert_same(interpreted(nf.grad(loss))(X), np.random.default_rng(0).normal(size=3))
+
+
+class Rebinding:
+    def __init__(self, weight):
+        self.weight, self.loss = weight, self.squares
+
+    def squares(self):
+        return np.sum(self.weight**2)
+
+
+def test_a_method_that_an_object_holds_reads_the_transformed_object():
+    model = Rebinding(X)
+    assert_same(interpreted(nf.grad(lambda model: model.loss()))(model).weight, 2 * X)
+    assert_same(interpreted(nf.vmap(lambda model: model.loss()))(model), X**2)
+    assert model.loss.__self__ is model
+
+
+def test_a_closure_over_the_differentiated_object_is_refused():
+    model = Rebinding(X)
+    model.loss = lambda: model.weight.sum()
+    with pytest.raises(nf.CaptureError, match="inside this Rebinding refers back"):
+        interpreted(nf.grad(lambda own: own.loss()))(model)

@@ -144,3 +144,32 @@ def test_the_loops_of_a_gradient_touch_no_whole_array():
     lines = nf.jit(nf.grad(function)).lower(np.ones(7700)).as_text("loops").splitlines()
     assert sum("repeat" in line for line in lines) == 2
     assert not any(line.startswith("    ") and "kernel" in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.linalg.norm(x) ** 2,
+        lambda x: np.sum(np.abs(x) ** 2),
+        lambda x: np.square(np.abs(x[0] + 1j * x[1])),
+        lambda x: abs(float(x[0])) ** 2 + np.linalg.norm(x[1:]) ** 2.0,
+    ],
+)
+def test_a_squared_norm_keeps_its_curvature_at_the_origin(function):
+    for point in (np.zeros(2), POINT[:2]):
+        assert_close(compiled(nf.hessian(function))(point), 2 * np.eye(2))
+        assert_close(compiled(nf.grad(function))(point), 2 * point)
+
+
+def test_the_gradient_of_swaps_copies_no_whole_array():
+    def insertion_sort(x):
+        y = x.copy()
+        for i in range(1, len(y)):
+            while i > 0 and y[i - 1] > y[i]:
+                y[i], y[i - 1] = y[i - 1], y[i]
+                i -= 1
+        return np.sin(y) @ x
+
+    lines = nf.jit(nf.grad(insertion_sort)).lower(np.ones(7700)).as_text("loops").splitlines()
+    assert not any(line.startswith("      ") and "< 7700:" in line for line in lines)
+    assert_close(compiled(nf.grad(insertion_sort))(POINT), slopes(insertion_sort, POINT))

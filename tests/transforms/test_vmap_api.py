@@ -159,3 +159,38 @@ def test_sizes_that_depend_on_the_element_must_turn_out_equal(backend):
     assert_same(fast(A[0], np.array([2, 1])), expected)
     with pytest.raises(ValueError, match="differs between the elements: 2 against 1"):
         fast(A[0], np.array([2, 3]))
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic_axes": {"rows": {0: "count"}}}])
+def test_what_every_element_raises_is_raised_for_the_first(options):
+    def check(row):
+        raise ValueError(f"cannot take {row[1]}", row)
+
+    with pytest.raises(ValueError, match=r"cannot take -2\.0") as caught:
+        interpreted(lambda rows: nf.vmap(check)(rows), **options)(ROWS)
+    assert_same(caught.value.args[1], ROWS[0])
+
+
+@dataclasses.dataclass
+class Block:
+    weight: np.ndarray
+    heads: int = 2
+    eps: float = dataclasses.field(default=0.5, metadata={"static": True})
+
+
+def test_settings_that_the_elements_share_stay_settings():
+    made = interpreted(nf.vmap(Block))(ROWS)
+    assert_same((made.weight, made.heads, made.eps), (ROWS, 2, 0.5))
+
+    def loss(block, row):
+        return block.weight @ row * block.eps * block.heads
+
+    slopes = interpreted(nf.vmap(nf.grad(loss), (None, 0)))(Block(ROWS[0]), ROWS)
+    assert_same((slopes.weight, slopes.heads, slopes.eps), (ROWS, 2, 0.5))
+
+
+def test_settings_that_differ_are_stacked_unless_static():
+    made = interpreted(nf.vmap(lambda row: Block(row, int(row[0]))))(ROWS)
+    assert_same(made.heads, np.array([1, -3, 0]))
+    with pytest.raises(ValueError, match=r"`result\.eps` is a static field"):
+        interpreted(nf.vmap(lambda row: Block(row, eps=row[0])))(ROWS)

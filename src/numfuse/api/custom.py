@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from numfuse.api.differentiated import at_order, constants, order
 from numfuse.api.leaves import Numbers, describe, function_name, matching, settled, type_error
+from numfuse.api.options import positional_names
 from numfuse.ir.graph import Region, Value, values_in
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build, calls
@@ -18,7 +19,7 @@ from numfuse.tracing.containers import Transparent
 from numfuse.tracing.enclosures import Enclosure
 from numfuse.tracing.substitutes import Substitutes, like
 from numfuse.tracing.trace import active, current, refuse
-from numfuse.tracing.tracers import TracedArray, Tracer
+from numfuse.tracing.tracers import TracedArray
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -28,14 +29,14 @@ class _Part:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._enclosure = Enclosure()
-        self._substitutes = Substitutes(self._enclosure)
+        self.enclosure = Enclosure()
+        self._substitutes = Substitutes(self.enclosure)
         self._arrays: list[tuple[TracedArray, Value]] = []
         self.cloner = Cloner()
 
     def parameter(self, value: Value) -> Value:
         """A parameter like `value`, whose sizes may be earlier parameters."""
-        made = self._enclosure.parameter(value, self.cloner.type(value.type))
+        made = self.enclosure.parameter(value, self.cloner.type(value.type))
         self.cloner.keep_bounds(value, made)
         return made
 
@@ -54,12 +55,12 @@ class _Part:
 
     def capture(self, body: Callable[[], Sequence[Value]]) -> Region:
         what = f"{function_name(self._function)}, which has or is a custom derivative,"
-        self._enclosure.capture(lambda: (body(), None))
-        self._enclosure.require_no_changes(what)
+        self.enclosure.capture(lambda: (body(), None))
+        self.enclosure.require_no_changes(what)
         is_written = any(array.cell.value is not value for array, value in self._arrays)
         if is_written or any(self._substitutes.changed_containers()):
             raise refuse(f"{what} changes an argument", "change a copy of it")
-        return self._enclosure.region
+        return self.enclosure.region
 
     def pair(self, result: Any, what: str) -> Iterator[Any]:
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -83,10 +84,7 @@ class _Call:
             return self.outputs.contents
 
         self.body = part.capture(body)
-        if any(isinstance(leaf, Tracer) and leaf.birth > 0 for leaf in self.outputs.others()):
-            raise refuse(
-                f"{function_name(function)} returns a Python object", "return arrays or numbers"
-            )
+        self.outputs.require_no_objects(function_name(function), part.enclosure)
 
     def in_place(self, free: Sequence[Any]) -> list[Any]:
         given = dict(zip(self.free, free, strict=True))
@@ -146,11 +144,24 @@ class _Call:
 class _Custom(Transparent):
     """To `jit`, its function and rules are inputs, as those of the user's own object are."""
 
-    def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+    ) -> None:
         functools.update_wrapper(self, fun, ("__name__", "__qualname__", "__doc__"), ())
         self._function = fun
         self._fixed = frozenset(map(operator.index, nondiff_argnums))
+        names, _ = positional_names(fun)
+        for name in nondiff_argnames:
+            if name not in names:
+                raise ValueError(f"{function_name(fun)} has no positional argument `{name}`")
+            self._fixed |= {names.index(name)}
         self._rules: tuple[Any, ...] = ()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
 
     def _regions(self, call: _Call) -> list[Region]:
         raise NotImplementedError

@@ -13,10 +13,11 @@ from numfuse.ir.types import ArrayType
 from numfuse.ops import build
 from numfuse.tracing import trees
 from numfuse.tracing.convert import fit, traced, value_of
+from numfuse.tracing.enclosures import Enclosure
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.trace import refuse
-from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar
+from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar, Tracer
 
 
 class TransformTypeError(CaptureError, TypeError):
@@ -96,14 +97,16 @@ def settled(tree: Any, what: str) -> Any:
 class Numbers:
     """A tree, with the arrays and numbers at `positions` picked out as `items`."""
 
-    def __init__(self, tree: Any, kinds: str = "biufc", only_traced: bool = False) -> None:
+    def __init__(
+        self, tree: Any, kinds: str = "biufc", only_traced: bool = False, static: bool = False
+    ) -> None:
         self.tree = tree
         self.leaves, self.structure = trees.flatten(tree)
         self.positions = [
             at
             for at, leaf in enumerate(self.leaves)
             if (trees.number_kind(leaf) or "O") in kinds
-            and not self.structure.is_static(at)
+            and (static or not self.structure.is_static(at))
             and (isinstance(leaf, Traced) or not only_traced)
         ]
         self.items: list[Traced] = [traced(self.leaves[at]) for at in self.positions]
@@ -113,6 +116,12 @@ class Numbers:
         """The leaves, with None for each of the `items`."""
         picked = set(self.positions)
         return [None if at in picked else leaf for at, leaf in enumerate(self.leaves)]
+
+    def require_no_objects(self, what: str, enclosure: Enclosure) -> None:
+        """Only the items can leave the enclosure, so the other leaves must be older than it."""
+        start = enclosure.start
+        if any(isinstance(leaf, Tracer) and leaf.birth > start for leaf in self.others()):
+            raise refuse(f"{what} returns a Python object", "return arrays or numbers")
 
     def build(self, items: Sequence[Any], others: Sequence[Any] | None = None) -> Any:
         return merged(

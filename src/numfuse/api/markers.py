@@ -9,6 +9,7 @@ import numpy as np
 
 from numfuse.api.differentiated import order
 from numfuse.api.transformed import transformed
+from numfuse.ir.types import kind_of
 from numfuse.ops import calls
 from numfuse.ops.markers import StopGradient
 from numfuse.tracing import trees
@@ -22,7 +23,7 @@ from numfuse.tracing.tracers import Choice, Traced, TracedArray
 def _stopped(leaf: Any) -> Any:
     if isinstance(leaf, Choice):
         return for_each_option(leaf, stop_gradient)
-    if isinstance(leaf, Traced) and leaf.dtype.kind in "fc":
+    if isinstance(leaf, Traced) and kind_of(leaf.dtype) in "fc":
         return like(leaf, StopGradient()(leaf.value))
     return leaf.copy(order="K") if isinstance(leaf, np.ndarray | TracedArray) else leaf
 
@@ -44,10 +45,15 @@ def _checkpointed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 
 def checkpoint(
-    fun: Callable[..., Any], *, prevent_cse: bool = True, static_argnums: int | Sequence[int] = ()
+    fun: Callable[..., Any],
+    *,
+    prevent_cse: bool = True,
+    policy: Callable[..., bool] | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
 ) -> Callable[..., Any]:
     """`fun`, whose intermediate values the backward pass computes again rather than stores.
 
-    `prevent_cse` and `static_argnums` have no effect.
+    The keyword arguments are JAX's, and have no effect.
     """
     return transformed(_checkpointed, fun)

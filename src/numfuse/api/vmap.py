@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from numfuse.api.leaves import (
     Numbers,
     argument_name,
@@ -24,7 +26,7 @@ from numfuse.tracing.convert import as_shape, fit, traced
 from numfuse.tracing.enclosures import Enclosure, spliced
 from numfuse.tracing.substitutes import Substitutes, like
 from numfuse.tracing.trace import current, refuse
-from numfuse.tracing.tracers import Traced, TracedArray, Tracer, fresh
+from numfuse.tracing.tracers import Traced, TracedArray, fresh
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import batch
 
@@ -129,12 +131,16 @@ def _vmap(
             )
         given = list(map(substitutes.tree, given, replacements))
         keywords = dict(zip(kwargs, given[len(args) :], strict=True))
-        result = current().call(function, *given[: len(args)], **keywords)
-        outputs, written = Numbers(settled(result, "the result")), substitutes.written()
+        try:
+            result = current().call(function, *given[: len(args)], **keywords)
+        except Exception:
+            substitutes.release()
+            raise
+        outputs = Numbers(settled(result, "the result"), static=True)
+        written = substitutes.written()
         for container, _ in substitutes.changed_containers():
             raise refuse(f"{what} changes a {type(container).__name__}", "return the new value")
-        if any(isinstance(leaf, Tracer) and leaf.birth > 0 for leaf in outputs.others()):
-            raise refuse(f"{what} returns a Python object", "return arrays or numbers")
+        outputs.require_no_objects(what, enclosure)
         return [*outputs.contents, *(value for _, value in written)], None
 
     enclosure.capture(element)
@@ -149,23 +155,23 @@ def _vmap(
         value = build.move_axis(spread(value, flag, size), 0, axis)
         array.write(fit(value, array.dims, "`vmap` got unequal sizes"))
     axes = _for_each_leaf(out_axes, outputs.tree, "out_axes", "the result")
+    found = zip(outputs.positions, results, flags, strict=False)
     return outputs.build(
-        [
-            _stacked(outputs.structure.name(at, "result"), item, value, flag, size, axes[at])
-            for at, item, value, flag in zip(
-                outputs.positions, outputs.items, results, flags, strict=False
-            )
-        ]
+        [_stacked(outputs, at, value, flag, size, axes[at]) for at, value, flag in found]
     )
 
 
 def _stacked(
-    name: str, item: Traced, value: Value, is_batched: bool, size: Dim, axis: int | None
-) -> Traced:
+    outputs: Numbers, position: int, value: Value, is_batched: bool, size: Dim, axis: int | None
+) -> Any:
+    structure, leaf = outputs.structure, outputs.leaves[position]
+    name = structure.name(position, "result")
+    if not is_batched and (axis is None or structure.is_setting(position, leaf)):
+        return like(leaf, value) if isinstance(leaf, Traced | np.ndarray) else leaf
     if axis is None:
-        if is_batched:
-            raise value_error(f"`out_axes` is None for `{name}`, which differs between elements")
-        return like(item, value)
+        raise value_error(f"`out_axes` is None for `{name}`, which differs between elements")
+    if structure.is_static(position):
+        raise value_error(f"`{name}` is a static field, but differs between elements")
     value = spread(value, is_batched, size)
     if not -value.ndim <= axis < value.ndim:
         raise value_error(f"`out_axes` has {axis} for `{name}`, which has {value.ndim} axes")

@@ -8,6 +8,8 @@ from typing import Any
 
 from numfuse.ir.graph import Node, Region, Value, building
 from numfuse.ir.types import ArrayType
+from numfuse.ops import build
+from numfuse.ops.rules.tools import row
 from numfuse.ops.views import View, Window
 from numfuse.tracing.joins import Join, Path
 from numfuse.tracing.trace import current, refuse
@@ -29,6 +31,12 @@ def spliced() -> Iterator[None]:
     _adopt(region.nodes)
 
 
+def _first(batch: Value) -> Value:
+    """The element for which a loop over the batch would have raised, or zeros if it has none."""
+    zeros = build.zeros(batch.type.with_shape((1, *batch.shape[1:])))
+    return row(build.concatenate([batch, zeros], 0), 0)
+
+
 class Enclosure:
     """The region's results are its `outputs`, then whatever else outlives the call.
 
@@ -39,6 +47,7 @@ class Enclosure:
         self._join = Join()
         self._path = Path()
         self.region: Region = self._path.scope
+        self.start = self._path.scope.start
         self.operands: list[Value] = []
         self.outputs: list[Value] = []
 
@@ -63,8 +72,9 @@ class Enclosure:
     def _abandon(self) -> None:
         """Whatever came before an exception has still happened, and its message may need it."""
         pairs = list(zip(self.region.parameters, self.operands, strict=True))
+        pairs = [(own, _first(given) if given.ndim > own.ndim else given) for own, given in pairs]
         if any(parameter.type != operand.type for parameter, operand in pairs):
-            return  # Under `vmap`, there is no one element that it happened for.
+            return  # A custom derivative's sizes are parameters too.
         for parameter, operand in pairs:
             whole = Window.whole(operand.shape)
             parameter.producer = Node(View(whole.shape, whole.index), (operand,))

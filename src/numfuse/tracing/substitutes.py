@@ -94,12 +94,32 @@ class Substitutes:
             return tree
         leaves, structure = trees.flatten(tree)
         copy = structure.build([replacements.get(at, leaf) for at, leaf in enumerate(leaves)])
-        for old, new in zip(trees.nodes(tree), trees.nodes(copy), strict=True):
-            if new is not old:
-                self._originals[id(new)] = (new, old)
-                if containers.is_container(new) and containers.is_mutable(type(new)):
+        pairs = zip(trees.nodes(tree), trees.nodes(copy), strict=True)
+        made = [(old, new) for old, new in pairs if new is not old]
+        self._originals.update({id(new): (new, old) for old, new in made})
+        copies = {id(old): new for old, new in made if containers.is_container(new)}
+        for old, new in made:
+            if id(old) in copies:
+                self._rebind(new, copies)
+                if containers.is_mutable(type(new)):
                     self._containers.append((old, new, containers.split(new)))
+        if not _reachable(list(filter(callable, trees.flatten(copy)[0]))).isdisjoint(copies):
+            raise refuse(
+                f"a function inside this {type(tree).__name__} refers back to it, so it would read "
+                "arrays that are not the differentiated or mapped ones",
+                "make that function a method, or pass it what it needs",
+            )
         return copy
+
+    def _rebind(self, container: Any, copies: Mapping[int, Any]) -> None:
+        """After `self.step = self.fast_step`, the copy's `step` must be the copy's own method."""
+        layout, values = containers.split(container)
+        for at, old in enumerate(values):
+            is_own = isinstance(old, MethodType) and id(old.__self__) in copies
+            if is_own and containers.is_fillable(type(container)):
+                values[at] = new = MethodType(old.__func__, copies[id(old.__self__)])
+                self._originals[id(new)] = (new, old)
+                containers.fill(container, layout, values)
 
     def written(self) -> list[tuple[TracedArray, Value]]:
         """After the call: each original whose substitute was written, and what that now holds."""
@@ -112,11 +132,16 @@ class Substitutes:
                 found.append((original, copy.value))
                 cells = (original.cell, *(twin for twin, _ in original.cell.twins()))
                 self._unread += [self._aliases[one][1] for one in cells if one in self._aliases]
+        self.release()
+        return found
+
+    def release(self) -> None:
+        """The call is over, so originals and substitutes may both be read freely."""
+        for _, _, cell in self._arrays:
             cell.original = None
         for outer, (before, alias) in self._aliases.items():
             if outer.value is alias:
                 outer.value = before
-        return found
 
     def changed_containers(self) -> Iterator[tuple[Any, Any]]:
         for original, copy, (old_layout, old_values) in self._containers:

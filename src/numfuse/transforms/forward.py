@@ -12,10 +12,12 @@ from numfuse.ops import build
 from numfuse.ops.calls import Checkpoint, CustomCall, CustomJvp, declared_types
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
+from numfuse.ops.rules.derivatives import squared_norm
 from numfuse.ops.rules.elementwise import is_locally_constant
 from numfuse.ops.rules.tables import JVP, Tangents
 from numfuse.ops.rules.tools import is_inexact, or_zeros
 from numfuse.transforms.dependence import dependents, influences
+from numfuse.transforms.detours import require_no_detour
 from numfuse.transforms.linear import CustomTranspose
 from numfuse.transforms.splitting import split
 from numfuse.transforms.transposition import transpose
@@ -36,9 +38,10 @@ def jvp(
     seeds = {value: tangent for value, tangent in given if tangent and is_inexact(value)}
     wanted = region.results[:count]
     useful = influences(region, wanted)
-    active = dependents(region, seeds, enter_custom=False) & useful
-    differentiator = _Differentiator(active, useful, dict(seeds), for_transposing)
+    varying = dependents(region, seeds, enter_custom=False)
+    differentiator = _Differentiator(varying & useful, useful, dict(seeds), for_transposing)
     results = differentiator.inline(region, primals)
+    require_no_detour(region, varying, useful)
     return results, [differentiator.tangents.get(value) for value in wanted]
 
 
@@ -78,6 +81,10 @@ class _Differentiator(Cloner):
         varies = any(is_inexact(value) or value.dtype == OBJECT for value in old.results)
         if not varies or is_locally_constant(old.op):
             return [None] * len(old.results)
+        if smooth := squared_norm(old):
+            operand, push = smooth
+            tangent = self.tangents.get(operand)
+            return [tangent and push(self.value(operand), tangent)]
         if not (rule := JVP.rules.get(type(old.op))):
             stays = isinstance(old.op, HostCall)
             name = old.op.name if isinstance(old.op, HostCall) else type(old.op).__name__

@@ -8,10 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from numfuse.ir.graph import Value
+from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
+from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.reductions import Reduce
 from numfuse.ops.rules.tools import scale, total
 
 STEPWISE = frozenset(["floor", "ceil", "trunc", "rint", "floor_divide"])
@@ -192,6 +194,37 @@ def _second(name: str, a: Value, b: Value, result: Value, tangent: Value) -> Val
         case "complex":
             return apply("complex", 0, tangent)
     return _symmetric(name, b, a, result, tangent)
+
+
+def _is_two(value: Value) -> bool:
+    fixed = build.known(value)
+    return fixed is not None and bool((fixed == 2).all())
+
+
+def _squared_modulus_tangent(x: Value, tangent: Value) -> Value:
+    if x.dtype.kind != "c":
+        return scale(tangent, add(x, x))
+    return apply("real", scale(tangent, apply("conjugate", add(x, x))))
+
+
+def squared_norm(node: Node) -> tuple[Value, Callable[[Value, Value], Value]] | None:
+    """For `abs(x)**2` or `sqrt(x)**2` of a sum: `x`, and the tangent given `x` and its tangent.
+
+    Both are smooth at the origin, where the chain rule would make second derivatives zero.
+    """
+    match node.op, node.operands:
+        case Elementwise("multiply"), (root, other) if root is other:
+            pass
+        case Elementwise("power"), (root, other) if _is_two(other):
+            pass
+        case _:
+            return None
+    match root.producer:
+        case Node(op=Elementwise("absolute"), operands=(x,)):
+            return x, _squared_modulus_tangent
+        case Node(op=Elementwise("sqrt"), operands=(Value(producer=Node(op=Reduce())) as x,)):
+            return x, lambda _, tangent: tangent
+    return None
 
 
 def derivative(

@@ -10,7 +10,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Region, Value, building, emit
-from numfuse.ir.types import BOOL
+from numfuse.ir.types import BOOL, kind_of
 from numfuse.ops import build
 from numfuse.ops.control import Loop, index_parameter
 from numfuse.ops.elementwise import Cast, Select
@@ -19,7 +19,7 @@ from numfuse.ops.views import View, Window
 
 
 def is_inexact(value: Value) -> bool:
-    return value.dtype.kind in "fc"
+    return kind_of(value.dtype) in "fc"
 
 
 def or_zeros(tangent: Value | None, primal: Value) -> Value:
@@ -99,7 +99,8 @@ def repeats(value: Value) -> list[int]:
 
 def drop_axes(value: Value, axes: Sequence[int]) -> Value:
     """`value` without axes that have size 1, or that it `repeats`."""
-    return build.view(value, without_axes(Window.whole(value.shape), axes))
+    # A new view would read `value`'s base again, after updates that could then not be in place.
+    return build.view(value, without_axes(Window.whole(value.shape), axes)) if axes else value
 
 
 def counted_loop(
