@@ -1,19 +1,11 @@
 """A compiler for ordinary NumPy code."""
 
+# ruff: noqa: F405
+
 import importlib
 from typing import TYPE_CHECKING
 
-from numfuse.api.control import cond, fori_loop, scan, while_loop
-from numfuse.api.custom import custom_jvp, custom_vjp
-from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
-from numfuse.api.host import host_call
-from numfuse.api.jacobians import hessian, jacfwd, jacrev
-from numfuse.api.jit import jit
-from numfuse.api.markers import checkpoint, stop_gradient
-from numfuse.api.settings import disable_jit, is_compiling
-from numfuse.api.vmap import vmap
-from numfuse.capture.signature import ArraySpec
-from numfuse.errors import CaptureError, HostCallWarning
+from numfuse.backends import sources as _sources  # noqa: F401  (Before they can change.)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,7 +20,9 @@ __all__ = [
     "fori_loop",
     "grad",
     "hessian",
+    "host",
     "host_call",
+    "implements",
     "is_compiling",
     "jacfwd",
     "jacrev",
@@ -48,12 +42,18 @@ __all__ = [
 
 if TYPE_CHECKING:
     from numfuse import nn, optim, random, tree
+    from numfuse.api.public import *  # noqa: F403
 else:
 
     def __getattr__(name):
-        if name in __all__:  # The rest are modules, which load when they are first used.
-            return importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        # These load together, so that no first call waits for one that its function uses.
+        public = importlib.import_module(f"{__name__}.api.public")
+        globals().update({each: getattr(public, each) for each in public.__all__})
+        if name in public.__all__:
+            return globals()[name]
+        return importlib.import_module(f"{__name__}.{name}")
 
     def __dir__():
         return sorted({*globals(), *__all__})

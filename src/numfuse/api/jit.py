@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import itertools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from types import MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from types import FunctionType, MethodType
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from numfuse.api.options import Options, positional_names
 from numfuse.api.settings import is_disabled
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
-from numfuse.backends.protocol import Backend
+from numfuse.backends.protocol import Backend, Caching
 from numfuse.capture.growth import Growth, Rewalk
 from numfuse.capture.program import Call, Program, capture
 from numfuse.capture.signature import Walk, Wrapper
@@ -26,6 +28,9 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 # After this many compiles for values of one scalar, it becomes a run-time value if it can.
 _MOST_VALUES = 2
+# A specialisation gets a table at this hit, so that one which is hardly used never waits for it.
+_HITS_FOR_TABLE = 3
+_MOST_TABLES = 8  # They are tried in turn.
 
 
 class CacheInfo(NamedTuple):
@@ -46,7 +51,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._cache: dict[Hashable, list[Specialisation]] = {}
         self._growth = Growth()
         self._lock = threading.RLock()
-        self._compiles = self._hits = 0
+        self._compiles = 0
+        self._hits = ctypes.c_int64()  # Tables count theirs here too.
+        self._tables: tuple[object, ...] = ()
         self._warned = False
 
     def __call__(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -61,8 +68,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             key, walk = self._walk(args, kwargs)
             stages = self._cached(key, walk)
             if stages and stages.executable:
-                self._hits += 1
+                self._hits.value += 1
                 executable = stages.executable
+                self._offer_table(stages, walk, len(args), tuple(kwargs))
             else:
                 with self._lock:
                     stages, _, walk = self._specialise(args, kwargs)
@@ -74,6 +82,41 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             hide_internals(error)
             raise
 
+    # Once a table exists, `__call__` is native for the whole class, and uses these.
+    _call = __call__
+    _raised = staticmethod(hide_internals)
+
+    def _offer_table(
+        self, stages: Specialisation, walk: Walk, positional: int, keywords: tuple[str, ...]
+    ) -> None:
+        """Let native code try the next calls that are like this one."""
+        stages.hits = hits = stages.hits + 1
+        if hits == _HITS_FOR_TABLE and isinstance(self._options.backend, Caching):
+            # These load LLVM, which the reference back end does without.
+            from numfuse.api.shortcuts import shortcut
+            from numfuse.backends.cpu.shortcuts import machine
+
+            call = (walk, positional, keywords)
+            stages.table = shortcut(stages.program, stages.executable, *call, self._hits)
+            if stages.table and isinstance(Jitted.__call__, FunctionType):
+                Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
+        if stages.table:
+            others = [table for table in self._tables if table is not stages.table]
+            self._tables = (stages.table, *others)[:_MOST_TABLES]
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self  # As for a function.
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if it took its function's, as a decorator does. Otherwise it compiles afresh."""
+        name = getattr(self, "__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (_unpickled, (self._function, self._options))
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
@@ -82,7 +125,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     def cache_info(self) -> CacheInfo:
         """How many calls had to compile, and how many found their code ready."""
-        return CacheInfo(self._compiles, self._hits)
+        return CacheInfo(self._compiles, self._hits.value)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Capture for these arguments, which may be `ArraySpec`s, without running anything."""
@@ -109,7 +152,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         for item in (*args, *kwargs.values()):
             walk.visit(item)
         walk.is_call = True
-        return (*walk.tokens, *kwargs), walk
+        return (*walk.tokens, *kwargs, walk.revision), walk
 
     def _cached(self, key: Hashable, walk: Walk) -> Specialisation | None:
         for stages in self._cache.get(key, ()):
@@ -126,6 +169,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
         call = Call(walk, [("the function", False), *names], tuple(kwargs))
+        self._tables = ()  # Capture may change how calls are walked. Hits bring them back.
         try:
             program = capture(call, options.strict, _varying(earlier, walk), self._growth)
         except Rewalk:
@@ -150,6 +194,10 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         warnings.warn_explicit(message, HostCallWarning, file, line)
 
 
+def _unpickled(function: Any, options: Options) -> Jitted[..., Any]:
+    return Jitted(function, options)
+
+
 def _varying(earlier: list[Specialisation], walk: Walk) -> set[Leaf]:
     """The scalars whose changes have already caused too many compiles."""
     misses: collections.Counter[Leaf] = collections.Counter()
@@ -168,8 +216,12 @@ class _Method(Wrapper):
     def __init__(self, compiled: Jitted[..., Any], instance: object) -> None:
         self._compiled, self._instance = compiled, instance
         self._function = MethodType(compiled._function, instance)
-        self.cache_info = compiled.cache_info
-        self.lower = functools.partial(compiled.lower, instance)
+
+    def cache_info(self) -> CacheInfo:
+        return self._compiled.cache_info()
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        return self._compiled.lower(self._instance, *args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(self._instance, *args, **kwargs)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numfuse.api.options import Options
 from numfuse.api.tracebacks import hide_internals
-from numfuse.backends.protocol import Executable
+from numfuse.backends.protocol import Caching, Executable
 from numfuse.capture.program import Program
 from numfuse.capture.signature import Walk
 from numfuse.ir.graph import Graph
@@ -25,6 +27,8 @@ class Specialisation:
         self.options = options
         self._optimised: Graph | None = None
         self.executable: Executable | None = None
+        self.hits = 0  # Those that Python has served.
+        self.table: object = None  # See `shortcuts`.
 
     @property
     def optimised(self) -> Graph:
@@ -35,8 +39,28 @@ class Specialisation:
 
     def compile(self) -> Executable:
         if self.executable is None:
-            self.executable = self.options.backend.compile(self.optimised)
+            with _collector_paused():
+                self.executable = self._compiled()
         return self.executable
+
+    def _compiled(self) -> Executable:
+        backend = self.options.backend
+        if isinstance(backend, Caching):
+            settings = f"fast_math={self.options.fast_math}"
+            return backend.compile_captured(self.program.graph, lambda: self.optimised, settings)
+        return backend.compile(self.optimised)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A compile makes many objects that all stay alive, and each collection would visit them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Lowered:

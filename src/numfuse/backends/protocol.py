@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from numfuse.ir.graph import Graph
@@ -26,3 +26,13 @@ class Backend(Protocol):
 
     def as_text(self, graph: Graph, stage: str, /) -> str:
         """An optimised graph at one of this back end's stages. ValueError names the known ones."""
+
+
+@runtime_checkable
+class Caching(Protocol):
+    """A back end that remembers programs, and so can often do without the passes."""
+
+    def compile_captured(
+        self, captured: Graph, optimise: Callable[[], Graph], settings: str, /
+    ) -> Executable:
+        """Compile `optimise()`, which depends only on the captured graph and the settings."""

@@ -7,7 +7,6 @@ capture changes nothing real; `outputs` writes the changes back after each run.
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CellType, FunctionType
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.capture import functions, memory, placement
+from numfuse.capture.fetchers import Fetch, Scalar, Size, Stored
 from numfuse.capture.memory import Group
 from numfuse.capture.signature import ArraySpec, Closed, Kind, Walk, dissect
 from numfuse.capture.source import Definition
@@ -32,7 +32,6 @@ from numfuse.tracing.storage import Cell, Windowed
 from numfuse.tracing.trace import HOOKS, Leaf, Trace, refuse
 from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar
 
-Fetch = Callable[[Sequence[Any]], Array]  # From the things that a call's walk has visited.
 _MODULE_FACTS = ("__name__", "__builtins__", "__package__", "__spec__", "__file__", "__loader__")
 
 
@@ -205,7 +204,7 @@ class Inputs:
             self.pins[position] = leaf
             return item
         dtype = as_dtype(np.asarray(item).dtype)
-        value = self.parameter(ArrayType((), dtype), lambda items: np.array(items[position], dtype))
+        value = self.parameter(ArrayType((), dtype), Scalar(position, dtype))
         self.trace.scalar_inputs[value], self.trace.example_values[value] = leaf, item
         return TracedScalar(value, type(item) in PYTHON_NUMBERS)
 
@@ -284,9 +283,7 @@ class Inputs:
                 return self._member(group, position, shape, strides, context)
         stored = ArrayType(tuple(shape[axis] for axis in order), as_dtype(dtype))
         is_direct = is_spec or (is_dense and array.flags.aligned and array.dtype.isnative)
-        fetch: Fetch = operator.itemgetter(position)
-        if order != tuple(range(len(shape))):
-            fetch = lambda items: items[position].transpose(order)  # noqa: E731
+        fetch = Stored(position, None if order == tuple(range(len(shape))) else order)
         traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
         traced.byte_strides, traced.writeable, traced.cell.read_only = (
             strides,
@@ -297,9 +294,7 @@ class Inputs:
 
     def _size(self, name: str, position: int, axis: int) -> Dim:
         if name not in self._sizes:
-            value = self.parameter(
-                ArrayType((), INDEX), lambda items: np.array(items[position].shape[axis], INDEX)
-            )
+            value = self.parameter(ArrayType((), INDEX), Size(position, axis))
             value.low, value.high = 0, 2**62
             self.trace.example_values[value] = self.walk.items[position].shape[axis]
             self._sizes[name] = value.dim

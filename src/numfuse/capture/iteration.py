@@ -29,10 +29,11 @@ from numfuse.tracing.convert import (
     traced,
 )
 from numfuse.tracing.origins import is_users
+from numfuse.tracing.recipes import Recipe
 from numfuse.tracing.roles import else_hosted
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
-from numfuse.tracing.templates import Recipe, Template
+from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import TracedArray, python_int
 

@@ -65,7 +65,8 @@ def view_at(
     """A view that starts `offset` bytes from the first element of `base`, and keeps it alive."""
     data = (_address(base) + (0 if 0 in shape else offset), not writeable)
     interface = {"shape": tuple(shape), "strides": tuple(strides), "typestr": dtype.str}
-    return np.asarray(_Memory({**interface, "data": data, "version": 3}, base))
+    view = np.asarray(_Memory({**interface, "data": data, "version": 3}, base))
+    return view if view.dtype == dtype else view.view(dtype)  # No `typestr` spells bfloat16.
 
 
 def span(items: Sequence[Any], group: Group) -> Array:

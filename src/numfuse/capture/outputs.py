@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,24 @@ from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
 from numfuse.tracing.patterns import identical
+from numfuse.tracing.recipes import Applied, Input, Later, Recipe, Run, bound, fill_bound
 from numfuse.tracing.storage import Cell
-from numfuse.tracing.templates import Recipe, Run, Template, bound, fill_bound
+from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import Restart
 from numfuse.tracing.tracers import UNBOUND, TracedArray
+
+
+@dataclass
+class Ending:
+    """Ends a run."""
+
+    changes: Sequence[Recipe]
+    result: Recipe
+
+    def __call__(self, run: Run) -> Any:
+        for change in self.changes:
+            change(run)
+        return bound(self.result(run))
 
 
 class Outputs(Template):
@@ -29,42 +44,35 @@ class Outputs(Template):
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.inputs = inputs
-        self._views: list[tuple[TracedArray, list[Recipe]]] = []
+        self._views: list[tuple[TracedArray, Later]] = []
         self.resized: list[tuple[Any, int]] = []  # Inputs' stand-ins, each with its first length.
         self.changed: list[Any] = []  # The real containers, and the names, that are written back.
         self._memories: dict[Cell, Recipe] = {}
 
     def of(self, item: Any) -> Recipe:
         position = self.inputs.positions.get(id(item))
-        return super().of(item) if position is None else lambda run: run.inputs[position]
+        return super().of(item) if position is None else Input(position)
 
     @staticmethod
-    def own(array: Array) -> Array:
+    def own(array: Recipe) -> Recipe:
         return array
 
     def array(self, item: TracedArray) -> Recipe:
-        later: list[Recipe] = []
+        later = Later()
         self._views.append((item, later))
-        return lambda run: later[0](run)
+        return later
 
-    def finish(self, result: Any) -> Callable[[Run], Any]:
-        """The function that ends a run."""
+    def finish(self, result: Any) -> Ending:
         recipe, changes = self.of(result), self._changes()
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
         for item, later in self._views:
             is_alone = shown[item.cell] == 1 and item.writeable
             if is_alone and not any(twin in shown for twin, _ in item.cell.twins()):
-                later.append(super().array(item))
+                later.recipe = super().array(item)
             else:
-                later.append(self._view(item, shown))
-
-        def end(run: Run) -> Any:
-            for change in changes:
-                change(run)
-            return bound(recipe(run))
-
-        return end
+                later.recipe = self._view(item, shown)
+        return Ending(changes, recipe)
 
     def _memory(self, cell: Cell, shown: collections.Counter[Cell]) -> Recipe:
         """The array that holds a cell in this run: the caller's, another result's, or its own."""
@@ -122,17 +130,21 @@ class Outputs(Template):
                 self._unpin([place for place, old, new in pairs if not identical(old, new)])
                 parts = list(map(self.of, values))
                 self.changed.append(inputs.walk.items[position])
-                changes.append(functools.partial(_refill, position, layout, parts))
+                changes.append(
+                    Applied(functools.partial(_refill, layout), [Input(position), *parts])
+                )
         for position, tail in inputs.tails.items():
             self.changed.append(inputs.walk.items[position])
-            changes.append(functools.partial(_extend, position, self.of(tail.added)))
+            changes.append(Applied(list.extend, [Input(position), self.of(tail.added)]))
         for namespace in list(inputs.namespaces.values()):
             for name in dict.fromkeys([*namespace.fetched, *namespace]):
                 new = namespace.get(name, UNBOUND)
                 if not identical(namespace.fetched.get(name, UNBOUND), new):
                     self._unpin([inputs.root_positions.get((id(namespace.owner), name), -1)])
                     self.changed.append(Name(id(namespace.owner), name))
-                    changes.append(functools.partial(_rebind, namespace.owner, name, self.of(new)))
+                    changes.append(
+                        Applied(functools.partial(_rebind, namespace.owner, name), [self.of(new)])
+                    )
         return list(changes)
 
     def _unpin(self, positions: Sequence[int]) -> None:
@@ -144,16 +156,11 @@ class Outputs(Template):
             raise Restart
 
 
-def _refill(position: int, layout: containers.Layout, parts: Sequence[Recipe], run: Run) -> None:
-    fill_bound(run.inputs[position], layout, [part(run) for part in parts])
+def _refill(layout: containers.Layout, item: Any, *values: Any) -> None:
+    fill_bound(item, layout, list(values))
 
 
-def _extend(position: int, added: Recipe, run: Run) -> None:
-    run.inputs[position].extend(added(run))
-
-
-def _rebind(owner: Any, name: str, recipe: Recipe, run: Run) -> None:
-    value = recipe(run)
+def _rebind(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, dict):
         owner.pop(name, None) if value is UNBOUND else owner.update({name: value})
     elif value is not UNBOUND:

@@ -5,28 +5,28 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from types import CellType
 from typing import Any
 
 import numpy as np
 
 from numfuse import numpy_api  # noqa: F401  (It fills the dispatch table.)
 from numfuse.capture import calls, hooks, memory, unsourced
-from numfuse.capture.footprints import Footprint, Name
+from numfuse.capture.fetchers import Fetch
+from numfuse.capture.footprints import Footprint, check_footprint
 from numfuse.capture.growth import Growth
-from numfuse.capture.inputs import ArrayInput, Fetch, Inputs
-from numfuse.capture.outputs import Outputs
+from numfuse.capture.inputs import Inputs
+from numfuse.capture.outputs import Ending, Outputs
 from numfuse.capture.session import Session
 from numfuse.capture.signature import Walk, bits
 from numfuse.errors import CaptureError
-from numfuse.ir.graph import Effect, Graph, Value, building, located
+from numfuse.ir.graph import Effect, Graph, building, located
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
-from numfuse.tracing import roles
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.raising import as_python_raises, raised_at
-from numfuse.tracing.templates import Run, Template
+from numfuse.tracing.recipes import Run
+from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import HostUse, Leaf, Plan, Restart, tracing
 
 
@@ -55,7 +55,7 @@ class Program:
     groups: list[memory.Group]
     fetchers: Sequence[Fetch]
     copied_back: Sequence[tuple[int, Fetch]]
-    end: Callable[[Run], Any]
+    end: Ending
     # Tokens name modules' globals by id, which stays unique only while they live.
     namespaces: Sequence[Any]
 
@@ -139,8 +139,8 @@ def _attempt(
     places = [needed.index(root.parameters.index(item.parameter)) for item in written]
     graph.writes = dict(enumerate(places, len(outputs.values)))
     if session.footprints or call.footprint:
-        used = {root.parameters[at] for at in needed}
-        _check_footprint(session, outputs, used, written, call.footprint or Footprint())
+        used = set(root.parameters if call.footprint else (root.parameters[at] for at in needed))
+        check_footprint(session, outputs, used, written, call.footprint or Footprint())
     return Program(
         graph=graph,
         host_calls=list(dict.fromkeys(session.host_calls)),
@@ -160,47 +160,6 @@ def _attempt(
         end=end,
         namespaces=[namespace.owner for namespace in inputs.namespaces.values()],
     )
-
-
-def _check_footprint(
-    session: Session, outputs: Outputs, used: set[Value], written: list[ArrayInput], own: Footprint
-) -> None:
-    inputs, items = session.inputs, session.inputs.walk.items
-    cells = {
-        id(cell) for function in session.called.values() for cell in function.__closure__ or ()
-    }
-    stand_ins = {id(items[at]): inputs.stand_ins[at] for at, _, _ in inputs.mutable}
-    own.changed = [*outputs.changed, *(items[at] for item in written for at in item.positions)]
-    own.read = [
-        *own.changed,
-        *(
-            items[at]
-            for one in inputs.arrays.values()
-            if one.parameter in used
-            for at in one.positions
-        ),
-        *(
-            Name(id(space.owner), name)
-            for space in inputs.namespaces.values()
-            for name in space.fetched
-        ),
-        *(
-            items[at]
-            for at, _, _ in inputs.mutable
-            if type(items[at]) is not CellType or id(inputs.stand_ins[at]) in cells
-        ),
-    ]
-    for (name, where, _), theirs in session.footprints:
-        for shared in own.clashes(theirs):
-            need = CaptureError(
-                f"`{name}` runs in Python, and shares a variable with the compiled code, which "
-                "one of them changes",
-                where,
-                "pass the value as an argument, and return the new one",
-            )
-            is_container = id(shared) in stand_ins and type(shared) is not CellType
-            with tracing(session):
-                raise roles.to_host(stand_ins[id(shared)], need) if is_container else need
 
 
 def _result_of(session: Session, run: Callable[[], Any]) -> Any:

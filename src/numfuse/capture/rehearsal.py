@@ -18,7 +18,8 @@ from numfuse.tracing import containers
 from numfuse.tracing.convert import is_number
 from numfuse.tracing.host import ExpectedArray
 from numfuse.tracing.origins import user_location
-from numfuse.tracing.templates import Run, Template
+from numfuse.tracing.recipes import Run
+from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import HostUse, current, tracing
 from numfuse.tracing.tracers import NOTHING, TracedArray, TracedScalar
 

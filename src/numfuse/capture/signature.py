@@ -19,15 +19,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numfuse.ir.types import DTYPES, DType
-from numfuse.tracing import containers
+from numfuse.ir.types import DTYPES, DType, is_bfloat16
+from numfuse.tracing import containers, dispatch
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.roles import Form
 from numfuse.tracing.trace import escaped
 from numfuse.tracing.tracers import UNBOUND, Tracer
 
-_C_ORDER, _F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
-_FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
+_C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
+FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in DTYPES), np.longlong})
 _IMMUTABLE = (
     *(type(None), bool, int, str, bytes, type(...), range, frozenset, type(UNBOUND), type),
@@ -76,6 +76,8 @@ class Kind(enum.Enum):
 
 def is_static(item: object) -> bool:
     """Whether `item` is the same whenever it compares equal, and can never change."""
+    if callable(item) and not isinstance(item, Tracer) and dispatch.lookup(item):
+        return True  # Its lowering is captured, whatever it holds.
     if isinstance(item, types.FunctionType):
         return not is_users(item)
     if isinstance(item, types.BuiltinMethodType | types.MethodType):
@@ -91,6 +93,8 @@ def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
     """What `item` is, its token, and the things inside it. Arrays get their tokens elsewhere."""
     cls: Any = type(item)
     if cls in SCALAR_TYPES or (cls is int and -(2**63) <= item < 2**63):
+        return Kind.SCALAR, cls, ()
+    if isinstance(item, np.generic) and is_bfloat16(item.dtype):
         return Kind.SCALAR, cls, ()
     if isinstance(item, np.ndarray) or (cls is ArraySpec and not is_call):
         return Kind.ARRAY, cls, ()
@@ -151,6 +155,7 @@ class Walk:
         forms: Mapping[int, Mapping[int, Form]] | None = None,
     ) -> None:
         self.forms = {} if forms is None else forms
+        self.revision = dispatch.revision
         self._contexts = [0]
         self.is_call = True  # If not, an ArraySpec among the arguments stands for an array.
         self.items: list[Any] = []
@@ -180,7 +185,7 @@ class Walk:
             self.tokens.append(Closed(form, cls))
         elif cls is dict and not item:
             self.first[id(item)] = position
-            self.tokens.append(dict)
+            self.tokens.append((dict,))  # `dict` is the token of one with unusual keys.
         else:
             self._visit_other(item, position)
 
@@ -208,12 +213,12 @@ class Walk:
 
     def _array_token(self, array: Any) -> Hashable:
         shape = array.shape
-        flags = _FLAGS if type(array) is ArraySpec else array.flags.num
+        flags = FLAGS if type(array) is ArraySpec else array.flags.num
         if self.dynamic and (names := self.dynamic.get(id(array))):
             shape = tuple(names.get(axis, size) for axis, size in enumerate(shape))
         if flags & _C_ORDER:
-            return shape, array.dtype, flags & _FLAGS
-        return shape, array.dtype, flags & _FLAGS, None if flags & _F_ORDER else array.strides
+            return shape, array.dtype, flags & FLAGS
+        return shape, array.dtype, flags & FLAGS, None if flags & F_ORDER else array.strides
 
     def truncate(self, length: int) -> None:
         for item in self.items[length:]:

@@ -58,7 +58,7 @@ class Layout:
 _slot_names: weakref.WeakKeyDictionary[type, tuple[str, ...] | None] = weakref.WeakKeyDictionary()
 
 
-def _slots(cls: type) -> tuple[str, ...] | None:
+def slots(cls: type) -> tuple[str, ...] | None:
     """The names of the class's slots, or None if its instances cannot be taken apart."""
     if cls not in _slot_names:
         own = [base for base in cls.__mro__ if base not in _STANDARD]
@@ -85,7 +85,7 @@ def is_key(key: object) -> bool:
 
 
 def is_container(item: object) -> bool:
-    return _slots(type(item)) is not None
+    return slots(type(item)) is not None
 
 
 def is_mutable(cls: type) -> bool:
@@ -93,7 +93,7 @@ def is_mutable(cls: type) -> bool:
     return not (frozen or issubclass(cls, tuple | slice))
 
 
-def _base(cls: type) -> Any:
+def standard_base(cls: type) -> Any:
     """The standard class whose methods reach the contents without running the user's code."""
     return next(base for base in cls.__mro__ if base in _STANDARD)
 
@@ -105,13 +105,13 @@ def split(item: Any) -> tuple[Layout, list[Any]]:
     items: Any = 0
     setting: Any = None
     if isinstance(item, dict):
-        pairs = list(_base(cls).items(item))
+        pairs = list(standard_base(cls).items(item))
         items, values = tuple(key for key, _ in pairs), [value for _, value in pairs]
         setting = item.default_factory if isinstance(item, collections.defaultdict) else None
     elif isinstance(item, set):
         items = tuple(set.__iter__(item))
     elif isinstance(item, list | tuple | collections.deque):
-        values = list(_base(cls).__iter__(item))
+        values = list(standard_base(cls).__iter__(item))
         items = len(values)
         setting = item.maxlen if isinstance(item, collections.deque) else None
     elif isinstance(item, slice):
@@ -127,7 +127,7 @@ def split(item: Any) -> tuple[Layout, list[Any]]:
 def attributes(item: object) -> dict[str, Any]:
     cls = type(item)
     found = dict(object.__getattribute__(item, "__dict__")) if cls.__dictoffset__ else {}
-    for name in _slots(cls) or ():
+    for name in slots(cls) or ():
         try:
             found[name] = object.__getattribute__(item, name)
         except AttributeError:
@@ -137,7 +137,7 @@ def attributes(item: object) -> dict[str, Any]:
 
 def blank(layout: Layout) -> Any:
     """An empty mutable container, made without running the user's constructor."""
-    base = _base(layout.cls)
+    base = standard_base(layout.cls)
     item = base.__new__(layout.cls)
     if base is collections.defaultdict:
         base.__init__(item, layout.setting)
@@ -148,7 +148,7 @@ def blank(layout: Layout) -> Any:
 
 def fill(item: Any, layout: Layout, values: Sequence[Any]) -> Any:
     """Give a container exactly this layout and these values."""
-    base = _base(layout.cls)
+    base = standard_base(layout.cls)
     count = len(values) - len(layout.attributes)
     if isinstance(item, dict):
         if tuple(base.keys(item)) != layout.items:
@@ -169,7 +169,7 @@ def fill(item: Any, layout: Layout, values: Sequence[Any]) -> Any:
 
 
 def set_attribute(item: Any, name: str, value: Any) -> None:
-    if name in (_slots(type(item)) or ()):
+    if name in (slots(type(item)) or ()):
         object.__setattr__(item, name, value)
     else:
         object.__getattribute__(item, "__dict__")[name] = value

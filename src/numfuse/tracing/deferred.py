@@ -8,7 +8,8 @@ from typing import Any
 from numfuse.ir.graph import Region, Value
 from numfuse.tracing.concrete import concrete
 from numfuse.tracing.host import call_host, itself
-from numfuse.tracing.templates import Recipe, Run, Template
+from numfuse.tracing.recipes import Recipe, Run
+from numfuse.tracing.templates import Template
 from numfuse.tracing.tracers import Opaque
 
 

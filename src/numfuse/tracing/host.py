@@ -31,8 +31,9 @@ from numfuse.ops.effects import HostCall
 from numfuse.tracing import containers
 from numfuse.tracing.convert import PYTHON_NUMBERS
 from numfuse.tracing.origins import user_location
+from numfuse.tracing.recipes import Recipe, Run
 from numfuse.tracing.storage import Cell, refuse_if
-from numfuse.tracing.templates import Recipe, Run, Template
+from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import HostUse, current, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, TracedArray, TracedScalar, fresh
 

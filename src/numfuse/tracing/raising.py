@@ -12,7 +12,8 @@ from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.tracing.origins import is_user_frame, user_location
-from numfuse.tracing.templates import Run, Template
+from numfuse.tracing.recipes import Run
+from numfuse.tracing.templates import Template
 from numfuse.tracing.tracers import Opaque
 
 _REAL = "_nf_real"

@@ -18,8 +18,8 @@ from numfuse.tracing.concrete import concrete_for, constant, estimate, is_knowab
 from numfuse.tracing.convert import value_of
 from numfuse.tracing.joins import Join, Path, unsettled
 from numfuse.tracing.origins import user_frames
+from numfuse.tracing.recipes import bound
 from numfuse.tracing.storage import retype
-from numfuse.tracing.templates import bound
 from numfuse.tracing.trace import Site, current, refuse
 from numfuse.tracing.tracers import NOTHING, UNBOUND, Choice, TracedScalar
 
@@ -141,7 +141,7 @@ def loop(
         trace.trips[site] = estimate(count)
 
     def iteration() -> TracedScalar:
-        scope = trace.scope
+        scope, trace.entries[site] = trace.scope, trace.nodes
         index = index_parameter(scope, count)
         carried: list[Value] = []
         for declared in join.types():

@@ -27,9 +27,10 @@ from numfuse.tracing.convert import as_index, require
 from numfuse.tracing.holes import Flattener, Rebuilder, declare
 from numfuse.tracing.joins import merge
 from numfuse.tracing.patterns import Buffer, Handle, ItemWidener, Number, Pattern, Same, Tree, Union
+from numfuse.tracing.recipes import Recipe, Run, fill_bound
 from numfuse.tracing.roles import Role
 from numfuse.tracing.slots import before_change
-from numfuse.tracing.templates import Recipe, Run, Template, fill_bound
+from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
 

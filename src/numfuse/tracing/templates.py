@@ -1,36 +1,24 @@
-"""Recipes that build a Python value at run time from the arrays that compiled code hands over."""
+"""Works out the recipe for a Python value that holds traced ones."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
-from collections.abc import Callable, MappingView, Sequence
-from dataclasses import dataclass, field
+from collections.abc import MappingView
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from numfuse.ir.graph import Value
-from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
 from numfuse.tracing.origins import is_users
+from numfuse.tracing.recipes import Applied, Constant, Container, Operand, Recipe, Run, Shared
 from numfuse.tracing.trace import current, refuse
-from numfuse.tracing.tracers import UNBOUND, Choice, Opaque, TracedArray, TracedScalar
+from numfuse.tracing.tracers import Choice, Opaque, TracedArray, TracedScalar
 
-
-@dataclass
-class Run:
-    """One use of a template."""
-
-    arrays: Sequence[Array]
-    inputs: Sequence[Any] = ()
-    built: dict[int, Any] = field(default_factory=dict)  # So that one object is built once.
-
-
-Recipe = Callable[[Run], Any]
+_ITEM = operator.methodcaller("item")
 
 
 class Template:
@@ -40,32 +28,24 @@ class Template:
         self.values: list[Value] = []
         self._recipes: dict[int, tuple[Any, Recipe]] = {}
 
-    def operand(self, value: Value) -> Callable[[Run], Array]:
-        position = len(self.values)
+    def operand(self, value: Value) -> Operand:
         self.values.append(value)
-        return lambda run: run.arrays[position]
+        return Operand(len(self.values) - 1)
 
     def of(self, item: Any) -> Recipe:
         if id(item) in self._recipes:
             return self._recipes[id(item)][1]
-        key = len(self._recipes)
-        make: list[Recipe] = []
-
-        def once(run: Run) -> Any:
-            if key not in run.built:
-                run.built[key] = make[0](run)
-            return run.built[key]
-
-        self._recipes[id(item)] = (item, once)
-        make.append(self._recipe(item, key))
-        return once
+        shared = Shared(len(self._recipes))
+        self._recipes[id(item)] = (item, shared)
+        shared.recipe = self._recipe(item, shared.key)
+        return shared
 
     def _recipe(self, item: Any, key: int) -> Recipe:
         if isinstance(item, TracedScalar):
             scalar = self.operand(item.value)
-            return (
-                (lambda run: scalar(run).item()) if item.is_python else lambda run: scalar(run)[()]
-            )
+            if item.is_python:
+                return Applied(_ITEM, [scalar])
+            return Applied(operator.itemgetter(()), [scalar])
         if isinstance(item, TracedArray):
             return self.array(item)
         if isinstance(item, Choice):
@@ -88,28 +68,19 @@ class Template:
 
     def array(self, item: TracedArray) -> Recipe:
         """An array with these contents and this memory order, which shares with nothing."""
-        stored = self.operand(build.transpose(item.value, item.order))
+        stored = self.own(self.operand(build.transpose(item.value, item.order)))
         axes = tuple(map(int, np.argsort(item.order)))
         if axes == tuple(range(item.ndim)):
-            return lambda run: self.own(stored(run))
-        return lambda run: self.own(stored(run)).transpose(axes)
+            return stored
+        return Applied(operator.methodcaller("transpose", axes), [stored])
 
     @staticmethod
-    def own(array: Array) -> Array:
-        return array.copy()
+    def own(array: Recipe) -> Recipe:
+        return Applied(operator.methodcaller("copy"), [array])
 
     def container(self, item: Any, key: int) -> Recipe:
         layout, values = containers.split(item)
-        parts, setting = list(map(self.of, values)), self.of(layout.setting)
-        if not containers.is_fillable(layout.cls):
-            return lambda run: containers.join(layout, [bound(part(run)) for part in parts])
-
-        def rebuild(run: Run) -> Any:
-            made = dataclasses.replace(layout, setting=setting(run))
-            run.built[key] = containers.blank(made)  # Its parts may refer back to it.
-            return fill_bound(run.built[key], layout, [part(run) for part in parts])
-
-        return rebuild
+        return Container(key, layout, list(map(self.of, values)), self.of(layout.setting))
 
     def other(self, item: Any) -> Recipe:
         if (value := current().original(item)) is not None:
@@ -131,7 +102,7 @@ class Template:
             return lambda run: make(*parts(run))
         if not isinstance(item, type | ModuleType) and current().birth(item) >= 0:
             return self._made_while_capturing(item)
-        return lambda run: item
+        return Constant(item)
 
     def _made_while_capturing(self, item: Any) -> Recipe:
         if isinstance(item, MappingView):
@@ -161,20 +132,3 @@ class Template:
 
 def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return functools.partial(function, *args, **keywords)
-
-
-def bound(item: Any) -> Any:
-    if item is UNBOUND:
-        raise UnboundLocalError("a variable is used before any value is assigned to it")
-    return item
-
-
-def fill_bound(item: Any, layout: containers.Layout, values: list[Any]) -> Any:
-    """As `containers.fill`, leaving out the attributes that this run never set."""
-    if any(value is UNBOUND for value in values):
-        count = len(values) - len(layout.attributes)
-        pairs = zip(layout.attributes, values[count:], strict=True)
-        kept = {name: value for name, value in pairs if value is not UNBOUND}
-        layout = containers.Layout(layout.cls, layout.items, tuple(kept), layout.setting)
-        values = [*map(bound, values[:count]), *kept.values()]
-    return containers.fill(item, layout, values)

@@ -18,7 +18,8 @@ from numfuse.tracing.origins import user_location
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
 MOST_NODES = 60_000
-SHORT_LOOP = 64  # Unrolling this far is preferred to leaving work to Python.
+# Unrolling this far, and into this many nodes, is preferred to leaving a container to Python.
+SHORT_LOOP, SMALL_LOOP = 64, 5000
 
 Site: TypeAlias = Hashable  # A branch or loop in the source, as reached by one chain of calls.
 Leaf: TypeAlias = Hashable  # A Python scalar among the inputs, named alike in every attempt.
@@ -128,6 +129,7 @@ class Trace:
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
         self.host_calls: list[HostUse] = []
         self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
+        self.entries: dict[Site, int] = {}  # How many nodes there were when each loop's body began.
         self.unrolled = 1  # How many times the code that is running now is being captured.
         # If set, it is raised rather than unroll much or refuse: see `roles.cheaply`.
         self.objection: Callable[[CaptureError], BaseException] | None = None
@@ -188,10 +190,7 @@ class Trace:
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
-
-
-def active() -> Trace | None:
-    return _trace.get()
+active = _trace.get
 
 
 def current() -> Trace:

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+
+from numfuse.backends import disk
+from numfuse.backends.cpu import pool
 from numfuse.backends.cpu.emission import emit_program
 from numfuse.backends.cpu.executable import NativeExecutable
+from numfuse.backends.cpu.flow import step_work
+from numfuse.backends.cpu.image import Image, Site, from_bytes, to_bytes
 from numfuse.backends.cpu.repacking import repack
+from numfuse.backends.fingerprint import Fingerprint, Indescribable
 from numfuse.backends.llvm import engine
 from numfuse.backends.llvm.evaluator import Options
 from numfuse.backends.llvm.target import Target, host
@@ -12,9 +20,10 @@ from numfuse.ir.graph import Graph
 from numfuse.loops.lowering import lower
 from numfuse.loops.memory import plan_memory
 from numfuse.loops.printer import to_text
-from numfuse.loops.program import Program, kernel_count
+from numfuse.loops.program import Program, Repeat, kernel_count, walk
 
 _STAGES = ("loops", "llvm", "asm")
+_MOST_BRIEF_WORK = 20_000  # Some microseconds.
 
 
 class CPU:
@@ -24,18 +33,56 @@ class CPU:
         self.target = target or host()
         self.fast_math = fast_math
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # It may be unpickled on another processor.
+        return type(self), (None if self.target is host() else self.target, self.fast_math)
+
     def _lower(self, graph: Graph) -> Program:
         program = lower(graph)
         repack(program.body, self.target)
         return program
 
     def compile(self, graph: Graph) -> NativeExecutable:
+        return NativeExecutable(graph, self._image(graph))
+
+    def compile_captured(
+        self, captured: Graph, optimise: Callable[[], Graph], settings: str
+    ) -> NativeExecutable:
+        # No key describes what a subclass does.
+        if type(self) is not CPU or disk.directory() is None:
+            return self.compile(optimise())
+        try:
+            source = Fingerprint(captured)
+        except Indescribable:
+            return self.compile(optimise())
+        machine = (engine.VERSION, self.target, pool.thread_count())
+        key = repr((source.digest, settings, self.fast_math, machine))
+        if stored := disk.load(key):
+            return NativeExecutable(captured, from_bytes(stored, source))
+        image = self._image(optimise())
+        with contextlib.suppress(Indescribable):
+            disk.store(key, to_bytes(image, source))
+        return NativeExecutable(captured, image)
+
+    def _image(self, graph: Graph) -> Image:
         program = self._lower(graph)
         memory = plan_memory(program)
         emitted = emit_program(graph, program, memory, Options(self.target, self.fast_math))
-        code = engine.object_code(engine.optimise(emitted.text, self.target), self.target)
-        kernels = kernel_count(program)
-        return NativeExecutable(graph, emitted, code, program.objects, kernels, memory.arena_bytes)
+        return Image(
+            code=engine.object_code(engine.optimise(emitted.text, self.target), self.target),
+            imports=emitted.imports,
+            constants=emitted.constants,
+            sites=tuple(map(Site.of, emitted.sites)),
+            objects=tuple(program.objects),
+            results=tuple(
+                value.type if all(isinstance(size, int) for size in value.shape) else None
+                for value in graph.results
+            ),
+            workspace_bytes=emitted.workspace_bytes,
+            temp_bytes=memory.arena_bytes,
+            kernels=kernel_count(program),
+            is_brief=_is_brief(program),
+        )
 
     def as_text(self, graph: Graph, stage: str) -> str:
         if stage not in _STAGES:
@@ -48,3 +95,11 @@ class CPU:
         emitted = emit_program(graph, program, plan_memory(program), options)
         module = engine.optimise(emitted.text, self.target)
         return str(module) if stage == "llvm" else engine.assembly(module, self.target)
+
+
+def _is_brief(program: Program) -> bool:
+    steps = list(walk(program.body))
+    if any(isinstance(step, Repeat) for step in steps):
+        return False
+    work = sum(map(step_work, steps))
+    return isinstance(work, int) and work <= _MOST_BRIEF_WORK

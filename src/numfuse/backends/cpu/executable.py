@@ -10,56 +10,53 @@ from typing import Any
 import numpy as np
 
 from numfuse.backends.cpu import shim
-from numfuse.backends.cpu.emission import MAIN, Emitted
-from numfuse.backends.cpu.results import SMALLEST_RECYCLED, recycled_arrays
+from numfuse.backends.cpu.emission import MAIN
+from numfuse.backends.cpu.image import Image, Site
+from numfuse.backends.cpu.results import SMALLEST_RECYCLED, memory_handler, recycled_arrays
+from numfuse.backends.cpu.shortcuts import steps
+from numfuse.backends.cpu.shortcuts.table import Register, Table
 from numfuse.backends.cpu.storage import TOO_LARGE
 from numfuse.backends.llvm.engine import Library
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape, Symbol
-from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.dims import Shape
+from numfuse.ir.graph import Graph, Value
 from numfuse.ir.location import blame
-from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
+from numfuse.ir.types import INDEX, OBJECT, Array, ArrayType, DType, box
 from numfuse.loops.expressions import machine_dtype
-from numfuse.loops.program import Allocate
 from numfuse.ops.effects import Check, HostCall
 from numfuse.passes.buffers import ALIGNMENT
 
 # Idle workspaces, for any program. A call takes one out, so no two calls ever share.
 _workspaces: list[Array] = []
 _NOTHING: Array = np.empty(0, np.uint8)
+_MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the table that runs it.
 _WORD = ctypes.sizeof(ctypes.c_int64)
 
 
 class NativeExecutable:
     """A graph as machine code, which stays loaded for as long as this object lives."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        emitted: Emitted,
-        code: bytes,
-        objects: Sequence[object],
-        kernels: int,
-        temp_bytes: int,
-    ) -> None:
-        self.kernels = kernels
-        self.temp_bytes = temp_bytes
-        self.sites = emitted.sites
-        self.objects = objects
-        self._constants = emitted.constants
-        imports = {name: find() for name, find in emitted.imports.items()} | shim.imports()
+    def __init__(self, graph: Graph, image: Image) -> None:
+        """The graph gives the writes, and the dtypes of its edges, which no pass changes."""
+        self.kernels = image.kernels
+        self.temp_bytes = image.temp_bytes
+        self.sites = image.sites
+        self.objects = image.objects
+        self.is_brief = image.is_brief
+        self._constants = image.constants
+        imports = {name: find() for name, find in image.imports.items()} | shim.imports()
         imports |= {name: array.ctypes.data for name, array in self._constants.items()}
-        self._library = Library(code, [MAIN], imports)
+        self._library = Library(image.code, [MAIN], imports)
         self._main = self._library.address(MAIN)
         self._enter = shim.entry()
-        self._workspace_bytes = emitted.workspace_bytes and emitted.workspace_bytes + ALIGNMENT
+        self._workspace_bytes = image.workspace_bytes and image.workspace_bytes + ALIGNMENT
         self._writes = list(graph.writes.items())
         self._count = len(graph.parameters) + len(graph.results) + 1
         self._layouts: list[tuple[Any, DType]] = [
-            (value.shape, machine_dtype(value.dtype))
-            if all(isinstance(size, int) for size in value.shape) and position not in graph.writes
+            (type.shape, machine_dtype(type.dtype))
+            if type and position not in graph.writes
             else ((0,), INDEX)
-            for position, value in enumerate(graph.results)
+            for position, type in enumerate(image.results)
         ]
         self._has_large_results = any(_is_large(*layout) for layout in self._layouts)
         self._object_arguments = _objects_among(graph.parameters)
@@ -100,6 +97,34 @@ class NativeExecutable:
                     results[result] = arguments[parameter]
         return results
 
+    @property
+    def runs_in_tables(self) -> bool:
+        """Whether a call needs no state in Python: its only callbacks are those that raise."""
+        only_checks = all(isinstance(site.action, Check) for site in self.sites)
+        return only_checks and not self._object_arguments and not self._object_results
+
+    def add_run(self, table: Table, arguments: Sequence[int]) -> list[Register]:
+        """Do as `__call__` does, in steps. The results that are written arguments are left out."""
+        table.keep(self)
+        written, results = dict(self._writes), []
+        for position, (shape, dtype) in enumerate(self._layouts):
+            handler = table.keep(memory_handler()) if _is_large(shape, dtype) else 0
+            layout = (id(np.ndarray), table.keep(dtype), handler, len(shape), *shape)
+            results.append(
+                table.words(0) if position in written else table.make(steps.empty, *layout)
+            )
+        is_borrowed = self._workspace_bytes > _MOST_FRAME_BYTES
+        if is_borrowed:
+            workspace = table.call(_take_workspace, table.constant(self._workspace_bytes))
+        else:
+            workspace = table.words(-(-self._workspace_bytes // _WORD))
+        arrays = [*arguments, *results, workspace]
+        program = (self._main, table.keep(_Call(self, [])), self.is_brief)
+        table.add(steps.run, *program, table.words(len(arrays)), len(arrays), *arrays)
+        if is_borrowed:
+            table.call(_workspaces.append, workspace)
+        return [result for position, result in enumerate(results) if position not in written]
+
 
 def _objects_among(values: Sequence[Value]) -> list[int]:
     return [position for position, value in enumerate(values) if value.dtype == OBJECT]
@@ -133,52 +158,50 @@ class _Call:
 
     def __call__(self, number: int, address: int) -> None:
         site = self.sites[number]
-        words = (ctypes.c_int64 * len(site.symbols)).from_address(address)
-        sizes: dict[Symbol, Dim] = dict(zip(site.symbols, words, strict=True))
-        if isinstance(site.step, Allocate):
-            arrays = [_empty(_concrete(site.step.shape, sizes), site.step.slot.dtype)]
-            self.results[site.step.result] = arrays[0]
+        sizes = dict(enumerate((ctypes.c_int64 * site.sizes).from_address(address)))
+        if isinstance(site.action, int):
+            arrays = [_empty(_concrete(made.shape, sizes), made.dtype) for made in site.results]
+            self.results[site.action] = arrays[0]
         else:
-            arrays = self.lent = self._run(site.step.node, address + _WORD * len(sizes), sizes)
+            arrays = self.lent = self._run(site, address + _WORD * site.sizes, sizes)
         addresses = (ctypes.c_void_p * len(arrays)).from_address(address)
         addresses[:] = [array.ctypes.data for array in arrays]
 
-    def _run(self, node: Node, address: int, sizes: dict[Symbol, Dim]) -> list[Array]:
-        op = node.op
-        values = node.operands[1:] if isinstance(op, Check) else node.operands
+    def _run(self, site: Site, address: int, sizes: dict[int, int]) -> list[Array]:
+        op = site.action
         operands = [
-            self._operand(value, address + 2 * _WORD * position, sizes)
-            for position, value in enumerate(values)
+            self._operand(type, address + 2 * _WORD * position, sizes)
+            for position, type in enumerate(site.operands)
         ]
         if isinstance(op, Check):
-            raise blame(op.error(*operands), node.location)
+            raise blame(op.error(*operands), site.location)
         assert isinstance(op, HostCall)
         try:
             returned = op.function(*operands)
         except BaseException as error:
-            raise blame(error, node.location)  # noqa: B904
+            raise blame(error, site.location)  # noqa: B904
         arrays = []
-        for value, item in zip(node.results, returned, strict=True):
+        for place, (type, item) in enumerate(zip(site.results, returned, strict=True), site.sizes):
             array = np.require(np.asarray(item), requirements=["C", "A"])
             # The program trusts the declared type when it reads this memory.
-            if (array.shape, array.dtype) != (shape := _concrete(value.shape, sizes), value.dtype):
-                found, wanted = f"{array.dtype}{list(array.shape)}", f"{value.dtype}{list(shape)}"
-                raise blame(TypeError(f"{op.name} returned {found}, not {wanted}"), node.location)
+            if (array.shape, array.dtype) != (shape := _concrete(type.shape, sizes), type.dtype):
+                found, wanted = f"{array.dtype}{list(array.shape)}", f"{type.dtype}{list(shape)}"
+                raise blame(TypeError(f"{op.name} returned {found}, not {wanted}"), site.location)
             if (array.shape, array.dtype) == ((), INDEX):
-                sizes[value] = int(array)
-            arrays.append(self.handle(array) if value.dtype == OBJECT else array)
+                sizes[place] = int(array)
+            arrays.append(self.handle(array) if type.dtype == OBJECT else array)
         return arrays
 
-    def _operand(self, value: Value, word: int, sizes: Mapping[Symbol, Dim]) -> Array:
-        array = _empty(_concrete(value.shape, sizes), machine_dtype(value.dtype))
-        source = ctypes.c_int64.from_address(word).value if value.ndim else word
+    def _operand(self, type: ArrayType, word: int, sizes: Mapping[int, int]) -> Array:
+        array = _empty(_concrete(type.shape, sizes), machine_dtype(type.dtype))
+        source = ctypes.c_int64.from_address(word).value if type.ndim else word
         if array.size:
             ctypes.memmove(array.ctypes.data, source, array.nbytes)
-        return box(self.objects[array]) if value.dtype == OBJECT else array
+        return box(self.objects[array]) if type.dtype == OBJECT else array
 
 
-def _concrete(shape: Shape, sizes: Mapping[Symbol, Dim]) -> Any:
-    return tuple(dims.substitute(size, sizes.get) for size in shape)
+def _concrete(shape: Shape, sizes: Mapping[int, int]) -> Any:
+    return tuple(dims.fill(size, "r", sizes) for size in shape)
 
 
 def _is_large(shape: tuple[int, ...], dtype: DType) -> bool:

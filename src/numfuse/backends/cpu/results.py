@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
+from numfuse.backends.cpu import cpython
 from numfuse.backends.cpu.routines import load_once
 from numfuse.backends.llvm.builder import I32, I64, NULL, POINTER, VOID, Builder, Value, define
 from numfuse.backends.llvm.target import host
@@ -25,7 +25,6 @@ from numfuse.passes.buffers import ALIGNMENT
 SMALLEST_RECYCLED = 1 << 16  # Bytes.
 _MOST_IDLE_BYTES = 128 << 20
 _MOST_IDLE_BLOCKS = 256
-_SET_HANDLER, _DEFAULT_HANDLER = 304, 306  # Positions in NumPy's C interface.
 _START, _SIZE = -2, -1  # The words before an array's data.
 _PADDING = 2 * ALIGNMENT
 _FUNCTIONS = ("malloc", "calloc", "realloc", "free")
@@ -50,26 +49,22 @@ def recycled_arrays(layouts: Sequence[tuple[Any, DType]]) -> list[Array]:
         set_handler(previous)
 
 
-def _python(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+def memory_handler() -> object:
+    return _handler()[1]
 
 
 @functools.cache
 def _handler() -> tuple[Callable[[object], object], object]:
     item, pointer = ctypes.py_object, ctypes.c_void_p
-    contents = _python("PyCapsule_GetPointer", pointer, item, ctypes.c_char_p)
-    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
-    interface = ctypes.cast(contents(capsule, None), ctypes.POINTER(pointer))
-    default = item.from_address(interface[_DEFAULT_HANDLER]).value
-    plain = _Handler.from_address(contents(default, _CAPSULE_NAME))
+    default = item.from_address(cpython.address("PyDataMem_DefaultHandler")).value
+    plain = _Handler.from_address(cpython.in_capsule(default, _CAPSULE_NAME))
     names = [f"numfuse_{name}" for name in _FUNCTIONS]
     imports = {"numpy_malloc": plain.malloc, "numpy_free": plain.free}
     library = load_once("results", _emit, host(), names, imports)
     handler = _Handler(b"numfuse", 1, plain.context, *map(library.address, names))
-    # Arrays may outlive this module, so what they point to is never freed.
-    _python("Py_IncRef", None, item)((handler, _CAPSULE_NAME))
-    wrap = _python("PyCapsule_New", item, pointer, ctypes.c_char_p, pointer)
-    set_handler = ctypes.PYFUNCTYPE(item, item)(interface[_SET_HANDLER])
+    cpython.keep_forever((handler, _CAPSULE_NAME))  # Arrays may outlive this module.
+    wrap = cpython.function("PyCapsule_New", item, pointer, ctypes.c_char_p, pointer)
+    set_handler = cpython.function("PyDataMem_SetHandler", item, item)
     return set_handler, wrap(ctypes.addressof(handler), _CAPSULE_NAME, None)
 
 

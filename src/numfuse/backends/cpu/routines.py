@@ -1,14 +1,15 @@
-"""Compiles the native routines that generated code calls, each once per process."""
+"""Compiles the native routines that generated code calls, each once, and keeps them on disk."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from numfuse.backends import disk
+from numfuse.backends.cpu import cpython
 from numfuse.backends.llvm import engine
 from numfuse.backends.llvm.target import Target
 
@@ -22,15 +23,16 @@ def load_once(
     exports: Iterable[str],
     imports: Mapping[str, int] | None = None,
 ) -> engine.Library:
-    """The library that `emit` describes, which is the same for every call with this key."""
+    """The library that `emit` describes, which is the same for every key with this `repr`."""
     if key not in _libraries:
-        module = ir.Module()
-        emit(module)
-        code = engine.object_code(_tidy(module, target), target)
+        if not (code := disk.load(name := repr((key, target, engine.VERSION)))):
+            module = ir.Module()
+            emit(module)
+            code = engine.object_code(_tidy(module, target), target)
+            disk.store(name, code)
         # Racing threads agree on one winner, with no lock for `fork` to leave held.
         winner = _libraries.setdefault(key, engine.Library(code, exports, imports or {}))
-        # Native threads may still run this code while the interpreter shuts down.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(winner))
+        cpython.keep_forever(winner)
     return _libraries[key]
 
 

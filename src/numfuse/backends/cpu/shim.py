@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from numfuse.backends.cpu import cpython
 from numfuse.backends.cpu.emission import CALLBACK
 from numfuse.backends.cpu.flow import POLL
 from numfuse.backends.cpu.routines import load_once
@@ -16,27 +17,25 @@ from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, VOID, Bui
 from numfuse.backends.llvm.engine import Library
 from numfuse.backends.llvm.target import host
 
-_ENTER = "numfuse_enter"
+_ENTER, RUN = "numfuse_enter", "numfuse_run"
 _PYTHON = (
     *("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals"),
     *("PyObject_CallFunction", "Py_DecRef"),
 )
 # Taking the GIL can mean waiting for another thread, so signals are checked only this often.
 _NANOSECONDS_BETWEEN_CHECKS = 100_000_000
-_THREAD, _HANDLER, _LAST_CHECK = range(3)  # The words of the host record.
+_THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL = range(4)  # The words of the host record.
 
 
 @functools.cache
 def _library() -> Library:
-    imports = {
-        name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in _PYTHON
-    }
-    return load_once(_ENTER, _emit, host(), [_ENTER, CALLBACK, POLL], imports)
+    exports = [_ENTER, RUN, CALLBACK, POLL]
+    return load_once(_ENTER, _emit, host(), exports, cpython.addresses(_PYTHON))
 
 
 def imports() -> dict[str, int]:
-    """What a compiled program needs of its host."""
-    return {name: _library().address(name) for name in (CALLBACK, POLL)}
+    """What a compiled program needs of its host, and the function that runs one."""
+    return {name: _library().address(name) for name in (CALLBACK, POLL, RUN)}
 
 
 @functools.cache
@@ -51,17 +50,20 @@ def entry() -> Callable[[int, tuple[object, ...], int, object], int]:
 
 
 def _emit(module: ir.Module) -> None:
+    _emit_run(define(module, RUN, I64, [POINTER, POINTER, POINTER, I64]))
     _emit_enter(define(module, _ENTER, I64, [POINTER, POINTER, I64, POINTER]))
     _emit_callback(define(module, CALLBACK, I64, [POINTER, I64, POINTER]))
     _emit_poll(define(module, POLL, I64, [POINTER]))
 
 
 def _release_gil(builder: Builder, record: Value) -> None:
-    builder.write(builder.call_named("PyEval_SaveThread", POINTER), record, _THREAD)
+    with builder.if_then(builder.read(I64, record, _KEEPS_GIL).equals(0)):
+        builder.write(builder.call_named("PyEval_SaveThread", POINTER), record, _THREAD)
 
 
 def _take_gil(builder: Builder, record: Value) -> None:
-    builder.call_named("PyEval_RestoreThread", VOID, builder.read(POINTER, record, _THREAD))
+    with builder.if_then(builder.read(I64, record, _KEEPS_GIL).equals(0)):
+        builder.call_named("PyEval_RestoreThread", VOID, builder.read(POINTER, record, _THREAD))
 
 
 def _emit_enter(builder: Builder) -> None:
@@ -73,7 +75,13 @@ def _emit_enter(builder: Builder) -> None:
         # An array's data pointer directly follows its object header.
         field = builder.offset(builder.read(POINTER, items, loop.index), object.__basicsize__)
         builder.write(builder.read(POINTER, field), pointers, loop.index)
-    record = builder.stack(I64, 3)
+    builder.ret(builder.call_named(RUN, I64, main, pointers, handler, 0))
+
+
+def _emit_run(builder: Builder) -> None:
+    main, pointers, handler, keeps_gil = builder.arguments
+    record = builder.stack(I64, 4)
+    builder.write(keeps_gil, record, _KEEPS_GIL)
     builder.write(handler, record, _HANDLER)
     builder.write(0, record, _LAST_CHECK)
     _release_gil(builder, record)

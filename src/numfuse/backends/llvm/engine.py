@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from numfuse.backends.llvm.target import Target
 
+VERSION = (llvmlite.__version__, llvm.llvm_version_info)
 _library_numbers = itertools.count()
 
 

@@ -76,5 +76,5 @@ def address(target: Target, routine: Routine) -> int:
     threads = pool.thread_count()
     emit = functools.partial(emit_matmul, target=target, routine=routine, threads=threads)
     imports = {pool.SYMBOL: pool.address()}
-    library = load_once((target, routine), emit, target, [routine.symbol], imports)
+    library = load_once((target, routine, threads), emit, target, [routine.symbol], imports)
     return library.address(routine.symbol)

@@ -1,0 +1,42 @@
+"""The functions and classes that `numfuse` offers."""
+
+from numfuse.api.control import cond, fori_loop, scan, while_loop
+from numfuse.api.custom import custom_jvp, custom_vjp
+from numfuse.api.extending import implements
+from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
+from numfuse.api.host import host, host_call
+from numfuse.api.jacobians import hessian, jacfwd, jacrev
+from numfuse.api.jit import jit
+from numfuse.api.markers import checkpoint, stop_gradient
+from numfuse.api.settings import disable_jit, is_compiling
+from numfuse.api.vmap import vmap
+from numfuse.capture.signature import ArraySpec
+from numfuse.errors import CaptureError, HostCallWarning
+
+__all__ = [
+    "ArraySpec",
+    "CaptureError",
+    "HostCallWarning",
+    "checkpoint",
+    "cond",
+    "custom_jvp",
+    "custom_vjp",
+    "disable_jit",
+    "fori_loop",
+    "grad",
+    "hessian",
+    "host",
+    "host_call",
+    "implements",
+    "is_compiling",
+    "jacfwd",
+    "jacrev",
+    "jit",
+    "jvp",
+    "scan",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]

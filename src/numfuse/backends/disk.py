@@ -1,0 +1,103 @@
+"""A private, bounded store of bytes that outlives the process. Whatever goes wrong is a miss."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import sys
+
+import numpy as np
+import platformdirs
+
+from numfuse.backends import sources
+
+# Entries are spread over 16 folders, each bounded by itself, so that a write lists only a few.
+MOST_FOLDER_BYTES = 32 << 20
+MOST_FOLDER_ENTRIES = 256
+_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")  # An entry, or one being written.
+_CHECKSUM_BYTES = 32
+_WRITABLE_BY_OTHERS = 0o022
+
+
+def directory() -> str | None:
+    """Where entries are kept, or None if the cache is off."""
+    if os.environ.get("NUMFUSE_CACHE") == "0" or not _versions():
+        return None
+    chosen = os.environ.get("NUMFUSE_CACHE_DIR")
+    return os.path.expanduser(chosen) if chosen else platformdirs.user_cache_dir("numfuse")
+
+
+def _is_source_as_imported() -> bool:
+    """If not, this process may hold a mixture of two versions, which no key describes."""
+    return bool(sources.IMPORTED) and sources.stamp() == sources.IMPORTED
+
+
+@functools.cache
+def _versions() -> bytes:
+    versions = repr((sources.IMPORTED, sys.version, sys.abiflags, np.__version__))
+    return hashlib.sha256(versions.encode()).digest() if _is_source_as_imported() else b""
+
+
+def _name(key: str) -> str:
+    return hashlib.sha256(_versions() + key.encode()).hexdigest()
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    checksum = hashlib.sha256(name.encode())
+    checksum.update(data)
+    return checksum.digest()
+
+
+def load(key: str) -> bytes | None:
+    """What was stored under this key, by these versions of numfuse, NumPy and Python."""
+    if (root := directory()) is None:
+        return None
+    name = _name(key)
+    try:
+        with open(os.path.join(root, f"code-{name[0]}", name), "rb") as file:
+            # An entry is machine code, so one that someone else could have written is never run.
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & _WRITABLE_BY_OTHERS:
+                return None
+            checksum, data = file.read(_CHECKSUM_BYTES), file.read()
+            with contextlib.suppress(OSError):  # A read-only cache still serves.
+                os.utime(file.fileno())
+    except OSError:
+        return None
+    return data if checksum == _checksum(name, data) else None
+
+
+def store(key: str, data: bytes) -> None:
+    root, size = directory(), _CHECKSUM_BYTES + len(data)
+    if root is None or size > MOST_FOLDER_BYTES or not _is_source_as_imported():
+        return
+    name = _name(key)
+    folder = os.path.join(root, f"code-{name[0]}")
+    draft = os.path.join(folder, f"{name}.{os.urandom(8).hex()}")
+    try:
+        for level in (root, folder):
+            os.makedirs(level, 0o700, exist_ok=True)
+        _make_room(folder, size)
+        with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+            file.writelines([_checksum(name, data), data])
+        os.replace(draft, os.path.join(folder, name))
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.remove(draft)
+
+
+def _make_room(folder: str, size: int) -> None:
+    """Remove the entries that were used longest ago. Another process may be doing the same."""
+    found = []
+    for name in filter(_OURS.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(path := os.path.join(folder, name))
+            found.append((status.st_mtime_ns, status.st_size, path))
+    for count, (_, length, path) in enumerate(sorted(found, reverse=True), 2):
+        size += length
+        if count > MOST_FOLDER_ENTRIES or size > MOST_FOLDER_BYTES:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path)

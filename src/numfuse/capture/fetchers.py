@@ -1,0 +1,46 @@
+"""Fetchers find a parameter's array among the things that a call's walk has visited.
+
+Any such function is one. The common ones are data, so that native code can follow them too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir.types import INDEX, Array, DType
+
+Fetch = Callable[[Sequence[Any]], Array]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array with its axes in the order of its memory."""
+
+    position: int
+    order: tuple[int, ...] | None  # None if they already are.
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        array: Array = items[self.position]
+        return array if self.order is None else array.transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    position: int
+    dtype: DType
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return np.array(items[self.position], self.dtype)
+
+
+@dataclass(frozen=True)
+class Size:
+    position: int
+    axis: int
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return np.array(items[self.position].shape[self.axis], INDEX)
