@@ -118,7 +118,7 @@ def edited(x):
     items.reverse()
     items.remove(x[0] * 7)
     items.pop(4)
-    other = [x[1], *items[:0]] + items + [x[2]]
+    other = [x[1], *items[:0]] + items + [x[2]]  # noqa: RUF005
     return items.index(items[3]), items.count(3), 4 in items, other, items == other, max(items)
 
 

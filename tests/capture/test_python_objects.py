@@ -76,7 +76,7 @@ def records_changed_later(x):
 
 
 def suppressed(x):
-    found = -1.0
+    found = x[0] - 1
     with contextlib.suppress(IndexError):
         found = x[int(x[2]) * 30]
     return found

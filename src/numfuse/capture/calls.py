@@ -7,7 +7,14 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, MappingView
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, MethodWrapperType
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    GeneratorType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+)
 from typing import Any
 
 import numpy as np
@@ -61,8 +68,9 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if cls is Proxy or Proxy in map(type, args):
         function, *unwrapped = map(unsourced.unwrap, (function, *args))
         return _call(function, tuple(unwrapped), kwargs)
-    if cls is MethodType and not dispatch.lookup(function) and _has_own_code(function.__func__):
-        return _call(function.__func__, (function.__self__, *args), kwargs)
+    if cls is MethodType and not dispatch.lookup(function):
+        if _has_own_code(function.__func__) or dispatch.lookup(function.__func__):
+            return _call(function.__func__, (function.__self__, *args), kwargs)
     if cls is functools.partial:
         return _call(function.func, (*function.args, *args), function.keywords | kwargs)
     if cls is np.vectorize:
@@ -110,7 +118,19 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     return function(*args, **kwargs)
 
 
+def _is_method_of_each(owner: Any, name: str) -> bool:
+    """If so, the choice waits until the call, where its options need not be merged first."""
+    kinds = map(python_builtins.type_of, owner.options) if type(owner) is Choice else [None]
+    return all(isinstance(getattr(kind, name, None), MethodDescriptorType) for kind in kinds)
+
+
 def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function is getattr and len(args) == 2 and _is_method_of_each(*args):
+        return BoundMethod(*args)
+    if type(function) is BoundMethod and type(function.receiver) is Choice:
+        return for_each_option(
+            function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
+        )
     if Choice in map(type, args[: python_builtins.inspected_arguments(function)]):
         return _for_each(function, args, kwargs, next(a for a in args if type(a) is Choice))
     handler = python_builtins.handler(function)

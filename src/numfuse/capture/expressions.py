@@ -185,7 +185,7 @@ class Expressions(ast.NodeTransformer):
             item.value if isinstance(item, ast.Starred) else ast.Tuple([item], ast.Load())
             for item in node.elts
         ]
-        made: Any = self._made(node, ast.List([], ast.Load()))
+        made = self._made(node, ast.List([], ast.Load()))
         for part in parts:
             made = hook("operate", "iadd", made, hook("as_items", self.visit(part)))
         return made

@@ -23,6 +23,7 @@ from numfuse.numpy_api.conversions import python_number
 from numfuse.ops import build
 from numfuse.tracing import dispatch, regions, roles
 from numfuse.tracing.convert import has_tracers, python_scalar, truth
+from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, TracedArray
@@ -167,14 +168,26 @@ def _over_long(loop: Function, position: int | slice = 0) -> Function:
 
 
 def _map(function: Any, *iterables: Any) -> Any:
+    if any(isinstance(item, Opaque) for item in iterables) and not is_users(function):
+        return DECLINED
     if any(isinstance(item, Opaque) for item in iterables) or any(map(is_long, iterables)):
         return current().call(iterators.mapped, function, *iterables)
     return map(functools.partial(current().call, function), *map(iteration.unrolled, iterables))
 
 
+def _has_run_time_length(item: Any) -> bool:
+    source = item.source if isinstance(item, iteration.Cursor) else None
+    if iteration.is_indexed(item) and not isinstance(item, iteration.Cursor):
+        source = iteration.indexed(item)
+    return source is not None and not isinstance(source.count, int)
+
+
 def _zip(*iterables: Any, strict: bool = False) -> Any:
     others = [item for item in iterables if not iteration.is_indexed(item)]
     loose = [item for item in others if type(item) not in (list, tuple)]
+    if others and not loose and any(map(_has_run_time_length, iterables)):
+        sources = tuple(map(iteration.indexed, iterables))
+        return current().call(iterators.zipped_up_to, min(map(len, others)), sources, strict)
     if len(loose) != 1 or not (can_push(loose[0]) or isinstance(loose[0], Opaque)):
         if any(isinstance(item, Opaque) for item in iterables):
             listed = [collected(one) if isinstance(one, Iterator) else one for one in iterables]

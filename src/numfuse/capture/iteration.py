@@ -28,14 +28,16 @@ from numfuse.tracing.convert import (
     require,
     traced,
 )
+from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.origins import is_users
+from numfuse.tracing.patterns import MOST_KINDS
 from numfuse.tracing.recipes import Recipe
 from numfuse.tracing.roles import else_hosted
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import current, refuse
-from numfuse.tracing.tracers import TracedArray, python_int
+from numfuse.tracing.tracers import Choice, TracedArray, python_int
 
 MOST_UNROLLED = 4096
 _FEW = 16  # A comprehension, or the like, is unrolled if that makes no more copies of its body.
@@ -145,12 +147,14 @@ def _kind(item: Any) -> object:
             if is_huge
             else (np.dtype(getattr(item, "dtype", type(item))), is_python_number(item))
         )
+    if type(item) is str:
+        return str
     kinds = tuple(map(_kind, item)) if isinstance(item, tuple) else (None,)
     return None if None in kinds else (type(item), kinds)
 
 
 def is_table(items: Any) -> bool:
-    """Whether this is a list or tuple of like numbers, or of like tuples of them."""
+    """Whether this is a list or tuple of like numbers or strings, or like tuples of them."""
     kinds = set(map(_kind, items)) if type(items) in (list, tuple) else {None}
     return len(kinds) == 1 and None not in kinds
 
@@ -159,13 +163,19 @@ def table_item(table: Sequence[Any], index: Any) -> Any:
     if isinstance(table[0], tuple):
         columns = (table_item(column, index) for column in zip(*table, strict=True))
         return tuple.__new__(type(table[0]), columns)
+    if isinstance(table[0], str):
+        options = list(dict.fromkeys(table))
+        tag = traced(list(map({text: at for at, text in enumerate(options)}.get, table)))[index]
+        if len(options) > MOST_KINDS:
+            return Deferred(operator.getitem, (tuple(table), index), "")
+        return Choice(tag.value, options) if len(options) > 1 else options[0]
     found = traced(table)[index]
     return python_scalar(found.value) if is_python_number(table[0]) else found
 
 
 def is_indexed(item: Any) -> bool:
     if type(item) in (list, tuple):
-        return len(item) > _FEW and is_table(item)
+        return len(item) > _FEW and type(item[0]) is not str and is_table(item)
     return isinstance(item, range | Range | Cursor | TracedArray | Stack)
 
 
@@ -252,9 +262,12 @@ def make_reversed(sequence: Any) -> Iterator[Any]:
 
 
 def make_product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
-    if not all(isinstance(item, range | Range) for item in iterables):
+    kept = [tuple(item) if type(item) in (str, list) else item for item in iterables]
+    if not any(map(is_indexed, kept)) or not all(is_indexed(one) or is_table(one) for one in kept):
         return itertools.product(*map(_iterator, iterables), repeat=repeat)
-    sources = list(map(indexed, iterables)) * repeat
+    # It takes all the items at once, so it does not see later changes.
+    copies = (one.copy() if getattr(one, "ndim", 0) == 1 else one for one in kept)
+    sources = list(map(indexed, copies)) * repeat
 
     def item(index: Dim) -> tuple[Any, ...]:
         found = []

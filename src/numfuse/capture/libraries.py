@@ -26,7 +26,7 @@ from numfuse.capture.signature import is_static
 from numfuse.capture.unsourced import MUTATING_METHODS
 from numfuse.tracing import containers, dispatch, roles
 from numfuse.tracing.containers import Standin
-from numfuse.tracing.convert import adopt, has_tracers
+from numfuse.tracing.convert import adopt, has_tracers, is_number
 from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.dispatch import Unlowered
 from numfuse.tracing.host import call_host
@@ -106,6 +106,9 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if isinstance(args[0], Opaque) or iteration.is_long(args[0]):
             trace.call(iterators.extend, receiver, *args)
             return None
+    if type(receiver) in (list, tuple) and name in ("index", "count") and not is_unbound:
+        if all(is_number(item) for item in (*receiver, *args)) and has_tracers((receiver, args)):
+            return trace.call(getattr(iterators, name), receiver, *args)
     if type(receiver) is list and name == "sort" and not args:
         ordered = trace.call(sorted, receiver, **kwargs)
         if type(ordered) is list:
@@ -119,6 +122,10 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             is_users(args[0]) and not isinstance(args[0], dict | Standin)
         ):
             args = (trace.call(list, args[0]), *args[1:])
+        if isinstance(args[0], Opaque):
+            return call_retaining(function, args, kwargs)
+    if is_change and name == "update" and any(isinstance(item, Opaque | Standin) for item in args):
+        raise roles.to_host(receiver, refuse("this adds run-time keys", "use an array"))
     may_host = roles.may_host(receiver) if is_change else not trace.plan.strict
     try:
         with roles.cheaply(may_host and not any(isinstance(item, Iterator) for item in args)):

@@ -16,6 +16,7 @@ from numfuse.capture.flat import Flat
 from numfuse.capture.generators import Pushable, can_push
 from numfuse.capture.prelude import iterators
 from numfuse.errors import CaptureError
+from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.tracing import containers, regions, roles
@@ -103,6 +104,10 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     if _is_structure(sequence) and (not isinstance(other, Traced) or other.is_python):
         if isinstance(other, Traced) and name != "mul":
             other = other.python_type(1)  # Its value cannot matter: it is a TypeError, or unequal.
+        elif isinstance(other, Traced) and not in_place and not is_cheap(other.value):
+            return current().call(
+                type(sequence), current().call(iterators.repeated, sequence, other)
+            )
         elif isinstance(other, Traced):
             other = other.concrete("the number of repeats")
         if in_place and sequence is left:
@@ -257,19 +262,20 @@ def get_item(owner: Any, key: Any) -> Any:
         if key not in owner and owner.default_factory:
             set_item(owner, key, placement.call_placing(owner.default_factory))
         return owner[key]
-    if not _is_cheap(key) and not current().plan.strict:
+    if not _is_cheap(key, heeds_size=False) and not current().plan.strict:
         roles.hold(containers.split(owner)[1] if containers.is_container(owner) else (), None)
         return DECLINED
     return owner[concrete_key(key)]
 
 
-def _is_cheap(key: Any) -> bool:
-    parts = (part for part in containers.nested(key) if isinstance(part, Tracer))
-    return all(isinstance(part, Traced | Deferred) and _values_are_cheap(part) for part in parts)
-
-
-def _values_are_cheap(item: Traced | Deferred) -> bool:
-    return all(map(is_cheap, item.template.values if isinstance(item, Deferred) else [item.value]))
+def _is_cheap(key: Any, heeds_size: bool = True) -> bool:
+    values: list[Value] = []
+    for part in containers.nested(key):
+        if isinstance(part, Traced | Deferred):
+            values += part.template.values if isinstance(part, Deferred) else [part.value]
+        elif isinstance(part, Tracer):
+            return False
+    return all(is_cheap(value, heeds_size) for value in values)
 
 
 def _plan_stack(owner: Any, items: Sequence[Any]) -> None:
@@ -290,9 +296,10 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
     index, length = as_index(key), len(sequence)
     if isinstance(index, int) or not length:
         return sequence[index if isinstance(index, int) else 0]
-    if iteration.is_table(sequence):
+    is_text = isinstance(sequence[0], str) and is_cheap(key.value, heeds_size=False)
+    if iteration.is_table(sequence) and not is_text:
         return iteration.table_item(sequence, key)
-    if is_cheap(key.value):
+    if is_cheap(key.value, heeds_size=False):
         return DECLINED
     if length > _MOST_CASES:
         _plan_stack(sequence, sequence)

@@ -10,6 +10,7 @@ from numfuse.tracing import containers, roles
 from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.roles import Form
 from numfuse.tracing.trace import Site, current, tick
+from numfuse.tracing.tracers import Choice
 
 
 def call_placing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -21,17 +22,26 @@ def call_placing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def placed(item: Any, label: Hashable, since: int) -> Any:
     """What takes the place of `item`, if that is a container made after the time `since`."""
     trace = current()
-    if trace.birth(item) < since or id(item) in trace.origins:
+    options = item.options if isinstance(item, Choice) and item.birth > since else [item]
+    new = [
+        option
+        for option in options
+        if trace.birth(option) > since and not trace.origins.get(id(option))
+        if containers.is_container(option) and containers.is_mutable(type(option))
+        if not isinstance(option, containers.Standin)
+    ]
+    if not new:
         return item
-    is_plain = containers.is_container(item) and not isinstance(item, containers.Standin)
-    if not is_plain or not containers.is_mutable(type(item)):
-        return item
-    return placed_at(item, roles.birth_site((label, type(item).__name__)))
+    site = roles.birth_site((label, type(new[0]).__name__))
+    made = {id(option): placed_at(option, site) for option in new}
+    if isinstance(item, Choice):
+        return Choice(item.tag, [made.get(id(option), option) for option in options])
+    return made[id(item)]
 
 
 def placed_at(item: Any, site: Site) -> Any:
     trace = current()
-    role, sites = trace.plan.roles.get(site), frozenset([site])
+    role, sites = roles.planned(site), frozenset([site])
     trace.origins[id(item)] = sites
     if role is None or role.form is Form.PLAIN:
         return item

@@ -21,7 +21,17 @@ from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing.origins import user_frames
-from numfuse.tracing.trace import HOOKS, SHORT_LOOP, Leaf, Restart, Scope, Site, current, refuse
+from numfuse.tracing.trace import (
+    HOOKS,
+    SHORT_LOOP,
+    SMALL_LOOP,
+    Leaf,
+    Restart,
+    Scope,
+    Site,
+    current,
+    refuse,
+)
 
 
 @dataclass
@@ -99,16 +109,18 @@ def estimate(count: Dim) -> float:
     return math.inf if sources.data or sources.sites else int(_evaluate(value, sources))
 
 
-def is_short(sites: Iterable[Site]) -> bool:
+def is_short(sites: Iterable[Site], heeds_size: bool = True) -> bool:
     """Whether Python can run all these branches and loops without making much code."""
-    trips = current().trips
-    return math.prod(trips.get(site, math.inf) for site in set(sites)) <= SHORT_LOOP
+    trace, sites = current(), set(sites)
+    copies = math.prod(trace.trips.get(site, math.inf) for site in sites)
+    size = max((trace.nodes - trace.entries.get(site, trace.nodes) for site in sites), default=0)
+    return copies <= SHORT_LOOP and not (heeds_size and (copies - 1) * size > SMALL_LOOP)
 
 
-def is_cheap(value: Value) -> bool:
+def is_cheap(value: Value, heeds_size: bool = True) -> bool:
     """Whether `concrete` is likely to succeed without unrolling much."""
     sources = _sources([value])
-    return not sources.data and is_short(sources.sites)
+    return not sources.data and is_short(sources.sites, heeds_size)
 
 
 def concrete(value: Value, use: str, holder: object = None) -> Array:

@@ -32,6 +32,8 @@ from numfuse.tracing.tracers import (
     Tracer,
 )
 
+MOST_KINDS = 8  # Of things in one place, such as strings, that each use has to branch on.
+
 
 def identical(a: Any, b: Any) -> bool:
     """Whether no program could tell these two apart."""
@@ -235,6 +237,12 @@ class ItemWidener(Widener):
         if type(item) is not int and (containers.is_key(item) or type(item) is Marker or is_role):
             return True
         raise Unstorable
+
+    def widen(self, pattern: Pattern, item: Any) -> Pattern:
+        wider = super().widen(pattern, item)
+        if isinstance(wider, Union) and len(wider.options) > MOST_KINDS:
+            raise Unstorable
+        return wider
 
     def _size(self, size: Dim) -> Dim | None:
         return size if isinstance(size, int) else None

@@ -11,7 +11,7 @@ import collections
 import contextlib
 import enum
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from numfuse.errors import CaptureError
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Standin
-from numfuse.tracing.patterns import Buffer, Pattern, Tree, Union, Unstorable, storing
+from numfuse.tracing.patterns import Pattern, Same, Tree, Union, Unstorable, storing
 from numfuse.tracing.storage import allocation_of
 from numfuse.tracing.trace import HOOKS, Restart, Site, current, refuse
 from numfuse.tracing.tracers import Choice, TracedArray
@@ -42,11 +42,12 @@ class Role:
     need: CaptureError
     item: Pattern = None  # What a stack holds.
     widenings: int = 0
+    is_guess: bool = False  # Whether `item` is only another role's, and no item has been seen.
 
-    def admit(self, items: Iterable[Any]) -> bool:
+    def admit(self, items: Collection[Any]) -> bool:
         """Let a stack hold these items too. Returns whether the role has changed."""
         try:
-            wider = storing(self.item, items)
+            wider = storing(None if self.is_guess else self.item, items) or self.item
         except Unstorable:
             need = refuse(
                 "a list that changes at run time holds something other than numbers, arrays and "
@@ -55,6 +56,7 @@ class Role:
             )
             self.give_up(need)
             return True
+        self.is_guess &= not items
         if wider == self.item:
             return False
         self.item, self.widenings = wider, self.widenings + 1
@@ -86,6 +88,18 @@ def birth_site(label: Hashable) -> Site:
     return (label, *lines, counts[label, *lines])
 
 
+def planned(site: Any) -> Role | None:
+    """The role of a site. What one line makes again is guessed to be like the last that it made."""
+    known = current().plan.roles
+    if (
+        site not in known
+        and type(site[-1]) is int
+        and (last := known.get((*site[:-1], site[-1] - 1)))
+    ):
+        known[site] = Role(last.form, last.need, last.item, is_guess=True)
+    return known.get(site)
+
+
 def sites_of(container: object) -> frozenset[Site]:
     return current().origins.get(id(container), frozenset())
 
@@ -95,7 +109,7 @@ def _roles(sites: Iterable[Site]) -> list[Role]:
     return list(dict.fromkeys(known[site] for site in sorted(sites, key=repr) if site in known))
 
 
-def to_stack(container: object, need: CaptureError, items: Iterable[Any]) -> bool:
+def to_stack(container: object, need: CaptureError, items: Collection[Any]) -> bool:
     """Plan a stack for a plain list that will hold these items, unless that has been tried."""
     sites = sites_of(container)
     kinds = (list,) if any(isinstance(site, InputSite) for site in sites) else SEQUENCES
@@ -128,29 +142,34 @@ def reason(container: object, need: CaptureError) -> CaptureError:
     return next((role.need for role in _roles(sites_of(container))), need)
 
 
-def _list_trees(pattern: Pattern) -> list[Tree]:
-    options = pattern.options if isinstance(pattern, Union) else [pattern]
-    trees = [option for option in options if isinstance(option, Tree) and option.sites]
-    return [tree for tree in trees if issubclass(tree.layout.cls, (*SEQUENCES, Standin))]
+def _list_sites(option: Pattern) -> frozenset[Site]:
+    match option:
+        case Tree(layout, _, sites) if issubclass(layout.cls, (*SEQUENCES, Standin)):
+            return sites
+        case Same(item) if isinstance(item, (*SEQUENCES, Standin)):
+            return sites_of(item)
+    return frozenset()
 
 
 def unify(pattern: Pattern, need: Callable[[], CaptureError], is_loop: bool) -> bool:
     """Give one role to the lists that meet in one variable. Returns whether the plan changed."""
-    trees, changed = _list_trees(pattern), False
-    sites = {site for tree in trees for site in tree.sites if not isinstance(site, InputSite)}
-    roles, known = _roles(sites), current().plan.roles
-    is_growing = is_loop and len(trees) > 2  # As by `path = path + [point]`.
-    if (is_growing and sites and not roles) or (
-        roles and all(role.form is Form.STACK for role in roles)
-    ):
+    options = pattern.options if isinstance(pattern, Union) else (pattern,)
+    lists = [
+        sites for option in options if isinstance(option, Tree) if (sites := _list_sites(option))
+    ]
+    is_growing = is_loop and len(lists) > 1  # As by `path = path + [point]`.
+    met = map(_list_sites, options if is_loop or lists else ())
+    sites = {site for found in met for site in found if not isinstance(site, InputSite)}
+    roles, known, changed = _roles(sites), current().plan.roles, False
+    if all(role.form is Form.STACK for role in roles) and (roles or (is_growing and sites)):
         role = roles[0] if roles else Role(Form.STACK, need())
         others = [site for site, held in known.items() if held in roles[1:]]
         changed = any(known.get(site) is not role for site in sites)
         known.update(dict.fromkeys([*sites, *others], role))
-    parts = pattern.options if isinstance(pattern, Union) else getattr(pattern, "children", ())
-    return any(
-        [changed, *(unify(part, need, is_loop) for part in parts if type(part) is not Buffer)]
+    children = (
+        child for option in options if isinstance(option, Tree) for child in option.children
     )
+    return any([changed, *(unify(child, need, is_loop) for child in children)])
 
 
 def _mutable_parts(item: Any, seen: set[int]) -> Iterator[Any]:

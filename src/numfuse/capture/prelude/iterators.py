@@ -94,6 +94,17 @@ def contains(items: Items, wanted: Any) -> bool:
     return any(item == wanted for item in items)
 
 
+def count(items: Items, wanted: Any) -> int:
+    return sum(1 for item in items if item == wanted)
+
+
+def index(items: Sequence[Any], wanted: Any, start: int = 0, stop: int | None = None) -> int:
+    for position, item in enumerate(items[start:stop], len(items[:start])):
+        if item == wanted:
+            return position
+    raise ValueError("the item is not in the sequence")
+
+
 def first(items: Items, default: Any = NOTHING) -> Any:
     for item in items:
         return item
@@ -141,6 +152,11 @@ def taken_while(test: Function, items: Items) -> Iterator[Any]:
 
 def chained(*iterables: Items) -> Iterator[Any]:
     for items in iterables:
+        yield from items
+
+
+def repeated(items: Items, times: int) -> Iterator[Any]:
+    for _ in range(times):
         yield from items
 
 
@@ -203,6 +219,16 @@ def zipped(
                 return
     if strict and any([source.has(taken) for source in (*before, *after)]):
         raise ValueError("zip() arguments have different lengths")
+
+
+def zipped_up_to(most: int, sources: Sequence[Any], strict: bool) -> Iterator[Any]:
+    """`zip` of things that have `has` and `at`, one of which has exactly `most` items."""
+    if strict and any([source.has(most) or not source.has(most - 1) for source in sources]):
+        raise ValueError("zip() arguments have different lengths")
+    for index in tuple(range(most)):
+        if not all([source.has(index) for source in sources]):
+            return
+        yield tuple([source.at(index) for source in sources])
 
 
 def combined(source: Any, r: int, start: Any = 0) -> Iterator[Any]:

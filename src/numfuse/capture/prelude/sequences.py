@@ -43,18 +43,7 @@ class GrowingList(Listed):
     def __ne__(self, other: Any) -> bool:
         return not self == other
 
-    def __contains__(self, wanted: Any) -> bool:
-        return iterators.contains(self, wanted)
-
-    def count(self, wanted: Any) -> int:
-        return sum(1 for item in self if item == wanted)
-
-    def index(self, wanted: Any, start: int = 0, stop: int | None = None) -> int:
-        skipped = len(self[:start])
-        for position, item in enumerate(self[start:stop]):
-            if item == wanted:
-                return skipped + position
-        raise ValueError("the item is not in the list")
+    __contains__, count, index = iterators.contains, iterators.count, iterators.index
 
     def remove(self, wanted: Any) -> None:
         del self[self.index(wanted)]
