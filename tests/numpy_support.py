@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-import numfuse  # noqa: F401  (Importing it fills the registry.)
+import numfuse.api.public  # noqa: F401  (Importing it fills the registry.)
 from numfuse.tracing import dispatch
 
 PAGE = Path(__file__).parents[1] / "docs" / "numpy-support.md"
@@ -51,7 +51,7 @@ def table():
     rows = [
         f"| {title} | {', '.join(f'`{name}`' for name in sorted(names))} |"
         for title, names in sorted(
-            groups().items(), key=lambda pair: (pair[0][:3] != "`np", pair[0])
+            groups().items(), key=lambda pair: (pair[0][:3] != "`np", pair[0].replace("`", ""))
         )
     ]
     return "\n".join(["| Where | What compiles |", "|---|---|", *rows])

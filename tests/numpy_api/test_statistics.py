@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import check
+from harness import agree, check
 from numeric_samples import SPECIAL, sample, with_nan
 from scipy import special
 
@@ -241,3 +241,16 @@ def test_agrees_with_numpy(name, function, args):
 def test_scipy_is_not_imported_for_its_lowerings():
     code = "import sys, numfuse.numpy_api; sys.exit('scipy.special' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("size", [300, 20_000])
+def test_interp_of_many_points_whether_or_not_they_ascend(size):
+    def interpolate(x, xp, fp):
+        return np.interp(x, xp, fp, left=-5)
+
+    random = np.random.default_rng(0)
+    xp, fp = np.linspace(0, 1, size), random.normal(size=size)
+    x = np.sort(np.append(random.uniform(-0.1, 1.1, 20_000), xp[:: size // 100]))
+    fast = check(interpolate, x, xp, fp)
+    for points in (x[::-1].copy(), np.where(x > 0.5, x + 0.3, x), np.where(x > 0.9, np.nan, x)):
+        agree(fast, interpolate, points, xp, fp)

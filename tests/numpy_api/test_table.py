@@ -9,6 +9,7 @@ from harness import assert_same, duplicate
 from numpy_table import DTYPES, NUMBERS, VARIANTS, make_input, read_rows
 
 import numfuse as nf
+import numfuse.numpy_api
 from numfuse.tracing import dispatch
 
 ROWS = list(read_rows())

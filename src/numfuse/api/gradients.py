@@ -10,6 +10,7 @@ from numfuse.api.differentiated import Differentiated, constants
 from numfuse.api.leaves import describe, function_name, type_error
 from numfuse.api.pullbacks import pullback_of
 from numfuse.api.transformed import transformed
+from numfuse.ir.types import kind_of
 from numfuse.ops import build
 from numfuse.ops.rules.tools import or_zeros
 from numfuse.tracing.enclosures import spliced
@@ -32,7 +33,7 @@ def as_tuple(argnums: Argnums) -> tuple[int, ...]:
 def require_dtypes(call: Differentiated, holomorphic: bool, real_inputs: bool = False) -> None:
     """A complex derivative is one number only if the function is holomorphic."""
     inputs, outputs = (
-        {item.dtype.kind for item in side} for side in (call.items, call.outputs.items)
+        {kind_of(item.dtype) for item in side} for side in (call.items, call.outputs.items)
     )
     name = function_name(call.function)
     if holomorphic and "f" in inputs | outputs:

@@ -55,13 +55,14 @@ def _joined(parts: list[Value], dtype: DType, width: int) -> Value:
 
 
 def _split(value: Value, axis: int, count: int, width: int, is_reversed: bool = False) -> Value:
-    """Each element as `count` along the axis, shifted down by `width` bits more each time."""
+    """Each element as `count` along the axis, which are its fields of `width` bits."""
     size = value.shape[axis]
     shape = replaced(value.shape, axis, size, count)
     copies = build.broadcast(value, shape, [at + (at > axis) for at in range(value.ndim)])
     place = build.cast(build.iota(shape, axis + 1), value.dtype)
     place = build.subtract(count - 1, place) if is_reversed else place
     fields = apply("right_shift", copies, build.multiply(place, width))
+    fields = apply("bitwise_and", fields, (1 << width) - 1)
     return build.reshape(fields, replaced(value.shape, axis, size * count))
 
 
@@ -167,7 +168,7 @@ def _packbits(a: Any, /, axis: Any = None, bitorder: Any = "big") -> Any:
 def _unpackbits(a: Any, /, axis: Any = None, count: Any = None, bitorder: Any = "big") -> Any:
     value, axis = contents_along(a, axis)
     is_big = np.unpackbits(np.ones(1, value.dtype), bitorder=bitorder)[0] != 1
-    bits = apply("bitwise_and", _split(value, axis, 8, 1, is_big), 1)
+    bits = _split(value, axis, 8, 1, is_big)
     if count is not None:
         wanted, size = as_size(count), bits.shape[axis]
         require(build.at_most(-size, wanted), ValueError, "-count larger than number of elements")

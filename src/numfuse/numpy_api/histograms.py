@@ -47,8 +47,10 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     )
     bins, least = value_of(source, INDEX), prefer_static(as_index(minlength))
     require(build.at_most(0, least), ValueError, "'minlength' must not be negative")
-    require_all(fresh(bins) >= 0, ValueError, "'list' argument must have no negative elements")
-    highest = build.apply("maximum", build.reduce("maximum", bins), -1)
+    lowest, highest = (build.reduce(name, bins) for name in ("minimum", "maximum"))
+    message = "'list' argument must have no negative elements"
+    require(build.apply("greater_equal", lowest, 0), ValueError, message)
+    highest = build.apply("maximum", highest, -1)
     require(build.apply("less", highest, 2**60), ValueError, "array is too big")
     if bins.shape == (0,):  # NumPy then gives integers, whatever the weights.
         weights = None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX, DType
+from numfuse.ir.types import INDEX, DType, kind_of
 from numfuse.numpy_api import formulas, python_ints
 from numfuse.numpy_api.conversions import only_element, whole_number
 from numfuse.numpy_api.looping import repeat
@@ -146,7 +146,7 @@ lowers(cmath.log, COMPLEX128)(functools.partial(_logarithm, _complex))
 def _rounding(function: Callable[[Any], int], item: Any, /) -> Any:
     _check_types(function, item)
     value = only_element(item)
-    if value.dtype.kind == "f":
+    if kind_of(value.dtype) == "f":
         value = apply(function.__name__, value)
     return python_scalar(whole_number(value))
 

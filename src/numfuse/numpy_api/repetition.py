@@ -18,7 +18,7 @@ from numfuse.numpy_api.along import (
     wrapped_size,
 )
 from numfuse.numpy_api.creation import laid_out
-from numfuse.numpy_api.operands import flat, require_all, static, strong
+from numfuse.numpy_api.operands import FLOAT64, flat, require_all, static, strong
 from numfuse.ops import build
 from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Accumulate
@@ -96,10 +96,12 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
         copies = build.broadcast(value, replaced(value.shape, axis, size, count), kept)
         return fresh(build.reshape(copies, replaced(value.shape, axis, size * count)))
     counts = broadcast_into(counts, (size,))
-    require_all(fresh(counts) >= 0, ValueError, "repeats may not contain negative values.")
-    ends = Accumulate("add", 0)(counts)
-    require_all(fresh(ends) >= 0, ValueError, "array is too big")  # The sum has overflowed.
-    total = dims.maximum(prefer_static(build.reduce("add", counts).dim), 0)
+    # One pass finds all three. The sum in floats tells whether the exact one has overflowed.
+    least, exact = (build.reduce(name, counts) for name in ("minimum", "add"))
+    rough = build.reduce("add", build.cast(counts, FLOAT64))
+    require_all(fresh(least) >= 0, ValueError, "repeats may not contain negative values.")
+    require_all(fresh(rough) < 2.0**62, ValueError, "array is too big")
+    ends, total = Accumulate("add", 0)(counts), dims.maximum(prefer_static(exact.dim), 0)
     # Each element comes from as far along as there are runs that have ended by its position.
     marks = Scatter("add")(build.full((total + 1,), 0, INDEX), build.full((size,), 1, INDEX), ends)
     sources = Accumulate("add", 0)(build.slice_axis(marks, 0, 0, total))

@@ -105,7 +105,7 @@ for _function in (np.unique_all, np.unique_counts, np.unique_inverse):
 
 
 @implements(np.unique_values)
-def _unique_values(x: Any, /) -> Any:
+def _unique_values(x: Any) -> Any:
     return _unique(x, equal_nan=False)
 
 

@@ -23,15 +23,19 @@ from numfuse.numpy_api.operands import (
     require_all,
     strong,
 )
+from numfuse.numpy_api.sorting import insertion_points
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.views import Window
+from numfuse.tracing import regions
 from numfuse.tracing.concrete import prefer_static
 from numfuse.tracing.convert import as_index, fit, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.tracers import fresh, python_int
 
 _MOST_UNROLLED_TAPS = 16
+_RUN = 16  # Ascending points that share one full search. A power of two.
+_FEWEST_IN_RUNS = 2**14  # Fewer points do not repay compiling the interpolation twice.
 
 
 def _reversed(vector: Value) -> Value:
@@ -120,6 +124,30 @@ def _between(x: Any, xs: list[Any], ys: list[Any]) -> Any:
     return np.where((np.isnan(result) & (ys[0] == ys[1])) | (x == xs[0]), ys[0], result)
 
 
+def _neighbourhoods(xp: Any, x: Any) -> tuple[Value, Callable[[], tuple[Value, int]]] | None:
+    """A short part of `xp` to search for each point, and whether those parts are enough.
+
+    Points usually ascend, and then each run of them lies between the places of its two ends.
+    """
+    if x.ndim != 1 or not isinstance(count := x.dims[0], int) or count < _FEWEST_IN_RUNS:
+        return None
+    if not isinstance(size := xp.dims[0], int):
+        return None
+    # Room for three times the average run, in a length that wastes no step of the search.
+    length = 2 ** (3 * _RUN * size // count + 2).bit_length() - 1
+    if size < 16 * length:  # Too few steps would be saved.
+        return None
+    ends: Any = np.concatenate([x[::_RUN], x[-1:]])
+    places = fresh(insertion_points(xp.value, ends.value, "right"))
+    is_enough: Any = np.all(x[:-1] <= x[1:]) & np.all(places[1:] - places[:-1] <= length)
+
+    def parts() -> tuple[Value, int]:  # Called where they are used, so that they fuse with that.
+        runs = build.apply("right_shift", build.iota(x.dims, 0), _RUN.bit_length() - 1)
+        return build.apply("minimum", Gather()(places.value, runs), size - length), length
+
+    return is_enough.value, parts
+
+
 @implements(np.interp)
 def _interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
@@ -140,19 +168,27 @@ def _interp(
         x, xp, fp = x % period, xp[order] % period, fp[order]
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = np.concatenate([fp[-1:], fp, fp[:1]])
-    above = np.searchsorted(xp, x, "right")
-    ends = [np.maximum(above - 1, 0), np.minimum(above, python_int(xp.dims[0] - 1))]
+    left, right = (
+        fp[at] if y is None else converted(y, dtype) for at, y in ((0, left), (-1, right))
+    )
 
-    def at_ends(table: Any) -> list[Any]:
-        return [scalar_or_array(Gather()(table.value, end.value)) for end in ends]
+    def evaluate(within: tuple[Value, int] | None = None) -> Any:
+        above = scalar_or_array(insertion_points(xp.value, x.value, "right", within))
+        ends = [np.maximum(above - 1, 0), np.minimum(above, python_int(xp.dims[0] - 1))]
 
-    parts = [fp.real, fp.imag] if dtype == COMPLEX128 else [fp]
-    values = [_between(x, at_ends(xp), at_ends(part)).value for part in parts]
-    result: Any = scalar_or_array(build.apply("complex", *values) if values[1:] else values[0])
-    result = np.where(np.isnan(x) & (python_int(xp.dims[0]) > 1), x, result)
-    result = np.where(x < xp[0], fp[0] if left is None else converted(left, dtype), result)
-    result = np.where(x > xp[-1], fp[-1] if right is None else converted(right, dtype), result)
-    return scalar_or_array(result.value)
+        def at_ends(table: Any) -> list[Any]:
+            return [scalar_or_array(Gather()(table.value, end.value)) for end in ends]
+
+        parts = [fp.real, fp.imag] if dtype == COMPLEX128 else [fp]
+        values = [_between(x, at_ends(xp), at_ends(part)).value for part in parts]
+        result: Any = scalar_or_array(build.apply("complex", *values) if values[1:] else values[0])
+        result = np.where(np.isnan(x) & (python_int(xp.dims[0]) > 1), x, result)
+        return scalar_or_array(np.where(x > xp[-1], right, np.where(x < xp[0], left, result)).value)
+
+    if not (shortcut := _neighbourhoods(xp, x)):
+        return evaluate()
+    is_enough, parts = shortcut
+    return regions.branch(is_enough, lambda: evaluate(parts()), evaluate)
 
 
 def _window(profile: Callable[[Any], Any], /, M: Any) -> Any:

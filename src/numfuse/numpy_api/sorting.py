@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.tracing.convert import as_dtype, asarray, fit, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements, method
-from numfuse.tracing.tracers import fresh, python_int
+from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
 
 def _sortable(value: Value) -> Value:
@@ -128,18 +129,32 @@ def reordered(rows: Value, order: Value) -> Value:
 
 @implements(np.lexsort)
 def _lexsort(keys: Any, axis: Any = -1) -> Any:
-    values = [_sortable(strong(key).value) for key in keys]
-    if not values:
-        raise TypeError("need sequence of keys with len > 0 in lexsort")
-    shape = values[0].shape
-    values = [fit(value, shape, "all keys need to be the same shape") for value in values]
+    is_table = isinstance(keys, TracedArray) and keys.ndim > 0
+    count = keys.dims[0] if is_table else len(keys)
+    require(build.at_most(1, count), TypeError, "need sequence of keys with len > 0 in lexsort")
+    values = [_sortable(strong(key).value) for key in ([keys] if is_table else keys)]
+    shape = values[0].shape[is_table:]
+    if not is_table:
+        values = [fit(value, shape, "all keys need to be the same shape") for value in values]
     if not shape:
         return np.int64(0)
     axis, last = one_axis(axis, len(shape)), len(shape) - 1
-    first, *others = (build.move_axis(value, axis, last) for value in values)
-    order = ArgSort()(first)
-    for rows in others:  # A stable sort keeps the order of the earlier keys among ties.
-        order = reordered(order, ArgSort()(reordered(rows, order)))
+
+    def key(at: Any) -> Value:
+        found = values[0 if is_table else at]
+        if is_table:
+            found = build.reshape(build.slice_axis(found, 0, at, 1), shape)
+        return build.move_axis(found, axis, last)
+
+    def refined(order: Value, at: Any) -> Value:
+        """A stable sort keeps the order of the earlier keys among ties."""
+        return reordered(order, ArgSort()(reordered(key(at), order)))
+
+    order = ArgSort()(key(0))
+    if is_table:  # It may have any number of rows.
+        (order,) = repeat(count - 1, [order], lambda at, order: [refined(order, at.dim + 1)])
+    else:
+        order = functools.reduce(refined, range(1, count), order)
     return fresh(build.move_axis(order, last, axis))
 
 
@@ -161,9 +176,14 @@ def _precedes(a: Value, b: Value) -> Value:
     return result
 
 
-def insertion_points(table: Value, wanted: Value, side: str) -> Value:
-    """A binary search for all elements at once. It has no branch, so it runs in vectors."""
-    (size,) = table.shape
+def insertion_points(
+    table: Value, wanted: Value, side: str, within: tuple[Value, int] | None = None
+) -> Value:
+    """A binary search for all elements at once. It has no branch, so it runs in vectors.
+
+    `within` narrows it to a part of the table for each element: the start and the length.
+    """
+    low, size = within or (build.full(wanted.shape, 0, INDEX), table.shape[0])
 
     def narrow(low: Value, half: Any) -> Value:
         probe = Gather()(table, build.add(low, half - 1))
@@ -172,7 +192,6 @@ def insertion_points(table: Value, wanted: Value, side: str) -> Value:
         return build.select(_precedes(wanted, probe), low, build.add(low, half))
 
     # Before step k, the answer is among the `(size >> k) + 1` places that start at `low`.
-    low = build.full(wanted.shape, 0, INDEX)
     if isinstance(size, int):
         for k in range(size.bit_length()):
             low = narrow(low, ((size >> k) + 1) // 2)

@@ -11,7 +11,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Shape
 from numfuse.ir.graph import Region, Value, building, emit
-from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType
+from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType, arithmetic_dtype, is_bfloat16
 from numfuse.ops.control import If
 from numfuse.ops.effects import Check
 from numfuse.ops.elementwise import Cast, Elementwise, Select
@@ -142,9 +142,18 @@ def _aligned(operands: Sequence[Operand]) -> list[Value]:
     return list(map(lift, operands))
 
 
+def _widening(operation: Callable[..., Value], *operands: Value) -> Value:
+    """bfloat16 is computed in float32 and rounded, so that passes need no algebra for it."""
+    dtype = operands[0].dtype
+    if not is_bfloat16(dtype):
+        return operation(*operands)
+    result = operation(*(cast(operand, arithmetic_dtype(operand.dtype)) for operand in operands))
+    return cast(result, dtype) if result.dtype.kind == "f" else result
+
+
 def apply(name: str, *operands: Operand) -> Value:
     """An `Elementwise` function. Operands may also be scalars, numbers or dimensions."""
-    return Elementwise(name)(*_aligned(operands))
+    return _widening(Elementwise(name), *_aligned(operands))
 
 
 add = functools.partial(apply, "add")
@@ -161,7 +170,7 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 def reduce(combine: str, operand: Value, axes: Sequence[int] | None = None) -> Value:
     axes = range(operand.ndim) if axes is None else sorted(axes)
-    return Reduce(combine, tuple(axes))(operand) if axes else operand
+    return _widening(Reduce(combine, tuple(axes)), operand) if axes else operand
 
 
 def at_most(a: Dim, b: Dim) -> Value:

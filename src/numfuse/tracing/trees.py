@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import optree
 
+from numfuse.ir.types import kind_of
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Layout
+from numfuse.tracing.stacks import Stack
 from numfuse.tracing.trace import active, current, refuse, tracing
 from numfuse.tracing.tracers import Choice, Traced
 
@@ -50,13 +52,13 @@ def is_array(item: object) -> bool:
     """Whether this is an array or a NumPy scalar, traced or not."""
     if isinstance(item, Traced):
         return not item.is_python
-    return isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biufc"
+    return isinstance(item, np.ndarray | np.generic) and kind_of(item.dtype) in "biufc"
 
 
 def number_kind(item: object) -> str | None:
     """The kind of dtype that an array or a number has."""
     if isinstance(item, Traced | np.ndarray | np.generic):
-        return item.dtype.kind if item.dtype.kind in "biufc" else None
+        return kind if (kind := kind_of(item.dtype)) in "biufc" else None
     return {bool: "b", int: "i", float: "f", complex: "c"}.get(type(item))
 
 
@@ -129,6 +131,8 @@ class Structure:
 
 def flatten(tree: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[list[Any], Structure]:
     def stops(item: Any) -> bool:
+        if isinstance(item, Stack):  # Its attributes are columns, not the user's leaves.
+            raise item.unsupported("use as a tree of arrays")
         _register(item)  # optree asks before it looks the class up.
         return bool(is_leaf and is_leaf(item))
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numfuse.ir.graph import Node, Region, Value
+from numfuse.ir.types import kind_of
 from numfuse.ops.elementwise import Cast, Elementwise
 from numfuse.ops.reductions import Reduce
 from numfuse.ops.rules.tools import repeated_axes, without_axes
@@ -29,7 +30,7 @@ def cancelled_shifts(region: Region) -> Iterator[Value]:
     """The maximums and minimums, nested ones included, that cancel before they reach a result."""
     users: dict[Value, list[int]] = collections.defaultdict(list)
     for position, node in enumerate(region.nodes):
-        if any(value.dtype.kind in "fcO" for value in node.results):
+        if any(kind_of(value.dtype) in "fcO" for value in node.results):
             for value in node.uses:
                 users[value].append(position)
         for inner in node.regions:
