@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from numfuse.tracing import trees
-from numfuse.tracing.containers import Transparent
-from numfuse.tracing.trace import active
+from numfuse.tracing.containers import Transparent, is_container
+from numfuse.tracing.trace import active, refuse
+from numfuse.tracing.tracers import Opaque
 
 __all__ = [
     "Structure",
@@ -99,6 +100,11 @@ def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], Structure]:
         return id(item) in chosen
 
     found, shape = trees.flatten(tree, is_leaf and stops)
+    if any(isinstance(leaf, Opaque) and is_container(leaf.example) for leaf in found):
+        raise refuse(
+            "the leaves of this container are known only at run time",
+            "convert it with `np.array`, or give it a fixed length",
+        )
     orders = [list(item) for item in trees.nodes(tree) if isinstance(item, dict)]
     constant = _constant(shape, repr(orders))
     settings = {

@@ -194,3 +194,47 @@ def test_settings_that_differ_are_stacked_unless_static():
     assert_same(made.heads, np.array([1, -3, 0]))
     with pytest.raises(ValueError, match=r"`result\.eps` is a static field"):
         interpreted(nf.vmap(lambda row: Block(row, eps=row[0])))(ROWS)
+
+
+@pytest.mark.parametrize("run", [lambda function: function, interpreted])
+def test_scan_runs_through_stacked_layers(run):
+    def network(blocks, x):
+        return nf.scan(lambda x, own: (x * own.weight + own.heads * own.eps, x), x, blocks)
+
+    states = [np.ones(2)]
+    for row in ROWS:
+        states.append(states[-1] * row + 1)
+    assert_same(run(network)(Block(ROWS), np.ones(2)), (states[-1], np.stack(states[:-1])))
+
+
+@pytest.mark.parametrize("run", [lambda function: function, interpreted])
+def test_scan_widens_a_carry_that_starts_as_an_int(run):
+    found = run(lambda x: nf.scan(lambda total, item: (total + item, total), 0, x)[1])(A[0, 0])
+    assert_same(found, np.cumsum([0, *A[0, 0, :-1]]))
+    with pytest.raises(TypeError, match="cast"):  # Here the first float comes too late.
+        run(lambda x: nf.scan(lambda pair, item: ((pair[1], item), pair[0]), (0, 0), x))(A[0, 0])
+
+
+def test_a_list_that_a_loop_fills_is_a_list_of_leaves():
+    def squares(block):
+        found = []
+        for row in block:
+            found.append(row * row)
+        return found
+
+    assert_same(interpreted(nf.vmap(squares))(A), squares(A.swapaxes(0, 1)))
+    sums = interpreted(lambda block: nf.tree.map(np.sum, squares(block)))(A[0])
+    assert_same(sums, [row.sum() for row in squares(A[0])])
+
+
+def test_a_list_of_unknown_length_is_no_tree():
+    def halves(x):
+        found = [x]
+        while found[-1] > 1:
+            found.append(found[-1] / 2)
+        return found
+
+    with pytest.raises(nf.CaptureError, match="returns a Python object"):
+        interpreted(nf.vmap(halves))(ROWS[0])
+    with pytest.raises(nf.CaptureError, match="known only at run time"):
+        interpreted(lambda x: nf.tree.map(np.sum, halves(x)))(4.0)

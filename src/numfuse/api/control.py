@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.tracing.containers import is_container, join, split
+from numfuse.tracing import trees
 
 
 def cond(
@@ -55,44 +55,56 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` along the first axis of `xs`: the last carry, and all `y`.
 
-    `xs` and `y` may be nested containers of arrays. `unroll` has no effect.
+    `xs` and `y` may be nested containers of arrays, and every `x` gets the settings that `xs` has.
+    `unroll` has no effect.
     """
-    lengths = [len(x) for x in _leaves(xs)] + ([] if length is None else [length])
+    leaves, structure = trees.flatten(xs)
+    sliced = [not structure.is_setting(at, leaf) for at, leaf in enumerate(leaves)]
+    lengths = [len(leaf) for leaf, on in zip(leaves, sliced, strict=True) if on]
+    lengths += [] if length is None else [length]
     if not lengths:
         raise ValueError("scan needs `xs` or `length`")
     count = lengths[0]
     for other in lengths[1:]:
         if other != count:
             raise ValueError(f"scan got first axes of different sizes, {count} and {other}")
+
+    def position(step: int) -> int:
+        return count - 1 - step if reverse else step
+
+    def advance(carry: Any, pick: Callable[[Any], Any]) -> tuple[Any, Any]:
+        parts = [pick(leaf) if on else leaf for leaf, on in zip(leaves, sliced, strict=True)]
+        return f(carry, structure.build(parts))
+
+    def take(carry: Any, step: int) -> tuple[Any, Any]:
+        return advance(carry, lambda x: x[position(step)])
+
+    def finish(carry: Any, *taken: list[Any]) -> tuple[Any, Any]:
+        stacks = [
+            np.empty((count, *np.shape(column[0])), np.result_type(*column))
+            for column in zip(*taken, strict=True)
+        ]
+        if count:
+            for step, own in enumerate(taken):
+                _store(stacks, position(step), own)
+        for step in range(len(taken), count):
+            carry, y = take(carry, step)
+            _store(stacks, position(step), stacked.leaves_of(y))
+        return carry, stacked.build(stacks)
+
     # The first step tells the results' types. With no steps, it is taken on zeros and dropped.
-    first = count - 1 if reverse else 0
     if count:
-        carry, y = f(init, _map(lambda x: x[first], xs))
+        carry, y = take(init, 0)
     else:
-        carry, y = init, f(init, _map(lambda x: np.zeros(x.shape[1:], x.dtype)[()], xs))[1]
-    ys = _map(lambda item: np.empty((count, *np.shape(item)), np.asarray(item).dtype), y)
-    if count:
-        _store(ys, first, y)
-    for step in range(1, count):
-        index = count - 1 - step if reverse else step
-        carry, y = f(carry, _map(lambda x, at=index: x[at], xs))
-        _store(ys, index, y)
-    return carry, ys
+        carry, y = init, advance(init, lambda x: np.zeros(x.shape[1:], x.dtype)[()])[1]
+    rows, stacked = trees.flatten(y)
+    # A carry that starts as `0` has its real type only on the second step.
+    if any(type(row) in (bool, int, float) for row in rows) and count > 1:
+        carry, y = take(carry, 1)
+        return finish(carry, rows, stacked.leaves_of(y))
+    return finish(carry, rows)
 
 
-def _store(stacked: Any, index: int, item: Any) -> None:
-    for array, row in zip(_leaves(stacked), _leaves(item), strict=True):
-        array[index] = row
-
-
-def _leaves(tree: Any) -> list[Any]:
-    if is_container(tree):
-        return [leaf for part in split(tree)[1] for leaf in _leaves(part)]
-    return [] if tree is None else [tree]
-
-
-def _map(convert: Callable[..., Any], tree: Any) -> Any:
-    if is_container(tree):
-        layout, parts = split(tree)
-        return join(layout, [_map(convert, part) for part in parts])
-    return None if tree is None else convert(tree)
+def _store(stacks: list[Any], index: int, rows: list[Any]) -> None:
+    for stack, row in zip(stacks, rows, strict=True):
+        np.copyto(stack[index, ...], row)  # An assignment would round a float to an int.

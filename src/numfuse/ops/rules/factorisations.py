@@ -37,6 +37,7 @@ from numfuse.ops.rules.matrices import (
     diagonal,
     divide_by_upper,
     hermitian,
+    identity_like,
     keeping,
     product,
     pseudo_inverse,
@@ -133,7 +134,10 @@ def _lu_jvp(op: LU, _: _Values, tangents: _Values, *results: Value) -> Tangents:
 
 @JVP.register(Cholesky)
 def _cholesky_jvp(op: Cholesky, _: _Values, tangents: _Values, *results: Value) -> Tangents:
-    factor, divide = results[0], TriangularSolve(lower=True)
+    (factor, failed), divide = results, TriangularSolve(lower=True)
+    # A handler may go on after a failure, and the zero cotangent that comes back must stay zero.
+    failed = build.broadcast(failed, factor.shape, range(failed.ndim))
+    factor = build.select(failed, identity_like(factor), factor)
     inner = divide(factor, adjoint(divide(factor, hermitian(tangents[0], lower=True))))
     halved = build.select(where_row_is("equal", inner), build.multiply(inner, 0.5), inner)
     return [product(factor, triangle(halved, lower=True)), None]
