@@ -9,7 +9,7 @@ import scipy.special
 from harness import assert_same, check
 
 import numfuse as nf
-import numfuse.numpy_api
+import numfuse.api.public
 from numfuse.tracing import dispatch
 
 X = np.linspace(0.5, 2, 6).reshape(2, 3)

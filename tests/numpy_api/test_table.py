@@ -9,7 +9,7 @@ from harness import assert_same, duplicate
 from numpy_table import DTYPES, NUMBERS, VARIANTS, make_input, read_rows
 
 import numfuse as nf
-import numfuse.numpy_api
+import numfuse.api.public
 from numfuse.tracing import dispatch
 
 ROWS = list(read_rows())
