@@ -37,6 +37,6 @@ def require_no_detour(region: Region, varying: set[Value], useful: set[Value]) -
                     f"cannot differentiate through `{_name(keeper)}`, which runs in Python: it "
                     f"may keep a value that `{_name(call)}` gives back",
                     keeper.location,
-                    hint="keep the value in a variable, list or dict, or pass it through "
+                    hint="keep the value in a variable or an array, or pass it through "
                     "`stop_gradient` if it is not read back",
                 )
