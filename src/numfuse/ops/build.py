@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,11 +11,12 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Shape
-from numfuse.ir.graph import Region, Value, building, emit
+from numfuse.ir.graph import Node, Region, Value, building, current_region, emit
 from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType, arithmetic_dtype, is_bfloat16
 from numfuse.ops.control import If
 from numfuse.ops.effects import Check
 from numfuse.ops.elementwise import Cast, Elementwise, Select
+from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Reduce
 from numfuse.ops.sources import Constant, DimValue, Iota
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
@@ -54,8 +56,27 @@ def iota(shape: Shape, axis: int) -> Value:
     return view(Iota(shape[axis])(), Window.of(shape, [dims.axis(axis)]))
 
 
+def can_read_again(view: Node) -> bool:
+    """Whether the base of an earlier view can be read here at no cost.
+
+    If it has been updated since, a second read would keep that update from being made in place.
+    """
+    (base,), region = view.operands, current_region()
+    if not base.ndim or dims.nonnegative(view.result.type.size - base.type.size):
+        return True
+    if view.result.region is not region:  # The loop that is being built may carry the base.
+        return False
+    for node in itertools.islice(reversed(region.nodes), 200):  # Keeps passes linear.
+        if node is view:
+            return True
+        writes = node.regions or isinstance(node.op, Update | Scatter)
+        if writes and base in (node.uses if node.regions else node.operands[:1]):
+            return False
+    return False
+
+
 def view(base: Value, window: Window) -> Value:
-    if base.producer and isinstance(base.producer.op, View):
+    if base.producer and isinstance(base.producer.op, View) and can_read_again(base.producer):
         window, base = base.producer.op.window.then(window), base.producer.operands[0]
     return base if window.is_whole(base.shape) else View(window.shape, window.index)(base)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from numfuse.ir.graph import Node, Primitive, Value
-from numfuse.ops.build import splitting_window
+from numfuse.ops.build import can_read_again, splitting_window
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.reductions import MatMul
 from numfuse.ops.sources import Iota, Undefined
@@ -41,7 +41,7 @@ def simplify_view(out: Emitter, op: View, base: Value) -> Value | None:
         # after later updates, which could then not be made in place.
         return None
     match base.producer:
-        case Node(View() as inner, [source]):
+        case Node(View() as inner, [source]) if can_read_again(base.producer):
             return out.view(source, inner.window.then(window))
         case Node(Undefined()):
             return out.make(Undefined(base.type.with_shape(op.shape)))
