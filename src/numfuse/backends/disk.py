@@ -26,8 +26,13 @@ def directory() -> str | None:
     """Where entries are kept, or None if the cache is off."""
     if os.environ.get("NUMFUSE_CACHE") == "0" or not _versions():
         return None
-    chosen = os.environ.get("NUMFUSE_CACHE_DIR")
-    return os.path.expanduser(chosen) if chosen else platformdirs.user_cache_dir("numfuse")
+    if chosen := os.environ.get("NUMFUSE_CACHE_DIR"):
+        return os.path.expanduser(chosen)
+    # A user with no home gets an error, or a path that still starts with "~".
+    with contextlib.suppress(RuntimeError):
+        if os.path.isabs(default := platformdirs.user_cache_dir("numfuse")):
+            return default
+    return None
 
 
 def _is_source_as_imported() -> bool:

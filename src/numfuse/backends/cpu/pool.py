@@ -91,7 +91,7 @@ def _cgroup_quotas(
 def address() -> int:
     """The address of `numfuse_parallel`, compiled on first use."""
     emit = functools.partial(emit_pool, target=host(), threads=thread_count())
-    library = load_once((SYMBOL, thread_count()), emit, host(), [SYMBOL, _RESET])
+    library = load_once((SYMBOL, thread_count()), emit, host(), [SYMBOL, _RESET], is_hot=False)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address(_RESET)))
     return library.address(SYMBOL)
 

@@ -60,7 +60,7 @@ def _handler() -> tuple[Callable[[object], object], object]:
     plain = _Handler.from_address(cpython.in_capsule(default, _CAPSULE_NAME))
     names = [f"numfuse_{name}" for name in _FUNCTIONS]
     imports = {"numpy_malloc": plain.malloc, "numpy_free": plain.free}
-    library = load_once("results", _emit, host(), names, imports)
+    library = load_once("results", _emit, host(), names, imports, is_hot=False)
     handler = _Handler(b"numfuse", 1, plain.context, *map(library.address, names))
     cpython.keep_forever((handler, _CAPSULE_NAME))  # Arrays may outlive this module.
     wrap = cpython.function("PyCapsule_New", item, pointer, ctypes.c_char_p, pointer)

@@ -30,7 +30,7 @@ _THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL = range(4)  # The words of the host r
 @functools.cache
 def _library() -> Library:
     exports = [_ENTER, RUN, CALLBACK, POLL]
-    return load_once(_ENTER, _emit, host(), exports, cpython.addresses(_PYTHON))
+    return load_once(_ENTER, _emit, host(), exports, cpython.addresses(_PYTHON), is_hot=False)
 
 
 def imports() -> dict[str, int]:

@@ -23,10 +23,10 @@ def _initialise() -> None:
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, level: int = 2) -> Any:
     _initialise()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
     )
 
 
@@ -36,19 +36,42 @@ def _jit() -> Any:
     return llvm.create_lljit_compiler()
 
 
-def optimise(text: str, target: Target) -> Any:
-    """Parse, verify and optimise a module. Vectors are explicit, so LLVM adds none."""
-    machine = _machine(target)
+def _parsed(text: str, target: Target, machine: Any) -> Any:
     module = llvm.parse_assembly(text)
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
     module.verify()
+    return module
+
+
+def optimise(text: str, target: Target) -> Any:
+    """Parse, verify and optimise a module. Vectors are explicit, so LLVM adds none."""
+    machine = _machine(target)
+    module = _parsed(text, target, machine)
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     return module
+
+
+def tidy(text: str, target: Target) -> Any:
+    """As `optimise`, for code that is scheduled by hand, where that would only add compile time."""
+    machine = _machine(target)
+    module = _parsed(text, target, machine)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def unoptimised_code(text: str, target: Target) -> bytes:
+    """Object code for the least compile time."""
+    machine = _machine(target, 0)
+    return bytes(machine.emit_object(_parsed(text, target, machine)))
 
 
 def assembly(module: Any, target: Target) -> str:
