@@ -10,7 +10,8 @@ from numfuse.capture.rehearsal import rehearse
 from numfuse.capture.signature import ArraySpec
 from numfuse.tracing import containers, dispatch, roles
 from numfuse.tracing.convert import as_dtype, as_shape
-from numfuse.tracing.host import ExpectedArray, call_host
+from numfuse.tracing.expectations import ExpectedArray
+from numfuse.tracing.host import call_host
 from numfuse.tracing.trace import active, refuse
 from numfuse.tracing.tracers import Traced, TracedArray
 

@@ -24,7 +24,7 @@ from numfuse.tracing import containers
 from numfuse.tracing.broadcasting import broadcast_shape
 from numfuse.tracing.concrete import constant
 from numfuse.tracing.convert import as_sizes
-from numfuse.tracing.host import ExpectedArray
+from numfuse.tracing.expectations import ExpectedArray
 from numfuse.tracing.trace import current, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, TracedArray, TracedScalar, Tracer
 

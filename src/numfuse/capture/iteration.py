@@ -262,7 +262,7 @@ def make_reversed(sequence: Any) -> Iterator[Any]:
 
 
 def make_product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
-    kept = [tuple(item) if type(item) in (str, list) else item for item in iterables]
+    kept: list[Any] = [tuple(item) if type(item) in (str, list) else item for item in iterables]
     if not any(map(is_indexed, kept)) or not all(is_indexed(one) or is_table(one) for one in kept):
         return itertools.product(*map(_iterator, iterables), repeat=repeat)
     # It takes all the items at once, so it does not see later changes.

@@ -246,8 +246,14 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if isinstance(target, Opaque) and own_name in (*MUTATING_METHODS, *_KEEPERS):
         roles.hold(args, None)
     lesson = examples.learn(function, args, kwargs)
+    if isinstance(function, BoundMethod):
+        function, args = _call_method, (function.receiver, function.name, *args)
     result = call_host(name, function, args, kwargs, lesson.expected, lesson.written)
     return lesson.adjust(result)
+
+
+def _call_method(receiver: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
 
 
 def _advance(iterator: Iterator[Any]) -> tuple[bool, Any]:

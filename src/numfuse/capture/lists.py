@@ -14,7 +14,8 @@ from numfuse.ir.types import INDEX
 from numfuse.numpy_api import indexing
 from numfuse.ops import build
 from numfuse.tracing.convert import as_index, is_number, require, traced, truth
-from numfuse.tracing.host import ExpectedArray, call_host
+from numfuse.tracing.expectations import ExpectedArray
+from numfuse.tracing.host import call_host
 from numfuse.tracing.patterns import Number
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.storage import refuse_if

@@ -93,7 +93,10 @@ def special(owner: Any, name: str) -> Any:
     if not has_methods(cls):
         return None
     found = class_attribute(cls, name)
-    return _bind(found, name, owner, cls) if isinstance(found, _IN_PYTHON) else None
+    if isinstance(found, _IN_PYTHON):
+        return _bind(found, name, owner, cls)
+    is_borrowed = getattr(found, "__name__", name) != name and hasattr(found, "__objclass__")
+    return found.__get__(owner) if is_borrowed else None  # As `__getattr__ = dict.__getitem__`.
 
 
 def call_special(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

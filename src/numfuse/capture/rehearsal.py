@@ -16,7 +16,7 @@ from numfuse.capture.session import session
 from numfuse.capture.signature import Closed, Walk
 from numfuse.tracing import containers
 from numfuse.tracing.convert import is_number
-from numfuse.tracing.host import ExpectedArray
+from numfuse.tracing.expectations import ExpectedArray
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.recipes import Run
 from numfuse.tracing.templates import Template

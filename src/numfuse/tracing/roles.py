@@ -159,7 +159,7 @@ def unify(pattern: Pattern, need: Callable[[], CaptureError], is_loop: bool) -> 
     ]
     is_growing = is_loop and len(lists) > 1  # As by `path = path + [point]`.
     met = map(_list_sites, options if is_loop or lists else ())
-    sites = {site for found in met for site in found if not isinstance(site, InputSite)}
+    sites = frozenset(site for found in met for site in found if not isinstance(site, InputSite))
     roles, known, changed = _roles(sites), current().plan.roles, False
     if all(role.form is Form.STACK for role in roles) and (roles or (is_growing and sites)):
         role = roles[0] if roles else Role(Form.STACK, need())

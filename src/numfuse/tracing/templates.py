@@ -100,7 +100,8 @@ class Template:
             make, state = plain
             parts = self.of(state)
             return lambda run: make(*parts(run))
-        if not isinstance(item, type | ModuleType) and current().birth(item) >= 0:
+        is_stand_in = isinstance(item, FunctionType) and type(item.__globals__) is not dict
+        if is_stand_in or (not isinstance(item, type | ModuleType) and current().birth(item) >= 0):
             return self._made_while_capturing(item)
         return Constant(item)
 

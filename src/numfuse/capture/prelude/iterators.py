@@ -98,7 +98,7 @@ def count(items: Items, wanted: Any) -> int:
     return sum(1 for item in items if item == wanted)
 
 
-def index(items: Sequence[Any], wanted: Any, start: int = 0, stop: int | None = None) -> int:
+def index(items: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
     for position, item in enumerate(items[start:stop], len(items[:start])):
         if item == wanted:
             return position

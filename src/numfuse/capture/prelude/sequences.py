@@ -46,7 +46,7 @@ class GrowingList(Listed):
     __contains__, count, index = iterators.contains, iterators.count, iterators.index
 
     def remove(self, wanted: Any) -> None:
-        del self[self.index(wanted)]
+        del self[iterators.index(self, wanted)]
 
     def pop(self, index: int = -1) -> Any:
         item = self[index]
