@@ -18,7 +18,7 @@ def converted(convert, arguments):
     return optree.tree_map(lambda x: convert(x) if isinstance(x, np.ndarray) else x, arguments)
 
 
-def _with_namespace(function, namespace):
+def with_namespace(function, namespace):
     """A copy of a function, and of its module's functions, that sees `namespace` as `np`."""
     scope = {**function.__globals__, "np": namespace}
 
@@ -33,7 +33,7 @@ def _torch_gradient(work):
     import torch
     import torch._numpy
 
-    function = _with_namespace(work.fn, torch._numpy)
+    function = with_namespace(work.fn, torch._numpy)
 
     def loss(*tensors):
         return function(*optree.tree_map(torch._numpy.ndarray, tensors)).tensor
@@ -61,7 +61,7 @@ def with_jax(work):
     jax.config.update("jax_enable_x64", True)
     if work.kind == "loops" and not work.for_jax:
         raise NotImplementedError("its loops have no port to JAX")
-    function = work.for_jax() if work.for_jax else _with_namespace(work.fn, jax.numpy)
+    function = work.for_jax() if work.for_jax else with_namespace(work.fn, jax.numpy)
     fast = jax.jit(jax.value_and_grad(function) if work.grad else function)
     array = type(jax.numpy.zeros(1))
 

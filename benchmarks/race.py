@@ -12,23 +12,19 @@ import argparse
 import functools
 import importlib.util
 import json
-import os
 import statistics
-import subprocess
-import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import optree
 from engines import ENGINES, converted, plain
-from timing import seconds_per_call, timed
+from timing import in_new_process, seconds_per_call, timed
 from workloads import WORKLOADS, seeded
 
 BUILDS = {build.__name__: build for build in WORKLOADS}
 KINDS = ("fusion", "matrix", "training", "loops", "call")
 SEEDS = (0, 1)
-# These can pin OpenBLAS to an older, slower kernel, which would flatter numfuse.
-UNFAIR_SETTINGS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def snapshot(result):
@@ -71,15 +67,9 @@ def measure(engine, names, seconds):
 
 
 def measure_apart(engine, names, seconds):
-    environment = {key: value for key, value in os.environ.items() if key not in UNFAIR_SETTINGS}
-    command = [sys.executable, __file__, "--child", engine, "--only", ",".join(names)]
-    command += ["--seconds", str(seconds)]
-    done = subprocess.run(
-        command, env=environment | {"NUMFUSE_CACHE": "0"}, capture_output=True, text=True
-    )
-    if done.returncode:
-        return {name: {"error": f"exit {done.returncode}: {done.stderr[-160:]}"} for name in names}
-    return json.loads(done.stdout.splitlines()[-1])
+    arguments = "--child", engine, "--only", ",".join(names), "--seconds", seconds
+    results = in_new_process(__file__, *arguments)
+    return dict.fromkeys(names, results) if "error" in results else results
 
 
 def race(engines, names, rounds, seconds):
@@ -131,6 +121,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=2, help="the best counts (default: 2)")
     parser.add_argument("--seconds", type=float, default=0.4, help="for each timing (default: 0.4)")
     parser.add_argument("--verbose", action="store_true", help="say why a peer has no time")
+    parser.add_argument("--json", type=Path, help="also write the results here, for chart.py")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
@@ -147,10 +138,20 @@ def main():
 
     table = race(options.engines, names, options.rounds, options.seconds)
     print_table(table, options.engines, options.verbose)
+    kinds = {name: BUILDS[name]().kind for name in names}
+    if options.json:
+        results = {
+            name: {"kind": kinds[name], "ratio": ratio(row), "engines": row}
+            for name, row in table.items()
+        }
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
     ratios = [ratio(row) for row in table.values()]
     if not all(ratios):
         print(f"no score: {ratios.count(0)} of {len(ratios)} workloads have no ratio")
         return 1
+    for kind in dict.fromkeys(kinds.values()):
+        own = [ratio(table[name]) for name in names if kinds[name] == kind]
+        print(f"{kind:24}{statistics.geometric_mean(own):.2f}x")
     print(
         f"score {statistics.geometric_mean(ratios):.2f}x the best peer, lowest {min(ratios):.2f}x"
     )

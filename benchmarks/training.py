@@ -11,16 +11,13 @@ import argparse
 import importlib.util
 import itertools
 import json
-import os
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from race import UNFAIR_SETTINGS, print_table, ratio, some_of
-from timing import seconds_per_call, timed
+from race import print_table, ratio, some_of
+from timing import in_new_process, seconds_per_call, timed
 
 import numfuse as nf
 
@@ -127,15 +124,8 @@ def measure(engine, name, batch, seconds):
 
 
 def measure_apart(engine, name, batch, seconds):
-    environment = {key: value for key, value in os.environ.items() if key not in UNFAIR_SETTINGS}
-    command = [sys.executable, __file__, "--child", engine, "--models", name]
-    command += ["--batch", str(batch), "--seconds", str(seconds)]
-    done = subprocess.run(
-        command, env=environment | {"NUMFUSE_CACHE": "0"}, capture_output=True, text=True
-    )
-    if done.returncode:
-        return {"error": f"exit {done.returncode}: {done.stderr[-160:]}"}
-    return json.loads(done.stdout.splitlines()[-1])
+    arguments = "--child", engine, "--models", name, "--batch", batch, "--seconds", seconds
+    return in_new_process(__file__, *arguments)
 
 
 def compare(name, options):

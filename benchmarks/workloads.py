@@ -88,6 +88,21 @@ def _block_weights(width):
     return p
 
 
+def _normal_cdf(x):
+    """Abramowitz and Stegun's formula 26.2.17."""
+    t = 1 / (1 + 0.2316419 * np.abs(x))
+    series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
+    series = t * (0.31938153 + t * (-0.356563782 + t * series))
+    tail = np.exp(-x * x / 2) / math.sqrt(2 * math.pi) * series
+    return np.where(x > 0, 1 - tail, tail)
+
+
+def _next_wave(u, previous):
+    around = u[2:, 1:-1, 1:-1] + u[:-2, 1:-1, 1:-1] + u[1:-1, 2:, 1:-1] + u[1:-1, :-2, 1:-1]
+    around = around + u[1:-1, 1:-1, 2:] + u[1:-1, 1:-1, :-2]
+    return 1.4 * u[1:-1, 1:-1, 1:-1] + 0.1 * around - previous[1:-1, 1:-1, 1:-1]
+
+
 def softmax():
     return Workload("fusion", _softmax, (normal(2048, 1000),))
 
@@ -275,6 +290,187 @@ def edit_distance():
     return Workload("loops", f, args)
 
 
+def black_scholes():
+    def f(spot, strike, years, rate, volatility):
+        spread = volatility * np.sqrt(years)
+        d1 = (np.log(spot / strike) + (rate + volatility**2 / 2) * years) / spread
+        discounted = strike * np.exp(-rate * years)
+        call = spot * _normal_cdf(d1) - discounted * _normal_cdf(d1 - spread)
+        return call, call - spot + discounted
+
+    n = 500_000
+    args = (uniform(50, 150, n), uniform(50, 150, n), uniform(0.1, 3, n), 0.03, 0.25)
+    return Workload("fusion", f, args)
+
+
+def column_statistics():
+    def f(x):
+        mean = x.sum(axis=0) / len(x)
+        deviation = np.sqrt(((x - mean) ** 2).sum(axis=0) / len(x))
+        z = (x - mean) / deviation
+        return mean, deviation, (z**3).sum(axis=0) / len(x), (np.abs(z) > 2).sum(axis=0)
+
+    return Workload("fusion", f, (normal(20_000, 100, dtype=np.float64),))
+
+
+def pairwise_distances():
+    def f(a, b):
+        return np.sqrt(((a[:, None, :] - b[None, :, :]) ** 2).sum(axis=-1))
+
+    return Workload("fusion", f, (uniform(0, 1, 1500, 3), uniform(0, 1, 1000, 3)))
+
+
+def convolution():
+    def f(image, weights):
+        rows, columns = image.shape[0] - 4, image.shape[1] - 4
+        out = np.zeros((rows, columns), dtype=image.dtype)
+        for i in range(5):
+            for j in range(5):
+                out += weights[i, j] * image[i : i + rows, j : j + columns]
+        return out
+
+    return Workload("fusion", f, (normal(1000, 1000), normal(5, 5)))
+
+
+def drawdown():
+    def f(returns):
+        wealth = np.exp(np.cumsum(returns, axis=1))
+        return (1 - wealth / np.maximum.accumulate(wealth, axis=1)).max(axis=1)
+
+    return Workload("fusion", f, (normal(2000, 500, dtype=np.float64, scale=0.01),))
+
+
+def batched_small_matrices():
+    def f(transition, covariance, noise):
+        return transition @ covariance @ transition.transpose(0, 2, 1) + noise
+
+    args = (uniform(-1, 1, 20_000, 4, 4), uniform(0, 1, 20_000, 4, 4), uniform(0, 1, 4, 4))
+    return Workload("matrix", f, args)
+
+
+def product_chain():
+    def f(a, sketch):
+        basis = a @ (a.T @ (a @ sketch))
+        return basis.T @ a
+
+    return Workload("matrix", f, (uniform(-1, 1, 1500, 600), uniform(-1, 1, 600, 100)))
+
+
+def wave_3d():
+    def f(u, previous, steps):
+        for _ in range(steps):
+            previous[1:-1, 1:-1, 1:-1] = _next_wave(u, previous)
+            u, previous = previous, u
+        return u
+
+    def for_jax():
+        from jax import lax
+
+        def step(_, state):
+            u, previous = state
+            return previous.at[1:-1, 1:-1, 1:-1].set(_next_wave(u, previous)), u
+
+        return lambda u, previous, steps: lax.fori_loop(0, steps, step, (u, previous))[0]
+
+    args = (uniform(0, 1, 80, 80, 80), uniform(0, 1, 80, 80, 80), 20)
+    return Workload("loops", f, args, for_jax=for_jax)
+
+
+def sparse_rows():
+    def f(starts, columns, values, x):
+        y = np.zeros(len(starts) - 1)
+        for row in range(len(y)):
+            for k in range(starts[row], starts[row + 1]):
+                y[row] += values[k] * x[columns[k]]
+        return y
+
+    n = 20_000
+    starts = np.concatenate([[0], np.sort(_rng.integers(0, 16 * n, n - 1)), [16 * n]])
+    args = (starts, _rng.integers(0, n, 16 * n), uniform(-1, 1, 16 * n), uniform(-1, 1, n))
+    return Workload("loops", f, args)
+
+
+def knapsack():
+    def f(weights, values, capacity):
+        best = np.zeros(capacity + 1)
+        for item in range(len(weights)):
+            w = weights[item]
+            best[w:] = np.maximum(best[w:], best[:-w] + values[item])
+        return best[-1]
+
+    return Workload("loops", f, (_rng.integers(1, 200, 500), uniform(1, 100, 500), 10_000))
+
+
+def iir_filter():
+    def f(x, a, b):
+        y = np.zeros_like(x)
+        for t in range(2, len(x)):
+            y[t] = b[0] * x[t] + b[1] * x[t - 1] + b[2] * x[t - 2]
+            y[t] -= a[0] * y[t - 1] + a[1] * y[t - 2]
+        return y
+
+    def for_jax():
+        import jax.numpy as jnp
+        from jax import lax
+
+        def run(x, a, b):
+            def step(last, driven):
+                y = driven - (a[0] * last[0] + a[1] * last[1])
+                return (y, last[0]), y
+
+            driven, rest = b[0] * x[2:] + b[1] * x[1:-1] + b[2] * x[:-2], jnp.zeros_like(x[:2])
+            return jnp.concatenate([rest, lax.scan(step, tuple(rest), driven)[1]])
+
+        return run
+
+    args = (uniform(-1, 1, 20_000, 16), np.array([-1.1, 0.4]), np.array([0.07, 0.13, 0.07]))
+    return Workload("loops", f, args, for_jax=for_jax)
+
+
+def mandelbrot():
+    def f(c, limit):
+        counts = np.zeros(c.shape, dtype=np.int64)
+        for i in range(c.shape[0]):
+            for j in range(c.shape[1]):
+                z, n = 0j, 0
+                while n < limit and z.real * z.real + z.imag * z.imag <= 4:
+                    z = z * z + c[i, j]
+                    n += 1
+                counts[i, j] = n
+        return counts
+
+    def for_jax():
+        import jax.numpy as jnp
+        from jax import lax
+
+        def run(c, limit):
+            def step(_, state):
+                z, counts = state
+                is_near = z.real * z.real + z.imag * z.imag <= 4
+                return jnp.where(is_near, z * z + c, z), counts + is_near
+
+            start = jnp.zeros_like(c), jnp.zeros(c.shape, np.int64)
+            return lax.fori_loop(0, limit, step, start)[1]
+
+        return run
+
+    c = np.linspace(-2, 0.6, 200) + 1j * np.linspace(-1.2, 1.2, 150)[:, None] + uniform(0, 0.01, 1)
+    return Workload("loops", f, (c, 60), for_jax=for_jax)
+
+
+def deposit_charge():
+    def f(position, charge, cells):
+        density = np.zeros(cells + 1)
+        for k in range(len(position)):
+            x = position[k] * cells
+            cell = int(x)
+            density[cell] += charge[k] * (cell + 1 - x)
+            density[cell + 1] += charge[k] * (x - cell)
+        return density
+
+    return Workload("loops", f, (uniform(0, 1, 200_000), uniform(1, 2, 200_000), 1024))
+
+
 def tiny_call():
     def f(x, y):
         return 2 * x + y
@@ -282,10 +478,53 @@ def tiny_call():
     return Workload("call", f, (normal(8), normal(8)))
 
 
+def deep_transformer(depth, length=256, width=256):
+    """This and the next two are for measuring memory and compile time."""
+
+    def loss(blocks, x):
+        for p in blocks:
+            x = _block(p, x)
+        return (x**2).mean()
+
+    args = ([_block_weights(width) for _ in range(depth)], normal(length, width))
+    return Workload("training", loss, args, grad=True)
+
+
+def distinct_layers(depth):
+    def loss(layers, x):
+        return (_mlp(layers, x) ** 2).mean()
+
+    args = (_layers(*range(64, 65 + depth)), normal(32, 64))
+    return Workload("training", loss, args, grad=True)
+
+
+def gpt2_forward():
+    def f(p, blocks, tokens):
+        x = p["tokens"][tokens] + p["positions"][: len(tokens)]
+        is_visible = np.arange(len(x)) <= np.arange(len(x))[:, None]
+        for b in blocks:
+            qkv = _layer_norm(x, b["g1"], b["b1"]) @ b["qkv"] + b["qkv_bias"]
+            q, k, v = qkv.reshape(len(x), 3, 12, 64).transpose(1, 2, 0, 3)
+            mixed = _softmax(np.where(is_visible, q @ k.transpose(0, 2, 1) / 8, -np.inf)) @ v
+            x = x + mixed.transpose(1, 0, 2).reshape(x.shape) @ b["out"] + b["out_bias"]
+            hidden = _gelu(_layer_norm(x, b["g2"], b["b2"]) @ b["up"] + b["up_bias"])
+            x = x + hidden @ b["down"] + b["down_bias"]
+        return _layer_norm(x, p["gain"], p["bias"]) @ p["tokens"].T
+
+    blocks = [_block_weights(768) for _ in range(12)]
+    for b in blocks:
+        b |= {f"{name}_bias": normal(b[name].shape[1]) for name in ("qkv", "out", "up", "down")}
+    p = {"tokens": normal(50257, 768), "positions": normal(1024, 768)}
+    p |= {"gain": normal(768), "bias": normal(768)}
+    return Workload("matrix", f, (p, blocks, _rng.integers(0, 50257, 128)))
+
+
 WORKLOADS = [
     softmax, layer_norm, bias_gelu, haversine, nbody, nearest_centre,
-    matmul, mlp, attention, transformer_block,
+    black_scholes, column_statistics, pairwise_distances, convolution, drawdown,
+    matmul, mlp, attention, transformer_block, batched_small_matrices, product_chain,
     mlp_gradient, block_gradient,
     heat, conjugate_gradient, oscillators, cholesky_by_columns, edit_distance,
+    wave_3d, sparse_rows, knapsack, iir_filter, mandelbrot, deposit_charge,
     tiny_call,
 ]  # fmt: skip
