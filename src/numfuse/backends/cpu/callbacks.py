@@ -1,0 +1,136 @@
+"""Serves a running program's callbacks: failed checks, host calls and results of run-time size.
+
+A host call may be in a hot loop, so all that its site fixes is worked out once.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.backends.cpu.image import Site
+from numfuse.backends.cpu.results import SMALLEST_RECYCLED, recycled_arrays
+from numfuse.backends.cpu.storage import TOO_LARGE
+from numfuse.ir import dims
+from numfuse.ir.dims import Shape
+from numfuse.ir.location import blame
+from numfuse.ir.types import INDEX, INDEX_SCALAR, OBJECT, Array, ArrayType, DType
+from numfuse.loops.expressions import machine_dtype
+from numfuse.ops.effects import Check, HostCall
+
+WORD = ctypes.sizeof(ctypes.c_int64)
+_word_at = ctypes.c_int64.from_address
+_DATA = object.__basicsize__  # An array's data pointer directly follows its object header.
+
+
+class _Item:
+    """An operand or result of a site, and its place among the words or the sizes."""
+
+    def __init__(self, place: int, type: ArrayType) -> None:
+        self.place = place
+        self.shape: Any = type.shape
+        self.is_static = all(isinstance(size, int) for size in type.shape)
+        self.dtype, self.machine_dtype = type.dtype, machine_dtype(type.dtype)
+        self.is_object, self.is_size = type.dtype == OBJECT, type == INDEX_SCALAR
+
+
+class PreparedSite:
+    def __init__(self, site: Site) -> None:
+        self.action, self.location, self.sizes = site.action, site.location, site.sizes
+        self.operands = [_Item(site.sizes + 2 * at, type) for at, type in enumerate(site.operands)]
+        self.results = [_Item(at, type) for at, type in enumerate(site.results, site.sizes)]
+        count = max(site.sizes + 2 * len(site.operands), len(site.results))
+        self.words_at = (ctypes.c_int64 * count).from_address
+
+
+class Call:
+    """The state of one call, and the handler of its callbacks."""
+
+    __slots__ = ("lent", "objects", "results", "sites")
+
+    def __init__(
+        self, sites: Sequence[PreparedSite], objects: Sequence[object], results: list[Array]
+    ) -> None:
+        self.sites = sites
+        self.objects = list(objects)
+        self.results = results
+        self.lent: list[Array] = []  # The last host call's results, which the program reads.
+
+    def handle(self, boxed: Array) -> Array:
+        self.objects.append(boxed[()])
+        return np.array(len(self.objects) - 1, INDEX)
+
+    def __call__(self, number: int, address: int) -> None:
+        site = self.sites[number]
+        action, words = site.action, site.words_at(address)
+        sizes = dict(enumerate(words[: site.sizes])) if site.sizes else {}
+        if isinstance(action, int):
+            arrays = [_empty(_concrete(item.shape, sizes), item.dtype) for item in site.results]
+            self.results[action] = arrays[0]
+        else:
+            operands = self._operands(site, words, sizes) if site.operands else ()
+            if isinstance(action, Check):
+                raise blame(action.error(*operands), site.location)
+            try:
+                returned = action.function(*operands)
+            except BaseException as error:
+                raise blame(error, site.location)  # noqa: B904
+            arrays = self.lent = self._results(site, action, returned, sizes)
+        for position, array in enumerate(arrays):
+            words[position] = _word_at(id(array) + _DATA).value
+
+    def _operands(self, site: PreparedSite, words: Any, sizes: Mapping[int, int]) -> list[Array]:
+        arrays: list[Array] = []
+        for item in site.operands:
+            if item.is_object:
+                array = np.empty((), OBJECT)
+                array[()] = self.objects[words[item.place]]
+            elif not item.shape:
+                array = np.ndarray((), item.machine_dtype, words, WORD * item.place).copy()
+            else:
+                shape = item.shape if item.is_static else _concrete(item.shape, sizes)
+                array = _empty(shape, item.machine_dtype)
+                if array.size:
+                    data = _word_at(id(array) + _DATA).value
+                    ctypes.memmove(data, words[item.place], array.nbytes)
+            arrays.append(array)
+        return arrays
+
+    def _results(
+        self, site: PreparedSite, op: HostCall, returned: Sequence[Array], sizes: dict[int, int]
+    ) -> list[Array]:
+        arrays = []
+        for item, result in zip(site.results, returned, strict=True):
+            array = np.asarray(result, order="C")
+            shape = item.shape if item.is_static else _concrete(item.shape, sizes)
+            # The program trusts the declared type when it reads this memory.
+            if array.shape != shape or array.dtype != item.dtype:
+                found, wanted = f"{array.dtype}{list(array.shape)}", f"{item.dtype}{list(shape)}"
+                raise blame(TypeError(f"{op.name} returned {found}, not {wanted}"), site.location)
+            if item.is_size:
+                sizes[item.place] = int(array)
+            if item.is_object:
+                array = self.handle(array)
+            arrays.append(array if array.flags.aligned else array.copy())
+        return arrays
+
+
+def _concrete(shape: Shape, sizes: Mapping[int, int]) -> Any:
+    return tuple(dims.fill(size, "r", sizes) for size in shape)
+
+
+def is_large(shape: tuple[int, ...], dtype: DType) -> bool:
+    return SMALLEST_RECYCLED <= math.prod(shape) * dtype.itemsize < TOO_LARGE
+
+
+def _empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    try:
+        if is_large(shape, dtype):
+            return recycled_arrays([(shape, dtype)])[0]
+        return np.empty(shape, dtype)
+    except ValueError as error:
+        raise MemoryError(f"cannot allocate an array of shape {shape}: {error}") from None
