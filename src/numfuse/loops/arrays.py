@@ -9,7 +9,7 @@ from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR
 from numfuse.loops import stages
-from numfuse.loops.elements import unravel
+from numfuse.loops.epilogues import with_epilogue
 from numfuse.loops.expressions import (
     Apply,
     Expression,
@@ -17,13 +17,11 @@ from numfuse.loops.expressions import (
     Load,
     Place,
     Position,
-    Rewriter,
     Scalar,
     Slot,
     combined,
     stride,
 )
-from numfuse.loops.pieces import has_borders
 from numfuse.loops.program import Assign, Block, Kernel, Nest, Product, Repeat, Store
 from numfuse.loops.scope import Scope, fits, is_undefined, new_slot
 from numfuse.ops.build import slice_window
@@ -31,7 +29,7 @@ from numfuse.ops.elementwise import Cast, Elementwise
 from numfuse.ops.indexing import Nonzero, Scatter
 from numfuse.ops.reductions import Accumulate, MatMul
 from numfuse.ops.views import Concatenate, Update
-from numfuse.passes.fusion import is_library_product, offset_of, static_size
+from numfuse.passes.fusion import is_library_product, static_size
 
 
 def lower_value(scope: Scope, node: Node) -> None:
@@ -76,7 +74,7 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
     dying = scope.dying(node)
     last = scope.steps[-1] if scope.steps else None
     if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
-        fused = _with_epilogue(last, into(last.result))
+        fused = with_epilogue(last, into(last.result))
         if fused is not None:
             scope.steps[-1] = fused
             return last.result
@@ -90,20 +88,6 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
         slot = next(spare, None) or scope.fresh(value)
     scope.run(into(slot))
     return slot
-
-
-def _with_epilogue(product: Product, nest: Nest) -> Product | None:
-    """The nest may see the product's rows in another shape, but its columns must be the same."""
-    *rows, columns = product.shape
-    *own_rows, own_columns = (*nest.sizes, 1) if columns == 1 else nest.sizes
-    if product.epilogue or nest.reduced or own_columns != columns or has_borders(nest):
-        return None
-    index = [0 if size == 1 else dims.axis(axis) for axis, size in enumerate(rows)]
-    axes = [entry for entry, size in zip(index, rows, strict=True) if size != 1]
-    if own_rows != [size for size in rows if size != 1]:
-        axes = list(unravel(offset_of(tuple(rows), index), tuple(own_rows)))
-    epilogue = nest.rewritten(Rewriter([*axes, dims.axis(len(rows))]), product.shape)
-    return dataclasses.replace(product, epilogue=epilogue)
 
 
 def _with_batch_as_rows(product: Product) -> Product:

@@ -23,9 +23,11 @@ def may_meet(first: Place, second: Place) -> bool:
     """False if two places are different elements, whichever points of a nest they are taken at."""
     if first.slot is not second.slot:
         return False
-    pairs = zip(first.index, second.index, strict=False)
-    is_apart = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
-    return first.shape != second.shape or not is_apart
+    if first.shape != second.shape:
+        return True
+    pairs = zip(first.index, second.index, strict=True)
+    gaps = (a - b for a, b in pairs if all(isinstance(item, Value) for item in dims.symbols(a)))
+    return not any(isinstance(gap, int) and gap != 0 for gap in gaps)
 
 
 def is_inside(place: Place, doubtful: Collection[Symbol]) -> bool:

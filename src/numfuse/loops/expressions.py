@@ -178,8 +178,13 @@ def stride(dim: Dim, axis: int) -> Dim | None:
 
 def is_stretch(step: Dim | None) -> bool:
     """Whether a stride is that of an axis which might be broadcast, so that it is usually 1."""
-    atom = None if step is None else dims.as_atom(step)
-    return isinstance(atom, dims.Call) and atom.name == "min" and atom.left == 1
+    match () if step is None else dims.terms(step):
+        case [(factors, 1)] if factors:  # One for each time that it might be.
+            return all(
+                isinstance(atom, dims.Call) and atom.name == "min" and atom.left == 1
+                for atom in factors
+            )
+    return False
 
 
 class Rewriter:

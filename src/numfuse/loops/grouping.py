@@ -35,6 +35,7 @@ _MOST_FOLLOWERS = 64
 _LARGEST_NEST = 160  # In expressions.
 _MOST_STORES = 8
 _FEW_ROWS = 7
+_SLIGHT = 1024  # So many times smaller than another, a kernel need not join any itself.
 _LONG_ROW = 1 << 15
 
 
@@ -82,7 +83,7 @@ def _footprint(step: Step) -> _Footprint | None:
 
 
 class _Group:
-    """A kernel that is being held back, and the scalar steps that wait for it."""
+    """A kernel that is being held back, and the slight steps that wait for it."""
 
     def __init__(self, nest: Nest, footprint: _Footprint) -> None:
         self.nests = [nest]
@@ -93,7 +94,23 @@ class _Group:
 
     def steps(self) -> list[Step]:
         depth = self.depth if len(self.nests) > 1 else 0
-        return [Kernel(tuple(self.nests), depth), *self.followers]
+        followers = Block(self.followers)
+        if any(isinstance(step, Kernel) for step in self.followers):
+            _group_block(followers)
+        return [Kernel(tuple(self.nests), depth), *followers.steps]
+
+    def lead(self, step: Step, footprint: _Footprint) -> bool:
+        """Let a scalar or a much smaller kernel wait, so that large ones can still join."""
+        if isinstance(step, Kernel):
+            small, large = (dims.product(nest.sizes) for nest in (step.nests[0], self.nests[0]))
+            if not self.nests[0].reduced or not at_most(_SLIGHT * small + 1, large):
+                return False
+        if len(self.followers) >= _MOST_FOLLOWERS:
+            return False
+        self.followers.append(step)
+        self.waiting.add(footprint)
+        self.footprint.add(footprint)
+        return True
 
     def join(self, nest: Nest, footprint: _Footprint) -> bool:
         if self.waiting.conflicts(footprint):
@@ -128,20 +145,18 @@ def _group_block(block: Block) -> None:
             release(needed[:-1])
             reads = {place.slot for place in step.nests[0].loads}
             siblings = [item for item in held if not item.footprint.reads.isdisjoint(reads)]
-            if not any(item.join(step.nests[0], footprint) for item in needed[-1:] or siblings):
+            if any(item.join(step.nests[0], footprint) for item in needed[-1:] or siblings):
+                continue
+            if not (needed and needed[-1].lead(step, footprint)):
                 release(needed[-1:])
                 held.append(_Group(step.nests[0], footprint))
                 release(held[:-_MOST_OPEN])
-        elif (
+        elif not (
             footprint
             and isinstance(step, Assign)
             and len(needed) == 1
-            and len(needed[0].followers) < _MOST_FOLLOWERS
+            and needed[0].lead(step, footprint)
         ):
-            needed[0].followers.append(step)
-            needed[0].waiting.add(footprint)
-            needed[0].footprint.add(footprint)
-        else:
             release(needed)
             done.append(step)
     release(list(held))

@@ -10,8 +10,10 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
 from numfuse.loops.arrays import lower_value
 from numfuse.loops.elements import Elements
+from numfuse.loops.epilogues import attach_epilogues
 from numfuse.loops.expressions import Slot, machine_dtype
 from numfuse.loops.grouping import group
+from numfuse.loops.interchange import interchange
 from numfuse.loops.lifting import lift
 from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat, RoutineCall
 from numfuse.loops.recurrences import shorten_recurrences
@@ -29,10 +31,13 @@ def lower(graph: Graph) -> Program:
     scope.receive_arguments()
     _lower_nodes(scope)
     deliveries = scope.deliver_results()
-    program = Program(scope.block, deliveries, scope.elements.objects)
+    program = Program(scope.block, deliveries, scope.elements.objects, len(graph.parameters))
     group(program)
     scalarise(program.body)
+    interchange(program.body)
     lift(program)
+    interchange(program.body)
+    attach_epilogues(program.body)
     shorten_recurrences(program.body)
     return program
 

@@ -19,7 +19,9 @@ from numfuse.loops.program import (
     slots_of,
     walk,
 )
-from numfuse.passes.buffers import Lifetime, pack, share
+from numfuse.passes.buffers import Lifetime, lodge, pack, share
+
+_SMALLEST_HOST = 1 << 16  # In bytes. Smaller results may not be aligned.
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Memory:
     slots: list[Slot]  # All but the scratch of kernels.
     offsets: dict[Slot, int]  # Where in the arena a slot starts. Single elements need none.
     arena_bytes: int
+    lodgings: dict[Slot, tuple[Slot, int]]  # Where in a result, before that is first written.
     blocks: dict[Slot, int]  # Which growing block a slot of run-time size uses.
     block_count: int
     # Slots that can trade pointers form a family, named by one of them. Others are not listed.
@@ -102,14 +105,37 @@ class _Timeline:
         return {slot: spans[self.families.find(slot)] for slot in self.first}
 
 
+def _bytes(slot: Slot) -> int:
+    return (slot.size or 0) * slot.dtype.itemsize
+
+
+def _lodgings(
+    program: Program, timeline: _Timeline, static: list[Slot]
+) -> dict[Slot, tuple[Slot, int]]:
+    """Lend temporaries the memory of results that are written only after they have died."""
+    first, swapped = timeline.first, timeline.families.parents
+    hosts = [
+        item.slot
+        for item in program.deliveries
+        if item.slot.home == item.home >= program.argument_count
+        and item.slot not in swapped
+        and _bytes(item.slot) >= _SMALLEST_HOST
+    ]
+    guests = [slot for slot in static if slot not in swapped]
+    spans = [Lifetime(first[slot], timeline.last[slot]) for slot in guests]
+    places = lodge(spans, list(map(_bytes, guests)), [(first[at], _bytes(at)) for at in hosts])
+    return {guests[guest]: (hosts[host], offset) for guest, (host, offset) in places.items()}
+
+
 def plan_memory(program: Program) -> Memory:
     timeline = _Timeline(program)
     lifetimes, families = timeline.lifetimes(), timeline.families
     owned = [slot for slot in lifetimes if slot.writable and slot not in timeline.allocated]
     static = [slot for slot in owned if slot.size is not None and slot.home is None]
     static = [slot for slot in static if slot.size != 1 or slot in families.parents]
-    sizes = [(slot.size or 0) * slot.dtype.itemsize for slot in static]
-    offsets, arena_bytes = pack([lifetimes[slot] for slot in static], sizes)
+    lodgings = _lodgings(program, timeline, static)
+    static = [slot for slot in static if slot not in lodgings]
+    offsets, arena_bytes = pack([lifetimes[slot] for slot in static], list(map(_bytes, static)))
     # A block that has held one of the caller's arrays is never passed on.
     homes = {families.find(slot) for slot in owned if slot.home is not None}
     growing = [slot for slot in owned if slot.size is None]
@@ -120,6 +146,7 @@ def plan_memory(program: Program) -> Memory:
         list(lifetimes),
         dict(zip(static, offsets, strict=True)),
         arena_bytes,
+        lodgings,
         dict(zip(growing, blocks, strict=True)),
         block_count,
         {slot: families.find(slot) for slot in families.parents},
@@ -133,6 +160,8 @@ def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
     groups = _Partition()
     for slot, family in memory.families.items():
         groups.join(slot, family)
+    for slot, (host, _) in memory.lodgings.items():
+        groups.join(slot, host)
     # Memory that was freed can come back in any other block.
     unsized = [slot for slot in slots if slot.size is None and (slot.writable or slot.home is None)]
     for slot, other in itertools.pairwise(unsized):
@@ -143,9 +172,6 @@ def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
     for slot in sorted(in_arena, key=memory.offsets.__getitem__):
         if previous and memory.offsets[slot] < end:
             groups.join(slot, previous)
-        end, previous = (
-            max(end, memory.offsets[slot] + (slot.size or 0) * slot.dtype.itemsize),
-            slot,
-        )
+        end, previous = max(end, memory.offsets[slot] + _bytes(slot)), slot
     numbers: dict[Slot, int] = {}
     return {slot: numbers.setdefault(groups.find(slot), len(numbers)) for slot in slots}

@@ -140,7 +140,7 @@ class Product:
     left: Place
     right: Place
     result: Slot
-    epilogue: Nest | None = None  # Over all of `shape`. It rewrites the result in place.
+    epilogue: Nest | None = None  # Over all of `shape`. It may rewrite the result in place.
 
 
 @dataclass(frozen=True)
@@ -249,6 +249,7 @@ class Program:
     body: Block
     deliveries: list[Delivery]
     objects: list[object]  # The constants that every call's table of Python objects starts with.
+    argument_count: int  # The call's arrays after these are new, and start with nothing in them.
 
 
 def blocks_of(step: Step) -> Sequence[Block]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,6 +40,33 @@ def pack(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> tuple[list[int]
         bisect.insort(occupied, (offset, offset + size, lifetimes[buffer].last))
         total = max(total, offset + size)
     return offsets, total
+
+
+def lodge(
+    lifetimes: Sequence[Lifetime], sizes: Sequence[int], rooms: Sequence[tuple[int, int]]
+) -> dict[int, tuple[int, int]]:
+    """A room and an offset in it, for those buffers alive at the peak that fit in one.
+
+    A room is memory that is idle until some moment, given as that moment and its size.
+    """
+    changes = [(span.first, size) for span, size in zip(lifetimes, sizes, strict=True)]
+    changes += [(span.last + 1, -size) for span, size in zip(lifetimes, sizes, strict=True)]
+    changes.sort()
+    totals = itertools.accumulate(change for _, change in changes)
+    _, (peak, _) = max(zip(totals, changes, strict=True), default=(0, (0, 0)))
+    alive = (at for at, span in enumerate(lifetimes) if span.first <= peak <= span.last)
+    waiting = sorted(range(len(rooms)), key=rooms.__getitem__)
+    vacant: list[tuple[int, int]] = []  # The bytes left in a room, and its number.
+    places = {}
+    for buffer in sorted(alive, key=lambda at: -lifetimes[at].last):
+        while waiting and rooms[waiting[-1]][0] > lifetimes[buffer].last:
+            bisect.insort(vacant, (rooms[waiting[-1]][1], waiting.pop()))
+        size = aligned(sizes[buffer])
+        if (best := bisect.bisect_left(vacant, (size, 0))) < len(vacant):
+            left, room = vacant.pop(best)
+            places[buffer] = room, rooms[room][1] - left
+            bisect.insort(vacant, (left - size, room))
+    return places
 
 
 def share(lifetimes: Sequence[Lifetime]) -> tuple[list[int], int]:

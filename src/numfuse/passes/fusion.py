@@ -22,6 +22,7 @@ POINTWISE = (Elementwise, Select, Cast, Bitcast)
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
 LONGEST_UNROLLED = 4
 _MOST_COPIES = 16
+_CHEAP = 3  # So few additions cost less than storing their result and loading it again.
 _MOST_JOINS = 16
 _MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
 _SPARSE = 4  # A gather of this small a share may compute what it picks.
@@ -237,6 +238,34 @@ class Fusion:
                 seen.repeated |= repeated
                 seen.in_memory |= in_memory
                 seen.uncuttable |= not keeps_borders_straight(node, operand)
+        for node in region.nodes:
+            if isinstance(node.op, POINTWISE) and node not in self._dead:
+                if node.result not in yielded and self._should_recompute(node.result, readers):
+                    self._inlined.add(node.result)
+
+    def _should_recompute(self, value: Value, readers: dict[Value, _Readers]) -> bool:
+        """Whether it is a few cheap steps from one stored array, which lives as long anyway.
+
+        Cones cannot tell, since they are measured before anything is known to be stored.
+        """
+        own = self._readers.get(value)
+        if not own or value in self._inlined or own.in_memory or own.repeated:
+            return False
+        cost, stored, pending = 0, set(), [value]
+        while pending and cost <= _CHEAP:
+            item = pending.pop()
+            node = item.producer
+            if item is not value and item not in self._inlined:
+                stored.add(item)
+            elif node and isinstance(node.op, POINTWISE):
+                cost += function_cost(node.op.name) if isinstance(node.op, Elementwise) else 1
+                pending += (operand for operand in node.operands if operand.ndim)
+            elif not (node and isinstance(node.op, View) and not node.operands[0].ndim):
+                return False
+        if cost > _CHEAP or len(stored) != 1:
+            return False
+        (source,) = stored
+        return source in readers and readers[source].last >= own.last
 
     def _should_inline(self, node: Node, readers: _Readers, is_yielded: bool) -> bool:
         value = node.result
@@ -254,7 +283,7 @@ class Fusion:
             return False
         if readers.repeated:
             return cone.cost <= (1 if cone.loads else 4) and cone.loads <= 1
-        return len(readers.paths) == 1 or (cone.loads <= 1 and cone.cost <= 3)
+        return len(readers.paths) == 1 or (cone.loads <= 1 and cone.cost <= _CHEAP)
 
     def _protect_updates(self, region: Region) -> None:
         """Store a small view at once, if reading it late would force a copy of its base."""

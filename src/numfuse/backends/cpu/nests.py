@@ -44,13 +44,28 @@ def _is_rounded_sum(store: Store) -> bool:
     return store.combine == "add" and store.value.dtype.kind in "fc"
 
 
+def _reduce_alike(first: Store, second: Store) -> bool:
+    a, b = first.value, second.value
+    is_same = a is b or (isinstance(a, Load) and isinstance(b, Load) and a.place == b.place)
+    return is_same and first.combine == second.combine
+
+
 class _Loops:
     def __init__(self, frame: Frame, plan: Schedule) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.plan = plan
         self.nest = plan.nest
-        self.reductions = [store for store in self.nest.stores if store.combine]
+        reductions = [store for store in self.nest.stores if store.combine]
+        # The search for where an extreme is finds its value too.
+        self._found_by = {
+            store: search
+            for search in reductions
+            if search.label
+            for store in reductions
+            if not store.label and _reduce_alike(store, search)
+        }
+        self.reductions = [store for store in reductions if store not in self._found_by]
         self._held: dict[Place, Variable] = {}
 
     def emit(self) -> None:
@@ -176,6 +191,9 @@ class _Loops:
             if label := total.store.label:
                 result = maths.cast(self.builder, point.target, result, label.dtype, INDEX)
             point.store(total.store.place, result)
+            for store, search in self._found_by.items():
+                if search is total.store:
+                    point.store(store.place, state[0])
 
     def _accumulate(
         self,

@@ -90,6 +90,10 @@ class Storage:
             data.global_constant = True
             data.type = POINTER
             return builder.variable(data)
+        if slot in self.memory.lodgings:
+            host, offset = self.memory.lodgings[slot]
+            assert host.home is not None
+            return builder.variable(builder.offset(self.home(host.home), offset))
         if slot in self.memory.offsets:
             return builder.variable(builder.offset(self.workspace, self.memory.offsets[slot]))
         if slot.size is not None:

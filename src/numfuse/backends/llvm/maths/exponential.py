@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from llvmlite import ir
+
+from numfuse.backends.llvm.builder import I32, declare
 from numfuse.backends.llvm.maths.coefficients import COTH, EXP, EXP2, SINH
 from numfuse.backends.llvm.maths.control import inlined
 from numfuse.backends.llvm.maths.extended import LN2, ordered_sum, rounder, split
@@ -17,8 +20,10 @@ from numfuse.backends.llvm.maths.number import (
     polynomial,
     where,
 )
+from numfuse.backends.llvm.vectors import integers, shuffle
 
 LOG_OF_TWO = math.log(2)
+_CURRENT_ROUNDING = 4
 
 
 def _round(x: Number, factor: float, offset: int) -> tuple[Number, Number]:
@@ -33,11 +38,11 @@ def _subtract_multiple_of_ln2(x: Number, n: Number) -> tuple[Number, float]:
     return fma(n, -high, x), low
 
 
-def _reduce(x: Number, offset: int) -> tuple[Number, Number]:
-    """r and bits ending in n + offset, where x = n log(2) + r."""
+def _reduce(x: Number, offset: int) -> tuple[Number, Number, Number]:
+    """r, n and bits ending in n + offset, where x = n log(2) + r."""
     n, bits = _round(x, 1 / LOG_OF_TWO, offset)
     rest, low = _subtract_multiple_of_ln2(x, n)
-    return fma(n, -low, rest), bits
+    return fma(n, -low, rest), n, bits
 
 
 def _scale(x: Number, bits: Number) -> Number:
@@ -47,6 +52,19 @@ def _scale(x: Number, bits: Number) -> Number:
     return x * first.as_float * second.as_float
 
 
+def _scale_in_one_step(x: Number, n: Number) -> Number:
+    """x * 2**n in one or two AVX-512 registers. It rounds once, as `_scale` does."""
+    builder, lanes = x.builder, 512 // x.width
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.width == 32 else 'pd'}.512"
+    parts = []
+    for start in range(0, x.lanes, lanes):
+        a, b = (shuffle(builder, item.value, range(start, start + lanes)) for item in (x, n))
+        operands = [a, b, a, ir.IntType(lanes)(-1), I32(_CURRENT_ROUNDING)]
+        function = declare(builder.module, name, a.type, [item.type for item in operands])
+        parts.append(builder.call(function, operands))
+    return x.like(builder.shuffle_vector(parts[0], parts[-1], integers(range(x.lanes), I32)))
+
+
 def _reach(x: Number) -> float:
     """Beyond this exponent, in either direction, a power of two is zero or infinite."""
     return x.bias + x.fraction_bits + 2
@@ -54,8 +72,11 @@ def _reach(x: Number) -> float:
 
 def _exp_times_power_of_two(x: Number, exponent: int) -> Number:
     limit = _reach(x) * LOG_OF_TWO
-    r, bits = _reduce(clamp(x, -limit, limit), 2 * x.bias + exponent)
-    return _scale(polynomial(r, [1, 1, *EXP[x.width]]), bits)
+    r, n, bits = _reduce(clamp(x, -limit, limit), 2 * x.bias + exponent)
+    near = polynomial(r, [1, 1, *EXP[x.width]])
+    if x.target.has("avx512f") and x.lanes * x.width in (512, 1024):
+        return _scale_in_one_step(near, n + exponent if exponent else n)
+    return _scale(near, bits)
 
 
 @inlined
@@ -93,7 +114,7 @@ def short_exp2(x: Number) -> Number:
 
 @inlined
 def expm1(x: Number) -> Number:
-    r, bits = _reduce(clamp(x, -50, (x.bias + 1.25) * LOG_OF_TWO), x.bias - 1)
+    r, _, bits = _reduce(clamp(x, -50, (x.bias + 1.25) * LOG_OF_TWO), x.bias - 1)
     half_scale = (bits << x.fraction_bits).as_float  # The whole scale could overflow too early.
     near = fma(r * r, polynomial(r, EXP[x.width]), r)
     return where(abs(x) < 2.0**-60, x, 2 * fma(half_scale, near, half_scale - 0.5))
