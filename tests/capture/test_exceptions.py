@@ -112,7 +112,13 @@ def in_python(x):
         return -1
 
 
-NATIVE = [bad_index, in_a_loop, around_a_loop, nested, retried, translated]
+def one_or_another(x):
+    if x[0] > 1:
+        raise KeyError("large")
+    raise ValueError("small")
+
+
+NATIVE = [one_or_another, bad_index, in_a_loop, around_a_loop, nested, retried, translated]
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")

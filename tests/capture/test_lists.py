@@ -69,6 +69,8 @@ def columns(x):
     while history[-1][1] < 100:
         history.append((len(history), abs(history[-1][1]) * 2 + 1))
     steps, values = zip(*history)  # noqa: B905
+    low, _ = map(np.array, zip(*[(v, -v) for v in x if v < 1]))  # noqa: B905
+    x = x + low.sum()
     return steps, np.array(values), np.array(history), np.stack([x * v for v in values], axis=1)
 
 

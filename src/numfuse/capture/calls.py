@@ -189,6 +189,8 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
 
 def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, choice)
+    if function in (zip, enumerate, reversed):  # An iterator cannot leave the branch that made it.
+        return for_each_option(choice, lambda option: call(list, replace(option)))
     return for_each_option(choice, replace)
 
 

@@ -26,7 +26,7 @@ from numfuse.tracing.convert import has_tracers, python_scalar, truth
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.trace import Restart, current, refuse
-from numfuse.tracing.tracers import NOTHING, Opaque, Traced, TracedArray
+from numfuse.tracing.tracers import NOTHING, Choice, Opaque, Traced, TracedArray
 
 Function = Callable[..., Any]
 
@@ -162,7 +162,8 @@ def _over_long(loop: Function, position: int | slice = 0) -> Function:
 
     def handler(*args: Any, **kwargs: Any) -> Any:
         iterables = args[position if isinstance(position, slice) else slice(position, position + 1)]
-        return current().call(loop, *args, **kwargs) if any(map(is_long, iterables)) else DECLINED
+        is_looped = any(type(item) is Choice or is_long(item) for item in iterables)
+        return current().call(loop, *args, **kwargs) if is_looped else DECLINED
 
     return handler
 
@@ -170,7 +171,7 @@ def _over_long(loop: Function, position: int | slice = 0) -> Function:
 def _map(function: Any, *iterables: Any) -> Any:
     if any(isinstance(item, Opaque) for item in iterables) and not is_users(function):
         return DECLINED
-    if any(isinstance(item, Opaque) for item in iterables) or any(map(is_long, iterables)):
+    if any(isinstance(item, Opaque | Choice) for item in iterables) or any(map(is_long, iterables)):
         return current().call(iterators.mapped, function, *iterables)
     return map(functools.partial(current().call, function), *map(iteration.unrolled, iterables))
 

@@ -19,7 +19,7 @@ from numfuse.capture.outputs import Ending, Outputs
 from numfuse.capture.session import Session
 from numfuse.capture.signature import Walk, bits
 from numfuse.errors import CaptureError
-from numfuse.ir.graph import Effect, Graph, building, located
+from numfuse.ir.graph import Effect, Graph, Node, building, located
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
@@ -176,10 +176,16 @@ def _result_of(session: Session, run: Callable[[], Any]) -> Any:
     except Exception as error:
         template = Template()
         template.of(error)
-        if template.values or any(node.effect is Effect.ORDERED for node in session.root.nodes):
+        if template.values or any(map(_comes_first, session.root.nodes)):
             session.attempts.throw(error)
             return None
         raise as_python_raises(error) from error.__cause__
+
+
+def _comes_first(node: Node) -> bool:
+    """Whether a later exception must wait: this is an effect, or may end the run on purpose."""
+    is_refusal = getattr(node.op, "kind", None) is CaptureError
+    return node.effect is Effect.ORDERED or is_refusal or bool(node.effect and node.regions)
 
 
 def _drop_unused(graph: Graph, kept: set[int]) -> list[int]:

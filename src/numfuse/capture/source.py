@@ -31,14 +31,26 @@ def _compile(tree: ast.Module, file: str, flags: int) -> CodeType:
 
 
 @functools.lru_cache(maxsize=32)
-def _parse(text: str, file: str, flags: int) -> tuple[list[Definition], list[CodeType]]:
+def _parse(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType]]:
     try:
         tree = ast.parse(text, file)
         code = _compile(tree, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:
-        return [], []
-    _Mangler().visit(tree)
-    return [node for node in ast.walk(tree) if isinstance(node, Definition)], list(_within(code))
+        return ast.Module([], []), []
+    return tree, list(_within(code))
+
+
+def _definitions_at(tree: ast.Module, line: int) -> Iterator[tuple[Definition, str]]:
+    """Those that span this line, outermost first, each with the name of the class around it."""
+    pending: list[tuple[Any, str]] = [(tree, "")]
+    for node, owner in pending:
+        if isinstance(node, Definition):
+            yield node, owner
+        inside = node.name.lstrip("_") if isinstance(node, ast.ClassDef) else owner
+        for child in ast.iter_child_nodes(node):
+            first = (getattr(child, "decorator_list", None) or [child])[0]
+            if getattr(first, "lineno", line) <= line <= getattr(child, "end_lineno", line):
+                pending.append((child, inside))
 
 
 def _within(code: CodeType) -> Iterator[CodeType]:
@@ -84,8 +96,9 @@ def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A private copy of the function's tree, or None if its source is missing or has changed."""
     file = code.co_filename
     for _ in range(2):
-        nodes, compiled = _parse(_text(file, namespace), file, code.co_flags & _FLAGS)
-        for node in nodes if _is_unchanged(code, compiled) else ():
+        tree, compiled = _parse(_text(file, namespace), file, code.co_flags & _FLAGS)
+        nodes = _definitions_at(tree, code.co_firstlineno)
+        for node, owner in nodes if _is_unchanged(code, compiled) else ():
             if isinstance(node, ast.Lambda):
                 depth = sum(isinstance(inner, ast.Lambda) for inner in ast.walk(node.body))
                 inner_lambdas = sum(inner.co_name == "<lambda>" for inner in _within(code))
@@ -95,7 +108,8 @@ def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
                 first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
                 found = (node.name, first_line) == (code.co_name, code.co_firstlineno)
             if found:
-                return copy.deepcopy(node)
+                private: Definition = _Mangler(owner).visit(copy.deepcopy(node))
+                return private
         linecache.checkcache(file)  # The module may have been edited and reloaded.
     return None
 
