@@ -278,3 +278,15 @@ def test_an_axis_may_turn_out_to_be_broadcast(dtype):
         agree(
             fast, function, *(rng.integers(0, 3, size).astype(dtype) for size in sizes), exact=True
         )
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic_axes": {"x": {0: "rows", 1: "columns"}}}])
+def test_scans_of_several_rows_run_together(options):
+    def scans(x):
+        smoothed = x.copy()
+        for i in range(len(x)):
+            for t in range(1, x.shape[1]):
+                smoothed[i, t] += 0.5 * smoothed[i, t - 1]
+        return np.cumsum(x, axis=1), np.maximum.accumulate(x, axis=1), smoothed
+
+    loops(scans, normal(43, 100), **options)

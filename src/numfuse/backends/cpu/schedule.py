@@ -29,6 +29,7 @@ _WIDEST = 64
 _SHORT_AXIS = 4
 _JAMMED = 4
 _LONG_STRIDE = 8
+_LONG_SCAN = 32  # The processor overlaps shorter ones by itself.
 _ACCUMULATORS = 8
 _LIGHT_BODY = 16
 _LARGEST_UNROLLED = 120  # In expressions.
@@ -157,9 +158,8 @@ def schedules(nest: Nest, target: Target) -> list[Schedule]:
     """The nest in one part, or in two if unrolling its rows may leave some over."""
     nest = collapse(nest)
     axis = vector_axis(nest, target)
-    if axis is None:
-        return [Schedule(nest)]
-    lanes, rows = register_lanes(nest, target), _jammed_axis(nest, axis)
+    lanes = register_lanes(nest, target)
+    rows = _chained_rows(nest) if axis is None else _jammed_axis(nest, axis)
     if rows is None or _is_multiple(size := nest.sizes[rows], _JAMMED) or guess(size) < 2 * _JAMMED:
         return [_schedule(nest, axis, lanes)]
     whole = _JAMMED * dims.floordiv(size, _JAMMED)
@@ -167,12 +167,25 @@ def schedules(nest: Nest, target: Target) -> list[Schedule]:
     return [_schedule(part, axis, lanes) for part in parts]
 
 
+def _chained_rows(nest: Nest) -> int | None:
+    """The rows of a scan. Each step waits for the last, but those of several rows can overlap."""
+    last = len(nest.sizes) - 1
+    if last < 1 or nest.serial != {last} or guess(nest.sizes[last]) < _LONG_SCAN:
+        return None
+    return last - 1 if all(stride(store.place.offset, last) for store in nest.stores) else None
+
+
 def _part(nest: Nest, axis: int, start: Dim, size: Dim) -> Nest:
     axes = [dims.axis(at) + (start if at == axis else 0) for at in range(len(nest.sizes))]
     return nest.rewritten(Rewriter(axes), (*nest.sizes[:axis], size, *nest.sizes[axis + 1 :]))
 
 
-def _schedule(nest: Nest, axis: int, lanes: int) -> Schedule:
+def _schedule(nest: Nest, axis: int | None, lanes: int) -> Schedule:
+    if axis is None:
+        rows = _chained_rows(nest)
+        if rows is not None and _can_unroll(nest, rows, _JAMMED):
+            nest = _unrolled(nest, rows, _JAMMED)
+        return Schedule(nest)
     across = transposed_axis(nest, axis)
     if across is not None and _can_unroll(nest, across, lanes):
         # The evaluator turns the loads of such a square into whole rows and shuffles.
