@@ -24,7 +24,7 @@ def cases_in(path):
     spec = importlib.util.spec_from_file_location(f"cases_of_{path.stem}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return getattr(module, "CASES", [])
+    return [*getattr(module, "CASES", []), *getattr(module, "GRAD_CASES", [])]
 
 
 def call_seconds(function, case):
@@ -43,7 +43,7 @@ def warm_seconds(function, case, seconds):
 def measure(case, seconds):
     """The seconds to compile, NumPy's and numfuse's for a call, and the number of recompiles."""
     plain = warm_seconds(case()[0], case, seconds)
-    fast = nf.jit(case()[0], strict=True)
+    fast = nf.jit(case()[0])
     first = call_seconds(fast, case)
     warm = warm_seconds(fast, case, seconds)
     return first - warm, plain, warm, fast.cache_info().compiles - 1

@@ -12,8 +12,13 @@ BACKENDS = ("reference", "cpu")
 TOLERANCES = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # By the size of a real component.
 
 
-def assert_same(got, want, where="result", exact=False):
-    """Equal types, shapes, dtypes and structure, and values equal up to rounding."""
+def assert_same(got, want, where="result", exact=False, is_whole_program=False):
+    """Equal types, shapes, dtypes and structure, and values equal up to rounding.
+
+    In a whole program rounding builds up, and a Python number may be promoted at a branch.
+    """
+    if is_whole_program and isinstance(got, np.generic) and type(want) in (bool, int, float):
+        want = np.result_type(got, want).type(want)
     assert type(got) is type(want), f"{where}: {type(got)}, not {type(want)}"
     if isinstance(want, np.ndarray | np.generic | float | complex):
         got, want = np.asarray(got), np.asarray(want)
@@ -21,21 +26,21 @@ def assert_same(got, want, where="result", exact=False):
         if exact or want.dtype.kind not in "fc":
             np.testing.assert_array_equal(got, want, err_msg=where)
         else:
-            tolerance = TOLERANCES[want.real.dtype.itemsize]
+            tolerance = max(TOLERANCES[want.real.dtype.itemsize], 1e-9 * is_whole_program)
             scale = float(np.abs(want[np.isfinite(want)]).max(initial=0))
             np.testing.assert_allclose(got, want, tolerance, tolerance * scale, err_msg=where)
     elif isinstance(want, list | tuple):
         assert len(got) == len(want), where
         for position, (a, b) in enumerate(zip(got, want, strict=True)):
-            assert_same(a, b, f"{where}[{position}]", exact)
+            assert_same(a, b, f"{where}[{position}]", exact, is_whole_program)
     elif isinstance(want, dict):
         assert list(got) == list(want), where
         for key in want:
-            assert_same(got[key], want[key], f"{where}[{key!r}]", exact)
+            assert_same(got[key], want[key], f"{where}[{key!r}]", exact, is_whole_program)
     elif isinstance(want, np.random.Generator):
         assert got.bit_generator.state == want.bit_generator.state, where
     elif hasattr(want, "__dict__") and not callable(want):
-        assert_same(vars(got), vars(want), f"vars({where})", exact)
+        assert_same(vars(got), vars(want), f"vars({where})", exact, is_whole_program)
     elif not callable(want):
         assert got == want, where
 

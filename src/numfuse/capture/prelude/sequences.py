@@ -86,7 +86,10 @@ class GrowingList(Listed):
 
 def in_order(items: Any, keys: Any, reverse: bool) -> list[Any]:
     """`sorted`, for items that a run-time index can pick."""
-    return [items[index] for index in sorting_order(keys, reverse)]
+    ordered = []
+    for index in sorting_order(keys, reverse):  # A comprehension would be unrolled.
+        ordered.append(items[index])
+    return ordered
 
 
 def bounded(items: Iterable[Any], maxlen: int | None = None) -> Any:

@@ -1,0 +1,27 @@
+"""Whole programs from many fields, written with no thought for a compiler."""
+
+import numpy as np
+import pytest
+from harness import assert_same
+from programs import first, fourth, second, third
+
+import numfuse as nf
+
+pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+MODULES = (first, second, third, fourth)
+GRADIENTS = [case for module in MODULES for case in module.GRAD_CASES]
+
+
+@pytest.mark.parametrize("case", [*(case for one in MODULES for case in one.CASES), *GRADIENTS])
+def test_result_and_changes(case):
+    (plain, want_args), (function, got_args) = case(), case()
+    got, want = nf.jit(function)(*got_args), plain(*want_args)
+    assert_same((got, got_args), (want, want_args), is_whole_program=True)
+
+
+@pytest.mark.parametrize("case", GRADIENTS)
+def test_gradient(case):
+    function, (x, *rest) = case()
+    step = 1e-6 * np.random.default_rng(0).standard_normal(x.shape)
+    slope = np.sum(nf.grad(function)(x, *rest) * step)
+    assert slope == pytest.approx((function(x + step, *rest) - function(x - step, *rest)) / 2, 1e-4)
