@@ -39,6 +39,7 @@ def groups():
     found = collections.defaultdict(list)
     for prefix, name, item, _ in functions():
         found[f"`{prefix}` ufuncs" if isinstance(item, np.ufunc) else f"`{prefix}`"].append(name)
+    found["`np`"].append("fromiter")  # It is captured as a loop, and has no lowering.
     for title, table in (("methods", dispatch.METHODS), ("attributes", dispatch.ATTRIBUTES)):
         found[f"`ndarray` {title}"] = set(table) & set(dir(np.ndarray)) - REFUSED_METHODS
     for name, modules in dispatch.OPTIONAL.items():

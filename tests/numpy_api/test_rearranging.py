@@ -159,3 +159,11 @@ REFUSED = {
 def test_refuses_by_name(word):
     with pytest.raises(nf.CaptureError, match=word):
         nf.jit(REFUSED[word], backend="reference")(sample(4))
+
+
+def place_from_itself(v):
+    np.place(v, v > 0, v)
+
+
+def test_place_reads_what_it_has_already_written():
+    check(place_from_itself, np.array([-1.0, 2.0, 3.0]), strict=False)

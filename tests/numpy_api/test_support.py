@@ -25,6 +25,8 @@ def named_parameters(function):
 def test_the_page_names_every_keyword_that_is_refused():
     page, missing = numpy_support.PAGE.read_text(), set()
     for _, _, function, lowering in numpy_support.functions():
+        if function is np.complex128:
+            continue  # Before NumPy 2.4 it shows the signature of Python's `complex`.
         ours = named_parameters(lowering.function)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in ours.values()):
             theirs = named_parameters(function).values()
@@ -67,6 +69,8 @@ def second_element(scale, records):
     ],
     ids=lambda array: f"{type(array).__name__} of {array.dtype}",
 )
-def test_an_array_that_holds_no_plain_numbers_is_refused_by_name(array):
-    with pytest.raises(nf.CaptureError, match="`records`"):
-        nf.jit(second_element, strict=True)(2.0, array)
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_array_that_holds_no_plain_numbers_is_refused_by_name(array, strict):
+    for records in (array, (0, array), [0, array], {1: [array]}):
+        with pytest.raises(nf.CaptureError, match="`records`"):
+            nf.jit(second_element, strict=strict)(2.0, records)

@@ -210,3 +210,8 @@ def test_a_scalar_exponent_does_not_recompile():
     for p in (2.0, 0.5, 3.5):
         np.testing.assert_allclose(fast(np.abs(Y), p), np.abs(Y) ** p, rtol=1e-15)
     assert fast.cache_info().compiles == 1
+
+
+def test_the_curvature_of_sinc_at_zero():
+    curvature = nf.jit(nf.grad(nf.grad(np.sinc)), backend="reference")(0.0)
+    assert curvature == pytest.approx(-(np.pi**2) / 3, rel=1e-14)

@@ -67,7 +67,26 @@ def pieces(x):
     )
 
 
+def positive_part(x):
+    if x < 0:
+        return 0
+    return x
+
+
+def mixed_returns(a):
+    """The dtype is that of the first result, so a negative first element truncates the rest."""
+    return (
+        np.vectorize(positive_part)(a),
+        np.vectorize(positive_part, otypes=[float])(a),
+        np.vectorize(lambda x: (positive_part(x), positive_part(-x)))(a),
+        np.vectorize(lambda row: positive_part(row[0]), signature="(n)->()")(a[:, None]),
+        np.apply_along_axis(lambda row: positive_part(row[0]), 1, a[:, None]),
+    )
+
+
 CASES = [
+    ("an int comes first", mixed_returns, (np.array([-1.5, 2.5, -0.5]),)),
+    ("a float comes first", mixed_returns, (np.array([1.5, -2.5, 0.5]),)),
     ("decorated", lambda n: collatz_steps(n), (np.arange(1, 13).reshape(3, 4),)),
     ("vectorize", vectorized, (X, X[1])),
     ("vectorize nothing", lambda a: np.vectorize(ramp)(a[a > 9]), (X,)),
@@ -85,6 +104,23 @@ CASES = [
 @pytest.mark.parametrize(("name", "function", "args"), CASES, ids=[case[0] for case in CASES])
 def test_agrees_with_numpy(name, function, args):
     check(function, *args)
+
+
+def nothing_if_negative(x):
+    if x < 0:
+        return None
+    return x
+
+
+def test_a_result_that_may_be_no_number_is_refused():
+    fast = nf.jit(lambda a: np.vectorize(nothing_if_negative)(a), strict=True)
+    with pytest.raises(nf.CaptureError, match="vectorize"):
+        fast(-abs(VECTOR))
+
+
+def test_frompyfunc_says_that_its_results_vary():
+    with pytest.raises(nf.CaptureError, match="vary in type"):
+        nf.jit(lambda a: np.frompyfunc(positive_part, 1, 1)(a))(VECTOR)
 
 
 def test_the_loop_is_not_unrolled():

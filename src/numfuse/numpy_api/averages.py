@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir import dims
+from numfuse.ir.types import is_bfloat16
 from numfuse.numpy_api.moments import element_count
 from numfuse.numpy_api.operands import (
     FLOAT64,
@@ -85,13 +86,15 @@ def _cov(
     *,
     dtype: Any = None,
 ) -> Any:
-    ddof = int(not bias) if ddof is None else static(ddof)
+    ddof = int(static(bias) == 0) if ddof is None else static(ddof)
     if ddof != int(ddof):
         raise ValueError("ddof must be integer")
     given = [strong(item) for item in (m, y) if item is not None]
     dtype = as_dtype(
         np.result_type(FLOAT64, *(item.dtype for item in given)) if dtype is None else dtype
     )
+    if dtype.kind not in "fc" and not is_bfloat16(dtype):
+        raise TypeError(f"Cannot cast the deviations from the mean to {dtype!r}")
     table = _variables("m", given[0], dtype)
     table = table if rowvar or given[0].ndim == 1 else table.T
     if y is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.numpy_api.operands import converted, static, strong
+from numfuse.numpy_api.operands import converted, operand, static, strong
 from numfuse.numpy_api.ufuncs import apply_ufunc
 from numfuse.tracing.convert import result_like
 from numfuse.tracing.dispatch import implements
@@ -28,12 +28,12 @@ implements(np.isneginf)(functools.partial(_is_infinity, -math.inf))
 
 @implements(np.isreal)
 def _isreal(x: Any) -> Any:
-    return np.imag(x) == 0
+    return np.imag(operand(x)) == 0
 
 
 @implements(np.iscomplex)
 def _iscomplex(x: Any) -> Any:
-    return apply_ufunc(np.not_equal, np.imag(x), 0)
+    return apply_ufunc(np.not_equal, np.imag(operand(x)), 0)
 
 
 @implements(np.fix)

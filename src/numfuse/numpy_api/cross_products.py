@@ -56,6 +56,8 @@ def _cross(
     if axis is not None:
         axisa = axisb = axisc = axis
     left, right = _components(a, axisa), _components(b, axisb)
+    if 2 in (len(left), len(right)) and np.lib.NumpyVersion(np.__version__) >= "2.5.0":
+        raise ValueError("Both input arrays must be (arrays of) 3-dimensional vectors")
 
     def component(i: int, j: int) -> Value:
         """`left[i] * right[j] - left[j] * right[i]`, leaving out what a short vector lacks."""

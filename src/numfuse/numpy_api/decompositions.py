@@ -38,7 +38,7 @@ from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.regions import branch
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
-_EIGENVALUES_MAY_BE_REAL = np.linalg.eigvals(np.empty((0, 0))).dtype.kind == "f"
+EIGENVALUES_MAY_BE_REAL = np.linalg.eigvals(np.empty((0, 0))).dtype.kind == "f"
 
 
 @implements(np.linalg.qr)
@@ -85,7 +85,7 @@ def _general(a: Any, vectors: bool) -> Any:
     def as_complex() -> tuple[Any, ...]:
         return tuple(result(item, np.promote_types(dtype, np.complex64), a) for item in found)
 
-    if dtype.kind == "c" or not _EIGENVALUES_MAY_BE_REAL:
+    if dtype.kind == "c" or not EIGENVALUES_MAY_BE_REAL:
         return as_complex()
     is_real = build.reduce("bitwise_and", build.apply("equal", build.apply("imag", found[0]), 0))
     return branch(is_real, lambda: tuple(result(item, dtype, a) for item in found), as_complex)
@@ -166,6 +166,8 @@ def _lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     message = "SVD did not converge in Linear Least Squares"
     require_finite(left, message)  # LAPACK would print a complaint, or never end.
     ratio = value_of(np.finfo(FLOAT64).eps * _longer_side(a) if rcond is None else rcond, FLOAT64)
+    if ratio.ndim:
+        raise Unlowered
     x, rank, values, failed = results_of(LeastSquares(), left, right, ratio)
     forbid(failed, message)
     misfit = fresh(build.subtract(right, matrices.product(left, x)))
@@ -204,13 +206,23 @@ def _inverse_or_nan(a: Value) -> Value:
     return build.select(everywhere, math.nan, matrices.solve(a, matrices.identity_like(a)))
 
 
+def _cond_accepts_nan() -> bool:
+    """It does from NumPy 2.5 on. Before that, it raises as `svd` does."""
+    try:
+        return bool(np.isnan(np.linalg.cond([[math.nan]])))
+    except LinAlgError:
+        return False
+
+
 @implements(np.linalg.cond)
 def _cond(x: Any, p: Any = None) -> Any:
     x, p = stack_of_matrices(x), static(p)
     has_elements = build.at_most(1, dims.minimum(*x.dims[-2:]))
     require(has_elements, LinAlgError, "cond is not defined on empty arrays")
     if p in (None, 2, -2):
-        values = _svdvals(x)
+        is_finite = np.all(np.isfinite(x), (-2, -1), keepdims=True)
+        # The ratio for a matrix of zeros is NaN too.
+        values = _svdvals(np.where(is_finite, x, 0) if _cond_accepts_nan() else x)
         ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
     else:
         dtype = common_dtype(stack_of_squares(x))

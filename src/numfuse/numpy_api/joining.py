@@ -24,6 +24,7 @@ from numfuse.tracing.convert import (
     result_like,
 )
 from numfuse.tracing.dispatch import implements
+from numfuse.tracing.storage import retype
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
@@ -61,7 +62,17 @@ def concatenate(
         message = "all the input array dimensions except for the concatenation axis must match"
         own = (*shape[:along], part.dims[along], *shape[along + 1 :])
         values.append(build.cast(fit(part.value, own, message), kind))
-    return deliver(result_like(build.concatenate(values, along), parts), out)
+    joined = build.concatenate(values, along)
+    if target is None or all(part.cell is not target.cell for part in parts):
+        return deliver(result_like(joined, parts), out)
+    # NumPy copies one part after another, so each sees what the earlier ones wrote.
+    fit(joined, target.dims, "Output array is the wrong shape")
+    start: Dim = 0
+    for part in parts:
+        place = target.windowed(build.slice_window(target.dims, along, start, part.dims[along]))
+        place.write(retype(build.cast(part.value, kind), place.dims))
+        start += part.dims[along]
+    return target
 
 
 @implements(np.stack)

@@ -24,7 +24,7 @@ from numfuse.tracing.convert import as_dtype, asarray, equal, require, result_li
 from numfuse.tracing.dispatch import implements
 from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import TracedArray, TracedScalar, fresh
+from numfuse.tracing.tracers import Choice, TracedArray, TracedScalar, fresh
 
 
 def coordinates(index: Dim, shape: Shape) -> Shape:
@@ -52,6 +52,26 @@ def part_at(array: TracedArray, position: Shape) -> Any:
     rest = array.dims[len(position) :]
     view = array.windowed(Window.of(rest, [*position, *map(dims.axis, range(len(rest)))]))
     return view if rest else TracedScalar(view.value)
+
+
+def settled(result: Any, use: Callable[[Any], Any]) -> Any:
+    """`use(result)`, in a branch for each type that the user's function may have returned."""
+    if isinstance(result, Choice):
+        return regions.for_each_option(result, lambda option: settled(option, use))
+    if type(result) is tuple and Choice in map(type, result):
+        at = list(map(type, result)).index(Choice)
+        return settled(result[at], lambda one: settled((*result[:at], one, *result[at + 1 :]), use))
+    return use(result)
+
+
+def _require_numbers(result: Any) -> Any:
+    """Leave other results to the host now, since that cannot be done from inside a branch."""
+    if isinstance(result, Choice) or type(result) is tuple:
+        for part in result.options if isinstance(result, Choice) else result:
+            _require_numbers(part)
+    else:
+        strong(result)
+    return result
 
 
 def store_at(array: TracedArray, position: Shape, item: Any) -> None:
@@ -118,50 +138,56 @@ def _call_vectorized(vectorized: Any, /, *args: Any, **keywords: Any) -> Any:
     cores, result_cores = _core_axes(vectorized, len(mapped))
     shape, arrays = _spread([asarray(given[key]) for key in mapped], cores)
 
-    def run(position: Shape, is_python: bool) -> tuple[Any, ...]:
+    def run(position: Shape, is_python: bool) -> Any:
         items = (part_at(array, position) for array in arrays)
         chosen = given | {
             key: python_number(item.value) if is_python else item
             for key, item in zip(mapped, items, strict=True)
         }
         named = {key: chosen[key] for key in keywords}
-        return _listed(
-            current().call(vectorized.pyfunc, *(chosen[k] for k in range(len(args))), **named)
-        )
+        return current().call(vectorized.pyfunc, *(chosen[k] for k in range(len(args))), **named)
 
     # Without a signature, NumPy passes Python numbers, after one trial with NumPy scalars.
     is_python, origin = result_cores is None, (0,) * len(shape)
-    trial: Sequence[Any] = ()
-    if vectorized.otypes is None or not is_python:
-        message = "cannot call `vectorize` on size 0 inputs unless `otypes` is set"
-        is_filled = build.at_most(1, dims.product(shape))
-        if vectorized.otypes is not None:
-            refuse_if(
-                build.apply("invert", is_filled),
-                "`np.vectorize` with a signature needs a row to learn from",
-                "test for an empty input first",
-            )
-        require(is_filled, ValueError, message)
-        trial = [strong(item) for item in run(origin, False)]
-    dtypes = [as_dtype(item) for item in vectorized.otypes or [item.dtype for item in trial]]
-    inner = [()] * len(dtypes) if is_python else [item.dims for item in trial]
-    if result_cores is not None and list(map(len, result_cores)) != list(map(len, inner)):
-        raise ValueError("the results of the function do not fit the signature")
-    results = [
-        fresh(build.full(shape + rest, 0, dtype)) for rest, dtype in zip(inner, dtypes, strict=True)
-    ]
 
-    def store(position: Shape, items: Sequence[Any]) -> None:
-        for result, item in zip(results, items, strict=True):
-            store_at(result, position, item)
+    def run_all(first: Any) -> Any:
+        trial = list(map(strong, _listed(first)))
+        dtypes = [as_dtype(item) for item in vectorized.otypes or [item.dtype for item in trial]]
+        inner = [()] * len(dtypes) if is_python else [item.dims for item in trial]
+        if result_cores is not None and list(map(len, result_cores)) != list(map(len, inner)):
+            raise ValueError("the results of the function do not fit the signature")
+        results = [
+            fresh(build.full(shape + rest, 0, dtype))
+            for rest, dtype in zip(inner, dtypes, strict=True)
+        ]
 
-    is_reused = bool(trial) and (vectorized.cache or not is_python)
-    if is_reused:
-        store(origin, trial)
-    for_each(shape, lambda position: store(position, run(position, is_python)), int(is_reused))
-    if is_python:
-        results = [result_like(result.value, arrays) for result in results]
-    return results[0] if len(results) == 1 else tuple(results)
+        def store(position: Shape, returned: Any) -> None:
+            for result, item in zip(results, _listed(returned), strict=True):
+                store_at(result, position, item)
+
+        def visit(position: Shape) -> None:
+            settled(run(position, is_python), functools.partial(store, position))
+
+        is_reused = bool(trial) and (vectorized.cache or not is_python)
+        if is_reused:
+            store(origin, tuple(trial))
+        for_each(shape, visit, int(is_reused))
+        if is_python:
+            results = [result_like(result.value, arrays) for result in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    if vectorized.otypes is not None and is_python:
+        return run_all(())
+    is_filled = build.at_most(1, dims.product(shape))
+    if vectorized.otypes is not None:
+        refuse_if(
+            build.apply("invert", is_filled),
+            "`np.vectorize` with a signature needs a row to learn from",
+            "test for an empty input first",
+        )
+    message = "cannot call `vectorize` on size 0 inputs unless `otypes` is set"
+    require(is_filled, ValueError, message)
+    return settled(_require_numbers(run(origin, False)), run_all)
 
 
 @implements(np.apply_along_axis, creates=True)
@@ -177,12 +203,19 @@ def _apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any, **keywords: 
     def run(position: Shape) -> Any:
         return current().call(func1d, part_at(rows, position), *args, **keywords)
 
+    def run_rest(returned: Any) -> TracedArray:
+        first = strong(returned).value
+        result = fresh(build.broadcast(first, shape + first.shape))
+
+        def visit(position: Shape) -> None:
+            settled(run(position), functools.partial(store_at, result, position))
+
+        for_each(shape, visit, 1)
+        order = [*range(axis), *range(len(shape), result.ndim), *range(axis, len(shape))]
+        return result.windowed(Window.transposing(result.dims, order))
+
     # The first row's result decides the shape and dtype.
-    first = strong(run((0,) * len(shape))).value
-    result = fresh(build.broadcast(first, shape + first.shape))
-    for_each(shape, lambda position: store_at(result, position, run(position)), 1)
-    order = [*range(axis), *range(len(shape), result.ndim), *range(axis, len(shape))]
-    return result.windowed(Window.transposing(result.dims, order))
+    return settled(_require_numbers(run((0,) * len(shape))), run_rest)
 
 
 @implements(np.apply_over_axes, creates=True)

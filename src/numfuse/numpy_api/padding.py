@@ -11,7 +11,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import is_bfloat16
+from numfuse.ir.types import DType, is_bfloat16
 from numfuse.numpy_api.along import (
     as_size,
     counting,
@@ -21,6 +21,7 @@ from numfuse.numpy_api.along import (
     replaced,
     wrapped_size,
 )
+from numfuse.numpy_api.indexing import assign
 from numfuse.numpy_api.operands import strong
 from numfuse.numpy_api.ranges import linspace
 from numfuse.ops import build
@@ -68,8 +69,15 @@ def _beyond(core: Value, axis: int, width: Dim, is_after: bool) -> Value:
     return build.add(counting(width), core.shape[axis] if is_after else -width)
 
 
+def _filling(element: Any, dtype: DType) -> Value:
+    """NumPy assigns it as one of its own scalars, so a signed integer must be able to hold it."""
+    holder = fresh(build.full((), 0, dtype))
+    assign(holder, strong(element))
+    return holder.value
+
+
 def _constant(core: Value, axis: int, width: Dim, is_after: bool, element: Any) -> Value:
-    return build.broadcast(value_of(strong(element), core.dtype), replaced(core.shape, axis, width))
+    return build.broadcast(_filling(element, core.dtype), replaced(core.shape, axis, width))
 
 
 def _edge(core: Value, axis: int, width: Dim, is_after: bool, _: None) -> Value:
@@ -178,7 +186,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
         # One update of a filled array fuses with its readers, and its gradient is one view.
         shape = tuple(size + sum(pair) for size, pair in zip(source.dims, widths, strict=True))
         index = [before + dims.axis(axis) for axis, (before, _) in enumerate(widths)]
-        filled = build.broadcast(value_of(strong(setting), source.dtype), shape)
+        filled = build.broadcast(_filling(setting, source.dtype), shape)
         return like_fortran(build.update(filled, Window.of(source.dims, index), padded), source)
     for axis, (pair, choices) in enumerate(zip(widths, _pairs(setting, source.ndim), strict=True)):
         is_possible = build.any_of(build.at_most(1, source.dims[axis]), equal(sum(pair), 0))

@@ -10,13 +10,14 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.numpy_api.choices import common_dtype
+from numfuse.numpy_api.decompositions import EIGENVALUES_MAY_BE_REAL
 from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import converted, static, strong
 from numfuse.numpy_api.signals import convolve
 from numfuse.ops import build
 from numfuse.ops.views import Window
 from numfuse.tracing import regions
-from numfuse.tracing.convert import fit, require, result_like, scalar_or_array, value_of
+from numfuse.tracing.convert import fit, require, result_like, scalar_or_array, truth, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import fresh, python_int
@@ -185,7 +186,12 @@ def _roots(p: Any) -> Any:
             np.eye, python_int(dims.maximum(core.dims[0] - 1, 0)), k=-1, dtype=core.dtype
         )
         companion[:1] = -core[1:] / core[0]
-        return call(np.pad, np.linalg.eigvals(companion), (0, at_origin))
+        values = found = np.linalg.eigvals(companion)
+        if core.dtype.kind == "f" and not EIGENVALUES_MAY_BE_REAL:  # Roots still may be.
+            found = regions.branch(
+                truth(np.all(found.imag == 0)), lambda: values.real, lambda: values
+            )
+        return call(np.pad, found, (0, at_origin))
 
     return regions.branch(
         build.at_most(2, core.dims[0]), from_companion, lambda: call(np.zeros, at_origin)

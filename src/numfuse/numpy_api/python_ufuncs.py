@@ -22,7 +22,7 @@ from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.dispatch import implements, unsupported
 from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import TracedArray, fresh
+from numfuse.tracing.tracers import Choice, TracedArray, fresh
 
 
 def _boxed(array: Array, is_python: bool) -> Array:
@@ -42,6 +42,11 @@ class ObjectArray(Deferred):
         return converted(self.numbers, as_dtype(dtype))
 
 
+def _varying_results() -> Exception:
+    hint = "give its results the type of its operands"
+    return unsupported("`np.frompyfunc` of a function whose results vary in type", hint)
+
+
 class _Collector:
     """An array for numbers of one type, which is that of the first."""
 
@@ -50,14 +55,15 @@ class _Collector:
         self.array = fresh(build.broadcast(self._scalar(first).value, shape))
 
     def _scalar(self, item: Any) -> Any:
+        if isinstance(item, Choice):
+            raise _varying_results()
         if not is_number(item):
             raise unsupported("`np.frompyfunc` of a function that returns no number", "use a loop")
         return strong(item)
 
     def store(self, position: Shape, item: Any) -> None:
         if not np.can_cast(self._scalar(item).dtype, self.array.dtype):
-            hint = "give its results the type of its operands"
-            raise unsupported("`np.frompyfunc` of a function whose results vary in type", hint)
+            raise _varying_results()
         store_at(self.array, position, item)
 
     def load(self, position: Shape) -> Any:

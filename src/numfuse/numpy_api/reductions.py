@@ -36,7 +36,14 @@ from numfuse.numpy_api.ufuncs import (
 from numfuse.ops import build
 from numfuse.ops.elementwise import FUNCTIONS
 from numfuse.ops.reductions import COMBINERS, Accumulate, ArgReduce, identity
-from numfuse.tracing.convert import as_dtype, require, result_like, scalar_or_array, value_of
+from numfuse.tracing.convert import (
+    as_dtype,
+    asarray,
+    require,
+    result_like,
+    scalar_or_array,
+    value_of,
+)
 from numfuse.tracing.dispatch import implements, method
 from numfuse.tracing.tracers import Traced, TracedArray, TracedScalar, fresh
 
@@ -161,6 +168,8 @@ def reduce_with(
     initial: Any = ABSENT,
     where: Any = True,
 ) -> Any:
+    if out is ...:
+        return asarray(reduce_with(ufunc, array, axis, dtype, None, keepdims, initial, where))
     source = strong(array)
     axes = reduction_axes(axis, source.ndim)
     value = build.cast(source.value, total_dtype(ufunc, source.dtype, dtype, out))
@@ -186,7 +195,7 @@ def reduce_with(
 def accumulate_with(
     ufunc: np.ufunc, /, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Any:
-    source = strong(array)
+    source, out = strong(array), None if out is ... else out
     if not source.ndim:
         raise TypeError("cannot accumulate on a scalar")
     axes = some_axes(axis, source.ndim)

@@ -25,7 +25,7 @@ from numfuse.tracing.broadcasting import (
     stretch,
 )
 from numfuse.tracing.convert import equal, require, scalar_or_array, value_of
-from numfuse.tracing.dispatch import implements, method
+from numfuse.tracing.dispatch import Unlowered, implements, method
 from numfuse.tracing.tracers import TracedArray, fresh
 
 
@@ -171,6 +171,8 @@ def _place(arr: Any, mask: Any, vals: Any) -> None:
     chosen, new = _mask_and_values(arr, mask, vals)
     if new.shape == (1,):
         return _putmask(arr, mask, vals)
+    if isinstance(vals, TracedArray) and vals.cell is arr.cell:
+        raise Unlowered  # NumPy reads values that it has already replaced.
     positions = true_positions(chosen)
     has_values = build.any_of(build.at_most(1, new.shape[0]), equal(positions.shape[0], 0))
     require(has_values, ValueError, "Cannot insert from an empty array!")

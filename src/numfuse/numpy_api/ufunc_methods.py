@@ -54,7 +54,7 @@ def _element(vector: Value, position: dims.Dim) -> Value:
 def _reduceat(
     ufunc: np.ufunc, /, array: Any, indices: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Any:
-    source, starts = strong(array), strong(indices)
+    source, starts, out = strong(array), strong(indices), None if out is ... else out
     if not source.ndim:
         raise TypeError("cannot reduceat on a scalar")
     if starts.ndim != 1:
