@@ -5,6 +5,7 @@ The `overwrite_` arguments permit changing an operand, and do not promise to.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from numfuse.ops.factorisations import LU, TriangularSolve
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.rules import matrices
 from numfuse.ops.rules.matrices import conjugate, results_of
-from numfuse.tracing.convert import asarray, fit, value_of
+from numfuse.tracing.convert import adopt, asarray, fit, value_of
 from numfuse.tracing.dispatch import Unlowered, implements_once_imported
 from numfuse.tracing.tracers import TracedArray, fresh
 
@@ -86,9 +87,13 @@ def _cho_factor(
     a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
 ) -> Any:
     system, lower = _System(a, None, check_finite), static(lower)
-    untouched = matrices.where_row_is("less" if lower else "greater", system.a)
-    factor = build.select(untouched, system.a, cholesky_factor(system.a, not lower))
-    return system.result(factor), lower
+    factor = cholesky_factor(system.a, not lower)
+    # From 1.18 on, SciPy clears the other triangle and gives `lower` back as an array.
+    sample, side = sys.modules["scipy.linalg"].cho_factor(np.eye(2) + 1, lower)
+    if sample.all():
+        untouched = matrices.where_row_is("less" if lower else "greater", system.a)
+        factor = build.select(untouched, system.a, factor)
+    return system.result(factor), adopt(side)
 
 
 def _by_cholesky(factor: Value, lower: bool, b: Value) -> Value:
