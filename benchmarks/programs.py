@@ -3,10 +3,11 @@
     python benchmarks/programs.py [FILE ...]
 
 A file lists in `CASES` functions that each return `(f, args)`, with fresh arguments. Every call
-gets fresh arguments, since a program may change them. The default is tests/programs/*.py.
+gets a copy of the arguments, since a program may change them. The default is tests/programs/*.py.
 """
 
 import argparse
+import copy
 import importlib.util
 import os
 import statistics
@@ -27,25 +28,25 @@ def cases_in(path):
     return [*getattr(module, "CASES", []), *getattr(module, "GRAD_CASES", [])]
 
 
-def call_seconds(function, case):
-    arguments = case()[1]
+def call_seconds(function, original):
+    arguments = copy.deepcopy(original)
     return timed(lambda: function(*arguments))[1]
 
 
-def warm_seconds(function, case, seconds):
+def warm_seconds(function, original, seconds):
     deadline = time.perf_counter() + seconds
     samples = []
     while len(samples) < 3 or time.perf_counter() < deadline:
-        samples.append(call_seconds(function, case))
+        samples.append(call_seconds(function, original))
     return statistics.median(samples)
 
 
 def measure(case, seconds):
     """The seconds to compile, NumPy's and numfuse's for a call, and the number of recompiles."""
-    plain = warm_seconds(case()[0], case, seconds)
-    fast = nf.jit(case()[0])
-    first = call_seconds(fast, case)
-    warm = warm_seconds(fast, case, seconds)
+    function, arguments = case()
+    plain, fast = warm_seconds(function, arguments, seconds), nf.jit(function)
+    first = call_seconds(fast, arguments)
+    warm = warm_seconds(fast, arguments, seconds)
     return first - warm, plain, warm, fast.cache_info().compiles - 1
 
 

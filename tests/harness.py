@@ -38,7 +38,7 @@ def assert_same(got, want, where="result", exact=False, is_whole_program=False):
         for key in want:
             assert_same(got[key], want[key], f"{where}[{key!r}]", exact, is_whole_program)
     elif isinstance(want, np.random.Generator):
-        assert got.bit_generator.state == want.bit_generator.state, where
+        assert_same(got.bit_generator.state, want.bit_generator.state, where)
     elif hasattr(want, "__dict__") and not callable(want):
         assert_same(vars(got), vars(want), f"vars({where})", exact, is_whole_program)
     elif not callable(want):

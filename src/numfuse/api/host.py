@@ -6,12 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from numfuse.capture.examples import Lesson
 from numfuse.capture.rehearsal import rehearse
 from numfuse.capture.signature import ArraySpec
+from numfuse.ops import build
 from numfuse.tracing import containers, dispatch, roles
 from numfuse.tracing.convert import as_dtype, as_shape
 from numfuse.tracing.expectations import ExpectedArray
 from numfuse.tracing.host import call_host
+from numfuse.tracing.storage import Allocation
 from numfuse.tracing.trace import active, refuse
 from numfuse.tracing.tracers import Traced, TracedArray
 
@@ -66,6 +69,18 @@ def host(function: Callable[_Parameters, _Result], /) -> Callable[_Parameters, _
             if not isinstance(item, TracedArray):
                 need = refuse(f"`{name}` changes its argument", "have it return the new value")
                 raise roles.to_host(item, need)
-        return call_host(name, function, args, kwargs, findings.expected, arrays, is_explicit=True)
+        given = [one for one in containers.nested((args, kwargs)) if isinstance(one, TracedArray)]
+        if any(one is not other and one.cell is other.cell for one in arrays for other in given):
+            message = f"`{name}` is given two views of one array, and may change one"
+            raise refuse(message, "pass the array once, or pass a `.copy()`")
+        result = call_host(
+            name, function, args, kwargs, findings.expected, arrays, is_explicit=True, may_keep=True
+        )
+        if not findings.is_shared:
+            return result
+        for leaf in containers.nested(result):
+            if isinstance(leaf, TracedArray):  # It may be a global, which no cell stands for.
+                leaf.cell.link(Allocation(-1), build.constant(True), exact=False)
+        return Lesson(viewed=given).adjust(result)
 
     return hosted

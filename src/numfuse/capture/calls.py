@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture import iteration, libraries, objects, python_builtins, unsourced
+from numfuse.capture import iteration, libraries, objects, python_builtins, structural, unsourced
 from numfuse.capture.flat import Flat
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.objects import BoundMethod
@@ -36,7 +36,7 @@ from numfuse.tracing.regions import branch, for_each_option
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.trace import current, refuse
-from numfuse.tracing.tracers import Choice, Opaque, Traced
+from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedScalar
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__
@@ -140,8 +140,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if type(function) is BoundMethod:
         lowering = dispatch.METHODS.get(function.name)
         return _lower(function, lowering, (function.receiver, *args), kwargs, args)
-    if libraries.is_structural(function):
-        return libraries.call_structural(function, args, kwargs)
+    if structural.is_structural(function):
+        return structural.call_structural(function, args, kwargs)
     lowering = dispatch.lookup(function)
     if function is operator.getitem and not isinstance(args[0], Traced):
         lowering = dispatch.lookup(getattr(type(args[0]), "__getitem__", None))
@@ -183,8 +183,21 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
         return replace([])
     if function is np.array and stack.role.item in _FLOATS:
         return replace(stack.as_array())
-    has_items = build.at_most(1, stack.size)
-    return branch(has_items, lambda: replace(stack.as_array()), lambda: replace([]), is_guess=True)
+    usual: list[type] = []
+
+    def if_full() -> Any:
+        result = replace(stack.as_array())
+        if isinstance(result, TracedScalar) and not result.is_python:
+            usual.append(result.python_type)
+        return result
+
+    def if_empty() -> Any:
+        """Its float64 must not promote the usual result, such as the sum of ints."""
+        result = replace([])
+        is_float = python_builtins.type_of(result) is np.float64
+        return call(usual[0], result) if usual and is_float else result
+
+    return branch(build.at_most(1, stack.size), if_full, if_empty, is_guess=True)
 
 
 def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:

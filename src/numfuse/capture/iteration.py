@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -266,7 +267,10 @@ def make_product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
     if not any(map(is_indexed, kept)) or not all(is_indexed(one) or is_table(one) for one in kept):
         return itertools.product(*map(_iterator, iterables), repeat=repeat)
     # It takes all the items at once, so it does not see later changes.
-    copies = (one.copy() if getattr(one, "ndim", 0) == 1 else one for one in kept)
+    copies = (
+        copy.copy(one) if isinstance(one, Stack) or getattr(one, "ndim", 0) == 1 else one
+        for one in kept
+    )
     sources = list(map(indexed, copies)) * repeat
 
     def item(index: Dim) -> tuple[Any, ...]:

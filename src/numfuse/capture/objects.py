@@ -12,7 +12,7 @@ from typing import Any
 
 from numfuse.capture.session import session
 from numfuse.capture.signature import Wrapper, is_static
-from numfuse.tracing import containers, dispatch
+from numfuse.tracing import containers, copies, dispatch
 from numfuse.tracing.containers import Standin, Transparent
 from numfuse.tracing.host import call_host
 from numfuse.tracing.origins import Origin, is_users, origin
@@ -162,10 +162,14 @@ def _module_attribute(module: ModuleType, name: str) -> Any:
 def _opaque_attribute(owner: Opaque, name: str) -> Any:
     if name == "astype" and hasattr(type(owner), name):  # An object array that holds numbers.
         return owner.astype
+    if name in ("fill", "sort", "put", "partition"):
+        copies.before_hosted_change(owner, may_be_array=True)
     example = owner.example
     if example is not NOTHING and inspect.isroutine(getattr(type(example), name, None)):
         return BoundMethod(owner, name)
-    return call_host(f"the attribute .{name}", getattr, (owner, name), {})
+    found = call_host(f"the attribute .{name}", getattr, (owner, name), {})
+    found.attribute = name
+    return found
 
 
 def _instance_attribute(owner: Any, name: str) -> Any:
@@ -209,6 +213,7 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
         before_change(vars(owner))
         change(owner, name, *values)
     elif not containers.is_container(owner) and trace.birth(owner) < 0:
+        copies.before_hosted_change(owner, may_be_array=False)
         call_host(f"assigning to .{name}", change, (owner, name, *values), {}, None)
     elif method := special(owner, f"__{change.__name__}__"):
         trace.call(method, name, *values)

@@ -19,7 +19,7 @@ from numfuse.errors import CaptureError
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
-from numfuse.tracing import containers, regions, roles
+from numfuse.tracing import containers, copies, regions, roles
 from numfuse.tracing.concrete import is_cheap
 from numfuse.tracing.convert import (
     as_index,
@@ -263,7 +263,7 @@ def get_item(owner: Any, key: Any) -> Any:
             set_item(owner, key, placement.call_placing(owner.default_factory))
         return owner[key]
     if not _is_cheap(key, heeds_size=False) and not current().plan.strict:
-        roles.hold(containers.split(owner)[1] if containers.is_container(owner) else (), None)
+        copies.hold(containers.split(owner)[1] if containers.is_container(owner) else (), None)
         return DECLINED
     return owner[concrete_key(key)]
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from numfuse.capture.prelude.sequences import GrowingList
-from numfuse.tracing import containers, roles
+from numfuse.tracing import containers, copies, roles
 from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.roles import Form
 from numfuse.tracing.trace import Site, current, tick
@@ -46,7 +46,7 @@ def placed_at(item: Any, site: Site) -> Any:
     if role is None or role.form is Form.PLAIN:
         return item
     if role.form is Form.HOST:
-        roles.hold(item, None)
+        copies.hold(item, None)
         made = call_host(f"the {type(item).__name__} made here", itself, (item,), {})
         made.example, made.is_certain = containers.blank(containers.split(item)[0]), True
         return made

@@ -30,6 +30,7 @@ _EXAMPLE_SIZE = 3
 class Findings:
     expected: Any = NOTHING
     changed: list[Any] = field(default_factory=list)  # Among the stand-ins in the arguments.
+    is_shared: bool = False  # Whether the result may hold an array that exists already.
     is_complete: bool = False
 
 
@@ -85,6 +86,9 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
     def probe(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         result = current().call(function, *args, **kwargs)
         findings.expected = _expected(result, is_static and not session().inputs.pins)
+        cells = [leaf.cell for leaf in containers.nested(result) if isinstance(leaf, TracedArray)]
+        cells += [link.other for cell in cells for link in cell.links]  # type: ignore[misc]
+        findings.is_shared = any(cell in session().inputs.arrays for cell in cells)
 
     with tracing(None), contextlib.suppress(Exception):
         while not findings.is_complete:

@@ -66,7 +66,9 @@ def unpacked(value: Any, shape: tuple[Any, ...] | None) -> Any:
         return value
     if isinstance(value, Choice):
         return regions.for_each_option(value, lambda option: unpacked(option, shape))
-    count, items = len(shape), collected(value) if can_push(value) else value
+    count, items = len(shape), value
+    if can_push(value):
+        items = collected(current().call(itertools.islice, value, count + 1))
     if isinstance(items, Opaque):
         items = call_host("unpacking", _exactly, (count, items), {}, (NOTHING,) * count)
     elif iteration.is_indexed(items):

@@ -20,7 +20,8 @@ from numfuse.ir.types import INDEX, GraphError
 from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.tracing import regions
-from numfuse.tracing.convert import truth, value_of
+from numfuse.tracing.convert import BEYOND_64_BITS, truth, value_of
+from numfuse.tracing.dispatch import Unlowered, unsupported
 from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.joins import Join, Path
 from numfuse.tracing.raising import emit_raise, proxied, proxy, raised_at
@@ -130,7 +131,8 @@ class Attempts:
                 if isinstance(inner.op, Check) and self._catcher(inner.op.kind):
                     raise _cannot_unwind(inner.op.kind)
             return False
-        if not (handler := self._catcher(check.kind)):
+        # Python has no such limit, so no `except` is meant for it.
+        if BEYOND_64_BITS in check.message or not (handler := self._catcher(check.kind)):
             return False
         holds, *details = node.operands
         if not self._can_reach(handler):
@@ -196,6 +198,8 @@ class Attempts:
             except NOT_THE_USERS:
                 raise
             except BaseException as error:
+                if isinstance(error, Unlowered):
+                    raise unsupported("this call, with these arguments,") from None
                 if isinstance(error, CaptureError) and not is_guess:
                     raise
                 outcome.raises = self.throw(error)
@@ -268,7 +272,7 @@ class Attempts:
                 self.set_cause(cause, error)
                 raise Abandoned
             (number, kind), *others = causes
-            is_last = not others and not self.handlers
+            is_last = not others and not any(owner in self.handlers for owner, _ in self.causes)
             regions.branch(
                 build.constant(True) if is_last else truth(cause == number),
                 lambda: handle(proxy(kind, error)),

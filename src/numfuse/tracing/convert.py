@@ -21,6 +21,7 @@ from numfuse.tracing.storage import retype
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import Traced, TracedArray, TracedScalar, Tracer, fresh
 
+BEYOND_64_BITS = "a Python int in compiled code does not fit in 64 bits"
 PYTHON_NUMBERS = (bool, int, float, complex)
 
 

@@ -6,11 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numfuse.ir.graph import Region, Value
+from numfuse.tracing import containers
 from numfuse.tracing.concrete import concrete
 from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.recipes import Recipe, Run
 from numfuse.tracing.templates import Template
+from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import Opaque
+
+
+def _may_change(item: Any) -> bool:
+    return type(item) is Opaque and not isinstance(item.example, str)
 
 
 class Deferred(Opaque):
@@ -19,6 +25,8 @@ class Deferred(Opaque):
     is_certain = True
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
+        if any(map(_may_change, containers.nested(tuple(args)))) and not current().plan.strict:
+            function, args = itself, [call_host("formatting", function, args, {}, example)]
         self.template = Template()
         self.arguments = self.template.of(tuple(args))
         self.function = function

@@ -99,7 +99,9 @@ def _array_extractor(expected: ExpectedArray, template: Template) -> Extractor:
     wanted = [size_in(size, template) for size in expected.shape]
 
     def extract(actual: Any, run: Run) -> list[Array]:
-        array = np.array(actual, order="C")
+        is_weak = expected.declared and type(actual) in PYTHON_NUMBERS
+        dtype = np.result_type(actual, expected.dtype) if is_weak else None
+        array = np.array(actual, dtype, order="C")
         if (array.ndim, array.dtype) != (len(wanted), expected.dtype):
             raise Mismatch
         sizes = [(want(run), got) for want, got in zip(wanted, array.shape, strict=True)]

@@ -17,7 +17,7 @@ from numfuse.tracing import containers, expectations
 from numfuse.tracing.expectations import Mismatch
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.recipes import Recipe, Run
-from numfuse.tracing.storage import Cell, refuse_if
+from numfuse.tracing.storage import Allocation, Cell, refuse_if
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import HostUse, active, current, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, TracedArray, TracedScalar
@@ -66,7 +66,12 @@ class _Callback:
     that was lent has been kept. Inside `try`, a cause and an exception follow."""
 
     def __init__(
-        self, use: HostUse, call: Sequence[Any], expected: Any, written: Sequence[TracedArray]
+        self,
+        use: HostUse,
+        call: Sequence[Any],
+        expected: Any,
+        written: Sequence[TracedArray],
+        may_keep: bool,
     ) -> None:
         template, (function, args, kwargs) = _Arguments(), call
         self.parts = list(map(template.of, (function, *args)))
@@ -75,7 +80,7 @@ class _Callback:
         self.extract = expectations.extractor(expected, template)
         self.types: list[ArrayType] = []
         expectations.declare(expected, self.types)
-        self.lent = dict(template.arrays if OPAQUE in self.types else {})
+        self.lent = dict(template.arrays if OPAQUE in self.types or may_keep else {})
         self.routes = current().attempts.routes()
         sizes = [size for type in self.types for size in type.shape] if self.routes else []
         # After a failure, a size that the call would have returned is 0.
@@ -157,14 +162,16 @@ def call_host(
     expected: Any = NOTHING,
     written: Sequence[TracedArray] = (),
     is_explicit: bool = False,
+    may_keep: bool = False,
 ) -> Any:
     """Call `function` at run time, in order. It may change only the arrays in `written`.
 
-    For `expected`, see `expectations`.
+    For `expected`, see `expectations`. With `may_keep`, an array may not change in the runs where
+    the function has stored its copy.
     """
     trace, use = current(), HostUse(name, user_location(), is_explicit)
     trace.host_calls.append(use)
-    callback = _Callback(use, (function, args, kwargs), expected, written)
+    callback = _Callback(use, (function, args, kwargs), expected, written, may_keep)
     for cell, contents, is_kept in callback.borrowed:
         if cell.value is not contents:
             message = "this uses a Python object that keeps a copy of an array that has changed"
@@ -180,6 +187,11 @@ def call_host(
     for array in written:
         array.write(next(values))
     borrowed = [(cell, cell.value, next(values)) for cell in callback.lent]
+    for cell, _, is_kept in () if OPAQUE in callback.types else borrowed:
+        cell.link(Allocation(-1), is_kept, exact=False)
+        if any(scope.parameters and cell.key in scope.journal for scope in trace.scope.chain()):
+            message = f"`{name}` keeps an array that the loop around it changes"
+            refuse_if(is_kept, message, "keep a `.copy()` of it")
     for leaf in containers.nested(result):
         if isinstance(leaf, Opaque):
             leaf.borrowed = borrowed

@@ -238,6 +238,13 @@ class ItemWidener(Widener):
             return True
         raise Unstorable
 
+    def _suits(self, option: Pattern, item: Any) -> bool:
+        """An int among floats stays an int."""
+        number = _number(item)
+        if isinstance(option, Number) and number and number.dtype.kind != option.dtype.kind:
+            return False
+        return super()._suits(option, item)
+
     def widen(self, pattern: Pattern, item: Any) -> Pattern:
         wider = super().widen(pattern, item)
         if isinstance(wider, Union) and len(wider.options) > MOST_KINDS:

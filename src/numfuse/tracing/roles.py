@@ -17,12 +17,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from numfuse.errors import CaptureError
-from numfuse.tracing import containers
 from numfuse.tracing.containers import Standin
 from numfuse.tracing.patterns import Pattern, Same, Tree, Union, Unstorable, storing
-from numfuse.tracing.storage import allocation_of
 from numfuse.tracing.trace import HOOKS, Restart, Site, current, refuse
-from numfuse.tracing.tracers import Choice, TracedArray
 
 SEQUENCES = (list, collections.deque)
 _MOST_WIDENINGS = 8  # A class that the function itself defines is a new one in each attempt.
@@ -170,43 +167,6 @@ def unify(pattern: Pattern, need: Callable[[], CaptureError], is_loop: bool) -> 
         child for option in options if isinstance(option, Tree) for child in option.children
     )
     return any([changed, *(unify(child, need, is_loop) for child in children)])
-
-
-def _mutable_parts(item: Any, seen: set[int]) -> Iterator[Any]:
-    if id(item) in seen:
-        return
-    seen.add(id(item))
-    if isinstance(item, TracedArray):
-        yield item
-    elif isinstance(item, Choice) or containers.is_container(item):
-        if not isinstance(item, Choice) and containers.is_mutable(type(item)):
-            yield item
-        for part in item.options if isinstance(item, Choice) else containers.split(item)[1]:
-            yield from _mutable_parts(part, seen)
-
-
-def hold(item: Any, role: Role | None) -> None:
-    """A copy of `item` has been stored, in a stack or by Python, so the original may not change."""
-
-    def objection(part: Any) -> Callable[[], BaseException]:
-        is_array = isinstance(part, TracedArray)
-        what, owner = ("an array", None) if is_array else (f"a {type(part).__name__}", part)
-
-        def on_change() -> BaseException:
-            need = refuse(
-                f"this changes {what} that is also held by a list or dict that changes at run time",
-                "store a copy of it there, or make a new one rather than change it",
-            )
-            return role.give_up(need) if role else to_host(owner, need)
-
-        return on_change
-
-    for part in _mutable_parts(item, set()):
-        allocation = part.cell if isinstance(part, TracedArray) else allocation_of(part)
-        for held in (allocation, *(link.other for link in allocation.links)):
-            held.objection = objection(part)
-        if not isinstance(part, TracedArray) and current().original(part) is not None:
-            raise objection(part)()  # The caller would get back a copy of its own object.
 
 
 class Costly(BaseException):

@@ -21,7 +21,7 @@ from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
-from numfuse.tracing import containers, roles
+from numfuse.tracing import containers, copies, roles
 from numfuse.tracing.containers import Standin
 from numfuse.tracing.convert import as_index, require
 from numfuse.tracing.holes import Flattener, Rebuilder, declare
@@ -96,7 +96,7 @@ class Stack(Standin):
             raise Restart
         flattener = Flattener(merge)
         flattener.add(self.role.item, item, ItemWidener())
-        roles.hold(item, self.role)
+        copies.hold(item, self.role)
         cells, flats, old = [], [], iter(self.flats)
         for type, value in zip(self._types(), flattener.values, strict=True):
             if not _is_fixed(type):
@@ -145,7 +145,7 @@ class Stack(Standin):
                 value = build.reshape(flat, sized.shape)
             values.append(value)
         item = Rebuilder(iter(values)).build(self.role.item)
-        roles.hold(item, self.role)
+        copies.hold(item, self.role)
         return item
 
     def write(self, index: Dim, item: Any) -> None:
@@ -188,6 +188,14 @@ class Stack(Standin):
         match pattern:
             case Number():
                 return next(columns)
+            case Union(options) if all(isinstance(option, Number) for option in options):
+                tags, *kinds = (next(columns) for _ in range(len(options) + 1))
+                dtype = np.result_type(*(kind.dtype for kind in kinds))
+                numbers = build.cast(kinds[0], dtype)
+                for tag, kind in enumerate(kinds[1:], 1):
+                    is_kind = build.apply("equal", tags, tag)
+                    numbers = build.select(is_kind, build.cast(kind, dtype), numbers)
+                return numbers
             case Buffer(_, shape, order):
                 sizes = [_common(next(columns)) if size is None else size for size in shape]
                 rows, stored = next(columns), (self.size, *(sizes[axis] for axis in order))

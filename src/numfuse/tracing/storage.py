@@ -82,7 +82,9 @@ class Allocation:
     def __init__(self, birth: int) -> None:
         self.birth = birth
         self.links: tuple[Link, ...] = ()
-        self.objection: Callable[[], BaseException] | None = None  # To any write: see `roles.hold`.
+        self.objection: Callable[[], BaseException] | None = (
+            None  # To any write: see `copies.hold`.
+        )
 
     @property
     def key(self) -> Hashable:

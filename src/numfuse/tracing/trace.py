@@ -46,6 +46,7 @@ class Plan:
     varying: set[Leaf] = field(default_factory=set)
     # For the containers that are made at a site: their `roles.Role`.
     roles: dict[Site, Any] = field(default_factory=dict)
+    lends_arrays: bool = False  # Whether a loop gives Python a copy of an array from outside it.
     strict: bool = False
 
 
@@ -134,6 +135,8 @@ class Trace:
         # If set, it is raised rather than unroll much or refuse: see `roles.cheaply`.
         self.objection: Callable[[CaptureError], BaseException] | None = None
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
+        self.copied: list[Any] = []  # The cells and containers of which Python holds copies.
+        self.changes_copies = False  # Whether a host call may have changed such a copy.
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 

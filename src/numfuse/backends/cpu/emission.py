@@ -27,7 +27,7 @@ from numfuse.backends.cpu.shared_loops import FINISHED, plan_sharing, share_loop
 from numfuse.backends.cpu.storage import FAILED, Storage
 from numfuse.backends.llvm.builder import I64, POINTER, Value, define
 from numfuse.backends.llvm.evaluator import Frame, Options
-from numfuse.ir.graph import Graph, values_in
+from numfuse.ir.graph import Graph, Node, values_in
 from numfuse.ir.types import Array
 from numfuse.loops.expressions import Slot
 from numfuse.loops.memory import Memory, alias_classes
@@ -45,6 +45,7 @@ from numfuse.loops.program import (
     program_users,
     walk,
 )
+from numfuse.ops.draws import Draw
 
 MAIN, CALLBACK = "numfuse_main", "numfuse_callback"
 
@@ -131,6 +132,9 @@ class _Main(Flow):
                 self.storage.reserve(self.frame, step)
             case Swap(first, second):
                 self.storage.swap(first, second)
+            case Callback(Node(Draw() as op), operands, (slot,)):
+                self.builder.store(self.library.draw(op, self._values(operands)), self.words)  # type: ignore[arg-type]
+                self.storage.point(slot, self.words)
             case Callback(unless=None) | Allocate():
                 self.storage.fail_unless(self._call_back(step).equals(0), FAILED)
                 results = step.results if isinstance(step, Callback) else [step.slot]

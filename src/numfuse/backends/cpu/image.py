@@ -22,6 +22,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, Array, ArrayType
 from numfuse.loops.program import Allocate
+from numfuse.ops import draws
 from numfuse.ops.effects import Check, HostCall
 
 _LENGTH_BYTES = 8
@@ -92,7 +93,7 @@ def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
 # Reading an entry can call or name only what is listed here.
 _RECORDS = (Image, Site, Check, HostCall, ArrayType, Target, matmul.Routine)
 _FINDERS = (
-    *(pool.address, matmul.address),
+    *(pool.address, matmul.address, draws.address_of),
     *(addresses.of_fortran, addresses.of_sort, addresses.of_fourier_loop),
 )
 _MAKERS: dict[str, Callable[..., Any]] = {

@@ -1,9 +1,9 @@
-"""Emits the steps that call a prebuilt routine: matrix products, sorts, LAPACK and the FFT."""
+"""Emits the steps that call a prebuilt routine: matrix products, sorts, LAPACK and the like."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from numfuse.backends.cpu import matmul
@@ -13,7 +13,7 @@ from numfuse.backends.cpu.libraries.calls import RoutineCalls
 from numfuse.backends.cpu.matmul.descriptor import BATCH_AXES
 from numfuse.backends.cpu.nests import emit_nest
 from numfuse.backends.cpu.storage import OUT_OF_MEMORY, Storage
-from numfuse.backends.llvm.builder import I64, NULL, POINTER, Value
+from numfuse.backends.llvm.builder import F64, I64, NULL, POINTER, Value
 from numfuse.backends.llvm.evaluator import Frame
 from numfuse.backends.llvm.vectors import element_pointer
 from numfuse.ir import dims
@@ -21,6 +21,7 @@ from numfuse.ir.dims import Dim, Symbol
 from numfuse.loops.elements import unravel
 from numfuse.loops.expressions import Place, Rewriter, Slot, stride
 from numfuse.loops.program import Product, RoutineCall
+from numfuse.ops.draws import Draw, address_of
 
 
 class LibraryCalls:
@@ -50,6 +51,11 @@ class LibraryCalls:
     def routine(self, step: RoutineCall) -> None:
         status = self.builder.index(self._routines.call(step))
         self.storage.fail_unless(status.equals(0), OUT_OF_MEMORY)
+
+    def draw(self, op: Draw, operands: Sequence[Value]) -> Value:
+        self.imports[op.symbol] = partial(address_of, op.symbol)
+        kind = F64 if op.types[0].dtype.kind == "f" else I64
+        return self.builder.call_named(op.symbol, kind, *operands)
 
 
 def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Routine]:

@@ -19,6 +19,8 @@ class GrowingList(Listed):
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, self.python_type):
             return NotImplemented
+        if self.limit is not None:
+            raise self.unsupported("adding to a bounded deque")
         return self.python_type(iterators.extend(list(self), other))
 
     def __radd__(self, other: Any) -> Any:
@@ -55,6 +57,8 @@ class GrowingList(Listed):
         return item
 
     def popleft(self) -> Any:
+        if self.python_type is not collections.deque:
+            raise AttributeError("only a deque has `popleft`")
         return self.pop(0)
 
     def __delitem__(self, key: Any) -> None:

@@ -16,7 +16,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from numfuse.ir.graph import Primitive, Value
-from numfuse.ops import calls, control, effects, elementwise, indexing, markers, reductions, sources
+from numfuse.ops import (
+    calls,
+    control,
+    draws,
+    effects,
+    elementwise,
+    indexing,
+    markers,
+    reductions,
+    sources,
+)
 
 Tangents: TypeAlias = Sequence[Value | None]
 _Returned = TypeVar("_Returned")
@@ -52,7 +62,7 @@ for _table in (JVP, TRANSPOSE, BATCH):
     _table.waive("the transforms rebuild its regions", control.If, control.Loop, calls.Checkpoint)
     _table.waive("it brings its own rules", calls.CustomJvp, calls.CustomVjp)
     _table.waive("it is only a base class", calls.Call, calls.CustomCall)
-    _table.waive("only Python knows what it does", effects.HostCall)
+    _table.waive("only Python knows what it does", effects.HostCall, draws.Draw)
 for _table in (JVP, TRANSPOSE):
     _table.waive("it has no results", effects.Check)
     _table.waive("it gives positions or sizes", sources.DimValue, indexing.Nonzero)
