@@ -118,12 +118,80 @@ def one_or_another(x):
     raise ValueError("small")
 
 
-NATIVE = [one_or_another, bad_index, in_a_loop, around_a_loop, nested, retried, translated]
+class Counted:
+    def __init__(self):
+        self.entered, self.errors = 0, []
+
+    def __enter__(self):
+        self.entered += 1
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.errors.append(str(error))
+        return kind is Rejected
+
+
+def managed(x):
+    counted, total = Counted(), x[0]
+    for v in x:
+        with counted as inner, np.errstate(all="ignore"):
+            if v > 8:
+                raise KeyError(f"{v} is large")
+            if v == 0:
+                continue
+            total += _checked(v) * inner.entered
+    return total, counted
+
+
+def cleaned_up(x):
+    cleanups = 0
+    try:
+        for v in x:
+            try:
+                if v == 7:
+                    return cleanups
+                _checked(v)
+            finally:
+                cleanups += 1
+                x[0] += 1
+    except Rejected:
+        cleanups *= -1
+    return cleanups
+
+
+def _guarded_items(log):
+    try:
+        yield 1
+        yield 2
+    finally:
+        log.append("closed")
+
+
+def generator_cleanup(x):
+    log = []
+    for item in _guarded_items(log):
+        log.append(item * x[0])
+        break
+    return log
+
+
+NATIVE = [
+    generator_cleanup,
+    one_or_another,
+    bad_index,
+    in_a_loop,
+    around_a_loop,
+    nested,
+    retried,
+    translated,
+]
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-@pytest.mark.parametrize("program", [*NATIVE, message, raised_again, in_python])
+@pytest.mark.parametrize(
+    "program", [*NATIVE, message, raised_again, in_python, managed, cleaned_up]
+)
 def test_handlers_run_as_in_python(program, backend):
     fast = nf.jit(program, backend=backend, strict=program in NATIVE[:-1])
     for x in SAMPLES:

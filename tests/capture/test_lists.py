@@ -212,15 +212,21 @@ def iterator_tools(x):
 def ints_among_floats(x):
     items = [2**60 + 1]
     for v in x:
-        items.append(float(v) / 2 if v > 0 else True)
+        if v > 0:
+            items.append(float(v) / 2)
     return items, np.array(items)[1:] * 0.5 if x[0] > 0 else None
+
+
+def walrus_filter(x):
+    last = x[0]
+    return [last for v in x if (last := v * v - 3) > 0], last
 
 
 PROGRAMS = [
     *(numbers_before_a_break, arrays_that_may_be_none, ragged, inhomogeneous, records, columns),
     *(a_dict_of_lists, as_a_stack, as_a_queue, as_a_heap, edited, sorted_by_key, rebound),
     *(written_by_index, nested, changed_after_it_was_stored, items_changed_in_place),
-    *(generators, resumed, iterator_tools, ints_among_floats),
+    *(generators, resumed, iterator_tools, ints_among_floats, walrus_filter),
 ]
 
 

@@ -41,4 +41,4 @@ def test_a_generator_made_inside_draws_without_python():
     fast = nf.jit(walk)
     for seed in (1, 2):
         agree(fast, walk, seed, 1000, exact=True)
-    assert fast.lower(1, 1000).as_text("llvm").count('call i64 @"numfuse_callback"') == 2
+    assert fast.lower(1, 1000).as_text("llvm").count("call i64 @numfuse_callback") == 2

@@ -23,7 +23,7 @@ class _Filler(ast.NodeTransformer):
         return self.parts.get(node.id, node)
 
 
-def _statements(text: str, at: ast.AST, **parts: ast.expr) -> Any:
+def statements(text: str, at: ast.AST, **parts: ast.expr) -> Any:
     """Parse `text` as if it stood `at` a node, with these expressions in place of their names."""
     tree = ast.parse(text)
     for node in ast.walk(tree):
@@ -34,28 +34,29 @@ def _statements(text: str, at: ast.AST, **parts: ast.expr) -> Any:
 def _function(
     name: str, names: Sequence[str], body: list[ast.stmt], at: ast.AST
 ) -> ast.FunctionDef:
-    made: ast.FunctionDef = _statements(f"def {name}({', '.join(names)}): pass", at)[0]
+    made: ast.FunctionDef = statements(f"def {name}({', '.join(names)}): pass", at)[0]
     made.body = body
     return made
 
 
-def can_spell_out(node: Comprehension) -> bool:
-    """A walrus would bind in the wrong scope."""
-    return not any(isinstance(part, ast.NamedExpr | ast.Await) for part in ast.walk(node))
+def walrus_names(node: Comprehension) -> set[str]:
+    """The variables of the function around it that a comprehension assigns."""
+    parts = scopes.own_nodes([node])
+    return {part.target.id for part in parts if isinstance(part, ast.NamedExpr)}
 
 
 def comprehension_function(node: Comprehension, name: str) -> ast.FunctionDef:
     """A function that takes the first iterable, and returns what the comprehension does."""
     if isinstance(node, ast.DictComp):
         step = "_nf_key = KEY; _nf_made[_nf_key] = ITEM"
-        start, body = "{}", _statements(step, node, KEY=node.key, ITEM=node.value)
+        start, body = "{}", statements(step, node, KEY=node.key, ITEM=node.value)
     else:
         start, step = {
             ast.ListComp: ("[]", "_nf_made.append(ITEM)"),
             ast.SetComp: ("{*()}", "_nf_made.add(ITEM)"),
             ast.GeneratorExp: ("", "yield ITEM"),
         }[type(node)]
-        body = _statements(step, node, ITEM=node.elt)
+        body = statements(step, node, ITEM=node.elt)
     for clause in reversed(node.generators):
         for test in reversed(clause.ifs):
             body = [ast.copy_location(ast.If(test, body, []), test)]
@@ -65,10 +66,12 @@ def comprehension_function(node: Comprehension, name: str) -> ast.FunctionDef:
         body = [ast.copy_location(loop, clause.target)]
     if start:
         body = [
-            *_statements(f"_nf_made = {start}", node),
+            *statements(f"_nf_made = {start}", node),
             *body,
-            *_statements("return _nf_made", node),
+            *statements("return _nf_made", node),
         ]
+    if names := sorted(walrus_names(node)):
+        body = [*statements(f"nonlocal {', '.join(names)}", node), *body]
     return _function(name, ["_nf_items"], body, node)
 
 
@@ -94,10 +97,10 @@ class _Pusher(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> Any:
         if isinstance(node.value, ast.Yield):
             item = node.value.value or ast.Constant(None)
-            return _statements("if _nf_sink(ITEM): return", node, ITEM=item)
+            return statements("if _nf_sink(ITEM): return", node, ITEM=item)
         if isinstance(node.value, ast.YieldFrom):
             text = "for _nf_each in ITEMS:\n if _nf_sink(_nf_each): return"
-            return _statements(text, node, ITEMS=node.value.value)
+            return statements(text, node, ITEMS=node.value.value)
         return node
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
@@ -114,5 +117,5 @@ def two_way_body(node: ast.FunctionDef) -> list[ast.stmt]:
     return [
         _function(f"{BLOCK}_pushing", [*names, "_nf_sink"], pushing, node),
         _function(f"{BLOCK}_pulling", names, node.body, node),
-        *_statements(made, node),
+        *statements(made, node),
     ]

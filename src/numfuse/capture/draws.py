@@ -111,8 +111,7 @@ def _bound(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list
         is_numeric = is_number(item) or (isinstance(item, TracedArray) and name != "integers")
         if (
             not is_numeric
-            or (type(item) is int
-            and abs(item) >= 2**63)
+            or (type(item) is int and abs(item) >= 2**63)
             or traced(item).dtype.kind not in kinds
         ):
             return None

@@ -56,6 +56,7 @@ class Expressions(ast.NodeTransformer):
         self.file = file
         self.define = define
         self.receiver = receiver
+        self.globals: frozenset[str] = frozenset()
         # The functions for comprehensions, to define before the statement. A lambda can have none.
         self.hoisted: list[ast.FunctionDef] | None = None
 
@@ -212,7 +213,7 @@ class Expressions(ast.NodeTransformer):
         return hook("gathered", node.col_offset, "dict", ast.Tuple(pairs, ast.Load()))
 
     def _comprehension(self, node: Comprehension) -> ast.AST:
-        if self.hoisted is None or not desugaring.can_spell_out(node):
+        if self.hoisted is None or desugaring.walrus_names(node) & self.globals:
             return self._made(node, self._inside(node))
         name = f"{BLOCK}_{node.lineno}_{node.col_offset}"
         self.hoisted.append(desugaring.comprehension_function(node, name))

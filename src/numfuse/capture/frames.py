@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
 from numfuse.capture import functions, iteration, libraries, objects
 from numfuse.capture.generators import Pushable, can_push
+from numfuse.capture.managers import Managed
 from numfuse.capture.statements import BREAK, CONTINUE, RETURN, RUNNING
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
@@ -26,7 +26,7 @@ from numfuse.tracing.attempts import NOT_THE_USERS, Attempts, Handler
 from numfuse.tracing.concrete import concrete, concrete_for, constant, is_cheap
 from numfuse.tracing.convert import python_scalar, truth, value_of
 from numfuse.tracing.slots import Global, Variable
-from numfuse.tracing.trace import Slot, current, refuse
+from numfuse.tracing.trace import Slot, current, refuse, tick
 from numfuse.tracing.tracers import NOTHING, Choice, Opaque
 
 Names = Sequence[str]
@@ -40,6 +40,11 @@ class LoopShape:
     dead: Names  # Between iterations and afterwards.
     statuses: Sequence[int]  # The exits that the body has.
     is_comprehension: bool
+    start: int = field(default_factory=tick)
+
+
+def _raise(error: BaseException) -> None:
+    raise error
 
 
 class Frame:
@@ -114,8 +119,18 @@ class Frame:
         assigned: Names,
     ) -> None:
         """`try`, with its `except` clauses in `catch`: see `tracing.attempts`."""
-        attempts: Attempts = self.trace.attempts
         handler = Handler(tuple(containers.nested(kinds())), wants_error)
+        self._attempt(handler, body, catch, orelse, assigned)
+
+    def _attempt(
+        self,
+        handler: Handler,
+        body: Block,
+        catch: Callable[[BaseException], Any],
+        orelse: Block,
+        assigned: Names,
+    ) -> None:
+        attempts: Attempts = self.trace.attempts
 
         def handle(error: BaseException) -> None:
             self._run(functools.partial(catch, error), assigned, ())
@@ -129,18 +144,42 @@ class Frame:
             return handle(error)
         attempts.dispatch(handler, handle, functools.partial(self._run, orelse, assigned, ()))
 
-    @contextlib.contextmanager
-    def finalising(self) -> Iterator[None]:
-        """A `finally` block runs whatever the status, which it keeps unless it leaves itself."""
-        status, result = self.status.get(), self.result.get()
-        self.trace.assign(self.status, RUNNING)
-        yield
+    def _protected(
+        self, body: Block, leave: Callable[[BaseException | None], Any], assigned: Names
+    ) -> None:
+        """Run `leave` however `body` ends. It says whether it has dealt with the exception."""
 
-        def restore() -> None:
-            self.trace.assign(self.status, status)
-            self.trace.assign(self.result, result)
+        def finish(error: BaseException | None = None) -> None:
+            status, result = self.status.get(), self.result.get()
+            self.trace.assign(self.status, RUNNING)
+            is_handled = leave(error)
 
-        regions.branch(self._has_status(RUNNING), restore, lambda: None)
+            def go_on() -> None:
+                self.trace.assign(self.status, status)
+                self.trace.assign(self.result, result)
+                if error is not None:
+                    regions.branch(
+                        truth(is_handled), lambda: None, functools.partial(_raise, error)
+                    )
+
+            regions.branch(self._has_status(RUNNING), go_on, lambda: None)
+
+        handler = Handler((BaseException,), wants_error=True, only_raises=True)
+        self._attempt(handler, body, finish, finish, assigned)
+
+    def finally_(self, body: Block, cleanup: Block, assigned: Names) -> None:
+        def leave(error: BaseException | None) -> bool:
+            cleanup()
+            return False
+
+        self._protected(body, leave, assigned)
+
+    def with_(self, manager: Managed, body: Callable[[Any], Any], assigned: Names) -> None:
+        block = functools.partial(body, manager.enter())
+        if manager.is_inert:
+            self._run(block, assigned, ())
+        else:
+            self._protected(block, manager.leave, assigned)
 
     def _clear(self, shape: LoopShape, status: int) -> None:
         """End the effect of a `continue` or a `break`."""
@@ -203,6 +242,8 @@ class Frame:
         need = regions.static_need(regions.site_here(shape.statement))
         if need or not iteration.is_indexed(iterable):
             self._unroll(shape, iter(iteration.unrolled(iterable, need)), body, need)
+            if isinstance(iterable, GeneratorType) and self.trace.birth(iterable) > shape.start:
+                iterable.close()  # Python drops it here, which runs its `finally` blocks.
             return self._finish(shape)
         source = iteration.indexed(iterable)
         if source.count in (0, 1) or (shape.is_comprehension and iteration.is_few(source.count)):

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import builtins as builtins
 import contextlib
 import functools
 import importlib
 import operator
 import sys
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
+from collections.abc import Mapping as Mapping
+from collections.abc import Sequence as Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
-from numfuse.capture import calls, libraries, objects, operators, placement, unpacking
+from numfuse.capture import calls, libraries, operators, placement, unpacking
 from numfuse.capture.frames import Frame as Frame
 from numfuse.capture.frames import LoopShape as LoopShape
 from numfuse.capture.generators import Pushable as Pushable
 from numfuse.capture.generators import can_push
 from numfuse.capture.iterables import collected
 from numfuse.capture.iteration import unrolled as unrolled
+from numfuse.capture.managers import Managed as Managed
+from numfuse.capture.managers import barrier as barrier
 from numfuse.capture.prelude import iterators
 from numfuse.capture.session import session
 from numfuse.capture.unpacking import spread as spread
@@ -38,12 +40,13 @@ from numfuse.tracing.tracers import (
     COMPARISONS,
     Choice,
     Opaque,
-    TracedArray,
     Tracer,
 )
 
 NOT_THE_USERS = (*attempts.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
 make_slice = slice
+TEXTS = (str, bytes, bytearray)  # `match` takes these for no sequences.
+_SELF_MATCHING = (*TEXTS, int, float, dict, frozenset, list, set, tuple)
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{
@@ -241,58 +244,11 @@ def text(*parts: Any) -> Any:
     return Deferred(_render, parts, "")
 
 
-def subject(item: Any, asks_type: bool) -> Any:
-    """What `match` looks at. Python tests its patterns itself, so it needs real values."""
-
-    def real(part: Any) -> Any:
-        if isinstance(part, TracedArray) and not asks_type:
-            return part
-        return part.concrete("the subject of `match`") if isinstance(part, Tracer) else part
-
-    is_simple = isinstance(item, Tracer) or type(item) is tuple
-    return (
-        containers.map_nested(real, item)
-        if is_simple and (asks_type or type(item) is not TracedArray)
-        else item
-    )
-
-
-def barrier(kinds: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
-    """Around a block that run-time errors of these kinds would have to reach, and cannot."""
-    handler = attempts.Handler(tuple(containers.nested(kinds())), is_barrier=True)
-    manager: contextlib.AbstractContextManager[None] = current().attempts.handling(handler)
-    return manager
-
-
-class Managed:
-    """A context manager in a `with` statement."""
-
-    def __init__(self, manager: Any) -> None:
-        self.manager = manager
-        self.is_inert = isinstance(
-            manager, np.errstate | warnings.catch_warnings | contextlib.nullcontext
-        )
-
-    def __enter__(self) -> Any:
-        if isinstance(self.manager, np.errstate):
-            modes = (
-                getattr(self.manager, f"_{name}")
-                for name in ("all", "divide", "over", "under", "invalid")
-            )
-            if any(mode in ("raise", "call") for mode in modes):
-                raise unsupported("raising on floating-point errors", "test with `np.isfinite`")
-        if self.is_inert:
-            return getattr(self.manager, "enter_result", None)
-        entered = call(attribute(self.manager, "__enter__"))
-        self.barrier = barrier(lambda: BaseException)
-        self.barrier.__enter__()
-        return entered
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
-        if self.is_inert:
-            return False
-        self.barrier.__exit__(None, None, None)
-        if isinstance(error, NOT_THE_USERS):
-            return False
-        swallows = call(objects.get_attribute(self.manager, "__exit__"), kind, error, None)
-        return error is not None and bool(swallows)
+def matched_part(item: Any, cls: type, position: int) -> Any:
+    """What a positional pattern inside a class pattern looks at."""
+    names = getattr(cls, "__match_args__", None)
+    if names is None and issubclass(cls, _SELF_MATCHING) and not position:
+        return item
+    if position >= len(names or ()):
+        raise TypeError(f"{cls.__name__}() accepts {len(names or ())} positional sub-patterns")
+    return attribute(item, (names or ())[position])

@@ -16,6 +16,7 @@ from numfuse.tracing import containers, copies, dispatch
 from numfuse.tracing.containers import Standin, Transparent
 from numfuse.tracing.host import call_host
 from numfuse.tracing.origins import Origin, is_users, origin
+from numfuse.tracing.raising import proxied
 from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.slots import Global, before_change
 from numfuse.tracing.trace import active, current, refuse
@@ -117,6 +118,8 @@ def get_attribute(owner: Any, name: str) -> Any:
         return _traced_attribute(owner, name)
     if isinstance(owner, ModuleType):
         return _module_attribute(owner, name)
+    if isinstance(owner, BaseException) and (real := proxied(owner)) is not None:
+        owner = real
     if isinstance(owner, Opaque):
         return _opaque_attribute(owner, name)
     if isinstance(owner, super):

@@ -30,10 +30,8 @@ def bound_names(roots: Iterable[ast.AST]) -> Names:
             found.add(node.id)
         elif isinstance(node, ast.alias):
             found.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
+        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler)):
             found.update([node.name] if node.name else [])
-        elif isinstance(node, ast.MatchMapping) and node.rest:
-            found.add(node.rest)
     return frozenset(found)
 
 
@@ -127,10 +125,10 @@ class Liveness:
                 return read_names(test) | sides
             case ast.For() | ast.While():
                 return self._loop(node, live, targets)
-            case ast.Try() | ast.TryStar() | ast.With() | ast.Match():
+            case ast.Try() | ast.TryStar() | ast.With():
                 # Any statement inside may be the last to run, so nothing counts as overwritten.
                 inner = replace(targets, always=live | read_names(node))
-                for part in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+                for part in (node, *getattr(node, "handlers", ())):
                     for block in ("body", "orelse", "finalbody"):
                         self._block(getattr(part, block, ()), live, inner)
                 return inner.always | targets.on_break | targets.on_continue

@@ -31,6 +31,7 @@ from numfuse.capture.expressions import (
     thunk,
 )
 from numfuse.capture.scopes import Liveness, bound_names, exits
+from numfuse.capture.shorthands import Shorthands
 from numfuse.capture.source import Definition
 from numfuse.tracing.trace import HOOKS
 
@@ -75,37 +76,13 @@ def _uses_error(handler: ast.ExceptHandler) -> bool:
     return is_raised_again or handler.name in scopes.read_names(*handler.body)
 
 
-class _Shorthands(ast.NodeTransformer):
-    def visit_Assert(self, node: ast.Assert) -> ast.AST:
-        error = ast.Call(load("AssertionError"), [node.msg] if node.msg else [], [])
-        lowered: ast.stmt = ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Raise(error)], [])
-        return ast.fix_missing_locations(
-            ast.copy_location(lowered if __debug__ else ast.Pass(), node)
-        )
-
-    def visit_With(self, node: ast.With) -> ast.AST:
-        self.generic_visit(node)
-        match node.items:
-            case [
-                ast.withitem(
-                    ast.Call(ast.Name("suppress") | ast.Attribute(_, "suppress")) as made, None
-                )
-            ]:
-                handler = ast.ExceptHandler(
-                    hook("suppressed", made.func, *made.args), None, [ast.Pass()]
-                )
-                return ast.fix_missing_locations(
-                    ast.copy_location(ast.Try(node.body, [handler], [], []), node)
-                )
-        return node
-
-
 class _Function:
     def __init__(self, node: ast.FunctionDef, expressions: Expressions) -> None:
         ending = ast.copy_location(ast.Return(None), node.body[-1])
-        self.statements = [*map(_Shorthands().visit, node.body), ending]
+        node.body = Shorthands().visit(ast.Module(node.body, [])).body
+        self.statements = [*node.body, ending]
         self.expressions = expressions
-        self.globals = scopes.declared(node.body, ast.Global)
+        self.globals = expressions.globals = scopes.declared(node.body, ast.Global)
         self.nonlocals = scopes.declared(node.body, ast.Nonlocal)
         self.parameters = scopes.parameter_names(node.args)
         self.locals = bound_names(node.body) - self.globals - self.nonlocals
@@ -208,12 +185,8 @@ class _Function:
                 return [node, *(_store(a.asname or a.name, value) for a, value in found)]
             case ast.Try() | ast.TryStar():
                 return self._try(node)
-            case ast.With(items, body):
-                for item in map(self.expressions.generic_visit, items):
-                    item.context_expr = hook("Managed", item.context_expr)  # type: ignore[attr-defined]
-                return [ast.With(items, self._block(body))]
-            case ast.Match():
-                return [self._match(node)]
+            case ast.With([item], body):
+                return self._with(node, item, body)
             case ast.If() | ast.For() | ast.While() if self.is_generator:
                 return [self._native(node)]
             case ast.If(test, body, orelse):
@@ -275,7 +248,7 @@ class _Function:
             return [ast.copy_location(ast.With([ast.withitem(hook("barrier", kinds))], body), node)]
 
         everything = load("BaseException")
-        names = bound_names([*node.body, *node.handlers, *node.orelse])
+        names = bound_names([node])
         wants_error = any(map(_uses_error, node.handlers))
         if exits(node.body) and node.orelse and not self.is_generator:
             orelse = self._unless_left(node, node.orelse)
@@ -311,22 +284,26 @@ class _Function:
                 attempt = invoke(_FRAME, "attempt", kinds, wants_error, *blocks, _sorted(names))
                 body = [*made, ast.Expr(attempt)]
             body = [ast.copy_location(part, node) for part in body]
-        if node.finalbody:
-            cleanup = ast.With(
-                [ast.withitem(invoke(_FRAME, "finalising"))], self._block(node.finalbody)
-            )
-            body = [ast.Try(guarded(body, thunk(everything)), [], [], [cleanup])]
-        return body
+        if not node.finalbody:
+            return body
+        cleanup = self._block(node.finalbody)
+        if self.is_generator:
+            return [ast.Try(guarded(body, thunk(everything)), [], [], cleanup)]
+        made = []
+        blocks = [self._closure(made, names, block) for block in (body, cleanup)]
+        return [*made, ast.Expr(invoke(_FRAME, "finally_", *blocks, _sorted(names)))]
 
-    def _match(self, node: ast.Match) -> ast.stmt:
-        structural = ast.MatchClass | ast.MatchSequence
-        patterns = (part for case in node.cases for part in ast.walk(case.pattern))
-        asks_type = any(isinstance(part, structural) for part in patterns)
-        node.subject = hook("subject", self.expressions.visit(node.subject), asks_type)
-        for case in node.cases:
-            case.guard = case.guard and self.expressions.test(case.guard)
-            case.body = self._block(case.body)
-        return node
+    def _with(self, node: ast.stmt, item: ast.withitem, body: list[ast.stmt]) -> list[ast.stmt]:
+        names, visit = bound_names([node]), self.expressions.visit
+        manager, target = hook("Managed", visit(item.context_expr)), item.optional_vars
+        if self.is_generator:
+            return [ast.With([ast.withitem(manager, target and visit(target))], self._block(body))]
+        made: list[ast.stmt] = []
+        bind = (
+            [ast.copy_location(ast.Assign([visit(target)], load(_ITEM)), target)] if target else []
+        )
+        block = self._closure(made, names, [*bind, *self._block(body)], _ITEM)
+        return [*made, ast.Expr(invoke(_FRAME, "with_", manager, block, _sorted(names)))]
 
     def _definition(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
         expressions = self.expressions

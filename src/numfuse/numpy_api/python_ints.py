@@ -13,7 +13,7 @@ from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import FLOAT64, UINT64, folded
 from numfuse.ops import build
 from numfuse.ops.build import apply, select
-from numfuse.tracing.convert import require
+from numfuse.tracing.convert import BEYOND_64_BITS, require
 from numfuse.tracing.storage import refuse_if
 
 SMALLEST, LARGEST = -(2**63), 2**63 - 1
@@ -44,7 +44,7 @@ def bounded(value: Value, low: int, high: int) -> Value:
 
 
 def require_fits(holds: Value) -> None:
-    require(holds, OverflowError, "a Python int in compiled code does not fit in 64 bits")
+    require(holds, OverflowError, BEYOND_64_BITS)
 
 
 def require_nonnegative(value: Value, message: str) -> None:

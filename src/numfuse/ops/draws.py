@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from dataclasses import field
 
 import numpy as np
 
@@ -20,12 +21,12 @@ class Draw(HostCall):
     Its operands are scalars of 64 bits, of which the first is the address of a `bitgen_t`.
     """
 
-    symbol: str
+    symbol: str = field(repr=True)
 
 
 def address_of(symbol: str) -> int:
     """NumPy exports its distributions from this library, for use through CFFI."""
-    function = getattr(ctypes.CDLL(np.random._generator.__file__), symbol)  # type: ignore[attr-defined]
+    function = getattr(ctypes.CDLL(np.random._generator.__file__), symbol)
     return int(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 

@@ -48,6 +48,7 @@ class Handler:
     kinds: Kinds
     wants_error: bool = False
     is_barrier: bool = False
+    only_raises: bool = False  # A barrier to checks and host calls, which are too many to follow.
     start: int = field(default_factory=tick)
 
 
@@ -98,10 +99,11 @@ class Attempts:
         found = (handler for handler in self.handlers[::-1] if issubclass(kind, handler.kinds))
         return None if kind is CaptureError else next(found, None)
 
-    def _can_reach(self, handler: Handler) -> bool:
+    def _can_reach(self, handler: Handler, is_raise: bool = False) -> bool:
         between = (scope for scope in current().scope.chain() if scope.start > handler.start)
         is_shallow = len(self._splits) < _DEEPEST
-        return not handler.is_barrier and is_shallow and all(s.can_fail for s in between)
+        is_open = not handler.is_barrier and (is_raise or not handler.only_raises)
+        return is_open and is_shallow and all(s.can_fail for s in between)
 
     def _number(self, handler: Handler, kind: type[BaseException]) -> int:
         if (handler, kind) not in self.causes:
@@ -223,13 +225,18 @@ class Attempts:
     def throw(self, error: BaseException) -> bool:
         """Raise at run time what was raised while capturing. Whether it leaves the function."""
         trace, kind = current(), type(error)
-        if (real := proxied(error)) is not None:
+        handler = self._catcher(kind)
+        is_caught = handler is not None and self._can_reach(handler, is_raise=True)
+        if (real := proxied(error)) is not None and handler and handler.only_raises and is_caught:
+            self._fail(handler, kind, lambda: real)
+            return False
+        if real is not None:
             try:
                 call_host("raising the exception", _raise, [real], {}, None)
             except Abandoned:
                 return False
             error = GraphError("unreachable")
-        elif (handler := self._catcher(kind)) and self._can_reach(handler):
+        elif handler and is_caught:
             self._fail(
                 handler, kind, lambda: call_host("making the exception", itself, [error], {})
             )

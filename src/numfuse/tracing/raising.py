@@ -13,21 +13,19 @@ from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.tracing.origins import is_user_frame, user_location
 from numfuse.tracing.recipes import Run
-from numfuse.tracing.templates import Template
+from numfuse.tracing.templates import REAL_ERROR, Template
 from numfuse.tracing.tracers import Opaque
-
-_REAL = "_nf_real"
 
 
 def proxy(kind: type[BaseException], real: Any) -> BaseException:
     """An exception that Python can raise and catch while capturing, for a run-time one."""
     made = kind.__new__(kind)
-    vars(made)[_REAL] = real
+    vars(made)[REAL_ERROR] = real
     return made
 
 
 def proxied(error: BaseException) -> Opaque | None:
-    real = vars(error).get(_REAL)
+    real = vars(error).get(REAL_ERROR)
     return real if isinstance(real, Opaque) else None
 
 

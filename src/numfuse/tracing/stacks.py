@@ -249,7 +249,9 @@ def _listed(
     """The real list, at run time."""
     rows = (column[first : first + length] for column in columns)
     items = _items(pattern, length, rows, iter(flats))
-    return collections.deque(items, limit) if cls is collections.deque else cls(items)
+    if cls is collections.deque:
+        return collections.deque(items, limit)
+    return items if cls is list else cls(items)  # A copy would touch every object twice more.
 
 
 def _items(pattern: Pattern, count: int, columns: Iterator[Array], flats: Iterator[Array]) -> Any:

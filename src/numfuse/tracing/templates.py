@@ -18,6 +18,7 @@ from numfuse.tracing.recipes import Applied, Constant, Container, Operand, Recip
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, TracedArray, TracedScalar
 
+REAL_ERROR = "_nf_real"  # The attribute of an exception that stands for a run-time one.
 _ITEM = operator.methodcaller("item")
 
 
@@ -116,6 +117,8 @@ class Template:
         )
 
     def _exception(self, error: BaseException) -> Recipe:
+        if isinstance(real := vars(error).get(REAL_ERROR), Opaque):
+            return self.of(real)
         cls = type(error)
         parts = self.of((error.args, dict(vars(error)), error.__cause__))
 
