@@ -242,7 +242,13 @@ def _from_iterable(items: Any, dtype: Any, count: Any = -1) -> Any:
 
 @dispatch.method("tolist")
 def _to_list(array: Any, /) -> Any:
-    return current().call(iterators.to_list, array) if array.ndim else python_number(array.value)
+    source = array.value
+    if not array.ndim:
+        return python_number(source)
+    found = current().call(iterators.to_list, array)
+    if isinstance(found, Listed):
+        found.note_source(source)
+    return found
 
 
 HANDLERS: dict[Any, Function] = {

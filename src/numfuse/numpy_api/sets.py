@@ -1,4 +1,4 @@
-"""`unique`, `isin` and the operations on sets, all by sorting."""
+"""`unique`, `isin` and the operations on sets, mostly by sorting."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir import dims
+from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.numpy_api.along import counting, gather_along
@@ -22,11 +23,13 @@ from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import Accumulate, ArgSort, Sort
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
+from numfuse.tracing import regions
 from numfuse.tracing.convert import as_dtype, value_of
 from numfuse.tracing.dispatch import implements
 from numfuse.tracing.tracers import fresh
 
 _MOST_COMPARED = 8  # Up to this many candidates, comparing with each beats a search.
+_FEWEST_TALLIED = 2048  # Fewer integers do not repay compiling a second way to find them.
 
 
 def _run_starts(ordered: Value, equal_nan: bool) -> Value:
@@ -66,7 +69,68 @@ def _unique(
     source = strong(ar).value
     wants_index, wants_inverse = static(return_index), static(return_inverse)
     axis = None if axis is None else one_axis(axis, source.ndim)
-    by_rows = axis is not None and source.ndim > 1
+    wants_counts, equal_nan = static(return_counts), bool(static(equal_nan))
+    axis = axis if source.ndim > 1 else None
+
+    def by_sorting() -> Any:
+        return _unique_by_sorting(source, axis, wants_index, wants_inverse, wants_counts, equal_nan)
+
+    size = source.type.size
+    is_few = dims.nonnegative(_FEWEST_TALLIED - 1 - size)
+    if source.dtype.kind not in "biu" or axis is not None or is_few:
+        results = by_sorting()
+    else:
+        # Differences are right even where the cast wraps, and negative if they overflow.
+        items = build.cast(flat(source), INDEX)
+        low, high = (
+            build.cast(build.reduce(name, flat(source)), INDEX) for name in ("minimum", "maximum")
+        )
+        span = apply("subtract", high, low)
+        is_close = build.all_of(apply("greater_equal", span, 0), apply("less", span, size))
+        is_close = build.all_of(is_close, apply("less_equal", low, high))
+
+        def by_tally() -> Any:
+            places, length = build.subtract(items, low), dims.maximum(span.dim, 0) + 1
+            found, *others = _tallied(places, length, wants_index, wants_inverse, wants_counts)
+            if wants_inverse:
+                others[bool(wants_index)] = build.reshape(others[bool(wants_index)], source.shape)
+            values = build.cast(build.add(found, low), source.dtype)
+            return (fresh(values, layout_known=False), *map(fresh, others))
+
+        results = regions.branch(is_close, by_tally, by_sorting)
+    return results if results[1:] else results[0]
+
+
+def _tallied(
+    places: Value, length: Dim, wants_index: bool, wants_inverse: bool, wants_counts: bool
+) -> list[Value]:
+    """The results of `unique` for a vector of integers in `range(length)`."""
+    marks = build.full(places.shape, True, BOOL)
+    is_present = Scatter()(build.full((length,), False, BOOL), marks, places)
+    results = [found := true_positions(is_present)]
+    if wants_index:
+        (size,) = places.shape
+        beyond = build.broadcast(build.dim_value(size), (length,))
+        results.append(Gather()(Scatter("minimum")(beyond, counting(size), places), found))
+    if wants_inverse:
+        ranks = Accumulate("add", 0)(build.cast(is_present, INDEX))
+        results.append(build.subtract(Gather()(ranks, places), 1))
+    if wants_counts:
+        ones = build.full(places.shape, 1, INDEX)
+        tally = Scatter("add")(build.full((length,), 0, INDEX), ones, places)
+        results.append(Gather()(tally, found))
+    return results
+
+
+def _unique_by_sorting(
+    source: Value,
+    axis: int | None,
+    wants_index: bool,
+    wants_inverse: bool,
+    wants_counts: bool,
+    equal_nan: bool,
+) -> tuple[Any, ...]:
+    by_rows = axis is not None
     if by_rows:
         items = merge_last(source, [at for at in range(source.ndim) if at != axis])
         order = _row_order(items)
@@ -75,10 +139,10 @@ def _unique(
         order = ArgSort(stable=bool(wants_index))(items)
     is_indirect = by_rows or wants_index or wants_inverse
     ordered = Gather()(items, order) if is_indirect else Sort()(items)
-    is_start = _run_starts(ordered, bool(static(equal_nan)) and not by_rows)
+    is_start = _run_starts(ordered, equal_nan and not by_rows)
     starts, size = true_positions(is_start), items.shape[0]
     firsts = Gather()(order, starts)
-    values = gather_along(source, firsts, axis) if by_rows else Gather()(ordered, starts)
+    values = Gather()(ordered, starts) if axis is None else gather_along(source, firsts, axis)
     results = [fresh(values, layout_known=False)]
     if wants_index:
         results.append(fresh(firsts))
@@ -86,12 +150,12 @@ def _unique(
         ranks = build.subtract(Accumulate("add", 0)(build.cast(is_start, INDEX)), 1)
         inverse = Scatter()(Undefined(order.type)(), ranks, order)
         results.append(fresh(inverse if by_rows else build.reshape(inverse, source.shape)))
-    if static(return_counts):
+    if wants_counts:
         bounds = build.concatenate([starts, build.broadcast(build.dim_value(size), (1,))], 0)
         results.append(
             fresh(build.subtract(build.slice_axis(bounds, 0, 1, starts.shape[0]), starts))
         )
-    return tuple(results) if results[1:] else results[0]
+    return tuple(results)
 
 
 def _unique_named(function: Callable[..., Any], /, x: Any) -> Any:

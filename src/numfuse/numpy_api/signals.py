@@ -13,6 +13,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.numpy_api.choices import common_dtype
+from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import (
     COMPLEX128,
     FLOAT16,
@@ -34,6 +35,7 @@ from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.tracers import fresh, python_int
 
 _MOST_UNROLLED_TAPS = 16
+_MOST_GATHERED_TAPS = 32
 _RUN = 16  # Ascending points that share one full search. A power of two.
 _FEWEST_IN_RUNS = 2**14  # Fewer points do not repay compiling the interpolation twice.
 
@@ -57,8 +59,25 @@ def _overlapping(signal: Value, taps: Value) -> Value:
     return build.reduce("add", build.multiply(windows, build.broadcast(taps, windows.shape)), [1])
 
 
+def _lag_by_lag(signal: Value, taps: Value, first: Dim, count: Dim) -> Value:
+    """As `_overhanging`, by one inner product of the parts that overlap at each lag."""
+
+    def step(index: Value, sums: Value) -> list[Value]:
+        lag = first + index.dim
+        start, skipped = dims.maximum(lag, 0), dims.maximum(-lag, 0)
+        length = dims.maximum(dims.minimum(signal.shape[0] - start, taps.shape[0] - skipped), 0)
+        products = build.multiply(
+            build.slice_axis(signal, 0, start, length), build.slice_axis(taps, 0, skipped, length)
+        )
+        return [build.update(sums, Window.of((), (index.dim,)), build.reduce("add", products))]
+
+    return repeat(count, [build.full((count,), 0, signal.dtype)], step)[0]
+
+
 def _overhanging(signal: Value, taps: Value, first: Dim, count: Dim) -> Value:
     """The same from lag `first` on. Missing terms are left out: zeros would spoil infinities."""
+    if not dims.nonnegative(_MOST_GATHERED_TAPS - taps.shape[0]):
+        return _lag_by_lag(signal, taps, first, count)
     shape = (count, taps.shape[0])
     position = build.add(build.add(build.iota(shape, 0), build.iota(shape, 1)), first)
     nearest = build.apply("minimum", build.apply("maximum", position, 0), signal.shape[0] - 1)

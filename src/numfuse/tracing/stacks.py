@@ -8,6 +8,7 @@ in place. A stack is a plain container of them, so branches and loops carry it l
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ from numfuse.tracing.convert import as_index, require
 from numfuse.tracing.holes import Flattener, Rebuilder, declare
 from numfuse.tracing.joins import merge
 from numfuse.tracing.patterns import Buffer, Handle, ItemWidener, Number, Pattern, Same, Tree, Union
-from numfuse.tracing.recipes import Recipe, Run, fill_bound
+from numfuse.tracing.recipes import Applied, Recipe, Run, fill_bound
 from numfuse.tracing.roles import Role
 from numfuse.tracing.slots import before_change
 from numfuse.tracing.templates import Template
@@ -35,6 +36,8 @@ from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
 _RAGGED = "setting an array element with a sequence: the array has an inhomogeneous shape"
+# The array that a column was listed from. Any change but a pop from the start makes new columns.
+_SOURCES: weakref.WeakKeyDictionary[Value, weakref.ref[Value]] = weakref.WeakKeyDictionary()
 
 
 def _is_fixed(type: ArrayType) -> bool:
@@ -215,7 +218,20 @@ class Stack(Standin):
                     return build.concatenate(parts, 1)
         raise self.unsupported("making an array of such items")
 
+    def note_source(self, array: Value) -> None:
+        """This list is `array.tolist()`. If Python gets it unchanged, NumPy can build it."""
+        for column in self.columns[-1:]:
+            if build.known(column.value) is None:  # A constant may be another stack's too.
+                _SOURCES[column.value] = weakref.ref(array)
+
+    def _source(self) -> Value | None:
+        is_whole_list = self.python_type is list and self.columns and as_index(self.first) == 0
+        found = _SOURCES.get(self.columns[-1].value) if is_whole_list else None
+        return found() if found else None
+
     def recipe(self, template: Template) -> Recipe:
+        if source := self._source():
+            return Applied(np.ndarray.tolist, [template.operand(source)])
         first, length = template.of(self.first), template.of(self.length)
         stored = [template.operand(array.value) for array in (*self.columns, *self.flats)]
         pattern, count, cls, limit = self.role.item, len(self.columns), self.python_type, self.limit
