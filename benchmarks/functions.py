@@ -11,6 +11,7 @@ import ast
 import functools
 import statistics
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ SIDES = (10, 32, 100, 316, 1000, 3162, 10**4, 31622, 166667, ELEMENTS)
 LONG_ENOUGH = 0.015  # Seconds in NumPy at which the sizes stop growing, if the work is not linear.
 READS_THE_ELEMENTS = 2e-4  # Seconds. A view, or a fact about the type, takes far less.
 SECONDS_EACH = 0.04
+NAP = 0.02  # Seconds. Longer than the tick at which other threads' processor time is counted.
+MOST_NAPS = 25
 
 
 def ascending(size: int) -> Any:
@@ -45,6 +48,10 @@ def positive_definite(side: int) -> Any:
 
 def integers(high: int, seed: int = 0, dtype: Any = int) -> Any:
     return np.random.default_rng(seed).integers(0, high, ELEMENTS).astype(dtype)
+
+
+def matrices(names: str) -> dict[str, Any]:
+    return {name: table_input(name, "float64", 1000) for name in names}
 
 
 # Calls for the functions whose rows in the table touch few elements or do other work too. Each
@@ -61,6 +68,11 @@ OWN_CALLS: dict[str, Callable[[], dict[str, Any]]] = {
     "np.isin(v, u)": lambda: {"u": ascending(1000)},
     "np.unique(i)": lambda: {"i": integers(1000)},
     "np.repeat(v, i)": lambda: {"i": integers(4)},
+    "v.repeat(j[0])": lambda: {"v": ascending(ELEMENTS // 4), "j": np.array([4])},
+    "np.compress(h, v)": dict,
+    "a.compress(h, 0)": lambda: matrices("a") | {"h": integers(8)[:1000] > 0},
+    "np.convolve(u, w)": lambda: {"u": ascending(10_000), "w": ascending(9999)},
+    "np.correlate(w, u)": lambda: {"u": ascending(1000)},
     "np.convolve(v, u)": lambda: {"u": ascending(50)},
     "np.correlate(v, u)": lambda: {"u": ascending(7)},
     "np.polyval(u, v)": lambda: {"u": ascending(6)},
@@ -68,6 +80,19 @@ OWN_CALLS: dict[str, Callable[[], dict[str, Any]]] = {
         ("np.take(v, i)", "v.take(i)", "np.put(v, i, w)", "v.put(i, w)", "np.add.at(v, i, w)"),
         lambda: {"i": integers(ELEMENTS)},
     ),
+    **{
+        f"np.{name}.at(v, i, w)": lambda: {"i": integers(ELEMENTS)}
+        for name in ("maximum", "multiply")
+    },
+    "np.put_along_axis(a, i, b, 1)": lambda: (
+        matrices("ab") | {"i": integers(1000).reshape(1000, 1000)}
+    ),
+    "np.fill_diagonal(a, v)": lambda: matrices("a") | {"v": ascending(1000)},
+    "np.diag(v)": lambda: {"v": ascending(1000)},
+    **{
+        f"np.einsum({subscripts!r}, a, b)": lambda: matrices("ab")
+        for subscripts in ("ij,ij->i", "ij,jk->ik")
+    },
     "np.packbits(h)": dict,
     "np.unpackbits(i)": lambda: {"i": integers(256, dtype=np.uint8)[: ELEMENTS // 8]},
     **{f"np.{name}(h)": dict for name in ("nonzero", "flatnonzero", "argwhere", "count_nonzero")},
@@ -80,7 +105,7 @@ OWN_CALLS: dict[str, Callable[[], dict[str, Any]]] = {
         for name in ("cholesky", "qr", "svd", "eigh", "eig")
     },
     **{
-        f"np.pad(a, 2, {mode!r})": lambda: {"a": table_input("a", "float64", 1000)}
+        f"np.pad(a, 2, {mode!r})": lambda: matrices("a")
         for mode in ("constant", "reflect", "mean", "median")
     },
     "v[h]": dict,
@@ -160,7 +185,17 @@ def prepare(case: Case) -> bool:
     return (largest >= ELEMENTS or is_slow) and (is_new or seconds > READS_THE_ELEMENTS)
 
 
+def wait_for_idle_threads() -> None:
+    """A library's threads spin after their work, and would take cores from whatever runs next."""
+    for _ in range(MOST_NAPS):
+        before = time.process_time()
+        time.sleep(NAP)
+        if time.process_time() - before < NAP / 10:
+            return
+
+
 def least_seconds(function: Callable[..., Any], case: Case, writes: bool) -> float:
+    wait_for_idle_threads()
     samples: list[float] = []
     while len(samples) < 3 or (sum(samples) < SECONDS_EACH and len(samples) < 15):
         arguments = case.copies() if writes else case.arguments
