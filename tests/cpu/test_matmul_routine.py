@@ -66,7 +66,7 @@ def compiled(target, dtype, threads=None, **known):
     else:
         imports = {routine.symbol: matmul.address(target, routine) for routine in routines}
 
-    code = engine.object_code(engine.optimise(str(module), target), target)
+    code = engine.object_code(str(module), target)
     library = engine.Library(code, ["entry"], imports)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # A built-in pool's workers never exit.
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("entry"))

@@ -91,7 +91,7 @@ def run(cases, target, lanes):
     symbols = [f"case{number}" for number in range(len(cases))]
     for symbol, (emit, operands, dtype) in zip(symbols, cases, strict=True):
         define_loop(module, symbol, emit, [x.dtype for x in operands], dtype, lanes)
-    code = engine.object_code(engine.optimise(str(module), target), target)
+    code = engine.object_code(str(module), target)
     library = engine.Library(code, symbols, {})
     results = []
     for symbol, (_, operands, dtype) in zip(symbols, cases, strict=True):

@@ -8,6 +8,7 @@ import copy
 import dis
 import functools
 import linecache
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,12 +17,35 @@ from typing import Any, TypeAlias
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _FLAGS = __future__.annotations.compiler_flag
+_UNINDENTED = re.compile(r"[\w@]")
+_OPENINGS = ("def ", "class ", "@")
 
 
 def _text(file: str, namespace: dict[str, Any]) -> str:
     if file == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
         return sys.orig_argv[-len(sys.argv)]
     return "".join(linecache.getlines(file, namespace))
+
+
+def _excerpt(text: str, code: CodeType) -> str:
+    """A guess at the top-level statement that holds this code, on its own line numbers."""
+    lines = text.split("\n")
+    start = min(code.co_firstlineno, len(lines)) - 1
+    while start > 0 and not _UNINDENTED.match(lines[start]):
+        start -= 1
+    stop = max([code.co_firstlineno, *(line or 0 for *_, line in code.co_lines())])
+    while stop < len(lines) and not lines[stop].startswith(_OPENINGS):
+        stop += 1
+    return "\n" * start + "\n".join(lines[start:stop]) + "\n"
+
+
+def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[str]:
+    """Parsing a long file can take longer than loading its compiled code, so it comes second."""
+    text = _text(code.co_filename, namespace)
+    yield _excerpt(text, code)
+    yield text
+    linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
+    yield _text(code.co_filename, namespace)
 
 
 def _compile(tree: ast.Module, file: str, flags: int) -> CodeType:
@@ -33,7 +57,8 @@ def _compile(tree: ast.Module, file: str, flags: int) -> CodeType:
 @functools.lru_cache(maxsize=32)
 def _parse(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType]]:
     try:
-        tree = ast.parse(text, file)
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text, file)
         code = _compile(tree, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:
         return ast.Module([], []), []
@@ -95,8 +120,8 @@ def _covers(node: ast.Lambda, code: CodeType) -> bool:
 def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A private copy of the function's tree, or None if its source is missing or has changed."""
     file = code.co_filename
-    for _ in range(2):
-        tree, compiled = _parse(_text(file, namespace), file, code.co_flags & _FLAGS)
+    for text in _candidates(code, namespace):
+        tree, compiled = _parse(text, file, code.co_flags & _FLAGS)
         nodes = _definitions_at(tree, code.co_firstlineno)
         for node, owner in nodes if _is_unchanged(code, compiled) else ():
             if isinstance(node, ast.Lambda):
@@ -110,7 +135,6 @@ def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
             if found:
                 private: Definition = _Mangler(owner).visit(copy.deepcopy(node))
                 return private
-        linecache.checkcache(file)  # The module may have been edited and reloaded.
     return None
 
 

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 
 from numfuse.backends import disk
-from numfuse.backends.cpu import pool
+from numfuse.backends.cpu import matmul, pool, shim
 from numfuse.backends.cpu.emission import emit_program
 from numfuse.backends.cpu.executable import NativeExecutable
 from numfuse.backends.cpu.flow import step_work
 from numfuse.backends.cpu.image import Image, Site, from_bytes, to_bytes
+from numfuse.backends.cpu.parallel_jobs import alongside
 from numfuse.backends.cpu.repacking import repack
+from numfuse.backends.cpu.results import memory_handler
 from numfuse.backends.fingerprint import Fingerprint, Indescribable
 from numfuse.backends.llvm import engine
 from numfuse.backends.llvm.evaluator import Options
 from numfuse.backends.llvm.target import Target, host
 from numfuse.ir.graph import Graph
+from numfuse.loops.chains import cut_chains
 from numfuse.loops.lowering import lower
 from numfuse.loops.memory import plan_memory
 from numfuse.loops.printer import to_text
@@ -40,6 +44,7 @@ class CPU:
     def _lower(self, graph: Graph) -> Program:
         program = lower(graph)
         repack(program.body, self.target)
+        cut_chains(program, pool.thread_count())
         return program
 
     def compile(self, graph: Graph) -> NativeExecutable:
@@ -68,8 +73,9 @@ class CPU:
         program = self._lower(graph)
         memory = plan_memory(program)
         emitted = emit_program(graph, program, memory, Options(self.target, self.fast_math))
+        compile_text = functools.partial(engine.object_code, emitted.text, self.target)
         return Image(
-            code=engine.object_code(engine.optimise(emitted.text, self.target), self.target),
+            code=alongside(compile_text, _routines(emitted.imports.values())),
             imports=emitted.imports,
             constants=emitted.constants,
             sites=tuple(map(Site.of, emitted.sites)),
@@ -95,6 +101,14 @@ class CPU:
         emitted = emit_program(graph, program, plan_memory(program), options)
         module = engine.optimise(emitted.text, self.target)
         return str(module) if stage == "llvm" else engine.assembly(module, self.target)
+
+
+def _routines(imports: Iterable[Callable[[], int]]) -> list[Callable[[], object]]:
+    """What loads the routines that a program needs, slowest first. Other imports can wait."""
+    finders = list(imports)
+    products = [find for find in finders if getattr(find, "func", None) is matmul.address]
+    threads = [pool.address] if pool.address in finders and not products else []
+    return [*products, *threads, shim.entry, memory_handler]
 
 
 def _is_brief(program: Program) -> bool:

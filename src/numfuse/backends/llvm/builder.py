@@ -13,11 +13,14 @@ i64 arguments are `Index` objects: ordinary IR values that also have arithmetic 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+
+from numfuse.backends.llvm.lines import LineBuilder
 
 Value: TypeAlias = Any  # An IR value; llvmlite has no annotations.
 Type: TypeAlias = Any
@@ -32,6 +35,7 @@ F32 = ir.FloatType()
 F64 = ir.DoubleType()
 POINTER = ir.PointerType()
 NULL = POINTER(None)
+_word = functools.lru_cache(maxsize=1024, typed=True)(I64)
 
 
 def declare(module: ir.Module, name: str, result: Type, parameters: Iterable[Type]) -> Value:
@@ -61,7 +65,9 @@ def define(
 
 def constant(value: Value | int, like: Type = I64) -> Value:
     """Turn a Python int into a constant, and leave an IR value alone."""
-    return like(value) if isinstance(value, int) else value
+    if not isinstance(value, int):
+        return value
+    return _word(value) if like is I64 else like(value)
 
 
 def _arithmetic(instruction: str, *, reflected: bool = False) -> Callable[[Index, Any], Index]:
@@ -149,7 +155,7 @@ class Variable:
         self._builder.store(constant(value, self._type), self._slot)
 
 
-class Builder(ir.IRBuilder):  # type: ignore[misc]
+class Builder(LineBuilder):
     """An `IRBuilder` positioned in a new function's body."""
 
     def __init__(self, function: ir.Function) -> None:
@@ -182,9 +188,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """The pointer moved by `count` elements, which are bytes by default."""
         if isinstance(count, int) and count == 0 and pointer.type.is_opaque:
             return pointer
-        moved = self.gep(pointer, [constant(count)], source_etype=element)
-        moved.type = POINTER
-        return moved
+        return self.gep(pointer, [constant(count)], source_etype=element)
 
     def read(
         self, type: Type, pointer: Value, index: Value | int = 0, align: int | None = None
@@ -203,16 +207,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """Call a function or intrinsic by name, declaring it from the arguments' types."""
         values = [constant(argument) for argument in arguments]
         function = declare(self.module, name, result, [value.type for value in values])
-        return self.wrap(self.call(function, values))
+        if function.ftype.args != tuple(value.type for value in values):
+            return self.wrap(self.call(function, values))  # It knows the rarer cases.
+        return self.wrap(self.call_function(function, function.ftype.return_type, values))
 
     def call_pointer(self, pointer: Value, result: Type, *arguments: Value | int) -> Value:
         """Call through a function pointer."""
-        values = [constant(argument) for argument in arguments]
-        signature = ir.FunctionType(result, [value.type for value in values])
-        # llvmlite finds a callee's signature in its pointer type.
-        callee = ir.FormattedConstant(signature.as_pointer(), pointer.get_reference())
-        callee.function_type = signature
-        return self.wrap(self.call(callee, values))
+        return self.wrap(self.call_function(pointer, result, map(constant, arguments)))
 
     def choose(self, condition: Value, if_true: Value | int, if_false: Value | int) -> Value:
         return self.wrap(self.select(condition, constant(if_true), constant(if_false)))
@@ -228,12 +229,6 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
 
     def round_up(self, count: Value | int, multiple: Value | int) -> Index:
         return self.ceil_divide(count, multiple) * multiple
-
-    def splat(self, scalar: Value, lanes: int) -> Value:
-        """A vector with this value in every lane."""
-        empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
-        first = self.insert_element(empty, scalar, I32(0))
-        return self.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None))
 
     @contextmanager
     def while_loop(self, carried: Iterable[Value | int] = ()) -> Iterator[Loop]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import enum
 import functools
 import itertools
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from numfuse.backends.llvm.target import Target
 
@@ -16,77 +20,125 @@ VERSION = (llvmlite.__version__, llvm.llvm_version_info)
 _library_numbers = itertools.count()
 
 
-@functools.cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+class Effort(enum.Enum):
+    LEAST = enum.auto()  # For code that runs only a few instructions at a time.
+    TIDY = enum.auto()  # For code that is scheduled by hand, where more would only add time.
+    FULL = enum.auto()
+
+
+class _Machines(threading.local):
+    """A target machine may be used by only one thread at a time."""
+
+    def __init__(self) -> None:
+        self.made: dict[tuple[Target, int], Any] = {}
+
+
+_machines = _Machines()
+_linkers: list[Any] = []
 
 
 @functools.cache
+def _initialise(triple: str) -> None:
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+
+
 def _machine(target: Target, level: int = 2) -> Any:
-    _initialise()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
-    )
+    if (target, level) not in _machines.made:
+        _initialise(target.triple)
+        _machines.made[target, level] = llvm.Target.from_triple(
+            target.triple
+        ).create_target_machine(
+            cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
+        )
+    return _machines.made[target, level]
 
 
-@functools.cache
 def _jit() -> Any:
-    _initialise()
-    return llvm.create_lljit_compiler()
+    # Racing threads must agree on one: a linker that is dropped takes its code with it.
+    if not _linkers:
+        _initialise(llvm.get_process_triple())
+        _linkers.append(llvm.create_lljit_compiler())
+    return _linkers[0]
 
 
-def _parsed(text: str, target: Target, machine: Any) -> Any:
-    module = llvm.parse_assembly(text)
+def _concurrent(function: Any) -> Any:
+    """One of llvmlite's C functions, without the lock that lets one thread into LLVM at a time.
+
+    LLVM needs that lock only for what threads share. Use this on a module in a context of its own,
+    with this thread's machine. If llvmlite hides the function elsewhere, compiles just take turns.
+    """
+    return getattr(function, "_cfn", function)
+
+
+def _parsed(text: str, target: Target, machine: Any, context: Any = None) -> Any:
+    module = llvm.parse_assembly(text, context)
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
     module.verify()
     return module
 
 
-def optimise(text: str, target: Target) -> Any:
-    """Parse, verify and optimise a module. Vectors are explicit, so LLVM adds none."""
-    machine = _machine(target)
-    module = _parsed(text, target, machine)
+def _passes(machine: Any, effort: Effort) -> tuple[Any, Any]:
+    """A pass manager and its builder. Vectors are explicit, so LLVM adds none."""
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    return module
-
-
-def tidy(text: str, target: Target) -> Any:
-    """As `optimise`, for code that is scheduled by hand, where that would only add compile time."""
-    machine = _machine(target)
-    module = _parsed(text, target, machine)
+    builder = llvm.create_pass_builder(machine, options)
+    if effort is Effort.FULL:
+        return builder.getModulePassManager(), builder
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return passes, builder
+
+
+def optimise(text: str, target: Target) -> Any:
+    """Parse, verify and optimise a module, for reading."""
+    machine = _machine(target)
+    module = _parsed(text, target, machine)
+    passes, builder = _passes(machine, Effort.FULL)
+    passes.run(module, builder)
     return module
-
-
-def unoptimised_code(text: str, target: Target) -> bytes:
-    """Object code for the least compile time."""
-    machine = _machine(target, 0)
-    return bytes(machine.emit_object(_parsed(text, target, machine)))
 
 
 def assembly(module: Any, target: Target) -> str:
     return str(_machine(target).emit_assembly(module))
 
 
-def object_code(module: Any, target: Target) -> bytes:
-    return bytes(_machine(target).emit_object(module))
+def object_code(text: str, target: Target, effort: Effort = Effort.FULL) -> bytes:
+    """Compile a module. Several threads can do so at once."""
+    machine = _machine(target, 0 if effort is Effort.LEAST else 2)
+    with llvm.create_context() as context, _parsed(text, target, machine, context) as module:
+        if effort is not Effort.LEAST:
+            passes, builder = _passes(machine, effort)
+            with builder, passes:
+                _concurrent(ffi.lib.LLVMPY_RunNewModulePassManager)(passes, module, builder)
+        with ffi.OutputString() as error:
+            emit = _concurrent(ffi.lib.LLVMPY_TargetMachineEmitToMemory)
+            if not (buffer := emit(machine, module, 1, error)):
+                raise RuntimeError(str(error))
+    try:
+        start = ffi.lib.LLVMPY_GetBufferStart(buffer)
+        return ctypes.string_at(start, ffi.lib.LLVMPY_GetBufferSize(buffer))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 class Library:
     """Object code mapped into this process, for as long as this object lives."""
 
-    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    def __init__(
+        self, code: bytes | Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int]
+    ) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for part in [code] if isinstance(code, bytes) else code:
+            builder.add_object_img(part)
         for name in exports:
             builder.export_symbol(name)
         for name, address in imports.items():

@@ -1,0 +1,93 @@
+"""Writes the commonest instructions straight as text.
+
+`llvmlite.ir` checks, names and prints each instruction in some thirty Python calls, which takes a
+third as long as LLVM takes to compile it. LLVM's parser makes the same checks.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+_POINTER = ir.PointerType()
+_VOID = ir.VoidType()
+_numbers = itertools.count()
+
+
+class Line(ir.Value):  # type: ignore[misc]
+    """An instruction whose operands are already printed."""
+
+    def __init__(self, block: Any, type: Any, opname: str, rest: str, flags: Iterable[str]) -> None:
+        self.parent, self.type, self.opname, self.flags = block, type, opname, list(flags)
+        self._rest = rest
+        self._reference = f"%t{next(_numbers)}"
+
+    def get_reference(self) -> str:
+        return self._reference
+
+    def set_metadata(self, name: str, node: Any) -> None:
+        self._rest += f", !{name} {node.get_reference()}"
+
+    def __str__(self) -> str:
+        result = "" if type(self.type) is ir.VoidType else f"{self._reference} = "
+        return f"{result}{self.opname} {' '.join(self.flags)} {self._rest}"
+
+
+def _typed(value: Any) -> str:
+    return f"{value.type!s} {value.get_reference()}"
+
+
+def _aligned(align: int | None) -> str:
+    return f", align {align}" if align else ""
+
+
+def _binary(opname: str) -> Callable[..., Line]:
+    def method(
+        self: LineBuilder, left: Any, right: Any, name: str = "", flags: Iterable[str] = ()
+    ) -> Line:
+        return self._line(left.type, opname, f"{_typed(left)}, {right.get_reference()}", flags)
+
+    return method
+
+
+class LineBuilder(ir.IRBuilder):  # type: ignore[misc]
+    """An `IRBuilder` whose values have no names, and whose pointers are opaque."""
+
+    def _line(self, type: Any, opname: str, rest: str, flags: Iterable[str] = ()) -> Line:
+        self._insert(line := Line(self.block, type, opname, rest, flags))
+        return line
+
+    add, sub, mul, udiv, urem = map(_binary, ("add", "sub", "mul", "udiv", "urem"))
+    fadd, fsub, fmul, fdiv = map(_binary, ("fadd", "fsub", "fmul", "fdiv"))
+    and_, or_, xor, shl, lshr, ashr = map(_binary, ("and", "or", "xor", "shl", "lshr", "ashr"))
+
+    def load(self, pointer: Any, *, typ: Any, align: int | None = None) -> Any:
+        return self._line(typ, "load", f"{typ!s}, ptr {pointer.get_reference()}{_aligned(align)}")
+
+    def store(self, value: Any, pointer: Any, *, align: int | None = None) -> Any:
+        rest = f"{_typed(value)}, ptr {pointer.get_reference()}{_aligned(align)}"
+        return self._line(_VOID, "store", rest)
+
+    def gep(
+        self, pointer: Any, indices: Sequence[Any], *, source_etype: Any, inbounds: bool = False
+    ) -> Any:
+        rest = ", ".join([str(source_etype), _typed(pointer), *map(_typed, indices)])
+        return self._line(_POINTER, "getelementptr", rest, ["inbounds"] if inbounds else ())
+
+    def select(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        rest = f"{_typed(condition)}, {_typed(if_true)}, {_typed(if_false)}"
+        return self._line(if_true.type, "select", rest)
+
+    def call_function(self, callee: Any, result: Any, arguments: Iterable[Any]) -> Any:
+        listed = ", ".join(map(_typed, arguments))
+        return self._line(result, "call", f"{result!s} {callee.get_reference()}({listed})")
+
+    def splat(self, scalar: Any, lanes: int) -> Any:
+        """A vector with this value in every lane."""
+        vector = ir.VectorType(scalar.type, lanes)
+        first = self._line(vector, "insertelement", f"{vector!s} undef, {_typed(scalar)}, i32 0")
+        rest = f"{_typed(first)}, {vector!s} undef, <{lanes} x i32> zeroinitializer"
+        return self._line(vector, "shufflevector", rest)
