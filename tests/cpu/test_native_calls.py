@@ -302,3 +302,34 @@ def test_compiled_functions_can_be_copied_and_pickled(monkeypatch):
     assert_same(pickle.loads(pickle.dumps(fast))(X), np.cos(X))
     monkeypatch.setitem(sys.modules, __name__, types.SimpleNamespace(Layer=Layer))
     assert Layer.apply.__reduce__() == "Layer.apply"
+
+
+class Quantity(float):
+    def __new__(cls, value, unit):
+        self = super().__new__(cls, value)
+        self.unit = unit
+        return self
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({1: "a"}, {True: "a"}),
+        ({0.0: "a"}, {-0.0: "a"}),
+        ({(1,): "a"}, {(1.0,): "a"}),
+        ({True}, {1}),
+        (frozenset({1}), frozenset({1.0})),
+        (range(0, 3, 2), range(0, 4, 2)),
+        (np.timedelta64(1, "m"), np.timedelta64(60, "s")),
+        (Quantity(2, "m"), Quantity(2, "km")),
+    ],
+    ids=repr,
+)
+def test_arguments_that_are_equal_but_differ_do_not_share_code(first, second):
+    def function(x, item):
+        return x + 1, repr(item), getattr(item, "unit", None)
+
+    fast = nf.jit(function)
+    for item in [first] * 5 + [second] * 5 + [first]:
+        assert fast(X, item)[1:] == function(X, item)[1:]
+    assert fast.cache_info().compiles == 2

@@ -1,7 +1,7 @@
 """Turns a walk that matched a program into steps that accept only calls that would match too.
 
 `capture.signature` is the definition. Each step here asks for as much as its token does, or more,
-and whatever has no step of its own is put to `dissect`, in Python.
+and whatever has no step of its own is put to `describe`, in Python.
 """
 
 from __future__ import annotations
@@ -16,10 +16,18 @@ import numpy as np
 from numfuse.backends.cpu.shortcuts import steps
 from numfuse.backends.cpu.shortcuts.table import Register, Table
 from numfuse.capture.program import Program
-from numfuse.capture.signature import F_ORDER, FLAGS, Closed, Kind, Walk, dissect
+from numfuse.capture.signature import (
+    F_ORDER,
+    FLAGS,
+    PLAIN_KEYS,
+    Closed,
+    Kind,
+    Spelled,
+    Walk,
+    describe,
+)
 from numfuse.tracing import containers
 
-_PLAIN_KEYS = (str, int, bytes, type(None))
 _BINDERS = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -91,7 +99,7 @@ class Guards:
         self, register: Register, position: int, item: Any, token: Any
     ) -> Sequence[Register]:
         table, cls = self.table, type(item)
-        kind, now, parts = dissect(item, True)
+        kind, now, parts = describe(item, True)
         if now != token:  # Another thread has changed it since the walk.
             raise Unsuitable
         if kind is Kind.SCALAR:
@@ -99,7 +107,10 @@ class Guards:
             dtype = table.keep(np.asarray(item).dtype)
             table.add(steps.scalar, register, dtype, id(OverflowError), words)
             return ()
-        if kind is Kind.STATIC and token[-1] is item:
+        if cls is frozenset:  # Spelling a large one at each call would be slow.
+            table.add(steps.same, register, table.constant(item))
+            return ()
+        if kind is Kind.STATIC and not isinstance(token, Spelled) and token[-1] is item:
             table.add(steps.equal, register, table.keep(item))
             return ()
         if kind in (Kind.OPAQUE, Kind.ARRAY) and not containers.is_container(item):
@@ -111,7 +122,7 @@ class Guards:
             return [table.attribute(register, "_function")]
         if kind is Kind.BINDER and cls in _BINDERS:
             return [table.attribute(register, name) for name in _BINDERS[cls]]
-        if kind is Kind.CONTAINER and _is_plain(token):
+        if isinstance(token, containers.Layout) and _is_plain(token):
             return self._container(register, token)
         found = table.call(functools.partial(_parts_if_alike, kind, token), register)
         table.add(steps.typed, found, id(tuple))
@@ -162,9 +173,9 @@ def _is_plain(layout: containers.Layout) -> bool:
     keys = (*layout.attributes, *(layout.items if base is dict else ()))
     has_contents = base is types.CellType and layout.items == 1
     is_known = has_contents or base in (object, types.SimpleNamespace, tuple, list, dict)
-    return is_known and all(type(key) in _PLAIN_KEYS for key in keys)
+    return is_known and all(type(key) in PLAIN_KEYS for key in keys)
 
 
 def _parts_if_alike(kind: Kind, token: Hashable, item: object) -> tuple[Any, ...] | None:
-    *found, parts = dissect(item, True)
+    *found, parts = describe(item, True)
     return tuple(parts) if found == [kind, token] else None

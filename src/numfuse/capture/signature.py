@@ -28,6 +28,13 @@ from numfuse.tracing.tracers import UNBOUND, Tracer
 
 _C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
 FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
+# Equal keys of one of these types are the same in every way.
+PLAIN_KEYS = (str, int, bytes, type(None))
+# Two of one of these types may be equal and yet differ, as `range(0)` and `range(2, 2)`.
+_LOOSELY_EQUAL = (
+    *(range, frozenset, decimal.Decimal, float, complex, np.generic, pathlib.PurePath),
+    *(types.GenericAlias, types.UnionType),
+)
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in DTYPES), np.longlong})
 _IMMUTABLE = (
     *(type(None), bool, int, str, bytes, type(...), range, frozenset, type(UNBOUND), type),
@@ -118,6 +125,33 @@ def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
     return Kind.OPAQUE, cls, ()
 
 
+class Spelled(NamedTuple):
+    """A token, with what tells its thing from others that are equal to it."""
+
+    token: Hashable
+    spelling: str
+
+
+def describe(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
+    """As `dissect`, with a token that tells the key `1` from `True`, and `0.0` from `-0.0`."""
+    kind, token, parts = dissect(item, is_call)
+    if kind is Kind.STATIC:
+        if (own := _own_attributes(item)) or isinstance(item, _LOOSELY_EQUAL):
+            token = Spelled(token, repr((item, own)))
+    elif isinstance(token, containers.Layout) and isinstance(keys := token.items, tuple):
+        if not all(type(key) in PLAIN_KEYS for key in keys):
+            token = Spelled(token, repr(keys))
+    return kind, token, parts
+
+
+def _own_attributes(item: Any) -> dict[str, Any]:
+    """Those of an enum member, or of a number or string of the user's own class."""
+    if not isinstance(item, enum.Enum | int | float | str) or not hasattr(item, "__dict__"):
+        return {}
+    own = vars(item).items()
+    return {name: value for name, value in own if not name[0] == name[-1] == "_"}
+
+
 def _binder_parts(item: Any) -> tuple[Any, ...]:
     if isinstance(item, types.MethodType) and is_users(item.__func__):
         return item.__func__, item.__self__
@@ -202,7 +236,7 @@ class Walk:
         return form if form is Form.HOST and containers.is_container(item) else None
 
     def _visit_other(self, item: Any, position: int) -> None:
-        kind, token, parts = dissect(item, self.is_call)
+        kind, token, parts = describe(item, self.is_call)
         if kind is Kind.ARRAY and isinstance(item, ArraySpec | np.memmap):
             token = self._array_token(item)
         if kind not in (Kind.SCALAR, Kind.STATIC) and not isinstance(item, ArraySpec):
