@@ -9,6 +9,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
 from numfuse.loops.arrays import lower_value
+from numfuse.loops.destinations import redirect_products
 from numfuse.loops.elements import Elements
 from numfuse.loops.epilogues import attach_epilogues
 from numfuse.loops.expressions import Slot, machine_dtype
@@ -23,7 +24,7 @@ from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
-from numfuse.passes.fusion import Fusion, static_size
+from numfuse.passes.fusion import Fusion, prefix_source, static_size
 
 
 def lower(graph: Graph) -> Program:
@@ -32,6 +33,7 @@ def lower(graph: Graph) -> Program:
     _lower_nodes(scope)
     deliveries = scope.deliver_results()
     program = Program(scope.block, deliveries, scope.elements.objects, len(graph.parameters))
+    redirect_products(program)
     group(program)
     scalarise(program.body)
     interchange(program.body)
@@ -48,6 +50,10 @@ def _arrays(values: Iterable[Value]) -> tuple[Value, ...]:
 
 def _scalars(values: Iterable[Value]) -> tuple[Value, ...]:
     return tuple(value for value in values if not value.ndim)
+
+
+def _symbols(value: Value) -> set[dims.Symbol]:
+    return {symbol for size in value.shape for symbol in dims.symbols(size)}
 
 
 def _lower_nodes(scope: Scope) -> None:
@@ -145,16 +151,26 @@ class _GraphScope(Scope):
         super().__init__(graph, Fusion(graph), Elements())
         self.writes = graph.writes
         self.unsized = {
-            value: position
+            self._stored_as(value): position
             for position, value in enumerate(graph.results)
             if position not in graph.writes and static_size(value.shape) is None
         }
         self.allocated: set[int] = set()
 
+    def _stored_as(self, result: Value) -> Value:
+        """The value that a result only reshapes, if its shape is known by then. Else itself."""
+        source = result
+        while self.fusion.is_inlined(source) and prefix_source(source) is not source:
+            assert source.producer
+            source = source.producer.operands[0]
+        is_alike = source.type.size == result.type.size and _symbols(result) <= _symbols(source)
+        return source if is_alike and not self.fusion.is_inlined(source) else result
+
     def fresh(self, value: Value) -> Slot:
         """A result of run-time size is computed straight into an array that the caller makes."""
         if value in self.unsized:
-            return self._allocate(value, self.unsized[value])
+            position = self.unsized[value]
+            return self._allocate(self.region.results[position], position)
         return super().fresh(value)
 
     def _allocate(self, value: Value, position: int) -> Slot:

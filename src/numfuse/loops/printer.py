@@ -127,9 +127,10 @@ class Printer:
                 return [f"kernel{head}:", *_indented(lines)]
             case Assign(value, expression):
                 return [f"{self.symbol(value)} = {self.expression(expression)}"]
-            case Product(shape, depth, left, right, result, epilogue):
+            case Product(shape, depth, left, right, result, epilogue, layout):
                 operands = f"{self.place(left)}, {self.place(right)}, depth {self.dim(depth)}"
-                head = f"{self.slot(result)} = matmul{self.shape(shape)}({operands})"
+                target = self.slot(result) if layout is None else self.place(step.output)
+                head = f"{target} = matmul{self.shape(shape)}({operands})"
                 return [f"{head} then:", *_indented(self.nest(epilogue))] if epilogue else [head]
             case RoutineCall(op, count, slots, shapes):
                 arrays = zip(map(self.slot, slots), map(self.shape, shapes), strict=True)

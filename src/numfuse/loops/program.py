@@ -129,6 +129,7 @@ class Kernel:
 class Assign:
     value: Value
     expression: Expression
+    is_hidden: bool = False  # An integer that a later optimiser must not reason about.
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,14 @@ class Product:
     right: Place
     result: Slot
     epilogue: Nest | None = None  # Over all of `shape`. It may rewrite the result in place.
+    layout: Dim | None = None  # Each element's offset, if not in C order. Rows are contiguous.
+
+    @property
+    def output(self) -> Place:
+        if self.layout is not None:
+            return Place.flat(self.result, self.layout)
+        index = tuple(0 if size == 1 else dims.axis(axis) for axis, size in enumerate(self.shape))
+        return Place(self.result, self.shape, index)
 
 
 @dataclass(frozen=True)
@@ -290,6 +299,15 @@ def slots_of(step: Step) -> list[Slot]:
         case Repeat():
             found += step.slots
     return list(dict.fromkeys(found))
+
+
+def written_slots(step: Step) -> set[Slot]:
+    """The slots that a step or its blocks may change."""
+    if isinstance(step, Kernel | Product | Assign):
+        stored = {store.place.slot for nest in nests_of(step) for store in nest.stores}
+        return stored | {step.result} if isinstance(step, Product) else stored
+    inner = (item for block in blocks_of(step) for item in block.steps)
+    return set(slots_of(step)).union(*map(written_slots, inner))
 
 
 def slot_users(block: Block) -> Counter[Slot]:

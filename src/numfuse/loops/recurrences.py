@@ -1,27 +1,34 @@
 """Speeds up scalar loops in which each iteration reads what the one before has stored.
 
 Such a loop runs at the pace of that chain and of its mispredicted branches. So a cheap branch on
-data becomes a choice, and an integer minimum or maximum takes its newest operand last.
+data becomes a choice, and an integer minimum or maximum takes its newest operand last. The
+additions and choices that follow it are made on both of its operands, while those are compared.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from numfuse.ir import dims
+from numfuse.ir.graph import Value
+from numfuse.ir.types import BOOL, ArrayType
 from numfuse.loops.expressions import (
     Apply,
     Expression,
     Literal,
     Load,
     Place,
+    Scalar,
     combined,
     cost,
     ordered,
 )
-from numfuse.loops.program import Block, Branch, Kernel, Nest, Repeat, Store, walk
+from numfuse.loops.program import Assign, Block, Branch, Kernel, Nest, Repeat, Step, Store, walk
 from numfuse.loops.straight_line import StraightLine, Unsuitable, loads_in, require
 from numfuse.ops.elementwise import Elementwise, Select
 
@@ -32,7 +39,7 @@ def shorten_recurrences(block: Block) -> None:
     for step in list(walk(block)):
         if isinstance(step, Repeat) and step.runs_through and not step.carried:
             with contextlib.suppress(Unsuitable):
-                step.body.steps = [_Recurrence(step).kernel()]
+                step.body.steps = _Recurrence(step).steps()
 
 
 def _extreme(node: Expression) -> tuple[str, Sequence[Expression]] | None:
@@ -62,21 +69,65 @@ def _terms(node: Expression, name: str) -> list[Expression]:
     return list(dict.fromkeys(term for operand in extreme[1] for term in _terms(operand, name)))
 
 
+class _Race(NamedTuple):
+    """`won` if the newest value is strictly beyond the bound, and otherwise `lost`."""
+
+    name: str  # "minimum" or "maximum".
+    newest: Expression
+    bound: Expression
+    won: Expression
+    lost: Expression
+
+    def expression(self) -> Expression:
+        pair = (self.newest, self.bound) if self.name == "minimum" else (self.bound, self.newest)
+        wins = Apply(Elementwise("less"), pair, BOOL)
+        return Apply(Select(), [wins, self.won, self.lost], self.won.dtype)
+
+    def through(
+        self, node: Apply, position: int, limit: Callable[[_Race], Expression]
+    ) -> _Race | None:
+        """The race for a node that has this one's outcome as its only late operand."""
+
+        def given(operand: Expression) -> Expression:
+            operands = [*node.operands[:position], operand, *node.operands[position + 1 :]]
+            return Apply(node.op, operands, node.dtype)
+
+        if node.op in (Elementwise("add"), Elementwise("subtract")):
+            return self._replace(won=given(self.won), lost=given(self.lost))
+        if node.op != Select() or position == 0:
+            return None
+        # Where the other side is chosen, the bound becomes one that nothing is beyond.
+        never = limit(self)
+        sides = (self.bound, never) if position == 1 else (never, self.bound)
+        bound = Apply(Select(), [node.operands[0], *sides], node.dtype)
+        return self._replace(bound=bound, lost=given(self.lost))
+
+
 class _Recurrence(StraightLine):
     def __init__(self, loop: Repeat) -> None:
         super().__init__()
         self._loop = loop
+        self._limits: list[Assign] = []
+
+    def _limit(self, race: _Race) -> Expression:
+        """A bound that nothing is beyond. Seeing that, LLVM would put the long chain back."""
+        dtype = race.bound.dtype
+        number = np.iinfo(dtype).min if race.name == "minimum" else np.iinfo(dtype).max
+        value = Value(ArrayType((), dtype), self._loop.index.region)
+        self._limits.append(Assign(value, Literal(number, dtype), is_hidden=True))
+        return Scalar(value)
 
     def _branch(self, branch: Branch) -> None:
         require(loads_in([self._rewriter().expression(branch.condition)]))
         super()._branch(branch)
 
-    def kernel(self) -> Kernel:
+    def steps(self) -> list[Step]:
         self._block(self._loop.body)
         nodes = ordered(self._pending.values())
         require(sum(map(cost, nodes)) <= _LARGEST_BODY)
         late: set[Expression] = set()  # What has to wait for the iteration before.
         copies: dict[Expression, Expression] = {}
+        races: dict[Expression, _Race] = {}
         for node in nodes:
             if not late.isdisjoint(node.operands) or self._was_just_stored(node):
                 late.add(node)
@@ -84,13 +135,22 @@ class _Recurrence(StraightLine):
                 items = sorted(_terms(node, extreme[0]), key=late.__contains__)
                 join = functools.partial(combined, extreme[0])
                 copies[node] = functools.reduce(join, (copies[item] for item in items))
+                if len(items) > 1 and late.intersection(items) == {items[-1]}:
+                    bound, newest = copies[node].operands
+                    races[node] = _Race(extreme[0], newest, bound, newest, bound)
             elif isinstance(node, Apply):
-                copies[node] = Apply(node.op, [copies[item] for item in node.operands], node.dtype)
+                copy = Apply(node.op, [copies[item] for item in node.operands], node.dtype)
+                copies[node] = copy
+                match [(at, item) for at, item in enumerate(node.operands) if item in late]:
+                    case [(at, item)] if item in races:
+                        if race := races[item].through(copy, at, self._limit):
+                            races[node] = race
+                            copies[node] = race.expression() if node.op == Select() else copy
             else:
                 copies[node] = node
         require(late)
         stores = tuple(Store(place, copies[value]) for place, value in self._pending.items())
-        return Kernel((Nest((), stores),))
+        return [*self._limits, Kernel((Nest((), stores),))]
 
     def _was_just_stored(self, node: Expression) -> bool:
         return isinstance(node, Load) and any(

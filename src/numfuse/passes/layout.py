@@ -119,6 +119,27 @@ def _holds_already(out: Emitter, base: Value, window: Window, update: Value) -> 
     return out.existing(View(window.shape, window.index), base) is update
 
 
+def update_one_part(out: Emitter, op: Elementwise, *parts: Value) -> Value | None:
+    """Turn a write to `z.real` or `z.imag` into one to `z`, which leaves the rest untouched."""
+    if op.name != "complex":
+        return None
+    for position, (name, other) in enumerate((("real", "imag"), ("imag", "real"))):
+        match parts[position].producer:
+            case Node(Update(combine="set") as write, [base, update]):
+                whole = _whole_of(base, name)
+                if whole and whole is _whole_of(parts[1 - position], other):
+                    kept = out.apply(other, out.view(whole, write.window))
+                    pair = (update, kept) if name == "real" else (kept, update)
+                    return out.make(write, whole, out.make(op, *pair))
+    return None
+
+
+def _whole_of(part: Value, name: str) -> Value | None:
+    node = part.producer
+    is_part = node and node.op == Elementwise(name) and node.operands[0].dtype.kind == "c"
+    return node.operands[0] if node and is_part else None
+
+
 def simplify_reshape(out: Emitter, op: Reshape, operand: Value) -> Value | None:
     if op.shape == operand.shape:
         return operand

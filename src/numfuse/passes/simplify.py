@@ -33,6 +33,7 @@ _RULES: Mapping[type[Primitive], Sequence[Rule]] = {
         decide_by_range,
         algebra.compare_each_choice,
         algebra.multiply_by_reciprocal,
+        layout.update_one_part,
     ],
     Select: [algebra.simplify_select, *_POINTWISE],
     Cast: [algebra.simplify_cast, *_POINTWISE, algebra.compare_each_choice],

@@ -16,10 +16,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from llvmlite import ir
 
-from numfuse.backends.cpu import pool
+from numfuse.backends.cpu import pool, recycling
 from numfuse.backends.cpu.flow import Flow, Site, call_poll, site_of
 from numfuse.backends.cpu.kernels import Kernels
 from numfuse.backends.cpu.library_calls import LibraryCalls
@@ -109,6 +110,9 @@ class _Main(Flow):
         imports = dict(self.library.imports)
         if pool.SYMBOL in self.module.globals:
             imports[pool.SYMBOL] = pool.address
+        for symbol in (recycling.TAKE, recycling.GIVE):
+            if symbol in self.module.globals:
+                imports[symbol] = partial(recycling.address, symbol)
         text = str(self.module)
         return Emitted(text, self.sites, storage.constants, imports, storage.workspace_bytes)
 

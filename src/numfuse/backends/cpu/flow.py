@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from llvmlite import ir
+
 from numfuse.backends.cpu.closures import scalar_type
 from numfuse.backends.cpu.nests import emit_nest
 from numfuse.backends.llvm.builder import I64, POINTER, Builder, Value, declare
@@ -119,6 +121,11 @@ class Flow(ABC):
 
     def _step(self, step: Step) -> None:
         match step:
+            case Assign(value, expression, is_hidden=True):
+                kind = scalar_type(value)
+                identity = ir.InlineAsm(ir.FunctionType(kind, [kind]), "", "=r,0")
+                hidden = self.builder.call(identity, self._values([expression]), attrs=["readnone"])
+                self.frame.symbols[value] = hidden
             case Assign(value, expression):
                 (self.frame.symbols[value],) = self._values([expression])
             case Kernel((nest,)):
@@ -178,14 +185,19 @@ class Flow(ABC):
             symbols.update(zip((step.index, *step.carried), (index, *carried), strict=True))
             following = self._block(step.body)
             work = self.loop_work.pop()
-            is_short = at_most(step.count * work, WORK_BETWEEN_POLLS) and all(
+            is_even = all(
                 isinstance(step_work(inner), int) and not isinstance(inner, Repeat)
                 for inner in walk(step.body)
             )
-            if not is_short:
+            if not is_even:
                 self._poll(work)
+            elif not at_most(step.count * work, WORK_BETWEEN_POLLS):
+                # The counter tells how much has been done, which spares a register and an update.
+                mask = (1 << (WORK_BETWEEN_POLLS // work).bit_length() - 1) - 1
+                with builder.if_then(((index + 1) & mask).equals(0), likely=False):
+                    self._may_stop()
             loop.carry(builder.add(index, I64(1), flags=["nuw", "nsw"]), *following)
-        if is_short and self.loop_work:
+        if is_even and self.loop_work:
             self.budget.set(self.budget.get() - index * work)
         symbols.update(zip(step.results, carried, strict=True))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.backends.cpu import flow, matmul, pool
+from numfuse.backends.cpu import flow, matmul, pool, recycling
 from numfuse.backends.cpu.libraries import addresses
 from numfuse.backends.fingerprint import Fingerprint, Indescribable, is_atom
 from numfuse.backends.llvm.target import Target
@@ -93,7 +93,7 @@ def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
 # Reading an entry can call or name only what is listed here.
 _RECORDS = (Image, Site, Check, HostCall, ArrayType, Target, matmul.Routine)
 _FINDERS = (
-    *(pool.address, matmul.address, draws.address_of),
+    *(pool.address, matmul.address, recycling.address, draws.address_of),
     *(addresses.of_fortran, addresses.of_sort, addresses.of_fourier_loop),
 )
 _MAKERS: dict[str, Callable[..., Any]] = {

@@ -60,8 +60,7 @@ class LibraryCalls:
 
 def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Routine]:
     shape = step.shape
-    index = tuple(0 if size == 1 else dims.axis(axis) for axis, size in enumerate(shape))
-    places = [step.left, step.right, Place(step.result, shape, index)]
+    places = [step.left, step.right, step.output]
     batch = [axis for axis, size in enumerate(shape[:-2]) if size != 1]
     looped, batch = batch[:-BATCH_AXES], batch[-BATCH_AXES:]
     with contextlib.ExitStack() as stack:
@@ -72,7 +71,7 @@ def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Ro
             frame.symbols[symbol], corner[axis] = loop.index, dims.of(symbol)
         a, b, c = (_matrix(frame, place, corner, batch) for place in places)
         rows, columns, depth = map(frame.size, (*shape[-2:], step.depth))
-        c = matmul.Matrix(c.data, columns, 1, c.batch_strides)
+        c = matmul.Matrix(c.data, columns if shape[-2] == 1 else c.row_stride, 1, c.batch_strides)
         counts = [frame.size(shape[axis]) for axis in batch]
         epilogue, context = _epilogue(frame, step, corner, batch)
         product = matmul.Product(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from numfuse.backends.cpu.recycling import GIVE, TAKE
 from numfuse.backends.llvm.builder import (
     I1,
     I8,
@@ -116,7 +117,7 @@ class Storage:
 
     def release(self) -> None:
         for block in self._blocks:
-            self.builder.call_named("free", VOID, self.builder.read(POINTER, block.allocation))
+            self.builder.call_named(GIVE, VOID, self.builder.read(POINTER, block.allocation))
 
     def swap(self, first: Slot, second: Slot) -> None:
         builder = self.builder
@@ -222,9 +223,9 @@ def _regrow_function(module: ir.Module) -> Value:
     parameters = [POINTER, POINTER, I64, I64]
     builder = define(module, "regrow", POINTER, parameters, internal=True, attributes=["noinline"])
     allocation, contents, kept, capacity = builder.arguments
-    new = builder.call_named("aligned_alloc", POINTER, ALIGNMENT, capacity)
+    new = builder.call_named(TAKE, POINTER, capacity)
     with builder.if_then(builder.icmp_unsigned("!=", new, NULL)):
         _copy(builder, new, contents, kept)
-    builder.call_named("free", VOID, allocation)
+    builder.call_named(GIVE, VOID, allocation)
     builder.ret(new)
     return builder.function
