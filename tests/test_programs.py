@@ -1,5 +1,7 @@
 """Whole programs from many fields, written with no thought for a compiler."""
 
+import copy
+
 import numpy as np
 import pytest
 from harness import assert_same
@@ -14,8 +16,9 @@ GRADIENTS = [case for module in MODULES for case in module.GRAD_CASES]
 
 @pytest.mark.parametrize("case", [*(case for one in MODULES for case in one.CASES), *GRADIENTS])
 def test_result_and_changes(case):
-    (plain, want_args), (function, got_args) = case(), case()
-    got, want = nf.jit(function)(*got_args), plain(*want_args)
+    function, want_args = case()
+    got_args = copy.deepcopy(want_args)
+    got, want = nf.jit(function)(*got_args), function(*want_args)
     assert_same((got, got_args), (want, want_args), is_whole_program=True)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from types import TracebackType
 
-from numfuse.capture.statements import BLOCK
+from numfuse.capture.desugaring import BLOCK
 from numfuse.ir.types import GraphError
 from numfuse.tracing.origins import is_internal_frame
 

@@ -38,7 +38,7 @@ from numfuse.tracing.stacks import Stack
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedScalar
 
-_PLAIN = frozenset({int, float, bool, str, type(None)})
+_PLAIN = frozenset({int, float, bool, str, type(None), tuple})
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__
 _FLOATS = [Number(np.dtype(float), is_python) for is_python in (False, True)]
 

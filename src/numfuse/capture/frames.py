@@ -89,16 +89,19 @@ class Frame:
             sides = [functools.partial(self._run, side, assigned, dead) for side in (then, orelse)]
             regions.branch(truth(test), sides[0], sides[1], site)
 
-    def leave(self, status: int, dead: Names, result: Any = None) -> Any:
+    def leave(self, status: int, dead: Names, result: Any = None) -> None:
         self.trace.assign(self.status, status)
         if status == RETURN:
             self.trace.assign(self.result, result)
         if self.trace.scope.start > self.status.birth:
             self._forget(dead)
-        return result
 
-    def returned(self) -> Any:
-        return self.result.get()
+    def returned(self, dead: Names) -> Any:
+        """The trace keeps every variable alive, which must not keep their arrays in reach."""
+        result = self.result.get()
+        for slot in (self.result, *(self.slots[name] for name in dead)):
+            slot.set(NOTHING)
+        return result
 
     def unless_left(
         self, site: Hashable, block: Block, assigned: Names, dead: Names, skipped: Names = ()

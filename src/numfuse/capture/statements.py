@@ -86,7 +86,8 @@ class _Function:
         self.nonlocals = scopes.declared(node.body, ast.Nonlocal)
         self.parameters = scopes.parameter_names(node.args)
         self.locals = bound_names(node.body) - self.globals - self.nonlocals
-        always = scopes.captured_names(node.body) | self.globals | self.nonlocals
+        self.captured = scopes.captured_names(node.body)
+        always = self.captured | self.globals | self.nonlocals
         self.liveness = Liveness(self.statements, always)
         # A generator cannot yield from a nested function, so Python runs its control flow.
         self.is_generator = bool(desugaring.yields(node.body))
@@ -98,13 +99,18 @@ class _Function:
 
         unassigned = (ast.Name(name, ast.Store()) for name in sorted(self.locals - self.parameters))
         own = cells(self.locals | self.parameters)
+        private = _sorted((self.locals | self.parameters) - self.captured)
         frame = hook("Frame", own, cells(self.nonlocals), _sorted(self.globals))
+        *body, last = self._block(self.statements)
+        if isinstance(last, ast.Return) and last.value and not self.is_generator:
+            last = ast.copy_location(ast.Expr(last.value), last)
         return [
             *self._declarations(self.globals | self.nonlocals),
             *(ast.AnnAssign(name, ast.Constant(None), None, 1) for name in unassigned),
             _store(_FRAME, frame),
-            *self._block(self.statements),
-            *([] if self.is_generator else [ast.Return(invoke(_FRAME, "returned"))]),
+            *body,
+            last,
+            *([] if self.is_generator else [ast.Return(invoke(_FRAME, "returned", private))]),
         ]
 
     def _declarations(self, names: frozenset[str]) -> list[ast.stmt]:

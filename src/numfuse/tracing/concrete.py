@@ -96,11 +96,6 @@ def constant(value: Value) -> Array | None:
     return _evaluate(value, sources)
 
 
-def is_knowable(value: Value) -> bool:
-    """Whether `concrete` may succeed: the value does not plainly depend on array contents."""
-    return not _sources([value]).data
-
-
 def estimate(count: Dim) -> float:
     """A loop's count in the call that is being compiled, or infinity if that is not known."""
     if isinstance(count, int):
@@ -147,7 +142,7 @@ def concrete_for(value: Value, need: CaptureError) -> Array:
     if trace.objection and (sources.data or not is_short(sources.sites)):
         raise trace.objection(need)
     if sources.data:
-        raise need
+        raise trace.unmet(need)
     if sources.sites:
         raise trace.make_static(sources.sites[0], need)
     if sources.leaves:

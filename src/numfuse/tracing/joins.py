@@ -51,6 +51,11 @@ class Path:
             for slot, before in reversed(scope.journal.values()):
                 slot.set(before)
 
+    def forget(self) -> None:
+        """Its region lives on in the graph, and must not keep old arrays in reach."""
+        self.scope.journal.clear()
+        self.states.clear()
+
     def changed_slots(self) -> Iterator[Slot]:
         for key, (slot, before) in self.scope.journal.items():
             after = self.states[key]
@@ -152,8 +157,10 @@ class Join:
             need = roles.reason(slot.owner, _reshaping(slot))
             around = [scope.site for scope in trace.scope.chain() if scope.start > slot.birth]
             sites = [found for found in (site, *around) if found]
-            if roles.may_host(slot.owner) and not (site and is_short(sites)):
-                raise roles.to_host(slot.owner, need)
+            if roles.may_host(slot.owner):
+                if not (site and is_short(sites)):
+                    raise roles.to_host(slot.owner, need)
+                trace.plan.remedies[need] = roles.hosting(slot.owner, need)
             raise trace.make_static(next(iter(sites), None), need)
 
     def most_varied(self) -> Hashable:
@@ -252,6 +259,7 @@ class Join:
         for path in paths:
             with path.entered():
                 path.scope.results = self.values(path)
+            path.forget()
         node = emit(If(self.types()), [condition], [path.scope for path in paths])
         return self.assign(node.results)
 

@@ -14,7 +14,7 @@ from numfuse.ir.graph import Node, Region, Value, bind_results, emit
 from numfuse.ir.types import BOOL, INDEX_SCALAR
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop, index_parameter
-from numfuse.tracing.concrete import concrete_for, constant, estimate, is_knowable
+from numfuse.tracing.concrete import concrete_for, constant, estimate, is_cheap
 from numfuse.tracing.convert import value_of
 from numfuse.tracing.joins import Join, Path, unsettled
 from numfuse.tracing.origins import user_frames
@@ -82,7 +82,7 @@ def branch(
     _limit_recursion(site)
     trace, join, paths = current(), Join(), []
     if site:
-        trace.trips[site] = 1 if is_knowable(condition) else math.inf
+        trace.trips[site] = 1 if is_cheap(condition, heeds_size=False) else math.inf
     for side, other in ((if_true, if_false), (if_false, if_true)):
         path = _follow(side, site, is_guess)
         if path.raises:  # Then the other side needs no region, and nothing needs merging.
@@ -161,6 +161,7 @@ def loop(
         join.require_same_layouts(site, is_loop=True)
         if not grew:
             break
+        path.forget()
     else:
         name = getattr(join.slots.get(join.most_varied()), "name", "a variable")
         raise trace.make_static(site, unsettled(name))
@@ -168,6 +169,7 @@ def loop(
         following = join.values(path)
         wanted = build.constant(False) if going_on is NOTHING else value_of(going_on, BOOL)
         path.scope.results = [build.all_of(wanted, trace.attempts.has_none()), *following]
+    path.forget()
     operands = [build.dim_value(count), proceed, *join.values(Path())]
     node = emit(Loop(), operands, [path.scope])
     join.assign(list(node.results) if path.raises else _foreseen(node, count))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
+import functools
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -130,8 +131,14 @@ def to_host(container: object, need: CaptureError) -> BaseException:
     sites = sites_of(container)
     if not may_host(container) or any(role.form is Form.HOST for role in _roles(sites)):
         return need
-    current().plan.roles.update(dict.fromkeys(sites, Role(Form.HOST, need)))
+    hosting(container, need)()
     return Restart()
+
+
+def hosting(container: object, need: CaptureError) -> Callable[[], None]:
+    """What plans this container for Python, in this attempt or a later one."""
+    hosted = dict.fromkeys(sites_of(container), Role(Form.HOST, need))
+    return functools.partial(current().plan.roles.update, hosted)
 
 
 def reason(container: object, need: CaptureError) -> CaptureError:

@@ -46,6 +46,8 @@ class Plan:
     varying: set[Leaf] = field(default_factory=set)
     # For the containers that are made at a site: their `roles.Role`.
     roles: dict[Site, Any] = field(default_factory=dict)
+    # What to try instead, if a need that forced a site to be static turns out to be unmeetable.
+    remedies: dict[CaptureError, Callable[[], None]] = field(default_factory=dict)
     lends_arrays: bool = False  # Whether a loop gives Python a copy of an array from outside it.
     strict: bool = False
 
@@ -187,8 +189,18 @@ class Trace:
     def make_static(self, site: Site | None, need: CaptureError) -> BaseException:
         """What to raise so that `site` is run by Python, or the refusal if that is no help."""
         if site is None or site in self.plan.static_sites:
-            return need
+            return self.unmet(need)
         self.plan.static_sites[site] = need
+        return Restart()
+
+    def unmet(self, need: CaptureError) -> BaseException:
+        plan = self.plan
+        if not (remedy := plan.remedies.pop(need, None)):
+            return need
+        plan.static_sites = {
+            site: why for site, why in plan.static_sites.items() if why is not need
+        }
+        remedy()
         return Restart()
 
 
