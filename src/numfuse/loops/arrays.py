@@ -7,26 +7,18 @@ import dataclasses
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
-from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR
 from numfuse.loops import stages
 from numfuse.loops.epilogues import with_epilogue
 from numfuse.loops.expressions import (
-    Apply,
-    Expression,
-    Literal,
     Load,
     Place,
-    Position,
-    Scalar,
     Slot,
-    combined,
     stride,
 )
-from numfuse.loops.program import Assign, Block, Kernel, Nest, Product, Repeat, Store
+from numfuse.loops.program import Assign, Nest, Product
 from numfuse.loops.scope import Scope, fits, is_undefined, new_slot
 from numfuse.ops.build import slice_window
-from numfuse.ops.elementwise import Cast, Elementwise
-from numfuse.ops.indexing import Nonzero, Scatter
+from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Accumulate, MatMul
 from numfuse.ops.views import Concatenate, Update
 from numfuse.passes.fusion import is_library_product, static_size
@@ -47,8 +39,6 @@ def lower_value(scope: Scope, node: Node) -> None:
         case Accumulate():
             slot = scope.fresh(value)
             scope.run(*stages.accumulation(scope.elements, node, slot))
-        case Nonzero():
-            slot = _nonzero(scope, node)
         case _ if not value.ndim and not stages.is_reduction(node):
             scope.steps.append(Assign(value, scope.elements.compute(node, ())))
             return
@@ -159,23 +149,4 @@ def _concatenate(scope: Scope, node: Node, axis: int) -> Slot:
         if not is_undefined(part):
             scope.run(stages.placement(elements, part, slot, result.shape, window))
         start = start + part.shape[axis]
-    return slot
-
-
-def _nonzero(scope: Scope, node: Node) -> Slot:
-    """Writes each position, and keeps it by moving on only if the mask is true there."""
-    (mask,), (count,) = node.operands, node.result.shape
-    slot = scope.fresh(node.result)
-    index, found, following, total = (Value(INDEX_SCALAR, scope.region) for _ in range(4))
-
-    def has_room(used: Dim) -> Expression:
-        return Apply(Elementwise("less"), [Position(used), Position(count)], BOOL)
-
-    keeps = Apply(Cast(INDEX), [scope.elements.at(mask, [index.dim])], INDEX)
-    write = Store(Place(slot, (count,), (found.dim,)), Scalar(index))
-    advance = Assign(following, combined("add", Scalar(found), keeps))
-    body = Block([Kernel((Nest((), (write,)),)), advance])
-    body.scalars = [has_room(following.dim), Scalar(following)]
-    initial = (has_room(0), Literal(0, INDEX))
-    scope.steps.append(Repeat(mask.shape[0], index, initial, (found,), body, (total,), (slot,)))
     return slot

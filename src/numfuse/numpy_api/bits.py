@@ -15,6 +15,7 @@ from numfuse.ir.types import BOOL, DType
 from numfuse.numpy_api.along import as_size, contents_along, like_fortran, replaced
 from numfuse.numpy_api.operands import ABSENT, static
 from numfuse.ops import build
+from numfuse.ops.bits import PackBits
 from numfuse.ops.build import apply
 from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.views import Window
@@ -25,6 +26,7 @@ from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.tracers import Traced, TracedArray, TracedScalar, fresh
 
 UINT8: DType = np.dtype(np.uint8)
+_MOST_DEALT_BITS = 63  # Rows shorter than a vector are packed side by side.
 
 
 def _unsigned(dtype: DType) -> DType:
@@ -159,6 +161,8 @@ def _resized(value: Value, axis: int, size: Dim) -> Value:
 def _packbits(a: Any, /, axis: Any = None, bitorder: Any = "big") -> Any:
     value, axis = contents_along(a, axis)
     is_big = np.packbits(np.ones(1, value.dtype), bitorder=bitorder)[0] != 1
+    if axis == value.ndim - 1 and not dims.nonnegative(_MOST_DEALT_BITS - value.shape[axis]):
+        return fresh(PackBits(bool(is_big))(build.cast(value, BOOL)), layout_known=False)
     size = (value.shape[axis] + 7) // 8
     bits = _every(_resized(build.cast(value, BOOL), axis, 8 * size), axis, 8)
     return fresh(_joined(bits[::-1] if is_big else bits, UINT8, 1), layout_known=False)

@@ -7,12 +7,14 @@ range and not negative: capture has checked and wrapped them.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Primitive, primitive
 from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, require
+from numfuse.ops.routines import Routine
 from numfuse.ops.views import combine_at
 
 
@@ -51,8 +53,10 @@ class Scatter(Primitive):
 
 
 @primitive
-class Nonzero(Primitive):
+class Nonzero(Routine):
     """The positions at which a mask with one axis is true. Exactly `count` of them are."""
+
+    item_axes: ClassVar[int] = 1
 
     count: Dim
 

@@ -1,4 +1,4 @@
-"""The base of the operations that a back end hands to a library: sorts, LAPACK and the FFT."""
+"""The base of the operations that a back end does by a whole function: sorts, LAPACK, the FFT."""
 
 from __future__ import annotations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from numfuse.ir.graph import Value, emit
+from numfuse.ops.bits import PackBits
 from numfuse.ops.routines import Routine
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE
 
@@ -15,3 +16,8 @@ for _table in (JVP, TRANSPOSE, BATCH):
 def over_stack(op: Routine, *operands: Value) -> Sequence[Value]:
     """The batching rule: the batch axis is one more axis of the stack."""
     return emit(op, operands).results
+
+
+BATCH.register(PackBits)(over_stack)
+for _table in (JVP, TRANSPOSE):
+    _table.waive("it gives integers", PackBits)

@@ -7,7 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from numfuse.backends.cpu.libraries import decompositions, fourier, partition, sorting, systems
+from numfuse.backends.cpu.libraries import (
+    decompositions,
+    fourier,
+    masks,
+    partition,
+    sorting,
+    systems,
+)
+from numfuse.ops.bits import PackBits
 from numfuse.ops.factorisations import (
     LU,
     QR,
@@ -19,6 +27,7 @@ from numfuse.ops.factorisations import (
     TriangularSolve,
 )
 from numfuse.ops.fourier import Fourier
+from numfuse.ops.indexing import Nonzero
 from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.ops.routines import Routine
@@ -27,6 +36,8 @@ EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Sort: sorting.sort,
     ArgSort: sorting.argsort,
     Partition: partition.partition,
+    Nonzero: masks.nonzero,
+    PackBits: masks.pack_bits,
     Fourier: fourier.fourier,
     LU: systems.lu,
     Cholesky: systems.cholesky,
