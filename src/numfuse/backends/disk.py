@@ -20,6 +20,9 @@ MOST_FOLDER_ENTRIES = 256
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")  # An entry, or one being written.
 _CHECKSUM_BYTES = 32
 _WRITABLE_BY_OTHERS = 0o022
+_checked: list[
+    object
+] = []  # The modules that were loaded when the source was last found unchanged.
 
 
 def directory() -> str | None:
@@ -37,7 +40,14 @@ def directory() -> str | None:
 
 def _is_source_as_imported() -> bool:
     """If not, this process may hold a mixture of two versions, which no key describes."""
-    return bool(sources.IMPORTED) and sources.stamp() == sources.IMPORTED
+    ours = [module for name, module in sys.modules.copy().items() if name.startswith("numfuse.")]
+    loaded = [getattr(module, "__spec__", None) for module in ours]  # A reload makes a new one.
+    # An edit can only matter to what was imported after it, so the files are not always listed.
+    if list(map(id, loaded)) != list(map(id, _checked)):
+        if not sources.IMPORTED or sources.stamp() != sources.IMPORTED:
+            return False
+        _checked[:] = loaded
+    return True
 
 
 @functools.cache
