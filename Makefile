@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
+	first_call graph_size scaling gradient_scaling
 
 .PHONY: demo test lint bench
 
@@ -19,9 +21,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed-bench
-	$(BIN)/python benchmarks/race.py
-	$(BIN)/python benchmarks/gpt2.py
-	$(BIN)/python benchmarks/scaling.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(VENV)

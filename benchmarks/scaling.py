@@ -41,9 +41,9 @@ def smooth(x):
         x[i] = 0.5 * (x[i] + x[i - 1])
 
 
-def alternate(x, functions):
+def named(x, scales):
     for step in range(10_000_000):
-        x = functions[step % 2](x)  # Python needs `step` to know which function to compile.
+        x = x * scales[f"step{step}"]  # Python needs `step` to know which entry to compile.
     return x
 
 
@@ -59,7 +59,7 @@ def compile_seconds(function, *arguments):
 def refusal_seconds():
     start = time.perf_counter()
     try:
-        nf.jit(alternate, strict=True).lower(np.ones(8), [np.sin, np.cos])
+        nf.jit(named).lower(np.ones(8), {"step0": 2.0})
     except nf.CaptureError:
         return time.perf_counter() - start
     raise SystemExit("the loop that cannot be unrolled was not refused")

@@ -89,6 +89,11 @@ def unknown_keyword(x):
     return np.add(x, x, signature="dd->d", axes=None)  # here
 
 
+def test_a_very_long_loop_is_not_left_to_python():
+    with pytest.raises(nf.CaptureError, match="4,096 iterations"):
+        nf.jit(too_much_unrolling)(X)
+
+
 def _marked_line(function):
     lines, first = inspect.getsourcelines(function)
     return first + next(at for at, line in enumerate(lines) if "# here" in line)

@@ -137,6 +137,17 @@ def test_written_globals_and_nonlocals_are_state(monkeypatch):
     assert (CALLS, total, f.cache_info().compiles) == (12, 54, 1)
 
 
+def test_a_class_attribute_that_appears_later():
+    class Settings:
+        pass
+
+    fast, settings = nf.jit(lambda x, given: x * getattr(given, "scale", 1.0)), Settings()
+    for _ in range(5):
+        assert_same(fast(X, settings), X)
+    Settings.scale = 5.0
+    assert_same(fast(X, settings), X * 5)
+
+
 def test_new_closures_share_a_compile():
     fast = nf.jit(lambda f, x: f(x))
     for scale in (X * 2, X * 3, X * 4):

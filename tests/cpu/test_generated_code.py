@@ -290,3 +290,22 @@ def test_scans_of_several_rows_run_together(options):
         return np.cumsum(x, axis=1), np.maximum.accumulate(x, axis=1), smoothed
 
     loops(scans, normal(43, 100), **options)
+
+
+@pytest.mark.parametrize("dynamic_axes", [None, {"a": {0: "m"}, "b": {0: "n"}}])
+@pytest.mark.parametrize("back", [1, 2])
+def test_a_recurrence_does_its_independent_work_in_vectors(back, dynamic_axes):
+    def common_length(a, b):
+        table = np.zeros((len(a) + 1, len(b) + 2), np.int64)
+        for i in range(len(a)):
+            for j in range(len(b)):
+                matched = table[i, j + 1] + (a[i] == b[j])
+                earlier = table[i + 1, j + 2 - back] - 1
+                table[i + 1, j + 2] = max(matched, table[i, j + 2], earlier, table[i + 1, j + 1])
+        return table
+
+    a, b = np.arange(9) % 4, np.arange(70) ** 2 % 5
+    fast = nf.jit(common_length, dynamic_axes=dynamic_axes)
+    for pair in ((a, b), (a, b[:0]), (b, a)):
+        np.testing.assert_array_equal(fast(*pair), common_length(*pair))
+    assert "for i0 <" in fast.lower(a, b).as_text("loops").partition("repeat")[2]

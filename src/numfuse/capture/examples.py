@@ -122,6 +122,8 @@ class _Sampler:
             return array
         if isinstance(item, Opaque) and _is_random(item.example):
             return copy.deepcopy(item.example)
+        if isinstance(item, Opaque) and type(item.example) is str:
+            return item.example
         if isinstance(item, Tracer) or not is_static(item):
             raise _NoExample
         return item
@@ -157,7 +159,8 @@ def _rehearsal(function: Any, sampler: _Sampler) -> Any:
     """A function that acts like `function` and can be called with no effect."""
     if isinstance(function, BoundMethod):
         receiver = function.receiver
-        if is_pure(function) or _is_random(getattr(receiver, "example", None)):
+        example = getattr(receiver, "example", None)
+        if is_pure(function) or _is_random(example) or type(example) is str:
             return getattr(sampler(receiver), function.name)
     elif _is_random(getattr(function, "__self__", None)):
         return getattr(copy.deepcopy(function.__self__), function.__name__)

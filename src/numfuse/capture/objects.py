@@ -51,6 +51,8 @@ def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
         written = UNBOUND if fetched is None else fetched.get(name, UNBOUND)
         found = vars(base).get(name, UNBOUND) if written is UNBOUND else written
         if found is UNBOUND:
+            if _is_tracked(base) and not name.startswith("__"):
+                Global(inputs.namespace(base), name).get()  # It may be added before the next call.
             continue
         is_built_in = hasattr(type(found), "__get__") and not is_users(type(found))
         is_state = isinstance(found, _IN_PYTHON) or not (is_built_in or name.startswith("__"))

@@ -20,7 +20,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.tracing import containers, copies, regions, roles
-from numfuse.tracing.concrete import is_cheap
+from numfuse.tracing.concrete import is_cheap, is_only_an_index
 from numfuse.tracing.convert import (
     as_index,
     has_tracers,
@@ -255,7 +255,7 @@ def get_item(owner: Any, key: Any) -> Any:
         return get_item(owner, current().call(operator.index, key))
     if not (_is_structure(owner) or isinstance(owner, type | str | bytes | range)):
         return DECLINED
-    if isinstance(owner, list) and isinstance(key, slice) and not _is_cheap(key):
+    if isinstance(owner, list) and isinstance(key, slice) and not _is_cheap(key, may_refuse=False):
         _plan_stack(owner, owner)
     if isinstance(owner, collections.defaultdict):  # Reading it may change it.
         key = key_for(owner, key)
@@ -268,14 +268,17 @@ def get_item(owner: Any, key: Any) -> Any:
     return owner[concrete_key(key)]
 
 
-def _is_cheap(key: Any, heeds_size: bool = True) -> bool:
+def _is_cheap(key: Any, heeds_size: bool = True, may_refuse: bool = True) -> bool:
+    """Whether Python should have this key now, even if only to refuse to unroll a loop."""
     values: list[Value] = []
     for part in containers.nested(key):
         if isinstance(part, Traced | Deferred):
             values += part.template.values if isinstance(part, Deferred) else [part.value]
         elif isinstance(part, Tracer):
             return False
-    return all(is_cheap(value, heeds_size) for value in values)
+    return all(
+        is_cheap(value, heeds_size) or (may_refuse and is_only_an_index(value)) for value in values
+    )
 
 
 def _plan_stack(owner: Any, items: Sequence[Any]) -> None:
@@ -331,7 +334,7 @@ def set_item(owner: Any, key: Any, *value: Any) -> Any:
     if not containers.is_container(owner):
         return DECLINED
     if containers.is_mutable(type(owner)):
-        if not _is_cheap(key) and type(owner) in roles.SEQUENCES:
+        if type(owner) in roles.SEQUENCES and not _is_cheap(key, may_refuse=False):
             _plan_stack(owner, [*owner, *value])
         key = key_for(owner, key)
         before_change(owner)

@@ -17,6 +17,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, ArrayType
+from numfuse.loops.distribution import distribute
 from numfuse.loops.expressions import (
     Apply,
     Expression,
@@ -28,18 +29,37 @@ from numfuse.loops.expressions import (
     cost,
     ordered,
 )
-from numfuse.loops.program import Assign, Block, Branch, Kernel, Nest, Repeat, Step, Store, walk
+from numfuse.loops.program import (
+    Assign,
+    Block,
+    Branch,
+    Kernel,
+    Nest,
+    Repeat,
+    Step,
+    Store,
+    blocks_of,
+)
 from numfuse.loops.straight_line import StraightLine, Unsuitable, loads_in, require
 from numfuse.ops.elementwise import Elementwise, Select
 
 _LARGEST_BODY = 32  # In additions. Both sides of its branches count.
 
 
-def shorten_recurrences(block: Block) -> None:
-    for step in list(walk(block)):
+def shorten_recurrences(block: Block, is_inner: bool = False) -> None:
+    steps: list[Step] = []
+    for step in block.steps:
         if isinstance(step, Repeat) and step.runs_through and not step.carried:
             with contextlib.suppress(Unsuitable):
-                step.body.steps = _Recurrence(step).steps()
+                limits, nest = _Recurrence(step).shortened()
+                ahead, nest = distribute(step, nest, is_inner)
+                step.body.steps = [Kernel((nest,))]
+                steps += [*limits, *ahead, step]
+                continue
+        for inner in blocks_of(step):
+            shorten_recurrences(inner, is_inner or isinstance(step, Repeat))
+        steps.append(step)
+    block.steps = steps
 
 
 def _extreme(node: Expression) -> tuple[str, Sequence[Expression]] | None:
@@ -121,7 +141,7 @@ class _Recurrence(StraightLine):
         require(loads_in([self._rewriter().expression(branch.condition)]))
         super()._branch(branch)
 
-    def steps(self) -> list[Step]:
+    def shortened(self) -> tuple[list[Assign], Nest]:
         self._block(self._loop.body)
         nodes = ordered(self._pending.values())
         require(sum(map(cost, nodes)) <= _LARGEST_BODY)
@@ -150,7 +170,7 @@ class _Recurrence(StraightLine):
                 copies[node] = node
         require(late)
         stores = tuple(Store(place, copies[value]) for place, value in self._pending.items())
-        return [*self._limits, Kernel((Nest((), stores),))]
+        return self._limits, Nest((), stores)
 
     def _was_just_stored(self, node: Expression) -> bool:
         return isinstance(node, Load) and any(

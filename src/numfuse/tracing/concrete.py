@@ -23,6 +23,7 @@ from numfuse.ops import build
 from numfuse.tracing.origins import user_frames
 from numfuse.tracing.trace import (
     HOOKS,
+    LONG_LOOP,
     SHORT_LOOP,
     SMALL_LOOP,
     Leaf,
@@ -116,6 +117,13 @@ def is_cheap(value: Value, heeds_size: bool = True) -> bool:
     """Whether `concrete` is likely to succeed without unrolling much."""
     sources = _sources([value])
     return not sources.data and is_short(sources.sites, heeds_size)
+
+
+def is_only_an_index(value: Value) -> bool:
+    """Whether `value` follows from the index of the open loop, which is too long for host calls."""
+    trace, sources = current(), _sources([value])
+    is_long = LONG_LOOP <= trace.trips.get(trace.scope.site, 0) < math.inf
+    return is_long and not sources.data and trace.scope.site in sources.sites
 
 
 def concrete(value: Value, use: str, holder: object = None) -> Array:

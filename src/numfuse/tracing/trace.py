@@ -20,6 +20,7 @@ HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
 MOST_NODES = 60_000
 # Unrolling this far, and into this many nodes, is preferred to leaving a container to Python.
 SHORT_LOOP, SMALL_LOOP = 64, 5000
+LONG_LOOP = 100_000  # From here on, a key that is only the index is refused rather than hosted.
 
 Site: TypeAlias = Hashable  # A branch or loop in the source, as reached by one chain of calls.
 Leaf: TypeAlias = Hashable  # A Python scalar among the inputs, named alike in every attempt.

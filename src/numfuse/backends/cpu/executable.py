@@ -25,6 +25,7 @@ from numfuse.passes.buffers import ALIGNMENT
 # Idle workspaces, for any program. A call takes one out, so no two calls ever share.
 _workspaces: list[Array] = []
 _NOTHING: Array = np.empty(0, np.uint8)
+_HUGE_PAGE = 2 << 20
 _MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the table that runs it.
 
 
@@ -133,4 +134,10 @@ def _take_workspace(size: int) -> Array:
     if workspace.size >= size:
         return workspace
     del workspace
-    return np.empty(min(size, TOO_LARGE), np.uint8)
+    if size < _HUGE_PAGE // 8:
+        return np.empty(size, np.uint8)
+    # NumPy asks for huge pages from twice their size on. In those, packed panels cannot collide in
+    # the level 2 cache. Pages that are never touched cost nothing.
+    pages = -(-size // _HUGE_PAGE)
+    block = np.empty(min((pages + 1) * _HUGE_PAGE, TOO_LARGE), np.uint8)
+    return block[-block.ctypes.data % _HUGE_PAGE :][: pages * _HUGE_PAGE]
