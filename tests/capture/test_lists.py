@@ -222,11 +222,16 @@ def walrus_filter(x):
     return [last for v in x if (last := v * v - 3) > 0], last
 
 
+def lists_of_lists(x):
+    kept = [v for v in x if v > 2]
+    return np.array([[a - b for a in kept] for b in kept]), [bin(int(v)).count("1") for v in x]
+
+
 PROGRAMS = [
     *(numbers_before_a_break, arrays_that_may_be_none, ragged, inhomogeneous, records, columns),
     *(a_dict_of_lists, as_a_stack, as_a_queue, as_a_heap, edited, sorted_by_key, rebound),
     *(written_by_index, nested, changed_after_it_was_stored, items_changed_in_place),
-    *(generators, resumed, iterator_tools, ints_among_floats, walrus_filter),
+    *(generators, resumed, iterator_tools, ints_among_floats, walrus_filter, lists_of_lists),
 ]
 
 

@@ -23,6 +23,7 @@ from numfuse.capture import iteration, libraries, objects, python_builtins, stru
 from numfuse.capture.flat import Flat
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.objects import BoundMethod
+from numfuse.capture.prelude import iterators
 from numfuse.capture.prelude.managers import Manager
 from numfuse.capture.session import session
 from numfuse.capture.signature import Wrapper, unwrapped
@@ -31,7 +32,7 @@ from numfuse.ops import build
 from numfuse.tracing import containers, dispatch
 from numfuse.tracing.dispatch import Lowering, Unlowered
 from numfuse.tracing.origins import Origin, origin
-from numfuse.tracing.patterns import Number
+from numfuse.tracing.patterns import Number, Tree
 from numfuse.tracing.regions import branch, for_each_option
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
@@ -181,6 +182,8 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, stack)
     if stack.role.item is None:
         return replace([])
+    if isinstance(stack.role.item, Tree) and issubclass(stack.role.item.layout.cls, Stack):
+        return replace(call(iterators.to_arrays, stack))
     if function is np.array and stack.role.item in _FLOATS:
         return replace(stack.as_array())
     usual: list[type] = []

@@ -6,6 +6,7 @@ Only what is known to be pure runs while capturing.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator, MappingView
 from typing import Any
 
@@ -22,7 +23,7 @@ from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.dispatch import Unlowered
 from numfuse.tracing.host import call_host
 from numfuse.tracing.trace import current, refuse
-from numfuse.tracing.tracers import BINARY_OPERATORS, NOTHING, Opaque, Traced, Tracer
+from numfuse.tracing.tracers import BINARY_OPERATORS, NOTHING, Opaque, Traced, TracedScalar, Tracer
 
 _TEXT = (str, repr, format, ascii)
 _INSERTERS = ("insort_left", "insort_right")
@@ -31,6 +32,14 @@ _IN_PLACE = tuple(f"i{name}" for name in BINARY_OPERATORS)
 _EXHAUSTING = ("extend", "update", "join", "writelines")
 _SELECTORS = ("choice", "choices", "sample", "nsmallest", "nlargest")  # They return items.
 _CHANGERS = ("shuffle", *_INSERTERS)  # Of the list that comes first.
+
+
+class _Binary(Deferred):
+    """`bin(number)`, which is mostly a way to count its bits."""
+
+    def __init__(self, number: Any) -> None:
+        super().__init__(bin, [number], "0b1")
+        self.number = number
 
 
 def _is_plain(item: Any) -> bool:
@@ -73,6 +82,8 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         and function.__name__ in ("format", "join")
     ):
         return Deferred(functools.partial(_apply, function), (args, kwargs), "")
+    if function is bin and isinstance(args[0], TracedScalar):
+        return _Binary(current().call(operator.index, *args))
     if function is id:
         raise dispatch.unsupported("`id`", "compare with `is`")
     return call_host_learning(function, args, kwargs)
@@ -87,6 +98,8 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     name = dispatch.name_of(function)
     if isinstance(function, BoundMethod):
         receiver = function.receiver
+        if isinstance(receiver, _Binary) and function.name == "count" and args == ("1",):
+            return receiver.number.bit_count()
         if (drawn := draws.drawn(receiver, function.name, args, kwargs)) is not None:
             return drawn
         cls = receiver.python_type if isinstance(receiver, Traced) else type(receiver.example)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from numfuse.tracing.tracers import NOTHING
 
 Items = Iterable[Any]
@@ -27,6 +29,10 @@ def extend(target: Any, items: Items) -> Any:
 
 def to_list(array: Any) -> list[Any]:
     return [row.tolist() for row in array]
+
+
+def to_arrays(rows: Items) -> list[Any]:
+    return [np.array(row) for row in rows]
 
 
 def transposed(rows: Any, width: int) -> tuple[Any, ...]:
