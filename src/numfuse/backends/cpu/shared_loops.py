@@ -92,9 +92,12 @@ def _conclude(builder: Builder, shared: Value, outcome: int) -> Value:
 def _listen(builder: Builder, shared: Value, host: Value) -> None:
     """Poll, in the thread that has the host. An interruption overrides a failed check."""
     is_listening = builder.icmp_unsigned("!=", host, NULL)
-    with builder.if_then(
-        builder.and_(is_listening, _read(builder, shared, _OUTCOME).equals(FINISHED))
-    ), builder.if_then(call_poll(builder, host).differs(0)):
+    with (
+        builder.if_then(
+            builder.and_(is_listening, _read(builder, shared, _OUTCOME).equals(FINISHED))
+        ),
+        builder.if_then(call_poll(builder, host).differs(0)),
+    ):
         builder.atomic_rmw("xchg", shared, I64(_INTERRUPTED), "seq_cst")
 
 
