@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, MappingView
@@ -36,7 +37,7 @@ from numfuse.tracing.patterns import Number, Tree
 from numfuse.tracing.regions import branch, for_each_option
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
-from numfuse.tracing.trace import current, refuse
+from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedScalar
 
 _PLAIN = frozenset({int, float, bool, str, type(None), tuple})
@@ -65,10 +66,17 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     cls = type(function)
     if cls is FunctionType and type(function.__globals__) is Namespace:
         session().called[id(function)] = function
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if function.__code__.co_flags & inspect.CO_GENERATOR:
+            session().generators.append(session().born(result))
+        return result
     if cls is Proxy or Proxy in map(type, args):
         function, *unwrapped = map(unsourced.unwrap, (function, *args))
         return _call(function, tuple(unwrapped), kwargs)
+    if function is np.printoptions or function is np.set_printoptions:
+        if not current().plan.sets_print_options:
+            current().plan.sets_print_options = True
+            raise Restart
     if cls is MethodType and not dispatch.lookup(function):
         if _has_own_code(function.__func__) or dispatch.lookup(function.__func__):
             return _call(function.__func__, (function.__self__, *args), kwargs)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from numfuse.tracing import regions
+from numfuse.tracing.attempts import stray_stop
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.trace import current, refuse
 
@@ -33,7 +34,24 @@ class Pushable:
     def push(self, sink: Callable[[Any], Any]) -> None:
         require_local(self)
         self._is_spent = True
-        self._pushing(*self._args, sink)
+
+        def suspend(item: Any) -> Any:
+            producer.is_suspended = True
+            try:
+                return sink(item)
+            except StopIteration as error:
+                producer.foreign = error
+                raise
+            finally:
+                producer.is_suspended = False
+
+        with current().attempts.producing() as producer:
+            try:
+                self._pushing(*self._args, suspend)
+            except StopIteration as error:
+                if error is producer.foreign:
+                    raise
+                raise stray_stop(error) from None
 
     def _pulled(self) -> Generator[Any, Any, Any]:
         if self._is_spent:
@@ -47,7 +65,8 @@ class Pushable:
         return self
 
     def __next__(self) -> Any:
-        return next(self._pulled())
+        with current().attempts.producing():
+            return next(self._pulled())
 
     def send(self, item: Any) -> Any:
         return self._pulled().send(item)

@@ -30,7 +30,7 @@ from numfuse.capture.unpacking import unpacked as unpacked
 from numfuse.errors import CaptureError
 from numfuse.tracing import attempts, containers, regions
 from numfuse.tracing.convert import truth
-from numfuse.tracing.deferred import Deferred
+from numfuse.tracing.deferred import formatted
 from numfuse.tracing.dispatch import unsupported
 from numfuse.tracing.raising import proxied, proxy
 from numfuse.tracing.slots import Global
@@ -241,7 +241,13 @@ def text(*parts: Any) -> Any:
     """An f-string: literal parts, and a (value, conversion, format) for each field."""
     if all(map(libraries.is_constant, containers.nested(parts))):
         return _render(*parts)
-    return Deferred(_render, parts, "")
+    return formatted(_render, parts)
+
+
+def has_part(item: Any, cls: type, position: int) -> Any:
+    """A missing attribute fails the pattern."""
+    names = getattr(cls, "__match_args__", ())
+    return position >= len(names) or call(hasattr, item, names[position])
 
 
 def matched_part(item: Any, cls: type, position: int) -> Any:

@@ -173,7 +173,12 @@ def _map(function: Any, *iterables: Any) -> Any:
         return DECLINED
     if any(isinstance(item, Opaque | Choice) for item in iterables) or any(map(is_long, iterables)):
         return current().call(iterators.mapped, function, *iterables)
-    return map(functools.partial(current().call, function), *map(iteration.unrolled, iterables))
+
+    def apply(*items: Any) -> Any:
+        with current().attempts.producing():
+            return current().call(function, *items)
+
+    return map(apply, *map(iteration.unrolled, iterables))
 
 
 def _has_run_time_length(item: Any) -> bool:

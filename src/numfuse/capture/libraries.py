@@ -19,7 +19,7 @@ from numfuse.capture.unsourced import MUTATING_METHODS
 from numfuse.tracing import containers, copies, dispatch, roles
 from numfuse.tracing.containers import Standin
 from numfuse.tracing.convert import adopt
-from numfuse.tracing.deferred import Deferred
+from numfuse.tracing.deferred import Deferred, formatted
 from numfuse.tracing.dispatch import Unlowered
 from numfuse.tracing.host import call_host
 from numfuse.tracing.trace import current, refuse
@@ -81,7 +81,7 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         isinstance(getattr(function, "__self__", None), str)
         and function.__name__ in ("format", "join")
     ):
-        return Deferred(functools.partial(_apply, function), (args, kwargs), "")
+        return formatted(functools.partial(_apply, function), (args, kwargs))
     if function is bin and isinstance(args[0], TracedScalar):
         return _Binary(current().call(operator.index, *args))
     if function is id:

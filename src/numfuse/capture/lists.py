@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
@@ -39,13 +40,18 @@ class Listed(Stack):
         require(inside, IndexError, f"{self.python_type.__name__} index out of range")
         return indexing.from_start(index, size)
 
+    def is_slice(self, key: Any) -> bool:
+        if isinstance(key, slice) and self.python_type is collections.deque:
+            raise TypeError("sequence index must be integer, not 'slice'")
+        return isinstance(key, slice)
+
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, slice):
+        if self.is_slice(key):
             return self.part(*indexing.sliced(key, self.size), self.python_type)
         return self.read(self._position(key))
 
     def __setitem__(self, key: Any, item: Any) -> None:
-        if isinstance(key, slice):
+        if self.is_slice(key):
             raise self.unsupported("assigning to a slice")
         self.write(self._position(key), item)
 

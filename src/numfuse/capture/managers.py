@@ -41,6 +41,8 @@ class Managed:
             names = ("all", "divide", "over", "under", "invalid")
             if any(getattr(self._manager, f"_{name}") in ("raise", "call") for name in names):
                 raise unsupported("raising on floating-point errors", "test with `np.isfinite`")
+        if isinstance(self._manager, warnings.catch_warnings) and vars(self._manager)["_record"]:
+            raise unsupported("recording warnings", "record them around the compiled call")
         if self.is_inert:
             return getattr(self._manager, "enter_result", None)
         return self._call("__enter__")

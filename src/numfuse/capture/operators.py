@@ -29,7 +29,7 @@ from numfuse.tracing.convert import (
     require,
     truth,
 )
-from numfuse.tracing.deferred import Deferred
+from numfuse.tracing.deferred import Deferred, formatted
 from numfuse.tracing.slots import before_change
 from numfuse.tracing.storage import Cell, allocation_of, refuse_if
 from numfuse.tracing.trace import Restart, current, refuse
@@ -87,11 +87,8 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
                 return result
     if isinstance(left, Deferred | str):
         is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
-        return (
-            Deferred(function, (left, right), "")
-            if is_text and has_tracers((left, right))
-            else DECLINED
-        )
+        is_deferred = is_text and has_tracers((left, right))
+        return formatted(function, (left, right)) if is_deferred else DECLINED
     if in_place and name == "add" and type(left) is list and iteration.is_long(right):
         return _on_containers(name, function, left, right, in_place)
     if isinstance(left, Opaque) or isinstance(right, Opaque):
@@ -164,6 +161,8 @@ def negation(item: Any) -> Any:
 
 
 def is_same(left: Any, right: Any) -> Any:
+    if left is not right:
+        copies.require_identities(left, right)
     if isinstance(left, Opaque) or isinstance(right, Opaque):
         other = right if isinstance(left, Opaque) else left
         opaque = left if isinstance(left, Opaque) else right

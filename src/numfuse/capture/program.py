@@ -119,7 +119,8 @@ def _attempt(
     session = Session(calls.call, plan)
     inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Outputs(inputs)
-    with tracing(session), building(session.root), located(user_location):
+    closing = session.closing_if_abandoned()
+    with tracing(session), building(session.root), located(user_location), closing:
         with session.watching():
             function, *arguments = inputs.arguments(call.names)
             count = len(arguments) - len(call.keywords)

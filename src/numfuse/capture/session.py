@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -14,7 +14,7 @@ from numfuse.capture.inputs import Inputs
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Value
 from numfuse.ir.location import Location
-from numfuse.tracing.attempts import Attempts
+from numfuse.tracing.attempts import NOT_THE_USERS, Attempts
 from numfuse.tracing.origins import is_user_frame, is_users
 from numfuse.tracing.trace import HostUse, Plan, Trace, active, current
 
@@ -27,6 +27,7 @@ class Session(Trace):
         self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
         self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.
         self.called: dict[int, FunctionType] = {}
+        self.generators: list[Generator[Any, Any, Any]] = []
         self._watched: set[type] = set()
 
     def original(self, item: Any) -> Value | None:
@@ -47,6 +48,17 @@ class Session(Trace):
         finally:
             if self._watched and sys.getprofile() == self._on_event:
                 sys.setprofile(before)
+
+    @contextlib.contextmanager
+    def closing_if_abandoned(self) -> Iterator[None]:
+        """Left to the collector, generators' `finally` blocks would run later, and for real."""
+        try:
+            yield
+        except BaseException:
+            for generator in self.generators[::-1]:
+                with contextlib.suppress(Exception, *NOT_THE_USERS):
+                    generator.close()
+            raise
 
     def watch(self, cls: type) -> None:
         """Python itself calls some methods, as `sorted` calls `__lt__`, and those have no hooks."""

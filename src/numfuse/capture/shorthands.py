@@ -71,6 +71,7 @@ class _Case:
             case ast.MatchClass(cls, positional, names, named):
                 self.tests.append(spelled(f"{_PYTHON}.isinstance(ITEM, CLASS)", CLASS=cls))
                 for at, part in enumerate(positional):
+                    self.tests.append(spelled(f"{HOOKS}.has_part(ITEM, CLASS, {at})", CLASS=cls))
                     self.add(part, spelled(f"{HOOKS}.matched_part(ITEM, CLASS, {at})", CLASS=cls))
                 for name, part in zip(names, named, strict=True):
                     self.tests.append(spelled(f"{_PYTHON}.hasattr(ITEM, {name!r})"))

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from numfuse.tracing import copies
 from numfuse.tracing.containers import Standin
 from numfuse.tracing.roles import Role
 from numfuse.tracing.trace import current, refuse
@@ -27,6 +28,14 @@ class Tail(Standin):
         return length
 
     def append(self, item: Any) -> None:
+        trace: Any = current()  # A session, whose module imports this one.
+        inputs = trace.inputs.arrays
+        for array in () if type(self.added) is list else copies.arrays_in(item):
+            if array.cell in inputs and array.cell.value is not inputs[array.cell].parameter:
+                raise refuse(
+                    "this list would keep a copy of an array that each call changes in place",
+                    "append a `.copy()`: in Python, later changes alter the stored item too",
+                )
         current().call(current().call(getattr, self.added, "append"), item)
 
     def extend(self, items: Iterable[Any]) -> None:

@@ -19,7 +19,7 @@ from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX, GraphError
 from numfuse.ops import build
 from numfuse.ops.effects import Check
-from numfuse.tracing import regions
+from numfuse.tracing import copies, regions
 from numfuse.tracing.convert import BEYOND_64_BITS, truth, value_of
 from numfuse.tracing.dispatch import Unlowered, unsupported
 from numfuse.tracing.host import call_host, itself
@@ -52,6 +52,15 @@ class Handler:
     start: int = field(default_factory=tick)
 
 
+@dataclass(eq=False)
+class Producer:
+    """A running generator, or `map`'s function. Python lets no StopIteration out of these."""
+
+    is_suspended: bool = False
+    foreign: BaseException | None = None  # Raised by its consumer, while it was suspended.
+    start: int = field(default_factory=tick)
+
+
 @dataclass
 class _Split:
     holds: Value
@@ -72,6 +81,8 @@ class Attempts:
         # Assigning these goes through no hook, so each new branch has to log them beforehand.
         self.variables: dict[Hashable, Slot] = {}
         self._splits: list[_Split] = []
+        self._producers: list[Producer] = []
+        self._raised: list[Any] = []  # The arrays of which exceptions have been given copies.
 
     def note(self, slot: Slot) -> None:
         if isinstance(slot, Variable | Global):
@@ -94,6 +105,22 @@ class Attempts:
             yield
         finally:
             self.handlers = handlers
+
+    @contextlib.contextmanager
+    def producing(self) -> Iterator[Producer]:
+        self._producers.append(Producer())
+        try:
+            yield self._producers[-1]
+        finally:
+            self._producers.pop()
+
+    def _stops_producer(self, error: BaseException, handler: Handler | None) -> bool:
+        return isinstance(error, StopIteration) and any(
+            not (
+                one.is_suspended or one.foreign is error or (handler and handler.start > one.start)
+            )
+            for one in self._producers
+        )
 
     def _catcher(self, kind: type[BaseException]) -> Handler | None:
         found = (handler for handler in self.handlers[::-1] if issubclass(kind, handler.kinds))
@@ -226,6 +253,8 @@ class Attempts:
         """Raise at run time what was raised while capturing. Whether it leaves the function."""
         trace, kind = current(), type(error)
         handler = self._catcher(kind)
+        if self._stops_producer(error, handler):
+            error, handler = stray_stop(error), None
         is_caught = handler is not None and self._can_reach(handler, is_raise=True)
         if (real := proxied(error)) is not None and handler and handler.only_raises and is_caught:
             self._fail(handler, kind, lambda: real)
@@ -237,6 +266,8 @@ class Attempts:
                 return False
             error = GraphError("unreachable")
         elif handler and is_caught:
+            if handler.wants_error:
+                self._raised += copies.arrays_in((error.args, list(vars(error).values())))
             self._fail(
                 handler, kind, lambda: call_host("making the exception", itself, [error], {})
             )
@@ -273,6 +304,8 @@ class Attempts:
         """After the body of a `try`: handle its own causes, and pass the others on."""
         is_clear, cause, error = self.has_none(), self.cause.get(), self.error.get()
         self.set_cause(0)
+        if handler.wants_error and not handler.only_raises:
+            copies.hold(tuple(self._raised), None)
 
         def among(causes: Sequence[tuple[int, type[BaseException]]]) -> None:
             if not causes:
@@ -298,6 +331,15 @@ def _cannot_unwind(kind: type[BaseException], error: BaseException | None = None
     )
     if error is not None:
         refusal.where = raised_at(error)
+    return refusal
+
+
+def stray_stop(error: BaseException) -> CaptureError:
+    refusal = refuse(
+        "StopIteration is raised here, inside a generator or `map`",
+        "end a generator with `return`, and give `next` a default",
+    )
+    refusal.where = raised_at(error)
     return refusal
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numfuse.tracing import containers
 from numfuse.tracing.convert import truth
 from numfuse.tracing.roles import Role, may_host, to_host
-from numfuse.tracing.storage import Cell, allocation_of, refuse_if
+from numfuse.tracing.storage import Allocation, Cell, allocation_of, refuse_if
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, TracedArray
 
@@ -31,7 +31,33 @@ def _mutable_parts(item: Any, seen: set[int]) -> Iterator[Any]:
             yield from _mutable_parts(part, seen)
 
 
-def hold(item: Any, role: Role | None) -> None:
+def _allocations(part: Any) -> list[Allocation]:
+    allocation = part.cell if isinstance(part, TracedArray) else allocation_of(part)
+    return [allocation, *(link.other for link in allocation.links)]
+
+
+def arrays_in(item: Any) -> list[TracedArray]:
+    return [part for part in _mutable_parts(item, set()) if isinstance(part, TracedArray)]
+
+
+def require_identities(*pair: Any) -> None:
+    """Refuse `is` between a copy and something that it may be a copy of."""
+    known = [
+        _allocations(item)
+        for item in pair
+        if isinstance(item, TracedArray) or id(item) in current().allocations
+    ]
+    is_hosted = any(isinstance(item, Opaque) and not item.is_certain for item in pair)
+    is_copied = len(known) == 2 and any(one.is_copy for side in known for one in side)
+    are_held = known and all(any(one.objection for one in side) for side in known)
+    if are_held and (is_hosted or (is_copied and type(pair[0]) is type(pair[1]))):
+        raise refuse(
+            "`is` cannot recognise an item of a list or dict that changes at run time",
+            "compare indexes or values instead",
+        )
+
+
+def hold(item: Any, role: Role | None, is_copy: bool = False) -> None:
     """A copy of `item` has been stored, in a stack or by Python, so the original may not change."""
 
     def objection(part: Any) -> Callable[[], BaseException]:
@@ -40,7 +66,8 @@ def hold(item: Any, role: Role | None) -> None:
 
         def on_change() -> BaseException:
             need = refuse(
-                f"this changes {what} that is also held by a list or dict that changes at run time",
+                f"this changes {what} that is also held by a list or dict that changes at run "
+                "time, or by an exception",
                 "store a copy of it there, or make a new one rather than change it",
             )
             return role.give_up(need) if role else to_host(owner, need)
@@ -48,9 +75,9 @@ def hold(item: Any, role: Role | None) -> None:
         return on_change
 
     for part in _mutable_parts(item, set()):
-        allocation = part.cell if isinstance(part, TracedArray) else allocation_of(part)
-        for held in (allocation, *(link.other for link in allocation.links)):
+        for held in _allocations(part):
             held.objection = objection(part)
+            held.is_copy |= is_copy
         if not isinstance(part, TracedArray) and current().original(part) is not None:
             raise objection(part)()  # The caller would get back a copy of its own object.
         if role is None:

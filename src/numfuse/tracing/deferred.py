@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from numfuse.ir.graph import Region, Value
 from numfuse.tracing import containers
@@ -12,7 +15,7 @@ from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.recipes import Recipe, Run
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import Opaque
+from numfuse.tracing.tracers import Opaque, TracedArray, TracedScalar
 
 
 def _may_change(item: Any) -> bool:
@@ -25,7 +28,9 @@ class Deferred(Opaque):
     is_certain = True
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
-        if any(map(_may_change, containers.nested(tuple(args)))) and not current().plan.strict:
+        plan = current().plan
+        is_urgent = plan.sets_print_options or any(map(_may_change, containers.nested(tuple(args))))
+        if is_urgent and not plan.strict:
             function, args = itself, [call_host("formatting", function, args, {}, example)]
         self.template = Template()
         self.arguments = self.template.of(tuple(args))
@@ -49,3 +54,26 @@ class Deferred(Opaque):
         operands = list(map(template.operand, self.template.values))
         function, arguments = self.function, self.arguments
         return lambda run: function(*arguments(Run([operand(run) for operand in operands])))
+
+
+def _sample(item: Any) -> Any:
+    """Something that every format treats as it does `item`. Raises LookupError if none is known."""
+    if type(item) in (tuple, list):
+        return type(item)(map(_sample, item))
+    if type(item) is dict:
+        return {key: _sample(value) for key, value in item.items()}
+    if isinstance(item, TracedScalar):
+        return item.python_type(1)
+    if isinstance(item, TracedArray) and all(type(size) is int for size in item.dims):
+        return np.ones([min(size, 2) for size in item.shape], item.dtype)
+    if type(item) in (str, int, float, bool, type(None)):
+        return item
+    raise LookupError
+
+
+def formatted(function: Callable[..., Any], args: Sequence[Any]) -> Deferred:
+    """Text. Inside `try`, a format that does not suit a number's type has to fail here."""
+    if current().attempts.handlers:
+        with contextlib.suppress(LookupError):
+            function(*_sample(tuple(args)))
+    return Deferred(function, args, "")

@@ -195,7 +195,7 @@ def call_host(
     for leaf in containers.nested(result):
         if isinstance(leaf, Opaque):
             leaf.borrowed = borrowed
-    if callback.routes:
+    if any(isinstance(cause, int) for _, cause in callback.routes):  # The others are refusals.
         trace.attempts.set_cause(TracedScalar(next(values), True), Opaque(next(values)))
         trace.attempts.resume()
     return result

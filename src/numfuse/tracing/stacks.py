@@ -148,7 +148,7 @@ class Stack(Standin):
                 value = build.reshape(flat, sized.shape)
             values.append(value)
         item = Rebuilder(iter(values)).build(self.role.item)
-        copies.hold(item, self.role)
+        copies.hold(item, self.role, is_copy=True)
         return item
 
     def write(self, index: Dim, item: Any) -> None:

@@ -82,6 +82,7 @@ class Allocation:
     def __init__(self, birth: int) -> None:
         self.birth = birth
         self.links: tuple[Link, ...] = ()
+        self.is_copy = False  # Whether it was read from a stack, which keeps no identities.
         self.objection: Callable[[], BaseException] | None = (
             None  # To any write: see `copies.hold`.
         )

@@ -48,6 +48,7 @@ class Plan:
     # For the containers that are made at a site: their `roles.Role`.
     roles: dict[Site, Any] = field(default_factory=dict)
     # What to try instead, if a need that forced a site to be static turns out to be unmeetable.
+    sets_print_options: bool = False  # If so, text is made where it is reached.
     remedies: dict[CaptureError, Callable[[], None]] = field(default_factory=dict)
     lends_arrays: bool = False  # Whether a loop gives Python a copy of an array from outside it.
     strict: bool = False

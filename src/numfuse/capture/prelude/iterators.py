@@ -105,6 +105,7 @@ def count(items: Items, wanted: Any) -> int:
 
 
 def index(items: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
+    items = list(items)  # A deque takes no slices.
     for position, item in enumerate(items[start:stop], len(items[:start])):
         if item == wanted:
             return position

@@ -12,6 +12,11 @@ from numfuse.capture.lists import Listed, sorting_order
 from numfuse.capture.prelude import iterators
 
 
+def _as_list(items: Listed) -> Any:
+    """A deque takes no slices."""
+    return list(items)
+
+
 class GrowingList(Listed):
     def extend(self, items: Iterable[Any]) -> None:
         iterators.extend(self, self.copy() if items is self else items)
@@ -26,7 +31,7 @@ class GrowingList(Listed):
     def __radd__(self, other: Any) -> Any:
         if not isinstance(other, self.python_type):
             return NotImplemented
-        return self.python_type(iterators.extend(iterators.extend(list(self[:0]), other), self))
+        return self.python_type(iterators.extend(iterators.extend(list(self)[:0], other), self))
 
     def __iadd__(self, items: Any) -> Any:
         if self.python_type is tuple:
@@ -62,6 +67,7 @@ class GrowingList(Listed):
         return self.pop(0)
 
     def __delitem__(self, key: Any) -> None:
+        self.is_slice(key)  # A deque takes none.
         kept = np.ones(len(self), bool)
         kept[key] = False
         self.become(self.taken(np.flatnonzero(kept)))
@@ -69,7 +75,7 @@ class GrowingList(Listed):
     def insert(self, index: int, item: Any) -> None:
         if self.limit is not None:
             raise self.unsupported("inserting into a bounded deque")
-        place, last = len(self[:index]), len(self)
+        place, last = len(list(self)[:index]), len(self)
         self.append(item)
         order = np.arange(last + 1)
         self.become(self.taken(np.where(order == place, last, order - (order > place))))
@@ -78,14 +84,14 @@ class GrowingList(Listed):
         self.insert(0, item)
 
     def reverse(self) -> None:
-        self.become(self[::-1])
+        self.become(_as_list(self)[::-1])
 
     def sort(self, *, key: Callable[[Any], Any] | None = None, reverse: bool = False) -> None:
         keys = [key(item) for item in self] if key else self
         self.become(self.taken(sorting_order(keys, reverse)))
 
     def clear(self) -> None:
-        self.become(self[:0])
+        self.become(_as_list(self)[:0])
 
 
 def in_order(items: Any, keys: Any, reverse: bool) -> list[Any]:
