@@ -201,3 +201,9 @@ def test_an_abandoned_attempt_runs_no_cleanup(capsys):
     nf.jit(collect, backend="reference")(X)
     gc.collect()
     assert capsys.readouterr().out == "done\n"
+
+
+def test_the_mean_of_a_growing_list_compiles_without_a_warning():
+    with warnings.catch_warnings(action="error"):
+        found = nf.jit(lambda x: np.mean(positives(x)), backend="reference")(X)
+    assert found == np.mean(positives(X))

@@ -7,6 +7,7 @@ import functools
 import inspect
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator, MappingView
 from types import (
     BuiltinMethodType,
@@ -204,7 +205,8 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
 
     def if_empty() -> Any:
         """Its float64 must not promote the usual result, such as the sum of ints."""
-        result = replace([])
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            result = replace([])  # No run may ever get here.
         is_float = python_builtins.type_of(result) is np.float64
         return call(usual[0], result) if usual and is_float else result
 
