@@ -1,9 +1,15 @@
-"""Keeps the suite out of the user's disk cache, and gives each test an empty one."""
+"""Gives each test an empty disk cache, and can put any back end through the tests.
+
+NUMFUSE_TEST_BACKEND is a back end's name, or `module:attribute` for its class. It then stands in
+wherever a test asks for "reference". A test that it refuses is skipped.
+"""
 
 import os
 import tempfile
 
 import pytest
+
+from numfuse.backends import Unsupported, registry
 
 
 def pytest_configure(config):
@@ -11,6 +17,18 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ["NUMFUSE_CACHE_DIR"] = folder.name
     os.environ.pop("NUMFUSE_CACHE", None)
+    if name := os.environ.get("NUMFUSE_TEST_BACKEND"):
+        registry.BUILT_IN["reference"] = name if ":" in name else registry.home(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Unsupported as error:
+        if not os.environ.get("NUMFUSE_TEST_BACKEND"):
+            raise
+        pytest.skip(f"refused: {error.message}")
 
 
 @pytest.fixture(autouse=True)

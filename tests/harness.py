@@ -1,6 +1,7 @@
 """Compares a compiled function with plain NumPy."""
 
 import copy
+import os
 import warnings
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 
 import numfuse as nf
 
-BACKENDS = ("reference", "cpu")
+# NUMFUSE_TEST_BACKEND puts another back end through these tests: see conftest.py.
+BACKENDS = ("reference",) if os.environ.get("NUMFUSE_TEST_BACKEND") else ("reference", "cpu")
 TOLERANCES = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # By the size of a real component.
 
 

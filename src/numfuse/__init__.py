@@ -11,11 +11,14 @@ __version__ = "0.1.0"
 __all__ = [
     "ArraySpec",
     "CaptureError",
+    "DeviceArray",
     "HostCallWarning",
+    "backends",
     "checkpoint",
     "cond",
     "custom_jvp",
     "custom_vjp",
+    "device_put",
     "disable_jit",
     "fori_loop",
     "grad",
@@ -41,7 +44,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from numfuse import nn, optim, random, tree
+    from numfuse import backends, nn, optim, random, tree
     from numfuse.api.public import *  # noqa: F403
 else:
 

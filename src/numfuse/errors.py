@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
+from collections.abc import Iterator
 
 from numfuse.ir.location import Location
 
@@ -27,6 +29,24 @@ class CaptureError(Exception):
         if self.hint:
             lines.append(f"hint: {self.hint}")
         return "\n".join(lines)
+
+
+class Unsupported(CaptureError):
+    """A back end cannot run this part of a program and be sure of NumPy's answer."""
+
+    __module__ = "numfuse.backends"
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Goes round the imports of an optional dependency."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{what} needs {error.name}: run `pip install '.[{extra}]'` in a clone of numfuse",
+            name=error.name,
+        ) from error
 
 
 class HostCallWarning(UserWarning):

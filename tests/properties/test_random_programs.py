@@ -33,6 +33,8 @@ def treat_small_as_large(monkeypatch):
 
 def backends(seed):
     """The interpreter and this processor, and for every third seed one of the others in turn."""
+    if os.environ.get("NUMFUSE_TEST_BACKEND"):
+        return [(os.environ["NUMFUSE_TEST_BACKEND"], "reference")]
     others = list(other_processors().items())
     extra = [] if seed % 3 else [others[seed // 3 % len(others)]]
     return [("reference", Verified()), ("cpu", "cpu"), *extra]

@@ -22,6 +22,7 @@ from numfuse.capture.signature import (
     PLAIN_KEYS,
     Closed,
     Kind,
+    Resident,
     Spelled,
     Walk,
     describe,
@@ -79,6 +80,8 @@ class Guards:
         table, item = self.table, self.walk.items[position]
         token: Any = self.walk.tokens[position]
         cls = type(item)
+        if isinstance(token, Resident):
+            raise Unsuitable
         if type(token) is int:
             table.add(steps.same, register, self.registers[token])
         elif item is None or cls is str or cls is types.ModuleType:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
+from numfuse.api.exporting import standalone
 from numfuse.api.options import Options, positional_names
 from numfuse.api.settings import is_disabled
 from numfuse.api.stages import Lowered, Specialisation
@@ -129,10 +130,21 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Capture for these arguments, which may be `ArraySpec`s, without running anything."""
+        return self._lower(args, kwargs, 0)
+
+    def _with(self, **changes: Any) -> Jitted[..., Any]:
+        """The same function, with some of `jit`'s options changed."""
+        keywords = {**self._options.keywords(), **changes}
+        return Jitted(self._function, Options.checked(self._function, **keywords))
+
+    def _lower(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], bound: int) -> Lowered:
+        """In an export, the first `bound` arguments count as captured."""
         try:
             with self._lock:
                 stages, key, _ = self._specialise(args, kwargs, is_call=False)
-            return Lowered(stages, key, self._walk)
+            named = self._named(args, kwargs)
+            export = (self._function, self._options, named, tuple(kwargs), bound)
+            return Lowered(stages, key, self._walk, functools.partial(standalone, *export))
         except BaseException as error:
             hide_internals(error)
             raise
@@ -221,7 +233,7 @@ class _Method(Wrapper):
         return self._compiled.cache_info()
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
-        return self._compiled.lower(self._instance, *args, **kwargs)
+        return self._compiled._lower((self._instance, *args), kwargs, 1)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(self._instance, *args, **kwargs)

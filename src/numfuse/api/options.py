@@ -9,21 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.backends import registry
 from numfuse.backends.protocol import Backend
-from numfuse.backends.reference import Reference
 from numfuse.capture.signature import ArraySpec, Walk
+from numfuse.ir.devices import DeviceArray
 
-
-def _backend(choice: str | Backend, fast_math: bool) -> Backend:
-    if isinstance(choice, Backend):
-        return choice
-    if choice == "reference":
-        return Reference()
-    if choice == "cpu":
-        from numfuse.backends.cpu.backend import CPU  # LLVM is slow to load.
-
-        return CPU(fast_math=fast_math)
-    raise ValueError(f"unknown backend {choice!r}: use 'cpu', 'reference' or a Backend object")
+_ARRAYS = (np.ndarray, ArraySpec, DeviceArray)
 
 
 @dataclass(frozen=True)
@@ -51,11 +42,16 @@ class Options:
             pairs = axes.items() if isinstance(axes, Mapping) else [(None, None)]
             if not all(isinstance(axis, int) and isinstance(label, str) for axis, label in pairs):
                 raise TypeError(f"dynamic_axes[{name!r}] must map axes to names, as {{0: 'batch'}}")
-        parameters = _parameters(function)
+        parameters = parameters_of(function)
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             for name in sorted({*static, *dynamic} - {parameter.name for parameter in parameters}):
                 raise ValueError(f"the function has no parameter named {name!r}")
-        return Options(_backend(backend, fast_math), strict, fast_math, static, dynamic)
+        return Options(registry.chosen(backend, fast_math), strict, fast_math, static, dynamic)
+
+    def keywords(self) -> dict[str, Any]:
+        """As `jit` takes them."""
+        same = {name: getattr(self, name) for name in ("backend", "strict", "fast_math")}
+        return {**same, "static_argnames": self.static, "dynamic_axes": self.dynamic}
 
     def dynamic_arrays(self, named: Iterable[tuple[str, Any]]) -> dict[int, dict[int, str]]:
         """By id, the dynamic axes of each array in these arguments."""
@@ -67,7 +63,7 @@ class Options:
             walk = Walk()
             walk.is_call = False
             walk.visit(argument)
-            for array in (item for item in walk.items if isinstance(item, np.ndarray | ArraySpec)):
+            for array in (item for item in walk.items if isinstance(item, _ARRAYS)):
                 rank = len(array.shape)
                 for axis, label in self.dynamic[name].items():
                     if not -rank <= axis < rank:
@@ -84,7 +80,7 @@ class Options:
         return found
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
+def parameters_of(function: Any) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
     except ValueError:  # Some built-in functions do not say.
@@ -93,6 +89,6 @@ def _parameters(function: Any) -> list[inspect.Parameter]:
 
 def positional_names(function: Any) -> tuple[Sequence[str], str]:
     """The names of the positional parameters, and the name that any further arguments share."""
-    parameters = _parameters(function)
+    parameters = parameters_of(function)
     rest = (item.name for item in parameters if item.kind is item.VAR_POSITIONAL)
     return [item.name for item in parameters if item.kind < item.VAR_POSITIONAL], next(rest, "args")

@@ -2,6 +2,7 @@
 
 from numfuse.api.control import cond, fori_loop, scan, while_loop
 from numfuse.api.custom import custom_jvp, custom_vjp
+from numfuse.api.devices import device_put
 from numfuse.api.extending import implements
 from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
 from numfuse.api.host import host, host_call
@@ -12,15 +13,18 @@ from numfuse.api.settings import disable_jit, is_compiling
 from numfuse.api.vmap import vmap
 from numfuse.capture.signature import ArraySpec
 from numfuse.errors import CaptureError, HostCallWarning
+from numfuse.ir.devices import DeviceArray
 
 __all__ = [
     "ArraySpec",
     "CaptureError",
+    "DeviceArray",
     "HostCallWarning",
     "checkpoint",
     "cond",
     "custom_jvp",
     "custom_vjp",
+    "device_put",
     "disable_jit",
     "fori_loop",
     "grad",

@@ -5,18 +5,26 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from numfuse.api.devices import with_transfers
 from numfuse.api.options import Options
 from numfuse.api.tracebacks import hide_internals
+from numfuse.backends import registry
 from numfuse.backends.protocol import Caching, Executable
 from numfuse.capture.program import Program
 from numfuse.capture.signature import Walk
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
+from numfuse.ir.standalone import Standalone
 from numfuse.passes.pipeline import optimise
 from numfuse.transforms.inlining import inline_calls
+
+
+def optimised(graph: Graph, fast_math: bool) -> Graph:
+    return inline_calls(optimise(inline_calls(graph, keep_barriers=True), fast_math))
 
 
 class Specialisation:
@@ -33,14 +41,16 @@ class Specialisation:
     @property
     def optimised(self) -> Graph:
         if self._optimised is None:
-            inlined = inline_calls(self.program.graph, keep_barriers=True)
-            self._optimised = inline_calls(optimise(inlined, self.options.fast_math))
+            self._optimised = optimised(self.program.graph, self.options.fast_math)
         return self._optimised
 
     def compile(self) -> Executable:
         if self.executable is None:
             with _collector_paused():
-                self.executable = self._compiled()
+                executable = self._compiled()
+            if self.program.resident is not None:
+                executable = with_transfers(executable, self.program.graph, self.options.backend)
+            self.executable = executable
         return self.executable
 
     def _compiled(self) -> Executable:
@@ -69,19 +79,54 @@ class Lowered:
     __module__ = "numfuse"
 
     def __init__(
-        self, stages: Specialisation, key: object, walk: Callable[..., tuple[object, Walk]]
+        self,
+        stages: Specialisation,
+        key: object,
+        walk: Callable[..., tuple[object, Walk]],
+        standalone: Callable[[bool], Standalone],
     ) -> None:
         self._stages = stages
         self._key = key
         self._walk = walk
+        self._standalone = standalone  # It is told whether to embed the captured arrays.
 
     def as_text(self, stage: str = "optimized") -> str:
-        """The program at "graph" or "optimized", or on the CPU at "loops", "llvm" or "asm"."""
+        """The program at one stage of its compilation, for this back end or another.
+
+        The stages are "graph", "optimized", "loops", "llvm", "asm", "ptx", "stablehlo", "hlo",
+        "optimized_hlo" and "linalg", and any that the function's own back end adds.
+        """
+        options = self._stages.options
         if stage == "graph":
             return to_text(self._stages.program.graph)
         if stage == "optimized":
             return to_text(self._stages.optimised)
-        return self._stages.options.backend.as_text(self._stages.optimised, stage)
+        if stage == "stablehlo":
+            from numfuse.stablehlo.exporting.module import standalone_text
+
+            return standalone_text(self._standalone(True))
+        own = getattr(options.backend, "stages", None)
+        if stage in registry.STAGES and stage not in (own or ()):
+            other = registry.chosen(registry.STAGES[stage], options.fast_math)
+            return other.as_text(self._stages.optimised, stage)
+        if own is not None and stage not in own:
+            known = dict.fromkeys(["graph", "optimized", "stablehlo", *registry.STAGES, *own])
+            raise ValueError(f"there is no stage {stage!r}: use one of {', '.join(known)}")
+        return options.backend.as_text(self._stages.optimised, stage)
+
+    def export_c(
+        self,
+        directory: str | os.PathLike[str],
+        name: str,
+        target: str | None = None,
+        *,
+        embed_weights: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Write `name.o` and `name.h` for an LLVM triple, by default this machine's."""
+        from numfuse.backends.c.export import export_c
+
+        return export_c(self._standalone(embed_weights), directory, name, target, **options)
 
     def compile(self) -> Callable[..., Any]:
         """A function for exactly these types, which raises TypeError rather than recompile."""

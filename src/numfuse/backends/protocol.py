@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
+from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
 
@@ -26,6 +27,20 @@ class Backend(Protocol):
 
     def as_text(self, graph: Graph, stage: str, /) -> str:
         """An optimised graph at one of this back end's stages. ValueError names the known ones."""
+
+
+@runtime_checkable
+class Device(Protocol):
+    """A back end that can keep arrays between calls.
+
+    Its executables may get arrays that it holds, and change those that are written in place. If
+    one does, its results are such arrays too, except for those with no axes.
+    """
+
+    def put(self, array: Any, /) -> DeviceArray:
+        """A copy of a C-ordered NumPy array, or another library's array through DLPack."""
+
+    def holds(self, array: DeviceArray, /) -> bool: ...
 
 
 @runtime_checkable

@@ -13,6 +13,9 @@ from numfuse.ir.types import Array
 
 
 class Reference:
+    def __init__(self, fast_math: bool = False) -> None:
+        """The interpreter rounds in one way only."""
+
     def compile(self, graph: Graph) -> Executable:
         def run(arguments: Sequence[Array]) -> Sequence[Array]:
             results = [np.array(result, order="C") for result in interpret(graph, arguments)]

@@ -21,6 +21,7 @@ from numfuse.capture.signature import ArraySpec, Closed, Kind, Walk, dissect
 from numfuse.capture.source import Definition
 from numfuse.capture.tails import Tail
 from numfuse.ir import dims
+from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import DTYPES, INDEX, OPAQUE, Array, ArrayType, box
@@ -65,6 +66,7 @@ class ArrayInput:
     positions: tuple[int, ...]
     stored: Fetch
     is_direct: bool  # Whether compiled code can use the memory as it is, or needs a copy.
+    order: tuple[int, ...] | None = None  # The array's axes, as they lie in that memory.
 
 
 @dataclass
@@ -74,6 +76,7 @@ class _Context:
     cursor: list[int]  # Holds the next position, and is shared by the whole descent.
     leaf: Callable[[int], Leaf]
     name: str
+    path: str  # From that name down to here.
     pinned: bool = False
     strict: bool = True  # Whether an array that cannot be compiled is refused, or left opaque.
 
@@ -97,6 +100,7 @@ class Inputs:
     pins: dict[int, Leaf] = field(default_factory=dict)
     arrays: dict[Cell, ArrayInput] = field(default_factory=dict)
     stand_ins: dict[int, Any] = field(default_factory=dict)  # By position.
+    names: dict[int, str] = field(default_factory=dict)  # As the user would write them.
     positions: dict[int, int] = field(default_factory=dict)  # By a stand-in's id.
     # For each mutable container: its position, its first contents, and their positions.
     mutable: list[tuple[int, tuple[containers.Layout, list[Any]], list[int]]] = field(
@@ -113,7 +117,10 @@ class Inputs:
     def arguments(self, labels: Sequence[tuple[str, bool]]) -> list[Any]:
         """Stand-ins for all that has been walked so far. Each has a name, and may be static."""
         cursor = [0]
-        return [self._next(_Context(cursor, int, name, pinned)) for name, pinned in labels]
+        return [
+            self._next(_Context(cursor, int, name, name if at else "self", pinned))
+            for at, (name, pinned) in enumerate(labels)
+        ]
 
     def root(self, key: Hashable, getter: Callable[[], Any], name: str) -> Any:
         """The stand-in for something outside the arguments, which each call gets afresh."""
@@ -121,7 +128,7 @@ class Inputs:
             start = self.root_positions[key] = len(self.walk.items)
             self.roots.append(getter)
             self.walk.visit(getter())
-            self._next(_Context([start], lambda at: (key, at - start), name, True, False))
+            self._next(_Context([start], lambda at: (key, at - start), name, name, True, False))
         return self.stand_ins[self.root_positions[key]]
 
     def namespace(self, owner: Any) -> Namespace:
@@ -147,6 +154,7 @@ class Inputs:
     def _next(self, context: _Context) -> Any:
         position = context.cursor[0]
         context.cursor[0] += 1
+        self.names[position] = context.path
         token = self.walk.tokens[position]
         if type(token) is int:  # The same object as at that earlier position.
             if token not in self.stand_ins:
@@ -209,18 +217,19 @@ class Inputs:
         return TracedScalar(value, type(item) in PYTHON_NUMBERS)
 
     def _container(self, position: int, context: _Context) -> Any:
-        shape, values = containers.split(self.walk.items[position])
+        shape, _ = containers.split(self.walk.items[position])
         self.on_user_class(shape.cls)
         if shape.attributes:
             context = context.inside(strict=False)
+        parts = [context.inside(path=context.path + step) for step in containers.steps(shape)]
         if not containers.is_fillable(shape.cls):
-            return containers.join(shape, [self._next(context) for _ in values])
+            return containers.join(shape, list(map(self._next, parts)))
         copy = self._note(position, containers.blank(shape))
         self.trace.origins[id(copy)] = frozenset([self._site(position)])
         made, places = [], []
-        for _ in values:
+        for part in parts:
             places.append(context.cursor[0])
-            made.append(self._next(context))
+            made.append(self._next(part))
         self.mutable.append((position, (shape, made), places))
         return containers.fill(copy, shape, made)
 
@@ -242,7 +251,7 @@ class Inputs:
         # A recursive closure meets itself among its cells, so it must exist before they do.
         early = functools.partial(_forward, self.stand_ins, position)
         self.stand_ins[position] = early
-        cells = {name: self._next(context.inside(name=name)) for name in names}
+        cells = {name: self._next(context.inside(name=name, path=name)) for name in names}
         defaults, keyword_defaults, attributes = (self._next(context) for _ in range(3))
         namespace: dict[str, Any] = self.namespace(real.__globals__)
         if rewritten:
@@ -257,7 +266,8 @@ class Inputs:
     def _array(self, position: int, context: _Context) -> Any:
         array = self.walk.items[position]
         dtype = array.dtype.newbyteorder("=") if array.dtype.byteorder in "<>" else array.dtype
-        if type(array) not in (np.ndarray, np.memmap, ArraySpec) or dtype not in DTYPES:
+        is_spec = isinstance(array, ArraySpec | DeviceArray)
+        if not (is_spec or type(array) in (np.ndarray, np.memmap)) or dtype not in DTYPES:
             if not context.strict:
                 return Opaque(self.boxed(position), array)
             raise refuse(
@@ -270,7 +280,6 @@ class Inputs:
             self._size(names[axis], position, axis) if axis in names else int(size)
             for axis, size in enumerate(array.shape)
         )
-        is_spec = isinstance(array, ArraySpec)
         order = tuple(range(len(shape)))
         if not is_spec and not array.flags.c_contiguous:
             order = layout.memory_order(array.ndim, [(array.shape, array.strides)])
@@ -285,6 +294,7 @@ class Inputs:
         is_direct = is_spec or (is_dense and array.flags.aligned and array.dtype.isnative)
         fetch = Stored(position, None if order == tuple(range(len(shape))) else order)
         traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
+        self.arrays[traced.cell].order = order
         traced.byte_strides, traced.writeable, traced.cell.read_only = (
             strides,
             writeable,

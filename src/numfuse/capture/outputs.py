@@ -13,16 +13,18 @@ import numpy as np
 from numfuse.capture import memory
 from numfuse.capture.footprints import Name
 from numfuse.capture.inputs import Inputs
+from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
+from numfuse.tracing.convert import is_number, value_of
 from numfuse.tracing.patterns import identical
-from numfuse.tracing.recipes import Applied, Input, Later, Recipe, Run, bound, fill_bound
+from numfuse.tracing.recipes import Applied, Constant, Input, Later, Recipe, Run, bound, fill_bound
 from numfuse.tracing.storage import Cell
 from numfuse.tracing.templates import Template
-from numfuse.tracing.trace import Restart
-from numfuse.tracing.tracers import UNBOUND, TracedArray
+from numfuse.tracing.trace import Restart, refuse
+from numfuse.tracing.tracers import UNBOUND, TracedArray, Tracer
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Outputs(Template):
         self.resized: list[tuple[Any, int]] = []  # Inputs' stand-ins, each with its first length.
         self.changed: list[Any] = []  # The real containers, and the names, that are written back.
         self._memories: dict[Cell, Recipe] = {}
+        self.resident: list[int] = []  # The results that may stay on a device.
 
     def of(self, item: Any) -> Recipe:
         position = self.inputs.positions.get(id(item))
@@ -66,9 +69,13 @@ class Outputs(Template):
         recipe, changes = self.of(result), self._changes()
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
+        is_resident = any(isinstance(item, DeviceArray) for item in self.inputs.walk.items)
         for item, later in self._views:
             is_alone = shown[item.cell] == 1 and item.writeable
-            if is_alone and not any(twin in shown for twin, _ in item.cell.twins()):
+            if is_resident:  # Such arrays have no views.
+                self.resident.append(len(self.values))
+                later.recipe = self.operand(item.value)
+            elif is_alone and not any(twin in shown for twin, _ in item.cell.twins()):
                 later.recipe = super().array(item)
             else:
                 later.recipe = self._view(item, shown)
@@ -154,6 +161,40 @@ class Outputs(Template):
         if not leaves <= plan.varying:
             plan.varying |= leaves
             raise Restart
+
+
+class Leaves(Outputs):
+    """For export: each array and number in the result is a result of the graph."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.names: list[str] = []
+
+    def finish(self, result: Any) -> Ending:
+        if self._changes():
+            raise refuse(
+                "this function changes a list, a dict, an object or a global, so it cannot be "
+                "exported",
+                "return the new values instead",
+            )
+        self._add(result, "result")
+        return Ending([], Constant(None))
+
+    def _add(self, item: Any, name: str) -> None:
+        if isinstance(item, TracedArray) or is_number(item):
+            self.names.append(name)
+            self.values.append(value_of(item))
+        elif containers.is_container(item) and not isinstance(item, containers.Standin):
+            layout, values = containers.split(item)
+            for step, value in zip(containers.steps(layout), values, strict=True):
+                self._add(value, name + step)
+        elif isinstance(item, Tracer | containers.Standin):
+            raise refuse(
+                f"`{name}` is a Python value that is known only at run time, so it cannot be "
+                "exported",
+                "return arrays and numbers in the same structure on every path, "
+                "with `np.array` round a list that grows",
+            )
 
 
 def _refill(layout: containers.Layout, item: Any, *values: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,12 @@ from numfuse.capture.fetchers import Fetch
 from numfuse.capture.footprints import Footprint, check_footprint
 from numfuse.capture.growth import Growth
 from numfuse.capture.inputs import Inputs
-from numfuse.capture.outputs import Ending, Outputs
+from numfuse.capture.outputs import Ending, Leaves, Outputs
 from numfuse.capture.session import Session
 from numfuse.capture.signature import Walk, bits
 from numfuse.errors import CaptureError
-from numfuse.ir.graph import Effect, Graph, Node, building, located
+from numfuse.ir.devices import DeviceArray
+from numfuse.ir.graph import Effect, Graph, Node, Value, building, located
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
@@ -38,6 +39,7 @@ class Call:
     names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.
     keywords: Sequence[str]
     footprint: Footprint | None = None  # To be filled in.
+    is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
 
 
 @dataclass
@@ -58,6 +60,12 @@ class Program:
     end: Ending
     # Tokens name modules' globals by id, which stays unique only while they live.
     namespaces: Sequence[Any]
+    names: Mapping[int, str]  # By position, as the user would write them.
+    positions: Mapping[Value, int]  # Of the array that each parameter holds, if it is one.
+    orders: Mapping[Value, tuple[int, ...]]  # That array's axes, in the parameter's order.
+    result_names: Sequence[str]  # For export alone.
+    # With arrays on a device among the inputs, the results that may stay there. Otherwise None.
+    resident: frozenset[int] | None
 
     def walk_roots(self, walk: Walk) -> bool:
         """Extend a walk of the arguments to the globals. Whether those are still alike."""
@@ -85,6 +93,12 @@ class Program:
         results = execute(arguments)
         for parameter, stored in self.copied_back:
             np.copyto(stored(items), arguments[parameter])
+        if self.resident is not None:
+            kept = {*self.resident, *self.graph.writes}
+            results = [
+                np.array(item) if isinstance(item, DeviceArray) and at not in kept else item
+                for at, item in enumerate(results)
+            ]
         return self.end(Run(results, items))
 
 
@@ -118,7 +132,7 @@ def _attempt(
 ) -> Program:
     session = Session(calls.call, plan)
     inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
-    session.inputs, outputs = inputs, Outputs(inputs)
+    session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     closing = session.closing_if_abandoned()
     with tracing(session), building(session.root), located(user_location), closing:
         with session.watching():
@@ -136,12 +150,16 @@ def _attempt(
     root.results = [*outputs.values, *(final[item.cell] for item in written)]
     name = getattr(call.walk.items[0], "__name__", "main")
     graph = remove_dead_code(Cloner().graph(Graph(root.parameters, root.nodes, root.results, name)))
-    needed = _drop_unused(graph, {root.parameters.index(item.parameter) for item in written})
+    kept = root.parameters if call.is_export else [item.parameter for item in written]
+    copies = dict(zip(root.parameters, graph.parameters, strict=True))
+    needed = _drop_unused(graph, {copies[value] for value in kept})
     places = [needed.index(root.parameters.index(item.parameter)) for item in written]
     graph.writes = dict(enumerate(places, len(outputs.values)))
     if session.footprints or call.footprint:
         used = set(root.parameters if call.footprint else (root.parameters[at] for at in needed))
         check_footprint(session, outputs, used, written, call.footprint or Footprint())
+    arrays = [item for item in inputs.arrays.values() if item.order is not None]
+    is_resident = any(isinstance(item, DeviceArray) for item in call.walk.items)
     return Program(
         graph=graph,
         host_calls=list(dict.fromkeys(session.host_calls)),
@@ -160,6 +178,11 @@ def _attempt(
         ],
         end=end,
         namespaces=[namespace.owner for namespace in inputs.namespaces.values()],
+        names=inputs.names,
+        positions={copies[item.parameter]: item.positions[0] for item in arrays},
+        orders={copies[item.parameter]: item.order or () for item in arrays},
+        result_names=outputs.names if isinstance(outputs, Leaves) else (),
+        resident=frozenset(outputs.resident) if is_resident else None,
     )
 
 
@@ -189,14 +212,14 @@ def _comes_first(node: Node) -> bool:
     return node.effect is Effect.ORDERED or is_refusal or bool(node.effect and node.regions)
 
 
-def _drop_unused(graph: Graph, kept: set[int]) -> list[int]:
+def _drop_unused(graph: Graph, kept: set[Value]) -> list[int]:
     """Remove the parameters that nothing reads. Returns the old positions of the others."""
     used = {*graph.results, *(value for node in graph.nodes for value in node.uses)}
     is_size = [value.low is not None for value in graph.parameters]
     needed = [
         at
         for at, value in enumerate(graph.parameters)
-        if value in used or at in kept or is_size[at]
+        if value in used or value in kept or is_size[at]
     ]
     graph.parameters = [graph.parameters[at] for at in needed]
     return needed

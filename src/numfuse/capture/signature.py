@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numfuse.ir.devices import DeviceArray
 from numfuse.ir.types import DTYPES, DType, is_bfloat16
 from numfuse.tracing import containers, dispatch
 from numfuse.tracing.origins import is_users
@@ -103,7 +104,7 @@ def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
         return Kind.SCALAR, cls, ()
     if isinstance(item, np.generic) and is_bfloat16(item.dtype):
         return Kind.SCALAR, cls, ()
-    if isinstance(item, np.ndarray) or (cls is ArraySpec and not is_call):
+    if isinstance(item, np.ndarray | DeviceArray) or (cls is ArraySpec and not is_call):
         return Kind.ARRAY, cls, ()
     if is_static(item) or cls is ArraySpec:
         return Kind.STATIC, (cls, item if isinstance(item, Hashable) else repr(item)), ()
@@ -176,6 +177,14 @@ class Closed(NamedTuple):
     cls: type
 
 
+class Resident(NamedTuple):
+    """The token of an array on a device."""
+
+    array: Hashable
+    cls: type
+    place: Hashable
+
+
 class Walk:
     """`dynamic` gives, by an array's id, the name of each axis whose size may change.
 
@@ -192,12 +201,15 @@ class Walk:
         self.revision = dispatch.revision
         self._contexts = [0]
         self.is_call = True  # If not, an ArraySpec among the arguments stands for an array.
+        self.is_abstract = False  # If so, each array is taken for its ArraySpec.
         self.items: list[Any] = []
         self.tokens: list[Hashable] = []
         self.dynamic = dynamic
         self.first: dict[int, int] = {}  # Where each thing with an identity was first met, by id.
 
     def visit(self, item: Any) -> None:
+        if self.is_abstract and isinstance(item, np.ndarray | DeviceArray | ArraySpec):
+            item = self._abstracted(item)
         cls: Any = type(item)
         position = len(self.items)
         self.items.append(item)
@@ -223,6 +235,12 @@ class Walk:
         else:
             self._visit_other(item, position)
 
+    def _abstracted(self, array: Any) -> ArraySpec:
+        spec = ArraySpec(array.shape, array.dtype.newbyteorder("="))
+        if self.dynamic and id(array) in self.dynamic:
+            self.dynamic = {**self.dynamic, id(spec): self.dynamic[id(array)]}
+        return spec
+
     def context(self, position: int) -> int:
         """A hash of the tokens before this position."""
         for token in self.tokens[len(self._contexts) - 1 : position]:
@@ -239,6 +257,8 @@ class Walk:
         kind, token, parts = describe(item, self.is_call)
         if kind is Kind.ARRAY and isinstance(item, ArraySpec | np.memmap):
             token = self._array_token(item)
+        elif isinstance(item, DeviceArray):
+            token = Resident(self._array_token(item), type(item), item.place)
         if kind not in (Kind.SCALAR, Kind.STATIC) and not isinstance(item, ArraySpec):
             self.first[id(item)] = position
         self.tokens.append(token)
@@ -247,7 +267,7 @@ class Walk:
 
     def _array_token(self, array: Any) -> Hashable:
         shape = array.shape
-        flags = FLAGS if type(array) is ArraySpec else array.flags.num
+        flags = array.flags.num if isinstance(array, np.ndarray) else FLAGS
         if self.dynamic and (names := self.dynamic.get(id(array))):
             shape = tuple(names.get(axis, size) for axis, size in enumerate(shape))
         if flags & _C_ORDER:

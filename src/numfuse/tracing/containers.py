@@ -124,6 +124,21 @@ def split(item: Any) -> tuple[Layout, list[Any]]:
     return Layout(cls, items, tuple(own), setting), [*values, *own.values()]
 
 
+def steps(layout: Layout) -> list[str]:
+    """How the user would reach each of the values, such as `[0]` or `.weight`."""
+    cls = layout.cls
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        items = [f".{name}" for name in cls._fields]
+    elif cls is types.CellType:
+        items = [""] * layout.items
+    elif issubclass(cls, set):
+        items = []
+    else:
+        keys = layout.items if issubclass(cls, dict) else range(layout.items)
+        items = [f"[{key!r}]" for key in keys]
+    return [*items, *(f".{name}" for name in layout.attributes)]
+
+
 def attributes(item: object) -> dict[str, Any]:
     cls = type(item)
     found = dict(object.__getattribute__(item, "__dict__")) if cls.__dictoffset__ else {}

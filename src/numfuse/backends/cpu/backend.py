@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from numfuse.backends import disk
 from numfuse.backends.cpu import matmul, pool, shim
-from numfuse.backends.cpu.emission import emit_program
+from numfuse.backends.cpu.emission import Main
 from numfuse.backends.cpu.executable import NativeExecutable
 from numfuse.backends.cpu.flow import step_work
 from numfuse.backends.cpu.image import Image, Site, from_bytes, to_bytes
@@ -26,12 +26,14 @@ from numfuse.loops.memory import plan_memory
 from numfuse.loops.printer import to_text
 from numfuse.loops.program import Program, Repeat, kernel_count, walk
 
-_STAGES = ("loops", "llvm", "asm")
 _MOST_BRIEF_WORK = 20_000  # Some microseconds.
 
 
 class CPU:
     """Compiles for this processor, or for a `target` that it can run. Text works for any target."""
+
+    stages = ("loops", "llvm", "asm")
+    emitter: type[Main] = Main
 
     def __init__(self, target: Target | None = None, fast_math: bool = False) -> None:
         self.target = target or host()
@@ -72,7 +74,7 @@ class CPU:
     def _image(self, graph: Graph) -> Image:
         program = self._lower(graph)
         memory = plan_memory(program)
-        emitted = emit_program(graph, program, memory, Options(self.target, self.fast_math))
+        emitted = self.emitter(graph, program, memory, Options(self.target, self.fast_math)).emit()
         compile_text = functools.partial(engine.object_code, emitted.text, self.target)
         return Image(
             code=alongside(compile_text, _routines(emitted.imports.values())),
@@ -91,14 +93,14 @@ class CPU:
         )
 
     def as_text(self, graph: Graph, stage: str) -> str:
-        if stage not in _STAGES:
-            known = ", ".join(("graph", "optimized", *_STAGES))
+        if stage not in self.stages:
+            known = ", ".join(("graph", "optimized", *self.stages))
             raise ValueError(f"the CPU back end has no stage {stage!r}: use one of {known}")
         program = self._lower(graph)
         if stage == "loops":
             return to_text(program)
         options = Options(self.target, self.fast_math)
-        emitted = emit_program(graph, program, plan_memory(program), options)
+        emitted = self.emitter(graph, program, plan_memory(program), options).emit()
         module = engine.optimise(emitted.text, self.target)
         return str(module) if stage == "llvm" else engine.assembly(module, self.target)
 

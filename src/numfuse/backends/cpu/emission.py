@@ -60,16 +60,12 @@ class Emitted:
     workspace_bytes: int
 
 
-def emit_program(source: Graph, program: Program, memory: Memory, options: Options) -> Emitted:
-    return _Main(source, program, memory, options).emit()
-
-
 def _word_count(step: Callback | Allocate) -> int:
     arrays = 2 * len(step.operands) + len(step.results) if isinstance(step, Callback) else 1
     return len(site_of(step).symbols) + arrays
 
 
-class _Main(Flow):
+class Main(Flow):
     def __init__(self, source: Graph, program: Program, memory: Memory, options: Options) -> None:
         self.source = source
         self.program = program

@@ -1,0 +1,62 @@
+"""`device_put`, and calls whose arguments live on a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.backends import registry
+from numfuse.backends.protocol import Backend, Device, Executable
+from numfuse.ir.devices import DeviceArray
+from numfuse.ir.graph import Graph
+from numfuse.ir.types import DTYPES, Array
+from numfuse.tracing import trees
+from numfuse.tracing.trace import active
+
+
+def device_put(x: Any, device: str | Backend | Device = "xla") -> Any:
+    """`x`, with each array that has an axis on a back end's device. Other leaves stay as they are.
+
+    A compiled call that gets such arrays returns its own arrays there too.
+    """
+    if active():
+        return x
+    place = device if isinstance(device, Device) else registry.chosen(device)
+    leaves, structure = trees.flatten(x)
+    return structure.build([_put(leaf, place) for leaf in leaves])
+
+
+def _put(leaf: Any, place: Backend | Device) -> Any:
+    if not hasattr(leaf, "__dlpack__") and not isinstance(leaf, DeviceArray):
+        return leaf
+    if not leaf.shape:
+        return leaf
+    if not isinstance(place, Device):
+        return np.array(leaf, order="C")  # This back end works on NumPy's arrays.
+    if isinstance(leaf, DeviceArray):
+        return leaf if place.holds(leaf) else place.put(leaf.to_numpy())
+    if isinstance(leaf, np.ndarray):
+        if leaf.dtype.newbyteorder("=") not in DTYPES:
+            raise TypeError(f"an array of dtype {leaf.dtype} cannot go to a device")
+        leaf = np.require(leaf, leaf.dtype.newbyteorder("="), ["C", "A", "E"])
+    return place.put(leaf)
+
+
+def with_transfers(executable: Executable, graph: Graph, backend: Backend) -> Executable:
+    """Copy the arguments that live elsewhere to the host, and back if they are written."""
+
+    def run(arguments: Sequence[Any]) -> Sequence[Array]:
+        copies = {
+            at: np.array(item.to_numpy(), order="C")
+            for at, item in enumerate(arguments)
+            if isinstance(item, DeviceArray)
+            and not (isinstance(backend, Device) and backend.holds(item))
+        }
+        results = executable([copies.get(at, item) for at, item in enumerate(arguments)])
+        for at in copies.keys() & graph.writes.values():
+            arguments[at].assign(copies[at])
+        return results
+
+    return run

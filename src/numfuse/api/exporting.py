@@ -1,0 +1,57 @@
+"""Captures a function again, for export."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from numfuse.api.options import Options, parameters_of
+from numfuse.api.stages import optimised
+from numfuse.capture.growth import Growth, Rewalk
+from numfuse.capture.program import Call, capture
+from numfuse.capture.signature import Walk
+from numfuse.capture.standalone import detach, fixed_arguments, refuse_host_calls
+from numfuse.errors import CaptureError
+from numfuse.ir.standalone import Standalone
+
+
+def standalone(
+    function: Any,
+    options: Options,
+    named: Sequence[tuple[str, Any]],
+    keywords: Sequence[str],
+    bound: int,
+    embed: bool,
+) -> Standalone:
+    """The arguments after the first `bound` count as separate C-ordered arrays, as in C."""
+    order = {item.name: at for at, item in enumerate(parameters_of(function))}
+    count = len(named) - len(keywords)
+    by_keyword = sorted(named[count:], key=lambda pair: order.get(pair[0], len(order)))
+    named = [*named[:count], *by_keyword]
+    walk = Walk(options.dynamic_arrays(named))
+    for item in (function, *(item for _, item in named[:bound])):
+        walk.visit(item)
+    start, walk.is_call, walk.is_abstract = len(walk.items), False, True
+    for _, item in named[bound:]:
+        walk.visit(item)
+    arguments, walk.is_call, walk.is_abstract = range(start, len(walk.items)), True, False
+    names = [("the function", False), *((name, name in options.static) for name, _ in named)]
+    call = Call(walk, names, [name for name, _ in by_keyword], is_export=True)
+    try:
+        program = capture(call, False, set(), Growth())
+    except Rewalk:
+        raise CaptureError(
+            "this function changes or needs a Python container, so it cannot be exported",
+            hint="pass arrays, and return the new values",
+        ) from None
+    refuse_host_calls(program.graph)
+    graph, ports = detach(program, walk, arguments, embed)
+    return Standalone(
+        graph=optimised(graph, options.fast_math),
+        parameters=ports,
+        results=program.result_names,
+        fixed=fixed_arguments(program, walk, arguments),
+        doc=inspect.getdoc(function) or "",
+        fast_math=options.fast_math,
+    )

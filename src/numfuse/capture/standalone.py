@@ -1,0 +1,102 @@
+"""Gives a captured call the plain interface that an exported function has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.capture.fetchers import Scalar, Size
+from numfuse.capture.program import Program
+from numfuse.capture.signature import Kind, Walk, dissect
+from numfuse.errors import CaptureError
+from numfuse.ir.graph import Graph, Value, building
+from numfuse.ir.rewrite import Cloner
+from numfuse.ir.standalone import Port, Role
+from numfuse.ops import build
+from numfuse.ops.effects import HostCall
+from numfuse.passes.dead_code import remove_dead_code
+
+
+def refuse_host_calls(graph: Graph) -> None:
+    for node in graph.walk():
+        if isinstance(node.op, HostCall):
+            raise CaptureError(
+                f"`{node.op.name}` runs in Python, so this function cannot be exported",
+                node.location,
+                "take it out of the function, or pass its result as an argument",
+            )
+
+
+def fixed_arguments(program: Program, walk: Walk, arguments: range) -> dict[str, object]:
+    pinned = {position for position, _, _ in program.pins}
+    return {
+        program.names[at]: walk.items[at]
+        for at in arguments
+        if at in pinned or dissect(walk.items[at], False)[0] is Kind.STATIC
+    }
+
+
+def detach(
+    program: Program, walk: Walk, arguments: range, embed: bool
+) -> tuple[Graph, Sequence[Port]]:
+    """`arguments` are their positions. With `embed`, other arrays become constants if they can."""
+    old, cloner = program.graph, Cloner()
+    ports: list[Port] = []
+    used = {*old.results, *(value for node in old.nodes for value in node.uses)}
+    written = {old.parameters[at]: result for result, at in old.writes.items()}
+    restored: dict[int, tuple[int, ...]] = {}
+    with building(Graph(name=old.name)) as graph:
+        for value, fetch, port in sorted(_ports(program, walk, arguments), key=_rank):
+            if port is None or (port.role is Role.CAPTURED and value not in used):
+                if value in used:
+                    raise CaptureError(
+                        "this function needs a Python object, so it cannot be exported",
+                        next((node.location for node in old.walk() if value in node.uses), None),
+                        "pass arrays and numbers, or containers of them",
+                    )
+            elif port.role is Role.CAPTURED and embed and value not in written:
+                cloner.copies[value] = build.constant(np.array(fetch(walk.items)))
+            else:
+                order = program.orders.get(value, tuple(range(value.ndim)))
+                axes = tuple(map(int, np.argsort(order)))
+                if value in written:
+                    graph.writes[written[value]] = len(ports)
+                    restored[written[value]] = axes
+                ports.append(port)
+                type = cloner.type(value.type.with_shape(tuple(value.shape[at] for at in axes)))
+                parameter = graph.parameter(type)
+                cloner.keep_bounds(value, parameter)
+                is_permuted = order != tuple(range(value.ndim))
+                cloner.copies[value] = (
+                    build.transpose(parameter, order) if is_permuted else parameter
+                )
+        cloner.run(old.nodes)
+        graph.results = [
+            build.transpose(value, restored[at]) if at in restored else value
+            for at, value in enumerate(cloner.values(old.results))
+        ]
+    return remove_dead_code(graph), ports
+
+
+def _rank(entry: tuple[Value, Any, Port | None]) -> int:
+    role = entry[2].role if entry[2] else None
+    return 0 if role is Role.SIZE else 2 if role is Role.CAPTURED else 1
+
+
+def _ports(
+    program: Program, walk: Walk, arguments: range
+) -> Iterator[tuple[Value, Any, Port | None]]:
+    for value, fetch in zip(program.graph.parameters, program.fetchers, strict=True):
+        port = None
+        if isinstance(fetch, Size):
+            labels = (walk.dynamic or {})[id(walk.items[fetch.position])]
+            port = Port(labels[fetch.axis], Role.SIZE)
+        elif isinstance(fetch, Scalar):
+            role = Role.NUMBER if fetch.position in arguments else Role.CAPTURED
+            port = Port(program.names[fetch.position], role)
+        elif value in program.positions:
+            at = program.positions[value]
+            port = Port(program.names[at], Role.ARRAY if at in arguments else Role.CAPTURED)
+        yield value, fetch, port

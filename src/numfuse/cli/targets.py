@@ -1,0 +1,114 @@
+"""The function that a command works on, and its arguments."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import functools
+import importlib.util
+import inspect
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import numfuse as nf
+from numfuse.ir.types import DTYPES
+
+_ARRAY = re.compile(r"(\w+)\[(.*)\]")
+_EXAMPLE_SIZE = 8  # Of a named axis that is given none.
+
+
+class UsageError(Exception):
+    """A wrong command line, in one line."""
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="FILE.py:NAME", help="the function, compiled or not")
+    parser.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="ARG",
+        help="the next argument: a type such as 'float32[128,784]' or 'float32[batch=128,784]', "
+        "a .npy file, or a Python literal such as 0.5",
+    )
+
+
+def load(options: argparse.Namespace, **settings: Any) -> tuple[Any, list[Any]]:
+    """The function under `jit`, and its arguments. A type gives an `ArraySpec`."""
+    from numfuse.api.jit import Jitted
+    from numfuse.api.options import positional_names
+
+    parsed = list(map(_argument, options.arg))
+    arguments = [argument for argument, _ in parsed]
+    function = _function(options.target)
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise UsageError(f"{options.target} does not take these --arg options: {error}") from None
+    names, rest = positional_names(function)
+    pairs = zip([*names, *[rest] * len(parsed)], parsed, strict=False)
+    dynamic = {name: axes for name, (_, axes) in pairs if axes}
+    try:
+        if isinstance(function, Jitted):
+            fast = function._with(dynamic_axes={**function._options.dynamic, **dynamic}, **settings)
+        else:
+            fast = nf.jit(function, dynamic_axes=dynamic, **settings)
+        fast._options.dynamic_arrays(fast._named(arguments, {}))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return fast, arguments
+
+
+def _function(target: str) -> Any:
+    file, _, name = target.rpartition(":")
+    if not file or not name:
+        raise UsageError(f"{target!r} is not FILE.py:NAME")
+    path = Path(file)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    if not path.is_file() or not spec or not spec.loader:
+        raise UsageError(f"there is no Python file {file!r}")
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module)
+    sys.path.insert(0, str(path.resolve().parent))  # As when Python runs the file.
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"{file} failed to load: {error!r}") from None
+    try:
+        function = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UsageError(f"{file} defines no {name!r}") from None
+    if not callable(function):
+        raise UsageError(f"{name!r} in {file} is not a function")
+    return function
+
+
+def _argument(text: str) -> tuple[Any, dict[int, str]]:
+    """Its value, and the names of its dynamic axes."""
+    try:
+        if text.endswith(".npy"):
+            return np.load(text), {}
+        if not (match := _ARRAY.fullmatch(text.strip())):
+            return ast.literal_eval(text), {}
+        axes = [_axis(part.strip()) for part in match[2].split(",") if match[2].strip()]
+        if np.dtype(match[1]) not in DTYPES:
+            raise TypeError(match[1])
+    except OSError as error:
+        raise UsageError(f"--arg {text!r}: {error.strerror}") from None
+    except (TypeError, ValueError, SyntaxError, EOFError):
+        raise UsageError(
+            f"--arg {text!r} is not a type such as 'float32[128,784]', a .npy file or a literal"
+        ) from None
+    labels = {at: label for at, (label, _) in enumerate(axes) if label}
+    return nf.ArraySpec([size for _, size in axes], match[1]), labels
+
+
+def _axis(text: str) -> tuple[str, int]:
+    label, size = (text, str(_EXAMPLE_SIZE)) if text.isidentifier() else text.rpartition("=")[::2]
+    if not size.isdecimal() or (label and not label.isidentifier()):
+        raise ValueError(text)
+    return label, int(size)

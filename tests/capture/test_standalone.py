@@ -1,0 +1,72 @@
+"""The plain interface that exports get."""
+
+import numpy as np
+import pytest
+
+import numfuse as nf
+from numfuse.ir.interpreter import interpret
+from numfuse.ir.standalone import Role
+from numfuse.ir.verifier import verify
+
+X = np.arange(6.0).reshape(2, 3)
+
+
+def standalone(function, *args, embed=True, keywords=None, **options):
+    fast = function if hasattr(function, "lower") else nf.jit(function, **options)
+    found = fast.lower(*args, **keywords or {})._standalone(embed)
+    verify(found.graph)
+    return found, [(port.name, port.role) for port in found.parameters]
+
+
+def test_every_leaf_is_a_parameter_in_the_signature_s_order():
+    def f(params, x, unused, scale, axis):
+        x *= scale
+        return {"y": (x @ params["w"].T).T, "same": x, "n": (3, x.sum(axis))}
+
+    keywords = {"axis": 1, "scale": 2.0}
+    dynamic = {"x": {0: "batch"}}
+    found, ports = standalone(f, {"w": X + 0}, X + 0, X.T, keywords=keywords, dynamic_axes=dynamic)
+    names = ["batch", "params['w']", "x", "unused", "scale"]
+    assert ports == list(zip(names, [Role.SIZE, *[Role.ARRAY] * 3, Role.NUMBER], strict=True))
+    assert found.results == ["result['y']", "result['same']", "result['n'][0]", "result['n'][1]"]
+    assert (found.fixed, found.graph.writes) == ({"axis": 1}, {4: 2})
+    x = np.ones((5, 3))
+    got = interpret(found.graph, [np.array(5), X, x, X.T.copy(), np.array(3.0)])
+    for a, b in zip(got, [X @ x.T * 3, x * 3, 3, x.sum(1) * 3, x * 3], strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+class Model:
+    def __init__(self):
+        self.w, self.spare, self.calls = np.asfortranarray(X), X + 1, 0
+
+    @nf.jit
+    def predict(self, x):
+        return self.w @ x
+
+    @nf.jit
+    def count(self, x):
+        self.calls += 1
+        return x
+
+
+@pytest.mark.parametrize("embed", [True, False])
+def test_weights_are_embedded_or_passed(embed):
+    found, ports = standalone(Model().predict, X[0], embed=embed)
+    assert ports == [("x", Role.ARRAY)] + [("self.w", Role.CAPTURED)] * (not embed)
+    (got,) = interpret(found.graph, [X[1]] + [X] * (not embed))
+    np.testing.assert_array_equal(got, X @ X[1])
+
+
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (Model().count, "changes a list, a dict, an object"),
+        (lambda x: print(x), "`print` runs in Python"),
+        (lambda x: x if x[0] else None, "known only at run time"),
+    ],
+)
+def test_what_needs_python_is_refused(function, message):
+    with pytest.raises(nf.CaptureError, match=message):
+        standalone(function, X[0])
