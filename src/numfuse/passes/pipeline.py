@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from numfuse.ir.graph import Graph, Node
 from numfuse.passes.dead_code import remove_dead_code
+from numfuse.passes.dumping import Observer, unobserved
 from numfuse.passes.hoisting import hoist
 from numfuse.passes.masks import plan_masks
 from numfuse.passes.restructure import plan_restructuring
@@ -14,17 +15,19 @@ from numfuse.passes.simplify import Recipe, Simplifier
 _MOST_SWEEPS = 4  # In a row. Each merge of two branches may nest one level deeper.
 
 
-def optimise(graph: Graph, fast_math: bool = False) -> Graph:
+def optimise(graph: Graph, fast_math: bool = False, after: Observer = unobserved) -> Graph:
     """A graph with the same parameters, writes and results, which does less work."""
     # Dead results hide simpler control flow from the first sweep.
     has_regions = any(node.regions for node in graph.nodes)
-    graph = simplify(graph, fast_math, sweeps=2 if has_regions else 1)
+    graph = after("simplify", simplify(graph, fast_math, sweeps=2 if has_regions else 1))
     if recipes := plan_masks(graph):
-        graph = simplify(graph, fast_math, recipes)
+        graph = after("masks", simplify(graph, fast_math, recipes))
     if recipes := plan_restructuring(graph, fast_math):
-        graph = simplify(graph, fast_math, recipes)
-    hoisted = hoist(graph)
-    return graph if hoisted is graph else simplify(remove_dead_code(hoisted), fast_math)
+        graph = after("restructure", simplify(graph, fast_math, recipes))
+    hoisted = after("hoist", hoist(graph))
+    if hoisted is graph:
+        return graph
+    return after("simplify", simplify(remove_dead_code(hoisted), fast_math))
 
 
 def simplify(

@@ -1,0 +1,1 @@
+"""What the compiler did to a function, and where its time goes."""

@@ -1,0 +1,184 @@
+"""Remembers what a function was compiled for, to say why it had to compile again."""
+
+from __future__ import annotations
+
+import collections
+import numbers
+import reprlib
+import types
+import warnings
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numfuse.capture.program import Program
+from numfuse.capture.signature import Closed, Resident, Spelled, Walk
+from numfuse.errors import RecompileWarning
+from numfuse.tracing import containers
+from numfuse.tracing.origins import user_location
+
+COMPILES_FOR_WARNING = 8
+_MOST_KEPT = 16
+_MOST_NAMED = 3
+_FUNCTION = "the function"
+
+
+class Change(NamedTuple):
+    what: str
+    hint: str = ""
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """All that decides whether code can be used again. It keeps no array alive."""
+
+    tokens: tuple[Hashable, ...]
+    names: Mapping[int, str]
+    numbers: Mapping[int, str]
+    pins: frozenset[int]  # Those that were compiled as constants.
+    keywords: tuple[str, ...]
+    overlaps: object
+    revision: int
+
+    @staticmethod
+    def of(program: Program, walk: Walk, keywords: Iterable[str]) -> _Signature:
+        return _Signature(
+            tokens=tuple(walk.tokens),
+            names={**program.names, 0: _FUNCTION},
+            numbers={
+                at: str(x) for at, x in enumerate(walk.items) if _is_number(walk.tokens[at], x)
+            },
+            pins=frozenset(at for at, _, _ in program.pins),
+            keywords=tuple(keywords),
+            overlaps=program.groups,
+            revision=walk.revision,
+        )
+
+    def name(self, position: int) -> str:
+        name = self.names.get(position, "an input")
+        return name if name in (_FUNCTION, "an input") else f"`{name}`"
+
+    def spelling(self, position: int) -> str:
+        token: Any = self.tokens[position]
+        if isinstance(token, Spelled):
+            token = token.token
+        if array := _array(token):
+            shape, dtype, *_ = array
+            place = f" on {token.place}" if isinstance(token, Resident) else ""
+            return f"{dtype}[{', '.join(map(str, shape))}]{place}"
+        match token:
+            case int():
+                return f"the same object as {self.name(token)}"
+            case type() | Closed():
+                return f"{getattr(token, 'cls', token).__name__}"
+            case containers.Layout(cls, items, attributes):
+                size = f" of length {items}" if isinstance(items, int) and not attributes else ""
+                keys = attributes or (items if isinstance(items, tuple) else ())
+                return f"a {cls.__name__}{f' with {reprlib.repr(list(keys))}' if keys else size}"
+            case (types.CodeType() as code, _):
+                return f"`{code.co_name}` of line {code.co_firstlineno}"
+            case (cls, int(length)) if cls is tuple:
+                return f"a tuple of length {length}"
+            case (cls,) if cls is dict:
+                return "an empty dict"
+        return reprlib.repr(token[-1])
+
+
+def _is_number(token: Hashable, item: object) -> bool:
+    return isinstance(token, type) and isinstance(item, numbers.Number)
+
+
+def _array(token: Any) -> tuple[Any, ...] | None:
+    """An array's shape, dtype, flags and perhaps strides, if this is the token of one."""
+    token = token.array if isinstance(token, Resident) else token
+    return token if type(token) is tuple and len(token) > 2 else None
+
+
+def _is_leaf(token: Any) -> bool:
+    """Whether later positions still line up after this one differs."""
+    if isinstance(token, Spelled):
+        return _is_leaf(token.token)
+    if type(token) is tuple and len(token) == 2:
+        return token[0] is not tuple and not isinstance(token[0], types.CodeType)
+    return not isinstance(token, containers.Layout)
+
+
+def _change(old: _Signature, new: _Signature, at: int) -> Change:
+    name, before, after = new.name(at), old.spelling(at), new.spelling(at)
+    first, second = _array(old.tokens[at]), _array(new.tokens[at])
+    text = f"{name} changed from {before} to {after}"
+    if not first or not second:
+        return Change(text if before != after else f"{name} is another {after}")
+    if before == after:
+        what = f"{name} has other strides, alignment or write access"
+        return Change(what, "pass it through `np.ascontiguousarray`")
+    if len(first[0]) != len(second[0]) or first[1] != second[1] or first[0] == second[0]:
+        return Change(text)
+    pairs = enumerate(zip(first[0], second[0], strict=True))
+    axes = {axis: f"n{axis}" for axis, (a, b) in pairs if a != b}
+    root = name.strip("`").replace("[", ".").partition(".")[0]
+    return Change(text, f"`dynamic_axes={ {root: axes} }` compiles an argument for every size")
+
+
+def _changes(old: _Signature, new: _Signature) -> Iterator[Change]:
+    if old.keywords != new.keywords:
+        yield Change(f"the keywords changed from {list(old.keywords)} to {list(new.keywords)}")
+        return
+    for at, (first, second) in enumerate(zip(old.tokens, new.tokens, strict=False)):
+        if old.names.get(at) != new.names.get(at):
+            yield Change(f"{new.name(at)} is read where {old.name(at)} was")
+            return
+        if first != second:
+            yield _change(old, new, at)
+            if not (_is_leaf(first) and _is_leaf(second)):
+                return
+        elif at in old.pins and old.numbers.get(at) != new.numbers.get(at):
+            what = f"{new.name(at)} changed from {old.numbers[at]} to {new.numbers[at]}"
+            if at in new.pins:
+                hint = "keep it out of `static_argnames`, axes and the indexes of lists"
+                yield Change(f"{what}, and is compiled as a constant", hint)
+            else:
+                yield Change(f"{what}, and is a run-time value from now on")
+    if len(new.tokens) > len(old.tokens):
+        yield Change(f"{new.name(len(old.tokens))} is a new input")
+    elif len(new.tokens) < len(old.tokens):
+        yield Change(f"{old.name(len(new.tokens))} is no longer an input")
+    if old.overlaps != new.overlaps:
+        yield Change("the arrays that are written overlap others in another way")
+    if old.revision != new.revision:
+        yield Change("`implements` has registered a function")
+
+
+class History:
+    """The latest compiles of one function. Its owner's lock guards it."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.causes: collections.deque[tuple[int, Change]] = collections.deque(maxlen=_MOST_KEPT)
+        self._signatures: collections.deque[_Signature] = collections.deque(maxlen=_MOST_KEPT)
+
+    def cause(self, program: Program, walk: Walk, keywords: Iterable[str]) -> Change | None:
+        """How a call differs from the earlier one that is most like it, if there is one."""
+        new = _Signature.of(program, walk, keywords)
+        found = [list(_changes(old, new)) for old in reversed(self._signatures)]
+        if not (changes := min(filter(None, found), key=len, default=None)):
+            return None
+        text = "; ".join(change.what for change in changes[:_MOST_NAMED])
+        more = f"; and {len(changes) - _MOST_NAMED} more" if len(changes) > _MOST_NAMED else ""
+        return Change(text + more, changes[0].hint)
+
+    def note(self, program: Program, walk: Walk, keywords: Iterable[str]) -> None:
+        """Record a call that is about to compile, and warn if that keeps happening."""
+        cause = self.cause(program, walk, keywords)
+        self.count += 1
+        self._signatures.append(_Signature.of(program, walk, keywords))
+        if self.count == 1:
+            return
+        cause = cause or Change("the last compile failed, or a container changed its role")
+        self.causes.append((self.count, cause))
+        if self.count == COMPILES_FOR_WARNING:
+            message = f"`{program.graph.name}` keeps recompiling: this is compile {self.count}, "
+            message += f"because {cause.what}" + (f"\nhint: {cause.hint}" if cause.hint else "")
+            where = user_location()
+            file, line = (where.file, where.line) if where else ("<unknown>", 0)
+            warnings.warn_explicit(message, RecompileWarning, file, line)

@@ -1,0 +1,37 @@
+"""What every report is about: a function, captured for one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numfuse.backends.protocol import Backend, Executable
+from numfuse.capture.fetchers import Scalar, Size
+from numfuse.capture.program import Program
+from numfuse.ir.graph import Graph, Value
+from numfuse.ir.types import Array
+
+
+@dataclass(frozen=True)
+class Subject:
+    program: Program
+    optimised: Graph
+    backend: Backend
+    fast_math: bool
+    items: Sequence[Any]  # What the call's walk has visited.
+    compile: Callable[[], Executable]
+    as_text: Callable[[str], str]
+
+    @property
+    def graph(self) -> Graph:
+        """What runs. A back end that shares a graph among devices gives one device's part."""
+        split: Callable[[Graph], Graph] | None = getattr(self.backend, "per_device", None)
+        return split(self.optimised) if split else self.optimised
+
+    def scalars(self, graph: Graph) -> dict[Value, Array]:
+        """The parameters that are numbers or the sizes of dynamic axes, as in this call."""
+        pairs = zip(graph.parameters, self.program.fetchers, strict=False)
+        return {
+            value: fetch(self.items) for value, fetch in pairs if isinstance(fetch, Scalar | Size)
+        }
