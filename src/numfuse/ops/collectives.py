@@ -1,0 +1,163 @@
+"""Operations on a mesh. Partitioning replaces them all, by local work and `Exchange`s.
+
+A value is *global*, one array however it is stored, unless it comes from `Enter` or `AxisIndex`.
+Then it is *local*: each rank has its own, until `Exit`. The cotangent of a local value is a share,
+and the shares of all ranks add up to the derivative.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import field
+from typing import Any, NamedTuple
+
+from numfuse.ir import meshes
+from numfuse.ir.graph import Primitive, Value, primitive
+from numfuse.ir.meshes import Axes, Grid
+from numfuse.ir.types import INDEX_SCALAR, ArrayType, GraphError, require
+from numfuse.ops.effects import HostCall
+
+
+@primitive
+class OnMesh(Primitive):
+    mesh: Grid = field(repr=False)
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        return operands[0]
+
+    def reference(self, *operands: Any) -> Any:
+        raise GraphError(f"{type(self).__name__} has to be partitioned before it can run")
+
+
+@primitive
+class Constrain(OnMesh):
+    """Its operand, stored with each axis split over these mesh axes. None leaves the choice."""
+
+    spec: tuple[Axes | None, ...]
+
+
+@primitive
+class Enter(OnMesh):
+    """This rank's block of a global array, whose split axes divide evenly."""
+
+    spec: tuple[Axes, ...]
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        pairs = zip(operands[0].shape, self.spec, strict=True)
+        shape = tuple(size // meshes.count(self.mesh, axes) for size, axes in pairs)
+        return operands[0].with_shape(shape)
+
+
+@primitive
+class Exit(OnMesh):
+    """The global array of the ranks' blocks. Along the other mesh axes, the first rank's count.
+
+    With a `name`, it is an error if the blocks may differ along those.
+    """
+
+    spec: tuple[Axes, ...]
+    name: str = field(default="", repr=False)
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        pairs = zip(operands[0].shape, self.spec, strict=True)
+        shape = tuple(size * meshes.count(self.mesh, axes) for size, axes in pairs)
+        return operands[0].with_shape(shape)
+
+
+@primitive
+class Collective(OnMesh):
+    """Works within each group of the ranks that differ only along `axes`."""
+
+    axes: Axes
+
+    @property
+    def count(self) -> int:
+        return meshes.count(self.mesh, self.axes)
+
+
+@primitive
+class AxisIndex(Collective):
+    """This rank's position in its group."""
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        return INDEX_SCALAR
+
+
+@primitive
+class AllReduce(Collective):
+    combine: str
+
+
+@primitive
+class AllGather(Collective):
+    """The group's operands, stacked."""
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        return operands[0].with_shape((self.count, *operands[0].shape))
+
+
+@primitive
+class ReduceScatter(Collective):
+    """Rank `k` gets the sum of each rank's row `k`."""
+
+    def infer(self, *operands: ArrayType) -> ArrayType:
+        require(operands[0].shape[:1] == (self.count,), "a row for each rank")
+        return operands[0].with_shape(operands[0].shape[1:])
+
+
+@primitive
+class AllToAll(Collective):
+    """Row `j` on rank `k` is row `k` of rank `j`."""
+
+
+@primitive
+class Permute(Collective):
+    """Each `(source, target)` sends the operand. A rank that is no target gets zeros."""
+
+    pairs: tuple[tuple[int, int], ...]
+
+
+@primitive
+class Share(OnMesh):
+    """Its first operand, divided among the ranks on which the second is the same."""
+
+
+@primitive
+class Collect(OnMesh):
+    """Its first operand, summed over the ranks on which the second is the same."""
+
+
+@primitive
+class Exchange(HostCall):
+    """Sends parts of a flat array to the other ranks, and joins what they send, in rank order.
+
+    The operands are the address of this rank's station (see `backends/mesh/stations.py`), the
+    array, and a row for each rank: the start and length of its part, and the length that it sends
+    here, in bytes. Every rank makes the same exchanges in the same order, which `number` checks.
+    """
+
+    number: int
+
+
+class Mapping(NamedTuple):
+    """The `shard_map` or `pmap` whose function is being captured."""
+
+    mesh: Grid
+    names: dict[Any, str]  # From the user's names for axes to the mesh's.
+    # Whether a value that is the same on several ranks counts as one value in derivatives.
+    tracks_variation: bool
+
+
+mapping: ContextVar[Mapping | None] = ContextVar("mapping", default=None)
+
+
+def across_ranks(
+    kind: type[Share | Collect], cotangents: Sequence[Value | None], primals: Sequence[Value]
+) -> list[Value | None]:
+    """Cotangents on their way into (`Share`) or out of (`Collect`) a backward pass."""
+    inside = mapping.get()
+    if not inside or not inside.tracks_variation:
+        return list(cotangents)
+    pairs = zip(cotangents, primals, strict=False)
+    return [cotangent and kind(inside.mesh)(cotangent, primal) for cotangent, primal in pairs]
