@@ -23,10 +23,11 @@ from llvmlite import ir
 from numfuse.backends.cpu import pool, recycling
 from numfuse.backends.cpu.flow import Flow, Site, call_poll, site_of
 from numfuse.backends.cpu.kernels import Kernels
+from numfuse.backends.cpu.libraries.calls import RoutineCalls
 from numfuse.backends.cpu.library_calls import LibraryCalls
 from numfuse.backends.cpu.shared_loops import FINISHED, plan_sharing, share_loop
 from numfuse.backends.cpu.storage import FAILED, Storage
-from numfuse.backends.llvm.builder import I64, POINTER, Value, define
+from numfuse.backends.llvm.builder import I64, POINTER, Builder, Value, define
 from numfuse.backends.llvm.evaluator import Frame, Options
 from numfuse.ir.graph import Graph, Node, values_in
 from numfuse.ir.types import Array
@@ -66,6 +67,8 @@ def _word_count(step: Callback | Allocate) -> int:
 
 
 class Main(Flow):
+    routine_calls: type[RoutineCalls] = RoutineCalls
+
     def __init__(self, source: Graph, program: Program, memory: Memory, options: Options) -> None:
         self.source = source
         self.program = program
@@ -73,17 +76,18 @@ class Main(Flow):
         builder = define(self.module, MAIN, I64, [POINTER, POINTER])
         arrays, self.host = builder.arguments
         workspace = len(source.parameters) + len(source.results)
-        self.storage = Storage(
-            builder, memory, arrays, workspace, builder.append_basic_block("end")
-        )
+        self.storage = self._storage(builder, memory, arrays, workspace)
         tags = self._alias_tags(alias_classes(program, memory))
         super().__init__(Frame(builder, options, {}, self.storage.pointer, tags), [])
         self.kernels = Kernels(self.frame, self.storage)
-        self.library = LibraryCalls(self.frame, self.storage)
+        self.library = LibraryCalls(self.frame, self.storage, self.routine_calls)
         calls = [step for step in walk(program.body) if isinstance(step, Callback | Allocate)]
         self.words = builder.stack(I64, max([2, *map(_word_count, calls)]), align=16)
         self.users = program_users(program)
         self.homes = {slot.home: slot for slot in memory.blocks if slot.home is not None}
+
+    def _storage(self, builder: Builder, memory: Memory, arrays: Value, workspace: int) -> Storage:
+        return Storage(builder, memory, arrays, workspace, builder.append_basic_block("end"))
 
     def _alias_tags(self, classes: dict[Slot, int]) -> dict[Slot, Value]:
         describe = self.module.add_metadata
@@ -91,7 +95,7 @@ class Main(Flow):
         kinds = {number: describe([f"class{number}", root, I64(0)]) for number in classes.values()}
         return {slot: describe([kinds[at], kinds[at], I64(0)]) for slot, at in classes.items()}
 
-    def emit(self) -> Emitted:
+    def _emit_body(self) -> None:
         builder, storage = self.builder, self.storage
         self._lend_arguments()
         body = builder.append_basic_block("program")
@@ -103,7 +107,10 @@ class Main(Flow):
         builder.position_at_end(storage.finish)
         storage.release()
         builder.ret(storage.status.get())
-        imports = dict(self.library.imports)
+
+    def emit(self) -> Emitted:
+        self._emit_body()
+        storage, imports = self.storage, dict(self.library.imports)
         if pool.SYMBOL in self.module.globals:
             imports[pool.SYMBOL] = pool.address
         for symbol in (recycling.TAKE, recycling.GIVE):
@@ -150,7 +157,11 @@ class Main(Flow):
         return self.builder.call_named(CALLBACK, I64, self.host, site, self.words)
 
     def _fail(self, check: Callback) -> None:
-        self._call_back(check)
+        self._fail_at(self._describe(check, self.words))
+
+    def _fail_at(self, site: Value | int) -> None:
+        """Report the check whose words have been written, and leave the function."""
+        self.builder.call_named(CALLBACK, I64, self.host, site, self.words)
         self.storage.fail(FAILED)
 
     def _may_stop(self) -> None:
@@ -158,8 +169,8 @@ class Main(Flow):
 
     def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
         builder = self.builder
-        outcome, work = share_loop(self, loop, private, self.host, self.words)
+        outcome, work = share_loop(self, loop, private, self.host, self.words, self.storage.threads)
         with builder.if_then(outcome >= 0, likely=False):
-            builder.call_named(CALLBACK, I64, self.host, outcome, self.words)
+            self._fail_at(outcome)
         self.storage.fail_unless(outcome.equals(FINISHED), FAILED)
         self.budget.set(self.budget.get() - work)

@@ -120,14 +120,14 @@ class Kernels:
         values = captures.values(self.frame)
         frame = compiled.captures.frame(builder, self.frame.options, values)
         if not compiled.small:
-            self._launch(compiled, frame)
+            self._launch(compiled, frame, captures)
             return
         is_small = frame.dim(compiled.small.sweep.work) < tiling.PARALLEL_WORK
         with builder.if_else(is_small, likely=True) as (small, large):
             with small:
                 compiled.small.launch(frame, 0)
             with large:
-                self._launch(compiled, frame)
+                self._launch(compiled, frame, captures)
 
     def _compile(self, kernel: Kernel, captures: Captures) -> _Compiled:
         plan = tiling.plan(kernel, self.frame.options.target)
@@ -136,13 +136,18 @@ class Kernels:
         small = _Function(self.frame, plan.small, captures) if plan.small else None
         return _Compiled(plan, captures, functions, small)
 
-    def _launch(self, compiled: _Compiled, frame: Frame) -> None:
+    def _launch(self, compiled: _Compiled, frame: Frame, own: Captures) -> None:
         first = compiled.functions[0]
         # A plan has scratch for each thread or shared partial results, but never both.
         shapes = {**first.sweep.scratch, **compiled.plan.partials}
-        threads = pool.thread_count() if first.sweep.scratch and first.may_thread else 1
-        arrays = [(shape, slot.dtype.itemsize) for slot, shape in shapes.items()]
-        pointers, thread_bytes = self.storage.scratch(frame, arrays, threads)
+        threads = self.storage.threads if first.sweep.scratch and first.may_thread else 1
+        # Storage may plan by the bounds of this call's own symbols.
+        names = dict(zip(compiled.captures.symbols, map(dims.of, own.symbols), strict=True))
+        arrays = [
+            (tuple(dims.substitute(size, names.get) for size in shape), slot.dtype.itemsize)
+            for slot, shape in shapes.items()
+        ]
+        pointers, thread_bytes = self.storage.scratch(self.frame, arrays, threads)
         captures = Captures([*shapes, *compiled.captures.slots], compiled.captures.symbols)
         values = [*pointers, *compiled.captures.values(frame)]
         frame = captures.frame(frame.builder, frame.options, values)

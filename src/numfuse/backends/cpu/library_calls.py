@@ -25,15 +25,18 @@ from numfuse.ops.draws import Draw, address_of
 
 
 class LibraryCalls:
-    def __init__(self, frame: Frame, storage: Storage) -> None:
+    def __init__(
+        self, frame: Frame, storage: Storage, routines: type[RoutineCalls] = RoutineCalls
+    ) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.target = frame.options.target
         self.storage = storage
         # How to find each routine. That compiles it, so it waits until the program is loaded.
         self.imports: dict[str, Callable[[], int]] = {}
+        self.product_routines: list[matmul.Routine] = []
         self._products: dict[Hashable, Value] = {}
-        self._routines = RoutineCalls(frame, self.imports)
+        self._routines = routines(frame, storage, self.imports)
 
     def product(self, step: Product) -> None:
         key, captures = identify(step)
@@ -42,10 +45,12 @@ class LibraryCalls:
             extended = Captures([scratch, *captures.slots], captures.symbols)
             frame, _ = extended.define(self.frame, "product", 0, ["noinline"])
             for routine in _emit_product(frame, step, frame.pointer(scratch)):
+                self.product_routines.append(routine)
                 self.imports[routine.symbol] = partial(matmul.address, self.target, routine)
             frame.builder.ret_void()
             self._products[key] = frame.builder.function
-        pointers, _ = self.storage.scratch(self.frame, [((), matmul.scratch_bytes(self.target))], 1)
+        size = matmul.scratch_bytes(self.target, self.storage.threads)
+        pointers, _ = self.storage.scratch(self.frame, [((), size)], 1)
         self.builder.call(self._products[key], [*pointers, *captures.values(self.frame)])
 
     def routine(self, step: RoutineCall) -> None:

@@ -162,7 +162,7 @@ def _define_task(caller: Flow, captures: Captures, run: Value) -> Value:
 
 
 def share_loop(
-    caller: Flow, loop: Repeat, private: Sequence[Slot], host: Value, words: Value
+    caller: Flow, loop: Repeat, private: Sequence[Slot], host: Value, words: Value, threads: int
 ) -> tuple[Value, Value]:
     """Emit the loop. Gives its outcome, and roughly how much work it did."""
     builder, (_, used), inner = caller.builder, identify(loop), defined_in(loop)
@@ -185,7 +185,6 @@ def share_loop(
         left = builder.call(run, [*arguments, done, stop, I64(WORK_BETWEEN_POLLS)])
         alone.carry(stop, work + (WORK_BETWEEN_POLLS - builder.index(left)))
     with builder.if_then(is_unfinished(done)):
-        threads = pool.thread_count()
         longest = (count - done) // (threads * _FEWEST_CLAIMS)
         length = builder.maximum(builder.minimum(done * tiling.TASK_WORK // work, longest), 1)
         builder.write(done, shared, _NEXT)

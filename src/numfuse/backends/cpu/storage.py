@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from llvmlite import ir
 
+from numfuse.backends.cpu import pool
 from numfuse.backends.cpu.recycling import GIVE, TAKE
 from numfuse.backends.llvm.builder import (
     I1,
@@ -32,9 +34,20 @@ from numfuse.passes.buffers import ALIGNMENT, aligned
 FAILED, OUT_OF_MEMORY = 1, 2  # The main function's status, other than 0.
 TOO_LARGE = 1 << 56  # Sizes in bytes stop growing here, where no allocation can succeed.
 
+Arrays: TypeAlias = Sequence[tuple[Shape, int]]  # Each one's shape and item size.
 
-@dataclass(frozen=True)
-class _Block:
+
+def largest(builder: Builder, a: Value | int, b: Value | int) -> Value | int:
+    """As `Builder.maximum`, but static sizes stay Python ints."""
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else builder.maximum(a, b)
+
+
+def smallest(builder: Builder, a: Value | int, b: Value | int) -> Value | int:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else builder.minimum(a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class Growing:
     """Memory that grows. `pointer` may instead be one of the caller's arrays."""
 
     pointer: Variable
@@ -51,25 +64,29 @@ class Storage:
         self.memory = memory
         self.arrays = arrays
         self.finish = finish
+        self.threads = self._thread_count()  # How many may need scratch at once.
         self.status = builder.variable(0)
         self.constants: dict[str, Array] = {}
         self.workspace_bytes = memory.arena_bytes
         start = builder.read(POINTER, arrays, workspace)
         padding = (0 - builder.index(builder.ptrtoint(start, I64))) & (ALIGNMENT - 1)
         self.workspace = builder.offset(start, padding)
-        self._blocks: list[_Block] = []
+        self._blocks: list[Growing] = []
         self._prologue = builder.block
         for _ in range(memory.block_count):
             self._new_block()
-        self._scratch: _Block | None = None
+        self._scratch: Growing | None = None
         self._pointers = {slot: self._initial(slot) for slot in memory.slots}
 
-    def _new_block(self) -> _Block:
+    def _thread_count(self) -> int:
+        return pool.thread_count()
+
+    def _new_block(self) -> Growing:
         with self.builder.goto_block(self._prologue):
             allocation = self.builder.stack(POINTER)
             self.builder.store(NULL, allocation)
             pointer, capacity = self.builder.variable(NULL), self.builder.variable(0)
-        self._blocks.append(_Block(pointer, capacity, allocation))
+        self._blocks.append(Growing(pointer, capacity, allocation))
         return self._blocks[-1]
 
     def home(self, position: int) -> Value:
@@ -111,7 +128,7 @@ class Storage:
         with self.builder.if_then(self.builder.not_(holds), likely=False):
             self.fail(status)
 
-    def fail(self, status: int) -> None:
+    def fail(self, status: Value | int) -> None:
         self.status.set(status)
         self.builder.branch(self.finish)
 
@@ -159,7 +176,7 @@ class Storage:
         block = self._blocks[self.memory.blocks[slot]]
         block.capacity.set(self.byte_count(frame, shape, slot.dtype.itemsize))
 
-    def _grow(self, block: _Block, needed: Value | int, kept: Value | int) -> None:
+    def _grow(self, block: Growing, needed: Value | int, kept: Value | int) -> None:
         builder = self.builder
         with builder.if_then(block.capacity.get() < needed, likely=False):
             # Doubling keeps the cost of appending constant on average.
@@ -172,24 +189,33 @@ class Storage:
             block.pointer.set(pointer)
             block.capacity.set(capacity)
 
-    def scratch(
-        self, frame: Frame, arrays: Sequence[tuple[Shape, int]], copies: int
-    ) -> tuple[list[Value], Value | int]:
-        """Memory for one step: where each array is, and how far apart the copies of them are."""
-        builder = self.builder
+    def _offsets(self, frame: Frame, arrays: Arrays) -> list[Value | int]:
+        """Where each array starts, if they lie one after another, and where the last ends."""
         offsets: list[Value | int] = [0]
         for shape, itemsize in arrays:
             size = self.byte_count(frame, shape, itemsize)
             offsets.append(offsets[-1] + ((size + ALIGNMENT - 1) & -ALIGNMENT))
-        spacing = offsets.pop()
+        return offsets
+
+    def _scratch_block(self, arrays: Arrays, copies: int) -> Growing:
+        self._scratch = self._scratch or self._new_block()
+        return self._scratch
+
+    def _spare_block(self, delivery: Delivery) -> Growing:
+        return self._new_block()
+
+    def scratch(self, frame: Frame, arrays: Arrays, copies: int) -> tuple[list[Value], Value | int]:
+        """Memory for one step: where each array is, and how far apart the copies of them are."""
+        builder = self.builder
+        *offsets, spacing = self._offsets(frame, arrays)
         if isinstance(spacing, int):
             start = aligned(self.memory.arena_bytes)
             self.workspace_bytes = max(self.workspace_bytes, start + spacing * copies)
             base = builder.offset(self.workspace, start)
         else:
-            self._scratch = self._scratch or self._new_block()
-            self._grow(self._scratch, builder.minimum(spacing, TOO_LARGE // copies) * copies, 0)
-            base = self._scratch.pointer.get()
+            block = self._scratch_block(arrays, copies)
+            self._grow(block, builder.minimum(spacing, TOO_LARGE // copies) * copies, 0)
+            base = block.pointer.get()
         return [builder.offset(base, offset) for offset in offsets], spacing
 
     def deliver(self, frame: Frame, deliveries: Sequence[Delivery]) -> None:
@@ -203,16 +229,16 @@ class Storage:
             moves.append((is_away, home, source, size))
             if self.memory.may_be_displaced(delivery):
                 with builder.if_then(is_away):
-                    spare = self._new_block()
+                    spare = self._spare_block(delivery)
                     self._grow(spare, size, 0)
-                    _copy(builder, spare.pointer.get(), source.get(), size)
+                    copy_bytes(builder, spare.pointer.get(), source.get(), size)
                     source.set(spare.pointer.get())
         for is_away, home, source, size in moves:
             with builder.if_then(is_away):
-                _copy(builder, home, source.get(), size)
+                copy_bytes(builder, home, source.get(), size)
 
 
-def _copy(builder: Builder, destination: Value, source: Value, size: Value | int) -> None:
+def copy_bytes(builder: Builder, destination: Value, source: Value, size: Value | int) -> None:
     builder.call_named("llvm.memcpy.p0.p0.i64", VOID, destination, source, size, I1(0))
 
 
@@ -225,7 +251,7 @@ def _regrow_function(module: ir.Module) -> Value:
     allocation, contents, kept, capacity = builder.arguments
     new = builder.call_named(TAKE, POINTER, capacity)
     with builder.if_then(builder.icmp_unsigned("!=", new, NULL)):
-        _copy(builder, new, contents, kept)
+        copy_bytes(builder, new, contents, kept)
     builder.call_named(GIVE, VOID, allocation)
     builder.ret(new)
     return builder.function

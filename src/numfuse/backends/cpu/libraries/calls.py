@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from numfuse.backends.cpu import pool, tiling
 from numfuse.backends.cpu.closures import define_task, pack_context, unpack_context
 from numfuse.backends.cpu.libraries import EMITTERS
 from numfuse.backends.cpu.libraries.function import Buffer, Function, Imports
+from numfuse.backends.cpu.storage import Storage
 from numfuse.backends.llvm.builder import I64, POINTER, Builder, Value, define
 from numfuse.backends.llvm.evaluator import Frame
 from numfuse.ir.dims import Dim
 from numfuse.loops.program import RoutineCall
+from numfuse.ops.routines import Routine
 
 _MOST_RUNS = 64
 
@@ -30,8 +32,12 @@ def _buffers(builder: Builder, step: RoutineCall, arguments: Sequence[Value]) ->
 
 
 class RoutineCalls:
-    def __init__(self, frame: Frame, imports: Imports) -> None:
+    emitters: Mapping[type[Routine], Callable[..., None]] = EMITTERS
+    function: type[Function] = Function
+
+    def __init__(self, frame: Frame, storage: Storage, imports: Imports) -> None:
         self._frame = frame
+        self._storage = storage
         self._imports = imports
         self._functions: dict[Hashable, Function] = {}
 
@@ -44,13 +50,16 @@ class RoutineCalls:
         function = self._functions[key]
         count = frame.dim(step.count)
         arguments = [*map(frame.pointer, step.slots), *map(frame.dim, _run_time_sizes(step))]
-        if function.grain is None or step.count == 1 or tiling.is_small(step.work):
-            return builder.call(function.builder.function, [count, *arguments])
+        is_alone = function.grain is None or step.count == 1 or tiling.is_small(step.work)
+        threads = 1 if is_alone else self._storage.threads
+        (scratch,), _ = self._storage.scratch(frame, [((), function.scratch_bytes)], threads)
+        if function.grain is None or is_alone:
+            return builder.call(function.builder.function, [count, scratch, *arguments])
         status = builder.stack(I64)
         builder.write(0, status)
         runs = builder.minimum(count // function.grain, frame.dim(step.work) // tiling.TASK_WORK)
         runs = builder.maximum(builder.minimum(runs, _MOST_RUNS), 1)
-        context = pack_context(builder, [status, count, runs, *arguments])
+        context = pack_context(builder, [status, runs, count, scratch, *arguments])
         task = self._define_task(step, function, function.grain)
         with builder.if_else(runs > 1) as (several, one):
             with several:
@@ -62,13 +71,13 @@ class RoutineCalls:
     def _define(self, step: RoutineCall) -> Function:
         module = self._frame.builder.module
         name = f"{type(step.op).__name__.lower()}{len(module.globals)}"
-        parameters = [I64, *[POINTER] * len(step.slots), *[I64] * len(_run_time_sizes(step))]
+        parameters = [I64, *[POINTER] * (1 + len(step.slots)), *[I64] * len(_run_time_sizes(step))]
         builder = define(module, name, I64, parameters, internal=True, attributes=["noinline"])
-        for argument in builder.function.args[1 : 1 + len(step.slots)]:
+        for argument in builder.function.args[2 : 2 + len(step.slots)]:
             argument.add_attribute("noalias")  # Only slots that nothing writes can overlap.
-        function = Function(builder, self._frame.options.target, self._imports)
-        buffers = _buffers(builder, step, builder.arguments[1:])
-        EMITTERS[type(step.op)](function, step.op, *buffers)
+        function = self.function(builder, self._frame.options.target, self._imports)
+        buffers = _buffers(builder, step, builder.arguments[2:])
+        self.emitters[type(step.op)](function, step.op, *buffers)
         function.leave()
         return function
 
@@ -76,13 +85,14 @@ class RoutineCalls:
         """Runs start at multiples of the grain, and so depend on shapes alone."""
         routine = function.builder.function
         builder = define_task(self._frame, "run", [POINTER, I64, I64])
-        context, run, _ = builder.arguments
-        fields = [POINTER, I64, I64, *routine.ftype.args[1:]]
-        status, count, runs, *arguments = unpack_context(builder, context, fields)
+        context, run, thread = builder.arguments
+        fields = [POINTER, I64, *routine.ftype.args]
+        status, runs, count, scratch, *arguments = unpack_context(builder, context, fields)
         start, stop = (count // grain * at // runs * grain for at in (run, run + 1))
         stop = builder.choose((run + 1).equals(runs), count, stop)
         pointers = [buffer.item(start).data for buffer in _buffers(builder, step, arguments)]
-        outcome = builder.call(routine, [stop - start, *pointers, *arguments[len(pointers) :]])
+        own = builder.offset(scratch, thread * function.scratch_bytes)
+        outcome = builder.call(routine, [stop - start, own, *pointers, *arguments[len(pointers) :]])
         with builder.if_then(builder.index(outcome).differs(0), likely=False):
             builder.atomic_rmw("or", status, I64(1), "monotonic")
         builder.ret_void()

@@ -14,16 +14,20 @@ from numfuse.backends.cpu.libraries.fortran import (
     to_columns,
 )
 from numfuse.backends.cpu.libraries.function import Buffer, Function
+from numfuse.backends.cpu.storage import largest, smallest
 from numfuse.backends.llvm import maths, types
 from numfuse.backends.llvm.builder import F64, I64, Index, Value
 from numfuse.ops.factorisations import QR, REAL, SVD, Eig, Eigh, LeastSquares
 
+_BLOCK = 64  # With this many columns of workspace, LAPACK can use its blocked methods.
+
 
 def qr(function: Function, op: QR, a: Buffer, r: Buffer, q: Buffer | None = None) -> None:
     builder, fortran = function.builder, Fortran(function, a)
-    (rows, columns), inner, work = a.shape, r.shape[0], Work(a.dtype)
-    count, leading = builder.minimum(rows, columns), fortran.leading(rows)
-    matrix = fortran.matrix(rows, builder.maximum(columns, inner))
+    (rows, columns), inner = a.shape, r.shape[0]
+    count, leading = smallest(builder, rows, columns), fortran.leading(rows)
+    width = largest(builder, columns, inner)
+    matrix, work = fortran.matrix(rows, width), Work(a.dtype, _BLOCK * width)
     scales = function.allocate(a.dtype, count)
     factorise = fortran.prepare("geqrf", rows, columns, matrix, leading, scales, work)
     if q:
@@ -45,11 +49,13 @@ def eigh(function: Function, op: Eigh, a: Buffer, values: Buffer, *others: Buffe
     *vectors, failed = others
     fortran, side = Fortran(function, a), a.shape[0]
     matrix, found = fortran.matrix(side, side), function.allocate(REAL, side)
+    enough = side * (_BLOCK + (2 * side if op.vectors else 0))
     run = fortran.prepare(
         "heevd" if fortran.is_complex else "syevd",
         *("V" if op.vectors else "N", "L" if op.lower else "U"),
         *(side, matrix, fortran.leading(side), found),
-        *(Work(a.dtype), *[Work(REAL)] * fortran.is_complex, Work(INTEGER)),
+        *(Work(a.dtype, enough), *[Work(REAL, enough)] * fortran.is_complex),
+        Work(INTEGER, 5 * side + 3),
     )
     with function.items() as index:
         to_columns(matrix, a.item(index))
@@ -68,7 +74,8 @@ def eig(function: Function, op: Eig, a: Buffer, values: Buffer, *others: Buffer)
     run = fortran.prepare(
         "geev",
         *("N", "V" if op.vectors else "N", side, matrix, leading, *parts),
-        *(right, leading, right, leading, Work(a.dtype)),  # The left vectors are not touched.
+        *(right, leading, right, leading),  # The left vectors are not touched.
+        Work(a.dtype, 3 * _BLOCK * side),
         *([function.allocate(REAL, 2 * side)] if fortran.is_complex else []),
     )
 
@@ -104,13 +111,14 @@ def svd(function: Function, op: SVD, a: Buffer, values: Buffer, *others: Buffer)
     left, right = [fortran.matrix(*basis.shape) for basis in bases] or [fortran.matrix(1, 1)] * 2
     extra = []
     if fortran.is_complex:  # The sizes that zgesdd's manual asks for.
-        width = builder.maximum(5 * count + 7, 2 * (rows + columns) + 1) if bases else 7
+        width = largest(builder, 5 * count + 7, 2 * (rows + columns) + 1) if bases else 7
         extra = [function.allocate(REAL, count, width)]
+    enough = _BLOCK * (rows + columns) + (4 * count * count if bases else 0)
     run = fortran.prepare(
         "gesdd",
         *({"values": "N", "reduced": "S", "full": "A"}[op.mode], rows, columns),
         *(matrix, matrix.shape[1], found, left, left.shape[1], right, right.shape[1]),
-        *(Work(a.dtype), *extra, function.allocate(INTEGER, 8 * count)),
+        *(Work(a.dtype, enough), *extra, function.allocate(INTEGER, 8 * count)),
     )
     one, zero = (types.constant(number, a.dtype, 1) for number in (1, 0))
     with builder.if_then(builder.index(count).equals(0)):  # Then LAPACK writes nothing.
@@ -131,7 +139,10 @@ def least_squares(
     builder, fortran, (rows, columns) = function.builder, Fortran(function, a), a.shape
     sides = fortran.leading(b.shape[1])  # LAPACK needs one at least.
     fortran.require_countable(sides)
-    matrix, both = fortran.matrix(rows, columns), fortran.matrix(builder.maximum(*a.shape), sides)
+    longest = largest(builder, rows, columns)
+    matrix, both = fortran.matrix(rows, columns), fortran.matrix(longest, sides)
+    # The manual's sizes, for leaves of 25 and at most 32 levels.
+    enough = values.size * (320 + 2 * sides) + longest + 80 * sides + 1000
     found, ratio = function.allocate(REAL, values.size), function.allocate(REAL)
     counted = function.allocate(INTEGER)
     run = fortran.prepare(
@@ -148,7 +159,8 @@ def least_squares(
             ratio,
             counted,
         ),
-        *(Work(a.dtype), *[Work(REAL, False)] * fortran.is_complex, Work(INTEGER, False)),
+        *(Work(a.dtype, enough), *[Work(REAL, enough, False)] * fortran.is_complex),
+        Work(INTEGER, 107 * values.size, False),
     )
     with function.items() as index:
         both.clear()

@@ -10,6 +10,7 @@ import numpy as np
 
 from numfuse.backends.cpu.libraries import addresses
 from numfuse.backends.cpu.libraries.function import Buffer, Function, Size
+from numfuse.backends.cpu.storage import largest
 from numfuse.backends.llvm.builder import F64, I8, I32, I64, VOID, Index, Value
 from numfuse.ir.types import DType
 
@@ -22,6 +23,7 @@ class Work:
     """A workspace whose size the routine is asked for. With `counted`, its size follows it."""
 
     dtype: DType
+    enough: Size  # At least the minimum in LAPACK's manual. It serves where none can be allocated.
     counted: bool = True
 
 
@@ -45,7 +47,7 @@ class Fortran:
 
     def leading(self, size: Size) -> Size:
         """A leading dimension, which must be positive even if the matrix is empty."""
-        return max(size, 1) if isinstance(size, int) else self._builder.maximum(size, 1)
+        return largest(self._builder, size, 1)
 
     def matrix(self, rows: Size, columns: Size) -> Buffer:
         """Room for a matrix by columns, which is its transpose in C order."""
@@ -54,7 +56,9 @@ class Fortran:
     def _call(self, library: str, name: str, arguments: list[Argument]) -> None:
         name = ("z" if self.is_complex else "d") + name
         symbol = self._function.link(f"{name}_", partial(addresses.of_fortran, library, name))
-        self._builder.call_named(symbol, VOID, *map(self._pointer, arguments))
+        # Fortran passes the length of each string last, and its routines may write to that place.
+        lengths = [1 for argument in arguments if isinstance(argument, str)]
+        self._builder.call_named(symbol, VOID, *map(self._pointer, arguments), *lengths)
 
     def _pointer(self, argument: Argument) -> Value:
         builder = self._builder
@@ -87,6 +91,13 @@ class Fortran:
                 filled += find(at, item)[: 1 + item.counted] if isinstance(item, Work) else [item]
             return filled
 
+        def planned(at: int, work: Work) -> tuple[Buffer, Size]:
+            self.require_countable(work.enough + 1)
+            return allocate(work.dtype, work.enough + 1), work.enough + 1
+
+        if self._function.avoids_heap:
+            if all(isinstance(item.enough, int) for item in arguments if isinstance(item, Work)):
+                return partial(self.lapack, name, *with_workspaces(planned))
         answers: dict[int, Buffer] = {}
 
         def question(at: int, work: Work) -> tuple[Buffer, Size]:

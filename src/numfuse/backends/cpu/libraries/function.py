@@ -1,9 +1,10 @@
 """The function that does a `Routine` for a run of items, as its emitter sees it.
 
-    int64 routine(int64 count, void *operands..., void *results..., int64 run_time_sizes...)
+    int64 routine(int64 count, void *scratch, void *operands..., void *results..., int64 sizes...)
 
-It returns nonzero if it is out of memory. It writes no operand, and no arrays that it writes
-overlap. What it needs of a library it imports by name, so the code holds no address.
+The sizes are those that are known only at run time. It returns nonzero if it is out of memory.
+It writes no operand, and no arrays that it writes overlap. What it needs of a library it imports
+by name, so the code holds no address.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from numfuse.backends.llvm.builder import I1, I8, I64, NULL, POINTER, VOID, Buil
 from numfuse.backends.llvm.target import Target
 from numfuse.backends.llvm.vectors import ONE_LANE, Access
 from numfuse.ir.types import DType
+from numfuse.passes.buffers import aligned
 
 Size: TypeAlias = Value | int
 Imports: TypeAlias = MutableMapping[str, Callable[[], int]]
@@ -69,12 +71,15 @@ class Buffer:
 
 
 class Function:
+    avoids_heap = False  # Whether all memory of static size is to come from the caller.
+
     def __init__(self, builder: Builder, target: Target, imports: Imports) -> None:
         self.builder = builder
         self.target = target
         self.count: Index = builder.arguments[0]
         # The fewest items that another thread should take. None keeps all on the calling thread.
         self.grain: int | None = 1
+        self.scratch_bytes = 0  # How much the caller must give each thread.
         self._imports = imports
         self._allocations: list[Value] = []
 
@@ -100,6 +105,10 @@ class Function:
         size = Buffer(builder, NULL, shape, dtype).bytes + 16
         if isinstance(size, int) and size <= _MOST_STACK_BYTES:
             return Buffer(builder, builder.stack(I8, size, align=16), shape, dtype)
+        if isinstance(size, int) and self.avoids_heap:
+            data = builder.offset(builder.arguments[1], self.scratch_bytes)
+            self.scratch_bytes += aligned(size)
+            return Buffer(builder, data, shape, dtype)
         data = builder.call_named("malloc", POINTER, builder.minimum(size, TOO_LARGE))
         self.require(builder.icmp_unsigned("!=", data, NULL))
         self._allocations.append(data)

@@ -8,7 +8,7 @@ If the bounds miss, the whole row is sorted.
 from __future__ import annotations
 
 from numfuse.backends.cpu.libraries.function import Buffer, Function
-from numfuse.backends.cpu.libraries.sorting import find_order, sort_in_place
+from numfuse.backends.cpu.libraries.sorting import Sorter
 from numfuse.backends.llvm import maths
 from numfuse.backends.llvm.builder import F64, I1, I64, Index, Value
 from numfuse.ir.types import INDEX
@@ -21,7 +21,8 @@ _SPACING = 17  # Of the sample. It is prime, so that periodic data rarely fall i
 class _Row:
     """Emits the work on one row, with scratch for the elements between the bounds."""
 
-    def __init__(self, function: Function, op: Partition, source: Buffer) -> None:
+    def __init__(self, function: Function, op: Partition, source: Buffer, sorter: Sorter) -> None:
+        self._sorter = sorter
         self._function, self._builder = function, function.builder
         self._length = function.builder.index(source.size)
         self._values = function.allocate(source.dtype, source.size)
@@ -36,7 +37,7 @@ class _Row:
         builder, count = self._builder, self._length // _SPACING
         with builder.loop(0, count) as loop:
             self._values[loop.index] = source[loop.index * _SPACING]
-        sort_in_place(self._function, self._values.part(0, count))
+        self._sorter.sort_in_place(self._values.part(0, count))
         # Three standard deviations of a rank in the sample.
         root = builder.call_named("llvm.sqrt.f64", F64, builder.sitofp(count, F64))
         margin = builder.index(builder.fptosi(root, I64)) * 3 // 2
@@ -67,10 +68,10 @@ class _Row:
 
     def _sort(self, source: Buffer, result: Buffer) -> None:
         if self._indexes:
-            find_order(self._function, source, result)
+            self._sorter.find_order(source, result)
         else:
             result.copy_from(source)
-            sort_in_place(self._function, result)
+            self._sorter.sort_in_place(result)
 
     def partition(self, source: Buffer, result: Buffer, first: Index, last: Index) -> None:
         builder = self._builder
@@ -93,9 +94,15 @@ class _Row:
 
 
 def partition(
-    function: Function, op: Partition, source: Buffer, first: Buffer, last: Buffer, result: Buffer
+    function: Function,
+    op: Partition,
+    source: Buffer,
+    first: Buffer,
+    last: Buffer,
+    result: Buffer,
+    method: type[Sorter] = Sorter,
 ) -> None:
-    row, builder = _Row(function, op, source), function.builder
+    row, builder = _Row(function, op, source, method(function, source)), function.builder
     with function.items() as index:
         # Ahead of the check of its positions, a node may see any.
         ends = (builder.maximum(end[index], 0) for end in (first, last))

@@ -10,33 +10,44 @@ from numfuse.backends.llvm.builder import I32, NULL, Value
 from numfuse.ops.reductions import ArgSort, Sort
 
 
-def _call(function: Function, name: str, stable: bool, row: Buffer, *order: Value) -> None:
-    symbol = f"numpy_{'stable_' * stable}{name}_{row.dtype.name}"
-    function.link(symbol, partial(addresses.of_sort, name, row.dtype, stable))
-    builder = function.builder
-    with builder.if_then(builder.index(row.size) > 1):
-        # The last argument is an array object, which only the sorts of strings look at.
-        status = builder.call_named(symbol, I32, row.data, *order, row.size, NULL)
-        function.require(builder.icmp_signed(">=", status, I32(0)))
+class Sorter:
+    """Sorts rows that are no longer than a model. Make it outside loops and branches."""
+
+    def __init__(self, function: Function, model: Buffer, stable: bool = False) -> None:
+        self.function = function
+        self.stable = stable
+
+    def _call(self, name: str, row: Buffer, *order: Value) -> None:
+        function, builder = self.function, self.function.builder
+        symbol = f"numpy_{'stable_' * self.stable}{name}_{row.dtype.name}"
+        function.link(symbol, partial(addresses.of_sort, name, row.dtype, self.stable))
+        with builder.if_then(builder.index(row.size) > 1):
+            # The last argument is an array object, which only the sorts of strings look at.
+            status = builder.call_named(symbol, I32, row.data, *order, row.size, NULL)
+            function.require(builder.icmp_signed(">=", status, I32(0)))
+
+    def sort_in_place(self, row: Buffer) -> None:
+        self._call("sort", row)
+
+    def find_order(self, row: Buffer, order: Buffer) -> None:
+        with self.function.builder.loop(0, order.size) as loop:
+            order[loop.index] = loop.index
+        self._call("argsort", row, order.data)
 
 
-def sort_in_place(function: Function, row: Buffer, stable: bool = False) -> None:
-    _call(function, "sort", stable, row)
-
-
-def find_order(function: Function, row: Buffer, order: Buffer, stable: bool = False) -> None:
-    with function.builder.loop(0, order.size) as loop:
-        order[loop.index] = loop.index
-    _call(function, "argsort", stable, row, order.data)
-
-
-def sort(function: Function, op: Sort, source: Buffer, result: Buffer) -> None:
+def sort(
+    function: Function, op: Sort, source: Buffer, result: Buffer, method: type[Sorter] = Sorter
+) -> None:
+    sorter = method(function, source, op.stable)
     with function.items() as index:
         row = result.item(index)
         row.copy_from(source.item(index))
-        sort_in_place(function, row, op.stable)
+        sorter.sort_in_place(row)
 
 
-def argsort(function: Function, op: ArgSort, source: Buffer, result: Buffer) -> None:
+def argsort(
+    function: Function, op: ArgSort, source: Buffer, result: Buffer, method: type[Sorter] = Sorter
+) -> None:
+    sorter = method(function, source, op.stable)
     with function.items() as index:
-        find_order(function, source.item(index), result.item(index), op.stable)
+        sorter.find_order(source.item(index), result.item(index))
