@@ -53,3 +53,9 @@ class HostCallWarning(UserWarning):
     """Part of a compiled function calls back into Python on every run."""
 
     __module__ = "numfuse"
+
+
+class RecompileWarning(UserWarning):
+    """A function keeps being called in ways that its compiled code does not cover."""
+
+    __module__ = "numfuse"

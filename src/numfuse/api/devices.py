@@ -29,9 +29,8 @@ def device_put(x: Any, device: str | Backend | Device = "xla") -> Any:
 
 
 def _put(leaf: Any, place: Backend | Device) -> Any:
-    if not hasattr(leaf, "__dlpack__") and not isinstance(leaf, DeviceArray):
-        return leaf
-    if not leaf.shape:
+    is_foreign = hasattr(leaf, "__dlpack__") or hasattr(leaf, "__cuda_array_interface__")
+    if not (is_foreign or isinstance(leaf, DeviceArray)) or not leaf.shape:
         return leaf
     if not isinstance(place, Device):
         return np.array(leaf, order="C")  # This back end works on NumPy's arrays.

@@ -18,11 +18,14 @@ from numfuse.api.options import Options, positional_names
 from numfuse.api.settings import is_disabled
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
+from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Backend, Caching
 from numfuse.capture.growth import Growth, Rewalk
 from numfuse.capture.program import Call, Program, capture
 from numfuse.capture.signature import Walk, Wrapper
 from numfuse.errors import HostCallWarning
+from numfuse.ir.meshes import Grid
+from numfuse.reports.recompiles import History
 from numfuse.tracing.trace import Leaf, active
 
 _Parameters = ParamSpec("_Parameters")
@@ -53,6 +56,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._growth = Growth()
         self._lock = threading.RLock()
         self._compiles = 0
+        self._history = History()
         self._hits = ctypes.c_int64()  # Tables count theirs here too.
         self._tables: tuple[object, ...] = ()
         self._warned = False
@@ -73,9 +77,11 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
                 executable = stages.executable
                 self._offer_table(stages, walk, len(args), tuple(kwargs))
             else:
-                with self._lock:
+                with no_fork(), self._lock:
                     stages, _, walk = self._specialise(args, kwargs)
-                    self._compiles += stages.executable is None
+                    if stages.executable is None:
+                        self._compiles += 1
+                        self._history.note(stages.program, walk, kwargs)
                     executable = stages.compile()
             result = stages.program.run(executable, walk.items)
             return result
@@ -92,15 +98,16 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     ) -> None:
         """Let native code try the next calls that are like this one."""
         stages.hits = hits = stages.hits + 1
-        if hits == _HITS_FOR_TABLE and isinstance(self._options.backend, Caching):
+        if hits == _HITS_FOR_TABLE and isinstance(stages.options.backend, Caching):
             # These load LLVM, which the reference back end does without.
             from numfuse.api.shortcuts import shortcut
             from numfuse.backends.cpu.shortcuts import machine
 
             call = (walk, positional, keywords)
-            stages.table = shortcut(stages.program, stages.executable, *call, self._hits)
-            if stages.table and isinstance(Jitted.__call__, FunctionType):
-                Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
+            with no_fork():
+                stages.table = shortcut(stages.program, stages.executable, *call, self._hits)
+                if stages.table and isinstance(Jitted.__call__, FunctionType):
+                    Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
         if stages.table:
             others = [table for table in self._tables if table is not stages.table]
             self._tables = (stages.table, *others)[:_MOST_TABLES]
@@ -132,6 +139,16 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         """Capture for these arguments, which may be `ArraySpec`s, without running anything."""
         return self._lower(args, kwargs, 0)
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        """What is fused, unrolled, copied and left to Python, and why it has recompiled."""
+        from numfuse.reports.explanation import explain
+
+        lowered = self.lower(*args, **kwargs)
+        with no_fork(), self._lock:
+            is_new = lowered._stages.executable is None
+            cause = self._history.cause(lowered._stages.program, lowered._call, kwargs)
+            return explain(lowered._subject(), self._history, cause if is_new else None)
+
     def _with(self, **changes: Any) -> Jitted[..., Any]:
         """The same function, with some of `jit`'s options changed."""
         keywords = {**self._options.keywords(), **changes}
@@ -140,11 +157,11 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     def _lower(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], bound: int) -> Lowered:
         """In an export, the first `bound` arguments count as captured."""
         try:
-            with self._lock:
-                stages, key, _ = self._specialise(args, kwargs, is_call=False)
+            with no_fork(), self._lock:
+                stages, key, walk = self._specialise(args, kwargs, is_call=False)
             named = self._named(args, kwargs)
             export = (self._function, self._options, named, tuple(kwargs), bound)
-            return Lowered(stages, key, self._walk, functools.partial(standalone, *export))
+            return Lowered(stages, key, self._walk, functools.partial(standalone, *export), walk)
         except BaseException as error:
             hide_internals(error)
             raise
@@ -235,6 +252,9 @@ class _Method(Wrapper):
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         return self._compiled._lower((self._instance, *args), kwargs, 1)
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        return self._compiled.explain(self._instance, *args, **kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(self._instance, *args, **kwargs)
 
@@ -249,6 +269,10 @@ def jit(
     fast_math: bool = ...,
     static_argnames: str | Iterable[str] = ...,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
+    debug_nans: bool = ...,
+    mesh: Grid | None = ...,
+    in_shardings: Any = ...,
+    out_shardings: Any = ...,
 ) -> Jitted[_Parameters, _Result]: ...
 
 
@@ -260,6 +284,10 @@ def jit(
     fast_math: bool = ...,
     static_argnames: str | Iterable[str] = ...,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
+    debug_nans: bool = ...,
+    mesh: Grid | None = ...,
+    in_shardings: Any = ...,
+    out_shardings: Any = ...,
 ) -> Callable[[Callable[_Parameters, _Result]], Jitted[_Parameters, _Result]]: ...
 
 
@@ -272,12 +300,18 @@ def jit(
     fast_math: bool = False,
     static_argnames: str | Iterable[str] = (),
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    debug_nans: bool = False,
+    mesh: Grid | None = None,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
 ) -> Any:
     """Compile a NumPy function, method or callable object. Use it as a decorator or call it.
 
     `strict` refuses calls back into Python. `fast_math` allows rewrites that change rounding.
     Numbers in `static_argnames` are compiled as constants. `dynamic_axes`, such as
-    `{"x": {0: "batch"}}`, compiles once for every size of those axes.
+    `{"x": {0: "batch"}}`, compiles once for every size of those axes. With `debug_nans`, a NaN
+    among the results raises FloatingPointError, which names the line that made it. With `mesh`,
+    the function is partitioned, and the shardings give a `P` for its arguments and results.
     """
 
     def compiled(target: Any) -> Any:
@@ -285,7 +319,13 @@ def jit(
             return type(target)(compiled(target.__func__))
         if not callable(target):
             raise TypeError(f"jit needs a function, not {type(target).__name__}")
-        options = Options.checked(target, backend, strict, fast_math, static_argnames, dynamic_axes)
+        options = Options.checked(
+            target, backend, strict, fast_math, static_argnames, dynamic_axes, debug_nans
+        )
+        if any(item is not None for item in (mesh, in_shardings, out_shardings)):
+            from numfuse.api.shardings import with_shardings  # It builds on this module.
+
+            target = with_shardings(target, mesh, in_shardings, out_shardings)
         return Jitted(target, options)
 
     return compiled if function is None else compiled(function)

@@ -24,6 +24,7 @@ class Options:
     fast_math: bool
     static: frozenset[str]
     dynamic: Mapping[str, Mapping[int, str]]
+    debug_nans: bool = False
 
     @staticmethod
     def checked(
@@ -33,6 +34,7 @@ class Options:
         fast_math: bool,
         static_argnames: str | Iterable[str],
         dynamic_axes: Mapping[str, Mapping[int, str]] | None,
+        debug_nans: bool = False,
     ) -> Options:
         static = frozenset(
             [static_argnames] if isinstance(static_argnames, str) else static_argnames
@@ -46,11 +48,14 @@ class Options:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             for name in sorted({*static, *dynamic} - {parameter.name for parameter in parameters}):
                 raise ValueError(f"the function has no parameter named {name!r}")
-        return Options(registry.chosen(backend, fast_math), strict, fast_math, static, dynamic)
+        chosen = registry.chosen(backend, fast_math)
+        return Options(chosen, strict, fast_math, static, dynamic, debug_nans)
 
     def keywords(self) -> dict[str, Any]:
         """As `jit` takes them."""
-        same = {name: getattr(self, name) for name in ("backend", "strict", "fast_math")}
+        same = {
+            name: getattr(self, name) for name in ("backend", "strict", "fast_math", "debug_nans")
+        }
         return {**same, "static_argnames": self.static, "dynamic_axes": self.dynamic}
 
     def dynamic_arrays(self, named: Iterable[tuple[str, Any]]) -> dict[int, dict[int, str]]:

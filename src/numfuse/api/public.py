@@ -6,13 +6,14 @@ from numfuse.api.devices import device_put
 from numfuse.api.extending import implements
 from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
 from numfuse.api.host import host, host_call
+from numfuse.api.importing import from_stablehlo
 from numfuse.api.jacobians import hessian, jacfwd, jacrev
 from numfuse.api.jit import jit
 from numfuse.api.markers import checkpoint, stop_gradient
 from numfuse.api.settings import disable_jit, is_compiling
 from numfuse.api.vmap import vmap
 from numfuse.capture.signature import ArraySpec
-from numfuse.errors import CaptureError, HostCallWarning
+from numfuse.errors import CaptureError, HostCallWarning, RecompileWarning
 from numfuse.ir.devices import DeviceArray
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "CaptureError",
     "DeviceArray",
     "HostCallWarning",
+    "RecompileWarning",
     "checkpoint",
     "cond",
     "custom_jvp",
@@ -27,6 +29,7 @@ __all__ = [
     "device_put",
     "disable_jit",
     "fori_loop",
+    "from_stablehlo",
     "grad",
     "hessian",
     "host",

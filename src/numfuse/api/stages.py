@@ -7,24 +7,33 @@ import functools
 import gc
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from numfuse.api.devices import with_transfers
 from numfuse.api.options import Options
 from numfuse.api.tracebacks import hide_internals
 from numfuse.backends import registry
+from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Caching, Executable
 from numfuse.capture.program import Program
 from numfuse.capture.signature import Walk
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
 from numfuse.ir.standalone import Standalone
+from numfuse.passes import dumping
 from numfuse.passes.pipeline import optimise
+from numfuse.reports.subject import Subject
 from numfuse.transforms.inlining import inline_calls
+
+if TYPE_CHECKING:
+    from numfuse.reports.costs import CostAnalysis
 
 
 def optimised(graph: Graph, fast_math: bool) -> Graph:
-    return inline_calls(optimise(inline_calls(graph, keep_barriers=True), fast_math))
+    after = dumping.observer(graph.name)
+    graph = after("inline", inline_calls(after("capture", graph), keep_barriers=True))
+    return after("optimized", inline_calls(optimise(graph, fast_math, after)))
 
 
 class Specialisation:
@@ -46,8 +55,12 @@ class Specialisation:
 
     def compile(self) -> Executable:
         if self.executable is None:
-            with _collector_paused():
+            with no_fork(), _collector_paused():
                 executable = self._compiled()
+            if self.options.debug_nans:
+                from numfuse.reports.nans import watching_for_nans
+
+                executable = watching_for_nans(executable, self.program)
             if self.program.resident is not None:
                 executable = with_transfers(executable, self.program.graph, self.options.backend)
             self.executable = executable
@@ -55,7 +68,7 @@ class Specialisation:
 
     def _compiled(self) -> Executable:
         backend = self.options.backend
-        if isinstance(backend, Caching):
+        if isinstance(backend, Caching) and not dumping.directory():  # A hit runs no pass.
             settings = f"fast_math={self.options.fast_math}"
             return backend.compile_captured(self.program.graph, lambda: self.optimised, settings)
         return backend.compile(self.optimised)
@@ -84,10 +97,12 @@ class Lowered:
         key: object,
         walk: Callable[..., tuple[object, Walk]],
         standalone: Callable[[bool], Standalone],
+        call: Walk,
     ) -> None:
         self._stages = stages
         self._key = key
         self._walk = walk
+        self._call = call
         self._standalone = standalone  # It is told whether to embed the captured arrays.
 
     def as_text(self, stage: str = "optimized") -> str:
@@ -114,19 +129,40 @@ class Lowered:
             raise ValueError(f"there is no stage {stage!r}: use one of {', '.join(known)}")
         return options.backend.as_text(self._stages.optimised, stage)
 
+    def cost_analysis(self) -> CostAnalysis:
+        """Flops, bytes moved, temporary memory and kernels: in total, and for each kernel."""
+        from numfuse.reports.costs import cost_analysis
+
+        return cost_analysis(self._subject())
+
+    def _subject(self) -> Subject:
+        stages, options = self._stages, self._stages.options
+        settings = options.backend, options.fast_math
+        services = stages.compile, self.as_text
+        return Subject(stages.program, stages.optimised, *settings, self._call.items, *services)
+
     def export_c(
         self,
         directory: str | os.PathLike[str],
         name: str,
         target: str | None = None,
         *,
+        cpu: str | None = None,
+        threads: int = 1,
+        library: Literal["static", "shared"] | None = None,
         embed_weights: bool = True,
-        **options: Any,
-    ) -> Any:
-        """Write `name.o` and `name.h` for an LLVM triple, by default this machine's."""
+    ) -> list[Path]:
+        """Write `name.o` and `name.h` for an LLVM triple, by default this machine's.
+
+        `cpu` is "x86-64-v2" (the default), "x86-64-v3", "x86-64-v4", "armv8-a" or "native".
+        Returns the files.
+        """
         from numfuse.backends.c.export import export_c
 
-        return export_c(self._standalone(embed_weights), directory, name, target, **options)
+        function = self._standalone(embed_weights)
+        return export_c(
+            function, directory, name, target, cpu=cpu, threads=threads, library=library
+        )
 
     def compile(self) -> Callable[..., Any]:
         """A function for exactly these types, which raises TypeError rather than recompile."""

@@ -12,6 +12,7 @@ from numfuse.api.jit import Jitted
 from numfuse.api.options import Options
 from numfuse.api.settings import disable_jit, is_disabled
 from numfuse.api.stages import Specialisation
+from numfuse.reports.recompiles import History
 from numfuse.tracing.trace import active
 
 # Captures `(function, args, kwargs, *settings)`, where the function and arguments are stand-ins.
@@ -31,7 +32,7 @@ class Transformed(Jitted[..., Any]):
             inline, options if keeps_axes else dataclasses.replace(options, dynamic={})
         )
         self._family: Hashable = (step, _family(function))
-        self._cache, self._lock = _shared(self._family)
+        self._cache, self._history, self._lock = _shared(self._family)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_disabled():
@@ -56,8 +57,10 @@ def _family(function: Any) -> Hashable:
 
 
 @functools.lru_cache(maxsize=_MOST_KEPT)
-def _shared(family: Hashable) -> tuple[dict[Hashable, list[Specialisation]], threading.RLock]:
-    return {}, threading.RLock()
+def _shared(
+    family: Hashable,
+) -> tuple[dict[Hashable, list[Specialisation]], History, threading.RLock]:
+    return {}, History(), threading.RLock()
 
 
 @functools.cache

@@ -244,7 +244,8 @@ class Frame:
             return self._finish(shape)
         need = regions.static_need(regions.site_here(shape.statement))
         if need or not iteration.is_indexed(iterable):
-            self._unroll(shape, iter(iteration.unrolled(iterable, need)), body, need)
+            copies = self._unroll(shape, iter(iteration.unrolled(iterable, need)), body, need)
+            self.trace.note_unrolled(copies, need or f"it runs over a {type(iterable).__name__}")
             if isinstance(iterable, GeneratorType) and self.trace.birth(iterable) > shape.start:
                 iterable.close()  # Python drops it here, which runs its `finally` blocks.
             return self._finish(shape)
@@ -256,6 +257,7 @@ class Frame:
                 self._unroll(shape, map(source.item, range(count)), body, None)
             finally:
                 self.trace.unrolled = around
+            self.trace.note_unrolled(count, "it is a short comprehension")
             return self._finish(shape)
 
         def step(index: Dim) -> Value:
@@ -279,21 +281,23 @@ class Frame:
         items: Iterator[Any],
         body: Callable[[Any], None],
         need: CaptureError | None,
-    ) -> None:
+    ) -> int:
+        """Returns how many iterations there were."""
         for count in itertools.count(1):
             running = constant(self._has_status(RUNNING))
             if running is not None and not running:
-                return
+                break
             if running is None and isinstance(items, GeneratorType | Pushable):
                 raise refuse(
                     "this loop may end at run time, but its generator would go on running",
                     "loop over `list(...)` of the generator, or over a range or an array",
                 )
             if (item := next(items, NOTHING)) is NOTHING:
-                return
+                break
             iteration.count_unrolled(count, need)
             block = functools.partial(self._iterate, shape, functools.partial(body, item))
             self.unless_left((shape.statement, "rest"), block, (), shape.dead)
+        return count - 1
 
     def _host_loop(self, shape: LoopShape, iterable: Opaque, body: Callable[[Any], None]) -> Any:
         items = self.trace.call(iter, iterable)
@@ -326,6 +330,7 @@ class Frame:
                     break
                 iteration.count_unrolled(count, need)
                 proceed = step(count)
+                self.trace.note_unrolled(count, need)
         elif (known := constant(proceed)) is None or known:
             self._loop(shape, FOREVER, proceed, step)
             exits = [status for status in shape.statuses if status != CONTINUE]

@@ -69,7 +69,7 @@ class Outputs(Template):
         recipe, changes = self.of(result), self._changes()
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
-        is_resident = any(isinstance(item, DeviceArray) for item in self.inputs.walk.items)
+        is_resident = self.is_resident()
         for item, later in self._views:
             is_alone = shown[item.cell] == 1 and item.writeable
             if is_resident:  # Such arrays have no views.
@@ -80,6 +80,11 @@ class Outputs(Template):
             else:
                 later.recipe = self._view(item, shown)
         return Ending(changes, recipe)
+
+    def is_resident(self) -> bool:
+        """Whether arrays may come from, or stay on, a device or a mesh."""
+        has_mesh = self.inputs.trace.mesh is not None
+        return has_mesh or any(isinstance(item, DeviceArray) for item in self.inputs.walk.items)
 
     def _memory(self, cell: Cell, shown: collections.Counter[Cell]) -> Recipe:
         """The array that holds a cell in this run: the caller's, another result's, or its own."""

@@ -21,6 +21,8 @@ from numfuse.capture.signature import Walk, bits
 from numfuse.errors import CaptureError
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Effect, Graph, Node, Value, building, located
+from numfuse.ir.location import Location
+from numfuse.ir.meshes import Grid
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
@@ -48,6 +50,7 @@ class Program:
 
     graph: Graph
     host_calls: Sequence[HostUse]
+    unrolled_loops: Mapping[Location | None, tuple[int, CaptureError | str]]
     plan: Plan
     roots: Sequence[Callable[[], Any]]
     root_tokens: list[Hashable]
@@ -66,6 +69,7 @@ class Program:
     result_names: Sequence[str]  # For export alone.
     # With arrays on a device among the inputs, the results that may stay there. Otherwise None.
     resident: frozenset[int] | None
+    mesh: Grid | None
 
     def walk_roots(self, walk: Walk) -> bool:
         """Extend a walk of the arguments to the globals. Whether those are still alike."""
@@ -159,10 +163,10 @@ def _attempt(
         used = set(root.parameters if call.footprint else (root.parameters[at] for at in needed))
         check_footprint(session, outputs, used, written, call.footprint or Footprint())
     arrays = [item for item in inputs.arrays.values() if item.order is not None]
-    is_resident = any(isinstance(item, DeviceArray) for item in call.walk.items)
     return Program(
         graph=graph,
         host_calls=list(dict.fromkeys(session.host_calls)),
+        unrolled_loops=session.unrolled_loops,
         plan=plan,
         roots=inputs.roots,
         root_tokens=call.walk.tokens[length:],
@@ -182,7 +186,8 @@ def _attempt(
         positions={copies[item.parameter]: item.positions[0] for item in arrays},
         orders={copies[item.parameter]: item.order or () for item in arrays},
         result_names=outputs.names if isinstance(outputs, Leaves) else (),
-        resident=frozenset(outputs.resident) if is_resident else None,
+        resident=frozenset(outputs.resident) if outputs.is_resident() else None,
+        mesh=session.mesh,
     )
 
 

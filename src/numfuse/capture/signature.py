@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numfuse.ir.devices import DeviceArray
+from numfuse.ir.meshes import Grid, P
 from numfuse.ir.types import DTYPES, DType, is_bfloat16
 from numfuse.tracing import containers, dispatch
 from numfuse.tracing.origins import is_users
@@ -43,6 +44,7 @@ _IMMUTABLE = (
     *(np.finfo, np.iinfo, enum.Enum, re.Pattern, pathlib.PurePath, type(NotImplemented)),
     *(fractions.Fraction, decimal.Decimal, float, complex, type(np.sum), type(str.join)),
     *(type(np.r_), type(np.c_), type(np.s_), type(np.mgrid), type(np.ogrid), type(int.__add__)),
+    *(Grid, P),
 )
 
 

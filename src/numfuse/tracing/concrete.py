@@ -20,6 +20,7 @@ from numfuse.ir.graph import Effect, Node, Region, Value, values_in
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import Array
 from numfuse.ops import build
+from numfuse.ops.collectives import OnMesh
 from numfuse.tracing.origins import user_frames
 from numfuse.tracing.trace import (
     HOOKS,
@@ -64,17 +65,23 @@ def _sources(values: Iterable[Value]) -> _Sources:
                 found.sites.append(site)
                 # Only the condition, or the count, is certain to be needed.
                 pending += node.operands[:1] if node else ()
-            elif node and node.effect is not Effect.ORDERED:
+            elif node and not _needs_a_run(node):
                 found.nodes.append(node)
                 pending += node.uses
             else:
                 found.data = True
-        elif node.op.effect is Effect.ORDERED:
+        elif _needs_a_run(node):
             found.data = True
         else:
             found.nodes.append(node)
             pending += node.uses
     return found
+
+
+def _needs_a_run(node: Node) -> bool:
+    inner = (each for region in node.regions for each in region.walk())
+    is_sharded = any(isinstance(each.op, OnMesh) for each in (node, *inner))
+    return is_sharded or node.effect is Effect.ORDERED
 
 
 def _evaluate(value: Value, sources: _Sources) -> Array:

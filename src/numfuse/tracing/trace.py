@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
 from numfuse.ir.interpreter import RegionPrimitive
 from numfuse.ir.location import Location
-from numfuse.tracing.origins import user_location
+from numfuse.ir.meshes import Grid
+from numfuse.tracing.origins import is_user_frame, user_location
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
 MOST_NODES = 60_000
@@ -130,9 +132,12 @@ class Trace:
         self.plan = plan
         self.root = self.scope = Scope()
         self.nodes = 0
+        self.mesh: Grid | None = None  # Set by whatever shards a value.
         self.scalar_inputs: dict[Value, Leaf] = {}
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
         self.host_calls: list[HostUse] = []
+        # By a loop's line: the most copies made of its body, and why.
+        self.unrolled_loops: dict[Location | None, tuple[int, CaptureError | str]] = {}
         self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
         self.entries: dict[Site, int] = {}  # How many nodes there were when each loop's body began.
         self.unrolled = 1  # How many times the code that is running now is being captured.
@@ -181,6 +186,12 @@ class Trace:
     def assign(self, slot: Slot, state: Any) -> None:
         self.touch(slot)
         slot.set(state)
+
+    def note_unrolled(self, copies: int, why: CaptureError | str) -> None:
+        """Only the user's own loops are kept: they call their frame directly."""
+        if copies > 1 and is_user_frame(sys._getframe(2)):
+            most, _ = self.unrolled_loops.get(where := user_location(), (0, ""))
+            self.unrolled_loops[where] = max(most, copies), why
 
     def too_large(self) -> CaptureError:
         message = f"the function unrolls to more than {MOST_NODES:,} operations"

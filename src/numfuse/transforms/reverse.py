@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from numfuse.ir.graph import Region, Value, building
+from numfuse.ops.collectives import Collect, Share, across_ranks
 from numfuse.ops.rules.tables import Tangents
 from numfuse.ops.rules.tools import is_inexact
 from numfuse.transforms.forward import jvp
@@ -32,8 +33,9 @@ def vjp(
     results, linear = split(both, outputs, output_tangents)
 
     def pullback(cotangents: Tangents) -> list[Value | None]:
-        pairs = zip(cotangents, output_tangents, strict=True)
+        pairs = zip(across_ranks(Share, cotangents, results), output_tangents, strict=True)
         found = iter(transpose(linear, [cotangent for cotangent, moves in pairs if moves]))
-        return [next(found, None) if tangent else None for tangent in tangents]
+        own = [next(found, None) if tangent else None for tangent in tangents]
+        return across_ranks(Collect, own, primals)
 
     return results, pullback

@@ -4,6 +4,7 @@ The rules are written with `ops.build`, which imports the primitives, so they ar
 """
 
 from numfuse.ops.rules import (
+    collectives,
     elementwise,
     factorisations,
     fourier,
@@ -15,6 +16,7 @@ from numfuse.ops.rules import (
 )
 
 __all__ = [
+    "collectives",
     "elementwise",
     "factorisations",
     "fourier",
