@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -102,6 +103,12 @@ def store(key: str, data: bytes) -> None:
     except OSError:
         with contextlib.suppress(OSError):
             os.remove(draft)
+
+
+def entries(root: str) -> list[str]:
+    """The paths of the files that are ours. The directory may hold others."""
+    pattern = os.path.join(glob.escape(root), "code-[0-9a-f]", "*")
+    return sorted(path for path in glob.glob(pattern) if _OURS.fullmatch(os.path.basename(path)))
 
 
 def _make_room(folder: str, size: int) -> None:

@@ -22,6 +22,7 @@ from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Accumulate, MatMul
 from numfuse.ops.views import Concatenate, Update
 from numfuse.passes.fusion import is_library_product, static_size
+from numfuse.passes.reasons import Stored
 
 
 def lower_value(scope: Scope, node: Node) -> None:
@@ -34,7 +35,8 @@ def lower_value(scope: Scope, node: Node) -> None:
         case MatMul() if is_library_product(node):
             left, right = (_strided(scope, operand) for operand in node.operands)
             slot = scope.fresh(value)
-            product = Product(value.shape, node.operands[0].shape[-1], left, right, slot)
+            depth = node.operands[0].shape[-1]
+            product = Product(value.shape, depth, left, right, slot, origin=node)
             scope.steps.append(_with_batch_as_rows(product))
         case Accumulate():
             slot = scope.fresh(value)
@@ -64,7 +66,7 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
     dying = scope.dying(node)
     last = scope.steps[-1] if scope.steps else None
     if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
-        fused = with_epilogue(last, into(last.result))
+        fused = with_epilogue(last, into(last.result).made_for(scope.origin()))
         if fused is not None:
             scope.steps[-1] = fused
             return last.result
@@ -124,11 +126,12 @@ def _modify(scope: Scope, node: Node) -> Slot:
         # Writing all of a second array takes one pass, where setting the update aside takes two.
         slot = scope.fresh(node.result)
         if not is_undefined(base):
-            scope.run(*(stages.copy(elements, base, slot, part) for part in rim))
+            parts = (stages.copy(elements, base, slot, part) for part in rim)
+            scope.run(*parts, origin=scope.origin(Stored.STILL_NEEDED))
     elif slot:
         elements = scope.set_aside(node.operands[1:], slot)
     else:
-        slot = scope.fill(scope.fresh(node.result), base)
+        slot = scope.fill(scope.fresh(node.result), base, Stored.STILL_NEEDED)
     scope.run(stages.modification(elements, node, slot))
     return slot
 

@@ -208,7 +208,8 @@ class _Part:
         right = self._rewriter(whole.shape, unmoved=len(whole.shape) - 2).place(whole.right)
         epilogue: Nest | None = nests[0] if nests else None
         shape = self._sizes(whole.shape)
-        return Product(shape, whole.depth, left, right, output.slot, epilogue, output.offset)
+        target = output.slot, epilogue, output.offset
+        return Product(shape, whole.depth, left, right, *target, whole.origin)
 
     def _sizes(self, sizes: Shape) -> Shape:
         return tuple(self.lengths.get(axis, size) for axis, size in enumerate(sizes))

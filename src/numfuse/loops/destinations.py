@@ -119,7 +119,9 @@ def _transposed(product: Product) -> Product:
         for place in (product.right, product.left, product.output)
     )
     shape = (*batch, columns, rows)
-    return Product(shape, product.depth, left, right, output.slot, layout=output.offset)
+    return Product(
+        shape, product.depth, left, right, output.slot, None, output.offset, product.origin
+    )
 
 
 def _packing(product: Product) -> Dim:

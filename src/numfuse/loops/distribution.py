@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from numfuse.ir import dims
 from numfuse.loops.expressions import (
     Apply,
@@ -58,10 +60,11 @@ def distribute(loop: Repeat, nest: Nest, is_inner: bool) -> tuple[list[Step], Ne
     }
     for node in nest.expressions:
         if node in late and isinstance(node, Apply):
-            copies[node] = Apply(node.op, [copies.get(x, x) for x in node.operands], node.dtype)
-    left = [Store(store.place, copies.get(store.value, store.value)) for store in nest.stores]
+            operands = [copies.get(operand, operand) for operand in node.operands]
+            copies[node] = Apply(node.op, operands, node.dtype).made_by(node.origin)
+    left = [replace(store, value=copies.get(store.value, store.value)) for store in nest.stores]
     room = [Reserve(slot, shape) for slot in slots.values() if slot.size is None]
-    return [*room, Kernel((Nest(shape, tuple(ahead)),))], nest.with_stores(left)
+    return [*room, Kernel((Nest(shape, tuple(ahead)),), origin=loop.origin)], nest.with_stores(left)
 
 
 def _can_read_ahead(place: Place, loop: Repeat, nest: Nest) -> bool:

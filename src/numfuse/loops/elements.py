@@ -99,6 +99,9 @@ class Elements:
 
     def compute(self, node: Node, index: Shape) -> Expression:
         """An element of the node's result, in terms of its operands."""
+        return self._compute(node, index).made_by(node)
+
+    def _compute(self, node: Node, index: Shape) -> Expression:
         op, operands, dtype = node.op, node.operands, machine_dtype(node.result.dtype)
         match op:
             case View():
@@ -112,7 +115,7 @@ class Elements:
                 leading = self.indexes(operands[1:], index[: operands[1].ndim])
                 return self.at(operands[0], leading + index[operands[1].ndim :])
             case Reduce():
-                return self._unrolled(op, operands[0], index)
+                return self._unrolled(node, op, index)
             case Concatenate(axis):
                 return self._joined(operands, axis, index)
             case Update():
@@ -147,8 +150,8 @@ class Elements:
 
         return inside(gaps)
 
-    def _unrolled(self, op: Reduce, operand: Value, index: Shape) -> Expression:
-        kept = iter(index)
+    def _unrolled(self, node: Node, op: Reduce, index: Shape) -> Expression:
+        kept, (operand,) = iter(index), node.operands
         shape: Any = operand.shape
         choices: list[Sequence[Dim]] = [
             range(size) if axis in op.axes else [next(kept)] for axis, size in enumerate(shape)
@@ -156,4 +159,4 @@ class Elements:
         terms = [self.at(operand, position) for position in itertools.product(*choices)]
         if not terms or op.combine == "add":  # NumPy's sum of negative zeros is positive.
             terms.append(Literal(identity(op.combine, operand.dtype)[()], operand.dtype))
-        return functools.reduce(functools.partial(combined, op.combine), terms)
+        return functools.reduce(lambda a, b: combined(op.combine, a, b).made_by(node), terms)

@@ -13,7 +13,7 @@ from typing import Any
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
-from numfuse.ir.graph import Primitive, Value
+from numfuse.ir.graph import Node, Primitive, Value
 from numfuse.ir.types import INDEX, OBJECT, Array, DType
 from numfuse.ops.elementwise import Elementwise
 from numfuse.passes.fusion import function_cost, offset_of
@@ -74,6 +74,12 @@ class Expression:
 
     dtype: DType
     operands: tuple[Expression, ...] = ()
+    origin: Node | None = None  # The operation that it is an element of. Only reports read this.
+
+    def made_by(self, origin: Node | None) -> Expression:
+        """Set the origin, unless there is one."""
+        self.origin = self.origin or origin
+        return self
 
 
 class Literal(Expression):
@@ -207,7 +213,7 @@ class Rewriter:
     def expression(self, root: Expression) -> Expression:
         for node in ordered([root]):
             if node not in self._copies:
-                self._copies[node] = self._copy(node)
+                self._copies[node] = self._copy(node).made_by(node.origin)
         return self._copies[root]
 
     def place(self, place: Place) -> Place:

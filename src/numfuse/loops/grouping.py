@@ -7,10 +7,11 @@ Work only ever moves later, which keeps it behind the checks that it relies on.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
+from numfuse.ir.graph import Node
 from numfuse.loops.dependence import is_independent, may_meet
 from numfuse.loops.expressions import Expression, Place, Rewriter, Scalar, Slot, dims_in, ordered
 from numfuse.loops.program import (
@@ -28,6 +29,7 @@ from numfuse.loops.program import (
     slots_of,
 )
 from numfuse.passes.fusion import at_most
+from numfuse.passes.reasons import Apart
 
 _MOST_OPEN = 256  # An optimiser has one for each parameter.
 _MOST_NESTS = 12
@@ -91,13 +93,18 @@ class _Group:
         self.footprint = footprint
         self.followers: list[Step] = []
         self.waiting = _Footprint()
+        self.refusals: list[tuple[Node | None, Apart]] = []
 
     def steps(self) -> list[Step]:
         depth = self.depth if len(self.nests) > 1 else 0
         followers = Block(self.followers)
         if any(isinstance(step, Kernel) for step in self.followers):
             _group_block(followers)
-        return [Kernel(tuple(self.nests), depth), *followers.steps]
+        return [Kernel(tuple(self.nests), depth, refusals=tuple(self.refusals)), *followers.steps]
+
+    def refuse(self, nest: Nest, reason: Apart) -> bool:
+        self.refusals += [(store.origin.node, reason) for store in nest.stores if store.origin]
+        return False
 
     def lead(self, step: Step, footprint: _Footprint) -> bool:
         """Let a scalar or a much smaller kernel wait, so that large ones can still join."""
@@ -114,13 +121,15 @@ class _Group:
 
     def join(self, nest: Nest, footprint: _Footprint) -> bool:
         if self.waiting.conflicts(footprint):
-            return False
+            return self.refuse(nest, Apart.WAITS)
         merged = _merged(self.nests[-1], nest)
         nests = [*self.nests[:-1], merged] if merged else [*self.nests, nest]
         if len(nests) > 1:
             depth = _shared_depth(nests)
-            if not depth or len(nests) > _MOST_NESTS:
-                return False
+            if isinstance(depth, Apart):
+                return self.refuse(nest, depth)
+            if len(nests) > _MOST_NESTS:
+                return self.refuse(nest, Apart.FULL)
             self.depth = depth
         self.nests = nests
         self.footprint.add(footprint)
@@ -142,6 +151,8 @@ def _group_block(block: Block) -> None:
         footprint = _footprint(step)
         needed = [item for item in held if not footprint or item.footprint.conflicts(footprint)]
         if footprint and isinstance(step, Kernel) and step.nests[0].sizes:
+            for item in needed[:-1]:
+                item.refuse(step.nests[0], Apart.SEVERAL)
             release(needed[:-1])
             reads = {place.slot for place in step.nests[0].loads}
             siblings = [item for item in held if not item.footprint.reads.isdisjoint(reads)]
@@ -184,27 +195,30 @@ def _merged(first: Nest, second: Nest) -> Nest | None:
     return Nest(first.sizes, (*kept, *second.stores), first.reduced | second.reduced)
 
 
-def _shared_depth(nests: Sequence[Nest]) -> int:
-    """How many leading axes the nests can run through together."""
+def _shared_depth(nests: Sequence[Nest]) -> int | Apart:
+    """How many leading axes the nests can run through together, or why there are none."""
     written = {store.place.slot for nest in nests for store in nest.stores}
     places = [place for nest in nests for place in nest.places if place.slot in written]
     if len({(place.slot, dims.product(place.shape)) for place in places}) > len(written):
-        return 0  # Two arrays of different sizes share a slot, so their rows do not line up.
+        return Apart.SHAPES  # Two arrays of different sizes share a slot, so rows do not line up.
     sizes = nests[0].sizes
-    depth = 0
-    while depth < len(sizes):
-        if any(depth in nest.reduced or depth in nest.serial for nest in nests):
-            break
-        if any(nest.sizes[depth : depth + 1] != (sizes[depth],) for nest in nests):
-            break
-        loose = {place.slot for place in places if not _follows(place, depth, sizes[depth])}
-        if loose and not is_independent(nests, depth, depth, written - loose):
-            break
-        depth += 1
+
+    def obstacle(axis: int) -> Apart | None:
+        if any(axis in nest.reduced or axis in nest.serial for nest in nests):
+            return Apart.TOTAL
+        if any(nest.sizes[axis : axis + 1] != (sizes[axis],) for nest in nests):
+            return Apart.SHAPES
+        loose = {place.slot for place in places if not _follows(place, axis, sizes[axis])}
+        is_free = not loose or is_independent(nests, axis, axis, written - loose)
+        return None if is_free else Apart.NEIGHBOURS
+
+    if reason := obstacle(0):
+        return reason
+    depth = next(filter(obstacle, range(1, len(sizes))), len(sizes))
     longest = (dims.product(nest.sizes[depth:]) for nest in nests)
     if at_most(dims.product(sizes[:depth]), _FEW_ROWS):
         # So few rows would leave threads idle, where separate kernels can split each row.
-        return depth if all(at_most(length, _LONG_ROW) for length in longest) else 0
+        return depth if all(at_most(length, _LONG_ROW) for length in longest) else Apart.FEW_ROWS
     return depth
 
 
@@ -244,7 +258,7 @@ def _contract(block: Block, private: set[Slot]) -> None:
         }
         scratch = tuple(slot for slot in own if slot in loaded - loose and step.depth)
         gone.update(slot for slot in own if slot not in loaded or slot in scratch)
-        block.steps[position] = Kernel(tuple(nests), step.depth, scratch)
+        block.steps[position] = replace(step, nests=tuple(nests), scratch=scratch)
     block.steps = [
         step
         for step in block.steps

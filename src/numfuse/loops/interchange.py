@@ -28,7 +28,7 @@ def interchange(block: Block) -> None:
             interchange(inner)
         if isinstance(step, Repeat):
             with contextlib.suppress(Unsuitable):
-                block.steps[position] = Kernel((_as_serial_axis(step),))
+                block.steps[position] = Kernel((_as_serial_axis(step),), origin=step.origin)
 
 
 def _as_serial_axis(loop: Repeat) -> Nest:

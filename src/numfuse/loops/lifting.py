@@ -145,7 +145,8 @@ class _Lifter(StraightLine):
         for place in places:
             known = [size for size in place.shape[1:] if isinstance(size, int)]
             require(math.prod(known) <= _LARGEST_SCRATCH)
-        return Kernel(tuple(nests), depth, tuple(dict.fromkeys(place.slot for place in places)))
+        scratch = tuple(dict.fromkeys(place.slot for place in places))
+        return Kernel(tuple(nests), depth, scratch, self._loop.origin)
 
     def _rewriter(self, axes: int = 0) -> Rewriter:
         shifted = [dims.axis(len(self._sizes) + axis) for axis in range(axes)]
@@ -170,7 +171,7 @@ class _Lifter(StraightLine):
                 place = self._new_scratch(expression.dtype)
                 self._pending[place], self._scalars[value] = expression, Load(place)
         stores = tuple(
-            Store(place, value, is_alarm=place in self._alarms)
+            Store(place, value, is_alarm=place in self._alarms, origin=self._origins.get(place))
             for place, value in self._pending.items()
         )
         self._nests += [Nest(self._sizes, stores)] if stores else []

@@ -25,6 +25,7 @@ from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
 from numfuse.passes.fusion import Fusion, prefix_source, static_size
+from numfuse.passes.reasons import Stored
 
 
 def lower(graph: Graph) -> Program:
@@ -94,7 +95,7 @@ def _lower_callback(scope: Scope, node: Node) -> None:
     for value, slot in zip(node.results, lent, strict=True):
         scope.bind(value, slot)
         if value.ndim:
-            scope.bind(value, scope.fill(scope.fresh(value), value))
+            scope.bind(value, scope.fill(scope.fresh(value), value, Stored.FROM_PYTHON))
 
 
 def _lower_routine(scope: Scope, node: Node, op: Routine) -> None:
@@ -104,7 +105,7 @@ def _lower_routine(scope: Scope, node: Node, op: Routine) -> None:
         list(map(scope.fresh, node.results)),
     )
     shapes = tuple(value.shape[len(stack) :] for value in (*node.operands, *node.results))
-    scope.steps.append(RoutineCall(op, dims.product(stack), (*operands, *results), shapes))
+    scope.steps.append(RoutineCall(op, dims.product(stack), (*operands, *results), shapes, node))
     for value, slot in zip(node.results, results, strict=True):
         scope.bind(value, slot)
 
@@ -137,9 +138,8 @@ def _lower_loop(scope: Scope, node: Node) -> None:
     body.wish(zip(_arrays(region.results), slots, strict=True))
     body.permute(_lower_region(body, models), slots)
     start, results = tuple(map(scope.elements.scalar, _scalars(initial))), _scalars(node.results)
-    scope.steps.append(
-        Repeat(count.dim, index, start, _scalars(carried), body.block, results, tuple(slots))
-    )
+    state = start, _scalars(carried)
+    scope.steps.append(Repeat(count.dim, index, *state, body.block, results, tuple(slots), node))
     for value, slot in zip(_arrays(node.results), slots, strict=True):
         scope.bind(value, slot)
 
@@ -195,12 +195,12 @@ class _GraphScope(Scope):
         for position, value in enumerate(self.region.results):
             home = self.writes.get(position, parameters + position)
             if not value.ndim:
-                self.fill(Slot(machine_dtype(value.dtype), 1, home=home), value)
+                self.fill(Slot(machine_dtype(value.dtype), 1, home=home), value, Stored.RESULT)
             elif position in self.writes or static_size(value.shape) is not None:
                 values.append(value)
                 homes.append(home)
             elif position not in self.allocated:
-                self.fill(self._allocate(value, position), value)
+                self.fill(self._allocate(value, position), value, Stored.OWN_MEMORY)
         slots = self.claim(values, [new_slot(value.type) for value in values])
         for slot, home in zip(slots, homes, strict=True):
             if slot.home is None and home >= parameters:

@@ -60,9 +60,12 @@ class _Partition:
         self.parents[self.find(second)] = self.find(first)
 
 
-class _Timeline:
+class Timeline:
+    """Numbers the steps in order, and finds when each slot is in use."""
+
     def __init__(self, program: Program) -> None:
         self.clock = itertools.count()
+        self.moments: dict[int, int] = {}  # By a step's id.
         self.first: dict[Slot, int] = {}
         self.last: dict[Slot, int] = {}
         self.families = _Partition()
@@ -76,7 +79,7 @@ class _Timeline:
     def _visit(self, block: Block) -> set[Slot]:
         touched: set[Slot] = set()
         for step in block.steps:
-            start = next(self.clock)
+            start = self.moments[id(step)] = next(self.clock)
             scratch = step.scratch if isinstance(step, Kernel) else ()
             own = [slot for slot in slots_of(step) if slot not in scratch]
             for slot in own:
@@ -110,7 +113,7 @@ def _bytes(slot: Slot) -> int:
 
 
 def _lodgings(
-    program: Program, timeline: _Timeline, static: list[Slot]
+    program: Program, timeline: Timeline, static: list[Slot]
 ) -> dict[Slot, tuple[Slot, int]]:
     """Lend temporaries the memory of results that are written only after they have died."""
     first, swapped = timeline.first, timeline.families.parents
@@ -128,7 +131,7 @@ def _lodgings(
 
 
 def plan_memory(program: Program) -> Memory:
-    timeline = _Timeline(program)
+    timeline = Timeline(program)
     lifetimes, families = timeline.lifetimes(), timeline.families
     owned = [slot for slot in lifetimes if slot.writable and slot not in timeline.allocated]
     static = [slot for slot in owned if slot.size is not None and slot.home is None]

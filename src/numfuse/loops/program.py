@@ -7,7 +7,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
@@ -26,6 +26,14 @@ from numfuse.loops.expressions import (
     ordered,
 )
 from numfuse.ops.routines import Routine
+from numfuse.passes.reasons import Apart, Stored
+
+
+class Origin(NamedTuple):
+    """What a store is for. Origins, here and in steps, change no code: only reports read them."""
+
+    node: Node | None
+    reason: Stored
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Store:
     combine: str | None = None
     label: Expression | None = None
     is_alarm: bool = False
+    origin: Origin | None = field(default=None, compare=False)
 
     @property
     def changes_nothing(self) -> bool:
@@ -52,7 +61,8 @@ class Store:
     def rewritten(self, rewriter: Rewriter) -> Store:
         label = self.label and rewriter.expression(self.label)
         value = rewriter.expression(self.value)
-        return Store(rewriter.place(self.place), value, self.combine, label, self.is_alarm)
+        place = rewriter.place(self.place)
+        return Store(place, value, self.combine, label, self.is_alarm, self.origin)
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,9 @@ class Nest:
     def with_stores(self, stores: Iterable[Store]) -> Nest:
         return dataclasses.replace(self, stores=tuple(stores))
 
+    def made_for(self, origin: Origin) -> Nest:
+        return self.with_stores(dataclasses.replace(store, origin=origin) for store in self.stores)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -123,6 +136,9 @@ class Kernel:
     nests: tuple[Nest, ...]
     depth: int = 0
     scratch: tuple[Slot, ...] = ()
+    origin: Node | None = field(default=None, compare=False)  # The loop that it was made from.
+    # The later operations that it could not take in.
+    refusals: tuple[tuple[Node | None, Apart], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -143,6 +159,7 @@ class Product:
     result: Slot
     epilogue: Nest | None = None  # Over all of `shape`. It may rewrite the result in place.
     layout: Dim | None = None  # Each element's offset, if not in C order. Rows are contiguous.
+    origin: Node | None = field(default=None, compare=False)
 
     @property
     def output(self) -> Place:
@@ -160,6 +177,7 @@ class RoutineCall:
     count: Dim
     slots: tuple[Slot, ...]
     item_shapes: tuple[Shape, ...]
+    origin: Node | None = field(default=None, compare=False)
 
     @property
     def work(self) -> Dim:
@@ -231,6 +249,7 @@ class Repeat:
     body: Block
     results: tuple[Value, ...]
     slots: tuple[Slot, ...] = ()  # Those whose contents pass from one iteration to the next.
+    origin: Node | None = field(default=None, compare=False)
 
     @property
     def runs_through(self) -> bool:

@@ -160,6 +160,7 @@ class _Recurrence(StraightLine):
                     races[node] = _Race(extreme[0], newest, bound, newest, bound)
             elif isinstance(node, Apply):
                 copy = Apply(node.op, [copies[item] for item in node.operands], node.dtype)
+                copy.made_by(node.origin)
                 copies[node] = copy
                 match [(at, item) for at, item in enumerate(node.operands) if item in late]:
                     case [(at, item)] if item in races:
@@ -169,7 +170,10 @@ class _Recurrence(StraightLine):
             else:
                 copies[node] = node
         require(late)
-        stores = tuple(Store(place, copies[value]) for place, value in self._pending.items())
+        stores = tuple(
+            Store(place, copies[value], origin=self._origins.get(place))
+            for place, value in self._pending.items()
+        )
         return self._limits, Nest((), stores)
 
     def _was_just_stored(self, node: Expression) -> bool:

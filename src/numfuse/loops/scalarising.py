@@ -50,8 +50,9 @@ def _written_out(nest: Nest) -> Nest:
                 terms.setdefault((store.place, store.combine), []).append(store.value)
             else:
                 stores.append(store)
+    origins = {store.place.slot: store.origin for store in nest.stores}
     for (place, combine), values in terms.items():
         start: Expression = Literal(identity(combine, values[0].dtype)[()], values[0].dtype)
         total = functools.reduce(functools.partial(combined, combine), values, start)
-        stores.append(Store(place, total))
+        stores.append(Store(place, total, origin=origins[place.slot]))
     return Nest((), tuple(stores))

@@ -16,9 +16,10 @@ from numfuse.loops import stages
 from numfuse.loops.elements import Elements
 from numfuse.loops.expressions import Load, Place, Slot, machine_dtype
 from numfuse.loops.pieces import pieces
-from numfuse.loops.program import Assign, Block, Kernel, Nest, Reserve, Swap
+from numfuse.loops.program import Assign, Block, Kernel, Nest, Origin, Reserve, Swap
 from numfuse.ops.sources import Undefined
 from numfuse.passes.fusion import Fusion, prefix_source, static_size
+from numfuse.passes.reasons import Stored
 
 
 def new_slot(type: ArrayType) -> Slot:
@@ -110,28 +111,37 @@ class Scope:
             self.steps.append(Reserve(slot, shape, kept))
         return slot
 
-    def run(self, *nests: Nest) -> None:
-        for nest in (piece for whole in nests for piece in pieces(whole)):
+    def origin(self, reason: Stored | None = None, value: Value | None = None) -> Origin:
+        """The current node. After the last, whatever made the value that is being passed on."""
+        if self._position == len(self.region.nodes):
+            return Origin(value.producer if value else None, reason or Stored.RESULT)
+        node = self.region.nodes[self._position]
+        return Origin(node, reason or self.fusion.why_stored(node))
+
+    def run(self, *nests: Nest, origin: Origin | None = None) -> None:
+        origin = origin or self.origin()
+        for nest in (piece for whole in nests for piece in pieces(whole.made_for(origin))):
             free = (size for axis, size in enumerate(nest.sizes) if axis not in nest.reduced)
             if 0 not in free and not all(store.changes_nothing for store in nest.stores):
                 self.steps.append(Kernel((nest,)))
 
-    def fill(self, slot: Slot, value: Value) -> Slot:
+    def fill(self, slot: Slot, value: Value, reason: Stored) -> Slot:
         if not (is_undefined(value) and value.ndim):  # A scalar may be an index into the objects.
-            self.run(stages.copy(self.elements, value, slot))
+            self.run(stages.copy(self.elements, value, slot), origin=self.origin(reason, value))
         return slot
 
-    def copy(self, value: Value, model: Slot | None = None) -> Slot:
+    def copy(self, value: Value, reason: Stored, model: Slot | None = None) -> Slot:
         slot = Slot(model.dtype, model.size) if model else new_slot(value.type)
-        return self.fill(self.reserve(slot, value.shape), value)
+        return self.fill(self.reserve(slot, value.shape), value, reason)
 
     def in_memory(self, value: Value) -> Slot:
-        return self.elements.slots.get(value) or self.copy(value)
+        return self.elements.slots.get(value) or self.copy(value, Stored.CONTIGUOUS)
 
     def set_aside(self, values: Iterable[Value], slot: Slot) -> Elements:
         """Copy those of the values that read a slot, as NumPy does where operands overlap."""
         reading = [value for value in values if self.owners[slot] in self.fusion.sources(value)]
-        return self.elements.redirected({item: self.copy(item) for item in dict.fromkeys(reading)})
+        copies = {item: self.copy(item, Stored.OVERLAP) for item in dict.fromkeys(reading)}
+        return self.elements.redirected(copies)
 
     def claim(
         self, values: Sequence[Value], models: Sequence[Slot], spared: Sequence[Value] = ()
@@ -142,7 +152,7 @@ class Scope:
         for value, model in zip(values, models, strict=True):
             slot = self.takeable(value, model)
             if slot is None or slot in unavailable:
-                slot = self.copy(value, model)
+                slot = self.copy(value, Stored.OWN_MEMORY, model)
             unavailable.add(slot)
             claimed.append(slot)
         return claimed

@@ -166,11 +166,12 @@ def is_safe_in_place(nest: Nest) -> bool:
 
 
 def _apart(first: Dim, second: Dim, nest: Nest) -> bool:
-    a, b = _range(first, nest.sizes), _range(second, nest.sizes)
+    a, b = index_range(first, nest.sizes), index_range(second, nest.sizes)
     return a is not None and b is not None and (at_most(a[1] + 1, b[0]) or at_most(b[1] + 1, a[0]))
 
 
-def _range(entry: Dim, sizes: Shape) -> tuple[Dim, Dim] | None:
+def index_range(entry: Dim, sizes: Shape) -> tuple[Dim, Dim] | None:
+    """The least and greatest values of an index over a box, if its strides are static."""
     low = high = dims.fill(entry, "i", (0,) * len(sizes))
     for axis, size in enumerate(sizes):
         step = stride(entry, axis)

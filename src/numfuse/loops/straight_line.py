@@ -13,6 +13,7 @@ from numfuse.loops.program import (
     Branch,
     Callback,
     Kernel,
+    Origin,
     Step,
     is_scalar_code,
     nests_of,
@@ -47,6 +48,7 @@ class StraightLine:
         self._steps = 0
         self._scalars: dict[Symbol, Expression] = {}
         self._pending: dict[Place, Expression] = {}
+        self._origins: dict[Place, Origin | None] = {}
 
     def _rewriter(self) -> Rewriter:
         return Rewriter(forward=self._forward, scalars=self._scalars)
@@ -75,6 +77,7 @@ class StraightLine:
             case Kernel((nest,)) if not nest.sizes:
                 for store in nest.rewritten(self._rewriter()).stores:
                     self._store(store.place, store.value)
+                    self._origins[store.place] = store.origin
             case Branch():
                 self._branch(step)
             case _:

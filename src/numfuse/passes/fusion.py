@@ -12,11 +12,12 @@ from numfuse.ir.graph import Effect, Node, Region, Value, values_in
 from numfuse.ops.control import If, Loop
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Gather, Scatter
-from numfuse.ops.reductions import MatMul, Reduce
+from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
 from numfuse.ops.sources import Iota, Undefined
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.joins import is_join, keeps_borders_straight
+from numfuse.passes.reasons import Stored
 
 POINTWISE = (Elementwise, Select, Cast, Bitcast)
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
@@ -143,6 +144,7 @@ class Fusion:
         self._readers: dict[Value, _Readers] = {}
         self._overwritten: dict[Region, set[Value]] = {}
         self._dead: set[Node] = set()
+        self._reasons: dict[Value, Stored] = {}
         self._plan(graph)
 
     def is_inlined(self, value: Value) -> bool:
@@ -150,6 +152,16 @@ class Fusion:
 
     def is_dead(self, node: Node) -> bool:
         return node in self._dead
+
+    def why_stored(self, node: Node) -> Stored:
+        """For a node with one result, which is not inlined."""
+        if reason := self._reasons.get(node.result):
+            return reason
+        if isinstance(node.op, Update | Scatter | Concatenate):
+            return Stored.JOIN if isinstance(node.op, Concatenate) else Stored.ASSIGNMENT
+        if isinstance(node.op, Reduce | ArgReduce | MatMul):
+            return Stored.REDUCTION
+        return Stored.SCAN if isinstance(node.op, Accumulate) else Stored.TOO_LARGE
 
     def sources(self, value: Value) -> tuple[Value, ...]:
         """The stored arrays that reading `value` reads."""
@@ -191,6 +203,7 @@ class Fusion:
             return
         if isinstance(op, Reshape) and not self._cone(node.operands[0]).flat:
             del self._cones[node.operands[0]]  # Its coordinates would take divisions.
+            self._reasons[node.operands[0]] = Stored.RESHAPED
         below = [self._cone(operand) for operand in dict.fromkeys(node.operands)]
         cost, loads = sum(cone.cost for cone in below), sum(cone.loads for cone in below)
         copies, flat = max(cone.copies for cone in below), all(cone.flat for cone in below)
@@ -229,7 +242,9 @@ class Fusion:
             through = _Readers({position}, last=position)
             if len(node.results) == 1 and node.result in self._cones:
                 own = self._readers[node.result] = readers.get(node.result, through)
-                if self._should_inline(node, own, node.result in yielded):
+                if reason := self._reason_to_store(node, own, node.result in yielded):
+                    self._reasons[node.result] = reason
+                else:
                     self._inlined.add(node.result)
                     through = own
             for operand, step, repeated, in_memory in _reads(node):
@@ -267,23 +282,26 @@ class Fusion:
         (source,) = stored
         return source in readers and readers[source].last >= own.last
 
-    def _should_inline(self, node: Node, readers: _Readers, is_yielded: bool) -> bool:
+    def _reason_to_store(self, node: Node, readers: _Readers, is_yielded: bool) -> Stored | None:
         value = node.result
         if isinstance(node.op, Undefined) or not value.ndim:
-            return bool(value.ndim)
+            return None if value.ndim else Stored.RESULT
         if is_yielded:
             # Left as it is, the front of an array can take over that array's memory.
             source = prefix_source(value)
             is_whole = isinstance(node.op, Reshape) or source.type.size == value.type.size
-            return source is not value and (is_whole or static_size(source.shape) is None)
+            is_front = source is not value and (is_whole or static_size(source.shape) is None)
+            return None if is_front else Stored.RESULT
         if isinstance(node.op, View | Reshape | Iota):
-            return True
+            return None
         cone = self._cones[value]
         if readers.in_memory or (readers.uncuttable and is_join(node)):
-            return False
+            return Stored.IN_MEMORY if readers.in_memory else Stored.JOIN
         if readers.repeated:
-            return cone.cost <= (1 if cone.loads else 4) and cone.loads <= 1
-        return len(readers.paths) == 1 or (cone.loads <= 1 and cone.cost <= _CHEAP)
+            is_slight = cone.cost <= (1 if cone.loads else 4) and cone.loads <= 1
+            return None if is_slight else Stored.REPEATED
+        is_cheap = cone.loads <= 1 and cone.cost <= _CHEAP
+        return None if len(readers.paths) == 1 or is_cheap else Stored.SHARED
 
     def _protect_updates(self, region: Region) -> None:
         """Store a small view at once, if reading it late would force a copy of its base."""
@@ -305,6 +323,7 @@ class Fusion:
             is_taken = node.result in self._taken_by(writer)
             if is_late and not is_taken and not at_most(base.type.size, node.result.type.size):
                 self._inlined.remove(node.result)
+                self._reasons[node.result] = Stored.OVERWRITTEN
 
     def _taken_by(self, node: Node) -> list[Value]:
         """The arrays whose memory the node can take over, if they are not used again."""
