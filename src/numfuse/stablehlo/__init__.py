@@ -1,0 +1,1 @@
+"""StableHLO, written from graphs and read into them."""
