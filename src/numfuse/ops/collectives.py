@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from numfuse.ir import meshes
+from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Primitive, Value, primitive
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.types import INDEX_SCALAR, ArrayType, GraphError, require
@@ -21,7 +22,7 @@ from numfuse.ops.effects import HostCall
 
 @primitive
 class OnMesh(Primitive):
-    mesh: Grid = field(repr=False)
+    mesh: Grid
 
     def infer(self, *operands: ArrayType) -> ArrayType:
         return operands[0]
@@ -137,7 +138,14 @@ class Exchange(HostCall):
     here, in bytes. Every rank makes the same exchanges in the same order, which `number` checks.
     """
 
-    number: int
+    is_collective: ClassVar[bool] = True
+
+    number: int = field(repr=False)
+    sent: Dim = field(repr=False)  # The most bytes that one rank sends, in the whole collective.
+    continues: bool = field(repr=False)  # Whether it is a collective's second exchange.
+
+    def bytes_sent(self, *operands: ArrayType) -> Dim:
+        return self.sent
 
 
 class Mapping(NamedTuple):

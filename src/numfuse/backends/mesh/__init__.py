@@ -1,0 +1,1 @@
+"""Runs partitioned graphs on threads, on MPI ranks and on XLA's devices."""

@@ -1,0 +1,5 @@
+"""Partitioning: a graph on a mesh becomes a graph for each rank.
+
+`variation` finds which values are local, `planning` chooses a layout for each of the others, and
+`ranks` emits one rank's share. `unmapping` instead gives one graph that does the work of all.
+"""

@@ -1,0 +1,144 @@
+"""One graph that does the work of every rank, for back ends that partition it themselves or not.
+
+A local value gets a leading axis with a row for each rank, as under `vmap`. The collectives then
+are ordinary operations along that axis.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from numfuse.errors import CaptureError
+from numfuse.ir import dims, meshes
+from numfuse.ir.graph import Graph, Node, Value, building
+from numfuse.ir.meshes import Axes, Grid
+from numfuse.ir.types import INDEX
+from numfuse.ops import build
+from numfuse.ops.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    AxisIndex,
+    Collective,
+    Constrain,
+    Enter,
+    Exit,
+    OnMesh,
+    Permute,
+    ReduceScatter,
+)
+from numfuse.ops.rules.tools import row
+from numfuse.ops.views import Window
+from numfuse.transforms.batching import _Batcher
+from numfuse.transforms.partitioning.variation import mesh_of
+
+
+def without_mesh(graph: Graph, keep_constraints: bool = False) -> Graph:
+    """A settled graph with no operation on a mesh left, except `Constrain` if that is kept."""
+    if (mesh := mesh_of(graph)) is None:
+        return graph
+    unmapper = _Unmapper(mesh, keep_constraints)
+    with building(Graph(name=graph.name, writes=dict(graph.writes))) as new:
+        arguments = [unmapper.parameter(value, new) for value in graph.parameters]
+        new.results = unmapper.inline(graph, arguments)
+    for node in new.walk():
+        if isinstance(node.op, OnMesh) and not (keep_constraints and type(node.op) is Constrain):
+            raise CaptureError(
+                "this back end needs the ranks' arrays to have one shape at each collective",
+                node.location,
+                hint="use the CPU back end, or keep a fixed shape and mask with `np.where`",
+            )
+    return new
+
+
+class _Unmapper(_Batcher):
+    def __init__(self, mesh: Grid, keep_constraints: bool) -> None:
+        super().__init__(mesh.size, None)
+        self.mesh = mesh
+        self.keep_constraints = keep_constraints
+
+    def is_shared(self, node: Node) -> bool:
+        is_plain = not isinstance(node.op, OnMesh) and not any(map(mesh_of, node.regions))
+        return is_plain and super().is_shared(node)
+
+    def constrained(self, value: Value, spec: Sequence[Axes | None]) -> Value:
+        return Constrain(self.mesh, tuple(spec))(value) if self.keep_constraints else value
+
+    def vectorised(self, node: Node) -> Sequence[Value] | None:
+        op = node.op
+        if isinstance(op, Constrain):
+            return [self.constrained(self.value(node.operands[0]), op.spec)]
+        if not isinstance(op, Enter | Exit | Collective):
+            return super().vectorised(node)
+        if any(map(self.is_ragged, node.operands)):
+            return None
+        if isinstance(op, Exit):
+            return [self.constrained(self.joined(op, self.wide(node.operands[0])), op.spec)]
+        if isinstance(op, Enter):
+            rows = self.blocks(op, self.constrained(self.value(node.operands[0]), op.spec))
+        else:
+            rows = self.collective(op, *map(self.wide, node.operands))
+        self.batched.update(node.results)
+        return [self.constrained(rows, [self.mesh.axis_names, *[()] * (rows.ndim - 1)])]
+
+    def blocks(self, op: Enter, whole: Value) -> Value:
+        names, shape = self.mesh.axis_names, op.infer(whole.type).shape
+        index = []
+        for axis, (size, axes) in enumerate(zip(shape, op.spec, strict=True)):
+            block: dims.Dim = 0
+            for name in axes:
+                block = block * self.mesh.shape[name] + dims.axis(names.index(name))
+            index.append(block * size + dims.axis(len(names) + axis))
+        grid = build.view(whole, Window.of((*self.mesh.shape.values(), *shape), index))
+        return build.reshape(grid, (self.mesh.size, *shape))
+
+    def joined(self, op: Exit, rows: Value) -> Value:
+        names, shape = self.mesh.axis_names, rows.shape[1:]
+        grid = build.reshape(rows, (*self.mesh.shape.values(), *shape))
+        order = [names.index(name) for name in meshes.others(self.mesh, op.spec)]
+        first = [0] * len(order)
+        for axis, axes in enumerate(op.spec):
+            order += [*map(names.index, axes), len(names) + axis]
+        whole = op.infer(rows.type.with_shape(shape)).shape
+        return build.reshape(row(build.transpose(grid, order), *first), whole)
+
+    def regrouped(self, rows: Value, before: Axes, after: Axes) -> Value:
+        """Rows that go through the mesh's axes in one order, put in another."""
+        grid = build.reshape(rows, (*(self.mesh.shape[name] for name in before), *rows.shape[1:]))
+        order = [*map(before.index, after), *range(len(before), grid.ndim)]
+        return build.reshape(build.transpose(grid, order), rows.shape)
+
+    def collective(self, op: Collective, *operands: Value) -> Value:
+        names, size = self.mesh.axis_names, self.mesh.size
+        if isinstance(op, AxisIndex):
+            places = [meshes.position(self.mesh, rank, op.axes) for rank in range(size)]
+            return build.constant(np.array(places, INDEX))
+        order = (*op.axes, *meshes.others(self.mesh, [op.axes]))
+        rows = self.regrouped(operands[0], names, order)
+        result = _along_first(
+            op, build.reshape(rows, (op.count, size // op.count, *rows.shape[1:]))
+        )
+        return self.regrouped(build.reshape(result, (size, *result.shape[2:])), order, names)
+
+
+def _along_first(op: Collective, grid: Value) -> Value:
+    """The first axis is the position in the group, and the second is the group."""
+    match op:
+        case AllReduce(combine=combine):
+            return build.broadcast(build.reduce(combine, grid, [0]), grid.shape)
+        case AllGather():
+            stacked = build.move_axis(grid, 0, 1)
+            return build.broadcast(stacked, (op.count, *stacked.shape))
+        case ReduceScatter():
+            return build.move_axis(build.reduce("add", grid, [0]), 1, 0)
+        case AllToAll():
+            return build.transpose(grid, [2, 1, 0, *range(3, grid.ndim)])
+    assert isinstance(op, Permute)
+    sources = {target: source for source, target in op.pairs}
+    part = functools.partial(build.slice_axis, grid, 0, size=1)
+    nothing = build.zeros(part(0).type)
+    rows = [part(sources[at]) if at in sources else nothing for at in range(op.count)]
+    return build.concatenate(rows, 0)
