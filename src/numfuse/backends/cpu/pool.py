@@ -23,18 +23,20 @@ import ctypes
 import functools
 import math
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from llvmlite import ir
 
 from numfuse.backends.cpu.routines import load_once
 from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, VOID, Builder, Value, define
+from numfuse.backends.llvm.engine import Library
 from numfuse.backends.llvm.target import Target, host
 
 SYMBOL = "numfuse_parallel"
-_RESET = "numfuse_pool_reset"
+_RESET, _HOLD = "numfuse_pool_reset", "numfuse_pool_hold"
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 _STACK_BYTES = 16 << 20
 _SPINS = 8192  # A few hundred microseconds: enough to bridge a trip through Python.
 _SPINS_PER_YIELD = 512
@@ -53,10 +55,10 @@ def thread_count() -> int:
     """How many threads the pool has, counting the caller. Fixed for the process."""
     setting = os.environ.get("NUMFUSE_NUM_THREADS", "").strip()
     if not setting:
-        return min(_allowed_processors(), *_cgroup_quotas(), _MOST_THREADS)
-    if not setting.isdecimal() or not 1 <= int(setting) <= _MOST_THREADS:
+        return min(_allowed_processors(), *_cgroup_quotas(), MOST_THREADS)
+    if not setting.isdecimal() or not 1 <= int(setting) <= MOST_THREADS:
         raise ValueError(
-            f"NUMFUSE_NUM_THREADS must be a whole number from 1 to {_MOST_THREADS}, not {setting!r}"
+            f"NUMFUSE_NUM_THREADS must be a whole number from 1 to {MOST_THREADS}, not {setting!r}"
         )
     return int(setting)
 
@@ -88,12 +90,33 @@ def _cgroup_quotas(
 
 
 @functools.cache
+def _library() -> Library:
+    emit = functools.partial(emit_pool, target=host(), threads=thread_count())
+    exports = [SYMBOL, _RESET, _HOLD]
+    library = load_once((SYMBOL, thread_count()), emit, host(), exports, is_hot=False)
+    os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address(_RESET)))
+    return library
+
+
 def address() -> int:
     """The address of `numfuse_parallel`, compiled on first use."""
-    emit = functools.partial(emit_pool, target=host(), threads=thread_count())
-    library = load_once((SYMBOL, thread_count()), emit, host(), [SYMBOL, _RESET], is_hot=False)
-    os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library.address(_RESET)))
-    return library.address(SYMBOL)
+    return _library().address(SYMBOL)
+
+
+@functools.cache
+def _hold() -> Callable[[int], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(_library().address(_HOLD))
+
+
+@contextlib.contextmanager
+def occupied() -> Iterator[None]:
+    """Keep the pool busy if it is idle, so that every caller runs its own tasks inline."""
+    is_ours = thread_count() > 1 and _hold()(1)
+    try:
+        yield
+    finally:
+        if is_ours:
+            _hold()(0)
 
 
 def call_parallel(builder: Builder, task: Value, context: Value, count: Value | int) -> None:
@@ -126,6 +149,9 @@ class _Pool:
         builder = define(self.module, _RESET, VOID, [])
         builder.call_named("memset", POINTER, self.field(builder, 0), I32(0), self.state_bytes)
         builder.ret_void()
+        builder = define(self.module, _HOLD, I64, [I64])
+        (is_busy,) = builder.arguments
+        builder.ret(builder.zext(self.exchange(builder, _BUSY, 1 - is_busy, is_busy), I64))
 
     def field(self, builder: Builder, offset: Value | int) -> Value:
         return builder.offset(self.state, offset)

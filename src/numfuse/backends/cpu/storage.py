@@ -72,7 +72,7 @@ class Storage:
         padding = (0 - builder.index(builder.ptrtoint(start, I64))) & (ALIGNMENT - 1)
         self.workspace = builder.offset(start, padding)
         self._blocks: list[Growing] = []
-        self._prologue = builder.block
+        self.prologue = builder.block
         for _ in range(memory.block_count):
             self._new_block()
         self._scratch: Growing | None = None
@@ -82,7 +82,7 @@ class Storage:
         return pool.thread_count()
 
     def _new_block(self) -> Growing:
-        with self.builder.goto_block(self._prologue):
+        with self.builder.goto_block(self.prologue):
             allocation = self.builder.stack(POINTER)
             self.builder.store(NULL, allocation)
             pointer, capacity = self.builder.variable(NULL), self.builder.variable(0)
@@ -102,12 +102,7 @@ class Storage:
         if slot.home is not None:
             return builder.variable(self.home(slot.home))
         if slot.constant is not None:
-            name = f"numfuse_constant{len(self.constants)}"
-            self.constants[name] = slot.constant
-            data = ir.GlobalVariable(builder.module, ir.ArrayType(I8, slot.constant.nbytes), name)
-            data.global_constant = True
-            data.type = POINTER
-            return builder.variable(data)
+            return builder.variable(self.constant(slot.constant))
         if slot in self.memory.lodgings:
             host, offset = self.memory.lodgings[slot]
             assert host.home is not None
@@ -117,6 +112,15 @@ class Storage:
         if slot.size is not None:
             return builder.variable(builder.stack(I8, slot.size * slot.dtype.itemsize, align=16))
         return builder.variable(NULL)
+
+    def constant(self, array: Array) -> Value:
+        """Declare an array in C order, whose data are supplied when the module is linked."""
+        name = f"numfuse_constant{len(self.constants)}"
+        self.constants[name] = array
+        data = ir.GlobalVariable(self.builder.module, ir.ArrayType(I8, array.nbytes), name)
+        data.global_constant = True
+        data.type = POINTER
+        return data
 
     def pointer(self, slot: Slot) -> Value:
         return self._pointers[slot].get()
@@ -132,8 +136,11 @@ class Storage:
         self.status.set(status)
         self.builder.branch(self.finish)
 
+    def _heap_blocks(self) -> list[Growing]:
+        return self._blocks
+
     def release(self) -> None:
-        for block in self._blocks:
+        for block in self._heap_blocks():
             self.builder.call_named(GIVE, VOID, self.builder.read(POINTER, block.allocation))
 
     def swap(self, first: Slot, second: Slot) -> None:
@@ -152,7 +159,7 @@ class Storage:
 
     def byte_count(self, frame: Frame, shape: Shape, itemsize: int) -> Value | int:
         """The size of an array, or TOO_LARGE, which a negative length gives too."""
-        builder = self.builder
+        builder = frame.builder
         known = math.prod(size for size in shape if isinstance(size, int)) * itemsize
         total: Value | int = min(known, TOO_LARGE)
         for size in shape:

@@ -1,0 +1,147 @@
+"""Bounds run-time sizes by what the caller knows, so that memory can be set aside beforehand."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeAlias
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Atom, Call, Dim, Monomial, Shape, Symbol
+from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.types import BOOL, INDEX
+from numfuse.ops.control import If, Loop
+from numfuse.ops.elementwise import Cast, Select
+from numfuse.ops.reductions import ArgReduce
+
+Bound: TypeAlias = Dim | None
+_Side: TypeAlias = tuple[Symbol, int]  # A symbol, and the sign that it is multiplied by.
+
+
+def _of_all(combine: Callable[[Dim, Dim], Dim], bounds: Iterable[Bound]) -> Bound:
+    listed = list(bounds)
+    found = [bound for bound in listed if bound is not None]
+    return functools.reduce(combine, found) if len(found) == len(listed) else None
+
+
+def _tightest(bounds: Iterable[Bound]) -> Bound:
+    found = [bound for bound in bounds if bound is not None]
+    return functools.reduce(dims.minimum, found) if found else None
+
+
+class Bounds:
+    """Only upper bounds are found: a lower one is the negative of the negative's."""
+
+    def __init__(self, graph: Graph, known: Collection[Symbol]) -> None:
+        self._known = known
+        self._found: dict[_Side, Bound] = {}
+        self._loops: dict[Symbol, tuple[Node, int]] = {
+            value: (node, at)
+            for node in graph.walk()
+            if isinstance(node.op, Loop)
+            for values in (node.regions[0].parameters[1:], node.results)
+            for at, value in enumerate(values)
+        }
+
+    def shape(self, shape: Shape) -> Shape | None:
+        """A shape in the known symbols alone that is at least as large, if one is found."""
+        sizes = list(map(self.upper, shape))
+        found = tuple(dims.maximum(size, 0) for size in sizes if size is not None)
+        return found if len(found) == len(sizes) else None
+
+    def upper(self, dim: Dim) -> Bound:
+        terms = (self._term(*term) for term in dims.terms(dim))
+        return _of_all(lambda a, b: a + b, [0, *terms])
+
+    def _term(self, monomial: Monomial, factor: int) -> Bound:
+        sign = 1 if factor > 0 else -1
+        if len(monomial) > 1:
+            # A product grows with each factor only while none is negative.
+            negatives = [self._atom(atom, -1) for atom in monomial]
+            if not all(bound is not None and dims.nonnegative(-bound) for bound in negatives):
+                return None
+        sides = (self._atom(atom, sign) for atom in monomial)
+        return _of_all(lambda a, b: a * b * sign, [factor, *sides])
+
+    def _atom(self, atom: Atom, sign: int) -> Bound:
+        if all(symbol in self._known for symbol in dims.symbols(dims.of(atom))):
+            return dims.of(atom) * sign
+        if isinstance(atom, Call):
+            return self._call(atom, sign)
+        if (atom, sign) not in self._found:
+            self._found[atom, sign] = None  # A symbol that depends on itself has no bound.
+            declared = atom.high if sign > 0 else atom.low
+            found = self._value(atom, sign) if isinstance(atom, Value) else None
+            limit = None if declared is None else self.upper(declared * sign)
+            self._found[atom, sign] = _tightest([found, limit])
+        return self._found[atom, sign]
+
+    def _call(self, call: Call, sign: int) -> Bound:
+        if call.name != "floordiv":
+            sides = [self.upper(call.left * sign), self.upper(call.right * sign)]
+            is_below_both = (call.name == "min") == (sign > 0)
+            return _tightest(sides) if is_below_both else _of_all(dims.maximum, sides)
+        dividend = self.upper(call.left * sign)
+        if dividend is None or not dims.nonnegative(call.right):
+            return None
+        if isinstance(call.right, int):
+            return dims.floordiv(dividend * sign, call.right) * sign
+        return dims.maximum(dividend, 0)
+
+    def _value(self, value: Value, sign: int) -> Bound:
+        def either(values: Iterable[Value]) -> Bound:
+            return _of_all(dims.maximum, (self.upper(item.dim * sign) for item in values))
+
+        if value.dtype != INDEX:
+            return None
+        if value.dim != dims.of(value):
+            return self.upper(value.dim * sign)
+        if value in self._loops:
+            return self._carried(*self._loops[value], sign)
+        match value.producer:
+            case Node(If(), _, regions) as node:
+                return either(side.results[node.results.index(value)] for side in regions)
+            case Node(Select(), (_, *choices)):
+                return either(choices)
+            case Node(Cast(), (operand,)) if operand.dtype == BOOL:
+                return max(sign, 0)
+            case Node(ArgReduce(), (operand,)):
+                return self.upper(operand.type.size) if sign > 0 else 0
+        return None
+
+    def _carried(self, loop: Node, position: int, sign: int) -> Bound:
+        """By induction: if it is at most `limit` before an iteration, how large can it be after?"""
+        (body,), limit = loop.regions, Symbol(0)
+        assumed: dict[_Side, Dim] = {(body.parameters[1 + position], sign): dims.of(limit)}
+        following = self._assuming(assumed, limit).upper(body.results[1 + position].dim * sign)
+        first = self.upper(loop.operands[2 + position].dim * sign)
+        if following is None or first is None:
+            return None
+        if limit not in dims.symbols(following):
+            return dims.maximum(dims.maximum(first, 0), following)
+        step, count = _growth(following, limit), self.upper(loop.operands[0].dim)
+        if step is not None and dims.nonnegative(-step):
+            return dims.maximum(first, 0)
+        if step is None or count is None:
+            return None
+        return dims.maximum(first, 0) + dims.maximum(step, 0) * dims.maximum(count, 0)
+
+    def _assuming(self, bounds: Mapping[_Side, Dim], symbol: Symbol) -> Bounds:
+        inner = copy.copy(self)
+        inner._known, inner._found = {*self._known, symbol}, {**self._found, **bounds}
+        return inner
+
+
+def _growth(dim: Dim, limit: Symbol) -> Bound:
+    """At most how much `dim` exceeds `limit`, which is not negative, whatever that is."""
+    if limit not in dims.symbols(dim):
+        return dim
+    if limit not in dims.symbols(dim - dims.of(limit)):
+        return dim - dims.of(limit)
+    for atom in dims.atoms(dim):
+        rest = dim - dims.of(atom)
+        if isinstance(atom, Call) and atom.name != "floordiv" and limit not in dims.symbols(rest):
+            sides = [_growth(side + rest, limit) for side in (atom.left, atom.right)]
+            return _tightest(sides) if atom.name == "min" else _of_all(dims.maximum, sides)
+    return None

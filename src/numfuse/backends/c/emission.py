@@ -1,0 +1,136 @@
+"""Emits the program of an exported function, with all that it calls, into one module."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+
+from numfuse.backends.c.bounds import Bounds
+from numfuse.backends.c.fourier import fourier
+from numfuse.backends.c.interface import Interface
+from numfuse.backends.c.sorting import MergeSorter
+from numfuse.backends.c.workspace import Workspace
+from numfuse.backends.cpu.emission import Main
+from numfuse.backends.cpu.flow import Flow
+from numfuse.backends.cpu.libraries import EMITTERS, partition, sorting
+from numfuse.backends.cpu.libraries.calls import RoutineCalls
+from numfuse.backends.cpu.libraries.function import Function
+from numfuse.backends.cpu.repacking import repack
+from numfuse.backends.cpu.storage import OUT_OF_MEMORY, TOO_LARGE
+from numfuse.backends.llvm.builder import I64, Builder, Value
+from numfuse.backends.llvm.evaluator import Frame, Options
+from numfuse.ir.graph import Graph, Node
+from numfuse.loops.chains import cut_chains
+from numfuse.loops.lowering import lower
+from numfuse.loops.memory import Memory, plan_memory
+from numfuse.loops.program import Allocate, Callback, Repeat, Step
+from numfuse.ops import build
+from numfuse.ops.effects import Check
+from numfuse.ops.fourier import Fourier
+from numfuse.ops.partition import Partition
+from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.routines import Routine
+
+BAD_ARGUMENT, RESULT_TOO_LARGE = 1, 3
+# By status. Each of the program's checks has a later one.
+_MESSAGES = {
+    0: "success",
+    BAD_ARGUMENT: "ValueError: a size is out of range, or the workspace is null",
+    OUT_OF_MEMORY: "MemoryError: an array could not be allocated",
+    RESULT_TOO_LARGE: "BufferError: a result has more elements than its capacity",
+}
+
+
+class _Function(Function):
+    avoids_heap = True
+
+
+class _Routines(RoutineCalls):
+    """Generates what would be borrowed from NumPy."""
+
+    function = _Function
+    emitters: Mapping[type[Routine], Callable[..., None]] = {
+        **EMITTERS,
+        Sort: functools.partial(sorting.sort, method=MergeSorter),
+        ArgSort: functools.partial(sorting.argsort, method=MergeSorter),
+        Partition: functools.partial(partition.partition, method=MergeSorter),
+        Fourier: fourier,
+    }
+
+
+class Exported(Main):
+    """The main function, with no host: its status says which check failed."""
+
+    routine_calls = _Routines
+    storage: Workspace
+
+    def __init__(self, graph: Graph, interface: Interface, options: Options, threads: int) -> None:
+        self.interface, self.threads = interface, threads
+        self.bounds = Bounds(graph, interface.size_names)
+        program = lower(graph)
+        repack(program.body, options.target)
+        cut_chains(program, threads)
+        super().__init__(graph, program, plan_memory(program), options)
+        self.storage.plan(program)
+        self._emit_body()
+        with self.builder.goto_block(self.storage.prologue):
+            sizes = [
+                self.builder.read(I64, self.storage.home(at.position)) for at in interface.sizes
+            ]
+            self.storage.open_rooms(self.sized_frame(self.builder, sizes))
+
+    def sized_frame(self, builder: Builder, sizes: list[Value]) -> Frame:
+        """A frame that knows the size parameters, and nothing else."""
+        symbols = dict(zip(self.interface.size_names, sizes, strict=True))
+        return Frame(builder, self.frame.options, symbols, self.storage.pointer, {})
+
+    def _storage(
+        self, builder: Builder, memory: Memory, arrays: Value, workspace: int
+    ) -> Workspace:
+        return Workspace(builder, memory, arrays, self.interface, self.bounds, self.threads)
+
+    def _step(self, step: Step) -> None:
+        if isinstance(step, Allocate):
+            self._find_result(step)
+        elif isinstance(step, Repeat) and self.threads == 1:
+            Flow._step(self, step)  # There is nobody to share it with.
+        else:
+            super()._step(step)
+
+    def _find_result(self, step: Allocate) -> None:
+        builder, storage = self.builder, self.storage
+        result = self.source.results[step.result]
+        if not self.interface.is_known(result.shape):
+            position = self.interface.capacity_position(step.result)
+            for axis, size in enumerate(step.shape):
+                builder.write(self.frame.dim(size), storage.home(position + 1), axis)
+            count = builder.index(storage.byte_count(self.frame, step.shape, 1))
+            storage.fail_unless(count < TOO_LARGE // result.dtype.itemsize, OUT_OF_MEMORY)
+            storage.fail_unless(
+                count <= builder.read(I64, storage.home(position)), RESULT_TOO_LARGE
+            )
+        storage.point(step.slot, storage.home(len(self.source.parameters) + step.result))
+
+    def _fail_at(self, site: Value | int) -> None:
+        self.storage.fail(site + len(_MESSAGES))
+
+    def _may_stop(self) -> None:
+        """Signals are the caller's business."""
+
+    def messages(self) -> list[str]:
+        """By status."""
+        checks = [site.step.node for site in self.sites if isinstance(site.step, Callback)]
+        return [*(_MESSAGES[status] for status in sorted(_MESSAGES)), *map(_message, checks)]
+
+
+def _message(node: Node) -> str:
+    """A message is constant, so it has a question mark for each detail that is not."""
+    check = node.op
+    assert isinstance(check, Check)
+    text = check.message
+    if len(node.operands) > 1 and not check.build:
+        details = map(build.known, node.operands[1:])
+        text = text.format(*("?" if detail is None else detail for detail in details))
+    where = node.location and f" ({os.path.basename(node.location.file)}:{node.location.line})"
+    return f"{check.kind.__name__}{': ' * bool(text)}{text}{where or ''}"
