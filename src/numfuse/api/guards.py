@@ -22,6 +22,7 @@ from numfuse.capture.signature import (
     PLAIN_KEYS,
     Closed,
     Kind,
+    Packed,
     Resident,
     Spelled,
     Walk,
@@ -80,7 +81,7 @@ class Guards:
         table, item = self.table, self.walk.items[position]
         token: Any = self.walk.tokens[position]
         cls = type(item)
-        if isinstance(token, Resident):
+        if isinstance(token, Packed | Resident):
             raise Unsuitable
         if type(token) is int:
             table.add(steps.same, register, self.registers[token])

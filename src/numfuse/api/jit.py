@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from numfuse.api.exporting import standalone
 from numfuse.api.options import Options, positional_names
+from numfuse.api.placing import on_mesh
 from numfuse.api.settings import is_disabled
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
@@ -206,6 +207,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         if program is None:
             return self._specialise(args, kwargs, is_call)
         self._warn(program)
+        if program.resident is not None:
+            options = on_mesh(options, program, walk.items)
         stages = Specialisation(program, options)
         self._cache[key] = [stages, *earlier]
         return stages, key, walk

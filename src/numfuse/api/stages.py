@@ -25,14 +25,17 @@ from numfuse.passes import dumping
 from numfuse.passes.pipeline import optimise
 from numfuse.reports.subject import Subject
 from numfuse.transforms.inlining import inline_calls
+from numfuse.transforms.partitioning.unmapping import without_mesh
+from numfuse.transforms.partitioning.variation import settle
 
 if TYPE_CHECKING:
     from numfuse.reports.costs import CostAnalysis
 
 
-def optimised(graph: Graph, fast_math: bool) -> Graph:
+def optimised(graph: Graph, fast_math: bool, keep_mesh: bool = False) -> Graph:
     after = dumping.observer(graph.name)
-    graph = after("inline", inline_calls(after("capture", graph), keep_barriers=True))
+    graph = settle(inline_calls(after("capture", graph), keep_barriers=True))
+    graph = after("inline", graph if keep_mesh else without_mesh(graph))
     return after("optimized", inline_calls(optimise(graph, fast_math, after)))
 
 
@@ -50,7 +53,7 @@ class Specialisation:
     @property
     def optimised(self) -> Graph:
         if self._optimised is None:
-            self._optimised = optimised(self.program.graph, self.options.fast_math)
+            self._optimised = optimised(self.program.graph, self.options.fast_math, keep_mesh=True)
         return self._optimised
 
     def compile(self) -> Executable:

@@ -64,6 +64,7 @@ def check_footprint(
     own.changed = [*outputs.changed, *(items[at] for item in written for at in item.positions)]
     own.read = [
         *own.changed,
+        *(items[at] for at in inputs.packed),
         *(
             items[at]
             for one in inputs.arrays.values()

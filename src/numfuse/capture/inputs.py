@@ -17,7 +17,8 @@ import numpy as np
 from numfuse.capture import functions, memory, placement
 from numfuse.capture.fetchers import Fetch, Scalar, Size, Stored
 from numfuse.capture.memory import Group
-from numfuse.capture.signature import ArraySpec, Closed, Kind, Walk, dissect
+from numfuse.capture.prelude.sequences import GrowingList
+from numfuse.capture.signature import ArraySpec, Closed, Kind, Packed, Walk, dissect
 from numfuse.capture.source import Definition
 from numfuse.capture.tails import Tail
 from numfuse.ir import dims
@@ -28,11 +29,13 @@ from numfuse.ir.types import DTYPES, INDEX, OPAQUE, Array, ArrayType, box
 from numfuse.ops.views import Window
 from numfuse.tracing import containers, layout
 from numfuse.tracing.convert import PYTHON_NUMBERS, as_dtype
-from numfuse.tracing.roles import Form, InputSite
+from numfuse.tracing.patterns import Number
+from numfuse.tracing.roles import Form, InputSite, Role
 from numfuse.tracing.storage import Cell, Windowed
-from numfuse.tracing.trace import HOOKS, Leaf, Trace, refuse
-from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar
+from numfuse.tracing.trace import HOOKS, Leaf, Restart, Trace, refuse
+from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar, fresh
 
+_MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
 _MODULE_FACTS = ("__name__", "__builtins__", "__package__", "__spec__", "__file__", "__loader__")
 
 
@@ -107,6 +110,7 @@ class Inputs:
         default_factory=list
     )
     tails: dict[int, Tail] = field(default_factory=dict)
+    packed: dict[int, list[Any]] = field(default_factory=dict)  # The first state of each.
     namespaces: dict[int, Namespace] = field(default_factory=dict)
     definitions: dict[int, Definition] = field(default_factory=dict)
     root_positions: dict[Hashable, int] = field(default_factory=dict)
@@ -182,6 +186,8 @@ class Inputs:
                 if token.form is Form.STACK
                 else Opaque(self.boxed(position), item)
             )
+        if isinstance(token, Packed):
+            return self._packed(position, token)
         kind, _, parts = dissect(
             item,
             self.walk.tokens[position] == (ArraySpec, item) if type(item) is ArraySpec else True,
@@ -211,6 +217,11 @@ class Inputs:
         if leaf in plan.pinned or (context.pinned and leaf not in plan.varying):
             self.pins[position] = leaf
             return item
+        if len(self.trace.scalar_inputs) == _MOST_SCALARS:
+            raise refuse(
+                f"`{context.name}` holds more than {_MOST_SCALARS:,} separate numbers",
+                "convert it with `np.asarray` before the call",
+            )
         dtype = as_dtype(np.asarray(item).dtype)
         value = self.parameter(ArrayType((), dtype), Scalar(position, dtype))
         self.trace.scalar_inputs[value], self.trace.example_values[value] = leaf, item
@@ -244,6 +255,27 @@ class Inputs:
             added = trace.born(placement.placed_at(trace.born([]), ("added", site)), is_input=True)
         self.tails[position] = Tail(trace.plan.roles[site], TracedScalar(before, True), added)
         return self.tails[position]
+
+    def _packed(self, position: int, token: Packed) -> GrowingList:
+        trace, site, dtype = self.trace, self._site(position), np.dtype(token.cls)
+        need = refuse("this long list cannot be passed as an array", "pass an array")
+        pattern = Number(dtype, True)
+        role = trace.plan.roles.setdefault(("packed", *site), Role(Form.STACK, need, pattern))
+        if role.form is not Form.STACK or role.item != pattern:
+            raise self.unpack(position)
+        type = ArrayType((token.length,), dtype)
+        numbers = self.parameter(type, lambda items: np.array(items[position], dtype))
+        with trace.at_root():
+            made = trace.born(GrowingList(role, list), is_input=True)
+            made.length, made.columns = token.length, (fresh(numbers),)
+        self.packed[position] = containers.split(made)[1]
+        return made
+
+    def unpack(self, position: int) -> Restart:
+        """Plan to take a long list as a tail, which leaves it to Python if it is read."""
+        need = refuse("this long list is changed", "pass an array")
+        self.trace.plan.roles[self._site(position)] = Role(Form.STACK, need)
+        return Restart()
 
     def _function(self, position: int, context: _Context) -> FunctionType:
         real: FunctionType = self.walk.items[position]

@@ -145,6 +145,9 @@ class Outputs(Template):
                 changes.append(
                     Applied(functools.partial(_refill, layout), [Input(position), *parts])
                 )
+        for position, state in inputs.packed.items():
+            if not all(map(identical, state, containers.split(inputs.stand_ins[position])[1])):
+                raise inputs.unpack(position)
         for position, tail in inputs.tails.items():
             self.changed.append(inputs.walk.items[position])
             changes.append(Applied(list.extend, [Input(position), self.of(tail.added)]))

@@ -30,6 +30,7 @@ from numfuse.tracing.tracers import UNBOUND, Tracer
 
 _C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
 FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
+_FEWEST_PACKED = 1024
 # Equal keys of one of these types are the same in every way.
 PLAIN_KEYS = (str, int, bytes, type(None))
 # Two of one of these types may be equal and yet differ, as `range(0)` and `range(2, 2)`.
@@ -179,6 +180,19 @@ class Closed(NamedTuple):
     cls: type
 
 
+class Packed(NamedTuple):
+    """The token of a long list of Python numbers of one type, which is passed as an array."""
+
+    cls: type
+    length: int
+
+
+def _packed(items: list[Any]) -> Packed | None:
+    kinds = set(map(type, items))
+    fits = kinds == {float} or (kinds == {int} and min(items) >= -(2**63) and max(items) < 2**63)
+    return Packed(*kinds, len(items)) if fits else None
+
+
 class Resident(NamedTuple):
     """The token of an array on a device."""
 
@@ -231,6 +245,11 @@ class Walk:
         elif position in self.forms and (form := self._closed(item, position)):
             self.first[id(item)] = position
             self.tokens.append(Closed(form, cls))
+        elif cls is list and len(item) >= _FEWEST_PACKED and (packed := _packed(item)):
+            self.first[id(item)] = position
+            # One that could be neither an array nor a tail is too long to take apart.
+            has_failed = position in self.forms and self.context(position) in self.forms[position]
+            self.tokens.append(Closed(Form.HOST, cls) if has_failed else packed)
         elif cls is dict and not item:
             self.first[id(item)] = position
             self.tokens.append((dict,))  # `dict` is the token of one with unusual keys.

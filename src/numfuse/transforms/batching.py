@@ -48,7 +48,7 @@ def batch(
     With `each`, it does as a Python loop and `np.stack` would: host calls are made for each element
     in turn, even on shared arguments, and sizes that depend on the element must turn out equal.
     """
-    batcher = _Batcher(size, region if each else None)
+    batcher = Batcher(size, region if each else None)
     batcher.mark(region.parameters, batched)
     try:
         return batcher.inline(region, arguments), batcher.flags(region.results)
@@ -60,7 +60,7 @@ class _UnstackableError(CaptureError):
     """A region's results make no array. An enclosing node may yet run element by element."""
 
 
-class _Batcher(Cloner):
+class Batcher(Cloner):
     def __init__(self, size: Dim, outermost: Region | None) -> None:
         super().__init__()
         self.outermost = outermost  # Set only when standing for a Python loop.
