@@ -25,8 +25,12 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_gpu(self) -> bool:
+        return self.triple.startswith("nvptx")
+
+    @property
     def has_fma(self) -> bool:
-        return self.is_arm or self.has("fma")
+        return self.is_arm or self.is_gpu or self.has("fma")
 
     @property
     def vector_registers(self) -> int:

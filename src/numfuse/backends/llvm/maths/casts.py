@@ -71,7 +71,7 @@ def _float_to_integer(x: Number, dtype: np.dtype[Any]) -> Number:
 
 
 def _has_half_instructions(x: Number) -> bool:
-    return x.target.is_arm or x.target.has("f16c")
+    return x.target.is_arm or x.target.is_gpu or x.target.has("f16c")
 
 
 def _widen_half(x: Number) -> Number:

@@ -1,0 +1,218 @@
+"""Divides a loop program between the host and the device.
+
+A scalar lives on the device if it depends on the contents of an array. The host reads it back only
+when it needs it: as a condition, a size, an operand of a host call, or a result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from numfuse.backends.cuda.schedules import scalars
+from numfuse.backends.cuda.schedules.choice import schedule
+from numfuse.backends.cuda.schedules.scalars import Checks, fits_one_thread
+from numfuse.backends.cuda.steps import ALWAYS, Choose, HostStep, Iterate, Launch, Set
+from numfuse.ir import dims
+from numfuse.ir.dims import Symbol
+from numfuse.ir.graph import Graph, Value
+from numfuse.ir.types import BOOL_SCALAR, INDEX, ArrayType
+from numfuse.loops.dependence import defined_in
+from numfuse.loops.expressions import (
+    Expression,
+    Load,
+    Scalar,
+    Slot,
+    dims_in,
+    machine_dtype,
+    ordered,
+)
+from numfuse.loops.memory import Memory, plan_memory
+from numfuse.loops.program import (
+    Assign,
+    Block,
+    Branch,
+    Callback,
+    Kernel,
+    Product,
+    Program,
+    Repeat,
+    RoutineCall,
+    Step,
+    is_scalar_code,
+    program_users,
+    walk,
+)
+
+_MOST_STEPS = 48  # In one kernel of scalar code, which has a parameter for each scalar.
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    memory: Memory
+    steps: list[HostStep]
+    cells: dict[Symbol, Slot]  # Where each scalar of the device is.
+    on_host: set[Slot]  # Arguments and results with no axes, and such results of host calls.
+    checks: Checks
+
+
+def plan(graph: Graph, program: Program, fast_math: bool) -> Plan:
+    memory = plan_memory(program)
+    planner = _Planner(graph, program, memory, fast_math)
+    steps = planner.steps(program.body.steps)
+    return Plan(program, memory, steps, planner.cells, planner.on_host, planner.checks)
+
+
+def _defined(steps: Iterable[Step]) -> list[Value]:
+    """The scalars that these steps leave for later ones."""
+    found: list[Value] = []
+    for step in steps:
+        if isinstance(step, Assign):
+            found.append(step.value)
+        elif isinstance(step, Branch | Repeat):
+            found += step.results
+    return found
+
+
+class _Planner:
+    def __init__(self, graph: Graph, program: Program, memory: Memory, fast_math: bool) -> None:
+        self.graph, self.fast_math, self.users = graph, fast_math, program_users(program)
+        self.checks = Checks(Slot(INDEX, None))
+        self.cells: dict[Symbol, Slot] = {}
+        edges = [*graph.parameters, *graph.results]
+        self.on_host = {
+            at for at in memory.slots if at.home is not None and not edges[at.home].ndim
+        }
+        for step in walk(program.body):
+            if isinstance(step, Callback):
+                lent = zip(step.results, step.node.results, strict=True)
+                self.on_host.update(slot for slot, value in lent if not value.ndim)
+        known = -1
+        while known < len(self.cells):  # A loop may carry a scalar back to where it was passed.
+            known = len(self.cells)
+            self._locate(program.body)
+
+    def _keep(self, values: Iterable[Value]) -> None:
+        for value in values:
+            self.cells.setdefault(value, Slot(machine_dtype(value.dtype), 1))
+
+    def _needs_device(self, expression: Expression) -> bool:
+        nodes = ordered([expression])
+        if any(isinstance(at, Load) and at.place.slot not in self.on_host for at in nodes):
+            return True
+        symbols = [symbol for dim in dims_in(nodes) for symbol in dims.symbols(dim)]
+        symbols += [node.value for node in nodes if isinstance(node, Scalar)]
+        return not self.cells.keys().isdisjoint(symbols)
+
+    def _is_scalar_on_device(self, step: Step) -> bool:
+        match step:
+            case Assign(_, expression):
+                return self._needs_device(expression)
+            case Kernel((nest,)):
+                return is_scalar_code(step) and nest.stores[0].place.slot not in self.on_host
+            case Callback(unless=Expression() as holds):
+                return fits_one_thread(step) and self._needs_device(holds)
+            case Branch(condition, sides) if fits_one_thread(step):
+                inner = (item for side in sides for item in side.steps)
+                return self._needs_device(condition) or any(map(self._is_scalar_on_device, inner))
+        return isinstance(step, Repeat) and fits_one_thread(step)
+
+    def _locate(self, block: Block) -> None:
+        """Give a cell to each scalar that the device computes for later steps."""
+        for step in block.steps:
+            flows: list[tuple[Sequence[Value], Sequence[Expression]]] = []
+            if self._is_scalar_on_device(step):
+                self._keep(_defined([step]))
+            elif isinstance(step, Branch):
+                for side in step.sides:
+                    self._locate(side)
+                    flows.append((step.results, side.scalars))
+            elif isinstance(step, Repeat):
+                self._locate(step.body)
+                flows = [(step.carried, step.initial[1:]), (step.carried, step.body.scalars[1:])]
+                flows.append((step.results, list(map(Scalar, step.carried))))
+            for values, sources in flows:
+                pairs = zip(values, sources, strict=True)
+                self._keep(value for value, source in pairs if self._needs_device(source))
+
+    def steps(
+        self, steps: Sequence[Step], names: Sequence[Value] = (), sources: Sequence[Expression] = ()
+    ) -> list[HostStep]:
+        """The steps, and then an assignment of all the sources to all the names at once."""
+        done: list[HostStep] = []
+        waiting: list[Step] = []
+
+        def flush() -> None:
+            if waiting:
+                results = [value for value in _defined(waiting) if value in self.cells]
+                made = scalars.in_one_thread(list(waiting), self.checks, results)
+                done.append(self._without_locals(made, waiting))
+                waiting.clear()
+
+        for step in steps:
+            if isinstance(step, Repeat):
+                if (private := scalars.private_to_iterations(step, self.users)) is not None:
+                    flush()
+                    made = scalars.thread_per_iteration(step, self.checks, private)
+                    done.append(self._without_locals(made, [step]))
+                    continue
+            if self._is_scalar_on_device(step):
+                waiting.append(step)
+                if len(waiting) >= _MOST_STEPS:
+                    flush()
+                continue
+            # What the host computes depends on nothing that is waiting.
+            if not isinstance(step, Assign):
+                flush()
+            done += self._step(step)
+        pairs = list(zip(names, sources, strict=True))
+        moves = [(name, source) for name, source in pairs if name in self.cells]
+        copies = [Value(ArrayType((), source.dtype), self.graph) for _, source in moves]
+        waiting += [Assign(copy, source) for copy, (_, source) in zip(copies, moves, strict=True)]
+        waiting += [
+            Assign(name, Scalar(copy)) for copy, (name, _) in zip(copies, moves, strict=True)
+        ]
+        flush()
+        if rest := {name: source for name, source in pairs if name not in self.cells}:
+            done.append(Set(tuple(rest), tuple(rest.values())))
+        return done
+
+    def _without_locals(self, made: Launch, steps: Sequence[Step]) -> Launch:
+        """A scalar with a cell stays, because a loop's new value may depend on its old one."""
+        inner = list(walk(Block(list(steps))))
+        local: set[Symbol] = set(_defined(inner))
+        local.update(*(defined_in(step) for step in inner if isinstance(step, Repeat)))
+        is_kept = tuple(at in self.cells or at not in local for at in made.symbols)
+        kept = tuple(at for at, keeps in zip(made.symbols, is_kept, strict=True) if keeps)
+        return dataclasses.replace(made, symbols=kept, key=(made.key, is_kept))
+
+    def _step(self, step: Step) -> list[HostStep]:
+        match step:
+            case Assign(value, expression):
+                return [Set((value,), (expression,))]
+            case Kernel((nest,)) if is_scalar_code(step):
+                (store,) = nest.stores
+                return [Set((store.place.slot,), (store.value,))]
+            case Kernel() | Product() | RoutineCall():
+                return schedule(step, self.fast_math)
+            case Branch(condition, sides, results):
+                first, second = (self.steps(side.steps, results, side.scalars) for side in sides)
+                return [Choose(condition, (first, second))]
+            case Repeat():
+                return self._loop(step)
+        return [step]
+
+    def _loop(self, loop: Repeat) -> list[HostStep]:
+        proceed = Value(BOOL_SCALAR, self.graph)
+        if any(map(self._needs_device, (loop.initial[0], loop.body.scalars[0]))):
+            self._keep([proceed])
+        skipped = int(loop.runs_through)
+        names = (proceed, *loop.carried)[skipped:]
+        body = self.steps(loop.body.steps, names, loop.body.scalars[skipped:])
+        return [
+            *self.steps([], names, loop.initial[skipped:]),
+            Iterate(loop.index, loop.count, body, ALWAYS if skipped else Scalar(proceed)),
+            *self.steps([], loop.results, list(map(Scalar, loop.carried))),
+        ]

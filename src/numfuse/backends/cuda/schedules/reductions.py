@@ -1,0 +1,215 @@
+"""Reductions. The threads that share a result each take some terms, and then fold them together.
+
+The order depends on shapes alone, so a result is the same on every run and on every GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from numfuse.backends.cpu.accumulators import Accumulator
+from numfuse.backends.cuda.schedules.walks import (
+    Walk,
+    by_speed,
+    lengths,
+    likely,
+    power_of_two,
+    volume,
+)
+from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_temporaries
+from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
+from numfuse.backends.llvm import maths
+from numfuse.backends.llvm.builder import Index, Value
+from numfuse.backends.llvm.evaluator import Evaluator, Frame
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.types import INDEX, DType
+from numfuse.loops.expressions import Load, Place, Rewriter, Slot, axes_in, axis_symbol
+from numfuse.loops.program import Kernel, Nest, Store
+from numfuse.passes.fusion import at_most, offset_of
+
+ENOUGH_BLOCKS = 1024  # To keep a large GPU busy.
+FEWEST_STEPS = 8  # A thread takes at least so many before another block joins in.
+_RUN_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
+_STEPS_IN_A_TEAM = 4
+
+
+def team_for(steps: int) -> int:
+    """How many neighbouring threads should share so many steps."""
+    if steps <= WARP:
+        return power_of_two(steps)
+    return min(max(power_of_two(steps // _STEPS_IN_A_TEAM), WARP), THREADS)
+
+
+class _Total(Accumulator):
+    """One thread's part of a reduction."""
+
+    def __init__(self, frame: Frame, store: Store, dtype: DType | None = None) -> None:
+        super().__init__(frame, store, 1, store.value.dtype if dtype is None else dtype)
+
+    def take(self, point: Evaluator) -> None:
+        if label := self.store.label:  # The labels of partial results come in no order.
+            self.join([point.value(self.store.value), point.value(label)])
+        else:
+            super().take(point)
+
+    def join(self, state: Sequence[Value]) -> None:
+        self._set(self._joined(self.get(), state))
+
+    def narrowed(self) -> _Total:
+        total = _Total(self.frame, self.store)
+        total._set(self.folded(1, total.dtype))
+        return total
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [self.dtype, self.store.label.dtype] if self.store.label else [self.dtype]
+
+
+class Reduction:
+    """`lanes` threads share each result. Their ranks lie `spacing` apart."""
+
+    def __init__(self, nest: Nest, lanes: int = 1, spacing: int = 1) -> None:
+        self.nest, self.lanes, self.spacing = nest, lanes, spacing
+        self.walk = Walk(nest, sorted(nest.reduced))
+        self.free = by_speed(nest, (at for at in range(len(nest.sizes)) if at not in nest.reduced))
+        self.results = dims.product(lengths(nest, self.free))
+
+    def emit(
+        self, thread: Thread, result: Index, is_active: Value, part: Index | int, parts: Dim
+    ) -> None:
+        """Store one of `parts` interleaved parts of a result. All threads must come here."""
+        builder, sizes = thread.builder, lengths(self.nest, self.free)
+        # An idle thread must not divide by the length of an empty axis.
+        corner = coordinates(thread.frame, result, [dims.maximum(size, 1) for size in sizes])
+        symbols = dict(zip(map(axis_symbol, self.free), corner, strict=True))
+        frame = with_symbols(thread.frame, symbols)
+        lane = thread.rank // self.spacing % self.lanes
+        stop = builder.choose(is_active, frame.dim(self.walk.count), 0)
+        totals = self._accumulate(frame, lane + part * self.lanes, stop, parts * self.lanes)
+        self._fold(thread, totals)
+        with builder.if_then(builder.and_(is_active, lane.equals(0))):
+            point = Evaluator(frame)
+            for total in totals:
+                value = total.get()[-1]
+                if label := total.store.label:
+                    value = maths.cast(builder, point.target, value, label.dtype, INDEX)
+                point.store(total.store.place, value)
+
+    def _accumulate(self, frame: Frame, start: Index, stop: Index, step: Dim) -> list[_Total]:
+        builder, stores = frame.builder, [store for store in self.nest.stores if store.combine]
+        rounded = [x for x in stores if x.combine == "add" and x.value.dtype.kind in "fc"]
+        is_long = bool(rounded) and not at_most(self.walk.count, step * _RUN_STEPS)
+        wide = {x: np.promote_types(x.value.dtype, np.float64) for x in rounded if is_long}
+        totals = [_Total(frame, store, wide.get(store)) for store in stores]
+        with contextlib.ExitStack() as stack:
+            if is_long:
+                run = frame.dim(step * _RUN_STEPS)
+                start = stack.enter_context(builder.loop(start, stop, run)).index
+                stop = builder.minimum(start + run, stop)
+            parts = [_Total(frame, at.store) if at.store in wide else at for at in totals]
+
+            def take(point: Evaluator) -> None:
+                for part in parts:
+                    part.take(point)
+
+            self.walk.run(frame, start, stop, frame.size(step), take)
+            for total, part in zip(totals, parts, strict=True):
+                if part is not total:
+                    total.absorb(part, is_first=False)
+        return [total.narrowed() for total in totals]
+
+    def _fold(self, thread: Thread, totals: Sequence[_Total]) -> None:
+        """Shuffles join the lanes of a warp. Then the first lane joins the warps."""
+        builder, span = thread.builder, self.spacing * self.lanes
+        distance = self.spacing
+        while distance < min(span, WARP):
+            for total in totals:
+                total.join([thread.shuffle(value, "bfly", distance) for value in total.get()])
+            distance *= 2
+        if span <= WARP or self.lanes == 1:
+            return
+        entries = THREADS // WARP * self.spacing
+        boards = [[thread.shared(dtype, entries) for dtype in total.dtypes] for total in totals]
+        entry = thread.rank // WARP * self.spacing + thread.rank % self.spacing
+        with builder.if_then(thread.rank % WARP < self.spacing):
+            for total, board in zip(totals, boards, strict=True):
+                for row, value in zip(board, total.get(), strict=True):
+                    row[entry] = value
+        thread.wait()
+        with builder.if_then(thread.rank % span < self.spacing):
+            for warp in range(1, span // WARP):
+                for total, board in zip(totals, boards, strict=True):
+                    total.join([row[entry + warp * self.spacing] for row in board])
+        thread.wait()
+
+
+def _arranged(nest: Nest) -> Reduction:
+    """Neighbouring threads go along whichever axis is contiguous: within a result, or across."""
+    plan, everything = Reduction(nest), range(len(nest.sizes))
+    steps, results = likely(plan.walk.count), volume(nest, plan.free)
+    is_plentiful = results >= ENOUGH_BLOCKS * THREADS // 2
+    is_streaming = any(len(axes_in(place.offset)) == len(everything) for place in nest.loads)
+    if is_plentiful and not is_streaming:
+        return plan
+    if by_speed(nest, everything)[-1] in nest.reduced:
+        return Reduction(nest, team_for(steps))
+    if is_plentiful or steps <= FEWEST_STEPS:
+        return plan
+    spacing = min(power_of_two(results), WARP)
+    return Reduction(nest, THREADS // spacing, spacing)
+
+
+def _launch(plan: Reduction, part: Symbol, parts: Dim) -> Launch:
+    together = THREADS // plan.lanes  # The results of one block.
+    tiles = ceiling(plan.results, together)
+
+    def emit(thread: Thread) -> None:
+        frame, rank = thread.frame, thread.rank
+        own = rank // plan.lanes if plan.spacing == 1 else rank % plan.spacing
+        with thread.builder.loop(thread.block, frame.dim(tiles * parts), thread.blocks) as loop:
+            frame.symbols[part], tile = coordinates(frame, loop.index, [parts, tiles])
+            result = tile * together + own
+            plan.emit(thread, result, result < frame.dim(plan.results), frame.symbols[part], parts)
+
+    name = "reduce_rows" if plan.spacing == 1 < plan.lanes else "reduce_columns"
+    return launch(name, tiles * parts, emit, [Kernel((plan.nest,))], sizes=(parts,), own=[part])
+
+
+def reduction(nest: Nest) -> list[HostStep]:
+    """With few results, several blocks share each, and a second kernel joins their parts."""
+    plan, part = _arranged(nest), Symbol(0)
+    tiles = dims.maximum(ceiling(plan.results, THREADS // plan.lanes), 1)
+    most = dims.floordiv(plan.walk.count, plan.lanes * FEWEST_STEPS)
+    parts = dims.maximum(dims.minimum(dims.floordiv(ENOUGH_BLOCKS, tiles), most), 1)
+    if parts == 1:
+        return [_launch(plan, part, 1)]
+    free = sorted(plan.free)
+    shape = (parts, *lengths(nest, free))
+    mine = offset_of(shape, [dims.of(part), *map(dims.axis, free)])
+    each = offset_of(shape, [dims.axis(axis) for axis in range(len(shape))])
+    moved = Rewriter(
+        [dims.axis(free.index(at) + 1) if at in free else 0 for at in range(len(nest.sizes))]
+    )
+    first, second, room = [], [], {}
+
+    def partial(store: Store, dtype: DType) -> Load:
+        slot = Slot(dtype, None)
+        room[slot] = dims.product(shape)
+        first.append(dataclasses.replace(store, place=Place.flat(slot, mine)))
+        return Load(Place.flat(slot, each))
+
+    for store in nest.stores:
+        if not store.combine:
+            first.append(store)
+            continue
+        value = partial(dataclasses.replace(store, label=None), store.value.dtype)
+        label = store.label and partial(store, INDEX)
+        second.append(Store(moved.place(store.place), value, store.combine, label))
+    split = Reduction(nest.with_stores(first), plan.lanes, plan.spacing)
+    joined = _arranged(Nest(shape, tuple(second), frozenset([0])))
+    return with_temporaries(room, [_launch(split, part, parts), _launch(joined, part, 1)])
