@@ -196,6 +196,8 @@ class Generator:
                 and math.prod(sizes) > 1e3 * MOST_ELEMENTS
             ):
                 continue
+            if "np.dot" in line and self.has_specials and min(sizes) == 1:
+                continue  # BLAS scales by zero without reading, and so drops a NaN.
             line = line if template in templates(WRITES) else f"{name} = {line}"
             scope = dict(self.values)
             try:

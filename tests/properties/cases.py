@@ -27,11 +27,12 @@ class Case:
     source: str  # Defines `program`.
     calls: list  # The arguments of each call.
     dynamic_axes: dict | None = None
+    tolerance: float = 0  # If set, the plain result is an estimate, or NaN where there is none.
 
     def function(self):
         name = f"<program {next(_numbers)}>"
         linecache.cache[name] = (len(self.source), None, self.source.splitlines(True), name)
-        namespace = {"np": np, "math": math, "__name__": "generated"}
+        namespace = {"np": np, "nf": nf, "math": math, "__name__": "generated"}
         exec(compile(self.source, name, "exec"), namespace)
         return namespace["program"]
 
@@ -69,13 +70,26 @@ def other_processors():
     return found
 
 
+def _agree_with_estimate(fast, function, arguments, tolerance):
+    try:
+        want = function(*arguments)
+    except Exception:
+        agree(fast, function, *arguments)
+        return
+    got = fast(*arguments)
+    np.testing.assert_allclose(got, np.where(np.isnan(want), got, want), tolerance, tolerance)
+
+
 def fault(case, backend):
     """How the compiled function differs from NumPy, as an exception, or None."""
     function = case.function()
     fast = nf.jit(function, backend=backend, strict=True, dynamic_axes=case.dynamic_axes)
     try:
         for arguments in case.calls:
-            agree(fast, function, *arguments, exact=True)
+            if case.tolerance:
+                _agree_with_estimate(fast, function, arguments, case.tolerance)
+            else:
+                agree(fast, function, *arguments, exact=True)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # A missing exception is pytest's failure, not an Exception.
@@ -90,7 +104,7 @@ def _outcomes(case):
     def count(frame, event, argument):
         if next(lines) > _MOST_LINES:
             raise TimeoutError
-        return count if frame.f_code is function.__code__ else None
+        return count if frame.f_globals is function.__globals__ else None
 
     function, previous, found = case.function(), sys.gettrace(), []
     for arguments in map(duplicate, case.calls):

@@ -10,6 +10,7 @@ from properties.array_programs import array_program
 from properties.cases import Verified, fault, other_processors, shrink
 from properties.control_programs import control_program
 from properties.loop_programs import loop_program
+from properties.transform_programs import differentiated_program, mapped_program
 
 import numfuse as nf
 from numfuse.backends.cpu import repacking, tiling
@@ -38,6 +39,12 @@ def backends(seed):
     others = list(other_processors().items())
     extra = [] if seed % 3 else [others[seed // 3 % len(others)]]
     return [("reference", Verified()), ("cpu", "cpu"), *extra]
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+@pytest.mark.parametrize("generate", [differentiated_program, mapped_program])
+def test_a_transform_agrees_with_its_definition(generate, seed, monkeypatch):
+    test_a_random_program_agrees_with_numpy(generate, seed, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -67,7 +67,7 @@ def processes_after_the_pool_has_run():
     for method in ("fork", "spawn"):
         with multiprocessing.get_context(method).Pool(1) as pool:
             assert pool.map(agrees, functions) == [True, True]
-            assert pool.apply(nf.grad(np.sum), [X[0]]).tolist() == [1] * 600
+            assert pool.apply(nf.vmap(nf.grad(np.sum), 1), [X[:2]]).tolist() == [[1, 1]] * 600
     functions = [decorated, nf.jit(lambda x: rows(x))]
     for found in joblib.Parallel(2)(joblib.delayed(fast)(X) for fast in functions):
         np.testing.assert_array_equal(found, rows(X))

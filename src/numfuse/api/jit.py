@@ -6,13 +6,13 @@ import collections
 import ctypes
 import functools
 import itertools
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
+from numfuse.api import pickling
 from numfuse.api.exporting import standalone
 from numfuse.api.options import Options, positional_names
 from numfuse.api.placing import on_mesh
@@ -120,11 +120,17 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """By name if it took its function's, as a decorator does. Otherwise it compiles afresh."""
-        name = getattr(self, "__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (_unpickled, (self._function, self._options))
+        remake, function = self._maker()
+        if pickling.named(self.__module__, getattr(self, "__qualname__", "")) is self:
+            return pickling.reduce_decorated(self, remake)
+        return remake, (function,)
+
+    def _maker(self) -> tuple[Callable[[Any], Any], Any]:
+        return functools.partial(_unpickled, options=self._options), self._function
+
+    @functools.cached_property
+    def _twin(self) -> FunctionType:
+        return pickling.twin_of(self._function)  # type: ignore[arg-type]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)

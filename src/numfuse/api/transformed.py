@@ -40,6 +40,10 @@ class Transformed(Jitted[..., Any]):
         with disable_jit(False):  # There is no other way to run it.
             return super().__call__(*args, **kwargs)
 
+    def _maker(self) -> tuple[Callable[[Any], Any], Any]:
+        inline: Any = self._function
+        return functools.partial(_unpickled, *inline.func.parts), inline.args[0]
+
     def __repr__(self) -> str:
         return f"<transformed {getattr(self, '__name__', 'function')}>"
 
@@ -72,8 +76,12 @@ def _step(rule: Rule, settings: tuple[Hashable, ...], keeps_axes: bool) -> Calla
             return rule(function, args, kwargs, *settings)
         return Transformed(step, function, keeps_axes)(*args, **kwargs)
 
-    step.is_transform = True  # type: ignore[attr-defined]
+    vars(step).update(is_transform=True, parts=(rule, settings, keeps_axes))
     return step
+
+
+def _unpickled(rule: Rule, settings: tuple[Hashable, ...], keeps_axes: bool, function: Any) -> Any:
+    return transformed(rule, function, *settings, keeps_axes=keeps_axes)
 
 
 def transformed(

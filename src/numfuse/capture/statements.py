@@ -245,6 +245,8 @@ class _Function:
             test = self._closure(made, names, [asking])
             block = self._closure(made, names, self._block(node.body))
             finished = invoke(_FRAME, "while_loop", shape, test, block)
+        # Python gives a method call the last line of its span, which would be the body's.
+        ast.copy_location(finished, node.target if isinstance(node, ast.For) else node.test)
         if not node.orelse:
             return [*made, ast.Expr(finished)]
         return [*made, *self._branch(node, finished, node.orelse, [])]
