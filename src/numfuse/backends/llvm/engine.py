@@ -7,6 +7,7 @@ import enum
 import functools
 import itertools
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from numfuse.backends.llvm.target import Target
 
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
 _library_numbers = itertools.count()
+_LIBRARIES_PER_LINKER = 32
 
 
 class Effort(enum.Enum):
@@ -34,7 +36,6 @@ class _Machines(threading.local):
 
 
 _machines = _Machines()
-_linkers: list[Any] = []
 
 
 @functools.cache
@@ -58,12 +59,16 @@ def _machine(target: Target, level: int = 2) -> Any:
     return _machines.made[target, level]
 
 
-def _jit() -> Any:
-    # Racing threads must agree on one: a linker that is dropped takes its code with it.
-    if not _linkers:
-        _initialise(llvm.get_process_triple())
-        _linkers.append(llvm.create_lljit_compiler())
-    return _linkers[0]
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some kilobytes of every library until it is dropped, so each serves a few."""
+    _initialise(llvm.get_process_triple())
+    return llvm.create_lljit_compiler()
+
+
+def _unload(tracker: Any, linker: Any) -> None:
+    """Its linker must outlive a library."""
+    tracker.close()
 
 
 def _concurrent(function: Any) -> Any:
@@ -119,6 +124,9 @@ def object_code(text: str, target: Target, effort: Effort = Effort.FULL) -> byte
             passes, builder = _passes(machine, effort)
             with builder, passes:
                 _concurrent(ffi.lib.LLVMPY_RunNewModulePassManager)(passes, module, builder)
+                # llvmlite's own `close` frees nothing here.
+                ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+                passes.detach()
         with ffi.OutputString() as error:
             emit = _concurrent(ffi.lib.LLVMPY_TargetMachineEmitToMemory)
             if not (buffer := emit(machine, module, 1, error)):
@@ -143,7 +151,10 @@ class Library:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
-        self._tracker = builder.link(_jit(), f"numfuse{next(_library_numbers)}")
+        number = next(_library_numbers)
+        linker = _linker(number // _LIBRARIES_PER_LINKER)
+        self._tracker = builder.link(linker, f"numfuse{number}")
+        weakref.finalize(self, _unload, self._tracker, linker).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
