@@ -1,0 +1,162 @@
+"""Operations along axes: reductions, running totals, sorting and the matrix product."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numfuse.ir.graph import Node
+from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype
+from numfuse.ops.bits import PackBits
+from numfuse.ops.control import FOREVER
+from numfuse.ops.partition import Partition
+from numfuse.ops.reductions import (
+    COMBINERS,
+    Accumulate,
+    ArgReduce,
+    ArgSort,
+    MatMul,
+    Reduce,
+    Sort,
+    identity,
+)
+from numfuse.stablehlo.exporting import arrays
+from numfuse.stablehlo.exporting.arrays import iota, replaced, slice_axis
+from numfuse.stablehlo.exporting.builder import (
+    Tensor,
+    apply,
+    broadcast,
+    constant,
+    full,
+    operation,
+    region,
+    scalar,
+    where,
+)
+from numfuse.stablehlo.exporting.complex_functions import parts
+from numfuse.stablehlo.exporting.elementwise import function
+from numfuse.stablehlo.exporting.lowering import Lowering, lowers
+from numfuse.stablehlo.exporting.real_functions import isnan
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.convert(arithmetic_dtype(x.dtype))
+
+
+def _reduced(lowering: Lowering, name: str, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The masked operand and its reduction, both in the dtype for arithmetic."""
+    (value,) = lowering.node.operands
+    neutral = identity(name, arithmetic_dtype(value.dtype))
+    x = _widened(lowering.masked(value, axes, neutral))
+    return x, arrays.reduce(x, axes, functools.partial(function, lowering.target, name), neutral)
+
+
+@lowers(Reduce)
+def _reduce(lowering: Lowering, node: Node) -> Tensor:
+    assert isinstance(node.op, Reduce)
+    return _reduced(lowering, node.op.combine, node.op.axes)[1].convert(node.result.dtype)
+
+
+@lowers(ArgReduce)
+def _arg_reduce(lowering: Lowering, node: Node) -> Tensor:
+    assert isinstance(node.op, ArgReduce)
+    axis = node.op.axis
+    x, best = _reduced(lowering, node.op.combine, (axis,))
+    is_best = x.equals(broadcast(best, x.shape, replaced(range(x.ndim), axis)))
+    if x.kind in "fc":
+        is_best |= function(lowering.target, "isnan", x)
+    first = first_true(is_best, axis)
+    return where(first.equals(FOREVER), 0, first)
+
+
+def first_true(mask: Tensor, axis: int) -> Tensor:
+    positions = where(mask, iota(mask.shape, axis), FOREVER)
+    return arrays.reduce(positions, [axis], functools.partial(apply, "minimum"), FOREVER)
+
+
+def scan(x: Tensor, axis: int, combine: arrays.Combine) -> Tensor:
+    """Running totals of an associative function, in as many steps as the length has bits."""
+    length = x.shape[axis]
+
+    def double(step: Tensor, x: Tensor) -> list[Tensor]:
+        reach = scalar(1) << step  # XLA aborts on a counter whose increment is not constant.
+        earlier = slice_axis(arrays.concatenate([x, x], axis), axis, length - reach, length)
+        return [where(iota(x.shape, axis) < reach, x, combine(earlier, x))]
+
+    if isinstance(length, int):
+        return arrays.repeat(max(length - 1, 0).bit_length(), double, x)[0]
+    return arrays.repeat(64 - apply("count_leading_zeros", length), double, x)[0]
+
+
+@lowers(Accumulate)
+def _accumulate(lowering: Lowering, node: Node) -> Tensor:
+    assert isinstance(node.op, Accumulate)
+    (x,), name, axis = lowering.operands(), node.op.combine, node.op.axis
+    combine = functools.partial(function, lowering.target, name)
+    if 0 in x.shape:
+        return x
+    rounds = x.kind in "fc" and name in ("add", "multiply") and not lowering.target.fast_math
+    if name in COMBINERS and not rounds:
+        return scan(x, axis, combine)
+
+    def step(index: Tensor, total: Tensor, totals: Tensor) -> list[Tensor]:
+        total = combine(total, slice_axis(x, axis, index + 1, 1))
+        return [total, arrays.overwrite(totals, total, replaced([0] * x.ndim, axis, index + 1))]
+
+    return arrays.repeat(node.result.shape[axis] - 1, step, slice_axis(x, axis, 0, 1), x)[1]
+
+
+def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
+    if a.kind != "c":
+        a, b = _widened(a), _widened(b)
+        return (a < b) | (isnan(b) & ~isnan(a)) if a.kind == "f" else a < b
+    (a_real, a_imaginary), (b_real, b_imaginary) = parts(a), parts(b)
+    before = _sorts_before(a_imaginary, b_imaginary)
+    # NumPy's order is: no NaN, an imaginary NaN, a real NaN, both.
+    keys = [(a_real, b_real), (isnan(a_imaginary), isnan(b_imaginary))]
+    for left, right in (*keys, (isnan(a_real), isnan(b_real))):
+        before = _sorts_before(left, right) | (~_sorts_before(right, left) & before)
+    return before
+
+
+@lowers(Sort, ArgSort, Partition)
+def _sort(lowering: Lowering, node: Node) -> Tensor:
+    """A stable sort, which keeps the padding after the largest elements."""
+    value = node.operands[0]
+    last: Any = complex(np.nan, np.nan) if value.dtype.kind == "c" else np.nan
+    if value.dtype.kind in "biu":
+        last = identity("minimum", value.dtype)
+    x = lowering.masked(value, [value.ndim - 1], last)
+    gives_order = isinstance(node.op, ArgSort) or getattr(node.op, "gives_order", False)
+    operands = [x, iota(x.shape, x.ndim - 1)] if gives_order else [x]
+    if 0 in x.shape:
+        return operands[-1]
+    elements = [operand.type.with_shape(()) for operand in operands for _ in range(2)]
+    comparison = region(elements, lambda a, b, *_: [_sorts_before(a, b)], is_closed=True)
+    attributes = f"dimension = {x.ndim - 1} : i64, is_stable = true"
+    types = [operand.type for operand in operands]
+    return operation("sort", operands, types, attributes, [comparison])[-1]
+
+
+@lowers(MatMul)
+def _matmul(lowering: Lowering, node: Node) -> Tensor:
+    left, right = node.operands
+    a, b = lowering.masked(left, [left.ndim - 1], 0), lowering.masked(right, [right.ndim - 2], 0)
+    if a.dtype == BOOL:  # A sum of ones and zeros never rounds to 0.
+        return arrays.matmul(a.convert(np.float32), b.convert(np.float32)).differs(0)
+    return arrays.matmul(_widened(a), _widened(b)).convert(a.dtype)
+
+
+@lowers(PackBits)
+def _pack_bits(lowering: Lowering, node: Node) -> Tensor:
+    assert isinstance(node.op, PackBits)
+    (value,), type = node.operands, lowering.type(node.result)
+    if 0 in type.shape:
+        return full(type)
+    mask = lowering.masked(value, [value.ndim - 1], False)
+    mask = arrays.resize(mask, [*type.shape[:-1], 8 * type.shape[-1]])
+    weights = 1 << np.arange(8, dtype=INDEX)[:: -1 if node.op.is_big else 1]
+    bits = where(arrays.reshape(mask, [*type.shape, 8]), constant(weights, np.uint8), 0)
+    return arrays.reduce(bits, [type.ndim], Tensor.__or__, 0)
