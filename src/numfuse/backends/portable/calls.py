@@ -70,9 +70,18 @@ class Call:
     ) -> Sequence[Any]:
         if module.takes_caller:
             inputs = [*inputs, np.array(id(self), INDEX)]
-        if not module.callbacks:
+        _running[id(self)], self._answered, self._remembers = self, 0, module.has_guesses
+        try:
+            if any(callback.node.effect for callback in module.callbacks):
+                return self._run_aside(loaded, inputs)
             return loaded(inputs)
-        # The user's code runs on the user's thread, with its locks, contexts and signals.
+        finally:
+            del _running[id(self)]
+
+    def _run_aside(
+        self, loaded: Callable[[Sequence[Any]], Sequence[Any]], inputs: list[Any]
+    ) -> Sequence[Any]:
+        """The user's code runs on the user's thread, with its locks, contexts and signals."""
         outputs: Future[Sequence[Any]] = Future()
 
         def execute() -> None:
@@ -81,10 +90,8 @@ class Call:
             except BaseException as error:
                 outputs.set_exception(error)
             finally:
-                del _running[id(self)]
                 self._requests.put(None)
 
-        _running[id(self)], self._answered, self._remembers = self, 0, module.has_guesses
         threading.Thread(target=execute, name="numfuse-device").start()
         self._attend()
         if self.error and not isinstance(self.error, Exception):
@@ -108,6 +115,8 @@ class Call:
                 self.error = error
 
     def ask(self, callback: Callback, operands: Sequence[Array]) -> list[Array] | None:
+        if not callback.node.effect:
+            return self._answer(callback, operands)
         reply: queue.SimpleQueue[list[Array] | None] = queue.SimpleQueue()
         self._requests.put((callback, operands, reply))
         return reply.get()

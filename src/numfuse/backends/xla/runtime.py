@@ -16,6 +16,7 @@ from jaxlib import _jax
 
 from numfuse.backends.portable.calls import serve
 from numfuse.backends.portable.runner import Runner
+from numfuse.backends.xla import libraries
 from numfuse.backends.xla.arrays import XLAArray, copied_to
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
@@ -87,6 +88,8 @@ class XLARuntime:
         kind = self.client.platform
         self.lowering_target = Target(
             name="XLA",
+            rules=libraries.RULES,
+            kernels=libraries.kernels(self.device),
             call_host=functools.partial(_call_host, kind) if kind in ("cpu", "gpu") else None,
             scatters_in_order=kind == "cpu",
             fast_math=fast_math,

@@ -102,6 +102,7 @@ class Function:
     serials: Iterator[int] = field(default_factory=itertools.count)
     symbols: dict[Symbol, Tensor] = field(default_factory=dict)  # Each value's tensor.
     locations: dict[Location, str] = field(default_factory=dict)
+    definitions: list[str] = field(default_factory=list)  # Of the functions that it calls.
     where: Location | None = None
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numfuse.ir import dims
@@ -71,20 +72,27 @@ def _resized(tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]
 
 
 @lowers(If)
-def _branch(lowering: Lowering, node: Node) -> list[Tensor]:
+def _if(lowering: Lowering, node: Node) -> list[Tensor]:
+    sides = [functools.partial(lowering.run, side) for side in node.regions]
+    return branch(lowering, lowering.operand(node.operands[0]), sides)
+
+
+def branch(
+    lowering: Lowering, condition: Tensor, sides: Sequence[Callable[[], list[Tensor]]]
+) -> list[Tensor]:
     outer, clear = lowering.faults, lowering.faults.is_clear()
     blocks, results, faults = [new_block(), new_block()], [], [Faults(clear), Faults(clear)]
-    for side, block, own in zip(node.regions, blocks, faults, strict=True):
+    for side, block, own in zip(sides, blocks, faults, strict=True):
         with inside(block):
             lowering.faults = own
-            results.append(lowering.run(side))
+            results.append(side())
     lowering.faults = outer
     shapes = [_roomiest(a.shape, b.shape) for a, b in zip(*results, strict=True)]
     slots = list({**faults[0].slots, **faults[1].slots})
     for block, tensors, own in zip(blocks, results, faults, strict=True):
         with inside(block):
             block.finish(ends := [*_resized(tensors, shapes), *own.values(slots)])
-    joined = operation("if", lowering.operands(), [end.type for end in ends], regions=blocks)
+    joined = operation("if", [condition], [end.type for end in ends], regions=blocks)
     outer.add(dict(zip(slots, joined[len(shapes) :], strict=True)))
     return joined[: len(shapes)]
 

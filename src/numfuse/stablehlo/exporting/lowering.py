@@ -44,6 +44,8 @@ class Target:
     rules: Mapping[type[Primitive], Rule] = field(default_factory=dict)  # In place of `RULES`.
     # In place of the `Elementwise` functions of these names, for real floats of 32 and 64 bits.
     functions: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
+    # In place of "lu", "qr", "cholesky" and "triangular_solve": see `linear_algebra.py`.
+    kernels: Mapping[str, Callable[..., list[Tensor]]] = field(default_factory=dict)
     # Emits a call of the module's callback with this number, on operands, for these types.
     call_host: Callable[[int, Sequence[Tensor], Sequence[ArrayType]], list[Tensor]] | None = None
     scatters_in_order: bool = False

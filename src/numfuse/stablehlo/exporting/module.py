@@ -20,7 +20,9 @@ from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.routines import Routine
 from numfuse.stablehlo.exporting import (  # noqa: F401  (They fill the table.)
     control,
+    fourier,
     indexing,
+    linear_algebra,
     views,
 )
 from numfuse.stablehlo.exporting.builder import Block, Function, Tensor, inside, simple
@@ -95,6 +97,7 @@ class _Writer:
             f"  func.func public @main({', '.join(inputs)}) -> ({', '.join(types)}) {{",
             *(f"    {line}" for line in self.block.lines),
             "  }",
+            *self.block.function.definitions,
             "}",
             *(f"{alias} = {location(at)}" for at, alias in self.block.function.locations.items()),
         ]
