@@ -3,16 +3,24 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+SEEDS ?= 0:7000
 BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
 	first_call graph_size scaling gradient_scaling
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-thorough test-gpu fuzz lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/numfuse demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not thorough and not gpu"
+
+test-thorough: $(VENV)/installed-dev
+	$(PYTEST) -m "thorough and not gpu"
+
+fuzz: $(VENV)/installed-dev
+	NUMFUSE_TEST_SEEDS=$(SEEDS) $(PYTEST) tests/properties
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
