@@ -134,13 +134,12 @@ class Exchange(HostCall):
     """Sends parts of a flat array to the other ranks, and joins what they send, in rank order.
 
     The operands are the address of this rank's station (see `backends/mesh/stations.py`), the
-    array, and a row for each rank: the start and length of its part, and the length that it sends
-    here, in bytes. Every rank makes the same exchanges in the same order, which `number` checks.
+    exchange's number, the array, and a row for each rank: the start and length of its part, and the
+    length that it sends here, in bytes. Every rank makes the same exchanges in the same order.
     """
 
     is_collective: ClassVar[bool] = True
 
-    number: int = field(repr=False)
     sent: Dim = field(repr=False)  # The most bytes that one rank sends, in the whole collective.
     continues: bool = field(repr=False)  # Whether it is a collective's second exchange.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,15 +28,24 @@ def index_of(mesh: Grid, layout: Layout, shape: tuple[int, ...], rank: int) -> I
     return tuple(slice(start, start + size) for start, size in box)
 
 
+def indexes(mesh: Grid, spec: P, shape: tuple[int, ...]) -> dict[int, Index]:
+    layout = layouts.of_spec(mesh, meshes.spread(spec, len(shape)), shape)
+    return {rank: index_of(mesh, layout, shape, rank) for rank in local_ranks(mesh)}
+
+
+def block_of(mesh: Grid, layout: Layout, whole: Array, rank: int) -> Array:
+    return whole[index_of(mesh, layout, whole.shape, rank)] if any(layout) else whole
+
+
 def collect(mesh: Grid, layout: Layout, blocks: Mapping[int, Array], whole: Array) -> None:
     """Fill `whole` from the blocks of this process and, under MPI, those of the others."""
     copies = meshes.others(mesh, layouts.axes_of(layout))
     owners = [rank for rank in range(mesh.size) if not meshes.position(mesh, rank, copies)]
-    parts = {rank: whole[(*index_of(mesh, layout, whole.shape, rank), ...)] for rank in owners}
+    parts = {rank: block_of(mesh, layout, whole, rank) for rank in owners}
     if mesh.comm is not None and any(layout):
         from numfuse.backends.mesh.processes import world_of
 
-        world_of(mesh.comm).gather(*blocks.values(), parts)
+        world_of(mesh.comm).gather(blocks[mesh.comm.Get_rank()], parts)
     elif mesh.comm is not None:
         (whole[...],) = blocks.values()
     else:
@@ -60,13 +70,12 @@ class ShardedArray(DeviceArray):
     @property
     def indexes(self) -> dict[int, Index]:
         """For each rank of this process, the slices of the whole array that it holds."""
-        ranks = local_ranks(self.mesh)
-        return {rank: index_of(self.mesh, self._layout, self.shape, rank) for rank in ranks}
+        return indexes(self.mesh, self.spec, self.shape)
 
     @property
+    @abc.abstractmethod
     def shards(self) -> dict[int, Array]:
         """For each rank of this process, its block, which is read-only."""
-        raise NotImplementedError
 
     def __getitem__(self, key: Any) -> Any:
         return np.asarray(self)[key]

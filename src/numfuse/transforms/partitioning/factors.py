@@ -88,7 +88,8 @@ def _indexed(node: Node) -> Factors:
     """In `z[np.arange(n), y]`, the first axis of `z` goes with that of the indexes."""
     op, base = node.op, node.operands[0]
     first = 1 if isinstance(op, Gather) else 2
-    indexes, counters = node.operands[first:], {}
+    indexes = node.operands[first:]
+    counters: dict[int, int] = {}
     shape = indexes[0].shape
     for at, index in enumerate(indexes):
         axis = _counted_axis(index)

@@ -32,7 +32,7 @@ from numfuse.ops.collectives import (
 )
 from numfuse.ops.rules.tools import row
 from numfuse.ops.views import Window
-from numfuse.transforms.batching import _Batcher
+from numfuse.transforms.batching import Batcher
 from numfuse.transforms.partitioning.variation import mesh_of
 
 
@@ -54,7 +54,7 @@ def without_mesh(graph: Graph, keep_constraints: bool = False) -> Graph:
     return new
 
 
-class _Unmapper(_Batcher):
+class _Unmapper(Batcher):
     def __init__(self, mesh: Grid, keep_constraints: bool) -> None:
         super().__init__(mesh.size, None)
         self.mesh = mesh

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from numfuse.errors import CaptureError
 from numfuse.ir import meshes
-from numfuse.ir.graph import Graph, Node, Region, Value
+from numfuse.ir.graph import Graph, Node, Region, Value, values_in
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
@@ -137,6 +137,8 @@ class _Settler(Cloner):
 
     def visit(self, node: Node) -> Sequence[Value]:
         op, operands = node.op, self.values(node.operands)
+        if isinstance(op, Exit | Collective) and operands:
+            self.require_one_shape(node)
         match op:
             case Share(mesh):
                 copies = self.typed.steady(node.operands[1], mesh.axis_names)
@@ -159,6 +161,14 @@ class _Settler(Cloner):
                 f"{', '.join(map(repr, sorted(varying)))}, where some would wait for ever",
                 node.location,
                 hint="move it outside, or make the condition the same everywhere with `pmax`",
+            )
+
+    def require_one_shape(self, node: Node) -> None:
+        if any(map(self.variation.local.get, values_in(node.operands[0].shape))):
+            raise CaptureError(
+                "this array may have another shape on each rank, so the ranks cannot combine it",
+                node.location,
+                hint="keep a fixed shape and mask with `np.where`",
             )
 
     def reduced(self, node: Node, op: AllReduce) -> Value:

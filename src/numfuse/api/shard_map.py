@@ -1,0 +1,278 @@
+"""`shard_map` and `pmap`: a function that each rank runs on its own block."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from numfuse.api import meshes as mesh_api
+from numfuse.api.jit import jit
+from numfuse.api.leaves import Numbers, describe, function_name, settled, value_error
+from numfuse.api.meshes import Mesh, for_each_leaf, frozen, require_fit, use
+from numfuse.api.shardings import Specs, argument_leaves
+from numfuse.api.transformed import transformed
+from numfuse.api.vmap import _Axes, _for_each_leaf, _frozen, _mapped_leaves
+from numfuse.ir import meshes
+from numfuse.ir.graph import Value
+from numfuse.ir.meshes import Axes, Grid, P
+from numfuse.ir.rewrite import Cloner
+from numfuse.ops import build, collectives
+from numfuse.ops.collectives import Enter, Exit
+from numfuse.ops.rules.tools import is_inexact, row
+from numfuse.tracing import trees
+from numfuse.tracing.convert import traced
+from numfuse.tracing.enclosures import Enclosure, spliced
+from numfuse.tracing.substitutes import Substitutes, like
+from numfuse.tracing.trace import current, refuse
+from numfuse.tracing.tracers import Traced, TracedArray, fresh
+
+_PMAP_AXIS = "pmap"
+_MOST_THREADS = 256
+
+
+class _Blocks:
+    """How one array is cut: by `spec`, after which the axis `dropped`, of size 1, is left out."""
+
+    def __init__(self, mesh: Grid, spec: tuple[Axes, ...], dropped: int | None = None) -> None:
+        self.mesh, self.spec, self.dropped = mesh, spec, dropped
+
+    def enter(self, whole: Value) -> Value:
+        block = Enter(self.mesh, self.spec)(whole)
+        return block if self.dropped is None else row(build.move_axis(block, self.dropped, 0), 0)
+
+    def exit(self, block: Value, name: str) -> Value:
+        if self.dropped is not None:
+            block = build.move_axis(build.broadcast(block, (1, *block.shape)), 0, self.dropped)
+        return Exit(self.mesh, self.spec, name)(block)
+
+
+def _mapped(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    inside: collectives.Mapping,
+    cuts: Sequence[_Blocks | None],
+    cuts_of_result: Callable[[Numbers], Sequence[_Blocks]],
+) -> Any:
+    """`cuts` has an entry for each leaf of the arguments, which is None if ranks share it."""
+    if collectives.mapping.get():
+        raise refuse("`shard_map` and `pmap` cannot be nested", "use one mesh with all the axes")
+    use(inside.mesh)
+    enclosure, what = Enclosure(), f"{function_name(function)}, which each rank runs,"
+    substitutes, given, remaining = Substitutes(enclosure), [*args, *kwargs.values()], iter(cuts)
+    entering = [
+        (argument, at, traced(leaf), cut, cut.enter(traced(leaf).value))
+        for argument, tree in enumerate(given)
+        for at, leaf in enumerate(trees.flatten(tree)[0])
+        if (cut := next(remaining))
+    ]
+    outputs: Numbers
+    written: list[tuple[TracedArray, Value]]
+
+    def body() -> tuple[list[Value], None]:
+        nonlocal outputs, written
+        parameters = [enclosure.parameter(block) for *_, block in entering]
+        replacements: list[dict[int, Traced]] = [{} for _ in given]
+        for (argument, at, item, cut, _), value in zip(entering, parameters, strict=True):
+            replacements[argument][at] = substitutes.leaf(item, value, cut.dropped)
+        own = list(map(substitutes.tree, given, replacements))
+        token = collectives.mapping.set(inside)
+        try:
+            keywords = dict(zip(kwargs, own[len(args) :], strict=True))
+            result = current().call(function, *own[: len(args)], **keywords)
+        except Exception:
+            substitutes.release()
+            raise
+        finally:
+            collectives.mapping.reset(token)
+        outputs = Numbers(settled(result, "the result"))
+        written = substitutes.written()
+        for container, _ in substitutes.changed_containers():
+            raise refuse(f"{what} changes a {type(container).__name__}", "return the new value")
+        outputs.require_no_objects(what, enclosure)
+        return [*outputs.contents, *(value for _, value in written)], None
+
+    enclosure.capture(body)
+    enclosure.require_no_changes(what)
+    substitutes.verify()
+    with spliced():
+        # What the ranks share enters too, so that the shares of its cotangent are added up.
+        cloner = Cloner()
+        for value in enclosure.region.free_values():
+            cloner.copies[value] = _shared(inside.mesh, value)
+        operands = enclosure.operands
+        shared = [_shared(inside.mesh, value) for value in operands[len(entering) :]]
+        results = cloner.inline(enclosure.region, [*operands[: len(entering)], *shared])
+    for (array, _), value in zip(written, results[len(outputs.items) :], strict=False):
+        cut = next(cut for _, _, item, cut, _ in entering if item is array)
+        array.write(cut.exit(value, "an argument that is written"))
+    leaves = []
+    for at, value, cut in zip(outputs.positions, results, cuts_of_result(outputs), strict=False):
+        name = outputs.structure.name(at, "result") if inside.tracks_variation else ""
+        whole = cut.exit(value, name)
+        leaves.append(like(outputs.leaves[at], whole) if cut.dropped is None else fresh(whole))
+    return outputs.build(leaves)
+
+
+def _shared(mesh: Grid, value: Value) -> Value:
+    is_constant = build.known(value) is not None or not is_inexact(value)
+    return value if is_constant else Enter(mesh, ((),) * value.ndim)(value)
+
+
+def _blocks(mesh: Grid, spec: P, item: Any, name: str, must_divide: bool) -> _Blocks:
+    shape = traced(item).value.shape
+    require_fit(spec, mesh, len(shape), name)
+    axes = meshes.spread(spec, len(shape))
+    for axis, (size, names) in enumerate(zip(shape, axes, strict=True)):
+        count = meshes.count(mesh, names)
+        if names and not isinstance(size, int):
+            raise value_error(f"{spec} splits axis {axis} of `{name}`, whose size is not static")
+        if must_divide and names and size % count:
+            raise value_error(
+                f"{spec} splits axis {axis} of `{name}`, of size {size}, over "
+                f"{', '.join(map(repr, names))}, whose {count} ranks do not divide it",
+                "pad the array, or use `jit` with `in_shardings`, which takes any size",
+            )
+    return _Blocks(mesh, axes)
+
+
+def _shard_map(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    mesh: Grid,
+    in_specs: Specs,
+    out_specs: Specs,
+    check_vma: bool,
+) -> Any:
+    args = [settled(item, "an argument of `shard_map`") for item in args]
+    cuts: list[_Blocks | None] = []
+    for name, item, spec in argument_leaves(
+        function, args, in_specs[1].build(in_specs[0]), "in_specs"
+    ):
+        is_cut = spec is not None and trees.number_kind(item)
+        # A number stays as it is, and so can still give a shape or a count.
+        cut = _blocks(mesh, spec, item, name, True) if is_cut and spec is not None else None
+        cuts.append(cut if cut and cut.spec else None)
+    cuts += [None] * len(trees.flatten([*kwargs.values()])[0])
+
+    def cuts_of_result(outputs: Numbers) -> list[_Blocks]:
+        specs = out_specs[1].build(out_specs[0])
+        own = for_each_leaf(specs, outputs.tree, "out_specs", "the result")
+        return [
+            _blocks(mesh, own[at] or P(), item, outputs.structure.name(at, "result"), False)
+            for at, item in zip(outputs.positions, outputs.items, strict=True)
+        ]
+
+    inside = collectives.Mapping(mesh, {name: name for name in mesh.axis_names}, check_vma)
+    return _mapped(function, args, kwargs, inside, cuts, cuts_of_result)
+
+
+def shard_map(
+    f: Callable[..., Any] | None = None,
+    /,
+    *,
+    mesh: Mesh,
+    in_specs: Any,
+    out_specs: Any,
+    check_vma: bool = True,
+) -> Any:
+    """A function that runs `f` on each rank's blocks of its arguments, and joins the results.
+
+    `in_specs` has a `P` for all arguments, or a tuple with one for each, nested as far as needed.
+    `out_specs` is likewise. A result must be the same along the mesh axes that its spec leaves out.
+    Without `check_vma`, the first rank's is taken, and `grad` inside `f` sums nothing by itself.
+    """
+    specs = frozen(in_specs, "in_specs"), frozen(out_specs, "out_specs")
+    settings = mesh_api.checked(mesh, "`shard_map`"), *specs, bool(check_vma)
+
+    def mapped(function: Any) -> Callable[..., Any]:
+        return transformed(_shard_map, function, *settings, keeps_axes=False)
+
+    return mapped if f is None else mapped(f)
+
+
+def _pmap(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    axis_name: Hashable,
+    in_axes: _Axes,
+    out_axes: _Axes,
+    static: tuple[int, ...],
+    mesh: Grid | None,
+    axis_size: int | None,
+) -> Any:
+    args = [settled(item, "an argument of `pmap`") for item in args]
+    axes = in_axes[1].build(in_axes[0])
+    each = axes if isinstance(axes, tuple) else (axes,) * len(args)
+    own = tuple(None if at in static else axis for at, axis in enumerate(each))
+    mapped = _mapped_leaves(function, args, kwargs, _frozen(own, "in_axes"))
+    sizes = [(f"axis {leaf.axis} of `{leaf.name}`", leaf.item.dims[leaf.axis]) for leaf in mapped]
+    sizes[:0] = [("`axis_size`", axis_size)] if axis_size is not None else []
+    sizes[:0] = [("`devices`", mesh.size)] if mesh else []
+    if not sizes:
+        raise value_error("`pmap` has no array to map over", "give `in_axes` an int")
+    owner, size = sizes[0]
+    for name, other in sizes:
+        if other != size:
+            raise value_error(
+                f"`pmap` got unequal sizes: {size} for {owner}, but {other} for {name}"
+            )
+    if not isinstance(size, int) or not (mesh or 0 < size <= _MOST_THREADS):
+        raise value_error(
+            f"`pmap` runs a thread for each element of {owner}, so that needs a static size from 1 "
+            f"to {_MOST_THREADS}",
+            "use `vmap`",
+        )
+    grid = mesh or Mesh({_PMAP_AXIS: size})
+
+    def along(axis: int | None, ndim: int) -> _Blocks:
+        return _Blocks(grid, tuple(grid.axis_names * (at == axis) for at in range(ndim)), axis)
+
+    by_place = {(leaf.argument, leaf.position): along(leaf.axis, leaf.item.ndim) for leaf in mapped}
+    cuts = [
+        by_place.get((argument, at))
+        for argument, tree in enumerate([*args, *kwargs.values()])
+        for at in range(len(trees.flatten(tree)[0]))
+    ]
+
+    def cuts_of_result(outputs: Numbers) -> list[_Blocks]:
+        wanted, found = _for_each_leaf(out_axes, outputs.tree, "out_axes", "the result"), []
+        for at, item in zip(outputs.positions, outputs.items, strict=True):
+            axis, ndim = wanted[at], item.ndim + 1
+            if axis is not None and not -ndim <= axis < ndim:
+                name = outputs.structure.name(at, "result")
+                raise value_error(f"`out_axes` has {axis} for `{name}`, which is {describe(item)}")
+            found.append(along(None, item.ndim) if axis is None else along(axis % ndim, ndim))
+        return found
+
+    inside = collectives.Mapping(grid, {axis_name: grid.axis_names[0]}, False)
+    return _mapped(function, args, kwargs, inside, cuts, cuts_of_result)
+
+
+def pmap(
+    fun: Callable[..., Any],
+    axis_name: Hashable = None,
+    *,
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    static_broadcasted_argnums: int | Sequence[int] = (),
+    devices: Mesh | None = None,
+    backend: Any = None,
+    axis_size: int | None = None,
+) -> Callable[..., Any]:
+    """As `vmap`, but each slice goes to a rank of its own, and collectives can name `axis_name`.
+
+    The ranks are threads, unless `devices` is a mesh with one axis.
+    """
+    if devices is not None and len(mesh_api.checked(devices, "`pmap`").shape) != 1:
+        raise ValueError(f"`pmap` needs a mesh with one axis, not {devices}: use `shard_map`")
+    given = static_broadcasted_argnums
+    static = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    axes = _frozen(in_axes, "in_axes"), _frozen(out_axes, "out_axes")
+    size = None if axis_size is None else operator.index(axis_size)
+    mapped = transformed(_pmap, fun, axis_name, *axes, static, devices, size, keeps_axes=False)
+    return mapped if backend is None else jit(mapped, backend=backend)

@@ -1,0 +1,116 @@
+"""`with_sharding_constraint`, and the constraints that `jit` puts round a function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numfuse.api import meshes as mesh_api
+from numfuse.api.leaves import argument_name, function_name, settled
+from numfuse.api.meshes import for_each_leaf, frozen, require_fit, use
+from numfuse.api.transformed import _step
+from numfuse.ir import meshes
+from numfuse.ir.graph import Value
+from numfuse.ir.meshes import Grid, P
+from numfuse.ops.collectives import Constrain, mapping
+from numfuse.tracing import trees
+from numfuse.tracing.convert import traced
+from numfuse.tracing.storage import Cell
+from numfuse.tracing.substitutes import like
+from numfuse.tracing.trace import active, current, refuse
+from numfuse.tracing.tracers import TracedArray
+
+Specs = tuple[tuple[P | None, ...], trees.Structure]
+
+
+class Leaf(NamedTuple):
+    name: str
+    item: Any
+    spec: P | None
+
+
+def argument_leaves(function: Any, args: Sequence[Any], specs: Any, name: str) -> Iterator[Leaf]:
+    """A tuple or list of specs has an entry for each argument. Any other tree is for all."""
+    entries = specs if isinstance(specs, tuple | list) else [specs] * len(args)
+    what = f"the arguments of {function_name(function)}"
+    own = iter(for_each_leaf(tuple(entries), tuple(args), name, what))
+    for position, tree in enumerate(args):
+        leaves, structure = trees.flatten(tree)
+        for at, leaf in enumerate(leaves):
+            spec = next(own)
+            is_setting = structure.is_in_object(at) and not trees.is_array(leaf)
+            root = argument_name(function, position)
+            yield Leaf(structure.name(at, root), leaf, None if is_setting else spec)
+
+
+def _constrained(tree: Any, specs: Any, mesh: Grid, name: str, root: str) -> Any:
+    tree = settled(tree, f"`{root}`")
+    leaves, structure = trees.flatten(tree)
+    own = for_each_leaf(specs, tree, name, f"`{root}`")
+    for at, (leaf, spec) in enumerate(zip(leaves, own, strict=True)):
+        if spec is not None and trees.number_kind(leaf) and not structure.is_setting(at, leaf):
+            value = traced(leaf).value
+            require_fit(spec, mesh, value.ndim, structure.name(at, root))
+            if value.ndim:
+                leaves[at] = like(leaf, Constrain(mesh, meshes.spread(spec, value.ndim))(value))
+    return structure.build(leaves)
+
+
+def with_sharding_constraint(x: Any, shardings: Any, *, mesh: Grid | None = None) -> Any:
+    """A copy of an array, or of a tree of them, that is split as the `P`s in `shardings` say.
+
+    The mesh is by default that of the enclosing `jit`. With none at all, nothing is split.
+    """
+    if trace := active():
+        if mapping.get():
+            raise refuse("each rank has its own arrays here, so none can be split", "remove this")
+        if mesh := mesh or trace.mesh:
+            use(mesh_api.checked(mesh, "`with_sharding_constraint`"))
+            return _constrained(x, shardings, mesh, "shardings", "x")
+    leaves, structure = trees.flatten(x)
+    return structure.build([leaf.copy("K") if trees.is_array(leaf) else leaf for leaf in leaves])
+
+
+def _partitioned(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    mesh: Grid,
+    in_specs: Specs,
+    out_specs: Specs,
+) -> Any:
+    if mapping.get():
+        raise refuse("a function with a mesh is called by each rank of one", "compile it with none")
+    use(mesh)
+    marked: dict[Cell, tuple[Value, Value]] = {}
+    for name, item, spec in argument_leaves(
+        function, args, in_specs[1].build(in_specs[0]), "in_shardings"
+    ):
+        if spec is None or not trees.number_kind(item):
+            continue
+        require_fit(spec, mesh, traced(item).ndim, name)
+        # The array itself is marked, not a copy, so that writes to it reach the caller.
+        is_array = isinstance(item, TracedArray) and item.ndim
+        if is_array and item.is_whole(item.order) and item.cell not in marked:
+            axes, before = meshes.spread(spec, item.ndim), item.cell.value
+            current().touch(item.cell)
+            item.cell.value = Constrain(mesh, tuple(axes[at] for at in item.order))(before)
+            marked[item.cell] = before, item.cell.value
+    try:
+        result = current().call(function, *args, **kwargs)
+        if any(spec is not None for spec in out_specs[0]):
+            specs = out_specs[1].build(out_specs[0])
+            result = _constrained(result, specs, mesh, "out_shardings", "result")
+        return result
+    finally:
+        for cell, (before, mark) in marked.items():
+            if cell.value is mark:
+                cell.value = before
+
+
+def with_shardings(function: Any, mesh: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    mesh = mesh_api.checked(mesh, "`jit` with shardings")
+    specs = frozen(in_specs, "in_shardings"), frozen(out_specs, "out_shardings")
+    step = _step(_partitioned, (mesh, *specs), True)
+    return functools.update_wrapper(functools.partial(step, function), function, updated=())

@@ -1,0 +1,53 @@
+"""The CPU back end for one rank, whose code makes its exchanges with no Python in between."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from numfuse.backends.cpu.backend import CPU
+from numfuse.backends.cpu.emission import Main
+from numfuse.backends.cpu.storage import FAILED
+from numfuse.backends.llvm.builder import NULL, POINTER, Value
+from numfuse.backends.mesh import stations
+from numfuse.backends.mesh.stations import Ending
+from numfuse.ir.graph import Node
+from numfuse.loops.expressions import Expression, Slot
+from numfuse.loops.program import Callback, Repeat, Step
+from numfuse.ops.collectives import Exchange
+
+
+class _RankMain(Main):
+    def _station(self) -> Value:
+        return self.builder.read(POINTER, self.storage.home(len(self.source.parameters) - 1))
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case Callback(
+                Node(Exchange()),
+                (_, Expression() as number, Slot() as message, Slot() as table),
+                (result,),
+            ):
+                builder, station = self.builder, self._station()
+                function = builder.read(POINTER, station, stations.FUNCTION)
+                arguments = *self._values([number]), *map(self.frame.pointer, (message, table))
+                received = builder.call_pointer(function, POINTER, station, *arguments, self.host)
+                self.storage.fail_unless(builder.icmp_unsigned("!=", received, NULL), FAILED)
+                self.storage.point(result, received)
+            case _:
+                super()._step(step)
+
+    def _may_stop(self) -> None:
+        """A long loop also ends when another rank has failed."""
+        builder, station = self.builder, self._station()
+        stop = stations.load_shared(builder, builder.read(POINTER, station, stations.STOP))
+        with builder.if_then(stop.differs(0), likely=False):
+            builder.write(int(Ending.STOPPED), station, stations.ENDING)
+            self.storage.fail(FAILED)
+        super()._may_stop()
+
+    def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
+        self._repeat(loop)  # The pool's tasks would not notice another rank's failure.
+
+
+class RankCPU(CPU):
+    emitter = _RankMain

@@ -1,0 +1,246 @@
+"""The engine whose ranks are the processes of an MPI communicator.
+
+Before each exchange, and when a call or the process ends, all ranks meet in one small all-reduce.
+It tells them of a failure on any rank before messages are under way, which could not be recalled.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from numfuse.backends.cpu import pool
+from numfuse.backends.cpu.routines import load_once
+from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, Builder, Value, define
+from numfuse.backends.llvm.target import host
+from numfuse.backends.mesh import stations
+from numfuse.backends.mesh.stations import RECEIVED, ROW, SENT, START, Ending, Station, Work
+from numfuse.errors import needs_extra
+from numfuse.ir.types import INDEX, Array
+
+with needs_extra("mpi", "a mesh of MPI ranks"):
+    from mpi4py import MPI
+    from mpi4py.run import set_abort_status
+
+_EXCHANGE, _MEET = "numfuse_exchange_by_mpi", "numfuse_meet_by_mpi"
+_FUNCTIONS = ("MPI_Iallreduce", "MPI_Irecv", "MPI_Isend", "MPI_Test")
+# The words of a station. A handle is an int or a pointer, and is passed in a register as either.
+_COMM, _BYTE, _INT64, _MAX, _VOTES, _REQUESTS = range(stations.ENGINE, stations.ENGINE + 6)
+# A vote is a state, a number and its negative. The greatest of each says all that ranks must know.
+_VOTE = 3
+_WELL, _FAILED, _GONE = range(3)
+_END_OF_CALL, _GATHERING = 0, -1  # Exchanges count from 1.
+_LONGEST_MESSAGE = 1 << 30  # Bytes. MPI's counts have 32 bits.
+_STATUS_BYTES = 64
+
+_worlds: list[tuple[Any, World]] = []
+
+
+def world_of(comm: Any) -> World:
+    """Every rank of a communicator must be the first to ask for it together."""
+    if not isinstance(comm, MPI.Intracomm):
+        raise TypeError(f"`comm` must be an MPI communicator, not {type(comm).__name__}")
+    if found := next((world for known, world in _worlds if known is comm), None):
+        return found
+    if not _worlds:
+        _abort_on_errors()
+        atexit.register(_leave)
+    _worlds.append((comm, World(comm)))
+    return _worlds[-1][1]
+
+
+def _abort_on_errors() -> None:
+    """As under `python -m mpi4py`, an uncaught exception on one rank ends the job."""
+    earlier = sys.excepthook
+
+    def hook(*details: Any) -> None:
+        earlier(*details)
+        _worlds.clear()
+        set_abort_status(1)
+
+    sys.excepthook = hook
+
+
+def _leave() -> None:
+    """A rank that still waits for this one learns that it has gone."""
+    if MPI.Is_finalized():
+        return
+    worlds = [world for _, world in _worlds if not world.is_broken]
+    votes = np.zeros((len(worlds), 2, _VOTE), INDEX)
+    votes[:, 0, 0] = _GONE
+    pairs = zip(worlds, votes, strict=True)
+    requests = [world.comm.Iallreduce(vote[0], vote[1], MPI.MAX) for world, vote in pairs]
+    while not MPI.Request.Testall(requests):
+        threading.Event().wait(0.001)
+
+
+class World:
+    def __init__(self, comm: Any) -> None:
+        self.comm = comm.Dup()  # Its messages cannot be taken for the user's.
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self.is_broken = False
+        neighbours = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self._shares_cores = neighbours.Get_size() > 1 and "NUMFUSE_NUM_THREADS" not in os.environ
+        neighbours.Free()
+        self._votes = np.zeros(2 * _VOTE + 1, INDEX)  # The last word is a stop that is never set.
+        self._requests = np.zeros(2 * self.size, INDEX)
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def _station(self) -> Iterator[Station]:
+        if self.is_broken:
+            raise RuntimeError("another rank of this mesh has exited")
+        handles = [item.handle for item in (self.comm, MPI.BYTE, MPI.INT64_T, MPI.MAX)]
+        words = [
+            *np.array(handles, np.uint64).view(INDEX),
+            *(a.ctypes.data for a in (self._votes, self._requests)),
+        ]
+        function, stop = _library().address(_EXCHANGE), self._votes[-1:].ctypes.data
+        with self._lock, Station(function, stop, self.rank, self.size, words) as station:
+            yield station
+
+    def run(self, work: Work) -> dict[int, Sequence[Array]]:
+        """If any rank raises, all do."""
+        error: BaseException | None = None
+        with self._station() as station:
+            try:
+                with pool.occupied() if self._shares_cores else contextlib.nullcontext():
+                    results = work(self.rank, station.address)
+            except BaseException as raised:
+                error = stations.error_of(station, raised)
+            if station.ending in (Ending.NONE, Ending.BROKEN):
+                meet = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_library().address(_MEET))
+                if not meet(int(station.address), _END_OF_CALL, _FAILED if error else _WELL):
+                    return {self.rank: results}
+            raise self._common_error(error)
+
+    def _common_error(self, own: BaseException | None) -> BaseException:
+        state = self._votes[_VOTE]
+        if state == _GONE:
+            self.is_broken = True
+            return own or RuntimeError("another rank of this mesh has exited")
+        if state == _WELL:
+            return own or RuntimeError(stations.MISMATCH)
+        reports = self.comm.allgather(own and _packed(own))
+        if own:
+            return own
+        rank, (summary, data) = next((rank, each) for rank, each in enumerate(reports) if each)
+        try:
+            error: BaseException = pickle.loads(data)
+        except Exception:
+            error = RuntimeError(summary)
+        error.add_note(f"This was raised on rank {rank}.")
+        return error
+
+    def gather(self, block: Array, parts: Mapping[int, Array]) -> None:
+        """Fill each of `parts` with the block of its rank."""
+        table = np.zeros((self.size, ROW), INDEX)
+        table[:, SENT] = block.nbytes * (self.rank in parts)
+        table[list(parts), RECEIVED] = [part.nbytes for part in parts.values()]
+
+        def work(rank: int, station: Array) -> list[Array]:
+            return stations.exchange(station, np.array(_GATHERING), block, table.ravel())
+
+        (received,), start = self.run(work)[self.rank], 0
+        for part in parts.values():
+            part[...] = received[start : start + part.size].reshape(part.shape)
+            start += part.size
+
+
+def _packed(error: BaseException) -> tuple[str, bytes]:
+    summary = f"{type(error).__name__}: {error}"
+    try:
+        return summary, pickle.dumps(error)
+    except Exception:
+        return summary, b""
+
+
+@functools.cache
+def _library() -> Any:
+    mpi = ctypes.CDLL(MPI.__file__)
+    imports = {name: ctypes.cast(mpi[name], ctypes.c_void_p).value or 0 for name in _FUNCTIONS}
+    return load_once(_EXCHANGE, _emit, host(), [_EXCHANGE, _MEET], imports, is_hot=False)
+
+
+def _emit(module: ir.Module) -> None:
+    _emit_meet(define(module, _MEET, I64, [POINTER, I64, I64]))
+    builder = stations.define_exchange(module, _EXCHANGE)
+    station, number, message, table, _ = builder.arguments
+    size = builder.read(I64, station, stations.SIZE)
+    buffer = stations.reserve(builder, station, table)
+    stations.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
+    with builder.if_then(builder.call_named(_MEET, I64, station, number, _WELL).differs(0)):
+        builder.ret(NULL)
+    comm, byte = (builder.read(I64, station, word) for word in (_COMM, _BYTE))
+    requests, faults = builder.read(POINTER, station, _REQUESTS), builder.variable(0)
+    with builder.while_loop([0]) as rounds:
+        (done,), posted = rounds.values, builder.variable(0)
+
+        def post(function: str, data: Value, length: Value, peer: Value) -> None:
+            with builder.if_then(length > done):
+                count = builder.trunc(builder.minimum(length - done, _LONGEST_MESSAGE), I32)
+                request = builder.offset(requests, posted.get(), I64)
+                envelope = byte, builder.trunc(peer, I32), I32(0), comm
+                arguments = builder.offset(data, done), count, *envelope, request
+                code = builder.call_named(function, I32, *arguments)
+                faults.set(faults.get() | builder.zext(code, I64))
+                posted.set(posted.get() + 1)
+
+        with builder.loop(0, size, carried=[0]) as peers:
+            row, (filled,) = builder.offset(table, peers.index * ROW, I64), peers.values
+            start, sent, received = (builder.read(I64, row, at) for at in (START, SENT, RECEIVED))
+            post("MPI_Irecv", builder.offset(buffer, filled), received, peers.index)
+            post("MPI_Isend", builder.offset(message, start), sent, peers.index)
+            peers.carry(filled + received)
+        rounds.require(builder.and_(posted.get() > 0, faults.get().equals(0)))
+        with builder.loop(0, posted.get()) as each:
+            faults.set(faults.get() | _finish(builder, builder.offset(requests, each.index, I64)))
+        rounds.carry(done + _LONGEST_MESSAGE)
+    stations.end_if(builder, faults.get().differs(0), station, Ending.BROKEN)
+    builder.ret(buffer)
+
+
+def _finish(builder: Builder, request: Value) -> Value:
+    """Wait for a request, and give MPI's code. MPI's own wait would never give up the processor."""
+    is_done, status = builder.stack(I32), builder.stack(I8, _STATUS_BYTES, align=16)
+    code = builder.variable(0)
+
+    def is_pending() -> Value:
+        code.set(builder.zext(builder.call_named("MPI_Test", I32, request, is_done, status), I64))
+        is_open = builder.icmp_signed("==", builder.read(I32, is_done), I32(0))
+        return builder.and_(is_open, code.get().equals(0))
+
+    stations.wait(builder, is_pending, lambda: None)
+    return code.get()
+
+
+def _emit_meet(builder: Builder) -> None:
+    """`meet(station, number, state)` sets the station's ending, and returns it."""
+    station, number, state = builder.arguments
+    votes, request = (builder.read(POINTER, station, word) for word in (_VOTES, _REQUESTS))
+    for at, value in enumerate((state, number, 0 - number)):
+        builder.write(value, votes, at)
+    outcome = builder.offset(votes, _VOTE, I64)
+    handles = [builder.read(I64, station, word) for word in (_INT64, _MAX, _COMM)]
+    code = builder.call_named("MPI_Iallreduce", I32, votes, outcome, I32(_VOTE), *handles, request)
+    with builder.if_else(builder.icmp_signed("==", code, I32(0))) as (started, refused):
+        with started, builder.if_then(_finish(builder, request).differs(0)):
+            builder.write(_GONE, outcome)
+        with refused:
+            builder.write(_GONE, outcome)
+    worst, highest, lowest = (builder.read(I64, outcome, at) for at in range(_VOTE))
+    ending = builder.choose((highest + lowest).equals(0), int(Ending.NONE), int(Ending.MISMATCH))
+    ending = builder.choose(worst.equals(_WELL), ending, int(Ending.STOPPED))
+    builder.write(ending, station, stations.ENDING)
+    builder.ret(ending)

@@ -1,0 +1,162 @@
+"""The engine whose ranks are threads of this process, which copy straight from each other."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from numfuse.backends.cpu import pool, shim
+from numfuse.backends.cpu.flow import POLL
+from numfuse.backends.cpu.routines import load_once
+from numfuse.backends.llvm.builder import I64, NULL, POINTER, Builder, Value
+from numfuse.backends.llvm.target import host
+from numfuse.backends.mesh import stations
+from numfuse.backends.mesh.stations import RECEIVED, ROW, SENT, START, Ending, Station, Work
+from numfuse.ir.types import INDEX, Array
+
+_SYMBOL = "numfuse_exchange_by_threads"
+# The words of the board that a call's ranks share. Each rank posts a notice on a line of its own.
+_LINE = 16
+_STOP, _ARRIVED, _NOTICES = 0, _LINE, 2 * _LINE
+_NUMBER, _MESSAGE, _TABLE, _IS_DONE = range(4)
+_BOARD, _DUE = stations.ENGINE, stations.ENGINE + 1  # `_DUE` arrivals complete the last barrier.
+
+
+class Threads:
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def run(self, work: Work) -> dict[int, Sequence[Array]]:
+        """The first rank runs on this thread, so host calls and Ctrl-C happen here."""
+        board = np.zeros(_NOTICES + _LINE * self.size, INDEX)
+        results: dict[int, Sequence[Array]] = {}
+        errors: dict[int, BaseException] = {}
+        start, function = board.ctypes.data, _address()
+
+        def serve(rank: int) -> None:
+            with Station(function, start, rank, self.size, [start, 0]) as station:
+                try:
+                    results[rank] = work(rank, station.address)
+                    board[_NOTICES + _LINE * rank + _IS_DONE] = 1
+                except BaseException as error:
+                    board[_STOP] = 1
+                    if own := stations.error_of(station, error):
+                        errors[rank] = own
+
+        threads = [threading.Thread(target=serve, args=(rank,)) for rank in range(1, self.size)]
+        with pool.occupied() if threads else contextlib.nullcontext():
+            try:
+                for thread in threads:
+                    thread.start()
+                serve(0)
+                _join(threads)
+            except BaseException:
+                board[_STOP] = 1
+                _join(threads)
+                raise
+        if errors:
+            raise errors[min(errors)]
+        return dict(sorted(results.items()))
+
+
+def _join(threads: Sequence[threading.Thread]) -> None:
+    for thread in threads:
+        if thread.ident is not None:
+            thread.join()
+
+
+@functools.cache
+def _address() -> int:
+    imports = {POLL: shim.imports()[POLL]}
+    return load_once(_SYMBOL, _emit, host(), [_SYMBOL], imports, is_hot=False).address(_SYMBOL)
+
+
+def _emit(module: ir.Module) -> None:
+    builder = stations.define_exchange(module, _SYMBOL)
+    station, number, message, table, caller = builder.arguments
+    rank, size = (builder.read(I64, station, at) for at in (stations.RANK, stations.SIZE))
+    board = builder.read(POINTER, station, _BOARD)
+    buffer = stations.reserve(builder, station, table)
+    stations.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
+    for word, value in ((_NUMBER, number), (_MESSAGE, message), (_TABLE, table)):
+        builder.write(value, _notice(builder, board, rank), word)
+    is_interrupted = _meet(builder, station, board, caller)
+    fits = builder.variable(1)
+    with builder.loop(0, size, carried=[0]) as sources:
+        notice, (filled,) = _notice(builder, board, sources.index), sources.values
+        row = builder.offset(builder.read(POINTER, notice, _TABLE), rank * ROW, I64)
+        length = builder.read(I64, table, sources.index * ROW + RECEIVED)
+        is_same = builder.read(I64, notice, _NUMBER).equals(number)
+        with builder.if_else(
+            builder.and_(is_same, builder.read(I64, row, SENT).equals(length))
+        ) as sides:
+            with sides[0]:
+                part = builder.offset(
+                    builder.read(POINTER, notice, _MESSAGE), builder.read(I64, row, START)
+                )
+                builder.call_named("memcpy", POINTER, builder.offset(buffer, filled), part, length)
+            with sides[1]:
+                fits.set(0)
+        sources.carry(filled + length)
+    # All are known to be on their way here, and none may leave while its message is being read.
+    due = _arrive(builder, station, board)
+    stations.wait(builder, lambda: _word(builder, board, _ARRIVED) < due, lambda: None)
+    stations.end_if(builder, is_interrupted, station, Ending.NONE)
+    stations.end_if(builder, fits.get().equals(0), station, Ending.MISMATCH)
+    builder.ret(buffer)
+
+
+def _notice(builder: Builder, board: Value, rank: Value) -> Value:
+    return builder.offset(board, rank * _LINE + _NOTICES, I64)
+
+
+def _word(builder: Builder, words: Value, at: int) -> Value:
+    return stations.load_shared(builder, builder.offset(words, at, I64))
+
+
+def _arrive(builder: Builder, station: Value, board: Value) -> Value:
+    due = builder.read(I64, station, _DUE) + builder.read(I64, station, stations.SIZE)
+    builder.write(due, station, _DUE)
+    builder.atomic_rmw("add", builder.offset(board, _ARRIVED, I64), I64(1), "seq_cst")
+    return due
+
+
+def _meet(builder: Builder, station: Value, board: Value, caller: Value) -> Value:
+    """Wait for all ranks, or end the call. Says whether a signal's handler raised meanwhile.
+
+    A rank leaves only by taking its arrival back, which it cannot once all have arrived.
+    """
+    due, ending = _arrive(builder, station, board), builder.variable(-1)
+
+    def idle() -> None:
+        with builder.if_then(ending.get() < 0):
+            with builder.loop(0, builder.read(I64, station, stations.SIZE)) as ranks:
+                notice = _notice(builder, board, ranks.index)
+                with builder.if_then(_word(builder, notice, _IS_DONE).differs(0)):
+                    ending.set(int(Ending.MISMATCH))
+            with builder.if_then(builder.icmp_unsigned("!=", caller, NULL)):  # noqa: SIM117
+                with builder.if_then(builder.call_named(POLL, I64, caller).differs(0)):
+                    ending.set(int(Ending.NONE))
+                    builder.write(1, board, _STOP)
+
+    def is_pending() -> Value:
+        arrived = _word(builder, board, _ARRIVED)
+        with builder.if_then(
+            builder.and_(ending.get() < 0, _word(builder, board, _STOP).differs(0))
+        ):
+            ending.set(int(Ending.STOPPED))
+        with builder.if_then(builder.and_(ending.get() >= 0, arrived < due), likely=False):
+            counter = builder.offset(board, _ARRIVED, I64)
+            outcome = builder.cmpxchg(counter, arrived, arrived - 1, "seq_cst")
+            with builder.if_then(builder.extract_value(outcome, 1)):
+                builder.write(ending.get(), station, stations.ENDING)
+                builder.ret(NULL)
+        return arrived < due
+
+    stations.wait(builder, is_pending, idle)
+    return ending.get().equals(int(Ending.NONE))

@@ -1,0 +1,228 @@
+"""Emits one rank's share of a graph, with its own static sizes and no padding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from numfuse.errors import CaptureError
+from numfuse.ir import dims, meshes
+from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, located
+from numfuse.ir.types import INDEX_SCALAR, OBJECT, Array, ArrayType, box
+from numfuse.ops import build
+from numfuse.ops.collectives import Collective, Constrain, Enter, Exit
+from numfuse.ops.control import If, Loop
+from numfuse.ops.effects import Check, HostCall
+from numfuse.ops.indexing import Scatter
+from numfuse.ops.sources import Constant
+from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
+from numfuse.transforms.partitioning import layouts, moving, windows
+from numfuse.transforms.partitioning.agreement import Agreement
+from numfuse.transforms.partitioning.factors import laid_out
+from numfuse.transforms.partitioning.fetching import Fetcher
+from numfuse.transforms.partitioning.layouts import Box, Layout, Span
+from numfuse.transforms.partitioning.planning import Plan
+from numfuse.transforms.partitioning.transfers import Link, reshaped
+
+
+def partition(plan: Plan, rank: int, exchange: Callable[..., Sequence[Array]]) -> Graph:
+    """Its parameters and results are this rank's blocks. A last parameter is its station."""
+    old, share = plan.graph, _Share(plan, rank)
+    with building(Graph(name=old.name, writes=dict(old.writes))) as new:
+        share.enter(old, new)
+        share.link = Link(plan.mesh, rank, new.parameter(INDEX_SCALAR), exchange)
+        share.finish(old, plan.results)
+    return new
+
+
+class _Share(Fetcher):
+    def __init__(self, plan: Plan, rank: int) -> None:
+        super().__init__(plan, rank)
+        self.agreement = Agreement(plan)
+
+    def block_type(self, value: Value, declared: ArrayType) -> ArrayType:
+        axes = zip(self.plan[value], self.box(value), declared.shape, strict=True)
+        return declared.with_shape(tuple(span.size if split else n for split, span, n in axes))
+
+    def enter(self, old: Region, new: Region) -> None:
+        self.regions[old] = new
+        for value in old.parameters:
+            self.copies[value] = new.parameter(self.block_type(value, self.type(value.type)))
+            self.keep_bounds(value, self.copies[value])
+
+    def finish(self, old: Region, wanted: Sequence[Layout]) -> None:
+        self.run(old.nodes)
+        value: Value
+        with located(lambda: value.producer.location if value.producer else None):
+            for value, layout in zip(old.results, wanted, strict=True):
+                self.regions[old].results.append(self.laid_out(value, layout))
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        op = node.op
+        if isinstance(op, If | Loop):
+            return self.bounded(node, self.control(node))
+        if isinstance(op, Enter):
+            layout = layouts.of_spec(self.mesh, op.spec, node.operands[0].shape)
+            return [self.laid_out(node.operands[0], layout)]
+        if isinstance(op, Exit):
+            return self.wholes(node.operands)
+        if isinstance(op, Collective):
+            return [self.link.collective(op, self.wholes(node.operands))]
+        if isinstance(op, HostCall | Check):
+            return self.bounded(node, self.effect(node))
+        if node in self.plan.factors:
+            return self.bounded(node, self.by_factors(node))
+        if not any(map(self.is_sharded, (*node.operands, node.result))):
+            is_mark = isinstance(op, Constrain)
+            return self.values(node.operands) if is_mark else super().visit(node)
+        return self.bounded(node, [self.by_position(node)])
+
+    def bounded(self, node: Node, results: Sequence[Value]) -> Sequence[Value]:
+        self.bind(node.results, results)
+        for old, new in zip(node.results, results, strict=True):
+            if not old.ndim and new.expression is None:
+                self.keep_bounds(old, new)
+        return results
+
+    def control(self, node: Node) -> Sequence[Value]:
+        wanted = [self.plan[value] for value in node.results]
+        agreed = self.link.broadcast if self.agreement.is_needed(node) else lambda value: value
+        regions = []
+        for old in node.regions:
+            with building(Region()) as region:
+                self.enter(old, region)
+                self.finish(old, [(), *wanted] if isinstance(node.op, Loop) else wanted)
+                if isinstance(node.op, Loop):
+                    region.results[0] = agreed(region.results[0])
+            regions.append(region)
+        if isinstance(node.op, Loop):
+            count, proceed = self.values(node.operands[:2])
+            initial = list(map(self.laid_out, node.operands[2:], wanted))
+            return emit(node.op, [count, agreed(proceed), *initial], regions).results
+        assert isinstance(node.op, If)
+        types = map(self.block_type, node.results, map(self.type, node.op.types))
+        return emit(If(tuple(types)), [agreed(self.value(node.operands[0]))], regions).results
+
+    def effect(self, node: Node) -> Sequence[Value]:
+        """Outside `shard_map`, the first rank alone calls Python, and holds the objects."""
+        op, operands = node.op.map_dims(self.dim), self.wholes(node.operands)
+        is_local = self.plan.variation.is_local(node)
+        lacks_objects = any(map(self.is_first_ranks, node.operands))
+        if is_local and lacks_objects:
+            raise CaptureError(
+                "every rank would need a Python object that is made just once",
+                node.location,
+                hint="pass the object in as an argument, or make it from this rank's own data",
+            )
+        if is_local or (isinstance(op, Check) and not lacks_objects):
+            return emit(op, operands).results
+        made = () if self.rank else emit(op, operands).results
+        if isinstance(op, Check):  # The others wait there for the first rank's error.
+            build.branch(operands[0], list, self.wait)
+        for old, own in itertools.zip_longest(node.results, made):
+            if old.dtype == OBJECT:
+                self.copies[old] = own or Constant(box(None))()
+            else:
+                self.copies[old] = self.link.broadcast(own or self.type(old.type))
+        return self.values(node.results)
+
+    def wait(self) -> list[Value]:
+        self.link.broadcast(build.constant(True))
+        return []
+
+    def is_first_ranks(self, value: Value) -> bool:
+        is_given = value in self.plan.graph.parameters or build.known(value) is not None
+        return value.dtype == OBJECT and not is_given and value not in self.plan.variation.local
+
+    def by_factors(self, node: Node) -> Sequence[Value]:
+        factors, splits = self.plan.factors[node]
+        wanted = [laid_out(labels, splits) for labels in factors.operands]
+        operands = list(map(self.laid_out, node.operands, wanted))
+        for at, axis in factors.counters.items():
+            if wanted[at][axis]:
+                operands[at] = build.iota(operands[at].shape, axis)
+        reduced = [split for label, split in splits.items() if factors.is_reduced(label)]
+        axes = tuple(itertools.chain(*layouts.axes_of(reduced)))
+        if isinstance(node.op, Scatter) and meshes.position(self.mesh, self.rank, axes):
+            operands[0] = build.zeros(operands[0].type)  # The base is added once.
+        results = emit(node.op.map_dims(self.dim), operands).results
+        if not axes:
+            return results
+        typical = layouts.volume(self.boxes(node.result)[0])
+        return [self.link.all_reduce(results[0], axes, factors.combine, typical)]
+
+    def by_position(self, node: Node) -> Value:
+        first = node.operands[0]
+        match node.op:
+            case View() as op if node.result.ndim:
+                self.views[node.result] = op.window, first
+                return node.result
+            case View() as op:
+                return self.through(op.window, first, self.boxes(node.result))
+            case Update() as op:
+                return self.updated(node, op)
+            case Reshape():
+                return self.reshaped(first, node.result)
+            case Concatenate(axis):
+                return self.joined(node, axis)
+        return self.laid_out(first, self.plan[node.result])
+
+    def updated(self, node: Node, op: Update) -> Value:
+        layout, (base, update) = self.plan[node.result], node.operands
+        parts = [windows.written(op.window, layout, held) for held in self.boxes(node.result)]
+        nothing = (Span(0, 0),) * update.ndim
+        new = self.fetch(update, tuple(nothing if part is None else part for part in parts))
+        block = self.laid_out(base, layout)
+        if (part := parts[self.rank]) is None:
+            return block
+        window = moving.converted(windows.local(op.window, part, self.box(node.result)), self.dim)
+        return build.update(block, window, new, op.combine)
+
+    def joined(self, node: Node, axis: int) -> Value:
+        boxes, parts, start = self.boxes(node.result), [], 0
+        for operand in node.operands:
+            size = operand.shape[axis]
+            spans = [Span(0, size)] * len(boxes)
+            if self.plan[node.result][axis]:
+                assert isinstance(size, int)
+                shifted = [Span(box[axis].start - start, box[axis].size) for box in boxes]
+                spans, start = [layouts.between(0, size, span) for span in shifted], start + size
+            wanted = (
+                layouts.replaced(box, axis, span) for box, span in zip(boxes, spans, strict=True)
+            )
+            parts.append(self.fetch(operand, tuple(wanted)))
+        return build.concatenate([part for part in parts if part.shape[axis] != 0] or parts, axis)
+
+    def reshaped(self, operand: Value, result: Value) -> Value:
+        """Each rank takes the rows that hold its part of a run, and drops what is over."""
+        old, new, layout = operand.shape, result.shape, self.plan[result]
+        runs = windows.runs(old, new)
+        cut = {
+            at: rows
+            for at, run in enumerate(runs)
+            if (rows := windows.rows_of(run, old, new)) and layout[run.new[0]]
+        }
+
+        def needed(box: Box) -> Box:
+            found = [Span(0, size) for size in old]
+            for at, (before, after) in cut.items():
+                start, size = box[runs[at].new[0]]
+                assert isinstance(size, int)
+                first, stop = start * after // before, -(-(start + size) * after // before)
+                found[runs[at].old[0]] = Span(first, stop - first if size else 0)
+            return tuple(found)
+
+        own = self.box(result)
+        held, shape = needed(own), tuple(map(self.dim, layouts.sizes(own)))
+        block = self.fetch(operand, tuple(map(needed, self.boxes(result))))
+        if cut and 0 not in shape and block.type.size != dims.product(shape):
+            index: list[dims.Dim] = list(map(dims.axis, range(len(runs))))
+            for at, (before, after) in cut.items():
+                index[at] += (
+                    own[runs[at].new[0]].start * after - held[runs[at].old[0]].start * before
+                )
+            flat = build.reshape(block, tuple(windows.extent(block.shape, run.old) for run in runs))
+            block = build.view(
+                flat, Window.of([windows.extent(shape, run.new) for run in runs], index)
+            )
+        return reshaped(block, shape)
