@@ -31,7 +31,8 @@ int main(void) {
         if (fread(buffers[at], 1, (size_t)sizes[at], stdin) != (size_t)sizes[at]) return 2;
     }
     size_t bytes = tested_workspace_bytes(SIZES);
-    buffers[COUNT] = bytes == SIZE_MAX ? NULL : take(bytes);
+    /* Its last byte is never needed. Without it, a guarded workspace starts at an odd address. */
+    buffers[COUNT] = bytes == SIZE_MAX ? NULL : take(bytes - 1);
     int status = tested(ARGUMENTS buffers[COUNT]);
     printf("%d %s%c", status, tested_error(status), 0);
     for (int at = 0; at != COUNT; at++) fwrite(buffers[at], 1, (size_t)sizes[at], stdout);

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias
 
 from numfuse.ir import dims
@@ -17,6 +17,7 @@ from numfuse.ops.reductions import ArgReduce
 
 Bound: TypeAlias = Dim | None
 _Side: TypeAlias = tuple[Symbol, int]  # A symbol, and the sign that it is multiplied by.
+_MOST_ASSUMPTIONS = 4  # Each one multiplies the work.
 
 
 def _of_all(combine: Callable[[Dim, Dim], Dim], bounds: Iterable[Bound]) -> Bound:
@@ -35,6 +36,7 @@ class Bounds:
 
     def __init__(self, graph: Graph, known: Collection[Symbol]) -> None:
         self._known = known
+        self._assumed: dict[_Side, Bound] = {}
         self._found: dict[_Side, Bound] = {}
         self._loops: dict[Symbol, tuple[Node, int]] = {
             value: (node, at)
@@ -46,7 +48,10 @@ class Bounds:
 
     def shape(self, shape: Shape) -> Shape | None:
         """A shape in the known symbols alone that is at least as large, if one is found."""
-        sizes = list(map(self.upper, shape))
+        try:
+            sizes = list(map(self.upper, shape))
+        except RecursionError:  # A size that has passed through hundreds of branches.
+            return None
         found = tuple(dims.maximum(size, 0) for size in sizes if size is not None)
         return found if len(found) == len(sizes) else None
 
@@ -113,8 +118,10 @@ class Bounds:
     def _carried(self, loop: Node, position: int, sign: int) -> Bound:
         """By induction: if it is at most `limit` before an iteration, how large can it be after?"""
         (body,), limit = loop.regions, Symbol(0)
-        assumed: dict[_Side, Dim] = {(body.parameters[1 + position], sign): dims.of(limit)}
-        following = self._assuming(assumed, limit).upper(body.results[1 + position].dim * sign)
+        if len(self._assumed) == _MOST_ASSUMPTIONS:
+            return None
+        inner = self._assuming((body.parameters[1 + position], sign), limit)
+        following = inner.upper(body.results[1 + position].dim * sign)
         first = self.upper(loop.operands[2 + position].dim * sign)
         if following is None or first is None:
             return None
@@ -127,9 +134,11 @@ class Bounds:
             return None
         return dims.maximum(first, 0) + dims.maximum(step, 0) * dims.maximum(count, 0)
 
-    def _assuming(self, bounds: Mapping[_Side, Dim], symbol: Symbol) -> Bounds:
+    def _assuming(self, side: _Side, limit: Symbol) -> Bounds:
         inner = copy.copy(self)
-        inner._known, inner._found = {*self._known, symbol}, {**self._found, **bounds}
+        inner._known = {*self._known, limit}
+        inner._assumed = {**self._assumed, side: dims.of(limit)}
+        inner._found = dict(inner._assumed)
         return inner
 
 

@@ -135,16 +135,20 @@ class _Plan:
         self._function, self._length = function, length
         self.calculate = _Arithmetic(builder, function.target)
         size = self._size = _padded(builder, length)
-        self.data, self._spare, self._roots = (function.allocate(_COMPLEX, size) for _ in range(3))
+
+        def table(is_needed: bool = True) -> Buffer:
+            room = (
+                (size * is_needed,) if isinstance(size, int) else (4, length)
+            )  # No padding is longer.
+            return function.allocate(_COMPLEX, *room).part(0, size)
+
+        self.data, self._spare, self._roots = (table() for _ in range(3))
+        self._chirp, self._filter = (table(size != length) for _ in range(2))
         with builder.loop(0, size // 2 + 1) as loop:
             root = self.calculate.root(loop.index, size)
             self._roots[(size - loop.index) % size] = self.calculate("conjugate", root)
             self._roots[loop.index] = root
         self._is_padded = builder.index(size).differs(length)
-        is_needed = not isinstance(size, int) or size != length
-        self._chirp, self._filter = (
-            function.allocate(_COMPLEX, size * is_needed) for _ in range(2)
-        )
         with builder.if_then(self._is_padded):
             self._make_filter()
 

@@ -9,7 +9,7 @@ from numfuse.backends.llvm.target import LEVELS, Target, host
 from numfuse.errors import CaptureError
 
 # By their names for `-march`. The first is the default: for x86-64, the level that NumPy needs.
-_CPUS = {
+CPUS = {
     "x86_64": {
         "x86-64-v2": LEVELS["sse4"],
         "x86-64-v3": LEVELS["avx2"],
@@ -57,7 +57,7 @@ def is_native(target: Target) -> bool:
 
 
 def cpu_name(target: Target) -> str:
-    levels = _CPUS[family(target)].items()
+    levels = CPUS[family(target)].items()
     return next((name for name, level in levels if level.features == target.features), target.cpu)
 
 
@@ -69,7 +69,7 @@ def find_target(triple: str | None, cpu: str | None) -> Target:
             hint="use x86_64 or aarch64, followed by -linux-gnu, -linux-musl, -linux-android or "
             "-apple-darwin",
         )
-    levels = dict(_CPUS[parts[0]])
+    levels = dict(CPUS[parts[0]])
     if parts[0] == family(host()):
         levels["native"] = host()
     if cpu not in (None, *levels):

@@ -18,7 +18,7 @@ _RUN = 8  # Runs of this length are sorted by insertion.
 class MergeSorter(Sorter):
     def __init__(self, function: Function, model: Buffer, stable: bool = False) -> None:
         super().__init__(function, model, stable)
-        self._spare = function.allocate(max(model.dtype, INDEX, key=_size), model.size)
+        self._spare = function.allocate(max(model.dtype, INDEX, key=_size), *model.shape)
 
     def _call(self, name: str, row: Buffer, *order: Value) -> None:
         builder, symbol = self.function.builder, f"{name}_{row.dtype.name}"

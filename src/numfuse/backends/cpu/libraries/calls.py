@@ -9,7 +9,7 @@ from numfuse.backends.cpu.closures import define_task, pack_context, unpack_cont
 from numfuse.backends.cpu.libraries import EMITTERS
 from numfuse.backends.cpu.libraries.function import Buffer, Function, Imports
 from numfuse.backends.cpu.storage import Storage
-from numfuse.backends.llvm.builder import I64, POINTER, Builder, Value, define
+from numfuse.backends.llvm.builder import I64, NULL, POINTER, Builder, Value, define
 from numfuse.backends.llvm.evaluator import Frame
 from numfuse.ir.dims import Dim
 from numfuse.loops.program import RoutineCall
@@ -52,14 +52,18 @@ class RoutineCalls:
         arguments = [*map(frame.pointer, step.slots), *map(frame.dim, _run_time_sizes(step))]
         is_alone = function.grain is None or step.count == 1 or tiling.is_small(step.work)
         threads = 1 if is_alone else self._storage.threads
-        (scratch,), _ = self._storage.scratch(frame, [((), function.scratch_bytes)], threads)
+        scratch, spacing = NULL, 0
+        if function.scratch:
+            (scratch, *_), spacing = self._storage.scratch(frame, function.scratch, threads)
         if function.grain is None or is_alone:
             return builder.call(function.builder.function, [count, scratch, *arguments])
         status = builder.stack(I64)
         builder.write(0, status)
         runs = builder.minimum(count // function.grain, frame.dim(step.work) // tiling.TASK_WORK)
         runs = builder.maximum(builder.minimum(runs, _MOST_RUNS), 1)
-        context = pack_context(builder, [status, runs, count, scratch, *arguments])
+        context = pack_context(
+            builder, [status, runs, builder.index(spacing), count, scratch, *arguments]
+        )
         task = self._define_task(step, function, function.grain)
         with builder.if_else(runs > 1) as (several, one):
             with several:
@@ -75,7 +79,10 @@ class RoutineCalls:
         builder = define(module, name, I64, parameters, internal=True, attributes=["noinline"])
         for argument in builder.function.args[2 : 2 + len(step.slots)]:
             argument.add_attribute("noalias")  # Only slots that nothing writes can overlap.
-        function = self.function(builder, self._frame.options.target, self._imports)
+        sizes = dict(
+            zip(builder.arguments[2 + len(step.slots) :], _run_time_sizes(step), strict=True)
+        )
+        function = self.function(builder, self._frame.options.target, self._imports, sizes)
         buffers = _buffers(builder, step, builder.arguments[2:])
         self.emitters[type(step.op)](function, step.op, *buffers)
         function.leave()
@@ -86,12 +93,12 @@ class RoutineCalls:
         routine = function.builder.function
         builder = define_task(self._frame, "run", [POINTER, I64, I64])
         context, run, thread = builder.arguments
-        fields = [POINTER, I64, *routine.ftype.args]
-        status, runs, count, scratch, *arguments = unpack_context(builder, context, fields)
+        fields = [POINTER, I64, I64, *routine.ftype.args]
+        status, runs, spacing, count, scratch, *arguments = unpack_context(builder, context, fields)
         start, stop = (count // grain * at // runs * grain for at in (run, run + 1))
         stop = builder.choose((run + 1).equals(runs), count, stop)
         pointers = [buffer.item(start).data for buffer in _buffers(builder, step, arguments)]
-        own = builder.offset(scratch, thread * function.scratch_bytes)
+        own = builder.offset(scratch, thread * spacing)
         outcome = builder.call(routine, [stop - start, own, *pointers, *arguments[len(pointers) :]])
         with builder.if_then(builder.index(outcome).differs(0), likely=False):
             builder.atomic_rmw("or", status, I64(1), "monotonic")

@@ -10,7 +10,7 @@ by name, so the code holds no address.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -21,8 +21,9 @@ from numfuse.backends.cpu.storage import TOO_LARGE
 from numfuse.backends.llvm.builder import I1, I8, I64, NULL, POINTER, VOID, Builder, Index, Value
 from numfuse.backends.llvm.target import Target
 from numfuse.backends.llvm.vectors import ONE_LANE, Access
+from numfuse.ir.dims import Dim, Expr, Shape
 from numfuse.ir.types import DType
-from numfuse.passes.buffers import aligned
+from numfuse.passes.buffers import ALIGNMENT
 
 Size: TypeAlias = Value | int
 Imports: TypeAlias = MutableMapping[str, Callable[[], int]]
@@ -71,15 +72,20 @@ class Buffer:
 
 
 class Function:
-    avoids_heap = False  # Whether all memory of static size is to come from the caller.
+    avoids_heap = False  # Whether memory is to come from the caller, wherever it can know how much.
 
-    def __init__(self, builder: Builder, target: Target, imports: Imports) -> None:
+    def __init__(
+        self, builder: Builder, target: Target, imports: Imports, sizes: Mapping[Value, Dim]
+    ) -> None:
+        """`sizes` has what the caller passes for each of the last arguments."""
         self.builder = builder
         self.target = target
         self.count: Index = builder.arguments[0]
         # The fewest items that another thread should take. None keeps all on the calling thread.
         self.grain: int | None = 1
-        self.scratch_bytes = 0  # How much the caller must give each thread.
+        self.scratch: list[tuple[Shape, int]] = []  # What each thread needs, as `Storage` takes it.
+        self._scratch_bytes: Size = 0
+        self._sizes = sizes
         self._imports = imports
         self._allocations: list[Value] = []
 
@@ -105,10 +111,13 @@ class Function:
         size = Buffer(builder, NULL, shape, dtype).bytes + 16
         if isinstance(size, int) and size <= _MOST_STACK_BYTES:
             return Buffer(builder, builder.stack(I8, size, align=16), shape, dtype)
-        if isinstance(size, int) and self.avoids_heap:
-            data = builder.offset(builder.arguments[1], self.scratch_bytes)
-            self.scratch_bytes += aligned(size)
-            return Buffer(builder, data, shape, dtype)
+        outside = tuple(self._sizes.get(length, length) for length in shape)
+        if self.avoids_heap and all(isinstance(length, int | Expr) for length in outside):
+            self.scratch.append((outside, dtype.itemsize))
+            start = builder.offset(builder.arguments[1], self._scratch_bytes)
+            buffer = Buffer(builder, start, shape, dtype)
+            self._scratch_bytes += (buffer.bytes + ALIGNMENT - 1) & -ALIGNMENT
+            return buffer
         data = builder.call_named("malloc", POINTER, builder.minimum(size, TOO_LARGE))
         self.require(builder.icmp_unsigned("!=", data, NULL))
         self._allocations.append(data)

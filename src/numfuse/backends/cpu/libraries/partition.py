@@ -25,8 +25,8 @@ class _Row:
         self._sorter = sorter
         self._function, self._builder = function, function.builder
         self._length = function.builder.index(source.size)
-        self._values = function.allocate(source.dtype, source.size)
-        self._indexes = function.allocate(INDEX, source.size) if op.gives_order else None
+        self._values = function.allocate(source.dtype, *source.shape)
+        self._indexes = function.allocate(INDEX, *source.shape) if op.gives_order else None
 
     def _compare(self, name: str, *operands: Value) -> Value:
         target, dtype = self._function.target, self._values.dtype
