@@ -8,7 +8,6 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from numfuse.backends.llvm.builder import I32, declare
-from numfuse.backends.llvm.maths.coefficients import COTH, EXP, EXP2, SINH
 from numfuse.backends.llvm.maths.control import inlined
 from numfuse.backends.llvm.maths.extended import LN2, ordered_sum, rounder, split
 from numfuse.backends.llvm.maths.number import (
@@ -21,6 +20,7 @@ from numfuse.backends.llvm.maths.number import (
     where,
 )
 from numfuse.backends.llvm.vectors import integers, shuffle
+from numfuse.ops.coefficients import COTH, EXP, EXP2, SINH
 
 LOG_OF_TWO = math.log(2)
 _CURRENT_ROUNDING = 4

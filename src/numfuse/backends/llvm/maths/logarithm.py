@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numfuse.backends.llvm.maths.coefficients import LOG
 from numfuse.backends.llvm.maths.control import inlined, patch_all
 from numfuse.backends.llvm.maths.exponential import LOG_OF_TWO, exp, exp2
 from numfuse.backends.llvm.maths.extended import LN2, LN10, rounder, split
@@ -20,6 +19,7 @@ from numfuse.backends.llvm.maths.number import (
     sqrt,
     where,
 )
+from numfuse.ops.coefficients import LOG
 
 
 def is_abnormal(x: Number) -> Number:

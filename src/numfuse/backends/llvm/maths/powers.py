@@ -8,7 +8,6 @@ from fractions import Fraction
 import numpy as np
 
 from numfuse.backends.llvm.maths.casts import astype
-from numfuse.backends.llvm.maths.coefficients import LOG_TAIL, SHORT_LOG2
 from numfuse.backends.llvm.maths.control import inlined, patch
 from numfuse.backends.llvm.maths.exponential import exp2, exp_of_sum, short_exp2
 from numfuse.backends.llvm.maths.extended import LN2, exact_product, ordered_sum, split
@@ -23,6 +22,7 @@ from numfuse.backends.llvm.maths.number import (
     polynomial,
     where,
 )
+from numfuse.ops.coefficients import LOG_TAIL, SHORT_LOG2
 
 
 def _extended_log(f: Number, n: Number) -> tuple[Number, Number]:

@@ -8,14 +8,6 @@ from collections.abc import Callable
 import numpy as np
 
 from numfuse.backends.llvm.maths.casts import astype
-from numfuse.backends.llvm.maths.coefficients import (
-    ERF_FAR,
-    ERF_NEAR,
-    ERF_RATIO,
-    ERFC,
-    GAMMALN,
-    STIRLING,
-)
 from numfuse.backends.llvm.maths.control import inlined, outlined, patch, repeat
 from numfuse.backends.llvm.maths.exponential import exp, exp_of_sum
 from numfuse.backends.llvm.maths.extended import exact_product
@@ -32,6 +24,14 @@ from numfuse.backends.llvm.maths.number import (
     where,
 )
 from numfuse.backends.llvm.maths.trigonometric import sin
+from numfuse.ops.coefficients import (
+    ERF_FAR,
+    ERF_NEAR,
+    ERF_RATIO,
+    ERFC,
+    GAMMALN,
+    STIRLING,
+)
 
 
 @inlined

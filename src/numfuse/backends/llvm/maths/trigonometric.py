@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 
 from numfuse.backends.llvm.maths.angles import reduce_angle
-from numfuse.backends.llvm.maths.coefficients import ARCSIN, ARCTAN, COS, COT, SIN
 from numfuse.backends.llvm.maths.control import inlined
 from numfuse.backends.llvm.maths.number import (
     Number,
@@ -19,6 +18,7 @@ from numfuse.backends.llvm.maths.number import (
     sqrt,
     where,
 )
+from numfuse.ops.coefficients import ARCSIN, ARCTAN, COS, COT, SIN
 
 
 def _is_odd(quadrant: Number) -> Number:
