@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,7 @@ def _put(leaf: Any, place: Backend | Device) -> Any:
 def with_transfers(executable: Executable, graph: Graph, backend: Backend) -> Executable:
     """Copy the arguments that live elsewhere to the host, and back if they are written."""
 
+    @functools.wraps(executable, assigned=(), updated=())
     def run(arguments: Sequence[Any]) -> Sequence[Array]:
         copies = {
             at: np.array(item.to_numpy(), order="C")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -89,6 +89,25 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+class Compiled:
+    """What `lowered.compile()` returns. Call it as you would the function."""
+
+    __module__ = "numfuse"
+
+    def __init__(self, run: Callable[..., Any], executable: Executable) -> None:
+        self._run, self._executable = run, executable
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._executable, *args, **kwargs)
+
+    def cost_analysis(self) -> dict[str, float]:
+        """The back end's own estimates for the code that it made, such as XLA's."""
+        own = getattr(inspect.unwrap(self._executable), "cost_analysis", None)
+        if own is None:
+            raise ValueError("this back end has no analysis: use `lowered.cost_analysis()`")
+        return dict(own())
+
+
 class Lowered:
     """What `fast.lower(...)` returns."""
 
@@ -167,9 +186,9 @@ class Lowered:
             function, directory, name, target, cpu=cpu, threads=threads, library=library
         )
 
-    def compile(self) -> Callable[..., Any]:
+    def compile(self) -> Compiled:
         """A function for exactly these types, which raises TypeError rather than recompile."""
-        return functools.partial(self._run, self._stages.compile())
+        return Compiled(self._run, self._stages.compile())
 
     def _run(self, executable: Executable, /, *args: Any, **kwargs: Any) -> Any:
         try:
