@@ -173,8 +173,8 @@ class Printer:
         return list(_indented(lines))
 
 
-def to_text(program: Program) -> str:
-    printer = Printer()
+def to_text(program: Program, printer: Printer | None = None) -> str:
+    printer = printer or Printer()
     body = printer.block(program.body)
     for delivery in program.deliveries:
         if delivery.slot.home != delivery.home:

@@ -31,7 +31,7 @@ class Apart(enum.Enum):
     """Why a kernel did not take in a later one that reads what it writes."""
 
     SHAPES = "the two loops have different leading axes"
-    TOTAL = "one of them adds up or runs in order along the leading axis"
+    TOTAL = "one of the two reduces or runs in order along the leading axis"
     NEIGHBOURS = "one reads rows other than the one that the other has just written"
     FEW_ROWS = "there are too few rows to share among threads"
     WAITS = "the second needs a number that is known only when the first has ended"

@@ -20,6 +20,7 @@ from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.location import Location, blame
 from numfuse.ir.types import Array
 from numfuse.ops.sources import Constant
+from numfuse.reports.copies import on_host
 from numfuse.reports.wording import operation_name, short
 from numfuse.transforms.inlining import inline_calls
 
@@ -29,10 +30,6 @@ class _Culprit(NamedTuple):
     moment: int
     what: str
     where: Location | None
-
-
-def _on_host(array: Any) -> Array:
-    return np.asarray(array.to_numpy() if isinstance(array, DeviceArray) else array)
 
 
 def _nans(array: Array) -> Array:
@@ -99,7 +96,7 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
     names = [f"`{program.names[at]}`" if at is not None else "an input" for at in positions]
 
     def interpreted(arguments: Sequence[Any]) -> tuple[list[Array], _Culprit | None]:
-        tracker, arrays = _Tracker(), list(map(_on_host, arguments))
+        tracker, arrays = _Tracker(), list(map(on_host, arguments))
         for name, array in zip(names, arrays, strict=True):
             if _nans(array).any():
                 tracker.accuse(array, _Culprit(True, 0, f"came in with {name}", None))
@@ -107,9 +104,9 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
         return results, tracker.first(results)
 
     def run_twice(arguments: Sequence[Any]) -> Sequence[Array]:
-        before = [_on_host(x).copy() if at in written else x for at, x in enumerate(arguments)]
+        before = [on_host(x).copy() if at in written else x for at, x in enumerate(arguments)]
         results = executable(arguments)
-        if any(_nans(_on_host(result)).any() for result in results):
+        if any(_nans(on_host(result)).any() for result in results):
             raise _error(interpreted(before)[1])
         return results
 

@@ -69,8 +69,8 @@ class _Signature:
         match token:
             case int():
                 return f"the same object as {self.name(token)}"
-            case type() | Closed():
-                return f"{getattr(token, 'cls', token).__name__}"
+            case type(__name__=name) | Closed(cls=type(__name__=name)):
+                return name
             case containers.Layout(cls, items, attributes):
                 size = f" of length {items}" if isinstance(items, int) and not attributes else ""
                 keys = attributes or (items if isinstance(items, tuple) else ())

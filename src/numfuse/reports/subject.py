@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from numfuse.backends.protocol import Backend, Executable
 from numfuse.capture.fetchers import Scalar, Size
 from numfuse.capture.program import Program
-from numfuse.ir.graph import Graph, Value
+from numfuse.ir.graph import Effect, Graph, Value
 from numfuse.ir.types import Array
 
 
@@ -23,11 +24,20 @@ class Subject:
     compile: Callable[[], Executable]
     as_text: Callable[[str], str]
 
-    @property
+    @functools.cached_property
     def graph(self) -> Graph:
         """What runs. A back end that shares a graph among devices gives one device's part."""
         split: Callable[[Graph], Graph] | None = getattr(self.backend, "per_device", None)
         return split(self.optimised) if split else self.optimised
+
+    @property
+    def is_shared(self) -> bool:
+        return hasattr(self.backend, "per_device")
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it calls back into Python or talks to other devices, so that runs can be told."""
+        return any(node.effect is Effect.ORDERED for node in self.graph.nodes)
 
     def scalars(self, graph: Graph) -> dict[Value, Array]:
         """The parameters that are numbers or the sizes of dynamic axes, as in this call."""

@@ -1,0 +1,106 @@
+"""`check`."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numfuse.api.jit import Jitted
+from numfuse.api.profiling import runnable, unbound
+from numfuse.api.settings import disable_jit
+from numfuse.api.tracebacks import hide_internals
+from numfuse.api.transformed import Transformed
+from numfuse.errors import CaptureError
+from numfuse.reports.comparison import Check, Comparison
+from numfuse.reports.copies import Snapshot, duplicate, reachable
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Outcome(NamedTuple):
+    seconds: float
+    result: Any
+    error: Exception | None
+
+
+def _call(function: Callable[..., Any], is_plain: bool, arguments: Arguments) -> _Outcome:
+    args, kwargs = arguments
+    with disable_jit(is_plain), np.errstate(all="ignore"):
+        start = time.perf_counter()
+        try:
+            result = function(*args, **kwargs)
+        except CaptureError:
+            raise
+        except Exception as error:
+            return _Outcome(time.perf_counter() - start, None, error)
+        return _Outcome(time.perf_counter() - start, result, None)
+
+
+def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
+    from numfuse.reports.measuring import median_run  # It loads LLVM.
+
+    own, start = duplicate(given), time.perf_counter()
+    subject = runnable(fast, *own)
+    subject.compile()
+    compiling = time.perf_counter() - start
+    notes, numpy = [], functools.partial(_call, fast._function, True)
+    if isinstance(fast, Transformed):
+        notes.append("A transform has no plain form, so NumPy interpreted its graph.")
+        numpy = functools.partial(_call, fast._with(backend="reference"), False)
+    compiled = functools.partial(_call, fast, False)
+    snapshot, inside = Snapshot(subject.program, subject.items), reachable(own)
+
+    def observed(side: Callable[[Arguments], _Outcome], arguments: Arguments) -> Any:
+        try:
+            outcome = side(arguments)
+            parts = [
+                ("the result", outcome.result),
+                *fast._named(*arguments),
+                *snapshot.state(inside),
+            ]
+            return outcome, duplicate(parts)  # They may share memory with what is put back.
+        finally:
+            snapshot.restore()
+
+    def timed(side: Callable[[Arguments], _Outcome]) -> tuple[float, None]:
+        try:
+            return side(own).seconds, None
+        finally:
+            snapshot.restore()
+
+    (want, wanted), (got, parts) = observed(numpy, duplicate(given)), observed(compiled, own)
+    comparison, seconds = Comparison(), [want.seconds, got.seconds]
+    if type(got.error) is not type(want.error):
+        texts = (f"raises {item.error!r}" if item.error else "returns" for item in (got, want))
+        comparison.differences.append("the compiled function {}, where NumPy {}".format(*texts))
+    elif want.error:
+        notes.append(f"Both raise {type(want.error).__name__}: {want.error}")
+    else:
+        for (name, part), (_, model) in zip(parts, wanted, strict=True):
+            comparison.add(name, part, model)
+    if subject.has_effects:
+        notes.append(
+            "It has host calls, so each side ran once, cold. Their effects happened twice."
+        )
+    elif not (got.error or want.error):
+        seconds = [median_run(functools.partial(timed, side))[0] for side in (numpy, compiled)]
+    found = tuple(comparison.differences), comparison.max_error
+    return Check(subject.optimised.name, *found, seconds[0], seconds[1], compiling, tuple(notes))
+
+
+def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
+    """Run a function compiled and as plain NumPy, and compare what the two do and how fast.
+
+    Both get copies of the arguments, and changes to closures and globals are undone. A function
+    with host calls runs once each way, so their effects, such as printing, happen twice.
+    """
+    try:
+        fast, args = unbound(function, args)
+        return _check(fast, (args, kwargs))
+    except BaseException as error:
+        hide_internals(error)
+        raise

@@ -1,0 +1,70 @@
+"""A program's temporary arrays: how large each is, where it lies and when it is in use."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from dataclasses import dataclass
+
+from numfuse.ir import dims
+from numfuse.loops.expressions import Slot
+from numfuse.loops.memory import Timeline, plan_memory
+from numfuse.loops.program import Reserve, walk
+from numfuse.reports.inventory import Entry, Inventory
+
+
+@dataclass(frozen=True)
+class Buffer:
+    offset: int
+    size: int  # In bytes.
+    first: int  # Positions among the entries, inclusive.
+    last: int
+    maker: Entry
+    is_borrowed: bool  # Whether it lies in a result that is written later, and so takes no memory.
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """The arena comes first, then the blocks of run-time size, then what is borrowed."""
+
+    buffers: list[Buffer]
+    total_bytes: int
+    is_exact: bool
+    in_use: dict[Entry, int]
+
+
+def plan_buffers(inventory: Inventory) -> Buffers:
+    program, known = inventory.program, inventory.known
+    memory, timeline = plan_memory(program), Timeline(program)
+    sizes = {slot: slot.size or 0 for slot in (*memory.offsets, *memory.blocks, *memory.lodgings)}
+    is_exact = True
+    for step in walk(program.body):
+        if isinstance(step, Reserve) and step.slot in sizes:
+            count = known.count(dims.product(step.shape))
+            sizes[step.slot] = max(sizes[step.slot], count.value)
+            is_exact &= count.is_exact
+    sizes = {slot: size * slot.dtype.itemsize for slot, size in sizes.items() if size}
+    blocks = [0] * memory.block_count
+    for slot, block in memory.blocks.items():
+        blocks[block] = max(blocks[block], sizes.get(slot, 0))
+    *starts, total = itertools.accumulate(blocks, initial=memory.arena_bytes)
+    offsets = memory.offsets | {slot: starts[block] for slot, block in memory.blocks.items()}
+    end = total
+    for slot in memory.lodgings:
+        offsets[slot], end = end, end + sizes.get(slot, 0)
+
+    entries = [entry for entry in inventory.entries if entry.step]
+    moments = [timeline.moments[id(entry.step)] for entry in entries]
+    makers: dict[Slot, Entry] = {slot: at for at in entries[::-1] for slot in at.work.writes}
+    lifetimes, changes = timeline.lifetimes(), [0] * (len(entries) + 1)
+    buffers = []
+    for slot, size in sizes.items():
+        first = bisect.bisect_left(moments, lifetimes[slot].first)
+        last = bisect.bisect_right(moments, lifetimes[slot].last) - 1
+        if first <= last:
+            maker, is_borrowed = makers.get(slot, entries[first]), slot in memory.lodgings
+            buffers.append(Buffer(offsets[slot], size, first, last, maker, is_borrowed))
+            changes[first] += size * (not is_borrowed)
+            changes[last + 1] -= size * (not is_borrowed)
+    in_use = dict(zip(entries, itertools.accumulate(changes), strict=False))
+    return Buffers(buffers, total, is_exact, in_use)

@@ -1,0 +1,128 @@
+"""The text of `fast.explain(...)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from numfuse.backends.cpu.backend import CPU
+from numfuse.backends.cpu.shared_loops import plan_sharing
+from numfuse.errors import CaptureError
+from numfuse.ir.graph import Node
+from numfuse.ir.location import Location
+from numfuse.loops.program import Kernel, Repeat, program_users, walk
+from numfuse.reports.costs import KernelCost, costs_of, loop_costs, trip_count
+from numfuse.reports.fusions import readers, separations, why_copied
+from numfuse.reports.inventory import Entry, Inventory, Kind, alike
+from numfuse.reports.recompiles import Change, History
+from numfuse.reports.subject import Subject
+from numfuse.reports.wording import clipped, counted, in_bytes, in_flops, short, source, spans
+
+_MOST_LINES = 12
+
+
+def group_name(group: Sequence[Entry]) -> str:
+    return group[0].name + (f" and {len(group) - 1} like it" if group[1:] else "")
+
+
+def _quoted(where: Location | None) -> str:
+    return f"{short(where)}  {clipped(source(where), 80)}".rstrip() if where else short(where)
+
+
+def _times(cost: KernelCost) -> str:
+    if cost.runs is None:
+        return "as often as the data decide"
+    return "once" if cost.runs == 1 else f"{cost.runs:,} times"
+
+
+def _kernels(inventory: Inventory, costs: dict[Entry, KernelCost]) -> Iterator[str]:
+    following = readers(inventory)
+    for group in alike(entry for entry in inventory.entries if entry.kind.is_kernel):
+        entry, cost = group[0], costs[group[0]]
+        amounts = f"{in_flops(cost.flops)}, {in_bytes(cost.bytes_accessed)}"
+        runs = "" if cost.runs == 1 else f", run {_times(cost)}"
+        yield f"{group_name(group)}: {entry.title} ({amounts}{runs})"
+        lines = sorted(entry.lines, key=lambda where: (where.file, where.line))
+        yield from (f"    {_quoted(where)}" for where in lines[:_MOST_LINES])
+        if lines[_MOST_LINES:]:
+            yield f"    and {spans(lines[_MOST_LINES:])}"
+        yield from (f"    {text}" for text in separations(entry, following[entry]))
+
+
+def _fates(inventory: Inventory) -> dict[Node | None, str]:
+    fates: dict[Node | None, str] = {}
+    users, is_cpu = program_users(inventory.program), isinstance(inventory.subject.backend, CPU)
+    for step in walk(inventory.program.body):
+        if not (entry := inventory.of_step.get(id(step))):
+            continue
+        if isinstance(step, Repeat):
+            is_shared = is_cpu and plan_sharing(step, users) is not None
+            inside = " over single elements" if entry.kind is Kind.SCALAR_LOOP else ""
+            fate = f"stays a loop{inside}{', which threads share' * is_shared}"
+            fates[step.origin] = fate
+        elif isinstance(step, Kernel) and step.origin:
+            inner = (node for region in step.origin.regions for node in region.walk())
+            fates |= dict.fromkeys([step.origin, *inner], f"became kernel {entry.name}")
+    return fates
+
+
+def _loops(inventory: Inventory) -> Iterator[str]:
+    for where, (copies, why) in inventory.subject.program.unrolled_loops.items():
+        yield _quoted(where)
+        if isinstance(why, CaptureError):
+            why = f"at {short(why.where)} {why.message}"
+        yield f"    unrolled into {copies:,} copies, because {why}"
+    fates = _fates(inventory)
+    found = {
+        (cost, fates.get(node, "is not reached")): None for node, cost in loop_costs(inventory)
+    }
+    for cost, fate in found:
+        yield _quoted(cost.line)
+        yield f"    {fate}: {trip_count(cost)}"
+
+
+def _of_kind(kind: Kind, costs: dict[Entry, KernelCost]) -> Iterator[str]:
+    for group in alike(entry for entry in costs if entry.kind is kind):
+        entry, cost = group[0], costs[group[0]]
+        yield _quoted(next(iter(entry.lines), None))
+        if kind is Kind.COPY:
+            what = f"copies {in_bytes(cost.bytes_accessed / 2)}, because {why_copied(entry)}"
+        elif kind is Kind.COLLECTIVE:
+            what = f"{entry.title} runs {_times(cost)}, and sends {cost.bytes_sent:,} bytes in all"
+        else:
+            what = f"`{entry.title}` is called in Python {_times(cost)}"
+        yield f"    {group_name(group)}: {what}"
+
+
+def _compiles(history: History, pending: Change | None) -> Iterator[str]:
+    yield f"compiled {counted(history.count, 'time')} so far"
+    causes = [(f"compile {number}", cause) for number, cause in history.causes]
+    causes += [("these arguments would recompile", pending)] if pending else []
+    yield from (f"{label}: {cause.what}" for label, cause in causes)
+    yield from (f"hint: {cause.hint}" for _, cause in causes[-1:] if cause.hint)
+
+
+def explain(subject: Subject, history: History, pending: Change | None) -> str:
+    """`pending` is why the subject's call would compile, if it would."""
+    inventory = Inventory(subject)
+    analysis = costs_of(inventory)
+    costs = dict(zip(inventory.entries, analysis.per_kernel, strict=True))
+    lines = [f"{inventory.graph.name}: {analysis.summary}"]
+    if subject.is_shared:
+        lines.append("These are the kernels and costs of one device.")
+    elif not isinstance(subject.backend, CPU):
+        name = type(subject.backend).__name__
+        lines.append(
+            f"These are numfuse's own kernels. The {name} back end may group work otherwise."
+        )
+    sections = {
+        "Kernels": _kernels(inventory, costs),
+        "Loops": _loops(inventory),
+        "Copies": _of_kind(Kind.COPY, costs),
+        "Host calls": _of_kind(Kind.HOST_CALL, costs),
+        "Collectives": _of_kind(Kind.COLLECTIVE, costs),
+        "Recompiles": _compiles(history, pending),
+    }
+    for title, section in sections.items():
+        if body := [f"  {line}" for line in section]:
+            lines += ["", title, *body]
+    return "\n".join(lines)

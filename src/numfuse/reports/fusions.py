@@ -1,0 +1,70 @@
+"""Why a kernel is not fused with those that read its results, and why a copy is made."""
+
+from __future__ import annotations
+
+from numfuse.loops.program import Kernel, Origin, Product, nests_of
+from numfuse.passes.reasons import Stored
+from numfuse.reports.inventory import Entry, Inventory, Kind
+from numfuse.reports.trips import identity
+from numfuse.reports.wording import clipped
+
+_WHOLE = {
+    Kind.ROUTINE: "a library routine works on whole arrays",
+    Kind.HOST_CALL: "a host call runs in Python, on whole arrays",
+    Kind.COLLECTIVE: "a collective exchanges whole arrays",
+    Kind.SCALAR_LOOP: "a scalar loop runs one element at a time",
+    Kind.SCALARS: "scalar code runs between kernels",
+}
+
+
+def _origins(entry: Entry, reader: Entry | None = None) -> list[Origin]:
+    """Of its stores, or of those that another entry reads."""
+    stores = [store for nest in nests_of(entry.step) for store in nest.stores] if entry.step else []
+    read = [store for store in stores if reader and store.place.slot in reader.work.reads]
+    return [store.origin for store in read or stores if store.origin]
+
+
+def why_apart(writer: Entry, reader: Entry) -> str:
+    if reason := _WHOLE.get(reader.kind) or _WHOLE.get(writer.kind):
+        return reason
+    if reader.kind is Kind.PRODUCT:
+        assert isinstance(reader.step, Product)
+        if writer.work.writes.keys() & {reader.step.left.slot, reader.step.right.slot}:
+            return "a matrix product reads its operands from memory"
+    if identity(writer.path) != identity(reader.path):
+        return "a loop or a branch begins or ends between them"
+    if Kind.PRODUCT in (writer.kind, reader.kind):
+        return "a matrix product takes in only one elementwise step, straight after it"
+    assert isinstance(writer.step, Kernel) and isinstance(reader.step, Kernel)
+    if writer.step.origin or reader.step.origin:
+        return "a loop that becomes a kernel is a kernel of its own"
+    nodes = {origin.node for origin in _origins(reader)}
+    refusals = (reason.value for node, reason in writer.step.refusals if node in nodes)
+    apart = next(refusals, "another step has to run between them")
+    stored = next((origin.reason.value for origin in _origins(writer, reader)[::-1]), "")
+    return f"{apart} (its result is stored because {stored})" if stored else apart
+
+
+def readers(inventory: Inventory) -> dict[Entry, list[Entry]]:
+    found: dict[Entry, list[Entry]] = {entry: [] for entry in inventory.entries}
+    for entry in inventory.entries:
+        for source in entry.sources:
+            found[source].append(entry)
+    return found
+
+
+def separations(entry: Entry, following: list[Entry]) -> list[str]:
+    """A sentence for each reason why its readers are not part of it."""
+    reasons: dict[str, list[str]] = {}
+    for reader in following:
+        reasons.setdefault(why_apart(entry, reader), []).append(reader.name)
+    return [f"not fused with {clipped(', '.join(who), 40)}: {why}" for why, who in reasons.items()]
+
+
+def why_copied(entry: Entry) -> str:
+    reasons = dict.fromkeys(origin.reason for origin in _origins(entry))
+    if not reasons:
+        return "the kernel that reads it is faster with the array in another order"
+    if reasons.keys() == {Stored.RESULT}:
+        return Stored.OWN_MEMORY.value
+    return "; ".join(reason.value for reason in reasons)

@@ -1,0 +1,1 @@
+"""A profile as one HTML page. Only this folder needs the `report` extra."""

@@ -1,0 +1,133 @@
+"""Fills in the page's template. All text is escaped, unless it is `Markup`."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from numfuse.errors import CaptureError, needs_extra
+from numfuse.loops.printer import Printer, to_text
+from numfuse.loops.program import Step
+from numfuse.reports import wording
+from numfuse.reports.buffers import plan_buffers
+from numfuse.reports.fusions import readers, separations, why_copied
+from numfuse.reports.inventory import Inventory, Kind
+from numfuse.reports.profiles import Profile, rate_text
+
+with needs_extra("report", "a profile's page"):
+    import jinja2
+
+    from numfuse.reports.page import drawing, plots, sources
+    from numfuse.reports.page.colours import heat
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("numfuse.reports", "page"),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+)
+_TEMPLATES.filters.update(
+    seconds=wording.in_seconds,
+    bytes=wording.in_bytes,
+    flops=wording.in_flops,
+    spans=wording.spans,
+    rate=rate_text,
+    heat=heat,
+)
+_FRAME_HEIGHT = 760
+
+
+class _NamingPrinter(Printer):
+    def __init__(self, inventory: Inventory) -> None:
+        super().__init__()
+        self._entries = inventory.of_step
+
+    def step(self, step: Step) -> list[str]:
+        lines, entry = super().step(step), self._entries.get(id(step))
+        return [f"{lines[0]}  # {entry.name}", *lines[1:]] if entry and entry.name else lines
+
+
+def _stages(inventory: Inventory) -> Iterator[tuple[str, str]]:
+    own = getattr(inventory.subject.backend, "stages", ())
+    for stage in dict.fromkeys(["graph", "optimized", "loops", "llvm", "asm", *own]):
+        try:
+            if stage == "loops":
+                yield stage, to_text(inventory.program, _NamingPrinter(inventory))
+            else:
+                yield stage, inventory.subject.as_text(stage)
+        except (CaptureError, ValueError) as error:
+            yield stage, str(error)
+
+
+def _files(profile: Profile) -> dict[str, dict[int, float]]:
+    """The seconds of each line that became code. The slowest file comes first."""
+    files: dict[str, dict[int, float]] = {}
+    for where, seconds in profile.lines.items():
+        files.setdefault(where.file, {})[where.line] = seconds
+    for entry in profile._inventory.entries:
+        for where in entry.lines:
+            files.setdefault(where.file, {}).setdefault(where.line, 0)
+    return files
+
+
+def _details(profile: Profile, files: list[str]) -> dict[str, Any]:
+    """What the script needs of each entry. A line is named by its file's number and its own."""
+    inventory, found = profile._inventory, {}
+    following = readers(inventory)
+    for entry, cost in zip(inventory.entries, profile.costs.per_kernel, strict=True):
+        time = profile._times.get(entry)
+        flops = time.flops if time and time.flops is not None else cost.flops
+        moved = (
+            time.bytes_accessed if time and time.bytes_accessed is not None else cost.bytes_accessed
+        )
+        runs = time.runs if time else cost.runs
+        facts = [wording.in_seconds(time.seconds), time.limit(profile.ceilings)] if time else []
+        facts += [wording.in_flops(flops), f"{wording.in_bytes(moved)} moved"]
+        facts += [] if runs in (None, 1) else [wording.counted(runs or 0, "run")]
+        reasons = [f"copies, because {why_copied(entry)}"] if entry.kind is Kind.COPY else []
+        reasons += separations(entry, following[entry]) if entry.kind.is_kernel else []
+        found[entry.name] = {
+            "title": entry.title,
+            "facts": list(filter(None, facts)),
+            "reasons": reasons,
+            "inputs": list(entry.inputs),
+            "lines": {
+                f"{files.index(where.file)}:{where.line}": share * (time.seconds if time else 1)
+                for where, share in entry.lines.items()
+            },
+        }
+    return found
+
+
+def page(profile: Profile) -> str:
+    inventory, files = profile._inventory, _files(profile)
+    seconds = {entry: time.seconds for entry, time in profile._times.items()}
+    names = [entry.name for entry in inventory.entries if entry.step]
+    stages = dict(_stages(inventory))
+    basenames = list(map(os.path.basename, files))
+    return _TEMPLATES.get_template("page.html").render(
+        profile=profile,
+        files=[
+            (name, times, list(sources.excerpts(file, times)))
+            for name, (file, times) in zip(basenames, files.items(), strict=True)
+        ],
+        slowest_line=max(profile.lines.values(), default=0) or 1,
+        slowest_kernel=max(seconds.values(), default=0) or 1,
+        token_styles=sources.token_styles(),
+        graph=drawing.drawn(inventory, seconds),
+        undrawn=max(len(inventory.entries) - drawing.MOST_BOXES, 0),
+        roofline=plots.roofline(profile.kernels, profile.ceilings),
+        lifetimes=plots.lifetimes(plan_buffers(inventory), names),
+        stages=stages,
+        data={"kernels": _details(profile, list(files)), "stages": stages, "files": basenames},
+    )
+
+
+def framed(document: str) -> str:
+    """For a notebook, whose own styles and scripts must stay apart from the page's."""
+    style = f"width:100%;height:{_FRAME_HEIGHT}px;border:1px solid #d5dae3"
+    contents = html.escape(document)
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{contents}"></iframe>'

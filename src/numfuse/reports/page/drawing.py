@@ -1,0 +1,79 @@
+"""The graph, with a box for each group of fused operations, laid out by Graphviz."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pygraphviz
+from markupsafe import Markup
+
+from numfuse.reports.inventory import Entry, Inventory
+from numfuse.reports.page.colours import FAINT, INK, RULE, heat
+from numfuse.reports.wording import clipped, in_seconds, operation_name, short
+
+MOST_BOXES = 500
+_MOST_OPERATIONS = 10
+_MOST_INPUTS = 3
+_FONT = {"fontname": "Helvetica", "fontsize": 10, "fontcolor": INK}
+
+
+def _row(left: str, right: str = "", colour: str = "#ffffff", ink: str = INK) -> str:
+    cells = (("left", left, ink), ("right", right, FAINT if colour == "#ffffff" else ink))
+    text = "".join(
+        f'<td align="{side}" bgcolor="{colour}">'
+        f'<font color="{shade}">{html.escape(words)} </font></td>'
+        for side, words, shade in cells
+    )
+    return f"<tr>{text}</tr>"
+
+
+def _rows(inventory: Inventory, entry: Entry) -> Iterator[str]:
+    inputs, operations = list(entry.inputs), entry.operations
+    yield from (_row(clipped(name, 44), "in", ink=FAINT) for name in inputs[:_MOST_INPUTS])
+    for node in operations[:_MOST_OPERATIONS]:
+        shape = inventory.shape(node.results[0].shape) if node.results else ""
+        text = f"{clipped(operation_name(node), 32)} {shape.removesuffix('[]')}"
+        yield _row(text, short(node.location) if node.location else "")
+    if rest := operations[_MOST_OPERATIONS:]:
+        yield _row(f"and {len(rest)} more", ink=FAINT)
+    if not operations:
+        yield _row(entry.title, *map(short, list(entry.lines)[:1]))
+
+
+def drawn(inventory: Inventory, seconds: Mapping[Entry, float]) -> Markup:
+    """Of a very large program, only the slowest entries are drawn."""
+    kept = set(sorted(inventory.entries, key=lambda entry: -seconds.get(entry, 0))[:MOST_BOXES])
+    graph = pygraphviz.AGraph(directed=True, ranksep=0.22, nodesep=0.25, bgcolor="transparent")
+    graph.node_attr.update(shape="box", margin=0.02, color="#aab2c0", **_FONT)
+    graph.edge_attr.update(color="#98a2b3", arrowsize=0.6)
+    longest = max(seconds.values(), default=0) or 1
+    entries = [entry for entry in inventory.entries if entry in kept]
+    clusters: dict[int, Any] = {}
+    for entry in entries:
+        parent = graph
+        for loop in entry.loops:
+            if id(loop) not in clusters:
+                label = f"loop at {short(loop.origin.location)}" if loop.origin else "in parts"
+                style = {
+                    "label": f"<{html.escape(label)}>",
+                    "labeljust": "l",
+                    "color": RULE,
+                    **_FONT,
+                }
+                name = f"cluster{len(clusters)}"
+                clusters[id(loop)] = parent.add_subgraph(name=name, style="rounded", **style)
+            parent = clusters[id(loop)]
+        time = in_seconds(seconds[entry]) if entry in seconds else ""
+        colour = heat(max(seconds.get(entry, 0) / longest, 0.02))
+        rows = _row(f"{entry.name}  {entry.kind}", time, colour) + "".join(_rows(inventory, entry))
+        label = f'<<table border="0" cellspacing="0" cellpadding="2">{rows}</table>>'
+        parent.add_node(entry.name, label=label, id=f"graph-{entry.name}")
+    edges = ((source, entry) for entry in entries for source in entry.sources if source in kept)
+    graph.add_edges_from((source.name, entry.name) for source, entry in edges)
+    return inline_svg(graph.draw(format="svg", prog="dot").decode())
+
+
+def inline_svg(document: str) -> Markup:
+    return Markup(document[document.index("<svg") :])

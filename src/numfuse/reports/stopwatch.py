@@ -1,0 +1,203 @@
+"""Compiles a program again, with a look at the clock after each of its entries.
+
+Each look charges the time since the last one to a meter, so the meters add up to the whole run.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse.backends.cpu.backend import CPU
+from numfuse.backends.cpu.emission import Main
+from numfuse.backends.cpu.shared_loops import plan_sharing
+from numfuse.backends.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
+from numfuse.ir import dims
+from numfuse.ir.graph import Graph
+from numfuse.ir.types import Array
+from numfuse.loops.program import Block, Program, Repeat, Step, Swap, program_users, walk
+from numfuse.reports.inventory import Entry, Inventory, Kind
+
+MOST_EVENTS = 20_000
+_LIGHT_ITERATION = 1 << 13  # In additions. In a lighter one, the clock would be most of the time.
+_CALIBRATIONS = 16
+_LAST, _EVENTS, _HEAD = range(3)  # The first words of the record.
+_NANOSECONDS, _LAPS, _FLOPS, _BYTES, _METER_WORDS = range(5)
+_IGNORED, _CLOCK = 0, 1  # The meters before those of the entries.
+_CALLS = (Kind.HOST_CALL, Kind.COLLECTIVE)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One meter, without what the clock itself took. Counts are None unless made in the run."""
+
+    seconds: float
+    laps: int
+    flops: int | None
+    bytes: int | None
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    readings: dict[Entry, Reading]
+    events: list[tuple[Entry, float, float]]  # The first laps, with their starts and lengths.
+    is_truncated: bool
+
+
+class Stopwatch:
+    def __init__(self, inventory: Inventory, backend: CPU) -> None:
+        self.inventory = inventory
+        self.wholes: dict[Entry, list[Entry]] = {}  # Loops timed as one, and what they hold.
+        users = program_users(inventory.program)
+        for entry in inventory.of_step.values():
+            if isinstance(loop := entry.step, Repeat):
+                if self._is_light(entry, loop) or plan_sharing(loop, users) is not None:
+                    self.wholes[entry] = self._inside(loop)
+        self.entries = [inventory.outside, *inventory.of_step.values()]
+        self.meters = {entry: meter for meter, entry in enumerate(self.entries, _CLOCK + 1)}
+        self.counted: set[Entry] = set()
+        self.log_start = _HEAD + _METER_WORDS * (len(self.entries) + _CLOCK + 1)
+        self.record = np.zeros(self.log_start + 2 * MOST_EVENTS, np.int64)
+        self._executable = _TimedCPU(self, backend).compile(inventory.graph)
+
+    def _inside(self, loop: Repeat) -> list[Entry]:
+        found = map(self.inventory.of_step.get, map(id, [loop, *walk(loop.body)]))
+        return list(filter(None, found))
+
+    def _is_light(self, entry: Entry, loop: Repeat) -> bool:
+        inside, iterations = self._inside(loop), self.inventory.known.likely(1, (*entry.path, loop))
+        is_light = sum(item.effort.total() for item in inside) < _LIGHT_ITERATION * iterations
+        has_calls = any(item.kind in _CALLS for item in inside)
+        return entry.kind is Kind.SCALAR_LOOP or (is_light and not has_calls)
+
+    def run(self, arguments: Sequence[Array]) -> tuple[float, Array]:
+        """The seconds that one run takes, and its record, for `read`."""
+        self.record[: self.log_start] = 0
+        start = time.perf_counter()
+        results = self._executable(arguments)
+        seconds = time.perf_counter() - start
+        del results  # Freeing them is no part of the call.
+        events = min(self.record[_EVENTS], MOST_EVENTS)
+        return seconds, self.record[: self.log_start + 2 * events].copy()
+
+    def read(self, seconds: float, record: Array) -> Run:
+        meters = record[_HEAD : self.log_start].reshape(-1, _METER_WORDS).tolist()
+        log = record[self.log_start :].reshape(-1, 2)
+        first = _CALIBRATIONS  # The calibration's last lap, from which the program is timed.
+        lap = float(np.median(np.diff(log[: first + 1, 1]))) / 1e9
+        readings = {}
+        for entry, meter in self.meters.items():
+            nanoseconds, laps, flops, moved = meters[meter]
+            counts = (flops, moved) if entry in self.counted else (None, None)
+            readings[entry] = Reading(max(nanoseconds / 1e9 - laps * lap, 0), laps, *counts)
+        times = ((log[first:, 1] - log[first, 1]) / 1e9).tolist()
+        events = [
+            (self.entries[meter - _CLOCK - 1], start, end - start)
+            for meter, start, end in zip(log[first + 1 :, 0], times, times[1:], strict=False)
+        ]
+        total = max(seconds - lap * int(record[_EVENTS]), sum(x.seconds for x in readings.values()))
+        return Run(total, readings, events, bool(record[_EVENTS] > MOST_EVENTS))
+
+
+class _TimedCPU(CPU):
+    def __init__(self, watch: Stopwatch, model: CPU) -> None:
+        super().__init__(model.target, model.fast_math)
+        self._program = watch.inventory.program
+        self.emitter = functools.partial(_TimedMain, watch)  # type: ignore[assignment]
+
+    def _lower(self, graph: Graph) -> Program:
+        return self._program
+
+
+def _add(builder: Builder, record: Value, word: Value | int, amount: Value | int) -> None:
+    builder.write(builder.read(I64, record, word) + amount, record, word)
+
+
+class _TimedMain(Main):
+    def __init__(self, watch: Stopwatch, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._watch = watch
+        self._lap_function = self._define_lap()
+        self._owners = [watch.inventory.outside]  # Of the scalar code in each open loop.
+        self._is_inside_whole = False
+        self._has_unmetered_code = False
+
+    def _record(self, builder: Builder) -> Value:
+        return builder.inttoptr(I64(self._watch.record.ctypes.data), POINTER)
+
+    def _define_lap(self) -> Value:
+        builder = define(self.module, "lap", VOID, [I64], internal=True, attributes=["noinline"])
+        (meter,), record, clock = builder.arguments, self._record(builder), builder.stack(I64, 2)
+        builder.call_named("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock)
+        now = builder.read(I64, clock) * 10**9 + builder.read(I64, clock, 1)
+        words = meter * _METER_WORDS + _HEAD
+        _add(builder, record, words + _NANOSECONDS, now - builder.read(I64, record, _LAST))
+        _add(builder, record, words + _LAPS, 1)
+        builder.write(now, record, _LAST)
+        events = builder.read(I64, record, _EVENTS)
+        with builder.if_then(events < MOST_EVENTS):
+            builder.write(meter, record, events * 2 + self._watch.log_start)
+            builder.write(now, record, events * 2 + self._watch.log_start + 1)
+        builder.write(events + 1, record, _EVENTS)
+        builder.ret_void()
+        return builder.function
+
+    def _lap(self, meter: int) -> None:
+        self.builder.call(self._lap_function, [I64(meter)])
+        self._has_unmetered_code = False
+
+    def _settle(self) -> None:
+        if self._has_unmetered_code and not self._is_inside_whole:
+            self._lap(self._watch.meters[self._owners[-1]])
+
+    def _block(self, block: Block) -> list[Value]:
+        if block is self.program.body:
+            for meter in (_IGNORED, *[_CLOCK] * _CALIBRATIONS):
+                self._lap(meter)
+        values = super()._block(block)
+        loop = self._owners[-1].step
+        if block is (loop.body if isinstance(loop, Repeat) else self.program.body):
+            self._settle()
+        return values
+
+    def _step(self, step: Step) -> None:
+        entry = self._watch.inventory.of_step.get(id(step))
+        if entry is None or self._is_inside_whole:
+            super()._step(step)
+            self._has_unmetered_code |= not isinstance(step, Swap)
+            return
+        self._settle()
+        if isinstance(step, Repeat) and entry not in self._watch.wholes:
+            self._owners.append(entry)
+            super()._step(step)
+            self._owners.pop()
+            return
+        self._is_inside_whole = True
+        super()._step(step)
+        self._is_inside_whole = False
+        if not isinstance(step, Repeat):
+            self._count(entry)
+        self._lap(self._watch.meters[entry])
+
+    def _count(self, entry: Entry) -> None:
+        """Add up the work as it is done, since sizes and trip counts may depend on data."""
+        amounts = {_FLOPS: entry.work.flops, _BYTES: entry.work.bytes}
+        if all(at in self.frame.symbols for dim in amounts.values() for at in dims.symbols(dim)):
+            self._watch.counted.add(entry)
+            words, record = (
+                _HEAD + _METER_WORDS * self._watch.meters[entry],
+                self._record(self.builder),
+            )
+            for word, amount in amounts.items():
+                _add(
+                    self.builder,
+                    record,
+                    words + word,
+                    self.builder.maximum(self.frame.dim(amount), 0),
+                )
