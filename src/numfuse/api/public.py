@@ -1,5 +1,17 @@
 """The functions and classes that `numfuse` offers."""
 
+from numfuse.api.checking import check
+from numfuse.api.collectives import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    psum,
+    psum_scatter,
+)
 from numfuse.api.control import cond, fori_loop, scan, while_loop
 from numfuse.api.custom import custom_jvp, custom_vjp
 from numfuse.api.devices import device_put
@@ -10,7 +22,11 @@ from numfuse.api.importing import from_stablehlo
 from numfuse.api.jacobians import hessian, jacfwd, jacrev
 from numfuse.api.jit import jit
 from numfuse.api.markers import checkpoint, stop_gradient
+from numfuse.api.meshes import Mesh, P, ShardedArray
+from numfuse.api.profiling import profile
 from numfuse.api.settings import disable_jit, is_compiling
+from numfuse.api.shard_map import pmap, shard_map
+from numfuse.api.shardings import with_sharding_constraint
 from numfuse.api.vmap import vmap
 from numfuse.capture.signature import ArraySpec
 from numfuse.errors import CaptureError, HostCallWarning, RecompileWarning
@@ -21,7 +37,14 @@ __all__ = [
     "CaptureError",
     "DeviceArray",
     "HostCallWarning",
+    "Mesh",
+    "P",
     "RecompileWarning",
+    "ShardedArray",
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "check",
     "checkpoint",
     "cond",
     "custom_jvp",
@@ -40,10 +63,20 @@ __all__ = [
     "jacrev",
     "jit",
     "jvp",
+    "pmap",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "profile",
+    "psum",
+    "psum_scatter",
     "scan",
+    "shard_map",
     "stop_gradient",
     "value_and_grad",
     "vjp",
     "vmap",
     "while_loop",
+    "with_sharding_constraint",
 ]

@@ -9,14 +9,16 @@ _HOMES = {
     "Device": "backends.protocol",
     "Executable": "backends.protocol",
     "IREE": "backends.iree.backend",
+    "StableHLO": "backends.portable.base",
     "Unsupported": "errors",
     "XLA": "backends.xla.backend",
 }
-__all__ = ["CUDA", "IREE", "XLA", "Backend", "Device", "Executable", "Unsupported"]
+__all__ = ["CUDA", "IREE", "XLA", "Backend", "Device", "Executable", "StableHLO", "Unsupported"]
 
 if TYPE_CHECKING:
     from numfuse.backends.cuda.backend import CUDA
     from numfuse.backends.iree.backend import IREE
+    from numfuse.backends.portable.base import StableHLO
     from numfuse.backends.protocol import Backend, Device, Executable
     from numfuse.backends.xla.backend import XLA
     from numfuse.errors import Unsupported
