@@ -16,6 +16,7 @@ from numfuse.stablehlo.exporting.builder import (
     full,
     is_static,
     operation,
+    overridable,
     region,
     scalar,
     simple,
@@ -61,6 +62,7 @@ def reverse(x: Tensor, axes: Sequence[int]) -> Tensor:
     return simple("reverse", [x], x.type, f", dims = {listed(axes)}") if axes else x
 
 
+@overridable
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     if len(parts) == 1:
@@ -68,6 +70,7 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     return simple("concatenate", parts, parts[0].type.with_shape(shape), f", dim = {axis}")
 
 
+@overridable
 def sliced(
     x: Tensor, starts: Sequence[Dim | Tensor], shape: Sequence[Dim], steps: Sequence[int] = ()
 ) -> Tensor:
@@ -102,6 +105,7 @@ def _position(start: Dim | Tensor) -> Tensor:
     return start if isinstance(start, Tensor) else scalar(start)
 
 
+@overridable
 def overwrite(x: Tensor, new: Tensor, starts: Sequence[Dim | Tensor]) -> Tensor:
     """`x` with a box replaced, which is moved back as in `sliced`."""
     if new.shape == x.shape:
@@ -131,6 +135,7 @@ def _stacked(indexes: Sequence[Tensor]) -> Tensor:
     return concatenate([reshape(index, (*shape, 1)) for index in indexes], len(shape))
 
 
+@overridable
 def gather(x: Tensor, indexes: Sequence[Tensor], first: int = 0) -> Tensor:
     """Index the axes from `first` on with tensors of one shape. Indexes are clipped."""
     inner, last = indexes[0].shape, first + len(indexes)
@@ -152,6 +157,7 @@ def gather(x: Tensor, indexes: Sequence[Tensor], first: int = 0) -> Tensor:
     return operation("gather", [x, _stacked(indexes)], [type], attributes)[0]
 
 
+@overridable
 def scatter(x: Tensor, indexes: Sequence[Tensor], new: Tensor, combine: Combine | None) -> Tensor:
     """Set or combine along the leading axes, in any order. An index out of range is skipped."""
     if 0 in x.shape or 0 in new.shape:
@@ -170,6 +176,7 @@ def _pair(x: Tensor) -> list[ArrayType]:
     return [x.type.with_shape(())] * 2
 
 
+@overridable
 def reduce(x: Tensor, axes: Sequence[int], combine: Combine, identity: Any) -> Tensor:
     type = x.type.with_shape(tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
     if 0 in x.shape:
@@ -185,6 +192,7 @@ def any_true(mask: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     return reduce(mask, range(mask.ndim) if axes is None else axes, Tensor.__or__, False)
 
 
+@overridable
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """In the operands' full precision, which accelerators would otherwise trade for speed."""
     type, batch = a.type.with_shape((*a.shape[:-1], b.shape[-1])), list(range(a.ndim - 2))

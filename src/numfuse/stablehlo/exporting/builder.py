@@ -9,10 +9,10 @@ import contextlib
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from numfuse.ir.types import BOOL, INDEX, ArrayType, DType, kind_of
 from numfuse.stablehlo.exporting import syntax
 
 Operand: TypeAlias = "Tensor | Expr | complex"
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
@@ -103,6 +105,7 @@ class Function:
     symbols: dict[Symbol, Tensor] = field(default_factory=dict)  # Each value's tensor.
     locations: dict[Location, str] = field(default_factory=dict)
     definitions: list[str] = field(default_factory=list)  # Of the functions that it calls.
+    overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     where: Location | None = None
 
 
@@ -127,6 +130,18 @@ _block: ContextVar[Block] = ContextVar("block")
 
 def current_function() -> Function:
     return _block.get().function
+
+
+def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """A target's `overrides` may wrap this function, by name. The wrapper gets it first."""
+
+    @functools.wraps(function)
+    def chosen(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        own = current_function().overrides.get(function.__name__)
+        result: _Result = own(function, *args, **kwargs) if own else function(*args, **kwargs)
+        return result
+
+    return chosen
 
 
 @contextlib.contextmanager
@@ -180,12 +195,14 @@ def _append(lines: list[str], types: Sequence[ArrayType], is_pure: bool = True) 
     return results
 
 
+@overridable
 def simple(name: str, operands: Sequence[Tensor], result: ArrayType, suffix: str = "") -> Tensor:
     """An operation in its short form: `stablehlo.name operands suffix : types`."""
     text = f"stablehlo.{name} {_names(operands)}{suffix} : {_signature(operands, [result])}"
     return _append([text], [result])[0]
 
 
+@overridable
 def operation(
     name: str,
     operands: Sequence[Tensor],
@@ -207,6 +224,7 @@ def operation(
     return _append(lines, results, is_pure)
 
 
+@overridable
 def constant(value: Any, dtype: Any = None) -> Tensor:
     array = np.asarray(value, dtype)
     spelling = syntax.tensor_type(array.shape, array.dtype)
@@ -298,6 +316,7 @@ def aligned(*operands: Operand) -> list[Tensor]:
     return [broadcast(tensor, shape) for tensor in tensors]
 
 
+@overridable
 def apply(name: str, *operands: Operand) -> Tensor:
     """An elementwise operation whose result has its operands' type."""
     tensors = aligned(*operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -46,6 +47,20 @@ def _times(factor: Tensor, x: Tensor) -> Tensor:
 
 def _multiply(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Pair:
     return a * c - b * d, a * d + b * c
+
+
+def _multiply_as_c(*factors: Tensor) -> Pair:
+    """C's product is infinite if a factor is, though both its parts come out as NaN."""
+    x, y = _multiply(*factors)
+    directions = []
+    for pair in (factors[:2], factors[2:]):
+        is_infinite = isinf(pair[0]) | isinf(pair[1])
+        for part in pair:
+            unit = copysign(isinf(part).convert(part.dtype), part)
+            directions.append(where(is_infinite | isnan(part), unit, part))
+    is_lost = isnan(x) & isnan(y) & functools.reduce(Tensor.__or__, map(isinf, factors))
+    u, v = _multiply(*directions)
+    return _choose(is_lost, (math.inf * u, math.inf * v), (x, y))
 
 
 def _divide(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Pair:
@@ -107,7 +122,7 @@ def _power(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Pair:
     state = where(is_whole, abs(c), 0).convert(np.int32), is_whole, *one, a, b
     x, y = repeat_while(lambda bits, *_: any_true(bits > 0), square, *state)[2:4]
     result = _choose(c < 0, _divide(*one, x, y), (x, y))
-    result = _choose(is_whole, result, _exp(*_multiply(*_log(a, b), c, d)))
+    result = _choose(is_whole, result, _exp(*_multiply_as_c(*_log(a, b), c, d)))
     at_zero = where(c > 0, one[1], math.nan)
     result = _choose(a.equals(0) & b.equals(0), (at_zero, at_zero), result)
     return _choose(c.equals(0) & d.equals(0), one, result)

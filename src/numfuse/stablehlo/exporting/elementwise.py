@@ -16,6 +16,7 @@ from numfuse.stablehlo.exporting.complex_functions import COMPLEX, joined, parts
 from numfuse.stablehlo.exporting.integer_functions import BOOLEAN, INTEGER
 from numfuse.stablehlo.exporting.lowering import Lowering, Target, lowers
 from numfuse.stablehlo.exporting.real_functions import REAL, isnan
+from numfuse.stablehlo.exporting.special_functions import SPECIAL
 
 _COMMON: dict[str, Callable[..., Tensor]] = {
     **{
@@ -30,7 +31,7 @@ _COMMON: dict[str, Callable[..., Tensor]] = {
     "greater_equal": Tensor.__ge__,
     "complex": joined,
 }
-_BY_KIND = {"b": BOOLEAN, "i": INTEGER, "u": INTEGER, "f": REAL, "c": {}}
+_BY_KIND = {"b": BOOLEAN, "i": INTEGER, "u": INTEGER, "f": REAL | SPECIAL, "c": {}}
 
 
 def function(target: Target, name: str, *operands: Tensor) -> Tensor:

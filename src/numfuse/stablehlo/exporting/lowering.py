@@ -46,6 +46,8 @@ class Target:
     functions: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
     # In place of "lu", "qr", "cholesky" and "triangular_solve": see `linear_algebra.py`.
     kernels: Mapping[str, Callable[..., list[Tensor]]] = field(default_factory=dict)
+    # Wrappers for the functions that are marked `overridable`, such as `scatter`.
+    overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     # Emits a call of the module's callback with this number, on operands, for these types.
     call_host: Callable[[int, Sequence[Tensor], Sequence[ArrayType]], list[Tensor]] | None = None
     scatters_in_order: bool = False

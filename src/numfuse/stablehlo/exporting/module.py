@@ -48,7 +48,7 @@ class Module:
 class _Writer:
     def __init__(self, graph: Graph, target: Target, guesses: Mapping[Guess, int] | None) -> None:
         self.graph, self.target = graph, target
-        self.block = Block(Function(), ChainMap())
+        self.block = Block(Function(overrides=target.overrides), ChainMap())
         with inside(self.block):
             self.lowering = lowering = Lowering(target, Capacities(graph, guesses))
             axes = dynamic_axes(graph)
@@ -120,9 +120,9 @@ def lower(graph: Graph, target: Target, guesses: Mapping[Guess, int] | None = No
     )
 
 
-def standalone_text(standalone: Standalone) -> str:
+def standalone_text(standalone: Standalone, target: Target | None = None) -> str:
     graph, ports = standalone.graph, standalone.parameters
-    writer = _Writer(graph, Target(fast_math=standalone.fast_math), None)
+    writer = _Writer(graph, target or Target(fast_math=standalone.fast_math), None)
     results = [*standalone.results, *(ports[at].name for _, at in sorted(graph.writes.items()))]
     results += [f"{results[position]}.shape[{axis}]" for position, axis in writer.padded]
     parameters = [port.name for port in ports if port.role is not Role.SIZE]

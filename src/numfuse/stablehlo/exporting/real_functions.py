@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numfuse.stablehlo.exporting.builder import Tensor, apply, clip, full, operation, where
+from numfuse.stablehlo.exporting.builder import Tensor, apply, clip, full, where
 
 exp, expm1, log, log1p, sqrt, sin, cos, atan2, floor, maximum, minimum = (
     functools.partial(apply, name)
@@ -61,7 +61,8 @@ def nextafter(x: Tensor, towards: Tensor) -> Tensor:
     moved = where(is_zero, 1, where((x < towards) ^ (bits < 0), bits + 1, bits - 1))
     stepped = moved.bitcast(x.dtype)
     stepped = where(is_zero, copysign(stepped, towards), stepped)
-    return where(isnan(x) | isnan(towards), math.nan, where(x.equals(towards), towards, stepped))
+    stepped = where(x.equals(towards), x if x.dtype == np.float16 else towards, stepped)
+    return where(isnan(x) | isnan(towards), math.nan, stepped)
 
 
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,14 +150,6 @@ def _log_add_exp(scale: float, a: Tensor, b: Tensor) -> Tensor:
     return maximum(a, b) + log1p(exp(gap * scale)) * (1 / scale)
 
 
-def _in_double(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x: function(x.convert(np.float64)).convert(x.dtype)
-
-
-def _special(name: str) -> Callable[..., Tensor]:
-    return _in_double(lambda x: operation(f"chlo.{name}", [x], [x.type])[0])
-
-
 REAL: dict[str, Callable[..., Tensor]] = {
     **{name: functools.partial(apply, name) for name in _STANDARD},
     **dict.fromkeys(("conjugate", "real"), lambda x: x),
@@ -204,7 +197,4 @@ REAL: dict[str, Callable[..., Tensor]] = {
     "arcsinh": arcsinh,
     "arccosh": _arccosh,
     "arctanh": lambda x: copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x),
-    "erf": _special("erf"),
-    "erfc": _special("erfc"),
-    "gammaln": _special("lgamma"),
 }
