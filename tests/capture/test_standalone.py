@@ -36,6 +36,17 @@ def test_every_leaf_is_a_parameter_in_the_signature_s_order():
         np.testing.assert_array_equal(a, b)
 
 
+def test_one_example_may_stand_for_two_arguments():
+    def f(a, b, flag):
+        return a["w"].sum() + (b["w"].sum() if flag is True else 0)
+
+    both, dynamic = {"w": X}, {"a": {0: "n"}, "b": {0: "m"}}
+    found, ports = standalone(f, both, both, True, dynamic_axes=dynamic)
+    assert [name for name, _ in ports] == ["n", "m", "a['w']", "b['w']", "flag"]
+    for flag, want in [(True, 18), (False, 3)]:
+        assert interpret(found.graph, list(map(np.array, [1, 2, X[:1], X, flag]))) == [want]
+
+
 class Model:
     def __init__(self):
         self.w, self.spare, self.calls = np.asfortranarray(X), X + 1, 0

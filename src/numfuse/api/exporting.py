@@ -29,11 +29,17 @@ def standalone(
     count = len(named) - len(keywords)
     by_keyword = sorted(named[count:], key=lambda pair: order.get(pair[0], len(order)))
     named = [*named[:count], *by_keyword]
-    walk = Walk(options.dynamic_arrays(named))
+    walk = Walk(options.dynamic_arrays(named[:bound]))
     for item in (function, *(item for _, item in named[:bound])):
         walk.visit(item)
     start, walk.is_call, walk.is_abstract = len(walk.items), False, True
-    for _, item in named[bound:]:
+    for name, item in named[bound:]:
+        # One example may stand for two arguments, with other labels.
+        own = options.dynamic_arrays([(name, item)])
+        labelled = {id(seen) for seen in walk.items}
+        walk.dynamic = {
+            at: axes for at, axes in (walk.dynamic or {}).items() if at in labelled
+        } | own
         walk.visit(item)
     arguments, walk.is_call, walk.is_abstract = range(start, len(walk.items)), True, False
     names = [("the function", False), *((name, name in options.static) for name, _ in named)]

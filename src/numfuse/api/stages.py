@@ -186,6 +186,15 @@ class Lowered:
             function, directory, name, target, cpu=cpu, threads=threads, library=library
         )
 
+    def export_vmfb(self, path: str | os.PathLike[str]) -> Path:
+        """Write an IREE module with the interface of `as_text("stablehlo")`. Returns the file.
+
+        It is for the function's own IREE target, or else this machine's CPU.
+        """
+        from numfuse.backends.iree.backend import export_vmfb
+
+        return export_vmfb(self._standalone(True), Path(path), self._stages.options.backend)
+
     def compile(self) -> Compiled:
         """A function for exactly these types, which raises TypeError rather than recompile."""
         return Compiled(self._run, self._stages.compile())

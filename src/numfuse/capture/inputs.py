@@ -186,6 +186,8 @@ class Inputs:
                 if token.form is Form.STACK
                 else Opaque(self.boxed(position), item)
             )
+        if token is bool:
+            return self._scalar(position, context)
         if isinstance(token, Packed):
             return self._packed(position, token)
         kind, _, parts = dissect(

@@ -217,7 +217,8 @@ class Walk:
         self.revision = dispatch.revision
         self._contexts = [0]
         self.is_call = True  # If not, an ArraySpec among the arguments stands for an array.
-        self.is_abstract = False  # If so, each array is taken for its ArraySpec.
+        # For export: each array is taken for its ArraySpec, nothing is shared, and bools vary.
+        self.is_abstract = False
         self.items: list[Any] = []
         self.tokens: list[Hashable] = []
         self.dynamic = dynamic
@@ -229,7 +230,7 @@ class Walk:
         cls: Any = type(item)
         position = len(self.items)
         self.items.append(item)
-        if cls is float or (cls is int and -(2**63) <= item < 2**63):
+        if cls is float or (cls is int and -(2**63) <= item < 2**63) or (cls is bool and self.is_abstract):
             self.tokens.append(cls)
         elif item is None or cls is str or cls is types.ModuleType:
             self.tokens.append((item,))
@@ -285,6 +286,8 @@ class Walk:
         self.tokens.append(token)
         for part in parts:
             self.visit(part)
+        if self.is_abstract and kind is Kind.CONTAINER:
+            del self.first[id(item)]
 
     def _array_token(self, array: Any) -> Hashable:
         shape = array.shape

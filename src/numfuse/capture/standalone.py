@@ -34,7 +34,8 @@ def fixed_arguments(program: Program, walk: Walk, arguments: range) -> dict[str,
     return {
         program.names[at]: walk.items[at]
         for at in arguments
-        if at in pinned or dissect(walk.items[at], False)[0] is Kind.STATIC
+        if at in pinned
+        or (walk.tokens[at] is not bool and dissect(walk.items[at], False)[0] is Kind.STATIC)
     }
 
 
