@@ -121,7 +121,7 @@ def _shared(mesh: Grid, value: Value) -> Value:
 
 
 def _blocks(mesh: Grid, spec: P, item: Any, name: str, must_divide: bool) -> _Blocks:
-    shape = traced(item).value.shape
+    shape = traced(item).dims
     require_fit(spec, mesh, len(shape), name)
     axes = meshes.spread(spec, len(shape))
     for axis, (size, names) in enumerate(zip(shape, axes, strict=True)):

@@ -112,13 +112,13 @@ def reserve(builder: Builder, station: Value, table: Value) -> Value:
 
 
 def wait(builder: Builder, is_pending: Callable[[], Value], idle: Callable[[], None]) -> None:
-    """Spin, then let others have the processor, then sleep and call `idle` between looks."""
+    """Spin, then call `idle` and give up the processor between looks, and in the end sleep."""
     with builder.while_loop([0]) as spins:
         (count,) = spins.values
         spins.require(is_pending())
         with builder.if_then(count > _SPINS_BEFORE_YIELDING):
             builder.call_named("sched_yield", I32)
+            idle()
         with builder.if_then(count > _SPINS_BEFORE_SLEEPING, likely=False):
             builder.call_named("usleep", I32, I32(_MICROSECONDS_ASLEEP))
-            idle()
         spins.carry(count + 1)
