@@ -25,13 +25,16 @@ def device_put(x: Any, device: str | Backend | Device = "xla") -> Any:
     if active():
         return x
     place = device if isinstance(device, Device) else registry.chosen(device)
-    leaves, structure = trees.flatten(x)
+    leaves, structure = trees.flatten(x, _is_foreign)
     return structure.build([_put(leaf, place) for leaf in leaves])
 
 
+def _is_foreign(item: object) -> bool:
+    return hasattr(item, "__dlpack__") or hasattr(item, "__cuda_array_interface__")
+
+
 def _put(leaf: Any, place: Backend | Device) -> Any:
-    is_foreign = hasattr(leaf, "__dlpack__") or hasattr(leaf, "__cuda_array_interface__")
-    if not (is_foreign or isinstance(leaf, DeviceArray)) or not leaf.shape:
+    if not (_is_foreign(leaf) or isinstance(leaf, DeviceArray)) or not leaf.shape:
         return leaf
     if not isinstance(place, Device):
         return np.array(leaf, order="C")  # This back end works on NumPy's arrays.
