@@ -55,7 +55,9 @@ def specialised(graph: Graph, sizes: Sequence[int]) -> Graph:
     writes = {result: kept.index(graph.parameters[at]) for result, at in graph.writes.items()}
     with building(Graph(name=graph.name, writes=writes)) as fixed:
         cloner.bind(list(known), list(map(build.dim_value, sizes)))
-        fixed.results = cloner.inline(graph, [cloner.parameter(value, fixed) for value in kept])
+        for value in kept:
+            cloner.parameter(value, fixed)
+        fixed.results = cloner.inline(graph, cloner.values(graph.parameters))
     return fixed
 
 

@@ -53,7 +53,7 @@ def _gammaln(narrow: Tensor) -> Tensor:
     sine = sin(math.pi * abs(size - apply("round_nearest_even", size)))
     reflected = where(sine.equals(0), math.inf, -log(size * sine * (1 / math.pi)) - positive)
     found = where(x < -(2.0**-60), reflected, positive)
-    return where(isfinite(x), found, size).convert(narrow.dtype)
+    return where(isfinite(x), found, x).convert(narrow.dtype)
 
 
 SPECIAL: dict[str, Callable[..., Tensor]] = {"erf": _erf, "erfc": _erfc, "gammaln": _gammaln}
