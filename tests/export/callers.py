@@ -4,6 +4,7 @@ import builtins
 import functools
 import math
 import platform
+import re
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ from numfuse.ir.standalone import Port, Role, Standalone
 from numfuse.ops.effects import HostCall
 
 STRICT = ("-Wall", "-Wextra", "-pedantic", "-Werror")
+_IMPORT = re.compile(
+    r"mem(cpy|move|set)|malloc|calloc|posix_memalign|free|[dz][a-z]+_"
+    r"|pthread_\w+|sched_yield|sigfillset|atexit|getpid"
+)
 VALGRIND = ("valgrind", "-q", "--error-exitcode=99", "--leak-check=full", "--partial-loads-ok=no")
 
 
@@ -65,6 +70,9 @@ class Caller:
             standalone, folder, "tested", machine.triple, cpu=machine.cpu, **options
         )
         self.header, self.interface = header.read_text(), Interface(standalone, "tested")
+        # The link would hide a call of a compiler's helper, such as __truncsfhf2.
+        imports = run("nm", "-u", "-j", self.code).decode().split()
+        assert all(map(_IMPORT.fullmatch, imports)), imports
         if "LAPACK" in self.header and machine.triple:
             raise Unsupported("the cross compiler has no LAPACK")
         sizes = ", ".join(self._argument(item) for item in self.interface.sizes)

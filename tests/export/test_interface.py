@@ -11,7 +11,7 @@ import export_mnist
 import mnist
 import numpy as np
 import pytest
-from export.callers import ARM, CPLUSPLUS, IS_X86, NATIVE, Machine, run
+from export.callers import ARM, CPLUSPLUS, IS_X86, NATIVE, VALGRIND, Machine, run
 
 import numfuse as nf
 from numfuse import cli
@@ -251,6 +251,32 @@ def test_calls_can_run_at_once(threads, tmp_path):
         np.testing.assert_allclose(
             list(executor.map(call, inputs)), list(map(f, inputs)), atol=1e-9
         )
+
+
+def test_threads_end_with_their_library_and_leave_a_child_alone(tmp_path):
+    *_, file = export(
+        lambda x: np.exp(x).sum(), np.ones(10**5), to=tmp_path, threads=3, library="shared"
+    )
+    (tmp_path / "system.h").write_text(
+        "#include <dlfcn.h>\n#include <sys/wait.h>\n#include <unistd.h>\n"
+    )
+    body = """
+        static double x[100000], total;
+        static char workspace[F_WORKSPACE_BYTES];
+        for (int round = 0; round < 3; round++) {
+            void *library = dlopen(LIBRARY, RTLD_NOW);
+            int (*call)(const double *, double *, void *), status;
+            *(void **)&call = dlsym(library, "f");
+            if (call(x, &total, workspace)) return 1;
+            if (!fork()) exit(call(x, &total, workspace) || total != 100000);
+            if (wait(&status) < 0 || status || dlclose(library)) return 2;
+        }
+        printf("%g", total);
+    """
+    # A child is left with the memory of threads that it does not have.
+    watched = Machine(runner=(*VALGRIND, "--errors-for-leak-kinds=definite"))
+    for machine in (NATIVE, watched):
+        assert output(tmp_path, body, f'-DLIBRARY="{file}"', machine=machine) == "100000"
 
 
 def test_the_build_command(tmp_path, capsys, monkeypatch):

@@ -44,8 +44,7 @@ def make_library(kind: str, code: Path, target: Target, needs: Needs) -> Path:
         flags = ["-dynamiclib", f"-Wl,-install_name,@rpath/{library.name}"]
     else:
         library = code.with_name(f"lib{code.stem}.so")
-        # The workers never end, so their code must stay mapped.
-        flags = ["-shared", f"-Wl,-soname,{library.name}", *["-Wl,-z,nodelete"] * needs.pthreads]
+        flags = ["-shared", f"-Wl,-soname,{library.name}"]
     names = ["cc", "gcc", "clang"] if is_own else [f"{cross}-gcc", f"{cross}-clang"]
     libraries = link_flags(target, needs.pthreads, bool(needs.lapack))
     _run(

@@ -33,10 +33,10 @@ _MATHS = """
 """
 _FUNCTIONS = """
     abort abs aligned_alloc assert atexit atof atoi atol bsearch bzero calloc clock div exit fclose
-    fflush fopen fprintf fputs fread free fwrite getenv isfinite isinf isnan labs main malloc memchr
-    memcmp memcpy memmove memset posix_memalign printf putchar puts qsort raise rand realloc remove
-    rename scanf sched_yield sigfillset signal signbit snprintf sprintf srand std strcat strcmp
-    strcpy strlen system time tolower toupper
+    fflush fopen fprintf fputs fread free fwrite getenv getpid isfinite isinf isnan labs main malloc
+    memchr memcmp memcpy memmove memset posix_memalign printf putchar puts qsort raise rand realloc
+    remove rename scanf sched_yield sigfillset signal signbit snprintf sprintf srand std strcat
+    strcmp strcpy strlen system time tolower toupper
 """
 _LIBRARY = frozenset(
     [*_FUNCTIONS.split(), *(name + size for name in _MATHS.split() for size in ("", "f", "l"))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from llvmlite import ir
 
+from numfuse.backends.c.threads import JoinedWorkers
 from numfuse.backends.cpu import matmul, pool
 from numfuse.backends.cpu.flow import POLL
 from numfuse.backends.cpu.recycling import GIVE, TAKE
@@ -18,7 +19,7 @@ def add_runtime(
     for routine in dict.fromkeys(products):
         matmul.emit_matmul(module, target, routine, threads)
     if pool.SYMBOL in module.globals and threads > 1:
-        pool.emit_pool(module, target, threads)
+        JoinedWorkers(module, target, threads).emit()
     elif pool.SYMBOL in module.globals:
         _run_in_turn(define(module, pool.SYMBOL, VOID, [POINTER, POINTER, I64]))
     if POLL in module.globals:
