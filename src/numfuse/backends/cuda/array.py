@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from numfuse.backends.cuda import dlpack
-from numfuse.backends.cuda.driver import STREAM, Allocation, Driver
+from numfuse.backends.cuda.driver import STREAM, Allocation, Driver, driver_for
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.types import DTYPES, Array, DType, is_bfloat16
 
@@ -37,8 +37,7 @@ class CudaArray(DeviceArray):
         return made
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A second object with the same address would free the memory twice.
-        raise TypeError("an array on a GPU cannot be copied or pickled: use `np.array(x)` first")
+        return _restored, (self.memory.driver.ordinal, self.to_numpy())
 
     def to_numpy(self) -> Array:
         array = np.empty(self.shape, self.dtype)
@@ -100,6 +99,10 @@ class CudaArray(DeviceArray):
             "strides": None,
             "stream": STREAM,
         }
+
+
+def _restored(ordinal: int, contents: Array) -> CudaArray:
+    return CudaArray.copy_of(driver_for(ordinal), contents)
 
 
 def adopt(driver: Driver, array: Any) -> CudaArray:

@@ -15,7 +15,7 @@ from numfuse.ir.types import DTYPES, DType, is_bfloat16
 
 CUDA, CUDA_MANAGED = 2, 13  # Device types.
 VERSION = (1, 0)
-_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
+_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _BFLOAT = 4
 _READ_ONLY = 1
 
@@ -67,14 +67,11 @@ def _opened(capsule: object) -> tuple[_Tensor, int]:
 
 
 def _dtype(tensor: _Tensor) -> DType:
-    if (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1):
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    if tensor.code == _BFLOAT:
+        importlib.import_module("ml_dtypes")  # That adds bfloat16 to the dtypes.
     for dtype in DTYPES:
-        if (_KINDS.get(tensor.code), tensor.bits, tensor.lanes) == (
-            dtype.kind,
-            8 * dtype.itemsize,
-            1,
-        ):
+        code = _BFLOAT if is_bfloat16(dtype) else _CODES[dtype.kind]
+        if (tensor.code, tensor.bits, tensor.lanes) == (code, 8 * dtype.itemsize, 1):
             return dtype
     raise TypeError(f"DLPack's type {tensor.code} of {tensor.bits} bits is not one of NumPy's")
 

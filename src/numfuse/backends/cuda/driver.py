@@ -156,7 +156,11 @@ class Driver:
     def _blas(self) -> tuple[Any, int]:
         with needs_extra("cuda", "a matrix product on a GPU"):
             from nvmath.bindings import cublas
-        handle = cublas.create()
+        try:
+            handle = cublas.create()
+        except (RuntimeError, cublas.cuBLASError) as error:
+            problem = f"cuBLAS could not start: {error}"
+            raise RuntimeError(f"{problem}\nhint: the `cuda` extra installs it") from None
         cublas.set_stream(handle, STREAM)
         return cublas, handle
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+from collections.abc import Sequence
 
 from numfuse.backends.cpu.schedule import collapse
 from numfuse.backends.cuda.schedules.reductions import ENOUGH_BLOCKS, Reduction, team_for
@@ -20,15 +22,16 @@ from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Row, Thread, coo
 from numfuse.backends.llvm.builder import I8, Value
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.loops.expressions import Place, Rewriter, Slot
+from numfuse.loops.expressions import Load, Place, Rewriter, Slot
 from numfuse.loops.grouping import long_axes
-from numfuse.loops.program import Kernel, Nest
+from numfuse.loops.program import Kernel, Nest, Store
+from numfuse.passes.fusion import at_most
 
 SHARED_BYTES = 40 << 10  # Of the 48 KiB that a block has. Reductions need the rest.
 LONG_ROW = 1 << 14
 
 
-def _heaviest(nests: tuple[Nest, ...] | list[Nest]) -> Nest:
+def _heaviest(nests: Sequence[Nest]) -> Nest:
     return max(nests, key=lambda nest: volume(nest, range(len(nest.sizes))) * nest.cost)
 
 
@@ -60,9 +63,54 @@ def scratch_sizes(kernel: Kernel, depth: int = 0) -> dict[Slot, Dim]:
     return sizes
 
 
+def _covers(nest: Nest, store: Store) -> bool:
+    """Whether a store writes each element of a row once, with its axes in the nest's order."""
+    place, axes = store.place, long_axes(store.place)
+    own = [(size, dims.axis(axis)) for axis, size in enumerate(nest.sizes)]
+    is_plain = not (store.combine or nest.serial)
+    return is_plain and [(place.shape[at], place.index[at]) for at in axes] == own
+
+
+def _with_drafts_in_scratch(kernel: Kernel) -> Kernel:
+    """Keep off global memory what a later nest overwrites, as softmax does its exponentials."""
+    nests, scratch = list(kernel.nests), list(kernel.scratch)
+    writers: dict[Slot, list[tuple[int, Store]]] = {}
+    for position, nest in enumerate(nests):
+        for store in nest.stores:
+            writers.setdefault(store.place.slot, []).append((position, store))
+    for slot, stores in writers.items():
+        (first, draft), (last, final) = stores[0], stores[-1]
+        is_pair = len(stores) == 2 and first < last and draft.place == final.place
+        if slot in scratch or not (is_pair and all(_covers(nests[at], x) for at, x in stores)):
+            continue
+        shape, leading = draft.place.shape, long_axes(draft.place)[: kernel.depth]
+        reads = [at for nest in nests[first + 1 : last + 1] for at in nest.loads if at.slot is slot]
+        if not at_most(dims.product(nests[first].sizes[kernel.depth :]), LONG_ROW) or any(
+            at.shape != shape or any(at.index[k] != draft.place.index[k] for k in leading)
+            for at in reads
+        ):
+            continue
+        scratch.append(Slot(slot.dtype, None))
+        for position in range(first, last + 1):
+            nests[position] = _moved(nests[position], slot, scratch[-1], position == first)
+    return Kernel(tuple(nests), kernel.depth, tuple(scratch))
+
+
+def _moved(nest: Nest, old: Slot, new: Slot, in_stores: bool) -> Nest:
+    """The nest with another slot in either its stores or its loads."""
+
+    def move(place: Place) -> Place:
+        return dataclasses.replace(place, slot=new) if place.slot is old else place
+
+    if in_stores:
+        return nest.with_stores(dataclasses.replace(x, place=move(x.place)) for x in nest.stores)
+    return nest.rewritten(Rewriter(forward=lambda at: Load(move(at)) if at.slot is old else None))
+
+
 class Rows:
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, depth = kernel, kernel.depth
+        kernel = self.kernel = _with_drafts_in_scratch(kernel)
+        depth = kernel.depth
         self.fixed = {axis: Symbol(0) for axis in range(depth)}
         self.shape = lengths(kernel.nests[0], range(depth))
         local = Rewriter(move=lambda at: _in_row(at, depth) if at.slot in kernel.scratch else at)

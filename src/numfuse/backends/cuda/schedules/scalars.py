@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -9,8 +10,9 @@ from collections.abc import Collection, Sequence
 from numfuse.backends.cpu.flow import Flow, Site
 from numfuse.backends.cpu.nests import emit_nest
 from numfuse.backends.cuda.steps import Launch, ceiling, launch
-from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Thread
+from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Thread, coordinates
 from numfuse.backends.llvm.builder import I8, I64
+from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Value, values_in
 from numfuse.loops.dependence import defined_in, has_independent_iterations
@@ -29,6 +31,7 @@ from numfuse.loops.program import (
     private_slots,
     slots_of,
     walk,
+    written_slots,
 )
 from numfuse.passes.fusion import at_most
 
@@ -136,16 +139,42 @@ def in_one_thread(steps: Sequence[Step], checks: Checks, results: Sequence[Value
     return dataclasses.replace(made, threads=1, results=tuple(results))
 
 
+def _also_independent(loop: Repeat, private: Sequence[Slot]) -> list[Repeat]:
+    """The loop, and those nested in it whose iterations can have a thread each too."""
+    loops, varying, written = [loop], defined_in(loop), written_slots(loop)
+    while loops[-1].body.steps:
+        *before, inner = loops[-1].body.steps
+        # Each thread repeats what comes before, so that must neither write nor see writes.
+        if not isinstance(inner, Repeat) or not all(
+            isinstance(step, Assign | Callback) and written.isdisjoint(slots_of(step))
+            for step in before
+        ):
+            break
+        own = [slot for slot in private if slot not in inner.slots]
+        if varying.intersection(values_in([inner.count])) or not (
+            has_independent_iterations(inner, own)
+        ):
+            break
+        loops.append(inner)
+    return loops
+
+
 def thread_per_iteration(loop: Repeat, checks: Checks, private: Sequence[Slot]) -> Launch:
+    loops = _also_independent(loop, private)
+    counts = [dims.maximum(item.count, 1) for item in loops]
+
     def emit(thread: Thread) -> None:
         builder, frame = thread.builder, thread.frame
         for slot in private:
-            thread.pointers[slot] = builder.stack(
-                I8, (slot.size or 1) * slot.dtype.itemsize, WIDEST
-            )
-        with builder.loop(thread.grid_rank, frame.dim(loop.count), thread.grid_size) as iterations:
-            frame.symbols[loop.index] = iterations.index
-            _Code(thread, checks).run(loop.body.steps)
+            size = (slot.size or 1) * slot.dtype.itemsize
+            thread.pointers[slot] = builder.stack(I8, size, WIDEST)
+        total = frame.dim(dims.product(counts))
+        with contextlib.ExitStack() as stack:
+            number = stack.enter_context(builder.loop(thread.grid_rank, total, thread.grid_size))
+            for item, index in zip(loops, coordinates(frame, number.index, counts), strict=True):
+                frame.symbols[item.index] = index
+                stack.enter_context(builder.if_then(index < frame.dim(item.count)))
+                _Code(thread, checks).run(item.body.steps[: None if item is loops[-1] else -1])
 
     made = _launch("iterations", [loop], checks, private)
-    return dataclasses.replace(made, blocks=ceiling(loop.count, THREADS), emit=emit)
+    return dataclasses.replace(made, blocks=ceiling(dims.product(counts), THREADS), emit=emit)

@@ -127,7 +127,8 @@ class _Scanner:
     def _tile(self, first: Index, left: Index, carry: Value) -> Value:
         """Do this thread's elements, of which `left` exist, and give the team's next carry."""
         plan, thread, builder = self.plan, self.thread, self.builder
-        elements, running = [], []
+        elements: list[Value] = []
+        running: list[Value] = []
         for item in range(_ITEMS):
             element = builder.variable(self.neutral)
             with builder.if_then(left > item, likely=True):

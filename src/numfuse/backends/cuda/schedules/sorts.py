@@ -35,7 +35,8 @@ def _precedes(thread: Thread, dtype: DType, first: Value, second: Value) -> Valu
 
     keys = [(part, first, second)]
     if dtype.kind == "c":
-        keys = [(part, *(builder.extract_value(z, at) for z in (first, second))) for at in (0, 1)]
+        extract = builder.extract_value
+        keys = [(part, extract(first, at), extract(second, at)) for at in (0, 1)]
     if kind_of(dtype) in "fc":
         keys = [(BOOL, test("isnan", part, a), test("isnan", part, b)) for _, a, b in keys] + keys
     verdict = I1(0)
