@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ def _call(function: Callable[..., Any], is_plain: bool, arguments: Arguments) ->
 
 
 def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
-    from numfuse.reports.measuring import median_run  # It loads LLVM.
+    from numfuse.reports.measuring import repeated  # It loads LLVM.
 
     own, start = duplicate(given), time.perf_counter()
     subject = runnable(fast, *own)
@@ -66,9 +67,9 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
         finally:
             snapshot.restore()
 
-    def timed(side: Callable[[Arguments], _Outcome]) -> tuple[float, None]:
+    def timed(side: Callable[[Arguments], _Outcome]) -> float:
         try:
-            return side(own).seconds, None
+            return side(own).seconds
         finally:
             snapshot.restore()
 
@@ -87,7 +88,7 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
             "It has host calls, so each side ran once, cold. Their effects happened twice."
         )
     elif not (got.error or want.error):
-        seconds = [median_run(functools.partial(timed, side))[0] for side in (numpy, compiled)]
+        seconds = [median(repeated(functools.partial(timed, side))) for side in (numpy, compiled)]
     found = tuple(comparison.differences), comparison.max_error
     return Check(subject.optimised.name, *found, seconds[0], seconds[1], compiling, tuple(notes))
 

@@ -28,8 +28,15 @@ _checked: list[
 
 def directory() -> str | None:
     """Where entries are kept, or None if the cache is off."""
-    if os.environ.get("NUMFUSE_CACHE") == "0" or not _versions():
-        return None
+    return (
+        None
+        if os.environ.get("NUMFUSE_CACHE") == "0" or not _versions()
+        else configured_directory()
+    )
+
+
+def configured_directory() -> str | None:
+    """Where entries are kept when the cache is on."""
     if chosen := os.environ.get("NUMFUSE_CACHE_DIR"):
         return os.path.expanduser(chosen)
     # A user with no home gets an error, or a path that still starts with "~".

@@ -18,7 +18,7 @@ from numfuse.loops.expressions import Load, Place, Slot, machine_dtype
 from numfuse.loops.pieces import pieces
 from numfuse.loops.program import Assign, Block, Kernel, Nest, Origin, Reserve, Swap
 from numfuse.ops.sources import Undefined
-from numfuse.passes.fusion import Fusion, prefix_source, static_size
+from numfuse.passes.fusion import POINTWISE, Fusion, prefix_source, static_size
 from numfuse.passes.reasons import Stored
 
 
@@ -112,9 +112,13 @@ class Scope:
         return slot
 
     def origin(self, reason: Stored | None = None, value: Value | None = None) -> Origin:
-        """The current node. After the last, whatever made the value that is being passed on."""
-        if self._position == len(self.region.nodes):
-            return Origin(value.producer if value else None, reason or Stored.RESULT)
+        """The current node, unless the store is what computes `value` or passes it on."""
+        maker = value.producer if value else None
+        is_computed = (
+            maker and isinstance(maker.op, POINTWISE) and self.fusion.is_inlined(maker.result)
+        )
+        if is_computed or self._position == len(self.region.nodes):
+            return Origin(maker, reason or Stored.RESULT)
         node = self.region.nodes[self._position]
         return Origin(node, reason or self.fusion.why_stored(node))
 

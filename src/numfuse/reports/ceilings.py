@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,8 +21,9 @@ from numfuse.ops.reductions import MatMul
 _MEMORY_BYTES = 256 << 20  # More than a processor's caches hold.
 _CACHE_BYTES = 512 << 10  # For each thread.
 _CACHE_PASSES = 256
-_SIDE = 768
-_TRIES = 5
+_SIDE = 384  # For one thread. Short runs give the best chance of one that nothing interrupts.
+_FEWEST_TRIES = 4
+_SECONDS = 0.06  # For each figure.
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ def _best_seconds(type: ArrayType, body: Callable[[Value], Value], in_place: boo
         graph.results = [body(graph.parameter(type))]
     graph.writes = {0: 0} if in_place else {}
     run = functools.partial(CPU().compile(graph), [np.ones(type.shape, type.dtype)])
-    return min(timeit.repeat(run, number=1, repeat=_TRIES))
+    times: list[float] = []
+    while len(times) < _FEWEST_TRIES or sum(times) < _SECONDS:
+        times.append(timeit.timeit(run, number=1))
+    return min(times)
 
 
 def _bandwidth(size: int, passes: int) -> float:
@@ -63,8 +68,9 @@ def _bandwidth(size: int, passes: int) -> float:
 
 
 def _flop_rate(dtype: type) -> float:
-    type = ArrayType((_SIDE, _SIDE), np.dtype(dtype))
-    return 2 * _SIDE**3 / _best_seconds(type, lambda a: MatMul()(a, a), in_place=False)
+    side = 64 * round(_SIDE / 64 * math.cbrt(pool.thread_count()))
+    type = ArrayType((side, side), np.dtype(dtype))
+    return 2 * side**3 / _best_seconds(type, lambda a: MatMul()(a, a), in_place=False)
 
 
 @functools.cache

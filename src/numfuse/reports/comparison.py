@@ -76,7 +76,7 @@ class Comparison:
         if isinstance(got, np.generic) and type(want) in (bool, int, float, complex):
             want = np.result_type(got, want).type(want)  # A branch or loop may have promoted it.
         if type(got) is not type(want):
-            self._differ(name, f"is a {type(got).__name__}", f"a {type(want).__name__}")
+            self._differ(name, f"has type {type(got).__name__}", type(want).__name__)
         elif isinstance(want, _NUMBERS) and np.asarray(want).dtype.kind not in "OSU":
             self._add_arrays(name, np.asarray(got), np.asarray(want))
         elif isinstance(want, np.ndarray):

@@ -35,7 +35,7 @@ from numfuse.ops.reductions import MatMul
 from numfuse.ops.routines import Routine
 from numfuse.ops.views import Reshape, View
 from numfuse.passes.fusion import is_library_product
-from numfuse.reports.subject import Subject
+from numfuse.reports.subject import Subject, parameter_names
 from numfuse.reports.trips import Count, Known, Path, Side
 from numfuse.reports.wording import operation_name
 from numfuse.reports.work import Work, work_of
@@ -141,9 +141,7 @@ class Inventory:
         self.outside = Entry(Kind.SCALARS, None, (), Count(1))
         self.of_step: dict[int, Entry] = {}  # By id. A loop's entry is for its own scalar code.
         self._writers: dict[Slot | Symbol, dict[Entry, None]] = {}
-        program = subject.program
-        positions = enumerate(map(program.positions.get, program.graph.parameters))
-        self.names = {home: program.names[at] for home, at in positions if at is not None}
+        self.names = parameter_names(subject.program)
         self._visit(self.program.body, (), self.outside)
         found = [*self.of_step.values(), self.outside]
         self.entries = [entry for entry in found if _matters(entry)]
@@ -258,8 +256,8 @@ class Inventory:
 
 def _matters(entry: Entry) -> bool:
     """Scalar code that only counts and indexes is not worth a line in a report."""
-    if entry.kind is not Kind.SCALARS or entry.flops.value:
+    if entry.kind is not Kind.SCALARS or entry.flops.value or entry.bytes.value:
         return True
     operations = entry.operations
     is_busy = len(operations) > _FEW_OPERATIONS or any(isinstance(at.op, Draw) for at in operations)
-    return bool(entry.step and (is_busy or entry.bytes.value))
+    return bool(entry.step and is_busy)

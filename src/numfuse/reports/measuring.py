@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -23,21 +24,18 @@ from numfuse.reports.wording import counted, in_seconds
 _SECONDS = 0.25  # For the runs of one measurement.
 _LONG_RUN = 2.0  # In seconds. So long a run gains nothing from a warm cache.
 _FEWEST_RUNS, _MOST_RUNS = 3, 101
-_Kept = TypeVar("_Kept")
+_Outcome = TypeVar("_Outcome")
 
 
-def median_run(
-    run: Callable[[], tuple[float, _Kept]], once: bool = False
-) -> tuple[float, _Kept, int]:
-    """`run` gives its seconds and something to keep. Adds how many runs the median is of."""
-    runs = [run()]
-    if not once and runs[0][0] < _LONG_RUN:
-        runs, deadline = [], time.perf_counter() + _SECONDS
-        while len(runs) < _FEWEST_RUNS or (
-            len(runs) < _MOST_RUNS and time.perf_counter() < deadline
-        ):
-            runs.append(run())
-    return *sorted(runs, key=lambda item: item[0])[len(runs) // 2], len(runs)
+def repeated(run: Callable[[], _Outcome], once: bool = False) -> list[_Outcome]:
+    """The outcomes of enough runs for a median. The first only warms up, unless it is long."""
+    start = time.perf_counter()
+    outcomes = [run()]
+    if not once and time.perf_counter() - start < _LONG_RUN:
+        outcomes, deadline = [run() for _ in range(_FEWEST_RUNS)], time.perf_counter() + _SECONDS
+        while len(outcomes) < _MOST_RUNS and time.perf_counter() < deadline:
+            outcomes.append(run())
+    return outcomes
 
 
 class _Arguments:
@@ -61,13 +59,13 @@ class _Arguments:
 
 
 def _whole_call(executable: Executable, arguments: _Arguments, once: bool) -> float:
-    def run() -> tuple[float, None]:
+    def run() -> float:
         fresh, start = arguments.fresh(is_for_cpu=False), time.perf_counter()
         for result in executable(fresh)[-1:]:
             on_host(result)  # A device may still be at work until a result is asked for.
-        return time.perf_counter() - start, None
+        return time.perf_counter() - start
 
-    return median_run(run, once)[0]
+    return statistics.median(repeated(run, once))
 
 
 def measure(subject: Subject) -> Profile:
@@ -91,11 +89,11 @@ def measure(subject: Subject) -> Profile:
         backend = CPU(fast_math=subject.fast_math)
     inventory, peaks = Inventory(subject, backend), ceilings.measured()
     watch = Stopwatch(inventory, backend)
-    seconds, record, count = median_run(lambda: watch.run(arguments.fresh(is_for_cpu=True)), once)
-    run = watch.read(seconds, record)
+    records = repeated(lambda: watch.run(arguments.fresh(is_for_cpu=True)), once)
+    run, count = watch.read(records), len(records)
     readings = dict(_readings(watch, run))
     times = {entry: _timed(entry, *readings[entry], peaks) for entry in inventory.entries}
-    which = f"The median of {count} runs" if count > 1 else "One run"
+    which = f"Medians of {count} runs" if count > 1 else "One run"
     notes.insert(0, f"{which}, on {counted(peaks.threads, 'thread')}.")
     if any(kernel.is_estimate for kernel in times.values()):
         notes.append("~ marks a share, by work, of a loop that was timed as a whole.")

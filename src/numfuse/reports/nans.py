@@ -21,6 +21,7 @@ from numfuse.ir.location import Location, blame
 from numfuse.ir.types import Array
 from numfuse.ops.sources import Constant
 from numfuse.reports.copies import on_host
+from numfuse.reports.subject import parameter_names
 from numfuse.reports.wording import operation_name, short
 from numfuse.transforms.inlining import inline_calls
 
@@ -92,13 +93,13 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
     graph = inline_calls(program.graph)
     has_effects = any(node.effect is Effect.ORDERED for node in graph.nodes)
     written = set(graph.writes.values())
-    positions = map(program.positions.get, program.graph.parameters)
-    names = [f"`{program.names[at]}`" if at is not None else "an input" for at in positions]
+    names = parameter_names(program)
 
     def interpreted(arguments: Sequence[Any]) -> tuple[list[Array], _Culprit | None]:
         tracker, arrays = _Tracker(), list(map(on_host, arguments))
-        for name, array in zip(names, arrays, strict=True):
+        for at, array in enumerate(arrays):
             if _nans(array).any():
+                name = f"`{names[at]}`" if at in names else "an input"
                 tracker.accuse(array, _Culprit(True, 0, f"came in with {name}", None))
         results = tracker.run(graph, arrays)
         return results, tracker.first(results)

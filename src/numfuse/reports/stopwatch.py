@@ -86,22 +86,33 @@ class Stopwatch:
         events = min(self.record[_EVENTS], MOST_EVENTS)
         return seconds, self.record[: self.log_start + 2 * events].copy()
 
-    def read(self, seconds: float, record: Array) -> Run:
-        meters = record[_HEAD : self.log_start].reshape(-1, _METER_WORDS).tolist()
+    def read(self, runs: Sequence[tuple[float, Array]]) -> Run:
+        """Each meter's median, so that an interruption in one run is blamed on no kernel.
+
+        The events are those of the median run.
+        """
+        _, record = sorted(runs, key=lambda run: run[0])[len(runs) // 2]
         log = record[self.log_start :].reshape(-1, 2)
         first = _CALIBRATIONS  # The calibration's last lap, from which the program is timed.
         lap = float(np.median(np.diff(log[: first + 1, 1]))) / 1e9
+        meters = np.stack([each[_HEAD : self.log_start] for _, each in runs])
+        meters = meters.reshape(len(runs), -1, _METER_WORDS)
+        spent = meters[:, _CLOCK:, _NANOSECONDS].sum(axis=1) / 1e9
+        around = np.median(
+            [seconds for seconds, _ in runs] - spent
+        )  # Before and after the program.
+        times = np.median(meters[..., _NANOSECONDS] / 1e9 - lap * meters[..., _LAPS], axis=0)
         readings = {}
         for entry, meter in self.meters.items():
-            nanoseconds, laps, flops, moved = meters[meter]
+            _, laps, flops, moved = meters[0, meter].tolist()
             counts = (flops, moved) if entry in self.counted else (None, None)
-            readings[entry] = Reading(max(nanoseconds / 1e9 - laps * lap, 0), laps, *counts)
-        times = ((log[first:, 1] - log[first, 1]) / 1e9).tolist()
+            readings[entry] = Reading(max(float(times[meter]), 0), laps, *counts)
+        moments = ((log[first:, 1] - log[first, 1]) / 1e9).tolist()
         events = [
             (self.entries[meter - _CLOCK - 1], start, end - start)
-            for meter, start, end in zip(log[first + 1 :, 0], times, times[1:], strict=False)
+            for meter, start, end in zip(log[first + 1 :, 0], moments, moments[1:], strict=False)
         ]
-        total = max(seconds - lap * int(record[_EVENTS]), sum(x.seconds for x in readings.values()))
+        total = float(around) + sum(reading.seconds for reading in readings.values())
         return Run(total, readings, events, bool(record[_EVENTS] > MOST_EVENTS))
 
 

@@ -45,3 +45,15 @@ class Subject:
         return {
             value: fetch(self.items) for value, fetch in pairs if isinstance(fetch, Scalar | Size)
         }
+
+
+def parameter_names(program: Program) -> dict[int, str]:
+    """By position, as the user would write the array or the number that a parameter holds."""
+    found = {}
+    for at, (value, fetch) in enumerate(
+        zip(program.graph.parameters, program.fetchers, strict=True)
+    ):
+        position = fetch.position if isinstance(fetch, Scalar) else program.positions.get(value)
+        if position is not None:
+            found[at] = program.names[position]
+    return found

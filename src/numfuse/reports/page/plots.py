@@ -24,7 +24,7 @@ _MOST_MARKS = 1000
 
 
 def _axes(x: str, y: str) -> Axes:
-    axes = Figure(figsize=(6.4, 4.2), layout="constrained").subplots()
+    axes = Figure(figsize=(5.8, 5), layout="constrained").subplots()
     axes.set_xlabel(x, color=FAINT)
     axes.set_ylabel(y, color=FAINT)
     axes.tick_params(which="both", color=RULE, labelcolor=FAINT, labelsize=9)
