@@ -22,8 +22,8 @@ SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:48").split(":"))
 GENERATORS = [array_program, control_program, loop_program, differentiated_program, mapped_program]
 
 
-def run(generate, seed, backend):
-    case, mesh, choices = generate(seed), MESHES[seed % 3], random.Random(seed)
+def run(generate, seed, backend, mesh=None):
+    case, mesh, choices = generate(seed), mesh or MESHES[seed % 3], random.Random(seed)
     function = case.function()
     specs = tuple(
         random_spec(choices, mesh, item.ndim) if isinstance(item, np.ndarray) else None

@@ -6,10 +6,9 @@ import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from numfuse.api import meshes as mesh_api
 from numfuse.api.jit import jit
 from numfuse.api.leaves import Numbers, describe, function_name, settled, value_error
-from numfuse.api.meshes import Mesh, for_each_leaf, frozen, require_fit, use
+from numfuse.api.meshes import Mesh, checked, for_each_leaf, frozen, require_fit, use
 from numfuse.api.shardings import Specs, argument_leaves
 from numfuse.api.transformed import transformed
 from numfuse.api.vmap import _Axes, _for_each_leaf, _frozen, _mapped_leaves
@@ -185,7 +184,7 @@ def shard_map(
     Without `check_vma`, the first rank's is taken, and `grad` inside `f` sums nothing by itself.
     """
     specs = frozen(in_specs, "in_specs"), frozen(out_specs, "out_specs")
-    settings = mesh_api.checked(mesh, "`shard_map`"), *specs, bool(check_vma)
+    settings = checked(mesh, "`shard_map`"), *specs, bool(check_vma)
 
     def mapped(function: Any) -> Callable[..., Any]:
         return transformed(_shard_map, function, *settings, keeps_axes=False)
@@ -267,7 +266,7 @@ def pmap(
 
     The ranks are threads, unless `devices` is a mesh with one axis.
     """
-    if devices is not None and len(mesh_api.checked(devices, "`pmap`").shape) != 1:
+    if devices is not None and len(checked(devices, "`pmap`").shape) != 1:
         raise ValueError(f"`pmap` needs a mesh with one axis, not {devices}: use `shard_map`")
     given = static_broadcasted_argnums
     static = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from numfuse.api import meshes as mesh_api
 from numfuse.api.leaves import argument_name, function_name, settled
-from numfuse.api.meshes import for_each_leaf, frozen, require_fit, use
+from numfuse.api.meshes import checked, for_each_leaf, frozen, require_fit, use
 from numfuse.api.transformed import _step
+from numfuse.capture.signature import Wrapper
 from numfuse.ir import meshes
 from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Grid, P
@@ -66,7 +66,7 @@ def with_sharding_constraint(x: Any, shardings: Any, *, mesh: Grid | None = None
         if mapping.get():
             raise refuse("each rank has its own arrays here, so none can be split", "remove this")
         if mesh := mesh or trace.mesh:
-            use(mesh_api.checked(mesh, "`with_sharding_constraint`"))
+            use(checked(mesh, "`with_sharding_constraint`"))
             return _constrained(x, shardings, mesh, "shardings", "x")
     leaves, structure = trees.flatten(x)
     return structure.build([leaf.copy("K") if trees.is_array(leaf) else leaf for leaf in leaves])
@@ -109,8 +109,21 @@ def _partitioned(
                 cell.value = before
 
 
+class _Sharded(Wrapper):
+    """It is called only where `jit` is disabled, and then runs the plain function."""
+
+    def __init__(self, function: Any, mesh: Any, in_specs: Any, out_specs: Any) -> None:
+        self._given = function, checked(mesh, "`jit` with shardings"), in_specs, out_specs
+        specs = frozen(in_specs, "in_shardings"), frozen(out_specs, "out_shardings")
+        self._function = functools.partial(_step(_partitioned, (mesh, *specs), True), function)
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._given[0](*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return with_shardings, self._given
+
+
 def with_shardings(function: Any, mesh: Any, in_specs: Any, out_specs: Any) -> Callable[..., Any]:
-    mesh = mesh_api.checked(mesh, "`jit` with shardings")
-    specs = frozen(in_specs, "in_shardings"), frozen(out_specs, "out_shardings")
-    step = _step(_partitioned, (mesh, *specs), True)
-    return functools.update_wrapper(functools.partial(step, function), function, updated=())
+    return _Sharded(function, mesh, in_specs, out_specs)

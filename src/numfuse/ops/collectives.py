@@ -131,7 +131,7 @@ class Collect(OnMesh):
 
 @primitive
 class Exchange(HostCall):
-    """Sends parts of a flat array to the other ranks, and joins what they send, in rank order.
+    """Sends parts of an array to the other ranks, and joins what they send, in rank order.
 
     The operands are the address of this rank's station (see `backends/mesh/stations.py`), the
     exchange's number, the array, and a row for each rank: the start and length of its part, and the

@@ -48,7 +48,7 @@ class OnRanks:
     def holds(self, array: DeviceArray, /) -> bool:
         return isinstance(array, HostShards) and array.mesh == self.mesh
 
-    def _plan(self, graph: Graph) -> Plan:
+    def plan(self, graph: Graph) -> Plan:
         shapes = {at: graph.parameters[at].shape for at in self._held}
         held = {
             at: layouts.of_spec(self.mesh, meshes.spread(spec, len(shapes[at])), shapes[at])
@@ -61,7 +61,7 @@ class OnRanks:
 
     def per_device(self, graph: Graph) -> Graph:
         """What this process's first rank runs."""
-        return self._share(self._plan(graph), local_ranks(self.mesh)[0])
+        return self._share(self.plan(graph), local_ranks(self.mesh)[0])
 
     def as_text(self, graph: Graph, stage: str, /) -> str:
         if stage == "partitioned":
@@ -72,7 +72,7 @@ class OnRanks:
         return other.as_text(optimise(without_mesh(graph), self.fast_math), stage)
 
     def compile(self, graph: Graph, /) -> Executable:
-        plan = self._plan(graph)
+        plan = self.plan(graph)
         engine: Engine = Threads(self.mesh.size)
         if self.mesh.comm is not None:
             from numfuse.backends.mesh.processes import world_of

@@ -179,19 +179,20 @@ class _Share(Fetcher):
         return build.update(block, window, new, op.combine)
 
     def joined(self, node: Node, axis: int) -> Value:
-        boxes, parts, start = self.boxes(node.result), [], 0
-        for operand in node.operands:
-            size = operand.shape[axis]
+        boxes, own = self.boxes(node.result), self.box(node.result)
+        sizes = [operand.shape[axis] for operand in node.operands]
+        is_static = all(isinstance(size, int) for size in sizes)
+        parts, start = [], 0
+        for operand, size in zip(node.operands, sizes, strict=True):
             spans = [Span(0, size)] * len(boxes)
-            if self.plan[node.result][axis]:
-                assert isinstance(size, int)
+            if is_static and isinstance(size, int):
                 shifted = [Span(box[axis].start - start, box[axis].size) for box in boxes]
                 spans, start = [layouts.between(0, size, span) for span in shifted], start + size
-            wanted = (
-                layouts.replaced(box, axis, span) for box, span in zip(boxes, spans, strict=True)
-            )
+            wanted = map(layouts.replaced, boxes, itertools.repeat(axis), spans)
             parts.append(self.fetch(operand, tuple(wanted)))
-        return build.concatenate([part for part in parts if part.shape[axis] != 0] or parts, axis)
+        block = build.concatenate([part for part in parts if part.shape[axis] != 0] or parts, axis)
+        held = own if is_static else layouts.replaced(own, axis, Span(0, sum(sizes)))
+        return moving.part(block, held, own, self.dim)
 
     def reshaped(self, operand: Value, result: Value) -> Value:
         """Each rank takes the rows that hold its part of a run, and drops what is over."""

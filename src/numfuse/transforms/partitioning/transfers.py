@@ -55,8 +55,7 @@ class Link:
         parts = list(dict.fromkeys(outgoing.values()))
         ends = itertools.accumulate((part.type.size for part in parts), initial=0)
         starts = dict(zip(parts, ends, strict=False))
-        flat = [build.reshape(part, (part.type.size,)) for part in parts if 0 not in part.shape]
-        message = build.concatenate(flat, 0) if flat else build.full((1,), 0, dtype)
+        message = _packed([part for part in parts if 0 not in part.shape], dtype)
         lengths = [dims.product(incoming.get(rank, (0,))) for rank in range(self.mesh.size)]
         table: list[Dim] = []
         for rank, length in enumerate(lengths):
@@ -138,6 +137,13 @@ class Link:
 
 def reshaped(value: Value, shape: Shape) -> Value:
     return build.zeros(value.type.with_shape(shape)) if 0 in shape else build.reshape(value, shape)
+
+
+def _packed(parts: Sequence[Value], dtype: DType) -> Value:
+    if len(parts) == 1 and parts[0].ndim:
+        return parts[0]  # It is sent from where it lies.
+    flat = [build.reshape(part, (part.type.size,)) for part in parts]
+    return build.concatenate(flat, 0) if flat else build.constant(np.zeros(1, dtype))
 
 
 def _vector(entries: Sequence[Dim]) -> Value:
