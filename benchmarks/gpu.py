@@ -88,9 +88,12 @@ def with_jax(work):
 def with_torch(work):
     import torch
 
-    torch.set_default_device(PLATFORM)
     fast = torch.compile(torch.compiler.wrap_numpy(work.fn), fullgraph=True)
-    return fast, torch.as_tensor, lambda tensor: tensor.cpu().numpy()
+    return (
+        fast,
+        functools.partial(torch.as_tensor, device=PLATFORM),
+        lambda tensor: tensor.cpu().numpy(),
+    )
 
 
 def with_cupy(work):

@@ -138,7 +138,7 @@ def test_the_first_nan_wins_a_search(gpu):
 
 
 def test_a_long_sum_keeps_its_accuracy(gpu, monkeypatch):
-    monkeypatch.setattr("numfuse.backends.cuda.schedules.reductions.ENOUGH_BLOCKS", 1)
+    monkeypatch.setattr("numfuse.backends.cuda.schedules.reductions.ENOUGH_BLOCKS", 0)
     x = np.full(1 << 20, 0.1, np.float32)
     assert abs(nf.jit(lambda x: x.sum(), backend=gpu)(x) / x.sum(dtype=float) - 1) < 2e-6
 
@@ -345,3 +345,13 @@ def test_nested_irregular_iterations_get_a_thread_each(gpu, width):
 
     arguments = np.linspace(-2, 1, width), np.linspace(-1, 1, 40)
     run(gpu, mandelbrot, *arguments, uses="iterations", dynamic_axes={"real": {0: "n"}})
+
+
+def test_a_sequential_loop_launches_the_irregular_one_inside_it(gpu):
+    def f(x, sweeps):
+        for sweep in range(sweeps):
+            for at in range(len(x)):
+                while x[at] > sweep:
+                    x[at] -= 2.5
+
+    run(gpu, f, sample(300), 3, uses="iterations")

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from numfuse.backends.cuda.schedules import scalars
 from numfuse.backends.cuda.schedules.choice import schedule
 from numfuse.backends.cuda.schedules.scalars import Checks, fits_one_thread
+from numfuse.backends.cuda.schedules.walks import likely
 from numfuse.backends.cuda.steps import ALWAYS, Choose, HostStep, Iterate, Launch, Set
+from numfuse.backends.cuda.thread import THREADS
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Graph, Value
@@ -40,6 +42,7 @@ from numfuse.loops.program import (
     Repeat,
     RoutineCall,
     Step,
+    blocks_of,
     is_scalar_code,
     program_users,
     walk,
@@ -114,10 +117,19 @@ class _Planner:
                 return is_scalar_code(step) and nest.stores[0].place.slot not in self.on_host
             case Callback(unless=Expression() as holds):
                 return fits_one_thread(step) and self._needs_device(holds)
-            case Branch(condition, sides) if fits_one_thread(step):
+            case Branch(condition, sides) if self._is_sequential(step):
                 inner = (item for side in sides for item in side.steps)
                 return self._needs_device(condition) or any(map(self._is_scalar_on_device, inner))
-        return isinstance(step, Repeat) and fits_one_thread(step)
+        return isinstance(step, Repeat) and self._is_sequential(step)
+
+    def _is_sequential(self, step: Branch | Repeat) -> bool:
+        """Whether it is scalar code, with no loop inside that many threads could share."""
+        loops = (at for block in blocks_of(step) for at in walk(block) if isinstance(at, Repeat))
+        return fits_one_thread(step) and not any(
+            likely(loop.count) >= THREADS
+            and scalars.private_to_iterations(loop, self.users) is not None
+            for loop in loops
+        )
 
     def _locate(self, block: Block) -> None:
         """Give a cell to each scalar that the device computes for later steps."""

@@ -79,12 +79,11 @@ class Transposition:
             thread.block, frame.dim(dims.product(self.counts)), thread.blocks
         ) as loop:
             corner = coordinates(frame, loop.index, self.counts)
-            for line in lines:
-                point, is_inside = self._point(thread, corner, lane, line)
-                with builder.if_then(is_inside, likely=True):
-                    for place, tile in tiles.items():
-                        source = thread.row(place.slot)
-                        tile[line * _PITCH + lane] = source[point.dim(place.offset)]
+            points = [self._point(thread, corner, lane, line)[0] for line in lines]
+            for place, tile in tiles.items():
+                values = [thread.row(place.slot)[point.dim(place.offset)] for point in points]
+                for line, value in zip(lines, values, strict=True):
+                    tile[line * _PITCH + lane] = value
             thread.wait()
             for line in lines:
                 point, is_inside = self._point(thread, corner, line, lane)
@@ -97,9 +96,11 @@ class Transposition:
     def _point(
         self, thread: Thread, corner: list[Index], *within: Index
     ) -> tuple[Evaluator, Value]:
+        """A point of the tile, or else the nearest one in the nest, and which of those it is."""
         index, tests = list(corner), []
         for axis, step in zip(self.tiled, within, strict=True):
-            index[axis] = corner[axis] * _TILE + step
-            tests.append(index[axis] < thread.frame.dim(self.nest.sizes[axis]))
+            wanted, size = corner[axis] * _TILE + step, thread.frame.dim(self.nest.sizes[axis])
+            index[axis] = thread.builder.minimum(wanted, size - 1)
+            tests.append(wanted < size)
         symbols = {axis_symbol(axis): entry for axis, entry in enumerate(index)}
         return Evaluator(with_symbols(thread.frame, symbols)), thread.builder.and_(*tests)

@@ -33,6 +33,7 @@ from numfuse.loops.program import Kernel, Nest, Store
 from numfuse.passes.fusion import at_most, offset_of
 
 ENOUGH_BLOCKS = 1024  # To keep a large GPU busy.
+_WAVES = 4  # So many times more, and the last blocks to start hardly delay the end.
 FEWEST_STEPS = 8  # A thread takes at least so many before another block joins in.
 _RUN_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
 _STEPS_IN_A_TEAM = 4
@@ -185,7 +186,7 @@ def reduction(nest: Nest) -> list[HostStep]:
     plan, part = _arranged(nest), Symbol(0)
     tiles = dims.maximum(ceiling(plan.results, THREADS // plan.lanes), 1)
     most = dims.floordiv(plan.walk.count, plan.lanes * FEWEST_STEPS)
-    parts = dims.maximum(dims.minimum(dims.floordiv(ENOUGH_BLOCKS, tiles), most), 1)
+    parts = dims.maximum(dims.minimum(dims.floordiv(_WAVES * ENOUGH_BLOCKS, tiles), most), 1)
     if parts == 1:
         return [_launch(plan, part, 1)]
     free = sorted(plan.free)

@@ -21,7 +21,7 @@ from numfuse.loops.program import Nest
 from numfuse.passes.fusion import at_most
 
 _LIKELY_SIZE = 1024
-_REPEATS = 4  # A thread with narrow loads needs several under way to keep the memory busy.
+_REPEATS = 4  # A thread needs several loads under way to keep the memory busy.
 _MOST_REPEATED_COST = 768
 _MOST_WIDTH = 8
 
@@ -111,8 +111,10 @@ class Walk:
         if self.width > 1:
             self.sizes[-1] = ceiling(self.sizes[-1], self.width)
         self.count = dims.product(self.sizes)
-        is_light = _REPEATS * nest.cost <= _MOST_REPEATED_COST // 2
-        self.repeats = _REPEATS if is_light and self.width == 1 and not nest.serial else 1
+        # Wide steps that store keep the memory busy as they are.
+        is_light = _REPEATS * self.width * nest.cost <= _MOST_REPEATED_COST // 2
+        is_worthwhile = not nest.serial and (self.width == 1 or bool(nest.reduced))
+        self.repeats = _REPEATS if is_light and is_worthwhile else 1
 
     def run(
         self,
@@ -122,25 +124,32 @@ class Walk:
         step: Value | int,
         take: Callable[[Evaluator], None] = lambda point: None,
     ) -> None:
-        """Do the steps in a range. `take` adds a point to the reductions."""
-        builder = frame.builder
-        least_step = step if isinstance(step, int) else 1
-        if self.repeats > 1 and not at_most(self.count, (self.repeats - 1) * least_step):
-            gaps = [builder.index(step) * turn for turn in range(self.repeats + 1)]
+        """Do the steps in a range, several at once if they are light.
+
+        `take` adds a point to the reductions.
+        """
+        builder, repeats = frame.builder, self.repeats
+        if isinstance(self.count, int):
+            repeats = min(repeats, self.count // step if isinstance(step, int) else self.count)
+        if repeats > 1:
+            gaps = [builder.index(step) * turn for turn in range(repeats + 1)]
             with builder.loop(start, builder.index(stop) - gaps[-2], gaps[-1]) as loop:
-                corners = [coordinates(frame, loop.index + gap, self.sizes) for gap in gaps[:-1]]
-                finish_points(self.nest, [self._point(frame, corner) for corner in corners], take)
+                self._steps(frame, [loop.index + gap for gap in gaps[:-1]], take)
             start = loop.index
         with builder.loop(start, stop, step) as loop:
-            corner = coordinates(frame, loop.index, self.sizes)
-            if self.nest.serial:
-                fixed = {axis: Symbol(0) for axis in self.axes}
-                inner = with_symbols(frame, dict(zip(fixed.values(), corner, strict=True)))
-                emit_nest(inner, with_fixed(self.nest, fixed))
-            elif self.width > 1:
-                self._wide_step(frame, corner[:-1], corner[-1] * self.width, take)
-            else:
-                finish_points(self.nest, [self._point(frame, corner)], take)
+            self._steps(frame, [loop.index], take)
+
+    def _steps(self, frame: Frame, numbers: list[Index], take: Callable[[Evaluator], None]) -> None:
+        corners = [coordinates(frame, number, self.sizes) for number in numbers]
+        if self.nest.serial:
+            fixed = {axis: Symbol(0) for axis in self.axes}
+            inner = with_symbols(frame, dict(zip(fixed.values(), *corners, strict=True)))
+            emit_nest(inner, with_fixed(self.nest, fixed))
+        elif self.width > 1:
+            for *outer, last in corners:
+                self._wide_step(frame, outer, last * self.width, take)
+        else:
+            finish_points(self.nest, [self._point(frame, corner) for corner in corners], take)
 
     def _point(self, frame: Frame, corner: Sequence[Index]) -> Evaluator:
         symbols = dict(zip(map(axis_symbol, self.axes), corner, strict=True))
