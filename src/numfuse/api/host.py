@@ -6,17 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from numfuse.capture.examples import Lesson
+from numfuse.capture.hosting import call_in_python
 from numfuse.capture.rehearsal import rehearse
 from numfuse.capture.signature import ArraySpec
-from numfuse.ops import build
-from numfuse.tracing import containers, dispatch, roles
+from numfuse.tracing import containers, dispatch
 from numfuse.tracing.convert import as_dtype, as_shape
 from numfuse.tracing.expectations import ExpectedArray
 from numfuse.tracing.host import call_host
-from numfuse.tracing.storage import Allocation
-from numfuse.tracing.trace import active, refuse
-from numfuse.tracing.tracers import Traced, TracedArray
+from numfuse.tracing.trace import active
+from numfuse.tracing.tracers import Traced
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -57,30 +55,11 @@ def host(function: Callable[_Parameters, _Result], /) -> Callable[_Parameters, _
     Its changes to its arguments are kept. Its result has the type that its source shows, or else
     is a Python object that compiled code passes on.
     """
-    name = dispatch.name_of(function)
 
     @functools.wraps(function)
     def hosted(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
         if not active():
             return function(*args, **kwargs)
-        findings = rehearse(name, function, args, kwargs)
-        arrays = [item for item in findings.changed if isinstance(item, TracedArray)]
-        for item in findings.changed:
-            if not isinstance(item, TracedArray):
-                need = refuse(f"`{name}` changes its argument", "have it return the new value")
-                raise roles.to_host(item, need)
-        given = [one for one in containers.nested((args, kwargs)) if isinstance(one, TracedArray)]
-        if any(one is not other and one.cell is other.cell for one in arrays for other in given):
-            message = f"`{name}` is given two views of one array, and may change one"
-            raise refuse(message, "pass the array once, or pass a `.copy()`")
-        result = call_host(
-            name, function, args, kwargs, findings.expected, arrays, is_explicit=True, may_keep=True
-        )
-        if not findings.is_shared:
-            return result
-        for leaf in containers.nested(result):
-            if isinstance(leaf, TracedArray):  # It may be a global, which no cell stands for.
-                leaf.cell.link(Allocation(-1), build.constant(True), exact=False)
-        return Lesson(viewed=given).adjust(result)
+        return call_in_python(function, args, kwargs)
 
     return hosted

@@ -33,6 +33,7 @@ from numfuse.capture.unsourced import Proxy
 from numfuse.ops import build
 from numfuse.tracing import containers, dispatch
 from numfuse.tracing.dispatch import Lowering, Unlowered
+from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.origins import Origin, origin
 from numfuse.tracing.patterns import Number, Tree
 from numfuse.tracing.regions import branch, for_each_option
@@ -66,11 +67,7 @@ _ONLY_OURS = _references_to_a_new_object()
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     cls = type(function)
     if cls is FunctionType and type(function.__globals__) is Namespace:
-        session().called[id(function)] = function
-        result = function(*args, **kwargs)
-        if function.__code__.co_flags & inspect.CO_GENERATOR:
-            session().generators.append(session().born(result))
-        return result
+        return _call_rewritten(function, args, kwargs)
     if cls is Proxy or Proxy in map(type, args):
         function, *unwrapped = map(unsourced.unwrap, (function, *args))
         return _call(function, tuple(unwrapped), kwargs)
@@ -99,6 +96,26 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not callable(function):
         raise TypeError(f"'{python_builtins.type_of(function).__name__}' object is not callable")
     return _call_library(function, args, kwargs)
+
+
+def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace, code = session(), function.__code__
+    if need := trace.plan.hosted.get(code):
+        if not trace.plan.is_rehearsal:
+            from numfuse.capture.hosting import call_in_python  # It captures, and so calls this.
+
+            return call_in_python(function, args, kwargs, need)
+        if code in trace.calling:  # The outer call shows all that this one could touch.
+            return call_host(code.co_name, itself, (), {})
+    trace.called[id(function)] = function
+    trace.calling.append(code)
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        trace.calling.pop()
+    if code.co_flags & inspect.CO_GENERATOR:
+        trace.generators.append(trace.born(result))
+    return result
 
 
 def _has_own_code(function: Any) -> bool:

@@ -232,4 +232,5 @@ def _expected(result: Any, shape: dims.Shape | None, is_fixed: bool) -> Any:
         layout, parts = containers.split(result)
         return containers.join(layout, [_expected(part, shape, is_fixed) for part in parts])
     # The length of a list, and the keys of a dict, may depend on the data.
-    return NOTHING if isinstance(result, list | dict | np.ndarray) else result
+    is_huge = type(result) is int and not -(2**63) <= result < 2**63
+    return NOTHING if is_huge or isinstance(result, list | dict | np.ndarray) else result

@@ -178,11 +178,11 @@ class Frame:
         self._protected(body, leave, assigned)
 
     def with_(self, manager: Managed, body: Callable[[Any], Any], assigned: Names) -> None:
-        block = functools.partial(body, manager.enter())
-        if manager.is_inert:
-            self._run(block, assigned, ())
+        if manager.is_inert or manager.leaves_once:
+            with manager as entered:
+                self._run(functools.partial(body, entered), assigned, ())
         else:
-            self._protected(block, manager.leave, assigned)
+            self._protected(functools.partial(body, manager.enter()), manager.leave, assigned)
 
     def _clear(self, shape: LoopShape, status: int) -> None:
         """End the effect of a `continue` or a `break`."""

@@ -32,7 +32,7 @@ from numfuse.tracing.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.tracing.patterns import Number
 from numfuse.tracing.roles import Form, InputSite, Role
 from numfuse.tracing.storage import Cell, Windowed
-from numfuse.tracing.trace import HOOKS, Leaf, Restart, Trace, refuse
+from numfuse.tracing.trace import HOOKS, Leaf, Restart, Trace, current, refuse
 from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar, fresh
 
 _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
@@ -258,7 +258,7 @@ class Inputs:
         self.tails[position] = Tail(trace.plan.roles[site], TracedScalar(before, True), added)
         return self.tails[position]
 
-    def _packed(self, position: int, token: Packed) -> GrowingList:
+    def _packed(self, position: int, token: Packed) -> Any:
         trace, site, dtype = self.trace, self._site(position), np.dtype(token.cls)
         need = refuse("this long list cannot be passed as an array", "pass an array")
         pattern = Number(dtype, True)
@@ -383,4 +383,4 @@ class Inputs:
 
 
 def _forward(stand_ins: Mapping[int, Any], position: int, /, *args: Any, **kwargs: Any) -> Any:
-    return stand_ins[position](*args, **kwargs)
+    return current().call(stand_ins[position], *args, **kwargs)

@@ -26,7 +26,7 @@ from numfuse.tracing.convert import has_tracers, python_scalar, truth
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.trace import Restart, current, refuse
-from numfuse.tracing.tracers import NOTHING, Choice, Opaque, Traced, TracedArray
+from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedArray
 
 Function = Callable[..., Any]
 
@@ -36,29 +36,28 @@ def _iter(item: Any, *sentinel: Any) -> Any:
         return DECLINED
     if isinstance(item, Traced) and not isinstance(item, TracedArray):
         raise TypeError(f"'{item.python_type.__name__}' object is not iterable")
-    if isinstance(item, Iterator):
-        require_local(item)
-    elif iteration.is_indexed(item):
+    if isinstance(item, iteration.Cursor):
+        return item
+    if iteration.is_indexed(item):
         return iteration.Cursor(iteration.indexed(item))
-    elif method := objects.special(item, "__iter__"):
+    if method := objects.special(item, "__iter__"):
         item = current().call(method)
+    elif isinstance(item, Iterator):
+        require_local(item)
     if objects.special(item, "__next__"):
-        return iter(functools.partial(_next, item, NOTHING), NOTHING)
+        return current().call(iterators.stepped, item)
     return iter(item)
 
 
 def _next(iterator: Any, *default: Any) -> Any:
     if isinstance(iterator, Opaque):
         return DECLINED
+    if isinstance(iterator, iteration.Cursor):
+        return current().call(iterators.advanced, iterator, *default)
     if not objects.special(iterator, "__next__"):
         require_local(iterator)
         return next(iterator, *default)
-    try:
-        return objects.call_special(iterator, "__next__")
-    except StopIteration:
-        if default:
-            return default[0]
-        raise
+    return current().call(iterators.next_or, iterator, *default)
 
 
 def _extreme(name: str, *args: Any, key: Any = None, **default: Any) -> Any:

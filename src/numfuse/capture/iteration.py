@@ -7,6 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from numfuse.tracing.origins import is_users
 from numfuse.tracing.patterns import MOST_KINDS
 from numfuse.tracing.recipes import Recipe
 from numfuse.tracing.roles import else_hosted
-from numfuse.tracing.slots import require_local
+from numfuse.tracing.slots import Variable, require_local
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import current, refuse
@@ -97,30 +98,45 @@ class Cursor:
 
     def __init__(self, source: Indexed) -> None:
         self.source: Indexed | None = source
-        self.position = 0
+        # In a cell, so that branches and loops carry it.
+        self._position = Variable(current().born(CellType(0)), "an iterator's position")
         current().born(self)
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
-        source = self._unspent()
-        if self.position >= source.static_count():
+        """For Python itself, which must know whether there is an item."""
+        require_local(self)
+        position = operator.index(self._position.get())
+        if position >= self._unspent().static_count():
             raise StopIteration
-        self.position += 1
-        count_unrolled(self.position, None)
-        return source.item(self.position - 1)
+        count_unrolled(position + 1, None)
+        return self.advance()
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether its position is known while capturing."""
+        return isinstance(self._position.get(), int)
+
+    def has_next(self) -> Any:
+        return self._unspent().has(self._position.get())
+
+    def advance(self) -> Any:
+        position = as_index(self._position.get())
+        current().assign(self._position, python_int(position + 1))
+        return self._unspent().item(position)
 
     def _unspent(self) -> Indexed:
-        require_local(self)
         if self.source is None:
             raise refuse("this iterator has been used by a loop already", "make a new one")
         return self.source
 
     def take(self) -> Indexed:
-        source, skipped = self._unspent(), self.position
+        require_local(self)
+        source, skipped = self._unspent(), as_index(self._position.get())
         self.source = None
-        count = source.count if source.count == FOREVER else source.count - skipped
+        count = source.count if source.count == FOREVER else dims.maximum(source.count - skipped, 0)
         return Indexed(count, lambda index: source.item(index + skipped))
 
 
@@ -189,7 +205,7 @@ def is_long(item: Any) -> bool:
     if can_push(item):
         return True
     if isinstance(item, Cursor):
-        return item.source is not None and not is_few(item.source.count)
+        return item.source is not None and not (item.is_placed and is_few(item.source.count))
     return is_indexed(item) and not is_few(indexed(item).count)
 
 

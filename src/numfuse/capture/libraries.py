@@ -126,12 +126,14 @@ def _mind_copies(function: Any, name: str, args: tuple[Any, ...]) -> None:
         need = refuse(f"`{name}` changes this list in Python", "use an array")
         raise roles.to_host(args[0], need)
     target = function.receiver if isinstance(function, BoundMethod) else next(iter(args), None)
-    if isinstance(target, Opaque) and own_name in (*MUTATING_METHODS, *_KEEPERS):
+    # Functions such as `operator.add` and `np.sort` share a name with such a method.
+    methods = MUTATING_METHODS if isinstance(function, BoundMethod) else ()
+    if isinstance(target, Opaque) and own_name in (*methods, *_KEEPERS):
         copies.hold(args, None)
     if isinstance(function, Opaque):  # It may be a method that changes its object.
         copies.hold(args if function.attribute in MUTATING_METHODS else (), None)
         copies.before_hosted_change(function, may_be_array=False)
-    elif own_name in (*MUTATING_METHODS, *_KEEPERS, *_IN_PLACE, "delitem"):
+    elif own_name in (*methods, *_KEEPERS, *_IN_PLACE, "delitem"):
         copies.before_hosted_change(target, may_be_array=True)
     if own_name in _SELECTORS:
         copies.hold([containers.split(item)[1] for item in args if _is_plain(item)], None)

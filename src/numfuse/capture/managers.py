@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.capture.prelude.managers import Manager
 from numfuse.errors import CaptureError
 from numfuse.tracing import containers
 from numfuse.tracing.attempts import NOT_THE_USERS, Handler
@@ -31,6 +32,9 @@ class Managed:
         self.is_inert = isinstance(
             manager, np.errstate | warnings.catch_warnings | contextlib.nullcontext
         )
+
+        # A generator cannot be resumed both on the path that raises and on the one that does not.
+        self.leaves_once = isinstance(manager, Manager)
 
     def _call(self, name: str, *args: Any) -> Any:
         call = current().call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, MappingView, Sequence
@@ -64,10 +65,28 @@ def _is_structure(item: object) -> bool:
 def _overloaded(attempts: Sequence[tuple[Any, str, Any]]) -> Any:
     """The first answer of the user's methods among these."""
     for owner, name, other in attempts:
-        if method := objects.special(owner, name):
+        if not _is_generated(owner, name) and (method := objects.special(owner, name)):
             if (result := current().call(method, other)) is not NotImplemented:
                 return result
+        elif type(other) is type(owner) and _is_generated(owner, name):
+            compare = getattr(operator, name)
+            return current().call(compare, _compared_fields(owner), _compared_fields(other))
+        elif name == "__ne__" and getattr(type(owner), name) is object.__ne__:
+            if (same := _overloaded([(owner, "__eq__", other)])) is not DECLINED:
+                return negation(same)
     return DECLINED
+
+
+def _is_generated(owner: Any, name: str) -> bool:
+    """Whether `dataclasses` wrote this comparison, which has no source."""
+    return name.strip("_") in COMPARISONS and objects.is_generated(getattr(type(owner), name))
+
+
+def _compared_fields(owner: Any) -> tuple[Any, ...]:
+    # A subclass's own fields count only if it made its own comparisons.
+    maker = next(cls for cls in type(owner).__mro__ if "__eq__" in vars(cls))
+    names = [field.name for field in dataclasses.fields(maker) if field.compare]
+    return tuple(objects.get_attribute(owner, name) for name in names)
 
 
 def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:

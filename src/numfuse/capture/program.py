@@ -110,6 +110,7 @@ def capture(call: Call, strict: bool, varying: set[Leaf], growth: Growth) -> Pro
     """On return, the call's walk has been extended to the globals that the program reads."""
     plan, length = Plan(varying=set(varying), strict=strict), len(call.walk.items)
     plan.roles.update(growth.roles)
+    plan.is_rehearsal = call.footprint is not None
     groups: list[memory.Group] = []
     while True:
         growth.learn(plan)

@@ -14,7 +14,7 @@ from numfuse.capture import iterables, iteration, objects, operators
 from numfuse.capture.generators import Pushable
 from numfuse.capture.operators import DECLINED as DECLINED
 from numfuse.capture.operators import type_of as type_of
-from numfuse.tracing import containers, dispatch, regions
+from numfuse.tracing import containers, dispatch, regions, roles
 from numfuse.tracing.containers import Standin
 from numfuse.tracing.convert import truth
 from numfuse.tracing.trace import current
@@ -64,7 +64,11 @@ def _len(item: Any) -> Any:
 
 
 def _copy(function: Callable[[Any], Any], item: Any) -> Any:
-    return DECLINED if isinstance(item, Opaque) else function(item)
+    try:
+        with roles.cheaply(not current().plan.strict):
+            return DECLINED if isinstance(item, Opaque) else function(item)
+    except roles.Costly:  # It holds something that only Python has.
+        return DECLINED
 
 
 def _replace(item: Any, /, **changes: Any) -> Any:

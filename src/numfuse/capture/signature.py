@@ -190,7 +190,7 @@ class Packed(NamedTuple):
 def _packed(items: list[Any]) -> Packed | None:
     kinds = set(map(type, items))
     fits = kinds == {float} or (kinds == {int} and min(items) >= -(2**63) and max(items) < 2**63)
-    return Packed(*kinds, len(items)) if fits else None
+    return Packed(kinds.pop(), len(items)) if fits else None
 
 
 class Resident(NamedTuple):
@@ -230,7 +230,11 @@ class Walk:
         cls: Any = type(item)
         position = len(self.items)
         self.items.append(item)
-        if cls is float or (cls is int and -(2**63) <= item < 2**63) or (cls is bool and self.is_abstract):
+        if (
+            cls is float
+            or (cls is int and -(2**63) <= item < 2**63)
+            or (cls is bool and self.is_abstract)
+        ):
             self.tokens.append(cls)
         elif item is None or cls is str or cls is types.ModuleType:
             self.tokens.append((item,))

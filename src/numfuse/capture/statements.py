@@ -63,11 +63,14 @@ def _sorted(names: Iterable[str]) -> tuple[str, ...]:
 
 def _unpacking(target: ast.expr, value: ast.expr) -> ast.expr:
     def shape(part: ast.expr) -> tuple[Any, ...] | None:
-        items = part.elts if isinstance(part, ast.Tuple | ast.List) else None
-        is_fixed = items and not any(isinstance(item, ast.Starred) for item in items)
-        return tuple(map(shape, items)) if items and is_fixed else None
+        if not isinstance(part, ast.Tuple | ast.List) or not part.elts:
+            return None
+        found = tuple("*" if isinstance(item, ast.Starred) else shape(item) for item in part.elts)
+        # The hook gives a starred target its list as one item.
+        part.elts = [item.value if isinstance(item, ast.Starred) else item for item in part.elts]
+        return found
 
-    return hook("unpacked", value, shape(target)) if shape(target) else value
+    return hook("unpacked", value, found) if (found := shape(target)) else value
 
 
 def _uses_error(handler: ast.ExceptHandler) -> bool:

@@ -18,7 +18,7 @@ from numfuse.tracing.host import call_host
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.patterns import Tree
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import NOTHING, Choice, Opaque
+from numfuse.tracing.tracers import NOTHING, Choice, Opaque, TracedArray
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,20 @@ def _exactly(count: int, items: Iterable[Any]) -> tuple[Any, ...]:
     return found
 
 
-def unpacked(value: Any, shape: tuple[Any, ...] | None) -> Any:
-    """`shape` has an entry for each target: None, or the shape of a nested one."""
-    if shape is None:
+def unpacked(value: Any, shape: tuple[Any, ...] | str | None) -> Any:
+    """`shape` has an entry for each target: None, "*", or the shape of a nested one."""
+    if not isinstance(shape, tuple):
         return value
     if isinstance(value, Choice):
         return regions.for_each_option(value, lambda option: unpacked(option, shape))
     count, items = len(shape), value
+    if "*" in shape:
+        before = shape.index("*")
+        # The rows of an array stay views of it where they can be counted.
+        is_counted = isinstance(value, TracedArray) and value.ndim and type(value.dims[0]) is int
+        listed = list(iteration.unrolled(value)) if is_counted else current().call(list, value)
+        firsts, rest, lasts = current().call(iterators.starred, listed, before, count - before - 1)
+        return tuple(map(unpacked, (*firsts, rest, *lasts), shape))
     if can_push(value):
         items = collected(current().call(itertools.islice, value, count + 1))
     if isinstance(items, Opaque):

@@ -78,8 +78,8 @@ class _Sharing:
 class Join:
     """The holes are those of the patterns, then the changed cells, then the sharing flags."""
 
-    def __init__(self) -> None:
-        self.start = tick()
+    def __init__(self, always_copies: bool = False) -> None:
+        self.start, self.always_copies = tick(), always_copies
         self.slots: dict[Hashable, Slot] = {}
         self.cells: list[Cell] = []
         self.patterns: dict[Hashable, Pattern] = {_RESULT: None}
@@ -169,7 +169,7 @@ class Join:
 
     def _widener(self, key: Hashable) -> Widener:
         slot = self.slots.get(key)
-        return Widener(self.start, isinstance(slot, Variable) and slot.exact)
+        return Widener(self.start, isinstance(slot, Variable) and slot.exact, self.always_copies)
 
     def _item(self, key: Hashable, path: Path) -> Any:
         if path.raises:
@@ -288,7 +288,7 @@ def _variety(pattern: Pattern) -> int:
 
 
 def merge(condition: Value, if_true: Any, if_false: Any, pattern: Pattern) -> Any:
-    join = Join()
+    join = Join(always_copies=True)
     join.patterns[_RESULT] = pattern
     paths = [Path(result=if_true), Path(result=if_false)]
     join.cover(paths)

@@ -118,6 +118,7 @@ class Widener:
 
     start: int
     exact: bool = False
+    always_copies: bool = False
 
     def widen(self, pattern: Pattern, item: Any) -> Pattern:
         """A pattern that covers `item`. It may have dropped a `Same`: repeat until none changes."""
@@ -146,6 +147,10 @@ class Widener:
         if Same(item) in options:
             return options.index(Same(item))
         return next((at for at, option in enumerate(options) if self._suits(option, item)), None)
+
+    def _is_uncopied(self, item: Any) -> bool:
+        # By name, since a class that the function defines is a new one in each attempt.
+        return not self.always_copies and type(item).__qualname__ in current().plan.uncopied
 
     def _is_outer(self, value: Value) -> bool:
         return value.serial < self.start or value.region is current().root
@@ -189,6 +194,7 @@ class Widener:
             case Same(other) if containers.is_container(other) and type(other) is type(item):
                 # Two older lists stay a choice, so that a change to either is seen through both.
                 copyable = not (self._outlives(item) and containers.is_mutable(type(item)))
+                copyable &= not self._is_uncopied(other)
                 return copyable and containers.split(other)[0] == containers.split(item)[0]
             case Number():
                 return _number(item) == option if self.exact else bool(_promoted(option, item))
@@ -196,6 +202,8 @@ class Widener:
                 return (item.dtype, item.ndim) == (dtype, len(shape))
             case Handle():
                 return isinstance(item, Opaque)
+            case Tree() if self._is_uncopied(item) and self._outlives(item):
+                return False
             case Tree(layout) if type(item) is layout.cls:
                 return containers.split(item)[0] == layout
         return False

@@ -46,6 +46,11 @@ def _limit_recursion(site: Any) -> None:
             "this recursion ends on a condition that is known only at run time",
             "write it as a `while` loop",
         )
+        plan, calling = trace.plan, trace.calling
+        code = next((code for code in calling if calling.count(code) > 1), None)
+        # The compiled function itself is never left to Python.
+        if code and not plan.strict and (plan.is_rehearsal or code is not calling[0]):
+            plan.remedies[need] = functools.partial(plan.hosted.update, {code: need})
         raise trace.make_static(site[0], need)
 
 

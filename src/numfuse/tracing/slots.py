@@ -10,7 +10,7 @@ from typing import Any
 
 from numfuse.tracing import containers
 from numfuse.tracing.storage import allocation_of
-from numfuse.tracing.trace import current, refuse
+from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import UNBOUND
 
 
@@ -86,7 +86,11 @@ def before_change(owner: object, attribute: str | None = None) -> None:
     """Call this before changing a container's items, or one attribute of an object."""
     trace, kind = current(), type(owner).__name__
     if id(owner) in trace.allocations:
-        allocation_of(owner).require_unshared(f"a {kind}")
+        allocation = allocation_of(owner)
+        if allocation.links and type(owner).__qualname__ not in trace.plan.uncopied:
+            trace.plan.uncopied.add(type(owner).__qualname__)
+            raise Restart
+        allocation.require_unshared(f"a {kind}")
     if containers.is_container(owner):
         trace.touch(Contents(owner, kind) if attribute is None else Attribute(owner, attribute))
     else:

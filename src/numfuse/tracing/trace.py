@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numfuse.errors import CaptureError
@@ -49,10 +50,15 @@ class Plan:
     varying: set[Leaf] = field(default_factory=set)
     # For the containers that are made at a site: their `roles.Role`.
     roles: dict[Site, Any] = field(default_factory=dict)
-    # What to try instead, if a need that forced a site to be static turns out to be unmeetable.
     sets_print_options: bool = False  # If so, text is made where it is reached.
+    # What to try instead, if a need that forced a site to be static turns out to be unmeetable.
     remedies: dict[CaptureError, Callable[[], None]] = field(default_factory=dict)
     lends_arrays: bool = False  # Whether a loop gives Python a copy of an array from outside it.
+    # Classes of which an older container stays itself at a join, as a choice, and is not copied.
+    uncopied: set[str] = field(default_factory=set)
+    # The code of recursive functions that stay in Python, each with its need.
+    hosted: dict[CodeType, CaptureError] = field(default_factory=dict)
+    is_rehearsal: bool = False  # Whether the graph will never run: see `capture.rehearsal`.
     strict: bool = False
 
 
@@ -132,6 +138,7 @@ class Trace:
         self.plan = plan
         self.root = self.scope = Scope()
         self.nodes = 0
+        self.calling: list[CodeType] = []  # The functions being captured, outermost first.
         self.mesh: Grid | None = None  # Set by whatever shards a value.
         self.scalar_inputs: dict[Value, Leaf] = {}
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.

@@ -76,7 +76,7 @@ class Tracer:
 
     def __deepcopy__(self, memo: object) -> Any:
         if not isinstance(self, Traced):
-            raise self._unavailable("a copy of")
+            raise self._needed("a copy of")
         return self.__copy__()
 
     def _unavailable(self, what: str) -> CaptureError:

@@ -120,6 +120,44 @@ def first(items: Items, default: Any = NOTHING) -> Any:
     return default
 
 
+def next_or(iterator: Any, default: Any = NOTHING) -> Any:
+    """`next`, for an object of the user's."""
+    if default is NOTHING:
+        return iterator.__next__()
+    try:
+        return iterator.__next__()
+    except StopIteration:
+        return default
+
+
+def stepped(iterator: Any) -> Iterator[Any]:
+    while True:
+        try:
+            item = iterator.__next__()
+        except StopIteration:
+            return
+        yield item
+
+
+def advanced(cursor: Any, default: Any = NOTHING) -> Any:
+    """`next`, for something that has `has_next` and `advance`."""
+    if cursor.has_next():
+        return cursor.advance()
+    if default is NOTHING:
+        raise StopIteration
+    return default
+
+
+def starred(items: Any, before: int, after: int) -> tuple[Any, Any, Any]:
+    """The first items, a list of those between, and the last, as for `a, *b, c = items`."""
+    if (count := len(items)) < before + after:
+        raise ValueError(
+            f"not enough values to unpack (expected at least {before + after}, got {count})"
+        )
+    firsts, lasts = tuple(range(before)), tuple(range(-after, 0))
+    return [items[at] for at in firsts], items[before : count - after], [items[at] for at in lasts]
+
+
 def product_of(items: Items, *, start: Any = 1) -> Any:
     for item in items:
         start = start * item
