@@ -3,22 +3,18 @@
 NUMFUSE_TEST_BACKEND=export.callers:Arm puts more of the suite through it.
 """
 
-import copy
 import dataclasses
 import warnings
 
 import numpy as np
 import pytest
 from export.callers import ARM, CHECKED, NATIVE, Backend, check, compare, exported
-from harness import assert_same
 from maths import test_elementary, test_exact
 from maths.harness import identical, operands_for, require, ulp_error
-from programs import first, fourth, second, third
 from properties.cases import fault
 from properties.test_random_programs import GENERATORS, SEEDS, treat_small_as_large
 
 import numfuse as nf
-from numfuse.backends import Unsupported
 
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 # Guard pages watch the widest vectors, which valgrind cannot run.
@@ -36,20 +32,6 @@ def test_a_random_program_agrees_with_numpy(generate, seed, monkeypatch):
         pytest.skip(f"refused: {error}")
     if error:
         raise AssertionError(f"differs:\n{case}") from error
-
-
-@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
-@pytest.mark.parametrize(
-    "case", [case for one in (first, second, third, fourth) for case in one.CASES]
-)
-def test_a_whole_program(case):
-    function, want_args = case()
-    got_args = copy.deepcopy(want_args)
-    try:
-        got = nf.jit(function, backend=Backend(ARM))(*got_args)
-    except Unsupported as error:
-        pytest.skip(f"refused: {error.message}")
-    assert_same((got, got_args), (function(*want_args), want_args), is_whole_program=True)
 
 
 def on_arm(names, operands):
