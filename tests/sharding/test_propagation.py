@@ -1,5 +1,7 @@
 """`jit` with a mesh gives NumPy's results, and the common patterns send no more than they must."""
 
+import pickle
+
 import numpy as np
 import pytest
 from harness import assert_same
@@ -40,6 +42,23 @@ def test_data_parallel_training_sends_only_gradients():
     assert fast.lower(*args).cost_analysis().collective_bytes == 8 * (30 + 15) + scalars
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         fast(weights, args[1], np.where(np.arange(1001) == 1000, 3, labels))
+
+
+def test_partial_sums_are_added_before_they_are_sent():
+    def f(x, a, b):
+        return (x @ a) @ a.T - (x @ b) @ b.T
+
+    args, specs = (normal(5, 9), normal(9, 40), normal(9, 44)), (P(), P(None, "x"), P(None, "x"))
+    assert kinds(check(f, *args, mesh=FOUR, in_shardings=specs), *args) == {"all-reduce": 1}
+
+
+def test_sharded_weights_get_their_gradients_by_a_reduce_scatter():
+    def step(w, x):
+        w -= 0.1 * x.T @ np.tanh(x @ w)
+
+    args = normal(7, 5), normal(30, 7)
+    fast = check(step, *args, mesh=FOUR, in_shardings=P("x"), backend="cpu")
+    assert kinds(fast, *args) == {"all-gather": 1, "reduce-scatter": 1}
 
 
 def in_place(u, steps):
@@ -119,6 +138,20 @@ def test_constraints_move_data():
     sums, whole = fast(x)
     assert (sums.spec, type(whole)) == (P(None, "x"), np.ndarray)
     assert kinds(fast, x) == {"all-to-all": 1, "all-gather": 1}
+
+
+def test_specs_follow_arguments_however_they_are_passed():
+    def f(x, scale=2.0, y=None):
+        return x * scale if y is None else y * scale
+
+    x, specs = normal(4, 4), (P("x"), None, P(None, "x"))
+    fast = nf.jit(f, mesh=TWO, in_shardings=specs, backend="reference")
+    assert [fast(x).spec, fast(x=x).spec, fast(x, y=x + 1).spec] == [P("x"), P("x"), specs[2]]
+    moved = nf.jit(lambda x: nf.with_sharding_constraint(x, specs[2]), backend="reference")
+    assert moved(fast(x)).spec == specs[2]
+    assert_same(gathered(pickle.loads(pickle.dumps(nf.jit(np.sin, mesh=TWO)))(x)), np.sin(x))
+    with nf.disable_jit():
+        assert_same(fast(x), 2 * x)
 
 
 def test_what_cannot_be_split_is_gathered_once():

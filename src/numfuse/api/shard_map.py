@@ -108,7 +108,7 @@ def _mapped(
         array.write(cut.exit(value, "an argument that is written"))
     leaves = []
     for at, value, cut in zip(outputs.positions, results, cuts_of_result(outputs), strict=False):
-        name = outputs.structure.name(at, "result") if inside.tracks_variation else ""
+        name = f"`{outputs.structure.name(at, 'result')}`" if inside.tracks_variation else ""
         whole = cut.exit(value, name)
         leaves.append(like(outputs.leaves[at], whole) if cut.dropped is None else fresh(whole))
     return outputs.build(leaves)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numfuse.api.leaves import argument_name, function_name, settled
 from numfuse.api.meshes import checked, for_each_leaf, frozen, require_fit, use
-from numfuse.api.transformed import _step
+from numfuse.api.options import positional_names
+from numfuse.api.transformed import _step, innermost
+from numfuse.backends.mesh.arrays import ShardedArray
+from numfuse.capture.session import session
 from numfuse.capture.signature import Wrapper
 from numfuse.ir import meshes
 from numfuse.ir.graph import Value
@@ -60,16 +64,35 @@ def _constrained(tree: Any, specs: Any, mesh: Grid, name: str, root: str) -> Any
 def with_sharding_constraint(x: Any, shardings: Any, *, mesh: Grid | None = None) -> Any:
     """A copy of an array, or of a tree of them, that is split as the `P`s in `shardings` say.
 
-    The mesh is by default that of the enclosing `jit`. With none at all, nothing is split.
+    The mesh is by default that of the enclosing `jit`, or of its arguments. With none, nothing is
+    split.
     """
     if trace := active():
         if mapping.get():
             raise refuse("each rank has its own arrays here, so none can be split", "remove this")
-        if mesh := mesh or trace.mesh:
+        if mesh := mesh or trace.mesh or _mesh_of_inputs():
             use(checked(mesh, "`with_sharding_constraint`"))
             return _constrained(x, shardings, mesh, "shardings", "x")
     leaves, structure = trees.flatten(x)
     return structure.build([leaf.copy("K") if trees.is_array(leaf) else leaf for leaf in leaves])
+
+
+def _bound(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], specs: Any
+) -> tuple[list[Any], Any]:
+    """The arguments by position, however they were passed, and specs for just those."""
+    later = positional_names(innermost(function))[0][len(args) :]
+    given = [*args, *map(kwargs.get, later)]
+    if not isinstance(specs, tuple | list):
+        return given, specs
+    entries = [*specs, *[None] * (len(given) - len(specs))] if len(specs) >= len(args) else specs
+    pairs = itertools.zip_longest(given[: len(entries)], entries)
+    return given, [None if item is None else entry for item, entry in pairs]
+
+
+def _mesh_of_inputs() -> Grid | None:
+    items = session().inputs.walk.items
+    return next((item.mesh for item in items if isinstance(item, ShardedArray)), None)
 
 
 def _partitioned(
@@ -84,9 +107,8 @@ def _partitioned(
         raise refuse("a function with a mesh is called by each rank of one", "compile it with none")
     use(mesh)
     marked: dict[Cell, tuple[Value, Value]] = {}
-    for name, item, spec in argument_leaves(
-        function, args, in_specs[1].build(in_specs[0]), "in_shardings"
-    ):
+    given, entries = _bound(function, args, kwargs, in_specs[1].build(in_specs[0]))
+    for name, item, spec in argument_leaves(function, given, entries, "in_shardings"):
         if spec is None or not trees.number_kind(item):
             continue
         require_fit(spec, mesh, traced(item).ndim, name)

@@ -69,4 +69,4 @@ class Agreement:
         if node not in self._plan.factors:
             return False
         factors, splits = self._plan.factors[node]
-        return isinstance(node.op, HostCall | Collective) or any(map(factors.is_reduced, splits))
+        return isinstance(node.op, HostCall | Collective) or bool(factors.reduced_axes(splits))

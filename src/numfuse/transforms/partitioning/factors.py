@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.meshes import Axes
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
@@ -32,6 +33,10 @@ class Factors:
 
     def is_reduced(self, label: int) -> bool:
         return not any(label in labels for labels in self.results)
+
+    def reduced_axes(self, splits: Splits) -> Axes:
+        reduced = (split for label, split in splits.items() if self.is_reduced(label))
+        return tuple(name for split in reduced for name in split.axes)
 
 
 def laid_out(labels: Labels, splits: Splits) -> Layout:

@@ -7,6 +7,7 @@ its readers want it, where that moves nothing or only shifts the cuts, as in a s
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence
 
 from numfuse.ir.graph import Graph, Node, Region, Value
@@ -35,6 +36,8 @@ class Plan:
         self.graph, self.mesh = graph, mesh
         self.variation = Variation(graph)
         self.factors: dict[Node, tuple[Factors, Splits]] = {}
+        # The reductions whose results the ranks divide among them, each along this axis.
+        self.scattered: dict[Node, int] = {}
         self._layouts: dict[Value, Layout] = {}
         self._wishes: dict[Value, list[Layout]] = collections.defaultdict(list)
         self._layouts.update((graph.parameters[at], layout) for at, layout in held.items())
@@ -62,8 +65,9 @@ class Plan:
         wishes = set(self._wishes[value])
         layout = wishes.pop() if len(wishes) == 1 else self[value]
         is_rows = not any(layout[1:]) and layout == layouts.evened(self.mesh, layout, value.shape)
-        return layout if is_rows and value in self._read_in_blocks() else self[value]
+        return layout if is_rows and value in self._read_in_blocks else self[value]
 
+    @functools.cached_property
     def _read_in_blocks(self) -> set[Value]:
         nodes = list(self.graph.walk())
         entering = {node for node in nodes if isinstance(node.op, Constrain | Enter)}
@@ -175,6 +179,13 @@ class Plan:
         for value, labels in zip(node.results, factors.results, strict=True):
             self._layouts[value] = laid_out(labels, splits)
         self._wish(node.operands, [laid_out(labels, splits) for labels in factors.operands])
+        if axes := factors.reduced_axes(splits):
+            layout = self[node.result]
+            for axis, split in enumerate(self._agreed(node.result)):
+                if split and split.axes == axes and not layout[axis]:
+                    self._layouts[node.result] = (*layout[:axis], split, *layout[axis + 1 :])
+                    self.scattered[node] = axis
+                    break
 
     def _adopt_positions(self, node: Node) -> None:
         op, value, mesh = node.op, node.result, self.mesh

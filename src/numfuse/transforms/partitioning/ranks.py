@@ -16,7 +16,7 @@ from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.indexing import Scatter
 from numfuse.ops.sources import Constant
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
-from numfuse.transforms.partitioning import layouts, moving, windows
+from numfuse.transforms.partitioning import layouts, moving, sums, windows
 from numfuse.transforms.partitioning.agreement import Agreement
 from numfuse.transforms.partitioning.factors import laid_out
 from numfuse.transforms.partitioning.fetching import Fetcher
@@ -38,7 +38,7 @@ def partition(plan: Plan, rank: int, exchange: Callable[..., Sequence[Array]]) -
 class _Share(Fetcher):
     def __init__(self, plan: Plan, rank: int) -> None:
         super().__init__(plan, rank)
-        self.agreement = Agreement(plan)
+        self.agreement, self.sums = Agreement(plan), sums.due(plan)
 
     def block_type(self, value: Value, declared: ArrayType) -> ArrayType:
         axes = zip(self.plan[value], self.box(value), declared.shape, strict=True)
@@ -131,7 +131,8 @@ class _Share(Fetcher):
         return []
 
     def is_first_ranks(self, value: Value) -> bool:
-        is_given = value in self.plan.graph.parameters or build.known(value) is not None
+        is_argument = value.region is self.plan.graph and not value.producer
+        is_given = is_argument or build.known(value) is not None
         return value.dtype == OBJECT and not is_given and value not in self.plan.variation.local
 
     def by_factors(self, node: Node) -> Sequence[Value]:
@@ -141,13 +142,18 @@ class _Share(Fetcher):
         for at, axis in factors.counters.items():
             if wanted[at][axis]:
                 operands[at] = build.iota(operands[at].shape, axis)
-        reduced = [split for label, split in splits.items() if factors.is_reduced(label)]
-        axes = tuple(itertools.chain(*layouts.axes_of(reduced)))
+        axes = factors.reduced_axes(splits)
         if isinstance(node.op, Scatter) and meshes.position(self.mesh, self.rank, axes):
             operands[0] = build.zeros(operands[0].type)  # The base is added once.
         results = emit(node.op.map_dims(self.dim), operands).results
-        if not axes:
+        if not (axes := self.sums.get(node, ())):
             return results
+        if (along := self.plan.scattered.get(node)) is not None:
+            split = self.plan[node.result][along]
+            assert split
+            cuts = itertools.pairwise(split.cuts)
+            parts = [build.slice_axis(results[0], along, a, b - a) for a, b in cuts]
+            return [self.link.reduce_scatter(parts, axes, factors.combine)]
         typical = layouts.volume(self.boxes(node.result)[0])
         return [self.link.all_reduce(results[0], axes, factors.combine, typical)]
 

@@ -101,6 +101,13 @@ class Link:
         totals = self._among("", axes, [total] * count, [part.shape for part in parts], 0)
         return reshaped(build.concatenate(totals, 0), value.shape)
 
+    def reduce_scatter(self, parts: Sequence[Value], axes: Axes, combine: str) -> Value:
+        """Each rank of the group combines its own part of every rank's array."""
+        own = parts[meshes.position(self.mesh, self.rank, axes)]
+        sent = sum(part.type.size for part in parts) - own.type.size
+        shapes = [own.shape] * len(parts)
+        return _combined(combine, self._among("reduce-scatter", axes, parts, shapes, sent))
+
     def broadcast(self, value: Value | ArrayType) -> Value:
         """The first rank's value. The others may give just its type."""
         type, others = value.type if isinstance(value, Value) else value, range(1, self.mesh.size)
@@ -122,8 +129,7 @@ class Link:
             case AllGather():
                 return _stacked(self._swapped("all-gather", axes, [value] * op.count))
             case ReduceScatter():
-                rows = [row(value, at) for at in range(op.count)]
-                return _combined("add", self._swapped("reduce-scatter", axes, rows))
+                return self.reduce_scatter([row(value, at) for at in range(op.count)], axes, "add")
             case AllToAll():
                 rows = [row(value, at) for at in range(op.count)]
                 return _stacked(self._swapped("all-to-all", axes, rows))

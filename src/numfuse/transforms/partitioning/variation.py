@@ -185,10 +185,10 @@ class _Settler(Cloner):
         varying = tuple(name for name in copies if name not in same)
         if varying and op.name:
             raise SpecError(
-                f"`out_specs` says that `{op.name}` is the same on every rank of the mesh axis "
+                f"the spec of {op.name} says that it is the same on every rank of the mesh axis "
                 f"{varying[0]!r}, but it may differ",
                 node.location,
-                hint="name that axis in its spec, reduce it with `psum`, or pass `check_vma=False`",
+                hint="name that axis in its spec, or reduce the array with `psum`",
             )
         if not varying:
             return value
