@@ -4,6 +4,7 @@ An engine takes a `Workload`, and returns the function to time and a conversion 
 to the engine's own array type, which is not timed. It imports its library only when it is used.
 """
 
+import functools
 import types
 
 import numpy as np
@@ -55,14 +56,20 @@ def with_numfuse(work):
     return nf.jit(nf.value_and_grad(work.fn) if work.grad else work.fn, strict=True), _unchanged
 
 
-def with_jax(work):
+def _jitted_by_jax(work, **options):
     import jax
 
     jax.config.update("jax_enable_x64", True)
     if work.kind == "loops" and not work.for_jax:
         raise NotImplementedError("its loops have no port to JAX")
     function = work.for_jax() if work.for_jax else with_namespace(work.fn, jax.numpy)
-    fast = jax.jit(jax.value_and_grad(function) if work.grad else function)
+    return jax.jit(jax.value_and_grad(function) if work.grad else function, **options)
+
+
+def with_jax(work):
+    import jax
+
+    fast = _jitted_by_jax(work)
     array = type(jax.numpy.zeros(1))
 
     def call(*arguments):
@@ -73,6 +80,47 @@ def with_jax(work):
         return jax.block_until_ready(result)
 
     return call, jax.numpy.asarray
+
+
+def compiled_by_iree(text):
+    """A StableHLO module's `main`, which runs on all cores."""
+    from iree import compiler, runtime
+
+    flags = [
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        "--iree-llvmcpu-target-cpu=host",
+        "--iree-opt-level=O3",
+        "--iree-opt-data-tiling",
+        "--iree-input-demote-f64-to-f32=false",
+        "--iree-llvmcpu-link-embedded=false",  # For the float64 functions of libm.
+    ]
+    code = compiler.compile_str(text, input_type="stablehlo", extra_args=flags)
+    config = runtime.Config("local-task")
+    module = runtime.load_vm_module(runtime.VmModule.copy_buffer(config.vm_instance, code), config)
+    return module.main
+
+
+def on_iree(array):
+    from iree import runtime
+
+    return runtime.asdevicearray(
+        runtime.get_device("local-task"), array, implicit_host_transfer=True
+    )
+
+
+def with_iree(work):
+    """The program that JAX lowers, as IREE is normally used. numfuse has no part in it."""
+    import jax
+
+    fast = _jitted_by_jax(work, keep_unused=True)
+    load = functools.cache(lambda: compiled_by_iree(fast.lower(*work.args).as_text()))
+
+    def call(*arguments):
+        leaves = jax.tree.leaves(arguments)
+        return load()(*(on_iree(x) if np.isscalar(x) else x for x in leaves))
+
+    return call, on_iree
 
 
 def with_torch(work):
@@ -102,6 +150,7 @@ def with_numba(work):
 ENGINES = {
     "numpy": plain,
     "jax": with_jax,
+    "iree": with_iree,
     "torch": with_torch,
     "numba": with_numba,
     "numfuse": with_numfuse,

@@ -1,4 +1,4 @@
-"""Race numfuse against NumPy, JAX, torch.compile and Numba on the same programs.
+"""Race numfuse against NumPy, JAX, IREE, torch.compile and Numba on the same programs.
 
     python benchmarks/race.py --kind fusion,matrix --engines numpy,jax,numfuse
 
@@ -6,6 +6,7 @@ Each engine runs in a process of its own, so that thread pools do not compete, a
 two sets of inputs are checked against plain NumPy. For gradients, eager PyTorch stands in for
 NumPy. A ratio is the best peer's time over numfuse's, and the score is their geometric mean.
 torch.compile's first call benefits from its disk cache after one run.
+IREE compiles what JAX lowers.
 """
 
 import argparse

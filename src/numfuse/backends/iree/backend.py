@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # The driver that runs each target's code, unless another is chosen.
 _DRIVERS = {
-    "llvm-cpu": "local-task",
+    "llvm-cpu": "local-sync",
     "cuda": "cuda",
     "hip": "hip",
     "metal": "metal",
@@ -29,7 +29,7 @@ _DRIVERS = {
 class IREE:
     """Compiles with IREE for a `target`: "llvm-cpu", "cuda", "hip", "metal" or "vulkan".
 
-    `driver` is the IREE driver or device URI that runs the code, such as "local-sync" or
+    `driver` is the IREE driver or device URI that runs the code, such as "local-task" or
     "cuda://1". `flags` go to `iree-compile`, and replace numfuse's own of the same names.
     """
 

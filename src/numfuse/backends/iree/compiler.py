@@ -68,11 +68,12 @@ class Compiler:
         return self._run(lower(graph, self.lowering_target, {}).text, "--compile-to=input").decode()
 
 
-def _refusal(report: str) -> Unsupported:
+def _refusal(report: str) -> Exception:
+    if report.startswith("iree-compile: "):  # It rejects its command line.
+        return ValueError(report.partition("\n")[0])
     hint = 'use `backend="cpu"` for this function'
     if not (match := _ERROR.search(report)):
-        first = report.strip().partition("\n")[0][:200]
-        return Unsupported(f"IREE's compiler failed: {first}", hint=hint)
+        return Unsupported("IREE's compiler crashes on this function", hint=hint)
     file, line, message = match.groups()
     where = Location(file, int(line), "main") if file and file != "<stdin>" else None
     if "link" in message:

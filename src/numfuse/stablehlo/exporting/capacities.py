@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from numfuse.errors import Unsupported
+from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Graph, Node, Region, Value, values_in
 from numfuse.ir.location import blame
@@ -105,7 +106,7 @@ class Capacities:
                 bounds.limit(count, bounds.upper(node.operands[0].shape[0]))
 
     def _choice(self, node: Node, regions: Sequence[Region]) -> None:
-        bounds, bases = self._bounds, [0, *(value.dim for value in self._carried)]
+        bounds, bases = self._bounds, [0, *map(_as_size, self._carried)]
         gaps: dict[tuple[Value, Dim], list[Bound]] = defaultdict(list)
         for region in regions:
             with bounds.scopes.nested():
@@ -122,7 +123,7 @@ class Capacities:
         bounds, (body,) = self._bounds, node.regions
         trips = bounds.upper(node.operands[0].dim)
         edges = zip(body.parameters[1:], node.operands[2:], body.results[1:], strict=True)
-        sizes = {own: (first.dim, last.dim) for own, first, last in edges if own in self._relevant}
+        sizes = {own: (_as_size(a), b.dim) for own, a, b in edges if own in self._relevant}
         growth: dict[Value, Bound] = dict.fromkeys(sizes)
         most: dict[Value, Bound] = dict.fromkeys(sizes)
 
@@ -140,7 +141,7 @@ class Capacities:
                     self._settle(node, value.shape, may_guess=False)
                 lasts = {own: bounds.upper(last) for own, (_, last) in sizes.items()}
                 for own, (_, last) in sizes.items():
-                    growth[own] = least(growth[own], bounds.upper(last - own.dim))
+                    growth[own] = least(growth[own], bounds.upper(last - _as_size(own)))
             for own, (first, _) in sizes.items():
                 most[own] = least(most[own], greatest(bounds.upper(first), lasts[own]))
 
@@ -177,6 +178,8 @@ class Capacities:
             if self._guesses is not None and (upper is None or not is_modest):
                 fixed = math.prod(n for n in shape if isinstance(n, int) and n > 0)
                 first = max(_SMALLEST_GUESS, round((_FIRST_GUESS / fixed) ** (1 / len(padded))))
+                if len(padded) == fixed == 1 and not self._carried:  # Often a list's length.
+                    first = max([first, *self._guesses.values()])
                 guess = self._guesses.get((node, size), first)
                 if least(upper, guess) != upper:
                     upper = self.guessed[node][size] = guess
@@ -193,6 +196,10 @@ class Capacities:
             node.location,
             "bound it, as `for _ in range(1000)` bounds a loop and `min(n, 1000)` a size",
         )
+
+
+def _as_size(value: Value) -> Dim:
+    return dims.maximum(value.dim, 0)
 
 
 def _shortest(bounds: Bounds, step: Dim) -> int:

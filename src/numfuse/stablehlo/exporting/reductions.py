@@ -82,7 +82,7 @@ def scan(x: Tensor, axis: int, combine: arrays.Combine) -> Tensor:
 
     def double(step: Tensor, x: Tensor) -> list[Tensor]:
         reach = scalar(1) << step  # XLA aborts on a counter whose increment is not constant.
-        earlier = slice_axis(arrays.concatenate([x, x], axis), axis, length - reach, length)
+        earlier = slice_axis(arrays.concatenate([x, x], axis), axis, scalar(length) - reach, length)
         return [where(iota(x.shape, axis) < reach, x, combine(earlier, x))]
 
     if isinstance(length, int):

@@ -83,7 +83,7 @@ def contents(constant: Any, type: TensorType, resource: Callable[[str], bytes]) 
     if type.dtype.kind in "biuf" and type.element != "index":
         attribute = constant.attributes["value"]
         if isinstance(attribute, ir.DenseElementsAttr):
-            array = np.asarray(attribute, type.dtype)
+            array = np.asarray(attribute).view(type.dtype)  # Not `longlong`, but `int64`.
             return np.array(array[(0,) * array.ndim] if attribute.is_splat else array)
     # The bindings cannot give bfloat16 or complex elements, or resources, except as text.
     ((kind, body),) = _LITERAL.findall(constant.get_asm(use_local_scope=True, assume_verified=True))
