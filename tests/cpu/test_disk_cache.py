@@ -31,9 +31,9 @@ def optimised(monkeypatch):
     """The graphs that went through the passes."""
     graphs, optimise = [], stages.optimise
 
-    def counted(graph, fast_math):
+    def counted(graph, *options):
         graphs.append(graph)
-        return optimise(graph, fast_math)
+        return optimise(graph, *options)
 
     monkeypatch.setattr(stages, "optimise", counted)
     return graphs

@@ -63,7 +63,8 @@ def _machine(target: Target, level: int = 2) -> Any:
 def _linker(generation: int) -> Any:
     """A linker keeps some kilobytes of every library until it is dropped, so each serves a few."""
     _initialise(llvm.get_process_triple())
-    return llvm.create_lljit_compiler()
+    # The older linker maps each section apart. If a huge array lies between two, it aborts.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 def _unload(tracker: Any, linker: Any) -> None:
