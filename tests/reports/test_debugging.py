@@ -154,6 +154,8 @@ def test_debug_nans_sees_written_arguments_and_inputs():
         fast({"w": np.array([0.0, 1, np.nan])}, np.ones(3))
     with pytest.raises(FloatingPointError, match=r"came in with `y`"):
         fast({"w": np.ones(3)}, np.nan)
+    with pytest.raises(FloatingPointError, match="came in with `x`"):  # These only spread it.
+        slow(lambda x: np.cumsum(x @ x, axis=0), debug_nans=True)(np.diag([np.nan, 1]))
 
 
 def test_debug_nans_never_repeats_a_host_call(capsys):
@@ -175,6 +177,15 @@ def test_debug_nans_in_a_gradient():
 
     with pytest.raises(FloatingPointError, match=r"np.sqrt\("):
         slow(nf.grad(norm), debug_nans=True)(np.zeros(3))
+
+
+def test_debug_nans_on_a_mesh():
+    mesh, x, split = nf.Mesh({"data": 2}), np.array([1.0, -1.0]), nf.P("data")
+    with pytest.raises(FloatingPointError, match="made by `log`"):
+        slow(lambda x: np.log(x), mesh=mesh, in_shardings=split, debug_nans=True)(x)
+    mapped = nf.shard_map(lambda x: np.log(x), mesh=mesh, in_specs=split, out_specs=split)
+    with pytest.raises(FloatingPointError, match="cannot be followed through `shard_map`"):
+        slow(mapped, debug_nans=True)(x)
 
 
 def test_dump_writes_every_pass_even_when_the_code_is_cached(tmp_path, monkeypatch):

@@ -84,9 +84,7 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
         for (name, part), (_, model) in zip(parts, wanted, strict=True):
             comparison.add(name, part, model)
     if subject.has_effects:
-        notes.append(
-            "It has host calls, so each side ran once, cold. Their effects happened twice."
-        )
+        notes.append("Each side ran once, cold, so the effects of host calls happened twice.")
     elif not (got.error or want.error):
         seconds = [median(repeated(functools.partial(timed, side))) for side in (numpy, compiled)]
     found = tuple(comparison.differences), comparison.max_error

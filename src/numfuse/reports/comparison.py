@@ -53,7 +53,7 @@ class Check:
         times = (
             f"NumPy {in_seconds(self.numpy_seconds)}, compiled {in_seconds(self.compiled_seconds)}"
         )
-        speed = f"{times}: speed-up {self.speedup:.2f}x."
+        speed = f"{times}: speed-up {self.speedup:,.{2 if self.speedup > 0.1 else 4}f}x."
         speed += f" Compiling took {in_seconds(self.compile_seconds)}."
         return "\n".join([f"{self.name} {verdict}", *listed, speed, *self.notes])
 

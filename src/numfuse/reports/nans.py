@@ -5,6 +5,7 @@ A NaN that goes no further, as in the side of `np.where` that is not chosen, is 
 
 from __future__ import annotations
 
+import functools
 import linecache
 import weakref
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from numfuse.ir.graph import Effect, Node
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.location import Location, blame
 from numfuse.ir.types import Array
+from numfuse.ops.collectives import Constrain, OnMesh
+from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.sources import Constant
 from numfuse.reports.copies import on_host
 from numfuse.reports.subject import parameter_names
@@ -55,24 +58,26 @@ class _Tracker(Interpreter):
 
     def step(self, node: Node) -> None:
         operands = [self.arrays[value] for value in node.operands]
+        if isinstance(node.op, Constrain):  # It only says where an array is kept.
+            self.arrays[node.result] = operands[0]
+            return
         super().step(node)
         self._moment += 1
         for result in () if node.regions else (self.arrays[value] for value in node.results):
             if _nans(result).any():
                 culprit = self.first(operands)
-                if culprit is None or (culprit.is_input and _has_new_nans(result, operands)):
+                if culprit is None or (culprit.is_input and _has_new_nans(node, result, operands)):
                     is_constant = isinstance(node.op, Constant)
                     what = "as a constant" if is_constant else f"by `{operation_name(node)}`"
                     culprit = _Culprit(False, self._moment, f"was made {what}", node.location)
                 self.accuse(result, culprit._replace(where=culprit.where or node.location))
 
 
-def _has_new_nans(result: Array, operands: Sequence[Array]) -> bool:
+def _has_new_nans(node: Node, result: Array, operands: Sequence[Array]) -> bool:
     """Whether an elementwise operation has a NaN where none of its operands has."""
-    if any(operand.shape != result.shape for operand in operands):
+    if not isinstance(node.op, Elementwise):
         return False
-    old = sum((_nans(operand).sum() for operand in operands), 0)
-    return bool(_nans(result).sum() > old)
+    return bool(np.any(_nans(result) & ~functools.reduce(np.logical_or, map(_nans, operands))))
 
 
 def _error(culprit: _Culprit | None) -> FloatingPointError:
@@ -92,6 +97,8 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
     """Raises FloatingPointError if a result or a written argument holds a NaN."""
     graph = inline_calls(program.graph)
     has_effects = any(node.effect is Effect.ORDERED for node in graph.nodes)
+    on_mesh = (node for node in graph.walk() if isinstance(node.op, OnMesh))
+    mapped = next((node for node in on_mesh if not isinstance(node.op, Constrain)), None)
     written = set(graph.writes.values())
     names = parameter_names(program)
 
@@ -108,6 +115,11 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
         before = [on_host(x).copy() if at in written else x for at, x in enumerate(arguments)]
         results = executable(arguments)
         if any(_nans(on_host(result)).any() for result in results):
+            if mapped:  # The interpreter is one device.
+                message = (
+                    "a result holds NaN, which cannot be followed through `shard_map` or `pmap`"
+                )
+                raise blame(FloatingPointError(message), mapped.location)
             raise _error(interpreted(before)[1])
         return results
 
@@ -125,4 +137,4 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
             raise _error(culprit)
         return results
 
-    return run_once if has_effects else run_twice
+    return run_once if has_effects and not mapped else run_twice
