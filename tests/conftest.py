@@ -1,7 +1,8 @@
 """Gives each test an empty disk cache, and can put any back end through the tests.
 
 NUMFUSE_TEST_BACKEND is a back end's name, or `module:attribute` for its class. It then stands in
-wherever a test asks for "reference". A test that it refuses is skipped.
+wherever a test asks for "reference". A test that it refuses is skipped, and the modules that ask
+for no such thing are left out of `tests/capture` and `tests/transforms`.
 """
 
 import os
@@ -10,6 +11,12 @@ import tempfile
 import pytest
 
 from numfuse.backends import Unsupported, registry
+
+if os.environ.get("NUMFUSE_TEST_BACKEND"):
+    collect_ignore = [
+        *(f"capture/test_{name}.py" for name in ("device_arrays", "errors", "standalone")),
+        *(f"transforms/test_{name}.py" for name in ("calls", "control", "graphs", "rules")),
+    ]
 
 
 def pytest_configure(config):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from harness import agree
+from harness import BACKENDS, agree
 
 import numfuse as nf
 
@@ -53,7 +53,7 @@ def objects(x):
 
 @pytest.mark.parametrize("program", [values, sequences, objects])
 def test_cases_are_chosen_at_run_time(program):
-    fast = nf.jit(program, strict=True)
+    fast = nf.jit(program, backend=BACKENDS[-1], strict=True)
     for row in ([0, 1, 2], [3, 7, 2], [9, 2, 4], [5, 6, 0], [1, 2, 8], [7, 2, 2]):
         agree(fast, program, np.array(row, float))
     assert fast.cache_info().compiles == 1

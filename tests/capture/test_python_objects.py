@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from harness import agree, assert_same
+from harness import BACKENDS, agree, assert_same
 
 import numfuse as nf
 
@@ -104,7 +104,7 @@ PROGRAMS = [counted, sets, text, keyed_by_step, kept_in_order, records_changed_l
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_same_as_python(program):
-    fast = nf.jit(program)
+    fast = nf.jit(program, backend=BACKENDS[-1])
     for x in SAMPLES:
         agree(fast, program, x)
     assert fast.cache_info().compiles == 1
