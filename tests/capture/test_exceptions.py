@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 import pytest
-from harness import agree
+from harness import BACKENDS, agree
 
 import numfuse as nf
 
@@ -188,7 +188,7 @@ NATIVE = [
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "program", [*NATIVE, message, raised_again, in_python, managed, cleaned_up]
 )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from harness import agree, assert_same, check
+from harness import BACKENDS, agree, assert_same, check
 
 import numfuse as nf
 
@@ -235,7 +235,7 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_one_native_compile_serves_all_data(program, backend):
     fast = nf.jit(program, backend=backend, strict=True)

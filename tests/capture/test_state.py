@@ -283,18 +283,6 @@ def test_aliasing_that_depends_on_the_path(program, backend):
     assert fast.cache_info().compiles == 1
 
 
-def test_a_write_through_an_ambiguous_view_is_refused_when_it_happens():
-    def f(x, n):
-        y = x[1:] if n else x[1:] * 2
-        y[0] = 5
-        return y + 0
-
-    fast = nf.jit(f)
-    agree(fast, f, X, 0)
-    with pytest.raises(nf.CaptureError, match=r"y\[0\] = 5"):
-        fast(X.copy(), 1)
-
-
 @pytest.mark.parametrize(
     "layout",
     [np.asfortranarray, lambda a: a[::-1, ::2], lambda a: a.astype(">f8").T, lambda a: a[:1].T],

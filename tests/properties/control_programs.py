@@ -178,3 +178,21 @@ class Generator:
 
 def control_program(seed):
     return Generator(seed).case()
+
+
+class ViewGenerator(Generator):
+    """Points its variables at other parts of its arrays, as often as it writes."""
+
+    grammar = GRAMMAR | {
+        "write": templates("""
+            row = {matrix_name}[{index}] ; view = {matrix_name}[:, {column}] ; view = a ; row = r[0]
+            c = r[:, {column}] ; row = row * 1 ; grown = c[{index}:] ; grown = grown[-2:]
+            row[{column}] = ({float}) % 7 ; row += 1 | row %= 7 ; grown[0] = {float_name}
+            {vector_name}[{index}] = ({float}) % 7 ; {matrix_name}[{index}] = row
+            {matrix_name}[{index}, {column}] = ({float}) % 7 ; view[:] = {vector} % 7
+        """)
+    }
+
+
+def view_program(seed):
+    return ViewGenerator(seed).case()

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from harness import assert_same
+from harness import BACKENDS, assert_same
 
 import numfuse as nf
 
@@ -51,7 +51,7 @@ def test_an_ensemble_of_objects():
     assert_same(found, np.tanh(ROWS @ ROWS[0]) * 1.5)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_an_untaken_branch_never_raises_hangs_or_leaks(backend):
     def function(x, index, table):
         if index < len(table):
@@ -146,7 +146,7 @@ def test_bad_axes(axes, argument, message):
         nf.vmap(lambda x: 2 * x, **axes)(argument)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_sizes_that_depend_on_the_element_must_turn_out_equal(backend):
     def windows(table, starts):
         return nf.vmap(lambda start: table[:, start : start + 2])(starts)

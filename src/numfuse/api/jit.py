@@ -130,7 +130,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     @functools.cached_property
     def _twin(self) -> FunctionType:
-        return pickling.twin_of(self._function)  # type: ignore[arg-type]
+        return pickling.twin_of(self._function)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)

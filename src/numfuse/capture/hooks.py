@@ -189,6 +189,8 @@ def _first(items: Any, *default: Any) -> Any:
 def raisable(error: Any) -> Any:
     if isinstance(error, Choice):
         raise unsupported("raising one of several exceptions", "raise each in its own branch")
+    if error is KeyboardInterrupt or isinstance(error, KeyboardInterrupt):  # It looks like Ctrl-C.
+        raise unsupported("raising `KeyboardInterrupt`", "raise an exception of your own")
     return proxy(Exception, error) if isinstance(error, Opaque) else error
 
 

@@ -14,6 +14,7 @@ from numfuse.ops import build
 from numfuse.ops.sources import Undefined
 from numfuse.tracing import containers
 from numfuse.tracing.convert import python_scalar, value_of
+from numfuse.tracing.parts import Part
 from numfuse.tracing.patterns import Buffer, Handle, Number, Pattern, Same, Tree, Union, Widener
 from numfuse.tracing.storage import Allocation, Cell, allocation_of
 from numfuse.tracing.trace import current
@@ -41,6 +42,8 @@ def declare(pattern: Pattern, types: list[ArrayType]) -> None:
                 sizes.append(dims.result(len(types)) if size is None else size)
                 types += [INDEX_SCALAR] * (size is None)
             types.append(ArrayType(tuple(sizes[axis] for axis in order), dtype))
+        case Part(_, place):
+            types += [INDEX_SCALAR] * place.count(None)
         case Handle():
             types.append(OPAQUE)
         case Tree(_, children):
@@ -72,6 +75,8 @@ class Flattener:
                 self.values.append(value_of(0 if absent else item, dtype))
             case Buffer():
                 self._add_array(pattern, item)
+            case Part():
+                self.values += pattern.holes(item)
             case Handle():
                 self.values.append(Undefined(OPAQUE)() if absent else item.value)
             case Tree(layout, children):
@@ -140,6 +145,8 @@ class Rebuilder:
                 cell = Cell(next(self.values), layout_known=layout_known)
                 self.allocations.append(cell)
                 return TracedArray.over(cell, order)
+            case Part():
+                return pattern.filled(self.values)
             case Handle(example):
                 return Opaque(next(self.values), example)
             case Tree(layout, children, sites) if containers.is_fillable(layout.cls):

@@ -247,7 +247,8 @@ class Join:
         for (position, other), exact in self.sharing.exact.items():
             flag = next(rebuilder.values)
             if (known := build.known(flag)) is None or known:
-                made[position].link(made[other] if isinstance(other, int) else other, flag, exact)
+                twin = made[other] if isinstance(other, int) else other
+                made[position].link(twin, flag, exact, is_join=True)
         for position, objection in self.objections.items():
             made[position].objection = objection
         for position in self.sharing.dirty:

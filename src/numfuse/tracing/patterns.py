@@ -20,6 +20,7 @@ from numfuse.ir.types import INDEX, DType
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Layout
 from numfuse.tracing.convert import is_number, is_python_number
+from numfuse.tracing.parts import Part, form_of
 from numfuse.tracing.trace import Site, current
 from numfuse.tracing.tracers import (
     NOTHING,
@@ -85,7 +86,8 @@ class Union:
     options: tuple[Pattern, ...]
 
 
-Pattern: TypeAlias = Same | Number | Buffer | Handle | Tree | Union | None  # None: NOTHING so far.
+# None stands for NOTHING so far.
+Pattern: TypeAlias = Same | Number | Buffer | Part | Handle | Tree | Union | None
 
 
 def _number(item: Any) -> Number | None:
@@ -152,6 +154,13 @@ class Widener:
         # By name, since a class that the function defines is a new one in each attempt.
         return not self.always_copies and type(item).__qualname__ in current().plan.uncopied
 
+    def _is_part(self, item: Any) -> bool:
+        """Whether this stays a view on an older array, and is not copied."""
+        if self.always_copies or not current().plan.keeps_views or form_of(item) is None:
+            return False
+        sizes = values_in([*item.byte_strides, *item.cell.value.shape])
+        return item.cell.birth < self.start and all(map(self._is_outer, sizes))
+
     def _is_outer(self, value: Value) -> bool:
         return value.serial < self.start or value.region is current().root
 
@@ -170,6 +179,8 @@ class Widener:
         return size if is_outer and dims.nonnegative(size) else None
 
     def _opened(self, item: Any) -> Pattern:
+        if self._is_part(item) and not item.is_whole(item.order):
+            return Part.of(item, self._size)
         if isinstance(item, TracedArray):
             shape = tuple(map(self._size, item.dims))
             known = item.cell.layout_known and item.is_dense(item.order)
@@ -186,6 +197,12 @@ class Widener:
 
     def _suits(self, option: Pattern, item: Any) -> bool:
         match option:
+            case Part(form):
+                return form_of(item) == form
+            case Same(other) if self._is_part(other) and form_of(other) == form_of(item):
+                return True
+            case Buffer() if self._is_part(item) and not item.is_whole(item.order):
+                return False
             case Same(TracedArray() | Opaque() as other):
                 return self._suits(self._opened(other), item)
             case Same(other) if number := _number(other):
@@ -210,6 +227,10 @@ class Widener:
 
     def _absorb(self, option: Pattern, item: Any) -> Pattern:
         match option:
+            case Part():
+                return option.covering(item)
+            case Same(other) if self._is_part(item) and form_of(other) == form_of(item):
+                return option if other is item else Part.of(item, self._size)
             case Same(other):
                 return option if identical(other, item) else self._opened(item)
             case Number():
@@ -233,6 +254,7 @@ class ItemWidener(Widener):
     """For the items of a stack. Its patterns mean the same in every attempt at capture."""
 
     start: int = 0
+    always_copies: bool = True
 
     def _outlives(self, item: Any) -> bool:
         if _number(item) or isinstance(item, TracedArray | Choice):

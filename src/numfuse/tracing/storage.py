@@ -18,7 +18,7 @@ from numfuse.ir.graph import Value, emit
 from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.ops.views import Window
-from numfuse.tracing.trace import current, refuse, tick
+from numfuse.tracing.trace import Restart, current, refuse, tick
 
 
 class Step(Protocol):
@@ -57,6 +57,7 @@ class Link:
     other: Allocation
     flag: Value  # Whether the two share memory, at run time.
     exact: bool  # If they do, they are the same array, element for element.
+    is_join: bool = False  # Whether a branch or loop made it, by copying one of the two.
 
 
 def retype(value: Value, shape: Shape) -> Value:
@@ -100,10 +101,10 @@ class Allocation:
     def is_reachable(self) -> bool:
         return True
 
-    def link(self, other: Allocation, flag: Value, exact: bool) -> None:
+    def link(self, other: Allocation, flag: Value, exact: bool, is_join: bool = False) -> None:
         for one, two in ((self, other), (other, self)):
             current().touch(one)
-            one.links = (*one.links, Link(two, flag, exact))
+            one.links = (*one.links, Link(two, flag, exact, is_join))
 
     def require_unshared(self, what: str) -> None:
         """Refuse a write in the runs where something that it cannot reach would have to see it."""
@@ -111,6 +112,9 @@ class Allocation:
             raise self.objection()
         for link in self.links:
             if not link.exact and link.other.is_reachable():
+                if link.is_join and isinstance(self, Cell) and not current().plan.keeps_views:
+                    current().plan.keeps_views = True
+                    raise Restart
                 refuse_if(
                     link.flag,
                     f"this changes {what} that is shared with another variable, in a way that "

@@ -56,6 +56,7 @@ class Plan:
     lends_arrays: bool = False  # Whether a loop gives Python a copy of an array from outside it.
     # Classes of which an older container stays itself at a join, as a choice, and is not copied.
     uncopied: set[str] = field(default_factory=set)
+    keeps_views: bool = False  # Likewise for views on part of an older array: see `parts`.
     # The code of recursive functions that stay in Python, each with its need.
     hosted: dict[CodeType, CaptureError] = field(default_factory=dict)
     is_rehearsal: bool = False  # Whether the graph will never run: see `capture.rehearsal`.
