@@ -11,9 +11,9 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, ArrayType
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import FLOAT64, flat
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.draws import draw
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window

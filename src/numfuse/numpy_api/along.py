@@ -53,11 +53,6 @@ def gather_along(value: Value, positions: Value, axis: int) -> Value:
     return Gather()(value, *outer, build.broadcast(positions, shape))
 
 
-def flipped(value: Value, axis: int) -> Value:
-    size = value.shape[axis]
-    return build.slice_axis(value, axis, size - 1, size, -1)
-
-
 def wrapped_size(size: Dim) -> Dim:
     """A divisor for positions along an axis, which may be empty."""
     return dims.maximum(size, 1)

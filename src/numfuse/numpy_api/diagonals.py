@@ -12,7 +12,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
-from numfuse.numpy_api.along import as_size, counting, flipped
+from numfuse.numpy_api.along import as_size, counting
 from numfuse.numpy_api.operands import flat, one_axis, static, strong
 from numfuse.numpy_api.repetition import cycled
 from numfuse.ops import build
@@ -195,4 +195,4 @@ def _vander(x: Any, N: Any = None, increasing: Any = False) -> Any:
     factors = build.broadcast(value_of(points, np.promote_types(points.dtype, INDEX)), shape, [0])
     factors = build.select(build.apply("equal", build.iota(shape, 1), 0), 1, factors)
     powers = Accumulate("multiply", 1)(factors)
-    return fresh(powers if static(increasing) else flipped(powers, 1))
+    return fresh(powers if static(increasing) else build.flip(powers, 1))

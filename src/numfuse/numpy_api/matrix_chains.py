@@ -14,11 +14,11 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL
 from numfuse.numpy_api import python_ints
 from numfuse.numpy_api.linear_systems import inverse
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.matrix_operands import one_matrix, square, stack_of_squares
 from numfuse.numpy_api.operands import one_axis
 from numfuse.numpy_api.products import product
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.rules.matrices import identity_like
 from numfuse.tracing import regions
 from numfuse.tracing.concrete import prefer_static

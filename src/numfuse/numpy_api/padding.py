@@ -15,7 +15,6 @@ from numfuse.ir.types import DType, is_bfloat16
 from numfuse.numpy_api.along import (
     as_size,
     counting,
-    flipped,
     gather_along,
     like_fortran,
     replaced,
@@ -98,7 +97,7 @@ def _mirror(skipped: int, core: Value, axis: int, width: Dim, is_after: bool, ki
     if kind == "odd" and core.dtype.kind == "b":
         raise Unlowered
     if dims.nonnegative(size - skipped - width):
-        image = flipped(_nearest(core, axis, width, is_after, skipped), axis)
+        image = build.flip(_nearest(core, axis, width, is_after, skipped), axis)
         edge = _edge(core, axis, width, is_after, None)
         return build.subtract(build.add(edge, edge), image) if kind == "odd" else image
     period, beyond = wrapped_size(2 * (size - skipped)), _beyond(core, axis, width, is_after)
@@ -126,7 +125,7 @@ def _mirror(skipped: int, core: Value, axis: int, width: Dim, is_after: bool, ki
 def _linear_ramp(core: Value, axis: int, width: Dim, is_after: bool, end: Any) -> Value:
     edge = build.reshape(_nearest(core, axis, 1, is_after), replaced(core.shape, axis))
     ramp = linspace(end, fresh(edge), python_int(width), False, dtype=core.dtype, axis=axis).value
-    return flipped(ramp, axis) if is_after else ramp
+    return build.flip(ramp, axis) if is_after else ramp
 
 
 def _statistic(

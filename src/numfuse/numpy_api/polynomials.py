@@ -11,10 +11,10 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.numpy_api.choices import common_dtype
 from numfuse.numpy_api.decompositions import EIGENVALUES_MAY_BE_REAL
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import converted, static, strong
 from numfuse.numpy_api.signals import convolve
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.views import Window
 from numfuse.tracing import regions
 from numfuse.tracing.convert import fit, require, result_like, scalar_or_array, truth, value_of

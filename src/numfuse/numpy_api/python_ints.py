@@ -9,10 +9,9 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import FLOAT64, UINT64, folded
 from numfuse.ops import build
-from numfuse.ops.build import apply, select
+from numfuse.ops.build import apply, repeat, select
 from numfuse.tracing.convert import BEYOND_64_BITS, require
 from numfuse.tracing.storage import refuse_if
 

@@ -16,7 +16,6 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType, kind_of
 from numfuse.numpy_api import formulas, python_ints
 from numfuse.numpy_api.conversions import only_element, whole_number
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import COMPLEX128, FLOAT64, UINT64, example, folded
 from numfuse.numpy_api.python_numbers import (
     forbid,
@@ -25,7 +24,7 @@ from numfuse.numpy_api.python_numbers import (
     require_in_range,
 )
 from numfuse.ops import build
-from numfuse.ops.build import add, apply, divide, multiply, select, subtract
+from numfuse.ops.build import add, apply, divide, multiply, repeat, select, subtract
 from numfuse.ops.indexing import Gather
 from numfuse.tracing.convert import python_scalar, value_of
 from numfuse.tracing.dispatch import implements, unsupported

@@ -13,7 +13,6 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX, DType, arithmetic_dtype
 from numfuse.numpy_api.formulas import LOGICAL, formula_of
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import (
     ABSENT,
     deliver,
@@ -34,6 +33,7 @@ from numfuse.numpy_api.ufuncs import (
     require_whole_power,
 )
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.elementwise import FUNCTIONS
 from numfuse.ops.reductions import COMBINERS, Accumulate, ArgReduce, identity
 from numfuse.tracing.convert import (

@@ -14,10 +14,10 @@ import numpy as np
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType
 from numfuse.numpy_api.linear_systems import as_columns, cholesky_factor, zero_pivots
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.matrix_operands import forbid, in_double, require_finite, square
 from numfuse.numpy_api.operands import FLOAT32, require_all, static
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.factorisations import LU, TriangularSolve
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.rules import matrices

@@ -13,12 +13,11 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.numpy_api.along import counting, gather_along
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import flat, merge_last, one_axis, static, strong
 from numfuse.numpy_api.selection import true_positions
 from numfuse.numpy_api.sorting import insertion_points
 from numfuse.ops import build
-from numfuse.ops.build import apply
+from numfuse.ops.build import apply, repeat
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import Accumulate, ArgSort, Sort
 from numfuse.ops.sources import Undefined

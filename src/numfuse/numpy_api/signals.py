@@ -13,7 +13,6 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.numpy_api.choices import common_dtype
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import (
     COMPLEX128,
     FLOAT16,
@@ -26,6 +25,7 @@ from numfuse.numpy_api.operands import (
 )
 from numfuse.numpy_api.sorting import insertion_points
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.indexing import Gather
 from numfuse.ops.views import Window
 from numfuse.tracing import regions

@@ -12,12 +12,11 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, is_bfloat16, kind_of
 from numfuse.numpy_api import python_ints
-from numfuse.numpy_api.along import contents_along, flipped
+from numfuse.numpy_api.along import contents_along
 from numfuse.numpy_api.creation import laid_out
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import FLOAT64, one_axis, require_all, static, strong
 from numfuse.ops import build
-from numfuse.ops.build import all_of, any_of, apply
+from numfuse.ops.build import all_of, any_of, apply, repeat
 from numfuse.ops.indexing import Gather
 from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
@@ -122,11 +121,6 @@ def _argpartition(
     return fresh(_partitioned(a, kth, axis, kind, order, gives_order=True))
 
 
-def reordered(rows: Value, order: Value) -> Value:
-    """Each row, in the order that its row of `order` gives."""
-    return Gather()(rows, *(build.iota(order.shape, at) for at in range(rows.ndim - 1)), order)
-
-
 @implements(np.lexsort)
 def _lexsort(keys: Any, axis: Any = -1) -> Any:
     is_table = isinstance(keys, TracedArray) and keys.ndim > 0
@@ -148,7 +142,7 @@ def _lexsort(keys: Any, axis: Any = -1) -> Any:
 
     def refined(order: Value, at: Any) -> Value:
         """A stable sort keeps the order of the earlier keys among ties."""
-        return reordered(order, ArgSort()(reordered(key(at), order)))
+        return build.reordered(order, ArgSort()(build.reordered(key(at), order)))
 
     order = ArgSort()(key(0))
     if is_table:  # It may have any number of rows.
@@ -231,6 +225,6 @@ def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
     require(apply("invert", all_of(rises, falls)), ValueError, message)
     dtype = as_dtype(np.result_type(edges.dtype, wanted.dtype))
     table = value_of(edges, dtype)
-    table = build.select(falls, flipped(table, 0), table)
+    table = build.select(falls, build.flip(table, 0), table)
     found = insertion_points(table, value_of(wanted, dtype), "left" if static(right) else "right")
     return scalar_or_array(build.select(falls, build.subtract(size, found), found))

@@ -13,7 +13,6 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType
 from numfuse.numpy_api.formulas import formula_of
 from numfuse.numpy_api.indexing import parse
-from numfuse.numpy_api.looping import repeat
 from numfuse.numpy_api.operands import (
     deliver,
     flat,
@@ -30,6 +29,7 @@ from numfuse.numpy_api.ufuncs import (
     require_whole_power,
 )
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.elementwise import FUNCTIONS
 from numfuse.ops.views import Window
 from numfuse.tracing.convert import result_like, value_of

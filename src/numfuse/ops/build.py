@@ -13,10 +13,10 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Shape
 from numfuse.ir.graph import Node, Region, Value, building, current_region, emit
 from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType, arithmetic_dtype, is_bfloat16
-from numfuse.ops.control import If
+from numfuse.ops.control import If, Loop, index_parameter
 from numfuse.ops.effects import Check
 from numfuse.ops.elementwise import Cast, Elementwise, Select
-from numfuse.ops.indexing import Scatter
+from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import Reduce
 from numfuse.ops.sources import Constant, DimValue, Iota
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
@@ -113,6 +113,16 @@ def slice_window(shape: Shape, axis: int, start: Dim, size: Dim, step: Dim = 1) 
 
 def slice_axis(operand: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:
     return view(operand, slice_window(operand.shape, axis, start, size, step))
+
+
+def flip(operand: Value, axis: int) -> Value:
+    size = operand.shape[axis]
+    return slice_axis(operand, axis, size - 1, size, -1)
+
+
+def reordered(rows: Value, order: Value) -> Value:
+    """`rows`, in the order that `order` gives along its own last axis."""
+    return Gather()(rows, *(iota(order.shape, axis) for axis in range(order.ndim - 1)), order)
 
 
 def splitting_window(old: Shape, new: Shape) -> Window | None:
@@ -239,3 +249,14 @@ def branch(
         regions.append(region)
     types = tuple(value.type for value in regions[0].results)
     return emit(If(types), [condition], regions).results
+
+
+def repeat(
+    count: Dim, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
+) -> Sequence[Value]:
+    """Replace the values by `step(index, *values)`, `count` times. `step` emits no check."""
+    with building(Region()) as body:
+        index = index_parameter(body, count)
+        carried = [body.parameter(value.type) for value in initial]
+        body.results = [constant(True), *step(index, *carried)]
+    return emit(Loop(), [dim_value(count), constant(True), *initial], [body]).results

@@ -14,8 +14,8 @@ from numfuse.backends.cpu import pool
 from numfuse.backends.cpu.backend import CPU
 from numfuse.ir.graph import Graph, Value, building
 from numfuse.ir.types import ArrayType, DType
-from numfuse.numpy_api.looping import repeat
 from numfuse.ops import build
+from numfuse.ops.build import repeat
 from numfuse.ops.reductions import MatMul
 
 _MEMORY_BYTES = 256 << 20  # More than a processor's caches hold.

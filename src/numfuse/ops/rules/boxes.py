@@ -9,7 +9,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ops import build
-from numfuse.ops.rules.tools import flip, repeated_axes
+from numfuse.ops.rules.tools import repeated_axes
 from numfuse.ops.views import Window
 
 
@@ -83,7 +83,7 @@ def arrange(value: Value, box: Box) -> Value:
     value = build.reshape(value, tuple(span.size for span in box))
     for axis, span in enumerate(box):
         if span.backwards:
-            value = flip(value, axis)
+            value = build.flip(value, axis)
     return value
 
 

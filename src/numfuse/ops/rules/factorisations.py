@@ -43,7 +43,6 @@ from numfuse.ops.rules.matrices import (
     pseudo_inverse,
     real,
     results_of,
-    rows_in_order,
     sharing,
     solve,
     swapped,
@@ -120,7 +119,7 @@ def _triangular_transpose(
 @JVP.register(LU)
 def _lu_jvp(op: LU, _: _Values, tangents: _Values, *results: Value) -> Tangents:
     factors, _pivots, order = results
-    moved = TriangularSolve(lower=True, unit=True)(factors, rows_in_order(tangents[0], order))
+    moved = TriangularSolve(lower=True, unit=True)(factors, build.reordered(tangents[0], order))
     # Nothing below depends on the last pivot. So it may be zero, as in most singular matrices,
     # and the determinant still has its derivative.
     corner = build.apply(

@@ -10,7 +10,6 @@ from numfuse.ir.types import ArrayType
 from numfuse.ops import build
 from numfuse.ops.calls import custom_jvp
 from numfuse.ops.factorisations import LU, SVD, TriangularSolve
-from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import MatMul
 from numfuse.ops.rules.tools import drop_axes, repeats
 from numfuse.ops.views import Window
@@ -81,11 +80,6 @@ def hermitian(a: Value, lower: bool) -> Value:
     return build.select(where_row_is("equal", a), middle, build.select(own, a, adjoint(a)))
 
 
-def rows_in_order(a: Value, order: Value) -> Value:
-    stack = [build.iota(order.shape, axis) for axis in range(order.ndim - 1)]
-    return Gather()(a, *stack, order)
-
-
 def sharing(solver: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
     """`solver(a, b)`, where the systems that visibly have the same matrix become one."""
     stack = range(a.ndim - 2)
@@ -130,7 +124,7 @@ def solve(a: Value, b: Value) -> Value:
 
     def plainly(a: Value, b: Value) -> Sequence[Value]:
         factors, _, order = results_of(LU(), a)
-        return [substitute(factors, rows_in_order(b, order))]
+        return [substitute(factors, build.reordered(b, order))]
 
     def rule(a: Value, b: Value, a_tangent: Value, b_tangent: Value) -> Sequence[Value]:
         x = solve(a, b)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from numfuse.ir.graph import Value
+from numfuse.ops import build
 from numfuse.ops.partition import Partition
-from numfuse.ops.rules.matrices import rows_in_order
 from numfuse.ops.rules.routines import over_stack
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE
 
@@ -18,4 +18,4 @@ BATCH.register(Partition)(over_stack)
 def _partition_jvp(
     op: Partition, operands: Sequence[Value], tangents: Sequence[Value], _: Value
 ) -> Value:
-    return rows_in_order(tangents[0], Partition(gives_order=True)(*operands))
+    return build.reordered(tangents[0], Partition(gives_order=True)(*operands))

@@ -12,8 +12,9 @@ from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
 from numfuse.ops.rules.cotangents import Cotangent
 from numfuse.ops.rules.derivatives import derivative
+from numfuse.ops.rules.matrices import swapped
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.rules.tools import counted_loop, drop_axes, flip, or_zeros, repeats, scale, total
+from numfuse.ops.rules.tools import counted_loop, drop_axes, or_zeros, repeats, scale, total
 
 
 def _other_axes(ndim: int, axes: Sequence[int]) -> list[int]:
@@ -52,7 +53,7 @@ def _product_of_others(operand: Value, axes: Sequence[int]) -> Value:
         padded = build.concatenate([build.full((*outer, 1), 1, flat.dtype), factors], last)
         return Accumulate("multiply", last)(build.slice_axis(padded, last, 0, size))
 
-    others = build.multiply(before(flat), flip(before(flip(flat, last)), last))
+    others = build.multiply(before(flat), build.flip(before(build.flip(flat, last)), last))
     return _restore_order(build.reshape(others, moved.shape), [*kept, *axes])
 
 
@@ -97,7 +98,7 @@ def _accumulate_jvp(
 def _accumulate_transpose(op: Accumulate, operands: Sequence[Cotangent], cotangent: Value) -> None:
     if op.combine != "add":
         raise NotLinearError
-    operands[0].add(flip(op(flip(cotangent, op.axis)), op.axis))
+    operands[0].add(build.flip(op(build.flip(cotangent, op.axis)), op.axis))
 
 
 @JVP.register(Sort)
@@ -112,10 +113,6 @@ def _sort_batch(op: Sort | ArgSort, operand: Value) -> Value:
     return op(operand)
 
 
-def _swapped(matrices: Value) -> Value:
-    return build.move_axis(matrices, matrices.ndim - 1, matrices.ndim - 2)
-
-
 def matmul(left: Value, right: Value) -> Value:
     """A `MatMul` in which the batch axes that one side repeats join the other's rows or columns.
 
@@ -125,7 +122,7 @@ def matmul(left: Value, right: Value) -> Value:
     if shared := [axis for axis in repeats(right) if axis in batch]:
         return _tall_product(left, right, shared)
     if shared := [axis for axis in repeats(left) if axis in batch]:
-        return _swapped(_tall_product(_swapped(right), _swapped(left), shared))
+        return swapped(_tall_product(swapped(right), swapped(left), shared))
     return MatMul()(left, right)
 
 
@@ -151,9 +148,9 @@ def _matmul_jvp(
 def _matmul_transpose(op: MatMul, operands: Sequence[Value | Cotangent], cotangent: Value) -> None:
     match operands:
         case (Cotangent() as left, Value() as right):
-            left.add(op(cotangent, _swapped(right)))
+            left.add(op(cotangent, swapped(right)))
         case (Value() as left, Cotangent() as right):
-            right.add(op(_swapped(left), cotangent))
+            right.add(op(swapped(left), cotangent))
         case _:
             raise NotLinearError
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Region, Value, building, emit
+from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, kind_of
 from numfuse.ops import build
-from numfuse.ops.control import Loop, index_parameter
 from numfuse.ops.elementwise import Cast, Select
 from numfuse.ops.markers import Scale
 from numfuse.ops.views import View, Window
@@ -63,11 +62,6 @@ def fit(value: Value, shape: Shape) -> Value:
     return value if value.shape == shape else build.view(value, Window.whole(shape))
 
 
-def flip(operand: Value, axis: int) -> Value:
-    size = operand.shape[axis]
-    return build.slice_axis(operand, axis, size - 1, size, -1)
-
-
 def row_window(shape: Shape, position: Sequence[Dim]) -> Window:
     """The window `[position]` on an array of this shape."""
     rest = shape[len(position) :]
@@ -106,9 +100,5 @@ def drop_axes(value: Value, axes: Sequence[int]) -> Value:
 def counted_loop(
     count: Dim, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
 ) -> Sequence[Value]:
-    """Run `step(index, *carried)`, which keeps the types, `count` times."""
-    with building(Region()) as body:
-        index = index_parameter(body, count)
-        carried = [body.parameter(value.type) for value in initial]
-        body.results = [build.constant(True), *step(index.dim, *carried)]
-    return emit(Loop(), [build.dim_value(count), build.constant(True), *initial], [body]).results
+    """As `build.repeat`, with the index as a dimension."""
+    return build.repeat(count, initial, lambda index, *carried: step(index.dim, *carried))

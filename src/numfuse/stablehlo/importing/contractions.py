@@ -12,7 +12,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import DType, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.ops.reductions import MatMul
-from numfuse.ops.rules.tools import drop_axes, flip
+from numfuse.ops.rules.tools import drop_axes
 from numfuse.stablehlo.importing.sizes import fit
 from numfuse.stablehlo.importing.terms import graph_name
 from numfuse.stablehlo.importing.translation import Site, rule
@@ -93,7 +93,7 @@ def _convolution(site: Site, x: Value, kernel: Value, *given: Value) -> Value:
     features = (numbers[f"kernel_{side}_feature_dimension"] for side in ("input", "output"))
     kernel = build.transpose(kernel, [*numbers["kernel_spatial_dimensions"], *features])
     for axis in np.flatnonzero(site.get("window_reversal", [])).tolist():
-        kernel = flip(kernel, axis)
+        kernel = build.flip(kernel, axis)
     padding = pairs_of(given[0]) if given else site.get("padding") or [(0, 0)] * rank
     x = build.cast(build.transpose(x, channels_last("input")), dtype)
     patches = _patches(site, x, kernel.shape[:rank], padding)

@@ -8,7 +8,6 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ops import build
-from numfuse.ops.rules.tools import flip
 from numfuse.ops.sources import Constant
 from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.sizes import fit, index_of, require, shape_of, sizes_of
@@ -93,7 +92,7 @@ def _transpose(site: Site, x: Value) -> Value:
 @rule("reverse")
 def _reverse(site: Site, x: Value) -> Value:
     for axis in site["dimensions"]:
-        x = flip(x, axis)
+        x = build.flip(x, axis)
     return x
 
 

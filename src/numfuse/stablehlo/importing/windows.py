@@ -11,7 +11,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.reductions import Accumulate
-from numfuse.ops.rules.tools import counted_loop, flip, row, row_window
+from numfuse.ops.rules.tools import counted_loop, row, row_window
 from numfuse.ops.sources import Iota
 from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.indexing import scattered
@@ -88,7 +88,7 @@ def _running(
     body: Body, arrays: Sequence[Value], initial: Sequence[Value], axis: int, is_reversed: bool
 ) -> list[Value]:
     """This is how JAX writes `cumsum`. The initial value counts once, as a reduction's may."""
-    arrays = [flip(array, axis) if is_reversed else array for array in arrays]
+    arrays = [build.flip(array, axis) if is_reversed else array for array in arrays]
     if names := combiners(body.block):
         results = [
             starting_from(start, name, array, lambda name, wide: Accumulate(name, axis)(wide))
@@ -108,7 +108,7 @@ def _running(
         starts = [build.broadcast(start, shape[1:]) for start in initial]
         found = counted_loop(shape[0], [*starts, *(build.zeros(each.type) for each in rows)], step)
         results = [build.move_axis(stack, 0, axis) for stack in found[count:]]
-    return [flip(result, axis) if is_reversed else result for result in results]
+    return [build.flip(result, axis) if is_reversed else result for result in results]
 
 
 @rule("select_and_scatter")
