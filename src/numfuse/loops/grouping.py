@@ -122,8 +122,8 @@ class _Group:
     def join(self, nest: Nest, footprint: _Footprint) -> bool:
         if self.waiting.conflicts(footprint):
             return self.refuse(nest, Apart.WAITS)
-        merged = _merged(self.nests[-1], nest)
-        nests = [*self.nests[:-1], merged] if merged else [*self.nests, nest]
+        both = merged(self.nests[-1], nest)
+        nests = [*self.nests[:-1], both] if both else [*self.nests, nest]
         if len(nests) > 1:
             depth = _shared_depth(nests)
             if isinstance(depth, Apart):
@@ -174,7 +174,7 @@ def _group_block(block: Block) -> None:
     block.steps = done
 
 
-def _merged(first: Nest, second: Nest) -> Nest | None:
+def merged(first: Nest, second: Nest) -> Nest | None:
     """One nest for both, if they meet only where both are at the same point."""
     if first.sizes != second.sizes or first.serial or second.serial:
         return None
