@@ -1,5 +1,6 @@
 """`jit` with a mesh gives NumPy's results, and the common patterns send no more than they must."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -127,6 +128,22 @@ def test_sharded_arrays_stay_sharded_and_are_written_in_place():
     np.testing.assert_array_equal(u.shards[1], whole[u.indexes[1]])
     transposed = nf.jit(lambda u: u.T, backend="reference")(u)
     assert (transposed.spec, transposed.shards[0].shape) == (P(None, "x"), (30, 21))
+
+
+def test_outside_compiled_code_a_sharded_array_acts_as_the_whole():
+    def use(u):
+        kept, shallow = u.copy(), copy.copy(u)
+        u += u == u.max()
+        u[0, 1:] = 7
+        np.add.at(u, [1, 1], 1)
+        assert np.divmod(u, 2, out=(u, None))[0] is u
+        with pytest.raises(ValueError, match="ambiguous"):
+            bool(u)
+        return [u, kept, shallow, 1 - 0.5 * u, -u @ u.T, u.mean(0), np.sum(u), u.tolist(), [*u]]
+
+    got = use(TWO.shard(normal(5, 3), P("x")))
+    assert [item.spec for item in got[:3]] == [P("x")] * 3
+    assert_same(gathered(got), use(normal(5, 3)), exact=True)
 
 
 def test_constraints_move_data():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -77,12 +76,6 @@ class ShardedArray(DeviceArray):
     def shards(self) -> dict[int, Array]:
         """For each rank of this process, its block, which is read-only."""
 
-    def __getitem__(self, key: Any) -> Any:
-        return np.asarray(self)[key]
-
-    def __iter__(self) -> Any:
-        return iter(np.asarray(self))
-
     def __repr__(self) -> str:
         return f"ShardedArray({self.dtype}{list(self.shape)}, {self.spec} on {self.mesh})"
 
@@ -95,6 +88,10 @@ class HostShards(ShardedArray):
     ) -> None:
         super().__init__(mesh, spec, shape, next(iter(blocks.values())).dtype)
         self.blocks = blocks
+
+    def __copy__(self) -> HostShards:
+        blocks = {rank: block.copy() for rank, block in self.blocks.items()}
+        return HostShards(self.mesh, self.spec, self.shape, blocks)
 
     @property
     def shards(self) -> dict[int, Array]:
