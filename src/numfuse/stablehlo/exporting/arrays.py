@@ -80,7 +80,7 @@ def sliced(
         return full(type)
     if type == x.type:
         return x
-    extents = [(size - 1) * step + 1 for size, step in zip(shape, steps, strict=True)]
+    extents = list(map(_extent, shape, steps))
     rooms = [whole - extent for whole, extent in zip(x.shape, extents, strict=True)]
     known: Any = starts
     if is_static([*known, *extents, *rooms]):
@@ -88,13 +88,23 @@ def sliced(
         ranges = zip(firsts, extents, steps, strict=True)
         text = listed(f"{a}:{a + n}" + f":{step}" * (step > 1) for a, n, step in ranges)
         return simple("slice", [x], type, f" {text}")
+    box, origin = x.type.with_shape(tuple(extents)), [0] * x.ndim
     if is_static(extents):
-        operands, box = [x, *map(_position, starts)], x.type.with_shape(tuple(extents))
-        x = simple("dynamic_slice", operands, box, f", sizes = {listed(extents)}")
-        return sliced(x, [0] * x.ndim, shape, steps)
-    lows: Any = [0 if a == 0 else clip(a, 0, n) for a, n in zip(starts, rooms, strict=True)]
-    highs = [low + extent for low, extent in zip(lows, extents, strict=True)]
-    return simple("real_dynamic_slice", [x, vector(lows), vector(highs), vector(steps)], type)
+        x = simple(
+            "dynamic_slice", [x, *map(_position, starts)], box, f", sizes = {listed(extents)}"
+        )
+    elif list(starts) == origin:
+        return simple("real_dynamic_slice", [x, *map(vector, (origin, extents, steps))], type)
+    else:
+        # Shape refinement knows a moving slice only by `limits = starts + sizes` and unit steps.
+        lows = vector([0 if a == 0 else clip(a, 0, n) for a, n in zip(starts, rooms, strict=True)])
+        operands = [x, lows, lows + vector(extents), vector([1] * x.ndim)]
+        x = simple("real_dynamic_slice", operands, box)
+    return sliced(x, origin, shape, steps)
+
+
+def _extent(size: Dim, step: int) -> Dim:
+    return size if step == 1 else dims.maximum((size - 1) * step + 1, 0)
 
 
 def slice_axis(x: Tensor, axis: int, start: Dim | Tensor, size: Dim) -> Tensor:
@@ -149,12 +159,10 @@ def gather(x: Tensor, indexes: Sequence[Tensor], first: int = 0) -> Tensor:
         f"dimension_numbers = #stablehlo.gather<offset_dims = {offsets}, collapsed_slice_dims = "
         f"{axes}, start_index_map = {axes}, index_vector_dim = {len(inner)}>"
     )
+    operands = [x, _stacked(indexes)]
     if not is_static(sizes):
-        return operation("dynamic_gather", [x, _stacked(indexes), vector(sizes)], [type], numbers)[
-            0
-        ]
-    attributes = f"{numbers}, slice_sizes = {integers(sizes)}"
-    return operation("gather", [x, _stacked(indexes)], [type], attributes)[0]
+        return operation("dynamic_gather", [*operands, vector(sizes)], [type], numbers)[0]
+    return operation("gather", operands, [type], f"{numbers}, slice_sizes = {integers(sizes)}")[0]
 
 
 @overridable
