@@ -49,14 +49,14 @@ def _put(leaf: Any, place: Backend | Device) -> Any:
 
 def with_transfers(executable: Executable, graph: Graph, backend: Backend) -> Executable:
     """Copy the arguments that live elsewhere to the host, and back if they are written."""
+    device = backend if isinstance(backend, Device) else None  # Testing for a protocol is slow.
 
     @functools.wraps(executable, assigned=(), updated=())
     def run(arguments: Sequence[Any]) -> Sequence[Array]:
         copies = {
             at: np.array(item.to_numpy(), order="C")
             for at, item in enumerate(arguments)
-            if isinstance(item, DeviceArray)
-            and not (isinstance(backend, Device) and backend.holds(item))
+            if isinstance(item, DeviceArray) and not (device and device.holds(item))
         }
         results = executable([copies.get(at, item) for at, item in enumerate(arguments)])
         for at in copies.keys() & graph.writes.values():
