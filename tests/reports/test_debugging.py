@@ -3,6 +3,7 @@
 import copy
 import sys
 import traceback
+from random import Random
 
 import numpy as np
 import pytest
@@ -96,6 +97,34 @@ def test_check_undoes_changes_to_globals_objects_and_generators():
     assert random.normal() == np.random.default_rng(1).normal()
 
 
+def test_check_compares_and_undoes_a_global_that_is_only_written():
+    def remember(x):
+        global LAST
+        LAST = x.sum() + nf.is_compiling()
+
+    (difference,) = nf.check(slow(remember), np.ones(3)).differences
+    assert difference == "LAST is 4.0, where NumPy has 3.0" and "LAST" not in globals()
+
+
+def test_check_rewinds_every_kind_of_generator():
+    legacy, python = np.random.RandomState(0), Random(0)
+    report = nf.check(slow(lambda x: x + legacy.rand() + python.random()), np.ones(3))
+    assert report, report
+    assert (legacy.rand(), python.random()) == (np.random.RandomState(0).rand(), Random(0).random())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_check_allows_for_cancellation_and_for_no_more(dtype):
+    def residue(x, fault):
+        x = x[::-1] if nf.is_compiling() else x  # As a reordered sum would.
+        return {"means": (x - x.mean(axis=0)).mean(axis=0) + fault * nf.is_compiling()}
+
+    fast, x = slow(residue), np.random.default_rng(0).normal(size=(40, 300)).astype(dtype)
+    report = nf.check(fast, x, 0.0)
+    assert report and "wider floats" in str(report)
+    assert not nf.check(fast, x, 100 * float(np.finfo(dtype).eps))
+
+
 def test_check_makes_a_host_call_once_on_each_side(capsys):
     def noisy(x):
         print("here")
@@ -156,6 +185,32 @@ def test_debug_nans_sees_written_arguments_and_inputs():
         fast({"w": np.ones(3)}, np.nan)
     with pytest.raises(FloatingPointError, match="came in with `x`"):  # These only spread it.
         slow(lambda x: np.cumsum(x @ x, axis=0), debug_nans=True)(np.diag([np.nan, 1]))
+
+
+def prefilled(x):
+    out = np.full(len(x), np.nan)
+    for i in range(len(x)):
+        out[i] = np.sqrt(x[i] - 1)
+    return out
+
+
+def chosen(x):
+    return np.where(x > 1, np.log(x - 1), np.sqrt(x - 1))
+
+
+def sliced(x):
+    both = np.concatenate([np.log(x - 1), np.sqrt(x - 1)]).reshape(2, -1)
+    return (both @ np.ones(len(x)))[1]
+
+
+def masked(x):
+    return (np.log(2 - x) + np.sqrt(x - 1))[:2]
+
+
+@pytest.mark.parametrize("function", [prefilled, chosen, sliced, masked])
+def test_debug_nans_does_not_blame_an_earlier_nan_that_is_dropped(function):
+    with pytest.raises(FloatingPointError, match="made by `sqrt`"):
+        slow(function, debug_nans=True)(np.arange(4.0))
 
 
 def test_debug_nans_never_repeats_a_host_call(capsys):

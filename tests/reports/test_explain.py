@@ -178,3 +178,15 @@ def test_collectives_are_listed_with_their_bytes_and_lines():
     assert line_of(total, "psum") in text and "all-reduce" in text
     costs = fast.lower(np.ones(200)).cost_analysis()
     assert [item.bytes_sent for item in costs.collectives] == [800] == [costs.collective_bytes]
+
+
+def test_inputs_that_python_copies_are_listed():
+    def f(dense, strided, front, back, numbers):
+        front += back
+        return dense.sum() + strided.sum() + np.array(numbers).sum()
+
+    memory = np.ones(9)
+    text = nf.jit(f).explain(X.T, X[:, ::2], memory[:6], memory[3:], [1.0] * 2000)
+    strided, numbers = (line for line in text.splitlines() if "on each call" in line)
+    assert strided.startswith("  `strided` (25.6 kB) is copied on each call, because")
+    assert "A list of 2,000 numbers" in numbers

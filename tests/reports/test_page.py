@@ -78,6 +78,7 @@ def test_clicking_a_line_shows_its_kernel_everywhere(visit, profile, tmp_path):
     expect(page.locator("#source .related .number")).to_have_text(["8", "9"])
     page.click("[data-view=roofline]")
     expect(page.locator(f"#roofline [data-kernel={name}].chosen")).to_be_visible()
+    assert page.locator("#roofline [data-kernel]").last.get_attribute("data-kernel") == name
     page.click("[data-stage=loops]")
     expect(page.locator("#stage .chosen")).to_contain_text("kernel by rows")
     page.click("[data-stage=optimized]")

@@ -142,3 +142,36 @@ def test_errors_are_the_function_s_own():
         nf.profile(lambda x, i: x[i], np.ones(3), np.array([7]))
     with pytest.raises(TypeError, match="rather than ArraySpecs"):
         nf.profile(np.sin, nf.ArraySpec(3, float))
+
+
+def test_the_call_includes_what_python_does_around_the_kernels(monkeypatch):
+    def bump(inner, numbers):
+        inner += np.array(numbers)
+        return inner.sum()
+
+    def slowly(*arguments):
+        time.sleep(0.002)
+        copyto(*arguments)
+
+    grid, copyto = np.zeros((4, 2000)), np.copyto
+    monkeypatch.setattr("numfuse.reports.measuring._MOST_RUNS", 3)
+    monkeypatch.setattr(np, "copyto", slowly)  # It writes a strided argument back.
+    profile = nf.profile(bump, grid[:, 1:-1], [0.5] * 1998)
+    assert profile.seconds - profile.kernel_seconds > 0.0019  # Sleep cannot return early.
+    assert "of the call is outside kernels" in str(profile) and not grid.any()
+    assert "`inner` (63.9 kB) is copied, and back," in str(profile)
+
+
+def test_globals_closures_and_overlapping_arguments_are_left_alone():
+    memory, log, count = np.arange(9.0), [], 0
+
+    def step(front, back):
+        global LAST
+        nonlocal count
+        front += back
+        count += 1
+        LAST = front.sum()
+        log.append(LAST)
+
+    assert nf.profile(step, memory[:6], memory[3:]).kernels
+    assert (memory.tolist(), log, count) == (list(range(9)), [], 0) and "LAST" not in globals()

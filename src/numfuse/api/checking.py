@@ -17,7 +17,8 @@ from numfuse.api.tracebacks import hide_internals
 from numfuse.api.transformed import Transformed
 from numfuse.errors import CaptureError
 from numfuse.reports.comparison import Check, Comparison
-from numfuse.reports.copies import Snapshot, duplicate, reachable
+from numfuse.reports.copies import duplicate, reachable, widened
+from numfuse.reports.snapshots import Snapshot
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -49,7 +50,7 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
     subject.compile()
     compiling = time.perf_counter() - start
     notes, numpy = [], functools.partial(_call, fast._function, True)
-    if isinstance(fast, Transformed):
+    if is_transform := isinstance(fast, Transformed):
         notes.append("A transform has no plain form, so NumPy interpreted its graph.")
         numpy = functools.partial(_call, fast._with(backend="reference"), False)
     compiled = functools.partial(_call, fast, False)
@@ -83,6 +84,14 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
     else:
         for (name, part), (_, model) in zip(parts, wanted, strict=True):
             comparison.add(name, part, model)
+        may_widen = not (subject.has_effects or subject.program.groups or is_transform)
+        if comparison.suspects and may_widen:
+            precise, models = observed(numpy, widened(given))
+            if not precise.error and comparison.excuse(models):
+                notes.append(
+                    "Some floats differ by more than usual, but NumPy's own are about as far from "
+                    "its answer for wider floats."
+                )
     if subject.has_effects:
         notes.append("Each side ran once, cold, so the effects of host calls happened twice.")
     elif not (got.error or want.error):

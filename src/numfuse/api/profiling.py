@@ -35,21 +35,15 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
     effects, such as printing, happen once. Any other runs until a median can be trusted.
     """
     # These load LLVM.
-    from numfuse.reports.copies import Snapshot, duplicate
+    from numfuse.reports.copies import duplicate
     from numfuse.reports.measuring import measure
 
     try:
         fast, args = unbound(function, args)
         subject = runnable(fast, args, kwargs)
-        if not subject.program.host_calls:
-            return measure(subject)
-        # Host calls get the real objects, and may change them.
-        subject = runnable(fast, *duplicate((args, kwargs)))
-        snapshot = Snapshot(subject.program, subject.items)
-        try:
-            return measure(subject)
-        finally:
-            snapshot.restore()
+        if subject.program.host_calls:  # They get the real objects, and may change them.
+            subject = runnable(fast, *duplicate((args, kwargs)))
+        return measure(subject)
     except BaseException as error:
         hide_internals(error)
         raise

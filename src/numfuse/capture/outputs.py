@@ -33,6 +33,7 @@ class Ending:
 
     changes: Sequence[Recipe]
     result: Recipe
+    rebound: Sequence[tuple[Any, str]] = ()  # The namespaces and names that the changes bind.
 
     def __call__(self, run: Run) -> Any:
         for change in self.changes:
@@ -49,6 +50,7 @@ class Outputs(Template):
         self._views: list[tuple[TracedArray, Later]] = []
         self.resized: list[tuple[Any, int]] = []  # Inputs' stand-ins, each with its first length.
         self.changed: list[Any] = []  # The real containers, and the names, that are written back.
+        self._rebound: list[tuple[Any, str]] = []
         self._memories: dict[Cell, Recipe] = {}
         self.resident: list[int] = []  # The results that may stay on a device.
 
@@ -79,7 +81,7 @@ class Outputs(Template):
                 later.recipe = super().array(item)
             else:
                 later.recipe = self._view(item, shown)
-        return Ending(changes, recipe)
+        return Ending(changes, recipe, self._rebound)
 
     def is_resident(self) -> bool:
         """Whether arrays may come from, or stay on, a device or a mesh."""
@@ -157,8 +159,9 @@ class Outputs(Template):
                 if not identical(namespace.fetched.get(name, UNBOUND), new):
                     self._unpin([inputs.root_positions.get((id(namespace.owner), name), -1)])
                     self.changed.append(Name(id(namespace.owner), name))
+                    self._rebound.append((namespace.owner, name))
                     changes.append(
-                        Applied(functools.partial(_rebind, namespace.owner, name), [self.of(new)])
+                        Applied(functools.partial(rebind, namespace.owner, name), [self.of(new)])
                     )
         return list(changes)
 
@@ -209,7 +212,7 @@ def _refill(layout: containers.Layout, item: Any, *values: Any) -> None:
     fill_bound(item, layout, list(values))
 
 
-def _rebind(owner: Any, name: str, value: Any) -> None:
+def rebind(owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, dict):
         owner.pop(name, None) if value is UNBOUND else owner.update({name: value})
     elif value is not UNBOUND:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from numfuse.tracing import containers
 # By the size of a real component, as a share of an array's largest finite element.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _BFLOAT16_TOLERANCE = 5e-2
+_COMPARABLE = 10  # Times NumPy's own error.
 _MOST_LISTED = 10
 _NUMBERS = (np.ndarray, np.generic, float, complex, int)
 
@@ -63,10 +65,32 @@ def _has_equality(item: object) -> bool:
     return any("__eq__" in vars(base) for base in type(item).__mro__[:-1])
 
 
+def _leaves(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    if isinstance(item, _NUMBERS):
+        yield name, item
+    elif containers.is_container(item) and id(item) not in seen:
+        seen.add(id(item))
+        layout, parts = containers.split(item)
+        for step, part in zip(containers.steps(layout), parts, strict=True):
+            yield from _leaves(name + step, part, seen)
+
+
+def _is_comparable(got: Array, want: Array, exact: Array) -> bool:
+    """Whether its largest error is of the order of NumPy's."""
+    if exact.shape != want.shape or exact.dtype.kind not in "fc":
+        return False
+    differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
+    with np.errstate(all="ignore"):
+        ours, theirs = (np.abs(x.astype(exact.dtype) - exact)[differs].max() for x in (got, want))
+    return bool(np.isfinite(theirs) and ours <= _COMPARABLE * theirs)
+
+
 class Comparison:
     def __init__(self) -> None:
         self.differences: list[str] = []
         self.max_error = 0.0
+        # By name, the floats that differ: each one's entry in the differences, and both arrays.
+        self.suspects: dict[str, tuple[str, Array, Array]] = {}
         self._seen: dict[tuple[int, int], object] = {}
 
     def add(self, name: str, got: Any, want: Any) -> None:
@@ -83,10 +107,25 @@ class Comparison:
             self.add(name, got.tolist(), want.tolist())
         elif isinstance(want, np.random.Generator):
             self.add(f"{name}'s state", got.bit_generator.state, want.bit_generator.state)
+        elif isinstance(want, np.random.RandomState):
+            self.add(f"{name}'s state", got.get_state(), want.get_state())
         elif containers.is_container(want):
             self._add_containers(name, got, want)
         elif _has_equality(want) and not np.all(got == want):
             self._differ(name, f"is {reprlib.repr(got)}", reprlib.repr(want))
+
+    def excuse(self, precise: Iterable[tuple[str, Any]]) -> bool:
+        """Drop the differences that are like NumPy's own errors, as after cancellation.
+
+        `precise` has NumPy's outcome for wider floats. Returns whether any was dropped.
+        """
+        count = len(self.differences)
+        for name, exact in (leaf for part in precise for leaf in _leaves(*part, set())):
+            if name in self.suspects:
+                text, got, want = self.suspects.pop(name)
+                if _is_comparable(got, want, np.asarray(exact)):
+                    self.differences.remove(text)
+        return len(self.differences) < count
 
     def _differ(self, name: str, got: str, want: str) -> None:
         self.differences.append(f"{name} {got}, where NumPy has {want}")
@@ -108,13 +147,16 @@ class Comparison:
             )
             return
         wrong = np.asarray(got != want)
-        if wrong.any() and (want.dtype.kind in "fc" or is_bfloat16(want.dtype)):
+        is_float = want.dtype.kind in "fc" or is_bfloat16(want.dtype)
+        if wrong.any() and is_float:
             wrong = self._beyond_rounding(got, want)
         if wrong.any():
             first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             count = f" ({wrong.sum():,} of {wrong.size:,} elements differ)" if first else ""
             place = f"{name}{list(first)}" if first else name
             self._differ(place, f"is {got[first]!s}", f"{want[first]!s}{count}")
+            if is_float:
+                self.suspects[name] = self.differences[-1], got, want
 
     def _beyond_rounding(self, got: Array, want: Array) -> Array:
         is_narrow = is_bfloat16(want.dtype)

@@ -1,13 +1,10 @@
-"""Lets a report run a function without changing what belongs to the user."""
+"""Copies of a call's inputs, so that a report can run it and leave the user's own alone."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import operator
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +14,10 @@ from numfuse.capture.memory import view_at
 from numfuse.capture.program import Program
 from numfuse.capture.signature import Kind, Walk, dissect
 from numfuse.ir.devices import DeviceArray
-from numfuse.ir.types import Array
+from numfuse.ir.types import Array, is_bfloat16
 from numfuse.passes.buffers import ALIGNMENT
-from numfuse.tracing import containers
+
+_WIDER = {"d": np.longdouble, "F": np.complex128, "D": np.clongdouble}
 
 
 def on_host(array: Any) -> Array:
@@ -67,6 +65,26 @@ def duplicate(thing: Any) -> Any:
     return copy.deepcopy(thing, memo)
 
 
+def widened(thing: Any) -> Any:
+    """A deep copy with wider floats in its arrays, which then overlap no more."""
+    thing, memo = duplicate(thing), {}
+    for item in reachable(thing):
+        if type(item) is np.ndarray and (item.dtype.kind in "fc" or is_bfloat16(item.dtype)):
+            memo[id(item)] = item.astype(_WIDER.get(item.dtype.char, np.float64))
+        elif dissect(item, True)[0] in (Kind.STATIC, Kind.OPAQUE):
+            memo[id(item)] = item
+    return copy.deepcopy(thing, memo)
+
+
+def private_items(program: Program, items: Sequence[Any], is_for_host: bool) -> list[Any]:
+    """A call's items, with copies of the arrays that it writes and of those that they overlap."""
+    positions = {*program.written, *(at for group in program.groups for at, _ in group)}
+    if is_for_host:
+        positions.update(at for at in program.arrays if isinstance(items[at], DeviceArray))
+    copies = duplicate({at: items[at] for at in positions})
+    return [copies.get(at, item) for at, item in enumerate(items)]
+
+
 def _overlapping(arrays: Iterator[Array]) -> list[list[Array]]:
     groups: list[list[Array]] = []
     reach = 0
@@ -77,65 +95,3 @@ def _overlapping(arrays: Iterator[Array]) -> list[list[Array]]:
         groups[-1].append(array)
         reach = max(reach, high)
     return groups
-
-
-class Snapshot:
-    """What a call may change among the things that it reaches: closures and globals too."""
-
-    def __init__(self, program: Program, items: Sequence[Any]) -> None:
-        self._undo: list[Callable[[], object]] = []
-        self._parts: list[tuple[str, object, Callable[[], object]]] = []  # Name, owner and reader.
-        for at, item in enumerate(items):
-            name = program.names.get(at, "")
-            if at in program.written and isinstance(item, np.ndarray):
-                self._keep(name, item, item.copy, functools.partial(np.copyto, item))
-            elif isinstance(item, np.random.Generator):
-                self._keep_attribute(name, item, item.bit_generator, "state")
-            elif containers.is_container(item) and containers.is_mutable(type(item)):
-                self._keep_container(name, item)
-        names = set(program.names.values())
-        for owner in program.namespaces:
-            for name in names.intersection(owner if isinstance(owner, dict) else vars(owner)):
-                if isinstance(owner, dict):
-                    self._keep_global(name, owner)
-                else:
-                    self._keep_attribute(name, owner, owner, name)
-        if program.host_calls:
-            self._undo.append(functools.partial(np.random.set_state, np.random.get_state()))
-            self._undo.append(functools.partial(random.setstate, random.getstate()))
-
-    def _keep(
-        self, name: str, owner: object, read: Callable[[], Any], write: Callable[..., object]
-    ) -> None:
-        old = read()
-        self._undo.append(lambda: read() is old or write(old))
-        self._parts.append((name, owner, read))
-
-    def _keep_attribute(self, name: str, owner: object, holder: Any, attribute: str) -> None:
-        def read() -> object:
-            return vars(holder)[attribute] if holder is owner else getattr(holder, attribute)
-
-        self._keep(name, owner, read, lambda old: setattr(holder, attribute, old))
-
-    def _keep_global(self, name: str, owner: dict[str, Any]) -> None:
-        self._keep(name, owner, lambda: owner.get(name), lambda old: owner.update({name: old}))
-
-    def _keep_container(self, name: str, item: Any) -> None:
-        layout, values = containers.split(item)
-
-        def undo() -> None:
-            now, contents = containers.split(item)
-            if now != layout or any(map(operator.is_not, contents, values)):
-                containers.fill(item, layout, values)
-
-        self._undo.append(undo)
-        self._parts.append((name, item, lambda: containers.split(item)[1]))
-
-    def restore(self) -> None:
-        for undo in self._undo:
-            undo()
-
-    def state(self, without: Sequence[Any]) -> list[tuple[str, object]]:
-        """By name, what the things other than these hold now."""
-        excluded = set(map(id, without))
-        return [(name, read()) for name, owner, read in self._parts if id(owner) not in excluded]

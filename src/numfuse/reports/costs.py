@@ -75,10 +75,8 @@ class CostAnalysis:
     def __repr__(self) -> str:
         rows = [["", "runs", "flops", "moved", "temporaries", "lines", "work"]]
         for cost in self.per_kernel:
-            mark, runs = (
-                "" if cost.is_exact else "~",
-                "?" if cost.runs is None else f"{cost.runs:,}",
-            )
+            mark = "" if cost.is_exact else "~"
+            runs = "?" if cost.runs is None else f"{cost.runs:,}"
             amounts = mark + in_flops(cost.flops), mark + in_bytes(cost.bytes_accessed)
             sent = f", sending {in_bytes(cost.bytes_sent)}" if cost.bytes_sent else ""
             texts = clipped(spans(cost.lines), 32), cost.title + sent

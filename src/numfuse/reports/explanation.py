@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from numfuse.backends.cpu.backend import CPU
@@ -11,7 +12,7 @@ from numfuse.ir.graph import Node
 from numfuse.ir.location import Location
 from numfuse.loops.program import Kernel, Repeat, program_users, walk
 from numfuse.reports.costs import KernelCost, costs_of, loop_costs, trip_count
-from numfuse.reports.fusions import readers, separations, why_copied
+from numfuse.reports.fusions import copied_inputs, readers, separations, why_copied
 from numfuse.reports.inventory import Entry, Inventory, Kind, alike
 from numfuse.reports.recompiles import Change, History
 from numfuse.reports.subject import Subject
@@ -117,7 +118,7 @@ def explain(subject: Subject, history: History, pending: Change | None) -> str:
     sections = {
         "Kernels": _kernels(inventory, costs),
         "Loops": _loops(inventory),
-        "Copies": _of_kind(Kind.COPY, costs),
+        "Copies": itertools.chain(copied_inputs(subject), _of_kind(Kind.COPY, costs)),
         "Host calls": _of_kind(Kind.HOST_CALL, costs),
         "Collectives": _of_kind(Kind.COLLECTIVE, costs),
         "Recompiles": _compiles(history, pending),

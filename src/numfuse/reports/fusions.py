@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from numfuse.capture import fetchers
 from numfuse.loops.program import Kernel, Origin, Product, nests_of
 from numfuse.passes.reasons import Stored
 from numfuse.reports.inventory import Entry, Inventory, Kind
+from numfuse.reports.subject import Subject
 from numfuse.reports.trips import identity
-from numfuse.reports.wording import clipped
+from numfuse.reports.wording import clipped, in_bytes
 
 _WHOLE = {
     Kind.ROUTINE: "a library routine works on whole arrays",
@@ -59,6 +61,26 @@ def separations(entry: Entry, following: list[Entry]) -> list[str]:
     for reader in following:
         reasons.setdefault(why_apart(entry, reader), []).append(reader.name)
     return [f"not fused with {clipped(', '.join(who), 40)}: {why}" for why, who in reasons.items()]
+
+
+def copied_inputs(subject: Subject) -> list[str]:
+    """A sentence for each input that Python turns into a dense array on every call."""
+    program, found = subject.program, []
+    for at, value in enumerate(program.graph.parameters):
+        fetch, name = program.fetchers[at], program.names.get(program.positions.get(value, -1))
+        if isinstance(fetch, fetchers.Stored) or not value.ndim:
+            continue
+        array = fetch(subject.items)
+        if not array.flags.owndata:  # It is the memory in which several arguments overlap.
+            continue
+        size = in_bytes(array.nbytes)
+        if name is None:
+            found.append(f"A list of {len(array):,} numbers becomes an array on each call")
+        else:
+            back = ", and back," * (at in program.graph.writes.values())
+            why = "its elements are strided, unaligned or byte-swapped"
+            found.append(f"`{name}` ({size}) is copied{back} on each call, because {why}")
+    return found
 
 
 def why_copied(entry: Entry) -> str:

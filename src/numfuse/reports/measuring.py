@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import TypeVar
 
 from numfuse.backends.cpu.backend import CPU
 from numfuse.backends.protocol import Executable
+from numfuse.ir.types import Array
 from numfuse.reports import ceilings
-from numfuse.reports.copies import on_host
+from numfuse.reports.copies import on_host, private_items
+from numfuse.reports.fusions import copied_inputs
 from numfuse.reports.inventory import Entry, Inventory
 from numfuse.reports.profiles import KernelTime, Profile
-from numfuse.reports.stopwatch import Reading, Run, Stopwatch
+from numfuse.reports.snapshots import Snapshot
+from numfuse.reports.stopwatch import Reading, Record, Run, Stopwatch
 from numfuse.reports.subject import Subject
 from numfuse.reports.trips import Count
 from numfuse.reports.wording import counted, in_seconds
@@ -24,6 +24,9 @@ from numfuse.reports.wording import counted, in_seconds
 _SECONDS = 0.25  # For the runs of one measurement.
 _LONG_RUN = 2.0  # In seconds. So long a run gains nothing from a warm cache.
 _FEWEST_RUNS, _MOST_RUNS = 3, 101
+# Time outside kernels gets a note if it is more than both.
+_NOTABLE_SHARE, _NOTABLE_SECONDS = 0.1, 2e-4
+_MOST_NAMED = 3
 _Outcome = TypeVar("_Outcome")
 
 
@@ -38,66 +41,82 @@ def repeated(run: Callable[[], _Outcome], once: bool = False) -> list[_Outcome]:
     return outcomes
 
 
-class _Arguments:
-    """Each run starts from the user's values, in arrays of its own wherever it writes."""
+class _Rehearsal:
+    """Makes the call with any executable, each time from the user's values, and undoes it."""
+
+    def __init__(self, subject: Subject, is_for_host: bool) -> None:
+        self._program = subject.program
+        self._items = private_items(subject.program, subject.items, is_for_host)
+        self._snapshot = Snapshot(subject.program, self._items)
+
+    def seconds(self, executable: Executable) -> float:
+        """With those that Python takes to prepare the arguments and to build the result."""
+        try:
+            start = time.perf_counter()
+            result = self._program.run(executable, self._items)
+            seconds = time.perf_counter() - start
+            del result  # Freeing it is no part of the call.
+            return seconds
+        finally:
+            self._snapshot.restore()
+
+
+def _whole_call(subject: Subject) -> float:
+    executable, rehearsal = subject.compile(), _Rehearsal(subject, is_for_host=False)
+
+    def finished(arguments: Sequence[Array]) -> Sequence[Array]:
+        results = executable(arguments)
+        for result in results[-1:]:
+            on_host(result)  # A device may still be at work until a result is asked for.
+        return results
+
+    return statistics.median(repeated(lambda: rehearsal.seconds(finished), subject.has_effects))
+
+
+class Profiler:
+    """Times the CPU back end's kernels, whichever back end the subject has."""
 
     def __init__(self, subject: Subject) -> None:
-        self._given = [fetch(subject.items) for fetch in subject.program.fetchers]
-        written = subject.program.graph.writes.values()
-        self._originals = {at: on_host(self._given[at]) for at in written}
-        self._copies = {at: np.array(array, order="C") for at, array in self._originals.items()}
+        backend = subject.backend
+        backend = backend if isinstance(backend, CPU) else CPU(fast_math=subject.fast_math)
+        self._inventory, self._peaks = Inventory(subject, backend), ceilings.measured()
+        self._watch = Stopwatch(self._inventory, backend)
+        self._rehearsal = _Rehearsal(subject, is_for_host=True)
 
-    @functools.cached_property
-    def _on_host(self) -> list[Any]:
-        return [np.require(on_host(array), requirements="C") for array in self._given]
+    def run(self) -> Record:
+        return self._watch.run(self._rehearsal.seconds)
 
-    def fresh(self, is_for_cpu: bool) -> list[Any]:
-        for at, original in self._originals.items():
-            self._copies[at][...] = original
-        given = self._on_host if is_for_cpu else self._given
-        return [self._copies.get(at, array) for at, array in enumerate(given)]
-
-
-def _whole_call(executable: Executable, arguments: _Arguments, once: bool) -> float:
-    def run() -> float:
-        fresh, start = arguments.fresh(is_for_cpu=False), time.perf_counter()
-        for result in executable(fresh)[-1:]:
-            on_host(result)  # A device may still be at work until a result is asked for.
-        return time.perf_counter() - start
-
-    return statistics.median(repeated(run, once))
+    def profile(self, records: Sequence[Record], notes: Sequence[str] = ()) -> Profile:
+        inventory, peaks, run = self._inventory, self._peaks, self._watch.read(records)
+        readings = dict(_readings(self._watch, run))
+        times = {entry: _timed(entry, *readings[entry], peaks) for entry in inventory.entries}
+        which = f"Medians of {len(records)} runs" if records[1:] else "One run"
+        notes = [f"{which}, on {counted(peaks.threads, 'thread')}.", *notes]
+        if any(kernel.is_estimate for kernel in times.values()):
+            notes.append("~ marks a share, by work, of a loop that was timed as a whole.")
+        outside = run.seconds - sum(kernel.seconds for kernel in times.values())
+        if outside > max(_NOTABLE_SHARE * run.seconds, _NOTABLE_SECONDS):
+            share = f"{outside / run.seconds:.0%} of the call is outside kernels"
+            notes.append(f"{share}, where Python prepares the arguments and builds the result.")
+            notes += [f"{text}." for text in copied_inputs(inventory.subject)[:_MOST_NAMED]]
+        return Profile(inventory, run, times, peaks, notes)
 
 
 def measure(subject: Subject) -> Profile:
-    arguments, once = _Arguments(subject), subject.has_effects
-    notes = ["It has host calls, so it ran once, cold, and their effects happened once."] * once
     if subject.is_shared:
-        seconds = _whole_call(subject.compile(), arguments, once)
-        notes = [
-            "On a mesh, only one whole call is timed. `explain` lists kernels and collectives."
-        ]
-        run = Run(seconds, {}, [], False)
-        return Profile(Inventory(subject), run, {}, ceilings.measured(), notes)
-    backend = subject.backend
-    if not isinstance(backend, CPU):
-        name = type(backend).__name__
+        note = "On a mesh, only one whole call is timed. `explain` lists kernels and collectives."
+        run = Run(_whole_call(subject), {}, [], False)
+        return Profile(Inventory(subject), run, {}, ceilings.measured(), [note])
+    once = subject.has_effects
+    notes = ["It has host calls, so it ran once, cold, and their effects happened once."] * once
+    if not isinstance(subject.backend, CPU):
+        name = type(subject.backend).__name__
         note = f"These are the CPU back end's times. {name}'s kernels cannot be timed"
         if not once:
-            seconds = _whole_call(subject.compile(), arguments, once)
-            note += f", but its whole call takes {in_seconds(seconds)}, with transfers"
+            note += f", but its whole call takes {in_seconds(_whole_call(subject))}, with transfers"
         notes.append(f"{note}.")
-        backend = CPU(fast_math=subject.fast_math)
-    inventory, peaks = Inventory(subject, backend), ceilings.measured()
-    watch = Stopwatch(inventory, backend)
-    records = repeated(lambda: watch.run(arguments.fresh(is_for_cpu=True)), once)
-    run, count = watch.read(records), len(records)
-    readings = dict(_readings(watch, run))
-    times = {entry: _timed(entry, *readings[entry], peaks) for entry in inventory.entries}
-    which = f"Medians of {count} runs" if count > 1 else "One run"
-    notes.insert(0, f"{which}, on {counted(peaks.threads, 'thread')}.")
-    if any(kernel.is_estimate for kernel in times.values()):
-        notes.append("~ marks a share, by work, of a loop that was timed as a whole.")
-    return Profile(inventory, run, times, peaks, notes)
+    profiler = Profiler(subject)
+    return profiler.profile(repeated(profiler.run, once), notes)
 
 
 def _readings(watch: Stopwatch, run: Run) -> Iterator[tuple[Entry, tuple[Reading, bool]]]:

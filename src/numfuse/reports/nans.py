@@ -6,10 +6,10 @@ A NaN that goes no further, as in the side of `np.where` that is not chosen, is 
 from __future__ import annotations
 
 import functools
-import linecache
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,22 +22,32 @@ from numfuse.ir.location import Location, blame
 from numfuse.ir.types import Array
 from numfuse.ops.collectives import Constrain, OnMesh
 from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
 from numfuse.reports.copies import on_host
 from numfuse.reports.subject import parameter_names
-from numfuse.reports.wording import operation_name, short
+from numfuse.reports.wording import operation_name, short, source
 from numfuse.transforms.inlining import inline_calls
 
 
-class _Culprit(NamedTuple):
+@dataclass(eq=False)
+class _Culprit:
     is_input: bool  # A NaN that the function made is the better answer, so those sort first.
-    moment: int
+    number: int
     what: str
-    where: Location | None
+    where: Location | None  # For an input, the line that first passed its NaN on.
+
+
+_Guilt: TypeAlias = dict[_Culprit, Array]  # Which of an array's elements each has made NaN.
 
 
 def _nans(array: Array) -> Array:
     return np.asarray(False if array.dtype.kind in "biuO" else array != array)
+
+
+def _first(guilts: Iterable[_Guilt]) -> _Culprit | None:
+    culprits = (culprit for guilt in guilts for culprit in guilt)
+    return min(culprits, key=lambda culprit: (culprit.is_input, culprit.number), default=None)
 
 
 class _Tracker(Interpreter):
@@ -45,16 +55,16 @@ class _Tracker(Interpreter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._moment = 0
-        self._culprits: dict[int, tuple[weakref.ref[Array], _Culprit]] = {}
+        self._makers: dict[Node, _Culprit] = {}
+        self._guilts: dict[int, tuple[weakref.ref[Array], _Guilt]] = {}  # By id.
 
-    def accuse(self, array: Array, culprit: _Culprit) -> None:
-        self._culprits[id(array)] = weakref.ref(array), culprit
+    def accuse(self, array: Array, guilt: _Guilt) -> None:
+        """The entry goes when the array does, so that its id can be used again."""
+        guilts, key = self._guilts, id(array)
+        guilts[key] = weakref.ref(array, lambda _: guilts.pop(key, None)), guilt
 
-    def first(self, arrays: Sequence[Array]) -> _Culprit | None:
-        found = ((array, self._culprits.get(id(array))) for array in arrays)
-        live = (entry[1] for array, entry in found if entry and entry[0]() is array)
-        return min(live, key=lambda culprit: culprit[:2], default=None)
+    def guilt(self, array: Array) -> _Guilt:
+        return self._guilts[id(array)][1] if id(array) in self._guilts else {}
 
     def step(self, node: Node) -> None:
         operands = [self.arrays[value] for value in node.operands]
@@ -62,22 +72,47 @@ class _Tracker(Interpreter):
             self.arrays[node.result] = operands[0]
             return
         super().step(node)
-        self._moment += 1
-        for result in () if node.regions else (self.arrays[value] for value in node.results):
-            if _nans(result).any():
-                culprit = self.first(operands)
-                if culprit is None or (culprit.is_input and _has_new_nans(node, result, operands)):
-                    is_constant = isinstance(node.op, Constant)
-                    what = "as a constant" if is_constant else f"by `{operation_name(node)}`"
-                    culprit = _Culprit(False, self._moment, f"was made {what}", node.location)
-                self.accuse(result, culprit._replace(where=culprit.where or node.location))
+        for position, value in enumerate(() if node.regions else node.results):
+            if (left := _nans(result := self.arrays[value])).any():
+                guilt = {}
+                for culprit, reached in self._spread(node, operands, position):
+                    if (own := left & reached).any():
+                        guilt[culprit], culprit.where = own, culprit.where or node.location
+                left = functools.reduce(lambda rest, own: rest & ~own, guilt.values(), left)
+                if left.any():
+                    maker = self._maker(node)
+                    guilt[maker] = left | guilt.get(maker, False)
+                self.accuse(result, guilt)
+
+    def _maker(self, node: Node) -> _Culprit:
+        how = "as a constant" if isinstance(node.op, Constant) else f"by `{operation_name(node)}`"
+        new = _Culprit(False, len(self._makers), f"was made {how}", node.location)
+        return self._makers.setdefault(node, new)
+
+    def _spread(
+        self, node: Node, operands: Sequence[Array], position: int
+    ) -> Iterator[tuple[_Culprit, Any]]:
+        """The elements of a result that each culprit among the operands' would reach alone."""
+        guilts = list(map(self.guilt, operands))
+        culprits = list(dict.fromkeys(culprit for guilt in guilts for culprit in guilt))
+        op = node.op.map_dims(self.dim)
+        for culprit in culprits:
+            masks = [guilt.get(culprit, False) for guilt in guilts]
+            if isinstance(op, Elementwise):
+                yield culprit, functools.reduce(np.logical_or, masks)
+            elif len(culprits) == 1 or op.effect is not Effect.NONE or isinstance(op, Routine):
+                yield culprit, True
+            else:
+                with np.errstate(all="ignore"):
+                    alone: Any = op.reference(*map(_with_only, operands, masks))
+                alone = alone if isinstance(alone, np.ndarray | np.generic) else alone[position]
+                yield culprit, _nans(alone)
 
 
-def _has_new_nans(node: Node, result: Array, operands: Sequence[Array]) -> bool:
-    """Whether an elementwise operation has a NaN where none of its operands has."""
-    if not isinstance(node.op, Elementwise):
-        return False
-    return bool(np.any(_nans(result) & ~functools.reduce(np.logical_or, map(_nans, operands))))
+def _with_only(array: Array, mask: Any) -> Array:
+    """With a number in place of every NaN outside the mask."""
+    others = _nans(array) & ~np.asarray(mask)
+    return np.where(others, np.ones((), array.dtype), array) if others.any() else array
 
 
 def _error(culprit: _Culprit | None) -> FloatingPointError:
@@ -89,7 +124,7 @@ def _error(culprit: _Culprit | None) -> FloatingPointError:
     message, where = f"the first NaN {culprit.what}", culprit.where
     if where:
         message += f"{', and was first used' if culprit.is_input else ''} at {short(where)}"
-        message += f"\n    {linecache.getline(where.file, where.line).strip()}".rstrip()
+        message += f"\n    {source(where)}".rstrip()
     return blame(FloatingPointError(message), where)
 
 
@@ -107,9 +142,10 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
         for at, array in enumerate(arrays):
             if _nans(array).any():
                 name = f"`{names[at]}`" if at in names else "an input"
-                tracker.accuse(array, _Culprit(True, 0, f"came in with {name}", None))
+                culprit = _Culprit(True, at, f"came in with {name}", None)
+                tracker.accuse(array, {culprit: _nans(array)})
         results = tracker.run(graph, arrays)
-        return results, tracker.first(results)
+        return results, _first(map(tracker.guilt, results))
 
     def run_twice(arguments: Sequence[Any]) -> Sequence[Array]:
         before = [on_host(x).copy() if at in written else x for at, x in enumerate(arguments)]

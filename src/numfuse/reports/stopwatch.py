@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from numfuse.backends.cpu.backend import CPU
 from numfuse.backends.cpu.emission import Main
 from numfuse.backends.cpu.shared_loops import plan_sharing
 from numfuse.backends.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
+from numfuse.backends.protocol import Executable
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
@@ -30,6 +31,7 @@ _LAST, _EVENTS, _HEAD = range(3)  # The first words of the record.
 _NANOSECONDS, _LAPS, _FLOPS, _BYTES, _METER_WORDS = range(5)
 _IGNORED, _CLOCK = 0, 1  # The meters before those of the entries.
 _CALLS = (Kind.HOST_CALL, Kind.COLLECTIVE)
+Record: TypeAlias = tuple[float, Array]  # One run's seconds, and its meters and events.
 
 
 @dataclass(frozen=True)
@@ -76,17 +78,14 @@ class Stopwatch:
         has_calls = any(item.kind in _CALLS for item in inside)
         return entry.kind is Kind.SCALAR_LOOP or (is_light and not has_calls)
 
-    def run(self, arguments: Sequence[Array]) -> tuple[float, Array]:
-        """The seconds that one run takes, and its record, for `read`."""
+    def run(self, call: Callable[[Executable], float]) -> Record:
+        """`call` runs the executable once, and gives the seconds that it all took."""
         self.record[: self.log_start] = 0
-        start = time.perf_counter()
-        results = self._executable(arguments)
-        seconds = time.perf_counter() - start
-        del results  # Freeing them is no part of the call.
+        seconds = call(self._executable)
         events = min(self.record[_EVENTS], MOST_EVENTS)
         return seconds, self.record[: self.log_start + 2 * events].copy()
 
-    def read(self, runs: Sequence[tuple[float, Array]]) -> Run:
+    def read(self, runs: Sequence[Record]) -> Run:
         """Each meter's median, so that an interruption in one run is blamed on no kernel.
 
         The events are those of the median run.
@@ -98,9 +97,7 @@ class Stopwatch:
         meters = np.stack([each[_HEAD : self.log_start] for _, each in runs])
         meters = meters.reshape(len(runs), -1, _METER_WORDS)
         spent = meters[:, _CLOCK:, _NANOSECONDS].sum(axis=1) / 1e9
-        around = np.median(
-            [seconds for seconds, _ in runs] - spent
-        )  # Before and after the program.
+        around = np.median([seconds for seconds, _ in runs] - spent)  # Outside the program.
         times = np.median(meters[..., _NANOSECONDS] / 1e9 - lap * meters[..., _LAPS], axis=0)
         readings = {}
         for entry, meter in self.meters.items():
@@ -201,14 +198,7 @@ class _TimedMain(Main):
         amounts = {_FLOPS: entry.work.flops, _BYTES: entry.work.bytes}
         if all(at in self.frame.symbols for dim in amounts.values() for at in dims.symbols(dim)):
             self._watch.counted.add(entry)
-            words, record = (
-                _HEAD + _METER_WORDS * self._watch.meters[entry],
-                self._record(self.builder),
-            )
-            for word, amount in amounts.items():
-                _add(
-                    self.builder,
-                    record,
-                    words + word,
-                    self.builder.maximum(self.frame.dim(amount), 0),
-                )
+            builder, words = self.builder, _HEAD + _METER_WORDS * self._watch.meters[entry]
+            for word, dim in amounts.items():
+                amount = builder.maximum(self.frame.dim(dim), 0)
+                _add(builder, self._record(builder), words + word, amount)

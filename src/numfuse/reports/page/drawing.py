@@ -14,9 +14,10 @@ from numfuse.reports.page.colours import FAINT, INK, RULE, heat
 from numfuse.reports.wording import clipped, in_seconds, operation_name, short
 
 MOST_BOXES = 500
-_MOST_OPERATIONS = 10
+_MOST_ROWS = 8
 _MOST_INPUTS = 3
 _FONT = {"fontname": "Helvetica", "fontsize": 10, "fontcolor": INK}
+_LOOP_STYLE = {"style": "rounded", "labeljust": "l", "color": RULE, **_FONT}
 
 
 def _row(left: str, right: str = "", colour: str = "#ffffff", ink: str = INK) -> str:
@@ -32,12 +33,16 @@ def _row(left: str, right: str = "", colour: str = "#ffffff", ink: str = INK) ->
 def _rows(inventory: Inventory, entry: Entry) -> Iterator[str]:
     inputs, operations = list(entry.inputs), entry.operations
     yield from (_row(clipped(name, 44), "in", ink=FAINT) for name in inputs[:_MOST_INPUTS])
-    for node in operations[:_MOST_OPERATIONS]:
+    rows: dict[tuple[str, str], list[str]] = {}  # One for each line and shape.
+    for node in operations:
         shape = inventory.shape(node.results[0].shape) if node.results else ""
-        text = f"{clipped(operation_name(node), 32)} {shape.removesuffix('[]')}"
-        yield _row(text, short(node.location) if node.location else "")
-    if rest := operations[_MOST_OPERATIONS:]:
-        yield _row(f"and {len(rest)} more", ink=FAINT)
+        where = short(node.location) if node.location else ""
+        rows.setdefault((where, shape.removesuffix("[]")), []).append(operation_name(node))
+    listed = list(rows.items())
+    for (where, shape), names in listed[:_MOST_ROWS]:
+        yield _row(f"{clipped(', '.join(dict.fromkeys(names)), 36)} {shape}", where)
+    if rest := sum(len(names) for _, names in listed[_MOST_ROWS:]):
+        yield _row(f"and {rest} more", ink=FAINT)
     if not operations:
         yield _row(entry.title, *map(short, list(entry.lines)[:1]))
 
@@ -56,14 +61,8 @@ def drawn(inventory: Inventory, seconds: Mapping[Entry, float]) -> Markup:
         for loop in entry.loops:
             if id(loop) not in clusters:
                 label = f"loop at {short(loop.origin.location)}" if loop.origin else "in parts"
-                style = {
-                    "label": f"<{html.escape(label)}>",
-                    "labeljust": "l",
-                    "color": RULE,
-                    **_FONT,
-                }
-                name = f"cluster{len(clusters)}"
-                clusters[id(loop)] = parent.add_subgraph(name=name, style="rounded", **style)
+                name, label = f"cluster{len(clusters)}", f"<{html.escape(label)}>"
+                clusters[id(loop)] = parent.add_subgraph(name=name, label=label, **_LOOP_STYLE)
             parent = clusters[id(loop)]
         time = in_seconds(seconds[entry]) if entry in seconds else ""
         colour = heat(max(seconds.get(entry, 0) / longest, 0.02))

@@ -51,6 +51,8 @@ function refresh() {
     item.classList.toggle("chosen", item.dataset.line === chosen.line);
     item.classList.toggle("related", item.dataset.line in kernels[chosen.kernel].lines);
   }
+  // Marks overlap, and the last is on top.
+  for (const mark of [...all("#roofline .related"), ...all("#roofline .chosen")]) mark.parentNode.append(mark);
   const [file, number] = chosen.line?.split(":") ?? [];
   one("#scope").textContent = chosen.line ? `${related.size} for ${files[file]}:${number}` : "The slowest first.";
   one("#everything").hidden = !chosen.line;

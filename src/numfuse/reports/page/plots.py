@@ -79,10 +79,8 @@ def lifetimes(plan: Buffers, names: Sequence[str]) -> Markup | None:
     largest = sorted(plan.buffers, key=lambda buffer: -buffer.size)[:_MOST_MARKS]
     for number, buffer in enumerate(largest):
         corner, width = (buffer.first - 0.5, buffer.offset), buffer.last - buffer.first + 1
-        colour, name = (
-            "#dfe6d2" if buffer.is_borrowed else "#c3d3ee",
-            f"buffer{number}-{buffer.maker.name}",
-        )
+        colour = "#dfe6d2" if buffer.is_borrowed else "#c3d3ee"
+        name = f"buffer{number}-{buffer.maker.name}"
         style = {"facecolor": colour, "edgecolor": COOL, "linewidth": 0.4}
         axes.add_artist(Rectangle(corner, width, buffer.size, gid=name, **style))  # type: ignore[arg-type]
     top = max(buffer.offset + buffer.size for buffer in largest)
