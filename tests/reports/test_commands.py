@@ -1,6 +1,8 @@
 """`numfuse show`, `profile`, `cache` and `info`."""
 
+import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -29,10 +31,16 @@ ARG = ["--arg", "float32[128,784]"]
 @pytest.fixture(autouse=True)
 def model(tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(MODEL)
+    (tmp_path / "script.py").write_text("raise SystemExit")
+    (tmp_path / "broken.py").write_text("def f(:")
+    np.save(tmp_path / "words.npy", ["a"])
+    with open(tmp_path / "several.npy", "wb") as file:
+        np.savez(file, [1.0])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     yield
-    sys.modules.pop("model", None)
+    for name in ("model", "script", "broken"):
+        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +56,14 @@ def model(tmp_path, monkeypatch):
 def test_show(options, wanted, capsys):
     assert cli.main(["show", "model.py:f", *ARG, *options]) == 0
     assert wanted in capsys.readouterr().out
+
+
+def test_show_takes_a_built_in_function_and_a_reader_that_has_gone():
+    Path("script.py").write_text("f = max")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert cli.main(["show", "script.py:f", "--arg", "1.0", "--arg", "2.0"]) == 0
 
 
 def test_profile(capsys):
@@ -68,6 +84,12 @@ def test_profile(capsys):
         (["model.py:f"], "missing a required argument: 'x'"),
         (["model.py:f", "--arg", "float33[2]"], "'float33[2]' is not a type"),
         (["model.py:f", "--arg", "float32[128,783]"], "fails on these arguments: ValueError"),
+        (["model.py:f", "--arg", "float32[128,783,]"], "matrix product (model.py:7)\n"),
+        (["model.py:f", "--arg", "absent.npy"], "No such file"),
+        (["model.py:f", "--arg", "several.npy"], "is not an array of numbers"),
+        (["model.py:f", "--arg", "words.npy"], "has dtype <U1"),
+        (["script.py:f"], "exits when it is imported"),
+        (["broken.py:f"], "SyntaxError: invalid syntax (broken.py, line 1)\n"),
     ],
 )
 def test_a_mistake_gets_one_line(command, options, wanted, capsys):

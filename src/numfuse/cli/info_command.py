@@ -10,7 +10,7 @@ from typing import Any
 from numfuse import __version__
 from numfuse.backends import registry
 from numfuse.cli import cache_command
-from numfuse.cli.targets import UsageError
+from numfuse.cli.targets import thread_count
 from numfuse.reports.wording import table
 
 _EXTRAS = {
@@ -47,14 +47,10 @@ def _versions(*packages: str) -> str:
 
 def _run(options: argparse.Namespace) -> int:
     # These load LLVM.
-    from numfuse.backends.cpu import pool
     from numfuse.backends.llvm import engine, target
     from numfuse.reports import ceilings
 
-    try:
-        threads = pool.thread_count()
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    threads = thread_count()
     host, llvm = target.host(), ".".join(map(str, engine.VERSION[1]))
     settings = (f"{key}={text}" for key, text in os.environ.items() if key.startswith("NUMFUSE_"))
     rows = [

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from numfuse.backends import registry
-from numfuse.cli.targets import UsageError, add_target, load
+from numfuse.cli.targets import UsageError, add_target, load, one_line, thread_count
 from numfuse.errors import CaptureError
 from numfuse.ir.types import GraphError
 
@@ -39,26 +41,31 @@ def add_parser(commands: Any) -> None:
 @contextlib.contextmanager
 def blaming_arguments(target: str) -> Iterator[None]:
     """What the function itself raises, as for shapes that do not fit, becomes one line."""
+    thread_count()  # A wrong setting is no fault of the arguments.
     try:
         yield
     except (CaptureError, GraphError, ImportError):
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())
-        raise UsageError(
-            f"{target} fails on these arguments: {type(error).__name__}: {reason}"
-        ) from None
+        raise UsageError(f"{target} fails on these arguments: {one_line(error)}") from None
 
 
-def _run(options: argparse.Namespace) -> int:
+def _text(options: argparse.Namespace) -> str:
     fast, arguments = load(options)
     with blaming_arguments(options.target):
         lowered = fast.lower(*arguments)
     if options.stage is None:
-        print(lowered.cost_analysis() if options.costs else fast.explain(*arguments))
-        return 0
+        return str(lowered.cost_analysis() if options.costs else fast.explain(*arguments))
     try:
-        print(lowered.as_text(options.stage).rstrip())
+        return str(lowered.as_text(options.stage)).rstrip()
     except ValueError as error:
         raise UsageError(str(error)) from None
+
+
+def _run(options: argparse.Namespace) -> int:
+    text = _text(options)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # A reader such as `head` has had enough. Python flushes again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

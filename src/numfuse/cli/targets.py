@@ -15,7 +15,10 @@ from typing import Any
 import numpy as np
 
 import numfuse as nf
-from numfuse.ir.types import DTYPES
+from numfuse.ir.types import DTYPES, Array
+from numfuse.reports.wording import short
+from numfuse.tracing.origins import user_location
+from numfuse.tracing.raising import raised_at
 
 _ARRAY = re.compile(r"(\w+)\[(.*)\]")
 _EXAMPLE_SIZE = 8  # Of a named axis that is given none.
@@ -23,6 +26,22 @@ _EXAMPLE_SIZE = 8  # Of a named axis that is given none.
 
 class UsageError(Exception):
     """A wrong command line, in one line."""
+
+
+def one_line(error: Exception) -> str:
+    """With the user's line that raised it, if one did."""
+    where = raised_at(error)
+    place = "" if where == user_location() else f" ({short(where)})"
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
+
+
+def thread_count() -> int:
+    from numfuse.backends.cpu import pool  # It loads LLVM.
+
+    try:
+        return pool.thread_count()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +68,8 @@ def load(options: argparse.Namespace, **settings: Any) -> tuple[Any, list[Any]]:
         inspect.signature(function).bind(*arguments)
     except TypeError as error:
         raise UsageError(f"{options.target} does not take these --arg options: {error}") from None
+    except ValueError:  # A built-in function may have no signature.
+        pass
     names, rest = positional_names(function)
     pairs = zip([*names, *[rest] * len(parsed)], parsed, strict=False)
     dynamic = {name: axes for name, (_, axes) in pairs if axes}
@@ -76,8 +97,11 @@ def _function(target: str) -> Any:
     sys.path.insert(0, str(path.resolve().parent))  # As when Python runs the file.
     try:
         spec.loader.exec_module(module)
+    except SystemExit:
+        hint = 'put what it does as a script under `if __name__ == "__main__":`'
+        raise UsageError(f"{file} exits when it is imported: {hint}") from None
     except Exception as error:
-        raise UsageError(f"{file} failed to load: {error!r}") from None
+        raise UsageError(f"{file} failed to load: {one_line(error)}") from None
     try:
         function = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -89,22 +113,34 @@ def _function(target: str) -> Any:
 
 def _argument(text: str) -> tuple[Any, dict[int, str]]:
     """Its value, and the names of its dynamic axes."""
+    if text.endswith(".npy"):
+        return _stored(text), {}
     try:
-        if text.endswith(".npy"):
-            return np.load(text), {}
         if not (match := _ARRAY.fullmatch(text.strip())):
             return ast.literal_eval(text), {}
-        axes = [_axis(part.strip()) for part in match[2].split(",") if match[2].strip()]
+        sizes = match[2].strip().removesuffix(",")
+        axes = [_axis(part.strip()) for part in sizes.split(",") if sizes]
         if np.dtype(match[1]) not in DTYPES:
             raise TypeError(match[1])
-    except OSError as error:
-        raise UsageError(f"--arg {text!r}: {error.strerror}") from None
-    except (TypeError, ValueError, SyntaxError, EOFError):
+    except (TypeError, ValueError, SyntaxError):
         raise UsageError(
             f"--arg {text!r} is not a type such as 'float32[128,784]', a .npy file or a literal"
         ) from None
     labels = {at: label for at, (label, _) in enumerate(axes) if label}
     return nf.ArraySpec([size for _, size in axes], match[1]), labels
+
+
+def _stored(file: str) -> Array:
+    try:
+        with open(file, "rb") as stream:
+            array: Array = np.lib.format.read_array(stream)
+    except OSError as error:
+        raise UsageError(f"--arg {file!r}: {error.strerror}") from None
+    except ValueError:
+        raise UsageError(f"--arg {file!r} is not an array of numbers saved by `np.save`") from None
+    if array.dtype.newbyteorder("=") not in DTYPES:
+        raise UsageError(f"--arg {file!r} has dtype {array.dtype}, which cannot be compiled")
+    return array
 
 
 def _axis(text: str) -> tuple[str, int]:
