@@ -54,11 +54,21 @@ def test_memory_is_read_sixteen_bytes_at_a_time(function):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_softmax_stays_on_the_chip(architecture):
     text = ptx(softmax, ROWS)
-    assert starting("shfl.sync", text) and starting("st.shared", text)
+    assert starting("shfl.sync", text)
     assert starting("st.global", text) == {"st.global.v4.b32"}
     report = assemble(text, architecture)
     assert "0 bytes stack frame, 0 bytes spill stores" in report
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
+
+
+def test_a_row_is_read_and_written_once():
+    def f(x, residual):
+        x = x + residual
+        x -= x.mean(1, keepdims=True)
+        return x / np.sqrt((x * x).mean(1, keepdims=True))
+
+    text = ptx(f, ROWS, ROWS)
+    assert text.count("ld.global") == 2 * text.count("st.global")
 
 
 def test_equal_kernels_are_emitted_once():

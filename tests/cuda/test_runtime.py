@@ -131,6 +131,16 @@ def test_too_little_memory_is_a_memory_error(gpu):
     assert_same(fast(X, 50), np.zeros(50))
 
 
+def test_an_allocation_is_tried_again_when_the_queue_is_empty(gpu, device, monkeypatch):
+    x = nf.device_put(X, gpu)
+    monkeypatch.setattr(device, "capacity", 0)
+    device.calls.clear()
+    with pytest.raises(MemoryError, match="no room for 4,800 more bytes"):
+        x.copy()
+    names = [call[0] for call in device.calls if not call[0].startswith("cuCtx")]
+    assert names == ["cuMemAllocAsync", "cuStreamSynchronize", "cuMemAllocAsync"]
+
+
 def test_memory_and_modules_are_given_back(gpu, device):
     gc.collect()
     before = set(device.sizes)

@@ -94,6 +94,28 @@ def test_stencils_and_gathers(gpu):
     run(gpu, f, sample(260, 263), sample(50, 24), RNG.integers(-50, 50, 333))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+def test_stores_that_start_between_boundaries(gpu, dtype):
+    def f(out, x, flat):
+        out[1:-1, 1:-1] = x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] - x[1:-1, :-2]
+        flat[3:-2] += np.arange(len(flat) - 5).astype(dtype)
+        return x[:, 1:-7] - x[:, :-8]
+
+    run(gpu, f, *sample(2, 5, 264, dtype=dtype), sample(700, dtype=dtype))
+
+
+def test_a_short_loop_over_shifts_is_one_pass(gpu):
+    def f(image, weights):
+        out = np.zeros((40, 32), image.dtype)
+        for i in range(len(weights)):
+            for j in range(len(weights)):
+                out += weights[i, j] * image[i : i + 40, j : j + 32]
+        return out
+
+    arguments = normal(44, 36), normal(5, 5)
+    assert kernels(run(gpu, f, *arguments), *arguments) == ["elementwise"]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, bool, np.complex128])
 def test_transposes_go_through_tiles(gpu, dtype):
     def f(x, y, z):
@@ -143,11 +165,38 @@ def test_a_long_sum_keeps_its_accuracy(gpu, monkeypatch):
     assert abs(nf.jit(lambda x: x.sum(), backend=gpu)(x) / x.sum(dtype=float) - 1) < 2e-6
 
 
-@pytest.mark.parametrize("shape", [(300, 6), (21, 100), (9, 1000), (8, 4099), (8, 12_000)])
-def test_softmax_and_layer_norm_are_one_kernel_each(gpu, shape):
-    x, gain = normal(*shape), normal(shape[-1])
-    assert kernels(run(gpu, softmax, x, exact=False), x) == ["rows"]
-    assert kernels(run(gpu, layer_norm, x, gain, exact=False), x, gain) == ["rows"]
+@pytest.mark.parametrize(
+    ("shape", "dtype", "name"),
+    [
+        ((300, 6), np.float32, "held_rows"),
+        ((21, 100), np.float32, "held_rows"),
+        ((9, 1000), np.float32, "held_rows"),
+        pytest.param((8, 4099), np.float32, "held_rows", marks=thorough),
+        ((8, 12_000), np.float64, "rows"),
+    ],
+)
+def test_softmax_and_layer_norm_are_one_kernel_each(gpu, shape, dtype, name):
+    x, gain = normal(*shape, dtype=dtype), normal(shape[-1], dtype=dtype)
+    assert kernels(run(gpu, softmax, x, exact=False), x) == [name]
+    assert kernels(run(gpu, layer_norm, x, gain, exact=False), x, gain) == [name]
+
+
+@pytest.mark.parametrize("length", [12, 52, 333, pytest.param(2048, marks=thorough)])
+def test_held_rows_are_written_in_place_and_give_their_totals(gpu, length):
+    def f(x, table, at):
+        x += table[at]
+        highest = x.max(1, keepdims=True)
+        x -= highest
+        return highest, x.argmin(1), (x < -3).sum(1), x * x.sum(1, keepdims=True)
+
+    run(gpu, f, sample(19, length), sample(7, length), RNG.integers(0, 7, 19), uses="held_rows")
+
+
+@pytest.mark.parametrize("length", [16, 600])
+def test_all_threads_of_a_row_see_the_same_zero(gpu, length):
+    x = np.copysign(np.zeros((9, length), np.float32), normal(9, length))
+    signs = nf.jit(lambda x: np.copysign(x + 1, x.max(1, keepdims=True)), backend=gpu)(x)
+    assert_same(signs, np.broadcast_to(signs[:, :1], x.shape), exact=True)
 
 
 def test_rows_of_run_time_length(gpu):
@@ -156,13 +205,16 @@ def test_rows_of_run_time_length(gpu):
         agree(fast, softmax, normal(*shape))
 
 
-def test_rows_with_several_results_each(gpu):
+def test_rows_with_several_results_each(gpu, monkeypatch):
     def f(points, centres):
         distance = ((points[:, None, :] - centres[None, :, :]) ** 2).sum(axis=-1)
         return distance.min(axis=1), distance.argmin(axis=1)
 
     run(gpu, f, sample(70, 16), sample(37, 16), uses="rows")
     run(gpu, f, sample(11, 300), sample(5, 300), uses="rows")
+    monkeypatch.setattr("numfuse.backends.cuda.schedules.rows.ENOUGH_THREADS", 300)
+    arguments = sample(300, 16), sample(37, 16)
+    assert "shfl" not in run(gpu, f, *arguments, uses="rows").lower(*arguments).as_text("llvm")
 
 
 def test_a_grid_may_be_smaller_than_its_work(gpu, monkeypatch):

@@ -23,12 +23,12 @@ def wait_in_some_threads(monkeypatch):
 
 
 def run_over(monkeypatch):
-    monkeypatch.setattr(walks, "_width", lambda nest, axis: 1)
+    monkeypatch.setattr(walks, "widest", lambda nest, axis: 1)
     monkeypatch.setattr(walks, "lengths", lambda nest, axes: [nest.sizes[at] + 1 for at in axes])
 
 
 def misalign(monkeypatch):
-    monkeypatch.setattr(walks, "_width", lambda nest, axis: 4)
+    monkeypatch.setattr(walks, "widest", lambda nest, axis: 4)
 
 
 @pytest.mark.parametrize(

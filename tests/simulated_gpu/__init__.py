@@ -5,9 +5,11 @@ driver's and cuBLAS's shared libraries, and `grid.c` runs on this processor the 
 PTX module was generated from.
 """
 
-import importlib.metadata
+import functools
 import os
 import subprocess
+
+from cuda import pathfinder
 
 from numfuse.backends import CUDA
 from simulated_gpu.driver import device
@@ -15,10 +17,10 @@ from simulated_gpu.driver import device
 ARCHITECTURES = ("sm_80", "sm_90")
 
 
+@functools.lru_cache(maxsize=256)
 def assemble(ptx, architecture):
     """What NVIDIA's assembler says of the resources that each kernel needs."""
-    files = importlib.metadata.files("nvidia-cuda-nvcc")
-    ptxas = next(file for file in files if file.name == "ptxas").locate()
+    ptxas = pathfinder.find_nvidia_binary_utility("ptxas") or "ptxas"
     command = [ptxas, "--verbose", f"--gpu-name={architecture}", "-o", os.devnull, "-"]
     done = subprocess.run(command, input=ptx, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -116,6 +116,10 @@ class Device:
     def cuDeviceGet(self, device, ordinal):
         _give(device, ordinal, c_int)
 
+    @entry(c_void_p, c_int, needs_context=False)
+    def cuDeviceTotalMem(self, size, device):
+        _give(size, self.capacity, c_size_t)
+
     @entry(c_void_p, c_int, c_int, needs_context=False)
     def cuDeviceGetAttribute(self, value, attribute, device):
         _give(value, dict(zip((75, 76), self.capability, strict=True))[attribute], c_int)

@@ -26,12 +26,12 @@ class CudaArray(DeviceArray):
 
     @classmethod
     def empty(cls, driver: Driver, shape: tuple[int, ...], dtype: DType) -> Self:
-        """The driver must be active."""
+        """Call this inside `with driver`."""
         return cls(driver.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     @classmethod
     def copy_of(cls, driver: Driver, array: Array) -> Self:
-        with driver.active():
+        with driver:
             made = cls.empty(driver, array.shape, array.dtype)
             driver.upload(made.memory.address, np.asarray(array, order="C"))
         return made
@@ -39,9 +39,17 @@ class CudaArray(DeviceArray):
     def __reduce__(self) -> tuple[object, ...]:
         return _restored, (self.memory.driver.ordinal, self.to_numpy())
 
+    def __deepcopy__(self, memo: object = None) -> Self:
+        with (driver := self.memory.driver):
+            made = self.empty(driver, self.shape, self.dtype)
+            driver.copy(made.memory.address, self.memory.address, self.nbytes)
+        return made
+
+    __copy__ = __deepcopy__
+
     def to_numpy(self) -> Array:
         array = np.empty(self.shape, self.dtype)
-        with self.memory.driver.active():
+        with self.memory.driver:
             self.memory.driver.download(array, self.memory.address)
         return array
 
@@ -50,12 +58,12 @@ class CudaArray(DeviceArray):
             raise ValueError("assignment destination is read-only")
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ValueError(f"{self} cannot take {array.dtype}{list(array.shape)}")
-        with self.memory.driver.active():
+        with self.memory.driver:
             self.memory.driver.upload(self.memory.address, np.asarray(array, order="C"))
 
     def block_until_ready(self) -> Self:
         """Wait for the queued work, as a timing must."""
-        with self.memory.driver.active():
+        with self.memory.driver:
             self.memory.driver.synchronize()
         return self
 
@@ -70,20 +78,17 @@ class CudaArray(DeviceArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        memory, driver = self.memory, self.memory.driver
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             if copy is False:
                 raise BufferError(f"{self} cannot go to another device without a copy")
             return self.to_numpy().__dlpack__(max_version=max_version, dl_device=dl_device)
-        with driver.active():
-            if copy:
-                memory = driver.allocate(self.nbytes)
-                driver.copy(memory.address, self.memory.address, self.nbytes)
-            if stream not in (None, _NO_STREAM, STREAM):
+        shared = self.copy() if copy else self
+        memory, driver = shared.memory, shared.memory.driver
+        if stream not in (None, _NO_STREAM, STREAM):
+            with driver:
                 driver.order(STREAM, stream)
         memory.is_shared = True
-        is_read_only = self.is_read_only and not copy
-        layout = dlpack.Layout(memory.address, self.shape, self.dtype, None, is_read_only)
+        layout = dlpack.Layout(memory.address, self.shape, self.dtype, None, shared.is_read_only)
         return dlpack.capsule_of(layout, driver.ordinal, memory, max_version)
 
     @property
@@ -132,7 +137,7 @@ def _from_interface(driver: Driver, interface: dict[str, Any]) -> dlpack.Layout:
     (address, is_read_only), dtype = interface["data"], np.dtype(interface["typestr"])
     if dtype not in DTYPES or interface.get("mask") is not None:
         raise TypeError(f"an array that is masked, or of dtype {dtype}, cannot go to a device")
-    with driver.active():
+    with driver:
         if address:
             _require_device(driver, driver.ordinal_of(address))
         if (stream := interface.get("stream")) not in (None, STREAM):

@@ -13,6 +13,7 @@ from numfuse.backends.cuda.module import Module
 from numfuse.backends.cuda.planning import Plan, plan
 from numfuse.backends.cuda.schedules.choice import ROUTINES
 from numfuse.backends.cuda.schedules.scans import as_scan
+from numfuse.backends.cuda.unrolling import unroll
 from numfuse.errors import Unsupported
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
@@ -68,7 +69,9 @@ class CUDA:
                 )
         if any(isinstance(node.op, Accumulate) for node in graph.walk()):
             graph = rewrite(graph, as_scan)
-        return graph, plan(graph, lower(graph), self.fast_math)
+        program = lower(graph)
+        unroll(program.body)
+        return graph, plan(graph, program, self.fast_math)
 
     def _ptx(self, module: Module) -> str:
         return module.ptx()

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,6 @@ from numfuse.ir.types import Array, DType
 
 STREAM = 1  # CU_STREAM_LEGACY. DLPack and `__cuda_array_interface__` give it the same number.
 _OLDEST = (7, 5)
-_LARGEST = 1 << 56  # In bytes. No allocation of this size can succeed.
 _CUDA_R_32F, _CUDA_R_64F = 0, 1
 _USE_ANOTHER = 'use backend="cpu", or read the kernels with `lower(...).as_text("ptx")`'
 
@@ -33,7 +32,7 @@ class Matrices:
 
 
 class Driver:
-    """One GPU's primary context, which PyTorch and CuPy share. Calls go inside `active()`."""
+    """One GPU's primary context, which PyTorch and CuPy share. Calls go inside `with driver`."""
 
     def __init__(self, ordinal: int) -> None:
         with needs_extra("cuda", 'backend="cuda"'):
@@ -57,36 +56,39 @@ class Driver:
         if (major, minor) < _OLDEST:
             problem = f"GPU {ordinal} has compute capability {major}.{minor}"
             raise RuntimeError(f"{problem}, and numfuse needs 7.5\nhint: {_USE_ANOTHER}")
+        self._capacity = self._call(api.cuDeviceTotalMem, device)
         self._context = self._call(api.cuDevicePrimaryCtxRetain, device)
-        with self.active():
+        with self:
             # The pool would otherwise give its memory back at every synchronisation.
             pool = self._call(api.cuDeviceGetDefaultMemPool, device)
             threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            self._call(api.cuMemPoolSetAttribute, pool, threshold, api.cuuint64_t(_LARGEST))
+            self._call(api.cuMemPoolSetAttribute, pool, threshold, api.cuuint64_t(self._capacity))
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        status, *results = function(*arguments)
-        if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise MemoryError(f"GPU {self.ordinal} is out of memory")
-        if status != self._api.CUresult.CUDA_SUCCESS:
+        returned = function(*arguments)
+        if status := returned[0]:
+            if status == self._api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+                raise MemoryError(f"GPU {self.ordinal} is out of memory")
             raise RuntimeError(f"{function.__name__} failed with {status.name}")
-        return results[0] if results else None
+        return returned[-1]
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Another library may have made another GPU current on this thread, and gets it back."""
         self._call(self._api.cuCtxPushCurrent, self._context)
-        try:
-            yield
-        finally:
-            self._api.cuCtxPopCurrent()
 
-    def allocate(self, size: int) -> Allocation:
+    def __exit__(self, *exception: object) -> None:
+        self._api.cuCtxPopCurrent()
+
+    def allocate(self, size: int, is_last_try: bool = False) -> Allocation:
         """Memory for the work that is queued from now on."""
-        with contextlib.suppress(MemoryError):
-            if 0 <= size < _LARGEST:
+        if 0 <= size <= self._capacity:
+            try:
                 address = self._call(self._api.cuMemAllocAsync, max(size, 1), self._stream)
                 return Allocation(self, int(address), size)
+            except MemoryError:
+                if not is_last_try:  # The pool cannot rearrange what queued work has yet to free.
+                    self.synchronize()
+                    return self.allocate(size, is_last_try=True)
         raise MemoryError(f"GPU {self.ordinal} has no room for {size:,} more bytes")
 
     def free(self, address: int) -> None:
@@ -138,15 +140,10 @@ class Driver:
         return module, {name: self._call(find, module, name.encode()) for name in names}
 
     def unload(self, module: Any) -> None:
-        with self.releasing():
+        # After a fault every call fails, and the caller has heard of it.
+        with contextlib.suppress(RuntimeError), self:
             self.synchronize()
             self._call(self._api.cuModuleUnload, module)
-
-    @contextlib.contextmanager
-    def releasing(self) -> Iterator[None]:
-        """For finalisers. After a fault every call fails, and the caller has heard of it."""
-        with contextlib.suppress(RuntimeError), self.active():
-            yield
 
     def launch(self, kernel: Any, blocks: int, threads: int, words: tuple[int, ...]) -> None:
         shape, parameters = (blocks, 1, 1, threads, 1, 1), (words, (ctypes.c_int64,) * len(words))
@@ -193,7 +190,7 @@ class Allocation:
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
-            with self.driver.releasing():
+            with contextlib.suppress(RuntimeError), self.driver:
                 if self.is_shared:
                     self.driver.synchronize_all_streams()
                 if self._lender is None:

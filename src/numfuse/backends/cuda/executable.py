@@ -24,7 +24,7 @@ class CudaExecutable:
     def __init__(
         self, driver: Driver, graph: Graph, plan: Plan, module: Module, ptx: str, fast_math: bool
     ) -> None:
-        with driver.active():
+        with driver:
             handle, functions = driver.load(ptx, module.names)
         weakref.finalize(self, driver.unload, handle).atexit = False
         memory = plan.memory
@@ -42,7 +42,7 @@ class CudaExecutable:
                 offsets[slot], end = end, end + WIDEST
         keys: dict[Slot, Hashable] = dict(memory.blocks.items())
         self.kernels = sum(isinstance(step, Launch | Multiply) for step in all_steps(plan.steps))
-        self.temp_bytes = end
+        self.temp_bytes = end = end if len(offsets) > 1 or plan.checks.steps else 0
         self._loaded = Loaded(
             *(driver, graph, plan, module.entries, functions, constants),
             *(offsets, keys, cell_bytes, end, fast_math),
@@ -53,7 +53,7 @@ class CudaExecutable:
         for written in graph.writes.values():
             if isinstance(arguments[written], CudaArray):
                 _require_own_memory(arguments, written)
-        with self._loaded.driver.active():
+        with self._loaded.driver:
             return Run(self._loaded).call(arguments)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from numfuse.backends.cuda.planning import Plan
 from numfuse.backends.cuda.schedules.scalars import DETAILS
 from numfuse.backends.cuda.steps import Choose, HostStep, Iterate, Launch, Multiply, Release, Set
 from numfuse.backends.cuda.thread import WIDEST
-from numfuse.backends.cuda.values import Values
+from numfuse.backends.cuda.values import Orders, Values
 from numfuse.ir.dims import Shape, Symbol
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.location import blame
@@ -42,6 +42,7 @@ class Loaded:
     cell_bytes: int
     workspace_bytes: int
     fast_math: bool
+    orders: Orders = field(default_factory=dict)
 
 
 class _Span(NamedTuple):
@@ -51,13 +52,13 @@ class _Span(NamedTuple):
 
 
 def _span_of(array: CudaArray) -> _Span:
-    return _Span(array.memory.address, array.nbytes, array.memory)
+    return _Span(array.memory.address, array.memory.size, array.memory)
 
 
 class Run:
     def __init__(self, loaded: Loaded) -> None:
         self.loaded, self.driver, self.plan = loaded, loaded.driver, loaded.plan
-        self.values = Values(self._read_back)
+        self.values = Values(self._read_back, loaded.orders)
         self.objects = list(self.plan.program.objects)
         self.spans: dict[Hashable, _Span] = {}
         self.homes: dict[int, CudaArray] = {}  # By position among the arguments, then results.
@@ -86,14 +87,11 @@ class Run:
         return tuple(map(self.values.dim, shape))
 
     def _prepare(self, arguments: Sequence[Any]) -> None:
-        loaded, driver, graph, memory = (
-            self.loaded,
-            self.driver,
-            self.loaded.graph,
-            self.plan.memory,
-        )
-        workspace = driver.allocate(loaded.workspace_bytes)
-        self.workspace, self.spans[self] = workspace.address, _Span(0, 0, workspace)
+        loaded, driver = self.loaded, self.driver
+        graph, memory = loaded.graph, self.plan.memory
+        if loaded.workspace_bytes:
+            workspace = driver.allocate(loaded.workspace_bytes)
+            self.workspace, self.spans[self] = workspace.address, _Span(0, 0, workspace)
         if self.plan.checks.steps:
             driver.clear(self.workspace, INDEX.itemsize)
         for at, value in enumerate(graph.results, len(arguments)):

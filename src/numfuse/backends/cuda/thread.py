@@ -46,6 +46,31 @@ class Row:
     def __setitem__(self, position: Value | int, value: Value) -> None:
         Access(self.builder, self.dtype, ONE_LANE).store(value, self.address(position), 1)
 
+    def _run(self, count: int) -> tuple[ir.VectorType, int]:
+        """The type and the alignment of so many neighbours."""
+        parts = count * (2 if self.dtype.kind == "c" else 1)
+        vector = ir.VectorType(types.memory_type(self.dtype), parts)
+        return vector, min(count * self.dtype.itemsize, WIDEST)
+
+    def load_run(self, first: Value, count: int) -> list[Value]:
+        """Neighbours, in as few loads as can be. `first` is a multiple of their count."""
+        builder, kind, (vector, align) = self.builder, self.dtype.kind, self._run(count)
+        run = builder.load(self.address(first), typ=vector, align=align)
+        parts = [builder.wrap(builder.extract_element(run, I32(at))) for at in range(vector.count)]
+        if kind == "c":
+            return [types.pair(builder, *parts[at : at + 2]) for at in range(0, len(parts), 2)]
+        return [builder.icmp_unsigned("!=", at, I8(0)) for at in parts] if kind == "b" else parts
+
+    def store_run(self, first: Value, values: Sequence[Value]) -> None:
+        builder, kind, (vector, align) = self.builder, self.dtype.kind, self._run(len(values))
+        if kind == "c":
+            values = [builder.extract_value(value, part) for value in values for part in (0, 1)]
+        run = vector(ir.Undefined)
+        for at, value in enumerate(values):
+            part = builder.zext(value, I8) if kind == "b" else value
+            run = builder.insert_element(run, part, I32(at))
+        builder.store(run, self.address(first), align=align)
+
 
 class Thread:
     """The kernel that is being emitted. All threads of a block must reach `wait` and `shuffle`."""
@@ -81,7 +106,7 @@ class Thread:
         elif team > 1:
             self.builder.call_named("llvm.nvvm.bar.warp.sync", VOID, _ALL_LANES)
 
-    def shuffle(self, value: Value, mode: str, amount: int) -> Value:
+    def shuffle(self, value: Value, mode: str, amount: Value | int) -> Value:
         """The value in another lane of the warp: at `lane ^ amount` for "bfly", at `lane - amount`
         for "up" (or its own, if there is none), and at `amount` for "idx"."""
         builder, kind = self.builder, value.type
@@ -101,7 +126,8 @@ class Thread:
             return builder.or_(low, builder.shl(high, I64(32)))
         bound = I32(0 if mode == "up" else WARP - 1)
         name = f"llvm.nvvm.shfl.sync.{mode}.i32"
-        return builder.call_named(name, I32, _ALL_LANES, value, I32(amount), bound)
+        lane = I32(amount) if isinstance(amount, int) else builder.trunc(amount, I32)
+        return builder.call_named(name, I32, _ALL_LANES, value, lane, bound)
 
 
 def with_symbols(frame: Frame, symbols: Mapping[Symbol, Value]) -> Frame:

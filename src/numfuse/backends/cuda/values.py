@@ -30,12 +30,15 @@ _CALLS: dict[str, Callable[[int, int], int]] = {
 }
 
 
+Orders = dict[Expression, list[Expression]]  # The nodes of each root, which calls share.
+
+
 class Values(dict[Symbol | Slot, Any]):
     """Holds NumPy's scalars, or Python's ints for int64. One that is missing is on the device."""
 
-    def __init__(self, read_back: Callable[[Symbol], Any]) -> None:
+    def __init__(self, read_back: Callable[[Symbol], Any], orders: Orders) -> None:
         super().__init__()
-        self._read_back = read_back
+        self._read_back, self._orders = read_back, orders
 
     def __missing__(self, symbol: Symbol) -> Any:
         value = self[symbol] = self._read_back(symbol)
@@ -59,9 +62,11 @@ class Values(dict[Symbol | Slot, Any]):
     def evaluate(self, root: Expression) -> Any:
         if not isinstance(root, Apply):
             return self._leaf(root)
+        if root not in self._orders:
+            self._orders[root] = ordered([root])
         found: dict[Expression, Any] = {}
         with np.errstate(all="ignore"):
-            for node in ordered([root]):
+            for node in self._orders[root]:
                 if isinstance(node, Apply):
                     operands = (np.asarray(found[item], item.dtype) for item in node.operands)
                     found[node] = np.asarray(node.op.reference(*operands), node.dtype)[()]
@@ -84,5 +89,5 @@ class Values(dict[Symbol | Slot, Any]):
         value = self[symbol]
         if isinstance(value, int) or value.dtype == INDEX:
             return [int(value)]
-        padded = np.asarray(value).tobytes().ljust(WORD * word_count(value.dtype), b"\0")
-        return list(np.frombuffer(padded, INDEX).tolist())
+        padded = value.tobytes().ljust(WORD * word_count(value.dtype), b"\0")
+        return memoryview(padded).cast("q").tolist()

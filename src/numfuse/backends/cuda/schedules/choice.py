@@ -8,6 +8,7 @@ import numpy as np
 
 from numfuse.backends.cpu.schedule import collapse
 from numfuse.backends.cuda.schedules.elementwise import elementwise
+from numfuse.backends.cuda.schedules.held_rows import held_rows
 from numfuse.backends.cuda.schedules.products import product
 from numfuse.backends.cuda.schedules.reductions import reduction
 from numfuse.backends.cuda.schedules.rows import Rows, scratch_sizes, suits_rows
@@ -35,7 +36,7 @@ def schedule(step: Kernel | Product | RoutineCall, fast_math: bool) -> list[Host
     if isinstance(step, RoutineCall):
         return _routine(step)
     if suits_rows(step):
-        return Rows(step).steps()
+        return held_rows(step) or Rows(step).steps()
     return with_temporaries(scratch_sizes(step), (at for nest in step.nests for at in alone(nest)))
 
 

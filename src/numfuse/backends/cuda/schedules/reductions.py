@@ -33,6 +33,7 @@ from numfuse.loops.program import Kernel, Nest, Store
 from numfuse.passes.fusion import at_most, offset_of
 
 ENOUGH_BLOCKS = 1024  # To keep a large GPU busy.
+ENOUGH_THREADS = ENOUGH_BLOCKS * THREADS // 2
 _WAVES = 4  # So many times more, and the last blocks to start hardly delay the end.
 FEWEST_STEPS = 8  # A thread takes at least so many before another block joins in.
 _RUN_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
@@ -46,7 +47,7 @@ def team_for(steps: int) -> int:
     return min(max(power_of_two(steps // _STEPS_IN_A_TEAM), WARP), THREADS)
 
 
-class _Total(Accumulator):
+class Total(Accumulator):
     """One thread's part of a reduction."""
 
     def __init__(self, frame: Frame, store: Store, dtype: DType | None = None) -> None:
@@ -61,14 +62,53 @@ class _Total(Accumulator):
     def join(self, state: Sequence[Value]) -> None:
         self._set(self._joined(self.get(), state))
 
-    def narrowed(self) -> _Total:
-        total = _Total(self.frame, self.store)
+    def narrowed(self) -> Total:
+        total = Total(self.frame, self.store)
         total._set(self.folded(1, total.dtype))
         return total
 
     @property
     def dtypes(self) -> list[DType]:
         return [self.dtype, self.store.label.dtype] if self.store.label else [self.dtype]
+
+    def result(self) -> Value:
+        value, target = self.get()[-1], self.frame.options.target
+        label = self.store.label
+        return maths.cast(self.builder, target, value, label.dtype, INDEX) if label else value
+
+
+def fold(
+    thread: Thread, totals: Sequence[Total], lanes: int, spacing: int = 1, for_all: bool = False
+) -> None:
+    """Join the totals of `lanes` threads whose ranks lie `spacing` apart, in the first or in all.
+
+    Shuffles join the lanes of a warp, and shared memory the warps.
+    """
+    builder, rank, span = thread.builder, thread.rank, spacing * lanes
+    first = rank - rank % span + rank % spacing
+    distance = spacing
+    while distance < min(span, WARP):
+        for total in totals:
+            total.join([thread.shuffle(value, "bfly", distance) for value in total.get()])
+        distance *= 2
+    if span <= WARP or lanes == 1:
+        # Each lane has joined in its own order, which can change the sign of a zero.
+        for total in totals if for_all else ():
+            total._set([thread.shuffle(value, "idx", first % WARP) for value in total.get()])
+        return
+    entries = THREADS // WARP * spacing
+    boards = [[thread.shared(dtype, entries) for dtype in total.dtypes] for total in totals]
+    with builder.if_then(rank % WARP < spacing):
+        for total, board in zip(totals, boards, strict=True):
+            for row, value in zip(board, total.get(), strict=True):
+                row[rank // WARP * spacing + rank % spacing] = value
+    thread.wait()
+    with builder.if_then(rank % span < (span if for_all else spacing)):
+        for total, board in zip(totals, boards, strict=True):
+            for warp in range(span // WARP):
+                state = [row[(first // WARP + warp) * spacing + rank % spacing] for row in board]
+                (total.join if warp else total._set)(state)
+    thread.wait()
 
 
 class Reduction:
@@ -92,27 +132,24 @@ class Reduction:
         lane = thread.rank // self.spacing % self.lanes
         stop = builder.choose(is_active, frame.dim(self.walk.count), 0)
         totals = self._accumulate(frame, lane + part * self.lanes, stop, parts * self.lanes)
-        self._fold(thread, totals)
+        fold(thread, totals, self.lanes, self.spacing)
         with builder.if_then(builder.and_(is_active, lane.equals(0))):
             point = Evaluator(frame)
             for total in totals:
-                value = total.get()[-1]
-                if label := total.store.label:
-                    value = maths.cast(builder, point.target, value, label.dtype, INDEX)
-                point.store(total.store.place, value)
+                point.store(total.store.place, total.result())
 
-    def _accumulate(self, frame: Frame, start: Index, stop: Index, step: Dim) -> list[_Total]:
+    def _accumulate(self, frame: Frame, start: Index, stop: Index, step: Dim) -> list[Total]:
         builder, stores = frame.builder, [store for store in self.nest.stores if store.combine]
         rounded = [x for x in stores if x.combine == "add" and x.value.dtype.kind in "fc"]
         is_long = bool(rounded) and not at_most(self.walk.count, step * _RUN_STEPS)
         wide = {x: np.promote_types(x.value.dtype, np.float64) for x in rounded if is_long}
-        totals = [_Total(frame, store, wide.get(store)) for store in stores]
+        totals = [Total(frame, store, wide.get(store)) for store in stores]
         with contextlib.ExitStack() as stack:
             if is_long:
                 run = frame.dim(step * _RUN_STEPS)
                 start = stack.enter_context(builder.loop(start, stop, run)).index
                 stop = builder.minimum(start + run, stop)
-            parts = [_Total(frame, at.store) if at.store in wide else at for at in totals]
+            parts = [Total(frame, at.store) if at.store in wide else at for at in totals]
 
             def take(point: Evaluator) -> None:
                 for part in parts:
@@ -124,36 +161,12 @@ class Reduction:
                     total.absorb(part, is_first=False)
         return [total.narrowed() for total in totals]
 
-    def _fold(self, thread: Thread, totals: Sequence[_Total]) -> None:
-        """Shuffles join the lanes of a warp. Then the first lane joins the warps."""
-        builder, span = thread.builder, self.spacing * self.lanes
-        distance = self.spacing
-        while distance < min(span, WARP):
-            for total in totals:
-                total.join([thread.shuffle(value, "bfly", distance) for value in total.get()])
-            distance *= 2
-        if span <= WARP or self.lanes == 1:
-            return
-        entries = THREADS // WARP * self.spacing
-        boards = [[thread.shared(dtype, entries) for dtype in total.dtypes] for total in totals]
-        entry = thread.rank // WARP * self.spacing + thread.rank % self.spacing
-        with builder.if_then(thread.rank % WARP < self.spacing):
-            for total, board in zip(totals, boards, strict=True):
-                for row, value in zip(board, total.get(), strict=True):
-                    row[entry] = value
-        thread.wait()
-        with builder.if_then(thread.rank % span < self.spacing):
-            for warp in range(1, span // WARP):
-                for total, board in zip(totals, boards, strict=True):
-                    total.join([row[entry + warp * self.spacing] for row in board])
-        thread.wait()
-
 
 def _arranged(nest: Nest) -> Reduction:
     """Neighbouring threads go along whichever axis is contiguous: within a result, or across."""
     plan, everything = Reduction(nest), range(len(nest.sizes))
     steps, results = likely(plan.walk.count), volume(nest, plan.free)
-    is_plentiful = results >= ENOUGH_BLOCKS * THREADS // 2
+    is_plentiful = results >= ENOUGH_THREADS
     is_streaming = any(len(axes_in(place.offset)) == len(everything) for place in nest.loads)
     if is_plentiful and not is_streaming:
         return plan

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from numfuse.backends.cpu.schedule import collapse
-from numfuse.backends.cuda.schedules.reductions import ENOUGH_BLOCKS, Reduction, team_for
+from numfuse.backends.cuda.schedules.reductions import (
+    ENOUGH_BLOCKS,
+    ENOUGH_THREADS,
+    Reduction,
+    team_for,
+)
 from numfuse.backends.cuda.schedules.walks import (
     Walk,
     by_speed,
@@ -22,13 +26,13 @@ from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Row, Thread, coo
 from numfuse.backends.llvm.builder import I8, Value
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.loops.expressions import Load, Place, Rewriter, Slot
+from numfuse.loops.expressions import Place, Rewriter, Slot, axes_in
 from numfuse.loops.grouping import long_axes
-from numfuse.loops.program import Kernel, Nest, Store
-from numfuse.passes.fusion import at_most
+from numfuse.loops.program import Kernel, Nest
 
 SHARED_BYTES = 40 << 10  # Of the 48 KiB that a block has. Reductions need the rest.
 LONG_ROW = 1 << 14
+_CACHE_LINE = 128
 
 
 def _heaviest(nests: Sequence[Nest]) -> Nest:
@@ -63,66 +67,58 @@ def scratch_sizes(kernel: Kernel, depth: int = 0) -> dict[Slot, Dim]:
     return sizes
 
 
-def _covers(nest: Nest, store: Store) -> bool:
-    """Whether a store writes each element of a row once, with its axes in the nest's order."""
-    place, axes = store.place, long_axes(store.place)
-    own = [(size, dims.axis(axis)) for axis, size in enumerate(nest.sizes)]
-    is_plain = not (store.combine or nest.serial)
-    return is_plain and [(place.shape[at], place.index[at]) for at in axes] == own
+def _suits_one_thread(nests: Sequence[Nest], scratch: Collection[Slot]) -> bool:
+    """Whether a row does much work on few elements, so that a team would repeat their loads."""
+    own = [
+        volume(nest, axes_in(place.offset)) * place.slot.dtype.itemsize
+        for nest in nests
+        for place in nest.places
+        if place.slot not in scratch and _moves_with_row(place)
+    ]
+    heaviest = _heaviest(nests)
+    return max(own, default=0) <= min(_CACHE_LINE, volume(heaviest, range(len(heaviest.sizes))))
 
 
-def _with_drafts_in_scratch(kernel: Kernel) -> Kernel:
-    """Keep off global memory what a later nest overwrites, as softmax does its exponentials."""
-    nests, scratch = list(kernel.nests), list(kernel.scratch)
-    writers: dict[Slot, list[tuple[int, Store]]] = {}
-    for position, nest in enumerate(nests):
-        for store in nest.stores:
-            writers.setdefault(store.place.slot, []).append((position, store))
-    for slot, stores in writers.items():
-        (first, draft), (last, final) = stores[0], stores[-1]
-        is_pair = len(stores) == 2 and first < last and draft.place == final.place
-        if slot in scratch or not (is_pair and all(_covers(nests[at], x) for at, x in stores)):
-            continue
-        shape, leading = draft.place.shape, long_axes(draft.place)[: kernel.depth]
-        reads = [at for nest in nests[first + 1 : last + 1] for at in nest.loads if at.slot is slot]
-        if not at_most(dims.product(nests[first].sizes[kernel.depth :]), LONG_ROW) or any(
-            at.shape != shape or any(at.index[k] != draft.place.index[k] for k in leading)
-            for at in reads
-        ):
-            continue
-        scratch.append(Slot(slot.dtype, None))
-        for position in range(first, last + 1):
-            nests[position] = _moved(nests[position], slot, scratch[-1], position == first)
-    return Kernel(tuple(nests), kernel.depth, tuple(scratch))
+def _moves_with_row(place: Place) -> bool:
+    return any(not isinstance(symbol, dims.Placeholder) for symbol in dims.symbols(place.offset))
 
 
-def _moved(nest: Nest, old: Slot, new: Slot, in_stores: bool) -> Nest:
-    """The nest with another slot in either its stores or its loads."""
+class Teams:
+    """Deals a kernel's rows to teams of neighbouring threads. A symbol stands for each axis."""
 
-    def move(place: Place) -> Place:
-        return dataclasses.replace(place, slot=new) if place.slot is old else place
+    def __init__(self, kernel: Kernel) -> None:
+        self.fixed = {axis: Symbol(0) for axis in range(kernel.depth)}
+        self.shape = lengths(kernel.nests[0], self.fixed)
+        self.count = dims.product(self.shape)
 
-    if in_stores:
-        return nest.with_stores(dataclasses.replace(x, place=move(x.place)) for x in nest.stores)
-    return nest.rewritten(Rewriter(forward=lambda at: Load(move(at)) if at.slot is old else None))
+    def within(self, nest: Nest) -> Nest:
+        return collapse(with_fixed(nest, self.fixed))
+
+    @contextlib.contextmanager
+    def each_row(self, thread: Thread, team: int) -> Iterator[Value]:
+        """Gives whether this thread's team has a row. If not, it must still wait and shuffle."""
+        frame, teams, count = thread.frame, THREADS // team, thread.frame.dim(self.count)
+        with thread.builder.loop(thread.block * teams, count, thread.blocks * teams) as loop:
+            row = loop.index + thread.rank // team
+            corner = coordinates(frame, row, self.shape)
+            frame.symbols.update(zip(self.fixed.values(), corner, strict=True))
+            yield row < count
 
 
 class Rows:
     def __init__(self, kernel: Kernel) -> None:
-        kernel = self.kernel = _with_drafts_in_scratch(kernel)
-        depth = kernel.depth
-        self.fixed = {axis: Symbol(0) for axis in range(depth)}
-        self.shape = lengths(kernel.nests[0], range(depth))
+        self.kernel, self.teams, depth = kernel, Teams(kernel), kernel.depth
         local = Rewriter(move=lambda at: _in_row(at, depth) if at.slot in kernel.scratch else at)
-        self.nests = [
-            collapse(with_fixed(nest.rewritten(local), self.fixed)) for nest in kernel.nests
-        ]
-        self.team = team_for(likely(_walk(_heaviest(self.nests)).count))
+        self.nests = [self.teams.within(nest.rewritten(local)) for nest in kernel.nests]
         # Each row of scratch starts where a wide load may.
         self.pitches = {
             slot: ceiling(size * slot.dtype.itemsize, WIDEST) * (WIDEST // slot.dtype.itemsize)
             for slot, size in scratch_sizes(kernel, depth).items()
         }
+        self.team = team_for(likely(_walk(_heaviest(self.nests)).count))
+        needed = sum(likely(pitch) * slot.dtype.itemsize for slot, pitch in self.pitches.items())
+        if likely(self.teams.count) >= ENOUGH_THREADS and needed <= SHARED_BYTES // THREADS:
+            self.team = 1 if _suits_one_thread(self.nests, kernel.scratch) else self.team
         self.nearby: dict[Slot, int] = {}  # The scratch that is in shared memory, or in registers.
         room = SHARED_BYTES * self.team // THREADS
         for slot in sorted(self.pitches, key=lambda slot: likely(self.pitches[slot])):
@@ -133,11 +129,11 @@ class Rows:
 
     def steps(self) -> list[HostStep]:
         teams = THREADS // self.team
-        blocks = ceiling(dims.product(self.shape), teams)
+        blocks = ceiling(self.teams.count, teams)
         spilled = {slot: at for slot, at in self.pitches.items() if slot not in self.nearby}
         if spilled:
             blocks = dims.minimum(blocks, ENOUGH_BLOCKS)
-        sizes = tuple(self.pitches.values())
+        sizes = (self.team, *self.pitches.values())
         step = launch("rows", blocks, self._emit, [self.kernel], sizes=sizes, own=self.nearby)
         return with_temporaries({slot: at * teams * blocks for slot, at in spilled.items()}, [step])
 
@@ -155,15 +151,12 @@ class Rows:
             thread.pointers[slot] = row.pointer
 
     def _emit(self, thread: Thread) -> None:
-        builder, frame, teams = thread.builder, thread.frame, THREADS // self.team
         self._place_scratch(thread)
-        count = frame.dim(dims.product(self.shape))
-        with builder.loop(thread.block * teams, count, thread.blocks * teams) as loop:
-            row = loop.index + thread.rank // self.team
-            corner = coordinates(frame, row, self.shape)
-            frame.symbols.update(zip(self.fixed.values(), corner, strict=True))
+        with self.teams.each_row(thread, self.team) as is_active, contextlib.ExitStack() as stack:
+            if self.team == 1:  # It waits for nobody, and LLVM then knows the lengths of its loops.
+                stack.enter_context(thread.builder.if_then(is_active, likely=True))
             for nest in self.nests:
-                self._nest(thread, nest, row < count)
+                self._nest(thread, nest, is_active)
                 thread.wait(self.team)
 
     def _nest(self, thread: Thread, nest: Nest, is_active: Value) -> None:

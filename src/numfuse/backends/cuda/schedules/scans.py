@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -80,6 +82,11 @@ class _Pass:
     def team(self) -> int:
         return WARP if at_most(self.span, THREADS * _ITEMS) else THREADS
 
+    @property
+    def width(self) -> int:
+        """So many neighbours are aligned, and in one row."""
+        return math.gcd(_ITEMS, *(factor for _, factor in dims.terms(self.length)))
+
     def launch(self) -> Launch:
         return launch(
             "scan",
@@ -127,26 +134,32 @@ class _Scanner:
     def _tile(self, first: Index, left: Index, carry: Value) -> Value:
         """Do this thread's elements, of which `left` exist, and give the team's next carry."""
         plan, thread, builder = self.plan, self.thread, self.builder
-        elements: list[Value] = []
-        running: list[Value] = []
-        for item in range(_ITEMS):
-            element = builder.variable(self.neutral)
-            with builder.if_then(left > item, likely=True):
-                loaded, target = thread.row(plan.source)[first + item], thread.frame.options.target
-                element.set(maths.cast(builder, target, loaded, plan.source.dtype, plan.dtype))
-            elements.append(element.get())
-            running.append(self._join(running[-1], elements[-1]) if running else elements[-1])
+        elements = self._load(first, left)
+        running = list(itertools.accumulate(elements, self._join))
         before, carry = self._across_team(running[-1], carry)
-        for item in range(_ITEMS if plan.output != "total" else 0):
-            total = builder.wrap(self._join(before, running[item]))
-            if plan.output == "running":
+        totals = [builder.wrap(self._join(before, item)) for item in running]
+        target = thread.row(plan.target)
+        if plan.output == "positions":
+            for item, (element, total) in enumerate(zip(elements, totals, strict=True)):
+                with builder.if_then(
+                    builder.and_(element > 0, total <= thread.frame.dim(plan.room))
+                ):
+                    target[total - 1] = first + item
+        elif plan.output == "running":
+            for item in range(0, _ITEMS, plan.width):
                 with builder.if_then(left > item, likely=True):
-                    thread.row(plan.target)[first + item] = total
-                continue
-            is_kept = builder.and_(elements[item] > 0, total <= thread.frame.dim(plan.room))
-            with builder.if_then(is_kept):
-                thread.row(plan.target)[total - 1] = first + item
+                    target.store_run(first + item, totals[item : item + plan.width])
         return carry
+
+    def _load(self, first: Index, left: Index) -> list[Value]:
+        plan, builder, target = self.plan, self.builder, self.thread.frame.options.target
+        elements = [builder.variable(self.neutral) for _ in range(_ITEMS)]
+        for item in range(0, _ITEMS, plan.width):
+            with builder.if_then(left > item, likely=True):
+                run = self.thread.row(plan.source).load_run(first + item, plan.width)
+                for element, loaded in zip(elements[item:], run, strict=False):
+                    element.set(maths.cast(builder, target, loaded, plan.source.dtype, plan.dtype))
+        return [element.get() for element in elements]
 
     def _across_team(self, own: Value, carry: Value) -> tuple[Value, Value]:
         """The carry joined with the values of all earlier threads, and with those of all."""

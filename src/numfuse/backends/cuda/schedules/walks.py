@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from llvmlite import ir
-
 from numfuse.backends.cpu.nests import emit_nest
 from numfuse.backends.cuda.steps import ceiling
-from numfuse.backends.cuda.thread import WIDEST, coordinates, with_symbols
-from numfuse.backends.llvm import types
-from numfuse.backends.llvm.builder import I8, I32, Index, Value
+from numfuse.backends.cuda.thread import WIDEST, Row, coordinates, with_symbols
+from numfuse.backends.llvm.builder import Index, Value
 from numfuse.backends.llvm.evaluator import Evaluator, Frame
-from numfuse.backends.llvm.vectors import element_pointer
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.loops.expressions import Place, Rewriter, axes_in, axis_symbol, is_stretch, stride
+from numfuse.loops.expressions import (
+    Place,
+    Rewriter,
+    Slot,
+    axes_in,
+    axis_symbol,
+    is_stretch,
+    stride,
+)
 from numfuse.loops.program import Nest
 from numfuse.passes.fusion import at_most
 
@@ -24,6 +29,7 @@ _LIKELY_SIZE = 1024
 _REPEATS = 4  # A thread needs several loads under way to keep the memory busy.
 _MOST_REPEATED_COST = 768
 _MOST_WIDTH = 8
+_SHORTEST_SHIFTED = 256  # The two ends of a row are slow, and hold up their warps.
 
 
 def likely(size: Dim) -> int:
@@ -83,19 +89,67 @@ def with_fixed(nest: Nest, fixed: dict[int, Symbol]) -> Nest:
     return Nest(sizes, nest.rewritten(Rewriter(axes)).stores, reduced, serial)
 
 
-def _width(nest: Nest, axis: int) -> int:
-    """How many neighbours along an axis one aligned load or store can move."""
+def _is_multiple(dim: Dim, count: int) -> bool:
+    return all(factor % count == 0 for _, factor in dims.terms(dim))
+
+
+def _is_aligned(place: Place, axis: int, width: int) -> bool:
+    return _is_multiple(place.offset - dims.axis(axis), width)
+
+
+def widest(nest: Nest, axis: int) -> int:
+    """How many neighbours along an axis one aligned store can move, or else one aligned load."""
     places = streamed(nest)
     runs = [place for place in places if stride(place.offset, axis) == 1]
+    stored = places[len(nest.loads) :]
     if not runs or any(is_stretch(stride(place.offset, axis)) for place in places):
         return 1
+    if any(place not in runs for place in stored):
+        return 1
     width = min(WIDEST // max(place.slot.dtype.itemsize for place in runs), _MOST_WIDTH)
-    factors = [factor for at in runs for _, factor in dims.terms(at.offset - dims.axis(axis))]
-    width = math.gcd(width, *factors)
-    while width > 1 and width * nest.cost > _MOST_REPEATED_COST:
+    while width > 1:
+        aligned = [_is_aligned(place, axis, width) for place in stored or runs]
+        is_affordable = width * nest.cost <= _MOST_REPEATED_COST
+        if is_affordable and (all(aligned) if stored else any(aligned)):
+            break
         width //= 2
-    is_scattered = any(place not in runs for place in places[len(nest.loads) :])
-    return 1 if is_scattered or at_most(nest.sizes[axis], width - 1) else width
+    return 1 if at_most(nest.sizes[axis], width - 1) else width
+
+
+def _from_boundary(nest: Nest, axis: int) -> tuple[Nest, int]:
+    """The nest with idle points before it, if that aligns its stores, and how many those are."""
+    place = nest.stores[0].place
+    start = sum(factor for monomial, factor in dims.terms(place.offset) if not monomial)
+    idle = start % min(WIDEST // place.slot.dtype.itemsize, _MOST_WIDTH)
+    if idle and not nest.reduced and at_most(_SHORTEST_SHIFTED, nest.sizes[axis]):
+        moves = [idle * (at == axis) for at in range(len(nest.sizes))]
+        axes = [dims.axis(at) - move for at, move in enumerate(moves)]
+        sizes = tuple(size + move for size, move in zip(nest.sizes, moves, strict=True))
+        longer = nest.rewritten(Rewriter(axes), sizes)
+        if widest(longer, axis) > widest(nest, axis):
+            return longer, idle
+    return nest, 0
+
+
+def load_neighbours(points: Sequence[Evaluator], places: Iterable[Place], axis: int) -> None:
+    """Give neighbouring points their elements by wide loads, where those are aligned.
+
+    The shifted places of a stencil get what they can from the same loads.
+    """
+    first, width = points[0], len(points)
+    runs = [place for place in dict.fromkeys(places) if stride(place.offset, axis) == 1]
+    loaded: dict[tuple[Slot, Dim], Value] = {}
+    for place in runs:
+        if width > 1 and _is_aligned(place, axis, width):
+            values = _row(first, place).load_run(first.dim(place.offset), width)
+            loaded.update({(place.slot, place.offset + at): x for at, x in enumerate(values)})
+    for place, (lane, point) in itertools.product(runs, enumerate(points)):
+        if (place.slot, place.offset + lane) in loaded:
+            point.assume_loaded(place, loaded[place.slot, place.offset + lane])
+
+
+def _row(point: Evaluator, place: Place) -> Row:
+    return Row(point.builder, point.frame.pointer(place.slot), place.slot.dtype)
 
 
 class Walk:
@@ -106,8 +160,11 @@ class Walk:
 
     def __init__(self, nest: Nest, axes: Iterable[int]) -> None:
         self.nest, self.axes = nest, by_speed(nest, axes)
-        self.width = _width(nest, self.axes[-1]) if self.axes and not nest.serial else 1
-        self.sizes = lengths(nest, self.axes)
+        self.width, self.idle = 1, 0
+        if self.axes and not nest.serial:
+            self.nest, self.idle = _from_boundary(nest, self.axes[-1])
+            self.width = widest(self.nest, self.axes[-1])
+        self.sizes = lengths(self.nest, self.axes)
         if self.width > 1:
             self.sizes[-1] = ceiling(self.sizes[-1], self.width)
         self.count = dims.product(self.sizes)
@@ -160,24 +217,25 @@ class Walk:
     ) -> None:
         def whole() -> None:
             points = [self._point(frame, [*outer, first + lane]) for lane in range(self.width)]
-            for place in dict.fromkeys(filter(self._is_run, self.nest.loads)):
-                for point, value in zip(points, _load_run(points, place), strict=True):
-                    point.assume_loaded(place, value)
+            load_neighbours(points, self.nest.loads, self.axes[-1])
             finish_points(self.nest, points, take, is_wide=True)
 
         builder, size = frame.builder, self.nest.sizes[self.axes[-1]]
-        if all(factor % self.width == 0 for _, factor in dims.terms(size)):
+        if not self.idle and _is_multiple(size, self.width):
             whole()
             return
         stop = frame.dim(size)
-        with builder.if_else(first + self.width <= stop, likely=True) as (inside, at_the_end):
+        is_inside = builder.and_(first >= self.idle, first + self.width <= stop)
+        with builder.if_else(is_inside, likely=True) as (inside, at_an_end):
             with inside:
                 whole()
-            with at_the_end, builder.loop(first, stop) as loop:
+            with (
+                at_an_end,
+                builder.loop(
+                    builder.maximum(first, self.idle), builder.minimum(first + self.width, stop)
+                ) as loop,
+            ):
                 finish_points(self.nest, [self._point(frame, [*outer, loop.index])], take)
-
-    def _is_run(self, place: Place) -> bool:
-        return stride(place.offset, self.axes[-1]) == 1
 
 
 def finish_points(
@@ -196,39 +254,10 @@ def finish_points(
     for store in plain:
         values = [point.value(store.value) for point in points]
         if is_wide and not store.is_alarm:
-            _store_run(points[0], store.place, values)
+            _row(points[0], store.place).store_run(points[0].dim(store.place.offset), values)
             continue
         for point, value in zip(points, values, strict=True):
             if store.is_alarm:
                 point.raise_alarm(store.place.slot, value)
             else:
                 point.store(store.place, value)
-
-
-def _run(first: Evaluator, place: Place, width: int) -> tuple[Value, ir.VectorType, int]:
-    """The address, type and alignment of neighbouring elements."""
-    dtype, base = place.slot.dtype, first.frame.pointer(place.slot)
-    vector = ir.VectorType(types.memory_type(dtype), width * (2 if dtype.kind == "c" else 1))
-    address = element_pointer(first.builder, base, first.dim(place.offset), dtype)
-    return address, vector, width * dtype.itemsize
-
-
-def _load_run(points: Sequence[Evaluator], place: Place) -> list[Value]:
-    builder, kind = points[0].builder, place.slot.dtype.kind
-    address, vector, align = _run(points[0], place, len(points))
-    run = builder.load(address, typ=vector, align=align)
-    parts = [builder.extract_element(run, I32(at)) for at in range(vector.count)]
-    if kind == "c":
-        return [types.pair(builder, *parts[at : at + 2]) for at in range(0, len(parts), 2)]
-    return [builder.icmp_unsigned("!=", part, I8(0)) for part in parts] if kind == "b" else parts
-
-
-def _store_run(first: Evaluator, place: Place, values: Sequence[Value]) -> None:
-    builder, kind = first.builder, place.slot.dtype.kind
-    address, vector, align = _run(first, place, len(values))
-    if kind == "c":
-        values = [builder.extract_value(value, part) for value in values for part in (0, 1)]
-    run = vector(ir.Undefined)
-    for at, part in enumerate(values):
-        run = builder.insert_element(run, builder.zext(part, I8) if kind == "b" else part, I32(at))
-    builder.store(run, address, align=align)
