@@ -24,6 +24,7 @@ from timing import in_new_process, measured_apart, print_summary, seconds_per_ca
 from workloads import seeded
 
 import numfuse as nf
+from numfuse.backends.cuda.driver import driver_for
 
 PLATFORM = "cuda"
 LEAST_SHARE = 0.8
@@ -61,12 +62,12 @@ def enlarged(name, scale):
     return dataclasses.replace(work, args=(*grown, *work.args[len(grown) :]))
 
 
-def wait_for_all_streams():
-    """Every engine uses the primary context."""
-    from numfuse.backends.cuda.driver import driver_for
-
-    with driver_for(0).active():
-        driver_for(0).synchronize_all_streams()
+def wait_for(result):
+    """Every engine uses the primary context, but JAX may not yet have queued its work there."""
+    for leaf in optree.tree_leaves(result):
+        getattr(leaf, "block_until_ready", lambda: None)()
+    with (driver := driver_for(0)):
+        driver.synchronize_all_streams()
 
 
 def with_numfuse(work, backend=PLATFORM):
@@ -81,19 +82,17 @@ def with_xla(work):
 def with_jax(work):
     import jax
 
-    call, _ = engines.with_jax(work)
-    return call, functools.partial(jax.device_put, device=jax.devices(PLATFORM)[0]), np.asarray
+    jax.config.update("jax_enable_x64", True)
+    fast = jax.jit(engines.with_namespace(work.fn, jax.numpy))
+    return fast, functools.partial(jax.device_put, device=jax.devices(PLATFORM)[0]), np.asarray
 
 
 def with_torch(work):
     import torch
 
+    torch.set_default_device(PLATFORM)  # Also for the arrays that a workload makes.
     fast = torch.compile(torch.compiler.wrap_numpy(work.fn), fullgraph=True)
-    return (
-        fast,
-        functools.partial(torch.as_tensor, device=PLATFORM),
-        lambda tensor: tensor.cpu().numpy(),
-    )
+    return fast, torch.as_tensor, lambda tensor: tensor.cpu().numpy()
 
 
 def with_cupy(work):
@@ -114,9 +113,9 @@ PEERS = ("jax", "torch", "cupy")
 
 def seconds_on_the_gpu(call, seconds):
     def batch():
-        for _ in range(QUEUED):
+        for _ in range(QUEUED - 1):
             call()
-        wait_for_all_streams()
+        wait_for(call())
 
     return seconds_per_call(batch, seconds) / QUEUED
 
@@ -151,7 +150,7 @@ def measure_bandwidths(scale, seconds):
     (target, source, _), driver = (array.memory for array in arrays), arrays[0].memory.driver
 
     def copy():
-        with driver.active():
+        with driver:
             driver.copy(target.address, source.address, source.size)
 
     results = {"copy": 2 * source.size / seconds_on_the_gpu(copy, seconds)}
