@@ -157,6 +157,33 @@ def test_constraints_move_data():
     assert kinds(fast, x) == {"all-to-all": 1, "all-gather": 1}
 
 
+def test_a_split_moves_off_an_axis_that_has_to_be_whole():
+    def f(x):
+        return np.sort(x, 0), np.cumsum(x, 0), np.fft.fft2(x)
+
+    x = normal(9, 10)
+    assert set(kinds(check(f, x, mesh=FOUR, in_shardings=P("x")), x)) == {"all-to-all"}
+
+
+@pytest.mark.parametrize("dtype", [float, complex, np.int8, bool])
+@pytest.mark.parametrize("rows", [3, 40])
+def test_argmax_sends_only_extremes_and_places(rows, dtype):
+    def f(x):
+        return x.argmax(0), x.argmin(0), x.argmax(), x[:, 0].argmin()
+
+    x = normal(rows, 4).round().astype(dtype)
+    if x.dtype.kind in "fc":
+        x[1:, 1], x[:, 2] = np.nan, -np.inf
+    assert set(kinds(check(f, x, mesh=FOUR, in_shardings=P("x")), x)) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("mode", ["valid", "same", "full"])
+def test_a_convolution_sends_only_its_edges(mode):
+    args = normal(1000), normal(5)
+    fast = check(lambda *a: np.convolve(*a, mode), *args, mesh=FOUR, in_shardings=(P("x"), P()))
+    assert fast.lower(*args).cost_analysis().collective_bytes < 50 * 8
+
+
 def test_specs_follow_arguments_however_they_are_passed():
     def f(x, scale=2.0, y=None):
         return x * scale if y is None else y * scale

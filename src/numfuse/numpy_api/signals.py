@@ -114,11 +114,14 @@ def _sliding_products(a: Any, v: Any, mode: Any, is_correlation: bool) -> Any:
         signal, kernel = kernel, signal
     taps = _reversed(kernel)
     if taps.shape == (shorter,):
-        ends = [
-            (before + 1 - shorter, shorter - 1 - before),
-            (longer - shorter + 1, shorter - 1 - after),
-        ]
-        head, tail = ([_overhanging(signal, taps, *end)] if end[1] else [] for end in ends)
+
+        def end(start: Dim, first: Dim, count: Dim) -> list[Value]:
+            """It reads a slice, so that a sharded signal need not be gathered."""
+            part = build.slice_axis(signal, 0, start, shorter)
+            return [_overhanging(part, taps, first, count)] if count else []
+
+        head = end(0, before + 1 - shorter, shorter - 1 - before)
+        tail = end(longer - shorter, 1, shorter - 1 - after)
         result = build.concatenate([*head, _overlapping(signal, taps), *tail], 0)
     else:
         result = _overhanging(signal, taps, before + 1 - m, n + m - 1 - before - after)

@@ -30,6 +30,8 @@ class Factors:
     combine: str = "add"
     # The operands that count along an axis, and so count from 0 within a block.
     counters: Mapping[int, int] = field(default_factory=dict)
+    # Whether the split of an axis that must be whole goes to another axis, rather than away.
+    moves_splits: bool = False
 
     def is_reduced(self, label: int) -> bool:
         return not any(label in labels for labels in self.results)
@@ -54,7 +56,7 @@ def unsplit(node: Node) -> Factors:
 
 def _stacked(node: Node, count: int) -> Factors:
     operands = [_leading(count, value) for value in node.operands]
-    return Factors(operands, [_leading(count, value) for value in node.results])
+    return Factors(operands, [_leading(count, value) for value in node.results], moves_splits=True)
 
 
 def factors_of(node: Node) -> Factors:
@@ -64,10 +66,11 @@ def factors_of(node: Node) -> Factors:
             return _stacked(node, len(axes))
         case Reduce(combine, reduced):
             return Factors([axes], [[axis for axis in axes if axis not in reduced]], combine)
-        case ArgReduce(_, along) | Accumulate(_, along):
+        case ArgReduce(_, along):  # Of the ranks that hold the extreme, the first has the answer.
+            return Factors([axes], [[axis for axis in axes if axis != along]], "minimum")
+        case Accumulate(_, along):
             labels = [None if axis == along else axis for axis in axes]
-            kept = [axis for axis in axes if axis != along]
-            return Factors([labels], [labels if isinstance(node.op, Accumulate) else kept])
+            return Factors([labels], [labels], moves_splits=True)
         case MatMul():
             *batch, rows, depth, columns = range(len(axes) + 1)
             operands = [[*batch, rows, depth], [*batch, depth, columns]]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 from numfuse.ir.graph import Graph, Node, Region, Value
@@ -18,6 +19,7 @@ from numfuse.ops.views import Concatenate, Reshape, Update, View
 from numfuse.transforms.partitioning import layouts, windows
 from numfuse.transforms.partitioning.factors import (
     Factors,
+    Labels,
     Splits,
     factors_of,
     laid_out,
@@ -114,6 +116,8 @@ class Plan:
             case _:
                 factors = factors_of(node)
         self.factors[node] = factors, (splits := _chosen(factors, node.operands, given))
+        if factors.moves_splits and given:
+            _move_splits(mesh, factors.operands[0], node.operands[0], given[0], splits)
         return [laid_out(labels, splits) for labels in factors.results]
 
     def _forward_loop(self, node: Node) -> Sequence[Layout]:
@@ -247,3 +251,14 @@ def _chosen(factors: Factors, operands: Sequence[Value], given: Sequence[Layout]
         if label not in splits and layouts.is_free(split, splits.values()):
             splits[label] = split
     return splits
+
+
+def _move_splits(mesh: Grid, labels: Labels, value: Value, given: Layout, splits: Splits) -> None:
+    """An all-to-all sends less than an all-gather, and leaves the work divided."""
+    lost = [axes for axes, label in zip(axes_of(given), labels, strict=True) if label is None]
+    for axes, (label, size) in itertools.product(lost, zip(labels, value.shape, strict=True)):
+        split = layouts.even(mesh, axes, size)
+        if label is None or not split or split.cuts[-2] == split.cuts[-1]:
+            continue  # The axis must be whole, or is too short for all ranks.
+        if layouts.is_free(split, splits.values()):
+            splits.setdefault(label, split)

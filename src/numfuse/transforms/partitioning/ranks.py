@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 
 from numfuse.errors import CaptureError
 from numfuse.ir import dims, meshes
+from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, located
+from numfuse.ir.meshes import Axes
 from numfuse.ir.types import INDEX_SCALAR, OBJECT, Array, ArrayType, box
 from numfuse.ops import build
 from numfuse.ops.collectives import Collective, Constrain, Enter, Exit
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.indexing import Scatter
+from numfuse.ops.reductions import ArgReduce
 from numfuse.ops.sources import Constant
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 from numfuse.transforms.partitioning import layouts, moving, sums, windows
@@ -148,14 +151,29 @@ class _Share(Fetcher):
         results = emit(node.op.map_dims(self.dim), operands).results
         if not (axes := self.sums.get(node, ())):
             return results
+        typical = layouts.volume(self.boxes(node.result)[0])
+        if isinstance(node.op, ArgReduce):
+            held = self.boxes(node.operands[0], wanted[0])[self.rank][node.op.axis]
+            results = (self.candidate(node, operands[0], results[0], held, axes, typical),)
         if (along := self.plan.scattered.get(node)) is not None:
             split = self.plan[node.result][along]
             assert split
             cuts = itertools.pairwise(split.cuts)
             parts = [build.slice_axis(results[0], along, a, b - a) for a, b in cuts]
             return [self.link.reduce_scatter(parts, axes, factors.combine)]
-        typical = layouts.volume(self.boxes(node.result)[0])
         return [self.link.all_reduce(results[0], axes, factors.combine, typical)]
+
+    def candidate(
+        self, node: Node, block: Value, found: Value, held: Span, axes: Axes, typical: Dim
+    ) -> Value:
+        """The place of this rank's extreme if no rank has a better one, or else the axis's size."""
+        op = node.op
+        assert isinstance(op, ArgReduce)
+        own, size = build.reduce(op.combine, block, [op.axis]), node.operands[0].shape[op.axis]
+        best = self.link.all_reduce(own, axes, op.combine, typical)
+        is_best, is_nan = build.apply("equal", own, best), build.apply("not_equal", own, own)
+        place = build.add(found, held.start if held.size else size)
+        return build.select(build.apply("bitwise_or", is_best, is_nan), place, size)
 
     def by_position(self, node: Node) -> Value:
         first = node.operands[0]
@@ -223,7 +241,7 @@ class _Share(Fetcher):
         held, shape = needed(own), tuple(map(self.dim, layouts.sizes(own)))
         block = self.fetch(operand, tuple(map(needed, self.boxes(result))))
         if cut and 0 not in shape and block.type.size != dims.product(shape):
-            index: list[dims.Dim] = list(map(dims.axis, range(len(runs))))
+            index: list[Dim] = list(map(dims.axis, range(len(runs))))
             for at, (before, after) in cut.items():
                 index[at] += (
                     own[runs[at].new[0]].start * after - held[runs[at].old[0]].start * before
