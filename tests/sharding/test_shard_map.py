@@ -87,6 +87,39 @@ def test_derivatives_and_batches_of_each_collective():
     assert_same(transforms(mapped), transforms(all_definitions), is_whole_program=True)
 
 
+def test_collectives_work_across_the_elements_of_vmap():
+    def body(block):
+        return [collective(np.sin(block), "i") for collective, _ in COLLECTIVES.values()]
+
+    def mapped(x):
+        stacks = nf.vmap(body, axis_name="i")(x.reshape(4, 4, 8))
+        return [np.concatenate(list(stack)) for stack in stacks]
+
+    def with_gradient(function):
+        return interpreted(lambda x: (function(x), nf.grad(weighed(function))(x)))(normal(16, 8))
+
+    assert_same(with_gradient(mapped), with_gradient(all_definitions), is_whole_program=True)
+
+
+@pytest.mark.parametrize("inner", [nf.vmap, nf.pmap])
+def test_named_axes_nest(inner):
+    def body(x):
+        while nf.pmax(x.max(), ("i", "j")) > 0.5:
+            x = x / 2
+        return nf.pmean(x, ("i", "j")) + nf.psum(x, "j") * nf.axis_index("i") + nf.psum(x, "i")
+
+    x = np.linspace(0, 2, 24).reshape(2, 3, 4)
+    got = nf.pmap(inner(body, axis_name="j"), "i", backend="reference")(x)
+    x, index = x / 4, np.arange(2).reshape(2, 1, 1)
+    want = x.mean((0, 1)) + x.sum(1, keepdims=True) * index + x.sum(0)
+    assert_same(np.array(got), want)
+
+
+def test_vmap_refuses_a_collective_that_only_some_elements_reach():
+    with pytest.raises(nf.CaptureError, match="cannot combine them"):
+        interpreted(nf.vmap(uneven_branch, axis_name="x"))(normal(4, 3))
+
+
 def test_one_graph_can_do_the_work_of_all_ranks():
     x = normal(16, 8)
     graph = all_collectives(SQUARE, ("y", "x")).lower(x)._stages.optimised

@@ -1,7 +1,9 @@
-"""The collectives, for functions under `shard_map` or `pmap`. Each takes an array or a tree."""
+"""The collectives, for functions under `shard_map`, `pmap` or `vmap`. They take trees too."""
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -22,12 +24,13 @@ from numfuse.ops.collectives import (
     AxisIndex,
     Permute,
     ReduceScatter,
-    mapping,
+    named_axes,
 )
 from numfuse.tracing import trees
 from numfuse.tracing.convert import traced
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.substitutes import like
+from numfuse.tracing.trace import refuse
 from numfuse.tracing.tracers import TracedScalar
 
 AxisName = Hashable | Sequence[Hashable]
@@ -37,20 +40,47 @@ class _UnboundError(CaptureError, NameError):
     """A refusal for which JAX raises NameError."""
 
 
-def _group(axis_name: AxisName) -> tuple[Grid, Axes]:
-    inside = mapping.get()
+def _axis_named(name: Hashable) -> tuple[Grid, str]:
+    known = {each: (mesh, axis) for each, mesh, axis in named_axes.get()}
+    if name not in known:
+        raise _UnboundError(
+            f"no enclosing `shard_map`, `pmap` or `vmap` has an axis named {name!r}",
+            user_location(),
+            f"there is {', '.join(map(repr, known))}" if known else "",
+        )
+    mesh, axis = known[name]
+    if not mesh:
+        raise refuse(
+            f"the size of the axis {name!r} is 0, or not static, so no collective can name it",
+            "reduce the result of `vmap` instead",
+        )
+    return mesh, axis
+
+
+def _groups(axis_name: AxisName) -> list[tuple[Grid, Axes]]:
+    """The axes that are named, by mesh. Each `vmap` has its own."""
     names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
-    for name in names:
-        if not inside or name not in inside.names:
-            known = f"it has {', '.join(map(repr, inside.names))}" if inside else ""
-            raise _UnboundError(
-                f"no enclosing `shard_map` or `pmap` has an axis named {name!r}",
-                user_location(),
-                known,
-            )
-    if not inside or len(set(names)) != len(names):
-        raise value_error(f"a collective needs distinct mesh axes, not {axis_name!r}")
-    return inside.mesh, tuple(inside.names[name] for name in names)
+    if len(set(names)) != len(names):
+        raise value_error(f"a collective needs distinct axes, not {axis_name!r}")
+    found: dict[Grid, Axes] = {}
+    for mesh, axis in map(_axis_named, names):
+        found[mesh] = (*found.get(mesh, ()), axis)
+    return [*found.items()]
+
+
+def _group(axis_name: AxisName) -> tuple[Grid, Axes]:
+    if len(groups := _groups(axis_name)) != 1:
+        raise value_error(f"this collective needs axes of one mesh or `vmap`, not {axis_name!r}")
+    return groups[0]
+
+
+def _count(axis_name: AxisName) -> int:
+    return math.prod(meshes.count(*group) for group in _groups(axis_name))
+
+
+def _all_reduce(axis_name: AxisName, combine: str) -> Callable[[Value], Value]:
+    steps = [AllReduce(*group, combine) for group in _groups(axis_name)]
+    return lambda value: functools.reduce(lambda partial, step: step(partial), steps, value)
 
 
 def _each(x: Any, function: Callable[[Value], Value]) -> Any:
@@ -98,32 +128,31 @@ def _joined(rows: Value, axis: int, tiled: bool, name: str) -> Value:
 
 def psum(x: Any, axis_name: AxisName) -> Any:
     """The sum of `x` over the ranks along these mesh axes. `psum(1, name)` counts the ranks."""
-    mesh, axes = _group(axis_name)
     if type(x) in (int, float):
-        return x * meshes.count(mesh, axes)
-    return _each(x, lambda value: _summed(AllReduce(mesh, axes, "add"), value))
+        return x * _count(axis_name)
+    return _each(x, functools.partial(_summed, _all_reduce(axis_name, "add")))
 
 
 def pmean(x: Any, axis_name: AxisName) -> Any:
     """The mean of `x` over the ranks along these mesh axes."""
-    mesh, axes = _group(axis_name)
+    add_up = _all_reduce(axis_name, "add")
 
     def mean(value: Value) -> Value:
         dtype = np.dtype(np.float64) if value.dtype.kind in "biu" else value.dtype
-        total = AllReduce(mesh, axes, "add")(build.cast(value, arithmetic_dtype(dtype)))
-        return build.cast(build.divide(total, meshes.count(mesh, axes)), dtype)
+        total = add_up(build.cast(value, arithmetic_dtype(dtype)))
+        return build.cast(build.divide(total, _count(axis_name)), dtype)
 
     return _each(x, mean)
 
 
 def pmax(x: Any, axis_name: AxisName) -> Any:
     """The elementwise maximum of `x` over the ranks along these mesh axes."""
-    return _each(x, AllReduce(*_group(axis_name), "maximum"))
+    return _each(x, _all_reduce(axis_name, "maximum"))
 
 
 def pmin(x: Any, axis_name: AxisName) -> Any:
     """The elementwise minimum of `x` over the ranks along these mesh axes."""
-    return _each(x, AllReduce(*_group(axis_name), "minimum"))
+    return _each(x, _all_reduce(axis_name, "minimum"))
 
 
 def all_gather(x: Any, axis_name: AxisName, *, axis: int = 0, tiled: bool = False) -> Any:

@@ -11,7 +11,7 @@ from numfuse.api.leaves import Numbers, describe, function_name, settled, value_
 from numfuse.api.meshes import Mesh, checked, for_each_leaf, frozen, require_fit, use
 from numfuse.api.shardings import Specs, argument_leaves
 from numfuse.api.transformed import transformed
-from numfuse.api.vmap import _Axes, _for_each_leaf, _frozen, _mapped_leaves
+from numfuse.api.vmap import AxisTree, axis_of_each_leaf, frozen_axes, mapped_leaves, vectorised
 from numfuse.ir import meshes
 from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Axes, Grid, P
@@ -51,12 +51,13 @@ def _mapped(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     inside: collectives.Mapping,
+    names: Sequence[Hashable],
     cuts: Sequence[_Blocks | None],
     cuts_of_result: Callable[[Numbers], Sequence[_Blocks]],
 ) -> Any:
     """`cuts` has an entry for each leaf of the arguments, which is None if ranks share it."""
     if collectives.mapping.get():
-        raise refuse("`shard_map` and `pmap` cannot be nested", "use one mesh with all the axes")
+        raise refuse("a mesh cannot be used by each rank of one", "use one mesh with all the axes")
     use(inside.mesh)
     enclosure, what = Enclosure(), f"{function_name(function)}, which each rank runs,"
     substitutes, given, remaining = Substitutes(enclosure), [*args, *kwargs.values()], iter(cuts)
@@ -79,7 +80,8 @@ def _mapped(
         token = collectives.mapping.set(inside)
         try:
             keywords = dict(zip(kwargs, own[len(args) :], strict=True))
-            result = current().call(function, *own[: len(args)], **keywords)
+            with collectives.naming(inside.mesh, names):
+                result = current().call(function, *own[: len(args)], **keywords)
         except Exception:
             substitutes.release()
             raise
@@ -164,8 +166,8 @@ def _shard_map(
             for at, item in zip(outputs.positions, outputs.items, strict=True)
         ]
 
-    inside = collectives.Mapping(mesh, {name: name for name in mesh.axis_names}, check_vma)
-    return _mapped(function, args, kwargs, inside, cuts, cuts_of_result)
+    inside = collectives.Mapping(mesh, check_vma)
+    return _mapped(function, args, kwargs, inside, mesh.axis_names, cuts, cuts_of_result)
 
 
 def shard_map(
@@ -197,8 +199,8 @@ def _pmap(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     axis_name: Hashable,
-    in_axes: _Axes,
-    out_axes: _Axes,
+    in_axes: AxisTree,
+    out_axes: AxisTree,
     static: tuple[int, ...],
     mesh: Grid | None,
     axis_size: int | None,
@@ -207,7 +209,10 @@ def _pmap(
     axes = in_axes[1].build(in_axes[0])
     each = axes if isinstance(axes, tuple) else (axes,) * len(args)
     own = tuple(None if at in static else axis for at, axis in enumerate(each))
-    mapped = _mapped_leaves(function, args, kwargs, _frozen(own, "in_axes"))
+    in_axes = frozen_axes(own, "in_axes")
+    if collectives.mapping.get() and not mesh:  # Each rank does its share by itself.
+        return vectorised(function, args, kwargs, in_axes, out_axes, axis_size, axis_name)
+    mapped = mapped_leaves(function, args, kwargs, in_axes, "pmap")
     sizes = [(f"axis {leaf.axis} of `{leaf.name}`", leaf.item.dims[leaf.axis]) for leaf in mapped]
     sizes[:0] = [("`axis_size`", axis_size)] if axis_size is not None else []
     sizes[:0] = [("`devices`", mesh.size)] if mesh else []
@@ -238,7 +243,7 @@ def _pmap(
     ]
 
     def cuts_of_result(outputs: Numbers) -> list[_Blocks]:
-        wanted, found = _for_each_leaf(out_axes, outputs.tree, "out_axes", "the result"), []
+        wanted, found = axis_of_each_leaf(out_axes, outputs.tree, "out_axes", "the result"), []
         for at, item in zip(outputs.positions, outputs.items, strict=True):
             axis, ndim = wanted[at], item.ndim + 1
             if axis is not None and not -ndim <= axis < ndim:
@@ -247,8 +252,8 @@ def _pmap(
             found.append(along(None, item.ndim) if axis is None else along(axis % ndim, ndim))
         return found
 
-    inside = collectives.Mapping(grid, {axis_name: grid.axis_names[0]}, False)
-    return _mapped(function, args, kwargs, inside, cuts, cuts_of_result)
+    inside = collectives.Mapping(grid, False)
+    return _mapped(function, args, kwargs, inside, [axis_name], cuts, cuts_of_result)
 
 
 def pmap(
@@ -264,14 +269,14 @@ def pmap(
 ) -> Callable[..., Any]:
     """As `vmap`, but each slice goes to a rank of its own, and collectives can name `axis_name`.
 
-    The ranks are threads, unless `devices` is a mesh with one axis.
+    The ranks are threads, unless `devices` is a mesh with one axis. An inner `pmap` is a `vmap`.
     """
     if devices is not None and len(checked(devices, "`pmap`").shape) != 1:
         raise ValueError(f"`pmap` needs a mesh with one axis, not {devices}: use `shard_map`")
     given = static_broadcasted_argnums
     static = tuple(map(operator.index, given if isinstance(given, Sequence) else [given]))
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    axes = _frozen(in_axes, "in_axes"), _frozen(out_axes, "out_axes")
+    axes = frozen_axes(in_axes, "in_axes"), frozen_axes(out_axes, "out_axes")
     size = None if axis_size is None else operator.index(axis_size)
     mapped = transformed(_pmap, fun, axis_name, *axes, static, devices, size, keeps_axes=False)
     return mapped if backend is None else jit(mapped, backend=backend)

@@ -20,7 +20,9 @@ from numfuse.api.leaves import (
 from numfuse.api.transformed import transformed
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.ir.meshes import Grid
 from numfuse.ops import build
+from numfuse.ops.collectives import named_axes, naming
 from numfuse.tracing import trees
 from numfuse.tracing.convert import as_shape, fit, traced
 from numfuse.tracing.enclosures import Enclosure, spliced
@@ -29,8 +31,9 @@ from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import Traced, TracedArray, fresh
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import batch
+from numfuse.transforms.named_batches import batch_on
 
-_Axes = tuple[tuple[int | None, ...], trees.Structure]  # A flattened tree, which can be hashed.
+AxisTree = tuple[tuple[int | None, ...], trees.Structure]  # A flattened tree, which can be hashed.
 
 
 class _Mapped(NamedTuple):
@@ -41,7 +44,7 @@ class _Mapped(NamedTuple):
     axis: int
 
 
-def _frozen(axes: Any, name: str) -> _Axes:
+def frozen_axes(axes: Any, name: str) -> AxisTree:
     leaves, structure = trees.flatten(axes, lambda item: item is None)
     try:
         return tuple(None if axis is None else operator.index(axis) for axis in leaves), structure
@@ -49,18 +52,18 @@ def _frozen(axes: Any, name: str) -> _Axes:
         raise type_error(f"`{name}` must hold only ints and None") from None
 
 
-def _for_each_leaf(axes: _Axes, tree: Any, name: str, what: str) -> list[int | None]:
+def axis_of_each_leaf(axes: AxisTree, tree: Any, name: str, what: str) -> list[int | None]:
     try:
         return trees.broadcast_prefix(axes[1].build(axes[0]), tree)
     except ValueError as error:
         raise value_error(f"`{name}` does not fit {what}: {error}") from None
 
 
-def _mapped_leaves(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], in_axes: _Axes
+def mapped_leaves(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], in_axes: AxisTree, by: str
 ) -> list[_Mapped]:
     what = f"the arguments of {function_name(function)}"
-    axes = iter(_for_each_leaf(in_axes, tuple(args), "in_axes", what))
+    axes = iter(axis_of_each_leaf(in_axes, tuple(args), "in_axes", what))
     names = [*(argument_name(function, at) for at in range(len(args))), *kwargs]
     found = []
     for argument, tree in enumerate([*args, *kwargs.values()]):
@@ -74,7 +77,7 @@ def _mapped_leaves(
             rank = traced(leaf).ndim if trees.number_kind(leaf) else 0
             if not -rank <= axis < rank:
                 raise value_error(
-                    f"`vmap` cannot map axis {axis} of `{name}`, which is {describe(leaf)}",
+                    f"`{by}` cannot map axis {axis} of `{name}`, which is {describe(leaf)}",
                     "give None in `in_axes` for what is the same for every element",
                 )
             found.append(_Mapped(argument, at, name, traced(leaf), axis % rank))
@@ -102,19 +105,22 @@ def _batches(mapped: Sequence[_Mapped], axis_size: int | None) -> tuple[Dim, lis
     return size, values
 
 
-def _vmap(
+def vectorised(
     function: Any,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    in_axes: _Axes,
-    out_axes: _Axes,
+    in_axes: AxisTree,
+    out_axes: AxisTree,
     axis_size: int | None,
+    axis_name: Hashable,
 ) -> Any:
     args = [settled(item, "an argument of `vmap`") for item in args]
-    mapped = _mapped_leaves(function, args, kwargs, in_axes)
+    mapped = mapped_leaves(function, args, kwargs, in_axes, "vmap")
     size, batches = _batches(mapped, axis_size)
     enclosure, what = Enclosure(), f"{function_name(function)}, which `vmap` maps,"
-    substitutes = Substitutes(enclosure)
+    substitutes, names, mesh = Substitutes(enclosure), [axis_name] * (axis_name is not None), None
+    if names and isinstance(size, int) and size:
+        mesh = Grid({f"<vmap {len(named_axes.get())}>": size})  # Unlike any enclosing one.
     outputs: Numbers
     written: list[tuple[TracedArray, Value]]
 
@@ -132,7 +138,8 @@ def _vmap(
         given = list(map(substitutes.tree, given, replacements))
         keywords = dict(zip(kwargs, given[len(args) :], strict=True))
         try:
-            result = current().call(function, *given[: len(args)], **keywords)
+            with naming(mesh, names):
+                result = current().call(function, *given[: len(args)], **keywords)
         except Exception:
             substitutes.release()
             raise
@@ -148,13 +155,14 @@ def _vmap(
     substitutes.verify()
     flags = [at < len(batches) for at in range(len(enclosure.operands))]
     with spliced():
-        results, flags = batch(enclosure.region, enclosure.operands, flags, size, each=True)
+        given = enclosure.region, enclosure.operands, flags
+        results, flags = batch_on(mesh, *given) if mesh else batch(*given, size, each=True)
     count = len(outputs.items)
     for (array, _), value, flag in zip(written, results[count:], flags[count:], strict=True):
         axis = next(leaf.axis for leaf in mapped if leaf.item is array)
         value = build.move_axis(spread(value, flag, size), 0, axis)
         array.write(fit(value, array.dims, "`vmap` got unequal sizes"))
-    axes = _for_each_leaf(out_axes, outputs.tree, "out_axes", "the result")
+    axes = axis_of_each_leaf(out_axes, outputs.tree, "out_axes", "the result")
     found = zip(outputs.positions, results, flags, strict=False)
     return outputs.build(
         [_stacked(outputs, at, value, flag, size, axes[at]) for at, value, flag in found]
@@ -189,8 +197,9 @@ def vmap(
 
     `in_axes` gives the axis to map: one for all arguments, or a tuple with one for each, nested as
     far as needed. None is for what all elements share. `out_axes` likewise places the new axis.
+    Collectives such as `psum` work across the elements if they name `axis_name`.
     """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     size = None if axis_size is None else operator.index(axis_size)
-    axes = _frozen(in_axes, "in_axes"), _frozen(out_axes, "out_axes")
-    return transformed(_vmap, fun, *axes, size, keeps_axes=False)
+    axes = frozen_axes(in_axes, "in_axes"), frozen_axes(out_axes, "out_axes")
+    return transformed(vectorised, fun, *axes, size, axis_name, keeps_axes=False)

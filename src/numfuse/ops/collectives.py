@@ -7,7 +7,8 @@ and the shares of all ranks add up to the derivative.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import field
 from typing import Any, ClassVar, NamedTuple
@@ -151,12 +152,28 @@ class Mapping(NamedTuple):
     """The `shard_map` or `pmap` whose function is being captured."""
 
     mesh: Grid
-    names: dict[Any, str]  # From the user's names for axes to the mesh's.
     # Whether a value that is the same on several ranks counts as one value in derivatives.
     tracks_variation: bool
 
 
 mapping: ContextVar[Mapping | None] = ContextVar("mapping", default=None)
+# The names that collectives can use, the innermost last, each with its mesh and that mesh's axis.
+# A `vmap` has a mesh of its own, or none if its size is not static.
+named_axes: ContextVar[tuple[tuple[Hashable, Grid | None, str], ...]] = ContextVar(
+    "named_axes", default=()
+)
+
+
+@contextlib.contextmanager
+def naming(mesh: Grid | None, names: Sequence[Hashable]) -> Iterator[None]:
+    """Let collectives call the mesh's axes by these names."""
+    axes = mesh.axis_names if mesh else ("",)
+    added = ((name, mesh, axis) for name, axis in zip(names, axes, strict=False))
+    token = named_axes.set((*named_axes.get(), *added))
+    try:
+        yield
+    finally:
+        named_axes.reset(token)
 
 
 def across_ranks(

@@ -5,7 +5,7 @@ Whatever has no safe vectorised form runs in a loop over the batch, exactly as i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim
@@ -42,13 +42,14 @@ def batch(
     batched: Sequence[bool],
     size: Dim,
     each: bool = False,
+    kind: Callable[[Dim, Region | None], Batcher] | None = None,
 ) -> tuple[list[Value], list[bool]]:
     """Emit `region` for `size` elements. Returns its results, and which have a batch axis.
 
     With `each`, it does as a Python loop and `np.stack` would: host calls are made for each element
     in turn, even on shared arguments, and sizes that depend on the element must turn out equal.
     """
-    batcher = Batcher(size, region if each else None)
+    batcher = (kind or Batcher)(size, region if each else None)
     batcher.mark(region.parameters, batched)
     try:
         return batcher.inline(region, arguments), batcher.flags(region.results)

@@ -6,7 +6,6 @@ are ordinary operations along that axis.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,21 +17,18 @@ from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.collectives import (
-    AllGather,
-    AllReduce,
-    AllToAll,
     AxisIndex,
     Collective,
     Constrain,
     Enter,
     Exit,
     OnMesh,
-    Permute,
-    ReduceScatter,
 )
 from numfuse.ops.rules.tools import row
 from numfuse.ops.views import Window
+from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import Batcher
+from numfuse.transforms.named_batches import on_rows
 from numfuse.transforms.partitioning.variation import mesh_of
 
 
@@ -118,27 +114,8 @@ class _Unmapper(Batcher):
             return build.constant(np.array(places, INDEX))
         order = (*op.axes, *meshes.others(self.mesh, [op.axes]))
         rows = self.regrouped(operands[0], names, order)
-        result = _along_first(
-            op, build.reshape(rows, (op.count, size // op.count, *rows.shape[1:]))
-        )
+        # The first axis is the position in the group. The group goes last, out of the way.
+        grid = build.reshape(rows, (op.count, size // op.count, *rows.shape[1:]))
+        result = spread(*on_rows(op, build.move_axis(grid, 1, grid.ndim - 1)), op.count)
+        result = build.move_axis(result, result.ndim - 1, 1)
         return self.regrouped(build.reshape(result, (size, *result.shape[2:])), order, names)
-
-
-def _along_first(op: Collective, grid: Value) -> Value:
-    """The first axis is the position in the group, and the second is the group."""
-    match op:
-        case AllReduce(combine=combine):
-            return build.broadcast(build.reduce(combine, grid, [0]), grid.shape)
-        case AllGather():
-            stacked = build.move_axis(grid, 0, 1)
-            return build.broadcast(stacked, (op.count, *stacked.shape))
-        case ReduceScatter():
-            return build.move_axis(build.reduce("add", grid, [0]), 1, 0)
-        case AllToAll():
-            return build.transpose(grid, [2, 1, 0, *range(3, grid.ndim)])
-    assert isinstance(op, Permute)
-    sources = {target: source for source, target in op.pairs}
-    part = functools.partial(build.slice_axis, grid, 0, size=1)
-    nothing = build.zeros(part(0).type)
-    rows = [part(sources[at]) if at in sources else nothing for at in range(op.count)]
-    return build.concatenate(rows, 0)
