@@ -42,6 +42,9 @@ def results():
         assert ROOTS(np.full(SIZE, 4.0)) == 2 * SIZE
     with pytest.raises(RuntimeError, match="did not reach the same collective"):
         fast(u, 1 + RANK)
+    total = nf.jit(lambda x: x.sum(0), mesh=MESH, in_shardings=P("x"), backend="reference")
+    with pytest.raises(RuntimeError, match="did not reach the same collective"):
+        total(np.ones((SIZE, 1 + RANK)))
 
     def noisy(x, generator):
         return x + generator.normal(size=x.shape)
@@ -71,6 +74,7 @@ SCENARIOS = {
     "random": random_programs,
     "raises": lambda: _while_others_wait(lambda: {}["a missing key"]),
     "exits": lambda: _while_others_wait(sys.exit),
+    "quits": lambda: _while_others_wait(lambda: os._exit(3)),
     "dies": lambda: _while_others_wait(lambda: os.kill(os.getpid(), signal.SIGKILL)),
 }
 

@@ -1,7 +1,8 @@
 """The engine whose ranks are the processes of an MPI communicator.
 
 Before each exchange, and when a call or the process ends, all ranks meet in one small all-reduce.
-It tells them of a failure on any rank before messages are under way, which could not be recalled.
+It tells them of a failure on any rank, or of a message that its receiver does not expect, before
+messages are under way, which could not be recalled.
 """
 
 from __future__ import annotations
@@ -36,11 +37,12 @@ with needs_extra("mpi", "a mesh of MPI ranks"):
 _EXCHANGE, _MEET = "numfuse_exchange_by_mpi", "numfuse_meet_by_mpi"
 _FUNCTIONS = ("MPI_Iallreduce", "MPI_Irecv", "MPI_Isend", "MPI_Test")
 # The words of a station. A handle is an int or a pointer, and is passed in a register as either.
-_COMM, _BYTE, _INT64, _MAX, _VOTES, _REQUESTS = range(stations.ENGINE, stations.ENGINE + 6)
-# A vote is a state, a number and its negative. The greatest of each says all that ranks must know.
-_VOTE = 3
-_WELL, _FAILED, _GONE = range(3)
-_END_OF_CALL, _GATHERING = 0, -1  # Exchanges count from 1.
+_COMM, _BYTE, _UINT64, _SUM, _VOTES, _REQUESTS = range(stations.ENGINE, stations.ENGINE + 6)
+# The words of a vote, and their count. Votes are added up, and all is well if each sum is 0.
+# The balance is the hashes of what a rank sends, less those of what it expects.
+_BALANCE, _FAILED, _GONE, _VOTE = range(4)
+_GATHERING = -1  # The other exchanges count from 1.
+_MIXER = 0x5851F42D4C957F2D
 _LONGEST_MESSAGE = 1 << 30  # Bytes. MPI's counts have 32 bits.
 _STATUS_BYTES = 64
 
@@ -77,10 +79,12 @@ def _leave() -> None:
     if MPI.Is_finalized():
         return
     worlds = [world for _, world in _worlds if not world.is_broken]
-    votes = np.zeros((len(worlds), 2, _VOTE), INDEX)
-    votes[:, 0, 0] = _GONE
+    votes = np.zeros((len(worlds), 2, _VOTE), np.uint64)
+    votes[:, 0, _GONE] = 1
     pairs = zip(worlds, votes, strict=True)
-    requests = [world.comm.Iallreduce(vote[0], vote[1], MPI.MAX) for world, vote in pairs]
+    requests = [
+        world.comm.Iallreduce(*([row, MPI.UINT64_T] for row in vote)) for world, vote in pairs
+    ]
     while not MPI.Request.Testall(requests):
         threading.Event().wait(0.001)
 
@@ -101,7 +105,7 @@ class World:
     def _station(self) -> Iterator[Station]:
         if self.is_broken:
             raise RuntimeError("another rank of this mesh has exited")
-        handles = [item.handle for item in (self.comm, MPI.BYTE, MPI.INT64_T, MPI.MAX)]
+        handles = [item.handle for item in (self.comm, MPI.BYTE, MPI.UINT64_T, MPI.SUM)]
         words = [
             *np.array(handles, np.uint64).view(INDEX),
             *(a.ctypes.data for a in (self._votes, self._requests)),
@@ -121,16 +125,16 @@ class World:
                 error = stations.error_of(station, raised)
             if station.ending in (Ending.NONE, Ending.BROKEN):
                 meet = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_library().address(_MEET))
-                if not meet(int(station.address), _END_OF_CALL, _FAILED if error else _WELL):
+                if not meet(int(station.address), 0, error is not None):
                     return {self.rank: results}
             raise self._common_error(error)
 
     def _common_error(self, own: BaseException | None) -> BaseException:
-        state = self._votes[_VOTE]
-        if state == _GONE:
+        sums = self._votes[_VOTE:]
+        if sums[_GONE]:
             self.is_broken = True
             return own or RuntimeError("another rank of this mesh has exited")
-        if state == _WELL:
+        if not sums[_FAILED]:
             return own or RuntimeError(stations.MISMATCH)
         reports = self.comm.allgather(own and _packed(own))
         if own:
@@ -180,7 +184,8 @@ def _emit(module: ir.Module) -> None:
     size = builder.read(I64, station, stations.SIZE)
     buffer = stations.reserve(builder, station, table)
     stations.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
-    with builder.if_then(builder.call_named(_MEET, I64, station, number, _WELL).differs(0)):
+    balance = _balance(builder, station, number, table)
+    with builder.if_then(builder.call_named(_MEET, I64, station, balance, 0).differs(0)):
         builder.ret(NULL)
     comm, byte = (builder.read(I64, station, word) for word in (_COMM, _BYTE))
     requests, faults = builder.read(POINTER, station, _REQUESTS), builder.variable(0)
@@ -211,6 +216,23 @@ def _emit(module: ir.Module) -> None:
     builder.ret(buffer)
 
 
+def _balance(builder: Builder, station: Value, number: Value, table: Value) -> Value:
+    def hashed(*words: Value) -> Value:
+        found = I64(_MIXER)
+        for word in (number, *words):  # LLVM's own instructions, as these wrap round.
+            mixed = builder.mul(builder.xor(found, word), I64(_MIXER))
+            found = builder.xor(mixed, builder.lshr(mixed, I64(29)))
+        return found
+
+    rank, size = (builder.read(I64, station, at) for at in (stations.RANK, stations.SIZE))
+    with builder.loop(0, size, carried=[0]) as peers:
+        peer = peers.index
+        sent, received = (builder.read(I64, table, peer * ROW + at) for at in (SENT, RECEIVED))
+        owed = builder.sub(hashed(rank, peer, sent), hashed(peer, rank, received))
+        peers.carry(builder.add(peers.values[0], owed))
+    return peers.values[0]
+
+
 def _finish(builder: Builder, request: Value) -> Value:
     """Wait for a request, and give MPI's code. MPI's own wait would never give up the processor."""
     is_done, status = builder.stack(I32), builder.stack(I8, _STATUS_BYTES, align=16)
@@ -226,21 +248,21 @@ def _finish(builder: Builder, request: Value) -> Value:
 
 
 def _emit_meet(builder: Builder) -> None:
-    """`meet(station, number, state)` sets the station's ending, and returns it."""
-    station, number, state = builder.arguments
+    """`meet(station, balance, has_failed)` sets the station's ending, and returns it."""
+    station, balance, has_failed = builder.arguments
     votes, request = (builder.read(POINTER, station, word) for word in (_VOTES, _REQUESTS))
-    for at, value in enumerate((state, number, 0 - number)):
-        builder.write(value, votes, at)
-    outcome = builder.offset(votes, _VOTE, I64)
-    handles = [builder.read(I64, station, word) for word in (_INT64, _MAX, _COMM)]
-    code = builder.call_named("MPI_Iallreduce", I32, votes, outcome, I32(_VOTE), *handles, request)
+    builder.write(balance, votes, _BALANCE)
+    builder.write(has_failed, votes, _FAILED)
+    sums = builder.offset(votes, _VOTE, I64)
+    handles = [builder.read(I64, station, word) for word in (_UINT64, _SUM, _COMM)]
+    code = builder.call_named("MPI_Iallreduce", I32, votes, sums, I32(_VOTE), *handles, request)
     with builder.if_else(builder.icmp_signed("==", code, I32(0))) as (started, refused):
         with started, builder.if_then(_finish(builder, request).differs(0)):
-            builder.write(_GONE, outcome)
+            builder.write(1, sums, _GONE)
         with refused:
-            builder.write(_GONE, outcome)
-    worst, highest, lowest = (builder.read(I64, outcome, at) for at in range(_VOTE))
-    ending = builder.choose((highest + lowest).equals(0), int(Ending.NONE), int(Ending.MISMATCH))
-    ending = builder.choose(worst.equals(_WELL), ending, int(Ending.STOPPED))
+            builder.write(1, sums, _GONE)
+    owed, failed, gone = (builder.read(I64, sums, at) for at in (_BALANCE, _FAILED, _GONE))
+    ending = builder.choose(owed.equals(0), int(Ending.NONE), int(Ending.MISMATCH))
+    ending = builder.choose((failed | gone).equals(0), ending, int(Ending.STOPPED))
     builder.write(ending, station, stations.ENDING)
     builder.ret(ending)
