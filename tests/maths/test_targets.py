@@ -61,3 +61,9 @@ def test_a_repeated_function_is_computed_once():
 def test_a_missing_loop_is_refused():
     with pytest.raises(NotImplementedError, match="exp is not defined for int32"):
         maths.apply(ir.IRBuilder(), host(), "exp", np.dtype("i4"), [])
+
+
+def test_an_invalid_module_does_not_outlive_its_context():
+    with pytest.raises(RuntimeError, match="intrinsics cannot be defined") as caught:
+        engine.object_code("define void @llvm.own() { ret void }", host())
+    assert caught.traceback[-1].locals["self"].closed

@@ -85,7 +85,11 @@ def _parsed(text: str, target: Target, machine: Any, context: Any = None) -> Any
     module = llvm.parse_assembly(text, context)
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
-    module.verify()
+    try:
+        module.verify()
+    except RuntimeError:
+        module.close()  # The traceback would keep it until its context had gone.
+        raise
     return module
 
 
