@@ -1,5 +1,7 @@
 """The plain interface that exports get."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ from numfuse.ir.standalone import Role
 from numfuse.ir.verifier import verify
 
 X = np.arange(6.0).reshape(2, 3)
+CALLS = 0
 
 
 def standalone(function, *args, embed=True, keywords=None, **options):
@@ -69,13 +72,47 @@ def test_weights_are_embedded_or_passed(embed):
     np.testing.assert_array_equal(got, X @ X[1])
 
 
+def test_captured_numbers_are_always_embedded():
+    model = Model()
+    _, ports = standalone(
+        functools.partial(lambda model, x: model.w @ x + model.calls, model), X[0], embed=False
+    )
+    assert [role for _, role in ports] == [Role.ARRAY, Role.CAPTURED]
+
+
+def test_a_long_list_is_an_array():
+    table, other = [at / 2 for at in range(2000)], list(range(2000))
+    found, ports = standalone(lambda given, at: given[at] + table[at], other, 1)
+    assert ports == [("given", Role.ARRAY), ("at", Role.NUMBER)]
+    assert interpret(found.graph, [-np.array(other), np.array(1001)]) == [-500.5]
+
+
+def through_views():
+    whole = np.zeros(6)
+    low, high = whole[:3], whole[2:]
+
+    def f(x):
+        low[:] = x
+        return high.sum()
+
+    return f
+
+
+def counting(x):
+    global CALLS
+    CALLS += 1
+
+
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (Model().count, "changes a list, a dict, an object"),
+        (Model().count, r"(?s)changes `self`.* in count\n"),
+        (counting, r"(?s)changes `CALLS`.* in counting\n"),
+        (through_views(), r"(?s)`high` and `low` overlap.* in f\n"),
         (lambda x: print(x), "`print` runs in Python"),
-        (lambda x: x if x[0] else None, "known only at run time"),
+        (lambda x: x if x[0] else None, r"(?s)known only at run time.* in <lambda>\n"),
+        (lambda x: (x, 2**70), r"`result\[1\]` does not fit"),
     ],
 )
 def test_what_needs_python_is_refused(function, message):

@@ -194,6 +194,24 @@ def test_overlap_is_right_on_every_call(backend):
         agree(fast, f, *pair)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_globals_overlap_arguments_and_each_other(backend, monkeypatch):
+    def f(x):
+        x += 1
+        WEIGHTS[:] *= 2
+        return X.sum()
+
+    def outcome(function, start):
+        base = np.arange(20.0)
+        monkeypatch.setitem(globals(), "WEIGHTS", base[4:10])
+        monkeypatch.setitem(globals(), "X", base[8:16])
+        return function(base[start : start + 3]), base
+
+    fast = nf.jit(f, backend=backend)
+    for start in (0, 3, 14, 3):
+        assert_same(outcome(fast, start), outcome(f, start))
+
+
 def test_results_keep_their_sharing():
     def f(x):
         y = x * 2

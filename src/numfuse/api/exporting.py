@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numfuse.api.options import Options, parameters_of
@@ -13,7 +14,9 @@ from numfuse.capture.program import Call, capture
 from numfuse.capture.signature import Walk
 from numfuse.capture.standalone import detach, fixed_arguments, refuse_host_calls
 from numfuse.errors import CaptureError
+from numfuse.ir.location import Location
 from numfuse.ir.standalone import Standalone
+from numfuse.tracing.origins import user_location
 
 
 def standalone(
@@ -44,15 +47,16 @@ def standalone(
     arguments, walk.is_call, walk.is_abstract = range(start, len(walk.items)), True, False
     names = [("the function", False), *((name, name in options.static) for name, _ in named)]
     call = Call(walk, names, [name for name, _ in by_keyword], is_export=True)
-    try:
-        program = capture(call, False, set(), Growth())
-    except Rewalk:
-        raise CaptureError(
-            "this function changes or needs a Python container, so it cannot be exported",
-            hint="pass arrays, and return the new values",
-        ) from None
-    refuse_host_calls(program.graph)
-    graph, ports = detach(program, walk, arguments, embed)
+    with _blaming(function):
+        try:
+            program = capture(call, False, set(), Growth())
+        except Rewalk:
+            raise CaptureError(
+                "this function changes or needs a Python container, so it cannot be exported",
+                hint="pass arrays, and return the new values",
+            ) from None
+        refuse_host_calls(program.graph)
+        graph, ports = detach(program, walk, arguments, embed)
     return Standalone(
         graph=optimised(graph, options.fast_math),
         parameters=ports,
@@ -61,3 +65,16 @@ def standalone(
         doc=inspect.getdoc(function) or "",
         fast_math=options.fast_math,
     )
+
+
+@contextlib.contextmanager
+def _blaming(function: Any) -> Iterator[None]:
+    """A refusal that belongs to no line of the function names its first, and not the export's."""
+    try:
+        yield
+    except CaptureError as error:
+        inner = inspect.unwrap(getattr(function, "func", function))
+        code = getattr(inner, "__code__", None) or getattr(inner.__call__, "__code__", None)
+        if code and error.where in (None, user_location()):
+            error.where = Location(code.co_filename, code.co_firstlineno, code.co_name)
+        raise

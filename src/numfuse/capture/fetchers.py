@@ -38,6 +38,17 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Listed:
+    """A long list of numbers, as an array."""
+
+    position: int
+    dtype: DType
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return np.array(items[self.position], self.dtype)
+
+
+@dataclass(frozen=True)
 class Size:
     position: int
     axis: int

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.capture import functions, memory, placement
-from numfuse.capture.fetchers import Fetch, Scalar, Size, Stored
+from numfuse.capture.fetchers import Fetch, Listed, Scalar, Size, Stored
 from numfuse.capture.memory import Group
 from numfuse.capture.prelude.sequences import GrowingList
 from numfuse.capture.signature import ArraySpec, Closed, Kind, Packed, Walk, dissect
@@ -266,7 +266,7 @@ class Inputs:
         if role.form is not Form.STACK or role.item != pattern:
             raise self.unpack(position)
         type = ArrayType((token.length,), dtype)
-        numbers = self.parameter(type, lambda items: np.array(items[position], dtype))
+        numbers = self.parameter(type, Listed(position, dtype))
         with trace.at_root():
             made = trace.born(GrowingList(role, list), is_input=True)
             made.length, made.columns = token.length, (fresh(numbers),)
@@ -361,7 +361,7 @@ class Inputs:
     ) -> TracedArray:
         """One of several overlapping arrays, as a view on the memory that they all lie in."""
         items, offset = self.walk.items, dict(group)[position]
-        array, first = items[position], items[group[0][0]]
+        array, first = items[position], items[min(dict(group))]
         steps = [divmod(step, array.itemsize) for step in (offset, *array.strides)]
         is_plain = array.dtype == first.dtype and array.dtype.isnative and array.flags.aligned
         if not is_plain or any(rest for _, rest in steps) or shape != array.shape:

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from numfuse.ir.types import Array, DType
 
-# Arrays that share memory: each one's position, and its first element's offset in bytes.
-Group: TypeAlias = tuple[tuple[int, int], ...]
 _MOST_WORK = 10_000  # For NumPy's exact overlap test, which is exponential at worst.
+
+
+@dataclass(frozen=True, order=True)
+class Group:
+    """Arrays that share memory. Capture needs its size before it has met the globals among them."""
+
+    members: tuple[tuple[int, int], ...]  # Each one's position, and its first element's offset.
+    nbytes: int
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return iter(self.members)
 
 
 def _address(array: Array) -> int:
@@ -40,7 +49,10 @@ def overlaps(items: Sequence[Any], arrays: Sequence[int], written: Collection[in
         runs[-1][1].append(position)
         reach = max(reach, high)
     return sorted(
-        tuple((at, _address(items[at]) - low) for at in sorted(members))
+        Group(
+            tuple((at, _address(items[at]) - low) for at in sorted(members)),
+            max(byte_bounds(items[at])[1] for at in members) - low,
+        )
         for low, members in runs
         if any(
             a != b and _shares(items[a], items[b]) for a in members if a in written for b in members
@@ -71,7 +83,7 @@ def view_at(
 
 def span(items: Sequence[Any], group: Group) -> Array:
     """The whole stretch of memory that a group lies in, as one flat array."""
-    members = [items[position] for position, _ in group]
-    first, offset = members[0], group[0][1]
-    length = max(byte_bounds(member)[1] for member in members) - (_address(first) - offset)
-    return view_at(first, -offset, [length // first.itemsize], [first.itemsize], first.dtype, True)
+    position, offset = group.members[0]
+    first = items[position]
+    length = group.nbytes // first.itemsize
+    return view_at(first, -offset, [length], [first.itemsize], first.dtype, True)

@@ -184,14 +184,22 @@ class Leaves(Outputs):
     def finish(self, result: Any) -> Ending:
         if self._changes():
             raise refuse(
-                "this function changes a list, a dict, an object or a global, so it cannot be "
-                "exported",
-                "return the new values instead",
+                f"this function changes `{self._spelling(self.changed[0])}` in a way that only "
+                "Python could see, so it cannot be exported",
+                "return the new values, or write into an array, as in `state[...] = new`",
             )
         self._add(result, "result")
         return Ending([], Constant(None))
 
+    def _spelling(self, changed: Any) -> str:
+        if isinstance(changed, Name):
+            return changed.name
+        items = self.inputs.walk.items
+        return self.inputs.names[next(at for at, item in enumerate(items) if item is changed)]
+
     def _add(self, item: Any, name: str) -> None:
+        if type(item) is int and not -(2**63) <= item < 2**63:
+            raise refuse(f"`{name}` does not fit in 64 bits", "return a float")
         if isinstance(item, TracedArray) or is_number(item):
             self.names.append(name)
             self.values.append(value_of(item))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture.fetchers import Scalar, Size
+from numfuse.capture.fetchers import Listed, Scalar, Size
 from numfuse.capture.program import Program
 from numfuse.capture.signature import Kind, Walk, dissect
 from numfuse.errors import CaptureError
@@ -42,7 +42,14 @@ def fixed_arguments(program: Program, walk: Walk, arguments: range) -> dict[str,
 def detach(
     program: Program, walk: Walk, arguments: range, embed: bool
 ) -> tuple[Graph, Sequence[Port]]:
-    """`arguments` are their positions. With `embed`, other arrays become constants if they can."""
+    """`arguments` are their positions. Other numbers become constants, and with `embed` so do other
+    arrays, unless they are written."""
+    for group in program.groups:
+        names = " and ".join(f"`{program.names[at]}`" for at, _ in group)
+        raise CaptureError(
+            f"{names} overlap and are written, so this function cannot be exported",
+            hint="use one array, and slice it inside the function",
+        )
     old, cloner = program.graph, Cloner()
     ports: list[Port] = []
     used = {*old.results, *(value for node in old.nodes for value in node.uses)}
@@ -50,6 +57,7 @@ def detach(
     restored: dict[int, tuple[int, ...]] = {}
     with building(Graph(name=old.name)) as graph:
         for value, fetch, port in sorted(_ports(program, walk, arguments), key=_rank):
+            is_constant = isinstance(fetch, Scalar) or (embed and value not in written)
             if port is None or (port.role is Role.CAPTURED and value not in used):
                 if value in used:
                     raise CaptureError(
@@ -57,7 +65,7 @@ def detach(
                         next((node.location for node in old.walk() if value in node.uses), None),
                         "pass arrays and numbers, or containers of them",
                     )
-            elif port.role is Role.CAPTURED and embed and value not in written:
+            elif port.role is Role.CAPTURED and is_constant:
                 cloner.copies[value] = build.constant(np.array(fetch(walk.items)))
             else:
                 order = program.orders.get(value, tuple(range(value.ndim)))
@@ -97,7 +105,7 @@ def _ports(
         elif isinstance(fetch, Scalar):
             role = Role.NUMBER if fetch.position in arguments else Role.CAPTURED
             port = Port(program.names[fetch.position], role)
-        elif value in program.positions:
-            at = program.positions[value]
+        elif isinstance(fetch, Listed) or value in program.positions:
+            at = fetch.position if isinstance(fetch, Listed) else program.positions[value]
             port = Port(program.names[at], Role.ARRAY if at in arguments else Role.CAPTURED)
         yield value, fetch, port
