@@ -164,8 +164,14 @@ def test_no_name_or_docstring_breaks_the_header(tmp_path):
             (np.sin, {"name": name}, "not a C identifier")
             for name in ("", "2f", "a-b", "a\n", "../f", "größe", None)
         ),
-        *((np.sin, {"name": name}, "reserved") for name in ("int", "class", "_F", "size_t")),
-        *((np.sin, {"name": name}, "C library") for name in ("memcpy", "expf", "main")),
+        *(
+            (np.sin, {"name": name}, "reserved")
+            for name in ("int", "class", "_F", "size_t", "llvm")
+        ),
+        *(
+            (np.sin, {"name": name}, "C library")
+            for name in ("memcpy", "expf", "main", "y1", "index", "read")
+        ),
         *(
             (np.sin, {"target": triple}, "no target")
             for triple in ("", "z80", "aarch64", "riscv64-linux-gnu", "x86_64-pc-windows-msvc")
@@ -212,6 +218,8 @@ def test_other_systems(triple, start, machine, tmp_path):
 
 def mlp(tmp_path, **options):
     model = mnist.mlp(nf.random.key(1))
+    for weight in nf.tree.leaves(model):
+        weight += np.linspace(0, 0.01, weight.shape[-1])  # Biases of zero would take no room.
     images, axes = np.ones((8, 28, 28, 1), np.float32), {"x": {0: "batch"}}
     _, code = export(lambda x: model(x), images, to=tmp_path, dynamic_axes=axes, **options)
     assert code.stat().st_size - sum(weight.nbytes for weight in nf.tree.leaves(model)) < 50_000

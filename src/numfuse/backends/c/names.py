@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes.util
 import re
 import unicodedata
 
@@ -19,36 +20,36 @@ _KEYWORDS = """
     volatile while xor xor_eq
 """
 _MACROS = """
-    BUFSIZ I INFINITY MAXFLOAT NAN NULL SNAN WEOF complex errno imaginary linux math_errhandling
-    noreturn stderr stdin stdout unix
+    BUFSIZ EOF FILE I INFINITY MAXFLOAT NAN NULL SNAN WEOF complex errno imaginary linux
+    math_errhandling noreturn stderr stdin stdout unix
 """
 _TAKEN = frozenset((_KEYWORDS + _MACROS).split())
 # What standard headers may define: types, constants such as INT32_MAX and M_PI, and error numbers.
 _STANDARD = re.compile(r"\w+_t|[A-Z0-9]+_\w*[A-Z0-9]|E[A-Z0-9]{2,}|numfuse_\w+")
-_MATHS = """
-    acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh erf erfc exp exp10 exp2 expm1
-    fabs fdim floor fma fmax fmin fmod frexp hypot ilogb ldexp lgamma llrint llround log log10 log1p
-    log2 logb lrint lround modf nan nearbyint nextafter pow remainder remquo rint round scalbn sin
-    sincos sinh sqrt tan tanh tgamma trunc cabs carg cexp cimag clog conj cpow creal csqrt
-"""
-_FUNCTIONS = """
-    abort abs aligned_alloc assert atexit atof atoi atol bsearch bzero calloc clock div exit fclose
-    fflush fopen fprintf fputs fread free fwrite getenv getpid isfinite isinf isnan labs main malloc
-    memchr memcmp memcpy memmove memset posix_memalign printf putchar puts qsort raise rand realloc
-    remove rename scanf sched_yield sigfillset signal signbit snprintf sprintf srand std strcat
-    strcmp strcpy strlen system time tolower toupper
-"""
-_LIBRARY = frozenset(
-    [*_FUNCTIONS.split(), *(name + size for name in _MATHS.split() for size in ("", "f", "l"))]
+# What the C library declares, or a program needs, that is no symbol of the shared library.
+_UNLISTED = frozenset(
+    """
+    alloca assert atexit fpclassify isfinite isnormal main offsetof pow10 signbit std
+    """.split()  # noqa: SIM905
 )
+
+
+def _is_in_c_library(name: str) -> bool:
+    """This machine's library stands for the target's. A look in libm takes in libc."""
+    library = ctypes.CDLL(ctypes.util.find_library("m"))
+    try:
+        library[name]
+    except AttributeError:
+        return name in _UNLISTED or name.startswith("pthread_")
+    return True
 
 
 def require_exportable(name: str) -> None:
     if not isinstance(name, str) or not _IDENTIFIER.fullmatch(name):
         problem = "is not a C identifier"
-    elif name in _TAKEN or re.match(r"_[_A-Z]|numfuse_|(u?int\w*|size|w?char\d*)_t$", name):
-        problem = "is reserved in C or C++"
-    elif name in _LIBRARY or name.startswith("pthread_"):
+    elif name in _TAKEN or re.match(r"_[_A-Z]|numfuse_|llvm$|(u?int\w*|size|w?char\d*)_t$", name):
+        problem = "is reserved in C, C++ or the code generator"
+    elif _is_in_c_library(name):
         problem = "would replace a function of the C library"
     else:
         return
