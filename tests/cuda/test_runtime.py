@@ -77,6 +77,16 @@ def test_a_check_on_the_device_raises_at_its_line_and_stops_later_kernels(gpu):
     assert traceback.extract_tb(got.tb)[-1].lineno == f.__code__.co_firstlineno + 1
 
 
+def test_an_iterator_that_runs_out_on_the_device_raises(gpu):
+    def f(x):
+        items, total = iter(x), 0.0
+        while total < 1e9:
+            total += next(items)
+        return total
+
+    agree(nf.jit(f, backend=gpu), f, X[0])
+
+
 def test_checks_are_read_once_at_the_end(gpu, device):
     def f(x, at):
         for _ in range(5):

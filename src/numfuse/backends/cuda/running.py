@@ -51,6 +51,10 @@ class _Span(NamedTuple):
     owner: object = None
 
 
+class _CheckFailed(Exception):
+    """Carries a check's error to the end of the call. A `map` would swallow a StopIteration."""
+
+
 def _span_of(array: CudaArray) -> _Span:
     return _Span(array.memory.address, array.memory.size, array.memory)
 
@@ -73,8 +77,11 @@ class Run:
             self._deliver()
             self._settle()
             return self._results(arguments)
+        except _CheckFailed as failure:
+            (error,) = failure.args
         finally:  # A traceback keeps this object, but need not keep the device's memory.
             self.spans, self.homes, self.objects = {}, {}, []
+        raise error
 
     def _key(self, slot: Slot) -> Hashable:
         return self.loaded.keys.get(slot, slot)
@@ -229,7 +236,7 @@ class Run:
                     )
                 ]
                 assert isinstance(step.node.op, Check)
-                raise blame(step.node.op.error(*details), step.node.location)
+                raise _CheckFailed(blame(step.node.op.error(*details), step.node.location))
         return self.cells
 
     def _read_back(self, symbol: Symbol) -> Any:
