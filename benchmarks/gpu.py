@@ -90,9 +90,9 @@ def with_jax(work):
 def with_torch(work):
     import torch
 
-    torch.set_default_device(PLATFORM)  # Also for the arrays that a workload makes.
     fast = torch.compile(torch.compiler.wrap_numpy(work.fn), fullgraph=True)
-    return fast, torch.as_tensor, lambda tensor: tensor.cpu().numpy()
+    put = functools.partial(torch.as_tensor, device=PLATFORM)
+    return fast, put, lambda tensor: tensor.cpu().numpy()
 
 
 def with_cupy(work):

@@ -35,6 +35,9 @@ class CUDA:
         self.device = device
         self.fast_math = fast_math
 
+    def __repr__(self) -> str:
+        return f"CUDA(device={self.device}, fast_math={self.fast_math})"
+
     def compile(self, graph: Graph) -> CudaExecutable:
         graph, planned = self._plan(graph)
         driver, module = driver_for(self.device), Module(planned, self.fast_math)

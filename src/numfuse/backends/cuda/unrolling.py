@@ -12,7 +12,7 @@ from numfuse.loops.grouping import merged
 from numfuse.loops.program import Block, Kernel, Nest, Step, blocks_of
 
 _MOST_COST = 384
-FEWEST_POINTS = 1024
+_FEWEST_POINTS = 1024
 
 
 def unroll(block: Block) -> None:
@@ -44,7 +44,7 @@ def _written_out(nest: Nest) -> Nest | None:
     counts = [size for axis in serial if isinstance(size := nest.sizes[axis], int) and size > 0]
     if not serial or nest.reduced or len(counts) < len(serial):
         return None
-    if math.prod(counts) * nest.cost > _MOST_COST or volume(nest, free) < FEWEST_POINTS:
+    if math.prod(counts) * nest.cost > _MOST_COST or volume(nest, free) < _FEWEST_POINTS:
         return None
     written = {store.place.slot: store.place for store in nest.stores if not store.is_alarm}
     own = [place for place in nest.places if place.slot in written]
