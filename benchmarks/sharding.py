@@ -1,6 +1,8 @@
 """How much faster two single-threaded ranks are than one, and how much each holds and sends.
 
 python benchmarks/sharding.py
+
+It needs two idle cores: ranks wait for each other, so one busy process takes all of the gain.
 """
 
 import argparse
@@ -25,6 +27,7 @@ import sharded_transformer
 
 LAUNCHER = Path(sys.executable).with_name("mpiexec.gforker")
 SAMPLES = 7  # A fixed count, as all ranks must make the same calls.
+HEAT_STEPS = 50
 
 
 def training(mesh, scale):
@@ -49,8 +52,9 @@ def training(mesh, scale):
 
 
 def heat(mesh, scale):
-    """Fifty steps of the heat equation."""
-    return nf.jit(sharded_heat.diffuse), (sharded_heat.plate(mesh, int(4000 * scale**0.5)), 50)
+    """Steps of the heat equation."""
+    plate = sharded_heat.plate(mesh, int(4000 * scale**0.5))
+    return nf.jit(sharded_heat.diffuse), (plate, HEAT_STEPS)
 
 
 def transformer(mesh, scale):
@@ -100,7 +104,8 @@ def print_traffic(scale):
     for name, job in JOBS.items():
         made = (job(nf.Mesh({"x": count}), scale) for count in counts)
         sent = [function.lower(*given).cost_analysis().collective_bytes for function, given in made]
-        print(f"{name:30}" + "".join(f"{each:12,}" for each in sent))
+        steps = HEAT_STEPS if job is heat else 1
+        print(f"{name:30}" + "".join(f"{each // steps:12,}" for each in sent))
 
 
 def main():
