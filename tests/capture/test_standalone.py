@@ -87,6 +87,42 @@ def test_a_long_list_is_an_array():
     assert interpret(found.graph, [-np.array(other), np.array(1001)]) == [-500.5]
 
 
+def early_number(x, at):
+    if at > 2:
+        return 0, False
+    return x[at], x.any()
+
+
+def early_index(x, at):
+    return -1 if at > 2 else x.argmax()
+
+
+def caught(x, at):
+    try:
+        return {"y": x[at], "unit": "m"}
+    except IndexError:
+        return {"y": np.float32(-1), "unit": "m"}
+
+
+def other_layouts(x, at):
+    square = np.outer(x, x + 1)
+    if at == 0:
+        return square.T, 1
+    if at == 1:
+        return [square[:at, ::-1], x[0]]
+    return np.zeros((3, 3)), 0.5
+
+
+@pytest.mark.parametrize("function", [early_number, early_index, caught, other_layouts])
+def test_returns_of_unlike_python_types_share_a_result(function):
+    found, _ = standalone(function, X[1], 0)
+    for at in (0, 1, 5):
+        want = [leaf for leaf in nf.tree.leaves(function(X[1], at)) if not isinstance(leaf, str)]
+        for a, b in zip(interpret(found.graph, [X[1], np.array(at)]), want, strict=True):
+            assert a.shape == np.shape(b)
+            np.testing.assert_array_equal(a, b)
+
+
 def through_views():
     whole = np.zeros(6)
     low, high = whole[:3], whole[2:]
@@ -112,6 +148,8 @@ def counting(x):
         (through_views(), r"(?s)`high` and `low` overlap.* in f\n"),
         (lambda x: print(x), "`print` runs in Python"),
         (lambda x: x if x[0] else None, r"(?s)known only at run time.* in <lambda>\n"),
+        (lambda x: x if x[0] else x.astype(int), "known only at run time"),
+        (lambda x: (x, "a") if x[0] else (-x, "b"), "known only at run time"),
         (lambda x: (x, 2**70), r"`result\[1\]` does not fit"),
     ],
 )

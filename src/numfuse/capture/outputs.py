@@ -13,18 +13,18 @@ import numpy as np
 from numfuse.capture import memory
 from numfuse.capture.footprints import Name
 from numfuse.capture.inputs import Inputs
+from numfuse.capture.plain_results import plain_results
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
-from numfuse.tracing.convert import is_number, value_of
 from numfuse.tracing.patterns import identical
 from numfuse.tracing.recipes import Applied, Constant, Input, Later, Recipe, Run, bound, fill_bound
 from numfuse.tracing.storage import Cell
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import Restart, refuse
-from numfuse.tracing.tracers import UNBOUND, TracedArray, Tracer
+from numfuse.tracing.tracers import UNBOUND, TracedArray
 
 
 @dataclass
@@ -188,7 +188,9 @@ class Leaves(Outputs):
                 "Python could see, so it cannot be exported",
                 "return the new values, or write into an array, as in `state[...] = new`",
             )
-        self._add(result, "result")
+        results = plain_results(result)
+        self.names += results
+        self.values += results.values()
         return Ending([], Constant(None))
 
     def _spelling(self, changed: Any) -> str:
@@ -196,24 +198,6 @@ class Leaves(Outputs):
             return changed.name
         items = self.inputs.walk.items
         return self.inputs.names[next(at for at, item in enumerate(items) if item is changed)]
-
-    def _add(self, item: Any, name: str) -> None:
-        if type(item) is int and not -(2**63) <= item < 2**63:
-            raise refuse(f"`{name}` does not fit in 64 bits", "return a float")
-        if isinstance(item, TracedArray) or is_number(item):
-            self.names.append(name)
-            self.values.append(value_of(item))
-        elif containers.is_container(item) and not isinstance(item, containers.Standin):
-            layout, values = containers.split(item)
-            for step, value in zip(containers.steps(layout), values, strict=True):
-                self._add(value, name + step)
-        elif isinstance(item, Tracer | containers.Standin):
-            raise refuse(
-                f"`{name}` is a Python value that is known only at run time, so it cannot be "
-                "exported",
-                "return arrays and numbers in the same structure on every path, "
-                "with `np.array` round a list that grows",
-            )
 
 
 def _refill(layout: containers.Layout, item: Any, *values: Any) -> None:

@@ -77,6 +77,18 @@ def captured_names(body: Sequence[ast.stmt]) -> Names:
     return read_names(*(n for n in nodes if isinstance(n, closures) and [n] not in consumed))
 
 
+def may_reach_end(body: Sequence[ast.stmt]) -> bool:
+    """False only if every way through these statements returns or raises."""
+    match body[-1] if body else None:
+        case ast.Return() | ast.Raise():
+            return False
+        case ast.If(_, then, orelse):
+            return may_reach_end(then) or may_reach_end(orelse)
+        case ast.Try(attempt, handlers, orelse):
+            return any(map(may_reach_end, [attempt + orelse, *(each.body for each in handlers)]))
+    return True
+
+
 def exits(statements: Iterable[ast.AST]) -> frozenset[type[ast.stmt]]:
     """Which of `return`, `break` and `continue` may leave these statements."""
     found: set[type[ast.stmt]] = set()

@@ -83,7 +83,7 @@ class _Function:
     def __init__(self, node: ast.FunctionDef, expressions: Expressions) -> None:
         ending = ast.copy_location(ast.Return(None), node.body[-1])
         node.body = Shorthands().visit(ast.Module(node.body, [])).body
-        self.statements = [*node.body, ending]
+        self.statements = [*node.body, ending] if scopes.may_reach_end(node.body) else node.body
         self.expressions = expressions
         self.globals = expressions.globals = scopes.declared(node.body, ast.Global)
         self.nonlocals = scopes.declared(node.body, ast.Nonlocal)
