@@ -1,4 +1,4 @@
-"""Real MPI ranks and XLA devices, in processes of their own."""
+"""Real MPI ranks, in processes of their own."""
 
 import os
 import signal
@@ -51,6 +51,7 @@ def test_mpi_ranks_agree_with_numpy(count, scenario):
     [
         ("raises", "KeyError: 'a missing key'"),
         ("exits", "another rank of this mesh has exited"),
+        ("quits", "Return code = 3"),
         ("dies", "Killed"),
     ],
 )
@@ -59,11 +60,3 @@ def test_the_job_ends_with_one_of_its_ranks(scenario, message):
     assert status != 0 or scenario == "dies", output  # This launcher only prints signals.
     assert message in output
     assert "finished" not in output
-
-
-@pytest.mark.thorough
-def test_two_xla_devices():
-    status, output = run(
-        sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "on_devices.py"
-    )
-    assert status == 0, output

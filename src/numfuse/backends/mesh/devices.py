@@ -6,9 +6,8 @@ returns only even blocks, so between calls an axis that does not divide is whole
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import os
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,10 +16,10 @@ import numpy as np
 from jax.extend import backend as clients
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jaxlib import _jax
+from jaxlib import _jax, xla_client
 
 from numfuse.backends import registry
-from numfuse.backends.mesh.arrays import ShardedArray
+from numfuse.backends.mesh.arrays import HostShards, ShardedArray
 from numfuse.backends.mesh.ranks import OnRanks
 from numfuse.backends.portable.runner import Resident, Runner
 from numfuse.backends.protocol import Executable
@@ -30,14 +29,18 @@ from numfuse.backends.xla.runtime import XLARuntime
 from numfuse.ir import meshes
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Shape
-from numfuse.ir.graph import Graph
+from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.meshes import Axes, Grid, P
+from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array
+from numfuse.ops.collectives import Constrain
+from numfuse.ops.control import If, Loop
 from numfuse.passes.pipeline import optimise
 from numfuse.stablehlo.exporting import sharding
 from numfuse.stablehlo.exporting.capacities import dynamic_axes
 from numfuse.stablehlo.exporting.module import Module, lower
 from numfuse.transforms.partitioning import layouts
+from numfuse.transforms.partitioning.planning import Plan
 from numfuse.transforms.partitioning.unmapping import without_mesh
 
 Spec = tuple[Axes, ...]
@@ -48,21 +51,22 @@ def _dividing(mesh: Grid, spec: Spec, shape: Shape) -> Spec:
     return tuple(() if size % meshes.count(mesh, axes) else axes for axes, size in sizes)
 
 
+@functools.cache
+def _host_client(count: int) -> Any:
+    """JAX's own client keeps the number of devices that it started with."""
+    return xla_client.make_cpu_client(num_devices=count)
+
+
 class Devices:
     """As many of a platform's devices as a mesh has ranks."""
 
     def __init__(self, asked: XLA, mesh: Grid) -> None:
-        is_set = "device_count" in os.environ.get("XLA_FLAGS", "")
-        if not is_set and jax.config.jax_num_cpu_devices < 0:
-            with contextlib.suppress(RuntimeError):  # Once XLA has started, it is too late.
-                jax.config.update("jax_num_cpu_devices", mesh.size)
         self.mesh, self.single = mesh, XLARuntime(asked.platform, asked.device, asked.fast_math)
         self.all = self.single.client.local_devices()[asked.device :][: mesh.size]
         if len(self.all) < mesh.size:
-            raise ValueError(
-                f"{mesh} needs {mesh.size} devices, but XLA has {self.all}: on a CPU, set "
-                f"JAX_NUM_CPU_DEVICES={mesh.size} before Python starts"
-            )
+            if self.single.client.platform != "cpu":
+                raise ValueError(f"{mesh} needs {mesh.size} devices, but XLA has {self.all}")
+            self.all = _host_client(mesh.size).local_devices()
         self._grid = jax.sharding.Mesh(
             np.reshape(self.all, [*mesh.shape.values()]), mesh.axis_names
         )
@@ -83,6 +87,14 @@ class DeviceShards(ShardedArray, Resident):
         super().__init__(devices.mesh, meshes.spec_of(spec), buffer.shape, buffer.dtype)
         self.devices, self.buffer, self._spec = devices, buffer, spec
 
+    def __copy__(self) -> DeviceShards:
+        return DeviceShards(self.devices, self._spec, self.buffer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Devices cannot be pickled, so it comes back in the host's memory."""
+        blocks = {rank: block.copy() for rank, block in self.shards.items()}
+        return HostShards, (self.mesh, self.spec, self.shape, blocks)
+
     @property
     def shards(self) -> dict[int, Array]:
         whole = np.asarray(self)
@@ -100,11 +112,7 @@ class _Runtime:
 
     def __init__(self, devices: Devices, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> None:
         self.devices, self.inputs, self.outputs = devices, inputs, outputs
-        target = devices.single.lowering_target
-        rules = {**target.rules, **sharding.RULES}
-        self.lowering_target = dataclasses.replace(
-            target, name="XLA on a mesh", rules=rules, call_host=None
-        )
+        self.lowering_target = sharding.partitioned(devices.single.lowering_target, devices.mesh)
 
     def annotated(self, module: Module) -> tuple[Any, list[list[tuple[Spec, Shape]]]]:
         """The parsed module, and the spec and shape of each input and each output."""
@@ -130,7 +138,7 @@ class _Runtime:
         options.env_option_overrides = self.devices.single.options(devices).env_option_overrides
         with mlir.make_ir_context():
             parsed, edges = self.annotated(module)
-            client = self.devices.single.client
+            client = devices[0].client
             executable = client.compile_and_load(parsed, _jax.DeviceList(tuple(devices)), options)
         return _Loaded(self.devices, executable, *edges)
 
@@ -165,6 +173,23 @@ class _Loaded:
             ]
 
 
+class _Pinner(Cloner):
+    """Constrains the results of branches and loops as planned, or XLA may gather them."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._plan = plan
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        results, plan = super().visit(node), self._plan
+        if not isinstance(node.op, If | Loop):
+            return results
+        return [
+            Constrain(plan.mesh, layouts.axes_of(plan[old]))(new) if any(plan[old]) else new
+            for old, new in zip(node.results, results, strict=True)
+        ]
+
+
 class OnDevices:
     """`held` has the specs of the arguments that come in shards, by position."""
 
@@ -186,7 +211,8 @@ class OnDevices:
         plan, sizes = self._ranks.plan(graph), dynamic_axes(graph)
         inputs = [layouts.axes_of(plan[value]) for value in graph.parameters if value not in sizes]
         runtime = _Runtime(self._devices, inputs, list(map(layouts.axes_of, plan.results)))
-        return optimise(without_mesh(graph, keep_constraints=True), self._fast_math), runtime
+        whole = without_mesh(_Pinner(plan).graph(graph), keep_constraints=True)
+        return optimise(whole, self._fast_math), runtime
 
     def per_device(self, graph: Graph) -> Graph:
         """For reports: the share that numfuse's partitioner would give the first device."""

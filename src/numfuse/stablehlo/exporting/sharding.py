@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from numfuse.ir.graph import Node, Primitive
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Node
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.types import BOOL
 from numfuse.ops.collectives import Constrain
@@ -13,9 +18,9 @@ from numfuse.ops.rules import boxes
 from numfuse.ops.views import Update
 from numfuse.stablehlo.exporting import lowering as table
 from numfuse.stablehlo.exporting.arrays import reshape
-from numfuse.stablehlo.exporting.builder import Tensor, broadcast, constant, operation, where
+from numfuse.stablehlo.exporting.builder import Tensor, broadcast, clip, constant, operation, where
 from numfuse.stablehlo.exporting.elementwise import function
-from numfuse.stablehlo.exporting.lowering import Lowering, Rule
+from numfuse.stablehlo.exporting.lowering import Lowering, Target
 from numfuse.stablehlo.exporting.syntax import quoted
 
 
@@ -25,10 +30,26 @@ def attribute(mesh: Grid, spec: Sequence[Axes | None]) -> str:
     return f"#sdy.sharding<mesh<[{sizes}]>, [{', '.join(entries)}]>"
 
 
-def _constrain(lowering: Lowering, node: Node) -> list[Tensor]:
+def _constrained(x: Tensor, mesh: Grid, spec: Sequence[Axes | None]) -> Tensor:
+    text = f"sharding = {attribute(mesh, spec)}"
+    return operation("sdy.sharding_constraint", [x], [x.type], text)[0]
+
+
+def _constrain(lowering: Lowering, node: Node) -> Tensor:
     assert isinstance(node.op, Constrain)
-    operands, text = lowering.operands(), f"sharding = {attribute(node.op.mesh, node.op.spec)}"
-    return operation("sdy.sharding_constraint", operands, [operands[0].type], text)
+    return _constrained(lowering.operands()[0], node.op.mesh, node.op.spec)
+
+
+def _scatter(
+    mesh: Grid, plain: Callable[..., Tensor], x: Tensor, indexes: Sequence[Tensor], *rest: Any
+) -> Tensor:
+    """XLA pads indexes that are split unevenly with an int32, and aborts if they are wider."""
+    narrow = np.iinfo(np.int32)
+    if all(dims.nonnegative(narrow.max - size) for size in x.shape):
+        indexes = [clip(index, -1, narrow.max).convert(narrow.dtype) for index in indexes]
+    else:
+        indexes = [_constrained(index, mesh, [()] * index.ndim) for index in indexes]
+    return plain(x, indexes, *rest)
 
 
 def _update(lowering: Lowering, node: Node) -> Tensor | Sequence[Tensor]:
@@ -63,4 +84,11 @@ def _update(lowering: Lowering, node: Node) -> Tensor | Sequence[Tensor]:
     return where(padded(broadcast(constant(True, BOOL), sizes)), new, base)
 
 
-RULES: dict[type[Primitive], Rule] = {Constrain: _constrain, Update: _update}
+def partitioned(target: Target, mesh: Grid) -> Target:
+    return dataclasses.replace(
+        target,
+        name=f"{target.name} on a mesh",
+        rules={**target.rules, Constrain: _constrain, Update: _update},
+        overrides={**target.overrides, "scatter": functools.partial(_scatter, mesh)},
+        call_host=None,
+    )

@@ -1,15 +1,18 @@
-"""Run by test_engines.py, in a process of its own so that XLA can start with two devices."""
+"""Meshes of XLA's host devices."""
 
+import pickle
 import re
 
 import numpy as np
 import pytest
 from harness import assert_same
 from sharding import test_propagation as programs
-from sharding.kit import TWO, check, gathered, normal
+from sharding.kit import MESHES, TWO, check, gathered, normal
 
 import numfuse as nf
 from numfuse import P
+
+pytestmark = pytest.mark.thorough
 
 
 def count(operation, fast, *args):
@@ -36,6 +39,30 @@ def test_a_stencil_stays_on_the_devices(rows):
     if rows == 12:
         assert [part.data.shape for part in sharded.buffer.addressable_shards] == [(6, 8)] * 2
         assert count("collective-permute", fast, u, 3) > 0 == count("all-gather", fast, u, 3)
+
+
+def test_swapped_buffers_are_not_gathered():
+    u = normal(12, 8)
+    fast = check(programs.swapping, u, 3, mesh=TWO, in_shardings=(P("x"), None), backend="xla")
+    assert count("all-gather", fast, u, 3) == 0
+
+
+@pytest.mark.parametrize("mesh", MESHES, ids=str)
+def test_a_scatter_whose_indexes_do_not_divide(mesh):
+    def f(places, terms):
+        sums, last = np.zeros(3), np.zeros(3)
+        np.add.at(sums, places, terms)
+        last[places] = terms
+        return sums, last
+
+    check(f, np.arange(7) % 3, normal(7), mesh=mesh, in_shardings=P(mesh.axis_names), backend="xla")
+
+
+def test_arrays_are_copied_and_pickled():
+    u = nf.jit(np.negative, mesh=TWO, in_shardings=P("x"), backend="xla")(normal(4))
+    copies = [u.copy(), pickle.loads(pickle.dumps(u))]
+    u += 1
+    assert_same(gathered([u, *copies]), [1 - normal(4), -normal(4), -normal(4)])
 
 
 def test_training_and_its_checks():
@@ -73,5 +100,3 @@ def test_collectives_give_what_threads_give():
 def test_refusals():
     with pytest.raises(nf.CaptureError, match="XLA on a mesh cannot run"):
         nf.jit(lambda x: print(x), mesh=TWO, backend="xla")(normal(4))
-    with pytest.raises(ValueError, match="needs 64 devices"):
-        nf.jit(np.sin, mesh=nf.Mesh({"x": 64}), backend="xla")(normal(4))
