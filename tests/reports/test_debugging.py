@@ -106,6 +106,19 @@ def test_check_compares_and_undoes_a_global_that_is_only_written():
     assert difference == "LAST is 4.0, where NumPy has 3.0" and "LAST" not in globals()
 
 
+def test_check_shares_what_cannot_be_copied():
+    class Shapes:
+        @staticmethod
+        def double(x):
+            return x * 2
+
+        @classmethod
+        def quadruple(cls, x):
+            return cls.double(Shapes.double(x))
+
+    assert nf.check(slow(lambda x, shapes: shapes.quadruple(x)), np.ones(3), Shapes())
+
+
 def test_check_rewinds_every_kind_of_generator():
     legacy, python = np.random.RandomState(0), Random(0)
     report = nf.check(slow(lambda x: x + legacy.rand() + python.random()), np.ones(3))

@@ -134,7 +134,9 @@ def test_another_back_end_says_what_is_measured():
 def test_a_mesh_is_timed_as_a_whole():
     fast = nf.jit(lambda x: x.sum(), mesh=nf.Mesh({"data": 2}), in_shardings=nf.P("data"))
     profile = nf.profile(fast, np.ones(100))
-    assert profile.seconds > 0 and not profile.kernels and "one whole call" in str(profile)
+    assert profile.seconds > 0 and not profile.kernels and "whole calls" in str(profile)
+    report = nf.check(fast, np.ones(100))
+    assert report and "host calls" not in str(report)
 
 
 def test_errors_are_the_function_s_own():

@@ -84,8 +84,8 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
     else:
         for (name, part), (_, model) in zip(parts, wanted, strict=True):
             comparison.add(name, part, model)
-        may_widen = not (subject.has_effects or subject.program.groups or is_transform)
-        if comparison.suspects and may_widen:
+        is_plain = not (is_transform or subject.is_shared or subject.has_effects)
+        if comparison.suspects and is_plain and not subject.program.groups:
             precise, models = observed(numpy, widened(given))
             if not precise.error and comparison.excuse(models):
                 notes.append(
@@ -95,7 +95,8 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
     if subject.has_effects:
         notes.append("Each side ran once, cold, so the effects of host calls happened twice.")
     elif not (got.error or want.error):
-        seconds = [median(repeated(functools.partial(timed, side))) for side in (numpy, compiled)]
+        runs = (functools.partial(timed, side) for side in (numpy, compiled))
+        seconds = [median(repeated(run, subject)) for run in runs]
     found = tuple(comparison.differences), comparison.max_error
     return Check(subject.optimised.name, *found, seconds[0], seconds[1], compiling, tuple(notes))
 

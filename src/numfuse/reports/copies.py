@@ -50,29 +50,33 @@ def duplicate(thing: Any) -> Any:
             if not array.flags.writeable:
                 made.flags.writeable = False
             memo[id(array)] = made
+    memo |= {id(item): np.array(item.to_numpy()) for item in items if isinstance(item, DeviceArray)}
+    return _deep_copy(thing, items, memo)
+
+
+def widened(thing: Any) -> Any:
+    """A deep copy with wider floats in its arrays, which then overlap no more."""
+    items, memo = reachable(thing), {}
     for item in items:
+        if isinstance(item, np.ndarray | DeviceArray):
+            array = on_host(item)
+            is_float = array.dtype.kind in "fc" or is_bfloat16(array.dtype)
+            wider = _WIDER.get(array.dtype.char, np.float64)
+            memo[id(item)] = array.astype(wider if is_float else array.dtype)
+    return _deep_copy(thing, items, memo)
+
+
+def _deep_copy(thing: Any, items: Sequence[Any], memo: dict[int, Any]) -> Any:
+    for item in reversed(items):  # Parts come before what holds them.
         kind = dissect(item, True)[0]
-        if isinstance(item, DeviceArray):
-            memo[id(item)] = np.array(item.to_numpy())
-        elif kind is Kind.STATIC:
+        if kind is Kind.STATIC:
             memo[id(item)] = item
-        elif kind is Kind.OPAQUE:
+        elif kind in (Kind.OPAQUE, Kind.BINDER) and id(item) not in memo:
             attempt = dict(memo)  # A copy that fails leaves half-made objects in its memo.
             memo[id(item)] = item
             with contextlib.suppress(Exception):
                 copy.deepcopy(item, attempt)
                 memo = attempt
-    return copy.deepcopy(thing, memo)
-
-
-def widened(thing: Any) -> Any:
-    """A deep copy with wider floats in its arrays, which then overlap no more."""
-    thing, memo = duplicate(thing), {}
-    for item in reachable(thing):
-        if type(item) is np.ndarray and (item.dtype.kind in "fc" or is_bfloat16(item.dtype)):
-            memo[id(item)] = item.astype(_WIDER.get(item.dtype.char, np.float64))
-        elif dissect(item, True)[0] in (Kind.STATIC, Kind.OPAQUE):
-            memo[id(item)] = item
     return copy.deepcopy(thing, memo)
 
 

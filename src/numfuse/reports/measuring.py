@@ -24,17 +24,22 @@ from numfuse.reports.wording import counted, in_seconds
 _SECONDS = 0.25  # For the runs of one measurement.
 _LONG_RUN = 2.0  # In seconds. So long a run gains nothing from a warm cache.
 _FEWEST_RUNS, _MOST_RUNS = 3, 101
+_RUNS_ON_MESH = 5
 # Time outside kernels gets a note if it is more than both.
 _NOTABLE_SHARE, _NOTABLE_SECONDS = 0.1, 2e-4
 _MOST_NAMED = 3
 _Outcome = TypeVar("_Outcome")
 
 
-def repeated(run: Callable[[], _Outcome], once: bool = False) -> list[_Outcome]:
+def repeated(run: Callable[[], _Outcome], subject: Subject) -> list[_Outcome]:
     """The outcomes of enough runs for a median. The first only warms up, unless it is long."""
     start = time.perf_counter()
     outcomes = [run()]
-    if not once and time.perf_counter() - start < _LONG_RUN:
+    if subject.has_effects:
+        return outcomes
+    if subject.is_shared:  # MPI's ranks must make the same calls, whatever their clocks say.
+        return [run() for _ in range(_RUNS_ON_MESH)]
+    if time.perf_counter() - start < _LONG_RUN:
         outcomes, deadline = [run() for _ in range(_FEWEST_RUNS)], time.perf_counter() + _SECONDS
         while len(outcomes) < _MOST_RUNS and time.perf_counter() < deadline:
             outcomes.append(run())
@@ -70,7 +75,7 @@ def _whole_call(subject: Subject) -> float:
             on_host(result)  # A device may still be at work until a result is asked for.
         return results
 
-    return statistics.median(repeated(lambda: rehearsal.seconds(finished), subject.has_effects))
+    return statistics.median(repeated(lambda: rehearsal.seconds(finished), subject))
 
 
 class Profiler:
@@ -104,7 +109,7 @@ class Profiler:
 
 def measure(subject: Subject) -> Profile:
     if subject.is_shared:
-        note = "On a mesh, only one whole call is timed. `explain` lists kernels and collectives."
+        note = "On a mesh, only whole calls are timed. `explain` lists kernels and collectives."
         run = Run(_whole_call(subject), {}, [], False)
         return Profile(Inventory(subject), run, {}, ceilings.measured(), [note])
     once = subject.has_effects
@@ -116,7 +121,7 @@ def measure(subject: Subject) -> Profile:
             note += f", but its whole call takes {in_seconds(_whole_call(subject))}, with transfers"
         notes.append(f"{note}.")
     profiler = Profiler(subject)
-    return profiler.profile(repeated(profiler.run, once), notes)
+    return profiler.profile(repeated(profiler.run, subject), notes)
 
 
 def _readings(watch: Stopwatch, run: Run) -> Iterator[tuple[Entry, tuple[Reading, bool]]]:

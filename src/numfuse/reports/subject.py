@@ -36,8 +36,8 @@ class Subject:
 
     @property
     def has_effects(self) -> bool:
-        """Whether it calls back into Python or talks to other devices, so that runs can be told."""
-        return any(node.effect is Effect.ORDERED for node in self.graph.nodes)
+        """Whether it calls back into Python, so that a second run could be noticed."""
+        return any(node.effect is Effect.ORDERED for node in self.optimised.nodes)
 
     def scalars(self, graph: Graph) -> dict[Value, Array]:
         """The parameters that are numbers or the sizes of dynamic axes, as in this call."""
