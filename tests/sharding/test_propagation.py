@@ -45,6 +45,16 @@ def test_data_parallel_training_sends_only_gradients():
         fast(weights, args[1], np.where(np.arange(1001) == 1000, 3, labels))
 
 
+@pytest.mark.parametrize("count", [range, np.arange])
+def test_picking_from_each_row_sends_nothing_but_checks(count):
+    def f(z, labels):
+        z[count(len(z)), labels] -= 1
+        return z[count(len(z)), labels]
+
+    args = normal(101, 3), np.arange(101) % 3
+    assert set(kinds(check(f, *args, mesh=FOUR, in_shardings=P("x")), *args)) == {"all-reduce"}
+
+
 def test_partial_sums_are_added_before_they_are_sent():
     def f(x, a, b):
         return (x @ a) @ a.T - (x @ b) @ b.T

@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import numpy as np
+
 from numfuse.ir import dims
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.meshes import Axes
+from numfuse.ops import build
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
 from numfuse.ops.routines import Routine
-from numfuse.ops.sources import Iota
+from numfuse.ops.sources import Constant, Iota
 from numfuse.ops.views import View
 from numfuse.transforms.partitioning.layouts import Layout, Split
 
@@ -87,7 +90,10 @@ def _counted_axis(index: Value) -> int | None:
     match index.producer:
         case Node(Iota()):
             return 0
-        case Node(View(_, (entry,)), [Value(Node(Iota()))]):
+        case Node(Constant()) if index.ndim == 1:  # As from `range(n)`.
+            known = np.asarray(build.known(index))
+            return 0 if np.array_equal(known, np.arange(known.size)) else None
+        case Node(View(_, (entry,)), [base]) if _counted_axis(base) == 0:
             return next((axis for axis in range(index.ndim) if entry == dims.axis(axis)), None)
     return None
 
