@@ -6,6 +6,9 @@ Plain and profiled calls take turns, so that a busy spell slows both. Each round
 and its ratio to the median plain call of that round. Exits with 1 if the median ratio is more than
 10% from 1, or if profiling changes what plain calls run. A call under 100 us is listed but not
 judged: much of it is spent outside the kernels, on checking arguments and making results.
+
+Keep the cores free. A profile has each kernel's median, which leaves interruptions out, while a
+call that is longer than a time slice always has some.
 """
 
 import argparse

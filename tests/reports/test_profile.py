@@ -10,7 +10,9 @@ import pytest
 from harness import assert_same
 
 import numfuse as nf
+from numfuse.api.profiling import runnable
 from numfuse.reports import stopwatch
+from numfuse.reports.measuring import Profiler
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 
@@ -162,6 +164,17 @@ def test_the_call_includes_what_python_does_around_the_kernels(monkeypatch):
     assert profile.seconds - profile.kernel_seconds > 0.0019  # Sleep cannot return early.
     assert "of the call is outside kernels" in str(profile) and not grid.any()
     assert "`inner` (63.9 kB) is copied, and back," in str(profile)
+
+
+def test_interruptions_are_left_out_of_the_kernels_and_noted():
+    profiler = Profiler(runnable(nf.jit(lambda x: np.sort(x * 2) + 1), (np.ones(99),), {}))
+    watch, (seconds, record) = profiler._watch, profiler.run()
+    records = [(seconds + 1, record.copy()) for _ in range(3)]
+    for (_, words), entry in zip(records, watch.inventory.entries, strict=True):
+        words[stopwatch._HEAD + stopwatch._METER_WORDS * watch.meters[entry]] += 10**9
+    profile = profiler.profile(records)
+    assert profile.seconds == pytest.approx(profiler.profile([(seconds, record)]).seconds)
+    assert "With interruptions" in str(profile)
 
 
 def test_globals_closures_and_overlapping_arguments_are_left_alone():

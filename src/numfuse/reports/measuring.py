@@ -25,7 +25,7 @@ _SECONDS = 0.25  # For the runs of one measurement.
 _LONG_RUN = 2.0  # In seconds. So long a run gains nothing from a warm cache.
 _FEWEST_RUNS, _MOST_RUNS = 3, 101
 _RUNS_ON_MESH = 5
-# Time outside kernels gets a note if it is more than both.
+# Time that no kernel accounts for gets a note if it is more than both.
 _NOTABLE_SHARE, _NOTABLE_SECONDS = 0.1, 2e-4
 _MOST_NAMED = 3
 _Outcome = TypeVar("_Outcome")
@@ -99,6 +99,9 @@ class Profiler:
         notes = [f"{which}, on {counted(peaks.threads, 'thread')}.", *notes]
         if any(kernel.is_estimate for kernel in times.values()):
             notes.append("~ marks a share, by work, of a loop that was timed as a whole.")
+        whole = statistics.median(seconds for seconds, _ in records)
+        if whole - run.seconds > max(_NOTABLE_SHARE * run.seconds, _NOTABLE_SECONDS):
+            notes.append(f"With interruptions and the clock, a run took {in_seconds(whole)}.")
         outside = run.seconds - sum(kernel.seconds for kernel in times.values())
         if outside > max(_NOTABLE_SHARE * run.seconds, _NOTABLE_SECONDS):
             share = f"{outside / run.seconds:.0%} of the call is outside kernels"
