@@ -1,6 +1,8 @@
 """The XLA back end keeps the promise, and keeps arrays on its device."""
 
 import concurrent.futures
+import copy
+import importlib.util
 import pickle
 import signal
 import threading
@@ -38,6 +40,26 @@ def test_64_bits_stay_and_results_are_the_callers_own():
     results[2][0] = 5
     assert results[3][0] == x[0] != 5
     assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_a_nan_survives_a_large_reduction(fast_math):
+    x = sample(300, 700, dtype="f4")
+    x[5, 300] = np.nan
+    on_xla(lambda x: (x.max(), x.min(1), np.maximum(x, 0).sum(1)), x, fast_math=fast_math)
+
+
+def test_products_round_separately_and_zeros_are_added():
+    def f(x, y, zero):
+        sums = zero + 0.0, zero - 0.0, zero - -0.0, (np.conj(-zero + 0j) + 0).imag
+        return x * 0.1 - y * 0.1, x * y + x, np.signbit(sums)
+
+    on_xla(f, sample(40), sample(40), np.array([-0.0, 0.0]), exact=True)
+
+
+def test_a_long_inner_product_stays_accurate():
+    x = np.full(2**20, 0.1, np.float32)
+    assert_same(nf.jit(np.dot, backend="xla")(x, x), np.square(x).sum())
 
 
 def test_bfloat16_is_rounded_at_each_step():
@@ -198,6 +220,21 @@ def test_device_arrays_are_copies_and_speak_dlpack():
     assert_same(np.asarray(nf.device_put(foreign)), np.full(4096, 4.0))
 
 
+def test_device_arrays_can_be_copied_and_saved():
+    x = nf.device_put(np.zeros(3))
+    copies = [x.copy(), copy.deepcopy(x), pickle.loads(pickle.dumps(x))]
+    x += 1
+    assert [type(item) for item in copies] == [type(x), type(x), np.ndarray]
+    assert_same(np.array([x, *copies]).sum(1), np.array([3.0, 0, 0, 0]))
+
+
+def test_device_put_keeps_ties_and_drops_no_mask():
+    tied = nf.device_put(dict.fromkeys("ab", np.ones(2)))
+    assert tied["a"] is tied["b"]
+    with pytest.raises(TypeError, match="MaskedArray"):
+        nf.device_put(np.ma.masked_array([1.0, 2.0], [False, True]))
+
+
 def test_a_masked_result_stays_on_the_device_at_its_true_size():
     kept = nf.jit(lambda x: x[x > 1], backend="xla")(nf.device_put(np.arange(4)))
     assert isinstance(kept, nf.DeviceArray)
@@ -222,3 +259,11 @@ def test_choosing_a_device():
         nf.device_put(sample(3), nf.backends.XLA("cpu", 99))
     with pytest.raises(RuntimeError, match="abacus"):
         nf.jit(np.sin, backend=nf.backends.XLA("abacus"))(sample(3))
+    with pytest.raises(ValueError, match="or a Backend object"):
+        nf.device_put(sample(3), nf.backends.XLA)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("libtpu") is not None, reason="it is installed")
+def test_a_missing_plugin_names_its_install_command():
+    with pytest.raises(RuntimeError, match=r"pip install 'jax\[tpu\]'"):
+        nf.device_put(sample(3), nf.backends.XLA("tpu"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,9 +24,12 @@ def device_put(x: Any, device: str | Backend | Device = "xla") -> Any:
     """
     if active():
         return x
-    place = device if isinstance(device, Device) else registry.chosen(device)
+    is_device = isinstance(device, Device) and not isinstance(device, type)
+    place: Any = device if is_device else registry.chosen(cast(Backend, device))
     leaves, structure = trees.flatten(x, _is_foreign)
-    return structure.build([_put(leaf, place) for leaf in leaves])
+    distinct = {id(leaf): leaf for leaf in leaves}  # Tied weights stay one array.
+    moved = {key: _put(leaf, place) for key, leaf in distinct.items()}
+    return structure.build([moved[id(leaf)] for leaf in leaves])
 
 
 def _is_foreign(item: object) -> bool:
@@ -36,6 +39,8 @@ def _is_foreign(item: object) -> bool:
 def _put(leaf: Any, place: Backend | Device) -> Any:
     if not (_is_foreign(leaf) or isinstance(leaf, DeviceArray)) or not leaf.shape:
         return leaf
+    if isinstance(leaf, np.ndarray) and type(leaf) not in (np.ndarray, np.memmap):
+        raise TypeError(f"a {type(leaf).__name__} cannot go to a device: pass a plain array")
     if not isinstance(place, Device):
         return np.array(leaf, order="C")  # This back end works on NumPy's arrays.
     if isinstance(leaf, DeviceArray):

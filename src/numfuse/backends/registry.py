@@ -36,8 +36,8 @@ def names() -> list[str]:
 
 def home(name: object) -> str:
     """Where the class of the back end with this name is, as `module:attribute`."""
-    if name in BUILT_IN:
-        return BUILT_IN[str(name)]
+    if isinstance(name, str) and name in BUILT_IN:
+        return BUILT_IN[name]
     if name in names():
         return _registered()[str(name)]
     known = ", ".join(map(repr, names()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -30,6 +30,18 @@ class Resident(DeviceArray):
     """A device array that is a runtime's buffer. A write gives it a new one."""
 
     buffer: Any
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __copy__(self) -> Self:
+        return self.__deepcopy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A device cannot be pickled, so this comes back as a NumPy array."""
+        return np.array, (self.to_numpy(),)
 
 
 class Runtime(Protocol):

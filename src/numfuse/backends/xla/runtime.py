@@ -16,7 +16,7 @@ from jaxlib import _jax
 
 from numfuse.backends.portable.calls import serve
 from numfuse.backends.portable.runner import Runner
-from numfuse.backends.xla import libraries
+from numfuse.backends.xla import libraries, rounding
 from numfuse.backends.xla.arrays import XLAArray, copied_to
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
@@ -26,6 +26,7 @@ from numfuse.stablehlo.exporting.capacities import dynamic_axes
 from numfuse.stablehlo.exporting.lowering import Target
 from numfuse.stablehlo.exporting.module import Module, lower
 
+_PLUGINS = {"cuda": "cuda13", "gpu": "cuda13", "tpu": "tpu"}
 _NO_SIZES = (
     "XLA compiles once for each size of a dynamic axis, so there is no one program to describe: "
     "leave out `dynamic_axes`"
@@ -39,6 +40,18 @@ def _running_out_of_memory() -> Iterator[None]:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             raise MemoryError(str(error)) from None
+        raise
+
+
+def _client(platform: str | None) -> Any:
+    try:
+        return clients.get_backend(platform)
+    except RuntimeError as error:
+        if extra := _PLUGINS.get(platform or ""):
+            raise RuntimeError(
+                f"XLA has no {platform} device. If this machine has one, run "
+                f"`pip install 'jax[{extra}]'`. JAX says: {error}"
+            ) from None
         raise
 
 
@@ -80,7 +93,7 @@ class XLAExecutable(Runner):
 
 class XLARuntime:
     def __init__(self, platform: str | None, position: int, fast_math: bool) -> None:
-        self.client = clients.get_backend(platform)
+        self.client = _client(platform)
         devices = self.client.local_devices()
         if not 0 <= position < len(devices):
             raise ValueError(f"there is no device {position}: XLA has {devices}")
@@ -88,7 +101,8 @@ class XLARuntime:
         kind = self.client.platform
         self.lowering_target = Target(
             name="XLA",
-            rules=libraries.RULES,
+            rules=libraries.RULES if fast_math else libraries.RULES | rounding.RULES,
+            overrides=rounding.OVERRIDES,
             kernels=libraries.kernels(self.device),
             call_host=functools.partial(_call_host, kind) if kind in ("cpu", "gpu") else None,
             scatters_in_order=kind == "cpu",
@@ -99,13 +113,18 @@ class XLARuntime:
         """How to compile for these devices, with a replica on each."""
         assignment = np.array(devices).reshape(-1, 1)
         options = clients.get_compile_options(len(devices), 1, device_assignment=assignment)
+        # YNNPACK may have products alone: in a reduction, its `maximum` and `minimum` drop NaNs.
+        overrides: list[tuple[str, object]] = [
+            ("xla_cpu_experimental_ynn_fusion_type", "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"),
+            ("xla_cpu_enable_fast_min_max", False),
+        ]
         if not self.fast_math:
-            options.env_option_overrides = [
+            overrides += [
                 ("xla_allow_excess_precision", False),
-                ("xla_cpu_enable_fast_min_max", False),
                 # It would turn `x / 10` into `x * 0.1`, and `log(exp(x))` into `x`.
                 *[("xla_disable_hlo_passes", "algsimp")] * (self.client.platform == "cpu"),
             ]
+        options.env_option_overrides = overrides
         return options
 
     def load(self, module: Module) -> Loaded:
