@@ -214,19 +214,6 @@ def test_integer_powers():
     assert got.tolist() == [0, 1, -1, 1, 1, -27]
 
 
-def test_a_scatter_drops_only_the_elements_that_are_outside():
-    text = module(
-        ["4xi32", "2x1xi32", "2x2xi32"],
-        "4xi32",
-        '%r = "stablehlo.scatter"(%a, %b, %c) ({ ^bb0(%old: tensor<i32>, %new: tensor<i32>):',
-        "stablehlo.return %new : tensor<i32> }) {scatter_dimension_numbers = #stablehlo.scatter<",
-        "update_window_dims = [1], scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}",
-        ": (tensor<4xi32>, tensor<2x1xi32>, tensor<2x2xi32>) -> tensor<4xi32>",
-    )
-    got = interpreted(text)(np.zeros(4, "i4"), np.int32([[3], [-1]]), np.int32([[1, 2], [3, 4]]))
-    assert got.tolist() == [4, 0, 0, 1]
-
-
 def test_any_comparator_sorts():
     text = module(
         ["9xf64"],
@@ -290,6 +277,11 @@ def test_a_composite_runs_its_decomposition():
             nf.CaptureError,
             "(?s)`tensor<i4>` is not supported.*line 3",
         ),
+        (
+            "%r = stablehlo.constant sparse<[[0]], [1.0]> : tensor<3xf32>",
+            nf.CaptureError,
+            "(?s)only `dense`.*line 2",
+        ),
         ("%r = call @main(%a) : (tensor<3xf32>) -> tensor<3xf32>", nf.CaptureError, "recursive"),
     ],
 )
@@ -306,6 +298,7 @@ def test_bad_modules(line, kind, message):
         ([np.zeros(4, "f4")], r"not float32 of shape \(4,\)"),
         ([1.0], "not a Python float"),
         (["text"], "not a str"),
+        ([jax.ShapeDtypeStruct((3,), "f4")], "`np.asarray` converts one of JAX's"),
     ],
 )
 def test_bad_arguments(args, message):
@@ -339,3 +332,12 @@ def test_the_run_command(tmp_path, monkeypatch, capsys):
     ]:
         assert main(["run", *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_the_run_command_reads_the_bfloat16_that_it_writes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.mlir").write_text(DOUBLE.replace("f32", "bf16"))
+    np.save("x.npy", np.array([1, 2, 3], ml_dtypes.bfloat16))
+    for _ in range(2):
+        assert main(["run", "model.mlir", "x.npy", "-o", "x.npy", "--backend", "reference"]) == 0
+    assert np.load("x.npy").view(ml_dtypes.bfloat16).tolist() == [4, 8, 12]

@@ -150,7 +150,7 @@ def test_scatter(dtype, backend):
     def program(x, i, new):
         methods = ["set", "min", "max", *["add", "multiply"] * (x.dtype != bool)]
         windows = lax.ScatterDimensionNumbers((1, 2), (), (0, 1))
-        corners = jnp.array([[0, 1], [2, 2], [1, 0], [7, 0]])
+        corners = jnp.array([[3, 1], [2, 2], [1, -1], [7, 0]])  # Two stick partly out.
         return (
             [getattr(x.at[i], method)(new) for method in methods],
             [getattr(x.at[:, i + 20], method)(new[:, :4].T) for method in methods],

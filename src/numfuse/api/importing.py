@@ -73,7 +73,8 @@ def _argument(item: Any, type: TensorType, name: str) -> Value:
             size in (None, own) or not isinstance(own, int) for own, size in pairs
         )
     if not fits:
-        raise type_error(f"{name} must be {type}, not {describe(item)}")
+        hint = "pass a NumPy array of that dtype and shape: `np.asarray` converts one of JAX's"
+        raise type_error(f"{name} must be {type}, not {describe(item)}", hint)
     value = value_of(item, type.dtype)
     sizes = zip(value.shape, type.shape, strict=True)
     shape = tuple(own if size is None else size for own, size in sizes)

@@ -35,9 +35,11 @@ def add_parser(commands: Any) -> None:
 def _array(file: str) -> Any:
     try:
         with open(file, "rb") as stream:
-            return np.lib.format.read_array(stream)
+            array = np.lib.format.read_array(stream)
     except (ValueError, EOFError):
         raise UsageError(f"{file} is not a .npy file of numbers") from None
+    # The format has no name for bfloat16, so `np.save` writes that as pairs of bytes.
+    return array.view("bfloat16") if array.dtype == np.dtype("V2") else array
 
 
 def _run(options: argparse.Namespace) -> int:

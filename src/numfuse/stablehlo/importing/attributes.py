@@ -86,7 +86,9 @@ def contents(constant: Any, type: TensorType, resource: Callable[[str], bytes]) 
             array = np.asarray(attribute).view(type.dtype)  # Not `longlong`, but `int64`.
             return np.array(array[(0,) * array.ndim] if attribute.is_splat else array)
     # The bindings cannot give bfloat16 or complex elements, or resources, except as text.
-    ((kind, body),) = _LITERAL.findall(constant.get_asm(use_local_scope=True, assume_verified=True))
+    if not (match := _LITERAL.search(constant.get_asm(use_local_scope=True, assume_verified=True))):
+        raise CaptureError("only `dense` and `dense_resource` constants are supported")
+    kind, body = match.groups()
     if kind == "dense_resource":
         flat = np.frombuffer(resource(body), type.dtype)
     elif body.startswith('"0x'):

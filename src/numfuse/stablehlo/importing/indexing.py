@@ -139,6 +139,9 @@ def _scatter(site: Site, *operands: Value) -> list[Value]:
     batch, starts = _starts(indices, vector_axis, mapped, batching, collapsed)
     spans = (updates[0].shape[at] for at in numbers["update_window_dims"])
     size = tuple(1 if axis in collapsed else next(spans) for axis in range(len(shape)))
+    for axis in sorted({*mapped} - {*collapsed}):  # As in XLA, a window is dropped as a whole.
+        fits = apply("equal", starts[axis], _clamped(starts[axis], shape[axis] - size[axis]))
+        starts[axis] = select(fits, starts[axis], shape[axis])
     # An axis that windows do not fill is indexed too, so that the whole array is the base.
     partial = (axis for axis in range(len(shape)) if size[axis] != shape[axis])
     starts = {axis: build.full(batch, 0, np.dtype(np.int64)) for axis in partial} | starts
