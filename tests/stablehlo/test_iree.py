@@ -85,6 +85,19 @@ def test_long_sums_stay_accurate():
     check(lambda x: (x.sum(), x.sum(0)), np.full((300_001, 2), 0.1, "f4")[:, :1], backends=["iree"])
 
 
+def drain(x, n):
+    rows, totals = np.exp(x), np.exp(x[0])
+    for at in range(n):
+        totals[0] += rows[-1, at]
+        rows[-1, at] = 0
+    return totals + 1, rows + 1
+
+
+@pytest.mark.thorough
+def test_a_read_stays_before_a_write_in_place():
+    check(drain, X, 3, backends=["iree"])
+
+
 def test_a_host_call_is_refused_at_its_line():
     def noisy(x):
         print(x)

@@ -18,9 +18,13 @@ from numfuse.stablehlo.exporting.module import lower, standalone_text
 _ALWAYS = (
     "--iree-input-type=stablehlo",
     "--iree-input-demote-f64-to-f32=false",
-    "--iree-opt-const-eval=false",  # The passes have folded what is worth it.
+    # The passes have folded and hoisted what is worth it, and these are slow.
+    "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
     # Its scheduler crashes on many structured loops, and on none that are plain branches.
     "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))",
+    # Otherwise it runs work in waves, and may put a write in place before a read of the old value.
+    "--iree-stream-partitioning-favor=debug",
     "--mlir-print-op-on-diagnostic=false",
 )
 _FOR_CPU = (
