@@ -150,6 +150,14 @@ def taped_until_small(x):
     return x.sum()
 
 
+@nf.grad
+def taped_list(x):
+    states = [x[0]]
+    for row in np.roll(x, 1, 0):
+        states.append(np.tanh(states[-1] + row))
+    return np.stack(states).sum()
+
+
 def last_write_wins(x):
     slots = np.zeros(2)
     slots[(x > 0).astype(int)] = x
@@ -158,7 +166,7 @@ def last_write_wins(x):
 
 PROGRAMS = [
     *(softmax_layer, chosen_rows, triangle, growing_list),
-    *(ragged_rows, taped_until_small, last_write_wins),
+    *(ragged_rows, taped_until_small, taped_list, last_write_wins),
 ]
 
 

@@ -83,6 +83,12 @@ class Bounds:
             self.scopes.put(self._relations, value, (*self._relations.get(value, ()), base + gap))
         self.limit(dims.of(value), plus(self.upper(base), gap))
 
+    def fit(self, size: Dim, whole: Dim) -> None:
+        """Learn that `size <= whole`, even while the whole has no bound."""
+        value = dims.as_atom(size)
+        if isinstance(value, Value) and all(old.key < value.key for old in values_in([whole])):
+            self.relate(value, whole, 0)
+
     def upper(self, dim: Dim, depth: int = _DEPTH) -> Bound:
         if isinstance(dim, int) or self.is_exact(dim):
             return dim

@@ -249,7 +249,7 @@ def _atom(atom: dims.Atom) -> Tensor:
     left, right = scalar(atom.left), scalar(atom.right)
     if atom.name != "floordiv":
         return apply(f"{atom.name}imum", left, right)
-    if isinstance(atom.right, int) and atom.right > 0:
+    if dims.nonnegative(atom.right - 1):
         return left / right - (left % right < 0).convert(INDEX)
     return floor_divide(left, right)
 
@@ -259,7 +259,7 @@ def floor_divide(a: Tensor, b: Tensor) -> Tensor:
     is_special = b.equals(0) | b.equals(-1)
     divisor = where(is_special, 1, b)
     rest = a % divisor
-    rounds_down = rest.differs(0) & ((rest < 0) ^ (divisor < 0))
+    rounds_down = rest.differs(0) & (rest < 0).differs(divisor < 0)  # Refinement folds no `xor`.
     return where(is_special, a * b, a / divisor - rounds_down.convert(a.dtype))
 
 

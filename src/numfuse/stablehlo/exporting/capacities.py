@@ -92,10 +92,11 @@ class Capacities:
                 steps = [view.window.steps(axis) for axis in range(len(view.shape))]
                 for whole, *own in zip(node.operands[0].shape, *steps, strict=True):
                     moving = [(axis, step) for axis, step in enumerate(own) if step != 0]
-                    if len(moving) == 1 and (most := bounds.upper(whole)) is not None:
-                        axis, step = moving[0]
-                        if stride := _shortest(bounds, step):
-                            bounds.limit(view.shape[axis], (most + stride - 1) // stride)
+                    if len(moving) == 1 and (stride := _shortest(bounds, moving[0][1])):
+                        size = view.shape[moving[0][0]]
+                        bounds.fit(size, whole)
+                        if (most := bounds.upper(whole)) is not None:
+                            bounds.limit(size, (most + stride - 1) // stride)
             case Concatenate(axis):
                 parts = [bounds.upper(operand.shape[axis]) for operand in node.operands]
                 bounds.limit(node.result.shape[axis], plus(*parts))
