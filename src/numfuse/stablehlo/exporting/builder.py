@@ -110,8 +110,10 @@ class Function:
 
 
 class Block:
-    def __init__(self, function: Function, known: ChainMap[str, list[Tensor]]) -> None:
-        self.function = function
+    def __init__(
+        self, function: Function, known: ChainMap[str, list[Tensor]], outer: Block | None = None
+    ) -> None:
+        self.function, self.outer = function, outer
         self.known = known  # The results of the operations in sight, so that none is repeated.
         self.parameters: list[Tensor] = []
         self.lines: list[str] = []
@@ -126,6 +128,10 @@ class Block:
 
 
 _block: ContextVar[Block] = ContextVar("block")
+
+
+def current_block() -> Block:
+    return _block.get()
 
 
 def current_function() -> Function:
@@ -156,7 +162,7 @@ def inside(block: Block) -> Iterator[Block]:
 def new_block(is_closed: bool = False) -> Block:
     """The body of a reduction, a sort or a scatter is closed: it may use no outside value."""
     outer = _block.get()
-    return Block(outer.function, ChainMap() if is_closed else outer.known.new_child())
+    return Block(outer.function, ChainMap() if is_closed else outer.known.new_child(), outer)
 
 
 def region(
