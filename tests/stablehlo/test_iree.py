@@ -98,6 +98,24 @@ def test_a_read_stays_before_a_write_in_place():
     check(drain, X, 3, backends=["iree"])
 
 
+def changed_copies(a, b, c, d, n):
+    first, second, base, total = b.copy(), c.copy().reshape(2, 2), np.exp(d), np.zeros(4)
+    first[n], second[0, n - 1] = 7, 9
+    for at in range(n):
+        inner, zeros = base.copy(), np.zeros(4)
+        inner[at], zeros[at] = 0, 1
+        total += inner + zeros
+    return np.sort(a), first, b.copy(), second, total
+
+
+def test_a_write_changes_neither_an_argument_nor_what_a_loop_reads():
+    arrays = [np.array([3, 1, 2, 4], dtype) for dtype in ("i8", "f8", "u1", "f8")]
+    resident = nf.device_put(arrays, "iree")
+    got = nf.jit(changed_copies, backend="iree")(*resident, 2)
+    assert_same(tuple(map(np.asarray, got)), changed_copies(*arrays, 2))
+    assert_same(list(map(np.asarray, resident)), arrays)
+
+
 def test_a_host_call_is_refused_at_its_line():
     def noisy(x):
         print(x)

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.backends.iree.copies import barrier, writable, written
 from numfuse.backends.iree.maths import IN_DOUBLE
 from numfuse.ir import dims
+from numfuse.ir.dims import Dim
 from numfuse.ir.types import ArrayType
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.builder import (
@@ -19,7 +21,6 @@ from numfuse.stablehlo.exporting.builder import (
     apply,
     broadcast,
     clip,
-    operation,
     where,
 )
 from numfuse.stablehlo.exporting.complex_functions import joined
@@ -61,14 +62,14 @@ def _constant(standard: Callable[..., Tensor], value: Any, dtype: Any = None) ->
     array = np.asarray(value, dtype)
     if array.dtype.kind != "c":
         return standard(array)
-    return joined(*_barrier(standard(array.real), standard(array.imag)))
+    return joined(*barrier(standard(array.real), standard(array.imag)))
 
 
 def _gather(
     standard: Callable[..., Tensor], x: Tensor, indexes: Sequence[Tensor], first: int = 0
 ) -> Tensor:
     """IREE does not always clip indexes, and fails to fuse a strided slice into a gather."""
-    sizes, (x,) = x.shape[first:], _barrier(x)
+    sizes, (x,) = x.shape[first:], barrier(x)
     return standard(x, [clip(at, 0, n - 1) for at, n in zip(indexes, sizes, strict=False)], first)
 
 
@@ -111,16 +112,29 @@ def _reduce(
     rows = arrays.reshape(arrays.transpose(x, [*kept, *axes]), [*outer, count])
     rows = arrays.reshape(arrays.resize(rows, [*outer, blocks * _BLOCK]), [*outer, blocks, _BLOCK])
     # The barrier keeps IREE from merging the two reductions again.
-    (totals,) = _barrier(standard(rows, [len(kept) + 1], combine, identity))
+    (totals,) = barrier(standard(rows, [len(kept) + 1], combine, identity))
     return arrays.reduce(totals, [len(kept)], combine, identity)
 
 
-def _barrier(*tensors: Tensor) -> list[Tensor]:
-    """The same tensors, of which IREE then knows nothing."""
-    return operation("optimization_barrier", tensors, [x.type for x in tensors])
+def _overwrite(
+    standard: Callable[..., Tensor], x: Tensor, new: Tensor, starts: Sequence[Dim | Tensor]
+) -> Tensor:
+    return new if new.shape == x.shape else written(standard(writable(x), new, starts))
+
+
+def _operation(
+    standard: Callable[..., list[Tensor]],
+    name: str,
+    operands: Sequence[Tensor],
+    *rest: Any,
+    **options: Any,
+) -> list[Tensor]:
+    """IREE sorts in place. It scatters so too, but into the padded copy that `_scatter` makes."""
+    operands = list(map(writable, operands)) if name == "sort" else operands
+    return standard(name, operands, *rest, **options)
 
 
 def target(fast_math: bool) -> Target:
-    wrappers: Any = (_apply, _simple, _constant, _gather, _scatter, _reduce)
+    wrappers: Any = (_apply, _simple, _constant, _gather, _scatter, _reduce, _overwrite, _operation)
     overrides = {wrapper.__name__.lstrip("_"): wrapper for wrapper in wrappers}
     return Target(name="IREE", overrides=overrides, fast_math=fast_math)
