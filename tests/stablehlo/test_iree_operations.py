@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from cpu.graphs import trace
 from cpu.random_graphs import random_graph
-from harness import check
+from harness import agree, check
 from stablehlo.test_xla_functions import DTYPES, assert_agree, calls, samples
 from stablehlo.test_xla_graphs import assert_equal, without_host_calls
 
+import numfuse as nf
 from numfuse.backends import IREE
 from numfuse.backends.reference import Reference
 from numfuse.ir.rewrite import rewrite
@@ -58,6 +59,19 @@ def moved(x, i):
 def test_array_operations(dtype):
     x = np.random.default_rng(0).integers(-3, 4, (4, 5)).astype(dtype)
     check(moved, x, np.array([3, 0, 3]), backends=["iree"], exact=True)
+
+
+def factorised(a, b):
+    slope = None if a.dtype.kind == "c" else nf.grad(lambda b: np.linalg.solve(a, b).sum())
+    return np.linalg.cholesky(a), np.linalg.solve(a, b), slope and slope(b)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+def test_triangular_factors(dtype):
+    real, imaginary = np.random.default_rng(0).normal(size=(2, 2, 3, 3))
+    b = real + 1j * imaginary if dtype == "c16" else real
+    fast = check(factorised, b @ b.conj().mT + np.eye(3), b, backends=["iree"])
+    agree(fast, factorised, -b @ b.conj().mT - np.eye(3), b)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -10,6 +10,7 @@ import numpy as np
 
 from numfuse.backends.iree.copies import barrier, writable, written
 from numfuse.backends.iree.maths import IN_DOUBLE
+from numfuse.backends.iree.triangles import KERNELS
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import ArrayType
@@ -137,4 +138,4 @@ def _operation(
 def target(fast_math: bool) -> Target:
     wrappers: Any = (_apply, _simple, _constant, _gather, _scatter, _reduce, _overwrite, _operation)
     overrides = {wrapper.__name__.lstrip("_"): wrapper for wrapper in wrappers}
-    return Target(name="IREE", overrides=overrides, fast_math=fast_math)
+    return Target(name="IREE", overrides=overrides, kernels=KERNELS, fast_math=fast_math)
