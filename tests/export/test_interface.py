@@ -306,6 +306,16 @@ def test_the_build_command(tmp_path, capsys, monkeypatch):
     assert output(tmp_path / "out", body, machine=ARM) == "3 0"
 
 
+def test_the_build_command_refuses_a_host_call_once(tmp_path, capsys, monkeypatch, recwarn):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "noisy.py").write_text("def show(x):\n    print(x)\n")
+    assert cli.main(["build", "noisy.py:show", "--arg", "float32[3]", "-o", "out/"]) == 1
+    assert 'noisy.py", line 2' in capsys.readouterr().err
+    assert not recwarn.list
+    assert not (tmp_path / "out").exists()
+
+
 def test_the_example_reads_digits_in_c(tmp_path, capsys):
     assert export_mnist.main(["--epochs", "1", "--output", str(tmp_path)]) == 0
     in_c, in_python = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from typing import Any
 
 from numfuse.cli.targets import UsageError, add_target, load
+from numfuse.errors import HostCallWarning
 
 
 def add_parser(commands: Any) -> None:
@@ -43,7 +45,8 @@ def _run(options: argparse.Namespace) -> int:
 
     fast, arguments = load(options)
     own = options.target.rpartition(":")[2].rpartition(".")[2]
-    lowered = fast.lower(*arguments)
+    with warnings.catch_warnings(action="ignore", category=HostCallWarning):  # It is refused below.
+        lowered = fast.lower(*arguments)
     try:
         files = lowered.export_c(
             options.output,
