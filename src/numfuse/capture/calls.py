@@ -21,7 +21,15 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture import iteration, libraries, objects, python_builtins, structural, unsourced
+from numfuse.capture import (
+    iteration,
+    libraries,
+    objects,
+    python_builtins,
+    structural,
+    tabulation,
+    unsourced,
+)
 from numfuse.capture.flat import Flat
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.objects import BoundMethod
@@ -160,6 +168,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         )
     if Choice in map(type, args[: python_builtins.inspected_arguments(function)]):
         return _for_each(function, args, kwargs, next(a for a in args if type(a) is Choice))
+    if (result := tabulation.tabulated(function, args, kwargs)) is not python_builtins.DECLINED:
+        return result
     handler = python_builtins.handler(function)
     if handler and (result := handler(*args, **kwargs)) is not python_builtins.DECLINED:
         return result

@@ -15,7 +15,15 @@ from numfuse.tracing.slots import require_local
 from numfuse.tracing.trace import current, refuse
 
 
-class Pushable:
+class Producer:
+    """Something that is best gone through by a `for` statement: `iter` of it is a generator."""
+
+    @property
+    def can_push(self) -> bool:
+        return True
+
+
+class Pushable(Producer):
     """`pushing(*args, sink)` calls `sink` with each item, until that returns true."""
 
     def __init__(
@@ -79,4 +87,4 @@ class Pushable:
 
 
 def can_push(item: object) -> bool:
-    return isinstance(item, Pushable) and item.can_push
+    return isinstance(item, Producer) and item.can_push

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import functools
 import heapq
@@ -19,9 +20,10 @@ from numfuse.capture.iteration import is_long
 from numfuse.capture.lists import Listed
 from numfuse.capture.operators import DECLINED, type_of
 from numfuse.capture.prelude import iterators, sequences
+from numfuse.capture.prelude.tables import Set, View
 from numfuse.numpy_api.conversions import python_number
 from numfuse.ops import build
-from numfuse.tracing import dispatch, regions, roles
+from numfuse.tracing import containers, dispatch, regions, roles
 from numfuse.tracing.convert import has_tracers, python_scalar, truth
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import require_local
@@ -60,10 +62,14 @@ def _next(iterator: Any, *default: Any) -> Any:
     return current().call(iterators.next_or, iterator, *default)
 
 
+def _in_any_order(items: Any) -> Any:
+    return current().call(iter, View(items, "keys")) if isinstance(items, Set) else items
+
+
 def _extreme(name: str, *args: Any, key: Any = None, **default: Any) -> Any:
     """As Python's `min` and `max`, which keep the earlier item unless a later one beats it."""
     call, beats = current().call, operator.lt if name == "min" else operator.gt
-    items = args[0] if len(args) == 1 else args
+    items = args if len(args) != 1 else args[0] if key else _in_any_order(args[0])
     if isinstance(items, Opaque):
         return DECLINED
     if isinstance(items, TracedArray) and items.ndim == 1 and not key and not default:
@@ -137,7 +143,8 @@ def _tuple(*items: Any) -> Any:
 def _sorted(items: Any, /, **options: Any) -> Any:
     if isinstance(items, Opaque):
         return DECLINED
-    call, found, key = current().call, collected(items), options.get("key")
+    call, key = current().call, options.get("key")
+    found = collected(items if key else _in_any_order(items))
     if isinstance(found, Listed):
         call(objects.get_attribute(found, "sort"), **options)
         return found
@@ -235,6 +242,14 @@ def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
     raise Restart() if roles.to_stack(heap, need, [*heap, *args]) else roles.to_host(heap, need)
 
 
+def _bisection(is_right: bool, items: Any, *args: Any, **kwargs: Any) -> Any:
+    is_searchable = isinstance(items, Listed | TracedArray) or iteration.is_table(items)
+    given = list(containers.nested((items, args, kwargs)))
+    if not is_searchable or not has_tracers(given) or any(isinstance(x, Opaque) for x in given):
+        return DECLINED
+    return current().call(sequences.bisected, is_right, items, *args, **kwargs)
+
+
 def _from_iterable(items: Any, dtype: Any, count: Any = -1) -> Any:
     call = current().call
     if isinstance(items, Opaque) or np.dtype(dtype).shape:
@@ -274,6 +289,8 @@ HANDLERS: dict[Any, Function] = {
     functools.reduce: _over_long(iterators.reduce, 1),
     math.prod: _over_long(iterators.product_of),
     np.fromiter: _from_iterable,
+    bisect.bisect_left: functools.partial(_bisection, False),
+    bisect.bisect_right: functools.partial(_bisection, True),
     itertools.accumulate: _over_long(iterators.accumulated),
     itertools.chain: _over_long(iterators.chained, slice(None)),
     itertools.chain.from_iterable: _over_long(iterators.flattened),

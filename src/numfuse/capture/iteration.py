@@ -30,7 +30,7 @@ from numfuse.tracing.convert import (
     require,
     traced,
 )
-from numfuse.tracing.deferred import Deferred
+from numfuse.tracing.deferred import Picked
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.patterns import MOST_KINDS
 from numfuse.tracing.recipes import Recipe
@@ -38,7 +38,7 @@ from numfuse.tracing.roles import else_hosted
 from numfuse.tracing.slots import Variable, require_local
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.templates import Template
-from numfuse.tracing.trace import current, refuse
+from numfuse.tracing.trace import SHORT_LOOP, current, refuse
 from numfuse.tracing.tracers import Choice, TracedArray, python_int
 
 MOST_UNROLLED = 4096
@@ -176,21 +176,24 @@ def is_table(items: Any) -> bool:
     return len(kinds) == 1 and None not in kinds
 
 
-def table_item(table: Sequence[Any], index: Any) -> Any:
+def table_item(table: Sequence[Any], index: Any, is_picked: bool = False) -> Any:
+    """With `is_picked`, even a few strings are no choice, on which each use would branch."""
     if isinstance(table[0], tuple):
         columns = (table_item(column, index) for column in zip(*table, strict=True))
         return tuple.__new__(type(table[0]), columns)
     if isinstance(table[0], str):
         options = list(dict.fromkeys(table))
         tag = traced(list(map({text: at for at, text in enumerate(options)}.get, table)))[index]
-        if len(options) > MOST_KINDS:
-            return Deferred(operator.getitem, (tuple(table), index), "")
+        if is_picked or len(options) > MOST_KINDS:
+            return Picked(options, tag.value)
         return Choice(tag.value, options) if len(options) > 1 else options[0]
     found = traced(table)[index]
     return python_scalar(found.value) if is_python_number(table[0]) else found
 
 
 def is_indexed(item: Any) -> bool:
+    if type(item) is str:
+        return len(item) > SHORT_LOOP and current().plan.tries_table()
     if type(item) in (list, tuple):
         return len(item) > _FEW and type(item[0]) is not str and is_table(item)
     return isinstance(item, range | Range | Cursor | TracedArray | Stack)
@@ -206,7 +209,7 @@ def is_long(item: Any) -> bool:
         return True
     if isinstance(item, Cursor):
         return item.source is not None and not (item.is_placed and is_few(item.source.count))
-    return is_indexed(item) and not is_few(indexed(item).count)
+    return type(item) is not str and is_indexed(item) and not is_few(indexed(item).count)
 
 
 def _stack(stack: Stack) -> Indexed:
@@ -225,7 +228,7 @@ def indexed(item: Any) -> Indexed:
         return item.take()
     if isinstance(item, Stack):
         return _stack(item)
-    if isinstance(item, list | tuple):
+    if isinstance(item, list | tuple | str):
         return Indexed(len(item), lambda at: current().call(operator.getitem, item, python_int(at)))
     if not isinstance(item, TracedArray):
         return _range(item)
@@ -334,7 +337,7 @@ def unrolled(iterable: Any, need: CaptureError | None = None) -> Iterable[Any]:
     if isinstance(iterable, list | tuple) and not is_users(iterable):
         count_unrolled(len(iterable), need)
         return iter(iterable)
-    if is_indexed(iterable) and not isinstance(iterable, Cursor):
+    if not isinstance(iterable, Cursor | str) and is_indexed(iterable):
         source = indexed(iterable)
         with else_hosted(iterable):
             count = source.static_count(need)

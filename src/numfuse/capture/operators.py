@@ -230,7 +230,8 @@ def contains(container: Any, item: Any) -> Any:
             call(np.arange, container.start, container.stop, container.step),
             item,
         )
-    if can_push(container) or (iteration.is_indexed(container) and has_tracers(item)):
+    is_searched = has_tracers(item) and type(container) is not str
+    if can_push(container) or (is_searched and iteration.is_indexed(container)):
         return call(iterators.contains, container, item)
     is_listed = isinstance(
         container, tuple | list | set | frozenset | dict | collections.deque | MappingView
@@ -318,6 +319,8 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
     if isinstance(index, int) or not length:
         return sequence[index if isinstance(index, int) else 0]
     is_text = isinstance(sequence[0], str) and is_cheap(key.value, heeds_size=False)
+    if type(sequence) is str and not is_text:
+        return iteration.table_item(sequence, key, is_picked=True)
     if iteration.is_table(sequence) and not is_text:
         return iteration.table_item(sequence, key)
     if is_cheap(key.value, heeds_size=False):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 from numfuse.capture.prelude.sequences import GrowingList
+from numfuse.capture.prelude.tables import KINDS, Dict, Set, Table
 from numfuse.tracing import containers, copies, roles
 from numfuse.tracing.host import call_host, itself
-from numfuse.tracing.roles import Form
-from numfuse.tracing.trace import Site, current, tick
+from numfuse.tracing.roles import Form, Role
+from numfuse.tracing.trace import Site, current, refuse, tick
 from numfuse.tracing.tracers import Choice
 
 
@@ -46,6 +47,10 @@ def placed_at(item: Any, site: Site) -> Any:
     if role is None or role.form is Form.PLAIN:
         return item
     if role.form is Form.HOST:
+        factory = getattr(item, "default_factory", None) if type(item) in roles.TABLES else None
+        if (table := new_table(type(item), site, factory)) is not None:
+            trace.call(Dict.update if isinstance(item, dict) else Set.update, table, _listed(item))
+            return table
         copies.hold(item, None)
         made = call_host(f"the {type(item).__name__} made here", itself, (item,), {})
         made.example, made.is_certain = containers.blank(containers.split(item)[0]), True
@@ -54,3 +59,29 @@ def placed_at(item: Any, site: Site) -> Any:
     trace.origins[id(stack)] = sites
     stack.push(list(item))
     return stack
+
+
+def _listed(item: Any) -> list[Any]:
+    return list(item.items() if isinstance(item, dict) else item)
+
+
+def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
+    """An empty table, unless an earlier attempt has found that Python must keep this container."""
+    trace, site = current(), ("entries", *cast(tuple[Any, ...], site))
+    if cls not in roles.TABLES or not trace.plan.tries_table():
+        return None
+    need = refuse(f"this {cls.__name__} has run-time keys", "use an array")
+    role = roles.planned(site) or trace.plan.roles.setdefault(site, Role(Form.STACK, need))
+    if role.form is not Form.STACK:
+        return None
+    entries = GrowingList(role, list)
+    trace.origins[id(entries)] = frozenset([site])
+    table: Table = trace.born(KINDS[cls](cls, entries, factory))
+    return table
+
+
+def table_of(cls: type, items: Any) -> Table | None:
+    """As `cls(items)`, where the keys are known only at run time."""
+    if (table := new_table(cls, roles.birth_site(cls.__name__))) is not None:
+        current().call(current().call(getattr, table, "update"), items)
+    return table

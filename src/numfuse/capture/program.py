@@ -109,6 +109,17 @@ class Program:
 def capture(call: Call, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's walk has been extended to the globals that the program reads."""
     plan, length = Plan(varying=set(varying), strict=strict), len(call.walk.items)
+    try:
+        return _capture(call, plan, length, growth)
+    except CaptureError:
+        if not plan.has_tables:
+            raise
+    # Python can do more with a dict, a set or a string than a table can.
+    plan = Plan(varying=set(varying), strict=strict, allows_tables=False)
+    return _capture(call, plan, length, growth)
+
+
+def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
     plan.roles.update(growth.roles)
     plan.is_rehearsal = call.footprint is not None
     groups: list[memory.Group] = []
@@ -123,7 +134,7 @@ def capture(call: Call, strict: bool, varying: set[Leaf], growth: Growth) -> Pro
                 program.groups = found
                 break
             groups = found
-    if strict and program.host_calls:
+    if plan.strict and program.host_calls:
         name, where, _ = program.host_calls[0]
         hint = "take it out of the compiled function, or drop `strict=True`"
         raise CaptureError(

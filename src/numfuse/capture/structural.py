@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture import iteration
+from numfuse.capture import iteration, placement
 from numfuse.capture.libraries import call_retaining
 from numfuse.capture.prelude import iterators
 from numfuse.capture.unsourced import MUTATING_METHODS
@@ -105,18 +105,29 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             args = (trace.call(list, args[0]), *args[1:])
         if isinstance(args[0], Opaque):
             return call_retaining(function, args, kwargs)
+        if function in roles.TABLES and iteration.is_long(args[0]) and has_tracers(args[0]):
+            if not trace.plan.strict or trace.plan.allows_tables:
+                return _made_at_run_time(function, args, kwargs)
     if is_change and name == "update" and any(isinstance(item, Opaque | Standin) for item in args):
         raise roles.to_host(receiver, refuse("this adds run-time keys", "use an array"))
-    may_host = roles.may_host(receiver) if is_change else not trace.plan.strict
+    may_be_table = function in roles.TABLES and trace.plan.allows_tables
+    may_host = roles.may_host(receiver) if is_change else may_be_table or not trace.plan.strict
     try:
         with roles.cheaply(may_host and not any(isinstance(item, Iterator) for item in args)):
             return _arrange(function, name, receiver, is_change, args, kwargs)
     except roles.Costly as costly:
         if not is_change:
-            return call_retaining(function, args, kwargs)
+            return _made_at_run_time(function, args, kwargs)
         if roles.to_stack(receiver, costly.need, receiver):
             raise Restart from None
         raise roles.to_host(receiver, costly.need) from None
+
+
+def _made_at_run_time(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function in (set, dict, collections.Counter) and len(args) == 1 and not kwargs:
+        if (table := placement.table_of(function, *args)) is not None:
+            return table
+    return call_retaining(function, args, kwargs)
 
 
 def _arrange(

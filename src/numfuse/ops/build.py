@@ -255,8 +255,15 @@ def repeat(
     count: Dim, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
 ) -> Sequence[Value]:
     """Replace the values by `step(index, *values)`, `count` times. `step` emits no check."""
+    return repeat_while(count, initial, lambda *given: [constant(True), *step(*given)])
+
+
+def repeat_while(
+    count: Dim, initial: Sequence[Value], step: Callable[..., Sequence[Value]]
+) -> Sequence[Value]:
+    """As `repeat`, where the first result of `step` says whether to go on."""
     with building(Region()) as body:
         index = index_parameter(body, count)
         carried = [body.parameter(value.type) for value in initial]
-        body.results = [constant(True), *step(index, *carried)]
+        body.results = list(step(index, *carried))
     return emit(Loop(), [dim_value(count), constant(True), *initial], [body]).results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +55,14 @@ class Deferred(Opaque):
         operands = list(map(template.operand, self.template.values))
         function, arguments = self.function, self.arguments
         return lambda run: function(*arguments(Run([operand(run) for operand in operands])))
+
+
+class Picked(Deferred):
+    """`texts[tag]`: see `capture.tabulation`."""
+
+    def __init__(self, texts: Sequence[str], tag: Value) -> None:
+        super().__init__(operator.getitem, (tuple(texts), TracedScalar(tag, is_python=True)), "")
+        self.texts, self.tag = texts, tag
 
 
 def _sample(item: Any) -> Any:

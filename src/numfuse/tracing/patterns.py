@@ -7,7 +7,7 @@ loop fill. `widen` grows a pattern until it covers the value on every path.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -259,6 +259,8 @@ class ItemWidener(Widener):
     def _outlives(self, item: Any) -> bool:
         if _number(item) or isinstance(item, TracedArray | Choice):
             return False
+        if isinstance(item, containers.Standin) and not issubclass(item.python_type, Sequence):
+            raise Unstorable
         if containers.is_container(item):
             if current().original(item) is not None and containers.is_mutable(type(item)):
                 raise Unstorable  # It would come back as a copy.

@@ -2,7 +2,7 @@
 
 Capture starts again, and makes it in another form. A list that changes at run time becomes a
 stack of arrays. Failing that, the short loops around its changes are unrolled. Failing that, it
-is a real object that only host calls touch.
+is a real object that only host calls touch, unless it can be a hash table.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from numfuse.tracing.patterns import Pattern, Same, Tree, Union, Unstorable, sto
 from numfuse.tracing.trace import HOOKS, Restart, Site, current, refuse
 
 SEQUENCES = (list, collections.deque)
+TABLES = (dict, set, collections.defaultdict, collections.Counter)
 _MOST_WIDENINGS = 8  # A class that the function itself defines is a new one in each attempt.
 
 
@@ -39,6 +40,7 @@ class Role:
     form: Form
     need: CaptureError
     item: Pattern = None  # What a stack holds.
+    key: Any = None  # For the entries of a hash table, the form of its keys.
     widenings: int = 0
     is_guess: bool = False  # Whether `item` is only another role's, and no item has been seen.
 
@@ -94,7 +96,7 @@ def planned(site: Any) -> Role | None:
         and type(site[-1]) is int
         and (last := known.get((*site[:-1], site[-1] - 1)))
     ):
-        known[site] = Role(last.form, last.need, last.item, is_guess=True)
+        known[site] = Role(last.form, last.need, last.item, last.key, is_guess=True)
     return known.get(site)
 
 
@@ -121,7 +123,10 @@ def to_stack(container: object, need: CaptureError, items: Collection[Any]) -> b
 
 
 def may_host(container: object) -> bool:
-    return bool(sites_of(container)) and not current().plan.strict
+    sites, plan = sites_of(container), current().plan
+    is_made_here = not any(isinstance(site, InputSite) for site in sites)
+    may_be_table = plan.allows_tables and type(container) in TABLES and is_made_here
+    return bool(sites) and (may_be_table or not plan.strict)
 
 
 def to_host(container: object, need: CaptureError) -> BaseException:

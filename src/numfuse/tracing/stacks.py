@@ -289,6 +289,8 @@ def _items(pattern: Pattern, count: int, columns: Iterator[Array], flats: Iterat
         case Tree(layout, children):
             parts = [_items(child, count, columns, flats) for child in children]
             values = zip(*parts, strict=True) if parts else [()] * count
+            if layout.cls is tuple:
+                return list(values)
             return [_container(layout, list(own)) for own in values]
         case Union(options):
             tags = next(columns)

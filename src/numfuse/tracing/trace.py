@@ -59,8 +59,15 @@ class Plan:
     keeps_views: bool = False  # Likewise for views on part of an older array: see `parts`.
     # The code of recursive functions that stay in Python, each with its need.
     hosted: dict[CodeType, CaptureError] = field(default_factory=dict)
+    # Whether a dict or a set may be a hash table, and a long string a table of its letters.
+    allows_tables: bool = True
+    has_tables: bool = False
     is_rehearsal: bool = False  # Whether the graph will never run: see `capture.rehearsal`.
     strict: bool = False
+
+    def tries_table(self) -> bool:
+        self.has_tables = self.allows_tables
+        return self.has_tables
 
 
 class HostUse(NamedTuple):

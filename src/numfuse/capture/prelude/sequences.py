@@ -1,8 +1,9 @@
-"""The methods of a list that changes at run time, and `heapq`, in terms of simpler ones."""
+"""The methods of a list that changes at run time, `heapq` and `bisect`, in simpler terms."""
 
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -104,6 +105,24 @@ def in_order(items: Any, keys: Any, reverse: bool) -> list[Any]:
 
 def bounded(items: Iterable[Any], maxlen: int | None = None) -> Any:
     return iterators.extend(collections.deque(maxlen=maxlen), items)
+
+
+def bisected(
+    is_right: bool, a: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None
+) -> int:
+    """It looks at the same items as CPython, so it agrees even on a list that is out of order."""
+    if lo < 0:
+        raise ValueError("lo must be non-negative")
+    end = len(a) if hi is None else operator.index(hi)
+    low, high = operator.index(lo), len(a) if end == -1 else end
+    while low < high:
+        middle = (low + high) // 2
+        item = a[middle] if key is None else key(a[middle])
+        if not x < item if is_right else item < x:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 # The heaps end up in the same order as CPython's, because programs return them.
