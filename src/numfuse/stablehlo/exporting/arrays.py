@@ -94,7 +94,9 @@ def sliced(
             "dynamic_slice", [x, *map(_position, starts)], box, f", sizes = {listed(extents)}"
         )
     elif list(starts) == origin:
-        return simple("real_dynamic_slice", [x, *map(vector, (origin, extents, steps))], type)
+        return simple(
+            "real_dynamic_slice", [x, vector(origin), vector(extents), vector(steps)], type
+        )
     else:
         # Shape refinement knows a moving slice only by `limits = starts + sizes` and unit steps.
         lows = vector([0 if a == 0 else clip(a, 0, n) for a, n in zip(starts, rooms, strict=True)])
