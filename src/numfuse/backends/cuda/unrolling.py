@@ -53,7 +53,7 @@ def _written_out(nest: Nest) -> Nest | None:
         for at in own
     ):
         return None
-    axes = {axis: dims.axis(position) for position, axis in enumerate(free)}
+    axes: dict[int, dims.Dim] = {axis: dims.axis(position) for position, axis in enumerate(free)}
     latest: dict[Slot, Expression] = {}
     for corner in itertools.product(*map(range, counts)):
         axes.update(zip(serial, corner, strict=True))
