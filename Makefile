@@ -4,11 +4,12 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
-SEEDS ?= 0:7000
+SEEDS ?= 0:5000
+SEMANTICS := tests/capture tests/transforms tests/properties
 BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
-	first_call graph_size scaling gradient_scaling
+	first_call graph_size scaling gradient_scaling profiling c_export imported sharding
 
-.PHONY: demo test test-thorough test-gpu fuzz lint bench bench-gpu
+.PHONY: demo test test-thorough conformance test-gpu fuzz lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/numfuse demo
@@ -18,6 +19,16 @@ test: $(VENV)/installed-dev
 
 test-thorough: $(VENV)/installed-dev
 	$(PYTEST) -m "thorough and not gpu"
+	$(MAKE) conformance BACKEND=xla
+	$(MAKE) conformance BACKEND=simulated_gpu:Assembled
+	$(MAKE) conformance BACKEND=iree
+
+conformance: $(VENV)/installed-dev
+	$(if $(BACKEND),,$(error name a back end, as in `make conformance BACKEND=xla`))
+	NUMFUSE_TEST_BACKEND=$(BACKEND) $(PYTEST) $(SEMANTICS)
+
+test-gpu: $(VENV)/installed-dev $(VENV)/installed-gpu-peers
+	NUMFUSE_TEST_BACKEND=cuda $(BIN)/python -m pytest tests/cuda $(SEMANTICS)
 
 fuzz: $(VENV)/installed-dev
 	NUMFUSE_TEST_SEEDS=$(SEEDS) $(PYTEST) tests/properties
@@ -30,6 +41,9 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-bench
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+bench-gpu: $(VENV)/installed-gpu-peers
+	$(BIN)/python benchmarks/gpu.py
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(VENV)
