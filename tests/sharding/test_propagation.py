@@ -286,6 +286,12 @@ def test_a_spec_that_does_not_fit(options, message):
         nf.jit(lambda model: model["w"] * 2, mesh=TWO, **options)({"w": normal(2, 2)})
 
 
+def test_a_spec_is_not_taken_for_an_earlier_longer_one():
+    with pytest.raises(ValueError, match="axis 1 of `x`, which has no such axis"):
+        check(lambda x: -x, normal(3), mesh=TWO, in_shardings=P("x", None))
+    check(lambda x: -x, normal(3), mesh=TWO, in_shardings=P("x"))
+
+
 def test_bad_meshes_and_blocks():
     with pytest.raises(TypeError, match="needs a `Mesh`"):
         nf.jit(mlp, in_shardings=P())

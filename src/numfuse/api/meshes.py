@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -88,13 +88,23 @@ def use(mesh: Grid) -> None:
     trace.mesh = mesh
 
 
-def frozen(specs: Any, name: str) -> tuple[tuple[P | None, ...], trees.Structure]:
+class Specs(NamedTuple):
     """A tree of specs, flattened so that it can be hashed."""
+
+    leaves: tuple[P | None, ...]
+    structure: trees.Structure
+    lengths: tuple[int, ...]  # `P(None)` equals `P()`, but does not fit the same arrays.
+
+    def tree(self) -> Any:
+        return self.structure.build(self.leaves)
+
+
+def frozen(specs: Any, name: str) -> Specs:
     leaves, structure = trees.flatten(specs, lambda item: item is None)
     for leaf in leaves:
         if leaf is not None and not isinstance(leaf, P):
             raise TypeError(f"`{name}` must hold only `P`s and None, not {leaf!r}")
-    return tuple(leaves), structure
+    return Specs(tuple(leaves), structure, tuple(len(leaf or ()) for leaf in leaves))
 
 
 def for_each_leaf(specs: Any, tree: Any, name: str, what: str) -> list[P | None]:

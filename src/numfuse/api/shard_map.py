@@ -8,8 +8,8 @@ from typing import Any
 
 from numfuse.api.jit import jit
 from numfuse.api.leaves import Numbers, describe, function_name, settled, value_error
-from numfuse.api.meshes import Mesh, checked, for_each_leaf, frozen, require_fit, use
-from numfuse.api.shardings import Specs, argument_leaves
+from numfuse.api.meshes import Mesh, Specs, checked, for_each_leaf, frozen, require_fit, use
+from numfuse.api.shardings import argument_leaves
 from numfuse.api.transformed import transformed
 from numfuse.api.vmap import AxisTree, axis_of_each_leaf, frozen_axes, mapped_leaves, vectorised
 from numfuse.ir import meshes
@@ -149,9 +149,7 @@ def _shard_map(
 ) -> Any:
     args = [settled(item, "an argument of `shard_map`") for item in args]
     cuts: list[_Blocks | None] = []
-    for name, item, spec in argument_leaves(
-        function, args, in_specs[1].build(in_specs[0]), "in_specs"
-    ):
+    for name, item, spec in argument_leaves(function, args, in_specs.tree(), "in_specs"):
         is_cut = spec is not None and trees.number_kind(item)
         # A number stays as it is, and so can still give a shape or a count.
         cut = _blocks(mesh, spec, item, name, True) if is_cut and spec is not None else None
@@ -159,8 +157,7 @@ def _shard_map(
     cuts += [None] * len(trees.flatten([*kwargs.values()])[0])
 
     def cuts_of_result(outputs: Numbers) -> list[_Blocks]:
-        specs = out_specs[1].build(out_specs[0])
-        own = for_each_leaf(specs, outputs.tree, "out_specs", "the result")
+        own = for_each_leaf(out_specs.tree(), outputs.tree, "out_specs", "the result")
         return [
             _blocks(mesh, own[at] or P(), item, outputs.structure.name(at, "result"), False)
             for at, item in zip(outputs.positions, outputs.items, strict=True)

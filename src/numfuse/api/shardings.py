@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numfuse.api.leaves import argument_name, function_name, settled
-from numfuse.api.meshes import checked, for_each_leaf, frozen, require_fit, use
+from numfuse.api.meshes import Specs, checked, for_each_leaf, frozen, require_fit, use
 from numfuse.api.options import positional_names
 from numfuse.api.transformed import _step, innermost
 from numfuse.backends.mesh.arrays import ShardedArray
@@ -24,8 +24,6 @@ from numfuse.tracing.storage import Cell
 from numfuse.tracing.substitutes import like
 from numfuse.tracing.trace import active, current, refuse
 from numfuse.tracing.tracers import TracedArray
-
-Specs = tuple[tuple[P | None, ...], trees.Structure]
 
 
 class Leaf(NamedTuple):
@@ -107,7 +105,7 @@ def _partitioned(
         raise refuse("a function with a mesh is called by each rank of one", "compile it with none")
     use(mesh)
     marked: dict[Cell, tuple[Value, Value]] = {}
-    given, entries = _bound(function, args, kwargs, in_specs[1].build(in_specs[0]))
+    given, entries = _bound(function, args, kwargs, in_specs.tree())
     for name, item, spec in argument_leaves(function, given, entries, "in_shardings"):
         if spec is None or not trees.number_kind(item):
             continue
@@ -121,9 +119,8 @@ def _partitioned(
             marked[item.cell] = before, item.cell.value
     try:
         result = current().call(function, *args, **kwargs)
-        if any(spec is not None for spec in out_specs[0]):
-            specs = out_specs[1].build(out_specs[0])
-            result = _constrained(result, specs, mesh, "out_shardings", "result")
+        if any(spec is not None for spec in out_specs.leaves):
+            result = _constrained(result, out_specs.tree(), mesh, "out_shardings", "result")
         return result
     finally:
         for cell, (before, mark) in marked.items():
