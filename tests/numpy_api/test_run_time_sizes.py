@@ -83,3 +83,31 @@ def test_large_products_use_the_tuned_routine(dtype):
     matrix = (real + 1j * imag if np.dtype(dtype).kind == "c" else real).astype(dtype)
     fast = check(lambda a, b: a @ b, matrix, matrix.T)
     assert "numfuse_matmul" in fast.lower(matrix, matrix.T).as_text("llvm")
+
+
+def test_an_evenly_spaced_array_of_run_time_size_is_reshaped_as_a_view():
+    def doubled(x):
+        x.reshape(2, 2)[0] *= 2
+
+    check(doubled, np.arange(8)[::2], dynamic_axes={"x": {0: "n"}})
+
+
+@pytest.mark.parametrize(
+    "taken",
+    [
+        lambda a, k: a[:, :k].reshape(-1),
+        lambda a, k: a[:, :k].ravel(),
+        lambda a, k: np.ascontiguousarray(a[:, :k]),
+        lambda a, k: a[:, :k].T.reshape(4, -1) if k % 2 == 0 else a * 1,
+    ],
+)
+def test_a_write_is_refused_where_a_run_time_size_makes_a_view_of_a_copy(taken):
+    def written(a, k):
+        part = taken(a, k[0])
+        part[0] = -1
+        return part.sum()
+
+    fast, a = nf.jit(written, backend="reference"), np.arange(24.0).reshape(6, 4)
+    agree(fast, written, a, np.array([2]))
+    with pytest.raises(nf.CaptureError, match=r"part\[0\] = -1"):
+        fast(a, np.array([4]))

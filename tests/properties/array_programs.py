@@ -149,7 +149,8 @@ class Fields(dict):
         for axis in self.choose.choices(range(len(shape)), k=2):
             size = shape[axis]
             listed = [self.choose.randint(-size, max(size - 1, 0)) for _ in range(count)]
-            computed = f"({self['b']} != 0) * {max(size - 1, 0)}"
+            # NumPy writes repeated indexes in an order that depends on their layout.
+            computed = f"np.array({self['b']} != 0, order='C') * {max(size - 1, 0)}"
             entries[axis] = self.choose.choice([f"np.array({listed})", f"{listed}", computed])
         return ", ".join(entries)
 

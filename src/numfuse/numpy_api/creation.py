@@ -16,7 +16,7 @@ from numfuse.ir.types import DTYPES, INDEX, ArrayType, DType
 from numfuse.numpy_api.conversions import python_number
 from numfuse.numpy_api.indexing import assign
 from numfuse.numpy_api.operands import example, operand, static
-from numfuse.numpy_api.shapes import expand_dims, order_letter, perhaps_view
+from numfuse.numpy_api.shapes import expand_dims, is_dense_at_run_time, order_letter, perhaps_view
 from numfuse.numpy_api.ufuncs import as_mask
 from numfuse.ops import build
 from numfuse.ops.sources import Iota, Undefined
@@ -164,7 +164,8 @@ def _converted(source: TracedArray, dtype: DType, order: Any, copy: bool | None)
     ):
         return source
     else:
-        result = perhaps_view(laid_out(value, source, order), source)
+        is_dense = is_dense_at_run_time(source, _axes(source.ndim, order))
+        result = perhaps_view(laid_out(value, source, order), source, is_dense)
     if copy is False and result.cell.links:
         raise unsupported("`copy=False` for this array", "leave it out")
     if copy is False:

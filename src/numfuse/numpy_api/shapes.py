@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -194,10 +195,31 @@ def order_letter(array: TracedArray, order: Any, default: str) -> str:
     return "F" if array.is_dense(axes[::-1]) and not array.is_dense(axes) else "C"
 
 
-def perhaps_view(copy: TracedArray, source: TracedArray) -> TracedArray:
-    """A copy, which may not be written in the runs where NumPy might have given a view."""
+def is_dense_at_run_time(array: TracedArray, order: Sequence[int]) -> Value:
+    """As `a[:, :k]` is, where `k` is the whole width."""
+    wanted = layout.dense_strides(array.dims, array.dtype.itemsize, order)
+    triples = zip(array.dims, array.byte_strides, wanted, strict=True)
+    return build.all_of(*(equal(actual, dense) for size, actual, dense in triples if size != 1))
+
+
+def _fits_at_run_time(array: TracedArray, new: Shape) -> Value:
+    """Whether each pair of neighbouring axes is evenly spaced, or stays apart in the new shape."""
+    axes = [at for at, size in enumerate(array.dims) if size != 1]
+    strides, fits = array.byte_strides, []
+    for outer, inner in itertools.pairwise(axes):
+        block = dims.product(array.dims[inner:])
+        cuts = (equal(block, dims.product(new[at:])) for at in range(1, len(new)))
+        fits.append(build.any_of(equal(strides[outer], array.dims[inner] * strides[inner]), *cuts))
+    return build.all_of(*fits)
+
+
+def perhaps_view(copy: TracedArray, source: TracedArray, is_view: Value) -> TracedArray:
+    """A copy, which may not be written in the runs where NumPy might have given a view.
+
+    `is_view` need be right only if the layout is known and no run-time size is below 2.
+    """
     short = [build.at_most(size, 1) for size in source.dims if not isinstance(size, int)]
-    doubt = build.any_of(build.constant(not source.cell.layout_known), *short)
+    doubt = build.any_of(build.constant(not source.cell.layout_known), is_view, *short)
     if (known := build.known(doubt)) is None or known:
         copy.cell.link(source.cell, doubt, exact=False)
     return copy
@@ -245,9 +267,10 @@ def reshape(a: TracedArray, /, shape: Any, order: Any = "C", *, copy: Any = None
     if (result := None if static(copy) else _reshaped_view(a, new)) is None:
         if static(copy) is False:
             _strides(a)
+            refuse_if(_fits_at_run_time(a, new), "this may need a copy", "leave `copy=False` out")
             raise ValueError("Unable to avoid creating a copy while reshaping.")
         result = fresh(build.reshape(a.value, new))
-        result = result if static(copy) else perhaps_view(result, a)
+        result = result if static(copy) else perhaps_view(result, a, _fits_at_run_time(a, new))
     return permuted(result, range(result.ndim)[::-1]) if letter == "F" else result
 
 
@@ -273,7 +296,10 @@ def ravel(a: Any, order: Any = "C") -> TracedArray:
     array = _in_order(asarray(a), order)
     is_view = array.is_dense(range(array.ndim)) and array.cell.layout_known
     view = _reshaped_view(array, (dims.product(array.dims),)) if is_view else None
-    return perhaps_view(fresh(flat(array.value)), array) if view is None else view
+    if view is not None:
+        return view
+    is_dense = is_dense_at_run_time(array, range(array.ndim))
+    return perhaps_view(fresh(flat(array.value)), array, is_dense)
 
 
 @method("flatten")

@@ -70,6 +70,8 @@ def reshaped_strides(shape: Shape, strides: Shape, new: Shape, itemsize: int) ->
             runs[-1] = (runs[-1][0] * size, stride)
         elif size != 1:
             runs.append((size, stride))
+    if len(runs) == 1:
+        return tuple(runs[0][1] * count for count in dense_strides(new, 1))
     found: list[Dim] = []
     left: Dim | None = 1
     step: Dim = itemsize
