@@ -34,7 +34,7 @@ def test_device_arrays():
         return state * 2 + x, x.sum()
 
     backend = IREE(driver="local-task")
-    fast, (state, x) = nf.jit(step, backend=backend), nf.device_put((X, X), backend)
+    fast, (state, x) = nf.jit(step, backend=backend), nf.device_put((X, X.copy()), backend)
     first, want, plain = state, X, X.copy()
     for _ in range(3):
         state, total = fast(state, x)
