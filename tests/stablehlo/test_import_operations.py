@@ -1,14 +1,18 @@
 """Each family of operations, as JAX emits it, against XLA."""
 
 import itertools
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.mlir.dialects import stablehlo
 from jax.scipy import special
 from stablehlo.jax_programs import check, sample
+
+import numfuse as nf
 
 BFLOAT16 = jnp.bfloat16
 # The reference interpreter shows that the graph is right, and the CPU that it can be compiled.
@@ -360,3 +364,17 @@ def test_random_numbers(backend):
         return jax.random.normal(first, (3, 2)), jax.random.permutation(second, 6)
 
     check(program, np.int64(3), backend=backend)
+
+
+@pytest.mark.skipif(not hasattr(stablehlo, "FmaOp"), reason="this jaxlib cannot parse it")
+def test_a_fused_product_and_sum_rounds_once(backend):
+    type = "tensor<100xf64>"
+    fused = nf.from_stablehlo(f"""
+        func.func @main(%a: {type}, %b: {type}, %c: {type}) -> {type} {{
+            %d = stablehlo.fma %a, %b, %c : {type}
+            return %d : {type}
+        }}""")
+    a, b, c = np.random.default_rng(0).normal(size=(3, 100))
+    c[::2] = -(a * b)[::2]
+    want = [float(Fraction(x) * Fraction(y) + Fraction(z)) for x, y, z in zip(a, b, c, strict=True)]
+    assert nf.jit(fused, backend=backend)(a, b, c).tolist() == want

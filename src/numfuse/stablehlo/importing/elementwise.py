@@ -18,7 +18,7 @@ from numfuse.stablehlo.importing.terms import graph_name
 from numfuse.stablehlo.importing.translation import Body, Site, rule
 
 Formula = Callable[..., Value]
-_SAME = "add subtract multiply maximum minimum sqrt floor ceil log tan tanh complex"
+_SAME = "add subtract multiply maximum minimum sqrt floor ceil log tan tanh complex exp2 log2"
 _RENAMED = {
     **{name: name for name in _SAME.split()},
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
@@ -119,6 +119,29 @@ def _atan2(y: Value, x: Value) -> Value:
         return apply("arctan2", y, x)
     radius = apply("sqrt", add(multiply(x, x), multiply(y, y)))
     return multiply(apply("log", divide(add(x, multiply(y, 1j)), radius)), -1j)
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Two parts of at most 26 bits, whose products are exact."""
+    scaled = multiply(x, 2.0**27 + 1)
+    high = subtract(scaled, subtract(scaled, x))
+    return high, subtract(x, high)
+
+
+@_formula("fma")
+def _fused(*operands: Value) -> Value:
+    """In float64, with what the product and the sum lose added back, as Dekker and Knuth do."""
+    a, b, c = (cast(value, np.dtype(np.float64)) for value in operands)
+    product = multiply(a, b)
+    total = add(product, c)
+    if operands[0].dtype != np.float64:
+        return total
+    parts = (multiply(x, y) for x in _halves(a) for y in _halves(b))
+    lost = functools.reduce(add, parts, apply("negative", product))
+    kept = subtract(total, product)
+    lost = add(lost, add(subtract(product, subtract(total, kept)), subtract(c, kept)))
+    matters = build.all_of(apply("isfinite", lost), apply("not_equal", lost, 0))
+    return select(matters, add(total, lost), total)
 
 
 @_formula("cbrt")
