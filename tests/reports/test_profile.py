@@ -190,3 +190,16 @@ def test_globals_closures_and_overlapping_arguments_are_left_alone():
 
     assert nf.profile(step, memory[:6], memory[3:]).kernels
     assert (memory.tolist(), log, count) == (list(range(9)), [], 0) and "LAST" not in globals()
+
+
+def test_copying_swapped_arguments_back_has_a_row(tmp_path):
+    def leapfrog(u, before, steps):
+        for _ in range(steps):
+            before[1:] -= u[:-1]
+            u, before = before, u
+        return u
+
+    profile = nf.profile(nf.jit(leapfrog), np.ones(100_000), np.ones(100_000), 3)
+    assert "copy of swapped arrays" in str(profile)
+    profile.to_html(tmp_path / "page.html")
+    assert "copy of swapped arrays" in (tmp_path / "page.html").read_text()

@@ -54,10 +54,11 @@ class Kind(enum.StrEnum):
     SCALARS = "scalars"  # The scalar code between the other kinds, in one loop or outside all.
     HOST_CALL = "host call"
     COLLECTIVE = "collective"
+    DELIVERY = "delivery"  # At the end, of the arrays that swaps have left out of their homes.
 
     @property
     def is_kernel(self) -> bool:
-        return self not in (Kind.SCALARS, Kind.HOST_CALL, Kind.COLLECTIVE)
+        return self not in (Kind.SCALARS, Kind.HOST_CALL, Kind.COLLECTIVE, Kind.DELIVERY)
 
 
 @dataclass(eq=False)
@@ -65,7 +66,7 @@ class Entry:
     """The counts are over the whole call."""
 
     kind: Kind
-    step: Step | None  # None for the scalar code outside all loops.
+    step: Step | None  # None for the scalar code outside all loops, and for the delivery.
     path: Path
     runs: Count
     work: Work = field(default_factory=Work)  # Of one run. Scalar code has only its dtype here.
@@ -139,11 +140,14 @@ class Inventory:
         self.program = lowered(self.graph, backend or subject.backend)
         self.known = Known(self.graph, subject.scalars(self.graph))
         self.outside = Entry(Kind.SCALARS, None, (), Count(1))
+        self.delivery = Entry(Kind.DELIVERY, None, (), Count(1))
         self.of_step: dict[int, Entry] = {}  # By id. A loop's entry is for its own scalar code.
         self._writers: dict[Slot | Symbol, dict[Entry, None]] = {}
         self.names = parameter_names(subject.program)
         self._visit(self.program.body, (), self.outside)
         found = [*self.of_step.values(), self.outside]
+        if any(item.slot.home != item.home for item in self.program.deliveries):
+            found.append(self.delivery)
         self.entries = [entry for entry in found if _matters(entry)]
         for entry in reversed(found):
             self._describe(entry, found)
@@ -250,6 +254,8 @@ class Inventory:
                 return f"{listed} of {self.shape(shapes[0] if count == 1 else (count, *shapes[0]))}"
             case Callback():
                 return listed
+            case None if entry is self.delivery:
+                return "copy of swapped arrays to the caller's"
         what = "scalar loop" if entry.kind is Kind.SCALAR_LOOP else "scalar code"
         return f"{what}: {listed}" if listed else what
 

@@ -61,7 +61,7 @@ class Stopwatch:
             if isinstance(loop := entry.step, Repeat):
                 if self._is_light(entry, loop) or plan_sharing(loop, users) is not None:
                     self.wholes[entry] = self._inside(loop)
-        self.entries = [inventory.outside, *inventory.of_step.values()]
+        self.entries = [inventory.outside, inventory.delivery, *inventory.of_step.values()]
         self.meters = {entry: meter for meter, entry in enumerate(self.entries, _CLOCK + 1)}
         self.counted: set[Entry] = set()
         self.log_start = _HEAD + _METER_WORDS * (len(self.entries) + _CLOCK + 1)
@@ -173,6 +173,10 @@ class _TimedMain(Main):
         if block is (loop.body if isinstance(loop, Repeat) else self.program.body):
             self._settle()
         return values
+
+    def _deliver(self) -> None:
+        super()._deliver()
+        self._lap(self._watch.meters[self._watch.inventory.delivery])
 
     def _step(self, step: Step) -> None:
         entry = self._watch.inventory.of_step.get(id(step))

@@ -102,11 +102,14 @@ class Main(Flow):
         builder.branch(body)
         builder.position_at_end(body)
         self._block(self.program.body)
-        storage.deliver(self.frame, self.program.deliveries)
+        self._deliver()
         builder.branch(storage.finish)
         builder.position_at_end(storage.finish)
         storage.release()
         builder.ret(storage.status.get())
+
+    def _deliver(self) -> None:
+        self.storage.deliver(self.frame, self.program.deliveries)
 
     def emit(self) -> Emitted:
         self._emit_body()
