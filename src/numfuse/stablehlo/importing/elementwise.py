@@ -38,6 +38,7 @@ _RENAMED = {
     "sine": "sin",
     "chlo.is_inf": "isinf",
     "chlo.lgamma": "gammaln",
+    "@cpu_lgamma_ffi": "gammaln",
 }
 _DECOMPOSED = "bessel_i1e digamma erf_inv is_neg_inf is_pos_inf mulhi next_after polygamma zeta"
 _COMPARISONS = {
@@ -76,10 +77,11 @@ for _theirs, _ours in _RENAMED.items():
     _formula(_theirs)(functools.partial(_renamed, _ours))
 
 
-@rule(*(f"chlo.{name}" for name in _DECOMPOSED.split()))
+@rule("@cpu_digamma_ffi", *(f"chlo.{name}" for name in _DECOMPOSED.split()))
 def _decomposed(site: Site, *operands: Value) -> list[Value]:
     elements = tuple(map(_element_name, operands))
-    block = decomposition(site.name, elements, site.operation.types[0].element)
+    name = "chlo.digamma" if site.name == "@cpu_digamma_ffi" else site.name
+    block = decomposition(name, elements, site.operation.types[0].element)
     return Body(block, site.values).mapped(*operands)
 
 
