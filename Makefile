@@ -6,6 +6,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --ed
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 SEEDS ?= 0:5000
 SEMANTICS := tests/capture tests/transforms tests/properties
+# IREE takes about a second to compile each program.
+FEWER_SEMANTICS := tests/capture $(wildcard tests/transforms/test_*_api.py) tests/properties
 BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
 	first_call graph_size scaling gradient_scaling profiling c_export imported sharding
 
@@ -21,7 +23,7 @@ test-thorough: $(VENV)/installed-dev
 	$(PYTEST) -m "thorough and not gpu"
 	$(MAKE) conformance BACKEND=xla
 	$(MAKE) conformance BACKEND=simulated_gpu:Assembled
-	$(MAKE) conformance BACKEND=iree
+	NUMFUSE_TEST_SEEDS=0:4 $(MAKE) conformance BACKEND=iree SEMANTICS="$(FEWER_SEMANTICS)"
 
 conformance: $(VENV)/installed-dev
 	$(if $(BACKEND),,$(error name a back end, as in `make conformance BACKEND=xla`))

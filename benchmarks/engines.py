@@ -90,12 +90,14 @@ def compiled_by_iree(text):
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         "--iree-llvmcpu-target-cpu=host",
-        "--iree-opt-level=O3",
-        "--iree-opt-data-tiling",
         "--iree-input-demote-f64-to-f32=false",
         "--iree-llvmcpu-link-embedded=false",  # For the float64 functions of libm.
     ]
-    code = compiler.compile_str(text, input_type="stablehlo", extra_args=flags)
+    compile = functools.partial(compiler.compile_str, text, input_type="stablehlo")
+    try:
+        code = compile(extra_args=[*flags, "--iree-opt-level=O3", "--iree-opt-data-tiling"])
+    except compiler.CompilerToolError:  # Its fastest settings fail on some programs.
+        code = compile(extra_args=flags)
     config = runtime.Config("local-task")
     module = runtime.load_vm_module(runtime.VmModule.copy_buffer(config.vm_instance, code), config)
     return module.main

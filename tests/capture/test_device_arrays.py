@@ -58,7 +58,7 @@ def test_results_stay_on_the_device_and_are_arguments_again():
 
 
 def test_another_back_end_copies_them_and_writes_them_back():
-    fast, (state, x) = nf.jit(step), nf.device_put(({"w": X, "t": 0}, X), Box())
+    fast, (state, x) = nf.jit(step), nf.device_put(({"w": X, "t": 0}, X.copy()), Box())
     for _ in range(5):
         new, _, _ = fast(state, x)
     assert_same([new["w"], np.asarray(x)], [X[::-1] * 2, X + 5])
