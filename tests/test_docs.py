@@ -24,7 +24,7 @@ def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_a_page_s_snippets_run_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(["import numpy as np, numfuse as nf", *snippets(page)]))

@@ -11,10 +11,17 @@ import numfuse as nf
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 MODULES = (first, second, third, fourth)
-GRADIENTS = [case for module in MODULES for case in module.GRAD_CASES]
 
 
-@pytest.mark.parametrize("case", [*(case for one in MODULES for case in one.CASES), *GRADIENTS])
+def cases(name):
+    return [
+        pytest.param(case, marks=() if module is first else pytest.mark.thorough)
+        for module in MODULES
+        for case in getattr(module, name)
+    ]
+
+
+@pytest.mark.parametrize("case", [*cases("CASES"), *cases("GRAD_CASES")])
 def test_result_and_changes(case):
     function, want_args = case()
     got_args = copy.deepcopy(want_args)
@@ -22,7 +29,7 @@ def test_result_and_changes(case):
     assert_same((got, got_args), (want, want_args), is_whole_program=True)
 
 
-@pytest.mark.parametrize("case", GRADIENTS)
+@pytest.mark.parametrize("case", cases("GRAD_CASES"))
 def test_gradient(case):
     function, (x, *rest) = case()
     step = 1e-6 * np.random.default_rng(0).standard_normal(x.shape)

@@ -98,7 +98,8 @@ def _seconds_per_call(function: Callable[..., Any], arguments: tuple[Any, ...]) 
     arguments = copy.deepcopy(arguments)
     time.sleep(_SECONDS_TO_SETTLE)
     samples: list[float] = []
-    while len(samples) < 3 or sum(samples) < _SECONDS_PER_TIMING:
+    deadline = time.perf_counter() + _SECONDS_PER_TIMING
+    while len(samples) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         function(*arguments)
         samples.append(time.perf_counter() - start)
