@@ -111,3 +111,28 @@ def test_a_write_is_refused_where_a_run_time_size_makes_a_view_of_a_copy(taken):
     agree(fast, written, a, np.array([2]))
     with pytest.raises(nf.CaptureError, match=r"part\[0\] = -1"):
         fast(a, np.array([4]))
+
+
+def flattened_in_place(a, k):
+    part = a[:, :k]
+    part.shape = (-1,)
+    return part.sum()
+
+
+@pytest.mark.parametrize(
+    ("taken", "usual", "special"),
+    [
+        (flattened_in_place, 2, 4),
+        (lambda a, k: a[:k, :2].reshape(-1, copy=False).sum(), 3, 1),
+        (lambda a, k: a.T[:k].flatten("A"), 2, 4),
+        (lambda a, k: a[:k].T.reshape(2, -1, order="A") + 0, 3, 1),
+    ],
+)
+def test_a_run_time_size_that_changes_the_layout_is_refused(taken, usual, special):
+    def function(a, k):
+        return taken(a, k[0])
+
+    fast, a = nf.jit(function, backend="reference"), np.arange(24.0).reshape(6, 4)
+    agree(fast, function, a, np.array([usual]))
+    with pytest.raises(nf.CaptureError, match="a run-time size decides"):
+        fast(a, np.array([special]))

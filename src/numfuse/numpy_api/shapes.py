@@ -192,14 +192,21 @@ def order_letter(array: TracedArray, order: Any, default: str) -> str:
         return letter
     _strides(array)
     axes = range(array.ndim)
-    return "F" if array.is_dense(axes[::-1]) and not array.is_dense(axes) else "C"
+    is_fortran = array.is_dense(axes[::-1]) and not array.is_dense(axes)
+    in_c, in_fortran = (is_dense_at_run_time(array, own) for own in (axes, axes[::-1]))
+    differs = in_c if is_fortran else build.all_of(in_fortran, build.apply("invert", in_c))
+    differs = build.all_of(differs, build.at_most(1, dims.product(array.dims)))
+    refuse_if(differs, 'a run-time size decides what `order="A"` means', 'write "C" or "F"')
+    return "F" if is_fortran else "C"
 
 
 def is_dense_at_run_time(array: TracedArray, order: Sequence[int]) -> Value:
     """As `a[:, :k]` is, where `k` is the whole width."""
     wanted = layout.dense_strides(array.dims, array.dtype.itemsize, order)
     triples = zip(array.dims, array.byte_strides, wanted, strict=True)
-    return build.all_of(*(equal(actual, dense) for size, actual, dense in triples if size != 1))
+    return build.all_of(
+        *(build.any_of(equal(n, 1), equal(own, dense)) for n, own, dense in triples)
+    )
 
 
 def _fits_at_run_time(array: TracedArray, new: Shape) -> Value:
@@ -213,13 +220,21 @@ def _fits_at_run_time(array: TracedArray, new: Shape) -> Value:
     return build.all_of(*fits)
 
 
-def perhaps_view(copy: TracedArray, source: TracedArray, is_view: Value) -> TracedArray:
-    """A copy, which may not be written in the runs where NumPy might have given a view.
-
-    `is_view` need be right only if the layout is known and no run-time size is below 2.
-    """
+def _may_be_view(source: TracedArray, is_view: Value) -> Value:
+    """`is_view` need be right only if the layout is known and no run-time size is below 2."""
     short = [build.at_most(size, 1) for size in source.dims if not isinstance(size, int)]
-    doubt = build.any_of(build.constant(not source.cell.layout_known), is_view, *short)
+    return build.any_of(build.constant(not source.cell.layout_known), is_view, *short)
+
+
+def _refuse_if_it_fits(array: TracedArray, new: Shape) -> None:
+    """Ahead of NumPy's error for a reshape that may not copy."""
+    doubt = _may_be_view(array, _fits_at_run_time(array, new))
+    refuse_if(doubt, "a run-time size decides whether this needs a copy", "use plain `reshape`")
+
+
+def perhaps_view(copy: TracedArray, source: TracedArray, is_view: Value) -> TracedArray:
+    """A copy, which may not be written in the runs where NumPy might have given a view."""
+    doubt = _may_be_view(source, is_view)
     if (known := build.known(doubt)) is None or known:
         copy.cell.link(source.cell, doubt, exact=False)
     return copy
@@ -267,7 +282,7 @@ def reshape(a: TracedArray, /, shape: Any, order: Any = "C", *, copy: Any = None
     if (result := None if static(copy) else _reshaped_view(a, new)) is None:
         if static(copy) is False:
             _strides(a)
-            refuse_if(_fits_at_run_time(a, new), "this may need a copy", "leave `copy=False` out")
+            _refuse_if_it_fits(a, new)
             raise ValueError("Unable to avoid creating a copy while reshaping.")
         result = fresh(build.reshape(a.value, new))
         result = result if static(copy) else perhaps_view(result, a, _fits_at_run_time(a, new))
@@ -310,9 +325,12 @@ def _flatten(a: Any, /, order: Any = "C") -> TracedArray:
 def _set_shape(array: Traced, shape: Any) -> None:
     if not isinstance(array, TracedArray):
         raise AttributeError("attribute 'shape' of a scalar is not writable")
-    if array.birth < current().scope.start or array.cell.links or not array.cell.layout_known:
+    is_elsewhere = array.birth < current().scope.start or array.is_chosen or array.cell.links
+    if is_elsewhere or not array.cell.layout_known:
         raise unsupported("assigning to `.shape` of an array made elsewhere", "use `reshape`")
-    if (view := _reshaped_view(array, _resolved(shape, dims.product(array.dims)))) is None:
+    new = _resolved(shape, dims.product(array.dims))
+    if (view := _reshaped_view(array, new)) is None:
+        _refuse_if_it_fits(array, new)
         raise AttributeError("Incompatible shape for in-place modification")
     array.steps, array.dims, array.byte_strides = view.steps, view.dims, view.byte_strides
 

@@ -219,6 +219,8 @@ class TracedScalar(Traced):
 class TracedArray(Traced):
     """A view on a cell. `offset` and `strides` are NumPy's, in bytes."""
 
+    is_chosen = False  # Whether a branch or loop made it, in place of other views: see `parts`.
+
     def __init__(
         self,
         cell: Cell,
