@@ -110,3 +110,28 @@ def test_a_write_through_one_that_runs_backward_is_refused_when_it_happens():
     agree(fast, f, np.arange(4.0), 0)
     with pytest.raises(nf.CaptureError, match=r"y\[0\] = 5"):
         fast(np.arange(4.0), 1)
+
+
+def test_is_answers_or_refuses():
+    def keeps_the_first(a):
+        first = best = a[0]
+        for row in a[1:]:
+            if row[0] > best[0]:
+                best = row
+        best += 1
+        return best is first
+
+    fast, rising = nf.jit(keeps_the_first, backend="reference"), np.arange(6.0).reshape(3, 2)
+    agree(fast, keeps_the_first, rising)
+    with pytest.raises(nf.CaptureError, match="best is first"):
+        fast(-rising)
+
+
+def test_a_chosen_array_is_none_of_its_views():
+    def compared(a):
+        chosen = a if a[0, 0] > 0 else a * 1
+        return chosen is a, chosen is a[1:], chosen[1] is a, chosen is a.T
+
+    fast = nf.jit(compared, backend="reference")
+    for sample in (SAMPLES[0], -SAMPLES[0]):
+        agree(fast, compared, sample)

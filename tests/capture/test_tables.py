@@ -164,6 +164,43 @@ def kept_in_a_list(x):
     return tables
 
 
+def frozen(x):
+    counts = collections.defaultdict(int)
+    for item in x:
+        counts[item % 5] += 1
+    counts.default_factory = None
+    return counts[x[0] % 10]
+
+
+def numbered(x):
+    numbers = collections.defaultdict()
+    numbers.default_factory = numbers.__len__
+    return [numbers[item] for item in x]
+
+
+def of_either_class(x):
+    table = collections.defaultdict(int) if x[0] > 0 else {}
+    for item in x:
+        table[item] = 1
+    return isinstance(table, collections.defaultdict), table.__class__ is dict
+
+
+def grown_before_it_is_read(x):
+    table = {item % 5: 0 for item in x}
+    keys = iter(table)
+    table[x[0] % 10] = 1
+    return list(keys)
+
+
+def method_handed_to_python(x):
+    table = {item % 3: item for item in x}
+    return nf.host(sorted)([0, 1, 2], key=table.get)
+
+
+def bisected_by_keywords(x):
+    return bisect.bisect_left(a=[1, 5, 9], x=x[0])
+
+
 NATIVE = [
     *(first_places, toggled, totals, counted, longest_distinct_run, shortest_path, ways),
     *(equal_keys_of_other_types, missing, grown_while_read, cleared, longest_rising),
@@ -180,6 +217,20 @@ def test_it_runs_as_in_python(program):
         agree(fast, program, -sample)
 
 
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(frozen, numbered, of_either_class, grown_before_it_is_read, method_handed_to_python),
+        bisected_by_keywords,
+    ],
+)
+def test_rarer_uses(program):
+    fast = nf.jit(program, backend="reference")
+    for first in (-1, 2, 7):
+        agree(fast, program, np.append(first, SAMPLES[1][:70]))
+
+
 def test_a_gradient_passes_through_the_values():
     def spread(weights, labels):
         sums = {}
@@ -190,6 +241,17 @@ def test_a_gradient_passes_through_the_values():
     weights, labels = RANDOM.random(200), SAMPLES[1] + 40
     want = 2 * np.bincount(labels, weights)[labels]
     assert_same(nf.jit(nf.grad(spread), backend="reference")(weights, labels), want)
+
+
+def test_a_factory_that_reads_its_dict_is_native_or_refused():
+    def numbered(x):
+        numbers = collections.defaultdict(lambda: len(numbers))
+        return [numbers[item] for item in x]
+
+    fast = nf.jit(numbered, backend="reference")
+    agree(fast, numbered, SAMPLES[1])
+    with pytest.raises(nf.CaptureError, match="its factory"):
+        fast(SAMPLES[1] / 2)
 
 
 def test_replacing_keys_in_a_loop_over_them_is_refused():

@@ -1,6 +1,7 @@
 """Strings that a run-time index reads."""
 
 import collections
+import types
 
 import numpy as np
 import pytest
@@ -59,10 +60,34 @@ def with_a_missing_key(a, b):
     return [WEIGHTS[letter] for letter in b]
 
 
-NATIVE = [edit_distance, scored, classified, past_the_end]
+def read_from_a_defaultdict(a, b):
+    counts = collections.defaultdict(int)
+    return sum(counts[letter] for letter in a), counts
+
+
+def as_attributes(a, b):
+    weights = types.SimpleNamespace(**WEIGHTS)
+    return sum(getattr(weights, letter) for letter in a)
+
+
+def among_others(a, b):
+    counts = collections.Counter("AAC")
+    return sum(counts[a[i]] * (a[i] in [a[i - 1], a[i - 2]]) for i in range(len(a)))
+
+
+NATIVE = [edit_distance, scored, classified, past_the_end, among_others]
+OTHERS = [translated, counted, with_a_missing_key, read_from_a_defaultdict, as_attributes]
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
-@pytest.mark.parametrize("program", [*NATIVE, translated, counted, with_a_missing_key])
+@pytest.mark.parametrize("program", [*NATIVE, *OTHERS])
 def test_it_runs_as_in_python(program):
     agree(nf.jit(program, backend=BACKENDS[-1], strict=program in NATIVE), program, DNA, PROSE)
+
+
+def test_a_run_time_bool_is_an_index():
+    def signs(x):
+        return "-+"[x > 0], [-1, 1][x > 0]
+
+    fast = nf.jit(lambda x: signs(float(x[0])), backend="reference")
+    assert [fast(np.ones(1)), fast(-np.ones(1))] == [("+", 1), ("-", -1)]

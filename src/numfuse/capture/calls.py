@@ -156,7 +156,8 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 def _is_method_of_each(owner: Any, name: str) -> bool:
     """If so, the choice waits until the call, where its options need not be merged first."""
     kinds = map(python_builtins.type_of, owner.options) if type(owner) is Choice else [None]
-    return all(isinstance(getattr(kind, name, None), MethodDescriptorType) for kind in kinds)
+    found = (getattr(kind, name, None) for kind in kinds)
+    return isinstance(name, str) and all(isinstance(one, MethodDescriptorType) for one in found)
 
 
 def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

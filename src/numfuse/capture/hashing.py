@@ -50,6 +50,7 @@ class Partial(Standin, Producer):
         self.leave_to_python()
 
     as_array = __iter__ = __reversed__ = __copy__ = __deepcopy__ = __format__ = leave_to_python
+    default_factory = property(leave_to_python, leave_to_python)
 
 
 for _name in (*COMPARISONS, "neg", "pos", "getitem", "setitem", "delitem", "contains"):

@@ -242,12 +242,12 @@ def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
     raise Restart() if roles.to_stack(heap, need, [*heap, *args]) else roles.to_host(heap, need)
 
 
-def _bisection(is_right: bool, items: Any, *args: Any, **kwargs: Any) -> Any:
-    is_searchable = isinstance(items, Listed | TracedArray) or iteration.is_table(items)
-    given = list(containers.nested((items, args, kwargs)))
+def _bisection(is_right: bool, a: Any, *args: Any, **kwargs: Any) -> Any:
+    is_searchable = isinstance(a, Listed | TracedArray) or iteration.is_table(a)
+    given = list(containers.nested((a, args, kwargs)))
     if not is_searchable or not has_tracers(given) or any(isinstance(x, Opaque) for x in given):
         return DECLINED
-    return current().call(sequences.bisected, is_right, items, *args, **kwargs)
+    return current().call(sequences.bisected, is_right, a, *args, **kwargs)
 
 
 def _from_iterable(items: Any, dtype: Any, count: Any = -1) -> Any:

@@ -118,6 +118,8 @@ def _missing(owner: Any, name: str) -> AttributeError:
 def get_attribute(owner: Any, name: str) -> Any:
     if isinstance(owner, Traced):
         return _traced_attribute(owner, name)
+    if isinstance(owner, Standin) and name == "__class__":
+        return owner.python_type
     if isinstance(owner, ModuleType):
         return _module_attribute(owner, name)
     if isinstance(owner, BaseException) and (real := proxied(owner)) is not None:

@@ -20,7 +20,7 @@ from numfuse.errors import CaptureError
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
-from numfuse.tracing import containers, copies, regions, roles
+from numfuse.tracing import containers, copies, parts, regions, roles
 from numfuse.tracing.concrete import is_cheap, is_only_an_index
 from numfuse.tracing.convert import (
     as_index,
@@ -43,6 +43,7 @@ from numfuse.tracing.tracers import (
     TracedArray,
     TracedScalar,
     Tracer,
+    python_int,
 )
 
 DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
@@ -198,17 +199,20 @@ def is_same(left: Any, right: Any) -> Any:
             ):
                 return current().call(bool, one == other)
     if left is not right and type(left) is type(right) and _may_be_linked(left):
+        doubts = [parts.may_be_same(left, right)] if isinstance(left, TracedArray) else []
         one, other = (
             item.cell if isinstance(item, TracedArray) else allocation_of(item)
             for item in (left, right)
         )
         for link in one.links:
             if link.other is other and link.exact and isinstance(one, Cell):
-                return python_scalar(link.flag)
-            if link.other is other:
-                refuse_if(
-                    link.flag, "`is` cannot tell these two apart here", "compare a flag instead"
-                )
+                orders = (left.order, right.order) if left.ndim == right.ndim else ()
+                if any(left.is_whole(order) and right.is_whole(order) for order in orders):
+                    return python_scalar(link.flag)
+            elif link.other is other:
+                doubts.append(link.flag)
+        message = "`is` cannot tell these two apart here"
+        refuse_if(build.any_of(*doubts), message, "compare a flag instead")
     return left is right
 
 
@@ -320,9 +324,9 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
         return sequence[index if isinstance(index, int) else 0]
     is_text = isinstance(sequence[0], str) and is_cheap(key.value, heeds_size=False)
     if type(sequence) is str and not is_text:
-        return iteration.table_item(sequence, key, is_picked=True)
+        return iteration.table_item(sequence, python_int(index), is_picked=True)
     if iteration.is_table(sequence) and not is_text:
-        return iteration.table_item(sequence, key)
+        return iteration.table_item(sequence, python_int(index))
     if is_cheap(key.value, heeds_size=False):
         return DECLINED
     if length > _MOST_CASES:

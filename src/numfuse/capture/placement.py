@@ -51,6 +51,7 @@ def placed_at(item: Any, site: Site) -> Any:
         if (table := new_table(type(item), site, factory)) is not None:
             trace.call(Dict.update if isinstance(item, dict) else Set.update, table, _listed(item))
             return table
+        _require_bound(factory)
         copies.hold(item, None)
         made = call_host(f"the {type(item).__name__} made here", itself, (item,), {})
         made.example, made.is_certain = containers.blank(containers.split(item)[0]), True
@@ -59,6 +60,14 @@ def placed_at(item: Any, site: Site) -> Any:
     trace.origins[id(stack)] = sites
     stack.push(list(item))
     return stack
+
+
+def _require_bound(factory: Any) -> None:
+    """Python gets a copy of its closure, which no later assignment reaches."""
+    for cell in getattr(factory, "__closure__", None) or ():
+        if not containers.split(cell)[1]:
+            message = "this `defaultdict` stays in Python, and its factory reads a later variable"
+            raise refuse(message, "use a plain dict and `setdefault`")
 
 
 def _listed(item: Any) -> list[Any]:

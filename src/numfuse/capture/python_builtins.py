@@ -33,6 +33,7 @@ def _isinstance(item: Any, classes: Any) -> Any:
 
 
 def _getattr(owner: Any, name: str, *default: Any) -> Any:
+    name = operators.concrete_key(name)
     if not default:
         return objects.get_attribute(owner, name)
     if isinstance(owner, Opaque):
@@ -43,6 +44,7 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
 
 
 def _hasattr(owner: Any, name: str) -> Any:
+    name = operators.concrete_key(name)
     if isinstance(owner, Traced | Standin | Opaque):
         return DECLINED if isinstance(owner, Opaque) else hasattr(owner.python_type, name)
     own = containers.attributes(owner).get(name) if containers.is_container(owner) else None
@@ -53,6 +55,10 @@ def _hasattr(owner: Any, name: str) -> Any:
     except AttributeError:
         return False
     return True
+
+
+def _setattr(owner: Any, name: str, *value: Any) -> None:
+    objects.set_attribute(owner, operators.concrete_key(name), *value)
 
 
 def _len(item: Any) -> Any:
@@ -105,8 +111,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     isinstance: _isinstance,
     getattr: _getattr,
     hasattr: _hasattr,
-    setattr: objects.set_attribute,
-    delattr: objects.set_attribute,
+    setattr: _setattr,
+    delattr: _setattr,
     object.__setattr__: objects.store_attribute,
     vars: lambda *item: vars(*item) if item else _refusing("vars()")(),
     callable: lambda item: DECLINED if isinstance(item, Opaque) else callable(item),

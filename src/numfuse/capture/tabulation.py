@@ -5,6 +5,8 @@ The call is made now for every text that it could be, and the index picks among 
 
 from __future__ import annotations
 
+import collections
+import functools
 import itertools
 import math
 import operator
@@ -15,38 +17,45 @@ from numfuse.capture.objects import BoundMethod
 from numfuse.capture.operators import DECLINED
 from numfuse.tracing import containers
 from numfuse.tracing.deferred import Picked
+from numfuse.tracing.patterns import identical
 from numfuse.tracing.tracers import python_int
 
 _MOST_CALLS = 10_000
+_MAPPINGS = (dict, collections.OrderedDict, collections.Counter)
 
 
-def _picked_in(function: Any, args: tuple[Any, ...]) -> list[Picked]:
+def _has_picked(function: Any, args: tuple[Any, ...]) -> bool:
     given = [function.receiver, *args] if type(function) is BoundMethod else args
     parts = (part for item in given for part in (item if type(item) is tuple else [item]))
-    return list({id(part): part for part in parts if type(part) is Picked}.values())
+    return Picked in map(type, parts)
 
 
-def _is_reading(function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether it looks a key up in a dict, whose values need not be constants."""
-    if function in (operator.getitem, operator.contains):
-        return type(args[0]) is dict
-    return type(getattr(function, "__self__", None)) is dict and function.__name__ == "get"
+def _is_get(function: Any) -> bool:
+    return type(getattr(function, "__self__", None)) in _MAPPINGS and function.__name__ == "get"
+
+
+def _is_inert(item: Any) -> bool:
+    """Whether using this has no effect, as reading a `defaultdict` or calling a function may."""
+    if type(item) in (tuple, list, slice, *_MAPPINGS):
+        return all(map(_is_inert, containers.split(item)[1]))
+    is_code = callable(item) and not examples.is_pure(item)
+    return type(item) is Picked or (libraries.is_constant(item) and not is_code)
 
 
 def tabulated(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    picked = _picked_in(function, args)
-    if not picked or kwargs or math.prod(len(item.texts) for item in picked) > _MOST_CALLS:
+    if kwargs or not _has_picked(function, args):
         return DECLINED
     if type(function) is BoundMethod:
         if type(function.receiver) is not Picked:
             return DECLINED
         function, args = getattr(str, function.name), (function.receiver, *args)
-    is_reading = _is_reading(function, args)
-    looked_at = containers.nested(args[function in (operator.getitem, operator.contains) :])
-    leaves = looked_at if is_reading else containers.nested(args)
-    if not (is_reading or examples.is_pure(function)) or not all(
-        type(leaf) is Picked or libraries.is_constant(leaf) for leaf in leaves
-    ):
+    # The values of a dict that is only read need not be constants.
+    if function in (operator.getitem, operator.contains) and type(args[0]) in _MAPPINGS:
+        function, args = functools.partial(function, args[0]), args[1:]
+    elif not (_is_get(function) or examples.is_pure(function)):
+        return DECLINED
+    picked = list({id(x): x for x in containers.nested(args) if type(x) is Picked}.values())
+    if not picked or not _is_inert(args) or math.prod(len(x.texts) for x in picked) > _MOST_CALLS:
         return DECLINED
 
     def result(*texts: str) -> Any:
@@ -59,6 +68,8 @@ def tabulated(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return DECLINED
     if not iteration.is_table(results):
         return DECLINED
+    if all(identical(results[0], other) for other in results):
+        return results[0]
     position: Any = 0
     for item in picked:
         position = position * len(item.texts) + item.tag.dim

@@ -11,6 +11,7 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.views import Window
+from numfuse.tracing.convert import equal
 from numfuse.tracing.storage import Windowed
 from numfuse.tracing.tracers import NOTHING, TracedArray
 
@@ -71,6 +72,17 @@ class Part:
             for at, first in enumerate(start)
         ]
         steps = [Windowed(Window.of(shape, index))]
-        return TracedArray(
+        view = TracedArray(
             like.cell, steps, shape, like.byte_strides, offset=offset, writeable=like.writeable
         )
+        view.is_chosen = True
+        return view
+
+
+def may_be_same(one: TracedArray, other: TracedArray) -> Value:
+    """Whether a chosen view is now where the other is, so that NumPy may have one object."""
+    is_related = one.cell is other.cell and one.ndim == other.ndim
+    if not is_related or not (one.is_chosen or other.is_chosen):
+        return build.constant(False)
+    places = ((view.offset, *view.dims, *view.byte_strides) for view in (one, other))
+    return build.all_of(*map(equal, *places))

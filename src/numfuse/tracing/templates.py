@@ -92,6 +92,8 @@ class Template:
             parts = self.of((item.func, item.args, item.keywords))
             return lambda run: _partial(*parts(run))
         if isinstance(item, MethodType):
+            if isinstance(item.__self__, containers.Standin) and (role := item.__self__.role):
+                raise role.give_up(refuse("Python is given a method of this", "call it here"))
             parts = self.of((item.__func__, item.__self__))
             return lambda run: MethodType(*parts(run))
         if isinstance(item, BuiltinMethodType) and containers.is_container(item.__self__):

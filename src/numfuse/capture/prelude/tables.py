@@ -47,14 +47,20 @@ class Table(Hashed):
         self.removals += 1
 
     def each(self, part: str) -> Iterator[Any]:
-        live, removals = self.live, self.removals
+        return self.unchanged(part, self.live, self.removals)
+
+    def unchanged(self, part: str, live: int, removals: int) -> Iterator[Any]:
+        self.require_unchanged(live, removals)
         for position in range(len(self.entries)):
             if not removals or self.has_entry(position):
                 key, value = self.entry(position)
                 yield key if part == "keys" else value if part == "values" else (key, value)
-                if self.live != live:
-                    raise RuntimeError("dictionary changed size during iteration")
-                self.require_no_removal_since(removals)
+                self.require_unchanged(live, removals)
+
+    def require_unchanged(self, live: int, removals: int) -> None:
+        if self.live != live:
+            raise RuntimeError("dictionary changed size during iteration")
+        self.require_no_removal_since(removals)
 
 
 class View(Partial):
@@ -106,10 +112,7 @@ class Dict(Table):
         return self.entry(position)[1] if position >= 0 else self.missing(key)
 
     def missing(self, key: Any) -> Any:
-        if self.factory is None:
-            raise KeyError(key)
-        self[key] = value = self.factory()
-        return value
+        raise KeyError(key)
 
     __setitem__, pop = Table.store, Table.take
 
@@ -144,6 +147,14 @@ class Dict(Table):
         return View(self, "items")
 
 
+class DefaultDict(Dict):
+    def missing(self, key: Any) -> Any:
+        if self.factory is None:
+            raise KeyError(key)
+        self[key] = value = self.factory()
+        return value
+
+
 class Counter(Dict):
     def missing(self, key: Any) -> int:
         return 0
@@ -165,6 +176,6 @@ class Counter(Dict):
 KINDS: dict[type, type[Table]] = {
     set: Set,
     dict: Dict,
-    collections.defaultdict: Dict,
+    collections.defaultdict: DefaultDict,
     collections.Counter: Counter,
 }
