@@ -39,3 +39,39 @@ def test_a_process_survives(name):
         timeout=600,
     )
     assert done.returncode == 0, done.stderr
+
+
+FORK_WHILE_A_COMPILE_LOGS = """
+import os, threading, time
+from numfuse.backends.forking import no_fork
+import logging
+
+def compile_slowly():
+    with no_fork():
+        has_begun.set()
+        time.sleep(0.2)
+        logging.getLogger("a library that is imported now")
+
+has_begun = threading.Event()
+threading.Thread(target=compile_slowly).start()
+has_begun.wait()
+os.wait() if os.fork() else os._exit(0)
+"""
+PICKLE_OVER_ANOTHER_DECORATOR = """
+import pickle, numpy as np, numfuse as nf
+
+@nf.jit
+@np.errstate(all="ignore")
+def inverse(x):
+    return 1 / x
+
+assert pickle.loads(pickle.dumps(inverse)) is inverse
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="this forks")
+@pytest.mark.parametrize(
+    "script", [FORK_WHILE_A_COMPILE_LOGS, PICKLE_OVER_ANOTHER_DECORATOR], ids=["fork", "pickle"]
+)
+def test_a_script_ends(script):
+    subprocess.run([sys.executable, "-c", script], timeout=120, check=True)

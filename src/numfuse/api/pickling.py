@@ -29,7 +29,7 @@ def twin_of(function: FunctionType) -> FunctionType:
     """A copy whose name leads to it through the compiled function."""
     state = function.__globals__, function.__name__, function.__defaults__, function.__closure__
     twin = FunctionType(function.__code__, *state)
-    twin.__qualname__ = f"{function.__qualname__}.{_TWIN}"
+    twin.__module__, twin.__qualname__ = function.__module__, f"{function.__qualname__}.{_TWIN}"
     twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
     return twin
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging  # noqa: F401  (So that `fork` takes its lock, which a compile may need, after ours.)
 import os
 import threading
 import weakref
