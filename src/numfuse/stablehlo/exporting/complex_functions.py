@@ -119,7 +119,8 @@ def _power(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Pair:
 
     one = full(a.type, 1), full(a.type, 0)
     is_whole = d.equals(0) & c.equals(real.floor(c)) & (abs(c) < 100)
-    state = where(is_whole, abs(c), 0).convert(np.int32), is_whole, *one, a, b
+    skips_one = is_whole & (c > 0) & (c < 4)  # A product with 1 turns an infinite part into NaN.
+    state = where(is_whole, abs(c), 0).convert(np.int32), skips_one, *one, a, b
     x, y = repeat_while(lambda bits, *_: any_true(bits > 0), square, *state)[2:4]
     result = _choose(c < 0, _divide(*one, x, y), (x, y))
     result = _choose(is_whole, result, _exp(*_multiply_as_c(*_log(a, b), c, d)))
