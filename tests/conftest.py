@@ -6,6 +6,7 @@ for no such thing are left out of `tests/capture` and `tests/transforms`.
 """
 
 import os
+import signal
 import tempfile
 
 import pytest
@@ -20,6 +21,8 @@ if os.environ.get("NUMFUSE_TEST_BACKEND"):
 
 
 def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and the tests of Ctrl-C would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     folder = tempfile.TemporaryDirectory(prefix="numfuse-tests-", ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ["NUMFUSE_CACHE_DIR"] = folder.name

@@ -125,9 +125,7 @@ def test_a_jupyter_kernel(kernel):
 
 
 def test_ctrl_c_stops_an_endless_loop_and_the_function_works_afterwards(tmp_path):
-    # A child inherits an ignored SIGINT when the tests run as a shell's background job.
-    listen = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    (tmp_path / "script.py").write_text(listen + PROGRAM + ENDLESS + CELLS[2])
+    (tmp_path / "script.py").write_text(PROGRAM + ENDLESS + CELLS[2])
     with subprocess.Popen(
         [sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE, text=True
     ) as child:
