@@ -75,6 +75,33 @@ def comprehension_function(node: Comprehension, name: str) -> ast.FunctionDef:
     return _function(name, ["_nf_items"], body, node)
 
 
+def has_comprehension(node: ast.Lambda) -> bool:
+    return any(isinstance(part, Comprehension) for part in ast.walk(node.body))
+
+
+def lambda_function(node: ast.Lambda) -> ast.FunctionDef:
+    """The same as a `def`, which has room for the functions of its comprehensions."""
+    made = _function("_", [], statements("return RESULT", node.body, RESULT=node.body), node)
+    made.name, made.args = "<lambda>", node.args
+    return made
+
+
+def lambda_maker(node: ast.Lambda, name: str) -> tuple[ast.FunctionDef, list[ast.expr]]:
+    """A function that makes the lambda as a `def`, and the defaults to call it with."""
+    defaults: dict[str, ast.expr] = {}
+
+    def passed(default: ast.expr) -> ast.expr:
+        defaults[key := f"_nf_default{len(defaults)}"] = default
+        return ast.copy_location(ast.Name(key, ast.Load()), default)
+
+    made = lambda_function(node)
+    made.args.defaults = list(map(passed, made.args.defaults))
+    made.args.kw_defaults = [default and passed(default) for default in made.args.kw_defaults]
+    result = ast.copy_location(ast.Name(made.name, ast.Load()), node)
+    body = [made, *statements("return MADE", node, MADE=result)]
+    return _function(name, list(defaults), body, node), list(defaults.values())
+
+
 def is_comprehension(loop: ast.stmt) -> bool:
     return getattr(loop, "type_comment", None) == "comprehension"
 

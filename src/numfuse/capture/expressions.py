@@ -43,6 +43,10 @@ def thunk(body: ast.expr) -> ast.Lambda:
     return ast.Lambda(parameters(), body)
 
 
+def _block_name(node: ast.expr) -> str:
+    return f"{BLOCK}_{node.lineno}_{node.col_offset}"
+
+
 def _cannot_defer(*nodes: ast.AST) -> bool:
     """Whether wrapping these in lambdas would change what they mean."""
     bound_to_frame = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
@@ -57,7 +61,7 @@ class Expressions(ast.NodeTransformer):
         self.define = define
         self.receiver = receiver
         self.globals: frozenset[str] = frozenset()
-        # The functions for comprehensions, to define before the statement. A lambda can have none.
+        # The functions for comprehensions, to define before the statement, where there is one.
         self.hoisted: list[ast.FunctionDef] | None = None
 
     def _inside(self, node: ast.expr) -> ast.AST:
@@ -171,8 +175,12 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        key = self.define(node)
-        return hook("defined", key, self._inside(node))
+        if self.hoisted is None or not desugaring.has_comprehension(node):
+            key = self.define(node)
+            return hook("defined", key, self._inside(node))
+        maker, defaults = desugaring.lambda_maker(node, _block_name(node))
+        self.hoisted.append(maker)
+        return ast.Call(load(maker.name), list(map(self.visit, defaults)), [])
 
     def _made(self, node: ast.expr, display: ast.AST) -> ast.AST:
         return hook("made", node.col_offset, display)
@@ -215,7 +223,7 @@ class Expressions(ast.NodeTransformer):
     def _comprehension(self, node: Comprehension) -> ast.AST:
         if self.hoisted is None or desugaring.walrus_names(node) & self.globals:
             return self._made(node, self._inside(node))
-        name = f"{BLOCK}_{node.lineno}_{node.col_offset}"
+        name = _block_name(node)
         self.hoisted.append(desugaring.comprehension_function(node, name))
         return ast.Call(load(name), [self.visit(node.generators[0].iter)], [])
 

@@ -44,6 +44,8 @@ def rewrite(node: Definition, file: str, define: Callable[[Definition], int]) ->
     """Rewrite `node` in place. `define` is told of each function inside, before it changes."""
     first = next(iter([*node.args.posonlyargs, *node.args.args]), None)
     expressions = Expressions(file, define, first.arg if first else None)
+    if isinstance(node, ast.Lambda) and desugaring.has_comprehension(node):
+        node = desugaring.lambda_function(node)
     if isinstance(node, ast.Lambda):
         node.body = expressions.visit(node.body)
     else:
