@@ -135,3 +135,30 @@ def test_a_chosen_array_is_none_of_its_views():
     fast = nf.jit(compared, backend="reference")
     for sample in (SAMPLES[0], -SAMPLES[0]):
         agree(fast, compared, sample)
+
+
+def _chosen_whole_view(a):
+    chosen = a[:] if a[0, 0] > 0 else a * 1
+    return chosen is a
+
+
+def _whole_view_of_the_chosen(a):
+    chosen = a if a[0, 0] > 0 else a * 1
+    return chosen[:] is a
+
+
+def _whole_view_from_a_loop(a):
+    chosen = a * 1
+    for _ in range(int(a[0, 0])):
+        chosen = a.view()
+    return chosen is a
+
+
+@pytest.mark.parametrize(
+    "function", [_chosen_whole_view, _whole_view_of_the_chosen, _whole_view_from_a_loop]
+)
+def test_a_whole_view_is_not_taken_for_its_array(function):
+    fast = nf.jit(function, backend="reference")
+    agree(fast, function, -np.ones((2, 3)))
+    with pytest.raises(nf.CaptureError, match="cannot tell these two apart"):
+        fast(np.ones((2, 3)))

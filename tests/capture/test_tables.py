@@ -262,3 +262,34 @@ def test_replacing_keys_in_a_loop_over_them_is_refused():
 
     with pytest.raises(nf.CaptureError, match="replaces keys"):
         nf.jit(shifted, backend="reference")(SAMPLES[0])
+
+
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+@pytest.mark.parametrize(
+    "make", [dict.fromkeys, collections.Counter, lambda x: [item for item in x if item > 0]]
+)
+@pytest.mark.parametrize("name", ["live", "length"])
+def test_a_native_container_has_no_attributes_of_its_own(make, name):
+    def assigned(x):
+        items = make(x)
+        setattr(items, name, 0)
+        return len(items), getattr(items, name)
+
+    def read(x):
+        return getattr(make(x), name)
+
+    for function in (assigned, read):
+        agree(nf.jit(function, backend="reference"), function, SAMPLES[1])
+
+
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+@pytest.mark.parametrize("show", [lambda d: "{0[a]}".format(d), lambda d: "%(a)s" % d])  # noqa: UP030, UP031, UP032
+def test_a_format_that_adds_a_key_is_refused(show):
+    def shown(x, key):
+        totals = collections.defaultdict(int, {key: x[0]})
+        return show(totals), len(totals)
+
+    fast = nf.jit(shown, backend="reference")
+    agree(fast, shown, SAMPLES[0], "a")
+    with pytest.raises(nf.CaptureError, match="changed one"):
+        fast(SAMPLES[0], "b")

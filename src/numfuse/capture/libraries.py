@@ -77,11 +77,9 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
                 return adopt(result)
             except Unlowered:
                 pass
-    if function in _TEXT or (
-        isinstance(getattr(function, "__self__", None), str)
-        and function.__name__ in ("format", "join")
-    ):
-        return formatted(functools.partial(_apply, function), (args, kwargs))
+    form = getattr(function, "__self__", None)
+    if function in _TEXT or (isinstance(form, str) and function.__name__ in ("format", "join")):
+        return formatted(functools.partial(_apply, function), (args, kwargs), form)
     if function is bin and isinstance(args[0], TracedScalar):
         return _Binary(current().call(operator.index, *args))
     if function is id:

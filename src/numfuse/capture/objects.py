@@ -15,7 +15,7 @@ from numfuse.capture.signature import Wrapper, is_static
 from numfuse.tracing import containers, copies, dispatch
 from numfuse.tracing.containers import Standin, Transparent
 from numfuse.tracing.host import call_host
-from numfuse.tracing.origins import Origin, is_users, origin
+from numfuse.tracing.origins import Origin, is_in_prelude, is_users, origin
 from numfuse.tracing.raising import proxied
 from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.slots import Global, before_change
@@ -111,11 +111,21 @@ def call_special(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _missing(owner: Any, name: str) -> AttributeError:
-    cls = owner.python_type if isinstance(owner, Traced) else type(owner)
+    cls = owner.python_type if isinstance(owner, Traced | Standin) else type(owner)
     return AttributeError(f"'{cls.__name__}' object has no attribute '{name}'")
 
 
+def _hide_insides(owner: Any, name: str) -> None:
+    """To the user's code, a stand-in has only the attributes of its Python type."""
+    if isinstance(owner, Standin) and not is_in_prelude() and not hasattr(owner.python_type, name):
+        if owner.python_type.__dictoffset__:  # It may be given any, as a Counter may.
+            need = refuse("this container cannot have attributes here", "use a variable")
+            raise owner.role.give_up(need)
+        raise _missing(owner, name)
+
+
 def get_attribute(owner: Any, name: str) -> Any:
+    _hide_insides(owner, name)
     if isinstance(owner, Traced):
         return _traced_attribute(owner, name)
     if isinstance(owner, Standin) and name == "__class__":
@@ -206,6 +216,7 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
     """Without a value, delete the attribute."""
     trace, values = session(), () if value is UNBOUND else (value,)
     change = setattr if values else delattr
+    _hide_insides(owner, name)
     if isinstance(owner, Traced):
         if not values or name not in dispatch.SETTERS:
             raise dispatch.unsupported(f"assigning to `.{name}`", "make a new array instead")

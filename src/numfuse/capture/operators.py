@@ -108,7 +108,7 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     if isinstance(left, Deferred | str):
         is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
         is_deferred = is_text and has_tracers((left, right))
-        return formatted(function, (left, right)) if is_deferred else DECLINED
+        return formatted(function, (left, right), left) if is_deferred else DECLINED
     if in_place and name == "add" and type(left) is list and iteration.is_long(right):
         return _on_containers(name, function, left, right, in_place)
     if isinstance(left, Opaque) or isinstance(right, Opaque):
@@ -208,7 +208,9 @@ def is_same(left: Any, right: Any) -> Any:
             if link.other is other and link.exact and isinstance(one, Cell):
                 orders = (left.order, right.order) if left.ndim == right.ndim else ()
                 if any(left.is_whole(order) and right.is_whole(order) for order in orders):
-                    return python_scalar(link.flag)
+                    if not (left.is_view or right.is_view):
+                        return python_scalar(link.flag)
+                    doubts.append(link.flag)
             elif link.other is other:
                 doubts.append(link.flag)
         message = "`is` cannot tell these two apart here"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +19,8 @@ from numfuse.tracing.recipes import Recipe, Run
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import Opaque, TracedArray, TracedScalar
+
+_LOOKUP = re.compile(r"%\(|\{[^{}]*\[")  # A format's field that reads a mapping.
 
 
 def _may_change(item: Any) -> bool:
@@ -80,8 +84,20 @@ def _sample(item: Any) -> Any:
     raise LookupError
 
 
-def formatted(function: Callable[..., Any], args: Sequence[Any]) -> Deferred:
+def _has_defaultdict(item: Any) -> bool:
+    if isinstance(item, containers.Standin):
+        return item.python_type is collections.defaultdict
+    if isinstance(item, collections.defaultdict):
+        return True
+    is_nested = isinstance(item, tuple | list | dict)
+    return is_nested and any(map(_has_defaultdict, containers.split(item)[1]))
+
+
+def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = None) -> Deferred:
     """Text. Inside `try`, a format that does not suit a number's type has to fail here."""
+    if isinstance(form, str) and _LOOKUP.search(form) and _has_defaultdict(tuple(args)):
+        # It may add a key, and a host call notices that.
+        function, args = itself, [call_host("formatting", function, args, {}, "")]
     if current().attempts.handlers:
         with contextlib.suppress(LookupError):
             function(*_sample(tuple(args)))

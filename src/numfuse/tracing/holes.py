@@ -29,6 +29,7 @@ class Source(NamedTuple):
 
     allocation: Allocation
     is_whole: bool
+    is_view: bool = False
 
 
 def declare(pattern: Pattern, types: list[ArrayType]) -> None:
@@ -91,7 +92,8 @@ class Flattener:
             shape = tuple(0 if size is None else size for size in pattern.shape)
             value, source = Undefined(ArrayType(shape, pattern.dtype))(), None
         else:
-            value, source = item.value, Source(item.cell, item.is_whole(pattern.order))
+            value = item.value
+            source = Source(item.cell, item.is_whole(pattern.order), item.is_view)
         sizes = zip(value.shape, pattern.shape, strict=True)
         self.values += [build.dim_value(size) for size, fixed in sizes if fixed is None]
         self.values.append(build.transpose(value, pattern.order))
@@ -129,6 +131,7 @@ class Rebuilder:
     """Consumes the values of the holes, and collects the allocations that it makes."""
 
     values: Iterator[Value]
+    views: frozenset[int] = frozenset()  # By position among the allocations.
     allocations: list[Allocation] = field(default_factory=list)
 
     def build(self, pattern: Pattern) -> Any:
@@ -143,8 +146,10 @@ class Rebuilder:
                     if (size := next(self.values)).expression is None:
                         size.low = 0
                 cell = Cell(next(self.values), layout_known=layout_known)
+                array = TracedArray.over(cell, order)
+                array.is_view = len(self.allocations) in self.views
                 self.allocations.append(cell)
-                return TracedArray.over(cell, order)
+                return array
             case Part():
                 return pattern.filled(self.values)
             case Handle(example):

@@ -73,6 +73,7 @@ class _Sharing:
 
     exact: dict[tuple[int, int | Allocation], bool] = field(default_factory=dict)
     dirty: frozenset[int] = frozenset()
+    views: frozenset[int] = frozenset()  # Those that may be a whole view of what they share with.
 
 
 class Join:
@@ -93,7 +94,7 @@ class Join:
         self._widen(paths)
         # Positions mean something else once the patterns have changed.
         kept = sharing if patterns == self.patterns else _Sharing()
-        self.sharing = _Sharing(dict(kept.exact), kept.dirty)
+        self.sharing = _Sharing(dict(kept.exact), kept.dirty, kept.views)
         held = set(self.objections)
         self.objections, self._paths = self.objections if kept is sharing else {}, paths
         for path in paths:
@@ -199,7 +200,7 @@ class Join:
         for position, source in enumerate(sources):
             if source is None:
                 continue
-            own, is_whole = source
+            own, is_whole, _ = source
             related = [(link.other, link.flag, link.exact) for link in own.links]
             for other, flag, exact in [(own, build.constant(True), True), *related]:
                 if other.birth < self.start and other.is_reachable():
@@ -219,6 +220,9 @@ class Join:
             cell = source and source.allocation
             if isinstance(cell, Cell) and cell.dirty and cell.birth > self.start:
                 sharing.dirty |= {pair[0]}
+            for at in pair if exact else ():
+                if isinstance(at, int) and (one := sources[at]) and one.is_view:
+                    sharing.views |= {at}
 
     def types(self) -> tuple[ArrayType, ...]:
         types: list[ArrayType] = []
@@ -236,7 +240,7 @@ class Join:
 
     def assign(self, values: Sequence[Value]) -> Any:
         """Put the merged state in force, and return the merged result."""
-        rebuilder = Rebuilder(iter(values))
+        rebuilder = Rebuilder(iter(values), self.sharing.views)
         items = {key: rebuilder.build(pattern) for key, pattern in self.patterns.items()}
         result = items.pop(_RESULT)
         for key, item in items.items():

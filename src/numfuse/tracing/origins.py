@@ -23,6 +23,7 @@ _LIBRARIES = frozenset(
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PRELUDE = "numfuse.capture.prelude"
 # These parts of numfuse are written as a user would write them, and are captured likewise.
 _CAPTURED_PARTS = (
     "numfuse.nn",
@@ -30,7 +31,7 @@ _CAPTURED_PARTS = (
     "numfuse.random",
     "numfuse.demo",
     "numfuse.api.control",
-    "numfuse.capture.prelude",
+    _PRELUDE,
 )
 
 
@@ -92,6 +93,16 @@ def user_frames() -> Iterator[FrameType]:
         if is_user_frame(frame):
             yield frame
         frame = frame.f_back
+
+
+def is_in_prelude() -> bool:
+    """Whether the innermost code being captured is the prelude's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_user_frame(frame):
+        if frame.f_globals.get("__name__", "").startswith(_PRELUDE):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def user_location() -> Location | None:

@@ -220,6 +220,7 @@ class TracedArray(Traced):
     """A view on a cell. `offset` and `strides` are NumPy's, in bytes."""
 
     is_chosen = False  # Whether a branch or loop made it, in place of other views: see `parts`.
+    is_view = True  # Whether it may be another object than the one that its cell was made for.
 
     def __init__(
         self,
@@ -248,7 +249,9 @@ class TracedArray(Traced):
         stored = cell.value.type
         window = Window.transposing(stored.shape, [order.index(at) for at in range(len(order))])
         strides = layout.dense_strides(window.shape, stored.dtype.itemsize, order)
-        return TracedArray(cell, [Windowed(window)], window.shape, strides)
+        array = TracedArray(cell, [Windowed(window)], window.shape, strides)
+        array.is_view = False
+        return array
 
     @property
     def value(self) -> Value:
