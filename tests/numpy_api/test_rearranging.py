@@ -167,3 +167,14 @@ def place_from_itself(v):
 
 def test_place_reads_what_it_has_already_written():
     check(place_from_itself, np.array([-1.0, 2.0, 3.0]), strict=False)
+
+
+@pytest.mark.parametrize("size", [0, 2])
+@pytest.mark.parametrize("count", [1, 2])
+def test_tile_leaves_an_empty_array_read_only(size, count):
+    def written(v):
+        tiled = np.tile(np.broadcast_to(v, (2, size)), count)
+        tiled[...] = 1
+        return tiled
+
+    agree(nf.jit(written, backend="reference"), written, np.zeros(size))

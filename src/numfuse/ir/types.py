@@ -5,12 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
+
+_Item = TypeVar("_Item")
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -95,6 +97,11 @@ BOOL_SCALAR = ArrayType((), BOOL)
 # A Python object, which only host calls, checks and regions handle. Outside compiled code it
 # travels in an array with no axes: see `box`.
 OPAQUE = ArrayType((), OBJECT)
+
+
+def replaced(items: Sequence[_Item], axis: int, *new: _Item) -> tuple[_Item, ...]:
+    """A shape, or anything else with an item for each axis, with `new` in place of one."""
+    return (*items[:axis], *new, *items[axis + 1 :])
 
 
 def box(item: object) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.numpy_api.operands import flat, one_axis, strong
 from numfuse.ops import build
@@ -28,10 +28,6 @@ def listed_axes(axis: Any, ndim: int, may_repeat: bool = False) -> tuple[int, ..
     """The axes that an int or a sequence names, in their own order."""
     named = tuple(map(operator.index, axis if np.iterable(axis) else [axis]))
     return normalize_axis_tuple(named, ndim, allow_duplicate=may_repeat)
-
-
-def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def contents_along(a: Any, axis: Any) -> tuple[Value, int]:

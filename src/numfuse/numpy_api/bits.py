@@ -11,8 +11,8 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, DType
-from numfuse.numpy_api.along import as_size, contents_along, like_fortran, replaced
+from numfuse.ir.types import BOOL, DType, replaced
+from numfuse.numpy_api.along import as_size, contents_along, like_fortran
 from numfuse.numpy_api.operands import ABSENT, static
 from numfuse.ops import build
 from numfuse.ops.bits import PackBits

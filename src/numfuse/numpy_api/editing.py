@@ -10,14 +10,13 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX, ArrayType
+from numfuse.ir.types import BOOL, INDEX, ArrayType, replaced
 from numfuse.numpy_api.along import (
     contents_along,
     counting,
     gather_along,
     like_fortran,
     listed_axes,
-    replaced,
 )
 from numfuse.numpy_api.indexing import position
 from numfuse.numpy_api.operands import flat, one_axis, strong

@@ -11,13 +11,12 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import DType, is_bfloat16
+from numfuse.ir.types import DType, is_bfloat16, replaced
 from numfuse.numpy_api.along import (
     as_size,
     counting,
     gather_along,
     like_fortran,
-    replaced,
     wrapped_size,
 )
 from numfuse.numpy_api.indexing import assign

@@ -9,12 +9,11 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX
+from numfuse.ir.types import INDEX, replaced
 from numfuse.numpy_api.along import (
     contents_along,
     gather_along,
     listed_axes,
-    replaced,
     wrapped_size,
 )
 from numfuse.numpy_api.creation import laid_out
@@ -77,8 +76,11 @@ def _tile(A: Any, reps: Any) -> Any:
     array, counts = asarray(A), as_shape(reps)
     ndim = max(array.ndim, len(counts))
     value = build.reshape(array.value, (1,) * (ndim - array.ndim) + array.dims)
-    tiled = _tiled(value, (1,) * (ndim - len(counts)) + counts)
-    return fresh(tiled, layout_known=any(count != 1 for count in counts))
+    repeats = any(count != 1 for count in counts)
+    tiled = fresh(_tiled(value, (1,) * (ndim - len(counts)) + counts), layout_known=repeats)
+    if repeats and 0 in array.dims:  # NumPy does not copy an empty array.
+        tiled.writeable = array.writeable
+    return tiled
 
 
 @implements(np.repeat)

@@ -7,7 +7,7 @@ from typing import Any
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.types import INDEX, ArrayType
+from numfuse.ir.types import INDEX, ArrayType, replaced
 from numfuse.stablehlo.exporting.builder import (
     Tensor,
     broadcast,
@@ -25,10 +25,6 @@ from numfuse.stablehlo.exporting.builder import (
 from numfuse.stablehlo.exporting.syntax import integers, listed
 
 Combine = Callable[[Tensor, Tensor], Tensor]
-
-
-def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
-    return (*items[:axis], *new, *items[axis + 1 :])
 
 
 def iota(shape: Sequence[Dim], axis: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Node
-from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype
+from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, replaced
 from numfuse.ops.bits import PackBits
 from numfuse.ops.control import FOREVER
 from numfuse.ops.partition import Partition
@@ -23,7 +23,7 @@ from numfuse.ops.reductions import (
     identity,
 )
 from numfuse.stablehlo.exporting import arrays
-from numfuse.stablehlo.exporting.arrays import iota, replaced, slice_axis
+from numfuse.stablehlo.exporting.arrays import iota, slice_axis
 from numfuse.stablehlo.exporting.builder import (
     Tensor,
     apply,

@@ -10,9 +10,10 @@ from typing import Any
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node
+from numfuse.ir.types import replaced
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 from numfuse.stablehlo.exporting import arrays
-from numfuse.stablehlo.exporting.arrays import iota, replaced, reshape, resize
+from numfuse.stablehlo.exporting.arrays import iota, reshape, resize
 from numfuse.stablehlo.exporting.builder import Tensor, broadcast, clip, full, scalar, where
 from numfuse.stablehlo.exporting.elementwise import function
 from numfuse.stablehlo.exporting.lowering import Lowering, lowers
@@ -99,8 +100,8 @@ def _indexed(x: Tensor, at: int, entry: _Entry) -> Tensor:
     if len(entry.axes) == 2 and not entry.is_padded:
         short = int(dims.nonnegative(entry.lengths[0] - entry.lengths[1]))
         count, step, length = entry.lengths[short], entry.steps[1 - short], entry.lengths[1 - short]
-        is_slice = isinstance(step, int) and step > 0
-        if is_slice and dims.nonnegative(x.shape[at] - 1 - (length - 1) * step):
+        fits = dims.nonnegative(x.shape[at] - 1 - (length - 1) * step)
+        if isinstance(step, int) and step > 0 and fits:
             if isinstance(count, int) and count <= _MOST_SLICES:
                 shape, steps = replaced(x.shape, at, length), replaced([1] * x.ndim, at, step)
                 lifted, parts = replaced(x.shape, at, *replaced(entry.lengths, short, 1)), []

@@ -8,7 +8,6 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, kind_of
 from numfuse.ops import build
-from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort
 from numfuse.stablehlo.importing.elementwise import total_order
 from numfuse.stablehlo.importing.sizes import agreeing, require, sizes_of
@@ -44,10 +43,6 @@ def _keys(term: Term) -> list[_Key] | None:
     return [only] if (only := _key(term)) else None
 
 
-def _taken(rows: Value, order: Value) -> Value:
-    return Gather()(rows, *(build.iota(order.shape, axis) for axis in range(order.ndim - 1)), order)
-
-
 def _sortable(key: Value, falls: bool, is_total: bool) -> Value:
     key = total_order(key) if is_total else key
     if key.dtype == BOOL or kind_of(key.dtype) != key.dtype.kind:
@@ -67,7 +62,11 @@ def _order(body: Body, arrays: Sequence[Value]) -> Value:
     order = None
     for term, falls, is_total in reversed(keys):
         key = _sortable(_values(term, body, arrays), falls, is_total)
-        order = _taken(order, ArgSort()(_taken(key, order))) if order else ArgSort()(key)
+        order = (
+            build.reordered(order, ArgSort()(build.reordered(key, order)))
+            if order
+            else ArgSort()(key)
+        )
     assert order
     return order
 
@@ -97,7 +96,7 @@ def _sorted(body: Body, operands: Sequence[Value], axis: int, count: Dim | None)
     arrays = [build.move_axis(array, axis, last) for array in agreeing(*operands)]
     order = _order(body, arrays)
     order = order if count is None else _first(order, count)
-    return [build.move_axis(_taken(array, order), last, axis) for array in arrays]
+    return [build.move_axis(build.reordered(array, order), last, axis) for array in arrays]
 
 
 def _first(order: Value, count: Dim) -> Value:
@@ -126,4 +125,4 @@ def _approximate_top_k(site: Site, *operands: Value) -> list[Value]:
 def _top_k(site: Site, rows: Value, *given: Value) -> list[Value]:
     count = sizes_of(build.reshape(given[0], (1,)))[0] if given else site["k"]
     order = _first(ArgSort()(_sortable(rows, site.get("largest", True), is_total=True)), count)
-    return [_taken(rows, order), build.cast(order, site.operation.types[1].dtype)]
+    return [build.reordered(rows, order), build.cast(order, site.operation.types[1].dtype)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 from numfuse.ir import dims, meshes
@@ -104,7 +104,3 @@ def contains(outer: Box, inner: Box) -> bool:
         a.start <= b.start and dims.nonnegative(a.start + a.size - b.start - b.size)
         for a, b in zip(outer, inner, strict=True)
     )
-
-
-def replaced(box: Sequence[Span], axis: int, span: Span) -> Box:
-    return (*box[:axis], span, *box[axis + 1 :])

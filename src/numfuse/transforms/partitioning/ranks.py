@@ -10,7 +10,7 @@ from numfuse.ir import dims, meshes
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, located
 from numfuse.ir.meshes import Axes
-from numfuse.ir.types import INDEX_SCALAR, OBJECT, Array, ArrayType, box
+from numfuse.ir.types import INDEX_SCALAR, OBJECT, Array, ArrayType, box, replaced
 from numfuse.ops import build
 from numfuse.ops.collectives import Collective, Constrain, Enter, Exit
 from numfuse.ops.control import If, Loop
@@ -212,10 +212,10 @@ class _Share(Fetcher):
             if is_static and isinstance(size, int):
                 shifted = [Span(box[axis].start - start, box[axis].size) for box in boxes]
                 spans, start = [layouts.between(0, size, span) for span in shifted], start + size
-            wanted = map(layouts.replaced, boxes, itertools.repeat(axis), spans)
+            wanted = map(replaced, boxes, itertools.repeat(axis), spans)
             parts.append(self.fetch(operand, tuple(wanted)))
         block = build.concatenate([part for part in parts if part.shape[axis] != 0] or parts, axis)
-        held = own if is_static else layouts.replaced(own, axis, Span(0, sum(sizes)))
+        held = own if is_static else replaced(own, axis, Span(0, sum(sizes)))
         return moving.part(block, held, own, self.dim)
 
     def reshaped(self, operand: Value, result: Value) -> Value:

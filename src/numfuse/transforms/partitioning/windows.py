@@ -9,6 +9,7 @@ from typing import NamedTuple
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.meshes import Grid
+from numfuse.ir.types import replaced
 from numfuse.ops.build import slice_window
 from numfuse.ops.views import Window
 from numfuse.transforms.partitioning import layouts
@@ -148,7 +149,7 @@ def written(window: Window, layout: Layout, held: Box) -> Box | None:
         first, count = _steps_within(walk, start, start + size, window.shape[walk.axis])
         assert isinstance(count, int)
         span = layouts.between(first, first + count, found[walk.axis])
-        found = layouts.replaced(found, walk.axis, span)
+        found = replaced(found, walk.axis, span)
     return None if 0 in layouts.sizes(found) else found
 
 
