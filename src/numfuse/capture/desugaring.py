@@ -39,8 +39,8 @@ def _function(
     return made
 
 
-def walrus_names(node: Comprehension) -> set[str]:
-    """The variables of the function around it that a comprehension assigns."""
+def walrus_names(node: ast.expr) -> set[str]:
+    """The variables of the function around it that an expression assigns."""
     parts = scopes.own_nodes([node])
     return {part.target.id for part in parts if isinstance(part, ast.NamedExpr)}
 
@@ -70,17 +70,35 @@ def comprehension_function(node: Comprehension, name: str) -> ast.FunctionDef:
             *body,
             *statements("return _nf_made", node),
         ]
-    if names := sorted(walrus_names(node)):
-        body = [*statements(f"nonlocal {', '.join(names)}", node), *body]
-    return _function(name, ["_nf_items"], body, node)
+    return _function(name, ["_nf_items"], [*_nonlocals(node), *body], node)
 
 
-def has_comprehension(node: ast.Lambda) -> bool:
-    return any(isinstance(part, Comprehension) for part in ast.walk(node.body))
+def _nonlocals(node: ast.expr) -> Any:
+    names = sorted(walrus_names(node))
+    return statements(f"nonlocal {', '.join(names)}", node) if names else []
+
+
+def choice_function(node: ast.BoolOp | ast.IfExp, name: str, is_test: bool) -> ast.FunctionDef:
+    """A function that chooses by `if` statements, so that each path may assign variables."""
+    value = "not not VALUE" if is_test else "VALUE"
+    if isinstance(node, ast.IfExp):
+        text = "if TEST: return BODY\nelse: return ORELSE"
+        body = statements(text, node, TEST=node.test, BODY=node.body, ORELSE=node.orelse)
+    else:
+        stops = "not _nf_value" if isinstance(node.op, ast.And) else "_nf_value"
+        step = f"_nf_value = {value}\nif {stops}: return _nf_value"
+        *firsts, last = node.values
+        body = [line for part in firsts for line in statements(step, part, VALUE=part)]
+        body += statements(f"return {value}", last, VALUE=last)
+    return _function(name, [], [*_nonlocals(node), *body], node)
+
+
+def needs_statements(node: ast.Lambda) -> bool:
+    return any(isinstance(part, Comprehension | ast.NamedExpr) for part in ast.walk(node.body))
 
 
 def lambda_function(node: ast.Lambda) -> ast.FunctionDef:
-    """The same as a `def`, which has room for the functions of its comprehensions."""
+    """The same as a `def`, which has room for the functions that its expressions become."""
     made = _function("_", [], statements("return RESULT", node.body, RESULT=node.body), node)
     made.name, made.args = "<lambda>", node.args
     return made

@@ -8,7 +8,7 @@ from typing import Any
 
 from numfuse.capture import desugaring
 from numfuse.capture.desugaring import BLOCK, Comprehension
-from numfuse.capture.scopes import own_nodes
+from numfuse.capture.scopes import own_nodes, read_names
 from numfuse.tracing.trace import HOOKS
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -44,7 +44,7 @@ def thunk(body: ast.expr) -> ast.Lambda:
 
 
 def _block_name(node: ast.expr) -> str:
-    return f"{BLOCK}_{node.lineno}_{node.col_offset}"
+    return f"{BLOCK}_{node.lineno}_{node.col_offset}_{node.end_col_offset}"
 
 
 def _cannot_defer(*nodes: ast.AST) -> bool:
@@ -61,7 +61,7 @@ class Expressions(ast.NodeTransformer):
         self.define = define
         self.receiver = receiver
         self.globals: frozenset[str] = frozenset()
-        # The functions for comprehensions, to define before the statement, where there is one.
+        # The functions that expressions become, to define before the statement, where there is one.
         self.hoisted: list[ast.FunctionDef] | None = None
 
     def _inside(self, node: ast.expr) -> ast.AST:
@@ -81,6 +81,8 @@ class Expressions(ast.NodeTransformer):
         """An expression of which only the truth matters, so that `and` joins no unlike values."""
         if isinstance(node, ast.BoolOp) and not _cannot_defer(*node.values[1:]):
             return self._connect(node, list(map(self.test, node.values)))
+        if isinstance(node, ast.BoolOp):
+            return ast.copy_location(hook("as_bool", self._assigning(node, is_test=True)), node)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return ast.copy_location(hook("operate", "not", self.test(node.operand)), node)
         return ast.copy_location(hook("as_bool", self.visit(node)), node)
@@ -93,14 +95,22 @@ class Expressions(ast.NodeTransformer):
             joined = ast.copy_location(hook(name, site, values.pop(), thunk(joined)), node)
         return joined
 
+    def _assigning(self, node: ast.BoolOp | ast.IfExp, is_test: bool = False) -> ast.AST:
+        """A choice with `:=` on some path. One that needs its own frame is left to Python."""
+        needs_frame = desugaring.yields([node]) or "super" in read_names(node)
+        if self.hoisted is None or needs_frame or desugaring.walrus_names(node) & self.globals:
+            return self.generic_visit(node)
+        self.hoisted.append(desugaring.choice_function(node, _block_name(node), is_test))
+        return ast.Call(load(_block_name(node)), [], [])
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if _cannot_defer(*node.values[1:]):
-            return self.generic_visit(node)
+            return self._assigning(node)
         return self._connect(node, list(map(self.visit, node.values)))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         if _cannot_defer(node.body, node.orelse):
-            return self.generic_visit(node)
+            return self._assigning(node)
         sides = (thunk(self.visit(side)) for side in (node.body, node.orelse))
         return hook("choose", self.site(node), self.test(node.test), *sides)
 
@@ -175,7 +185,7 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        if self.hoisted is None or not desugaring.has_comprehension(node):
+        if self.hoisted is None or not desugaring.needs_statements(node):
             key = self.define(node)
             return hook("defined", key, self._inside(node))
         maker, defaults = desugaring.lambda_maker(node, _block_name(node))

@@ -140,6 +140,16 @@ def _tuple(*items: Any) -> Any:
     return found.converted(tuple) if isinstance(found, Listed) else tuple(found)
 
 
+def _keys(items: list[Any], key: Function) -> Any:
+    """The first key tells whether they are known now. If not, many are computed by a loop."""
+    call = current().call
+    keys = [call(key, item) for item in items[:1]]
+    is_numeric = any(isinstance(leaf, Traced) for leaf in containers.nested(keys))
+    if is_numeric and iteration.is_table(items):
+        return call(sequences.keys_after, keys[0], items[1:], key)
+    return keys + [call(key, item) for item in items[1:]]
+
+
 def _sorted(items: Any, /, **options: Any) -> Any:
     if isinstance(items, Opaque):
         return DECLINED
@@ -149,7 +159,7 @@ def _sorted(items: Any, /, **options: Any) -> Any:
         call(objects.get_attribute(found, "sort"), **options)
         return found
     if not isinstance(found, Opaque):
-        keys = [call(key, item) for item in found] if key else found
+        keys = _keys(found, key) if key else found
         if not has_tracers((keys, options.get("reverse"))):
 
             def compare(a: int, b: int) -> int:

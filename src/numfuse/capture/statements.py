@@ -44,7 +44,7 @@ def rewrite(node: Definition, file: str, define: Callable[[Definition], int]) ->
     """Rewrite `node` in place. `define` is told of each function inside, before it changes."""
     first = next(iter([*node.args.posonlyargs, *node.args.args]), None)
     expressions = Expressions(file, define, first.arg if first else None)
-    if isinstance(node, ast.Lambda) and desugaring.has_comprehension(node):
+    if isinstance(node, ast.Lambda) and desugaring.needs_statements(node):
         node = desugaring.lambda_function(node)
     if isinstance(node, ast.Lambda):
         node.body = expressions.visit(node.body)
@@ -141,7 +141,7 @@ class _Function:
         made: list[ast.stmt] = []
         for position, statement in enumerate(statements):
             may_leave = exits([statement]) and not self.is_generator
-            rewritten = self._with_comprehensions(statement)
+            rewritten = self._with_hoisted(statement)
             rest = statements[position + 1 :]
             if may_leave and rest and type(statement) not in _STATUS:
                 rewritten += self._unless_left(statement, rest)
@@ -150,8 +150,8 @@ class _Function:
                 break
         return made
 
-    def _with_comprehensions(self, statement: ast.stmt) -> list[ast.stmt]:
-        """They are defined only now, so that the variables they read do not count as captured."""
+    def _with_hoisted(self, statement: ast.stmt) -> list[ast.stmt]:
+        """Its functions are defined only now, so that what they read does not count as captured."""
         expressions, outer = self.expressions, self.expressions.hoisted
         hoisted: list[ast.FunctionDef] = []
         expressions.hoisted = hoisted

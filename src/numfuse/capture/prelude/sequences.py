@@ -95,6 +95,13 @@ class GrowingList(Listed):
         self.become(_as_list(self)[:0])
 
 
+def keys_after(first: Any, items: Any, key: Callable[[Any], Any]) -> list[Any]:
+    keys = [first]
+    for item in items:
+        keys.append(key(item))
+    return keys
+
+
 def in_order(items: Any, keys: Any, reverse: bool) -> list[Any]:
     """`sorted`, for items that a run-time index can pick."""
     ordered = []

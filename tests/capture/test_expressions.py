@@ -1,4 +1,4 @@
-"""A comprehension compiles inside a lambda as it does inside a `def`."""
+"""Expressions that are compiled as statements: comprehensions in lambdas, and `:=` in a choice."""
 
 import numpy as np
 import pytest
@@ -38,7 +38,48 @@ def differentiated(x):
     return slope
 
 
+def assigned_if_reached(x):
+    total, square = 0.0, -1.0
+    for v in x:
+        if v > 0 and (square := v * v) > 1:
+            total += square
+        total -= square / 8
+    return total, square
+
+
+def assigned_in_a_test(x):
+    at = 0
+    while at < len(x) and ((v := x[at]) < 2 or (v := v - 1) < 1.5):
+        at += 1
+    return at, v
+
+
+def assigned_as_a_value(x):
+    low = high = x[2]
+    chosen = (low := x[0]) if x[0] < x[1] else (high := x[1])
+    return chosen, x[0] > 0 and (low := low * 2), x[1] * 0 or (high := high + 1), low, high
+
+
+def never_assigned(x):
+    if x[0] > 100 and (v := x[1]) > 0:
+        return v
+    return v
+
+
+def ranked(x):
+    places = list(range(len(x)))
+    places.sort(key=lambda at: round(x[at]), reverse=True)
+    return places, sorted(range(len(x)), key=lambda at: -x[at])
+
+
 PROGRAMS = [
+    assigned_if_reached,
+    assigned_in_a_test,
+    assigned_as_a_value,
+    never_assigned,
+    ranked,
+    lambda x: [y for v in x if v > 0 and (y := v * v) > 1],
+    lambda x: x[0] > 0 and (y := x[1] * 2) > 0 and y < 1,
     lambda x: [v for v in x if v > 0],
     lambda x, limit=1: {int(v * 4): v for v in x if v > limit},
     lambda x: (lambda t: sum(v for v in x if v > t))(x[0]),
