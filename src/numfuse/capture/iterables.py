@@ -222,13 +222,13 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     return current().call(iterators.zipped, before, loose[0], after, strict)
 
 
-def _combinations(items: Any, r: Any) -> Any:
-    is_fixed = isinstance(items, range | iteration.Range | Listed | TracedArray)
+def _selections(loop: Function, options: tuple[int, ...], iterable: Any, r: Any = None) -> Any:
+    is_fixed = isinstance(iterable, range | iteration.Range | Listed | TracedArray)
     if not is_fixed or type(r) is not int or not 0 < r < 5:
         return DECLINED
-    snapshot = collected(items) if getattr(items, "ndim", 0) == 1 else items
+    snapshot = collected(iterable) if getattr(iterable, "ndim", 0) == 1 else iterable
     source = iteration.indexed(snapshot.copy() if isinstance(snapshot, Listed) else snapshot)
-    return current().call(iterators.combined, source, r)
+    return current().call(loop, source, r, *options)
 
 
 def _pairwise(items: Any) -> Any:
@@ -241,6 +241,14 @@ def _join(function: Function, parts: Any, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(parts, Listed | TracedArray) or not is_long(parts) or "out" in kwargs:
         return DECLINED
     return current().call(iterators.joined, function, parts, *args, **kwargs)
+
+
+def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
+    cuts = indices_or_sections
+    is_vector = isinstance(cuts, Listed) or (isinstance(cuts, TracedArray) and cuts.ndim == 1)
+    if not (isinstance(ary, TracedArray) and is_vector and _has_run_time_length(cuts)):
+        return DECLINED
+    return current().call(iterators.pieces, ary, cuts, axis)
 
 
 def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
@@ -299,14 +307,23 @@ HANDLERS: dict[Any, Function] = {
     functools.reduce: _over_long(iterators.reduce, 1),
     math.prod: _over_long(iterators.product_of),
     np.fromiter: _from_iterable,
+    np.split: _split,
+    np.array_split: _split,
     bisect.bisect_left: functools.partial(_bisection, False),
     bisect.bisect_right: functools.partial(_bisection, True),
     itertools.accumulate: _over_long(iterators.accumulated),
     itertools.chain: _over_long(iterators.chained, slice(None)),
     itertools.chain.from_iterable: _over_long(iterators.flattened),
-    itertools.combinations: _combinations,
+    itertools.combinations: functools.partial(_selections, iterators.combined, (1,)),
+    itertools.combinations_with_replacement: functools.partial(
+        _selections, iterators.combined, (0,)
+    ),
+    itertools.compress: _over_long(iterators.compressed, slice(None)),
+    itertools.dropwhile: _over_long(iterators.dropped_while, 1),
+    itertools.filterfalse: _over_long(iterators.rejected, 1),
     itertools.islice: _over_long(iterators.sliced),
     itertools.pairwise: _pairwise,
+    itertools.permutations: functools.partial(_selections, iterators.permuted, ()),
     itertools.starmap: _over_long(iterators.starmapped, 1),
     itertools.takewhile: _over_long(iterators.taken_while, 1),
 }

@@ -258,6 +258,12 @@ def make_count(start: Any = 0, step: Any = 1) -> Iterator[Any]:
     return Cursor(Indexed(FOREVER, _counter(as_index(start), as_index(step))))
 
 
+def make_repeat(object: Any, *times: Any, **named: Any) -> Iterator[Any]:
+    if times or named:
+        return itertools.repeat(object, *times, **named)
+    return Cursor(Indexed(FOREVER, lambda index: object))
+
+
 def make_zip(*iterables: Any, strict: bool = False) -> Iterator[Any]:
     is_shared = len({id(item) for item in iterables if isinstance(item, Cursor)}) < sum(
         isinstance(item, Cursor) for item in iterables
@@ -353,5 +359,6 @@ BUILDERS: dict[Any, Callable[..., Any]] = {
     reversed: make_reversed,
     itertools.count: make_count,
     itertools.product: make_product,
+    itertools.repeat: make_repeat,
     np.ndindex: make_ndindex,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -50,6 +51,16 @@ def joined(join: Function, parts: Any, *args: Any, **keywords: Any) -> Any:
     for part in parts[1:]:
         whole = join([whole, part], *args, **keywords)
     return whole
+
+
+def pieces(array: Any, cuts: Items, axis: int) -> list[Any]:
+    """`np.split`, at any number of places."""
+    before, start, found = (slice(None),) * range(array.ndim)[axis], 0, []
+    for stop in cuts:
+        found.append(array[(*before, slice(start, stop))])
+        start = operator.index(stop)
+    found.append(array[(*before, slice(start, None))])
+    return found
 
 
 def total(items: Items, start: Any) -> Any:
@@ -188,6 +199,26 @@ def filtered(test: Function | None, items: Items) -> Iterator[Any]:
             yield item
 
 
+def rejected(test: Function | None, items: Items) -> Iterator[Any]:
+    for item in items:
+        if not (test(item) if test else item):
+            yield item
+
+
+def compressed(data: Items, selectors: Items) -> Iterator[Any]:
+    for item, is_kept in zip(data, selectors, strict=False):
+        if is_kept:
+            yield item
+
+
+def dropped_while(test: Function, items: Items) -> Iterator[Any]:
+    has_begun = False
+    for item in items:
+        if has_begun or not test(item):
+            has_begun = True
+            yield item
+
+
 def taken_while(test: Function, items: Items) -> Iterator[Any]:
     for item in items:
         if not test(item):
@@ -276,11 +307,20 @@ def zipped_up_to(most: int, sources: Sequence[Any], strict: bool) -> Iterator[An
         yield tuple([source.at(index) for source in sources])
 
 
-def combined(source: Any, r: int, start: Any = 0) -> Iterator[Any]:
-    """As `itertools.combinations`, of something that has `length` and `at`."""
+def combined(source: Any, r: int, gap: int = 1, start: Any = 0) -> Iterator[Any]:
+    """As `itertools.combinations`, of something that has `length` and `at`. A gap of 0 repeats."""
     for index in range(start, source.length()):
         if r == 1:
             yield (source.at(index),)
         else:
-            for rest in combined(source, r - 1, index + 1):
+            for rest in combined(source, r - 1, gap, index + gap):
                 yield (source.at(index), *rest)
+
+
+def permuted(source: Any, r: int, taken: tuple[Any, ...] = ()) -> Iterator[Any]:
+    for index in range(source.length()):
+        if all([index != other for other in taken]):
+            if r == 1:
+                yield tuple([source.at(at) for at in (*taken, index)])
+            else:
+                yield from permuted(source, r - 1, (*taken, index))
