@@ -133,7 +133,8 @@ def test_a_notebook_gets_the_page_in_a_frame(visit, profile, tmp_path):
 
 
 def test_a_function_with_no_source_or_no_kernels(visit, tmp_path):
-    page = visit(nf.profile(eval("lambda x: x * 2"), np.ones(9)).to_html(tmp_path / "a.html"))
+    generated = eval(compile("lambda x: x * 2", "<generated>", "eval"))
+    page = visit(nf.profile(generated, np.ones(9)).to_html(tmp_path / "a.html"))
     expect(page.locator("#source .related")).to_contain_text("(no source)")
     page = visit(nf.profile(lambda x: x, np.ones(9)).to_html(tmp_path / "b.html"))
     expect(page.locator("#source")).to_contain_text("No line")

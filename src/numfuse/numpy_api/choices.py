@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import BOOL, INDEX, DType, arithmetic_dtype, is_bfloat16, kind_of
 from numfuse.numpy_api.operands import (
     ABSENT,
@@ -54,7 +55,8 @@ def where(condition: Any, x: Any = ABSENT, y: Any = ABSENT, /) -> Any:
     dtype = common_dtype(x, y)
 
     def choice(item: Any) -> Value:
-        # Unlike a ufunc, `where` lets a Python int wrap around.
+        if NUMPY >= (2, 5):  # Before that, `where` lets a Python int wrap around.
+            return value_of(item, dtype)
         if isinstance(item, Traced):
             return build.cast(item.value, dtype)
         return build.constant(np.asarray(item).astype(dtype))

@@ -8,6 +8,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.numpy_api.operands import strong
 from numfuse.numpy_api.shapes import moveaxis
 from numfuse.ops import build
@@ -56,7 +57,7 @@ def _cross(
     if axis is not None:
         axisa = axisb = axisc = axis
     left, right = _components(a, axisa), _components(b, axisb)
-    if 2 in (len(left), len(right)) and np.lib.NumpyVersion(np.__version__) >= "2.5.0":
+    if 2 in (len(left), len(right)) and NUMPY >= (2, 5):
         raise ValueError("Both input arrays must be (arrays of) 3-dimensional vectors")
 
     def component(i: int, j: int) -> Value:

@@ -10,6 +10,7 @@ from numpy.linalg import LinAlgError
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import INDEX
 from numfuse.numpy_api.linear_systems import as_columns, zero_pivots
 from numfuse.numpy_api.matrix_operands import (
@@ -142,6 +143,8 @@ def _pinv(a: Any, rcond: Any = None, hermitian: Any = False, *, rtol: Any = ABSE
     if rcond is not None and rtol is not ABSENT:
         raise ValueError("`rtol` and `rcond` can't be both set.")
     a = stack_of_squares(a) if static(hermitian) else stack_of_matrices(a)
+    if NUMPY >= (2, 6) and a.dtype.kind in "biu":
+        a = converted(a, FLOAT64)
     if rtol is None:
         rcond = _longer_side(a) * np.finfo(a.dtype).eps
     elif rcond is None:
@@ -206,12 +209,12 @@ def _inverse_or_nan(a: Value) -> Value:
     return build.select(everywhere, math.nan, matrices.solve(a, matrices.identity_like(a)))
 
 
-def _cond_accepts_nan() -> bool:
-    """It does from NumPy 2.5 on. Before that, it raises as `svd` does."""
-    try:
-        return bool(np.isnan(np.linalg.cond([[math.nan]])))
-    except LinAlgError:
-        return False
+def _values_or_nan(x: Any) -> Any:
+    """The singular values that `cond` uses. Before NumPy 2.5, it raises as `svd` does."""
+    if NUMPY < (2, 5):
+        return _svdvals(x)
+    is_finite = np.all(np.isfinite(x), (-2, -1), keepdims=True)
+    return np.where(is_finite[..., 0], _svdvals(np.where(is_finite, x, 0)), math.nan)
 
 
 @implements(np.linalg.cond)
@@ -220,14 +223,15 @@ def _cond(x: Any, p: Any = None) -> Any:
     has_elements = build.at_most(1, dims.minimum(*x.dims[-2:]))
     require(has_elements, LinAlgError, "cond is not defined on empty arrays")
     if p in (None, 2, -2):
-        is_finite = np.all(np.isfinite(x), (-2, -1), keepdims=True)
-        # The ratio for a matrix of zeros is NaN too.
-        values = _svdvals(np.where(is_finite, x, 0) if _cond_accepts_nan() else x)
+        values = _values_or_nan(x)
         ratio = values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]
     else:
         dtype = common_dtype(stack_of_squares(x))
         inverse = fresh(_inverse_or_nan(square(in_double(x, dtype))))
-        ratio = np.linalg.norm(x, p, (-2, -1)) * np.linalg.norm(inverse, p, (-2, -1))
-        ratio = converted(ratio, real_dtype(dtype))
+        own, other = (
+            np.sum(_values_or_nan(item), -1) if p == "nuc" else np.linalg.norm(item, p, (-2, -1))
+            for item in (x, inverse)
+        )
+        ratio = converted(own * other, real_dtype(dtype))
     is_singular = np.isnan(ratio) & ~np.any(np.isnan(x), (-2, -1))
     return result(build.select(is_singular.value, math.inf, ratio.value), ratio.dtype, x)

@@ -29,7 +29,7 @@ from numfuse.tracing.convert import (
     result_like,
     value_of,
 )
-from numfuse.tracing.dispatch import implements, method
+from numfuse.tracing.dispatch import Unlowered, implements, method
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
@@ -44,7 +44,7 @@ def _relative(name: str, shape: Shape, k: Any) -> Value:
 def _eye(
     N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C", *, device: Any = None
 ) -> Any:
-    is_fortran = np.isfortran(np.empty((2, 2), order=order, device=device))
+    is_fortran = np.empty((2, 2), order=order, device=device).flags.f_contiguous
     ones = _relative("equal", as_shape((N, N if M is None else M)), k)
     return fresh(build.cast(ones, as_dtype(dtype)), (1, 0) if is_fortran else None)
 
@@ -56,6 +56,8 @@ def _identity(n: Any, dtype: Any = None) -> Any:
 
 @implements(np.tri, creates=True)
 def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    if any(isinstance(item, float) for item in (N, M, k)):
+        raise Unlowered  # NumPy accepts these, and deprecates them from 2.5 on.
     shape = tuple(dims.maximum(as_size(size), 0) for size in (N, N if M is None else M))
     return fresh(build.cast(_relative("less_equal", shape, k), as_dtype(dtype)))
 

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import BOOL
 from numfuse.numpy_api.choices import common_dtype
 from numfuse.numpy_api.operands import (
     ABSENT,
     FLOAT64,
+    UINT64,
     converted,
     deliver,
+    example,
     flat,
     one_axis,
     operand,
@@ -25,9 +28,9 @@ from numfuse.numpy_api.operands import (
 from numfuse.numpy_api.reductions import accumulate_with
 from numfuse.ops import build
 from numfuse.tracing.convert import fit, require, result_like, value_of
-from numfuse.tracing.dispatch import implements
+from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.storage import retype
-from numfuse.tracing.tracers import fresh
+from numfuse.tracing.tracers import Traced, fresh
 
 
 def _part(array: Any, axis: int, start: int | None, stop: int | None) -> Any:
@@ -114,6 +117,14 @@ def _parabola_slope(values: list[Any], gaps: list[Any], at: int) -> Any:
     return functools.reduce(operator.add, terms)
 
 
+def _distances(points: Any) -> Any:
+    if NUMPY >= (2, 6) and points.dtype.kind in "iu":  # They are exact before they are rounded.
+        steps = _diff(converted(points, UINT64))
+        back, forth = (converted(item, FLOAT64) for item in (-steps, steps))
+        return np.where(points[1:] < points[:-1], -back, forth)
+    return _diff(points if points.dtype.kind in "fc" else converted(points, FLOAT64))
+
+
 def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     message = "Shape of array too small to calculate a numerical gradient"
     require(build.at_most(edge_order + 1, f.dims[axis]), ValueError, message)
@@ -121,8 +132,7 @@ def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     if not is_even:
         message = "when 1d, distances must match the length of the corresponding dimension"
         points = fresh(fit(strong(spacing).value, (f.dims[axis],), message))
-        points = points if points.dtype.kind in "fc" else converted(points, FLOAT64)
-        spacing = _along(points[1:] - points[:-1], axis, f.ndim)
+        spacing = _along(_distances(points), axis, f.ndim)
 
     def layers(*bounds: tuple[int | None, int | None]) -> list[Any]:
         return [_part(f, axis, *pair) for pair in bounds]
@@ -180,6 +190,12 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
 @implements(np.unwrap)
 def _unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * math.pi) -> Any:
     p, period = strong(p), operand(period)
+    if strong(period).ndim or (discont is not None and strong(discont).ndim):
+        raise Unlowered  # NumPy's releases broadcast these differently.
+    sample = 2 * example(period) if isinstance(period, Traced) else period
+    np.unwrap(np.ones(2, p.dtype), period=sample)
+    if NUMPY >= (2, 6):  # Before that, steps between small integers wrap around.
+        p = converted(p, common_dtype(p, period))
     axis, steps = one_axis(axis, p.ndim), _diff(p, axis=axis)
     dtype = common_dtype(steps, period)
     is_whole = dtype.kind in "iu"
@@ -191,4 +207,4 @@ def _unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * ma
     jumps = np.where(abs(steps) < (period / 2 if discont is None else discont), 0, jumps)
     result = converted(p, dtype)
     _part(result, axis, 1, None)[...] = _part(p, axis, 1, None) + np.cumsum(jumps, axis)
-    return result
+    return fresh(result.value, layout_known=False) if NUMPY >= (2, 6) else result

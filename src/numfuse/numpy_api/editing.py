@@ -19,7 +19,7 @@ from numfuse.numpy_api.along import (
     listed_axes,
 )
 from numfuse.numpy_api.indexing import position
-from numfuse.numpy_api.operands import flat, one_axis, strong
+from numfuse.numpy_api.operands import flat, one_axis, static, strong
 from numfuse.numpy_api.selection import true_positions
 from numfuse.numpy_api.taking import from_zero, inside
 from numfuse.ops import build
@@ -54,6 +54,10 @@ def _flipud(m: Any) -> Any:
 def _rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
     array: Any = asarray(m)
     first, second = listed_axes(axes, array.ndim)
+    if isinstance(k := static(k), float | np.floating):
+        if not k.is_integer():
+            raise Unlowered
+        k = int(k)
     for _ in range(operator.index(k) % 4):
         array = np.swapaxes(np.flip(array, second), first, second)
     return array[...]

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.numpy_api.operands import FLOAT16, FLOAT32, converted, one_axis, output_array
 from numfuse.ops import build
 from numfuse.ops.fourier import Fourier
@@ -91,8 +92,8 @@ def _transform_axes(
     if name != complex_name:
         _, length, axis = passes.pop()
         passes.append((name, 2 * (length - 1) if s is None and name == "irfft" else length, axis))
-    for step, length, axis in passes if name == "irfft" else reversed(passes):
-        writes = step == name or name == "rfft"
+    for done, (step, length, axis) in enumerate(passes if name == "irfft" else passes[::-1], 1):
+        writes = done == len(passes) if NUMPY >= (2, 6) else name in (step, "rfft")
         a = _transform(step, a, length, axis, norm, out if writes else None)
     return a
 

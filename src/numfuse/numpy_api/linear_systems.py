@@ -12,6 +12,7 @@ from numpy.linalg import LinAlgError
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.numpy_api.matrix_operands import (
     NUMPY_LINALG,
     common_dtype,
@@ -22,7 +23,7 @@ from numfuse.numpy_api.matrix_operands import (
     square,
     stack_of_squares,
 )
-from numfuse.numpy_api.operands import static
+from numfuse.numpy_api.operands import one_axis, static
 from numfuse.ops import build
 from numfuse.ops.factorisations import LU, Cholesky
 from numfuse.ops.markers import StopGradient
@@ -143,7 +144,8 @@ def _tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
     a, b = asarray(a), asarray(b)
     order = list(range(a.ndim))
     for axis in map(operator.index, () if axes is None else axes):
-        order.append(order.pop(order.index(axis)))
+        place = one_axis(axis, a.ndim) if NUMPY >= (2, 6) else axis
+        order.append(order.pop(order.index(place)))
     a = a.transpose(order)
     shape = a.dims[b.ndim - a.ndim :]
     side = dims.product(shape)

@@ -11,6 +11,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import INDEX
 from numfuse.numpy_api.averages import aligned_weights
 from numfuse.numpy_api.operands import (
@@ -32,7 +33,7 @@ from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort
 from numfuse.tracing.broadcasting import broadcast_shape, stretch
 from numfuse.tracing.convert import equal, is_python_number, require, scalar_or_array, value_of
-from numfuse.tracing.dispatch import implements
+from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.tracers import TracedScalar, fresh
 
@@ -174,6 +175,8 @@ def _quantile(
 ) -> Any:
     skips_nan, is_percent = function.__name__.startswith("nan"), "percent" in function.__name__
     ranked, fraction = _Ranked(a, axis, skips_nan), strong(q)
+    if NUMPY >= (2, 6) and fraction.dtype == FLOAT16:
+        raise Unlowered  # NumPy finds positions in float64, and rounds the shares to float16.
     sample = np.ones(2, ranked.source.dtype)
     sample_q = type(example(q))(1) if is_python_number(q) else example(fraction)
     sample_weights = None if weights is None else np.ones(2)

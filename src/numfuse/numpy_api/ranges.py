@@ -10,6 +10,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import INDEX, DType
 from numfuse.numpy_api.along import as_size
 from numfuse.numpy_api.choices import common_dtype
@@ -68,6 +69,8 @@ def linspace(
     first, last = broadcast_together([value_of(end, working) for end in ends])
     shape, gaps = (count, *first.shape), count - endpoint
     span, divisor = build.subtract(last, first), dims.maximum(gaps, 1)
+    if NUMPY >= (2, 6):  # Equal infinities are no distance apart.
+        span = build.select(build.apply("equal", first, last), 0, span)
     step, counts = build.divide(span, divisor), build.cast(build.iota(shape, 0), working)
     # If a step is too small to represent, NumPy divides the counts instead.
     vanishes = build.reduce("bitwise_or", build.apply("equal", step, 0))

@@ -11,6 +11,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.numpy_api.along import counting, gather_along
 from numfuse.numpy_api.operands import flat, merge_last, one_axis, static, strong
@@ -24,7 +25,7 @@ from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 from numfuse.tracing import regions
 from numfuse.tracing.convert import as_dtype, value_of
-from numfuse.tracing.dispatch import implements
+from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.tracers import fresh
 
 _MOST_COMPARED = 8  # Up to this many candidates, comparing with each beats a search.
@@ -241,6 +242,10 @@ def _union1d(ar1: Any, ar2: Any) -> Any:
 def _intersect1d(
     ar1: Any, ar2: Any, assume_unique: Any = False, return_indices: Any = False
 ) -> Any:
+    dtypes = [strong(item).dtype for item in (ar1, ar2)]
+    are_whole = all(dtype.kind in "iu" for dtype in dtypes)
+    if NUMPY >= (2, 6) and are_whole and np.result_type(*dtypes).kind == "f":
+        raise Unlowered  # NumPy compares uint64 with signed integers exactly.
     if not static(return_indices):
         both = np.sort(np.concatenate([_members(item, assume_unique) for item in (ar1, ar2)]))
         return both[:-1][both[1:] == both[:-1]]

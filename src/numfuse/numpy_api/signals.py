@@ -239,5 +239,6 @@ implements(np.bartlett)(functools.partial(_window, lambda position: 1 - abs(posi
 
 @implements(np.kaiser)
 def _kaiser(M: Any, beta: Any) -> Any:
+    np.kaiser(2, strong(beta).dtype.type(1))
     beta = converted(beta, np.result_type(strong(beta).dtype, FLOAT64))
     return _window(lambda position: np.i0(beta * np.sqrt(1 - position**2)) / np.i0(beta), M)

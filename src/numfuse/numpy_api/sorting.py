@@ -10,6 +10,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, is_bfloat16, kind_of
 from numfuse.numpy_api import python_ints
 from numfuse.numpy_api.along import contents_along
@@ -218,9 +219,12 @@ def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any
 def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
     wanted, edges = strong(x), strong(bins)
     np.digitize(np.ones(1, wanted.dtype), np.ones((1,) * edges.ndim, edges.dtype))
-    levels, (size,) = value_of(edges, FLOAT64), edges.dims
+    levels, (size,) = edges.value if NUMPY >= (2, 6) else value_of(edges, FLOAT64), edges.dims
     pairs = [build.slice_axis(levels, 0, at, dims.maximum(size - 1, 0)) for at in (0, 1)]
-    rises, falls = (build.reduce("bitwise_or", apply(name, *pairs)) for name in ("less", "greater"))
+    ways = [apply(name, *pairs) for name in ("less", "greater")]
+    if NUMPY >= (2, 6):  # A NaN is out of order either way.
+        ways = [apply("invert", apply(name, *pairs)) for name in ("greater_equal", "less_equal")]
+    rises, falls = (build.reduce("bitwise_or", way) for way in ways)
     message = "bins must be monotonically increasing or decreasing"
     require(apply("invert", all_of(rises, falls)), ValueError, message)
     dtype = as_dtype(np.result_type(edges.dtype, wanted.dtype))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import INDEX
 from numfuse.numpy_api.choices import common_dtype
 from numfuse.numpy_api.operands import (
@@ -57,9 +58,14 @@ def _i0(x: Any) -> Any:
         raise TypeError("i0 not supported for complex values")
     size = apply("absolute", value_of(source, FLOAT64))
     near = _series(_I0_NEAR, multiply(multiply(size, size), 0.25))
-    growth = divide(apply("exp", size), apply("sqrt", multiply(size, 2 * math.pi)))
-    far = multiply(growth, _series(_I0_FAR, divide(1, size)))
+    scale = divide(_series(_I0_FAR, divide(1, size)), apply("sqrt", multiply(size, 2 * math.pi)))
+    root = apply("exp", multiply(size, 0.5))
+    far = multiply(multiply(root, scale), root)
     chosen = select(apply("less", size, _I0_SPLIT), near, far)
+    if NUMPY < (2, 6):  # NumPy overflows as soon as `exp` does.
+        overflows = apply("greater", size, math.log(np.finfo(source.dtype).max))
+        chosen = select(overflows, math.inf, chosen)
+    chosen = select(apply("isinf", size), math.inf if NUMPY >= (2, 6) else math.nan, chosen)
     return result_like(build.cast(chosen, source.dtype), [source])
 
 

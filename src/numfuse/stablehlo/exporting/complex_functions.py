@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.stablehlo.exporting import real_functions as real
 from numfuse.stablehlo.exporting.arrays import any_true, repeat_while
 from numfuse.stablehlo.exporting.builder import Tensor, apply, full, simple, where
@@ -107,6 +108,11 @@ def _scaled_log(factor: float) -> Callable[..., Pair]:
 def _expm1(x: Tensor, y: Tensor) -> Pair:
     half = sin(0.5 * y)
     return real.expm1(x) * cos(y) - 2 * half * half, real.exp(x) * sin(y)
+
+
+def _reciprocal(x: Tensor, y: Tensor) -> Pair:
+    at_zero = (1 / abs(x) if NUMPY >= (2, 6) else x / y, x / y)
+    return _choose(x.equals(0) & y.equals(0), at_zero, _divide(full(x.type, 1), full(x.type), x, y))
 
 
 def _power(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Pair:
@@ -235,9 +241,7 @@ COMPLEX: dict[str, Callable[..., Tensor | Pair]] = {
     "fmin": _extreme(True, False),
     "multiply": _multiply,
     "divide": _divide,
-    "reciprocal": lambda x, y: _choose(
-        x.equals(0) & y.equals(0), (x / y, x / y), _divide(full(x.type, 1), full(x.type), x, y)
-    ),
+    "reciprocal": _reciprocal,
     "power": _power,
     "sqrt": _sqrt,
     "exp": _exp,

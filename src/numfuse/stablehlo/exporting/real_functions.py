@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.stablehlo.exporting.builder import Tensor, apply, clip, full, where
 
 exp, expm1, log, log1p, sqrt, sin, cos, atan2, floor, maximum, minimum = (
@@ -61,7 +62,8 @@ def nextafter(x: Tensor, towards: Tensor) -> Tensor:
     moved = where(is_zero, 1, where((x < towards) ^ (bits < 0), bits + 1, bits - 1))
     stepped = moved.bitcast(x.dtype)
     stepped = where(is_zero, copysign(stepped, towards), stepped)
-    stepped = where(x.equals(towards), x if x.dtype == np.float16 else towards, stepped)
+    unmoved = x if x.dtype == np.float16 and NUMPY < (2, 5) else towards
+    stepped = where(x.equals(towards), unmoved, stepped)
     return where(isnan(x) | isnan(towards), math.nan, stepped)
 
 

@@ -20,6 +20,7 @@ from numfuse.backends.llvm.maths.number import (
     where,
     where_complex,
 )
+from numfuse.ir.numpy_release import NUMPY
 
 
 def constant(model: Number, value: complex) -> Complex:
@@ -59,7 +60,9 @@ def reciprocal(z: Complex) -> Complex:
     is_wide, large, small = _larger_part_first(z)
     ratio = small / large
     divisor = large + small * ratio
-    return Complex(where(is_wide, 1, ratio) / divisor, -where(is_wide, ratio, 1) / divisor)
+    real = where(is_wide, 1, ratio) / divisor
+    real = where(is_zero(z), np.inf, real) if NUMPY >= (2, 6) else real
+    return Complex(real, -where(is_wide, ratio, 1) / divisor)
 
 
 def absolute(z: Complex) -> Number:

@@ -23,6 +23,7 @@ from numfuse.backends.llvm.maths.number import (
     sqrt,
     where,
 )
+from numfuse.ir.numpy_release import NUMPY
 
 
 def maximum(a: Number, b: Number) -> Number:
@@ -45,7 +46,7 @@ def nextafter(x: Number, toward: Number) -> Number:
     stepped = where((a < b).equals(a > 0), x.bits + 1, x.bits - 1)
     smallest = (toward.bits & (1 << x.width - 1)) | 1
     moved = where(a.equals(0), smallest, stepped).as_float
-    unmoved = x if x.dtype == np.float16 else toward
+    unmoved = x if x.dtype == np.float16 and NUMPY < (2, 5) else toward
     return where(isnan(a) | isnan(b), np.nan, where(a.equals(b), unmoved, moved))
 
 
