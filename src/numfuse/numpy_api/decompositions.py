@@ -27,7 +27,7 @@ from numfuse.numpy_api.matrix_operands import (
     stack_of_squares,
 )
 from numfuse.numpy_api.moments import squared_magnitude
-from numfuse.numpy_api.operands import ABSENT, FLOAT64, converted, static, strong
+from numfuse.numpy_api.operands import ABSENT, FLOAT64, converted, example, static, strong
 from numfuse.ops import build
 from numfuse.ops.factorisations import QR, SVD, Eig, Eigh, LeastSquares
 from numfuse.ops.markers import StopGradient
@@ -198,6 +198,7 @@ def _matrix_rank(A: Any, tol: Any = None, hermitian: Any = False, *, rtol: Any =
         return python_scalar(value_of(np.any(a != 0), INDEX))
     values = _svd(a, compute_uv=False, hermitian=hermitian)
     if tol is None:
+        np.linalg.matrix_rank(np.ones(example(a).shape))  # NumPy 2.4.1 rejects an empty matrix.
         rtol = _longer_side(a) * np.finfo(values.dtype).eps if rtol is None else rtol
         tol = np.max(values, -1, initial=0) * strong(rtol)
     return np.count_nonzero(values > asarray(tol)[..., None], -1)
