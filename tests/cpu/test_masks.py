@@ -43,3 +43,11 @@ def test_reshaped_results_of_run_time_size():
 def test_a_reshaped_result_is_computed_in_place():
     lowered = nf.jit(lambda a, counts: a.repeat(counts[0])).lower(np.ones(300), np.array([3]))
     assert "reserve" not in lowered.as_text("loops")
+
+
+@pytest.mark.parametrize("width", [4, 8, 16])
+def test_a_count_that_is_read_back_as_one_lane(width):
+    def running_counts(keep, rows):
+        return np.cumsum(np.count_nonzero(rows[np.flatnonzero(keep)], axis=1))
+
+    check(running_counts, np.ones(1), RANDOM.random((1, width)) < 0.5, exact=True)

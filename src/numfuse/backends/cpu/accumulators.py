@@ -91,6 +91,10 @@ class Accumulator:
         state, current = self.get(), self.width
         if self.store.label and width == 1 < current and self.dtype.kind != "c":
             return self._winner(*state)
+        if width == 1 < current and self.combine == "add" and self.dtype.kind in "iu":
+            # If LLVM only finds out late that halves added together count a mask, it aborts.
+            total = types.intrinsic(self.builder, "vector.reduce.add", state[0].type.element, state)
+            state, current = [total], 1
         while current > width:
             current //= 2
             low, high = (
