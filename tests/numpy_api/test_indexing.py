@@ -96,3 +96,15 @@ def test_what_an_element_accepts(dtype):
     items = [300, -1, 2.7, np.nan, 1j, np.int64(300), np.float64(-2.5), [1], np.ones(2), np.ones(1)]
     for item in items:
         check(store, np.zeros(2, dtype), item, strict=False, backends=["reference"])
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3])
+@pytest.mark.parametrize("chosen", [0, 1, 2])
+def test_a_value_that_turns_out_empty_may_have_extra_axes(rows, chosen):
+    def store(x, table, keep):
+        places = np.flatnonzero(keep)
+        x[places] = table[:, places]
+
+    arguments = np.zeros(3), np.ones((rows, 3)), np.arange(3) < chosen
+    check(store, *arguments)
+    check(store, *arguments, dynamic_axes={"table": {0: "rows"}})

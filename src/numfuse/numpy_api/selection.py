@@ -165,9 +165,12 @@ class Selection:
     def _without_extra_axes(self, value: Value) -> Value:
         """NumPy drops a value's extra axes by a reshape, so an empty value may have any."""
         extra = value.ndim - len(self._order)
-        if extra > 0 and 0 in value.shape[extra:]:
-            return build.reshape(value, value.shape[extra:])
-        return value
+        if extra <= 0 or value.shape[:extra] == (1,) * extra:
+            return value
+        kept = value.type.with_shape(value.shape[extra:])
+        message = "shape mismatch: the value has more axes than the indexing result"
+        require(equal(value.type.size, kept.size), ValueError, message)
+        return build.reshape(value, kept.shape)
 
     def scatter(self, update: Value, combine: str = "set") -> None:
         """Write `update`, whose index axes come first, or combine it as `ufunc.at` does."""
