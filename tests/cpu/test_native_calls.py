@@ -242,6 +242,7 @@ def test_an_error_names_the_users_line_and_leaks_nothing():
         fast(x, 6)
     assert [entry.name for entry in traceback.extract_tb(caught.tb)][1:] == ["function"]
     del caught
+    clear_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
     def exercise():
         for _ in range(300):
@@ -249,7 +250,7 @@ def test_an_error_names_the_users_line_and_leaks_nothing():
             with contextlib.suppress(IndexError):
                 fast(x, 6)
         gc.collect()
-        sys._clear_type_cache()  # It holds on to names.
+        clear_caches()  # They hold on to names.
         counted = (x, x.dtype, function, vars(function), fast, fast._tables, IndexError)
         return [sys.getrefcount(item) for item in counted], tracemalloc.get_traced_memory()[0]
 

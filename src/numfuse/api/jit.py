@@ -58,7 +58,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._lock = threading.RLock()
         self._compiles = 0
         self._history = History()
-        self._hits = ctypes.c_int64()  # Tables count theirs here too.
+        self._hits = ctypes.c_int64()  # Those that tables have served.
+        # The others, by thread, since `+= 1` is not atomic.
+        self._python_hits: dict[int, int] = collections.defaultdict(int)
         self._tables: tuple[object, ...] = ()
         self._warned = False
 
@@ -74,7 +76,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             key, walk = self._walk(args, kwargs)
             stages = self._cached(key, walk)
             if stages and stages.executable:
-                self._hits.value += 1
+                self._python_hits[threading.get_ident()] += 1
                 executable = stages.executable
                 self._offer_table(stages, walk, len(args), tuple(kwargs))
             else:
@@ -140,7 +142,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     def cache_info(self) -> CacheInfo:
         """How many calls had to compile, and how many found their code ready."""
-        return CacheInfo(self._compiles, self._hits.value)
+        return CacheInfo(self._compiles, self._hits.value + sum(self._python_hits.copy().values()))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Capture for these arguments, which may be `ArraySpec`s, without running anything."""

@@ -80,8 +80,9 @@ class Specialisation:
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """A compile makes many objects that all stay alive, and each collection would visit them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    # Only a thread that will turn it on again may turn it off, or two could leave it off.
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

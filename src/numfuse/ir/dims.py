@@ -163,13 +163,9 @@ def as_atom(dim: Dim) -> Atom | None:
     return monomial[0] if factor == 1 and len(monomial) == 1 else None
 
 
-@functools.cache
-def _placeholder(prefix: str, position: int) -> Expr:
-    return of(Placeholder(prefix, position))
-
-
-# Made at once, so that their order is their position and threads cannot race to make them.
-_AXES = tuple(_placeholder("i", position) for position in range(128))
+# Made at once, so that their order is their position.
+_AXES = tuple(of(Placeholder("i", position)) for position in range(128))
+_results: dict[int, Expr] = {}
 
 
 def axis(position: int) -> Expr:
@@ -179,7 +175,9 @@ def axis(position: int) -> Expr:
 
 def result(position: int) -> Expr:
     """In a declared result type, the value of an earlier result of the same node."""
-    return _placeholder("r", position)
+    if position not in _results:  # `functools.cache` could give two threads a symbol each.
+        _results.setdefault(position, of(Placeholder("r", position)))
+    return _results[position]
 
 
 def atoms(dim: Dim) -> Iterator[Atom]:

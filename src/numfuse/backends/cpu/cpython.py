@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
+IS_FREE_THREADED = "t" in sys.abiflags
 # Positions in NumPy's table, which its ABI fixes.
 _NUMPY = {
     "PyArray_Pack": 65,

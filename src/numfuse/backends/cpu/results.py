@@ -2,14 +2,18 @@
 
 The C library hands freed blocks back to the system, and faulting their pages in again can take as
 long as the call itself. So large results get a NumPy memory handler (NEP 49) that keeps the blocks
-that were freed last. They are still ordinary arrays that own their data. The GIL guards the blocks.
+that were freed last. They are still ordinary arrays that own their data.
+
+There may be no GIL, so a thread claims the list of blocks before it looks at it. If another has the
+list, it goes to NumPy's allocator instead. No thread waits, so `fork` cannot leave one waiting.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,12 +73,21 @@ def _handler() -> tuple[Callable[[object], object], object]:
 
 
 class _Idle:
-    """The freed blocks, oldest first, after two words: their number and their bytes."""
+    """The freed blocks, oldest first, after three words: their number, their bytes and a claim."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.words = builder.offset(builder.module.globals["idle"], 0)
-        self.blocks = builder.offset(self.words, 2, I64)
+        self.blocks = builder.offset(self.words, 3, I64)
+
+    @contextlib.contextmanager
+    def if_claimed(self) -> Iterator[None]:
+        """Code that is skipped if another thread has the list. It must not return."""
+        builder, claim = self.builder, self.builder.offset(self.words, 2, I64)
+        was_claimed = builder.index(builder.atomic_rmw("xchg", claim, I64(1), "acquire"))
+        with builder.if_then(was_claimed.equals(0)):
+            yield
+            builder.atomic_rmw("xchg", claim, I64(0), "release")
 
     def count(self) -> Value:
         return self.builder.read(I64, self.words)
@@ -102,7 +115,7 @@ class _Idle:
 
 
 def _emit(module: ir.Module) -> None:
-    idle = ir.GlobalVariable(module, ir.ArrayType(I64, 2 + _MOST_IDLE_BLOCKS), "idle")
+    idle = ir.GlobalVariable(module, ir.ArrayType(I64, 3 + _MOST_IDLE_BLOCKS), "idle")
     idle.initializer, idle.linkage = idle.value_type(None), "internal"
     _emit_malloc(define(module, "numfuse_malloc", POINTER, [POINTER, I64]))
     _emit_free(define(module, "numfuse_free", VOID, [POINTER, POINTER, I64]))
@@ -126,12 +139,17 @@ def _emit(module: ir.Module) -> None:
 
 def _emit_malloc(builder: Builder) -> None:
     (context, size), idle = builder.arguments, _Idle(builder)
-    count = idle.count()
-    with builder.loop(0, count) as search:
-        position = count - 1 - search.index  # The newest is the likeliest to be in the cache.
-        data = builder.read(POINTER, idle.blocks, position)
-        with builder.if_then(builder.read(I64, data, _SIZE).equals(size)):
-            builder.ret(idle.take(position))
+    found = builder.variable(0)
+    with idle.if_claimed():
+        count = idle.count()
+        with builder.loop(0, count) as search:
+            search.require(found.get().equals(0))
+            position = count - 1 - search.index  # The newest is the likeliest to be in the cache.
+            data = builder.read(POINTER, idle.blocks, position)
+            with builder.if_then(builder.read(I64, data, _SIZE).equals(size)):
+                found.set(builder.ptrtoint(idle.take(position), I64))
+    with builder.if_then(found.get().differs(0)):
+        builder.ret(builder.inttoptr(found.get(), POINTER))
     start = builder.call_named("numpy_malloc", POINTER, context, size + _PADDING)
     with builder.if_then(builder.icmp_unsigned("==", start, NULL)):
         builder.ret(NULL)
@@ -152,12 +170,15 @@ def _emit_free(builder: Builder) -> None:
     with builder.if_then(builder.icmp_unsigned("==", data, NULL)):
         builder.ret_void()
     size = builder.read(I64, data, _SIZE)
-    with builder.if_then(builder.or_(size < SMALLEST_RECYCLED, size > _MOST_IDLE_BYTES)):
+    is_kept = builder.variable(0)
+    is_wanted = builder.and_(size >= SMALLEST_RECYCLED, size <= _MOST_IDLE_BYTES)
+    with builder.if_then(is_wanted), idle.if_claimed():
+        with builder.while_loop() as evictions:
+            is_full = idle.count() >= _MOST_IDLE_BLOCKS
+            evictions.require(builder.or_(is_full, idle.size() + size > _MOST_IDLE_BYTES))
+            release(idle.take(0))
+        idle.put(data)
+        is_kept.set(1)
+    with builder.if_then(is_kept.get().equals(0)):
         release(data)
-        builder.ret_void()
-    with builder.while_loop() as evictions:
-        is_full = idle.count() >= _MOST_IDLE_BLOCKS
-        evictions.require(builder.or_(is_full, idle.size() + size > _MOST_IDLE_BYTES))
-        release(idle.take(0))
-    idle.put(data)
     builder.ret_void()

@@ -7,10 +7,12 @@ An operand is the index of one of those, a number, or the address of an object.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
+from numfuse.backends.cpu.cpython import IS_FREE_THREADED
 from numfuse.backends.cpu.shim import RUN
 from numfuse.backends.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
 
@@ -21,6 +23,7 @@ ANY_SIZE = -1
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
 _EQUAL = I32(2)  # Py_EQ
 _SCATTER = -0x61C8864680B583EB  # Fibonacci hashing.
+_SECTION_WORDS = 8  # For a PyCriticalSection, whose two words may grow in number.
 
 
 class Step:
@@ -29,6 +32,7 @@ class Step:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.frame, self.operands = builder.arguments
+        self._section: Value | None = None
 
     def operand(self, position: Value | int) -> Value:
         return self.builder.read(I64, self.operands, position)
@@ -44,7 +48,22 @@ class Step:
 
     def require(self, condition: Value) -> None:
         with self.builder.if_then(self.builder.not_(condition), likely=False):
+            self._unlock()
             self.builder.ret(I64(1))
+
+    @contextlib.contextmanager
+    def locked(self, container: Value) -> Iterator[None]:
+        """No other thread can change a list or dict here, and so free what is borrowed from it."""
+        if IS_FREE_THREADED:
+            self._section = self.builder.stack(I64, _SECTION_WORDS)
+            self.builder.call_named("PyCriticalSection_Begin", VOID, self._section, container)
+        yield
+        self._unlock()
+        self._section = None
+
+    def _unlock(self) -> None:
+        if self._section is not None:
+            self.builder.call_named("PyCriticalSection_End", VOID, self._section)
 
     def python(self, name: str, *arguments: Value | int) -> Value:
         return self.builder.call_named(name, I64, *arguments)
@@ -101,6 +120,8 @@ INTERFACE = """
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
     PyDataMem_SetHandler
 """.split()  # noqa: SIM905
+if IS_FREE_THREADED:
+    INTERFACE += ["PyCriticalSection_Begin", "PyCriticalSection_End"]
 
 Emitter = Callable[..., None]
 STEPS: list[Emitter] = []
@@ -179,7 +200,8 @@ def of_tuple(step: Step, item: Value, count: Value, out: Value) -> None:
 
 @_step
 def of_list(step: Step, item: Value, count: Value, out: Value) -> None:
-    _unpack(step, "List", step[item], count, out)
+    with step.locked(step[item]):
+        _unpack(step, "List", step[item], count, out)
 
 
 @_step
@@ -187,13 +209,14 @@ def of_dict(step: Step, item: Value, cls: Value, count: Value, out: Value) -> No
     """Then the keys, in order. They are of types whose comparison runs no Python."""
     builder, mapping = step.builder, step[item]
     step.require(step.type_of(mapping).equals(cls))
-    step.require(step.python("PyDict_Size", mapping).equals(count))
     cursor, key, value = (builder.stack(I64) for _ in range(3))
     builder.write(0, cursor)
-    with builder.loop(0, count) as loop:
-        step.require(step.status("PyDict_Next", mapping, cursor, key, value).differs(0))
-        step[out + loop.index] = step.shared(builder.read(I64, value))
-        step.require_equal(builder.read(I64, key), step.operand(loop.index + 4))
+    with step.locked(mapping):
+        step.require(step.python("PyDict_Size", mapping).equals(count))
+        with builder.loop(0, count) as loop:
+            step.require(step.status("PyDict_Next", mapping, cursor, key, value).differs(0))
+            step[out + loop.index] = step.shared(builder.read(I64, value))
+            step.require_equal(builder.read(I64, key), step.operand(loop.index + 4))
 
 
 @_step
@@ -301,7 +324,11 @@ def apart(step: Step, bounds: Value, written: Value, count: Value) -> None:
 def commit(step: Step, hits: Value) -> None:
     """The call is this table's: no other may now be tried, whatever happens."""
     step[COMMITTED] = 1
-    step.builder.write(step.word(hits, 0) + 1, step.builder.inttoptr(hits, POINTER))
+    counter = step.builder.inttoptr(hits, POINTER)
+    if IS_FREE_THREADED:
+        step.builder.atomic_rmw("add", counter, I64(1), "monotonic")
+    else:
+        step.builder.write(step.word(hits, 0) + 1, counter)
 
 
 @_step
