@@ -30,6 +30,7 @@ class Source(NamedTuple):
     allocation: Allocation
     is_whole: bool
     is_view: bool = False
+    identity: object = None  # Of an array.
 
 
 def declare(pattern: Pattern, types: list[ArrayType]) -> None:
@@ -93,7 +94,7 @@ class Flattener:
             value, source = Undefined(ArrayType(shape, pattern.dtype))(), None
         else:
             value = item.value
-            source = Source(item.cell, item.is_whole(pattern.order), item.is_view)
+            source = Source(item.cell, item.is_whole(pattern.order), item.is_view, item.identity)
         sizes = zip(value.shape, pattern.shape, strict=True)
         self.values += [build.dim_value(size) for size, fixed in sizes if fixed is None]
         self.values.append(build.transpose(value, pattern.order))
@@ -132,6 +133,7 @@ class Rebuilder:
 
     values: Iterator[Value]
     views: frozenset[int] = frozenset()  # By position among the allocations.
+    identities: Sequence[object] = ()  # Likewise.
     allocations: list[Allocation] = field(default_factory=list)
 
     def build(self, pattern: Pattern) -> Any:
@@ -148,6 +150,8 @@ class Rebuilder:
                 cell = Cell(next(self.values), layout_known=layout_known)
                 array = TracedArray.over(cell, order)
                 array.is_view = len(self.allocations) in self.views
+                if self.identities:
+                    array.identity = self.identities[len(self.allocations)]
                 self.allocations.append(cell)
                 return array
             case Part():

@@ -74,6 +74,7 @@ class _Sharing:
     exact: dict[tuple[int, int | Allocation], bool] = field(default_factory=dict)
     dirty: frozenset[int] = frozenset()
     views: frozenset[int] = frozenset()  # Those that may be a whole view of what they share with.
+    ties: tuple[int, ...] = ()  # For each, the first that is the same array on every path.
 
 
 class Join:
@@ -94,7 +95,7 @@ class Join:
         self._widen(paths)
         # Positions mean something else once the patterns have changed.
         kept = sharing if patterns == self.patterns else _Sharing()
-        self.sharing = _Sharing(dict(kept.exact), kept.dirty, kept.views)
+        self.sharing = _Sharing(dict(kept.exact), kept.dirty, kept.views, kept.ties)
         held = set(self.objections)
         self.objections, self._paths = self.objections if kept is sharing else {}, paths
         for path in paths:
@@ -200,7 +201,7 @@ class Join:
         for position, source in enumerate(sources):
             if source is None:
                 continue
-            own, is_whole, _ = source
+            own, is_whole = source.allocation, source.is_whole
             related = [(link.other, link.flag, link.exact) for link in own.links]
             for other, flag, exact in [(own, build.constant(True), True), *related]:
                 if other.birth < self.start and other.is_reachable():
@@ -211,6 +212,13 @@ class Join:
 
     def _note_sharing(self, sources: Sequence[Source | None]) -> None:
         sharing = self.sharing
+        first: dict[tuple[int, object], int] = {}
+        sharing.ties = tuple(
+            first.setdefault((tie, source and (source.identity or source.allocation)), position)
+            for position, (tie, source) in enumerate(
+                zip(sharing.ties or [0] * len(sources), sources, strict=True)
+            )
+        )
         for position, source in enumerate(sources):
             if source and source.allocation.objection:
                 self.objections[position] = source.allocation.objection
@@ -240,7 +248,9 @@ class Join:
 
     def assign(self, values: Sequence[Value]) -> Any:
         """Put the merged state in force, and return the merged result."""
-        rebuilder = Rebuilder(iter(values), self.sharing.views)
+        identities = {tie: object() for tie in self.sharing.ties}
+        tied = [identities[tie] for tie in self.sharing.ties]
+        rebuilder = Rebuilder(iter(values), self.sharing.views, tied)
         items = {key: rebuilder.build(pattern) for key, pattern in self.patterns.items()}
         result = items.pop(_RESULT)
         for key, item in items.items():

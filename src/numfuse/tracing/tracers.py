@@ -235,6 +235,7 @@ class TracedArray(Traced):
     ) -> None:
         super().__init__()
         self.cell = cell
+        self.identity = object()  # Shared with those that are this very object on every path.
         self._holder = cell.hold()
         self.steps = tuple(steps)
         self.dims = dims
