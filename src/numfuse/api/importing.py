@@ -57,6 +57,7 @@ def imported(source: str | bytes, entry: str, file: str) -> Jitted[..., Any]:
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = entry
     compiled = jit(function)
+    compiled._has_plain_form = False
     return compiled
 
 

@@ -12,19 +12,23 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
-from numfuse.api import pickling
+import numpy as np
+
+from numfuse.api import error_modes, pickling
 from numfuse.api.exporting import standalone
+from numfuse.api.fallback import Fallback
 from numfuse.api.options import Options, positional_names
 from numfuse.api.placing import on_mesh
 from numfuse.api.settings import is_disabled
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
 from numfuse.backends.forking import no_fork
-from numfuse.backends.protocol import Backend, Caching
+from numfuse.backends.protocol import Backend, Caching, Executable
 from numfuse.capture.growth import Growth, Rewalk
+from numfuse.capture.misses import Miss
 from numfuse.capture.program import Call, Program, capture
 from numfuse.capture.signature import Walk, Wrapper
-from numfuse.errors import HostCallWarning
+from numfuse.errors import CaptureError, HostCallWarning
 from numfuse.ir.meshes import Grid
 from numfuse.reports.recompiles import History
 from numfuse.tracing.trace import Leaf, active
@@ -63,6 +67,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._python_hits: dict[int, int] = collections.defaultdict(int)
         self._tables: tuple[object, ...] = ()
         self._warned = False
+        self._fallback = Fallback(function, options)
+        self._has_plain_form = not isinstance(function, Wrapper) or function._has_plain_form
 
     def __call__(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         result: _Result
@@ -74,19 +80,25 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             return result
         try:
             key, walk = self._walk(args, kwargs)
+            is_quiet = error_modes.are_quiet()
+            if not is_quiet and self._may_fall_back(walk):
+                result = self._fallback.run(error_modes.refusal(), args, kwargs)
+                return result
             stages = self._cached(key, walk)
             if stages and stages.executable:
                 self._python_hits[threading.get_ident()] += 1
                 executable = stages.executable
                 self._offer_table(stages, walk, len(args), tuple(kwargs))
             else:
-                with no_fork(), self._lock:
-                    stages, _, walk = self._specialise(args, kwargs)
-                    if stages.executable is None:
-                        self._compiles += 1
-                        self._history.note(stages.program, walk, kwargs)
-                    executable = stages.compile()
-            result = stages.program.run(executable, walk.items)
+                found = self._fallback.known(key, walk) or self._compile(args, kwargs)
+                if isinstance(found, CaptureError):
+                    result = self._fallback.run(found, args, kwargs)
+                    return result
+                stages, executable, walk = found
+            if is_quiet:
+                result = stages.program.run(executable, walk.items)
+            else:
+                result = error_modes.run_checked(stages.program, executable, walk)
             return result
         except BaseException as error:
             hide_internals(error)
@@ -95,6 +107,24 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     # Once a table exists, `__call__` is native for the whole class, and uses these.
     _call = __call__
     _raised = staticmethod(hide_internals)
+
+    def _may_fall_back(self, walk: Walk) -> bool:
+        return self._has_plain_form and self._fallback.suits(walk)
+
+    def _compile(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Specialisation, Executable, Walk] | CaptureError:
+        """The code for this call, or the reason why Python has to run it."""
+        with no_fork(), self._lock:
+            try:
+                stages, _, walk = self._specialise(args, kwargs)
+            except Miss as miss:
+                self._fallback.remember(self._walk(args, kwargs)[0], miss)
+                return miss.refusal
+            if stages.executable is None:
+                self._compiles += 1
+                self._history.note(stages.program, walk, kwargs)
+            return stages, stages.compile(), walk
 
     def _offer_table(
         self, stages: Specialisation, walk: Walk, positional: int, keywords: tuple[str, ...]
@@ -107,7 +137,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             from numfuse.backends.cpu.shortcuts import machine
 
             call = (walk, positional, keywords)
-            with no_fork():
+            with no_fork(), np.errstate(all="ignore"):
                 stages.table = shortcut(stages.program, stages.executable, *call, self._hits)
                 if stages.table and isinstance(Jitted.__call__, FunctionType):
                     Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
@@ -206,7 +236,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             return stages, key, walk
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
-        call = Call(walk, [("the function", False), *names], tuple(kwargs))
+        may_miss = is_call and self._may_fall_back(walk)
+        call = Call(walk, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
         self._tables = ()  # Capture may change how calls are walked. Hits bring them back.
         try:
             program = capture(call, options.strict, _varying(earlier, walk), self._growth)

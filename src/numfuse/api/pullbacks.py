@@ -28,6 +28,7 @@ class Pullback(Transparent):
     """Maps a cotangent of a function's result to a tuple of cotangents of its arguments."""
 
     __module__ = "numfuse"
+    holds_residuals = True  # They are no results, and may be anything where they are not read.
 
     _backward: Callable[..., Any]
     _state: tuple[Any, ...]

@@ -131,6 +131,8 @@ def _partitioned(
 class _Sharded(Wrapper):
     """It is called only where `jit` is disabled, and then runs the plain function."""
 
+    _has_plain_form = False
+
     def __init__(self, function: Any, mesh: Any, in_specs: Any, out_specs: Any) -> None:
         self._given = function, checked(mesh, "`jit` with shardings"), in_specs, out_specs
         specs = frozen(in_specs, "in_shardings"), frozen(out_specs, "out_shardings")

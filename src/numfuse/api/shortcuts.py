@@ -7,10 +7,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numfuse.api.error_modes import are_quiet
 from numfuse.api.guards import Guards, Unsuitable
 from numfuse.api.settings import is_disabled
 from numfuse.backends.cpu.executable import NativeExecutable
 from numfuse.backends.cpu.shortcuts import steps
+from numfuse.backends.cpu.shortcuts.error_state import loud_bits
 from numfuse.backends.cpu.shortcuts.table import Finished, Register, Table
 from numfuse.capture.fetchers import Fetch, Scalar, Size, Stored
 from numfuse.capture.outputs import Ending
@@ -36,6 +38,10 @@ def shortcut(
     table = Table()
     table.add(steps.returns, table.keep(active), id(None))
     table.add(steps.returns, table.keep(is_disabled), id(False))
+    if where := loud_bits():
+        table.add(steps.lacks_bits, table.keep(where[0]), where[1])
+    else:
+        table.add(steps.returns, table.keep(are_quiet), id(True))
     revision = functools.partial(vars(dispatch).get, "revision")
     table.add(steps.returns, table.keep(revision), table.keep(walk.revision))
     count, names = positional + len(keywords), table.keep(keywords) if keywords else 0

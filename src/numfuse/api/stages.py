@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
+from numfuse.api import error_modes
 from numfuse.api.devices import with_transfers
 from numfuse.api.options import Options
 from numfuse.api.tracebacks import hide_internals
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from numfuse.reports.costs import CostAnalysis
 
 
+@np.errstate(all="ignore")
 def optimised(graph: Graph, fast_math: bool, keep_mesh: bool = False) -> Graph:
     after = dumping.observer(graph.name)
     graph = settle(inline_calls(after("capture", graph), keep_barriers=True))
@@ -58,7 +62,7 @@ class Specialisation:
 
     def compile(self) -> Executable:
         if self.executable is None:
-            with no_fork(), _collector_paused():
+            with no_fork(), _collector_paused(), np.errstate(all="ignore"):
                 executable = self._compiled()
             if self.options.debug_nans:
                 from numfuse.reports.nans import watching_for_nans
@@ -128,6 +132,7 @@ class Lowered:
         self._call = call
         self._standalone = standalone  # It is told whether to embed the captured arrays.
 
+    @np.errstate(all="ignore")
     def as_text(self, stage: str = "optimized") -> str:
         """The program at one stage of its compilation, for this back end or another.
 
@@ -152,6 +157,7 @@ class Lowered:
             raise ValueError(f"there is no stage {stage!r}: use one of {', '.join(known)}")
         return options.backend.as_text(self._stages.optimised, stage)
 
+    @np.errstate(all="ignore")
     def cost_analysis(self) -> CostAnalysis:
         """Flops, bytes moved, temporary memory and kernels: in total, and for each kernel."""
         from numfuse.reports.costs import cost_analysis
@@ -164,6 +170,7 @@ class Lowered:
         services = stages.compile, self.as_text
         return Subject(stages.program, stages.optimised, *settings, self._call.items, *services)
 
+    @np.errstate(all="ignore")
     def export_c(
         self,
         directory: str | os.PathLike[str],
@@ -187,6 +194,7 @@ class Lowered:
             function, directory, name, target, cpu=cpu, threads=threads, library=library
         )
 
+    @np.errstate(all="ignore")
     def export_vmfb(self, path: str | os.PathLike[str]) -> Path:
         """Write an IREE module with the interface of `as_text("stablehlo")`. Returns the file.
 
@@ -208,6 +216,8 @@ class Lowered:
                     "this function was compiled for other arguments: their shapes, dtypes, "
                     "layouts, overlaps and static values, and the globals, must be the same"
                 )
+            if not error_modes.are_quiet():
+                return error_modes.run_checked(self._stages.program, executable, walk)
             return self._stages.program.run(executable, walk.items)
         except BaseException as error:
             hide_internals(error)

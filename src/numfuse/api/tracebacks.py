@@ -9,6 +9,8 @@ from numfuse.capture.desugaring import BLOCK
 from numfuse.ir.types import GraphError
 from numfuse.tracing.origins import is_internal_frame
 
+_PLUMBING = ("contextlib", "numpy._core._ufunc_config")  # Their decorators wrap our functions.
+
 
 def hide_internals(error: BaseException) -> None:
     if isinstance(error, GraphError) or os.environ.get("NUMFUSE_FULL_TRACEBACK"):
@@ -17,7 +19,7 @@ def hide_internals(error: BaseException) -> None:
     entry = error.__traceback__
     while entry:
         frame = entry.tb_frame
-        if not is_internal_frame(frame) and frame.f_globals.get("__name__") != "contextlib":
+        if not is_internal_frame(frame) and frame.f_globals.get("__name__") not in _PLUMBING:
             if frame.f_code.co_qualname == BLOCK and kept:
                 kept.pop()  # The same function, at the line of the `if` or loop.
             kept.append(entry)

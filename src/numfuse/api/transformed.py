@@ -31,6 +31,7 @@ class Transformed(Jitted[..., Any]):
         super().__init__(
             inline, options if keeps_axes else dataclasses.replace(options, dynamic={})
         )
+        self._has_plain_form = False
         self._family: Hashable = (step, _family(function))
         self._cache, self._history, self._lock = _shared(self._family)
 

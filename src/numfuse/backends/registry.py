@@ -49,3 +49,9 @@ def chosen(choice: str | Backend, fast_math: bool = False) -> Backend:
         return choice
     backend: Backend = pkgutil.resolve_name(home(choice))(fast_math=fast_math)
     return backend
+
+
+def is_host(backend: Backend) -> bool:
+    """Whether it stands for the machine that Python runs on, and not for a device."""
+    cls = type(backend)
+    return f"{cls.__module__}:{cls.__name__}" in (BUILT_IN["cpu"], BUILT_IN["reference"])

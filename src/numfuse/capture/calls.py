@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.capture import (
+    error_modes,
     iteration,
     libraries,
     objects,
@@ -83,9 +84,18 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not current().plan.sets_print_options:
             current().plan.sets_print_options = True
             raise Restart
+    if function is np.errstate:
+        return error_modes.make_errstate(*args, **kwargs)
+    if function is np.seterr or function is np.geterr:
+        return error_modes.set_or_get(function, *args, **kwargs)
+    if cls is np.errstate:
+        return error_modes.decorate(function, *args, **kwargs)
+    if error_modes.is_decorated(function):
+        return _call(error_modes.undecorated(function), args, kwargs)
     if cls is MethodType and not dispatch.lookup(function):
-        if _has_own_code(function.__func__) or dispatch.lookup(function.__func__):
-            return _call(function.__func__, (function.__self__, *args), kwargs)
+        inner = function.__func__
+        if _has_own_code(inner) or dispatch.lookup(inner) or error_modes.is_decorated(inner):
+            return _call(inner, (function.__self__, *args), kwargs)
     if cls is functools.partial:
         return _call(function.func, (*function.args, *args), function.keywords | kwargs)
     if cls is np.vectorize:

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from numfuse.capture import error_modes
 from numfuse.capture.prelude.managers import Manager
 from numfuse.errors import CaptureError
 from numfuse.tracing import containers
@@ -29,8 +28,8 @@ class Managed:
 
     def __init__(self, manager: Any) -> None:
         self._manager = manager
-        self.is_inert = isinstance(
-            manager, np.errstate | warnings.catch_warnings | contextlib.nullcontext
+        self.is_inert = error_modes.is_errstate(manager) or isinstance(
+            manager, warnings.catch_warnings | contextlib.nullcontext
         )
 
         # A generator cannot be resumed both on the path that raises and on the one that does not.
@@ -41,10 +40,6 @@ class Managed:
         return call(call(getattr, self._manager, name), *args)
 
     def enter(self) -> Any:
-        if isinstance(self._manager, np.errstate):
-            names = ("all", "divide", "over", "under", "invalid")
-            if any(getattr(self._manager, f"_{name}") in ("raise", "call") for name in names):
-                raise unsupported("raising on floating-point errors", "test with `np.isfinite`")
         if isinstance(self._manager, warnings.catch_warnings) and vars(self._manager)["_record"]:
             raise unsupported("recording warnings", "record them around the compiled call")
         if self.is_inert:
@@ -56,13 +51,16 @@ class Managed:
         return self._call("__exit__", None if error is None else type(error), error, None)
 
     def __enter__(self) -> Any:
+        self._inside = contextlib.ExitStack()
+        if error_modes.is_errstate(self._manager):
+            self._inside.enter_context(error_modes.within(self._manager))
+            return None
         entered = self.enter()
-        self._barrier = barrier(lambda: () if self.is_inert else BaseException)
-        self._barrier.__enter__()
+        self._inside.enter_context(barrier(lambda: () if self.is_inert else BaseException))
         return entered
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        self._barrier.__exit__(None, None, None)
+        self._inside.close()
         if self.is_inert or isinstance(error, (*NOT_THE_USERS, CaptureError)):
             return False
         swallows = self.leave(error)

@@ -42,6 +42,7 @@ class Call:
     keywords: Sequence[str]
     footprint: Footprint | None = None  # To be filled in.
     is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
+    may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
 
 
 @dataclass
@@ -106,6 +107,7 @@ class Program:
         return self.end(Run(results, items))
 
 
+@np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
 def capture(call: Call, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's walk has been extended to the globals that the program reads."""
     plan, length = Plan(varying=set(varying), strict=strict), len(call.walk.items)
@@ -124,6 +126,8 @@ def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
     plan.is_rehearsal = call.footprint is not None
     groups: list[memory.Group] = []
     while True:
+        if plan.miss:
+            raise plan.miss if call.may_miss else plan.miss.refusal
         growth.learn(plan)
         call.walk.truncate(length)
         with contextlib.suppress(Restart):

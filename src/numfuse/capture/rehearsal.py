@@ -11,6 +11,7 @@ import numpy as np
 
 from numfuse.capture.footprints import Footprint
 from numfuse.capture.growth import Growth, Rewalk
+from numfuse.capture.misses import Miss, leave_to_python
 from numfuse.capture.program import Call, capture
 from numfuse.capture.session import session
 from numfuse.capture.signature import Closed, Walk
@@ -90,14 +91,22 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
         cells += [link.other for cell in cells for link in cell.links]  # type: ignore[misc]
         findings.is_shared = any(cell in session().inputs.arrays for cell in cells)
 
+    call = Call(walk, [(name, False)] * 4, (), footprint, may_miss=True)
+    refusal = None
     with tracing(None), contextlib.suppress(Exception):
-        while not findings.is_complete:
+        while not findings.is_complete and not refusal:
             walk.truncate(0)
             for item in (probe, *recipe(run)):
                 walk.visit(item)
-            with contextlib.suppress(Rewalk):
-                capture(Call(walk, [(name, False)] * 4, (), footprint), False, set(), growth)
+            try:
+                capture(call, False, set(), growth)
                 findings.is_complete = True
+            except Rewalk:
+                pass
+            except Miss as miss:  # What it does, such as `np.seterr`, bears on its caller too.
+                refusal = miss.refusal
+    if refusal:
+        leave_to_python(refusal)
     # Whatever was left to Python there may have been changed.
     closed = (
         item for item, token in zip(walk.items, walk.tokens, strict=True) if type(token) is Closed

@@ -28,6 +28,7 @@ class Session(Trace):
         self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.
         self.called: dict[int, FunctionType] = {}
         self.generators: list[Generator[Any, Any, Any]] = []
+        self.saved_modes: list[Any] = []  # What `np.seterr` and `np.geterr` have returned.
         self._watched: set[type] = set()
 
     def original(self, item: Any) -> Value | None:

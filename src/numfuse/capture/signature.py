@@ -67,6 +67,7 @@ class Wrapper:
     """A callable that, inside another compiled function, is just the function that it wraps."""
 
     _function: Any
+    _has_plain_form = True  # Whether Python could do what it does, as it cannot for a transform.
 
 
 def unwrapped(wrapper: Wrapper) -> Any:

@@ -14,8 +14,6 @@ import warnings
 from collections.abc import Iterator, MappingView
 from typing import Any
 
-import numpy as np
-
 from numfuse.capture import iteration, placement
 from numfuse.capture.libraries import call_retaining
 from numfuse.capture.prelude import iterators
@@ -37,7 +35,7 @@ _STRUCTURAL = frozenset(
     {
         *_COLLECTORS,
         *_TAKES_FUNCTION,
-        *(np.errstate, contextlib.nullcontext, warnings.catch_warnings),
+        *(contextlib.nullcontext, warnings.catch_warnings),
         *(dict, slice, super, object, property, staticmethod, classmethod, issubclass),
         *(dict.fromkeys, object.__new__, tuple.__new__, object.__getattribute__, typing.cast),
         *(collections.OrderedDict, collections.defaultdict, collections.Counter),

@@ -11,6 +11,8 @@ import dis
 from types import CellType, CodeType, FrameType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.signature import is_static
 from numfuse.tracing.trace import current
@@ -44,7 +46,8 @@ def unwrap(item: Any) -> Any:
 
 def _proxied(item: Any) -> Any:
     is_function = callable(item) and is_static(item) and not isinstance(item, type)
-    return Proxy(item) if is_function or item is type or isinstance(item, ModuleType) else item
+    is_hooked = is_function or item is type or item is np.errstate
+    return Proxy(item) if is_hooked or isinstance(item, ModuleType) else item
 
 
 class Globals(dict[str, Any]):

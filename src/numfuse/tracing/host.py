@@ -91,6 +91,7 @@ class _Callback:
             for size in sizes
         }
         self.use, self.copies = use, template.copies
+        self.error_modes = current().error_modes
         self.operands, self.borrowed = template.values, template.borrowed
 
     def __call__(self, *arrays: Array) -> list[Array]:
@@ -121,6 +122,8 @@ class _Callback:
                 return self._results(run)
         function, *args = [part(run) for part in self.parts]
         kwargs = {name: part(run) for name, part in self.keywords.items()} if self.keywords else {}
+        if self.error_modes:
+            function = np.errstate(**self.error_modes)(function)
         if not self.copies:
             return self._extracted(function(*args, **kwargs), run)
         written = [recipe(run) for recipe in self.written]

@@ -64,6 +64,7 @@ class Plan:
     has_tables: bool = False
     is_rehearsal: bool = False  # Whether the graph will never run: see `capture.rehearsal`.
     strict: bool = False
+    miss: Any = None  # Once it is known that there will be no graph: see `capture.misses`.
 
     def tries_table(self) -> bool:
         self.has_tables = self.allows_tables
@@ -148,6 +149,7 @@ class Trace:
         self.nodes = 0
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
         self.mesh: Grid | None = None  # Set by whatever shards a value.
+        self.error_modes: dict[str, Any] = {}  # Those set by the open `np.errstate` blocks.
         self.scalar_inputs: dict[Value, Leaf] = {}
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
         self.host_calls: list[HostUse] = []

@@ -118,7 +118,7 @@ INTERFACE = """
     PyTuple_GetItem PyTuple_SetItem PyList_Size PyList_GetItem PyDict_New PyDict_Size PyDict_Next
     PyDict_SetItem PyFunction_GetCode PyFunction_GetGlobals PyFunction_GetClosure
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
-    PyDataMem_SetHandler
+    PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer
 """.split()  # noqa: SIM905
 if IS_FREE_THREADED:
     INTERFACE += ["PyCriticalSection_Begin", "PyCriticalSection_End"]
@@ -149,6 +149,19 @@ def returns(step: Step, function: Value, wanted: Value) -> None:
     found = step.python("PyObject_Vectorcall", function, 0, 0, 0)
     step.release(found)
     step.require(found.equals(wanted))
+
+
+@_step
+def lacks_bits(step: Step, variable: Value, mask: Value) -> None:
+    """The context variable holds a capsule, whose memory starts with an int without these bits."""
+    builder, found = step.builder, step.builder.stack(I64)
+    step.require(step.status("PyContextVar_Get", variable, 0, found).equals(0))
+    capsule = builder.read(I64, found)
+    data = step.python("PyCapsule_GetPointer", capsule, step.python("PyCapsule_GetName", capsule))
+    step.release(capsule)  # The context still holds it.
+    step.require(data.differs(0))
+    bits = builder.wrap(builder.zext(builder.read(I32, builder.inttoptr(data, POINTER)), I64))
+    step.require((bits & mask).equals(0))
 
 
 @_step
