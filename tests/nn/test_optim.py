@@ -1,5 +1,8 @@
 """Optimisers against their textbook formulas, and inside compiled steps."""
 
+import functools
+from dataclasses import dataclass, field
+
 import numpy as np
 import pytest
 from harness import assert_same
@@ -94,6 +97,7 @@ def test_a_compiled_step_keeps_every_type_and_so_compiles_once():
         optim.adamw(
             optim.warmup_cosine_decay_schedule(0, 0.1, 2, 6),
             mask=lambda params: nf.tree.map(lambda leaf: np.ndim(leaf) > 1, params),
+            conjugate=False,
         ),
     )
 
@@ -132,3 +136,67 @@ def test_a_compiled_step_keeps_every_type_and_so_compiles_once():
 def test_wrong_arguments_are_explained(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+def descend(optimiser, params, loss, steps=1):
+    state = optimiser.init(params)
+    for _ in range(steps):
+        updates, state = optimiser.update(nf.grad(loss)(params), state, params)
+        params = optim.apply_updates(params, updates)
+    return params
+
+
+class Plain:
+    def __init__(self, gain, eps):
+        self.gain, self.eps = gain, eps
+
+
+class Declared(Plain):
+    static_fields = ("eps",)
+
+
+@dataclass
+class Fields:
+    gain: np.ndarray
+    eps: float
+
+
+@dataclass
+class Trained(Fields):
+    eps: float = field(metadata={"static": False})
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nf.jit(backend="reference", strict=True)])
+def test_a_python_float_in_an_object_must_be_declared(wrap):
+    @wrap
+    def step(layers):
+        return descend(optim.sgd(0.5), layers, lambda x: x[0].gain.sum() + x[0].eps + x[1])
+
+    for cls, way in ((Plain, r"static_fields = \('eps',\)"), (Fields, "metadata")):
+        with pytest.raises(TypeError, match=rf"params\[0\]\.eps.*np\.array.*{way}"):
+            step([cls(START, 1.0), 2.0])
+    assert_same(step([Declared(START, 1.0), 2.0]), [Declared(START - 0.5, 1.0), 1.5])
+    assert step([Plain(START, np.array(1.0)), 2.0])[0].eps == 0.5
+    assert step([Trained(START, 1.0), 2.0])[0].eps == 0.5
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(optim.sgd, 0.1, 0.5),
+        functools.partial(optim.adam, optim.constant_schedule(0.1)),
+        functools.partial(optim.adamw, 0.1, weight_decay=0.5),
+        functools.partial(optim.scale, -0.1),
+    ],
+)
+def test_a_complex_parameter_descends_once_its_convention_is_given(make):
+    def loss(params):
+        return (abs(params["z"] - 1j) ** 2).sum()
+
+    start = {"z": np.array([1 - 2j])}
+    with pytest.raises(TypeError, match=r"params\['z'\].*conjugate=True.*conjugate=False"):
+        descend(make(), start, loss)
+    got = descend(make(conjugate=True), start, loss, 5)
+    assert loss(got) < 0.75 * loss(start)
+    by_hand = optim.chain(optim.scale(1, conjugate=True), make(conjugate=False))
+    assert_same(got, descend(by_hand, start, loss, 5))

@@ -26,7 +26,7 @@ from numfuse.ops.collectives import (
     ReduceScatter,
     named_axes,
 )
-from numfuse.tracing import trees
+from numfuse.tracing import ties, trees
 from numfuse.tracing.convert import traced
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.substitutes import like
@@ -88,7 +88,9 @@ def _each(x: Any, function: Callable[[Value], Value]) -> Any:
     for leaf in leaves:
         if not trees.number_kind(leaf):
             raise type_error(f"a collective takes arrays and numbers, not {describe(leaf)}")
-    return structure.build([like(leaf, function(traced(leaf).value)) for leaf in leaves])
+    return structure.build(
+        ties.mapped(lambda leaf: like(leaf, function(traced(leaf).value)), leaves)
+    )
 
 
 def _summed(op: Callable[[Value], Value], value: Value) -> Value:

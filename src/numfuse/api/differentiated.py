@@ -94,7 +94,7 @@ class Differentiated:
 
     def _inputs(self, argument: Any, position: int, allow_int: bool) -> Numbers:
         name = argument_name(self.function, position)
-        numbers = Numbers(settled(argument, f"`{name}`"), "fc")
+        numbers = Numbers(settled(argument, f"`{name}`"), "fc", distinct=True)
         for at, leaf in enumerate(numbers.leaves):
             is_unknown_array = isinstance(leaf, Opaque) and isinstance(leaf.example, np.ndarray)
             kind = trees.number_kind(leaf)
@@ -117,7 +117,10 @@ class Differentiated:
         given = list(args)
         for at, numbers in self.inputs.items():
             leaves = [self._substitutes.leaf(item, next(parameters)) for item in numbers.items]
-            replacements = dict(zip(numbers.positions, leaves, strict=True))
+            made = dict(zip(numbers.positions, leaves, strict=True))
+            replacements = {
+                place: made[first] for place, first in enumerate(numbers.ties) if first in made
+            }
             given[at] = self._substitutes.tree(numbers.tree, replacements)
         others = self.function, kwargs, [x for at, x in enumerate(args) if at not in self.inputs]
         try:
@@ -149,7 +152,7 @@ class Differentiated:
         """The function's result and its auxiliary result. Its changes take effect."""
         self.others, aux = self.enclosure.finish(results)
         items = list(map(like, self.outputs.items, results[: self.count]))
-        return self.outputs.build(items, self.others), aux
+        return self.outputs.build_result(items, self.others), aux
 
     def by_argument(self, items: Sequence[Traced]) -> list[Any]:
         """One of these for each input, as a tree for each of `argnums`."""

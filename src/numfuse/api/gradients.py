@@ -113,7 +113,8 @@ def _jvp(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], has_aux:
         dense = list(map(or_zeros, found, results))
     value, aux = call.finish(results)
     outputs = call.outputs
-    tangent = outputs.build(list(map(like, outputs.items, dense)), constants(outputs, call.others))
+    items = list(map(like, outputs.items, dense))
+    tangent = outputs.build_result(items, constants(outputs, call.others))
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 

@@ -107,7 +107,7 @@ def _jacobian(
     _, aux = call.finish(results)
     rows = [call.by_argument(list(map(scalar_or_array, own))) for own in blocks]
     parts = [tuple(own) if isinstance(argnums, tuple) else own[0] for own in rows]
-    jacobian = outputs.build(parts, call.others)
+    jacobian = outputs.build_result(parts, call.others)
     return (jacobian, aux) if has_aux else jacobian
 
 

@@ -11,7 +11,7 @@ from numfuse.errors import CaptureError
 from numfuse.ir.graph import Value
 from numfuse.ir.types import ArrayType
 from numfuse.ops import build
-from numfuse.tracing import trees
+from numfuse.tracing import ties, trees
 from numfuse.tracing.convert import fit, traced, value_of
 from numfuse.tracing.enclosures import Enclosure
 from numfuse.tracing.origins import user_location
@@ -95,17 +95,29 @@ def settled(tree: Any, what: str) -> Any:
 
 
 class Numbers:
-    """A tree, with the arrays and numbers at `positions` picked out as `items`."""
+    """A tree, with the arrays and numbers at `positions` picked out as `items`.
+
+    With `distinct`, a tied array is one item, at its first place.
+    """
 
     def __init__(
-        self, tree: Any, kinds: str = "biufc", only_traced: bool = False, static: bool = False
+        self,
+        tree: Any,
+        kinds: str = "biufc",
+        only_traced: bool = False,
+        static: bool = False,
+        distinct: bool = False,
     ) -> None:
         self.tree = tree
         self.leaves, self.structure = trees.flatten(tree)
+        self.ties = tuple(range(len(self.leaves)))
+        if distinct:
+            self.ties = ties.of_parameters(self.leaves, self.structure)
         self.positions = [
             at
             for at, leaf in enumerate(self.leaves)
             if (trees.number_kind(leaf) or "O") in kinds
+            and self.ties[at] == at
             and (static or not self.structure.is_static(at))
             and (isinstance(leaf, Traced) or not only_traced)
         ]
@@ -124,24 +136,40 @@ class Numbers:
             raise refuse(f"{what} returns a Python object", "return arrays or numbers")
 
     def build(self, items: Sequence[Any], others: Sequence[Any] | None = None) -> Any:
-        return merged(
-            self.structure, self.positions, items, self.leaves if others is None else others
-        )
+        others = self.leaves if others is None else others
+        return merged(self.structure, self.positions, self.ties, items, others)
+
+    def build_result(
+        self,
+        items: Sequence[Any],
+        others: Sequence[Any] | None = None,
+        keys: Sequence[Any] | None = None,
+    ) -> Any:
+        """As `build`, but items that were one array, and have equal keys, are one again."""
+        picked = [self.leaves[at] for at in self.positions]
+        return self.build(ties.retied(ties.among(picked, keys), items), others)
 
     def matching(self, other: Any, what: str) -> list[Value]:
         """What `other` has in place of the items, as values of their types."""
         types = [value.type for value in self.contents]
-        return matching(self.structure, self.positions, other, types, what)
+        values = matching(self.structure, self.positions, other, types, what)
+        if tied := [(first, at) for at, first in enumerate(self.ties) if first != at]:
+            given = self.structure.leaves_of(settled(other, what))
+            for first, at in tied:
+                names = [self.structure.name(place, what) for place in (first, at)]
+                ties.require_equal(given[first], given[at], names)
+        return values
 
 
 def merged(
     structure: trees.Structure,
     positions: Sequence[int],
+    tied: ties.Ties,
     items: Sequence[Any],
     others: Sequence[Any],
 ) -> Any:
     given = dict(zip(positions, items, strict=True))
-    return structure.build([given.get(at, leaf) for at, leaf in enumerate(others)])
+    return structure.build([given.get(first, others[first]) for first in tied])
 
 
 def matching(

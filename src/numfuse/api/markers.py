@@ -12,7 +12,7 @@ from numfuse.api.transformed import transformed
 from numfuse.ir.types import kind_of
 from numfuse.ops import calls
 from numfuse.ops.markers import StopGradient
-from numfuse.tracing import trees
+from numfuse.tracing import ties, trees
 from numfuse.tracing.enclosures import Enclosure, spliced
 from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.substitutes import like
@@ -31,7 +31,7 @@ def _stopped(leaf: Any) -> Any:
 def stop_gradient(x: Any) -> Any:
     """A copy of an array, a number or a tree of them, which derivatives treat as a constant."""
     leaves, structure = trees.flatten(x)
-    return structure.build(list(map(_stopped, leaves)))
+    return structure.build(ties.mapped(_stopped, leaves))
 
 
 def _checkpointed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

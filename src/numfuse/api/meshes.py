@@ -13,7 +13,7 @@ from numfuse.backends.mesh.arrays import HostShards, Index, ShardedArray, indexe
 from numfuse.ir import meshes
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.types import DTYPES
-from numfuse.tracing import trees
+from numfuse.tracing import ties, trees
 from numfuse.tracing.trace import current, refuse
 
 __all__ = ["Mesh", "P", "ShardedArray"]
@@ -40,14 +40,30 @@ class Mesh(Grid):
                 )
 
     def shard(self, x: Any, spec: Any) -> Any:
-        """A copy of a tree of whole arrays, in shards. `spec` is a `P`, or a tree of them."""
+        """A copy of a tree of whole arrays, in shards. `spec` is a `P`, or a tree of them.
+
+        A tied array stays one, and so has one spec. Only the items of a tuple `x`, which are often
+        separate arguments, may split one array in different ways.
+        """
         leaves, structure = trees.flatten(x)
         specs = for_each_leaf(spec, x, "spec", "x")
-        for at, (leaf, own) in enumerate(zip(leaves, specs, strict=True)):
-            if isinstance(leaf, np.ndarray | ShardedArray) and leaf.ndim and own is not None:
-                require_fit(own, self, leaf.ndim, structure.name(at, "x"))
-                leaves[at] = self.array(leaf.shape, own, np.asarray(leaf).__getitem__)
-        return structure.build(leaves)
+        owners = [structure.path(at)[:1] if type(x) is tuple else () for at in range(len(leaves))]
+        for at, first in enumerate(ties.among(leaves, owners)):
+            if specs[at] != specs[first] and leaves[at].ndim:
+                raise value_error(
+                    f"`{structure.name(first, 'x')}` and `{structure.name(at, 'x')}` are one tied "
+                    f"array, but have the specs {specs[first]} and {specs[at]}",
+                    "give both one spec, or untie them with `.copy()`",
+                )
+
+        def split(at: int) -> Any:
+            leaf, own = leaves[at], specs[at]
+            if not (isinstance(leaf, np.ndarray | ShardedArray) and leaf.ndim) or own is None:
+                return leaf
+            require_fit(own, self, leaf.ndim, structure.name(at, "x"))
+            return self.array(leaf.shape, own, np.asarray(leaf).__getitem__)
+
+        return structure.build(ties.once(ties.among(leaves, specs), split))
 
     def array(self, shape: Iterable[int], spec: P, block: Callable[[Index], Any]) -> ShardedArray:
         """An array of which each rank makes its own part, so that none need hold the whole.

@@ -61,7 +61,7 @@ def pullback_of(call: Differentiated, outputs: Sequence[Value], emit: reverse.Pu
     residuals = calls.inputs_for(region.free_values())
     closed, count = calls.close(region, residuals), len(residuals)
     result = call.outputs.structure, call.outputs.positions
-    arguments = [(numbers.structure, numbers.positions) for numbers in call.inputs.values()]
+    arguments = [(own.structure, own.positions, own.ties) for own in call.inputs.values()]
     makers = list(map(_maker, call.items))
 
     def backward(state: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
@@ -76,8 +76,8 @@ def pullback_of(call: Differentiated, outputs: Sequence[Value], emit: reverse.Pu
         found = cloner.inline(closed, [*cloner.values(closed.parameters[:count]), *given])
         items = iter([make(value) for make, value in zip(makers, found, strict=True)])
         return tuple(
-            merged(structure, positions, [next(items) for _ in positions], rest)
-            for (structure, positions), rest in zip(arguments, others, strict=True)
+            merged(structure, positions, tied, [next(items) for _ in positions], rest)
+            for (structure, positions, tied), rest in zip(arguments, others, strict=True)
         )
 
     others = tuple(tuple(constants(numbers)) for numbers in call.inputs.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from numfuse.api.jit import jit
@@ -19,7 +20,7 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build, collectives
 from numfuse.ops.collectives import Enter, Exit
 from numfuse.ops.rules.tools import is_inexact, row
-from numfuse.tracing import trees
+from numfuse.tracing import ties, trees
 from numfuse.tracing.convert import traced
 from numfuse.tracing.enclosures import Enclosure, spliced
 from numfuse.tracing.substitutes import Substitutes, like
@@ -30,11 +31,13 @@ _PMAP_AXIS = "pmap"
 _MOST_THREADS = 256
 
 
+@dataclass(frozen=True)
 class _Blocks:
     """How one array is cut: by `spec`, after which the axis `dropped`, of size 1, is left out."""
 
-    def __init__(self, mesh: Grid, spec: tuple[Axes, ...], dropped: int | None = None) -> None:
-        self.mesh, self.spec, self.dropped = mesh, spec, dropped
+    mesh: Grid
+    spec: tuple[Axes, ...]
+    dropped: int | None = None
 
     def enter(self, whole: Value) -> Value:
         block = Enter(self.mesh, self.spec)(whole)
@@ -74,8 +77,14 @@ def _mapped(
         nonlocal outputs, written
         parameters = [enclosure.parameter(block) for *_, block in entering]
         replacements: list[dict[int, Traced]] = [{} for _ in given]
-        for (argument, at, item, cut, _), value in zip(entering, parameters, strict=True):
-            replacements[argument][at] = substitutes.leaf(item, value, cut.dropped)
+        items = [item for _, _, item, _, _ in entering]
+        keys = [(argument, cut) for argument, _, _, cut, _ in entering]
+        blocks = ties.once(
+            ties.among(items, keys),
+            lambda at: substitutes.leaf(items[at], parameters[at], keys[at][1].dropped),
+        )
+        for (argument, at, *_), block in zip(entering, blocks, strict=True):
+            replacements[argument][at] = block
         own = list(map(substitutes.tree, given, replacements))
         token = collectives.mapping.set(inside)
         try:
@@ -108,12 +117,12 @@ def _mapped(
     for (array, _), value in zip(written, results[len(outputs.items) :], strict=False):
         cut = next(cut for _, _, item, cut, _ in entering if item is array)
         array.write(cut.exit(value, "an argument that is written"))
-    leaves = []
-    for at, value, cut in zip(outputs.positions, results, cuts_of_result(outputs), strict=False):
+    leaves, leaving = [], cuts_of_result(outputs)
+    for at, value, cut in zip(outputs.positions, results, leaving, strict=False):
         name = f"`{outputs.structure.name(at, 'result')}`" if inside.tracks_variation else ""
         whole = cut.exit(value, name)
         leaves.append(like(outputs.leaves[at], whole) if cut.dropped is None else fresh(whole))
-    return outputs.build(leaves)
+    return outputs.build_result(leaves, keys=leaving)
 
 
 def _shared(mesh: Grid, value: Value) -> Value:

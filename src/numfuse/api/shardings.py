@@ -18,7 +18,7 @@ from numfuse.ir import meshes
 from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Grid, P
 from numfuse.ops.collectives import Constrain, mapping
-from numfuse.tracing import trees
+from numfuse.tracing import ties, trees
 from numfuse.tracing.convert import traced
 from numfuse.tracing.storage import Cell
 from numfuse.tracing.substitutes import like
@@ -50,13 +50,14 @@ def _constrained(tree: Any, specs: Any, mesh: Grid, name: str, root: str) -> Any
     tree = settled(tree, f"`{root}`")
     leaves, structure = trees.flatten(tree)
     own = for_each_leaf(specs, tree, name, f"`{root}`")
+    tied = ties.among(leaves, own)
     for at, (leaf, spec) in enumerate(zip(leaves, own, strict=True)):
         if spec is not None and trees.number_kind(leaf) and not structure.is_setting(at, leaf):
             value = traced(leaf).value
             require_fit(spec, mesh, value.ndim, structure.name(at, root))
             if value.ndim:
                 leaves[at] = like(leaf, Constrain(mesh, meshes.spread(spec, value.ndim))(value))
-    return structure.build(leaves)
+    return structure.build(ties.retied(tied, leaves))
 
 
 def with_sharding_constraint(x: Any, shardings: Any, *, mesh: Grid | None = None) -> Any:
@@ -72,7 +73,8 @@ def with_sharding_constraint(x: Any, shardings: Any, *, mesh: Grid | None = None
             use(checked(mesh, "`with_sharding_constraint`"))
             return _constrained(x, shardings, mesh, "shardings", "x")
     leaves, structure = trees.flatten(x)
-    return structure.build([leaf.copy("K") if trees.is_array(leaf) else leaf for leaf in leaves])
+    copies = ties.mapped(lambda leaf: leaf.copy("K") if trees.is_array(leaf) else leaf, leaves)
+    return structure.build(copies)
 
 
 def _bound(

@@ -23,7 +23,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Grid
 from numfuse.ops import build
 from numfuse.ops.collectives import named_axes, naming
-from numfuse.tracing import trees
+from numfuse.tracing import ties, trees
 from numfuse.tracing.convert import as_shape, fit, traced
 from numfuse.tracing.enclosures import Enclosure, spliced
 from numfuse.tracing.substitutes import Substitutes, like
@@ -131,10 +131,12 @@ def vectorised(
         ]
         given = [*args, *kwargs.values()]
         replacements: list[dict[int, Traced]] = [{} for _ in given]
-        for leaf, value in zip(mapped, parameters, strict=True):
-            replacements[leaf.argument][leaf.position] = substitutes.leaf(
-                leaf.item, value, leaf.axis
-            )
+        slices = ties.once(
+            ties.among([leaf.item for leaf in mapped], [(x.argument, x.axis) for x in mapped]),
+            lambda at: substitutes.leaf(mapped[at].item, parameters[at], mapped[at].axis),
+        )
+        for leaf, own in zip(mapped, slices, strict=True):
+            replacements[leaf.argument][leaf.position] = own
         given = list(map(substitutes.tree, given, replacements))
         keywords = dict(zip(kwargs, given[len(args) :], strict=True))
         try:
@@ -164,9 +166,8 @@ def vectorised(
         array.write(fit(value, array.dims, "`vmap` got unequal sizes"))
     axes = axis_of_each_leaf(out_axes, outputs.tree, "out_axes", "the result")
     found = zip(outputs.positions, results, flags, strict=False)
-    return outputs.build(
-        [_stacked(outputs, at, value, flag, size, axes[at]) for at, value, flag in found]
-    )
+    stacks = [_stacked(outputs, at, value, flag, size, axes[at]) for at, value, flag in found]
+    return outputs.build_result(stacks, keys=[axes[at] for at in outputs.positions])
 
 
 def _stacked(

@@ -1,4 +1,8 @@
-"""The usual optimisers. Each learning rate is a number or a schedule."""
+"""The usual optimisers. Each learning rate is a number or a schedule.
+
+Complex parameters need `conjugate`: True for gradients as `grad` returns them, and False for
+gradients that the caller has conjugated.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,20 @@ from numfuse.optim._transformations import (
 
 
 def sgd(
-    learning_rate: float | Schedule, momentum: float | None = None, nesterov: bool = False
+    learning_rate: float | Schedule,
+    momentum: float | None = None,
+    nesterov: bool = False,
+    *,
+    conjugate: bool | None = None,
 ) -> GradientTransformation:
     """Gradient descent, with optional momentum."""
     if momentum is not None:
-        return chain(trace(momentum, nesterov), scale_by_learning_rate(learning_rate))
+        return chain(
+            trace(momentum, nesterov), scale_by_learning_rate(learning_rate, conjugate=conjugate)
+        )
     if nesterov:
         raise ValueError("`nesterov` needs a `momentum`")
-    return chain(scale_by_learning_rate(learning_rate))
+    return chain(scale_by_learning_rate(learning_rate, conjugate=conjugate))
 
 
 def adam(
@@ -32,9 +42,14 @@ def adam(
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
+    *,
+    conjugate: bool | None = None,
 ) -> GradientTransformation:
     """Adam."""
-    return chain(scale_by_adam(b1, b2, eps, eps_root), scale_by_learning_rate(learning_rate))
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root),
+        scale_by_learning_rate(learning_rate, conjugate=conjugate),
+    )
 
 
 def adamw(
@@ -46,10 +61,11 @@ def adamw(
     *,
     weight_decay: float = 1e-4,
     mask: Any = None,
+    conjugate: bool | None = None,
 ) -> GradientTransformation:
     """Adam with decoupled weight decay. Its `update` needs the parameters."""
     return chain(
         scale_by_adam(b1, b2, eps, eps_root),
-        add_decayed_weights(weight_decay, mask),
-        scale_by_learning_rate(learning_rate),
+        add_decayed_weights(weight_decay, mask, conjugate=conjugate),
+        scale_by_learning_rate(learning_rate, conjugate=conjugate),
     )

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numfuse import tree
+from numfuse.api.parameters import require_clear, require_real
+from numfuse.ir.devices import DeviceArray
 from numfuse.optim._schedules import Schedule
 
 
@@ -44,6 +46,7 @@ def _widened(leaf: Any) -> Any:
 
 
 def _zeros(params: Any) -> Any:
+    require_clear(params)
     # Arithmetic turns an array with no axes into a scalar, and a new type would recompile.
     return tree.map(lambda leaf: np.zeros_like(_widened(leaf))[()], params)
 
@@ -57,12 +60,29 @@ def _scaled(updates: Any, factor: Any) -> Any:
     return tree.map(lambda leaf: leaf * number, updates)
 
 
+def _conjugated(updates: Any) -> Any:
+    return tree.map(lambda leaf: leaf.conjugate() if np.iscomplexobj(leaf) else leaf, updates)
+
+
+def _stepped(updates: Any, factor: Any, conjugate: bool | None) -> Any:
+    """A negative factor makes a step downhill, which is along a complex gradient's conjugate."""
+    if conjugate is None and any([np.iscomplexobj(leaf) for leaf in tree.leaves(updates)]):
+        if factor < 0:
+            require_real(updates)
+    return _scaled(_conjugated(updates) if conjugate else updates, factor)
+
+
+def _norm(leaves: list[Any]) -> Any:
+    return np.sqrt(sum(np.sum(_squared(_widened(leaf))) for leaf in leaves))
+
+
 def _squared(leaf: Any) -> Any:
     return leaf.real * leaf.real + leaf.imag * leaf.imag if np.iscomplexobj(leaf) else leaf * leaf
 
 
 def _stateless(convert: Callable[[Any, Any], Any]) -> GradientTransformation:
     def init(params: Any) -> tuple[()]:
+        require_clear(params)
         return ()
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -75,6 +95,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
     """`params + updates`, leaf by leaf. Each leaf keeps its type, shape and dtype.
 
     Integers and bools, such as a table of indexes, have no gradient and are left as they are.
+    A tied array is moved once, and stays tied.
     """
 
     def moved(leaf: Any, update: Any) -> Any:
@@ -86,9 +107,16 @@ def apply_updates(params: Any, updates: Any) -> Any:
                 f"an update of shape {np.shape(update)} does not fit a parameter of shape "
                 f"{np.shape(leaf)}"
             )
+        if isinstance(leaf, DeviceArray):
+            placed = leaf.copy()
+            placed.assign(np.asarray(total, leaf.dtype, order="C"))
+            return placed
         return np.asarray(total, leaf.dtype) if isinstance(leaf, np.ndarray) else type(leaf)(total)
 
-    return tree.map(moved, params, updates)
+    require_clear(params)
+    leaves, structure = tree.flatten(params)
+    pairs = zip(leaves, structure.flatten_up_to(updates), strict=True)
+    return structure.unflatten([moved(leaf, update) for leaf, update in pairs])
 
 
 def chain(*transformations: GradientTransformation) -> GradientTransformation:
@@ -116,7 +144,7 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
 
 def global_norm(updates: Any) -> Any:
     """The Euclidean norm of all the leaves together."""
-    return np.sqrt(sum(np.sum(_squared(_widened(leaf))) for leaf in tree.leaves(updates)))
+    return _norm(tree.leaves(updates))
 
 
 def clip(max_delta: float) -> GradientTransformation:
@@ -133,40 +161,54 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
         raise ValueError(f"`max_norm` must be positive, not {max_norm}")
 
     def clipped(updates: Any, params: Any) -> Any:
-        return _scaled(updates, 1 / np.maximum(global_norm(updates) / max_norm, 1))
+        # The parameters know best which arrays are tied.
+        leaves = tree.structure(updates if params is None else params).flatten_up_to(updates)
+        return _scaled(updates, 1 / np.maximum(_norm(leaves) / max_norm, 1))
 
     return _stateless(clipped)
 
 
-def scale(step_size: float) -> GradientTransformation:
-    """Multiplies the updates by a number."""
-    return _stateless(lambda updates, _: _scaled(updates, step_size))
+def scale(step_size: float, *, conjugate: bool | None = None) -> GradientTransformation:
+    """Multiplies the updates by a number, and with `conjugate=True` conjugates complex ones."""
+    return _stateless(lambda updates, _: _stepped(updates, step_size, conjugate))
 
 
-def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
+def scale_by_schedule(
+    step_size_fn: Schedule, *, conjugate: bool | None = None
+) -> GradientTransformation:
     """Multiplies the updates by a function of the number of earlier steps."""
 
     def init(params: Any) -> ScaleByScheduleState:
+        require_clear(params)
         return ScaleByScheduleState(np.zeros((), np.int64))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         following = ScaleByScheduleState(np.asarray(state.count + 1))
-        return _scaled(updates, step_size_fn(state.count[()])), following
+        return _stepped(updates, step_size_fn(state.count[()]), conjugate), following
 
     return GradientTransformation(init, update)
 
 
-def scale_by_learning_rate(learning_rate: float | Schedule) -> GradientTransformation:
-    """Multiplies by minus the rate, which turns a gradient into a step downhill."""
+def scale_by_learning_rate(
+    learning_rate: float | Schedule, *, conjugate: bool | None = None
+) -> GradientTransformation:
+    """Multiplies by minus the rate, which turns a gradient into a step downhill.
+
+    For complex parameters, `conjugate` must say whether the gradients are still to be conjugated,
+    as those of `grad` are.
+    """
     if callable(learning_rate):
-        return scale_by_schedule(lambda count: -learning_rate(count))
-    return scale(-learning_rate)
+        return scale_by_schedule(lambda count: -learning_rate(count), conjugate=conjugate)
+    return scale(-learning_rate, conjugate=conjugate)
 
 
-def add_decayed_weights(weight_decay: float = 0.0, mask: Any = None) -> GradientTransformation:
+def add_decayed_weights(
+    weight_decay: float = 0.0, mask: Any = None, *, conjugate: bool | None = None
+) -> GradientTransformation:
     """Adds `weight_decay * params`, to those leaves for which `mask` is true.
 
     `mask` is a tree of bools like the parameters, or a function from the parameters to one.
+    `conjugate` is as for the later step that scales by the learning rate.
     """
     rate = float(weight_decay)
 
@@ -176,11 +218,14 @@ def add_decayed_weights(weight_decay: float = 0.0, mask: Any = None) -> Gradient
     def convert(updates: Any, params: Any) -> Any:
         if params is None:
             raise ValueError("weight decay needs the parameters: `update(grads, state, params)`")
+        if conjugate is None:
+            require_real(params)
+        decaying = _conjugated(params) if conjugate else params
         if mask is None:
-            return tree.map(decayed, updates, params)
+            return tree.map(decayed, updates, decaying)
         # A layer that holds bools is callable too.
         is_function = callable(mask) and type(mask) is not type(params)
-        return tree.map(decayed, updates, params, mask(params) if is_function else mask)
+        return tree.map(decayed, updates, decaying, mask(params) if is_function else mask)
 
     return _stateless(convert)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from numfuse.ir.devices import DeviceArray
 from numfuse.ir.types import kind_of
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Layout
@@ -65,7 +66,19 @@ def number_kind(item: object) -> str | None:
 def _is_data(item: object) -> bool:
     if isinstance(item, Choice):
         return any(_is_data(leaf) for leaf in flatten(item.options)[0])
-    return is_array(item) or number_kind(item) in ("f", "c")
+    return is_array(item) or isinstance(item, DeviceArray) or number_kind(item) in ("f", "c")
+
+
+def declared_static(cls: type, name: Any) -> bool | None:
+    """Whether a class calls this field static, or None if it does not say."""
+    for base in cls.__mro__:
+        names = vars(base).get("static_fields")
+        if isinstance(names, tuple | list | set | frozenset) and name in names:
+            return True
+        if isinstance(names, str) and name == names:
+            return True
+    field = getattr(cls, "__dataclass_fields__", {}).get(name)
+    return bool(field.metadata["static"]) if field and "static" in field.metadata else None
 
 
 def _made(node: Any) -> Any:
@@ -93,13 +106,14 @@ class Structure:
     def is_in_object(self, position: int) -> bool:
         return any(entry.type not in _PLAIN for entry in self._accessors[position])
 
+    def fields(self, position: int) -> list[tuple[type, Any]]:
+        """The class and the field of each of the user's objects on the way to a leaf."""
+        entries = (entry for entry in self._accessors[position] if entry.type not in _PLAIN)
+        return [(entry.type, getattr(entry, "field", entry.entry)) for entry in entries]
+
     def is_static(self, position: int) -> bool:
-        """Whether a leaf lies under a dataclass field with `metadata={"static": True}`."""
-        for entry in self._accessors[position]:
-            field = getattr(entry.type, "__dataclass_fields__", {}).get(entry.entry)
-            if field and field.metadata.get("static"):
-                return True
-        return False
+        """Whether a leaf lies under a field that its class declares static."""
+        return any(declared_static(*field) for field in self.fields(position))
 
     def is_setting(self, position: int, leaf: Any) -> bool:
         """Whether a leaf configures one of the user's objects, rather than being its data."""
