@@ -37,7 +37,7 @@ from numfuse.capture.objects import BoundMethod
 from numfuse.capture.prelude import iterators
 from numfuse.capture.prelude.managers import Manager
 from numfuse.capture.session import session
-from numfuse.capture.signature import Wrapper, unwrapped
+from numfuse.capture.signature import PLACEHOLDER, Wrapper, unwrapped
 from numfuse.capture.unsourced import Proxy
 from numfuse.ops import build
 from numfuse.tracing import containers, dispatch
@@ -97,7 +97,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _has_own_code(inner) or dispatch.lookup(inner) or error_modes.is_decorated(inner):
             return _call(inner, (function.__self__, *args), kwargs)
     if cls is functools.partial:
-        return _call(function.func, (*function.args, *args), function.keywords | kwargs)
+        return _call(function.func, _filled(function.args, args), function.keywords | kwargs)
     if cls is np.vectorize:
         return _call(cls.__call__, (function, *args), kwargs)
     if cls is FunctionType and function.__code__ is _MANAGER_CODE:
@@ -114,6 +114,16 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not callable(function):
         raise TypeError(f"'{python_builtins.type_of(function).__name__}' object is not callable")
     return _call_library(function, args, kwargs)
+
+
+def _filled(held: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments that a `functools.partial` passes on. The first given fill its placeholders."""
+    gaps = [at for at, item in enumerate(held) if item is PLACEHOLDER]
+    if len(given) < len(gaps):
+        wanted = f"expected at least {len(gaps)}, got {len(given)}"
+        raise TypeError(f"missing positional arguments in 'partial' call; {wanted}")
+    fillers = dict(zip(gaps, given, strict=False))
+    return (*(fillers.get(at, item) for at, item in enumerate(held)), *given[len(gaps) :])
 
 
 def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

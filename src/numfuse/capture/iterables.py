@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture import iteration, libraries, objects
+from numfuse.capture import iteration, libraries, objects, summing
 from numfuse.capture.generators import can_push
 from numfuse.capture.iteration import is_long
 from numfuse.capture.lists import Listed
@@ -96,16 +96,19 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
     if isinstance(items, Opaque):
         return DECLINED
     if isinstance(items, TracedArray) and items.ndim and isinstance(items.dims[0], int):
-        if items.dims[0]:
+        if items.dims[0] and type_of(start) is not complex:  # Which takes float64s as floats.
             # Python adds the items in their own dtype, where `np.sum` would widen small integers.
             dtype = call(np.result_type, start, items)
             return call(operator.add, start, call(np.add.reduce, items, axis=0, dtype=dtype))
     if is_long(items) and (has_tracers(items) or isinstance(items, Iterator)):
         return call(iterators.total, items, start)
     listed = list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
-    if all(isinstance(item, int | float) for item in (*listed, start)):
+    if all(isinstance(item, int | float | complex) for item in (*listed, start)):
         return sum(listed, start)
-    return functools.reduce(functools.partial(call, operator.add), listed, start)
+    state = (start, summing.EXACT)
+    for item in listed:
+        state = summing.step(*state, item)
+    return summing.settled(*state)
 
 
 def _quantifier(is_all: bool, items: Any) -> Any:
@@ -184,7 +187,11 @@ def _over_long(loop: Function, position: int | slice = 0) -> Function:
     return handler
 
 
-def _map(function: Any, *iterables: Any) -> Any:
+def _map(function: Any, *iterables: Any, **options: Any) -> Any:
+    map(id, (), **dict.fromkeys(options))  # Python 3.14 is the first to take `strict`.
+    if options.get("strict"):
+        call = current().call
+        return call(itertools.starmap, function, call(zip, *iterables, strict=True))
     if any(isinstance(item, Opaque) for item in iterables) and not is_users(function):
         return DECLINED
     if any(isinstance(item, Opaque | Choice) for item in iterables) or any(map(is_long, iterables)):

@@ -31,7 +31,8 @@ _KEEPERS = ("setitem", "setattr", "heappush", "heapreplace", "heappushpop", "put
 _IN_PLACE = tuple(f"i{name}" for name in BINARY_OPERATORS)
 _EXHAUSTING = ("extend", "update", "join", "writelines")
 _SELECTORS = ("choice", "choices", "sample", "nsmallest", "nlargest")  # They return items.
-_CHANGERS = ("shuffle", *_INSERTERS)  # Of the list that comes first.
+_MAX_HEAPS = [f"heap{name}_max" for name in ("ify", "push", "pop", "replace", "pushpop")]
+_CHANGERS = ("shuffle", *_INSERTERS, *_MAX_HEAPS)  # Of the list that comes first.
 
 
 class _Binary(Deferred):

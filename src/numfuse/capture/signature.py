@@ -26,7 +26,7 @@ from numfuse.tracing import containers, dispatch
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.roles import Form
 from numfuse.tracing.trace import escaped
-from numfuse.tracing.tracers import UNBOUND, Tracer
+from numfuse.tracing.tracers import UNBOUND, Marker, Tracer
 
 _C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
 FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
@@ -39,13 +39,14 @@ _LOOSELY_EQUAL = (
     *(types.GenericAlias, types.UnionType),
 )
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in DTYPES), np.longlong})
+PLACEHOLDER = getattr(functools, "Placeholder", Marker("placeholder"))  # New in Python 3.14.
 _IMMUTABLE = (
     *(type(None), bool, int, str, bytes, type(...), range, frozenset, type(UNBOUND), type),
     *(types.ModuleType, types.GenericAlias, types.UnionType, np.dtype, np.ufunc, np.generic),
     *(np.finfo, np.iinfo, enum.Enum, re.Pattern, pathlib.PurePath, type(NotImplemented)),
     *(fractions.Fraction, decimal.Decimal, float, complex, type(np.sum), type(str.join)),
     *(type(np.r_), type(np.c_), type(np.s_), type(np.mgrid), type(np.ogrid), type(int.__add__)),
-    *(Grid, P),
+    *(Grid, P, type(PLACEHOLDER)),
 )
 
 

@@ -27,7 +27,7 @@ from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, repeat, select, subtract
 from numfuse.ops.indexing import Gather
 from numfuse.tracing.convert import python_scalar, value_of
-from numfuse.tracing.dispatch import implements, unsupported
+from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.tracers import Traced
 
 _Formula = Callable[..., Any]
@@ -205,7 +205,7 @@ def _ldexp(x: Any, exponent: Any, /) -> Any:
 @lowers(math.nextafter)
 def _nextafter(x: Value, toward: Value, steps: Value | None = None) -> Value:
     if steps is not None:
-        raise unsupported("`math.nextafter` with `steps=`")
+        raise Unlowered
     return apply("nextafter", x, toward)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX, DType
-from numfuse.numpy_api import formulas, python_ints
+from numfuse.numpy_api import formulas, python_complex, python_ints
 from numfuse.numpy_api.operands import COMPLEX128, FLOAT64, dtype_of, example, folded
 from numfuse.numpy_api.python_ints import LARGEST, SMALLEST, is_within, require_nonzero
 from numfuse.ops import build
@@ -98,9 +98,10 @@ def _complex_power(base: Value, exponent: Value) -> Value:
     )
     message = "0.0 to a negative or complex power"
     forbid(build.all_of(is_unsuited, folded("equal", base, 0)), ZeroDivisionError, message)
-    result = formulas.power(base, exponent)
-    forbid(apply("isinf", result), OverflowError, "complex exponentiation")
-    return result
+    known, most = build.known(exponent), python_complex.LARGEST_SQUARED
+    if known is not None and known != 0 and known.item() in range(-most, most + 1):
+        return python_complex.whole_power(base, int(known.real))
+    return python_complex.unless_infinite(formulas.power(base, exponent))
 
 
 _Table = dict[str, Callable[..., Value]]
@@ -110,11 +111,6 @@ def _plain(*names: str) -> _Table:
     return {name: functools.partial(apply, name) for name in names}
 
 
-_INEXACT: _Table = {
-    **_plain("add", "subtract", "multiply", "negative"),
-    "positive": lambda x: x,
-    "divide": functools.partial(_dividing, "divide"),
-}
 _ARITHMETIC: dict[DType, _Table] = {
     BOOL: _plain("bitwise_and", "bitwise_or", "bitwise_xor"),
     INDEX: {
@@ -134,14 +130,16 @@ _ARITHMETIC: dict[DType, _Table] = {
         "positive": lambda x: x,
     },
     FLOAT64: {
-        **_INEXACT,
-        **_plain("absolute"),
+        **_plain("add", "subtract", "multiply", "negative", "absolute"),
+        "positive": lambda x: x,
+        "divide": functools.partial(_dividing, "divide"),
         "floor_divide": functools.partial(_dividing, "floor_divide"),
         "remainder": functools.partial(_dividing, "remainder"),
         "power": _float_power,
     },
     COMPLEX128: {
-        **_INEXACT,
+        **_plain("negative"),
+        "positive": lambda x: x,
         "absolute": lambda z: require_in_range(apply("absolute", z), z),
         "power": _complex_power,
     },
@@ -231,6 +229,9 @@ def calculate(function: Callable[..., Any], name: str, *operands: Any) -> Any:
         dtype = FLOAT64 if dims.nonnegative(-1 - as_python(operands[1], INDEX).dim) else INDEX
     if name in formulas.COMPARISONS and (dtype != COMPLEX128 or name in ("equal", "not_equal")):
         return _compare(name, dtype, *operands)
+    if dtype == COMPLEX128 and name in python_complex.OPERATORS:
+        values = (as_python(x, dtype if dtype_of(x) == dtype else FLOAT64) for x in operands)
+        return python_scalar(python_complex.operate(name, *values))
     if name not in _ARITHMETIC[dtype]:
         return function(*map(example, operands))  # Raises Python's own TypeError.
     if dtype == INDEX and any(map(_is_huge, operands)):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.capture import summing
 from numfuse.tracing.tracers import NOTHING
 
 Items = Iterable[Any]
@@ -64,13 +65,14 @@ def pieces(array: Any, cuts: Items, axis: int) -> list[Any]:
 
 
 def total(items: Items, start: Any) -> Any:
+    errors = summing.EXACT
     for item in items:
-        start = start + item
-    return start
+        start, errors = summing.step(start, errors, item)
+    return summing.settled(start, errors)
 
 
-def reduce(combine: Function, items: Items, result: Any = NOTHING) -> Any:
-    has_result = result is not NOTHING
+def reduce(combine: Function, items: Items, initial: Any = NOTHING) -> Any:
+    result, has_result = initial, initial is not NOTHING
     for item in items:
         result = combine(result, item) if has_result else item
         has_result = True
