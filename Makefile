@@ -11,13 +11,18 @@ FEWER_SEMANTICS := tests/capture $(wildcard tests/transforms/test_*_api.py) test
 BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
 	first_call graph_size scaling gradient_scaling profiling c_export imported sharding
 
-.PHONY: demo test test-thorough conformance test-gpu fuzz lint bench bench-gpu
+.PHONY: demo test test-system test-thorough conformance test-gpu fuzz lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/numfuse demo
 
+# With this PATH, a test that needs one of the system's programs fails on every machine.
 test: $(VENV)/installed-dev
-	$(PYTEST) -m "not thorough and not gpu"
+	PATH="$(abspath $(BIN))" $(PYTEST) -m "not system and not thorough and not gpu"
+
+# This target and the next need the Debian packages that .ci/run lists.
+test-system: $(VENV)/installed-dev
+	$(PYTEST) -m "system and not thorough and not gpu"
 
 test-thorough: $(VENV)/installed-dev
 	$(PYTEST) -m "thorough and not gpu"

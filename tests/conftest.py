@@ -31,6 +31,14 @@ def pytest_configure(config):
         registry.BUILT_IN["reference"] = name if ":" in name else registry.home(name)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # Chromium, and the C compiler that builds the simulated GPU.
+        if {"browser", "device", "make_gpu"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.system)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     try:

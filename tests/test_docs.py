@@ -24,7 +24,13 @@ def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
+def runnable(page):
+    """The wheel of pygraphviz, which draws a profile's page, loads the system's X11 and GLib."""
+    draws = any("to_html" in code for code in snippets(page))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.system] if draws else [])
+
+
+@pytest.mark.parametrize("page", [runnable(page) for page in PAGES if snippets(page)])
 def test_a_page_s_snippets_run_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(["import numpy as np, numfuse as nf", *snippets(page)]))

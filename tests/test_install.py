@@ -61,6 +61,7 @@ def test_a_wheel_built_from_the_source_archive(project):
     check_installation(wheel, project)
 
 
+@pytest.mark.system
 def test_a_git_url(project):
     environment = os.environ | {"GIT_CONFIG_GLOBAL": os.devnull}
     author = "-c", "user.name=Test", "-c", "user.email=test@example.com"

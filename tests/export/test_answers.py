@@ -10,6 +10,7 @@ from export.callers import ARM, CHECKED, CPLUSPLUS, IS_X86, NATIVE, check, compa
 
 import numfuse as nf
 
+pytestmark = pytest.mark.system
 RANDOM = np.random.default_rng(0)
 both = pytest.mark.parametrize("machine", [NATIVE, ARM], ids=["native", "arm"])
 arm_if_thorough = pytest.mark.parametrize(

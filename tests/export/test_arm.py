@@ -16,7 +16,11 @@ from properties.test_random_programs import GENERATORS, SEEDS, treat_small_as_la
 
 import numfuse as nf
 
-pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.system,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
 # Guard pages watch the widest vectors, which valgrind cannot run.
 MACHINES = [ARM, ARM, dataclasses.replace(NATIVE, cpu="native"), CHECKED]
 

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import re
-import shutil
+import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,6 +60,7 @@ PICKED = [
 
 
 @pytest.mark.parametrize("machine", [NATIVE, CPLUSPLUS, ARM], ids=["c", "c++", "arm"])
+@pytest.mark.system
 def test_two_objects_link_into_one_program(machine, tmp_path):
     files = export(pick, X, 1.0, 0, to=tmp_path, name="pick", target=machine.triple)
     assert files == [tmp_path / "pick.h", tmp_path / "pick.o"] == sorted(tmp_path.iterdir())
@@ -75,6 +76,7 @@ def test_two_objects_link_into_one_program(machine, tmp_path):
 
 @pytest.mark.parametrize("library", ["static", "shared"])
 @pytest.mark.parametrize("machine", [NATIVE, ARM], ids=["native", "arm"])
+@pytest.mark.system
 def test_libraries(library, machine, tmp_path):
     options = {"name": "pick", "target": machine.triple, "library": library}
     *_, file = export(pick, X, 1.0, 0, to=tmp_path, **options)
@@ -86,6 +88,7 @@ def test_libraries(library, machine, tmp_path):
     assert output(tmp_path, PICK, *flags, machine=machine).splitlines() == PICKED
 
 
+@pytest.mark.system
 def test_a_static_export_has_no_state_and_calls_almost_nothing(tmp_path):
     def f(x, halves):
         kept, history = x[x > 1], []
@@ -103,6 +106,7 @@ def test_a_static_export_has_no_state_and_calls_almost_nothing(tmp_path):
     assert "it allocates nothing" in header.read_text()
 
 
+@pytest.mark.system
 def test_weights_can_be_passed_in(tmp_path):
     header, _ = export(lambda x: x @ WEIGHTS, X, to=tmp_path, embed_weights=False)
     assert "int f(const float *x, const float *WEIGHTS, float *result," in header.read_text()
@@ -115,6 +119,7 @@ def test_weights_can_be_passed_in(tmp_path):
     assert output(tmp_path, body) == "5"
 
 
+@pytest.mark.system
 def test_dynamic_axes_and_results_of_unknown_size(tmp_path):
     def f(x):
         return np.cumsum(x[1:] * 2)[::-1] + 1, x[x > 1]
@@ -139,6 +144,7 @@ def test_dynamic_axes_and_results_of_unknown_size(tmp_path):
     assert output(tmp_path, body) == "11 5 2 3"
 
 
+@pytest.mark.system
 def test_no_name_or_docstring_breaks_the_header(tmp_path):
     def f(int, int_, new, errno, I, result, workspace, größe, λ, _Bool, int64_t, M_PI, tree, mode):  # noqa: E741
         return int + int_ + new + errno + I + result + workspace + größe + λ + tree["*/"][0]
@@ -190,7 +196,7 @@ def test_a_refusal_writes_nothing(function, options, message, tmp_path):
 
 
 def test_only_libraries_need_tools(tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", shutil.which("false"))
+    monkeypatch.setenv("CC", shlex.join([sys.executable, "-c", "exit(1)"]))
     monkeypatch.setenv("PATH", "")
     for library, message in [("static", "needs ar or llvm-ar"), ("shared", "could not make")]:
         with pytest.raises(ValueError, match=message):
@@ -226,12 +232,14 @@ def mlp(tmp_path, **options):
     return code
 
 
+@pytest.mark.system
 def test_the_mlp_is_small_and_uses_neon(tmp_path):
     listing = run("aarch64-linux-gnu-objdump", "-d", mlp(tmp_path, target=ARM.triple)).decode()
     assert len(re.findall(r"fmla\s+v\d+\.4s", listing)) > 50
 
 
 @pytest.mark.skipif(not IS_X86, reason="these levels are for x86-64")
+@pytest.mark.system
 def test_the_default_level_runs_on_an_old_processor(tmp_path):
     assert "zmm" in run("objdump", "-d", mlp(tmp_path / "new", cpu="x86-64-v4")).decode()
     assert "ymm" not in run("objdump", "-d", mlp(tmp_path / "old")).decode()
@@ -241,6 +249,7 @@ def test_the_default_level_runs_on_an_old_processor(tmp_path):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.system
 def test_calls_can_run_at_once(threads, tmp_path):
     def f(x):
         return np.sort(np.tanh(x @ x.T), axis=1) @ x
@@ -261,6 +270,7 @@ def test_calls_can_run_at_once(threads, tmp_path):
         )
 
 
+@pytest.mark.system
 def test_threads_end_with_their_library_and_leave_a_child_alone(tmp_path):
     *_, file = export(
         lambda x: np.exp(x).sum(), np.ones(10**5), to=tmp_path, threads=3, library="shared"
@@ -287,6 +297,7 @@ def test_threads_end_with_their_library_and_leave_a_child_alone(tmp_path):
         assert output(tmp_path, body, f'-DLIBRARY="{file}"', machine=machine) == "100000"
 
 
+@pytest.mark.system
 def test_the_build_command(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.chdir(tmp_path)
@@ -316,6 +327,7 @@ def test_the_build_command_refuses_a_host_call_once(tmp_path, capsys, monkeypatc
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.system
 def test_the_example_reads_digits_in_c(tmp_path, capsys):
     assert export_mnist.main(["--epochs", "1", "--output", str(tmp_path)]) == 0
     in_c, in_python = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))

@@ -66,6 +66,7 @@ def test_show_takes_a_built_in_function_and_a_reader_that_has_gone():
         assert cli.main(["show", "script.py:f", "--arg", "1.0", "--arg", "2.0"]) == 0
 
 
+@pytest.mark.system
 def test_profile(capsys):
     files = ["--html", "f.html", "--trace", "f.json"]
     assert cli.main(["profile", "model.py:f", *ARG, "--arg", "float32[]", *files]) == 0

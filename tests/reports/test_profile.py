@@ -192,6 +192,7 @@ def test_globals_closures_and_overlapping_arguments_are_left_alone():
     assert (memory.tolist(), log, count) == (list(range(9)), [], 0) and "LAST" not in globals()
 
 
+@pytest.mark.system
 def test_copying_swapped_arguments_back_has_a_row(tmp_path):
     def leapfrog(u, before, steps):
         for _ in range(steps):
