@@ -1,5 +1,9 @@
 """A `Generator` gives NumPy's own stream, and is left in NumPy's state."""
 
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from harness import BACKENDS, agree
@@ -42,3 +46,101 @@ def test_a_generator_made_inside_draws_without_python():
     for seed in (1, 2):
         agree(fast, walk, seed, 1000, exact=True)
     assert fast.lower(1, 1000).as_text("llvm").count("call i64 @numfuse_callback") == 2
+
+
+def is_free(rng):
+    """Whether another thread can take its lock."""
+    lock = rng.bit_generator.lock
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: lock.acquire(False) and not lock.release()).result()
+
+
+def in_threads(*jobs):
+    results = {}
+    threads = [
+        threading.Thread(target=lambda job=job: results.update({job: job()}), daemon=True)
+        for job in jobs
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    return [results[job] for job in jobs]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_threads_share_two_generators_in_either_order(backend):
+    size = 100_000 if backend == "cpu" else 100
+
+    def both(first, second):
+        singles = np.empty(size)
+        for at in range(size):
+            singles[at] = second.random()
+        return first.random(size), singles
+
+    fast, a, b = nf.jit(both, backend=backend), np.random.default_rng(0), np.random.default_rng(1)
+    found = in_threads(
+        lambda: [fast(a, b) for _ in range(5)],
+        lambda: [fast(b, a)[::-1] for _ in range(5)],
+        lambda: [(a.random(size), b.random(size)) for _ in range(5)],
+    )
+    for seed, rng in enumerate((a, b)):
+        drawn = np.concatenate([pair[seed] for pairs in found for pair in pairs])
+        alone = np.random.default_rng(seed)
+        assert np.array_equal(np.sort(drawn), np.sort(alone.random(drawn.size)))
+        assert rng.random() == alone.random()
+
+
+def test_a_host_call_may_wait_for_a_thread_that_draws():
+    def elsewhere(rng):
+        return np.array(in_threads(rng.random))
+
+    def draws(rng):
+        return rng.random(), nf.host_call(elsewhere, nf.ArraySpec(1, float), rng), rng.random()
+
+    agree(nf.jit(draws), draws, np.random.default_rng(0), exact=True)
+
+
+@pytest.mark.parametrize("size", [1, 999_983])
+def test_a_long_loop_lets_threads_in_and_is_interrupted_between_arrays(size, request):
+    @nf.jit
+    def spin(rng, count):
+        total = 0.0
+        for _ in range(count):
+            total += rng.random(size)[0]
+        return total
+
+    def interrupt():
+        while not drawn():
+            pass
+        rng.random(size)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def drawn():
+        """Philox makes four numbers for each step of its counter."""
+        state = rng.bit_generator.state
+        return 4 * int(state["state"]["counter"][0]) + state["buffer_pos"] - 4
+
+    rng = np.random.Generator(np.random.Philox(0))
+    spin(np.random.default_rng(0), 1)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # It may have been ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        spin(rng, 2**62)
+    assert drawn() % size == 0
+    assert is_free(rng)
+
+
+def test_an_exception_leaves_the_stream_where_numpy_does():
+    def fails(rng, x):
+        for _ in range(100):
+            rng.normal(size=3)
+            x[rng.integers(len(x) + 1)] += rng.random()
+
+    got, want = np.random.default_rng(0), np.random.default_rng(0)
+    for function, rng in ((nf.jit(fails), got), (fails, want)):
+        with pytest.raises(IndexError):
+            function(rng, np.zeros(9))
+    assert got.bit_generator.state == want.bit_generator.state
+    assert is_free(got)

@@ -14,7 +14,7 @@ from numfuse.ir.types import INDEX, ArrayType
 from numfuse.numpy_api.operands import FLOAT64, flat
 from numfuse.ops import build
 from numfuse.ops.build import repeat
-from numfuse.ops.draws import draw
+from numfuse.ops.draws import OPENING, draw, open_generator
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 from numfuse.tracing.broadcasting import broadcast_into, broadcast_shape
@@ -85,14 +85,10 @@ _METHODS: dict[str, tuple[str, dict[str, Any], Callable[..., Sequence[Value]]]] 
 }
 
 
-def _state_address(generator: np.random.Generator) -> int:
-    return int(generator.bit_generator.ctypes.bit_generator.value or 0)
-
-
 def open_state(generator: Any) -> None:
     """Find a generator's state where it is made, so that no loop has to."""
     if isinstance(generator, Opaque) and type(generator.example) is np.random.Generator:
-        generator.state = call_host("Generator.bit_generator", _state_address, [generator], {}, 0)
+        generator.state = call_host(OPENING, open_generator, [generator], {}, 0)
 
 
 def _bound(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any] | None:
@@ -139,18 +135,18 @@ def drawn(generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     values = list(prepare(*(broadcast_into(value, own) for value in values)) if values else ())
     dtype = INDEX if name in ("integers", "poisson") else FLOAT64
 
-    def one(operands: Sequence[Value]) -> Value:
-        return draw(
-            f"Generator.{name}", f"random_{symbol}", dtype, [generator.state.value, *operands]
-        )
+    def one(operands: Sequence[Value], position: Value) -> Value:
+        operands = [generator.state.value, *operands, position]
+        return draw(f"Generator.{name}", f"random_{symbol}", dtype, operands)
 
     if size is None and not shape:
-        return TracedScalar(one(values), is_python=name != "integers")
+        return TracedScalar(one(values, build.full((), 0, INDEX)), is_python=name != "integers")
     columns = [flat(broadcast_into(value, shape)) for value in values]
 
     def step(index: Value, filled: Value) -> list[Value]:
         place = Window((), (index.dim,))
-        return [build.update(filled, place, one([build.view(item, place) for item in columns]))]
+        number = one([build.view(item, place) for item in columns], index)
+        return [build.update(filled, place, number)]
 
     count = dims.product(shape)
     (filled,) = repeat(count, [Undefined(ArrayType((count,), dtype))()], step)

@@ -22,6 +22,7 @@ from numfuse.ir.types import INDEX, INDEX_SCALAR, OBJECT, Array, ArrayType, DTyp
 from numfuse.loops.expressions import machine_dtype
 from numfuse.ops.effects import Check, HostCall
 
+POLLED = -1  # In place of a site's number: the program has paused to let signals be handled.
 WORD = ctypes.sizeof(ctypes.c_int64)
 _word_at = ctypes.c_int64.from_address
 _DATA = object.__basicsize__  # An array's data pointer directly follows its object header.
@@ -60,11 +61,16 @@ class Call:
         self.results = results
         self.lent: list[Array] = []  # The last host call's results, which the program reads.
 
+    def close(self) -> None:
+        """Let go of whatever the program held while it ran."""
+
     def handle(self, boxed: Array) -> Array:
         self.objects.append(boxed[()])
         return np.array(len(self.objects) - 1, INDEX)
 
     def __call__(self, number: int, address: int) -> None:
+        if number == POLLED:
+            return
         site = self.sites[number]
         action, words = site.action, site.words_at(address)
         sizes = dict(enumerate(words[: site.sizes])) if site.sizes else {}

@@ -11,6 +11,7 @@ from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.callbacks import WORD, Call, PreparedSite, is_large
 from numfuse.backends.cpu.emission import MAIN
 from numfuse.backends.cpu.image import Image
+from numfuse.backends.cpu.locking import LockingCall, opens_generator
 from numfuse.backends.cpu.results import memory_handler, recycled_arrays
 from numfuse.backends.cpu.shortcuts import steps
 from numfuse.backends.cpu.shortcuts.table import Register, Table
@@ -57,6 +58,7 @@ class NativeExecutable:
         self._has_large_results = any(is_large(*layout) for layout in self._layouts)
         self._object_arguments = _objects_among(graph.parameters)
         self._object_results = _objects_among(graph.results)
+        self._call = LockingCall if any(map(opens_generator, self.sites)) else Call
         self._needs_call = bool(self.sites or self._object_arguments or self._object_results)
 
     def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:
@@ -64,7 +66,7 @@ class NativeExecutable:
             results = recycled_arrays(self._layouts)
         else:
             results = [np.empty(shape, dtype) for shape, dtype in self._layouts]
-        call = Call(self.sites, self.objects, results) if self._needs_call else None
+        call = self._call(self.sites, self.objects, results) if self._needs_call else None
         natives = arguments
         if call and self._object_arguments:
             natives = list(arguments)
@@ -80,6 +82,8 @@ class NativeExecutable:
             if self._enter(self._main, arrays, self._count, call):
                 raise MemoryError("a compiled function could not allocate an array")
         finally:
+            if call:
+                call.close()
             if workspace is not _NOTHING:
                 _workspaces.append(workspace)
         for result, parameter in self._writes:

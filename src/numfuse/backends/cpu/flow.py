@@ -31,6 +31,7 @@ from numfuse.loops.program import (
     is_scalar_code,
     walk,
 )
+from numfuse.ops.draws import Draw
 from numfuse.passes.fusion import LONGEST_UNROLLED, at_most
 
 POLL = "numfuse_poll"
@@ -75,6 +76,11 @@ def _is_worth_unrolling(loop: Repeat, count: int) -> bool:
         and loop.runs_through
         and all(is_scalar_code(step) or isinstance(step, Branch) for step in steps)
     )
+
+
+def _draws_an_array(loop: Repeat) -> bool:
+    nodes = (step.node for step in loop.body.steps if isinstance(step, Callback))
+    return any(isinstance(node.op, Draw) and node.operands[-1] is loop.index for node in nodes)
 
 
 def call_poll(builder: Builder, host: Value) -> Value:
@@ -189,7 +195,9 @@ class Flow(ABC):
                 isinstance(step_work(inner), int) and not isinstance(inner, Repeat)
                 for inner in walk(step.body)
             )
-            if not is_even:
+            if _draws_an_array(step):
+                pass  # NumPy does that in one piece, which no other thread or Ctrl-C can split.
+            elif not is_even:
                 self._poll(work)
             elif not at_most(step.count * work, WORK_BETWEEN_POLLS):
                 # The counter tells how much has been done, which spares a register and an update.

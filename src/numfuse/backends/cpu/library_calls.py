@@ -60,7 +60,7 @@ class LibraryCalls:
     def draw(self, op: Draw, operands: Sequence[Value]) -> Value:
         self.imports[op.symbol] = partial(address_of, op.symbol)
         kind = F64 if op.types[0].dtype.kind == "f" else I64
-        return self.builder.call_named(op.symbol, kind, *operands)
+        return self.builder.call_named(op.symbol, kind, *operands[:-1])
 
 
 def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Routine]:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from numfuse.backends.cpu import cpython
+from numfuse.backends.cpu.callbacks import POLLED
 from numfuse.backends.cpu.emission import CALLBACK
 from numfuse.backends.cpu.flow import POLL
 from numfuse.backends.cpu.routines import load_once
@@ -20,7 +21,7 @@ from numfuse.backends.llvm.target import host
 _ENTER, RUN = "numfuse_enter", "numfuse_run"
 _PYTHON = (
     *("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals"),
-    *("PyObject_CallFunction", "Py_DecRef"),
+    *("PyObject_CallFunction", "Py_DecRef", "PyCallable_Check"),
 )
 # Taking the GIL can mean waiting for another thread, so signals are checked only this often.
 _NANOSECONDS_BETWEEN_CHECKS = 100_000_000
@@ -42,8 +43,8 @@ def imports() -> dict[str, int]:
 def entry() -> Callable[[int, tuple[object, ...], int, object], int]:
     """`enter(main, arrays, len(arrays), handler)`, which runs `main` without the GIL.
 
-    A callback calls `handler(site, words)`. What that or a signal handler raises stays pending
-    while the program unwinds, and ctypes then raises it.
+    A callback calls `handler(site, words)`, and so does a poll. What that or a signal handler
+    raises stays pending while the program unwinds, and ctypes then raises it.
     """
     word, item = ctypes.c_int64, ctypes.py_object
     return ctypes.PYFUNCTYPE(word, ctypes.c_void_p, item, word, item)(_library().address(_ENTER))
@@ -120,5 +121,11 @@ def _emit_poll(builder: Builder) -> None:
     builder.write(now, record, _LAST_CHECK)
     _take_gil(builder, record)
     outcome = builder.call_named("PyErr_CheckSignals", I32)
+    has_handler = builder.call_named(
+        "PyCallable_Check", I32, builder.read(POINTER, record, _HANDLER)
+    )
     _release_gil(builder, record)
+    is_calm = builder.icmp_signed("==", outcome, I32(0))
+    with builder.if_then(builder.and_(is_calm, builder.icmp_signed("!=", has_handler, I32(0)))):
+        builder.ret(builder.call_named(CALLBACK, I64, record, POLLED, NULL))
     builder.ret(builder.sext(outcome, I64))

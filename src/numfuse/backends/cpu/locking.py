@@ -1,0 +1,67 @@
+"""Holds the locks of the `Generator`s that a running program draws from.
+
+NumPy takes a bit generator's lock for each call. That would cost more than a native draw does, so a
+program holds the lock whenever its own code runs. It lets go during each host call, which may wait
+for another thread that draws, and at each poll, so that a long loop keeps no thread waiting.
+"""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from numfuse.backends.cpu.callbacks import POLLED, Call, PreparedSite
+from numfuse.ir.types import Array
+from numfuse.ops import draws
+from numfuse.ops.effects import HostCall
+
+_TURN_SECONDS = 2e-4  # Locks are not fair: a waiting thread needs time to wake up and take one.
+_WAIT, _TRY = operator.methodcaller("acquire"), operator.methodcaller("acquire", False)
+_RELEASE = operator.methodcaller("release")
+
+
+def opens_generator(site: PreparedSite) -> bool:
+    return isinstance(site.action, HostCall) and site.action.name == draws.OPENING
+
+
+class LockingCall(Call):
+    """`filter` and `map` move a lock and its record together, where Ctrl-C cannot come between."""
+
+    __slots__ = ("_held", "_wanted")
+
+    def __init__(
+        self, sites: Sequence[PreparedSite], objects: Sequence[object], results: list[Array]
+    ) -> None:
+        super().__init__(sites, objects, results)
+        # A site in a loop opens many generators, and the program draws only from its latest.
+        self._wanted: dict[PreparedSite, Any] = {}
+        self._held: list[Any] = []
+
+    def __call__(self, number: int, address: int) -> None:
+        self.close()
+        if number == POLLED:
+            time.sleep(_TURN_SECONDS)
+        super().__call__(number, address)
+        self._acquire()
+
+    def _results(
+        self, site: PreparedSite, op: HostCall, returned: Sequence[Array], sizes: dict[int, int]
+    ) -> list[Array]:
+        if op.name == draws.OPENING and (state := int(returned[0])):  # It is 0 after a failure.
+            self._wanted[site] = draws.locks[state]
+        return super()._results(site, op, returned, sizes)
+
+    def _acquire(self) -> None:
+        """Never wait for one lock while holding another, since threads differ in their order."""
+        held, wanted = self._held, self._wanted.values()
+        held.extend(filter(_TRY, wanted))
+        while len(held) < len(wanted) and (busy := [one for one in wanted if one not in held]):
+            self.close()
+            held.extend(filter(_WAIT, busy[:1]))
+            held.extend(filter(_TRY, [one for one in wanted if one is not busy[0]]))
+
+    def close(self) -> None:
+        held = self._held
+        any(map(_RELEASE, map(list.pop, [held] * len(held))))
