@@ -3,13 +3,16 @@
 A task packs a block of B, which stays in the level 2 cache, and passes strips of A over it. A strip
 stays in the level 1 cache, and is read where it lies if its rows are contiguous. Meanwhile the
 tiles prefetch the next strip, and the source of the next block.
+
+A very deep product packs half as much of B, and saves its compensated totals in the other half.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from numfuse.backends.cpu.matmul.descriptor import Product
+from numfuse.backends.cpu.matmul.compensation import MOST_PLAIN_STEPS, Compensation
+from numfuse.backends.cpu.matmul.descriptor import Matrix, Product
 from numfuse.backends.cpu.matmul.machine import CACHE_LINE, SPARE_BYTES, Machine, block_bytes
 from numfuse.backends.cpu.matmul.packing import emit_copy, emit_gather, emit_pack
 from numfuse.backends.cpu.matmul.tasks import Block, Method, finish
@@ -76,6 +79,7 @@ class Blocked(Method):
         self.gather = emit_gather(machine, self.copy)
         self.pack = emit_pack(machine, self.gather, self.width)
         self.strip = self._emit_strip()
+        self.compensation = Compensation(machine)
 
     def _block_depth(self, builder: Builder, product: Product) -> Index:
         """Equal steps through the depth. They alone fix the order of summation."""
@@ -87,11 +91,14 @@ class Blocked(Method):
     ) -> tuple[Index, Index]:
         """Try each way to share the threads between rows and columns, and keep the quickest."""
         capacity = block_bytes(self.machine.target) // self.machine.itemsize
-        widest = builder.minimum(capacity // self._block_depth(builder, product), _MOST_COLUMNS)
+        is_deep = builder.index(product.depth) > MOST_PLAIN_STEPS * _DEPTH
+        room = builder.choose(is_deep, capacity // 2, capacity)
+        step = self._block_depth(builder, product)
+        widest = builder.minimum(room // step, _MOST_COLUMNS)
         column_units = builder.ceil_divide(product.columns, self.column_unit)
         row_units = builder.ceil_divide(product.rows, self.row_unit)
         fewest_columns = builder.ceil_divide(column_units, widest // self.column_unit)
-        fewest_rows = builder.ceil_divide(product.rows, _MOST_ROWS)
+        fewest_rows = builder.ceil_divide(product.rows, builder.choose(is_deep, step, _MOST_ROWS))
         with builder.loop(1, threads + 1, 1, [1 << 62, 1, 1]) as search:
             row_parts = builder.minimum(builder.round_up(fewest_rows, search.index), row_units)
             across = builder.ceil_divide(threads, row_parts * batches)
@@ -121,10 +128,12 @@ class Blocked(Method):
         a_stride = builder.choose(in_place, a.row_stride, gathered_stride)
         group = builder.choose(in_place, block.rows, _GATHERED_ROWS)
         upcoming = builder.stack(I64, len(_UPCOMING))
+        saved = builder.offset(scratch, SPARE_BYTES + block_bytes(machine.target) // 2)
+        step_count = builder.ceil_divide(product.depth, step)
 
         # With no depth, one empty step stores the zeros.
         with builder.loop(0, builder.maximum(product.depth, 1), step) as steps:
-            start = steps.index
+            start, number = steps.index, steps.index // step
             depth = builder.minimum(product.depth - start, step)
             is_last = start + step >= product.depth
             source = machine.at(builder, block.b, start * b.row_stride)
@@ -165,6 +174,14 @@ class Blocked(Method):
                         upcoming=upcoming,
                     )
                     builder.call(self.strip, strip)
+                    self.compensation.after_step(
+                        builder,
+                        number,
+                        step_count,
+                        Matrix(strip.c, strip.c_stride, 1),
+                        Matrix(machine.at(builder, saved, row * block.columns), block.columns, 1),
+                        (rows, block.columns),
+                    )
                     with builder.if_then(is_last):
                         finish(builder, product, block, row, rows)
                     strips.carry(done + rows)

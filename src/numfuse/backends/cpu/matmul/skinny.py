@@ -11,6 +11,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
+from numfuse.backends.cpu.matmul.compensation import Compensation
 from numfuse.backends.cpu.matmul.descriptor import (
     Matrix,
     Product,
@@ -51,6 +52,7 @@ class _Skinny(Method):
         self.most_units = _TOTALS_BYTES // (height * machine.itemsize * self.column_unit)
         self.totals_stride = self.most_units * self.column_unit + machine.line
         self.copy = emit_copy(machine)
+        self.compensation = Compensation(machine)
 
     @abstractmethod
     def accumulate(
@@ -81,6 +83,15 @@ class _Skinny(Method):
         shape = [block.rows, block.columns]
         builder.call(self.copy, [block.c, c.row_stride, c.column_stride, *source, *shape])
         finish(builder, product, block, builder.index(0), block.rows)
+
+    def compensate(
+        self, builder: Builder, block: Block, totals: list[Value], step: Index, steps: Index
+    ) -> None:
+        """The saved totals lie beyond the spare bytes, where the blocked method would pack B."""
+        recent = Matrix(totals[0], self.totals_stride, 1)
+        saved = replace(recent, data=builder.offset(totals[0], SPARE_BYTES))
+        shape = block.rows, block.columns
+        self.compensation.after_step(builder, step, steps, recent, saved, shape)
 
     def read_ahead(self, builder: Builder, lines: list[Value], index: Value) -> None:
         """Prefetch, if there is enough arithmetic to slow the loads and hide the instructions."""
@@ -152,6 +163,7 @@ class Rows(_Skinny):
         with builder.loop(0, apart) as groups:
             steps = [groups.index + apart * stream for stream in range(_STREAMS)]
             self._add_rows(builder, product, block, totals, steps)
+            self.compensate(builder, block, totals, groups.index, apart)
         with builder.loop(apart * _STREAMS, product.depth) as rest:
             self._add_rows(builder, product, block, totals, [rest.index])
 
@@ -222,6 +234,8 @@ class Dots(_Skinny):
                         before = builder.read(machine.element, total, column)
                         addend = builder.extract_element(partial, I32(lane))
                         builder.write(builder.fadd(before, addend), total, column)
+            count = builder.ceil_divide(product.depth, _DOT_DEPTH)
+            self.compensate(builder, block, totals, steps.index // _DOT_DEPTH, count)
 
     def _dots(
         self,
