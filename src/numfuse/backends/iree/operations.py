@@ -14,6 +14,7 @@ from numfuse.backends.iree.triangles import KERNELS
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import ArrayType
+from numfuse.ops.elementwise import Elementwise
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.builder import (
     Operand,
@@ -26,6 +27,7 @@ from numfuse.stablehlo.exporting.builder import (
 )
 from numfuse.stablehlo.exporting.complex_functions import joined
 from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.rounding import matmul_in_blocks, uncontracted
 
 # In float32 these are approximations that fail for large, negative or infinite arguments.
 _ROUGH = ("sine", "cosine", "tan", "atan2", "power", "cbrt")
@@ -117,6 +119,14 @@ def _reduce(
     return arrays.reduce(totals, [len(kept)], combine, identity)
 
 
+def _matmul(standard: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A product's terms are added in a row too."""
+    depth = a.shape[-1]
+    if a.kind not in "fc" or not isinstance(depth, int) or depth <= _LONGEST_SUM:
+        return standard(a, b)
+    return matmul_in_blocks(lambda a, b: barrier(standard(a, b))[0], a, b)
+
+
 def _overwrite(
     standard: Callable[..., Tensor], x: Tensor, new: Tensor, starts: Sequence[Dim | Tensor]
 ) -> Tensor:
@@ -136,6 +146,10 @@ def _operation(
 
 
 def target(fast_math: bool) -> Target:
-    wrappers: Any = (_apply, _simple, _constant, _gather, _scatter, _reduce, _overwrite, _operation)
+    wrappers: Any = (
+        *(_apply, _simple, _constant, _gather, _scatter),
+        *(_reduce, _matmul, _overwrite, _operation),
+    )
     overrides = {wrapper.__name__.lstrip("_"): wrapper for wrapper in wrappers}
-    return Target(name="IREE", overrides=overrides, kernels=KERNELS, fast_math=fast_math)
+    rules: Any = {} if fast_math else {Elementwise: uncontracted}
+    return Target("IREE", rules, overrides=overrides, kernels=KERNELS, fast_math=fast_math)

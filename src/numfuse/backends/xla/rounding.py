@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from numfuse.ir import dims
 from numfuse.ir.graph import Node
 from numfuse.ops import build
 from numfuse.ops.elementwise import Elementwise
-from numfuse.stablehlo.exporting import lowering as table
 from numfuse.stablehlo.exporting.arrays import reduce, reshape
 from numfuse.stablehlo.exporting.builder import Tensor, where
 from numfuse.stablehlo.exporting.complex_functions import joined, parts
 from numfuse.stablehlo.exporting.lowering import Lowering, Rule
-from numfuse.stablehlo.exporting.real_functions import isnan
+from numfuse.stablehlo.exporting.rounding import matmul_in_blocks, uncontracted
+
+_THIN, _DEEP = 8, 8192
 
 
 def _elementwise(lowering: Lowering, node: Node) -> Tensor:
     assert isinstance(node.op, Elementwise)
-    name, result = node.op.name, table.RULES[Elementwise](lowering, node)
-    assert isinstance(result, Tensor)
-    if name == "multiply" and result.kind == "f":
-        return where(isnan(result), math.nan, result)  # No sum can then fuse with the product.
+    name, result = node.op.name, uncontracted(lowering, node)
     if name not in ("add", "subtract") or result.kind not in "fc":
         return result
     for position, known in enumerate(map(build.known, node.operands)):
@@ -42,11 +40,16 @@ def _plus_zero(x: Tensor, zero: Any) -> Tensor:
 
 
 def _matmul(plain: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """XLA sums a reduction as a tree, but two vectors' product in one long chain."""
-    if a.shape[-2] != 1 or b.shape[-1] != 1 or a.kind not in "fc":
+    """XLA sums a reduction as a tree, but a thin product in one long chain."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    if a.kind not in "fc":
         return plain(a, b)
-    total = reduce(a * reshape(b, a.shape), [a.ndim - 1], Tensor.__add__, 0)
-    return reshape(total, [*total.shape, 1])
+    if rows == columns == 1:
+        total = reduce(a * reshape(b, a.shape), [a.ndim - 1], Tensor.__add__, 0)
+        return reshape(total, [*total.shape, 1])
+    is_thin = dims.nonnegative(_THIN - dims.minimum(rows, columns))
+    is_deep = dims.nonnegative(depth - _DEEP - 1)
+    return matmul_in_blocks(plain, a, b) if is_thin and is_deep else plain(a, b)
 
 
 RULES: dict[Any, Rule] = {Elementwise: _elementwise}
