@@ -407,3 +407,10 @@ def test_a_sequential_loop_launches_the_irregular_one_inside_it(gpu):
                     x[at] -= 2.5
 
     run(gpu, f, sample(300), 3, uses="iterations")
+
+
+def test_products_of_floats_keep_their_order(gpu):
+    def f(x):
+        return x.prod(), x.reshape(4, -1).prod(1), x.reshape(-1, 3).prod(0), np.cumprod(x)
+
+    run(gpu, f, np.tile([1e100, 1e-100], 600))

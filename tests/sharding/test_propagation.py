@@ -301,3 +301,8 @@ def test_bad_meshes_and_blocks():
         TWO.array([3], P("x"), lambda index: np.ones(2))
     with pytest.raises(nf.CaptureError, match="cannot use both"):
         nf.jit(nf.jit(lambda x: x + 1, mesh=TWO), mesh=FOUR)(normal(4))
+
+
+def test_a_product_of_floats_is_not_cut_into_parts():
+    x = np.array([1e-300, 1.0, 1e200, 1e200]).repeat(2).reshape(4, 2)
+    check(lambda x: (x.prod(0), x[:, 0].prod()), x, mesh=TWO, in_shardings=(P("x"),), exact=True)

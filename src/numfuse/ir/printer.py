@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,8 +49,7 @@ class Printer:
         return str(getattr(item, "__name__", item))
 
     def node(self, node: Node) -> list[str]:
-        shown = {name: getattr(node.op, name) for name in _shown_attributes(node)}
-        attributes = ", ".join(map(self.attribute, shown.values()))
+        attributes = ", ".join(map(self.attribute, _shown_attributes(node)))
         line = f"{self.typed(node.results)} = " if node.results else ""
         line += type(node.op).__name__.lower() + (f"<{attributes}>" if attributes else "")
         line += f"({self.names(node.operands)})" if node.operands else ""
@@ -65,9 +64,14 @@ class Printer:
         return [head, *(f"  {line}" for line in body)]
 
 
-def _shown_attributes(node: Node) -> list[str]:
+def _shown_attributes(node: Node) -> Iterator[Any]:
+    """A keyword-only field is a flag, which shows as its name if it is set."""
     op: Any = node.op
-    return [name for name, field in op.__dataclass_fields__.items() if field.repr]
+    for name, field in op.__dataclass_fields__.items():
+        if field.repr and not field.kw_only:
+            yield getattr(op, name)
+        elif field.repr and getattr(op, name):
+            yield name
 
 
 def to_text(graph: Graph, locations: bool = True) -> str:

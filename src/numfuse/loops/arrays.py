@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
@@ -19,10 +20,12 @@ from numfuse.loops.program import Assign, Nest, Product
 from numfuse.loops.scope import Scope, fits, is_undefined, new_slot
 from numfuse.ops.build import slice_window
 from numfuse.ops.indexing import Scatter
-from numfuse.ops.reductions import Accumulate, MatMul
+from numfuse.ops.reductions import Accumulate, MatMul, Reduce
 from numfuse.ops.views import Concatenate, Update
 from numfuse.passes.fusion import is_library_product, static_size
 from numfuse.passes.reasons import Stored
+
+_MOST_SERIAL_COST = 12  # So much work is done in the time that each step waits for the last.
 
 
 def lower_value(scope: Scope, node: Node) -> None:
@@ -41,6 +44,8 @@ def lower_value(scope: Scope, node: Node) -> None:
         case Accumulate():
             slot = scope.fresh(value)
             scope.run(*stages.accumulation(scope.elements, node, slot))
+        case Reduce(in_order=True) if stages.is_reduction(node):
+            slot = _fold(scope, node)
         case _ if not value.ndim and not stages.is_reduction(node):
             scope.steps.append(Assign(value, scope.elements.compute(node, ())))
             return
@@ -79,6 +84,17 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
         spare = (item for item in reusable if item not in scope.spoken_for and can_overwrite(item))
         slot = next(spare, None) or scope.fresh(value)
     scope.run(into(slot))
+    return slot
+
+
+def _fold(scope: Scope, node: Node) -> Slot:
+    """A serial inner loop has no vectors, so costly terms are stored first, by a loop that has."""
+    (operand,), slot = node.operands, scope.fresh(node.result)
+    start, steps = stages.fold(node, slot, functools.partial(scope.elements.at, operand))
+    if len(steps.sizes) - 1 in steps.serial and steps.cost > _MOST_SERIAL_COST:
+        terms = scope.in_memory(operand)
+        start, steps = stages.fold(node, slot, lambda at: Load(Place(terms, operand.shape, at)))
+    scope.run(start, steps)
     return slot
 
 

@@ -157,6 +157,9 @@ class Elements:
             range(size) if axis in op.axes else [next(kept)] for axis, size in enumerate(shape)
         ]
         terms = [self.at(operand, position) for position in itertools.product(*choices)]
+        neutral = Literal(identity(op.combine, operand.dtype)[()], operand.dtype)
         if not terms or op.combine == "add":  # NumPy's sum of negative zeros is positive.
-            terms.append(Literal(identity(op.combine, operand.dtype)[()], operand.dtype))
+            terms.append(neutral)
+        elif op.in_order and operand.dtype.kind == "c":  # Its first 1 changes an infinity.
+            terms.insert(0, neutral)
         return functools.reduce(lambda a, b: combined(op.combine, a, b).made_by(node), terms)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from numfuse.loops.elements import Elements, domain
 from numfuse.loops.expressions import (
     Apply,
     Expression,
+    Literal,
     Load,
     Place,
     Position,
@@ -25,7 +26,7 @@ from numfuse.loops.program import Nest, Store
 from numfuse.ops.build import slice_window
 from numfuse.ops.elementwise import Cast
 from numfuse.ops.indexing import Scatter
-from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
+from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce, identity
 from numfuse.ops.views import Update, Window
 from numfuse.passes.fusion import at_most, unrolled_length
 from numfuse.passes.joins import box
@@ -126,6 +127,21 @@ def accumulation(elements: Elements, node: Node, slot: Slot) -> Iterator[Nest]:
     total = combined(op.combine, total, elements.at(operand, position))
     store = Store(Place(slot, shape, position), total)
     yield Nest(sizes, (store,), serial=frozenset(axes_in(index[op.axis])))
+
+
+def fold(node: Node, slot: Slot, term: Callable[[Shape], Expression]) -> tuple[Nest, Nest]:
+    """A reduction in order: each result starts at the identity, and takes in one term at a time."""
+    op, (operand,), result = node.op, node.operands, node.result
+    assert isinstance(op, Reduce)
+    sizes, index = domain(result.shape)
+    neutral = Literal(identity(op.combine, result.dtype)[()], result.dtype)
+    start = Nest(sizes, (Store(Place(slot, result.shape, index), neutral),))
+    sizes, index = domain(operand.shape)
+    kept = tuple(entry for axis, entry in enumerate(index) if axis not in op.axes)
+    place = Place(slot, result.shape, kept)
+    store = Store(place, combined(op.combine, Load(place), term(index)))
+    serial = frozenset(found for axis in op.axes for found in axes_in(index[axis]))
+    return start, Nest(sizes, (store,), serial=serial)
 
 
 def rim(window: Window, shape: Shape) -> list[Window] | None:

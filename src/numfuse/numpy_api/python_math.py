@@ -23,6 +23,7 @@ from numfuse.numpy_api.python_numbers import (
     real_power,
     require_in_range,
 )
+from numfuse.numpy_api.reductions import product, reduced
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, repeat, select, subtract
 from numfuse.ops.indexing import Gather
@@ -312,6 +313,13 @@ lowers(math.perm, INDEX)(lambda n, k=None: _selections(n, k or n, is_ordered=Tru
 
 @implements(math.prod)
 def _prod(items: Any, /, *, start: Any = 1) -> Any:
-    if isinstance(items, Traced) and items.ndim and items.dims[0] != 0:
-        return start * np.prod(items, axis=0, dtype=np.result_type(example(start), items.dtype))
-    return functools.reduce(operator.mul, items, start)
+    if not isinstance(items, Traced) or not items.ndim or items.dims[0] == 0:
+        return functools.reduce(operator.mul, items, start)
+    dtype = np.result_type(example(start), items.dtype)
+    if kind_of(dtype) not in "fc":
+        return start * np.prod(items, axis=0, dtype=dtype)
+    if np.ndim(start):
+        return functools.reduce(operator.mul, items, start)
+    first = None if type(start) in (int, float) and start == 1 else value_of(start, dtype)
+    total = product(build.cast(items.value, dtype), [0], first, rounds_each_step=True)
+    return reduced(total, items, [0], keepdims=False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX, DType, arithmetic_dtype
+from numfuse.ir.types import BOOL, INDEX, DType, arithmetic_dtype, is_bfloat16, kind_of
 from numfuse.numpy_api.formulas import LOGICAL, formula_of
 from numfuse.numpy_api.operands import (
     ABSENT,
@@ -35,7 +35,7 @@ from numfuse.numpy_api.ufuncs import (
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.elementwise import FUNCTIONS
-from numfuse.ops.reductions import COMBINERS, Accumulate, ArgReduce, identity
+from numfuse.ops.reductions import COMBINERS, Accumulate, ArgReduce, Reduce, identity
 from numfuse.tracing.convert import (
     as_dtype,
     asarray,
@@ -145,6 +145,40 @@ def _sequential(
     return repeat(count - skipped, [first], step)[0]
 
 
+def _rounds_products(ufunc: np.ufunc, dtype: DType) -> bool:
+    return ufunc is np.multiply and kind_of(dtype) in "fc"
+
+
+def product(
+    value: Value,
+    axes: Sequence[int],
+    start: Value | None = None,
+    mask: Value | None = None,
+    rounds_each_step: bool = False,
+) -> Value:
+    """Floats multiplied one after another, from `start`. The first of `axes` varies slowest."""
+    dtype, wide = value.dtype, arithmetic_dtype(value.dtype)
+    # No complex number leaves every product unchanged: (1 + 0j) * inf has a NaN.
+    needs_neutral = dtype.kind == "c" and (start or mask)
+    if needs_neutral or is_bfloat16(dtype) or (rounds_each_step and wide != dtype):
+        return _sequential(np.multiply, value, axes, start or build.constant(1, dtype), mask)
+    if mask is not None:
+        value = build.select(mask, value, 1)
+    slowest_first = iter(axes)
+    order = [next(slowest_first) if axis in axes else axis for axis in range(value.ndim)]
+    factors, axes = build.transpose(build.cast(value, wide), order), sorted(axes)
+    if start is not None:
+        start, kept = build.cast(start, wide), [at for at in range(value.ndim) if at not in axes]
+        spread = build.broadcast(start, factors.shape, kept[len(kept) - start.ndim :])
+        firsts = (build.apply("equal", build.iota(factors.shape, axis), 0) for axis in axes)
+        factors = build.multiply(build.select(build.all_of(*firsts), spread, 1), factors)
+    total = Reduce("multiply", tuple(axes), in_order=True)(factors) if axes else factors
+    if start is not None:
+        count = dims.product(factors.shape[axis] for axis in axes)
+        total = build.select(build.at_most(1, count), total, build.broadcast(start, total.shape))
+    return build.cast(total, dtype)
+
+
 def combined(
     ufunc: np.ufunc,
     value: Value,
@@ -152,6 +186,10 @@ def combined(
     start: Value | None = None,
     mask: Value | None = None,
 ) -> Value:
+    if _rounds_products(ufunc, value.dtype):
+        if value.dtype.kind == "c":  # With no `start`, `reduceat` begins at an element, not at 1.
+            return _sequential(ufunc, value, axes, start, mask)
+        return product(value, axes, start, mask)
     if (name := combiner(ufunc, value.dtype)) in COMBINERS:
         return _associative(name, value, axes, start, mask)
     return _sequential(ufunc, value, axes, start, mask)
@@ -188,7 +226,13 @@ def reduce_with(
         require_elements(value, axes, f"zero-size array to {lack}")
     elif start is None and name not in COMBINERS:
         start = build.constant(ufunc.identity, value.dtype)
-    total = combined(ufunc, value, axes, start, mask)
+    if _rounds_products(ufunc, value.dtype) and isinstance(source, TracedArray):
+        # NumPy follows the memory, and holds a float16 product in float32 only in its inner loop.
+        inner = [axis for axis in source.order if source.dims[axis] != 1][-1:]
+        ordered = [axis for axis in source.order if axis in axes]
+        total = product(value, ordered, start, mask, not set(inner).issubset(axes))
+    else:
+        total = combined(ufunc, value, axes, start, mask)
     return deliver(reduced(total, source, axes, keepdims), out)
 
 

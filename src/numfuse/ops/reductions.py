@@ -6,6 +6,7 @@ float16 for sums and products.
 
 from __future__ import annotations
 
+from dataclasses import field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -46,16 +47,23 @@ def _without(operand: ArrayType, axes: tuple[int, ...]) -> ArrayType:
 
 @primitive
 class Reduce(Primitive):
-    """Combines along `axes` (ascending), in any order. Nothing reduces to `identity`."""
+    """Combines along `axes` (ascending). Nothing reduces to `identity`.
+
+    The grouping is free, unless `in_order` asks for one element after another in C order. Products
+    of floats need that: 100, 0.01, 100, 0.01, ... stays near 1, but overflows in two vector lanes.
+    """
 
     combine: str
     axes: tuple[int, ...]
+    in_order: bool = field(default=False, kw_only=True)
 
     def infer(self, operand: ArrayType) -> ArrayType:
         require(self.combine in COMBINERS, "a reduction needs an associative function")
         return _without(operand, self.axes)
 
     def reference(self, operand: Array) -> Any:
+        if self.in_order:
+            operand = np.ascontiguousarray(operand)  # NumPy follows the memory.
         start = {} if operand.size else {"initial": identity(self.combine, operand.dtype)[()]}
         return getattr(np, self.combine).reduce(operand, self.axes, operand.dtype, **start)
 

@@ -16,6 +16,8 @@ def simplify_reduce(out: Emitter, op: Reduce, operand: Value) -> Value | None:
     neutral, element = identity(op.combine, dtype), uniform(operand)
     if 0 in shape or (dtype.kind in "iub" and element is not None and element == neutral):
         return out.fill(op.infer(operand.type).shape, neutral, dtype)
+    if op.in_order and out.fast_math:
+        return out.make(Reduce(op.combine, op.axes), operand)
     if dtype.kind == "c" and op.combine == "multiply":
         return None  # NumPy starts from 1, which changes a complex infinity.
     axes = [axis for axis in range(len(shape)) if shape[axis] != 1 or axis not in op.axes]
@@ -27,7 +29,7 @@ def simplify_reduce(out: Emitter, op: Reduce, operand: Value) -> Value | None:
         return None
     result = out.view(operand, windows.picking(shape, axes))
     if reduced := tuple(at for at, axis in enumerate(axes) if axis in op.axes):
-        result = out.make(Reduce(op.combine, reduced), result)
+        result = out.make(Reduce(op.combine, reduced, in_order=op.in_order), result)
     elif op.combine == "add":  # NumPy starts from 0.0, which changes -0.0.
         result = out.apply("add", result, out.fill(result.shape, 0, dtype))
     kept = [axis for axis in axes if axis not in op.axes]

@@ -67,7 +67,7 @@ def _reduce_transpose(op: Reduce, operands: Sequence[Cotangent], cotangent: Valu
 
 @BATCH.register(Reduce)
 def _reduce_batch(op: Reduce, operand: Value) -> Value:
-    return Reduce(op.combine, tuple(axis + 1 for axis in op.axes))(operand)
+    return Reduce(op.combine, tuple(axis + 1 for axis in op.axes), in_order=op.in_order)(operand)
 
 
 @BATCH.register(ArgReduce, Accumulate)

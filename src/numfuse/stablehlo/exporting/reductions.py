@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from numfuse.ir.graph import Node
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, replaced
 from numfuse.ops.bits import PackBits
 from numfuse.ops.control import FOREVER
@@ -40,6 +42,8 @@ from numfuse.stablehlo.exporting.elementwise import function
 from numfuse.stablehlo.exporting.lowering import Lowering, lowers
 from numfuse.stablehlo.exporting.real_functions import isnan
 
+_LONGEST_UNROLLED = 16
+
 
 def _widened(x: Tensor) -> Tensor:
     return x.convert(arithmetic_dtype(x.dtype))
@@ -53,9 +57,38 @@ def _reduced(lowering: Lowering, name: str, axes: tuple[int, ...]) -> tuple[Tens
     return x, arrays.reduce(x, axes, functools.partial(function, lowering.target, name), neutral)
 
 
+def _in_order(lowering: Lowering, op: Reduce, value: Value) -> Tensor:
+    """StableHLO's `reduce` may regroup, so each axis is a loop, which stops before the padding."""
+    x = lowering.operand(value)
+    kept = [size for axis, size in enumerate(x.shape) if axis not in op.axes]
+    start = full(x.type.with_shape(tuple(kept)), identity(op.combine, x.dtype))
+    if 0 in x.shape:
+        return start
+    box = [1 if axis in op.axes else size for axis, size in enumerate(x.shape)]
+
+    def fold(total: Tensor, axes: Sequence[int], corner: Sequence[Dim | Tensor]) -> Tensor:
+        if not axes:
+            term = arrays.reshape(arrays.sliced(x, corner, box), kept)
+            return function(lowering.target, op.combine, total, term)
+
+        def step(index: Dim | Tensor, total: Tensor) -> list[Tensor]:
+            return [fold(total, axes[1:], replaced(corner, axes[0], index))]
+
+        size = value.shape[axes[0]]
+        if len(axes) > 1 or not isinstance(size, int) or size > _LONGEST_UNROLLED:
+            return arrays.repeat(size, step, total)[0]
+        for index in range(size):
+            (total,) = step(index, total)
+        return total
+
+    return fold(start, op.axes, [0] * x.ndim)
+
+
 @lowers(Reduce)
 def _reduce(lowering: Lowering, node: Node) -> Tensor:
     assert isinstance(node.op, Reduce)
+    if node.op.in_order:
+        return _in_order(lowering, node.op, node.operands[0])
     return _reduced(lowering, node.op.combine, node.op.axes)[1].convert(node.result.dtype)
 
 

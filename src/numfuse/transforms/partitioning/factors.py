@@ -67,6 +67,10 @@ def factors_of(node: Node) -> Factors:
     match node.op:
         case Elementwise() | Select() | Cast() | Bitcast():
             return _stacked(node, len(axes))
+        case Reduce(_, reduced, in_order=True):
+            labels = [None if axis in reduced else axis for axis in axes]
+            kept = [axis for axis in axes if axis not in reduced]
+            return Factors([labels], [kept], moves_splits=True)
         case Reduce(combine, reduced):
             return Factors([axes], [[axis for axis in axes if axis not in reduced]], combine)
         case ArgReduce(_, along):  # Of the ranks that hold the extreme, the first has the answer.
