@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree
+from harness import BACKENDS, agree, check
 
 import numfuse as nf
 
@@ -91,3 +91,21 @@ def test_a_run_time_bool_is_an_index():
 
     fast = nf.jit(lambda x: signs(float(x[0])), backend="reference")
     assert [fast(np.ones(1)), fast(-np.ones(1))] == [("+", 1), ("-", -1)]
+
+
+def test_a_format_that_rejects_a_value_raises_where_it_stands():
+    def labels(x, codes):
+        faults = 0
+        for value, code in zip(x, codes, strict=True):
+            try:
+                "%s is %5d" % (f"{value:.1f}", value), f"{code:c}"  # noqa: B018, UP031
+            except ValueError:
+                faults += 1
+            except OverflowError:
+                faults += 10
+        return faults
+
+    x, codes = np.array([1, np.nan, -np.inf, 2, 3]), np.array([65, 65, 65, -1, 2**21])
+    assert check(labels, x, codes)(x, codes) == 31
+    check(lambda value: ("%d" % value, 0)[1], np.nan)  # noqa: UP031
+    assert "check" not in nf.jit(lambda v: f"{v:.2f} {v}").lower(1.0).as_text("graph")

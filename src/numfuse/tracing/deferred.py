@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from numfuse.ir.graph import Region, Value
+from numfuse.ops import build
 from numfuse.tracing import containers
 from numfuse.tracing.concrete import concrete
+from numfuse.tracing.convert import require
 from numfuse.tracing.host import call_host, itself
 from numfuse.tracing.recipes import Recipe, Run
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import Opaque, TracedArray, TracedScalar
+from numfuse.tracing.tracers import Opaque, Traced, TracedArray, TracedScalar
 
 _LOOKUP = re.compile(r"%\(|\{[^{}]*\[")  # A format's field that reads a mapping.
+_PICKY = re.compile(r"%[^%]*[diuc]|c(}|$)")  # A format that may reject some values of a type.
 
 
 def _may_change(item: Any) -> bool:
@@ -69,19 +74,61 @@ class Picked(Deferred):
         self.texts, self.tag = texts, tag
 
 
-def _sample(item: Any) -> Any:
-    """Something that every format treats as it does `item`. Raises LookupError if none is known."""
+def _sample(item: Any, chosen: Any = None, number: float = 1) -> Any:
+    """Something that every format treats as it does `item`. Raises LookupError if none is known.
+
+    The scalar that is `chosen` becomes `number`, and text stands for any text.
+    """
     if type(item) in (tuple, list):
-        return type(item)(map(_sample, item))
+        return type(item)(_sample(part, chosen, number) for part in item)
     if type(item) is dict:
-        return {key: _sample(value) for key, value in item.items()}
+        return {key: _sample(value, chosen, number) for key, value in item.items()}
     if isinstance(item, TracedScalar):
-        return item.python_type(1)
+        return item.python_type(number if item is chosen else 1)
+    if chosen is not None and isinstance(item, Opaque) and type(item.example) is str:
+        return "a"
     if isinstance(item, TracedArray) and all(type(size) is int for size in item.dims):
-        return np.ones([min(size, 2) for size in item.shape], item.dtype)
+        shape = [min(size, 2) for size in item.shape]
+        return np.full(shape, number if item is chosen else 1, item.dtype)
     if type(item) in (str, int, float, bool, type(None)):
         return item
     raise LookupError
+
+
+def _awkward_values(scalar: Traced) -> Iterator[tuple[float, Callable[[], Value]]]:
+    """Each kind of value that some format rejects: an example, and what makes the test for none."""
+    value = scalar.value
+    if scalar.dtype.kind == "f":  # As `%d` does.
+        yield math.nan, lambda: build.apply("equal", value, value)
+        yield math.inf, lambda: build.apply("invert", build.apply("isinf", value))
+    elif scalar.dtype.kind in "iu":  # As `%c` does.
+        if scalar.dtype.kind == "i":
+            yield -1, lambda: build.apply("greater_equal", value, 0)
+        if np.iinfo(scalar.dtype).max > sys.maxunicode:
+            yield sys.maxunicode + 1, lambda: build.apply("less_equal", value, sys.maxunicode)
+
+
+def _check_values(function: Callable[..., Any], args: tuple[Any, ...], form: Any) -> None:
+    """Raise here what making the text would raise later, as for `"%d" % nan`.
+
+    The format is tried on samples, so that one which takes any number costs nothing.
+    """
+
+    def fault(scalar: Traced, number: float) -> Exception | None:
+        try:
+            function(*_sample(args, scalar, number))
+        except Exception as error:
+            return error
+        return None
+
+    scalars = [one for one in containers.nested(args) if isinstance(one, Traced) and not one.dims]
+    texts = (leaf for leaf in (form, *containers.nested(args)) if isinstance(leaf, str))
+    if not scalars or not any(map(_PICKY.search, texts)) or fault(scalars[0], 1):
+        return
+    for scalar in scalars:
+        for number, holds in _awkward_values(scalar):
+            if error := fault(scalar, number):
+                require(holds(), type(error), str(error))
 
 
 def _has_defaultdict(item: Any) -> bool:
@@ -101,4 +148,5 @@ def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = Non
     if current().attempts.handlers:
         with contextlib.suppress(LookupError):
             function(*_sample(tuple(args)))
+    _check_values(function, tuple(args), form)
     return Deferred(function, args, "")
