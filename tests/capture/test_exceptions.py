@@ -216,3 +216,28 @@ def test_cleanup_is_refused_only_in_the_runs_that_fail():
     agree(fast, f, SAMPLES[0])
     with pytest.raises(nf.CaptureError, match="IndexError"):
         fast(SAMPLES[1].copy())
+
+
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+@pytest.mark.parametrize("is_certain", [False, True])
+def test_exit_gets_the_traceback(is_certain):
+    class Noting:
+        line = 0
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, kind, error, traceback):
+            if traceback is not None:
+                self.line = int(traceback.tb_lineno)
+            return True
+
+    def function(x):
+        with Noting() as noted:
+            if is_certain or x[0] > 0:
+                raise ValueError("positive")
+        return noted.line
+
+    fast = nf.jit(function)
+    for sign in (1, -1):
+        assert fast(np.full(2, sign)) == function(np.full(2, sign))

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
 from numfuse.capture import error_modes
 from numfuse.capture.prelude.managers import Manager
 from numfuse.errors import CaptureError
+from numfuse.ir.location import Location, blame
 from numfuse.tracing import containers
 from numfuse.tracing.attempts import NOT_THE_USERS, Handler
+from numfuse.tracing.deferred import Deferred
 from numfuse.tracing.dispatch import unsupported
+from numfuse.tracing.raising import proxied, raised_at
 from numfuse.tracing.trace import current
 
 
@@ -21,6 +26,11 @@ def barrier(kinds: Callable[[], Any]) -> contextlib.AbstractContextManager[None]
     handler = Handler(tuple(containers.nested(kinds())), is_barrier=True)
     manager: contextlib.AbstractContextManager[None] = current().attempts.handling(handler)
     return manager
+
+
+def _traceback(where: Location | None, error: BaseException | None) -> TracebackType | None:
+    """That of an exception from run time, or else one that names the line that raised."""
+    return getattr(error, "__traceback__", None) or blame(Exception(), where).__traceback__
 
 
 class Managed:
@@ -48,7 +58,11 @@ class Managed:
 
     def leave(self, error: BaseException | None) -> Any:
         """Whether the manager swallows the exception."""
-        return self._call("__exit__", None if error is None else type(error), error, None)
+        if error is None:
+            return self._call("__exit__", None, None, None)
+        find = functools.partial(_traceback, raised_at(error))
+        traceback = Deferred(find, [proxied(error)], find(None))
+        return self._call("__exit__", type(error), error, traceback)
 
     def __enter__(self) -> Any:
         self._inside = contextlib.ExitStack()

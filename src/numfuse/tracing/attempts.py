@@ -16,13 +16,14 @@ from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.location import blame
 from numfuse.ir.types import INDEX, GraphError
 from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.tracing import copies, regions
 from numfuse.tracing.convert import BEYOND_64_BITS, truth, value_of
 from numfuse.tracing.dispatch import Unlowered, unsupported
-from numfuse.tracing.host import call_host, itself
+from numfuse.tracing.host import call_host
 from numfuse.tracing.joins import Join, Path
 from numfuse.tracing.raising import emit_raise, proxied, proxy, raised_at
 from numfuse.tracing.roles import Costly
@@ -268,9 +269,9 @@ class Attempts:
         elif handler and is_caught:
             if handler.wants_error:
                 self._raised += copies.arrays_in((error.args, list(vars(error).values())))
-            self._fail(
-                handler, kind, lambda: call_host("making the exception", itself, [error], {})
-            )
+            # Only `__exit__` is shown a traceback, which takes long to make.
+            make = functools.partial(blame, where=raised_at(error) if handler.only_raises else None)
+            self._fail(handler, kind, lambda: call_host("making the exception", make, [error], {}))
             return False
         elif handler:
             error = _cannot_unwind(kind, error)
