@@ -17,7 +17,7 @@ from numfuse.ir.types import Array, is_bfloat16
 from numfuse.tracing.trace import refuse
 
 # For each kind of error: what it leaves in a result, and a division that commits it.
-_SYMPTOMS = {
+_SYMPTOMS: dict[str, tuple[Any, str, tuple[float, float]]] = {
     "divide": (np.isinf, "an infinity", (1.0, 0.0)),
     "over": (np.isinf, "an infinity", (1e300, 1e-300)),
     "invalid": (np.isnan, "a NaN", (0.0, 0.0)),

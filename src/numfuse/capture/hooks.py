@@ -23,6 +23,10 @@ from numfuse.capture.iterables import collected
 from numfuse.capture.iteration import unrolled as unrolled
 from numfuse.capture.managers import Managed as Managed
 from numfuse.capture.managers import barrier as barrier
+from numfuse.capture.matching import TEXTS as TEXTS
+from numfuse.capture.matching import has_part as has_part
+from numfuse.capture.matching import matched_part as matched_part
+from numfuse.capture.matching import read_part as read_part
 from numfuse.capture.prelude import iterators
 from numfuse.capture.session import session
 from numfuse.capture.unpacking import spread as spread
@@ -45,8 +49,6 @@ from numfuse.tracing.tracers import (
 
 NOT_THE_USERS = (*attempts.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
 make_slice = slice
-TEXTS = (str, bytes, bytearray)  # `match` takes these for no sequences.
-_SELF_MATCHING = (*TEXTS, int, float, dict, frozenset, list, set, tuple)
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **{
@@ -244,19 +246,3 @@ def text(*parts: Any) -> Any:
     if all(map(libraries.is_constant, containers.nested(parts))):
         return _render(*parts)
     return formatted(_render, parts)
-
-
-def has_part(item: Any, cls: type, position: int) -> Any:
-    """A missing attribute fails the pattern."""
-    names = getattr(cls, "__match_args__", ())
-    return position >= len(names) or call(hasattr, item, names[position])
-
-
-def matched_part(item: Any, cls: type, position: int) -> Any:
-    """What a positional pattern inside a class pattern looks at."""
-    names = getattr(cls, "__match_args__", None)
-    if names is None and issubclass(cls, _SELF_MATCHING) and not position:
-        return item
-    if position >= len(names or ()):
-        raise TypeError(f"{cls.__name__}() accepts {len(names or ())} positional sub-patterns")
-    return attribute(item, (names or ())[position])

@@ -189,6 +189,20 @@ def _opaque_attribute(owner: Opaque, name: str) -> Any:
     return found
 
 
+def is_computed(owner: Any, name: str) -> bool:
+    """Whether reading this attribute may run the user's code, which could tell a second read."""
+    cls = type(owner)
+    if isinstance(owner, type) or not is_users(cls) or not containers.is_container(owner):
+        return False
+    found = inspect.getattr_static(cls, name, None)
+    if isinstance(found, property) or special(owner, "__getattribute__"):
+        return True
+    if name in containers.attributes(owner):
+        return False
+    is_descriptor = is_users(type(found)) and hasattr(type(found), "__get__")
+    return is_descriptor or bool(special(owner, "__getattr__"))
+
+
 def _instance_attribute(owner: Any, name: str) -> Any:
     cls = type(owner)
     own = containers.attributes(owner).get(name, UNBOUND)

@@ -38,6 +38,11 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
         return objects.get_attribute(owner, name)
     if isinstance(owner, Opaque):
         return DECLINED
+    if objects.is_computed(owner, name):
+        try:
+            return objects.get_attribute(owner, name)
+        except AttributeError:
+            return default[0]
     return regions.branch(
         truth(_hasattr(owner, name)), lambda: objects.get_attribute(owner, name), lambda: default[0]
     )

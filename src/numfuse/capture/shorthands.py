@@ -25,6 +25,8 @@ class _Case:
 
     tests: list[ast.expr] = field(default_factory=list)
     bindings: dict[str, ast.expr] = field(default_factory=dict)
+    # Those that the tests assign, so that nothing is read twice, each with its first value.
+    variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def test(self) -> ast.expr:
@@ -45,7 +47,7 @@ class _Case:
                     self.add(inner, item)
                 self.bindings |= {name: item} if name else {}
             case ast.MatchOr(options):
-                self._add_any([_Case().add(option, item) for option in options])
+                self._add_any(options, item)
             case ast.MatchSequence(parts):
                 stars = [at for at, part in enumerate(parts) if isinstance(part, ast.MatchStar)]
                 self.tests.append(spelled(f"{_PYTHON}.isinstance(ITEM, {HOOKS}.Sequence)"))
@@ -70,22 +72,32 @@ class _Case:
                 self.bindings |= {others: left} if others else {}
             case ast.MatchClass(cls, positional, names, named):
                 self.tests.append(spelled(f"{_PYTHON}.isinstance(ITEM, CLASS)", CLASS=cls))
-                for at, part in enumerate(positional):
-                    self.tests.append(spelled(f"{HOOKS}.has_part(ITEM, CLASS, {at})", CLASS=cls))
-                    self.add(part, spelled(f"{HOOKS}.matched_part(ITEM, CLASS, {at})", CLASS=cls))
-                for name, part in zip(names, named, strict=True):
-                    self.tests.append(spelled(f"{_PYTHON}.hasattr(ITEM, {name!r})"))
-                    self.add(part, spelled(f"ITEM.{name}"))
+                keyed = [*enumerate(positional), *zip(names, named, strict=True)]
+                for which, part in keyed:  # Python reads them all before it looks at any.
+                    given = f"ITEM, CLASS, {which!r}"
+                    read = f"({self._variable('part', part)} := {HOOKS}.read_part({given}))"
+                    self.tests.append(spelled(f"{HOOKS}.has_part({given}, {read})", CLASS=cls))
+                for which, part in keyed:
+                    given = f"ITEM, CLASS, {which!r}, {self._variable('part', part)}"
+                    self.add(part, spelled(f"{HOOKS}.matched_part({given})", CLASS=cls))
         return self
 
-    def _add_any(self, options: Sequence[_Case]) -> None:
-        self.tests.append(ast.BoolOp(ast.Or(), [option.test for option in options]))
+    def _variable(self, kind: str, pattern: ast.pattern) -> str:
+        name = f"_nf_{kind}_{pattern.lineno}_{pattern.col_offset}"
+        self.variables[name] = "()" if kind == "part" else "False"
+        return name
+
+    def _add_any(self, patterns: Sequence[ast.pattern], item: ast.expr) -> None:
+        options = [_Case(variables=self.variables).add(pattern, item) for pattern in patterns]
+        tests = [option.test for option in options]
         self.bindings |= options[-1].bindings
-        for option in options[-2::-1]:
-            for name, item in option.bindings.items():
-                self.bindings[name] = ast.IfExp(
-                    copy.deepcopy(option.test), item, self.bindings[name]
-                )
+        for at in reversed(range(len(options) - 1)) if options[-1].bindings else ():
+            fits = self._variable("fits", patterns[at])
+            tests[at] = _expression(f"({fits} := not not TEST)", patterns[at], TEST=tests[at])
+            for name, bound in options[at].bindings.items():
+                chosen = ast.Name(fits, ast.Load())
+                self.bindings[name] = ast.IfExp(chosen, bound, self.bindings[name])
+        self.tests.append(ast.BoolOp(ast.Or(), tests))
 
 
 class Shorthands(ast.NodeTransformer):
@@ -123,8 +135,10 @@ class Shorthands(ast.NodeTransformer):
         self.generic_visit(node)
         subject, hit = (f"_nf_{name}_{node.lineno}" for name in ("subject", "hit"))
         rest: list[ast.stmt] = []
+        variables: dict[str, str] = {}
         for clause in reversed(node.cases):
-            at, case = clause.pattern, _Case().add(clause.pattern, ast.Name(subject, ast.Load()))
+            at = clause.pattern
+            case = _Case(variables=variables).add(at, ast.Name(subject, ast.Load()))
             bound = [
                 statements(f"{name} = ITEM", at, ITEM=copy.deepcopy(item))[0]
                 for name, item in case.bindings.items()
@@ -139,4 +153,5 @@ class Shorthands(ast.NodeTransformer):
                 ),
                 ast.copy_location(ast.If(_expression(hit, at), clause.body, rest), at),
             ]
-        return [*statements(f"{subject} = ITEM", node, ITEM=node.subject), *rest]
+        lines = [f"{subject} = ITEM", *(f"{name} = {first}" for name, first in variables.items())]
+        return [*statements("\n".join(lines), node, ITEM=node.subject), *rest]
