@@ -5,11 +5,13 @@ import gc
 import sys
 import sysconfig
 import threading
+import warnings
 
 import numpy as np
 import pytest
 
 import numfuse as nf
+from numfuse.capture.silence import silenced
 
 IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 CALLS = 100_000 if IS_FREE_THREADED else 2000
@@ -103,3 +105,26 @@ def test_compiles_at_once_leave_the_collector_on(monkeypatch):
     was_left_on = is_enabled()
     enable()
     assert was_left_on
+
+
+def test_captures_at_once_hide_no_warning_of_the_users():
+    """The thread that starts to hide its own warnings first is also the first to stop."""
+    turns = threading.Barrier(2, timeout=60)
+
+    def first():
+        with silenced():
+            turns.wait(), turns.wait()
+        with pytest.raises(UserWarning):
+            warnings.warn("the other thread is silenced", stacklevel=1)
+        turns.wait()
+
+    def second():
+        turns.wait()
+        with silenced():
+            turns.wait(), turns.wait()
+            warnings.warn("this one is", stacklevel=1)
+
+    with warnings.catch_warnings(action="error"):
+        together(lambda number: (first, second)[number](), 2)
+        with pytest.raises(UserWarning):
+            warnings.warn("neither is", stacklevel=1)

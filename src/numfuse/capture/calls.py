@@ -7,7 +7,6 @@ import functools
 import inspect
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterator, MappingView
 from types import (
     BuiltinMethodType,
@@ -38,6 +37,7 @@ from numfuse.capture.prelude import iterators
 from numfuse.capture.prelude.managers import Manager
 from numfuse.capture.session import session
 from numfuse.capture.signature import PLACEHOLDER, Wrapper, unwrapped
+from numfuse.capture.silence import silenced
 from numfuse.capture.unsourced import Proxy
 from numfuse.ops import build
 from numfuse.tracing import containers, dispatch
@@ -253,7 +253,7 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
 
     def if_empty() -> Any:
         """Its float64 must not promote the usual result, such as the sum of ints."""
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        with silenced(RuntimeWarning):
             result = replace([])  # No run may ever get here.
         is_float = python_builtins.type_of(result) is np.float64
         return call(usual[0], result) if usual and is_float else result

@@ -16,6 +16,7 @@ import numpy as np
 
 from numfuse.capture.objects import BoundMethod
 from numfuse.capture.signature import is_static
+from numfuse.capture.silence import silenced
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import DTYPES, Array
@@ -192,7 +193,7 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lesso
     except _NoExample:
         return Lesson(NOTHING, written)
     try:
-        with tracing(None), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        with tracing(None), silenced(), np.errstate(all="ignore"):
             result = rehearsal(*sample_args, **sample_kwargs)
     except Exception:  # The real values may suit it better. If not, it raises at run time.
         return Lesson(NOTHING, written)

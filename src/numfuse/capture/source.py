@@ -10,10 +10,11 @@ import functools
 import linecache
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
+
+from numfuse.capture.silence import silenced
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _FLAGS = __future__.annotations.compiler_flag
@@ -49,7 +50,7 @@ def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[str]:
 
 
 def _compile(tree: ast.Module, file: str, flags: int) -> CodeType:
-    with warnings.catch_warnings(action="ignore"):
+    with silenced():
         code: CodeType = compile(tree, file, "exec", flags, dont_inherit=True)
     return code
 
@@ -57,7 +58,7 @@ def _compile(tree: ast.Module, file: str, flags: int) -> CodeType:
 @functools.lru_cache(maxsize=32)
 def _parse(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with silenced():
             tree = ast.parse(text, file)
         code = _compile(tree, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:
