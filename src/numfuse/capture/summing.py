@@ -43,7 +43,9 @@ def step(total: Any, errors: Errors, item: Any) -> Any:
     """The total and its errors, after one more item."""
     if not _TAKES or errors is None:
         return current().call(operator.add, total, item), errors
-    if Choice in map(type, (total, errors, item)):
+    if all(map(_adds_plainly, _options(total))) and not any(map(_is_unknown, _options(item))):
+        return current().call(operator.add, total, item), errors
+    if any(isinstance(part, Choice) for part in (total, errors, item)):
         return _for_each(step, total, errors, item)
     if _is_unknown(total) or _is_unknown(item):
         return call_host("sum", _Postponed.add, (total, errors, item), {}), EXACT
@@ -54,21 +56,21 @@ def step(total: Any, errors: Errors, item: Any) -> Any:
         return current().call(operator.add, total, item), errors
     total = current().call(operator.add, settled(total, errors), item)
     after = float if _is_unknown(total) else _type(total)  # It may be one, for all that is known.
-    return total, None if _has_left(kind, other, after) else EXACT
+    return total, None if _has_left(kind, after) else EXACT
 
 
 def settled(total: Any, errors: Errors) -> Any:
     """The total with its errors added."""
     if _TAKES and errors is not None and _is_unknown(total):
         return call_host("sum", _Postponed.finish, (total,), {})
-    if type(total) is Choice and any(map(_is_unknown, total.options)):
+    if isinstance(total, Choice) and any(map(_is_unknown, total.options)):
         return _for_each(settled, total, errors)
     if errors is None or (type(errors) is tuple and all(map(_is_zero, errors))):
         return total
-    if Choice in map(type, (total, errors)):
-        return _for_each(settled, total, errors)
-    if _type(total) not in _TAKES:
+    if not any(_type(option) in _TAKES for option in _options(total)):
         return total
+    if isinstance(total, Choice) or isinstance(errors, Choice):
+        return _for_each(settled, total, errors)
     parts = []
     for part, error in zip(_parts(total), errors, strict=False):
         lost = value_of(error, FLOAT64)
@@ -80,6 +82,14 @@ def settled(total: Any, errors: Errors) -> Any:
 
 def _type(item: Any) -> type:
     return item.python_type if isinstance(item, Traced) else type(item)
+
+
+def _options(item: Any) -> tuple[Any, ...]:
+    return item.options if isinstance(item, Choice) else (item,)
+
+
+def _adds_plainly(total: Any) -> bool:
+    return _type(total) is int or issubclass(_type(total), np.generic | np.ndarray)
 
 
 def _is_unknown(item: Any) -> bool:
@@ -105,7 +115,7 @@ class _Postponed:
             return total
         before = _Postponed.finish(total)
         after = before + item
-        if (is_postponed and total.has_left) or _has_left(type(before), type(item), type(after)):
+        if (is_postponed and total.has_left) or _has_left(type(before), type(after)):
             return _Postponed(after, [], has_left=True)
         return after
 
@@ -114,9 +124,9 @@ class _Postponed:
         return sum(total.items, total.start) if type(total) is _Postponed else total
 
 
-def _has_left(before: Any, item: Any, after: Any) -> bool:
+def _has_left(before: Any, after: Any) -> bool:
     """Whether a plain addition of these types gives a Python number that no loop takes up."""
-    if after not in _LOOPS or (before is int and item in (int, bool)):
+    if after not in _LOOPS or before is int:
         return False
     return before not in _LOOPS or _LOOPS.index(after) <= _LOOPS.index(before)
 
