@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import llvmlite
@@ -81,6 +82,21 @@ def _concurrent(function: Any) -> Any:
     return getattr(function, "_cfn", function)
 
 
+@contextlib.contextmanager
+def _freed(item: Any) -> Iterator[Any]:
+    """Close one of llvmlite's objects after the block. After an exception, leak it instead.
+
+    Ctrl-C can come between llvmlite's freeing an object and its noting that, and a traceback can
+    keep a module until its context has gone. Either would crash in a finaliser.
+    """
+    try:
+        yield item
+        item.close()
+    except BaseException:
+        item.detach()
+        raise
+
+
 def _parsed(text: str, target: Target, machine: Any, context: Any = None) -> Any:
     module = llvm.parse_assembly(text, context)
     module.triple = target.triple
@@ -88,7 +104,7 @@ def _parsed(text: str, target: Target, machine: Any, context: Any = None) -> Any
     try:
         module.verify()
     except RuntimeError:
-        module.close()  # The traceback would keep it until its context had gone.
+        module.close()  # The traceback would keep it.
         raise
     return module
 
@@ -124,10 +140,13 @@ def assembly(module: Any, target: Target) -> str:
 def object_code(text: str, target: Target, effort: Effort = Effort.FULL) -> bytes:
     """Compile a module. Several threads can do so at once."""
     machine = _machine(target, 0 if effort is Effort.LEAST else 2)
-    with llvm.create_context() as context, _parsed(text, target, machine, context) as module:
+    with (
+        _freed(llvm.create_context()) as context,
+        _freed(_parsed(text, target, machine, context)) as module,
+    ):
         if effort is not Effort.LEAST:
             passes, builder = _passes(machine, effort)
-            with builder, passes:
+            with _freed(builder), _freed(passes):
                 _concurrent(ffi.lib.LLVMPY_RunNewModulePassManager)(passes, module, builder)
                 # llvmlite's own `close` frees nothing here.
                 ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
