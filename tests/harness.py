@@ -17,10 +17,8 @@ TOLERANCES = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # By the size of a real component.
 def assert_same(got, want, where="result", exact=False, is_whole_program=False):
     """Equal types, shapes, dtypes and structure, and values equal up to rounding.
 
-    In a whole program rounding builds up, and a Python number may be promoted at a branch.
+    In a whole program rounding builds up.
     """
-    if is_whole_program and isinstance(got, np.generic) and type(want) in (bool, int, float):
-        want = np.result_type(got, want).type(want)
     assert type(got) is type(want), f"{where}: {type(got)}, not {type(want)}"
     if isinstance(want, np.ndarray | np.generic | float | complex):
         got, want = np.asarray(got), np.asarray(want)

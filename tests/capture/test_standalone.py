@@ -148,7 +148,7 @@ def counting(x):
         (through_views(), r"(?s)`high` and `low` overlap.* in f\n"),
         (lambda x: print(x), "`print` runs in Python"),
         (lambda x: x if x[0] else None, r"(?s)known only at run time.* in <lambda>\n"),
-        (lambda x: x if x[0] else x.astype(int), "known only at run time"),
+        (lambda x: x if x[0] else x[None], "known only at run time"),
         (lambda x: (x, "a") if x[0] else (-x, "b"), "known only at run time"),
         (lambda x: (x, 2**70), r"`result\[1\]` does not fit"),
     ],

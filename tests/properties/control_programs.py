@@ -196,3 +196,36 @@ class ViewGenerator(Generator):
 
 def view_program(seed):
     return ViewGenerator(seed).case()
+
+
+class MixedGenerator(Generator):
+    """Gives its numbers another type on each path, and returns them as they are."""
+
+    dtypes = (np.float64, np.float32, np.int64, np.int32, np.uint8)
+    grammar = GRAMMAR | {
+        "number": templates("""
+            {float_name} ; {float_name} ; 0 ; 0.1 ; 2 ; True ; 1e-60 ; {int_name} ; a[{index}]
+            order[{index}] ; (b[{index}] > 2) ; max({number}, {number}) ; min(s, {number})
+            ({number} if {condition} else {number}) ; ({float_name} + {number}) ; (-{float_name})
+            ({number} * {float_name}) ; ({float_name} - 3) ; abs({float_name}) ; float({float_name})
+            ({float_name} or {number}) ; ({number} / 2) ; ({number} < {number})
+            np.maximum({float_name}, {number}) ; np.array([{float_name}, {number}]).max()
+        """),
+        "condition": templates("""
+            {number} > {number} ; {counter} % 2 == 0 ; {float_name} == 2 ; not {float_name}
+            a[{index}] > 2 ; b[{counter} % n] > 3 ; isinstance({float_name}, int)
+        """),
+        "write": templates("""
+            {float_name} = {number} % 7 ; {float_name} = {number} % 7 ; {float_name} = 0
+            {float_name} = min({float_name}, a[{index}]) ; {float_name} = np.inf ; s, t = t, s
+            {float_name} += b[{index}] ; c[{index}] = {float_name} % 7 ; j = int({number}) % 7
+            c[:] = (a * {float_name}) % 7 ; {float_name} = 6 // {float_name}
+        """),
+        "vector": templates("a ; b ; c"),
+        "int": templates("{int_name} ; {counter} ; 1 ; order[{counter} % n]"),
+        "rebinding": templates("a, b = b, a"),
+    }
+
+
+def mixed_program(seed):
+    return MixedGenerator(seed).case()

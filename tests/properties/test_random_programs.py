@@ -8,7 +8,7 @@ import os
 import pytest
 from properties.array_programs import array_program
 from properties.cases import Verified, fault, other_processors, shrink
-from properties.control_programs import control_program, view_program
+from properties.control_programs import control_program, mixed_program, view_program
 from properties.loop_programs import loop_program
 from properties.transform_programs import differentiated_program, mapped_program
 
@@ -17,7 +17,7 @@ from numfuse.backends.cpu import repacking, tiling
 from numfuse.passes import joins
 
 SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:24").split(":")))
-GENERATORS = [array_program, control_program, loop_program, view_program]
+GENERATORS = [array_program, control_program, loop_program, mixed_program, view_program]
 
 
 def treat_small_as_large(monkeypatch):

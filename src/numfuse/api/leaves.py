@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from numfuse.api.options import positional_names
 from numfuse.api.transformed import innermost
 from numfuse.errors import CaptureError
@@ -14,7 +16,9 @@ from numfuse.ops import build
 from numfuse.tracing import ties, trees
 from numfuse.tracing.convert import fit, traced, value_of
 from numfuse.tracing.enclosures import Enclosure
+from numfuse.tracing.mixed import promoted
 from numfuse.tracing.origins import user_location
+from numfuse.tracing.patterns import is_choice
 from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.trace import refuse
 from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar, Tracer
@@ -70,8 +74,15 @@ def is_inexact(item: Any) -> bool:
     return trees.number_kind(item) in ("f", "c")
 
 
+def _promoted(leaf: Any) -> Any:
+    if is_choice(leaf) and all(isinstance(option, TracedArray) for option in leaf.options):
+        dtype = np.result_type(*(option.dtype for option in leaf.options))
+        return for_each_option(leaf, lambda array: array.astype(dtype, copy=False))
+    return promoted(leaf)
+
+
 def settled(tree: Any, what: str) -> Any:
-    """`tree` with one type for each leaf, where different paths gave it different ones."""
+    """`tree` with one type for each leaf: the promoted one, where paths gave it different ones."""
 
     def plain(item: Any) -> Any:
         leaves, structure = trees.flatten(item)
@@ -80,16 +91,18 @@ def settled(tree: Any, what: str) -> Any:
     def plain_leaf(leaf: Any) -> Any:
         if isinstance(leaf, TracedArray) and not leaf.ndim:
             return TracedScalar(leaf.value)
-        return for_each_option(leaf, plain) if isinstance(leaf, Choice) else leaf
+        return for_each_option(leaf, plain) if is_choice(leaf) else leaf
 
     leaves, structure = trees.flatten(tree)
     if not any(isinstance(leaf, Choice) for leaf in leaves):
         return tree
-    tree = structure.build([plain_leaf(leaf) if type(leaf) is Choice else leaf for leaf in leaves])
+    tree = structure.build([plain_leaf(leaf) if is_choice(leaf) else leaf for leaf in leaves])
+    leaves, structure = trees.flatten(tree)
+    tree = structure.build(list(map(_promoted, leaves)))
     if any(isinstance(leaf, Choice) for leaf in trees.flatten(tree)[0]):
         raise refuse(
             f"{what} is a different kind of value on different paths through the function",
-            "give it the same structure, dtype and number of dimensions on every path",
+            "give it the same structure and number of dimensions on every path",
         )
     return tree
 

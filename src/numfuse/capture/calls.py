@@ -22,8 +22,10 @@ import numpy as np
 
 from numfuse.capture import (
     error_modes,
+    examples,
     iteration,
     libraries,
+    mixed_calls,
     objects,
     python_builtins,
     structural,
@@ -33,6 +35,7 @@ from numfuse.capture import (
 from numfuse.capture.flat import Flat
 from numfuse.capture.inputs import Namespace
 from numfuse.capture.objects import BoundMethod
+from numfuse.capture.operators import DECLINED
 from numfuse.capture.prelude import iterators
 from numfuse.capture.prelude.managers import Manager
 from numfuse.capture.session import session
@@ -43,17 +46,17 @@ from numfuse.ops import build
 from numfuse.tracing import containers, dispatch
 from numfuse.tracing.dispatch import Lowering, Unlowered
 from numfuse.tracing.host import call_host, itself
+from numfuse.tracing.mixed import Mixed
 from numfuse.tracing.origins import Origin, origin
-from numfuse.tracing.patterns import Number, Tree
-from numfuse.tracing.regions import branch, for_each_option
+from numfuse.tracing.patterns import Buffer, Tree
+from numfuse.tracing.regions import branch, for_each_dtype, for_each_option
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.trace import Restart, current, refuse
-from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedScalar
+from numfuse.tracing.tracers import Choice, Opaque, Traced
 
 _PLAIN = frozenset({int, float, bool, str, type(None), tuple})
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__
-_FLOATS = [Number(np.dtype(float), is_python) for is_python in (False, True)]
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +105,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _call(cls.__call__, (function, *args), kwargs)
     if cls is FunctionType and function.__code__ is _MANAGER_CODE:
         return call(Manager, call(function.__wrapped__, *args, **kwargs))
-    if cls is Choice:
+    if cls is Choice or cls is Mixed:
         return for_each_option(function, lambda option: call(option, *args, **kwargs))
     if cls is BuiltinMethodType and isinstance(function.__self__, GeneratorType):
         require_local(function.__self__)
@@ -175,24 +178,36 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _is_method_of_each(owner: Any, name: str) -> bool:
     """If so, the choice waits until the call, where its options need not be merged first."""
-    kinds = map(python_builtins.type_of, owner.options) if type(owner) is Choice else [None]
+    kinds = map(python_builtins.type_of, owner.options) if isinstance(owner, Choice) else [None]
     found = (getattr(kind, name, None) for kind in kinds)
     return isinstance(name, str) and all(isinstance(one, MethodDescriptorType) for one in found)
+
+
+def _inspects_numbers(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a handler or Python itself would look at a number among these arguments."""
+    if function in (min, max) or (function is operator.mod and isinstance(args[0], str)):
+        return len(args) < 2
+    if structural.is_structural(function):
+        return not structural.only_stores(function, args)
+    return bool(python_builtins.handler(function))
 
 
 def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function is getattr and len(args) == 2 and _is_method_of_each(*args):
         return BoundMethod(*args)
-    if type(function) is BoundMethod and type(function.receiver) is Choice:
+    if type(function) is BoundMethod and isinstance(function.receiver, Choice):
         return for_each_option(
             function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
         )
-    if Choice in map(type, args[: python_builtins.inspected_arguments(function)]):
+    inspected = args[: python_builtins.inspected_arguments(function)]
+    if Choice in map(type, inspected):
         return _for_each(function, args, kwargs, next(a for a in args if type(a) is Choice))
-    if (result := tabulation.tabulated(function, args, kwargs)) is not python_builtins.DECLINED:
+    if Mixed in map(type, inspected) and _inspects_numbers(function, args):
+        return _for_each(function, args, kwargs, next(a for a in args if type(a) is Mixed))
+    if (result := tabulation.tabulated(function, args, kwargs)) is not DECLINED:
         return result
     handler = python_builtins.handler(function)
-    if handler and (result := handler(*args, **kwargs)) is not python_builtins.DECLINED:
+    if handler and (result := handler(*args, **kwargs)) is not DECLINED:
         return result
     lowering: Lowering | None
     if type(function) is BoundMethod:
@@ -218,7 +233,7 @@ def _lower(
     """`operands` are the arguments, after the receiver if the function is a method."""
     is_traced = is_opaque = False
     for leaf in containers.nested((operands, tuple(kwargs.values()))):
-        if type(leaf) is Choice:
+        if type(leaf) is Choice or (type(leaf) is Mixed and _needs_one_type(function, lowering)):
             return _for_each(function, args, kwargs, leaf)
         if isinstance(leaf, Stack) and lowering:
             return _with_array(function, args, kwargs, leaf)
@@ -234,6 +249,11 @@ def _lower(
     return libraries.call_unlowered(function, args, kwargs)
 
 
+def _needs_one_type(function: Any, lowering: Lowering | None) -> bool:
+    """Text, and a host call with no result to learn, take a mixed number as it is."""
+    return bool(lowering) or (examples.is_pure(function) and not libraries.makes_text(function))
+
+
 def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stack: Stack) -> Any:
     """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, stack)
@@ -241,27 +261,25 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
         return replace([])
     if isinstance(stack.role.item, Tree) and issubclass(stack.role.item.layout.cls, Stack):
         return replace(call(iterators.to_arrays, stack))
-    if function is np.array and stack.role.item in _FLOATS:
-        return replace(stack.as_array())
-    usual: list[type] = []
+    present = stack.dtypes()
+    if function is np.array and list(present) == [np.dtype(float)]:
+        if not isinstance(stack.role.item, Tree | Buffer):
+            return replace(stack.as_array())
 
     def if_full() -> Any:
-        result = replace(stack.as_array())
-        if isinstance(result, TracedScalar) and not result.is_python:
-            usual.append(result.python_type)
-        return result
+        return for_each_dtype(present, lambda dtype: replace(stack.as_array(dtype)))
 
     def if_empty() -> Any:
-        """Its float64 must not promote the usual result, such as the sum of ints."""
         with silenced(RuntimeWarning):
-            result = replace([])  # No run may ever get here.
-        is_float = python_builtins.type_of(result) is np.float64
-        return call(usual[0], result) if usual and is_float else result
+            return replace([])  # No run may ever get here.
 
     return branch(build.at_most(1, stack.size), if_full, if_empty, is_guess=True)
 
 
 def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:
+    if isinstance(choice, Mixed):
+        if (result := mixed_calls.call_once(function, args, kwargs)) is not DECLINED:
+            return result
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, choice)
     if function in (zip, enumerate, reversed):  # An iterator cannot leave the branch that made it.
         return for_each_option(choice, lambda option: call(list, replace(option)))

@@ -62,7 +62,7 @@ class Frame:
             trace.touch(slot)
         self.slots |= shared
         self.status = Variable(trace.born(CellType(RUNNING)), "the status")
-        self.result = Variable(trace.born(CellType(NOTHING)), "the result", exact=True)
+        self.result = Variable(trace.born(CellType(NOTHING)), "the result")
 
     def _forget(self, names: Names) -> None:
         for name in names:

@@ -102,7 +102,9 @@ class Hashed(Partial):
     def words_of(self, key: Any) -> tuple[Any, ...]:
         """All keys must have one form, such as a pair of integers."""
         words = self._as_words(key)
-        form = containers.map_nested(lambda word: Choice if type(word) is Choice else int, words)
+        form = containers.map_nested(
+            lambda word: Choice if isinstance(word, Choice) else int, words
+        )
         if self.role.key is None:
             self.role.key = form
             raise Restart

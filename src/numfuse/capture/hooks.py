@@ -148,7 +148,7 @@ class Target:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         owner = _owner(self)
-        if isinstance(owner, Tracer) and isinstance(value, Choice):
+        if isinstance(owner, Tracer) and type(value) is Choice:
             regions.for_each_option(value, lambda held: call(operator.setitem, owner, key, held))
         else:
             call(operator.setitem, owner, key, value)

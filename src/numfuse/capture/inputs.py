@@ -29,7 +29,7 @@ from numfuse.ir.types import DTYPES, INDEX, OPAQUE, Array, ArrayType, box
 from numfuse.ops.views import Window
 from numfuse.tracing import containers, layout
 from numfuse.tracing.convert import PYTHON_NUMBERS, as_dtype
-from numfuse.tracing.patterns import Number
+from numfuse.tracing.mixed import Number
 from numfuse.tracing.roles import Form, InputSite, Role
 from numfuse.tracing.storage import Cell, Windowed
 from numfuse.tracing.trace import HOOKS, Leaf, Restart, Trace, current, refuse

@@ -25,9 +25,10 @@ from numfuse.numpy_api.conversions import python_number
 from numfuse.ops import build
 from numfuse.tracing import containers, dispatch, regions, roles
 from numfuse.tracing.convert import has_tracers, python_scalar, truth
+from numfuse.tracing.mixed import Mixed, types_of
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import require_local
-from numfuse.tracing.trace import Restart, current, refuse
+from numfuse.tracing.trace import SHORT_LOOP, Restart, current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedArray
 
 Function = Callable[..., Any]
@@ -147,7 +148,7 @@ def _keys(items: list[Any], key: Function) -> Any:
     """The first key tells whether they are known now. If not, many are computed by a loop."""
     call = current().call
     keys = [call(key, item) for item in items[:1]]
-    is_numeric = any(isinstance(leaf, Traced) for leaf in containers.nested(keys))
+    is_numeric = any(isinstance(leaf, Traced | Mixed) for leaf in containers.nested(keys))
     if is_numeric and iteration.is_table(items):
         return call(sequences.keys_after, keys[0], items[1:], key)
     return keys + [call(key, item) for item in items[1:]]
@@ -171,7 +172,7 @@ def _sorted(items: Any, /, **options: Any) -> Any:
             less, reverse = functools.cmp_to_key(compare), options.get("reverse", False)
             order = sorted(range(len(found)), key=less, reverse=reverse)
             return [found[at] for at in order]
-        if iteration.is_table(found):
+        if iteration.is_table(found) or (len(found) <= SHORT_LOOP and all(map(types_of, found))):
             return call(sequences.in_order, found, keys, options.get("reverse", False))
     return libraries.call_retaining(sorted, (found,), options)
 

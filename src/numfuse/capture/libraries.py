@@ -62,6 +62,11 @@ def is_constant(item: Any) -> bool:
     return is_static(item) and not isinstance(item, Tracer)
 
 
+def makes_text(function: Any) -> bool:
+    is_method = isinstance(getattr(function, "__self__", None), str)
+    return function in _TEXT or (is_method and function.__name__ in ("format", "join"))
+
+
 def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_pure = examples.is_pure(function)
     # These would exhaust an iterator anyway, and a list can be handed to the host.
@@ -78,8 +83,8 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
                 return adopt(result)
             except Unlowered:
                 pass
-    form = getattr(function, "__self__", None)
-    if function in _TEXT or (isinstance(form, str) and function.__name__ in ("format", "join")):
+    if makes_text(function):
+        form = getattr(function, "__self__", None)
         return formatted(functools.partial(_apply, function), (args, kwargs), form)
     if function is bin and isinstance(args[0], TracedScalar):
         return _Binary(current().call(operator.index, *args))

@@ -14,14 +14,14 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.types import INDEX
 from numfuse.numpy_api import indexing
 from numfuse.ops import build
-from numfuse.tracing.convert import as_index, is_number, require, traced, truth
+from numfuse.tracing.convert import as_index, require, traced, truth
 from numfuse.tracing.expectations import ExpectedArray
 from numfuse.tracing.host import call_host
-from numfuse.tracing.patterns import Number
+from numfuse.tracing.mixed import Number, Numbers, converted, promoted_dtype, types_of
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import python_int
+from numfuse.tracing.tracers import TracedScalar, python_int
 
 
 class Listed(Stack):
@@ -90,14 +90,27 @@ def _order(keys: Sequence[Any], reverse: bool) -> Any:
     return np.array(sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse), INDEX)
 
 
+def _as_array(keys: Any) -> Any:
+    """Real numbers in one dtype, if they compare there as they do in Python."""
+    types: Sequence[Number] = ()
+    if isinstance(keys, Stack) and isinstance(pattern := keys.role.item, Number | Numbers):
+        types = pattern.types if isinstance(pattern, Numbers) else [pattern]
+    elif isinstance(keys, list | tuple) and all(map(types_of, keys)):
+        types = [one for key in keys for one in types_of(key)]
+    if not types or (dtype := promoted_dtype(types)).kind == "c":
+        return None
+    if not all(one.fits(dtype) for one in types):
+        return None
+    if isinstance(keys, Stack):
+        return keys.as_array(dtype)
+    return traced([TracedScalar(converted(key, dtype)) for key in keys])
+
+
 def sorting_order(keys: Any, reverse: Any) -> Any:
     """The indexes that put these keys in the order that `sorted` gives."""
     count = as_index(current().call(len, keys))
-    if isinstance(keys, Stack):
-        are_numbers = isinstance(keys.role.item, Number)
-    else:
-        are_numbers = isinstance(keys, list | tuple) and all(map(is_number, keys))
-    if not are_numbers or type(reverse) is not bool or (array := traced(keys)).dtype.kind == "c":
+    array = _as_array(keys) if type(reverse) is bool else None
+    if array is None:
         return call_host("sorted", _order, (keys, reverse), {}, ExpectedArray((count,), INDEX))
     message = "Python's order for these keys depends on how it sorts, because one is NaN"
     refuse_if(truth(np.any(array != array)), message, "use `np.sort` or `np.argsort`")

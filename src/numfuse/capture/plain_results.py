@@ -11,11 +11,12 @@ from numfuse.errors import CaptureError
 from numfuse.ir.graph import Value
 from numfuse.ir.types import DType
 from numfuse.tracing import containers
-from numfuse.tracing.convert import as_dtype, is_number, is_python_number, value_of
-from numfuse.tracing.patterns import identical
+from numfuse.tracing.convert import as_dtype, value_of
+from numfuse.tracing.mixed import Mixed, converted, promoted_dtype, types_of
+from numfuse.tracing.patterns import identical, is_choice
 from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.trace import refuse
-from numfuse.tracing.tracers import PYTHON_TYPES, UNBOUND, Choice, TracedArray, Tracer, fresh
+from numfuse.tracing.tracers import UNBOUND, TracedArray, Tracer, fresh
 
 
 def plain_results(result: Any) -> dict[str, Value]:
@@ -36,7 +37,7 @@ def _parts(item: Any, name: str) -> list[tuple[Any, str]] | None:
 
 def _candidates(item: Any, name: str) -> dict[str, list[Any]]:
     """What each leaf may be, on the different paths through the function."""
-    if isinstance(item, Choice):
+    if is_choice(item):
         paths = [_candidates(option, name) for option in item.options if option is not UNBOUND]
         if any(list(path) != list(paths[0]) for path in paths):
             raise _varies(name)
@@ -47,31 +48,27 @@ def _candidates(item: Any, name: str) -> dict[str, list[Any]]:
 
 
 def _dtype(name: str, items: list[Any]) -> DType | None:
-    """Numbers take the promoted type, as they do where a variable joins them."""
+    """Numbers, and arrays, of several dtypes take the promoted one."""
     first = items[0]
     if any(type(item) is int and not -(2**63) <= item < 2**63 for item in items):
         raise refuse(f"`{name}` does not fit in 64 bits", "return a float")
-    if all(map(is_number, items)):
-        return as_dtype(np.result_type(*map(_promoting_like, items)))
+    if all(map(types_of, items)):
+        return as_dtype(promoted_dtype([one for item in items for one in types_of(item)]))
     if all(isinstance(item, TracedArray) for item in items):
-        if len({(item.dtype, item.ndim) for item in items}) == 1:
-            return as_dtype(first.dtype)
+        if len({item.ndim for item in items}) == 1:
+            return as_dtype(np.result_type(*(item.dtype for item in items)))
     elif not isinstance(first, Tracer | containers.Standin):
         if all(identical(first, item) for item in items):
             return None
     raise _varies(name)
 
 
-def _promoting_like(number: Any) -> Any:
-    dtype = number.dtype if isinstance(number, Tracer) else np.asarray(number).dtype
-    return PYTHON_TYPES[dtype.kind]() if is_python_number(number) else dtype
-
-
 def _arrays(item: Any, name: str, dtypes: Mapping[str, DType]) -> tuple[TracedArray, ...]:
-    if isinstance(item, Choice):
+    if is_choice(item):
         return tuple(for_each_option(item, lambda option: _arrays(option, name, dtypes)))
     if (parts := _parts(item, name)) is None:
-        return (fresh(value_of(item, dtypes[name])),) if name in dtypes else ()
+        convert = converted if isinstance(item, Mixed) else value_of
+        return (fresh(convert(item, dtypes[name])),) if name in dtypes else ()
     return tuple(array for part in parts for array in _arrays(*part, dtypes))
 
 

@@ -20,7 +20,8 @@ from numfuse.capture.prelude import iterators
 from numfuse.capture.unsourced import MUTATING_METHODS
 from numfuse.tracing import containers, dispatch, roles
 from numfuse.tracing.containers import Standin
-from numfuse.tracing.convert import has_tracers, is_number
+from numfuse.tracing.convert import has_tracers
+from numfuse.tracing.mixed import types_of
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.slots import before_change, require_local
 from numfuse.tracing.trace import Restart, current, refuse
@@ -72,6 +73,15 @@ def is_structural(function: Any) -> bool:
     )
 
 
+def only_stores(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a structural function keeps the numbers that it is given, and looks at none."""
+    if isinstance(function, type):
+        return issubclass(function, BaseException | tuple) or function in (slice, functools.partial)
+    name, receiver = getattr(function, "__name__", ""), _receiver(function)
+    is_default = isinstance(receiver, dict) and name in _STORING_METHODS
+    return name in ("append", "appendleft") or (is_default and not has_tracers(args[0]))
+
+
 def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run it on the stand-ins. If it wants values that they lack, Python gets it at run time."""
     trace, name = current(), getattr(function, "__name__", "")
@@ -86,7 +96,7 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             trace.call(iterators.extend, receiver, *args)
             return None
     if type(receiver) in (list, tuple) and name in ("index", "count") and not is_unbound:
-        if all(is_number(item) for item in (*receiver, *args)) and has_tracers((receiver, args)):
+        if all(map(types_of, (*receiver, *args))) and has_tracers((receiver, args)):
             return trace.call(getattr(iterators, name), receiver, *args)
     if type(receiver) is list and name == "sort" and not args:
         ordered = trace.call(sorted, receiver, **kwargs)

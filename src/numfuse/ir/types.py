@@ -19,6 +19,7 @@ Array: TypeAlias = np.ndarray[Any, Any]
 
 BOOL: DType = np.dtype(np.bool_)
 INDEX: DType = np.dtype(np.int64)
+TAG: DType = np.dtype(np.int8)  # Says which of its types a mixed number has.
 OBJECT: DType = np.dtype(object)
 _NUMPYS_DTYPES: tuple[DType, ...] = tuple(
     map(

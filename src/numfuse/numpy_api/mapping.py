@@ -58,8 +58,8 @@ def settled(result: Any, use: Callable[[Any], Any]) -> Any:
     """`use(result)`, in a branch for each type that the user's function may have returned."""
     if isinstance(result, Choice):
         return regions.for_each_option(result, lambda option: settled(option, use))
-    if type(result) is tuple and Choice in map(type, result):
-        at = list(map(type, result)).index(Choice)
+    if type(result) is tuple and any(flags := [isinstance(part, Choice) for part in result]):
+        at = flags.index(True)
         return settled(result[at], lambda one: settled((*result[:at], one, *result[at + 1 :]), use))
     return use(result)
 

@@ -55,6 +55,11 @@ _OTHERS: dict[Callable[..., Any], np.ufunc] = {
     abs: np.absolute,
     divmod: np.divmod,
 }
+UFUNC_OF: dict[Any, np.ufunc] = _OTHERS | {
+    getattr(operator, f"__{prefix}{name}__"): ufunc
+    for name, ufunc in _BINARY.items()
+    for prefix in ("", "i")
+}
 _OF_COMPLEX = ("add", "subtract", "multiply", "divide", "power", "equal", "not_equal")
 
 

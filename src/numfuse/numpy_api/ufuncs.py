@@ -43,7 +43,7 @@ UFUNCS = tuple(
 )
 
 
-def _promotes_as(item: Any) -> Any:
+def promotes_as(item: Any) -> Any:
     """A dtype, or the type of a Python number, which adapts to the other operands."""
     dtype = dtype_of(item)
     return PYTHON_TYPES[dtype.kind] if is_python_number(item) and dtype != BOOL else dtype
@@ -162,7 +162,7 @@ def call_ufunc(
         signature = (None,) * ufunc.nin + (as_dtype(dtype),) * ufunc.nout
     if signature is not None:
         options["signature"] = signature
-    given = [*map(_promotes_as, operands), *(None if x is None else x.dtype for x in outputs)]
+    given = [*map(promotes_as, operands), *(None if x is None else x.dtype for x in outputs)]
     dtypes = loop_dtypes(ufunc, given, **options)
     values = list(map(value_of, operands, dtypes))
     mask = as_mask(where)

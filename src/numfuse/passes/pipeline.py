@@ -11,6 +11,7 @@ from numfuse.passes.hoisting import hoist
 from numfuse.passes.masks import plan_masks
 from numfuse.passes.restructure import plan_restructuring
 from numfuse.passes.simplify import Recipe, Simplifier
+from numfuse.passes.versioning import version_loops
 
 _MOST_SWEEPS = 4  # In a row. Each merge of two branches may nest one level deeper.
 
@@ -25,9 +26,11 @@ def optimise(graph: Graph, fast_math: bool = False, after: Observer = unobserved
     if recipes := plan_restructuring(graph, fast_math):
         graph = after("restructure", simplify(graph, fast_math, recipes))
     hoisted = after("hoist", hoist(graph))
-    if hoisted is graph:
-        return graph
-    return after("simplify", simplify(remove_dead_code(hoisted), fast_math))
+    if hoisted is not graph:
+        graph = after("simplify", simplify(remove_dead_code(hoisted), fast_math))
+    if (versioned := version_loops(graph)) is not graph:
+        graph = after("version", simplify(versioned, fast_math, sweeps=2))
+    return graph
 
 
 def simplify(

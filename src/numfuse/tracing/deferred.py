@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import math
 import operator
 import re
@@ -17,9 +18,11 @@ from numfuse.ir.graph import Region, Value
 from numfuse.ops import build
 from numfuse.tracing import containers
 from numfuse.tracing.concrete import concrete
-from numfuse.tracing.convert import require
+from numfuse.tracing.convert import require, traced
 from numfuse.tracing.host import call_host, itself
+from numfuse.tracing.mixed import Mixed
 from numfuse.tracing.recipes import Recipe, Run
+from numfuse.tracing.regions import for_each_option
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import Opaque, Traced, TracedArray, TracedScalar
@@ -83,6 +86,8 @@ def _sample(item: Any, chosen: Any = None, number: float = 1) -> Any:
         return type(item)(_sample(part, chosen, number) for part in item)
     if type(item) is dict:
         return {key: _sample(value, chosen, number) for key, value in item.items()}
+    if isinstance(item, Mixed):
+        return 1  # Each of its types is tried in turn, so here it must not fail.
     if isinstance(item, TracedScalar):
         return item.python_type(number if item is chosen else 1)
     if chosen is not None and isinstance(item, Opaque) and type(item.example) is str:
@@ -145,8 +150,19 @@ def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = Non
     if isinstance(form, str) and _LOOKUP.search(form) and _has_defaultdict(tuple(args)):
         # It may add a key, and a host call notices that.
         function, args = itself, [call_host("formatting", function, args, {}, "")]
-    if current().attempts.handlers:
-        with contextlib.suppress(LookupError):
-            function(*_sample(tuple(args)))
-    _check_values(function, tuple(args), form)
+
+    def check(old: Any = None, new: Any = None) -> None:
+        given = tuple(args)
+        if old is not None:
+            given = containers.map_nested(lambda one: traced(new) if one is old else one, given)
+        if current().attempts.handlers:
+            with contextlib.suppress(LookupError):
+                function(*_sample(given))
+        _check_values(function, given, form)
+
+    mixed = [leaf for leaf in containers.nested(tuple(args)) if isinstance(leaf, Mixed)]
+    for number in mixed:
+        for_each_option(number, functools.partial(check, number))
+    if not mixed:
+        check()
     return Deferred(function, args, "")

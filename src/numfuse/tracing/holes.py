@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, ArrayType
+from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
 from numfuse.ops import build
 from numfuse.ops.sources import Undefined
 from numfuse.tracing import containers
-from numfuse.tracing.convert import python_scalar, value_of
+from numfuse.tracing.convert import value_of
+from numfuse.tracing.mixed import Number, Numbers
 from numfuse.tracing.parts import Part
-from numfuse.tracing.patterns import Buffer, Handle, Number, Pattern, Same, Tree, Union, Widener
+from numfuse.tracing.patterns import Buffer, Handle, Pattern, Same, Tree, Union, Widener, is_choice
 from numfuse.tracing.storage import Allocation, Cell, allocation_of
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import NOTHING, Choice, Opaque, TracedArray, TracedScalar
+from numfuse.tracing.tracers import NOTHING, Choice, Opaque, TracedArray
 
 # (condition, if true, if false, their pattern) -> one item of that pattern
 Merge = Callable[[Value, Any, Any, Pattern], Any]
@@ -38,6 +39,8 @@ def declare(pattern: Pattern, types: list[ArrayType]) -> None:
     match pattern:
         case Number(dtype):
             types.append(ArrayType((), dtype))
+        case Numbers():
+            types += [ArrayType((), dtype) for dtype in (TAG, *pattern.dtypes)]
         case Buffer(dtype, shape, order):
             sizes: list[Dim] = []
             for size in shape:
@@ -70,11 +73,13 @@ class Flattener:
         if isinstance(pattern, Union):
             self._add_union(pattern.options, item, widener)
             return
-        if isinstance(item, Choice) and not isinstance(pattern, Same):
+        if is_choice(item) and not isinstance(pattern, Same):
             item = self._one_of(item, range(len(item.options)), pattern)
         match pattern:
             case Number(dtype):
                 self.values.append(value_of(0 if absent else item, dtype))
+            case Numbers():
+                self.values += pattern.holes(item)
             case Buffer():
                 self._add_array(pattern, item)
             case Part():
@@ -103,7 +108,7 @@ class Flattener:
     def _add_union(self, options: Sequence[Pattern], item: Any, widener: Widener) -> None:
         tag = build.constant(0, INDEX)
         items = [NOTHING] * len(options)
-        if isinstance(item, Choice):
+        if is_choice(item):
             positions = [widener.position(tuple(options), option) for option in item.options]
             for old, new in enumerate(positions):
                 if new:
@@ -140,9 +145,10 @@ class Rebuilder:
         match pattern:
             case Same(item):
                 return item
-            case Number(_, is_python):
-                value = next(self.values)
-                return python_scalar(value) if is_python else TracedScalar(value)
+            case Number():
+                return pattern.holding(next(self.values))
+            case Numbers():
+                return pattern.filled(next(self.values), self.values)
             case Buffer(_, shape, order, layout_known):
                 for _ in range(shape.count(None)):
                     if (size := next(self.values)).expression is None:

@@ -18,7 +18,7 @@ from numfuse.tracing.concrete import is_short
 from numfuse.tracing.holes import Flattener, Rebuilder, Source, declare
 from numfuse.tracing.origins import user_frames
 from numfuse.tracing.patterns import Pattern, Tree, Union, Widener
-from numfuse.tracing.slots import Contents, Variable
+from numfuse.tracing.slots import Contents
 from numfuse.tracing.storage import Allocation, Cell
 from numfuse.tracing.trace import Restart, Scope, Site, Slot, current, refuse, tick
 from numfuse.tracing.tracers import NOTHING
@@ -81,7 +81,8 @@ class Join:
     """The holes are those of the patterns, then the changed cells, then the sharing flags."""
 
     def __init__(self, always_copies: bool = False) -> None:
-        self.start, self.always_copies = tick(), always_copies
+        self.start = tick()
+        self._widener = Widener(self.start, always_copies)
         self.slots: dict[Hashable, Slot] = {}
         self.cells: list[Cell] = []
         self.patterns: dict[Hashable, Pattern] = {_RESULT: None}
@@ -125,9 +126,7 @@ class Join:
             for path in paths:
                 with path.entered():
                     for key, pattern in self.patterns.items():
-                        self.patterns[key] = self._widener(key).widen(
-                            pattern, self._item(key, path)
-                        )
+                        self.patterns[key] = self._widener.widen(pattern, self._item(key, path))
 
     def reshaped_containers(self) -> list[Contents]:
         """The lists, dicts and sets whose length or keys differ between the paths."""
@@ -169,10 +168,6 @@ class Join:
         """The key of the slot that holds the most kinds of value."""
         return max(self.patterns, key=lambda key: _variety(self.patterns[key]))
 
-    def _widener(self, key: Hashable) -> Widener:
-        slot = self.slots.get(key)
-        return Widener(self.start, isinstance(slot, Variable) and slot.exact, self.always_copies)
-
     def _item(self, key: Hashable, path: Path) -> Any:
         if path.raises:
             return NOTHING
@@ -181,7 +176,7 @@ class Join:
     def _flatten(self, path: Path) -> Flattener:
         flattener = Flattener(merge)
         for key, pattern in self.patterns.items():
-            flattener.add(pattern, self._item(key, path), self._widener(key))
+            flattener.add(pattern, self._item(key, path), self._widener)
         return flattener
 
     def _settle(self, path: Path, sources: Sequence[Source | None]) -> None:

@@ -16,15 +16,14 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, values_in
-from numfuse.ir.types import INDEX, DType
+from numfuse.ir.types import DType
 from numfuse.tracing import containers
 from numfuse.tracing.containers import Layout
-from numfuse.tracing.convert import is_number, is_python_number
+from numfuse.tracing.mixed import Number, Numbers, types_of
 from numfuse.tracing.parts import Part, form_of
 from numfuse.tracing.trace import Site, current
 from numfuse.tracing.tracers import (
     NOTHING,
-    PYTHON_TYPES,
     Choice,
     Marker,
     Opaque,
@@ -56,12 +55,6 @@ class Same:
 
 
 @dataclass(frozen=True)
-class Number:
-    dtype: DType
-    is_python: bool
-
-
-@dataclass(frozen=True)
 class Buffer:
     dtype: DType
     shape: tuple[Dim | None, ...]  # None where the size is a hole too.
@@ -87,39 +80,19 @@ class Union:
 
 
 # None stands for NOTHING so far.
-Pattern: TypeAlias = Same | Number | Buffer | Part | Handle | Tree | Union | None
+Pattern: TypeAlias = Same | Number | Numbers | Buffer | Part | Handle | Tree | Union | None
 
 
-def _number(item: Any) -> Number | None:
-    if not is_number(item):
-        return None
-    if type(item) is int:
-        return Number(INDEX, True) if -(2**63) <= item < 2**63 else None
-    dtype = item.dtype if isinstance(item, TracedScalar) else np.asarray(item).dtype
-    return Number(dtype, is_python_number(item))
-
-
-def _promoted(number: Number, item: Any) -> Number | None:
-    """The type that holds both, unless that would lose a Python int."""
-    other = _number(item)
-    if other is None or other == number:
-        return other
-    if number.is_python == other.is_python:
-        return Number(np.result_type(number.dtype, other.dtype), number.is_python)
-    weak, strong = (number, other) if number.is_python else (other, number)
-    dtype = np.result_type(strong.dtype, PYTHON_TYPES[weak.dtype.kind]())
-    if weak.dtype == INDEX and dtype.kind in "iu" and dtype != INDEX:
-        if type(item) is not int or not np.iinfo(dtype).min <= item <= np.iinfo(dtype).max:
-            return None
-    return Number(dtype, False)
+def is_choice(item: Any) -> bool:
+    """A mixed number is one item to a pattern, where any other choice is several."""
+    return type(item) is Choice
 
 
 @dataclass(frozen=True)
 class Widener:
-    """`start` is when the region began. With `exact`, numbers are never promoted."""
+    """`start` is when the region began."""
 
     start: int
-    exact: bool = False
     always_copies: bool = False
 
     def widen(self, pattern: Pattern, item: Any) -> Pattern:
@@ -128,9 +101,9 @@ class Widener:
             return pattern
         if pattern is None and self._outlives(item):
             return Same(item)
-        if isinstance(pattern, Same) and isinstance(pattern.item, Choice):
+        if isinstance(pattern, Same) and is_choice(pattern.item):
             pattern = None
-        if isinstance(item, Choice):
+        if is_choice(item):
             for option in item.options:
                 pattern = self.widen(pattern, option)
             return pattern
@@ -187,10 +160,13 @@ class Widener:
             return Buffer(item.dtype, shape, item.order, known or item.ndim < 2)
         if isinstance(item, Opaque):
             return Handle(item.example)
-        if number := _number(item):
-            return number
+        if types := self._types(item):
+            return Numbers.of(types)
         layout, values = containers.split(item)
         return Tree(layout, tuple(self.widen(None, value) for value in values), self._sites(item))
+
+    def _types(self, item: Any) -> list[Number]:
+        return types_of(item)
 
     def _sites(self, item: Any) -> frozenset[Site]:
         return current().origins.get(id(item), frozenset())
@@ -205,16 +181,15 @@ class Widener:
                 return False
             case Same(TracedArray() | Opaque() as other):
                 return self._suits(self._opened(other), item)
-            case Same(other) if number := _number(other):
-                alike = _number(item)
-                return alike == number if self.exact else alike is not None
+            case Same(other) if types_of(other):
+                return bool(types_of(item))
             case Same(other) if containers.is_container(other) and type(other) is type(item):
                 # Two older lists stay a choice, so that a change to either is seen through both.
                 copyable = not (self._outlives(item) and containers.is_mutable(type(item)))
                 copyable &= not self._is_uncopied(other)
                 return copyable and containers.split(other)[0] == containers.split(item)[0]
-            case Number():
-                return _number(item) == option if self.exact else bool(_promoted(option, item))
+            case Number() | Numbers():
+                return bool(types_of(item))
             case Buffer(dtype, shape) if isinstance(item, TracedArray):
                 return (item.dtype, item.ndim) == (dtype, len(shape))
             case Handle():
@@ -231,10 +206,16 @@ class Widener:
                 return option.covering(item)
             case Same(other) if self._is_part(item) and form_of(other) == form_of(item):
                 return option if other is item else Part.of(item, self._size)
-            case Same(other):
-                return option if identical(other, item) else self._opened(item)
+            case Same(other) if identical(other, item):
+                return option
+            case Same(other) if types := types_of(other):
+                return Numbers.of([*types, *types_of(item)])
+            case Same():
+                return self._opened(item)
             case Number():
-                return _promoted(option, item)
+                return Numbers.of([option, *self._types(item)])
+            case Numbers(known):
+                return Numbers.of([*known, *self._types(item)])
             case Buffer(_, shape, order, known):
                 sizes = tuple(a if a == b else None for a, b in zip(shape, item.dims, strict=True))
                 alike = item.ndim < 2 or (item.cell.layout_known and item.is_dense(order))
@@ -257,7 +238,7 @@ class ItemWidener(Widener):
     always_copies: bool = True
 
     def _outlives(self, item: Any) -> bool:
-        if _number(item) or isinstance(item, TracedArray | Choice):
+        if types_of(item) or isinstance(item, TracedArray | Choice):
             return False
         if isinstance(item, containers.Standin) and not issubclass(item.python_type, Sequence):
             raise Unstorable
@@ -270,12 +251,9 @@ class ItemWidener(Widener):
             return True
         raise Unstorable
 
-    def _suits(self, option: Pattern, item: Any) -> bool:
-        """An int among floats stays an int."""
-        number = _number(item)
-        if isinstance(option, Number) and number and number.dtype.kind != option.dtype.kind:
-            return False
-        return super()._suits(option, item)
+    def _types(self, item: Any) -> list[Number]:
+        """Each new constant would cost an attempt."""
+        return [one.opened for one in types_of(item)]
 
     def widen(self, pattern: Pattern, item: Any) -> Pattern:
         wider = super().widen(pattern, item)

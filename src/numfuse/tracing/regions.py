@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Node, Region, Value, bind_results, emit
-from numfuse.ir.types import BOOL, INDEX_SCALAR
+from numfuse.ir.types import BOOL, INDEX_SCALAR, TAG, ArrayType, DType
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop, index_parameter
 from numfuse.tracing.concrete import concrete_for, constant, estimate, is_cheap
 from numfuse.tracing.convert import value_of
 from numfuse.tracing.joins import Join, Path, unsettled
+from numfuse.tracing.mixed import Number
 from numfuse.tracing.origins import user_frames
 from numfuse.tracing.recipes import bound
 from numfuse.tracing.storage import retype
 from numfuse.tracing.trace import Site, current, refuse
 from numfuse.tracing.tracers import NOTHING, UNBOUND, Choice, TracedScalar
 
-_MOST_PASSES = 12  # Over a loop's body, for the types of its variables to settle.
+_MOST_PASSES = 16  # Over a loop's body, for the types of its variables to settle.
 _DEEPEST_RECURSION = 8  # Through one run-time branch, before it is decided while capturing.
 
 
@@ -129,6 +132,25 @@ def for_each_option(
     return switch(choice.tag, cases)
 
 
+def for_each_dtype(present: Mapping[DType, Value], use: Callable[[DType], Any]) -> Any:
+    """`use` the dtype of an array of numbers, given whether any has each dtype. Some do."""
+
+    def among(met: list[DType], open: list[DType]) -> Any:
+        open = [one for one in open if not met or np.result_type(*met, one) != np.result_type(*met)]
+        if not open or len(met) + len(open) == 1:
+            return use(np.result_type(*met, *open))
+        first, *others = open
+        return branch(
+            present[first],
+            lambda: among([*met, first], others),
+            lambda: among(met, others),
+            is_guess=True,
+        )
+
+    widest_first = sorted(present, key=lambda dtype: Number(dtype, False).rank())
+    return among([dtype for dtype in widest_first if build.known(present[dtype])], widest_first)
+
+
 def loop(
     count: Dim,
     proceed: Value,
@@ -184,13 +206,14 @@ def loop(
 def _foreseen(node: Node, count: Dim) -> list[Value]:
     """A loop's results, as constants or sizes where they are plain from its body."""
     (body,), (_, proceed, *initial) = node.regions, node.operands
-    if not build.known(proceed):
-        return list(node.results)
-    has_run, is_counted = dims.nonnegative(count - 1), build.known(body.results[0])
+    columns = list(zip(node.results, initial, body.parameters[1:], body.results[1:], strict=True))
     found: dict[Symbol, Value] = {}
-    for result, first, old, new in zip(
-        node.results, initial, body.parameters[1:], body.results[1:], strict=True
-    ):
+    for result, first, _, new in columns:
+        if result.type == ArrayType((), TAG) and (known := build.known(new)) is not None:
+            runs = build.all_of(proceed, build.at_most(1, count))
+            found[result] = build.select(runs, build.constant(known), first)
+    has_run, is_counted = dims.nonnegative(count - 1), build.known(body.results[0])
+    for result, first, old, new in columns if build.known(proceed) else ():
         if result.ndim:
             sizes = result.type.map_dims(lambda n: dims.substitute(n, lambda s: _dim(found, s)))
             found[result] = retype(result, sizes.shape)

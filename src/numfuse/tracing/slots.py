@@ -31,8 +31,6 @@ class _InObject:
 @dataclass(eq=False)
 class Variable(_InObject):
     owner: CellType
-    # Whether numbers of different types stay apart, where they would be joined by promotion.
-    exact: bool = False
 
     def get(self) -> Any:
         try:

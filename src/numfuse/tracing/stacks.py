@@ -17,7 +17,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, bind_results
-from numfuse.ir.types import INDEX_SCALAR, Array, ArrayType
+from numfuse.ir.types import INDEX_SCALAR, Array, ArrayType, DType
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.sources import Undefined
@@ -27,10 +27,12 @@ from numfuse.tracing.containers import Standin
 from numfuse.tracing.convert import as_index, require
 from numfuse.tracing.holes import Flattener, Rebuilder, declare
 from numfuse.tracing.joins import merge
-from numfuse.tracing.patterns import Buffer, Handle, ItemWidener, Number, Pattern, Same, Tree, Union
+from numfuse.tracing.mixed import Number, Numbers
+from numfuse.tracing.patterns import Buffer, Handle, ItemWidener, Pattern, Same, Tree, Union
 from numfuse.tracing.recipes import Applied, Recipe, Run, fill_bound
 from numfuse.tracing.roles import Role
 from numfuse.tracing.slots import before_change
+from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
@@ -182,23 +184,41 @@ class Stack(Standin):
         message = f"{what} is not supported on a list that changes at run time"
         return self.role.give_up(refuse(message, "convert the list with `np.array` first"))
 
-    def as_array(self) -> TracedArray:
-        """As `np.array`, for a list that is not empty."""
-        columns, flats = map(self._live, self.columns), (flat.value for flat in self.flats)
-        return fresh(self._stacked(self.role.item, columns, flats))
+    def dtypes(self) -> dict[DType, Value]:
+        """For each dtype that the numbers in the items may have, whether any does."""
+        found: dict[DType, list[Value]] = collections.defaultdict(list)
+        for pattern, column in _leaves(self.role.item, iter(self.columns)):
+            if isinstance(pattern, Number | Buffer):
+                found[pattern.dtype].append(build.constant(True))
+            elif isinstance(pattern, Numbers) and len(pattern.dtypes) == 1:
+                found[pattern.dtypes[0]].append(build.constant(True))
+            elif isinstance(pattern, Numbers):
+                for tag, one in enumerate(pattern.types):
+                    is_met = build.apply("equal", self._live(column), tag)
+                    found[one.dtype].append(build.reduce("bitwise_or", is_met))
+        if not found:
+            raise self.unsupported("making an array of such items")
+        return {dtype: build.any_of(*flags) for dtype, flags in found.items()}
 
-    def _stacked(self, pattern: Pattern, columns: Iterator[Value], flats: Iterator[Value]) -> Value:
+    def as_array(self, dtype: DType | None = None) -> TracedArray:
+        """As `np.array`, for a list that is not empty. Its numbers promote to `dtype`."""
+        if dtype is None:
+            dtype = np.result_type(*(present := self.dtypes()))
+            if not build.known(is_widest := present.get(dtype, build.constant(False))):
+                message = "the dtype of this list depends on which numbers it holds at run time"
+                if dtype in present or not all(map(build.known, present.values())):
+                    refuse_if(build.apply("invert", is_widest), message, "use `np.array` first")
+        columns, flats = map(self._live, self.columns), (flat.value for flat in self.flats)
+        return fresh(self._stacked(self.role.item, columns, flats, dtype))
+
+    def _stacked(
+        self, pattern: Pattern, columns: Iterator[Value], flats: Iterator[Value], dtype: DType
+    ) -> Value:
         match pattern:
             case Number():
-                return next(columns)
-            case Union(options) if all(isinstance(option, Number) for option in options):
-                tags, *kinds = (next(columns) for _ in range(len(options) + 1))
-                dtype = np.result_type(*(kind.dtype for kind in kinds))
-                numbers = build.cast(kinds[0], dtype)
-                for tag, kind in enumerate(kinds[1:], 1):
-                    is_kind = build.apply("equal", tags, tag)
-                    numbers = build.select(is_kind, build.cast(kind, dtype), numbers)
-                return numbers
+                return build.cast(next(columns), dtype)
+            case Numbers():
+                return pattern.elements(next(columns), columns, dtype)
             case Buffer(_, shape, order):
                 sizes = [_common(next(columns)) if size is None else size for size in shape]
                 rows, stored = next(columns), (self.size, *(sizes[axis] for axis in order))
@@ -206,15 +226,14 @@ class Stack(Standin):
                     block = (self.size, dims.product(sizes))
                     places = build.add(build.broadcast(rows, block, [0]), build.iota(block, 1))
                     rows = build.reshape(Gather()(next(flats), places), stored)
-                return build.transpose(
-                    rows, [0, *(1 + order.index(at) for at in range(len(order)))]
-                )
+                axes = [0, *(1 + order.index(at) for at in range(len(order)))]
+                return build.cast(build.transpose(rows, axes), dtype)
             case Tree(layout, children) if issubclass(layout.cls, list | tuple) and children:
-                parts = [self._stacked(child, columns, flats) for child in children]
-                dtype, shape = np.result_type(*(part.dtype for part in parts)), parts[0].shape
+                parts = [self._stacked(child, columns, flats, dtype) for child in children]
+                shape = parts[0].shape
                 if all(part.shape == shape for part in parts):
                     lifted = (shape[0], 1, *shape[1:])
-                    parts = [build.reshape(build.cast(part, dtype), lifted) for part in parts]
+                    parts = [build.reshape(part, lifted) for part in parts]
                     return build.concatenate(parts, 1)
         raise self.unsupported("making an array of such items")
 
@@ -243,6 +262,20 @@ class Stack(Standin):
             )
 
         return rebuild
+
+
+def _leaves(
+    pattern: Pattern, columns: Iterator[TracedArray]
+) -> Iterator[tuple[Pattern, TracedArray]]:
+    """The parts of an item that are no containers, each with its first column."""
+    if isinstance(pattern, Tree):
+        for child in pattern.children:
+            yield from _leaves(child, columns)
+        return
+    types: list[ArrayType] = []
+    declare(pattern, types)
+    if own := [next(columns) for _ in types]:
+        yield pattern, own[0]
 
 
 def _common(sizes: Value) -> Dim:
@@ -276,6 +309,10 @@ def _items(pattern: Pattern, count: int, columns: Iterator[Array], flats: Iterat
             return [item] * count
         case Number(_, is_python):
             return next(columns).tolist() if is_python else list(next(columns))
+        case Numbers(types):
+            tags, held = next(columns).tolist(), {dtype: next(columns) for dtype in pattern.dtypes}
+            choices = [_items(one, count, iter([held[one.dtype]]), flats) for one in types]
+            return [choices[tag][at] for at, tag in enumerate(tags)]
         case Buffer(_, shape, order):
             sizes = [next(columns).tolist() if n is None else [n] * count for n in shape]
             rows, axes = next(columns), np.argsort(order)

@@ -13,6 +13,7 @@ import numpy as np
 from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.tracing import containers
+from numfuse.tracing.mixed import Mixed
 from numfuse.tracing.origins import is_users
 from numfuse.tracing.recipes import Applied, Constant, Container, Operand, Recipe, Run, Shared
 from numfuse.tracing.trace import current, refuse
@@ -49,6 +50,9 @@ class Template:
             return Applied(operator.itemgetter(()), [scalar])
         if isinstance(item, TracedArray):
             return self.array(item)
+        if isinstance(item, Mixed):  # As data, so that a native call needs no Python for it.
+            item.check_live()
+            return Applied(operator.getitem, [self.of(item.options), self.operand(item.tag)])
         if isinstance(item, Choice):
             return self._choice(item)
         if isinstance(item, containers.Standin | Opaque):
