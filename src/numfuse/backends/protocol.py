@@ -16,7 +16,8 @@ class Executable(Protocol):
 
         The arguments are C-ordered, aligned arrays of exactly the parameters' types. Only those
         in `Graph.writes` are written, and they are their results. The other results are new,
-        writable, C-ordered arrays that share no memory.
+        writable, C-ordered arrays that share no memory. Another thread may own the elements that
+        a graph passes on unchanged, so those are not stored to: see `ir.changes`.
         """
 
 

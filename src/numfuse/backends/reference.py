@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from numfuse.backends.protocol import Executable
+from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.graph import Graph
 from numfuse.ir.interpreter import interpret
 from numfuse.ir.types import Array
+from numfuse.passes.versions import partly_written
 
 
 class Reference:
@@ -17,10 +19,13 @@ class Reference:
         """The interpreter rounds in one way only."""
 
     def compile(self, graph: Graph) -> Executable:
+        partial = partly_written(graph)
+
         def run(arguments: Sequence[Array]) -> Sequence[Array]:
-            results = [np.array(result, order="C") for result in interpret(graph, arguments)]
+            given = with_snapshots(arguments, partial)
+            results = [np.array(result, order="C") for result in interpret(graph, given)]
             for result, parameter in graph.writes.items():
-                arguments[parameter][...] = results[result]
+                write_back(arguments[parameter], given[parameter], results[result])
                 results[result] = arguments[parameter]
             return results
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from numfuse.ir.changes import store_changes, with_snapshots
 from numfuse.ir.types import Array, DType
 
 _MOST_WORK = 10_000  # For NumPy's exact overlap test, which is exponential at worst.
@@ -23,6 +24,31 @@ class Group:
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return iter(self.members)
+
+
+class Copy(NamedTuple):
+    """A written argument that compiled code gets as a copy, because of its layout."""
+
+    parameter: int
+    stored: Callable[[Sequence[Any]], Array]  # Gives the real memory.
+    is_partial: bool  # Whether some of its elements may not be written.
+
+
+def copying_back(
+    execute: Callable[[Sequence[Array]], Sequence[Array]],
+    copies: Sequence[Copy],
+    items: Sequence[Any],
+    arguments: Sequence[Array],
+) -> Sequence[Array]:
+    """Run a graph, and give the real arrays what it has written to their copies."""
+    before = with_snapshots(arguments, [copy.parameter for copy in copies if copy.is_partial])
+    results = execute(arguments)
+    for at, stored, is_partial in copies:
+        if is_partial:
+            store_changes(stored(items), before[at], arguments[at])
+        else:
+            np.copyto(stored(items), arguments[at])
+    return results
 
 
 def _address(array: Array) -> int:

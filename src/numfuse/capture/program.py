@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from numfuse.ir.meshes import Grid
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
+from numfuse.passes.versions import partly_written
 from numfuse.tracing.origins import user_location
 from numfuse.tracing.raising import as_python_raises, raised_at
 from numfuse.tracing.recipes import Run
@@ -60,7 +62,7 @@ class Program:
     written: frozenset[int]
     groups: list[memory.Group]
     fetchers: Sequence[Fetch]
-    copied_back: Sequence[tuple[int, Fetch]]
+    copied_back: Sequence[memory.Copy]
     end: Ending
     # Tokens name modules' globals by id, which stays unique only while they live.
     namespaces: Sequence[Any]
@@ -95,9 +97,9 @@ class Program:
 
     def run(self, execute: Callable[[Sequence[Array]], Sequence[Array]], items: list[Any]) -> Any:
         arguments = [fetch(items) for fetch in self.fetchers]
+        if self.copied_back:
+            execute = functools.partial(memory.copying_back, execute, self.copied_back, items)
         results = execute(arguments)
-        for parameter, stored in self.copied_back:
-            np.copyto(stored(items), arguments[parameter])
         if self.resident is not None:
             kept = {*self.resident, *self.graph.writes}
             results = [
@@ -178,6 +180,7 @@ def _attempt(
     if session.footprints or call.footprint:
         used = set(root.parameters if call.footprint else (root.parameters[at] for at in needed))
         check_footprint(session, outputs, used, written, call.footprint or Footprint())
+    partial = () if all(item.is_direct for item in written) else partly_written(graph)
     arrays = [item for item in inputs.arrays.values() if item.order is not None]
     return Program(
         graph=graph,
@@ -192,7 +195,7 @@ def _attempt(
         groups=groups,
         fetchers=[inputs.fetchers[at] for at in needed],
         copied_back=[
-            (at, item.stored)
+            memory.Copy(at, item.stored, at in partial)
             for at, item in zip(places, written, strict=True)
             if not item.is_direct
         ],

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+from typing import Any
+
 import numpy as np
 
 from numfuse.ir.types import Array
@@ -20,3 +23,19 @@ def store_changes(target: Array, before: Array, after: Array) -> None:
     bits = np.dtype(f"u{after.itemsize}")
     changed = before.view(bits) != after.view(bits)
     np.copyto(target, after, where=bool(changed.all()) or changed)
+
+
+def with_snapshots(arguments: Sequence[Any], positions: Collection[int]) -> list[Any]:
+    """The arguments, with a copy for each NumPy array at these positions."""
+    return [
+        item.copy() if at in positions and isinstance(item, np.ndarray) else item
+        for at, item in enumerate(arguments)
+    ]
+
+
+def write_back(target: Array, given: Array, result: Array) -> None:
+    """Store a result that was computed from `given`, which is `target` or else its snapshot."""
+    if given is target:
+        target[...] = result
+    else:
+        store_changes(target, given, np.asarray(result))

@@ -16,6 +16,7 @@ from numfuse.loops.expressions import (
     Slot,
     stride,
 )
+from numfuse.loops.in_place import lower_version
 from numfuse.loops.program import Assign, Nest, Product
 from numfuse.loops.scope import Scope, fits, is_undefined, new_slot
 from numfuse.ops.build import slice_window
@@ -30,6 +31,11 @@ _MOST_SERIAL_COST = 12  # So much work is done in the time that each step waits 
 
 def lower_value(scope: Scope, node: Node) -> None:
     value = node.result
+    if homes := scope.arguments.homes(value):
+        if slot := lower_version(scope, node):
+            scope.bind(value, slot)
+            return
+        scope.arguments.moved |= homes
     match node.op:
         case Update() | Scatter():
             slot = _modify(scope, node)
@@ -131,14 +137,12 @@ def _strided(scope: Scope, value: Value) -> Place:
 
 
 def _modify(scope: Scope, node: Node) -> Slot:
-    op, base, elements = node.op, node.operands[0], scope.elements
+    base, elements = node.operands[0], scope.elements
     slot = scope.takeable(base, new_slot(base.type))
     if slot and stages.is_safe_in_place(nest := stages.modification(elements, node, slot)):
         scope.run(nest)
         return slot
-    is_replacement = isinstance(op, Update) and op.combine == "set"
-    rim = stages.rim(op.window, base.shape) if isinstance(op, Update) and is_replacement else None
-    if rim is not None:
+    if (rim := stages.rim(node)) is not None:
         # Writing all of a second array takes one pass, where setting the update aside takes two.
         slot = scope.fresh(node.result)
         if not is_undefined(base):

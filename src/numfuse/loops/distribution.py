@@ -8,6 +8,7 @@ from numfuse.ir import dims
 from numfuse.loops.expressions import (
     Apply,
     Expression,
+    Kept,
     Load,
     Place,
     Position,
@@ -35,9 +36,8 @@ def distribute(loop: Repeat, nest: Nest, is_inner: bool) -> tuple[list[Step], Ne
         return [], nest
     late: set[Expression] = set()
     for node in nest.expressions:
-        if not late.isdisjoint(node.operands) or (
-            isinstance(node, Load) and not _can_read_ahead(node.place, loop, nest)
-        ):
+        is_read_late = isinstance(node, Load) and not _can_read_ahead(node.place, loop, nest)
+        if is_read_late or isinstance(node, Kept) or not late.isdisjoint(node.operands):
             late.add(node)
     needed = [operand for node in nest.expressions if node in late for operand in node.operands]
     early = [

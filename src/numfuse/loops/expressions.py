@@ -33,6 +33,7 @@ class Slot:
     writable: bool = True
     home: int | None = None  # The array, of the call's arguments then results, it starts out at.
     constant: Array | None = None
+    is_shared: bool = False  # Whether other threads may own the elements that are not written.
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,10 @@ class Load(Expression):
         self.place = place
         self.dtype = place.slot.dtype
         self.operands = tuple(symbol.expression for symbol in place.indirections)
+
+
+class Kept(Load):
+    """The old contents of the place that is being stored to, which need no store: see `kept.py`."""
 
 
 class Apply(Expression):
@@ -240,7 +245,7 @@ class Rewriter:
     def _copy(self, node: Expression) -> Expression:
         if isinstance(node, Load):
             place = self.place(node.place)
-            return self._forward(place) or (node if place is node.place else Load(place))
+            return self._forward(place) or (node if place is node.place else type(node)(place))
         if isinstance(node, Position):
             dim = self.dim(node.dim)
             return node if dim == node.dim else Position(dim)

@@ -8,12 +8,14 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
+from numfuse.loops.arguments import Arguments
 from numfuse.loops.arrays import lower_value
 from numfuse.loops.destinations import redirect_products
 from numfuse.loops.elements import Elements
 from numfuse.loops.epilogues import attach_epilogues
 from numfuse.loops.expressions import Slot, machine_dtype
 from numfuse.loops.grouping import group
+from numfuse.loops.in_place import store_changes
 from numfuse.loops.interchange import interchange
 from numfuse.loops.lifting import lift
 from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat, RoutineCall
@@ -29,11 +31,7 @@ from numfuse.passes.reasons import Stored
 
 
 def lower(graph: Graph) -> Program:
-    scope = _GraphScope(graph)
-    scope.receive_arguments()
-    _lower_nodes(scope)
-    deliveries = scope.deliver_results()
-    program = Program(scope.block, deliveries, scope.elements.objects, len(graph.parameters))
+    program = _translate(graph, set())
     redirect_products(program)
     group(program)
     scalarise(program.body)
@@ -43,6 +41,16 @@ def lower(graph: Graph) -> Program:
     attach_epilogues(program.body)
     shorten_recurrences(program.body)
     return program
+
+
+def _translate(graph: Graph, isolated: set[int]) -> Program:
+    scope = _GraphScope(graph, isolated)
+    scope.receive_arguments()
+    _lower_nodes(scope)
+    deliveries = scope.deliver_results()
+    if scope.arguments.moved:
+        return _translate(graph, isolated | scope.arguments.moved)
+    return Program(scope.block, deliveries, scope.elements.objects, len(graph.parameters))
 
 
 def _arrays(values: Iterable[Value]) -> tuple[Value, ...]:
@@ -77,11 +85,11 @@ def _lower_nodes(scope: Scope) -> None:
                 lower_value(scope, node)
 
 
-def _lower_region(scope: Scope, models: Sequence[Slot]) -> list[Slot]:
+def _lower_region(scope: Scope, heirs: Sequence[Value]) -> list[Slot]:
     """Lower the nodes, yield the scalar results, and say which slots hold the others."""
     _lower_nodes(scope)
     scope.block.scalars = list(map(scope.elements.scalar, _scalars(scope.region.results)))
-    return scope.claim(_arrays(scope.region.results), models)
+    return scope.claim(_arrays(scope.region.results), heirs)
 
 
 def _lower_callback(scope: Scope, node: Node) -> None:
@@ -112,13 +120,12 @@ def _lower_routine(scope: Scope, node: Node, op: Routine) -> None:
 
 def _lower_branch(scope: Scope, node: Node) -> None:
     arrays = _arrays(node.results)
-    models = [new_slot(value.type) for value in arrays]
     dying = scope.dying(node)
     sides, held = [], []
     for region in node.regions:
-        side = Scope(region, scope.fusion, scope.elements)
+        side = Scope(region, scope.fusion, scope.elements, scope.arguments)
         side.owners.update(dying)
-        held.append(_lower_region(side, models))
+        held.append(_lower_region(side, arrays))
         side.permute(held[-1], held[0])
         sides.append(side.block)
     condition = scope.elements.scalar(node.operands[0])
@@ -130,13 +137,12 @@ def _lower_branch(scope: Scope, node: Node) -> None:
 def _lower_loop(scope: Scope, node: Node) -> None:
     (region,), (count, *initial) = node.regions, node.operands
     index, *carried = region.parameters
-    models = [new_slot(value.type) for value in _arrays(carried)]
-    slots = scope.claim(_arrays(initial), models, scope.sources(region.free_values()))
-    body = Scope(region, scope.fusion, scope.elements)
+    slots = scope.claim(_arrays(initial), _arrays(carried), scope.sources(region.free_values()))
+    body = Scope(region, scope.fusion, scope.elements, scope.arguments)
     for value, slot in zip(_arrays(carried), slots, strict=True):
         body.bind(value, slot)
     body.wish(zip(_arrays(region.results), slots, strict=True))
-    body.permute(_lower_region(body, models), slots)
+    body.permute(_lower_region(body, _arrays(carried)), slots)
     start, results = tuple(map(scope.elements.scalar, _scalars(initial))), _scalars(node.results)
     state = start, _scalars(carried)
     scope.steps.append(Repeat(count.dim, index, *state, body.block, results, tuple(slots), node))
@@ -147,8 +153,10 @@ def _lower_loop(scope: Scope, node: Node) -> None:
 class _GraphScope(Scope):
     """The outermost region, whose arguments and results are the arrays of the call."""
 
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, Fusion(graph), Elements())
+    def __init__(self, graph: Graph, isolated: set[int]) -> None:
+        fusion = Fusion(graph)
+        super().__init__(graph, fusion, Elements(), Arguments(graph, fusion, isolated))
+        self.homes: list[Slot] = []  # Of the arguments.
         self.writes = graph.writes
         self.unsized = {
             self._stored_as(value): position
@@ -180,28 +188,33 @@ class _GraphScope(Scope):
         return slot
 
     def receive_arguments(self) -> None:
-        homes = []
+        homes, isolated = self.homes, self.arguments.isolated
         for position, value in enumerate(self.region.parameters):
             slot = new_slot(value.type)
             slot.home, slot.writable = position, position in self.writes.values()
             homes.append(slot)
             self.bind(value, slot)
-        written = [(self.region.results[at], homes[home]) for at, home in self.writes.items()]
-        self.wish((value, slot) for value, slot in written if value.ndim)
+        for value in (self.region.parameters[home] for home in sorted(isolated)):
+            self.elements.slots[value] = self.copy(value, Stored.SNAPSHOT)  # Nobody owns it.
+        written = [(self.region.results[at], home) for at, home in self.writes.items()]
+        self.wish((value, homes[at]) for value, at in written if value.ndim and at not in isolated)
 
     def deliver_results(self) -> list[Delivery]:
         parameters = len(self.region.parameters)
-        values, homes = [], []
+        values, heirs, homes = [], [], []
         for position, value in enumerate(self.region.results):
             home = self.writes.get(position, parameters + position)
-            if not value.ndim:
+            if position in self.writes and (home in self.arguments.isolated or not value.ndim):
+                store_changes(self, self.homes[home], self.region.parameters[home], value)
+            elif not value.ndim:
                 self.fill(Slot(machine_dtype(value.dtype), 1, home=home), value, Stored.RESULT)
             elif position in self.writes or static_size(value.shape) is not None:
                 values.append(value)
+                heirs.append(self.region.parameters[home] if home < parameters else None)
                 homes.append(home)
             elif position not in self.allocated:
                 self.fill(self._allocate(value, position), value, Stored.OWN_MEMORY)
-        slots = self.claim(values, [new_slot(value.type) for value in values])
+        slots = self.claim(values, heirs)
         for slot, home in zip(slots, homes, strict=True):
             if slot.home is None and home >= parameters:
                 slot.home = home

@@ -12,6 +12,7 @@ from numfuse.loops.expressions import (
     Apply,
     Expression,
     Indirect,
+    Kept,
     Literal,
     Load,
     Place,
@@ -81,6 +82,8 @@ class Printer:
                 return self.symbol(node.value)
             case Position():
                 return self.dim(node.dim)
+            case Kept():
+                return f"kept({self.place(node.place)})"
             case Load():
                 return self.place(node.place)
         assert isinstance(node, Apply)

@@ -13,6 +13,7 @@ from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Region, Value
 from numfuse.ir.types import ArrayType
 from numfuse.loops import stages
+from numfuse.loops.arguments import Arguments
 from numfuse.loops.elements import Elements
 from numfuse.loops.expressions import Load, Place, Slot, machine_dtype
 from numfuse.loops.pieces import pieces
@@ -37,10 +38,13 @@ def is_undefined(value: Value) -> bool:
 class Scope:
     """The steps of one region, as they are made."""
 
-    def __init__(self, region: Region, fusion: Fusion, elements: Elements) -> None:
+    def __init__(
+        self, region: Region, fusion: Fusion, elements: Elements, arguments: Arguments
+    ) -> None:
         self.region = region
         self.fusion = fusion
         self.elements = elements
+        self.arguments = arguments
         self.block = Block()
         self.steps = self.block.steps
         self.owners: dict[Slot, Value] = {}  # The latest value in each slot that is ours to write.
@@ -80,7 +84,10 @@ class Scope:
             self.steps.append(Assign(value, Load(Place(slot, (), ()))))
             return
         self.elements.slots[value] = slot
-        if slot.writable:
+        slot.is_shared |= bool(self.arguments.homes(value))
+        if value in self.arguments.pinned:
+            self.owners.pop(slot, None)
+        elif slot.writable:
             self.owners[slot] = value
 
     def is_released(self, slot: Slot) -> bool:
@@ -92,15 +99,36 @@ class Scope:
         held = {self.elements.slots[value]: value for value in self.sources(node.uses)}
         return {slot: value for slot, value in held.items() if self.is_released(slot)}
 
-    def takeable(self, value: Value, model: Slot) -> Slot | None:
-        """A slot like `model` that starts with this value, and that may be overwritten."""
+    def stored_front(self, value: Value) -> Value:
+        """The stored array that starts with this value, if there is one."""
         while self.fusion.is_inlined(value) and prefix_source(value) is not value:
             assert value.producer
             value = value.producer.operands[0]
+        return value
+
+    def _owned(self, value: Value, model: Slot) -> Slot | None:
         slot = self.elements.slots.get(value)
-        if slot and self.owners.get(slot) is value and fits(slot, model):
-            return slot if self.is_released(slot) else None
-        return None
+        return slot if slot and self.owners.get(slot) is value and fits(slot, model) else None
+
+    def takeable(self, value: Value, model: Slot) -> Slot | None:
+        """A slot like `model` that starts with this value, and that may be overwritten."""
+        slot = self._owned(self.stored_front(value), model)
+        return slot if slot and self.is_released(slot) else None
+
+    def home_of(self, version: Value, model: Slot) -> Slot | None:
+        """The slot of a stored version of an argument, if it is ours and has not been vacated."""
+        return None if version in self.arguments.vacated else self._owned(version, model)
+
+    def vacate(self, version: Value) -> bool:
+        """Let later readers have a copy, so that the next version can be made in place."""
+        if version.region is not self.region:
+            return False  # The other side of a branch would look for the copy too.
+        slot, copy = self.elements.slots[version], self.copy(version, Stored.STILL_NEEDED)
+        del self.owners[slot]
+        self.elements.slots[version], self.owners[copy] = copy, version
+        self.elements.forget()
+        self.arguments.vacated.add(version)
+        return True
 
     def fresh(self, value: Value) -> Slot:
         """A new slot in which to compute this value."""
@@ -117,7 +145,7 @@ class Scope:
         is_computed = (
             maker and isinstance(maker.op, POINTWISE) and self.fusion.is_inlined(maker.result)
         )
-        if is_computed or self._position == len(self.region.nodes):
+        if is_computed or self._position in (-1, len(self.region.nodes)):
             return Origin(maker, reason or Stored.RESULT)
         node = self.region.nodes[self._position]
         return Origin(node, reason or self.fusion.why_stored(node))
@@ -148,18 +176,32 @@ class Scope:
         return self.elements.redirected(copies)
 
     def claim(
-        self, values: Sequence[Value], models: Sequence[Slot], spared: Sequence[Value] = ()
+        self, values: Sequence[Value], heirs: Sequence[Value | None], spared: Sequence[Value] = ()
     ) -> list[Slot]:
-        """A slot of its own for each value: taken over, unless it is `spared`, or else a copy."""
-        unavailable = {self.elements.slots[value] for value in spared}
-        claimed = []
-        for value, model in zip(values, models, strict=True):
-            slot = self.takeable(value, model)
-            if slot is None or slot in unavailable:
-                slot = self.copy(value, Stored.OWN_MEMORY, model)
-            unavailable.add(slot)
-            claimed.append(slot)
-        return claimed
+        """A slot of its own for each value, in which it is to become its heir, if it has one.
+
+        That is taken over, unless the value is `spared`, or else a copy. Versions choose first.
+        """
+        claimed: dict[int, Slot] = {}
+        for at, (value, heir) in enumerate(zip(values, heirs, strict=True)):
+            if heir and (homes := self.arguments.homes(value, heir)):
+                version = self.stored_front(value)
+                slot = self.home_of(version, new_slot(heir.type))
+                is_free = slot and slot not in claimed.values()
+                is_last = slot and self.is_released(slot) and version not in spared
+                if slot and is_free and (is_last or self.vacate(version)):
+                    claimed[at] = slot
+                else:
+                    self.arguments.moved |= homes
+        unavailable = {*claimed.values(), *(self.elements.slots[value] for value in spared)}
+        for at, (value, heir) in enumerate(zip(values, heirs, strict=True)):
+            if at not in claimed:
+                slot = self.takeable(value, model := new_slot((heir or value).type))
+                if slot is None or slot in unavailable:
+                    slot = self.copy(value, Stored.OWN_MEMORY, model)
+                unavailable.add(slot)
+                claimed[at] = slot
+        return [claimed[at] for at in range(len(values))]
 
     def permute(self, held: Sequence[Slot], wanted: Sequence[Slot]) -> None:
         """Swap pointers until what each slot of `held` has is in its slot of `wanted`."""

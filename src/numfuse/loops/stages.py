@@ -144,8 +144,11 @@ def fold(node: Node, slot: Slot, term: Callable[[Shape], Expression]) -> tuple[N
     return start, Nest(sizes, (store,), serial=serial)
 
 
-def rim(window: Window, shape: Shape) -> list[Window] | None:
-    """The rest of an array, if the window is a static box that covers most of it."""
+def rim(node: Node) -> list[Window] | None:
+    """The rest of an array, if the node replaces a static box that covers most of it."""
+    if not isinstance(node.op, Update) or node.op.combine != "set":
+        return None
+    window, shape = node.op.window, node.result.shape
     start, size, whole = window.start, dims.product(window.shape), dims.product(shape)
     if len(window.shape) != len(shape) or not at_most(whole, 2 * size) or size == 0:
         return None

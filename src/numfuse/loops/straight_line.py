@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from numfuse.ir.dims import Symbol
 from numfuse.loops.dependence import are_distinct, is_inside
-from numfuse.loops.expressions import Apply, Expression, Load, Place, Rewriter, ordered
+from numfuse.loops.expressions import Expression, Kept, Load, Place, Rewriter, ordered
+from numfuse.loops.kept import choose
 from numfuse.loops.program import (
     Assign,
     Block,
@@ -19,7 +20,6 @@ from numfuse.loops.program import (
     nests_of,
     walk,
 )
-from numfuse.ops.elementwise import Select
 
 _MOST_STEPS = 300
 
@@ -35,10 +35,6 @@ def require(condition: object) -> None:
 
 def loads_in(expressions: Iterable[Expression]) -> list[Place]:
     return [node.place for node in ordered(expressions) if isinstance(node, Load)]
-
-
-def _choose(condition: Expression, if_true: Expression, if_false: Expression) -> Expression:
-    return Apply(Select(), (condition, if_true, if_false), if_true.dtype)
 
 
 class StraightLine:
@@ -94,11 +90,12 @@ class StraightLine:
             written.append(self._pending)
         self._pending = dict(before)
         for place in written[0] | written[1]:
-            if_true, if_false = (side.get(place) or Load(place) for side in written)
+            old = Kept(place) if place.slot.is_shared else Load(place)
+            if_true, if_false = (side.get(place, old) for side in written)
             if if_true is not if_false:
-                self._store(place, _choose(condition, if_true, if_false))
+                self._store(place, choose(condition, if_true, if_false))
         for result, *pair in zip(branch.results, *outcomes, strict=True):
-            self._scalars[result] = _choose(condition, *pair)
+            self._scalars[result] = choose(condition, *pair)
 
 
 def _can_speculate(side: Block) -> bool:

@@ -163,6 +163,8 @@ def simplify_select(
             return out.select(condition, if_true, second)
     if if_true.dtype != BOOL:
         return None
+    if condition.ndim and (uniform(if_true) is None or uniform(if_false) is None):
+        return None  # This may be `flags[mask] = True`, which must go on showing what it keeps.
     for fixed, other, taken in ((if_true, if_false, True), (if_false, if_true, False)):
         if (truth := uniform(fixed)) is not None:
             flag = condition if bool(truth) == taken else out.apply("invert", condition)

@@ -150,6 +150,12 @@ class Fusion:
     def is_inlined(self, value: Value) -> bool:
         return value in self._inlined
 
+    def store(self, value: Value, reason: Stored) -> None:
+        """Overrule the decision to inline a value, before anything has asked for `sources`."""
+        if value in self._inlined:
+            self._inlined.remove(value)
+            self._reasons[value] = reason
+
     def is_dead(self, node: Node) -> bool:
         return node in self._dead
 

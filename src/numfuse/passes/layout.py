@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from numfuse.ir.graph import Node, Primitive, Value
 from numfuse.ops.build import can_read_again, splitting_window
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
+from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import MatMul
 from numfuse.ops.sources import Iota, Undefined
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
@@ -75,12 +76,31 @@ def _forward(out: Emitter, base: Value, window: Window) -> Value | None:
         if op.window == window and op.combine == "set":
             if update.ndim and as_view(update) and not is_fill(update):
                 return None
+            if _shows_through(update, window):
+                return None
             return update if _misses(window, passed) else None
         if len(passed) == _LONGEST_SEARCH:
             return None
         passed.append(op.window)
         base = older
     return out.view(base, window) if is_fill(base) and _misses(window, passed) else None
+
+
+def _shows_through(update: Value, window: Window, depth: int = _LONGEST_SEARCH) -> bool:
+    """Whether an update may keep old elements of its window, as a write through a mask does.
+
+    A later write of that kind must find them in the array, or it would store them again.
+    """
+    match update.producer:
+        case Node(View() as view):
+            return view.window == window
+        case Node(Select(), [_, *sources]) | Node(
+            Elementwise("complex" | "real" | "imag"), sources
+        ):
+            return depth == 0 or any(_shows_through(item, window, depth - 1) for item in sources)
+        case Node(Reshape() | Bitcast() | Update() | Scatter(), [source, *_]):
+            return depth == 0 or _shows_through(source, window, depth - 1)
+    return False
 
 
 def _misses(window: Window, others: Sequence[Window]) -> bool:

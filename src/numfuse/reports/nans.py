@@ -15,6 +15,7 @@ import numpy as np
 
 from numfuse.backends.protocol import Executable
 from numfuse.capture.program import Program
+from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Effect, Node
 from numfuse.ir.interpreter import Interpreter
@@ -161,13 +162,14 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
 
     def run_once(arguments: Sequence[Any]) -> Sequence[Array]:
         """A host call must not be repeated, so the interpreter makes the only run."""
-        results, culprit = interpreted(arguments)
+        given = with_snapshots(arguments, written)
+        results, culprit = interpreted(given)
         results = [np.array(result, order="C") for result in results]
         for result, parameter in graph.writes.items():
             if isinstance(argument := arguments[parameter], DeviceArray):
                 argument.assign(results[result])
             else:
-                argument[...] = results[result]
+                write_back(argument, given[parameter], results[result])
             results[result] = argument
         if culprit:
             raise _error(culprit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,10 +14,11 @@ from numfuse.backends.cpu.accumulators import Accumulator
 from numfuse.backends.cpu.schedule import Schedule, free_axes, schedules
 from numfuse.backends.llvm import maths
 from numfuse.backends.llvm.builder import Value, Variable
-from numfuse.backends.llvm.evaluator import Evaluator, Frame
+from numfuse.backends.llvm.evaluator import Evaluator, Frame, Write
 from numfuse.backends.llvm.vectors import ONE_LANE, Lanes
 from numfuse.ir import dims
 from numfuse.ir.types import INDEX
+from numfuse.loops import kept
 from numfuse.loops.dependence import may_meet
 from numfuse.loops.expressions import Load, Place, axes_in, axis_symbol
 from numfuse.loops.program import Nest, Store
@@ -67,6 +69,7 @@ class _Loops:
         }
         self.reductions = [store for store in reductions if store not in self._found_by]
         self._held: dict[Place, Variable] = {}
+        self._dirty: dict[Place, list[Variable]] = {}  # Where masked stores have changed those.
 
     def emit(self) -> None:
         self._free_loops(free_axes(self.nest), ONE_LANE)
@@ -132,9 +135,17 @@ class _Loops:
             point = Evaluator(self.frame, self.plan.axis, lanes)
             for place in self._steady(axes):
                 self._held[place] = builder.variable(point.vector(Load(place)))
+            for store in self.nest.stores:
+                if store.place in self._held and (masks := kept.masks(store)):
+                    nowhere = point.vector(kept.NEVER)
+                    self._dirty[store.place] = [builder.variable(nowhere) for _ in masks]
             self._free_loops(axes, lanes)
-            point.store_all([(place, variable.get()) for place, variable in self._held.items()])
-        self._held = {}
+            point.store_all(list(map(self._held_write, self._held)))
+        self._held, self._dirty = {}, {}
+
+    def _held_write(self, place: Place) -> Write:
+        masks = [dirty.get() for dirty in self._dirty.get(place, ())]
+        return Write(place, self._held[place].get(), masks)
 
     def _point(self, lanes: Lanes, accumulators: Sequence[Accumulator]) -> None:
         point = Evaluator(self.frame, self.plan.axis, lanes)
@@ -153,8 +164,11 @@ class _Loops:
                 point.raise_alarm(store.place.slot, value)
             elif store.place in self._held:
                 self._held[store.place].set(point.vector(store.value))
+                masks = kept.masks(store) or itertools.repeat(kept.ALWAYS)
+                for dirty, mask in zip(self._dirty.get(store.place, ()), masks, strict=False):
+                    dirty.set(self.builder.or_(dirty.get(), point.vector(mask)))
             else:
-                stored.append((store.place, value))
+                stored.append(Write(store.place, value, point.masks(store)))
         point.store_all(stored)
 
     def _reduce(self, outer: Lanes) -> None:

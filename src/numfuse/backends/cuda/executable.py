@@ -18,6 +18,7 @@ from numfuse.errors import Unsupported
 from numfuse.ir.graph import Graph
 from numfuse.loops.expressions import Slot
 from numfuse.passes.buffers import aligned
+from numfuse.passes.versions import partly_written
 
 
 class CudaExecutable:
@@ -45,7 +46,7 @@ class CudaExecutable:
         self.temp_bytes = end = end if len(offsets) > 1 or plan.checks.steps else 0
         self._loaded = Loaded(
             *(driver, graph, plan, module.entries, functions, constants),
-            *(offsets, keys, cell_bytes, end, fast_math),
+            *(offsets, keys, cell_bytes, end, fast_math, partly_written(graph)),
         )
 
     def __call__(self, arguments: Sequence[Any], /) -> Sequence[Any]:

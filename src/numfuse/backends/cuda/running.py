@@ -17,6 +17,7 @@ from numfuse.backends.cuda.schedules.scalars import DETAILS
 from numfuse.backends.cuda.steps import Choose, HostStep, Iterate, Launch, Multiply, Release, Set
 from numfuse.backends.cuda.thread import WIDEST
 from numfuse.backends.cuda.values import Orders, Values
+from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.dims import Shape, Symbol
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.location import blame
@@ -42,6 +43,7 @@ class Loaded:
     cell_bytes: int
     workspace_bytes: int
     fast_math: bool
+    partly_written: frozenset[int]
     orders: Orders = field(default_factory=dict)
 
 
@@ -72,11 +74,12 @@ class Run:
 
     def call(self, arguments: Sequence[Any]) -> list[Any]:
         try:
-            self._prepare(arguments)
+            given = with_snapshots(arguments, self.loaded.partly_written)
+            self._prepare(given)
             self._run(self.plan.steps)
             self._deliver()
             self._settle()
-            return self._results(arguments)
+            return self._results(arguments, given)
         except _CheckFailed as failure:
             (error,) = failure.args
         finally:  # A traceback keeps this object, but need not keep the device's memory.
@@ -294,7 +297,7 @@ class Run:
         for home, source in moves:
             self.driver.copy(home.memory.address, source.address, home.nbytes)
 
-    def _results(self, arguments: Sequence[Any]) -> list[Any]:
+    def _results(self, arguments: Sequence[Any], given: Sequence[Any]) -> list[Any]:
         graph, results = self.loaded.graph, []
         stays = any(isinstance(argument, CudaArray) for argument in arguments)
         scalars = {slot.home: slot for slot in self.plan.memory.slots if slot in self.plan.on_host}
@@ -304,9 +307,11 @@ class Run:
             if not value.ndim:
                 result = self._array(self.values[scalars[home]], value.dtype)
                 if position in graph.writes:
-                    arguments[home][...] = result
+                    write_back(arguments[home], given[home], result)
             elif position not in graph.writes:
                 result = self.homes[home] if stays else self.homes[home].to_numpy()
+            elif given[home] is not arguments[home]:
+                write_back(arguments[home], given[home], self.homes[home].to_numpy())
             elif not isinstance(arguments[home], CudaArray):
                 self.driver.download(arguments[home], self.homes[home].memory.address)
             elif arguments[home] is not (copy := self.homes[home]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -22,6 +23,7 @@ from numfuse.backends.llvm.vectors import (
 from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Symbol
 from numfuse.ir.types import INDEX, DType
+from numfuse.loops import kept
 from numfuse.loops.expressions import (
     Apply,
     Expression,
@@ -37,6 +39,7 @@ from numfuse.loops.expressions import (
     ordered,
     stride,
 )
+from numfuse.loops.program import Store
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise
 
 _OVERFLOWS = {"add_overflows": "sadd", "subtract_overflows": "ssub", "multiply_overflows": "smul"}
@@ -65,6 +68,12 @@ class Frame:
     def size(self, dim: Dim) -> Value | int:
         """As `dim`, but a static size stays a Python int."""
         return dim if isinstance(dim, int) else self.dim(dim)
+
+
+class Write(NamedTuple):
+    place: Place
+    value: Value
+    masks: Sequence[Value | None] | None = None  # See `Evaluator.masks`.
 
 
 def is_product(expression: Expression) -> bool:
@@ -229,18 +238,30 @@ class Evaluator:
         with builder.if_then(builder.icmp_unsigned("!=", bits, bits.type(0)), likely=False):
             self._access(flag, ONE_LANE).store(I1(1), self.frame.pointer(flag), 1)
 
-    def store_all(self, stores: Sequence[tuple[Place, Value]]) -> None:
+    def masks(self, store: Store) -> list[Value | None] | None:
+        """As `kept.masks`, with None for a part that is never stored."""
+        if (found := kept.masks(store)) is None:
+            return None
+        return [None if mask is kept.NEVER else self.vector(mask) for mask in found]
+
+    def store_all(self, stores: Sequence[Write]) -> None:
         """Store in order. Vectors whose elements alternate in memory go there as one run."""
-        width = self.lanes.width
-        for slot in dict.fromkeys(place.slot for place, _ in stores):
-            own = [(place, value) for place, value in stores if place.slot is slot]
-            if not self._alternate([place for place, _ in own]):
-                for place, value in own:
-                    self.store(place, value)
+        builder, width = self.builder, self.lanes.width
+        for slot in dict.fromkeys(item.place.slot for item in stores):
+            own = [item for item in stores if item.place.slot is slot]
+            if not self._alternate([item.place for item in own]):
+                for item in own:
+                    self.store(*item)
                 continue
-            run = interleaved(self.builder, [self._widen(value, width) for _, value in own])
-            pointer, _ = self._locate(own[0][0])
-            self._access(slot, Lanes(width * len(own), width * len(own))).store(run, pointer, 1)
+            run = interleaved(builder, [self._widen(item.value, width) for item in own])
+            pointer, _ = self._locate(own[0].place)
+            access = self._access(slot, Lanes(width * len(own), width * len(own)))
+            if any(item.masks for item in own):
+                masks = [item.masks[0] if item.masks else self.vector(kept.ALWAYS) for item in own]
+                masks = [self.vector(kept.NEVER) if mask is None else mask for mask in masks]
+                access.store_where(run, pointer, 1, [interleaved(builder, masks)])
+            else:
+                access.store(run, pointer, 1)
 
     def _alternate(self, places: Sequence[Place]) -> bool:
         first, count = places[0], len(places)
@@ -249,11 +270,15 @@ class Evaluator:
         are_neighbours = all(place.offset - first.offset == at for at, place in enumerate(places))
         return 1 < count == stride(first.offset, self.axis) and are_neighbours
 
-    def store(self, place: Place, value: Value) -> None:
+    def store(
+        self, place: Place, value: Value, masks: Sequence[Value | None] | None = None
+    ) -> None:
         pointer, step = self._locate(place)
         access = self._access(place.slot, self.lanes)
         value = self._widen(value, self.lanes.width)
-        if step is None:
+        if masks:
+            access.store_where(value, pointer, step, masks)
+        elif step is None:
             access.scatter(value, pointer)
         else:
             access.store(value, pointer, step)

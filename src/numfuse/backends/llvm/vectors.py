@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from numfuse.backends.llvm import types
-from numfuse.backends.llvm.builder import I8, I32, I64, POINTER, VOID, Builder, Type, Value
+from numfuse.backends.llvm.builder import I1, I8, I32, I64, POINTER, VOID, Builder, Type, Value
 from numfuse.ir.types import DType
 
 LONGEST_SHUFFLED_STRIDE = 4
@@ -131,8 +131,7 @@ class Access:
             with contiguous:
                 loaded.set(self.load(pointer, 1))
             with other:
-                offsets = builder.mul(types.splat(builder, stride, width), integers(range(width)))
-                loaded.set(self.gather(element_pointer(builder, pointer, offsets, self.dtype)))
+                loaded.set(self.gather(self._spaced(pointer, stride)))
         return loaded.get()
 
     def load_square(self, pointer: Value, stride: Value | int) -> list[Value]:
@@ -236,11 +235,68 @@ class Access:
                 destination = builder.offset(address, part, self.element)
                 self._tagged(builder.store(item, destination, align=self.align))
 
-    def scatter(self, value: Value, pointers: Value) -> None:
+    def store_where(
+        self,
+        value: Value,
+        pointer: Value,
+        stride: Value | int | None,
+        masks: Sequence[Value | None],
+    ) -> None:
+        """Store each part of each element where its mask holds. With None, that is nowhere.
+
+        With no stride, `pointer` has an address for each lane.
+        """
+        builder, width = self.builder, self.lanes.width
+        parts = self._to_memory(value)
+        if width == 1:
+            # Storing to a spare word, rather than branching, costs no mispredictions.
+            for at, (part, mask) in enumerate(zip(parts, masks, strict=True)):
+                if mask is not None:
+                    address = builder.offset(pointer, at, self.element)
+                    address = builder.select(mask, address, builder.stack(self.element))
+                    self._tagged(builder.store(part, address, align=self.align))
+        elif stride is not None and not isinstance(stride, int):
+            with builder.if_else(builder.index(stride).equals(1)) as (contiguous, strided):
+                with contiguous:
+                    self._store_run_where(parts, pointer, masks)
+                with strided:
+                    self._scatter_where(parts, self._spaced(pointer, stride), masks)
+        elif stride == 1:
+            self._store_run_where(parts, pointer, masks)
+        else:
+            pointers = pointer if stride is None else self._spaced(pointer, I64(stride))
+            self._scatter_where(parts, pointers, masks)
+
+    def _spaced(self, pointer: Value, stride: Value) -> Value:
+        builder, width = self.builder, self.lanes.width
+        offsets = builder.mul(types.splat(builder, stride, width), integers(range(width)))
+        return element_pointer(builder, pointer, offsets, self.dtype)
+
+    def _in_use(self, mask: Value | None) -> Value:
+        if mask is None:
+            return types.with_lanes(I1, self.lanes.width)(None)
+        return (
+            mask if self.lanes.is_full else self.builder.and_(mask, self.lanes.mask(self.builder))
+        )
+
+    def _store_run_where(
+        self, parts: list[Value], pointer: Value, masks: Sequence[Value | None]
+    ) -> None:
+        run, mask = (interleaved(self.builder, x) for x in (parts, list(map(self._in_use, masks))))
+        name = f"llvm.masked.store.{types.mangle(run.type)}.p0"
+        self.builder.call_named(name, VOID, run, pointer, I32(self.align), mask)
+
+    def _scatter_where(
+        self, parts: list[Value], pointers: Value, masks: Sequence[Value | None]
+    ) -> None:
         name = f"llvm.masked.scatter.{types.mangle(self.vector)}.{types.mangle(pointers.type)}"
-        rest = [I32(self.align), self.lanes.mask(self.builder)]
-        for part, at in zip(self._to_memory(value), self._part_pointers(pointers), strict=True):
-            self.builder.call_named(name, VOID, part, at, *rest)
+        for part, at, mask in zip(parts, self._part_pointers(pointers), masks, strict=True):
+            if mask is not None:
+                self.builder.call_named(name, VOID, part, at, I32(self.align), self._in_use(mask))
+
+    def scatter(self, value: Value, pointers: Value) -> None:
+        everywhere = integers([1] * self.lanes.width, I1)
+        self._scatter_where(self._to_memory(value), pointers, [everywhere] * self.parts)
 
     def _part_pointers(self, pointers: Value) -> list[Value]:
         if self.parts == 1:

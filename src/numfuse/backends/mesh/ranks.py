@@ -15,12 +15,14 @@ from numfuse.backends.mesh.threads import Threads
 from numfuse.backends.protocol import Backend, Executable
 from numfuse.errors import CaptureError
 from numfuse.ir import meshes
+from numfuse.ir.changes import store_changes, with_snapshots
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.printer import to_text
 from numfuse.ir.types import OBJECT, Array
 from numfuse.passes.pipeline import optimise
+from numfuse.passes.versions import partly_written
 from numfuse.transforms.partitioning import layouts
 from numfuse.transforms.partitioning.layouts import Layout
 from numfuse.transforms.partitioning.planning import Plan
@@ -117,8 +119,29 @@ class _Sharded:
         self._results = [
             (layout, meshes.spec_of(layouts.axes_of(layout))) for layout in plan.results
         ]
+        self._partial = partly_written(plan.graph)
 
     def __call__(self, arguments: Sequence[Any], /) -> Sequence[Any]:
+        copied = [at for at in self._partial if self._is_collected(at, arguments[at])]
+        before = with_snapshots(arguments, copied)
+        after = with_snapshots(before, copied)
+        try:
+            results = self._run(after)
+        finally:
+            for at in copied:
+                store_changes(arguments[at], before[at], after[at])
+        for result, at in self._writes.items():
+            results[result] = arguments[at]
+        return results
+
+    def _is_collected(self, at: int, argument: Any) -> bool:
+        """Whether the ranks cannot write this NumPy array in place, and so hand back blocks."""
+        if not isinstance(argument, np.ndarray):
+            return False
+        block = block_of(self._mesh, self._parameters[at], argument, self._first)
+        return self._mesh.comm is not None or not block.flags.c_contiguous
+
+    def _run(self, arguments: Sequence[Any]) -> list[Any]:
         # Copies are taken before any rank can write to the originals.
         blocks = {
             rank: [self._block(at, item, rank) for at, item in enumerate(arguments)]

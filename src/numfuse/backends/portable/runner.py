@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from numfuse.backends.portable.calls import Call, trimmed
+from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph, building
 from numfuse.ir.location import blame
@@ -16,6 +17,7 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT, Array
 from numfuse.ops import build
 from numfuse.ops.effects import Check
+from numfuse.passes.versions import partly_written
 from numfuse.stablehlo.exporting.capacities import Guess, dynamic_axes
 from numfuse.stablehlo.exporting.faults import Site
 from numfuse.stablehlo.exporting.lowering import Target
@@ -78,6 +80,7 @@ class Program:
 
     def __init__(self, graph: Graph, runtime: Runtime) -> None:
         self.graph, self._runtime = graph, runtime
+        self._partial = partly_written(graph)
         self._guesses: dict[Guess, int] = {}
         self._lock = threading.Lock()
         self._compile(self._guesses)
@@ -100,16 +103,16 @@ class Program:
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         graph, fetch = self.graph, self._runtime.fetch
         call = Call(self.compiled[0].objects)
+        given = with_snapshots(arguments, self._partial)
         inputs = [
-            item.buffer if isinstance(item, Resident) else call.to_device(item)
-            for item in arguments
+            item.buffer if isinstance(item, Resident) else call.to_device(item) for item in given
         ]
         while True:
             module, loaded = self.compiled
             outputs = call.run(module, loaded, inputs)
             first_slot = len(graph.results) + len(module.padded)
             if not module.slots or not (status := int(fetch(outputs[first_slot]))):
-                return self._results(module, call, arguments, outputs)
+                return self._results(module, call, arguments, given, outputs)
             site, slots = module.sites[status - 1], outputs[first_slot:]
             details = [fetch(slots[module.slots.index(slot)]) for slot in site.slots]
             if not site.guessed:
@@ -117,7 +120,12 @@ class Program:
             self._grow(module, site, details)
 
     def _results(
-        self, module: Module, call: Call, arguments: Sequence[Any], outputs: Sequence[Any]
+        self,
+        module: Module,
+        call: Call,
+        arguments: Sequence[Any],
+        given: Sequence[Any],
+        outputs: Sequence[Any],
     ) -> list[Any]:
         graph, runtime = self.graph, self._runtime
         stays = any(isinstance(item, Resident) for item in arguments)
@@ -128,7 +136,8 @@ class Program:
             if isinstance(result, Resident):
                 result.buffer = buffer
             elif result is not None:
-                result[...] = call.from_device(value, runtime.fetch(buffer))
+                contents = call.from_device(value, runtime.fetch(buffer))
+                write_back(result, given[graph.writes[position]], contents)
             elif stays and value.ndim and position not in padded:
                 result = runtime.adopt(buffer)
             else:
