@@ -6,6 +6,8 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from numfuse.backends.c.bounds import Bounds
 from numfuse.backends.c.fourier import fourier
 from numfuse.backends.c.interface import Interface
@@ -44,6 +46,7 @@ _MESSAGES = {
 
 class _Function(Function):
     avoids_heap = True
+    lapack_integer = np.dtype(np.int32)
 
 
 class _Routines(RoutineCalls):

@@ -12,6 +12,7 @@ from numfuse.backends.cpu.emission import Main
 from numfuse.backends.cpu.executable import NativeExecutable
 from numfuse.backends.cpu.flow import step_work
 from numfuse.backends.cpu.image import Image, Site, from_bytes, to_bytes
+from numfuse.backends.cpu.libraries.addresses import scipy_build
 from numfuse.backends.cpu.parallel_jobs import alongside
 from numfuse.backends.cpu.repacking import repack
 from numfuse.backends.cpu.results import memory_handler
@@ -62,7 +63,7 @@ class CPU:
             source = Fingerprint(captured)
         except Indescribable:
             return self.compile(optimise())
-        machine = (engine.VERSION, self.target, pool.thread_count())
+        machine = (engine.VERSION, self.target, pool.thread_count(), scipy_build())
         key = repr((source.digest, settings, self.fast_math, machine))
         if stored := disk.load(key):
             return NativeExecutable(captured, from_bytes(stored, source))

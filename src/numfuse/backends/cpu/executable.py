@@ -80,7 +80,10 @@ class NativeExecutable:
                     f"a compiled program got {len(arguments)} arrays, not its own count"
                 )
             if self._enter(self._main, arrays, self._count, call):
-                raise MemoryError("a compiled function could not allocate an array")
+                raise MemoryError(
+                    "a compiled function could not allocate an array, or a matrix needs more "
+                    "workspace than the integers of SciPy's LAPACK can count"
+                )
         finally:
             if call:
                 call.close()

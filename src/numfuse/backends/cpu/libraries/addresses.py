@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib
+import importlib.util
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,8 +52,29 @@ def _found(address: int | None, what: str) -> int:
     return address
 
 
+def fortran_integer() -> DType:
+    """The integers of SciPy's BLAS and LAPACK. Before SciPy 1.18 they always had 32 bits."""
+    configuration = importlib.import_module("scipy").show_config("dicts")
+    blas = configuration.get("Build Dependencies", {}).get("blas", {})
+    return np.dtype(np.int64 if blas.get("cython blas ilp64") else np.int32)
+
+
+@functools.cache
+def scipy_build() -> bytes:
+    """Tells builds of SciPy apart, without the time that it takes to import one."""
+    spec = importlib.util.find_spec("scipy")
+    try:
+        return (
+            Path(spec.origin).with_name("__config__.py").read_bytes()
+            if spec and spec.origin
+            else b""
+        )
+    except OSError:
+        return b""
+
+
 def of_fortran(library: str, name: str) -> int:
-    """A routine of "blas" or "lapack". It takes pointers alone, and its integers have 32 bits."""
+    """A routine of "blas" or "lapack". It takes pointers alone."""
     module: Any = importlib.import_module(f"scipy.linalg.cython_{library}")
     return _in_capsule(module.__pyx_capi__[name])
 

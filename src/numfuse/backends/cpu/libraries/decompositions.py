@@ -6,7 +6,6 @@ LAPACK is given each matrix itself and never its transpose, so the signs are Num
 from __future__ import annotations
 
 from numfuse.backends.cpu.libraries.fortran import (
-    INTEGER,
     Fortran,
     Work,
     each_element,
@@ -16,7 +15,7 @@ from numfuse.backends.cpu.libraries.fortran import (
 from numfuse.backends.cpu.libraries.function import Buffer, Function
 from numfuse.backends.cpu.storage import largest, smallest
 from numfuse.backends.llvm import maths, types
-from numfuse.backends.llvm.builder import F64, I64, Index, Value
+from numfuse.backends.llvm.builder import F64, Index, Value
 from numfuse.ops.factorisations import QR, REAL, SVD, Eig, Eigh, LeastSquares
 
 _BLOCK = 64  # With this many columns of workspace, LAPACK can use its blocked methods.
@@ -27,7 +26,8 @@ def qr(function: Function, op: QR, a: Buffer, r: Buffer, q: Buffer | None = None
     (rows, columns), inner = a.shape, r.shape[0]
     count, leading = smallest(builder, rows, columns), fortran.leading(rows)
     width = largest(builder, columns, inner)
-    matrix, work = fortran.matrix(rows, width), Work(a.dtype, _BLOCK * width)
+    least = width * largest(builder, smallest(builder, count, _BLOCK), 1)
+    matrix, work = fortran.matrix(rows, width), Work(a.dtype, _BLOCK * width, least=least)
     scales = function.allocate(a.dtype, count)
     factorise = fortran.prepare("geqrf", rows, columns, matrix, leading, scales, work)
     if q:
@@ -55,7 +55,7 @@ def eigh(function: Function, op: Eigh, a: Buffer, values: Buffer, *others: Buffe
         *("V" if op.vectors else "N", "L" if op.lower else "U"),
         *(side, matrix, fortran.leading(side), found),
         *(Work(a.dtype, enough), *[Work(REAL, enough)] * fortran.is_complex),
-        Work(INTEGER, 5 * side + 3),
+        Work(fortran.integer, 5 * side + 3),
     )
     with function.items() as index:
         to_columns(matrix, a.item(index))
@@ -107,18 +107,29 @@ def svd(function: Function, op: SVD, a: Buffer, values: Buffer, *others: Buffer)
     *bases, failed = others
     builder, fortran = function.builder, Fortran(function, a)
     (rows, columns), (count,) = a.shape, values.shape
+    # A matrix that is 11/6 times as long as it is wide is first reduced to a triangle.
+    longest = largest(builder, rows, columns)
+    is_long = smallest(builder, largest(builder, longest - count * 11 // 6 + 1, 0), 1)
+    least = 2 * _BLOCK * count + ((3 + is_long) * count * count if bases else 0)
+    least += _BLOCK * longest if op.mode == "full" else 0
+    fortran.require_countable(least)
     matrix, found = fortran.matrix(rows, columns), function.allocate(REAL, count)
     left, right = [fortran.matrix(*basis.shape) for basis in bases] or [fortran.matrix(1, 1)] * 2
     extra = []
     if fortran.is_complex:  # The sizes that zgesdd's manual asks for.
         width = largest(builder, 5 * count + 7, 2 * (rows + columns) + 1) if bases else 7
+        fortran.require_countable(5 * count * (count + 1) if bases else 0)
         extra = [function.allocate(REAL, count, width)]
     enough = _BLOCK * (rows + columns) + (4 * count * count if bases else 0)
     run = fortran.prepare(
         "gesdd",
         *({"values": "N", "reduced": "S", "full": "A"}[op.mode], rows, columns),
         *(matrix, matrix.shape[1], found, left, left.shape[1], right, right.shape[1]),
-        *(Work(a.dtype, enough), *extra, function.allocate(INTEGER, 8 * count)),
+        *(
+            Work(a.dtype, enough, least=least),
+            *extra,
+            function.allocate(fortran.integer, 8 * count),
+        ),
     )
     one, zero = (types.constant(number, a.dtype, 1) for number in (1, 0))
     with builder.if_then(builder.index(count).equals(0)):  # Then LAPACK writes nothing.
@@ -143,8 +154,11 @@ def least_squares(
     matrix, both = fortran.matrix(rows, columns), fortran.matrix(longest, sides)
     # The manual's sizes, for leaves of 25 and at most 32 levels.
     enough = values.size * (320 + 2 * sides) + longest + 80 * sides + 1000
+    # LAPACK decides whether it has room for a wide matrix's triangle by counting its elements.
+    is_wide = smallest(builder, largest(builder, columns - rows, 0), 1)
+    fortran.require_countable(enough + is_wide * rows * rows)
     found, ratio = function.allocate(REAL, values.size), function.allocate(REAL)
-    counted = function.allocate(INTEGER)
+    counted = function.allocate(fortran.integer)
     run = fortran.prepare(
         "gelsd",
         *(
@@ -160,7 +174,7 @@ def least_squares(
             counted,
         ),
         *(Work(a.dtype, enough), *[Work(REAL, enough, False)] * fortran.is_complex),
-        Work(INTEGER, 107 * values.size, False),
+        Work(fortran.integer, 107 * values.size, False),
     )
     with function.items() as index:
         both.clear()
@@ -169,5 +183,5 @@ def least_squares(
         ratio[0] = rcond[index]
         failed[index] = run()
         from_columns(solution.item(index), both)
-        rank[index] = builder.sext(counted[0], I64)
+        rank[index] = fortran.widened(counted[0])
         values.item(index).copy_from(found)

@@ -12,19 +12,25 @@ from numfuse.backends.cpu.libraries import addresses
 from numfuse.backends.cpu.libraries.function import Buffer, Function, Size
 from numfuse.backends.cpu.storage import largest
 from numfuse.backends.llvm.builder import F64, I8, I32, I64, VOID, Index, Value
+from numfuse.errors import Unsupported
 from numfuse.ir.types import DType
 
-INTEGER: DType = np.dtype(np.int32)
 _STRIP = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """A workspace whose size the routine is asked for. With `counted`, its size follows it."""
+    """A workspace whose size the routine is asked for. With `counted`, its size follows it.
+
+    LAPACK works out its answer in its own integers, where it may wrap around: with 32 bits, the
+    SVD of 26,754 by 26,754 asks for 1.8 million elements and uses 2.1 billion. So the answer is
+    trusted only if `enough` fits in one. Otherwise the routine gets `least`, if that fits.
+    """
 
     dtype: DType
     enough: Size  # At least the minimum in LAPACK's manual. It serves where none can be allocated.
     counted: bool = True
+    least: Size | None = None  # A tighter bound on what it uses, if `enough` can be far more.
 
 
 Argument = str | Size | Buffer | Work
@@ -38,12 +44,26 @@ class Fortran:
         self._builder = function.builder
         self.dtype = model.dtype
         self.is_complex = model.dtype.kind == "c"
+        self.integer = function.lapack_integer or addresses.fortran_integer()
+        self._integer_type = I32 if self.integer.itemsize == 4 else I64
+        self._most = int(np.iinfo(self.integer).max)
         function.grain = None  # The library has threads of its own.
         self.require_countable(*model.shape)
 
     def require_countable(self, *sizes: Size) -> None:
+        """Refuse a size that LAPACK's integers cannot hold, or fail at run time if it varies."""
         for size in sizes:
-            self._function.require(self._builder.index(size) < 2**31)
+            if not isinstance(size, int):
+                self._function.require(self._builder.index(size) < self._most)
+            elif size >= self._most:
+                raise Unsupported(
+                    f"this matrix is too large for a LAPACK with {8 * self.integer.itemsize}-bit "
+                    f"integers, which would have to count {size:,} elements",
+                    hint="call NumPy for it outside the compiled function, or with `nf.host_call`",
+                )
+
+    def widened(self, integer: Value) -> Index:
+        return self._builder.index(self._builder.sext(integer, I64))
 
     def leading(self, size: Size) -> Size:
         """A leading dimension, which must be positive even if the matrix is empty."""
@@ -67,7 +87,7 @@ class Fortran:
         if isinstance(argument, str):
             value = I8(ord(argument))
         else:
-            value = builder.trunc(builder.index(argument), I32)
+            value = builder.trunc(builder.index(argument), self._integer_type)
         slot = builder.stack(value.type)
         builder.store(value, slot)
         return slot
@@ -77,9 +97,9 @@ class Fortran:
 
     def lapack(self, name: str, *arguments: Argument) -> Value:
         """Call a routine, and say whether it failed. The `info` argument is added."""
-        info = self._function.allocate(INTEGER)
+        info = self._function.allocate(self.integer)
         self._call("lapack", name, [*arguments, info])
-        return self._builder.icmp_signed("!=", info[0], I32(0))
+        return self._builder.icmp_signed("!=", info[0], self._integer_type(0))
 
     def prepare(self, name: str, *arguments: Argument) -> Callable[[], Value]:
         """Allocate each `Work`, and return what calls the routine."""
@@ -92,12 +112,14 @@ class Fortran:
             return filled
 
         def planned(at: int, work: Work) -> tuple[Buffer, Size]:
-            self.require_countable(work.enough + 1)
-            return allocate(work.dtype, work.enough + 1), work.enough + 1
+            size = (work.enough if work.enough < self._most else least[at]) + 1
+            return allocate(work.dtype, size), size
 
-        if self._function.avoids_heap:
-            if all(isinstance(item.enough, int) for item in arguments if isinstance(item, Work)):
-                return partial(self.lapack, name, *with_workspaces(planned))
+        works = {at: item for at, item in enumerate(arguments) if isinstance(item, Work)}
+        least = {at: x.enough if x.least is None else x.least for at, x in works.items()}
+        self.require_countable(*least.values())
+        if self._function.avoids_heap and all(isinstance(x.enough, int) for x in works.values()):
+            return partial(self.lapack, name, *with_workspaces(planned))
         answers: dict[int, Buffer] = {}
 
         def question(at: int, work: Work) -> tuple[Buffer, Size]:
@@ -106,11 +128,12 @@ class Fortran:
             return answers[at], -1
 
         def workspace(at: int, work: Work) -> tuple[Buffer, Size]:
-            if work.dtype == INTEGER:
-                asked = builder.sext(answers[at][0], I64)
+            if work.dtype == self.integer:
+                asked = self.widened(answers[at][0])
             else:
                 asked = builder.fptosi(builder.read(F64, answers[at].data), I64)
-            size = self.leading(builder.index(asked))
+            is_trusted = builder.index(work.enough) < self._most
+            size = self.leading(builder.choose(is_trusted, asked, least[at]))
             self.require_countable(size)
             return allocate(work.dtype, size), size
 

@@ -73,6 +73,7 @@ class Buffer:
 
 class Function:
     avoids_heap = False  # Whether memory is to come from the caller, wherever it can know how much.
+    lapack_integer: DType | None = None  # By default, that of SciPy's build.
 
     def __init__(
         self, builder: Builder, target: Target, imports: Imports, sizes: Mapping[Value, Dim]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from numfuse.backends.cpu.libraries import tiny
 from numfuse.backends.cpu.libraries.fortran import (
-    INTEGER,
     Fortran,
     each_element,
     from_columns,
@@ -12,7 +11,6 @@ from numfuse.backends.cpu.libraries.fortran import (
 )
 from numfuse.backends.cpu.libraries.function import Buffer, Function
 from numfuse.backends.llvm import maths, types
-from numfuse.backends.llvm.builder import I64
 from numfuse.ops.factorisations import LU, Cholesky, TriangularSolve
 
 # Up to this side the inline LU rounds as OpenBLAS's AVX-512 kernels do, which decides whether a
@@ -33,7 +31,7 @@ def lu(
             tiny.lu(function, *(array.item(index) for array in (a, factors, pivots, order)))
         return
     builder, fortran, side = function.builder, Fortran(function, a), a.shape[0]
-    columns, swaps = fortran.matrix(side, side), function.allocate(INTEGER, side)
+    columns, swaps = fortran.matrix(side, side), function.allocate(fortran.integer, side)
     with function.items() as index:
         to_columns(columns, a.item(index))
         fortran.lapack("getrf", side, side, columns, fortran.leading(side), swaps)
@@ -42,7 +40,7 @@ def lu(
         with builder.loop(0, side) as loop:
             rows[loop.index] = loop.index
         with builder.loop(0, side) as loop:
-            pivot = builder.index(builder.sext(swaps[loop.index], I64)) - 1
+            pivot = fortran.widened(swaps[loop.index]) - 1
             pivots.item(index)[loop.index] = pivot
             rows[loop.index], rows[pivot] = rows[pivot], rows[loop.index]
 

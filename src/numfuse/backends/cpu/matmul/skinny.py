@@ -159,7 +159,7 @@ class Rows(_Skinny):
     def accumulate(
         self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
     ) -> None:
-        apart = product.depth // _STREAMS
+        apart = builder.index(product.depth) // _STREAMS
         with builder.loop(0, apart) as groups:
             steps = [groups.index + apart * stream for stream in range(_STREAMS)]
             self._add_rows(builder, product, block, totals, steps)
