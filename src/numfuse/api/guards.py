@@ -59,6 +59,11 @@ class Guards:
         if program.groups or len(self.registers) != len(walk.items):
             raise Unsuitable
         for position, bits, _ in program.pins:
+            if isinstance(bits, tuple):  # Its identity counts too.
+                table.add(
+                    steps.same, self.registers[position], table.constant(walk.items[position])
+                )
+                continue
             data = bits if isinstance(bits, bytes) else np.array(bits, np.int64).tobytes()
             for offset, word in enumerate(np.frombuffer(data.ljust(16, b"\0"), np.int64).tolist()):
                 table.add(steps.holds, self.scalars[position] + offset, word)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture import iteration, objects, placement
+from numfuse.capture import identity, iteration, objects, placement
 from numfuse.capture.flat import Flat
 from numfuse.capture.generators import Pushable, can_push
 from numfuse.capture.prelude import iterators
@@ -135,11 +135,19 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     return DECLINED
 
 
+def _matches(left: Any, right: Any) -> Value:
+    """Equality as a container tests it, where an object always matches itself."""
+    if left is right:
+        return build.constant(True)
+    is_equal = truth(current().call(operator.eq, left, right))
+    return build.any_of(is_equal, identity.is_one_nan(left, right))
+
+
 def _on_containers(name: str, function: Any, left: Any, right: Any, in_place: bool) -> Any:
     is_sequence = type(left) is type(right) and isinstance(left, tuple | list)
     if name in ("eq", "ne") and is_sequence and has_tracers((left, right)):
         pairs = zip(left, right, strict=False)
-        tests = [truth(current().call(operator.eq, a, b)) for a, b in pairs if a is not b]
+        tests = [_matches(a, b) for a, b in pairs]
         same = python_scalar(build.all_of(build.constant(len(left) == len(right)), *tests))
         return same if name == "eq" else negation(same)
     if name in COMPARISONS and is_sequence and has_tracers((left, right)):
@@ -198,6 +206,8 @@ def is_same(left: Any, right: Any) -> Any:
                 or getattr(other, "python_type", 0) is one.python_type
             ):
                 return current().call(bool, one == other)
+    if (is_one := identity.of_numbers(left, right)) is not None:
+        return python_scalar(is_one)
     if left is not right and type(left) is type(right) and _may_be_linked(left):
         doubts = [parts.may_be_same(left, right)] if isinstance(left, TracedArray) else []
         one, other = (
@@ -245,11 +255,7 @@ def contains(container: Any, item: Any) -> Any:
     if is_listed and (
         has_tracers(item) or (not isinstance(container, dict) and has_tracers(list(container)))
     ):
-        tests = [
-            build.constant(True) if item is held else truth(call(operator.eq, item, held))
-            for held in container
-        ]
-        return python_scalar(build.any_of(*tests))
+        return python_scalar(build.any_of(*(_matches(item, held) for held in container)))
     return item in container
 
 

@@ -10,6 +10,7 @@ import decimal
 import enum
 import fractions
 import functools
+import math
 import pathlib
 import re
 import types
@@ -31,6 +32,7 @@ from numfuse.tracing.tracers import UNBOUND, Marker, Tracer
 _C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
 FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
 _FEWEST_PACKED = 1024
+_NAMED_FLOATS = (np.nan, np.inf, math.nan, math.inf)
 # Equal keys of one of these types are the same in every way.
 PLAIN_KEYS = (str, int, bytes, type(None))
 # Two of one of these types may be equal and yet differ, as `range(0)` and `range(2, 2)`.
@@ -312,5 +314,10 @@ class Walk:
 
 
 def bits(scalar: Any) -> Hashable:
-    """A key that tells 0.0 from -0.0, and finds a NaN equal to itself."""
+    """A key that tells 0.0 from -0.0, and finds a NaN equal to itself.
+
+    It also tells a library's own NaN or infinity from others, as `is` and `in` do.
+    """
+    if type(scalar) is float and not math.isfinite(scalar):
+        return np.asarray(scalar).tobytes(), *(scalar is named for named in _NAMED_FLOATS)
     return scalar if type(scalar) is int else np.asarray(scalar).tobytes()

@@ -109,18 +109,24 @@ def all_of(items: Items) -> bool:
     return True
 
 
+def _matches(item: Any, wanted: Any) -> Any:
+    if type(wanted) is float and type(item) is float:
+        return (item,) == (wanted,)  # A NaN is found by its identity.
+    return item == wanted
+
+
 def contains(items: Items, wanted: Any) -> bool:
-    return any(item == wanted for item in items)
+    return any(_matches(item, wanted) for item in items)
 
 
 def count(items: Items, wanted: Any) -> int:
-    return sum(1 for item in items if item == wanted)
+    return sum(1 for item in items if _matches(item, wanted))
 
 
 def index(items: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
     items = list(items)  # A deque takes no slices.
     for position, item in enumerate(items[start:stop], len(items[:start])):
-        if item == wanted:
+        if _matches(item, wanted):
             return position
     raise ValueError("the item is not in the sequence")
 
