@@ -254,3 +254,27 @@ def test_interp_of_many_points_whether_or_not_they_ascend(size):
     fast = check(interpolate, x, xp, fp)
     for points in (x[::-1].copy(), np.where(x > 0.5, x + 0.3, x), np.where(x > 0.9, np.nan, x)):
         agree(fast, interpolate, points, xp, fp)
+
+
+@pytest.mark.parametrize("function", [np.percentile, np.nanpercentile])
+@pytest.mark.parametrize("method", ["linear", "lower"])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_quantiles_are_written_to_out_as_numpy_writes_them(function, method, keepdims):
+    def f(x, out):
+        axis = 1 if x.ndim > 1 else None
+        return function(x, 35, axis, out, method=method, keepdims=keepdims) is out
+
+    x = np.arange(12.0)
+    for source in (x, x.reshape(3, 4)):
+        for shape, dtype in [((), "f"), (1, "d"), (3, "d"), ((2, 3), "d"), ((3, 2), "d")]:
+            check(f, source, np.zeros(shape, dtype), backends=["reference"])
+    check(f, x, np.zeros((1,) * keepdims, int))
+
+
+def test_corners_of_single_functions():
+    x = np.array([1.0, np.nan, -np.inf, -3.0])
+    for values in (x, x[::3]):
+        check(lambda x: np.quantile(x, 0.5, method="inverted_cdf", weights=np.ones(len(x))), values)
+    for factor in (0.0, 2.0):
+        check(lambda x, k: (np.dot(x, k), np.dot(k, x[1:2]), np.dot(k, x[None, None])), x, factor)
+    check(lambda x: np.median(x, (0, 1)), np.zeros((2, 3, 0)))

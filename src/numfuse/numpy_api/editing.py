@@ -10,6 +10,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.ir.numpy_release import NUMPY
 from numfuse.ir.types import BOOL, INDEX, ArrayType, replaced
 from numfuse.numpy_api.along import (
     contents_along,
@@ -30,6 +31,7 @@ from numfuse.tracing.broadcasting import broadcast_into
 from numfuse.tracing.concrete import constant
 from numfuse.tracing.convert import asarray, fit, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
+from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.tracers import Traced, TracedArray, fresh
 
 
@@ -155,6 +157,11 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
         places = true_positions(places)
     # A negative place counts from the end, but the end itself is a place too.
     places = build.select(build.apply("less", places, 0), build.add(places, size), places)
+    if NUMPY < (2, 6) and places.type.size != 1:  # NumPy would count such a place back twice.
+        is_early = build.reduce("bitwise_or", build.apply("less", places, 0))
+        none_late = build.reduce("bitwise_and", build.apply("less_equal", places, size))
+        is_early = build.all_of(is_early, none_late, build.at_most(2, places.type.size))
+        refuse_if(is_early, "`np.insert` at a place before the start", "check the places first")
     places = from_zero(places, size + 1, kind=IndexError)
     if places.type.size == 1:
         new = build.reshape(new, (1,) * (value.ndim - new.ndim) + new.shape)

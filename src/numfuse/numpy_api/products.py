@@ -98,6 +98,21 @@ def _contracted(left: TracedArray, right: TracedArray) -> Any:
     return _result(build.reshape(result, (*left.dims[:-1], *columns)))
 
 
+def _scaled(factor: Any, array: Any) -> Any:
+    """Where NumPy leaves this to BLAS, a factor of zero gives zero even for a NaN or infinity."""
+    result = apply_ufunc(np.multiply, factor, array)
+    if result.dtype.char not in "fdFD" or not array.ndim:
+        return result
+    with np.errstate(all="ignore"):
+        if np.dot(
+            np.zeros((), result.dtype), np.full((2,) * array.ndim, np.nan, result.dtype)
+        ).any():
+            return result
+    is_skipped = (factor == 0) & (np.size(array) > 1)
+    np.copyto(result, np.where(is_skipped & ~np.isfinite(array), 0, array) * factor + 0)
+    return result
+
+
 @implements(np.dot)
 @method("dot")
 def dot(a: Any, b: Any, out: Any = None) -> Any:
@@ -105,7 +120,7 @@ def dot(a: Any, b: Any, out: Any = None) -> Any:
     if left.ndim and right.ndim:
         result = _contracted(left, moveaxis(right, -min(right.ndim, 2), 0))
     else:
-        result = apply_ufunc(np.multiply, strong(a), strong(b))
+        result = _scaled(*sorted((strong(a), strong(b)), key=lambda item: item.ndim))
     if (target := output_array(out)) is None:
         return result
     if target.dtype != result.dtype or not target.is_dense(range(target.ndim)):

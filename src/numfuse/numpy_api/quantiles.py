@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from numfuse.numpy_api.operands import (
     deliver,
     example,
     merge_last,
+    output_array,
     require_all,
     some_axes,
     static,
@@ -31,11 +33,19 @@ from numfuse.numpy_api.sorting import partitioned
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort
+from numfuse.tracing import regions
 from numfuse.tracing.broadcasting import broadcast_shape, stretch
-from numfuse.tracing.convert import equal, is_python_number, require, scalar_or_array, value_of
+from numfuse.tracing.convert import (
+    equal,
+    is_python_number,
+    require,
+    scalar_or_array,
+    truth,
+    value_of,
+)
 from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.storage import refuse_if
-from numfuse.tracing.tracers import TracedScalar, fresh
+from numfuse.tracing.tracers import TracedScalar, fresh, python_int
 
 
 def _pick(rows: Value, position: Value) -> Value:
@@ -43,6 +53,15 @@ def _pick(rows: Value, position: Value) -> Value:
     shape = broadcast_shape([position.shape, rows.shape[:-1]])
     outer = [build.iota(shape, axis) for axis in range(len(shape) - rows.ndim + 1, len(shape))]
     return Gather()(rows, *outer, stretch(position, shape))
+
+
+def _needs_rows() -> bool:
+    """Whether this NumPy fails to merge several axes where the others are empty."""
+    try:
+        np.median(np.empty((1, 1, 0)), (0, 1))
+    except ValueError:
+        return True
+    return False
 
 
 class _Ranked:
@@ -53,6 +72,10 @@ class _Ranked:
         self.axes = some_axes(tuple(axis) if isinstance(axis, list) else axis, self.source.ndim)
         self.unsorted = merge_last(self.source.value, self.axes)
         self.size = self.unsorted.shape[-1]
+        self.is_assigned = skips_nan  # How such functions write to `out`.
+        if not skips_nan and axis is not None and len(self.axes) != 1 and _needs_rows():
+            rows = dims.product(self.unsorted.shape[:-1])
+            require(build.at_most(1, rows), ValueError, "cannot reshape array of size 0")
         self.skips_nan = skips_nan and self.source.dtype.kind in "fc"
         self.count: Any = TracedScalar(build.dim_value(self.size))
         if self.skips_nan:
@@ -70,18 +93,31 @@ class _Ranked:
             rows = build.concatenate([rows, spare], len(stack))
         return [scalar_or_array(_pick(rows, k.value)) for k in inside]
 
-    def finish(self, result: Any, keepdims: Any, out: Any) -> Any:
+    def finish(self, result: Any, keepdims: Any, out: Any, is_ufunc: bool = False) -> Any:
+        """With `is_ufunc`, NumPy's last step is one, so `out` may be larger than the result."""
         if result.dtype.kind in "fc":
             is_undefined = self.count == 0
             if not self.skips_nan:
                 is_undefined = is_undefined | np.any(np.isnan(fresh(self.unsorted)), -1)
             result = np.where(is_undefined, math.nan, result)
         value = result.value
+        target: Any = output_array(out)
+        if target is not None:
+            if static(keepdims):
+                axes = range(self.source.ndim)
+                target = target[(..., *(0 if at in self.axes else slice(None) for at in axes))]
+            if self.is_assigned:
+                target[...] = scalar_or_array(value)
+            elif is_ufunc:
+                np.positive(scalar_or_array(value), out=target)
+            else:
+                deliver(scalar_or_array(value), target)
+            return out
         if static(keepdims):
             leading = value.shape[: value.ndim - self.unsorted.ndim + 1]
             kept = (1 if axis in self.axes else n for axis, n in enumerate(self.source.dims))
             value = build.reshape(value, (*leading, *kept))
-        return deliver(fresh(value, layout_known=False) if value.ndim else TracedScalar(value), out)
+        return fresh(value, layout_known=False) if value.ndim else TracedScalar(value)
 
 
 def _median(
@@ -180,7 +216,18 @@ def _quantile(
     sample = np.ones(2, ranked.source.dtype)
     sample_q = type(example(q))(1) if is_python_number(q) else example(fraction)
     sample_weights = None if weights is None else np.ones(2)
-    dtype = function(sample, sample_q, method=method, weights=sample_weights).dtype
+    rehearse = functools.partial(function, q=sample_q, method=method, weights=sample_weights)
+    model = rehearse(sample)
+    dtype = model.dtype
+    if (target := output_array(out)) is not None:
+        rehearse(sample, out=np.empty(model.shape, target.dtype))  # It may refuse the cast.
+    elif ranked.skips_nan and dtype != sample.dtype:
+        with warnings.catch_warnings(action="ignore"):
+            has_other_dtype = rehearse(sample * np.nan).dtype != dtype
+        if has_other_dtype:
+            is_blank = np.any(np.ravel(ranked.count == 0)[:1]) & (python_int(ranked.size) > 0)
+            message = "NumPy changes the dtype of quantiles whose first row is all NaN"
+            refuse_if(truth(is_blank), message, f"convert the array to {dtype} first")
     fraction = fraction / 100 if is_percent else fraction
     limits = (
         "Percentiles must be in the range [0, 100]"
@@ -210,7 +257,13 @@ def _quantile(
         (result,) = ranked.at(_INTERPOLATED[method](count, fraction))
     else:
         result = _interpolated(ranked, _INTERPOLATED[method](count, fraction), method, dtype)
-    return ranked.finish(converted(result, dtype), keepdims, out)
+        return ranked.finish(converted(result, dtype), keepdims, out, is_ufunc=True)
+    found = ranked.finish(converted(result, dtype), keepdims, out)
+    if isinstance(found, TracedScalar) and isinstance(model, np.ndarray):
+        # With weights NumPy gives an array with no axes, unless the result is NaN.
+        is_nan = truth(np.isnan(found)) if dtype.kind == "f" else build.constant(False)
+        return regions.branch(is_nan, lambda: found, lambda: fresh(found.value))
+    return found
 
 
 for _function in (np.quantile, np.percentile, np.nanquantile, np.nanpercentile):

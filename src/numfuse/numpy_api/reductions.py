@@ -44,7 +44,7 @@ from numfuse.tracing.convert import (
     scalar_or_array,
     value_of,
 )
-from numfuse.tracing.dispatch import implements, method
+from numfuse.tracing.dispatch import implements, method, unsupported
 from numfuse.tracing.tracers import Traced, TracedArray, TracedScalar, fresh
 
 BINARY_UFUNCS = tuple(ufunc for ufunc in UFUNCS if (ufunc.nin, ufunc.nout) == (2, 1))
@@ -338,6 +338,8 @@ implements(np.amin)(functools.partial(extreme, np.minimum))
 
 @implements(np.ptp)
 def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Any:
+    if isinstance(a, TracedArray) and isinstance(out, TracedArray) and a.cell is out.cell:
+        raise unsupported("`np.ptp` into its own input", "assign its result instead")
     highest, lowest = (
         extreme(ufunc, a, axis, None, keepdims) for ufunc in (np.maximum, np.minimum)
     )

@@ -23,6 +23,7 @@ from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.tracing.convert import as_dtype, asarray, fit, require, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements, method
+from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
 
@@ -225,6 +226,12 @@ def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
     if NUMPY >= (2, 6):  # A NaN is out of order either way.
         ways = [apply("invert", apply(name, *pairs)) for name in ("greater_equal", "less_equal")]
     rises, falls = (build.reduce("bitwise_or", way) for way in ways)
+    if NUMPY < (2, 6) and edges.dtype.kind == "f":  # Only the last of rising bins may be NaN.
+        before, after = (apply("isnan", side) for side in pairs)
+        is_odd = build.any_of(
+            before, all_of(after, build.broadcast(apply("invert", rises), after.shape))
+        )
+        refuse_if(build.reduce("bitwise_or", is_odd), "a bin of `np.digitize` is NaN", "remove it")
     message = "bins must be monotonically increasing or decreasing"
     require(apply("invert", all_of(rises, falls)), ValueError, message)
     dtype = as_dtype(np.result_type(edges.dtype, wanted.dtype))

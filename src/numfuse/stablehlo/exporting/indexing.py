@@ -37,7 +37,8 @@ def _scatter(lowering: Lowering, node: Node) -> Tensor:
     new = reshape(new, [count, *new.shape[indexes[0].ndim :]])
     indexes = [reshape(index, [count]) for index in indexes]
     combine = functools.partial(function, lowering.target, name)
-    if name in COMBINERS:
+    may_regroup = lowering.target.scatters_in_order or lowering.target.fast_math
+    if name in COMBINERS and (may_regroup or name != "multiply" or base.kind in "biu"):
         return arrays.scatter(base, indexes, new, combine)
     if name != "set":
         return _one_by_one(base, indexes, new, combine)
