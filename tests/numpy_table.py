@@ -47,6 +47,11 @@ def _spoiled(name):
     return with_nan(array) if name in NUMBERS and array.ndim else array
 
 
+def _swapped(name):
+    array = make_input(name)
+    return array.astype(array.dtype.newbyteorder())
+
+
 DTYPES = ("float64", "float32", "float16", "complex128", "int16", "uint8", "bool")
 VARIANTS = {
     **{dtype: functools.partial(make_input, dtype=dtype) for dtype in DTYPES},
@@ -54,6 +59,7 @@ VARIANTS = {
     "no_rows": functools.partial(make_input, sizes=SIZES | {"rows": 0}),
     "no_columns": functools.partial(make_input, sizes=SIZES | {"columns": 0}),
     "fortran": lambda name: make_input(name).copy(order="F"),
+    "swapped": _swapped,
     "dynamic": make_input,  # Compiled for any number of rows and columns.
 }
 

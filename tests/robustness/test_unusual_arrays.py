@@ -144,3 +144,39 @@ def test_an_impossible_allocation_raises_memory_error():
     for function in (lambda n: np.ones((n, n)), lambda n: np.sort(np.arange(n * n) % 7)[3]):
         with pytest.raises(MemoryError):
             nf.jit(function)(2**27)
+
+
+def as_bytes(x):
+    x.view(np.uint8)[1] += 1
+    return (
+        x.view(np.uint8) + 0,
+        x.view("<u2"),
+        x.byteswap(),
+        x.byteswap().view(x.dtype.newbyteorder()),
+    )
+
+
+def new_arrays(x):
+    copy, native = x.copy(), np.asarray(x, np.uint16)
+    native[0] = copy[1] = 7
+    made = np.zeros(3, x.dtype), native.astype(">i4").view(np.uint8), np.sort(x), x + 0
+    return x.dtype.isnative, copy, copy[1:], copy.view(np.uint8), native, made
+
+
+def on_some_paths(x):
+    y = x.copy()
+    for _ in range(x[0]):
+        y = y + 1
+    z = x[:2] if x[1] > 2 else x[1:].copy()
+    return y, y.view(np.uint8), z.view(np.uint8) + 0, z.dtype.isnative
+
+
+def in_python(x):
+    np.random.default_rng(0).shuffle(x)
+    return x.tobytes(), x[::-1].copy().tobytes(), repr(x), np.trim_zeros(x), np.emath.sqrt(x)
+
+
+@pytest.mark.parametrize("function", [as_bytes, new_arrays, on_some_paths, in_python])
+@pytest.mark.parametrize("numbers", [[0, 1, 258], [2, 300, 5]])
+def test_byte_order_shows_where_it_does_in_numpy(function, numbers):
+    check(function, np.array(numbers, ">u2"), strict=function is not in_python)

@@ -118,7 +118,7 @@ class _Sampler:
         if isinstance(item, TracedScalar):
             return self._scalar(item)
         if isinstance(item, TracedArray):
-            array = self._array(item)
+            array = self._array(item).astype(item.visible_dtype, copy=False)
             self.arrays.append((item, array, array.copy()))
             return array
         if isinstance(item, Opaque) and _is_random(item.example):

@@ -15,6 +15,7 @@ from numfuse.numpy_api.mapping import coordinates, part_at
 from numfuse.numpy_api.operands import flat
 from numfuse.numpy_api.repetition import cycled
 from numfuse.numpy_api.shapes import ravel
+from numfuse.tracing.byte_order import like
 from numfuse.tracing.convert import asarray, scalar_or_array, value_of
 from numfuse.tracing.dispatch import SETTERS, attribute, implements
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
@@ -37,7 +38,7 @@ class Flat(Cursor):
         return ravel(self.base)
 
     def copy(self) -> TracedArray:
-        return fresh(flat(self.base.value))
+        return like(fresh(flat(self.base.value)), self.base)
 
     def _locate(self, key: Any) -> tuple[Any, Any]:
         """An array and a key into it, that together reach the same elements."""
@@ -50,7 +51,7 @@ class Flat(Cursor):
     def __getitem__(self, key: Any) -> Any:
         array, key = self._locate(key)
         found = array[key]
-        return fresh(found.value) if isinstance(found, TracedArray) else found
+        return like(fresh(found.value), found) if isinstance(found, TracedArray) else found
 
     def __setitem__(self, key: Any, item: Any) -> None:
         array, key = self._locate(key)

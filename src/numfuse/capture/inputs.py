@@ -329,6 +329,7 @@ class Inputs:
         fetch = Stored(position, None if order == tuple(range(len(shape))) else order)
         traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
         self.arrays[traced.cell].order = order
+        traced.cell.is_swapped = not array.dtype.isnative
         traced.byte_strides, traced.writeable, traced.cell.read_only = (
             strides,
             writeable,

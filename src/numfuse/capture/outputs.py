@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,17 @@ from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
 from numfuse.tracing.patterns import identical
-from numfuse.tracing.recipes import Applied, Constant, Input, Later, Recipe, Run, bound, fill_bound
+from numfuse.tracing.recipes import (
+    Applied,
+    Constant,
+    Input,
+    Later,
+    Recipe,
+    Run,
+    Shared,
+    bound,
+    fill_bound,
+)
 from numfuse.tracing.storage import Cell
 from numfuse.tracing.templates import Template
 from numfuse.tracing.trace import Restart, refuse
@@ -94,7 +105,11 @@ class Outputs(Template):
             stored = self.inputs.arrays[cell].stored
             return lambda run: stored(run.inputs)
         if cell not in self._memories:
-            own = self.operand(cell.read())
+            own: Recipe = self.operand(cell.read())
+            if cell.is_swapped:
+                own, native = Shared(-1 - len(self.values)), own
+                swap = operator.methodcaller("astype", cell.value.dtype.newbyteorder())
+                own.recipe = Applied(swap, [native])
             older = [
                 (self.operand(flag), self._memory(twin, shown))
                 for twin, flag in cell.twins()
@@ -120,12 +135,12 @@ class Outputs(Template):
                 else self.operand(item.cell.read())
             )
         offset, shape, strides = map(self._integers, ([item.offset], item.dims, item.byte_strides))
-        dtype, writeable = item.dtype, item.writeable
+        dtype, writeable = item.visible_dtype, item.writeable
 
         def view(run: Run) -> Array:
-            array = base(run)
-            kind = dtype if array.dtype.isnative else dtype.newbyteorder()
-            return memory.view_at(array, offset(run)[0], shape(run), strides(run), kind, writeable)
+            return memory.view_at(
+                base(run), offset(run)[0], shape(run), strides(run), dtype, writeable
+            )
 
         return view
 

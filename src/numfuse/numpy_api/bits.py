@@ -92,26 +92,35 @@ class Reinterpreted:
     """The step from an array to its view under another dtype."""
 
     dtype: DType
+    is_swapped: bool = False  # The view's byte order.
+    was_swapped: bool = False  # That of the array.
 
     def read(self, base: Value) -> Value:
         if not base.ndim:
             return build.reshape(self.read(build.reshape(base, (1,))), ())
-        return _reinterpret(base, self.dtype)
+        found = _reinterpret(_swapped(base) if self.was_swapped else base, self.dtype)
+        return _swapped(found) if self.is_swapped else found
 
     def write(self, base: Value, new: Value) -> Value:
-        return build.view(Reinterpreted(base.dtype).read(new), Window.whole(base.shape))
+        back = Reinterpreted(base.dtype, self.was_swapped, self.is_swapped)
+        return build.view(back.read(new), Window.whole(base.shape))
 
 
 @method("view")
 def _view(array: Traced, /, dtype: Any = ABSENT, type: Any = np.ndarray) -> Any:
     if type is not np.ndarray:
         raise unsupported("a view as a subclass of `ndarray`", "use plain arrays")
-    dtype = array.dtype if dtype is ABSENT or dtype is np.ndarray else as_dtype(dtype)
+    dtype = array.visible_dtype if dtype is ABSENT or dtype is np.ndarray else np.dtype(dtype)
+    is_swapped, was_swapped = not dtype.isnative, not array.visible_dtype.isnative
+    dtype = as_dtype(dtype.newbyteorder() if is_swapped else dtype)
+    if (dtype, is_swapped) == (array.dtype, was_swapped) and isinstance(array, TracedArray):
+        return array.windowed(Window.whole(array.dims))
+    step = Reinterpreted(dtype, is_swapped, was_swapped)
     old, new = array.dtype.itemsize, dtype.itemsize
     if old != new and not array.ndim:
         raise ValueError("Changing the dtype of a 0d array needs the same itemsize")
     if not isinstance(array, TracedArray):
-        return TracedScalar(Reinterpreted(dtype).read(array.value))
+        return TracedScalar(step.read(array.value))
     shape, strides = array.dims, array.byte_strides
     if old != new:
         if not array.cell.layout_known:
@@ -125,7 +134,7 @@ def _view(array: Traced, /, dtype: Any = ABSENT, type: Any = np.ndarray) -> Any:
         message = "the size of the dtype must be a divisor of the size in bytes of the last axis"
         require(equal(shape[-1] * old % new, 0), ValueError, message)
         shape, strides = (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new)
-    return array.through(Reinterpreted(dtype), shape, strides, dtype=dtype)
+    return array.through(step, shape, strides, dtype=dtype)
 
 
 def _swapped(value: Value) -> Value:

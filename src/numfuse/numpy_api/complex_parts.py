@@ -14,7 +14,7 @@ from numfuse.ir.types import is_bfloat16
 from numfuse.numpy_api.operands import deliver, example, strong
 from numfuse.numpy_api.ufuncs import apply_ufunc
 from numfuse.ops import build
-from numfuse.tracing import regions
+from numfuse.tracing import byte_order, regions
 from numfuse.tracing.convert import asarray, python_scalar, result_like, traced, truth
 from numfuse.tracing.dispatch import SETTERS, attribute, implements, method
 from numfuse.tracing.tracers import TracedArray, TracedScalar
@@ -46,7 +46,7 @@ def _part(name: str, /, val: Any) -> Any:
         return +found if found.is_python else found  # A bool's real part is an int.
     if not isinstance(found, TracedArray):
         return example(found).imag
-    zeros = result_like(build.zeros(found.value.type), [found])
+    zeros = byte_order.like(result_like(build.zeros(found.value.type), [found]), found)
     zeros.writeable = False
     return zeros
 

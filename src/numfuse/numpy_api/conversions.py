@@ -131,7 +131,7 @@ def _scalar_type(dtype: DType, item: Any, imag: Any = None, /) -> Any:
     if imag is not None:
         dtype.type(example(item), example(imag))
         item = _complex(item, imag)
-    if isinstance(item, TracedArray) and item.ndim and item.dtype == dtype:
+    if isinstance(item, TracedArray) and item.ndim and item.visible_dtype == dtype:
         return item
     return scalar_or_array(value_of(item, dtype), [item])
 

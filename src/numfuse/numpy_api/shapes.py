@@ -60,7 +60,7 @@ def _strides(array: Traced) -> tuple[Any, ...]:
     return tuple(map(python_int, found.byte_strides))
 
 
-attribute("dtype")(operator.attrgetter("dtype"))
+attribute("dtype")(operator.attrgetter("visible_dtype"))
 attribute("itemsize")(operator.attrgetter("dtype.itemsize"))
 attribute("nbytes")(lambda array: python_int(dims.product(array.dims) * array.dtype.itemsize))
 

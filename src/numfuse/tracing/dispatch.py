@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from numfuse.ir.types import is_bfloat16
+from numfuse.tracing import byte_order
 from numfuse.tracing.containers import nested
 from numfuse.tracing.trace import refuse
 from numfuse.tracing.tracers import Traced
@@ -53,6 +54,8 @@ class Lowering:
         if self._module in WITHOUT_BFLOAT16:
             if any(map(_is_of_bfloat16, nested((args, tuple(kwargs.values()))))):
                 raise Unlowered
+        if byte_order.matters(args, kwargs):
+            return byte_order.call(self.name, self.function, args, kwargs)
         return self.function(*args, **kwargs)
 
 

@@ -102,6 +102,8 @@ def _array_extractor(expected: ExpectedArray, template: Template) -> Extractor:
         is_weak = expected.declared and type(actual) in PYTHON_NUMBERS
         dtype = np.result_type(actual, expected.dtype) if is_weak else None
         array = np.array(actual, dtype, order="C")
+        if expected.declared and not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
         if (array.ndim, array.dtype) != (len(wanted), expected.dtype):
             raise Mismatch
         sizes = [(want(run), got) for want, got in zip(wanted, array.shape, strict=True)]

@@ -154,6 +154,7 @@ class Rebuilder:
                     if (size := next(self.values)).expression is None:
                         size.low = 0
                 cell = Cell(next(self.values), layout_known=layout_known)
+                cell.is_swapped = pattern.is_swapped
                 array = TracedArray.over(cell, order)
                 array.is_view = len(self.allocations) in self.views
                 if self.identities:

@@ -28,6 +28,10 @@ def itself(item: Any) -> Any:
     return item
 
 
+def _native_copy(array: Array) -> Array:
+    return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), "C")
+
+
 def _fingerprint(item: Any, seen: set[int]) -> Any:
     """Something that is equal before and after a call unless the call changed `item`."""
     if id(item) in seen:
@@ -111,7 +115,7 @@ class _Callback:
                     np.zeros([self.sizes[n](run) for n in one.shape], one.dtype)
                     for one in self.types
                 ),
-                *(recipe(run).copy() for recipe in self.written),
+                *(_native_copy(recipe(run)) for recipe in self.written),
                 *[np.array(False)] * len(self.lent),
                 *(np.array(cause, INDEX), box(error)),
             ]
@@ -142,7 +146,7 @@ class _Callback:
             raise CaptureError(message, self.use.where, "have it return the new value instead")
         return [
             *self._extracted(result, run),
-            *(one.copy() for one in written),
+            *map(_native_copy, written),
             *map(np.array, kept),
         ]
 

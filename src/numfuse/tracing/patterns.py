@@ -60,6 +60,7 @@ class Buffer:
     shape: tuple[Dim | None, ...]  # None where the size is a hole too.
     order: tuple[int, ...]
     layout_known: bool
+    is_swapped: bool = False
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ class Widener:
         if isinstance(item, TracedArray):
             shape = tuple(map(self._size, item.dims))
             known = item.cell.layout_known and item.is_dense(item.order)
-            return Buffer(item.dtype, shape, item.order, known or item.ndim < 2)
+            return Buffer(item.dtype, shape, item.order, known or item.ndim < 2, item.is_swapped)
         if isinstance(item, Opaque):
             return Handle(item.example)
         if types := self._types(item):
@@ -191,7 +192,11 @@ class Widener:
             case Number() | Numbers():
                 return bool(types_of(item))
             case Buffer(dtype, shape) if isinstance(item, TracedArray):
-                return (item.dtype, item.ndim) == (dtype, len(shape))
+                return (item.dtype, item.ndim, item.is_swapped) == (
+                    dtype,
+                    len(shape),
+                    option.is_swapped,
+                )
             case Handle():
                 return isinstance(item, Opaque)
             case Tree() if self._is_uncopied(item) and self._outlives(item):

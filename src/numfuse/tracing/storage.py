@@ -138,6 +138,8 @@ class _Holder:
 class Cell(Allocation):
     """The memory of an array. Its axes are in memory order."""
 
+    is_swapped = False  # Whether NumPy would hold it in the other order: see `byte_order`.
+
     def __init__(self, value: Value, *, layout_known: bool = True, read_only: bool = False) -> None:
         super().__init__(tick())
         self.value = value

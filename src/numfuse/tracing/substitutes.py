@@ -83,6 +83,7 @@ class Substitutes:
             order = tuple(at - (at > axis) for at in order if at != axis)
         stored = build.transpose(parameter, order)
         cell = _Copy(stored, original.cell, is_known or parameter.ndim < 2)
+        cell.is_swapped = original.is_swapped
         copy = TracedArray.over(cell, order)
         copy.writeable, cell.read_only = original.writeable, not original.writeable
         self._arrays.append((original, copy, cell))

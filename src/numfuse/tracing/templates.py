@@ -74,6 +74,8 @@ class Template:
     def array(self, item: TracedArray) -> Recipe:
         """An array with these contents and this memory order, which shares with nothing."""
         stored = self.own(self.operand(build.transpose(item.value, item.order)))
+        if item.is_swapped:
+            stored = Applied(operator.methodcaller("astype", item.visible_dtype), [stored])
         axes = tuple(map(int, np.argsort(item.order)))
         if axes == tuple(range(item.ndim)):
             return stored

@@ -181,13 +181,18 @@ class Traced(Tracer):
         raise NotImplementedError
 
     @property
+    def visible_dtype(self) -> DType:
+        """As `dtype`, in the byte order that the user's code sees."""
+        return self.dtype
+
+    @property
     def ndim(self) -> int:
         return len(self.dims)
 
     def concrete(self, use: str) -> Any:
         array = concrete(self.value, use, self)
         if isinstance(self, TracedArray):
-            return array.copy()
+            return array.astype(self.visible_dtype, order="C")
         return array.item() if self.is_python else array[()]
 
     def __iter__(self) -> Iterator[Any]:
@@ -267,6 +272,16 @@ class TracedArray(Traced):
     def order(self) -> tuple[int, ...]:
         """The axes as they lie in memory, outermost first."""
         return layout.memory_order(self.ndim, [(self.dims, self.byte_strides)])
+
+    @property
+    def is_swapped(self) -> bool:
+        """As its cell, unless a view as another dtype says otherwise."""
+        orders = (getattr(step, "is_swapped", None) for step in reversed(self.steps))
+        return next((order for order in orders if order is not None), self.cell.is_swapped)
+
+    @property
+    def visible_dtype(self) -> DType:
+        return self.dtype.newbyteorder() if self.is_swapped else self.dtype
 
     def is_dense(self, order: Sequence[int]) -> bool:
         return layout.is_dense(self.dims, self.byte_strides, self.dtype.itemsize, order)
