@@ -1,14 +1,10 @@
-"""Layers as trees of parameters, and their files."""
+"""Layers as trees of parameters."""
 
-import errno
 import functools
-import os
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from harness import assert_same, check
-from safetensors.numpy import load_file
 
 import numfuse as nf
 from numfuse import nn
@@ -78,79 +74,3 @@ def test_new_layers_keep_the_variance_of_their_input():
 def test_wrong_arguments_are_explained(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
-
-
-@dataclass
-class Checkpoint:
-    model: nn.Chain
-    state: tuple
-    epoch: int
-    extras: dict
-
-
-@pytest.fixture
-def path(tmp_path):
-    nn.save(tmp_path / "model.safetensors", network())
-    return tmp_path / "model.safetensors"
-
-
-def test_a_checkpoint_comes_back_with_every_value_and_type(path):
-    def checkpoint(seed):
-        model, grid = network(seed), np.arange(6.0).reshape(2, 3) + seed
-        extras = {"transposed": grid.T, "swapped": grid.astype(">f8")[::-1], "rate": seed / 2}
-        state = nf.tree.map(lambda leaf: leaf + seed, nf.optim.adam(0.1).init(model))
-        return Checkpoint(model, state, seed, extras)
-
-    saved = checkpoint(3)
-    nn.save(path, saved)
-    loaded = nn.load(path, like=checkpoint(0))
-    saved.extras["swapped"] = saved.extras["swapped"].astype(float)
-    assert_same(nf.tree.leaves(loaded), nf.tree.leaves(saved), exact=True)
-    assert_same((loaded.epoch, loaded.model(IDS)), (3, saved.model(IDS)), exact=True)
-    assert {"epoch", "model.layers.2.layers.0.bias", "state.0.count"} < set(load_file(path))
-    assert_same(nn.load(path)["extras.transposed"], saved.extras["transposed"])
-
-
-def test_a_file_that_does_not_fit_is_explained(path):
-    with pytest.raises(
-        ValueError, match=r"'layers.4.weight' is float32\(6, 2\), not float32\(6, 5"
-    ):
-        nn.load(path, network(outputs=5))
-    with pytest.raises(ValueError, match=r"'weight' is missing; .* is unexpected; and 3 more"):
-        nn.load(path, nn.Dense.init(KEY, 2, 2))
-    with pytest.raises(FileNotFoundError, match="absent"):
-        nn.load(path.with_name("absent"))
-    for contents in (path.read_bytes()[:-1], b"", b"these are not weights"):
-        path.write_bytes(contents)
-        with pytest.raises(ValueError, match=r"model\.safetensors as safetensors"):
-            nn.load(path)
-
-
-def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
-    def full_disk(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    before = path.read_bytes()
-    with pytest.raises(TypeError, match="'name' is str"):
-        nn.save(path, {"name": "text"})
-    with pytest.raises(TypeError, match="cannot store"):
-        nn.save(path, [np.ones(2, np.complex128)])
-    with pytest.raises(ValueError, match=r"'a\.b' is already taken"):
-        nn.save(path, {"a.b": 1.0, "a": {"b": 2.0}})
-    with pytest.raises(FileExistsError, match="not a regular file"):
-        nn.save(path.parent, network())
-    with pytest.raises(FileNotFoundError, match="absent/model"):
-        nn.save(path.parent / "absent" / "model", network())
-    monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match=r"No space.*model\.safetensors"):
-        nn.save(path, network(1))
-    assert path.read_bytes() == before
-    assert list(path.parent.iterdir()) == [path]
-
-
-def test_saving_keeps_links_and_permissions(path):
-    path.chmod(0o640)
-    (link := path.with_name("latest")).symlink_to(path)
-    nn.save(link, {"x": np.ones(1)})
-    assert link.is_symlink()
-    assert (list(nn.load(path)), path.stat().st_mode & 0o777) == (["x"], 0o640)

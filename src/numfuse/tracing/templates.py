@@ -35,10 +35,11 @@ class Template:
         return Operand(len(self.values) - 1)
 
     def of(self, item: Any) -> Recipe:
-        if id(item) in self._recipes:
-            return self._recipes[id(item)][1]
+        key = id(item.identity if isinstance(item, TracedArray) else item)
+        if key in self._recipes:
+            return self._recipes[key][1]
         shared = Shared(len(self._recipes))
-        self._recipes[id(item)] = (item, shared)
+        self._recipes[key] = (item, shared)
         shared.recipe = self._recipe(item, shared.key)
         return shared
 
