@@ -138,6 +138,33 @@ def test_check_allows_for_cancellation_and_for_no_more(dtype):
     assert not nf.check(fast, x, 100 * float(np.finfo(dtype).eps))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("prints", [False, True])
+def test_check_judges_a_small_element_by_its_own_size(dtype, prints):
+    def sums(x):
+        if prints:
+            print(x[0, 0])
+        totals = np.sqrt(x).sum(axis=1)
+        totals[1] *= 1 + nf.is_compiling()
+        return totals + nf.is_compiling() * np.spacing(totals)
+
+    x = np.array([[1.1, 1.3]], dtype) * [[np.finfo(dtype).max / 2], [np.finfo(dtype).tiny]]
+    (difference,) = nf.check(slow(sums), x).differences
+    assert difference.startswith("the result[1] is") and "1 of 2" in difference
+
+
+def test_check_allows_each_element_its_own_cancellation():
+    rng = np.random.default_rng(0)
+    basis = np.linalg.qr(rng.normal(size=(120, 120)))[0].astype(np.float32)
+
+    def residues(count):
+        waves = np.sin(np.arange(count)[:, None] * np.linspace(0, 2 * np.pi, 200))
+        return basis.T @ basis, waves.sum(axis=1)
+
+    report = nf.check(nf.jit(residues), 50)
+    assert report and "other rounding" in str(report), report
+
+
 def test_check_makes_a_host_call_once_on_each_side(capsys):
     def noisy(x):
         print("here")

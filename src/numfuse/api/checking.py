@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from statistics import median
@@ -15,12 +16,16 @@ from numfuse.api.profiling import runnable, unbound
 from numfuse.api.settings import disable_jit
 from numfuse.api.tracebacks import hide_internals
 from numfuse.api.transformed import Transformed
+from numfuse.backends.reference import Reference
 from numfuse.errors import CaptureError
-from numfuse.reports.comparison import Check, Comparison
+from numfuse.ir.graph import Graph
+from numfuse.reports.comparison import Check, Comparison, Outcome
 from numfuse.reports.copies import duplicate, reachable, widened
+from numfuse.reports.jitter import Jitter, may_round
 from numfuse.reports.snapshots import Snapshot
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_MOST_JITTERED_RUNS = 10
 
 
 class _Outcome(NamedTuple):
@@ -40,6 +45,36 @@ def _call(function: Callable[..., Any], is_plain: bool, arguments: Arguments) ->
         except Exception as error:
             return _Outcome(time.perf_counter() - start, None, error)
         return _Outcome(time.perf_counter() - start, result, None)
+
+
+def _excuse_rounding(
+    comparison: Comparison,
+    fast: Jitted[..., Any],
+    graph: Graph,
+    run: Callable[[Jitted[..., Any]], Outcome | None],
+) -> list[str]:
+    """Drop the differences that other rounding explains, and return notes on them."""
+    from numfuse.backends.cpu.backend import CPU  # It loads LLVM.
+
+    doubts, options = comparison.doubts, fast._options
+    is_loose = options.fast_math or not isinstance(options.backend, CPU | Reference)
+    if not doubts or not may_round(graph, is_loose):
+        return []
+    function = fast._with(backend=Jitter(is_loose), debug_nans=False)
+    runs = filter(None, (run(function) for _ in range(_MOST_JITTERED_RUNS)))
+    for one, other in itertools.pairwise(runs):
+        comparison.excuse_by_jitter(one, other)
+        if not comparison.doubts:
+            break
+    left = comparison.doubts
+    comparison.excuse_unmeasured()
+    reasons = {
+        "other rounding moves them about as far": doubts - left,
+        "could be judged only beside the largest of their arrays": left - comparison.doubts,
+    }
+    return [
+        f"{n:,} floats differ by more than usual, but {why}." for why, n in reasons.items() if n
+    ]
 
 
 def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
@@ -68,6 +103,13 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
         finally:
             snapshot.restore()
 
+    def jittered(function: Jitted[..., Any]) -> Outcome | None:
+        try:
+            outcome, parts = observed(functools.partial(_call, function, False), duplicate(given))
+        except CaptureError:
+            return None
+        return None if outcome.error else parts
+
     def timed(side: Callable[[Arguments], _Outcome]) -> float:
         try:
             return side(own).seconds
@@ -78,20 +120,23 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
     comparison, seconds = Comparison(), [want.seconds, got.seconds]
     if type(got.error) is not type(want.error):
         texts = (f"raises {item.error!r}" if item.error else "returns" for item in (got, want))
-        comparison.differences.append("the compiled function {}, where NumPy {}".format(*texts))
+        comparison.note("the compiled function {}, where NumPy {}".format(*texts))
     elif want.error:
         notes.append(f"Both raise {type(want.error).__name__}: {want.error}")
     else:
         for (name, part), (_, model) in zip(parts, wanted, strict=True):
             comparison.add(name, part, model)
         is_plain = not (is_transform or subject.is_shared or subject.has_effects)
-        if comparison.suspects and is_plain and not subject.program.groups:
-            precise, models = observed(numpy, widened(given))
-            if not precise.error and comparison.excuse(models):
+        if comparison.doubts and is_plain and not subject.program.groups:
+            doubts, (precise, models) = comparison.doubts, observed(numpy, widened(given))
+            if not precise.error:
+                comparison.excuse_by_precise(models)
+            if comparison.doubts < doubts:
                 notes.append(
                     "Some floats differ by more than usual, but NumPy's own are about as far from "
                     "its answer for wider floats."
                 )
+        notes += _excuse_rounding(comparison, fast, subject.optimised, jittered)
     if subject.has_effects:
         notes.append("Each side ran once, cold, so the effects of host calls happened twice.")
     elif not (got.error or want.error):

@@ -18,12 +18,15 @@ class Reference:
     def __init__(self, fast_math: bool = False) -> None:
         """The interpreter rounds in one way only."""
 
+    def interpret(self, graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+        return interpret(graph, arguments)
+
     def compile(self, graph: Graph) -> Executable:
         partial = partly_written(graph)
 
         def run(arguments: Sequence[Array]) -> Sequence[Array]:
             given = with_snapshots(arguments, partial)
-            results = [np.array(result, order="C") for result in interpret(graph, given)]
+            results = [np.array(result, order="C") for result in self.interpret(graph, given)]
             for result, parameter in graph.writes.items():
                 write_back(arguments[parameter], given[parameter], results[result])
                 results[result] = arguments[parameter]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,16 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.ir.types import Array, is_bfloat16
+from numfuse.ir.types import Array, DType, is_bfloat16, kind_of
+from numfuse.reports.jitter import epsilon
 from numfuse.reports.wording import in_seconds
 from numfuse.tracing import containers
 
-# By the size of a real component, as a share of an array's largest finite element.
+# By the size of a real component, as a share of the element itself.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
 _BFLOAT16_TOLERANCE = 5e-2
-_COMPARABLE = 10  # Times NumPy's own error.
+_COMPARABLE = 10  # Times NumPy's own error, or the effect of other rounding.
+_UNMEASURED_ULPS = 100
 _MOST_LISTED = 10
 _NUMBERS = (np.ndarray, np.generic, float, complex, int)
+
+Outcome = Iterable[tuple[str, Any]]  # By name, the result of a run and what it may have changed.
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,23 +80,72 @@ def _leaves(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
             yield from _leaves(name + step, part, seen)
 
 
-def _is_comparable(got: Array, want: Array, exact: Array) -> bool:
-    """Whether its largest error is of the order of NumPy's."""
-    if exact.shape != want.shape or exact.dtype.kind not in "fc":
-        return False
-    differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
+def _tolerance(dtype: DType) -> float:
+    if is_bfloat16(dtype):
+        return _BFLOAT16_TOLERANCE
+    return _TOLERANCES[min(np.finfo(dtype).dtype.itemsize, 8)]
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(np.result_type(array.dtype if array.dtype.kind in "fc" else float, float))
+
+
+def _distance(one: Array, other: Array) -> Array:
+    """NaN where either is not finite."""
     with np.errstate(all="ignore"):
-        ours, theirs = (np.abs(x.astype(exact.dtype) - exact)[differs].max() for x in (got, want))
-    return bool(np.isfinite(theirs) and ours <= _COMPARABLE * theirs)
+        return np.where(
+            np.isfinite(one) & np.isfinite(other), abs(_wide(one) - _wide(other)), np.nan
+        )
+
+
+def _largest(array: Array) -> float:
+    return float(abs(_wide(array[np.isfinite(array)])).max(initial=0))
+
+
+@dataclass
+class _Mismatch:
+    """Two arrays, and the elements whose difference has not been explained."""
+
+    name: str
+    got: Array
+    want: Array
+    wrong: Array
+    is_measured: bool = False  # Whether jittered runs have shown how far it can move.
+
+    def allow(self, distance: Array | float, model: Array) -> None:
+        self.wrong = self.wrong & ~(_distance(self.got, model) <= distance)
+
+    def __str__(self) -> str:
+        wrong = np.asarray(self.wrong)
+        first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+        count = f" ({wrong.sum():,} of {wrong.size:,} elements differ)" if first else ""
+        place = f"{self.name}{list(first)}" if first else self.name
+        return f"{place} is {self.got[first]!s}, where NumPy has {self.want[first]!s}{count}"
+
+
+def _is_float(array: Array) -> bool:
+    return kind_of(array.dtype) in "fc"
 
 
 class Comparison:
     def __init__(self) -> None:
-        self.differences: list[str] = []
         self.max_error = 0.0
-        # By name, the floats that differ: each one's entry in the differences, and both arrays.
-        self.suspects: dict[str, tuple[str, Array, Array]] = {}
+        self._found: list[str | _Mismatch] = []
         self._seen: dict[tuple[int, int], object] = {}
+
+    @property
+    def differences(self) -> list[str]:
+        return [str(item) for item in self._found if isinstance(item, str) or item.wrong.any()]
+
+    def _suspects(self) -> list[_Mismatch]:
+        arrays = (item for item in self._found if isinstance(item, _Mismatch))
+        return [item for item in arrays if _is_float(item.want) and item.wrong.any()]
+
+    @property
+    def doubts(self) -> int:
+        """How many finite floats differ, and so may yet turn out to differ by rounding."""
+        finite = (x.wrong & np.isfinite(x.got) & np.isfinite(x.want) for x in self._suspects())
+        return sum(int(mask.sum()) for mask in finite)
 
     def add(self, name: str, got: Any, want: Any) -> None:
         if got is want or (id(got), id(want)) in self._seen:
@@ -114,21 +168,48 @@ class Comparison:
         elif _has_equality(want) and not np.all(got == want):
             self._differ(name, f"is {reprlib.repr(got)}", reprlib.repr(want))
 
-    def excuse(self, precise: Iterable[tuple[str, Any]]) -> bool:
-        """Drop the differences that are like NumPy's own errors, as after cancellation.
+    def _paired(self, outcome: Outcome) -> Iterator[tuple[_Mismatch, Array]]:
+        """Each suspect, with what another run has in its place."""
+        leaves = dict(leaf for part in outcome for leaf in _leaves(*part, set()))
+        for suspect in self._suspects():
+            other = np.asarray(leaves.get(suspect.name))
+            if other.shape == suspect.want.shape and _is_float(other):
+                yield suspect, other
 
-        `precise` has NumPy's outcome for wider floats. Returns whether any was dropped.
+    def excuse_by_precise(self, precise: Outcome) -> None:
+        """Allow each element an error like NumPy's own, given its outcome for wider floats."""
+        for suspect, exact in self._paired(precise):
+            suspect.allow(_COMPARABLE * _distance(suspect.want, exact), exact)
+
+    def excuse_by_jitter(self, one: Outcome, other: Outcome) -> None:
+        """Allow each element to differ about as much as it does between two jittered runs.
+
+        Those share any fault of the graph, so what lies between them is rounding alone.
         """
-        count = len(self.differences)
-        for name, exact in (leaf for part in precise for leaf in _leaves(*part, set())):
-            if name in self.suspects:
-                text, got, want = self.suspects.pop(name)
-                if _is_comparable(got, want, np.asarray(exact)):
-                    self.differences.remove(text)
-        return len(self.differences) < count
+        earlier = {id(suspect): array for suspect, array in self._paired(one)}
+        for suspect, array in self._paired(other):
+            if id(suspect) in earlier:
+                suspect.allow(_COMPARABLE * _distance(earlier[id(suspect)], array), suspect.want)
+                suspect.is_measured = True
+
+    def excuse_unmeasured(self) -> None:
+        """Where jitter told nothing, judge an element beside the largest of its array.
+
+        It must also keep half of the usual digits, unless it is lost in the largest's rounding.
+        """
+        for suspect in self._suspects():
+            if not suspect.is_measured:
+                want = suspect.want
+                tolerance, largest = _tolerance(want.dtype), _largest(want)
+                floor = _UNMEASURED_ULPS * epsilon(want.dtype) * largest
+                own = np.fmax(math.sqrt(tolerance) * abs(_wide(want)), floor)
+                suspect.allow(np.fmin(own, tolerance * largest), want)
+
+    def note(self, difference: str) -> None:
+        self._found.append(difference)
 
     def _differ(self, name: str, got: str, want: str) -> None:
-        self.differences.append(f"{name} {got}, where NumPy has {want}")
+        self.note(f"{name} {got}, where NumPy has {want}")
 
     def _add_containers(self, name: str, got: Any, want: Any) -> None:
         (layout, parts), (wanted_layout, wanted) = containers.split(got), containers.split(want)
@@ -146,26 +227,13 @@ class Comparison:
                 name, f"is {got.dtype}{list(got.shape)}", f"{want.dtype}{list(want.shape)}"
             )
             return
-        wrong = np.asarray(got != want)
-        is_float = want.dtype.kind in "fc" or is_bfloat16(want.dtype)
-        if wrong.any() and is_float:
-            wrong = self._beyond_rounding(got, want)
-        if wrong.any():
-            first = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
-            count = f" ({wrong.sum():,} of {wrong.size:,} elements differ)" if first else ""
-            place = f"{name}{list(first)}" if first else name
-            self._differ(place, f"is {got[first]!s}", f"{want[first]!s}{count}")
-            if is_float:
-                self.suspects[name] = self.differences[-1], got, want
-
-    def _beyond_rounding(self, got: Array, want: Array) -> Array:
-        is_narrow = is_bfloat16(want.dtype)
-        tolerance = _BFLOAT16_TOLERANCE if is_narrow else _TOLERANCES[want.real.dtype.itemsize]
-        got, want = (x.astype(complex if x.dtype.kind == "c" else float) for x in (got, want))
-        is_finite = np.isfinite(got) & np.isfinite(want)
-        with np.errstate(all="ignore"):
-            scale = np.abs(want[is_finite]).max(initial=0) or 1
-            errors = np.where(is_finite, np.abs(got - want) / scale, 0)
-        self.max_error = max(self.max_error, float(errors.max()))
-        is_same = (got == want) | (np.isnan(got) & np.isnan(want))
-        return np.where(is_finite, errors > tolerance, ~is_same)
+        mismatch = _Mismatch(name, got, want, np.asarray(got != want))
+        if mismatch.wrong.any() and _is_float(want):
+            mismatch.wrong = mismatch.wrong & ~(np.isnan(got) & np.isnan(want))
+            error = np.fmax.reduce(_distance(got, want), None, initial=0)
+            self.max_error = max(self.max_error, float(error) / (_largest(want) or 1))
+            # Subnormal numbers have fewer digits.
+            tiny = np.finfo(np.float32 if is_bfloat16(want.dtype) else want.dtype).smallest_normal
+            mismatch.allow(_tolerance(want.dtype) * np.fmax(abs(_wide(want)), tiny), want)
+        if mismatch.wrong.any():
+            self._found.append(mismatch)
