@@ -151,8 +151,6 @@ class Comparison:
         if got is want or (id(got), id(want)) in self._seen:
             return
         self._seen[id(got), id(want)] = got, want  # They stay alive, so that ids stay unique.
-        if isinstance(got, np.generic) and type(want) in (bool, int, float, complex):
-            want = np.result_type(got, want).type(want)  # A branch or loop may have promoted it.
         if type(got) is not type(want):
             self._differ(name, f"has type {type(got).__name__}", type(want).__name__)
         elif isinstance(want, _NUMBERS) and np.asarray(want).dtype.kind not in "OSU":
