@@ -13,6 +13,8 @@ import pytest
 
 from numfuse.backends import Unsupported, registry
 
+MOST_REFUSED = 0.02  # The share of random programs, beside one more for the sake of short runs.
+
 if os.environ.get("NUMFUSE_TEST_BACKEND"):
     collect_ignore = [
         *(f"capture/test_{name}.py" for name in ("device_arrays", "errors", "standalone")),
@@ -47,6 +49,21 @@ def pytest_runtest_call():
         if not os.environ.get("NUMFUSE_TEST_BACKEND"):
             raise
         pytest.skip(f"refused: {error.message}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session):
+    """A compiler that refused every random program would never be wrong."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if hasattr(session.config, "workerinput") or os.environ.get("NUMFUSE_TEST_BACKEND"):
+        return
+    passed, refused = (
+        sum("test_random_programs.py" in report.nodeid for report in reporter.stats.get(kind, ()))
+        for kind in ("passed", "skipped")
+    )
+    if refused > MOST_REFUSED * (passed + refused) + 1:
+        reporter.write_line(f"\n{refused} of {passed + refused} random programs were refused")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(autouse=True)

@@ -69,7 +69,7 @@ def duplicate(arguments):
 
 
 def agree(fast, function, *args, exact=False):
-    """Call both on copies of the arguments, and compare results, changes and exception types."""
+    """Call both on copies of the arguments. Compare results or exception types, and changes."""
     got_args, want_args = duplicate(args), duplicate(args)
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -77,6 +77,7 @@ def agree(fast, function, *args, exact=False):
     except Exception as expected:
         with pytest.raises(type(expected)):
             fast(*got_args)
+        assert_same(got_args, want_args, "arguments after the exception", exact)
         return None
     got = fast(*got_args)
     assert_same(got, want, exact=exact)

@@ -1,5 +1,6 @@
 """Random programs give NumPy's results on every back end, unless they are refused.
 
+A refused program is skipped, and `conftest.py` fails the run if there are too many of those.
 For a longer run, set NUMFUSE_TEST_SEEDS to a range such as 1000:2000.
 """
 
@@ -9,6 +10,7 @@ import pytest
 from properties.array_programs import array_program
 from properties.cases import Verified, fault, other_processors, shrink
 from properties.control_programs import control_program, mixed_program, view_program
+from properties.failing_programs import failing_loop_program, failing_program
 from properties.loop_programs import loop_program
 from properties.transform_programs import differentiated_program, mapped_program
 
@@ -18,6 +20,7 @@ from numfuse.passes import joins
 
 SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:24").split(":")))
 GENERATORS = [array_program, control_program, loop_program, mixed_program, view_program]
+GENERATORS += [failing_program, failing_loop_program]
 
 
 def treat_small_as_large(monkeypatch):

@@ -61,7 +61,7 @@ def _run(table: Table, guards: Guards, program: Program, executable: NativeExecu
     operands = [place for fetch in program.fetchers for place in _place(fetch, guards)]
     if len(operands) < len(program.fetchers) or not executable.runs_in_tables:
         return table.call(functools.partial(program.run, executable), table.tuple_of(inputs))
-    results = executable.add_run(table, operands)
+    results = executable.add_run(table, operands, inputs, program.unwind, bool(program.end.changes))
     try:
         _Builder(Table(), results, inputs).end(program.end)  # A trial, since steps have effects.
     except Unsuitable:

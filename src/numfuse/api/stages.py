@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import inspect
 import os
@@ -15,16 +16,19 @@ import numpy as np
 from numfuse.api import error_modes
 from numfuse.api.devices import with_transfers
 from numfuse.api.options import Options
+from numfuse.api.replay import logging_host_calls, with_replay
 from numfuse.api.tracebacks import hide_internals
 from numfuse.backends import registry
 from numfuse.backends.forking import no_fork
-from numfuse.backends.protocol import Caching, Executable
+from numfuse.backends.protocol import Backend, Caching, Executable, Unwinding
 from numfuse.capture.program import Program
 from numfuse.capture.signature import Walk
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
 from numfuse.ir.standalone import Standalone
+from numfuse.ops.effects import HostCall
 from numfuse.passes import dumping
+from numfuse.passes.exits import attach_frame_states, drop_snapshots
 from numfuse.passes.pipeline import optimise
 from numfuse.reports.subject import Subject
 from numfuse.transforms.inlining import inline_calls
@@ -36,10 +40,15 @@ if TYPE_CHECKING:
 
 
 @np.errstate(all="ignore")
-def optimised(graph: Graph, fast_math: bool, keep_mesh: bool = False) -> Graph:
+def optimised(
+    graph: Graph, fast_math: bool, keep_mesh: bool = False, is_exact: bool = False
+) -> Graph:
+    """With `is_exact`, exits have frame states, and a call that fails stops where Python would."""
     after = dumping.observer(graph.name)
-    graph = settle(inline_calls(after("capture", graph), keep_barriers=True))
-    graph = after("inline", graph if keep_mesh else without_mesh(graph))
+    graph = inline_calls(after("capture", graph), keep_barriers=True)
+    graph = settle(graph if is_exact else drop_snapshots(graph))
+    graph = graph if keep_mesh else without_mesh(graph)
+    graph = after("inline", attach_frame_states(graph) if is_exact else graph)
     return after("optimized", inline_calls(optimise(graph, fast_math, after)))
 
 
@@ -49,16 +58,40 @@ class Specialisation:
     def __init__(self, program: Program, options: Options) -> None:
         self.program = program
         self.options = options
-        self._optimised: Graph | None = None
+        self._optimised: dict[bool, Graph] = {}
         self.executable: Executable | None = None
         self.hits = 0  # Those that Python has served.
         self.table: object = None  # See `shortcuts`.
 
     @property
     def optimised(self) -> Graph:
-        if self._optimised is None:
-            self._optimised = optimised(self.program.graph, self.options.fast_math, keep_mesh=True)
-        return self._optimised
+        return self.optimised_for(self.options.backend)
+
+    def optimised_for(self, backend: Backend) -> Graph:
+        is_exact = isinstance(backend, Unwinding)
+        if is_exact not in self._optimised:
+            graph = self._logged if self._replays and not is_exact else self.program.graph
+            self._optimised[is_exact] = optimised(graph, self.options.fast_math, True, is_exact)
+        return self._optimised[is_exact]
+
+    @functools.cached_property
+    def _replays(self) -> bool:
+        """Whether a call that fails is replayed. On a mesh, only one rank sees the host calls."""
+        backend = self.options.backend
+        if (mesh := getattr(backend, "mesh", None)) is not None:
+            calls = (isinstance(node.op, HostCall) for node in self.program.graph.walk())
+            return mesh.comm is None and not any(calls)
+        return not isinstance(backend, Unwinding)
+
+    @functools.cached_property
+    def _logged(self) -> Graph:
+        return logging_host_calls(self.program.graph)
+
+    def _for_replay(self) -> Executable:
+        fast_math = self.options.fast_math
+        with no_fork(), np.errstate(all="ignore"):
+            graph = optimised(self._logged, fast_math, is_exact=True)
+            return registry.chosen("cpu", fast_math).compile(graph)
 
     def compile(self) -> Executable:
         if self.executable is None:
@@ -78,7 +111,10 @@ class Specialisation:
         if isinstance(backend, Caching) and not dumping.directory():  # A hit runs no pass.
             settings = f"fast_math={self.options.fast_math}"
             return backend.compile_captured(self.program.graph, lambda: self.optimised, settings)
-        return backend.compile(self.optimised)
+        executable = backend.compile(self.optimised)
+        if self._replays:
+            return with_replay(executable, self.optimised, self._for_replay)
+        return executable
 
 
 @contextlib.contextmanager
@@ -151,7 +187,7 @@ class Lowered:
         own = getattr(options.backend, "stages", None)
         if stage in registry.STAGES and stage not in (own or ()):
             other = registry.chosen(registry.STAGES[stage], options.fast_math)
-            return other.as_text(self._stages.optimised, stage)
+            return other.as_text(self._stages.optimised_for(other), stage)
         if own is not None and stage not in own:
             known = dict.fromkeys(["graph", "optimized", "stablehlo", *registry.STAGES, *own])
             raise ValueError(f"there is no stage {stage!r}: use one of {', '.join(known)}")

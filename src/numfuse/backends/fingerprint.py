@@ -20,7 +20,7 @@ from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, ArrayType
 from numfuse.ops.calls import CustomCall
-from numfuse.ops.effects import Check, HostCall
+from numfuse.ops.effects import Exit, Snapshot
 
 _ATOMS = (type(None), bool, int, str)
 
@@ -82,7 +82,7 @@ class Fingerprint:
 
     def _node(self, node: Node) -> None:
         op, attributes = node.op, node.op.attributes()
-        convert = self._python_or_plain if isinstance(op, Check | HostCall) else self._plain
+        convert = self._python_or_plain if isinstance(op, Exit | Snapshot) else self._plain
         if isinstance(op, CustomCall):
             del attributes["rules"]  # Derivatives have been taken by now.
         self._add(

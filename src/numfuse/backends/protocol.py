@@ -52,3 +52,13 @@ class Caching(Protocol):
         self, captured: Graph, optimise: Callable[[], Graph], settings: str, /
     ) -> Executable:
         """Compile `optimise()`, which depends only on the captured graph and the settings."""
+
+
+@runtime_checkable
+class Unwinding(Protocol):
+    """A back end that notes an exit's frame state on the exception: see `ir.exits`.
+
+    The graphs of any other have no frame states, and a call that fails is replayed on the CPU.
+    """
+
+    unwinds: bool

@@ -15,6 +15,8 @@ from numfuse.passes.versions import partly_written
 
 
 class Reference:
+    unwinds = True
+
     def __init__(self, fast_math: bool = False) -> None:
         """The interpreter rounds in one way only."""
 

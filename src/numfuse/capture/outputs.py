@@ -28,7 +28,6 @@ from numfuse.tracing.recipes import (
     Later,
     Recipe,
     Run,
-    Shared,
     bound,
     fill_bound,
 )
@@ -79,20 +78,31 @@ class Outputs(Template):
         return later
 
     def finish(self, result: Any) -> Ending:
-        recipe, changes = self.of(result), self._changes()
+        recipe, changes = self.of(result), self.changes()
+        self.finish_arrays()
+        return Ending(changes, recipe, self._rebound)
+
+    def finish_arrays(self) -> None:
+        """Settle the arrays' recipes, now that it is known which of them share memory."""
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
         is_resident = self.is_resident()
         for item, later in self._views:
-            is_alone = shown[item.cell] == 1 and item.writeable
             if is_resident:  # Such arrays have no views.
                 self.resident.append(len(self.values))
                 later.recipe = self.operand(item.value)
-            elif is_alone and not any(twin in shown for twin, _ in item.cell.twins()):
+            elif self.is_alone(item, shown):
                 later.recipe = super().array(item)
             else:
                 later.recipe = self._view(item, shown)
-        return Ending(changes, recipe, self._rebound)
+
+    def is_alone(self, item: TracedArray, shown: collections.Counter[Cell]) -> bool:
+        """Whether nothing else that the caller gets can share this array's memory."""
+        is_only = shown[item.cell] == 1 and item.writeable
+        return is_only and not any(twin in shown for twin, _ in item.cell.twins())
+
+    def new_memory(self, cell: Cell) -> Recipe:
+        return self.operand(cell.read())
 
     def is_resident(self) -> bool:
         """Whether arrays may come from, or stay on, a device or a mesh."""
@@ -105,11 +115,10 @@ class Outputs(Template):
             stored = self.inputs.arrays[cell].stored
             return lambda run: stored(run.inputs)
         if cell not in self._memories:
-            own: Recipe = self.operand(cell.read())
+            own = self.new_memory(cell)
             if cell.is_swapped:
-                own, native = Shared(-1 - len(self.values)), own
                 swap = operator.methodcaller("astype", cell.value.dtype.newbyteorder())
-                own.recipe = Applied(swap, [native])
+                own = self.once(Applied(swap, [own]))
             older = [
                 (self.operand(flag), self._memory(twin, shown))
                 for twin, flag in cell.twins()
@@ -129,11 +138,7 @@ class Outputs(Template):
                 return base
             return lambda run: base(run).transpose(axes)
         if not item.cell.layout_known:  # Its strides are those of its own memory alone.
-            base = (
-                self._memories[item.cell]
-                if not item.cell.twins()
-                else self.operand(item.cell.read())
-            )
+            base = self.new_memory(item.cell) if item.cell.twins() else self._memories[item.cell]
         offset, shape, strides = map(self._integers, ([item.offset], item.dims, item.byte_strides))
         dtype, writeable = item.visible_dtype, item.writeable
 
@@ -148,9 +153,12 @@ class Outputs(Template):
         found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
         return lambda run: [n if isinstance(n, int) else int(n(run)) for n in found]
 
-    def _changes(self) -> list[Recipe]:
+    def changes(self, may_differ: Callable[[int], bool] = lambda position: True) -> list[Recipe]:
+        """What has to be stored in the caller's objects and namespaces."""
         inputs, changes = self.inputs, []
         for position, (old_layout, old_values), places in inputs.mutable:
+            if not may_differ(position):
+                continue
             layout, values = containers.split(inputs.stand_ins[position])
             pairs = list(zip(places, old_values, values, strict=False))
             if layout.items != old_layout.items:
@@ -197,7 +205,7 @@ class Leaves(Outputs):
         self.names: list[str] = []
 
     def finish(self, result: Any) -> Ending:
-        if self._changes():
+        if self.changes():
             raise refuse(
                 f"this function changes `{self._spelling(self.changed[0])}` in a way that only "
                 "Python could see, so it cannot be exported",

@@ -19,8 +19,10 @@ from numfuse.capture.inputs import Inputs
 from numfuse.capture.outputs import Ending, Leaves, Outputs
 from numfuse.capture.session import Session
 from numfuse.capture.signature import Walk, bits
+from numfuse.capture.snapshots import Snapshots
 from numfuse.errors import CaptureError
 from numfuse.ir.devices import DeviceArray
+from numfuse.ir.exits import take_progress
 from numfuse.ir.graph import Effect, Graph, Node, Value, building, located
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
@@ -99,7 +101,22 @@ class Program:
         arguments = [fetch(items) for fetch in self.fetchers]
         if self.copied_back:
             execute = functools.partial(memory.copying_back, execute, self.copied_back, items)
-        results = execute(arguments)
+        try:
+            results = execute(arguments)
+        except BaseException as error:
+            self.unwind(error, items)
+            raise
+        return self._finish(results, items)
+
+    def unwind(self, error: BaseException, items: Sequence[Any]) -> None:
+        """Store what a run had changed when this exception ended it."""
+        if progress := take_progress(error):
+            if progress.restore:
+                progress.restore(progress.arrays, items)
+            else:
+                self._finish(progress.arrays, items)
+
+    def _finish(self, results: Sequence[Array], items: Sequence[Any]) -> Any:
         if self.resident is not None:
             kept = {*self.resident, *self.graph.writes}
             results = [
@@ -155,12 +172,14 @@ def _attempt(
     session = Session(calls.call, plan)
     inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
+    snapshots = None if call.is_export or call.footprint else Snapshots(inputs)
     closing = session.closing_if_abandoned()
     with tracing(session), building(session.root), located(user_location), closing:
         with session.watching():
             function, *arguments = inputs.arguments(call.names)
             count = len(arguments) - len(call.keywords)
             keywords = dict(zip(call.keywords, arguments[count:], strict=True))
+            session.snapshots = snapshots
             result = _result_of(
                 session, lambda: calls.call(function, *arguments[:count], **keywords)
             )
@@ -168,6 +187,8 @@ def _attempt(
         growth.note(outputs.resized)
         final = {cell: cell.read() for cell in inputs.arrays}
     written = [item for cell, item in inputs.arrays.items() if final[cell] is not item.parameter]
+    if snapshots:
+        snapshots.protect(written)
     root = session.root
     root.results = [*outputs.values, *(final[item.cell] for item in written)]
     name = getattr(call.walk.items[0], "__name__", "main")
@@ -211,7 +232,7 @@ def _attempt(
 
 
 def _result_of(session: Session, run: Callable[[], Any]) -> Any:
-    """An exception is raised now, unless it needs run-time values or comes after a host call."""
+    """An exception is raised now, unless it needs run-time values or something must come first."""
     try:
         return run()
     except RecursionError as error:
@@ -224,7 +245,10 @@ def _result_of(session: Session, run: Callable[[], Any]) -> Any:
     except Exception as error:
         template = Template()
         template.of(error)
-        if template.values or any(map(_comes_first, session.root.nodes)):
+        is_late = session.snapshots and (
+            session.snapshots.has_changes() or any(node.effect for node in session.root.nodes)
+        )
+        if template.values or is_late or any(map(_comes_first, session.root.nodes)):
             session.attempts.throw(error)
             return None
         raise as_python_raises(error) from error.__cause__

@@ -11,8 +11,9 @@ from typing import Any
 from numfuse.capture import functions, unsourced
 from numfuse.capture.footprints import Footprint
 from numfuse.capture.inputs import Inputs
+from numfuse.capture.snapshots import Snapshots
 from numfuse.errors import CaptureError
-from numfuse.ir.graph import Value
+from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
 from numfuse.tracing.attempts import NOT_THE_USERS, Attempts
 from numfuse.tracing.origins import is_user_frame, is_users
@@ -21,6 +22,7 @@ from numfuse.tracing.trace import HostUse, Plan, Trace, active, current
 
 class Session(Trace):
     inputs: Inputs
+    snapshots: Snapshots | None = None  # Unless the graph is only to be exported or examined.
 
     def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
         super().__init__(call, plan, Attempts())
@@ -34,6 +36,11 @@ class Session(Trace):
     def original(self, item: Any) -> Value | None:
         position = self.inputs.positions.get(id(item))
         return None if position is None else self.inputs.boxed(position)
+
+    def snapshot(self, starts_iteration: bool = False) -> None:
+        if self.snapshots and not self.is_at_root and current_region() is self.scope:
+            if not any(scope.is_enclosed for scope in self.scope.chain()):
+                self.snapshots.take(starts_iteration)
 
     def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
         if id(item) not in self.defined:

@@ -7,6 +7,7 @@ node uses the values in its attributes and types as well as its operands: see `N
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,13 +17,14 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Shape, Symbol
+from numfuse.ir.exits import FrameState
 from numfuse.ir.location import Location
 from numfuse.ir.types import INDEX_SCALAR, ArrayType, DType
 
 
 class Effect(enum.IntEnum):
     NONE = 0
-    CHECK = 1  # May raise. Never dropped; ordered against host calls only.
+    CHECK = 1  # May raise. Never dropped. With no frame state, ordered against host calls only.
     ORDERED = 2
 
 
@@ -63,6 +65,7 @@ class Primitive:
     """An operation. Its attributes are the fields of a frozen dataclass: see `primitive`."""
 
     effect: ClassVar[Effect] = Effect.NONE
+    state: FrameState | None = None  # Only an exit can have one.
 
     def infer(self, *operands: Any, **unused: Any) -> ArrayType | tuple[ArrayType, ...]:
         """The result types for these operand types. Raises GraphError if they do not fit."""
@@ -84,7 +87,9 @@ class Primitive:
         """This operation with the values in its dimensions replaced by `convert`."""
         if not self.dim_values:
             return self
-        return type(self)(*(_map_dims(old, convert) for old in self.attributes().values()))
+        op: Any = type(self)(*(_map_dims(old, convert) for old in self.attributes().values()))
+        mapped: Self = dataclasses.replace(op, state=self.state) if self.state else op
+        return mapped
 
     def attributes(self) -> dict[str, Any]:
         this: Any = self
@@ -109,7 +114,7 @@ class Primitive:
 _Op = TypeVar("_Op", bound=Primitive)
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def primitive(cls: type[_Op]) -> type[_Op]:
     return dataclass(frozen=True)(cls)
 
@@ -143,6 +148,17 @@ class Node:
     def result(self) -> Value:
         (only,) = self.results
         return only
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """The operands, without those of a frame state."""
+        state = self.op.state
+        return self.operands[: len(self.operands) - state.count] if state else self.operands
+
+    @property
+    def saved(self) -> tuple[Value, ...]:
+        """The operands of the frame state."""
+        return self.operands[len(self.inputs) :]
 
     @functools.cached_property
     def effect(self) -> Effect:

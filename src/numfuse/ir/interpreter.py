@@ -9,6 +9,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.exits import Progress, note_progress
 from numfuse.ir.graph import Effect, Node, Primitive, Region, Value
 from numfuse.ir.location import blame
 from numfuse.ir.types import Array
@@ -28,6 +29,7 @@ class Interpreter:
 
     def __init__(self) -> None:
         self.arrays: dict[Value, Array] = {}
+        self.progress: Progress | None = None  # As of the latest exit that it has reached.
 
     def dim(self, dim: Dim) -> Dim:
         return dims.wrapped(dims.substitute(dim, self._integer))
@@ -43,7 +45,10 @@ class Interpreter:
 
     def step(self, node: Node) -> None:
         op = node.op.map_dims(self.dim)
-        operands = [self.arrays[value] for value in node.operands]
+        operands = [self.arrays[value] for value in node.inputs]
+        if op.state:
+            saved = [self.arrays[value] for value in node.saved]
+            self.progress = Progress(op.state.restore, saved) if op.state.restore else None
         results: Any
         if isinstance(op, RegionPrimitive):
             results = op.interpret(self, node.regions, *operands)
@@ -61,4 +66,10 @@ class Interpreter:
 
 
 def interpret(region: Region, arguments: Sequence[Array]) -> list[Array]:
-    return Interpreter().run(region, arguments)
+    interpreter = Interpreter()
+    try:
+        return interpreter.run(region, arguments)
+    except BaseException as error:
+        if interpreter.progress:
+            note_progress(error, interpreter.progress)
+        raise

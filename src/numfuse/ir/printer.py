@@ -52,7 +52,8 @@ class Printer:
         attributes = ", ".join(map(self.attribute, _shown_attributes(node)))
         line = f"{self.typed(node.results)} = " if node.results else ""
         line += type(node.op).__name__.lower() + (f"<{attributes}>" if attributes else "")
-        line += f"({self.names(node.operands)})" if node.operands else ""
+        line += f"({self.names(node.inputs)})" if node.inputs else ""
+        line += f" saving {self.names(node.saved)}" if node.saved else ""
         if self.locations and node.location:
             line += f"  # {os.path.basename(node.location.file)}:{node.location.line}"
         return [line, *(f"  {text}" for region in node.regions for text in self.region(region))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
@@ -19,7 +19,7 @@ class Cloner:
     """
 
     def __init__(self) -> None:
-        self.copies: dict[Value, Value] = {}
+        self.copies: MutableMapping[Value, Value] = {}
 
     def value(self, old: Value) -> Value:
         return self.copies.get(old, old)

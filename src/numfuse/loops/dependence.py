@@ -8,7 +8,16 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Value
 from numfuse.loops.expressions import Indirect, Load, Place, Slot, axes_in, ordered, stride
-from numfuse.loops.program import Assign, Branch, Nest, Repeat, nests_of, walk
+from numfuse.loops.program import (
+    Assign,
+    Block,
+    Branch,
+    Nest,
+    Repeat,
+    nests_of,
+    walk,
+    walk_with_cold,
+)
 
 
 def are_distinct(first: Place, second: Place) -> bool:
@@ -62,7 +71,7 @@ def is_independent(nests: Sequence[Nest], axis: int, fixed: int, exempt: Iterabl
 
 def defined_in(loop: Repeat) -> set[Symbol]:
     found: set[Symbol] = set()
-    for step in (loop, *walk(loop.body)):
+    for step in walk_with_cold(Block([loop])):
         if isinstance(step, Assign):
             found.add(step.value)
         elif isinstance(step, Branch):

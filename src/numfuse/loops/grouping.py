@@ -25,6 +25,7 @@ from numfuse.loops.program import (
     Reserve,
     Step,
     blocks_of,
+    cold_blocks_of,
     program_users,
     slots_of,
 )
@@ -79,7 +80,7 @@ def _footprint(step: Step) -> _Footprint | None:
         case Reserve(slot, shape) | Allocate(slot, shape):
             sizes = (*shape, step.kept) if isinstance(step, Reserve) else shape
             return _Footprint({symbol for size in sizes for symbol in dims.symbols(size)}, {slot})
-        case Callback(node, unless=Expression()):
+        case Callback(node, unless=Expression()) if not any(b.steps for b in cold_blocks_of(step)):
             return _Footprint({*slots_of(step), *node.uses})
     return None
 

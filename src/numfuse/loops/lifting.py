@@ -15,23 +15,21 @@ from collections.abc import Sequence
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value, values_in
-from numfuse.ir.types import BOOL, BOOL_SCALAR, DType
+from numfuse.ir.types import BOOL, DType
+from numfuse.loops.alarms import negated, with_checks
 from numfuse.loops.dependence import is_independent
 from numfuse.loops.expressions import (
     Apply,
     Expression,
-    Literal,
     Load,
     Place,
     Position,
     Rewriter,
-    Scalar,
     Slot,
     ordered,
     stride,
 )
 from numfuse.loops.program import (
-    Assign,
     Block,
     Branch,
     Callback,
@@ -100,10 +98,6 @@ def _is_about_floats(condition: Expression) -> bool:
     return all(node.operands[-1].dtype.kind in "bfc" for node in tests)
 
 
-def _negated(condition: Expression) -> Expression:
-    return Apply(Elementwise("invert"), [condition], BOOL)
-
-
 class _Lifter(StraightLine):
     """Runs a loop's steps symbolically. The scalar code between inner loops makes one nest."""
 
@@ -123,14 +117,9 @@ class _Lifter(StraightLine):
         self._changing = {store.place.slot for nest in nests for store in nest.stores}
 
     def steps(self) -> list[Step]:
-        """The kernel, with the checks that it has put off until it ends."""
-        steps: list[Step] = [self._kernel()]
-        for alarm, check in self._alarms.items():
-            steps.insert(0, Kernel((Nest((), (Store(alarm, Literal(False, BOOL)),)),)))
-            holds = Value(BOOL_SCALAR, self._loop.index.region)
-            steps.append(Assign(holds, _negated(Load(alarm))))
-            steps.append(dataclasses.replace(check, unless=Scalar(holds)))
-        return steps
+        """The kernel, and what raises the errors of the loop's checks."""
+        kernel, private = self._kernel(), self._widened
+        return with_checks(self._loop, kernel, self._alarms, private) if self._alarms else [kernel]
 
     def _kernel(self) -> Kernel:
         self._repeat(self._loop)
@@ -191,10 +180,12 @@ class _Lifter(StraightLine):
                 self._nests += map(self._nested, nests)
             case Repeat():
                 self._repeat(step)
-            case Callback(operands=(), unless=Expression() as holds):
+            case Callback(fallback=Block()):
+                pass  # Its guards follow.
+            case Callback(unless=Expression() as holds):
                 holds, alarm = self._rewriter().expression(holds), Place(Slot(BOOL, 1), (), ())
                 require(_is_about_floats(holds))
-                self._alarms[alarm], self._pending[alarm] = step, _negated(holds)
+                self._alarms[alarm], self._pending[alarm] = step, negated(holds)
             case _:
                 super()._step(step)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
+from numfuse.loops.alarms import negated
 from numfuse.loops.arguments import Arguments
 from numfuse.loops.arrays import lower_value
 from numfuse.loops.destinations import redirect_products
@@ -18,12 +19,22 @@ from numfuse.loops.grouping import group
 from numfuse.loops.in_place import store_changes
 from numfuse.loops.interchange import interchange
 from numfuse.loops.lifting import lift
-from numfuse.loops.program import Allocate, Branch, Callback, Delivery, Program, Repeat, RoutineCall
+from numfuse.loops.program import (
+    Allocate,
+    Block,
+    Branch,
+    Callback,
+    Delivery,
+    Program,
+    Repeat,
+    RoutineCall,
+)
 from numfuse.loops.recurrences import shorten_recurrences
 from numfuse.loops.scalarising import scalarise
 from numfuse.loops.scope import Scope, new_slot
+from numfuse.ops import build
 from numfuse.ops.control import If, Loop
-from numfuse.ops.effects import Check, HostCall
+from numfuse.ops.effects import UNREACHABLE, Check, HostCall, Safepoint
 from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
 from numfuse.passes.fusion import Fusion, prefix_source, static_size
@@ -77,6 +88,10 @@ def _lower_nodes(scope: Scope) -> None:
                 _lower_callback(scope, node)
             case Routine() as op:
                 _lower_routine(scope, node, op)
+            case Safepoint():  # The poll comes ahead of the body, so it redoes the steps so far.
+                scope.safepoint = scope.safepoint or scope.unwind(node, scope.steps)
+            case If() if (side := _fallback_side(node)) is not None:
+                _lower_fallback(scope, node, side)
             case If():
                 _lower_branch(scope, node)
             case Loop():
@@ -94,12 +109,13 @@ def _lower_region(scope: Scope, heirs: Sequence[Value]) -> list[Slot]:
 
 def _lower_callback(scope: Scope, node: Node) -> None:
     scalar = scope.elements.scalar
-    operands = [scope.in_memory(value) if value.ndim else scalar(value) for value in node.operands]
+    operands = [scope.in_memory(value) if value.ndim else scalar(value) for value in node.inputs]
+    exit = scope.unwind(node)
     if isinstance(node.op, Check):
-        scope.steps.append(Callback(node, tuple(operands[1:]), unless=scalar(node.operands[0])))
+        scope.steps.append(Callback(node, tuple(operands[1:]), (), scalar(node.operands[0]), exit))
         return
     lent = tuple(Slot(machine_dtype(value.dtype), None, False) for value in node.results)
-    scope.steps.append(Callback(node, tuple(operands), lent))
+    scope.steps.append(Callback(node, tuple(operands), lent, exit=exit))
     for value, slot in zip(node.results, lent, strict=True):
         scope.bind(value, slot)
         if value.ndim:
@@ -116,6 +132,29 @@ def _lower_routine(scope: Scope, node: Node, op: Routine) -> None:
     scope.steps.append(RoutineCall(op, dims.product(stack), (*operands, *results), shapes, node))
     for value, slot in zip(node.results, results, strict=True):
         scope.bind(value, slot)
+
+
+def _fallback_side(branch: Node) -> int | None:
+    """Which side is a loop's fallback, if the branch is nothing more: see `passes.hoisting`."""
+    for position, side in enumerate(branch.regions):
+        if side.nodes and not (branch.results or branch.regions[1 - position].nodes):
+            last = side.nodes[-1]
+            if last.op == UNREACHABLE and build.known(last.operands[0]) is not None:
+                return position
+    return None
+
+
+def _lower_fallback(scope: Scope, node: Node, position: int) -> None:
+    """A fallback never returns, so it may overwrite whatever it has no more use for."""
+    region = node.regions[position]
+    side = Scope(region, scope.fusion, scope.elements, scope.arguments)
+    held = {scope.elements.slots[value]: value for value in scope.sources(node.uses)}
+    side.owners.update((slot, value) for slot, value in held.items() if slot.writable)
+    _lower_nodes(side)
+    *steps, _ = side.steps
+    condition = scope.elements.scalar(node.operands[0])
+    holds = condition if position else negated(condition)
+    scope.steps.append(Callback(region.nodes[-1], (), unless=holds, fallback=Block(steps)))
 
 
 def _lower_branch(scope: Scope, node: Node) -> None:
@@ -145,7 +184,8 @@ def _lower_loop(scope: Scope, node: Node) -> None:
     body.permute(_lower_region(body, _arrays(carried)), slots)
     start, results = tuple(map(scope.elements.scalar, _scalars(initial))), _scalars(node.results)
     state = start, _scalars(carried)
-    scope.steps.append(Repeat(count.dim, index, *state, body.block, results, tuple(slots), node))
+    loop = Repeat(count.dim, index, *state, body.block, results, tuple(slots), node, body.safepoint)
+    scope.steps.append(loop)
     for value, slot in zip(_arrays(node.results), slots, strict=True):
         scope.bind(value, slot)
 

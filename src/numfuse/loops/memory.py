@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from numfuse.loops.expressions import Slot
@@ -15,6 +16,8 @@ from numfuse.loops.program import (
     Repeat,
     Swap,
     blocks_of,
+    cold_blocks_of,
+    exit_of,
     is_scalar_code,
     slots_of,
     walk,
@@ -85,7 +88,9 @@ class Timeline:
             for slot in own:
                 self.first.setdefault(slot, start)
                 self.last[slot] = start
-            inside = set(own).union(*map(self._visit, blocks_of(step)))
+            inside = set(own).union(*map(self._visit, (*cold_blocks_of(step), *blocks_of(step))))
+            if exit := exit_of(step):
+                self._hold(exit.operands, start)
             touched |= inside
             if isinstance(step, Repeat):
                 # What comes from before a loop is needed again by the next iteration.
@@ -96,6 +101,14 @@ class Timeline:
             elif isinstance(step, Allocate):
                 self.allocated.add(step.slot)
         return touched
+
+    def _hold(self, operands: Iterable[object], start: int) -> None:
+        """The host reads all the arrays of a frame state at once."""
+        end = next(self.clock)
+        for slot in operands:
+            if isinstance(slot, Slot):
+                self.first.setdefault(slot, start)
+                self.last[slot] = end
 
     def lifetimes(self) -> dict[Slot, Lifetime]:
         """Memory that changes hands is in use for as long as any slot of the family is."""

@@ -36,6 +36,7 @@ from numfuse.loops.program import (
     RoutineCall,
     Step,
     Swap,
+    Unwind,
 )
 from numfuse.ops.elementwise import Elementwise
 
@@ -146,8 +147,10 @@ class Printer:
                 return [f"allocate {self.slot(slot)}{self.shape(shape)} as result {result}"]
             case Swap(first, second):
                 return [f"swap {self.slot(first)}, {self.slot(second)}"]
+            case Callback(unless=Expression() as holds, fallback=Block() as fallback):
+                return [f"unless {self.expression(holds)}, fall back on:", *self.block(fallback)]
             case Callback():
-                return [self._callback(step)]
+                return [self._callback(step), *self._unwind(step.exit)]
             case Branch(condition, (if_true, if_false), results):
                 head = f"{self.names(results)} = " if results else ""
                 head += f"if {self.expression(condition)}:"
@@ -156,7 +159,23 @@ class Printer:
         head = f"{self.names(step.results)} = " if step.results else ""
         head += f"repeat {self.symbol(step.index)} < {self.dim(step.count)}"
         names = ", ".join(["proceed", *map(self.symbol, step.carried)])
-        return [f"{head} with {names} = {self.expressions(step.initial)}:", *self.block(step.body)]
+        head += f" with {names} = {self.expressions(step.initial)}:"
+        return [head, *self._unwind(step.exit), *self.block(step.body)]
+
+    def _unwind(self, exit: Unwind | None) -> list[str]:
+        if not exit:
+            return []
+        first = self.block(exit.block)
+        operands = (
+            self.slot(item) + self.shape(value.shape)
+            if isinstance(item, Slot)
+            else self.expression(item)
+            for item, value in zip(exit.operands, exit.node.saved, strict=True)
+        )
+        return [
+            f"  on exit: save {', '.join(operands)}{' after:' if first else ''}",
+            *_indented(first),
+        ]
 
     def _callback(self, step: Callback) -> str:
         operands = ", ".join(

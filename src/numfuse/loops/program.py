@@ -212,17 +212,29 @@ class Swap:
 
 
 @dataclass(frozen=True)
+class Unwind:
+    """Hands the host a node's frame state, in a call that ends there: see `ir.exits`."""
+
+    node: Node
+    operands: tuple[Expression | Slot, ...]
+    block: Block  # It runs first, and computes the arrays that are not stored anyway.
+    reads: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
 class Callback:
     """Runs a `HostCall`, or raises a `Check`'s error unless `unless` holds.
 
     An array operand is a slot. Each result slot is pointed at memory that lasts until the next
-    host call.
+    host call. A check with a `fallback` leaves the raising to that: see `passes.hoisting`.
     """
 
     node: Node
     operands: tuple[Expression | Slot, ...]
     results: tuple[Slot, ...] = ()
     unless: Expression | None = None
+    exit: Unwind | None = None
+    fallback: Block | None = None
 
 
 @dataclass(eq=False)
@@ -250,6 +262,7 @@ class Repeat:
     results: tuple[Value, ...]
     slots: tuple[Slot, ...] = ()  # Those whose contents pass from one iteration to the next.
     origin: Node | None = field(default=None, compare=False)
+    exit: Unwind | None = None  # For Ctrl-C, ahead of an iteration.
 
     @property
     def runs_through(self) -> bool:
@@ -293,6 +306,23 @@ def walk(block: Block) -> Iterator[Step]:
             yield from walk(inner)
 
 
+def exit_of(step: Step) -> Unwind | None:
+    return step.exit if isinstance(step, Callback | Repeat) else None
+
+
+def cold_blocks_of(step: Step) -> list[Block]:
+    """The blocks that only a call which is ending runs. Passes and reports leave them alone."""
+    fallback, exit = step.fallback if isinstance(step, Callback) else None, exit_of(step)
+    return [block for block in (fallback, exit and exit.block) if block]
+
+
+def walk_with_cold(block: Block) -> Iterator[Step]:
+    for step in block.steps:
+        yield step
+        for inner in (*blocks_of(step), *cold_blocks_of(step)):
+            yield from walk_with_cold(inner)
+
+
 def nests_of(step: Step) -> Sequence[Nest]:
     if isinstance(step, Product):
         return [step.epilogue] if step.epilogue else []
@@ -317,6 +347,10 @@ def slots_of(step: Step) -> list[Slot]:
             found += [item for item in (*step.operands, *step.results) if isinstance(item, Slot)]
         case Repeat():
             found += step.slots
+    if exit := exit_of(step):
+        found += exit.reads
+    if isinstance(step, Callback) and step.fallback:
+        found += (slot for inner in walk(step.fallback) for slot in slots_of(inner))
     return list(dict.fromkeys(found))
 
 

@@ -7,6 +7,7 @@ in place and lets regions pass arrays by pointer.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from numfuse.ir.dims import Dim, Shape
@@ -17,7 +18,7 @@ from numfuse.loops.arguments import Arguments
 from numfuse.loops.elements import Elements
 from numfuse.loops.expressions import Load, Place, Slot, machine_dtype
 from numfuse.loops.pieces import pieces
-from numfuse.loops.program import Assign, Block, Kernel, Nest, Origin, Reserve, Swap
+from numfuse.loops.program import Assign, Block, Kernel, Nest, Origin, Reserve, Step, Swap, Unwind
 from numfuse.ops.sources import Undefined
 from numfuse.passes.fusion import POINTWISE, Fusion, prefix_source, static_size
 from numfuse.passes.reasons import Stored
@@ -50,11 +51,21 @@ class Scope:
         self.owners: dict[Slot, Value] = {}  # The latest value in each slot that is ours to write.
         self.wishes: dict[Value, Slot] = {}  # Where a value has to be in the end.
         self.spoken_for: set[Slot] = set()
+        self.safepoint: Unwind | None = None  # If the region is a loop's body.
         self._position = -1
         self._last_read: dict[Value, int] = {}
         for position, node in self._stages():
             self._last_read.update(dict.fromkeys(self.sources(node.uses), position))
         self._last_read.update(dict.fromkeys(self.sources(region.results), len(region.nodes)))
+
+    @functools.cached_property
+    def _last_saved(self) -> dict[Value, int]:
+        """For the arrays in frame states: the position of the last node that has such an exit."""
+        found: dict[Value, int] = {}
+        for position, node in self._stages():
+            for exit in (node, *(inner for region in node.regions for inner in region.walk())):
+                found.update(dict.fromkeys(exit.saved, position))
+        return found
 
     def _stages(self) -> Iterator[tuple[int, Node]]:
         for position, node in enumerate(self.region.nodes):
@@ -123,6 +134,8 @@ class Scope:
         """Let later readers have a copy, so that the next version can be made in place."""
         if version.region is not self.region:
             return False  # The other side of a branch would look for the copy too.
+        if self._last_saved.get(version, -1) >= self._position:
+            return False  # The caller is to find it in place, should the call end before then.
         slot, copy = self.elements.slots[version], self.copy(version, Stored.STILL_NEEDED)
         del self.owners[slot]
         self.elements.slots[version], self.owners[copy] = copy, version
@@ -168,6 +181,18 @@ class Scope:
 
     def in_memory(self, value: Value) -> Slot:
         return self.elements.slots.get(value) or self.copy(value, Stored.CONTIGUOUS)
+
+    def unwind(self, node: Node, first: Sequence[Step] = ()) -> Unwind | None:
+        """What hands over the node's frame state, after the `first` steps, if there is any to."""
+        if not (node.op.state and node.op.state.restore):
+            return None
+        hot, self.steps = self.steps, list(first)
+        operands = [
+            self.in_memory(at) if at.ndim else self.elements.scalar(at) for at in node.saved
+        ]
+        cold, self.steps = Block(self.steps), hot
+        reads = dict.fromkeys(self.elements.slots[value] for value in self.sources(node.saved))
+        return Unwind(node, tuple(operands), cold, tuple(reads))
 
     def set_aside(self, values: Iterable[Value], slot: Slot) -> Elements:
         """Copy those of the values that read a slot, as NumPy does where operands overlap."""

@@ -6,12 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import ClassVar
 
+from numfuse.ir.exits import FrameState, Restore
 from numfuse.ir.graph import Effect, Primitive, primitive
 from numfuse.ir.types import BOOL_SCALAR, Array, ArrayType, require
 
 
 @primitive
-class Check(Primitive):
+class Exit(Primitive):
+    """A place where a call may end early: see `ir.exits`."""
+
+    state: FrameState | None = field(default=None, repr=False, kw_only=True)
+
+
+@primitive
+class Check(Exit):
     """Raises unless its first operand is true. The other operands are details for the error.
 
     Later nodes rely on a check without using it, as a view relies on its bounds. So a node may
@@ -40,7 +48,7 @@ class Check(Primitive):
 
 
 @primitive
-class HostCall(Primitive):
+class HostCall(Exit):
     """Calls `function` with an array for each operand, which it may keep but not write.
 
     It returns an array of exactly the declared type for each result, or raises. A size that only
@@ -58,3 +66,36 @@ class HostCall(Primitive):
 
     def reference(self, *operands: Array) -> Sequence[Array]:
         return self.function(*operands)
+
+
+@primitive
+class Safepoint(Exit):
+    """Where Ctrl-C ends a loop: near the start of its body. It lives only if the loop does."""
+
+    def infer(self, *saved: ArrayType) -> tuple[()]:
+        return ()
+
+    def reference(self) -> tuple[()]:
+        return ()
+
+
+@primitive
+class Snapshot(Primitive):
+    """Its operands are the frame state of the exits that follow, up to the region's end or the next
+    snapshot. Only a captured graph has any: see `passes.exits`.
+    """
+
+    effect: ClassVar[Effect] = Effect.CHECK
+
+    restore: Restore | None = field(repr=False)
+    starts_iteration: bool = field(default=False, repr=False)
+
+    def infer(self, *saved: ArrayType) -> tuple[()]:
+        return ()
+
+    def reference(self, *saved: Array) -> tuple[()]:
+        return ()
+
+
+# Ends a region in which another check is sure to have failed.
+UNREACHABLE = Check(AssertionError, "a check was expected to fail before this one")

@@ -11,6 +11,7 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, values_in
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops.control import FOREVER, If, Loop
+from numfuse.ops.effects import Safepoint
 
 _Item = TypeVar("_Item")
 
@@ -28,6 +29,11 @@ def remove_dead_code(graph: Graph) -> Graph:
 
 def may_never_end(node: Node) -> bool:
     return isinstance(node.op, Loop) and node.operands[0].expression == FOREVER
+
+
+def safepoint_of(body: Region) -> Node | None:
+    """Any others are left from inner loops that have been inlined."""
+    return next((node for node in body.nodes if isinstance(node.op, Safepoint)), None)
 
 
 class _Liveness:
@@ -81,6 +87,8 @@ class _Liveness:
         if isinstance(node.op, Loop):
             (body,) = node.regions
             self._pending += (*node.operands[:2], body.parameters[0], body.results[0])
+            if safepoint := safepoint_of(body):
+                self._keep(safepoint)
         elif isinstance(node.op, If):
             self._pending += node.operands
         else:

@@ -10,6 +10,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Effect, Node, Region, Value, values_in
 from numfuse.ops.control import If, Loop
+from numfuse.ops.effects import Safepoint
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
@@ -241,7 +242,8 @@ class Fusion:
             end = len(region.nodes)
             readers.setdefault(value, _Readers()).add(_Readers({end}, in_memory=True, last=end))
         for position, node in reversed(list(enumerate(region.nodes))):
-            if needed.isdisjoint(node.results) and not _must_run(node):
+            is_wanted = not needed.isdisjoint(node.results) or isinstance(node.op, Safepoint)
+            if not is_wanted and not _must_run(node):
                 self._dead.add(node)
                 continue
             needed.update(node.uses)
@@ -253,6 +255,8 @@ class Fusion:
                 else:
                     self._inlined.add(node.result)
                     through = own
+            for operand in node.saved:  # Only a call that ends here would have to compute it.
+                readers.setdefault(operand, _Readers()).add(_Readers(last=position))
             for operand, step, repeated, in_memory in _reads(node):
                 seen = readers.setdefault(operand, _Readers())
                 seen.add(through, step)
@@ -307,7 +311,7 @@ class Fusion:
             is_slight = cone.cost <= (1 if cone.loads else 4) and cone.loads <= 1
             return None if is_slight else Stored.REPEATED
         is_cheap = cone.loads <= 1 and cone.cost <= _CHEAP
-        return None if len(readers.paths) == 1 or is_cheap else Stored.SHARED
+        return None if len(readers.paths) <= 1 or is_cheap else Stored.SHARED
 
     def _protect_updates(self, region: Region) -> None:
         """Store a small view at once, if reading it late would force a copy of its base."""
@@ -374,7 +378,7 @@ def _reads(node: Node) -> Iterator[tuple[Value, Hashable, bool, bool]]:
             yield operand, None, by_rows and position >= first_index, False
     else:
         is_pointwise = isinstance(op, POINTWISE)
-        for position, operand in enumerate(node.operands):
+        for position, operand in enumerate(node.inputs):
             yield operand, None if is_pointwise else (node, position), False, False
         for region in node.regions:
             for value in region.free_values():

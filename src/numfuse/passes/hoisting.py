@@ -1,8 +1,22 @@
-"""Moves invariant work and checks out of loops."""
+"""Moves invariant work and checks out of loops.
+
+A check that has moved fails too early: before the iterations that Python would have run, and before
+their own checks. Where that matters the loop is *versioned*, and the check becomes a *guard*:
+
+    for i in range(n):              if not n <= len(x):
+        check(i < len(x))               the loop as it was, which is sure to raise (the fallback)
+        x[i] += 1                   guard(n <= len(x))
+                                    for i in range(n):
+                                        x[i] += 1
+
+A guard cannot fail. It is there for what later passes learn from it, and to move out of the next
+loop, whose own fallback then replaces this one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
@@ -10,7 +24,7 @@ from numfuse.ir.graph import Graph, Node, Region, Value, building, current_regio
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop
-from numfuse.ops.effects import Check
+from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.elementwise import Elementwise
 from numfuse.passes.invariants import Invariants, is_safe
 
@@ -31,6 +45,7 @@ class _Hoister(Cloner):
         super().__init__()
         self.has_moved = False
         self._depth = 0
+        self._guards: dict[Node, Sequence[Node]] = {}  # By the fallback that they follow.
 
     def visit(self, node: Node) -> Sequence[Value]:
         if not isinstance(node.op, Loop):
@@ -38,24 +53,67 @@ class _Hoister(Cloner):
         self._depth += 1
         loop = self.copy(node)
         self._depth -= 1
-        invariants = Invariants(loop, is_outermost=not self._depth)
+        invariants = Invariants(loop, not self._depth, self._guards)
         if not invariants.moved:
             return loop.results
         self.has_moved = True
         current_region().nodes.pop()
-        return _split(loop, invariants)
+        return _split(loop, invariants, lambda start: self._version(node, start))
+
+    def _version(self, original: Node, start: int) -> None:
+        """Put a fallback ahead of the nodes from `start` on, which are what has left the loop."""
+        nodes = current_region().nodes
+        ahead = nodes[start:]
+        del nodes[start:]
+        holds = _all_hold(_needed_by_guards(ahead), Cloner())
+        with building(Region()) as cold:
+            cloner = Cloner()
+            cloner.copies = ChainMap({}, self.copies)
+            cloner.copy(original)
+            emit(UNREACHABLE, [build.constant(False)])
+        fallback = emit(If(()), [holds], [Region(), cold])
+        self._guards[fallback] = [node for node in ahead if node.op == UNREACHABLE]
+        nodes += ahead
 
 
-def _split(loop: Node, invariants: Invariants) -> Sequence[Value]:
+def _needed_by_guards(nodes: Sequence[Node]) -> list[Node]:
+    used: set[Value] = set()
+    needed: list[Node] = []
+    for node in reversed(nodes):
+        if node.op == UNREACHABLE or (needed and node.effect) or not used.isdisjoint(node.results):
+            needed.append(node)
+            used.update(node.uses)
+    return needed[::-1]
+
+
+def _all_hold(nodes: Sequence[Node], cloner: Cloner) -> Value:
+    """Whether the guards among these nodes hold. What relies on a guard runs only if it does."""
+    conditions: list[Value] = []
+    for position, node in enumerate(nodes):
+        if node.op == UNREACHABLE:
+            conditions.append(cloner.value(node.operands[0]))
+        elif conditions and not is_safe(node):
+            rest = nodes[position:]
+            return build.branch(
+                build.all_of(*conditions),
+                lambda: [_all_hold(rest, cloner)],  # noqa: B023
+                lambda: [build.constant(False)],
+            )[0]
+        else:
+            cloner.run([node])
+    return build.all_of(*conditions)
+
+
+def _split(loop: Node, invariants: Invariants, version: Callable[[int], None]) -> Sequence[Value]:
     count, proceed, *initial = loop.operands
     runs = build.all_of(proceed, _is_positive(count))
     if build.known(runs):
-        return _Splitter(invariants, build.constant(False)).split(loop)
+        return _Splitter(invariants, build.constant(False)).split(loop, version)
     if all(isinstance(node.op, Check) or is_safe(node) for node in invariants.ahead):
-        return _Splitter(invariants, build.apply("invert", runs)).split(loop)
+        return _Splitter(invariants, build.apply("invert", runs)).split(loop, version)
     splitter = _Splitter(invariants, build.constant(False))
     with building(Region()) as taken:
-        taken.results = list(splitter.split(loop))
+        taken.results = list(splitter.split(loop, version))
     positions: dict[Symbol, Dim] = {old: dims.result(k) for k, old in enumerate(loop.results)}
     types = tuple(
         result.type.map_dims(lambda dim: dims.substitute(dim, positions.get))
@@ -83,7 +141,8 @@ class _Splitter(Cloner):
         self._skipped = skipped
         self._is_ahead = True
 
-    def split(self, loop: Node) -> Sequence[Value]:
+    def split(self, loop: Node, version: Callable[[int], None]) -> Sequence[Value]:
+        start = len(current_region().nodes)
         invariants, index = self._invariants, loop.regions[0].parameters[0]
         # The last iteration shares the invariants of the first, and has its own indexed values.
         last = _Splitter(invariants, self._skipped)
@@ -95,6 +154,8 @@ class _Splitter(Cloner):
                 last.run([node])
             else:
                 last.bind(node.results, self.values(node.results))
+        if invariants.needs_fallback:
+            version(start)
         self._is_ahead = False
         return self.copy(loop).results
 
@@ -103,5 +164,8 @@ class _Splitter(Cloner):
             return self.values(node.results)
         if self._is_ahead and isinstance(node.op, Check) and node in self._invariants.moved:
             holds, *details = self.values(node.operands)
-            return emit(node.op, [build.any_of(holds, self._skipped), *details]).results
+            holds = build.any_of(holds, self._skipped)
+            if self._invariants.needs_fallback:
+                return emit(UNREACHABLE, [holds]).results
+            return emit(node.op, [holds, *details]).results
         return self.copy(node).results

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from numfuse.ir import dims
-from numfuse.ir.graph import Effect, Node, Region, Value
+from numfuse.ir.graph import Effect, Node, Region, Value, values_in
 from numfuse.ir.types import INDEX_SCALAR
-from numfuse.ops.effects import Check
+from numfuse.ops.effects import Check, Safepoint
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
 from numfuse.ops.routines import Routine
@@ -22,6 +22,7 @@ from numfuse.passes.regions import has_bounds, is_cheap
 
 _TOTAL = (*POINTWISE, Constant, DimValue, Concatenate)
 _ALONG_AXES = (MatMul, Reduce, ArgReduce, Accumulate)
+_LARGEST_FALLBACK = 1000  # Nodes. A check is a small part of a longer loop, and may stay in it.
 
 
 def is_safe(node: Node) -> bool:
@@ -40,11 +41,28 @@ def is_safe(node: Node) -> bool:
     return isinstance(node.op, (*_TOTAL, *_ALONG_AXES))
 
 
-class Invariants:
-    """What moves out of one loop, whose own inner loops have been dealt with."""
+def _tested(check: Node) -> list[Value]:
+    """What a check uses, other than for its frame state."""
+    return [*check.inputs, *values_in(size for value in check.inputs for size in value.shape)]
 
-    def __init__(self, loop: Node, is_outermost: bool) -> None:
+
+class Invariants:
+    """What moves out of one loop, whose own inner loops have been dealt with.
+
+    `guards` has the fallbacks of those inner loops, each with the guards that follow it.
+    """
+
+    def __init__(
+        self, loop: Node, is_outermost: bool, guards: Mapping[Node, Sequence[Node]]
+    ) -> None:
         (self._body,) = loop.regions
+        self._guards = guards
+        nodes = list(self._body.walk())
+        checks = [node for node in nodes if isinstance(node.op, Check)]
+        self._keeps_order = any(check.op.state for check in checks)
+        self._is_one_statement = len({check.location for check in checks}) == 1
+        self._may_fall_back = len(nodes) <= _LARGEST_FALLBACK
+        self.needs_fallback = False  # Whether a check that moves might not be the first to fail.
         self._index = self._body.parameters[0]
         self._is_outermost = is_outermost
         self._varying: set[Value] = set(self._body.parameters)
@@ -62,6 +80,7 @@ class Invariants:
         self.moved: set[Node] = set()  # These leave the body.
         self.at_ends: set[Node] = set()  # Those of them that check the first and last index.
         self._scan()
+        self.moved.update(node for node in self._body.nodes if self._has_lost_its_guards(node))
         self.ahead = self._needed()  # These run before the loop.
 
     def _is_invariant(self, values: Iterable[Value]) -> bool:
@@ -70,20 +89,41 @@ class Invariants:
     def _scan(self) -> None:
         remaining = Effect.NONE  # The strongest effect among the nodes that stay so far.
         for node in self._body.nodes:
-            if self._is_invariant(node.uses) and self._may_lead(node, remaining):
+            if isinstance(node.op, Safepoint) or node in self._guards:
+                continue
+            if isinstance(node.op, Check):
+                if not self._take_check(node, remaining):
+                    remaining = max(remaining, node.effect)
+            elif self._is_invariant(node.uses) and self._may_lead(node, remaining):
                 self._take(node)
-            elif self._is_convex_check(node):
-                self._take(node)
-                self.at_ends.add(node)
-                self._note_overflow_check(node.operands[0])
             else:
                 remaining = max(remaining, node.effect)
                 self._keep(node)
                 self._follow_index(node)
 
+    def _take_check(self, node: Node, remaining: Effect) -> bool:
+        is_invariant = self._is_invariant(_tested(node)) and remaining < Effect.ORDERED
+        if not (is_invariant or self._is_convex_check(node)):
+            return False
+        is_first = (is_invariant and not remaining) or self._is_one_statement
+        if self._keeps_order and not (is_first and node.op.state and self._is_steady(node)):
+            if not self._may_fall_back:
+                return False
+            self.needs_fallback = True
+        self._take(node)
+        if not is_invariant:
+            self.at_ends.add(node)
+            self._note_overflow_check(node.operands[0])
+        return True
+
+    def _is_steady(self, check: Node) -> bool:
+        """Whether its frame state is the same in every iteration."""
+        return self._is_invariant(set(check.uses).difference(_tested(check)).union(check.saved))
+
+    def _has_lost_its_guards(self, node: Node) -> bool:
+        return node in self._guards and self.moved.issuperset(self._guards[node])
+
     def _may_lead(self, node: Node, remaining: Effect) -> bool:
-        if isinstance(node.op, Check):
-            return remaining < Effect.ORDERED
         return node.effect < Effect.ORDERED and (not remaining or is_safe(node))
 
     def _keep(self, node: Node) -> None:
@@ -134,18 +174,16 @@ class Invariants:
         for node in reversed(self._candidates):
             if node in self.moved or not used.isdisjoint(node.results):
                 ahead.append(node)
-                used.update(node.uses)
+                is_guard = self.needs_fallback and isinstance(node.op, Check)
+                used.update(node.operands[:1] if is_guard else node.uses)
         return ahead[::-1]
 
     def _is_among(self, values: Iterable[Value], known: set[Value]) -> bool:
         return all(value in known or value not in self._varying for value in values)
 
     def _is_convex_check(self, node: Node) -> bool:
-        if not (self._runs_through and isinstance(node.op, Check)):
-            return False
-        return self._is_among(node.operands[:1], self._convex) and self._is_among(
-            node.uses, self.indexed
-        )
+        is_convex = self._runs_through and self._is_among(node.operands[:1], self._convex)
+        return is_convex and self._is_among(_tested(node), self.indexed)
 
     def _follow_index(self, node: Node) -> None:
         if not isinstance(node.op, (*POINTWISE, DimValue)) or node.result.ndim:

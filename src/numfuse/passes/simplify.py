@@ -11,7 +11,7 @@ from numfuse.ir.graph import Graph, Node, Primitive, Region, Value, building, em
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import INDEX_SCALAR, ArrayType
 from numfuse.ops.control import If, Loop, index_parameter
-from numfuse.ops.effects import Check
+from numfuse.ops.effects import Check, Safepoint
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
@@ -128,7 +128,7 @@ class Simplifier(Cloner):
         op, operands = op.map_dims(self.dim), self.values(node.operands)
         if not op.effect and len(node.results) == 1:
             return [self.out.make(op, *operands)]
-        if not op.effect:
+        if not op.effect and not isinstance(op, Safepoint):
             return self.out.make_several(op, *operands)
         if not isinstance(op, Check):
             return emit(op, operands).results

@@ -91,7 +91,7 @@ def work_of(step: Step, resolve: Callable[[Dim], Dim]) -> Work:
             work.flops, work.dtype = count * _routine_flops(step, resolve), slots[0].dtype
             work.charge(step.origin, step.work)
         case Callback(node, operands, results, unless=None):
-            work.reads = _whole(zip(operands, node.operands, strict=True))
+            work.reads = _whole(zip(operands, node.inputs, strict=True))
             work.writes = _whole(zip(results, node.results, strict=True))
             work.charge(node, 1)
     return work

@@ -172,7 +172,9 @@ def fill(item: Any, layout: Layout, values: Sequence[Any]) -> Any:
             base.__setitem__(item, key, value)
     elif isinstance(item, set):
         set.__init__(item, layout.items)
-    elif isinstance(item, list | collections.deque):
+    elif isinstance(item, list):
+        list.__setitem__(item, slice(None), values[:count])  # In one step, for the sake of Ctrl-C.
+    elif isinstance(item, collections.deque):
         base.clear(item)
         base.extend(item, values[:count])
     elif isinstance(item, types.CellType):

@@ -26,6 +26,7 @@ def _adopt(nodes: Sequence[Node]) -> None:
 @contextlib.contextmanager
 def spliced() -> Iterator[None]:
     """Emit here, but without sharing nodes, which a transform may retract or give new bounds."""
+    current().snapshot()
     with building(Region()) as region:
         yield
     _adopt(region.nodes)
@@ -44,8 +45,10 @@ class Enclosure:
     """
 
     def __init__(self) -> None:
+        current().snapshot()
         self._join = Join()
         self._path = Path()
+        self._path.scope.is_enclosed = True
         self.region: Region = self._path.scope
         self.start = self._path.scope.start
         self.operands: list[Value] = []

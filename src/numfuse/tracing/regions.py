@@ -176,6 +176,7 @@ def loop(
         join.assign(carried)
         if trace.attempts.handlers:
             trace.attempts.set_cause(0)
+        trace.snapshot(starts_iteration=True)
         return TracedScalar(body(index.dim))
 
     for _ in range(_MOST_PASSES):

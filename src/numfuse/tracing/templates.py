@@ -43,6 +43,12 @@ class Template:
         shared.recipe = self._recipe(item, shared.key)
         return shared
 
+    def once(self, recipe: Recipe) -> Recipe:
+        """A recipe that gives the same object throughout a run."""
+        shared = Shared(len(self._recipes))
+        self._recipes[id(recipe)], shared.recipe = (recipe, shared), recipe
+        return shared
+
     def _recipe(self, item: Any, key: int) -> Recipe:
         if isinstance(item, TracedScalar):
             scalar = self.operand(item.value)

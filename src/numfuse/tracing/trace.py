@@ -17,6 +17,8 @@ from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
 from numfuse.ir.interpreter import RegionPrimitive
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
+from numfuse.ops.control import Loop
+from numfuse.ops.effects import Exit, Snapshot
 from numfuse.tracing.origins import is_user_frame, user_location
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `capture.hooks`.
@@ -101,6 +103,7 @@ class Scope(Region):
     is_open: bool = True
     can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
     is_split: bool = False  # Whether it is what follows a check inside a `try`.
+    is_enclosed: bool = False  # Whether a transform will rewrite it.
     containers: collections.Counter[Hashable] = field(default_factory=collections.Counter)
     shared: dict[tuple[Primitive, tuple[Value, ...]], Node] = field(default_factory=dict)
     # The state that each older slot had before this region first changed it.
@@ -125,7 +128,9 @@ class Scope(Region):
                 )
         if trace.attempts.handlers and trace.attempts.intercept(node):
             return
-        trace.nodes += 1
+        if _may_end_call(node):
+            trace.snapshot()
+        trace.nodes += not isinstance(node.op, Snapshot)
         if trace.nodes > MOST_NODES:
             raise trace.too_large()
         self.nodes.append(node)
@@ -136,6 +141,16 @@ class Scope(Region):
         while scope:
             yield scope
             scope = scope.parent
+
+
+def _may_end_call(node: Node) -> bool:
+    """Whether it has an exit. Those in a region that capture made have been seen to already."""
+    if not node.regions:
+        return isinstance(node.op, Exit)
+    return not isinstance(node.regions[0], Scope) and (
+        isinstance(node.op, Loop)
+        or any(_may_end_call(inner) for region in node.regions for inner in region.nodes)
+    )
 
 
 class Trace:
@@ -163,6 +178,8 @@ class Trace:
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self.copied: list[Any] = []  # The cells and containers of which Python holds copies.
         self.changes_copies = False  # Whether a host call may have changed such a copy.
+        self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
+        self.is_at_root = False
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 
@@ -174,6 +191,9 @@ class Trace:
         """For a function defined while capturing: how to make it plain, and from which state."""
         return None
 
+    def snapshot(self, starts_iteration: bool = False) -> None:
+        """Record what the caller would see if the call ended here: see `capture.snapshots`."""
+
     def born(self, item: Any, is_input: bool = False) -> Any:
         """Note that `item` was made just now. What is never noted counts as older than all."""
         self._births[id(item)] = (item, -1 if is_input else tick())
@@ -182,12 +202,13 @@ class Trace:
     @contextlib.contextmanager
     def at_root(self) -> Iterator[None]:
         """Emit ahead of the regions that are open, as for an input that is first read in one."""
-        scope, self.scope = self.scope, self.root
+        outer = self.scope, self.is_at_root
+        self.scope, self.is_at_root = self.root, True
         try:
             with building(self.root), self.attempts.suspended():
                 yield
         finally:
-            self.scope = scope
+            self.scope, self.is_at_root = outer
 
     def birth(self, item: object) -> int:
         return self._births.get(id(item), (None, -1))[1]
@@ -195,6 +216,7 @@ class Trace:
     def touch(self, slot: Slot) -> None:
         """Call this before changing a slot, so that the region around the change sees it."""
         scope = self.scope
+        self.touched.add(id(getattr(slot, "owner", None)))
         if self.attempts.handlers:
             self.attempts.note(slot)
         if scope.parent and slot.birth < scope.start and slot.key not in scope.journal:

@@ -26,7 +26,7 @@ from numfuse.ir.graph import Graph, Node
 from numfuse.loops.chains import cut_chains
 from numfuse.loops.lowering import lower
 from numfuse.loops.memory import Memory, plan_memory
-from numfuse.loops.program import Allocate, Callback, Repeat, Step
+from numfuse.loops.program import Allocate, Callback, Repeat, Step, Unwind
 from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.ops.fourier import Fourier
@@ -115,10 +115,10 @@ class Exported(Main):
             )
         storage.point(step.slot, storage.home(len(self.source.parameters) + step.result))
 
-    def _fail_at(self, site: Value | int) -> None:
-        self.storage.fail(site + len(_MESSAGES))
+    def _report(self, site: Value | int) -> None:
+        self.storage.status.set(site + len(_MESSAGES))
 
-    def _may_stop(self) -> None:
+    def _may_stop(self, exit: Unwind | None) -> None:
         """Signals are the caller's business."""
 
     def messages(self) -> list[str]:

@@ -34,6 +34,7 @@ class CPU:
     """Compiles for this processor, or for a `target` that it can run. Text works for any target."""
 
     stages = ("loops", "llvm", "asm")
+    unwinds = True
     emitter: type[Main] = Main
 
     def __init__(self, target: Target | None = None, fast_math: bool = False) -> None:

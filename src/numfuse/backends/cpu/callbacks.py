@@ -1,4 +1,4 @@
-"""Serves a running program's callbacks: failed checks, host calls and results of run-time size.
+"""Serves a running program's callbacks: failed checks, host calls, frame states and new results.
 
 A host call may be in a hot loop, so all that its site fixes is worked out once.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from numfuse.backends.cpu.results import SMALLEST_RECYCLED, recycled_arrays
 from numfuse.backends.cpu.storage import TOO_LARGE
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
+from numfuse.ir.exits import FrameState, Progress, note_progress
 from numfuse.ir.location import blame
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OBJECT, Array, ArrayType, DType
 from numfuse.loops.expressions import machine_dtype
@@ -51,11 +52,16 @@ class PreparedSite:
 class Call:
     """The state of one call, and the handler of its callbacks."""
 
-    __slots__ = ("lent", "objects", "results", "sites")
+    __slots__ = ("argument_count", "lent", "objects", "results", "sites")
 
     def __init__(
-        self, sites: Sequence[PreparedSite], objects: Sequence[object], results: list[Array]
+        self,
+        sites: Sequence[PreparedSite],
+        objects: Sequence[object],
+        argument_count: int,
+        results: list[Array],
     ) -> None:
+        self.argument_count = argument_count
         self.sites = sites
         self.objects = list(objects)
         self.results = results
@@ -81,6 +87,7 @@ class Call:
             operands = self._operands(site, words, sizes) if site.operands else ()
             if isinstance(action, Check):
                 raise blame(action.error(*operands), site.location)
+            assert isinstance(action, HostCall)
             try:
                 returned = action.function(*operands)
             except BaseException as error:
@@ -89,7 +96,19 @@ class Call:
         for position, array in enumerate(arrays):
             words[position] = _word_at(id(array) + _DATA).value
 
-    def _operands(self, site: PreparedSite, words: Any, sizes: Mapping[int, int]) -> list[Array]:
+    def unwind(self, number: int, address: int, arrays: int, error: BaseException) -> None:
+        """Note a frame state on the exception. `arrays` is the address of the program's own."""
+        site = self.sites[number]
+        state, words = site.action, site.words_at(address)
+        assert isinstance(state, FrameState)
+        arguments = set((ctypes.c_int64 * self.argument_count).from_address(arrays))
+        saved = self._operands(site, words, dict(enumerate(words[: site.sizes])), arguments)
+        note_progress(error, Progress(state.restore, saved))
+
+    def _operands(
+        self, site: PreparedSite, words: Any, sizes: Mapping[int, int], lasting: Container[int] = ()
+    ) -> list[Array]:
+        """Copies, except of the arrays whose addresses are `lasting`."""
         arrays: list[Array] = []
         for item in site.operands:
             if item.is_object:
@@ -99,10 +118,9 @@ class Call:
                 array = np.ndarray((), item.machine_dtype, words, WORD * item.place).copy()
             else:
                 shape = item.shape if item.is_static else _concrete(item.shape, sizes)
-                array = _empty(shape, item.machine_dtype)
-                if array.size:
-                    data = _word_at(id(array) + _DATA).value
-                    ctypes.memmove(data, words[item.place], array.nbytes)
+                address = words[item.place]
+                take = _view if address in lasting else _copy
+                array = take(address, shape, item.machine_dtype)
             arrays.append(array)
         return arrays
 
@@ -123,6 +141,18 @@ class Call:
                 array = self.handle(array)
             arrays.append(array if array.flags.aligned else array.copy())
         return arrays
+
+
+def _view(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.ndarray(shape, dtype, memoryview(memory))
+
+
+def _copy(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+    array = _empty(shape, dtype)
+    if array.size:
+        ctypes.memmove(_word_at(id(array) + _DATA).value, address, array.nbytes)
+    return array
 
 
 def _concrete(shape: Shape, sizes: Mapping[int, int]) -> Any:

@@ -10,6 +10,9 @@
 
 A callback's words are the values of `Site.symbols`, then two for each operand: a scalar itself,
 or an array's address. The callback replaces the first words with the address of each result.
+A function that has been stopped at an exit then hands over its frame state, in words of that form:
+
+    void numfuse_unwind(void *host, int64 site, int64 *words)
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ from numfuse.backends.cpu.libraries.calls import RoutineCalls
 from numfuse.backends.cpu.library_calls import LibraryCalls
 from numfuse.backends.cpu.shared_loops import FINISHED, plan_sharing, share_loop
 from numfuse.backends.cpu.storage import FAILED, Storage
-from numfuse.backends.llvm.builder import I64, POINTER, Builder, Value, define
+from numfuse.backends.llvm.builder import I64, POINTER, VOID, Builder, Value, define
 from numfuse.backends.llvm.evaluator import Frame, Options
 from numfuse.ir.graph import Graph, Node, values_in
 from numfuse.ir.types import Array
@@ -44,12 +47,14 @@ from numfuse.loops.program import (
     RoutineCall,
     Step,
     Swap,
+    Unwind,
+    exit_of,
     program_users,
-    walk,
+    walk_with_cold,
 )
 from numfuse.ops.draws import Draw
 
-MAIN, CALLBACK = "numfuse_main", "numfuse_callback"
+MAIN, CALLBACK, UNWIND = "numfuse_main", "numfuse_callback", "numfuse_unwind"
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,10 @@ class Emitted:
     workspace_bytes: int
 
 
-def _word_count(step: Callback | Allocate) -> int:
-    arrays = 2 * len(step.operands) + len(step.results) if isinstance(step, Callback) else 1
-    return len(site_of(step).symbols) + arrays
+def _word_count(step: Callback | Allocate | Unwind) -> int:
+    operands = 0 if isinstance(step, Allocate) else len(step.operands)
+    results = len(step.results) if isinstance(step, Callback) else 1
+    return len(site_of(step).symbols) + 2 * operands + results
 
 
 class Main(Flow):
@@ -81,8 +87,12 @@ class Main(Flow):
         super().__init__(Frame(builder, options, {}, self.storage.pointer, tags), [])
         self.kernels = Kernels(self.frame, self.storage)
         self.library = LibraryCalls(self.frame, self.storage, self.routine_calls)
-        calls = [step for step in walk(program.body) if isinstance(step, Callback | Allocate)]
-        self.words = builder.stack(I64, max([2, *map(_word_count, calls)]), align=16)
+        steps = list(walk_with_cold(program.body))
+        calls = [step for step in steps if isinstance(step, Callback | Allocate)]
+        self.words, self.saved_words = (
+            builder.stack(I64, max([2, *map(_word_count, sites)]), align=16)
+            for sites in (calls, filter(None, map(exit_of, steps)))
+        )
         self.users = program_users(program)
         self.homes = {slot.home: slot for slot in memory.blocks if slot.home is not None}
 
@@ -146,11 +156,13 @@ class Main(Flow):
                 self.builder.store(self.library.draw(op, self._values(operands)), self.words)  # type: ignore[arg-type]
                 self.storage.point(slot, self.words)
             case Callback(unless=None) | Allocate():
-                self.storage.fail_unless(self._call_back(step).equals(0), FAILED)
+                self._leave_unless(self._call_back(step).equals(0), exit_of(step))
                 results = step.results if isinstance(step, Callback) else [step.slot]
                 for position, slot in enumerate(results):
                     self.storage.point(slot, self.builder.read(POINTER, self.words, position))
-            case Repeat() if (private := plan_sharing(step, self.users)) is not None:
+            case Repeat() if (
+                not self.is_cold and (private := plan_sharing(step, self.users)) is not None
+            ):
                 self._share(step, private)
             case _:
                 super()._step(step)
@@ -160,20 +172,42 @@ class Main(Flow):
         return self.builder.call_named(CALLBACK, I64, self.host, site, self.words)
 
     def _fail(self, check: Callback) -> None:
-        self._fail_at(self._describe(check, self.words))
+        self._cold(check.fallback)
+        self._report(self._describe(check, self.words))
+        self._leave(check.exit)
 
-    def _fail_at(self, site: Value | int) -> None:
-        """Report the check whose words have been written, and leave the function."""
+    def _report(self, site: Value | int) -> None:
+        """Set the status for the check whose words have been written."""
         self.builder.call_named(CALLBACK, I64, self.host, site, self.words)
-        self.storage.fail(FAILED)
+        self.storage.status.set(FAILED)
 
-    def _may_stop(self) -> None:
-        self.storage.fail_unless(call_poll(self.builder, self.host).equals(0), FAILED)
+    def _leave(self, exit: Unwind | None) -> None:
+        if exit:
+            self._cold(exit.block)
+            self._unwind(self._describe(exit, self.saved_words))
+        self.builder.branch(self.storage.finish)
+
+    def _unwind(self, site: Value | int) -> None:
+        self.builder.call_named(UNWIND, VOID, self.host, site, self.saved_words)
+
+    def _leave_unless(self, holds: Value, exit: Unwind | None) -> None:
+        """Where this does not hold, the host has an exception to raise."""
+        with self.builder.if_then(self.builder.not_(holds), likely=False):
+            self.storage.status.set(FAILED)
+            self._leave(exit)
+
+    def _may_stop(self, exit: Unwind | None) -> None:
+        self._leave_unless(call_poll(self.builder, self.host).equals(0), exit)
 
     def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
-        builder = self.builder
-        outcome, work = share_loop(self, loop, private, self.host, self.words, self.storage.threads)
-        with builder.if_then(outcome >= 0, likely=False):
-            self._fail_at(outcome)
-        self.storage.fail_unless(outcome.equals(FINISHED), FAILED)
-        self.budget.set(self.budget.get() - work)
+        builder, buffers = self.builder, (self.words, self.saved_words)
+        shared = share_loop(self, self.storage, loop, private, self.host, buffers)
+        with builder.if_then(shared.outcome >= 0, likely=False):
+            self._report(shared.outcome)
+            if any(map(exit_of, walk_with_cold(loop.body))):
+                with builder.if_then(shared.exit >= 0):
+                    self._unwind(shared.exit)
+            self._leave(None)
+        self.frame.symbols[loop.index] = shared.done
+        self._leave_unless(shared.outcome.equals(FINISHED), loop.exit)
+        self.budget.set(self.budget.get() - shared.work)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,9 @@ from numfuse.backends.cpu.locking import LockingCall, opens_generator
 from numfuse.backends.cpu.results import memory_handler, recycled_arrays
 from numfuse.backends.cpu.shortcuts import steps
 from numfuse.backends.cpu.shortcuts.table import Register, Table
-from numfuse.backends.cpu.storage import TOO_LARGE
+from numfuse.backends.cpu.storage import FAILED, TOO_LARGE
 from numfuse.backends.llvm.engine import Library
+from numfuse.ir.exits import FrameState, Progress, note_progress
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
 from numfuse.loops.expressions import machine_dtype
@@ -48,6 +51,7 @@ class NativeExecutable:
         self._enter = shim.entry()
         self._workspace_bytes = image.workspace_bytes and image.workspace_bytes + ALIGNMENT
         self._writes = list(graph.writes.items())
+        self._argument_count = len(graph.parameters)
         self._count = len(graph.parameters) + len(graph.results) + 1
         self._layouts: list[tuple[Any, DType]] = [
             (type.shape, machine_dtype(type.dtype))
@@ -61,12 +65,15 @@ class NativeExecutable:
         self._call = LockingCall if any(map(opens_generator, self.sites)) else Call
         self._needs_call = bool(self.sites or self._object_arguments or self._object_results)
 
+    def _new_call(self, results: list[Array]) -> Call:
+        return self._call(self.sites, self.objects, self._argument_count, results)
+
     def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:
         if self._has_large_results:
             results = recycled_arrays(self._layouts)
         else:
             results = [np.empty(shape, dtype) for shape, dtype in self._layouts]
-        call = self._call(self.sites, self.objects, results) if self._needs_call else None
+        call = self._new_call(results) if self._needs_call else None
         natives = arguments
         if call and self._object_arguments:
             natives = list(arguments)
@@ -74,16 +81,23 @@ class NativeExecutable:
                 natives[position] = call.handle(arguments[position])
         workspace = _take_workspace(self._workspace_bytes) if self._workspace_bytes else _NOTHING
         arrays = (*natives, *results, workspace)
+        # Python runs signal handlers as soon as a call returns, and so may lose what it returns.
+        status, interruption = ctypes.c_int64(FAILED), None
         try:
             if len(arrays) != self._count:
                 raise TypeError(
                     f"a compiled program got {len(arguments)} arrays, not its own count"
                 )
-            if self._enter(self._main, arrays, self._count, call):
+            self._enter(self._main, arrays, self._count, call, status)
+            if status:
                 raise MemoryError(
                     "a compiled function could not allocate an array, or a matrix needs more "
                     "workspace than the integers of SciPy's LAPACK can count"
                 )
+        except BaseException as error:
+            if status:
+                raise
+            interruption = error
         finally:
             if call:
                 call.close()
@@ -98,16 +112,30 @@ class NativeExecutable:
                 if result in self._object_results:
                     arguments[parameter][...] = results[result]
                     results[result] = arguments[parameter]
+        if interruption:
+            note_progress(interruption, Progress(None, results))
+            raise interruption
         return results
 
     @property
     def runs_in_tables(self) -> bool:
         """Whether a call needs no state in Python: its only callbacks are those that raise."""
-        only_checks = all(isinstance(site.action, Check) for site in self.sites)
+        only_checks = all(isinstance(site.action, Check | FrameState) for site in self.sites)
         return only_checks and not self._object_arguments and not self._object_results
 
-    def add_run(self, table: Table, arguments: Sequence[int]) -> list[Register]:
-        """Do as `__call__` does, in steps. The results that are written arguments are left out."""
+    def add_run(
+        self,
+        table: Table,
+        arguments: Sequence[int],
+        inputs: Sequence[Register],
+        unwind: Callable[[BaseException, Sequence[Any]], None],
+        has_changes: bool,
+    ) -> list[Register]:
+        """Do as `__call__` does, in steps. The results that are written arguments are left out.
+
+        An exception is shown to `unwind`, with the `inputs`. If the run `has_changes` that are yet
+        to be stored, so is that of a signal which came during it.
+        """
         table.keep(self)
         written, results = dict(self._writes), []
         for position, (shape, dtype) in enumerate(self._layouts):
@@ -122,11 +150,29 @@ class NativeExecutable:
         else:
             workspace = table.words(-(-self._workspace_bytes // WORD))
         arrays = [*arguments, *results, workspace]
-        program = (self._main, table.keep(Call(self.sites, self.objects, [])), self.is_brief)
-        table.add(steps.run, *program, table.words(len(arrays)), len(arrays), *arrays)
+        program = (self._main, table.keep(self._new_call([])), self.is_brief)
+        status = table.words(1)
+        table.add(steps.run, status, *program, table.words(len(arrays)), len(arrays), *arrays)
+        made = [result for position, result in enumerate(results) if position not in written]
+        observer = table.keep(functools.partial(_unwound, unwind, len(inputs)))
+        shown = [*inputs, *made]
+        table.add(steps.settle, status, has_changes, observer, table.words(2), len(shown), *shown)
         if is_borrowed:
             table.call(_workspaces.append, workspace)
-        return [result for position, result in enumerate(results) if position not in written]
+        return made
+
+
+def _unwound(
+    unwind: Callable[[BaseException, Sequence[Any]], None],
+    count: int,
+    error: BaseException,
+    shown: Sequence[Any],
+) -> None:
+    """`shown` is whether the run has finished, its `count` inputs, and its results."""
+    has_finished, *items = shown
+    if has_finished:
+        note_progress(error, Progress(None, items[count:]))
+    unwind(error, items[:count])
 
 
 def _objects_among(values: Sequence[Value]) -> list[int]:

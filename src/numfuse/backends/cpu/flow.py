@@ -28,6 +28,7 @@ from numfuse.loops.program import (
     Repeat,
     RoutineCall,
     Step,
+    Unwind,
     is_scalar_code,
     walk,
 )
@@ -44,15 +45,16 @@ _MOST_UNROLLED_STEPS = 128
 class Site:
     """A place where the program calls back."""
 
-    step: Callback | Allocate
+    step: Callback | Allocate | Unwind
     symbols: tuple[graph.Value, ...]  # Those in the shapes of its arrays.
 
 
-def site_of(step: Callback | Allocate) -> Site:
+def site_of(step: Callback | Allocate | Unwind) -> Site:
     if isinstance(step, Allocate):
         return Site(step, tuple(dict.fromkeys(values_in(step.shape))))
     node = step.node
-    sizes = values_in(size for value in (*node.operands, *node.results) for size in value.shape)
+    values = node.saved if isinstance(step, Unwind) else (*node.inputs, *node.results)
+    sizes = values_in(size for value in values for size in value.shape)
     return Site(step, tuple(size for size in dict.fromkeys(sizes) if size.producer is not node))
 
 
@@ -99,6 +101,7 @@ class Flow(ABC):
         self.builder = frame.builder
         self.sites = sites
         self.budget = self.builder.variable(WORK_BETWEEN_POLLS)
+        self.is_cold = False
         self.loop_work: list[int] = []  # For each open loop, the static work of an iteration.
 
     @abstractmethod
@@ -106,7 +109,7 @@ class Flow(ABC):
         """Report a check that does not hold, and leave the function."""
 
     @abstractmethod
-    def _may_stop(self) -> None:
+    def _may_stop(self, exit: Unwind | None) -> None:
         """Leave the function if the host wants that."""
 
     def _values(self, expressions: Sequence[Expression]) -> list[Value]:
@@ -117,6 +120,14 @@ class Flow(ABC):
             self._step(step)
             self._charge(step_work(step))
         return self._values(block.scalars)
+
+    def _cold(self, block: Block | None) -> None:
+        """Emit steps that only a call which is ending runs."""
+        if block and block.steps:
+            outer = self.loop_work, self.is_cold
+            self.loop_work, self.is_cold = [], True
+            self._block(block)
+            self.loop_work, self.is_cold = outer
 
     def _charge(self, work: Dim) -> None:
         """Count work towards the next poll."""
@@ -146,13 +157,13 @@ class Flow(ABC):
             case Repeat():
                 self._repeat(step)
 
-    def _describe(self, step: Callback | Allocate, words: Value) -> int:
+    def _describe(self, step: Callback | Allocate | Unwind, words: Value) -> int:
         """Write the words of a callback, and give the number of its site."""
         builder, site = self.builder, site_of(step)
         self.sites.append(site)
         for position, symbol in enumerate(site.symbols):
             builder.write(self.frame.symbols[symbol], words, position)
-        for position, operand in enumerate(step.operands if isinstance(step, Callback) else ()):
+        for position, operand in enumerate(() if isinstance(step, Allocate) else step.operands):
             word = builder.offset(words, len(site.symbols) + 2 * position, I64)
             if isinstance(operand, Slot):
                 builder.store(self.frame.pointer(operand), word)
@@ -184,35 +195,34 @@ class Flow(ABC):
     def _repeat(self, step: Repeat) -> None:
         builder, symbols = self.builder, self.frame.symbols
         count = self.frame.dim(step.count)
+        works = [None if isinstance(at, Repeat) else step_work(at) for at in walk(step.body)]
+        known = [work for work in works if isinstance(work, int)]
+        is_even, work = len(known) == len(works), min(sum(known) + _STEP_WORK, WORK_BETWEEN_POLLS)
         self.loop_work.append(_STEP_WORK)
         with builder.while_loop([0, *self._values(step.initial)]) as loop:
             index, proceed, *carried = loop.values
             loop.require(builder.and_(proceed, index < count))
             symbols.update(zip((step.index, *step.carried), (index, *carried), strict=True))
-            following = self._block(step.body)
-            work = self.loop_work.pop()
-            is_even = all(
-                isinstance(step_work(inner), int) and not isinstance(inner, Repeat)
-                for inner in walk(step.body)
-            )
             if _draws_an_array(step):
                 pass  # NumPy does that in one piece, which no other thread or Ctrl-C can split.
             elif not is_even:
-                self._poll(work)
+                self._poll(step.exit)
             elif not at_most(step.count * work, WORK_BETWEEN_POLLS):
                 # The counter tells how much has been done, which spares a register and an update.
                 mask = (1 << (WORK_BETWEEN_POLLS // work).bit_length() - 1) - 1
                 with builder.if_then(((index + 1) & mask).equals(0), likely=False):
-                    self._may_stop()
+                    self._may_stop(step.exit)
+            following = self._block(step.body)
+            charged = self.loop_work.pop()
+            if not is_even:
+                self.budget.set(self.budget.get() - charged)
             loop.carry(builder.add(index, I64(1), flags=["nuw", "nsw"]), *following)
         if is_even and self.loop_work:
             self.budget.set(self.budget.get() - index * work)
         symbols.update(zip(step.results, carried, strict=True))
 
-    def _poll(self, work: int) -> None:
+    def _poll(self, exit: Unwind | None) -> None:
         """Let the host stop the program, whenever enough work has been done since it last could."""
-        builder = self.builder
-        self.budget.set(self.budget.get() - work)
-        with builder.if_then(self.budget.get() < 0, likely=False):
+        with self.builder.if_then(self.budget.get() < 0, likely=False):
             self.budget.set(WORK_BETWEEN_POLLS)
-            self._may_stop()
+            self._may_stop(exit)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import dataclasses
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -18,10 +17,11 @@ from numfuse.backends.fingerprint import Fingerprint, Indescribable, is_atom
 from numfuse.backends.llvm.target import Target
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Placeholder, Symbol
+from numfuse.ir.exits import FrameState
 from numfuse.ir.graph import Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, Array, ArrayType
-from numfuse.loops.program import Allocate
+from numfuse.loops.program import Allocate, Callback, Unwind
 from numfuse.ops import draws
 from numfuse.ops.effects import Check, HostCall
 
@@ -32,7 +32,8 @@ _LENGTH_BYTES = 8
 class Site:
     """A callback. In its types, `dims.result(k)` counts through its sizes, then its results."""
 
-    action: Check | HostCall | int  # An int asks for the array of the result at that position.
+    # An int asks for the array of the result at that position.
+    action: Check | HostCall | FrameState | int
     location: Location | None
     sizes: int
     operands: tuple[ArrayType, ...]
@@ -41,7 +42,7 @@ class Site:
     @staticmethod
     def of(site: flow.Site) -> Site:
         step = site.step
-        made = () if isinstance(step, Allocate) else step.node.results
+        made = step.node.results if isinstance(step, Callback) else ()
         places: dict[Symbol, Dim] = {
             value: dims.result(at) for at, value in enumerate([*site.symbols, *made])
         }
@@ -55,7 +56,10 @@ class Site:
         if isinstance(step, Allocate):
             result = placed(ArrayType(step.shape, step.slot.dtype))
             return Site(step.result, None, len(site.symbols), (), (result,))
-        op, operands = step.node.op, step.node.operands
+        op, operands = step.node.op, step.node.inputs
+        if isinstance(step, Unwind):
+            assert op.state
+            return Site(op.state, None, len(site.symbols), types(step.node.saved), ())
         if isinstance(op, Check):
             return Site(op, step.node.location, len(site.symbols), types(operands[1:]), ())
         assert isinstance(op, HostCall)
@@ -91,7 +95,7 @@ def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
 
 
 # Reading an entry can call or name only what is listed here.
-_RECORDS = (Image, Site, Check, HostCall, ArrayType, Target, matmul.Routine)
+_RECORDS = (Image, Site, Check, HostCall, FrameState, ArrayType, Target, matmul.Routine)
 _FINDERS = (
     *(pool.address, matmul.address, recycling.address, draws.address_of),
     *(addresses.of_fortran, addresses.of_sort, addresses.of_fourier_loop),
@@ -145,7 +149,7 @@ def to_bytes(image: Image, source: Fingerprint) -> bytes:
             case functools.partial() if item.func in _FINDERS and not item.keywords:
                 return tagged("finder", _FINDERS.index(item.func), *item.args)
         if type(item) in _RECORDS:
-            values = (getattr(item, field.name) for field in dataclasses.fields(item))
+            values = (getattr(item, name) for name in item.__match_args__)
             return tagged(type(item).__name__, *values)
         if item is pool.address:
             return tagged("finder", _FINDERS.index(item))

@@ -31,10 +31,8 @@ class LockingCall(Call):
 
     __slots__ = ("_held", "_wanted")
 
-    def __init__(
-        self, sites: Sequence[PreparedSite], objects: Sequence[object], results: list[Array]
-    ) -> None:
-        super().__init__(sites, objects, results)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         # A site in a loop opens many generators, and the program draws only from its latest.
         self._wanted: dict[PreparedSite, Any] = {}
         self._held: list[Any] = []

@@ -2,19 +2,28 @@
 
 Its cost is unknown, so the caller starts alone, and calls in the others once it has done enough
 work. A thread that fails a check leaves the details for the caller, which alone talks to the host.
+
+By then other threads may have run later iterations. Where the order of faults matters, all from the
+first unfinished iteration on is undone (see `loops.backups`), and the caller goes on alone from it.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from numfuse.backends.cpu import pool, tiling
 from numfuse.backends.cpu.closures import Captures, define_task, pack_context, unpack_context
 from numfuse.backends.cpu.flow import WORK_BETWEEN_POLLS, Flow, call_poll, step_work
 from numfuse.backends.cpu.kernels import identify
+from numfuse.backends.cpu.nests import emit_nest
 from numfuse.backends.cpu.schedule import guess, volume
+from numfuse.backends.cpu.storage import Storage
 from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, Builder, Value, define
+from numfuse.ir import dims
+from numfuse.loops.backups import backups
 from numfuse.loops.dependence import defined_in, has_independent_iterations
 from numfuse.loops.expressions import Slot
 from numfuse.loops.program import (
@@ -24,18 +33,25 @@ from numfuse.loops.program import (
     Kernel,
     Repeat,
     Step,
+    Unwind,
     blocks_of,
+    cold_blocks_of,
+    exit_of,
     nests_of,
     private_slots,
-    slots_of,
     walk,
+    walk_with_cold,
 )
 from numfuse.ops.control import FOREVER
 from numfuse.passes.fusion import at_most
 
-FINISHED, _INTERRUPTED = -1, -2  # Any other outcome is the site of a failed check.
-# The words that the threads share. The second is written often, so it has a cache line to itself.
-_OUTCOME, _NEXT, _BUSY, _WORDS = 0, 16, 17, 32
+FINISHED, _INTERRUPTED, _FAILED_AHEAD = (
+    -1,
+    -2,
+    -3,
+)  # Any other outcome is the site of a failed check.
+# The words that the threads share. `_NEXT` is written often, so it starts a cache line of its own.
+_OUTCOME, _EXIT, _UNFINISHED, _NEXT, _BUSY, _WORDS = 0, 1, 2, 16, 17, 32
 _FEW_ITERATIONS = 15
 _MOST_PRIVATE_BYTES = 1 << 14  # They are on the stack.
 _USUAL_ITERATIONS = 64  # Of a `while` loop.
@@ -46,7 +62,13 @@ def plan_sharing(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
     """The slots of which each thread needs its own, if the loop can be shared and may be long."""
     if loop.carried or at_most(loop.count, _FEW_ITERATIONS) or not all(map(_fits, walk(loop.body))):
         return None
+    cold = [block for step in walk(loop.body) for block in cold_blocks_of(step)]
+    if not all(_is_plain(step) for block in cold for step in walk_with_cold(block)):
+        return None
     private = private_slots(loop, users)
+    exits = filter(None, map(exit_of, walk_with_cold(loop.body)))
+    if any(slot in private for exit in exits for slot in exit.operands):
+        return None  # The host would read it after the thread's stack has gone.
     sizes = [slot.size * slot.dtype.itemsize for slot in private if slot.size is not None]
     if len(sizes) < len(private) or sum(sizes) > _MOST_PRIVATE_BYTES:
         return None
@@ -57,9 +79,16 @@ def plan_sharing(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
 def _fits(step: Step) -> bool:
     if isinstance(step, Kernel):
         work = step.nests[0].work
-        return not step.depth and (tiling.is_small(work) or not isinstance(work, int))
+        return _is_plain(step) and (tiling.is_small(work) or not isinstance(work, int))
+    return _is_plain(step)
+
+
+def _is_plain(step: Step) -> bool:
+    """Whether it needs nothing of the main function."""
+    if isinstance(step, Kernel):
+        return not step.depth
     if isinstance(step, Callback):
-        return step.unless is not None and not slots_of(step)
+        return step.unless is not None and not any(isinstance(at, Slot) for at in step.operands)
     return isinstance(step, Assign | Branch | Repeat)
 
 
@@ -102,10 +131,13 @@ def _listen(builder: Builder, shared: Value, host: Value) -> None:
 
 
 class _Run(Flow):
-    """`run(*captures, shared, words, host, first, stop, budget)`, which returns the budget left."""
+    """`run(*captures, shared, words, saved words, host, reports, first, stop, budget)`.
+
+    It returns the budget that is left. Unless it `reports`, a failure is only noted.
+    """
 
     def __init__(self, caller: Flow, captures: Captures, private: Sequence[Slot]) -> None:
-        module, parameters = caller.builder.module, [*captures.types, *[POINTER] * 3, *[I64] * 3]
+        module, parameters = caller.builder.module, [*captures.types, *[POINTER] * 4, *[I64] * 4]
         name = f"iterations{len(module.globals)}"
         builder = define(module, name, I64, parameters, internal=True, attributes=["noinline"])
         for argument in builder.function.args[: len(captures.slots)]:
@@ -114,7 +146,8 @@ class _Run(Flow):
         everything = Captures([*private, *captures.slots], captures.symbols)
         frame = everything.frame(builder, caller.frame.options, [*own, *builder.arguments])
         super().__init__(frame, caller.sites)
-        self.shared, self.words, self.host = builder.arguments[-6:-3]
+        self.shared, self.words, self.saved_words, self.host = builder.arguments[-8:-4]
+        self.reports = builder.arguments[-4]
 
     def emit(self, loop: Repeat) -> Value:
         first, stop, budget = self.builder.arguments[-3:]
@@ -123,16 +156,25 @@ class _Run(Flow):
         with self.builder.loop(first, stop) as iterations:
             self.frame.symbols[loop.index] = iterations.index
             self._block(loop.body)
-            self._poll(self.loop_work.pop())
+            self.budget.set(self.budget.get() - self.loop_work.pop())
+            self._poll(None)
         self.builder.ret(self.budget.get())
         return self.builder.function
 
     def _fail(self, check: Callback) -> None:
-        with self.builder.if_then(_conclude(self.builder, self.shared, len(self.sites))):
+        builder = self.builder
+        with builder.if_then(self.reports.equals(0)):
+            _conclude(builder, self.shared, _FAILED_AHEAD)
+            builder.ret(I64(0))
+        self._cold(check.fallback)
+        with builder.if_then(_conclude(builder, self.shared, len(self.sites))):
             self._describe(check, self.words)
-        self.builder.ret(I64(0))
+            if check.exit:
+                self._cold(check.exit.block)
+                builder.write(self._describe(check.exit, self.saved_words), self.shared, _EXIT)
+        builder.ret(I64(0))
 
-    def _may_stop(self) -> None:
+    def _may_stop(self, exit: Unwind | None) -> None:
         _listen(self.builder, self.shared, self.host)
         with self.builder.if_then(_read(self.builder, self.shared, _OUTCOME).differs(FINISHED)):
             self.builder.ret(I64(0))
@@ -141,16 +183,24 @@ class _Run(Flow):
 def _define_task(caller: Flow, captures: Captures, run: Value) -> Value:
     builder = define_task(caller.frame, "share", [POINTER, I64, I64])
     context, _, thread = builder.arguments
-    fields = unpack_context(builder, context, [*captures.types, *[POINTER] * 3, I64, I64])
-    *values, shared, words, host, count, length = fields
+    fields = unpack_context(builder, context, [*captures.types, *[POINTER] * 4, I64, I64, I64])
+    *values, shared, words, saved_words, host, reports, count, length = fields
     host = builder.select(thread.equals(0), host, NULL)
+    arguments = [*values, shared, words, saved_words, host, reports]
+
+    def goes_on() -> Value:
+        return _read(builder, shared, _OUTCOME).equals(FINISHED)
+
     _add(builder, shared, _BUSY, 1)
     with builder.while_loop([WORK_BETWEEN_POLLS]) as claims:
+        claims.require(goes_on())
         first = _add(builder, shared, _NEXT, length)
-        goes_on = _read(builder, shared, _OUTCOME).equals(FINISHED)
-        claims.require(builder.and_(goes_on, builder.icmp_unsigned("<", first, count)))
+        claims.require(builder.icmp_unsigned("<", first, count))
         stop = first + builder.minimum(length, count - first)
-        claims.carry(builder.call(run, [*values, shared, words, host, first, stop, *claims.values]))
+        left = builder.call(run, [*arguments, first, stop, *claims.values])
+        with builder.if_then(builder.not_(goes_on()), likely=False):
+            builder.atomic_rmw("min", builder.offset(shared, _UNFINISHED, I64), first, "seq_cst")
+        claims.carry(left)
     _add(builder, shared, _BUSY, -1)
     # Another thread may be in an endless iteration, so the caller goes on polling.
     with builder.while_loop() as waiting:
@@ -161,36 +211,92 @@ def _define_task(caller: Flow, captures: Captures, run: Value) -> Value:
     return builder.function
 
 
+class _Undo:
+    """Emits the copies that let the iterations from any one on be undone."""
+
+    def __init__(
+        self, caller: Flow, storage: Storage, loop: Repeat, private: Sequence[Slot], is_rerun: bool
+    ) -> None:
+        self._backups = backups(loop, private, is_rerun)
+        arrays = [(item.shape, item.copy.dtype.itemsize) for item in self._backups]
+        pointers = storage.scratch(caller.frame, arrays, 1)[0] if arrays else []
+        own = {item.copy: at for item, at in zip(self._backups, pointers, strict=True)}
+        self._frame = replace(
+            caller.frame, pointer=lambda at: own[at] if at in own else storage.pointer(at), tags={}
+        )
+
+    def save(self) -> None:
+        for item in self._backups:
+            emit_nest(self._frame, item.save())
+
+    def restore(self, first: Value) -> None:
+        symbol = dims.Symbol(low=0)
+        self._frame.symbols[symbol] = first
+        for item in self._backups:
+            emit_nest(self._frame, item.restore(dims.of(symbol)))
+
+
+class Shared(NamedTuple):
+    outcome: Value
+    exit: Value  # The site of a failed check's frame state, or a negative number.
+    done: Value  # After Ctrl-C, how many iterations are complete.
+    work: Value  # Roughly.
+
+
 def share_loop(
-    caller: Flow, loop: Repeat, private: Sequence[Slot], host: Value, words: Value, threads: int
-) -> tuple[Value, Value]:
-    """Emit the loop. Gives its outcome, and roughly how much work it did."""
+    caller: Flow,
+    storage: Storage,
+    loop: Repeat,
+    private: Sequence[Slot],
+    host: Value,
+    words: Sequence[Value],
+) -> Shared:
+    """Emit the loop. A failed check leaves its details and its frame state in the two `words`."""
     builder, (_, used), inner = caller.builder, identify(loop), defined_in(loop)
     captures = Captures(
         [slot for slot in used.slots if slot not in private],
         [symbol for symbol in used.symbols if symbol not in inner],
     )
+    checks = (step for step in walk_with_cold(loop.body) if isinstance(step, Callback))
+    keeps_order = any(check.node.op.state for check in checks)
     run = _Run(caller, captures, private).emit(loop)
     shared, count = builder.stack(I64, _WORDS, align=64), caller.frame.dim(loop.count)
-    arguments = [*captures.values(caller.frame), shared, words, host]
+    arguments, threads = [*captures.values(caller.frame), shared, *words, host], storage.threads
     builder.write(FINISHED, shared, _OUTCOME)
+    builder.write(-1, shared, _EXIT)
+
+    def read(word: int) -> Value:
+        return builder.read(I64, shared, word)
 
     def is_unfinished(done: Value) -> Value:
-        return builder.and_(done < count, builder.read(I64, shared, _OUTCOME).equals(FINISHED))
+        return builder.and_(done < count, read(_OUTCOME).equals(FINISHED))
+
+    def run_alone(first: Value, stop: Value) -> Value:
+        builder.write(first, shared, _UNFINISHED)
+        return builder.index(
+            builder.call(run, [*arguments, I64(1), first, stop, I64(WORK_BETWEEN_POLLS)])
+        )
 
     with builder.while_loop([0, 0]) as alone:
         done, work = alone.values
         alone.require(builder.and_(is_unfinished(done), work < tiling.PARALLEL_WORK))
         stop = done + builder.minimum(done // 2 + 1, count - done)
-        left = builder.call(run, [*arguments, done, stop, I64(WORK_BETWEEN_POLLS)])
-        alone.carry(stop, work + (WORK_BETWEEN_POLLS - builder.index(left)))
+        alone.carry(stop, work + (WORK_BETWEEN_POLLS - run_alone(done, stop)))
     with builder.if_then(is_unfinished(done)):
         longest = (count - done) // (threads * _FEWEST_CLAIMS)
         length = builder.maximum(builder.minimum(done * tiling.TASK_WORK // work, longest), 1)
-        builder.write(done, shared, _NEXT)
-        builder.write(0, shared, _BUSY)
-        context = pack_context(builder, [*arguments, count, length])
+        for word, start in ((_NEXT, done), (_BUSY, 0), (_UNFINISHED, count)):
+            builder.write(start, shared, word)
+        undo = _Undo(caller, storage, loop, private, keeps_order)
+        undo.save()
+        context = pack_context(builder, [*arguments, I64(int(not keeps_order)), count, length])
         pool.call_parallel(builder, _define_task(caller, captures, run), context, threads)
-    return builder.read(I64, shared, _OUTCOME), builder.choose(
-        done < count, WORK_BETWEEN_POLLS, work
-    )
+        with builder.if_then(read(_OUTCOME).differs(FINISHED), likely=False):
+            first = builder.minimum(read(_UNFINISHED), read(_NEXT))
+            builder.write(first, shared, _UNFINISHED)
+            undo.restore(first)
+            with builder.if_then(read(_OUTCOME).equals(_FAILED_AHEAD)):
+                builder.write(FINISHED, shared, _OUTCOME)
+                run_alone(first, count)
+    spent = builder.choose(done < count, WORK_BETWEEN_POLLS, work)
+    return Shared(read(_OUTCOME), read(_EXIT), read(_UNFINISHED), spent)

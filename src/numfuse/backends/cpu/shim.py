@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
 from numfuse.backends.cpu import cpython
 from numfuse.backends.cpu.callbacks import POLLED
-from numfuse.backends.cpu.emission import CALLBACK
+from numfuse.backends.cpu.emission import CALLBACK, UNWIND
 from numfuse.backends.cpu.flow import POLL
 from numfuse.backends.cpu.routines import load_once
 from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, VOID, Builder, Value, define
@@ -21,40 +22,44 @@ from numfuse.backends.llvm.target import host
 _ENTER, RUN = "numfuse_enter", "numfuse_run"
 _PYTHON = (
     *("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals"),
-    *("PyObject_CallFunction", "Py_DecRef", "PyCallable_Check"),
+    *("PyObject_CallFunction", "PyObject_CallMethod", "Py_DecRef", "PyCallable_Check"),
+    *("PyErr_Fetch", "PyErr_NormalizeException", "PyErr_Restore", "PyErr_Occurred"),
 )
 # Taking the GIL can mean waiting for another thread, so signals are checked only this often.
 _NANOSECONDS_BETWEEN_CHECKS = 100_000_000
-_THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL = range(4)  # The words of the host record.
+_THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL, _ARRAYS, _WORDS = range(6)  # Of the host record.
 
 
 @functools.cache
 def _library() -> Library:
-    exports = [_ENTER, RUN, CALLBACK, POLL]
+    exports = [_ENTER, RUN, CALLBACK, POLL, UNWIND]
     return load_once(_ENTER, _emit, host(), exports, cpython.addresses(_PYTHON), is_hot=False)
 
 
 def imports() -> dict[str, int]:
     """What a compiled program needs of its host, and the function that runs one."""
-    return {name: _library().address(name) for name in (CALLBACK, POLL, RUN)}
+    return {name: _library().address(name) for name in (CALLBACK, POLL, UNWIND, RUN)}
 
 
 @functools.cache
-def entry() -> Callable[[int, tuple[object, ...], int, object], int]:
-    """`enter(main, arrays, len(arrays), handler)`, which runs `main` without the GIL.
+def entry() -> Callable[[int, tuple[object, ...], int, object, ctypes.c_int64], None]:
+    """`enter(main, arrays, len(arrays), handler, status)`, which runs `main` without the GIL.
 
     A callback calls `handler(site, words)`, and so does a poll. What that or a signal handler
-    raises stays pending while the program unwinds, and ctypes then raises it.
+    raises stays pending while the program unwinds, and ctypes then raises it. On its way out the
+    program may call `handler.unwind(site, words, arrays, exception)`.
     """
     word, item = ctypes.c_int64, ctypes.py_object
-    return ctypes.PYFUNCTYPE(word, ctypes.c_void_p, item, word, item)(_library().address(_ENTER))
+    signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, item, word, item, ctypes.POINTER(word))
+    return signature(_library().address(_ENTER))
 
 
 def _emit(module: ir.Module) -> None:
     _emit_run(define(module, RUN, I64, [POINTER, POINTER, POINTER, I64]))
-    _emit_enter(define(module, _ENTER, I64, [POINTER, POINTER, I64, POINTER]))
+    _emit_enter(define(module, _ENTER, VOID, [POINTER, POINTER, I64, POINTER, POINTER]))
     _emit_callback(define(module, CALLBACK, I64, [POINTER, I64, POINTER]))
     _emit_poll(define(module, POLL, I64, [POINTER]))
+    _emit_unwind(define(module, UNWIND, VOID, [POINTER, I64, POINTER]))
 
 
 def _release_gil(builder: Builder, record: Value) -> None:
@@ -68,7 +73,7 @@ def _take_gil(builder: Builder, record: Value) -> None:
 
 
 def _emit_enter(builder: Builder) -> None:
-    main, arrays, count, handler = builder.arguments
+    main, arrays, count, handler, status = builder.arguments
     pointers = builder.alloca(I64, count)
     pointers.type = POINTER
     items = builder.offset(arrays, tuple.__basicsize__)
@@ -76,12 +81,14 @@ def _emit_enter(builder: Builder) -> None:
         # An array's data pointer directly follows its object header.
         field = builder.offset(builder.read(POINTER, items, loop.index), object.__basicsize__)
         builder.write(builder.read(POINTER, field), pointers, loop.index)
-    builder.ret(builder.call_named(RUN, I64, main, pointers, handler, 0))
+    builder.write(builder.call_named(RUN, I64, main, pointers, handler, 0), status)
+    builder.ret_void()
 
 
 def _emit_run(builder: Builder) -> None:
     main, pointers, handler, keeps_gil = builder.arguments
-    record = builder.stack(I64, 4)
+    record = builder.stack(I64, _WORDS)
+    builder.write(pointers, record, _ARRAYS)
     builder.write(keeps_gil, record, _KEEPS_GIL)
     builder.write(handler, record, _HANDLER)
     builder.write(0, record, _LAST_CHECK)
@@ -91,18 +98,53 @@ def _emit_run(builder: Builder) -> None:
     builder.ret(status)
 
 
+def _text(builder: Builder, text: bytes) -> Value:
+    space = builder.stack(I8, len(text) + 1)
+    builder.store(ir.ArrayType(I8, len(text) + 1)(bytearray(text + b"\0")), space)
+    return space
+
+
+@contextlib.contextmanager
+def exception_set_aside(builder: Builder) -> Iterator[Value]:
+    """Gives the pending exception, and lets Python be called. What that raises takes its place."""
+    parts = [builder.stack(I64) for _ in range(3)]
+    builder.call_named("PyErr_Fetch", VOID, *parts)
+    builder.call_named("PyErr_NormalizeException", VOID, *parts)
+    kind, error, traceback = (builder.read(I64, part) for part in parts)
+    yield error
+    with builder.if_else(builder.call_named("PyErr_Occurred", I64).equals(0)) as (kept, replaced):
+        with kept:
+            builder.call_named("PyErr_Restore", VOID, kind, error, traceback)
+        with replaced:
+            for part in (kind, error, traceback):
+                builder.call_named("Py_DecRef", VOID, part)
+
+
+def _emit_unwind(builder: Builder) -> None:
+    record, site, words = builder.arguments
+    signature = ir.FunctionType(I64, [POINTER] * 3, var_arg=True)
+    call_method = ir.Function(builder.module, signature, "PyObject_CallMethod")
+    method = [builder.read(POINTER, record, _HANDLER), _text(builder, b"unwind")]
+    numbers = [site, builder.ptrtoint(words, I64), builder.read(I64, record, _ARRAYS)]
+    _take_gil(builder, record)
+    with exception_set_aside(builder) as error:
+        result = builder.call(call_method, [*method, _text(builder, b"LLLO"), *numbers, error])
+        builder.call_named("Py_DecRef", VOID, result)
+    _release_gil(builder, record)
+    builder.ret_void()
+
+
 def _emit_callback(builder: Builder) -> None:
     record, site, words = builder.arguments
     signature = ir.FunctionType(POINTER, [POINTER, POINTER], var_arg=True)
     call_function = ir.Function(builder.module, signature, "PyObject_CallFunction")
-    two_integers = builder.stack(I8, 3)
-    builder.store(ir.ArrayType(I8, 3)(bytearray(b"LL\0")), two_integers)
+    two_integers = _text(builder, b"LL")
     _take_gil(builder, record)
     handler = builder.read(POINTER, record, _HANDLER)
     result = builder.call(
         call_function, [handler, two_integers, site, builder.ptrtoint(words, I64)]
     )
-    builder.call_named("Py_DecRef", VOID, result)
+    builder.call_named("Py_DecRef", VOID, builder.ptrtoint(result, I64))
     _release_gil(builder, record)
     builder.ret(builder.zext(builder.icmp_unsigned("==", result, NULL), I64))
 

@@ -12,7 +12,7 @@ from numfuse.backends.mesh import stations
 from numfuse.backends.mesh.stations import Ending
 from numfuse.ir.graph import Node
 from numfuse.loops.expressions import Expression, Slot
-from numfuse.loops.program import Callback, Repeat, Step
+from numfuse.loops.program import Callback, Repeat, Step, Unwind
 from numfuse.ops.collectives import Exchange
 
 
@@ -36,14 +36,14 @@ class _RankMain(Main):
             case _:
                 super()._step(step)
 
-    def _may_stop(self) -> None:
+    def _may_stop(self, exit: Unwind | None) -> None:
         """A long loop also ends when another rank has failed."""
         builder, station = self.builder, self._station()
         stop = stations.load_shared(builder, builder.read(POINTER, station, stations.STOP))
         with builder.if_then(stop.differs(0), likely=False):
             builder.write(int(Ending.STOPPED), station, stations.ENDING)
             self.storage.fail(FAILED)
-        super()._may_stop()
+        super()._may_stop(exit)
 
     def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
         self._repeat(loop)  # The pool's tasks would not notice another rank's failure.

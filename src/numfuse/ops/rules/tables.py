@@ -61,7 +61,8 @@ for _table in (JVP, TRANSPOSE, BATCH):
     _table.waive("it has no operands", sources.Constant, sources.Undefined, sources.Iota)
     _table.waive("the transforms rebuild its regions", control.If, control.Loop, calls.Checkpoint)
     _table.waive("it brings its own rules", calls.CustomJvp, calls.CustomVjp)
-    _table.waive("it is only a base class", calls.Call, calls.CustomCall)
+    _table.waive("it is only a base class", calls.Call, calls.CustomCall, effects.Exit)
+    _table.waive("no transformed region has one", effects.Snapshot, effects.Safepoint)
     _table.waive("only Python knows what it does", effects.HostCall, draws.Draw)
 for _table in (JVP, TRANSPOSE):
     _table.waive("it has no results", effects.Check)

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from llvmlite import ir
 
 from numfuse.backends.cpu.cpython import IS_FREE_THREADED
-from numfuse.backends.cpu.shim import RUN
-from numfuse.backends.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
+from numfuse.backends.cpu.shim import RUN, exception_set_aside
+from numfuse.backends.llvm.builder import I1, I32, I64, POINTER, VOID, Builder, Value, define
 
 # Words with a fixed meaning. The first three are what vectorcall passes.
 ARGUMENTS, COUNT, KEYWORDS, COMMITTED = range(-1, -5, -1)
@@ -118,7 +118,8 @@ INTERFACE = """
     PyTuple_GetItem PyTuple_SetItem PyList_Size PyList_GetItem PyDict_New PyDict_Size PyDict_Next
     PyDict_SetItem PyFunction_GetCode PyFunction_GetGlobals PyFunction_GetClosure
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
-    PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer
+    PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer PyBool_FromLong
+    PyErr_CheckSignals
 """.split()  # noqa: SIM905
 if IS_FREE_THREADED:
     INTERFACE += ["PyCriticalSection_Begin", "PyCriticalSection_End"]
@@ -364,15 +365,48 @@ def empty(step: Step, out: Value, cls: Value, dtype: Value, handler: Value, rank
 
 
 @_step
-def run(step: Step, main: Value, handler: Value, brief: Value, data: Value, count: Value) -> None:
+def run(
+    step: Step, status: Value, main: Value, handler: Value, brief: Value, data: Value, count: Value
+) -> None:
     """Then the program's arrays. A word stands for the memory that starts there."""
     builder = step.builder
     with builder.loop(0, count) as loop:
-        index = step.operand(loop.index + 5)
+        index = step.operand(loop.index + 6)
         step[data + loop.index] = builder.ptrtoint(step.address(index), I64)
         with builder.if_then(index >= 0):
             step[data + loop.index] = step.field(step[index], _DATA)
-    step.require(step.python(RUN, main, step.address(data), handler, brief).equals(0))
+    step[status] = step.python(RUN, main, step.address(data), handler, brief)
+
+
+@_step
+def settle(
+    step: Step, status: Value, listens: Value, observer: Value, passed: Value, count: Value
+) -> None:
+    """Then some registers. Gives up if the run has failed or, if it `listens`, been interrupted.
+
+    First it calls `observer(exception, (has_finished, *registers))`.
+    """
+    builder = step.builder
+    has_finished = step[status].equals(0)
+    with builder.if_then(has_finished, likely=True):
+        with builder.if_then(listens.equals(0)):
+            builder.ret(I64(0))
+        with builder.if_then(step.status("PyErr_CheckSignals").equals(0), likely=True):
+            builder.ret(I64(0))
+    step.require(step.python("PyErr_Occurred").differs(0))
+    with exception_set_aside(builder) as error:
+        shown = step.python("PyTuple_New", count + 1)
+        with builder.if_then(shown.differs(0)):
+            flag = step.python("PyBool_FromLong", builder.zext(has_finished, I64))
+            step.status("PyTuple_SetItem", shown, 0, flag)
+            with builder.loop(0, count) as loop:
+                item = step.shared(step[step.operand(loop.index + 5)])
+                step.status("PyTuple_SetItem", shown, loop.index + 1, item)
+            step[passed], step[passed + 1] = error, shown
+            start = builder.ptrtoint(step.address(passed), I64)
+            step.release(step.python("PyObject_Vectorcall", observer, start, 2, 0))
+            step.release(shown)
+    step.require(I1(0))
 
 
 @_step

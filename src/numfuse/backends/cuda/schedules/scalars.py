@@ -26,6 +26,7 @@ from numfuse.loops.program import (
     Repeat,
     Step,
     Swap,
+    Unwind,
     blocks_of,
     is_scalar_code,
     private_slots,
@@ -117,7 +118,7 @@ class _Code(Flow):
             self._describe(check, builder.offset(status, DETAILS))
         builder.ret_void()
 
-    def _may_stop(self) -> None:
+    def _may_stop(self, exit: Unwind | None) -> None:
         """Nothing can interrupt a kernel."""
 
 

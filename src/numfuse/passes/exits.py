@@ -1,0 +1,74 @@
+"""Gives each exit the snapshot that is in force there as its frame state: see `ir.exits`.
+
+Capture cannot do that itself, since transforms add checks and loops of their own, and should not
+have to carry frame states through their rules.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from numfuse.ir.exits import FrameState
+from numfuse.ir.graph import Graph, Node, Region, Value, emit
+from numfuse.ir.rewrite import Cloner, rewrite
+from numfuse.ops.control import Loop
+from numfuse.ops.draws import Draw
+from numfuse.ops.effects import Check, HostCall, Safepoint, Snapshot
+from numfuse.passes.dead_code import remove_dead_code
+
+
+def drop_snapshots(graph: Graph) -> Graph:
+    """For a back end that cannot stop at an exit."""
+    if not any(isinstance(node.op, Snapshot) for node in graph.walk()):
+        return graph
+    return remove_dead_code(rewrite(graph, lambda n: () if isinstance(n.op, Snapshot) else None))
+
+
+def attach_frame_states(graph: Graph) -> Graph:
+    """Leave no snapshot. Every check has a frame state, which makes the passes keep its order."""
+    if not any(node.effect for node in graph.nodes):
+        return graph
+    return _Attacher().graph(graph)
+
+
+def _starts_iteration(node: Node) -> bool:
+    return isinstance(node.op, Snapshot) and node.op.starts_iteration
+
+
+class _Attacher(Cloner):
+    def __init__(self) -> None:
+        super().__init__()
+        self._state = FrameState(None, 0)
+        self._values: Sequence[Value] = ()
+        self._bodies: set[Region] = set()
+
+    def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
+        outer = self._state, self._values
+        if region in self._bodies and not any(map(_starts_iteration, region.nodes)):
+            self._safepoint()
+        results = super().inline(region, arguments)
+        self._state, self._values = outer
+        return results
+
+    def _safepoint(self) -> None:
+        if self._state != FrameState(None, 0):
+            emit(Safepoint(state=self._state), self._values)
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        op = node.op
+        if isinstance(op, Snapshot):
+            self._values = self.values(node.operands)
+            self._state = FrameState(op.restore, len(self._values))
+            if op.starts_iteration:
+                self._safepoint()
+            return ()
+        if isinstance(op, Loop):
+            self._bodies.update(node.regions)
+        if not isinstance(op, Check | HostCall) or isinstance(op, Draw):
+            return super().visit(node)
+        op = dataclasses.replace(op.map_dims(self.dim), state=self._state)
+        results = emit(op, [*self.values(node.operands), *self._values]).results
+        for old, new in zip(node.results, results, strict=True):
+            self.keep_bounds(old, new)
+        return results
