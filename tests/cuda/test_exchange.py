@@ -100,6 +100,21 @@ def test_awkward_memory_is_handled_or_refused(gpu, device):
         fast(nf.device_put(Foreign(memory), gpu))
 
 
+def test_a_capsule_with_no_version_is_read_only(gpu, device):
+    class Immutable(Foreign):
+        """As JAX's arrays, it takes `max_version` and still gives the old kind of capsule."""
+
+        def __dlpack__(self, *, stream=None, max_version=None):
+            return super().__dlpack__(stream=stream)
+
+    owner = nf.device_put(X, gpu)
+    x = nf.device_put(Immutable(memory_of(owner, device)), gpu)
+    with pytest.raises(ValueError, match="read-only"):
+        nf.jit(double, backend=gpu)(x)
+    assert_same(np.asarray(nf.jit(lambda x: double(x.copy()), backend=gpu)(x)), 2 * X.sum(0))
+    assert_same(np.asarray(owner), X)
+
+
 @pytest.mark.parametrize("dtype", [bool, np.uint16, np.float16, np.complex64, ml_dtypes.bfloat16])
 def test_dtypes_survive_dlpack(gpu, dtype):
     x = nf.device_put(X.astype(dtype), gpu)
@@ -128,6 +143,14 @@ def test_the_cuda_array_interface_goes_both_ways(gpu):
     other = types.SimpleNamespace(__cuda_array_interface__=interface | {"stream": 2}, shape=X.shape)
     nf.jit(double, backend=gpu)(nf.device_put(other, gpu))
     assert_same(np.asarray(x), 2 * X)
+
+
+@pytest.mark.gpu
+def test_an_array_of_jax_is_never_written():
+    theirs = importlib.import_module("jax.numpy").asarray(X, np.float32)
+    with pytest.raises(ValueError, match="read-only"):
+        nf.jit(double, backend="cuda")(nf.device_put(theirs, "cuda"))
+    assert theirs.tolist() == X.tolist()
 
 
 @pytest.mark.gpu

@@ -55,11 +55,11 @@ class Layout:
 
 
 def _opened(capsule: object) -> tuple[_Tensor, int]:
-    """The tensor and its flags."""
+    """The tensor and its flags. A capsule with no version cannot say that it may be written."""
     name = cpython.function("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)(capsule)
     address = cpython.in_capsule(capsule, name)
     if name == b"dltensor":
-        return _Tensor.from_address(address), 0
+        return _Tensor.from_address(address), _READ_ONLY
     managed = _Versioned.from_address(address)
     if name != b"dltensor_versioned" or managed.version[0] != VERSION[0]:
         raise BufferError("this DLPack capsule has been used, or is of an unknown version")
