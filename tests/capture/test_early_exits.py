@@ -273,3 +273,35 @@ def test_changes_that_cannot_be_stored_are_not_lost_in_silence():
     with pytest.raises(nf.CaptureError, match="are lost") as found:
         fast(types.SimpleNamespace(items=None), x, 7)
     assert isinstance(found.value.__context__, IndexError) and x[0] == 1
+
+
+def test_an_error_that_capture_meets_has_its_whole_traceback():
+    def helper(x):
+        return x.missing
+
+    def function(x):
+        x += 1
+        return helper(x)
+
+    x = np.zeros(3)
+    with pytest.raises(AttributeError, match="missing") as found:
+        nf.jit(function, backend=BACKENDS[-1], strict=True)(x)
+    assert [entry.name for entry in found.traceback][-2:] == ["function", "helper"]
+    assert list(x) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("prints", [False, True])
+@pytest.mark.parametrize(("at", "kind"), [(9, IndexError), (0, FloatingPointError)])
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+def test_a_search_for_nans_loses_nothing(prints, at, kind):
+    def function(trainer, at):
+        trainer.steps += 1
+        trainer.moment += 1
+        if prints:
+            print(end="")
+        return np.sqrt(-trainer.moment[at])
+
+    trainer = Trainer()
+    with pytest.raises(kind):
+        nf.jit(function, debug_nans=True)(trainer, at)
+    assert (trainer.steps, list(trainer.moment)) == (1, [1, 1])

@@ -37,6 +37,15 @@ class Interpreter:
     def _integer(self, symbol: Symbol) -> int | None:
         return int(self.arrays[symbol]) if isinstance(symbol, Value) else None
 
+    def call(self, region: Region, arguments: Sequence[Array]) -> list[Array]:
+        """As `run`, for a whole call. An exception says how far it got."""
+        try:
+            return self.run(region, arguments)
+        except BaseException as error:
+            if self.progress:
+                note_progress(error, self.progress)
+            raise
+
     def run(self, region: Region, arguments: Sequence[Array]) -> list[Array]:
         self.arrays.update(zip(region.parameters, arguments, strict=True))
         for node in region.nodes:
@@ -66,10 +75,4 @@ class Interpreter:
 
 
 def interpret(region: Region, arguments: Sequence[Array]) -> list[Array]:
-    interpreter = Interpreter()
-    try:
-        return interpreter.run(region, arguments)
-    except BaseException as error:
-        if interpreter.progress:
-            note_progress(error, interpreter.progress)
-        raise
+    return Interpreter().call(region, arguments)

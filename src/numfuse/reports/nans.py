@@ -17,6 +17,7 @@ from numfuse.backends.protocol import Executable
 from numfuse.capture.program import Program
 from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.devices import DeviceArray
+from numfuse.ir.exits import Progress, note_progress
 from numfuse.ir.graph import Effect, Node
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.location import Location, blame
@@ -25,6 +26,7 @@ from numfuse.ops.collectives import Constrain, OnMesh
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
+from numfuse.passes.exits import attach_frame_states
 from numfuse.reports.copies import on_host
 from numfuse.reports.subject import parameter_names
 from numfuse.reports.wording import operation_name, short, source
@@ -68,7 +70,7 @@ class _Tracker(Interpreter):
         return self._guilts[id(array)][1] if id(array) in self._guilts else {}
 
     def step(self, node: Node) -> None:
-        operands = [self.arrays[value] for value in node.operands]
+        operands = [self.arrays[value] for value in node.inputs]
         if isinstance(node.op, Constrain):  # It only says where an array is kept.
             self.arrays[node.result] = operands[0]
             return
@@ -129,9 +131,15 @@ def _error(culprit: _Culprit | None) -> FloatingPointError:
     return blame(FloatingPointError(message), where)
 
 
+def _after(results: Sequence[Array], error: BaseException) -> BaseException:
+    """The call has finished, so the caller's objects get their changes as its arrays have."""
+    note_progress(error, Progress(None, results))
+    return error
+
+
 def watching_for_nans(executable: Executable, program: Program) -> Executable:
     """Raises FloatingPointError if a result or a written argument holds a NaN."""
-    graph = inline_calls(program.graph)
+    graph = attach_frame_states(inline_calls(program.graph))
     has_effects = any(node.effect is Effect.ORDERED for node in graph.nodes)
     on_mesh = (node for node in graph.walk() if isinstance(node.op, OnMesh))
     mapped = next((node for node in on_mesh if not isinstance(node.op, Constrain)), None)
@@ -145,7 +153,7 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
                 name = f"`{names[at]}`" if at in names else "an input"
                 culprit = _Culprit(True, at, f"came in with {name}", None)
                 tracker.accuse(array, {culprit: _nans(array)})
-        results = tracker.run(graph, arrays)
+        results = tracker.call(graph, arrays)
         return results, _first(map(tracker.guilt, results))
 
     def run_twice(arguments: Sequence[Any]) -> Sequence[Array]:
@@ -156,8 +164,8 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
                 message = (
                     "a result holds NaN, which cannot be followed through `shard_map` or `pmap`"
                 )
-                raise blame(FloatingPointError(message), mapped.location)
-            raise _error(interpreted(before)[1])
+                raise _after(results, blame(FloatingPointError(message), mapped.location))
+            raise _after(results, _error(interpreted(before)[1]))
         return results
 
     def run_once(arguments: Sequence[Any]) -> Sequence[Array]:
@@ -172,7 +180,7 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
                 write_back(argument, given[parameter], results[result])
             results[result] = argument
         if culprit:
-            raise _error(culprit)
+            raise _after(results, _error(culprit))
         return results
 
     return run_once if has_effects and not mapped else run_twice

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import emit, located
-from numfuse.ir.location import Location
+from numfuse.ir.location import Location, blame
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.tracing.origins import is_user_frame, user_location
 from numfuse.tracing.recipes import Run
 from numfuse.tracing.templates import REAL_ERROR, Template
+from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import Opaque
 
 
@@ -38,23 +40,31 @@ def as_python_raises(error: BaseException) -> BaseException:
     return error
 
 
+def _passed_through(error: BaseException) -> list[Location]:
+    """The user's lines in a traceback, outermost first."""
+    return [
+        Location(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_user_frame(frame)
+    ]
+
+
 def raised_at(error: BaseException) -> Location | None:
-    places = [place for place in traceback.walk_tb(error.__traceback__) if is_user_frame(place[0])]
-    if not places:
-        return user_location()
-    frame, line = places[-1]
-    return Location(frame.f_code.co_filename, line, frame.f_code.co_name)
+    places = _passed_through(error)
+    return places[-1] if places else user_location()
 
 
 def emit_raise(error: BaseException) -> None:
     error, template = as_python_raises(error), Template()
-    where = raised_at(error)
+    where, inner = raised_at(error), list[Location]()
+    if not current().scope.parent and (places := _passed_through(error)):
+        where, *inner = places  # It is raised in every run, and its traceback is whole.
     with located(lambda: where):
         recipe = template.of(error)
 
         def rebuild(*details: Array) -> BaseException:
             made: BaseException = recipe(Run(details))
-            return made
+            return functools.reduce(blame, reversed(inner), made)
 
         text = error.message if isinstance(error, CaptureError) else next(iter(error.args), "")
         check = Check(type(error), text if isinstance(text, str) else "", rebuild)
