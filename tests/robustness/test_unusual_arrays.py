@@ -164,11 +164,12 @@ def new_arrays(x):
 
 
 def on_some_paths(x):
-    y = x.copy()
+    y, history = x.copy(), []
     for _ in range(x[0]):
+        history.append(y.copy())
         y = y + 1
     z = x[:2] if x[1] > 2 else x[1:].copy()
-    return y, y.view(np.uint8), z.view(np.uint8) + 0, z.dtype.isnative
+    return history, y, y.view(np.uint8), z.view(np.uint8) + 0, z.dtype.isnative
 
 
 def in_python(x):

@@ -48,6 +48,12 @@ def matters(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return any(x.is_swapped if type(x) is TracedArray else _is_swapped_dtype(x) for x in given)
 
 
+def lacks_lowering(name: str, kwargs: Mapping[str, Any]) -> bool:
+    """Most functions that compute reject a swapped `dtype`, so NumPy is left to answer."""
+    takes_any = name.rpartition(".")[2] in (*_CONVERTS, "view", "finfo")
+    return _is_swapped_dtype(kwargs.get("dtype")) and not takes_any
+
+
 def call(
     name: str, lowering: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:

@@ -55,6 +55,8 @@ class Lowering:
             if any(map(_is_of_bfloat16, nested((args, tuple(kwargs.values()))))):
                 raise Unlowered
         if byte_order.matters(args, kwargs):
+            if byte_order.lacks_lowering(self.name, kwargs):
+                raise Unlowered
             return byte_order.call(self.name, self.function, args, kwargs)
         return self.function(*args, **kwargs)
 

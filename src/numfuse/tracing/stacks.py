@@ -316,11 +316,12 @@ def _items(pattern: Pattern, count: int, columns: Iterator[Array], flats: Iterat
         case Buffer(_, shape, order):
             sizes = [next(columns).tolist() if n is None else [n] * count for n in shape]
             rows, axes = next(columns), np.argsort(order)
+            dtype = pattern.dtype.newbyteorder() if pattern.is_swapped else pattern.dtype
             if None not in shape:
-                return [rows[at, ...].transpose(axes).copy("K") for at in range(count)]
+                return [rows[at, ...].transpose(axes).astype(dtype) for at in range(count)]
             flat, shapes = next(flats), zip(*(sizes[axis] for axis in order), strict=True)
             return [
-                flat[start : start + np.prod(own)].reshape(own).transpose(axes).copy("K")
+                flat[start : start + np.prod(own)].reshape(own).transpose(axes).astype(dtype)
                 for start, own in zip(rows, shapes, strict=True)
             ]
         case Tree(layout, children):
