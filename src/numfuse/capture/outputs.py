@@ -14,12 +14,14 @@ import numpy as np
 from numfuse.capture import memory
 from numfuse.capture.footprints import Name
 from numfuse.capture.inputs import Inputs
+from numfuse.capture.locating import Locator, needs_addresses
 from numfuse.capture.plain_results import plain_results
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import Array
 from numfuse.ops import build
 from numfuse.tracing import containers
+from numfuse.tracing.addresses import address_of, memory_number
 from numfuse.tracing.patterns import identical
 from numfuse.tracing.recipes import (
     Applied,
@@ -32,7 +34,7 @@ from numfuse.tracing.recipes import (
     fill_bound,
 )
 from numfuse.tracing.storage import Cell
-from numfuse.tracing.templates import Template
+from numfuse.tracing.templates import Locate, Template
 from numfuse.tracing.trace import Restart, refuse
 from numfuse.tracing.tracers import UNBOUND, TracedArray
 
@@ -62,6 +64,7 @@ class Outputs(Template):
         self.changed: list[Any] = []  # The real containers, and the names, that are written back.
         self._rebound: list[tuple[Any, str]] = []
         self._memories: dict[Cell, Recipe] = {}
+        self._locator, self._shows_stacked = Locator(), False
         self.resident: list[int] = []  # The results that may stay on a device.
 
     def of(self, item: Any) -> Recipe:
@@ -86,6 +89,7 @@ class Outputs(Template):
         """Settle the arrays' recipes, now that it is known which of them share memory."""
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
+        self._locate_copies(shown)
         is_resident = self.is_resident()
         for item, later in self._views:
             if is_resident:  # Such arrays have no views.
@@ -148,6 +152,38 @@ class Outputs(Template):
             )
 
         return view
+
+    def stacked_arrays(self) -> Locate:
+        self._shows_stacked = True
+        return self._locator.locate
+
+    def _locate_copies(self, shown: collections.Counter[Cell]) -> None:
+        """Have each array that a join or a stack has copied look for its original first."""
+        trace, locator, arrays = self.inputs.trace, self._locator, [item for item, _ in self._views]
+        if not needs_addresses(arrays, shown, self._shows_stacked) or self.is_resident():
+            return
+        if not trace.plan.tracks_addresses:
+            trace.plan.tracks_addresses = True
+            raise Restart
+        # Now no array is alone in its memory, and parts of one may overlap.
+        shown.update([*shown, *(cell for cell, maker in trace.bases.items() if maker.is_open)])
+        for cell in [cell for cell in shown if cell in trace.memories]:
+            base = self._memory(cell, shown)
+            if (given := self.inputs.arrays.get(cell)) and given.order is not None:
+                base = Input(given.positions[0])  # With its own axes, and not in memory order.
+            locator.memories.append((self._integers([memory_number(cell)]), base))
+        for at, (item, later) in enumerate(self._views):
+            if item.cell in trace.addresses:
+                self._views[at] = item, (copy := Later())
+                address, shape = map(self._integers, (address_of(item).fields(), item.dims))
+                later.recipe = locator.recipe(address, shape, item.visible_dtype, copy)
+                if item.is_whole(item.order):
+                    locator.wholes.append(later)
+        for cell in [cell for cell in shown if cell in trace.addresses]:
+            whole, stored = trace.addresses[cell][0], cell.value
+            address, shape = map(self._integers, (whole.fields(), stored.shape))
+            dtype = stored.dtype.newbyteorder() if cell.is_swapped else stored.dtype
+            locator.wholes.append(locator.recipe(address, shape, dtype, self._memory(cell, shown)))
 
     def _integers(self, sizes: Sequence[Dim]) -> Callable[[Run], list[int]]:
         found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]

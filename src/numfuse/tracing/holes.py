@@ -12,7 +12,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
 from numfuse.ops import build
 from numfuse.ops.sources import Undefined
-from numfuse.tracing import containers
+from numfuse.tracing import addresses, containers
 from numfuse.tracing.convert import value_of
 from numfuse.tracing.mixed import Number, Numbers
 from numfuse.tracing.parts import Part
@@ -34,6 +34,10 @@ class Source(NamedTuple):
     identity: object = None  # Of an array.
 
 
+def address_holes(pattern: Buffer) -> int:
+    return addresses.field_count(len(pattern.shape)) if pattern.is_addressed else 0
+
+
 def declare(pattern: Pattern, types: list[ArrayType]) -> None:
     """Append the types of the holes."""
     match pattern:
@@ -42,6 +46,7 @@ def declare(pattern: Pattern, types: list[ArrayType]) -> None:
         case Numbers():
             types += [ArrayType((), dtype) for dtype in (TAG, *pattern.dtypes)]
         case Buffer(dtype, shape, order):
+            types += [INDEX_SCALAR] * address_holes(pattern)
             sizes: list[Dim] = []
             for size in shape:
                 sizes.append(dims.result(len(types)) if size is None else size)
@@ -100,6 +105,9 @@ class Flattener:
         else:
             value = item.value
             source = Source(item.cell, item.is_whole(pattern.order), item.is_view, item.identity)
+        if count := address_holes(pattern):
+            fields = (0,) * count if item is NOTHING else addresses.address_of(item).fields()
+            self.values += map(build.dim_value, fields)
         sizes = zip(value.shape, pattern.shape, strict=True)
         self.values += [build.dim_value(size) for size, fixed in sizes if fixed is None]
         self.values.append(build.transpose(value, pattern.order))
@@ -149,7 +157,8 @@ class Rebuilder:
                 return pattern.holding(next(self.values))
             case Numbers():
                 return pattern.filled(next(self.values), self.values)
-            case Buffer(_, shape, order, layout_known):
+            case Buffer(_, shape, order, layout_known, is_addressed=is_addressed):
+                address = addresses.read_address(self.values, len(shape)) if is_addressed else None
                 for _ in range(shape.count(None)):
                     if (size := next(self.values)).expression is None:
                         size.low = 0
@@ -159,6 +168,8 @@ class Rebuilder:
                 array.is_view = len(self.allocations) in self.views
                 if self.identities:
                     array.identity = self.identities[len(self.allocations)]
+                if address:
+                    addresses.note_copy(array, order, address)
                 self.allocations.append(cell)
                 return array
             case Part():

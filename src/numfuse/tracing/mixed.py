@@ -166,8 +166,12 @@ class Numbers:
         if len(found) == 1:
             return types[0].opened
         # A constant float saves nothing beside a value of its dtype, and may cost another pass.
+        # An infinity or a NaN may be a sentinel, which `is` has to recognise.
         held = [one.dtype for one in found.values() if one.bits is None and one.dtype.kind in "fc"]
-        kept = (one.opened if one.dtype in held else one for one in found.values())
+        kept = (
+            one.opened if one.dtype in held and np.isfinite(one.example) else one
+            for one in found.values()
+        )
         return Numbers(tuple(sorted(kept, key=Number.rank)))
 
     @functools.cached_property

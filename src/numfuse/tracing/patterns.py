@@ -61,6 +61,7 @@ class Buffer:
     order: tuple[int, ...]
     layout_known: bool
     is_swapped: bool = False
+    is_addressed: bool = False  # Whether the holes of an `Address` come first.
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,8 @@ class Widener:
         if isinstance(item, TracedArray):
             shape = tuple(map(self._size, item.dims))
             known = item.cell.layout_known and item.is_dense(item.order)
-            return Buffer(item.dtype, shape, item.order, known or item.ndim < 2, item.is_swapped)
+            known, is_addressed = known or item.ndim < 2, current().plan.tracks_addresses
+            return Buffer(item.dtype, shape, item.order, known, item.is_swapped, is_addressed)
         if isinstance(item, Opaque):
             return Handle(item.example)
         if types := self._types(item):
@@ -224,7 +226,10 @@ class Widener:
             case Buffer(_, shape, order, known):
                 sizes = tuple(a if a == b else None for a, b in zip(shape, item.dims, strict=True))
                 alike = item.ndim < 2 or (item.cell.layout_known and item.is_dense(order))
-                return replace(option, shape=sizes, layout_known=known and alike)
+                is_addressed = option.is_addressed or current().plan.tracks_addresses
+                return replace(
+                    option, shape=sizes, layout_known=known and alike, is_addressed=is_addressed
+                )
             case Tree(layout, children, sites):
                 wider = tuple(map(self.widen, children, containers.split(item)[1]))
                 return Tree(layout, wider, sites | self._sites(item))

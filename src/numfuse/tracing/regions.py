@@ -169,7 +169,7 @@ def loop(
 
     def iteration() -> TracedScalar:
         scope, trace.entries[site] = trace.scope, trace.nodes
-        index = index_parameter(scope, count)
+        index = scope.index = index_parameter(scope, count)
         carried: list[Value] = []
         for declared in join.types():
             carried.append(scope.parameter(bind_results(declared, carried)))

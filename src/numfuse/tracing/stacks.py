@@ -8,6 +8,8 @@ in place. A stack is a plain container of them, so branches and loops carry it l
 from __future__ import annotations
 
 import collections
+import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,7 +27,7 @@ from numfuse.ops.views import Window
 from numfuse.tracing import containers, copies, roles
 from numfuse.tracing.containers import Standin
 from numfuse.tracing.convert import as_index, require
-from numfuse.tracing.holes import Flattener, Rebuilder, declare
+from numfuse.tracing.holes import Flattener, Rebuilder, address_holes, declare
 from numfuse.tracing.joins import merge
 from numfuse.tracing.mixed import Number, Numbers
 from numfuse.tracing.patterns import Buffer, Handle, ItemWidener, Pattern, Same, Tree, Union
@@ -33,7 +35,7 @@ from numfuse.tracing.recipes import Applied, Recipe, Run, fill_bound
 from numfuse.tracing.roles import Role
 from numfuse.tracing.slots import before_change
 from numfuse.tracing.storage import refuse_if
-from numfuse.tracing.templates import Template
+from numfuse.tracing.templates import Locate, Template
 from numfuse.tracing.trace import Restart, current, refuse
 from numfuse.tracing.tracers import TracedArray, fresh, python_int
 
@@ -48,6 +50,23 @@ def _is_fixed(type: ArrayType) -> bool:
 
 def _row(column: Value, index: Dim) -> Window:
     return Window.of(column.shape[1:], [index, *map(dims.axis, range(column.ndim - 1))])
+
+
+def _may_be_shared(array: TracedArray) -> bool:
+    """Whether an array that is being stored may be the caller's, or be stored more than once."""
+    cell = array.cell
+    loop = next((scope for scope in current().scope.chain() if scope.index), None)
+    return bool(cell.objection or cell.links) or cell.birth < (loop.start if loop else 0)
+
+
+def _holds_arrays(pattern: Pattern) -> bool:
+    match pattern:
+        case Tree(layout, children) if issubclass(layout.cls, Stack):
+            role = children[layout.attributes.index("role")]
+            return isinstance(role, Same) and _holds_arrays(role.item.item)
+        case Tree(_, parts) | Union(parts):
+            return any(map(_holds_arrays, parts))
+    return isinstance(pattern, Buffer)
 
 
 def _rows(values: Sequence[Value]) -> Value:
@@ -101,6 +120,7 @@ class Stack(Standin):
             raise Restart
         flattener = Flattener(merge)
         flattener.add(self.role.item, item, ItemWidener())
+        current().stacks_shared_arrays |= any(map(_may_be_shared, copies.arrays_in(item)))
         copies.hold(item, self.role)
         cells, flats, old = [], [], iter(self.flats)
         for type, value in zip(self._types(), flattener.values, strict=True):
@@ -220,6 +240,8 @@ class Stack(Standin):
             case Numbers():
                 return pattern.elements(next(columns), columns, dtype)
             case Buffer(_, shape, order):
+                for _ in range(address_holes(pattern)):
+                    next(columns)
                 sizes = [_common(next(columns)) if size is None else size for size in shape]
                 rows, stored = next(columns), (self.size, *(sizes[axis] for axis in order))
                 if None in shape:
@@ -254,11 +276,13 @@ class Stack(Standin):
         first, length = template.of(self.first), template.of(self.length)
         stored = [template.operand(array.value) for array in (*self.columns, *self.flats)]
         pattern, count, cls, limit = self.role.item, len(self.columns), self.python_type, self.limit
+        locate = template.stacked_arrays() if _holds_arrays(pattern) else None
 
         def rebuild(run: Run) -> Any:
+            find = locate and functools.partial(locate, run)
             arrays = [array(run) for array in stored]
             return _listed(
-                pattern, first(run), length(run), arrays[:count], arrays[count:], cls, limit
+                pattern, first(run), length(run), arrays[:count], arrays[count:], cls, limit, find
             )
 
         return rebuild
@@ -294,16 +318,23 @@ def _listed(
     flats: Sequence[Array],
     cls: type,
     limit: int | None,
+    find: Locate | None,
 ) -> Any:
     """The real list, at run time."""
     rows = (column[first : first + length] for column in columns)
-    items = _items(pattern, length, rows, iter(flats))
+    items = _items(pattern, length, rows, iter(flats), find)
     if cls is collections.deque:
         return collections.deque(items, limit)
     return items if cls is list else cls(items)  # A copy would touch every object twice more.
 
 
-def _items(pattern: Pattern, count: int, columns: Iterator[Array], flats: Iterator[Array]) -> Any:
+def _items(
+    pattern: Pattern,
+    count: int,
+    columns: Iterator[Array],
+    flats: Iterator[Array],
+    find: Locate | None,
+) -> Any:
     match pattern:
         case Same(item):
             return [item] * count
@@ -311,38 +342,56 @@ def _items(pattern: Pattern, count: int, columns: Iterator[Array], flats: Iterat
             return next(columns).tolist() if is_python else list(next(columns))
         case Numbers(types):
             tags, held = next(columns).tolist(), {dtype: next(columns) for dtype in pattern.dtypes}
-            choices = [_items(one, count, iter([held[one.dtype]]), flats) for one in types]
+            choices = [_items(one, count, iter([held[one.dtype]]), flats, find) for one in types]
             return [choices[tag][at] for at, tag in enumerate(tags)]
-        case Buffer(_, shape, order):
-            sizes = [next(columns).tolist() if n is None else [n] * count for n in shape]
-            rows, axes = next(columns), np.argsort(order)
-            dtype = pattern.dtype.newbyteorder() if pattern.is_swapped else pattern.dtype
-            if None not in shape:
-                return [rows[at, ...].transpose(axes).astype(dtype) for at in range(count)]
-            flat, shapes = next(flats), zip(*(sizes[axis] for axis in order), strict=True)
-            return [
-                flat[start : start + np.prod(own)].reshape(own).transpose(axes).astype(dtype)
-                for start, own in zip(rows, shapes, strict=True)
-            ]
+        case Buffer():
+            return _arrays(pattern, count, columns, flats, find)
         case Tree(layout, children):
-            parts = [_items(child, count, columns, flats) for child in children]
+            parts = [_items(child, count, columns, flats, find) for child in children]
             values = zip(*parts, strict=True) if parts else [()] * count
             if layout.cls is tuple:
                 return list(values)
-            return [_container(layout, list(own)) for own in values]
+            return [_container(layout, list(own), find) for own in values]
         case Union(options):
             tags = next(columns)
-            choices = [_items(option, count, columns, flats) for option in options]
+            choices = [_items(option, count, columns, flats, find) for option in options]
             return [choices[tag][at] for at, tag in enumerate(tags)]
     assert not isinstance(pattern, Handle)
     return [None] * count
 
 
-def _container(layout: containers.Layout, values: list[Any]) -> Any:
+def _arrays(
+    pattern: Buffer,
+    count: int,
+    columns: Iterator[Array],
+    flats: Iterator[Array],
+    find: Locate | None,
+) -> list[Array]:
+    fields = [next(columns).tolist() for _ in range(address_holes(pattern))]
+    sizes = [next(columns).tolist() if n is None else [n] * count for n in pattern.shape]
+    rows, axes = next(columns), np.argsort(pattern.order)
+    flat = next(flats) if None in pattern.shape else None
+    dtype = pattern.dtype.newbyteorder() if pattern.is_swapped else pattern.dtype
+
+    def copy(at: int) -> Array:
+        if flat is None:
+            return rows[at, ...].transpose(axes).astype(dtype)
+        own = [sizes[axis][at] for axis in pattern.order]
+        return flat[rows[at] : rows[at] + math.prod(own)].reshape(own).transpose(axes).astype(dtype)
+
+    if not (find and fields):
+        return list(map(copy, range(count)))
+    return [
+        find(address, [size[at] for size in sizes], dtype, functools.partial(copy, at))
+        for at, address in enumerate(zip(*fields, strict=True))
+    ]
+
+
+def _container(layout: containers.Layout, values: list[Any], find: Locate | None) -> Any:
     if issubclass(layout.cls, Stack):
         own = dict(zip(layout.attributes, values, strict=True))
         state = (own[name] for name in ("first", "length", "columns", "flats", "python_type"))
-        return _listed(own["role"].item, *state, own["limit"])  # type: ignore[call-arg]
+        return _listed(own["role"].item, *state, own["limit"], find)  # type: ignore[call-arg]
     if containers.is_fillable(layout.cls):
         return fill_bound(containers.blank(layout), layout, values)
     return containers.join(layout, values)

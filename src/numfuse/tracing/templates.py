@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import MappingView
+from collections.abc import Callable, MappingView
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from numfuse.tracing.recipes import Applied, Constant, Container, Operand, Recip
 from numfuse.tracing.trace import current, refuse
 from numfuse.tracing.tracers import Choice, Opaque, TracedArray, TracedScalar
 
+Locate = Callable[..., Any]  # See `capture.locating.Locator.locate`.
 REAL_ERROR = "_nf_real"  # The attribute of an exception that stands for a run-time one.
 _ITEM = operator.methodcaller("item")
 
@@ -68,6 +69,10 @@ class Template:
         if containers.is_container(item):
             return self.container(item, key)
         return self.other(item)
+
+    def stacked_arrays(self) -> Locate | None:
+        """Called for a stack that holds arrays. What finds their originals, if anything does."""
+        return None
 
     def boxed(self, value: Value) -> Recipe:
         boxed = self.operand(value)

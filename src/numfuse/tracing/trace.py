@@ -59,6 +59,7 @@ class Plan:
     # Classes of which an older container stays itself at a join, as a choice, and is not copied.
     uncopied: set[str] = field(default_factory=set)
     keeps_views: bool = False  # Likewise for views on part of an older array: see `parts`.
+    tracks_addresses: bool = False  # Whether copies of arrays know their originals' addresses.
     # The code of recursive functions that stay in Python, each with its need.
     hosted: dict[CodeType, CaptureError] = field(default_factory=dict)
     # Whether a dict or a set may be a hash table, and a long string a table of its letters.
@@ -99,6 +100,7 @@ class Scope(Region):
 
     parent: Scope | None = None
     site: Site | None = None
+    index: Value | None = None  # If it is a loop's body.
     start: int = field(default_factory=tick)
     is_open: bool = True
     can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
@@ -180,6 +182,11 @@ class Trace:
         self.changes_copies = False  # Whether a host call may have changed such a copy.
         self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
         self.is_at_root = False
+        # See `addresses`. By cell: the number of its memory, or the address that it is a copy of.
+        self.memories: dict[Any, int] = {}
+        self.addresses: dict[Any, tuple[Any, object]] = {}
+        self.bases: dict[Any, Scope] = {}  # Cells of which a part has an address, and their makers.
+        self.stacks_shared_arrays = False  # Whether a stack's array may be the caller's, or repeat.
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 
