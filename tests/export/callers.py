@@ -127,22 +127,32 @@ class Caller:
             if found == shapes or (status and not message.startswith("BufferError")):
                 break
             shapes = found
-        if status:
-            name = message.split(":")[0].split()[0]
-            kinds = {"LinAlgError": np.linalg.LinAlgError, "CaptureError": nf.CaptureError}
-            raise (kinds.get(name) or getattr(builtins, name, Exception))(message)
         for item, old, new in outcome:
             if item.kind is Kind.WRITTEN:
                 arguments[item.position][...] = new
             elif item.kind is Kind.READ:
                 assert old.tobytes() == new.tobytes(), f"{item.name} was changed"
+        if status:
+            name = message.split(":")[0].split()[0]
+            kinds = {"LinAlgError": np.linalg.LinAlgError, "CaptureError": nf.CaptureError}
+            raise (kinds.get(name) or getattr(builtins, name, Exception))(message)
         results = [new for item, _, new in outcome if item.kind is Kind.RESULT]
         return [*results, *(arguments[at] for _, at in sorted(self.graph.writes.items()))]
 
 
 def exported(function, *args, machine=NATIVE, dynamic_axes=None, **options):
     lowered = nf.jit(function, dynamic_axes=dynamic_axes).lower(*args)
-    return Caller(lowered._standalone(True), machine, **options)
+    return Caller(lowered._standalone(True, is_exact=True), machine, **options)
+
+
+def with_sizes(caller, arrays):
+    values = caller.graph.parameters[len(caller.interface.sizes) :]
+    lengths = {
+        dims.as_atom(size): length
+        for value, array in zip(values, arrays, strict=True)
+        for size, length in zip(value.shape, array.shape, strict=True)
+    }
+    return [*(lengths[item.value] for item in caller.interface.sizes), *arrays]
 
 
 def compare(caller, function, *args, exact=False):
@@ -150,13 +160,7 @@ def compare(caller, function, *args, exact=False):
     ours, theirs = [np.array(item) for item in args], duplicate(args)
     with np.errstate(all="ignore"):
         want = list(map(np.asarray, nf.tree.leaves(function(*theirs))))
-    values = caller.graph.parameters[len(caller.interface.sizes) :]
-    lengths = {
-        dims.as_atom(size): length
-        for value, array in zip(values, ours, strict=True)
-        for size, length in zip(value.shape, array.shape, strict=True)
-    }
-    got = caller([*(lengths[item.value] for item in caller.interface.sizes), *ours])
+    got = caller(with_sizes(caller, ours))
     assert_same(got[: len(want)], want, exact=exact)
     assert_same(ours, list(map(np.asarray, theirs)), "arguments", exact)
 

@@ -26,8 +26,12 @@ def standalone(
     keywords: Sequence[str],
     bound: int,
     embed: bool,
+    is_exact: bool = False,
 ) -> Standalone:
-    """The arguments after the first `bound` count as separate C-ordered arrays, as in C."""
+    """The arguments after the first `bound` count as separate C-ordered arrays, as in C.
+
+    With `is_exact`, checks have frame states: see `ir.exits`.
+    """
     order = {item.name: at for at, item in enumerate(parameters_of(function))}
     count = len(named) - len(keywords)
     by_keyword = sorted(named[count:], key=lambda pair: order.get(pair[0], len(order)))
@@ -46,7 +50,8 @@ def standalone(
         walk.visit(item)
     arguments, walk.is_call, walk.is_abstract = range(start, len(walk.items)), True, False
     names = [("the function", False), *((name, name in options.static) for name, _ in named)]
-    call = Call(walk, names, [name for name, _ in by_keyword], is_export=True)
+    keywords = [name for name, _ in by_keyword]
+    call = Call(walk, names, keywords, is_export=True, has_snapshots=is_exact)
     with _blaming(function):
         try:
             program = capture(call, False, set(), Growth())
@@ -58,7 +63,7 @@ def standalone(
         refuse_host_calls(program.graph)
         graph, ports = detach(program, walk, arguments, embed)
     return Standalone(
-        graph=optimised(graph, options.fast_math),
+        graph=optimised(graph, options.fast_math, is_exact=is_exact, polls=False),
         parameters=ports,
         results=program.result_names,
         fixed=fixed_arguments(program, walk, arguments),

@@ -41,14 +41,21 @@ if TYPE_CHECKING:
 
 @np.errstate(all="ignore")
 def optimised(
-    graph: Graph, fast_math: bool, keep_mesh: bool = False, is_exact: bool = False
+    graph: Graph,
+    fast_math: bool,
+    keep_mesh: bool = False,
+    is_exact: bool = False,
+    polls: bool = True,
 ) -> Graph:
-    """With `is_exact`, exits have frame states, and a call that fails stops where Python would."""
+    """With `is_exact`, exits have frame states, and a call that fails stops where Python would.
+
+    Unless the code `polls` for Ctrl-C, loops are no exits.
+    """
     after = dumping.observer(graph.name)
     graph = inline_calls(after("capture", graph), keep_barriers=True)
     graph = settle(graph if is_exact else drop_snapshots(graph))
     graph = graph if keep_mesh else without_mesh(graph)
-    graph = after("inline", attach_frame_states(graph) if is_exact else graph)
+    graph = after("inline", attach_frame_states(graph, polls) if is_exact else graph)
     return after("optimized", inline_calls(optimise(graph, fast_math, after)))
 
 
@@ -159,14 +166,14 @@ class Lowered:
         stages: Specialisation,
         key: object,
         walk: Callable[..., tuple[object, Walk]],
-        standalone: Callable[[bool], Standalone],
+        standalone: Callable[..., Standalone],
         call: Walk,
     ) -> None:
         self._stages = stages
         self._key = key
         self._walk = walk
         self._call = call
-        self._standalone = standalone  # It is told whether to embed the captured arrays.
+        self._standalone = standalone  # It takes the last arguments of `exporting.standalone`.
 
     @np.errstate(all="ignore")
     def as_text(self, stage: str = "optimized") -> str:
@@ -225,7 +232,7 @@ class Lowered:
         """
         from numfuse.backends.c.export import export_c
 
-        function = self._standalone(embed_weights)
+        function = self._standalone(embed_weights, is_exact=True)
         return export_c(
             function, directory, name, target, cpu=cpu, threads=threads, library=library
         )

@@ -19,7 +19,7 @@ from numfuse.capture.inputs import Inputs
 from numfuse.capture.outputs import Ending, Leaves, Outputs
 from numfuse.capture.session import Session
 from numfuse.capture.signature import Walk, bits
-from numfuse.capture.snapshots import Snapshots
+from numfuse.capture.snapshots import ExportSnapshots, Snapshots
 from numfuse.errors import CaptureError
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.exits import take_progress
@@ -47,6 +47,7 @@ class Call:
     footprint: Footprint | None = None  # To be filled in.
     is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
     may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
+    has_snapshots: bool = True
 
 
 @dataclass
@@ -172,7 +173,8 @@ def _attempt(
     session = Session(calls.call, plan)
     inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
-    snapshots = None if call.is_export or call.footprint else Snapshots(inputs)
+    recorder = ExportSnapshots if call.is_export else Snapshots
+    snapshots = recorder(inputs) if call.has_snapshots and not call.footprint else None
     closing = session.closing_if_abandoned()
     with tracing(session), building(session.root), located(user_location), closing:
         with session.watching():
@@ -186,7 +188,12 @@ def _attempt(
         end = outputs.finish(result)
         growth.note(outputs.resized)
         final = {cell: cell.read() for cell in inputs.arrays}
-    written = [item for cell, item in inputs.arrays.items() if final[cell] is not item.parameter]
+    stored = snapshots.stored_cells() if isinstance(snapshots, ExportSnapshots) else ()
+    written = [
+        item
+        for cell, item in inputs.arrays.items()
+        if final[cell] is not item.parameter or cell in stored
+    ]
     if snapshots:
         snapshots.protect(written)
     root = session.root
@@ -245,9 +252,7 @@ def _result_of(session: Session, run: Callable[[], Any]) -> Any:
     except Exception as error:
         template = Template()
         template.of(error)
-        is_late = session.snapshots and (
-            session.snapshots.has_changes() or any(node.effect for node in session.root.nodes)
-        )
+        is_late = session.snapshots and session.snapshots.delays_errors()
         if template.values or is_late or any(map(_comes_first, session.root.nodes)):
             session.attempts.throw(error)
             return None

@@ -22,7 +22,7 @@ from numfuse.tracing.trace import HostUse, Plan, Trace, active, current
 
 class Session(Trace):
     inputs: Inputs
-    snapshots: Snapshots | None = None  # Unless the graph is only to be exported or examined.
+    snapshots: Snapshots | None = None  # Unless the graph is only for StableHLO, or to be examined.
 
     def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
         super().__init__(call, plan, Attempts())

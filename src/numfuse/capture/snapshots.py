@@ -20,6 +20,7 @@ from numfuse.capture.outputs import Outputs
 from numfuse.errors import CaptureError
 from numfuse.ir.changes import store_changes
 from numfuse.ir.devices import DeviceArray
+from numfuse.ir.exits import Contents, Restore, Stores
 from numfuse.ir.graph import Node, Value, emit
 from numfuse.ir.types import Array
 from numfuse.ops.effects import Snapshot
@@ -32,14 +33,14 @@ from numfuse.tracing.tracers import TracedArray
 class WriteBack:
     """Gives the caller's arrays their contents, and its objects their changes."""
 
-    arrays: Sequence[tuple[Fetch, Recipe]]
+    arrays: Sequence[tuple[Fetch, Contents]]
     changes: Sequence[Recipe]
     refusal: CaptureError | None  # Why the objects' changes cannot be made, if so.
 
     def __call__(self, values: Sequence[Array], items: Sequence[Any]) -> None:
         run = Run(values, items)
         # A value may lie in the memory of another of the caller's arrays, so those come last.
-        pairs = [(stored(items), contents(run)) for stored, contents in self.arrays]
+        pairs = [(stored(items), contents.among(values)) for stored, contents in self.arrays]
         moves = [(old, np.array(new)) for old, new in pairs if not _lies_in(old, new)]
         for change in self.changes:
             change(run)
@@ -60,16 +61,18 @@ def _lies_in(home: Array | DeviceArray, contents: Array) -> bool:
 class _Changes(Outputs):
     """As `Outputs`, but it emits no work on arrays."""
 
-    def contents(self, cell: Cell) -> Recipe:
+    def contents(self, cell: Cell) -> Contents:
         """As `Cell.read`."""
         twins = [(flag, twin.value) for twin, flag in cell.newer_twins() if twin.dirty]
-        newer = [(self.operand(flag), self.operand(value)) for flag, value in reversed(twins)]
-        own = self.operand(cell.value)
-        return lambda run: next((value(run) for flag, value in newer if flag(run)), own(run))
+        newer = tuple((self._place(flag), self._place(value)) for flag, value in reversed(twins))
+        return Contents(self._place(cell.value), newer)
+
+    def _place(self, value: Value) -> int:
+        return self.operand(value).position
 
     def new_memory(self, cell: Cell) -> Recipe:
         contents = self.contents(cell)
-        return self.once(lambda run: contents(run).copy())
+        return self.once(lambda run: contents.among(run.arrays).copy())
 
     def is_alone(self, item: TracedArray, shown: Any) -> bool:
         return False
@@ -82,8 +85,10 @@ class Snapshots:
         self._inputs = inputs
         self._taken: list[tuple[Node, Collection[Cell]]] = []  # Each with the arrays that it holds.
 
-    def has_changes(self) -> bool:
-        return bool(self._changed_arrays() or self._changes(_Changes(self._inputs)))
+    def delays_errors(self) -> bool:
+        """Whether an exception of capture is left to the run, since something comes before it."""
+        has_changes = self._changed_arrays() or self._changes(_Changes(self._inputs))
+        return bool(has_changes) or any(node.effect for node in self._inputs.trace.root.nodes)
 
     def _changed_arrays(self) -> dict[Cell, ArrayInput]:
         return {
@@ -125,9 +130,17 @@ class Snapshots:
         changes: Sequence[Recipe],
         refusal: CaptureError | None,
     ) -> None:
-        arrays = [(item.stored, template.contents(cell)) for cell, item in cells.items()]
-        restore = WriteBack(arrays, changes, refusal) if arrays or changes or refusal else None
+        arrays = [(item, template.contents(cell)) for cell, item in cells.items()]
+        restore = self._restore(arrays, changes, refusal) if arrays or changes or refusal else None
         self._taken.append((emit(Snapshot(restore, starts_iteration), template.values), cells))
+
+    def _restore(
+        self,
+        arrays: Sequence[tuple[ArrayInput, Contents]],
+        changes: Sequence[Recipe],
+        refusal: CaptureError | None,
+    ) -> Restore:
+        return WriteBack([(item.stored, contents) for item, contents in arrays], changes, refusal)
 
     def protect(self, written: Sequence[ArrayInput]) -> None:
         """Keep each array that the call writes intact wherever it has not been written yet."""
@@ -138,3 +151,27 @@ class Snapshots:
         for node, cells in self._taken:
             intact: list[Value] = [item.parameter for item in written if item.cell not in cells]
             node.operands = (*node.operands, *intact)
+
+
+class ExportSnapshots(Snapshots):
+    """The caller of an exported function has only arrays, and native code stores to them."""
+
+    def delays_errors(self) -> bool:
+        return False  # A function that could only fail is better not exported.
+
+    def _changes(self, template: _Changes) -> Sequence[Recipe]:
+        return ()
+
+    def _restore(
+        self,
+        arrays: Sequence[tuple[ArrayInput, Contents]],
+        changes: Sequence[Recipe],
+        refusal: CaptureError | None,
+    ) -> Restore:
+        position = self._inputs.trace.root.parameters.index  # An export keeps them all.
+        return Stores(tuple((position(item.parameter), contents) for item, contents in arrays))
+
+    def stored_cells(self) -> set[Cell]:
+        """The arrays that have changed at some exit, even if not by the time of any return."""
+        nodes = set(self._inputs.trace.root.walk())
+        return {cell for node, cells in self._taken if node in nodes for cell in cells}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from numfuse.capture.fetchers import Listed, Scalar, Size
 from numfuse.capture.program import Program
 from numfuse.capture.signature import Kind, Walk, dissect
 from numfuse.errors import CaptureError
-from numfuse.ir.graph import Graph, Value, building
+from numfuse.ir.exits import Stores
+from numfuse.ir.graph import Graph, Node, Value, building, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.standalone import Port, Role
 from numfuse.ops import build
-from numfuse.ops.effects import HostCall
+from numfuse.ops.effects import HostCall, Snapshot
 from numfuse.passes.dead_code import remove_dead_code
 
 
@@ -39,6 +41,40 @@ def fixed_arguments(program: Program, walk: Walk, arguments: range) -> dict[str,
     }
 
 
+class _Home(NamedTuple):
+    """The parameter that takes the place of a written one."""
+
+    parameter: Value
+    position: int
+    axes: tuple[int, ...]  # These turn a value in the old one's memory order into C order.
+
+
+class _Detacher(Cloner):
+    """Makes snapshots speak of the new parameters."""
+
+    def __init__(self, old: Graph) -> None:
+        super().__init__()
+        self._parameters = old.parameters
+        self.homes: dict[Value, _Home] = {}
+
+    def visit(self, node: Node) -> Sequence[Value]:
+        if not isinstance(op := node.op, Snapshot):
+            return super().visit(node)
+        # Any operand that the stores do not name is a parameter which is to be left intact.
+        homes = self.homes
+        saved = [homes[old].parameter if old in homes else self.value(old) for old in node.operands]
+        if isinstance(op.restore, Stores):
+            arrays = [(homes[self._parameters[at]], item) for at, item in op.restore.arrays]
+            for home, contents in arrays:
+                for at in (contents.own, *(value for _, value in contents.twins)):
+                    saved[at] = build.transpose(self.value(node.operands[at]), home.axes)
+                for flag, _ in contents.twins:
+                    saved[flag] = self.value(node.operands[flag])
+            stores = Stores(tuple((home.position, contents) for home, contents in arrays))
+            op = dataclasses.replace(op, restore=stores)
+        return emit(op, saved).results
+
+
 def detach(
     program: Program, walk: Walk, arguments: range, embed: bool
 ) -> tuple[Graph, Sequence[Port]]:
@@ -50,7 +86,7 @@ def detach(
             f"{names} overlap and are written, so this function cannot be exported",
             hint="use one array, and slice it inside the function",
         )
-    old, cloner = program.graph, Cloner()
+    old, cloner = program.graph, _Detacher(program.graph)
     ports: list[Port] = []
     used = {*old.results, *(value for node in old.nodes for value in node.uses)}
     written = {old.parameters[at]: result for result, at in old.writes.items()}
@@ -70,13 +106,14 @@ def detach(
             else:
                 order = program.orders.get(value, tuple(range(value.ndim)))
                 axes = tuple(map(int, np.argsort(order)))
-                if value in written:
-                    graph.writes[written[value]] = len(ports)
-                    restored[written[value]] = axes
-                ports.append(port)
                 type = cloner.type(value.type.with_shape(tuple(value.shape[at] for at in axes)))
                 parameter = graph.parameter(type)
                 cloner.keep_bounds(value, parameter)
+                if value in written:
+                    graph.writes[written[value]] = len(ports)
+                    restored[written[value]] = axes
+                    cloner.homes[value] = _Home(parameter, len(ports), axes)
+                ports.append(port)
                 is_permuted = order != tuple(range(value.ndim))
                 cloner.copies[value] = (
                     build.transpose(parameter, order) if is_permuted else parameter

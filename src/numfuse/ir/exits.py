@@ -11,6 +11,7 @@ moment. These are its *frame state*, as at a deoptimisation point of a JIT compi
 the check of `at` has two more operands, the filled `x` and the new `steps`. Nothing is done with
 them while the check holds, but they are alive, so no pass can overwrite or reorder what they need.
 If it fails, the back end notes them on the exception, and the caller's side stores them.
+An exported function has no such side, so its frame states say in `Stores` where the values go.
 """
 
 from __future__ import annotations
@@ -32,6 +33,32 @@ class FrameState:
 
     restore: Restore | None
     count: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Which value of a frame state holds what one array has in it.
+
+    After `y = x if c else z; y += 1`, the contents of `x` are the new `y` if `c`, else its own.
+    """
+
+    own: int
+    twins: tuple[tuple[int, int], ...] = ()  # A flag and a value. The first true flag wins.
+
+    def among(self, values: Sequence[Array]) -> Array:
+        return values[next((value for flag, value in self.twins if values[flag]), self.own)]
+
+
+@dataclass(frozen=True)
+class Stores:
+    """A `Restore` that is plain data, which native code can follow. Its inputs are the graph's."""
+
+    arrays: tuple[tuple[int, Contents], ...]  # By the parameter's position.
+
+    def __call__(self, values: Sequence[Array], inputs: Sequence[Any]) -> None:
+        moves = [(inputs[at], contents.among(values).copy()) for at, contents in self.arrays]
+        for home, new in moves:
+            home[...] = new
 
 
 class Progress(NamedTuple):

@@ -25,11 +25,11 @@ def drop_snapshots(graph: Graph) -> Graph:
     return remove_dead_code(rewrite(graph, lambda n: () if isinstance(n.op, Snapshot) else None))
 
 
-def attach_frame_states(graph: Graph) -> Graph:
+def attach_frame_states(graph: Graph, polls: bool = True) -> Graph:
     """Leave no snapshot. Every check has a frame state, which makes the passes keep its order."""
     if not any(node.effect for node in graph.nodes):
         return graph
-    return _Attacher().graph(graph)
+    return _Attacher(polls).graph(graph)
 
 
 def _starts_iteration(node: Node) -> bool:
@@ -37,8 +37,9 @@ def _starts_iteration(node: Node) -> bool:
 
 
 class _Attacher(Cloner):
-    def __init__(self) -> None:
+    def __init__(self, polls: bool) -> None:
         super().__init__()
+        self._polls = polls
         self._state = FrameState(None, 0)
         self._values: Sequence[Value] = ()
         self._bodies: set[Region] = set()
@@ -52,7 +53,7 @@ class _Attacher(Cloner):
         return results
 
     def _safepoint(self) -> None:
-        if self._state != FrameState(None, 0):
+        if self._polls and self._state != FrameState(None, 0):
             emit(Safepoint(state=self._state), self._values)
 
     def visit(self, node: Node) -> Sequence[Value]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -12,9 +12,10 @@ from numfuse.backends.c.bounds import Bounds
 from numfuse.backends.c.fourier import fourier
 from numfuse.backends.c.interface import Interface
 from numfuse.backends.c.sorting import MergeSorter
+from numfuse.backends.c.unwinding import Unwinder
 from numfuse.backends.c.workspace import Workspace
 from numfuse.backends.cpu.emission import Main
-from numfuse.backends.cpu.flow import Flow
+from numfuse.backends.cpu.flow import Flow, Site
 from numfuse.backends.cpu.libraries import EMITTERS, partition, sorting
 from numfuse.backends.cpu.libraries.calls import RoutineCalls
 from numfuse.backends.cpu.libraries.function import Function
@@ -24,18 +25,20 @@ from numfuse.backends.llvm.builder import I64, Builder, Value
 from numfuse.backends.llvm.evaluator import Frame, Options
 from numfuse.ir.graph import Graph, Node
 from numfuse.loops.chains import cut_chains
+from numfuse.loops.expressions import Slot
 from numfuse.loops.lowering import lower
 from numfuse.loops.memory import Memory, plan_memory
 from numfuse.loops.program import Allocate, Callback, Repeat, Step, Unwind
 from numfuse.ops import build
-from numfuse.ops.effects import Check
+from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.ops.routines import Routine
 
 BAD_ARGUMENT, RESULT_TOO_LARGE = 1, 3
-# By status. Each of the program's checks has a later one.
+_UNKNOWN = -1  # The status of a guard, which cannot fail: see `passes.hoisting`.
+# By status. Each message of the program's checks has a later one.
 _MESSAGES = {
     0: "success",
     BAD_ARGUMENT: "ValueError: a size is out of range, or the workspace is null",
@@ -76,6 +79,9 @@ class Exported(Main):
         cut_chains(program, threads)
         super().__init__(graph, program, plan_memory(program), options)
         self.storage.plan(program)
+        self._statuses = {message: status for status, message in sorted(_MESSAGES.items())}
+        self._unwinder = Unwinder(self.frame, self.storage, graph)
+        self._first_shared = 0  # The first site of the latest loop that threads share.
         self._emit_body()
         with self.builder.goto_block(self.storage.prologue):
             sizes = [
@@ -115,16 +121,41 @@ class Exported(Main):
             )
         storage.point(step.slot, storage.home(len(self.source.parameters) + step.result))
 
+    def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
+        self._first_shared = len(self.sites)
+        super()._share(loop, private)
+
+    def _cases(self, site: Value | int, kind: type[Callback | Unwind]) -> Iterator[Site]:
+        """Each site that this may be. What is emitted meanwhile runs only if it is that one."""
+        if isinstance(site, int):
+            yield self.sites[site]
+            return
+        for number, case in enumerate(self.sites[self._first_shared :], self._first_shared):
+            if isinstance(case.step, kind):
+                with self.builder.if_then(site.equals(number)):
+                    yield case
+
     def _report(self, site: Value | int) -> None:
-        self.storage.status.set(site + len(_MESSAGES))
+        for case in self._cases(site, Callback):
+            assert isinstance(case.step, Callback)
+            self.storage.status.set(self._status(case.step.node))
+
+    def _status(self, check: Node) -> int:
+        """The copies of a check, such as the one in a fallback, share a status."""
+        if check.op == UNREACHABLE:
+            return _UNKNOWN
+        return self._statuses.setdefault(_message(check), len(self._statuses))
+
+    def _unwind(self, site: Value | int) -> None:
+        for case in self._cases(site, Unwind):
+            self._unwinder.store(case, self.saved_words)
 
     def _may_stop(self, exit: Unwind | None) -> None:
         """Signals are the caller's business."""
 
     def messages(self) -> list[str]:
         """By status."""
-        checks = [site.step.node for site in self.sites if isinstance(site.step, Callback)]
-        return [*(_MESSAGES[status] for status in sorted(_MESSAGES)), *map(_message, checks)]
+        return list(self._statuses)
 
 
 def _message(node: Node) -> str:

@@ -116,13 +116,14 @@ def _about_call(standalone: Standalone, program: Exported, size: str) -> Iterato
         values = (f"{name} = {reprlib.repr(value)}" for name, value in standalone.fixed.items())
         yield from _paragraph(f"These arguments are compiled in: {', '.join(values)}.")
     yield from _paragraph(
-        f"Returns 0 for success, or else a status for {interface.name}_error. After a failure, "
-        "whatever it writes may be partly written."
+        f"Returns 0 for success, or else a status for {interface.name}_error. After a failed "
+        "check, arguments hold what NumPy would have left in them, and results are unspecified."
     )
     if any(item.kind is Kind.CAPACITY for item in interface.parameters):
         yield from _paragraph(
             f"If a result does not fit, the status is {interface.prefix}_RESULT_TOO_LARGE and its "
-            "shape says how much room it needs. Shapes that were not reached are zeros."
+            "shape says how much room it needs. Shapes that were not reached are zeros. Restore "
+            "any written arguments before calling again."
         )
     yield from _paragraph(
         "Arrays are in C order, and aligned as their elements. What is written may overlap nothing "

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from numfuse.backends.c.bounds import Bounds
-from numfuse.backends.c.interface import Interface
+from numfuse.backends.c.interface import Interface, Kind
 from numfuse.backends.cpu.storage import (
     OUT_OF_MEMORY,
     TOO_LARGE,
@@ -27,7 +27,7 @@ from numfuse.backends.llvm.evaluator import Frame
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.loops.memory import Memory
-from numfuse.loops.program import Delivery, Program, Reserve, walk
+from numfuse.loops.program import Delivery, Program, Reserve, walk_with_cold
 from numfuse.passes.buffers import aligned
 
 # A bound may be far above the truth, so it is used only if it is modest with axes this long.
@@ -73,10 +73,20 @@ class Workspace(Storage):
         for shape, itemsize in arrays:
             if (bound := self._bounds.shape(shape)) is None:
                 return None
-            if not self._interface.is_known(shape) and not is_modest(bound, itemsize):
+            is_known = self._interface.is_known(shape)
+            if not (is_known or is_modest(bound, itemsize) or self._fits_an_argument(bound)):
                 return None
             bounded.append((bound, itemsize))
         return _Demand(tuple(bounded), copies)
+
+    def _fits_an_argument(self, bound: Shape) -> bool:
+        """A loop keeps a copy of the part of an argument that it writes: see `loops.backups`."""
+        written = (at.value.shape for at in self._interface.parameters if at.kind is Kind.WRITTEN)
+        return any(
+            all(dims.nonnegative(whole - part) for whole, part in zip(shape, bound, strict=True))
+            for shape in written
+            if len(shape) == len(bound)
+        )
 
     def _add_room(self, block: Growing, demands: Iterable[_Demand]) -> Growing:
         with self.builder.goto_block(self.prologue):
@@ -92,7 +102,7 @@ class Workspace(Storage):
                 joined = groups[numbers[slot]] | groups[numbers[family]]
                 groups.update(dict.fromkeys(joined, joined))
         demands: dict[int, list[_Demand | None]] = {min(group): [] for group in groups.values()}
-        for step in walk(program.body):
+        for step in walk_with_cold(program.body):
             if isinstance(step, Reserve):
                 demand = self._demand([(step.shape, step.slot.dtype.itemsize)])
                 demands[min(groups[numbers[step.slot]])].append(demand)
