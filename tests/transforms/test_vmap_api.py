@@ -238,3 +238,8 @@ def test_a_list_of_unknown_length_is_no_tree():
         interpreted(nf.vmap(halves))(ROWS[0])
     with pytest.raises(nf.CaptureError, match="known only at run time"):
         interpreted(lambda x: nf.tree.map(np.sum, halves(x)))(4.0)
+
+
+def test_braces_in_a_key_are_not_a_format():
+    with pytest.raises(ValueError, match=r"unequal sizes.*x_\{a\}"):
+        nf.vmap(lambda d: d["x_{a}"] + d["b"])({"x_{a}": np.ones(2), "b": np.ones(3)})

@@ -97,7 +97,8 @@ def _batches(mapped: Sequence[_Mapped], axis_size: int | None) -> tuple[Dim, lis
     owner, size = (given + sizes)[0]
     values = []
     for leaf, (name, own) in zip(mapped, sizes, strict=True):
-        message = f"`vmap` got unequal sizes: {{}} for {owner}, but {{}} for {name}"
+        first, second = (text.replace("{", "{{").replace("}", "}}") for text in (owner, name))
+        message = f"`vmap` got unequal sizes: {{}} for {first}, but {{}} for {second}"
         if isinstance(own, int) and isinstance(size, int) and own != size:
             raise value_error(message.format(size, own), "check `in_axes`")
         value = build.move_axis(leaf.item.value, leaf.axis, 0)
