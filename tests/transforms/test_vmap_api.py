@@ -243,3 +243,17 @@ def test_a_list_of_unknown_length_is_no_tree():
 def test_braces_in_a_key_are_not_a_format():
     with pytest.raises(ValueError, match=r"unequal sizes.*x_\{a\}"):
         nf.vmap(lambda d: d["x_{a}"] + d["b"])({"x_{a}": np.ones(2), "b": np.ones(3)})
+
+
+def test_a_sum_of_a_view_that_cannot_be_merged_compiles():
+    def f(p):
+        z, a = p[:3] * 1, np.outer(p[:3], p[1:])
+        for i in range(2):
+            z[1:] -= z[:-1] * a[-1, i - 1]
+            inner = nf.grad(lambda u: np.sum(np.sin(u * p[:3])) * p.mean())
+            z *= np.cos(inner(np.einsum("ij,j,i->i", a, p[1:], p[:3])))
+        return z.sum()
+
+    points = np.random.default_rng(0).normal(size=(4, 2))
+    wanted = [nf.grad(f)(point) for point in points.T]
+    np.testing.assert_allclose(nf.jit(nf.vmap(nf.grad(f), 1), strict=True)(points), wanted)

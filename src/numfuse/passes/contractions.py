@@ -5,6 +5,7 @@ from __future__ import annotations
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
+from numfuse.ops.build import can_read_again
 from numfuse.ops.reductions import ArgReduce, MatMul, Reduce, identity
 from numfuse.passes import windows
 from numfuse.passes.emitter import Emitter, uniform
@@ -23,7 +24,8 @@ def simplify_reduce(out: Emitter, op: Reduce, operand: Value) -> Value | None:
     axes = [axis for axis in range(len(shape)) if shape[axis] != 1 or axis not in op.axes]
     if (view := as_view(operand)) and (op.combine == "add" or dtype.kind in "iub"):
         order = windows.used_axes(view[1].index)
-        if sorted(order) == axes:
+        # A view that cannot be merged would be transposed back again, without end.
+        if sorted(order) == axes and operand.producer and can_read_again(operand.producer):
             axes = order  # Follow the memory, which lets a transpose of the operand cancel.
     if op.axes and axes == list(range(len(shape))):
         return None
