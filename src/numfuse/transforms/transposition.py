@@ -1,4 +1,8 @@
-"""Runs a linear region backwards, from the cotangents of its results to those of its inputs."""
+"""Runs a linear region backwards, from the cotangents of its results to those of its inputs.
+
+The cotangent of a 16-bit float is a float32 until it leaves, since a sum of ones would stop growing
+at 2,048 in float16 and at 256 in bfloat16.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, building, emit, located
 from numfuse.ir.rewrite import Cloner
-from numfuse.ir.types import INDEX_SCALAR
+from numfuse.ir.types import INDEX_SCALAR, ArrayType, arithmetic_dtype
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop, index_parameter
 from numfuse.ops.rules.cotangents import Cotangent
 from numfuse.ops.rules.tables import TRANSPOSE, NotLinearError
+from numfuse.ops.rules.tools import widened
 from numfuse.ops.views import Reshape
 from numfuse.transforms.dependence import needed_nodes, with_sizes
 from numfuse.transforms.linear import (
@@ -30,7 +35,8 @@ def transpose(region: Region, cotangents: Sequence[Value | None]) -> list[Value 
     transposer = _Transposer(region)
     transposer.sweep(region, cotangents)
     inputs = input_node(region)
-    return list(map(transposer.take_nonzero, inputs.results)) if inputs else []
+    sums = [(transposer.take_nonzero(value), value) for value in (inputs.results if inputs else ())]
+    return [total and build.cast(total, value.dtype) for total, value in sums]
 
 
 class _Transposer(Cloner):
@@ -61,7 +67,9 @@ class _Transposer(Cloner):
     def sum(self, value: Value) -> Cotangent:
         if value not in self.sums:
             self.provide([value])
-            self.sums[value] = fresh = Cotangent(self.type(value.type))
+            self.sums[value] = fresh = Cotangent(
+                self.type(value.type).with_dtype(arithmetic_dtype(value.dtype))
+            )
             # Reads through a reshape then add to its operand's running sum, not to new zeros.
             node = value.producer
             if node and isinstance(node.op, Reshape) and value.region is self.inner:
@@ -79,7 +87,7 @@ class _Transposer(Cloner):
     def add(self, values: Sequence[Value], terms: Sequence[Value | None]) -> None:
         for value, term in zip(values, terms, strict=True):
             if term and value in self.linear:
-                self.sum(value).add(term)
+                self.sum(value).add(widened(term))
 
     def sweep(self, region: Region, cotangents: Sequence[Value | None]) -> None:
         self.add(region.results, cotangents)
@@ -100,10 +108,11 @@ class _Transposer(Cloner):
     def operation(self, node: Node) -> None:
         cotangents = [self.sum(value).take() for value in node.results]
         if isinstance(node.op, CustomTranspose):
-            self.add(node.operands, self.inline(node.regions[0], cotangents))
+            narrow = list(map(build.cast, cotangents, (value.dtype for value in node.results)))
+            self.add(node.operands, self.inline(node.regions[0], narrow))
             return
         operands = [
-            self.sum(value) if value in self.linear else self.value(value)
+            self.sum(value) if value in self.linear else widened(self.value(value))
             for value in node.operands
         ]
         if not (rule := TRANSPOSE.rules.get(type(node.op))):
@@ -185,7 +194,7 @@ class _Transposer(Cloner):
             carried = []
             for value, own in zip(ends, axes, strict=True):
                 shape = tuple(sizes.get(pair, self.dim(pair[0])) for pair in own)
-                carried.append(body.parameter(value.type.with_shape(shape)))
+                carried.append(body.parameter(ArrayType(shape, arithmetic_dtype(value.dtype))))
             self.bind(old.parameters, [build.dim_value(trips.dim - 1 - step.dim)])
             self.add(threaded, carried[len(live) :])
             incoming = dict(zip(live, carried, strict=False))

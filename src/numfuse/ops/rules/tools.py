@@ -10,7 +10,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, kind_of
+from numfuse.ir.types import BOOL, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.ops.elementwise import Cast, Select
 from numfuse.ops.markers import Scale
@@ -23,6 +23,14 @@ def is_inexact(value: Value) -> bool:
 
 def or_zeros(tangent: Value | None, primal: Value) -> Value:
     return tangent or build.zeros(primal.type)
+
+
+def widened(value: Value) -> Value:
+    """A 16-bit float as float32. A constant stays visibly constant."""
+    dtype, fixed = arithmetic_dtype(value.dtype), build.known(value)
+    if dtype != value.dtype and fixed is not None and not fixed.ndim:
+        return build.full(value.shape, fixed, dtype)
+    return build.cast(value, dtype)
 
 
 def total(*terms: Value | None) -> Value | None:
@@ -55,6 +63,13 @@ def scale(operand: Value, factor: Value, name: Literal["multiply", "divide"] = "
         unit = name == "multiply" and np.all(first == 1)
         return factor if unit else build.apply(name, operand, factor)
     return Scale(name)(operand, factor)
+
+
+def half_square_tangent(x: Value, tangent: Value) -> Value:
+    """The tangent of `abs(x)**2 / 2`. Where `x` is 0 it is 0, whatever its cotangent."""
+    if x.dtype.kind != "c":
+        return Scale("multiply", symmetric=True)(tangent, x)
+    return build.apply("real", Scale("multiply", True)(tangent, build.apply("conjugate", x)))
 
 
 def fit(value: Value, shape: Shape) -> Value:
