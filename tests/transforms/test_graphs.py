@@ -37,12 +37,12 @@ X, AT = normal(5, 2), np.array([2, 0, 3])
 
 def test_a_shared_matrix_gets_one_product():
     def function(x, weights):
-        return total(apply("tanh", MatMul()(x, build.broadcast(weights, (4, 5, 2)))))
+        return total(apply("exp", MatMul()(x, build.broadcast(weights, (4, 5, 2)))))
 
     graph = graph_of(gradient(function), normal(4, 3, 5), X)
     shapes = [node.result.shape for node in nodes_of(graph, MatMul)]
     assert sorted(shapes[1:]) == [(5, 2), (12, 5)]
-    assert [node.op.name for node in nodes_of(graph, Elementwise)].count("tanh") == 1
+    assert [node.op.name for node in nodes_of(graph, Elementwise)].count("exp") == 1
 
 
 def test_slices_that_tile_are_joined():

@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from numfuse.api.differentiated import at_order, constants, order
+from numfuse.api.differentiated import constants
 from numfuse.api.leaves import Numbers, describe, function_name, matching, settled, type_error
 from numfuse.api.options import positional_names
 from numfuse.ir.graph import Region, Value, values_in
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build, calls
+from numfuse.ops.slopes import at_order, order
 from numfuse.tracing import trees
 from numfuse.tracing.containers import Transparent
 from numfuse.tracing.enclosures import Enclosure

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from numfuse.api.leaves import (
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ops import build
+from numfuse.ops.slopes import at_order, order
 from numfuse.tracing import trees
 from numfuse.tracing.convert import traced
 from numfuse.tracing.enclosures import Enclosure
@@ -28,18 +27,6 @@ from numfuse.tracing.substitutes import Substitutes, like
 from numfuse.tracing.trace import current
 from numfuse.tracing.tracers import Opaque, Traced
 from numfuse.transforms import forward
-
-# How many derivatives will be taken of what is being captured. None: no transform is around it.
-order: ContextVar[int | None] = ContextVar("order", default=None)
-
-
-@contextlib.contextmanager
-def at_order(count: int) -> Iterator[None]:
-    token = order.set(count)
-    try:
-        yield
-    finally:
-        order.reset(token)
 
 
 def _call_with_aux(

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.api.differentiated import order
 from numfuse.api.transformed import transformed
 from numfuse.ir.types import kind_of
 from numfuse.ops import calls
 from numfuse.ops.markers import StopGradient
+from numfuse.ops.slopes import order
 from numfuse.tracing import ties, trees
 from numfuse.tracing.enclosures import Enclosure, spliced
 from numfuse.tracing.regions import for_each_option

@@ -86,7 +86,8 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     values = floats(x)
     if approximate:
         inner = math.sqrt(2 / math.pi) * (values + 0.044715 * (values * values * values))
-        return 0.5 * values * (1 + np.tanh(inner))
+        # This is `(1 + tanh(inner)) / 2`, with one exponential for both the value and its slope.
+        return values * sigmoid(2 * inner)
     from scipy.special import erfc  # SciPy is slow to import.
 
     return 0.5 * values * erfc(values * -math.sqrt(0.5)).astype(values.dtype)

@@ -18,6 +18,7 @@ from numfuse.numpy_api.operands import (
     strong,
 )
 from numfuse.ops import build
+from numfuse.ops.slopes import differentiated_as
 from numfuse.tracing.broadcasting import stretch
 from numfuse.tracing.convert import as_dtype, fit, scalar_or_array, value_of
 from numfuse.tracing.dispatch import implements
@@ -124,7 +125,9 @@ def _corrcoef(x: Any, y: Any = None, rowvar: Any = True, *, dtype: Any = None) -
     spread = np.sqrt(np.diagonal(covariance).real)
     result = covariance / spread[:, None] / spread
     # Rounding may carry a coefficient just past 1.
+    exact = result.value
     result.real[...] = np.clip(result.real, -1, 1)
     if result.dtype.kind == "c":
         result.imag[...] = np.clip(result.imag, -1, 1)
+    result.write(differentiated_as(result.value, lambda: exact))
     return result

@@ -15,6 +15,7 @@ from numfuse.numpy_api.operands import FLOAT16, UINT64
 from numfuse.ops import build
 from numfuse.ops.build import apply, divide, multiply, select
 from numfuse.ops.elementwise import Bitcast
+from numfuse.ops.slopes import differentiated_as, with_slopes
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 LOGICAL = {f"logical_{name}": f"bitwise_{name}" for name in ("and", "or", "xor")}
@@ -46,7 +47,8 @@ def _heaviside(x: Value, at_zero: Value) -> Value:
 
 def _modf(x: Value) -> tuple[Value, Value]:
     whole = apply("trunc", x)
-    return apply("copysign", select(apply("isinf", x), 0, build.subtract(x, whole)), x), whole
+    rest = select(apply("isinf", x), 0, build.subtract(x, whole))
+    return differentiated_as(apply("copysign", rest, x), lambda: rest), whole
 
 
 def _lcm(a: Value, b: Value) -> Value:
@@ -67,7 +69,8 @@ def _nextafter(x: Value, toward: Value) -> Value:
     smallest = apply("bitwise_or", apply("bitwise_and", target, 0x8000), 1)
     moved = Bitcast(x.dtype)(select(apply("equal", x, 0), smallest, stepped))
     is_nan = build.any_of(apply("isnan", x), apply("isnan", toward))
-    return select(is_nan, math.nan, select(apply("equal", x, toward), toward, moved))
+    moved = select(is_nan, math.nan, select(apply("equal", x, toward), toward, moved))
+    return differentiated_as(moved, lambda: x)
 
 
 def _spacing(x: Value) -> Value:
@@ -80,6 +83,11 @@ def _spacing(x: Value) -> Value:
 def _root(x: Value) -> Value:
     """`pow(x, 0.5)`, which differs from `sqrt` at -0.0 and minus infinity."""
     return select(apply("equal", x, -math.inf), math.inf, build.add(apply("sqrt", x), 0.0))
+
+
+def _root_cubed(x: Value) -> Value:
+    value = multiply(apply("absolute", x), _root(x))
+    return with_slopes(value, [x], lambda x, _: multiply(_root(x), 1.5))
 
 
 def _square(x: Value) -> Value:
@@ -96,7 +104,7 @@ _CONSTANT_POWERS: dict[complex, tuple[str, Callable[[Value], Value]]] = {
     -1: ("f", lambda x: divide(1, x)),
     -2: ("f", lambda x: _square(divide(1, x))),
     0.5: ("f", _root),
-    1.5: ("f", lambda x: multiply(apply("absolute", x), _root(x))),
+    1.5: ("f", _root_cubed),
     -0.5: ("f", lambda x: divide(1, _root(x))),
     -1.5: ("f", lambda x: divide(divide(1, _root(x)), apply("absolute", x))),
 }

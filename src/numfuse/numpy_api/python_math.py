@@ -27,6 +27,7 @@ from numfuse.numpy_api.reductions import product, reduced
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, repeat, select, subtract
 from numfuse.ops.indexing import Gather
+from numfuse.ops.slopes import differentiated_as, with_slopes
 from numfuse.tracing.convert import python_scalar, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.tracers import Traced
@@ -175,12 +176,20 @@ def _remainder(x: Value, y: Value) -> Value:
     beyond = subtract(size, rest)
     is_odd = apply("greater_equal", apply("fmod", _magnitude(x), add(size, size)), size)
     goes_up = select(apply("equal", rest, beyond), is_odd, apply("greater", rest, beyond))
-    return multiply(apply("copysign", 1.0, x), select(goes_up, apply("negative", beyond), rest))
+    result = multiply(apply("copysign", 1.0, x), select(goes_up, apply("negative", beyond), rest))
+    return with_slopes(
+        result,
+        [x, y],
+        lambda *_: build.constant(1.0),
+        lambda x, y, result: apply("rint", divide(subtract(result, x), y)),
+    )
 
 
 @lowers(math.hypot)
 def _hypot(*coordinates: Value) -> Value:
-    return functools.reduce(functools.partial(apply, "hypot"), map(_magnitude, coordinates))
+    if len(coordinates) == 1:
+        return _magnitude(*coordinates)
+    return functools.reduce(functools.partial(apply, "hypot"), coordinates)
 
 
 @implements(math.dist)
@@ -252,7 +261,7 @@ def _rect(radius: Value, angle: Value) -> Value:
     on_axis = multiply(apply("copysign", 1.0, radius), angle)
     point = apply("complex", x, select(apply("equal", angle, 0), on_axis, y))
     is_origin = build.all_of(apply("equal", radius, 0), apply("isnan", x))
-    return select(is_origin, 0, point)
+    return differentiated_as(select(is_origin, 0, point), lambda: apply("complex", x, y))
 
 
 @lowers(math.gcd, INDEX)

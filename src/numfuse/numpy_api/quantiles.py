@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +32,7 @@ from numfuse.numpy_api.sorting import partitioned
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort
+from numfuse.ops.slopes import nan_where
 from numfuse.tracing import regions
 from numfuse.tracing.broadcasting import broadcast_shape, stretch
 from numfuse.tracing.convert import (
@@ -99,7 +99,9 @@ class _Ranked:
             is_undefined = self.count == 0
             if not self.skips_nan:
                 is_undefined = is_undefined | np.any(np.isnan(fresh(self.unsorted)), -1)
-            result = np.where(is_undefined, math.nan, result)
+            result = scalar_or_array(
+                nan_where(stretch(is_undefined.value, result.dims), result.value)
+            )
         value = result.value
         target: Any = output_array(out)
         if target is not None:

@@ -23,6 +23,7 @@ from numfuse.numpy_api.operands import (
     strong,
 )
 from numfuse.ops import build
+from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.views import Window
 from numfuse.tracing.broadcasting import broadcast_together
 from numfuse.tracing.concrete import constant
@@ -71,6 +72,7 @@ def linspace(
     span, divisor = build.subtract(last, first), dims.maximum(gaps, 1)
     if NUMPY >= (2, 6):  # Equal infinities are no distance apart.
         span = build.select(build.apply("equal", first, last), 0, span)
+        span = differentiated_as(span, lambda: build.subtract(last, first))
     step, counts = build.divide(span, divisor), build.cast(build.iota(shape, 0), working)
     # If a step is too small to represent, NumPy divides the counts instead.
     vanishes = build.reduce("bitwise_or", build.apply("equal", step, 0))

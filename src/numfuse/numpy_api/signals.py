@@ -27,6 +27,7 @@ from numfuse.numpy_api.sorting import insertion_points
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.indexing import Gather
+from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.views import Window
 from numfuse.tracing import regions
 from numfuse.tracing.concrete import prefer_static
@@ -138,12 +139,16 @@ def _correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
     return _sliding_products(strong(a), strong(v), mode, True)
 
 
-def _between(x: Any, xs: list[Any], ys: list[Any]) -> Any:
+def _between(x: Any, xs: list[Any], ys: list[Any]) -> Value:
     slope = (ys[1] - ys[0]) / (xs[1] - xs[0])
     # Beside an infinite value, only the line from the other end is defined.
-    result = slope * (x - xs[0]) + ys[0]
-    result = np.where(np.isnan(result), slope * (x - xs[1]) + ys[1], result)
-    return np.where((np.isnan(result) & (ys[0] == ys[1])) | (x == xs[0]), ys[0], result)
+    line = slope * (x - xs[0]) + ys[0]
+    result = np.where(np.isnan(line), slope * (x - xs[1]) + ys[1], line)
+    result = np.where((np.isnan(result) & (ys[0] == ys[1])) | (x == xs[0]), ys[0], result)
+    exact: Any = np.where(x == xs[1], ys[1], result)  # Only the last knot ends its segment.
+    return differentiated_as(
+        exact.value, lambda: value_of(np.where(np.isfinite(slope), line, exact), FLOAT64)
+    )
 
 
 def _neighbourhoods(xp: Any, x: Any) -> tuple[Value, Callable[[], tuple[Value, int]]] | None:
@@ -196,13 +201,14 @@ def _interp(
 
     def evaluate(within: tuple[Value, int] | None = None) -> Any:
         above = scalar_or_array(insertion_points(xp.value, x.value, "right", within))
-        ends = [np.maximum(above - 1, 0), np.minimum(above, python_int(xp.dims[0] - 1))]
+        upper = np.minimum(np.maximum(above, 1), python_int(xp.dims[0] - 1))
+        ends = [np.maximum(upper - 1, 0), upper]
 
         def at_ends(table: Any) -> list[Any]:
             return [scalar_or_array(Gather()(table.value, end.value)) for end in ends]
 
         parts = [fp.real, fp.imag] if dtype == COMPLEX128 else [fp]
-        values = [_between(x, at_ends(xp), at_ends(part)).value for part in parts]
+        values = [_between(x, at_ends(xp), at_ends(part)) for part in parts]
         result: Any = scalar_or_array(build.apply("complex", *values) if values[1:] else values[0])
         result = np.where(np.isnan(x) & (python_int(xp.dims[0]) > 1), x, result)
         return scalar_or_array(np.where(x > xp[-1], right, np.where(x < xp[0], left, result)).value)

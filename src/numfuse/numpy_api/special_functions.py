@@ -29,7 +29,12 @@ from numfuse.numpy_api.ufuncs import call_ufunc
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
 from numfuse.ops.indexing import Gather
-from numfuse.tracing.convert import result_like, value_of
+from numfuse.ops.markers import StopGradient
+from numfuse.ops.rules.special import decay, digamma, logistic, sinc_derivative
+from numfuse.ops.rules.tools import scale
+from numfuse.ops.slopes import differentiated_as, with_slopes
+from numfuse.tracing.broadcasting import broadcast_together
+from numfuse.tracing.convert import result_like, scalar_or_array, value_of
 from numfuse.tracing.dispatch import Unlowered, implements, implements_once_imported
 
 _SCIPY = "scipy.special"
@@ -56,24 +61,28 @@ def _i0(x: Any) -> Any:
     source = inexact(x)
     if source.dtype.kind == "c":
         raise TypeError("i0 not supported for complex values")
-    size = apply("absolute", value_of(source, FLOAT64))
-    near = _series(_I0_NEAR, multiply(multiply(size, size), 0.25))
-    scale = divide(_series(_I0_FAR, divide(1, size)), apply("sqrt", multiply(size, 2 * math.pi)))
+    wide = value_of(source, FLOAT64)
+    size = apply("absolute", wide)
+    near = _series(_I0_NEAR, multiply(multiply(wide, wide), 0.25))
+    factor = divide(_series(_I0_FAR, divide(1, size)), apply("sqrt", multiply(size, 2 * math.pi)))
     root = apply("exp", multiply(size, 0.5))
-    far = multiply(multiply(root, scale), root)
-    chosen = select(apply("less", size, _I0_SPLIT), near, far)
+    far = multiply(multiply(root, factor), root)
+    chosen = smooth = select(apply("less", size, _I0_SPLIT), near, far)
     if NUMPY < (2, 6):  # NumPy overflows as soon as `exp` does.
         overflows = apply("greater", size, math.log(np.finfo(source.dtype).max))
         chosen = select(overflows, math.inf, chosen)
     chosen = select(apply("isinf", size), math.inf if NUMPY >= (2, 6) else math.nan, chosen)
+    chosen = differentiated_as(chosen, lambda: smooth)
     return result_like(build.cast(chosen, source.dtype), [source])
 
 
 @implements(np.sinc)
 def _sinc(x: Any) -> Any:
     angle = math.pi * strong(x)
-    near_zero = 1 - angle * angle / 6  # Which is 1 where it is used, and has the right derivatives.
-    return np.where(angle == 0, near_zero, np.sin(angle) / angle)[()]
+    plain: Any = np.where(angle == 0, 1, np.sin(angle) / angle)
+    operands = [value_of(angle, plain.dtype)]
+    value = with_slopes(plain.value, operands, lambda x, _: sinc_derivative(1, x))
+    return scalar_or_array(value, [plain])
 
 
 def _gamma_of_positive(x: Value) -> Value:
@@ -84,8 +93,8 @@ def _gamma_of_positive(x: Value) -> Value:
     lost = select(is_small, multiply(subtract(x, subtract(z, shift)), apply("log", z)), 0.0)
     correction = add(divide(_series(_STIRLING, divide(1, multiply(z, z))), z), lost)
     half_power = apply("power", z, subtract(multiply(z, 0.5), 0.25))
-    scale = multiply(apply("exp", correction), math.sqrt(2 * math.pi))
-    result = multiply(multiply(divide(half_power, apply("exp", z)), scale), half_power)
+    factor = multiply(apply("exp", correction), math.sqrt(2 * math.pi))
+    result = multiply(multiply(divide(half_power, apply("exp", z)), factor), half_power)
     rising = functools.reduce(multiply, (add(x, k) for k in range(_STIRLING_FROM)))
     return select(is_small, divide(result, rising), result)
 
@@ -102,7 +111,8 @@ def _gamma(x: Value) -> Value:
     listed = apply("fmin", apply("fmax", nearest, 1), _EXACT_FACTORIALS)
     factorial = Gather()(table, subtract(build.cast(listed, INDEX), 1))
     result = select(apply("less", x, 0), reflected, positive)
-    return require_in_range(select(apply("equal", x, listed), factorial, result), x)
+    result = require_in_range(select(apply("equal", x, listed), factorial, result), x)
+    return with_slopes(result, [x], lambda x, y: multiply(y, digamma(x)))
 
 
 def _ndtr(x: Value) -> Value:
@@ -111,17 +121,8 @@ def _ndtr(x: Value) -> Value:
     return multiply(tail, 0.5)
 
 
-def _decay(x: Value) -> Value:
-    """`exp(-|x|)`, with a slope at 0 that suits the formulas for `x >= 0`."""
-    return apply("exp", select(apply("less", x, 0), x, apply("negative", x)))
-
-
-def _expit(x: Value) -> Value:
-    return divide(select(apply("less", x, 0), _decay(x), 1), add(_decay(x), 1))
-
-
 def _log_expit(x: Value) -> Value:
-    return subtract(select(apply("less", x, 0), x, -0.0), apply("log1p", _decay(x)))
+    return subtract(select(apply("less", x, 0), x, -0.0), apply("log1p", decay(x)))
 
 
 def _logit(p: Value) -> Value:
@@ -132,7 +133,15 @@ def _logit(p: Value) -> Value:
 
 def _times_logarithm(name: str, x: Value, y: Value) -> Value:
     vanishes = build.all_of(apply("equal", x, 0), apply("equal", y, y))
-    return select(vanishes, 0, multiply(x, apply(name, y)))
+    logarithm = apply(name, y)
+    product = multiply(x, logarithm)
+
+    def model() -> Value:
+        # Where a probability has underflowed, an infinite slope would make its logit's NaN.
+        is_flat = build.all_of(vanishes, apply("invert", apply("isfinite", logarithm)))
+        return select(is_flat, 0, product)
+
+    return differentiated_as(select(vanishes, 0, product), model)
 
 
 def _entr(x: Value) -> Value:
@@ -143,7 +152,7 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(apply, name) for name in ("erf", "erfc")},
     "gammaln": lambda x: select(apply("isinf", x), x, apply("gammaln", x)),
     "ndtr": _ndtr,
-    "expit": _expit,
+    "expit": logistic,
     "log_expit": _log_expit,
     "logit": _logit,
     "xlogy": functools.partial(_times_logarithm, "log"),
@@ -165,6 +174,12 @@ for _name in _UFUNCS:
     implements_once_imported(_SCIPY, _name)(functools.partial(_scipy_ufunc, _name))
 
 
+def _shift(peak: Any) -> Any:
+    """What to subtract to keep `exp` in range. It cancels, so it needs no derivative."""
+    finite: Any = np.where(np.isfinite(peak), peak, 0)
+    return result_like(StopGradient()(finite.value), [finite])
+
+
 @implements_once_imported(_SCIPY, "logsumexp")
 def _logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: Any = False, return_sign: Any = False
@@ -173,13 +188,13 @@ def _logsumexp(
     if dtype.kind == "c":
         raise Unlowered
     exponents = np.atleast_1d(converted(a, dtype))
-    if b is not None:
-        b = converted(b, dtype)
-        exponents = np.where(b == 0, -math.inf, exponents)
-    peak = np.max(exponents, axis, keepdims=True, initial=-math.inf)
-    peak = np.where(np.isfinite(peak), peak, 0)
+    b = None if b is None else converted(b, dtype)
+    counted = exponents if b is None else np.where(b == 0, -math.inf, exponents)
+    peak = _shift(np.max(counted, axis, keepdims=True, initial=-math.inf))
     terms = np.exp(exponents - peak)
-    total = np.sum(terms if b is None else terms * b, axis, keepdims=True)
+    if b is not None:  # A zero weight silences an infinite term, and still has a slope.
+        terms = result_like(scale(*broadcast_together([b.value, terms.value])), [terms, b])
+    total = np.sum(terms, axis, keepdims=True)
     results = (
         [np.log(abs(total)) + peak, np.sign(total)]
         if static(return_sign)
@@ -201,6 +216,5 @@ def _softmax(x: Any, axis: Any = None) -> Any:
 @implements_once_imported(_SCIPY, "log_softmax")
 def _log_softmax(x: Any, axis: Any = None) -> Any:
     source = strong(x)
-    peak = np.max(source, axis, keepdims=True)
-    shifted = source - np.where(np.isfinite(peak), peak, 0)
+    shifted = source - _shift(np.max(source, axis, keepdims=True))
     return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))

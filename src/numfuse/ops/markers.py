@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import field
 from typing import Any, Literal
 
 import numpy as np
 
-from numfuse.ir.graph import Primitive, primitive
+from numfuse.ir.graph import Primitive, Value, primitive
 from numfuse.ir.types import Array, ArrayType, require
 
 
@@ -30,6 +32,20 @@ class Barrier(Primitive):
 
     def reference(self, operand: Array) -> Array:
         return operand
+
+
+@primitive
+class WithSlopes(Primitive):
+    """Its first operand, as an elementwise function of the others. See `ops.slopes`."""
+
+    slopes: tuple[Callable[..., Value], ...] = field(repr=False)
+
+    def infer(self, value: ArrayType, *operands: ArrayType) -> ArrayType:
+        require(all(operand == value for operand in operands), "slopes need equal types")
+        return value
+
+    def reference(self, value: Array, *operands: Array) -> Array:
+        return value
 
 
 @primitive

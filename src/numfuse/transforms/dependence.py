@@ -8,6 +8,7 @@ from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT
 from numfuse.ops.calls import Call, Checkpoint, CustomCall
 from numfuse.ops.control import If, Loop
+from numfuse.ops.markers import WithSlopes
 from numfuse.ops.rules.elementwise import is_locally_constant
 from numfuse.ops.rules.tools import is_inexact
 from numfuse.transforms.shifts import cancelled_shifts
@@ -75,6 +76,8 @@ def influences(region: Region, results: Iterable[Value]) -> set[Value]:
                     pairs = zip(node.results, inner.results, strict=True)
                     note([value for result, value in pairs if result in found])
                     sweep(inner.nodes)
+            elif isinstance(node.op, WithSlopes):
+                note(node.operands[1:])
             elif not is_locally_constant(node.op):
                 note(node.operands)
 

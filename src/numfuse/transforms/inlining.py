@@ -8,7 +8,7 @@ from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.calls import Call
-from numfuse.ops.markers import Barrier, Scale, StopGradient
+from numfuse.ops.markers import Barrier, Scale, StopGradient, WithSlopes
 
 
 def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:
@@ -16,7 +16,8 @@ def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:
 
     Barriers are meant for the passes: keep them until those have run.
     """
-    if any(isinstance(node.op, Call | StopGradient | Scale | Barrier) for node in graph.walk()):
+    removed = Call | StopGradient | Scale | Barrier | WithSlopes
+    if any(isinstance(node.op, removed) for node in graph.walk()):
         return _Inliner(keep_barriers).graph(graph)
     return graph
 
@@ -31,8 +32,8 @@ class _Inliner(Cloner):
         match node.op:
             case Call():
                 return self.inline(node.regions[0], operands)
-            case StopGradient():
-                return operands
+            case StopGradient() | WithSlopes():
+                return operands[:1]
             case Barrier() if not self.keep_barriers:
                 return operands
             case Scale(name, symmetric):

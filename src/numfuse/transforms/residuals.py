@@ -16,13 +16,13 @@ from numfuse.ops import build
 from numfuse.ops.control import index_parameter
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Gather
-from numfuse.ops.markers import Barrier, Scale, StopGradient
+from numfuse.ops.markers import Barrier, Scale, StopGradient, WithSlopes
 from numfuse.ops.rules.boxes import covers
 from numfuse.ops.sources import DimValue, Iota, Undefined
 from numfuse.ops.views import Reshape, View
 
 _CHEAP = (
-    *(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient),
+    *(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient, WithSlopes),
     *(View, Reshape, Gather, DimValue, Iota, Undefined),
 )
 

@@ -8,32 +8,28 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.reductions import Reduce
-from numfuse.ops.rules.tools import scale, total
+from numfuse.ops.rules.special import (
+    cosine,
+    digamma,
+    logistic,
+    logistic_slope,
+    negative,
+    one_minus_square,
+    square,
+)
+from numfuse.ops.rules.tools import scale, total, widened
 
 STEPWISE = frozenset(["floor", "ceil", "trunc", "rint", "floor_divide"])
-_LN2, _LN10 = math.log(2), math.log(10)
+_LN2 = math.log(2)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
-_DIGAMMA_SHIFT = 10
-# Bernoulli numbers B(2k) / 2k. From 10 up, the next term is below double precision.
-_DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12)
-
-
-def _square(x: Value) -> Value:
-    return multiply(x, x)
-
-
-def _negative(x: Value) -> Value:
-    return apply("negative", x)
-
-
-def _one_minus_square(x: Value) -> Value:
-    return multiply(subtract(1, x), add(1, x))
 
 
 def _nonzero(x: Value) -> Value:
@@ -41,66 +37,87 @@ def _nonzero(x: Value) -> Value:
 
 
 def _gaussian(x: Value) -> Value:
-    return apply("exp", _negative(_square(x)))
+    return apply("exp", negative(square(x)))
 
 
-def _digamma(x: Value) -> Value:
-    """Reflects a negative argument, then steps up to where the asymptotic series holds."""
-    reflected = apply("less", x, 0)
-    positive = select(reflected, subtract(1, x), x)
-    far = add(positive, _DIGAMMA_SHIFT)
-    inverse_square = divide(1, _square(far))
-    series = multiply(inverse_square, _DIGAMMA_SERIES[-1])
-    for coefficient in _DIGAMMA_SERIES[-2::-1]:
-        series = multiply(inverse_square, add(series, coefficient))
-    result = subtract(apply("log", far), add(divide(0.5, far), series))
-    for step in range(_DIGAMMA_SHIFT):
-        result = subtract(result, divide(1, add(positive, step)))
-    angle = multiply(subtract(x, apply("rint", x)), math.pi)
-    return select(reflected, subtract(result, divide(math.pi, apply("tan", angle))), result)
+def _times_i(z: Value) -> Value:
+    """Unlike a product, this keeps the sign of a zero, which picks the side of a branch cut."""
+    return apply("complex", negative(apply("imag", z)), apply("real", z))
+
+
+def _either_side(z: Value) -> list[Value]:
+    """`1 - z` and `1 + z`, which keep the sign of a zero imaginary part."""
+    return [negative(subtract(z, 1)), subtract(z, -1)]
+
+
+def _roots(*factors: Value) -> list[Value]:
+    return [apply("sqrt", factor) for factor in factors]
+
+
+def _arctan_tangent(x: Value, tangent: Value) -> Value:
+    """Beyond 1, where `x**2` may overflow, the slope is `u**2 / (1 + u**2)` with `u = 1 / x`."""
+    is_far = apply("greater", apply("absolute", x), 1)
+    factor = divide(1, select(is_far, x, 1))
+    slope = divide(factor, add(square(select(is_far, factor, x)), 1))
+    return scale(scale(tangent, factor), slope)
 
 
 # The slope, given the operand and the result.
 _SLOPES: dict[str, Callable[[Value, Value], Value]] = {
-    "reciprocal": lambda x, y: _negative(_square(y)),
     "exp": lambda x, y: y,
     "exp2": lambda x, y: multiply(y, _LN2),
     "expm1": lambda x, y: apply("exp", x),
     "sin": lambda x, y: apply("cos", x),
-    "cos": lambda x, y: _negative(apply("sin", x)),
-    "tan": lambda x, y: add(1, _square(y)),
+    "cos": lambda x, y: negative(apply("sin", x)),
     "sinh": lambda x, y: apply("cosh", x),
     "cosh": lambda x, y: apply("sinh", x),
-    "tanh": lambda x, y: subtract(1, _square(y)),
+    "tanh": lambda x, y: multiply(logistic_slope(add(x, x)), 4),
     "erf": lambda x, y: multiply(_gaussian(x), _ERF_SLOPE),
     "erfc": lambda x, y: multiply(_gaussian(x), -_ERF_SLOPE),
-    "gammaln": lambda x, y: _digamma(x),
+    "gammaln": lambda x, y: digamma(x),
 }
 
-# One over the slope.
-_RUNS: dict[str, Callable[[Value, Value], Value]] = {
-    "sqrt": lambda x, y: add(y, y),
-    "cbrt": lambda x, y: multiply(_square(y), 3),
-    "log": lambda x, y: x,
-    "log2": lambda x, y: multiply(x, _LN2),
-    "log10": lambda x, y: multiply(x, _LN10),
-    "log1p": lambda x, y: add(x, 1),
-    "arcsin": lambda x, y: apply("sqrt", _one_minus_square(x)),
-    "arccos": lambda x, y: _negative(apply("sqrt", _one_minus_square(x))),
-    "arctan": lambda x, y: add(_square(x), 1),
-    "arcsinh": lambda x, y: apply("cosh", y),
-    "arccosh": lambda x, y: multiply(apply("sqrt", subtract(x, 1)), apply("sqrt", add(x, 1))),
-    "arctanh": lambda x, y: _one_minus_square(x),
+# Factors of one over the slope. They divide in turn, since their product may be out of range.
+_RUNS: dict[str, Callable[[Value, Value], list[Value]]] = {
+    "sqrt": lambda x, y: [add(y, y)],
+    "cbrt": lambda x, y: [multiply(square(y), 3)],
+    "log": lambda x, y: [x],
+    "log1p": lambda x, y: [add(x, 1)],
+    "arcsin": lambda x, y: _roots(one_minus_square(x)),
+    "arcsinh": lambda x, y: [apply("hypot", x, 1)],
+    "arccosh": lambda x, y: _roots(subtract(x, 1), subtract(x, -1)),
+    "arctanh": lambda x, y: [one_minus_square(x)],
+}
+_COMPLEX_RUNS: dict[str, Callable[[Value, Value], list[Value]]] = {
+    **_RUNS,
+    "arcsin": lambda z, y: _roots(*_either_side(z)),
+    "arcsinh": lambda z, y: _roots(*_either_side(_times_i(z))),
+    "arctanh": lambda z, y: _either_side(z),
+    "arctan": lambda z, y: _either_side(_times_i(z)),
 }
 
 
 def _unary(name: str, x: Value, result: Value, tangent: Value) -> Value | None:
+    is_complex = x.dtype.kind == "c"
     if name in _SLOPES:
         return scale(tangent, _SLOPES[name](x, result))
-    if name in _RUNS:
-        return scale(tangent, _RUNS[name](x, result), "divide")
-    is_complex = x.dtype.kind == "c"
+    if runs := (_COMPLEX_RUNS if is_complex else _RUNS).get(name):
+        for run in runs(x, result):
+            tangent = scale(tangent, run, "divide")
+        return tangent
     match name:
+        case "reciprocal":
+            return scale(scale(tangent, result), negative(result))
+        case "log2" | "log10":
+            return scale(multiply(tangent, 1 / math.log(int(name[3:]))), x, "divide")
+        case "tan" if is_complex:  # Far from the real axis, `1 + tan(z)**2` cancels.
+            return scale(tangent, _SLOPES["tanh"](_times_i(x), result))
+        case "tan":
+            return scale(tangent, add(1, square(result)))
+        case "arccos":
+            return _unary("arcsin", x, result, negative(tangent))
+        case "arctan":
+            return _arctan_tangent(x, tangent)
         case "absolute" if is_complex:
             return apply("real", scale(tangent, apply("conjugate", apply("sign", x))))
         case "absolute":
@@ -116,7 +133,7 @@ def _unary(name: str, x: Value, result: Value, tangent: Value) -> Value | None:
             return apply(name, tangent)
         case "frexp_mantissa":
             exponent = build.cast(apply("frexp_exponent", x), INDEX)
-            return apply("ldexp", tangent, _negative(exponent))
+            return apply("ldexp", tangent, negative(exponent))
     raise NotImplementedError(f"the derivative of {name}")
 
 
@@ -138,22 +155,40 @@ def _symmetric(name: str, own: Value, other: Value, result: Value, tangent: Valu
         case "multiply":
             return scale(tangent, other)
         case "hypot":
-            return scale(tangent, scale(own, result, "divide"))
+            return scale(tangent, cosine(own, other, result))
         case "logaddexp" | "logaddexp2":
-            # Equal infinities would leave NaN.
-            gap = select(apply("equal", own, result), 0, subtract(own, result))
-            return scale(tangent, apply(name.removeprefix("logadd"), gap))
-        case "maximum":
-            chosen = apply("greater_equal", own, other)
-        case "minimum":
-            chosen = apply("less_equal", own, other)
+            gap = subtract(own, other)  # The result may have rounded this away.
+            are_infinite = build.all_of(apply("isinf", own), apply("equal", own, other))
+            gap = select(are_infinite, 0, gap if name == "logaddexp" else multiply(gap, _LN2))
+            return scale(tangent, logistic(gap))
+        case "maximum" | "minimum":
+            # Only the operands are read, so that a backward pass need not keep the result too.
+            low, high = (other, own) if name == "maximum" else (own, other)
+            wins, loses = apply("less", low, high), apply("less", high, low)
         case "fmax" | "fmin":
-            chosen = apply("equal", own, result)
+            wins = apply("equal", own, result)
+            loses = build.all_of(apply("invert", wins), apply("equal", result, result))
         case _:
             raise NotImplementedError(f"the derivative of {name}")
     # The operand that loses is selected away, not scaled: its tangent may be infinite.
-    share = select(apply("equal", own, other), build.constant(0.5, own.dtype), 1)
-    return select(chosen, scale(tangent, share), 0)
+    unless_tied = select(wins, build.constant(1, own.dtype), math.nan)
+    return select(loses, 0, scale(tangent, select(apply("equal", own, other), 0.5, unless_tied)))
+
+
+def attains(candidate: Value, extreme: Value) -> Value:
+    """Whether a candidate has a share in the slope of a maximum. All share in that of a NaN."""
+    return apply("bitwise_or", apply("equal", candidate, extreme), apply("isnan", extreme))
+
+
+def mean_of_ties(summed: Value, ties: Value, extreme: Value) -> Value:
+    """The tangent of a maximum, from the summed tangents of the candidates that attain it."""
+    ties = select(apply("isnan", extreme), math.nan, ties)
+    return build.cast(scale(summed, ties, "divide"), extreme.dtype)
+
+
+def _over_squared_length(x: Value, a: Value, b: Value) -> Value:
+    length = apply("hypot", a, b)
+    return divide(divide(x, length), length)
 
 
 def _first(name: str, a: Value, b: Value, result: Value, tangent: Value) -> Value | None:
@@ -167,9 +202,9 @@ def _first(name: str, a: Value, b: Value, result: Value, tangent: Value) -> Valu
             return slope and scale(tangent, slope)
         case "copysign":
             kept = apply("equal", apply("signbit", a), apply("signbit", b))
-            return select(kept, tangent, _negative(tangent))
+            return select(kept, tangent, negative(tangent))
         case "arctan2":
-            return scale(tangent, divide(b, add(_square(a), _square(b))))
+            return scale(tangent, _over_squared_length(b, a, b))
         case "ldexp":
             return apply("ldexp", tangent, b)
         case "complex":
@@ -182,15 +217,15 @@ def _second(name: str, a: Value, b: Value, result: Value, tangent: Value) -> Val
         case "copysign" | "nextafter":
             return None
         case "subtract":
-            return _negative(tangent)
+            return negative(tangent)
         case "remainder":
-            return scale(tangent, _negative(apply("floor_divide", a, b)))
+            return scale(tangent, negative(apply("floor_divide", a, b)))
         case "fmod":
             return scale(tangent, apply("rint", divide(subtract(result, a), b)))
         case "power":
             return scale(tangent, multiply(result, apply("log", _nonzero(a))))
         case "arctan2":
-            return scale(tangent, divide(_negative(a), add(_square(a), _square(b))))
+            return scale(tangent, _over_squared_length(negative(a), a, b))
         case "complex":
             return apply("complex", 0, tangent)
     return _symmetric(name, b, a, result, tangent)
@@ -231,6 +266,11 @@ def derivative(
     name: str, operands: Sequence[Value], tangents: Sequence[Value | None], result: Value
 ) -> Value | None:
     """The tangent of `result`, which is the function `name` of the operands."""
+    if result.dtype == np.float16:  # The terms of a slope would be out of its range.
+        wide = {value: widened(value) for value in (*operands, *tangents) if value}
+        moves = [tangent and wide[tangent] for tangent in tangents]
+        found = derivative(name, [wide[value] for value in operands], moves, widened(result))
+        return found and build.cast(found, result.dtype)
     first, second = tangents[0], tangents[-1]
     a, b = operands[0], operands[-1]
     if name in STEPWISE:
@@ -244,7 +284,7 @@ def derivative(
     if name == "divide" and second:
         # One division serves both operands, in either direction.
         pull = scale(second, result)
-        return scale(subtract(first, pull) if first else _negative(pull), b, "divide")
+        return scale(subtract(first, pull) if first else negative(pull), b, "divide")
     return total(
         first and _first(name, a, b, result, first), second and _second(name, a, b, result, second)
     )

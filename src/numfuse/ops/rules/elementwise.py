@@ -11,11 +11,11 @@ from numfuse.ir.graph import Primitive, Value
 from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.markers import Barrier, Scale, StopGradient
+from numfuse.ops.markers import Barrier, Scale, StopGradient, WithSlopes
 from numfuse.ops.rules.cotangents import Cotangent
 from numfuse.ops.rules.derivatives import STEPWISE, derivative
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.rules.tools import or_zeros, scale, total
+from numfuse.ops.rules.tools import or_zeros, scale, total, widened
 
 
 def is_locally_constant(op: Primitive) -> bool:
@@ -23,7 +23,7 @@ def is_locally_constant(op: Primitive) -> bool:
     return stepwise or isinstance(op, StopGradient | Bitcast)
 
 
-@BATCH.register(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient)
+@BATCH.register(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient, WithSlopes)
 def _batch(op: Primitive, *operands: Value) -> Value:
     return op(*operands)
 
@@ -90,6 +90,16 @@ def _scale_transpose(op: Scale, operands: Sequence[Value | Cotangent], cotangent
             operand.add(Scale("multiply", symmetric=True)(cotangent, factor))
         case _:
             raise NotLinearError
+
+
+@JVP.register(WithSlopes)
+def _stated_jvp(
+    op: WithSlopes, operands: Sequence[Value], tangents: Tangents, result: Value
+) -> Value | None:
+    given = [widened(value) for value in (*operands[1:], result)]
+    pairs = zip(tangents[1:], op.slopes, strict=True)
+    found = total(*(tangent and scale(widened(tangent), slope(*given)) for tangent, slope in pairs))
+    return found and build.cast(found, result.dtype)
 
 
 @JVP.register(Barrier)

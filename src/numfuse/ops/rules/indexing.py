@@ -12,7 +12,7 @@ from numfuse.ops.effects import Check
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import ArgReduce
 from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.derivatives import derivative
+from numfuse.ops.rules.derivatives import attains, derivative, mean_of_ties
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.rules.tools import (
     counted_loop,
@@ -21,7 +21,7 @@ from numfuse.ops.rules.tools import (
     repeats,
     row,
     row_window,
-    scale,
+    widened,
 )
 from numfuse.ops.sources import Iota, Undefined
 
@@ -65,11 +65,13 @@ def _scatter_jvp(
     if op.combine not in _EXTREMES:
         return _replay(op.combine, operands, base_tangent, update_tangent)
     # The candidates that tie for an element share it equally.
-    kept = build.apply("equal", base, result)
-    won = build.apply("equal", update, Gather()(result, *indexes))
-    ties = Scatter("add")(build.cast(kept, base.dtype), build.cast(won, base.dtype), *indexes)
-    candidates = build.select(kept, base_tangent, 0), build.select(won, update_tangent, 0)
-    return scale(Scatter("add")(*candidates, *indexes), ties, "divide")
+    kept, won = attains(base, result), attains(update, Gather()(result, *indexes))
+    moves = (
+        widened(build.select(kept, base_tangent, 0)),
+        widened(build.select(won, update_tangent, 0)),
+    )
+    ties = Scatter("add")(*(build.cast(flag, moves[0].dtype) for flag in (kept, won)), *indexes)
+    return mean_of_ties(Scatter("add")(*moves, *indexes), ties, result)
 
 
 def _replay(

@@ -11,10 +11,18 @@ from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
 from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.derivatives import derivative
+from numfuse.ops.rules.derivatives import attains, derivative, mean_of_ties
 from numfuse.ops.rules.matrices import swapped
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.rules.tools import counted_loop, drop_axes, or_zeros, repeats, scale, total
+from numfuse.ops.rules.tools import (
+    counted_loop,
+    drop_axes,
+    or_zeros,
+    repeats,
+    scale,
+    total,
+    widened,
+)
 
 
 def _other_axes(ndim: int, axes: Sequence[int]) -> list[int]:
@@ -36,9 +44,10 @@ def _reduce_jvp(
     if op.combine == "multiply":
         return build.reduce("add", scale(tangent, _product_of_others(operand, op.axes)), op.axes)
     spread = build.broadcast(result, operand.shape, _other_axes(operand.ndim, op.axes))
-    chosen = build.apply("equal", operand, spread)
-    ties = build.reduce("add", build.cast(chosen, operand.dtype), op.axes)
-    return scale(build.reduce("add", build.select(chosen, tangent, 0), op.axes), ties, "divide")
+    chosen, tangent = attains(operand, spread), widened(tangent)
+    ties = build.reduce("add", build.cast(chosen, tangent.dtype), op.axes)
+    summed = build.reduce("add", build.select(chosen, tangent, 0), op.axes)
+    return mean_of_ties(summed, ties, result)
 
 
 def _product_of_others(operand: Value, axes: Sequence[int]) -> Value:

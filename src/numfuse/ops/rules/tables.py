@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from numfuse.ir.graph import Primitive, Value
+from numfuse.ir.graph import Node, Primitive, Value
 from numfuse.ops import (
     calls,
     control,
@@ -57,6 +57,13 @@ JVP: Table[Value | Tangents | None] = Table()
 TRANSPOSE: Table[None] = Table()
 BATCH: Table[Value | Sequence[Value]] = Table()
 
+
+def push_forward(node: Node, tangents: Tangents) -> Tangents:
+    """A tangent for each result of a node that has a rule."""
+    found = JVP.rules[type(node.op)](node.op, node.operands, tangents, *node.results)
+    return [found] if found is None or isinstance(found, Value) else found
+
+
 for _table in (JVP, TRANSPOSE, BATCH):
     _table.waive("it has no operands", sources.Constant, sources.Undefined, sources.Iota)
     _table.waive("the transforms rebuild its regions", control.If, control.Loop, calls.Checkpoint)
@@ -69,7 +76,7 @@ for _table in (JVP, TRANSPOSE):
     _table.waive("it gives positions or sizes", sources.DimValue, indexing.Nonzero)
     _table.waive("it gives positions or sizes", reductions.ArgReduce, reductions.ArgSort)
     _table.waive("its result is constant by definition", elementwise.Bitcast, markers.StopGradient)
-TRANSPOSE.waive("tangents go around it", markers.Barrier)
+TRANSPOSE.waive("tangents go around it", markers.Barrier, markers.WithSlopes)
 TRANSPOSE.waive("it is not linear", reductions.Sort)
 BATCH.waive("its count belongs to one element", indexing.Nonzero)
 BATCH.waive("the transform evaluates dimensions", sources.DimValue)
