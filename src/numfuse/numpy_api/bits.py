@@ -11,13 +11,15 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, DType, replaced
+from numfuse.ir.types import BOOL, DType, kind_of, replaced
 from numfuse.numpy_api.along import as_size, contents_along, like_fortran
 from numfuse.numpy_api.operands import ABSENT, static
+from numfuse.numpy_api.untouched import untouched
 from numfuse.ops import build
 from numfuse.ops.bits import PackBits
 from numfuse.ops.build import apply
 from numfuse.ops.elementwise import Bitcast
+from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.views import Window
 from numfuse.tracing.concrete import prefer_static
 from numfuse.tracing.convert import as_dtype, equal, require
@@ -31,6 +33,10 @@ _MOST_DEALT_BITS = 63  # Rows shorter than a vector are packed side by side.
 
 def _unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{dtype.itemsize}")
+
+
+def _real_dtype(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
 def _as(value: Value, dtype: DType) -> Value:
@@ -103,7 +109,22 @@ class Reinterpreted:
 
     def write(self, base: Value, new: Value) -> Value:
         back = Reinterpreted(base.dtype, self.was_swapped, self.is_swapped)
-        return build.view(back.read(new), Window.whole(base.shape))
+        written = build.view(back.read(new), Window.whole(base.shape))
+        is_alike = _real_dtype(base.dtype) == _real_dtype(self.dtype)
+        if kind_of(base.dtype) not in "fc" or (is_alike and self.is_swapped == self.was_swapped):
+            return written
+        return differentiated_as(written, lambda: self._survivors(base, new))
+
+    def _survivors(self, base: Value, new: Value) -> Value:
+        """The real numbers in `base` of which no byte was written, and zeros for the others."""
+        part, kept = _real_dtype(base.dtype), untouched(self.read(base), new)
+        flags = build.select(kept, build.constant(1, UINT8), 0)
+        flags = build.reshape(flags, flags.shape or (1,))
+        flags = build.broadcast(flags, (*flags.shape, new.dtype.itemsize), range(flags.ndim))
+        parts = _reinterpret(build.reshape(base, base.shape or (1,)), part)
+        flags = build.reshape(flags, (*parts.shape, part.itemsize))
+        is_whole = apply("equal", build.reduce("minimum", flags, [parts.ndim]), 1)
+        return build.reshape(_reinterpret(build.select(is_whole, parts, 0), base.dtype), base.shape)
 
 
 @method("view")
