@@ -83,7 +83,7 @@ def test_finite_gradients_at_singular_points():
             nf.grad(lambda x: (x**0).sum())(x),
             nf.grad(lambda x: np.linalg.norm(x) ** 2)(x),
             nf.grad(lambda x: np.abs(x).sum())(x),
-            nf.grad(lambda x: (np.sqrt(x) ** 2).sum())(x),
+            nf.grad(lambda x: (np.sqrt(x) ** 2).sum())(x) - 1,
             nf.grad(np.prod)(x + np.arange(3)) - [2, 0, 0],
         ]
 

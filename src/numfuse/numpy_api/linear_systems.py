@@ -13,6 +13,7 @@ from numpy.linalg import LinAlgError
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.numpy_release import NUMPY
+from numfuse.numpy_api.determinant_slopes import determinant_model
 from numfuse.numpy_api.matrix_operands import (
     NUMPY_LINALG,
     common_dtype,
@@ -29,6 +30,7 @@ from numfuse.ops.factorisations import LU, Cholesky
 from numfuse.ops.markers import StopGradient
 from numfuse.ops.rules import matrices
 from numfuse.ops.rules.matrices import diagonal, results_of
+from numfuse.ops.slopes import differentiated_as, nan_where
 from numfuse.tracing.broadcasting import broadcast_shape, stretch
 from numfuse.tracing.convert import asarray, equal, fit, require
 from numfuse.tracing.dispatch import implements
@@ -92,7 +94,9 @@ def _sign_and_logarithm(pivots: Value) -> tuple[Value, Value]:
         signs = build.select(build.apply("less", pivots, 0), build.constant(-1.0), 1)
     is_singular = _along_rows("bitwise_or", build.apply("equal", sizes, 0))
     sign, logarithm = _along_rows("multiply", signs), _along_rows("add", build.apply("log", sizes))
-    return build.select(is_singular, 0, sign), build.select(is_singular, -math.inf, logarithm)
+    chosen = build.select(is_singular, -math.inf, logarithm)
+    chosen = differentiated_as(chosen, lambda: nan_where(is_singular, logarithm))
+    return build.select(is_singular, 0, sign), chosen
 
 
 @implements(np.linalg.slogdet)
@@ -105,12 +109,9 @@ def _slogdet(a: Any) -> Any:
     )
 
 
-@implements(np.linalg.det)
-def _det(a: Any) -> Any:
+def _determinant(a: Value) -> Value:
     """NumPy goes through logarithms. That matters only where a partial product is out of range."""
-    a = stack_of_squares(a)
-    dtype = common_dtype(a)
-    pivots = _signed_pivots(in_double(a, dtype))
+    pivots = _signed_pivots(a)
     sizes = build.apply("absolute", pivots)
     sizes = build.select(build.apply("equal", sizes, 0), 1, sizes)
     spread = _along_rows("multiply", build.apply("maximum", sizes, build.divide(1, sizes)))
@@ -123,7 +124,16 @@ def _det(a: Any) -> Any:
         return [build.multiply(sign, build.cast(build.apply("exp", logarithm), sign.dtype))]
 
     in_range = build.reduce("bitwise_and", build.apply("less", spread, 2.0**1000))
-    return result(build.branch(in_range, directly, by_logarithms)[0], dtype, a)
+    return build.branch(in_range, directly, by_logarithms)[0]
+
+
+@implements(np.linalg.det)
+def _det(a: Any) -> Any:
+    a = stack_of_squares(a)
+    dtype = common_dtype(a)
+    value = square(in_double(a, dtype))
+    found = differentiated_as(_determinant(value), lambda: determinant_model(value, _determinant))
+    return result(found, dtype, a)
 
 
 def cholesky_factor(a: Value, upper: bool) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from numfuse.errors import CaptureError
@@ -12,12 +13,15 @@ from numfuse.ops import build
 from numfuse.ops.calls import Checkpoint, CustomCall, CustomJvp, declared_types
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
+from numfuse.ops.markers import WithSlopes
 from numfuse.ops.rules.derivatives import squared_norm
 from numfuse.ops.rules.elementwise import is_locally_constant
-from numfuse.ops.rules.tables import JVP, Tangents
+from numfuse.ops.rules.tables import JVP, Tangents, push_forward
 from numfuse.ops.rules.tools import is_inexact, or_zeros
+from numfuse.ops.slopes import order
 from numfuse.transforms.dependence import dependents, influences
 from numfuse.transforms.detours import require_no_detour
+from numfuse.transforms.kinks import Kinks
 from numfuse.transforms.linear import CustomTranspose
 from numfuse.transforms.splitting import split
 from numfuse.transforms.transposition import transpose
@@ -29,6 +33,7 @@ def jvp(
     tangents: Tangents,
     count: int | None = None,
     for_transposing: bool = False,
+    through_kinks: bool = True,
 ) -> tuple[list[Value], list[Value | None]]:
     """Emit `region(*primals)` and the tangents of its first `count` results. None is a zero.
 
@@ -39,7 +44,8 @@ def jvp(
     wanted = region.results[:count]
     useful = influences(region, wanted)
     varying = dependents(region, seeds, enter_custom=False)
-    differentiator = _Differentiator(varying & useful, useful, dict(seeds), for_transposing)
+    kinks = Kinks(functools.partial(jvp, through_kinks=False)) if through_kinks else None
+    differentiator = _Differentiator(varying & useful, useful, dict(seeds), for_transposing, kinks)
     results = differentiator.inline(region, primals)
     require_no_detour(region, varying, useful)
     return results, [differentiator.tangents.get(value) for value in wanted]
@@ -52,17 +58,28 @@ class _Differentiator(Cloner):
         useful: set[Value],
         tangents: dict[Value, Value | None],
         for_transposing: bool,
+        kinks: Kinks | None,
     ) -> None:
         super().__init__()
         self.active = active
         self.useful = useful
         self.tangents = tangents
         self.for_transposing = for_transposing
+        self.kinks = kinks
 
     def dense(self, values: Sequence[Value], positions: Sequence[int]) -> list[Value]:
-        return [or_zeros(self.tangents.get(values[at]), self.value(values[at])) for at in positions]
+        """The tangents of values that enter or leave a region."""
+        new = [self.value(values[at]) for at in positions]
+        tangents = list(map(or_zeros, (self.tangents.get(values[at]) for at in positions), new))
+        return list(map(self.kinks.leaving, new, tangents)) if self.kinks else tangents
 
     def visit(self, node: Node) -> Sequence[Value]:
+        results = self.differentiate(node)
+        if isinstance(node.op, WithSlopes) and not order.get():  # No later derivative needs it.
+            return self.values(node.operands[:1])
+        return results
+
+    def differentiate(self, node: Node) -> Sequence[Value]:
         tangents: Tangents
         if self.useful.isdisjoint(node.results) or not any(map(self.tangents.get, node.uses)):
             return super().visit(node)
@@ -81,11 +98,12 @@ class _Differentiator(Cloner):
         varies = any(is_inexact(value) or value.dtype == OBJECT for value in old.results)
         if not varies or is_locally_constant(old.op):
             return [None] * len(old.results)
-        if smooth := squared_norm(old):
+        smooth = squared_norm(old)
+        if smooth and not (self.kinks and self.value(smooth[0]) in self.kinks.responses):
             operand, push = smooth
             tangent = self.tangents.get(operand)
             return [tangent and push(self.value(operand), tangent)]
-        if not (rule := JVP.rules.get(type(old.op))):
+        if type(old.op) not in JVP.rules:
             stays = isinstance(old.op, HostCall)
             name = old.op.name if isinstance(old.op, HostCall) else type(old.op).__name__
             raise CaptureError(
@@ -94,8 +112,9 @@ class _Differentiator(Cloner):
                 hint="give it a derivative with `custom_jvp` or `custom_vjp`, "
                 "or pass its arguments through `stop_gradient`",
             )
-        found = rule(new.op, new.operands, list(map(self.tangents.get, old.operands)), *new.results)
-        return [found] if found is None or isinstance(found, Value) else found
+        moves = list(map(self.tangents.get, old.operands))
+        found = push_forward(new, moves)
+        return self.kinks.corrected(new, moves, found) if self.kinks else found
 
     def control(self, node: Node) -> Sequence[Value]:
         """The same node, with a further result for each that is active."""

@@ -9,6 +9,7 @@ can, which is right for any function that does not depend on how they were chose
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,11 +48,15 @@ from numfuse.ops.rules.matrices import (
     solve,
     swapped,
     triangle,
+    truncated_tangent,
     where_row_is,
+    with_derivative,
 )
 from numfuse.ops.rules.routines import over_stack
+from numfuse.ops.rules.spectra import are_null, over_gaps, resolution_of
 from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.rules.tools import or_zeros, scale, total
+from numfuse.ops.slopes import order
 from numfuse.ops.views import Window
 
 _FACTORISATIONS = (LU, Cholesky, QR, Eigh, Eig, SVD, LeastSquares)
@@ -62,6 +67,7 @@ TRANSPOSE.waive("it is not linear", *_FACTORISATIONS)
 BATCH.register(*_FACTORISATIONS)(over_stack)
 
 _Values = Sequence[Value]
+_WORST_CONDITION = 1e12
 
 
 def _negative(value: Value) -> Value:
@@ -72,11 +78,9 @@ def _column_sums(a: Value) -> Value:
     return build.reduce("add", a, [a.ndim - 2])
 
 
-def _over_gaps(a: Value, values: Value) -> Value:
-    """`a[i, j] / (values[j] - values[i])`, and 0 on the diagonal."""
-    gaps = build.subtract(by_column(values, a), by_row(values, a))
-    on_diagonal = where_row_is("equal", a)
-    return scale(build.select(on_diagonal, 0, a), build.select(on_diagonal, 1, gaps), "divide")
+def _along(vectors: Value, moved: Value) -> Value:
+    """How far each column of `moved` goes along that of `vectors`."""
+    return real(_column_sums(build.multiply(moved, conjugate(vectors))))
 
 
 def _columns(a: Value, count: dims.Dim) -> Value:
@@ -118,10 +122,9 @@ def _triangular_transpose(
 
 @JVP.register(LU)
 def _lu_jvp(op: LU, _: _Values, tangents: _Values, *results: Value) -> Tangents:
-    factors, _pivots, order = results
-    moved = TriangularSolve(lower=True, unit=True)(factors, build.reordered(tangents[0], order))
-    # Nothing below depends on the last pivot. So it may be zero, as in most singular matrices,
-    # and the determinant still has its derivative.
+    factors, _pivots, rows = results
+    moved = TriangularSolve(lower=True, unit=True)(factors, build.reordered(tangents[0], rows))
+    # Nothing below depends on the last pivot, so it may be zero, as in most singular matrices.
     corner = build.apply(
         "equal", build.iota(factors.shape, factors.ndim - 2), factors.shape[-1] - 1
     )
@@ -180,14 +183,29 @@ def _is_row(a: Value, row: dims.Dim) -> Value:
     return build.apply("equal", build.iota(a.shape, a.ndim - 2), row)
 
 
+def _eigenframe(op: Eigh, a: Value) -> Value:
+    """Eigenvectors, of which those that share a value do not turn into one another."""
+    op, resolution = Eigh(op.lower, True), resolution_of(a)
+
+    def rule(a: Value, tangent: Value) -> _Values:
+        values, vectors, _ = results_of(op, a)
+        inner = product(adjoint(vectors), hermitian(tangent, op.lower), vectors)
+        return [vectors, product(vectors, over_gaps(inner, values, resolution, math.inf))]
+
+    return with_derivative(lambda a: results_of(op, a)[1:2], rule, a)[0]
+
+
 @JVP.register(Eigh)
 def _eigh_jvp(op: Eigh, operands: _Values, tangents: _Values, *results: Value) -> Tangents:
-    values, vectors, _ = results if op.vectors else results_of(Eigh(op.lower, True), *operands)
-    pushed = product(hermitian(tangents[0], op.lower), vectors)
-    of_values = real(_column_sums(build.multiply(pushed, conjugate(vectors))))
+    (a,), tangent = operands, hermitian(tangents[0], op.lower)
+    values, vectors, _ = results if op.vectors else results_of(Eigh(op.lower, True), a)
+    frame = _eigenframe(op, a) if order.get() else vectors
+    pushed = product(tangent, frame)
+    of_values = _along(frame, pushed)
     if not op.vectors:
         return [of_values, None]
-    moved = product(vectors, _over_gaps(product(adjoint(vectors), pushed), values))
+    inner = product(adjoint(vectors), pushed if frame is vectors else product(tangent, vectors))
+    moved = product(vectors, over_gaps(inner, values, resolution_of(a)))
     if vectors.dtype.kind == "c":  # LAPACK's reflections leave one row of the vectors real.
         is_real = _is_row(vectors, 0 if op.lower else vectors.shape[-1] - 1)
         moved = _turned(vectors, moved, _keeping_real(vectors, moved, is_real))
@@ -197,12 +215,17 @@ def _eigh_jvp(op: Eigh, operands: _Values, tangents: _Values, *results: Value) -
 @JVP.register(Eig)
 def _eig_jvp(op: Eig, operands: _Values, tangents: _Values, *results: Value) -> Tangents:
     values, vectors, _ = results if op.vectors else results_of(Eig(True), *operands)
-    inner = solve(vectors, product(build.cast(tangents[0], vectors.dtype), vectors))
+    inverse = solve(vectors, identity_like(vectors))
+    inner = product(inverse, build.cast(tangents[0], vectors.dtype), vectors)
+    # A defective matrix has vectors that differ only by rounding, and no derivative to give.
+    conditions = build.reduce("maximum", build.apply("absolute", inverse), [inverse.ndim - 1])
+    is_sound = build.apply("less", conditions, _WORST_CONDITION)
+    inner = scale(inner, by_row(build.select(is_sound, build.constant(1.0), math.nan), inner))
     if not op.vectors:
         return [diagonal(inner), None]
-    moved = product(vectors, _over_gaps(inner, values))
+    moved = product(vectors, over_gaps(inner, values, resolution_of(operands[0])))
     # Each vector keeps length 1, and its largest element stays real.
-    growth = real(_column_sums(build.multiply(moved, conjugate(vectors))))
+    growth = _along(vectors, moved)
     rows = vectors.ndim - 2
     largest = ArgReduce("maximum", rows)(build.apply("absolute", vectors))
     positions = build.iota(vectors.shape, rows)
@@ -211,38 +234,68 @@ def _eig_jvp(op: Eig, operands: _Values, tangents: _Values, *results: Value) -> 
     return [diagonal(inner), _turned(vectors, moved, rates), None]
 
 
-def _of_singular_values(left: Value, pushed: Value) -> Value:
-    return real(_column_sums(build.multiply(pushed, conjugate(left))))
-
-
-@JVP.register(SVD)
-def _svd_jvp(op: SVD, operands: _Values, tangents: _Values, *results: Value) -> Tangents:
-    (a,), (tangent,) = operands, tangents
-    rows, columns = a.shape[-2:]
-    values, *bases, _ = results_of(SVD("reduced"), a) if op.mode == "values" else results
-    bases[1] = adjoint(bases[1])
-    left, right = (_columns(basis, values.shape[-1]) for basis in bases)
+def _singular_motion(
+    tangent: Value, values: Value, left: Value, right: Value, resolution: float, at_ties: float
+) -> tuple[Value, Value, Value]:
+    """The tangents of the singular values, and of the columns of both reduced bases."""
+    rows, columns = tangent.shape[-2:]
     pushed = product(tangent, right)
-    if op.mode == "values":
-        return [_of_singular_values(left, pushed), None]
     inner = product(adjoint(left), pushed)
-    stretch = _over_gaps(build.add(inner, adjoint(inner)), values)
+    stretch = over_gaps(build.add(inner, adjoint(inner)), values, resolution, at_ties)
     sums = build.add(by_column(values, inner), by_row(values, inner))
+    lengths = values
+    if at_ties == math.inf:  # Nor do the vectors of null values turn into one another.
+        lengths = build.select(are_null(values), math.inf, values)
+        counts = build.cast(build.apply("isfinite", lengths), values.dtype)
+        counted = build.add(by_column(counts, inner), by_row(counts, inner))
+        sums = build.select(build.apply("equal", counted, 0), math.inf, sums)
     twist = scale(build.subtract(inner, adjoint(inner)), sums, "divide")
     of_left = product(left, build.multiply(build.add(stretch, twist), 0.5))
     of_right = product(right, build.multiply(build.subtract(stretch, twist), 0.5))
 
     def outside(vectors: Value, motion: Value, within: Value) -> Value:
         rest = build.subtract(motion, product(vectors, within))
-        return scale(rest, by_column(values, rest), "divide")
+        return scale(rest, by_column(lengths, rest), "divide")
 
     if not dims.nonnegative(columns - rows):
         of_left = build.add(of_left, outside(left, pushed, inner))
     if not dims.nonnegative(rows - columns):
         pulled = product(adjoint(tangent), left)
         of_right = build.add(of_right, outside(right, pulled, adjoint(inner)))
-    of_left, of_right = map(_completed, bases, (of_left, of_right))
-    return [real(diagonal(inner)), of_left, adjoint(of_right), None]
+    return real(diagonal(inner)), of_left, of_right
+
+
+def _of_singular_values(a: Value, tangent: Value) -> Value:
+    """A later derivative of this finds that vectors which share a value do not turn."""
+    op, resolution = SVD("reduced"), resolution_of(a)
+
+    def frames(a: Value) -> _Values:
+        _, left, right, _ = results_of(op, a)
+        return [left, adjoint(right)]
+
+    def rule(a: Value, tangent: Value) -> _Values:
+        values, left, right, _ = results_of(op, a)
+        right = adjoint(right)
+        _, *moved = _singular_motion(tangent, values, left, right, resolution, math.inf)
+        return [left, right, *moved]
+
+    left, right = with_derivative(frames, rule, a) if order.get() else frames(a)
+    found = _along(left, product(tangent, right))
+    return build.select(are_null(results_of(op, a)[0]), 0, found) if order.get() else found
+
+
+@JVP.register(SVD)
+def _svd_jvp(op: SVD, operands: _Values, tangents: _Values, *results: Value) -> Tangents:
+    (a,), (tangent,) = operands, tangents
+    if op.mode == "values":
+        return [_of_singular_values(a, tangent), None]
+    values, *bases, _ = results
+    bases[1] = adjoint(bases[1])
+    left, right = (_columns(basis, values.shape[-1]) for basis in bases)
+    of_values, *moved = _singular_motion(tangent, values, left, right, resolution_of(a), math.nan)
+    of_left, of_right = map(_completed, bases, moved)
+    of_values = _of_singular_values(a, tangent) if order.get() else of_values
+    return [of_values, of_left, adjoint(of_right), None]
 
 
 @JVP.register(LeastSquares)
@@ -255,14 +308,15 @@ def _least_squares_jvp(
     is_valid = build.apply(
         "bitwise_and", *(build.apply("less", *pair) for pair in ((0, rcond), (rcond, 1)))
     )
-    inverse = pseudo_inverse(a, build.select(is_valid, rcond, float(np.finfo(float).eps) / 2))
+    ratio = build.select(is_valid, rcond, float(np.finfo(float).eps) / 2)
+    inverse = pseudo_inverse(a, ratio)
     if not a_tangent:
         return [b_tangent and product(inverse, b_tangent), None, None, None]
+    of_values = _of_singular_values(a, a_tangent)
+    a_tangent = truncated_tangent(a, ratio, a_tangent)
     backwards = adjoint(a_tangent)
     free = product(backwards, adjoint(inverse), x)
     misfit = product(adjoint(inverse), backwards, build.subtract(b, product(a, x)))
     loss = build.add(product(a_tangent, x), product(a, free))
     change = build.subtract(or_zeros(total(b_tangent, misfit), b), loss)
-    _, left, right, _ = results_of(SVD("reduced"), a)
-    of_values = _of_singular_values(left, product(a_tangent, adjoint(right)))
     return [build.add(product(inverse, change), free), None, of_values, None]

@@ -10,9 +10,12 @@ from numfuse.ir.types import ArrayType
 from numfuse.ops import build
 from numfuse.ops.calls import custom_jvp
 from numfuse.ops.factorisations import LU, SVD, TriangularSolve
+from numfuse.ops.markers import StopGradient
 from numfuse.ops.reductions import MatMul
 from numfuse.ops.rules.tools import drop_axes, repeats
 from numfuse.ops.views import Window
+
+_NEGLIGIBLE = 2.0**-44
 
 
 def results_of(op: Primitive, *operands: Value) -> Sequence[Value]:
@@ -112,7 +115,7 @@ def _region(function: Callable[..., Sequence[Value]], types: Sequence[ArrayType]
     return region
 
 
-def _with_derivative(
+def with_derivative(
     function: Callable[..., Sequence[Value]], rule: Callable[..., Sequence[Value]], *operands: Value
 ) -> Sequence[Value]:
     types = [operand.type for operand in operands]
@@ -130,7 +133,39 @@ def solve(a: Value, b: Value) -> Value:
         x = solve(a, b)
         return [x, *plainly(a, build.subtract(b_tangent, product(a_tangent, x)))]
 
-    return _with_derivative(plainly, rule, a, b)[0]
+    return with_derivative(plainly, rule, a, b)[0]
+
+
+def _counts(values: Value, ratio: Value) -> Value:
+    """Which singular values are more than `ratio` times the largest."""
+    cutoff = build.multiply(build.reduce("maximum", values, [ratio.ndim]), ratio)
+    return build.apply("greater", values, build.broadcast(cutoff, values.shape, range(ratio.ndim)))
+
+
+def truncated_tangent(a: Value, ratio: Value, tangent: Value) -> Value:
+    """The tangent of `a` without the singular values that do not count, where `pinv` sees it.
+
+    It differs from that of `a` only if one of those values is more than rounding.
+    """
+    sizes = results_of(SVD("reduced"), StopGradient()(a))[0]
+    is_real = _counts(sizes, build.full(ratio.shape, _NEGLIGIBLE, ratio.dtype))
+    is_lost = build.all_of(is_real, build.apply("invert", _counts(sizes, ratio)))
+
+    def corrected() -> Sequence[Value]:
+        values, left, right, _ = results_of(SVD("reduced"), a)
+        inner = product(adjoint(left), tangent, adjoint(right))
+        counts = build.cast(_counts(values, ratio), values.dtype)
+        pair = by_row(values, inner), by_column(values, inner)
+        is_mixed = build.apply("not_equal", by_row(counts, inner), by_column(counts, inner))
+        row_counts = build.apply("not_equal", by_row(counts, inner), 0)
+        kept, lost = build.select(row_counts, *pair), build.select(row_counts, *pair[::-1])
+        gaps = build.select(is_mixed, build.subtract(kept, lost), 1)
+        share = build.divide(lost, build.select(is_mixed, build.add(kept, lost), 1))
+        pull = build.add(build.multiply(inner, lost), build.multiply(adjoint(inner), kept))
+        extra = build.select(is_mixed, build.multiply(pull, build.divide(share, gaps)), 0)
+        return [build.add(tangent, product(left, extra, right))]
+
+    return build.branch(build.reduce("bitwise_or", is_lost), corrected, lambda: [tangent])[0]
 
 
 def pseudo_inverse(a: Value, ratio: Value) -> Value:
@@ -141,14 +176,11 @@ def pseudo_inverse(a: Value, ratio: Value) -> Value:
 
     def plainly(a: Value, ratio: Value) -> Sequence[Value]:
         values, left, right, _ = results_of(SVD("reduced"), a)
-        stack = range(ratio.ndim)
-        cutoff = build.multiply(build.reduce("maximum", values, [ratio.ndim]), ratio)
-        counts = build.apply("greater", values, build.broadcast(cutoff, values.shape, stack))
-        inverses = build.select(counts, build.divide(1, values), 0)
+        inverses = build.select(_counts(values, ratio), build.divide(1, values), 0)
         return [product(adjoint(right), adjoint(build.multiply(left, by_column(inverses, left))))]
 
     def rule(a: Value, ratio: Value, tangent: Value, _: Value) -> Sequence[Value]:
-        inverse = pseudo_inverse(a, ratio)
+        inverse, tangent = pseudo_inverse(a, ratio), truncated_tangent(a, ratio, tangent)
         first = product(product(inverse, adjoint(inverse)), adjoint(tangent))
         second = product(product(adjoint(tangent), adjoint(inverse)), inverse)
         # This grouping makes no square matrix with a side as long as a tall `a`.
@@ -156,4 +188,4 @@ def pseudo_inverse(a: Value, ratio: Value) -> Value:
         moved = build.subtract(build.add(first, second), product(inner, inverse))
         return [inverse, build.subtract(moved, product(product(inverse, a), second))]
 
-    return _with_derivative(plainly, rule, a, ratio)[0]
+    return with_derivative(plainly, rule, a, ratio)[0]
