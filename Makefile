@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 SEEDS ?= 0:5000
-SEMANTICS := tests/capture tests/transforms tests/properties
+SEMANTICS := tests/frontend tests/api tests/transforms tests/ops/test_linear_algebra_rules.py \
+	tests/properties
 # IREE takes about a second to compile each program.
-FEWER_SEMANTICS := tests/capture $(wildcard tests/transforms/test_*_api.py) tests/properties
+FEWER_SEMANTICS := tests/frontend tests/api tests/properties
 BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
 	first_call graph_size scaling gradient_scaling profiling c_export imported sharding
 
@@ -35,7 +36,7 @@ conformance: $(VENV)/installed-dev
 	NUMFUSE_TEST_BACKEND=$(BACKEND) $(PYTEST) $(SEMANTICS)
 
 test-gpu: $(VENV)/installed-dev $(VENV)/installed-gpu-peers
-	NUMFUSE_TEST_BACKEND=cuda $(BIN)/python -m pytest tests/cuda $(SEMANTICS)
+	NUMFUSE_TEST_BACKEND=cuda $(BIN)/python -m pytest tests/backends/cuda $(SEMANTICS)
 
 fuzz: $(VENV)/installed-dev
 	NUMFUSE_TEST_SEEDS=$(SEEDS) $(PYTEST) tests/properties

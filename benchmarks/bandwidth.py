@@ -15,7 +15,7 @@ import numpy as np
 from timing import print_summary, seconds_per_call
 
 import numfuse as nf
-from numfuse.backends.cpu.pool import thread_count
+from numfuse.backends.codegen.runtime.pool import thread_count
 
 
 def scale(out, x):

@@ -23,8 +23,8 @@ from timing import print_summary
 
 import numfuse as nf
 from numfuse.backends.c.platforms import CPUS, family, find_target
+from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.cpu.backend import CPU
-from numfuse.backends.llvm.target import host
 
 _TURN_SECONDS = 0.002
 _FEWEST_ROUNDS = 10

@@ -2,7 +2,7 @@
 
 NUMFUSE_TEST_BACKEND is a back end's name, or `module:attribute` for its class. It then stands in
 wherever a test asks for "reference". A test that it refuses is skipped, and the modules that ask
-for no such thing are left out of `tests/capture` and `tests/transforms`.
+for no such thing are left out of `tests/frontend` and `tests/transforms`.
 """
 
 import os
@@ -17,8 +17,8 @@ MOST_REFUSED = 0.02  # The share of random programs, beside one more for the sak
 
 if os.environ.get("NUMFUSE_TEST_BACKEND"):
     collect_ignore = [
-        *(f"capture/test_{name}.py" for name in ("device_arrays", "errors", "standalone")),
-        *(f"transforms/test_{name}.py" for name in ("calls", "control", "graphs", "rules")),
+        *(f"frontend/test_{name}.py" for name in ("device_arrays", "errors", "standalone")),
+        *(f"transforms/test_{name}.py" for name in ("calls", "control", "graphs")),
     ]
 
 

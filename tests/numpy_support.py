@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import numfuse.api.public  # noqa: F401  (Importing it fills the registry.)
-from numfuse.tracing import dispatch
+from numfuse.frontend.values import lowerings
 
 PAGE = Path(__file__).parents[1] / "docs" / "numpy-support.md"
 REFUSED_METHODS = {"resize", "setflags"}
@@ -26,7 +26,7 @@ def functions():
     for prefix, module in NAMESPACES.items():
         for name in sorted(set(dir(module)) - DEPRECATED):
             item = vars(module).get(name)
-            lowering = dispatch.lookup(item) or dispatch.lookup(
+            lowering = lowerings.lookup(item) or lowerings.lookup(
                 getattr(type(item), "__getitem__", None)  # As `np.r_`.
             )
             # Names such as `np.long` vary with the platform.
@@ -40,9 +40,9 @@ def groups():
     for prefix, name, item, _ in functions():
         found[f"`{prefix}` ufuncs" if isinstance(item, np.ufunc) else f"`{prefix}`"].append(name)
     found["`np`"].append("fromiter")  # It is captured as a loop, and has no lowering.
-    for title, table in (("methods", dispatch.METHODS), ("attributes", dispatch.ATTRIBUTES)):
+    for title, table in (("methods", lowerings.METHODS), ("attributes", lowerings.ATTRIBUTES)):
         found[f"`ndarray` {title}"] = set(table) & set(dir(np.ndarray)) - REFUSED_METHODS
-    for name, modules in dispatch.OPTIONAL.items():
+    for name, modules in lowerings.OPTIONAL.items():
         for module in modules:
             found[f"`{module}`"].append(name)
     return found

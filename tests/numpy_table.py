@@ -107,7 +107,7 @@ _ALTERNATIVE = r'(?:"[^"]*"|[^,])+'
 
 
 def read_rows():
-    for path in sorted((Path(__file__).parent / "numpy_api" / "table").glob("*.txt")):
+    for path in sorted((Path(__file__).parent / "libraries" / "table").glob("*.txt")):
         for line in path.read_text().splitlines():
             code, _, comment = line.partition("#")
             parts = re.split(r"\{(.*?)\}", code.strip())

@@ -15,10 +15,10 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from numfuse.tracing import ties, trees
-from numfuse.tracing.containers import Transparent, is_container
-from numfuse.tracing.trace import active, refuse
-from numfuse.tracing.tracers import Opaque
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.trace import active, refuse
+from numfuse.frontend.values.structures import Transparent, is_container
+from numfuse.frontend.values.tracers import Opaque
 
 __all__ = [
     "Structure",

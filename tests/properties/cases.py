@@ -13,8 +13,8 @@ import numpy as np
 from harness import agree, duplicate
 
 import numfuse as nf
+from numfuse.backends.codegen.llvm.target import LEVELS, host
 from numfuse.backends.cpu.backend import CPU
-from numfuse.backends.llvm.target import LEVELS, host
 from numfuse.backends.reference import Reference
 from numfuse.ir.verifier import verify
 

@@ -15,8 +15,8 @@ from properties.loop_programs import loop_program
 from properties.transform_programs import differentiated_program, mapped_program
 
 import numfuse as nf
-from numfuse.backends.cpu import repacking, tiling
-from numfuse.passes import joins
+from numfuse.backends.codegen import repacking, tiling
+from numfuse.loops.lowering import concatenations
 
 SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:24").split(":")))
 GENERATORS = [array_program, control_program, loop_program, mixed_program, view_program]
@@ -29,7 +29,7 @@ def treat_small_as_large(monkeypatch):
         (tiling, "PARALLEL_WORK", 64),
         (tiling, "TASK_WORK", 32),
         (tiling, "_ROW_BLOCK", 24),
-        (joins, "_FEWEST_ELEMENTS", 2),
+        (concatenations, "_FEWEST_ELEMENTS", 2),
         (repacking, "_FEWEST_READS", 2),
     ]:
         monkeypatch.setattr(module, name, value)

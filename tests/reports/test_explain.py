@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numfuse as nf
-from numfuse.passes.reasons import Apart, Stored
+from numfuse.loops.ir.reasons import Apart, Stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 X = np.ones((64, 100))

@@ -9,8 +9,8 @@ import tempfile
 
 import numpy as np
 
-from numfuse.backends.llvm import engine
-from numfuse.backends.llvm.target import host
+from numfuse.backends.codegen.llvm import engine
+from numfuse.backends.codegen.llvm.target import host
 
 HEAP, TRACKED = 1 << 32, 1 << 28  # Races are found in the first part, which has the small blocks.
 LARGEST_TRACKED = 1 << 19

@@ -13,10 +13,10 @@ import numpy as np
 
 from numfuse.api.jit import Jitted
 from numfuse.api.profiling import runnable, unbound
-from numfuse.api.settings import disable_jit
 from numfuse.api.tracebacks import hide_internals
 from numfuse.api.transformed import Transformed
 from numfuse.backends.reference import Reference
+from numfuse.dispatch.settings import disable_jit
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Graph
 from numfuse.reports.comparison import Check, Comparison, Outcome

@@ -12,6 +12,12 @@ import numpy as np
 
 from numfuse.api.leaves import describe, settled, type_error, value_error
 from numfuse.errors import CaptureError
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.containers.substitutes import like
+from numfuse.frontend.origins import user_location
+from numfuse.frontend.trace import refuse
+from numfuse.frontend.values.convert import traced
+from numfuse.frontend.values.tracers import TracedScalar
 from numfuse.ir import meshes
 from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Axes, Grid
@@ -26,12 +32,6 @@ from numfuse.ops.collectives import (
     ReduceScatter,
     named_axes,
 )
-from numfuse.tracing import ties, trees
-from numfuse.tracing.convert import traced
-from numfuse.tracing.origins import user_location
-from numfuse.tracing.substitutes import like
-from numfuse.tracing.trace import refuse
-from numfuse.tracing.tracers import TracedScalar
 
 AxisName = Hashable | Sequence[Hashable]
 

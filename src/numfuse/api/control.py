@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.tracing import trees
+from numfuse.frontend.containers import trees
 
 
 def cond(

@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 
 from numfuse.api.differentiated import constants
 from numfuse.api.leaves import Numbers, describe, function_name, matching, settled, type_error
-from numfuse.api.options import positional_names
+from numfuse.dispatch.options import positional_names
+from numfuse.frontend.containers import trees
+from numfuse.frontend.containers.substitutes import Substitutes, like
+from numfuse.frontend.control.subgraphs import Enclosure
+from numfuse.frontend.trace import active, current, refuse
+from numfuse.frontend.values.structures import Transparent
+from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir.graph import Region, Value, values_in
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build, calls
 from numfuse.ops.slopes import at_order, order
-from numfuse.tracing import trees
-from numfuse.tracing.containers import Transparent
-from numfuse.tracing.enclosures import Enclosure
-from numfuse.tracing.substitutes import Substitutes, like
-from numfuse.tracing.trace import active, current, refuse
-from numfuse.tracing.tracers import TracedArray
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 

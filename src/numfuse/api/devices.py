@@ -10,11 +10,11 @@ import numpy as np
 
 from numfuse.backends import registry
 from numfuse.backends.protocol import Backend, Device, Executable
+from numfuse.frontend.containers import trees
+from numfuse.frontend.trace import active
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import DTYPES, Array
-from numfuse.tracing import trees
-from numfuse.tracing.trace import active
 
 
 def device_put(x: Any, device: str | Backend | Device = "xla") -> Any:

@@ -17,15 +17,15 @@ from numfuse.api.leaves import (
     type_error,
 )
 from numfuse.errors import CaptureError
+from numfuse.frontend.containers import trees
+from numfuse.frontend.containers.substitutes import Substitutes, like
+from numfuse.frontend.control.subgraphs import Enclosure
+from numfuse.frontend.trace import current
+from numfuse.frontend.values.convert import traced
+from numfuse.frontend.values.tracers import Opaque, Traced
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ops import build
 from numfuse.ops.slopes import at_order, order
-from numfuse.tracing import trees
-from numfuse.tracing.convert import traced
-from numfuse.tracing.enclosures import Enclosure
-from numfuse.tracing.substitutes import Substitutes, like
-from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import Opaque, Traced
 from numfuse.transforms import forward
 
 

@@ -7,16 +7,16 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from numfuse.api.options import Options, parameters_of
 from numfuse.api.stages import optimised
-from numfuse.capture.growth import Growth, Rewalk
-from numfuse.capture.program import Call, capture
-from numfuse.capture.signature import Walk
-from numfuse.capture.standalone import detach, fixed_arguments, refuse_host_calls
+from numfuse.dispatch.options import Options, parameters_of
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.signature import Walk
+from numfuse.frontend.containers.growth import Growth, Rewalk
+from numfuse.frontend.origins import user_location
+from numfuse.frontend.program import Call, capture
+from numfuse.frontend.standalone import detach, fixed_arguments, refuse_host_calls
 from numfuse.ir.location import Location
 from numfuse.ir.standalone import Standalone
-from numfuse.tracing.origins import user_location
 
 
 def standalone(

@@ -6,9 +6,9 @@ import contextvars
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from numfuse.capture.signature import Wrapper
-from numfuse.tracing import dispatch
-from numfuse.tracing.trace import current
+from numfuse.frontend.boundary.signature import Wrapper
+from numfuse.frontend.trace import current
+from numfuse.frontend.values import lowerings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _REPLACING = contextvars.ContextVar[tuple[Any, ...]]("replacing", default=())
@@ -18,16 +18,16 @@ class _Replacement:
     """A lowering that captures the user's equivalent of a function."""
 
     def __init__(self, function: Callable[..., Any], equivalent: Callable[..., Any]) -> None:
-        self.equivalent = dispatch.Lowering(dispatch.name_of(function), equivalent)
-        earlier = dispatch.lookup(function)
+        self.equivalent = lowerings.Lowering(lowerings.name_of(function), equivalent)
+        earlier = lowerings.lookup(function)
         if earlier and isinstance(earlier.function, _Replacement):
             earlier = earlier.function.built_in
-        self.built_in: dispatch.Lowering | None = earlier
+        self.built_in: lowerings.Lowering | None = earlier
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self in _REPLACING.get():  # The equivalent hands some of its cases to the original.
             if self.built_in is None:
-                raise dispatch.Unlowered
+                raise lowerings.Unlowered
             return self.built_in(*args, **kwargs)
         self.equivalent.require_keywords(kwargs)
         token = _REPLACING.set((*_REPLACING.get(), self))
@@ -51,7 +51,7 @@ def implements(function: Callable[..., Any], /) -> Callable[[_Function], _Functi
     def register(equivalent: _Function) -> _Function:
         if equivalent is function:
             raise ValueError("a function cannot replace itself")
-        dispatch.teach(function, _Replacement(function, equivalent))
+        lowerings.teach(function, _Replacement(function, equivalent))
         return equivalent
 
     return register

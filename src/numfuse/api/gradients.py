@@ -10,11 +10,11 @@ from numfuse.api.differentiated import Differentiated, constants
 from numfuse.api.leaves import describe, function_name, type_error
 from numfuse.api.pullbacks import pullback_of
 from numfuse.api.transformed import transformed
+from numfuse.frontend.containers.substitutes import like
+from numfuse.frontend.control.subgraphs import spliced
 from numfuse.ir.types import kind_of
 from numfuse.ops import build
 from numfuse.ops.rules.tools import or_zeros
-from numfuse.tracing.enclosures import spliced
-from numfuse.tracing.substitutes import like
 from numfuse.transforms import forward, reverse
 
 Argnums = int | tuple[int, ...]

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from numfuse.capture.hosting import call_in_python
-from numfuse.capture.rehearsal import rehearse
-from numfuse.capture.signature import ArraySpec
-from numfuse.tracing import containers, dispatch
-from numfuse.tracing.convert import as_dtype, as_shape
-from numfuse.tracing.expectations import ExpectedArray
-from numfuse.tracing.host import call_host
-from numfuse.tracing.trace import active
-from numfuse.tracing.tracers import Traced
+from numfuse.frontend.boundary.signature import ArraySpec
+from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.host.expectations import ExpectedArray
+from numfuse.frontend.python.hosting import call_in_python
+from numfuse.frontend.python.rehearsal import rehearse
+from numfuse.frontend.trace import active
+from numfuse.frontend.values import lowerings, structures
+from numfuse.frontend.values.convert import as_dtype, as_shape
+from numfuse.frontend.values.tracers import Traced
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -44,7 +44,7 @@ def host_call(fn: Callable[..., Any], result_spec: Any, /, *args: Any, **kwargs:
     """
     if not active():
         return fn(*args, **kwargs)
-    name, expected = dispatch.name_of(fn), containers.map_nested(_expected, result_spec)
+    name, expected = lowerings.name_of(fn), structures.map_nested(_expected, result_spec)
     rehearse(name, fn, args, kwargs)
     return call_host(name, fn, args, kwargs, expected, is_explicit=True)
 

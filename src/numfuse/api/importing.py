@@ -9,11 +9,11 @@ import numpy as np
 
 from numfuse.api.jit import Jitted, jit
 from numfuse.api.leaves import describe, type_error
-from numfuse.api.settings import disable_jit
+from numfuse.dispatch.settings import disable_jit
+from numfuse.frontend.containers import trees
+from numfuse.frontend.trace import active
+from numfuse.frontend.values.convert import fit, is_python_number, scalar_or_array, traced, value_of
 from numfuse.ir.graph import Value
-from numfuse.tracing import trees
-from numfuse.tracing.convert import fit, is_python_number, scalar_or_array, traced, value_of
-from numfuse.tracing.trace import active
 
 if TYPE_CHECKING:
     from numfuse.stablehlo.importing.program import TensorType

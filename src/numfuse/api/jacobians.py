@@ -9,12 +9,12 @@ from numfuse.api.differentiated import Differentiated
 from numfuse.api.gradients import Argnums, as_tuple, checked_argnums, require_dtypes
 from numfuse.api.leaves import describe, function_name, is_inexact, type_error
 from numfuse.api.transformed import transformed
+from numfuse.frontend.control.subgraphs import spliced
+from numfuse.frontend.values.convert import scalar_or_array
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ops import build
 from numfuse.ops.rules.tools import or_zeros, row
-from numfuse.tracing.convert import scalar_or_array
-from numfuse.tracing.enclosures import spliced
 from numfuse.transforms import forward, reverse
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import batch

@@ -14,24 +14,25 @@ from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
-from numfuse.api import error_modes, pickling
+from numfuse.api import pickling
 from numfuse.api.exporting import standalone
-from numfuse.api.fallback import Fallback
-from numfuse.api.options import Options, positional_names
 from numfuse.api.placing import on_mesh
-from numfuse.api.settings import is_disabled
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
 from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Backend, Caching, Executable
-from numfuse.capture.growth import Growth, Rewalk
-from numfuse.capture.misses import Miss
-from numfuse.capture.program import Call, Program, capture
-from numfuse.capture.signature import Walk, Wrapper
+from numfuse.dispatch import error_modes
+from numfuse.dispatch.fallback import Fallback
+from numfuse.dispatch.options import Options, positional_names
+from numfuse.dispatch.settings import is_disabled
 from numfuse.errors import CaptureError, HostCallWarning
+from numfuse.frontend.boundary.misses import Miss
+from numfuse.frontend.boundary.signature import Walk, Wrapper
+from numfuse.frontend.containers.growth import Growth, Rewalk
+from numfuse.frontend.program import Call, Program, capture
+from numfuse.frontend.trace import Leaf, active
 from numfuse.ir.meshes import Grid
 from numfuse.reports.recompiles import History
-from numfuse.tracing.trace import Leaf, active
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -133,8 +134,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         stages.hits = hits = stages.hits + 1
         if hits == _HITS_FOR_TABLE and isinstance(stages.options.backend, Caching):
             # These load LLVM, which the reference back end does without.
-            from numfuse.api.shortcuts import shortcut
-            from numfuse.backends.cpu.shortcuts import machine
+            from numfuse.dispatch.native import machine
+            from numfuse.dispatch.native_calls import shortcut
 
             call = (walk, positional, keywords)
             with no_fork(), np.errstate(all="ignore"):

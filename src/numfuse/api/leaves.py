@@ -7,21 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.api.options import positional_names
 from numfuse.api.transformed import innermost
+from numfuse.dispatch.options import positional_names
 from numfuse.errors import CaptureError
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.control.subgraphs import Enclosure
+from numfuse.frontend.origins import user_location
+from numfuse.frontend.trace import refuse
+from numfuse.frontend.values.abstract_values import is_choice
+from numfuse.frontend.values.convert import fit, traced, value_of
+from numfuse.frontend.values.mixed import promoted
+from numfuse.frontend.values.tracers import (
+    Choice,
+    Opaque,
+    Traced,
+    TracedArray,
+    TracedScalar,
+    Tracer,
+)
 from numfuse.ir.graph import Value
 from numfuse.ir.types import ArrayType
 from numfuse.ops import build
-from numfuse.tracing import ties, trees
-from numfuse.tracing.convert import fit, traced, value_of
-from numfuse.tracing.enclosures import Enclosure
-from numfuse.tracing.mixed import promoted
-from numfuse.tracing.origins import user_location
-from numfuse.tracing.patterns import is_choice
-from numfuse.tracing.regions import for_each_option
-from numfuse.tracing.trace import refuse
-from numfuse.tracing.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar, Tracer
 
 
 class TransformTypeError(CaptureError, TypeError):

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from numfuse.api.transformed import transformed
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.containers.substitutes import like
+from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.control.subgraphs import Enclosure, spliced
+from numfuse.frontend.trace import current
+from numfuse.frontend.values.tracers import Choice, Traced, TracedArray
 from numfuse.ir.types import kind_of
 from numfuse.ops import calls
 from numfuse.ops.markers import StopGradient
 from numfuse.ops.slopes import order
-from numfuse.tracing import ties, trees
-from numfuse.tracing.enclosures import Enclosure, spliced
-from numfuse.tracing.regions import for_each_option
-from numfuse.tracing.substitutes import like
-from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import Choice, Traced, TracedArray
 
 
 def _stopped(leaf: Any) -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 
 from numfuse.api.leaves import value_error
 from numfuse.backends.mesh.arrays import HostShards, Index, ShardedArray, indexes
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.trace import current, refuse
 from numfuse.ir import meshes
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.types import DTYPES
-from numfuse.tracing import ties, trees
-from numfuse.tracing.trace import current, refuse
 
 __all__ = ["Mesh", "P", "ShardedArray"]
 

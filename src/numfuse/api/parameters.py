@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from numfuse.frontend.containers import trees
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.tracers import Traced
 from numfuse.ir.devices import DeviceArray
-from numfuse.tracing import containers, trees
-from numfuse.tracing.tracers import Traced
 
 
 def _is_python_float(leaf: Any) -> bool:
@@ -33,7 +34,7 @@ def _shared_parts_with_scalars(params: Any) -> Iterator[str]:
     seen: set[int] = set()
 
     def is_repeat(item: Any) -> bool:
-        if not containers.is_container(item) or isinstance(item, tuple):
+        if not structures.is_container(item) or isinstance(item, tuple):
             return False
         is_seen = id(item) in seen
         seen.add(id(item))
@@ -41,7 +42,7 @@ def _shared_parts_with_scalars(params: Any) -> Iterator[str]:
 
     parts, structure = trees.flatten(params, is_repeat)
     for at, part in enumerate(parts):
-        if containers.is_container(part) and not structure.is_static(at):
+        if structures.is_container(part) and not structure.is_static(at):
             leaves, inner = trees.flatten(part)
             if any(_is_float_scalar(x) and not inner.is_static(n) for n, x in enumerate(leaves)):
                 yield structure.name(at, "params")

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from numfuse.api.options import Options
 from numfuse.backends.mesh.arrays import ShardedArray
-from numfuse.capture.program import Program
+from numfuse.dispatch.options import Options
+from numfuse.frontend.program import Program
 
 
 def on_mesh(options: Options, program: Program, items: Sequence[Any]) -> Options:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numfuse.api.jit import Jitted, _Method, jit
 from numfuse.api.tracebacks import hide_internals
-from numfuse.capture.signature import ArraySpec
+from numfuse.frontend.boundary.signature import ArraySpec
 from numfuse.reports.subject import Subject
 
 if TYPE_CHECKING:

@@ -24,12 +24,12 @@ from numfuse.api.jit import jit
 from numfuse.api.markers import checkpoint, stop_gradient
 from numfuse.api.meshes import Mesh, P, ShardedArray
 from numfuse.api.profiling import profile
-from numfuse.api.settings import disable_jit, is_compiling
 from numfuse.api.shard_map import pmap, shard_map
 from numfuse.api.shardings import with_sharding_constraint
 from numfuse.api.vmap import vmap
-from numfuse.capture.signature import ArraySpec
+from numfuse.dispatch.settings import disable_jit, is_compiling
 from numfuse.errors import CaptureError, HostCallWarning, RecompileWarning
+from numfuse.frontend.boundary.signature import ArraySpec
 from numfuse.ir.devices import DeviceArray
 
 __all__ = [

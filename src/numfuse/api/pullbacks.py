@@ -10,16 +10,16 @@ from typing import Any
 from numfuse.api.differentiated import Differentiated, constants
 from numfuse.api.leaves import matching, merged
 from numfuse.api.transformed import transformed
+from numfuse.frontend.trace import current
+from numfuse.frontend.values.convert import value_of
+from numfuse.frontend.values.storage import retype
+from numfuse.frontend.values.structures import Transparent
+from numfuse.frontend.values.tracers import Opaque, Traced, TracedArray, TracedScalar, fresh
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT
 from numfuse.ops import calls
 from numfuse.ops.rules.tools import or_zeros
-from numfuse.tracing.containers import Transparent
-from numfuse.tracing.convert import value_of
-from numfuse.tracing.storage import retype
-from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import Opaque, Traced, TracedArray, TracedScalar, fresh
 from numfuse.transforms import reverse
 
 

@@ -13,6 +13,12 @@ from numfuse.api.meshes import Mesh, Specs, checked, for_each_leaf, frozen, requ
 from numfuse.api.shardings import argument_leaves
 from numfuse.api.transformed import transformed
 from numfuse.api.vmap import AxisTree, axis_of_each_leaf, frozen_axes, mapped_leaves, vectorised
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.containers.substitutes import Substitutes, like
+from numfuse.frontend.control.subgraphs import Enclosure, spliced
+from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.values.convert import traced
+from numfuse.frontend.values.tracers import Traced, TracedArray, fresh
 from numfuse.ir import meshes
 from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Axes, Grid, P
@@ -20,12 +26,6 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build, collectives
 from numfuse.ops.collectives import Enter, Exit
 from numfuse.ops.rules.tools import is_inexact, row
-from numfuse.tracing import ties, trees
-from numfuse.tracing.convert import traced
-from numfuse.tracing.enclosures import Enclosure, spliced
-from numfuse.tracing.substitutes import Substitutes, like
-from numfuse.tracing.trace import current, refuse
-from numfuse.tracing.tracers import Traced, TracedArray, fresh
 
 _PMAP_AXIS = "pmap"
 _MOST_THREADS = 256

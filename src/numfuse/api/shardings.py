@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 
 from numfuse.api.leaves import argument_name, function_name, settled
 from numfuse.api.meshes import Specs, checked, for_each_leaf, frozen, require_fit, use
-from numfuse.api.options import positional_names
 from numfuse.api.transformed import _step, innermost
 from numfuse.backends.mesh.arrays import ShardedArray
-from numfuse.capture.session import session
-from numfuse.capture.signature import Wrapper
+from numfuse.dispatch.options import positional_names
+from numfuse.frontend.boundary.session import session
+from numfuse.frontend.boundary.signature import Wrapper
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.containers.substitutes import like
+from numfuse.frontend.trace import active, current, refuse
+from numfuse.frontend.values.convert import traced
+from numfuse.frontend.values.storage import Cell
+from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir import meshes
 from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Grid, P
 from numfuse.ops.collectives import Constrain, mapping
-from numfuse.tracing import ties, trees
-from numfuse.tracing.convert import traced
-from numfuse.tracing.storage import Cell
-from numfuse.tracing.substitutes import like
-from numfuse.tracing.trace import active, current, refuse
-from numfuse.tracing.tracers import TracedArray
 
 
 class Leaf(NamedTuple):

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from numfuse.api import error_modes
 from numfuse.api.devices import with_transfers
-from numfuse.api.options import Options
 from numfuse.api.replay import logging_host_calls, with_replay
 from numfuse.api.tracebacks import hide_internals
 from numfuse.backends import registry
 from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Backend, Caching, Executable, Unwinding
-from numfuse.capture.program import Program
-from numfuse.capture.signature import Walk
+from numfuse.dispatch import error_modes
+from numfuse.dispatch.options import Options
+from numfuse.frontend.boundary.signature import Walk
+from numfuse.frontend.program import Program
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
 from numfuse.ir.standalone import Standalone

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from types import TracebackType
 
-from numfuse.capture.desugaring import BLOCK
+from numfuse.frontend.origins import is_internal_frame
+from numfuse.frontend.rewrite.desugaring import BLOCK
 from numfuse.ir.types import GraphError
-from numfuse.tracing.origins import is_internal_frame
 
 _PLUMBING = ("contextlib", "numpy._core._ufunc_config")  # Their decorators wrap our functions.
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from numfuse.api.jit import Jitted
-from numfuse.api.options import Options
-from numfuse.api.settings import disable_jit, is_disabled
 from numfuse.api.stages import Specialisation
+from numfuse.dispatch.options import Options
+from numfuse.dispatch.settings import disable_jit, is_disabled
+from numfuse.frontend.trace import active
 from numfuse.reports.recompiles import History
-from numfuse.tracing.trace import active
 
 # Captures `(function, args, kwargs, *settings)`, where the function and arguments are stand-ins.
 Rule = Callable[..., Any]

@@ -18,17 +18,17 @@ from numfuse.api.leaves import (
     value_error,
 )
 from numfuse.api.transformed import transformed
+from numfuse.frontend.containers import ties, trees
+from numfuse.frontend.containers.substitutes import Substitutes, like
+from numfuse.frontend.control.subgraphs import Enclosure, spliced
+from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.values.convert import as_shape, fit, traced
+from numfuse.frontend.values.tracers import Traced, TracedArray, fresh
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Grid
 from numfuse.ops import build
 from numfuse.ops.collectives import named_axes, naming
-from numfuse.tracing import ties, trees
-from numfuse.tracing.convert import as_shape, fit, traced
-from numfuse.tracing.enclosures import Enclosure, spliced
-from numfuse.tracing.substitutes import Substitutes, like
-from numfuse.tracing.trace import current, refuse
-from numfuse.tracing.tracers import Traced, TracedArray, fresh
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import batch
 from numfuse.transforms.named_batches import batch_on

@@ -47,7 +47,7 @@ def _versions(*packages: str) -> str:
 
 def _run(options: argparse.Namespace) -> int:
     # These load LLVM.
-    from numfuse.backends.llvm import engine, target
+    from numfuse.backends.codegen.llvm import engine, target
     from numfuse.reports import ceilings
 
     threads = thread_count()

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 import numfuse as nf
+from numfuse.frontend.control.raising import raised_at
+from numfuse.frontend.origins import user_location
 from numfuse.ir.types import DTYPES, Array
 from numfuse.reports.wording import short
-from numfuse.tracing.origins import user_location
-from numfuse.tracing.raising import raised_at
 
 _ARRAY = re.compile(r"(\w+)\[(.*)\]")
 _EXAMPLE_SIZE = 8  # Of a named axis that is given none.
@@ -36,7 +36,7 @@ def one_line(error: Exception) -> str:
 
 
 def thread_count() -> int:
-    from numfuse.backends.cpu import pool  # It loads LLVM.
+    from numfuse.backends.codegen.runtime import pool  # It loads LLVM.
 
     try:
         return pool.thread_count()
@@ -59,7 +59,7 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def load(options: argparse.Namespace, **settings: Any) -> tuple[Any, list[Any]]:
     """The function under `jit`, and its arguments. A type gives an `ArraySpec`."""
     from numfuse.api.jit import Jitted
-    from numfuse.api.options import positional_names
+    from numfuse.dispatch.options import positional_names
 
     parsed = list(map(_argument, options.arg))
     arguments = [argument for argument, _ in parsed]

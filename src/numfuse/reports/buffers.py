@@ -7,9 +7,9 @@ import itertools
 from dataclasses import dataclass
 
 from numfuse.ir import dims
-from numfuse.loops.expressions import Slot
-from numfuse.loops.memory import Timeline, plan_memory
-from numfuse.loops.program import Reserve, walk
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.program import Reserve, walk
+from numfuse.loops.passes.memory import Timeline, plan_memory
 from numfuse.reports.inventory import Entry, Inventory
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numfuse.backends.cpu import pool
+from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.cpu.backend import CPU
 from numfuse.ir.graph import Graph, Value, building
 from numfuse.ir.types import ArrayType, DType

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.values import structures
 from numfuse.ir.types import Array, DType, is_bfloat16, kind_of
 from numfuse.reports.jitter import epsilon
 from numfuse.reports.wording import in_seconds
-from numfuse.tracing import containers
 
 # By the size of a real component, as a share of the element itself.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-9}
@@ -73,10 +73,10 @@ def _has_equality(item: object) -> bool:
 def _leaves(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(item, _NUMBERS):
         yield name, item
-    elif containers.is_container(item) and id(item) not in seen:
+    elif structures.is_container(item) and id(item) not in seen:
         seen.add(id(item))
-        layout, parts = containers.split(item)
-        for step, part in zip(containers.steps(layout), parts, strict=True):
+        layout, parts = structures.split(item)
+        for step, part in zip(structures.steps(layout), parts, strict=True):
             yield from _leaves(name + step, part, seen)
 
 
@@ -161,7 +161,7 @@ class Comparison:
             self.add(f"{name}'s state", got.bit_generator.state, want.bit_generator.state)
         elif isinstance(want, np.random.RandomState):
             self.add(f"{name}'s state", got.get_state(), want.get_state())
-        elif containers.is_container(want):
+        elif structures.is_container(want):
             self._add_containers(name, got, want)
         elif _has_equality(want) and not np.all(got == want):
             self._differ(name, f"is {reprlib.repr(got)}", reprlib.repr(want))
@@ -210,13 +210,13 @@ class Comparison:
         self.note(f"{name} {got}, where NumPy has {want}")
 
     def _add_containers(self, name: str, got: Any, want: Any) -> None:
-        (layout, parts), (wanted_layout, wanted) = containers.split(got), containers.split(want)
+        (layout, parts), (wanted_layout, wanted) = structures.split(got), structures.split(want)
         if isinstance(want, set) and got == want:
             return
         if (layout.items, layout.attributes) != (wanted_layout.items, wanted_layout.attributes):
             self._differ(name, f"is {reprlib.repr(got)}", reprlib.repr(want))
             return
-        for step, *pair in zip(containers.steps(layout), parts, wanted, strict=True):
+        for step, *pair in zip(structures.steps(layout), parts, wanted, strict=True):
             self.add(name + step, *pair)
 
     def _add_arrays(self, name: str, got: Array, want: Array) -> None:

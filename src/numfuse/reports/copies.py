@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from numfuse.capture.memory import view_at
-from numfuse.capture.program import Program
-from numfuse.capture.signature import Kind, Walk, dissect
+from numfuse.frontend.boundary.memory import view_at
+from numfuse.frontend.boundary.signature import Kind, Walk, dissect
+from numfuse.frontend.program import Program
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.types import Array, is_bfloat16
-from numfuse.passes.buffers import ALIGNMENT
+from numfuse.loops.passes.buffers import ALIGNMENT
 
 _WIDER = {"d": np.longdouble, "F": np.complex128, "D": np.clongdouble}
 

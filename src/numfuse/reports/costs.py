@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numfuse.ir.graph import Node
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT
-from numfuse.loops.program import Callback
+from numfuse.loops.ir.program import Callback
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER, Loop
 from numfuse.reports.buffers import plan_buffers

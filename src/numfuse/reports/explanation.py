@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
+from numfuse.backends.codegen.shared_loops import plan_sharing
 from numfuse.backends.cpu.backend import CPU
-from numfuse.backends.cpu.shared_loops import plan_sharing
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node
 from numfuse.ir.location import Location
-from numfuse.loops.program import Kernel, Repeat, program_users, walk
+from numfuse.loops.ir.program import Kernel, Repeat, program_users, walk
 from numfuse.reports.costs import KernelCost, costs_of, loop_costs, trip_count
 from numfuse.reports.fusions import copied_inputs, readers, separations, why_copied
 from numfuse.reports.inventory import Entry, Inventory, Kind, alike

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from numfuse.capture import fetchers
-from numfuse.loops.program import Kernel, Origin, Product, nests_of
-from numfuse.passes.reasons import Stored
+from numfuse.frontend.boundary import fetchers
+from numfuse.loops.ir.program import Kernel, Origin, Product, nests_of
+from numfuse.loops.ir.reasons import Stored
 from numfuse.reports.inventory import Entry, Inventory, Kind
 from numfuse.reports.subject import Subject
 from numfuse.reports.trips import identity

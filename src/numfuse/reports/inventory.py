@@ -12,9 +12,8 @@ from numfuse.backends.protocol import Backend
 from numfuse.ir.dims import Shape, Symbol
 from numfuse.ir.graph import Graph, Node
 from numfuse.ir.location import Location
-from numfuse.loops.expressions import Expression, Load, Scalar, Slot, ordered
-from numfuse.loops.lowering import lower
-from numfuse.loops.program import (
+from numfuse.loops.ir.expressions import Expression, Load, Scalar, Slot, ordered
+from numfuse.loops.ir.program import (
     Assign,
     Block,
     Branch,
@@ -29,12 +28,13 @@ from numfuse.loops.program import (
     is_scalar_code,
     nests_of,
 )
+from numfuse.loops.lowering.fusion import is_library_product
+from numfuse.loops.lowering.graphs import lower
 from numfuse.ops.draws import Draw
 from numfuse.ops.effects import HostCall
 from numfuse.ops.reductions import MatMul
 from numfuse.ops.routines import Routine
 from numfuse.ops.views import Reshape, View
-from numfuse.passes.fusion import is_library_product
 from numfuse.reports.subject import Subject, parameter_names
 from numfuse.reports.trips import Count, Known, Path, Side
 from numfuse.reports.wording import operation_name

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from numfuse.backends.protocol import Executable
-from numfuse.capture.program import Program
+from numfuse.frontend.program import Program
 from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.exits import Progress, note_progress

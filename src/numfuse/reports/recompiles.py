@@ -11,11 +11,11 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numfuse.capture.program import Program
-from numfuse.capture.signature import Closed, Resident, Spelled, Walk
 from numfuse.errors import RecompileWarning
-from numfuse.tracing import containers
-from numfuse.tracing.origins import user_location
+from numfuse.frontend.boundary.signature import Closed, Resident, Spelled, Walk
+from numfuse.frontend.origins import user_location
+from numfuse.frontend.program import Program
+from numfuse.frontend.values import structures
 
 COMPILES_FOR_WARNING = 8
 _MOST_KEPT = 16
@@ -71,7 +71,7 @@ class _Signature:
                 return f"the same object as {self.name(token)}"
             case type(__name__=name) | Closed(cls=type(__name__=name)):
                 return name
-            case containers.Layout(cls, items, attributes):
+            case structures.Layout(cls, items, attributes):
                 size = f" of length {items}" if isinstance(items, int) and not attributes else ""
                 keys = attributes or (items if isinstance(items, tuple) else ())
                 return f"a {cls.__name__}{f' with {reprlib.repr(list(keys))}' if keys else size}"
@@ -100,7 +100,7 @@ def _is_leaf(token: Any) -> bool:
         return _is_leaf(token.token)
     if type(token) is tuple and len(token) == 2:
         return token[0] is not tuple and not isinstance(token[0], types.CodeType)
-    return not isinstance(token, containers.Layout)
+    return not isinstance(token, structures.Layout)
 
 
 def _change(old: _Signature, new: _Signature, at: int) -> Change:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture.outputs import rebind
-from numfuse.capture.program import Program
-from numfuse.tracing import containers
-from numfuse.tracing.tracers import UNBOUND
+from numfuse.frontend.boundary.outputs import rebind
+from numfuse.frontend.program import Program
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.tracers import UNBOUND
 
 
 def _names(owner: Any) -> Any:
@@ -39,7 +39,7 @@ class Snapshot:
                 self._keep(name, item, functools.partial(item.get_state, False), item.set_state)
             elif isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
                 self._keep(name, item, item.getstate, item.setstate)
-            elif containers.is_container(item) and containers.is_mutable(type(item)):
+            elif structures.is_container(item) and structures.is_mutable(type(item)):
                 self._keep_container(name, item)
         read = set(program.names.values())
         bindings = [(at, name) for at in program.namespaces for name in _names(at) if name in read]
@@ -62,15 +62,15 @@ class Snapshot:
         self._keep(name, owner, lambda: bits.state, functools.partial(setattr, bits, "state"))
 
     def _keep_container(self, name: str, item: Any) -> None:
-        layout, values = containers.split(item)
+        layout, values = structures.split(item)
 
         def undo() -> None:
-            now, contents = containers.split(item)
+            now, contents = structures.split(item)
             if now != layout or any(map(operator.is_not, contents, values)):
-                containers.fill(item, layout, values)
+                structures.fill(item, layout, values)
 
         self._undo.append(undo)
-        self._parts.append((name, item, lambda: containers.split(item)[1]))
+        self._parts.append((name, item, lambda: structures.split(item)[1]))
 
     def restore(self) -> None:
         for undo in self._undo:

@@ -13,15 +13,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from numfuse.backends.codegen.emission import Main
+from numfuse.backends.codegen.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
+from numfuse.backends.codegen.shared_loops import plan_sharing
 from numfuse.backends.cpu.backend import CPU
-from numfuse.backends.cpu.emission import Main
-from numfuse.backends.cpu.shared_loops import plan_sharing
-from numfuse.backends.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
 from numfuse.backends.protocol import Executable
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
-from numfuse.loops.program import Block, Program, Repeat, Step, Swap, program_users, walk
+from numfuse.loops.ir.program import Block, Program, Repeat, Step, Swap, program_users, walk
 from numfuse.reports.inventory import Entry, Inventory, Kind
 
 MOST_EVENTS = 20_000

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from numfuse.backends.protocol import Backend, Executable
-from numfuse.capture.fetchers import Scalar, Size
-from numfuse.capture.program import Program
+from numfuse.frontend.boundary.fetchers import Scalar, Size
+from numfuse.frontend.program import Program
 from numfuse.ir.graph import Effect, Graph, Value
 from numfuse.ir.types import Array
 

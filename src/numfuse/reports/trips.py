@@ -14,8 +14,8 @@ from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import INDEX, OBJECT, Array
-from numfuse.loops.expressions import Apply, Expression, Literal, Position, Scalar, ordered
-from numfuse.loops.program import Branch, Repeat
+from numfuse.loops.ir.expressions import Apply, Expression, Literal, Position, Scalar, ordered
+from numfuse.loops.ir.program import Branch, Repeat
 from numfuse.ops.control import FOREVER, Loop
 
 _MOST_SAMPLES = 1 << 13  # Of a loop whose iterations differ. A longer one is estimated.

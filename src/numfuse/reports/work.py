@@ -16,7 +16,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import OBJECT, DType
-from numfuse.loops.expressions import (
+from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
     Load,
@@ -27,12 +27,12 @@ from numfuse.loops.expressions import (
     cost,
     ordered,
 )
-from numfuse.loops.program import Assign, Callback, Kernel, Nest, Product, RoutineCall, Step
-from numfuse.loops.stages import index_range
+from numfuse.loops.ir.program import Assign, Callback, Kernel, Nest, Product, RoutineCall, Step
+from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.lowering.stages import index_range
 from numfuse.ops import factorisations
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.fourier import Fourier
-from numfuse.passes.fusion import at_most
 
 
 class Access(NamedTuple):

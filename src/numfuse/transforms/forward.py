@@ -23,7 +23,7 @@ from numfuse.transforms.dependence import dependents, influences
 from numfuse.transforms.detours import require_no_detour
 from numfuse.transforms.kinks import Kinks
 from numfuse.transforms.linear import CustomTranspose
-from numfuse.transforms.splitting import split
+from numfuse.transforms.partial_evaluation import split
 from numfuse.transforms.transposition import transpose
 
 

@@ -9,7 +9,7 @@ from numfuse.ops.collectives import Collect, Share, across_ranks
 from numfuse.ops.rules.tables import Tangents
 from numfuse.ops.rules.tools import is_inexact
 from numfuse.transforms.forward import jvp
-from numfuse.transforms.splitting import split
+from numfuse.transforms.partial_evaluation import split
 from numfuse.transforms.transposition import transpose
 
 Pullback = Callable[[Tangents], list[Value | None]]

@@ -14,21 +14,21 @@ from numfuse.backends.c.interface import Interface
 from numfuse.backends.c.sorting import MergeSorter
 from numfuse.backends.c.unwinding import Unwinder
 from numfuse.backends.c.workspace import Workspace
-from numfuse.backends.cpu.emission import Main
-from numfuse.backends.cpu.flow import Flow, Site
-from numfuse.backends.cpu.libraries import EMITTERS, partition, sorting
-from numfuse.backends.cpu.libraries.calls import RoutineCalls
-from numfuse.backends.cpu.libraries.function import Function
-from numfuse.backends.cpu.repacking import repack
-from numfuse.backends.cpu.storage import OUT_OF_MEMORY, TOO_LARGE
-from numfuse.backends.llvm.builder import I64, Builder, Value
-from numfuse.backends.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.emission import Main
+from numfuse.backends.codegen.flow import Flow, Site
+from numfuse.backends.codegen.llvm.builder import I64, Builder, Value
+from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.repacking import repack
+from numfuse.backends.codegen.routines import EMITTERS, partition, sorting
+from numfuse.backends.codegen.routines.calls import RoutineCalls
+from numfuse.backends.codegen.routines.function import Function
+from numfuse.backends.codegen.storage import OUT_OF_MEMORY, TOO_LARGE
 from numfuse.ir.graph import Graph, Node
-from numfuse.loops.chains import cut_chains
-from numfuse.loops.expressions import Slot
-from numfuse.loops.lowering import lower
-from numfuse.loops.memory import Memory, plan_memory
-from numfuse.loops.program import Allocate, Callback, Repeat, Step, Unwind
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.program import Allocate, Callback, Repeat, Step, Unwind
+from numfuse.loops.lowering.graphs import lower
+from numfuse.loops.passes.memory import Memory, plan_memory
+from numfuse.loops.passes.producer_consumer import cut_chains
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.fourier import Fourier

@@ -11,10 +11,9 @@ from llvmlite import ir
 
 from numfuse.backends.c.emission import BAD_ARGUMENT, Exported
 from numfuse.backends.c.interface import Kind, Parameter
-from numfuse.backends.cpu.emission import MAIN
-from numfuse.backends.cpu.storage import OUT_OF_MEMORY, TOO_LARGE
-from numfuse.backends.llvm import types
-from numfuse.backends.llvm.builder import (
+from numfuse.backends.codegen.emission import MAIN
+from numfuse.backends.codegen.llvm import types
+from numfuse.backends.codegen.llvm.builder import (
     F64,
     I32,
     I64,
@@ -25,9 +24,10 @@ from numfuse.backends.llvm.builder import (
     Value,
     define,
 )
-from numfuse.backends.llvm.target import Target
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.storage import OUT_OF_MEMORY, TOO_LARGE
 from numfuse.ir.types import INDEX, DType
-from numfuse.passes.buffers import ALIGNMENT
+from numfuse.loops.passes.buffers import ALIGNMENT
 
 # Each function's name in the module, and what follows the user's name in its symbol.
 _CALL, _SIZE, _ERROR = "export.call", "export.size", "export.error"

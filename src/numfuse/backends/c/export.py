@@ -16,8 +16,8 @@ from numfuse.backends.c.names import require_exportable
 from numfuse.backends.c.objects import Needs, object_file
 from numfuse.backends.c.platforms import ExportError, find_target
 from numfuse.backends.c.runtime import add_runtime
-from numfuse.backends.cpu.pool import MOST_THREADS
-from numfuse.backends.llvm.evaluator import Options
+from numfuse.backends.codegen.llvm.evaluator import Options
+from numfuse.backends.codegen.runtime.pool import MOST_THREADS
 from numfuse.ir.standalone import Standalone
 
 

@@ -11,10 +11,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from numfuse.backends.cpu.libraries.function import Buffer, Function, Size
-from numfuse.backends.llvm import maths, types
-from numfuse.backends.llvm.builder import F64, I1, I64, POINTER, VOID, Builder, Index, Value, define
-from numfuse.backends.llvm.target import Target
+from numfuse.backends.codegen.llvm import maths, types
+from numfuse.backends.codegen.llvm.builder import (
+    F64,
+    I1,
+    I64,
+    POINTER,
+    VOID,
+    Builder,
+    Index,
+    Value,
+    define,
+)
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.routines.function import Buffer, Function, Size
 from numfuse.ir.types import DType
 from numfuse.ops.fourier import Fourier
 

@@ -12,7 +12,7 @@ from numfuse.backends.c.emission import BAD_ARGUMENT, RESULT_TOO_LARGE, Exported
 from numfuse.backends.c.interface import Interface, Kind, Parameter
 from numfuse.backends.c.objects import Needs
 from numfuse.backends.c.workspace import is_modest
-from numfuse.backends.cpu.storage import OUT_OF_MEMORY
+from numfuse.backends.codegen.storage import OUT_OF_MEMORY
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.standalone import Standalone

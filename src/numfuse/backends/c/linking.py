@@ -10,7 +10,7 @@ from pathlib import Path
 
 from numfuse.backends.c.objects import Needs
 from numfuse.backends.c.platforms import ExportError, is_apple, is_native, link_flags
-from numfuse.backends.llvm.target import Target
+from numfuse.backends.codegen.llvm.target import Target
 
 
 def _tool(variable: str, names: list[str], purpose: str) -> list[str]:

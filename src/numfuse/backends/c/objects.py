@@ -10,10 +10,10 @@ from llvmlite import ir
 
 from numfuse.backends.c.entry import SUFFIXES
 from numfuse.backends.c.platforms import ExportError
-from numfuse.backends.llvm import engine
-from numfuse.backends.llvm.target import Target
+from numfuse.backends.codegen.llvm import engine
+from numfuse.backends.codegen.llvm.target import Target
 from numfuse.ir.types import Array
-from numfuse.passes.buffers import ALIGNMENT
+from numfuse.loops.passes.buffers import ALIGNMENT
 
 _MOST_CONSTANT_BYTES = 1 << 30  # Code reaches its data by offsets of 32 bits.
 

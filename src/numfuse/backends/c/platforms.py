@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from numfuse.backends.llvm.target import LEVELS, Target, host
+from numfuse.backends.codegen.llvm.target import LEVELS, Target, host
 from numfuse.errors import CaptureError
 
 # By their names for `-march`. The first is the default: for x86-64, the level that NumPy needs.

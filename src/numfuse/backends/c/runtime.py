@@ -5,12 +5,13 @@ from __future__ import annotations
 from llvmlite import ir
 
 from numfuse.backends.c.threads import JoinedWorkers
-from numfuse.backends.cpu import matmul, pool
-from numfuse.backends.cpu.flow import POLL
-from numfuse.backends.cpu.recycling import GIVE, TAKE
-from numfuse.backends.llvm.builder import I32, I64, NULL, POINTER, VOID, Builder, define
-from numfuse.backends.llvm.target import Target
-from numfuse.passes.buffers import ALIGNMENT
+from numfuse.backends.codegen import matmul
+from numfuse.backends.codegen.flow import POLL
+from numfuse.backends.codegen.llvm.builder import I32, I64, NULL, POINTER, VOID, Builder, define
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.runtime import pool
+from numfuse.backends.codegen.runtime.recycling import GIVE, TAKE
+from numfuse.loops.passes.buffers import ALIGNMENT
 
 
 def add_runtime(

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from numfuse.backends.cpu.libraries.function import Buffer, Function
-from numfuse.backends.cpu.libraries.sorting import Sorter
-from numfuse.backends.llvm import maths, types
-from numfuse.backends.llvm.builder import I64, POINTER, VOID, Builder, Index, Value, define
-from numfuse.backends.llvm.target import Target
+from numfuse.backends.codegen.llvm import maths, types
+from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Index, Value, define
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.sorting import Sorter
 from numfuse.ir.types import INDEX, DType, kind_of
 
 _RUN = 8  # Runs of this length are sorted by insertion.

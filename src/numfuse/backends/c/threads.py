@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from numfuse.backends.cpu.workers import Workers
-from numfuse.backends.llvm.builder import I32, I64, NULL, POINTER, VOID, Builder, Value, define
-from numfuse.backends.llvm.target import Target
+from numfuse.backends.codegen.llvm.builder import (
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    define,
+)
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.runtime.workers import Workers
 
 _STOP = "pool.stop"
 

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from numfuse.backends.cpu.flow import Site
-from numfuse.backends.cpu.storage import Storage, copy_bytes
-from numfuse.backends.llvm.builder import I8, I64, POINTER, VOID, Value, define
-from numfuse.backends.llvm.evaluator import Frame
+from numfuse.backends.codegen.flow import Site
+from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, VOID, Value, define
+from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.storage import Storage, copy_bytes
 from numfuse.ir.exits import Stores
 from numfuse.ir.graph import Graph
-from numfuse.loops.expressions import Slot
-from numfuse.loops.program import Unwind
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.program import Unwind
 
 _MOVE = "move_arrays"
 _PIECE_BYTES = 104

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 from numfuse.backends.c.bounds import Bounds
 from numfuse.backends.c.interface import Interface, Kind
-from numfuse.backends.cpu.storage import (
+from numfuse.backends.codegen.llvm.builder import POINTER, Builder, Value, Variable
+from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.storage import (
     OUT_OF_MEMORY,
     TOO_LARGE,
     Arrays,
@@ -22,13 +24,11 @@ from numfuse.backends.cpu.storage import (
     largest,
     smallest,
 )
-from numfuse.backends.llvm.builder import POINTER, Builder, Value, Variable
-from numfuse.backends.llvm.evaluator import Frame
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
-from numfuse.loops.memory import Memory
-from numfuse.loops.program import Delivery, Program, Reserve, walk_with_cold
-from numfuse.passes.buffers import aligned
+from numfuse.loops.ir.program import Delivery, Program, Reserve, walk_with_cold
+from numfuse.loops.passes.buffers import aligned
+from numfuse.loops.passes.memory import Memory
 
 # A bound may be far above the truth, so it is used only if it is modest with axes this long.
 _LONG_AXIS = 1 << 14
@@ -80,7 +80,9 @@ class Workspace(Storage):
         return _Demand(tuple(bounded), copies)
 
     def _fits_an_argument(self, bound: Shape) -> bool:
-        """A loop keeps a copy of the part of an argument that it writes: see `loops.backups`."""
+        """A loop keeps a copy of the part of an argument that it writes: see
+        `loops.passes.backups`.
+        """
         written = (at.value.shape for at in self._interface.parameters if at.kind is Kind.WRITTEN)
         return any(
             all(dims.nonnegative(whole - part) for whole, part in zip(shape, bound, strict=True))

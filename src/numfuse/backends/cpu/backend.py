@@ -7,25 +7,27 @@ import functools
 from collections.abc import Callable, Iterable
 
 from numfuse.backends import disk
-from numfuse.backends.cpu import matmul, pool, shim
-from numfuse.backends.cpu.emission import Main
+from numfuse.backends.codegen import matmul
+from numfuse.backends.codegen.emission import Main
+from numfuse.backends.codegen.flow import step_work
+from numfuse.backends.codegen.llvm import engine
+from numfuse.backends.codegen.llvm.evaluator import Options
+from numfuse.backends.codegen.llvm.target import Target, host
+from numfuse.backends.codegen.repacking import repack
+from numfuse.backends.codegen.routines.addresses import scipy_build
+from numfuse.backends.codegen.runtime import pool
+from numfuse.backends.codegen.runtime.parallel_jobs import alongside
+from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.executable import NativeExecutable
-from numfuse.backends.cpu.flow import step_work
 from numfuse.backends.cpu.image import Image, Site, from_bytes, to_bytes
-from numfuse.backends.cpu.libraries.addresses import scipy_build
-from numfuse.backends.cpu.parallel_jobs import alongside
-from numfuse.backends.cpu.repacking import repack
 from numfuse.backends.cpu.results import memory_handler
 from numfuse.backends.fingerprint import Fingerprint, Indescribable
-from numfuse.backends.llvm import engine
-from numfuse.backends.llvm.evaluator import Options
-from numfuse.backends.llvm.target import Target, host
 from numfuse.ir.graph import Graph
-from numfuse.loops.chains import cut_chains
-from numfuse.loops.lowering import lower
-from numfuse.loops.memory import plan_memory
-from numfuse.loops.printer import to_text
-from numfuse.loops.program import Program, Repeat, kernel_count, walk
+from numfuse.loops.ir.printer import to_text
+from numfuse.loops.ir.program import Program, Repeat, kernel_count, walk
+from numfuse.loops.lowering.graphs import lower
+from numfuse.loops.passes.memory import plan_memory
+from numfuse.loops.passes.producer_consumer import cut_chains
 
 _MOST_BRIEF_WORK = 20_000  # Some microseconds.
 

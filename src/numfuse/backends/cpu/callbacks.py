@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.backends.codegen.storage import TOO_LARGE
 from numfuse.backends.cpu.image import Site
 from numfuse.backends.cpu.results import SMALLEST_RECYCLED, recycled_arrays
-from numfuse.backends.cpu.storage import TOO_LARGE
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.exits import FrameState, Progress, note_progress
 from numfuse.ir.location import blame
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OBJECT, Array, ArrayType, DType
-from numfuse.loops.expressions import machine_dtype
+from numfuse.loops.ir.expressions import machine_dtype
 from numfuse.ops.effects import Check, HostCall
 
 POLLED = -1  # In place of a site's number: the program has paused to let signals be handled.

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.backends.codegen.emission import MAIN
+from numfuse.backends.codegen.llvm.engine import Library
+from numfuse.backends.codegen.storage import FAILED, TOO_LARGE
 from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.callbacks import WORD, Call, PreparedSite, is_large
-from numfuse.backends.cpu.emission import MAIN
 from numfuse.backends.cpu.image import Image
 from numfuse.backends.cpu.locking import LockingCall, opens_generator
 from numfuse.backends.cpu.results import memory_handler, recycled_arrays
-from numfuse.backends.cpu.shortcuts import steps
-from numfuse.backends.cpu.shortcuts.table import Register, Table
-from numfuse.backends.cpu.storage import FAILED, TOO_LARGE
-from numfuse.backends.llvm.engine import Library
+from numfuse.dispatch.native import steps
+from numfuse.dispatch.native.table import Register, Table
 from numfuse.ir.exits import FrameState, Progress, note_progress
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
-from numfuse.loops.expressions import machine_dtype
+from numfuse.loops.ir.expressions import machine_dtype
+from numfuse.loops.passes.buffers import ALIGNMENT
 from numfuse.ops.effects import Check
-from numfuse.passes.buffers import ALIGNMENT
 
 # Idle workspaces, for any program. A call takes one out, so no two calls ever share.
 _workspaces: list[Array] = []

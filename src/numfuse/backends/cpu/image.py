@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.backends.cpu import flow, matmul, pool, recycling
-from numfuse.backends.cpu.libraries import addresses
+from numfuse.backends.codegen import flow, matmul
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.routines import addresses
+from numfuse.backends.codegen.runtime import pool, recycling
 from numfuse.backends.fingerprint import Fingerprint, Indescribable, is_atom
-from numfuse.backends.llvm.target import Target
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Placeholder, Symbol
 from numfuse.ir.exits import FrameState
 from numfuse.ir.graph import Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, Array, ArrayType
-from numfuse.loops.program import Allocate, Callback, Unwind
+from numfuse.loops.ir.program import Allocate, Callback, Unwind
 from numfuse.ops import draws
 from numfuse.ops.effects import Check, HostCall
 

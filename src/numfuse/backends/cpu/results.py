@@ -19,12 +19,21 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numfuse.backends.cpu import cpython
-from numfuse.backends.cpu.routines import load_once
-from numfuse.backends.llvm.builder import I32, I64, NULL, POINTER, VOID, Builder, Value, define
-from numfuse.backends.llvm.target import host
+from numfuse.backends.codegen.llvm.builder import (
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    define,
+)
+from numfuse.backends.codegen.llvm.target import host
+from numfuse.backends.codegen.runtime import cpython
+from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.ir.types import Array, DType
-from numfuse.passes.buffers import ALIGNMENT
+from numfuse.loops.passes.buffers import ALIGNMENT
 
 SMALLEST_RECYCLED = 1 << 16  # Bytes.
 _MOST_IDLE_BYTES = 128 << 20

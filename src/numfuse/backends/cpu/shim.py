@@ -10,14 +10,24 @@ from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
-from numfuse.backends.cpu import cpython
+from numfuse.backends.codegen.emission import CALLBACK, UNWIND
+from numfuse.backends.codegen.flow import POLL
+from numfuse.backends.codegen.llvm.builder import (
+    I8,
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    define,
+)
+from numfuse.backends.codegen.llvm.engine import Library
+from numfuse.backends.codegen.llvm.target import host
+from numfuse.backends.codegen.runtime import cpython
+from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.cpu.callbacks import POLLED
-from numfuse.backends.cpu.emission import CALLBACK, UNWIND
-from numfuse.backends.cpu.flow import POLL
-from numfuse.backends.cpu.routines import load_once
-from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, VOID, Builder, Value, define
-from numfuse.backends.llvm.engine import Library
-from numfuse.backends.llvm.target import host
 
 _ENTER, RUN = "numfuse_enter", "numfuse_run"
 _PYTHON = (

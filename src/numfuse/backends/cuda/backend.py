@@ -18,8 +18,8 @@ from numfuse.errors import Unsupported
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
 from numfuse.ir.rewrite import rewrite
-from numfuse.loops.lowering import lower
-from numfuse.loops.printer import to_text
+from numfuse.loops.ir.printer import to_text
+from numfuse.loops.lowering.graphs import lower
 from numfuse.ops.reductions import Accumulate
 from numfuse.ops.routines import Routine
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.backends.cpu import cpython
+from numfuse.backends.codegen.runtime import cpython
 from numfuse.ir.types import DTYPES, DType, is_bfloat16
 
 CUDA, CUDA_MANAGED = 2, 13  # Device types.

@@ -16,9 +16,9 @@ from numfuse.backends.cuda.steps import Launch, Multiply, all_steps
 from numfuse.backends.cuda.thread import WIDEST
 from numfuse.errors import Unsupported
 from numfuse.ir.graph import Graph
-from numfuse.loops.expressions import Slot
-from numfuse.passes.buffers import aligned
-from numfuse.passes.versions import partly_written
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.lowering.versions import partly_written
+from numfuse.loops.passes.buffers import aligned
 
 
 class CudaExecutable:

@@ -10,18 +10,18 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
+from numfuse.backends.codegen.llvm import engine
+from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, define
+from numfuse.backends.codegen.llvm.evaluator import Options
+from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.cuda.planning import Plan
 from numfuse.backends.cuda.steps import Launch, all_steps
 from numfuse.backends.cuda.thread import WIDEST, Row, Thread
-from numfuse.backends.llvm import engine
-from numfuse.backends.llvm.builder import I64, POINTER, VOID, define
-from numfuse.backends.llvm.evaluator import Options
-from numfuse.backends.llvm.target import Target
 from numfuse.errors import Unsupported
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType
-from numfuse.loops.expressions import Slot, machine_dtype
+from numfuse.loops.ir.expressions import Slot, machine_dtype
 
 # The driver compiles this for whichever newer GPU it finds.
 TARGET = Target("nvptx64-nvidia-cuda", "sm_75", "+ptx70", 0)

@@ -20,8 +20,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.types import BOOL_SCALAR, INDEX, ArrayType
-from numfuse.loops.dependence import defined_in
-from numfuse.loops.expressions import (
+from numfuse.loops.ir.expressions import (
     Expression,
     Load,
     Scalar,
@@ -30,8 +29,7 @@ from numfuse.loops.expressions import (
     machine_dtype,
     ordered,
 )
-from numfuse.loops.memory import Memory, plan_memory
-from numfuse.loops.program import (
+from numfuse.loops.ir.program import (
     Assign,
     Block,
     Branch,
@@ -47,6 +45,8 @@ from numfuse.loops.program import (
     program_users,
     walk,
 )
+from numfuse.loops.passes.dependence import defined_in
+from numfuse.loops.passes.memory import Memory, plan_memory
 
 _MOST_STEPS = 48  # In one kernel of scalar code, which has a parameter for each scalar.
 

@@ -22,8 +22,8 @@ from numfuse.ir.dims import Shape, Symbol
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.location import blame
 from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
-from numfuse.loops.expressions import Expression, Slot
-from numfuse.loops.program import Allocate, Callback, Reserve, Swap
+from numfuse.loops.ir.expressions import Expression, Slot
+from numfuse.loops.ir.program import Allocate, Callback, Reserve, Swap
 from numfuse.ops.effects import Check, HostCall
 
 MOST_BLOCKS = 1 << 20

@@ -12,9 +12,9 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Value, values_in
 from numfuse.ir.types import BOOL
-from numfuse.loops.expressions import Expression, Literal, Slot
-from numfuse.loops.printer import Printer
-from numfuse.loops.program import Allocate, Callback, Reserve, Step, Swap, written_slots
+from numfuse.loops.ir.expressions import Expression, Literal, Slot
+from numfuse.loops.ir.printer import Printer
+from numfuse.loops.ir.program import Allocate, Callback, Reserve, Step, Swap, written_slots
 
 ALWAYS = Literal(True, BOOL)
 

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 
 from llvmlite import ir
 
-from numfuse.backends.llvm import types
-from numfuse.backends.llvm.builder import I8, I32, I64, POINTER, VOID, Builder, Index, Value
-from numfuse.backends.llvm.evaluator import Frame, Options
-from numfuse.backends.llvm.vectors import ONE_LANE, Access, element_pointer
+from numfuse.backends.codegen.llvm import types
+from numfuse.backends.codegen.llvm.builder import I8, I32, I64, POINTER, VOID, Builder, Index, Value
+from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Access, element_pointer
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.types import DType
-from numfuse.loops.expressions import Slot
-from numfuse.passes.fusion import at_most
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.lowering.fusion import at_most
 
 WARP = 32
 THREADS = 256  # In a block.

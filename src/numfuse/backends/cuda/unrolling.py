@@ -7,9 +7,9 @@ import math
 
 from numfuse.backends.cuda.schedules.walks import volume
 from numfuse.ir import dims
-from numfuse.loops.expressions import Expression, Rewriter, Slot, axes_in
-from numfuse.loops.grouping import merged
-from numfuse.loops.program import Block, Kernel, Nest, Step, blocks_of
+from numfuse.loops.ir.expressions import Expression, Rewriter, Slot, axes_in
+from numfuse.loops.ir.program import Block, Kernel, Nest, Step, blocks_of
+from numfuse.loops.passes.grouping import merged
 
 _MOST_COST = 384
 _FEWEST_POINTS = 1024

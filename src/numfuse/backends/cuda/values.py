@@ -11,7 +11,7 @@ from numfuse.backends.cuda.module import WORD, word_count
 from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Symbol
 from numfuse.ir.types import INDEX
-from numfuse.loops.expressions import (
+from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
     Indirect,

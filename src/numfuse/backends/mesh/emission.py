@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from numfuse.backends.codegen.emission import Main
+from numfuse.backends.codegen.llvm.builder import NULL, POINTER, Value
+from numfuse.backends.codegen.storage import FAILED
 from numfuse.backends.cpu.backend import CPU
-from numfuse.backends.cpu.emission import Main
-from numfuse.backends.cpu.storage import FAILED
-from numfuse.backends.llvm.builder import NULL, POINTER, Value
-from numfuse.backends.mesh import stations
-from numfuse.backends.mesh.stations import Ending
+from numfuse.backends.mesh import communicator
+from numfuse.backends.mesh.communicator import Ending
 from numfuse.ir.graph import Node
-from numfuse.loops.expressions import Expression, Slot
-from numfuse.loops.program import Callback, Repeat, Step, Unwind
+from numfuse.loops.ir.expressions import Expression, Slot
+from numfuse.loops.ir.program import Callback, Repeat, Step, Unwind
 from numfuse.ops.collectives import Exchange
 
 
@@ -28,7 +28,7 @@ class _RankMain(Main):
                 (result,),
             ):
                 builder, station = self.builder, self._station()
-                function = builder.read(POINTER, station, stations.FUNCTION)
+                function = builder.read(POINTER, station, communicator.FUNCTION)
                 arguments = *self._values([number]), *map(self.frame.pointer, (message, table))
                 received = builder.call_pointer(function, POINTER, station, *arguments, self.host)
                 self.storage.fail_unless(builder.icmp_unsigned("!=", received, NULL), FAILED)
@@ -39,9 +39,9 @@ class _RankMain(Main):
     def _may_stop(self, exit: Unwind | None) -> None:
         """A long loop also ends when another rank has failed."""
         builder, station = self.builder, self._station()
-        stop = stations.load_shared(builder, builder.read(POINTER, station, stations.STOP))
+        stop = communicator.load_shared(builder, builder.read(POINTER, station, communicator.STOP))
         with builder.if_then(stop.differs(0), likely=False):
-            builder.write(int(Ending.STOPPED), station, stations.ENDING)
+            builder.write(int(Ending.STOPPED), station, communicator.ENDING)
             self.storage.fail(FAILED)
         super()._may_stop(exit)
 

@@ -21,12 +21,21 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numfuse.backends.cpu import pool
-from numfuse.backends.cpu.routines import load_once
-from numfuse.backends.llvm.builder import I8, I32, I64, NULL, POINTER, Builder, Value, define
-from numfuse.backends.llvm.target import host
-from numfuse.backends.mesh import stations
-from numfuse.backends.mesh.stations import RECEIVED, ROW, SENT, START, Ending, Station, Work
+from numfuse.backends.codegen.llvm.builder import (
+    I8,
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    Builder,
+    Value,
+    define,
+)
+from numfuse.backends.codegen.llvm.target import host
+from numfuse.backends.codegen.runtime import pool
+from numfuse.backends.codegen.runtime.prebuilt import load_once
+from numfuse.backends.mesh import communicator
+from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Ending, Station, Work
 from numfuse.errors import needs_extra
 from numfuse.ir.types import INDEX, Array
 
@@ -37,7 +46,7 @@ with needs_extra("mpi", "a mesh of MPI ranks"):
 _EXCHANGE, _MEET = "numfuse_exchange_by_mpi", "numfuse_meet_by_mpi"
 _FUNCTIONS = ("MPI_Iallreduce", "MPI_Irecv", "MPI_Isend", "MPI_Test")
 # The words of a station. A handle is an int or a pointer, and is passed in a register as either.
-_COMM, _BYTE, _UINT64, _SUM, _VOTES, _REQUESTS = range(stations.ENGINE, stations.ENGINE + 6)
+_COMM, _BYTE, _UINT64, _SUM, _VOTES, _REQUESTS = range(communicator.ENGINE, communicator.ENGINE + 6)
 # The words of a vote, and their count. Votes are added up, and all is well if each sum is 0.
 # The balance is the hashes of what a rank sends, less those of what it expects.
 _BALANCE, _FAILED, _GONE, _VOTE = range(4)
@@ -122,7 +131,7 @@ class World:
                 with pool.occupied() if self._shares_cores else contextlib.nullcontext():
                     results = work(self.rank, station.address)
             except BaseException as raised:
-                error = stations.error_of(station, raised)
+                error = communicator.error_of(station, raised)
             if station.ending in (Ending.NONE, Ending.BROKEN):
                 meet = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_library().address(_MEET))
                 if not meet(int(station.address), 0, error is not None):
@@ -135,7 +144,7 @@ class World:
             self.is_broken = True
             return own or RuntimeError("another rank of this mesh has exited")
         if not sums[_FAILED]:
-            return own or RuntimeError(stations.MISMATCH)
+            return own or RuntimeError(communicator.MISMATCH)
         reports = self.comm.allgather(own and _packed(own))
         if own:
             return own
@@ -154,7 +163,7 @@ class World:
         table[list(parts), RECEIVED] = [part.nbytes for part in parts.values()]
 
         def work(rank: int, station: Array) -> list[Array]:
-            return stations.exchange(station, np.array(_GATHERING), block, table.ravel())
+            return communicator.exchange(station, np.array(_GATHERING), block, table.ravel())
 
         (received,), start = self.run(work)[self.rank], 0
         for part in parts.values():
@@ -179,11 +188,11 @@ def _library() -> Any:
 
 def _emit(module: ir.Module) -> None:
     _emit_meet(define(module, _MEET, I64, [POINTER, I64, I64]))
-    builder = stations.define_exchange(module, _EXCHANGE)
+    builder = communicator.define_exchange(module, _EXCHANGE)
     station, number, message, table, _ = builder.arguments
-    size = builder.read(I64, station, stations.SIZE)
-    buffer = stations.reserve(builder, station, table)
-    stations.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
+    size = builder.read(I64, station, communicator.SIZE)
+    buffer = communicator.reserve(builder, station, table)
+    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
     balance = _balance(builder, station, number, table)
     with builder.if_then(builder.call_named(_MEET, I64, station, balance, 0).differs(0)):
         builder.ret(NULL)
@@ -212,7 +221,7 @@ def _emit(module: ir.Module) -> None:
         with builder.loop(0, posted.get()) as each:
             faults.set(faults.get() | _finish(builder, builder.offset(requests, each.index, I64)))
         rounds.carry(done + _LONGEST_MESSAGE)
-    stations.end_if(builder, faults.get().differs(0), station, Ending.BROKEN)
+    communicator.end_if(builder, faults.get().differs(0), station, Ending.BROKEN)
     builder.ret(buffer)
 
 
@@ -224,7 +233,7 @@ def _balance(builder: Builder, station: Value, number: Value, table: Value) -> V
             found = builder.xor(mixed, builder.lshr(mixed, I64(29)))
         return found
 
-    rank, size = (builder.read(I64, station, at) for at in (stations.RANK, stations.SIZE))
+    rank, size = (builder.read(I64, station, at) for at in (communicator.RANK, communicator.SIZE))
     with builder.loop(0, size, carried=[0]) as peers:
         peer = peers.index
         sent, received = (builder.read(I64, table, peer * ROW + at) for at in (SENT, RECEIVED))
@@ -243,7 +252,7 @@ def _finish(builder: Builder, request: Value) -> Value:
         is_open = builder.icmp_signed("==", builder.read(I32, is_done), I32(0))
         return builder.and_(is_open, code.get().equals(0))
 
-    stations.wait(builder, is_pending, lambda: None)
+    communicator.wait(builder, is_pending, lambda: None)
     return code.get()
 
 
@@ -264,5 +273,5 @@ def _emit_meet(builder: Builder) -> None:
     owed, failed, gone = (builder.read(I64, sums, at) for at in (_BALANCE, _FAILED, _GONE))
     ending = builder.choose(owed.equals(0), int(Ending.NONE), int(Ending.MISMATCH))
     ending = builder.choose((failed | gone).equals(0), ending, int(Ending.STOPPED))
-    builder.write(ending, station, stations.ENDING)
+    builder.write(ending, station, communicator.ENDING)
     builder.ret(ending)

@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.backends import registry
 from numfuse.backends.fingerprint import Fingerprint, Indescribable
-from numfuse.backends.mesh import stations
+from numfuse.backends.mesh import communicator
 from numfuse.backends.mesh.arrays import HostShards, block_of, collect, local_ranks
 from numfuse.backends.mesh.threads import Threads
 from numfuse.backends.protocol import Backend, Executable
@@ -21,8 +21,8 @@ from numfuse.ir.graph import Graph
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.printer import to_text
 from numfuse.ir.types import OBJECT, Array
+from numfuse.loops.lowering.versions import partly_written
 from numfuse.passes.pipeline import optimise
-from numfuse.passes.versions import partly_written
 from numfuse.transforms.partitioning import layouts
 from numfuse.transforms.partitioning.layouts import Layout
 from numfuse.transforms.partitioning.planning import Plan
@@ -31,7 +31,7 @@ from numfuse.transforms.partitioning.unmapping import without_mesh
 
 
 class Engine(Protocol):
-    def run(self, work: stations.Work, /) -> dict[int, Sequence[Array]]:
+    def run(self, work: communicator.Work, /) -> dict[int, Sequence[Array]]:
         """The results of this process's ranks."""
 
 
@@ -59,7 +59,7 @@ class OnRanks:
         return Plan(graph, self.mesh, held)
 
     def _share(self, plan: Plan, rank: int) -> Graph:
-        return optimise(partition(plan, rank, stations.exchange), self.fast_math)
+        return optimise(partition(plan, rank, communicator.exchange), self.fast_math)
 
     def per_device(self, graph: Graph) -> Graph:
         """What this process's first rank runs."""

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 
-from numfuse.backends.cpu import pool, shim
-from numfuse.backends.cpu.flow import POLL
-from numfuse.backends.cpu.routines import load_once
-from numfuse.backends.llvm.builder import I64, NULL, POINTER, Builder, Value
-from numfuse.backends.llvm.target import host
-from numfuse.backends.mesh import stations
-from numfuse.backends.mesh.stations import RECEIVED, ROW, SENT, START, Ending, Station, Work
+from numfuse.backends.codegen.flow import POLL
+from numfuse.backends.codegen.llvm.builder import I64, NULL, POINTER, Builder, Value
+from numfuse.backends.codegen.llvm.target import host
+from numfuse.backends.codegen.runtime import pool
+from numfuse.backends.codegen.runtime.prebuilt import load_once
+from numfuse.backends.cpu import shim
+from numfuse.backends.mesh import communicator
+from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Ending, Station, Work
 from numfuse.ir.types import INDEX, Array
 
 _SYMBOL = "numfuse_exchange_by_threads"
@@ -24,7 +25,10 @@ _SYMBOL = "numfuse_exchange_by_threads"
 _LINE = 16
 _STOP, _ARRIVED, _NOTICES = 0, _LINE, 2 * _LINE
 _NUMBER, _MESSAGE, _TABLE, _IS_DONE = range(4)
-_BOARD, _DUE = stations.ENGINE, stations.ENGINE + 1  # `_DUE` arrivals complete the last barrier.
+_BOARD, _DUE = (
+    communicator.ENGINE,
+    communicator.ENGINE + 1,
+)  # `_DUE` arrivals complete the last barrier.
 
 
 class Threads:
@@ -45,7 +49,7 @@ class Threads:
                     board[_NOTICES + _LINE * rank + _IS_DONE] = 1
                 except BaseException as error:
                     board[_STOP] = 1
-                    if own := stations.error_of(station, error):
+                    if own := communicator.error_of(station, error):
                         errors[rank] = own
 
         threads = [threading.Thread(target=serve, args=(rank,)) for rank in range(1, self.size)]
@@ -77,12 +81,12 @@ def _address() -> int:
 
 
 def _emit(module: ir.Module) -> None:
-    builder = stations.define_exchange(module, _SYMBOL)
+    builder = communicator.define_exchange(module, _SYMBOL)
     station, number, message, table, caller = builder.arguments
-    rank, size = (builder.read(I64, station, at) for at in (stations.RANK, stations.SIZE))
+    rank, size = (builder.read(I64, station, at) for at in (communicator.RANK, communicator.SIZE))
     board = builder.read(POINTER, station, _BOARD)
-    buffer = stations.reserve(builder, station, table)
-    stations.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
+    buffer = communicator.reserve(builder, station, table)
+    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
     for word, value in ((_NUMBER, number), (_MESSAGE, message), (_TABLE, table)):
         builder.write(value, _notice(builder, board, rank), word)
     is_interrupted = _meet(builder, station, board, caller)
@@ -105,9 +109,9 @@ def _emit(module: ir.Module) -> None:
         sources.carry(filled + length)
     # All are known to be on their way here, and none may leave while its message is being read.
     due = _arrive(builder, station, board)
-    stations.wait(builder, lambda: _word(builder, board, _ARRIVED) < due, lambda: None)
-    stations.end_if(builder, is_interrupted, station, Ending.NONE)
-    stations.end_if(builder, fits.get().equals(0), station, Ending.MISMATCH)
+    communicator.wait(builder, lambda: _word(builder, board, _ARRIVED) < due, lambda: None)
+    communicator.end_if(builder, is_interrupted, station, Ending.NONE)
+    communicator.end_if(builder, fits.get().equals(0), station, Ending.MISMATCH)
     builder.ret(buffer)
 
 
@@ -116,11 +120,11 @@ def _notice(builder: Builder, board: Value, rank: Value) -> Value:
 
 
 def _word(builder: Builder, words: Value, at: int) -> Value:
-    return stations.load_shared(builder, builder.offset(words, at, I64))
+    return communicator.load_shared(builder, builder.offset(words, at, I64))
 
 
 def _arrive(builder: Builder, station: Value, board: Value) -> Value:
-    due = builder.read(I64, station, _DUE) + builder.read(I64, station, stations.SIZE)
+    due = builder.read(I64, station, _DUE) + builder.read(I64, station, communicator.SIZE)
     builder.write(due, station, _DUE)
     builder.atomic_rmw("add", builder.offset(board, _ARRIVED, I64), I64(1), "seq_cst")
     return due
@@ -135,7 +139,7 @@ def _meet(builder: Builder, station: Value, board: Value, caller: Value) -> Valu
 
     def idle() -> None:
         with builder.if_then(ending.get() < 0):
-            with builder.loop(0, builder.read(I64, station, stations.SIZE)) as ranks:
+            with builder.loop(0, builder.read(I64, station, communicator.SIZE)) as ranks:
                 notice = _notice(builder, board, ranks.index)
                 with builder.if_then(_word(builder, notice, _IS_DONE).differs(0)):
                     ending.set(int(Ending.MISMATCH))
@@ -154,9 +158,9 @@ def _meet(builder: Builder, station: Value, board: Value, caller: Value) -> Valu
             counter = builder.offset(board, _ARRIVED, I64)
             outcome = builder.cmpxchg(counter, arrived, arrived - 1, "seq_cst")
             with builder.if_then(builder.extract_value(outcome, 1)):
-                builder.write(ending.get(), station, stations.ENDING)
+                builder.write(ending.get(), station, communicator.ENDING)
                 builder.ret(NULL)
         return arrived < due
 
-    stations.wait(builder, is_pending, idle)
+    communicator.wait(builder, is_pending, idle)
     return ending.get().equals(int(Ending.NONE))

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numfuse.frontend.containers import trees
+from numfuse.frontend.origins import is_users
+from numfuse.frontend.values import structures
 from numfuse.nn._files import arrays, encoding, holders
 from numfuse.nn._files.arrays import Stored, Unstorable
 from numfuse.nn._files.encoding import Reader
 from numfuse.nn._files.settings import is_setting
-from numfuse.tracing import containers, trees
-from numfuse.tracing.origins import is_users
 
 _PLAIN = (tuple, list, dict, collections.OrderedDict, collections.defaultdict, collections.deque)
 
@@ -118,7 +119,7 @@ class Contents:
         return lambda loading: stored.restore(loading.reader.read(name))
 
     def _container(self, item: Any, path: _Path) -> Callable[[Loading], Any]:
-        layout, values = containers.split(item)
+        layout, values = structures.split(item)
         cls, count = layout.cls, len(values) - len(layout.attributes)
         keys: Sequence[Any] = layout.items if isinstance(item, dict) else range(count)
         keys = getattr(cls, "_fields", keys) if isinstance(item, tuple) else keys
@@ -132,14 +133,14 @@ class Contents:
                 children.append(self._visit(value, inner))
 
         def make(loading: Loading) -> Any:
-            if is_fillable := containers.is_fillable(cls):
-                made = loading.owners[id(item)] = containers.blank(layout)
+            if is_fillable := structures.is_fillable(cls):
+                made = loading.owners[id(item)] = structures.blank(layout)
             pairs = zip(children, values, strict=True)
             found = [value if child is None else loading.make(child) for child, value in pairs]
             return (
-                containers.fill(made, layout, found)
+                structures.fill(made, layout, found)
                 if is_fillable
-                else containers.join(layout, found)
+                else structures.join(layout, found)
             )
 
         return make
@@ -147,7 +148,7 @@ class Contents:
     def _method(self, item: types.MethodType, path: _Path) -> Callable[[Loading], Any]:
         """After `self.step = self.fast_step`, the loaded `step` must be the loaded object's."""
         owner, function = item.__self__, item.__func__
-        if id(owner) in self._ancestors and containers.is_fillable(type(owner)):
+        if id(owner) in self._ancestors and structures.is_fillable(type(owner)):
             return lambda loading: types.MethodType(function, loading.owners[id(owner)])
         join = functools.partial(types.MethodType, function)
         return self._holder(holders.Parts({"__self__": owner}, join), path)
@@ -172,13 +173,13 @@ class Contents:
 
 def _is_tree(item: Any) -> bool:
     is_function = callable(item) and not is_users(item)  # Such as one with a custom derivative.
-    if not containers.is_container(item) or isinstance(item, set | slice) or is_function:
+    if not structures.is_container(item) or isinstance(item, set | slice) or is_function:
         return False
     cls = type(item)
-    if containers.standard_base(cls) is not object:
+    if structures.standard_base(cls) is not object:
         return True
     # A class that an extension defines is larger than its attributes account for.
-    pointers = len(containers.slots(cls) or ()) + (cls.__dictoffset__ > 0)
+    pointers = len(structures.slots(cls) or ()) + (cls.__dictoffset__ > 0)
     pointers += cls.__weakrefoffset__ > 0
     return cls.__basicsize__ <= object.__basicsize__ + pointers * np.dtype(np.intp).itemsize
 

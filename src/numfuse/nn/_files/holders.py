@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numfuse.frontend.origins import is_users
+from numfuse.frontend.values import structures
 from numfuse.nn._files.arrays import Unstorable, as_json, is_instance, resizable
-from numfuse.tracing import containers
-from numfuse.tracing.origins import is_users
 
 
 class Parts(NamedTuple):
@@ -74,7 +74,7 @@ def _numpy(item: Any) -> Parts | None:
     def join_subclass(data: Any, attributes: dict[str, Any]) -> Any:
         made = finish(data)
         for name, value in attributes.items():
-            containers.set_attribute(made, name, value)
+            structures.set_attribute(made, name, value)
         return made
 
     if isinstance(item, np.ndarray) and type(item) not in (np.ndarray, np.memmap, np.recarray):
@@ -243,7 +243,7 @@ def _attributes(item: Any) -> Parts | None:
     ]
     if not bases or not all(is_users(base) or base in _COLLECTIONS for base in bases):
         return None
-    if containers.is_container(item):
+    if structures.is_container(item):
         raise Unstorable(f"a {cls.__name__}, which holds more than its attributes")
     members = (
         name

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.capture.signature import Wrapper, unwrapped
+from numfuse.frontend.boundary.signature import Wrapper, unwrapped
 from numfuse.ir.meshes import Grid, P
 
 _INERT = (

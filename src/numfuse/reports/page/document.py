@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from numfuse.errors import CaptureError, needs_extra
-from numfuse.loops.printer import Printer, to_text
-from numfuse.loops.program import Step
+from numfuse.loops.ir.printer import Printer, to_text
+from numfuse.loops.ir.program import Step
 from numfuse.reports import wording
 from numfuse.reports.buffers import plan_buffers
 from numfuse.reports.fusions import readers, separations, why_copied

@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from numfuse.backends.cpu.schedule import collapse
+from numfuse.backends.codegen.schedule import collapse
 from numfuse.backends.cuda.schedules.elementwise import elementwise
 from numfuse.backends.cuda.schedules.held_rows import held_rows
 from numfuse.backends.cuda.schedules.products import product
@@ -18,8 +18,8 @@ from numfuse.backends.cuda.schedules.sorts import sort_rows
 from numfuse.backends.cuda.steps import HostStep, with_temporaries
 from numfuse.ir import dims
 from numfuse.ir.types import BOOL
-from numfuse.loops.expressions import Apply, Expression, Literal, Load, Place, Position, combined
-from numfuse.loops.program import Kernel, Nest, Product, RoutineCall, Store
+from numfuse.loops.ir.expressions import Apply, Expression, Literal, Load, Place, Position, combined
+from numfuse.loops.ir.program import Kernel, Nest, Product, RoutineCall, Store
 from numfuse.ops.bits import PackBits
 from numfuse.ops.elementwise import Elementwise, Select
 from numfuse.ops.indexing import Nonzero

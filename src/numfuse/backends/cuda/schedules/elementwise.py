@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numfuse.backends.codegen.llvm.builder import Index, Value
+from numfuse.backends.codegen.llvm.evaluator import Evaluator
 from numfuse.backends.cuda.schedules.walks import (
     Walk,
     finish_points,
@@ -11,11 +13,9 @@ from numfuse.backends.cuda.schedules.walks import (
 )
 from numfuse.backends.cuda.steps import Launch, ceiling, launch
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
-from numfuse.backends.llvm.builder import Index, Value
-from numfuse.backends.llvm.evaluator import Evaluator
 from numfuse.ir import dims
-from numfuse.loops.expressions import Place, axis_symbol, stride
-from numfuse.loops.program import Kernel, Nest
+from numfuse.loops.ir.expressions import Place, axis_symbol, stride
+from numfuse.loops.ir.program import Kernel, Nest
 
 _TILE = WARP
 _PITCH = _TILE + 1  # A column of the tile then lies in 32 different banks.

@@ -8,17 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from numfuse.backends.codegen.llvm import types
+from numfuse.backends.codegen.llvm.builder import Value, Variable
+from numfuse.backends.codegen.llvm.evaluator import Evaluator
 from numfuse.backends.cuda.schedules.reductions import Total, fold, team_for
 from numfuse.backends.cuda.schedules.rows import Teams
 from numfuse.backends.cuda.schedules.walks import finish_points, load_neighbours, widest
 from numfuse.backends.cuda.steps import HostStep, ceiling, launch
 from numfuse.backends.cuda.thread import THREADS, Thread, with_symbols
-from numfuse.backends.llvm import types
-from numfuse.backends.llvm.builder import Value, Variable
-from numfuse.backends.llvm.evaluator import Evaluator
 from numfuse.ir.dims import Dim
-from numfuse.loops.expressions import Load, Place, Slot, axes_in, axis_symbol, stride
-from numfuse.loops.program import Kernel, Nest
+from numfuse.loops.ir.expressions import Load, Place, Slot, axes_in, axis_symbol, stride
+from numfuse.loops.ir.program import Kernel, Nest
 
 _MOST_HELD_BYTES = 256  # For a thread. That is 64 registers, and leaves room for several blocks.
 _MOST_COST = 4096  # All of a thread's elements are in straight-line code.

@@ -16,10 +16,10 @@ from numfuse.backends.cuda.steps import (
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.types import BOOL
-from numfuse.loops.expressions import Apply, Literal, Load, Place, Position, Slot, stride
-from numfuse.loops.program import Nest, Product, Store
+from numfuse.loops.ir.expressions import Apply, Literal, Load, Place, Position, Slot, stride
+from numfuse.loops.ir.program import Nest, Product, Store
+from numfuse.loops.lowering.fusion import at_most, offset_of
 from numfuse.ops.elementwise import Elementwise
-from numfuse.passes.fusion import at_most, offset_of
 
 
 def _steps(place: Place, shape: Shape) -> list[Dim]:

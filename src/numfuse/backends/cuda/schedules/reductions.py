@@ -11,7 +11,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numfuse.backends.cpu.accumulators import Accumulator
+from numfuse.backends.codegen.accumulators import Accumulator
+from numfuse.backends.codegen.llvm import maths
+from numfuse.backends.codegen.llvm.builder import Index, Value
+from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
 from numfuse.backends.cuda.schedules.walks import (
     Walk,
     by_speed,
@@ -22,15 +25,12 @@ from numfuse.backends.cuda.schedules.walks import (
 )
 from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
-from numfuse.backends.llvm import maths
-from numfuse.backends.llvm.builder import Index, Value
-from numfuse.backends.llvm.evaluator import Evaluator, Frame
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.types import INDEX, DType
-from numfuse.loops.expressions import Load, Place, Rewriter, Slot, axes_in, axis_symbol
-from numfuse.loops.program import Kernel, Nest, Store
-from numfuse.passes.fusion import at_most, offset_of
+from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot, axes_in, axis_symbol
+from numfuse.loops.ir.program import Kernel, Nest, Store
+from numfuse.loops.lowering.fusion import at_most, offset_of
 
 ENOUGH_BLOCKS = 1024  # To keep a large GPU busy.
 ENOUGH_THREADS = ENOUGH_BLOCKS * THREADS // 2

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 
-from numfuse.backends.cpu.schedule import collapse
+from numfuse.backends.codegen.llvm.builder import I8, Value
+from numfuse.backends.codegen.schedule import collapse
 from numfuse.backends.cuda.schedules.reductions import (
     ENOUGH_BLOCKS,
     ENOUGH_THREADS,
@@ -23,12 +24,11 @@ from numfuse.backends.cuda.schedules.walks import (
 )
 from numfuse.backends.cuda.steps import HostStep, ceiling, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Row, Thread, coordinates
-from numfuse.backends.llvm.builder import I8, Value
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.loops.expressions import Place, Rewriter, Slot, axes_in
-from numfuse.loops.grouping import long_axes
-from numfuse.loops.program import Kernel, Nest
+from numfuse.loops.ir.expressions import Place, Rewriter, Slot, axes_in
+from numfuse.loops.ir.program import Kernel, Nest
+from numfuse.loops.passes.grouping import long_axes
 
 SHARED_BYTES = 40 << 10  # Of the 48 KiB that a block has. Reductions need the rest.
 LONG_ROW = 1 << 14

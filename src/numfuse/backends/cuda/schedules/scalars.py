@@ -7,17 +7,16 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from numfuse.backends.cpu.flow import Flow, Site
-from numfuse.backends.cpu.nests import emit_nest
+from numfuse.backends.codegen.flow import Flow, Site
+from numfuse.backends.codegen.llvm.builder import I8, I64
+from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.cuda.steps import Launch, ceiling, launch
 from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Thread, coordinates
-from numfuse.backends.llvm.builder import I8, I64
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Value, values_in
-from numfuse.loops.dependence import defined_in, has_independent_iterations
-from numfuse.loops.expressions import Slot
-from numfuse.loops.program import (
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.program import (
     Assign,
     Block,
     Branch,
@@ -34,7 +33,8 @@ from numfuse.loops.program import (
     walk,
     written_slots,
 )
-from numfuse.passes.fusion import at_most
+from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.passes.dependence import defined_in, has_independent_iterations
 
 DETAILS = 16  # In bytes, from the status to the first detail of a failed check, and to each next.
 MOST_WORK = 512  # One thread does so much in less time than a launch takes.

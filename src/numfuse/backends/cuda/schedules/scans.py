@@ -10,21 +10,21 @@ from typing import ClassVar
 
 import numpy as np
 
+from numfuse.backends.codegen.llvm import maths, types
+from numfuse.backends.codegen.llvm.builder import Index, Value
 from numfuse.backends.cuda.schedules.reductions import ENOUGH_BLOCKS
 from numfuse.backends.cuda.schedules.walks import likely
 from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread
-from numfuse.backends.llvm import maths, types
-from numfuse.backends.llvm.builder import Index, Value
 from numfuse.ir import dims, graph
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, primitive
 from numfuse.ir.types import Array, ArrayType, DType, arithmetic_dtype
-from numfuse.loops.expressions import Slot
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.lowering.fusion import at_most
 from numfuse.ops.build import move_axis
 from numfuse.ops.reductions import COMBINERS, Accumulate, identity
 from numfuse.ops.routines import Routine
-from numfuse.passes.fusion import at_most
 
 _ITEMS = 4  # The neighbours that one thread takes at a time.
 SHORTEST = WARP

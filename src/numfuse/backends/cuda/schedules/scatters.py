@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from numfuse.backends.cpu.schedule import collapse
+from numfuse.backends.codegen.llvm.builder import Index, Value
+from numfuse.backends.codegen.llvm.evaluator import Evaluator
+from numfuse.backends.codegen.schedule import collapse
 from numfuse.backends.cuda.schedules.elementwise import elementwise
 from numfuse.backends.cuda.schedules.sorts import sort_rows
 from numfuse.backends.cuda.schedules.walks import lengths
 from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
-from numfuse.backends.llvm.builder import Index, Value
-from numfuse.backends.llvm.evaluator import Evaluator
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import INDEX
-from numfuse.loops.expressions import (
+from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
     Load,
@@ -25,10 +25,10 @@ from numfuse.loops.expressions import (
     axis_symbol,
     stride,
 )
-from numfuse.loops.program import Kernel, Nest, Store
-from numfuse.loops.straight_line import loads_in
+from numfuse.loops.ir.program import Kernel, Nest, Store
+from numfuse.loops.lowering.fusion import at_most, offset_of
+from numfuse.loops.passes.straight_line import loads_in
 from numfuse.ops.elementwise import Elementwise
-from numfuse.passes.fusion import at_most, offset_of
 
 _ATOMIC = {"add": "add", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}
 _EXTREMES = {"maximum": "max", "minimum": "min"}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from numfuse.backends.codegen.llvm import maths, types
+from numfuse.backends.codegen.llvm.builder import I1, Index, Value
 from numfuse.backends.cuda.schedules.walks import power_of_two
 from numfuse.backends.cuda.steps import (
     HostStep,
@@ -13,13 +15,11 @@ from numfuse.backends.cuda.steps import (
     with_temporaries,
 )
 from numfuse.backends.cuda.thread import THREADS, Row, Thread, coordinates
-from numfuse.backends.llvm import maths, types
-from numfuse.backends.llvm.builder import I1, Index, Value
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.types import BOOL, INDEX, DType, kind_of
-from numfuse.loops.expressions import Apply, Position, Slot
-from numfuse.loops.program import Swap
+from numfuse.loops.ir.expressions import Apply, Position, Slot
+from numfuse.loops.ir.program import Swap
 from numfuse.ops.elementwise import Elementwise
 
 TILE = 512  # A block sorts so many elements in shared memory.

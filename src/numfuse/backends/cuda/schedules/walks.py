@@ -6,14 +6,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from numfuse.backends.cpu.nests import emit_nest
+from numfuse.backends.codegen.llvm.builder import Index, Value
+from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
+from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.cuda.steps import ceiling
 from numfuse.backends.cuda.thread import WIDEST, Row, coordinates, with_symbols
-from numfuse.backends.llvm.builder import Index, Value
-from numfuse.backends.llvm.evaluator import Evaluator, Frame
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.loops.expressions import (
+from numfuse.loops.ir.expressions import (
     Place,
     Rewriter,
     Slot,
@@ -22,8 +22,8 @@ from numfuse.loops.expressions import (
     is_stretch,
     stride,
 )
-from numfuse.loops.program import Nest
-from numfuse.passes.fusion import at_most
+from numfuse.loops.ir.program import Nest
+from numfuse.loops.lowering.fusion import at_most
 
 _LIKELY_SIZE = 1024
 _REPEATS = 4  # A thread needs several loads under way to keep the memory busy.

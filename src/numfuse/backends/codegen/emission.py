@@ -1,0 +1,213 @@
+"""Emits a program as one native function, which knows nothing of Python.
+
+    int64 numfuse_main(void **arrays, void *host)
+
+`arrays` holds the data of the arguments, then of the results, then the workspace. The status is 0,
+`FAILED` or `OUT_OF_MEMORY`. The function needs two others, which return nonzero to stop it:
+
+    int64 numfuse_callback(void *host, int64 site, int64 *words)
+    int64 numfuse_poll(void *host)
+
+A callback's words are the values of `Site.symbols`, then two for each operand: a scalar itself,
+or an array's address. The callback replaces the first words with the address of each result.
+A function that has been stopped at an exit then hands over its frame state, in words of that form:
+
+    void numfuse_unwind(void *host, int64 site, int64 *words)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from llvmlite import ir
+
+from numfuse.backends.codegen.flow import Flow, Site, call_poll, site_of
+from numfuse.backends.codegen.kernels import Kernels
+from numfuse.backends.codegen.library_calls import LibraryCalls
+from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Value, define
+from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.routines.calls import RoutineCalls
+from numfuse.backends.codegen.runtime import pool, recycling
+from numfuse.backends.codegen.shared_loops import FINISHED, plan_sharing, share_loop
+from numfuse.backends.codegen.storage import FAILED, Storage
+from numfuse.ir.graph import Graph, Node, values_in
+from numfuse.ir.types import Array
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.program import (
+    Allocate,
+    Callback,
+    Kernel,
+    Product,
+    Program,
+    Repeat,
+    Reserve,
+    RoutineCall,
+    Step,
+    Swap,
+    Unwind,
+    exit_of,
+    program_users,
+    walk_with_cold,
+)
+from numfuse.loops.passes.memory import Memory, alias_classes
+from numfuse.ops.draws import Draw
+
+MAIN, CALLBACK, UNWIND = "numfuse_main", "numfuse_callback", "numfuse_unwind"
+
+
+@dataclass(frozen=True)
+class Emitted:
+    text: str
+    sites: list[Site]
+    constants: dict[str, Array]
+    imports: dict[str, Callable[[], int]]
+    workspace_bytes: int
+
+
+def _word_count(step: Callback | Allocate | Unwind) -> int:
+    operands = 0 if isinstance(step, Allocate) else len(step.operands)
+    results = len(step.results) if isinstance(step, Callback) else 1
+    return len(site_of(step).symbols) + 2 * operands + results
+
+
+class Main(Flow):
+    routine_calls: type[RoutineCalls] = RoutineCalls
+
+    def __init__(self, source: Graph, program: Program, memory: Memory, options: Options) -> None:
+        self.source = source
+        self.program = program
+        self.module = ir.Module(source.name)
+        builder = define(self.module, MAIN, I64, [POINTER, POINTER])
+        arrays, self.host = builder.arguments
+        workspace = len(source.parameters) + len(source.results)
+        self.storage = self._storage(builder, memory, arrays, workspace)
+        tags = self._alias_tags(alias_classes(program, memory))
+        super().__init__(Frame(builder, options, {}, self.storage.pointer, tags), [])
+        self.kernels = Kernels(self.frame, self.storage)
+        self.library = LibraryCalls(self.frame, self.storage, self.routine_calls)
+        steps = list(walk_with_cold(program.body))
+        calls = [step for step in steps if isinstance(step, Callback | Allocate)]
+        self.words, self.saved_words = (
+            builder.stack(I64, max([2, *map(_word_count, sites)]), align=16)
+            for sites in (calls, filter(None, map(exit_of, steps)))
+        )
+        self.users = program_users(program)
+        self.homes = {slot.home: slot for slot in memory.blocks if slot.home is not None}
+
+    def _storage(self, builder: Builder, memory: Memory, arrays: Value, workspace: int) -> Storage:
+        return Storage(builder, memory, arrays, workspace, builder.append_basic_block("end"))
+
+    def _alias_tags(self, classes: dict[Slot, int]) -> dict[Slot, Value]:
+        describe = self.module.add_metadata
+        root = describe(["slots"])
+        kinds = {number: describe([f"class{number}", root, I64(0)]) for number in classes.values()}
+        return {slot: describe([kinds[at], kinds[at], I64(0)]) for slot, at in classes.items()}
+
+    def _emit_body(self) -> None:
+        builder, storage = self.builder, self.storage
+        self._lend_arguments()
+        body = builder.append_basic_block("program")
+        builder.branch(body)
+        builder.position_at_end(body)
+        self._block(self.program.body)
+        self._deliver()
+        builder.branch(storage.finish)
+        builder.position_at_end(storage.finish)
+        storage.release()
+        builder.ret(storage.status.get())
+
+    def _deliver(self) -> None:
+        self.storage.deliver(self.frame, self.program.deliveries)
+
+    def emit(self) -> Emitted:
+        self._emit_body()
+        storage, imports = self.storage, dict(self.library.imports)
+        if pool.SYMBOL in self.module.globals:
+            imports[pool.SYMBOL] = pool.address
+        for symbol in (recycling.TAKE, recycling.GIVE):
+            if symbol in self.module.globals:
+                imports[symbol] = partial(recycling.address, symbol)
+        text = str(self.module)
+        return Emitted(text, self.sites, storage.constants, imports, storage.workspace_bytes)
+
+    def _lend_arguments(self) -> None:
+        parameters = self.source.parameters
+        for home, slot in self.homes.items():
+            for size in values_in(parameters[home].shape):
+                address = self.storage.home(parameters.index(size))
+                self.frame.symbols[size] = self.builder.read(I64, address)
+            self.storage.lend(self.frame, slot, parameters[home].shape)
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case Kernel(nests) if nests[0].sizes:
+                self.kernels.call(step)
+            case Product():
+                self.library.product(step)
+            case RoutineCall():
+                self.library.routine(step)
+            case Reserve():
+                self.storage.reserve(self.frame, step)
+            case Swap(first, second):
+                self.storage.swap(first, second)
+            case Callback(Node(Draw() as op), operands, (slot,)):
+                self.builder.store(self.library.draw(op, self._values(operands)), self.words)  # type: ignore[arg-type]
+                self.storage.point(slot, self.words)
+            case Callback(unless=None) | Allocate():
+                self._leave_unless(self._call_back(step).equals(0), exit_of(step))
+                results = step.results if isinstance(step, Callback) else [step.slot]
+                for position, slot in enumerate(results):
+                    self.storage.point(slot, self.builder.read(POINTER, self.words, position))
+            case Repeat() if (
+                not self.is_cold and (private := plan_sharing(step, self.users)) is not None
+            ):
+                self._share(step, private)
+            case _:
+                super()._step(step)
+
+    def _call_back(self, step: Callback | Allocate) -> Value:
+        site = self._describe(step, self.words)
+        return self.builder.call_named(CALLBACK, I64, self.host, site, self.words)
+
+    def _fail(self, check: Callback) -> None:
+        self._cold(check.fallback)
+        self._report(self._describe(check, self.words))
+        self._leave(check.exit)
+
+    def _report(self, site: Value | int) -> None:
+        """Set the status for the check whose words have been written."""
+        self.builder.call_named(CALLBACK, I64, self.host, site, self.words)
+        self.storage.status.set(FAILED)
+
+    def _leave(self, exit: Unwind | None) -> None:
+        if exit:
+            self._cold(exit.block)
+            self._unwind(self._describe(exit, self.saved_words))
+        self.builder.branch(self.storage.finish)
+
+    def _unwind(self, site: Value | int) -> None:
+        self.builder.call_named(UNWIND, VOID, self.host, site, self.saved_words)
+
+    def _leave_unless(self, holds: Value, exit: Unwind | None) -> None:
+        """Where this does not hold, the host has an exception to raise."""
+        with self.builder.if_then(self.builder.not_(holds), likely=False):
+            self.storage.status.set(FAILED)
+            self._leave(exit)
+
+    def _may_stop(self, exit: Unwind | None) -> None:
+        self._leave_unless(call_poll(self.builder, self.host).equals(0), exit)
+
+    def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
+        builder, buffers = self.builder, (self.words, self.saved_words)
+        shared = share_loop(self, self.storage, loop, private, self.host, buffers)
+        with builder.if_then(shared.outcome >= 0, likely=False):
+            self._report(shared.outcome)
+            if any(map(exit_of, walk_with_cold(loop.body))):
+                with builder.if_then(shared.exit >= 0):
+                    self._unwind(shared.exit)
+            self._leave(None)
+        self.frame.symbols[loop.index] = shared.done
+        self._leave_unless(shared.outcome.equals(FINISHED), loop.exit)
+        self.budget.set(self.budget.get() - shared.work)

@@ -1,0 +1,132 @@
+"""Arithmetic and ordering of complex numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from numfuse.backends.codegen.llvm.maths.control import inlined
+from numfuse.backends.codegen.llvm.maths.floating import hypot
+from numfuse.backends.codegen.llvm.maths.number import (
+    Complex,
+    Number,
+    copysign,
+    fma,
+    isfinite,
+    isinf,
+    isnan,
+    where,
+    where_complex,
+)
+from numfuse.ir.numpy_release import NUMPY
+
+
+def constant(model: Number, value: complex) -> Complex:
+    return Complex(model.lift(value.real), model.lift(value.imag))
+
+
+def multiply(a: Complex, b: Complex) -> Complex:
+    # NumPy's vector loop fuses the same two products.
+    real = fma(a.real, b.real, -(a.imag * b.imag))
+    return Complex(real, fma(a.real, b.imag, a.imag * b.real))
+
+
+def multiply_add(a: Complex, b: Complex, c: Complex) -> Complex:
+    real = fma(a.real, b.real, fma(-a.imag, b.imag, c.real))
+    return Complex(real, fma(a.real, b.imag, fma(a.imag, b.real, c.imag)))
+
+
+def _larger_part_first(z: Complex) -> tuple[Number, Number, Number]:
+    is_wide = abs(z.real) >= abs(z.imag)
+    return is_wide, where(is_wide, z.real, z.imag), where(is_wide, z.imag, z.real)
+
+
+@inlined
+def divide(a: Complex, b: Complex) -> Complex:
+    """Smith's method, which NumPy uses too."""
+    is_wide, large, small = _larger_part_first(b)
+    ratio = small / large
+    scale = 1 / (large + small * ratio)
+    real = where(is_wide, a.real + a.imag * ratio, a.real * ratio + a.imag)
+    imag = where(is_wide, a.imag - a.real * ratio, a.imag * ratio - a.real)
+    by_zero = Complex(a.real * np.inf, a.imag * np.inf)
+    return where_complex(is_zero(b), by_zero, Complex(real * scale, imag * scale))
+
+
+@inlined
+def reciprocal(z: Complex) -> Complex:
+    is_wide, large, small = _larger_part_first(z)
+    ratio = small / large
+    divisor = large + small * ratio
+    real = where(is_wide, 1, ratio) / divisor
+    real = where(is_zero(z), np.inf, real) if NUMPY >= (2, 6) else real
+    return Complex(real, -where(is_wide, ratio, 1) / divisor)
+
+
+def absolute(z: Complex) -> Number:
+    return hypot(z.real, z.imag)
+
+
+@inlined
+def sign(z: Complex) -> Complex:
+    size = absolute(z)
+    wide, tall = isinf(z.real), isinf(z.imag)
+    real = where(wide, copysign(1, z.real), 0)
+    imag = where(wide, 0, copysign(1, z.imag))
+    result = where_complex(isinf(size), Complex(real, imag), Complex(z.real / size, z.imag / size))
+    result = where_complex(wide & tall, constant(size, complex(np.nan, np.nan)), result)
+    return where_complex(size.equals(0), constant(size, 0), result)
+
+
+def is_zero(z: Complex) -> Number:
+    return z.real.equals(0) & z.imag.equals(0)
+
+
+def _has_nan(z: Complex) -> Number:
+    return isnan(z.real) | isnan(z.imag)
+
+
+def _equal(a: Complex, b: Complex) -> Number:
+    return a.real.equals(b.real) & a.imag.equals(b.imag)
+
+
+def _precedes(a: Complex, b: Complex, relation: Callable[[Number, Number], Number]) -> Number:
+    """Lexicographic order, in which a NaN anywhere makes the answer false."""
+    by_real = (a.real < b.real) & ~(isnan(a.imag) | isnan(b.imag))
+    return by_real | (a.real.equals(b.real) & relation(a.imag, b.imag))
+
+
+def _at_most(a: Complex, b: Complex) -> Number:
+    return _precedes(a, b, operator.le)
+
+
+FUNCTIONS: dict[str, Callable[..., Number | Complex]] = {
+    "add": lambda a, b: Complex(a.real + b.real, a.imag + b.imag),
+    "subtract": lambda a, b: Complex(a.real - b.real, a.imag - b.imag),
+    "multiply": multiply,
+    "multiply_add": multiply_add,
+    "divide": divide,
+    "reciprocal": reciprocal,
+    "negative": lambda z: Complex(-z.real, -z.imag),
+    "conjugate": lambda z: Complex(z.real, -z.imag),
+    "real": lambda z: z.real,
+    "imag": lambda z: z.imag,
+    "absolute": absolute,
+    "sign": sign,
+    "rint": lambda z: Complex(z.real.call("rint"), z.imag.call("rint")),
+    "equal": _equal,
+    "not_equal": lambda a, b: ~_equal(a, b),
+    "less": lambda a, b: _precedes(a, b, operator.lt),
+    "less_equal": _at_most,
+    "greater": lambda a, b: _precedes(b, a, operator.lt),
+    "greater_equal": lambda a, b: _at_most(b, a),
+    "maximum": lambda a, b: where_complex(_has_nan(a) | _at_most(b, a), a, b),
+    "minimum": lambda a, b: where_complex(_has_nan(a) | _at_most(a, b), a, b),
+    "fmax": lambda a, b: where_complex(_has_nan(b) | _at_most(b, a), a, b),
+    "fmin": lambda a, b: where_complex(_has_nan(b) | _at_most(a, b), a, b),
+    "isnan": _has_nan,
+    "isinf": lambda z: isinf(z.real) | isinf(z.imag),
+    "isfinite": lambda z: isfinite(z.real) & isfinite(z.imag),
+}

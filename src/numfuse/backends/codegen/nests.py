@@ -1,0 +1,227 @@
+"""Emits the loops of a scheduled nest."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from numfuse.backends.codegen.accumulators import Accumulator
+from numfuse.backends.codegen.llvm import maths
+from numfuse.backends.codegen.llvm.builder import Value, Variable
+from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame, Write
+from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Lanes
+from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules
+from numfuse.ir import dims
+from numfuse.ir.types import INDEX
+from numfuse.loops.ir.expressions import Load, Place, axes_in, axis_symbol
+from numfuse.loops.ir.program import Nest, Store
+from numfuse.loops.lowering import kept
+from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.passes.dependence import may_meet
+
+_BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
+
+
+def emit_nest(frame: Frame, nest: Nest) -> None:
+    for plan in schedules(nest, frame.options.target):
+        _Loops(frame, plan).emit()
+
+
+@dataclass(frozen=True)
+class _Section:
+    """A stretch of an axis that runs in steps of one width."""
+
+    start: Value | int
+    stop: Value | int
+    width: int
+    is_ragged: bool = False  # Its last step may have idle lanes.
+
+
+def _is_rounded_sum(store: Store) -> bool:
+    return store.combine == "add" and store.value.dtype.kind in "fc"
+
+
+def _reduce_alike(first: Store, second: Store) -> bool:
+    a, b = first.value, second.value
+    is_same = a is b or (isinstance(a, Load) and isinstance(b, Load) and a.place == b.place)
+    return is_same and first.combine == second.combine
+
+
+class _Loops:
+    def __init__(self, frame: Frame, plan: Schedule) -> None:
+        self.frame = frame
+        self.builder = frame.builder
+        self.plan = plan
+        self.nest = plan.nest
+        reductions = [store for store in self.nest.stores if store.combine]
+        # The search for where an extreme is finds its value too.
+        self._found_by = {
+            store: search
+            for search in reductions
+            if search.label
+            for store in reductions
+            if not store.label and _reduce_alike(store, search)
+        }
+        self.reductions = [store for store in reductions if store not in self._found_by]
+        self._held: dict[Place, Variable] = {}
+        self._dirty: dict[Place, list[Variable]] = {}  # Where masked stores have changed those.
+
+    def emit(self) -> None:
+        self._free_loops(free_axes(self.nest), ONE_LANE)
+
+    def _sections(self, axis: int) -> list[_Section]:
+        size = self.frame.size(self.nest.sizes[axis])
+        if axis != self.plan.axis:
+            return [_Section(0, size, 1)]
+        width, lanes = self.plan.width, self.plan.lanes
+        if not isinstance(size, int):
+            whole = self.builder.maximum(size, 0) & -width
+            return [_Section(0, whole, width), _Section(whole, size, lanes, True)]
+        rest = size % width
+        sections = [_Section(0, size - rest, width)] if size >= width else []
+        if rest:
+            narrow = 1 << (rest - 1).bit_length()
+            narrow = max(narrow, lanes) if axis in self.nest.reduced else narrow
+            sections.append(_Section(size - rest, size, narrow, narrow > rest))
+        return sections
+
+    @contextlib.contextmanager
+    def _steps(self, axis: int, section: _Section, outer: Lanes) -> Iterator[Lanes]:
+        """Loop over a section, and give the lanes that are in force inside it."""
+        start, stop, width = section.start, section.stop, section.width
+        with contextlib.ExitStack() as stack:
+            if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= width:
+                index, lanes = self.builder.index(start), Lanes(width, stop - start)
+            else:
+                index = stack.enter_context(self.builder.loop(start, stop, width)).index
+                active = self.builder.minimum(stop - index, width) if section.is_ragged else width
+                lanes = Lanes(width, active)
+            self.frame.symbols[axis_symbol(axis)] = index
+            yield lanes if axis == self.plan.axis else outer
+
+    def _free_loops(self, axes: Sequence[int], outer: Lanes) -> None:
+        if axes and not self._held and self.nest.serial.issuperset(axes) and self._steady(axes):
+            self._hold(axes, outer)
+        elif axes:
+            for section in self._sections(axes[0]):
+                with self._steps(axes[0], section, outer) as lanes:
+                    self._free_loops(axes[1:], lanes)
+        elif self.reductions:
+            self._reduce(outer)
+        else:
+            self._point(outer, [])
+
+    def _steady(self, axes: Sequence[int]) -> list[Place]:
+        """The places that are stored to all along these axes, and that nothing else can meet."""
+        nest = self.nest
+        return [
+            place
+            for place in dict.fromkeys(store.place for store in nest.stores if not store.is_alarm)
+            if axes_in(place.offset).isdisjoint(axes)
+            and not place.indirections
+            and all(other == place or not may_meet(other, place) for other in nest.places)
+        ]
+
+    def _hold(self, axes: Sequence[int], lanes: Lanes) -> None:
+        """Run serial loops with what they accumulate in registers."""
+        builder = self.builder
+        sizes = (self.frame.dim(self.nest.sizes[axis]) for axis in axes)
+        with builder.if_then(functools.reduce(builder.minimum, sizes) > 0):
+            point = Evaluator(self.frame, self.plan.axis, lanes)
+            for place in self._steady(axes):
+                self._held[place] = builder.variable(point.vector(Load(place)))
+            for store in self.nest.stores:
+                if store.place in self._held and (masks := kept.masks(store)):
+                    nowhere = point.vector(kept.NEVER)
+                    self._dirty[store.place] = [builder.variable(nowhere) for _ in masks]
+            self._free_loops(axes, lanes)
+            point.store_all(list(map(self._held_write, self._held)))
+        self._held, self._dirty = {}, {}
+
+    def _held_write(self, place: Place) -> Write:
+        masks = [dirty.get() for dirty in self._dirty.get(place, ())]
+        return Write(place, self._held[place].get(), masks)
+
+    def _point(self, lanes: Lanes, accumulators: Sequence[Accumulator]) -> None:
+        point = Evaluator(self.frame, self.plan.axis, lanes)
+        for place, variable in self._held.items():
+            point.assume_loaded(place, variable.get())
+        point.load_squares(self.nest.loads)
+        plain = [store for store in self.nest.stores if not store.combine]
+        values = [point.value(store.value) for store in plain]
+        for store in plain:
+            point.prepare(store.place)
+        for accumulator in accumulators:
+            accumulator.take(point)
+        stored = []
+        for store, value in zip(plain, values, strict=True):
+            if store.is_alarm:
+                point.raise_alarm(store.place.slot, value)
+            elif store.place in self._held:
+                self._held[store.place].set(point.vector(store.value))
+                masks = kept.masks(store) or itertools.repeat(kept.ALWAYS)
+                for dirty, mask in zip(self._dirty.get(store.place, ()), masks, strict=False):
+                    dirty.set(self.builder.or_(dirty.get(), point.vector(mask)))
+            else:
+                stored.append(Write(store.place, value, point.masks(store)))
+        point.store_all(stored)
+
+    def _reduce(self, outer: Lanes) -> None:
+        nest, vector = self.nest, self.plan.axis
+        *others, innermost = sorted(nest.reduced, key=lambda axis: (axis == vector, axis))
+        is_across_lanes = vector in nest.reduced
+        block = _BLOCK_STEPS * (self.plan.width if is_across_lanes else 1)
+        is_long = not at_most(dims.product(nest.sizes[axis] for axis in nest.reduced), block)
+        totals = []
+        for store in self.reductions:
+            dtype = store.value.dtype
+            if is_long and _is_rounded_sum(store):
+                dtype = np.promote_types(dtype, np.float64)
+            width = self.plan.lanes if is_across_lanes else outer.width
+            totals.append(Accumulator(self.frame, store, width, dtype))
+        needs_blocks = any(map(_is_rounded_sum, self.reductions))
+        needs_blocks = needs_blocks and not at_most(nest.sizes[innermost], block)
+        with contextlib.ExitStack() as stack:
+            for axis in others:
+                stack.enter_context(self._steps(axis, self._sections(axis)[0], outer))
+            main, *tail = self._sections(innermost) or [_Section(0, 0, self.plan.lanes)]
+            if needs_blocks:
+                with self.builder.loop(main.start, main.stop, block) as blocks:
+                    stop = self.builder.minimum(blocks.index + block, main.stop)
+                    self._accumulate(
+                        innermost, _Section(blocks.index, stop, main.width), outer, totals
+                    )
+            for section in tail if needs_blocks else [main, *tail]:
+                self._accumulate(innermost, section, outer, totals, section is main and not others)
+        point = Evaluator(self.frame, vector, outer)
+        for total in totals:
+            state = total.folded(outer.width, total.store.value.dtype)
+            result = state[-1]
+            if label := total.store.label:
+                result = maths.cast(self.builder, point.target, result, label.dtype, INDEX)
+            point.store(total.store.place, result)
+            for store, search in self._found_by.items():
+                if search is total.store:
+                    point.store(store.place, state[0])
+
+    def _accumulate(
+        self,
+        axis: int,
+        section: _Section,
+        outer: Lanes,
+        totals: Sequence[Accumulator],
+        is_first: bool = False,
+    ) -> None:
+        width = section.width if axis == self.plan.axis else outer.width
+        parts = [
+            Accumulator(self.frame, store, width, store.value.dtype) for store in self.reductions
+        ]
+        with self._steps(axis, section, outer) as lanes:
+            self._point(lanes, parts)
+        for total, part in zip(totals, parts, strict=True):
+            total.absorb(part, is_first)

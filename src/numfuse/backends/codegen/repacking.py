@@ -1,0 +1,92 @@
+"""Transposes an array ahead of a kernel that rereads it, where that gives better vectors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.schedule import estimate, guess, volume
+from numfuse.ir.dims import Shape
+from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
+from numfuse.loops.ir.program import Block, Kernel, Nest, Reserve, Step, Store, blocks_of
+from numfuse.loops.lowering.elements import domain
+from numfuse.loops.lowering.fusion import static_size
+
+_FEWEST_READS = 16  # Of each element.
+_COPY_INSTRUCTIONS = 3  # For each element.
+_LEAST_GAIN = 1.15
+
+
+def repack(block: Block, target: Target) -> None:
+    steps: list[Step] = []
+    for step in block.steps:
+        for inner in blocks_of(step):
+            repack(inner, target)
+        steps += _repacked(step, target) if isinstance(step, Kernel) else [step]
+    block.steps = steps
+
+
+def _reread(kernel: Kernel) -> dict[Slot, Shape]:
+    """The arrays that the kernel reads over and over, always in one shape, and does not write."""
+    written = {store.place.slot for nest in kernel.nests for store in nest.stores}
+    shapes: dict[Slot, set[Shape]] = {}
+    found: dict[Slot, Shape] = {}
+    for nest in kernel.nests:
+        points = volume(nest, range(len(nest.sizes)))
+        for place in nest.loads:
+            shapes.setdefault(place.slot, set()).add(place.shape)
+            if len(place.shape) > 1 and points >= _FEWEST_READS * _size(place.shape):
+                found[place.slot] = place.shape
+    return {
+        slot: shape
+        for slot, shape in found.items()
+        if slot not in written and len(shapes[slot]) == 1
+    }
+
+
+def _size(shape: Shape) -> int:
+    return math.prod(map(guess, shape))
+
+
+def _repacked(kernel: Kernel, target: Target) -> list[Step]:
+    """The steps that make the copies that pay, best first, and then the kernel that reads them."""
+
+    def price(nests: Sequence[Nest]) -> float:
+        return sum(estimate(nest, target) for nest in nests)
+
+    options = [
+        (price(nests) + _COPY_INSTRUCTIONS * _size(shape), copying, nests)
+        for slot, shape in _reread(kernel).items()
+        for copying, nests in _alternatives(kernel, slot, shape)
+    ]
+    if options:
+        least, copying, nests = min(options, key=lambda option: option[0])
+        if least * _LEAST_GAIN < price(kernel.nests):
+            return [*copying, *_repacked(dataclasses.replace(kernel, nests=nests), target)]
+    return [kernel]
+
+
+def _alternatives(
+    kernel: Kernel, slot: Slot, shape: Shape
+) -> Iterator[tuple[list[Step], tuple[Nest, ...]]]:
+    """For each axis that could come last instead: the steps that copy, and the kernel's nests."""
+    for last in (axis for axis, size in enumerate(shape[:-1]) if size != 1):
+        copy = Slot(slot.dtype, static_size(shape))
+        move = functools.partial(_moved, slot, copy, last)
+        sizes, index = domain(shape)
+        source = Place(slot, shape, index)
+        copying: list[Step] = [Reserve(copy, shape)] if copy.size is None else []
+        copying.append(Kernel((Nest(sizes, (Store(move(source), Load(source)),)),)))
+        yield copying, tuple(nest.rewritten(Rewriter(move=move)) for nest in kernel.nests)
+
+
+def _moved(slot: Slot, copy: Slot, last: int, place: Place) -> Place:
+    if place.slot is not slot:
+        return place
+    shape, index = (
+        (*old[:last], *old[last + 1 :], old[last]) for old in (place.shape, place.index)
+    )
+    return Place(copy, shape, index)

@@ -1,0 +1,50 @@
+"""How the CPU does each `Routine`: mostly by calling NumPy's or SciPy's native code.
+
+An emitter takes the `Function`, the operation, and a `Buffer` for each operand and result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from numfuse.backends.codegen.routines import (
+    decompositions,
+    fourier,
+    masks,
+    partition,
+    sorting,
+    systems,
+)
+from numfuse.ops.bits import PackBits
+from numfuse.ops.factorisations import (
+    LU,
+    QR,
+    SVD,
+    Cholesky,
+    Eig,
+    Eigh,
+    LeastSquares,
+    TriangularSolve,
+)
+from numfuse.ops.fourier import Fourier
+from numfuse.ops.indexing import Nonzero
+from numfuse.ops.partition import Partition
+from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.routines import Routine
+
+EMITTERS: dict[type[Routine], Callable[..., None]] = {
+    Sort: sorting.sort,
+    ArgSort: sorting.argsort,
+    Partition: partition.partition,
+    Nonzero: masks.nonzero,
+    PackBits: masks.pack_bits,
+    Fourier: fourier.fourier,
+    LU: systems.lu,
+    Cholesky: systems.cholesky,
+    TriangularSolve: systems.triangular_solve,
+    QR: decompositions.qr,
+    Eigh: decompositions.eigh,
+    Eig: decompositions.eig,
+    SVD: decompositions.svd,
+    LeastSquares: decompositions.least_squares,
+}

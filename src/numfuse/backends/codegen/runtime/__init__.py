@@ -1,0 +1,1 @@
+"""The native services that generated code calls: threads and memory."""

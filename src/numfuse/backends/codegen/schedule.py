@@ -1,0 +1,266 @@
+"""Chooses how one thread runs a nest: which axis is a vector, how wide, and what is unrolled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.llvm.types import component_dtype
+from numfuse.backends.codegen.llvm.vectors import LONGEST_SHUFFLED_STRIDE
+from numfuse.ir import dims
+from numfuse.ir.dims import Call, Dim
+from numfuse.loops.ir.expressions import (
+    Apply,
+    Place,
+    Position,
+    Rewriter,
+    axes_in,
+    axis_symbol,
+    cost,
+    is_stretch,
+    stride,
+)
+from numfuse.loops.ir.program import Nest, Store
+
+_UNKNOWN_SIZE = 256
+_WIDEST = 64
+_SHORT_AXIS = 4
+_JAMMED = 4
+_LONG_STRIDE = 8
+_LONG_SCAN = 32  # The processor overlaps shorter ones by itself.
+_ACCUMULATORS = 8
+_LIGHT_BODY = 16
+_LARGEST_UNROLLED = 120  # In expressions.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Free axes run in their order, outside the reduced ones."""
+
+    nest: Nest
+    axis: int | None = None  # The one that runs in vectors.
+    lanes: int = 1  # In one register.
+    width: int = 1  # In one step of the main loop.
+
+
+def guess(size: Dim) -> int:
+    """A stand-in for a size, for choices that only affect speed."""
+    if isinstance(size, int):
+        return size
+    atom = dims.as_atom(size)
+    if isinstance(atom, Call) and atom.name == "min":
+        known = [side for side in (atom.left, atom.right) if isinstance(side, int)]
+        return min(known, default=_UNKNOWN_SIZE)
+    return _UNKNOWN_SIZE
+
+
+def volume(nest: Nest, axes: Iterable[int]) -> int:
+    return math.prod(max(1, guess(nest.sizes[axis])) for axis in axes)
+
+
+def free_axes(nest: Nest) -> list[int]:
+    return [axis for axis in range(len(nest.sizes)) if axis not in nest.reduced]
+
+
+def collapse(nest: Nest) -> Nest:
+    """Drop axes of size 1, and join neighbours that every index runs through evenly."""
+    groups: list[list[int]] = []
+    for axis, size in enumerate(nest.sizes):
+        if size == 1 and not (nest.reduced and axis == max(nest.reduced)):
+            continue
+        if groups and _continues(nest, groups[-1][-1], axis):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    if len(groups) == len(nest.sizes):
+        return nest
+    renamed = {group[-1]: position for position, group in enumerate(groups)}
+    axes = [dims.axis(renamed[at]) if at in renamed else 0 for at in range(len(nest.sizes))]
+    sizes = tuple(dims.product(nest.sizes[axis] for axis in group) for group in groups)
+    reduced, serial = (
+        frozenset(renamed[axis] for axis in marked if axis in renamed)
+        for marked in (nest.reduced, nest.serial)
+    )
+    return Nest(sizes, nest.rewritten(Rewriter(axes)).stores, reduced, serial)
+
+
+def _continues(nest: Nest, outer: int, inner: int) -> bool:
+    if any((outer in marked) != (inner in marked) for marked in (nest.reduced, nest.serial)):
+        return False
+    for index in nest.indexes:
+        slow, fast = (dims.coefficient(index, axis_symbol(axis)) for axis in (outer, inner))
+        if slow is None or fast is None or slow != fast * nest.sizes[inner]:
+            return False
+    return True
+
+
+def register_lanes(nest: Nest, target: Target) -> int:
+    nodes = [node for node in nest.expressions if not isinstance(node, Position)]
+    dtypes = [node.dtype for node in nodes if cost(node)]
+    dtypes += [store.place.slot.dtype for store in nest.stores if not store.label]
+    return target.lanes(max((component_dtype(dtype).itemsize for dtype in dtypes), default=8))
+
+
+def vector_axis(nest: Nest, target: Target) -> int | None:
+    """The axis along which vectors take the fewest instructions, if any beats scalar code."""
+    lanes = register_lanes(nest, target)
+    axes = [axis for axis in range(len(nest.sizes)) if axis not in nest.serial and lanes > 1]
+    candidates = [*(axis for axis in reversed(axes) if nest.sizes[axis] != 1), None]
+    return min(candidates, key=lambda axis: _instructions(nest, axis, lanes))
+
+
+def _instructions(nest: Nest, axis: int | None, lanes: int) -> float:
+    """An estimate for each point of the nest."""
+    order = [*free_axes(nest), *sorted(nest.reduced, key=lambda at: (at == axis, at))]
+    total = float(sum(cost(node) for node in nest.expressions if isinstance(node, Apply)) + 1)
+    for place in nest.places:
+        step = 0 if axis is None else stride(place.offset, axis)
+        if step in (0, 1) or is_stretch(step):
+            price = 1.0
+        elif (
+            isinstance(step, int)
+            and abs(step) <= LONGEST_SHUFFLED_STRIDE
+            and (place in nest.loads or _fills_gaps(nest, place, step))
+        ):
+            price = 1.0 + 1.5 * abs(step)
+        else:
+            price = 2.0 * lanes
+        moving = axes_in(place.offset)
+        innermost = max((order.index(at) for at in moving), default=-1)
+        total += price / volume(nest, order[innermost + 1 :])
+    if axis is None:
+        # A scalar reduction waits for each addition in turn.
+        return total + 3 * bool(nest.reduced)
+    size = max(1, guess(nest.sizes[axis]))
+    total *= math.ceil(size / lanes) / size
+    if axis in nest.reduced:
+        total += 3 * lanes.bit_length() * len(nest.stores) / volume(nest, nest.reduced)
+    return total
+
+
+def _fills_gaps(nest: Nest, place: Place, step: int) -> bool:
+    """Whether what lies between a vector's lanes is stored too, once short axes are unrolled."""
+    count = sum(store.place.slot is place.slot for store in nest.stores)
+    inner = [axis for axis in free_axes(nest) if stride(place.offset, axis) == 1]
+    return count * volume(nest, inner) == step
+
+
+def estimate(nest: Nest, target: Target) -> float:
+    """Roughly how many instructions the whole nest takes."""
+    nest = collapse(nest)
+    each = _instructions(nest, vector_axis(nest, target), register_lanes(nest, target))
+    return each * volume(nest, range(len(nest.sizes)))
+
+
+def schedules(nest: Nest, target: Target) -> list[Schedule]:
+    """The nest in one part, or in two if unrolling its rows may leave some over."""
+    nest = collapse(nest)
+    axis = vector_axis(nest, target)
+    lanes = register_lanes(nest, target)
+    rows = _chained_rows(nest) if axis is None else _jammed_axis(nest, axis)
+    if rows is None or _is_multiple(size := nest.sizes[rows], _JAMMED) or guess(size) < 2 * _JAMMED:
+        return [_schedule(nest, axis, lanes)]
+    whole = _JAMMED * dims.floordiv(size, _JAMMED)
+    parts = _part(nest, rows, 0, whole), _part(nest, rows, whole, size - whole)
+    return [_schedule(part, axis, lanes) for part in parts]
+
+
+def _chained_rows(nest: Nest) -> int | None:
+    """The rows of a scan. Each step waits for the last, but those of several rows can overlap."""
+    last = len(nest.sizes) - 1
+    if last < 1 or nest.serial != {last} or guess(nest.sizes[last]) < _LONG_SCAN:
+        return None
+    return last - 1 if all(stride(store.place.offset, last) for store in nest.stores) else None
+
+
+def _part(nest: Nest, axis: int, start: Dim, size: Dim) -> Nest:
+    axes = [dims.axis(at) + (start if at == axis else 0) for at in range(len(nest.sizes))]
+    return nest.rewritten(Rewriter(axes), (*nest.sizes[:axis], size, *nest.sizes[axis + 1 :]))
+
+
+def _schedule(nest: Nest, axis: int | None, lanes: int) -> Schedule:
+    if axis is None:
+        rows = _chained_rows(nest)
+        if rows is not None and _can_unroll(nest, rows, _JAMMED):
+            nest = _unrolled(nest, rows, _JAMMED)
+        return Schedule(nest)
+    across = transposed_axis(nest, axis)
+    if across is not None and _can_unroll(nest, across, lanes):
+        # The evaluator turns the loads of such a square into whole rows and shuffles.
+        return Schedule(_unrolled(nest, across, lanes), axis, lanes, lanes)
+    nest = _unroll_and_jam(nest, axis)
+    accumulators = sum(2 if store.label else 1 for store in nest.stores if store.combine)
+    registers = 2
+    if accumulators and nest.cost <= _LIGHT_BODY * accumulators:
+        registers = 4 if accumulators <= 1 else 2
+    if accumulators * registers > _ACCUMULATORS or _has_scattered_access(nest, axis):
+        registers = 1
+    return Schedule(nest, axis, lanes, max(lanes, min(lanes * registers, _WIDEST)))
+
+
+def _has_scattered_access(nest: Nest, axis: int) -> bool:
+    """Such loops are bound by their loads and stores, so width would only add code."""
+    inside = [place for place in nest.places if max(axes_in(place.offset), default=0) >= axis]
+    innermost = max(nest.reduced, default=len(nest.sizes) - 1)
+    if axis not in nest.reduced:
+        inside = [place for place in inside if innermost in axes_in(place.offset)]
+    steps = (stride(place.offset, axis) for place in inside)
+    return any(step not in (0, 1, -1) and not is_stretch(step) for step in steps)
+
+
+def _jammed_axis(nest: Nest, vector: int) -> int | None:
+    """The innermost other free axis, if several of its points at once would share work."""
+    others = [at for at in free_axes(nest) if at != vector and nest.sizes[at] != 1]
+    if not others or others[-1] in nest.serial or 2 * len(nest.expressions) > _LARGEST_UNROLLED:
+        return None
+    other = others[-1]
+    size = nest.sizes[other]
+    is_short = isinstance(size, int) and size <= _SHORT_AXIS and other > vector
+    moving = [axes_in(place.offset) for place in nest.loads]
+    is_shared = any(other not in axes and not axes.isdisjoint(nest.reduced) for axes in moving)
+    return other if is_short or (is_shared and len(nest.stores) == 1) else None
+
+
+def _unroll_and_jam(nest: Nest, vector: int) -> Nest:
+    other = _jammed_axis(nest, vector)
+    if other is None:
+        return nest
+    factors = [factor for factor in range(_JAMMED, 1, -1) if _can_unroll(nest, other, factor)]
+    return _unrolled(nest, other, factors[0]) if factors else nest
+
+
+def transposed_axis(nest: Nest, vector: int) -> int | None:
+    """In a plain nest, an axis along which it reads an array whose rows the vectors cut across."""
+    for place in [] if nest.reduced or nest.serial else nest.loads:
+        step = stride(place.offset, vector)
+        is_short = is_stretch(step) or (isinstance(step, int) and abs(step) < _LONG_STRIDE)
+        if step is not None and not is_short:
+            for axis in range(len(nest.sizes)):
+                if stride(place.offset, axis) == 1:
+                    return axis
+    return None
+
+
+def _can_unroll(nest: Nest, axis: int, factor: int) -> bool:
+    is_modest = factor * len(nest.expressions) <= _LARGEST_UNROLLED
+    return is_modest and _is_multiple(nest.sizes[axis], factor)
+
+
+def _unrolled(nest: Nest, other: int, factor: int) -> Nest:
+    size = nest.sizes[other]
+    stores: list[Store] = []
+    for copy in range(factor):
+        axes: list[Dim] = [dims.axis(at) for at in range(len(nest.sizes))]
+        axes[other] = factor * axes[other] + copy
+        stores += nest.rewritten(Rewriter(axes)).stores
+    sizes = (*nest.sizes[:other], dims.floordiv(size, factor), *nest.sizes[other + 1 :])
+    return Nest(sizes, tuple(stores), nest.reduced, nest.serial)
+
+
+def _is_multiple(size: Dim, factor: int) -> bool:
+    atom = dims.as_atom(size)
+    if isinstance(atom, Call) and atom.name == "min":
+        return _is_multiple(atom.left, factor) and _is_multiple(atom.right, factor)
+    return all(coefficient % factor == 0 for _, coefficient in dims.terms(size))

@@ -1,0 +1,264 @@
+"""The memory of the main function: its slots, its workspace, and blocks that grow at run time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from numfuse.backends.codegen.llvm.builder import (
+    I1,
+    I8,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    Variable,
+    define,
+)
+from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.runtime import pool
+from numfuse.backends.codegen.runtime.recycling import GIVE, TAKE
+from numfuse.ir.dims import Shape
+from numfuse.ir.types import Array
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.program import Delivery, Reserve
+from numfuse.loops.passes.buffers import ALIGNMENT, aligned
+from numfuse.loops.passes.memory import Memory
+
+FAILED, OUT_OF_MEMORY = 1, 2  # The main function's status, other than 0.
+TOO_LARGE = 1 << 56  # Sizes in bytes stop growing here, where no allocation can succeed.
+
+Arrays: TypeAlias = Sequence[tuple[Shape, int]]  # Each one's shape and item size.
+
+
+def largest(builder: Builder, a: Value | int, b: Value | int) -> Value | int:
+    """As `Builder.maximum`, but static sizes stay Python ints."""
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else builder.maximum(a, b)
+
+
+def smallest(builder: Builder, a: Value | int, b: Value | int) -> Value | int:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else builder.minimum(a, b)
+
+
+@dataclass(frozen=True, eq=False)
+class Growing:
+    """Memory that grows. `pointer` may instead be one of the caller's arrays."""
+
+    pointer: Variable
+    capacity: Variable
+    allocation: Value  # Where the address to free is kept.
+
+
+class Storage:
+    def __init__(
+        self, builder: Builder, memory: Memory, arrays: Value, workspace: int, finish: ir.Block
+    ) -> None:
+        """`arrays[workspace]` is the workspace. Failure goes to `finish`, which calls `release`."""
+        self.builder = builder
+        self.memory = memory
+        self.arrays = arrays
+        self.finish = finish
+        self.threads = self._thread_count()  # How many may need scratch at once.
+        self.status = builder.variable(0)
+        self.constants: dict[str, Array] = {}
+        self.workspace_bytes = memory.arena_bytes
+        start = builder.read(POINTER, arrays, workspace)
+        padding = (0 - builder.index(builder.ptrtoint(start, I64))) & (ALIGNMENT - 1)
+        self.workspace = builder.offset(start, padding)
+        self._blocks: list[Growing] = []
+        self.prologue = builder.block
+        for _ in range(memory.block_count):
+            self._new_block()
+        self._scratch: Growing | None = None
+        self._pointers = {slot: self._initial(slot) for slot in memory.slots}
+
+    def _thread_count(self) -> int:
+        return pool.thread_count()
+
+    def _new_block(self) -> Growing:
+        with self.builder.goto_block(self.prologue):
+            allocation = self.builder.stack(POINTER)
+            self.builder.store(NULL, allocation)
+            pointer, capacity = self.builder.variable(NULL), self.builder.variable(0)
+        self._blocks.append(Growing(pointer, capacity, allocation))
+        return self._blocks[-1]
+
+    def home(self, position: int) -> Value:
+        return self.builder.read(POINTER, self.arrays, position)
+
+    def _initial(self, slot: Slot) -> Variable:
+        builder = self.builder
+        if slot in self.memory.blocks:
+            variable = self._blocks[self.memory.blocks[slot]].pointer
+            if slot.home is not None:
+                variable.set(self.home(slot.home))
+            return variable
+        if slot.home is not None:
+            return builder.variable(self.home(slot.home))
+        if slot.constant is not None:
+            return builder.variable(self.constant(slot.constant))
+        if slot in self.memory.lodgings:
+            host, offset = self.memory.lodgings[slot]
+            assert host.home is not None
+            return builder.variable(builder.offset(self.home(host.home), offset))
+        if slot in self.memory.offsets:
+            return builder.variable(builder.offset(self.workspace, self.memory.offsets[slot]))
+        if slot.size is not None:
+            return builder.variable(builder.stack(I8, slot.size * slot.dtype.itemsize, align=16))
+        return builder.variable(NULL)
+
+    def constant(self, array: Array) -> Value:
+        """Declare an array in C order, whose data are supplied when the module is linked."""
+        name = f"numfuse_constant{len(self.constants)}"
+        self.constants[name] = array
+        data = ir.GlobalVariable(self.builder.module, ir.ArrayType(I8, array.nbytes), name)
+        data.global_constant = True
+        data.type = POINTER
+        return data
+
+    def pointer(self, slot: Slot) -> Value:
+        return self._pointers[slot].get()
+
+    def point(self, slot: Slot, pointer: Value) -> None:
+        self._pointers[slot].set(pointer)
+
+    def fail_unless(self, holds: Value, status: int) -> None:
+        with self.builder.if_then(self.builder.not_(holds), likely=False):
+            self.fail(status)
+
+    def fail(self, status: Value | int) -> None:
+        self.status.set(status)
+        self.builder.branch(self.finish)
+
+    def _heap_blocks(self) -> list[Growing]:
+        return self._blocks
+
+    def release(self) -> None:
+        for block in self._heap_blocks():
+            self.builder.call_named(GIVE, VOID, self.builder.read(POINTER, block.allocation))
+
+    def swap(self, first: Slot, second: Slot) -> None:
+        builder = self.builder
+        pairs = [(self._pointers[first], self._pointers[second])]
+        if first.size is None:
+            one, other = (self._blocks[self.memory.blocks[slot]] for slot in (first, second))
+            pairs.append((one.capacity, other.capacity))
+            old = builder.read(POINTER, one.allocation)
+            builder.store(builder.read(POINTER, other.allocation), one.allocation)
+            builder.store(old, other.allocation)
+        for a, b in pairs:
+            old = a.get()
+            a.set(b.get())
+            b.set(old)
+
+    def byte_count(self, frame: Frame, shape: Shape, itemsize: int) -> Value | int:
+        """The size of an array, or TOO_LARGE, which a negative length gives too."""
+        builder = frame.builder
+        known = math.prod(size for size in shape if isinstance(size, int)) * itemsize
+        total: Value | int = min(known, TOO_LARGE)
+        for size in shape:
+            if not isinstance(size, int):
+                result = ir.LiteralStructType([I64, I1])
+                name = "llvm.umul.with.overflow.i64"
+                both = builder.call_named(name, result, total, frame.dim(size))
+                product, overflows = (builder.extract_value(both, at) for at in (0, 1))
+                is_large = builder.icmp_unsigned(">", product, I64(TOO_LARGE))
+                total = builder.choose(builder.or_(overflows, is_large), TOO_LARGE, product)
+        return total
+
+    def reserve(self, frame: Frame, step: Reserve) -> None:
+        itemsize = step.slot.dtype.itemsize
+        block = self._blocks[self.memory.blocks[step.slot]]
+        needed = self.byte_count(frame, step.shape, itemsize)
+        self._grow(block, needed, frame.size(step.kept * itemsize))
+
+    def lend(self, frame: Frame, slot: Slot, shape: Shape) -> None:
+        """Note the size of the caller's array that a slot of run-time size starts out at."""
+        block = self._blocks[self.memory.blocks[slot]]
+        block.capacity.set(self.byte_count(frame, shape, slot.dtype.itemsize))
+
+    def _grow(self, block: Growing, needed: Value | int, kept: Value | int) -> None:
+        builder = self.builder
+        with builder.if_then(block.capacity.get() < needed, likely=False):
+            # Doubling keeps the cost of appending constant on average.
+            capacity = (builder.maximum(block.capacity.get() * 2, needed) + ALIGNMENT) & -ALIGNMENT
+            old = builder.read(POINTER, block.allocation)
+            operands = [old, block.pointer.get(), builder.index(kept), capacity]
+            pointer = builder.call(_regrow_function(builder.module), operands)
+            builder.store(pointer, block.allocation)
+            self.fail_unless(builder.icmp_unsigned("!=", pointer, NULL), OUT_OF_MEMORY)
+            block.pointer.set(pointer)
+            block.capacity.set(capacity)
+
+    def _offsets(self, frame: Frame, arrays: Arrays) -> list[Value | int]:
+        """Where each array starts, if they lie one after another, and where the last ends."""
+        offsets: list[Value | int] = [0]
+        for shape, itemsize in arrays:
+            size = self.byte_count(frame, shape, itemsize)
+            offsets.append(offsets[-1] + ((size + ALIGNMENT - 1) & -ALIGNMENT))
+        return offsets
+
+    def _scratch_block(self, arrays: Arrays, copies: int) -> Growing:
+        self._scratch = self._scratch or self._new_block()
+        return self._scratch
+
+    def _spare_block(self, delivery: Delivery) -> Growing:
+        return self._new_block()
+
+    def scratch(self, frame: Frame, arrays: Arrays, copies: int) -> tuple[list[Value], Value | int]:
+        """Memory for one step: where each array is, and how far apart the copies of them are."""
+        builder = self.builder
+        *offsets, spacing = self._offsets(frame, arrays)
+        if isinstance(spacing, int):
+            start = aligned(self.memory.arena_bytes)
+            self.workspace_bytes = max(self.workspace_bytes, start + spacing * copies)
+            base = builder.offset(self.workspace, start)
+        else:
+            block = self._scratch_block(arrays, copies)
+            self._grow(block, builder.minimum(spacing, TOO_LARGE // copies) * copies, 0)
+            base = block.pointer.get()
+        return [builder.offset(base, offset) for offset in offsets], spacing
+
+    def deliver(self, frame: Frame, deliveries: Sequence[Delivery]) -> None:
+        """Copy each array that did not end up in its home, by way of a spare if it has to."""
+        builder = self.builder
+        moves = []
+        for delivery in deliveries:
+            home, source = self.home(delivery.home), builder.variable(self.pointer(delivery.slot))
+            size = self.byte_count(frame, delivery.shape, delivery.slot.dtype.itemsize)
+            is_away = builder.icmp_unsigned("!=", source.get(), home)
+            moves.append((is_away, home, source, size))
+            if self.memory.may_be_displaced(delivery):
+                with builder.if_then(is_away):
+                    spare = self._spare_block(delivery)
+                    self._grow(spare, size, 0)
+                    copy_bytes(builder, spare.pointer.get(), source.get(), size)
+                    source.set(spare.pointer.get())
+        for is_away, home, source, size in moves:
+            with builder.if_then(is_away):
+                copy_bytes(builder, home, source.get(), size)
+
+
+def copy_bytes(builder: Builder, destination: Value, source: Value, size: Value | int) -> None:
+    builder.call_named("llvm.memcpy.p0.p0.i64", VOID, destination, source, size, I1(0))
+
+
+def _regrow_function(module: ir.Module) -> Value:
+    """Replaces an allocation with a larger one, which is null if there is no memory."""
+    if "regrow" in module.globals:
+        return module.globals["regrow"]
+    parameters = [POINTER, POINTER, I64, I64]
+    builder = define(module, "regrow", POINTER, parameters, internal=True, attributes=["noinline"])
+    allocation, contents, kept, capacity = builder.arguments
+    new = builder.call_named(TAKE, POINTER, capacity)
+    with builder.if_then(builder.icmp_unsigned("!=", new, NULL)):
+        copy_bytes(builder, new, contents, kept)
+    builder.call_named(GIVE, VOID, allocation)
+    builder.ret(new)
+    return builder.function

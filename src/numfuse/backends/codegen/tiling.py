@@ -1,0 +1,216 @@
+"""Cuts a kernel into tiles that fit the cache and that threads can share.
+
+Tiles depend on shapes alone, so results do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.schedule import (
+    collapse,
+    free_axes,
+    guess,
+    transposed_axis,
+    vector_axis,
+    volume,
+)
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape, Symbol
+from numfuse.ir.types import INDEX
+from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
+from numfuse.loops.ir.program import Kernel, Nest, Store
+from numfuse.loops.lowering.fusion import at_most, offset_of
+from numfuse.loops.passes.grouping import long_axes
+
+PARALLEL_WORK = 1 << 17  # Below this much `Nest.work`, waking other threads does not pay.
+TASK_WORK = 1 << 16
+_ROW_BLOCK = 2048  # The elements that each nest of a row kernel does before the next one runs.
+_SERIAL_ROWS = 32
+_VECTOR_BLOCK = 64
+_TRANSPOSED_BLOCK = 64
+_MOST_PARTS = 64
+_FEWEST_ROWS_IN_PART = 32
+_LARGEST_PARTIAL = 1 << 16
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Nests that run once for each tile. A tile has a number along each of `tiles`."""
+
+    nests: tuple[Nest, ...]
+    work: Dim
+    tiles: Mapping[Symbol, Dim] = field(default_factory=dict)
+    scratch: Mapping[Slot, Shape] = field(default_factory=dict)  # Each thread has its own.
+
+
+@dataclass(frozen=True)
+class Plan:
+    sweeps: tuple[Sweep, ...]
+    partials: Mapping[Slot, Shape] = field(default_factory=dict)  # Passed from sweep to sweep.
+    small: Sweep | None = None  # Runs instead, if the work turns out to be small.
+
+
+def is_small(work: Dim) -> bool:
+    return at_most(work, PARALLEL_WORK - 1)
+
+
+def plan(kernel: Kernel, target: Target) -> Plan:
+    if kernel.depth:
+        return Plan((_by_rows(kernel),))
+    nest = collapse(kernel.nests[0])
+    whole = Sweep((nest,), nest.work)
+    if is_small(nest.work):
+        return Plan((whole,))
+    axis = vector_axis(nest, target)
+    if _should_split(nest):
+        split = _split(nest, axis)
+        return split if isinstance(nest.work, int) else dataclasses.replace(split, small=whole)
+    cut = _Cut(nest.sizes, _blocks(nest, axis))
+    return Plan((Sweep((cut.apply(nest),), nest.work, cut.tiles),))
+
+
+def _ceiling(size: Dim, block: Dim) -> Dim:
+    return dims.floordiv(size + block - 1, block)
+
+
+class _Cut:
+    """Some axes, cut into blocks. Within a tile, such an axis counts from the block's start."""
+
+    def __init__(self, sizes: Shape, blocks: Mapping[int, Dim]) -> None:
+        self.tiles: dict[Symbol, Dim] = {}
+        self.starts: dict[int, Dim] = {}
+        self.sizes: dict[int, Dim] = {}
+        for axis, block in sorted(blocks.items()):
+            size = sizes[axis]
+            if at_most(size, block):
+                continue
+            tile = Symbol(0)
+            self.tiles[tile] = _ceiling(size, block)
+            start = self.starts[axis] = dims.of(tile) * block
+            is_even = dims.exact_quotient(size, block) is not None
+            self.sizes[axis] = block if is_even else dims.minimum(block, size - start)
+
+    def axes(self, count: int) -> list[Dim]:
+        return [self.starts.get(axis, 0) + dims.axis(axis) for axis in range(count)]
+
+    def apply(self, nest: Nest) -> Nest:
+        sizes = tuple(self.sizes.get(axis, size) for axis, size in enumerate(nest.sizes))
+        return nest.rewritten(Rewriter(self.axes(len(sizes))), sizes)
+
+
+def _block_size(size: Dim, wanted: int, multiple: int) -> int:
+    """About `wanted`. A divisor of the size is best, since all tiles are then alike."""
+    wanted = max(1, wanted)
+    rounded = -(-wanted // multiple) * multiple
+    if isinstance(size, int):
+        for block in range(rounded, min(2 * rounded, rounded + 64 * multiple) + 1, multiple):
+            if size % block == 0:
+                return block
+    return rounded
+
+
+def _blocks(nest: Nest, vector: int | None) -> dict[int, Dim]:
+    """Blocks of the outer free axes that leave each tile about one task's work."""
+    axes = free_axes(nest)
+    outer = [axis for axis in axes if not any(at <= axis for at in nest.serial)]
+    if vector in outer and (across := transposed_axis(nest, vector)) in outer:
+        blocks: dict[int, Dim] = {axis: 1 for axis in outer if axis < min(vector, across)}
+        return blocks | {vector: _TRANSPOSED_BLOCK, across: _TRANSPOSED_BLOCK}
+    inner = nest.cost * volume(nest, (at for at in range(len(nest.sizes)) if at not in outer))
+    for position, axis in reversed(list(enumerate(outer))):
+        if inner * guess(nest.sizes[axis]) > TASK_WORK or position == 0:
+            shares_loads = bool(nest.reduced) and axis == outer[-1]
+            multiple = _VECTOR_BLOCK if axis == vector else 4 if shares_loads else 1
+            block = _block_size(nest.sizes[axis], TASK_WORK // inner, multiple)
+            return {**dict.fromkeys(outer[:position], 1), axis: block}
+        inner *= max(1, guess(nest.sizes[axis]))
+    return {}
+
+
+def _should_split(nest: Nest) -> bool:
+    """Whether threads should share the first reduced axis, each with a partial result."""
+    if not nest.reduced:
+        return False
+    first, results = min(nest.reduced), volume(nest, free_axes(nest))
+    if first == 0 and guess(nest.sizes[0]) >= 2 * _FEWEST_ROWS_IN_PART:
+        return results <= _LARGEST_PARTIAL
+    return results < 8 and guess(nest.sizes[first]) > results
+
+
+def _split(nest: Nest, vector: int | None) -> Plan:
+    first, free = min(nest.reduced), free_axes(nest)
+    size = nest.sizes[first]
+    row = nest.cost * volume(nest, (axis for axis in range(len(nest.sizes)) if axis != first))
+    multiple = _VECTOR_BLOCK if first == vector else 1
+    fewest = _FEWEST_ROWS_IN_PART if first == 0 and vector in free else 1
+    shortest = -(-max(fewest, TASK_WORK // row) // multiple) * multiple
+    block = dims.maximum(shortest, _ceiling(size, _MOST_PARTS * multiple) * multiple)
+    cut = _Cut(nest.sizes, {first: block})
+    if not cut.tiles:
+        return Plan((Sweep((nest,), nest.work),))
+    ((tile, count),) = cut.tiles.items()
+    shape = (count, *(nest.sizes[axis] for axis in free))
+    here = offset_of(shape, [dims.of(tile), *map(dims.axis, free)])
+    there = offset_of(shape, [dims.axis(len(free)), *map(dims.axis, range(len(free)))])
+    outer = Rewriter(
+        [dims.axis(free.index(at)) if at in free else 0 for at in range(len(nest.sizes))]
+    )
+    part = cut.apply(nest)
+    partials: dict[Slot, Shape] = {}
+    stores, finals = [], []
+    for store, original in zip(part.stores, nest.stores, strict=True):
+        if not store.combine:
+            stores.append(store)
+            continue
+        values, label = Slot(store.value.dtype, None), None
+        partials[values] = shape
+        stores.append(Store(Place.flat(values, here), store.value, store.combine))
+        if store.label:
+            labels = Slot(INDEX, None)
+            partials[labels] = shape
+            stores.append(dataclasses.replace(store, place=Place.flat(labels, here)))
+            label = Load(Place.flat(labels, there))
+        value = Load(Place.flat(values, there))
+        finals.append(Store(outer.place(original.place), value, store.combine, label))
+    final = Nest((*shape[1:], count), tuple(finals), frozenset([len(free)]))
+    sweeps = Sweep((part.with_stores(stores),), nest.work, cut.tiles), Sweep((final,), final.work)
+    return Plan(sweeps, partials)
+
+
+def _by_rows(kernel: Kernel) -> Sweep:
+    """Run all the nests on one block of rows, then go on to the next."""
+    nests, sizes = kernel.nests, kernel.nests[0].sizes
+    for axis in range(kernel.depth):
+        row = max(volume(nest, range(axis + 1, len(nest.sizes))) for nest in nests)
+        if row <= _ROW_BLOCK:
+            break
+    wanted = _ROW_BLOCK // row
+    if any(nest.serial == set(range(axis + 1, len(nest.sizes))) for nest in nests if nest.serial):
+        wanted = max(wanted, _SERIAL_ROWS)  # Such a nest can only have its vectors across rows.
+    multiple = _VECTOR_BLOCK if wanted >= _VECTOR_BLOCK else 8 if wanted >= 8 else 1
+    block = _block_size(sizes[axis], wanted, multiple)
+    cut = _Cut(sizes, dict.fromkeys(range(axis), 1) | {axis: block})
+    rows = block if axis in cut.starts else sizes[axis]
+    scratch: dict[Slot, Shape] = {}
+
+    def into_scratch(place: Place) -> Place:
+        if place.slot not in kernel.scratch:
+            return place
+        at = long_axes(place)[axis]
+        shape = scratch[place.slot] = (rows, *place.shape[at + 1 :])
+        index = (place.index[at] - cut.starts.get(axis, 0), *place.index[at + 1 :])
+        return Place(place.slot, shape, index)
+
+    moved = [cut.apply(nest).rewritten(Rewriter(move=into_scratch)) for nest in nests]
+    return Sweep(tuple(moved), _total_work(nests), cut.tiles, scratch)
+
+
+def _total_work(nests: Sequence[Nest]) -> Dim:
+    total: Dim = 0
+    for nest in nests:
+        total = total + nest.work
+    return total

@@ -1,0 +1,133 @@
+"""The record through which one rank's code reaches its engine, for one call.
+
+    void *exchange(int64 *station, int64 number, void *message, int64 *table, void *host)
+
+makes an `Exchange`, and returns what it received, which lasts until the next one. Null means that
+the call has to end, and the station's `ENDING` says why. `host` is for polling, and may be null.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from numfuse.backends.codegen.llvm.builder import (
+    I32,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    define,
+)
+from numfuse.ir.types import INDEX, Array
+
+# The words of a station. `STOP` is the address of a word that is set once any rank has failed.
+FUNCTION, STOP, ENDING, RANK, SIZE, BUFFER, CAPACITY, ENGINE = range(8)
+START, SENT, RECEIVED, ROW = range(4)  # The words of a table's row, and their count.
+
+Work = Callable[[int, Array], Sequence[Array]]  # Runs a rank, given the address of its station.
+MISMATCH = (
+    "the ranks did not reach the same collective: all must make the same calls, with the same "
+    "plain arguments"
+)
+
+_SPINS_BEFORE_YIELDING = 256
+_SPINS_BEFORE_SLEEPING = 5000  # A few milliseconds.
+_MICROSECONDS_ASLEEP = 100
+_Exchange = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_int64] * 5)
+_free = ctypes.CFUNCTYPE(None, ctypes.c_int64)(("free", ctypes.CDLL(None)))
+
+
+class Ending(enum.IntEnum):
+    NONE = 0  # If the call has ended all the same, this rank raised or ran out of memory.
+    STOPPED = 1  # Another rank failed.
+    MISMATCH = 2  # The ranks were not at the same exchange, or did not agree on its sizes.
+    BROKEN = 3  # The transport failed.
+
+
+class Station:
+    """A context manager, which gives back the memory that exchanges took."""
+
+    def __init__(
+        self, function: int, stop: int, rank: int, size: int, engine: Sequence[int]
+    ) -> None:
+        self.words = np.array([function, stop, 0, rank, size, 0, 0, *engine], INDEX)
+        self.address = np.array(self.words.ctypes.data, INDEX)
+
+    @property
+    def ending(self) -> Ending:
+        return Ending(self.words[ENDING])
+
+    def __enter__(self) -> Station:
+        return self
+
+    def __exit__(self, *unused: object) -> None:
+        _free(self.words[BUFFER])
+
+
+def error_of(station: Station, error: BaseException) -> BaseException | None:
+    """What a rank that ended with `error` has to report. Nothing, if it only made way."""
+    if not isinstance(error, MemoryError) or station.ending is Ending.NONE:
+        return error
+    if station.ending is Ending.MISMATCH:
+        return RuntimeError(MISMATCH)
+    return (
+        RuntimeError("MPI could not deliver a message") if station.ending is Ending.BROKEN else None
+    )
+
+
+def exchange(station: Array, number: Array, message: Array, table: Array) -> list[Array]:
+    """An `Exchange` from Python, for back ends that have no native code."""
+    message, table = np.ascontiguousarray(message), np.ascontiguousarray(table)
+    function = _Exchange(ctypes.c_int64.from_address(int(station)).value)
+    address = function(int(station), int(number), message.ctypes.data, table.ctypes.data, 0)
+    if not address:
+        raise MemoryError("an exchange between ranks did not finish")
+    received = np.empty(table[RECEIVED::ROW].sum() // message.itemsize, message.dtype)
+    ctypes.memmove(received.ctypes.data, address, received.nbytes)
+    return [received]
+
+
+def define_exchange(module: ir.Module, name: str) -> Builder:
+    return define(module, name, POINTER, [POINTER, I64, POINTER, POINTER, POINTER])
+
+
+def end_if(builder: Builder, condition: Value, station: Value, ending: Ending) -> None:
+    with builder.if_then(condition, likely=False):
+        builder.write(int(ending), station, ENDING)
+        builder.ret(NULL)
+
+
+def load_shared(builder: Builder, address: Value) -> Value:
+    return builder.index(builder.load_atomic(address, "seq_cst", 8, typ=I64))
+
+
+def reserve(builder: Builder, station: Value, table: Value) -> Value:
+    """Room for all that the table says will arrive, or null."""
+    with builder.loop(0, builder.read(I64, station, SIZE), carried=[1]) as ranks:
+        ranks.carry(ranks.values[0] + builder.read(I64, table, ranks.index * ROW + RECEIVED))
+    (needed,) = ranks.values
+    with builder.if_then(builder.read(I64, station, CAPACITY) < needed):
+        builder.call_named("free", VOID, builder.read(POINTER, station, BUFFER))
+        builder.write(builder.call_named("malloc", POINTER, needed), station, BUFFER)
+        builder.write(needed, station, CAPACITY)
+    return builder.read(POINTER, station, BUFFER)
+
+
+def wait(builder: Builder, is_pending: Callable[[], Value], idle: Callable[[], None]) -> None:
+    """Spin, then call `idle` and give up the processor between looks, and in the end sleep."""
+    with builder.while_loop([0]) as spins:
+        (count,) = spins.values
+        spins.require(is_pending())
+        with builder.if_then(count > _SPINS_BEFORE_YIELDING):
+            builder.call_named("sched_yield", I32)
+            idle()
+        with builder.if_then(count > _SPINS_BEFORE_SLEEPING, likely=False):
+            builder.call_named("usleep", I32, I32(_MICROSECONDS_ASLEEP))
+        spins.carry(count + 1)

@@ -1,0 +1,1 @@
+"""Finds the compiled code that fits a call, and runs it."""

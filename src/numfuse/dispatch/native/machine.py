@@ -1,0 +1,160 @@
+"""The native `__call__` method that runs tables.
+
+It reads two attributes of its object. `_tables` is a tuple of `Table.finished()` results, which it
+tries in turn. If none accepts the call, it passes the call on to `_call`. An exception from a table
+is shown to `_raised` first.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+from llvmlite import ir
+
+from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, VOID, Builder, Value, define
+from numfuse.backends.codegen.llvm.engine import Library
+from numfuse.backends.codegen.llvm.target import host
+from numfuse.backends.codegen.runtime import cpython
+from numfuse.backends.codegen.runtime.prebuilt import load_once
+from numfuse.backends.cpu import shim
+from numfuse.dispatch.native import steps
+
+# A table starts with its numbers of registers and of words, its result's register and its length.
+# Each step is then its function, its length, and its operands.
+HEADER = 4
+_CALL, _ATTEMPT = "numfuse_call", "numfuse_attempt"
+_ATTRIBUTES = ("_tables", "_call", "_raised")  # As literals they are interned, and fast to look up.
+_FAST_CALL_WITH_KEYWORDS = 0x80 | 0x2
+_INTERFACE = """
+    PyMem_Calloc PyMem_Free PyBytes_AsString PyErr_Occurred PyErr_NoMemory PyErr_Fetch PyErr_Restore
+    PyErr_NormalizeException PyException_SetTraceback PyException_GetTraceback PyObject_CallOneArg
+""".split()  # noqa: SIM905
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("documentation", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def _library() -> Library:
+    cpython.keep_forever(_ATTRIBUTES)
+    imports = cpython.addresses([*steps.INTERFACE, *_INTERFACE]) | shim.imports()
+    imports |= {f"numfuse_name{name}": id(name) for name in _ATTRIBUTES}
+    return load_once(_CALL, _emit, host(), [_CALL, *map(steps.symbol, steps.STEPS)], imports)
+
+
+@functools.cache
+def address(step: steps.Emitter) -> int:
+    return _library().address(steps.symbol(step))
+
+
+@functools.cache
+def method(cls: type) -> Any:
+    """The method, for instances of this class."""
+    definition = _MethodDefinition(b"__call__", _library().address(_CALL), _FAST_CALL_WITH_KEYWORDS)
+    cpython.keep_forever(definition)
+    make = cpython.function(
+        "PyDescr_NewMethod", ctypes.py_object, ctypes.py_object, ctypes.c_void_p
+    )
+    return make(cls, ctypes.addressof(definition))
+
+
+def _emit(module: ir.Module) -> None:
+    steps.emit_steps(module)
+    _emit_attempt(define(module, _ATTEMPT, I64, [POINTER, I64, I64, I64], internal=True))
+    _emit_call(define(module, _CALL, I64, [I64] * 4))
+
+
+def _python(builder: Builder, name: str, *arguments: Value | int) -> Value:
+    return builder.call_named(name, I64, *arguments)
+
+
+def _release(builder: Builder, item: Value) -> None:
+    builder.call_named("Py_DecRef", VOID, item)
+
+
+def _emit_attempt(builder: Builder) -> None:
+    """Returns the result, or zero: with an exception, or because the table does not apply."""
+    table, *call = builder.arguments
+    registers, words, result, length = (builder.read(I64, table, at) for at in range(HEADER))
+    memory = _python(builder, "PyMem_Calloc", registers + words, 8)
+    with builder.if_then(memory.equals(0), likely=False):
+        builder.ret(_python(builder, "PyErr_NoMemory"))
+    frame = builder.offset(builder.inttoptr(memory, POINTER), words, I64)
+    for word, index in zip(call, (steps.ARGUMENTS, steps.COUNT, steps.KEYWORDS), strict=True):
+        builder.write(word, frame, index)
+    with builder.while_loop([HEADER]) as loop:
+        (at,) = loop.values
+        loop.require(at < length)
+        step, operands = builder.read(POINTER, table, at), builder.offset(table, at + 2, I64)
+        loop.require(builder.call_pointer(step, I64, frame, operands).equals(0))
+        loop.carry(at + builder.read(I64, table, at + 1))
+    returned = builder.choose(at.equals(length), builder.read(I64, frame, result), 0)
+    builder.call_named("Py_IncRef", VOID, returned)
+    is_committed = builder.read(I64, frame, steps.COMMITTED).differs(0)
+    with builder.if_then(builder.and_(returned.equals(0), is_committed), likely=False):  # noqa: SIM117
+        # A program that runs out of memory is the one failure that brings no exception.
+        with builder.if_then(_python(builder, "PyErr_Occurred").equals(0)):
+            _python(builder, "PyErr_NoMemory")
+    with builder.loop(0, registers) as loop:
+        _release(builder, builder.read(I64, frame, loop.index))
+    builder.call_named("PyMem_Free", VOID, memory)
+    builder.ret(returned)
+
+
+def _attribute(builder: Builder, owner: Value, name: str) -> Value:
+    """A new reference. If there is none, the function returns."""
+    text = ir.GlobalVariable(builder.module, I8, f"numfuse_name{name}")
+    found = _python(builder, "PyObject_GenericGetAttr", owner, builder.ptrtoint(text, I64))
+    with builder.if_then(found.equals(0), likely=False):
+        builder.ret(I64(0))
+    return found
+
+
+def _emit_call(builder: Builder) -> None:
+    owner, *call = builder.arguments
+    tables = _attribute(builder, owner, "_tables")
+    with builder.loop(0, _python(builder, "PyTuple_Size", tables)) as loop:
+        pair = _python(builder, "PyTuple_GetItem", tables, loop.index)
+        words = _python(builder, "PyTuple_GetItem", pair, 0)
+        table = builder.call_named("PyBytes_AsString", POINTER, words)
+        result = builder.call_named(_ATTEMPT, I64, table, *call)
+        with builder.if_then(result.differs(0)):
+            _release(builder, tables)
+            builder.ret(result)
+        with builder.if_then(_python(builder, "PyErr_Occurred").differs(0), likely=False):
+            _release(builder, tables)
+            _emit_raise(builder, owner)
+    _release(builder, tables)
+    otherwise = _attribute(builder, owner, "_call")
+    result = _python(builder, "PyObject_Vectorcall", otherwise, *call)
+    _release(builder, otherwise)
+    builder.ret(result)
+
+
+def _emit_raise(builder: Builder, owner: Value) -> None:
+    parts = [builder.stack(I64) for _ in range(3)]
+    builder.call_named("PyErr_Fetch", VOID, *parts)
+    builder.call_named("PyErr_NormalizeException", VOID, *parts)
+    kind, error, traceback = (builder.read(I64, part) for part in parts)
+    with builder.if_then(traceback.differs(0)):
+        builder.call_named("PyException_SetTraceback", VOID, error, traceback)
+        _release(builder, traceback)
+    observer = _attribute(builder, owner, "_raised")
+    outcome = _python(builder, "PyObject_CallOneArg", observer, error)
+    _release(builder, observer)
+    _release(builder, outcome)
+    with builder.if_then(outcome.equals(0), likely=False):  # Its own exception takes over.
+        _release(builder, kind)
+        _release(builder, error)
+        builder.ret(I64(0))
+    traceback = _python(builder, "PyException_GetTraceback", error)
+    builder.call_named("PyErr_Restore", VOID, kind, error, traceback)
+    builder.ret(I64(0))

@@ -1,0 +1,1 @@
+"""What goes into a captured call, and what comes out of it."""

@@ -1,0 +1,272 @@
+"""Builds a call's result, and writes what it changed back into the caller's objects."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.boundary import memory
+from numfuse.frontend.boundary.footprints import Name
+from numfuse.frontend.boundary.inputs import Inputs
+from numfuse.frontend.boundary.locating import Locator, needs_addresses
+from numfuse.frontend.boundary.plain_results import plain_results
+from numfuse.frontend.trace import Restart, refuse
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.abstract_values import identical
+from numfuse.frontend.values.addresses import address_of, memory_number
+from numfuse.frontend.values.deconstruction import Locate, Template
+from numfuse.frontend.values.reconstruction import (
+    Applied,
+    Constant,
+    Input,
+    Later,
+    Recipe,
+    Run,
+    bound,
+    fill_bound,
+)
+from numfuse.frontend.values.storage import Cell
+from numfuse.frontend.values.tracers import UNBOUND, TracedArray
+from numfuse.ir.devices import DeviceArray
+from numfuse.ir.dims import Dim
+from numfuse.ir.types import Array
+from numfuse.ops import build
+
+
+@dataclass
+class Ending:
+    """Ends a run."""
+
+    changes: Sequence[Recipe]
+    result: Recipe
+    rebound: Sequence[tuple[Any, str]] = ()  # The namespaces and names that the changes bind.
+
+    def __call__(self, run: Run) -> Any:
+        for change in self.changes:
+            change(run)
+        return bound(self.result(run))
+
+
+class Outputs(Template):
+    """Results that are inputs are those very objects, and views stay views."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self._views: list[tuple[TracedArray, Later]] = []
+        self.resized: list[tuple[Any, int]] = []  # Inputs' stand-ins, each with its first length.
+        self.changed: list[Any] = []  # The real containers, and the names, that are written back.
+        self._rebound: list[tuple[Any, str]] = []
+        self._memories: dict[Cell, Recipe] = {}
+        self._locator, self._shows_stacked = Locator(), False
+        self.resident: list[int] = []  # The results that may stay on a device.
+
+    def of(self, item: Any) -> Recipe:
+        position = self.inputs.positions.get(id(item))
+        return super().of(item) if position is None else Input(position)
+
+    @staticmethod
+    def own(array: Recipe) -> Recipe:
+        return array
+
+    def array(self, item: TracedArray) -> Recipe:
+        later = Later()
+        self._views.append((item, later))
+        return later
+
+    def finish(self, result: Any) -> Ending:
+        recipe, changes = self.of(result), self.changes()
+        self.finish_arrays()
+        return Ending(changes, recipe, self._rebound)
+
+    def finish_arrays(self) -> None:
+        """Settle the arrays' recipes, now that it is known which of them share memory."""
+        shown = collections.Counter(item.cell for item, _ in self._views)
+        shown.update(dict.fromkeys(self.inputs.arrays, 2))
+        self._locate_copies(shown)
+        is_resident = self.is_resident()
+        for item, later in self._views:
+            if is_resident:  # Such arrays have no views.
+                self.resident.append(len(self.values))
+                later.recipe = self.operand(item.value)
+            elif self.is_alone(item, shown):
+                later.recipe = super().array(item)
+            else:
+                later.recipe = self._view(item, shown)
+
+    def is_alone(self, item: TracedArray, shown: collections.Counter[Cell]) -> bool:
+        """Whether nothing else that the caller gets can share this array's memory."""
+        is_only = shown[item.cell] == 1 and item.writeable
+        return is_only and not any(twin in shown for twin, _ in item.cell.twins())
+
+    def new_memory(self, cell: Cell) -> Recipe:
+        return self.operand(cell.read())
+
+    def is_resident(self) -> bool:
+        """Whether arrays may come from, or stay on, a device or a mesh."""
+        has_mesh = self.inputs.trace.mesh is not None
+        return has_mesh or any(isinstance(item, DeviceArray) for item in self.inputs.walk.items)
+
+    def _memory(self, cell: Cell, shown: collections.Counter[Cell]) -> Recipe:
+        """The array that holds a cell in this run: the caller's, another result's, or its own."""
+        if cell in self.inputs.arrays:
+            stored = self.inputs.arrays[cell].stored
+            return lambda run: stored(run.inputs)
+        if cell not in self._memories:
+            own = self.new_memory(cell)
+            if cell.is_swapped:
+                swap = operator.methodcaller("astype", cell.value.dtype.newbyteorder())
+                own = self.once(Applied(swap, [own]))
+            older = [
+                (self.operand(flag), self._memory(twin, shown))
+                for twin, flag in cell.twins()
+                if twin.birth < cell.birth and twin in shown
+            ]
+            self._memories[cell] = lambda run: next(
+                (other(run) for flag, other in older if flag(run)), own(run)
+            )
+        return self._memories[cell]
+
+    def _view(self, item: TracedArray, shown: collections.Counter[Cell]) -> Recipe:
+        base = self._memory(item.cell, shown)
+        if item.writeable and item.is_whole(item.order):
+            axes = tuple(map(int, np.argsort(item.order)))
+            is_new_view = item.cell in self.inputs.arrays
+            if axes == tuple(range(item.ndim)) and not is_new_view:
+                return base
+            return lambda run: base(run).transpose(axes)
+        if not item.cell.layout_known:  # Its strides are those of its own memory alone.
+            base = self.new_memory(item.cell) if item.cell.twins() else self._memories[item.cell]
+        offset, shape, strides = map(self._integers, ([item.offset], item.dims, item.byte_strides))
+        dtype, writeable = item.visible_dtype, item.writeable
+
+        def view(run: Run) -> Array:
+            return memory.view_at(
+                base(run), offset(run)[0], shape(run), strides(run), dtype, writeable
+            )
+
+        return view
+
+    def stacked_arrays(self) -> Locate:
+        self._shows_stacked = True
+        return self._locator.locate
+
+    def _locate_copies(self, shown: collections.Counter[Cell]) -> None:
+        """Have each array that a join or a stack has copied look for its original first."""
+        trace, locator, arrays = self.inputs.trace, self._locator, [item for item, _ in self._views]
+        if not needs_addresses(arrays, shown, self._shows_stacked) or self.is_resident():
+            return
+        if not trace.plan.tracks_addresses:
+            trace.plan.tracks_addresses = True
+            raise Restart
+        # Now no array is alone in its memory, and parts of one may overlap.
+        shown.update([*shown, *(cell for cell, maker in trace.bases.items() if maker.is_open)])
+        for cell in [cell for cell in shown if cell in trace.memories]:
+            base = self._memory(cell, shown)
+            if (given := self.inputs.arrays.get(cell)) and given.order is not None:
+                base = Input(given.positions[0])  # With its own axes, and not in memory order.
+            locator.memories.append((self._integers([memory_number(cell)]), base))
+        for at, (item, later) in enumerate(self._views):
+            if item.cell in trace.addresses:
+                self._views[at] = item, (copy := Later())
+                address, shape = map(self._integers, (address_of(item).fields(), item.dims))
+                later.recipe = locator.recipe(address, shape, item.visible_dtype, copy)
+                if item.is_whole(item.order):
+                    locator.wholes.append(later)
+        for cell in [cell for cell in shown if cell in trace.addresses]:
+            whole, stored = trace.addresses[cell][0], cell.value
+            address, shape = map(self._integers, (whole.fields(), stored.shape))
+            dtype = stored.dtype.newbyteorder() if cell.is_swapped else stored.dtype
+            locator.wholes.append(locator.recipe(address, shape, dtype, self._memory(cell, shown)))
+
+    def _integers(self, sizes: Sequence[Dim]) -> Callable[[Run], list[int]]:
+        found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
+        return lambda run: [n if isinstance(n, int) else int(n(run)) for n in found]
+
+    def changes(self, may_differ: Callable[[int], bool] = lambda position: True) -> list[Recipe]:
+        """What has to be stored in the caller's objects and namespaces."""
+        inputs, changes = self.inputs, []
+        for position, (old_layout, old_values), places in inputs.mutable:
+            if not may_differ(position):
+                continue
+            layout, values = structures.split(inputs.stand_ins[position])
+            pairs = list(zip(places, old_values, values, strict=False))
+            if layout.items != old_layout.items:
+                self.resized.append((inputs.stand_ins[position], len(old_values)))
+            if layout != old_layout or not all(identical(old, new) for _, old, new in pairs):
+                self._unpin([place for place, old, new in pairs if not identical(old, new)])
+                parts = list(map(self.of, values))
+                self.changed.append(inputs.walk.items[position])
+                changes.append(
+                    Applied(functools.partial(_refill, layout), [Input(position), *parts])
+                )
+        for position, state in inputs.packed.items():
+            if not all(map(identical, state, structures.split(inputs.stand_ins[position])[1])):
+                raise inputs.unpack(position)
+        for position, tail in inputs.tails.items():
+            self.changed.append(inputs.walk.items[position])
+            changes.append(Applied(list.extend, [Input(position), self.of(tail.added)]))
+        for namespace in list(inputs.namespaces.values()):
+            for name in dict.fromkeys([*namespace.fetched, *namespace]):
+                new = namespace.get(name, UNBOUND)
+                if not identical(namespace.fetched.get(name, UNBOUND), new):
+                    self._unpin([inputs.root_positions.get((id(namespace.owner), name), -1)])
+                    self.changed.append(Name(id(namespace.owner), name))
+                    self._rebound.append((namespace.owner, name))
+                    changes.append(
+                        Applied(functools.partial(rebind, namespace.owner, name), [self.of(new)])
+                    )
+        return list(changes)
+
+    def _unpin(self, positions: Sequence[int]) -> None:
+        """A scalar that the function writes is state, which must not be part of the key."""
+        plan = self.inputs.trace.plan
+        leaves = {self.inputs.pins[at] for at in positions if at in self.inputs.pins}
+        if not leaves <= plan.varying:
+            plan.varying |= leaves
+            raise Restart
+
+
+class Leaves(Outputs):
+    """For export: each array and number in the result is a result of the graph."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.names: list[str] = []
+
+    def finish(self, result: Any) -> Ending:
+        if self.changes():
+            raise refuse(
+                f"this function changes `{self._spelling(self.changed[0])}` in a way that only "
+                "Python could see, so it cannot be exported",
+                "return the new values, or write into an array, as in `state[...] = new`",
+            )
+        results = plain_results(result)
+        self.names += results
+        self.values += results.values()
+        return Ending([], Constant(None))
+
+    def _spelling(self, changed: Any) -> str:
+        if isinstance(changed, Name):
+            return changed.name
+        items = self.inputs.walk.items
+        return self.inputs.names[next(at for at, item in enumerate(items) if item is changed)]
+
+
+def _refill(layout: structures.Layout, item: Any, *values: Any) -> None:
+    fill_bound(item, layout, list(values))
+
+
+def rebind(owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, dict):
+        owner.pop(name, None) if value is UNBOUND else owner.update({name: value})
+    elif value is not UNBOUND:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)

@@ -1,0 +1,97 @@
+"""A trace, together with what capture adds to it: the inputs, and a watch on unhooked code."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Iterator
+from types import FrameType, FunctionType
+from typing import Any
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary import unsourced
+from numfuse.frontend.boundary.footprints import Footprint
+from numfuse.frontend.boundary.inputs import Inputs
+from numfuse.frontend.boundary.snapshots import Snapshots
+from numfuse.frontend.control.exceptions import NOT_THE_USERS, Attempts
+from numfuse.frontend.origins import is_user_frame, is_users
+from numfuse.frontend.rewrite import functions
+from numfuse.frontend.trace import HostUse, Plan, Trace, active, current
+from numfuse.ir.graph import Value, current_region
+from numfuse.ir.location import Location
+
+
+class Session(Trace):
+    inputs: Inputs
+    snapshots: Snapshots | None = None  # Unless the graph is only for StableHLO, or to be examined.
+
+    def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
+        super().__init__(call, plan, Attempts())
+        self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
+        self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.
+        self.called: dict[int, FunctionType] = {}
+        self.generators: list[Generator[Any, Any, Any]] = []
+        self.saved_modes: list[Any] = []  # What `np.seterr` and `np.geterr` have returned.
+        self._watched: set[type] = set()
+
+    def original(self, item: Any) -> Value | None:
+        position = self.inputs.positions.get(id(item))
+        return None if position is None else self.inputs.boxed(position)
+
+    def snapshot(self, starts_iteration: bool = False) -> None:
+        if self.snapshots and not self.is_at_root and current_region() is self.scope:
+            if not any(scope.is_enclosed for scope in self.scope.chain()):
+                self.snapshots.take(starts_iteration)
+
+    def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
+        if id(item) not in self.defined:
+            return None
+        node = self.inputs.definitions[self.defined[id(item)][1]]
+        return functions.plain_maker(item, node, item.__globals__.owner)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        before = sys.getprofile()
+        try:
+            yield
+        finally:
+            if self._watched and sys.getprofile() == self._on_event:
+                sys.setprofile(before)
+
+    @contextlib.contextmanager
+    def closing_if_abandoned(self) -> Iterator[None]:
+        """Left to the collector, generators' `finally` blocks would run later, and for real."""
+        try:
+            yield
+        except BaseException:
+            for generator in self.generators[::-1]:
+                with contextlib.suppress(Exception, *NOT_THE_USERS):
+                    generator.close()
+            raise
+
+    def watch(self, cls: type) -> None:
+        """Python itself calls some methods, as `sorted` calls `__lt__`, and those have no hooks."""
+        if is_users(cls) and cls not in self._watched:
+            self._watched.add(cls)
+            if sys.getprofile() is None:
+                sys.setprofile(self._on_event)
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if event != "call" or type(frame.f_globals) is not dict or not is_user_frame(frame):
+            return
+        code = frame.f_code
+        receiver = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if type(receiver) in self._watched and active() is self:
+            if not unsourced.is_harmless(frame, bool(self.scope.parent)):
+                raise CaptureError(
+                    f"`{code.co_qualname}` is called by Python itself or by code with no source, "
+                    "so numfuse cannot follow the outside state that it uses",
+                    Location(code.co_filename, code.co_firstlineno, code.co_name),
+                    "call it by name from a function that is in a file or a notebook cell",
+                )
+
+
+def session() -> Session:
+    trace = current()
+    assert isinstance(trace, Session)
+    return trace

@@ -1,0 +1,177 @@
+"""Records, ahead of each place where a call may end, what it has changed so far: see `ir.exits`.
+
+A snapshot must cost nothing in a call that goes on. So it only names values that exist anyway, and
+leaves to Python, after the exception, the work of choosing among them and of making views.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+import numpy as np
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.fetchers import Fetch
+from numfuse.frontend.boundary.inputs import ArrayInput, Inputs
+from numfuse.frontend.boundary.outputs import Outputs
+from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.storage import Cell
+from numfuse.frontend.values.tracers import TracedArray
+from numfuse.ir.changes import store_changes
+from numfuse.ir.devices import DeviceArray
+from numfuse.ir.exits import Contents, Restore, Stores
+from numfuse.ir.graph import Node, Value, emit
+from numfuse.ir.types import Array
+from numfuse.ops.effects import Snapshot
+
+
+@dataclass(frozen=True, eq=False)
+class WriteBack:
+    """Gives the caller's arrays their contents, and its objects their changes."""
+
+    arrays: Sequence[tuple[Fetch, Contents]]
+    changes: Sequence[Recipe]
+    refusal: CaptureError | None  # Why the objects' changes cannot be made, if so.
+
+    def __call__(self, values: Sequence[Array], items: Sequence[Any]) -> None:
+        run = Run(values, items)
+        # A value may lie in the memory of another of the caller's arrays, so those come last.
+        pairs = [(stored(items), contents.among(values)) for stored, contents in self.arrays]
+        moves = [(old, np.array(new)) for old, new in pairs if not _lies_in(old, new)]
+        for change in self.changes:
+            change(run)
+        for old, new in moves:
+            if isinstance(old, DeviceArray):
+                old.assign(new)
+            else:
+                store_changes(old, np.array(old, new.dtype), new)
+        if refusal := self.refusal:
+            message = f"the changes made before this exception are lost, because {refusal.message}"
+            raise CaptureError(message, refusal.where, refusal.hint)
+
+
+def _lies_in(home: Array | DeviceArray, contents: Array) -> bool:
+    return isinstance(home, np.ndarray) and home.ctypes.data == contents.ctypes.data
+
+
+class _Changes(Outputs):
+    """As `Outputs`, but it emits no work on arrays."""
+
+    def contents(self, cell: Cell) -> Contents:
+        """As `Cell.read`."""
+        twins = [(flag, twin.value) for twin, flag in cell.newer_twins() if twin.dirty]
+        newer = tuple((self._place(flag), self._place(value)) for flag, value in reversed(twins))
+        return Contents(self._place(cell.value), newer)
+
+    def _place(self, value: Value) -> int:
+        return self.operand(value).position
+
+    def new_memory(self, cell: Cell) -> Recipe:
+        contents = self.contents(cell)
+        return self.once(lambda run: contents.among(run.arrays).copy())
+
+    def is_alone(self, item: TracedArray, shown: Any) -> bool:
+        return False
+
+
+class Snapshots:
+    """The snapshots of one attempt at capture."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._taken: list[tuple[Node, Collection[Cell]]] = []  # Each with the arrays that it holds.
+
+    def delays_errors(self) -> bool:
+        """Whether an exception of capture is left to the run, since something comes before it."""
+        has_changes = self._changed_arrays() or self._changes(_Changes(self._inputs))
+        return bool(has_changes) or any(node.effect for node in self._inputs.trace.root.nodes)
+
+    def _changed_arrays(self) -> dict[Cell, ArrayInput]:
+        return {
+            cell: item
+            for cell, item in self._inputs.arrays.items()
+            if cell.value is not item.parameter
+            or (cell.links and any(twin.dirty for twin, _ in cell.newer_twins()))
+        }
+
+    def _changes(self, template: _Changes) -> Sequence[Recipe]:
+        inputs = self._inputs
+        touched = inputs.trace.touched
+
+        def may_differ(position: int) -> bool:
+            stand_in = inputs.stand_ins[position]  # Assigning to a cell goes through no hook.
+            return id(stand_in) in touched or type(stand_in) is CellType
+
+        changes = template.changes(may_differ)
+        if changes:
+            template.finish_arrays()
+        return changes
+
+    def take(self, starts_iteration: bool = False) -> None:
+        cells = self._changed_arrays()
+        record = functools.partial(self._record, cells, starts_iteration)
+        try:
+            template = _Changes(self._inputs)
+            changes = self._changes(template)
+            if cells or changes or self._taken:
+                record(template, changes, None)
+        except CaptureError as refusal:  # It matters only to a call that ends here.
+            record(_Changes(self._inputs), (), refusal.with_traceback(None))
+
+    def _record(
+        self,
+        cells: dict[Cell, ArrayInput],
+        starts_iteration: bool,
+        template: _Changes,
+        changes: Sequence[Recipe],
+        refusal: CaptureError | None,
+    ) -> None:
+        arrays = [(item, template.contents(cell)) for cell, item in cells.items()]
+        restore = self._restore(arrays, changes, refusal) if arrays or changes or refusal else None
+        self._taken.append((emit(Snapshot(restore, starts_iteration), template.values), cells))
+
+    def _restore(
+        self,
+        arrays: Sequence[tuple[ArrayInput, Contents]],
+        changes: Sequence[Recipe],
+        refusal: CaptureError | None,
+    ) -> Restore:
+        return WriteBack([(item.stored, contents) for item, contents in arrays], changes, refusal)
+
+    def protect(self, written: Sequence[ArrayInput]) -> None:
+        """Keep each array that the call writes intact wherever it has not been written yet."""
+        root = self._inputs.trace.root
+        if written:
+            root.nodes.insert(0, Node(Snapshot(None), ()))
+            self._taken.append((root.nodes[0], ()))
+        for node, cells in self._taken:
+            intact: list[Value] = [item.parameter for item in written if item.cell not in cells]
+            node.operands = (*node.operands, *intact)
+
+
+class ExportSnapshots(Snapshots):
+    """The caller of an exported function has only arrays, and native code stores to them."""
+
+    def delays_errors(self) -> bool:
+        return False  # A function that could only fail is better not exported.
+
+    def _changes(self, template: _Changes) -> Sequence[Recipe]:
+        return ()
+
+    def _restore(
+        self,
+        arrays: Sequence[tuple[ArrayInput, Contents]],
+        changes: Sequence[Recipe],
+        refusal: CaptureError | None,
+    ) -> Restore:
+        position = self._inputs.trace.root.parameters.index  # An export keeps them all.
+        return Stores(tuple((position(item.parameter), contents) for item, contents in arrays))
+
+    def stored_cells(self) -> set[Cell]:
+        """The arrays that have changed at some exit, even if not by the time of any return."""
+        nodes = set(self._inputs.trace.root.walk())
+        return {cell for node, cells in self._taken if node in nodes for cell in cells}

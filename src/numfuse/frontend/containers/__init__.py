@@ -1,0 +1,1 @@
+"""Lists, dicts, sets, text and trees whose contents are known only at run time."""

@@ -1,0 +1,168 @@
+"""Text that is made only where it is needed, so that it costs nothing until it is printed."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.host.callbacks import call_host, itself
+from numfuse.frontend.trace import current
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.convert import require, traced
+from numfuse.frontend.values.deconstruction import Template
+from numfuse.frontend.values.mixed import Mixed
+from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.specialisation import concrete
+from numfuse.frontend.values.tracers import Opaque, Traced, TracedArray, TracedScalar
+from numfuse.ir.graph import Region, Value
+from numfuse.ops import build
+
+_LOOKUP = re.compile(r"%\(|\{[^{}]*\[")  # A format's field that reads a mapping.
+_PICKY = re.compile(r"%[^%]*[diuc]|c(}|$)")  # A format that may reject some values of a type.
+
+
+def _may_change(item: Any) -> bool:
+    return type(item) is Opaque and not isinstance(item.example, str)
+
+
+class Deferred(Opaque):
+    """The result of a call without effects, on its arguments as they were when it was reached."""
+
+    is_certain = True
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
+        plan = current().plan
+        is_urgent = plan.sets_print_options or any(map(_may_change, structures.nested(tuple(args))))
+        if is_urgent and not plan.strict:
+            function, args = itself, [call_host("formatting", function, args, {}, example)]
+        self.template = Template()
+        self.arguments = self.template.of(tuple(args))
+        self.function = function
+        self._made: dict[Region, Value] = {}
+        super().__init__(None, example)  # type: ignore[arg-type]
+
+    def concrete(self, use: str) -> Any:
+        arrays = [concrete(value, use, self) for value in self.template.values]
+        return self.function(*self.arguments(Run(arrays)))
+
+    @property
+    def value(self) -> Value:
+        if (scope := self.trace.scope) not in self._made:
+            with self.trace.attempts.suspended():
+                self._made[scope] = call_host("formatting", itself, (self,), {}, self.example).value
+        return self._made[scope]
+
+    def recipe(self, template: Template) -> Recipe:
+        self.check_live()
+        operands = list(map(template.operand, self.template.values))
+        function, arguments = self.function, self.arguments
+        return lambda run: function(*arguments(Run([operand(run) for operand in operands])))
+
+
+class Picked(Deferred):
+    """`texts[tag]`: see `frontend.python.tabulation`."""
+
+    def __init__(self, texts: Sequence[str], tag: Value) -> None:
+        super().__init__(operator.getitem, (tuple(texts), TracedScalar(tag, is_python=True)), "")
+        self.texts, self.tag = texts, tag
+
+
+def _sample(item: Any, chosen: Any = None, number: float = 1) -> Any:
+    """Something that every format treats as it does `item`. Raises LookupError if none is known.
+
+    The scalar that is `chosen` becomes `number`, and text stands for any text.
+    """
+    if type(item) in (tuple, list):
+        return type(item)(_sample(part, chosen, number) for part in item)
+    if type(item) is dict:
+        return {key: _sample(value, chosen, number) for key, value in item.items()}
+    if isinstance(item, Mixed):
+        return 1  # Each of its types is tried in turn, so here it must not fail.
+    if isinstance(item, TracedScalar):
+        return item.python_type(number if item is chosen else 1)
+    if chosen is not None and isinstance(item, Opaque) and type(item.example) is str:
+        return "a"
+    if isinstance(item, TracedArray) and all(type(size) is int for size in item.dims):
+        shape = [min(size, 2) for size in item.shape]
+        return np.full(shape, number if item is chosen else 1, item.dtype)
+    if type(item) in (str, int, float, bool, type(None)):
+        return item
+    raise LookupError
+
+
+def _awkward_values(scalar: Traced) -> Iterator[tuple[float, Callable[[], Value]]]:
+    """Each kind of value that some format rejects: an example, and what makes the test for none."""
+    value = scalar.value
+    if scalar.dtype.kind == "f":  # As `%d` does.
+        yield math.nan, lambda: build.apply("equal", value, value)
+        yield math.inf, lambda: build.apply("invert", build.apply("isinf", value))
+    elif scalar.dtype.kind in "iu":  # As `%c` does.
+        if scalar.dtype.kind == "i":
+            yield -1, lambda: build.apply("greater_equal", value, 0)
+        if np.iinfo(scalar.dtype).max > sys.maxunicode:
+            yield sys.maxunicode + 1, lambda: build.apply("less_equal", value, sys.maxunicode)
+
+
+def _check_values(function: Callable[..., Any], args: tuple[Any, ...], form: Any) -> None:
+    """Raise here what making the text would raise later, as for `"%d" % nan`.
+
+    The format is tried on samples, so that one which takes any number costs nothing.
+    """
+
+    def fault(scalar: Traced, number: float) -> Exception | None:
+        try:
+            function(*_sample(args, scalar, number))
+        except Exception as error:
+            return error
+        return None
+
+    scalars = [one for one in structures.nested(args) if isinstance(one, Traced) and not one.dims]
+    texts = (leaf for leaf in (form, *structures.nested(args)) if isinstance(leaf, str))
+    if not scalars or not any(map(_PICKY.search, texts)) or fault(scalars[0], 1):
+        return
+    for scalar in scalars:
+        for number, holds in _awkward_values(scalar):
+            if error := fault(scalar, number):
+                require(holds(), type(error), str(error))
+
+
+def _has_defaultdict(item: Any) -> bool:
+    if isinstance(item, structures.Standin):
+        return item.python_type is collections.defaultdict
+    if isinstance(item, collections.defaultdict):
+        return True
+    is_nested = isinstance(item, tuple | list | dict)
+    return is_nested and any(map(_has_defaultdict, structures.split(item)[1]))
+
+
+def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = None) -> Deferred:
+    """Text. Inside `try`, a format that does not suit a number's type has to fail here."""
+    if isinstance(form, str) and _LOOKUP.search(form) and _has_defaultdict(tuple(args)):
+        # It may add a key, and a host call notices that.
+        function, args = itself, [call_host("formatting", function, args, {}, "")]
+
+    def check(old: Any = None, new: Any = None) -> None:
+        given = tuple(args)
+        if old is not None:
+            given = structures.map_nested(lambda one: traced(new) if one is old else one, given)
+        if current().attempts.handlers:
+            with contextlib.suppress(LookupError):
+                function(*_sample(given))
+        _check_values(function, given, form)
+
+    mixed = [leaf for leaf in structures.nested(tuple(args)) if isinstance(leaf, Mixed)]
+    for number in mixed:
+        for_each_option(number, functools.partial(check, number))
+    if not mixed:
+        check()
+    return Deferred(function, args, "")

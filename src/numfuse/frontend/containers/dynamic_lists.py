@@ -1,0 +1,405 @@
+"""A list whose length is known only at run time, kept as a column for each part of its items.
+
+A part of fixed shape is a row of its column. Any other lies flat in one long array, and its
+column says where. Columns are never written: each change makes new ones, which the back end does
+in place. A stack is a plain container of them, so branches and loops carry it like any other.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.control.joins import merge
+from numfuse.frontend.control.phis import Flattener, Rebuilder, address_holes, declare
+from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.values import copies, representations, structures
+from numfuse.frontend.values.abstract_values import (
+    Buffer,
+    Handle,
+    ItemWidener,
+    Pattern,
+    Same,
+    Tree,
+    Union,
+)
+from numfuse.frontend.values.convert import as_index, require
+from numfuse.frontend.values.deconstruction import Locate, Template
+from numfuse.frontend.values.mixed import Number, Numbers
+from numfuse.frontend.values.reconstruction import Applied, Recipe, Run, fill_bound
+from numfuse.frontend.values.representations import Role
+from numfuse.frontend.values.slots import before_change
+from numfuse.frontend.values.storage import refuse_if
+from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.tracers import TracedArray, fresh, python_int
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value, bind_results
+from numfuse.ir.types import INDEX_SCALAR, Array, ArrayType, DType
+from numfuse.ops import build
+from numfuse.ops.indexing import Gather
+from numfuse.ops.sources import Undefined
+from numfuse.ops.views import Window
+
+_RAGGED = "setting an array element with a sequence: the array has an inhomogeneous shape"
+# The array that a column was listed from. Any change but a pop from the start makes new columns.
+_SOURCES: weakref.WeakKeyDictionary[Value, weakref.ref[Value]] = weakref.WeakKeyDictionary()
+
+
+def _is_fixed(type: ArrayType) -> bool:
+    return all(isinstance(size, int) for size in type.shape)
+
+
+def _row(column: Value, index: Dim) -> Window:
+    return Window.of(column.shape[1:], [index, *map(dims.axis, range(column.ndim - 1))])
+
+
+def _may_be_shared(array: TracedArray) -> bool:
+    """Whether an array that is being stored may be the caller's, or be stored more than once."""
+    cell = array.cell
+    loop = next((scope for scope in current().scope.chain() if scope.index), None)
+    return bool(cell.objection or cell.links) or cell.birth < (loop.start if loop else 0)
+
+
+def _holds_arrays(pattern: Pattern) -> bool:
+    match pattern:
+        case Tree(layout, children) if issubclass(layout.cls, Stack):
+            role = children[layout.attributes.index("role")]
+            return isinstance(role, Same) and _holds_arrays(role.item.item)
+        case Tree(_, parts) | Union(parts):
+            return any(map(_holds_arrays, parts))
+    return isinstance(pattern, Buffer)
+
+
+def _rows(values: Sequence[Value]) -> Value:
+    known = [None if value.ndim else build.known(value) for value in values]
+    if all(element is not None for element in known):
+        return build.constant(known, values[0].dtype)
+    return build.concatenate([build.reshape(value, (1, *value.shape)) for value in values], 0)
+
+
+class Stack(Standin):
+    """The items are the `length` rows from `first` on. `limit` is a deque's `maxlen`."""
+
+    role: Role
+    python_type: Any
+
+    def __init__(self, role: Role, python_type: type, limit: int | None = None) -> None:
+        self.role, self.python_type, self.limit = role, python_type, limit
+        self.first: Any = 0
+        self.length: Any = 0
+        self.columns: tuple[TracedArray, ...] = ()
+        self.flats: tuple[TracedArray, ...] = ()
+        for type in self._types():
+            row = type if _is_fixed(type) else INDEX_SCALAR
+            self.columns += (fresh(Undefined(row.with_shape((0, *row.shape)))()),)
+            if not _is_fixed(type):
+                self.flats += (fresh(Undefined(type.with_shape((0,)))()),)
+        current().born(self)
+
+    def _types(self) -> list[ArrayType]:
+        types: list[ArrayType] = []
+        declare(self.role.item, types)
+        return types
+
+    def _change(self, **attributes: Any) -> None:
+        if self.python_type is tuple:
+            raise TypeError("a tuple cannot be changed")
+        for name, value in attributes.items():
+            before_change(self, name)
+            setattr(self, name, value)
+
+    @property
+    def size(self) -> Dim:
+        return dims.maximum(as_index(self.length), 0)
+
+    def _live(self, column: TracedArray) -> Value:
+        return build.slice_axis(column.value, 0, as_index(self.first), self.size)
+
+    def _cells(self, item: Any) -> list[Value]:
+        """What each column holds for `item`, once its parts of other shapes have been stored."""
+        if self.role.admit([item]):
+            raise Restart
+        flattener = Flattener(merge)
+        flattener.add(self.role.item, item, ItemWidener())
+        current().stacks_shared_arrays |= any(map(_may_be_shared, copies.arrays_in(item)))
+        copies.hold(item, self.role)
+        cells, flats, old = [], [], iter(self.flats)
+        for type, value in zip(self._types(), flattener.values, strict=True):
+            if not _is_fixed(type):
+                flat, added = next(old).value, build.reshape(value, (value.type.size,))
+                flats.append(fresh(build.concatenate([flat, added], 0)))
+                value = build.dim_value(flat.shape[0])
+            cells.append(value)
+        if flats:
+            self._change(flats=tuple(flats))
+        return cells
+
+    def push(self, items: Sequence[Any]) -> None:
+        if self.role.admit(items):
+            raise Restart
+        added = zip(self.columns, zip(*map(self._cells, items), strict=True), strict=False)
+        columns = [fresh(build.concatenate([old.value, _rows(new)], 0)) for old, new in added]
+        length = self.size + len(items)
+        kept = length if self.limit is None else dims.minimum(length, self.limit)
+        self._change(columns=tuple(columns) or self.columns, length=python_int(kept))
+        if self.limit is not None:
+            self._change(first=python_int(as_index(self.first) + length - kept))
+
+    def drop(self, from_start: bool) -> None:
+        """Remove the first or the last item. There is one."""
+        self._change(length=python_int(self.size - 1))
+        if from_start:
+            self._change(first=python_int(as_index(self.first) + 1))
+            return
+        shorter = [
+            build.slice_axis(column.value, 0, 0, dims.maximum(column.dims[0] - 1, 0))
+            for column in self.columns
+        ]
+        self._change(columns=tuple(map(fresh, shorter)))
+
+    def read(self, index: Dim) -> Any:
+        """The item at an index that is in range."""
+        if self.role.item is None:
+            raise IndexError("list index out of range")
+        values: list[Value] = []
+        flats = iter(self.flats)
+        for type, column in zip(self._types(), self.columns, strict=True):
+            value = build.view(column.value, _row(column.value, as_index(self.first) + index))
+            if not _is_fixed(type):
+                sized = bind_results(type, values)
+                flat = build.slice_axis(next(flats).value, 0, value.dim, sized.size)
+                value = build.reshape(flat, sized.shape)
+            values.append(value)
+        item = Rebuilder(iter(values)).build(self.role.item)
+        copies.hold(item, self.role, is_copy=True)
+        return item
+
+    def write(self, index: Dim, item: Any) -> None:
+        columns = [
+            build.update(column.value, _row(column.value, as_index(self.first) + index), cell)
+            for column, cell in zip(self.columns, self._cells(item), strict=True)
+        ]
+        self._change(columns=tuple(map(fresh, columns)))
+
+    def _derived(self, length: Dim, select: Callable[[Value], Value], python_type: type) -> Stack:
+        made = type(self)(self.role, python_type)
+        made.length, made.flats = python_int(length), self.flats
+        made.columns = tuple(fresh(select(self._live(column))) for column in self.columns)
+        current().origins[id(made)] = representations.sites_of(self)
+        return made
+
+    def part(self, start: Dim, step: Dim, length: Dim, python_type: type) -> Stack:
+        return self._derived(
+            length, lambda rows: build.slice_axis(rows, 0, start, length, step), python_type
+        )
+
+    def taken(self, order: Any) -> Stack:
+        """A list of the items at these indexes, which are in range."""
+        return self._derived(order.dims[0], lambda rows: Gather()(rows, order.value), list)
+
+    def become(self, other: Stack) -> None:
+        names = ("first", "length", "columns", "flats")
+        self._change(**{name: getattr(other, name) for name in names})
+
+    def unsupported(self, what: str) -> BaseException:
+        message = f"{what} is not supported on a list that changes at run time"
+        return self.role.give_up(refuse(message, "convert the list with `np.array` first"))
+
+    def dtypes(self) -> dict[DType, Value]:
+        """For each dtype that the numbers in the items may have, whether any does."""
+        found: dict[DType, list[Value]] = collections.defaultdict(list)
+        for pattern, column in _leaves(self.role.item, iter(self.columns)):
+            if isinstance(pattern, Number | Buffer):
+                found[pattern.dtype].append(build.constant(True))
+            elif isinstance(pattern, Numbers) and len(pattern.dtypes) == 1:
+                found[pattern.dtypes[0]].append(build.constant(True))
+            elif isinstance(pattern, Numbers):
+                for tag, one in enumerate(pattern.types):
+                    is_met = build.apply("equal", self._live(column), tag)
+                    found[one.dtype].append(build.reduce("bitwise_or", is_met))
+        if not found:
+            raise self.unsupported("making an array of such items")
+        return {dtype: build.any_of(*flags) for dtype, flags in found.items()}
+
+    def as_array(self, dtype: DType | None = None) -> TracedArray:
+        """As `np.array`, for a list that is not empty. Its numbers promote to `dtype`."""
+        if dtype is None:
+            dtype = np.result_type(*(present := self.dtypes()))
+            if not build.known(is_widest := present.get(dtype, build.constant(False))):
+                message = "the dtype of this list depends on which numbers it holds at run time"
+                if dtype in present or not all(map(build.known, present.values())):
+                    refuse_if(build.apply("invert", is_widest), message, "use `np.array` first")
+        columns, flats = map(self._live, self.columns), (flat.value for flat in self.flats)
+        return fresh(self._stacked(self.role.item, columns, flats, dtype))
+
+    def _stacked(
+        self, pattern: Pattern, columns: Iterator[Value], flats: Iterator[Value], dtype: DType
+    ) -> Value:
+        match pattern:
+            case Number():
+                return build.cast(next(columns), dtype)
+            case Numbers():
+                return pattern.elements(next(columns), columns, dtype)
+            case Buffer(_, shape, order):
+                for _ in range(address_holes(pattern)):
+                    next(columns)
+                sizes = [_common(next(columns)) if size is None else size for size in shape]
+                rows, stored = next(columns), (self.size, *(sizes[axis] for axis in order))
+                if None in shape:
+                    block = (self.size, dims.product(sizes))
+                    places = build.add(build.broadcast(rows, block, [0]), build.iota(block, 1))
+                    rows = build.reshape(Gather()(next(flats), places), stored)
+                axes = [0, *(1 + order.index(at) for at in range(len(order)))]
+                return build.cast(build.transpose(rows, axes), dtype)
+            case Tree(layout, children) if issubclass(layout.cls, list | tuple) and children:
+                parts = [self._stacked(child, columns, flats, dtype) for child in children]
+                shape = parts[0].shape
+                if all(part.shape == shape for part in parts):
+                    lifted = (shape[0], 1, *shape[1:])
+                    parts = [build.reshape(part, lifted) for part in parts]
+                    return build.concatenate(parts, 1)
+        raise self.unsupported("making an array of such items")
+
+    def note_source(self, array: Value) -> None:
+        """This list is `array.tolist()`. If Python gets it unchanged, NumPy can build it."""
+        for column in self.columns[-1:]:
+            if build.known(column.value) is None:  # A constant may be another stack's too.
+                _SOURCES[column.value] = weakref.ref(array)
+
+    def _source(self) -> Value | None:
+        is_whole_list = self.python_type is list and self.columns and as_index(self.first) == 0
+        found = _SOURCES.get(self.columns[-1].value) if is_whole_list else None
+        return found() if found else None
+
+    def recipe(self, template: Template) -> Recipe:
+        if source := self._source():
+            return Applied(np.ndarray.tolist, [template.operand(source)])
+        first, length = template.of(self.first), template.of(self.length)
+        stored = [template.operand(array.value) for array in (*self.columns, *self.flats)]
+        pattern, count, cls, limit = self.role.item, len(self.columns), self.python_type, self.limit
+        locate = template.stacked_arrays() if _holds_arrays(pattern) else None
+
+        def rebuild(run: Run) -> Any:
+            find = locate and functools.partial(locate, run)
+            arrays = [array(run) for array in stored]
+            return _listed(
+                pattern, first(run), length(run), arrays[:count], arrays[count:], cls, limit, find
+            )
+
+        return rebuild
+
+
+def _leaves(
+    pattern: Pattern, columns: Iterator[TracedArray]
+) -> Iterator[tuple[Pattern, TracedArray]]:
+    """The parts of an item that are no containers, each with its first column."""
+    if isinstance(pattern, Tree):
+        for child in pattern.children:
+            yield from _leaves(child, columns)
+        return
+    types: list[ArrayType] = []
+    declare(pattern, types)
+    if own := [next(columns) for _ in types]:
+        yield pattern, own[0]
+
+
+def _common(sizes: Value) -> Dim:
+    """The one size that all the rows have."""
+    largest = build.reduce("maximum", sizes)
+    is_common = build.reduce("bitwise_and", build.apply("equal", sizes, largest))
+    require(is_common, ValueError, _RAGGED)
+    return dims.maximum(largest.dim, 0)
+
+
+def _listed(
+    pattern: Pattern,
+    first: int,
+    length: int,
+    columns: Sequence[Array],
+    flats: Sequence[Array],
+    cls: type,
+    limit: int | None,
+    find: Locate | None,
+) -> Any:
+    """The real list, at run time."""
+    rows = (column[first : first + length] for column in columns)
+    items = _items(pattern, length, rows, iter(flats), find)
+    if cls is collections.deque:
+        return collections.deque(items, limit)
+    return items if cls is list else cls(items)  # A copy would touch every object twice more.
+
+
+def _items(
+    pattern: Pattern,
+    count: int,
+    columns: Iterator[Array],
+    flats: Iterator[Array],
+    find: Locate | None,
+) -> Any:
+    match pattern:
+        case Same(item):
+            return [item] * count
+        case Number(_, is_python):
+            return next(columns).tolist() if is_python else list(next(columns))
+        case Numbers(types):
+            tags, held = next(columns).tolist(), {dtype: next(columns) for dtype in pattern.dtypes}
+            choices = [_items(one, count, iter([held[one.dtype]]), flats, find) for one in types]
+            return [choices[tag][at] for at, tag in enumerate(tags)]
+        case Buffer():
+            return _arrays(pattern, count, columns, flats, find)
+        case Tree(layout, children):
+            parts = [_items(child, count, columns, flats, find) for child in children]
+            values = zip(*parts, strict=True) if parts else [()] * count
+            if layout.cls is tuple:
+                return list(values)
+            return [_container(layout, list(own), find) for own in values]
+        case Union(options):
+            tags = next(columns)
+            choices = [_items(option, count, columns, flats, find) for option in options]
+            return [choices[tag][at] for at, tag in enumerate(tags)]
+    assert not isinstance(pattern, Handle)
+    return [None] * count
+
+
+def _arrays(
+    pattern: Buffer,
+    count: int,
+    columns: Iterator[Array],
+    flats: Iterator[Array],
+    find: Locate | None,
+) -> list[Array]:
+    fields = [next(columns).tolist() for _ in range(address_holes(pattern))]
+    sizes = [next(columns).tolist() if n is None else [n] * count for n in pattern.shape]
+    rows, axes = next(columns), np.argsort(pattern.order)
+    flat = next(flats) if None in pattern.shape else None
+    dtype = pattern.dtype.newbyteorder() if pattern.is_swapped else pattern.dtype
+
+    def copy(at: int) -> Array:
+        if flat is None:
+            return rows[at, ...].transpose(axes).astype(dtype)
+        own = [sizes[axis][at] for axis in pattern.order]
+        return flat[rows[at] : rows[at] + math.prod(own)].reshape(own).transpose(axes).astype(dtype)
+
+    if not (find and fields):
+        return list(map(copy, range(count)))
+    return [
+        find(address, [size[at] for size in sizes], dtype, functools.partial(copy, at))
+        for at, address in enumerate(zip(*fields, strict=True))
+    ]
+
+
+def _container(layout: structures.Layout, values: list[Any], find: Locate | None) -> Any:
+    if issubclass(layout.cls, Stack):
+        own = dict(zip(layout.attributes, values, strict=True))
+        state = (own[name] for name in ("first", "length", "columns", "flats", "python_type"))
+        return _listed(own["role"].item, *state, own["limit"], find)  # type: ignore[call-arg]
+    if structures.is_fillable(layout.cls):
+        return fill_bound(structures.blank(layout), layout, values)
+    return structures.join(layout, values)

@@ -1,0 +1,190 @@
+"""The basic operations of a dict or set with run-time keys. `prelude.tables` adds the rest.
+
+Its entries are a stack of pairs, in the order of insertion, and a removed one stays there until
+the slots fill up. A table only saves host calls: whatever it cannot do leaves the container to
+Python, in the next attempt.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any, NoReturn
+
+import numpy as np
+
+from numfuse.frontend.containers import probing
+from numfuse.frontend.containers.lists import Listed
+from numfuse.frontend.control.generators import Producer
+from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.trace import Restart, refuse
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.convert import as_index, is_number, python_scalar, truth, value_of
+from numfuse.frontend.values.deconstruction import Template
+from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.representations import Role
+from numfuse.frontend.values.slots import before_change
+from numfuse.frontend.values.storage import refuse_if
+from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Choice, fresh, python_int
+from numfuse.ir.graph import Value
+from numfuse.ir.types import BOOL, INDEX
+from numfuse.ops import build
+from numfuse.ops.indexing import Gather
+from numfuse.ops.rules.tools import row
+
+_FEWEST_SLOTS = 16
+
+
+class Partial(Standin, Producer):
+    """What a subclass does not define, of all that its Python type can do, is left to Python."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def leave_to_python(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self.role.give_up(refuse("this is not supported with run-time keys", "use an array"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "python_type" or not hasattr(self.python_type, name):
+            raise AttributeError(f"this object has no attribute '{name}'")
+        self.leave_to_python()
+
+    as_array = __iter__ = __reversed__ = __copy__ = __deepcopy__ = __format__ = leave_to_python
+    default_factory = property(leave_to_python, leave_to_python)
+
+
+for _name in (*COMPARISONS, "neg", "pos", "getitem", "setitem", "delitem", "contains"):
+    setattr(Partial, f"__{_name}__", Partial.leave_to_python)
+for _name in BINARY_OPERATORS:
+    for _side in ("", "r", "i"):
+        setattr(Partial, f"__{_side}{_name}__", Partial.leave_to_python)
+
+
+class Hashed(Partial):
+    """For each entry, `words` has its key and `is_live` whether it has not been removed."""
+
+    def __init__(self, python_type: type, entries: Listed, factory: Any = None) -> None:
+        self.python_type, self.entries, self.factory = python_type, entries, factory
+        self.words = fresh(build.full((0, self._width), 0, INDEX))
+        self.is_live = fresh(build.full((0,), False, BOOL))
+        self.slots = fresh(probing.empty(_FEWEST_SLOTS))
+        self.live: Any = 0
+        self.removals: Any = 0
+
+    @property
+    def role(self) -> Role:
+        return self.entries.role
+
+    @property
+    def _width(self) -> int:
+        return len(list(structures.nested(self.role.key)))
+
+    def _change(self, **attributes: Any) -> None:
+        for name, item in attributes.items():
+            before_change(self, name)
+            setattr(self, name, fresh(item) if isinstance(item, Value) else item)
+
+    def _as_words(self, key: Any) -> Any:
+        """The key with an int64 for each integer. Equal keys, and no others, give equal words."""
+        if isinstance(key, Choice):
+            return for_each_option(key, self._as_words)
+        if type(key) is tuple:
+            return tuple(map(self._as_words, key))
+        if not is_number(key) or (type(key) is int and not -(2**63) <= key < 2**63):
+            self.leave_to_python()
+        if (value := value_of(key)).dtype.kind not in "biu":
+            self.leave_to_python()
+        word = build.cast(value, INDEX)
+        if np.can_cast(value.dtype, INDEX):
+            return python_scalar(word)
+        return [python_scalar(word)]  # A uint64. As a list, it has a form of its own.
+
+    def words_of(self, key: Any) -> tuple[Any, ...]:
+        """All keys must have one form, such as a pair of integers."""
+        words = self._as_words(key)
+        form = structures.map_nested(
+            lambda word: Choice if isinstance(word, Choice) else int, words
+        )
+        if self.role.key is None:
+            self.role.key = form
+            raise Restart
+        if form != self.role.key or set(structures.nested(form)) != {int}:
+            self.leave_to_python()
+        return tuple(structures.nested(words))
+
+    def find(self, words: tuple[Any, ...]) -> tuple[Any, Any]:
+        """The key's slot, and the position of its entry, or -1 if that is missing or removed."""
+        slots, is_live, missing = self.slots.value, self.is_live.value, build.constant(-1, INDEX)
+        slot = probing.slot_of(slots, self.words.value, list(map(value_of, words)))
+        held = row(slots, slot.dim)
+        (position,) = build.branch(
+            build.at_most(0, held.dim),
+            lambda: [build.select(row(is_live, held.dim), held, missing)],
+            lambda: [missing],
+        )
+        return python_scalar(slot), python_scalar(position)
+
+    def position_of(self, key: Any) -> Any:
+        """A variable that is None on some path is often looked up, as in following parents."""
+        if isinstance(key, Choice):
+            return for_each_option(key, self.position_of)
+        return -1 if key is None else self.find(self.words_of(key))[1]
+
+    def insert(self, slot: Any, words: tuple[Any, ...], key: Any, value: Any) -> None:
+        keys, added = self.words.value, [build.reshape(value_of(word), (1, 1)) for word in words]
+        self.entries.push([(key, value)])
+        self._change(
+            slots=probing.replaced(
+                self.slots.value, value_of(slot), build.dim_value(keys.shape[0])
+            ),
+            words=build.concatenate([keys, build.concatenate(added, 1)], 0),
+            is_live=build.concatenate([self.is_live.value, build.full((1,), True, BOOL)], 0),
+            live=python_int(as_index(self.live) + 1),
+        )
+
+    def is_crowded(self) -> Any:
+        return python_scalar(build.at_most(self.slots.dims[0], 2 * self.words.dims[0]))
+
+    def keep(self, order: Any) -> None:
+        """Keep only the entries at these positions, which are live. It needs a `rehash`."""
+        self.entries.become(self.entries.taken(order))
+        words = Gather()(self.words.value, order.value)
+        self._change(words=words, is_live=build.full(order.dims, True, BOOL))
+
+    def rehash(self) -> None:
+        self._change(slots=probing.filled(self.words.value, self._width))
+
+    def entry(self, position: Any) -> Any:
+        return self.entries.read(as_index(position))
+
+    def has_entry(self, position: Any) -> Any:
+        return python_scalar(row(self.is_live.value, as_index(position)))
+
+    def replace(self, position: Any, value: Any) -> None:
+        self.entries.write(as_index(position), (self.entry(position)[0], value))
+
+    def drop(self, position: Any) -> None:
+        self._change(
+            is_live=probing.replaced(self.is_live.value, value_of(position), build.constant(False)),
+            live=python_int(as_index(self.live) - 1),
+            removals=python_int(as_index(self.removals) + 1),
+        )
+
+    def require_no_removal_since(self, removals: Any) -> None:
+        message = "this loop replaces keys of the dict that it runs over"
+        refuse_if(truth(self.removals != removals), message, "loop over `list(...)` of its keys")
+
+    def recipe(self, template: Template) -> Recipe:
+        cls: Any = self.python_type
+        if cls is set and (type(self.removals) is not int or self.removals):
+            self.leave_to_python()  # Removals change the order of a set.
+        parts = template.of((self.entries, self.is_live, self.factory))
+
+        def rebuild(run: Run) -> Any:
+            entries, is_live, factory = parts(run)
+            items = dict(itertools.compress(entries, is_live.tolist()))
+            if cls is collections.defaultdict:
+                return cls(factory, items)
+            return cls(iter(items) if cls is set else items)
+
+        return rebuild

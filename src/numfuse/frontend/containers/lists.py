@@ -1,0 +1,119 @@
+"""The basic operations of a list that is kept as a stack. `prelude.sequences` adds the rest."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from numfuse.frontend.containers import iteration
+from numfuse.frontend.containers.dynamic_lists import Stack
+from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.host.expectations import ExpectedArray
+from numfuse.frontend.trace import current
+from numfuse.frontend.values.convert import as_index, require, traced, truth
+from numfuse.frontend.values.mixed import Number, Numbers, converted, promoted_dtype, types_of
+from numfuse.frontend.values.storage import refuse_if
+from numfuse.frontend.values.tracers import TracedScalar, python_int
+from numfuse.ir.dims import Dim
+from numfuse.ir.types import INDEX
+from numfuse.libraries.numpy import indexing
+from numfuse.ops import build
+
+
+class Listed(Stack):
+    __hash__ = None  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        length: int = python_int(self.size)
+        return length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iteration.Cursor(iteration.indexed(self))
+
+    def _position(self, key: Any) -> Dim:
+        index, size = as_index(current().call(operator.index, key)), self.size
+        inside = build.all_of(build.at_most(-size, index), build.at_most(index, size - 1))
+        require(inside, IndexError, f"{self.python_type.__name__} index out of range")
+        return indexing.from_start(index, size)
+
+    def is_slice(self, key: Any) -> bool:
+        if isinstance(key, slice) and self.python_type is collections.deque:
+            raise TypeError("sequence index must be integer, not 'slice'")
+        return isinstance(key, slice)
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.is_slice(key):
+            return self.part(*indexing.sliced(key, self.size), self.python_type)
+        return self.read(self._position(key))
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if self.is_slice(key):
+            raise self.unsupported("assigning to a slice")
+        self.write(self._position(key), item)
+
+    def append(self, item: Any) -> None:
+        self.push([item])
+
+    def drops_end(self, index: Any) -> bool:
+        """Remove the item at `index` if that is plainly the first or the last."""
+        is_end = type(index) is int and index in (0, -1)
+        if is_end:
+            self.drop(from_start=index == 0)
+        return is_end
+
+    def converted(self, python_type: type) -> Stack:
+        return self.part(0, 1, self.size, python_type)
+
+    def copy(self) -> Any:
+        made = self.converted(self.python_type)
+        made.limit = self.limit
+        return made
+
+    __copy__ = copy
+
+    @property
+    def maxlen(self) -> int | None:
+        return self.limit
+
+    def _refuse(self, *others: Any) -> NoReturn:
+        raise self.unsupported("this operation")
+
+    __mul__ = __rmul__ = __imul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __deepcopy__ = rotate = extendleft = _refuse
+
+
+def _order(keys: Sequence[Any], reverse: bool) -> Any:
+    return np.array(sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse), INDEX)
+
+
+def _as_array(keys: Any) -> Any:
+    """Real numbers in one dtype, if they compare there as they do in Python."""
+    types: Sequence[Number] = ()
+    if isinstance(keys, Stack) and isinstance(pattern := keys.role.item, Number | Numbers):
+        types = pattern.types if isinstance(pattern, Numbers) else [pattern]
+    elif isinstance(keys, list | tuple) and all(map(types_of, keys)):
+        types = [one for key in keys for one in types_of(key)]
+    if not types or (dtype := promoted_dtype(types)).kind == "c":
+        return None
+    if not all(one.fits(dtype) for one in types):
+        return None
+    if isinstance(keys, Stack):
+        return keys.as_array(dtype)
+    return traced([TracedScalar(converted(key, dtype)) for key in keys])
+
+
+def sorting_order(keys: Any, reverse: Any) -> Any:
+    """The indexes that put these keys in the order that `sorted` gives."""
+    count = as_index(current().call(len, keys))
+    array = _as_array(keys) if type(reverse) is bool else None
+    if array is None:
+        return call_host("sorted", _order, (keys, reverse), {}, ExpectedArray((count,), INDEX))
+    message = "Python's order for these keys depends on how it sorts, because one is NaN"
+    refuse_if(truth(np.any(array != array)), message, "use `np.sort` or `np.argsort`")
+    if not reverse:
+        return np.argsort(array, kind="stable")
+    return python_int(count - 1) - np.argsort(array[::-1], kind="stable")[::-1]

@@ -1,0 +1,102 @@
+"""Makes each new container in the form that earlier attempts have chosen: see
+`frontend.values.representations`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, cast
+
+from numfuse.frontend.host.callbacks import call_host, itself
+from numfuse.frontend.trace import Site, current, refuse, tick
+from numfuse.frontend.values import copies, representations, structures
+from numfuse.frontend.values.representations import Form, Role
+from numfuse.frontend.values.tracers import Choice
+from numfuse.libraries.stdlib.sequences import GrowingList
+from numfuse.libraries.stdlib.tables import KINDS, Dict, Set, Table
+
+
+def call_placing(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call in the user's code."""
+    since = tick()
+    return placed(current().call(function, *args, **kwargs), None, since)
+
+
+def placed(item: Any, label: Hashable, since: int) -> Any:
+    """What takes the place of `item`, if that is a container made after the time `since`."""
+    trace = current()
+    options = item.options if isinstance(item, Choice) and item.birth > since else [item]
+    new = [
+        option
+        for option in options
+        if trace.birth(option) > since and not trace.origins.get(id(option))
+        if structures.is_container(option) and structures.is_mutable(type(option))
+        if not isinstance(option, structures.Standin)
+    ]
+    if not new:
+        return item
+    site = representations.birth_site((label, type(new[0]).__name__))
+    made = {id(option): placed_at(option, site) for option in new}
+    if isinstance(item, Choice):
+        return Choice(item.tag, [made.get(id(option), option) for option in options])
+    return made[id(item)]
+
+
+def placed_at(item: Any, site: Site) -> Any:
+    trace = current()
+    role, sites = representations.planned(site), frozenset([site])
+    trace.origins[id(item)] = sites
+    if role is None or role.form is Form.PLAIN:
+        return item
+    if role.form is Form.HOST:
+        factory = (
+            getattr(item, "default_factory", None) if type(item) in representations.TABLES else None
+        )
+        if (table := new_table(type(item), site, factory)) is not None:
+            trace.call(Dict.update if isinstance(item, dict) else Set.update, table, _listed(item))
+            return table
+        _require_bound(factory)
+        copies.hold(item, None)
+        made = call_host(f"the {type(item).__name__} made here", itself, (item,), {})
+        made.example, made.is_certain = structures.blank(structures.split(item)[0]), True
+        return made
+    stack = GrowingList(role, type(item), getattr(item, "maxlen", None))
+    trace.origins[id(stack)] = sites
+    stack.push(list(item))
+    return stack
+
+
+def _require_bound(factory: Any) -> None:
+    """Python gets a copy of its closure, which no later assignment reaches."""
+    for cell in getattr(factory, "__closure__", None) or ():
+        if not structures.split(cell)[1]:
+            message = "this `defaultdict` stays in Python, and its factory reads a later variable"
+            raise refuse(message, "use a plain dict and `setdefault`")
+
+
+def _listed(item: Any) -> list[Any]:
+    return list(item.items() if isinstance(item, dict) else item)
+
+
+def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
+    """An empty table, unless an earlier attempt has found that Python must keep this container."""
+    trace, site = current(), ("entries", *cast(tuple[Any, ...], site))
+    if cls not in representations.TABLES or not trace.plan.tries_table():
+        return None
+    need = refuse(f"this {cls.__name__} has run-time keys", "use an array")
+    role = representations.planned(site) or trace.plan.roles.setdefault(
+        site, Role(Form.STACK, need)
+    )
+    if role.form is not Form.STACK:
+        return None
+    entries = GrowingList(role, list)
+    trace.origins[id(entries)] = frozenset([site])
+    table: Table = trace.born(KINDS[cls](cls, entries, factory))
+    return table
+
+
+def table_of(cls: type, items: Any) -> Table | None:
+    """As `cls(items)`, where the keys are known only at run time."""
+    if (table := new_table(cls, representations.birth_site(cls.__name__))) is not None:
+        current().call(current().call(getattr, table, "update"), items)
+    return table

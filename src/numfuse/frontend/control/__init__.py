@@ -1,0 +1,1 @@
+"""Branches, loops and exceptions as regions, and the joins where their paths meet."""

@@ -1,0 +1,201 @@
+"""Takes a Python value apart into the holes of its pattern, and builds one from them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numfuse.frontend.trace import current
+from numfuse.frontend.values import addresses, structures
+from numfuse.frontend.values.abstract_values import (
+    Buffer,
+    Handle,
+    Pattern,
+    Same,
+    Tree,
+    Union,
+    Widener,
+    is_choice,
+)
+from numfuse.frontend.values.chosen_views import Part
+from numfuse.frontend.values.convert import value_of
+from numfuse.frontend.values.mixed import Number, Numbers
+from numfuse.frontend.values.storage import Allocation, Cell, allocation_of
+from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
+from numfuse.ops import build
+from numfuse.ops.sources import Undefined
+
+# (condition, if true, if false, their pattern) -> one item of that pattern
+Merge = Callable[[Value, Any, Any, Pattern], Any]
+
+
+class Source(NamedTuple):
+    """Where an array or container in a pattern comes from, on one path."""
+
+    allocation: Allocation
+    is_whole: bool
+    is_view: bool = False
+    identity: object = None  # Of an array.
+
+
+def address_holes(pattern: Buffer) -> int:
+    return addresses.field_count(len(pattern.shape)) if pattern.is_addressed else 0
+
+
+def declare(pattern: Pattern, types: list[ArrayType]) -> None:
+    """Append the types of the holes."""
+    match pattern:
+        case Number(dtype):
+            types.append(ArrayType((), dtype))
+        case Numbers():
+            types += [ArrayType((), dtype) for dtype in (TAG, *pattern.dtypes)]
+        case Buffer(dtype, shape, order):
+            types += [INDEX_SCALAR] * address_holes(pattern)
+            sizes: list[Dim] = []
+            for size in shape:
+                sizes.append(dims.result(len(types)) if size is None else size)
+                types += [INDEX_SCALAR] * (size is None)
+            types.append(ArrayType(tuple(sizes[axis] for axis in order), dtype))
+        case Part(_, place):
+            types += [INDEX_SCALAR] * place.count(None)
+        case Handle():
+            types.append(OPAQUE)
+        case Tree(_, children):
+            for child in children:
+                declare(child, types)
+        case Union(options):
+            types.append(INDEX_SCALAR)
+            for option in options:
+                declare(option, types)
+
+
+@dataclass
+class Flattener:
+    """Collects the values of the holes, and a source for each array and mutable container."""
+
+    merge: Merge
+    values: list[Value] = field(default_factory=list)
+    sources: list[Source | None] = field(default_factory=list)
+
+    def add(self, pattern: Pattern, item: Any, widener: Widener) -> None:
+        absent = item is NOTHING
+        if isinstance(pattern, Union):
+            self._add_union(pattern.options, item, widener)
+            return
+        if is_choice(item) and not isinstance(pattern, Same):
+            item = self._one_of(item, range(len(item.options)), pattern)
+        match pattern:
+            case Number(dtype):
+                self.values.append(value_of(0 if absent else item, dtype))
+            case Numbers():
+                self.values += pattern.holes(item)
+            case Buffer():
+                self._add_array(pattern, item)
+            case Part():
+                self.values += pattern.holes(item)
+            case Handle():
+                self.values.append(Undefined(OPAQUE)() if absent else item.value)
+            case Tree(layout, children):
+                if structures.is_mutable(layout.cls):
+                    self.sources.append(None if absent else Source(allocation_of(item), False))
+                values = [NOTHING] * len(children) if absent else structures.split(item)[1]
+                for child, value in zip(children, values, strict=True):
+                    self.add(child, value, widener)
+
+    def _add_array(self, pattern: Buffer, item: Any) -> None:
+        if item is NOTHING:
+            shape = tuple(0 if size is None else size for size in pattern.shape)
+            value, source = Undefined(ArrayType(shape, pattern.dtype))(), None
+        else:
+            value = item.value
+            source = Source(item.cell, item.is_whole(pattern.order), item.is_view, item.identity)
+        if count := address_holes(pattern):
+            fields = (0,) * count if item is NOTHING else addresses.address_of(item).fields()
+            self.values += map(build.dim_value, fields)
+        sizes = zip(value.shape, pattern.shape, strict=True)
+        self.values += [build.dim_value(size) for size, fixed in sizes if fixed is None]
+        self.values.append(build.transpose(value, pattern.order))
+        self.sources.append(source)
+
+    def _add_union(self, options: Sequence[Pattern], item: Any, widener: Widener) -> None:
+        tag = build.constant(0, INDEX)
+        items = [NOTHING] * len(options)
+        if is_choice(item):
+            positions = [widener.position(tuple(options), option) for option in item.options]
+            for old, new in enumerate(positions):
+                if new:
+                    tag = build.select(build.apply("equal", item.tag, old), new, tag)
+            for at, option in enumerate(options):
+                if members := [old for old, new in enumerate(positions) if new == at]:
+                    items[at] = self._one_of(item, members, option)
+        elif item is not NOTHING:
+            position = widener.position(tuple(options), item)
+            assert position is not None
+            tag, items[position] = build.constant(position, INDEX), item
+        self.values.append(tag)
+        for option, held in zip(options, items, strict=True):
+            self.add(option, held, widener)
+
+    def _one_of(self, choice: Choice, members: Sequence[int], pattern: Pattern) -> Any:
+        item = choice.options[members[0]]
+        for member in members[1:]:
+            chosen = build.apply("equal", choice.tag, member)
+            item = self.merge(chosen, choice.options[member], item, pattern)
+        return item
+
+
+@dataclass
+class Rebuilder:
+    """Consumes the values of the holes, and collects the allocations that it makes."""
+
+    values: Iterator[Value]
+    views: frozenset[int] = frozenset()  # By position among the allocations.
+    identities: Sequence[object] = ()  # Likewise.
+    allocations: list[Allocation] = field(default_factory=list)
+
+    def build(self, pattern: Pattern) -> Any:
+        match pattern:
+            case Same(item):
+                return item
+            case Number():
+                return pattern.holding(next(self.values))
+            case Numbers():
+                return pattern.filled(next(self.values), self.values)
+            case Buffer(_, shape, order, layout_known, is_addressed=is_addressed):
+                address = addresses.read_address(self.values, len(shape)) if is_addressed else None
+                for _ in range(shape.count(None)):
+                    if (size := next(self.values)).expression is None:
+                        size.low = 0
+                cell = Cell(next(self.values), layout_known=layout_known)
+                cell.is_swapped = pattern.is_swapped
+                array = TracedArray.over(cell, order)
+                array.is_view = len(self.allocations) in self.views
+                if self.identities:
+                    array.identity = self.identities[len(self.allocations)]
+                if address:
+                    addresses.note_copy(array, order, address)
+                self.allocations.append(cell)
+                return array
+            case Part():
+                return pattern.filled(self.values)
+            case Handle(example):
+                return Opaque(next(self.values), example)
+            case Tree(layout, children, sites) if structures.is_fillable(layout.cls):
+                item = current().born(structures.blank(layout))
+                current().origins[id(item)] = sites
+                if structures.is_mutable(layout.cls):
+                    self.allocations.append(allocation_of(item))
+                return structures.fill(item, layout, list(map(self.build, children)))
+            case Tree(layout, children):
+                return structures.join(layout, list(map(self.build, children)))
+            case Union(options):
+                tag = next(self.values)
+                items = list(map(self.build, options))
+                known = build.known(tag)
+                return Choice(tag, items) if known is None else items[int(known)]
+        return NOTHING

@@ -1,0 +1,1 @@
+"""Calls from compiled code back into Python, and their effects."""

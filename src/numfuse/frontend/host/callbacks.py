@@ -1,0 +1,209 @@
+"""Emits calls back into Python."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.host import expectations
+from numfuse.frontend.host.expectations import Mismatch
+from numfuse.frontend.origins import user_location
+from numfuse.frontend.trace import HostUse, active, current, tracing
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.deconstruction import Template
+from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.storage import Allocation, Cell, refuse_if
+from numfuse.frontend.values.tracers import NOTHING, Opaque, TracedArray, TracedScalar
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value, emit, values_in
+from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, OBJECT, OPAQUE, Array, ArrayType, box
+from numfuse.ops.effects import HostCall
+
+
+def itself(item: Any) -> Any:
+    """As a host call, this makes the real thing that its argument stands for."""
+    return item
+
+
+def _native_copy(array: Array) -> Array:
+    return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), "C")
+
+
+def _fingerprint(item: Any, seen: set[int]) -> Any:
+    """Something that is equal before and after a call unless the call changed `item`."""
+    if id(item) in seen:
+        return None
+    seen.add(id(item))
+    if isinstance(item, np.ndarray):
+        return item.shape, item.tobytes()
+    if structures.is_container(item):
+        layout, values = structures.split(item)
+        return layout, [(id(value), _fingerprint(value, seen)) for value in values]
+    return None
+
+
+class _Arguments(Template):
+    """Remembers what it copies: a change to a copy would be lost."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: list[Recipe] = []
+        self.arrays: dict[Cell, Recipe] = {}
+        self.borrowed: list[tuple[Cell, Value, Value]] = []
+
+    def of(self, item: Any) -> Recipe:
+        recipe = super().of(item)
+        if isinstance(item, TracedArray):
+            self.arrays[item.cell] = recipe
+        elif not structures.is_container(item) or not structures.is_mutable(type(item)):
+            self.borrowed += item.borrowed if isinstance(item, Opaque) else ()
+            return recipe
+        self.copies.append(recipe)
+        return recipe
+
+
+class _Callback:
+    """Returns the arrays for the result, then those that were written, then whether each array
+    that was lent has been kept. Inside `try`, a cause and an exception follow."""
+
+    def __init__(
+        self,
+        use: HostUse,
+        call: Sequence[Any],
+        expected: Any,
+        written: Sequence[TracedArray],
+        may_keep: bool,
+    ) -> None:
+        template, (function, args, kwargs) = _Arguments(), call
+        self.parts = list(map(template.of, (function, *args)))
+        self.keywords = {name: template.of(item) for name, item in kwargs.items()}
+        self.written = list(map(template.of, written))
+        self.extract = expectations.extractor(expected, template)
+        self.types: list[ArrayType] = []
+        expectations.declare(expected, self.types)
+        self.lent = dict(template.arrays if OPAQUE in self.types or may_keep else {})
+        self.routes = current().attempts.routes()
+        sizes = [size for type in self.types for size in type.shape] if self.routes else []
+        # After a failure, a size that the call would have returned is 0.
+        self.sizes: dict[Dim, Callable[[Run], Any]] = {
+            size: expectations.size_in(
+                size if type(size) is int or any(values_in([size])) else 0, template
+            )
+            for size in sizes
+        }
+        self.use, self.copies = use, template.copies
+        self.error_modes = current().error_modes
+        self.operands, self.borrowed = template.values, template.borrowed
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        run = Run(arrays)
+        if not self.routes:
+            return self._results(run)
+        try:
+            return [*self._results(run), np.array(0, INDEX), box(None)]
+        except CaptureError:
+            raise
+        except tuple(kind for kind, _ in self.routes) as error:
+            cause = next(cause for kind, cause in self.routes if isinstance(error, kind))
+            if isinstance(cause, CaptureError):
+                raise CaptureError(cause.message, cause.where, cause.hint) from error
+            return [
+                *(
+                    np.zeros([self.sizes[n](run) for n in one.shape], one.dtype)
+                    for one in self.types
+                ),
+                *(_native_copy(recipe(run)) for recipe in self.written),
+                *[np.array(False)] * len(self.lent),
+                *(np.array(cause, INDEX), box(error)),
+            ]
+
+    def _results(self, run: Run) -> list[Array]:
+        if active():  # The function has been called from one that is being captured.
+            with tracing(None):
+                return self._results(run)
+        function, *args = [part(run) for part in self.parts]
+        kwargs = {name: part(run) for name, part in self.keywords.items()} if self.keywords else {}
+        if self.error_modes:
+            function = np.errstate(**self.error_modes)(function)
+        if not self.copies:
+            return self._extracted(function(*args, **kwargs), run)
+        written = [recipe(run) for recipe in self.written]
+        copies = tuple(recipe(run) for recipe in self.copies)
+        real = [array.item() for array in run.arrays if array.dtype == OBJECT]
+        skipped = set(map(id, (*written, *real)))
+        before = _fingerprint(copies, set(skipped))
+        lent = [recipe(run) for recipe in self.lent.values()]
+        references = list(map(sys.getrefcount, lent))
+        result = function(*args, **kwargs)
+        kept = map(int.__gt__, list(map(sys.getrefcount, lent)), references)
+        if before != _fingerprint(copies, skipped):
+            message = (
+                f"`{self.use.name}` runs in Python on copies of its arguments, and changed one"
+            )
+            raise CaptureError(message, self.use.where, "have it return the new value instead")
+        return [
+            *self._extracted(result, run),
+            *map(_native_copy, written),
+            *map(np.array, kept),
+        ]
+
+    def _extracted(self, result: Any, run: Run) -> list[Array]:
+        try:
+            return self.extract(result, run)
+        except Mismatch:
+            is_array = isinstance(result, np.ndarray)
+            got = f"{result.dtype}{list(result.shape)}" if is_array else type(result)
+            message = f"`{self.use.name}` returned {got}, which is not the result that was expected"
+            hint = "declare its result with `nf.host_call`, and convert it to that"
+            raise CaptureError(message, self.use.where, hint) from None
+
+
+def call_host(
+    name: str,
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    expected: Any = NOTHING,
+    written: Sequence[TracedArray] = (),
+    is_explicit: bool = False,
+    may_keep: bool = False,
+) -> Any:
+    """Call `function` at run time, in order. It may change only the arrays in `written`.
+
+    For `expected`, see `expectations`. With `may_keep`, an array may not change in the runs where
+    the function has stored its copy.
+    """
+    trace, use = current(), HostUse(name, user_location(), is_explicit)
+    trace.host_calls.append(use)
+    callback = _Callback(use, (function, args, kwargs), expected, written, may_keep)
+    for cell, contents, is_kept in callback.borrowed:
+        if cell.value is not contents:
+            message = "this uses a Python object that keeps a copy of an array that has changed"
+            refuse_if(is_kept, message, "make the object again, or give it a `.copy()`")
+    declared = (
+        *callback.types,
+        *(ArrayType(array.dims, array.dtype) for array in written),
+        *[BOOL_SCALAR] * len(callback.lent),
+        *[INDEX_SCALAR, OPAQUE] * bool(callback.routes),
+    )
+    values = iter(emit(HostCall(name, callback, declared), callback.operands).results)
+    result = expectations.rebuild(expected, values)
+    for array in written:
+        array.write(next(values))
+    borrowed = [(cell, cell.value, next(values)) for cell in callback.lent]
+    for cell, _, is_kept in () if OPAQUE in callback.types else borrowed:
+        cell.link(Allocation(-1), is_kept, exact=False)
+        if any(scope.parameters and cell.key in scope.journal for scope in trace.scope.chain()):
+            message = f"`{name}` keeps an array that the loop around it changes"
+            refuse_if(is_kept, message, "keep a `.copy()` of it")
+    for leaf in structures.nested(result):
+        if isinstance(leaf, Opaque):
+            leaf.borrowed = borrowed
+    if any(isinstance(cause, int) for _, cause in callback.routes):  # The others are refusals.
+        trace.attempts.set_cause(TracedScalar(next(values), True), Opaque(next(values)))
+        trace.attempts.resume()
+    return result

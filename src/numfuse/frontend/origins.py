@@ -1,0 +1,111 @@
+"""Tells the user's code, which is compiled, from libraries and from numfuse itself."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from numfuse.ir.location import Location
+
+# Packages whose insides are not numeric Python. Calls into them are lowered or stay in Python.
+_LIBRARIES = frozenset(
+    """
+    numpy scipy pandas matplotlib PIL tqdm rich loguru sklearn skimage sympy mpmath h5py xarray
+    cv2 torch jax jaxlib tensorflow numba llvmlite cupy mpi4py safetensors tokenizers transformers
+    huggingface_hub requests IPython ipykernel pytest _pytest optree opt_einsum ml_dtypes
+    """.split()  # noqa: SIM905
+)
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PRELUDE = "numfuse.libraries.stdlib"
+# These parts of numfuse are written as a user would write them, and are captured likewise.
+_CAPTURED_PARTS = (
+    "numfuse.nn",
+    "numfuse.optim",
+    "numfuse.random",
+    "numfuse.demo",
+    "numfuse.api.control",
+    _PRELUDE,
+)
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    NUMFUSE = enum.auto()
+
+
+@functools.cache
+def module_origin(name: str) -> Origin:
+    package = name.partition(".")[0]
+    if package == "numfuse":
+        return Origin.USER if name.startswith(_CAPTURED_PARTS) else Origin.NUMFUSE
+    if package in sys.stdlib_module_names:
+        # A user's `signal.py` or `test.py` may shadow the standard module of that name.
+        file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_LIBRARY
+        return Origin.LIBRARY if file.startswith(_STANDARD_LIBRARY) else Origin.USER
+    return Origin.LIBRARY if package in _LIBRARIES else Origin.USER
+
+
+def origin(item: Any) -> Origin:
+    """Who wrote this function, class or module, or else the class of this object."""
+    if isinstance(item, FunctionType):
+        name = item.__globals__.get("__name__")  # `functools.wraps` changes `__module__`.
+    elif isinstance(item, ModuleType):
+        name = item.__name__
+    else:
+        cls = item if isinstance(item, type) else type(item)
+        if cls.__flags__ & _IMMUTABLE_TYPE:
+            return Origin.LIBRARY
+        # `dataclasses.make_dataclass` and `types.new_class` leave this as their classes' module.
+        name = None if cls.__module__ == "types" else cls.__module__
+    return module_origin(name) if isinstance(name, str) else Origin.USER
+
+
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
+
+
+def is_users(item: Any) -> bool:
+    return origin(item) is Origin.USER
+
+
+def is_internal_frame(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def is_user_frame(frame: FrameType) -> bool:
+    if is_internal_frame(frame) or frame.f_code.co_qualname.startswith("__create_fn__"):
+        return False
+    name = frame.f_globals.get("__name__")
+    return not isinstance(name, str) or module_origin(name) is Origin.USER
+
+
+def user_frames() -> Iterator[FrameType]:
+    """The user's frames on the stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if is_user_frame(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def is_in_prelude() -> bool:
+    """Whether the innermost code being captured is the prelude's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_user_frame(frame):
+        if frame.f_globals.get("__name__", "").startswith(_PRELUDE):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def user_location() -> Location | None:
+    for frame in user_frames():
+        return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return None

@@ -1,0 +1,1 @@
+"""What Python's calls, operators, attributes and statements do to stand-ins."""

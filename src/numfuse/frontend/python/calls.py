@@ -1,0 +1,302 @@
+"""Decides what a call does while capturing. Operators and attributes are calls too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator, MappingView
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    GeneratorType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+)
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.boundary import unsourced
+from numfuse.frontend.boundary.inputs import Namespace
+from numfuse.frontend.boundary.session import session
+from numfuse.frontend.boundary.signature import PLACEHOLDER, Wrapper, unwrapped
+from numfuse.frontend.boundary.unsourced import Proxy
+from numfuse.frontend.containers import iteration
+from numfuse.frontend.containers.dynamic_lists import Stack
+from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
+from numfuse.frontend.host.callbacks import call_host, itself
+from numfuse.frontend.origins import Origin, origin
+from numfuse.frontend.python import (
+    error_modes,
+    examples,
+    library_calls,
+    mixed_calls,
+    objects,
+    python_builtins,
+    structural,
+    tabulation,
+)
+from numfuse.frontend.python.flat import Flat
+from numfuse.frontend.python.objects import BoundMethod
+from numfuse.frontend.python.operators import DECLINED
+from numfuse.frontend.silence import silenced
+from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.values import lowerings, structures
+from numfuse.frontend.values.abstract_values import Buffer, Tree
+from numfuse.frontend.values.lowerings import Lowering, Unlowered
+from numfuse.frontend.values.mixed import Mixed
+from numfuse.frontend.values.slots import require_local
+from numfuse.frontend.values.tracers import Choice, Opaque, Traced
+from numfuse.libraries.stdlib import iterators
+from numfuse.libraries.stdlib.managers import Manager
+from numfuse.ops import build
+
+_PLAIN = frozenset({int, float, bool, str, type(None), tuple})
+_MANAGER_CODE = contextlib.contextmanager(iter).__code__
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = _call(function, args, kwargs)
+    # A list or an iterator that nothing else refers to has just been made.
+    if sys.getrefcount(result) <= _ONLY_OURS and type(result) not in _PLAIN:
+        if structures.is_container(result) or isinstance(result, Iterator | MappingView):
+            return current().born(result)
+    return result
+
+
+def _references_to_a_new_object() -> int:
+    result = object()
+    return sys.getrefcount(result)
+
+
+_ONLY_OURS = _references_to_a_new_object()
+
+
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    cls = type(function)
+    if cls is FunctionType and type(function.__globals__) is Namespace:
+        return _call_rewritten(function, args, kwargs)
+    if cls is Proxy or Proxy in map(type, args):
+        function, *unwrapped = map(unsourced.unwrap, (function, *args))
+        return _call(function, tuple(unwrapped), kwargs)
+    if function is np.printoptions or function is np.set_printoptions:
+        if not current().plan.sets_print_options:
+            current().plan.sets_print_options = True
+            raise Restart
+    if function is np.errstate:
+        return error_modes.make_errstate(*args, **kwargs)
+    if function is np.seterr or function is np.geterr:
+        return error_modes.set_or_get(function, *args, **kwargs)
+    if cls is np.errstate:
+        return error_modes.decorate(function, *args, **kwargs)
+    if error_modes.is_decorated(function):
+        return _call(error_modes.undecorated(function), args, kwargs)
+    if cls is MethodType and not lowerings.lookup(function):
+        inner = function.__func__
+        if _has_own_code(inner) or lowerings.lookup(inner) or error_modes.is_decorated(inner):
+            return _call(inner, (function.__self__, *args), kwargs)
+    if cls is functools.partial:
+        return _call(function.func, _filled(function.args, args), function.keywords | kwargs)
+    if cls is np.vectorize:
+        return _call(cls.__call__, (function, *args), kwargs)
+    if cls is FunctionType and function.__code__ is _MANAGER_CODE:
+        return call(Manager, call(function.__wrapped__, *args, **kwargs))
+    if cls is Choice or cls is Mixed:
+        return for_each_option(function, lambda option: call(option, *args, **kwargs))
+    if cls is BuiltinMethodType and isinstance(function.__self__, GeneratorType):
+        require_local(function.__self__)
+        return function(*args, **kwargs)
+    if cls is Opaque:
+        return library_calls.call_host_learning(function, args, kwargs)
+    if cls is not BoundMethod and _has_own_code(function):
+        return _call_own_code(function, args, kwargs)
+    if not callable(function):
+        raise TypeError(f"'{python_builtins.type_of(function).__name__}' object is not callable")
+    return _call_library(function, args, kwargs)
+
+
+def _filled(held: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments that a `functools.partial` passes on. The first given fill its placeholders."""
+    gaps = [at for at, item in enumerate(held) if item is PLACEHOLDER]
+    if len(given) < len(gaps):
+        wanted = f"expected at least {len(gaps)}, got {len(given)}"
+        raise TypeError(f"missing positional arguments in 'partial' call; {wanted}")
+    fillers = dict(zip(gaps, given, strict=False))
+    return (*(fillers.get(at, item) for at, item in enumerate(held)), *given[len(gaps) :])
+
+
+def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace, code = session(), function.__code__
+    if need := trace.plan.hosted.get(code):
+        if not trace.plan.is_rehearsal:
+            from numfuse.frontend.python.hosting import (
+                call_in_python,  # It captures, and so calls this.
+            )
+
+            return call_in_python(function, args, kwargs, need)
+        if code in trace.calling:  # The outer call shows all that this one could touch.
+            return call_host(code.co_name, itself, (), {})
+    trace.called[id(function)] = function
+    trace.calling.append(code)
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        trace.calling.pop()
+    if code.co_flags & inspect.CO_GENERATOR:
+        trace.generators.append(trace.born(result))
+    return result
+
+
+def _has_own_code(function: Any) -> bool:
+    return origin(function) is not Origin.LIBRARY and not lowerings.lookup(function)
+
+
+def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(function, Wrapper):
+        return call(unwrapped(function), *args, **kwargs)
+    if origin(function) is Origin.NUMFUSE:
+        return function(*args, **kwargs)
+    if isinstance(function, type):
+        return objects.instantiate(function, args, kwargs)
+    if not isinstance(function, FunctionType):
+        return objects.call_special(function, "__call__", *args, **kwargs)
+    trace = session()
+    if type(function.__globals__) is not unsourced.Globals:
+        stand_in = trace.inputs.root(id(function), lambda: function, function.__name__)
+        return _call(stand_in, args, kwargs)
+    if trace.scope.parent and unsourced.may_change_objects(function.__code__):
+        need = refuse(
+            f"`{function.__qualname__}` has no source, so its assignments cannot be followed "
+            "inside a branch or loop",
+            "put it in a file or a notebook cell",
+        )
+        raise trace.make_static(trace.scope.site, need)
+    return function(*args, **kwargs)
+
+
+def _is_method_of_each(owner: Any, name: str) -> bool:
+    """If so, the choice waits until the call, where its options need not be merged first."""
+    kinds = map(python_builtins.type_of, owner.options) if isinstance(owner, Choice) else [None]
+    found = (getattr(kind, name, None) for kind in kinds)
+    return isinstance(name, str) and all(isinstance(one, MethodDescriptorType) for one in found)
+
+
+def _inspects_numbers(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a handler or Python itself would look at a number among these arguments."""
+    if function in (min, max) or (function is operator.mod and isinstance(args[0], str)):
+        return len(args) < 2
+    if structural.is_structural(function):
+        return not structural.only_stores(function, args)
+    return bool(python_builtins.handler(function))
+
+
+def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function is getattr and len(args) == 2 and _is_method_of_each(*args):
+        return BoundMethod(*args)
+    if type(function) is BoundMethod and isinstance(function.receiver, Choice):
+        return for_each_option(
+            function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
+        )
+    inspected = args[: python_builtins.inspected_arguments(function)]
+    if Choice in map(type, inspected):
+        return _for_each(function, args, kwargs, next(a for a in args if type(a) is Choice))
+    if Mixed in map(type, inspected) and _inspects_numbers(function, args):
+        return _for_each(function, args, kwargs, next(a for a in args if type(a) is Mixed))
+    if (result := tabulation.tabulated(function, args, kwargs)) is not DECLINED:
+        return result
+    handler = python_builtins.handler(function)
+    if handler and (result := handler(*args, **kwargs)) is not DECLINED:
+        return result
+    lowering: Lowering | None
+    if type(function) is BoundMethod:
+        lowering = lowerings.METHODS.get(function.name)
+        return _lower(function, lowering, (function.receiver, *args), kwargs, args)
+    if structural.is_structural(function):
+        return structural.call_structural(function, args, kwargs)
+    lowering = lowerings.lookup(function)
+    if function is operator.getitem and not isinstance(args[0], Traced):
+        lowering = lowerings.lookup(getattr(type(args[0]), "__getitem__", None))
+    elif type(function) is MethodWrapperType:
+        lowering = None
+    return _lower(function, lowering, args, kwargs, args)
+
+
+def _lower(
+    function: Any,
+    lowering: Lowering | None,
+    operands: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    args: tuple[Any, ...],
+) -> Any:
+    """`operands` are the arguments, after the receiver if the function is a method."""
+    is_traced = is_opaque = False
+    for leaf in structures.nested((operands, tuple(kwargs.values()))):
+        if type(leaf) is Choice or (type(leaf) is Mixed and _needs_one_type(function, lowering)):
+            return _for_each(function, args, kwargs, leaf)
+        if isinstance(leaf, Stack) and lowering:
+            return _with_array(function, args, kwargs, leaf)
+        if type(leaf) in (iteration.Range, Flat) and lowering:
+            return _replacing(function, args, kwargs, leaf, leaf.as_array())
+        is_traced |= isinstance(leaf, Traced)
+        is_opaque |= isinstance(leaf, Opaque)
+    if lowering and not is_opaque and (is_traced or lowering.creates):
+        try:
+            return lowering(*operands, **kwargs)
+        except Unlowered:
+            pass
+    return library_calls.call_unlowered(function, args, kwargs)
+
+
+def _needs_one_type(function: Any, lowering: Lowering | None) -> bool:
+    """Text, and a host call with no result to learn, take a mixed number as it is."""
+    return bool(lowering) or (examples.is_pure(function) and not library_calls.makes_text(function))
+
+
+def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stack: Stack) -> Any:
+    """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
+    replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, stack)
+    if stack.role.item is None:
+        return replace([])
+    if isinstance(stack.role.item, Tree) and issubclass(stack.role.item.layout.cls, Stack):
+        return replace(call(iterators.to_arrays, stack))
+    present = stack.dtypes()
+    if function is np.array and list(present) == [np.dtype(float)]:
+        if not isinstance(stack.role.item, Tree | Buffer):
+            return replace(stack.as_array())
+
+    def if_full() -> Any:
+        return for_each_dtype(present, lambda dtype: replace(stack.as_array(dtype)))
+
+    def if_empty() -> Any:
+        with silenced(RuntimeWarning):
+            return replace([])  # No run may ever get here.
+
+    return branch(build.at_most(1, stack.size), if_full, if_empty, is_guess=True)
+
+
+def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:
+    if isinstance(choice, Mixed):
+        if (result := mixed_calls.call_once(function, args, kwargs)) is not DECLINED:
+            return result
+    replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, choice)
+    if function in (zip, enumerate, reversed):  # An iterator cannot leave the branch that made it.
+        return for_each_option(choice, lambda option: call(list, replace(option)))
+    return for_each_option(choice, replace)
+
+
+def _replacing(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], old: Any, new: Any
+) -> Any:
+    def replaced(item: Any) -> Any:
+        if item is old:
+            return new
+        holds = not any(argument is old for argument in args) and any(
+            leaf is old for leaf in structures.nested(item)
+        )
+        return structures.map_nested(replaced, item) if holds else item
+
+    return call(function, *map(replaced, args), **{k: replaced(v) for k, v in kwargs.items()})

@@ -1,0 +1,250 @@
+"""Everything that rewritten code refers to by name."""
+
+from __future__ import annotations
+
+import builtins as builtins
+import contextlib
+import functools
+import importlib
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from collections.abc import Mapping as Mapping
+from collections.abc import Sequence as Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.session import session
+from numfuse.frontend.containers import placement
+from numfuse.frontend.containers.deferred_text import formatted
+from numfuse.frontend.containers.iteration import unrolled as unrolled
+from numfuse.frontend.control import exceptions, regions
+from numfuse.frontend.control.generators import Pushable as Pushable
+from numfuse.frontend.control.generators import can_push
+from numfuse.frontend.control.raising import proxied, proxy
+from numfuse.frontend.python import calls, library_calls, operators, unpacking
+from numfuse.frontend.python.frames import Frame as Frame
+from numfuse.frontend.python.frames import LoopShape as LoopShape
+from numfuse.frontend.python.iterables import collected
+from numfuse.frontend.python.managers import Managed as Managed
+from numfuse.frontend.python.managers import barrier as barrier
+from numfuse.frontend.python.matching import TEXTS as TEXTS
+from numfuse.frontend.python.matching import has_part as has_part
+from numfuse.frontend.python.matching import matched_part as matched_part
+from numfuse.frontend.python.matching import read_part as read_part
+from numfuse.frontend.python.unpacking import spread as spread
+from numfuse.frontend.python.unpacking import unpacked as unpacked
+from numfuse.frontend.trace import current, tick
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.convert import truth
+from numfuse.frontend.values.lowerings import unsupported
+from numfuse.frontend.values.slots import Global
+from numfuse.frontend.values.tracers import (
+    BINARY_OPERATORS,
+    COMPARISONS,
+    Choice,
+    Opaque,
+    Tracer,
+)
+from numfuse.libraries.stdlib import iterators
+
+NOT_THE_USERS = (*exceptions.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
+make_slice = slice
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, f"__{name}__")
+        for name in (*BINARY_OPERATORS, *COMPARISONS, "neg", "pos", "invert", "not", "getitem")
+    },
+    **{f"i{name}": getattr(operator, f"__i{name}__") for name in BINARY_OPERATORS},
+    "is": operator.is_,
+    "is not": operator.is_not,
+}
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if unpacking.Spread in map(type, args):
+        return unpacking.call_spread(function, args, kwargs)
+    return placement.call_placing(function, *args, **kwargs)
+
+
+def as_items(item: Any) -> Any:
+    return item if isinstance(item, Opaque) or can_push(item) else collected(item)
+
+
+def suppressed(function: Any, *kinds: Any) -> Any:
+    """`with suppress(...)` is captured as `try`."""
+    if function is not contextlib.suppress:
+        raise unsupported("another context manager named `suppress`", "rename it")
+    return kinds
+
+
+def operate(name: str, *operands: Any) -> Any:
+    if name in _OPERATORS:
+        return call(_OPERATORS[name], *operands)
+    found = call(operator.contains, *reversed(operands))
+    return found if name == "in" else operators.negation(found)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    return calls.call(getattr, owner, name)
+
+
+def as_bool(item: Any) -> Any:
+    return item if type(item) is bool else call(bool, item)
+
+
+def choose(site: Hashable, test: Any, then: Callable[[], Any], orelse: Callable[[], Any]) -> Any:
+    if isinstance(test, bool):
+        return then() if test else orelse()
+    return regions.branch(truth(test), then, orelse, site)
+
+
+def both(site: Hashable, left: Any, right: Callable[[], Any]) -> Any:
+    return choose(site, as_bool(left), right, lambda: left)
+
+
+def either(site: Hashable, left: Any, right: Callable[[], Any]) -> Any:
+    return choose(site, as_bool(left), lambda: left, right)
+
+
+def compare(site: Hashable, names: Sequence[str], left: Any, *others: Callable[[], Any]) -> Any:
+    right = others[0]()
+    result = operate(names[0], left, right)
+    if len(names) == 1:
+        return result
+    return both((site, len(names)), result, lambda: compare(site, names[1:], right, *others[1:]))
+
+
+class _Loaded:
+    """The old value in `x[i] += y`, whose in-place operators go through the hooks."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+
+for _name in BINARY_OPERATORS:
+    setattr(
+        _Loaded, f"__i{_name}__", lambda old, new, name=f"i{_name}": operate(name, old.item, new)
+    )
+
+
+class Target:
+    """Stands for `owner` on the left of an assignment, or after `del`."""
+
+    def __init__(self, owner: Any) -> None:
+        object.__setattr__(self, "owner", owner)
+
+    def __getattribute__(self, name: str) -> Any:
+        return _Loaded(attribute(_owner(self), name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        call(setattr, _owner(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        call(delattr, _owner(self), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _Loaded(call(operator.getitem, _owner(self), key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        owner = _owner(self)
+        if isinstance(owner, Tracer) and type(value) is Choice:
+            regions.for_each_option(value, lambda held: call(operator.setitem, owner, key, held))
+        else:
+            call(operator.setitem, owner, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        call(operator.delitem, _owner(self), key)
+
+
+def _owner(target: Target) -> Any:
+    return object.__getattribute__(target, "owner")
+
+
+def made(column: int, item: Any) -> Any:
+    if type(item) is dict and not structures.is_key(tuple(item)):
+        item = {operators.concrete_key(key): value for key, value in item.items()}
+    since = tick()
+    return placement.placed(current().born(item), column, since)
+
+
+def made_class(cls: type) -> type:
+    current().born(cls)
+    return cls
+
+
+def gathered(column: int, kind: str, items: tuple[Any, ...]) -> Any:
+    """A set or dict display, whose keys may be known only at run time."""
+    since = tick()
+    return placement.placed(calls.call(set if kind == "set" else dict, items), column, since)
+
+
+def first_of(function: Any) -> Any:
+    """For `next` of a generator expression, which nothing else can go on with."""
+    return _first if function is next else function
+
+
+def _first(items: Any, *default: Any) -> Any:
+    return calls.call(iterators.first if can_push(items) else next, items, *default)
+
+
+def raisable(error: Any) -> Any:
+    if isinstance(error, Choice):
+        raise unsupported("raising one of several exceptions", "raise each in its own branch")
+    if error is KeyboardInterrupt or isinstance(error, KeyboardInterrupt):  # It looks like Ctrl-C.
+        raise unsupported("raising `KeyboardInterrupt`", "raise an exception of your own")
+    return proxy(Exception, error) if isinstance(error, Opaque) else error
+
+
+def cause(error: Any) -> Any:
+    return None if isinstance(error, Tracer) else error
+
+
+def caught(error: BaseException) -> Any:
+    real = proxied(error)
+    return error if real is None else real
+
+
+def defined(key: int, function: FunctionType) -> FunctionType:
+    trace = session()
+    trace.defined[id(function)] = (function, key)
+    trace.born(vars(function))
+    trace.born(function)
+    return function
+
+
+def definer(key: int) -> Callable[[FunctionType], FunctionType]:
+    return functools.partial(defined, key)
+
+
+def decorator(function: Any) -> Callable[[Any], Any]:
+    return functools.partial(call, function)
+
+
+def imported(name: str, level: int) -> ModuleType:
+    package = sys._getframe(1).f_globals.get("__package__")
+    return importlib.import_module("." * level + name, package)
+
+
+def fetch_globals(names: Sequence[str]) -> None:
+    for name in names:
+        Global(sys._getframe(1).f_globals, name).get()
+
+
+_CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+def _render(*parts: Any) -> str:
+    def shown(value: Any, conversion: int, spec: str) -> str:
+        return format(_CONVERSIONS[conversion](value) if conversion >= 0 else value, spec)
+
+    return "".join(part if isinstance(part, str) else shown(*part) for part in parts)
+
+
+def text(*parts: Any) -> Any:
+    """An f-string: literal parts, and a (value, conversion, format) for each field."""
+    if all(map(library_calls.is_constant, structures.nested(parts))):
+        return _render(*parts)
+    return formatted(_render, parts)

@@ -1,0 +1,320 @@
+"""Python's object model, spelled out so that the user's methods and properties are captured."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+from dataclasses import dataclass
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from numfuse.frontend.boundary.session import session
+from numfuse.frontend.boundary.signature import Wrapper, is_static
+from numfuse.frontend.control.raising import proxied
+from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.origins import Origin, is_in_prelude, is_users, origin
+from numfuse.frontend.trace import active, current, refuse
+from numfuse.frontend.values import copies, lowerings, structures
+from numfuse.frontend.values.slots import Global, before_change
+from numfuse.frontend.values.structures import Standin, Transparent
+from numfuse.frontend.values.tracers import NOTHING, UNBOUND, Choice, Opaque, Traced
+
+_IN_PYTHON = (FunctionType, property, staticmethod, classmethod, functools.cached_property, Wrapper)
+
+
+@dataclass(frozen=True, eq=False)
+class BoundMethod(Transparent):
+    """A method of something traced. At run time, in a host call, its receiver is real."""
+
+    receiver: Any
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if trace := active():
+            return trace.call(self, *args, **kwargs)
+        return getattr(self.receiver, self.name)(*args, **kwargs)
+
+
+def _is_tracked(cls: type) -> bool:
+    """Whether this class's attributes are inputs, which may differ at the next call."""
+    return is_users(cls) and not issubclass(cls, enum.Enum) and current().birth(cls) < 0
+
+
+def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
+    """As Python looks `name` up on a class, without binding it. UNBOUND if it is missing."""
+    inputs, bases = session().inputs, cls.__mro__
+    for base in bases[bases.index(after) + 1 if after else 0 :]:
+        fetched = inputs.namespaces.get(id(base))
+        written = UNBOUND if fetched is None else fetched.get(name, UNBOUND)
+        found = vars(base).get(name, UNBOUND) if written is UNBOUND else written
+        if found is UNBOUND:
+            if _is_tracked(base) and not name.startswith("__"):
+                Global(inputs.namespace(base), name).get()  # It may be added before the next call.
+            continue
+        is_built_in = hasattr(type(found), "__get__") and not is_users(type(found))
+        is_state = isinstance(found, _IN_PYTHON) or not (is_built_in or name.startswith("__"))
+        return inputs.namespace(base)[name] if is_state and _is_tracked(base) else found
+    return UNBOUND
+
+
+def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
+    """The descriptor protocol. `owner` is NOTHING for a lookup on the class itself."""
+    call = current().call
+    if isinstance(found, staticmethod):
+        return found.__func__
+    if isinstance(found, classmethod):
+        return MethodType(found.__func__, cls)
+    if owner is NOTHING and isinstance(found, _IN_PYTHON):
+        return found
+    # What stands in for a wrapper may be any callable, but the wrapper itself binds.
+    is_wrapped = isinstance(inspect.getattr_static(cls, name, None), Wrapper)
+    if is_wrapped or isinstance(found, FunctionType | Wrapper):
+        return MethodType(found, owner)
+    if isinstance(found, property) and found.fget:
+        return call(found.fget, owner)
+    if isinstance(found, functools.cached_property):
+        value = call(found.func, owner)
+        before_change(owner, name)
+        structures.set_attribute(owner, name, value)
+        return value
+    if not hasattr(type(found), "__get__"):
+        return found
+    return call_special(found, "__get__", None if owner is NOTHING else owner, cls)
+
+
+def has_methods(cls: type) -> bool:
+    """Whether this class's special methods take and return traced values."""
+    return is_users(cls) or issubclass(cls, Standin)
+
+
+def special(owner: Any, name: str) -> Any:
+    """A special method that the user wrote, bound to `owner`, or None."""
+    cls = type(owner)
+    if not has_methods(cls):
+        return None
+    found = class_attribute(cls, name)
+    if isinstance(found, _IN_PYTHON):
+        return _bind(found, name, owner, cls)
+    is_borrowed = getattr(found, "__name__", name) != name and hasattr(found, "__objclass__")
+    return found.__get__(owner) if is_borrowed else None  # As `__getattr__ = dict.__getitem__`.
+
+
+def call_special(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if method := special(owner, name):
+        return current().call(method, *args, **kwargs)
+    if not hasattr(type(owner), name):
+        raise TypeError(f"'{type(owner).__name__}' object has no `{name}` method")
+    return getattr(type(owner), name)(owner, *args, **kwargs)
+
+
+def _missing(owner: Any, name: str) -> AttributeError:
+    cls = owner.python_type if isinstance(owner, Traced | Standin) else type(owner)
+    return AttributeError(f"'{cls.__name__}' object has no attribute '{name}'")
+
+
+def _hide_insides(owner: Any, name: str) -> None:
+    """To the user's code, a stand-in has only the attributes of its Python type."""
+    if isinstance(owner, Standin) and not is_in_prelude() and not hasattr(owner.python_type, name):
+        if owner.python_type.__dictoffset__:  # It may be given any, as a Counter may.
+            need = refuse("this container cannot have attributes here", "use a variable")
+            raise owner.role.give_up(need)
+        raise _missing(owner, name)
+
+
+def get_attribute(owner: Any, name: str) -> Any:
+    _hide_insides(owner, name)
+    if isinstance(owner, Traced):
+        return _traced_attribute(owner, name)
+    if isinstance(owner, Standin) and name == "__class__":
+        return owner.python_type
+    if isinstance(owner, ModuleType):
+        return _module_attribute(owner, name)
+    if isinstance(owner, BaseException) and (real := proxied(owner)) is not None:
+        owner = real
+    if isinstance(owner, Opaque):
+        return _opaque_attribute(owner, name)
+    if isinstance(owner, super):
+        receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
+        found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
+        if isinstance(found, _IN_PYTHON):
+            return _bind(found, name, NOTHING if receiver is cls else receiver, cls)
+    elif isinstance(owner, type) and _is_tracked(owner):
+        if (found := class_attribute(owner, name)) is not UNBOUND and name != "__dict__":
+            return _bind(found, name, NOTHING, owner)
+    elif not isinstance(owner, type) and is_users(type(owner)) and structures.is_container(owner):
+        return _instance_attribute(owner, name)
+    return getattr(owner, name)
+
+
+def _traced_attribute(owner: Traced, name: str) -> Any:
+    owner.check_live()
+    if name == "__class__":
+        return owner.python_type
+    if not hasattr(owner.python_type, name):
+        raise _missing(owner, name)
+    if getter := lowerings.ATTRIBUTES.get(name):
+        return getter(owner)
+    if callable(getattr(owner.python_type, name)):
+        return BoundMethod(owner, name)
+    raise lowerings.unsupported(f"the attribute `.{name}`", "read it outside the compiled function")
+
+
+def _module_attribute(module: ModuleType, name: str) -> Any:
+    inputs = session().inputs
+    if (
+        is_users(module)
+        and (found := Global(inputs.namespace(vars(module)), name).get()) is not UNBOUND
+    ):
+        return found
+    found = getattr(module, name)
+    is_constant = is_static(found) or origin(found) is Origin.NUMFUSE or lowerings.lookup(found)
+    if is_constant and (callable(found) or module.__name__ != "sys"):
+        return found
+    return inputs.root((id(module), name), lambda: getattr(module, name), name)
+
+
+def _opaque_attribute(owner: Opaque, name: str) -> Any:
+    if name == "astype" and hasattr(type(owner), name):  # An object array that holds numbers.
+        return owner.astype
+    if name in ("fill", "sort", "put", "partition"):
+        copies.before_hosted_change(owner, may_be_array=True)
+    example = owner.example
+    if example is not NOTHING and inspect.isroutine(getattr(type(example), name, None)):
+        return BoundMethod(owner, name)
+    found = call_host(f"the attribute .{name}", getattr, (owner, name), {})
+    found.attribute = name
+    return found
+
+
+def is_computed(owner: Any, name: str) -> bool:
+    """Whether reading this attribute may run the user's code, which could tell a second read."""
+    cls = type(owner)
+    if isinstance(owner, type) or not is_users(cls) or not structures.is_container(owner):
+        return False
+    found = inspect.getattr_static(cls, name, None)
+    if isinstance(found, property) or special(owner, "__getattribute__"):
+        return True
+    if name in structures.attributes(owner):
+        return False
+    is_descriptor = is_users(type(found)) and hasattr(type(found), "__get__")
+    return is_descriptor or bool(special(owner, "__getattr__"))
+
+
+def _instance_attribute(owner: Any, name: str) -> Any:
+    cls = type(owner)
+    own = structures.attributes(owner).get(name, UNBOUND)
+    if special(owner, "__getattribute__"):
+        return call_special(owner, "__getattribute__", name)
+    if isinstance(own, Choice) and any(option is UNBOUND for option in own.options):
+        return for_each_option(own, lambda held: held, lambda: _from_class(owner, name))
+    if own is not UNBOUND and not isinstance(inspect.getattr_static(cls, name, None), property):
+        return own
+    return _from_class(owner, name)
+
+
+def _from_class(owner: Any, name: str) -> Any:
+    try:
+        if (found := class_attribute(type(owner), name)) is UNBOUND:
+            raise _missing(owner, name)
+        return _bind(found, name, owner, type(owner))
+    except AttributeError:
+        if fallback := special(owner, "__getattr__"):
+            return current().call(fallback, name)
+        raise
+
+
+def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
+    """Without a value, delete the attribute."""
+    trace, values = session(), () if value is UNBOUND else (value,)
+    change = setattr if values else delattr
+    _hide_insides(owner, name)
+    if isinstance(owner, Traced):
+        if not values or name not in lowerings.SETTERS:
+            raise lowerings.unsupported(f"assigning to `.{name}`", "make a new array instead")
+        lowerings.SETTERS[name](owner, value)
+    elif isinstance(owner, ModuleType | type) and is_users(owner) and trace.birth(owner) < 0:
+        slot = Global(
+            trace.inputs.namespace(owner if isinstance(owner, type) else vars(owner)), name
+        )
+        slot.get()
+        trace.assign(slot, value)
+    elif isinstance(owner, FunctionType) and is_users(owner):
+        before_change(vars(owner))
+        change(owner, name, *values)
+    elif not structures.is_container(owner) and trace.birth(owner) < 0:
+        copies.before_hosted_change(owner, may_be_array=False)
+        call_host(f"assigning to .{name}", change, (owner, name, *values), {}, None)
+    elif method := special(owner, f"__{change.__name__}__"):
+        trace.call(method, name, *values)
+    else:
+        store_attribute(owner, name, *values)
+
+
+def store_attribute(owner: Any, name: str, *values: Any) -> None:
+    """As `object.__setattr__`, or with no value `object.__delattr__`."""
+    found = inspect.getattr_static(type(owner), name, None)
+    if isinstance(found, property) and (found.fset if values else found.fdel):
+        found = class_attribute(type(owner), name)
+        current().call(found.fset if values else found.fdel, owner, *values)
+    elif found is not None and special(found, "__set__" if values else "__delete__"):
+        descriptor = class_attribute(type(owner), name)
+        call_special(descriptor, "__set__" if values else "__delete__", owner, *values)
+    else:
+        before_change(owner, name)
+        (object.__setattr__ if values else object.__delattr__)(owner, name, *values)
+
+
+def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace = session()
+    if issubclass(cls, enum.Enum):
+        return cls(*args, **kwargs)
+    if special(cls, "__call__"):
+        raise refuse(f"the metaclass of `{cls.__name__}` makes its instances", "make it outside")
+    trace.watch(cls)
+    maker = inspect.getattr_static(cls, "__new__")
+    if isinstance(maker, staticmethod) and is_users(maker.__func__) and not hasattr(cls, "_fields"):
+        made = trace.call(class_attribute(cls, "__new__").__func__, cls, *args, **kwargs)
+    else:
+        made = (
+            cls.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls, *args, **kwargs)
+        )
+    if not isinstance(made, cls):
+        return made
+    if not structures.is_container(made) and not isinstance(made, BaseException):
+        return call_host(cls.__qualname__, cls, args, kwargs)
+    trace.born(made)
+    if is_generated(cls.__init__):
+        initialise_dataclass(made, cls.__init__, args, kwargs)
+    elif cls.__init__ is not object.__init__:
+        call_special(made, "__init__", *args, **kwargs)
+    elif cls.__new__ is object.__new__ and (args or kwargs):
+        raise TypeError(f"{cls.__name__}() takes no arguments")
+    return made
+
+
+def is_generated(function: Any) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_qualname.startswith("__create_fn__")
+
+
+def initialise_dataclass(
+    made: Any, init: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """The `__init__` that `dataclasses` writes has no source, but may call the user's code."""
+    call, given = current().call, inspect.signature(init).bind(made, *args, **kwargs).arguments
+    fields = dataclasses.fields(made)
+    for field in fields:
+        if field.name in given:
+            value = given[field.name]
+        elif field.default_factory is not dataclasses.MISSING:
+            value = call(field.default_factory)
+        elif (value := field.default) is dataclasses.MISSING:
+            continue
+        store_attribute(made, field.name, value)
+    if finish := special(made, "__post_init__"):
+        parameters = list(inspect.signature(init).parameters.values())[1:]
+        extra = [item for item in parameters if item.name not in {field.name for field in fields}]
+        call(finish, *(given.get(item.name, item.default) for item in extra))

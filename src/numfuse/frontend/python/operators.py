@@ -1,0 +1,406 @@
+"""Operators on everything that is not numeric: the user's objects, containers and strings."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, MappingView, Sequence
+from types import GeneratorType
+from typing import Any
+
+import numpy as np
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.containers import iteration, placement
+from numfuse.frontend.containers.deferred_text import Deferred, formatted
+from numfuse.frontend.control import regions
+from numfuse.frontend.control.generators import Pushable, can_push
+from numfuse.frontend.python import identity, objects
+from numfuse.frontend.python.flat import Flat
+from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.values import chosen_views, copies, representations, structures
+from numfuse.frontend.values.convert import (
+    as_index,
+    has_tracers,
+    is_number,
+    python_scalar,
+    require,
+    truth,
+)
+from numfuse.frontend.values.slots import before_change
+from numfuse.frontend.values.specialisation import is_cheap, is_only_an_index
+from numfuse.frontend.values.storage import Cell, allocation_of, refuse_if
+from numfuse.frontend.values.tracers import (
+    BINARY_OPERATORS,
+    COMPARISONS,
+    Marker,
+    Opaque,
+    Traced,
+    TracedArray,
+    TracedScalar,
+    Tracer,
+    python_int,
+)
+from numfuse.ir.graph import Value
+from numfuse.ir.types import INDEX
+from numfuse.libraries.stdlib import iterators
+from numfuse.ops import build
+
+DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_MOST_CASES = 64  # For a run-time index into a list of things that are not all numbers.
+
+
+def type_of(item: Any) -> Any:
+    if isinstance(item, Traced | structures.Standin):
+        return item.python_type
+    if isinstance(item, Opaque):
+        return type(item.example) if item.is_certain else DECLINED
+    return GeneratorType if isinstance(item, Pushable) else type(item)
+
+
+def _is_structure(item: object) -> bool:
+    return structures.is_container(item) or isinstance(item, MappingView | frozenset)
+
+
+def _overloaded(attempts: Sequence[tuple[Any, str, Any]]) -> Any:
+    """The first answer of the user's methods among these."""
+    for owner, name, other in attempts:
+        if not _is_generated(owner, name) and (method := objects.special(owner, name)):
+            if (result := current().call(method, other)) is not NotImplemented:
+                return result
+        elif type(other) is type(owner) and _is_generated(owner, name):
+            compare = getattr(operator, name)
+            return current().call(compare, _compared_fields(owner), _compared_fields(other))
+        elif name == "__ne__" and getattr(type(owner), name) is object.__ne__:
+            if (same := _overloaded([(owner, "__eq__", other)])) is not DECLINED:
+                return negation(same)
+    return DECLINED
+
+
+def _is_generated(owner: Any, name: str) -> bool:
+    """Whether `dataclasses` wrote this comparison, which has no source."""
+    return name.strip("_") in COMPARISONS and objects.is_generated(getattr(type(owner), name))
+
+
+def _compared_fields(owner: Any) -> tuple[Any, ...]:
+    # A subclass's own fields count only if it made its own comparisons.
+    maker = next(cls for cls in type(owner).__mro__ if "__eq__" in vars(cls))
+    names = [field.name for field in dataclasses.fields(maker) if field.compare]
+    return tuple(objects.get_attribute(owner, name) for name in names)
+
+
+def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
+    function = getattr(operator, f"__{'i' * in_place}{name}__")
+    if objects.has_methods(type(left)) or objects.has_methods(type(right)):
+        mirrored = f"__{_MIRRORED.get(name, f'r{name}')}__"
+        attempts = [(left, f"__{name}__", right), (right, mirrored, left)]
+        if type(right) is not type(left) and isinstance(right, type(left)):
+            attempts.reverse()
+        # NumPy's own operators come first, unless the other class has opted out of them.
+        defers = (
+            hasattr(right, "__array_priority__") or getattr(right, "__array_ufunc__", 0) is None
+        )
+        if not isinstance(left, TracedArray) or defers:
+            attempts = [(left, f"__i{name}__", right)] * in_place + attempts
+            if (result := _overloaded(attempts)) is not DECLINED:
+                return result
+    if isinstance(left, Deferred | str):
+        is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
+        is_deferred = is_text and has_tracers((left, right))
+        return formatted(function, (left, right), left) if is_deferred else DECLINED
+    if in_place and name == "add" and type(left) is list and iteration.is_long(right):
+        return _on_containers(name, function, left, right, in_place)
+    if isinstance(left, Opaque) or isinstance(right, Opaque):
+        if in_place and structures.is_container(left) and structures.is_mutable(type(left)):
+            raise representations.to_host(left, _run_time_only())
+        return DECLINED
+    if _is_structure(left) and not isinstance(right, Traced):
+        return _on_containers(name, function, left, right, in_place)
+    sequence, other = (left, right) if _is_structure(left) else (right, left)
+    if _is_structure(sequence) and (not isinstance(other, Traced) or other.is_python):
+        if isinstance(other, Traced) and name != "mul":
+            other = other.python_type(1)  # Its value cannot matter: it is a TypeError, or unequal.
+        elif isinstance(other, Traced) and not in_place and not is_cheap(other.value):
+            return current().call(
+                type(sequence), current().call(iterators.repeated, sequence, other)
+            )
+        elif isinstance(other, Traced):
+            other = other.concrete("the number of repeats")
+        if in_place and sequence is left:
+            before_change(left)
+        return function(*((sequence, other) if sequence is left else (other, sequence)))
+    if isinstance(left, list) and in_place and name == "add":
+        return _on_containers(name, function, left, right, in_place)
+    return DECLINED
+
+
+def _matches(left: Any, right: Any) -> Value:
+    """Equality as a container tests it, where an object always matches itself."""
+    if left is right:
+        return build.constant(True)
+    is_equal = truth(current().call(operator.eq, left, right))
+    return build.any_of(is_equal, identity.is_one_nan(left, right))
+
+
+def _on_containers(name: str, function: Any, left: Any, right: Any, in_place: bool) -> Any:
+    is_sequence = type(left) is type(right) and isinstance(left, tuple | list)
+    if name in ("eq", "ne") and is_sequence and has_tracers((left, right)):
+        pairs = zip(left, right, strict=False)
+        tests = [_matches(a, b) for a, b in pairs]
+        same = python_scalar(build.all_of(build.constant(len(left) == len(right)), *tests))
+        return same if name == "eq" else negation(same)
+    if name in COMPARISONS and is_sequence and has_tracers((left, right)):
+        return current().call(iterators.precedes, left, right, function)
+    if in_place and name == "add" and type(left) in representations.SEQUENCES:
+        return current().call(iterators.extend, left, left.copy() if right is left else right)
+    if in_place and structures.is_mutable(type(left)):
+        before_change(left)
+    with representations.else_hosted(left):
+        return function(left, right)
+
+
+def _run_time_only() -> CaptureError:
+    return refuse(
+        "this changes a container by something that exists only at run time",
+        "make the container inside the function, or use an array",
+    )
+
+
+def _unary(name: str, operand: Any, *others: Any) -> Any:
+    method = objects.special(operand, f"__{name}__")
+    return current().call(method, *others) if method else DECLINED
+
+
+def as_bool(item: Any = False) -> Any:
+    if isinstance(item, Tracer):
+        return DECLINED
+    if isinstance(item, iteration.Range):
+        return python_scalar(build.at_most(1, iteration.indexed(item).count))
+    for name in ("__bool__", "__len__"):
+        if method := objects.special(item, name):
+            return current().call(bool, current().call(method))
+    return bool(item)
+
+
+def negation(item: Any) -> Any:
+    held = current().call(bool, item)
+    return not held if isinstance(held, bool) else python_scalar(build.apply("invert", truth(held)))
+
+
+def is_same(left: Any, right: Any) -> Any:
+    if left is not right:
+        copies.require_identities(left, right)
+    if isinstance(left, Opaque) or isinstance(right, Opaque):
+        other = right if isinstance(left, Opaque) else left
+        opaque = left if isinstance(left, Opaque) else right
+        return left is right if opaque.is_certain and (other is None or left is right) else DECLINED
+    for one, other in ((left, right), (right, left)):
+        if (
+            isinstance(one, TracedScalar)
+            and one.python_type in (bool, np.bool_)
+            and one is not other
+        ):
+            if (
+                type(other) is one.python_type
+                or getattr(other, "python_type", 0) is one.python_type
+            ):
+                return current().call(bool, one == other)
+    if (is_one := identity.of_numbers(left, right)) is not None:
+        return python_scalar(is_one)
+    if left is not right and type(left) is type(right) and _may_be_linked(left):
+        doubts = [chosen_views.may_be_same(left, right)] if isinstance(left, TracedArray) else []
+        one, other = (
+            item.cell if isinstance(item, TracedArray) else allocation_of(item)
+            for item in (left, right)
+        )
+        for link in one.links:
+            if link.other is other and link.exact and isinstance(one, Cell):
+                orders = (left.order, right.order) if left.ndim == right.ndim else ()
+                if any(left.is_whole(order) and right.is_whole(order) for order in orders):
+                    if not (left.is_view or right.is_view):
+                        return python_scalar(link.flag)
+                    doubts.append(link.flag)
+            elif link.other is other:
+                doubts.append(link.flag)
+        message = "`is` cannot tell these two apart here"
+        refuse_if(build.any_of(*doubts), message, "compare a flag instead")
+    return left is right
+
+
+def _may_be_linked(item: object) -> bool:
+    return isinstance(item, TracedArray) or id(item) in current().allocations
+
+
+def contains(container: Any, item: Any) -> Any:
+    call = current().call
+    if method := objects.special(container, "__contains__"):
+        return call(bool, call(method, item))
+    if isinstance(container, Tracer) or isinstance(item, Opaque):
+        return DECLINED
+    if isinstance(container, range | iteration.Range) and has_tracers((item,)) | (
+        type(container) is not range
+    ):
+        return call(
+            operator.contains,
+            call(np.arange, container.start, container.stop, container.step),
+            item,
+        )
+    is_searched = has_tracers(item) and type(container) is not str
+    if can_push(container) or (is_searched and iteration.is_indexed(container)):
+        return call(iterators.contains, container, item)
+    is_listed = isinstance(
+        container, tuple | list | set | frozenset | dict | collections.deque | MappingView
+    )
+    if is_listed and (
+        has_tracers(item) or (not isinstance(container, dict) and has_tracers(list(container)))
+    ):
+        return python_scalar(build.any_of(*(_matches(item, held) for held in container)))
+    return item in container
+
+
+def concrete_key(key: Any) -> Any:
+    if not has_tracers(key):
+        return key
+    return structures.map_nested(
+        lambda part: part.concrete("a key or an index") if isinstance(part, Tracer) else part, key
+    )
+
+
+def get_item(owner: Any, key: Any) -> Any:
+    if isinstance(owner, Tracer):
+        return DECLINED
+    if isinstance(owner, Flat):
+        return owner[key]
+    if method := objects.special(owner, "__getitem__"):
+        return current().call(method, key)
+    if isinstance(owner, iteration.Range):
+        owner = range(*concrete_key((owner.start, owner.stop, owner.step)))
+    if isinstance(owner, tuple | list | str | collections.deque) and isinstance(key, TracedScalar):
+        if (found := _item_at_run_time(owner, key)) is not DECLINED:
+            return found
+    if type(owner) is dict and isinstance(key, TracedScalar) and not is_cheap(key.value):
+        if len(owner) <= _MOST_CASES and all(map(is_number, owner)):
+            return _value_at_run_time(owner, key)
+    if isinstance(key, Opaque) and isinstance(owner, list | tuple) and type_of(key) is not slice:
+        return get_item(owner, current().call(operator.index, key))
+    if not (_is_structure(owner) or isinstance(owner, type | str | bytes | range)):
+        return DECLINED
+    if isinstance(owner, list) and isinstance(key, slice) and not _is_cheap(key, may_refuse=False):
+        _plan_stack(owner, owner)
+    if isinstance(owner, collections.defaultdict):  # Reading it may change it.
+        key = key_for(owner, key)
+        if key not in owner and owner.default_factory:
+            set_item(owner, key, placement.call_placing(owner.default_factory))
+        return owner[key]
+    if not _is_cheap(key, heeds_size=False) and not current().plan.strict:
+        copies.hold(structures.split(owner)[1] if structures.is_container(owner) else (), None)
+        return DECLINED
+    return owner[concrete_key(key)]
+
+
+def _is_cheap(key: Any, heeds_size: bool = True, may_refuse: bool = True) -> bool:
+    """Whether Python should have this key now, even if only to refuse to unroll a loop."""
+    values: list[Value] = []
+    for part in structures.nested(key):
+        if isinstance(part, Traced | Deferred):
+            values += part.template.values if isinstance(part, Deferred) else [part.value]
+        elif isinstance(part, Tracer):
+            return False
+    return all(
+        is_cheap(value, heeds_size) or (may_refuse and is_only_an_index(value)) for value in values
+    )
+
+
+def _plan_stack(owner: Any, items: Sequence[Any]) -> None:
+    need = refuse("this list is indexed by a run-time value", "use an array")
+    if representations.to_stack(owner, need, items):
+        raise Restart
+
+
+def key_for(owner: Any, key: Any) -> Any:
+    """A key by which `owner` is about to change. Unless Python can have it, it gets `owner` too."""
+    if not _is_cheap(key) and representations.may_host(owner):
+        raise representations.to_host(owner, _run_time_only())
+    return concrete_key(key)
+
+
+def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
+    """A table of numbers is indexed as an array. Other items are chosen by a branch."""
+    index, length = as_index(key), len(sequence)
+    if isinstance(index, int) or not length:
+        return sequence[index if isinstance(index, int) else 0]
+    is_text = isinstance(sequence[0], str) and is_cheap(key.value, heeds_size=False)
+    if type(sequence) is str and not is_text:
+        return iteration.table_item(sequence, python_int(index), is_picked=True)
+    if iteration.is_table(sequence) and not is_text:
+        return iteration.table_item(sequence, python_int(index))
+    if is_cheap(key.value, heeds_size=False):
+        return DECLINED
+    if length > _MOST_CASES:
+        _plan_stack(sequence, sequence)
+        return DECLINED
+    inside = build.all_of(build.at_most(-length, index), build.at_most(index, length - 1))
+    require(inside, IndexError, f"{type(sequence).__name__} index out of range")
+    cases = [functools.partial(sequence.__getitem__, at) for at in range(length)]
+    return regions.switch(build.apply("remainder", build.cast(key.value, INDEX), length), cases)
+
+
+def _value_at_run_time(mapping: dict[Any, Any], key: TracedScalar) -> Any:
+    def among(keys: Sequence[Any]) -> Any:
+        if not keys:
+            raise KeyError(key)
+        return regions.branch(
+            truth(key == keys[0]), lambda: mapping[keys[0]], lambda: among(keys[1:])
+        )
+
+    return among(list(mapping))
+
+
+def set_item(owner: Any, key: Any, *value: Any) -> Any:
+    """Without a value, delete the item."""
+    name = "__setitem__" if value else "__delitem__"
+    if isinstance(owner, Flat):
+        return owner.__setitem__(key, *value)
+    if method := objects.special(owner, name):
+        return current().call(method, key, *value)
+    if not structures.is_container(owner):
+        return DECLINED
+    if structures.is_mutable(type(owner)):
+        if type(owner) in representations.SEQUENCES and not _is_cheap(key, may_refuse=False):
+            _plan_stack(owner, [*owner, *value])
+        key = key_for(owner, key)
+        before_change(owner)
+    return getattr(operator, name)(owner, key, *value)
+
+
+HANDLERS: dict[Any, Callable[..., Any]] = {
+    operator.getitem: get_item,
+    operator.setitem: set_item,
+    operator.delitem: set_item,
+    operator.contains: contains,
+    operator.is_: is_same,
+    operator.is_not: lambda left, right: negation(current().call(operator.is_, left, right)),
+    operator.not_: negation,
+    operator.truth: lambda item: current().call(bool, item),
+    bool: as_bool,
+}
+for _name in (*BINARY_OPERATORS, *COMPARISONS):
+    HANDLERS[getattr(operator, f"__{_name}__")] = functools.partial(_binary, _name, False)
+for _name in BINARY_OPERATORS:
+    HANDLERS[getattr(operator, f"__i{_name}__")] = functools.partial(_binary, _name, True)
+for _function in (
+    operator.neg,
+    operator.pos,
+    operator.invert,
+    operator.index,
+    abs,
+    round,
+    float,
+    int,
+):
+    HANDLERS[_function] = lambda operand=0, *others, _name=_function.__name__, **keywords: (
+        DECLINED if keywords else _unary(_name, operand, *others)
+    )

@@ -1,0 +1,143 @@
+"""The built-in functions that look at types, attributes and iterables rather than at numbers."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from types import MethodWrapperType
+from typing import Any
+
+from numfuse.frontend.containers import iteration
+from numfuse.frontend.control import regions
+from numfuse.frontend.control.generators import Pushable
+from numfuse.frontend.python import iterables, objects, operators
+from numfuse.frontend.python.operators import DECLINED as DECLINED
+from numfuse.frontend.python.operators import type_of as type_of
+from numfuse.frontend.trace import current
+from numfuse.frontend.values import lowerings, representations, structures
+from numfuse.frontend.values.convert import truth
+from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.tracers import Choice, Opaque, Traced, Tracer, python_int
+
+
+def _type(*args: Any) -> Any:
+    return type_of(*args) if len(args) == 1 else current().born(type(*args))
+
+
+def _isinstance(item: Any, classes: Any) -> Any:
+    if not isinstance(item, Tracer | Standin | Pushable):
+        return isinstance(item, classes)
+    cls = type_of(item)
+    return cls if cls is DECLINED else issubclass(cls, classes)
+
+
+def _getattr(owner: Any, name: str, *default: Any) -> Any:
+    name = operators.concrete_key(name)
+    if not default:
+        return objects.get_attribute(owner, name)
+    if isinstance(owner, Opaque):
+        return DECLINED
+    if objects.is_computed(owner, name):
+        try:
+            return objects.get_attribute(owner, name)
+        except AttributeError:
+            return default[0]
+    return regions.branch(
+        truth(_hasattr(owner, name)), lambda: objects.get_attribute(owner, name), lambda: default[0]
+    )
+
+
+def _hasattr(owner: Any, name: str) -> Any:
+    name = operators.concrete_key(name)
+    if isinstance(owner, Traced | Standin | Opaque):
+        return DECLINED if isinstance(owner, Opaque) else hasattr(owner.python_type, name)
+    own = structures.attributes(owner).get(name) if structures.is_container(owner) else None
+    if isinstance(own, Choice) and not hasattr(type(owner), name):
+        return regions.for_each_option(own, lambda held: True, lambda: False)
+    try:
+        objects.get_attribute(owner, name)
+    except AttributeError:
+        return False
+    return True
+
+
+def _setattr(owner: Any, name: str, *value: Any) -> None:
+    objects.set_attribute(owner, operators.concrete_key(name), *value)
+
+
+def _len(item: Any) -> Any:
+    if isinstance(item, iteration.Range):
+        return python_int(iteration.indexed(item).count)
+    if method := objects.special(item, "__len__"):
+        return current().call(method)
+    return DECLINED if isinstance(item, Tracer) else len(item)
+
+
+def _copy(function: Callable[[Any], Any], item: Any) -> Any:
+    try:
+        with representations.cheaply(not current().plan.strict):
+            return DECLINED if isinstance(item, Opaque) else function(item)
+    except representations.Costly:  # It holds something that only Python has.
+        return DECLINED
+
+
+def _replace(item: Any, /, **changes: Any) -> Any:
+    kept = {
+        field.name: getattr(item, field.name) for field in dataclasses.fields(item) if field.init
+    }
+    return current().call(type(item), **{**kept, **changes})
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def refusal(*args: Any, **kwargs: Any) -> Any:
+        raise lowerings.unsupported(f"`{name}`", "name the variables directly")
+
+    return refusal
+
+
+def _unless_opaque(builder: Callable[..., Any]) -> Callable[..., Any]:
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        if builder is iteration.make_range:
+            args = tuple(
+                current().call(operator.index, a) if isinstance(a, Opaque) else a for a in args
+            )
+        return DECLINED if any(isinstance(a, Opaque) for a in args) else builder(*args, **kwargs)
+
+    return handler
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **operators.HANDLERS,
+    **iterables.HANDLERS,
+    **{function: _unless_opaque(builder) for function, builder in iteration.BUILDERS.items()},
+    **{function: _refusing(function.__name__) for function in (eval, exec, locals, globals)},
+    type: _type,
+    isinstance: _isinstance,
+    getattr: _getattr,
+    hasattr: _hasattr,
+    setattr: _setattr,
+    delattr: _setattr,
+    object.__setattr__: objects.store_attribute,
+    vars: lambda *item: vars(*item) if item else _refusing("vars()")(),
+    callable: lambda item: DECLINED if isinstance(item, Opaque) else callable(item),
+    len: _len,
+    copy.copy: functools.partial(_copy, copy.copy),
+    copy.deepcopy: functools.partial(_copy, copy.deepcopy),
+    dataclasses.replace: _replace,
+}
+# How many leading arguments a function looks into. The others it only stores.
+_INSPECTED: dict[Any, int] = {setattr: 2, object.__setattr__: 2, operator.setitem: 2}
+_INSPECTED |= {map: 1, filter: 1}
+
+
+def handler(function: Any) -> Callable[..., Any] | None:
+    if type(function) is MethodWrapperType and function.__name__ == "__setattr__":
+        return functools.partial(objects.store_attribute, function.__self__)
+    return _HANDLERS.get(function) if isinstance(function, Hashable) else None
+
+
+def inspected_arguments(function: Any) -> int | None:
+    return _INSPECTED.get(function) if isinstance(function, Hashable) else None

@@ -1,0 +1,191 @@
+"""Library functions that only arrange their arguments, and so can run on the stand-ins."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import operator
+import types
+import typing
+import warnings
+from collections.abc import Iterator, MappingView
+from typing import Any
+
+from numfuse.frontend.boundary.unsourced import MUTATING_METHODS
+from numfuse.frontend.containers import iteration, placement
+from numfuse.frontend.origins import is_users
+from numfuse.frontend.python.library_calls import call_retaining
+from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.values import lowerings, representations, structures
+from numfuse.frontend.values.convert import has_tracers
+from numfuse.frontend.values.mixed import types_of
+from numfuse.frontend.values.slots import before_change, require_local
+from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.tracers import Opaque, Tracer
+from numfuse.libraries.stdlib import iterators
+
+_COLLECTORS = (list, tuple, set, frozenset, dict, collections.deque, collections.Counter)
+_TAKES_FUNCTION = (
+    *(filter, functools.reduce, itertools.starmap, itertools.filterfalse),
+    *(itertools.takewhile, itertools.dropwhile),
+)
+_STRUCTURAL = frozenset(
+    {
+        *_COLLECTORS,
+        *_TAKES_FUNCTION,
+        *(contextlib.nullcontext, warnings.catch_warnings),
+        *(dict, slice, super, object, property, staticmethod, classmethod, issubclass),
+        *(dict.fromkeys, object.__new__, tuple.__new__, object.__getattribute__, typing.cast),
+        *(collections.OrderedDict, collections.defaultdict, collections.Counter),
+        *(collections.namedtuple, types.SimpleNamespace, operator.itemgetter, operator.attrgetter),
+        *(functools.partial, functools.wraps, functools.update_wrapper, functools.cached_property),
+        *(dataclasses.dataclass, dataclasses.field, dataclasses.fields, dataclasses.asdict),
+        *(dataclasses.astuple, dataclasses.is_dataclass, itertools.chain.from_iterable),
+        *(item for item in vars(itertools).values() if isinstance(item, type)),
+    }
+)
+_STORING_METHODS = ("append", "appendleft", "insert", "setdefault", "get", "pop", "__setitem__")
+_KEYED_METHODS = (*_STORING_METHODS, "add", "remove", "discard")
+
+
+def _receiver(function: Any) -> Any:
+    return getattr(function, "__self__", None)
+
+
+def is_structural(function: Any) -> bool:
+    """Whether the function only arranges its arguments, so that it can run on stand-ins."""
+    if isinstance(function, type) and issubclass(function, BaseException | tuple):
+        return True
+    if isinstance(function, operator.itemgetter | operator.attrgetter):
+        return True
+    receiver = _receiver(function)
+    if structures.is_container(receiver) or isinstance(receiver, BaseException | MappingView):
+        return True
+    owner = getattr(function, "__objclass__", receiver)  # As for `list.append` or `Point._make`.
+    if isinstance(owner, type) and issubclass(owner, list | dict | set | tuple | BaseException):
+        return True
+    module = getattr(function, "__globals__", {}).get("__name__")
+    return module == "dataclasses" or (
+        isinstance(function, typing.Hashable) and function in _STRUCTURAL
+    )
+
+
+def only_stores(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether a structural function keeps the numbers that it is given, and looks at none."""
+    if isinstance(function, type):
+        return issubclass(function, BaseException | tuple) or function in (slice, functools.partial)
+    name, receiver = getattr(function, "__name__", ""), _receiver(function)
+    is_default = isinstance(receiver, dict) and name in _STORING_METHODS
+    return name in ("append", "appendleft") or (is_default and not has_tracers(args[0]))
+
+
+def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run it on the stand-ins. If it wants values that they lack, Python gets it at run time."""
+    trace, name = current(), getattr(function, "__name__", "")
+    if hasattr(function, "__objclass__") and _receiver(function) is None and args:
+        if type(args[0]) is function.__objclass__ or isinstance(args[0], Standin | Opaque):
+            return trace.call(trace.call(getattr, args[0], name), *args[1:], **kwargs)
+    is_unbound = hasattr(function, "__objclass__") and _receiver(function) is None and args
+    receiver = args[0] if is_unbound else _receiver(function)
+    is_change = name in MUTATING_METHODS and structures.is_container(receiver)
+    if type(receiver) in representations.SEQUENCES and name == "extend" and len(args) == 1:
+        if isinstance(args[0], Opaque) or iteration.is_long(args[0]):
+            trace.call(iterators.extend, receiver, *args)
+            return None
+    if type(receiver) in (list, tuple) and name in ("index", "count") and not is_unbound:
+        if all(map(types_of, (*receiver, *args))) and has_tracers((receiver, args)):
+            return trace.call(getattr(iterators, name), receiver, *args)
+    if type(receiver) is list and name == "sort" and not args:
+        ordered = trace.call(sorted, receiver, **kwargs)
+        if type(ordered) is list:
+            return trace.call(operator.setitem, receiver, slice(None), ordered)
+        need = refuse("this list is sorted by run-time keys", "use `sorted`")
+        raise (
+            Restart()
+            if representations.to_stack(receiver, need, receiver)
+            else representations.to_host(receiver, need)
+        )
+    if function in _COLLECTORS and args:
+        if isinstance(args[0], Iterator) or (
+            is_users(args[0]) and not isinstance(args[0], dict | Standin)
+        ):
+            args = (trace.call(list, args[0]), *args[1:])
+        if isinstance(args[0], Opaque):
+            return call_retaining(function, args, kwargs)
+        if (
+            function in representations.TABLES
+            and iteration.is_long(args[0])
+            and has_tracers(args[0])
+        ):
+            if not trace.plan.strict or trace.plan.allows_tables:
+                return _made_at_run_time(function, args, kwargs)
+    if is_change and name == "update" and any(isinstance(item, Opaque | Standin) for item in args):
+        raise representations.to_host(receiver, refuse("this adds run-time keys", "use an array"))
+    may_be_table = function in representations.TABLES and trace.plan.allows_tables
+    may_host = (
+        representations.may_host(receiver) if is_change else may_be_table or not trace.plan.strict
+    )
+    try:
+        with representations.cheaply(
+            may_host and not any(isinstance(item, Iterator) for item in args)
+        ):
+            return _arrange(function, name, receiver, is_change, args, kwargs)
+    except representations.Costly as costly:
+        if not is_change:
+            return _made_at_run_time(function, args, kwargs)
+        if representations.to_stack(receiver, costly.need, receiver):
+            raise Restart from None
+        raise representations.to_host(receiver, costly.need) from None
+
+
+def _made_at_run_time(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function in (set, dict, collections.Counter) and len(args) == 1 and not kwargs:
+        if (table := placement.table_of(function, *args)) is not None:
+            return table
+    return call_retaining(function, args, kwargs)
+
+
+def _arrange(
+    function: Any,
+    name: str,
+    receiver: Any,
+    is_change: bool,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    trace = current()
+    if function in _TAKES_FUNCTION and args[0] is not None:
+        args = (functools.partial(trace.call, args[0]), *args[1:])
+    if function is itertools.accumulate:
+        combine = args[1] if len(args) > 1 else kwargs.get("func")
+        args = (args[0], functools.partial(trace.call, combine or operator.add))
+        kwargs = {key: item for key, item in kwargs.items() if key != "func"}
+    if kwargs.get("key") and name == "groupby":
+        kwargs = {**kwargs, "key": functools.partial(trace.call, kwargs["key"])}
+    is_storing = name in _STORING_METHODS or (
+        isinstance(function, type) and issubclass(function, BaseException | tuple)
+    )
+    for item in () if is_storing else args:
+        if isinstance(item, Iterator):
+            require_local(item)
+    if isinstance(receiver, dict | set) and name in _KEYED_METHODS and args:
+        args = (structures.map_nested(_concrete, args[0]), *args[1:])
+    elif (
+        function in (set, frozenset, collections.Counter) and args and not isinstance(args[0], dict)
+    ):
+        args = ([structures.map_nested(_concrete, item) for item in iteration.unrolled(args[0])],)
+    elif function is dict and args and type(args[0]) in (list, tuple):
+        args = ([(structures.map_nested(_concrete, key), item) for key, item in args[0]],)
+    if is_change:
+        before_change(receiver)
+    result = function(*args, **kwargs)
+    if is_change and isinstance(receiver, dict | set) and has_tracers(list(receiver)):
+        raise lowerings.unsupported("this way of adding run-time keys", "add them one by one")
+    return result
+
+
+def _concrete(item: Any) -> Any:
+    return item.concrete("a key") if isinstance(item, Tracer) else item

@@ -1,0 +1,89 @@
+"""`a, b = value` and `f(*value)`, where Python cannot count the items of the value itself."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numfuse.frontend.containers import iteration, placement
+from numfuse.frontend.containers.lists import Listed
+from numfuse.frontend.control import regions
+from numfuse.frontend.control.generators import can_push
+from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.origins import is_users
+from numfuse.frontend.python.iterables import collected
+from numfuse.frontend.trace import current
+from numfuse.frontend.values import lowerings
+from numfuse.frontend.values.abstract_values import Tree
+from numfuse.frontend.values.convert import equal, require
+from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
+from numfuse.libraries.stdlib import iterators
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Among a call's arguments: `*items`, whose number may be known only at run time."""
+
+    items: Any
+
+
+def spread(items: Any) -> Iterable[Any]:
+    if isinstance(items, Opaque | Listed) or can_push(items):
+        return [Spread(items if isinstance(items, Opaque) else collected(items))]
+    return iteration.unrolled(items)
+
+
+def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    match args:
+        case [Spread(Listed() as rows)] if function is zip:
+            if isinstance(row := rows.role.item, Tree) and issubclass(row.layout.cls, tuple | list):
+                return current().call(iterators.transposed, rows, row.layout.items)
+    parts = [item.items if type(item) is Spread else (item,) for item in args]
+    if any(isinstance(part, Opaque) for part in parts) and not is_users(function):
+        return call_host(lowerings.name_of(function), _applied, (function, kwargs, *parts), {})
+    items = [item for part in parts for item in iteration.unrolled(part)]
+    return placement.call_placing(function, *items, **kwargs)
+
+
+def _applied(function: Any, kwargs: dict[str, Any], *parts: Iterable[Any]) -> Any:
+    return function(*itertools.chain(*parts), **kwargs)
+
+
+def _exactly(count: int, items: Iterable[Any]) -> tuple[Any, ...]:
+    found = tuple(itertools.islice(items, count + 1))
+    if len(found) != count:
+        few = f"not enough values to unpack (expected {count}, got {len(found)})"
+        raise ValueError(
+            few if len(found) < count else f"too many values to unpack (expected {count})"
+        )
+    return found
+
+
+def unpacked(value: Any, shape: tuple[Any, ...] | str | None) -> Any:
+    """`shape` has an entry for each target: None, "*", or the shape of a nested one."""
+    if not isinstance(shape, tuple):
+        return value
+    if isinstance(value, Choice):
+        return regions.for_each_option(value, lambda option: unpacked(option, shape))
+    count, items = len(shape), value
+    if "*" in shape:
+        before = shape.index("*")
+        # The rows of an array stay views of it where they can be counted.
+        is_counted = isinstance(value, TracedArray) and value.ndim and type(value.dims[0]) is int
+        listed = list(iteration.unrolled(value)) if is_counted else current().call(list, value)
+        firsts, rest, lasts = current().call(iterators.starred, listed, before, count - before - 1)
+        return tuple(map(unpacked, (*firsts, rest, *lasts), shape))
+    if can_push(value):
+        items = collected(current().call(itertools.islice, value, count + 1))
+    if isinstance(items, Opaque):
+        items = call_host("unpacking", _exactly, (count, items), {}, (NOTHING,) * count)
+    elif iteration.is_indexed(items):
+        source = iteration.indexed(items)
+        message = f"expected {count} values to unpack, but got {{}}"
+        require(equal(source.count, count), ValueError, message, source.count)
+        items = map(source.item, range(count))
+    elif type(items) is not tuple:
+        items = current().call(iter, items)
+    return tuple(map(unpacked, _exactly(count, items), shape))

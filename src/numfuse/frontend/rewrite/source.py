@@ -1,0 +1,186 @@
+"""Finds the syntax tree of a function, and compiles one back into a code object."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import linecache
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Any, TypeAlias
+
+from numfuse.frontend.silence import silenced
+
+Definition: TypeAlias = ast.FunctionDef | ast.Lambda
+_FLAGS = __future__.annotations.compiler_flag
+_UNINDENTED = re.compile(r"[\w@]")
+_OPENINGS = ("def ", "class ", "@")
+
+
+def _text(file: str, namespace: dict[str, Any]) -> str:
+    if file == "<string>" and sys.argv[:1] == ["-c"] and len(sys.orig_argv) > len(sys.argv):
+        return sys.orig_argv[-len(sys.argv)]
+    return "".join(linecache.getlines(file, namespace))
+
+
+def _excerpt(text: str, code: CodeType) -> str:
+    """A guess at the top-level statement that holds this code, on its own line numbers."""
+    lines = text.split("\n")
+    start = min(code.co_firstlineno, len(lines)) - 1
+    while start > 0 and not _UNINDENTED.match(lines[start]):
+        start -= 1
+    stop = max([code.co_firstlineno, *(line or 0 for *_, line in code.co_lines())])
+    while stop < len(lines) and not lines[stop].startswith(_OPENINGS):
+        stop += 1
+    return "\n" * start + "\n".join(lines[start:stop]) + "\n"
+
+
+def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[str]:
+    """Parsing a long file can take longer than loading its compiled code, so it comes second."""
+    text = _text(code.co_filename, namespace)
+    yield _excerpt(text, code)
+    yield text
+    linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
+    yield _text(code.co_filename, namespace)
+
+
+def _compile(tree: ast.Module, file: str, flags: int) -> CodeType:
+    with silenced():
+        code: CodeType = compile(tree, file, "exec", flags, dont_inherit=True)
+    return code
+
+
+@functools.lru_cache(maxsize=32)
+def _parse(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType]]:
+    try:
+        with silenced():
+            tree = ast.parse(text, file)
+        code = _compile(tree, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    except SyntaxError:
+        return ast.Module([], []), []
+    return tree, list(_within(code))
+
+
+def _definitions_at(tree: ast.Module, line: int) -> Iterator[tuple[Definition, str]]:
+    """Those that span this line, outermost first, each with the name of the class around it."""
+    pending: list[tuple[Any, str]] = [(tree, "")]
+    for node, owner in pending:
+        if isinstance(node, Definition):
+            yield node, owner
+        inside = node.name.lstrip("_") if isinstance(node, ast.ClassDef) else owner
+        for child in ast.iter_child_nodes(node):
+            first = (getattr(child, "decorator_list", None) or [child])[0]
+            if getattr(first, "lineno", line) <= line <= getattr(child, "end_lineno", line):
+                pending.append((child, inside))
+
+
+def _within(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _within(constant)
+
+
+def _fingerprint(code: CodeType) -> list[tuple[str, str]]:
+    """What a function does, less the details that depend on the code around it."""
+    found = []
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            found += _fingerprint(step.argval)
+        elif step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
+            is_jump = step.opcode in dis.hasjrel
+            argument = (
+                sorted(map(repr, step.argval)) if type(step.argval) is frozenset else step.argval
+            )
+            found.append((step.opname.replace("METHOD", "ATTR"), "" if is_jump else repr(argument)))
+    return found
+
+
+def _is_unchanged(code: CodeType, compiled: Sequence[CodeType]) -> bool:
+    """Whether the file still says what was imported. Test runners rewrite `assert` on import."""
+    if any(not name.isidentifier() for inner in (code, *_within(code)) for name in inner.co_names):
+        return True
+    place = (code.co_name, code.co_firstlineno)
+    twins = [other for other in compiled if (other.co_name, other.co_firstlineno) == place]
+    return code in twins or _fingerprint(code) in map(_fingerprint, twins)
+
+
+def _covers(node: ast.Lambda, code: CodeType) -> bool:
+    body = node.body
+    spans = [span for span in code.co_positions() if span[3] and span[2] is not None]
+    start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+    inside = [start <= (a, c) and (b, d) <= end for a, b, c, d in spans]
+    return any(inside)
+
+
+def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
+    """A private copy of the function's tree, or None if its source is missing or has changed."""
+    file = code.co_filename
+    for text in _candidates(code, namespace):
+        tree, compiled = _parse(text, file, code.co_flags & _FLAGS)
+        nodes = _definitions_at(tree, code.co_firstlineno)
+        for node, owner in nodes if _is_unchanged(code, compiled) else ():
+            if isinstance(node, ast.Lambda):
+                depth = sum(isinstance(inner, ast.Lambda) for inner in ast.walk(node.body))
+                inner_lambdas = sum(inner.co_name == "<lambda>" for inner in _within(code))
+                same_place = code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
+                found = same_place and depth <= inner_lambdas and _covers(node, code)
+            else:
+                first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
+                found = (node.name, first_line) == (code.co_name, code.co_firstlineno)
+            if found:
+                private: Definition = _Mangler(owner).visit(copy.deepcopy(node))
+                return private
+    return None
+
+
+def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) -> CodeType:
+    """The code of `node`, with the name and file of `like`, in a scope that binds `free`."""
+    node = copy.copy(node)
+    node.args = copy.copy(node.args)
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    inner: ast.stmt
+    if isinstance(node, ast.Lambda):
+        inner = ast.Expr(node)
+    else:
+        # Under its own name, a recursive call would find it here rather than among the globals.
+        inner = node
+        node.name, node.decorator_list, node.returns = "_nf_function", [], None
+    module = ast.parse(f"def _nf_scope({', '.join(free)}): pass")
+    scope: Any = module.body[0]
+    scope.body = [ast.copy_location(inner, node)]
+    compiled = _compile(ast.fix_missing_locations(module), like.co_filename, like.co_flags & _FLAGS)
+    name = "<lambda>" if isinstance(node, ast.Lambda) else node.name
+    code = next(code for code in _within(compiled) if code.co_name == name)
+    return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+
+
+class _Mangler(ast.NodeTransformer):
+    """Spells out private names, which a method keeps when it is compiled outside its class."""
+
+    def __init__(self, owner: str = "") -> None:
+        self.owner = owner
+
+    def _mangled(self, name: str) -> str:
+        private = self.owner and name.startswith("__") and not name.endswith("__")
+        return f"_{self.owner}{name}" if private else name
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
+        return _Mangler(node.name.lstrip("_")).generic_visit(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        node.id = self._mangled(node.id)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        node.attr = self._mangled(node.attr)
+        return self.generic_visit(node)
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        node.arg, node.annotation = self._mangled(node.arg), None
+        return node

@@ -1,0 +1,296 @@
+"""The state of one attempt at capturing a function."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.origins import is_user_frame, user_location
+from numfuse.ir.dims import Symbol
+from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
+from numfuse.ir.interpreter import RegionPrimitive
+from numfuse.ir.location import Location
+from numfuse.ir.meshes import Grid
+from numfuse.ops.control import Loop
+from numfuse.ops.effects import Exit, Snapshot
+
+HOOKS = "_nf_"  # The global under which rewritten code finds `frontend.python.hooks`.
+MOST_NODES = 60_000
+# Unrolling this far, and into this many nodes, is preferred to leaving a container to Python.
+SHORT_LOOP, SMALL_LOOP = 64, 5000
+LONG_LOOP = 100_000  # From here on, a key that is only the index is refused rather than hosted.
+
+Site: TypeAlias = Hashable  # A branch or loop in the source, as reached by one chain of calls.
+Leaf: TypeAlias = Hashable  # A Python scalar among the inputs, named alike in every attempt.
+
+
+def tick() -> int:
+    """The time, on the clock that numbers values: whatever is made later has a larger one."""
+    return Symbol().serial
+
+
+class Restart(BaseException):
+    """The plan has changed, so capture begins again."""
+
+
+@dataclass
+class Plan:
+    """What earlier attempts have learned."""
+
+    # Branches to decide and loops to unroll while capturing, each with the need that forced it.
+    static_sites: dict[Site, CaptureError] = field(default_factory=dict)
+    # Scalars compiled as constants. True marks those that only a shape wanted.
+    pinned: dict[Leaf, bool] = field(default_factory=dict)
+    # Scalars known to change from call to call, which are pinned only if Python must have them.
+    varying: set[Leaf] = field(default_factory=set)
+    # For the containers that are made at a site: their `roles.Role`.
+    roles: dict[Site, Any] = field(default_factory=dict)
+    sets_print_options: bool = False  # If so, text is made where it is reached.
+    # What to try instead, if a need that forced a site to be static turns out to be unmeetable.
+    remedies: dict[CaptureError, Callable[[], None]] = field(default_factory=dict)
+    lends_arrays: bool = False  # Whether a loop gives Python a copy of an array from outside it.
+    # Classes of which an older container stays itself at a join, as a choice, and is not copied.
+    uncopied: set[str] = field(default_factory=set)
+    keeps_views: bool = False  # Likewise for views on part of an older array: see `parts`.
+    tracks_addresses: bool = False  # Whether copies of arrays know their originals' addresses.
+    # The code of recursive functions that stay in Python, each with its need.
+    hosted: dict[CodeType, CaptureError] = field(default_factory=dict)
+    # Whether a dict or a set may be a hash table, and a long string a table of its letters.
+    allows_tables: bool = True
+    has_tables: bool = False
+    is_rehearsal: bool = False  # Whether the graph will never run: see `frontend.python.rehearsal`.
+    strict: bool = False
+    miss: Any = (
+        None  # Once it is known that there will be no graph: see `frontend.boundary.misses`.
+    )
+
+    def tries_table(self) -> bool:
+        self.has_tables = self.allows_tables
+        return self.has_tables
+
+
+class HostUse(NamedTuple):
+    name: str
+    where: Location | None
+    is_explicit: bool  # The user asked for it, and needs no warning.
+
+
+class Slot(Protocol):
+    """A place that the user's code can change. `key` identifies it."""
+
+    @property
+    def key(self) -> Hashable: ...
+
+    @property
+    def birth(self) -> int: ...
+
+    def get(self) -> Any: ...
+
+    def set(self, state: Any, /) -> None: ...
+
+
+@dataclass(eq=False)
+class Scope(Region):
+    """A region under capture. It shares equal nodes, so that equal sizes are equal values."""
+
+    parent: Scope | None = None
+    site: Site | None = None
+    index: Value | None = None  # If it is a loop's body.
+    start: int = field(default_factory=tick)
+    is_open: bool = True
+    can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
+    is_split: bool = False  # Whether it is what follows a check inside a `try`.
+    is_enclosed: bool = False  # Whether a transform will rewrite it.
+    containers: collections.Counter[Hashable] = field(default_factory=collections.Counter)
+    shared: dict[tuple[Primitive, tuple[Value, ...]], Node] = field(default_factory=dict)
+    # The state that each older slot had before this region first changed it.
+    journal: dict[Hashable, tuple[Slot, Any]] = field(default_factory=dict)
+
+    def existing(self, op: Primitive, operands: tuple[Value, ...]) -> Node | None:
+        if op.effect is not Effect.NONE or isinstance(op, RegionPrimitive):
+            return None
+        for scope in self.chain():
+            if node := scope.shared.get((op, operands)):
+                return node
+        return None
+
+    def append(self, node: Node) -> None:
+        trace = current()
+        for value in (*node.operands, *node.op.dim_values):
+            if isinstance(value.region, Scope) and not value.region.is_open:
+                raise refuse(
+                    "a value is used after the branch or loop that made it, by way of something "
+                    "that numfuse cannot follow, such as a function or an iterator",
+                    "keep the value in a variable, list, dict or attribute",
+                )
+        if trace.attempts.handlers and trace.attempts.intercept(node):
+            return
+        if _may_end_call(node):
+            trace.snapshot()
+        trace.nodes += not isinstance(node.op, Snapshot)
+        if trace.nodes > MOST_NODES:
+            raise trace.too_large()
+        self.nodes.append(node)
+        self.shared[node.op, node.operands] = node
+
+    def chain(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+
+def _may_end_call(node: Node) -> bool:
+    """Whether it has an exit. Those in a region that capture made have been seen to already."""
+    if not node.regions:
+        return isinstance(node.op, Exit)
+    return not isinstance(node.regions[0], Scope) and (
+        isinstance(node.op, Loop)
+        or any(_may_end_call(inner) for region in node.regions for inner in region.nodes)
+    )
+
+
+class Trace:
+    """`call` is how tracers hand over whatever is done to them: see `frontend.python.calls`."""
+
+    def __init__(self, call: Callable[..., Any], plan: Plan, attempts: Any) -> None:
+        self.call = call
+        self.attempts = attempts  # See `attempts.Attempts`.
+        self.plan = plan
+        self.root = self.scope = Scope()
+        self.nodes = 0
+        self.calling: list[CodeType] = []  # The functions being captured, outermost first.
+        self.mesh: Grid | None = None  # Set by whatever shards a value.
+        self.error_modes: dict[str, Any] = {}  # Those set by the open `np.errstate` blocks.
+        self.scalar_inputs: dict[Value, Leaf] = {}
+        self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
+        self.host_calls: list[HostUse] = []
+        # By a loop's line: the most copies made of its body, and why.
+        self.unrolled_loops: dict[Location | None, tuple[int, CaptureError | str]] = {}
+        self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
+        self.entries: dict[Site, int] = {}  # How many nodes there were when each loop's body began.
+        self.unrolled = 1  # How many times the code that is running now is being captured.
+        # If set, it is raised rather than unroll much or refuse: see `roles.cheaply`.
+        self.objection: Callable[[CaptureError], BaseException] | None = None
+        self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
+        self.copied: list[Any] = []  # The cells and containers of which Python holds copies.
+        self.changes_copies = False  # Whether a host call may have changed such a copy.
+        self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
+        self.is_at_root = False
+        # See `addresses`. By cell: the number of its memory, or the address that it is a copy of.
+        self.memories: dict[Any, int] = {}
+        self.addresses: dict[Any, tuple[Any, object]] = {}
+        self.bases: dict[Any, Scope] = {}  # Cells of which a part has an address, and their makers.
+        self.stacks_shared_arrays = False  # Whether a stack's array may be the caller's, or repeat.
+        self._births: dict[int, tuple[object, int]] = {}
+        self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
+
+    def original(self, item: Any) -> Value | None:
+        """A value that holds the real object, if `item` stands in for an input."""
+        return None
+
+    def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
+        """For a function defined while capturing: how to make it plain, and from which state."""
+        return None
+
+    def snapshot(self, starts_iteration: bool = False) -> None:
+        """Record what the caller would see if the call ended here: see `snapshots.py`."""
+
+    def born(self, item: Any, is_input: bool = False) -> Any:
+        """Note that `item` was made just now. What is never noted counts as older than all."""
+        self._births[id(item)] = (item, -1 if is_input else tick())
+        return item
+
+    @contextlib.contextmanager
+    def at_root(self) -> Iterator[None]:
+        """Emit ahead of the regions that are open, as for an input that is first read in one."""
+        outer = self.scope, self.is_at_root
+        self.scope, self.is_at_root = self.root, True
+        try:
+            with building(self.root), self.attempts.suspended():
+                yield
+        finally:
+            self.scope, self.is_at_root = outer
+
+    def birth(self, item: object) -> int:
+        return self._births.get(id(item), (None, -1))[1]
+
+    def touch(self, slot: Slot) -> None:
+        """Call this before changing a slot, so that the region around the change sees it."""
+        scope = self.scope
+        self.touched.add(id(getattr(slot, "owner", None)))
+        if self.attempts.handlers:
+            self.attempts.note(slot)
+        if scope.parent and slot.birth < scope.start and slot.key not in scope.journal:
+            scope.journal[slot.key] = (slot, slot.get())
+
+    def assign(self, slot: Slot, state: Any) -> None:
+        self.touch(slot)
+        slot.set(state)
+
+    def note_unrolled(self, copies: int, why: CaptureError | str) -> None:
+        """Only the user's own loops are kept: they call their frame directly."""
+        if copies > 1 and is_user_frame(sys._getframe(2)):
+            most, _ = self.unrolled_loops.get(where := user_location(), (0, ""))
+            self.unrolled_loops[where] = max(most, copies), why
+
+    def too_large(self) -> CaptureError:
+        message = f"the function unrolls to more than {MOST_NODES:,} operations"
+        for need in self.plan.static_sites.values():
+            return CaptureError(f"{message}, because {need.message}", need.where, need.hint)
+        return refuse(message, "loop with `for` over a range or an array, which stays a loop")
+
+    def make_static(self, site: Site | None, need: CaptureError) -> BaseException:
+        """What to raise so that `site` is run by Python, or the refusal if that is no help."""
+        if site is None or site in self.plan.static_sites:
+            return self.unmet(need)
+        self.plan.static_sites[site] = need
+        return Restart()
+
+    def unmet(self, need: CaptureError) -> BaseException:
+        plan = self.plan
+        if not (remedy := plan.remedies.pop(need, None)):
+            return need
+        plan.static_sites = {
+            site: why for site, why in plan.static_sites.items() if why is not need
+        }
+        remedy()
+        return Restart()
+
+
+_trace: ContextVar[Trace | None] = ContextVar("trace", default=None)
+active = _trace.get
+
+
+def current() -> Trace:
+    if trace := _trace.get():
+        return trace
+    raise escaped()
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    token = _trace.set(trace)
+    try:
+        yield
+    finally:
+        _trace.reset(token)
+
+
+def refuse(message: str, hint: str) -> CaptureError:
+    """A refusal at the line that the user's code has reached."""
+    return CaptureError(message, user_location(), hint)
+
+
+def escaped() -> CaptureError:
+    return refuse(
+        "a traced value escaped from the function that was being compiled, and has no contents",
+        "return the value from the compiled function, or store it in one of its arguments",
+    )

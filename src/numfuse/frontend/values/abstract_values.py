@@ -1,0 +1,283 @@
+"""What a variable may hold where paths of the program meet.
+
+A pattern is a Python value with holes, which the results of a branch or the carried values of a
+loop fill. `widen` grows a pattern until it covers the value on every path.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from numfuse.frontend.trace import Site, current
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.chosen_views import Part, form_of
+from numfuse.frontend.values.mixed import Number, Numbers, types_of
+from numfuse.frontend.values.structures import Layout
+from numfuse.frontend.values.tracers import (
+    NOTHING,
+    Choice,
+    Marker,
+    Opaque,
+    TracedArray,
+    TracedScalar,
+    Tracer,
+)
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value, values_in
+from numfuse.ir.types import DType
+
+MOST_KINDS = 8  # Of things in one place, such as strings, that each use has to branch on.
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether no program could tell these two apart."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, TracedScalar):
+        return a.value is b.value and a.is_python == b.is_python
+    if isinstance(a, float | complex | np.generic):
+        return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+    return isinstance(a, int | str | bytes | range | Layout) and a == b
+
+
+@dataclass(frozen=True, eq=False)
+class Same:
+    item: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and identical(self.item, other.item)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: DType
+    shape: tuple[Dim | None, ...]  # None where the size is a hole too.
+    order: tuple[int, ...]
+    layout_known: bool
+    is_swapped: bool = False
+    is_addressed: bool = False  # Whether the holes of an `Address` come first.
+
+
+@dataclass(frozen=True)
+class Handle:
+    example: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Tree:
+    layout: Layout
+    children: tuple[Pattern, ...]
+    sites: frozenset[Site] = frozenset()  # Where the container may have been made.
+
+
+@dataclass(frozen=True)
+class Union:
+    options: tuple[Pattern, ...]
+
+
+# None stands for NOTHING so far.
+Pattern: TypeAlias = Same | Number | Numbers | Buffer | Part | Handle | Tree | Union | None
+
+
+def is_choice(item: Any) -> bool:
+    """A mixed number is one item to a pattern, where any other choice is several."""
+    return type(item) is Choice
+
+
+@dataclass(frozen=True)
+class Widener:
+    """`start` is when the region began."""
+
+    start: int
+    always_copies: bool = False
+
+    def widen(self, pattern: Pattern, item: Any) -> Pattern:
+        """A pattern that covers `item`. It may have dropped a `Same`: repeat until none changes."""
+        if item is NOTHING or pattern == Same(item):
+            return pattern
+        if pattern is None and self._outlives(item):
+            return Same(item)
+        if isinstance(pattern, Same) and is_choice(pattern.item):
+            pattern = None
+        if is_choice(item):
+            for option in item.options:
+                pattern = self.widen(pattern, option)
+            return pattern
+        if pattern is None:
+            return Same(item) if self._outlives(item) else self._opened(item)
+        options = list(pattern.options if isinstance(pattern, Union) else [pattern])
+        position = self.position(options, item)
+        if position is None:
+            options.append(self.widen(None, item))
+        else:
+            options[position] = self._absorb(options[position], item)
+        return Union(tuple(options)) if len(options) > 1 else options[0]
+
+    def position(self, options: list[Pattern] | tuple[Pattern, ...], item: Any) -> int | None:
+        """Which option `item` belongs to."""
+        if Same(item) in options:
+            return options.index(Same(item))
+        return next((at for at, option in enumerate(options) if self._suits(option, item)), None)
+
+    def _is_uncopied(self, item: Any) -> bool:
+        # By name, since a class that the function defines is a new one in each attempt.
+        return not self.always_copies and type(item).__qualname__ in current().plan.uncopied
+
+    def _is_part(self, item: Any) -> bool:
+        """Whether this stays a view on an older array, and is not copied."""
+        if self.always_copies or not current().plan.keeps_views or form_of(item) is None:
+            return False
+        sizes = values_in([*item.byte_strides, *item.cell.value.shape])
+        return item.cell.birth < self.start and all(map(self._is_outer, sizes))
+
+    def _is_outer(self, value: Value) -> bool:
+        return value.serial < self.start or value.region is current().root
+
+    def _outlives(self, item: Any) -> bool:
+        """Whether `item` still means the same after the region."""
+        if isinstance(item, TracedScalar):
+            return self._is_outer(item.value)
+        if isinstance(item, Tracer):
+            return item.birth < self.start
+        if not structures.is_container(item):
+            return True
+        return structures.is_fillable(type(item)) and current().birth(item) < self.start
+
+    def _size(self, size: Dim) -> Dim | None:
+        is_outer = all(map(self._is_outer, values_in([size])))
+        return size if is_outer and dims.nonnegative(size) else None
+
+    def _opened(self, item: Any) -> Pattern:
+        if self._is_part(item) and not item.is_whole(item.order):
+            return Part.of(item, self._size)
+        if isinstance(item, TracedArray):
+            shape = tuple(map(self._size, item.dims))
+            known = item.cell.layout_known and item.is_dense(item.order)
+            known, is_addressed = known or item.ndim < 2, current().plan.tracks_addresses
+            return Buffer(item.dtype, shape, item.order, known, item.is_swapped, is_addressed)
+        if isinstance(item, Opaque):
+            return Handle(item.example)
+        if types := self._types(item):
+            return Numbers.of(types)
+        layout, values = structures.split(item)
+        return Tree(layout, tuple(self.widen(None, value) for value in values), self._sites(item))
+
+    def _types(self, item: Any) -> list[Number]:
+        return types_of(item)
+
+    def _sites(self, item: Any) -> frozenset[Site]:
+        return current().origins.get(id(item), frozenset())
+
+    def _suits(self, option: Pattern, item: Any) -> bool:
+        match option:
+            case Part(form):
+                return form_of(item) == form
+            case Same(other) if self._is_part(other) and form_of(other) == form_of(item):
+                return True
+            case Buffer() if self._is_part(item) and not item.is_whole(item.order):
+                return False
+            case Same(TracedArray() | Opaque() as other):
+                return self._suits(self._opened(other), item)
+            case Same(other) if types_of(other):
+                return bool(types_of(item))
+            case Same(other) if structures.is_container(other) and type(other) is type(item):
+                # Two older lists stay a choice, so that a change to either is seen through both.
+                copyable = not (self._outlives(item) and structures.is_mutable(type(item)))
+                copyable &= not self._is_uncopied(other)
+                return copyable and structures.split(other)[0] == structures.split(item)[0]
+            case Number() | Numbers():
+                return bool(types_of(item))
+            case Buffer(dtype, shape) if isinstance(item, TracedArray):
+                return (item.dtype, item.ndim, item.is_swapped) == (
+                    dtype,
+                    len(shape),
+                    option.is_swapped,
+                )
+            case Handle():
+                return isinstance(item, Opaque)
+            case Tree() if self._is_uncopied(item) and self._outlives(item):
+                return False
+            case Tree(layout) if type(item) is layout.cls:
+                return structures.split(item)[0] == layout
+        return False
+
+    def _absorb(self, option: Pattern, item: Any) -> Pattern:
+        match option:
+            case Part():
+                return option.covering(item)
+            case Same(other) if self._is_part(item) and form_of(other) == form_of(item):
+                return option if other is item else Part.of(item, self._size)
+            case Same(other) if identical(other, item):
+                return option
+            case Same(other) if types := types_of(other):
+                return Numbers.of([*types, *types_of(item)])
+            case Same():
+                return self._opened(item)
+            case Number():
+                return Numbers.of([option, *self._types(item)])
+            case Numbers(known):
+                return Numbers.of([*known, *self._types(item)])
+            case Buffer(_, shape, order, known):
+                sizes = tuple(a if a == b else None for a, b in zip(shape, item.dims, strict=True))
+                alike = item.ndim < 2 or (item.cell.layout_known and item.is_dense(order))
+                is_addressed = option.is_addressed or current().plan.tracks_addresses
+                return replace(
+                    option, shape=sizes, layout_known=known and alike, is_addressed=is_addressed
+                )
+            case Tree(layout, children, sites):
+                wider = tuple(map(self.widen, children, structures.split(item)[1]))
+                return Tree(layout, wider, sites | self._sites(item))
+        return option
+
+
+class Unstorable(Exception):
+    """No arrays can stand for this item."""
+
+
+@dataclass(frozen=True)
+class ItemWidener(Widener):
+    """For the items of a stack. Its patterns mean the same in every attempt at capture."""
+
+    start: int = 0
+    always_copies: bool = True
+
+    def _outlives(self, item: Any) -> bool:
+        if types_of(item) or isinstance(item, TracedArray | Choice):
+            return False
+        if isinstance(item, structures.Standin) and not issubclass(item.python_type, Sequence):
+            raise Unstorable
+        if structures.is_container(item):
+            if current().original(item) is not None and structures.is_mutable(type(item)):
+                raise Unstorable  # It would come back as a copy.
+            return False
+        is_role = any(item is role for role in current().plan.roles.values())
+        if type(item) is not int and (structures.is_key(item) or type(item) is Marker or is_role):
+            return True
+        raise Unstorable
+
+    def _types(self, item: Any) -> list[Number]:
+        """Each new constant would cost an attempt."""
+        return [one.opened for one in types_of(item)]
+
+    def widen(self, pattern: Pattern, item: Any) -> Pattern:
+        wider = super().widen(pattern, item)
+        if isinstance(wider, Union) and len(wider.options) > MOST_KINDS:
+            raise Unstorable
+        return wider
+
+    def _size(self, size: Dim) -> Dim | None:
+        return size if isinstance(size, int) else None
+
+
+def storing(pattern: Pattern, items: Iterable[Any]) -> Pattern:
+    """The pattern of a stack that holds these items too."""
+    try:
+        return functools.reduce(ItemWidener().widen, items, pattern)
+    except RecursionError:  # An item contains itself.
+        raise Unstorable from None

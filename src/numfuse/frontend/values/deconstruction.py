@@ -1,0 +1,166 @@
+"""Works out the recipe for a Python value that holds traced ones."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, MappingView
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.origins import is_users
+from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.mixed import Mixed
+from numfuse.frontend.values.reconstruction import (
+    Applied,
+    Constant,
+    Container,
+    Operand,
+    Recipe,
+    Run,
+    Shared,
+)
+from numfuse.frontend.values.tracers import Choice, Opaque, TracedArray, TracedScalar
+from numfuse.ir.graph import Value
+from numfuse.ops import build
+
+Locate = Callable[..., Any]  # See `frontend.boundary.locating.Locator.locate`.
+REAL_ERROR = "_nf_real"  # The attribute of an exception that stands for a run-time one.
+_ITEM = operator.methodcaller("item")
+
+
+class Template:
+    """`of` reads traced values as they are now, and appends them to `values`."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._recipes: dict[int, tuple[Any, Recipe]] = {}
+
+    def operand(self, value: Value) -> Operand:
+        self.values.append(value)
+        return Operand(len(self.values) - 1)
+
+    def of(self, item: Any) -> Recipe:
+        key = id(item.identity if isinstance(item, TracedArray) else item)
+        if key in self._recipes:
+            return self._recipes[key][1]
+        shared = Shared(len(self._recipes))
+        self._recipes[key] = (item, shared)
+        shared.recipe = self._recipe(item, shared.key)
+        return shared
+
+    def once(self, recipe: Recipe) -> Recipe:
+        """A recipe that gives the same object throughout a run."""
+        shared = Shared(len(self._recipes))
+        self._recipes[id(recipe)], shared.recipe = (recipe, shared), recipe
+        return shared
+
+    def _recipe(self, item: Any, key: int) -> Recipe:
+        if isinstance(item, TracedScalar):
+            scalar = self.operand(item.value)
+            if item.is_python:
+                return Applied(_ITEM, [scalar])
+            return Applied(operator.itemgetter(()), [scalar])
+        if isinstance(item, TracedArray):
+            return self.array(item)
+        if isinstance(item, Mixed):  # As data, so that a native call needs no Python for it.
+            item.check_live()
+            return Applied(operator.getitem, [self.of(item.options), self.operand(item.tag)])
+        if isinstance(item, Choice):
+            return self._choice(item)
+        if isinstance(item, structures.Standin | Opaque):
+            recipe: Recipe = item.recipe(self)
+            return recipe
+        if structures.is_container(item):
+            return self.container(item, key)
+        return self.other(item)
+
+    def stacked_arrays(self) -> Locate | None:
+        """Called for a stack that holds arrays. What finds their originals, if anything does."""
+        return None
+
+    def boxed(self, value: Value) -> Recipe:
+        boxed = self.operand(value)
+        return lambda run: boxed(run).item()
+
+    def _choice(self, item: Choice) -> Recipe:
+        item.check_live()
+        tag, options = self.operand(item.tag), list(map(self.of, item.options))
+        return lambda run: options[int(tag(run))](run)
+
+    def array(self, item: TracedArray) -> Recipe:
+        """An array with these contents and this memory order, which shares with nothing."""
+        stored = self.own(self.operand(build.transpose(item.value, item.order)))
+        if item.is_swapped:
+            stored = Applied(operator.methodcaller("astype", item.visible_dtype), [stored])
+        axes = tuple(map(int, np.argsort(item.order)))
+        if axes == tuple(range(item.ndim)):
+            return stored
+        return Applied(operator.methodcaller("transpose", axes), [stored])
+
+    @staticmethod
+    def own(array: Recipe) -> Recipe:
+        return Applied(operator.methodcaller("copy"), [array])
+
+    def container(self, item: Any, key: int) -> Recipe:
+        layout, values = structures.split(item)
+        return Container(key, layout, list(map(self.of, values)), self.of(layout.setting))
+
+    def other(self, item: Any) -> Recipe:
+        if (value := current().original(item)) is not None:
+            return self.boxed(value)
+        if isinstance(item, BaseException):
+            return self._exception(item)
+        if isinstance(item, functools.partial):
+            parts = self.of((item.func, item.args, item.keywords))
+            return lambda run: _partial(*parts(run))
+        if isinstance(item, MethodType):
+            if isinstance(item.__self__, structures.Standin) and (role := item.__self__.role):
+                raise role.give_up(refuse("Python is given a method of this", "call it here"))
+            parts = self.of((item.__func__, item.__self__))
+            return lambda run: MethodType(*parts(run))
+        if isinstance(item, BuiltinMethodType) and structures.is_container(item.__self__):
+            owner, name = self.of(item.__self__), item.__name__
+            return lambda run: getattr(owner(run), name)
+        if isinstance(item, FunctionType) and (plain := current().plain_function(item)):
+            make, state = plain
+            parts = self.of(state)
+            return lambda run: make(*parts(run))
+        is_stand_in = isinstance(item, FunctionType) and type(item.__globals__) is not dict
+        if is_stand_in or (not isinstance(item, type | ModuleType) and current().birth(item) >= 0):
+            return self._made_while_capturing(item)
+        return Constant(item)
+
+    def _made_while_capturing(self, item: Any) -> Recipe:
+        if isinstance(item, MappingView):
+            view = operator.methodcaller(type(item).__name__.removeprefix("dict_"))
+            mapping = self.of(dict(item.mapping))  # type: ignore[attr-defined]
+            return lambda run: view(mapping(run))
+        raise refuse(
+            f"a `{type(item).__name__}` that is made here cannot leave the compiled function",
+            "convert it to a list, or make it outside the function",
+        )
+
+    def _exception(self, error: BaseException) -> Recipe:
+        if isinstance(real := vars(error).get(REAL_ERROR), Opaque):
+            return self.of(real)
+        cls = type(error)
+        parts = self.of((error.args, dict(vars(error)), error.__cause__))
+
+        def rebuild(run: Run) -> BaseException:
+            args, attributes, cause = parts(run)
+            # A user's constructor has already run, and may take other arguments than it keeps.
+            made = cls.__new__(cls, *args) if is_users(cls) else cls(*args)
+            vars(made).update(attributes)
+            if cause is not None:
+                made.__cause__ = cause
+            return made
+
+        return rebuild
+
+
+def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(function, *args, **keywords)

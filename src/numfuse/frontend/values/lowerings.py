@@ -1,0 +1,147 @@
+"""The table that says how a library function is captured. `numpy_api` fills it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from numfuse.frontend.trace import refuse
+from numfuse.frontend.values import byte_order
+from numfuse.frontend.values.structures import nested
+from numfuse.frontend.values.tracers import Traced
+from numfuse.ir.types import is_bfloat16
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Unlowered(Exception):
+    """A lowering has none for these arguments, and has changed nothing: call the host instead."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    name: str
+    function: Callable[..., Any]
+    # Used even when no argument is traced, so that a large new array is no constant.
+    creates: bool = False
+
+    @functools.cached_property
+    def _keywords(self) -> frozenset[str] | None:
+        parameters = inspect.signature(self.function).parameters.values()
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return None
+        return frozenset(parameter.name for parameter in parameters)
+
+    @functools.cached_property
+    def _module(self) -> str:
+        function = inspect.unwrap(self.function)
+        return str(getattr(function, "func", function).__module__)
+
+    def require_keywords(self, kwargs: Iterable[str]) -> None:
+        for keyword in kwargs:
+            if self._keywords is not None and keyword not in self._keywords:
+                raise unsupported(f"`{self.name}` with `{keyword}=`")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.require_keywords(kwargs)
+        if self._module in WITHOUT_BFLOAT16:
+            if any(map(_is_of_bfloat16, nested((args, tuple(kwargs.values()))))):
+                raise Unlowered
+        if byte_order.matters(args, kwargs):
+            if byte_order.lacks_lowering(self.name, kwargs):
+                raise Unlowered
+            return byte_order.call(self.name, self.function, args, kwargs)
+        return self.function(*args, **kwargs)
+
+
+def _is_of_bfloat16(item: Any) -> bool:
+    """Whether this is an array or a scalar of bfloat16, or its dtype, type or name."""
+    if isinstance(item, type | str):
+        return bool(getattr(item, "__name__", item) == "bfloat16")
+    dtype = item.dtype if isinstance(item, Traced | np.ndarray | np.generic) else item
+    return isinstance(dtype, np.dtype) and is_bfloat16(dtype)
+
+
+FUNCTIONS: dict[Hashable, Lowering] = {}
+OPTIONAL: dict[str, dict[str, Lowering]] = {}  # By name, then by module.
+METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.
+ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
+SETTERS: dict[str, Callable[[Any, Any], None]] = {}
+WITHOUT_BFLOAT16: set[str] = set()  # Modules whose lowerings leave it to the host.
+revision = 0  # How many functions users have taught. Code from an earlier revision is stale.
+
+
+def unsupported(what: str, hint: str = "leave it out, or use `nf.host_call`") -> Exception:
+    return refuse(f"{what} is not supported", hint)
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    if not isinstance(name, str):
+        return type(function).__qualname__
+    module = getattr(function, "__module__", None)
+    return f"{module.lstrip('_')}.{name}" if module not in (None, "builtins") else name
+
+
+def lookup(function: Any) -> Lowering | None:
+    if isinstance(function, Hashable) and (found := FUNCTIONS.get(function)):
+        return found
+    is_scipy_fft = type(function).__module__ == "uarray"
+    is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType | type)
+    name = getattr(function, "__name__", "") if is_named else ""
+    for module, lowering in OPTIONAL.get(name, {}).items():
+        if getattr(sys.modules.get(module), name, None) is function:
+            return lowering
+    return None
+
+
+def implements(*functions: Any, creates: bool = False) -> Callable[[_Function], _Function]:
+    """Register the decorated function as the lowering of these library functions."""
+
+    def register(lowering: _Function) -> _Function:
+        for function in functions:
+            FUNCTIONS[function] = Lowering(name_of(function), lowering, creates)
+        return lowering
+
+    return register
+
+
+def teach(function: Any, lowering: Callable[..., Any]) -> None:
+    """As `implements`, at a time when functions may have been compiled already."""
+    global revision
+    implements(function, creates=True)(lowering)
+    revision += 1
+
+
+def implements_once_imported(module: str, name: str) -> Callable[[_Function], _Function]:
+    """As `implements`, for a function of a module that only the user's code should import."""
+
+    def register(lowering: _Function) -> _Function:
+        OPTIONAL.setdefault(name, {})[module] = Lowering(f"{module}.{name}", lowering)
+        return lowering
+
+    return register
+
+
+def method(*names: str) -> Callable[[_Function], _Function]:
+    def register(lowering: _Function) -> _Function:
+        for name in names:
+            METHODS[name] = Lowering(f"ndarray.{name}", lowering)
+        return lowering
+
+    return register
+
+
+def attribute(name: str) -> Callable[[_Function], _Function]:
+    def register(getter: _Function) -> _Function:
+        ATTRIBUTES[name] = getter
+        return getter
+
+    return register

@@ -1,0 +1,107 @@
+"""The places in Python objects whose changes a region logs, rolls back and carries."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.storage import allocation_of
+from numfuse.frontend.values.tracers import UNBOUND
+
+
+@dataclass(eq=False)
+class _InObject:
+    owner: Any
+    name: str
+
+    @property
+    def key(self) -> Hashable:
+        return (id(self.owner), self.name)
+
+    @property
+    def birth(self) -> int:
+        return current().birth(self.owner)
+
+
+@dataclass(eq=False)
+class Variable(_InObject):
+    owner: CellType
+
+    def get(self) -> Any:
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def set(self, state: Any) -> None:
+        self.owner.cell_contents = state
+        if state is UNBOUND:
+            del self.owner.cell_contents
+
+
+class Global(_InObject):
+    def get(self) -> Any:
+        try:
+            return self.owner[self.name]
+        except KeyError:
+            return UNBOUND
+
+    def set(self, state: Any) -> None:
+        self.owner[self.name] = state
+        if state is UNBOUND:
+            del self.owner[self.name]
+
+
+class Attribute(_InObject):
+    def get(self) -> Any:
+        return structures.attributes(self.owner).get(self.name, UNBOUND)
+
+    def set(self, state: Any) -> None:
+        if state is UNBOUND:
+            with contextlib.suppress(AttributeError):
+                object.__delattr__(self.owner, self.name)
+        else:
+            structures.set_attribute(self.owner, self.name, state)
+
+
+class Contents(_InObject):
+    """All of a list, dict or set. The state is its layout followed by its values."""
+
+    def get(self) -> tuple[Any, ...]:
+        layout, values = structures.split(self.owner)
+        return (layout, *values)
+
+    def set(self, state: tuple[Any, ...]) -> None:
+        structures.fill(self.owner, state[0], state[1:])
+
+
+def before_change(owner: object, attribute: str | None = None) -> None:
+    """Call this before changing a container's items, or one attribute of an object."""
+    trace, kind = current(), type(owner).__name__
+    if id(owner) in trace.allocations:
+        allocation = allocation_of(owner)
+        if allocation.links and type(owner).__qualname__ not in trace.plan.uncopied:
+            trace.plan.uncopied.add(type(owner).__qualname__)
+            raise Restart
+        allocation.require_unshared(f"a {kind}")
+    if structures.is_container(owner):
+        trace.touch(Contents(owner, kind) if attribute is None else Attribute(owner, attribute))
+    else:
+        require_local(owner)
+
+
+def require_local(owner: object) -> None:
+    """A change that cannot be rolled back is safe only in the region that made its object."""
+    trace = current()
+    if trace.scope.parent and trace.birth(owner) < trace.scope.start:
+        need = refuse(
+            f"this advances or changes a `{type(owner).__name__}` that was made outside the "
+            "branch or loop around it",
+            "index an array with a counter instead",
+        )
+        raise trace.make_static(trace.scope.site, need)

@@ -1,0 +1,1 @@
+"""The functions of NumPy, SciPy and the standard library, in terms of primitives."""

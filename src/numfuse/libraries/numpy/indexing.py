@@ -1,0 +1,222 @@
+"""`array[key]` and `array[key] = value`: reads the key, and does the part of it that is a view."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.values.broadcasting import broadcast_into
+from numfuse.frontend.values.convert import as_index, asarray, equal, require, traced, value_of
+from numfuse.frontend.values.lowerings import Unlowered, implements
+from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, Tracer, fresh
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import BOOL, INDEX
+from numfuse.libraries.numpy.conversions import python_number
+from numfuse.libraries.numpy.operands import example
+from numfuse.libraries.numpy.selection import Selection
+from numfuse.ops import build
+from numfuse.ops.views import Window
+
+_BEYOND_ANY_SIZE = 2**62
+_INVALID = (
+    "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or "
+    "boolean arrays are valid indices"
+)
+
+
+def position(index: Dim, size: Dim, axis: int = 0) -> Dim:
+    """An index, checked, and counted from the start if it is negative."""
+    inside = build.all_of(build.at_most(-size, index), build.at_most(index, size - 1))
+    message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
+    require(inside, IndexError, message, index, size)
+    return from_start(index, size)
+
+
+def from_start(index: Dim, size: Dim) -> Dim:
+    if dims.nonnegative(index):
+        return index
+    if dims.nonnegative(-1 - index):
+        return index + size
+    return build.select(build.apply("less", index, 0), index + size, index).dim
+
+
+def _bound(item: Any, size: Dim, low: Dim, high: Dim, is_lower: bool) -> Dim:
+    """One end of a slice. Where its sign is known, it is clamped only on its own side.
+
+    That spells the lengths of `x[1:]` and `x[:-1]` alike for a run-time size. The other clamp
+    would only move an empty slice.
+    """
+    index = as_index(item)
+    if isinstance(index, int):
+        index = min(max(index, -_BEYOND_ANY_SIZE), _BEYOND_ANY_SIZE)
+    end = from_start(index, size)
+    if dims.nonnegative(index) or dims.nonnegative(-1 - index):
+        return dims.maximum(end, low) if is_lower else dims.minimum(end, high)
+    return dims.minimum(dims.maximum(end, low), high)
+
+
+def _span(key: slice, size: Dim, is_rising: bool) -> tuple[Dim, Dim]:
+    """Where a slice starts, and the distance that it covers."""
+    low, high = (0, size) if is_rising else (-1, size - 1)
+    first, last = (key.start, key.stop) if is_rising else (key.stop, key.start)
+    lower = low if first is None else _bound(first, size, low, high, True)
+    upper = high if last is None else _bound(last, size, low, high, False)
+    return lower if is_rising else upper, dims.maximum(upper - lower, 0)
+
+
+def sliced(key: slice, size: Dim) -> tuple[Dim, Dim, Dim]:
+    """The start, step and length of a slice."""
+    step = 1 if key.step is None else as_index(key.step)
+    is_moving = build.any_of(build.at_most(1, step), build.at_most(step, -1))
+    require(is_moving, ValueError, "slice step cannot be zero")
+    step = dims.minimum(dims.maximum(step, -_BEYOND_ANY_SIZE), _BEYOND_ANY_SIZE)
+    if dims.nonnegative(step) or dims.nonnegative(-step):
+        start, distance = _span(key, size, dims.nonnegative(step))
+    else:
+        ways = zip(_span(key, size, True), _span(key, size, False), strict=True)
+        start, distance = (build.select(build.at_most(1, step), a, b).dim for a, b in ways)
+    stride = dims.maximum(dims.maximum(step, -step), 1)
+    return start, step, dims.maximum((distance + stride - 1) // stride, 0)
+
+
+def _entry(item: Any) -> Any:
+    """One part of a key as None, an ellipsis, a slice, a dimension, or an array's value."""
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if not isinstance(item, Tracer | bool | np.bool_ | list | tuple | range):
+        if not hasattr(item, "__index__"):
+            raise IndexError(_INVALID)
+        return operator.index(item)
+    found = traced(item)
+    if found.dtype.kind in "iu" and not found.ndim:
+        return as_index(found)
+    if found.dtype.kind in "biu":
+        return found.value
+    if 0 in found.dims and not isinstance(item, Traced):
+        return build.cast(found.value, INDEX)
+    raise IndexError(_INVALID)
+
+
+def _axes_used(entry: Any) -> int:
+    if isinstance(entry, Value) and entry.dtype == BOOL:
+        return entry.ndim
+    return int(entry is not None and entry is not ...)
+
+
+@dataclass
+class Key:
+    """A key that has been checked against an array."""
+
+    view: TracedArray  # What the integers and slices leave, with the axes for arrays first.
+    selection: Selection | None
+    is_element: bool
+    is_view: bool
+
+
+def _result_axis(entries: list[Any], skipped: int) -> int:
+    """Where the index arrays' axes go: in their place if they stand together, else first."""
+    places = [at for at, entry in enumerate(entries) if isinstance(entry, Value | int | dims.Expr)]
+    if places[-1] - places[0] >= len(places):
+        return 0
+    return sum(skipped if entry is ... else 1 for entry in entries[: places[0]])
+
+
+def parse(array: TracedArray, key: Any) -> Key:
+    parts = key if isinstance(key, tuple) else (key,)
+    entries = list(map(_entry, parts))
+    ellipses, used = sum(entry is ... for entry in entries), sum(map(_axes_used, entries))
+    if ellipses > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if used > array.ndim:
+        raise IndexError(
+            f"too many indices for array: array is {array.ndim}-dimensional, "
+            f"but {used} were indexed"
+        )
+    arrays = [entry for entry in entries if isinstance(entry, Value)]
+    leading = sum(max(_axes_used(entry), 1) for entry in arrays)
+    selected: list[Dim] = []
+    kept: list[Dim] = []
+    index: list[Dim] = []
+    axes = []
+    for entry in entries if ellipses else [*entries, ...]:
+        sizes = array.dims[len(index) :]
+        if entry is None:
+            kept.append(1)
+        elif isinstance(entry, Value):
+            axes.append(len(index))
+            for size in sizes[: _axes_used(entry)]:
+                index.append(dims.axis(len(selected)))
+                selected.append(size)
+            selected += [1] * (not _axes_used(entry))
+        elif entry is ... or isinstance(entry, slice):
+            for size in sizes[: array.ndim - used if entry is ... else 1]:
+                start, step, length = (0, 1, size) if entry is ... else sliced(entry, size)
+                index.append(start + step * dims.axis(leading + len(kept)))
+                kept.append(length)
+        else:
+            index.append(position(entry, sizes[0], len(index)))
+    view = array.windowed(Window.of([*selected, *kept], index))
+    if arrays:
+        place = _result_axis(entries, array.ndim - used)
+        return Key(view, Selection(view, arrays, axes, place), False, False)
+    is_view = not any(isinstance(part, TracedArray) for part in parts)
+    return Key(view, None, not view.ndim and not ellipses, is_view)
+
+
+@implements(operator.getitem)
+def get_item(array: Any, key: Any, /) -> Any:
+    if not isinstance(array, Traced):
+        raise Unlowered
+    if array.is_python:
+        raise TypeError(f"'{array.python_type.__name__}' object is not subscriptable")
+    found = parse(asarray(array), key)
+    if found.selection:
+        return found.selection.read()
+    if found.is_element:
+        return TracedScalar(found.view.value)
+    return found.view if found.is_view else fresh(found.view.value, found.view.order)
+
+
+def assign(target: TracedArray, item: Any) -> None:
+    """As `target[...] = item`."""
+    if isinstance(item, TracedArray) and (item.cell, item.steps) == (target.cell, target.steps):
+        if target.writeable:  # The second half of `x[key] += y`.
+            return
+    if isinstance(item, TracedScalar) and target.dtype.kind == "i":
+        # NumPy gives its own scalars to signed integers by way of `int`, which checks the range.
+        if item.dtype.kind in "iuf" and not np.can_cast(item.dtype, target.dtype):
+            item = python_number(item.value)
+    if isinstance(item, np.generic):
+        converted = np.empty((), target.dtype)
+        converted[()] = item
+        item = converted[()]
+    value = value_of(item, target.dtype)
+    if isinstance(item, list | tuple) and value.ndim > target.ndim:
+        raise ValueError("setting an array element with a sequence")
+    target.write(broadcast_into(value, target.dims))
+
+
+@implements(operator.setitem)
+def set_item(array: Any, key: Any, item: Any, /) -> None:
+    if not isinstance(array, Traced):
+        raise Unlowered
+    if not isinstance(array, TracedArray):
+        raise TypeError(f"'{array.python_type.__name__}' object does not support item assignment")
+    if not array.writeable:
+        raise ValueError("assignment destination is read-only")
+    found = parse(array, key)
+    if found.selection:
+        found.selection.write(value_of(item, array.dtype))
+        return
+    if found.is_element and isinstance(item, TracedArray | list | tuple):
+        np.empty(1, array.dtype)[0] = example(item)  # NumPy's versions differ on what fits.
+        if not isinstance(item, TracedArray):
+            raise Unlowered  # A bool element takes the truth of the list.
+        source = item.value
+        require(equal(source.type.size, 1), ValueError, "setting an array element with a sequence")
+    assign(found.view, item)

@@ -1,0 +1,170 @@
+"""SciPy's solvers and factorisations of one square matrix. Other uses stay in Python.
+
+The `overwrite_` arguments permit changing an operand, and do not promise to.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.values.convert import adopt, asarray, fit, value_of
+from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
+from numfuse.frontend.values.tracers import TracedArray, fresh
+from numfuse.ir.graph import Value
+from numfuse.ir.types import INDEX, DType
+from numfuse.libraries.numpy.linear_systems import as_columns, cholesky_factor, zero_pivots
+from numfuse.libraries.numpy.matrix_operands import forbid, in_double, require_finite, square
+from numfuse.libraries.numpy.operands import FLOAT32, require_all, static
+from numfuse.ops import build
+from numfuse.ops.build import repeat
+from numfuse.ops.factorisations import LU, TriangularSolve
+from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.rules import matrices
+from numfuse.ops.rules.matrices import conjugate, results_of
+
+
+class _System:
+    """A matrix, and perhaps a right-hand side, in double precision."""
+
+    def __init__(self, a: Any, b: Any, check_finite: Any) -> None:
+        arrays = [asarray(item) for item in (a, b) if item is not None]
+        is_plain = arrays[0].ndim == 2 and arrays[-1].ndim in (1, 2)
+        if not is_plain or any(array.dtype.itemsize < 4 for array in arrays):
+            raise Unlowered
+        self.dtype: DType = np.result_type(FLOAT32, *(array.dtype for array in arrays))
+        self.is_vector = arrays[-1].ndim == 1
+        values = [in_double(array, self.dtype) for array in arrays]
+        for value in values if static(check_finite) else ():
+            require_finite(value, "array must not contain infs or NaNs", ValueError)
+        self.a, right = square(values[0]), as_columns(values[-1])
+        self.b = fit(right, (self.a.shape[0], right.shape[1]), "incompatible dimensions")
+
+    def result(self, value: Value) -> TracedArray:
+        value = build.reshape(value, value.shape[:1]) if self.is_vector else value
+        return fresh(build.cast(value, self.dtype), layout_known=False)
+
+
+def _oriented(a: Value, trans: Any) -> tuple[Value, bool]:
+    """The matrix that `trans=` asks for, and whether it is still to be transposed."""
+    form = {"N": 0, "T": 1, "C": 2}.get(static(trans), static(trans))
+    if form not in (0, 1, 2):
+        raise ValueError("trans must be 0, 1 or 2")
+    return conjugate(a) if form == 2 else a, form != 0
+
+
+@implements_once_imported("scipy.linalg", "solve_triangular")
+def _solve_triangular(
+    a: Any,
+    b: Any,
+    trans: Any = 0,
+    lower: Any = False,
+    unit_diagonal: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+) -> Any:
+    system = _System(a, b, check_finite)
+    matrix, transposed = _oriented(system.a, trans)
+    op = TriangularSolve(bool(static(lower)), bool(static(unit_diagonal)), transposed)
+    if not op.unit:
+        forbid(build.apply("equal", matrices.diagonal(matrix), 0), "singular matrix")
+    return system.result(op(matrix, system.b))
+
+
+@implements_once_imported("scipy.linalg", "cholesky")
+def _cholesky(
+    a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
+) -> Any:
+    system = _System(a, None, check_finite)
+    return system.result(cholesky_factor(system.a, not static(lower)))
+
+
+@implements_once_imported("scipy.linalg", "cho_factor")
+def _cho_factor(
+    a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
+) -> Any:
+    system, lower = _System(a, None, check_finite), static(lower)
+    factor = cholesky_factor(system.a, not lower)
+    # From 1.18 on, SciPy clears the other triangle and gives `lower` back as an array.
+    sample, side = sys.modules["scipy.linalg"].cho_factor(np.eye(2) + 1, lower)
+    if sample.all():
+        untouched = matrices.where_row_is("less" if lower else "greater", system.a)
+        factor = build.select(untouched, system.a, factor)
+    return system.result(factor), adopt(side)
+
+
+def _by_cholesky(factor: Value, lower: bool, b: Value) -> Value:
+    first, second = (factor, conjugate(factor)) if lower else (conjugate(factor), factor)
+    halfway = TriangularSolve(lower, transposed=not lower)(first, b)
+    return TriangularSolve(lower, transposed=lower)(second, halfway)
+
+
+@implements_once_imported("scipy.linalg", "cho_solve")
+def _cho_solve(c_and_lower: Any, b: Any, overwrite_b: Any = False, check_finite: Any = True) -> Any:
+    factor, lower = c_and_lower
+    system = _System(factor, b, check_finite)
+    return system.result(_by_cholesky(system.a, bool(static(lower)), system.b))
+
+
+@implements_once_imported("scipy.linalg", "solve")
+def _solve(
+    a: Any,
+    b: Any,
+    lower: Any = False,
+    overwrite_a: Any = False,
+    overwrite_b: Any = False,
+    check_finite: Any = True,
+    assume_a: Any = None,
+    transposed: Any = False,
+) -> Any:
+    is_definite = assume_a in ("pos", "positive definite")
+    if static(transposed) or not (is_definite or assume_a in (None, "gen", "general")):
+        raise Unlowered
+    system, lower = _System(a, b, check_finite), bool(static(lower))
+    if is_definite:
+        return system.result(_by_cholesky(cholesky_factor(system.a, not lower), lower, system.b))
+    forbid(zero_pivots(system.a), "Matrix is singular.")
+    return system.result(matrices.solve(system.a, system.b))
+
+
+@implements_once_imported("scipy.linalg", "lu_factor")
+def _lu_factor(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Any:
+    if len(set(asarray(a).dims)) != 1:
+        raise Unlowered
+    system = _System(a, None, check_finite)
+    factors, pivots, _ = results_of(LU(), system.a)
+    return system.result(factors), fresh(build.cast(pivots, np.dtype(np.int32)))
+
+
+def _row_order(pivots: Value) -> Value:
+    """The result of swapping each row in turn with its pivot."""
+
+    def swap(row: Value, order: Value) -> Sequence[Value]:
+        pivot = Gather()(pivots, row)
+        halfway = Scatter()(order, Gather()(order, pivot), row)
+        return [Scatter()(halfway, Gather()(order, row), pivot)]
+
+    return repeat(pivots.shape[0], [build.iota(pivots.shape, 0)], swap)[0]
+
+
+@implements_once_imported("scipy.linalg", "lu_solve")
+def _lu_solve(
+    lu_and_piv: Any, b: Any, trans: Any = 0, overwrite_b: Any = False, check_finite: Any = True
+) -> Any:
+    system = _System(lu_and_piv[0], b, check_finite=False)
+    if static(check_finite):
+        require_finite(system.b, "array must not contain infs or NaNs", ValueError)
+    pivots = fit(
+        value_of(lu_and_piv[1], INDEX), system.a.shape[:1], "expected a pivot for each row"
+    )
+    inside = (fresh(pivots) >= 0) & (fresh(pivots) < fresh(pivots).size)
+    require_all(inside, ValueError, "a pivot is out of range")
+    order, (factors, transposed) = _row_order(pivots), _oriented(system.a, trans)
+    if not transposed:
+        return system.result(matrices.substitute(factors, Gather()(system.b, order)))
+    halfway = TriangularSolve(lower=False, transposed=True)(factors, system.b)
+    shuffled = TriangularSolve(lower=True, unit=True, transposed=True)(factors, halfway)
+    return system.result(Scatter()(build.zeros(shuffled.type), shuffled, order))

@@ -1,0 +1,1 @@
+"""The loop IR: a program as steps over slots and scalars."""

@@ -1,0 +1,392 @@
+"""A program as steps over slots and scalars. Kernels say what to compute, but not in what order."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape, Symbol
+from numfuse.ir.graph import Node, Value
+from numfuse.loops.ir.expressions import (
+    Expression,
+    Indirect,
+    Literal,
+    Load,
+    Place,
+    Rewriter,
+    Scalar,
+    Slot,
+    cost,
+    dims_in,
+    ordered,
+)
+from numfuse.loops.ir.reasons import Apart, Stored
+from numfuse.ops.routines import Routine
+
+
+class Origin(NamedTuple):
+    """What a store is for. Origins, here and in steps, change no code: only reports read them."""
+
+    node: Node | None
+    reason: Stored
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value`, or with `combine`, its reduction over the nest's reduced axes.
+
+    With `label`, it writes the smallest label among the first NaNs or else the extreme values.
+    An alarm writes only where its value is true, so any number of points may share its place.
+    """
+
+    place: Place
+    value: Expression
+    combine: str | None = None
+    label: Expression | None = None
+    is_alarm: bool = False
+    origin: Origin | None = field(default=None, compare=False)
+
+    @property
+    def changes_nothing(self) -> bool:
+        if self.combine or not isinstance(self.value, Load):
+            return False
+        source = self.value.place
+        return source.slot is self.place.slot and source.offset == self.place.offset
+
+    def rewritten(self, rewriter: Rewriter) -> Store:
+        label = self.label and rewriter.expression(self.label)
+        value = rewriter.expression(self.value)
+        place = rewriter.place(self.place)
+        return Store(place, value, self.combine, label, self.is_alarm, self.origin)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Stores at every point of a box. At each point, all loads come before all stores.
+
+    Points are independent, except that those which differ only along `serial` axes run in C order.
+    """
+
+    sizes: Shape
+    stores: tuple[Store, ...]
+    reduced: frozenset[int] = frozenset()
+    serial: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def expressions(self) -> list[Expression]:
+        roots = []
+        for store in self.stores:
+            roots += [store.value, *(symbol.expression for symbol in store.place.indirections)]
+            roots += [store.label] if store.label else []
+        return ordered(roots)
+
+    @functools.cached_property
+    def loads(self) -> list[Place]:
+        return [node.place for node in self.expressions if isinstance(node, Load)]
+
+    @functools.cached_property
+    def places(self) -> list[Place]:
+        return [*self.loads, *(store.place for store in self.stores)]
+
+    @functools.cached_property
+    def indexes(self) -> list[Dim]:
+        """Every offset and position."""
+        return [*dims_in(self.expressions), *(store.place.offset for store in self.stores)]
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """Of one point."""
+        return sum(map(cost, self.expressions)) + len(self.stores)
+
+    @property
+    def work(self) -> Dim:
+        return dims.product(self.sizes) * self.cost
+
+    @functools.cached_property
+    def inputs(self) -> list[Symbol]:
+        """The scalars that it needs from outside."""
+        found = [symbol for dim in (*self.sizes, *self.indexes) for symbol in dims.symbols(dim)]
+        found += [node.value for node in self.expressions if isinstance(node, Scalar)]
+        inner = Indirect | dims.Placeholder
+        return [symbol for symbol in dict.fromkeys(found) if not isinstance(symbol, inner)]
+
+    def rewritten(self, rewriter: Rewriter, sizes: Shape | None = None) -> Nest:
+        stores = tuple(store.rewritten(rewriter) for store in self.stores)
+        return Nest(self.sizes if sizes is None else sizes, stores, self.reduced, self.serial)
+
+    def with_stores(self, stores: Iterable[Store]) -> Nest:
+        return dataclasses.replace(self, stores=tuple(stores))
+
+    def made_for(self, origin: Origin) -> Nest:
+        return self.with_stores(dataclasses.replace(store, origin=origin) for store in self.stores)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Nests that run in order. They share `depth` leading axes, whose rows are independent.
+
+    Nothing outside the kernel uses its `scratch`, so only the rows in progress need memory.
+    """
+
+    nests: tuple[Nest, ...]
+    depth: int = 0
+    scratch: tuple[Slot, ...] = ()
+    origin: Node | None = field(default=None, compare=False)  # The loop that it was made from.
+    # The later operations that it could not take in.
+    refusals: tuple[tuple[Node | None, Apart], ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Assign:
+    value: Value
+    expression: Expression
+    is_hidden: bool = False  # An integer that a later optimiser must not reason about.
+
+
+@dataclass(frozen=True)
+class Product:
+    """A matrix product. Its operands are affine in the axes (batch..., row, column) of each."""
+
+    shape: Shape
+    depth: Dim
+    left: Place
+    right: Place
+    result: Slot
+    epilogue: Nest | None = None  # Over all of `shape`. It may rewrite the result in place.
+    layout: Dim | None = None  # Each element's offset, if not in C order. Rows are contiguous.
+    origin: Node | None = field(default=None, compare=False)
+
+    @property
+    def output(self) -> Place:
+        if self.layout is not None:
+            return Place.flat(self.result, self.layout)
+        index = tuple(0 if size == 1 else dims.axis(axis) for axis, size in enumerate(self.shape))
+        return Place(self.result, self.shape, index)
+
+
+@dataclass(frozen=True)
+class RoutineCall:
+    """A `Routine` on `count` items. The slots are those of its operands, then of its results."""
+
+    op: Routine
+    count: Dim
+    slots: tuple[Slot, ...]
+    item_shapes: tuple[Shape, ...]
+    origin: Node | None = field(default=None, compare=False)
+
+    @property
+    def work(self) -> Dim:
+        """Roughly, in the units of `Nest.cost`."""
+        item = self.item_shapes[0]
+        for_each_element = item[-1] + 4 if len(item) == 2 else 16
+        return self.count * sum(map(dims.product, self.item_shapes)) * for_each_element
+
+
+@dataclass(frozen=True)
+class Reserve:
+    """Makes room in a slot for an array of this shape, and keeps the first `kept` elements."""
+
+    slot: Slot
+    shape: Shape
+    kept: Dim = 0
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Has the caller make the array for a result of run-time size, and points a slot at it."""
+
+    slot: Slot
+    shape: Shape
+    result: int
+
+
+@dataclass(frozen=True)
+class Swap:
+    first: Slot
+    second: Slot
+
+
+@dataclass(frozen=True)
+class Unwind:
+    """Hands the host a node's frame state, in a call that ends there: see `ir.exits`."""
+
+    node: Node
+    operands: tuple[Expression | Slot, ...]
+    block: Block  # It runs first, and computes the arrays that are not stored anyway.
+    reads: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Runs a `HostCall`, or raises a `Check`'s error unless `unless` holds.
+
+    An array operand is a slot. Each result slot is pointed at memory that lasts until the next
+    host call. A check with a `fallback` leaves the raising to that: see `passes.hoisting`.
+    """
+
+    node: Node
+    operands: tuple[Expression | Slot, ...]
+    results: tuple[Slot, ...] = ()
+    unless: Expression | None = None
+    exit: Unwind | None = None
+    fallback: Block | None = None
+
+
+@dataclass(eq=False)
+class Block:
+    steps: list[Step] = field(default_factory=list)
+    scalars: list[Expression] = field(default_factory=list)  # What it yields.
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Expression
+    sides: tuple[Block, Block]
+    results: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A `Loop`. `initial` and what the body yields are the condition, then the carried scalars."""
+
+    count: Dim
+    index: Value
+    initial: tuple[Expression, ...]
+    carried: tuple[Value, ...]
+    body: Block
+    results: tuple[Value, ...]
+    slots: tuple[Slot, ...] = ()  # Those whose contents pass from one iteration to the next.
+    origin: Node | None = field(default=None, compare=False)
+    exit: Unwind | None = None  # For Ctrl-C, ahead of an iteration.
+
+    @property
+    def runs_through(self) -> bool:
+        """Whether only its count ends it."""
+        conditions = self.initial[0], self.body.scalars[0]
+        return all(isinstance(item, Literal) and item.value for item in conditions)
+
+
+Step: TypeAlias = (
+    Kernel | Assign | Product | RoutineCall | Reserve | Allocate | Swap | Callback | Branch | Repeat
+)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """At the end, the array in a slot must be in this one of the call's arrays."""
+
+    slot: Slot
+    shape: Shape
+    home: int
+
+
+@dataclass(eq=False)
+class Program:
+    body: Block
+    deliveries: list[Delivery]
+    objects: list[object]  # The constants that every call's table of Python objects starts with.
+    argument_count: int  # The call's arrays after these are new, and start with nothing in them.
+
+
+def blocks_of(step: Step) -> Sequence[Block]:
+    if isinstance(step, Repeat):
+        return [step.body]
+    return step.sides if isinstance(step, Branch) else []
+
+
+def walk(block: Block) -> Iterator[Step]:
+    for step in block.steps:
+        yield step
+        for inner in blocks_of(step):
+            yield from walk(inner)
+
+
+def exit_of(step: Step) -> Unwind | None:
+    return step.exit if isinstance(step, Callback | Repeat) else None
+
+
+def cold_blocks_of(step: Step) -> list[Block]:
+    """The blocks that only a call which is ending runs. Passes and reports leave them alone."""
+    fallback, exit = step.fallback if isinstance(step, Callback) else None, exit_of(step)
+    return [block for block in (fallback, exit and exit.block) if block]
+
+
+def walk_with_cold(block: Block) -> Iterator[Step]:
+    for step in block.steps:
+        yield step
+        for inner in (*blocks_of(step), *cold_blocks_of(step)):
+            yield from walk_with_cold(inner)
+
+
+def nests_of(step: Step) -> Sequence[Nest]:
+    if isinstance(step, Product):
+        return [step.epilogue] if step.epilogue else []
+    return step.nests if isinstance(step, Kernel) else []
+
+
+def slots_of(step: Step) -> list[Slot]:
+    """The slots that a step itself touches, without those of its blocks."""
+    found = [place.slot for nest in nests_of(step) for place in nest.places]
+    match step:
+        case Assign(_, expression):
+            found += [node.place.slot for node in ordered([expression]) if isinstance(node, Load)]
+        case Product():
+            found += [step.left.slot, step.right.slot, step.result]
+        case RoutineCall():
+            found += step.slots
+        case Reserve(slot) | Allocate(slot):
+            found.append(slot)
+        case Swap(first, second):
+            found += [first, second]
+        case Callback():
+            found += [item for item in (*step.operands, *step.results) if isinstance(item, Slot)]
+        case Repeat():
+            found += step.slots
+    if exit := exit_of(step):
+        found += exit.reads
+    if isinstance(step, Callback) and step.fallback:
+        found += (slot for inner in walk(step.fallback) for slot in slots_of(inner))
+    return list(dict.fromkeys(found))
+
+
+def written_slots(step: Step) -> set[Slot]:
+    """The slots that a step or its blocks may change."""
+    if isinstance(step, Kernel | Product | Assign):
+        stored = {store.place.slot for nest in nests_of(step) for store in nest.stores}
+        return stored | {step.result} if isinstance(step, Product) else stored
+    inner = (item for block in blocks_of(step) for item in block.steps)
+    return set(slots_of(step)).union(*map(written_slots, inner))
+
+
+def slot_users(block: Block) -> Counter[Slot]:
+    """How many steps use each slot, other than to make room in it."""
+    steps = (step for step in walk(block) if not isinstance(step, Reserve))
+    return Counter(slot for step in steps for slot in slots_of(step))
+
+
+def program_users(program: Program) -> Counter[Slot]:
+    """As `slot_users`, with a delivery counting as a use."""
+    return slot_users(program.body) + Counter(delivery.slot for delivery in program.deliveries)
+
+
+def private_slots(loop: Repeat, users: Counter[Slot]) -> list[Slot]:
+    """The temporaries of a loop's body, which no iteration passes on."""
+    own = (slot for slot, count in slot_users(loop.body).items() if count == users[slot])
+    return [slot for slot in own if slot.writable and slot.home is None]
+
+
+def is_scalar_code(step: Step) -> bool:
+    """Whether a step handles single elements, with no loop of its own."""
+    return isinstance(step, Assign) or (isinstance(step, Kernel) and not step.nests[0].sizes)
+
+
+def kernel_count(program: Program) -> int:
+    loops = (
+        step for step in walk(program.body) if isinstance(step, Kernel | Product | RoutineCall)
+    )
+    return sum(not is_scalar_code(step) for step in loops)

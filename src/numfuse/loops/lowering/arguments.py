@@ -1,0 +1,133 @@
+"""Plans how a program stores only to those elements of an argument that NumPy would write.
+
+Each version of an argument (see `loops.lowering.versions`) is made in place, in the argument's own
+memory. An element that a version passes on is then never stored: `in_place.py` sees to that.
+
+Where that fails or would be slow, as for a stencil in a loop, a version is *moved* to other memory.
+The graph is then lowered again with that argument *isolated*: the program works from a snapshot of
+it, and at the end stores the elements that differ from the snapshot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Graph, Node, Value
+from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.lowering.fusion import Fusion, offset_of, prefix_source
+from numfuse.loops.lowering.versions import Flow, is_partial, reachable
+from numfuse.ops.control import Loop
+from numfuse.ops.effects import HostCall
+from numfuse.ops.indexing import Scatter
+from numfuse.ops.views import Reshape, Update, View
+from numfuse.passes import windows
+
+
+class Arguments:
+    """Arguments are known by their positions, or *homes*."""
+
+    def __init__(self, graph: Graph, fusion: Fusion, isolated: Collection[int]) -> None:
+        self.isolated = isolated
+        self.moved: set[int] = set()
+        self.vacated: set[Value] = set()  # Versions that were copied out, to make way for the next.
+        # An update whose operand is an edited copy of its window stores what differs from this.
+        self.originals: dict[Node, Value] = {}
+        self.pinned: set[Value] = set()  # The same views. Their slots are never passed on.
+        self.repeated: set[Node] = set()  # The nodes inside loops.
+        self._homes: dict[Value, set[int]] = {}
+        self._fusion = fusion
+        if graph.writes:
+            self._elements, self._bits = Flow(graph, False), Flow(graph, True)
+            for result, home in graph.writes.items():
+                if home not in isolated:
+                    self._plan(home, graph.parameters[home], graph.results[result])
+            for node in graph.walk():
+                if isinstance(node.op, Loop) and node not in self.repeated:
+                    self.repeated.update(node.regions[0].walk())
+
+    def homes(self, value: Value, heir: Value | None = None) -> set[int]:
+        """The arguments that the value is a version of, and passes on to `heir`."""
+        own = self._homes.get(value, set())
+        return own & self._homes.get(heir, set()) if heir else own
+
+    def _plan(self, home: int, parameter: Value, result: Value) -> None:
+        versions = self._elements.versions(parameter, result)
+        for value in set(self._bits.versions(parameter, result)).difference(versions):
+            if is_partial(value) and value.dtype != parameter.dtype:
+                self.moved.add(home)  # It is written through a view with another item size.
+        for value in versions:
+            self._homes.setdefault(value, set()).add(home)
+        pieces = self._bits.descendants(parameter).difference(versions)
+        for node in dict.fromkeys(value.producer for value in versions):
+            match node:
+                case Node(HostCall()):
+                    self.moved.add(home)
+                case Node(Loop(), [_, _, *initial]):
+                    self._store(home, *initial)
+                case Node(Update() | Scatter() as op, [base, *_]):
+                    self._store(home, base)
+                    if isinstance(op, Update) and op.combine == "set":
+                        self._find_original(home, node, op, pieces)
+
+    def _store(self, home: int, *operands: Value) -> None:
+        """A version that is to be taken over has to be in memory first."""
+        for value in map(prefix_source, operands):
+            if home in self.homes(value):
+                self._fusion.store(value, Stored.ASSIGNMENT)
+
+    def _find_original(self, home: int, node: Node, op: Update, pieces: set[Value]) -> None:
+        """In `row = a[i].copy(); edit(row); a[i] = row`, find the view that `row` started as."""
+        base, update = node.operands
+        sources = self._bits.ancestors(update, pieces)
+        for view in sources:
+            if not _starts_alike(view, base, op):
+                continue
+            path = reachable([view], lambda old: set(self._bits.heirs[old]).intersection(sources))
+            plain = self._elements.descendants(view)
+            edits = list(filter(is_partial, path))
+            if not edits or (all(map(self._fusion.is_inlined, path)) and plain.issuperset(edits)):
+                continue  # The update's own expression shows what it keeps.
+            if _is_same_window(view, base, op) and view.region in (update.region, base.region):
+                self._fusion.store(view, Stored.SNAPSHOT)
+                self.originals[node] = view
+                self.pinned.add(view)
+            else:
+                self.moved.add(home)
+
+
+def _starts_alike(value: Value, base: Value, update: Update) -> bool:
+    """Whether this is a view of the base with the size and the first element of the window."""
+    match value.producer:
+        case Node(View() as view, [source]) if value.type.size == dims.product(update.shape):
+            start = offset_of(source.shape, view.window.start)
+            if start != offset_of(base.shape, update.window.start):
+                return False
+        case _:
+            return False
+    while _unshaped(base) is not _unshaped(source):
+        match base.producer:
+            case Node(Update() as earlier, [base, _]):
+                if not windows.are_disjoint(earlier.window, update.window):
+                    return False
+            case _:
+                return False
+    return True
+
+
+def _unshaped(value: Value) -> Value:
+    match value.producer:
+        case Node(Reshape(), [source]):
+            return source
+        case Node(View() as view, [source]) if windows.is_reshape(view.window, source.shape):
+            return _unshaped(source)
+    return value
+
+
+def _is_same_window(view: Value, base: Value, update: Update) -> bool:
+    """Whether the view has the elements of the update's window, in the same order."""
+    assert view.producer and isinstance(view.producer.op, View)
+    op = view.producer.op
+    window = op.window if op.shape == update.shape else windows.reshaped(op.window, update.shape)
+    own = window and offset_of(view.producer.operands[0].shape, window.index)
+    return own == offset_of(base.shape, update.index)

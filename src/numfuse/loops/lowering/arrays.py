@@ -1,0 +1,175 @@
+"""Lowers the nodes that make one stored value, in place wherever that is safe."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Node, Value
+from numfuse.loops.ir.expressions import (
+    Load,
+    Place,
+    Slot,
+    stride,
+)
+from numfuse.loops.ir.program import Assign, Nest, Product
+from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.lowering import stages
+from numfuse.loops.lowering.epilogues import with_epilogue
+from numfuse.loops.lowering.fusion import is_library_product, static_size
+from numfuse.loops.lowering.in_place import lower_version
+from numfuse.loops.lowering.scope import Scope, fits, is_undefined, new_slot
+from numfuse.ops.build import slice_window
+from numfuse.ops.indexing import Scatter
+from numfuse.ops.reductions import Accumulate, MatMul, Reduce
+from numfuse.ops.views import Concatenate, Update
+
+_MOST_SERIAL_COST = 12  # So much work is done in the time that each step waits for the last.
+
+
+def lower_value(scope: Scope, node: Node) -> None:
+    value = node.result
+    if homes := scope.arguments.homes(value):
+        if slot := lower_version(scope, node):
+            scope.bind(value, slot)
+            return
+        scope.arguments.moved |= homes
+    match node.op:
+        case Update() | Scatter():
+            slot = _modify(scope, node)
+        case Concatenate(axis):
+            slot = _concatenate(scope, node, axis)
+        case MatMul() if is_library_product(node):
+            left, right = (_strided(scope, operand) for operand in node.operands)
+            slot = scope.fresh(value)
+            depth = node.operands[0].shape[-1]
+            product = Product(value.shape, depth, left, right, slot, origin=node)
+            scope.steps.append(_with_batch_as_rows(product))
+        case Accumulate():
+            slot = scope.fresh(value)
+            scope.run(*stages.accumulation(scope.elements, node, slot))
+        case Reduce(in_order=True) if stages.is_reduction(node):
+            slot = _fold(scope, node)
+        case _ if not value.ndim and not stages.is_reduction(node):
+            scope.steps.append(Assign(value, scope.elements.compute(node, ())))
+            return
+        case _:
+            slot = _evaluate(scope, node)
+    scope.bind(value, slot)
+
+
+def _evaluate(scope: Scope, node: Node) -> Slot:
+    """Prefer a product that was just made, then the value's destination, then a dying operand."""
+    value, model = node.result, new_slot(node.result.type)
+    nest = stages.evaluation(scope.elements, node, model)
+    (store,) = nest.stores
+
+    def into(slot: Slot) -> Nest:
+        place = dataclasses.replace(store.place, slot=slot)
+        return nest.with_stores([dataclasses.replace(store, place=place)])
+
+    def can_overwrite(slot: Slot) -> bool:
+        is_alike = fits(slot, model) and scope.owners[slot].type.size == value.type.size
+        return is_alike and stages.is_safe_in_place(into(slot))
+
+    dying = scope.dying(node)
+    last = scope.steps[-1] if scope.steps else None
+    if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
+        fused = with_epilogue(last, into(last.result).made_for(scope.origin()))
+        if fused is not None:
+            scope.steps[-1] = fused
+            return last.result
+    slot = scope.wishes.get(value)
+    if slot and slot not in dying and fits(slot, model) and scope.is_released(slot):
+        scope.reserve(slot, value.shape)
+    elif not (slot and slot in dying and can_overwrite(slot)):
+        # A result of run-time size is better off in the array that the caller makes for it.
+        reusable = [] if model.size is None and value in scope.region.results else list(dying)
+        spare = (item for item in reusable if item not in scope.spoken_for and can_overwrite(item))
+        slot = next(spare, None) or scope.fresh(value)
+    scope.run(into(slot))
+    return slot
+
+
+def _fold(scope: Scope, node: Node) -> Slot:
+    """A serial inner loop has no vectors, so costly terms are stored first, by a loop that has."""
+    (operand,), slot = node.operands, scope.fresh(node.result)
+    start, steps = stages.fold(node, slot, functools.partial(scope.elements.at, operand))
+    if len(steps.sizes) - 1 in steps.serial and steps.cost > _MOST_SERIAL_COST:
+        terms = scope.in_memory(operand)
+        start, steps = stages.fold(node, slot, lambda at: Load(Place(terms, operand.shape, at)))
+    scope.run(start, steps)
+    return slot
+
+
+def _with_batch_as_rows(product: Product) -> Product:
+    """Stack the left matrices that share a right one, as far as their rows are evenly spaced."""
+    while len(product.shape) > 2:
+        *batch, count, rows, columns = product.shape
+        axis, left = len(batch), product.left.offset
+        matrix_step, row_step = stride(left, axis), stride(left, axis + 1)
+        assert row_step is not None
+        is_even = 1 in (count, rows) or matrix_step == rows * row_step
+        if not is_even or stride(product.right.offset, axis) != 0:
+            break
+        outer, row, column = map(dims.axis, range(axis)), dims.axis(axis), dims.axis(axis + 1)
+        axes: Shape = (*outer, 0, row, column)
+        left_axes = (*axes[:axis], row, 0, column) if rows == 1 else axes
+        product = dataclasses.replace(
+            product,
+            shape=(*batch, count * rows, columns),
+            left=Place.flat(product.left.slot, dims.fill(left, "i", left_axes)),
+            right=Place.flat(product.right.slot, dims.fill(product.right.offset, "i", axes)),
+        )
+    return product
+
+
+def _strided(scope: Scope, value: Value) -> Place:
+    index = tuple(0 if size == 1 else dims.axis(at) for at, size in enumerate(value.shape))
+    element = scope.elements.at(value, index)
+    if isinstance(element, Load) and not element.operands:
+        steps = [stride(element.place.offset, axis) for axis in range(value.ndim)]
+        if None not in steps:
+            return element.place
+    return Place(scope.in_memory(value), value.shape, index)
+
+
+def _modify(scope: Scope, node: Node) -> Slot:
+    base, elements = node.operands[0], scope.elements
+    slot = scope.takeable(base, new_slot(base.type))
+    if slot and stages.is_safe_in_place(nest := stages.modification(elements, node, slot)):
+        scope.run(nest)
+        return slot
+    if (rim := stages.rim(node)) is not None:
+        # Writing all of a second array takes one pass, where setting the update aside takes two.
+        slot = scope.fresh(node.result)
+        if not is_undefined(base):
+            parts = (stages.copy(elements, base, slot, part) for part in rim)
+            scope.run(*parts, origin=scope.origin(Stored.STILL_NEEDED))
+    elif slot:
+        elements = scope.set_aside(node.operands[1:], slot)
+    else:
+        slot = scope.fill(scope.fresh(node.result), base, Stored.STILL_NEEDED)
+    scope.run(stages.modification(elements, node, slot))
+    return slot
+
+
+def _concatenate(scope: Scope, node: Node, axis: int) -> Slot:
+    result, parts, elements = node.result, list(node.operands), scope.elements
+    start: Dim = 0
+    can_append = axis == 0 and static_size(result.shape) is None
+    slot = scope.takeable(parts[0], Slot(result.dtype, None)) if can_append else None
+    if slot:
+        first = parts.pop(0)
+        elements, start = scope.set_aside(parts, slot), first.shape[0]
+        scope.reserve(slot, result.shape, first.type.size)
+    else:
+        slot = scope.fresh(result)
+    for part in parts:
+        window = slice_window(result.shape, axis, start, part.shape[axis])
+        if not is_undefined(part):
+            scope.run(stages.placement(elements, part, slot, result.shape, window))
+        start = start + part.shape[axis]
+    return slot

@@ -1,0 +1,261 @@
+"""Lowers a graph to a program: its regions, its callbacks, and the arrays of the call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.graph import Graph, Node, Value
+from numfuse.loops.ir.expressions import Slot, machine_dtype
+from numfuse.loops.ir.program import (
+    Allocate,
+    Block,
+    Branch,
+    Callback,
+    Delivery,
+    Program,
+    Repeat,
+    RoutineCall,
+)
+from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.lowering.arguments import Arguments
+from numfuse.loops.lowering.arrays import lower_value
+from numfuse.loops.lowering.elements import Elements
+from numfuse.loops.lowering.epilogues import attach_epilogues
+from numfuse.loops.lowering.fusion import Fusion, prefix_source, static_size
+from numfuse.loops.lowering.in_place import store_changes
+from numfuse.loops.lowering.scope import Scope, new_slot
+from numfuse.loops.passes.alarms import negated
+from numfuse.loops.passes.destinations import redirect_products
+from numfuse.loops.passes.grouping import group
+from numfuse.loops.passes.interchange import interchange
+from numfuse.loops.passes.parallelisation import lift
+from numfuse.loops.passes.recurrences import shorten_recurrences
+from numfuse.loops.passes.scalarising import scalarise
+from numfuse.ops import build
+from numfuse.ops.control import If, Loop
+from numfuse.ops.effects import UNREACHABLE, Check, HostCall, Safepoint
+from numfuse.ops.routines import Routine
+from numfuse.ops.sources import Constant
+
+
+def lower(graph: Graph) -> Program:
+    program = _translate(graph, set())
+    redirect_products(program)
+    group(program)
+    scalarise(program.body)
+    interchange(program.body)
+    lift(program)
+    interchange(program.body)
+    attach_epilogues(program.body)
+    shorten_recurrences(program.body)
+    return program
+
+
+def _translate(graph: Graph, isolated: set[int]) -> Program:
+    scope = _GraphScope(graph, isolated)
+    scope.receive_arguments()
+    _lower_nodes(scope)
+    deliveries = scope.deliver_results()
+    if scope.arguments.moved:
+        return _translate(graph, isolated | scope.arguments.moved)
+    return Program(scope.block, deliveries, scope.elements.objects, len(graph.parameters))
+
+
+def _arrays(values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(value for value in values if value.ndim)
+
+
+def _scalars(values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(value for value in values if not value.ndim)
+
+
+def _symbols(value: Value) -> set[dims.Symbol]:
+    return {symbol for size in value.shape for symbol in dims.symbols(size)}
+
+
+def _lower_nodes(scope: Scope) -> None:
+    for node in scope.advance():
+        match node.op:
+            case Constant(value) if value.ndim:
+                array = np.require(value, requirements=["C", "A"])
+                scope.bind(node.result, Slot(value.dtype, value.size, False, constant=array))
+            case Constant():
+                pass  # It is a literal wherever it is used.
+            case Check() | HostCall():
+                _lower_callback(scope, node)
+            case Routine() as op:
+                _lower_routine(scope, node, op)
+            case Safepoint():  # The poll comes ahead of the body, so it redoes the steps so far.
+                scope.safepoint = scope.safepoint or scope.unwind(node, scope.steps)
+            case If() if (side := _fallback_side(node)) is not None:
+                _lower_fallback(scope, node, side)
+            case If():
+                _lower_branch(scope, node)
+            case Loop():
+                _lower_loop(scope, node)
+            case _:
+                lower_value(scope, node)
+
+
+def _lower_region(scope: Scope, heirs: Sequence[Value]) -> list[Slot]:
+    """Lower the nodes, yield the scalar results, and say which slots hold the others."""
+    _lower_nodes(scope)
+    scope.block.scalars = list(map(scope.elements.scalar, _scalars(scope.region.results)))
+    return scope.claim(_arrays(scope.region.results), heirs)
+
+
+def _lower_callback(scope: Scope, node: Node) -> None:
+    scalar = scope.elements.scalar
+    operands = [scope.in_memory(value) if value.ndim else scalar(value) for value in node.inputs]
+    exit = scope.unwind(node)
+    if isinstance(node.op, Check):
+        scope.steps.append(Callback(node, tuple(operands[1:]), (), scalar(node.operands[0]), exit))
+        return
+    lent = tuple(Slot(machine_dtype(value.dtype), None, False) for value in node.results)
+    scope.steps.append(Callback(node, tuple(operands), lent, exit=exit))
+    for value, slot in zip(node.results, lent, strict=True):
+        scope.bind(value, slot)
+        if value.ndim:
+            scope.bind(value, scope.fill(scope.fresh(value), value, Stored.FROM_PYTHON))
+
+
+def _lower_routine(scope: Scope, node: Node, op: Routine) -> None:
+    stack = node.operands[0].shape[: -op.item_axes]
+    operands, results = (
+        list(map(scope.in_memory, node.operands)),
+        list(map(scope.fresh, node.results)),
+    )
+    shapes = tuple(value.shape[len(stack) :] for value in (*node.operands, *node.results))
+    scope.steps.append(RoutineCall(op, dims.product(stack), (*operands, *results), shapes, node))
+    for value, slot in zip(node.results, results, strict=True):
+        scope.bind(value, slot)
+
+
+def _fallback_side(branch: Node) -> int | None:
+    """Which side is a loop's fallback, if the branch is nothing more: see `passes.hoisting`."""
+    for position, side in enumerate(branch.regions):
+        if side.nodes and not (branch.results or branch.regions[1 - position].nodes):
+            last = side.nodes[-1]
+            if last.op == UNREACHABLE and build.known(last.operands[0]) is not None:
+                return position
+    return None
+
+
+def _lower_fallback(scope: Scope, node: Node, position: int) -> None:
+    """A fallback never returns, so it may overwrite whatever it has no more use for."""
+    region = node.regions[position]
+    side = Scope(region, scope.fusion, scope.elements, scope.arguments)
+    held = {scope.elements.slots[value]: value for value in scope.sources(node.uses)}
+    side.owners.update((slot, value) for slot, value in held.items() if slot.writable)
+    _lower_nodes(side)
+    *steps, _ = side.steps
+    condition = scope.elements.scalar(node.operands[0])
+    holds = condition if position else negated(condition)
+    scope.steps.append(Callback(region.nodes[-1], (), unless=holds, fallback=Block(steps)))
+
+
+def _lower_branch(scope: Scope, node: Node) -> None:
+    arrays = _arrays(node.results)
+    dying = scope.dying(node)
+    sides, held = [], []
+    for region in node.regions:
+        side = Scope(region, scope.fusion, scope.elements, scope.arguments)
+        side.owners.update(dying)
+        held.append(_lower_region(side, arrays))
+        side.permute(held[-1], held[0])
+        sides.append(side.block)
+    condition = scope.elements.scalar(node.operands[0])
+    scope.steps.append(Branch(condition, (sides[0], sides[1]), _scalars(node.results)))
+    for value, slot in zip(arrays, held[0], strict=True):
+        scope.bind(value, slot)
+
+
+def _lower_loop(scope: Scope, node: Node) -> None:
+    (region,), (count, *initial) = node.regions, node.operands
+    index, *carried = region.parameters
+    slots = scope.claim(_arrays(initial), _arrays(carried), scope.sources(region.free_values()))
+    body = Scope(region, scope.fusion, scope.elements, scope.arguments)
+    for value, slot in zip(_arrays(carried), slots, strict=True):
+        body.bind(value, slot)
+    body.wish(zip(_arrays(region.results), slots, strict=True))
+    body.permute(_lower_region(body, _arrays(carried)), slots)
+    start, results = tuple(map(scope.elements.scalar, _scalars(initial))), _scalars(node.results)
+    state = start, _scalars(carried)
+    loop = Repeat(count.dim, index, *state, body.block, results, tuple(slots), node, body.safepoint)
+    scope.steps.append(loop)
+    for value, slot in zip(_arrays(node.results), slots, strict=True):
+        scope.bind(value, slot)
+
+
+class _GraphScope(Scope):
+    """The outermost region, whose arguments and results are the arrays of the call."""
+
+    def __init__(self, graph: Graph, isolated: set[int]) -> None:
+        fusion = Fusion(graph)
+        super().__init__(graph, fusion, Elements(), Arguments(graph, fusion, isolated))
+        self.homes: list[Slot] = []  # Of the arguments.
+        self.writes = graph.writes
+        self.unsized = {
+            self._stored_as(value): position
+            for position, value in enumerate(graph.results)
+            if position not in graph.writes and static_size(value.shape) is None
+        }
+        self.allocated: set[int] = set()
+
+    def _stored_as(self, result: Value) -> Value:
+        """The value that a result only reshapes, if its shape is known by then. Else itself."""
+        source = result
+        while self.fusion.is_inlined(source) and prefix_source(source) is not source:
+            assert source.producer
+            source = source.producer.operands[0]
+        is_alike = source.type.size == result.type.size and _symbols(result) <= _symbols(source)
+        return source if is_alike and not self.fusion.is_inlined(source) else result
+
+    def fresh(self, value: Value) -> Slot:
+        """A result of run-time size is computed straight into an array that the caller makes."""
+        if value in self.unsized:
+            position = self.unsized[value]
+            return self._allocate(self.region.results[position], position)
+        return super().fresh(value)
+
+    def _allocate(self, value: Value, position: int) -> Slot:
+        slot = Slot(value.dtype, None)
+        self.allocated.add(position)
+        self.steps.append(Allocate(slot, value.shape, position))
+        return slot
+
+    def receive_arguments(self) -> None:
+        homes, isolated = self.homes, self.arguments.isolated
+        for position, value in enumerate(self.region.parameters):
+            slot = new_slot(value.type)
+            slot.home, slot.writable = position, position in self.writes.values()
+            homes.append(slot)
+            self.bind(value, slot)
+        for value in (self.region.parameters[home] for home in sorted(isolated)):
+            self.elements.slots[value] = self.copy(value, Stored.SNAPSHOT)  # Nobody owns it.
+        written = [(self.region.results[at], home) for at, home in self.writes.items()]
+        self.wish((value, homes[at]) for value, at in written if value.ndim and at not in isolated)
+
+    def deliver_results(self) -> list[Delivery]:
+        parameters = len(self.region.parameters)
+        values, heirs, homes = [], [], []
+        for position, value in enumerate(self.region.results):
+            home = self.writes.get(position, parameters + position)
+            if position in self.writes and (home in self.arguments.isolated or not value.ndim):
+                store_changes(self, self.homes[home], self.region.parameters[home], value)
+            elif not value.ndim:
+                self.fill(Slot(machine_dtype(value.dtype), 1, home=home), value, Stored.RESULT)
+            elif position in self.writes or static_size(value.shape) is not None:
+                values.append(value)
+                heirs.append(self.region.parameters[home] if home < parameters else None)
+                homes.append(home)
+            elif position not in self.allocated:
+                self.fill(self._allocate(value, position), value, Stored.OWN_MEMORY)
+        slots = self.claim(values, heirs)
+        for slot, home in zip(slots, homes, strict=True):
+            if slot.home is None and home >= parameters:
+                slot.home = home
+        return list(map(Delivery, slots, (value.shape for value in values), homes))

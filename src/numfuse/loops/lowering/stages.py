@@ -1,0 +1,200 @@
+"""The nests that compute each kind of stored value, and when they may overwrite what they read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Node, Value
+from numfuse.loops.ir.expressions import (
+    Apply,
+    Expression,
+    Literal,
+    Load,
+    Place,
+    Position,
+    Slot,
+    axes_in,
+    combined,
+    stride,
+)
+from numfuse.loops.ir.program import Nest, Store
+from numfuse.loops.lowering.concatenations import box
+from numfuse.loops.lowering.elements import Elements, domain
+from numfuse.loops.lowering.fusion import at_most, unrolled_length
+from numfuse.ops.build import slice_window
+from numfuse.ops.elementwise import Cast
+from numfuse.ops.indexing import Scatter
+from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce, identity
+from numfuse.ops.views import Update, Window
+
+
+def is_reduction(node: Node) -> bool:
+    return isinstance(node.op, Reduce | ArgReduce | MatMul) and unrolled_length(node) is None
+
+
+def evaluation(elements: Elements, node: Node, slot: Slot) -> Nest:
+    """Computes a node that could have been inlined, or a reduction."""
+    if is_reduction(node):
+        return _reduction(elements, node, slot)
+    sizes, index = domain(node.result.shape)
+    place = Place(slot, node.result.shape, index)
+    return Nest(sizes, (Store(place, elements.compute(node, index)),))
+
+
+def _reduction(elements: Elements, node: Node, slot: Slot) -> Nest:
+    op, first = node.op, node.operands[0]
+    label = None
+    if isinstance(op, Reduce | ArgReduce):
+        sizes, index = domain(first.shape)
+        axes, combine = op.axes if isinstance(op, Reduce) else (op.axis,), op.combine
+        value = elements.at(first, index)
+        label = _label(first, op.axis, index) if isinstance(op, ArgReduce) else None
+    else:
+        sizes, index = domain((*node.result.shape, first.shape[-1]))
+        *batch, row, column, inner = index
+        axes, combine = (len(index) - 1,), "add"
+        left = elements.at(first, (*batch, row, inner))
+        value = combined("multiply", left, elements.at(node.operands[1], (*batch, inner, column)))
+    kept = tuple(entry for axis, entry in enumerate(index) if axis not in axes)
+    reduced = frozenset(found for axis in axes for found in axes_in(index[axis]))
+    place = Place(slot, node.result.shape, kept)
+    if not reduced:
+        reduced, sizes = frozenset([len(sizes)]), (*sizes, 1)
+    return Nest(sizes, (Store(place, value, combine, label),), reduced)
+
+
+def _label(operand: Value, axis: int, index: Shape) -> Expression:
+    """The position along an axis. Narrow labels let a vector hold as many of them as of values."""
+    position = Position(index[axis])
+    if operand.dtype.itemsize <= 4 and at_most(operand.shape[axis], 2**31 - 1):
+        return Apply(Cast(np.dtype(np.int32)), [position], np.dtype(np.int32))
+    return position
+
+
+def copy(elements: Elements, value: Value, slot: Slot, part: Window | None = None) -> Nest:
+    """Writes a value, or only a part of it, to a slot."""
+    part = part or Window.whole(value.shape)
+    sizes, index = domain(part.shape)
+    position = part.at(index)
+    return Nest(sizes, (Store(Place(slot, value.shape, position), elements.at(value, position)),))
+
+
+def placement(elements: Elements, value: Value, slot: Slot, shape: Shape, window: Window) -> Nest:
+    """Writes a value to a window on an array of this shape."""
+    sizes, index = domain(value.shape)
+    return Nest(sizes, (Store(Place(slot, shape, window.at(index)), elements.at(value, index)),))
+
+
+def modification(elements: Elements, node: Node, slot: Slot) -> Nest:
+    """Applies an Update or a Scatter to a slot that already holds the base."""
+    op, update = node.op, node.operands[1]
+    assert isinstance(op, Update | Scatter)
+    sizes, index = domain(update.shape)
+    if isinstance(op, Update):
+        position = op.window.at(index)
+    else:
+        count = node.operands[2].ndim
+        position = elements.indexes(node.operands[2:], index[:count]) + index[count:]
+    place = Place(slot, node.result.shape, position)
+    value = elements.at(update, index)
+    if op.combine != "set":
+        value = combined(op.combine, Load(place), value)
+    may_collide = isinstance(op, Scatter) or op.combine != "set"
+    serial = [axis for axis in range(len(sizes)) if may_collide and not _separates(place, axis)]
+    return Nest(sizes, (Store(place, value),), serial=frozenset(serial))
+
+
+def _separates(place: Place, axis: int) -> bool:
+    """Whether points that differ along this axis never meet at one element."""
+    steps = (stride(entry, axis) for entry in place.index if axes_in(entry) == {axis})
+    return any(isinstance(step, int) and step != 0 for step in steps)
+
+
+def accumulation(elements: Elements, node: Node, slot: Slot) -> Iterator[Nest]:
+    op, (operand,) = node.op, node.operands
+    assert isinstance(op, Accumulate)
+    shape, length = operand.shape, operand.shape[op.axis]
+    yield copy(elements, operand, slot, slice_window(shape, op.axis, 0, dims.minimum(length, 1)))
+    rest = slice_window(shape, op.axis, 1, dims.maximum(length - 1, 0))
+    sizes, index = domain(rest.shape)
+    position = rest.at(index)
+    previous = tuple(entry - (axis == op.axis) for axis, entry in enumerate(position))
+    total: Expression = Load(Place(slot, shape, previous))
+    total = combined(op.combine, total, elements.at(operand, position))
+    store = Store(Place(slot, shape, position), total)
+    yield Nest(sizes, (store,), serial=frozenset(axes_in(index[op.axis])))
+
+
+def fold(node: Node, slot: Slot, term: Callable[[Shape], Expression]) -> tuple[Nest, Nest]:
+    """A reduction in order: each result starts at the identity, and takes in one term at a time."""
+    op, (operand,), result = node.op, node.operands, node.result
+    assert isinstance(op, Reduce)
+    sizes, index = domain(result.shape)
+    neutral = Literal(identity(op.combine, result.dtype)[()], result.dtype)
+    start = Nest(sizes, (Store(Place(slot, result.shape, index), neutral),))
+    sizes, index = domain(operand.shape)
+    kept = tuple(entry for axis, entry in enumerate(index) if axis not in op.axes)
+    place = Place(slot, result.shape, kept)
+    store = Store(place, combined(op.combine, Load(place), term(index)))
+    serial = frozenset(found for axis in op.axes for found in axes_in(index[axis]))
+    return start, Nest(sizes, (store,), serial=serial)
+
+
+def rim(node: Node) -> list[Window] | None:
+    """The rest of an array, if the node replaces a static box that covers most of it."""
+    if not isinstance(node.op, Update) or node.op.combine != "set":
+        return None
+    window, shape = node.op.window, node.result.shape
+    start, size, whole = window.start, dims.product(window.shape), dims.product(shape)
+    if len(window.shape) != len(shape) or not at_most(whole, 2 * size) or size == 0:
+        return None
+    if not all(isinstance(dim, int) for dim in (*start, *shape, *window.shape)):
+        return None
+    if window != box(start, window.shape):
+        return None
+    parts = []
+    for axis, length in enumerate(shape):
+        stop = start[axis] + window.shape[axis]
+        for first, count in ((0, start[axis]), (stop, length - stop)):
+            corner = (*start[:axis], first, *[0] * (len(shape) - axis - 1))
+            parts.append(box(corner, (*window.shape[:axis], count, *shape[axis + 1 :])))
+    return parts
+
+
+def is_safe_in_place(nest: Nest) -> bool:
+    """Whether no point of a nest with one store reads what another point writes."""
+    (store,) = nest.stores
+    written = store.place
+    for read in nest.loads:
+        if read.slot is not written.slot or read is written or not nest.sizes:
+            continue
+        if nest.reduced or read.shape != written.shape:
+            if nest.reduced or nest.serial or read.offset != written.offset:
+                return False
+            continue
+        pairs = list(zip(read.index, written.index, strict=True))
+        # Entries that no axis moves either agree, or keep the two apart altogether.
+        in_step = all(a == b or not (axes_in(a) or axes_in(b)) for a, b in pairs)
+        if not (in_step and not nest.serial) and not any(_apart(a, b, nest) for a, b in pairs):
+            return False
+    return True
+
+
+def _apart(first: Dim, second: Dim, nest: Nest) -> bool:
+    a, b = index_range(first, nest.sizes), index_range(second, nest.sizes)
+    return a is not None and b is not None and (at_most(a[1] + 1, b[0]) or at_most(b[1] + 1, a[0]))
+
+
+def index_range(entry: Dim, sizes: Shape) -> tuple[Dim, Dim] | None:
+    """The least and greatest values of an index over a box, if its strides are static."""
+    low = high = dims.fill(entry, "i", (0,) * len(sizes))
+    for axis, size in enumerate(sizes):
+        step = stride(entry, axis)
+        if not isinstance(step, int):
+            return None
+        low, high = low + min(step, 0) * (size - 1), high + max(step, 0) * (size - 1)
+    return low, high

@@ -1,0 +1,132 @@
+"""Lets a matrix product write straight to the place that its result would be copied to."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+from numfuse.loops.ir.expressions import Load, Place, Slot, stride
+from numfuse.loops.ir.program import (
+    Block,
+    Kernel,
+    Nest,
+    Product,
+    Program,
+    Reserve,
+    Step,
+    Store,
+    blocks_of,
+    program_users,
+    written_slots,
+)
+from numfuse.loops.lowering.fusion import at_most
+
+# The price of each element: packed along its rows, packed across them, and transposed by a kernel.
+_PACKED, _GATHERED, _COPIED = 1, 3, 8
+
+
+def redirect_products(program: Program) -> None:
+    _redirect(program.body, program_users(program))
+
+
+def _redirect(block: Block, users: Counter[Slot]) -> None:
+    """A product moves down to its copy, so its destination is written no earlier than it was."""
+    movable: dict[Slot, int] = {}  # The position of each product whose operands are still intact.
+    steps: dict[int, Step] = {}
+    gone: set[Slot] = set()
+    for position, step in enumerate(block.steps):
+        for inner in blocks_of(step):
+            _redirect(inner, users)
+        match step:
+            case Kernel((Nest(stores=(Store(value=Load(place=source)),)) as nest,)):
+                earlier = steps.get(movable.get(source.slot, -1))
+                if isinstance(earlier, Product) and (moved := _through(earlier, nest, source)):
+                    del steps[movable.pop(source.slot)]
+                    gone.add(source.slot)
+                    step = moved
+        written = written_slots(step)
+        for slot, at in list(movable.items()):
+            product = steps[at]
+            assert isinstance(product, Product)
+            if not written.isdisjoint((product.left.slot, product.right.slot)):
+                del movable[slot]
+        steps[position] = step
+        if isinstance(step, Product) and not step.epilogue:
+            if users[step.result] == 2 and step.result.home is None:
+                movable[step.result] = position
+    block.steps = [s for s in steps.values() if not (isinstance(s, Reserve) and s.slot in gone)]
+
+
+def _through(product: Product, copy: Nest, source: Place) -> Product | None:
+    """The product that does the copy too, if it copies every element and keeps rows or columns."""
+    (store,) = copy.stores
+    place, count = store.place, len(product.shape)
+    if copy.reduced or copy.serial or store.is_alarm or place.indirections:
+        return None
+    if place.slot in (product.left.slot, product.right.slot, product.result):
+        return None
+    made, read = _radix(product.output.offset, product.shape), _radix(source.offset, copy.sizes)
+    if made is None or read is None or 1 in product.shape[-2:]:
+        return None
+    offset = dims.fill(place.offset, "i", (0,) * len(copy.sizes))
+    for axis in read:
+        step = stride(place.offset, axis)
+        if step is None or not dims.nonnegative(step):
+            return None
+        covered: Dim = 1
+        while made and covered != copy.sizes[axis]:
+            own = made.pop(0)
+            offset = offset + step * covered * dims.axis(own)
+            covered = covered * product.shape[own]
+        if covered != copy.sizes[axis]:
+            return None
+    if made:
+        return None
+    moved = dataclasses.replace(product, result=place.slot, layout=offset)
+    if stride(offset, count - 1) == 1:
+        return moved
+    if stride(offset, count - 2) != 1:
+        return None
+    turned = _transposed(moved)
+    saved = _COPIED * product.shape[-2] * product.shape[-1]
+    return turned if at_most(_packing(turned), _packing(product) + saved) else None
+
+
+def _radix(offset: Dim, sizes: Shape) -> list[int] | None:
+    """The axes from fastest to slowest, if the offset counts from 0 through them with no gaps."""
+    rest = [axis for axis, size in enumerate(sizes) if size != 1]
+    order: list[int] = []
+    step: Dim = 1
+    total: Dim = 0
+    while rest:
+        axis = next((at for at in rest if stride(offset, at) == step), None)
+        if axis is None:
+            return None
+        rest.remove(axis)
+        order.append(axis)
+        total, step = total + step * dims.axis(axis), step * sizes[axis]
+    return order if total == offset else None
+
+
+def _transposed(product: Product) -> Product:
+    """The same computation, as `c.T = b.T @ a.T`."""
+    *batch, rows, columns = product.shape
+    *outer, row, column = map(dims.axis, range(len(product.shape)))
+    left, right, output = (
+        Place.flat(place.slot, dims.fill(place.offset, "i", (*outer, column, row)))
+        for place in (product.right, product.left, product.output)
+    )
+    shape = (*batch, columns, rows)
+    return Product(
+        shape, product.depth, left, right, output.slot, None, output.offset, product.origin
+    )
+
+
+def _packing(product: Product) -> Dim:
+    """The price of preparing the operands. Contiguous rows of the left one are read in place."""
+    last = len(product.shape) - 1
+    left = 0 if stride(product.left.offset, last) == 1 else _GATHERED
+    right = _PACKED if stride(product.right.offset, last) == 1 else _GATHERED
+    return (left * product.shape[-2] + right * product.shape[-1]) * product.depth

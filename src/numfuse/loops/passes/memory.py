@@ -1,0 +1,193 @@
+"""Plans a program's memory: an arena for slots of static size, and shared blocks for the rest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.program import (
+    Allocate,
+    Block,
+    Delivery,
+    Kernel,
+    Program,
+    Repeat,
+    Swap,
+    blocks_of,
+    cold_blocks_of,
+    exit_of,
+    is_scalar_code,
+    slots_of,
+    walk,
+)
+from numfuse.loops.passes.buffers import Lifetime, lodge, pack, share
+
+_SMALLEST_HOST = 1 << 16  # In bytes. Smaller results may not be aligned.
+
+
+@dataclass(frozen=True)
+class Memory:
+    slots: list[Slot]  # All but the scratch of kernels.
+    offsets: dict[Slot, int]  # Where in the arena a slot starts. Single elements need none.
+    arena_bytes: int
+    lodgings: dict[Slot, tuple[Slot, int]]  # Where in a result, before that is first written.
+    blocks: dict[Slot, int]  # Which growing block a slot of run-time size uses.
+    block_count: int
+    # Slots that can trade pointers form a family, named by one of them. Others are not listed.
+    families: dict[Slot, Slot]
+
+    def may_be_displaced(self, delivery: Delivery) -> bool:
+        """Whether the array can end up in the home of another, which is about to be written."""
+        family = self.families.get(delivery.slot)
+        members = [slot for slot, own in self.families.items() if own is family]
+        return any(slot.home not in (None, delivery.home) for slot in (delivery.slot, *members))
+
+
+class _Partition:
+    """Disjoint sets of slots. `parents` lists every slot that has been joined to another."""
+
+    def __init__(self) -> None:
+        self.parents: dict[Slot, Slot] = {}
+
+    def find(self, slot: Slot) -> Slot:
+        while (parent := self.parents.get(slot, slot)) is not slot:
+            self.parents[slot] = self.parents[parent]
+            slot = parent
+        return slot
+
+    def join(self, first: Slot, second: Slot) -> None:
+        self.parents.setdefault(first, first)
+        self.parents.setdefault(second, second)
+        self.parents[self.find(second)] = self.find(first)
+
+
+class Timeline:
+    """Numbers the steps in order, and finds when each slot is in use."""
+
+    def __init__(self, program: Program) -> None:
+        self.clock = itertools.count()
+        self.moments: dict[int, int] = {}  # By a step's id.
+        self.first: dict[Slot, int] = {}
+        self.last: dict[Slot, int] = {}
+        self.families = _Partition()
+        self.allocated: set[Slot] = set()
+        self._visit(program.body)
+        end = next(self.clock)
+        for delivery in program.deliveries:
+            self.first.setdefault(delivery.slot, end)
+            self.last[delivery.slot] = end
+
+    def _visit(self, block: Block) -> set[Slot]:
+        touched: set[Slot] = set()
+        for step in block.steps:
+            start = self.moments[id(step)] = next(self.clock)
+            scratch = step.scratch if isinstance(step, Kernel) else ()
+            own = [slot for slot in slots_of(step) if slot not in scratch]
+            for slot in own:
+                self.first.setdefault(slot, start)
+                self.last[slot] = start
+            inside = set(own).union(*map(self._visit, (*cold_blocks_of(step), *blocks_of(step))))
+            if exit := exit_of(step):
+                self._hold(exit.operands, start)
+            touched |= inside
+            if isinstance(step, Repeat):
+                # What comes from before a loop is needed again by the next iteration.
+                end = next(self.clock)
+                self.last.update((slot, end) for slot in inside if self.first[slot] <= start)
+            elif isinstance(step, Swap):
+                self.families.join(step.first, step.second)
+            elif isinstance(step, Allocate):
+                self.allocated.add(step.slot)
+        return touched
+
+    def _hold(self, operands: Iterable[object], start: int) -> None:
+        """The host reads all the arrays of a frame state at once."""
+        end = next(self.clock)
+        for slot in operands:
+            if isinstance(slot, Slot):
+                self.first.setdefault(slot, start)
+                self.last[slot] = end
+
+    def lifetimes(self) -> dict[Slot, Lifetime]:
+        """Memory that changes hands is in use for as long as any slot of the family is."""
+        spans: dict[Slot, Lifetime] = {}
+        for slot, first in self.first.items():
+            first = first if slot.home is None else -1
+            span = spans.get(self.families.find(slot), Lifetime(first, self.last[slot]))
+            last = max(span.last, self.last[slot])
+            spans[self.families.find(slot)] = Lifetime(min(span.first, first), last)
+        return {slot: spans[self.families.find(slot)] for slot in self.first}
+
+
+def _bytes(slot: Slot) -> int:
+    return (slot.size or 0) * slot.dtype.itemsize
+
+
+def _lodgings(
+    program: Program, timeline: Timeline, static: list[Slot]
+) -> dict[Slot, tuple[Slot, int]]:
+    """Lend temporaries the memory of results that are written only after they have died."""
+    first, swapped = timeline.first, timeline.families.parents
+    hosts = [
+        item.slot
+        for item in program.deliveries
+        if item.slot.home == item.home >= program.argument_count
+        and item.slot not in swapped
+        and _bytes(item.slot) >= _SMALLEST_HOST
+    ]
+    guests = [slot for slot in static if slot not in swapped]
+    spans = [Lifetime(first[slot], timeline.last[slot]) for slot in guests]
+    places = lodge(spans, list(map(_bytes, guests)), [(first[at], _bytes(at)) for at in hosts])
+    return {guests[guest]: (hosts[host], offset) for guest, (host, offset) in places.items()}
+
+
+def plan_memory(program: Program) -> Memory:
+    timeline = Timeline(program)
+    lifetimes, families = timeline.lifetimes(), timeline.families
+    owned = [slot for slot in lifetimes if slot.writable and slot not in timeline.allocated]
+    static = [slot for slot in owned if slot.size is not None and slot.home is None]
+    static = [slot for slot in static if slot.size != 1 or slot in families.parents]
+    lodgings = _lodgings(program, timeline, static)
+    static = [slot for slot in static if slot not in lodgings]
+    offsets, arena_bytes = pack([lifetimes[slot] for slot in static], list(map(_bytes, static)))
+    # A block that has held one of the caller's arrays is never passed on.
+    homes = {families.find(slot) for slot in owned if slot.home is not None}
+    growing = [slot for slot in owned if slot.size is None]
+    forever = Lifetime(-1, next(timeline.clock))
+    spans = [forever if families.find(slot) in homes else lifetimes[slot] for slot in growing]
+    blocks, block_count = share(spans)
+    return Memory(
+        list(lifetimes),
+        dict(zip(static, offsets, strict=True)),
+        arena_bytes,
+        lodgings,
+        dict(zip(growing, blocks, strict=True)),
+        block_count,
+        {slot: families.find(slot) for slot in families.parents},
+    )
+
+
+def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
+    """Numbers the slots of scalar code, so that those with different numbers never share memory."""
+    steps = filter(is_scalar_code, walk(program.body))
+    slots = list(dict.fromkeys(slot for step in steps for slot in slots_of(step)))
+    groups = _Partition()
+    for slot, family in memory.families.items():
+        groups.join(slot, family)
+    for slot, (host, _) in memory.lodgings.items():
+        groups.join(slot, host)
+    # Memory that was freed can come back in any other block.
+    unsized = [slot for slot in slots if slot.size is None and (slot.writable or slot.home is None)]
+    for slot, other in itertools.pairwise(unsized):
+        groups.join(slot, other)
+    relevant = {groups.find(slot) for slot in slots}
+    in_arena = [slot for slot in memory.offsets if groups.find(slot) in relevant]
+    end, previous = 0, None
+    for slot in sorted(in_arena, key=memory.offsets.__getitem__):
+        if previous and memory.offsets[slot] < end:
+            groups.join(slot, previous)
+        end, previous = max(end, memory.offsets[slot] + _bytes(slot)), slot
+    numbers: dict[Slot, int] = {}
+    return {slot: numbers.setdefault(groups.find(slot), len(numbers)) for slot in slots}

@@ -1,0 +1,111 @@
+"""Runs scalar steps symbolically, which leaves expressions and one set of stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from numfuse.ir.dims import Symbol
+from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter, ordered
+from numfuse.loops.ir.program import (
+    Assign,
+    Block,
+    Branch,
+    Callback,
+    Kernel,
+    Origin,
+    Step,
+    is_scalar_code,
+    nests_of,
+    walk,
+)
+from numfuse.loops.lowering.kept import choose
+from numfuse.loops.passes.dependence import are_distinct, is_inside
+
+_MOST_STEPS = 300
+
+
+class Unsuitable(Exception):
+    """The steps cannot be rewritten, and stay as they are."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsuitable
+
+
+def loads_in(expressions: Iterable[Expression]) -> list[Place]:
+    return [node.place for node in ordered(expressions) if isinstance(node, Load)]
+
+
+class StraightLine:
+    """Every load that remains sees memory as it was before the pending stores."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._scalars: dict[Symbol, Expression] = {}
+        self._pending: dict[Place, Expression] = {}
+        self._origins: dict[Place, Origin | None] = {}
+
+    def _rewriter(self) -> Rewriter:
+        return Rewriter(forward=self._forward, scalars=self._scalars)
+
+    def _forward(self, place: Place) -> Expression | None:
+        """What is to be stored here. No other pending store may be to the same element."""
+        others = (other for other in self._pending if other.slot is place.slot and other != place)
+        require(all(are_distinct(other, place) for other in others))
+        return self._pending.get(place)
+
+    def _store(self, place: Place, value: Expression) -> None:
+        if self._forward(place) or not (isinstance(value, Load) and value.place == place):
+            self._pending[place] = value
+
+    def _block(self, block: Block) -> list[Expression]:
+        for step in block.steps:
+            self._steps += 1
+            require(self._steps <= _MOST_STEPS)
+            self._step(step)
+        return list(map(self._rewriter().expression, block.scalars))
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case Assign(value, expression):
+                self._scalars[value] = self._rewriter().expression(expression)
+            case Kernel((nest,)) if not nest.sizes:
+                for store in nest.rewritten(self._rewriter()).stores:
+                    self._store(store.place, store.value)
+                    self._origins[store.place] = store.origin
+            case Branch():
+                self._branch(step)
+            case _:
+                raise Unsuitable
+
+    def _branch(self, branch: Branch) -> None:
+        """Do the work of both sides, and choose between the results."""
+        condition, before = self._rewriter().expression(branch.condition), self._pending
+        outcomes, written = [], []
+        for side in branch.sides:
+            require(_can_speculate(side))
+            self._pending = dict(before)
+            outcomes.append(self._block(side))
+            written.append(self._pending)
+        self._pending = dict(before)
+        for place in written[0] | written[1]:
+            old = Kept(place) if place.slot.is_shared else Load(place)
+            if_true, if_false = (side.get(place, old) for side in written)
+            if if_true is not if_false:
+                self._store(place, choose(condition, if_true, if_false))
+        for result, *pair in zip(branch.results, *outcomes, strict=True):
+            self._scalars[result] = choose(condition, *pair)
+
+
+def _can_speculate(side: Block) -> bool:
+    """Whether a branch's side is scalar code that touches only what is there even if not taken."""
+    steps = list(walk(side))
+    if not all(is_scalar_code(step) or isinstance(step, Branch | Callback) for step in steps):
+        return False
+    assigns = [step for step in steps if isinstance(step, Assign)]
+    defined: set[Symbol] = {step.value for step in assigns}
+    defined.update(value for step in steps if isinstance(step, Branch) for value in step.results)
+    places = loads_in(step.expression for step in assigns)
+    places += [place for step in steps for nest in nests_of(step) for place in nest.places]
+    return all(is_inside(place, defined) for place in places)
