@@ -18,11 +18,11 @@ from numfuse.ops.factorisations import (
     Eigh,
     LeastSquares,
     TriangularSolve,
+    matrices,
 )
+from numfuse.ops.factorisations.matrices import results_of
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.partition import Partition
-from numfuse.ops.rules import matrices
-from numfuse.ops.rules.matrices import results_of
 
 
 def values(kind, *shape):

@@ -24,10 +24,10 @@ from numfuse.ir.graph import Primitive
 from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.elementwise import FUNCTIONS, Bitcast
+from numfuse.ops.elementwise.markers import Scale
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
-from numfuse.ops.markers import Scale
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Sort
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE
 from numfuse.ops.views import Window
 
 i, j, k = map(dims.axis, range(3))

@@ -10,7 +10,7 @@ from numfuse.ir.types import ArrayType
 from numfuse.ir.verifier import verify
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER, Loop, index_parameter
-from numfuse.ops.rules.tools import is_inexact, or_zeros, row_window
+from numfuse.ops.tools import is_inexact, or_zeros, row_window
 from numfuse.passes.dead_code import remove_dead_code
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import batch

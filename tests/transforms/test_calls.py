@@ -26,11 +26,11 @@ from numfuse.ir.graph import emit, located
 from numfuse.ir.location import Location
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, multiply
-from numfuse.ops.calls import Call, checkpoint, custom_jvp, custom_vjp
 from numfuse.ops.control import Loop
+from numfuse.ops.control.calls import Call, checkpoint, custom_jvp, custom_vjp
 from numfuse.ops.effects import HostCall
-from numfuse.ops.markers import Scale, StopGradient
-from numfuse.ops.rules.tools import row
+from numfuse.ops.elementwise.markers import Scale, StopGradient
+from numfuse.ops.tools import row
 
 X, Y = np.array([0.9, -0.4, 0.7]), np.array([0.3, 1.1, -0.6])
 HERE = Location("model.py", 12, "loss")

@@ -30,8 +30,8 @@ from numfuse.ops.build import add, apply, multiply, subtract
 from numfuse.ops.control import If, Loop
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import MatMul
-from numfuse.ops.rules.tools import row
 from numfuse.ops.sources import Undefined
+from numfuse.ops.tools import row
 from numfuse.ops.views import Concatenate, Reshape, Update, View
 
 

@@ -28,7 +28,7 @@ from numfuse.ops.build import apply, multiply
 from numfuse.ops.control import If, Loop, index_parameter
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.reductions import MatMul
-from numfuse.ops.rules.tools import row
+from numfuse.ops.tools import row
 from numfuse.ops.views import Concatenate, Update, Window
 from numfuse.transforms.reverse import vjp
 

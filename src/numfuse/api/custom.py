@@ -19,7 +19,8 @@ from numfuse.frontend.values.structures import Transparent
 from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir.graph import Region, Value, values_in
 from numfuse.ir.rewrite import Cloner
-from numfuse.ops import build, calls
+from numfuse.ops import build
+from numfuse.ops.control import calls
 from numfuse.ops.slopes import at_order, order
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])

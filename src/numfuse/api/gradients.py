@@ -14,7 +14,7 @@ from numfuse.frontend.containers.substitutes import like
 from numfuse.frontend.control.subgraphs import spliced
 from numfuse.ir.types import kind_of
 from numfuse.ops import build
-from numfuse.ops.rules.tools import or_zeros
+from numfuse.ops.tools import or_zeros
 from numfuse.transforms import forward, reverse
 
 Argnums = int | tuple[int, ...]

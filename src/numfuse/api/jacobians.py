@@ -14,7 +14,7 @@ from numfuse.frontend.values.convert import scalar_or_array
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ops import build
-from numfuse.ops.rules.tools import or_zeros, row
+from numfuse.ops.tools import or_zeros, row
 from numfuse.transforms import forward, reverse
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import batch

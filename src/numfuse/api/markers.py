@@ -15,8 +15,8 @@ from numfuse.frontend.control.subgraphs import Enclosure, spliced
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.tracers import Choice, Traced, TracedArray
 from numfuse.ir.types import kind_of
-from numfuse.ops import calls
-from numfuse.ops.markers import StopGradient
+from numfuse.ops.control import calls
+from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.slopes import order
 
 

@@ -18,8 +18,8 @@ from numfuse.frontend.values.tracers import Opaque, Traced, TracedArray, TracedS
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT
-from numfuse.ops import calls
-from numfuse.ops.rules.tools import or_zeros
+from numfuse.ops.control import calls
+from numfuse.ops.tools import or_zeros
 from numfuse.transforms import reverse
 
 

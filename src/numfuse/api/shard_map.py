@@ -25,7 +25,7 @@ from numfuse.ir.meshes import Axes, Grid, P
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build, collectives
 from numfuse.ops.collectives import Enter, Exit
-from numfuse.ops.rules.tools import is_inexact, row
+from numfuse.ops.tools import is_inexact, row
 
 _PMAP_AXIS = "pmap"
 _MOST_THREADS = 256

@@ -19,7 +19,7 @@ from numfuse.ir.dims import Expr, Placeholder
 from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, ArrayType
-from numfuse.ops.calls import CustomCall
+from numfuse.ops.control.calls import CustomCall
 from numfuse.ops.effects import Exit, Snapshot
 
 _ATOMS = (type(None), bool, int, str)

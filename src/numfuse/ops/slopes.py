@@ -14,7 +14,7 @@ from contextvars import ContextVar
 
 from numfuse.ir.graph import Value
 from numfuse.ops import build
-from numfuse.ops.markers import WithSlopes
+from numfuse.ops.elementwise.markers import WithSlopes
 
 # How many derivatives will be taken of what is being built. None: no transform is around it.
 order: ContextVar[int | None] = ContextVar("order", default=None)

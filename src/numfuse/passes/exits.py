@@ -13,8 +13,8 @@ from numfuse.ir.exits import FrameState
 from numfuse.ir.graph import Graph, Node, Region, Value, emit
 from numfuse.ir.rewrite import Cloner, rewrite
 from numfuse.ops.control import Loop
-from numfuse.ops.draws import Draw
 from numfuse.ops.effects import Check, HostCall, Safepoint, Snapshot
+from numfuse.ops.effects.draws import Draw
 from numfuse.passes.dead_code import remove_dead_code
 
 

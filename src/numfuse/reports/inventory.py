@@ -30,8 +30,8 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.lowering.fusion import is_library_product
 from numfuse.loops.lowering.graphs import lower
-from numfuse.ops.draws import Draw
 from numfuse.ops.effects import HostCall
+from numfuse.ops.effects.draws import Draw
 from numfuse.ops.reductions import MatMul
 from numfuse.ops.routines import Routine
 from numfuse.ops.views import Reshape, View

@@ -18,10 +18,10 @@ from numfuse.ir.types import OBJECT, Array, DType, is_bfloat16, kind_of
 from numfuse.ops.collectives import Exchange
 from numfuse.ops.effects import HostCall
 from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.elementwise.markers import Scale
 from numfuse.ops.factorisations import MatrixRoutine
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.indexing import Scatter
-from numfuse.ops.markers import Scale
 from numfuse.ops.reductions import Accumulate, MatMul, Reduce
 from numfuse.ops.views import Update
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ir.rewrite import Cloner
-from numfuse.ops import build, calls
-from numfuse.ops.calls import CustomCall, CustomJvp
-from numfuse.ops.rules.tools import is_inexact
+from numfuse.ops import build
+from numfuse.ops.control import calls
+from numfuse.ops.control.calls import CustomCall, CustomJvp
+from numfuse.ops.tools import is_inexact
 
 Batch = Callable[[Region, Sequence[Value], Sequence[bool], Dim], tuple[list[Value], list[bool]]]
 

@@ -23,12 +23,12 @@ from numfuse.ir.graph import (
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT, ArrayType
 from numfuse.ops import build
-from numfuse.ops.calls import Checkpoint, CustomCall, declared_types
 from numfuse.ops.control import If, Loop
+from numfuse.ops.control.calls import Checkpoint, CustomCall, declared_types
 from numfuse.ops.indexing import Gather, Scatter
-from numfuse.ops.rules.tables import BATCH
-from numfuse.ops.rules.tools import row
 from numfuse.ops.sources import DimValue
+from numfuse.ops.tables import BATCH
+from numfuse.ops.tools import row
 from numfuse.ops.views import Update, View
 from numfuse.transforms.batched_calls import batch_custom_call, spread
 from numfuse.transforms.batched_windows import evaluate, indexed_part

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT
-from numfuse.ops.calls import Call, Checkpoint, CustomCall
 from numfuse.ops.control import If, Loop
-from numfuse.ops.markers import WithSlopes
-from numfuse.ops.rules.elementwise import is_locally_constant
-from numfuse.ops.rules.tools import is_inexact
+from numfuse.ops.control.calls import Call, Checkpoint, CustomCall
+from numfuse.ops.elementwise.markers import WithSlopes
+from numfuse.ops.elementwise.rules import is_locally_constant
+from numfuse.ops.tools import is_inexact
 from numfuse.transforms.shifts import cancelled_shifts
 
 

@@ -10,15 +10,15 @@ from numfuse.ir.graph import Node, Region, Value, building, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT
 from numfuse.ops import build
-from numfuse.ops.calls import Checkpoint, CustomCall, CustomJvp, declared_types
 from numfuse.ops.control import If, Loop
+from numfuse.ops.control.calls import Checkpoint, CustomCall, CustomJvp, declared_types
 from numfuse.ops.effects import HostCall
-from numfuse.ops.markers import WithSlopes
-from numfuse.ops.rules.derivatives import squared_norm
-from numfuse.ops.rules.elementwise import is_locally_constant
-from numfuse.ops.rules.tables import JVP, Tangents, push_forward
-from numfuse.ops.rules.tools import is_inexact, or_zeros
+from numfuse.ops.elementwise.derivatives import squared_norm
+from numfuse.ops.elementwise.markers import WithSlopes
+from numfuse.ops.elementwise.rules import is_locally_constant
 from numfuse.ops.slopes import order
+from numfuse.ops.tables import JVP, Tangents, push_forward
+from numfuse.ops.tools import is_inexact, or_zeros
 from numfuse.transforms.dependence import dependents, influences
 from numfuse.transforms.detours import require_no_detour
 from numfuse.transforms.kinks import Kinks

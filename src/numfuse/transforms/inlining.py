@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
-from numfuse.ops.calls import Call
-from numfuse.ops.markers import Barrier, Scale, StopGradient, WithSlopes
+from numfuse.ops.control.calls import Call
+from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
 
 
 def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:

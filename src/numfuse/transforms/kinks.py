@@ -20,15 +20,14 @@ from typing import NamedTuple
 from numfuse.ir.graph import Node, Region, Value, building, emit
 from numfuse.ops import build
 from numfuse.ops.elementwise import Cast, Elementwise, Select
-from numfuse.ops.factorisations import SVD, Eigh
+from numfuse.ops.elementwise.markers import Barrier, Scale, WithSlopes
+from numfuse.ops.factorisations import SVD, Eigh, spectra
+from numfuse.ops.factorisations.matrices import conjugate, real
 from numfuse.ops.indexing import Gather, Scatter
-from numfuse.ops.markers import Barrier, Scale, WithSlopes
 from numfuse.ops.reductions import MatMul, Reduce
-from numfuse.ops.rules import spectra
-from numfuse.ops.rules.matrices import conjugate, real
-from numfuse.ops.rules.tables import Tangents, push_forward
-from numfuse.ops.rules.tools import half_square_tangent, is_inexact, or_zeros, scale, total
 from numfuse.ops.slopes import at_order, order
+from numfuse.ops.tables import Tangents, push_forward
+from numfuse.ops.tools import half_square_tangent, is_inexact, or_zeros, scale, total
 from numfuse.ops.views import Concatenate, Reshape, Update, View
 
 # Forward mode without these corrections, as `jvp(region, primals, tangents)`.

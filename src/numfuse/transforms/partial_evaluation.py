@@ -8,10 +8,10 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Effect, Node, Region, Value, building, current_region, emit, located
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
-from numfuse.ops.calls import Call, Checkpoint, declared_types
 from numfuse.ops.control import If, Loop
-from numfuse.ops.markers import Barrier
-from numfuse.ops.rules.tools import fit, is_inexact, repeated_axes, without_axes
+from numfuse.ops.control.calls import Call, Checkpoint, declared_types
+from numfuse.ops.elementwise.markers import Barrier
+from numfuse.ops.tools import fit, is_inexact, repeated_axes, without_axes
 from numfuse.ops.views import View, Window
 from numfuse.transforms.dependence import dependents, needed_nodes, with_sizes
 from numfuse.transforms.linear import CustomTranspose, Inputs, LinearIf, LinearLoop, not_linear

@@ -15,11 +15,11 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.control import index_parameter
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
+from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
 from numfuse.ops.indexing import Gather
-from numfuse.ops.markers import Barrier, Scale, StopGradient, WithSlopes
-from numfuse.ops.rules.boxes import covers
 from numfuse.ops.sources import DimValue, Iota, Undefined
 from numfuse.ops.views import Reshape, View
+from numfuse.ops.views.boxes import covers
 
 _CHEAP = (
     *(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient, WithSlopes),

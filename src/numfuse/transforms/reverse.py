@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from numfuse.ir.graph import Region, Value, building
 from numfuse.ops.collectives import Collect, Share, across_ranks
-from numfuse.ops.rules.tables import Tangents
-from numfuse.ops.rules.tools import is_inexact
+from numfuse.ops.tables import Tangents
+from numfuse.ops.tools import is_inexact
 from numfuse.transforms.forward import jvp
 from numfuse.transforms.partial_evaluation import split
 from numfuse.transforms.transposition import transpose

@@ -14,7 +14,7 @@ from numfuse.ir.graph import Node, Region, Value
 from numfuse.ir.types import kind_of
 from numfuse.ops.elementwise import Cast, Elementwise
 from numfuse.ops.reductions import Reduce
-from numfuse.ops.rules.tools import repeated_axes, without_axes
+from numfuse.ops.tools import repeated_axes, without_axes
 from numfuse.ops.views import View, Window
 
 

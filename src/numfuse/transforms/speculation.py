@@ -7,7 +7,7 @@ from numfuse.ir.dims import Shape, Symbol
 from numfuse.ir.graph import Node, Region
 from numfuse.ops.control import If
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.markers import Barrier, Scale, StopGradient, WithSlopes
+from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, Reduce, Sort
 from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window

@@ -11,8 +11,8 @@ from numfuse.ir.graph import Region, Value, building, emit
 from numfuse.ir.types import INDEX_SCALAR, ArrayType, DType
 from numfuse.ops import build
 from numfuse.ops.control import Loop, index_parameter
-from numfuse.ops.rules.tools import fit, row_window
 from numfuse.ops.sources import Undefined
+from numfuse.ops.tools import fit, row_window
 
 _RAGGED = "`vmap` cannot stack results whose shape differs between the elements: {} against {}"
 

@@ -12,8 +12,8 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import INDEX_SCALAR, ArrayType
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop
-from numfuse.ops.rules.tools import fit, row, row_window
 from numfuse.ops.sources import Undefined
+from numfuse.ops.tools import fit, row, row_window
 from numfuse.transforms.residuals import Reader
 
 _LARGEST_FILLER = 64  # Elements that a loop may tape for a branch that it did not take.

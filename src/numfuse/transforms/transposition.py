@@ -15,9 +15,9 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import INDEX_SCALAR, ArrayType, arithmetic_dtype
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop, index_parameter
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.tables import TRANSPOSE, NotLinearError
-from numfuse.ops.rules.tools import widened
+from numfuse.ops.cotangents import Cotangent
+from numfuse.ops.tables import TRANSPOSE, NotLinearError
+from numfuse.ops.tools import widened
 from numfuse.ops.views import Reshape
 from numfuse.transforms.dependence import needed_nodes, with_sizes
 from numfuse.transforms.linear import (

@@ -52,7 +52,7 @@ from numfuse.loops.ir.program import (
     walk_with_cold,
 )
 from numfuse.loops.passes.memory import Memory, alias_classes
-from numfuse.ops.draws import Draw
+from numfuse.ops.effects.draws import Draw
 
 MAIN, CALLBACK, UNWIND = "numfuse_main", "numfuse_callback", "numfuse_unwind"
 

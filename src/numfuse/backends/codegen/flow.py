@@ -33,7 +33,7 @@ from numfuse.loops.ir.program import (
     walk,
 )
 from numfuse.loops.lowering.fusion import LONGEST_UNROLLED, at_most
-from numfuse.ops.draws import Draw
+from numfuse.ops.effects.draws import Draw
 
 POLL = "numfuse_poll"
 WORK_BETWEEN_POLLS = 1 << 20

@@ -23,8 +23,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, Array, ArrayType
 from numfuse.loops.ir.program import Allocate, Callback, Unwind
-from numfuse.ops import draws
-from numfuse.ops.effects import Check, HostCall
+from numfuse.ops.effects import Check, HostCall, draws
 
 _LENGTH_BYTES = 8
 

@@ -14,8 +14,7 @@ from typing import Any
 
 from numfuse.backends.cpu.callbacks import POLLED, Call, PreparedSite
 from numfuse.ir.types import Array
-from numfuse.ops import draws
-from numfuse.ops.effects import HostCall
+from numfuse.ops.effects import HostCall, draws
 
 _TURN_SECONDS = 2e-4  # Locks are not fair: a waiting thread needs time to wake up and take one.
 _WAIT, _TRY = operator.methodcaller("acquire"), operator.methodcaller("acquire", False)

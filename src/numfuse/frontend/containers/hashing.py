@@ -31,7 +31,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
-from numfuse.ops.rules.tools import row
+from numfuse.ops.tools import row
 
 _FEWEST_SLOTS = 16
 

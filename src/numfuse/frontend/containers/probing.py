@@ -15,7 +15,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER
-from numfuse.ops.rules.tools import row, row_window
+from numfuse.ops.tools import row, row_window
 
 _WORD = np.dtype(np.uint64)
 _GOLDEN = 0x9E3779B97F4A7C15

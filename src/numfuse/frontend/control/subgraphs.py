@@ -11,7 +11,7 @@ from numfuse.frontend.trace import current, refuse
 from numfuse.ir.graph import Node, Region, Value, building
 from numfuse.ir.types import ArrayType
 from numfuse.ops import build
-from numfuse.ops.rules.tools import row
+from numfuse.ops.tools import row
 from numfuse.ops.views import View, Window
 
 

@@ -19,7 +19,7 @@ from numfuse.ir.types import INDEX, ArrayType
 from numfuse.libraries.numpy.operands import FLOAT64, flat
 from numfuse.ops import build
 from numfuse.ops.build import repeat
-from numfuse.ops.draws import OPENING, draw, open_generator
+from numfuse.ops.effects.draws import OPENING, draw, open_generator
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 

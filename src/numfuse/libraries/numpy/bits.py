@@ -21,9 +21,9 @@ from numfuse.libraries.numpy.along import as_size, contents_along, like_fortran
 from numfuse.libraries.numpy.operands import ABSENT, static
 from numfuse.libraries.numpy.untouched import untouched
 from numfuse.ops import build
-from numfuse.ops.bits import PackBits
 from numfuse.ops.build import apply
 from numfuse.ops.elementwise import Bitcast
+from numfuse.ops.routines.bits import PackBits
 from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.views import Window
 

@@ -34,10 +34,9 @@ from numfuse.libraries.numpy.matrix_operands import (
 from numfuse.libraries.numpy.moments import squared_magnitude
 from numfuse.libraries.numpy.operands import ABSENT, FLOAT64, converted, example, static, strong
 from numfuse.ops import build
-from numfuse.ops.factorisations import QR, SVD, Eig, Eigh, LeastSquares
-from numfuse.ops.markers import StopGradient
-from numfuse.ops.rules import matrices
-from numfuse.ops.rules.matrices import results_of
+from numfuse.ops.elementwise.markers import StopGradient
+from numfuse.ops.factorisations import QR, SVD, Eig, Eigh, LeastSquares, matrices
+from numfuse.ops.factorisations.matrices import results_of
 
 EIGENVALUES_MAY_BE_REAL = np.linalg.eigvals(np.empty((0, 0))).dtype.kind == "f"
 

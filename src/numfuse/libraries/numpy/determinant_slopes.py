@@ -12,10 +12,9 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.build import apply, multiply, select
-from numfuse.ops.factorisations import LU, SVD
-from numfuse.ops.markers import StopGradient
-from numfuse.ops.rules import matrices
-from numfuse.ops.rules.matrices import adjoint, by_column, by_row, product, results_of
+from numfuse.ops.elementwise.markers import StopGradient
+from numfuse.ops.factorisations import LU, SVD, matrices
+from numfuse.ops.factorisations.matrices import adjoint, by_column, by_row, product, results_of
 from numfuse.ops.slopes import differentiated_as, order
 from numfuse.ops.views import Window
 

@@ -30,10 +30,9 @@ from numfuse.libraries.numpy.matrix_operands import (
 )
 from numfuse.libraries.numpy.operands import one_axis, static
 from numfuse.ops import build
-from numfuse.ops.factorisations import LU, Cholesky
-from numfuse.ops.markers import StopGradient
-from numfuse.ops.rules import matrices
-from numfuse.ops.rules.matrices import diagonal, results_of
+from numfuse.ops.elementwise.markers import StopGradient
+from numfuse.ops.factorisations import LU, Cholesky, matrices
+from numfuse.ops.factorisations.matrices import diagonal, results_of
 from numfuse.ops.slopes import differentiated_as, nan_where
 
 

@@ -24,7 +24,7 @@ from numfuse.libraries.numpy.operands import one_axis
 from numfuse.libraries.numpy.products import product
 from numfuse.ops import build
 from numfuse.ops.build import repeat
-from numfuse.ops.rules.matrices import identity_like
+from numfuse.ops.factorisations.matrices import identity_like
 
 _TYPICAL_SIZE = 1000  # Stands for a run-time size when the order of a chain is chosen.
 

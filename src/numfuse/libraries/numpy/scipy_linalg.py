@@ -21,10 +21,9 @@ from numfuse.libraries.numpy.matrix_operands import forbid, in_double, require_f
 from numfuse.libraries.numpy.operands import FLOAT32, require_all, static
 from numfuse.ops import build
 from numfuse.ops.build import repeat
-from numfuse.ops.factorisations import LU, TriangularSolve
+from numfuse.ops.factorisations import LU, TriangularSolve, matrices
+from numfuse.ops.factorisations.matrices import conjugate, results_of
 from numfuse.ops.indexing import Gather, Scatter
-from numfuse.ops.rules import matrices
-from numfuse.ops.rules.matrices import conjugate, results_of
 
 
 class _System:

@@ -31,11 +31,11 @@ from numfuse.libraries.numpy.python_numbers import require_in_range
 from numfuse.libraries.numpy.ufuncs import call_ufunc
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
+from numfuse.ops.elementwise.markers import StopGradient
+from numfuse.ops.elementwise.special import decay, digamma, logistic, sinc_derivative
 from numfuse.ops.indexing import Gather
-from numfuse.ops.markers import StopGradient
-from numfuse.ops.rules.special import decay, digamma, logistic, sinc_derivative
-from numfuse.ops.rules.tools import scale
 from numfuse.ops.slopes import differentiated_as, with_slopes
+from numfuse.ops.tools import scale
 
 _SCIPY = "scipy.special"
 

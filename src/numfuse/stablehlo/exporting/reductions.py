@@ -11,7 +11,6 @@ import numpy as np
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, replaced
-from numfuse.ops.bits import PackBits
 from numfuse.ops.control import FOREVER
 from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import (
@@ -24,6 +23,7 @@ from numfuse.ops.reductions import (
     Sort,
     identity,
 )
+from numfuse.ops.routines.bits import PackBits
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, slice_axis
 from numfuse.stablehlo.exporting.builder import (

@@ -14,8 +14,7 @@ from numfuse.ir.graph import Node
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.types import BOOL
 from numfuse.ops.collectives import Constrain
-from numfuse.ops.rules import boxes
-from numfuse.ops.views import Update
+from numfuse.ops.views import Update, boxes
 from numfuse.stablehlo.exporting import lowering as table
 from numfuse.stablehlo.exporting.arrays import reshape
 from numfuse.stablehlo.exporting.builder import Tensor, broadcast, clip, constant, operation, where

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from numfuse.ops.coefficients import ERF_NEAR, ERFC, GAMMALN, STIRLING
+from numfuse.ops.elementwise.coefficients import ERF_NEAR, ERFC, GAMMALN, STIRLING
 from numfuse.stablehlo.exporting.builder import Tensor, apply, full, where
 from numfuse.stablehlo.exporting.real_functions import copysign, exp, isfinite, log, minimum, sin
 

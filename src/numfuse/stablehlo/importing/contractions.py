@@ -12,7 +12,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import DType, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.ops.reductions import MatMul
-from numfuse.ops.rules.tools import drop_axes
+from numfuse.ops.tools import drop_axes
 from numfuse.stablehlo.importing.sizes import fit
 from numfuse.stablehlo.importing.terms import graph_name
 from numfuse.stablehlo.importing.translation import Site, rule

@@ -15,7 +15,7 @@ from numfuse.ir.graph import Region, Value, building, emit
 from numfuse.ir.types import INDEX, INDEX_SCALAR, ArrayType
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER, If, Loop, index_parameter
-from numfuse.ops.rules.tools import counted_loop
+from numfuse.ops.tools import counted_loop
 from numfuse.stablehlo.importing.sizes import fit, index_of
 from numfuse.stablehlo.importing.terms import Term, evaluated, parameter, terms_of
 from numfuse.stablehlo.importing.translation import RULES, Body, Site, rule

@@ -10,8 +10,8 @@ from numfuse.ir.types import BOOL, DType, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, cast, select, subtract
 from numfuse.ops.elementwise import Bitcast
-from numfuse.ops.markers import StopGradient
-from numfuse.ops.rules.matrices import real
+from numfuse.ops.elementwise.markers import StopGradient
+from numfuse.ops.factorisations.matrices import real
 from numfuse.stablehlo.importing.elementwise import integers
 from numfuse.stablehlo.importing.translation import Site, rule
 

@@ -7,8 +7,8 @@ from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, cast, divide, multiply, select, subtract
-from numfuse.ops.rules.matrices import adjoint, conjugate, identity_like, product, real
-from numfuse.ops.rules.tools import counted_loop, row, row_window
+from numfuse.ops.factorisations.matrices import adjoint, conjugate, identity_like, product, real
+from numfuse.ops.tools import counted_loop, row, row_window
 from numfuse.stablehlo.importing.linear_algebra import lapack
 from numfuse.stablehlo.importing.translation import Site
 

@@ -14,7 +14,7 @@ from numfuse.ops import build
 from numfuse.ops.build import apply, select
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import identity
-from numfuse.ops.rules.tools import counted_loop, drop_axes, row, row_window
+from numfuse.ops.tools import counted_loop, drop_axes, row, row_window
 from numfuse.stablehlo.importing.movement import box, clamped_box
 from numfuse.stablehlo.importing.sizes import agreeing, as_indexes, fit, index_of, require, shape_of
 from numfuse.stablehlo.importing.terms import combiners, parameter, terms_of

@@ -11,8 +11,8 @@ from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.factorisations import COMPLEX, LU, REAL, SVD, Cholesky, Eig, Eigh, TriangularSolve
+from numfuse.ops.factorisations.matrices import adjoint, conjugate, results_of, swapped
 from numfuse.ops.fourier import Fourier
-from numfuse.ops.rules.matrices import adjoint, conjugate, results_of, swapped
 from numfuse.stablehlo.importing.movement import box, padded
 from numfuse.stablehlo.importing.sizes import fit
 from numfuse.stablehlo.importing.translation import Site, rule

@@ -15,7 +15,7 @@ from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, cast
 from numfuse.ops.elementwise import Bitcast
-from numfuse.ops.rules.tools import row
+from numfuse.ops.tools import row
 from numfuse.stablehlo.importing.elementwise import integers
 from numfuse.stablehlo.importing.movement import box
 from numfuse.stablehlo.importing.translation import Site, rule

@@ -14,8 +14,8 @@ from numfuse.ir.types import arithmetic_dtype
 from numfuse.ops import build
 from numfuse.ops.elementwise import Cast
 from numfuse.ops.reductions import ArgReduce, identity
-from numfuse.ops.rules.tools import counted_loop
 from numfuse.ops.sources import Iota
+from numfuse.ops.tools import counted_loop
 from numfuse.ops.views import View, Window
 from numfuse.stablehlo.importing.sizes import agreeing
 from numfuse.stablehlo.importing.terms import combiners, terms_of

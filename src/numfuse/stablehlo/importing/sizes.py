@@ -14,8 +14,8 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, INDEX_SCALAR
 from numfuse.ops import build
 from numfuse.ops.elementwise import Cast, Elementwise, Select
-from numfuse.ops.rules.tools import row
 from numfuse.ops.sources import Constant
+from numfuse.ops.tools import row
 from numfuse.ops.views import Concatenate, View, Window
 
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {

@@ -11,8 +11,8 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.reductions import Accumulate
-from numfuse.ops.rules.tools import counted_loop, row, row_window
 from numfuse.ops.sources import Iota
+from numfuse.ops.tools import counted_loop, row, row_window
 from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.indexing import scattered
 from numfuse.stablehlo.importing.movement import padded

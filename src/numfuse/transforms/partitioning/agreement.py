@@ -11,7 +11,7 @@ from numfuse.ops.collectives import Collective, OnMesh
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.reductions import MatMul, Reduce
-from numfuse.ops.rules.tools import is_inexact
+from numfuse.ops.tools import is_inexact
 from numfuse.transforms.partitioning.planning import Plan
 
 

@@ -27,7 +27,7 @@ from numfuse.ops.collectives import (
     Permute,
     ReduceScatter,
 )
-from numfuse.ops.rules.tools import row
+from numfuse.ops.tools import row
 
 _FEWEST_BYTES_TO_SCATTER = 1 << 15  # Below this, a second exchange costs more than it saves.
 

@@ -24,7 +24,7 @@ from numfuse.ops.collectives import (
     Exit,
     OnMesh,
 )
-from numfuse.ops.rules.tools import row
+from numfuse.ops.tools import row
 from numfuse.ops.views import Window
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import Batcher

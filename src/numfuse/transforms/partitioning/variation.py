@@ -25,7 +25,7 @@ from numfuse.ops.collectives import (
 )
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
-from numfuse.ops.rules.tools import row
+from numfuse.ops.tools import row
 
 _Names: TypeAlias = frozenset[str] | None  # None for what is global.
 

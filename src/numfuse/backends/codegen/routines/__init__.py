@@ -15,7 +15,6 @@ from numfuse.backends.codegen.routines import (
     sorting,
     systems,
 )
-from numfuse.ops.bits import PackBits
 from numfuse.ops.factorisations import (
     LU,
     QR,
@@ -31,6 +30,7 @@ from numfuse.ops.indexing import Nonzero
 from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
 from numfuse.ops.routines import Routine
+from numfuse.ops.routines.bits import PackBits
 
 EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Sort: sorting.sort,

@@ -7,8 +7,8 @@ from llvmlite import ir
 from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, Builder, Index, Value
 from numfuse.backends.codegen.llvm.vectors import Access, Lanes, integers, shuffle
 from numfuse.backends.codegen.routines.function import Buffer, Function
-from numfuse.ops.bits import PackBits
 from numfuse.ops.indexing import Nonzero
+from numfuse.ops.routines.bits import PackBits
 
 _WORD = 64
 

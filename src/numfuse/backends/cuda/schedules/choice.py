@@ -20,11 +20,11 @@ from numfuse.ir import dims
 from numfuse.ir.types import BOOL
 from numfuse.loops.ir.expressions import Apply, Expression, Literal, Load, Place, Position, combined
 from numfuse.loops.ir.program import Kernel, Nest, Product, RoutineCall, Store
-from numfuse.ops.bits import PackBits
 from numfuse.ops.elementwise import Elementwise, Select
 from numfuse.ops.indexing import Nonzero
 from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.routines.bits import PackBits
 
 ROUTINES = (Sort, ArgSort, Partition, Nonzero, PackBits, Scan)
 

@@ -20,7 +20,7 @@ from numfuse.backends.codegen.llvm.maths.number import (
     where,
 )
 from numfuse.backends.codegen.llvm.vectors import integers, shuffle
-from numfuse.ops.coefficients import COTH, EXP, EXP2, SINH
+from numfuse.ops.elementwise.coefficients import COTH, EXP, EXP2, SINH
 
 LOG_OF_TWO = math.log(2)
 _CURRENT_ROUNDING = 4

@@ -19,7 +19,7 @@ from numfuse.backends.codegen.llvm.maths.number import (
     sqrt,
     where,
 )
-from numfuse.ops.coefficients import LOG
+from numfuse.ops.elementwise.coefficients import LOG
 
 
 def is_abnormal(x: Number) -> Number:

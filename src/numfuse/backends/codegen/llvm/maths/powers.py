@@ -22,7 +22,7 @@ from numfuse.backends.codegen.llvm.maths.number import (
     polynomial,
     where,
 )
-from numfuse.ops.coefficients import LOG_TAIL, SHORT_LOG2
+from numfuse.ops.elementwise.coefficients import LOG_TAIL, SHORT_LOG2
 
 
 def _extended_log(f: Number, n: Number) -> tuple[Number, Number]:

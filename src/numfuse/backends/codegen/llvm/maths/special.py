@@ -24,7 +24,7 @@ from numfuse.backends.codegen.llvm.maths.number import (
     where,
 )
 from numfuse.backends.codegen.llvm.maths.trigonometric import sin
-from numfuse.ops.coefficients import (
+from numfuse.ops.elementwise.coefficients import (
     ERF_FAR,
     ERF_NEAR,
     ERF_RATIO,

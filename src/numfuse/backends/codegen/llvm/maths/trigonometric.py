@@ -18,7 +18,7 @@ from numfuse.backends.codegen.llvm.maths.number import (
     sqrt,
     where,
 )
-from numfuse.ops.coefficients import ARCSIN, ARCTAN, COS, COT, SIN
+from numfuse.ops.elementwise.coefficients import ARCSIN, ARCTAN, COS, COT, SIN
 
 
 def _is_odd(quadrant: Number) -> Number:

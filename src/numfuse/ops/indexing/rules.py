@@ -8,13 +8,14 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Value, emit
 from numfuse.ir.types import INDEX, ArrayType
 from numfuse.ops import build
+from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.effects import Check
+from numfuse.ops.elementwise.derivatives import attains, derivative, mean_of_ties
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import ArgReduce
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.derivatives import attains, derivative, mean_of_ties
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.rules.tools import (
+from numfuse.ops.sources import Iota, Undefined
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.tools import (
     counted_loop,
     drop_axes,
     or_zeros,
@@ -23,7 +24,6 @@ from numfuse.ops.rules.tools import (
     row_window,
     widened,
 )
-from numfuse.ops.sources import Iota, Undefined
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
 

@@ -9,7 +9,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ops import build
-from numfuse.ops.rules.tools import repeated_axes
+from numfuse.ops.tools import repeated_axes
 from numfuse.ops.views import Window
 
 

@@ -15,8 +15,7 @@ from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.reductions import Reduce
-from numfuse.ops.rules.special import (
+from numfuse.ops.elementwise.special import (
     cosine,
     digamma,
     logistic,
@@ -25,7 +24,8 @@ from numfuse.ops.rules.special import (
     one_minus_square,
     square,
 )
-from numfuse.ops.rules.tools import scale, total, widened
+from numfuse.ops.reductions import Reduce
+from numfuse.ops.tools import scale, total, widened
 
 STEPWISE = frozenset(["floor", "ceil", "trunc", "rint", "floor_divide"])
 _LN2 = math.log(2)

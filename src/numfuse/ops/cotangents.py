@@ -8,9 +8,8 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import ArrayType
 from numfuse.ops import build
 from numfuse.ops.indexing import Scatter
-from numfuse.ops.rules import boxes
-from numfuse.ops.rules.tools import drop_axes, fit, repeated_axes, without_axes
-from numfuse.ops.views import View, Window
+from numfuse.ops.tools import drop_axes, fit, repeated_axes, without_axes
+from numfuse.ops.views import View, Window, boxes
 
 _MOST_COMPARED = 16  # Proving that pieces are disjoint is quadratic in their number.
 

@@ -6,8 +6,8 @@ import math
 
 from numfuse.ir.graph import Value
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
-from numfuse.ops.rules.tools import scale
 from numfuse.ops.slopes import with_slopes
+from numfuse.ops.tools import scale
 
 _DIGAMMA_SHIFT = 10
 # Bernoulli numbers B(2k) / 2k. From 10 up, the next term is below double precision.

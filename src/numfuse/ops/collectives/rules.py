@@ -25,8 +25,8 @@ from numfuse.ops.collectives import (
     ReduceScatter,
     Share,
 )
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.cotangents import Cotangent
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 
 for _table in (JVP, TRANSPOSE, BATCH):
     _table.waive("it is only a base class", OnMesh, Collective)

@@ -8,9 +8,9 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ops import build
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, Tangents
-from numfuse.ops.rules.tools import or_zeros
+from numfuse.ops.cotangents import Cotangent
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, Tangents
+from numfuse.ops.tools import or_zeros
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 
 

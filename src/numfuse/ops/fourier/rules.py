@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from numfuse.ir.graph import Value
 from numfuse.ops import build
+from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.fourier import Fourier
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.routines import over_stack
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE
+from numfuse.ops.routines.rules import over_stack
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE
 
 BATCH.register(Fourier)(over_stack)
 

@@ -17,6 +17,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ops import build
+from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.factorisations import (
     LU,
     QR,
@@ -28,9 +29,7 @@ from numfuse.ops.factorisations import (
     MatrixRoutine,
     TriangularSolve,
 )
-from numfuse.ops.reductions import ArgReduce
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.matrices import (
+from numfuse.ops.factorisations.matrices import (
     adjoint,
     by_column,
     by_row,
@@ -52,11 +51,12 @@ from numfuse.ops.rules.matrices import (
     where_row_is,
     with_derivative,
 )
-from numfuse.ops.rules.routines import over_stack
-from numfuse.ops.rules.spectra import are_null, over_gaps, resolution_of
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.rules.tools import or_zeros, scale, total
+from numfuse.ops.factorisations.spectra import are_null, over_gaps, resolution_of
+from numfuse.ops.reductions import ArgReduce
+from numfuse.ops.routines.rules import over_stack
 from numfuse.ops.slopes import order
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.tools import or_zeros, scale, total
 from numfuse.ops.views import Window
 
 _FACTORISATIONS = (LU, Cholesky, QR, Eigh, Eig, SVD, LeastSquares)

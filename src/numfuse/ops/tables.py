@@ -16,17 +16,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from numfuse.ir.graph import Node, Primitive, Value
-from numfuse.ops import (
-    calls,
-    control,
-    draws,
-    effects,
-    elementwise,
-    indexing,
-    markers,
-    reductions,
-    sources,
-)
+from numfuse.ops import control, effects, elementwise, indexing, reductions, sources
+from numfuse.ops.control import calls
+from numfuse.ops.effects import draws
+from numfuse.ops.elementwise import markers
 
 Tangents: TypeAlias = Sequence[Value | None]
 _Returned = TypeVar("_Returned")

@@ -13,7 +13,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.ops.elementwise import Cast, Select
-from numfuse.ops.markers import Scale
+from numfuse.ops.elementwise.markers import Scale
 from numfuse.ops.views import View, Window
 
 

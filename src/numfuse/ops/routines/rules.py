@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from numfuse.ir.graph import Value, emit
-from numfuse.ops.bits import PackBits
 from numfuse.ops.routines import Routine
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE
+from numfuse.ops.routines.bits import PackBits
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE
 
 for _table in (JVP, TRANSPOSE, BATCH):
     _table.waive("it is only a base class", Routine)

@@ -15,9 +15,9 @@ from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, multiply, select, subtract
 from numfuse.ops.elementwise import Cast
+from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.factorisations import SVD, Eigh
-from numfuse.ops.markers import StopGradient
-from numfuse.ops.rules.matrices import (
+from numfuse.ops.factorisations.matrices import (
     adjoint,
     by_column,
     by_row,
@@ -26,8 +26,8 @@ from numfuse.ops.rules.matrices import (
     results_of,
     where_row_is,
 )
-from numfuse.ops.rules.tools import half_square_tangent, scale
 from numfuse.ops.slopes import differentiated_as
+from numfuse.ops.tools import half_square_tangent, scale
 from numfuse.ops.views import View
 
 _LAPACK_ERROR = 2.0**-44  # As a share of the largest value.

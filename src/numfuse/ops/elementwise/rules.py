@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from numfuse.ir.graph import Primitive, Value
 from numfuse.ops import build
 from numfuse.ops.build import apply
+from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.markers import Barrier, Scale, StopGradient, WithSlopes
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.derivatives import STEPWISE, derivative
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.rules.tools import or_zeros, scale, total, widened
+from numfuse.ops.elementwise.derivatives import STEPWISE, derivative
+from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.tools import or_zeros, scale, total, widened
 
 
 def is_locally_constant(op: Primitive) -> bool:

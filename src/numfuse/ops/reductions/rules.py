@@ -8,13 +8,13 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ops import build
+from numfuse.ops.cotangents import Cotangent
+from numfuse.ops.elementwise.derivatives import attains, derivative, mean_of_ties
+from numfuse.ops.factorisations.matrices import swapped
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
-from numfuse.ops.rules.cotangents import Cotangent
-from numfuse.ops.rules.derivatives import attains, derivative, mean_of_ties
-from numfuse.ops.rules.matrices import swapped
-from numfuse.ops.rules.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.rules.tools import (
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.tools import (
     counted_loop,
     drop_axes,
     or_zeros,

@@ -8,11 +8,11 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Primitive, Region, Value, building, emit
 from numfuse.ir.types import ArrayType
 from numfuse.ops import build
-from numfuse.ops.calls import custom_jvp
+from numfuse.ops.control.calls import custom_jvp
+from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.factorisations import LU, SVD, TriangularSolve
-from numfuse.ops.markers import StopGradient
 from numfuse.ops.reductions import MatMul
-from numfuse.ops.rules.tools import drop_axes, repeats
+from numfuse.ops.tools import drop_axes, repeats
 from numfuse.ops.views import Window
 
 _NEGLIGIBLE = 2.0**-44
