@@ -13,7 +13,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Shape, Symbol
@@ -61,10 +61,32 @@ class Value(Symbol):
         return f"%{self.serial}"
 
 
+class Carry(NamedTuple):
+    """A loop-carried value, under its four names."""
+
+    initial: Value  # The loop's operand.
+    parameter: Value  # At the start of the body.
+    following: Value  # At the end of the body.
+    result: Value  # After the loop.
+
+
 class Primitive:
-    """An operation. Its attributes are the fields of a frozen dataclass: see `primitive`."""
+    """An operation. Its attributes are the fields of a frozen dataclass: see `primitive`.
+
+    Passes ask an operation for its *traits*, not for its class. Each default is the cautious
+    answer, so a new operation is compiled correctly before it declares any. Once it sets
+    `is_pointwise = True`, say, views move through it and it fuses, with no change to those passes.
+    """
 
     effect: ClassVar[Effect] = Effect.NONE
+    # Each element of the result comes from the operands' elements at the same position.
+    is_pointwise: ClassVar[bool] = False
+    # The result consists of elements of the first operand: a view, a reshape or a gather.
+    reindexes: ClassVar[bool] = False
+    # The result is the first operand with some elements changed, so it can take over its memory.
+    updates_base: ClassVar[bool] = False
+    # Each element of the result combines the elements along some axes, which the result lacks.
+    is_reduction: ClassVar[bool] = False
     state: FrameState | None = None  # Only an exit can have one.
 
     def infer(self, *operands: Any, **unused: Any) -> ArrayType | tuple[ArrayType, ...]:
@@ -82,6 +104,14 @@ class Primitive:
     def as_dim(self, *operands: Value) -> Dim | None:
         """The int64 scalar result as an expression, where it has one."""
         return None
+
+    def flows(self, node: Node) -> Sequence[tuple[Value, Value]]:
+        """Each `(source, target)` in which a value is copied into or out of the node's regions."""
+        return ()
+
+    def carries(self, node: Node) -> Sequence[Carry]:
+        """The values that one run of the node's region hands to the next."""
+        return ()
 
     def map_dims(self, convert: Callable[[Dim], Dim]) -> Self:
         """This operation with the values in its dimensions replaced by `convert`."""
@@ -164,6 +194,11 @@ class Node:
     def effect(self) -> Effect:
         inner = (node.effect for region in self.regions for node in region.nodes)
         return max([self.op.effect, *inner])
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether neither the operation nor anything in its regions has an effect."""
+        return self.effect is Effect.NONE
 
     @functools.cached_property
     def uses(self) -> tuple[Value, ...]:

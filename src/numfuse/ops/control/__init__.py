@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Call, Dim, Symbol
-from numfuse.ir.graph import Region, Value, bind_results, primitive
+from numfuse.ir.graph import Carry, Node, Region, Value, bind_results, primitive
 from numfuse.ir.interpreter import Interpreter, RegionPrimitive
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, Array, ArrayType, require
 
@@ -44,6 +44,11 @@ class If(RegionPrimitive):
     ) -> Sequence[Array]:
         return interpreter.run(regions[0] if operands[0] else regions[1], [])
 
+    def flows(self, node: Node) -> Sequence[tuple[Value, Value]]:
+        return [
+            pair for side in node.regions for pair in zip(side.results, node.results, strict=True)
+        ]
+
 
 @primitive
 class Loop(RegionPrimitive):
@@ -77,6 +82,19 @@ class Loop(RegionPrimitive):
                 break
             proceed, *carried = interpreter.run(regions[0], [np.array(index, INDEX), *carried])
         return carried
+
+    def carries(self, node: Node) -> Sequence[Carry]:
+        (body,) = node.regions
+        return list(
+            map(Carry, node.operands[2:], body.parameters[1:], body.results[1:], node.results)
+        )
+
+    def flows(self, node: Node) -> Sequence[tuple[Value, Value]]:
+        return [
+            pair
+            for initial, parameter, following, result in self.carries(node)
+            for pair in ((initial, parameter), (following, parameter), (parameter, result))
+        ]
 
 
 def index_parameter(body: Region, count: Dim) -> Value:

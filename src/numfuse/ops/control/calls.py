@@ -12,7 +12,7 @@ from dataclasses import field
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.graph import Effect, Region, Value, building, emit, primitive, values_in
+from numfuse.ir.graph import Effect, Node, Region, Value, building, emit, primitive, values_in
 from numfuse.ir.interpreter import Interpreter, RegionPrimitive
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, ArrayType, require
@@ -35,6 +35,11 @@ class Call(RegionPrimitive):
         self, interpreter: Interpreter, regions: Sequence[Region], *operands: Array
     ) -> Sequence[Array]:
         return interpreter.run(regions[0], operands)
+
+    def flows(self, node: Node) -> Sequence[tuple[Value, Value]]:
+        (body,) = node.regions
+        sources, targets = [*node.operands, *body.results], [*body.parameters, *node.results]
+        return list(zip(sources, targets, strict=True))
 
 
 @primitive

@@ -102,6 +102,8 @@ class Elementwise(Primitive):
     Only `ldexp` mixes dtypes: its exponent is int64. The `_overflows` functions take int64.
     """
 
+    is_pointwise = True
+
     name: str
 
     def infer(self, *operands: ArrayType) -> ArrayType:
@@ -129,6 +131,8 @@ class Elementwise(Primitive):
 
 @primitive
 class Select(Primitive):
+    is_pointwise = True
+
     def infer(self, condition: ArrayType, if_true: ArrayType, if_false: ArrayType) -> ArrayType:
         fits = if_true == if_false and condition == if_true.with_dtype(BOOL)
         require(fits, "select needs a bool condition and equal types")
@@ -141,6 +145,8 @@ class Select(Primitive):
 @primitive
 class Cast(Primitive):
     """As `ndarray.astype`."""
+
+    is_pointwise = True
 
     dtype: DType
 
@@ -156,6 +162,8 @@ class Cast(Primitive):
 @primitive
 class Bitcast(Primitive):
     """The same bits, read as another integer or real dtype of the same size."""
+
+    is_pointwise = True
 
     dtype: DType
 

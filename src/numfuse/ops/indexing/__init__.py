@@ -28,6 +28,8 @@ def _selected(base: ArrayType, indexes: Sequence[ArrayType]) -> ArrayType:
 class Gather(Primitive):
     """`base[indexes]`."""
 
+    reindexes = True
+
     def infer(self, base: ArrayType, *indexes: ArrayType) -> ArrayType:
         return _selected(base, indexes)
 
@@ -41,6 +43,8 @@ class Scatter(Primitive):
 
     `combine` is "set", or the name of a binary `Elementwise` function, applied as `ufunc.at`.
     """
+
+    updates_base = True
 
     combine: str = "set"
 

@@ -53,6 +53,8 @@ class Reduce(Primitive):
     of floats need that: 100, 0.01, 100, 0.01, ... stays near 1, but overflows in two vector lanes.
     """
 
+    is_reduction = True
+
     combine: str
     axes: tuple[int, ...]
     in_order: bool = field(default=False, kw_only=True)
@@ -71,6 +73,8 @@ class Reduce(Primitive):
 @primitive
 class ArgReduce(Primitive):
     """Where the first NaN lies, or else the first "maximum" or "minimum". 0 for an empty axis."""
+
+    is_reduction = True
 
     combine: str
     axis: int
@@ -133,6 +137,8 @@ class ArgSort(Routine):
 @primitive
 class MatMul(Primitive):
     """`[..., m, k] @ [..., k, n]`, with equal batch axes. Vectors come as views with m or n 1."""
+
+    is_reduction = True
 
     def infer(self, left: ArrayType, right: ArrayType) -> ArrayType:
         require(left.ndim == right.ndim >= 2 and left.dtype == right.dtype, "matmul's operands")

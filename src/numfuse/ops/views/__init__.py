@@ -79,6 +79,8 @@ class Window:
 class View(Primitive):
     """Reads a `Window`, which lies inside the operand unless it is empty."""
 
+    reindexes = True
+
     shape: Shape
     index: Shape
 
@@ -122,6 +124,8 @@ class Update(Primitive):
     are added, which makes it the adjoint of `View`.
     """
 
+    updates_base = True
+
     shape: Shape
     index: Shape
     combine: str = "set"
@@ -142,6 +146,8 @@ class Update(Primitive):
 @primitive
 class Reshape(Primitive):
     """The same elements in C order. Capture has checked that the sizes agree."""
+
+    reindexes = True
 
     shape: Shape
 
