@@ -29,7 +29,7 @@ from numfuse.loops.ir.program import (
     nests_of,
 )
 from numfuse.loops.lowering.fusion import is_library_product
-from numfuse.loops.lowering.graphs import lower
+from numfuse.loops.pipeline import lower
 from numfuse.ops.effects import HostCall
 from numfuse.ops.effects.draws import Draw
 from numfuse.ops.reductions import MatMul

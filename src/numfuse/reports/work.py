@@ -28,7 +28,7 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.program import Assign, Callback, Kernel, Nest, Product, RoutineCall, Step
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.lowering.stages import index_range
 from numfuse.ops import factorisations
 from numfuse.ops.elementwise import Elementwise

@@ -11,8 +11,8 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Region, building, emit
 from numfuse.ir.types import INDEX_SCALAR
 from numfuse.loops.ir.program import Kernel, Repeat, walk
-from numfuse.loops.lowering.graphs import lower
 from numfuse.loops.passes.buffers import Lifetime, pack
+from numfuse.loops.pipeline import lower
 from numfuse.ops import build
 from numfuse.ops.control import If
 

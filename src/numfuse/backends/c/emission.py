@@ -26,9 +26,9 @@ from numfuse.backends.codegen.storage import OUT_OF_MEMORY, TOO_LARGE
 from numfuse.ir.graph import Graph, Node
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import Allocate, Callback, Repeat, Step, Unwind
-from numfuse.loops.lowering.graphs import lower
 from numfuse.loops.passes.memory import Memory, plan_memory
 from numfuse.loops.passes.producer_consumer import cut_chains
+from numfuse.loops.pipeline import lower
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.fourier import Fourier

@@ -32,7 +32,7 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     walk,
 )
-from numfuse.loops.lowering.fusion import LONGEST_UNROLLED, at_most
+from numfuse.loops.ir.shapes import LONGEST_UNROLLED, at_most
 from numfuse.ops.effects.draws import Draw
 
 POLL = "numfuse_poll"

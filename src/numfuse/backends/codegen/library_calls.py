@@ -20,7 +20,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot, stride
 from numfuse.loops.ir.program import Product, RoutineCall
-from numfuse.loops.lowering.elements import unravel
+from numfuse.loops.ir.shapes import unravel
 from numfuse.ops.effects.draws import Draw, address_of
 
 

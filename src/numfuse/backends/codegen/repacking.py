@@ -12,8 +12,7 @@ from numfuse.backends.codegen.schedule import estimate, guess, volume
 from numfuse.ir.dims import Shape
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Block, Kernel, Nest, Reserve, Step, Store, blocks_of
-from numfuse.loops.lowering.elements import domain
-from numfuse.loops.lowering.fusion import static_size
+from numfuse.loops.ir.shapes import domain, static_size
 
 _FEWEST_READS = 16  # Of each element.
 _COPY_INSTRUCTIONS = 3  # For each element.

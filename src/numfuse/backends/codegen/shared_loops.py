@@ -51,7 +51,7 @@ from numfuse.loops.ir.program import (
     walk,
     walk_with_cold,
 )
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.passes.backups import backups
 from numfuse.loops.passes.dependence import defined_in, has_independent_iterations
 from numfuse.ops.control import FOREVER

@@ -25,9 +25,9 @@ from numfuse.backends.fingerprint import Fingerprint, Indescribable
 from numfuse.ir.graph import Graph
 from numfuse.loops.ir.printer import to_text
 from numfuse.loops.ir.program import Program, Repeat, kernel_count, walk
-from numfuse.loops.lowering.graphs import lower
 from numfuse.loops.passes.memory import plan_memory
 from numfuse.loops.passes.producer_consumer import cut_chains
+from numfuse.loops.pipeline import lower
 
 _MOST_BRIEF_WORK = 20_000  # Some microseconds.
 

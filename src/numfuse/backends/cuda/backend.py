@@ -19,7 +19,7 @@ from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
 from numfuse.ir.rewrite import rewrite
 from numfuse.loops.ir.printer import to_text
-from numfuse.loops.lowering.graphs import lower
+from numfuse.loops.pipeline import lower
 from numfuse.ops.reductions import Accumulate
 from numfuse.ops.routines import Routine
 

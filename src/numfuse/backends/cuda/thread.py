@@ -16,7 +16,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.types import DType
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 
 WARP = 32
 THREADS = 256  # In a block.

@@ -14,9 +14,16 @@ from typing import Any
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
 from numfuse.ir.graph import Node, Primitive, Value
-from numfuse.ir.types import INDEX, OBJECT, Array, DType
-from numfuse.loops.lowering.fusion import function_cost, offset_of
+from numfuse.ir.types import BOOL, INDEX, OBJECT, Array, DType
+from numfuse.loops.ir.shapes import offset_of
 from numfuse.ops.elementwise import Elementwise
+
+_SIMPLE = """
+    add subtract multiply negative absolute maximum minimum equal not_equal less less_equal greater
+    greater_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift real imag complex
+    conjugate isnan isinf isfinite signbit copysign floor ceil trunc rint fmax fmin sign
+"""
+_COSTS = {**dict.fromkeys(_SIMPLE.split(), 1), "divide": 4, "reciprocal": 4, "sqrt": 6}
 
 
 def machine_dtype(dtype: DType) -> DType:
@@ -131,6 +138,10 @@ def combined(name: str, left: Expression, right: Expression) -> Expression:
     return Apply(Elementwise(name), (left, right), left.dtype)
 
 
+def negated(condition: Expression) -> Expression:
+    return Apply(Elementwise("invert"), [condition], BOOL)
+
+
 def as_index(expression: Expression) -> Dim:
     return expression.dim if isinstance(expression, Position) else dims.of(Indirect(expression))
 
@@ -146,6 +157,15 @@ def ordered(roots: Iterable[Expression]) -> list[Expression]:
         else:
             done[pending.pop()] = None
     return list(done)
+
+
+def function_cost(name: str) -> int:
+    """Roughly how many additions an elementwise function is worth."""
+    return _COSTS.get(name, 20)
+
+
+def loads_in(expressions: Iterable[Expression]) -> list[Place]:
+    return [node.place for node in ordered(expressions) if isinstance(node, Load)]
 
 
 def cost(expression: Expression) -> int:

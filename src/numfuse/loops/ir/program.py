@@ -26,6 +26,7 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.reasons import Apart, Stored
+from numfuse.loops.ir.shapes import offset_of, unravel
 from numfuse.ops.routines import Routine
 
 
@@ -167,6 +168,19 @@ class Product:
             return Place.flat(self.result, self.layout)
         index = tuple(0 if size == 1 else dims.axis(axis) for axis, size in enumerate(self.shape))
         return Place(self.result, self.shape, index)
+
+    def with_epilogue(self, nest: Nest) -> Product | None:
+        """The nest may see the product's rows in another shape, but not its columns."""
+        *rows, columns = self.shape
+        *own_rows, own_columns = (*nest.sizes, 1) if columns == 1 else nest.sizes
+        if self.epilogue or nest.reduced or own_columns != columns:
+            return None
+        index = [0 if size == 1 else dims.axis(axis) for axis, size in enumerate(rows)]
+        axes = [entry for entry, size in zip(index, rows, strict=True) if size != 1]
+        if own_rows != [size for size in rows if size != 1]:
+            axes = list(unravel(offset_of(tuple(rows), index), tuple(own_rows)))
+        epilogue = nest.rewritten(Rewriter([*axes, dims.axis(len(rows))]), self.shape)
+        return dataclasses.replace(self, epilogue=epilogue)
 
 
 @dataclass(frozen=True)

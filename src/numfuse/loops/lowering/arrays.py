@@ -16,10 +16,11 @@ from numfuse.loops.ir.expressions import (
 )
 from numfuse.loops.ir.program import Assign, Nest, Product
 from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.shapes import static_size
 from numfuse.loops.lowering import stages
-from numfuse.loops.lowering.epilogues import with_epilogue
-from numfuse.loops.lowering.fusion import is_library_product, static_size
+from numfuse.loops.lowering.fusion import is_library_product
 from numfuse.loops.lowering.in_place import lower_version
+from numfuse.loops.lowering.pieces import has_borders
 from numfuse.loops.lowering.scope import Scope, fits, is_undefined, new_slot
 from numfuse.ops.build import slice_window
 from numfuse.ops.indexing import Scatter
@@ -77,8 +78,8 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
     dying = scope.dying(node)
     last = scope.steps[-1] if scope.steps else None
     if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
-        fused = with_epilogue(last, into(last.result).made_for(scope.origin()))
-        if fused is not None:
+        epilogue = into(last.result).made_for(scope.origin())
+        if not has_borders(epilogue) and (fused := last.with_epilogue(epilogue)):
             scope.steps[-1] = fused
             return last.result
     slot = scope.wishes.get(value)

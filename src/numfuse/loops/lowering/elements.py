@@ -8,7 +8,6 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
-from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX, OBJECT
@@ -25,34 +24,13 @@ from numfuse.loops.ir.expressions import (
     combined,
     machine_dtype,
 )
-from numfuse.loops.lowering.fusion import POINTWISE, offset_of
+from numfuse.loops.ir.shapes import offset_of, unravel
+from numfuse.loops.lowering.fusion import POINTWISE
 from numfuse.loops.lowering.pieces import either
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import Reduce, identity
 from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
 from numfuse.ops.views import Concatenate, Reshape, Update, View
-
-
-def domain(shape: Shape) -> tuple[Shape, Shape]:
-    """The sizes of a nest that covers `shape`, and its index. Axes of size 1 are left out."""
-    axes = itertools.count()
-    index = tuple(0 if size == 1 else dims.axis(next(axes)) for size in shape)
-    return tuple(size for size in shape if size != 1), index
-
-
-def unravel(offset: Dim, shape: Shape) -> Shape:
-    """The coordinates of a C-order position. The divisions cancel when they are recombined."""
-    index: list[Dim] = []
-    outer: Dim = 0
-    for axis, size in enumerate(shape):
-        if size == 1:
-            index.append(0)
-            continue
-        inner = dims.product(shape[axis + 1 :])
-        quotient = offset if inner == 1 else dims.floordiv(offset, inner)
-        index.append(quotient - outer * size)
-        outer = quotient
-    return tuple(index)
 
 
 class Elements:

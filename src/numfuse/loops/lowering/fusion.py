@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Effect, Node, Region, Value, values_in
+from numfuse.loops.ir.expressions import function_cost
 from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.shapes import LONGEST_UNROLLED, at_most, offset_of, static_size
 from numfuse.loops.lowering.concatenations import is_join, keeps_borders_straight
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Safepoint
@@ -22,7 +23,6 @@ from numfuse.passes.dead_code import may_never_end
 
 POINTWISE = (Elementwise, Select, Cast, Bitcast)
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
-LONGEST_UNROLLED = 4
 _MOST_COPIES = 16
 _CHEAP = 3  # So few additions cost less than storing their result and loading it again.
 _MOST_JOINS = 16
@@ -30,36 +30,6 @@ _MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
 _SPARSE = 4  # A gather of this small a share may compute what it picks.
 _SMALL_MATRIX_VECTOR = 1 << 16
 _TINY_PRODUCT = 512
-_SIMPLE = """
-    add subtract multiply negative absolute maximum minimum equal not_equal less less_equal greater
-    greater_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift real imag complex
-    conjugate isnan isinf isfinite signbit copysign floor ceil trunc rint fmax fmin sign
-"""
-_COSTS = {**dict.fromkeys(_SIMPLE.split(), 1), "divide": 4, "reciprocal": 4, "sqrt": 6}
-
-
-def function_cost(name: str) -> int:
-    """Roughly how many additions an elementwise function is worth."""
-    return _COSTS.get(name, 20)
-
-
-def at_most(size: Dim, limit: Dim) -> bool:
-    """Whether this is provable."""
-    return dims.nonnegative(limit - size)
-
-
-def static_size(shape: Shape) -> int | None:
-    """The number of elements, if every length is known."""
-    lengths = [length for length in shape if isinstance(length, int)]
-    return math.prod(lengths) if len(lengths) == len(shape) else None
-
-
-def offset_of(shape: Shape, index: Sequence[Dim]) -> Dim:
-    """The C-order position of an element."""
-    offset: Dim = 0
-    for size, entry in zip(shape, index, strict=True):
-        offset = offset * size + entry
-    return offset
 
 
 def contiguous_start(window: Window, base: Shape) -> Dim | None:

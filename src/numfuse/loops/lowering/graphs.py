@@ -8,7 +8,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
-from numfuse.loops.ir.expressions import Slot, machine_dtype
+from numfuse.loops.ir.expressions import Slot, machine_dtype, negated
 from numfuse.loops.ir.program import (
     Allocate,
     Block,
@@ -20,20 +20,13 @@ from numfuse.loops.ir.program import (
     RoutineCall,
 )
 from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.shapes import static_size
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.arrays import lower_value
 from numfuse.loops.lowering.elements import Elements
-from numfuse.loops.lowering.epilogues import attach_epilogues
-from numfuse.loops.lowering.fusion import Fusion, prefix_source, static_size
+from numfuse.loops.lowering.fusion import Fusion, prefix_source
 from numfuse.loops.lowering.in_place import store_changes
 from numfuse.loops.lowering.scope import Scope, new_slot
-from numfuse.loops.passes.alarms import negated
-from numfuse.loops.passes.destinations import redirect_products
-from numfuse.loops.passes.grouping import group
-from numfuse.loops.passes.interchange import interchange
-from numfuse.loops.passes.parallelisation import lift
-from numfuse.loops.passes.recurrences import shorten_recurrences
-from numfuse.loops.passes.scalarising import scalarise
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import UNREACHABLE, Check, HostCall, Safepoint
@@ -41,26 +34,13 @@ from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
 
 
-def lower(graph: Graph) -> Program:
-    program = _translate(graph, set())
-    redirect_products(program)
-    group(program)
-    scalarise(program.body)
-    interchange(program.body)
-    lift(program)
-    interchange(program.body)
-    attach_epilogues(program.body)
-    shorten_recurrences(program.body)
-    return program
-
-
-def _translate(graph: Graph, isolated: set[int]) -> Program:
+def translate(graph: Graph, isolated: set[int]) -> Program:
     scope = _GraphScope(graph, isolated)
     scope.receive_arguments()
     _lower_nodes(scope)
     deliveries = scope.deliver_results()
     if scope.arguments.moved:
-        return _translate(graph, isolated | scope.arguments.moved)
+        return translate(graph, isolated | scope.arguments.moved)
     return Program(scope.block, deliveries, scope.elements.objects, len(graph.parameters))
 
 

@@ -6,11 +6,12 @@ import dataclasses
 
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import ArrayType
+from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Nest, Store
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.lowering import kept, stages
-from numfuse.loops.lowering.elements import domain
+from numfuse.loops.ir.shapes import domain
+from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.scope import Scope, new_slot
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.indexing import Scatter

@@ -26,10 +26,11 @@ from numfuse.loops.ir.program import (
     Unwind,
 )
 from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.shapes import static_size
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.elements import Elements
-from numfuse.loops.lowering.fusion import POINTWISE, Fusion, prefix_source, static_size
+from numfuse.loops.lowering.fusion import POINTWISE, Fusion, prefix_source
 from numfuse.loops.lowering.pieces import pieces
 from numfuse.ops.sources import Undefined
 

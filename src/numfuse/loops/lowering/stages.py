@@ -22,9 +22,10 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Nest, Store
+from numfuse.loops.ir.shapes import at_most, domain
 from numfuse.loops.lowering.concatenations import box
-from numfuse.loops.lowering.elements import Elements, domain
-from numfuse.loops.lowering.fusion import at_most, unrolled_length
+from numfuse.loops.lowering.elements import Elements
+from numfuse.loops.lowering.fusion import unrolled_length
 from numfuse.ops.build import slice_window
 from numfuse.ops.elementwise import Cast
 from numfuse.ops.indexing import Scatter

@@ -15,7 +15,6 @@ from collections.abc import Collection, Mapping, Sequence
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import BOOL, BOOL_SCALAR
 from numfuse.loops.ir.expressions import (
-    Apply,
     Expression,
     Literal,
     Load,
@@ -23,6 +22,7 @@ from numfuse.loops.ir.expressions import (
     Scalar,
     Slot,
     combined,
+    negated,
 )
 from numfuse.loops.ir.program import (
     Assign,
@@ -41,13 +41,8 @@ from numfuse.loops.passes.backups import backups
 from numfuse.loops.passes.dependence import defined_in
 from numfuse.loops.passes.straight_line import require
 from numfuse.ops.effects import UNREACHABLE
-from numfuse.ops.elementwise import Elementwise
 
 _CHEAP_TEST = 10  # In additions. A backup costs about as much.
-
-
-def negated(condition: Expression) -> Expression:
-    return Apply(Elementwise("invert"), [condition], BOOL)
 
 
 def with_checks(

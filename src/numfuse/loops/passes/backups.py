@@ -20,8 +20,7 @@ from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
 from numfuse.ir.graph import Value
 from numfuse.loops.ir.expressions import Load, Place, Slot
 from numfuse.loops.ir.program import Assign, Nest, Repeat, Store, exit_of, nests_of, slots_of, walk
-from numfuse.loops.lowering.elements import domain
-from numfuse.loops.lowering.fusion import static_size
+from numfuse.loops.ir.shapes import domain, static_size
 from numfuse.loops.passes.dependence import defined_in
 
 

@@ -21,7 +21,7 @@ from numfuse.loops.ir.program import (
     program_users,
     written_slots,
 )
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 
 # The price of each element: packed along its rows, packed across them, and transposed by a kernel.
 _PACKED, _GATHERED, _COPIED = 1, 3, 8

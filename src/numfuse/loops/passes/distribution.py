@@ -19,7 +19,7 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.program import Kernel, Nest, Repeat, Reserve, Step, Store
-from numfuse.loops.lowering.fusion import static_size
+from numfuse.loops.ir.shapes import static_size
 
 _SHORTEST = 32
 _LONGEST = 1 << 14  # What is computed ahead should stay in the cache.

@@ -29,7 +29,7 @@ from numfuse.loops.ir.program import (
     slots_of,
 )
 from numfuse.loops.ir.reasons import Apart
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.passes.dependence import is_independent, may_meet
 
 _MOST_OPEN = 256  # An optimiser has one for each parameter.

@@ -24,6 +24,8 @@ from numfuse.loops.ir.expressions import (
     Position,
     Rewriter,
     Slot,
+    loads_in,
+    negated,
     ordered,
     stride,
 )
@@ -44,10 +46,10 @@ from numfuse.loops.ir.program import (
     program_users,
     walk,
 )
-from numfuse.loops.lowering.fusion import LONGEST_UNROLLED, at_most
-from numfuse.loops.passes.alarms import negated, with_checks
+from numfuse.loops.ir.shapes import LONGEST_UNROLLED, at_most
+from numfuse.loops.passes.alarms import with_checks
 from numfuse.loops.passes.dependence import is_independent
-from numfuse.loops.passes.straight_line import StraightLine, Unsuitable, loads_in, require
+from numfuse.loops.passes.straight_line import StraightLine, Unsuitable, require
 from numfuse.ops.elementwise import Elementwise
 
 _FEW_ITERATIONS = 7  # These run faster as scalars, which can stay in registers.

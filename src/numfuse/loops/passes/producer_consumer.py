@@ -30,7 +30,7 @@ from numfuse.loops.ir.program import (
     slot_users,
     written_slots,
 )
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 
 _THREAD_BYTES = 1 << 20  # Each thread's share of a part.
 _THREAD_ROWS = 256  # Fewer would not repay packing the right operands again.

@@ -26,6 +26,7 @@ from numfuse.loops.ir.expressions import (
     Scalar,
     combined,
     cost,
+    loads_in,
     ordered,
 )
 from numfuse.loops.ir.program import (
@@ -40,7 +41,7 @@ from numfuse.loops.ir.program import (
     blocks_of,
 )
 from numfuse.loops.passes.distribution import distribute
-from numfuse.loops.passes.straight_line import StraightLine, Unsuitable, loads_in, require
+from numfuse.loops.passes.straight_line import StraightLine, Unsuitable, require
 from numfuse.ops.elementwise import Elementwise, Select
 
 _LARGEST_BODY = 32  # In additions. Both sides of its branches count.

@@ -12,7 +12,7 @@ from typing import Any
 
 from numfuse.loops.ir.expressions import Expression, Literal, Place, Rewriter, combined
 from numfuse.loops.ir.program import Block, Kernel, Nest, Repeat, Step, Store, blocks_of
-from numfuse.loops.lowering.fusion import LONGEST_UNROLLED, static_size
+from numfuse.loops.ir.shapes import LONGEST_UNROLLED, static_size
 from numfuse.ops.reductions import identity
 
 _MOST_POINTS = 9

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from numfuse.ir.dims import Symbol
-from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter, ordered
+from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter, loads_in
+from numfuse.loops.ir.kept import choose
 from numfuse.loops.ir.program import (
     Assign,
     Block,
@@ -18,7 +17,6 @@ from numfuse.loops.ir.program import (
     nests_of,
     walk,
 )
-from numfuse.loops.lowering.kept import choose
 from numfuse.loops.passes.dependence import are_distinct, is_inside
 
 _MOST_STEPS = 300
@@ -31,10 +29,6 @@ class Unsuitable(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise Unsuitable
-
-
-def loads_in(expressions: Iterable[Expression]) -> list[Place]:
-    return [node.place for node in ordered(expressions) if isinstance(node, Load)]
 
 
 class StraightLine:

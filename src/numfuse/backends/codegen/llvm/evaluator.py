@@ -23,6 +23,7 @@ from numfuse.backends.codegen.llvm.vectors import (
 from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Symbol
 from numfuse.ir.types import INDEX, DType
+from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -39,7 +40,6 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Store
-from numfuse.loops.lowering import kept
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise
 
 _OVERFLOWS = {"add_overflows": "sadd", "subtract_overflows": "ssub", "multiply_overflows": "smul"}

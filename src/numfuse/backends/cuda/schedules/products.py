@@ -18,7 +18,7 @@ from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.types import BOOL
 from numfuse.loops.ir.expressions import Apply, Literal, Load, Place, Position, Slot, stride
 from numfuse.loops.ir.program import Nest, Product, Store
-from numfuse.loops.lowering.fusion import at_most, offset_of
+from numfuse.loops.ir.shapes import at_most, offset_of
 from numfuse.ops.elementwise import Elementwise
 
 

@@ -30,7 +30,7 @@ from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.types import INDEX, DType
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot, axes_in, axis_symbol
 from numfuse.loops.ir.program import Kernel, Nest, Store
-from numfuse.loops.lowering.fusion import at_most, offset_of
+from numfuse.loops.ir.shapes import at_most, offset_of
 
 ENOUGH_BLOCKS = 1024  # To keep a large GPU busy.
 ENOUGH_THREADS = ENOUGH_BLOCKS * THREADS // 2

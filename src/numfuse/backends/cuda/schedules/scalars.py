@@ -33,7 +33,7 @@ from numfuse.loops.ir.program import (
     walk,
     written_slots,
 )
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.passes.dependence import defined_in, has_independent_iterations
 
 DETAILS = 16  # In bytes, from the status to the first detail of a failed check, and to each next.

@@ -21,7 +21,7 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, primitive
 from numfuse.ir.types import Array, ArrayType, DType, arithmetic_dtype
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 from numfuse.ops.build import move_axis
 from numfuse.ops.reductions import COMBINERS, Accumulate, identity
 from numfuse.ops.routines import Routine

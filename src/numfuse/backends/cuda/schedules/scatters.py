@@ -23,11 +23,11 @@ from numfuse.loops.ir.expressions import (
     Slot,
     axes_in,
     axis_symbol,
+    loads_in,
     stride,
 )
 from numfuse.loops.ir.program import Kernel, Nest, Store
-from numfuse.loops.lowering.fusion import at_most, offset_of
-from numfuse.loops.passes.straight_line import loads_in
+from numfuse.loops.ir.shapes import at_most, offset_of
 from numfuse.ops.elementwise import Elementwise
 
 _ATOMIC = {"add": "add", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}

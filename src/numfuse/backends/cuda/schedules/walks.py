@@ -23,7 +23,7 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Nest
-from numfuse.loops.lowering.fusion import at_most
+from numfuse.loops.ir.shapes import at_most
 
 _LIKELY_SIZE = 1024
 _REPEATS = 4  # A thread needs several loads under way to keep the memory busy.
