@@ -15,6 +15,7 @@ from typing import NamedTuple
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import OBJECT, DType
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -28,7 +29,6 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.program import Assign, Callback, Kernel, Nest, Product, RoutineCall, Step
-from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.lowering.stages import index_range
 from numfuse.ops import factorisations
 from numfuse.ops.elementwise import Elementwise

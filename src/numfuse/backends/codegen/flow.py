@@ -16,6 +16,7 @@ from numfuse.backends.codegen.nests import emit_nest
 from numfuse.ir import dims, graph
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import values_in
+from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
 from numfuse.loops.ir.expressions import Expression, Slot
 from numfuse.loops.ir.program import (
     Allocate,
@@ -32,7 +33,6 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     walk,
 )
-from numfuse.loops.ir.shapes import LONGEST_UNROLLED, at_most
 from numfuse.ops.effects.draws import Draw
 
 POLL = "numfuse_poll"

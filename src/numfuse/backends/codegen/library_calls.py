@@ -18,9 +18,9 @@ from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.storage import OUT_OF_MEMORY, Storage
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.shapes import unravel
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot, stride
 from numfuse.loops.ir.program import Product, RoutineCall
-from numfuse.loops.ir.shapes import unravel
 from numfuse.ops.effects.draws import Draw, address_of
 
 

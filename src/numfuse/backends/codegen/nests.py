@@ -17,11 +17,11 @@ from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame, Write
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Lanes
 from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules
 from numfuse.ir import dims
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import INDEX
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import Load, Place, axes_in, axis_symbol
 from numfuse.loops.ir.program import Nest, Store
-from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.passes.dependence import may_meet
 
 _BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.

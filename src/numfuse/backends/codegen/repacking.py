@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.schedule import estimate, guess, volume
 from numfuse.ir.dims import Shape
+from numfuse.ir.shapes import domain, static_size
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Block, Kernel, Nest, Reserve, Step, Store, blocks_of
-from numfuse.loops.ir.shapes import domain, static_size
 
 _FEWEST_READS = 16  # Of each element.
 _COPY_INSTRUCTIONS = 3  # For each element.

@@ -34,6 +34,7 @@ from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.schedule import guess, volume
 from numfuse.backends.codegen.storage import Storage
 from numfuse.ir import dims
+from numfuse.ir.shapes import at_most
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import (
     Assign,
@@ -51,7 +52,6 @@ from numfuse.loops.ir.program import (
     walk,
     walk_with_cold,
 )
-from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.passes.backups import backups
 from numfuse.loops.passes.dependence import defined_in, has_independent_iterations
 from numfuse.ops.control import FOREVER

@@ -20,10 +20,10 @@ from numfuse.backends.codegen.schedule import (
 )
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
+from numfuse.ir.shapes import at_most, offset_of
 from numfuse.ir.types import INDEX
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Kernel, Nest, Store
-from numfuse.loops.ir.shapes import at_most, offset_of
 from numfuse.loops.passes.grouping import long_axes
 
 PARALLEL_WORK = 1 << 17  # Below this much `Nest.work`, waking other threads does not pay.

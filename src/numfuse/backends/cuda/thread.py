@@ -14,9 +14,9 @@ from numfuse.backends.codegen.llvm.evaluator import Frame, Options
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Access, element_pointer
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import DType
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.ir.shapes import at_most
 
 WARP = 32
 THREADS = 256  # In a block.

@@ -14,8 +14,8 @@ from typing import Any
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
 from numfuse.ir.graph import Node, Primitive, Value
+from numfuse.ir.shapes import offset_of
 from numfuse.ir.types import BOOL, INDEX, OBJECT, Array, DType
-from numfuse.loops.ir.shapes import offset_of
 from numfuse.ops.elementwise import Elementwise
 
 _SIMPLE = """

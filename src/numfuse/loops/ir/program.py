@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.shapes import offset_of, unravel
 from numfuse.loops.ir.expressions import (
     Expression,
     Indirect,
@@ -26,7 +27,6 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.reasons import Apart, Stored
-from numfuse.loops.ir.shapes import offset_of, unravel
 from numfuse.ops.routines import Routine
 
 

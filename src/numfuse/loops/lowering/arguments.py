@@ -14,8 +14,8 @@ from collections.abc import Collection
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.shapes import offset_of
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.ir.shapes import offset_of
 from numfuse.loops.lowering.fusion import Fusion, prefix_source
 from numfuse.loops.lowering.versions import Flow, is_partial, reachable
 from numfuse.ops.control import Loop

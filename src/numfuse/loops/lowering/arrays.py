@@ -8,6 +8,7 @@ import functools
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.shapes import static_size
 from numfuse.loops.ir.expressions import (
     Load,
     Place,
@@ -16,7 +17,6 @@ from numfuse.loops.ir.expressions import (
 )
 from numfuse.loops.ir.program import Assign, Nest, Product
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.ir.shapes import static_size
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.fusion import is_library_product
 from numfuse.loops.lowering.in_place import lower_version

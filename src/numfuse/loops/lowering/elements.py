@@ -10,6 +10,7 @@ from typing import Any
 
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.shapes import offset_of, unravel
 from numfuse.ir.types import INDEX, OBJECT
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -24,7 +25,6 @@ from numfuse.loops.ir.expressions import (
     combined,
     machine_dtype,
 )
-from numfuse.loops.ir.shapes import offset_of, unravel
 from numfuse.loops.lowering.fusion import POINTWISE
 from numfuse.loops.lowering.pieces import either
 from numfuse.ops.indexing import Gather

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Effect, Node, Region, Value, values_in
+from numfuse.ir.shapes import LONGEST_UNROLLED, at_most, offset_of, static_size
 from numfuse.loops.ir.expressions import function_cost
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.ir.shapes import LONGEST_UNROLLED, at_most, offset_of, static_size
 from numfuse.loops.lowering.concatenations import is_join, keeps_borders_straight
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Safepoint

@@ -8,6 +8,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.shapes import static_size
 from numfuse.loops.ir.expressions import Slot, machine_dtype, negated
 from numfuse.loops.ir.program import (
     Allocate,
@@ -20,7 +21,6 @@ from numfuse.loops.ir.program import (
     RoutineCall,
 )
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.ir.shapes import static_size
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.arrays import lower_value
 from numfuse.loops.lowering.elements import Elements

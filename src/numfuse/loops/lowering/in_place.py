@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.shapes import domain
 from numfuse.ir.types import ArrayType
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Nest, Store
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.ir.shapes import domain
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.scope import Scope, new_slot
 from numfuse.ops.elementwise import Elementwise

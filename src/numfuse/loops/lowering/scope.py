@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Region, Value
+from numfuse.ir.shapes import static_size
 from numfuse.ir.types import ArrayType
 from numfuse.loops.ir.expressions import Load, Place, Slot, machine_dtype
 from numfuse.loops.ir.program import (
@@ -26,7 +27,6 @@ from numfuse.loops.ir.program import (
     Unwind,
 )
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.ir.shapes import static_size
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.elements import Elements

@@ -9,6 +9,7 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.shapes import at_most, domain
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -22,7 +23,6 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Nest, Store
-from numfuse.loops.ir.shapes import at_most, domain
 from numfuse.loops.lowering.concatenations import box
 from numfuse.loops.lowering.elements import Elements
 from numfuse.loops.lowering.fusion import unrolled_length

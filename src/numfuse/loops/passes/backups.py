@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
 from numfuse.ir.graph import Value
+from numfuse.ir.shapes import domain, static_size
 from numfuse.loops.ir.expressions import Load, Place, Slot
 from numfuse.loops.ir.program import Assign, Nest, Repeat, Store, exit_of, nests_of, slots_of, walk
-from numfuse.loops.ir.shapes import domain, static_size
 from numfuse.loops.passes.dependence import defined_in
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.shapes import at_most
 from numfuse.loops.ir.expressions import Load, Place, Slot, stride
 from numfuse.loops.ir.program import (
     Block,
@@ -21,7 +22,6 @@ from numfuse.loops.ir.program import (
     program_users,
     written_slots,
 )
-from numfuse.loops.ir.shapes import at_most
 
 # The price of each element: packed along its rows, packed across them, and transposed by a kernel.
 _PACKED, _GATHERED, _COPIED = 1, 3, 8

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from numfuse.ir import dims
+from numfuse.ir.shapes import static_size
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -19,7 +20,6 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.program import Kernel, Nest, Repeat, Reserve, Step, Store
-from numfuse.loops.ir.shapes import static_size
 
 _SHORTEST = 32
 _LONGEST = 1 << 14  # What is computed ahead should stay in the cache.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from numfuse.ir import dims
+from numfuse.ir.shapes import offset_of
 from numfuse.loops.ir.program import Block, Kernel, Nest, Product, Step, blocks_of
-from numfuse.loops.ir.shapes import offset_of
 
 
 def attach_epilogues(block: Block) -> None:

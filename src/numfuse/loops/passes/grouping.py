@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Node
+from numfuse.ir.shapes import at_most
 from numfuse.loops.ir.expressions import Expression, Place, Rewriter, Scalar, Slot, dims_in, ordered
 from numfuse.loops.ir.program import (
     Allocate,
@@ -29,7 +30,6 @@ from numfuse.loops.ir.program import (
     slots_of,
 )
 from numfuse.loops.ir.reasons import Apart
-from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.passes.dependence import is_independent, may_meet
 
 _MOST_OPEN = 256  # An optimiser has one for each parameter.

@@ -11,9 +11,9 @@ import contextlib
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import values_in
+from numfuse.ir.shapes import at_most, static_size
 from numfuse.loops.ir.expressions import Expression, Position, Rewriter, axes_in, loads_in
 from numfuse.loops.ir.program import Assign, Block, Kernel, Nest, Repeat, blocks_of
-from numfuse.loops.ir.shapes import at_most, static_size
 from numfuse.loops.passes.dependence import defined_in
 from numfuse.loops.passes.straight_line import Unsuitable, require
 

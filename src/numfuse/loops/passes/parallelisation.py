@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value, values_in
+from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
 from numfuse.ir.types import BOOL, DType
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -46,7 +47,6 @@ from numfuse.loops.ir.program import (
     program_users,
     walk,
 )
-from numfuse.loops.ir.shapes import LONGEST_UNROLLED, at_most
 from numfuse.loops.passes.alarms import with_checks
 from numfuse.loops.passes.dependence import is_independent
 from numfuse.loops.passes.straight_line import StraightLine, Unsuitable, require

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Region, Value
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import BOOL, INDEX_SCALAR
 from numfuse.loops.ir.expressions import Literal, Place, Rewriter, Slot, stride
 from numfuse.loops.ir.program import (
@@ -30,7 +31,6 @@ from numfuse.loops.ir.program import (
     slot_users,
     written_slots,
 )
-from numfuse.loops.ir.shapes import at_most
 
 _THREAD_BYTES = 1 << 20  # Each thread's share of a part.
 _THREAD_ROWS = 256  # Fewer would not repay packing the right operands again.

@@ -10,9 +10,9 @@ import functools
 import itertools
 from typing import Any
 
+from numfuse.ir.shapes import LONGEST_UNROLLED, static_size
 from numfuse.loops.ir.expressions import Expression, Literal, Place, Rewriter, combined
 from numfuse.loops.ir.program import Block, Kernel, Nest, Repeat, Step, Store, blocks_of
-from numfuse.loops.ir.shapes import LONGEST_UNROLLED, static_size
 from numfuse.ops.reductions import identity
 
 _MOST_POINTS = 9

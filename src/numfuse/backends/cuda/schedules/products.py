@@ -15,10 +15,10 @@ from numfuse.backends.cuda.steps import (
 )
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
+from numfuse.ir.shapes import at_most, offset_of
 from numfuse.ir.types import BOOL
 from numfuse.loops.ir.expressions import Apply, Literal, Load, Place, Position, Slot, stride
 from numfuse.loops.ir.program import Nest, Product, Store
-from numfuse.loops.ir.shapes import at_most, offset_of
 from numfuse.ops.elementwise import Elementwise
 
 

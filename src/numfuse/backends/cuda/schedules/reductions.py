@@ -27,10 +27,10 @@ from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.shapes import at_most, offset_of
 from numfuse.ir.types import INDEX, DType
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot, axes_in, axis_symbol
 from numfuse.loops.ir.program import Kernel, Nest, Store
-from numfuse.loops.ir.shapes import at_most, offset_of
 
 ENOUGH_BLOCKS = 1024  # To keep a large GPU busy.
 ENOUGH_THREADS = ENOUGH_BLOCKS * THREADS // 2

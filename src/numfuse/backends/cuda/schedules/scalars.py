@@ -15,6 +15,7 @@ from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Thread, coordina
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Value, values_in
+from numfuse.ir.shapes import at_most
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import (
     Assign,
@@ -33,7 +34,6 @@ from numfuse.loops.ir.program import (
     walk,
     written_slots,
 )
-from numfuse.loops.ir.shapes import at_most
 from numfuse.loops.passes.dependence import defined_in, has_independent_iterations
 
 DETAILS = 16  # In bytes, from the status to the first detail of a failed check, and to each next.

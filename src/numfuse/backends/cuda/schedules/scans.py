@@ -19,9 +19,9 @@ from numfuse.backends.cuda.thread import THREADS, WARP, Thread
 from numfuse.ir import dims, graph
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, primitive
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import Array, ArrayType, DType, arithmetic_dtype
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.ir.shapes import at_most
 from numfuse.ops.build import move_axis
 from numfuse.ops.reductions import COMBINERS, Accumulate, identity
 from numfuse.ops.routines import Routine

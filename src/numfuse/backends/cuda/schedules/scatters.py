@@ -12,6 +12,7 @@ from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
+from numfuse.ir.shapes import at_most, offset_of
 from numfuse.ir.types import INDEX
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -27,7 +28,6 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Kernel, Nest, Store
-from numfuse.loops.ir.shapes import at_most, offset_of
 from numfuse.ops.elementwise import Elementwise
 
 _ATOMIC = {"add": "add", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor"}

@@ -13,6 +13,7 @@ from numfuse.backends.cuda.steps import ceiling
 from numfuse.backends.cuda.thread import WIDEST, Row, coordinates, with_symbols
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.shapes import at_most
 from numfuse.loops.ir.expressions import (
     Place,
     Rewriter,
@@ -23,7 +24,6 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Nest
-from numfuse.loops.ir.shapes import at_most
 
 _LIKELY_SIZE = 1024
 _REPEATS = 4  # A thread needs several loads under way to keep the memory busy.
