@@ -9,7 +9,7 @@ from numfuse.loops.passes.destinations import redirect_products
 from numfuse.loops.passes.epilogues import attach_epilogues
 from numfuse.loops.passes.grouping import group
 from numfuse.loops.passes.interchange import interchange
-from numfuse.loops.passes.parallelisation import lift
+from numfuse.loops.passes.parallelisation import parallelise
 from numfuse.loops.passes.recurrences import shorten_recurrences
 from numfuse.loops.passes.scalarising import scalarise
 
@@ -20,7 +20,7 @@ def lower(graph: Graph) -> Program:
     group(program)
     scalarise(program.body)
     interchange(program.body)
-    lift(program)
+    parallelise(program)
     interchange(program.body)
     attach_epilogues(program.body)
     shorten_recurrences(program.body)

@@ -36,7 +36,7 @@ class Buffers:
 def plan_buffers(inventory: Inventory) -> Buffers:
     program, known = inventory.program, inventory.known
     memory, timeline = plan_memory(program), Timeline(program)
-    sizes = {slot: slot.size or 0 for slot in (*memory.offsets, *memory.blocks, *memory.lodgings)}
+    sizes = {slot: slot.size or 0 for slot in (*memory.offsets, *memory.blocks, *memory.overlays)}
     is_exact = True
     for step in walk(program.body):
         if isinstance(step, Reserve) and step.slot in sizes:
@@ -50,7 +50,7 @@ def plan_buffers(inventory: Inventory) -> Buffers:
     *starts, total = itertools.accumulate(blocks, initial=memory.arena_bytes)
     offsets = memory.offsets | {slot: starts[block] for slot, block in memory.blocks.items()}
     end = total
-    for slot in memory.lodgings:
+    for slot in memory.overlays:
         offsets[slot], end = end, end + sizes.get(slot, 0)
 
     entries = [entry for entry in inventory.entries if entry.step]
@@ -62,7 +62,7 @@ def plan_buffers(inventory: Inventory) -> Buffers:
         first = bisect.bisect_left(moments, lifetimes[slot].first)
         last = bisect.bisect_right(moments, lifetimes[slot].last) - 1
         if first <= last:
-            maker, is_borrowed = makers.get(slot, entries[first]), slot in memory.lodgings
+            maker, is_borrowed = makers.get(slot, entries[first]), slot in memory.overlays
             buffers.append(Buffer(offsets[slot], size, first, last, maker, is_borrowed))
             changes[first] += size * (not is_borrowed)
             changes[last + 1] -= size * (not is_borrowed)

@@ -56,7 +56,7 @@ def small_parts(monkeypatch):
     class Uncached(CPU):
         def _lower(self, graph):
             program = backend.lower(graph)
-            producer_consumer.cut_chains(program, threads=2)
+            producer_consumer.tile_products(program, threads=2)
             return program
 
     return Uncached()

@@ -15,7 +15,7 @@ from numfuse.backends.c.sorting import MergeSorter
 from numfuse.backends.c.unwinding import Unwinder
 from numfuse.backends.c.workspace import Workspace
 from numfuse.backends.codegen.emission import Main
-from numfuse.backends.codegen.flow import Flow, Site
+from numfuse.backends.codegen.flow import CallbackSite, Flow
 from numfuse.backends.codegen.llvm.builder import I64, Builder, Value
 from numfuse.backends.codegen.llvm.evaluator import Frame, Options
 from numfuse.backends.codegen.repacking import repack
@@ -27,7 +27,7 @@ from numfuse.ir.graph import Graph, Node
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import Allocate, Callback, Repeat, Step, Unwind
 from numfuse.loops.passes.memory import Memory, plan_memory
-from numfuse.loops.passes.producer_consumer import cut_chains
+from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.pipeline import lower
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
@@ -76,7 +76,7 @@ class Exported(Main):
         self.bounds = Bounds(graph, interface.size_names)
         program = lower(graph)
         repack(program.body, options.target)
-        cut_chains(program, threads)
+        tile_products(program, threads)
         super().__init__(graph, program, plan_memory(program), options)
         self.storage.plan(program)
         self._statuses = {message: status for status, message in sorted(_MESSAGES.items())}
@@ -125,7 +125,7 @@ class Exported(Main):
         self._first_shared = len(self.sites)
         super()._share(loop, private)
 
-    def _cases(self, site: Value | int, kind: type[Callback | Unwind]) -> Iterator[Site]:
+    def _cases(self, site: Value | int, kind: type[Callback | Unwind]) -> Iterator[CallbackSite]:
         """Each site that this may be. What is emitted meanwhile runs only if it is that one."""
         if isinstance(site, int):
             yield self.sites[site]

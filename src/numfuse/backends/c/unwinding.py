@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from numfuse.backends.codegen.flow import Site
+from numfuse.backends.codegen.flow import CallbackSite
 from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, VOID, Value, define
 from numfuse.backends.codegen.llvm.evaluator import Frame
 from numfuse.backends.codegen.storage import Storage, copy_bytes
@@ -31,7 +31,7 @@ class Unwinder:
         self._frame, self._storage, self._parameters = frame, storage, graph.parameters
         self._moves = frame.builder.stack(I64, max(len(graph.writes), 1) * _WORDS)
 
-    def store(self, site: Site, words: Value) -> None:
+    def store(self, site: CallbackSite, words: Value) -> None:
         """Follow the frame state of an exit, whose values are in `words`, as for a callback."""
         builder, storage, exit = self._frame.builder, self._storage, site.step
         assert isinstance(exit, Unwind) and exit.node.op.state

@@ -8,7 +8,7 @@
     int64 numfuse_callback(void *host, int64 site, int64 *words)
     int64 numfuse_poll(void *host)
 
-A callback's words are the values of `Site.symbols`, then two for each operand: a scalar itself,
+A callback's words are the values of `CallbackSite.symbols`, then two for each operand: a scalar itself,
 or an array's address. The callback replaces the first words with the address of each result.
 A function that has been stopped at an exit then hands over its frame state, in words of that form:
 
@@ -23,7 +23,7 @@ from functools import partial
 
 from llvmlite import ir
 
-from numfuse.backends.codegen.flow import Flow, Site, call_poll, site_of
+from numfuse.backends.codegen.flow import CallbackSite, Flow, call_poll, site_of
 from numfuse.backends.codegen.kernels import Kernels
 from numfuse.backends.codegen.library_calls import LibraryCalls
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Value, define
@@ -60,7 +60,7 @@ MAIN, CALLBACK, UNWIND = "numfuse_main", "numfuse_callback", "numfuse_unwind"
 @dataclass(frozen=True)
 class Emitted:
     text: str
-    sites: list[Site]
+    sites: list[CallbackSite]
     constants: dict[str, Array]
     imports: dict[str, Callable[[], int]]
     workspace_bytes: int

@@ -42,20 +42,22 @@ _MOST_UNROLLED_STEPS = 128
 
 
 @dataclass(frozen=True)
-class Site:
+class CallbackSite:
     """A place where the program calls back."""
 
     step: Callback | Allocate | Unwind
     symbols: tuple[graph.Value, ...]  # Those in the shapes of its arrays.
 
 
-def site_of(step: Callback | Allocate | Unwind) -> Site:
+def site_of(step: Callback | Allocate | Unwind) -> CallbackSite:
     if isinstance(step, Allocate):
-        return Site(step, tuple(dict.fromkeys(values_in(step.shape))))
+        return CallbackSite(step, tuple(dict.fromkeys(values_in(step.shape))))
     node = step.node
     values = node.saved if isinstance(step, Unwind) else (*node.inputs, *node.results)
     sizes = values_in(size for value in values for size in value.shape)
-    return Site(step, tuple(size for size in dict.fromkeys(sizes) if size.producer is not node))
+    return CallbackSite(
+        step, tuple(size for size in dict.fromkeys(sizes) if size.producer is not node)
+    )
 
 
 def step_work(step: Step) -> Dim:
@@ -96,7 +98,7 @@ def call_poll(builder: Builder, host: Value) -> Value:
 class Flow(ABC):
     """The steps of one function."""
 
-    def __init__(self, frame: Frame, sites: list[Site]) -> None:
+    def __init__(self, frame: Frame, sites: list[CallbackSite]) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.sites = sites

@@ -12,7 +12,7 @@ from numfuse.backends.codegen.llvm.evaluator import Frame
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.storage import Storage
-from numfuse.backends.codegen.tiling import Plan, Sweep, is_small
+from numfuse.backends.codegen.tiling import Sweep, Tiling, is_small
 from numfuse.ir import dims
 from numfuse.loops.ir.printer import Printer
 from numfuse.loops.ir.program import Kernel, Step
@@ -101,7 +101,7 @@ class _Function:
 
 @dataclass(frozen=True)
 class _Compiled:
-    plan: Plan
+    plan: Tiling
     captures: Captures  # Of the first kernel with this key, whose names the plan uses.
     functions: list[_Function]
     small: _Function | None

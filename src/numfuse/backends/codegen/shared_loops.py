@@ -66,7 +66,7 @@ _OUTCOME, _EXIT, _UNFINISHED, _NEXT, _BUSY, _WORDS = 0, 1, 2, 16, 17, 32
 _FEW_ITERATIONS = 15
 _MOST_PRIVATE_BYTES = 1 << 14  # They are on the stack.
 _USUAL_ITERATIONS = 64  # Of a `while` loop.
-_FEWEST_CLAIMS = 8  # For each thread.
+_FEWEST_CHUNKS = 8  # For each thread.
 
 
 def plan_sharing(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
@@ -203,15 +203,15 @@ def _define_task(caller: Flow, captures: Captures, run: Value) -> Value:
         return _read(builder, shared, _OUTCOME).equals(FINISHED)
 
     _add(builder, shared, _BUSY, 1)
-    with builder.while_loop([WORK_BETWEEN_POLLS]) as claims:
-        claims.require(goes_on())
+    with builder.while_loop([WORK_BETWEEN_POLLS]) as chunks:
+        chunks.require(goes_on())
         first = _add(builder, shared, _NEXT, length)
-        claims.require(builder.icmp_unsigned("<", first, count))
+        chunks.require(builder.icmp_unsigned("<", first, count))
         stop = first + builder.minimum(length, count - first)
-        left = builder.call(run, [*arguments, first, stop, *claims.values])
+        left = builder.call(run, [*arguments, first, stop, *chunks.values])
         with builder.if_then(builder.not_(goes_on()), likely=False):
             builder.atomic_rmw("min", builder.offset(shared, _UNFINISHED, I64), first, "seq_cst")
-        claims.carry(left)
+        chunks.carry(left)
     _add(builder, shared, _BUSY, -1)
     # Another thread may be in an endless iteration, so the caller goes on polling.
     with builder.while_loop() as waiting:
@@ -294,7 +294,7 @@ def share_loop(
         stop = done + builder.minimum(done // 2 + 1, count - done)
         alone.carry(stop, work + (WORK_BETWEEN_POLLS - run_alone(done, stop)))
     with builder.if_then(is_unfinished(done)):
-        longest = (count - done) // (threads * _FEWEST_CLAIMS)
+        longest = (count - done) // (threads * _FEWEST_CHUNKS)
         length = builder.maximum(builder.minimum(done * tiling.TASK_WORK // work, longest), 1)
         for word, start in ((_NEXT, done), (_BUSY, 0), (_UNFINISHED, count)):
             builder.write(start, shared, word)

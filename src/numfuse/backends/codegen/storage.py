@@ -103,8 +103,8 @@ class Storage:
             return builder.variable(self.home(slot.home))
         if slot.constant is not None:
             return builder.variable(self.constant(slot.constant))
-        if slot in self.memory.lodgings:
-            host, offset = self.memory.lodgings[slot]
+        if slot in self.memory.overlays:
+            host, offset = self.memory.overlays[slot]
             assert host.home is not None
             return builder.variable(builder.offset(self.home(host.home), offset))
         if slot in self.memory.offsets:

@@ -48,7 +48,7 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Tiling:
     sweeps: tuple[Sweep, ...]
     partials: Mapping[Slot, Shape] = field(default_factory=dict)  # Passed from sweep to sweep.
     small: Sweep | None = None  # Runs instead, if the work turns out to be small.
@@ -58,19 +58,19 @@ def is_small(work: Dim) -> bool:
     return at_most(work, PARALLEL_WORK - 1)
 
 
-def plan(kernel: Kernel, target: Target) -> Plan:
+def plan(kernel: Kernel, target: Target) -> Tiling:
     if kernel.depth:
-        return Plan((_by_rows(kernel),))
+        return Tiling((_by_rows(kernel),))
     nest = collapse(kernel.nests[0])
     whole = Sweep((nest,), nest.work)
     if is_small(nest.work):
-        return Plan((whole,))
+        return Tiling((whole,))
     axis = vector_axis(nest, target)
     if _should_split(nest):
         split = _split(nest, axis)
         return split if isinstance(nest.work, int) else dataclasses.replace(split, small=whole)
     cut = _Cut(nest.sizes, _blocks(nest, axis))
-    return Plan((Sweep((cut.apply(nest),), nest.work, cut.tiles),))
+    return Tiling((Sweep((cut.apply(nest),), nest.work, cut.tiles),))
 
 
 def _ceiling(size: Dim, block: Dim) -> Dim:
@@ -141,7 +141,7 @@ def _should_split(nest: Nest) -> bool:
     return results < 8 and guess(nest.sizes[first]) > results
 
 
-def _split(nest: Nest, vector: int | None) -> Plan:
+def _split(nest: Nest, vector: int | None) -> Tiling:
     first, free = min(nest.reduced), free_axes(nest)
     size = nest.sizes[first]
     row = nest.cost * volume(nest, (axis for axis in range(len(nest.sizes)) if axis != first))
@@ -151,7 +151,7 @@ def _split(nest: Nest, vector: int | None) -> Plan:
     block = dims.maximum(shortest, _ceiling(size, _MOST_PARTS * multiple) * multiple)
     cut = _Cut(nest.sizes, {first: block})
     if not cut.tiles:
-        return Plan((Sweep((nest,), nest.work),))
+        return Tiling((Sweep((nest,), nest.work),))
     ((tile, count),) = cut.tiles.items()
     shape = (count, *(nest.sizes[axis] for axis in free))
     here = offset_of(shape, [dims.of(tile), *map(dims.axis, free)])
@@ -178,7 +178,7 @@ def _split(nest: Nest, vector: int | None) -> Plan:
         finals.append(Store(outer.place(original.place), value, store.combine, label))
     final = Nest((*shape[1:], count), tuple(finals), frozenset([len(free)]))
     sweeps = Sweep((part.with_stores(stores),), nest.work, cut.tiles), Sweep((final,), final.work)
-    return Plan(sweeps, partials)
+    return Tiling(sweeps, partials)
 
 
 def _by_rows(kernel: Kernel) -> Sweep:

@@ -19,14 +19,14 @@ from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.parallel_jobs import alongside
 from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.executable import NativeExecutable
-from numfuse.backends.cpu.image import Image, Site, from_bytes, to_bytes
+from numfuse.backends.cpu.image import Image, SiteRecord, from_bytes, to_bytes
 from numfuse.backends.cpu.results import memory_handler
 from numfuse.backends.fingerprint import Fingerprint, Indescribable
 from numfuse.ir.graph import Graph
 from numfuse.loops.ir.printer import to_text
 from numfuse.loops.ir.program import Program, Repeat, kernel_count, walk
 from numfuse.loops.passes.memory import plan_memory
-from numfuse.loops.passes.producer_consumer import cut_chains
+from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.pipeline import lower
 
 _MOST_BRIEF_WORK = 20_000  # Some microseconds.
@@ -50,7 +50,7 @@ class CPU:
     def _lower(self, graph: Graph) -> Program:
         program = lower(graph)
         repack(program.body, self.target)
-        cut_chains(program, pool.thread_count())
+        tile_products(program, pool.thread_count())
         return program
 
     def compile(self, graph: Graph) -> NativeExecutable:
@@ -84,7 +84,7 @@ class CPU:
             code=alongside(compile_text, _routines(emitted.imports.values())),
             imports=emitted.imports,
             constants=emitted.constants,
-            sites=tuple(map(Site.of, emitted.sites)),
+            sites=tuple(map(SiteRecord.of, emitted.sites)),
             objects=tuple(program.objects),
             results=tuple(
                 value.type if all(isinstance(size, int) for size in value.shape) else None

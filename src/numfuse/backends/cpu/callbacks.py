@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.backends.codegen.storage import TOO_LARGE
-from numfuse.backends.cpu.image import Site
+from numfuse.backends.cpu.image import SiteRecord
 from numfuse.backends.cpu.results import SMALLEST_RECYCLED, recycled_arrays
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
@@ -41,7 +41,7 @@ class _Item:
 
 
 class PreparedSite:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: SiteRecord) -> None:
         self.action, self.location, self.sizes = site.action, site.location, site.sizes
         self.operands = [_Item(site.sizes + 2 * at, type) for at, type in enumerate(site.operands)]
         self.results = [_Item(at, type) for at, type in enumerate(site.results, site.sizes)]
@@ -49,7 +49,7 @@ class PreparedSite:
         self.words_at = (ctypes.c_int64 * count).from_address
 
 
-class Call:
+class CallState:
     """The state of one call, and the handler of its callbacks."""
 
     __slots__ = ("argument_count", "lent", "objects", "results", "sites")

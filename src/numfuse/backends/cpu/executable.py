@@ -13,9 +13,9 @@ from numfuse.backends.codegen.emission import MAIN
 from numfuse.backends.codegen.llvm.engine import Library
 from numfuse.backends.codegen.storage import FAILED, TOO_LARGE
 from numfuse.backends.cpu import shim
-from numfuse.backends.cpu.callbacks import WORD, Call, PreparedSite, is_large
+from numfuse.backends.cpu.callbacks import WORD, CallState, PreparedSite, is_large
 from numfuse.backends.cpu.image import Image
-from numfuse.backends.cpu.locking import LockingCall, opens_generator
+from numfuse.backends.cpu.locking import LockingCallState, opens_generator
 from numfuse.backends.cpu.results import memory_handler, recycled_arrays
 from numfuse.dispatch.native import steps
 from numfuse.dispatch.native.table import Register, Table
@@ -62,10 +62,10 @@ class NativeExecutable:
         self._has_large_results = any(is_large(*layout) for layout in self._layouts)
         self._object_arguments = _objects_among(graph.parameters)
         self._object_results = _objects_among(graph.results)
-        self._call = LockingCall if any(map(opens_generator, self.sites)) else Call
+        self._call = LockingCallState if any(map(opens_generator, self.sites)) else CallState
         self._needs_call = bool(self.sites or self._object_arguments or self._object_results)
 
-    def _new_call(self, results: list[Array]) -> Call:
+    def _new_call(self, results: list[Array]) -> CallState:
         return self._call(self.sites, self.objects, self._argument_count, results)
 
     def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:

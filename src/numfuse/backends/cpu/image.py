@@ -29,7 +29,7 @@ _LENGTH_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteRecord:
     """A callback. In its types, `dims.result(k)` counts through its sizes, then its results."""
 
     # An int asks for the array of the result at that position.
@@ -40,7 +40,7 @@ class Site:
     results: tuple[ArrayType, ...]
 
     @staticmethod
-    def of(site: flow.Site) -> Site:
+    def of(site: flow.CallbackSite) -> SiteRecord:
         step = site.step
         made = step.node.results if isinstance(step, Callback) else ()
         places: dict[Symbol, Dim] = {
@@ -55,16 +55,16 @@ class Site:
 
         if isinstance(step, Allocate):
             result = placed(ArrayType(step.shape, step.slot.dtype))
-            return Site(step.result, None, len(site.symbols), (), (result,))
+            return SiteRecord(step.result, None, len(site.symbols), (), (result,))
         op, operands = step.node.op, step.node.inputs
         if isinstance(step, Unwind):
             assert op.state
-            return Site(op.state, None, len(site.symbols), types(step.node.saved), ())
+            return SiteRecord(op.state, None, len(site.symbols), types(step.node.saved), ())
         if isinstance(op, Check):
-            return Site(op, step.node.location, len(site.symbols), types(operands[1:]), ())
+            return SiteRecord(op, step.node.location, len(site.symbols), types(operands[1:]), ())
         assert isinstance(op, HostCall)
         call = HostCall(op.name, op.function, types(made))
-        return Site(call, step.node.location, len(site.symbols), types(operands), call.types)
+        return SiteRecord(call, step.node.location, len(site.symbols), types(operands), call.types)
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Image:
     code: bytes
     imports: dict[str, Callable[[], int]]
     constants: dict[str, Array]
-    sites: tuple[Site, ...]
+    sites: tuple[SiteRecord, ...]
     objects: tuple[object, ...]  # What each call's table of Python objects starts with.
     # Those that the caller makes beforehand. Passes may learn a size that capture did not.
     results: tuple[ArrayType | None, ...]
@@ -95,7 +95,7 @@ def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
 
 
 # Reading an entry can call or name only what is listed here.
-_RECORDS = (Image, Site, Check, HostCall, FrameState, ArrayType, Target, matmul.Routine)
+_RECORDS = (Image, SiteRecord, Check, HostCall, FrameState, ArrayType, Target, matmul.Routine)
 _FINDERS = (
     *(pool.address, matmul.address, recycling.address, draws.address_of),
     *(addresses.of_fortran, addresses.of_sort, addresses.of_fourier_loop),

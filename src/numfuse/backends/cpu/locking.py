@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from numfuse.backends.cpu.callbacks import POLLED, Call, PreparedSite
+from numfuse.backends.cpu.callbacks import POLLED, CallState, PreparedSite
 from numfuse.ir.types import Array
 from numfuse.ops.effects import HostCall, draws
 
@@ -25,7 +25,7 @@ def opens_generator(site: PreparedSite) -> bool:
     return isinstance(site.action, HostCall) and site.action.name == draws.OPENING
 
 
-class LockingCall(Call):
+class LockingCallState(CallState):
     """`filter` and `map` move a lock and its record together, where Ctrl-C cannot come between."""
 
     __slots__ = ("_held", "_wanted")

@@ -10,7 +10,7 @@ from numfuse.backends.cuda.array import CudaArray, adopt
 from numfuse.backends.cuda.driver import driver_for
 from numfuse.backends.cuda.executable import CudaExecutable
 from numfuse.backends.cuda.module import Module
-from numfuse.backends.cuda.planning import Plan, plan
+from numfuse.backends.cuda.planning import HostProgram, plan
 from numfuse.backends.cuda.schedules.choice import ROUTINES
 from numfuse.backends.cuda.schedules.scans import as_scan
 from numfuse.backends.cuda.unrolling import unroll
@@ -62,7 +62,7 @@ class CUDA:
     def holds(self, array: DeviceArray) -> bool:
         return isinstance(array, CudaArray) and array.memory.driver.ordinal == self.device
 
-    def _plan(self, graph: Graph) -> tuple[Graph, Plan]:
+    def _plan(self, graph: Graph) -> tuple[Graph, HostProgram]:
         for node in graph.walk():
             if isinstance(node.op, Routine) and not isinstance(node.op, ROUTINES):
                 raise Unsupported(

@@ -10,7 +10,7 @@ from typing import Any
 from numfuse.backends.cuda.array import CudaArray
 from numfuse.backends.cuda.driver import Driver
 from numfuse.backends.cuda.module import Module
-from numfuse.backends.cuda.planning import Plan
+from numfuse.backends.cuda.planning import HostProgram
 from numfuse.backends.cuda.running import Loaded, Run
 from numfuse.backends.cuda.steps import Launch, Multiply, all_steps
 from numfuse.backends.cuda.thread import WIDEST
@@ -23,7 +23,13 @@ from numfuse.loops.passes.buffers import aligned
 
 class CudaExecutable:
     def __init__(
-        self, driver: Driver, graph: Graph, plan: Plan, module: Module, ptx: str, fast_math: bool
+        self,
+        driver: Driver,
+        graph: Graph,
+        plan: HostProgram,
+        module: Module,
+        ptx: str,
+        fast_math: bool,
     ) -> None:
         with driver:
             handle, functions = driver.load(ptx, module.names)

@@ -14,7 +14,7 @@ from numfuse.backends.codegen.llvm import engine
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, define
 from numfuse.backends.codegen.llvm.evaluator import Options
 from numfuse.backends.codegen.llvm.target import Target
-from numfuse.backends.cuda.planning import Plan
+from numfuse.backends.cuda.planning import HostProgram
 from numfuse.backends.cuda.steps import Launch, all_steps
 from numfuse.backends.cuda.thread import WIDEST, Row, Thread
 from numfuse.errors import Unsupported
@@ -47,7 +47,7 @@ def word_count(dtype: DType) -> int:
 
 
 class Module:
-    def __init__(self, plan: Plan, fast_math: bool) -> None:
+    def __init__(self, plan: HostProgram, fast_math: bool) -> None:
         self._plan, self._options = plan, Options(TARGET, fast_math)
         self._module = ir.Module("kernels")
         self._names: dict[Hashable, str] = {}

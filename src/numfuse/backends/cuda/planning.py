@@ -52,7 +52,7 @@ _MOST_STEPS = 48  # In one kernel of scalar code, which has a parameter for each
 
 
 @dataclass(frozen=True)
-class Plan:
+class HostProgram:
     program: Program
     memory: Memory
     steps: list[HostStep]
@@ -61,11 +61,11 @@ class Plan:
     checks: Checks
 
 
-def plan(graph: Graph, program: Program, fast_math: bool) -> Plan:
+def plan(graph: Graph, program: Program, fast_math: bool) -> HostProgram:
     memory = plan_memory(program)
     planner = _Planner(graph, program, memory, fast_math)
     steps = planner.steps(program.body.steps)
-    return Plan(program, memory, steps, planner.cells, planner.on_host, planner.checks)
+    return HostProgram(program, memory, steps, planner.cells, planner.on_host, planner.checks)
 
 
 def _defined(steps: Iterable[Step]) -> list[Value]:

@@ -12,7 +12,7 @@ import numpy as np
 from numfuse.backends.cuda.array import CudaArray
 from numfuse.backends.cuda.driver import Driver, Matrices
 from numfuse.backends.cuda.module import Entry
-from numfuse.backends.cuda.planning import Plan
+from numfuse.backends.cuda.planning import HostProgram
 from numfuse.backends.cuda.schedules.scalars import DETAILS
 from numfuse.backends.cuda.steps import Choose, HostStep, Iterate, Launch, Multiply, Release, Set
 from numfuse.backends.cuda.thread import WIDEST
@@ -34,7 +34,7 @@ _UNSEEN_ITERATIONS = 1024  # A loop that only a failed check would end must noti
 class Loaded:
     driver: Driver
     graph: Graph
-    plan: Plan
+    plan: HostProgram
     entries: dict[Launch, Entry]
     functions: dict[str, Any]
     constants: dict[Slot, CudaArray]
@@ -115,7 +115,7 @@ class Run:
             elif slot.home is not None:
                 self.spans[self._key(slot)] = _span_of(self._home(slot.home, arguments))
         self.spans.update((slot, _span_of(array)) for slot, array in loaded.constants.items())
-        for slot, (host, offset) in memory.lodgings.items():
+        for slot, (host, offset) in memory.overlays.items():
             self.spans[slot] = _Span(self._address(host) + offset)
         for at in graph.writes.values():
             if graph.parameters[at].ndim:

@@ -1,9 +1,9 @@
 """The record through which one rank's code reaches its engine, for one call.
 
-    void *exchange(int64 *station, int64 number, void *message, int64 *table, void *host)
+    void *exchange(int64 *context, int64 number, void *message, int64 *table, void *host)
 
 makes an `Exchange`, and returns what it received, which lasts until the next one. Null means that
-the call has to end, and the station's `ENDING` says why. `host` is for polling, and may be null.
+the call has to end, and the context's `ENDING` says why. `host` is for polling, and may be null.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from numfuse.backends.codegen.llvm.builder import (
 )
 from numfuse.ir.types import INDEX, Array
 
-# The words of a station. `STOP` is the address of a word that is set once any rank has failed.
+# The words of a context. `STOP` is the address of a word that is set once any rank has failed.
 FUNCTION, STOP, ENDING, RANK, SIZE, BUFFER, CAPACITY, ENGINE = range(8)
 START, SENT, RECEIVED, ROW = range(4)  # The words of a table's row, and their count.
 
-Work = Callable[[int, Array], Sequence[Array]]  # Runs a rank, given the address of its station.
+Work = Callable[[int, Array], Sequence[Array]]  # Runs a rank, given the address of its context.
 MISMATCH = (
     "the ranks did not reach the same collective: all must make the same calls, with the same "
     "plain arguments"
@@ -51,7 +51,7 @@ class Ending(enum.IntEnum):
     BROKEN = 3  # The transport failed.
 
 
-class Station:
+class Context:
     """A context manager, which gives back the memory that exchanges took."""
 
     def __init__(
@@ -64,29 +64,29 @@ class Station:
     def ending(self) -> Ending:
         return Ending(self.words[ENDING])
 
-    def __enter__(self) -> Station:
+    def __enter__(self) -> Context:
         return self
 
     def __exit__(self, *unused: object) -> None:
         _free(self.words[BUFFER])
 
 
-def error_of(station: Station, error: BaseException) -> BaseException | None:
+def error_of(context: Context, error: BaseException) -> BaseException | None:
     """What a rank that ended with `error` has to report. Nothing, if it only made way."""
-    if not isinstance(error, MemoryError) or station.ending is Ending.NONE:
+    if not isinstance(error, MemoryError) or context.ending is Ending.NONE:
         return error
-    if station.ending is Ending.MISMATCH:
+    if context.ending is Ending.MISMATCH:
         return RuntimeError(MISMATCH)
     return (
-        RuntimeError("MPI could not deliver a message") if station.ending is Ending.BROKEN else None
+        RuntimeError("MPI could not deliver a message") if context.ending is Ending.BROKEN else None
     )
 
 
-def exchange(station: Array, number: Array, message: Array, table: Array) -> list[Array]:
+def exchange(context: Array, number: Array, message: Array, table: Array) -> list[Array]:
     """An `Exchange` from Python, for back ends that have no native code."""
     message, table = np.ascontiguousarray(message), np.ascontiguousarray(table)
-    function = _Exchange(ctypes.c_int64.from_address(int(station)).value)
-    address = function(int(station), int(number), message.ctypes.data, table.ctypes.data, 0)
+    function = _Exchange(ctypes.c_int64.from_address(int(context)).value)
+    address = function(int(context), int(number), message.ctypes.data, table.ctypes.data, 0)
     if not address:
         raise MemoryError("an exchange between ranks did not finish")
     received = np.empty(table[RECEIVED::ROW].sum() // message.itemsize, message.dtype)
@@ -98,9 +98,9 @@ def define_exchange(module: ir.Module, name: str) -> Builder:
     return define(module, name, POINTER, [POINTER, I64, POINTER, POINTER, POINTER])
 
 
-def end_if(builder: Builder, condition: Value, station: Value, ending: Ending) -> None:
+def end_if(builder: Builder, condition: Value, context: Value, ending: Ending) -> None:
     with builder.if_then(condition, likely=False):
-        builder.write(int(ending), station, ENDING)
+        builder.write(int(ending), context, ENDING)
         builder.ret(NULL)
 
 
@@ -108,16 +108,16 @@ def load_shared(builder: Builder, address: Value) -> Value:
     return builder.index(builder.load_atomic(address, "seq_cst", 8, typ=I64))
 
 
-def reserve(builder: Builder, station: Value, table: Value) -> Value:
+def reserve(builder: Builder, context: Value, table: Value) -> Value:
     """Room for all that the table says will arrive, or null."""
-    with builder.loop(0, builder.read(I64, station, SIZE), carried=[1]) as ranks:
+    with builder.loop(0, builder.read(I64, context, SIZE), carried=[1]) as ranks:
         ranks.carry(ranks.values[0] + builder.read(I64, table, ranks.index * ROW + RECEIVED))
     (needed,) = ranks.values
-    with builder.if_then(builder.read(I64, station, CAPACITY) < needed):
-        builder.call_named("free", VOID, builder.read(POINTER, station, BUFFER))
-        builder.write(builder.call_named("malloc", POINTER, needed), station, BUFFER)
-        builder.write(needed, station, CAPACITY)
-    return builder.read(POINTER, station, BUFFER)
+    with builder.if_then(builder.read(I64, context, CAPACITY) < needed):
+        builder.call_named("free", VOID, builder.read(POINTER, context, BUFFER))
+        builder.write(builder.call_named("malloc", POINTER, needed), context, BUFFER)
+        builder.write(needed, context, CAPACITY)
+    return builder.read(POINTER, context, BUFFER)
 
 
 def wait(builder: Builder, is_pending: Callable[[], Value], idle: Callable[[], None]) -> None:

@@ -17,7 +17,7 @@ from numfuse.ops.collectives import Exchange
 
 
 class _RankMain(Main):
-    def _station(self) -> Value:
+    def _context(self) -> Value:
         return self.builder.read(POINTER, self.storage.home(len(self.source.parameters) - 1))
 
     def _step(self, step: Step) -> None:
@@ -27,10 +27,10 @@ class _RankMain(Main):
                 (_, Expression() as number, Slot() as message, Slot() as table),
                 (result,),
             ):
-                builder, station = self.builder, self._station()
-                function = builder.read(POINTER, station, communicator.FUNCTION)
+                builder, context = self.builder, self._context()
+                function = builder.read(POINTER, context, communicator.FUNCTION)
                 arguments = *self._values([number]), *map(self.frame.pointer, (message, table))
-                received = builder.call_pointer(function, POINTER, station, *arguments, self.host)
+                received = builder.call_pointer(function, POINTER, context, *arguments, self.host)
                 self.storage.fail_unless(builder.icmp_unsigned("!=", received, NULL), FAILED)
                 self.storage.point(result, received)
             case _:
@@ -38,10 +38,10 @@ class _RankMain(Main):
 
     def _may_stop(self, exit: Unwind | None) -> None:
         """A long loop also ends when another rank has failed."""
-        builder, station = self.builder, self._station()
-        stop = communicator.load_shared(builder, builder.read(POINTER, station, communicator.STOP))
+        builder, context = self.builder, self._context()
+        stop = communicator.load_shared(builder, builder.read(POINTER, context, communicator.STOP))
         with builder.if_then(stop.differs(0), likely=False):
-            builder.write(int(Ending.STOPPED), station, communicator.ENDING)
+            builder.write(int(Ending.STOPPED), context, communicator.ENDING)
             self.storage.fail(FAILED)
         super()._may_stop(exit)
 

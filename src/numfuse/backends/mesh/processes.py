@@ -35,7 +35,7 @@ from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.mesh import communicator
-from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Ending, Station, Work
+from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Context, Ending, Work
 from numfuse.errors import needs_extra
 from numfuse.ir.types import INDEX, Array
 
@@ -45,7 +45,7 @@ with needs_extra("mpi", "a mesh of MPI ranks"):
 
 _EXCHANGE, _MEET = "numfuse_exchange_by_mpi", "numfuse_meet_by_mpi"
 _FUNCTIONS = ("MPI_Iallreduce", "MPI_Irecv", "MPI_Isend", "MPI_Test")
-# The words of a station. A handle is an int or a pointer, and is passed in a register as either.
+# The words of a context. A handle is an int or a pointer, and is passed in a register as either.
 _COMM, _BYTE, _UINT64, _SUM, _VOTES, _REQUESTS = range(communicator.ENGINE, communicator.ENGINE + 6)
 # The words of a vote, and their count. Votes are added up, and all is well if each sum is 0.
 # The balance is the hashes of what a rank sends, less those of what it expects.
@@ -111,7 +111,7 @@ class World:
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def _station(self) -> Iterator[Station]:
+    def _context(self) -> Iterator[Context]:
         if self.is_broken:
             raise RuntimeError("another rank of this mesh has exited")
         handles = [item.handle for item in (self.comm, MPI.BYTE, MPI.UINT64_T, MPI.SUM)]
@@ -120,21 +120,21 @@ class World:
             *(a.ctypes.data for a in (self._votes, self._requests)),
         ]
         function, stop = _library().address(_EXCHANGE), self._votes[-1:].ctypes.data
-        with self._lock, Station(function, stop, self.rank, self.size, words) as station:
-            yield station
+        with self._lock, Context(function, stop, self.rank, self.size, words) as context:
+            yield context
 
     def run(self, work: Work) -> dict[int, Sequence[Array]]:
         """If any rank raises, all do."""
         error: BaseException | None = None
-        with self._station() as station:
+        with self._context() as context:
             try:
                 with pool.occupied() if self._shares_cores else contextlib.nullcontext():
-                    results = work(self.rank, station.address)
+                    results = work(self.rank, context.address)
             except BaseException as raised:
-                error = communicator.error_of(station, raised)
-            if station.ending in (Ending.NONE, Ending.BROKEN):
+                error = communicator.error_of(context, raised)
+            if context.ending in (Ending.NONE, Ending.BROKEN):
                 meet = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_library().address(_MEET))
-                if not meet(int(station.address), 0, error is not None):
+                if not meet(int(context.address), 0, error is not None):
                     return {self.rank: results}
             raise self._common_error(error)
 
@@ -162,8 +162,8 @@ class World:
         table[:, SENT] = block.nbytes * (self.rank in parts)
         table[list(parts), RECEIVED] = [part.nbytes for part in parts.values()]
 
-        def work(rank: int, station: Array) -> list[Array]:
-            return communicator.exchange(station, np.array(_GATHERING), block, table.ravel())
+        def work(rank: int, context: Array) -> list[Array]:
+            return communicator.exchange(context, np.array(_GATHERING), block, table.ravel())
 
         (received,), start = self.run(work)[self.rank], 0
         for part in parts.values():
@@ -189,15 +189,15 @@ def _library() -> Any:
 def _emit(module: ir.Module) -> None:
     _emit_meet(define(module, _MEET, I64, [POINTER, I64, I64]))
     builder = communicator.define_exchange(module, _EXCHANGE)
-    station, number, message, table, _ = builder.arguments
-    size = builder.read(I64, station, communicator.SIZE)
-    buffer = communicator.reserve(builder, station, table)
-    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
-    balance = _balance(builder, station, number, table)
-    with builder.if_then(builder.call_named(_MEET, I64, station, balance, 0).differs(0)):
+    context, number, message, table, _ = builder.arguments
+    size = builder.read(I64, context, communicator.SIZE)
+    buffer = communicator.reserve(builder, context, table)
+    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), context, Ending.NONE)
+    balance = _balance(builder, context, number, table)
+    with builder.if_then(builder.call_named(_MEET, I64, context, balance, 0).differs(0)):
         builder.ret(NULL)
-    comm, byte = (builder.read(I64, station, word) for word in (_COMM, _BYTE))
-    requests, faults = builder.read(POINTER, station, _REQUESTS), builder.variable(0)
+    comm, byte = (builder.read(I64, context, word) for word in (_COMM, _BYTE))
+    requests, faults = builder.read(POINTER, context, _REQUESTS), builder.variable(0)
     with builder.while_loop([0]) as rounds:
         (done,), posted = rounds.values, builder.variable(0)
 
@@ -221,11 +221,11 @@ def _emit(module: ir.Module) -> None:
         with builder.loop(0, posted.get()) as each:
             faults.set(faults.get() | _finish(builder, builder.offset(requests, each.index, I64)))
         rounds.carry(done + _LONGEST_MESSAGE)
-    communicator.end_if(builder, faults.get().differs(0), station, Ending.BROKEN)
+    communicator.end_if(builder, faults.get().differs(0), context, Ending.BROKEN)
     builder.ret(buffer)
 
 
-def _balance(builder: Builder, station: Value, number: Value, table: Value) -> Value:
+def _balance(builder: Builder, context: Value, number: Value, table: Value) -> Value:
     def hashed(*words: Value) -> Value:
         found = I64(_MIXER)
         for word in (number, *words):  # LLVM's own instructions, as these wrap round.
@@ -233,7 +233,7 @@ def _balance(builder: Builder, station: Value, number: Value, table: Value) -> V
             found = builder.xor(mixed, builder.lshr(mixed, I64(29)))
         return found
 
-    rank, size = (builder.read(I64, station, at) for at in (communicator.RANK, communicator.SIZE))
+    rank, size = (builder.read(I64, context, at) for at in (communicator.RANK, communicator.SIZE))
     with builder.loop(0, size, carried=[0]) as peers:
         peer = peers.index
         sent, received = (builder.read(I64, table, peer * ROW + at) for at in (SENT, RECEIVED))
@@ -257,13 +257,13 @@ def _finish(builder: Builder, request: Value) -> Value:
 
 
 def _emit_meet(builder: Builder) -> None:
-    """`meet(station, balance, has_failed)` sets the station's ending, and returns it."""
-    station, balance, has_failed = builder.arguments
-    votes, request = (builder.read(POINTER, station, word) for word in (_VOTES, _REQUESTS))
+    """`meet(context, balance, has_failed)` sets the context's ending, and returns it."""
+    context, balance, has_failed = builder.arguments
+    votes, request = (builder.read(POINTER, context, word) for word in (_VOTES, _REQUESTS))
     builder.write(balance, votes, _BALANCE)
     builder.write(has_failed, votes, _FAILED)
     sums = builder.offset(votes, _VOTE, I64)
-    handles = [builder.read(I64, station, word) for word in (_UINT64, _SUM, _COMM)]
+    handles = [builder.read(I64, context, word) for word in (_UINT64, _SUM, _COMM)]
     code = builder.call_named("MPI_Iallreduce", I32, votes, sums, I32(_VOTE), *handles, request)
     with builder.if_else(builder.icmp_signed("==", code, I32(0))) as (started, refused):
         with started, builder.if_then(_finish(builder, request).differs(0)):
@@ -273,5 +273,5 @@ def _emit_meet(builder: Builder) -> None:
     owed, failed, gone = (builder.read(I64, sums, at) for at in (_BALANCE, _FAILED, _GONE))
     ending = builder.choose(owed.equals(0), int(Ending.NONE), int(Ending.MISMATCH))
     ending = builder.choose((failed | gone).equals(0), ending, int(Ending.STOPPED))
-    builder.write(ending, station, communicator.ENDING)
+    builder.write(ending, context, communicator.ENDING)
     builder.ret(ending)

@@ -148,7 +148,7 @@ class _Sharded:
             for rank in self._executables
         }
         found = self._engine.run(
-            lambda rank, station: self._executables[rank]([*blocks[rank], station])
+            lambda rank, context: self._executables[rank]([*blocks[rank], context])
         )
         results = []
         for at, (layout, spec) in enumerate(self._results):

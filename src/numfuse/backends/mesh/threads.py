@@ -17,7 +17,7 @@ from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.cpu import shim
 from numfuse.backends.mesh import communicator
-from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Ending, Station, Work
+from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Context, Ending, Work
 from numfuse.ir.types import INDEX, Array
 
 _SYMBOL = "numfuse_exchange_by_threads"
@@ -43,13 +43,13 @@ class Threads:
         start, function = board.ctypes.data, _address()
 
         def serve(rank: int) -> None:
-            with Station(function, start, rank, self.size, [start, 0]) as station:
+            with Context(function, start, rank, self.size, [start, 0]) as context:
                 try:
-                    results[rank] = work(rank, station.address)
+                    results[rank] = work(rank, context.address)
                     board[_NOTICES + _LINE * rank + _IS_DONE] = 1
                 except BaseException as error:
                     board[_STOP] = 1
-                    if own := communicator.error_of(station, error):
+                    if own := communicator.error_of(context, error):
                         errors[rank] = own
 
         threads = [threading.Thread(target=serve, args=(rank,)) for rank in range(1, self.size)]
@@ -82,14 +82,14 @@ def _address() -> int:
 
 def _emit(module: ir.Module) -> None:
     builder = communicator.define_exchange(module, _SYMBOL)
-    station, number, message, table, caller = builder.arguments
-    rank, size = (builder.read(I64, station, at) for at in (communicator.RANK, communicator.SIZE))
-    board = builder.read(POINTER, station, _BOARD)
-    buffer = communicator.reserve(builder, station, table)
-    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), station, Ending.NONE)
+    context, number, message, table, caller = builder.arguments
+    rank, size = (builder.read(I64, context, at) for at in (communicator.RANK, communicator.SIZE))
+    board = builder.read(POINTER, context, _BOARD)
+    buffer = communicator.reserve(builder, context, table)
+    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), context, Ending.NONE)
     for word, value in ((_NUMBER, number), (_MESSAGE, message), (_TABLE, table)):
         builder.write(value, _notice(builder, board, rank), word)
-    is_interrupted = _meet(builder, station, board, caller)
+    is_interrupted = _meet(builder, context, board, caller)
     fits = builder.variable(1)
     with builder.loop(0, size, carried=[0]) as sources:
         notice, (filled,) = _notice(builder, board, sources.index), sources.values
@@ -108,10 +108,10 @@ def _emit(module: ir.Module) -> None:
                 fits.set(0)
         sources.carry(filled + length)
     # All are known to be on their way here, and none may leave while its message is being read.
-    due = _arrive(builder, station, board)
+    due = _arrive(builder, context, board)
     communicator.wait(builder, lambda: _word(builder, board, _ARRIVED) < due, lambda: None)
-    communicator.end_if(builder, is_interrupted, station, Ending.NONE)
-    communicator.end_if(builder, fits.get().equals(0), station, Ending.MISMATCH)
+    communicator.end_if(builder, is_interrupted, context, Ending.NONE)
+    communicator.end_if(builder, fits.get().equals(0), context, Ending.MISMATCH)
     builder.ret(buffer)
 
 
@@ -123,23 +123,23 @@ def _word(builder: Builder, words: Value, at: int) -> Value:
     return communicator.load_shared(builder, builder.offset(words, at, I64))
 
 
-def _arrive(builder: Builder, station: Value, board: Value) -> Value:
-    due = builder.read(I64, station, _DUE) + builder.read(I64, station, communicator.SIZE)
-    builder.write(due, station, _DUE)
+def _arrive(builder: Builder, context: Value, board: Value) -> Value:
+    due = builder.read(I64, context, _DUE) + builder.read(I64, context, communicator.SIZE)
+    builder.write(due, context, _DUE)
     builder.atomic_rmw("add", builder.offset(board, _ARRIVED, I64), I64(1), "seq_cst")
     return due
 
 
-def _meet(builder: Builder, station: Value, board: Value, caller: Value) -> Value:
+def _meet(builder: Builder, context: Value, board: Value, caller: Value) -> Value:
     """Wait for all ranks, or end the call. Says whether a signal's handler raised meanwhile.
 
     A rank leaves only by taking its arrival back, which it cannot once all have arrived.
     """
-    due, ending = _arrive(builder, station, board), builder.variable(-1)
+    due, ending = _arrive(builder, context, board), builder.variable(-1)
 
     def idle() -> None:
         with builder.if_then(ending.get() < 0):
-            with builder.loop(0, builder.read(I64, station, communicator.SIZE)) as ranks:
+            with builder.loop(0, builder.read(I64, context, communicator.SIZE)) as ranks:
                 notice = _notice(builder, board, ranks.index)
                 with builder.if_then(_word(builder, notice, _IS_DONE).differs(0)):
                     ending.set(int(Ending.MISMATCH))
@@ -158,7 +158,7 @@ def _meet(builder: Builder, station: Value, board: Value, caller: Value) -> Valu
             counter = builder.offset(board, _ARRIVED, I64)
             outcome = builder.cmpxchg(counter, arrived, arrived - 1, "seq_cst")
             with builder.if_then(builder.extract_value(outcome, 1)):
-                builder.write(ending.get(), station, communicator.ENDING)
+                builder.write(ending.get(), context, communicator.ENDING)
                 builder.ret(NULL)
         return arrived < due
 

@@ -16,7 +16,7 @@ from numfuse.ir.types import INDEX, OBJECT, Array, ArrayType, box
 from numfuse.stablehlo.exporting.host import Callback
 from numfuse.stablehlo.exporting.module import Module
 
-_running: dict[int, Call] = {}
+_running: dict[int, HostState] = {}
 
 
 def trimmed(value: Value, padded: Array, sizes: Iterator[Array]) -> Array:
@@ -45,7 +45,7 @@ def serve(callback: Callback, caller: Array, is_clear: Array, *operands: Array) 
     return [_padded(array, type) for array, type in zip(found, callback.types, strict=True)]
 
 
-class Call:
+class HostState:
     """A program that outgrows a guess runs again. Host calls that it has made are not repeated."""
 
     def __init__(self, constants: Sequence[Any]) -> None:

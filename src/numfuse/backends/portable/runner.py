@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from numfuse.backends.portable.calls import Call, trimmed
+from numfuse.backends.portable.calls import HostState, trimmed
 from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph, building
@@ -102,7 +102,7 @@ class Program:
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         graph, fetch = self.graph, self._runtime.fetch
-        call = Call(self.compiled[0].objects)
+        call = HostState(self.compiled[0].objects)
         given = with_snapshots(arguments, self._partial)
         inputs = [
             item.buffer if isinstance(item, Resident) else call.to_device(item) for item in given
@@ -122,7 +122,7 @@ class Program:
     def _results(
         self,
         module: Module,
-        call: Call,
+        call: HostState,
         arguments: Sequence[Any],
         given: Sequence[Any],
         outputs: Sequence[Any],
@@ -149,7 +149,7 @@ class Program:
         return results
 
 
-def _error(site: Site, call: Call, details: Sequence[Array]) -> BaseException:
+def _error(site: Site, call: HostState, details: Sequence[Array]) -> BaseException:
     if not isinstance(check := site.node.op, Check):
         assert call.error
         return call.error

@@ -82,13 +82,13 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
         if not has_borders(epilogue) and (fused := last.with_epilogue(epilogue)):
             scope.steps[-1] = fused
             return last.result
-    slot = scope.wishes.get(value)
+    slot = scope.destinations.get(value)
     if slot and slot not in dying and fits(slot, model) and scope.is_released(slot):
         scope.reserve(slot, value.shape)
     elif not (slot and slot in dying and can_overwrite(slot)):
         # A result of run-time size is better off in the array that the caller makes for it.
         reusable = [] if model.size is None and value in scope.region.results else list(dying)
-        spare = (item for item in reusable if item not in scope.spoken_for and can_overwrite(item))
+        spare = (item for item in reusable if item not in scope.promised and can_overwrite(item))
         slot = next(spare, None) or scope.fresh(value)
     scope.run(into(slot))
     return slot

@@ -84,7 +84,7 @@ def _lower_region(scope: Scope, heirs: Sequence[Value]) -> list[Slot]:
     """Lower the nodes, yield the scalar results, and say which slots hold the others."""
     _lower_nodes(scope)
     scope.block.scalars = list(map(scope.elements.scalar, _scalars(scope.region.results)))
-    return scope.claim(_arrays(scope.region.results), heirs)
+    return scope.bufferise(_arrays(scope.region.results), heirs)
 
 
 def _lower_callback(scope: Scope, node: Node) -> None:
@@ -156,11 +156,11 @@ def _lower_branch(scope: Scope, node: Node) -> None:
 def _lower_loop(scope: Scope, node: Node) -> None:
     (region,), (count, *initial) = node.regions, node.operands
     index, *carried = region.parameters
-    slots = scope.claim(_arrays(initial), _arrays(carried), scope.sources(region.free_values()))
+    slots = scope.bufferise(_arrays(initial), _arrays(carried), scope.sources(region.free_values()))
     body = Scope(region, scope.fusion, scope.elements, scope.arguments)
     for value, slot in zip(_arrays(carried), slots, strict=True):
         body.bind(value, slot)
-    body.wish(zip(_arrays(region.results), slots, strict=True))
+    body.set_destinations(zip(_arrays(region.results), slots, strict=True))
     body.permute(_lower_region(body, _arrays(carried)), slots)
     start, results = tuple(map(scope.elements.scalar, _scalars(initial))), _scalars(node.results)
     state = start, _scalars(carried)
@@ -217,7 +217,9 @@ class _GraphScope(Scope):
         for value in (self.region.parameters[home] for home in sorted(isolated)):
             self.elements.slots[value] = self.copy(value, Stored.SNAPSHOT)  # Nobody owns it.
         written = [(self.region.results[at], home) for at, home in self.writes.items()]
-        self.wish((value, homes[at]) for value, at in written if value.ndim and at not in isolated)
+        self.set_destinations(
+            (value, homes[at]) for value, at in written if value.ndim and at not in isolated
+        )
 
     def deliver_results(self) -> list[Delivery]:
         parameters = len(self.region.parameters)
@@ -234,7 +236,7 @@ class _GraphScope(Scope):
                 homes.append(home)
             elif position not in self.allocated:
                 self.fill(self._allocate(value, position), value, Stored.OWN_MEMORY)
-        slots = self.claim(values, heirs)
+        slots = self.bufferise(values, heirs)
         for slot, home in zip(slots, homes, strict=True):
             if slot.home is None and home >= parameters:
                 slot.home = home

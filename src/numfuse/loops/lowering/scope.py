@@ -60,8 +60,8 @@ class Scope:
         self.block = Block()
         self.steps = self.block.steps
         self.owners: dict[Slot, Value] = {}  # The latest value in each slot that is ours to write.
-        self.wishes: dict[Value, Slot] = {}  # Where a value has to be in the end.
-        self.spoken_for: set[Slot] = set()
+        self.destinations: dict[Value, Slot] = {}  # Where a value has to be in the end.
+        self.promised: set[Slot] = set()
         self.safepoint: Unwind | None = None  # If the region is a loop's body.
         self._position = -1
         self._last_read: dict[Value, int] = {}
@@ -95,10 +95,10 @@ class Scope:
     def sources(self, values: Iterable[Value]) -> list[Value]:
         return [source for value in values for source in self.fusion.sources(value)]
 
-    def wish(self, destinations: Iterable[tuple[Value, Slot]]) -> None:
+    def set_destinations(self, destinations: Iterable[tuple[Value, Slot]]) -> None:
         for value, slot in destinations:
-            self.wishes.setdefault(value, slot)
-            self.spoken_for.add(slot)
+            self.destinations.setdefault(value, slot)
+            self.promised.add(slot)
 
     def bind(self, value: Value, slot: Slot) -> None:
         """Let a slot hold a value, which goes on to a register if it has no axes."""
@@ -211,33 +211,33 @@ class Scope:
         copies = {item: self.copy(item, Stored.OVERLAP) for item in dict.fromkeys(reading)}
         return self.elements.redirected(copies)
 
-    def claim(
+    def bufferise(
         self, values: Sequence[Value], heirs: Sequence[Value | None], spared: Sequence[Value] = ()
     ) -> list[Slot]:
         """A slot of its own for each value, in which it is to become its heir, if it has one.
 
         That is taken over, unless the value is `spared`, or else a copy. Versions choose first.
         """
-        claimed: dict[int, Slot] = {}
+        chosen: dict[int, Slot] = {}
         for at, (value, heir) in enumerate(zip(values, heirs, strict=True)):
             if heir and (homes := self.arguments.homes(value, heir)):
                 version = self.stored_front(value)
                 slot = self.home_of(version, new_slot(heir.type))
-                is_free = slot and slot not in claimed.values()
+                is_free = slot and slot not in chosen.values()
                 is_last = slot and self.is_released(slot) and version not in spared
                 if slot and is_free and (is_last or self.vacate(version)):
-                    claimed[at] = slot
+                    chosen[at] = slot
                 else:
                     self.arguments.moved |= homes
-        unavailable = {*claimed.values(), *(self.elements.slots[value] for value in spared)}
+        unavailable = {*chosen.values(), *(self.elements.slots[value] for value in spared)}
         for at, (value, heir) in enumerate(zip(values, heirs, strict=True)):
-            if at not in claimed:
+            if at not in chosen:
                 slot = self.takeable(value, model := new_slot((heir or value).type))
                 if slot is None or slot in unavailable:
                     slot = self.copy(value, Stored.OWN_MEMORY, model)
                 unavailable.add(slot)
-                claimed[at] = slot
-        return [claimed[at] for at in range(len(values))]
+                chosen[at] = slot
+        return [chosen[at] for at in range(len(values))]
 
     def permute(self, held: Sequence[Slot], wanted: Sequence[Slot]) -> None:
         """Swap pointers until what each slot of `held` has is in its slot of `wanted`."""

@@ -42,7 +42,7 @@ def pack(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> tuple[list[int]
     return offsets, total
 
 
-def lodge(
+def overlay(
     lifetimes: Sequence[Lifetime], sizes: Sequence[int], rooms: Sequence[tuple[int, int]]
 ) -> dict[int, tuple[int, int]]:
     """A room and an offset in it, for those buffers alive at the peak that fit in one.

@@ -50,15 +50,15 @@ def group(program: Program) -> None:
 
 
 @dataclass
-class _Footprint:
+class _Accesses:
     reads: set[Slot | Symbol] = field(default_factory=set)
     writes: set[Slot | Symbol] = field(default_factory=set)
 
-    def add(self, other: _Footprint) -> None:
+    def add(self, other: _Accesses) -> None:
         self.reads |= other.reads
         self.writes |= other.writes
 
-    def conflicts(self, later: _Footprint) -> bool:
+    def conflicts(self, later: _Accesses) -> bool:
         untouched = self.writes.isdisjoint(later.reads) and self.writes.isdisjoint(later.writes)
         return not (untouched and self.reads.isdisjoint(later.writes))
 
@@ -69,31 +69,31 @@ def _scalars_in(roots: Iterable[Expression]) -> set[Symbol]:
     return found.union(*map(dims.symbols, dims_in(nodes)))
 
 
-def _footprint(step: Step) -> _Footprint | None:
+def _accesses(step: Step) -> _Accesses | None:
     """What a step reads and writes, or None if no kernel should be held back past it."""
     match step:
         case Kernel((nest,)):
             reads: set[Slot | Symbol] = {*(place.slot for place in nest.loads), *nest.inputs}
-            return _Footprint(reads, {store.place.slot for store in nest.stores})
+            return _Accesses(reads, {store.place.slot for store in nest.stores})
         case Assign(value, expression):
-            return _Footprint({*slots_of(step), *_scalars_in([expression])}, {value})
+            return _Accesses({*slots_of(step), *_scalars_in([expression])}, {value})
         case Reserve(slot, shape) | Allocate(slot, shape):
             sizes = (*shape, step.kept) if isinstance(step, Reserve) else shape
-            return _Footprint({symbol for size in sizes for symbol in dims.symbols(size)}, {slot})
+            return _Accesses({symbol for size in sizes for symbol in dims.symbols(size)}, {slot})
         case Callback(node, unless=Expression()) if not any(b.steps for b in cold_blocks_of(step)):
-            return _Footprint({*slots_of(step), *node.uses})
+            return _Accesses({*slots_of(step), *node.uses})
     return None
 
 
 class _Group:
     """A kernel that is being held back, and the slight steps that wait for it."""
 
-    def __init__(self, nest: Nest, footprint: _Footprint) -> None:
+    def __init__(self, nest: Nest, accesses: _Accesses) -> None:
         self.nests = [nest]
         self.depth = len(nest.sizes)
-        self.footprint = footprint
+        self.accesses = accesses
         self.followers: list[Step] = []
-        self.waiting = _Footprint()
+        self.waiting = _Accesses()
         self.refusals: list[tuple[Node | None, Apart]] = []
 
     def steps(self) -> list[Step]:
@@ -107,7 +107,7 @@ class _Group:
         self.refusals += [(store.origin.node, reason) for store in nest.stores if store.origin]
         return False
 
-    def lead(self, step: Step, footprint: _Footprint) -> bool:
+    def lead(self, step: Step, accesses: _Accesses) -> bool:
         """Let a scalar or a much smaller kernel wait, so that large ones can still join."""
         if isinstance(step, Kernel):
             small, large = (dims.product(nest.sizes) for nest in (step.nests[0], self.nests[0]))
@@ -116,12 +116,12 @@ class _Group:
         if len(self.followers) >= _MOST_FOLLOWERS:
             return False
         self.followers.append(step)
-        self.waiting.add(footprint)
-        self.footprint.add(footprint)
+        self.waiting.add(accesses)
+        self.accesses.add(accesses)
         return True
 
-    def join(self, nest: Nest, footprint: _Footprint) -> bool:
-        if self.waiting.conflicts(footprint):
+    def join(self, nest: Nest, accesses: _Accesses) -> bool:
+        if self.waiting.conflicts(accesses):
             return self.refuse(nest, Apart.WAITS)
         both = merged(self.nests[-1], nest)
         nests = [*self.nests[:-1], both] if both else [*self.nests, nest]
@@ -133,7 +133,7 @@ class _Group:
                 return self.refuse(nest, Apart.FULL)
             self.depth = depth
         self.nests = nests
-        self.footprint.add(footprint)
+        self.accesses.add(accesses)
         return True
 
 
@@ -149,25 +149,25 @@ def _group_block(block: Block) -> None:
     for step in block.steps:
         for inner in blocks_of(step):
             _group_block(inner)
-        footprint = _footprint(step)
-        needed = [item for item in held if not footprint or item.footprint.conflicts(footprint)]
-        if footprint and isinstance(step, Kernel) and step.nests[0].sizes:
+        accesses = _accesses(step)
+        needed = [item for item in held if not accesses or item.accesses.conflicts(accesses)]
+        if accesses and isinstance(step, Kernel) and step.nests[0].sizes:
             for item in needed[:-1]:
                 item.refuse(step.nests[0], Apart.SEVERAL)
             release(needed[:-1])
             reads = {place.slot for place in step.nests[0].loads}
-            siblings = [item for item in held if not item.footprint.reads.isdisjoint(reads)]
-            if any(item.join(step.nests[0], footprint) for item in needed[-1:] or siblings):
+            siblings = [item for item in held if not item.accesses.reads.isdisjoint(reads)]
+            if any(item.join(step.nests[0], accesses) for item in needed[-1:] or siblings):
                 continue
-            if not (needed and needed[-1].lead(step, footprint)):
+            if not (needed and needed[-1].lead(step, accesses)):
                 release(needed[-1:])
-                held.append(_Group(step.nests[0], footprint))
+                held.append(_Group(step.nests[0], accesses))
                 release(held[:-_MOST_OPEN])
         elif not (
-            footprint
+            accesses
             and isinstance(step, Assign)
             and len(needed) == 1
-            and needed[0].lead(step, footprint)
+            and needed[0].lead(step, accesses)
         ):
             release(needed)
             done.append(step)

@@ -22,7 +22,7 @@ from numfuse.loops.ir.program import (
     slots_of,
     walk,
 )
-from numfuse.loops.passes.buffers import Lifetime, lodge, pack, share
+from numfuse.loops.passes.buffers import Lifetime, overlay, pack, share
 
 _SMALLEST_HOST = 1 << 16  # In bytes. Smaller results may not be aligned.
 
@@ -32,7 +32,7 @@ class Memory:
     slots: list[Slot]  # All but the scratch of kernels.
     offsets: dict[Slot, int]  # Where in the arena a slot starts. Single elements need none.
     arena_bytes: int
-    lodgings: dict[Slot, tuple[Slot, int]]  # Where in a result, before that is first written.
+    overlays: dict[Slot, tuple[Slot, int]]  # Where in a result, before that is first written.
     blocks: dict[Slot, int]  # Which growing block a slot of run-time size uses.
     block_count: int
     # Slots that can trade pointers form a family, named by one of them. Others are not listed.
@@ -125,7 +125,7 @@ def _bytes(slot: Slot) -> int:
     return (slot.size or 0) * slot.dtype.itemsize
 
 
-def _lodgings(
+def _overlays(
     program: Program, timeline: Timeline, static: list[Slot]
 ) -> dict[Slot, tuple[Slot, int]]:
     """Lend temporaries the memory of results that are written only after they have died."""
@@ -139,7 +139,7 @@ def _lodgings(
     ]
     guests = [slot for slot in static if slot not in swapped]
     spans = [Lifetime(first[slot], timeline.last[slot]) for slot in guests]
-    places = lodge(spans, list(map(_bytes, guests)), [(first[at], _bytes(at)) for at in hosts])
+    places = overlay(spans, list(map(_bytes, guests)), [(first[at], _bytes(at)) for at in hosts])
     return {guests[guest]: (hosts[host], offset) for guest, (host, offset) in places.items()}
 
 
@@ -149,8 +149,8 @@ def plan_memory(program: Program) -> Memory:
     owned = [slot for slot in lifetimes if slot.writable and slot not in timeline.allocated]
     static = [slot for slot in owned if slot.size is not None and slot.home is None]
     static = [slot for slot in static if slot.size != 1 or slot in families.parents]
-    lodgings = _lodgings(program, timeline, static)
-    static = [slot for slot in static if slot not in lodgings]
+    overlays = _overlays(program, timeline, static)
+    static = [slot for slot in static if slot not in overlays]
     offsets, arena_bytes = pack([lifetimes[slot] for slot in static], list(map(_bytes, static)))
     # A block that has held one of the caller's arrays is never passed on.
     homes = {families.find(slot) for slot in owned if slot.home is not None}
@@ -162,7 +162,7 @@ def plan_memory(program: Program) -> Memory:
         list(lifetimes),
         dict(zip(static, offsets, strict=True)),
         arena_bytes,
-        lodgings,
+        overlays,
         dict(zip(growing, blocks, strict=True)),
         block_count,
         {slot: families.find(slot) for slot in families.parents},
@@ -176,7 +176,7 @@ def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
     groups = _Partition()
     for slot, family in memory.families.items():
         groups.join(slot, family)
-    for slot, (host, _) in memory.lodgings.items():
+    for slot, (host, _) in memory.overlays.items():
         groups.join(slot, host)
     # Memory that was freed can come back in any other block.
     unsized = [slot for slot in slots if slot.size is None and (slot.writable or slot.home is None)]

@@ -60,11 +60,11 @@ _MOST_WORK = 1 << 32
 _MOST_UNKNOWN_SIZES = 2
 
 
-def lift(program: Program) -> None:
-    _lift_block(program.body, program_users(program))
+def parallelise(program: Program) -> None:
+    _parallelise_block(program.body, program_users(program))
 
 
-def _lift_block(block: Block, users: Counter[Slot]) -> None:
+def _parallelise_block(block: Block, users: Counter[Slot]) -> None:
     steps: list[Step] = []
     for step in block.steps:
         if (
@@ -73,23 +73,23 @@ def _lift_block(block: Block, users: Counter[Slot]) -> None:
             and not at_most(step.count, _FEW_ITERATIONS)
         ):
             with contextlib.suppress(Unsuitable):
-                steps += _unless_short(step, _Lifter(step, users).steps())
+                steps += _unless_short(step, _Paralleliser(step, users).steps())
                 continue
         for inner in blocks_of(step):
-            _lift_block(inner, users)
+            _parallelise_block(inner, users)
         steps.append(step)
     block.steps = steps
 
 
-def _unless_short(loop: Repeat, lifted: list[Step]) -> list[Step]:
+def _unless_short(loop: Repeat, parallel: list[Step]) -> list[Step]:
     """Keep a loop over elements too, for when it turns out to have few iterations."""
     if isinstance(loop.count, int) or any(
         isinstance(step, Kernel | Repeat) and not is_scalar_code(step) for step in walk(loop.body)
     ):
-        return lifted
+        return parallel
     operands = Position(loop.count), Position(_FEW_ITERATIONS)
     is_short = Apply(Elementwise("less_equal"), operands, BOOL)
-    return [Branch(is_short, (Block([loop]), Block(lifted)))]
+    return [Branch(is_short, (Block([loop]), Block(parallel)))]
 
 
 def _is_about_floats(condition: Expression) -> bool:
@@ -100,7 +100,7 @@ def _is_about_floats(condition: Expression) -> bool:
     return all(node.operands[-1].dtype.kind in "bfc" for node in tests)
 
 
-class _Lifter(StraightLine):
+class _Paralleliser(StraightLine):
     """Runs a loop's steps symbolically. The scalar code between inner loops makes one nest."""
 
     def __init__(self, loop: Repeat, users: Counter[Slot]) -> None:

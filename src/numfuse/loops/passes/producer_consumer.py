@@ -39,7 +39,7 @@ _LONGEST_CHAIN = 6
 _SHORTEST_SUM = 64
 
 
-def cut_chains(program: Program, threads: int) -> None:
+def tile_products(program: Program, threads: int) -> None:
     """No element's sum changes its order, so results still do not depend on the threads."""
     _cut_block(program.body, program_users(program), threads)
 

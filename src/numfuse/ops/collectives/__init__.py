@@ -134,7 +134,7 @@ class Collect(OnMesh):
 class Exchange(HostCall):
     """Sends parts of an array to the other ranks, and joins what they send, in rank order.
 
-    The operands are the address of this rank's station (see `backends/mesh/communicator.py`), the
+    The operands are the address of this rank's context (see `backends/mesh/communicator.py`), the
     exchange's number, the array, and a row for each rank: the start and length of its part, and the
     length that it sends here, in bytes. Every rank makes the same exchanges in the same order.
     """

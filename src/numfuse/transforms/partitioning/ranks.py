@@ -29,7 +29,7 @@ from numfuse.transforms.partitioning.transfers import Link, reshaped
 
 
 def partition(plan: Plan, rank: int, exchange: Callable[..., Sequence[Array]]) -> Graph:
-    """Its parameters and results are this rank's blocks. A last parameter is its station."""
+    """Its parameters and results are this rank's blocks. A last parameter is its context."""
     old, share = plan.graph, _Share(plan, rank)
     with building(Graph(name=old.name, writes=dict(old.writes))) as new:
         share.enter(old, new)

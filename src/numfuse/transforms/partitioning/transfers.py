@@ -36,10 +36,10 @@ class Link:
     """One rank's connection to the others. `function` makes an exchange from Python."""
 
     def __init__(
-        self, mesh: Grid, rank: int, station: Value, function: Callable[..., Sequence[Array]]
+        self, mesh: Grid, rank: int, context: Value, function: Callable[..., Sequence[Array]]
     ) -> None:
         self.mesh, self.rank = mesh, rank
-        self._station, self._function = station, function
+        self._context, self._function = context, function
         self._numbers = itertools.count(1)
 
     def exchange(
@@ -65,7 +65,7 @@ class Link:
         types = (ArrayType((sum(lengths),), dtype),)
         op = Exchange(name, self._function, types, sent * dtype.itemsize, not kind)
         number = build.dim_value(next(self._numbers))
-        received = op(self._station, number, message, _vector([n * dtype.itemsize for n in table]))
+        received = op(self._context, number, message, _vector([n * dtype.itemsize for n in table]))
         return {
             rank: reshaped(build.slice_axis(received, 0, sum(lengths[:rank]), lengths[rank]), shape)
             for rank, shape in incoming.items()

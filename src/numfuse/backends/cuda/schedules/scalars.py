@@ -7,7 +7,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from numfuse.backends.codegen.flow import Flow, Site
+from numfuse.backends.codegen.flow import CallbackSite, Flow
 from numfuse.backends.codegen.llvm.builder import I8, I64
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.cuda.steps import Launch, ceiling, launch
@@ -89,7 +89,7 @@ class Checks:
 
 class _Code(Flow):
     def __init__(self, thread: Thread, checks: Checks) -> None:
-        sites: list[Site] = []
+        sites: list[CallbackSite] = []
         super().__init__(thread.frame, sites)
         self.thread, self.checks = thread, checks
 
