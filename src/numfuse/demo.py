@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numfuse.api.jit import jit
+from numfuse.api.decorator import jit
 
 Array = NDArray[Any]
 _SECONDS_PER_TIMING = 0.15

@@ -10,10 +10,11 @@ from typing import Any
 from numfuse.api.stages import optimised
 from numfuse.dispatch.options import Options, parameters_of
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.session import Call
 from numfuse.frontend.boundary.signature import Walk
 from numfuse.frontend.containers.growth import Growth, Rewalk
 from numfuse.frontend.origins import user_location
-from numfuse.frontend.program import Call, capture
+from numfuse.frontend.program import capture
 from numfuse.frontend.standalone import detach, fixed_arguments, refuse_host_calls
 from numfuse.ir.location import Location
 from numfuse.ir.standalone import Standalone

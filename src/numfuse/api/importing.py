@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numfuse.api.jit import Jitted, jit
+from numfuse.api.decorator import jit
+from numfuse.api.jit import Jitted
 from numfuse.api.leaves import describe, type_error
 from numfuse.dispatch.settings import disable_jit
 from numfuse.frontend.containers import trees

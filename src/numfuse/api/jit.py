@@ -1,4 +1,4 @@
-"""`jit`, and its cache of specialisations."""
+"""A compiled function, and its cache of specialisations."""
 
 from __future__ import annotations
 
@@ -10,28 +10,29 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType, MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 
+from numfuse import libraries  # noqa: F401  (It fills the tables of lowerings.)
 from numfuse.api import pickling
 from numfuse.api.exporting import standalone
 from numfuse.api.placing import on_mesh
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
 from numfuse.backends.forking import no_fork
-from numfuse.backends.protocol import Backend, Caching, Executable
+from numfuse.backends.protocol import Caching, Executable
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.fallback import Fallback
 from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.settings import is_disabled
 from numfuse.errors import CaptureError, HostCallWarning
 from numfuse.frontend.boundary.misses import Miss
+from numfuse.frontend.boundary.session import Call
 from numfuse.frontend.boundary.signature import Walk, Wrapper
 from numfuse.frontend.containers.growth import Growth, Rewalk
-from numfuse.frontend.program import Call, Program, capture
+from numfuse.frontend.program import Program, capture
 from numfuse.frontend.trace import Leaf, active
-from numfuse.ir.meshes import Grid
 from numfuse.reports.recompiles import History
 
 _Parameters = ParamSpec("_Parameters")
@@ -300,75 +301,3 @@ class _Method(Wrapper):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(self._instance, *args, **kwargs)
-
-
-@overload
-def jit(
-    function: Callable[_Parameters, _Result],
-    /,
-    *,
-    backend: str | Backend = ...,
-    strict: bool = ...,
-    fast_math: bool = ...,
-    static_argnames: str | Iterable[str] = ...,
-    dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
-    debug_nans: bool = ...,
-    mesh: Grid | None = ...,
-    in_shardings: Any = ...,
-    out_shardings: Any = ...,
-) -> Jitted[_Parameters, _Result]: ...
-
-
-@overload
-def jit(
-    *,
-    backend: str | Backend = ...,
-    strict: bool = ...,
-    fast_math: bool = ...,
-    static_argnames: str | Iterable[str] = ...,
-    dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
-    debug_nans: bool = ...,
-    mesh: Grid | None = ...,
-    in_shardings: Any = ...,
-    out_shardings: Any = ...,
-) -> Callable[[Callable[_Parameters, _Result]], Jitted[_Parameters, _Result]]: ...
-
-
-def jit(
-    function: Any = None,
-    /,
-    *,
-    backend: str | Backend = "cpu",
-    strict: bool = False,
-    fast_math: bool = False,
-    static_argnames: str | Iterable[str] = (),
-    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
-    debug_nans: bool = False,
-    mesh: Grid | None = None,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-) -> Any:
-    """Compile a NumPy function, method or callable object. Use it as a decorator or call it.
-
-    `strict` refuses calls back into Python. `fast_math` allows rewrites that change rounding.
-    Numbers in `static_argnames` are compiled as constants. `dynamic_axes`, such as
-    `{"x": {0: "batch"}}`, compiles once for every size of those axes. With `debug_nans`, a NaN
-    among the results raises FloatingPointError, which names the line that made it. With `mesh`,
-    the function is partitioned, and the shardings give a `P` for its arguments and results.
-    """
-
-    def compiled(target: Any) -> Any:
-        if isinstance(target, staticmethod | classmethod):
-            return type(target)(compiled(target.__func__))
-        if not callable(target):
-            raise TypeError(f"jit needs a function, not {type(target).__name__}")
-        options = Options.checked(
-            target, backend, strict, fast_math, static_argnames, dynamic_axes, debug_nans
-        )
-        if any(item is not None for item in (mesh, in_shardings, out_shardings)):
-            from numfuse.api.shardings import with_shardings  # It builds on this module.
-
-            target = with_shardings(target, mesh, in_shardings, out_shardings)
-        return Jitted(target, options)
-
-    return compiled if function is None else compiled(function)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from numfuse.api.jit import Jitted, _Method, jit
+from numfuse.api.decorator import jit
+from numfuse.api.jit import Jitted, _Method
 from numfuse.api.tracebacks import hide_internals
 from numfuse.frontend.boundary.signature import ArraySpec
 from numfuse.reports.subject import Subject

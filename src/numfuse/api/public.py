@@ -14,13 +14,13 @@ from numfuse.api.collectives import (
 )
 from numfuse.api.control import cond, fori_loop, scan, while_loop
 from numfuse.api.custom import custom_jvp, custom_vjp
+from numfuse.api.decorator import jit
 from numfuse.api.devices import device_put
 from numfuse.api.extending import implements
 from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
 from numfuse.api.host import host, host_call
 from numfuse.api.importing import from_stablehlo
 from numfuse.api.jacobians import hessian, jacfwd, jacrev
-from numfuse.api.jit import jit
 from numfuse.api.markers import checkpoint, stop_gradient
 from numfuse.api.meshes import Mesh, P, ShardedArray
 from numfuse.api.profiling import profile

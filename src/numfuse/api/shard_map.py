@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numfuse.api.jit import jit
+from numfuse.api.decorator import jit
 from numfuse.api.leaves import Numbers, describe, function_name, settled, value_error
 from numfuse.api.meshes import Mesh, Specs, checked, for_each_leaf, frozen, require_fit, use
 from numfuse.api.shardings import argument_leaves

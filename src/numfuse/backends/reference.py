@@ -11,7 +11,7 @@ from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.graph import Graph
 from numfuse.ir.interpreter import interpret
 from numfuse.ir.types import Array
-from numfuse.loops.lowering.versions import partly_written
+from numfuse.passes.versions import partly_written
 
 
 class Reference:

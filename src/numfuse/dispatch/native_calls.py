@@ -7,7 +7,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numfuse.backends.cpu.executable import NativeExecutable
+import numpy as np
+
+from numfuse.backends.cpu.callbacks import WORD, is_large
+from numfuse.backends.cpu.executable import NativeExecutable, take_workspace, workspaces
+from numfuse.backends.cpu.results import memory_handler
 from numfuse.dispatch.error_modes import are_quiet
 from numfuse.dispatch.guards import Guards, Unsuitable
 from numfuse.dispatch.native import steps
@@ -22,6 +26,9 @@ from numfuse.frontend.trace import active
 from numfuse.frontend.values import lowerings, reconstruction, structures
 from numfuse.frontend.values.reconstruction import Recipe, Run
 from numfuse.frontend.values.tracers import UNBOUND
+from numfuse.ir.exits import Progress, note_progress
+
+_MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the table that runs it.
 
 
 def shortcut(
@@ -61,13 +68,57 @@ def _run(table: Table, guards: Guards, program: Program, executable: NativeExecu
     operands = [place for fetch in program.fetchers for place in _place(fetch, guards)]
     if len(operands) < len(program.fetchers) or not executable.runs_in_tables:
         return table.call(functools.partial(program.run, executable), table.tuple_of(inputs))
-    results = executable.add_run(table, operands, inputs, program.unwind, bool(program.end.changes))
+    results = _add_run(table, program, executable, operands, inputs)
     try:
         _Builder(Table(), results, inputs).end(program.end)  # A trial, since steps have effects.
     except Unsuitable:
         finish = functools.partial(_end_in_python, program.end)
         return table.call(finish, table.tuple_of(results), table.tuple_of(inputs))
     return _Builder(table, results, inputs).end(program.end)
+
+
+def _add_run(
+    table: Table,
+    program: Program,
+    executable: NativeExecutable,
+    arguments: Sequence[int],
+    inputs: Sequence[Register],
+) -> list[Register]:
+    """Do natively what calling `executable` does. Results that are written arguments are left out.
+
+    An exception is shown to `program.unwind`, with the `inputs`. If the run has changes that are
+    yet to be stored, so is that of a signal which came during it.
+    """
+    table.keep(executable)
+    written, results = dict(executable.writes), []
+    for position, (shape, dtype) in enumerate(executable.layouts):
+        handler = table.keep(memory_handler()) if is_large(shape, dtype) else 0
+        layout = (id(np.ndarray), table.keep(dtype), handler, len(shape), *shape)
+        results.append(table.words(0) if position in written else table.make(steps.empty, *layout))
+    is_borrowed = executable.workspace_bytes > _MOST_FRAME_BYTES
+    if is_borrowed:
+        workspace = table.call(take_workspace, table.constant(executable.workspace_bytes))
+    else:
+        workspace = table.words(-(-executable.workspace_bytes // WORD))
+    arrays = [*arguments, *results, workspace]
+    entry = (executable.main, table.keep(executable.new_call([])), executable.is_brief)
+    status = table.words(1)
+    table.add(steps.run, status, *entry, table.words(len(arrays)), len(arrays), *arrays)
+    made = [result for position, result in enumerate(results) if position not in written]
+    observer = table.keep(functools.partial(_unwound, program, len(inputs)))
+    shown, has_changes = [*inputs, *made], bool(program.end.changes)
+    table.add(steps.settle, status, has_changes, observer, table.words(2), len(shown), *shown)
+    if is_borrowed:
+        table.call(workspaces.append, workspace)
+    return made
+
+
+def _unwound(program: Program, count: int, error: BaseException, shown: Sequence[Any]) -> None:
+    """`shown` is whether the run has finished, its `count` inputs, and its results."""
+    has_finished, *items = shown
+    if has_finished:
+        note_progress(error, Progress(None, items[count:]))
+    program.unwind(error, items[:count])
 
 
 def _place(fetch: Fetch, guards: Guards) -> list[int]:

@@ -23,7 +23,7 @@ _LIBRARIES = frozenset(
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_PRELUDE = "numfuse.libraries.stdlib"
+_POLYFILLS = ("numfuse.frontend.polyfills", "numfuse.libraries.stdlib.polyfills")
 # These parts of numfuse are written as a user would write them, and are captured likewise.
 _CAPTURED_PARTS = (
     "numfuse.nn",
@@ -31,7 +31,7 @@ _CAPTURED_PARTS = (
     "numfuse.random",
     "numfuse.demo",
     "numfuse.api.control",
-    _PRELUDE,
+    *_POLYFILLS,
 )
 
 
@@ -95,11 +95,11 @@ def user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_in_prelude() -> bool:
-    """Whether the innermost code being captured is the prelude's."""
+def is_in_polyfill() -> bool:
+    """Whether the innermost code being captured is a polyfill's."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_user_frame(frame):
-        if frame.f_globals.get("__name__", "").startswith(_PRELUDE):
+        if frame.f_globals.get("__name__", "").startswith(_POLYFILLS):
             return True
         frame = frame.f_back
     return False

@@ -13,10 +13,10 @@ import numpy as np
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary import memory, unsourced
 from numfuse.frontend.boundary.fetchers import Fetch
-from numfuse.frontend.boundary.footprints import Footprint, check_footprint
+from numfuse.frontend.boundary.footprints import Footprint
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
-from numfuse.frontend.boundary.session import Session
+from numfuse.frontend.boundary.session import Call, Session, check_footprint
 from numfuse.frontend.boundary.signature import Walk, bits
 from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots
 from numfuse.frontend.containers.growth import Growth
@@ -33,22 +33,8 @@ from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
-from numfuse.libraries import numpy as numpy_api  # noqa: F401  (It fills the dispatch table.)
-from numfuse.loops.lowering.versions import partly_written
 from numfuse.passes.dead_code import remove_dead_code
-
-
-@dataclass(frozen=True)
-class Call:
-    """A function and its arguments, walked in that order. Keyword arguments come last."""
-
-    walk: Walk
-    names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.
-    keywords: Sequence[str]
-    footprint: Footprint | None = None  # To be filled in.
-    is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
-    may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
-    has_snapshots: bool = True
+from numfuse.passes.versions import partly_written
 
 
 @dataclass
@@ -171,7 +157,7 @@ def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
 def _attempt(
     call: Call, plan: Plan, groups: list[memory.Group], length: int, growth: Growth
 ) -> Program:
-    session = Session(calls.call, plan)
+    session = Session(calls.call, plan, capture)
     inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots

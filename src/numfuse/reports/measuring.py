@@ -14,10 +14,11 @@ from numfuse.reports import ceilings
 from numfuse.reports.copies import on_host, private_items
 from numfuse.reports.fusions import copied_inputs
 from numfuse.reports.inventory import Entry, Inventory
-from numfuse.reports.profiles import KernelTime, Profile
+from numfuse.reports.profiles import Profile
 from numfuse.reports.snapshots import Snapshot
 from numfuse.reports.stopwatch import Reading, Record, Run, Stopwatch
 from numfuse.reports.subject import Subject
+from numfuse.reports.timings import KernelTime
 from numfuse.reports.trips import Count
 from numfuse.reports.wording import counted, in_seconds
 

@@ -17,8 +17,8 @@ from numfuse.backends.cuda.thread import WIDEST
 from numfuse.errors import Unsupported
 from numfuse.ir.graph import Graph
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.lowering.versions import partly_written
 from numfuse.loops.passes.buffers import aligned
+from numfuse.passes.versions import partly_written
 
 
 class CudaExecutable:

@@ -21,8 +21,8 @@ from numfuse.ir.graph import Graph
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.printer import to_text
 from numfuse.ir.types import OBJECT, Array
-from numfuse.loops.lowering.versions import partly_written
 from numfuse.passes.pipeline import optimise
+from numfuse.passes.versions import partly_written
 from numfuse.transforms.partitioning import layouts
 from numfuse.transforms.partitioning.layouts import Layout
 from numfuse.transforms.partitioning.planning import Plan

@@ -15,9 +15,9 @@ from numfuse.ir.graph import Graph, building
 from numfuse.ir.location import blame
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT, Array
-from numfuse.loops.lowering.versions import partly_written
 from numfuse.ops import build
 from numfuse.ops.effects import Check
+from numfuse.passes.versions import partly_written
 from numfuse.stablehlo.exporting.capacities import Guess, dynamic_axes
 from numfuse.stablehlo.exporting.faults import Site
 from numfuse.stablehlo.exporting.lowering import Target

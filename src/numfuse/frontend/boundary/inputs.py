@@ -9,17 +9,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from numfuse.frontend import placement
 from numfuse.frontend.boundary import memory
 from numfuse.frontend.boundary.fetchers import Fetch, Listed, Scalar, Size, Stored
 from numfuse.frontend.boundary.memory import Group
 from numfuse.frontend.boundary.signature import ArraySpec, Closed, Kind, Packed, Walk, dissect
-from numfuse.frontend.containers import placement
 from numfuse.frontend.containers.tails import Tail
+from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.rewrite.source import Definition
 from numfuse.frontend.trace import HOOKS, Leaf, Restart, Trace, current, refuse
@@ -34,7 +35,6 @@ from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import DTYPES, INDEX, OPAQUE, Array, ArrayType, box
-from numfuse.libraries.stdlib.sequences import GrowingList
 from numfuse.ops.views import Window
 
 _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
@@ -94,7 +94,7 @@ class Inputs:
     trace: Trace
     walk: Walk
     groups: Sequence[Group]
-    hooks: Any
+    hooks: ModuleType
     # Gives a function that has no source the globals and cells that it needs instead.
     unsourced: Callable[
         [Namespace, dict[str, CellType]], tuple[dict[str, Any], dict[str, CellType]]

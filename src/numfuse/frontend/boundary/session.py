@@ -4,29 +4,51 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Generator, Iterator
-from types import FrameType, FunctionType
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary import unsourced
-from numfuse.frontend.boundary.footprints import Footprint
-from numfuse.frontend.boundary.inputs import Inputs
+from numfuse.frontend.boundary.footprints import Footprint, Name
+from numfuse.frontend.boundary.inputs import ArrayInput, Inputs
+from numfuse.frontend.boundary.outputs import Outputs
+from numfuse.frontend.boundary.signature import Walk
 from numfuse.frontend.boundary.snapshots import Snapshots
+from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, Attempts
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions
-from numfuse.frontend.trace import HostUse, Plan, Trace, active, current
+from numfuse.frontend.trace import HostUse, Leaf, Plan, Trace, active, current, tracing
+from numfuse.frontend.values import representations
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function and its arguments, walked in that order. Keyword arguments come last."""
+
+    walk: Walk
+    names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.
+    keywords: Sequence[str]
+    footprint: Footprint | None = None  # To be filled in.
+    is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
+    may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
+    has_snapshots: bool = True
+
+
+Capture = Callable[[Call, bool, set[Leaf], Growth], object]
 
 
 class Session(Trace):
     inputs: Inputs
     snapshots: Snapshots | None = None  # Unless the graph is only for StableHLO, or to be examined.
 
-    def __init__(self, call: Callable[..., Any], plan: Plan) -> None:
+    def __init__(self, call: Callable[..., Any], plan: Plan, capture: Capture) -> None:
         super().__init__(call, plan, Attempts())
+        self.capture = capture  # Of another function, apart from this one.
         self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
         self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.
         self.called: dict[int, FunctionType] = {}
@@ -95,3 +117,45 @@ def session() -> Session:
     trace = current()
     assert isinstance(trace, Session)
     return trace
+
+
+def check_footprint(
+    session: Session, outputs: Outputs, used: set[Value], written: list[ArrayInput], own: Footprint
+) -> None:
+    inputs, items = session.inputs, session.inputs.walk.items
+    cells = {
+        id(cell) for function in session.called.values() for cell in function.__closure__ or ()
+    }
+    stand_ins = {id(items[at]): inputs.stand_ins[at] for at, _, _ in inputs.mutable}
+    own.changed = [*outputs.changed, *(items[at] for item in written for at in item.positions)]
+    own.read = [
+        *own.changed,
+        *(items[at] for at in inputs.packed),
+        *(
+            items[at]
+            for one in inputs.arrays.values()
+            if one.parameter in used
+            for at in one.positions
+        ),
+        *(
+            Name(id(space.owner), name)
+            for space in inputs.namespaces.values()
+            for name in space.fetched
+        ),
+        *(
+            items[at]
+            for at, _, _ in inputs.mutable
+            if type(items[at]) is not CellType or id(inputs.stand_ins[at]) in cells
+        ),
+    ]
+    for (name, where, _), theirs in session.footprints:
+        for shared in own.clashes(theirs):
+            need = CaptureError(
+                f"`{name}` runs in Python, and shares a variable with the compiled code, which "
+                "one of them changes",
+                where,
+                "pass the value as an argument, and return the new one",
+            )
+            is_container = id(shared) in stand_ins and type(shared) is not CellType
+            with tracing(session):
+                raise representations.to_host(stand_ins[id(shared)], need) if is_container else need

@@ -140,6 +140,14 @@ class Cursor:
         return Indexed(count, lambda index: source.item(index + skipped))
 
 
+class ArrayCursor(Cursor):
+    """A cursor that can also be subscripted and taken as an array, as `array.flat` can."""
+
+    as_array: Callable[..., Any]
+    __getitem__: Callable[..., Any]
+    __setitem__: Callable[..., None]
+
+
 def _range(item: range | Range) -> Indexed:
     start, stop, step = map(as_index, (item.start, item.stop, item.step))
     upward, downward = (stop - start + step - 1) // step, (start - stop - step - 1) // -step

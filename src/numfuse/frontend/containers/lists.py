@@ -1,4 +1,4 @@
-"""The basic operations of a list that is kept as a stack. `prelude.sequences` adds the rest."""
+"""The basic operations of a list that is kept as a stack. `polyfills.lists` adds the rest."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from numfuse.frontend.containers.dynamic_lists import Stack
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.trace import current
+from numfuse.frontend.values import slices
 from numfuse.frontend.values.convert import as_index, require, traced, truth
 from numfuse.frontend.values.mixed import Number, Numbers, converted, promoted_dtype, types_of
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import TracedScalar, python_int
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import INDEX
-from numfuse.libraries.numpy import indexing
 from numfuse.ops import build
 
 
@@ -38,7 +38,7 @@ class Listed(Stack):
         index, size = as_index(current().call(operator.index, key)), self.size
         inside = build.all_of(build.at_most(-size, index), build.at_most(index, size - 1))
         require(inside, IndexError, f"{self.python_type.__name__} index out of range")
-        return indexing.from_start(index, size)
+        return slices.from_start(index, size)
 
     def is_slice(self, key: Any) -> bool:
         if isinstance(key, slice) and self.python_type is collections.deque:
@@ -47,7 +47,7 @@ class Listed(Stack):
 
     def __getitem__(self, key: Any) -> Any:
         if self.is_slice(key):
-            return self.part(*indexing.sliced(key, self.size), self.python_type)
+            return self.part(*slices.sliced(key, self.size), self.python_type)
         return self.read(self._position(key))
 
     def __setitem__(self, key: Any, item: Any) -> None:

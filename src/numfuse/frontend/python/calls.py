@@ -30,29 +30,26 @@ from numfuse.frontend.containers.dynamic_lists import Stack
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.host.callbacks import call_host, itself
 from numfuse.frontend.origins import Origin, origin
+from numfuse.frontend.polyfills import loops
+from numfuse.frontend.polyfills.managers import Manager
 from numfuse.frontend.python import (
     error_modes,
     examples,
     library_calls,
-    mixed_calls,
     objects,
     python_builtins,
-    structural,
     tabulation,
 )
-from numfuse.frontend.python.flat import Flat
+from numfuse.frontend.python.hosting import call_in_python
 from numfuse.frontend.python.objects import BoundMethod
-from numfuse.frontend.python.operators import DECLINED
 from numfuse.frontend.silence import silenced
 from numfuse.frontend.trace import Restart, current, refuse
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.abstract_values import Buffer, Tree
-from numfuse.frontend.values.lowerings import Lowering, Unlowered
+from numfuse.frontend.values.lowerings import DECLINED, RULES, Lowering, Unlowered
 from numfuse.frontend.values.mixed import Mixed
 from numfuse.frontend.values.slots import require_local
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced
-from numfuse.libraries.stdlib import iterators
-from numfuse.libraries.stdlib.managers import Manager
 from numfuse.ops import build
 
 _PLAIN = frozenset({int, float, bool, str, type(None), tuple})
@@ -133,10 +130,6 @@ def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[
     trace, code = session(), function.__code__
     if need := trace.plan.hosted.get(code):
         if not trace.plan.is_rehearsal:
-            from numfuse.frontend.python.hosting import (
-                call_in_python,  # It captures, and so calls this.
-            )
-
             return call_in_python(function, args, kwargs, need)
         if code in trace.calling:  # The outer call shows all that this one could touch.
             return call_host(code.co_name, itself, (), {})
@@ -189,8 +182,8 @@ def _inspects_numbers(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether a handler or Python itself would look at a number among these arguments."""
     if function in (min, max) or (function is operator.mod and isinstance(args[0], str)):
         return len(args) < 2
-    if structural.is_structural(function):
-        return not structural.only_stores(function, args)
+    if RULES.is_structural(function):
+        return not RULES.only_stores(function, args)
     return bool(python_builtins.handler(function))
 
 
@@ -215,8 +208,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if type(function) is BoundMethod:
         lowering = lowerings.METHODS.get(function.name)
         return _lower(function, lowering, (function.receiver, *args), kwargs, args)
-    if structural.is_structural(function):
-        return structural.call_structural(function, args, kwargs)
+    if RULES.is_structural(function):
+        return RULES.call_structural(function, args, kwargs)
     lowering = lowerings.lookup(function)
     if function is operator.getitem and not isinstance(args[0], Traced):
         lowering = lowerings.lookup(getattr(type(args[0]), "__getitem__", None))
@@ -239,7 +232,7 @@ def _lower(
             return _for_each(function, args, kwargs, leaf)
         if isinstance(leaf, Stack) and lowering:
             return _with_array(function, args, kwargs, leaf)
-        if type(leaf) in (iteration.Range, Flat) and lowering:
+        if isinstance(leaf, iteration.Range | iteration.ArrayCursor) and lowering:
             return _replacing(function, args, kwargs, leaf, leaf.as_array())
         is_traced |= isinstance(leaf, Traced)
         is_opaque |= isinstance(leaf, Opaque)
@@ -262,7 +255,7 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
     if stack.role.item is None:
         return replace([])
     if isinstance(stack.role.item, Tree) and issubclass(stack.role.item.layout.cls, Stack):
-        return replace(call(iterators.to_arrays, stack))
+        return replace(call(loops.to_arrays, stack))
     present = stack.dtypes()
     if function is np.array and list(present) == [np.dtype(float)]:
         if not isinstance(stack.role.item, Tree | Buffer):
@@ -280,7 +273,7 @@ def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], st
 
 def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:
     if isinstance(choice, Mixed):
-        if (result := mixed_calls.call_once(function, args, kwargs)) is not DECLINED:
+        if (result := RULES.call_mixed(function, args, kwargs)) is not DECLINED:
             return result
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, choice)
     if function in (zip, enumerate, reversed):  # An iterator cannot leave the branch that made it.

@@ -15,24 +15,25 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from numfuse.errors import CaptureError
+from numfuse.frontend import placement
 from numfuse.frontend.boundary.session import session
-from numfuse.frontend.containers import placement
 from numfuse.frontend.containers.deferred_text import formatted
 from numfuse.frontend.containers.iteration import unrolled as unrolled
 from numfuse.frontend.control import exceptions, regions
 from numfuse.frontend.control.generators import Pushable as Pushable
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.control.raising import proxied, proxy
+from numfuse.frontend.polyfills import loops
 from numfuse.frontend.python import calls, library_calls, operators, unpacking
 from numfuse.frontend.python.frames import Frame as Frame
 from numfuse.frontend.python.frames import LoopShape as LoopShape
-from numfuse.frontend.python.iterables import collected
 from numfuse.frontend.python.managers import Managed as Managed
 from numfuse.frontend.python.managers import barrier as barrier
 from numfuse.frontend.python.matching import TEXTS as TEXTS
 from numfuse.frontend.python.matching import has_part as has_part
 from numfuse.frontend.python.matching import matched_part as matched_part
 from numfuse.frontend.python.matching import read_part as read_part
+from numfuse.frontend.python.unpacking import collected
 from numfuse.frontend.python.unpacking import spread as spread
 from numfuse.frontend.python.unpacking import unpacked as unpacked
 from numfuse.frontend.trace import current, tick
@@ -47,7 +48,6 @@ from numfuse.frontend.values.tracers import (
     Opaque,
     Tracer,
 )
-from numfuse.libraries.stdlib import iterators
 
 NOT_THE_USERS = (*exceptions.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
 make_slice = slice
@@ -187,7 +187,7 @@ def first_of(function: Any) -> Any:
 
 
 def _first(items: Any, *default: Any) -> Any:
-    return calls.call(iterators.first if can_push(items) else next, items, *default)
+    return calls.call(loops.first if can_push(items) else next, items, *default)
 
 
 def raisable(error: Any) -> Any:

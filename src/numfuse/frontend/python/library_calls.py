@@ -16,12 +16,12 @@ from numfuse.frontend.boundary.signature import is_static
 from numfuse.frontend.boundary.unsourced import MUTATING_METHODS
 from numfuse.frontend.containers.deferred_text import Deferred, formatted
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.python import draws, examples
+from numfuse.frontend.python import examples
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import copies, lowerings, representations, structures
 from numfuse.frontend.values.convert import adopt
-from numfuse.frontend.values.lowerings import Unlowered
+from numfuse.frontend.values.lowerings import DECLINED, RULES, Unlowered
 from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import (
     BINARY_OPERATORS,
@@ -111,8 +111,8 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         receiver = function.receiver
         if isinstance(receiver, _Binary) and function.name == "count" and args == ("1",):
             return receiver.number.bit_count()
-        if (drawn := draws.drawn(receiver, function.name, args, kwargs)) is not None:
-            return drawn
+        if (result := RULES.call_method(function, args, kwargs)) is not DECLINED:
+            return result
         cls = receiver.python_type if isinstance(receiver, Traced) else type(receiver.example)
         name = f"{cls.__name__}.{function.name}"
     elif isinstance(function, Opaque):
@@ -126,7 +126,7 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if isinstance(function, BoundMethod):
         function, args = _call_method, (function.receiver, function.name, *args)
     result = call_host(name, function, args, kwargs, lesson.expected, lesson.written)
-    draws.open_state(result)
+    RULES.note_host_result(result)
     return lesson.adjust(result)
 
 

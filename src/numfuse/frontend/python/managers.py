@@ -13,12 +13,12 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.containers.deferred_text import Deferred
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, Handler
 from numfuse.frontend.control.raising import proxied, raised_at
+from numfuse.frontend.polyfills.managers import Manager
 from numfuse.frontend.python import error_modes
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.lowerings import unsupported
 from numfuse.ir.location import Location, blame
-from numfuse.libraries.stdlib.managers import Manager
 
 
 def barrier(kinds: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:

@@ -15,7 +15,7 @@ from numfuse.frontend.boundary.signature import Wrapper, is_static
 from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.origins import Origin, is_in_prelude, is_users, origin
+from numfuse.frontend.origins import Origin, is_in_polyfill, is_users, origin
 from numfuse.frontend.trace import active, current, refuse
 from numfuse.frontend.values import copies, lowerings, structures
 from numfuse.frontend.values.slots import Global, before_change
@@ -117,7 +117,7 @@ def _missing(owner: Any, name: str) -> AttributeError:
 
 def _hide_insides(owner: Any, name: str) -> None:
     """To the user's code, a stand-in has only the attributes of its Python type."""
-    if isinstance(owner, Standin) and not is_in_prelude() and not hasattr(owner.python_type, name):
+    if isinstance(owner, Standin) and not is_in_polyfill() and not hasattr(owner.python_type, name):
         if owner.python_type.__dictoffset__:  # It may be given any, as a Counter may.
             need = refuse("this container cannot have attributes here", "use a variable")
             raise owner.role.give_up(need)

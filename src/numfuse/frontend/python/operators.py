@@ -6,19 +6,20 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, MappingView, Sequence
+from collections.abc import MappingView, Sequence
 from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.containers import iteration, placement
+from numfuse.frontend import placement
+from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.deferred_text import Deferred, formatted
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable, can_push
+from numfuse.frontend.polyfills import loops
 from numfuse.frontend.python import identity, objects
-from numfuse.frontend.python.flat import Flat
 from numfuse.frontend.trace import Restart, current, refuse
 from numfuse.frontend.values import chosen_views, copies, representations, structures
 from numfuse.frontend.values.convert import (
@@ -29,13 +30,13 @@ from numfuse.frontend.values.convert import (
     require,
     truth,
 )
+from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.specialisation import is_cheap, is_only_an_index
 from numfuse.frontend.values.storage import Cell, allocation_of, refuse_if
 from numfuse.frontend.values.tracers import (
     BINARY_OPERATORS,
     COMPARISONS,
-    Marker,
     Opaque,
     Traced,
     TracedArray,
@@ -45,10 +46,8 @@ from numfuse.frontend.values.tracers import (
 )
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
-from numfuse.libraries.stdlib import iterators
 from numfuse.ops import build
 
-DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _MOST_CASES = 64  # For a run-time index into a list of things that are not all numbers.
 
@@ -124,9 +123,7 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
         if isinstance(other, Traced) and name != "mul":
             other = other.python_type(1)  # Its value cannot matter: it is a TypeError, or unequal.
         elif isinstance(other, Traced) and not in_place and not is_cheap(other.value):
-            return current().call(
-                type(sequence), current().call(iterators.repeated, sequence, other)
-            )
+            return current().call(type(sequence), current().call(loops.repeated, sequence, other))
         elif isinstance(other, Traced):
             other = other.concrete("the number of repeats")
         if in_place and sequence is left:
@@ -153,9 +150,9 @@ def _on_containers(name: str, function: Any, left: Any, right: Any, in_place: bo
         same = python_scalar(build.all_of(build.constant(len(left) == len(right)), *tests))
         return same if name == "eq" else negation(same)
     if name in COMPARISONS and is_sequence and has_tracers((left, right)):
-        return current().call(iterators.precedes, left, right, function)
+        return current().call(loops.precedes, left, right, function)
     if in_place and name == "add" and type(left) in representations.SEQUENCES:
-        return current().call(iterators.extend, left, left.copy() if right is left else right)
+        return current().call(loops.extend, left, left.copy() if right is left else right)
     if in_place and structures.is_mutable(type(left)):
         before_change(left)
     with representations.else_hosted(left):
@@ -250,7 +247,7 @@ def contains(container: Any, item: Any) -> Any:
         )
     is_searched = has_tracers(item) and type(container) is not str
     if can_push(container) or (is_searched and iteration.is_indexed(container)):
-        return call(iterators.contains, container, item)
+        return call(loops.contains, container, item)
     is_listed = isinstance(
         container, tuple | list | set | frozenset | dict | collections.deque | MappingView
     )
@@ -272,7 +269,7 @@ def concrete_key(key: Any) -> Any:
 def get_item(owner: Any, key: Any) -> Any:
     if isinstance(owner, Tracer):
         return DECLINED
-    if isinstance(owner, Flat):
+    if isinstance(owner, iteration.ArrayCursor):
         return owner[key]
     if method := objects.special(owner, "__getitem__"):
         return current().call(method, key)
@@ -362,7 +359,7 @@ def _value_at_run_time(mapping: dict[Any, Any], key: TracedScalar) -> Any:
 def set_item(owner: Any, key: Any, *value: Any) -> Any:
     """Without a value, delete the item."""
     name = "__setitem__" if value else "__delitem__"
-    if isinstance(owner, Flat):
+    if isinstance(owner, iteration.ArrayCursor):
         return owner.__setitem__(key, *value)
     if method := objects.special(owner, name):
         return current().call(method, key, *value)
@@ -376,7 +373,7 @@ def set_item(owner: Any, key: Any, *value: Any) -> Any:
     return getattr(operator, name)(owner, key, *value)
 
 
-HANDLERS: dict[Any, Callable[..., Any]] = {
+HANDLERS |= {
     operator.getitem: get_item,
     operator.setitem: set_item,
     operator.delitem: set_item,

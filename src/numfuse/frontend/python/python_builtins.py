@@ -13,12 +13,12 @@ from typing import Any
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable
-from numfuse.frontend.python import iterables, objects, operators
-from numfuse.frontend.python.operators import DECLINED as DECLINED
+from numfuse.frontend.python import objects, operators
 from numfuse.frontend.python.operators import type_of as type_of
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import truth
+from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, Tracer, python_int
 
@@ -109,9 +109,7 @@ def _unless_opaque(builder: Callable[..., Any]) -> Callable[..., Any]:
     return handler
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
-    **operators.HANDLERS,
-    **iterables.HANDLERS,
+HANDLERS |= {
     **{function: _unless_opaque(builder) for function, builder in iteration.BUILDERS.items()},
     **{function: _refusing(function.__name__) for function in (eval, exec, locals, globals)},
     type: _type,
@@ -136,7 +134,7 @@ _INSPECTED |= {map: 1, filter: 1}
 def handler(function: Any) -> Callable[..., Any] | None:
     if type(function) is MethodWrapperType and function.__name__ == "__setattr__":
         return functools.partial(objects.store_attribute, function.__self__)
-    return _HANDLERS.get(function) if isinstance(function, Hashable) else None
+    return HANDLERS.get(function) if isinstance(function, Hashable) else None
 
 
 def inspected_arguments(function: Any) -> int | None:

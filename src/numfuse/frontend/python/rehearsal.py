@@ -11,12 +11,11 @@ import numpy as np
 
 from numfuse.frontend.boundary.footprints import Footprint
 from numfuse.frontend.boundary.misses import Miss, leave_to_python
-from numfuse.frontend.boundary.session import session
+from numfuse.frontend.boundary.session import Call, session
 from numfuse.frontend.boundary.signature import Closed, Walk
 from numfuse.frontend.containers.growth import Growth, Rewalk
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.origins import user_location
-from numfuse.frontend.program import Call, capture
 from numfuse.frontend.trace import HostUse, current, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import is_number
@@ -92,7 +91,7 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
         findings.is_shared = any(cell in session().inputs.arrays for cell in cells)
 
     call = Call(walk, [(name, False)] * 4, (), footprint, may_miss=True)
-    refusal = None
+    capture, refusal = session().capture, None
     with tracing(None), contextlib.suppress(Exception):
         while not findings.is_complete and not refusal:
             walk.truncate(0)

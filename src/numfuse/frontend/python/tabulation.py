@@ -16,9 +16,9 @@ from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.deferred_text import Picked
 from numfuse.frontend.python import examples, library_calls
 from numfuse.frontend.python.objects import BoundMethod
-from numfuse.frontend.python.operators import DECLINED
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import identical
+from numfuse.frontend.values.lowerings import DECLINED
 from numfuse.frontend.values.tracers import python_int
 
 _MOST_CALLS = 10_000

@@ -7,19 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numfuse.frontend.containers import iteration, placement
+from numfuse.frontend import placement
+from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.lists import Listed
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.origins import is_users
-from numfuse.frontend.python.iterables import collected
+from numfuse.frontend.polyfills import loops
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import lowerings
 from numfuse.frontend.values.abstract_values import Tree
 from numfuse.frontend.values.convert import equal, require
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
-from numfuse.libraries.stdlib import iterators
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,15 @@ class Spread:
     """Among a call's arguments: `*items`, whose number may be known only at run time."""
 
     items: Any
+
+
+def collected(items: Any) -> Any:
+    """A new list of the items: a stack, if their number is large or known only at run time."""
+    if isinstance(items, Listed):
+        return items.converted(list)
+    if type(items) in (list, tuple, range) or not iteration.is_long(items):
+        return list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
+    return current().call(loops.collect, items)
 
 
 def spread(items: Any) -> Iterable[Any]:
@@ -39,7 +48,7 @@ def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     match args:
         case [Spread(Listed() as rows)] if function is zip:
             if isinstance(row := rows.role.item, Tree) and issubclass(row.layout.cls, tuple | list):
-                return current().call(iterators.transposed, rows, row.layout.items)
+                return current().call(loops.transposed, rows, row.layout.items)
     parts = [item.items if type(item) is Spread else (item,) for item in args]
     if any(isinstance(part, Opaque) for part in parts) and not is_users(function):
         return call_host(lowerings.name_of(function), _applied, (function, kwargs, *parts), {})
@@ -73,7 +82,7 @@ def unpacked(value: Any, shape: tuple[Any, ...] | str | None) -> Any:
         # The rows of an array stay views of it where they can be counted.
         is_counted = isinstance(value, TracedArray) and value.ndim and type(value.dims[0]) is int
         listed = list(iteration.unrolled(value)) if is_counted else current().call(list, value)
-        firsts, rest, lasts = current().call(iterators.starred, listed, before, count - before - 1)
+        firsts, rest, lasts = current().call(loops.starred, listed, before, count - before - 1)
         return tuple(map(unpacked, (*firsts, rest, *lasts), shape))
     if can_push(value):
         items = collected(current().call(itertools.islice, value, count + 1))

@@ -1,4 +1,15 @@
-"""The table that says how a library function is captured. `numpy_api` fills it."""
+"""The tables through which `numfuse.libraries` tells the front end how to capture their functions.
+
+A *lowering* builds a function out of primitives, and is used once an argument is traced:
+
+    @implements(np.square)
+    def _square(x):
+        return x * x
+
+A *handler* sees every call of its function, whatever the arguments, and may return `DECLINED`.
+`zip` has one, since a loop over it must stay a loop. `RULES` has the few that serve whole classes
+of calls.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +26,12 @@ import numpy as np
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import byte_order
 from numfuse.frontend.values.structures import nested
-from numfuse.frontend.values.tracers import Traced
+from numfuse.frontend.values.tracers import Marker, Traced
 from numfuse.ir.types import is_bfloat16
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Takes a function and its arguments.
+DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
 
 
 class Unlowered(Exception):
@@ -69,6 +82,20 @@ def _is_of_bfloat16(item: Any) -> bool:
     return isinstance(dtype, np.dtype) and is_bfloat16(dtype)
 
 
+class Rules:
+    """What no one function is the key of. The module that has a rule sets it."""
+
+    # For the functions that only arrange their arguments: see `libraries.stdlib.structural`.
+    is_structural: Callable[[Any], bool]
+    only_stores: Callable[[Any, tuple[Any, ...]], bool]
+    call_structural: _Rule
+    call_mixed: _Rule  # One call for all the types of its mixed numbers, or DECLINED.
+    call_method: _Rule  # A method of an opaque object, without the host, or DECLINED.
+    note_host_result: Callable[[Any], None]
+
+
+RULES = Rules()
+HANDLERS: dict[Any, Callable[..., Any]] = {}
 FUNCTIONS: dict[Hashable, Lowering] = {}
 OPTIONAL: dict[str, dict[str, Lowering]] = {}  # By name, then by module.
 METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.

@@ -352,7 +352,7 @@ class Opaque(Tracer):
     """
 
     is_certain = False  # Whether the object is sure to be of the example's class.
-    state: TracedScalar | None = None  # Of a random generator: see `frontend.python.draws`.
+    state: TracedScalar | None = None  # Of a random generator: see `libraries.numpy.draws`.
     attribute = ""  # The name under which it was read from another such object.
     # Arrays that it was given copies of: the cell, its contents then, and whether one was kept.
     borrowed: Sequence[tuple[Cell, Value, Value]] = ()

@@ -1,4 +1,4 @@
-"""`np.fft`, and the functions of `scipy.fft` that have the same names."""
+"""`np.fft`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from numfuse.frontend.values.broadcasting import broadcast_into
 from numfuse.frontend.values.convert import as_index, asarray, equal, require
 from numfuse.frontend.values.lowerings import (
     Unlowered,
     implements,
-    implements_once_imported,
     unsupported,
 )
 from numfuse.frontend.values.specialisation import prefer_static
@@ -24,7 +22,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.numpy_release import NUMPY
-from numfuse.libraries.numpy.operands import FLOAT16, FLOAT32, converted, one_axis, output_array
+from numfuse.libraries.numpy.operands import FLOAT16, one_axis, output_array
 from numfuse.ops import build
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.sources import Iota
@@ -131,28 +129,9 @@ def _refusing_out(name: str, lowering: Callable[..., Any]) -> Callable[..., Any]
     return checked
 
 
-def _for_scipy(lowering: Callable[..., Any]) -> Callable[..., Any]:
-    def adapted(
-        x: Any, *args: Any, overwrite_x: Any = False, workers: Any = None, **kwargs: Any
-    ) -> Any:
-        x = asarray(x)
-        if not kwargs.keys() <= {"n", "axis", "s", "axes", "norm"}:
-            raise Unlowered
-        axes = args[1] if len(args) > 1 else kwargs.get("axes")
-        if isinstance(axes, tuple | list):  # NumPy allows an axis twice, and SciPy does not.
-            normalize_axis_tuple(tuple(map(operator.index, axes)), x.ndim)
-        elif "axes" in kwargs and axes is not None:
-            raise Unlowered
-        found = lowering(converted(x, FLOAT32) if x.dtype == FLOAT16 else x, *args[:3], **kwargs)
-        return fresh(found.value, layout_known=False)
-
-    return adapted
-
-
 def _register(name: str, lowering: Callable[..., Any]) -> None:
     ignores_out = name in ("hfft", "ifft2", "irfft2")
     implements(getattr(np.fft, name))(_refusing_out(name, lowering) if ignores_out else lowering)
-    implements_once_imported("scipy.fft", name)(_for_scipy(lowering))
 
 
 for _name in ("fft", "ifft", "rfft", "irfft", *_HERMITIAN):
@@ -195,4 +174,3 @@ for _name, _lowering in {
     "ifftshift": functools.partial(_shift, -1),
 }.items():
     implements(getattr(np.fft, _name), creates=_name.endswith("freq"))(_lowering)
-    implements_once_imported("scipy.fft", _name)(_lowering)

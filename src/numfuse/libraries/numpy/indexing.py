@@ -11,6 +11,7 @@ import numpy as np
 from numfuse.frontend.values.broadcasting import broadcast_into
 from numfuse.frontend.values.convert import as_index, asarray, equal, require, traced, value_of
 from numfuse.frontend.values.lowerings import Unlowered, implements
+from numfuse.frontend.values.slices import from_start, sliced
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, Tracer, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -22,7 +23,6 @@ from numfuse.libraries.numpy.selection import Selection
 from numfuse.ops import build
 from numfuse.ops.views import Window
 
-_BEYOND_ANY_SIZE = 2**62
 _INVALID = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or "
     "boolean arrays are valid indices"
@@ -35,53 +35,6 @@ def position(index: Dim, size: Dim, axis: int = 0) -> Dim:
     message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
     require(inside, IndexError, message, index, size)
     return from_start(index, size)
-
-
-def from_start(index: Dim, size: Dim) -> Dim:
-    if dims.nonnegative(index):
-        return index
-    if dims.nonnegative(-1 - index):
-        return index + size
-    return build.select(build.apply("less", index, 0), index + size, index).dim
-
-
-def _bound(item: Any, size: Dim, low: Dim, high: Dim, is_lower: bool) -> Dim:
-    """One end of a slice. Where its sign is known, it is clamped only on its own side.
-
-    That spells the lengths of `x[1:]` and `x[:-1]` alike for a run-time size. The other clamp
-    would only move an empty slice.
-    """
-    index = as_index(item)
-    if isinstance(index, int):
-        index = min(max(index, -_BEYOND_ANY_SIZE), _BEYOND_ANY_SIZE)
-    end = from_start(index, size)
-    if dims.nonnegative(index) or dims.nonnegative(-1 - index):
-        return dims.maximum(end, low) if is_lower else dims.minimum(end, high)
-    return dims.minimum(dims.maximum(end, low), high)
-
-
-def _span(key: slice, size: Dim, is_rising: bool) -> tuple[Dim, Dim]:
-    """Where a slice starts, and the distance that it covers."""
-    low, high = (0, size) if is_rising else (-1, size - 1)
-    first, last = (key.start, key.stop) if is_rising else (key.stop, key.start)
-    lower = low if first is None else _bound(first, size, low, high, True)
-    upper = high if last is None else _bound(last, size, low, high, False)
-    return lower if is_rising else upper, dims.maximum(upper - lower, 0)
-
-
-def sliced(key: slice, size: Dim) -> tuple[Dim, Dim, Dim]:
-    """The start, step and length of a slice."""
-    step = 1 if key.step is None else as_index(key.step)
-    is_moving = build.any_of(build.at_most(1, step), build.at_most(step, -1))
-    require(is_moving, ValueError, "slice step cannot be zero")
-    step = dims.minimum(dims.maximum(step, -_BEYOND_ANY_SIZE), _BEYOND_ANY_SIZE)
-    if dims.nonnegative(step) or dims.nonnegative(-step):
-        start, distance = _span(key, size, dims.nonnegative(step))
-    else:
-        ways = zip(_span(key, size, True), _span(key, size, False), strict=True)
-        start, distance = (build.select(build.at_most(1, step), a, b).dim for a, b in ways)
-    stride = dims.maximum(dims.maximum(step, -step), 1)
-    return start, step, dims.maximum((distance + stride - 1) // stride, 0)
 
 
 def _entry(item: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Parts of Python's library, written in Python so that they are captured like the user's code."""
+"""The built-in functions, `math`, `cmath`, `itertools`, `heapq` and their like."""

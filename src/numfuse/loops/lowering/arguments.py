@@ -1,6 +1,6 @@
 """Plans how a program stores only to those elements of an argument that NumPy would write.
 
-Each version of an argument (see `loops.lowering.versions`) is made in place, in the argument's own
+Each version of an argument (see `passes.versions`) is made in place, in the argument's own
 memory. An element that a version passes on is then never stored: `in_place.py` sees to that.
 
 Where that fails or would be slow, as for a stencil in a loop, a version is *moved* to other memory.
@@ -17,12 +17,12 @@ from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.shapes import offset_of
 from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering.fusion import Fusion, prefix_source
-from numfuse.loops.lowering.versions import Flow, is_partial, reachable
 from numfuse.ops.control import Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.indexing import Scatter
 from numfuse.ops.views import Reshape, Update, View
 from numfuse.passes import windows
+from numfuse.passes.versions import Flow, is_partial, reachable
 
 
 class Arguments:

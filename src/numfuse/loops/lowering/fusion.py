@@ -39,12 +39,6 @@ def contiguous_start(window: Window, base: Shape) -> Dim | None:
     return start if offset_of(base, window.index) == start + own else None
 
 
-def repeats(window: Window) -> bool:
-    """Whether the window shows the same element all along some axis."""
-    axes = (axis for axis, size in enumerate(window.shape) if size != 1)
-    return any(all(step == 0 for step in window.steps(axis)) for axis in axes)
-
-
 def is_library_product(node: Node) -> bool:
     """Whether a MatMul pays for a call of the tuned routine. If not, it is a plain reduction."""
     rows, columns = node.result.shape[-2:]
@@ -185,7 +179,7 @@ class Fusion:
         cost, loads = sum(cone.cost for cone in below), sum(cone.loads for cone in below)
         copies, flat = max(cone.copies for cone in below), all(cone.flat for cone in below)
         if isinstance(op, View):
-            if repeats(op.window):
+            if op.window.repeats:
                 cost = loads = 0
             unbroken = contiguous_start(op.window, node.operands[0].shape) is not None
             flat = not op.index or (flat and unbroken)
@@ -334,7 +328,7 @@ def _reads(node: Node) -> Iterator[tuple[Value, Hashable, bool, bool]]:
     """Each array that a node reads: how, whether repeatedly, and whether only from memory."""
     op = node.op
     if isinstance(op, View):
-        yield node.operands[0], op, repeats(op.window), False
+        yield node.operands[0], op, op.window.repeats, False
     elif isinstance(op, MatMul):
         others = (node.result.shape[-1], node.result.shape[-2])
         for operand, other in zip(node.operands, others, strict=True):

@@ -55,6 +55,12 @@ class Window:
     def start(self) -> Shape:
         return self.at([0] * len(self.shape))
 
+    @property
+    def repeats(self) -> bool:
+        """Whether it shows the same element all along some axis."""
+        axes = (axis for axis, size in enumerate(self.shape) if size != 1)
+        return any(all(step == 0 for step in self.steps(axis)) for axis in axes)
+
     def steps(self, axis: int) -> Shape:
         """How far each index moves for one step along this axis of the view."""
         (symbol,) = dims.symbols(dims.axis(axis))

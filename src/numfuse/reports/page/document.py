@@ -14,7 +14,7 @@ from numfuse.reports import wording
 from numfuse.reports.buffers import plan_buffers
 from numfuse.reports.fusions import readers, separations, why_copied
 from numfuse.reports.inventory import Inventory, Kind
-from numfuse.reports.profiles import Profile, rate_text
+from numfuse.reports.timings import Timings, rate_text
 
 with needs_extra("report", "a profile's page"):
     import jinja2
@@ -62,7 +62,7 @@ def _stages(inventory: Inventory) -> Iterator[tuple[str, str]]:
             yield stage, str(error)
 
 
-def _files(profile: Profile) -> dict[str, dict[int, float]]:
+def _files(profile: Timings) -> dict[str, dict[int, float]]:
     """The seconds of each line that became code. The slowest file comes first."""
     files: dict[str, dict[int, float]] = {}
     for where, seconds in profile.lines.items():
@@ -73,7 +73,7 @@ def _files(profile: Profile) -> dict[str, dict[int, float]]:
     return files
 
 
-def _details(profile: Profile, files: list[str]) -> dict[str, Any]:
+def _details(profile: Timings, files: list[str]) -> dict[str, Any]:
     """What the script needs of each entry. A line is named by its file's number and its own."""
     inventory, found = profile._inventory, {}
     following = readers(inventory)
@@ -102,7 +102,7 @@ def _details(profile: Profile, files: list[str]) -> dict[str, Any]:
     return found
 
 
-def page(profile: Profile) -> str:
+def page(profile: Timings) -> str:
     inventory, files = profile._inventory, _files(profile)
     seconds = {entry: time.seconds for entry, time in profile._times.items()}
     names = [entry.name for entry in inventory.entries if entry.step]

@@ -17,7 +17,7 @@ from numfuse.reports.buffers import Buffers
 from numfuse.reports.ceilings import Ceilings
 from numfuse.reports.page.colours import COOL, FAINT, INK, RULE, heat
 from numfuse.reports.page.drawing import inline_svg
-from numfuse.reports.profiles import KernelTime
+from numfuse.reports.timings import KernelTime
 from numfuse.reports.wording import in_bytes
 
 _MOST_MARKS = 1000

@@ -17,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from numfuse.ir.graph import Graph, Node, Value
-from numfuse.loops.lowering.fusion import repeats
 from numfuse.ops.collectives import Constrain
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
@@ -36,7 +35,7 @@ def _passed_on(node: Node) -> Sequence[Value]:
         case Select():
             return node.operands[1:]
         case View() as view:
-            return () if repeats(view.window) else node.operands
+            return () if view.window.repeats else node.operands
         case Reshape() | Bitcast() | Constrain() | HostCall():
             return node.operands
         case Elementwise("complex" | "real" | "imag"):

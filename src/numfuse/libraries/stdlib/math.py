@@ -27,13 +27,19 @@ from numfuse.libraries.numpy.python_numbers import (
     require_in_range,
 )
 from numfuse.libraries.numpy.reductions import product, reduced
+from numfuse.libraries.numpy.special_functions import series
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, repeat, select, subtract
+from numfuse.ops.elementwise.special import digamma
 from numfuse.ops.indexing import Gather
 from numfuse.ops.slopes import differentiated_as, with_slopes
 
 _Formula = Callable[..., Any]
 _LARGEST_FACTORIAL = 20
+# Stirling's series for log gamma, in 1 / x**2: the Bernoulli number B(2k) over 2k (2k - 1).
+_STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+_STIRLING_FROM = 12
+_EXACT_FACTORIALS = 23
 
 
 def _argument(item: Any, dtype: DType) -> Value:
@@ -49,7 +55,7 @@ def _check_types(function: Callable[..., Any], *args: Any, **keywords: Any) -> N
         function(*example(args), **{name: example(item) for name, item in keywords.items()})
 
 
-def lowers(function: Callable[..., Any], dtype: DType = FLOAT64) -> Callable[[_Formula], _Formula]:
+def _lowers(function: Callable[..., Any], dtype: DType = FLOAT64) -> Callable[[_Formula], _Formula]:
     """Register a formula that takes each argument as a value of `dtype`."""
 
     def register(formula: _Formula) -> _Formula:
@@ -67,7 +73,7 @@ def lowers(function: Callable[..., Any], dtype: DType = FLOAT64) -> Callable[[_F
     return register
 
 
-def outside_domain(fault: Value) -> None:
+def _outside_domain(fault: Value) -> None:
     forbid(fault, ValueError, "math domain error")
 
 
@@ -75,7 +81,7 @@ def _magnitude(x: Value) -> Value:
     return apply("absolute", x)
 
 
-def is_pole(x: Value) -> Value:
+def _is_pole(x: Value) -> Value:
     return build.all_of(apply("less_equal", x, 0), apply("equal", apply("floor", x), x))
 
 
@@ -88,7 +94,7 @@ _FAULTS: dict[str, Callable[[Value], Value]] = {
     "log1p": lambda x: apply("less_equal", x, -1),
     "arccosh": lambda x: apply("less", x, 1),
     "arctanh": lambda x: apply("greater_equal", _magnitude(x), 1),
-    "gammaln": lambda x: build.all_of(is_pole(x), apply("isfinite", x)),
+    "gammaln": lambda x: build.all_of(_is_pole(x), apply("isfinite", x)),
 }
 _OVERFLOWING = ("exp", "exp2", "expm1", "sinh", "cosh", "gammaln")
 _INVERSES = {f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
@@ -100,7 +106,7 @@ _RENAMED = {"fabs": "absolute", "atan2": "arctan2", "lgamma": "gammaln"}
 
 def _real(name: str, *operands: Value) -> Value:
     if name in _FAULTS:
-        outside_domain(_FAULTS[name](*operands))
+        _outside_domain(_FAULTS[name](*operands))
     result = apply(name, *operands)
     if name == "gammaln":
         result = select(apply("isinf", *operands), math.inf, result)
@@ -111,22 +117,22 @@ def _complex(name: str, z: Value) -> Value:
     result = apply(name, z)
     if name in _PREDICATES or name == "sqrt":
         return result
-    outside_domain(build.all_of(apply("isnan", result), apply("isinf", z), apply("equal", z, z)))
+    _outside_domain(build.all_of(apply("isnan", result), apply("isinf", z), apply("equal", z, z)))
     if name in _OVERFLOWING or name in ("sin", "cos"):
         return require_in_range(result, z)
-    outside_domain(build.all_of(apply("isinf", result), folded("isfinite", z)))
+    _outside_domain(build.all_of(apply("isinf", result), folded("isfinite", z)))
     return result
 
 
 for _name in (*_SHARED, *_PREDICATES, *_INVERSES):
-    lowers(getattr(math, _name))(functools.partial(_real, _INVERSES.get(_name, _name)))
+    _lowers(getattr(math, _name))(functools.partial(_real, _INVERSES.get(_name, _name)))
     _formula = functools.partial(_complex, _INVERSES.get(_name, _name))
-    lowers(getattr(cmath, _name), COMPLEX128)(_formula)
+    _lowers(getattr(cmath, _name), COMPLEX128)(_formula)
 for _name in (*_REAL_ONLY, *_RENAMED):
-    lowers(getattr(math, _name))(functools.partial(_real, _RENAMED.get(_name, _name)))
-lowers(math.degrees)(formulas.formula_of(np.degrees))
-lowers(math.radians)(formulas.formula_of(np.radians))
-lowers(math.modf)(formulas.formula_of(np.modf))
+    _lowers(getattr(math, _name))(functools.partial(_real, _RENAMED.get(_name, _name)))
+_lowers(math.degrees)(formulas.formula_of(np.degrees))
+_lowers(math.radians)(formulas.formula_of(np.radians))
+_lowers(math.modf)(formulas.formula_of(np.modf))
 
 
 def _logarithm(
@@ -140,8 +146,8 @@ def _logarithm(
     return divide(result, divisor)
 
 
-lowers(math.log)(functools.partial(_logarithm, _real))
-lowers(cmath.log, COMPLEX128)(functools.partial(_logarithm, _complex))
+_lowers(math.log)(functools.partial(_logarithm, _real))
+_lowers(cmath.log, COMPLEX128)(functools.partial(_logarithm, _complex))
 
 
 def _rounding(function: Callable[[Any], int], item: Any, /) -> Any:
@@ -156,20 +162,20 @@ for _function in (math.floor, math.ceil, math.trunc):
     implements(_function)(functools.partial(_rounding, _function))
 
 
-@lowers(math.pow)
+@_lowers(math.pow)
 def _pow(base: Value, exponent: Value) -> Value:
-    outside_domain(build.any_of(*power_faults(base, exponent)))
+    _outside_domain(build.any_of(*power_faults(base, exponent)))
     return real_power(base, exponent)
 
 
-@lowers(math.fmod)
+@_lowers(math.fmod)
 def _fmod(x: Value, y: Value) -> Value:
     is_undefined = build.any_of(folded("isinf", x), folded("equal", y, 0))
-    outside_domain(build.all_of(is_undefined, apply("equal", x, x), apply("equal", y, y)))
+    _outside_domain(build.all_of(is_undefined, apply("equal", x, x), apply("equal", y, y)))
     return apply("fmod", x, y)
 
 
-@lowers(math.remainder)
+@_lowers(math.remainder)
 def _remainder(x: Value, y: Value) -> Value:
     size = _magnitude(y)
     rest = _magnitude(_fmod(x, y))
@@ -185,7 +191,7 @@ def _remainder(x: Value, y: Value) -> Value:
     )
 
 
-@lowers(math.hypot)
+@_lowers(math.hypot)
 def _hypot(*coordinates: Value) -> Value:
     if len(coordinates) == 1:
         return _magnitude(*coordinates)
@@ -200,7 +206,7 @@ def _dist(p: Any, q: Any, /) -> Any:
     return python_scalar(_hypot(*map(subtract, first, second))) if first else 0.0
 
 
-@lowers(math.frexp)
+@_lowers(math.frexp)
 def _frexp(x: Value) -> tuple[Value, Value]:
     return apply("frexp_mantissa", x), whole_number(apply("frexp_exponent", x))
 
@@ -212,14 +218,14 @@ def _ldexp(x: Any, exponent: Any, /) -> Any:
     return python_scalar(require_in_range(apply("ldexp", value, _argument(exponent, INDEX)), value))
 
 
-@lowers(math.nextafter)
+@_lowers(math.nextafter)
 def _nextafter(x: Value, toward: Value, steps: Value | None = None) -> Value:
     if steps is not None:
         raise Unlowered
     return apply("nextafter", x, toward)
 
 
-@lowers(math.ulp)
+@_lowers(math.ulp)
 def _ulp(x: Value) -> Value:
     size = _magnitude(x)
     above = subtract(apply("nextafter", size, math.inf), size)
@@ -240,23 +246,23 @@ def _isclose(
     return build.any_of(apply("equal", a, b), build.all_of(is_near, apply("isfinite", larger)))
 
 
-lowers(math.isclose)(_isclose)
-lowers(cmath.isclose, COMPLEX128)(_isclose)
+_lowers(math.isclose)(_isclose)
+_lowers(cmath.isclose, COMPLEX128)(_isclose)
 
 
-@lowers(cmath.phase, COMPLEX128)
+@_lowers(cmath.phase, COMPLEX128)
 def _phase(z: Value) -> Value:
     return apply("arctan2", apply("imag", z), apply("real", z))
 
 
-@lowers(cmath.polar, COMPLEX128)
+@_lowers(cmath.polar, COMPLEX128)
 def _polar(z: Value) -> tuple[Value, Value]:
     return require_in_range(_magnitude(z), z), _phase(z)
 
 
-@lowers(cmath.rect)
+@_lowers(cmath.rect)
 def _rect(radius: Value, angle: Value) -> Value:
-    outside_domain(build.all_of(apply("isinf", angle), apply("greater", _magnitude(radius), 0)))
+    _outside_domain(build.all_of(apply("isinf", angle), apply("greater", _magnitude(radius), 0)))
     x, y = (multiply(radius, apply(name, angle)) for name in ("cos", "sin"))
     on_axis = multiply(apply("copysign", 1.0, radius), angle)
     point = apply("complex", x, select(apply("equal", angle, 0), on_axis, y))
@@ -264,12 +270,12 @@ def _rect(radius: Value, angle: Value) -> Value:
     return differentiated_as(select(is_origin, 0, point), lambda: apply("complex", x, y))
 
 
-@lowers(math.gcd, INDEX)
+@_lowers(math.gcd, INDEX)
 def _gcd(*numbers: Value) -> Value:
     return python_ints.absolute(functools.reduce(functools.partial(apply, "gcd"), numbers))
 
 
-@lowers(math.lcm, INDEX)
+@_lowers(math.lcm, INDEX)
 def _lcm(*numbers: Value) -> Value:
     def pair(a: Value, b: Value) -> Value:
         return python_ints.checked("multiply", apply("floor_divide", a, apply("gcd", a, b)), b)
@@ -277,7 +283,7 @@ def _lcm(*numbers: Value) -> Value:
     return python_ints.absolute(functools.reduce(pair, numbers))
 
 
-@lowers(math.isqrt, INDEX)
+@_lowers(math.isqrt, INDEX)
 def _isqrt(n: Value) -> Value:
     python_ints.require_nonnegative(n, "isqrt() argument must be nonnegative")
     # Rounding can carry the float root up to the next whole number, but never below the answer.
@@ -286,7 +292,7 @@ def _isqrt(n: Value) -> Value:
     return subtract(build.cast(root, INDEX), build.cast(is_over, INDEX))
 
 
-@lowers(math.factorial, INDEX)
+@_lowers(math.factorial, INDEX)
 def _factorial(n: Value) -> Value:
     python_ints.require_nonnegative(n, "factorial() not defined for negative values")
     python_ints.require_fits(build.at_most(n.dim, _LARGEST_FACTORIAL))
@@ -316,8 +322,8 @@ def _selections(n: Value, k: Value, is_ordered: bool) -> Value:
     return select(is_possible, count, 0)
 
 
-lowers(math.comb, INDEX)(functools.partial(_selections, is_ordered=False))
-lowers(math.perm, INDEX)(lambda n, k=None: _selections(n, k or n, is_ordered=True))
+_lowers(math.comb, INDEX)(functools.partial(_selections, is_ordered=False))
+_lowers(math.perm, INDEX)(lambda n, k=None: _selections(n, k or n, is_ordered=True))
 
 
 @implements(math.prod)
@@ -332,3 +338,33 @@ def _prod(items: Any, /, *, start: Any = 1) -> Any:
     first = None if type(start) in (int, float) and start == 1 else value_of(start, dtype)
     total = product(build.cast(items.value, dtype), [0], first, rounds_each_step=True)
     return reduced(total, items, [0], keepdims=False)
+
+
+def _gamma_of_positive(x: Value) -> Value:
+    is_small = apply("less", x, _STIRLING_FROM)
+    shift = select(is_small, _STIRLING_FROM, build.constant(0.0))
+    z = apply("minimum", add(x, shift), 200.0)  # Anything beyond overflows anyway.
+    # Shifting rounds `x`. The slope of log gamma is nearly log(z), which makes up for that.
+    lost = select(is_small, multiply(subtract(x, subtract(z, shift)), apply("log", z)), 0.0)
+    correction = add(divide(series(_STIRLING, divide(1, multiply(z, z))), z), lost)
+    half_power = apply("power", z, subtract(multiply(z, 0.5), 0.25))
+    factor = multiply(apply("exp", correction), math.sqrt(2 * math.pi))
+    result = multiply(multiply(divide(half_power, apply("exp", z)), factor), half_power)
+    rising = functools.reduce(multiply, (add(x, k) for k in range(_STIRLING_FROM)))
+    return select(is_small, divide(result, rising), result)
+
+
+@_lowers(math.gamma)
+def _gamma(x: Value) -> Value:
+    _outside_domain(_is_pole(x))
+    positive = _gamma_of_positive(apply("absolute", x))
+    nearest = apply("rint", x)
+    sine = apply("sin", multiply(subtract(x, nearest), math.pi))
+    sine = select(apply("equal", apply("fmod", nearest, 2), 0), sine, apply("negative", sine))
+    reflected = divide(divide(-math.pi, sine), multiply(x, positive))
+    table = build.constant([float(math.factorial(k)) for k in range(_EXACT_FACTORIALS)])
+    listed = apply("fmin", apply("fmax", nearest, 1), _EXACT_FACTORIALS)
+    factorial = Gather()(table, subtract(build.cast(listed, INDEX), 1))
+    result = select(apply("less", x, 0), reflected, positive)
+    result = require_in_range(select(apply("equal", x, listed), factorial, result), x)
+    return with_slopes(result, [x], lambda x, y: multiply(y, digamma(x)))

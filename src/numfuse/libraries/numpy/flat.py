@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.containers.iteration import Cursor, Indexed
+from numfuse.frontend.containers.iteration import ArrayCursor, Cursor, Indexed
 from numfuse.frontend.values.byte_order import like
 from numfuse.frontend.values.convert import asarray, scalar_or_array, value_of
 from numfuse.frontend.values.lowerings import SETTERS, attribute, implements
@@ -21,7 +21,7 @@ from numfuse.libraries.numpy.repetition import cycled
 from numfuse.libraries.numpy.shapes import ravel
 
 
-class Flat(Cursor):
+class Flat(ArrayCursor):
     """Stands for `np.flatiter`."""
 
     def __init__(self, array: TracedArray) -> None:

@@ -18,11 +18,10 @@ import numpy as np
 from numfuse.frontend.containers.dynamic_lists import Stack
 from numfuse.frontend.control import regions
 from numfuse.frontend.python.objects import BoundMethod
-from numfuse.frontend.python.operators import DECLINED
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import is_python_number
-from numfuse.frontend.values.lowerings import Unlowered
+from numfuse.frontend.values.lowerings import DECLINED, RULES, Unlowered
 from numfuse.frontend.values.mixed import (
     Mixed,
     Number,
@@ -301,3 +300,6 @@ def _typed(
         return build.constant(types.index(one if one in types else one.opened), TAG)
 
     return Mixed(tag_of(()), options, value)
+
+
+RULES.call_mixed = call_once

@@ -7,41 +7,15 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from numfuse.frontend.python import summing
 from numfuse.frontend.values.tracers import NOTHING
+from numfuse.libraries.stdlib import summing
 
 Items = Iterable[Any]
 Function = Callable[..., Any]
 
 
-def collect(items: Items) -> list[Any]:
-    found = []
-    for item in items:
-        found.append(item)
-    return found
-
-
-def extend(target: Any, items: Items) -> Any:
-    for item in items:
-        target.append(item)
-    return target
-
-
 def to_list(array: Any) -> list[Any]:
     return [row.tolist() for row in array]
-
-
-def to_arrays(rows: Items) -> list[Any]:
-    return [np.array(row) for row in rows]
-
-
-def transposed(rows: Any, width: int) -> tuple[Any, ...]:
-    """`zip(*rows)`."""
-    if not rows:
-        return ()
-    return tuple([tuple([row[column] for row in rows]) for column in range(width)])
 
 
 def joined(join: Function, parts: Any, *args: Any, **keywords: Any) -> Any:
@@ -109,36 +83,6 @@ def all_of(items: Items) -> bool:
     return True
 
 
-def _matches(item: Any, wanted: Any) -> Any:
-    if type(wanted) is float and type(item) is float:
-        return (item,) == (wanted,)  # A NaN is found by its identity.
-    return item == wanted
-
-
-def contains(items: Items, wanted: Any) -> bool:
-    return any(_matches(item, wanted) for item in items)
-
-
-def count(items: Items, wanted: Any) -> int:
-    return sum(1 for item in items if _matches(item, wanted))
-
-
-def index(items: Any, wanted: Any, start: int = 0, stop: int | None = None) -> int:
-    items = list(items)  # A deque takes no slices.
-    for position, item in enumerate(items[start:stop], len(items[:start])):
-        if _matches(item, wanted):
-            return position
-    raise ValueError("the item is not in the sequence")
-
-
-def first(items: Items, default: Any = NOTHING) -> Any:
-    for item in items:
-        return item
-    if default is NOTHING:
-        raise StopIteration
-    return default
-
-
 def next_or(iterator: Any, default: Any = NOTHING) -> Any:
     """`next`, for an object of the user's."""
     if default is NOTHING:
@@ -167,28 +111,10 @@ def advanced(cursor: Any, default: Any = NOTHING) -> Any:
     return default
 
 
-def starred(items: Any, before: int, after: int) -> tuple[Any, Any, Any]:
-    """The first items, a list of those between, and the last, as for `a, *b, c = items`."""
-    if (count := len(items)) < before + after:
-        raise ValueError(
-            f"not enough values to unpack (expected at least {before + after}, got {count})"
-        )
-    firsts, lasts = tuple(range(before)), tuple(range(-after, 0))
-    return [items[at] for at in firsts], items[before : count - after], [items[at] for at in lasts]
-
-
 def product_of(items: Items, *, start: Any = 1) -> Any:
     for item in items:
         start = start * item
     return start
-
-
-def precedes(left: Sequence[Any], right: Sequence[Any], compare: Function) -> Any:
-    """`compare(left, right)` for two tuples or lists, which their first unequal items decide."""
-    for a, b in zip(left, right, strict=False):
-        if a != b:
-            return compare(a, b)
-    return compare(len(left), len(right))
 
 
 def mapped(function: Function, *iterables: Items) -> Iterator[Any]:
@@ -236,11 +162,6 @@ def taken_while(test: Function, items: Items) -> Iterator[Any]:
 
 def chained(*iterables: Items) -> Iterator[Any]:
     for items in iterables:
-        yield from items
-
-
-def repeated(items: Items, times: int) -> Iterator[Any]:
-    for _ in range(times):
         yield from items
 
 

@@ -14,18 +14,20 @@ import warnings
 from collections.abc import Iterator, MappingView
 from typing import Any
 
+from numfuse.frontend import placement
 from numfuse.frontend.boundary.unsourced import MUTATING_METHODS
-from numfuse.frontend.containers import iteration, placement
+from numfuse.frontend.containers import iteration
 from numfuse.frontend.origins import is_users
+from numfuse.frontend.polyfills import loops
 from numfuse.frontend.python.library_calls import call_retaining
 from numfuse.frontend.trace import Restart, current, refuse
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers
+from numfuse.frontend.values.lowerings import RULES
 from numfuse.frontend.values.mixed import types_of
 from numfuse.frontend.values.slots import before_change, require_local
 from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import Opaque, Tracer
-from numfuse.libraries.stdlib import iterators
 
 _COLLECTORS = (list, tuple, set, frozenset, dict, collections.deque, collections.Counter)
 _TAKES_FUNCTION = (
@@ -93,11 +95,11 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     is_change = name in MUTATING_METHODS and structures.is_container(receiver)
     if type(receiver) in representations.SEQUENCES and name == "extend" and len(args) == 1:
         if isinstance(args[0], Opaque) or iteration.is_long(args[0]):
-            trace.call(iterators.extend, receiver, *args)
+            trace.call(loops.extend, receiver, *args)
             return None
     if type(receiver) in (list, tuple) and name in ("index", "count") and not is_unbound:
         if all(map(types_of, (*receiver, *args))) and has_tracers((receiver, args)):
-            return trace.call(getattr(iterators, name), receiver, *args)
+            return trace.call(getattr(loops, name), receiver, *args)
     if type(receiver) is list and name == "sort" and not args:
         ordered = trace.call(sorted, receiver, **kwargs)
         if type(ordered) is list:
@@ -189,3 +191,7 @@ def _arrange(
 
 def _concrete(item: Any) -> Any:
     return item.concrete("a key") if isinstance(item, Tracer) else item
+
+
+RULES.is_structural, RULES.only_stores = is_structural, only_stores
+RULES.call_structural = call_structural

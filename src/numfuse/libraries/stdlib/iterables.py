@@ -20,17 +20,20 @@ from numfuse.frontend.containers.lists import Listed
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.origins import is_users
-from numfuse.frontend.python import library_calls, objects, summing
-from numfuse.frontend.python.operators import DECLINED, type_of
+from numfuse.frontend.polyfills.tables import Set, View
+from numfuse.frontend.python import library_calls, objects
+from numfuse.frontend.python.operators import type_of
+from numfuse.frontend.python.unpacking import collected
 from numfuse.frontend.trace import SHORT_LOOP, Restart, current, refuse
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers, python_scalar, truth
+from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.mixed import Mixed, types_of
 from numfuse.frontend.values.slots import require_local
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray
 from numfuse.libraries.numpy.conversions import python_number
-from numfuse.libraries.stdlib import iterators, sequences
-from numfuse.libraries.stdlib.tables import Set, View
+from numfuse.libraries.stdlib import summing
+from numfuse.libraries.stdlib.polyfills import iterators, sequences
 from numfuse.ops import build
 
 Function = Callable[..., Any]
@@ -122,15 +125,6 @@ def _quantifier(is_all: bool, items: Any) -> Any:
     if isinstance(items, list | tuple) and all(type_of(item) in (bool, np.bool_) for item in items):
         return python_scalar((build.all_of if is_all else build.any_of)(*map(truth, items)))
     return current().call(iterators.all_of if is_all else iterators.any_of, items)
-
-
-def collected(items: Any) -> Any:
-    """A new list of the items: a stack, if their number is large or known only at run time."""
-    if isinstance(items, Listed):
-        return items.converted(list)
-    if type(items) in (list, tuple, range) or not is_long(items):
-        return list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
-    return current().call(iterators.collect, items)
 
 
 def _list(*items: Any) -> Any:
@@ -302,7 +296,7 @@ def _to_list(array: Any, /) -> Any:
     return found
 
 
-HANDLERS: dict[Any, Function] = {
+HANDLERS |= {
     iter: _iter,
     next: _next,
     min: functools.partial(_extreme, "min"),

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.broadcasting import broadcast_into, broadcast_shape
 from numfuse.frontend.values.convert import as_shape, is_number, require, traced, value_of
+from numfuse.frontend.values.lowerings import DECLINED, RULES
 from numfuse.frontend.values.tracers import Opaque, TracedArray, TracedScalar, fresh
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
@@ -114,16 +116,17 @@ def _bound(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list
     return None if isinstance(size, Opaque) else (parameters, size)
 
 
-def drawn(generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The result of this method call, or None if Python has to make it."""
+def drawn(method: BoundMethod, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of this method call, or DECLINED if Python has to make it."""
+    generator, name = method.receiver, method.name
     is_plain = isinstance(generator, Opaque) and type(generator.example) is np.random.Generator
     if not is_plain or name not in _METHODS or not (found := _bound(name, args, kwargs)):
-        return None
+        return DECLINED
     if generator.state is None and generator.birth < 0:
         with current().at_root():
             open_state(generator)
     if generator.state is None:
-        return None
+        return DECLINED
     (parameters, size), (symbol, _, prepare) = found, _METHODS[name]
     values = [value_of(item, INDEX if name == "integers" else FLOAT64) for item in parameters]
     own = broadcast_shape([value.shape for value in values])
@@ -131,7 +134,7 @@ def drawn(generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     if len(own) > len(shape) or (
         name == "integers" and not dims.nonnegative(dims.product(shape) - 1)
     ):
-        return None  # NumPy checks no bounds for an empty result.
+        return DECLINED  # NumPy checks no bounds for an empty result.
     values = list(prepare(*(broadcast_into(value, own) for value in values)) if values else ())
     dtype = INDEX if name in ("integers", "poisson") else FLOAT64
 
@@ -151,3 +154,6 @@ def drawn(generator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
     count = dims.product(shape)
     (filled,) = repeat(count, [Undefined(ArrayType((count,), dtype))()], step)
     return fresh(build.reshape(filled, shape))
+
+
+RULES.call_method, RULES.note_host_result = drawn, open_state

@@ -8,12 +8,12 @@ from collections.abc import Hashable
 from typing import Any, cast
 
 from numfuse.frontend.host.callbacks import call_host, itself
+from numfuse.frontend.polyfills.lists import GrowingList
+from numfuse.frontend.polyfills.tables import KINDS, Dict, Set, Table
 from numfuse.frontend.trace import Site, current, refuse, tick
 from numfuse.frontend.values import copies, representations, structures
 from numfuse.frontend.values.representations import Form, Role
 from numfuse.frontend.values.tracers import Choice
-from numfuse.libraries.stdlib.sequences import GrowingList
-from numfuse.libraries.stdlib.tables import KINDS, Dict, Set, Table
 
 
 def call_placing(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,139 @@
+"""The functions of `scipy.special`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.values.broadcasting import broadcast_together
+from numfuse.frontend.values.convert import result_like
+from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
+from numfuse.ir.graph import Value
+from numfuse.libraries.numpy.choices import common_dtype
+from numfuse.libraries.numpy.operands import (
+    FLOAT64,
+    converted,
+    operand,
+    some_axes,
+    static,
+    strong,
+)
+from numfuse.libraries.numpy.ufuncs import call_ufunc
+from numfuse.ops import build
+from numfuse.ops.build import add, apply, divide, multiply, select, subtract
+from numfuse.ops.elementwise.markers import StopGradient
+from numfuse.ops.elementwise.special import decay, logistic
+from numfuse.ops.slopes import differentiated_as
+from numfuse.ops.tools import scale
+
+_SCIPY = "scipy.special"
+
+
+def _ndtr(x: Value) -> Value:
+    # The tail magnifies the rounding of its argument, so float32 is too narrow.
+    tail = apply("erfc", multiply(build.cast(x, FLOAT64), -math.sqrt(0.5)))
+    return multiply(tail, 0.5)
+
+
+def _log_expit(x: Value) -> Value:
+    return subtract(select(apply("less", x, 0), x, -0.0), apply("log1p", decay(x)))
+
+
+def _logit(p: Value) -> Value:
+    rest = subtract(1, p)
+    central = apply("log1p", divide(subtract(add(p, p), 1), rest))
+    return select(apply("less", p, 0.25), apply("log", divide(p, rest)), central)
+
+
+def _times_logarithm(name: str, x: Value, y: Value) -> Value:
+    vanishes = build.all_of(apply("equal", x, 0), apply("equal", y, y))
+    logarithm = apply(name, y)
+    product = multiply(x, logarithm)
+
+    def model() -> Value:
+        # Where a probability has underflowed, an infinite slope would make its logit's NaN.
+        is_flat = build.all_of(vanishes, apply("invert", apply("isfinite", logarithm)))
+        return select(is_flat, 0, product)
+
+    return differentiated_as(select(vanishes, 0, product), model)
+
+
+def _entr(x: Value) -> Value:
+    return select(apply("less", x, 0), -math.inf, _times_logarithm("log", apply("negative", x), x))
+
+
+_UFUNCS: dict[str, Callable[..., Value]] = {
+    **{name: functools.partial(apply, name) for name in ("erf", "erfc")},
+    "gammaln": lambda x: select(apply("isinf", x), x, apply("gammaln", x)),
+    "ndtr": _ndtr,
+    "expit": logistic,
+    "log_expit": _log_expit,
+    "logit": _logit,
+    "xlogy": functools.partial(_times_logarithm, "log"),
+    "xlog1py": functools.partial(_times_logarithm, "log1p"),
+    "entr": _entr,
+}
+
+
+def _scipy_ufunc(name: str, /, *args: Any, **keywords: Any) -> Any:
+    def formula(*values: Value) -> Value:
+        if values[0].dtype.kind == "c":
+            raise Unlowered
+        return _UFUNCS[name](*values)
+
+    return call_ufunc(getattr(sys.modules[_SCIPY], name), formula, *args, **keywords)
+
+
+for _name in _UFUNCS:
+    implements_once_imported(_SCIPY, _name)(functools.partial(_scipy_ufunc, _name))
+
+
+def _shift(peak: Any) -> Any:
+    """What to subtract to keep `exp` in range. It cancels, so it needs no derivative."""
+    finite: Any = np.where(np.isfinite(peak), peak, 0)
+    return result_like(StopGradient()(finite.value), [finite])
+
+
+@implements_once_imported(_SCIPY, "logsumexp")
+def _logsumexp(
+    a: Any, axis: Any = None, b: Any = None, keepdims: Any = False, return_sign: Any = False
+) -> Any:
+    dtype = common_dtype(*(operand(item) for item in (a, b, 1.0) if item is not None))
+    if dtype.kind == "c":
+        raise Unlowered
+    exponents = np.atleast_1d(converted(a, dtype))
+    b = None if b is None else converted(b, dtype)
+    counted = exponents if b is None else np.where(b == 0, -math.inf, exponents)
+    peak = _shift(np.max(counted, axis, keepdims=True, initial=-math.inf))
+    terms = np.exp(exponents - peak)
+    if b is not None:  # A zero weight silences an infinite term, and still has a slope.
+        terms = result_like(scale(*broadcast_together([b.value, terms.value])), [terms, b])
+    total = np.sum(terms, axis, keepdims=True)
+    results = (
+        [np.log(abs(total)) + peak, np.sign(total)]
+        if static(return_sign)
+        else [np.log(total) + peak]
+    )
+    if not static(keepdims):
+        axes = some_axes(axis, total.ndim)
+        results = [np.squeeze(result, axes)[()] for result in results]
+    return tuple(results) if results[1:] else results[0]
+
+
+@implements_once_imported(_SCIPY, "softmax")
+def _softmax(x: Any, axis: Any = None) -> Any:
+    source = strong(x)
+    terms = np.exp(source - np.max(source, axis, keepdims=True))
+    return terms / np.sum(terms, axis, keepdims=True)
+
+
+@implements_once_imported(_SCIPY, "log_softmax")
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    source = strong(x)
+    shifted = source - _shift(np.max(source, axis, keepdims=True))
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))

@@ -1,0 +1,1 @@
+"""Polyfills of the standard library: see `frontend.polyfills`."""
