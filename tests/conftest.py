@@ -29,6 +29,7 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ["NUMFUSE_CACHE_DIR"] = folder.name
     os.environ.pop("NUMFUSE_CACHE", None)
+    os.environ.setdefault("NUMFUSE_VERIFY", "1")  # Subprocesses inherit it.
     if name := os.environ.get("NUMFUSE_TEST_BACKEND"):
         registry.BUILT_IN["reference"] = name if ":" in name else registry.home(name)
 

@@ -29,13 +29,13 @@ def steady_source(monkeypatch):
 @pytest.fixture
 def optimised(monkeypatch):
     """The graphs that went through the passes."""
-    graphs, optimise = [], stages.optimise
+    graphs, optimise = [], stages.optimised
 
     def counted(graph, *options):
         graphs.append(graph)
         return optimise(graph, *options)
 
-    monkeypatch.setattr(stages, "optimise", counted)
+    monkeypatch.setattr(stages, "optimised", counted)
     return graphs
 
 

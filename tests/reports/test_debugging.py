@@ -292,6 +292,10 @@ def test_dump_writes_every_pass_even_when_the_code_is_cached(tmp_path, monkeypat
     nf.jit(twice)(np.ones((3, 2)))
     files = sorted((tmp_path / "new").iterdir())
     passes = [file.stem.rpartition("-")[2] for file in files]
-    assert passes == ["capture", "inline", "simplify", "hoist", "optimized"]
-    assert all(file.read_text().startswith("graph twice(") for file in files)
-    assert files[-1].read_text() == nf.jit(twice).lower(np.ones((3, 2))).as_text("optimized")
+    texts = dict(zip(passes, (file.read_text() for file in files), strict=True))
+    landmarks = ["capture", "inline", "simplify", "optimized", "lower", "repack", "plan_memory"]
+    assert [name for name in passes if name in landmarks] == landmarks
+    assert all(texts[name].startswith("graph twice(") for name in passes[: passes.index("lower")])
+    lowered = nf.jit(twice).lower(np.ones((3, 2)))
+    assert texts["optimized"] == lowered.as_text("optimized")
+    assert texts["plan_memory"].startswith(lowered.as_text("loops"))

@@ -27,9 +27,9 @@ from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
 from numfuse.ir.standalone import Standalone
 from numfuse.ops.effects import HostCall
-from numfuse.passes import dumping
 from numfuse.passes.exits import attach_frame_states, drop_snapshots
-from numfuse.passes.pipeline import optimise
+from numfuse.passes.pipeline import optimisations, run_graph_passes
+from numfuse.passes.runner import Pass, dump_directory
 from numfuse.reports.subject import Subject
 from numfuse.transforms.inlining import inline_calls
 from numfuse.transforms.partitioning.unmapping import without_mesh
@@ -51,12 +51,16 @@ def optimised(
 
     Unless the code `polls` for Ctrl-C, loops are no exits.
     """
-    after = dumping.observer(graph.name)
-    graph = inline_calls(after("capture", graph), keep_barriers=True)
-    graph = settle(graph if is_exact else drop_snapshots(graph))
-    graph = graph if keep_mesh else without_mesh(graph)
-    graph = after("inline", attach_frame_states(graph, polls) if is_exact else graph)
-    return after("optimized", inline_calls(optimise(graph, fast_math, after)))
+    passes: list[Pass[Graph]] = [
+        ("inline", lambda graph: inline_calls(graph, keep_barriers=True)),
+        ("settle", lambda graph: settle(graph if is_exact else drop_snapshots(graph))),
+    ]
+    if not keep_mesh:
+        passes.append(("without_mesh", without_mesh))
+    if is_exact:
+        passes.append(("frame_states", lambda graph: attach_frame_states(graph, polls)))
+    passes += [*optimisations(fast_math), ("optimized", inline_calls)]
+    return run_graph_passes(graph, "capture", passes)
 
 
 class Specialisation:
@@ -115,7 +119,7 @@ class Specialisation:
 
     def _compiled(self) -> Executable:
         backend = self.options.backend
-        if isinstance(backend, Caching) and not dumping.directory():  # A hit runs no pass.
+        if isinstance(backend, Caching) and not dump_directory():  # A hit runs no pass.
             settings = f"fast_math={self.options.fast_math}"
             return backend.compile_captured(self.program.graph, lambda: self.optimised, settings)
         executable = backend.compile(self.optimised)

@@ -16,6 +16,9 @@ class Location:
     line: int
     function: str
 
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
 
 def blame(error: _Error, where: Location | None) -> _Error:
     """Add a traceback entry for `where`, as if that line had been running."""

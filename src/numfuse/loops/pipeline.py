@@ -1,27 +1,46 @@
-"""Lowers a graph to a loop program, and runs the loop passes in order."""
+"""Lowers a graph to a loop program, and runs the loop passes in order.
+
+Each pass takes a program and returns one that computes the same, and changes neither. The passes
+listed here know nothing of the processor. A back end hands in its own, which run next:
+
+    lower(graph, [("unroll", unroll)])
+
+Memory is planned last, since any other pass may add or remove slots.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from numfuse.ir.graph import Graph
+from numfuse.loops.ir.printer import with_memory_plan
 from numfuse.loops.ir.program import Program
 from numfuse.loops.lowering.graphs import translate
 from numfuse.loops.passes.destinations import redirect_products
 from numfuse.loops.passes.epilogues import attach_epilogues
-from numfuse.loops.passes.grouping import group
+from numfuse.loops.passes.grouping import contract_arrays, group
 from numfuse.loops.passes.interchange import interchange
+from numfuse.loops.passes.memory import plan_memory
 from numfuse.loops.passes.parallelisation import parallelise
 from numfuse.loops.passes.recurrences import shorten_recurrences
 from numfuse.loops.passes.scalarising import scalarise
+from numfuse.loops.verifier import verify
+from numfuse.passes.runner import Pass, run_passes, unchanged
+
+PASSES: list[Pass[Program]] = [
+    ("lower", unchanged),
+    ("redirect_products", redirect_products),
+    ("group", group),
+    ("contract_arrays", contract_arrays),
+    ("scalarise", scalarise),
+    ("interchange", interchange),
+    ("parallelise", parallelise),
+    ("interchange", interchange),  # The loops around new kernels may now move inside them.
+    ("attach_epilogues", attach_epilogues),
+    ("shorten_recurrences", shorten_recurrences),
+]
 
 
-def lower(graph: Graph) -> Program:
-    program = translate(graph, set())
-    redirect_products(program)
-    group(program)
-    scalarise(program.body)
-    interchange(program.body)
-    parallelise(program)
-    interchange(program.body)
-    attach_epilogues(program.body)
-    shorten_recurrences(program.body)
-    return program
+def lower(graph: Graph, target_passes: Sequence[Pass[Program]] = ()) -> Program:
+    passes = [*PASSES, *target_passes, ("plan_memory", plan_memory)]
+    return run_passes(graph.name, translate(graph, set()), passes, verify, with_memory_plan)

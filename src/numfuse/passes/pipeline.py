@@ -2,35 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from numfuse.ir.graph import Graph, Node
+from numfuse.ir.printer import to_text
+from numfuse.ir.verifier import verify
 from numfuse.passes.dead_code import remove_dead_code
-from numfuse.passes.dumping import Observer, unobserved
 from numfuse.passes.hoisting import hoist
 from numfuse.passes.masks import plan_masks
 from numfuse.passes.restructure import plan_restructuring
+from numfuse.passes.runner import Pass, run_passes, unchanged
 from numfuse.passes.simplify import Recipe, Simplifier
 from numfuse.passes.versioning import version_loops
 
 _MOST_SWEEPS = 4  # In a row. Each merge of two branches may nest one level deeper.
 
 
-def optimise(graph: Graph, fast_math: bool = False, after: Observer = unobserved) -> Graph:
+def optimise(graph: Graph, fast_math: bool = False, made_by: str = "input") -> Graph:
     """A graph with the same parameters, writes and results, which does less work."""
-    # Dead results hide simpler control flow from the first sweep.
-    has_regions = any(node.regions for node in graph.nodes)
-    graph = after("simplify", simplify(graph, fast_math, sweeps=2 if has_regions else 1))
-    if recipes := plan_masks(graph):
-        graph = after("masks", simplify(graph, fast_math, recipes))
-    if recipes := plan_restructuring(graph, fast_math):
-        graph = after("restructure", simplify(graph, fast_math, recipes))
-    hoisted = after("hoist", hoist(graph))
-    if hoisted is not graph:
-        graph = after("simplify", simplify(remove_dead_code(hoisted), fast_math))
-    if (versioned := version_loops(graph)) is not graph:
-        graph = after("version", simplify(versioned, fast_math, sweeps=2))
-    return graph
+    return run_graph_passes(graph, made_by, optimisations(fast_math))
+
+
+def run_graph_passes(graph: Graph, made_by: str, passes: Sequence[Pass[Graph]]) -> Graph:
+    return run_passes(graph.name, graph, [(made_by, unchanged), *passes], verify, to_text)
+
+
+def optimisations(fast_math: bool) -> list[Pass[Graph]]:
+    """Each pass that changes anything simplifies its result."""
+
+    def first(graph: Graph) -> Graph:
+        # Dead results hide simpler control flow from the first sweep.
+        has_regions = any(node.regions for node in graph.nodes)
+        return simplify(graph, fast_math, sweeps=2 if has_regions else 1)
+
+    def following(graph: Graph, recipes: Mapping[Node, Recipe]) -> Graph:
+        return simplify(graph, fast_math, recipes) if recipes else graph
+
+    def hoisted(graph: Graph) -> Graph:
+        new = hoist(graph)
+        return graph if new is graph else simplify(remove_dead_code(new), fast_math)
+
+    def versioned(graph: Graph) -> Graph:
+        new = version_loops(graph)
+        return graph if new is graph else simplify(new, fast_math, sweeps=2)
+
+    return [
+        ("simplify", first),
+        ("masks", lambda graph: following(graph, plan_masks(graph))),
+        ("restructure", lambda graph: following(graph, plan_restructuring(graph, fast_math))),
+        ("hoist", hoisted),
+        ("version", versioned),
+    ]
 
 
 def simplify(

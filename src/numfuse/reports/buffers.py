@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numfuse.ir import dims
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import Reserve, walk
-from numfuse.loops.passes.memory import Timeline, plan_memory
+from numfuse.loops.passes.memory import Timeline
 from numfuse.reports.inventory import Entry, Inventory
 
 
@@ -35,7 +35,7 @@ class Buffers:
 
 def plan_buffers(inventory: Inventory) -> Buffers:
     program, known = inventory.program, inventory.known
-    memory, timeline = plan_memory(program), Timeline(program)
+    memory, timeline = program.memory, Timeline(program)
     sizes = {slot: slot.size or 0 for slot in (*memory.offsets, *memory.blocks, *memory.overlays)}
     is_exact = True
     for step in walk(program.body):

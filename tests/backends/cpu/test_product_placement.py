@@ -1,12 +1,14 @@
-"""Products write where their results are wanted, and chains of them run in parts."""
+"""Products write where their results are wanted, and those that feed each other run in tiles."""
+
+import functools
 
 import numpy as np
 import pytest
 from backends.cpu.inspection import loops, normal
 
-from numfuse.backends.cpu import backend
 from numfuse.backends.cpu.backend import CPU
 from numfuse.loops.passes import producer_consumer
+from numfuse.loops.pipeline import lower
 
 
 def merged(heads):
@@ -55,9 +57,8 @@ def small_parts(monkeypatch):
 
     class Uncached(CPU):
         def _lower(self, graph):
-            program = backend.lower(graph)
-            producer_consumer.tile_products(program, threads=2)
-            return program
+            tile = functools.partial(producer_consumer.tile_products, threads=2)
+            return lower(graph, [("tile_products", tile)])
 
     return Uncached()
 

@@ -14,21 +14,17 @@ from numfuse.backends.c.interface import Interface
 from numfuse.backends.c.sorting import MergeSorter
 from numfuse.backends.c.unwinding import Unwinder
 from numfuse.backends.c.workspace import Workspace
-from numfuse.backends.codegen.emission import Main
+from numfuse.backends.codegen.emission import Main, lower_for
 from numfuse.backends.codegen.flow import CallbackSite, Flow
 from numfuse.backends.codegen.llvm.builder import I64, Builder, Value
 from numfuse.backends.codegen.llvm.evaluator import Frame, Options
-from numfuse.backends.codegen.repacking import repack
 from numfuse.backends.codegen.routines import EMITTERS, partition, sorting
 from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.routines.function import Function
 from numfuse.backends.codegen.storage import OUT_OF_MEMORY, TOO_LARGE
 from numfuse.ir.graph import Graph, Node
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.ir.program import Allocate, Callback, Repeat, Step, Unwind
-from numfuse.loops.passes.memory import Memory, plan_memory
-from numfuse.loops.passes.producer_consumer import tile_products
-from numfuse.loops.pipeline import lower
+from numfuse.loops.ir.program import Allocate, Callback, Memory, Repeat, Step, Unwind
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.fourier import Fourier
@@ -74,11 +70,8 @@ class Exported(Main):
     def __init__(self, graph: Graph, interface: Interface, options: Options, threads: int) -> None:
         self.interface, self.threads = interface, threads
         self.bounds = Bounds(graph, interface.size_names)
-        program = lower(graph)
-        repack(program.body, options.target)
-        tile_products(program, threads)
-        super().__init__(graph, program, plan_memory(program), options)
-        self.storage.plan(program)
+        super().__init__(graph, lower_for(graph, options.target, threads), options)
+        self.storage.plan(self.program)
         self._statuses = {message: status for status, message in sorted(_MESSAGES.items())}
         self._unwinder = Unwinder(self.frame, self.storage, graph)
         self._first_shared = 0  # The first site of the latest loop that threads share.

@@ -26,9 +26,8 @@ from numfuse.backends.codegen.storage import (
 )
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
-from numfuse.loops.ir.program import Delivery, Program, Reserve, walk_with_cold
+from numfuse.loops.ir.program import Delivery, Memory, Program, Reserve, walk_with_cold
 from numfuse.loops.passes.buffers import aligned
-from numfuse.loops.passes.memory import Memory
 
 # A bound may be far above the truth, so it is used only if it is modest with axes this long.
 _LONG_AXIS = 1 << 14

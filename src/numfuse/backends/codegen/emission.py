@@ -8,8 +8,8 @@
     int64 numfuse_callback(void *host, int64 site, int64 *words)
     int64 numfuse_poll(void *host)
 
-A callback's words are the values of `CallbackSite.symbols`, then two for each operand: a scalar itself,
-or an array's address. The callback replaces the first words with the address of each result.
+A callback's words are the values of `CallbackSite.symbols`, then two for each operand: a scalar
+itself, or an array's address. The callback replaces the first words with each result's address.
 A function that has been stopped at an exit then hands over its frame state, in words of that form:
 
     void numfuse_unwind(void *host, int64 site, int64 *words)
@@ -28,6 +28,8 @@ from numfuse.backends.codegen.kernels import Kernels
 from numfuse.backends.codegen.library_calls import LibraryCalls
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Value, define
 from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.repacking import repack
 from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.runtime import pool, recycling
 from numfuse.backends.codegen.shared_loops import FINISHED, plan_sharing, share_loop
@@ -39,6 +41,7 @@ from numfuse.loops.ir.program import (
     Allocate,
     Callback,
     Kernel,
+    Memory,
     Product,
     Program,
     Repeat,
@@ -51,7 +54,9 @@ from numfuse.loops.ir.program import (
     program_users,
     walk_with_cold,
 )
-from numfuse.loops.passes.memory import Memory, alias_classes
+from numfuse.loops.passes.memory import alias_classes
+from numfuse.loops.passes.producer_consumer import tile_products
+from numfuse.loops.pipeline import lower
 from numfuse.ops.effects.draws import Draw
 
 MAIN, CALLBACK, UNWIND = "numfuse_main", "numfuse_callback", "numfuse_unwind"
@@ -66,6 +71,12 @@ class Emitted:
     workspace_bytes: int
 
 
+def lower_for(graph: Graph, target: Target, threads: int) -> Program:
+    """The loop pipeline, with the passes that depend on a processor."""
+    repacking, tiling = partial(repack, target=target), partial(tile_products, threads=threads)
+    return lower(graph, [("repack", repacking), ("tile_products", tiling)])
+
+
 def _word_count(step: Callback | Allocate | Unwind) -> int:
     operands = 0 if isinstance(step, Allocate) else len(step.operands)
     results = len(step.results) if isinstance(step, Callback) else 1
@@ -75,15 +86,15 @@ def _word_count(step: Callback | Allocate | Unwind) -> int:
 class Main(Flow):
     routine_calls: type[RoutineCalls] = RoutineCalls
 
-    def __init__(self, source: Graph, program: Program, memory: Memory, options: Options) -> None:
+    def __init__(self, source: Graph, program: Program, options: Options) -> None:
         self.source = source
         self.program = program
         self.module = ir.Module(source.name)
         builder = define(self.module, MAIN, I64, [POINTER, POINTER])
         arrays, self.host = builder.arguments
         workspace = len(source.parameters) + len(source.results)
-        self.storage = self._storage(builder, memory, arrays, workspace)
-        tags = self._alias_tags(alias_classes(program, memory))
+        self.storage = self._storage(builder, program.memory, arrays, workspace)
+        tags = self._alias_tags(alias_classes(program))
         super().__init__(Frame(builder, options, {}, self.storage.pointer, tags), [])
         self.kernels = Kernels(self.frame, self.storage)
         self.library = LibraryCalls(self.frame, self.storage, self.routine_calls)
@@ -94,7 +105,7 @@ class Main(Flow):
             for sites in (calls, filter(None, map(exit_of, steps)))
         )
         self.users = program_users(program)
-        self.homes = {slot.home: slot for slot in memory.blocks if slot.home is not None}
+        self.homes = {slot.home: slot for slot in program.memory.blocks if slot.home is not None}
 
     def _storage(self, builder: Builder, memory: Memory, arrays: Value, workspace: int) -> Storage:
         return Storage(builder, memory, arrays, workspace, builder.append_basic_block("end"))

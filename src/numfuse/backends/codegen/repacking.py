@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 
@@ -12,20 +13,21 @@ from numfuse.backends.codegen.schedule import estimate, guess, volume
 from numfuse.ir.dims import Shape
 from numfuse.ir.shapes import domain, static_size
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
-from numfuse.loops.ir.program import Block, Kernel, Nest, Reserve, Step, Store, blocks_of
+from numfuse.loops.ir.program import Kernel, Nest, Program, Reserve, Step, Store
+from numfuse.loops.passes.rewriting import (
+    rewrite_steps,
+)
 
+_log = logging.getLogger(__name__)
 _FEWEST_READS = 16  # Of each element.
 _COPY_INSTRUCTIONS = 3  # For each element.
 _LEAST_GAIN = 1.15
 
 
-def repack(block: Block, target: Target) -> None:
-    steps: list[Step] = []
-    for step in block.steps:
-        for inner in blocks_of(step):
-            repack(inner, target)
-        steps += _repacked(step, target) if isinstance(step, Kernel) else [step]
-    block.steps = steps
+def repack(program: Program, target: Target) -> Program:
+    return rewrite_steps(
+        program, lambda step, _: _repacked(step, target) if isinstance(step, Kernel) else None
+    )
 
 
 def _reread(kernel: Kernel) -> dict[Slot, Shape]:
@@ -64,6 +66,7 @@ def _repacked(kernel: Kernel, target: Target) -> list[Step]:
     if options:
         least, copying, nests = min(options, key=lambda option: option[0])
         if least * _LEAST_GAIN < price(kernel.nests):
+            _log.debug("transposing an operand of the kernel over %s", nests[0].sizes)
             return [*copying, *_repacked(dataclasses.replace(kernel, nests=nests), target)]
     return [kernel]
 

@@ -27,9 +27,8 @@ from numfuse.backends.codegen.runtime.recycling import GIVE, TAKE
 from numfuse.ir.dims import Shape
 from numfuse.ir.types import Array
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.ir.program import Delivery, Reserve
+from numfuse.loops.ir.program import Delivery, Memory, Reserve
 from numfuse.loops.passes.buffers import ALIGNMENT, aligned
-from numfuse.loops.passes.memory import Memory
 
 FAILED, OUT_OF_MEMORY = 1, 2  # The main function's status, other than 0.
 TOO_LARGE = 1 << 56  # Sizes in bytes stop growing here, where no allocation can succeed.

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable
 
 from numfuse.backends import disk
 from numfuse.backends.codegen import matmul
-from numfuse.backends.codegen.emission import Main
+from numfuse.backends.codegen.emission import Main, lower_for
 from numfuse.backends.codegen.flow import step_work
 from numfuse.backends.codegen.llvm import engine
 from numfuse.backends.codegen.llvm.evaluator import Options
 from numfuse.backends.codegen.llvm.target import Target, host
-from numfuse.backends.codegen.repacking import repack
 from numfuse.backends.codegen.routines.addresses import scipy_build
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.parallel_jobs import alongside
@@ -25,9 +24,6 @@ from numfuse.backends.fingerprint import Fingerprint, Indescribable
 from numfuse.ir.graph import Graph
 from numfuse.loops.ir.printer import to_text
 from numfuse.loops.ir.program import Program, Repeat, kernel_count, walk
-from numfuse.loops.passes.memory import plan_memory
-from numfuse.loops.passes.producer_consumer import tile_products
-from numfuse.loops.pipeline import lower
 
 _MOST_BRIEF_WORK = 20_000  # Some microseconds.
 
@@ -48,10 +44,7 @@ class CPU:
         return type(self), (None if self.target is host() else self.target, self.fast_math)
 
     def _lower(self, graph: Graph) -> Program:
-        program = lower(graph)
-        repack(program.body, self.target)
-        tile_products(program, pool.thread_count())
-        return program
+        return lower_for(graph, self.target, pool.thread_count())
 
     def compile(self, graph: Graph) -> NativeExecutable:
         return NativeExecutable(graph, self._image(graph))
@@ -77,8 +70,7 @@ class CPU:
 
     def _image(self, graph: Graph) -> Image:
         program = self._lower(graph)
-        memory = plan_memory(program)
-        emitted = self.emitter(graph, program, memory, Options(self.target, self.fast_math)).emit()
+        emitted = self.emitter(graph, program, Options(self.target, self.fast_math)).emit()
         compile_text = functools.partial(engine.object_code, emitted.text, self.target)
         return Image(
             code=alongside(compile_text, _routines(emitted.imports.values())),
@@ -91,7 +83,7 @@ class CPU:
                 for value in graph.results
             ),
             workspace_bytes=emitted.workspace_bytes,
-            temp_bytes=memory.arena_bytes,
+            temp_bytes=program.memory.arena_bytes,
             kernels=kernel_count(program),
             is_brief=_is_brief(program),
         )
@@ -103,8 +95,7 @@ class CPU:
         program = self._lower(graph)
         if stage == "loops":
             return to_text(program)
-        options = Options(self.target, self.fast_math)
-        emitted = self.emitter(graph, program, plan_memory(program), options).emit()
+        emitted = self.emitter(graph, program, Options(self.target, self.fast_math)).emit()
         module = engine.optimise(emitted.text, self.target)
         return str(module) if stage == "llvm" else engine.assembly(module, self.target)
 

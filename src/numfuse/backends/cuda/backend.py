@@ -72,9 +72,7 @@ class CUDA:
                 )
         if any(isinstance(node.op, Accumulate) for node in graph.walk()):
             graph = rewrite(graph, as_scan)
-        program = lower(graph)
-        unroll(program.body)
-        return graph, plan(graph, program, self.fast_math)
+        return graph, plan(graph, lower(graph, [("unroll", unroll)]), self.fast_math)
 
     def _ptx(self, module: Module) -> str:
         return module.ptx()

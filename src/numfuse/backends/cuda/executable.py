@@ -34,7 +34,7 @@ class CudaExecutable:
         with driver:
             handle, functions = driver.load(ptx, module.names)
         weakref.finalize(self, driver.unload, handle).atexit = False
-        memory = plan.memory
+        memory = plan.program.memory
         # A call's workspace holds the status and the cells, which are read back as one, then these.
         offsets = {plan.checks.status: 0}
         offsets |= zip(plan.cells.values(), itertools.count(plan.checks.size, WIDEST), strict=False)

@@ -16,7 +16,6 @@ from numfuse.backends.cuda.schedules.scalars import Checks, fits_one_thread
 from numfuse.backends.cuda.schedules.walks import likely
 from numfuse.backends.cuda.steps import ALWAYS, Choose, HostStep, Iterate, Launch, Set
 from numfuse.backends.cuda.thread import THREADS
-from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.types import BOOL_SCALAR, INDEX, ArrayType
@@ -25,9 +24,9 @@ from numfuse.loops.ir.expressions import (
     Load,
     Scalar,
     Slot,
-    dims_in,
     machine_dtype,
     ordered,
+    symbols_in,
 )
 from numfuse.loops.ir.program import (
     Assign,
@@ -41,12 +40,12 @@ from numfuse.loops.ir.program import (
     RoutineCall,
     Step,
     blocks_of,
+    defined_by,
     is_scalar_code,
     program_users,
     walk,
 )
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.memory import Memory, plan_memory
 
 _MOST_STEPS = 48  # In one kernel of scalar code, which has a parameter for each scalar.
 
@@ -54,7 +53,6 @@ _MOST_STEPS = 48  # In one kernel of scalar code, which has a parameter for each
 @dataclass(frozen=True)
 class HostProgram:
     program: Program
-    memory: Memory
     steps: list[HostStep]
     cells: dict[Symbol, Slot]  # Where each scalar of the device is.
     on_host: set[Slot]  # Arguments and results with no axes, and such results of host calls.
@@ -62,31 +60,19 @@ class HostProgram:
 
 
 def plan(graph: Graph, program: Program, fast_math: bool) -> HostProgram:
-    memory = plan_memory(program)
-    planner = _Planner(graph, program, memory, fast_math)
+    planner = _Planner(graph, program, fast_math)
     steps = planner.steps(program.body.steps)
-    return HostProgram(program, memory, steps, planner.cells, planner.on_host, planner.checks)
-
-
-def _defined(steps: Iterable[Step]) -> list[Value]:
-    """The scalars that these steps leave for later ones."""
-    found: list[Value] = []
-    for step in steps:
-        if isinstance(step, Assign):
-            found.append(step.value)
-        elif isinstance(step, Branch | Repeat):
-            found += step.results
-    return found
+    return HostProgram(program, steps, planner.cells, planner.on_host, planner.checks)
 
 
 class _Planner:
-    def __init__(self, graph: Graph, program: Program, memory: Memory, fast_math: bool) -> None:
+    def __init__(self, graph: Graph, program: Program, fast_math: bool) -> None:
         self.graph, self.fast_math, self.users = graph, fast_math, program_users(program)
         self.checks = Checks(Slot(INDEX, None))
         self.cells: dict[Symbol, Slot] = {}
         edges = [*graph.parameters, *graph.results]
         self.on_host = {
-            at for at in memory.slots if at.home is not None and not edges[at.home].ndim
+            at for at in program.memory.slots if at.home is not None and not edges[at.home].ndim
         }
         for step in walk(program.body):
             if isinstance(step, Callback):
@@ -105,9 +91,7 @@ class _Planner:
         nodes = ordered([expression])
         if any(isinstance(at, Load) and at.place.slot not in self.on_host for at in nodes):
             return True
-        symbols = [symbol for dim in dims_in(nodes) for symbol in dims.symbols(dim)]
-        symbols += [node.value for node in nodes if isinstance(node, Scalar)]
-        return not self.cells.keys().isdisjoint(symbols)
+        return not self.cells.keys().isdisjoint(symbols_in(nodes))
 
     def _is_scalar_on_device(self, step: Step) -> bool:
         match step:
@@ -136,7 +120,7 @@ class _Planner:
         for step in block.steps:
             flows: list[tuple[Sequence[Value], Sequence[Expression]]] = []
             if self._is_scalar_on_device(step):
-                self._keep(_defined([step]))
+                self._keep(defined_by(step))
             elif isinstance(step, Branch):
                 for side in step.sides:
                     self._locate(side)
@@ -158,7 +142,7 @@ class _Planner:
 
         def flush() -> None:
             if waiting:
-                results = [value for value in _defined(waiting) if value in self.cells]
+                results = [at for step in waiting for at in defined_by(step) if at in self.cells]
                 made = scalars.in_one_thread(list(waiting), self.checks, results)
                 done.append(self._without_locals(made, waiting))
                 waiting.clear()
@@ -194,7 +178,7 @@ class _Planner:
     def _without_locals(self, made: Launch, steps: Sequence[Step]) -> Launch:
         """A scalar with a cell stays, because a loop's new value may depend on its old one."""
         inner = list(walk(Block(list(steps))))
-        local: set[Symbol] = set(_defined(inner))
+        local: set[Symbol] = {value for step in inner for value in defined_by(step)}
         local.update(*(defined_in(step) for step in inner if isinstance(step, Repeat)))
         is_kept = tuple(at in self.cells or at not in local for at in made.symbols)
         kept = tuple(at for at, keeps in zip(made.symbols, is_kept, strict=True) if keeps)

@@ -98,7 +98,7 @@ class Run:
 
     def _prepare(self, arguments: Sequence[Any]) -> None:
         loaded, driver = self.loaded, self.driver
-        graph, memory = loaded.graph, self.plan.memory
+        graph, memory = loaded.graph, self.plan.program.memory
         if loaded.workspace_bytes:
             workspace = driver.allocate(loaded.workspace_bytes)
             self.workspace, self.spans[self] = workspace.address, _Span(0, 0, workspace)
@@ -289,7 +289,7 @@ class Run:
         for delivery in self.plan.program.deliveries:
             home, source = self.homes[delivery.home], _Span(self._address(delivery.slot))
             if source.address != home.memory.address:
-                if self.plan.memory.may_be_displaced(delivery):
+                if self.plan.program.memory.may_be_displaced(delivery):
                     spare = self.driver.allocate(home.nbytes)
                     self.driver.copy(spare.address, source.address, home.nbytes)
                     source = _Span(spare.address, owner=spare)
@@ -300,7 +300,9 @@ class Run:
     def _results(self, arguments: Sequence[Any], given: Sequence[Any]) -> list[Any]:
         graph, results = self.loaded.graph, []
         stays = any(isinstance(argument, CudaArray) for argument in arguments)
-        scalars = {slot.home: slot for slot in self.plan.memory.slots if slot in self.plan.on_host}
+        scalars = {
+            slot.home: slot for slot in self.plan.program.memory.slots if slot in self.plan.on_host
+        }
         for position, value in enumerate(graph.results):
             home = graph.writes.get(position, len(arguments) + position)
             result: Any

@@ -8,19 +8,24 @@ import math
 from numfuse.backends.cuda.schedules.walks import volume
 from numfuse.ir import dims
 from numfuse.loops.ir.expressions import Expression, Rewriter, Slot, axes_in
-from numfuse.loops.ir.program import Block, Kernel, Nest, Step, blocks_of
+from numfuse.loops.ir.program import Kernel, Nest, Program, Step
 from numfuse.loops.passes.grouping import merged
+from numfuse.loops.passes.rewriting import (
+    rewrite_blocks,
+)
 
 _MOST_COST = 384
 _FEWEST_POINTS = 1024
 
 
-def unroll(block: Block) -> None:
+def unroll(program: Program) -> Program:
+    return rewrite_blocks(program, _unroll)
+
+
+def _unroll(steps: list[Step]) -> list[Step]:
     """A nest that is written out also takes in the one before it, such as its fill with zeros."""
     done: list[Step] = []
-    for step in block.steps:
-        for inner in blocks_of(step):
-            unroll(inner)
+    for step in steps:
         nest = _only_nest(step)
         if nest and (nest := _written_out(nest)):
             before = _only_nest(done[-1]) if done else None
@@ -28,7 +33,7 @@ def unroll(block: Block) -> None:
                 nest, done = both, done[:-1]
             step = Kernel((nest,))
         done.append(step)
-    block.steps = done
+    return done
 
 
 def _only_nest(step: Step) -> Nest | None:
@@ -37,10 +42,8 @@ def _only_nest(step: Step) -> Nest | None:
 
 def _written_out(nest: Nest) -> Nest | None:
     """None unless all along its serial axes, a point keeps to one element of what it writes."""
-    serial, free = (
-        sorted(nest.serial),
-        [at for at in range(len(nest.sizes)) if at not in nest.serial],
-    )
+    serial = sorted(nest.serial)
+    free = [at for at in range(len(nest.sizes)) if at not in nest.serial]
     counts = [size for axis in serial if isinstance(size := nest.sizes[axis], int) and size > 0]
     if not serial or nest.reduced or len(counts) < len(serial):
         return None

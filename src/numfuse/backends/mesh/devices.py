@@ -212,7 +212,7 @@ class OnDevices:
         inputs = [layouts.axes_of(plan[value]) for value in graph.parameters if value not in sizes]
         runtime = _Runtime(self._devices, inputs, list(map(layouts.axes_of, plan.results)))
         whole = without_mesh(_Pinner(plan).graph(graph), keep_constraints=True)
-        return optimise(whole, self._fast_math), runtime
+        return optimise(whole, self._fast_math, "without_mesh"), runtime
 
     def per_device(self, graph: Graph) -> Graph:
         """For reports: the share that numfuse's partitioner would give the first device."""

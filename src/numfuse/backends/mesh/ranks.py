@@ -59,7 +59,7 @@ class OnRanks:
         return Plan(graph, self.mesh, held)
 
     def _share(self, plan: Plan, rank: int) -> Graph:
-        return optimise(partition(plan, rank, communicator.exchange), self.fast_math)
+        return optimise(partition(plan, rank, communicator.exchange), self.fast_math, "partition")
 
     def per_device(self, graph: Graph) -> Graph:
         """What this process's first rank runs."""
@@ -71,7 +71,7 @@ class OnRanks:
         if stage in getattr(self.inner, "stages", ()):
             return self.inner.as_text(self.per_device(graph), stage)
         other = registry.chosen(registry.STAGES[stage], self.fast_math)
-        return other.as_text(optimise(without_mesh(graph), self.fast_math), stage)
+        return other.as_text(optimise(without_mesh(graph), self.fast_math, "without_mesh"), stage)
 
     def compile(self, graph: Graph, /) -> Executable:
         plan = self.plan(graph)

@@ -42,6 +42,11 @@ class Slot:
     constant: Array | None = None
     is_shared: bool = False  # Whether other threads may own the elements that are not written.
 
+    @property
+    def nbytes(self) -> int:
+        """0 for a slot of run-time size."""
+        return (self.size or 0) * self.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class Place:
@@ -181,6 +186,12 @@ def dims_in(expressions: Iterable[Expression]) -> Iterator[Dim]:
             yield expression.place.offset
         elif isinstance(expression, Position):
             yield expression.dim
+
+
+def symbols_in(nodes: Sequence[Expression]) -> list[Symbol]:
+    """The scalars, axes and indirect indexes that these very nodes mention."""
+    found = [symbol for dim in dims_in(nodes) for symbol in dims.symbols(dim)]
+    return found + [node.value for node in nodes if isinstance(node, Scalar)]
 
 
 def axis_symbol(axis: int) -> Symbol:

@@ -207,3 +207,9 @@ def to_text(program: Program, printer: Printer | None = None) -> str:
         note += "" if slot.writable else ", read only"
         lines.append(f"{name}: {slot.dtype}[{'?' if slot.size is None else slot.size}]{note}")
     return "\n".join([*lines, "program:", *body]) + "\n"
+
+
+def with_memory_plan(program: Program) -> str:
+    """The program's text, and then where its slots lie in the arena, once that is planned."""
+    text, offsets = to_text(program, printer := Printer()), program.memory.offsets
+    return text + "".join(f"{printer.slot(at)} at byte {offsets[at]}\n" for at in offsets)

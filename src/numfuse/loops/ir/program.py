@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -24,6 +24,7 @@ from numfuse.loops.ir.expressions import (
     Slot,
     cost,
     dims_in,
+    loads_in,
     ordered,
 )
 from numfuse.loops.ir.reasons import Apart, Stored
@@ -122,6 +123,19 @@ class Nest:
 
     def with_stores(self, stores: Iterable[Store]) -> Nest:
         return dataclasses.replace(self, stores=tuple(stores))
+
+    def keeping(self, stores: Sequence[Store]) -> Nest:
+        """With only some of its stores, which may leave nothing to reduce."""
+        reduced = self.reduced if any(store.combine for store in stores) else frozenset()
+        return Nest(self.sizes, tuple(stores), reduced, self.serial)
+
+    def renumbered(self, kept: Sequence[int], sizes: Shape, fixed: Mapping[int, Dim]) -> Nest:
+        """A nest of the `kept` axes, in that order. Each other one is at `fixed`, or else at 0."""
+        values = {**fixed, **{axis: dims.axis(at) for at, axis in enumerate(kept)}}
+        axes = [values.get(axis, 0) for axis in range(len(self.sizes))]
+        reduced = frozenset(at for at, axis in enumerate(kept) if axis in self.reduced)
+        serial = frozenset(at for at, axis in enumerate(kept) if axis in self.serial)
+        return Nest(sizes, self.rewritten(Rewriter(axes)).stores, reduced, serial)
 
     def made_for(self, origin: Origin) -> Nest:
         return self.with_stores(dataclasses.replace(store, origin=origin) for store in self.stores)
@@ -299,12 +313,33 @@ class Delivery:
     home: int
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Where each slot lies: see `loops.passes.memory`."""
+
+    slots: list[Slot]  # All but the scratch of kernels.
+    offsets: dict[Slot, int]  # Where in the arena a slot starts. Single elements need none.
+    arena_bytes: int
+    overlays: dict[Slot, tuple[Slot, int]]  # Where in a result, before that is first written.
+    blocks: dict[Slot, int]  # Which growing block a slot of run-time size uses.
+    block_count: int
+    # Slots that can trade pointers form a family, named by one of them. Others are not listed.
+    families: dict[Slot, Slot]
+
+    def may_be_displaced(self, delivery: Delivery) -> bool:
+        """Whether the array can end up in the home of another, which is about to be written."""
+        family = self.families.get(delivery.slot)
+        members = [slot for slot, own in self.families.items() if own is family]
+        return any(slot.home not in (None, delivery.home) for slot in (delivery.slot, *members))
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
     body: Block
     deliveries: list[Delivery]
     objects: list[object]  # The constants that every call's table of Python objects starts with.
     argument_count: int  # The call's arrays after these are new, and start with nothing in them.
+    memory: Memory = field(default=Memory([], {}, 0, {}, {}, 0, {}))  # Empty until the last pass.
 
 
 def blocks_of(step: Step) -> Sequence[Block]:
@@ -318,6 +353,18 @@ def walk(block: Block) -> Iterator[Step]:
         yield step
         for inner in blocks_of(step):
             yield from walk(inner)
+
+
+def defined_by(step: Step) -> Sequence[Value]:
+    """The scalars that a step leaves for later ones."""
+    if isinstance(step, Assign):
+        return [step.value]
+    return step.results if isinstance(step, Branch | Repeat) else []
+
+
+def bound_by(step: Step) -> Sequence[Value]:
+    """The scalars that a step defines for its own blocks."""
+    return [step.index, *step.carried] if isinstance(step, Repeat) else []
 
 
 def exit_of(step: Step) -> Unwind | None:
@@ -343,12 +390,17 @@ def nests_of(step: Step) -> Sequence[Nest]:
     return step.nests if isinstance(step, Kernel) else []
 
 
+def places_of(step: Step) -> list[Place]:
+    """The elements that a step's own nests or expression load and store."""
+    if isinstance(step, Assign):
+        return loads_in([step.expression])
+    return [place for nest in nests_of(step) for place in nest.places]
+
+
 def slots_of(step: Step) -> list[Slot]:
     """The slots that a step itself touches, without those of its blocks."""
-    found = [place.slot for nest in nests_of(step) for place in nest.places]
+    found = [place.slot for place in places_of(step)]
     match step:
-        case Assign(_, expression):
-            found += [node.place.slot for node in ordered([expression]) if isinstance(node, Load)]
         case Product():
             found += [step.left.slot, step.right.slot, step.result]
         case RoutineCall():

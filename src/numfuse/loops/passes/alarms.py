@@ -39,7 +39,9 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.backups import backups
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.straight_line import require
+from numfuse.loops.passes.rewriting import (
+    require,
+)
 from numfuse.ops.effects import UNREACHABLE
 
 _CHEAP_TEST = 10  # In additions. A backup costs about as much.
@@ -56,7 +58,7 @@ def with_checks(
         return [Assign(holds, negated(alarm)), dataclasses.replace(check, unless=Scalar(holds))]
 
     if not _needs_rerun(loop):
-        require(not any(check.operands for check in alarms.values()))
+        require(not any(check.operands for check in alarms.values()), "an error quotes a value")
         late = (step for at, check in alarms.items() for step in raising(check, Load(at)))
         return [*steps, kernel, *late]
 

@@ -7,14 +7,15 @@ from collections.abc import Collection, Iterable, Sequence
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Value
-from numfuse.loops.ir.expressions import Indirect, Load, Place, Slot, axes_in, ordered, stride
+from numfuse.loops.ir.expressions import Indirect, Place, Slot, axes_in, stride
 from numfuse.loops.ir.program import (
-    Assign,
     Block,
-    Branch,
     Nest,
     Repeat,
+    bound_by,
+    defined_by,
     nests_of,
+    places_of,
     walk,
     walk_with_cold,
 )
@@ -70,24 +71,15 @@ def is_independent(nests: Sequence[Nest], axis: int, fixed: int, exempt: Iterabl
 
 
 def defined_in(loop: Repeat) -> set[Symbol]:
-    found: set[Symbol] = set()
-    for step in walk_with_cold(Block([loop])):
-        if isinstance(step, Assign):
-            found.add(step.value)
-        elif isinstance(step, Branch):
-            found.update(step.results)
-        elif isinstance(step, Repeat):
-            found.update((step.index, *step.carried, *step.results))
-    return found
+    steps = walk_with_cold(Block([loop]))
+    return {value for step in steps for value in (*defined_by(step), *bound_by(step))}
 
 
 def has_independent_iterations(loop: Repeat, private: Collection[Slot]) -> bool:
     """Whether each array that a loop writes has an axis along which only its index moves."""
     steps = list(walk(loop.body))
     nests = [nest for step in steps for nest in nests_of(step)]
-    places = [place for nest in nests for place in nest.places]
-    scalars = ordered(step.expression for step in steps if isinstance(step, Assign))
-    places += [node.place for node in scalars if isinstance(node, Load)]
+    places = [place for step in steps for place in places_of(step)]
     varying = defined_in(loop) - {loop.index}
 
     def follows_index(entry: Dim) -> bool:

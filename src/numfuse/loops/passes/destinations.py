@@ -10,7 +10,6 @@ from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.shapes import at_most
 from numfuse.loops.ir.expressions import Load, Place, Slot, stride
 from numfuse.loops.ir.program import (
-    Block,
     Kernel,
     Nest,
     Product,
@@ -18,27 +17,28 @@ from numfuse.loops.ir.program import (
     Reserve,
     Step,
     Store,
-    blocks_of,
     program_users,
     written_slots,
+)
+from numfuse.loops.passes.rewriting import (
+    rewrite_blocks,
 )
 
 # The price of each element: packed along its rows, packed across them, and transposed by a kernel.
 _PACKED, _GATHERED, _COPIED = 1, 3, 8
 
 
-def redirect_products(program: Program) -> None:
-    _redirect(program.body, program_users(program))
+def redirect_products(program: Program) -> Program:
+    users = program_users(program)
+    return rewrite_blocks(program, lambda steps: _redirect(steps, users))
 
 
-def _redirect(block: Block, users: Counter[Slot]) -> None:
+def _redirect(block: list[Step], users: Counter[Slot]) -> list[Step]:
     """A product moves down to its copy, so its destination is written no earlier than it was."""
     movable: dict[Slot, int] = {}  # The position of each product whose operands are still intact.
     steps: dict[int, Step] = {}
     gone: set[Slot] = set()
-    for position, step in enumerate(block.steps):
-        for inner in blocks_of(step):
-            _redirect(inner, users)
+    for position, step in enumerate(block):
         match step:
             case Kernel((Nest(stores=(Store(value=Load(place=source)),)) as nest,)):
                 earlier = steps.get(movable.get(source.slot, -1))
@@ -56,7 +56,7 @@ def _redirect(block: Block, users: Counter[Slot]) -> None:
         if isinstance(step, Product) and not step.epilogue:
             if users[step.result] == 2 and step.result.home is None:
                 movable[step.result] = position
-    block.steps = [s for s in steps.values() if not (isinstance(s, Reserve) and s.slot in gone)]
+    return [s for s in steps.values() if not (isinstance(s, Reserve) and s.slot in gone)]
 
 
 def _through(product: Product, copy: Nest, source: Place) -> Product | None:

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from numfuse.ir import dims
 from numfuse.ir.shapes import offset_of
-from numfuse.loops.ir.program import Block, Kernel, Nest, Product, Step, blocks_of
+from numfuse.loops.ir.program import Kernel, Nest, Product, Program, Step
+from numfuse.loops.passes.rewriting import (
+    rewrite_blocks,
+)
 
 
-def attach_epilogues(block: Block) -> None:
+def attach_epilogues(program: Program) -> Program:
     """Hand over the kernels that also write other arrays, as when a gradient needs the product."""
+    return rewrite_blocks(program, _attach)
+
+
+def _attach(block: list[Step]) -> list[Step]:
     steps: list[Step] = []
-    for step in block.steps:
-        for inner in blocks_of(step):
-            attach_epilogues(inner)
+    for step in block:
         match steps[-1:], step:
             case [Product() as product], Kernel((nest,), scratch=()) if _follows(nest, product):
                 if fused := product.with_epilogue(nest):
                     steps[-1] = fused
                     continue
         steps.append(step)
-    block.steps = steps
+    return steps
 
 
 def _follows(nest: Nest, product: Product) -> bool:

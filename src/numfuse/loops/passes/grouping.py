@@ -6,32 +6,42 @@ Work only ever moves later, which keeps it behind the checks that it relies on.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Node
 from numfuse.ir.shapes import at_most
-from numfuse.loops.ir.expressions import Expression, Place, Rewriter, Scalar, Slot, dims_in, ordered
+from numfuse.loops.ir.expressions import (
+    Expression,
+    Place,
+    Rewriter,
+    Slot,
+    ordered,
+    symbols_in,
+)
 from numfuse.loops.ir.program import (
     Allocate,
     Assign,
-    Block,
     Callback,
     Kernel,
     Nest,
     Program,
     Reserve,
     Step,
-    blocks_of,
     cold_blocks_of,
     program_users,
     slots_of,
 )
 from numfuse.loops.ir.reasons import Apart
 from numfuse.loops.passes.dependence import is_independent, may_meet
+from numfuse.loops.passes.rewriting import (
+    rewrite_blocks,
+)
 
+_log = logging.getLogger(__name__)
 _MOST_OPEN = 256  # An optimiser has one for each parameter.
 _MOST_NESTS = 12
 _MOST_FOLLOWERS = 64
@@ -42,11 +52,15 @@ _SLIGHT = 1024  # So many times smaller than another, a kernel need not join any
 _LONG_ROW = 1 << 15
 
 
-def group(program: Program) -> None:
-    _group_block(program.body)
+def group(program: Program) -> Program:
+    return rewrite_blocks(program, _group)
+
+
+def contract_arrays(program: Program) -> Program:
+    """Turn what only one kernel uses into its scratch, and drop stores that nothing loads."""
     users = program_users(program)
     private = {slot for slot, count in users.items() if count == 1 and slot.home is None}
-    _contract(program.body, private)
+    return rewrite_blocks(program, lambda steps: _contract(steps, private))
 
 
 @dataclass
@@ -63,12 +77,6 @@ class _Accesses:
         return not (untouched and self.reads.isdisjoint(later.writes))
 
 
-def _scalars_in(roots: Iterable[Expression]) -> set[Symbol]:
-    nodes = ordered(roots)
-    found: set[Symbol] = {node.value for node in nodes if isinstance(node, Scalar)}
-    return found.union(*map(dims.symbols, dims_in(nodes)))
-
-
 def _accesses(step: Step) -> _Accesses | None:
     """What a step reads and writes, or None if no kernel should be held back past it."""
     match step:
@@ -76,7 +84,7 @@ def _accesses(step: Step) -> _Accesses | None:
             reads: set[Slot | Symbol] = {*(place.slot for place in nest.loads), *nest.inputs}
             return _Accesses(reads, {store.place.slot for store in nest.stores})
         case Assign(value, expression):
-            return _Accesses({*slots_of(step), *_scalars_in([expression])}, {value})
+            return _Accesses({*slots_of(step), *symbols_in(ordered([expression]))}, {value})
         case Reserve(slot, shape) | Allocate(slot, shape):
             sizes = (*shape, step.kept) if isinstance(step, Reserve) else shape
             return _Accesses({symbol for size in sizes for symbol in dims.symbols(size)}, {slot})
@@ -98,13 +106,12 @@ class _Group:
 
     def steps(self) -> list[Step]:
         depth = self.depth if len(self.nests) > 1 else 0
-        followers = Block(self.followers)
-        if any(isinstance(step, Kernel) for step in self.followers):
-            _group_block(followers)
-        return [Kernel(tuple(self.nests), depth, refusals=tuple(self.refusals)), *followers.steps]
+        followers = _group(self.followers)
+        return [Kernel(tuple(self.nests), depth, refusals=tuple(self.refusals)), *followers]
 
     def refuse(self, nest: Nest, reason: Apart) -> bool:
         self.refusals += [(store.origin.node, reason) for store in nest.stores if store.origin]
+        _log.debug("a nest over %s stays out of an earlier kernel: %s", nest.sizes, reason.value)
         return False
 
     def lead(self, step: Step, accesses: _Accesses) -> bool:
@@ -137,7 +144,7 @@ class _Group:
         return True
 
 
-def _group_block(block: Block) -> None:
+def _group(steps: list[Step]) -> list[Step]:
     done: list[Step] = []
     held: list[_Group] = []
 
@@ -146,9 +153,7 @@ def _group_block(block: Block) -> None:
             held.remove(item)
             done.extend(item.steps())
 
-    for step in block.steps:
-        for inner in blocks_of(step):
-            _group_block(inner)
+    for step in steps:
         accesses = _accesses(step)
         needed = [item for item in held if not accesses or item.accesses.conflicts(accesses)]
         if accesses and isinstance(step, Kernel) and step.nests[0].sizes:
@@ -172,7 +177,7 @@ def _group_block(block: Block) -> None:
             release(needed)
             done.append(step)
     release(list(held))
-    block.steps = done
+    return done
 
 
 def merged(first: Nest, second: Nest) -> Nest | None:
@@ -233,12 +238,9 @@ def _follows(place: Place, axis: int, size: dims.Dim) -> bool:
     return any(place.shape[at] == size and place.index[at] == dims.axis(axis) for at in found)
 
 
-def _contract(block: Block, private: set[Slot]) -> None:
-    """Turn what only one kernel uses into its scratch, and drop stores that nothing loads."""
+def _contract(steps: list[Step], private: set[Slot]) -> list[Step]:
     gone: set[Slot] = set()
-    for position, step in enumerate(block.steps):
-        for inner in blocks_of(step):
-            _contract(inner, private)
+    for position, step in enumerate(steps):
         if not isinstance(step, Kernel):
             continue
         loaded = {place.slot for nest in step.nests for place in nest.loads}
@@ -247,10 +249,8 @@ def _contract(block: Block, private: set[Slot]) -> None:
         nests = []
         for nest in step.nests:
             kept = [s for s in nest.stores if s.place.slot in loaded or s.place.slot not in own]
-            reduced = nest.reduced if any(store.combine for store in kept) else frozenset()
-            if len(kept) < len(nest.stores):
-                nest = Nest(nest.sizes, tuple(kept), reduced, nest.serial)
-            nests += [nest] if kept else []
+            if kept:
+                nests.append(nest.keeping(kept) if len(kept) < len(nest.stores) else nest)
         loose = {
             place.slot
             for nest in nests
@@ -259,10 +259,10 @@ def _contract(block: Block, private: set[Slot]) -> None:
         }
         scratch = tuple(slot for slot in own if slot in loaded - loose and step.depth)
         gone.update(slot for slot in own if slot not in loaded or slot in scratch)
-        block.steps[position] = replace(step, nests=tuple(nests), scratch=scratch)
-    block.steps = [
+        steps[position] = replace(step, nests=tuple(nests), scratch=scratch)
+    return [
         step
-        for step in block.steps
+        for step in steps
         if not (isinstance(step, Reserve) and step.slot in gone)
         and not (isinstance(step, Kernel) and not step.nests)
     ]

@@ -6,62 +6,65 @@ sees the same operations in the same order.
 
 from __future__ import annotations
 
-import contextlib
-
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import values_in
 from numfuse.ir.shapes import at_most, static_size
 from numfuse.loops.ir.expressions import Expression, Position, Rewriter, axes_in, loads_in
-from numfuse.loops.ir.program import Assign, Block, Kernel, Nest, Repeat, blocks_of
+from numfuse.loops.ir.program import Assign, Kernel, Nest, Program, Repeat, Step
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.straight_line import Unsuitable, require
+from numfuse.loops.passes.rewriting import (
+    Unsuitable,
+    attempt,
+    require,
+    rewrite_blocks,
+)
 
 _MOST_PASSES = 128  # Each may read another stream of memory.
 _MOST_COST = 16  # A long chain of costly steps would leave the processor waiting.
 _SMALL_ARRAY = 1024
+_MOVES = "its iterations touch different elements of what it writes"
 
 
-def interchange(block: Block) -> None:
-    for position, step in enumerate(block.steps):
-        for inner in blocks_of(step):
-            interchange(inner)
-        if isinstance(step, Repeat):
-            with contextlib.suppress(Unsuitable):
-                block.steps[position] = Kernel((_as_serial_axis(step),), origin=step.origin)
+def interchange(program: Program) -> Program:
+    def rule(step: Step) -> list[Step] | None:
+        return attempt("interchange", step, _as_serial_axis) if isinstance(step, Repeat) else None
+
+    return rewrite_blocks(program, lambda steps: [new for at in steps for new in rule(at) or [at]])
 
 
-def _as_serial_axis(loop: Repeat) -> Nest:
-    require(loop.runs_through and not loop.carried)
+def _as_serial_axis(loop: Repeat) -> list[Step]:
+    require(loop.runs_through and not loop.carried, "it may end early, or carries scalars")
     match loop.body.steps:
         case [*before, Kernel((nest,), scratch=())] if not nest.reduced:
             axis = len(nest.sizes) - len(nest.serial)
         case _:
-            raise Unsuitable
-    require(all(inner >= axis for inner in nest.serial))
-    require(not at_most(dims.product(nest.sizes[:axis]), _SMALL_ARRAY))
-    require(0 < (static_size((loop.count, *nest.sizes[axis:])) or 0) <= _MOST_PASSES)
+            raise Unsuitable("its body is not one plain kernel")
+    require(all(inner >= axis for inner in nest.serial), "a serial axis is not innermost")
+    require(not at_most(dims.product(nest.sizes[:axis]), _SMALL_ARRAY), "the array is small")
+    passes = static_size((loop.count, *nest.sizes[axis:])) or 0
+    require(0 < passes <= _MOST_PASSES, "it may be long")
 
     varying = defined_in(loop)
     written = {store.place.slot: store.place for store in nest.stores}
-    require(not any(store.is_alarm for store in nest.stores))
-    require(varying.isdisjoint(values_in(nest.sizes)))
-    require(all(varying.isdisjoint(values_in(place.shape)) for place in nest.places))
+    require(not any(store.is_alarm for store in nest.stores), "it has checks")
+    for shape in (nest.sizes, *(place.shape for place in nest.places)):
+        require(varying.isdisjoint(values_in(shape)), "a size changes between iterations")
     # Every pass touches the same element, and no other, of each array that it writes.
-    require(all(written.get(place.slot, place) == place for place in nest.places))
+    require(all(written.get(place.slot, place) == place for place in nest.places), _MOVES)
     for place in written.values():
-        require(not place.indirections and axes_in(place.offset) == set(range(axis)))
-        require(varying.isdisjoint(values_in([place.offset])))
+        require(not place.indirections and axes_in(place.offset) == set(range(axis)), _MOVES)
+        require(varying.isdisjoint(values_in([place.offset])), _MOVES)
 
     scalars: dict[Symbol, Expression] = {loop.index: Position(dims.axis(axis))}
     for step in before:
         if not isinstance(step, Assign):
-            raise Unsuitable
-        require(not any(place.slot in written for place in loads_in([step.expression])))
+            raise Unsuitable("its body is not one plain kernel")
+        require(not any(place.slot in written for place in loads_in([step.expression])), _MOVES)
         scalars[step.value] = Rewriter(scalars=scalars).expression(step.expression)
     axes = [dims.axis(at + (at >= axis)) for at in range(len(nest.sizes))]
     sizes = (*nest.sizes[:axis], loop.count, *nest.sizes[axis:])
     stores = nest.rewritten(Rewriter(axes, scalars=scalars)).stores
     nest = Nest(sizes, stores, serial=frozenset(range(axis, len(sizes))))
-    require(nest.cost <= _MOST_COST)
-    return nest
+    require(nest.cost <= _MOST_COST, "its body is costly")
+    return [Kernel((nest,), origin=loop.origin)]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import (
     Allocate,
     Block,
-    Delivery,
     Kernel,
+    Memory,
     Program,
     Repeat,
     Swap,
@@ -25,24 +25,6 @@ from numfuse.loops.ir.program import (
 from numfuse.loops.passes.buffers import Lifetime, overlay, pack, share
 
 _SMALLEST_HOST = 1 << 16  # In bytes. Smaller results may not be aligned.
-
-
-@dataclass(frozen=True)
-class Memory:
-    slots: list[Slot]  # All but the scratch of kernels.
-    offsets: dict[Slot, int]  # Where in the arena a slot starts. Single elements need none.
-    arena_bytes: int
-    overlays: dict[Slot, tuple[Slot, int]]  # Where in a result, before that is first written.
-    blocks: dict[Slot, int]  # Which growing block a slot of run-time size uses.
-    block_count: int
-    # Slots that can trade pointers form a family, named by one of them. Others are not listed.
-    families: dict[Slot, Slot]
-
-    def may_be_displaced(self, delivery: Delivery) -> bool:
-        """Whether the array can end up in the home of another, which is about to be written."""
-        family = self.families.get(delivery.slot)
-        members = [slot for slot, own in self.families.items() if own is family]
-        return any(slot.home not in (None, delivery.home) for slot in (delivery.slot, *members))
 
 
 class _Partition:
@@ -121,10 +103,6 @@ class Timeline:
         return {slot: spans[self.families.find(slot)] for slot in self.first}
 
 
-def _bytes(slot: Slot) -> int:
-    return (slot.size or 0) * slot.dtype.itemsize
-
-
 def _overlays(
     program: Program, timeline: Timeline, static: list[Slot]
 ) -> dict[Slot, tuple[Slot, int]]:
@@ -135,15 +113,15 @@ def _overlays(
         for item in program.deliveries
         if item.slot.home == item.home >= program.argument_count
         and item.slot not in swapped
-        and _bytes(item.slot) >= _SMALLEST_HOST
+        and item.slot.nbytes >= _SMALLEST_HOST
     ]
     guests = [slot for slot in static if slot not in swapped]
     spans = [Lifetime(first[slot], timeline.last[slot]) for slot in guests]
-    places = overlay(spans, list(map(_bytes, guests)), [(first[at], _bytes(at)) for at in hosts])
+    places = overlay(spans, [at.nbytes for at in guests], [(first[at], at.nbytes) for at in hosts])
     return {guests[guest]: (hosts[host], offset) for guest, (host, offset) in places.items()}
 
 
-def plan_memory(program: Program) -> Memory:
+def plan_memory(program: Program) -> Program:
     timeline = Timeline(program)
     lifetimes, families = timeline.lifetimes(), timeline.families
     owned = [slot for slot in lifetimes if slot.writable and slot not in timeline.allocated]
@@ -151,14 +129,14 @@ def plan_memory(program: Program) -> Memory:
     static = [slot for slot in static if slot.size != 1 or slot in families.parents]
     overlays = _overlays(program, timeline, static)
     static = [slot for slot in static if slot not in overlays]
-    offsets, arena_bytes = pack([lifetimes[slot] for slot in static], list(map(_bytes, static)))
+    offsets, arena_bytes = pack([lifetimes[slot] for slot in static], [at.nbytes for at in static])
     # A block that has held one of the caller's arrays is never passed on.
     homes = {families.find(slot) for slot in owned if slot.home is not None}
     growing = [slot for slot in owned if slot.size is None]
     forever = Lifetime(-1, next(timeline.clock))
     spans = [forever if families.find(slot) in homes else lifetimes[slot] for slot in growing]
     blocks, block_count = share(spans)
-    return Memory(
+    memory = Memory(
         list(lifetimes),
         dict(zip(static, offsets, strict=True)),
         arena_bytes,
@@ -167,13 +145,14 @@ def plan_memory(program: Program) -> Memory:
         block_count,
         {slot: families.find(slot) for slot in families.parents},
     )
+    return replace(program, memory=memory)
 
 
-def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
+def alias_classes(program: Program) -> dict[Slot, int]:
     """Numbers the slots of scalar code, so that those with different numbers never share memory."""
     steps = filter(is_scalar_code, walk(program.body))
     slots = list(dict.fromkeys(slot for step in steps for slot in slots_of(step)))
-    groups = _Partition()
+    memory, groups = program.memory, _Partition()
     for slot, family in memory.families.items():
         groups.join(slot, family)
     for slot, (host, _) in memory.overlays.items():
@@ -188,6 +167,6 @@ def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
     for slot in sorted(in_arena, key=memory.offsets.__getitem__):
         if previous and memory.offsets[slot] < end:
             groups.join(slot, previous)
-        end, previous = max(end, memory.offsets[slot] + _bytes(slot)), slot
+        end, previous = max(end, memory.offsets[slot] + slot.nbytes), slot
     numbers: dict[Slot, int] = {}
     return {slot: numbers.setdefault(groups.find(slot), len(numbers)) for slot in slots}

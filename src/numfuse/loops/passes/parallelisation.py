@@ -6,7 +6,6 @@ serial axis, so every element still sees the same operations in the same order.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 from collections import Counter
@@ -40,7 +39,6 @@ from numfuse.loops.ir.program import (
     Repeat,
     Step,
     Store,
-    blocks_of,
     is_scalar_code,
     nests_of,
     private_slots,
@@ -49,7 +47,12 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.alarms import with_checks
 from numfuse.loops.passes.dependence import is_independent
-from numfuse.loops.passes.straight_line import StraightLine, Unsuitable, require
+from numfuse.loops.passes.rewriting import (
+    attempt,
+    require,
+    rewrite_steps,
+)
+from numfuse.loops.passes.straight_line import StraightLine
 from numfuse.ops.elementwise import Elementwise
 
 _FEW_ITERATIONS = 7  # These run faster as scalars, which can stay in registers.
@@ -58,27 +61,22 @@ _LARGEST_SCRATCH = 1 << 16  # Elements, for one iteration.
 # Ctrl-C waits for a kernel, so longer loops stay loops, around kernels.
 _MOST_WORK = 1 << 32
 _MOST_UNKNOWN_SIZES = 2
+_DEPENDENT = "its iterations may depend on each other"
+_RAGGED = "a size changes between iterations"
 
 
-def parallelise(program: Program) -> None:
-    _parallelise_block(program.body, program_users(program))
+def parallelise(program: Program) -> Program:
+    users = program_users(program)
 
+    def as_kernel(loop: Repeat) -> list[Step]:
+        require(not loop.carried, "it carries scalars from one iteration to the next")
+        require(not at_most(loop.count, _FEW_ITERATIONS), "it is short")
+        return _unless_short(loop, _Paralleliser(loop, users).steps())
 
-def _parallelise_block(block: Block, users: Counter[Slot]) -> None:
-    steps: list[Step] = []
-    for step in block.steps:
-        if (
-            isinstance(step, Repeat)
-            and not step.carried
-            and not at_most(step.count, _FEW_ITERATIONS)
-        ):
-            with contextlib.suppress(Unsuitable):
-                steps += _unless_short(step, _Paralleliser(step, users).steps())
-                continue
-        for inner in blocks_of(step):
-            _parallelise_block(inner, users)
-        steps.append(step)
-    block.steps = steps
+    def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
+        return attempt("parallelisation", step, as_kernel) if isinstance(step, Repeat) else None
+
+    return rewrite_steps(program, rule)
 
 
 def _unless_short(loop: Repeat, parallel: list[Step]) -> list[Step]:
@@ -126,16 +124,17 @@ class _Paralleliser(StraightLine):
     def _kernel(self) -> Kernel:
         self._repeat(self._loop)
         nests = self._nests
-        require(0 < len(nests) <= _MOST_NESTS and 0 not in self._serial)
+        require(0 not in self._serial, _DEPENDENT)
+        require(0 < len(nests) <= _MOST_NESTS, "it makes no nest, or too many")
         places = [place for nest in nests for place in nest.places if place.slot in self._scratch]
         depth = int(len(nests) > 1 or bool(places))
         for nest in nests:
             known = [size for size in nest.sizes if isinstance(size, int)]
-            require(math.prod(known) * nest.cost <= _MOST_WORK)
-            require(len(nest.sizes) - len(known) <= _MOST_UNKNOWN_SIZES)
+            require(math.prod(known) * nest.cost <= _MOST_WORK, "Ctrl-C would wait too long")
+            require(len(nest.sizes) - len(known) <= _MOST_UNKNOWN_SIZES, "Ctrl-C might wait")
         for place in places:
             known = [size for size in place.shape[1:] if isinstance(size, int)]
-            require(math.prod(known) <= _LARGEST_SCRATCH)
+            require(math.prod(known) <= _LARGEST_SCRATCH, "its temporaries are large")
         scratch = tuple(dict.fromkeys(place.slot for place in places))
         return Kernel(tuple(nests), depth, scratch, self._loop.origin)
 
@@ -144,7 +143,7 @@ class _Paralleliser(StraightLine):
         return Rewriter(shifted, self._widen, self._forward, self._scalars)
 
     def _widen(self, place: Place) -> Place:
-        require(self._scalars.keys().isdisjoint(values_in(place.shape)))
+        require(self._scalars.keys().isdisjoint(values_in(place.shape)), _RAGGED)
         if row := self._widened.get(place.slot):
             return Place(row.slot, row.shape + place.shape, row.index + place.index)
         return place
@@ -172,7 +171,7 @@ class _Paralleliser(StraightLine):
         """Sizes, which must be the same in every iteration."""
         found = tuple(map(self._rewriter().dim, sizes))
         inner = (symbol for size in found for symbol in dims.symbols(size))
-        require(all(isinstance(symbol, Value) for symbol in inner))
+        require(all(isinstance(symbol, Value) for symbol in inner), _RAGGED)
         return found
 
     def _step(self, step: Step) -> None:
@@ -186,7 +185,7 @@ class _Paralleliser(StraightLine):
                 pass  # Its guards follow.
             case Callback(unless=Expression() as holds):
                 holds, alarm = self._rewriter().expression(holds), Place(Slot(BOOL, 1), (), ())
-                require(_is_about_floats(holds))
+                require(_is_about_floats(holds), "an index may rely on one of its checks")
                 self._alarms[alarm], self._pending[alarm] = step, negated(holds)
             case _:
                 super()._step(step)
@@ -200,7 +199,7 @@ class _Paralleliser(StraightLine):
         return Nest(self._sizes + self._fixed(nest.sizes), stores, reduced, serial)
 
     def _repeat(self, loop: Repeat) -> None:
-        require(loop.runs_through)
+        require(loop.runs_through, "it, or a loop in it, may end early")
         (count,) = self._fixed((dims.maximum(loop.count, 0),))
         state = list(map(self._rewriter().expression, loop.initial[1:]))
         if isinstance(count, int) and count <= LONGEST_UNROLLED:
@@ -236,7 +235,7 @@ class _Paralleliser(StraightLine):
         self._carried = list(map(Load, places))
         self._scalars.update(zip(loop.carried, self._carried, strict=True))
         for slot in private_slots(loop, self._users):
-            require(slot.size is not None)
+            require(slot.size is not None, "it has a temporary of run-time size")
             row = dataclasses.replace(self._new_scratch(slot.dtype), index=self._indexes)
             self._widened[slot] = row
             self._changing.add(row.slot)
@@ -257,8 +256,7 @@ class _Paralleliser(StraightLine):
                 unread.difference_update(place.slot for place in nest.loads)
             stores = [store for store in nest.stores if store.place.slot not in unread]
             if stores:
-                reduced = nest.reduced if any(store.combine for store in stores) else frozenset()
-                kept.append(Nest(nest.sizes, tuple(stores), reduced, nest.serial))
+                kept.append(nest.keeping(stores))
                 unread.difference_update(place.slot for place in kept[-1].loads)
         return kept[::-1]
 
@@ -267,12 +265,12 @@ class _Paralleliser(StraightLine):
         axis, alarms = len(self._sizes), {place.slot for place in self._alarms}
         if is_independent(nests, axis, axis, self._own_scratch() | alarms):
             return nests
-        require(len(nests) == 1 and not nests[0].reduced)
+        require(len(nests) == 1 and not nests[0].reduced, _DEPENDENT)
         (nest,) = nests
         free = (inner for inner in range(axis + 1, len(nest.sizes)) if inner not in nest.serial)
-        require(all(is_independent(nests, inner, axis, alarms) for inner in free))
+        require(all(is_independent(nests, inner, axis, alarms) for inner in free), _DEPENDENT)
         # A loop that runs through no array has no bound on its length.
         is_bounded = any(stride(place.offset, axis) for place in nest.places)
-        require(is_bounded or isinstance(nest.sizes[axis], int))
+        require(is_bounded or isinstance(nest.sizes[axis], int), "Ctrl-C might wait")
         self._serial.add(axis)
         return [dataclasses.replace(nest, serial=nest.serial | {axis})]

@@ -1,12 +1,13 @@
-"""Runs the steps from one product to another on a part of their rows at a time.
+"""Runs the steps from one product to another on a tile of their rows at a time.
 
-What passes between them then needs memory for one part only, and stays in the cache. So attention
+What passes between them then needs memory for one tile only, and stays in the cache. So attention
 never holds all of its scores.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,51 +26,50 @@ from numfuse.loops.ir.program import (
     Program,
     Repeat,
     Step,
-    blocks_of,
     nests_of,
     program_users,
     slot_users,
     written_slots,
 )
+from numfuse.loops.passes.rewriting import (
+    rewrite_blocks,
+)
 
-_THREAD_BYTES = 1 << 20  # Each thread's share of a part.
+_log = logging.getLogger(__name__)
+_THREAD_BYTES = 1 << 20  # Each thread's share of a tile.
 _THREAD_ROWS = 256  # Fewer would not repay packing the right operands again.
-_FEWEST_PARTS = 3
-_LONGEST_CHAIN = 6
+_FEWEST_TILES = 3
+_MOST_STEPS = 6
 _SHORTEST_SUM = 64
 
 
-def tile_products(program: Program, threads: int) -> None:
+def tile_products(program: Program, threads: int) -> Program:
     """No element's sum changes its order, so results still do not depend on the threads."""
-    _cut_block(program.body, program_users(program), threads)
+    users = program_users(program)
+
+    def rule(steps: list[Step]) -> Iterator[Step]:
+        position = 0
+        while position < len(steps):
+            group = _fusion_group(steps[position : position + _MOST_STEPS], users)
+            loop = _Tiler(group, users).tiled(threads) if group else None
+            yield loop or steps[position]
+            position += len(group) if loop else 1
+
+    return rewrite_blocks(program, rule)
 
 
-def _cut_block(block: Block, users: Counter[Slot], threads: int) -> None:
-    steps: list[Step] = []
-    position = 0
-    while position < len(block.steps):
-        step = block.steps[position]
-        for inner in blocks_of(step):
-            _cut_block(inner, users, threads)
-        chain = _chain(block.steps[position : position + _LONGEST_CHAIN], users)
-        loop = _Chain(chain, users).cut(threads) if chain else None
-        steps.append(loop or step)
-        position += len(chain) if loop else 1
-    block.steps = steps
-
-
-def _chain(steps: Sequence[Step], users: Counter[Slot]) -> list[Kernel | Product]:
+def _fusion_group(steps: Sequence[Step], users: Counter[Slot]) -> list[Kernel | Product]:
     """From a product to the first other one after which its result is not used."""
     first = steps[0]
     if not isinstance(first, Product):
         return []
-    chain: list[Kernel | Product] = [first]
+    group: list[Kernel | Product] = [first]
     for step in steps[1:]:
         if not isinstance(step, Kernel | Product):
             break
-        chain.append(step)
-        if isinstance(step, Product) and first.result in _private(chain, users):
-            return chain
+        group.append(step)
+        if isinstance(step, Product) and first.result in _private(group, users):
+            return group
     return []
 
 
@@ -101,7 +101,7 @@ def _places(step: Kernel | Product) -> Iterator[tuple[Place, int | None]]:
         yield from ((step.left, None), (step.right, len(step.shape) - 2), (step.output, None))
 
 
-class _Chain:
+class _Tiler:
     def __init__(self, steps: Sequence[Kernel | Product], users: Counter[Slot]) -> None:
         self.steps = steps
         self.private = _private(steps, users)
@@ -113,11 +113,11 @@ class _Chain:
         ]
         self.accesses = Counter(place.slot for step in steps for place, _ in _places(step))
 
-    def cut(self, threads: int) -> Repeat | None:
-        """The loop over parts: single items of the outer axes, and a block of the next one."""
-        total = sum((slot.size or 0) * slot.dtype.itemsize for slot in self.private)
+    def tiled(self, threads: int) -> Repeat | None:
+        """The loop over tiles: single items of the outer axes, and a block of the next one."""
+        total = sum(slot.nbytes for slot in self.private)
         budget = threads * _THREAD_BYTES
-        if total < _FEWEST_PARTS * budget:
+        if total < _FEWEST_TILES * budget:
             return None
         sizes: list[int] = []
         for _, size in _row_axes(self.steps[0]):
@@ -129,6 +129,7 @@ class _Chain:
                 fitting = max(fitting, threads * _THREAD_ROWS)
             blocks = (block for block in range(fitting, fitting // 2, -1) if size % block == 0)
             if block := next(blocks, None):
+                _log.debug("tiling %d steps: %d of %s at a time", len(self.steps), block, sizes)
                 return self._loop(sizes, block)
             if fitting:
                 return None
@@ -160,11 +161,11 @@ class _Chain:
 
     def _loop(self, sizes: Sequence[int], block: int) -> Repeat:
         blocks = [*[1] * (len(sizes) - 1), block]
-        parts = {slot: _shrunk(slot, math.prod(sizes) // block) for slot in self.private}
+        tiles = {slot: _shrunk(slot, math.prod(sizes) // block) for slot in self.private}
         counters = [Value(INDEX_SCALAR, Region()) for _ in sizes]
         starts = [counter.dim * length for counter, length in zip(counters, blocks, strict=True)]
-        steps: list[Step] = [_Part(step, starts, blocks, parts).step() for step in self.steps]
-        kept = tuple(slot for slot in self.written if slot not in parts)
+        steps: list[Step] = [_Tile(step, starts, blocks, tiles).step() for step in self.steps]
+        kept = tuple(slot for slot in self.written if slot not in tiles)
         for counter, size, length in reversed(list(zip(counters, sizes, blocks, strict=True))):
             proceed = Literal(True, BOOL)
             body = Block(steps, [proceed])
@@ -173,26 +174,26 @@ class _Chain:
         return loop
 
 
-def _shrunk(slot: Slot, parts: int) -> Slot:
+def _shrunk(slot: Slot, tiles: int) -> Slot:
     assert slot.size is not None
-    return Slot(slot.dtype, slot.size // parts)
+    return Slot(slot.dtype, slot.size // tiles)
 
 
-class _Part:
-    """One step, on the part of its leading axes that has these starts and lengths."""
+class _Tile:
+    """One step, on the tile of its leading axes that has these starts and lengths."""
 
     def __init__(
         self,
         whole: Kernel | Product,
         starts: Sequence[Dim],
         lengths: Sequence[int],
-        parts: dict[Slot, Slot],
+        tiles: dict[Slot, Slot],
     ) -> None:
         axes = [axis for axis, _ in _row_axes(whole)]
         self.whole = whole
         self.starts = dict(zip(axes, starts, strict=False))
         self.lengths = dict(zip(axes, lengths, strict=False))
-        self.parts = parts
+        self.tiles = tiles
         self.scratch = whole.scratch if isinstance(whole, Kernel) else ()
 
     def step(self) -> Step:
@@ -219,9 +220,9 @@ class _Part:
         back = tuple(dims.axis(axis) - start for axis, start in enumerate(starts))
 
         def move(place: Place) -> Place:
-            """What holds only one part is indexed from the start of that part."""
-            if place.slot in self.parts:
-                return Place.flat(self.parts[place.slot], dims.fill(place.offset, "i", back))
+            """What holds only one tile is indexed from the start of that tile."""
+            if place.slot in self.tiles:
+                return Place.flat(self.tiles[place.slot], dims.fill(place.offset, "i", back))
             if place.slot in self.scratch:
                 index = tuple(dims.fill(entry, "i", back) for entry in place.index)
                 return Place(place.slot, place.shape, index)

@@ -7,9 +7,9 @@ additions and choices that follow it are made on both of its operands, while tho
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,32 +35,30 @@ from numfuse.loops.ir.program import (
     Branch,
     Kernel,
     Nest,
+    Program,
     Repeat,
     Step,
     Store,
-    blocks_of,
 )
 from numfuse.loops.passes.distribution import distribute
-from numfuse.loops.passes.straight_line import StraightLine, Unsuitable, require
+from numfuse.loops.passes.rewriting import (
+    attempt,
+    require,
+    rewrite_steps,
+)
+from numfuse.loops.passes.straight_line import StraightLine
 from numfuse.ops.elementwise import Elementwise, Select
 
 _LARGEST_BODY = 32  # In additions. Both sides of its branches count.
 
 
-def shorten_recurrences(block: Block, is_inner: bool = False) -> None:
-    steps: list[Step] = []
-    for step in block.steps:
+def shorten_recurrences(program: Program) -> Program:
+    def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
         if isinstance(step, Repeat) and step.runs_through and not step.carried:
-            with contextlib.suppress(Unsuitable):
-                limits, nest = _Recurrence(step).shortened()
-                ahead, nest = distribute(step, nest, is_inner)
-                step.body.steps = [Kernel((nest,))]
-                steps += [*limits, *ahead, step]
-                continue
-        for inner in blocks_of(step):
-            shorten_recurrences(inner, is_inner or isinstance(step, Repeat))
-        steps.append(step)
-    block.steps = steps
+            return attempt("shortening", step, lambda loop: _Recurrence(loop).steps(is_in_loop))
+        return None
+
+    return rewrite_steps(program, rule)
 
 
 def _extreme(node: Expression) -> tuple[str, Sequence[Expression]] | None:
@@ -139,13 +137,15 @@ class _Recurrence(StraightLine):
         return Scalar(value)
 
     def _branch(self, branch: Branch) -> None:
-        require(loads_in([self._rewriter().expression(branch.condition)]))
+        require(
+            loads_in([self._rewriter().expression(branch.condition)]), "a branch is predictable"
+        )
         super()._branch(branch)
 
-    def shortened(self) -> tuple[list[Assign], Nest]:
+    def steps(self, is_inner: bool) -> list[Step]:
         self._block(self._loop.body)
         nodes = ordered(self._pending.values())
-        require(sum(map(cost, nodes)) <= _LARGEST_BODY)
+        require(sum(map(cost, nodes)) <= _LARGEST_BODY, "its body is costly")
         late: set[Expression] = set()  # What has to wait for the iteration before.
         copies: dict[Expression, Expression] = {}
         races: dict[Expression, _Race] = {}
@@ -161,8 +161,7 @@ class _Recurrence(StraightLine):
                     races[node] = _Race(extreme[0], newest, bound, newest, bound)
             elif isinstance(node, Apply):
                 copy = Apply(node.op, [copies[item] for item in node.operands], node.dtype)
-                copy.made_by(node.origin)
-                copies[node] = copy
+                copies[node] = copy.made_by(node.origin)
                 match [(at, item) for at, item in enumerate(node.operands) if item in late]:
                     case [(at, item)] if item in races:
                         if race := races[item].through(copy, at, self._limit):
@@ -170,12 +169,14 @@ class _Recurrence(StraightLine):
                             copies[node] = race.expression() if node.op == Select() else copy
             else:
                 copies[node] = node
-        require(late)
+        require(late, "no iteration reads what the last one stored")
         stores = tuple(
             Store(place, copies[value], origin=self._origins.get(place))
             for place, value in self._pending.items()
         )
-        return self._limits, Nest((), stores)
+        ahead, nest = distribute(self._loop, Nest((), stores), is_inner)
+        body = Block([Kernel((nest,))], self._loop.body.scalars)
+        return [*self._limits, *ahead, replace(self._loop, body=body)]
 
     def _was_just_stored(self, node: Expression) -> bool:
         return isinstance(node, Load) and any(

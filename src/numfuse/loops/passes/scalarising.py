@@ -12,24 +12,24 @@ from typing import Any
 
 from numfuse.ir.shapes import LONGEST_UNROLLED, static_size
 from numfuse.loops.ir.expressions import Expression, Literal, Place, Rewriter, combined
-from numfuse.loops.ir.program import Block, Kernel, Nest, Repeat, Step, Store, blocks_of
+from numfuse.loops.ir.program import Kernel, Nest, Program, Step, Store
+from numfuse.loops.passes.rewriting import (
+    rewrite_steps,
+)
 from numfuse.ops.reductions import identity
 
 _MOST_POINTS = 9
 _MOST_WORK = 128
 
 
-def scalarise(block: Block, is_in_loop: bool = False) -> None:
-    steps: list[Step] = []
-    for step in block.steps:
-        for inner in blocks_of(step):
-            scalarise(inner, is_in_loop or isinstance(step, Repeat))
+def scalarise(program: Program) -> Program:
+    def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
         if is_in_loop and isinstance(step, Kernel) and all(map(_is_tiny, step.nests)):
             if all(slot.size is not None for slot in step.scratch):
-                steps += (Kernel((_written_out(nest),)) for nest in step.nests)
-                continue
-        steps.append(step)
-    block.steps = steps
+                return [Kernel((_written_out(nest),)) for nest in step.nests]
+        return None
+
+    return rewrite_steps(program, rule)
 
 
 def _is_tiny(nest: Nest) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numfuse.ir.dims import Symbol
-from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter, loads_in
+from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter
 from numfuse.loops.ir.kept import choose
 from numfuse.loops.ir.program import (
     Assign,
@@ -13,22 +13,18 @@ from numfuse.loops.ir.program import (
     Kernel,
     Origin,
     Step,
+    defined_by,
     is_scalar_code,
-    nests_of,
+    places_of,
     walk,
 )
 from numfuse.loops.passes.dependence import are_distinct, is_inside
+from numfuse.loops.passes.rewriting import (
+    Unsuitable,
+    require,
+)
 
 _MOST_STEPS = 300
-
-
-class Unsuitable(Exception):
-    """The steps cannot be rewritten, and stay as they are."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unsuitable
 
 
 class StraightLine:
@@ -46,7 +42,7 @@ class StraightLine:
     def _forward(self, place: Place) -> Expression | None:
         """What is to be stored here. No other pending store may be to the same element."""
         others = (other for other in self._pending if other.slot is place.slot and other != place)
-        require(all(are_distinct(other, place) for other in others))
+        require(all(are_distinct(other, place) for other in others), "two accesses may meet")
         return self._pending.get(place)
 
     def _store(self, place: Place, value: Expression) -> None:
@@ -56,7 +52,7 @@ class StraightLine:
     def _block(self, block: Block) -> list[Expression]:
         for step in block.steps:
             self._steps += 1
-            require(self._steps <= _MOST_STEPS)
+            require(self._steps <= _MOST_STEPS, "its body is too long")
             self._step(step)
         return list(map(self._rewriter().expression, block.scalars))
 
@@ -71,14 +67,14 @@ class StraightLine:
             case Branch():
                 self._branch(step)
             case _:
-                raise Unsuitable
+                raise Unsuitable("its body is not just scalar code")
 
     def _branch(self, branch: Branch) -> None:
         """Do the work of both sides, and choose between the results."""
         condition, before = self._rewriter().expression(branch.condition), self._pending
         outcomes, written = [], []
         for side in branch.sides:
-            require(_can_speculate(side))
+            require(_can_speculate(side), "a side of a branch cannot run unless it is taken")
             self._pending = dict(before)
             outcomes.append(self._block(side))
             written.append(self._pending)
@@ -97,9 +93,5 @@ def _can_speculate(side: Block) -> bool:
     steps = list(walk(side))
     if not all(is_scalar_code(step) or isinstance(step, Branch | Callback) for step in steps):
         return False
-    assigns = [step for step in steps if isinstance(step, Assign)]
-    defined: set[Symbol] = {step.value for step in assigns}
-    defined.update(value for step in steps if isinstance(step, Branch) for value in step.results)
-    places = loads_in(step.expression for step in assigns)
-    places += [place for step in steps for nest in nests_of(step) for place in nest.places]
-    return all(is_inside(place, defined) for place in places)
+    defined = {value for step in steps for value in defined_by(step)}
+    return all(is_inside(place, defined) for step in steps for place in places_of(step))

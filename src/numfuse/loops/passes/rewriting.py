@@ -1,0 +1,73 @@
+"""The traversals that loop passes share, so that a pass holds only its rule.
+
+This pass drops every loop that never runs:
+
+    def drop_empty_loops(program):
+        def rule(step, is_in_loop):
+            return [] if isinstance(step, Repeat) and step.count == 0 else None
+
+        return rewrite_steps(program, rule)
+
+Both traversals enter branches and loops, and leave alone the blocks that only a failing call runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from numfuse.loops.ir.program import Block, Branch, Program, Repeat, Step
+
+_log = logging.getLogger(__name__)
+
+
+def rewrite_blocks(program: Program, rule: Callable[[list[Step]], Iterable[Step]]) -> Program:
+    """Replace the steps of each block, innermost first."""
+
+    def visit(block: Block) -> Block:
+        return Block(list(rule([_with_blocks(step, visit) for step in block.steps])), block.scalars)
+
+    return replace(program, body=visit(program.body))
+
+
+def rewrite_steps(program: Program, rule: Callable[[Step, bool], list[Step] | None]) -> Program:
+    """Replace single steps, outermost first. Where `rule` gives None, go on inside the step."""
+
+    def visit(block: Block, is_in_loop: bool = False) -> Block:
+        steps: list[Step] = []
+        for step in block.steps:
+            inside = functools.partial(visit, is_in_loop=is_in_loop or isinstance(step, Repeat))
+            new = rule(step, is_in_loop)
+            steps += [_with_blocks(step, inside)] if new is None else new
+        return Block(steps, block.scalars)
+
+    return replace(program, body=visit(program.body))
+
+
+def _with_blocks(step: Step, visit: Callable[[Block], Block]) -> Step:
+    if isinstance(step, Branch):
+        return replace(step, sides=(visit(step.sides[0]), visit(step.sides[1])))
+    return replace(step, body=visit(step.body)) if isinstance(step, Repeat) else step
+
+
+class Unsuitable(Exception):
+    """A loop cannot be rewritten, and stays as it is. The message says why."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Unsuitable(otherwise)
+
+
+def attempt(name: str, loop: Repeat, rewrite: Callable[[Repeat], list[Step]]) -> list[Step] | None:
+    """The steps that replace a loop, or None if it is unsuitable. Either way, that is logged."""
+    where = loop.origin and loop.origin.location
+    try:
+        steps = rewrite(loop)
+    except Unsuitable as reason:
+        _log.debug("no %s of the loop at %s: %s", name, where, reason)
+        return None
+    _log.debug("%s of the loop at %s", name, where)
+    return steps
