@@ -56,7 +56,7 @@ def python_calls(fast, *args, **kwargs):
 
 def native(function, *args, **options):
     fast = nf.jit(function, **options)
-    assert "_walk" not in python_calls(fast, *args)
+    assert "_flatten" not in python_calls(fast, *args)
     return fast
 
 
@@ -149,7 +149,7 @@ def test_every_change_of_state_is_seen(monkeypatch):
     ]
     fast = nf.jit(function)
     for change in changes:
-        assert "_walk" not in python_calls(fast, X)
+        assert "_flatten" not in python_calls(fast, X)
         before = function(X)
         change()
         assert not np.array_equal(before, function(X))
@@ -228,7 +228,7 @@ def test_disabling_nesting_and_methods():
         assert_same(fast(X), X)
     assert_same(nf.jit(lambda: fast(np.arange(6.0)), strict=True)(), X + 1)
     assert fast.cache_info() == (1, 5)
-    assert "_walk" not in python_calls(layer.apply, X)
+    assert "_flatten" not in python_calls(layer.apply, X)
     assert_same(Layer(X + 2, 1.0).apply(X), X * (X + 2) + 1)
 
 
@@ -251,7 +251,7 @@ def test_an_error_names_the_users_line_and_leaks_nothing():
                 fast(x, 6)
         gc.collect()
         clear_caches()  # They hold on to names.
-        counted = (x, x.dtype, function, vars(function), fast, fast._tables, IndexError)
+        counted = (x, x.dtype, function, vars(function), fast, fast._guard_programs, IndexError)
         return [sys.getrefcount(item) for item in counted], tracemalloc.get_traced_memory()[0]
 
     exercise()
@@ -272,7 +272,7 @@ def test_a_table_keeps_neither_its_arguments_nor_its_function_alive():
     assert [reference() for reference in references] == [None] * 3
 
 
-def test_threads_share_a_function_with_more_signatures_than_tables():
+def test_threads_share_a_function_with_more_signatures_than_guard_programs():
     fast = nf.jit(lambda x: np.cumsum(x * 2)[::-1].sum())
 
     def work(size):

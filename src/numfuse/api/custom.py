@@ -13,7 +13,7 @@ from numfuse.api.leaves import Numbers, describe, function_name, matching, settl
 from numfuse.dispatch.options import positional_names
 from numfuse.frontend.containers import trees
 from numfuse.frontend.containers.substitutes import Substitutes, like
-from numfuse.frontend.control.subgraphs import Enclosure
+from numfuse.frontend.control.subgraphs import Subgraph
 from numfuse.frontend.trace import active, current, refuse
 from numfuse.frontend.values.structures import Transparent
 from numfuse.frontend.values.tracers import TracedArray
@@ -31,14 +31,14 @@ class _Part:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self.enclosure = Enclosure()
-        self._substitutes = Substitutes(self.enclosure)
+        self.subgraph = Subgraph()
+        self._substitutes = Substitutes(self.subgraph)
         self._arrays: list[tuple[TracedArray, Value]] = []
         self.cloner = Cloner()
 
     def parameter(self, value: Value) -> Value:
         """A parameter like `value`, whose sizes may be earlier parameters."""
-        made = self.enclosure.parameter(value, self.cloner.type(value.type))
+        made = self.subgraph.parameter(value, self.cloner.type(value.type))
         self.cloner.keep_bounds(value, made)
         return made
 
@@ -57,12 +57,12 @@ class _Part:
 
     def capture(self, body: Callable[[], Sequence[Value]]) -> Region:
         what = f"{function_name(self._function)}, which has or is a custom derivative,"
-        self.enclosure.capture(lambda: (body(), None))
-        self.enclosure.require_no_changes(what)
+        self.subgraph.capture(lambda: (body(), None))
+        self.subgraph.require_no_changes(what)
         is_written = any(array.cell.value is not value for array, value in self._arrays)
         if is_written or any(self._substitutes.changed_containers()):
             raise refuse(f"{what} changes an argument", "change a copy of it")
-        return self.enclosure.region
+        return self.subgraph.region
 
     def pair(self, result: Any, what: str) -> Iterator[Any]:
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -71,7 +71,7 @@ class _Part:
         return iter(result)
 
 
-class _Call:
+class _CustomCall:
     """One use of a function with a custom derivative."""
 
     def __init__(self, function: Any, args: Sequence[Any], fixed: frozenset[int]) -> None:
@@ -86,7 +86,7 @@ class _Call:
             return self.outputs.contents
 
         self.body = part.capture(body)
-        self.outputs.require_no_objects(function_name(function), part.enclosure)
+        self.outputs.require_no_objects(function_name(function), part.subgraph)
 
     def in_place(self, free: Sequence[Any]) -> list[Any]:
         given = dict(zip(self.free, free, strict=True))
@@ -165,10 +165,12 @@ class _Custom(Transparent):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def _regions(self, call: _Call) -> list[Region]:
+    def _regions(self, call: _CustomCall) -> list[Region]:
         raise NotImplementedError
 
-    def _emit(self, call: _Call, rules: Callable[[], Any], closure: list[Value]) -> Sequence[Value]:
+    def _emit(
+        self, call: _CustomCall, rules: Callable[[], Any], closure: list[Value]
+    ) -> Sequence[Value]:
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -178,7 +180,9 @@ class _Custom(Transparent):
         if count is None:
             return trace.call(self._function, *args, **kwargs)
         with at_order(0):  # Nothing differentiates the function itself.
-            call = _Call(self._function, _positional(self._function, args, kwargs), self._fixed)
+            call = _CustomCall(
+                self._function, _positional(self._function, args, kwargs), self._fixed
+            )
 
         @functools.cache
         def rules() -> list[Region]:
@@ -226,11 +230,13 @@ class custom_jvp(_Custom):
             raise TypeError("`defjvps` cannot be used with `nondiff_argnums`")
         self._rules = (functools.partial(_summed_jvps, jvps), ...)
 
-    def _regions(self, call: _Call) -> list[Region]:
+    def _regions(self, call: _CustomCall) -> list[Region]:
         rule, *takes_self = self._rules
         return call.jvp_rule(functools.partial(rule, self) if takes_self else rule)
 
-    def _emit(self, call: _Call, rules: Callable[[], Any], closure: list[Value]) -> Sequence[Value]:
+    def _emit(
+        self, call: _CustomCall, rules: Callable[[], Any], closure: list[Value]
+    ) -> Sequence[Value]:
         return calls.custom_jvp(call.body, call.inputs.contents, lambda: rules()[0], closure)
 
 
@@ -259,8 +265,10 @@ class custom_vjp(_Custom):
         """
         self._rules = (fwd, bwd)
 
-    def _regions(self, call: _Call) -> list[Region]:
+    def _regions(self, call: _CustomCall) -> list[Region]:
         return call.vjp_rules(*self._rules)
 
-    def _emit(self, call: _Call, rules: Callable[[], Any], closure: list[Value]) -> Sequence[Value]:
+    def _emit(
+        self, call: _CustomCall, rules: Callable[[], Any], closure: list[Value]
+    ) -> Sequence[Value]:
         return calls.custom_vjp(call.body, call.inputs.contents, rules, closure)

@@ -19,7 +19,7 @@ from numfuse.api.leaves import (
 from numfuse.errors import CaptureError
 from numfuse.frontend.containers import trees
 from numfuse.frontend.containers.substitutes import Substitutes, like
-from numfuse.frontend.control.subgraphs import Enclosure
+from numfuse.frontend.control.subgraphs import Subgraph
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import traced
 from numfuse.frontend.values.tracers import Opaque, Traced
@@ -62,14 +62,14 @@ class Differentiated:
         self.inputs = {at: self._inputs(args[at], at, allow_int) for at in self.argnums}
         self.items = [item for numbers in self.inputs.values() for item in numbers.items]
         self.primals = [value for numbers in self.inputs.values() for value in numbers.contents]
-        self.enclosure = Enclosure()
-        self.region = self.enclosure.region
-        self._substitutes = Substitutes(self.enclosure)
+        self.subgraph = Subgraph()
+        self.region = self.subgraph.region
+        self._substitutes = Substitutes(self.subgraph)
         with at_order((order.get() or 0) + 1):
-            self.enclosure.capture(lambda: self._call(args, kwargs, has_aux))
+            self.subgraph.capture(lambda: self._call(args, kwargs, has_aux))
         self._substitutes.verify()
-        self.operands = self.enclosure.operands
-        self.count = len(self.enclosure.outputs)
+        self.operands = self.subgraph.operands
+        self.count = len(self.subgraph.outputs)
 
     def _position(self, number: int, count: int) -> int:
         if not -count <= number < count:
@@ -100,7 +100,7 @@ class Differentiated:
     def _call(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], has_aux: bool
     ) -> tuple[list[Value], Any]:
-        parameters = iter([self.enclosure.parameter(value) for value in self.primals])
+        parameters = iter([self.subgraph.parameter(value) for value in self.primals])
         given = list(args)
         for at, numbers in self.inputs.items():
             leaves = [self._substitutes.leaf(item, next(parameters)) for item in numbers.items]
@@ -126,18 +126,18 @@ class Differentiated:
         if objects:
             so_far = Region(self.region.parameters, self.region.nodes, objects)
             with building(Region()):
-                forward.jvp(so_far, self.enclosure.operands, self.padded(self.primals))
+                forward.jvp(so_far, self.subgraph.operands, self.padded(self.primals))
 
     def padded(self, tangents: Sequence[Value]) -> list[Value | None]:
         """A tangent for each of the region's parameters, given those of the inputs."""
-        return [*tangents, *[None] * (len(self.enclosure.operands) - len(tangents))]
+        return [*tangents, *[None] * (len(self.subgraph.operands) - len(tangents))]
 
     def active(self) -> list[bool]:
         return [at < len(self.primals) for at in range(len(self.operands))]
 
     def finish(self, results: Sequence[Value]) -> tuple[Any, Any]:
         """The function's result and its auxiliary result. Its changes take effect."""
-        self.others, aux = self.enclosure.finish(results)
+        self.others, aux = self.subgraph.finish(results)
         items = list(map(like, self.outputs.items, results[: self.count]))
         return self.outputs.build_result(items, self.others), aux
 

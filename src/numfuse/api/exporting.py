@@ -10,9 +10,9 @@ from typing import Any
 from numfuse.api.stages import optimised
 from numfuse.dispatch.options import Options, parameters_of
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary.session import Call
-from numfuse.frontend.boundary.signature import Walk
-from numfuse.frontend.containers.growth import Growth, Rewalk
+from numfuse.frontend.boundary.session import Invocation
+from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.containers.growth import Growth, Reflatten
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.program import capture
 from numfuse.frontend.standalone import detach, fixed_arguments, refuse_host_calls
@@ -37,37 +37,37 @@ def standalone(
     count = len(named) - len(keywords)
     by_keyword = sorted(named[count:], key=lambda pair: order.get(pair[0], len(order)))
     named = [*named[:count], *by_keyword]
-    walk = Walk(options.dynamic_arrays(named[:bound]))
+    flat = FlatInputs(options.dynamic_arrays(named[:bound]))
     for item in (function, *(item for _, item in named[:bound])):
-        walk.visit(item)
-    start, walk.is_call, walk.is_abstract = len(walk.items), False, True
+        flat.visit(item)
+    start, flat.is_call, flat.is_abstract = len(flat.items), False, True
     for name, item in named[bound:]:
         # One example may stand for two arguments, with other labels.
         own = options.dynamic_arrays([(name, item)])
-        labelled = {id(seen) for seen in walk.items}
-        walk.dynamic = {
-            at: axes for at, axes in (walk.dynamic or {}).items() if at in labelled
+        labelled = {id(seen) for seen in flat.items}
+        flat.dynamic = {
+            at: axes for at, axes in (flat.dynamic or {}).items() if at in labelled
         } | own
-        walk.visit(item)
-    arguments, walk.is_call, walk.is_abstract = range(start, len(walk.items)), True, False
+        flat.visit(item)
+    arguments, flat.is_call, flat.is_abstract = range(start, len(flat.items)), True, False
     names = [("the function", False), *((name, name in options.static) for name, _ in named)]
     keywords = [name for name, _ in by_keyword]
-    call = Call(walk, names, keywords, is_export=True, has_snapshots=is_exact)
+    call = Invocation(flat, names, keywords, is_export=True, has_snapshots=is_exact)
     with _blaming(function):
         try:
             program = capture(call, False, set(), Growth())
-        except Rewalk:
+        except Reflatten:
             raise CaptureError(
                 "this function changes or needs a Python container, so it cannot be exported",
                 hint="pass arrays, and return the new values",
             ) from None
         refuse_host_calls(program.graph)
-        graph, ports = detach(program, walk, arguments, embed)
+        graph, ports = detach(program, flat, arguments, embed)
     return Standalone(
         graph=optimised(graph, options.fast_math, is_exact=is_exact, polls=False),
         parameters=ports,
         results=program.result_names,
-        fixed=fixed_arguments(program, walk, arguments),
+        fixed=fixed_arguments(program, flat, arguments),
         doc=inspect.getdoc(function) or "",
         fast_math=options.fast_math,
     )

@@ -28,9 +28,9 @@ from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.settings import is_disabled
 from numfuse.errors import CaptureError, HostCallWarning
 from numfuse.frontend.boundary.misses import Miss
-from numfuse.frontend.boundary.session import Call
-from numfuse.frontend.boundary.signature import Walk, Wrapper
-from numfuse.frontend.containers.growth import Growth, Rewalk
+from numfuse.frontend.boundary.session import Invocation
+from numfuse.frontend.boundary.signature import FlatInputs, Wrapper
+from numfuse.frontend.containers.growth import Growth, Reflatten
 from numfuse.frontend.program import Program, capture
 from numfuse.frontend.trace import Leaf, active
 from numfuse.reports.recompiles import History
@@ -40,8 +40,8 @@ _Result = TypeVar("_Result")
 # After this many compiles for values of one scalar, it becomes a run-time value if it can.
 _MOST_VALUES = 2
 # A specialisation gets a table at this hit, so that one which is hardly used never waits for it.
-_HITS_FOR_TABLE = 3
-_MOST_TABLES = 8  # They are tried in turn.
+_HITS_FOR_GUARD_PROGRAM = 3
+_MOST_GUARD_PROGRAMS = 8  # They are tried in turn.
 
 
 class CacheInfo(NamedTuple):
@@ -67,7 +67,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._hits = ctypes.c_int64()  # Those that tables have served.
         # The others, by thread, since `+= 1` is not atomic.
         self._python_hits: dict[int, int] = collections.defaultdict(int)
-        self._tables: tuple[object, ...] = ()
+        self._guard_programs: tuple[object, ...] = ()
         self._warned = False
         self._fallback = Fallback(function, options)
         self._has_plain_form = not isinstance(function, Wrapper) or function._has_plain_form
@@ -81,26 +81,26 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             result = self._function(*args, **kwargs)
             return result
         try:
-            key, walk = self._walk(args, kwargs)
+            key, flat = self._flatten(args, kwargs)
             is_quiet = error_modes.are_quiet()
-            if not is_quiet and self._may_fall_back(walk):
+            if not is_quiet and self._may_fall_back(flat):
                 result = self._fallback.run(error_modes.refusal(), args, kwargs)
                 return result
-            stages = self._cached(key, walk)
+            stages = self._cached(key, flat)
             if stages and stages.executable:
                 self._python_hits[threading.get_ident()] += 1
                 executable = stages.executable
-                self._offer_table(stages, walk, len(args), tuple(kwargs))
+                self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
             else:
-                found = self._fallback.known(key, walk) or self._compile(args, kwargs)
+                found = self._fallback.known(key, flat) or self._compile(args, kwargs)
                 if isinstance(found, CaptureError):
                     result = self._fallback.run(found, args, kwargs)
                     return result
-                stages, executable, walk = found
+                stages, executable, flat = found
             if is_quiet:
-                result = stages.program.run(executable, walk.items)
+                result = stages.program.run(executable, flat.items)
             else:
-                result = error_modes.run_checked(stages.program, executable, walk)
+                result = error_modes.run_checked(stages.program, executable, flat)
             return result
         except BaseException as error:
             hide_internals(error)
@@ -110,42 +110,48 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     _call = __call__
     _raised = staticmethod(hide_internals)
 
-    def _may_fall_back(self, walk: Walk) -> bool:
-        return self._has_plain_form and self._fallback.suits(walk)
+    def _may_fall_back(self, flat: FlatInputs) -> bool:
+        return self._has_plain_form and self._fallback.suits(flat)
 
     def _compile(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[Specialisation, Executable, Walk] | CaptureError:
+    ) -> tuple[Specialisation, Executable, FlatInputs] | CaptureError:
         """The code for this call, or the reason why Python has to run it."""
         with no_fork(), self._lock:
             try:
-                stages, _, walk = self._specialise(args, kwargs)
+                stages, _, flat = self._specialise(args, kwargs)
             except Miss as miss:
-                self._fallback.remember(self._walk(args, kwargs)[0], miss)
+                self._fallback.remember(self._flatten(args, kwargs)[0], miss)
                 return miss.refusal
             if stages.executable is None:
                 self._compiles += 1
-                self._history.note(stages.program, walk, kwargs)
-            return stages, stages.compile(), walk
+                self._history.note(stages.program, flat, kwargs)
+            return stages, stages.compile(), flat
 
-    def _offer_table(
-        self, stages: Specialisation, walk: Walk, positional: int, keywords: tuple[str, ...]
+    def _offer_guard_program(
+        self, stages: Specialisation, flat: FlatInputs, positional: int, keywords: tuple[str, ...]
     ) -> None:
         """Let native code try the next calls that are like this one."""
         stages.hits = hits = stages.hits + 1
-        if hits == _HITS_FOR_TABLE and isinstance(stages.options.backend, Caching):
+        if hits == _HITS_FOR_GUARD_PROGRAM and isinstance(stages.options.backend, Caching):
             # These load LLVM, which the reference back end does without.
             from numfuse.dispatch.native import machine
-            from numfuse.dispatch.native_calls import shortcut
+            from numfuse.dispatch.native_calls import assemble
 
-            call = (walk, positional, keywords)
+            call = (flat, positional, keywords)
             with no_fork(), np.errstate(all="ignore"):
-                stages.table = shortcut(stages.program, stages.executable, *call, self._hits)
-                if stages.table and isinstance(Jitted.__call__, FunctionType):
+                stages.guard_program = assemble(
+                    stages.program, stages.executable, *call, self._hits
+                )
+                if stages.guard_program and isinstance(Jitted.__call__, FunctionType):
                     Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
-        if stages.table:
-            others = [table for table in self._tables if table is not stages.table]
-            self._tables = (stages.table, *others)[:_MOST_TABLES]
+        if stages.guard_program:
+            others = [
+                guard_program
+                for guard_program in self._guard_programs
+                if guard_program is not stages.guard_program
+            ]
+            self._guard_programs = (stages.guard_program, *others)[:_MOST_GUARD_PROGRAMS]
 
     def __deepcopy__(self, memo: object = None) -> Self:
         return self  # As for a function.
@@ -199,10 +205,10 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         """In an export, the first `bound` arguments count as captured."""
         try:
             with no_fork(), self._lock:
-                stages, key, walk = self._specialise(args, kwargs, is_call=False)
+                stages, key, flat = self._specialise(args, kwargs, is_call=False)
             named = self._named(args, kwargs)
             export = (self._function, self._options, named, tuple(kwargs), bound)
-            return Lowered(stages, key, self._walk, functools.partial(standalone, *export), walk)
+            return Lowered(stages, key, self._flatten, functools.partial(standalone, *export), flat)
         except BaseException as error:
             hide_internals(error)
             raise
@@ -211,48 +217,48 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         names = itertools.chain(self._names, itertools.repeat(self._rest))
         return [*zip(names, args, strict=False), *kwargs.items()]
 
-    def _walk(
+    def _flatten(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_call: bool = True
-    ) -> tuple[Hashable, Walk]:
+    ) -> tuple[Hashable, FlatInputs]:
         options = self._options
         dynamic = options.dynamic_arrays(self._named(args, kwargs)) if options.dynamic else None
-        walk = Walk(dynamic, self._growth.forms)
-        walk.visit(self._function)
-        walk.is_call = is_call
+        flat = FlatInputs(dynamic, self._growth.forms)
+        flat.visit(self._function)
+        flat.is_call = is_call
         for item in (*args, *kwargs.values()):
-            walk.visit(item)
-        walk.is_call = True
-        return (*walk.tokens, *kwargs, walk.revision), walk
+            flat.visit(item)
+        flat.is_call = True
+        return (*flat.guard_keys, *kwargs, flat.revision), flat
 
-    def _cached(self, key: Hashable, walk: Walk) -> Specialisation | None:
+    def _cached(self, key: Hashable, flat: FlatInputs) -> Specialisation | None:
         for stages in self._cache.get(key, ()):
-            if stages.program.matches(walk):
+            if stages.program.matches(flat):
                 return stages
         return None
 
     def _specialise(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_call: bool = True
-    ) -> tuple[Specialisation, Hashable, Walk]:
-        key, walk = self._walk(args, kwargs, is_call)
-        if stages := self._cached(key, walk):  # Another thread may have just made it.
-            return stages, key, walk
+    ) -> tuple[Specialisation, Hashable, FlatInputs]:
+        key, flat = self._flatten(args, kwargs, is_call)
+        if stages := self._cached(key, flat):  # Another thread may have just made it.
+            return stages, key, flat
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
-        may_miss = is_call and self._may_fall_back(walk)
-        call = Call(walk, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
-        self._tables = ()  # Capture may change how calls are walked. Hits bring them back.
+        may_miss = is_call and self._may_fall_back(flat)
+        call = Invocation(flat, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
+        self._guard_programs = ()  # Capture may change how calls are walked. Hits bring them back.
         try:
-            program = capture(call, options.strict, _varying(earlier, walk), self._growth)
-        except Rewalk:
+            program = capture(call, options.strict, _varying(earlier, flat), self._growth)
+        except Reflatten:
             program = None
         if program is None:
             return self._specialise(args, kwargs, is_call)
         self._warn(program)
         if program.resident is not None:
-            options = on_mesh(options, program, walk.items)
+            options = on_mesh(options, program, flat.items)
         stages = Specialisation(program, options)
         self._cache[key] = [stages, *earlier]
-        return stages, key, walk
+        return stages, key, flat
 
     def _warn(self, program: Program) -> None:
         calls = [call for call in program.host_calls if not call.is_explicit]
@@ -271,14 +277,14 @@ def _unpickled(function: Any, options: Options) -> Jitted[..., Any]:
     return Jitted(function, options)
 
 
-def _varying(earlier: list[Specialisation], walk: Walk) -> set[Leaf]:
+def _varying(earlier: list[Specialisation], flat: FlatInputs) -> set[Leaf]:
     """The scalars whose changes have already caused too many compiles."""
     misses: collections.Counter[Leaf] = collections.Counter()
-    start = len(walk.items)
+    start = len(flat.items)
     for stages in earlier:
-        if stages.program.walk_roots(walk):
-            misses.update(stages.program.changed_pins(walk))
-        walk.truncate(start)
+        if stages.program.flatten_roots(flat):
+            misses.update(stages.program.changed_scalars(flat))
+        flat.truncate(start)
     known = earlier[0].program.plan.varying if earlier else set()
     return known | {leaf for leaf, count in misses.items() if count >= _MOST_VALUES}
 

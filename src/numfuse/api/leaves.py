@@ -12,7 +12,7 @@ from numfuse.dispatch.options import positional_names
 from numfuse.errors import CaptureError
 from numfuse.frontend.containers import ties, trees
 from numfuse.frontend.control.regions import for_each_option
-from numfuse.frontend.control.subgraphs import Enclosure
+from numfuse.frontend.control.subgraphs import Subgraph
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values.abstract_values import is_choice
@@ -149,9 +149,9 @@ class Numbers:
         picked = set(self.positions)
         return [None if at in picked else leaf for at, leaf in enumerate(self.leaves)]
 
-    def require_no_objects(self, what: str, enclosure: Enclosure) -> None:
+    def require_no_objects(self, what: str, subgraph: Subgraph) -> None:
         """Only the items can leave the enclosure, so the other leaves must be older than it."""
-        start = enclosure.start
+        start = subgraph.start
         if any(isinstance(leaf, Tracer) and leaf.birth > start for leaf in self.others()):
             raise refuse(f"{what} returns a Python object", "return arrays or numbers")
 

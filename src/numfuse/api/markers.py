@@ -11,7 +11,7 @@ from numfuse.api.transformed import transformed
 from numfuse.frontend.containers import ties, trees
 from numfuse.frontend.containers.substitutes import like
 from numfuse.frontend.control.regions import for_each_option
-from numfuse.frontend.control.subgraphs import Enclosure, spliced
+from numfuse.frontend.control.subgraphs import Subgraph, spliced
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.tracers import Choice, Traced, TracedArray
 from numfuse.ir.types import kind_of
@@ -37,11 +37,11 @@ def stop_gradient(x: Any) -> Any:
 def _checkpointed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if order.get() is None:
         return current().call(function, *args, **kwargs)
-    enclosure = Enclosure()
-    enclosure.capture(lambda: ([], current().call(function, *args, **kwargs)))
+    subgraph = Subgraph()
+    subgraph.capture(lambda: ([], current().call(function, *args, **kwargs)))
     with spliced():
-        results = calls.checkpoint(enclosure.region, [])
-    return enclosure.finish(results)
+        results = calls.checkpoint(subgraph.region, [])
+    return subgraph.finish(results)
 
 
 def checkpoint(

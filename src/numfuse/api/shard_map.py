@@ -15,7 +15,7 @@ from numfuse.api.transformed import transformed
 from numfuse.api.vmap import AxisTree, axis_of_each_leaf, frozen_axes, mapped_leaves, vectorised
 from numfuse.frontend.containers import ties, trees
 from numfuse.frontend.containers.substitutes import Substitutes, like
-from numfuse.frontend.control.subgraphs import Enclosure, spliced
+from numfuse.frontend.control.subgraphs import Subgraph, spliced
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.convert import traced
 from numfuse.frontend.values.tracers import Traced, TracedArray, fresh
@@ -62,8 +62,8 @@ def _mapped(
     if collectives.mapping.get():
         raise refuse("a mesh cannot be used by each rank of one", "use one mesh with all the axes")
     use(inside.mesh)
-    enclosure, what = Enclosure(), f"{function_name(function)}, which each rank runs,"
-    substitutes, given, remaining = Substitutes(enclosure), [*args, *kwargs.values()], iter(cuts)
+    subgraph, what = Subgraph(), f"{function_name(function)}, which each rank runs,"
+    substitutes, given, remaining = Substitutes(subgraph), [*args, *kwargs.values()], iter(cuts)
     entering = [
         (argument, at, traced(leaf), cut, cut.enter(traced(leaf).value))
         for argument, tree in enumerate(given)
@@ -75,7 +75,7 @@ def _mapped(
 
     def body() -> tuple[list[Value], None]:
         nonlocal outputs, written
-        parameters = [enclosure.parameter(block) for *_, block in entering]
+        parameters = [subgraph.parameter(block) for *_, block in entering]
         replacements: list[dict[int, Traced]] = [{} for _ in given]
         items = [item for _, _, item, _, _ in entering]
         keys = [(argument, cut) for argument, _, _, cut, _ in entering]
@@ -100,20 +100,20 @@ def _mapped(
         written = substitutes.written()
         for container, _ in substitutes.changed_containers():
             raise refuse(f"{what} changes a {type(container).__name__}", "return the new value")
-        outputs.require_no_objects(what, enclosure)
+        outputs.require_no_objects(what, subgraph)
         return [*outputs.contents, *(value for _, value in written)], None
 
-    enclosure.capture(body)
-    enclosure.require_no_changes(what)
+    subgraph.capture(body)
+    subgraph.require_no_changes(what)
     substitutes.verify()
     with spliced():
         # What the ranks share enters too, so that the shares of its cotangent are added up.
         cloner = Cloner()
-        for value in enclosure.region.free_values():
+        for value in subgraph.region.free_values():
             cloner.copies[value] = _shared(inside.mesh, value)
-        operands = enclosure.operands
+        operands = subgraph.operands
         shared = [_shared(inside.mesh, value) for value in operands[len(entering) :]]
-        results = cloner.inline(enclosure.region, [*operands[: len(entering)], *shared])
+        results = cloner.inline(subgraph.region, [*operands[: len(entering)], *shared])
     for (array, _), value in zip(written, results[len(outputs.items) :], strict=False):
         cut = next(cut for _, _, item, cut, _ in entering if item is array)
         array.write(cut.exit(value, "an argument that is written"))

@@ -91,7 +91,7 @@ def _bound(
 
 
 def _mesh_of_inputs() -> Grid | None:
-    items = session().inputs.walk.items
+    items = session().inputs.flat.items
     return next((item.mesh for item in items if isinstance(item, ShardedArray)), None)
 
 

@@ -21,7 +21,7 @@ from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Backend, Caching, Executable, Unwinding
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.options import Options
-from numfuse.frontend.boundary.signature import Walk
+from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.program import Program
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
@@ -72,7 +72,7 @@ class Specialisation:
         self._optimised: dict[bool, Graph] = {}
         self.executable: Executable | None = None
         self.hits = 0  # Those that Python has served.
-        self.table: object = None  # See `shortcuts`.
+        self.guard_program: object = None  # See `shortcuts`.
 
     @property
     def optimised(self) -> Graph:
@@ -169,13 +169,13 @@ class Lowered:
         self,
         stages: Specialisation,
         key: object,
-        walk: Callable[..., tuple[object, Walk]],
+        flat: Callable[..., tuple[object, FlatInputs]],
         standalone: Callable[..., Standalone],
-        call: Walk,
+        call: FlatInputs,
     ) -> None:
         self._stages = stages
         self._key = key
-        self._walk = walk
+        self._flatten = flat
         self._call = call
         self._standalone = standalone  # It takes the last arguments of `exporting.standalone`.
 
@@ -257,15 +257,15 @@ class Lowered:
 
     def _run(self, executable: Executable, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            key, walk = self._walk(args, kwargs)
-            if key != self._key or not self._stages.program.matches(walk):
+            key, flat = self._flatten(args, kwargs)
+            if key != self._key or not self._stages.program.matches(flat):
                 raise TypeError(
                     "this function was compiled for other arguments: their shapes, dtypes, "
                     "layouts, overlaps and static values, and the globals, must be the same"
                 )
             if not error_modes.are_quiet():
-                return error_modes.run_checked(self._stages.program, executable, walk)
-            return self._stages.program.run(executable, walk.items)
+                return error_modes.run_checked(self._stages.program, executable, flat)
+            return self._stages.program.run(executable, flat.items)
         except BaseException as error:
             hide_internals(error)
             raise

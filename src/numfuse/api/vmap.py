@@ -20,7 +20,7 @@ from numfuse.api.leaves import (
 from numfuse.api.transformed import transformed
 from numfuse.frontend.containers import ties, trees
 from numfuse.frontend.containers.substitutes import Substitutes, like
-from numfuse.frontend.control.subgraphs import Enclosure, spliced
+from numfuse.frontend.control.subgraphs import Subgraph, spliced
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.convert import as_shape, fit, traced
 from numfuse.frontend.values.tracers import Traced, TracedArray, fresh
@@ -118,8 +118,8 @@ def vectorised(
     args = [settled(item, "an argument of `vmap`") for item in args]
     mapped = mapped_leaves(function, args, kwargs, in_axes, "vmap")
     size, batches = _batches(mapped, axis_size)
-    enclosure, what = Enclosure(), f"{function_name(function)}, which `vmap` maps,"
-    substitutes, names, mesh = Substitutes(enclosure), [axis_name] * (axis_name is not None), None
+    subgraph, what = Subgraph(), f"{function_name(function)}, which `vmap` maps,"
+    substitutes, names, mesh = Substitutes(subgraph), [axis_name] * (axis_name is not None), None
     if names and isinstance(size, int) and size:
         mesh = Grid({f"<vmap {len(named_axes.get())}>": size})  # Unlike any enclosing one.
     outputs: Numbers
@@ -128,7 +128,7 @@ def vectorised(
     def element() -> tuple[list[Value], None]:
         nonlocal outputs, written
         parameters = [
-            enclosure.parameter(value, value.type.with_shape(value.shape[1:])) for value in batches
+            subgraph.parameter(value, value.type.with_shape(value.shape[1:])) for value in batches
         ]
         given = [*args, *kwargs.values()]
         replacements: list[dict[int, Traced]] = [{} for _ in given]
@@ -150,15 +150,15 @@ def vectorised(
         written = substitutes.written()
         for container, _ in substitutes.changed_containers():
             raise refuse(f"{what} changes a {type(container).__name__}", "return the new value")
-        outputs.require_no_objects(what, enclosure)
+        outputs.require_no_objects(what, subgraph)
         return [*outputs.contents, *(value for _, value in written)], None
 
-    enclosure.capture(element)
-    enclosure.require_no_changes(what)
+    subgraph.capture(element)
+    subgraph.require_no_changes(what)
     substitutes.verify()
-    flags = [at < len(batches) for at in range(len(enclosure.operands))]
+    flags = [at < len(batches) for at in range(len(subgraph.operands))]
     with spliced():
-        given = enclosure.region, enclosure.operands, flags
+        given = subgraph.region, subgraph.operands, flags
         results, flags = batch_on(mesh, *given) if mesh else batch(*given, size, each=True)
     count = len(outputs.items)
     for (array, _), value, flag in zip(written, results[count:], flags[count:], strict=True):

@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.backends.protocol import Executable
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary.signature import Closed, Kind, Packed, Walk, dissect
+from numfuse.frontend.boundary.signature import Closed, FlatInputs, Kind, Packed, dissect
 from numfuse.frontend.program import Program
 from numfuse.frontend.python.error_modes import QUIET
 from numfuse.frontend.trace import refuse
@@ -38,11 +38,11 @@ def refusal() -> CaptureError:
     )
 
 
-def run_checked(program: Program, executable: Executable, walk: Walk) -> Any:
+def run_checked(program: Program, executable: Executable, flat: FlatInputs) -> Any:
     """Run a whole graph, and treat a NaN or an infinity that it leaves as the modes say."""
     modes: dict[str, Any] = dict(np.geterr())
-    result = program.run(executable, walk.items)
-    arrays = list(_left_by(program, walk, result))
+    result = program.run(executable, flat.items)
+    arrays = list(_left_by(program, flat, result))
     with np.errstate(all="ignore"):  # Testing a signalling NaN may count as an error.
         arrays = [array for array in arrays if not np.isfinite(array).all()]
         found = {test: any(test(array).any() for array in arrays) for test in (np.isinf, np.isnan)}
@@ -59,14 +59,14 @@ def run_checked(program: Program, executable: Executable, walk: Walk) -> Any:
     return result
 
 
-def _left_by(program: Program, walk: Walk, result: Any) -> Iterator[Array]:
+def _left_by(program: Program, flat: FlatInputs, result: Any) -> Iterator[Array]:
     """The floats that a call has returned, written, or stored in what it was given."""
-    given = {id(item) for item in walk.items}
+    given = {id(item) for item in flat.items}
     stored = [getter() for getter in program.roots]
-    for item, token in zip(walk.items, walk.tokens, strict=True):
-        if not isinstance(token, Closed | Packed):
+    for item, key in zip(flat.items, flat.guard_keys, strict=True):
+        if not isinstance(key, Closed | Packed):
             stored += dissect(item, True)[2]
-    pending = [result, *(walk.items[at] for at in program.written)]
+    pending = [result, *(flat.items[at] for at in program.written)]
     pending += [item for item in stored if id(item) not in given]
     seen: dict[int, Any] = {}
     while pending:

@@ -11,7 +11,7 @@ from numfuse.dispatch.options import Options
 from numfuse.dispatch.settings import disable_jit
 from numfuse.errors import CaptureError, HostCallWarning
 from numfuse.frontend.boundary.misses import Miss
-from numfuse.frontend.boundary.signature import Walk
+from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.ir.devices import DeviceArray
 
 
@@ -24,19 +24,19 @@ class Fallback:
         self._misses: dict[Hashable, list[Miss]] = {}
         self._warned = False
 
-    def suits(self, walk: Walk) -> bool:
+    def suits(self, flat: FlatInputs) -> bool:
         """Whether the call is one on the host. A device or a mesh needs one whole graph."""
-        is_resident = any(isinstance(item, DeviceArray) for item in walk.items)
+        is_resident = any(isinstance(item, DeviceArray) for item in flat.items)
         return not is_resident and registry.is_host(self._options.backend)
 
     def remember(self, key: Hashable, miss: Miss) -> None:
         miss.__traceback__ = miss.__context__ = None  # Their frames hold the arguments.
         self._misses[key] = [miss, *self._misses.get(key, ())]
 
-    def known(self, key: Hashable, walk: Walk) -> CaptureError | None:
+    def known(self, key: Hashable, flat: FlatInputs) -> CaptureError | None:
         """The refusal that capturing this call would end in, if one like it has been tried."""
         misses = self._misses.get(key, ()) if self._misses else ()
-        return next((miss.refusal for miss in misses if miss.matches(walk)), None)
+        return next((miss.refusal for miss in misses if miss.matches(flat)), None)
 
     def run(self, refusal: CaptureError, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """The first such call warns of the refusal. Under `strict=True`, each raises it."""

@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.dispatch.native import steps
-from numfuse.dispatch.native.table import Register, Table
+from numfuse.dispatch.native import opcodes
+from numfuse.dispatch.native.guard_program import GuardProgram, Register
 from numfuse.frontend.boundary.signature import (
     F_ORDER,
     FLAGS,
     PLAIN_KEYS,
     Closed,
+    FlatInputs,
     Kind,
     Packed,
     Resident,
     Spelled,
-    Walk,
     describe,
 )
 from numfuse.frontend.program import Program
@@ -42,8 +42,8 @@ class Unsuitable(Exception):
 
 
 class Guards:
-    def __init__(self, table: Table, walk: Walk) -> None:
-        self.table, self.walk = table, walk
+    def __init__(self, code: GuardProgram, flat: FlatInputs) -> None:
+        self.code, self.flat = code, flat
         self.registers: list[Register] = []  # By position.
         self.scalars: dict[int, int] = {}  # By position, the words that hold the value.
         self.sizes: dict[tuple[int, int], int] = {}  # Those of dynamic axes, by position and axis.
@@ -51,30 +51,30 @@ class Guards:
 
     def check(self, program: Program, arguments: Iterable[Register]) -> None:
         """Check the function and its arguments, then all else that `Program.matches` does."""
-        table, walk = self.table, self.walk
+        code, flat = self.code, self.flat
         for register in arguments:
             self._visit(register)
         for getter in program.roots:
-            self._visit(table.call(getter))
-        if program.groups or len(self.registers) != len(walk.items):
+            self._visit(code.call(getter))
+        if program.groups or len(self.registers) != len(flat.items):
             raise Unsuitable
-        for position, bits, _ in program.pins:
+        for position, bits, _ in program.specialised:
             if isinstance(bits, tuple):  # Its identity counts too.
-                table.add(
-                    steps.same, self.registers[position], table.constant(walk.items[position])
+                code.add(
+                    opcodes.same, self.registers[position], code.constant(flat.items[position])
                 )
                 continue
             data = bits if isinstance(bits, bytes) else np.array(bits, np.int64).tobytes()
             for offset, word in enumerate(np.frombuffer(data.ljust(16, b"\0"), np.int64).tolist()):
-                table.add(steps.holds, self.scalars[position] + offset, word)
-        unique = [self.registers[position] for position in walk.first.values()]
+                code.add(opcodes.holds, self.scalars[position] + offset, word)
+        unique = [self.registers[position] for position in flat.first.values()]
         room = 2 << len(unique).bit_length()
-        table.add(steps.distinct, table.words(room), room - 1, len(unique), *unique)
+        code.add(opcodes.distinct, code.words(room), room - 1, len(unique), *unique)
         if program.written:
             arrays = sorted(program.arrays, key=lambda position: position not in program.written)
-            pairs = [n for at in arrays for n in (self.registers[at], walk.items[at].itemsize)]
+            pairs = [n for at in arrays for n in (self.registers[at], flat.items[at].itemsize)]
             counts = (len(program.written), len(arrays))
-            table.add(steps.apart, table.words(2 * len(arrays)), *counts, *pairs)
+            code.add(opcodes.apart, code.words(2 * len(arrays)), *counts, *pairs)
 
     def _visit(self, register: Register) -> None:
         self.registers.append(register)
@@ -83,95 +83,93 @@ class Guards:
 
     def _parts(self, register: Register, position: int) -> Sequence[Register]:
         """Check the thing at one position, and take out what is inside it."""
-        table, item = self.table, self.walk.items[position]
-        token: Any = self.walk.tokens[position]
+        code, item = self.code, self.flat.items[position]
+        key: Any = self.flat.guard_keys[position]
         cls = type(item)
-        if isinstance(token, Packed | Resident):
+        if isinstance(key, Packed | Resident):
             raise Unsuitable
-        if type(token) is int:
-            table.add(steps.same, register, self.registers[token])
+        if type(key) is int:
+            code.add(opcodes.same, register, self.registers[key])
         elif item is None or cls is str or cls is types.ModuleType:
-            table.add(steps.equal, register, table.keep(item))
-        elif isinstance(item, np.ndarray) and token is not cls:
-            self._array(register, position, *token)
-        elif cls is dict and token == (dict,):
+            code.add(opcodes.equal, register, code.keep(item))
+        elif isinstance(item, np.ndarray) and key is not cls:
+            self._array(register, position, *key)
+        elif cls is dict and key == (dict,):
             self._mapping(register, dict, ())
         else:
-            table.add(steps.typed, register, table.keep(cls))
+            code.add(opcodes.typed, register, code.keep(cls))
             if cls is tuple:
-                return table.unpack(steps.of_tuple, len(item), register, len(item))
-            if not isinstance(token, Closed):
-                return self._other(register, position, item, token)
+                return code.unpack(opcodes.of_tuple, len(item), register, len(item))
+            if not isinstance(key, Closed):
+                return self._other(register, position, item, key)
         return ()
 
-    def _other(
-        self, register: Register, position: int, item: Any, token: Any
-    ) -> Sequence[Register]:
-        table, cls = self.table, type(item)
+    def _other(self, register: Register, position: int, item: Any, key: Any) -> Sequence[Register]:
+        code, cls = self.code, type(item)
         kind, now, parts = describe(item, True)
-        if now != token:  # Another thread has changed it since the walk.
+        if now != key:  # Another thread has changed it since the walk.
             raise Unsuitable
         if kind is Kind.SCALAR:
-            words = self.scalars[position] = table.words(_SCALAR_WORDS)
-            dtype = table.keep(np.asarray(item).dtype)
-            table.add(steps.scalar, register, dtype, id(OverflowError), words)
+            words = self.scalars[position] = code.words(_SCALAR_WORDS)
+            dtype = code.keep(np.asarray(item).dtype)
+            code.add(opcodes.scalar, register, dtype, id(OverflowError), words)
             return ()
         if cls is frozenset:  # Spelling a large one at each call would be slow.
-            table.add(steps.same, register, table.constant(item))
+            code.add(opcodes.same, register, code.constant(item))
             return ()
-        if kind is Kind.STATIC and not isinstance(token, Spelled) and token[-1] is item:
-            table.add(steps.equal, register, table.keep(item))
+        if kind is Kind.STATIC and not isinstance(key, Spelled) and key[-1] is item:
+            code.add(opcodes.equal, register, code.keep(item))
             return ()
         if kind in (Kind.OPAQUE, Kind.ARRAY) and not structures.is_container(item):
             return ()
         if kind is Kind.FUNCTION:
-            identity = map(table.keep, (token[0], item.__globals__, None))
-            return table.unpack(steps.of_function, len(parts), register, *identity, len(parts) - 3)
+            identity = map(code.keep, (key[0], item.__globals__, None))
+            return code.unpack(opcodes.of_function, len(parts), register, *identity, len(parts) - 3)
         if kind is Kind.WRAPPER:
-            return [table.attribute(register, "_function")]
+            return [code.attribute(register, "_function")]
         if kind is Kind.BINDER and cls in _BINDERS:
-            return [table.attribute(register, name) for name in _BINDERS[cls]]
-        if isinstance(token, structures.Layout) and _is_plain(token):
-            return self._container(register, token)
-        found = table.call(functools.partial(_parts_if_alike, kind, token), register)
-        table.add(steps.typed, found, id(tuple))
-        return table.unpack(steps.of_tuple, len(parts), found, len(parts))
+            return [code.attribute(register, name) for name in _BINDERS[cls]]
+        if isinstance(key, structures.Layout) and _is_plain(key):
+            return self._container(register, key)
+        found = code.call(functools.partial(_parts_if_alike, kind, key), register)
+        code.add(opcodes.typed, found, id(tuple))
+        return code.unpack(opcodes.of_tuple, len(parts), found, len(parts))
 
     def _array(
         self, register: Register, position: int, shape: Any, dtype: Any, flags: int, *strides: Any
     ) -> None:
-        table, mask = self.table, FLAGS | (F_ORDER if strides else 0)
+        code, mask = self.code, FLAGS | (F_ORDER if strides else 0)
         flags |= F_ORDER if strides == (None,) else 0
-        sizes = [steps.ANY_SIZE if isinstance(size, str) else size for size in shape]
+        sizes = [opcodes.ANY_SIZE if isinstance(size, str) else size for size in shape]
         compared = strides[0] or () if strides else ()
-        kind = (table.keep(type(self.walk.items[position])), table.keep(dtype), mask, flags)
-        table.add(steps.array, register, *kind, len(sizes), *sizes, len(compared), *compared)
+        kind = (code.keep(type(self.flat.items[position])), code.keep(dtype), mask, flags)
+        code.add(opcodes.array, register, *kind, len(sizes), *sizes, len(compared), *compared)
         for axis, label in enumerate(shape):
             if isinstance(label, str):
-                word = self.sizes[position, axis] = table.words(1)
-                table.add(steps.size, register, axis, word)
-                table.add(steps.same, word, self._labels.setdefault(label, word))
+                word = self.sizes[position, axis] = code.words(1)
+                code.add(opcodes.size, register, axis, word)
+                code.add(opcodes.same, word, self._labels.setdefault(label, word))
 
     def _mapping(self, register: Register, cls: type, keys: Sequence[object]) -> range:
-        table, out = self.table, self.table.registers(len(keys))
-        kept = map(table.keep, keys)
-        table.add(steps.of_dict, register, table.keep(cls), len(keys), out.start, *kept)
+        code, out = self.code, self.code.registers(len(keys))
+        kept = map(code.keep, keys)
+        code.add(opcodes.of_dict, register, code.keep(cls), len(keys), out.start, *kept)
         return out
 
     def _container(self, register: Register, layout: structures.Layout) -> list[Register]:
-        table, cls, slots = self.table, layout.cls, structures.slots(layout.cls) or ()
+        code, cls, slots = self.code, layout.cls, structures.slots(layout.cls) or ()
         parts: list[Register] = []
         if issubclass(cls, dict):
             parts += self._mapping(register, cls, layout.items)
         elif issubclass(cls, tuple | list):
-            step = steps.of_tuple if issubclass(cls, tuple) else steps.of_list
-            parts += table.unpack(step, layout.items, register, layout.items)
+            opcode = opcodes.of_tuple if issubclass(cls, tuple) else opcodes.of_list
+            parts += code.unpack(opcode, layout.items, register, layout.items)
         elif cls is types.CellType:
-            parts += table.unpack(steps.of_cell, 1, register)
+            parts += code.unpack(opcodes.of_cell, 1, register)
         if cls.__dictoffset__:
             names = layout.attributes[: len(layout.attributes) - len(slots)]
-            parts += self._mapping(table.attribute(register, "__dict__"), dict, names)
-        return parts + [table.attribute(register, name) for name in slots]
+            parts += self._mapping(code.attribute(register, "__dict__"), dict, names)
+        return parts + [code.attribute(register, name) for name in slots]
 
 
 def _is_plain(layout: structures.Layout) -> bool:
@@ -185,6 +183,6 @@ def _is_plain(layout: structures.Layout) -> bool:
     return is_known and all(type(key) in PLAIN_KEYS for key in keys)
 
 
-def _parts_if_alike(kind: Kind, token: Hashable, item: object) -> tuple[Any, ...] | None:
+def _parts_if_alike(kind: Kind, key: Hashable, item: object) -> tuple[Any, ...] | None:
     *found, parts = describe(item, True)
-    return tuple(parts) if found == [kind, token] else None
+    return tuple(parts) if found == [kind, key] else None

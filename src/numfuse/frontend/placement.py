@@ -12,7 +12,7 @@ from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.polyfills.tables import KINDS, Dict, Set, Table
 from numfuse.frontend.trace import Site, current, refuse, tick
 from numfuse.frontend.values import copies, representations, structures
-from numfuse.frontend.values.representations import Form, Role
+from numfuse.frontend.values.representations import Form, Representation
 from numfuse.frontend.values.tracers import Choice
 
 
@@ -44,11 +44,11 @@ def placed(item: Any, label: Hashable, since: int) -> Any:
 
 def placed_at(item: Any, site: Site) -> Any:
     trace = current()
-    role, sites = representations.planned(site), frozenset([site])
+    representation, sites = representations.planned(site), frozenset([site])
     trace.origins[id(item)] = sites
-    if role is None or role.form is Form.PLAIN:
+    if representation is None or representation.form is Form.PLAIN:
         return item
-    if role.form is Form.HOST:
+    if representation.form is Form.HOST:
         factory = (
             getattr(item, "default_factory", None) if type(item) in representations.TABLES else None
         )
@@ -60,10 +60,10 @@ def placed_at(item: Any, site: Site) -> Any:
         made = call_host(f"the {type(item).__name__} made here", itself, (item,), {})
         made.example, made.is_certain = structures.blank(structures.split(item)[0]), True
         return made
-    stack = GrowingList(role, type(item), getattr(item, "maxlen", None))
-    trace.origins[id(stack)] = sites
-    stack.push(list(item))
-    return stack
+    dynamic = GrowingList(representation, type(item), getattr(item, "maxlen", None))
+    trace.origins[id(dynamic)] = sites
+    dynamic.push(list(item))
+    return dynamic
 
 
 def _require_bound(factory: Any) -> None:
@@ -84,12 +84,12 @@ def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
     if cls not in representations.TABLES or not trace.plan.tries_table():
         return None
     need = refuse(f"this {cls.__name__} has run-time keys", "use an array")
-    role = representations.planned(site) or trace.plan.roles.setdefault(
-        site, Role(Form.STACK, need)
+    representation = representations.planned(site) or trace.plan.roles.setdefault(
+        site, Representation(Form.DYNAMIC, need)
     )
-    if role.form is not Form.STACK:
+    if representation.form is not Form.DYNAMIC:
         return None
-    entries = GrowingList(role, list)
+    entries = GrowingList(representation, list)
     trace.origins[id(entries)] = frozenset([site])
     table: Table = trace.born(KINDS[cls](cls, entries, factory))
     return table

@@ -16,15 +16,15 @@ from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.footprints import Footprint
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
-from numfuse.frontend.boundary.session import Call, Session, check_footprint
-from numfuse.frontend.boundary.signature import Walk, bits
+from numfuse.frontend.boundary.session import Invocation, Session, check_footprint
+from numfuse.frontend.boundary.signature import FlatInputs, bits
 from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.raising import as_python_raises, raised_at
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.python import calls, hooks
 from numfuse.frontend.trace import HostUse, Leaf, Plan, Restart, tracing
-from numfuse.frontend.values.deconstruction import Template
+from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.exits import take_progress
@@ -46,8 +46,8 @@ class Program:
     unrolled_loops: Mapping[Location | None, tuple[int, CaptureError | str]]
     plan: Plan
     roots: Sequence[Callable[[], Any]]
-    root_tokens: list[Hashable]
-    pins: Sequence[tuple[int, Hashable, Leaf]]
+    root_keys: list[Hashable]
+    specialised: Sequence[tuple[int, Hashable, Leaf]]
     arrays: Sequence[int]
     written: frozenset[int]
     groups: list[memory.Group]
@@ -64,25 +64,25 @@ class Program:
     resident: frozenset[int] | None
     mesh: Grid | None
 
-    def walk_roots(self, walk: Walk) -> bool:
+    def flatten_roots(self, flat: FlatInputs) -> bool:
         """Extend a walk of the arguments to the globals. Whether those are still alike."""
-        start = len(walk.items)
+        start = len(flat.items)
         for getter in self.roots:
-            walk.visit(getter())
-        return walk.tokens[start:] == self.root_tokens
+            flat.visit(getter())
+        return flat.guard_keys[start:] == self.root_keys
 
-    def changed_pins(self, walk: Walk) -> list[Leaf]:
-        return [leaf for at, key, leaf in self.pins if bits(walk.items[at]) != key]
+    def changed_scalars(self, flat: FlatInputs) -> list[Leaf]:
+        return [leaf for at, key, leaf in self.specialised if bits(flat.items[at]) != key]
 
-    def matches(self, walk: Walk) -> bool:
-        start = len(walk.items)
+    def matches(self, flat: FlatInputs) -> bool:
+        start = len(flat.items)
         if (
-            self.walk_roots(walk)
-            and not self.changed_pins(walk)
-            and memory.overlaps(walk.items, self.arrays, self.written) == self.groups
+            self.flatten_roots(flat)
+            and not self.changed_scalars(flat)
+            and memory.overlaps(flat.items, self.arrays, self.written) == self.groups
         ):
             return True
-        walk.truncate(start)
+        flat.truncate(start)
         return False
 
     def run(self, execute: Callable[[Sequence[Array]], Sequence[Array]], items: list[Any]) -> Any:
@@ -115,9 +115,9 @@ class Program:
 
 
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
-def capture(call: Call, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
+def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's walk has been extended to the globals that the program reads."""
-    plan, length = Plan(varying=set(varying), strict=strict), len(call.walk.items)
+    plan, length = Plan(varying=set(varying), strict=strict), len(call.flat.items)
     try:
         return _capture(call, plan, length, growth)
     except CaptureError:
@@ -128,7 +128,7 @@ def capture(call: Call, strict: bool, varying: set[Leaf], growth: Growth) -> Pro
     return _capture(call, plan, length, growth)
 
 
-def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
+def _capture(call: Invocation, plan: Plan, length: int, growth: Growth) -> Program:
     plan.roles.update(growth.roles)
     plan.is_rehearsal = call.footprint is not None
     groups: list[memory.Group] = []
@@ -136,11 +136,11 @@ def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
         if plan.miss:
             raise plan.miss if call.may_miss else plan.miss.refusal
         growth.learn(plan)
-        call.walk.truncate(length)
+        call.flat.truncate(length)
         with contextlib.suppress(Restart):
             program = _attempt(call, plan, groups, length, growth)
             # Arrays are first taken to be separate, which holds unless one is written.
-            found = memory.overlaps(call.walk.items, program.arrays, program.written)
+            found = memory.overlaps(call.flat.items, program.arrays, program.written)
             if found == groups or (groups and not found):
                 program.groups = found
                 break
@@ -155,10 +155,10 @@ def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
 
 
 def _attempt(
-    call: Call, plan: Plan, groups: list[memory.Group], length: int, growth: Growth
+    call: Invocation, plan: Plan, groups: list[memory.Group], length: int, growth: Growth
 ) -> Program:
     session = Session(calls.call, plan, capture)
-    inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
+    inputs = Inputs(session, call.flat, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots
     snapshots = recorder(inputs) if call.has_snapshots and not call.footprint else None
@@ -185,7 +185,7 @@ def _attempt(
         snapshots.protect(written)
     root = session.root
     root.results = [*outputs.values, *(final[item.cell] for item in written)]
-    name = getattr(call.walk.items[0], "__name__", "main")
+    name = getattr(call.flat.items[0], "__name__", "main")
     graph = remove_dead_code(Cloner().graph(Graph(root.parameters, root.nodes, root.results, name)))
     kept = root.parameters if call.is_export else [item.parameter for item in written]
     copies = dict(zip(root.parameters, graph.parameters, strict=True))
@@ -203,8 +203,10 @@ def _attempt(
         unrolled_loops=session.unrolled_loops,
         plan=plan,
         roots=inputs.roots,
-        root_tokens=call.walk.tokens[length:],
-        pins=[(at, bits(call.walk.items[at]), leaf) for at, leaf in inputs.pins.items()],
+        root_keys=call.flat.guard_keys[length:],
+        specialised=[
+            (at, bits(call.flat.items[at]), leaf) for at, leaf in inputs.specialised.items()
+        ],
         arrays=[at for item in inputs.arrays.values() for at in item.positions],
         written=frozenset(at for item in written for at in item.positions),
         groups=groups,
@@ -237,11 +239,11 @@ def _result_of(session: Session, run: Callable[[], Any]) -> Any:
     except (CaptureError, GraphError):
         raise
     except Exception as error:
-        template = Template()
-        template.of(error)
+        deconstructor = Deconstructor()
+        deconstructor.of(error)
         is_late = session.snapshots and session.snapshots.delays_errors()
-        if template.values or is_late or any(map(_comes_first, session.root.nodes)):
-            session.attempts.throw(error)
+        if deconstructor.values or is_late or any(map(_comes_first, session.root.nodes)):
+            session.exceptions.throw(error)
             return None
         raise as_python_raises(error) from error.__cause__
 

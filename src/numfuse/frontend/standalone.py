@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary.fetchers import Listed, Scalar, Size
-from numfuse.frontend.boundary.signature import Kind, Walk, dissect
+from numfuse.frontend.boundary.fetchers import PackedList, Scalar, Size
+from numfuse.frontend.boundary.signature import FlatInputs, Kind, dissect
 from numfuse.frontend.program import Program
 from numfuse.ir.exits import Stores
 from numfuse.ir.graph import Graph, Node, Value, building, emit
@@ -31,13 +31,13 @@ def refuse_host_calls(graph: Graph) -> None:
             )
 
 
-def fixed_arguments(program: Program, walk: Walk, arguments: range) -> dict[str, object]:
-    pinned = {position for position, _, _ in program.pins}
+def fixed_arguments(program: Program, flat: FlatInputs, arguments: range) -> dict[str, object]:
+    pinned = {position for position, _, _ in program.specialised}
     return {
-        program.names[at]: walk.items[at]
+        program.names[at]: flat.items[at]
         for at in arguments
         if at in pinned
-        or (walk.tokens[at] is not bool and dissect(walk.items[at], False)[0] is Kind.STATIC)
+        or (flat.guard_keys[at] is not bool and dissect(flat.items[at], False)[0] is Kind.STATIC)
     }
 
 
@@ -76,7 +76,7 @@ class _Detacher(Cloner):
 
 
 def detach(
-    program: Program, walk: Walk, arguments: range, embed: bool
+    program: Program, flat: FlatInputs, arguments: range, embed: bool
 ) -> tuple[Graph, Sequence[Port]]:
     """`arguments` are their positions. Other numbers become constants, and with `embed` so do other
     arrays, unless they are written."""
@@ -92,7 +92,7 @@ def detach(
     written = {old.parameters[at]: result for result, at in old.writes.items()}
     restored: dict[int, tuple[int, ...]] = {}
     with building(Graph(name=old.name)) as graph:
-        for value, fetch, port in sorted(_ports(program, walk, arguments), key=_rank):
+        for value, fetch, port in sorted(_ports(program, flat, arguments), key=_rank):
             is_constant = isinstance(fetch, Scalar) or (embed and value not in written)
             if port is None or (port.role is Role.CAPTURED and value not in used):
                 if value in used:
@@ -102,7 +102,7 @@ def detach(
                         "pass arrays and numbers, or containers of them",
                     )
             elif port.role is Role.CAPTURED and is_constant:
-                cloner.copies[value] = build.constant(np.array(fetch(walk.items)))
+                cloner.copies[value] = build.constant(np.array(fetch(flat.items)))
             else:
                 order = program.orders.get(value, tuple(range(value.ndim)))
                 axes = tuple(map(int, np.argsort(order)))
@@ -132,17 +132,17 @@ def _rank(entry: tuple[Value, Any, Port | None]) -> int:
 
 
 def _ports(
-    program: Program, walk: Walk, arguments: range
+    program: Program, flat: FlatInputs, arguments: range
 ) -> Iterator[tuple[Value, Any, Port | None]]:
     for value, fetch in zip(program.graph.parameters, program.fetchers, strict=True):
         port = None
         if isinstance(fetch, Size):
-            labels = (walk.dynamic or {})[id(walk.items[fetch.position])]
+            labels = (flat.dynamic or {})[id(flat.items[fetch.position])]
             port = Port(labels[fetch.axis], Role.SIZE)
         elif isinstance(fetch, Scalar):
             role = Role.NUMBER if fetch.position in arguments else Role.CAPTURED
             port = Port(program.names[fetch.position], role)
-        elif isinstance(fetch, Listed) or value in program.positions:
-            at = fetch.position if isinstance(fetch, Listed) else program.positions[value]
+        elif isinstance(fetch, PackedList) or value in program.positions:
+            at = fetch.position if isinstance(fetch, PackedList) else program.positions[value]
             port = Port(program.names[at], Role.ARRAY if at in arguments else Role.CAPTURED)
         yield value, fetch, port

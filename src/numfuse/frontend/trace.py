@@ -107,7 +107,7 @@ class Scope(Region):
     is_open: bool = True
     can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
     is_split: bool = False  # Whether it is what follows a check inside a `try`.
-    is_enclosed: bool = False  # Whether a transform will rewrite it.
+    is_subgraph: bool = False  # Whether a transform will rewrite it.
     containers: collections.Counter[Hashable] = field(default_factory=collections.Counter)
     shared: dict[tuple[Primitive, tuple[Value, ...]], Node] = field(default_factory=dict)
     # The state that each older slot had before this region first changed it.
@@ -130,7 +130,7 @@ class Scope(Region):
                     "that numfuse cannot follow, such as a function or an iterator",
                     "keep the value in a variable, list, dict or attribute",
                 )
-        if trace.attempts.handlers and trace.attempts.intercept(node):
+        if trace.exceptions.handlers and trace.exceptions.intercept(node):
             return
         if _may_end_call(node):
             trace.snapshot()
@@ -160,9 +160,9 @@ def _may_end_call(node: Node) -> bool:
 class Trace:
     """`call` is how tracers hand over whatever is done to them: see `frontend.python.calls`."""
 
-    def __init__(self, call: Callable[..., Any], plan: Plan, attempts: Any) -> None:
+    def __init__(self, call: Callable[..., Any], plan: Plan, exceptions: Any) -> None:
         self.call = call
-        self.attempts = attempts  # See `attempts.Attempts`.
+        self.exceptions = exceptions  # See `attempts.Attempts`.
         self.plan = plan
         self.root = self.scope = Scope()
         self.nodes = 0
@@ -188,7 +188,7 @@ class Trace:
         self.memories: dict[Any, int] = {}
         self.addresses: dict[Any, tuple[Any, object]] = {}
         self.bases: dict[Any, Scope] = {}  # Cells of which a part has an address, and their makers.
-        self.stacks_shared_arrays = False  # Whether a stack's array may be the caller's, or repeat.
+        self.lists_share_arrays = False  # Whether a stack's array may be the caller's, or repeat.
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 
@@ -214,7 +214,7 @@ class Trace:
         outer = self.scope, self.is_at_root
         self.scope, self.is_at_root = self.root, True
         try:
-            with building(self.root), self.attempts.suspended():
+            with building(self.root), self.exceptions.suspended():
                 yield
         finally:
             self.scope, self.is_at_root = outer
@@ -226,8 +226,8 @@ class Trace:
         """Call this before changing a slot, so that the region around the change sees it."""
         scope = self.scope
         self.touched.add(id(getattr(slot, "owner", None)))
-        if self.attempts.handlers:
-            self.attempts.note(slot)
+        if self.exceptions.handlers:
+            self.exceptions.note(slot)
         if scope.parent and slot.birth < scope.start and slot.key not in scope.journal:
             scope.journal[slot.key] = (slot, slot.get())
 

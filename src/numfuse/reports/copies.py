@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from numfuse.frontend.boundary.memory import view_at
-from numfuse.frontend.boundary.signature import Kind, Walk, dissect
+from numfuse.frontend.boundary.signature import FlatInputs, Kind, dissect
 from numfuse.frontend.program import Program
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.types import Array, is_bfloat16
@@ -25,9 +25,9 @@ def on_host(array: Any) -> Array:
 
 
 def reachable(thing: Any) -> list[Any]:
-    walk = Walk()
-    walk.visit(thing)
-    return walk.items
+    flat = FlatInputs()
+    flat.visit(thing)
+    return flat.items
 
 
 def duplicate(thing: Any) -> Any:

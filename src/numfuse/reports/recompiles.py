@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numfuse.errors import RecompileWarning
-from numfuse.frontend.boundary.signature import Closed, Resident, Spelled, Walk
+from numfuse.frontend.boundary.signature import Closed, FlatInputs, Resident, Spelled
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.program import Program
 from numfuse.frontend.values import structures
@@ -32,26 +32,26 @@ class Change(NamedTuple):
 class _Signature:
     """All that decides whether code can be used again. It keeps no array alive."""
 
-    tokens: tuple[Hashable, ...]
+    guard_keys: tuple[Hashable, ...]
     names: Mapping[int, str]
     numbers: Mapping[int, str]
-    pins: frozenset[int]  # Those that were compiled as constants.
+    specialised: frozenset[int]  # Those that were compiled as constants.
     keywords: tuple[str, ...]
     overlaps: object
     revision: int
 
     @staticmethod
-    def of(program: Program, walk: Walk, keywords: Iterable[str]) -> _Signature:
+    def of(program: Program, flat: FlatInputs, keywords: Iterable[str]) -> _Signature:
         return _Signature(
-            tokens=tuple(walk.tokens),
+            guard_keys=tuple(flat.guard_keys),
             names={**program.names, 0: _FUNCTION},
             numbers={
-                at: str(x) for at, x in enumerate(walk.items) if _is_number(walk.tokens[at], x)
+                at: str(x) for at, x in enumerate(flat.items) if _is_number(flat.guard_keys[at], x)
             },
-            pins=frozenset(at for at, _, _ in program.pins),
+            specialised=frozenset(at for at, _, _ in program.specialised),
             keywords=tuple(keywords),
             overlaps=program.groups,
-            revision=walk.revision,
+            revision=flat.revision,
         )
 
     def name(self, position: int) -> str:
@@ -59,16 +59,16 @@ class _Signature:
         return name if name in (_FUNCTION, "an input") else f"`{name}`"
 
     def spelling(self, position: int) -> str:
-        token: Any = self.tokens[position]
-        if isinstance(token, Spelled):
-            token = token.token
-        if array := _array(token):
+        key: Any = self.guard_keys[position]
+        if isinstance(key, Spelled):
+            key = key.key
+        if array := _array(key):
             shape, dtype, *_ = array
-            place = f" on {token.place}" if isinstance(token, Resident) else ""
+            place = f" on {key.place}" if isinstance(key, Resident) else ""
             return f"{dtype}[{', '.join(map(str, shape))}]{place}"
-        match token:
+        match key:
             case int():
-                return f"the same object as {self.name(token)}"
+                return f"the same object as {self.name(key)}"
             case type(__name__=name) | Closed(cls=type(__name__=name)):
                 return name
             case structures.Layout(cls, items, attributes):
@@ -81,31 +81,31 @@ class _Signature:
                 return f"a tuple of length {length}"
             case (cls,) if cls is dict:
                 return "an empty dict"
-        return reprlib.repr(token[-1])
+        return reprlib.repr(key[-1])
 
 
-def _is_number(token: Hashable, item: object) -> bool:
-    return isinstance(token, type) and isinstance(item, numbers.Number)
+def _is_number(key: Hashable, item: object) -> bool:
+    return isinstance(key, type) and isinstance(item, numbers.Number)
 
 
-def _array(token: Any) -> tuple[Any, ...] | None:
+def _array(key: Any) -> tuple[Any, ...] | None:
     """An array's shape, dtype, flags and perhaps strides, if this is the token of one."""
-    token = token.array if isinstance(token, Resident) else token
-    return token if type(token) is tuple and len(token) > 2 else None
+    key = key.array if isinstance(key, Resident) else key
+    return key if type(key) is tuple and len(key) > 2 else None
 
 
-def _is_leaf(token: Any) -> bool:
+def _is_leaf(key: Any) -> bool:
     """Whether later positions still line up after this one differs."""
-    if isinstance(token, Spelled):
-        return _is_leaf(token.token)
-    if type(token) is tuple and len(token) == 2:
-        return token[0] is not tuple and not isinstance(token[0], types.CodeType)
-    return not isinstance(token, structures.Layout)
+    if isinstance(key, Spelled):
+        return _is_leaf(key.key)
+    if type(key) is tuple and len(key) == 2:
+        return key[0] is not tuple and not isinstance(key[0], types.CodeType)
+    return not isinstance(key, structures.Layout)
 
 
 def _change(old: _Signature, new: _Signature, at: int) -> Change:
     name, before, after = new.name(at), old.spelling(at), new.spelling(at)
-    first, second = _array(old.tokens[at]), _array(new.tokens[at])
+    first, second = _array(old.guard_keys[at]), _array(new.guard_keys[at])
     text = f"{name} changed from {before} to {after}"
     if not first or not second:
         return Change(text if before != after else f"{name} is another {after}")
@@ -124,7 +124,7 @@ def _changes(old: _Signature, new: _Signature) -> Iterator[Change]:
     if old.keywords != new.keywords:
         yield Change(f"the keywords changed from {list(old.keywords)} to {list(new.keywords)}")
         return
-    for at, (first, second) in enumerate(zip(old.tokens, new.tokens, strict=False)):
+    for at, (first, second) in enumerate(zip(old.guard_keys, new.guard_keys, strict=False)):
         if old.names.get(at) != new.names.get(at):
             yield Change(f"{new.name(at)} is read where {old.name(at)} was")
             return
@@ -132,17 +132,17 @@ def _changes(old: _Signature, new: _Signature) -> Iterator[Change]:
             yield _change(old, new, at)
             if not (_is_leaf(first) and _is_leaf(second)):
                 return
-        elif at in old.pins and old.numbers.get(at) != new.numbers.get(at):
+        elif at in old.specialised and old.numbers.get(at) != new.numbers.get(at):
             what = f"{new.name(at)} changed from {old.numbers[at]} to {new.numbers[at]}"
-            if at in new.pins:
+            if at in new.specialised:
                 hint = "keep it out of `static_argnames`, axes and the indexes of lists"
                 yield Change(f"{what}, and is compiled as a constant", hint)
             else:
                 yield Change(f"{what}, and is a run-time value from now on")
-    if len(new.tokens) > len(old.tokens):
-        yield Change(f"{new.name(len(old.tokens))} is a new input")
-    elif len(new.tokens) < len(old.tokens):
-        yield Change(f"{old.name(len(new.tokens))} is no longer an input")
+    if len(new.guard_keys) > len(old.guard_keys):
+        yield Change(f"{new.name(len(old.guard_keys))} is a new input")
+    elif len(new.guard_keys) < len(old.guard_keys):
+        yield Change(f"{old.name(len(new.guard_keys))} is no longer an input")
     if old.overlaps != new.overlaps:
         yield Change("the arrays that are written overlap others in another way")
     if old.revision != new.revision:
@@ -157,9 +157,9 @@ class History:
         self.causes: collections.deque[tuple[int, Change]] = collections.deque(maxlen=_MOST_KEPT)
         self._signatures: collections.deque[_Signature] = collections.deque(maxlen=_MOST_KEPT)
 
-    def cause(self, program: Program, walk: Walk, keywords: Iterable[str]) -> Change | None:
+    def cause(self, program: Program, flat: FlatInputs, keywords: Iterable[str]) -> Change | None:
         """How a call differs from the earlier one that is most like it, if there is one."""
-        new = _Signature.of(program, walk, keywords)
+        new = _Signature.of(program, flat, keywords)
         found = [list(_changes(old, new)) for old in reversed(self._signatures)]
         if not (changes := min(filter(None, found), key=len, default=None)):
             return None
@@ -167,11 +167,11 @@ class History:
         more = f"; and {len(changes) - _MOST_NAMED} more" if len(changes) > _MOST_NAMED else ""
         return Change(text + more, changes[0].hint)
 
-    def note(self, program: Program, walk: Walk, keywords: Iterable[str]) -> None:
+    def note(self, program: Program, flat: FlatInputs, keywords: Iterable[str]) -> None:
         """Record a call that is about to compile, and warn if that keeps happening."""
-        cause = self.cause(program, walk, keywords)
+        cause = self.cause(program, flat, keywords)
         self.count += 1
-        self._signatures.append(_Signature.of(program, walk, keywords))
+        self._signatures.append(_Signature.of(program, flat, keywords))
         if self.count == 1:
             return
         cause = cause or Change("the last compile failed, or a container changed its role")

@@ -114,7 +114,7 @@ class NativeExecutable:
         return results
 
     @property
-    def runs_in_tables(self) -> bool:
+    def runs_without_python(self) -> bool:
         """Whether a call needs no state in Python: its only callbacks are those that raise."""
         only_checks = all(isinstance(site.action, Check | FrameState) for site in self.sites)
         return only_checks and not self._object_arguments and not self._object_results

@@ -1,8 +1,8 @@
-"""The native `__call__` method that runs tables.
+"""The native `__call__` method, which interprets guard programs.
 
-It reads two attributes of its object. `_tables` is a tuple of `Table.finished()` results, which it
-tries in turn. If none accepts the call, it passes the call on to `_call`. An exception from a table
-is shown to `_raised` first.
+It tries in turn its object's `_guard_programs`, a tuple of `GuardProgram.finished()` results. If
+none accepts the call, it passes the call on to `_call`. An exception from one of them is shown to
+`_raised` first.
 """
 
 from __future__ import annotations
@@ -19,13 +19,17 @@ from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime import cpython
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.cpu import shim
-from numfuse.dispatch.native import steps
+from numfuse.dispatch.native import opcodes
 
 # A table starts with its numbers of registers and of words, its result's register and its length.
 # Each step is then its function, its length, and its operands.
 HEADER = 4
-_CALL, _ATTEMPT = "numfuse_call", "numfuse_attempt"
-_ATTRIBUTES = ("_tables", "_call", "_raised")  # As literals they are interned, and fast to look up.
+_CALL, _TRY = "numfuse_call", "numfuse_try"
+_ATTRIBUTES = (
+    "_guard_programs",
+    "_call",
+    "_raised",
+)  # As literals they are interned, and fast to look up.
 _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x2
 _INTERFACE = """
     PyMem_Calloc PyMem_Free PyBytes_AsString PyErr_Occurred PyErr_NoMemory PyErr_Fetch PyErr_Restore
@@ -45,14 +49,14 @@ class _MethodDefinition(ctypes.Structure):
 @functools.cache
 def _library() -> Library:
     cpython.keep_forever(_ATTRIBUTES)
-    imports = cpython.addresses([*steps.INTERFACE, *_INTERFACE]) | shim.imports()
+    imports = cpython.addresses([*opcodes.INTERFACE, *_INTERFACE]) | shim.imports()
     imports |= {f"numfuse_name{name}": id(name) for name in _ATTRIBUTES}
-    return load_once(_CALL, _emit, host(), [_CALL, *map(steps.symbol, steps.STEPS)], imports)
+    return load_once(_CALL, _emit, host(), [_CALL, *map(opcodes.symbol, opcodes.OPCODES)], imports)
 
 
 @functools.cache
-def address(step: steps.Emitter) -> int:
-    return _library().address(steps.symbol(step))
+def address(opcode: opcodes.Emitter) -> int:
+    return _library().address(opcodes.symbol(opcode))
 
 
 @functools.cache
@@ -67,8 +71,8 @@ def method(cls: type) -> Any:
 
 
 def _emit(module: ir.Module) -> None:
-    steps.emit_steps(module)
-    _emit_attempt(define(module, _ATTEMPT, I64, [POINTER, I64, I64, I64], internal=True))
+    opcodes.emit_opcodes(module)
+    _emit_try(define(module, _TRY, I64, [POINTER, I64, I64, I64], internal=True))
     _emit_call(define(module, _CALL, I64, [I64] * 4))
 
 
@@ -80,25 +84,25 @@ def _release(builder: Builder, item: Value) -> None:
     builder.call_named("Py_DecRef", VOID, item)
 
 
-def _emit_attempt(builder: Builder) -> None:
+def _emit_try(builder: Builder) -> None:
     """Returns the result, or zero: with an exception, or because the table does not apply."""
-    table, *call = builder.arguments
-    registers, words, result, length = (builder.read(I64, table, at) for at in range(HEADER))
+    code, *call = builder.arguments
+    registers, words, result, length = (builder.read(I64, code, at) for at in range(HEADER))
     memory = _python(builder, "PyMem_Calloc", registers + words, 8)
     with builder.if_then(memory.equals(0), likely=False):
         builder.ret(_python(builder, "PyErr_NoMemory"))
     frame = builder.offset(builder.inttoptr(memory, POINTER), words, I64)
-    for word, index in zip(call, (steps.ARGUMENTS, steps.COUNT, steps.KEYWORDS), strict=True):
+    for word, index in zip(call, (opcodes.ARGUMENTS, opcodes.COUNT, opcodes.KEYWORDS), strict=True):
         builder.write(word, frame, index)
     with builder.while_loop([HEADER]) as loop:
         (at,) = loop.values
         loop.require(at < length)
-        step, operands = builder.read(POINTER, table, at), builder.offset(table, at + 2, I64)
-        loop.require(builder.call_pointer(step, I64, frame, operands).equals(0))
-        loop.carry(at + builder.read(I64, table, at + 1))
+        opcode, operands = builder.read(POINTER, code, at), builder.offset(code, at + 2, I64)
+        loop.require(builder.call_pointer(opcode, I64, frame, operands).equals(0))
+        loop.carry(at + builder.read(I64, code, at + 1))
     returned = builder.choose(at.equals(length), builder.read(I64, frame, result), 0)
     builder.call_named("Py_IncRef", VOID, returned)
-    is_committed = builder.read(I64, frame, steps.COMMITTED).differs(0)
+    is_committed = builder.read(I64, frame, opcodes.COMMITTED).differs(0)
     with builder.if_then(builder.and_(returned.equals(0), is_committed), likely=False):  # noqa: SIM117
         # A program that runs out of memory is the one failure that brings no exception.
         with builder.if_then(_python(builder, "PyErr_Occurred").equals(0)):
@@ -120,19 +124,19 @@ def _attribute(builder: Builder, owner: Value, name: str) -> Value:
 
 def _emit_call(builder: Builder) -> None:
     owner, *call = builder.arguments
-    tables = _attribute(builder, owner, "_tables")
-    with builder.loop(0, _python(builder, "PyTuple_Size", tables)) as loop:
-        pair = _python(builder, "PyTuple_GetItem", tables, loop.index)
+    programs = _attribute(builder, owner, "_guard_programs")
+    with builder.loop(0, _python(builder, "PyTuple_Size", programs)) as loop:
+        pair = _python(builder, "PyTuple_GetItem", programs, loop.index)
         words = _python(builder, "PyTuple_GetItem", pair, 0)
-        table = builder.call_named("PyBytes_AsString", POINTER, words)
-        result = builder.call_named(_ATTEMPT, I64, table, *call)
+        code = builder.call_named("PyBytes_AsString", POINTER, words)
+        result = builder.call_named(_TRY, I64, code, *call)
         with builder.if_then(result.differs(0)):
-            _release(builder, tables)
+            _release(builder, programs)
             builder.ret(result)
         with builder.if_then(_python(builder, "PyErr_Occurred").differs(0), likely=False):
-            _release(builder, tables)
+            _release(builder, programs)
             _emit_raise(builder, owner)
-    _release(builder, tables)
+    _release(builder, programs)
     otherwise = _attribute(builder, owner, "_call")
     result = _python(builder, "PyObject_Vectorcall", otherwise, *call)
     _release(builder, otherwise)

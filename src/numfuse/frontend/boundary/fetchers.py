@@ -38,7 +38,7 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Listed:
+class PackedList:
     """A long list of numbers, as an array."""
 
     position: int

@@ -16,9 +16,9 @@ import numpy as np
 
 from numfuse.frontend import placement
 from numfuse.frontend.boundary import memory
-from numfuse.frontend.boundary.fetchers import Fetch, Listed, Scalar, Size, Stored
+from numfuse.frontend.boundary.fetchers import Fetch, PackedList, Scalar, Size, Stored
 from numfuse.frontend.boundary.memory import Group
-from numfuse.frontend.boundary.signature import ArraySpec, Closed, Kind, Packed, Walk, dissect
+from numfuse.frontend.boundary.signature import ArraySpec, Closed, FlatInputs, Kind, Packed, dissect
 from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.rewrite import functions
@@ -27,7 +27,7 @@ from numfuse.frontend.trace import HOOKS, Leaf, Restart, Trace, current, refuse
 from numfuse.frontend.values import layout, structures
 from numfuse.frontend.values.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.frontend.values.mixed import Number
-from numfuse.frontend.values.representations import Form, InputSite, Role
+from numfuse.frontend.values.representations import Form, InputSite, Representation
 from numfuse.frontend.values.storage import Cell, Windowed
 from numfuse.frontend.values.tracers import UNBOUND, Opaque, TracedArray, TracedScalar, fresh
 from numfuse.ir import dims
@@ -92,7 +92,7 @@ class _Context:
 @dataclass
 class Inputs:
     trace: Trace
-    walk: Walk
+    flat: FlatInputs
     groups: Sequence[Group]
     hooks: ModuleType
     # Gives a function that has no source the globals and cells that it needs instead.
@@ -102,7 +102,7 @@ class Inputs:
     on_user_class: Callable[[type], None]
     fetchers: list[Fetch] = field(default_factory=list)
     roots: list[Callable[[], Any]] = field(default_factory=list)
-    pins: dict[int, Leaf] = field(default_factory=dict)
+    specialised: dict[int, Leaf] = field(default_factory=dict)
     arrays: dict[Cell, ArrayInput] = field(default_factory=dict)
     stand_ins: dict[int, Any] = field(default_factory=dict)  # By position.
     names: dict[int, str] = field(default_factory=dict)  # As the user would write them.
@@ -131,9 +131,9 @@ class Inputs:
     def root(self, key: Hashable, getter: Callable[[], Any], name: str) -> Any:
         """The stand-in for something outside the arguments, which each call gets afresh."""
         if key not in self.root_positions:
-            start = self.root_positions[key] = len(self.walk.items)
+            start = self.root_positions[key] = len(self.flat.items)
             self.roots.append(getter)
-            self.walk.visit(getter())
+            self.flat.visit(getter())
             self._next(_Context([start], lambda at: (key, at - start), name, name, True, False))
         return self.stand_ins[self.root_positions[key]]
 
@@ -155,24 +155,24 @@ class Inputs:
     def unboxed(self, value: Value, default: Any) -> Any:
         """The object that `value` holds in the call being compiled, if it is an input."""
         found = (at for at, boxed in self._boxes.items() if boxed is value)
-        return next((self.walk.items[at] for at in found), default)
+        return next((self.flat.items[at] for at in found), default)
 
     def _next(self, context: _Context) -> Any:
         position = context.cursor[0]
         context.cursor[0] += 1
         self.names[position] = context.path
-        token = self.walk.tokens[position]
-        if type(token) is int:  # The same object as at that earlier position.
-            if token not in self.stand_ins:
+        key = self.flat.guard_keys[position]
+        if type(key) is int:  # The same object as at that earlier position.
+            if key not in self.stand_ins:
                 raise refuse(f"`{context.name}` contains itself", "pass it without the cycle")
-            self.stand_ins[position] = self.stand_ins[token]
+            self.stand_ins[position] = self.stand_ins[key]
         else:
             self._note(position, self._make(position, context))
         return self.stand_ins[position]
 
     def _note(self, position: int, stand_in: Any) -> Any:
         self.stand_ins[position] = stand_in
-        if stand_in is not self.walk.items[position]:
+        if stand_in is not self.flat.items[position]:
             self.positions.setdefault(id(stand_in), position)
         if isinstance(stand_in, TracedArray | Opaque):
             stand_in.birth = -1  # Inputs are older than any region, whenever they are first read.
@@ -181,20 +181,22 @@ class Inputs:
         return stand_in
 
     def _make(self, position: int, context: _Context) -> Any:
-        item = self.walk.items[position]
-        if isinstance(token := self.walk.tokens[position], Closed):
+        item = self.flat.items[position]
+        if isinstance(key := self.flat.guard_keys[position], Closed):
             return (
                 self._tail(position)
-                if token.form is Form.STACK
+                if key.form is Form.DYNAMIC
                 else Opaque(self.boxed(position), item)
             )
-        if token is bool:
+        if key is bool:
             return self._scalar(position, context)
-        if isinstance(token, Packed):
-            return self._packed(position, token)
+        if isinstance(key, Packed):
+            return self._packed(position, key)
         kind, _, parts = dissect(
             item,
-            self.walk.tokens[position] == (ArraySpec, item) if type(item) is ArraySpec else True,
+            self.flat.guard_keys[position] == (ArraySpec, item)
+            if type(item) is ArraySpec
+            else True,
         )
         match kind:
             case Kind.SCALAR:
@@ -217,9 +219,9 @@ class Inputs:
         return made[0] if kind is Kind.WRAPPER else type(item)(*made)
 
     def _scalar(self, position: int, context: _Context) -> Any:
-        item, leaf, plan = self.walk.items[position], context.leaf(position), self.trace.plan
+        item, leaf, plan = self.flat.items[position], context.leaf(position), self.trace.plan
         if leaf in plan.pinned or (context.pinned and leaf not in plan.varying):
-            self.pins[position] = leaf
+            self.specialised[position] = leaf
             return item
         if len(self.trace.scalar_inputs) == _MOST_SCALARS:
             raise refuse(
@@ -232,7 +234,7 @@ class Inputs:
         return TracedScalar(value, type(item) in PYTHON_NUMBERS)
 
     def _container(self, position: int, context: _Context) -> Any:
-        shape, _ = structures.split(self.walk.items[position])
+        shape, _ = structures.split(self.flat.items[position])
         self.on_user_class(shape.cls)
         if shape.attributes:
             context = context.inside(strict=False)
@@ -249,7 +251,7 @@ class Inputs:
         return structures.fill(copy, shape, made)
 
     def _site(self, position: int) -> InputSite:
-        return InputSite(position, self.walk.context(position))
+        return InputSite(position, self.flat.context(position))
 
     def _tail(self, position: int) -> Tail:
         trace, site = self.trace, self._site(position)
@@ -260,29 +262,31 @@ class Inputs:
         self.tails[position] = Tail(trace.plan.roles[site], TracedScalar(before, True), added)
         return self.tails[position]
 
-    def _packed(self, position: int, token: Packed) -> Any:
-        trace, site, dtype = self.trace, self._site(position), np.dtype(token.cls)
+    def _packed(self, position: int, key: Packed) -> Any:
+        trace, site, dtype = self.trace, self._site(position), np.dtype(key.cls)
         need = refuse("this long list cannot be passed as an array", "pass an array")
-        pattern = Number(dtype, True)
-        role = trace.plan.roles.setdefault(("packed", *site), Role(Form.STACK, need, pattern))
-        if role.form is not Form.STACK or role.item != pattern:
+        abstract = Number(dtype, True)
+        representation = trace.plan.roles.setdefault(
+            ("packed", *site), Representation(Form.DYNAMIC, need, abstract)
+        )
+        if representation.form is not Form.DYNAMIC or representation.item != abstract:
             raise self.unpack(position)
-        type = ArrayType((token.length,), dtype)
-        numbers = self.parameter(type, Listed(position, dtype))
+        type = ArrayType((key.length,), dtype)
+        numbers = self.parameter(type, PackedList(position, dtype))
         with trace.at_root():
-            made = trace.born(GrowingList(role, list), is_input=True)
-            made.length, made.columns = token.length, (fresh(numbers),)
+            made = trace.born(GrowingList(representation, list), is_input=True)
+            made.length, made.columns = key.length, (fresh(numbers),)
         self.packed[position] = structures.split(made)[1]
         return made
 
     def unpack(self, position: int) -> Restart:
         """Plan to take a long list as a tail, which leaves it to Python if it is read."""
         need = refuse("this long list is changed", "pass an array")
-        self.trace.plan.roles[self._site(position)] = Role(Form.STACK, need)
+        self.trace.plan.roles[self._site(position)] = Representation(Form.DYNAMIC, need)
         return Restart()
 
     def _function(self, position: int, context: _Context) -> FunctionType:
-        real: FunctionType = self.walk.items[position]
+        real: FunctionType = self.flat.items[position]
         rewritten, names = functions.rewritten(real), real.__code__.co_freevars
         # A recursive closure meets itself among its cells, so it must exist before they do.
         early = functools.partial(_forward, self.stand_ins, position)
@@ -300,7 +304,7 @@ class Inputs:
         return made
 
     def _array(self, position: int, context: _Context) -> Any:
-        array = self.walk.items[position]
+        array = self.flat.items[position]
         dtype = array.dtype.newbyteorder("=") if array.dtype.byteorder in "<>" else array.dtype
         is_spec = isinstance(array, ArraySpec | DeviceArray)
         if not (is_spec or type(array) in (np.ndarray, np.memmap)) or dtype not in DTYPES:
@@ -311,7 +315,7 @@ class Inputs:
                 "cannot be compiled",
                 "pass a plain `numpy.ndarray` of bools, integers, floats or complex numbers",
             )
-        names = (self.walk.dynamic or {}).get(id(array), {})
+        names = (self.flat.dynamic or {}).get(id(array), {})
         shape = tuple(
             self._size(names[axis], position, axis) if axis in names else int(size)
             for axis, size in enumerate(array.shape)
@@ -343,7 +347,7 @@ class Inputs:
         if name not in self._sizes:
             value = self.parameter(ArrayType((), INDEX), Size(position, axis))
             value.low, value.high = 0, 2**62
-            self.trace.example_values[value] = self.walk.items[position].shape[axis]
+            self.trace.example_values[value] = self.flat.items[position].shape[axis]
             self._sizes[name] = value.dim
         return self._sizes[name]
 
@@ -363,7 +367,7 @@ class Inputs:
         self, group: Group, position: int, shape: dims.Shape, strides: dims.Shape, context: _Context
     ) -> TracedArray:
         """One of several overlapping arrays, as a view on the memory that they all lie in."""
-        items, offset = self.walk.items, dict(group)[position]
+        items, offset = self.flat.items, dict(group)[position]
         array, first = items[position], items[min(dict(group))]
         steps = [divmod(step, array.itemsize) for step in (offset, *array.strides)]
         is_plain = array.dtype == first.dtype and array.dtype.isnative and array.flags.aligned

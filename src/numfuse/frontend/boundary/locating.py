@@ -9,7 +9,7 @@ from typing import Any
 from numfuse.frontend.boundary import memory
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.addresses import NOWHERE
-from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir.types import Array, DType
@@ -32,8 +32,8 @@ class Locator:
     `wholes` make the arrays that may turn out to be a whole memory, which others are views of.
     """
 
-    memories: list[tuple[Integers, Recipe]] = field(default_factory=list)
-    wholes: list[Recipe] = field(default_factory=list)
+    memories: list[tuple[Integers, Rebuild]] = field(default_factory=list)
+    wholes: list[Rebuild] = field(default_factory=list)
 
     def _found(self, run: Run) -> _Found:
         if (key := -id(self)) not in run.built:
@@ -66,12 +66,14 @@ class Locator:
                 found.memories[number] = made
         return found.copies[key]
 
-    def recipe(self, address: Integers, shape: Integers, dtype: DType, copy: Recipe) -> Recipe:
+    def deconstruct(
+        self, address: Integers, shape: Integers, dtype: DType, copy: Rebuild
+    ) -> Rebuild:
         return lambda run: self.locate(run, address(run), shape(run), dtype, lambda: copy(run))
 
 
 def needs_addresses(
-    arrays: Sequence[TracedArray], shown: Collection[Cell], shows_stacked: bool
+    arrays: Sequence[TracedArray], shown: Collection[Cell], shows_listed: bool
 ) -> bool:
     """Whether a caller with these arrays and cells could tell that one is a copy."""
     for array in arrays:
@@ -80,6 +82,6 @@ def needs_addresses(
         links = (link for link in array.cell.links if link.is_join and link.other in shown)
         if not all(link.exact and is_whole for link in links):
             return True
-    is_shared = current().stacks_shared_arrays
+    is_shared = current().lists_share_arrays
     shows_held = any(cell.objection and cell.birth >= 0 for cell in shown)  # Put in or taken out.
-    return (shows_stacked and (is_shared or shows_held)) or (shows_held and is_shared)
+    return (shows_listed and (is_shared or shows_held)) or (shows_held and is_shared)

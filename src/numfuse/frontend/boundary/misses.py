@@ -7,7 +7,7 @@ from typing import NoReturn
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
-from numfuse.frontend.boundary.signature import Walk, bits
+from numfuse.frontend.boundary.signature import FlatInputs, bits
 from numfuse.frontend.trace import Restart
 
 
@@ -21,17 +21,17 @@ class Miss(Exception):
     def __init__(self, refusal: CaptureError, inputs: Inputs) -> None:
         self.refusal = refusal
         self._roots = list(inputs.roots)
-        self._tokens = list(inputs.walk.tokens)
-        self._pins = {at: bits(inputs.walk.items[at]) for at in inputs.pins}
+        self._guard_keys = list(inputs.flat.guard_keys)
+        self._specialised = {at: bits(inputs.flat.items[at]) for at in inputs.specialised}
 
-    def matches(self, walk: Walk) -> bool:
-        start = len(walk.items)
+    def matches(self, flat: FlatInputs) -> bool:
+        start = len(flat.items)
         for getter in self._roots:
-            walk.visit(getter())
-        is_alike = walk.tokens == self._tokens and all(
-            bits(walk.items[at]) == key for at, key in self._pins.items()
+            flat.visit(getter())
+        is_alike = flat.guard_keys == self._guard_keys and all(
+            bits(flat.items[at]) == key for at, key in self._specialised.items()
         )
-        walk.truncate(start)
+        flat.truncate(start)
         return is_alike
 
 

@@ -20,13 +20,13 @@ from numfuse.frontend.trace import Restart, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.addresses import address_of, memory_number
-from numfuse.frontend.values.deconstruction import Locate, Template
+from numfuse.frontend.values.deconstruction import Deconstructor, Locate
 from numfuse.frontend.values.reconstruction import (
     Applied,
     Constant,
     Input,
     Later,
-    Recipe,
+    Rebuild,
     Run,
     bound,
     fill_bound,
@@ -43,8 +43,8 @@ from numfuse.ops import build
 class Ending:
     """Ends a run."""
 
-    changes: Sequence[Recipe]
-    result: Recipe
+    changes: Sequence[Rebuild]
+    result: Rebuild
     rebound: Sequence[tuple[Any, str]] = ()  # The namespaces and names that the changes bind.
 
     def __call__(self, run: Run) -> Any:
@@ -53,7 +53,7 @@ class Ending:
         return bound(self.result(run))
 
 
-class Outputs(Template):
+class Outputs(Deconstructor):
     """Results that are inputs are those very objects, and views stay views."""
 
     def __init__(self, inputs: Inputs) -> None:
@@ -63,27 +63,27 @@ class Outputs(Template):
         self.resized: list[tuple[Any, int]] = []  # Inputs' stand-ins, each with its first length.
         self.changed: list[Any] = []  # The real containers, and the names, that are written back.
         self._rebound: list[tuple[Any, str]] = []
-        self._memories: dict[Cell, Recipe] = {}
-        self._locator, self._shows_stacked = Locator(), False
+        self._memories: dict[Cell, Rebuild] = {}
+        self._locator, self._shows_listed = Locator(), False
         self.resident: list[int] = []  # The results that may stay on a device.
 
-    def of(self, item: Any) -> Recipe:
+    def of(self, item: Any) -> Rebuild:
         position = self.inputs.positions.get(id(item))
         return super().of(item) if position is None else Input(position)
 
     @staticmethod
-    def own(array: Recipe) -> Recipe:
+    def own(array: Rebuild) -> Rebuild:
         return array
 
-    def array(self, item: TracedArray) -> Recipe:
+    def array(self, item: TracedArray) -> Rebuild:
         later = Later()
         self._views.append((item, later))
         return later
 
     def finish(self, result: Any) -> Ending:
-        recipe, changes = self.of(result), self.changes()
+        rebuild, changes = self.of(result), self.changes()
         self.finish_arrays()
-        return Ending(changes, recipe, self._rebound)
+        return Ending(changes, rebuild, self._rebound)
 
     def finish_arrays(self) -> None:
         """Settle the arrays' recipes, now that it is known which of them share memory."""
@@ -94,26 +94,26 @@ class Outputs(Template):
         for item, later in self._views:
             if is_resident:  # Such arrays have no views.
                 self.resident.append(len(self.values))
-                later.recipe = self.operand(item.value)
+                later.rebuild = self.operand(item.value)
             elif self.is_alone(item, shown):
-                later.recipe = super().array(item)
+                later.rebuild = super().array(item)
             else:
-                later.recipe = self._view(item, shown)
+                later.rebuild = self._view(item, shown)
 
     def is_alone(self, item: TracedArray, shown: collections.Counter[Cell]) -> bool:
         """Whether nothing else that the caller gets can share this array's memory."""
         is_only = shown[item.cell] == 1 and item.writeable
         return is_only and not any(twin in shown for twin, _ in item.cell.twins())
 
-    def new_memory(self, cell: Cell) -> Recipe:
+    def new_memory(self, cell: Cell) -> Rebuild:
         return self.operand(cell.read())
 
     def is_resident(self) -> bool:
         """Whether arrays may come from, or stay on, a device or a mesh."""
         has_mesh = self.inputs.trace.mesh is not None
-        return has_mesh or any(isinstance(item, DeviceArray) for item in self.inputs.walk.items)
+        return has_mesh or any(isinstance(item, DeviceArray) for item in self.inputs.flat.items)
 
-    def _memory(self, cell: Cell, shown: collections.Counter[Cell]) -> Recipe:
+    def _memory(self, cell: Cell, shown: collections.Counter[Cell]) -> Rebuild:
         """The array that holds a cell in this run: the caller's, another result's, or its own."""
         if cell in self.inputs.arrays:
             stored = self.inputs.arrays[cell].stored
@@ -133,7 +133,7 @@ class Outputs(Template):
             )
         return self._memories[cell]
 
-    def _view(self, item: TracedArray, shown: collections.Counter[Cell]) -> Recipe:
+    def _view(self, item: TracedArray, shown: collections.Counter[Cell]) -> Rebuild:
         base = self._memory(item.cell, shown)
         if item.writeable and item.is_whole(item.order):
             axes = tuple(map(int, np.argsort(item.order)))
@@ -153,14 +153,14 @@ class Outputs(Template):
 
         return view
 
-    def stacked_arrays(self) -> Locate:
-        self._shows_stacked = True
+    def listed_arrays(self) -> Locate:
+        self._shows_listed = True
         return self._locator.locate
 
     def _locate_copies(self, shown: collections.Counter[Cell]) -> None:
         """Have each array that a join or a stack has copied look for its original first."""
         trace, locator, arrays = self.inputs.trace, self._locator, [item for item, _ in self._views]
-        if not needs_addresses(arrays, shown, self._shows_stacked) or self.is_resident():
+        if not needs_addresses(arrays, shown, self._shows_listed) or self.is_resident():
             return
         if not trace.plan.tracks_addresses:
             trace.plan.tracks_addresses = True
@@ -176,20 +176,22 @@ class Outputs(Template):
             if item.cell in trace.addresses:
                 self._views[at] = item, (copy := Later())
                 address, shape = map(self._integers, (address_of(item).fields(), item.dims))
-                later.recipe = locator.recipe(address, shape, item.visible_dtype, copy)
+                later.rebuild = locator.deconstruct(address, shape, item.visible_dtype, copy)
                 if item.is_whole(item.order):
                     locator.wholes.append(later)
         for cell in [cell for cell in shown if cell in trace.addresses]:
             whole, stored = trace.addresses[cell][0], cell.value
             address, shape = map(self._integers, (whole.fields(), stored.shape))
             dtype = stored.dtype.newbyteorder() if cell.is_swapped else stored.dtype
-            locator.wholes.append(locator.recipe(address, shape, dtype, self._memory(cell, shown)))
+            locator.wholes.append(
+                locator.deconstruct(address, shape, dtype, self._memory(cell, shown))
+            )
 
     def _integers(self, sizes: Sequence[Dim]) -> Callable[[Run], list[int]]:
         found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
         return lambda run: [n if isinstance(n, int) else int(n(run)) for n in found]
 
-    def changes(self, may_differ: Callable[[int], bool] = lambda position: True) -> list[Recipe]:
+    def changes(self, may_differ: Callable[[int], bool] = lambda position: True) -> list[Rebuild]:
         """What has to be stored in the caller's objects and namespaces."""
         inputs, changes = self.inputs, []
         for position, (old_layout, old_values), places in inputs.mutable:
@@ -200,9 +202,9 @@ class Outputs(Template):
             if layout.items != old_layout.items:
                 self.resized.append((inputs.stand_ins[position], len(old_values)))
             if layout != old_layout or not all(identical(old, new) for _, old, new in pairs):
-                self._unpin([place for place, old, new in pairs if not identical(old, new)])
+                self._generalise([place for place, old, new in pairs if not identical(old, new)])
                 parts = list(map(self.of, values))
-                self.changed.append(inputs.walk.items[position])
+                self.changed.append(inputs.flat.items[position])
                 changes.append(
                     Applied(functools.partial(_refill, layout), [Input(position), *parts])
                 )
@@ -210,13 +212,13 @@ class Outputs(Template):
             if not all(map(identical, state, structures.split(inputs.stand_ins[position])[1])):
                 raise inputs.unpack(position)
         for position, tail in inputs.tails.items():
-            self.changed.append(inputs.walk.items[position])
+            self.changed.append(inputs.flat.items[position])
             changes.append(Applied(list.extend, [Input(position), self.of(tail.added)]))
         for namespace in list(inputs.namespaces.values()):
             for name in dict.fromkeys([*namespace.fetched, *namespace]):
                 new = namespace.get(name, UNBOUND)
                 if not identical(namespace.fetched.get(name, UNBOUND), new):
-                    self._unpin([inputs.root_positions.get((id(namespace.owner), name), -1)])
+                    self._generalise([inputs.root_positions.get((id(namespace.owner), name), -1)])
                     self.changed.append(Name(id(namespace.owner), name))
                     self._rebound.append((namespace.owner, name))
                     changes.append(
@@ -224,10 +226,10 @@ class Outputs(Template):
                     )
         return list(changes)
 
-    def _unpin(self, positions: Sequence[int]) -> None:
+    def _generalise(self, positions: Sequence[int]) -> None:
         """A scalar that the function writes is state, which must not be part of the key."""
         plan = self.inputs.trace.plan
-        leaves = {self.inputs.pins[at] for at in positions if at in self.inputs.pins}
+        leaves = {self.inputs.specialised[at] for at in positions if at in self.inputs.specialised}
         if not leaves <= plan.varying:
             plan.varying |= leaves
             raise Restart
@@ -255,7 +257,7 @@ class Leaves(Outputs):
     def _spelling(self, changed: Any) -> str:
         if isinstance(changed, Name):
             return changed.name
-        items = self.inputs.walk.items
+        items = self.inputs.flat.items
         return self.inputs.names[next(at for at, item in enumerate(items) if item is changed)]
 
 

@@ -14,10 +14,10 @@ from numfuse.frontend.boundary import unsourced
 from numfuse.frontend.boundary.footprints import Footprint, Name
 from numfuse.frontend.boundary.inputs import ArrayInput, Inputs
 from numfuse.frontend.boundary.outputs import Outputs
-from numfuse.frontend.boundary.signature import Walk
+from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import Snapshots
 from numfuse.frontend.containers.growth import Growth
-from numfuse.frontend.control.exceptions import NOT_THE_USERS, Attempts
+from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.trace import HostUse, Leaf, Plan, Trace, active, current, tracing
@@ -27,10 +27,10 @@ from numfuse.ir.location import Location
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     """A function and its arguments, walked in that order. Keyword arguments come last."""
 
-    walk: Walk
+    flat: FlatInputs
     names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.
     keywords: Sequence[str]
     footprint: Footprint | None = None  # To be filled in.
@@ -39,7 +39,7 @@ class Call:
     has_snapshots: bool = True
 
 
-Capture = Callable[[Call, bool, set[Leaf], Growth], object]
+Capture = Callable[[Invocation, bool, set[Leaf], Growth], object]
 
 
 class Session(Trace):
@@ -47,7 +47,7 @@ class Session(Trace):
     snapshots: Snapshots | None = None  # Unless the graph is only for StableHLO, or to be examined.
 
     def __init__(self, call: Callable[..., Any], plan: Plan, capture: Capture) -> None:
-        super().__init__(call, plan, Attempts())
+        super().__init__(call, plan, ExceptionLowering())
         self.capture = capture  # Of another function, apart from this one.
         self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
         self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.
@@ -62,7 +62,7 @@ class Session(Trace):
 
     def snapshot(self, starts_iteration: bool = False) -> None:
         if self.snapshots and not self.is_at_root and current_region() is self.scope:
-            if not any(scope.is_enclosed for scope in self.scope.chain()):
+            if not any(scope.is_subgraph for scope in self.scope.chain()):
                 self.snapshots.take(starts_iteration)
 
     def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
@@ -122,7 +122,7 @@ def session() -> Session:
 def check_footprint(
     session: Session, outputs: Outputs, used: set[Value], written: list[ArrayInput], own: Footprint
 ) -> None:
-    inputs, items = session.inputs, session.inputs.walk.items
+    inputs, items = session.inputs, session.inputs.flat.items
     cells = {
         id(cell) for function in session.called.values() for cell in function.__closure__ or ()
     }

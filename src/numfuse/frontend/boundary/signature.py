@@ -136,20 +136,20 @@ def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
 class Spelled(NamedTuple):
     """A token, with what tells its thing from others that are equal to it."""
 
-    token: Hashable
+    key: Hashable
     spelling: str
 
 
 def describe(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
     """As `dissect`, with a token that tells the key `1` from `True`, and `0.0` from `-0.0`."""
-    kind, token, parts = dissect(item, is_call)
+    kind, key, parts = dissect(item, is_call)
     if kind is Kind.STATIC:
         if (own := _own_attributes(item)) or isinstance(item, _LOOSELY_EQUAL):
-            token = Spelled(token, repr((item, own)))
-    elif isinstance(token, structures.Layout) and isinstance(keys := token.items, tuple):
-        if not all(type(key) in PLAIN_KEYS for key in keys):
-            token = Spelled(token, repr(keys))
-    return kind, token, parts
+            key = Spelled(key, repr((item, own)))
+    elif isinstance(key, structures.Layout) and isinstance(keys := key.items, tuple):
+        if not all(type(one) in PLAIN_KEYS for one in keys):
+            key = Spelled(key, repr(keys))
+    return kind, key, parts
 
 
 def _own_attributes(item: Any) -> dict[str, Any]:
@@ -205,7 +205,7 @@ class Resident(NamedTuple):
     place: Hashable
 
 
-class Walk:
+class FlatInputs:
     """`dynamic` gives, by an array's id, the name of each axis whose size may change.
 
     `forms` says which containers are not looked into, because they are only appended to or are
@@ -224,7 +224,7 @@ class Walk:
         # For export: each array is taken for its ArraySpec, nothing is shared, and bools vary.
         self.is_abstract = False
         self.items: list[Any] = []
-        self.tokens: list[Hashable] = []
+        self.guard_keys: list[Hashable] = []
         self.dynamic = dynamic
         self.first: dict[int, int] = {}  # Where each thing with an identity was first met, by id.
 
@@ -239,29 +239,29 @@ class Walk:
             or (cls is int and -(2**63) <= item < 2**63)
             or (cls is bool and self.is_abstract)
         ):
-            self.tokens.append(cls)
+            self.guard_keys.append(cls)
         elif item is None or cls is str or cls is types.ModuleType:
-            self.tokens.append((item,))
+            self.guard_keys.append((item,))
         elif cls is tuple:
-            self.tokens.append((tuple, len(item)))
+            self.guard_keys.append((tuple, len(item)))
             for part in item:
                 self.visit(part)
         elif id(item) in self.first:
-            self.tokens.append(self.first[id(item)])
+            self.guard_keys.append(self.first[id(item)])
         elif cls is np.ndarray:
             self.first[id(item)] = position
-            self.tokens.append(self._array_token(item))
+            self.guard_keys.append(self._array_key(item))
         elif position in self.forms and (form := self._closed(item, position)):
             self.first[id(item)] = position
-            self.tokens.append(Closed(form, cls))
+            self.guard_keys.append(Closed(form, cls))
         elif cls is list and len(item) >= _FEWEST_PACKED and (packed := _packed(item)):
             self.first[id(item)] = position
             # One that could be neither an array nor a tail is too long to take apart.
             has_failed = position in self.forms and self.context(position) in self.forms[position]
-            self.tokens.append(Closed(Form.HOST, cls) if has_failed else packed)
+            self.guard_keys.append(Closed(Form.HOST, cls) if has_failed else packed)
         elif cls is dict and not item:
             self.first[id(item)] = position
-            self.tokens.append((dict,))  # `dict` is the token of one with unusual keys.
+            self.guard_keys.append((dict,))  # `dict` is the token of one with unusual keys.
         else:
             self._visit_other(item, position)
 
@@ -273,31 +273,31 @@ class Walk:
 
     def context(self, position: int) -> int:
         """A hash of the tokens before this position."""
-        for token in self.tokens[len(self._contexts) - 1 : position]:
-            self._contexts.append(hash((self._contexts[-1], token)))
+        for key in self.guard_keys[len(self._contexts) - 1 : position]:
+            self._contexts.append(hash((self._contexts[-1], key)))
         return self._contexts[position]
 
     def _closed(self, item: Any, position: int) -> Form | None:
         form = self.forms[position].get(self.context(position))
-        if form is Form.STACK:
+        if form is Form.DYNAMIC:
             return form if type(item) is list else None
         return form if form is Form.HOST and structures.is_container(item) else None
 
     def _visit_other(self, item: Any, position: int) -> None:
-        kind, token, parts = describe(item, self.is_call)
+        kind, key, parts = describe(item, self.is_call)
         if kind is Kind.ARRAY and isinstance(item, ArraySpec | np.memmap):
-            token = self._array_token(item)
+            key = self._array_key(item)
         elif isinstance(item, DeviceArray):
-            token = Resident(self._array_token(item), type(item), item.place)
+            key = Resident(self._array_key(item), type(item), item.place)
         if kind not in (Kind.SCALAR, Kind.STATIC) and not isinstance(item, ArraySpec):
             self.first[id(item)] = position
-        self.tokens.append(token)
+        self.guard_keys.append(key)
         for part in parts:
             self.visit(part)
         if self.is_abstract and kind is Kind.CONTAINER:
             del self.first[id(item)]
 
-    def _array_token(self, array: Any) -> Hashable:
+    def _array_key(self, array: Any) -> Hashable:
         shape = array.shape
         flags = array.flags.num if isinstance(array, np.ndarray) else FLAGS
         if self.dynamic and (names := self.dynamic.get(id(array))):
@@ -310,7 +310,7 @@ class Walk:
         for item in self.items[length:]:
             if self.first.get(id(item), -1) >= length:
                 del self.first[id(item)]
-        del self.items[length:], self.tokens[length:], self._contexts[length + 1 :]
+        del self.items[length:], self.guard_keys[length:], self._contexts[length + 1 :]
 
 
 def bits(scalar: Any) -> Hashable:

@@ -18,7 +18,7 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.inputs import ArrayInput, Inputs
 from numfuse.frontend.boundary.outputs import Outputs
-from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir.changes import store_changes
@@ -34,7 +34,7 @@ class WriteBack:
     """Gives the caller's arrays their contents, and its objects their changes."""
 
     arrays: Sequence[tuple[Fetch, Contents]]
-    changes: Sequence[Recipe]
+    changes: Sequence[Rebuild]
     refusal: CaptureError | None  # Why the objects' changes cannot be made, if so.
 
     def __call__(self, values: Sequence[Array], items: Sequence[Any]) -> None:
@@ -70,7 +70,7 @@ class _Changes(Outputs):
     def _place(self, value: Value) -> int:
         return self.operand(value).position
 
-    def new_memory(self, cell: Cell) -> Recipe:
+    def new_memory(self, cell: Cell) -> Rebuild:
         contents = self.contents(cell)
         return self.once(lambda run: contents.among(run.arrays).copy())
 
@@ -98,7 +98,7 @@ class Snapshots:
             or (cell.links and any(twin.dirty for twin, _ in cell.newer_twins()))
         }
 
-    def _changes(self, template: _Changes) -> Sequence[Recipe]:
+    def _changes(self, deconstructor: _Changes) -> Sequence[Rebuild]:
         inputs = self._inputs
         touched = inputs.trace.touched
 
@@ -106,19 +106,19 @@ class Snapshots:
             stand_in = inputs.stand_ins[position]  # Assigning to a cell goes through no hook.
             return id(stand_in) in touched or type(stand_in) is CellType
 
-        changes = template.changes(may_differ)
+        changes = deconstructor.changes(may_differ)
         if changes:
-            template.finish_arrays()
+            deconstructor.finish_arrays()
         return changes
 
     def take(self, starts_iteration: bool = False) -> None:
         cells = self._changed_arrays()
         record = functools.partial(self._record, cells, starts_iteration)
         try:
-            template = _Changes(self._inputs)
-            changes = self._changes(template)
+            deconstructor = _Changes(self._inputs)
+            changes = self._changes(deconstructor)
             if cells or changes or self._taken:
-                record(template, changes, None)
+                record(deconstructor, changes, None)
         except CaptureError as refusal:  # It matters only to a call that ends here.
             record(_Changes(self._inputs), (), refusal.with_traceback(None))
 
@@ -126,18 +126,18 @@ class Snapshots:
         self,
         cells: dict[Cell, ArrayInput],
         starts_iteration: bool,
-        template: _Changes,
-        changes: Sequence[Recipe],
+        deconstructor: _Changes,
+        changes: Sequence[Rebuild],
         refusal: CaptureError | None,
     ) -> None:
-        arrays = [(item, template.contents(cell)) for cell, item in cells.items()]
+        arrays = [(item, deconstructor.contents(cell)) for cell, item in cells.items()]
         restore = self._restore(arrays, changes, refusal) if arrays or changes or refusal else None
-        self._taken.append((emit(Snapshot(restore, starts_iteration), template.values), cells))
+        self._taken.append((emit(Snapshot(restore, starts_iteration), deconstructor.values), cells))
 
     def _restore(
         self,
         arrays: Sequence[tuple[ArrayInput, Contents]],
-        changes: Sequence[Recipe],
+        changes: Sequence[Rebuild],
         refusal: CaptureError | None,
     ) -> Restore:
         return WriteBack([(item.stored, contents) for item, contents in arrays], changes, refusal)
@@ -159,13 +159,13 @@ class ExportSnapshots(Snapshots):
     def delays_errors(self) -> bool:
         return False  # A function that could only fail is better not exported.
 
-    def _changes(self, template: _Changes) -> Sequence[Recipe]:
+    def _changes(self, deconstructor: _Changes) -> Sequence[Rebuild]:
         return ()
 
     def _restore(
         self,
         arrays: Sequence[tuple[ArrayInput, Contents]],
-        changes: Sequence[Recipe],
+        changes: Sequence[Rebuild],
         refusal: CaptureError | None,
     ) -> Restore:
         position = self._inputs.trace.root.parameters.index  # An export keeps them all.

@@ -19,9 +19,9 @@ from numfuse.frontend.host.callbacks import call_host, itself
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import require, traced
-from numfuse.frontend.values.deconstruction import Template
+from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Mixed
-from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.specialisation import concrete
 from numfuse.frontend.values.tracers import Opaque, Traced, TracedArray, TracedScalar
 from numfuse.ir.graph import Region, Value
@@ -45,26 +45,26 @@ class Deferred(Opaque):
         is_urgent = plan.sets_print_options or any(map(_may_change, structures.nested(tuple(args))))
         if is_urgent and not plan.strict:
             function, args = itself, [call_host("formatting", function, args, {}, example)]
-        self.template = Template()
-        self.arguments = self.template.of(tuple(args))
+        self.deconstructor = Deconstructor()
+        self.arguments = self.deconstructor.of(tuple(args))
         self.function = function
         self._made: dict[Region, Value] = {}
         super().__init__(None, example)  # type: ignore[arg-type]
 
     def concrete(self, use: str) -> Any:
-        arrays = [concrete(value, use, self) for value in self.template.values]
+        arrays = [concrete(value, use, self) for value in self.deconstructor.values]
         return self.function(*self.arguments(Run(arrays)))
 
     @property
     def value(self) -> Value:
         if (scope := self.trace.scope) not in self._made:
-            with self.trace.attempts.suspended():
+            with self.trace.exceptions.suspended():
                 self._made[scope] = call_host("formatting", itself, (self,), {}, self.example).value
         return self._made[scope]
 
-    def recipe(self, template: Template) -> Recipe:
+    def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
         self.check_live()
-        operands = list(map(template.operand, self.template.values))
+        operands = list(map(deconstructor.operand, self.deconstructor.values))
         function, arguments = self.function, self.arguments
         return lambda run: function(*arguments(Run([operand(run) for operand in operands])))
 
@@ -155,7 +155,7 @@ def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = Non
         given = tuple(args)
         if old is not None:
             given = structures.map_nested(lambda one: traced(new) if one is old else one, given)
-        if current().attempts.handlers:
+        if current().exceptions.handlers:
             with contextlib.suppress(LookupError):
                 function(*_sample(given))
         _check_values(function, given, form)

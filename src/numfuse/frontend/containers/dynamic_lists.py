@@ -17,23 +17,23 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.control.joins import merge
-from numfuse.frontend.control.phis import Flattener, Rebuilder, address_holes, declare
+from numfuse.frontend.control.phis import Flattener, Unflattener, address_phis, declare
 from numfuse.frontend.trace import Restart, current, refuse
 from numfuse.frontend.values import copies, representations, structures
 from numfuse.frontend.values.abstract_values import (
+    AbstractValue,
     Buffer,
     Handle,
     ItemWidener,
-    Pattern,
     Same,
     Tree,
     Union,
 )
 from numfuse.frontend.values.convert import as_index, require
-from numfuse.frontend.values.deconstruction import Locate, Template
+from numfuse.frontend.values.deconstruction import Deconstructor, Locate
 from numfuse.frontend.values.mixed import Number, Numbers
-from numfuse.frontend.values.reconstruction import Applied, Recipe, Run, fill_bound
-from numfuse.frontend.values.representations import Role
+from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run, fill_bound
+from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.structures import Standin
@@ -67,14 +67,14 @@ def _may_be_shared(array: TracedArray) -> bool:
     return bool(cell.objection or cell.links) or cell.birth < (loop.start if loop else 0)
 
 
-def _holds_arrays(pattern: Pattern) -> bool:
-    match pattern:
-        case Tree(layout, children) if issubclass(layout.cls, Stack):
-            role = children[layout.attributes.index("role")]
-            return isinstance(role, Same) and _holds_arrays(role.item.item)
+def _holds_arrays(abstract: AbstractValue) -> bool:
+    match abstract:
+        case Tree(layout, children) if issubclass(layout.cls, ListStorage):
+            representation = children[layout.attributes.index("representation")]
+            return isinstance(representation, Same) and _holds_arrays(representation.item.item)
         case Tree(_, parts) | Union(parts):
             return any(map(_holds_arrays, parts))
-    return isinstance(pattern, Buffer)
+    return isinstance(abstract, Buffer)
 
 
 def _rows(values: Sequence[Value]) -> Value:
@@ -84,14 +84,16 @@ def _rows(values: Sequence[Value]) -> Value:
     return build.concatenate([build.reshape(value, (1, *value.shape)) for value in values], 0)
 
 
-class Stack(Standin):
+class ListStorage(Standin):
     """The items are the `length` rows from `first` on. `limit` is a deque's `maxlen`."""
 
-    role: Role
+    representation: Representation
     python_type: Any
 
-    def __init__(self, role: Role, python_type: type, limit: int | None = None) -> None:
-        self.role, self.python_type, self.limit = role, python_type, limit
+    def __init__(
+        self, representation: Representation, python_type: type, limit: int | None = None
+    ) -> None:
+        self.representation, self.python_type, self.limit = representation, python_type, limit
         self.first: Any = 0
         self.length: Any = 0
         self.columns: tuple[TracedArray, ...] = ()
@@ -105,7 +107,7 @@ class Stack(Standin):
 
     def _types(self) -> list[ArrayType]:
         types: list[ArrayType] = []
-        declare(self.role.item, types)
+        declare(self.representation.item, types)
         return types
 
     def _change(self, **attributes: Any) -> None:
@@ -124,12 +126,12 @@ class Stack(Standin):
 
     def _cells(self, item: Any) -> list[Value]:
         """What each column holds for `item`, once its parts of other shapes have been stored."""
-        if self.role.admit([item]):
+        if self.representation.admit([item]):
             raise Restart
         flattener = Flattener(merge)
-        flattener.add(self.role.item, item, ItemWidener())
-        current().stacks_shared_arrays |= any(map(_may_be_shared, copies.arrays_in(item)))
-        copies.hold(item, self.role)
+        flattener.add(self.representation.item, item, ItemWidener())
+        current().lists_share_arrays |= any(map(_may_be_shared, copies.arrays_in(item)))
+        copies.hold(item, self.representation)
         cells, flats, old = [], [], iter(self.flats)
         for type, value in zip(self._types(), flattener.values, strict=True):
             if not _is_fixed(type):
@@ -142,7 +144,7 @@ class Stack(Standin):
         return cells
 
     def push(self, items: Sequence[Any]) -> None:
-        if self.role.admit(items):
+        if self.representation.admit(items):
             raise Restart
         added = zip(self.columns, zip(*map(self._cells, items), strict=True), strict=False)
         columns = [fresh(build.concatenate([old.value, _rows(new)], 0)) for old, new in added]
@@ -166,7 +168,7 @@ class Stack(Standin):
 
     def read(self, index: Dim) -> Any:
         """The item at an index that is in range."""
-        if self.role.item is None:
+        if self.representation.item is None:
             raise IndexError("list index out of range")
         values: list[Value] = []
         flats = iter(self.flats)
@@ -177,8 +179,8 @@ class Stack(Standin):
                 flat = build.slice_axis(next(flats).value, 0, value.dim, sized.size)
                 value = build.reshape(flat, sized.shape)
             values.append(value)
-        item = Rebuilder(iter(values)).build(self.role.item)
-        copies.hold(item, self.role, is_copy=True)
+        item = Unflattener(iter(values)).build(self.representation.item)
+        copies.hold(item, self.representation, is_copy=True)
         return item
 
     def write(self, index: Dim, item: Any) -> None:
@@ -188,40 +190,44 @@ class Stack(Standin):
         ]
         self._change(columns=tuple(map(fresh, columns)))
 
-    def _derived(self, length: Dim, select: Callable[[Value], Value], python_type: type) -> Stack:
-        made = type(self)(self.role, python_type)
+    def _derived(
+        self, length: Dim, select: Callable[[Value], Value], python_type: type
+    ) -> ListStorage:
+        made = type(self)(self.representation, python_type)
         made.length, made.flats = python_int(length), self.flats
         made.columns = tuple(fresh(select(self._live(column))) for column in self.columns)
         current().origins[id(made)] = representations.sites_of(self)
         return made
 
-    def part(self, start: Dim, step: Dim, length: Dim, python_type: type) -> Stack:
+    def part(self, start: Dim, step: Dim, length: Dim, python_type: type) -> ListStorage:
         return self._derived(
             length, lambda rows: build.slice_axis(rows, 0, start, length, step), python_type
         )
 
-    def taken(self, order: Any) -> Stack:
+    def taken(self, order: Any) -> ListStorage:
         """A list of the items at these indexes, which are in range."""
         return self._derived(order.dims[0], lambda rows: Gather()(rows, order.value), list)
 
-    def become(self, other: Stack) -> None:
+    def become(self, other: ListStorage) -> None:
         names = ("first", "length", "columns", "flats")
         self._change(**{name: getattr(other, name) for name in names})
 
     def unsupported(self, what: str) -> BaseException:
         message = f"{what} is not supported on a list that changes at run time"
-        return self.role.give_up(refuse(message, "convert the list with `np.array` first"))
+        return self.representation.give_up(
+            refuse(message, "convert the list with `np.array` first")
+        )
 
     def dtypes(self) -> dict[DType, Value]:
         """For each dtype that the numbers in the items may have, whether any does."""
         found: dict[DType, list[Value]] = collections.defaultdict(list)
-        for pattern, column in _leaves(self.role.item, iter(self.columns)):
-            if isinstance(pattern, Number | Buffer):
-                found[pattern.dtype].append(build.constant(True))
-            elif isinstance(pattern, Numbers) and len(pattern.dtypes) == 1:
-                found[pattern.dtypes[0]].append(build.constant(True))
-            elif isinstance(pattern, Numbers):
-                for tag, one in enumerate(pattern.types):
+        for abstract, column in _leaves(self.representation.item, iter(self.columns)):
+            if isinstance(abstract, Number | Buffer):
+                found[abstract.dtype].append(build.constant(True))
+            elif isinstance(abstract, Numbers) and len(abstract.dtypes) == 1:
+                found[abstract.dtypes[0]].append(build.constant(True))
+            elif isinstance(abstract, Numbers):
+                for tag, one in enumerate(abstract.types):
                     is_met = build.apply("equal", self._live(column), tag)
                     found[one.dtype].append(build.reduce("bitwise_or", is_met))
         if not found:
@@ -237,18 +243,22 @@ class Stack(Standin):
                 if dtype in present or not all(map(build.known, present.values())):
                     refuse_if(build.apply("invert", is_widest), message, "use `np.array` first")
         columns, flats = map(self._live, self.columns), (flat.value for flat in self.flats)
-        return fresh(self._stacked(self.role.item, columns, flats, dtype))
+        return fresh(self._stacked(self.representation.item, columns, flats, dtype))
 
     def _stacked(
-        self, pattern: Pattern, columns: Iterator[Value], flats: Iterator[Value], dtype: DType
+        self,
+        abstract: AbstractValue,
+        columns: Iterator[Value],
+        flats: Iterator[Value],
+        dtype: DType,
     ) -> Value:
-        match pattern:
+        match abstract:
             case Number():
                 return build.cast(next(columns), dtype)
             case Numbers():
-                return pattern.elements(next(columns), columns, dtype)
+                return abstract.elements(next(columns), columns, dtype)
             case Buffer(_, shape, order):
-                for _ in range(address_holes(pattern)):
+                for _ in range(address_phis(abstract)):
                     next(columns)
                 sizes = [_common(next(columns)) if size is None else size for size in shape]
                 rows, stored = next(columns), (self.size, *(sizes[axis] for axis in order))
@@ -278,36 +288,41 @@ class Stack(Standin):
         found = _SOURCES.get(self.columns[-1].value) if is_whole_list else None
         return found() if found else None
 
-    def recipe(self, template: Template) -> Recipe:
+    def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
         if source := self._source():
-            return Applied(np.ndarray.tolist, [template.operand(source)])
-        first, length = template.of(self.first), template.of(self.length)
-        stored = [template.operand(array.value) for array in (*self.columns, *self.flats)]
-        pattern, count, cls, limit = self.role.item, len(self.columns), self.python_type, self.limit
-        locate = template.stacked_arrays() if _holds_arrays(pattern) else None
+            return Applied(np.ndarray.tolist, [deconstructor.operand(source)])
+        first, length = deconstructor.of(self.first), deconstructor.of(self.length)
+        stored = [deconstructor.operand(array.value) for array in (*self.columns, *self.flats)]
+        abstract, count, cls, limit = (
+            self.representation.item,
+            len(self.columns),
+            self.python_type,
+            self.limit,
+        )
+        locate = deconstructor.listed_arrays() if _holds_arrays(abstract) else None
 
         def rebuild(run: Run) -> Any:
             find = locate and functools.partial(locate, run)
             arrays = [array(run) for array in stored]
             return _listed(
-                pattern, first(run), length(run), arrays[:count], arrays[count:], cls, limit, find
+                abstract, first(run), length(run), arrays[:count], arrays[count:], cls, limit, find
             )
 
         return rebuild
 
 
 def _leaves(
-    pattern: Pattern, columns: Iterator[TracedArray]
-) -> Iterator[tuple[Pattern, TracedArray]]:
+    abstract: AbstractValue, columns: Iterator[TracedArray]
+) -> Iterator[tuple[AbstractValue, TracedArray]]:
     """The parts of an item that are no containers, each with its first column."""
-    if isinstance(pattern, Tree):
-        for child in pattern.children:
+    if isinstance(abstract, Tree):
+        for child in abstract.children:
             yield from _leaves(child, columns)
         return
     types: list[ArrayType] = []
-    declare(pattern, types)
+    declare(abstract, types)
     if own := [next(columns) for _ in types]:
-        yield pattern, own[0]
+        yield abstract, own[0]
 
 
 def _common(sizes: Value) -> Dim:
@@ -319,7 +334,7 @@ def _common(sizes: Value) -> Dim:
 
 
 def _listed(
-    pattern: Pattern,
+    abstract: AbstractValue,
     first: int,
     length: int,
     columns: Sequence[Array],
@@ -330,30 +345,30 @@ def _listed(
 ) -> Any:
     """The real list, at run time."""
     rows = (column[first : first + length] for column in columns)
-    items = _items(pattern, length, rows, iter(flats), find)
+    items = _items(abstract, length, rows, iter(flats), find)
     if cls is collections.deque:
         return collections.deque(items, limit)
     return items if cls is list else cls(items)  # A copy would touch every object twice more.
 
 
 def _items(
-    pattern: Pattern,
+    abstract: AbstractValue,
     count: int,
     columns: Iterator[Array],
     flats: Iterator[Array],
     find: Locate | None,
 ) -> Any:
-    match pattern:
+    match abstract:
         case Same(item):
             return [item] * count
         case Number(_, is_python):
             return next(columns).tolist() if is_python else list(next(columns))
         case Numbers(types):
-            tags, held = next(columns).tolist(), {dtype: next(columns) for dtype in pattern.dtypes}
+            tags, held = next(columns).tolist(), {dtype: next(columns) for dtype in abstract.dtypes}
             choices = [_items(one, count, iter([held[one.dtype]]), flats, find) for one in types]
             return [choices[tag][at] for at, tag in enumerate(tags)]
         case Buffer():
-            return _arrays(pattern, count, columns, flats, find)
+            return _arrays(abstract, count, columns, flats, find)
         case Tree(layout, children):
             parts = [_items(child, count, columns, flats, find) for child in children]
             values = zip(*parts, strict=True) if parts else [()] * count
@@ -364,27 +379,27 @@ def _items(
             tags = next(columns)
             choices = [_items(option, count, columns, flats, find) for option in options]
             return [choices[tag][at] for at, tag in enumerate(tags)]
-    assert not isinstance(pattern, Handle)
+    assert not isinstance(abstract, Handle)
     return [None] * count
 
 
 def _arrays(
-    pattern: Buffer,
+    abstract: Buffer,
     count: int,
     columns: Iterator[Array],
     flats: Iterator[Array],
     find: Locate | None,
 ) -> list[Array]:
-    fields = [next(columns).tolist() for _ in range(address_holes(pattern))]
-    sizes = [next(columns).tolist() if n is None else [n] * count for n in pattern.shape]
-    rows, axes = next(columns), np.argsort(pattern.order)
-    flat = next(flats) if None in pattern.shape else None
-    dtype = pattern.dtype.newbyteorder() if pattern.is_swapped else pattern.dtype
+    fields = [next(columns).tolist() for _ in range(address_phis(abstract))]
+    sizes = [next(columns).tolist() if n is None else [n] * count for n in abstract.shape]
+    rows, axes = next(columns), np.argsort(abstract.order)
+    flat = next(flats) if None in abstract.shape else None
+    dtype = abstract.dtype.newbyteorder() if abstract.is_swapped else abstract.dtype
 
     def copy(at: int) -> Array:
         if flat is None:
             return rows[at, ...].transpose(axes).astype(dtype)
-        own = [sizes[axis][at] for axis in pattern.order]
+        own = [sizes[axis][at] for axis in abstract.order]
         return flat[rows[at] : rows[at] + math.prod(own)].reshape(own).transpose(axes).astype(dtype)
 
     if not (find and fields):
@@ -396,10 +411,10 @@ def _arrays(
 
 
 def _container(layout: structures.Layout, values: list[Any], find: Locate | None) -> Any:
-    if issubclass(layout.cls, Stack):
+    if issubclass(layout.cls, ListStorage):
         own = dict(zip(layout.attributes, values, strict=True))
         state = (own[name] for name in ("first", "length", "columns", "flats", "python_type"))
-        return _listed(own["role"].item, *state, own["limit"], find)  # type: ignore[call-arg]
+        return _listed(own["representation"].item, *state, own["limit"], find)  # type: ignore[call-arg]
     if structures.is_fillable(layout.cls):
         return fill_bound(structures.blank(layout), layout, values)
     return structures.join(layout, values)

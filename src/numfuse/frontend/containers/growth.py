@@ -12,36 +12,36 @@ from typing import Any
 
 from numfuse.frontend.trace import Plan, Restart, Site, refuse
 from numfuse.frontend.values import representations
-from numfuse.frontend.values.representations import Form, InputSite, Role
+from numfuse.frontend.values.representations import Form, InputSite, Representation
 
 _MOST_LENGTHS = 2
 
 
-class Rewalk(BaseException):
+class Reflatten(BaseException):
     """The signature is to be taken differently, so the call begins again."""
 
 
 class Growth:
     def __init__(self) -> None:
-        self.roles: dict[Site, Role] = {}
-        self.forms: dict[int, dict[int, Form]] = {}  # As `Walk` wants them.
+        self.roles: dict[Site, Representation] = {}
+        self.forms: dict[int, dict[int, Form]] = {}  # As `FlatInputs` wants them.
         self._lengths: dict[Site, set[int]] = collections.defaultdict(set)
 
     def learn(self, plan: Plan) -> None:
         is_stale = False
-        for site, role in plan.roles.items():
+        for site, representation in plan.roles.items():
             if isinstance(site, InputSite):
-                self.roles[site] = role
+                self.roles[site] = representation
                 forms = self.forms.setdefault(site.position, {})
-                is_stale |= forms.get(site.context, Form.PLAIN) is not role.form
-                forms[site.context] = role.form
+                is_stale |= forms.get(site.context, Form.PLAIN) is not representation.form
+                forms[site.context] = representation.form
         if is_stale:
-            raise Rewalk
+            raise Reflatten
 
     def note(self, resized: Sequence[tuple[Any, int]]) -> None:
         """After an attempt: these stand-ins have changed length, from the one given."""
         need = refuse("a container that is passed in grows with each call", "use an array")
-        if any([representations.to_stack(container, need, ()) for container, _ in resized]):
+        if any([representations.to_dynamic(container, need, ()) for container, _ in resized]):
             raise Restart
         for container, length in resized:
             (site,) = representations.sites_of(container)

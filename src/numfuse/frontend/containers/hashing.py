@@ -14,15 +14,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from numfuse.frontend.containers import probing
-from numfuse.frontend.containers.lists import Listed
+from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control.generators import Producer
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.trace import Restart, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import as_index, is_number, python_scalar, truth, value_of
-from numfuse.frontend.values.deconstruction import Template
-from numfuse.frontend.values.reconstruction import Recipe, Run
-from numfuse.frontend.values.representations import Role
+from numfuse.frontend.values.deconstruction import Deconstructor
+from numfuse.frontend.values.reconstruction import Rebuild, Run
+from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.structures import Standin
@@ -42,7 +42,9 @@ class Partial(Standin, Producer):
     __hash__ = None  # type: ignore[assignment]
 
     def leave_to_python(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise self.role.give_up(refuse("this is not supported with run-time keys", "use an array"))
+        raise self.representation.give_up(
+            refuse("this is not supported with run-time keys", "use an array")
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name == "python_type" or not hasattr(self.python_type, name):
@@ -63,7 +65,7 @@ for _name in BINARY_OPERATORS:
 class Hashed(Partial):
     """For each entry, `words` has its key and `is_live` whether it has not been removed."""
 
-    def __init__(self, python_type: type, entries: Listed, factory: Any = None) -> None:
+    def __init__(self, python_type: type, entries: DynamicList, factory: Any = None) -> None:
         self.python_type, self.entries, self.factory = python_type, entries, factory
         self.words = fresh(build.full((0, self._width), 0, INDEX))
         self.is_live = fresh(build.full((0,), False, BOOL))
@@ -72,12 +74,12 @@ class Hashed(Partial):
         self.removals: Any = 0
 
     @property
-    def role(self) -> Role:
-        return self.entries.role
+    def representation(self) -> Representation:
+        return self.entries.representation
 
     @property
     def _width(self) -> int:
-        return len(list(structures.nested(self.role.key)))
+        return len(list(structures.nested(self.representation.key)))
 
     def _change(self, **attributes: Any) -> None:
         for name, item in attributes.items():
@@ -105,10 +107,10 @@ class Hashed(Partial):
         form = structures.map_nested(
             lambda word: Choice if isinstance(word, Choice) else int, words
         )
-        if self.role.key is None:
-            self.role.key = form
+        if self.representation.key is None:
+            self.representation.key = form
             raise Restart
-        if form != self.role.key or set(structures.nested(form)) != {int}:
+        if form != self.representation.key or set(structures.nested(form)) != {int}:
             self.leave_to_python()
         return tuple(structures.nested(words))
 
@@ -174,11 +176,11 @@ class Hashed(Partial):
         message = "this loop replaces keys of the dict that it runs over"
         refuse_if(truth(self.removals != removals), message, "loop over `list(...)` of its keys")
 
-    def recipe(self, template: Template) -> Recipe:
+    def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
         cls: Any = self.python_type
         if cls is set and (type(self.removals) is not int or self.removals):
             self.leave_to_python()  # Removals change the order of a set.
-        parts = template.of((self.entries, self.is_live, self.factory))
+        parts = deconstructor.of((self.entries, self.is_live, self.factory))
 
         def rebuild(run: Run) -> Any:
             entries, is_live, factory = parts(run)

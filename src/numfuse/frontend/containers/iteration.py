@@ -14,7 +14,7 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.containers.deferred_text import Picked
-from numfuse.frontend.containers.dynamic_lists import Stack
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.trace import SHORT_LOOP, current, refuse
@@ -29,8 +29,8 @@ from numfuse.frontend.values.convert import (
     require,
     traced,
 )
-from numfuse.frontend.values.deconstruction import Template
-from numfuse.frontend.values.reconstruction import Recipe
+from numfuse.frontend.values.deconstruction import Deconstructor
+from numfuse.frontend.values.reconstruction import Rebuild
 from numfuse.frontend.values.representations import else_hosted
 from numfuse.frontend.values.slots import Variable, require_local
 from numfuse.frontend.values.specialisation import concrete_for
@@ -88,8 +88,8 @@ class Range(Standin):
     def as_array(self) -> Any:
         return current().call(np.arange, self.start, self.stop, self.step)
 
-    def recipe(self, template: Template) -> Recipe:
-        bounds = template.of((self.start, self.stop, self.step))
+    def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
+        bounds = deconstructor.of((self.start, self.stop, self.step))
         return lambda run: range(*bounds(run))
 
 
@@ -204,7 +204,7 @@ def is_indexed(item: Any) -> bool:
         return len(item) > SHORT_LOOP and current().plan.tries_table()
     if type(item) in (list, tuple):
         return len(item) > _FEW and type(item[0]) is not str and is_table(item)
-    return isinstance(item, range | Range | Cursor | TracedArray | Stack)
+    return isinstance(item, range | Range | Cursor | TracedArray | ListStorage)
 
 
 def is_few(count: Dim) -> bool:
@@ -220,22 +220,22 @@ def is_long(item: Any) -> bool:
     return type(item) is not str and is_indexed(item) and not is_few(indexed(item).count)
 
 
-def _stack(stack: Stack) -> Indexed:
-    length = stack.length
+def _dynamic_list(dynamic: ListStorage) -> Indexed:
+    length = dynamic.length
 
     def item(index: Dim) -> Any:
-        if stack.length is not length:
-            raise stack.unsupported("changing its length in a loop over it")
-        return stack.read(index)
+        if dynamic.length is not length:
+            raise dynamic.unsupported("changing its length in a loop over it")
+        return dynamic.read(index)
 
-    return Indexed(stack.size, item)
+    return Indexed(dynamic.size, item)
 
 
 def indexed(item: Any) -> Indexed:
     if isinstance(item, Cursor):
         return item.take()
-    if isinstance(item, Stack):
-        return _stack(item)
+    if isinstance(item, ListStorage):
+        return _dynamic_list(item)
     if isinstance(item, list | tuple | str):
         return Indexed(len(item), lambda at: current().call(operator.getitem, item, python_int(at)))
     if not isinstance(item, TracedArray):
@@ -301,7 +301,7 @@ def make_product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
         return itertools.product(*map(_iterator, iterables), repeat=repeat)
     # It takes all the items at once, so it does not see later changes.
     copies = (
-        copy.copy(one) if isinstance(one, Stack) or getattr(one, "ndim", 0) == 1 else one
+        copy.copy(one) if isinstance(one, ListStorage) or getattr(one, "ndim", 0) == 1 else one
         for one in kept
     )
     sources = list(map(indexed, copies)) * repeat

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from numfuse.frontend.containers import iteration
-from numfuse.frontend.containers.dynamic_lists import Stack
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.trace import current
@@ -24,7 +24,7 @@ from numfuse.ir.types import INDEX
 from numfuse.ops import build
 
 
-class Listed(Stack):
+class DynamicList(ListStorage):
     __hash__ = None  # type: ignore[assignment]
 
     def __len__(self) -> int:
@@ -65,7 +65,7 @@ class Listed(Stack):
             self.drop(from_start=index == 0)
         return is_end
 
-    def converted(self, python_type: type) -> Stack:
+    def converted(self, python_type: type) -> ListStorage:
         return self.part(0, 1, self.size, python_type)
 
     def copy(self) -> Any:
@@ -93,15 +93,17 @@ def _order(keys: Sequence[Any], reverse: bool) -> Any:
 def _as_array(keys: Any) -> Any:
     """Real numbers in one dtype, if they compare there as they do in Python."""
     types: Sequence[Number] = ()
-    if isinstance(keys, Stack) and isinstance(pattern := keys.role.item, Number | Numbers):
-        types = pattern.types if isinstance(pattern, Numbers) else [pattern]
+    if isinstance(keys, ListStorage) and isinstance(
+        abstract := keys.representation.item, Number | Numbers
+    ):
+        types = abstract.types if isinstance(abstract, Numbers) else [abstract]
     elif isinstance(keys, list | tuple) and all(map(types_of, keys)):
         types = [one for key in keys for one in types_of(key)]
     if not types or (dtype := promoted_dtype(types)).kind == "c":
         return None
     if not all(one.fits(dtype) for one in types):
         return None
-    if isinstance(keys, Stack):
+    if isinstance(keys, ListStorage):
         return keys.as_array(dtype)
     return traced([TracedScalar(converted(key, dtype)) for key in keys])
 

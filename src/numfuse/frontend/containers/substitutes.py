@@ -13,7 +13,7 @@ from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.containers import trees
-from numfuse.frontend.control.subgraphs import Enclosure
+from numfuse.frontend.control.subgraphs import Subgraph
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import identical
@@ -59,8 +59,8 @@ class _Copy(Cell):
 class Substitutes:
     """Use it while the enclosure is capturing."""
 
-    def __init__(self, enclosure: Enclosure) -> None:
-        self._enclosure = enclosure
+    def __init__(self, subgraph: Subgraph) -> None:
+        self._subgraph = subgraph
         self._arrays: list[tuple[TracedArray, TracedArray, _Copy]] = []
         self._containers: list[tuple[Any, Any, tuple[structures.Layout, list[Any]]]] = []
         self._originals: dict[int, tuple[Any, Any]] = {}
@@ -74,7 +74,7 @@ class Substitutes:
             return TracedScalar(parameter, original.is_python)
         for cell in (original.cell, *(twin for twin, _ in original.cell.twins())):
             if cell not in self._aliases:
-                self._aliases[cell] = (cell.value, self._enclosure.parameter(cell.value))
+                self._aliases[cell] = (cell.value, self._subgraph.parameter(cell.value))
                 current().touch(cell)
                 cell.value = self._aliases[cell][1]
         order = original.order
@@ -168,7 +168,7 @@ class Substitutes:
 
     def verify(self) -> None:
         """Once the region is complete: refuse if it read what a write should have reached."""
-        region = self._enclosure.region
+        region = self._subgraph.region
         used = {*region.results, *(value for node in region.nodes for value in node.uses)}
         if not used.isdisjoint(self._unread):
             raise _shared()

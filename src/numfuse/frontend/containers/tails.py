@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import copies
-from numfuse.frontend.values.representations import Role
+from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.structures import Standin
 
 
@@ -20,8 +20,8 @@ class Tail(Standin):
     python_type = list
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, role: Role, before: Any, added: Any) -> None:
-        self.role, self.before, self.added = role, before, added
+    def __init__(self, representation: Representation, before: Any, added: Any) -> None:
+        self.representation, self.before, self.added = representation, before, added
 
     def __len__(self) -> int:
         length: int = self.before + current().call(len, self.added)
@@ -52,9 +52,11 @@ class Tail(Standin):
 
     def _open(self, *args: Any, **kwargs: Any) -> NoReturn:
         need = refuse("this reads a list that is passed in and grows", "keep it in an array")
-        raise self.role.give_up(need)
+        raise self.representation.give_up(need)
 
-    as_array = recipe = __iter__ = __reversed__ = __contains__ = __setitem__ = __delitem__ = _open
+    as_array = deconstruct = __iter__ = __reversed__ = __contains__ = __setitem__ = __delitem__ = (
+        _open
+    )
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __copy__ = __deepcopy__ = _open
     __add__ = __radd__ = __mul__ = __rmul__ = __imul__ = _open
     clear = copy = count = index = insert = pop = remove = reverse = sort = _open

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from numfuse.frontend.containers.dynamic_lists import Stack
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.trace import active, current, refuse, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.structures import Layout
@@ -145,7 +145,7 @@ class Structure:
 
 def flatten(tree: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[list[Any], Structure]:
     def stops(item: Any) -> bool:
-        if isinstance(item, Stack):  # Its attributes are columns, not the user's leaves.
+        if isinstance(item, ListStorage):  # Its attributes are columns, not the user's leaves.
             raise item.unsupported("use as a tree of arrays")
         _register(item)  # optree asks before it looks the class up.
         return bool(is_leaf and is_leaf(item))

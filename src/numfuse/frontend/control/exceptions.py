@@ -55,7 +55,7 @@ class Handler:
 
 
 @dataclass(eq=False)
-class Producer:
+class RunningGenerator:
     """A running generator, or `map`'s function. Python lets no StopIteration out of these."""
 
     is_suspended: bool = False
@@ -72,7 +72,7 @@ class _Split:
     inside: contextlib.ExitStack
 
 
-class Attempts:
+class ExceptionLowering:
     """`cause` holds 0, or the number in `causes` of what has been raised and not yet handled."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class Attempts:
         # Assigning these goes through no hook, so each new branch has to log them beforehand.
         self.variables: dict[Hashable, Slot] = {}
         self._splits: list[_Split] = []
-        self._producers: list[Producer] = []
+        self._producers: list[RunningGenerator] = []
         self._raised: list[Any] = []  # The arrays of which exceptions have been given copies.
 
     def note(self, slot: Slot) -> None:
@@ -109,8 +109,8 @@ class Attempts:
             self.handlers = handlers
 
     @contextlib.contextmanager
-    def producing(self) -> Iterator[Producer]:
-        self._producers.append(Producer())
+    def producing(self) -> Iterator[RunningGenerator]:
+        self._producers.append(RunningGenerator())
         try:
             yield self._producers[-1]
         finally:
@@ -236,7 +236,7 @@ class Attempts:
                 outcome.raises = self.throw(error)
         return outcome.result, outcome.raises
 
-    def run_attempt(self, handler: Handler, body: Callable[[], Any]) -> None:
+    def run_try(self, handler: Handler, body: Callable[[], Any]) -> None:
         """Capture the body of a `try`. What it raises in every run is raised now."""
         depth = len(self._splits)
         with self._closing() as outcome:

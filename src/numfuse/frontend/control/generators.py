@@ -53,7 +53,7 @@ class Pushable(Producer):
             finally:
                 producer.is_suspended = False
 
-        with current().attempts.producing() as producer:
+        with current().exceptions.producing() as producer:
             try:
                 self._pushing(*self._args, suspend)
             except StopIteration as error:
@@ -73,7 +73,7 @@ class Pushable(Producer):
         return self
 
     def __next__(self) -> Any:
-        with current().attempts.producing():
+        with current().exceptions.producing():
             return next(self._pulled())
 
     def send(self, item: Any) -> Any:

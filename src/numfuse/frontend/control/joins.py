@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.control.phis import Flattener, Rebuilder, Source, declare
+from numfuse.frontend.control.phis import Flattener, Source, Unflattener, declare
 from numfuse.frontend.origins import user_frames
 from numfuse.frontend.trace import Restart, Scope, Site, Slot, current, refuse, tick
 from numfuse.frontend.values import representations
-from numfuse.frontend.values.abstract_values import Pattern, Tree, Union, Widener
+from numfuse.frontend.values.abstract_values import AbstractValue, Tree, Union, Widener
 from numfuse.frontend.values.slots import Contents
 from numfuse.frontend.values.specialisation import is_short
 from numfuse.frontend.values.storage import Allocation, Cell
@@ -85,17 +85,17 @@ class Join:
         self._widener = Widener(self.start, always_copies)
         self.slots: dict[Hashable, Slot] = {}
         self.cells: list[Cell] = []
-        self.patterns: dict[Hashable, Pattern] = {_RESULT: None}
+        self.abstracts: dict[Hashable, AbstractValue] = {_RESULT: None}
         self.sharing = _Sharing()
         self.objections: dict[int, Callable[[], BaseException]] = {}  # By position, as in sharing.
         self._paths: Sequence[Path] = ()
 
     def cover(self, paths: Sequence[Path]) -> bool:
         """Grow to cover what these paths leave behind. Returns whether anything grew."""
-        patterns, cells, sharing = dict(self.patterns), len(self.cells), self.sharing
+        abstracts, cells, sharing = dict(self.abstracts), len(self.cells), self.sharing
         self._widen(paths)
         # Positions mean something else once the patterns have changed.
-        kept = sharing if patterns == self.patterns else _Sharing()
+        kept = sharing if abstracts == self.abstracts else _Sharing()
         self.sharing = _Sharing(dict(kept.exact), kept.dirty, kept.views, kept.ties)
         held = set(self.objections)
         self.objections, self._paths = self.objections if kept is sharing else {}, paths
@@ -105,8 +105,8 @@ class Join:
                 self._settle(path, sources)
                 self._note_sharing(sources)
             self._note_slots(path)
-        now = (self.patterns, len(self.cells), self.sharing, set(self.objections))
-        return (patterns, cells, sharing, held) != now
+        now = (self.abstracts, len(self.cells), self.sharing, set(self.objections))
+        return (abstracts, cells, sharing, held) != now
 
     def _note_slots(self, path: Path) -> None:
         for slot in path.changed_slots():
@@ -115,46 +115,46 @@ class Join:
                 if isinstance(slot, Cell):
                     self.cells.append(slot)
                 else:
-                    self.patterns[slot.key] = None
+                    self.abstracts[slot.key] = None
 
     def _widen(self, paths: Sequence[Path]) -> None:
         for path in paths:
             self._note_slots(path)
         before = None
-        while before != self.patterns:
-            before = dict(self.patterns)
+        while before != self.abstracts:
+            before = dict(self.abstracts)
             for path in paths:
                 with path.entered():
-                    for key, pattern in self.patterns.items():
-                        self.patterns[key] = self._widener.widen(pattern, self._item(key, path))
+                    for key, abstract in self.abstracts.items():
+                        self.abstracts[key] = self._widener.widen(abstract, self._item(key, path))
 
     def reshaped_containers(self) -> list[Contents]:
         """The lists, dicts and sets whose length or keys differ between the paths."""
         return [
             slot
-            for key, pattern in self.patterns.items()
+            for key, abstract in self.abstracts.items()
             if isinstance(slot := self.slots.get(key), Contents)
-            if not isinstance(pattern, Tree) or isinstance(pattern.children[0], Union)
+            if not isinstance(abstract, Tree) or isinstance(abstract.children[0], Union)
         ]
 
-    def plan_stacks(self, is_loop: bool = False) -> None:
+    def choose_dynamic_lists(self, is_loop: bool = False) -> None:
         """Start again if a list should be a stack, or should be the same kind as another."""
         changed = False
         for slot in self.reshaped_containers():
             for path in self._paths:
                 if slot.key in path.states and not path.raises:
                     with path.entered():
-                        changed |= representations.to_stack(
+                        changed |= representations.to_dynamic(
                             slot.owner, _reshaping(slot), slot.get()[1:]
                         )
-        for key, pattern in self.patterns.items():
+        for key, abstract in self.abstracts.items():
             name = getattr(self.slots.get(key), "name", "the result")
-            changed |= representations.unify(pattern, functools.partial(unsettled, name), is_loop)
+            changed |= representations.unify(abstract, functools.partial(unsettled, name), is_loop)
         if changed:
             raise Restart
 
     def require_same_layouts(self, site: Site | None, is_loop: bool = False) -> None:
-        self.plan_stacks(is_loop)
+        self.choose_dynamic_lists(is_loop)
         trace = current()
         for slot in self.reshaped_containers():
             need = representations.reason(slot.owner, _reshaping(slot))
@@ -168,7 +168,7 @@ class Join:
 
     def most_varied(self) -> Hashable:
         """The key of the slot that holds the most kinds of value."""
-        return max(self.patterns, key=lambda key: _variety(self.patterns[key]))
+        return max(self.abstracts, key=lambda key: _variety(self.abstracts[key]))
 
     def _item(self, key: Hashable, path: Path) -> Any:
         if path.raises:
@@ -177,8 +177,8 @@ class Join:
 
     def _flatten(self, path: Path) -> Flattener:
         flattener = Flattener(merge)
-        for key, pattern in self.patterns.items():
-            flattener.add(pattern, self._item(key, path), self._widener)
+        for key, abstract in self.abstracts.items():
+            flattener.add(abstract, self._item(key, path), self._widener)
         return flattener
 
     def _settle(self, path: Path, sources: Sequence[Source | None]) -> None:
@@ -231,8 +231,8 @@ class Join:
 
     def types(self) -> tuple[ArrayType, ...]:
         types: list[ArrayType] = []
-        for pattern in self.patterns.values():
-            declare(pattern, types)
+        for abstract in self.abstracts.values():
+            declare(abstract, types)
         types += [cell.value.type for cell in self.cells]
         return (*types, *[BOOL_SCALAR] * len(self.sharing.exact))
 
@@ -247,16 +247,16 @@ class Join:
         """Put the merged state in force, and return the merged result."""
         identities = {tie: object() for tie in self.sharing.ties}
         tied = [identities[tie] for tie in self.sharing.ties]
-        rebuilder = Rebuilder(iter(values), self.sharing.views, tied)
-        items = {key: rebuilder.build(pattern) for key, pattern in self.patterns.items()}
+        unflattener = Unflattener(iter(values), self.sharing.views, tied)
+        items = {key: unflattener.build(abstract) for key, abstract in self.abstracts.items()}
         result = items.pop(_RESULT)
         for key, item in items.items():
             current().assign(self.slots[key], item)
         for cell in self.cells:
-            cell.store(next(rebuilder.values))
-        made = rebuilder.allocations
+            cell.store(next(unflattener.values))
+        made = unflattener.allocations
         for (position, other), exact in self.sharing.exact.items():
-            flag = next(rebuilder.values)
+            flag = next(unflattener.values)
             if (known := build.known(flag)) is None or known:
                 twin = made[other] if isinstance(other, int) else other
                 made[position].link(twin, flag, exact, is_join=True)
@@ -293,15 +293,15 @@ def unsettled(name: str) -> CaptureError:
     )
 
 
-def _variety(pattern: Pattern) -> int:
-    if isinstance(pattern, Tree):
-        return max(map(_variety, pattern.children), default=0)
-    return len(pattern.options) if isinstance(pattern, Union) else 0
+def _variety(abstract: AbstractValue) -> int:
+    if isinstance(abstract, Tree):
+        return max(map(_variety, abstract.children), default=0)
+    return len(abstract.options) if isinstance(abstract, Union) else 0
 
 
-def merge(condition: Value, if_true: Any, if_false: Any, pattern: Pattern) -> Any:
+def merge(condition: Value, if_true: Any, if_false: Any, abstract: AbstractValue) -> Any:
     join = Join(always_copies=True)
-    join.patterns[_RESULT] = pattern
+    join.abstracts[_RESULT] = abstract
     paths = [Path(result=if_true), Path(result=if_false)]
     join.cover(paths)
     return join.emit_branch(condition, paths)

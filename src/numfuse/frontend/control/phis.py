@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import addresses, structures
 from numfuse.frontend.values.abstract_values import (
+    AbstractValue,
     Buffer,
     Handle,
-    Pattern,
     Same,
     Tree,
     Union,
@@ -31,7 +31,7 @@ from numfuse.ops import build
 from numfuse.ops.sources import Undefined
 
 # (condition, if true, if false, their pattern) -> one item of that pattern
-Merge = Callable[[Value, Any, Any, Pattern], Any]
+Merge = Callable[[Value, Any, Any, AbstractValue], Any]
 
 
 class Source(NamedTuple):
@@ -43,19 +43,19 @@ class Source(NamedTuple):
     identity: object = None  # Of an array.
 
 
-def address_holes(pattern: Buffer) -> int:
-    return addresses.field_count(len(pattern.shape)) if pattern.is_addressed else 0
+def address_phis(abstract: Buffer) -> int:
+    return addresses.field_count(len(abstract.shape)) if abstract.is_addressed else 0
 
 
-def declare(pattern: Pattern, types: list[ArrayType]) -> None:
+def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
     """Append the types of the holes."""
-    match pattern:
+    match abstract:
         case Number(dtype):
             types.append(ArrayType((), dtype))
         case Numbers():
-            types += [ArrayType((), dtype) for dtype in (TAG, *pattern.dtypes)]
+            types += [ArrayType((), dtype) for dtype in (TAG, *abstract.dtypes)]
         case Buffer(dtype, shape, order):
-            types += [INDEX_SCALAR] * address_holes(pattern)
+            types += [INDEX_SCALAR] * address_phis(abstract)
             sizes: list[Dim] = []
             for size in shape:
                 sizes.append(dims.result(len(types)) if size is None else size)
@@ -82,22 +82,22 @@ class Flattener:
     values: list[Value] = field(default_factory=list)
     sources: list[Source | None] = field(default_factory=list)
 
-    def add(self, pattern: Pattern, item: Any, widener: Widener) -> None:
+    def add(self, abstract: AbstractValue, item: Any, widener: Widener) -> None:
         absent = item is NOTHING
-        if isinstance(pattern, Union):
-            self._add_union(pattern.options, item, widener)
+        if isinstance(abstract, Union):
+            self._add_union(abstract.options, item, widener)
             return
-        if is_choice(item) and not isinstance(pattern, Same):
-            item = self._one_of(item, range(len(item.options)), pattern)
-        match pattern:
+        if is_choice(item) and not isinstance(abstract, Same):
+            item = self._one_of(item, range(len(item.options)), abstract)
+        match abstract:
             case Number(dtype):
                 self.values.append(value_of(0 if absent else item, dtype))
             case Numbers():
-                self.values += pattern.holes(item)
+                self.values += abstract.phi_operands(item)
             case Buffer():
-                self._add_array(pattern, item)
+                self._add_array(abstract, item)
             case Part():
-                self.values += pattern.holes(item)
+                self.values += abstract.phi_operands(item)
             case Handle():
                 self.values.append(Undefined(OPAQUE)() if absent else item.value)
             case Tree(layout, children):
@@ -107,22 +107,22 @@ class Flattener:
                 for child, value in zip(children, values, strict=True):
                     self.add(child, value, widener)
 
-    def _add_array(self, pattern: Buffer, item: Any) -> None:
+    def _add_array(self, abstract: Buffer, item: Any) -> None:
         if item is NOTHING:
-            shape = tuple(0 if size is None else size for size in pattern.shape)
-            value, source = Undefined(ArrayType(shape, pattern.dtype))(), None
+            shape = tuple(0 if size is None else size for size in abstract.shape)
+            value, source = Undefined(ArrayType(shape, abstract.dtype))(), None
         else:
             value = item.value
-            source = Source(item.cell, item.is_whole(pattern.order), item.is_view, item.identity)
-        if count := address_holes(pattern):
+            source = Source(item.cell, item.is_whole(abstract.order), item.is_view, item.identity)
+        if count := address_phis(abstract):
             fields = (0,) * count if item is NOTHING else addresses.address_of(item).fields()
             self.values += map(build.dim_value, fields)
-        sizes = zip(value.shape, pattern.shape, strict=True)
+        sizes = zip(value.shape, abstract.shape, strict=True)
         self.values += [build.dim_value(size) for size, fixed in sizes if fixed is None]
-        self.values.append(build.transpose(value, pattern.order))
+        self.values.append(build.transpose(value, abstract.order))
         self.sources.append(source)
 
-    def _add_union(self, options: Sequence[Pattern], item: Any, widener: Widener) -> None:
+    def _add_union(self, options: Sequence[AbstractValue], item: Any, widener: Widener) -> None:
         tag = build.constant(0, INDEX)
         items = [NOTHING] * len(options)
         if is_choice(item):
@@ -141,16 +141,16 @@ class Flattener:
         for option, held in zip(options, items, strict=True):
             self.add(option, held, widener)
 
-    def _one_of(self, choice: Choice, members: Sequence[int], pattern: Pattern) -> Any:
+    def _one_of(self, choice: Choice, members: Sequence[int], abstract: AbstractValue) -> Any:
         item = choice.options[members[0]]
         for member in members[1:]:
             chosen = build.apply("equal", choice.tag, member)
-            item = self.merge(chosen, choice.options[member], item, pattern)
+            item = self.merge(chosen, choice.options[member], item, abstract)
         return item
 
 
 @dataclass
-class Rebuilder:
+class Unflattener:
     """Consumes the values of the holes, and collects the allocations that it makes."""
 
     values: Iterator[Value]
@@ -158,21 +158,21 @@ class Rebuilder:
     identities: Sequence[object] = ()  # Likewise.
     allocations: list[Allocation] = field(default_factory=list)
 
-    def build(self, pattern: Pattern) -> Any:
-        match pattern:
+    def build(self, abstract: AbstractValue) -> Any:
+        match abstract:
             case Same(item):
                 return item
             case Number():
-                return pattern.holding(next(self.values))
+                return abstract.holding(next(self.values))
             case Numbers():
-                return pattern.filled(next(self.values), self.values)
+                return abstract.filled(next(self.values), self.values)
             case Buffer(_, shape, order, layout_known, is_addressed=is_addressed):
                 address = addresses.read_address(self.values, len(shape)) if is_addressed else None
                 for _ in range(shape.count(None)):
                     if (size := next(self.values)).expression is None:
                         size.low = 0
                 cell = Cell(next(self.values), layout_known=layout_known)
-                cell.is_swapped = pattern.is_swapped
+                cell.is_swapped = abstract.is_swapped
                 array = TracedArray.over(cell, order)
                 array.is_view = len(self.allocations) in self.views
                 if self.identities:
@@ -182,7 +182,7 @@ class Rebuilder:
                 self.allocations.append(cell)
                 return array
             case Part():
-                return pattern.filled(self.values)
+                return abstract.filled(self.values)
             case Handle(example):
                 return Opaque(next(self.values), example)
             case Tree(layout, children, sites) if structures.is_fillable(layout.cls):

@@ -9,7 +9,7 @@ from typing import Any
 from numfuse.errors import CaptureError
 from numfuse.frontend.origins import is_user_frame, user_location
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.deconstruction import REAL_ERROR, Template
+from numfuse.frontend.values.deconstruction import REAL_ERROR, Deconstructor
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.frontend.values.tracers import Opaque
 from numfuse.ir.graph import emit, located
@@ -55,17 +55,17 @@ def raised_at(error: BaseException) -> Location | None:
 
 
 def emit_raise(error: BaseException) -> None:
-    error, template = as_python_raises(error), Template()
+    error, deconstructor = as_python_raises(error), Deconstructor()
     where, inner = raised_at(error), list[Location]()
     if not current().scope.parent and (places := _passed_through(error)):
         where, *inner = places  # It is raised in every run, and its traceback is whole.
     with located(lambda: where):
-        recipe = template.of(error)
+        rebuild = deconstructor.of(error)
 
-        def rebuild(*details: Array) -> BaseException:
-            made: BaseException = recipe(Run(details))
+        def make(*details: Array) -> BaseException:
+            made: BaseException = rebuild(Run(details))
             return functools.reduce(blame, reversed(inner), made)
 
         text = error.message if isinstance(error, CaptureError) else next(iter(error.args), "")
-        check = Check(type(error), text if isinstance(text, str) else "", rebuild)
-        emit(check, [build.constant(False), *template.values])
+        check = Check(type(error), text if isinstance(text, str) else "", make)
+        emit(check, [build.constant(False), *deconstructor.values])

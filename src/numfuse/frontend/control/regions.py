@@ -66,7 +66,7 @@ def _follow(run: Callable[[], Any], site: Site | None, is_guess: bool = False) -
     path = Path(site)
     path.scope.can_fail = True
     with path.entered():
-        path.result, path.raises = current().attempts.run(run, is_guess)
+        path.result, path.raises = current().exceptions.run(run, is_guess)
     return path
 
 
@@ -101,7 +101,7 @@ def branch(
     join.cover(paths)
     join.require_same_layouts(site)
     result = join.emit_branch(condition, paths)
-    trace.attempts.resume()
+    trace.exceptions.resume()
     return result
 
 
@@ -174,8 +174,8 @@ def loop(
         for declared in join.types():
             carried.append(scope.parameter(bind_results(declared, carried)))
         join.assign(carried)
-        if trace.attempts.handlers:
-            trace.attempts.set_cause(0)
+        if trace.exceptions.handlers:
+            trace.exceptions.set_cause(0)
         trace.snapshot(starts_iteration=True)
         return TracedScalar(body(index.dim))
 
@@ -196,12 +196,12 @@ def loop(
     with path.entered():
         following = join.values(path)
         wanted = build.constant(False) if going_on is NOTHING else value_of(going_on, BOOL)
-        path.scope.results = [build.all_of(wanted, trace.attempts.has_none()), *following]
+        path.scope.results = [build.all_of(wanted, trace.exceptions.has_none()), *following]
     path.forget()
     operands = [build.dim_value(count), proceed, *join.values(Path())]
     node = emit(Loop(), operands, [path.scope])
     join.assign(list(node.results) if path.raises else _foreseen(node, count))
-    trace.attempts.resume()
+    trace.exceptions.resume()
 
 
 def _foreseen(node: Node, count: Dim) -> list[Value]:

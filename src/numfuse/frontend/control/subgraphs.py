@@ -38,7 +38,7 @@ def _first(batch: Value) -> Value:
     return row(build.concatenate([batch, zeros], 0), 0)
 
 
-class Enclosure:
+class Subgraph:
     """The region's results are its `outputs`, then whatever else outlives the call.
 
     That is what the call changed around it, and the part of its result that is not transformed.
@@ -48,7 +48,7 @@ class Enclosure:
         current().snapshot()
         self._join = Join()
         self._path = Path()
-        self._path.scope.is_enclosed = True
+        self._path.scope.is_subgraph = True
         self.region: Region = self._path.scope
         self.start = self._path.scope.start
         self.operands: list[Value] = []

@@ -14,8 +14,8 @@ from numfuse.frontend.host.expectations import Mismatch
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.trace import HostUse, active, current, tracing
 from numfuse.frontend.values import structures
-from numfuse.frontend.values.deconstruction import Template
-from numfuse.frontend.values.reconstruction import Recipe, Run
+from numfuse.frontend.values.deconstruction import Deconstructor
+from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.storage import Allocation, Cell, refuse_if
 from numfuse.frontend.values.tracers import NOTHING, Opaque, TracedArray, TracedScalar
 from numfuse.ir.dims import Dim
@@ -46,24 +46,24 @@ def _fingerprint(item: Any, seen: set[int]) -> Any:
     return None
 
 
-class _Arguments(Template):
+class _Arguments(Deconstructor):
     """Remembers what it copies: a change to a copy would be lost."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.copies: list[Recipe] = []
-        self.arrays: dict[Cell, Recipe] = {}
+        self.copies: list[Rebuild] = []
+        self.arrays: dict[Cell, Rebuild] = {}
         self.borrowed: list[tuple[Cell, Value, Value]] = []
 
-    def of(self, item: Any) -> Recipe:
-        recipe = super().of(item)
+    def of(self, item: Any) -> Rebuild:
+        rebuild = super().of(item)
         if isinstance(item, TracedArray):
-            self.arrays[item.cell] = recipe
+            self.arrays[item.cell] = rebuild
         elif not structures.is_container(item) or not structures.is_mutable(type(item)):
             self.borrowed += item.borrowed if isinstance(item, Opaque) else ()
-            return recipe
-        self.copies.append(recipe)
-        return recipe
+            return rebuild
+        self.copies.append(rebuild)
+        return rebuild
 
 
 class _Callback:
@@ -78,26 +78,26 @@ class _Callback:
         written: Sequence[TracedArray],
         may_keep: bool,
     ) -> None:
-        template, (function, args, kwargs) = _Arguments(), call
-        self.parts = list(map(template.of, (function, *args)))
-        self.keywords = {name: template.of(item) for name, item in kwargs.items()}
-        self.written = list(map(template.of, written))
-        self.extract = expectations.extractor(expected, template)
+        deconstructor, (function, args, kwargs) = _Arguments(), call
+        self.parts = list(map(deconstructor.of, (function, *args)))
+        self.keywords = {name: deconstructor.of(item) for name, item in kwargs.items()}
+        self.written = list(map(deconstructor.of, written))
+        self.extract = expectations.extractor(expected, deconstructor)
         self.types: list[ArrayType] = []
         expectations.declare(expected, self.types)
-        self.lent = dict(template.arrays if OPAQUE in self.types or may_keep else {})
-        self.routes = current().attempts.routes()
+        self.lent = dict(deconstructor.arrays if OPAQUE in self.types or may_keep else {})
+        self.routes = current().exceptions.routes()
         sizes = [size for type in self.types for size in type.shape] if self.routes else []
         # After a failure, a size that the call would have returned is 0.
         self.sizes: dict[Dim, Callable[[Run], Any]] = {
             size: expectations.size_in(
-                size if type(size) is int or any(values_in([size])) else 0, template
+                size if type(size) is int or any(values_in([size])) else 0, deconstructor
             )
             for size in sizes
         }
-        self.use, self.copies = use, template.copies
+        self.use, self.copies = use, deconstructor.copies
         self.error_modes = current().error_modes
-        self.operands, self.borrowed = template.values, template.borrowed
+        self.operands, self.borrowed = deconstructor.values, deconstructor.borrowed
 
     def __call__(self, *arrays: Array) -> list[Array]:
         run = Run(arrays)
@@ -116,7 +116,7 @@ class _Callback:
                     np.zeros([self.sizes[n](run) for n in one.shape], one.dtype)
                     for one in self.types
                 ),
-                *(_native_copy(recipe(run)) for recipe in self.written),
+                *(_native_copy(rebuild(run)) for rebuild in self.written),
                 *[np.array(False)] * len(self.lent),
                 *(np.array(cause, INDEX), box(error)),
             ]
@@ -131,12 +131,12 @@ class _Callback:
             function = np.errstate(**self.error_modes)(function)
         if not self.copies:
             return self._extracted(function(*args, **kwargs), run)
-        written = [recipe(run) for recipe in self.written]
-        copies = tuple(recipe(run) for recipe in self.copies)
+        written = [rebuild(run) for rebuild in self.written]
+        copies = tuple(rebuild(run) for rebuild in self.copies)
         real = [array.item() for array in run.arrays if array.dtype == OBJECT]
         skipped = set(map(id, (*written, *real)))
         before = _fingerprint(copies, set(skipped))
-        lent = [recipe(run) for recipe in self.lent.values()]
+        lent = [rebuild(run) for rebuild in self.lent.values()]
         references = list(map(sys.getrefcount, lent))
         result = function(*args, **kwargs)
         kept = map(int.__gt__, list(map(sys.getrefcount, lent)), references)
@@ -204,6 +204,6 @@ def call_host(
         if isinstance(leaf, Opaque):
             leaf.borrowed = borrowed
     if any(isinstance(cause, int) for _, cause in callback.routes):  # The others are refusals.
-        trace.attempts.set_cause(TracedScalar(next(values), True), Opaque(next(values)))
-        trace.attempts.resume()
+        trace.exceptions.set_cause(TracedScalar(next(values), True), Opaque(next(values)))
+        trace.exceptions.resume()
     return result

@@ -15,7 +15,7 @@ import numpy as np
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import PYTHON_NUMBERS, is_number
-from numfuse.frontend.values.deconstruction import Template
+from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.frontend.values.tracers import Opaque, TracedScalar, fresh
 from numfuse.ir import dims
@@ -60,20 +60,20 @@ def declare(expected: Any, types: list[ArrayType]) -> None:
         types.append(OPAQUE)
 
 
-def size_in(size: Dim | None, template: Template) -> Callable[[Run], Any]:
+def size_in(size: Dim | None, deconstructor: Deconstructor) -> Callable[[Run], Any]:
     """How to get a size at run time."""
     if isinstance(size, dims.Expr):
-        return template.operand(build.dim_value(size))
+        return deconstructor.operand(build.dim_value(size))
     return lambda run: size
 
 
-def extractor(expected: Any, template: Template) -> Extractor:
+def extractor(expected: Any, deconstructor: Deconstructor) -> Extractor:
     """The function that gives the arrays for the declared types, or raises Mismatch."""
     if isinstance(expected, ExpectedArray):
-        return _array_extractor(expected, template)
+        return _array_extractor(expected, deconstructor)
     if _is_structure(expected):
         layout, parts = structures.split(expected)
-        inner = [extractor(part, template) for part in parts]
+        inner = [extractor(part, deconstructor) for part in parts]
 
         def structure(actual: Any, run: Run) -> list[Array]:
             if type(actual) is not layout.cls or (found := structures.split(actual))[0] != layout:
@@ -95,8 +95,8 @@ def extractor(expected: Any, template: Template) -> Extractor:
     return scalar
 
 
-def _array_extractor(expected: ExpectedArray, template: Template) -> Extractor:
-    wanted = [size_in(size, template) for size in expected.shape]
+def _array_extractor(expected: ExpectedArray, deconstructor: Deconstructor) -> Extractor:
+    wanted = [size_in(size, deconstructor) for size in expected.shape]
 
     def extract(actual: Any, run: Run) -> list[Array]:
         is_weak = expected.declared and type(actual) in PYTHON_NUMBERS

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.containers.lists import Listed, sorting_order
+from numfuse.frontend.containers.lists import DynamicList, sorting_order
 from numfuse.frontend.polyfills import loops
 
 
-def _as_list(items: Listed) -> Any:
+def _as_list(items: DynamicList) -> Any:
     """A deque takes no slices."""
     return list(items)
 
 
-class GrowingList(Listed):
+class GrowingList(DynamicList):
     def extend(self, items: Iterable[Any]) -> None:
         loops.extend(self, self.copy() if items is self else items)
 

@@ -68,8 +68,8 @@ class View(Partial):
         self.table, self.part, self.python_type = table, part, _VIEWS[part]
 
     @property
-    def role(self) -> Any:
-        return self.table.role
+    def representation(self) -> Any:
+        return self.table.representation
 
     def __len__(self) -> int:
         return len(self.table)
@@ -80,7 +80,7 @@ class View(Partial):
     def __contains__(self, item: Any) -> bool:
         return item in self.table if self.part == "keys" else self.leave_to_python()
 
-    recipe = Partial.leave_to_python
+    deconstruct = Partial.leave_to_python
 
 
 _VIEWS = {part: type(getattr({}, part)()) for part in ("keys", "values", "items")}

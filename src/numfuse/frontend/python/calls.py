@@ -26,7 +26,7 @@ from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLACEHOLDER, Wrapper, unwrapped
 from numfuse.frontend.boundary.unsourced import Proxy
 from numfuse.frontend.containers import iteration
-from numfuse.frontend.containers.dynamic_lists import Stack
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.host.callbacks import call_host, itself
 from numfuse.frontend.origins import Origin, origin
@@ -230,7 +230,7 @@ def _lower(
     for leaf in structures.nested((operands, tuple(kwargs.values()))):
         if type(leaf) is Choice or (type(leaf) is Mixed and _needs_one_type(function, lowering)):
             return _for_each(function, args, kwargs, leaf)
-        if isinstance(leaf, Stack) and lowering:
+        if isinstance(leaf, ListStorage) and lowering:
             return _with_array(function, args, kwargs, leaf)
         if isinstance(leaf, iteration.Range | iteration.ArrayCursor) and lowering:
             return _replacing(function, args, kwargs, leaf, leaf.as_array())
@@ -249,26 +249,30 @@ def _needs_one_type(function: Any, lowering: Lowering | None) -> bool:
     return bool(lowering) or (examples.is_pure(function) and not library_calls.makes_text(function))
 
 
-def _with_array(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stack: Stack) -> Any:
+def _with_array(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: ListStorage
+) -> Any:
     """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
-    replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, stack)
-    if stack.role.item is None:
+    replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, dynamic)
+    if dynamic.representation.item is None:
         return replace([])
-    if isinstance(stack.role.item, Tree) and issubclass(stack.role.item.layout.cls, Stack):
-        return replace(call(loops.to_arrays, stack))
-    present = stack.dtypes()
+    if isinstance(dynamic.representation.item, Tree) and issubclass(
+        dynamic.representation.item.layout.cls, ListStorage
+    ):
+        return replace(call(loops.to_arrays, dynamic))
+    present = dynamic.dtypes()
     if function is np.array and list(present) == [np.dtype(float)]:
-        if not isinstance(stack.role.item, Tree | Buffer):
-            return replace(stack.as_array())
+        if not isinstance(dynamic.representation.item, Tree | Buffer):
+            return replace(dynamic.as_array())
 
     def if_full() -> Any:
-        return for_each_dtype(present, lambda dtype: replace(stack.as_array(dtype)))
+        return for_each_dtype(present, lambda dtype: replace(dynamic.as_array(dtype)))
 
     def if_empty() -> Any:
         with silenced(RuntimeWarning):
             return replace([])  # No run may ever get here.
 
-    return branch(build.at_most(1, stack.size), if_full, if_empty, is_guess=True)
+    return branch(build.at_most(1, dynamic.size), if_full, if_empty, is_guess=True)
 
 
 def _for_each(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Choice) -> Any:

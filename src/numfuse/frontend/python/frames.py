@@ -13,7 +13,7 @@ from typing import Any
 from numfuse.errors import CaptureError
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
-from numfuse.frontend.control.exceptions import NOT_THE_USERS, Attempts, Handler
+from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler
 from numfuse.frontend.control.generators import Pushable, can_push
 from numfuse.frontend.python import library_calls, objects
 from numfuse.frontend.python.managers import Managed
@@ -115,7 +115,7 @@ class Frame:
 
         regions.branch(self._has_status(RUNNING), carry_on, lambda: self._forget(skipped), site)
 
-    def attempt(
+    def try_(
         self,
         kinds: Callable[[], Any],
         wants_error: bool,
@@ -126,9 +126,9 @@ class Frame:
     ) -> None:
         """`try`, with its `except` clauses in `catch`: see `frontend.control.exceptions`."""
         handler = Handler(tuple(structures.nested(kinds())), wants_error)
-        self._attempt(handler, body, catch, orelse, assigned)
+        self._try(handler, body, catch, orelse, assigned)
 
-    def _attempt(
+    def _try(
         self,
         handler: Handler,
         body: Block,
@@ -136,19 +136,19 @@ class Frame:
         orelse: Block,
         assigned: Names,
     ) -> None:
-        attempts: Attempts = self.trace.attempts
+        exceptions: ExceptionLowering = self.trace.exceptions
 
         def handle(error: BaseException) -> None:
             self._run(functools.partial(catch, error), assigned, ())
 
         try:
-            with attempts.handling(handler):
-                attempts.run_attempt(handler, functools.partial(self._run, body, assigned, ()))
+            with exceptions.handling(handler):
+                exceptions.run_try(handler, functools.partial(self._run, body, assigned, ()))
         except (*NOT_THE_USERS, CaptureError):
             raise
         except handler.kinds as error:
             return handle(error)
-        attempts.dispatch(handler, handle, functools.partial(self._run, orelse, assigned, ()))
+        exceptions.dispatch(handler, handle, functools.partial(self._run, orelse, assigned, ()))
 
     def _protected(
         self, body: Block, leave: Callable[[BaseException | None], Any], assigned: Names
@@ -171,7 +171,7 @@ class Frame:
             regions.branch(self._has_status(RUNNING), go_on, lambda: None)
 
         handler = Handler((BaseException,), wants_error=True, only_raises=True)
-        self._attempt(handler, body, finish, finish, assigned)
+        self._try(handler, body, finish, finish, assigned)
 
     def finally_(self, body: Block, cleanup: Block, assigned: Names) -> None:
         def leave(error: BaseException | None) -> bool:

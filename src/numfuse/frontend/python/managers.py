@@ -24,7 +24,7 @@ from numfuse.ir.location import Location, blame
 def barrier(kinds: Callable[[], Any]) -> contextlib.AbstractContextManager[None]:
     """Around a block that run-time errors of these kinds would have to reach, and cannot."""
     handler = Handler(tuple(structures.nested(kinds())), is_barrier=True)
-    manager: contextlib.AbstractContextManager[None] = current().attempts.handling(handler)
+    manager: contextlib.AbstractContextManager[None] = current().exceptions.handling(handler)
     return manager
 
 

@@ -120,7 +120,7 @@ def _hide_insides(owner: Any, name: str) -> None:
     if isinstance(owner, Standin) and not is_in_polyfill() and not hasattr(owner.python_type, name):
         if owner.python_type.__dictoffset__:  # It may be given any, as a Counter may.
             need = refuse("this container cannot have attributes here", "use a variable")
-            raise owner.role.give_up(need)
+            raise owner.representation.give_up(need)
         raise _missing(owner, name)
 
 

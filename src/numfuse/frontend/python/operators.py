@@ -64,9 +64,9 @@ def _is_structure(item: object) -> bool:
     return structures.is_container(item) or isinstance(item, MappingView | frozenset)
 
 
-def _overloaded(attempts: Sequence[tuple[Any, str, Any]]) -> Any:
+def _overloaded(candidates: Sequence[tuple[Any, str, Any]]) -> Any:
     """The first answer of the user's methods among these."""
-    for owner, name, other in attempts:
+    for owner, name, other in candidates:
         if not _is_generated(owner, name) and (method := objects.special(owner, name)):
             if (result := current().call(method, other)) is not NotImplemented:
                 return result
@@ -95,16 +95,16 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     function = getattr(operator, f"__{'i' * in_place}{name}__")
     if objects.has_methods(type(left)) or objects.has_methods(type(right)):
         mirrored = f"__{_MIRRORED.get(name, f'r{name}')}__"
-        attempts = [(left, f"__{name}__", right), (right, mirrored, left)]
+        candidates = [(left, f"__{name}__", right), (right, mirrored, left)]
         if type(right) is not type(left) and isinstance(right, type(left)):
-            attempts.reverse()
+            candidates.reverse()
         # NumPy's own operators come first, unless the other class has opted out of them.
         defers = (
             hasattr(right, "__array_priority__") or getattr(right, "__array_ufunc__", 0) is None
         )
         if not isinstance(left, TracedArray) or defers:
-            attempts = [(left, f"__i{name}__", right)] * in_place + attempts
-            if (result := _overloaded(attempts)) is not DECLINED:
+            candidates = [(left, f"__i{name}__", right)] * in_place + candidates
+            if (result := _overloaded(candidates)) is not DECLINED:
                 return result
     if isinstance(left, Deferred | str):
         is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
@@ -286,7 +286,7 @@ def get_item(owner: Any, key: Any) -> Any:
     if not (_is_structure(owner) or isinstance(owner, type | str | bytes | range)):
         return DECLINED
     if isinstance(owner, list) and isinstance(key, slice) and not _is_cheap(key, may_refuse=False):
-        _plan_stack(owner, owner)
+        _make_dynamic(owner, owner)
     if isinstance(owner, collections.defaultdict):  # Reading it may change it.
         key = key_for(owner, key)
         if key not in owner and owner.default_factory:
@@ -303,7 +303,7 @@ def _is_cheap(key: Any, heeds_size: bool = True, may_refuse: bool = True) -> boo
     values: list[Value] = []
     for part in structures.nested(key):
         if isinstance(part, Traced | Deferred):
-            values += part.template.values if isinstance(part, Deferred) else [part.value]
+            values += part.deconstructor.values if isinstance(part, Deferred) else [part.value]
         elif isinstance(part, Tracer):
             return False
     return all(
@@ -311,9 +311,9 @@ def _is_cheap(key: Any, heeds_size: bool = True, may_refuse: bool = True) -> boo
     )
 
 
-def _plan_stack(owner: Any, items: Sequence[Any]) -> None:
+def _make_dynamic(owner: Any, items: Sequence[Any]) -> None:
     need = refuse("this list is indexed by a run-time value", "use an array")
-    if representations.to_stack(owner, need, items):
+    if representations.to_dynamic(owner, need, items):
         raise Restart
 
 
@@ -337,7 +337,7 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
     if is_cheap(key.value, heeds_size=False):
         return DECLINED
     if length > _MOST_CASES:
-        _plan_stack(sequence, sequence)
+        _make_dynamic(sequence, sequence)
         return DECLINED
     inside = build.all_of(build.at_most(-length, index), build.at_most(index, length - 1))
     require(inside, IndexError, f"{type(sequence).__name__} index out of range")
@@ -367,7 +367,7 @@ def set_item(owner: Any, key: Any, *value: Any) -> Any:
         return DECLINED
     if structures.is_mutable(type(owner)):
         if type(owner) in representations.SEQUENCES and not _is_cheap(key, may_refuse=False):
-            _plan_stack(owner, [*owner, *value])
+            _make_dynamic(owner, [*owner, *value])
         key = key_for(owner, key)
         before_change(owner)
     return getattr(operator, name)(owner, key, *value)

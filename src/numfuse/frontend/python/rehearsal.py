@@ -11,15 +11,15 @@ import numpy as np
 
 from numfuse.frontend.boundary.footprints import Footprint
 from numfuse.frontend.boundary.misses import Miss, leave_to_python
-from numfuse.frontend.boundary.session import Call, session
-from numfuse.frontend.boundary.signature import Closed, Walk
-from numfuse.frontend.containers.growth import Growth, Rewalk
+from numfuse.frontend.boundary.session import Invocation, session
+from numfuse.frontend.boundary.signature import Closed, FlatInputs
+from numfuse.frontend.containers.growth import Growth, Reflatten
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.trace import HostUse, current, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import is_number
-from numfuse.frontend.values.deconstruction import Template
+from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.frontend.values.tracers import NOTHING, TracedArray, TracedScalar
 
@@ -34,7 +34,7 @@ class Findings:
     is_complete: bool = False
 
 
-class _Examples(Template):
+class _Examples(Deconstructor):
     """Builds real arguments like the traced ones, and remembers which stands for which."""
 
     def __init__(self) -> None:
@@ -42,9 +42,9 @@ class _Examples(Template):
         self.parts: list[tuple[Any, Callable[[Run], Any]]] = []
 
     def of(self, item: Any) -> Callable[[Run], Any]:
-        recipe = super().of(item)
-        self.parts.append((item, recipe))
-        return recipe
+        rebuild = super().of(item)
+        self.parts.append((item, rebuild))
+        return rebuild
 
     def run(self) -> Run:
         arrays = []
@@ -78,29 +78,29 @@ def _expected(result: Any, has_sizes: bool) -> Any:
 
 def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Findings:
     examples, findings, growth = _Examples(), Findings(), Growth()
-    walk = Walk(forms=growth.forms)
-    recipe = examples.of((function, tuple(args), dict(kwargs)))
+    flat = FlatInputs(forms=growth.forms)
+    rebuild = examples.of((function, tuple(args), dict(kwargs)))
     run, is_static = examples.run(), _is_static(examples)
     footprint = Footprint()
 
     def probe(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         result = current().call(function, *args, **kwargs)
-        findings.expected = _expected(result, is_static and not session().inputs.pins)
+        findings.expected = _expected(result, is_static and not session().inputs.specialised)
         cells = [leaf.cell for leaf in structures.nested(result) if isinstance(leaf, TracedArray)]
         cells += [link.other for cell in cells for link in cell.links]  # type: ignore[misc]
         findings.is_shared = any(cell in session().inputs.arrays for cell in cells)
 
-    call = Call(walk, [(name, False)] * 4, (), footprint, may_miss=True)
+    call = Invocation(flat, [(name, False)] * 4, (), footprint, may_miss=True)
     capture, refusal = session().capture, None
     with tracing(None), contextlib.suppress(Exception):
         while not findings.is_complete and not refusal:
-            walk.truncate(0)
-            for item in (probe, *recipe(run)):
-                walk.visit(item)
+            flat.truncate(0)
+            for item in (probe, *rebuild(run)):
+                flat.visit(item)
             try:
                 capture(call, False, set(), growth)
                 findings.is_complete = True
-            except Rewalk:
+            except Reflatten:
                 pass
             except Miss as miss:  # What it does, such as `np.seterr`, bears on its caller too.
                 refusal = miss.refusal
@@ -108,12 +108,12 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
         leave_to_python(refusal)
     # Whatever was left to Python there may have been changed.
     closed = (
-        item for item, token in zip(walk.items, walk.tokens, strict=True) if type(token) is Closed
+        item for item, key in zip(flat.items, flat.guard_keys, strict=True) if type(key) is Closed
     )
     footprint.changed += closed
     if not findings.is_complete:
         findings.expected = NOTHING
-        footprint.read = [item for item in walk.items if _is_mutable(item)]
+        footprint.read = [item for item in flat.items if _is_mutable(item)]
     session().footprints.append((HostUse(name, user_location(), True), footprint))
     stand_ins = {id(part(run)): item for item, part in examples.parts if _is_mutable(item)}
     changed = set(map(id, footprint.changed))
@@ -123,7 +123,7 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
     return findings
 
 
-def _is_static(examples: Template) -> bool:
+def _is_static(examples: Deconstructor) -> bool:
     return all(isinstance(size, int) for value in examples.values for size in value.shape)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from numfuse.frontend import placement
 from numfuse.frontend.containers import iteration
-from numfuse.frontend.containers.lists import Listed
+from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.host.callbacks import call_host
@@ -31,7 +31,7 @@ class Spread:
 
 def collected(items: Any) -> Any:
     """A new list of the items: a stack, if their number is large or known only at run time."""
-    if isinstance(items, Listed):
+    if isinstance(items, DynamicList):
         return items.converted(list)
     if type(items) in (list, tuple, range) or not iteration.is_long(items):
         return list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
@@ -39,15 +39,17 @@ def collected(items: Any) -> Any:
 
 
 def spread(items: Any) -> Iterable[Any]:
-    if isinstance(items, Opaque | Listed) or can_push(items):
+    if isinstance(items, Opaque | DynamicList) or can_push(items):
         return [Spread(items if isinstance(items, Opaque) else collected(items))]
     return iteration.unrolled(items)
 
 
 def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     match args:
-        case [Spread(Listed() as rows)] if function is zip:
-            if isinstance(row := rows.role.item, Tree) and issubclass(row.layout.cls, tuple | list):
+        case [Spread(DynamicList() as rows)] if function is zip:
+            if isinstance(row := rows.representation.item, Tree) and issubclass(
+                row.layout.cls, tuple | list
+            ):
                 return current().call(loops.transposed, rows, row.layout.items)
     parts = [item.items if type(item) is Spread else (item,) for item in args]
     if any(isinstance(part, Opaque) for part in parts) and not is_users(function):

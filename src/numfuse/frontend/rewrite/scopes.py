@@ -84,8 +84,8 @@ def may_reach_end(body: Sequence[ast.stmt]) -> bool:
             return False
         case ast.If(_, then, orelse):
             return may_reach_end(then) or may_reach_end(orelse)
-        case ast.Try(attempt, handlers, orelse):
-            return any(map(may_reach_end, [attempt + orelse, *(each.body for each in handlers)]))
+        case ast.Try(body, handlers, orelse):
+            return any(map(may_reach_end, [body + orelse, *(each.body for each in handlers)]))
     return True
 
 

@@ -294,8 +294,8 @@ class _Function:
                     self._closure(made, names, [catch], _ITEM),
                     self._closure(made, names, orelse),
                 ]
-                attempt = invoke(_FRAME, "attempt", kinds, wants_error, *blocks, _sorted(names))
-                body = [*made, ast.Expr(attempt)]
+                try_ = invoke(_FRAME, "try_", kinds, wants_error, *blocks, _sorted(names))
+                body = [*made, ast.Expr(try_)]
             body = [ast.copy_location(part, node) for part in body]
         if not node.finalbody:
             return body

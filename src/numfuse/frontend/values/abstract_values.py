@@ -72,17 +72,17 @@ class Handle:
 @dataclass(frozen=True)
 class Tree:
     layout: Layout
-    children: tuple[Pattern, ...]
+    children: tuple[AbstractValue, ...]
     sites: frozenset[Site] = frozenset()  # Where the container may have been made.
 
 
 @dataclass(frozen=True)
 class Union:
-    options: tuple[Pattern, ...]
+    options: tuple[AbstractValue, ...]
 
 
 # None stands for NOTHING so far.
-Pattern: TypeAlias = Same | Number | Numbers | Buffer | Part | Handle | Tree | Union | None
+AbstractValue: TypeAlias = Same | Number | Numbers | Buffer | Part | Handle | Tree | Union | None
 
 
 def is_choice(item: Any) -> bool:
@@ -97,21 +97,21 @@ class Widener:
     start: int
     always_copies: bool = False
 
-    def widen(self, pattern: Pattern, item: Any) -> Pattern:
+    def widen(self, abstract: AbstractValue, item: Any) -> AbstractValue:
         """A pattern that covers `item`. It may have dropped a `Same`: repeat until none changes."""
-        if item is NOTHING or pattern == Same(item):
-            return pattern
-        if pattern is None and self._outlives(item):
+        if item is NOTHING or abstract == Same(item):
+            return abstract
+        if abstract is None and self._outlives(item):
             return Same(item)
-        if isinstance(pattern, Same) and is_choice(pattern.item):
-            pattern = None
+        if isinstance(abstract, Same) and is_choice(abstract.item):
+            abstract = None
         if is_choice(item):
             for option in item.options:
-                pattern = self.widen(pattern, option)
-            return pattern
-        if pattern is None:
+                abstract = self.widen(abstract, option)
+            return abstract
+        if abstract is None:
             return Same(item) if self._outlives(item) else self._opened(item)
-        options = list(pattern.options if isinstance(pattern, Union) else [pattern])
+        options = list(abstract.options if isinstance(abstract, Union) else [abstract])
         position = self.position(options, item)
         if position is None:
             options.append(self.widen(None, item))
@@ -119,7 +119,9 @@ class Widener:
             options[position] = self._absorb(options[position], item)
         return Union(tuple(options)) if len(options) > 1 else options[0]
 
-    def position(self, options: list[Pattern] | tuple[Pattern, ...], item: Any) -> int | None:
+    def position(
+        self, options: list[AbstractValue] | tuple[AbstractValue, ...], item: Any
+    ) -> int | None:
         """Which option `item` belongs to."""
         if Same(item) in options:
             return options.index(Same(item))
@@ -153,7 +155,7 @@ class Widener:
         is_outer = all(map(self._is_outer, values_in([size])))
         return size if is_outer and dims.nonnegative(size) else None
 
-    def _opened(self, item: Any) -> Pattern:
+    def _opened(self, item: Any) -> AbstractValue:
         if self._is_part(item) and not item.is_whole(item.order):
             return Part.of(item, self._size)
         if isinstance(item, TracedArray):
@@ -174,7 +176,7 @@ class Widener:
     def _sites(self, item: Any) -> frozenset[Site]:
         return current().origins.get(id(item), frozenset())
 
-    def _suits(self, option: Pattern, item: Any) -> bool:
+    def _suits(self, option: AbstractValue, item: Any) -> bool:
         match option:
             case Part(form):
                 return form_of(item) == form
@@ -207,7 +209,7 @@ class Widener:
                 return structures.split(item)[0] == layout
         return False
 
-    def _absorb(self, option: Pattern, item: Any) -> Pattern:
+    def _absorb(self, option: AbstractValue, item: Any) -> AbstractValue:
         match option:
             case Part():
                 return option.covering(item)
@@ -256,8 +258,12 @@ class ItemWidener(Widener):
             if current().original(item) is not None and structures.is_mutable(type(item)):
                 raise Unstorable  # It would come back as a copy.
             return False
-        is_role = any(item is role for role in current().plan.roles.values())
-        if type(item) is not int and (structures.is_key(item) or type(item) is Marker or is_role):
+        is_representation = any(
+            item is representation for representation in current().plan.roles.values()
+        )
+        if type(item) is not int and (
+            structures.is_key(item) or type(item) is Marker or is_representation
+        ):
             return True
         raise Unstorable
 
@@ -265,8 +271,8 @@ class ItemWidener(Widener):
         """Each new constant would cost an attempt."""
         return [one.opened for one in types_of(item)]
 
-    def widen(self, pattern: Pattern, item: Any) -> Pattern:
-        wider = super().widen(pattern, item)
+    def widen(self, abstract: AbstractValue, item: Any) -> AbstractValue:
+        wider = super().widen(abstract, item)
         if isinstance(wider, Union) and len(wider.options) > MOST_KINDS:
             raise Unstorable
         return wider
@@ -275,9 +281,9 @@ class ItemWidener(Widener):
         return size if isinstance(size, int) else None
 
 
-def storing(pattern: Pattern, items: Iterable[Any]) -> Pattern:
+def storing(abstract: AbstractValue, items: Iterable[Any]) -> AbstractValue:
     """The pattern of a stack that holds these items too."""
     try:
-        return functools.reduce(ItemWidener().widen, items, pattern)
+        return functools.reduce(ItemWidener().widen, items, abstract)
     except RecursionError:  # An item contains itself.
         raise Unstorable from None

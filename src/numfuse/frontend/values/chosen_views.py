@@ -54,16 +54,16 @@ class Part:
         pairs = zip(self.place, _place(view), strict=True)
         return replace(self, place=tuple(a if a == b else None for a, b in pairs))
 
-    def holes(self, view: Any) -> list[Value]:
+    def phi_operands(self, view: Any) -> list[Value]:
         place = (0,) * len(self.place) if view is NOTHING else _place(view)
         pairs = zip(place, self.place, strict=True)
         return [build.dim_value(own) for own, fixed in pairs if fixed is None]
 
-    def filled(self, holes: Iterator[Value]) -> TracedArray:
+    def filled(self, phis: Iterator[Value]) -> TracedArray:
         place, like, window = [], self.example, _window(self.example)
         assert window
         for at, fixed in enumerate(self.place):
-            if fixed is None and (value := next(holes)).expression is None and at:
+            if fixed is None and (value := next(phis)).expression is None and at:
                 value.low = 0
             place.append(value.dim if fixed is None else fixed)
         offset, shape, start = place[0], tuple(place[1 : 1 + like.ndim]), place[1 + like.ndim :]

@@ -13,7 +13,7 @@ import numpy as np
 from numfuse.frontend.trace import Restart, current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import truth
-from numfuse.frontend.values.representations import Role, may_host, to_host
+from numfuse.frontend.values.representations import Representation, may_host, to_host
 from numfuse.frontend.values.storage import Allocation, Cell, allocation_of, refuse_if
 from numfuse.frontend.values.tracers import Choice, Opaque, TracedArray
 
@@ -57,7 +57,7 @@ def require_identities(*pair: Any) -> None:
         )
 
 
-def hold(item: Any, role: Role | None, is_copy: bool = False) -> None:
+def hold(item: Any, representation: Representation | None, is_copy: bool = False) -> None:
     """A copy of `item` has been stored, in a stack or by Python, so the original may not change."""
 
     def objection(part: Any) -> Callable[[], BaseException]:
@@ -70,7 +70,7 @@ def hold(item: Any, role: Role | None, is_copy: bool = False) -> None:
                 "time, or by an exception",
                 "store a copy of it there, or make a new one rather than change it",
             )
-            return role.give_up(need) if role else to_host(owner, need)
+            return representation.give_up(need) if representation else to_host(owner, need)
 
         return on_change
 
@@ -80,7 +80,7 @@ def hold(item: Any, role: Role | None, is_copy: bool = False) -> None:
             held.is_copy |= is_copy
         if not isinstance(part, TracedArray) and current().original(part) is not None:
             raise objection(part)()  # The caller would get back a copy of its own object.
-        if role is None:
+        if representation is None:
             _note_copy(part.cell if isinstance(part, TracedArray) else part)
 
 

@@ -19,7 +19,7 @@ from numfuse.frontend.values.reconstruction import (
     Constant,
     Container,
     Operand,
-    Recipe,
+    Rebuild,
     Run,
     Shared,
 )
@@ -32,33 +32,33 @@ REAL_ERROR = "_nf_real"  # The attribute of an exception that stands for a run-t
 _ITEM = operator.methodcaller("item")
 
 
-class Template:
+class Deconstructor:
     """`of` reads traced values as they are now, and appends them to `values`."""
 
     def __init__(self) -> None:
         self.values: list[Value] = []
-        self._recipes: dict[int, tuple[Any, Recipe]] = {}
+        self._known: dict[int, tuple[Any, Rebuild]] = {}
 
     def operand(self, value: Value) -> Operand:
         self.values.append(value)
         return Operand(len(self.values) - 1)
 
-    def of(self, item: Any) -> Recipe:
+    def of(self, item: Any) -> Rebuild:
         key = id(item.identity if isinstance(item, TracedArray) else item)
-        if key in self._recipes:
-            return self._recipes[key][1]
-        shared = Shared(len(self._recipes))
-        self._recipes[key] = (item, shared)
-        shared.recipe = self._recipe(item, shared.key)
+        if key in self._known:
+            return self._known[key][1]
+        shared = Shared(len(self._known))
+        self._known[key] = (item, shared)
+        shared.rebuild = self._deconstruct(item, shared.key)
         return shared
 
-    def once(self, recipe: Recipe) -> Recipe:
+    def once(self, rebuild: Rebuild) -> Rebuild:
         """A recipe that gives the same object throughout a run."""
-        shared = Shared(len(self._recipes))
-        self._recipes[id(recipe)], shared.recipe = (recipe, shared), recipe
+        shared = Shared(len(self._known))
+        self._known[id(rebuild)], shared.rebuild = (rebuild, shared), rebuild
         return shared
 
-    def _recipe(self, item: Any, key: int) -> Recipe:
+    def _deconstruct(self, item: Any, key: int) -> Rebuild:
         if isinstance(item, TracedScalar):
             scalar = self.operand(item.value)
             if item.is_python:
@@ -72,26 +72,26 @@ class Template:
         if isinstance(item, Choice):
             return self._choice(item)
         if isinstance(item, structures.Standin | Opaque):
-            recipe: Recipe = item.recipe(self)
-            return recipe
+            rebuild: Rebuild = item.deconstruct(self)
+            return rebuild
         if structures.is_container(item):
             return self.container(item, key)
         return self.other(item)
 
-    def stacked_arrays(self) -> Locate | None:
+    def listed_arrays(self) -> Locate | None:
         """Called for a stack that holds arrays. What finds their originals, if anything does."""
         return None
 
-    def boxed(self, value: Value) -> Recipe:
+    def boxed(self, value: Value) -> Rebuild:
         boxed = self.operand(value)
         return lambda run: boxed(run).item()
 
-    def _choice(self, item: Choice) -> Recipe:
+    def _choice(self, item: Choice) -> Rebuild:
         item.check_live()
         tag, options = self.operand(item.tag), list(map(self.of, item.options))
         return lambda run: options[int(tag(run))](run)
 
-    def array(self, item: TracedArray) -> Recipe:
+    def array(self, item: TracedArray) -> Rebuild:
         """An array with these contents and this memory order, which shares with nothing."""
         stored = self.own(self.operand(build.transpose(item.value, item.order)))
         if item.is_swapped:
@@ -102,14 +102,14 @@ class Template:
         return Applied(operator.methodcaller("transpose", axes), [stored])
 
     @staticmethod
-    def own(array: Recipe) -> Recipe:
+    def own(array: Rebuild) -> Rebuild:
         return Applied(operator.methodcaller("copy"), [array])
 
-    def container(self, item: Any, key: int) -> Recipe:
+    def container(self, item: Any, key: int) -> Rebuild:
         layout, values = structures.split(item)
         return Container(key, layout, list(map(self.of, values)), self.of(layout.setting))
 
-    def other(self, item: Any) -> Recipe:
+    def other(self, item: Any) -> Rebuild:
         if (value := current().original(item)) is not None:
             return self.boxed(value)
         if isinstance(item, BaseException):
@@ -118,8 +118,12 @@ class Template:
             parts = self.of((item.func, item.args, item.keywords))
             return lambda run: _partial(*parts(run))
         if isinstance(item, MethodType):
-            if isinstance(item.__self__, structures.Standin) and (role := item.__self__.role):
-                raise role.give_up(refuse("Python is given a method of this", "call it here"))
+            if isinstance(item.__self__, structures.Standin) and (
+                representation := item.__self__.representation
+            ):
+                raise representation.give_up(
+                    refuse("Python is given a method of this", "call it here")
+                )
             parts = self.of((item.__func__, item.__self__))
             return lambda run: MethodType(*parts(run))
         if isinstance(item, BuiltinMethodType) and structures.is_container(item.__self__):
@@ -134,7 +138,7 @@ class Template:
             return self._made_while_capturing(item)
         return Constant(item)
 
-    def _made_while_capturing(self, item: Any) -> Recipe:
+    def _made_while_capturing(self, item: Any) -> Rebuild:
         if isinstance(item, MappingView):
             view = operator.methodcaller(type(item).__name__.removeprefix("dict_"))
             mapping = self.of(dict(item.mapping))  # type: ignore[attr-defined]
@@ -144,7 +148,7 @@ class Template:
             "convert it to a list, or make it outside the function",
         )
 
-    def _exception(self, error: BaseException) -> Recipe:
+    def _exception(self, error: BaseException) -> Rebuild:
         if isinstance(real := vars(error).get(REAL_ERROR), Opaque):
             return self.of(real)
         cls = type(error)

@@ -180,7 +180,7 @@ class Numbers:
         own = (one.dtype for one in self.types if one.bits is None)
         return list(dict.fromkeys([promoted_dtype(self.types), *own]))
 
-    def holes(self, item: Any) -> list[Value]:
+    def phi_operands(self, item: Any) -> list[Value]:
         """For what is no number, they hold anything."""
         if not (types := types_of(item)):
             return [build.constant(0, dtype) for dtype in (TAG, *self.dtypes)]
@@ -194,17 +194,17 @@ class Numbers:
             values.append(converted(item, dtype, among) if among else build.constant(0, dtype))
         return values
 
-    def elements(self, tags: Value, holes: Iterator[Value], dtype: DType) -> Value:
+    def elements(self, tags: Value, phis: Iterator[Value], dtype: DType) -> Value:
         """Arrays of the holes as one array, given that no number in it is wider than `dtype`."""
-        held = {own: next(holes) for own in self.dtypes}
+        held = {own: next(phis) for own in self.dtypes}
         if dtype == self.dtypes[0] and all(np.can_cast(own, dtype) for own in held):
             return held[dtype]
         columns = {own: build.cast(held[own], dtype) for own in held if np.can_cast(own, dtype)}
         found = picked(tags, [columns.get(one.dtype) for one in self.types])
         return found or build.full(tags.shape, 0, dtype)
 
-    def filled(self, tag: Value, holes: Iterator[Value]) -> Any:
-        held = {dtype: next(holes) for dtype in self.dtypes}
+    def filled(self, tag: Value, phis: Iterator[Value]) -> Any:
+        held = {dtype: next(phis) for dtype in self.dtypes}
         options = [
             one.holding(held[one.dtype]) if one.bits is None else one.constant for one in self.types
         ]

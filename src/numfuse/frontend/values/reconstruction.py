@@ -24,7 +24,7 @@ class Run:
     built: dict[int, Any] = field(default_factory=dict)  # So that one object is built once.
 
 
-Recipe = Callable[[Run], Any]
+Rebuild = Callable[[Run], Any]
 
 
 @dataclass(eq=False)
@@ -54,7 +54,7 @@ class Constant:
 @dataclass(eq=False)
 class Applied:
     function: Callable[..., Any]
-    parts: Sequence[Recipe]
+    parts: Sequence[Rebuild]
 
     def __call__(self, run: Run) -> Any:
         return self.function(*[part(run) for part in self.parts])
@@ -62,14 +62,14 @@ class Applied:
 
 @dataclass(eq=False)
 class Shared:
-    """An object that is built once in a run, however often it appears. `recipe` is set later."""
+    """An object that is built once in a run, however often it appears. `rebuild` is set later."""
 
     key: int
-    recipe: Recipe = field(init=False)
+    rebuild: Rebuild = field(init=False)
 
     def __call__(self, run: Run) -> Any:
         if self.key not in run.built:
-            run.built[self.key] = self.recipe(run)
+            run.built[self.key] = self.rebuild(run)
         return run.built[self.key]
 
 
@@ -77,18 +77,18 @@ class Shared:
 class Later:
     """Stands for a recipe that is set once more is known."""
 
-    recipe: Recipe = field(init=False)
+    rebuild: Rebuild = field(init=False)
 
     def __call__(self, run: Run) -> Any:
-        return self.recipe(run)
+        return self.rebuild(run)
 
 
 @dataclass(eq=False)
 class Container:
     key: int
     layout: structures.Layout
-    parts: Sequence[Recipe]
-    setting: Recipe
+    parts: Sequence[Rebuild]
+    setting: Rebuild
 
     def __call__(self, run: Run) -> Any:
         layout = self.layout

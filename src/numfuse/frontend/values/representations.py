@@ -19,7 +19,14 @@ from typing import Any, NamedTuple
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.trace import HOOKS, Restart, Site, current, refuse
-from numfuse.frontend.values.abstract_values import Pattern, Same, Tree, Union, Unstorable, storing
+from numfuse.frontend.values.abstract_values import (
+    AbstractValue,
+    Same,
+    Tree,
+    Union,
+    Unstorable,
+    storing,
+)
 from numfuse.frontend.values.structures import Standin
 
 SEQUENCES = (list, collections.deque)
@@ -28,18 +35,18 @@ _MOST_WIDENINGS = 8  # A class that the function itself defines is a new one in 
 
 
 class Form(enum.Enum):
-    STACK = enum.auto()
+    DYNAMIC = enum.auto()
     PLAIN = enum.auto()
     HOST = enum.auto()
 
 
 @dataclass(eq=False)
-class Role:
+class Representation:
     """The form of the containers that are made at some sites, and the need that chose it."""
 
     form: Form
     need: CaptureError
-    item: Pattern = None  # What a stack holds.
+    item: AbstractValue = None  # What a stack holds.
     key: Any = None  # For the entries of a hash table, the form of its keys.
     widenings: int = 0
     is_guess: bool = False  # Whether `item` is only another role's, and no item has been seen.
@@ -88,7 +95,7 @@ def birth_site(label: Hashable) -> Site:
     return (label, *lines, counts[label, *lines])
 
 
-def planned(site: Any) -> Role | None:
+def planned(site: Any) -> Representation | None:
     """The role of a site. What one line makes again is guessed to be like the last that it made."""
     known = current().plan.roles
     if (
@@ -96,7 +103,7 @@ def planned(site: Any) -> Role | None:
         and type(site[-1]) is int
         and (last := known.get((*site[:-1], site[-1] - 1)))
     ):
-        known[site] = Role(last.form, last.need, last.item, last.key, is_guess=True)
+        known[site] = Representation(last.form, last.need, last.item, last.key, is_guess=True)
     return known.get(site)
 
 
@@ -104,21 +111,21 @@ def sites_of(container: object) -> frozenset[Site]:
     return current().origins.get(id(container), frozenset())
 
 
-def _roles(sites: Iterable[Site]) -> list[Role]:
+def _chosen(sites: Iterable[Site]) -> list[Representation]:
     known = current().plan.roles
     return list(dict.fromkeys(known[site] for site in sorted(sites, key=repr) if site in known))
 
 
-def to_stack(container: object, need: CaptureError, items: Collection[Any]) -> bool:
+def to_dynamic(container: object, need: CaptureError, items: Collection[Any]) -> bool:
     """Plan a stack for a plain list that will hold these items, unless that has been tried."""
     sites = sites_of(container)
     kinds = (list,) if any(isinstance(site, InputSite) for site in sites) else SEQUENCES
-    if type(container) not in kinds or not sites or _roles(sites):
+    if type(container) not in kinds or not sites or _chosen(sites):
         return False
-    role = Role(Form.STACK, need)
-    current().plan.roles.update(dict.fromkeys(sites, role))
+    representation = Representation(Form.DYNAMIC, need)
+    current().plan.roles.update(dict.fromkeys(sites, representation))
     if kinds == SEQUENCES:
-        role.admit(items)
+        representation.admit(items)
     return True
 
 
@@ -131,10 +138,12 @@ def may_host(container: object) -> bool:
 
 def to_host(container: object, need: CaptureError) -> BaseException:
     """What to raise so that Python keeps this container, or the refusal if it cannot."""
-    if isinstance(container, Standin) and container.role:
-        return Role.give_up(container.role, need)
+    if isinstance(container, Standin) and container.representation:
+        return Representation.give_up(container.representation, need)
     sites = sites_of(container)
-    if not may_host(container) or any(role.form is Form.HOST for role in _roles(sites)):
+    if not may_host(container) or any(
+        representation.form is Form.HOST for representation in _chosen(sites)
+    ):
         return need
     hosting(container, need)()
     return Restart()
@@ -142,16 +151,16 @@ def to_host(container: object, need: CaptureError) -> BaseException:
 
 def hosting(container: object, need: CaptureError) -> Callable[[], None]:
     """What plans this container for Python, in this attempt or a later one."""
-    hosted = dict.fromkeys(sites_of(container), Role(Form.HOST, need))
+    hosted = dict.fromkeys(sites_of(container), Representation(Form.HOST, need))
     return functools.partial(current().plan.roles.update, hosted)
 
 
 def reason(container: object, need: CaptureError) -> CaptureError:
     """Why this container is no stack, if it has been one. Otherwise `need`."""
-    return next((role.need for role in _roles(sites_of(container))), need)
+    return next((representation.need for representation in _chosen(sites_of(container))), need)
 
 
-def _list_sites(option: Pattern) -> frozenset[Site]:
+def _list_sites(option: AbstractValue) -> frozenset[Site]:
     match option:
         case Tree(layout, _, sites) if issubclass(layout.cls, (*SEQUENCES, Standin)):
             return sites
@@ -160,21 +169,23 @@ def _list_sites(option: Pattern) -> frozenset[Site]:
     return frozenset()
 
 
-def unify(pattern: Pattern, need: Callable[[], CaptureError], is_loop: bool) -> bool:
+def unify(abstract: AbstractValue, need: Callable[[], CaptureError], is_loop: bool) -> bool:
     """Give one role to the lists that meet in one variable. Returns whether the plan changed."""
-    options = pattern.options if isinstance(pattern, Union) else (pattern,)
+    options = abstract.options if isinstance(abstract, Union) else (abstract,)
     lists = [
         sites for option in options if isinstance(option, Tree) if (sites := _list_sites(option))
     ]
     is_growing = is_loop and len(lists) > 1  # As by `path = path + [point]`.
     met = map(_list_sites, options if is_loop or lists else ())
     sites = frozenset(site for found in met for site in found if not isinstance(site, InputSite))
-    roles, known, changed = _roles(sites), current().plan.roles, False
-    if all(role.form is Form.STACK for role in roles) and (roles or (is_growing and sites)):
-        role = roles[0] if roles else Role(Form.STACK, need())
+    roles, known, changed = _chosen(sites), current().plan.roles, False
+    if all(representation.form is Form.DYNAMIC for representation in roles) and (
+        roles or (is_growing and sites)
+    ):
+        representation = roles[0] if roles else Representation(Form.DYNAMIC, need())
         others = [site for site, held in known.items() if held in roles[1:]]
-        changed = any(known.get(site) is not role for site in sites)
-        known.update(dict.fromkeys([*sites, *others], role))
+        changed = any(known.get(site) is not representation for site in sites)
+        known.update(dict.fromkeys([*sites, *others], representation))
     children = (
         child for option in options if isinstance(option, Tree) for child in option.children
     )
@@ -204,7 +215,8 @@ def else_hosted(container: object) -> Iterator[None]:
     """Around code that wants concrete values for the sake of this container."""
     try:
         with cheaply(
-            may_host(container) or (isinstance(container, Standin) and bool(container.role))
+            may_host(container)
+            or (isinstance(container, Standin) and bool(container.representation))
         ):
             yield
     except Costly as costly:

@@ -35,12 +35,12 @@ class Standin(Transparent):
     """Takes the place of a `python_type`, such as a list or a range, that has run-time contents."""
 
     python_type: Any
-    role: Any = None  # See `roles`.
+    representation: Any = None  # See `roles`.
 
     def as_array(self) -> Any:
         raise NotImplementedError
 
-    def recipe(self, template: Any) -> Any:
+    def deconstruct(self, deconstructor: Any) -> Any:
         """How the real thing is made at run time: see `templates`."""
         raise NotImplementedError
 

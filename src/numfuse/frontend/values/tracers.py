@@ -367,8 +367,8 @@ class Opaque(Tracer):
         self.check_live()
         return self._value
 
-    def recipe(self, template: Any) -> Any:
-        return template.boxed(self.value)
+    def deconstruct(self, deconstructor: Any) -> Any:
+        return deconstructor.boxed(self.value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(self, *args, **kwargs)

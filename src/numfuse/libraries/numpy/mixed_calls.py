@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.containers.dynamic_lists import Stack
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control import regions
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current
@@ -103,7 +103,11 @@ def _simplified(function: Any, args: Case, kwargs: Mapping[str, Any]) -> Case:
         owner, key, *value = args
         if isinstance(owner, TracedArray):
             value = [_each(functools.partial(_stored, owner.dtype), item) for item in value]
-        is_indexed = isinstance(owner, TracedArray | Stack) or type(owner) in (list, tuple, str)
+        is_indexed = isinstance(owner, TracedArray | ListStorage) or type(owner) in (
+            list,
+            tuple,
+            str,
+        )
         return (owner, _each(_index, key) if is_indexed else key, *value)
     if function in (np.array, np.asarray) and args:
         dtype = args[1] if len(args) > 1 else kwargs.get("dtype")

@@ -16,7 +16,7 @@ import numpy as np
 
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.iteration import is_long
-from numfuse.frontend.containers.lists import Listed
+from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.origins import is_users
@@ -137,7 +137,7 @@ def _tuple(*items: Any) -> Any:
     found = collected(*items)
     if isinstance(found, Opaque):
         return current().call(tuple, found)
-    return found.converted(tuple) if isinstance(found, Listed) else tuple(found)
+    return found.converted(tuple) if isinstance(found, DynamicList) else tuple(found)
 
 
 def _keys(items: list[Any], key: Function) -> Any:
@@ -155,7 +155,7 @@ def _sorted(items: Any, /, **options: Any) -> Any:
         return DECLINED
     call, key = current().call, options.get("key")
     found = collected(items if key else _in_any_order(items))
-    if isinstance(found, Listed):
+    if isinstance(found, DynamicList):
         call(objects.get_attribute(found, "sort"), **options)
         return found
     if not isinstance(found, Opaque):
@@ -195,7 +195,7 @@ def _map(function: Any, *iterables: Any, **options: Any) -> Any:
         return current().call(iterators.mapped, function, *iterables)
 
     def apply(*items: Any) -> Any:
-        with current().attempts.producing():
+        with current().exceptions.producing():
             return current().call(function, *items)
 
     return map(apply, *map(iteration.unrolled, iterables))
@@ -227,11 +227,11 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
 
 
 def _selections(loop: Function, options: tuple[int, ...], iterable: Any, r: Any = None) -> Any:
-    is_fixed = isinstance(iterable, range | iteration.Range | Listed | TracedArray)
+    is_fixed = isinstance(iterable, range | iteration.Range | DynamicList | TracedArray)
     if not is_fixed or type(r) is not int or not 0 < r < 5:
         return DECLINED
     snapshot = collected(iterable) if getattr(iterable, "ndim", 0) == 1 else iterable
-    source = iteration.indexed(snapshot.copy() if isinstance(snapshot, Listed) else snapshot)
+    source = iteration.indexed(snapshot.copy() if isinstance(snapshot, DynamicList) else snapshot)
     return current().call(loop, source, r, *options)
 
 
@@ -242,14 +242,14 @@ def _pairwise(items: Any) -> Any:
 
 
 def _join(function: Function, parts: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(parts, Listed | TracedArray) or not is_long(parts) or "out" in kwargs:
+    if not isinstance(parts, DynamicList | TracedArray) or not is_long(parts) or "out" in kwargs:
         return DECLINED
     return current().call(iterators.joined, function, parts, *args, **kwargs)
 
 
 def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
     cuts = indices_or_sections
-    is_vector = isinstance(cuts, Listed) or (isinstance(cuts, TracedArray) and cuts.ndim == 1)
+    is_vector = isinstance(cuts, DynamicList) or (isinstance(cuts, TracedArray) and cuts.ndim == 1)
     if not (isinstance(ary, TracedArray) and is_vector and _has_run_time_length(cuts)):
         return DECLINED
     return current().call(iterators.pieces, ary, cuts, axis)
@@ -257,19 +257,19 @@ def _split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
 
 def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
     need = refuse("a heap is kept in this list", "keep only numbers, or tuples of them, in it")
-    if isinstance(heap, Listed):
+    if isinstance(heap, DynamicList):
         return current().call(loop, heap, *args)
     if type(heap) is not list:
         return DECLINED
     raise (
         Restart()
-        if representations.to_stack(heap, need, [*heap, *args])
+        if representations.to_dynamic(heap, need, [*heap, *args])
         else representations.to_host(heap, need)
     )
 
 
 def _bisection(is_right: bool, a: Any, *args: Any, **kwargs: Any) -> Any:
-    is_searchable = isinstance(a, Listed | TracedArray) or iteration.is_table(a)
+    is_searchable = isinstance(a, DynamicList | TracedArray) or iteration.is_table(a)
     given = list(structures.nested((a, args, kwargs)))
     if not is_searchable or not has_tracers(given) or any(isinstance(x, Opaque) for x in given):
         return DECLINED
@@ -291,7 +291,7 @@ def _to_list(array: Any, /) -> Any:
     if not array.ndim:
         return python_number(source)
     found = current().call(iterators.to_list, array)
-    if isinstance(found, Listed):
+    if isinstance(found, DynamicList):
         found.note_source(source)
     return found
 

@@ -107,7 +107,7 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         need = refuse("this list is sorted by run-time keys", "use `sorted`")
         raise (
             Restart()
-            if representations.to_stack(receiver, need, receiver)
+            if representations.to_dynamic(receiver, need, receiver)
             else representations.to_host(receiver, need)
         )
     if function in _COLLECTORS and args:
@@ -138,7 +138,7 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     except representations.Costly as costly:
         if not is_change:
             return _made_at_run_time(function, args, kwargs)
-        if representations.to_stack(receiver, costly.need, receiver):
+        if representations.to_dynamic(receiver, costly.need, receiver):
             raise Restart from None
         raise representations.to_host(receiver, costly.need) from None
 
