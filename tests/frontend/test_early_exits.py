@@ -8,6 +8,7 @@ import pytest
 from harness import BACKENDS, agree, check, duplicate
 
 import numfuse as nf
+from numfuse.frontend.boundary.snapshots import Snapshots
 
 
 class Trainer:
@@ -305,3 +306,83 @@ def test_a_search_for_nans_loses_nothing(prints, at, kind):
     with pytest.raises(kind):
         nf.jit(function, debug_nans=True)(trainer, at)
     assert (trainer.steps, list(trainer.moment)) == (1, [1, 1])
+
+
+def many_layers(layers, x, places):
+    for at in places:
+        for layer in layers:
+            layer.old, layer.w = layer.w, layer.w + x[at + layer.steps]
+            layer.steps, layer.rate, layer.is_on = layer.steps + 1, 0.5, x[at] > 0
+            layer.moment += 1
+
+
+def layers_of(count):
+    fields = {"steps": 0, "rate": 1.0, "is_on": np.False_}
+    return [
+        types.SimpleNamespace(w=np.full(20, n / 2), old=np.ones(20), moment=np.ones(20), **fields)
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("behind", [0, 3, 6])
+def test_a_large_state_that_many_exits_share_keeps_its_progress(behind):
+    layers = layers_of(7)
+    layers[behind].steps = 5
+    fast = nf.jit(many_layers, strict=True)
+    for places in ([9, 0, 0], [0, 8, 0], [1, 0, 7], [0, 1, 2]):
+        agree(fast, many_layers, layers, np.arange(12.0), np.array(places))
+
+
+def test_the_code_for_exits_grows_with_the_state_and_not_with_its_square():
+    def update(weights, at):
+        for n, w in enumerate(weights):
+            w += w[at[n]]
+
+    def size(count):
+        args = [np.ones(4) for _ in range(count)], np.ones(count, int)
+        return nf.jit(update, strict=True).lower(*args).as_text("llvm").count(" store ")
+
+    assert 0 < size(80) < 2.5 * size(40)
+
+
+def test_objects_that_share_a_new_array_still_do_at_each_later_exit():
+    def function(a, b, c, x, at):
+        a.whole = x * 2
+        b.whole, b.tail, c.nested = a.whole, a.whole[2:], [a.whole[:3]]
+        x[at[0]] = 1
+        a.whole[2] = -1  # No object is touched.
+        x[at[1]] = 1
+        a.count = at[0]
+        x[at[2]] = 1
+
+    for backend in BACKENDS:
+        fast = nf.jit(function, backend=backend, strict=True)
+        for at in 9 * np.eye(3, dtype=int):
+            a, b, c = (types.SimpleNamespace() for _ in "abc")
+            agree(fast, function, a, b, c, np.arange(4.0), at)
+            with pytest.raises(IndexError):
+                fast(a, b, c, np.arange(4.0), at)
+            b.tail[0] = 7
+            assert a.whole is b.whole and a.whole[2] == c.nested[0][2] == 7
+
+
+@pytest.mark.parametrize("at", [0, 9])
+def test_an_attribute_that_is_deleted_and_set_again_comes_last(at):
+    def function(state, x, at):
+        del state.first
+        state.third, state.first = 3, 4
+        return x[at]
+
+    check(function, types.SimpleNamespace(first=1, second=2), np.zeros(3), at)
+
+
+def test_many_growing_lists_keep_their_progress_and_few_attempts_take_snapshots(monkeypatch):
+    def function(logs, x, at):
+        for n, log in enumerate(logs):
+            log.append(x[at[n]])
+
+    recorded, record = set(), Snapshots._record
+    monkeypatch.setattr(Snapshots, "_record", lambda *args: recorded.add(args[0]) or record(*args))
+    fast, logs = nf.jit(function, strict=True), [[] for _ in range(60)]
+    agree(fast, function, logs, np.arange(4.0), np.where(np.arange(60) == 50, 9, 1))
+    assert 0 < len(recorded) <= 2

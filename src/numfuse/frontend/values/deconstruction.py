@@ -47,14 +47,18 @@ class Deconstructor:
         key = id(item.identity if isinstance(item, TracedArray) else item)
         if key in self._known:
             return self._known[key][1]
-        shared = Shared(len(self._known))
+        shared = Shared(self.number(key))
         self._known[key] = (item, shared)
         shared.rebuild = self._deconstruct(item, shared.key)
         return shared
 
+    def number(self, key: int) -> int:
+        """What a run calls the object whose id this is."""
+        return len(self._known)
+
     def once(self, rebuild: Rebuild) -> Rebuild:
         """A recipe that gives the same object throughout a run."""
-        shared = Shared(len(self._known))
+        shared = Shared(self.number(id(rebuild)))
         self._known[id(rebuild)], shared.rebuild = (rebuild, shared), rebuild
         return shared
 

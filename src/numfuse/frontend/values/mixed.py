@@ -9,13 +9,13 @@ the loop reads `shared` alone. The tag is dead code unless something can tell th
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.silence import silenced
 from numfuse.frontend.values.convert import is_number, is_python_number, python_scalar
 from numfuse.frontend.values.tracers import PYTHON_TYPES, Choice, TracedScalar
 from numfuse.ir.graph import Value
@@ -32,7 +32,7 @@ class Mixed(Choice):
 
 
 def cast_constant(number: Any, dtype: DType) -> Array:
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), silenced():
         return np.asarray(number).astype(dtype)
 
 
