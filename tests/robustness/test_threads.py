@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import numfuse as nf
-from numfuse.capture.silence import silenced
+from numfuse.tracing.silence import silenced
 
 IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 CALLS = 100_000 if IS_FREE_THREADED else 2000

@@ -40,7 +40,6 @@ from numfuse.capture.prelude import iterators
 from numfuse.capture.prelude.managers import Manager
 from numfuse.capture.session import session
 from numfuse.capture.signature import PLACEHOLDER, Wrapper, unwrapped
-from numfuse.capture.silence import silenced
 from numfuse.capture.unsourced import Proxy
 from numfuse.ops import build
 from numfuse.tracing import containers, dispatch
@@ -50,6 +49,7 @@ from numfuse.tracing.mixed import Mixed
 from numfuse.tracing.origins import Origin, origin
 from numfuse.tracing.patterns import Buffer, Tree
 from numfuse.tracing.regions import branch, for_each_dtype, for_each_option
+from numfuse.tracing.silence import silenced
 from numfuse.tracing.slots import require_local
 from numfuse.tracing.stacks import Stack
 from numfuse.tracing.trace import Restart, current, refuse

@@ -16,7 +16,6 @@ import numpy as np
 
 from numfuse.capture.objects import BoundMethod
 from numfuse.capture.signature import is_static
-from numfuse.capture.silence import silenced
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import DTYPES, Array
@@ -26,6 +25,7 @@ from numfuse.tracing.broadcasting import broadcast_shape
 from numfuse.tracing.concrete import constant
 from numfuse.tracing.convert import as_sizes
 from numfuse.tracing.expectations import ExpectedArray
+from numfuse.tracing.silence import silenced
 from numfuse.tracing.trace import current, tracing
 from numfuse.tracing.tracers import NOTHING, Opaque, Traced, TracedArray, TracedScalar, Tracer
 

@@ -148,7 +148,8 @@ def _weighed(operands: Case, others: Sequence[Any]) -> Case:
         return operands
     cases = itertools.product(*map(options_of, operands))
     dtypes = {common_dtype(*others, *case) for case in cases}
-    return tuple(_stored(*dtypes, item) for item in operands) if len(dtypes) == 1 else operands
+    dtype = dtypes.pop()
+    return operands if dtypes else tuple(_stored(dtype, item) for item in operands)
 
 
 def _is_vector(item: Any) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
 
-from numfuse.capture.silence import silenced
+from numfuse.tracing.silence import silenced
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _FLAGS = __future__.annotations.compiler_flag

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +43,7 @@ from numfuse.tracing.convert import (
     value_of,
 )
 from numfuse.tracing.dispatch import Unlowered, implements
+from numfuse.tracing.silence import silenced
 from numfuse.tracing.storage import refuse_if
 from numfuse.tracing.tracers import TracedScalar, fresh, python_int
 
@@ -224,7 +224,7 @@ def _quantile(
     if (target := output_array(out)) is not None:
         rehearse(sample, out=np.empty(model.shape, target.dtype))  # It may refuse the cast.
     elif ranked.skips_nan and dtype != sample.dtype:
-        with warnings.catch_warnings(action="ignore"):
+        with silenced():
             has_other_dtype = rehearse(sample * np.nan).dtype != dtype
         if has_other_dtype:
             is_blank = np.any(np.ravel(ranked.count == 0)[:1]) & (python_int(ranked.size) > 0)

@@ -9,7 +9,6 @@ the loop reads `shared` alone. The tag is dead code unless something can tell th
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +19,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, TAG, Array, DType, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.tracing.convert import is_number, is_python_number, python_scalar
+from numfuse.tracing.silence import silenced
 from numfuse.tracing.tracers import PYTHON_TYPES, Choice, TracedScalar
 
 
@@ -32,7 +32,7 @@ class Mixed(Choice):
 
 
 def cast_constant(number: Any, dtype: DType) -> Array:
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), silenced():
         return np.asarray(number).astype(dtype)
 
 
