@@ -305,3 +305,40 @@ def test_a_search_for_nans_loses_nothing(prints, at, kind):
     with pytest.raises(kind):
         nf.jit(function, debug_nans=True)(trainer, at)
     assert (trainer.steps, list(trainer.moment)) == (1, [1, 1])
+
+
+def many_layers(layers, x, places):
+    for at in places:
+        for layer in layers:
+            layer.old, layer.w = layer.w, layer.w + x[at + layer.steps]
+            layer.steps, layer.rate, layer.is_on = layer.steps + 1, 0.5, x[at] > 0
+            layer.moment += 1
+
+
+def layers_of(count):
+    fields = {"steps": 0, "rate": 1.0, "is_on": np.False_}
+    return [
+        types.SimpleNamespace(w=np.full(20, n / 2), old=np.ones(20), moment=np.ones(20), **fields)
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("behind", [0, 3, 6])
+def test_a_large_state_that_many_exits_share_keeps_its_progress(behind):
+    layers = layers_of(7)
+    layers[behind].steps = 5
+    fast = nf.jit(many_layers, strict=True)
+    for places in ([9, 0, 0], [0, 8, 0], [1, 0, 7], [0, 1, 2]):
+        agree(fast, many_layers, layers, np.arange(12.0), np.array(places))
+
+
+def test_the_code_for_exits_grows_with_the_state_and_not_with_its_square():
+    def update(weights, at):
+        for n, w in enumerate(weights):
+            w += w[at[n]]
+
+    def size(count):
+        args = [np.ones(4) for _ in range(count)], np.ones(count, int)
+        return nf.jit(update, strict=True).lower(*args).as_text("llvm").count(" store ")
+
+    assert 0 < size(80) < 2.5 * size(40)

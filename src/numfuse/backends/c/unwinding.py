@@ -39,7 +39,7 @@ class Unwinder:
         assert isinstance(stores, Stores)
 
         def address(position: int) -> Value:
-            word = builder.offset(words, len(site.symbols) + 2 * position, I64)
+            word = builder.offset(words, site.places[position], I64)
             is_array = isinstance(exit.operands[position], Slot)
             return builder.read(POINTER, word) if is_array else word
 

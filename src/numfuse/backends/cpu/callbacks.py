@@ -6,6 +6,7 @@ A host call may be in a hot loop, so all that its site fixes is worked out once.
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -43,10 +44,15 @@ class _Item:
 class PreparedSite:
     def __init__(self, site: Site) -> None:
         self.action, self.location, self.sizes = site.action, site.location, site.sizes
-        self.operands = [_Item(site.sizes + 2 * at, type) for at, type in enumerate(site.operands)]
+        self._site = site
         self.results = [_Item(at, type) for at, type in enumerate(site.results, site.sizes)]
-        count = max(site.sizes + 2 * len(site.operands), len(site.results))
+        count = max(site.sizes, max(site.places, default=-2) + 2, len(site.results))
         self.words_at = (ctypes.c_int64 * count).from_address
+
+    @functools.cached_property
+    def operands(self) -> list[_Item]:
+        """Made when first needed, since most sites are exits that are never taken."""
+        return list(map(_Item, self._site.places, self._site.operands))
 
 
 class Call:

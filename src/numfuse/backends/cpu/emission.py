@@ -13,6 +13,8 @@ or an array's address. The callback replaces the first words with the address of
 A function that has been stopped at an exit then hands over its frame state, in words of that form:
 
     void numfuse_unwind(void *host, int64 site, int64 *words)
+
+An operand that many exits share lies further on in those words: see `frame_table.py`.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ from llvmlite import ir
 
 from numfuse.backends.cpu import pool, recycling
 from numfuse.backends.cpu.flow import Flow, Site, call_poll, site_of
+from numfuse.backends.cpu.frame_table import FrameTable
 from numfuse.backends.cpu.kernels import Kernels
 from numfuse.backends.cpu.libraries.calls import RoutineCalls
 from numfuse.backends.cpu.library_calls import LibraryCalls
@@ -89,10 +92,10 @@ class Main(Flow):
         self.library = LibraryCalls(self.frame, self.storage, self.routine_calls)
         steps = list(walk_with_cold(program.body))
         calls = [step for step in steps if isinstance(step, Callback | Allocate)]
-        self.words, self.saved_words = (
-            builder.stack(I64, max([2, *map(_word_count, sites)]), align=16)
-            for sites in (calls, filter(None, map(exit_of, steps)))
-        )
+        exits = list(filter(None, map(exit_of, steps)))
+        self.words = builder.stack(I64, max([2, *map(_word_count, calls)]), align=16)
+        self.table: FrameTable = FrameTable(self.frame, exits, max([2, *map(_word_count, exits)]))
+        self.saved_words = self.table.words
         self.users = program_users(program)
         self.homes = {slot.home: slot for slot in memory.blocks if slot.home is not None}
 
@@ -107,6 +110,7 @@ class Main(Flow):
 
     def _emit_body(self) -> None:
         builder, storage = self.builder, self.storage
+        self.table.start(storage)
         self._lend_arguments()
         body = builder.append_basic_block("program")
         builder.branch(body)
@@ -137,7 +141,7 @@ class Main(Flow):
         for home, slot in self.homes.items():
             for size in values_in(parameters[home].shape):
                 address = self.storage.home(parameters.index(size))
-                self.frame.symbols[size] = self.builder.read(I64, address)
+                self._define([size], [self.builder.read(I64, address)])
             self.storage.lend(self.frame, slot, parameters[home].shape)
 
     def _step(self, step: Step) -> None:
@@ -208,6 +212,6 @@ class Main(Flow):
                 with builder.if_then(shared.exit >= 0):
                     self._unwind(shared.exit)
             self._leave(None)
-        self.frame.symbols[loop.index] = shared.done
+        self._define([loop.index], [shared.done])
         self._leave_unless(shared.outcome.equals(FINISHED), loop.exit)
         self.budget.set(self.budget.get() - shared.work)

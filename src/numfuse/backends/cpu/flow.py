@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
 from numfuse.backends.cpu.closures import scalar_type
+from numfuse.backends.cpu.frame_table import FrameTable, store_operand
 from numfuse.backends.cpu.nests import emit_nest
 from numfuse.backends.llvm.builder import I64, POINTER, Builder, Value, declare
 from numfuse.backends.llvm.evaluator import Evaluator, Frame
-from numfuse.backends.llvm.vectors import ONE_LANE, Access
 from numfuse.ir import dims, graph
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import values_in
-from numfuse.loops.expressions import Expression, Slot
+from numfuse.loops.expressions import Expression
 from numfuse.loops.program import (
     Allocate,
     Assign,
@@ -47,6 +47,7 @@ class Site:
 
     step: Callback | Allocate | Unwind
     symbols: tuple[graph.Value, ...]  # Those in the shapes of its arrays.
+    places: tuple[int, ...] = ()  # The word of each operand.
 
 
 def site_of(step: Callback | Allocate | Unwind) -> Site:
@@ -102,6 +103,7 @@ class Flow(ABC):
         self.sites = sites
         self.budget = self.builder.variable(WORK_BETWEEN_POLLS)
         self.is_cold = False
+        self.table: FrameTable | None = None
         self.loop_work: list[int] = []  # For each open loop, the static work of an iteration.
 
     @abstractmethod
@@ -114,6 +116,12 @@ class Flow(ABC):
 
     def _values(self, expressions: Sequence[Expression]) -> list[Value]:
         return list(map(Evaluator(self.frame).value, expressions))
+
+    def _define(self, names: Iterable[graph.Value], values: Iterable[Value]) -> None:
+        for name, value in zip(names, values, strict=True):
+            self.frame.symbols[name] = value
+            if self.table:
+                self.table.define(name)
 
     def _block(self, block: Block) -> list[Value]:
         for step in block.steps:
@@ -142,9 +150,9 @@ class Flow(ABC):
                 kind = scalar_type(value)
                 identity = ir.InlineAsm(ir.FunctionType(kind, [kind]), "", "=r,0")
                 hidden = self.builder.call(identity, self._values([expression]), attrs=["readnone"])
-                self.frame.symbols[value] = hidden
+                self._define([value], [hidden])
             case Assign(value, expression):
-                (self.frame.symbols[value],) = self._values([expression])
+                self._define([value], self._values([expression]))
             case Kernel((nest,)):
                 emit_nest(self.frame, nest)
             case Callback(unless=Expression() as holds):
@@ -160,16 +168,15 @@ class Flow(ABC):
     def _describe(self, step: Callback | Allocate | Unwind, words: Value) -> int:
         """Write the words of a callback, and give the number of its site."""
         builder, site = self.builder, site_of(step)
-        self.sites.append(site)
         for position, symbol in enumerate(site.symbols):
             builder.write(self.frame.symbols[symbol], words, position)
+        table, places = self.table if isinstance(step, Unwind) else None, []
         for position, operand in enumerate(() if isinstance(step, Allocate) else step.operands):
-            word = builder.offset(words, len(site.symbols) + 2 * position, I64)
-            if isinstance(operand, Slot):
-                builder.store(self.frame.pointer(operand), word)
-            else:
-                value = Evaluator(self.frame).value(operand)
-                Access(builder, operand.dtype, ONE_LANE).store(value, word, 1)
+            if (place := table.place(operand) if table else None) is None:
+                place = len(site.symbols) + 2 * position
+                store_operand(self.frame, operand, builder.offset(words, place, I64))
+            places.append(place)
+        self.sites.append(replace(site, places=tuple(places)))
         return len(self.sites) - 1
 
     def _branch(self, step: Branch) -> None:
@@ -179,21 +186,21 @@ class Flow(ABC):
             for side, block in zip(sides, step.sides, strict=True):
                 with side:
                     outcomes.append((self._block(block), builder.block))
-        for position, result in enumerate(step.results):
-            merged = self.frame.symbols[result] = builder.phi(scalar_type(result))
-            for values, source in outcomes:
-                merged.add_incoming(values[position], source)
+        merged = [builder.phi(scalar_type(result)) for result in step.results]
+        for values, source in outcomes:
+            for phi, value in zip(merged, values, strict=True):
+                phi.add_incoming(value, source)
+        self._define(step.results, merged)
 
     def _unroll(self, step: Repeat, count: int) -> None:
         state = self._values(step.initial)[1:]
         for index in range(count):
-            self.frame.symbols.update(zip(step.carried, state, strict=True))
-            self.frame.symbols[step.index] = self.builder.index(index)
+            self._define((step.index, *step.carried), (self.builder.index(index), *state))
             state = self._block(step.body)[1:]
-        self.frame.symbols.update(zip(step.results, state, strict=True))
+        self._define(step.results, state)
 
     def _repeat(self, step: Repeat) -> None:
-        builder, symbols = self.builder, self.frame.symbols
+        builder = self.builder
         count = self.frame.dim(step.count)
         works = [None if isinstance(at, Repeat) else step_work(at) for at in walk(step.body)]
         known = [work for work in works if isinstance(work, int)]
@@ -202,7 +209,7 @@ class Flow(ABC):
         with builder.while_loop([0, *self._values(step.initial)]) as loop:
             index, proceed, *carried = loop.values
             loop.require(builder.and_(proceed, index < count))
-            symbols.update(zip((step.index, *step.carried), (index, *carried), strict=True))
+            self._define((step.index, *step.carried), (index, *carried))
             if _draws_an_array(step):
                 pass  # NumPy does that in one piece, which no other thread or Ctrl-C can split.
             elif not is_even:
@@ -219,7 +226,7 @@ class Flow(ABC):
             loop.carry(builder.add(index, I64(1), flags=["nuw", "nsw"]), *following)
         if is_even and self.loop_work:
             self.budget.set(self.budget.get() - index * work)
-        symbols.update(zip(step.results, carried, strict=True))
+        self._define(step.results, carried)
 
     def _poll(self, exit: Unwind | None) -> None:
         """Let the host stop the program, whenever enough work has been done since it last could."""

@@ -38,6 +38,7 @@ class Site:
     sizes: int
     operands: tuple[ArrayType, ...]
     results: tuple[ArrayType, ...]
+    places: tuple[int, ...] = ()  # The word of each operand.
 
     @staticmethod
     def of(site: flow.Site) -> Site:
@@ -48,6 +49,8 @@ class Site:
         }
 
         def placed(type: ArrayType) -> ArrayType:
+            if all(isinstance(size, int) for size in type.shape):
+                return type
             return type.map_dims(lambda size: dims.substitute(size, places.get))
 
         def types(values: Sequence[Value]) -> tuple[ArrayType, ...]:
@@ -59,12 +62,13 @@ class Site:
         op, operands = step.node.op, step.node.inputs
         if isinstance(step, Unwind):
             assert op.state
-            return Site(op.state, None, len(site.symbols), types(step.node.saved), ())
+            return Site(op.state, None, len(site.symbols), types(step.node.saved), (), site.places)
+        where, sizes = step.node.location, len(site.symbols)
         if isinstance(op, Check):
-            return Site(op, step.node.location, len(site.symbols), types(operands[1:]), ())
+            return Site(op, where, sizes, types(operands[1:]), (), site.places)
         assert isinstance(op, HostCall)
         call = HostCall(op.name, op.function, types(made))
-        return Site(call, step.node.location, len(site.symbols), types(operands), call.types)
+        return Site(call, where, sizes, types(operands), call.types, site.places)
 
 
 @dataclass(frozen=True)

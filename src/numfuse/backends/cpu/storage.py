@@ -128,6 +128,10 @@ class Storage:
     def point(self, slot: Slot, pointer: Value) -> None:
         self._pointers[slot].set(pointer)
 
+    def mirror(self, slot: Slot, address: Value) -> None:
+        """Have the code that follows store the slot's pointer there whenever it changes."""
+        self._pointers[slot].mirrors.append(address)
+
     def fail_unless(self, holds: Value, status: int) -> None:
         with self.builder.if_then(self.builder.not_(holds), likely=False):
             self.fail(status)

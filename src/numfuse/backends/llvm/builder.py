@@ -147,12 +147,14 @@ class Variable:
         self._builder = builder
         self._type = type
         self._slot = builder.stack(type)
+        self.mirrors: list[Value] = []  # Addresses that get each new value too.
 
     def get(self) -> Value:
         return self._builder.wrap(self._builder.load(self._slot, typ=self._type))
 
     def set(self, value: Value | int) -> None:
-        self._builder.store(constant(value, self._type), self._slot)
+        for address in (self._slot, *self.mirrors):
+            self._builder.store(constant(value, self._type), address)
 
 
 class Builder(LineBuilder):
