@@ -194,8 +194,13 @@ def set_attribute(item: Any, name: str, value: Any) -> None:
 
 def _set_attributes(item: Any, pairs: Iterable[tuple[str, Any]]) -> None:
     wanted = dict(pairs)
-    for name in attributes(item).keys() - wanted.keys():
+    held = attributes(item)
+    for name in held.keys() - wanted.keys():
         object.__delattr__(item, name)
+    if (kept := [name for name in held if name in wanted]) != list(wanted)[: len(kept)]:
+        for name in set(kept).difference(slots(type(item)) or ()):
+            # One that was deleted and set again has moved to the end, so all are set afresh.
+            del object.__getattribute__(item, "__dict__")[name]
     for name, value in wanted.items():
         set_attribute(item, name, value)
 
