@@ -342,3 +342,34 @@ def test_the_code_for_exits_grows_with_the_state_and_not_with_its_square():
         return nf.jit(update, strict=True).lower(*args).as_text("llvm").count(" store ")
 
     assert 0 < size(80) < 2.5 * size(40)
+
+
+def test_objects_that_share_a_new_array_still_do_at_each_later_exit():
+    def function(a, b, c, x, at):
+        a.whole = x * 2
+        b.whole, b.tail, c.nested = a.whole, a.whole[2:], [a.whole[:3]]
+        x[at[0]] = 1
+        a.whole[2] = -1  # No object is touched.
+        x[at[1]] = 1
+        a.count = at[0]
+        x[at[2]] = 1
+
+    for backend in BACKENDS:
+        fast = nf.jit(function, backend=backend, strict=True)
+        for at in 9 * np.eye(3, dtype=int):
+            a, b, c = (types.SimpleNamespace() for _ in "abc")
+            agree(fast, function, a, b, c, np.arange(4.0), at)
+            with pytest.raises(IndexError):
+                fast(a, b, c, np.arange(4.0), at)
+            b.tail[0] = 7
+            assert a.whole is b.whole and a.whole[2] == c.nested[0][2] == 7
+
+
+@pytest.mark.parametrize("at", [0, 9])
+def test_an_attribute_that_is_deleted_and_set_again_comes_last(at):
+    def function(state, x, at):
+        del state.first
+        state.third, state.first = 3, 4
+        return x[at]
+
+    check(function, types.SimpleNamespace(first=1, second=2), np.zeros(3), at)

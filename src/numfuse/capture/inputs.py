@@ -37,6 +37,8 @@ from numfuse.tracing.tracers import UNBOUND, Opaque, TracedArray, TracedScalar, 
 
 _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
 _MODULE_FACTS = ("__name__", "__builtins__", "__package__", "__spec__", "__file__", "__loader__")
+# A mutable container: its position, its first contents, and their positions.
+Mutable = tuple[int, tuple[containers.Layout, list[Any]], list[int]]
 
 
 class Namespace(dict[str, Any]):
@@ -105,10 +107,7 @@ class Inputs:
     stand_ins: dict[int, Any] = field(default_factory=dict)  # By position.
     names: dict[int, str] = field(default_factory=dict)  # As the user would write them.
     positions: dict[int, int] = field(default_factory=dict)  # By a stand-in's id.
-    # For each mutable container: its position, its first contents, and their positions.
-    mutable: list[tuple[int, tuple[containers.Layout, list[Any]], list[int]]] = field(
-        default_factory=list
-    )
+    mutable: list[Mutable] = field(default_factory=list)
     tails: dict[int, Tail] = field(default_factory=dict)
     packed: dict[int, list[Any]] = field(default_factory=dict)  # The first state of each.
     namespaces: dict[int, Namespace] = field(default_factory=dict)

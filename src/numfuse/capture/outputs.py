@@ -13,7 +13,7 @@ import numpy as np
 
 from numfuse.capture import memory
 from numfuse.capture.footprints import Name
-from numfuse.capture.inputs import Inputs
+from numfuse.capture.inputs import Inputs, Mutable
 from numfuse.capture.locating import Locator, needs_addresses
 from numfuse.capture.plain_results import plain_results
 from numfuse.ir.devices import DeviceArray
@@ -189,23 +189,24 @@ class Outputs(Template):
         found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
         return lambda run: [n if isinstance(n, int) else int(n(run)) for n in found]
 
-    def changes(self, may_differ: Callable[[int], bool] = lambda position: True) -> list[Recipe]:
-        """What has to be stored in the caller's objects and namespaces."""
-        inputs, changes = self.inputs, []
-        for position, (old_layout, old_values), places in inputs.mutable:
-            if not may_differ(position):
-                continue
-            layout, values = containers.split(inputs.stand_ins[position])
-            pairs = list(zip(places, old_values, values, strict=False))
-            if layout.items != old_layout.items:
-                self.resized.append((inputs.stand_ins[position], len(old_values)))
-            if layout != old_layout or not all(identical(old, new) for _, old, new in pairs):
-                self._unpin([place for place, old, new in pairs if not identical(old, new)])
-                parts = list(map(self.of, values))
-                self.changed.append(inputs.walk.items[position])
-                changes.append(
-                    Applied(functools.partial(_refill, layout), [Input(position), *parts])
-                )
+    def refill(self, mutable: Mutable) -> Recipe | None:
+        """What has to be stored in one of the caller's objects, if anything."""
+        inputs, (position, (old_layout, old_values), places) = self.inputs, mutable
+        layout, values = containers.split(inputs.stand_ins[position])
+        pairs = list(zip(places, old_values, values, strict=False))
+        if layout.items != old_layout.items:
+            self.resized.append((inputs.stand_ins[position], len(old_values)))
+        if layout == old_layout and all(identical(old, new) for _, old, new in pairs):
+            return None
+        self._unpin([place for place, old, new in pairs if not identical(old, new)])
+        parts = list(map(self.of, values))
+        self.changed.append(inputs.walk.items[position])
+        return Applied(functools.partial(_refill, layout), [Input(position), *parts])
+
+    def changes(self, among: Sequence[Mutable] | None = None) -> list[Recipe]:
+        """What has to be stored in the caller's namespaces, and in all its objects or in these."""
+        inputs = self.inputs
+        changes = list(filter(None, map(self.refill, inputs.mutable if among is None else among)))
         for position, state in inputs.packed.items():
             if not all(map(identical, state, containers.split(inputs.stand_ins[position])[1])):
                 raise inputs.unpack(position)
@@ -222,7 +223,7 @@ class Outputs(Template):
                     changes.append(
                         Applied(functools.partial(rebind, namespace.owner, name), [self.of(new)])
                     )
-        return list(changes)
+        return changes
 
     def _unpin(self, positions: Sequence[int]) -> None:
         """A scalar that the function writes is state, which must not be part of the key."""

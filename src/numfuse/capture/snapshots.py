@@ -2,20 +2,24 @@
 
 A snapshot must cost nothing in a call that goes on. So it only names values that exist anyway, and
 leaves to Python, after the exception, the work of choosing among them and of making views.
+
+Between two exits, most of a large state stays as it is. So an object that holds only numbers,
+arrays and other inputs gets a `_Piece` of its own, which later snapshots use until it changes.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from types import CellType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numfuse.capture.fetchers import Fetch
-from numfuse.capture.inputs import ArrayInput, Inputs
+from numfuse.capture.inputs import ArrayInput, Inputs, Mutable
 from numfuse.capture.outputs import Outputs
 from numfuse.errors import CaptureError
 from numfuse.ir.changes import store_changes
@@ -24,9 +28,36 @@ from numfuse.ir.exits import Contents, Restore, Stores
 from numfuse.ir.graph import Node, Value, emit
 from numfuse.ir.types import Array
 from numfuse.ops.effects import Snapshot
-from numfuse.tracing.recipes import Recipe, Run
+from numfuse.tracing import containers
+from numfuse.tracing.recipes import Recipe, Run, Shared
 from numfuse.tracing.storage import Cell
-from numfuse.tracing.tracers import TracedArray
+from numfuse.tracing.tracers import TracedArray, TracedScalar
+
+_LEAVES = (TracedScalar, int, float, complex, str, np.generic, type(None))
+
+
+@dataclass(frozen=True, eq=False)
+class _Piece:
+    """The change to one object, and how many operands it reads."""
+
+    change: Recipe
+    count: int
+
+
+def _store_pieces(pieces: Sequence[_Piece], start: int, run: Run) -> None:
+    """Their operands follow one another, from `start` on."""
+    for piece in pieces:
+        piece.change(Run(run.arrays[start : start + piece.count], run.inputs, run.built))
+        start += piece.count
+
+
+class _Known(NamedTuple):
+    """An object as a snapshot found it, with the piece for that, unless it was unchanged."""
+
+    layout: containers.Layout
+    contents: list[Any]
+    piece: _Piece | None
+    values: Sequence[Value]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +94,8 @@ class _Changes(Outputs):
 
     def contents(self, cell: Cell) -> Contents:
         """As `Cell.read`."""
+        if not cell.links:
+            return Contents(self._place(cell.value))
         twins = [(flag, twin.value) for twin, flag in cell.newer_twins() if twin.dirty]
         newer = tuple((self._place(flag), self._place(value)) for flag, value in reversed(twins))
         return Contents(self._place(cell.value), newer)
@@ -70,9 +103,13 @@ class _Changes(Outputs):
     def _place(self, value: Value) -> int:
         return self.operand(value).position
 
+    def number(self, key: int) -> int:
+        return key  # The same in every piece, so that what two objects share is made once.
+
     def new_memory(self, cell: Cell) -> Recipe:
-        contents = self.contents(cell)
-        return self.once(lambda run: contents.among(run.arrays).copy())
+        contents, memory = self.contents(cell), Shared(id(cell))
+        memory.recipe = lambda run: contents.among(run.arrays).copy()
+        return memory
 
     def is_alone(self, item: TracedArray, shown: Any) -> bool:
         return False
@@ -84,10 +121,11 @@ class Snapshots:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self._taken: list[tuple[Node, Collection[Cell]]] = []  # Each with the arrays that it holds.
+        self._known: dict[int, _Known] = {}  # By the object's position.
 
     def delays_errors(self) -> bool:
         """Whether an exception of capture is left to the run, since something comes before it."""
-        has_changes = self._changed_arrays() or self._changes(_Changes(self._inputs))
+        has_changes = self._changed_arrays() or any(self._changes(_Changes(self._inputs)))
         return bool(has_changes) or any(node.effect for node in self._inputs.trace.root.nodes)
 
     def _changed_arrays(self) -> dict[Cell, ArrayInput]:
@@ -98,29 +136,67 @@ class Snapshots:
             or (cell.links and any(twin.dirty for twin, _ in cell.newer_twins()))
         }
 
-    def _changes(self, template: _Changes) -> Sequence[Recipe]:
-        inputs = self._inputs
-        touched = inputs.trace.touched
-
-        def may_differ(position: int) -> bool:
-            stand_in = inputs.stand_ins[position]  # Assigning to a cell goes through no hook.
-            return id(stand_in) in touched or type(stand_in) is CellType
-
-        changes = template.changes(may_differ)
+    def _changes(self, template: _Changes) -> tuple[Sequence[Recipe], Sequence[_Known]]:
+        inputs, pieces, others = self._inputs, [], []
+        for mutable in inputs.mutable:
+            stand_in = inputs.stand_ins[mutable[0]]  # Assigning to a cell goes through no hook.
+            if id(stand_in) in inputs.trace.touched or type(stand_in) is CellType:
+                if (known := self._find(mutable)) is None:
+                    others.append(mutable)
+                elif known.piece:
+                    pieces.append(known)
+        changes = template.changes(others)
         if changes:
             template.finish_arrays()
-        return changes
+        return changes, pieces
+
+    def _find(self, mutable: Mutable) -> _Known | None:
+        position = mutable[0]
+        layout, items = containers.split(self._inputs.stand_ins[position])
+        if (contents := self._contents(items)) is None:
+            return None
+        old = self._known.get(position)
+        if old and old.layout == layout and len(old.contents) == len(contents):
+            if all(map(operator.is_, old.contents, contents)):
+                return old
+        template = _Changes(self._inputs)
+        change = template.refill(mutable)
+        template.finish_arrays()
+        piece = _Piece(change, len(template.values)) if change else None
+        known = _Known(layout, contents, piece, template.values)
+        # A value that was emitted for the piece belongs to the region that is open now.
+        if set(map(id, known.values)) <= set(map(id, contents)):
+            self._known[position] = known
+        return known
+
+    def _contents(self, items: Sequence[Any]) -> list[Any] | None:
+        """All that a piece for these items depends on. None if other objects have a say in it."""
+        inputs, contents = self._inputs, []
+        for item in items:
+            if id(item) in inputs.positions:
+                contents.append(item)
+            elif isinstance(item, TracedArray):
+                cell = item.cell
+                is_copied = cell.links or cell.objection or inputs.trace.plan.tracks_addresses
+                if is_copied or cell.is_swapped:
+                    return None
+                contents += item.identity, cell, cell.value  # The array would hold its cell.
+            elif isinstance(item, _LEAVES):
+                contents += item, getattr(item, "value", None)
+            else:
+                return None
+        return contents
 
     def take(self, starts_iteration: bool = False) -> None:
         cells = self._changed_arrays()
         record = functools.partial(self._record, cells, starts_iteration)
         try:
             template = _Changes(self._inputs)
-            changes = self._changes(template)
-            if cells or changes or self._taken:
-                record(template, changes, None)
+            changes, pieces = self._changes(template)
+            if cells or changes or pieces or self._taken:
+                record(template, changes, pieces, None)
         except CaptureError as refusal:  # It matters only to a call that ends here.
-            record(_Changes(self._inputs), (), refusal.with_traceback(None))
+            record(_Changes(self._inputs), (), (), refusal.with_traceback(None))
 
     def _record(
         self,
@@ -128,11 +204,15 @@ class Snapshots:
         starts_iteration: bool,
         template: _Changes,
         changes: Sequence[Recipe],
+        objects: Sequence[_Known],
         refusal: CaptureError | None,
     ) -> None:
         arrays = [(item, template.contents(cell)) for cell, item in cells.items()]
+        if pieces := [known.piece for known in objects if known.piece]:
+            changes = [functools.partial(_store_pieces, pieces, len(template.values)), *changes]
+        values = template.values + [value for known in objects for value in known.values]
         restore = self._restore(arrays, changes, refusal) if arrays or changes or refusal else None
-        self._taken.append((emit(Snapshot(restore, starts_iteration), template.values), cells))
+        self._taken.append((emit(Snapshot(restore, starts_iteration), values), cells))
 
     def _restore(
         self,
@@ -159,8 +239,8 @@ class ExportSnapshots(Snapshots):
     def delays_errors(self) -> bool:
         return False  # A function that could only fail is better not exported.
 
-    def _changes(self, template: _Changes) -> Sequence[Recipe]:
-        return ()
+    def _changes(self, template: _Changes) -> tuple[Sequence[Recipe], Sequence[_Known]]:
+        return (), ()
 
     def _restore(
         self,

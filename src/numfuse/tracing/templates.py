@@ -39,14 +39,18 @@ class Template:
         key = id(item.identity if isinstance(item, TracedArray) else item)
         if key in self._recipes:
             return self._recipes[key][1]
-        shared = Shared(len(self._recipes))
+        shared = Shared(self.number(key))
         self._recipes[key] = (item, shared)
         shared.recipe = self._recipe(item, shared.key)
         return shared
 
+    def number(self, key: int) -> int:
+        """What a run calls the object whose id this is."""
+        return len(self._recipes)
+
     def once(self, recipe: Recipe) -> Recipe:
         """A recipe that gives the same object throughout a run."""
-        shared = Shared(len(self._recipes))
+        shared = Shared(self.number(id(recipe)))
         self._recipes[id(recipe)], shared.recipe = (recipe, shared), recipe
         return shared
 

@@ -1,4 +1,4 @@
-"""Keeps what many exits hand over in one table, so that the code does not grow as exits times state.
+"""Keeps what many exits hand over in one table, so that code does not grow as exits times state.
 
 Updating 200 arrays with a check between each gives 200 frame states of 200 addresses. An exit that
 wrote its own would need 200 stores. Instead each address has a *cell*, which is stored when the
