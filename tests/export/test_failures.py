@@ -173,3 +173,13 @@ def test_a_function_that_can_only_fail_is_not_exported(tmp_path):
 
     with pytest.raises(AttributeError, match="missing"):
         nf.jit(f).lower(X, 0).export_c(tmp_path, "f")
+
+
+def test_many_exits_share_a_large_state():
+    def function(a, b, c, d, e, f, g, h, at):
+        for n, array in enumerate([a, b, c, d, e, f, g, h] * 3):
+            array[n] = -array[at[n]]
+
+    arrays = [X + n for n in range(8)]
+    caller = exported(function, *arrays, np.arange(24))
+    fails_as_numpy(caller, function, *arrays, np.where(np.arange(24) == 19, 99, 1))
