@@ -8,6 +8,7 @@ import pytest
 from harness import BACKENDS, agree, check, duplicate
 
 import numfuse as nf
+from numfuse.capture.snapshots import Snapshots
 
 
 class Trainer:
@@ -373,3 +374,15 @@ def test_an_attribute_that_is_deleted_and_set_again_comes_last(at):
         return x[at]
 
     check(function, types.SimpleNamespace(first=1, second=2), np.zeros(3), at)
+
+
+def test_many_growing_lists_keep_their_progress_and_few_attempts_take_snapshots(monkeypatch):
+    def function(logs, x, at):
+        for n, log in enumerate(logs):
+            log.append(x[at[n]])
+
+    recorded, record = set(), Snapshots._record
+    monkeypatch.setattr(Snapshots, "_record", lambda *args: recorded.add(args[0]) or record(*args))
+    fast, logs = nf.jit(function, strict=True), [[] for _ in range(60)]
+    agree(fast, function, logs, np.arange(4.0), np.where(np.arange(60) == 50, 9, 1))
+    assert 0 < len(recorded) <= 2

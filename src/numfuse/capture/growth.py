@@ -25,6 +25,8 @@ class Growth:
     def __init__(self) -> None:
         self.roles: dict[Site, Role] = {}
         self.forms: dict[int, dict[int, Form]] = {}  # As `Walk` wants them.
+        # Whether attempts are drafts until one succeeds. Each growing list takes an attempt.
+        self.drafts_first = False
         self._lengths: dict[Site, set[int]] = collections.defaultdict(set)
 
     def learn(self, plan: Plan) -> None:

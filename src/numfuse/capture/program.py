@@ -151,13 +151,16 @@ def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
         growth.learn(plan)
         call.walk.truncate(length)
         with contextlib.suppress(Restart):
-            program = _attempt(call, plan, groups, length, growth)
+            is_draft = growth.drafts_first
+            program = _attempt(call, plan, groups, length, growth, is_draft)
+            growth.drafts_first = False
             # Arrays are first taken to be separate, which holds unless one is written.
             found = memory.overlaps(call.walk.items, program.arrays, program.written)
-            if found == groups or (groups and not found):
+            if found and found != groups:
+                groups = found
+            elif not is_draft:
                 program.groups = found
                 break
-            groups = found
     if plan.strict and program.host_calls:
         name, where, _ = program.host_calls[0]
         hint = "take it out of the compiled function, or drop `strict=True`"
@@ -168,13 +171,14 @@ def _capture(call: Call, plan: Plan, length: int, growth: Growth) -> Program:
 
 
 def _attempt(
-    call: Call, plan: Plan, groups: list[memory.Group], length: int, growth: Growth
+    call: Call, plan: Plan, groups: list[memory.Group], length: int, growth: Growth, is_draft: bool
 ) -> Program:
+    """A draft only teaches the plan, so it takes no snapshots, which are dear for a large state."""
     session = Session(calls.call, plan)
     inputs = Inputs(session, call.walk, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots
-    snapshots = recorder(inputs) if call.has_snapshots and not call.footprint else None
+    snapshots = recorder(inputs, is_draft) if call.has_snapshots and not call.footprint else None
     closing = session.closing_if_abandoned()
     with tracing(session), building(session.root), located(user_location), closing:
         with session.watching():
@@ -185,6 +189,7 @@ def _attempt(
             result = _result_of(
                 session, lambda: calls.call(function, *arguments[:count], **keywords)
             )
+        growth.drafts_first |= bool(snapshots and snapshots.are_dear())
         end = outputs.finish(result)
         growth.note(outputs.resized)
         final = {cell: cell.read() for cell in inputs.arrays}

@@ -118,8 +118,8 @@ class _Changes(Outputs):
 class Snapshots:
     """The snapshots of one attempt at capture."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._inputs = inputs
+    def __init__(self, inputs: Inputs, is_draft: bool) -> None:
+        self._inputs, self._is_draft = inputs, is_draft
         self._taken: list[tuple[Node, Collection[Cell]]] = []  # Each with the arrays that it holds.
         self._known: dict[int, _Known] = {}  # By the object's position.
 
@@ -127,6 +127,10 @@ class Snapshots:
         """Whether an exception of capture is left to the run, since something comes before it."""
         has_changes = self._changed_arrays() or any(self._changes(_Changes(self._inputs)))
         return bool(has_changes) or any(node.effect for node in self._inputs.trace.root.nodes)
+
+    def are_dear(self) -> bool:
+        """Whether taking them has been most of the attempt's work."""
+        return sum(len(node.operands) for node, _ in self._taken) > 2 * self._inputs.trace.nodes
 
     def _changed_arrays(self) -> dict[Cell, ArrayInput]:
         return {
@@ -188,6 +192,8 @@ class Snapshots:
         return contents
 
     def take(self, starts_iteration: bool = False) -> None:
+        if self._is_draft:
+            return
         cells = self._changed_arrays()
         record = functools.partial(self._record, cells, starts_iteration)
         try:
