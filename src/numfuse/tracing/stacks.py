@@ -376,7 +376,7 @@ def _arrays(
     def copy(at: int) -> Array:
         if flat is None:
             return rows[at, ...].transpose(axes).astype(dtype)
-        own = [sizes[axis][at] for axis in pattern.order]
+        own: list[Any] = [sizes[axis][at] for axis in pattern.order]
         return flat[rows[at] : rows[at] + math.prod(own)].reshape(own).transpose(axes).astype(dtype)
 
     if not (find and fields):
