@@ -237,18 +237,22 @@ def _eig_jvp(op: Eig, operands: _Values, tangents: _Values, *results: Value) -> 
 def _singular_motion(
     tangent: Value, values: Value, left: Value, right: Value, resolution: float, at_ties: float
 ) -> tuple[Value, Value, Value]:
-    """The tangents of the singular values, and of the columns of both reduced bases."""
+    """The tangents of the singular values, and of the columns of both reduced bases.
+
+    `at_ties` stands for the gap between tied values. NaN says that their vectors have no
+    derivative, and infinity that they do not turn into one another.
+    """
     rows, columns = tangent.shape[-2:]
     pushed = product(tangent, right)
     inner = product(adjoint(left), pushed)
     stretch = over_gaps(build.add(inner, adjoint(inner)), values, resolution, at_ties)
     sums = build.add(by_column(values, inner), by_row(values, inner))
     lengths = values
-    if at_ties == math.inf:  # Nor do the vectors of null values turn into one another.
-        lengths = build.select(are_null(values), math.inf, values)
+    if at_ties == math.inf or order.get():  # To a later derivative, null values are as ties.
+        lengths = build.select(are_null(values, tangent), at_ties, values)
         counts = build.cast(build.apply("isfinite", lengths), values.dtype)
         counted = build.add(by_column(counts, inner), by_row(counts, inner))
-        sums = build.select(build.apply("equal", counted, 0), math.inf, sums)
+        sums = build.select(build.apply("equal", counted, 0), at_ties, sums)
     twist = scale(build.subtract(inner, adjoint(inner)), sums, "divide")
     of_left = product(left, build.multiply(build.add(stretch, twist), 0.5))
     of_right = product(right, build.multiply(build.subtract(stretch, twist), 0.5))
@@ -281,7 +285,7 @@ def _of_singular_values(a: Value, tangent: Value) -> Value:
 
     left, right = with_derivative(frames, rule, a) if order.get() else frames(a)
     found = _along(left, product(tangent, right))
-    return build.select(are_null(results_of(op, a)[0]), 0, found) if order.get() else found
+    return build.select(are_null(results_of(op, a)[0], a), 0, found) if order.get() else found
 
 
 @JVP.register(SVD)

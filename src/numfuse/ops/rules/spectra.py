@@ -11,7 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from numfuse.ir import dims
 from numfuse.ir.graph import Value
+from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, multiply, select, subtract
 from numfuse.ops.elementwise import Cast
@@ -43,9 +45,18 @@ def resolution_of(a: Value) -> float:
     return _ROUNDINGS * float(np.finfo(a.dtype).eps)
 
 
-def are_null(values: Value) -> Value:
-    """Which singular values are zero but for rounding."""
-    return apply("less_equal", values, _noise(values))
+def are_null(values: Value, a: Value) -> Value:
+    """Which singular values of `a` are zero but for rounding, and have a kink there.
+
+    A single one in a real square matrix has none: it passes through 0 smoothly, but for its sign.
+    """
+    is_small = apply("less_equal", values, _noise(values))
+    if a.dtype.kind == "c":
+        return is_small
+    count = _row_sums("add", build.cast(is_small, INDEX))
+    excess = dims.maximum(*a.shape[-2:]) - dims.minimum(*a.shape[-2:])
+    has_kink = apply("greater", add(count, excess), 1)
+    return build.all_of(is_small, build.broadcast(has_kink, values.shape, range(count.ndim)))
 
 
 def _noise(sizes: Value) -> Value:
@@ -113,7 +124,7 @@ def eigenvalue_kinks(op: Eigh, a: Value, tangent: Value) -> tuple[Value, Value]:
 def singular_value_kinks(a: Value, tangent: Value) -> tuple[Value, Value]:
     """The null values together are as one more norm: that of the block which they span."""
     values, left, right, _ = _constant_results(SVD("reduced"), a)
-    is_null = are_null(values)
+    is_null = are_null(values, a)
 
     def symmetric_part(x: Value) -> Value:
         inner = product(adjoint(left), x, adjoint(right))
