@@ -15,12 +15,14 @@ from numfuse.numpy_api.operands import converted, static, strong
 from numfuse.numpy_api.signals import convolve
 from numfuse.ops import build
 from numfuse.ops.build import repeat
+from numfuse.ops.markers import StopGradient
+from numfuse.ops.slopes import differentiated_as, order
 from numfuse.ops.views import Window
 from numfuse.tracing import regions
 from numfuse.tracing.convert import fit, require, result_like, scalar_or_array, truth, value_of
 from numfuse.tracing.dispatch import Unlowered, implements
 from numfuse.tracing.trace import current
-from numfuse.tracing.tracers import fresh, python_int
+from numfuse.tracing.tracers import Choice, fresh, python_int
 
 _MOST_UNROLLED_TERMS = 32
 
@@ -171,12 +173,31 @@ def _poly(seq_of_zeros: Any) -> Any:
     return fresh(repeat(count, [one], step)[0])
 
 
+def _with_all_slopes(roots: Any, p: Any, is_trimmed: Any) -> Any:
+    """Zeros that were trimmed from `p` still move its roots, as Newton's method on all of it shows.
+
+    From an exact root, `k` steps have the first `2**k - 1` derivatives right.
+    """
+
+    def model() -> Value:
+        found = fresh(StopGradient()(roots.value))
+        for _ in range((order.get() or 0).bit_length()):
+            value = np.polyval(p, found)
+            # A repeated root has no derivative.
+            slope = np.polyval(p[:-1] * _countdown(dims.maximum(p.dims[0] - 1, 0)), found)
+            found = found - value / np.where(slope == 0, np.nan, slope)
+        return value_of(np.where(is_trimmed, found, roots), roots.dtype)
+
+    return fresh(differentiated_as(roots.value, model))
+
+
 @implements(np.roots)
 def _roots(p: Any) -> Any:
     terms = np.atleast_1d(strong(p))
     if terms.ndim != 1:
         raise ValueError("Input must be a rank-1 array.")
-    terms = np.trim_zeros(terms if terms.dtype.kind in "fc" else terms + 0.0, "f")
+    whole: Any = terms if terms.dtype.kind in "fc" else terms + 0.0
+    terms = np.trim_zeros(whole, "f")
     core: Any = np.trim_zeros(terms, "b")
     at_origin = python_int(dims.maximum(value_of(terms).shape[0] - core.dims[0], 0))
     call = current().call
@@ -193,9 +214,14 @@ def _roots(p: Any) -> Any:
             )
         return call(np.pad, found, (0, at_origin))
 
-    return regions.branch(
+    roots = regions.branch(
         build.at_most(2, core.dims[0]), from_companion, lambda: call(np.zeros, at_origin)
     )
+    if not order.get():
+        return roots
+    is_trimmed = python_int(core.dims[0]) < python_int(whole.dims[0])
+    finish = functools.partial(_with_all_slopes, p=whole, is_trimmed=is_trimmed)
+    return regions.for_each_option(roots, finish) if isinstance(roots, Choice) else finish(roots)
 
 
 @implements(np.polydiv)
