@@ -51,6 +51,12 @@ RADIAL = {
     "modulus": lambda x: np.cos(abs(x[0] + 1j * x[1])) * (2 + x[2]),
     "deviation": lambda x: np.std(x) * np.tanh(np.std(x)),
     "loop": lambda x: sum_of_cosines(abs(x)),
+    "carried": lambda x: np.cos(np.hypot.reduce(x)),
+    "branch": lambda x: np.cos(linalg.norm(x) if x[0] < 1 else x[1]),
+    "checkpoint": lambda x: np.cos(nf.checkpoint(linalg.norm)(x)),
+    "cancelling": lambda x: (1 + abs(x[0])) * (np.arange(3.0) @ (np.exp(x) / (1 + abs(x[0])))),
+    "signed": lambda x: (3 * np.sign(x) * np.log1p(abs(x)) * np.exp(abs(x) / 2)).sum(),
+    "copysign": lambda x: math.copysign(math.tanh(abs(x[0])), x[0]),
 }
 
 
@@ -78,6 +84,20 @@ def test_an_even_function_of_a_root_has_a_slope_at_zero():
     assert run(nf.grad(lambda x: np.cos(2 * np.sqrt(x)) + np.sqrt(x) ** 2), 0.0) == -1
 
 
+def test_the_slope_at_zero_of_a_signed_magnitude():
+    def slopes(size):
+        return run(nf.grad(lambda x: (np.sign(x) * size(abs(x))).sum()), np.array([0.0, -3]))
+
+    np.testing.assert_array_equal(slopes(np.log1p), [1, 0.25])
+    np.testing.assert_array_equal(slopes(lambda size: np.maximum(size - 1, 0)), [0, 1])
+    assert slopes(np.sqrt)[0] == 0
+
+
+@pytest.mark.parametrize("p", [[1.0, 3, 0], [2.0, 0], [1.0, 1, 4, 0], [1.0, 3, 1]])
+def test_a_root_at_the_origin_moves(p):
+    check_along_a_line(lambda p: np.exp(np.roots(p)).sum().real, np.array(p), MODES[1:2])
+
+
 def eigenvalues(a):
     return linalg.eigvalsh(a + a.conj().mT)
 
@@ -86,12 +106,26 @@ def singular_values(a):
     return linalg.svdvals(a)
 
 
+def product_in_a_loop(values):
+    total = 1.0
+    for value in values:
+        total *= value
+    return total
+
+
+def rebuilt(a):
+    left, values, right = linalg.svd(a)
+    return np.sin((left * values) @ right).sum()
+
+
 ROTATION = linalg.qr(normal(4, 4))[0]
 REPEATED = ROTATION @ np.diag([1.0, 1, 1, 2]) @ ROTATION.T
 SPECTRAL = {
     "squares": (lambda a: (eigenvalues(a) ** 2).sum(), np.ones((3, 3))),
     "dot": (lambda a: eigenvalues(a) @ eigenvalues(a), np.zeros((3, 3))),
     "product": (lambda a: np.prod(eigenvalues(a)), REPEATED),
+    "looped": (lambda a: product_in_a_loop(eigenvalues(a)), REPEATED),
+    "one_null_value": (rebuilt, np.diag([0.0, 1, 2])),
     "largest": (lambda a: eigenvalues(a)[-1], REPEATED),
     "free_energy": (lambda a: special.logsumexp(linalg.eigh(a)[0]), np.eye(3) + 0j),
     "stack": (lambda a: np.log(eigenvalues(a)).sum() ** 2, np.stack([REPEATED, np.eye(4)])),
@@ -118,14 +152,11 @@ def test_what_ties_leave_unknown_is_nan():
         values, vectors = linalg.eigh(a)
         return ((vectors * np.sqrt(values)) @ vectors.T)[0, 1]
 
-    def looped(t):
-        total = 1.0
-        for value in eigenvalues(REPEATED + t * ROTATION):
-            total *= value
-        return total
+    def rectified(t):
+        return (nf.nn.relu(eigenvalues(REPEATED + t * ROTATION)) ** 2).sum()
 
     assert np.isnan(run(nf.grad(root), REPEATED)).any()
-    assert np.isnan(run(nf.grad(nf.grad(looped)), 0.0))
+    assert np.isnan(run(nf.grad(nf.grad(rectified)), 0.0))
     jordan = np.array([[1.0, 1], [0, 1]])
     assert np.isnan(run(nf.grad(lambda a: (linalg.eigvals(a) ** 2).sum().real), jordan)).any()
 

@@ -9,17 +9,9 @@ from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.elementwise import Select
 from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.rules.tools import are_alike
 from numfuse.ops.sources import Iota
 from numfuse.ops.views import Concatenate, Reshape, Update, View
-
-
-def _is_same(a: Value, b: Value) -> bool:
-    """Whether two values are computed alike, as two reads of one view are."""
-    first, second = a.producer, b.producer
-    if a is b or not first or not second or first.regions:
-        return a is b
-    is_alike = first.op == second.op and len(first.operands) == len(second.operands)
-    return is_alike and all(map(_is_same, first.operands, second.operands))
 
 
 def _positions(shape: Shape) -> Value:
@@ -28,7 +20,7 @@ def _positions(shape: Shape) -> Value:
 
 def _origins(value: Value, old: Value) -> Value:
     """The position in `old` that each element was moved from, or -1 if it was computed."""
-    if _is_same(value, old):
+    if are_alike(value, old):
         return _positions(old.shape)
     if node := value.producer:
         match node.op:

@@ -21,8 +21,9 @@ from numfuse.ops.rules.tools import is_inexact, or_zeros
 from numfuse.ops.slopes import order
 from numfuse.transforms.dependence import dependents, influences
 from numfuse.transforms.detours import require_no_detour
-from numfuse.transforms.kinks import Kinks
+from numfuse.transforms.kinks import Crossing, Kinks
 from numfuse.transforms.linear import CustomTranspose
+from numfuse.transforms.signs import Signs
 from numfuse.transforms.splitting import split
 from numfuse.transforms.transposition import transpose
 
@@ -44,8 +45,9 @@ def jvp(
     wanted = region.results[:count]
     useful = influences(region, wanted)
     varying = dependents(region, seeds, enter_custom=False)
-    kinks = Kinks(functools.partial(jvp, through_kinks=False)) if through_kinks else None
-    differentiator = _Differentiator(varying & useful, useful, dict(seeds), for_transposing, kinks)
+    differentiator = _Differentiator(
+        varying & useful, useful, dict(seeds), for_transposing, through_kinks
+    )
     results = differentiator.inline(region, primals)
     require_no_detour(region, varying, useful)
     return results, [differentiator.tangents.get(value) for value in wanted]
@@ -58,20 +60,19 @@ class _Differentiator(Cloner):
         useful: set[Value],
         tangents: dict[Value, Value | None],
         for_transposing: bool,
-        kinks: Kinks | None,
+        through_kinks: bool,
     ) -> None:
         super().__init__()
         self.active = active
         self.useful = useful
         self.tangents = tangents
         self.for_transposing = for_transposing
-        self.kinks = kinks
+        self.through_kinks = through_kinks
+        self.kinks = Kinks(functools.partial(jvp, through_kinks=False))
+        self.signs = Signs()
 
     def dense(self, values: Sequence[Value], positions: Sequence[int]) -> list[Value]:
-        """The tangents of values that enter or leave a region."""
-        new = [self.value(values[at]) for at in positions]
-        tangents = list(map(or_zeros, (self.tangents.get(values[at]) for at in positions), new))
-        return list(map(self.kinks.leaving, new, tangents)) if self.kinks else tangents
+        return [or_zeros(self.tangents.get(values[at]), self.value(values[at])) for at in positions]
 
     def visit(self, node: Node) -> Sequence[Value]:
         results = self.differentiate(node)
@@ -99,7 +100,7 @@ class _Differentiator(Cloner):
         if not varies or is_locally_constant(old.op):
             return [None] * len(old.results)
         smooth = squared_norm(old)
-        if smooth and not (self.kinks and self.value(smooth[0]) in self.kinks.responses):
+        if smooth and self.value(smooth[0]) not in self.kinks.responses:
             operand, push = smooth
             tangent = self.tangents.get(operand)
             return [tangent and push(self.value(operand), tangent)]
@@ -114,40 +115,61 @@ class _Differentiator(Cloner):
             )
         moves = list(map(self.tangents.get, old.operands))
         found = push_forward(new, moves)
-        return self.kinks.corrected(new, moves, found) if self.kinks else found
+        if not self.through_kinks:
+            return found
+        return self.kinks.corrected(new, moves, self.signs.corrected(new, moves, found))
 
     def control(self, node: Node) -> Sequence[Value]:
-        """The same node, with a further result for each that is active."""
+        """The same node, with a further result for each that is active, and two for each kink."""
         moving = [at for at, value in enumerate(node.results) if value in self.active]
-        operands = self.values(node.operands)
-        if isinstance(node.op, Loop):
-            operands += self.dense(node.operands[2:], moving)
-            new = emit(node.op, operands, [self.extended(node.regions[0], moving, 1)])
+        operands, is_loop = self.values(node.operands), isinstance(node.op, Loop)
+        starts = operands[2:] if is_loop else []
+        crossing = self.kinks.crossing([starts] if is_loop else [], moving)
+        while True:  # What has a kink is known only once the regions are built.
+            regions = [self.extended(old, moving, crossing, int(is_loop)) for old in node.regions]
+            ends = [region.results[int(is_loop) :] for region in regions]
+            found = self.kinks.crossing(ends, moving, crossing)
+            if found == crossing:
+                break
+            crossing = found
+        if is_loop:
+            operands += self.dense(node.operands[2:], moving) + self.kinks.packed(starts, crossing)
+            new = emit(node.op, operands, regions)
         else:
-            regions = [self.extended(region, moving, 0) for region in node.regions]
             types = declared_types(node.results, self.dim)
-            op = (If if isinstance(node.op, If) else Checkpoint)(
-                (*types, *(types[at] for at in moving))
-            )
+            further = [types[at] for at in (*moving, *crossing, *crossing)]
+            op = (If if isinstance(node.op, If) else Checkpoint)((*types, *further))
             new = emit(op, operands, regions)
-        results = new.results[: len(node.results)]
+        results, added = new.results[: len(node.results)], new.results[len(node.results) :]
         self.bind(node.results, results)
         for old, result in zip(node.results, results, strict=True):
             self.keep_bounds(old, result)
-        for at, tangent in zip(moving, new.results[len(results) :], strict=True):
+        for at, tangent in zip(moving, added, strict=False):
             self.tangents[node.results[at]] = tangent
+        self.kinks.unpack(results, crossing, added[len(moving) :])
         return results
 
-    def extended(self, old: Region, moving: Sequence[int], skipped: int) -> Region:
+    def extended(
+        self, old: Region, moving: Sequence[int], crossing: Crossing, skipped: int
+    ) -> Region:
         """A copy with tangents added. A loop's index and condition are `skipped`."""
         with building(Region()) as region:
             arguments = [self.parameter(value, region) for value in old.parameters]
-            for at in moving if arguments else ():
-                tangent = region.parameter(arguments[skipped + at].type)
-                self.tangents[old.parameters[skipped + at]] = tangent
-            region.results = self.inline(old, arguments)
-            region.results += self.dense(old.results[skipped:], moving)
+            if arguments:
+                carried = arguments[skipped:]
+                for at in moving:
+                    self.tangents[old.parameters[skipped + at]] = region.parameter(carried[at].type)
+                responses = [region.parameter(carried[at].type) for at in (*crossing, *crossing)]
+                self.kinks.unpack(carried, crossing, responses)
+            results = self.inline(old, arguments)
+            tangents = self.dense(old.results[skipped:], moving)
+            region.results = [*results, *tangents, *self.kinks.packed(results[skipped:], crossing)]
         return region
+
+    def for_rule(self, values: Sequence[Value], positions: Sequence[int]) -> list[Value]:
+        """The tangents that a custom rule is given."""
+        new = [self.value(values[at]) for at in positions]
+        return list(map(self.kinks.leaving, new, self.dense(values, positions)))
 
     def custom(self, node: Node, op: CustomCall) -> tuple[Sequence[Value], Tangents]:
         if any(map(self.tangents.get, node.operands[: op.captured])):
@@ -159,7 +181,7 @@ class _Differentiator(Cloner):
         operands, count = self.values(node.operands), len(node.results)
         own = node.operands[op.captured :]
         if isinstance(op, CustomJvp):
-            tangents = self.dense(own, range(len(own)))
+            tangents = self.for_rule(own, range(len(own)))
             outputs = Cloner().inline(op.rules()[0], [*operands, *tangents])
             return outputs[:count], outputs[count:]
         forward, backward = op.rules()
@@ -173,7 +195,7 @@ class _Differentiator(Cloner):
             ]
             pulled = Cloner().inline(backward, [*operands[: op.captured], *residuals, *cotangents])
             adjoint.results = [pulled[at] for at in moving]
-        pushed = iter(self.transpose_of(adjoint, self.dense(own, moving)))
+        pushed = iter(self.transpose_of(adjoint, self.for_rule(own, moving)))
         return results, [next(pushed, None) if is_inexact(value) else None for value in results]
 
     def transpose_of(self, adjoint: Region, tangents: Sequence[Value]) -> Tangents:

@@ -13,33 +13,29 @@ that is not a sum of squares: the spread of `sqrt(x)` is `dx / 2`, and `cos(sqrt
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from numfuse.ir.graph import Node, Region, Value, building, emit
 from numfuse.ops import build
-from numfuse.ops.elementwise import Cast, Elementwise, Select
+from numfuse.ops.elementwise import Cast, Elementwise
 from numfuse.ops.factorisations import SVD, Eigh
-from numfuse.ops.indexing import Gather, Scatter
-from numfuse.ops.markers import Barrier, Scale, WithSlopes
 from numfuse.ops.reductions import MatMul, Reduce
 from numfuse.ops.rules import spectra
 from numfuse.ops.rules.matrices import conjugate, real
 from numfuse.ops.rules.tables import Tangents, push_forward
 from numfuse.ops.rules.tools import half_square_tangent, is_inexact, or_zeros, scale, total
 from numfuse.ops.slopes import at_order, order
-from numfuse.ops.views import Concatenate, Reshape, Update, View
+from numfuse.ops.views import Reshape, View
 
 # Forward mode without these corrections, as `jvp(region, primals, tangents)`.
 Jvp = Callable[[Region, Sequence[Value], Tangents], tuple[list[Value], Tangents]]
+# The positions of a region's results that take a probe and a spread along, and which are spectral.
+Crossing = dict[int, bool]
 
 _MOVES = (View, Reshape, Cast)
-# Whatever mixes norms has a kink of its own. Following them further would only cost time.
-_ONE_BY_ONE = (
-    *(*_MOVES, Gather, Scatter, Update, Concatenate),
-    *(Elementwise, Select, Scale, WithSlopes, Barrier),
-)
 _EVEN = ("cos", "cosh", "power")
 _DEEPEST_SUM = 12
 
@@ -105,8 +101,34 @@ class Kinks:
                 self._start(node.results[0], *found)
         return tangents
 
+    def crossing(
+        self,
+        ends: Sequence[Sequence[Value]],
+        positions: Sequence[int],
+        known: Crossing | None = None,
+    ) -> Crossing:
+        """What is `known`, and the positions at which one of these lists has a response."""
+        found = dict(known or {})
+        for values, at in itertools.product(ends if self.later else (), positions):
+            if response := self.responses.get(values[at]):
+                found[at] = found.get(at, False) or response.is_spectral
+        return found
+
+    def packed(self, values: Sequence[Value], crossing: Crossing) -> list[Value]:
+        """The probes of the values that cross, then their spreads."""
+        found = [self._response(values[at]) for at in crossing]
+        return [*(item.probe for item in found), *(item.spread for item in found)]
+
+    def unpack(self, values: Sequence[Value], crossing: Crossing, packed: Sequence[Value]) -> None:
+        for at, probe, spread in zip(crossing, packed, packed[len(crossing) :], strict=False):
+            self.responses[values[at]] = _Response(probe, spread, crossing[at])
+
+    def _response(self, value: Value) -> _Response:
+        zeros = build.zeros(value.type)
+        return self.responses.get(value) or _Response(zeros, zeros)
+
     def leaving(self, value: Value, tangent: Value) -> Value:
-        """A tangent that goes where this cannot follow. Tied eigenvalues then give NaN."""
+        """A tangent that goes into a custom rule. Tied eigenvalues then give NaN."""
         response = self.responses.get(value)
         if not response or not response.is_spectral:
             return tangent
@@ -122,8 +144,7 @@ class Kinks:
         if not any(given):
             return False
         if self.later:
-            is_spectral = any(response.is_spectral for response in given if response)
-            return is_spectral or isinstance(node.op, _ONE_BY_ONE)
+            return True
         # A first derivative pays for this only where an even function meets a multiple of a root.
         match node.op:
             case Elementwise("multiply" | "negative" | "cos" | "cosh"):
@@ -165,8 +186,7 @@ class Kinks:
             spread = total(*map(self._half_square_tangent, node.operands, moves))
         if not spread:
             return tangent
-        at_kink, zeros = build.apply("equal", root, 0), build.zeros(root.type)
-        earlier = self.responses.get(root) or _Response(zeros, zeros)
+        at_kink, earlier = build.apply("equal", root, 0), self._response(root)
         self.responses[root] = earlier._replace(
             probe=build.select(at_kink, 1, earlier.probe),
             spread=build.select(at_kink, spread, earlier.spread),

@@ -33,6 +33,15 @@ def widened(value: Value) -> Value:
     return build.cast(value, dtype)
 
 
+def are_alike(a: Value, b: Value) -> bool:
+    """Whether two values are computed alike, as two reads of one view are."""
+    first, second = a.producer, b.producer
+    if a is b or not first or not second or first.regions:
+        return a is b
+    is_alike = first.op == second.op and len(first.operands) == len(second.operands)
+    return is_alike and all(map(are_alike, first.operands, second.operands))
+
+
 def total(*terms: Value | None) -> Value | None:
     """The sum of the terms that are not symbolic zeros."""
     found = None
