@@ -203,6 +203,16 @@ def test_a_zero_weight_has_a_slope():
     assert not run(entropy, np.array([0.0, 0, -1e9])).round(15).any()
 
 
+@pytest.mark.parametrize("ufunc", [np.logaddexp, np.logaddexp2])
+def test_masked_scores_share_a_slope_equally(ufunc):
+    def total(x):
+        chosen = ufunc.reduce(x, 1, where=np.arange(3) > 0, initial=x[1, 0])
+        return ufunc.reduce(x, 1).sum() + 3 * chosen[1]
+
+    found = run(nf.grad(total), np.full((2, 3), -1e9, np.float32))
+    np.testing.assert_allclose(found, [[1 / 3] * 3, [4 / 3] * 3], rtol=1e-6)
+
+
 def scattered_maximum(x):
     found = np.zeros(1)
     np.maximum.at(found, [0, 0, 0], x)

@@ -35,7 +35,10 @@ from numfuse.numpy_api.ufuncs import (
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.elementwise import FUNCTIONS
+from numfuse.ops.markers import StopGradient
 from numfuse.ops.reductions import COMBINERS, Accumulate, ArgReduce, Reduce, identity
+from numfuse.ops.rules.tools import widened
+from numfuse.ops.slopes import differentiated_as
 from numfuse.tracing.convert import (
     as_dtype,
     asarray,
@@ -145,6 +148,27 @@ def _sequential(
     return repeat(count - skipped, [first], step)[0]
 
 
+def _log_sum_exp(
+    ufunc: np.ufunc,
+    total: Value,
+    value: Value,
+    axes: Sequence[int],
+    start: Value | None,
+    mask: Value | None,
+) -> Value:
+    """`total` less a constant. Near -1e9, running totals round away the weights of the terms."""
+    exp, log = ("exp", "log") if ufunc is np.logaddexp else ("exp2", "log2")
+    shift = widened(StopGradient()(total))
+    shift = build.select(build.apply("isfinite", shift), shift, 0)
+    kept = [axis for axis in range(value.ndim) if axis not in axes]
+    gaps = build.subtract(widened(value), build.broadcast(shift, value.shape, kept))
+    first = start and build.subtract(widened(build.broadcast(start, shift.shape)), shift)
+    summed = _associative(
+        "add", build.apply(exp, gaps), axes, first and build.apply(exp, first), mask
+    )
+    return build.cast(build.apply(log, summed), total.dtype)
+
+
 def _rounds_products(ufunc: np.ufunc, dtype: DType) -> bool:
     return ufunc is np.multiply and kind_of(dtype) in "fc"
 
@@ -192,7 +216,10 @@ def combined(
         return product(value, axes, start, mask)
     if (name := combiner(ufunc, value.dtype)) in COMBINERS:
         return _associative(name, value, axes, start, mask)
-    return _sequential(ufunc, value, axes, start, mask)
+    total = _sequential(ufunc, value, axes, start, mask)
+    if ufunc not in (np.logaddexp, np.logaddexp2):
+        return total
+    return differentiated_as(total, lambda: _log_sum_exp(ufunc, total, value, axes, start, mask))
 
 
 def reduce_with(
