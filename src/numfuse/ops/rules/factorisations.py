@@ -253,6 +253,8 @@ def _singular_motion(
         counts = build.cast(build.apply("isfinite", lengths), values.dtype)
         counted = build.add(by_column(counts, inner), by_row(counts, inner))
         sums = build.select(build.apply("equal", counted, 0), at_ties, sums)
+    if inner.dtype.kind != "c":  # A real vector has no phase to turn, even at a value of 0.
+        sums = build.select(where_row_is("equal", sums), 1, sums)
     twist = scale(build.subtract(inner, adjoint(inner)), sums, "divide")
     of_left = product(left, build.multiply(build.add(stretch, twist), 0.5))
     of_right = product(right, build.multiply(build.subtract(stretch, twist), 0.5))
