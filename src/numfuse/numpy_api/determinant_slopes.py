@@ -33,7 +33,7 @@ def _expanded(a: Value, rows: Sequence[int]) -> Value:
     """Laplace's expansion of the minor that has these rows, and as many of the first columns."""
     stack, found = a.shape[:-2], None
     for place, row in enumerate(reversed(rows)):
-        index = [*map(dims.axis, range(len(stack))), row, len(rows) - 1]
+        index: list[dims.Dim] = [*map(dims.axis, range(len(stack))), row, len(rows) - 1]
         term = build.view(a, Window.of(stack, index))
         if others := [other for other in rows if other != row]:
             term = multiply(term, _expanded(a, others))

@@ -193,7 +193,8 @@ def _logsumexp(
     peak = _shift(np.max(counted, axis, keepdims=True, initial=-math.inf))
     terms = np.exp(exponents - peak)
     if b is not None:  # A zero weight silences an infinite term, and still has a slope.
-        terms = result_like(scale(*broadcast_together([b.value, terms.value])), [terms, b])
+        weights, powers = broadcast_together([b.value, terms.value])
+        terms = result_like(scale(weights, powers), [terms, b])
     total = np.sum(terms, axis, keepdims=True)
     results = (
         [np.log(abs(total)) + peak, np.sign(total)]
