@@ -80,6 +80,17 @@ def test_the_hessian_at_the_origin_and_beside_it():
     assert not run(nf.hessian(lambda x: abs(x).sum()), np.zeros(2)).any()
 
 
+def test_dividing_by_a_norm_adds_nothing_to_what_follows():
+    def flops(length):
+        def loss(x, weights):
+            return np.sin((x / length(x)) @ weights).sum()
+
+        lowered = nf.jit(nf.hessian(loss), strict=True).lower(normal(4), normal(4, 500))
+        return lowered.cost_analysis().flops
+
+    assert flops(linalg.norm) < 1.05 * flops(lambda x: np.sqrt(x @ x + 1e-9))
+
+
 def test_an_even_function_of_a_root_has_a_slope_at_zero():
     assert run(nf.grad(lambda x: np.cos(2 * np.sqrt(x)) + np.sqrt(x) ** 2), 0.0) == -1
 

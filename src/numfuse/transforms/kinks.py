@@ -44,6 +44,7 @@ class _Response(NamedTuple):
     probe: Value
     spread: Value
     is_spectral: bool = False
+    vanishes: bool = False  # Whether the value is 0 wherever it has a probe or a spread.
 
 
 def _is_sum_of_squares(value: Value, depth: int = _DEEPEST_SUM) -> bool:
@@ -77,6 +78,25 @@ def _is_kept_from_zero(value: Value) -> bool:
     return any(term is not None and (term.real > 0).all() for term in terms)
 
 
+def _without_poles(node: Node, given: list[_Response | None]) -> list[_Response | None]:
+    """`x / norm(x)` has no finite value at the kink, so there is nothing to follow."""
+    match node.op, given:
+        case Elementwise("divide"), [first, _Response(vanishes=True)]:
+            return [first, None]
+        case Elementwise("log"), [_Response(vanishes=True)]:
+            return [None]
+    return given
+
+
+def _still_vanishes(node: Node, given: Sequence[_Response | None]) -> bool:
+    if not all(response.vanishes for response in given if response):
+        return False
+    if node.op == Elementwise("power"):
+        exponent = build.known(node.operands[1])
+        return exponent is not None and bool((exponent.real > 0).all())
+    return node.op == Elementwise("multiply") or isinstance(node.op, _MOVES)
+
+
 class Kinks:
     """Follows the kinks of one region while it is differentiated. All values are the new ones."""
 
@@ -87,7 +107,7 @@ class Kinks:
 
     def corrected(self, node: Node, moves: Tangents, tangents: Tangents) -> Tangents:
         """The tangents of a node's results, given those of its operands and the chain rule's."""
-        given = [self.responses.get(operand) for operand in node.operands]
+        given = _without_poles(node, list(map(self.responses.get, node.operands)))
         if self._follows(node, given):
             tangents = list(map(total, tangents, self._pass_on(node, given)))
         match node.op:
@@ -170,9 +190,10 @@ class Kinks:
         count = len(node.results)
         if self.later or not (isinstance(node.op, Elementwise) and node.op.name in _EVEN):
             is_spectral = any(response.is_spectral for response in given if response)
+            vanishes = _still_vanishes(node, given)
             for result, probe, spread in zip(node.results, values[count:], tangents, strict=False):
                 if spread and is_inexact(result):
-                    self.responses[result] = _Response(probe, spread, is_spectral)
+                    self.responses[result] = _Response(probe, spread, is_spectral, vanishes)
         return tangents[count:]
 
     def _norm(self, name: str, node: Node, moves: Tangents, tangent: Value) -> Value:
@@ -190,6 +211,7 @@ class Kinks:
         self.responses[root] = earlier._replace(
             probe=build.select(at_kink, 1, earlier.probe),
             spread=build.select(at_kink, spread, earlier.spread),
+            vanishes=root not in self.responses,
         )
         return build.select(at_kink, 0, tangent) if is_norm else tangent
 
