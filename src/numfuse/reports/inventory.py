@@ -28,7 +28,6 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     nests_of,
 )
-from numfuse.loops.lowering.fusion import is_library_product
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects import HostCall
 from numfuse.ops.effects.draws import Draw
@@ -102,7 +101,7 @@ def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def _is_own_step(node: Node) -> bool:
-    is_product = isinstance(node.op, MatMul) and is_library_product(node)
+    is_product = isinstance(node.op, MatMul) and node.op.is_library_call(node)
     return is_product or isinstance(node.op, Routine | HostCall)
 
 

@@ -13,17 +13,11 @@ from typing import Any
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
-from numfuse.ir.graph import Node, Primitive, Value
+from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import offset_of
 from numfuse.ir.types import BOOL, INDEX, OBJECT, Array, DType
 from numfuse.ops.elementwise import Elementwise
-
-_SIMPLE = """
-    add subtract multiply negative absolute maximum minimum equal not_equal less less_equal greater
-    greater_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift real imag complex
-    conjugate isnan isinf isfinite signbit copysign floor ceil trunc rint fmax fmin sign
-"""
-_COSTS = {**dict.fromkeys(_SIMPLE.split(), 1), "divide": 4, "reciprocal": 4, "sqrt": 6}
+from numfuse.ops.fusible import Pointwise
 
 
 def machine_dtype(dtype: DType) -> DType:
@@ -132,7 +126,7 @@ class Kept(Load):
 class Apply(Expression):
     """An `Elementwise`, `Select`, `Cast` or `Bitcast`."""
 
-    def __init__(self, op: Primitive, operands: Sequence[Expression], dtype: DType) -> None:
+    def __init__(self, op: Pointwise, operands: Sequence[Expression], dtype: DType) -> None:
         self.op = op
         self.operands = tuple(operands)
         self.dtype = dtype
@@ -164,20 +158,15 @@ def ordered(roots: Iterable[Expression]) -> list[Expression]:
     return list(done)
 
 
-def function_cost(name: str) -> int:
-    """Roughly how many additions an elementwise function is worth."""
-    return _COSTS.get(name, 20)
-
-
 def loads_in(expressions: Iterable[Expression]) -> list[Place]:
     return [node.place for node in ordered(expressions) if isinstance(node, Load)]
 
 
 def cost(expression: Expression) -> int:
     """Roughly how many additions this one node is worth."""
-    if isinstance(expression, Apply) and isinstance(expression.op, Elementwise):
-        return function_cost(expression.op.name)
-    return 1 if isinstance(expression, Apply | Load | Position) else 0
+    if isinstance(expression, Apply):
+        return expression.op.cost
+    return 1 if isinstance(expression, Load | Position) else 0
 
 
 def dims_in(expressions: Iterable[Expression]) -> Iterator[Dim]:

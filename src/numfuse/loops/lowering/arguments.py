@@ -19,7 +19,6 @@ from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering.fusion import Fusion, prefix_source
 from numfuse.ops.control import Loop
 from numfuse.ops.effects import HostCall
-from numfuse.ops.indexing import Scatter
 from numfuse.ops.views import Reshape, Update, View
 from numfuse.passes import windows
 from numfuse.passes.versions import Flow, is_partial, reachable
@@ -66,10 +65,11 @@ class Arguments:
                     self.moved.add(home)
                 case Node(Loop(), [_, _, *initial]):
                     self._store(home, *initial)
-                case Node(Update() | Scatter() as op, [base, *_]):
+                case Node(Update(combine="set") as op, [base, _]):
                     self._store(home, base)
-                    if isinstance(op, Update) and op.combine == "set":
-                        self._find_original(home, node, op, pieces)
+                    self._find_original(home, node, op, pieces)
+                case Node(op, [base, *_]) if op.updates_base:
+                    self._store(home, base)
 
     def _store(self, home: int, *operands: Value) -> None:
         """A version that is to be taken over has to be in memory first."""

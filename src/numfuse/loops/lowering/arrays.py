@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
@@ -18,14 +17,14 @@ from numfuse.loops.ir.expressions import (
 from numfuse.loops.ir.program import Assign, Nest, Product
 from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering import stages
-from numfuse.loops.lowering.fusion import is_library_product
+from numfuse.loops.lowering.fusion import is_undefined
 from numfuse.loops.lowering.in_place import lower_version
 from numfuse.loops.lowering.pieces import has_borders
-from numfuse.loops.lowering.scope import Scope, fits, is_undefined, new_slot
+from numfuse.loops.lowering.scope import Scope, fits, new_slot
 from numfuse.ops.build import slice_window
-from numfuse.ops.indexing import Scatter
+from numfuse.ops.fusible import Modification
 from numfuse.ops.reductions import Accumulate, MatMul, Reduce
-from numfuse.ops.views import Concatenate, Update
+from numfuse.ops.views import Concatenate
 
 _MOST_SERIAL_COST = 12  # So much work is done in the time that each step waits for the last.
 
@@ -38,21 +37,21 @@ def lower_value(scope: Scope, node: Node) -> None:
             return
         scope.arguments.moved |= homes
     match node.op:
-        case Update() | Scatter():
+        case Modification():
             slot = _modify(scope, node)
         case Concatenate(axis):
             slot = _concatenate(scope, node, axis)
-        case MatMul() if is_library_product(node):
+        case MatMul() as op if op.is_library_call(node):
             left, right = (_strided(scope, operand) for operand in node.operands)
             slot = scope.fresh(value)
             depth = node.operands[0].shape[-1]
             product = Product(value.shape, depth, left, right, slot, origin=node)
             scope.steps.append(_with_batch_as_rows(product))
-        case Accumulate():
+        case Accumulate() as op:
             slot = scope.fresh(value)
-            scope.run(*stages.accumulation(scope.elements, node, slot))
-        case Reduce(in_order=True) if stages.is_reduction(node):
-            slot = _fold(scope, node)
+            scope.run(*stages.accumulation(scope.elements, op, node.operands[0], slot))
+        case Reduce(combine, in_order=True) if stages.is_reduction(node):
+            slot = _fold(scope, node, combine)
         case _ if not value.ndim and not stages.is_reduction(node):
             scope.steps.append(Assign(value, scope.elements.compute(node, ())))
             return
@@ -94,13 +93,13 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
     return slot
 
 
-def _fold(scope: Scope, node: Node) -> Slot:
+def _fold(scope: Scope, node: Node, combine: str) -> Slot:
     """A serial inner loop has no vectors, so costly terms are stored first, by a loop that has."""
     (operand,), slot = node.operands, scope.fresh(node.result)
-    start, steps = stages.fold(node, slot, functools.partial(scope.elements.at, operand))
+    start, steps = stages.fold(scope.elements, node, combine, slot)
     if len(steps.sizes) - 1 in steps.serial and steps.cost > _MOST_SERIAL_COST:
-        terms = scope.in_memory(operand)
-        start, steps = stages.fold(node, slot, lambda at: Load(Place(terms, operand.shape, at)))
+        stored = scope.elements.redirected({operand: scope.in_memory(operand)})
+        start, steps = stages.fold(stored, node, combine, slot)
     scope.run(start, steps)
     return slot
 

@@ -1,9 +1,12 @@
-"""Builds the expression for one element of a value, inlining whatever is not stored."""
+"""Builds the expression for one element of a value, inlining whatever is not stored.
+
+Each operation says how its own element is computed: see `ops.fusible`. If only `x` is stored,
+element `(i, j)` of `exp(x).T` asks for element `(j, i)` of `exp(x)`, and that for a load from `x`,
+so the expression is `exp(x[j, i])`.
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import offset_of, unravel
-from numfuse.ir.types import INDEX, OBJECT
+from numfuse.ir.types import INDEX, OBJECT, DType
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -22,19 +25,19 @@ from numfuse.loops.ir.expressions import (
     Scalar,
     Slot,
     as_index,
-    combined,
     machine_dtype,
 )
-from numfuse.loops.lowering.fusion import POINTWISE
+from numfuse.loops.lowering.fusion import rules_of
 from numfuse.loops.lowering.pieces import either
-from numfuse.ops.indexing import Gather
-from numfuse.ops.reductions import Reduce, identity
-from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
-from numfuse.ops.views import Concatenate, Reshape, Update, View
+from numfuse.ops.fusible import Pointwise
+from numfuse.ops.sources import Constant
 
 
 class Elements:
-    """Knows where each stored array is."""
+    """Knows where each stored array is, and implements `ops.fusible.Elements`."""
+
+    position = staticmethod(Position)
+    either = staticmethod(either)
 
     def __init__(self) -> None:
         self.slots: MutableMapping[Value, Slot] = {}
@@ -43,12 +46,12 @@ class Elements:
 
     def scalar(self, value: Value) -> Expression:
         op = value.producer.op if value.producer else None
-        if isinstance(op, Constant) and value.dtype == OBJECT:
-            self.objects.append(op.value[()])
-            return Literal(len(self.objects) - 1, INDEX)
-        if isinstance(op, Constant):
+        if not isinstance(op, Constant):
+            return Scalar(value)
+        if value.dtype != OBJECT:
             return Literal(op.value[()], value.dtype)
-        return Scalar(value)
+        self.objects.append(op.value[()])
+        return Literal(len(self.objects) - 1, INDEX)
 
     def at(self, value: Value, index: Sequence[Dim]) -> Expression:
         if not value.ndim:
@@ -77,67 +80,18 @@ class Elements:
 
     def compute(self, node: Node, index: Shape) -> Expression:
         """An element of the node's result, in terms of its operands."""
-        return self._compute(node, index).made_by(node)
+        element: Expression = rules_of(node).element(self, node, index)
+        return element.made_by(node)
 
-    def _compute(self, node: Node, index: Shape) -> Expression:
-        op, operands, dtype = node.op, node.operands, machine_dtype(node.result.dtype)
-        match op:
-            case View():
-                return self.at(operands[0], op.window.at(index))
-            case Reshape() if operands[0] in self.slots:
-                return Load(Place(self.slots[operands[0]], op.shape, index))
-            case Reshape():
-                offset = offset_of(op.shape, index)
-                return self.at(operands[0], unravel(offset, operands[0].shape))
-            case Gather():
-                leading = self.indexes(operands[1:], index[: operands[1].ndim])
-                return self.at(operands[0], leading + index[operands[1].ndim :])
-            case Reduce():
-                return self._unrolled(node, op, index)
-            case Concatenate(axis):
-                return self._joined(operands, axis, index)
-            case Update():
-                return self._padded(op.window.start, operands[0], operands[1], index)
-            case Iota():
-                return Position(index[0])
-            case DimValue():
-                return Position(op.dim)
-            case Undefined():
-                return Literal(0, dtype)
-        if not isinstance(op, POINTWISE):
-            raise NotImplementedError(f"{type(op).__name__} has no lowering to loops")
-        return Apply(op, [self.at(operand, index) for operand in operands], dtype)
+    def reshaped(self, value: Value, shape: Shape, index: Shape) -> Expression:
+        if value in self.slots:
+            return Load(Place(self.slots[value], shape, index))
+        return self.at(value, unravel(offset_of(shape, index), value.shape))
 
-    def _joined(self, parts: Sequence[Value], axis: int, index: Shape) -> Expression:
-        first, *others = parts
-        if not others:
-            return self.at(first, index)
-        beyond = (*index[:axis], index[axis] - first.shape[axis], *index[axis + 1 :])
-        return either(
-            beyond[axis], lambda: self.at(first, index), lambda: self._joined(others, axis, beyond)
-        )
+    def literal(self, value: Any, dtype: DType) -> Expression:
+        return Literal(value, machine_dtype(dtype))
 
-    def _padded(self, start: Shape, fill: Value, inner: Value, index: Shape) -> Expression:
-        position = tuple(entry - first for entry, first in zip(index, start, strict=True))
-        gaps = [*position, *(size - 1 - at for size, at in zip(inner.shape, position, strict=True))]
-
-        def inside(gaps: Sequence[Dim]) -> Expression:
-            if not gaps:
-                return self.at(inner, position)
-            return either(gaps[0], lambda: self.at(fill, index), lambda: inside(gaps[1:]))
-
-        return inside(gaps)
-
-    def _unrolled(self, node: Node, op: Reduce, index: Shape) -> Expression:
-        kept, (operand,) = iter(index), node.operands
-        shape: Any = operand.shape
-        choices: list[Sequence[Dim]] = [
-            range(size) if axis in op.axes else [next(kept)] for axis, size in enumerate(shape)
-        ]
-        terms = [self.at(operand, position) for position in itertools.product(*choices)]
-        neutral = Literal(identity(op.combine, operand.dtype)[()], operand.dtype)
-        if not terms or op.combine == "add":  # NumPy's sum of negative zeros is positive.
-            terms.append(neutral)
-        elif op.in_order and operand.dtype.kind == "c":  # Its first 1 changes an infinity.
-            terms.insert(0, neutral)
-        return functools.reduce(lambda a, b: combined(op.combine, a, b).made_by(node), terms)
+    def apply(
+        self, op: Pointwise, operands: Sequence[Expression], dtype: DType, origin: Node
+    ) -> Expression:
+        return Apply(op, operands, machine_dtype(dtype)).made_by(origin)

@@ -1,83 +1,58 @@
-"""Decides which values of a region are stored. Every other array is computed where it is read."""
+"""Decides which values of a region are stored. Every other array is computed where it is read.
+
+A forward sweep bounds the *cone* of each value, the expression that it stands for if nothing
+before it is stored. A backward sweep then knows all of a value's readers, and stores it if they
+would repeat costly work. In
+
+    e = exp(x - 1)
+    y = e / e.sum()
+
+`x - 1` has one reader, and is inlined. `e` has two, the sum and the division, and an `exp` costs
+more than a store and a load, so it is stored. Operations describe their own cones and reads: see
+`ops.fusible`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Effect, Node, Region, Value, values_in
-from numfuse.ir.shapes import LONGEST_UNROLLED, at_most, offset_of, static_size
-from numfuse.loops.ir.expressions import function_cost
+from numfuse.ir.graph import Node, Region, Value, values_in
+from numfuse.ir.shapes import at_most, static_size
 from numfuse.loops.ir.reasons import Stored
-from numfuse.loops.lowering.concatenations import is_join, keeps_borders_straight
-from numfuse.ops.control import If, Loop
+from numfuse.loops.lowering.concatenations import is_join
+from numfuse.ops.control import If
 from numfuse.ops.effects import Safepoint
-from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.indexing import Gather, Scatter
-from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
-from numfuse.ops.sources import Iota, Undefined
-from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
+from numfuse.ops.fusible import Cone, Fusible, Pointwise, Read
+from numfuse.ops.reductions import Accumulate
+from numfuse.ops.sources import Undefined
+from numfuse.ops.views import Concatenate, Reshape
 from numfuse.passes.dead_code import may_never_end
 
-POINTWISE = (Elementwise, Select, Cast, Bitcast)
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
 _MOST_COPIES = 16
 _CHEAP = 3  # So few additions cost less than storing their result and loading it again.
 _MOST_JOINS = 16
 _MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
-_SPARSE = 4  # A gather of this small a share may compute what it picks.
-_SMALL_MATRIX_VECTOR = 1 << 16
-_TINY_PRODUCT = 512
+_LEAF = Cone(loads=0, depth=-1)  # What lies below an operation with no operands.
+_OPAQUE = Fusible()
+_REASONS = {Concatenate: Stored.JOIN, Accumulate: Stored.SCAN}
 
 
-def contiguous_start(window: Window, base: Shape) -> Dim | None:
-    """Where the window starts, if it is an unbroken run of the base in C order."""
-    own = offset_of(window.shape, Window.whole(window.shape).index)
-    start = offset_of(base, window.start)
-    return start if offset_of(base, window.index) == start + own else None
+def rules_of(node: Node) -> Fusible:
+    """The node's operation, or the cautious defaults for one that says nothing about fusion."""
+    return node.op if isinstance(node.op, Fusible) else _OPAQUE
 
 
-def is_library_product(node: Node) -> bool:
-    """Whether a MatMul pays for a call of the tuned routine. If not, it is a plain reduction."""
-    rows, columns = node.result.shape[-2:]
-    work = rows * columns * node.operands[0].shape[-1]
-    if node.result.dtype.char not in "fd" or rows == columns == 1:
-        return False
-    return not at_most(work, _SMALL_MATRIX_VECTOR if 1 in (rows, columns) else _TINY_PRODUCT)
+def is_undefined(value: Value) -> bool:
+    return bool(value.producer and isinstance(value.producer.op, Undefined))
 
 
-def unrolled_length(node: Node) -> int | None:
-    """How many terms a reduction has, if they are few enough to write out."""
-    if not isinstance(node.op, Reduce):
-        return None
-    length = dims.product(node.operands[0].shape[axis] for axis in node.op.axes)
-    return length if isinstance(length, int) and length <= LONGEST_UNROLLED else None
-
-
-def prefix_source(value: Value) -> Value:
+def prefix_source(value: Value, may_pass: Callable[[Value], bool] = lambda _: True) -> Value:
     """The array whose leading elements `value` consists of, through reshapes and slices."""
-    while node := value.producer:
-        if isinstance(node.op, View):
-            if not node.op.index or contiguous_start(node.op.window, node.operands[0].shape) != 0:
-                break
-        elif not isinstance(node.op, Reshape):
-            break
+    while (node := value.producer) and may_pass(value) and rules_of(node).is_prefix(node):
         value = node.operands[0]
     return value
-
-
-@dataclass(frozen=True)
-class _Cone:
-    """An upper bound on the expression that an unstored value stands for."""
-
-    cost: int = 0
-    loads: int = 1  # Of arrays that are not broadcast.
-    depth: int = 0
-    copies: int = 1  # How often unrolled reductions repeat its leaves.
-    flat: bool = True  # Needs only an element's C-order position, not its coordinates.
-    joins: int = 0
 
 
 @dataclass
@@ -105,7 +80,7 @@ class Fusion:
     def __init__(self, graph: Region) -> None:
         self._inlined: set[Value] = set()
         self._sources: dict[Value, tuple[Value, ...]] = {}
-        self._cones: dict[Value, _Cone] = {}
+        self._cones: dict[Value, Cone] = {}
         self._readers: dict[Value, _Readers] = {}
         self._overwritten: dict[Region, set[Value]] = {}
         self._dead: set[Node] = set()
@@ -128,11 +103,13 @@ class Fusion:
         """For a node with one result, which is not inlined."""
         if reason := self._reasons.get(node.result):
             return reason
-        if isinstance(node.op, Update | Scatter | Concatenate):
-            return Stored.JOIN if isinstance(node.op, Concatenate) else Stored.ASSIGNMENT
-        if isinstance(node.op, Reduce | ArgReduce | MatMul):
-            return Stored.REDUCTION
-        return Stored.SCAN if isinstance(node.op, Accumulate) else Stored.TOO_LARGE
+        if node.op.updates_base or node.op.is_reduction:
+            return Stored.REDUCTION if node.op.is_reduction else Stored.ASSIGNMENT
+        return _REASONS.get(type(node.op), Stored.TOO_LARGE)
+
+    def stored_front(self, value: Value) -> Value:
+        """The stored array that starts with this value, if there is one."""
+        return prefix_source(value, self.is_inlined)
 
     def sources(self, value: Value) -> tuple[Value, ...]:
         """The stored arrays that reading `value` reads."""
@@ -153,48 +130,26 @@ class Fusion:
             for inner in node.regions:
                 self._plan(inner)
 
-    def _cone(self, value: Value) -> _Cone:
-        return self._cones.get(value) or _Cone(loads=min(value.ndim, 1))
+    def _cone(self, value: Value) -> Cone:
+        return self._cones.get(value) or Cone(loads=min(value.ndim, 1))
 
     def _measure(self, node: Node) -> None:
         """Record the cone of a node that can be inlined."""
-        op, length = node.op, unrolled_length(node)
-        if isinstance(op, Iota | Undefined):
-            self._cones[node.result] = _Cone(loads=0)
+        if len(node.results) != 1 or not node.result.ndim:
             return
-        if is_join(node):
-            parts = [self._cone(operand) for operand in node.operands]
-            depth, joins = max(part.depth for part in parts), max(part.joins for part in parts)
-            if depth < _DEEPEST and all(part.cost <= 1 and part.loads <= 1 for part in parts):
-                self._cones[node.result] = _Cone(depth=depth + 1, flat=False, joins=joins + 1)
-            return
-        if length is None and not isinstance(op, (*POINTWISE, View, Reshape, Gather)):
-            return
-        if not node.result.ndim:
-            return
-        if isinstance(op, Reshape) and not self._cone(node.operands[0]).flat:
+        if isinstance(node.op, Reshape) and not self._cone(node.operands[0]).flat:
             del self._cones[node.operands[0]]  # Its coordinates would take divisions.
             self._reasons[node.operands[0]] = Stored.RESHAPED
-        below = [self._cone(operand) for operand in dict.fromkeys(node.operands)]
-        cost, loads = sum(cone.cost for cone in below), sum(cone.loads for cone in below)
-        copies, flat = max(cone.copies for cone in below), all(cone.flat for cone in below)
-        if isinstance(op, View):
-            if op.window.repeats:
-                cost = loads = 0
-            unbroken = contiguous_start(op.window, node.operands[0].shape) is not None
-            flat = not op.index or (flat and unbroken)
-        elif length is not None:
-            cost, loads, copies, flat = (cost + 1) * length, loads * length, copies * length, False
-        elif isinstance(op, Gather):
-            by_rows = node.result.ndim > node.operands[1].ndim
-            cost, flat = cost + (1 if by_rows else 4), False
-        elif not isinstance(op, Reshape):
-            cost += function_cost(op.name) if isinstance(op, Elementwise) else 1
-        depth = 1 + max(cone.depth for cone in below)
-        joins = sum(cone.joins for cone in below)
-        has_few_pieces = joins <= _MOST_JOINS and joins * cost <= _MOST_JOINED_COST
-        if depth <= _DEEPEST and copies <= _MOST_COPIES and has_few_pieces:
-            self._cones[node.result] = _Cone(cost, loads, depth, copies, flat, joins)
+        parts = [self._cone(operand) for operand in dict.fromkeys(node.operands)]
+        costs, loads, depths, copies, flats, joins = zip(_LEAF, *parts, strict=True)
+        depth = max(depths) + 1
+        if not is_join(node):
+            below = Cone(sum(costs), sum(loads), depth, max(copies), all(flats), sum(joins))
+            cone = rules_of(node).cone(node, below)
+            if cone and _is_modest(cone):
+                self._cones[node.result] = cone
+        elif depth <= _DEEPEST and max(costs) <= 1 and max(loads) <= 1:
+            self._cones[node.result] = Cone(depth=depth, flat=False, joins=max(joins) + 1)
 
     def _choose(self, region: Region) -> None:
         """Walk backwards, so that all of a value's readers are known when it is reached."""
@@ -221,14 +176,15 @@ class Fusion:
                     through = own
             for operand in node.saved:  # Only a call that ends here would have to compute it.
                 readers.setdefault(operand, _Readers()).add(_Readers(last=position))
-            for operand, step, repeated, in_memory in _reads(node):
-                seen = readers.setdefault(operand, _Readers())
-                seen.add(through, step)
-                seen.repeated |= repeated
-                seen.in_memory |= in_memory
-                seen.uncuttable |= not keeps_borders_straight(node, operand)
+            inner = (value for region in node.regions for value in region.free_values())
+            for read in (*rules_of(node).reads(node), *(Read(x, in_memory=True) for x in inner)):
+                seen = readers.setdefault(read.value, _Readers())
+                seen.add(through, read.path)
+                seen.repeated |= read.repeated
+                seen.in_memory |= read.in_memory
+                seen.uncuttable |= not read.straight
         for node in region.nodes:
-            if isinstance(node.op, POINTWISE) and node not in self._dead:
+            if node.op.is_pointwise and node not in self._dead:
                 if node.result not in yielded and self._should_recompute(node.result, readers):
                     self._inlined.add(node.result)
 
@@ -246,10 +202,10 @@ class Fusion:
             node = item.producer
             if item is not value and item not in self._inlined:
                 stored.add(item)
-            elif node and isinstance(node.op, POINTWISE):
-                cost += function_cost(node.op.name) if isinstance(node.op, Elementwise) else 1
+            elif node and isinstance(node.op, Pointwise):
+                cost += node.op.cost
                 pending += (operand for operand in node.operands if operand.ndim)
-            elif not (node and isinstance(node.op, View) and not node.operands[0].ndim):
+            elif not (node and node.op.reindexes and not node.operands[0].ndim):
                 return False
         if cost > _CHEAP or len(stored) != 1:
             return False
@@ -258,15 +214,13 @@ class Fusion:
 
     def _reason_to_store(self, node: Node, readers: _Readers, is_yielded: bool) -> Stored | None:
         value = node.result
-        if isinstance(node.op, Undefined) or not value.ndim:
-            return None if value.ndim else Stored.RESULT
-        if is_yielded:
+        if is_yielded and not is_undefined(value):
             # Left as it is, the front of an array can take over that array's memory.
             source = prefix_source(value)
             is_whole = isinstance(node.op, Reshape) or source.type.size == value.type.size
             is_front = source is not value and (is_whole or static_size(source.shape) is None)
             return None if is_front else Stored.RESULT
-        if isinstance(node.op, View | Reshape | Iota):
+        if rules_of(node).is_free:
             return None
         cone = self._cones[value]
         if readers.in_memory or (readers.uncuttable and is_join(node)):
@@ -286,7 +240,7 @@ class Fusion:
                     overwritten_at.pop(value, None)
                 overwritten_at.update(dict.fromkeys(self._overwrites(node), (position, node)))
         for node in region.nodes:
-            if not isinstance(node.op, View | Gather | Reshape) or node.result not in self._inlined:
+            if not node.op.reindexes or node.result not in self._inlined:
                 continue
             base = prefix_source(node.operands[0])
             if base not in overwritten_at or base in self._inlined or base in region.results:
@@ -301,12 +255,10 @@ class Fusion:
 
     def _taken_by(self, node: Node) -> list[Value]:
         """The arrays whose memory the node can take over, if they are not used again."""
-        if isinstance(node.op, Update | Scatter) or node.op == Concatenate(0):
+        if node.op.updates_base or node.op == Concatenate(0):
             return [node.operands[0]]
-        if isinstance(node.op, Loop):
-            return list(node.operands[2:])
         if not isinstance(node.op, If):
-            return []
+            return [carry.initial for carry in node.op.carries(node)]
         taken: list[Value] = []
         for region in node.regions:
             if region not in self._overwritten:
@@ -321,29 +273,9 @@ class Fusion:
 
 def _must_run(node: Node) -> bool:
     inner = (item for region in node.regions for item in region.walk())
-    return node.effect is not Effect.NONE or any(map(may_never_end, (node, *inner)))
+    return not node.is_pure or any(map(may_never_end, (node, *inner)))
 
 
-def _reads(node: Node) -> Iterator[tuple[Value, Hashable, bool, bool]]:
-    """Each array that a node reads: how, whether repeatedly, and whether only from memory."""
-    op = node.op
-    if isinstance(op, View):
-        yield node.operands[0], op, op.window.repeats, False
-    elif isinstance(op, MatMul):
-        others = (node.result.shape[-1], node.result.shape[-2])
-        for operand, other in zip(node.operands, others, strict=True):
-            yield operand, None, other != 1, is_library_product(node)
-    elif isinstance(op, Gather | Scatter):
-        first_index = 1 if isinstance(op, Gather) else 2
-        by_rows = node.operands[0].ndim > len(node.operands) - first_index
-        is_sparse = at_most(_SPARSE * node.result.type.size, node.operands[0].type.size)
-        yield node.operands[0], node, isinstance(op, Gather) and not is_sparse, False
-        for position, operand in enumerate(node.operands[1:], 1):
-            yield operand, None, by_rows and position >= first_index, False
-    else:
-        is_pointwise = isinstance(op, POINTWISE)
-        for position, operand in enumerate(node.inputs):
-            yield operand, None if is_pointwise else (node, position), False, False
-        for region in node.regions:
-            for value in region.free_values():
-                yield value, None, False, True
+def _is_modest(cone: Cone) -> bool:
+    has_few_pieces = cone.joins <= _MOST_JOINS and cone.joins * cone.cost <= _MOST_JOINED_COST
+    return cone.depth <= _DEEPEST and cone.copies <= _MOST_COPIES and has_few_pieces

@@ -24,7 +24,7 @@ from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.arrays import lower_value
 from numfuse.loops.lowering.elements import Elements
-from numfuse.loops.lowering.fusion import Fusion, prefix_source
+from numfuse.loops.lowering.fusion import Fusion
 from numfuse.loops.lowering.in_place import store_changes
 from numfuse.loops.lowering.scope import Scope, new_slot
 from numfuse.ops import build
@@ -187,10 +187,7 @@ class _GraphScope(Scope):
 
     def _stored_as(self, result: Value) -> Value:
         """The value that a result only reshapes, if its shape is known by then. Else itself."""
-        source = result
-        while self.fusion.is_inlined(source) and prefix_source(source) is not source:
-            assert source.producer
-            source = source.producer.operands[0]
+        source = self.fusion.stored_front(result)
         is_alike = source.type.size == result.type.size and _symbols(result) <= _symbols(source)
         return source if is_alike and not self.fusion.is_inlined(source) else result
 

@@ -14,7 +14,7 @@ from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.scope import Scope, new_slot
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.indexing import Scatter
+from numfuse.ops.fusible import Modification
 from numfuse.ops.views import Update, View
 
 
@@ -42,13 +42,13 @@ def lower_version(scope: Scope, node: Node) -> Slot | None:
 
 def _is_better_moved(node: Node) -> bool:
     """Whether a second array takes one pass, where staying in place takes two."""
-    return not isinstance(node.op, Update | Scatter) or stages.rim(node) is not None
+    return not node.op.updates_base or stages.rim(node) is not None
 
 
 def _predecessor(scope: Scope, node: Node) -> Value | None:
     """The one stored version whose elements the node passes on."""
-    if isinstance(node.op, Update | Scatter):
-        return scope.stored_front(node.operands[0])
+    if node.op.updates_base:
+        return scope.fusion.stored_front(node.operands[0])
     found = [
         source
         for source in dict.fromkeys(scope.sources(node.operands))
@@ -61,9 +61,9 @@ def _predecessor(scope: Scope, node: Node) -> Value | None:
 def _nest(scope: Scope, node: Node, source: Value, slot: Slot) -> Nest:
     """Computes the node in a slot that holds `source`, with `Kept` for what it leaves as it is."""
     op, elements = node.op, scope.elements
-    if isinstance(op, Update | Scatter):
+    if isinstance(op, Modification):
         nest = stages.modification(elements, node, slot)
-        if isinstance(op, Scatter) or op.combine != "set":
+        if op.may_collide:
             return nest
     else:
         nest = stages.evaluation(elements, node, slot)
@@ -73,8 +73,8 @@ def _nest(scope: Scope, node: Node, source: Value, slot: Slot) -> Nest:
         shape = node.operands[1].shape
         before = Load(Place(elements.slots[original], shape, domain(shape)[1]))
         return nest.with_stores([kept.changes(place, before, store.value)])
-    if isinstance(op, Update) and not op.shape:
-        return nest.with_stores([_one_part(node, op, store)])
+    if op.updates_base and not node.operands[1].ndim:
+        return nest.with_stores([_one_part(node, store)])
 
     def keep(read: Place) -> Expression | None:
         return Kept(place) if read.slot is holder and read.offset == place.offset else None
@@ -83,14 +83,14 @@ def _nest(scope: Scope, node: Node, source: Value, slot: Slot) -> Nest:
     return nest.with_stores([marked]) if kept.masks(marked) else nest
 
 
-def _one_part(node: Node, op: Update, store: Store) -> Store:
+def _one_part(node: Node, store: Store) -> Store:
     """`z.real[i] = x` passes the imaginary part through a register, where no load shows it."""
     base, number = node.operands
 
     def is_old(part: Value, name: str) -> bool:
         match part.producer:
             case Node(Elementwise(taken), [Value(Node(View() as view, [array]))]):
-                return taken == name and array is base and view.window == op.window
+                return taken == name and array is base and node.op == Update(view.shape, view.index)
         return False
 
     match number.producer:

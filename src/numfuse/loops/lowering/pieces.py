@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Primitive, primitive
+from numfuse.ir.graph import primitive
 from numfuse.loops.ir.expressions import Apply, Expression, Position, Rewriter, axes_in, stride
 from numfuse.loops.ir.program import Nest
+from numfuse.ops.fusible import Pointwise
 
 
 @primitive
-class _Border(Primitive):
+class _Border(Pointwise):
     """Its second operand where its first is negative, else its third. The other may not exist."""
 
 

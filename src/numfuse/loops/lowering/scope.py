@@ -30,9 +30,8 @@ from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.elements import Elements
-from numfuse.loops.lowering.fusion import POINTWISE, Fusion, prefix_source
+from numfuse.loops.lowering.fusion import Fusion, is_undefined
 from numfuse.loops.lowering.pieces import pieces
-from numfuse.ops.sources import Undefined
 
 
 def new_slot(type: ArrayType) -> Slot:
@@ -41,10 +40,6 @@ def new_slot(type: ArrayType) -> Slot:
 
 def fits(slot: Slot, model: Slot) -> bool:
     return slot.dtype == model.dtype and slot.size == model.size
-
-
-def is_undefined(value: Value) -> bool:
-    return bool(value.producer and isinstance(value.producer.op, Undefined))
 
 
 class Scope:
@@ -121,20 +116,13 @@ class Scope:
         held = {self.elements.slots[value]: value for value in self.sources(node.uses)}
         return {slot: value for slot, value in held.items() if self.is_released(slot)}
 
-    def stored_front(self, value: Value) -> Value:
-        """The stored array that starts with this value, if there is one."""
-        while self.fusion.is_inlined(value) and prefix_source(value) is not value:
-            assert value.producer
-            value = value.producer.operands[0]
-        return value
-
     def _owned(self, value: Value, model: Slot) -> Slot | None:
         slot = self.elements.slots.get(value)
         return slot if slot and self.owners.get(slot) is value and fits(slot, model) else None
 
     def takeable(self, value: Value, model: Slot) -> Slot | None:
         """A slot like `model` that starts with this value, and that may be overwritten."""
-        slot = self._owned(self.stored_front(value), model)
+        slot = self._owned(self.fusion.stored_front(value), model)
         return slot if slot and self.is_released(slot) else None
 
     def home_of(self, version: Value, model: Slot) -> Slot | None:
@@ -166,9 +154,7 @@ class Scope:
     def origin(self, reason: Stored | None = None, value: Value | None = None) -> Origin:
         """The current node, unless the store is what computes `value` or passes it on."""
         maker = value.producer if value else None
-        is_computed = (
-            maker and isinstance(maker.op, POINTWISE) and self.fusion.is_inlined(maker.result)
-        )
+        is_computed = maker and maker.op.is_pointwise and self.fusion.is_inlined(maker.result)
         if is_computed or self._position in (-1, len(self.region.nodes)):
             return Origin(maker, reason or Stored.RESULT)
         node = self.region.nodes[self._position]
@@ -221,7 +207,7 @@ class Scope:
         chosen: dict[int, Slot] = {}
         for at, (value, heir) in enumerate(zip(values, heirs, strict=True)):
             if heir and (homes := self.arguments.homes(value, heir)):
-                version = self.stored_front(value)
+                version = self.fusion.stored_front(value)
                 slot = self.home_of(version, new_slot(heir.type))
                 is_free = slot and slot not in chosen.values()
                 is_last = slot and self.is_released(slot) and version not in spared

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
-from numfuse.ir.shapes import at_most, domain
+from numfuse.ir.shapes import at_most, domain, static_size
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -23,18 +23,19 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Nest, Store
-from numfuse.loops.lowering.concatenations import box
+from numfuse.loops.lowering.concatenations import box, replaced_box
 from numfuse.loops.lowering.elements import Elements
-from numfuse.loops.lowering.fusion import unrolled_length
+from numfuse.loops.lowering.fusion import rules_of
 from numfuse.ops.build import slice_window
 from numfuse.ops.elementwise import Cast
-from numfuse.ops.indexing import Scatter
-from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce, identity
-from numfuse.ops.views import Update, Window
+from numfuse.ops.fusible import Cone, Modification
+from numfuse.ops.reductions import Accumulate, ArgReduce, Reduction, identity
+from numfuse.ops.views import Window
 
 
 def is_reduction(node: Node) -> bool:
-    return isinstance(node.op, Reduce | ArgReduce | MatMul) and unrolled_length(node) is None
+    """Whether the node combines too many terms to write them out."""
+    return node.op.is_reduction and rules_of(node).cone(node, Cone()) is None
 
 
 def evaluation(elements: Elements, node: Node, slot: Slot) -> Nest:
@@ -47,19 +48,12 @@ def evaluation(elements: Elements, node: Node, slot: Slot) -> Nest:
 
 
 def _reduction(elements: Elements, node: Node, slot: Slot) -> Nest:
-    op, first = node.op, node.operands[0]
-    label = None
-    if isinstance(op, Reduce | ArgReduce):
-        sizes, index = domain(first.shape)
-        axes, combine = op.axes if isinstance(op, Reduce) else (op.axis,), op.combine
-        value = elements.at(first, index)
-        label = _label(first, op.axis, index) if isinstance(op, ArgReduce) else None
-    else:
-        sizes, index = domain((*node.result.shape, first.shape[-1]))
-        *batch, row, column, inner = index
-        axes, combine = (len(index) - 1,), "add"
-        left = elements.at(first, (*batch, row, inner))
-        value = combined("multiply", left, elements.at(node.operands[1], (*batch, inner, column)))
+    op = node.op
+    assert isinstance(op, Reduction)
+    shape, axes, combine = op.terms(node)
+    sizes, index = domain(shape)
+    value = op.term(elements, node, index)
+    label = _label(node.operands[0], op.axis, index) if isinstance(op, ArgReduce) else None
     kept = tuple(entry for axis, entry in enumerate(index) if axis not in axes)
     reduced = frozenset(found for axis in axes for found in axes_in(index[axis]))
     place = Place(slot, node.result.shape, kept)
@@ -93,19 +87,13 @@ def placement(elements: Elements, value: Value, slot: Slot, shape: Shape, window
 def modification(elements: Elements, node: Node, slot: Slot) -> Nest:
     """Applies an Update or a Scatter to a slot that already holds the base."""
     op, update = node.op, node.operands[1]
-    assert isinstance(op, Update | Scatter)
+    assert isinstance(op, Modification)
     sizes, index = domain(update.shape)
-    if isinstance(op, Update):
-        position = op.window.at(index)
-    else:
-        count = node.operands[2].ndim
-        position = elements.indexes(node.operands[2:], index[:count]) + index[count:]
-    place = Place(slot, node.result.shape, position)
+    place = Place(slot, node.result.shape, op.target(elements, node, index))
     value = elements.at(update, index)
     if op.combine != "set":
         value = combined(op.combine, Load(place), value)
-    may_collide = isinstance(op, Scatter) or op.combine != "set"
-    serial = [axis for axis in range(len(sizes)) if may_collide and not _separates(place, axis)]
+    serial = [axis for axis in range(len(sizes)) if op.may_collide and not _separates(place, axis)]
     return Nest(sizes, (Store(place, value),), serial=frozenset(serial))
 
 
@@ -115,9 +103,7 @@ def _separates(place: Place, axis: int) -> bool:
     return any(isinstance(step, int) and step != 0 for step in steps)
 
 
-def accumulation(elements: Elements, node: Node, slot: Slot) -> Iterator[Nest]:
-    op, (operand,) = node.op, node.operands
-    assert isinstance(op, Accumulate)
+def accumulation(elements: Elements, op: Accumulate, operand: Value, slot: Slot) -> Iterator[Nest]:
     shape, length = operand.shape, operand.shape[op.axis]
     yield copy(elements, operand, slot, slice_window(shape, op.axis, 0, dims.minimum(length, 1)))
     rest = slice_window(shape, op.axis, 1, dims.maximum(length - 1, 0))
@@ -130,32 +116,24 @@ def accumulation(elements: Elements, node: Node, slot: Slot) -> Iterator[Nest]:
     yield Nest(sizes, (store,), serial=frozenset(axes_in(index[op.axis])))
 
 
-def fold(node: Node, slot: Slot, term: Callable[[Shape], Expression]) -> tuple[Nest, Nest]:
+def fold(elements: Elements, node: Node, combine: str, slot: Slot) -> tuple[Nest, Nest]:
     """A reduction in order: each result starts at the identity, and takes in one term at a time."""
-    op, (operand,), result = node.op, node.operands, node.result
-    assert isinstance(op, Reduce)
-    sizes, index = domain(result.shape)
-    neutral = Literal(identity(op.combine, result.dtype)[()], result.dtype)
-    start = Nest(sizes, (Store(Place(slot, result.shape, index), neutral),))
-    sizes, index = domain(operand.shape)
-    kept = tuple(entry for axis, entry in enumerate(index) if axis not in op.axes)
-    place = Place(slot, result.shape, kept)
-    store = Store(place, combined(op.combine, Load(place), term(index)))
-    serial = frozenset(found for axis in op.axes for found in axes_in(index[axis]))
-    return start, Nest(sizes, (store,), serial=serial)
+    sizes, index = domain(node.result.shape)
+    neutral = Literal(identity(combine, slot.dtype)[()], slot.dtype)
+    start = Nest(sizes, (Store(Place(slot, node.result.shape, index), neutral),))
+    nest = _reduction(elements, node, slot)
+    place, term = nest.stores[0].place, nest.stores[0].value
+    store = Store(place, combined(combine, Load(place), term))
+    return start, Nest(nest.sizes, (store,), serial=nest.reduced)
 
 
 def rim(node: Node) -> list[Window] | None:
     """The rest of an array, if the node replaces a static box that covers most of it."""
-    if not isinstance(node.op, Update) or node.op.combine != "set":
+    window, shape = replaced_box(node), node.result.shape
+    if not window or (whole := static_size(shape)) is None:
         return None
-    window, shape = node.op.window, node.result.shape
-    start, size, whole = window.start, dims.product(window.shape), dims.product(shape)
-    if len(window.shape) != len(shape) or not at_most(whole, 2 * size) or size == 0:
-        return None
-    if not all(isinstance(dim, int) for dim in (*start, *shape, *window.shape)):
-        return None
-    if window != box(start, window.shape):
+    start, size = window.start, dims.product(window.shape)
+    if size == 0 or not at_most(whole, 2 * size):
         return None
     parts = []
     for axis, length in enumerate(shape):

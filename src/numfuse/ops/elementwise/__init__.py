@@ -12,8 +12,9 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Primitive, Value, primitive
+from numfuse.ir.graph import Value, primitive
 from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR, Array, ArrayType, DType, require
+from numfuse.ops.fusible import Pointwise
 
 _UFUNCS = """
     add subtract multiply divide floor_divide remainder fmod power negative absolute sign
@@ -80,6 +81,12 @@ _ON_DIMS: dict[str, Callable[..., Dim]] = {
     "minimum": dims.minimum,
     "maximum": dims.maximum,
 }
+_SIMPLE = """
+    add subtract multiply negative absolute maximum minimum equal not_equal less less_equal greater
+    greater_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift real imag complex
+    conjugate isnan isinf isfinite signbit copysign floor ceil trunc rint fmax fmin sign
+"""
+_COSTS = {**dict.fromkeys(_SIMPLE.split(), 1), "divide": 4, "reciprocal": 4, "sqrt": 6}
 
 
 @functools.cache
@@ -96,15 +103,17 @@ def _is_modest(dim: Dim) -> bool:
 
 
 @primitive
-class Elementwise(Primitive):
+class Elementwise(Pointwise):
     """The function of this name in FUNCTIONS, on operands of one dtype.
 
     Only `ldexp` mixes dtypes: its exponent is int64. The `_overflows` functions take int64.
     """
 
-    is_pointwise = True
-
     name: str
+
+    @property
+    def cost(self) -> int:
+        return _COSTS.get(self.name, 20)
 
     def infer(self, *operands: ArrayType) -> ArrayType:
         first = operands[0]
@@ -130,9 +139,7 @@ class Elementwise(Primitive):
 
 
 @primitive
-class Select(Primitive):
-    is_pointwise = True
-
+class Select(Pointwise):
     def infer(self, condition: ArrayType, if_true: ArrayType, if_false: ArrayType) -> ArrayType:
         fits = if_true == if_false and condition == if_true.with_dtype(BOOL)
         require(fits, "select needs a bool condition and equal types")
@@ -143,10 +150,8 @@ class Select(Primitive):
 
 
 @primitive
-class Cast(Primitive):
+class Cast(Pointwise):
     """As `ndarray.astype`."""
-
-    is_pointwise = True
 
     dtype: DType
 
@@ -160,10 +165,8 @@ class Cast(Primitive):
 
 
 @primitive
-class Bitcast(Primitive):
+class Bitcast(Pointwise):
     """The same bits, read as another integer or real dtype of the same size."""
-
-    is_pointwise = True
 
     dtype: DType
 

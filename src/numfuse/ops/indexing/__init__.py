@@ -6,16 +6,20 @@ range and not negative: capture has checked and wrapped them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Primitive, primitive
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Node, Value, primitive
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, require
+from numfuse.ops.fusible import Cone, E, Elements, Fusible, Modification, Read
 from numfuse.ops.routines import Routine
 from numfuse.ops.views import combine_at
+
+_SPARSE = 4  # A gather of this small a share may compute what it picks.
 
 
 def _selected(base: ArrayType, indexes: Sequence[ArrayType]) -> ArrayType:
@@ -24,8 +28,13 @@ def _selected(base: ArrayType, indexes: Sequence[ArrayType]) -> ArrayType:
     return base.with_shape(indexes[0].shape + base.shape[len(indexes) :])
 
 
+def _indexed(elements: Elements[E], indexes: Sequence[Value], index: Shape) -> Shape:
+    """Where in the base this element of `base[indexes]` lies."""
+    return elements.indexes(indexes, index[: indexes[0].ndim]) + index[indexes[0].ndim :]
+
+
 @primitive
-class Gather(Primitive):
+class Gather(Fusible):
     """`base[indexes]`."""
 
     reindexes = True
@@ -36,15 +45,25 @@ class Gather(Primitive):
     def reference(self, base: Array, *indexes: Array) -> Array:
         return np.asarray(base[indexes])
 
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        return elements.at(node.operands[0], _indexed(elements, node.operands[1:], index))
+
+    def cone(self, node: Node, below: Cone) -> Cone:
+        by_rows = node.result.ndim > node.operands[1].ndim
+        return below._replace(cost=below.cost + (1 if by_rows else 4), flat=False)
+
+    def reads(self, node: Node) -> Iterator[Read]:
+        base, *indexes = node.operands
+        yield Read(base, node, not at_most(_SPARSE * node.result.type.size, base.type.size))
+        yield from (Read(index, repeated=base.ndim > len(indexes)) for index in indexes)
+
 
 @primitive
-class Scatter(Primitive):
+class Scatter(Modification):
     """The base after `base[indexes] = update`, applied in C order so that the last write wins.
 
     `combine` is "set", or the name of a binary `Elementwise` function, applied as `ufunc.at`.
     """
-
-    updates_base = True
 
     combine: str = "set"
 
@@ -54,6 +73,14 @@ class Scatter(Primitive):
 
     def reference(self, base: Array, update: Array, *indexes: Array) -> Array:
         return combine_at(base, indexes, update, self.combine)
+
+    def target(self, elements: Elements[E], node: Node, index: Shape) -> Shape:
+        return _indexed(elements, node.operands[2:], index)
+
+    def reads(self, node: Node) -> Iterator[Read]:
+        base, update, *indexes = node.operands
+        yield from (Read(base, node), Read(update))
+        yield from (Read(index, repeated=base.ndim > len(indexes)) for index in indexes)
 
 
 @primitive

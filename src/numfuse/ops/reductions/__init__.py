@@ -6,19 +6,29 @@ float16 for sums and products.
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
 import numpy as np
 
-from numfuse.ir.graph import Primitive, primitive
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Node, Primitive, primitive
+from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
 from numfuse.ir.types import INDEX, Array, ArrayType, DType, require
+from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.fusible import Cone, E, Elements, Fusible, Read
 from numfuse.ops.routines import Routine
 
 COMBINERS = (
     *("add", "multiply", "maximum", "minimum", "fmax", "fmin"),
     *("bitwise_and", "bitwise_or", "bitwise_xor"),
 )
+_SMALL_MATRIX_VECTOR = 1 << 16
+_TINY_PRODUCT = 512
 
 
 def identity(combine: str, dtype: DType) -> Array:
@@ -45,15 +55,26 @@ def _without(operand: ArrayType, axes: tuple[int, ...]) -> ArrayType:
     return operand.with_shape(tuple(n for axis, n in enumerate(operand.shape) if axis not in axes))
 
 
+class Reduction(Fusible):
+    """Combines *terms* along some axes. They are computed in its loop, and never stored."""
+
+    is_reduction = True
+
+    def terms(self, node: Node) -> tuple[Shape, tuple[int, ...], str]:
+        """The shape of all the terms, the axes to combine them along, and the function for that."""
+        raise NotImplementedError
+
+    def term(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        return elements.at(node.operands[0], index)
+
+
 @primitive
-class Reduce(Primitive):
+class Reduce(Reduction):
     """Combines along `axes` (ascending). Nothing reduces to `identity`.
 
     The grouping is free, unless `in_order` asks for one element after another in C order. Products
     of floats need that: 100, 0.01, 100, 0.01, ... stays near 1, but overflows in two vector lanes.
     """
-
-    is_reduction = True
 
     combine: str
     axes: tuple[int, ...]
@@ -69,12 +90,35 @@ class Reduce(Primitive):
         start = {} if operand.size else {"initial": identity(self.combine, operand.dtype)[()]}
         return getattr(np, self.combine).reduce(operand, self.axes, operand.dtype, **start)
 
+    def terms(self, node: Node) -> tuple[Shape, tuple[int, ...], str]:
+        return node.operands[0].shape, self.axes, self.combine
+
+    def cone(self, node: Node, below: Cone) -> Cone | None:
+        """A few terms are written out, and then fuse with their readers too."""
+        count = dims.product(node.operands[0].shape[axis] for axis in self.axes)
+        if not isinstance(count, int) or count > LONGEST_UNROLLED:
+            return None
+        cost, loads, copies = (each * count for each in (below.cost + 1, below.loads, below.copies))
+        return below._replace(cost=cost, loads=loads, copies=copies, flat=False)
+
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        kept, dtype, combine = iter(index), node.result.dtype, Elementwise(self.combine)
+        shape: Any = node.operands[0].shape
+        choices: list[Sequence[Dim]] = [
+            range(size) if axis in self.axes else [next(kept)] for axis, size in enumerate(shape)
+        ]
+        terms = [self.term(elements, node, position) for position in itertools.product(*choices)]
+        neutral = elements.literal(identity(self.combine, dtype)[()], dtype)
+        if not terms or self.combine == "add":  # NumPy's sum of negative zeros is positive.
+            terms.append(neutral)
+        elif self.in_order and dtype.kind == "c":  # Its first 1 changes an infinity.
+            terms.insert(0, neutral)
+        return functools.reduce(lambda a, b: elements.apply(combine, (a, b), dtype, node), terms)
+
 
 @primitive
-class ArgReduce(Primitive):
+class ArgReduce(Reduction):
     """Where the first NaN lies, or else the first "maximum" or "minimum". 0 for an empty axis."""
-
-    is_reduction = True
 
     combine: str
     axis: int
@@ -87,6 +131,9 @@ class ArgReduce(Primitive):
             return np.zeros_like(operand.sum(self.axis), INDEX)
         find = np.argmax if self.combine == "maximum" else np.argmin
         return find(operand, self.axis)
+
+    def terms(self, node: Node) -> tuple[Shape, tuple[int, ...], str]:
+        return node.operands[0].shape, (self.axis,), self.combine
 
 
 @primitive
@@ -135,10 +182,8 @@ class ArgSort(Routine):
 
 
 @primitive
-class MatMul(Primitive):
+class MatMul(Reduction):
     """`[..., m, k] @ [..., k, n]`, with equal batch axes. Vectors come as views with m or n 1."""
-
-    is_reduction = True
 
     def infer(self, left: ArrayType, right: ArrayType) -> ArrayType:
         require(left.ndim == right.ndim >= 2 and left.dtype == right.dtype, "matmul's operands")
@@ -147,3 +192,23 @@ class MatMul(Primitive):
 
     def reference(self, left: Array, right: Array) -> Any:
         return left @ right
+
+    def terms(self, node: Node) -> tuple[Shape, tuple[int, ...], str]:
+        return (*node.result.shape, node.operands[0].shape[-1]), (node.result.ndim,), "add"
+
+    def term(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        (left, right), (*batch, row, column, at) = node.operands, index
+        factors = elements.at(left, (*batch, row, at)), elements.at(right, (*batch, at, column))
+        return elements.apply(Elementwise("multiply"), factors, left.dtype, node)
+
+    def reads(self, node: Node) -> Iterator[Read]:
+        for operand, other in zip(node.operands, node.result.shape[::-1], strict=False):
+            yield Read(operand, repeated=other != 1, in_memory=self.is_library_call(node))
+
+    def is_library_call(self, node: Node) -> bool:
+        """Whether it pays to call the tuned routine. If not, it is a plain reduction."""
+        rows, columns = node.result.shape[-2:]
+        work = rows * columns * node.operands[0].shape[-1]
+        if node.result.dtype.char not in "fd" or rows == columns == 1:
+            return False
+        return not at_most(work, _SMALL_MATRIX_VECTOR if 1 in (rows, columns) else _TINY_PRODUCT)

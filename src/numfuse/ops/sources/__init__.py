@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Primitive, Value, primitive
+from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.graph import Node, Primitive, Value, primitive
 from numfuse.ir.types import INDEX, INDEX_SCALAR, Array, ArrayType
+from numfuse.ops.fusible import E, Elements, Fusible
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,8 +37,10 @@ class Constant(Primitive):
 
 
 @primitive
-class Undefined(Primitive):
+class Undefined(Fusible):
     """An array whose contents do not matter. A back end may leave it unwritten."""
+
+    is_free = True
 
     type: ArrayType
 
@@ -47,9 +50,12 @@ class Undefined(Primitive):
     def reference(self) -> Array:
         return np.zeros(self.type.shape, self.type.dtype)
 
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        return elements.literal(0, self.type.dtype)
+
 
 @primitive
-class DimValue(Primitive):
+class DimValue(Fusible):
     """A dimension as an int64 scalar."""
 
     dim: Dim
@@ -63,10 +69,15 @@ class DimValue(Primitive):
     def as_dim(self, *operands: Value) -> Dim:
         return self.dim
 
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        return elements.position(self.dim)
+
 
 @primitive
-class Iota(Primitive):
+class Iota(Fusible):
     """0, 1, ..., size - 1."""
+
+    is_free = True
 
     size: Dim
 
@@ -75,3 +86,6 @@ class Iota(Primitive):
 
     def reference(self) -> Array:
         return np.arange(self.size, dtype=INDEX)  # type: ignore[arg-type]
+
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        return elements.position(index[0])

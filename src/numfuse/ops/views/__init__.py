@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Primitive, primitive
+from numfuse.ir.graph import Node, Value, primitive
+from numfuse.ir.shapes import offset_of
 from numfuse.ir.types import Array, ArrayType, require
+from numfuse.ops.fusible import Cone, E, Elements, Fusible, Modification, Read
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,12 @@ class Window:
     def is_whole(self, base: Shape) -> bool:
         return self == Window.whole(base)
 
+    def contiguous_start(self, base: Shape) -> Dim | None:
+        """Where the window starts, if it is an unbroken run of the base in C order."""
+        own = offset_of(self.shape, Window.whole(self.shape).index)
+        start = offset_of(base, self.start)
+        return start if offset_of(base, self.index) == start + own else None
+
     def positions(self) -> tuple[Array, ...]:
         """Index arrays that select this window, whose dimensions must all be ints."""
         shape: Any = self.shape
@@ -82,10 +90,10 @@ class Window:
 
 
 @primitive
-class View(Primitive):
+class View(Fusible):
     """Reads a `Window`, which lies inside the operand unless it is empty."""
 
-    reindexes = True
+    reindexes = is_free = True
 
     shape: Shape
     index: Shape
@@ -106,6 +114,21 @@ class View(Primitive):
             return np.empty(shape, operand.dtype)
         return np.asarray(operand[self.window.positions()])
 
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        return elements.at(node.operands[0], self.window.at(index))
+
+    def cone(self, node: Node, below: Cone) -> Cone:
+        is_unbroken = self.window.contiguous_start(node.operands[0].shape) is not None
+        cone = below._replace(flat=not self.index or (below.flat and is_unbroken))
+        return cone._replace(cost=0, loads=0) if self.window.repeats else cone
+
+    def reads(self, node: Node) -> Iterator[Read]:
+        straight = not self.dim_values and all(len({*dims.symbols(at)}) <= 1 for at in self.index)
+        yield Read(node.operands[0], self, self.window.repeats, straight=straight)
+
+    def is_prefix(self, node: Node) -> bool:
+        return bool(self.index) and self.window.contiguous_start(node.operands[0].shape) == 0
+
 
 def combine_at(base: Array, positions: tuple[Array, ...], update: Array, combine: str) -> Array:
     """A copy of `base` with `update` set, or combined by a ufunc, at each position in turn."""
@@ -123,14 +146,12 @@ def combine_at(base: Array, positions: tuple[Array, ...], update: Array, combine
 
 
 @primitive
-class Update(Primitive):
+class Update(Modification):
     """The base, with the update written to a `Window` on it.
 
     With `combine="set"` no two positions of the window coincide. With "add" they may, and all
     are added, which makes it the adjoint of `View`.
     """
-
-    updates_base = True
 
     shape: Shape
     index: Shape
@@ -140,6 +161,10 @@ class Update(Primitive):
     def window(self) -> Window:
         return Window(self.shape, self.index)
 
+    @property
+    def may_collide(self) -> bool:
+        return self.combine != "set"
+
     def infer(self, base: ArrayType, update: ArrayType) -> ArrayType:
         require(len(self.index) == base.ndim, "an update needs an index for each axis")
         require(update == base.with_shape(self.shape), "an update does not fit its window")
@@ -148,12 +173,31 @@ class Update(Primitive):
     def reference(self, base: Array, update: Array) -> Array:
         return combine_at(base, self.window.positions(), update, self.combine)
 
+    def target(self, elements: Elements[E], node: Node, index: Shape) -> Shape:
+        return self.window.at(index)
+
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        """Only for an update that pads a box: see `loops.lowering.concatenations`."""
+        fill, inner = node.operands
+        position = [entry - first for entry, first in zip(index, self.window.start, strict=True)]
+        gaps = [*position, *(size - 1 - at for size, at in zip(inner.shape, position, strict=True))]
+
+        def inside(gap: Dim, *others: Dim) -> E:
+            within = (lambda: inside(*others)) if others else (lambda: elements.at(inner, position))
+            return elements.either(gap, lambda: elements.at(fill, index), within)
+
+        return inside(*gaps)
+
+    def reads(self, node: Node) -> Iterator[Read]:
+        yield Read(node.operands[0], (node, 0))
+        yield Read(node.operands[1], (node, 1), straight=self.combine == "set")
+
 
 @primitive
-class Reshape(Primitive):
+class Reshape(Fusible):
     """The same elements in C order. Capture has checked that the sizes agree."""
 
-    reindexes = True
+    reindexes = is_free = True
 
     shape: Shape
 
@@ -163,9 +207,15 @@ class Reshape(Primitive):
     def reference(self, operand: Array) -> Array:
         return operand.reshape(self.shape)
 
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        return elements.reshaped(node.operands[0], self.shape, index)
+
+    def is_prefix(self, node: Node) -> bool:
+        return True
+
 
 @primitive
-class Concatenate(Primitive):
+class Concatenate(Fusible):
     """Joins arrays. Along axis 0, onto an array that is not used again, it is a stack's push."""
 
     axis: int
@@ -180,3 +230,17 @@ class Concatenate(Primitive):
 
     def reference(self, *operands: Array) -> Array:
         return np.concatenate(operands, self.axis)
+
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        def joined(start: Dim, part: Value, *others: Value) -> E:
+            within = (*index[: self.axis], index[self.axis] - start, *index[self.axis + 1 :])
+            if not others:
+                return elements.at(part, within)
+            stop = start + part.shape[self.axis]
+            gap = index[self.axis] - stop
+            return elements.either(gap, lambda: joined(start, part), lambda: joined(stop, *others))
+
+        return joined(0, *node.operands)
+
+    def reads(self, node: Node) -> Iterator[Read]:
+        return (read._replace(straight=True) for read in super().reads(node))
