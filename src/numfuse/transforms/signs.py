@@ -10,7 +10,7 @@ from __future__ import annotations
 from numfuse.ir.graph import Node, Value
 from numfuse.ops import build
 from numfuse.ops.elementwise import Elementwise, Select
-from numfuse.ops.markers import WithSlopes
+from numfuse.ops.elementwise.markers import WithSlopes
 from numfuse.ops.tables import Tangents, push_forward
 from numfuse.ops.tools import are_alike, is_inexact, total
 

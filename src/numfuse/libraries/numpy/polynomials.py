@@ -27,7 +27,7 @@ from numfuse.libraries.numpy.operands import converted, static, strong
 from numfuse.libraries.numpy.signals import convolve
 from numfuse.ops import build
 from numfuse.ops.build import repeat
-from numfuse.ops.markers import StopGradient
+from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.slopes import differentiated_as, order
 from numfuse.ops.views import Window
 

@@ -45,7 +45,7 @@ from numfuse.libraries.numpy.ufuncs import (
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.elementwise import FUNCTIONS
-from numfuse.ops.markers import StopGradient
+from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.reductions import COMBINERS, Accumulate, ArgReduce, Reduce, identity
 from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.tools import widened
