@@ -19,6 +19,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Expr, Shape, Symbol
 from numfuse.ir.exits import FrameState
 from numfuse.ir.location import Location
+from numfuse.ir.meshes import Grid
 from numfuse.ir.types import INDEX_SCALAR, ArrayType, DType
 
 
@@ -70,6 +71,15 @@ class Carry(NamedTuple):
     result: Value  # After the loop.
 
 
+@dataclass(frozen=True)
+class Trips:
+    """A region runs with `index` from 0 to `limit - 1`, until one of the `conditions` is false."""
+
+    index: Value
+    limit: Value
+    conditions: Sequence[Value]
+
+
 class Primitive:
     """An operation. Its attributes are the fields of a frozen dataclass: see `primitive`.
 
@@ -87,6 +97,20 @@ class Primitive:
     updates_base: ClassVar[bool] = False
     # Each element of the result combines the elements along some axes, which the result lacks.
     is_reduction: ClassVar[bool] = False
+    # The result holds its one operand's numbers, rearranged or in another dtype.
+    copies_operand: ClassVar[bool] = False
+    # It is defined for all operands, whatever the checks before it have found: see `may_fail`.
+    is_total: ClassVar[bool] = False
+    # It is a contraction or a matrix routine: it sums products, in an order of its own choice.
+    sums_products: ClassVar[bool] = False
+    # It means something to differentiation alone, and works element by element.
+    is_marker: ClassVar[bool] = False
+    # The ranks of a mesh have to run it together.
+    is_collective: ClassVar[bool] = False
+    # It has regions, and describes them by `flows`, `carries`, `controls` and `trips`.
+    runs_regions: ClassVar[bool] = False
+    # Transforming it means transforming its regions, since it brings no rules of its own.
+    is_transparent: ClassVar[bool] = False
     state: FrameState | None = None  # Only an exit can have one.
 
     def infer(self, *operands: Any, **unused: Any) -> ArrayType | tuple[ArrayType, ...]:
@@ -104,6 +128,42 @@ class Primitive:
     def as_dim(self, *operands: Value) -> Dim | None:
         """The int64 scalar result as an expression, where it has one."""
         return None
+
+    @property
+    def title(self) -> str:
+        """What messages call it: as near to NumPy's name as it has one."""
+        return getattr(self, "name", type(self).__name__)
+
+    @property
+    def combiner(self) -> str | None:
+        """The binary function by which it combines elements, if it has one."""
+        return getattr(self, "combine", None)
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether its array needs no memory, since each element follows from its position."""
+        return False
+
+    @property
+    def on_mesh(self) -> Grid | None:
+        """The mesh that it refers to. If there is one, it must be partitioned before it can run."""
+        return None
+
+    def may_fail(self, node: Node) -> bool:
+        """Whether the node may raise, fault or never end, if run where it was not asked for."""
+        return not (self.is_total or self.is_pointwise or self.is_reduction)
+
+    def controls(self, node: Node) -> Sequence[Value]:
+        """The conditions and counts that decide which of the node's regions run, and how often."""
+        return ()
+
+    def trips(self, node: Node) -> Trips | None:
+        """How the node repeats its region. None if no region runs more than once."""
+        return None
+
+    def with_types(self, types: Iterable[ArrayType]) -> Self:
+        """This operation, for regions that have been rebuilt to give results of these types."""
+        return self
 
     def flows(self, node: Node) -> Sequence[tuple[Value, Value]]:
         """Each `(source, target)` in which a value is copied into or out of the node's regions."""
@@ -196,9 +256,27 @@ class Node:
         return max([self.op.effect, *inner])
 
     @property
+    def has_valid_sizes(self) -> bool:
+        """Whether no size of its one result can be negative, whatever the checks before it find."""
+        given = {size for operand in self.operands for size in operand.shape}
+        return all(size in given or dims.nonnegative(size) for size in self.result.shape)
+
+    @property
+    def nested(self) -> Iterator[Node]:
+        """Every node in its regions, at any depth."""
+        return (node for region in self.regions for node in region.walk())
+
+    @property
     def is_pure(self) -> bool:
         """Whether neither the operation nor anything in its regions has an effect."""
         return self.effect is Effect.NONE
+
+    def sources(self) -> dict[Value, list[Value]]:
+        """For each result, and each parameter of its regions, the values that flow into it."""
+        found: dict[Value, list[Value]] = {}
+        for source, target in self.op.flows(self):
+            found.setdefault(target, []).append(source)
+        return found
 
     @functools.cached_property
     def uses(self) -> tuple[Value, ...]:

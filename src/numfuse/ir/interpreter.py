@@ -18,6 +18,9 @@ from numfuse.ir.types import Array
 class RegionPrimitive(Primitive):
     """An operation that runs regions."""
 
+    runs_regions = True
+    is_transparent = True
+
     def interpret(
         self, interpreter: Interpreter, regions: Sequence[Region], *operands: Array
     ) -> Sequence[Array]:

@@ -3,13 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.graph import Graph, Node, Region, Value, building, current_region, emit, located
+from numfuse.ir.graph import (
+    Graph,
+    Node,
+    Primitive,
+    Region,
+    Value,
+    building,
+    current_region,
+    emit,
+    located,
+)
 from numfuse.ir.types import ArrayType
 
 Rule = Callable[[Node], Value | Sequence[Value] | None]
+_Result = TypeVar("_Result", covariant=True)
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class RuleTable(Protocol[_Result]):
+    def __call__(self, *arguments: Any, **named: Any) -> _Result: ...
+
+    def register(self, *kinds: type[Primitive]) -> Callable[[_Method], _Method]: ...
+
+
+def by_op(default: Callable[..., _Result]) -> RuleTable[_Result]:
+    """Make a method of a node dispatch on its operation, with the method's body as the default.
+
+    A rule serves subclasses too, and is given the operation after the node:
+
+        @by_op
+        def visit(self, node): ...
+
+        @visit.register(Loop)
+        def unroll(self, node, op): ...
+    """
+    names: dict[type, str] = {}
+
+    def dispatch(self: object, node: Node, *rest: Any) -> _Result:
+        for kind in type(node.op).__mro__:
+            if kind in names:
+                return cast(_Result, getattr(self, names[kind])(node, node.op, *rest))
+        return default(self, node, *rest)
+
+    def register(*kinds: type[Primitive]) -> Callable[[_Method], _Method]:
+        return lambda rule: names.update(dict.fromkeys(kinds, rule.__name__)) or rule
+
+    vars(dispatch)["register"] = register
+    return cast(RuleTable[_Result], dispatch)
 
 
 class Cloner:
@@ -43,6 +88,13 @@ class Cloner:
         """Carry what is known of an integer over to a value that was just made in its place."""
         new.low = None if old.low is None else self.dim(old.low)
         new.high = None if old.high is None else self.dim(old.high)
+
+    def adopt(self, old: Sequence[Value], new: Sequence[Value]) -> Sequence[Value]:
+        """Bind values to those that were just made in their place, keeping their bounds."""
+        self.bind(old, new)
+        for pair in zip(old, new, strict=True):
+            self.keep_bounds(*pair)
+        return new
 
     def parameter(self, old: Value, region: Region) -> Value:
         new = self.copies[old] = region.parameter(self.type(old.type))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from numfuse.ir.graph import Graph, Region, Value, bind_results, values_in
-from numfuse.ir.interpreter import RegionPrimitive
 from numfuse.ir.printer import to_text
 from numfuse.ir.types import INDEX_SCALAR, GraphError, require
 
@@ -41,7 +40,7 @@ def _verify_region(region: Region, visible: set[Value]) -> None:
     for node in region.nodes:
         name = type(node.op).__name__
         use([*node.operands, *node.op.dim_values], name)
-        require(isinstance(node.op, RegionPrimitive) == bool(node.regions), f"{name}'s regions")
+        require(node.op.runs_regions == bool(node.regions), f"{name}'s regions")
         for inner in node.regions:
             _verify_region(inner, visible)
         declared = node.op.result_types(node.operands, node.regions)

@@ -16,7 +16,7 @@ from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType, arithmetic_dt
 from numfuse.ops.control import If, Loop, index_parameter
 from numfuse.ops.effects import Check
 from numfuse.ops.elementwise import Cast, Elementwise, Select
-from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import Reduce
 from numfuse.ops.sources import Constant, DimValue, Iota
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
@@ -28,10 +28,22 @@ def constant(value: Any, dtype: DType | None = None) -> Value:
     return Constant(np.array(value, dtype, order="C"))()
 
 
+def as_view(value: Value) -> tuple[Value, Window] | None:
+    """The base and the window, if the value is a view."""
+    node = value.producer
+    return (node.operands[0], node.op.window) if node and isinstance(node.op, View) else None
+
+
+def unreshaped(value: Value) -> Value:
+    """What the value is a reshape of, or else itself."""
+    node = value.producer
+    return node.operands[0] if node and isinstance(node.op, Reshape) else value
+
+
 def known(value: Value) -> Array | None:
     """The contents of a constant, or the one element that a broadcast constant repeats."""
     node = value.producer
-    if node and isinstance(node.op, View) and not node.op.index:
+    if node and node.operands and node.op.is_generated:
         node = node.operands[0].producer
     return node.op.value if node and isinstance(node.op, Constant) else None
 
@@ -69,15 +81,15 @@ def can_read_again(view: Node) -> bool:
     for node in itertools.islice(reversed(region.nodes), 200):  # Keeps passes linear.
         if node is view:
             return True
-        writes = node.regions or isinstance(node.op, Update | Scatter)
+        writes = node.regions or node.op.updates_base
         if writes and base in (node.uses if node.regions else node.operands[:1]):
             return False
     return False
 
 
 def view(base: Value, window: Window) -> Value:
-    if base.producer and isinstance(base.producer.op, View) and can_read_again(base.producer):
-        window, base = base.producer.op.window.then(window), base.producer.operands[0]
+    if base.producer and (inner := as_view(base)) and can_read_again(base.producer):
+        base, window = inner[0], inner[1].then(window)
     return base if window.is_whole(base.shape) else View(window.shape, window.index)(base)
 
 
@@ -144,9 +156,8 @@ def splitting_window(old: Shape, new: Shape) -> Window | None:
 def reshape(operand: Value, shape: Shape) -> Value:
     if window := splitting_window(operand.shape, shape):
         return view(operand, window)
-    if operand.producer and isinstance(operand.producer.op, Reshape):
-        return reshape(operand.producer.operands[0], shape)
-    return Reshape(shape)(operand)
+    source = unreshaped(operand)
+    return Reshape(shape)(operand) if source is operand else reshape(source, shape)
 
 
 def concatenate(operands: Sequence[Value], axis: int) -> Value:

@@ -62,6 +62,7 @@ for _table in (JVP, TRANSPOSE, BATCH):
     _table.waive("the transforms rebuild its regions", control.If, control.Loop, calls.Checkpoint)
     _table.waive("it brings its own rules", calls.CustomJvp, calls.CustomVjp)
     _table.waive("it is only a base class", calls.Call, calls.CustomCall, effects.Exit)
+    _table.waive("it is only a base class", markers.Marker)
     _table.waive("no transformed region has one", effects.Snapshot, effects.Safepoint)
     _table.waive("only Python knows what it does", effects.HostCall, draws.Draw)
 for _table in (JVP, TRANSPOSE):

@@ -5,11 +5,10 @@ from __future__ import annotations
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
-from numfuse.ops.build import can_read_again
+from numfuse.ops.build import as_view, can_read_again
 from numfuse.ops.reductions import ArgReduce, MatMul, Reduce, identity
 from numfuse.passes import windows
 from numfuse.passes.emitter import Emitter, uniform
-from numfuse.passes.layout import as_view
 
 
 def simplify_reduce(out: Emitter, op: Reduce, operand: Value) -> Value | None:

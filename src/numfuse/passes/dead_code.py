@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
-from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, values_in
 from numfuse.ir.rewrite import Cloner
-from numfuse.ops.control import FOREVER, If, Loop
+from numfuse.ops.control import FOREVER
+from numfuse.ops.control.calls import declared_types
 from numfuse.ops.effects import Safepoint
-
-_Item = TypeVar("_Item")
 
 
 def remove_dead_code(graph: Graph) -> Graph:
@@ -28,7 +25,8 @@ def remove_dead_code(graph: Graph) -> Graph:
 
 
 def may_never_end(node: Node) -> bool:
-    return isinstance(node.op, Loop) and node.operands[0].expression == FOREVER
+    trips = node.op.trips(node)
+    return trips is not None and trips.limit.expression == FOREVER
 
 
 def safepoint_of(body: Region) -> Node | None:
@@ -42,7 +40,7 @@ class _Liveness:
     def __init__(self, graph: Graph) -> None:
         self.nodes: set[Node] = set()
         self.values: set[Value] = set()
-        self._sources: dict[Value, Sequence[Value]] = {}
+        self._sources: dict[Value, list[Value]] = {}
         self._pending = [*graph.parameters, *graph.results]
         self._find_roots(graph)
         while self._pending:
@@ -60,45 +58,34 @@ class _Liveness:
         found = False
         for node in region.nodes:
             inner = [self._find_roots(inner) for inner in node.regions]
-            if isinstance(node.op, If | Loop):
-                self._link(node)
+            if node.regions:
+                self._sources.update(node.sources())
+                for carry in node.op.carries(node):  # A loop returns whatever it carries.
+                    self._sources[carry.parameter].append(carry.result)
             if node.op.effect or any(inner) or may_never_end(node):
                 self._keep(node)
                 found = True
         return found
 
-    def _link(self, node: Node) -> None:
-        if isinstance(node.op, If):
-            for result, *sides in zip(
-                node.results, *(r.results for r in node.regions), strict=True
-            ):
-                self._sources[result] = sides
-            return
-        (body,) = node.regions
-        columns = node.results, body.parameters[1:], node.operands[2:], body.results[1:]
-        for result, parameter, initial, following in zip(*columns, strict=True):
-            self._sources[result] = [parameter]
-            self._sources[parameter] = [result, initial, following]
-
     def _keep(self, node: Node) -> None:
         if node in self.nodes:
             return
         self.nodes.add(node)
-        if isinstance(node.op, Loop):
-            (body,) = node.regions
-            self._pending += (*node.operands[:2], body.parameters[0], body.results[0])
-            if safepoint := safepoint_of(body):
+        if trips := node.op.trips(node):
+            self._pending.append(trips.index)
+            if safepoint := safepoint_of(node.regions[0]):
                 self._keep(safepoint)
-        elif isinstance(node.op, If):
-            self._pending += node.operands
+        if controls := node.op.controls(node):
+            self._pending += controls
         else:
             self._pending += (*node.operands, *node.op.dim_values, *node.results)
             for region in node.regions:  # A call keeps its whole signature.
                 self._pending += (*region.parameters, *region.results)
 
 
-def _kept(items: Iterable[_Item], flags: Iterable[bool]) -> list[_Item]:
-    return list(itertools.compress(items, flags))
+def _kept(values: Sequence[Value], flags: Sequence[bool]) -> list[Value]:
+    """The flags are for the last values. Those before them, such as a loop's index, all stay."""
+    return list(itertools.compress(values, [True] * (len(values) - len(flags)) + list(flags)))
 
 
 class _Pruner(Cloner):
@@ -122,28 +109,15 @@ class _Pruner(Cloner):
         flags = [result in self.live.values for result in node.results]
         if all(flags):
             return self.copy(node).results
-        prune = self._branch if isinstance(node.op, If) else self._loop
+        carried = flags if node.op.carries(node) else []
+        regions = [
+            self._region(old, _kept(old.parameters, carried), _kept(old.results, flags))
+            for old in node.regions
+        ]
         survivors = _kept(node.results, flags)
-        self.bind(survivors, prune(node, flags).results)
-        for old in survivors:
-            self.keep_bounds(old, self.value(old))
+        op = node.op.with_types(declared_types(survivors, self.dim))
+        self.adopt(survivors, emit(op, self.values(_kept(node.operands, carried)), regions).results)
         return self.values(node.results)
-
-    def _branch(self, node: Node, flags: list[bool]) -> Node:
-        assert isinstance(node.op, If)
-        positions = {old: dims.result(k) for k, old in enumerate(_kept(range(len(flags)), flags))}
-        types = tuple(
-            self.type(type).map_dims(lambda dim: dims.fill(dim, "r", positions))
-            for type in _kept(node.op.types, flags)
-        )
-        sides = [self._region(side, [], _kept(side.results, flags)) for side in node.regions]
-        return emit(If(types), self.values(node.operands), sides)
-
-    def _loop(self, node: Node, flags: list[bool]) -> Node:
-        (old,) = node.regions
-        flags = [True, *flags]
-        body = self._region(old, _kept(old.parameters, flags), _kept(old.results, flags))
-        return emit(node.op, self.values(_kept(node.operands, [True, *flags])), [body])
 
     def _region(self, old: Region, parameters: list[Value], results: list[Value]) -> Region:
         with building(Region()) as region:

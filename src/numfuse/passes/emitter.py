@@ -14,7 +14,7 @@ from numfuse.ir.graph import Graph, Node, Primitive, Region, Value, building, cu
 from numfuse.ir.types import BOOL, BOOL_SCALAR, INDEX, INDEX_SCALAR, Array, DType
 from numfuse.ops.build import known
 from numfuse.ops.elementwise import Elementwise, Select
-from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
+from numfuse.ops.sources import Constant, DimValue, Undefined
 from numfuse.ops.views import Reshape, View, Window
 from numfuse.passes.ranges import Ranges
 from numfuse.passes.scopes import Scopes
@@ -88,9 +88,7 @@ class Emitter:
     def _key(self, op: Primitive, operands: tuple[Value, ...]) -> Hashable:
         # A fill costs nothing where it is used, but one from outside a loop may be stored, and
         # then copied by each iteration that writes to it.
-        if isinstance(op, Iota | Undefined) or (isinstance(op, View) and not op.index):
-            return op, operands, self._loop
-        return op, operands
+        return (op, operands, self._loop) if op.is_generated else (op, operands)
 
     def _simplified(self, op: Primitive, operands: tuple[Value, ...]) -> Value:
         for rule in self._rules.get(type(op), ()):
@@ -101,7 +99,7 @@ class Emitter:
             current_region().nodes.pop()
             return self.make(Undefined(value.type))
         self.ranges.define(value)
-        if value.expression is None or isinstance(op, DimValue) or not self.ranges.is_exact(value):
+        if value.expression is None or not operands or not self.ranges.is_exact(value):
             return value
         current_region().nodes.pop()
         canonical = self.dim_value(value.dim)

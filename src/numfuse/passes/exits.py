@@ -11,8 +11,7 @@ from collections.abc import Sequence
 
 from numfuse.ir.exits import FrameState
 from numfuse.ir.graph import Graph, Node, Region, Value, emit
-from numfuse.ir.rewrite import Cloner, rewrite
-from numfuse.ops.control import Loop
+from numfuse.ir.rewrite import Cloner, by_op, rewrite
 from numfuse.ops.effects import Check, HostCall, Safepoint, Snapshot
 from numfuse.ops.effects.draws import Draw
 from numfuse.passes.dead_code import remove_dead_code
@@ -56,20 +55,24 @@ class _Attacher(Cloner):
         if self._polls and self._state != FrameState(None, 0):
             emit(Safepoint(state=self._state), self._values)
 
+    @by_op
     def visit(self, node: Node) -> Sequence[Value]:
-        op = node.op
-        if isinstance(op, Snapshot):
-            self._values = self.values(node.operands)
-            self._state = FrameState(op.restore, len(self._values))
-            if op.starts_iteration:
-                self._safepoint()
-            return ()
-        if isinstance(op, Loop):
+        if node.op.trips(node):
             self._bodies.update(node.regions)
-        if not isinstance(op, Check | HostCall) or isinstance(op, Draw):
-            return super().visit(node)
+        return self.copy(node).results
+
+    @visit.register(Snapshot)
+    def _snapshot(self, node: Node, op: Snapshot) -> Sequence[Value]:
+        self._values = self.values(node.operands)
+        self._state = FrameState(op.restore, len(self._values))
+        if op.starts_iteration:
+            self._safepoint()
+        return ()
+
+    @visit.register(Check, HostCall)
+    def _exit(self, node: Node, op: Check | HostCall) -> Sequence[Value]:
+        if isinstance(op, Draw):
+            return self.copy(node).results
         op = dataclasses.replace(op.map_dims(self.dim), state=self._state)
-        results = emit(op, [*self.values(node.operands), *self._values]).results
-        for old, new in zip(node.results, results, strict=True):
-            self.keep_bounds(old, new)
-        return results
+        operands = [*self.values(node.operands), *self._values]
+        return self.adopt(node.results, emit(op, operands).results)

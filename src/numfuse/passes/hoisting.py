@@ -18,20 +18,18 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 
-from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.graph import Graph, Node, Region, Value, building, current_region, emit
+from numfuse.ir.graph import Effect, Graph, Node, Region, Value, building, current_region, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
-from numfuse.ops.control import If, Loop
-from numfuse.ops.effects import UNREACHABLE, Check
-from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.control import If
+from numfuse.ops.control.calls import declared_types
+from numfuse.ops.effects import UNREACHABLE
 from numfuse.passes.invariants import Invariants, is_safe
 
 
 def hoist(graph: Graph) -> Graph:
     """The same graph if nothing moves. Otherwise the new one is left to be simplified."""
-    if not any(isinstance(node.op, Loop) for node in graph.walk()):
+    if not any(node.op.trips(node) for node in graph.walk()):
         return graph
     hoister = _Hoister()
     hoisted = hoister.graph(graph)
@@ -48,7 +46,7 @@ class _Hoister(Cloner):
         self._guards: dict[Node, Sequence[Node]] = {}  # By the fallback that they follow.
 
     def visit(self, node: Node) -> Sequence[Value]:
-        if not isinstance(node.op, Loop):
+        if not node.op.trips(node):
             return self.copy(node).results
         self._depth += 1
         loop = self.copy(node)
@@ -58,7 +56,7 @@ class _Hoister(Cloner):
             return loop.results
         self.has_moved = True
         current_region().nodes.pop()
-        return _split(loop, invariants, lambda start: self._version(node, start))
+        return _move_out(loop, invariants, lambda start: self._version(node, start))
 
     def _version(self, original: Node, start: int) -> None:
         """Put a fallback ahead of the nodes from `start` on, which are what has left the loop."""
@@ -104,35 +102,29 @@ def _all_hold(nodes: Sequence[Node], cloner: Cloner) -> Value:
     return build.all_of(*conditions)
 
 
-def _split(loop: Node, invariants: Invariants, version: Callable[[int], None]) -> Sequence[Value]:
+def _move_out(
+    loop: Node, invariants: Invariants, version: Callable[[int], None]
+) -> Sequence[Value]:
     count, proceed, *initial = loop.operands
     runs = build.all_of(proceed, _is_positive(count))
     if build.known(runs):
-        return _Splitter(invariants, build.constant(False)).split(loop, version)
-    if all(isinstance(node.op, Check) or is_safe(node) for node in invariants.ahead):
-        return _Splitter(invariants, build.apply("invert", runs)).split(loop, version)
-    splitter = _Splitter(invariants, build.constant(False))
+        return _Mover(invariants, build.constant(False)).move(loop, version)
+    if all(node.op.effect is Effect.CHECK or is_safe(node) for node in invariants.ahead):
+        return _Mover(invariants, build.apply("invert", runs)).move(loop, version)
+    mover = _Mover(invariants, build.constant(False))
     with building(Region()) as taken:
-        taken.results = list(splitter.split(loop, version))
-    positions: dict[Symbol, Dim] = {old: dims.result(k) for k, old in enumerate(loop.results)}
-    types = tuple(
-        result.type.map_dims(lambda dim: dims.substitute(dim, positions.get))
-        for result in loop.results
-    )
-    guard = emit(If(types), [runs], [taken, Region(results=initial)])
-    splitter.bind(loop.results, guard.results)
-    for old, new in zip(loop.results, guard.results, strict=True):
-        splitter.keep_bounds(old, new)
-    return guard.results
+        taken.results = list(mover.move(loop, version))
+    guard = emit(If(declared_types(loop.results)), [runs], [taken, Region(results=initial)])
+    return mover.adopt(loop.results, guard.results)
 
 
 def _is_positive(count: Value) -> Value:
     # Simplification has left as arithmetic only what may wrap around.
-    may_wrap = count.producer and isinstance(count.producer.op, Elementwise)
+    may_wrap = count.producer and count.producer.op.is_pointwise and count.expression is not None
     return build.apply("less", 0, count) if may_wrap else build.at_most(1, count.dim)
 
 
-class _Splitter(Cloner):
+class _Mover(Cloner):
     """Copies one loop, with its invariants ahead of it. A check there passes if `skipped`."""
 
     def __init__(self, invariants: Invariants, skipped: Value) -> None:
@@ -141,11 +133,11 @@ class _Splitter(Cloner):
         self._skipped = skipped
         self._is_ahead = True
 
-    def split(self, loop: Node, version: Callable[[int], None]) -> Sequence[Value]:
+    def move(self, loop: Node, version: Callable[[int], None]) -> Sequence[Value]:
         start = len(current_region().nodes)
         invariants, index = self._invariants, loop.regions[0].parameters[0]
         # The last iteration shares the invariants of the first, and has its own indexed values.
-        last = _Splitter(invariants, self._skipped)
+        last = _Mover(invariants, self._skipped)
         self.copies[index] = build.dim_value(0)
         last.copies[index] = build.dim_value(loop.operands[0].dim - 1)
         for node in invariants.ahead:
@@ -162,7 +154,7 @@ class _Splitter(Cloner):
     def visit(self, node: Node) -> Sequence[Value]:
         if not self._is_ahead and node in self._invariants.moved:
             return self.values(node.results)
-        if self._is_ahead and isinstance(node.op, Check) and node in self._invariants.moved:
+        if self._is_ahead and node.op.effect is Effect.CHECK and node in self._invariants.moved:
             holds, *details = self.values(node.operands)
             holds = build.any_of(holds, self._skipped)
             if self._invariants.needs_fallback:

@@ -7,38 +7,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from numfuse.ir import dims
 from numfuse.ir.graph import Effect, Node, Region, Value, values_in
 from numfuse.ir.types import INDEX_SCALAR
-from numfuse.ops.effects import Check, Safepoint
+from numfuse.ops.build import as_view
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.reductions import Accumulate, ArgReduce, MatMul, Reduce
-from numfuse.ops.routines import Routine
-from numfuse.ops.sources import Constant, DimValue, Iota, Undefined
-from numfuse.ops.views import Concatenate, Reshape, Update, View
+from numfuse.ops.sources import DimValue, Iota
+from numfuse.ops.views import View
 from numfuse.passes import windows
 from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.emitter import uniform
-from numfuse.passes.layout import POINTWISE
 from numfuse.passes.ranges import OVERFLOWS
 from numfuse.passes.regions import has_bounds, is_cheap
 
-_TOTAL = (*POINTWISE, Constant, DimValue, Concatenate)
-_ALONG_AXES = (MatMul, Reduce, ArgReduce, Accumulate)
 _LARGEST_FALLBACK = 1000  # Nodes. A check is a small part of a longer loop, and may stay in it.
 
 
 def is_safe(node: Node) -> bool:
     """Whether the node may run although a check or a condition before it fails."""
-    if any(map(has_bounds, node.results)):
+    if node.regions or node.op.is_marker or any(map(has_bounds, node.results)):
         return False
-    match node.op:
-        case View() | Update() as op:
-            return windows.lies_inside(op.window, node.operands[0].shape)
-        case Reshape() if node.result.type.size != node.operands[0].type.size:
-            return False
-        case Routine() as routine:
-            return not routine.iterates
-        case Reshape() | Iota() | Undefined():
-            return all(map(dims.nonnegative, node.result.shape))
-    return isinstance(node.op, (*_TOTAL, *_ALONG_AXES))
+    return not node.op.may_fail(node)
 
 
 def _tested(check: Node) -> list[Value]:
@@ -58,7 +44,7 @@ class Invariants:
         (self._body,) = loop.regions
         self._guards = guards
         nodes = list(self._body.walk())
-        checks = [node for node in nodes if isinstance(node.op, Check)]
+        checks = [node for node in nodes if node.op.effect is Effect.CHECK]
         self._keeps_order = any(check.op.state for check in checks)
         self._is_one_statement = len({check.location for check in checks}) == 1
         self._may_fall_back = len(nodes) <= _LARGEST_FALLBACK
@@ -67,7 +53,7 @@ class Invariants:
         self._is_outermost = is_outermost
         self._varying: set[Value] = set(self._body.parameters)
         self._candidates: list[Node] = []  # In order, all that could run before the loop.
-        self._repeated: set[Value] = set()  # Broadcasts, and cheap work on nothing else.
+        self._repeated: set[Value] = set()  # Cheap work on nothing but broadcasts.
         # Scalars computed from the index and invariants alone; those of them that are affine in
         # it; and conditions that hold for every index between two for which they hold.
         self.indexed: set[Value] = {self._index}
@@ -89,9 +75,9 @@ class Invariants:
     def _scan(self) -> None:
         remaining = Effect.NONE  # The strongest effect among the nodes that stay so far.
         for node in self._body.nodes:
-            if isinstance(node.op, Safepoint) or node in self._guards:
+            if (node.op.state and node.is_pure) or node in self._guards:  # A safepoint stays.
                 continue
-            if isinstance(node.op, Check):
+            if node.op.effect is Effect.CHECK:
                 if not self._take_check(node, remaining):
                     remaining = max(remaining, node.effect)
             elif self._is_invariant(node.uses) and self._may_lead(node, remaining):
@@ -150,22 +136,14 @@ class Invariants:
         """Whether reading the result from memory would cost as much as making it in place."""
         if len(node.results) != 1 or not node.result.ndim:
             return False
-        if isinstance(node.op, View):
-            is_repeated = windows.is_broadcast(node.op.window)
-        else:
-            is_repeated = is_cheap(node) and self._are_repeated(node.operands)
-        if is_repeated:
+        if is_cheap(node) and self._are_repeated(node.operands):
             self._repeated.add(node.result)
-        return is_repeated or isinstance(node.op, View | Iota)
+            return True
+        return isinstance(node.op, View | Iota)
 
     def _are_repeated(self, values: Sequence[Value]) -> bool:
-        def is_repeated(value: Value) -> bool:
-            match value.producer:
-                case Node(View() as view):
-                    return windows.is_broadcast(view.window)
-            return value in self._repeated
-
-        return all(map(is_repeated, values))
+        views = (as_view(value) for value in values if value not in self._repeated)
+        return all(view and windows.is_broadcast(view[1]) for view in views)
 
     def _needed(self) -> list[Node]:
         """The nodes that move and those that they use, which stay in the body as well."""
@@ -174,7 +152,7 @@ class Invariants:
         for node in reversed(self._candidates):
             if node in self.moved or not used.isdisjoint(node.results):
                 ahead.append(node)
-                is_guard = self.needs_fallback and isinstance(node.op, Check)
+                is_guard = self.needs_fallback and node.op.effect is Effect.CHECK
                 used.update(node.operands[:1] if is_guard else node.uses)
         return ahead[::-1]
 
@@ -186,7 +164,8 @@ class Invariants:
         return is_convex and self._is_among(_tested(node), self.indexed)
 
     def _follow_index(self, node: Node) -> None:
-        if not isinstance(node.op, (*POINTWISE, DimValue)) or node.result.ndim:
+        is_dimension = len(node.results) == 1 and node.result.expression is not None
+        if not (node.op.is_pointwise or is_dimension) or node.result.ndim:
             return
         if not self._is_among(node.uses, self.indexed) or has_bounds(node.result):
             return

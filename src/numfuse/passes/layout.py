@@ -5,22 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from numfuse.ir.graph import Node, Primitive, Value
-from numfuse.ops.build import can_read_again, splitting_window
-from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
+from numfuse.ops.build import as_view, can_read_again, splitting_window
+from numfuse.ops.elementwise import Bitcast, Elementwise, Select
 from numfuse.ops.indexing import Scatter
-from numfuse.ops.reductions import MatMul
 from numfuse.ops.sources import Iota, Undefined
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 from numfuse.passes import windows
 from numfuse.passes.emitter import Emitter
 
-POINTWISE = (Elementwise, Select, Cast, Bitcast)
 _LONGEST_SEARCH = 8  # Updates that a view looks through for the one that wrote it.
-
-
-def as_view(value: Value) -> tuple[Value, Window] | None:
-    node = value.producer
-    return (node.operands[0], node.op.window) if node and isinstance(node.op, View) else None
 
 
 def is_fill(value: Value) -> bool:
@@ -222,7 +215,9 @@ def _work_before_split(
     """Keep the work next to the computation whose result was split, so that the two can fuse."""
     for computed, split in views:
         node = computed.producer
-        if not node or not isinstance(node.op, (MatMul, *POINTWISE)):
+        if not node or not (
+            node.op.is_pointwise or (node.op.sums_products and node.op.is_reduction)
+        ):
             continue
         if computed.ndim < len(split.shape) and windows.is_reshape(split, computed.shape):
             merged = [

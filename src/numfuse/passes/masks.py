@@ -6,33 +6,33 @@ import functools
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ops.build import as_view
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import Reduce, identity
 from numfuse.ops.views import View, Window
 from numfuse.passes import windows
-from numfuse.passes.layout import POINTWISE, as_view
-from numfuse.passes.simplify import Recipe, Simplifier
+from numfuse.passes.simplify import Rewrite, Simplifier
 from numfuse.passes.users import LARGEST_REDONE, redo
 
 
-def plan_masks(graph: Graph) -> dict[Node, Recipe]:
+def plan_masks(graph: Graph) -> dict[Node, Rewrite]:
     nodes = list(graph.walk())
     counts = {node.op.count for node in nodes if isinstance(node.op, Nonzero)}
-    recipes: dict[Node, Recipe] = {}
+    rewrites: dict[Node, Rewrite] = {}
     for node in nodes if counts else ():
         match node:
             case Node(Reduce(combine, [0, *_]), [root]) if root.shape[0] in counts:
                 if root.dtype.kind == "c" and combine != "add":
                     continue  # No complex number leaves every product unchanged.
                 selection, finish = _Selection(root, None), _reduce
-            case Node(Scatter(), [base, root, positions]) if _is_masking(positions, base):
+            case Node(Scatter(combine), [base, root, positions]) if _is_masking(positions, base):
                 selection, finish = _Selection(root, positions), _scatter
             case _:
                 continue
         # A mask from outside a loop is compacted once, after which each pass may be short.
         if selection.trace() and selection.positions.region is node.result.region:
-            recipes[node] = functools.partial(finish, node, selection)
-    return recipes
+            rewrites[node] = functools.partial(finish, node, combine, selection)
+    return rewrites
 
 
 def _is_masking(positions: Value, base: Value) -> bool:
@@ -64,7 +64,7 @@ class _Selection:
                     self._found.add(positions)
                 case Node(View() as view, [base]) if _repeats_a_row(view.window, base):
                     pass
-                case Node(op, operands) if isinstance(op, POINTWISE):
+                case Node(op, operands) if op.is_pointwise:
                     pending += () if node in self._work else operands
                     self._work.add(node)
                 case _:
@@ -94,17 +94,15 @@ def _repeats_a_row(window: Window, base: Value) -> bool:
     return 0 not in windows.used_axes(window.index) and windows.lies_inside(row, base.shape)
 
 
-def _reduce(node: Node, selection: _Selection, simplifier: Simplifier) -> Value:
-    assert isinstance(node.op, Reduce)
+def _reduce(node: Node, combine: str, selection: _Selection, simplifier: Simplifier) -> Value:
     out, (mask, work) = simplifier.out, selection.expand(simplifier)
-    neutral = out.fill(work.shape, identity(node.op.combine, work.dtype), work.dtype)
+    neutral = out.fill(work.shape, identity(combine, work.dtype), work.dtype)
     return out.make(node.op, out.select(mask, work, neutral))
 
 
-def _scatter(node: Node, selection: _Selection, simplifier: Simplifier) -> Value:
-    assert isinstance(node.op, Scatter)
+def _scatter(node: Node, combine: str, selection: _Selection, simplifier: Simplifier) -> Value:
     out, (mask, work) = simplifier.out, selection.expand(simplifier)
     base = simplifier.value(node.operands[0])
-    if node.op.combine != "set":
-        work = out.apply(node.op.combine, base, work)
+    if combine != "set":
+        work = out.apply(combine, base, work)
     return out.select(mask, work, base)

@@ -12,7 +12,7 @@ from numfuse.passes.hoisting import hoist
 from numfuse.passes.masks import plan_masks
 from numfuse.passes.restructure import plan_restructuring
 from numfuse.passes.runner import Pass, run_passes, unchanged
-from numfuse.passes.simplify import Recipe, Simplifier
+from numfuse.passes.simplify import Rewrite, Simplifier
 from numfuse.passes.versioning import version_loops
 
 _MOST_SWEEPS = 4  # In a row. Each merge of two branches may nest one level deeper.
@@ -35,8 +35,8 @@ def optimisations(fast_math: bool) -> list[Pass[Graph]]:
         has_regions = any(node.regions for node in graph.nodes)
         return simplify(graph, fast_math, sweeps=2 if has_regions else 1)
 
-    def following(graph: Graph, recipes: Mapping[Node, Recipe]) -> Graph:
-        return simplify(graph, fast_math, recipes) if recipes else graph
+    def following(graph: Graph, rewrites: Mapping[Node, Rewrite]) -> Graph:
+        return simplify(graph, fast_math, rewrites) if rewrites else graph
 
     def hoisted(graph: Graph) -> Graph:
         new = hoist(graph)
@@ -56,12 +56,12 @@ def optimisations(fast_math: bool) -> list[Pass[Graph]]:
 
 
 def simplify(
-    graph: Graph, fast_math: bool, recipes: Mapping[Node, Recipe] | None = None, sweeps: int = 1
+    graph: Graph, fast_math: bool, rewrites: Mapping[Node, Rewrite] | None = None, sweeps: int = 1
 ) -> Graph:
     """Sweep at least `sweeps` times, and on while a sweep leaves work for the next."""
     for done in range(1, _MOST_SWEEPS + 1):
-        simplifier = Simplifier(graph, fast_math, recipes or {})
-        graph, recipes = remove_dead_code(simplifier.sweep()), None
+        simplifier = Simplifier(graph, fast_math, rewrites or {})
+        graph, rewrites = remove_dead_code(simplifier.sweep()), None
         if done >= sweeps and not simplifier.unfinished:
             break
     return graph

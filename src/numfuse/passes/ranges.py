@@ -146,7 +146,7 @@ class Ranges:
             return
         node, limits = value.producer, _dtype_span(value.dtype)
         span = self._derive(node) if node else None
-        if value.expression is not None and node and isinstance(node.op, Elementwise):
+        if value.expression is not None and node and node.op.is_pointwise:
             has_exact_operands = all(map(self.is_exact, node.operands))
             if not (has_exact_operands and self._fits(value.expression, span)):
                 self._doubtful.add(value)

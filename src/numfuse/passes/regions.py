@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT, Array
-from numfuse.ops.control import If, Loop
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.sources import Constant, DimValue, Undefined
 from numfuse.passes.algebra import IDEMPOTENT
@@ -62,30 +61,20 @@ def _same_constant(a: Value, b: Value) -> bool:
     return False
 
 
-def _origins(loop: Node) -> Iterator[tuple[Value, Sequence[Value]]]:
-    """For each carried value, the values that it may be a copy of."""
-    (body,) = loop.regions
-    columns = loop.results, body.parameters[1:], loop.operands[2:], body.results[1:]
-    for result, parameter, initial, following in zip(*columns, strict=True):
-        yield result, [parameter]
-        yield parameter, [initial, following]
-
-
 def unchanging(loop: Node) -> list[bool]:
     """For each carried value, whether it keeps its initial value whatever path the body takes."""
     (body,) = loop.regions
-    origins = dict(_origins(loop))
+    origins = loop.sources()
 
     def origins_of(value: Value) -> Sequence[Value] | None:
+        """The values that this one may be a copy of."""
         match node := value.producer:
-            case Node(Loop()) if value not in origins:
-                origins.update(_origins(node))
-            case Node(If(), _, sides):
-                return [side.results[node.results.index(value)] for side in sides]
             case Node(Select(), [_, *choices]):
                 return choices
             case Node(Elementwise(name), operands) if name in IDEMPOTENT:
                 return operands
+        if node and value not in origins:
+            origins.update(node.sources())
         return origins.get(value)
 
     def keeps(parameter: Value, initial: Value) -> bool:
@@ -102,7 +91,7 @@ def unchanging(loop: Node) -> list[bool]:
 
     carried = set(body.parameters)
     fixed: dict[Value, bool] = {}
-    for parameter, initial in zip(body.parameters[1:], loop.operands[2:], strict=True):
+    for initial, parameter, _, _ in loop.op.carries(loop):
         sizes = carried.intersection(values_in(parameter.shape))
         fixed[parameter] = all(fixed[size] for size in sizes) and keeps(parameter, initial)
     return list(fixed.values())
@@ -117,7 +106,7 @@ def mergeable_tail(nodes: Sequence[Node], position: int) -> Sequence[Node]:
     else:
         return ()
     between, second = nodes[position + 1 : end], nodes[end]
-    if not isinstance(second.op, If):
+    if not second.regions or second.op.trips(second):
         return ()
     local = {node.result for node in between}
     if any(local.intersection(values_in(_dims_of(result))) for result in second.results):

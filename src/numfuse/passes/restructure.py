@@ -7,20 +7,20 @@ import heapq
 from collections.abc import Sequence
 
 from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ops.build import as_view, unreshaped
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.indexing import Scatter
-from numfuse.ops.reductions import MatMul, Reduce
+from numfuse.ops.reductions import MatMul
 from numfuse.ops.views import Reshape, Update, View, Window
 from numfuse.passes import windows
 from numfuse.passes.emitter import uniform
-from numfuse.passes.layout import POINTWISE, as_view, is_fill
-from numfuse.passes.simplify import Recipe, Simplifier
+from numfuse.passes.layout import is_fill
+from numfuse.passes.simplify import Rewrite, Simplifier
 from numfuse.passes.users import LARGEST_REDONE, find_users, redo
 
 
-def plan_restructuring(graph: Graph, fast_math: bool) -> dict[Node, Recipe]:
+def plan_restructuring(graph: Graph, fast_math: bool) -> dict[Node, Rewrite]:
     planner = _Planner(graph, fast_math)
-    return {node: recipe for node in graph.walk() if (recipe := planner.plan(node))}
+    return {node: rewrite for node in graph.walk() if (rewrite := planner.plan(node))}
 
 
 class _Planner:
@@ -35,7 +35,7 @@ class _Planner:
         is_own = len(self._users[operand]) == 1 and operand.region is node.result.region
         return operand.producer if is_own else None
 
-    def plan(self, node: Node) -> Recipe | None:
+    def plan(self, node: Node) -> Rewrite | None:
         match node.op:
             case Reshape():
                 return self._raise_reshape(node)
@@ -43,7 +43,7 @@ class _Planner:
                 return self._view(node, view.window)
             case Update(combine="set") as update:
                 return self._overwrite(node, update)
-            case Update(combine="add") | Scatter("add"):
+            case op if op.updates_base and op.combiner == "add":
                 if self._lacks_negative_zero(node.operands[0]):
                     self._no_negative_zero.add(node.result)
             case Elementwise("add") if node.result.ndim:
@@ -53,7 +53,7 @@ class _Planner:
                 return self._accumulate(node, left, right) or self._accumulate(node, right, left)
         return None
 
-    def _view(self, node: Node, window: Window) -> Recipe | None:
+    def _view(self, node: Node, window: Window) -> Rewrite | None:
         (base,) = node.operands
         match self._own(node, base):
             case Node(MatMul(), [left, right]) if window == _swapping(base):
@@ -61,7 +61,7 @@ class _Planner:
                     return functools.partial(_swapped_product, left, right)
             case Node(Update(combine="set") as op, [_, update]) if op.window == window:
                 return lambda simplifier: simplifier.value(update)
-            case Node(op) if isinstance(op, POINTWISE) and windows.is_reshape(window, base.shape):
+            case Node(op) if op.is_pointwise and windows.is_reshape(window, base.shape):
                 return self._raise_reshape(node)
         reader: Node = node
         while (earlier := self._own(reader, base)) and isinstance(earlier.op, Update):
@@ -70,7 +70,7 @@ class _Planner:
             reader, base = earlier, earlier.operands[0]
         return None if reader is node else functools.partial(_rebased, [node], base)
 
-    def _overwrite(self, node: Node, op: Update) -> Recipe | None:
+    def _overwrite(self, node: Node, op: Update) -> Rewrite | None:
         match earlier := self._own(node, node.operands[0]):
             case Node(Update() as other, [base, _]) if other.window == op.window:
                 self._overwritten[node] = self._overwritten.get(earlier, base)
@@ -83,21 +83,21 @@ class _Planner:
             return True
         return _is_zero(value)
 
-    def _accumulate(self, node: Node, total: Value, sparse: Value) -> Recipe | None:
+    def _accumulate(self, node: Node, total: Value, sparse: Value) -> Rewrite | None:
         """`total + zeros.at(w).add(v)` is `total.at(w).add(v)`, which touches far less."""
         if total is sparse or not self._lacks_negative_zero(total):
             return None
-        chain: list[Node] = []
-        while earlier := self._own(chain[-1] if chain else node, sparse):
-            if not isinstance(earlier.op, Update | Scatter) or earlier.op.combine != "add":
+        updates: list[Node] = []
+        while earlier := self._own(updates[-1] if updates else node, sparse):
+            if not earlier.op.updates_base or earlier.op.combiner != "add":
                 break
-            chain.append(earlier)
+            updates.append(earlier)
             sparse = earlier.operands[0]
-        if not chain or not _is_zero(sparse):
+        if not updates or not _is_zero(sparse):
             return None
-        return functools.partial(_rebased, chain[::-1], total)
+        return functools.partial(_rebased, updates[::-1], total)
 
-    def _raise_reshape(self, node: Node) -> Recipe | None:
+    def _raise_reshape(self, node: Node) -> Rewrite | None:
         """A reshape stores its operand, so move it up to where it cancels or costs nothing."""
         (root,) = node.operands
         work: set[Node] = set()
@@ -106,7 +106,7 @@ class _Planner:
             _, value = heapq.heappop(pending)  # The newest first, so its users have been seen.
             producer = value.producer
             is_own = all(user is node or user in work for user in self._users[value])
-            if producer and isinstance(producer.op, POINTWISE):
+            if producer and producer.op.is_pointwise:
                 if not is_own or value.region is not node.result.region:
                     return None
                 work.add(producer)
@@ -135,32 +135,31 @@ def _swapped_product(left: Value, right: Value, simplifier: Simplifier) -> Value
     return out.make(MatMul(), *operands)
 
 
-def _rebased(chain: Sequence[Node], base: Value, simplifier: Simplifier) -> Value:
+def _rebased(updates: Sequence[Node], base: Value, simplifier: Simplifier) -> Value:
     """Emit nodes that each have the one before as their first operand, on another base."""
     result = simplifier.value(base)
-    for node in chain:
+    for node in updates:
         op = node.op.map_dims(simplifier.dim)
         result = simplifier.out.make(op, result, *simplifier.values(node.operands[1:]))
     return result
 
 
 def _reshapes_freely(value: Value, reshape: Node) -> bool:
-    if isinstance(reshape.op, View):  # A split is free where it is, so it moves only to cancel.
-        return is_fill(value) or bool(value.producer and isinstance(value.producer.op, Reshape))
+    if as_view(reshape.result):  # A split is free where it is, so it moves only to cancel.
+        return is_fill(value) or unreshaped(value) is not value
     if view := as_view(value):
         base, window = view
         is_affine = windows.reshaped(window, reshape.result.shape) is not None
         return is_affine or windows.is_reshape(window, base.shape)
     # Work on the result of a product or a reduction fuses with it, unless a reshape is between.
-    return not (value.producer and isinstance(value.producer.op, MatMul | Reduce))
+    return not (value.producer and value.producer.op.is_reduction)
 
 
 def _reshaped_work(node: Node, work: set[Node], simplifier: Simplifier) -> Value:
     shape = simplifier.type(node.result.type).shape
 
     def leaf(value: Value) -> Value:
-        if value.producer and isinstance(value.producer.op, Reshape):
-            (value,) = value.producer.operands  # That reshape may have moved up too.
-        return simplifier.out.reshape(simplifier.value(value), shape)
+        # A reshape here may have moved up too.
+        return simplifier.out.reshape(simplifier.value(unreshaped(value)), shape)
 
     return redo(simplifier, node.operands[0], work, leaf)

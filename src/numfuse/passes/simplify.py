@@ -8,10 +8,11 @@ from typing import TypeAlias
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Graph, Node, Primitive, Region, Value, building, emit
-from numfuse.ir.rewrite import Cloner
+from numfuse.ir.rewrite import Cloner, by_op
 from numfuse.ir.types import INDEX_SCALAR, ArrayType
 from numfuse.ops.control import If, Loop, index_parameter
-from numfuse.ops.effects import Check, Safepoint
+from numfuse.ops.control.calls import declared_types
+from numfuse.ops.effects import Check
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
@@ -23,7 +24,7 @@ from numfuse.passes.folding import decide_by_range, fold_constants, fold_dimensi
 from numfuse.passes.ranges import HIGHEST
 
 # Emits a better way to a node's result, which an analysis of the whole graph has found.
-Recipe: TypeAlias = Callable[["Simplifier"], Value]
+Rewrite: TypeAlias = Callable[["Simplifier"], Value]
 
 _POINTWISE: list[Rule] = [layout.work_before_views, fold_constants]
 _RULES: Mapping[type[Primitive], Sequence[Rule]] = {
@@ -58,13 +59,13 @@ def _is_false(condition: Value) -> bool:
 class Simplifier(Cloner):
     """Copies a graph through an `Emitter`. The copy is left with dead code."""
 
-    def __init__(self, old: Graph, fast_math: bool, recipes: Mapping[Node, Recipe]) -> None:
+    def __init__(self, old: Graph, fast_math: bool, rewrites: Mapping[Node, Rewrite]) -> None:
         super().__init__()
         self._old = old
         self._new = Graph(name=old.name, writes=dict(old.writes))
         self.out = Emitter(self._new, _RULES, fast_math)
-        self._recipes = recipes
-        self._tails: dict[Node, Sequence[Node]] = {}
+        self._rewrites = rewrites
+        self._places: dict[Node, tuple[Sequence[Node], int]] = {}
         self._merged: set[Node] = set()
         self.unfinished = False  # Whether another sweep is known to find more.
 
@@ -104,8 +105,8 @@ class Simplifier(Cloner):
 
     def run(self, nodes: Sequence[Node]) -> None:
         for position, node in enumerate(nodes):
-            if isinstance(node.op, If):
-                self._tails[node] = regions.mergeable_tail(nodes, position)
+            if node.regions:
+                self._places[node] = nodes, position
         super().run(nodes)
 
     def visit(self, node: Node) -> Sequence[Value]:
@@ -119,19 +120,20 @@ class Simplifier(Cloner):
         self._restate_bounds(node.results, results, start)
         return results
 
+    @by_op
     def _replace(self, node: Node) -> Sequence[Value]:
-        op = node.op
-        if recipe := self._recipes.get(node):
-            return [recipe(self)]
-        if node.regions:
-            return self._branch(node) if isinstance(op, If) else self._loop(node)
-        op, operands = op.map_dims(self.dim), self.values(node.operands)
-        if not op.effect and len(node.results) == 1:
-            return [self.out.make(op, *operands)]
-        if not op.effect and not isinstance(op, Safepoint):
-            return self.out.make_several(op, *operands)
-        if not isinstance(op, Check):
+        if rewrite := self._rewrites.get(node):
+            return [rewrite(self)]
+        op, operands = node.op.map_dims(self.dim), self.values(node.operands)
+        if op.effect or not node.results:
             return emit(op, operands).results
+        if len(node.results) == 1:
+            return [self.out.make(op, *operands)]
+        return self.out.make_several(op, *operands)
+
+    @_replace.register(Check)
+    def _check(self, node: Node, op: Check) -> Sequence[Value]:
+        operands = self.values(node.operands)
         if not uniform(operands[0]):
             emit(op, operands)
             self.out.assume(operands[0], True)
@@ -156,23 +158,12 @@ class Simplifier(Cloner):
             if high is not None:
                 ranges.assume_nonnegative(high - ranges.exact(new))
 
-    def _declared(self, results: Sequence[Value]) -> list[ArrayType]:
-        """The types of these results, as the node that replaces them declares them."""
-        positions = {result: position for position, result in enumerate(results)}
-
-        def lookup(symbol: Symbol) -> Dim | None:
-            assert isinstance(symbol, Value)
-            return dims.result(positions[symbol]) if symbol in positions else self.value(symbol).dim
-
-        return [
-            result.type.map_dims(lambda dim: dims.substitute(dim, lookup)) for result in results
-        ]
-
-    def _branch(self, node: Node) -> Sequence[Value]:
+    @_replace.register(If)
+    def _branch(self, node: Node, op: If) -> Sequence[Value]:
         condition = self.value(node.operands[0])
         if (truth := uniform(condition)) is not None:
             return self.inline(node.regions[0 if truth else 1], [])
-        tail = self._tails[node]
+        tail = regions.mergeable_tail(*self._places[node])
         later = tail[-1].results if tail else ()
 
         def side(taken: bool) -> list[Value]:
@@ -184,7 +175,7 @@ class Simplifier(Cloner):
             return self._passed((*node.results, *later))
 
         start = Symbol().serial
-        results = self._fork(condition, self._declared((*node.results, *later)), side)
+        results = self._fork(condition, declared_types((*node.results, *later), self.dim), side)
         if tail:
             self._restate_bounds((*node.results, *later), results, start)
             self._merged.add(tail[-1])
@@ -237,7 +228,8 @@ class Simplifier(Cloner):
         outside.update(zip(kept, emit(op, [condition], sides).results, strict=True))
         return [outside[position] for position in range(len(types))]
 
-    def _loop(self, node: Node) -> Sequence[Value]:
+    @_replace.register(Loop)
+    def _loop(self, node: Node, op: Loop) -> Sequence[Value]:
         out, (body,) = self.out, node.regions
         count, proceed, *initial = self._passed(node.operands)
         zero = out.dim_value(0)
@@ -250,7 +242,9 @@ class Simplifier(Cloner):
         def side(taken: bool) -> list[Value]:
             return self.inline(body, [zero, *initial])[1:] if taken else initial
 
-        return side(True) if uniform(runs) else self._fork(runs, self._declared(node.results), side)
+        if uniform(runs):
+            return side(True)
+        return self._fork(runs, declared_types(node.results, self.dim), side)
 
     def _runs_once_at_most(self, count: Value, body: Region) -> bool:
         return self.out.ranges.span(count)[1] <= 1 or _is_false(body.results[0])

@@ -17,7 +17,7 @@ from numfuse.ir.graph import Effect, Graph, Node, Region, Value, building, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, TAG, Array, ArrayType
 from numfuse.ops import build
-from numfuse.ops.control import FOREVER, If, Loop, index_parameter
+from numfuse.ops.control import FOREVER, Loop, index_parameter
 from numfuse.ops.elementwise import Elementwise, Select
 from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.emitter import uniform
@@ -29,26 +29,26 @@ _LARGEST_COPIED = 400  # Nodes. In a longer body, a tag costs too little to matt
 def version_loops(graph: Graph) -> Graph:
     """The same graph if no loop is split. Otherwise the new one is left to be simplified."""
     plans: dict[Node, set[Value]] = {}
-    _plan(graph, plans, may_be_lifted=False)
+    _plan(graph, plans, in_parallel_loop=False)
     return _Versioner(plans).graph(graph) if plans else graph
 
 
 def _runs_through(loop: Node) -> bool:
-    conditions = loop.operands[1], loop.regions[0].results[0]
+    _, *conditions = loop.op.controls(loop)
     return all(map(uniform, conditions)) and not may_never_end(loop)
 
 
-def _plan(region: Region, plans: dict[Node, set[Value]], may_be_lifted: bool) -> None:
+def _plan(region: Region, plans: dict[Node, set[Value]], in_parallel_loop: bool) -> None:
     for node in region.nodes:
-        is_lifted = may_be_lifted
-        if isinstance(node.op, Loop):
-            is_lifted &= _runs_through(node) and not _has_own_count(node)
+        is_vectorised = in_parallel_loop
+        if node.op.trips(node):
+            is_vectorised &= _runs_through(node) and not _has_own_count(node)
             # Vectors across an outer loop need the inner one to have one count in every lane.
-            if (tags := _settling(node)) and (not is_lifted or _settles_at_once(node, tags)):
+            if (tags := _settling(node)) and (not is_vectorised or _settles_at_once(node, tags)):
                 plans[node] = tags
-            is_lifted |= _runs_through(node) and all(value.ndim for value in node.results)
+            is_vectorised |= _runs_through(node) and all(value.ndim for value in node.results)
         for inner in node.regions:
-            _plan(inner, plans, is_lifted)
+            _plan(inner, plans, is_vectorised)
 
 
 def _has_own_count(loop: Node) -> bool:
@@ -58,21 +58,20 @@ def _has_own_count(loop: Node) -> bool:
 
 
 def _settles_at_once(loop: Node, tags: set[Value]) -> bool:
-    (body,) = loop.regions
-    pairs = zip(body.parameters, body.results, strict=True)
-    is_constant = all(uniform(new) is not None for old, new in pairs if old in tags)
+    following = (carry.following for carry in loop.op.carries(loop) if carry.parameter in tags)
+    is_constant = all(uniform(value) is not None for value in following)
     return is_constant and dims.nonnegative(loop.operands[0].dim - 1)
 
 
 def _settling(loop: Node) -> set[Value]:
     """The carried tags that stay 0 once they all are, if the loop is worth a second copy."""
     (body,) = loop.regions
-    following = dict(zip(body.parameters[1:], body.results[1:], strict=True))
+    following = {carry.parameter: carry.following for carry in loop.op.carries(loop)}
     tags = {value for value in following if value.type == _TAG_SCALAR}
     nodes = list(body.walk()) if tags else []
     if len(nodes) > _LARGEST_COPIED or loop.effect is Effect.ORDERED:
         return set()
-    if any(isinstance(node.op, Loop) for node in nodes):
+    if any(node.op.trips(node) for node in nodes):
         return set()
     while tags:
         known: dict[Value, Array | None] = dict.fromkeys(tags, np.zeros((), TAG))
@@ -97,12 +96,11 @@ def _propagate(region: Region, known: dict[Value, Array | None]) -> None:
         return a if a is not None and b is not None and a.tobytes() == b.tobytes() else None
 
     for node in region.nodes:
-        if isinstance(node.op, If):
+        if node.regions:  # A branch, since the loop is innermost.
             for side in node.regions:
                 _propagate(side, known)
-            sides = zip(*(side.results for side in node.regions), strict=True)
-            for result, (if_true, if_false) in zip(node.results, sides, strict=True):
-                known[result] = chosen(node.operands[0], if_true, if_false)
+            for result, sources in node.sources().items():
+                known[result] = chosen(*node.op.controls(node), *sources)
         elif isinstance(node.op, Select) and not node.result.ndim:
             known[node.result] = chosen(*node.operands)
         elif isinstance(node.op, Elementwise) and node.result.type == BOOL_SCALAR:
@@ -125,10 +123,7 @@ class _Versioner(Cloner):
         carried = node.regions[0].parameters[1:]
         tags = [at for at, value in enumerate(carried) if value in self._plans[node]]
         *state, done, proceed = self._unsettled(node, tags)
-        results = self._settled(node, tags, state, done, proceed)
-        for old, new in zip(node.results, results, strict=True):
-            self.keep_bounds(old, new)
-        return results
+        return self.adopt(node.results, self._settled(node, tags, state, done, proceed))
 
     def _unsettled(self, loop: Node, tags: Sequence[int]) -> Sequence[Value]:
         """The state when the tags are all 0, the iterations so far, and whether to go on."""

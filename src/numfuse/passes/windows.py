@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Call, Dim, Placeholder, Shape, Symbol
+from numfuse.ir.dims import Call, Dim, Placeholder, Shape
 from numfuse.ops.build import splitting_window
 from numfuse.ops.views import Window
 
@@ -47,15 +47,9 @@ def spreading(shape: Shape, axes: Sequence[int]) -> Window:
     return Window.of(shape, [dims.axis(at) for at in axes])
 
 
-def _any_position(window: Window) -> list[Dim]:
-    return [dims.of(Symbol(0, size - 1)) for size in window.shape]
-
-
 def lies_inside(window: Window, base: Shape) -> bool:
     """Whether the window is valid, whatever the checks before it find."""
-    index = window.at(_any_position(window))
-    margins = [size - 1 - entry for size, entry in zip(base, index, strict=True)]
-    return all(map(dims.nonnegative, (*window.shape, *index, *margins)))
+    return all(map(dims.nonnegative, window.shape)) and window.stays_inside(base)
 
 
 def has_elements(shape: Shape) -> bool:
@@ -63,7 +57,7 @@ def has_elements(shape: Shape) -> bool:
 
 
 def are_disjoint(first: Window, second: Window) -> bool:
-    pairs = zip(first.at(_any_position(first)), second.at(_any_position(second)), strict=True)
+    pairs = zip(first.at(first.any_position()), second.at(second.any_position()), strict=True)
     return any(dims.nonnegative(a - b - 1) or dims.nonnegative(b - a - 1) for a, b in pairs)
 
 
@@ -96,7 +90,7 @@ def reshaped(window: Window, shape: Shape) -> Window | None:
 
 def through_reshape(window: Window, shape: Shape, source: Shape) -> Window | None:
     """A window on `source` reshaped to `shape`, as one on `source`, if that needs no division."""
-    position = _any_position(window)
+    position = window.any_position()
     offset: Dim = 0
     for size, entry in zip(shape, window.at(position), strict=True):
         offset = offset * size + entry

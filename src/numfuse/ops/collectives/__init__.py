@@ -31,6 +31,10 @@ class OnMesh(Primitive):
     def reference(self, *operands: Any) -> Any:
         raise GraphError(f"{type(self).__name__} has to be partitioned before it can run")
 
+    @property
+    def on_mesh(self) -> Grid:
+        return self.mesh
+
 
 @primitive
 class Constrain(OnMesh):
@@ -70,6 +74,8 @@ class Exit(OnMesh):
 @primitive
 class Collective(OnMesh):
     """Works within each group of the ranks that differ only along `axes`."""
+
+    is_collective = True
 
     axes: Axes
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import field
+from typing import Self
 
 import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Call, Dim, Symbol
-from numfuse.ir.graph import Carry, Node, Region, Value, bind_results, primitive
+from numfuse.ir.graph import Carry, Node, Region, Trips, Value, bind_results, primitive
 from numfuse.ir.interpreter import Interpreter, RegionPrimitive
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, Array, ArrayType, require
 
@@ -48,6 +49,15 @@ class If(RegionPrimitive):
         return [
             pair for side in node.regions for pair in zip(side.results, node.results, strict=True)
         ]
+
+    def controls(self, node: Node) -> Sequence[Value]:
+        return node.operands
+
+    def may_fail(self, node: Node) -> bool:
+        return any(inner.op.may_fail(inner) for side in node.regions for inner in side.nodes)
+
+    def with_types(self, types: Iterable[ArrayType]) -> Self:
+        return type(self)(tuple(types))
 
 
 @primitive
@@ -95,6 +105,13 @@ class Loop(RegionPrimitive):
             for initial, parameter, following, result in self.carries(node)
             for pair in ((initial, parameter), (following, parameter), (parameter, result))
         ]
+
+    def controls(self, node: Node) -> Sequence[Value]:
+        return (*node.operands[:2], node.regions[0].results[0])
+
+    def trips(self, node: Node) -> Trips:
+        count, *conditions = self.controls(node)
+        return Trips(node.regions[0].parameters[0], count, conditions)
 
 
 def index_parameter(body: Region, count: Dim) -> Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field
+from typing import Self
 
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
@@ -46,6 +47,9 @@ class Call(RegionPrimitive):
 class Checkpoint(Call):
     """A call with no operands, which the backward pass runs again rather than remember."""
 
+    def with_types(self, types: Iterable[ArrayType]) -> Self:
+        return type(self)(tuple(types))
+
 
 @primitive
 class CustomCall(Call):
@@ -54,6 +58,8 @@ class CustomCall(Call):
     Copying a node cannot reach a region that is not built yet. So these regions have no free
     values: each takes the first `captured` operands before its own parameters.
     """
+
+    is_transparent = False
 
     captured: int = field(repr=False)
     rules: Callable[[], Sequence[Region]] = field(repr=False)

@@ -153,6 +153,8 @@ class Select(Pointwise):
 class Cast(Pointwise):
     """As `ndarray.astype`."""
 
+    copies_operand = True
+
     dtype: DType
 
     def infer(self, operand: ArrayType) -> ArrayType:

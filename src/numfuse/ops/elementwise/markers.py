@@ -12,44 +12,39 @@ from numfuse.ir.graph import Primitive, Value, primitive
 from numfuse.ir.types import Array, ArrayType, require
 
 
+class Marker(Primitive):
+    """Gives its first operand, unless it says otherwise. All operands have one type."""
+
+    is_marker = True
+    is_total = True
+
+    def infer(self, first: ArrayType, *others: ArrayType) -> ArrayType:
+        require(all(other == first for other in others), "a marker needs equal types")
+        return first
+
+    def reference(self, *operands: Array) -> Any:
+        return operands[0]
+
+
 @primitive
-class StopGradient(Primitive):
+class StopGradient(Marker):
     """Its operand, as a constant."""
 
-    def infer(self, operand: ArrayType) -> ArrayType:
-        return operand
-
-    def reference(self, operand: Array) -> Array:
-        return operand
-
 
 @primitive
-class Barrier(Primitive):
+class Barrier(Marker):
     """Its operand, under a new name, so that no pass shares what is deliberately computed twice."""
 
-    def infer(self, operand: ArrayType) -> ArrayType:
-        return operand
-
-    def reference(self, operand: Array) -> Array:
-        return operand
-
 
 @primitive
-class WithSlopes(Primitive):
+class WithSlopes(Marker):
     """Its first operand, as an elementwise function of the others. See `ops.slopes`."""
 
     slopes: tuple[Callable[..., Value], ...] = field(repr=False)
 
-    def infer(self, value: ArrayType, *operands: ArrayType) -> ArrayType:
-        require(all(operand == value for operand in operands), "slopes need equal types")
-        return value
-
-    def reference(self, value: Array, *operands: Array) -> Array:
-        return value
-
 
 @primitive
-class Scale(Primitive):
+class Scale(Marker):
     """A product or quotient that is 0 where its first operand is, whatever the factor.
 
     Spelled out as a `Select` it would lose its derivative at 0, and would not look linear.
@@ -58,10 +53,7 @@ class Scale(Primitive):
     name: Literal["multiply", "divide"]
     symmetric: bool = False  # A zero factor absorbs as well.
 
-    def infer(self, operand: ArrayType, factor: ArrayType) -> ArrayType:
-        require(operand == factor, "scale needs equal types")
-        return operand
-
-    def reference(self, operand: Array, factor: Array) -> Any:
+    def reference(self, *operands: Array) -> Any:
+        operand, factor = operands
         absorbed = (operand == 0) | ((factor == 0) & self.symmetric)
         return np.where(absorbed, np.zeros_like(operand), getattr(np, self.name)(operand, factor))

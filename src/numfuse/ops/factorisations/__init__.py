@@ -40,6 +40,8 @@ def _side(matrices: ArrayType) -> Dim:
 
 
 class MatrixRoutine(Routine):
+    sums_products = True
+
     item_axes: ClassVar[int] = 2
 
     def on_one(self, *operands: Any) -> Sequence[Any]:

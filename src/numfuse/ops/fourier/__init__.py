@@ -21,6 +21,8 @@ class Fourier(Routine):
     Whatever the direction, the sum is divided by `length ** scaling`.
     """
 
+    sums_products = True
+
     item_axes: ClassVar[int] = 1
 
     name: Literal["fft", "ifft", "rfft", "irfft"]

@@ -140,6 +140,8 @@ class ArgReduce(Reduction):
 class Accumulate(Primitive):
     """`ufunc.accumulate`, strictly in order, for any binary `Elementwise` function."""
 
+    is_total = True
+
     combine: str
     axis: int
 
@@ -184,6 +186,9 @@ class ArgSort(Routine):
 @primitive
 class MatMul(Reduction):
     """`[..., m, k] @ [..., k, n]`, with equal batch axes. Vectors come as views with m or n 1."""
+
+    sums_products = True
+    combine = "add"
 
     def infer(self, left: ArrayType, right: ArrayType) -> ArrayType:
         require(left.ndim == right.ndim >= 2 and left.dtype == right.dtype, "matmul's operands")

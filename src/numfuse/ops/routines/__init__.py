@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from numfuse.ir.graph import Primitive
+from numfuse.ir.graph import Node, Primitive
 
 
 class Routine(Primitive):
@@ -17,3 +17,6 @@ class Routine(Primitive):
     item_axes: ClassVar[int]
     # It may never end for elements that are not finite, so it runs only where it is asked for.
     iterates: ClassVar[bool] = False
+
+    def may_fail(self, node: Node) -> bool:
+        return self.iterates

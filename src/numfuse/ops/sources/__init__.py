@@ -16,6 +16,8 @@ from numfuse.ops.fusible import E, Elements, Fusible
 class Constant(Primitive):
     """An array that nothing writes. Constants are equal when their bits are."""
 
+    is_total = True
+
     value: Array
 
     def __eq__(self, other: object) -> bool:
@@ -40,7 +42,7 @@ class Constant(Primitive):
 class Undefined(Fusible):
     """An array whose contents do not matter. A back end may leave it unwritten."""
 
-    is_free = True
+    is_free = is_generated = True
 
     type: ArrayType
 
@@ -53,10 +55,15 @@ class Undefined(Fusible):
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         return elements.literal(0, self.type.dtype)
 
+    def may_fail(self, node: Node) -> bool:
+        return not node.has_valid_sizes
+
 
 @primitive
 class DimValue(Fusible):
     """A dimension as an int64 scalar."""
+
+    is_total = True
 
     dim: Dim
 
@@ -77,7 +84,7 @@ class DimValue(Fusible):
 class Iota(Fusible):
     """0, 1, ..., size - 1."""
 
-    is_free = True
+    is_free = is_generated = True
 
     size: Dim
 
@@ -89,3 +96,6 @@ class Iota(Fusible):
 
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         return elements.position(index[0])
+
+    def may_fail(self, node: Node) -> bool:
+        return not node.has_valid_sizes

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Node, Value, primitive
+from numfuse.ir.dims import Dim, Shape, Symbol
+from numfuse.ir.graph import Node, Primitive, Value, primitive
 from numfuse.ir.shapes import offset_of
 from numfuse.ir.types import Array, ArrayType, require
 from numfuse.ops.fusible import Cone, E, Elements, Fusible, Modification, Read
@@ -77,6 +77,16 @@ class Window:
         start = offset_of(base, self.start)
         return start if offset_of(base, self.index) == start + own else None
 
+    def any_position(self) -> list[Dim]:
+        """A position of the view, as new symbols of which only the range is known."""
+        return [dims.of(Symbol(0, size - 1)) for size in self.shape]
+
+    def stays_inside(self, base: Shape) -> bool:
+        """Whether every position provably lies in a base of this shape."""
+        index = self.at(self.any_position())
+        margins = [size - 1 - entry for size, entry in zip(base, index, strict=True)]
+        return all(map(dims.nonnegative, (*index, *margins)))
+
     def positions(self) -> tuple[Array, ...]:
         """Index arrays that select this window, whose dimensions must all be ints."""
         shape: Any = self.shape
@@ -93,7 +103,7 @@ class Window:
 class View(Fusible):
     """Reads a `Window`, which lies inside the operand unless it is empty."""
 
-    reindexes = is_free = True
+    reindexes = copies_operand = is_free = True
 
     shape: Shape
     index: Shape
@@ -128,6 +138,13 @@ class View(Fusible):
 
     def is_prefix(self, node: Node) -> bool:
         return bool(self.index) and self.window.contiguous_start(node.operands[0].shape) == 0
+
+    def may_fail(self, node: Node) -> bool:
+        return not (node.has_valid_sizes and self.window.stays_inside(node.operands[0].shape))
+
+    @property
+    def is_generated(self) -> bool:
+        return not self.index
 
 
 def combine_at(base: Array, positions: tuple[Array, ...], update: Array, combine: str) -> Array:
@@ -192,12 +209,15 @@ class Update(Modification):
         yield Read(node.operands[0], (node, 0))
         yield Read(node.operands[1], (node, 1), straight=self.combine == "set")
 
+    def may_fail(self, node: Node) -> bool:
+        return not self.window.stays_inside(node.operands[0].shape)
+
 
 @primitive
 class Reshape(Fusible):
     """The same elements in C order. Capture has checked that the sizes agree."""
 
-    reindexes = is_free = True
+    reindexes = copies_operand = is_free = True
 
     shape: Shape
 
@@ -213,10 +233,15 @@ class Reshape(Fusible):
     def is_prefix(self, node: Node) -> bool:
         return True
 
+    def may_fail(self, node: Node) -> bool:
+        return node.result.type.size != node.operands[0].type.size or not node.has_valid_sizes
+
 
 @primitive
 class Concatenate(Fusible):
     """Joins arrays. Along axis 0, onto an array that is not used again, it is a stack's push."""
+
+    is_total = True
 
     axis: int
 
