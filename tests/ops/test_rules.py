@@ -53,13 +53,14 @@ def test_every_primitive_has_a_rule_or_says_why_not(table):
 
 def inexact_uses():
     """Each function with each of the real and complex operands for which it is inexact."""
-    for name, function in FUNCTIONS.items():
+    for name, record in FUNCTIONS.items():
+        function = record.reference
         count = getattr(function, "nin", 2 if name in ("power", "complex") else 1)
         real = (np.abs(X) if name in POSITIVE else X + 2 * (name == "arccosh"), Y)
         for operands in (real, (Z, W)):
             if name == "ldexp":
                 operands = (operands[0], np.array([2, 0, -3]))
-            if operands[0] is Z and name in ("erf", "erfc", "gammaln", "complex"):
+            if operands[0] is Z and "c" not in record.formulas:
                 continue
             try:
                 result = function(*operands[:count])

@@ -8,6 +8,7 @@ Importing this package fills the tables.
 """
 
 import numfuse.ops.collectives.rules
+import numfuse.ops.elementwise.functions
 import numfuse.ops.elementwise.rules
 import numfuse.ops.factorisations.rules
 import numfuse.ops.fourier.rules

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,18 +11,18 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Symbol
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX, DType
-from numfuse.ops.elementwise import Cast, Elementwise, Select
+from numfuse.ops.elementwise import FUNCTIONS, Cast, Elementwise, Select
+from numfuse.ops.elementwise.spans import Span
 from numfuse.ops.indexing import Gather, Nonzero
 from numfuse.ops.reductions import ArgReduce, ArgSort, Reduce
 from numfuse.ops.sources import Constant, DimValue, Iota
 from numfuse.ops.views import Reshape, View
 from numfuse.passes.scopes import Scopes
 
-Span: TypeAlias = tuple[int, int]  # The least and the greatest value.
-
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 OVERFLOWS = {f"{name}_overflows": name for name in ("add", "subtract", "multiply")}
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+_ATOMS = {"min": "minimum", "max": "maximum", "floordiv": "floor_divide"}
 _FACTS_KEPT = 2  # For each side of a symbol. Each one multiplies the cost of a failing proof.
 
 
@@ -42,30 +41,8 @@ def _within(inner: Span, outer: Span) -> bool:
 
 def _combine(name: str, a: Span, b: Span) -> Span | None:
     """The span of a binary function, were integers unlimited."""
-    match name:
-        case "add":
-            return a[0] + b[0], a[1] + b[1]
-        case "subtract":
-            return a[0] - b[1], a[1] - b[0]
-        case "multiply":
-            corners = a[0] * b[0], a[0] * b[1], a[1] * b[0], a[1] * b[1]
-            return min(corners), max(corners)
-        case "minimum" | "min":
-            return min(a[0], b[0]), min(a[1], b[1])
-        case "maximum" | "max":
-            return max(a[0], b[0]), max(a[1], b[1])
-        case "floor_divide" | "floordiv" if b[0] > 0:
-            return min(a[0] // b[0], a[0] // b[1]), max(a[1] // b[0], a[1] // b[1])
-        case "floor_divide" | "floordiv":
-            largest = max(-a[0], a[1])
-            return (min(a[0], 0), max(a[1], 0)) if b[0] == 0 else (-largest, largest)
-        case "remainder":
-            return min(0, b[0] + 1), max(0, b[1] - 1)
-        case "bitwise_and" if a[0] >= 0 or b[0] >= 0:
-            return 0, min(high for low, high in (a, b) if low >= 0)
-        case "right_shift" if a[0] >= 0 and 0 <= b[0] < 64:
-            return 0, a[1] >> b[0]
-    return None
+    rule = FUNCTIONS[_ATOMS.get(name, name)].span
+    return rule(a, b) if rule else None
 
 
 class Ranges:

@@ -17,7 +17,7 @@ from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import OBJECT, Array, DType, is_bfloat16, kind_of
 from numfuse.ops.collectives import Exchange
 from numfuse.ops.effects import HostCall
-from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.elementwise import FUNCTIONS, Elementwise
 from numfuse.ops.elementwise.markers import Scale
 from numfuse.ops.factorisations import MatrixRoutine
 from numfuse.ops.fourier import Fourier
@@ -26,13 +26,6 @@ from numfuse.ops.reductions import Accumulate, MatMul, Reduce
 from numfuse.ops.views import Update
 
 _MOST_ULPS = 4
-_ARITHMETIC = frozenset(["add", "subtract", "multiply", "divide", "reciprocal", "sqrt"])
-_EXACT = frozenset(
-    """
-    negative sign conjugate maximum minimum fmax fmin copysign nextafter floor ceil trunc rint
-    floor_divide remainder fmod ldexp real imag complex frexp_mantissa
-    """.split()  # noqa: SIM905
-)
 
 
 def epsilon(dtype: DType) -> float:
@@ -46,13 +39,13 @@ def _is_reordered(node: Node) -> bool:
 
 
 def _is_approximate(node: Node, is_loose: bool) -> bool:
-    if not isinstance(node.op, Elementwise | Scale) or node.op.name in _EXACT:
+    if not isinstance(node.op, Elementwise | Scale) or not FUNCTIONS[node.op.name].ulps:
         return False
     if kind_of(node.result.dtype) not in "fc":
         return False
     if node.operands[0].dtype.kind == "c":
         return is_loose or node.op.name not in ("add", "subtract")
-    return node.op.name != "absolute" and (is_loose or node.op.name not in _ARITHMETIC)
+    return node.op.name != "absolute" and (is_loose or FUNCTIONS[node.op.name].ulps > 0.5)
 
 
 def may_round(region: Region, is_loose: bool) -> bool:

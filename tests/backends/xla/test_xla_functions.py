@@ -14,10 +14,7 @@ from numfuse.ops.elementwise import FUNCTIONS, Cast, Elementwise
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 QUICK = ("?", "i8", "u1", "f8")
 EVERY_DTYPE = [pytest.param(d, marks=() if d in QUICK else pytest.mark.thorough) for d in DTYPES]
-ROUNDED = """
-    power cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 hypot
-    sinh cosh tanh arcsinh arccosh arctanh logaddexp logaddexp2 erf erfc gammaln
-"""
+ROUNDED = [name for name, record in FUNCTIONS.items() if record.ulps > 0.5]
 ULPS = 8
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
 
@@ -40,7 +37,8 @@ def samples(dtype):
 
 def calls(dtype):
     """The functions that have a loop for this dtype, with their numbers of operands."""
-    for name, function in FUNCTIONS.items():
+    for name, record in FUNCTIONS.items():
+        function = record.reference
         if isinstance(function, np.ufunc):
             if any(loop.startswith(dtype.char * function.nin) for loop in function.types):
                 yield name, function.nin
@@ -68,14 +66,14 @@ def agreeing(name, got, want, operands):
         same &= np.isnan(want) | (np.signbit(got) == np.signbit(want))
     if want.dtype.itemsize > 2:
         same |= (got == 0) & (want != 0) & (abs(want) < info.tiny)
-    if name in ROUNDED.split() or operands[0].dtype.kind == "c":
+    if name in ROUNDED or operands[0].dtype.kind == "c":
         # These cancel near their zeros, or multiply an error by an exponent.
         floor = name in ("logaddexp", "logaddexp2", "gammaln") or want.dtype.kind == "c"
         factor = 1 + abs(operands[1]) if name == "power" and want.dtype.kind == "c" else 1
         same |= abs(got - want) <= ULPS * factor * info.eps * np.maximum(abs(want), floor)
     if name == "gammaln":  # SciPy keeps the sign of an infinity, and the interpreter does not.
         same |= np.isinf(got) & (got == operands[0])
-    if operands[0].dtype.kind == "c" and name in [*ROUNDED.split(), "sqrt", "reciprocal"]:
+    if operands[0].dtype.kind == "c" and name in [*ROUNDED, "sqrt", "reciprocal"]:
         # Which part is infinite and which is NaN is the C library's choice.
         same |= ~np.isfinite(want) & ~np.isfinite(got)
     return same

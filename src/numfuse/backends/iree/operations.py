@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from numfuse.backends.iree.copies import barrier, writable, written
-from numfuse.backends.iree.maths import IN_DOUBLE
 from numfuse.backends.iree.triangles import KERNELS
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -23,14 +22,16 @@ from numfuse.stablehlo.exporting.builder import (
     apply,
     broadcast,
     clip,
+    joined,
     where,
 )
-from numfuse.stablehlo.exporting.complex_functions import joined
 from numfuse.stablehlo.exporting.lowering import Target
 from numfuse.stablehlo.exporting.rounding import matmul_in_blocks, uncontracted
 
 # In float32 these are approximations that fail for large, negative or infinite arguments.
-_ROUGH = ("sine", "cosine", "tan", "atan2", "power", "cbrt")
+_ROUGH = ("sine", "cosine", "tan", "atan2")
+# IREE lacks these, or expands them into formulas that lose digits.
+_LACKING = {"power": "fd", "cbrt": "fd", "exponential_minus_one": "d", "log_plus_one": "d"}
 _LONGEST_SUM, _BLOCK = 2048, 256
 
 
@@ -39,8 +40,6 @@ def _apply(standard: Callable[..., Tensor], name: str, *operands: Operand) -> Te
     dtype = tensors[0].dtype
     if dtype == np.float32 and name in _ROUGH:
         return apply(name, *(x.convert(np.float64) for x in tensors)).convert(dtype)
-    if dtype == np.float64 and name in IN_DOUBLE:
-        return IN_DOUBLE[name](*tensors)
     return standard(name, *tensors)
 
 
@@ -152,4 +151,4 @@ def target(fast_math: bool) -> Target:
     )
     overrides = {wrapper.__name__.lstrip("_"): wrapper for wrapper in wrappers}
     rules: Any = {} if fast_math else {Elementwise: uncontracted}
-    return Target("IREE", rules, overrides=overrides, kernels=KERNELS, fast_math=fast_math)
+    return Target("IREE", rules, _LACKING, KERNELS, overrides, fast_math=fast_math)

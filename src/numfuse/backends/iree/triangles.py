@@ -7,11 +7,9 @@ from collections.abc import Callable
 
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, slice_axis
-from numfuse.stablehlo.exporting.builder import Tensor, aligned, where
-from numfuse.stablehlo.exporting.complex_functions import parts
+from numfuse.stablehlo.exporting.builder import Tensor, aligned, parts, where
 from numfuse.stablehlo.exporting.elementwise import cast, function
 from numfuse.stablehlo.exporting.lowering import Target
-from numfuse.stablehlo.exporting.real_functions import sqrt
 
 _function = functools.partial(function, Target())
 
@@ -27,7 +25,7 @@ def _cholesky(a: Tensor) -> list[Tensor]:
     def eliminate(step: Tensor, a: Tensor) -> list[Tensor]:
         column = slice_axis(a, a.ndim - 1, step, 1)
         pivot = slice_axis(column, a.ndim - 2, step, 1)
-        root = cast(sqrt(parts(pivot)[0] if a.kind == "c" else pivot), a.dtype)
+        root = cast(_function("sqrt", parts(pivot)[0] if a.kind == "c" else pivot), a.dtype)
         column = where(rows.equals(step), root, _function("divide", *aligned(column, root)))
         rest = a - column * _swapped(_function("conjugate", column))
         return [where(columns > step, rest, where(columns.equals(step), column, a))]

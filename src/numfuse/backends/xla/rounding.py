@@ -12,8 +12,7 @@ from numfuse.ir.graph import Node
 from numfuse.ops import build
 from numfuse.ops.elementwise import Elementwise
 from numfuse.stablehlo.exporting.arrays import reduce, reshape
-from numfuse.stablehlo.exporting.builder import Tensor, where
-from numfuse.stablehlo.exporting.complex_functions import joined, parts
+from numfuse.stablehlo.exporting.builder import Tensor, joined, parts, where
 from numfuse.stablehlo.exporting.lowering import Lowering, Rule
 from numfuse.stablehlo.exporting.rounding import matmul_in_blocks, uncontracted
 

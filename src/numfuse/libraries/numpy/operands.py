@@ -113,7 +113,7 @@ def folded(name: str, value: Value, *numbers: complex) -> Value:
     if value.ndim or (known := build.known(value)) is None:
         return build.apply(name, value, *numbers)
     with np.errstate(all="ignore"):
-        return build.constant(FUNCTIONS[name](known, *numbers))
+        return build.constant(FUNCTIONS[name].reference(known, *numbers))
 
 
 def output_array(out: Any) -> TracedArray | None:

@@ -26,6 +26,7 @@ from numfuse.libraries.numpy.operands import (
 from numfuse.libraries.numpy.ufuncs import call_ufunc
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
+from numfuse.ops.elementwise import FUNCTIONS
 from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.elementwise.special import decay, logistic
 from numfuse.ops.slopes import differentiated_as
@@ -68,7 +69,7 @@ def _entr(x: Value) -> Value:
 
 
 _UFUNCS: dict[str, Callable[..., Value]] = {
-    **{name: functools.partial(apply, name) for name in ("erf", "erfc")},
+    **{name: functools.partial(apply, name) for name in FUNCTIONS if FUNCTIONS[name].is_in_scipy},
     "gammaln": lambda x: select(apply("isinf", x), x, apply("gammaln", x)),
     "ndtr": _ndtr,
     "expit": logistic,

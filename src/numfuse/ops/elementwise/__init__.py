@@ -1,76 +1,69 @@
-"""Operations on each element alone. Operands have equal shapes: broadcasts are explicit."""
+"""Operations on each element alone. Operands have equal shapes: broadcasts are explicit.
+
+`functions` has a record for each function. `maths` has the formulas by which back ends compute
+them, `derivatives` their longer derivatives, and `spans` what they do to ranges of integers.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, primitive
-from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR, Array, ArrayType, DType, require
+from numfuse.ir.types import (
+    BOOL,
+    INDEX,
+    INDEX_SCALAR,
+    Array,
+    ArrayType,
+    DType,
+    arithmetic_dtype,
+    kind_of,
+    require,
+)
+from numfuse.ops.elementwise.maths.number import Complex, Formula, Number
+from numfuse.ops.elementwise.spans import Span
 from numfuse.ops.fusible import Pointwise
 
-_UFUNCS = """
-    add subtract multiply divide floor_divide remainder fmod power negative absolute sign
-    reciprocal conjugate sqrt cbrt maximum minimum fmax fmin copysign nextafter floor ceil trunc
-    rint equal not_equal less less_equal greater greater_equal isnan isinf isfinite signbit
-    bitwise_and bitwise_or bitwise_xor invert left_shift right_shift gcd bitwise_count exp exp2
-    expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh
-    arcsinh arccosh arctanh logaddexp logaddexp2 ldexp
-"""
+
+@dataclass(frozen=True)
+class Ufunc:
+    """All that the compiler knows of one elementwise function. `functions` has the records."""
+
+    name: str
+    reference: Callable[..., Any]  # On NumPy's arrays. It also decides the result's dtype.
+    # Its decomposition for each kind of dtype that it takes, keyed by strings of NumPy's codes for
+    # kinds, such as "iu". See `maths`.
+    formulas: Mapping[str, Formula]
+    # The result's tangent, from `(*operands, result, *tangents)`. See `derivatives`.
+    derivative: Callable[..., Value | None] | None = None
+    cost: int = 20  # Roughly how many additions it is worth.
+    ulps: float = 4  # Its largest error for real floats: 0 if exact, 0.5 if correctly rounded.
+    span: Callable[[Span, Span], Span | None] | None = None  # See `spans`.
+    is_in_scipy: bool = False  # Whether calls of `scipy.special`'s namesake compile to it.
+
+    def decompose(self, dtype: DType, operands: Sequence[Any]) -> Number | Complex:
+        """Emit it for a back end's numbers. As in NumPy, 16-bit floats are computed in float32."""
+        kind, wide = kind_of(dtype), arithmetic_dtype(dtype)
+        formula = next((found for kinds, found in self.formulas.items() if kind in kinds), None)
+        if formula is None:
+            raise NotImplementedError(f"{self.name} is not defined for {dtype}")
+        if wide == dtype or self.name == "nextafter":
+            return cast(Number | Complex, formula(*operands))
+        if self.name in ("maximum", "minimum") and dtype == np.float16:
+            operands = operands[::-1]  # Only for float16 does NumPy break a tie towards the first.
+        result: Number | Complex = formula(*(x.astype(arithmetic_dtype(x.dtype)) for x in operands))
+        return result.astype(dtype) if isinstance(result, Number) and result.is_float else result
 
 
-def _power(base: Array, exponent: Array) -> Any:
-    if base.dtype.kind == "f":  # As C's `pow`: `np.power` takes a scalar 0.5 to mean `sqrt`.
-        return np.float_power(base, exponent).astype(base.dtype)
-    # Capture checks integer exponents, but a masked element may still hold a negative one.
-    return np.power(base, np.maximum(exponent, 0) if base.dtype.kind == "i" else exponent)
-
-
-def _complex(real: Array, imaginary: Array) -> Array:
-    joined = np.empty(real.shape, np.result_type(real.dtype, np.complex64))
-    joined.real, joined.imag = real, imaginary
-    return joined
-
-
-def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    def scalar(x: float) -> float:
-        try:
-            return function(x)
-        except (ValueError, OverflowError):
-            return math.inf
-
-    return lambda x: np.vectorize(scalar, otypes=[np.float64])(x).astype(x.dtype)
-
-
-def _overflows(function: Callable[[int, int], int]) -> Callable[[Array, Array], Array]:
-    def scalar(a: int, b: int) -> bool:
-        return not -(2**63) <= function(int(a), int(b)) < 2**63
-
-    return np.vectorize(scalar, otypes=[np.bool_])
-
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in _UFUNCS.split()},
-    "power": _power,
-    "real": np.real,
-    "imag": np.imag,
-    "complex": _complex,
-    "frexp_mantissa": lambda x: np.frexp(x)[0],
-    "frexp_exponent": lambda x: np.frexp(x)[1],
-    "erf": _from_math(math.erf),
-    "erfc": _from_math(math.erfc),
-    "gammaln": _from_math(math.lgamma),
-    "add_overflows": _overflows(operator.add),
-    "subtract_overflows": _overflows(operator.sub),
-    "multiply_overflows": _overflows(operator.mul),
-}
+FUNCTIONS: dict[str, Ufunc] = {}
 
 _ON_DIMS: dict[str, Callable[..., Dim]] = {
     "add": operator.add,
@@ -81,18 +74,13 @@ _ON_DIMS: dict[str, Callable[..., Dim]] = {
     "minimum": dims.minimum,
     "maximum": dims.maximum,
 }
-_SIMPLE = """
-    add subtract multiply negative absolute maximum minimum equal not_equal less less_equal greater
-    greater_equal bitwise_and bitwise_or bitwise_xor invert left_shift right_shift real imag complex
-    conjugate isnan isinf isfinite signbit copysign floor ceil trunc rint fmax fmin sign
-"""
-_COSTS = {**dict.fromkeys(_SIMPLE.split(), 1), "divide": 4, "reciprocal": 4, "sqrt": 6}
 
 
 @functools.cache
 def _result_dtype(name: str, dtypes: tuple[DType, ...]) -> DType:
+    ones = [np.ones(1, dtype) for dtype in dtypes]
     with np.errstate(all="ignore"):
-        return np.asarray(FUNCTIONS[name](*(np.ones(1, dtype) for dtype in dtypes))).dtype
+        return np.asarray(FUNCTIONS[name].reference(*ones)).dtype
 
 
 def _is_modest(dim: Dim) -> bool:
@@ -113,7 +101,7 @@ class Elementwise(Pointwise):
 
     @property
     def cost(self) -> int:
-        return _COSTS.get(self.name, 20)
+        return FUNCTIONS[self.name].cost
 
     def infer(self, *operands: ArrayType) -> ArrayType:
         first = operands[0]
@@ -123,7 +111,7 @@ class Elementwise(Pointwise):
         return first.with_dtype(_result_dtype(self.name, tuple(item.dtype for item in operands)))
 
     def reference(self, *operands: Array) -> Any:
-        return FUNCTIONS[self.name](*operands)
+        return FUNCTIONS[self.name].reference(*operands)
 
     def as_dim(self, *operands: Value) -> Dim | None:
         if operands[0].type != INDEX_SCALAR:

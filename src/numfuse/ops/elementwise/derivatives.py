@@ -1,4 +1,8 @@
-"""The derivative of each `Elementwise` function.
+"""The derivatives that the records in `functions` name, and the ways to make one.
+
+A derivative maps `(*operands, result, *tangents)` to the result's tangent. None is a zero tangent,
+and at least one operand's is not None. `slope(lambda x, y: y)`, for `y = exp(x)`, is the derivative
+that multiplies the tangent of `x` by `y`.
 
 A complex function that is not holomorphic is differentiated as a map between real planes.
 """
@@ -14,10 +18,9 @@ from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
-from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.elementwise import FUNCTIONS, Elementwise
 from numfuse.ops.elementwise.special import (
     cosine,
-    digamma,
     logistic,
     logistic_slope,
     negative,
@@ -27,16 +30,44 @@ from numfuse.ops.elementwise.special import (
 from numfuse.ops.reductions import Reduce
 from numfuse.ops.tools import scale, total, widened
 
-STEPWISE = frozenset(["floor", "ceil", "trunc", "rint", "floor_divide"])
-_LN2 = math.log(2)
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
+Derivative = Callable[..., Value | None]
+
+
+def stepwise(*_: Value | None) -> None:
+    """For a function that is constant between its jumps."""
+
+
+def slope(formula: Callable[[Value, Value], Value]) -> Derivative:
+    """For a function of one operand: its slope, given the operand and the result."""
+    return lambda x, y, tangent: scale(tangent, formula(x, y))
+
+
+def run(formula: Callable[[Value, Value], list[Value]]) -> Derivative:
+    """Factors of one over the slope. They divide in turn, as their product may be out of range."""
+    return lambda x, y, tangent: _divided(tangent, formula(x, y))
+
+
+def partials(first: Derivative, second: Derivative) -> Derivative:
+    """For a function of two operands: each one's part, from `(a, b, result, its tangent)`."""
+    return lambda a, b, y, da, db: total(da and first(a, b, y, da), db and second(a, b, y, db))
+
+
+def symmetric(part: Derivative) -> Derivative:
+    """The same where the order does not matter, from `(own, other, result, own tangent)`."""
+    return partials(part, lambda a, b, result, tangent: part(b, a, result, tangent))
+
+
+def _divided(tangent: Value, divisors: Sequence[Value]) -> Value:
+    for divisor in divisors:
+        tangent = scale(tangent, divisor, "divide")
+    return tangent
 
 
 def _nonzero(x: Value) -> Value:
     return select(apply("equal", x, 0), 1, x)
 
 
-def _gaussian(x: Value) -> Value:
+def gaussian(x: Value) -> Value:
     return apply("exp", negative(square(x)))
 
 
@@ -54,125 +85,169 @@ def _roots(*factors: Value) -> list[Value]:
     return [apply("sqrt", factor) for factor in factors]
 
 
-def _arctan_tangent(x: Value, tangent: Value) -> Value:
+def tanh_slope(x: Value, _: Value) -> Value:
+    return multiply(logistic_slope(add(x, x)), 4)
+
+
+def tan_slope(x: Value, y: Value) -> Value:
+    """Far from the real axis, `1 + tan(z)**2` cancels."""
+    return tanh_slope(_times_i(x), y) if x.dtype.kind == "c" else add(1, square(y))
+
+
+def arcsin_run(x: Value, _: Value) -> list[Value]:
+    return _roots(*arctanh_run(x, _))
+
+
+def arcsinh_run(x: Value, _: Value) -> list[Value]:
+    return _roots(*_either_side(_times_i(x))) if x.dtype.kind == "c" else [apply("hypot", x, 1)]
+
+
+def arccosh_run(x: Value, _: Value) -> list[Value]:
+    return _roots(subtract(x, 1), subtract(x, -1))
+
+
+def arctanh_run(x: Value, _: Value) -> list[Value]:
+    return _either_side(x) if x.dtype.kind == "c" else [one_minus_square(x)]
+
+
+def arctan(x: Value, _: Value, tangent: Value) -> Value:
     """Beyond 1, where `x**2` may overflow, the slope is `u**2 / (1 + u**2)` with `u = 1 / x`."""
+    if x.dtype.kind == "c":
+        return _divided(tangent, _either_side(_times_i(x)))
     is_far = apply("greater", apply("absolute", x), 1)
     factor = divide(1, select(is_far, x, 1))
-    slope = divide(factor, add(square(select(is_far, factor, x)), 1))
-    return scale(scale(tangent, factor), slope)
+    rest = divide(factor, add(square(select(is_far, factor, x)), 1))
+    return scale(scale(tangent, factor), rest)
 
 
-# The slope, given the operand and the result.
-_SLOPES: dict[str, Callable[[Value, Value], Value]] = {
-    "exp": lambda x, y: y,
-    "exp2": lambda x, y: multiply(y, _LN2),
-    "expm1": lambda x, y: apply("exp", x),
-    "sin": lambda x, y: apply("cos", x),
-    "cos": lambda x, y: negative(apply("sin", x)),
-    "sinh": lambda x, y: apply("cosh", x),
-    "cosh": lambda x, y: apply("sinh", x),
-    "tanh": lambda x, y: multiply(logistic_slope(add(x, x)), 4),
-    "erf": lambda x, y: multiply(_gaussian(x), _ERF_SLOPE),
-    "erfc": lambda x, y: multiply(_gaussian(x), -_ERF_SLOPE),
-    "gammaln": lambda x, y: digamma(x),
-}
-
-# Factors of one over the slope. They divide in turn, since their product may be out of range.
-_RUNS: dict[str, Callable[[Value, Value], list[Value]]] = {
-    "sqrt": lambda x, y: [add(y, y)],
-    "cbrt": lambda x, y: [multiply(square(y), 3)],
-    "log": lambda x, y: [x],
-    "log1p": lambda x, y: [add(x, 1)],
-    "arcsin": lambda x, y: _roots(one_minus_square(x)),
-    "arcsinh": lambda x, y: [apply("hypot", x, 1)],
-    "arccosh": lambda x, y: _roots(subtract(x, 1), subtract(x, -1)),
-    "arctanh": lambda x, y: [one_minus_square(x)],
-}
-_COMPLEX_RUNS: dict[str, Callable[[Value, Value], list[Value]]] = {
-    **_RUNS,
-    "arcsin": lambda z, y: _roots(*_either_side(z)),
-    "arcsinh": lambda z, y: _roots(*_either_side(_times_i(z))),
-    "arctanh": lambda z, y: _either_side(z),
-    "arctan": lambda z, y: _either_side(_times_i(z)),
-}
+def logarithm(base: int) -> Derivative:
+    return lambda x, _, tangent: scale(multiply(tangent, 1 / math.log(base)), x, "divide")
 
 
-def _unary(name: str, x: Value, result: Value, tangent: Value) -> Value | None:
-    is_complex = x.dtype.kind == "c"
-    if name in _SLOPES:
-        return scale(tangent, _SLOPES[name](x, result))
-    if runs := (_COMPLEX_RUNS if is_complex else _RUNS).get(name):
-        for run in runs(x, result):
-            tangent = scale(tangent, run, "divide")
-        return tangent
-    match name:
-        case "reciprocal":
-            return scale(scale(tangent, result), negative(result))
-        case "log2" | "log10":
-            return scale(multiply(tangent, 1 / math.log(int(name[3:]))), x, "divide")
-        case "tan" if is_complex:  # Far from the real axis, `1 + tan(z)**2` cancels.
-            return scale(tangent, _SLOPES["tanh"](_times_i(x), result))
-        case "tan":
-            return scale(tangent, add(1, square(result)))
-        case "arccos":
-            return _unary("arcsin", x, result, negative(tangent))
-        case "arctan":
-            return _arctan_tangent(x, tangent)
-        case "absolute" if is_complex:
-            return apply("real", scale(tangent, apply("conjugate", apply("sign", x))))
-        case "absolute":
-            return scale(tangent, apply("sign", x))
-        case "sign" if is_complex:
-            turn = apply("imag", scale(tangent, _nonzero(x), "divide"))
-            return scale(build.cast(turn, x.dtype), multiply(result, 1j))
-        case "sign" | "imag" if not is_complex:
-            return None
-        case "real" | "conjugate" if not is_complex:
-            return tangent
-        case "negative" | "real" | "imag" | "conjugate":
-            return apply(name, tangent)
-        case "frexp_mantissa":
-            exponent = build.cast(apply("frexp_exponent", x), INDEX)
-            return apply("ldexp", tangent, negative(exponent))
-    raise NotImplementedError(f"the derivative of {name}")
+def reciprocal(_: Value, y: Value, tangent: Value) -> Value:
+    return scale(scale(tangent, y), negative(y))
 
 
-def _power_slope(base: Value, exponent: Value) -> Value | None:
+def absolute(x: Value, _: Value, tangent: Value) -> Value:
+    if x.dtype.kind == "c":
+        return apply("real", scale(tangent, apply("conjugate", apply("sign", x))))
+    return scale(tangent, apply("sign", x))
+
+
+def sign(x: Value, y: Value, tangent: Value) -> Value | None:
+    if x.dtype.kind != "c":
+        return None
+    turn = apply("imag", scale(tangent, _nonzero(x), "divide"))
+    return scale(build.cast(turn, x.dtype), multiply(y, 1j))
+
+
+def linear(name: str) -> Derivative:
+    """For `real`, `imag` and `conjugate`."""
+
+    def of_part(x: Value, _: Value, tangent: Value) -> Value | None:
+        return apply(name, tangent) if x.dtype.kind == "c" else None if name == "imag" else tangent
+
+    return of_part
+
+
+def mantissa(x: Value, _: Value, tangent: Value) -> Value:
+    return apply("ldexp", tangent, negative(build.cast(apply("frexp_exponent", x), INDEX)))
+
+
+def unchanged(a: Value, b: Value, result: Value, tangent: Value) -> Value:
+    return tangent
+
+
+def difference(a: Value, b: Value, _: Value, da: Value | None, db: Value | None) -> Value | None:
+    return subtract(da, db) if da and db else da or (db and negative(db))
+
+
+def product(a: Value, b: Value, _: Value, da: Value | None, db: Value | None) -> Value | None:
+    if da and (a, da) == (b, db):
+        return scale(da, add(a, a))
+    return total(da and scale(da, b), db and scale(db, a))
+
+
+def quotient(a: Value, b: Value, y: Value, da: Value | None, db: Value | None) -> Value | None:
+    """One division serves both operands, in either direction."""
+    moved = difference(a, b, y, da, db and scale(db, y))
+    return moved and scale(moved, b, "divide")
+
+
+def joined(a: Value, b: Value, z: Value, da: Value | None, db: Value | None) -> Value | None:
+    return apply("complex", da or 0, db) if db else da and build.cast(da, z.dtype)
+
+
+def remainder_by_divisor(a: Value, b: Value, _: Value, tangent: Value) -> Value:
+    return scale(tangent, negative(apply("floor_divide", a, b)))
+
+
+def fmod_by_divisor(a: Value, b: Value, result: Value, tangent: Value) -> Value:
+    return scale(tangent, apply("rint", divide(subtract(result, a), b)))
+
+
+def copysign(a: Value, b: Value, _: Value, tangent: Value) -> Value:
+    kept = apply("equal", apply("signbit", a), apply("signbit", b))
+    return select(kept, tangent, negative(tangent))
+
+
+def power_by_base(base: Value, exponent: Value, _: Value, tangent: Value) -> Value | None:
     fixed = build.known(exponent)
     if fixed is None or fixed.ndim:
-        return scale(exponent, apply("power", base, subtract(exponent, 1)))
+        return scale(tangent, scale(exponent, apply("power", base, subtract(exponent, 1))))
     number = fixed.item()
     if number in (0, 1):
-        return exponent if number else None
-    return multiply(base if number == 2 else apply("power", base, number - 1), exponent)
+        return tangent if number else None
+    lower = base if number == 2 else apply("power", base, number - 1)
+    return scale(tangent, multiply(lower, exponent))
 
 
-def _symmetric(name: str, own: Value, other: Value, result: Value, tangent: Value) -> Value | None:
-    """The part that one operand gives, for a function in which their order does not matter."""
-    match name:
-        case "add":
-            return tangent
-        case "multiply":
-            return scale(tangent, other)
-        case "hypot":
-            return scale(tangent, cosine(own, other, result))
-        case "logaddexp" | "logaddexp2":
-            gap = subtract(own, other)  # The result may have rounded this away.
-            are_infinite = build.all_of(apply("isinf", own), apply("equal", own, other))
-            gap = select(are_infinite, 0, gap if name == "logaddexp" else multiply(gap, _LN2))
-            return scale(tangent, logistic(gap))
-        case "maximum" | "minimum":
-            # Only the operands are read, so that a backward pass need not keep the result too.
-            low, high = (other, own) if name == "maximum" else (own, other)
-            wins, loses = apply("less", low, high), apply("less", high, low)
-        case "fmax" | "fmin":
-            wins = apply("equal", own, result)
-            loses = build.all_of(apply("invert", wins), apply("equal", result, result))
-        case _:
-            raise NotImplementedError(f"the derivative of {name}")
-    # The operand that loses is selected away, not scaled: its tangent may be infinite.
+def power_by_exponent(base: Value, _: Value, result: Value, tangent: Value) -> Value:
+    return scale(tangent, multiply(result, apply("log", _nonzero(base))))
+
+
+def angle_by_rise(rise: Value, across: Value, _: Value, tangent: Value) -> Value:
+    return scale(tangent, _over_squared_length(across, rise, across))
+
+
+def angle_by_run(rise: Value, across: Value, _: Value, tangent: Value) -> Value:
+    return scale(tangent, _over_squared_length(negative(rise), rise, across))
+
+
+def hypot(own: Value, other: Value, result: Value, tangent: Value) -> Value:
+    return scale(tangent, cosine(own, other, result))
+
+
+def logaddexp(base: float) -> Derivative:
+    def part(own: Value, other: Value, _: Value, tangent: Value) -> Value:
+        gap = subtract(own, other)  # The result may have rounded this away.
+        are_infinite = build.all_of(apply("isinf", own), apply("equal", own, other))
+        gap = select(are_infinite, 0, gap if base == math.e else multiply(gap, math.log(base)))
+        return scale(tangent, logistic(gap))
+
+    return part
+
+
+def _contested(own: Value, other: Value, wins: Value, loses: Value, tangent: Value) -> Value:
+    """The operand that loses is selected away, not scaled: its tangent may be infinite."""
     unless_tied = select(wins, build.constant(1, own.dtype), math.nan)
     return select(loses, 0, scale(tangent, select(apply("equal", own, other), 0.5, unless_tied)))
+
+
+def maximum(own: Value, other: Value, _: Value, tangent: Value) -> Value:
+    """Only the operands are read, so that a backward pass need not keep the result too."""
+    return _contested(own, other, apply("less", other, own), apply("less", own, other), tangent)
+
+
+def minimum(own: Value, other: Value, _: Value, tangent: Value) -> Value:
+    return _contested(own, other, apply("less", own, other), apply("less", other, own), tangent)
+
+
+def extreme_of_numbers(own: Value, other: Value, result: Value, tangent: Value) -> Value:
+    """For `fmax` and `fmin`, in which a NaN loses."""
+    wins = apply("equal", own, result)
+    loses = build.all_of(apply("invert", wins), apply("equal", result, result))
+    return _contested(own, other, wins, loses, tangent)
 
 
 def attains(candidate: Value, extreme: Value) -> Value:
@@ -189,46 +264,6 @@ def mean_of_ties(summed: Value, ties: Value, extreme: Value) -> Value:
 def _over_squared_length(x: Value, a: Value, b: Value) -> Value:
     length = apply("hypot", a, b)
     return divide(divide(x, length), length)
-
-
-def _first(name: str, a: Value, b: Value, result: Value, tangent: Value) -> Value | None:
-    match name:
-        case "subtract" | "remainder" | "fmod" | "nextafter":
-            return tangent
-        case "divide":
-            return scale(tangent, b, "divide")
-        case "power":
-            slope = _power_slope(a, b)
-            return slope and scale(tangent, slope)
-        case "copysign":
-            kept = apply("equal", apply("signbit", a), apply("signbit", b))
-            return select(kept, tangent, negative(tangent))
-        case "arctan2":
-            return scale(tangent, _over_squared_length(b, a, b))
-        case "ldexp":
-            return apply("ldexp", tangent, b)
-        case "complex":
-            return build.cast(tangent, result.dtype)
-    return _symmetric(name, a, b, result, tangent)
-
-
-def _second(name: str, a: Value, b: Value, result: Value, tangent: Value) -> Value | None:
-    match name:
-        case "copysign" | "nextafter":
-            return None
-        case "subtract":
-            return negative(tangent)
-        case "remainder":
-            return scale(tangent, negative(apply("floor_divide", a, b)))
-        case "fmod":
-            return scale(tangent, apply("rint", divide(subtract(result, a), b)))
-        case "power":
-            return scale(tangent, multiply(result, apply("log", _nonzero(a))))
-        case "arctan2":
-            return scale(tangent, _over_squared_length(negative(a), a, b))
-        case "complex":
-            return apply("complex", 0, tangent)
-    return _symmetric(name, b, a, result, tangent)
 
 
 def _is_two(value: Value) -> bool:
@@ -271,20 +306,7 @@ def derivative(
         moves = [tangent and wide[tangent] for tangent in tangents]
         found = derivative(name, [wide[value] for value in operands], moves, widened(result))
         return found and build.cast(found, result.dtype)
-    first, second = tangents[0], tangents[-1]
-    a, b = operands[0], operands[-1]
-    if name in STEPWISE:
-        return None
-    if len(operands) == 1:
-        return first and _unary(name, a, result, first)
-    if name == "multiply" and first and (a, first) == (b, second):
-        return scale(first, add(a, a))
-    if name in ("subtract", "complex") and first and second:
-        return apply(name, first, second)
-    if name == "divide" and second:
-        # One division serves both operands, in either direction.
-        pull = scale(second, result)
-        return scale(subtract(first, pull) if first else negative(pull), b, "divide")
-    return total(
-        first and _first(name, a, b, result, first), second and _second(name, a, b, result, second)
-    )
+    rule = FUNCTIONS[name].derivative
+    if rule is None:
+        raise NotImplementedError(f"the derivative of {name}")
+    return rule(*operands, result, *tangents) if any(tangents) else None

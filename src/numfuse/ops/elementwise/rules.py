@@ -11,16 +11,16 @@ from numfuse.ir.graph import Primitive, Value
 from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.cotangents import Cotangent
-from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.elementwise.derivatives import STEPWISE, derivative
+from numfuse.ops.elementwise import FUNCTIONS, Bitcast, Cast, Elementwise, Select
+from numfuse.ops.elementwise.derivatives import derivative, stepwise
 from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
 from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.tools import or_zeros, scale, total, widened
 
 
 def is_locally_constant(op: Primitive) -> bool:
-    stepwise = isinstance(op, Elementwise) and op.name in STEPWISE
-    return stepwise or isinstance(op, StopGradient | Bitcast)
+    is_flat = isinstance(op, Elementwise) and FUNCTIONS[op.name].derivative is stepwise
+    return is_flat or isinstance(op, StopGradient | Bitcast)
 
 
 @BATCH.register(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient, WithSlopes)

@@ -32,11 +32,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Operand],
 
 
 def _comparison(direction: str) -> Callable[[Tensor, Operand], Tensor]:
-    def compare(a: Tensor, b: Operand) -> Tensor:
-        a, b = aligned(a, b)
-        return simple(f"compare {direction},", [a, b], a.type.with_dtype(BOOL))
-
-    return compare
+    return lambda a, b: compare(direction, a, b)
 
 
 @dataclass(frozen=True)
@@ -328,6 +324,24 @@ def apply(name: str, *operands: Operand) -> Tensor:
     tensors = aligned(*operands)
     text = f"stablehlo.{name} {_names(tensors)} : {tensors[0].spelling}"
     return _append([text], [tensors[0].type])[0]
+
+
+def compare(direction: str, a: Tensor, b: Operand) -> Tensor:
+    a, b = aligned(a, b)
+    return simple(f"compare {direction},", [a, b], a.type.with_dtype(BOOL))
+
+
+def isnan(x: Tensor) -> Tensor:
+    return x.differs(x)
+
+
+def parts(z: Tensor) -> tuple[Tensor, Tensor]:
+    type = z.type.with_dtype(np.dtype(z.dtype.char.lower()))
+    return simple("real", [z], type), simple("imag", [z], type)
+
+
+def joined(x: Tensor, y: Tensor) -> Tensor:
+    return simple("complex", [x, y], x.type.with_dtype(np.dtype(x.dtype.char.upper())))
 
 
 def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:

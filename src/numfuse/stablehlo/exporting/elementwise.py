@@ -1,51 +1,106 @@
-"""Elementwise functions and conversions, by the kind of their operands."""
+"""Elementwise functions and conversions.
+
+A function is its formula from `ops.elementwise.maths`, run on tensors.
+"""
 
 from __future__ import annotations
 
 import functools
 import platform
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from numfuse.ir.graph import Node
 from numfuse.ir.types import DType, arithmetic_dtype, kind_of
-from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.stablehlo.exporting.builder import Tensor, apply, full, where
-from numfuse.stablehlo.exporting.complex_functions import COMPLEX, joined, parts
-from numfuse.stablehlo.exporting.integer_functions import BOOLEAN, INTEGER
+from numfuse.ops.elementwise import FUNCTIONS, Bitcast, Cast, Elementwise, Select
+from numfuse.ops.elementwise.maths.number import Complex, Formula, Number, Operand
+from numfuse.stablehlo.exporting.arrays import any_true, repeat_while
+from numfuse.stablehlo.exporting.builder import (
+    Tensor,
+    aligned,
+    apply,
+    compare,
+    full,
+    joined,
+    parts,
+    where,
+)
 from numfuse.stablehlo.exporting.lowering import Lowering, Target, lowers
-from numfuse.stablehlo.exporting.real_functions import REAL, isnan
-from numfuse.stablehlo.exporting.special_functions import SPECIAL
 
-_COMMON: dict[str, Callable[..., Tensor]] = {
-    **{
-        name: functools.partial(apply, name)
-        for name in ("add", "subtract", "multiply", "maximum", "minimum")
-    },
-    "equal": Tensor.equals,
-    "not_equal": Tensor.differs,
-    "less": Tensor.__lt__,
-    "less_equal": Tensor.__le__,
-    "greater": Tensor.__gt__,
-    "greater_equal": Tensor.__ge__,
-    "complex": joined,
-}
-_BY_KIND = {"b": BOOLEAN, "i": INTEGER, "u": INTEGER, "f": REAL | SPECIAL, "c": {}}
+_NOT_STANDARD = ("fma", "copysign", "trunc", "scale")
+_ON_BOOLEANS = {"multiply": "and", "minimum": "and", "maximum": "or"}
+_DIRECTIONS = {"<": "LT", "<=": "LE", ">": "GT", ">=": "GE", "==": "EQ", "!=": "NE"}
+_ON_COMPLEX = ("add", "subtract", "equal", "not_equal")  # The standard's are NumPy's.
+
+
+class _Elements(Number):
+    """A tensor, as the formulas see it."""
+
+    value: Tensor
+
+    def __init__(self, target: Target, value: Tensor) -> None:
+        self.target, self.dtype, self.value = target, value.dtype, value
+
+    def _like(self, value: Tensor) -> _Elements:
+        return _Elements(self.target, value)
+
+    def lift(self, operand: Operand) -> _Elements:
+        if isinstance(operand, Number):
+            return self._like(operand.value)
+        if self.dtype.kind in "iu":
+            operand = np.uint64(int(operand) % 2**64).astype(self.dtype)
+        return self._like(full(self.value.type, operand))
+
+    def has(self, instruction: str) -> bool:
+        is_lacking = self.dtype.char in self.target.lacking.get(instruction, "")
+        return instruction not in _NOT_STANDARD and not is_lacking
+
+    def call(self, instruction: str, *others: Operand) -> _Elements:
+        if self.dtype.kind == "b":
+            instruction = _ON_BOOLEANS.get(instruction, instruction)
+        return self._like(apply(instruction, self.value, *(self.lift(x).value for x in others)))
+
+    def compare(self, relation: str, other: Operand) -> _Elements:
+        return self._like(compare(_DIRECTIONS[relation], self.value, self.lift(other).value))
+
+    def select(self, condition: Number, otherwise: Operand) -> _Elements:
+        return self._like(where(condition.value, self.value, self.lift(otherwise).value))
+
+    def view(self, dtype: Any) -> _Elements:
+        return self._like(self.value.bitcast(dtype))
+
+    def astype(self, dtype: Any) -> _Elements:
+        return self._like(cast(self.value, np.dtype(dtype)))
+
+    def repeat(self, state: Sequence[Any], active: Formula, step: Formula, most: int) -> list[Any]:
+        def is_running(*now: Tensor) -> Tensor:
+            return any_true(active(*map(self._like, now)).value)
+
+        def advance(*now: Tensor) -> list[Tensor]:
+            old = list(map(self._like, now))
+            return [new.value for new in active(*old).patch(old, lambda: step(*old))]
+
+        tensors = [number.value for number in state]
+        for _ in range(most):
+            tensors = advance(*tensors)
+        return list(
+            map(self._like, tensors if most else repeat_while(is_running, advance, *tensors))
+        )
 
 
 def function(target: Target, name: str, *operands: Tensor) -> Tensor:
     """The `Elementwise` function of this name."""
-    dtype, kind = operands[0].dtype, operands[0].kind
-    if arithmetic_dtype(dtype) != dtype and name != "nextafter":
-        wide = (operand.convert(arithmetic_dtype(operand.dtype)) for operand in operands)
-        result = function(target, name, *wide)
-        return result.convert(dtype) if result.kind == "f" else result
-    if kind == "c" and name in COMPLEX:
-        found = COMPLEX[name](*(part for operand in operands for part in parts(operand)))
-        return found if isinstance(found, Tensor) else joined(*found)
-    own = target.functions.get(name) if kind == "f" else None
-    return (own or _BY_KIND[kind].get(name) or _COMMON[name])(*operands)
+    dtype, number = operands[0].dtype, functools.partial(_Elements, target)
+    if dtype.kind == "c" and name in _ON_COMPLEX:
+        dtype = np.dtype(dtype.char.lower())
+    numbers = [
+        Complex(*map(number, parts(x))) if dtype.kind == "c" else number(x)
+        for x in aligned(*operands)
+    ]
+    result = FUNCTIONS[name].decompose(dtype, numbers)
+    return result.value if isinstance(result, Number) else joined(*(x.value for x in result))
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
@@ -74,7 +129,7 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
         limits = np.iinfo(wide := np.dtype(f"{dtype.kind}{size}"))
         inside = where(x <= float(limits.min), int(limits.min), x.convert(wide))
         inside = where(x >= float(limits.max + 1), int(limits.max), inside)
-        return where(isnan(x), 0, inside).convert(dtype)
+        return where(x.differs(x), 0, inside).convert(dtype)
     limit = 1 << 8 * size - 1
 
     def signed(x: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from numfuse.ir.graph import Node
 from numfuse.ops.fourier import Fourier
 from numfuse.stablehlo.exporting.arrays import iota
-from numfuse.stablehlo.exporting.builder import Tensor, full, simple, where
-from numfuse.stablehlo.exporting.complex_functions import joined, parts
+from numfuse.stablehlo.exporting.builder import Tensor, full, joined, parts, simple, where
 from numfuse.stablehlo.exporting.host import on_host
 from numfuse.stablehlo.exporting.lowering import Lowering, lowers
 

@@ -10,15 +10,24 @@ from numfuse.ir.graph import Node, Value
 from numfuse.ops.factorisations import LU, QR, Cholesky, TriangularSolve
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, reshape, slice_axis
-from numfuse.stablehlo.exporting.builder import Tensor, apply, broadcast, full, operation, where
-from numfuse.stablehlo.exporting.complex_functions import parts
+from numfuse.stablehlo.exporting.builder import (
+    Tensor,
+    apply,
+    broadcast,
+    full,
+    isnan,
+    operation,
+    parts,
+    where,
+)
 from numfuse.stablehlo.exporting.elementwise import cast, function
 from numfuse.stablehlo.exporting.lowering import Lowering, Target, lowers
-from numfuse.stablehlo.exporting.real_functions import copysign, hypot, isnan, sqrt
 from numfuse.stablehlo.exporting.reductions import first_true
 
 _conjugate = functools.partial(function, Target(), "conjugate")
 _divide = functools.partial(function, Target(), "divide")
+_hypot = functools.partial(function, Target(), "hypot")
+_copysign = functools.partial(function, Target(), "copysign")
 
 
 def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,12 +102,12 @@ def _qr(a: Tensor, is_complete: bool) -> list[Tensor]:
     def reflect(step: Tensor, a: Tensor, adjoint: Tensor) -> list[Tensor]:
         column = _column(a, step)
         head, tail = _row(column, step), where(rows > step, column, 0)
-        sizes, (real, imaginary) = hypot(*_parts(tail)), _parts(head)
+        sizes, (real, imaginary) = _hypot(*_parts(tail)), _parts(head)
         largest = _down(sizes, "maximum")
         scaled = sizes / where(largest.equals(0), 1, largest)
-        length = hypot(hypot(real, imaginary), largest * sqrt(_down(scaled * scaled)))
+        length = _hypot(_hypot(real, imaginary), largest * apply("sqrt", _down(scaled * scaled)))
         is_clear = largest.equals(0) & imaginary.equals(0)
-        diagonal = cast(-copysign(length, real), a.dtype)
+        diagonal = cast(-_copysign(length, real), a.dtype)
         weight = where(is_clear, 0, _conjugate(_divide(diagonal - head, diagonal)))
         divisor = broadcast(where(is_clear, 1, head - diagonal), tail.shape)
         normal = where(rows.equals(step), 1, _divide(tail, divisor))

@@ -42,8 +42,8 @@ class Target:
 
     name: str = "StableHLO"
     rules: Mapping[type[Primitive], Rule] = field(default_factory=dict)  # In place of `RULES`.
-    # In place of the `Elementwise` functions of these names, for real floats of 32 and 64 bits.
-    functions: Mapping[str, Callable[..., Tensor]] = field(default_factory=dict)
+    # Elementwise operations to do without, each with the codes of the dtypes: {"cbrt": "fd"}.
+    lacking: Mapping[str, str] = field(default_factory=dict)
     # In place of "lu", "qr", "cholesky" and "triangular_solve": see `linear_algebra.py`.
     kernels: Mapping[str, Callable[..., list[Tensor]]] = field(default_factory=dict)
     # Wrappers for the functions that are marked `overridable`, such as `scatter`.

@@ -32,15 +32,15 @@ from numfuse.stablehlo.exporting.builder import (
     broadcast,
     constant,
     full,
+    isnan,
     operation,
+    parts,
     region,
     scalar,
     where,
 )
-from numfuse.stablehlo.exporting.complex_functions import parts
 from numfuse.stablehlo.exporting.elementwise import function
 from numfuse.stablehlo.exporting.lowering import Lowering, lowers
-from numfuse.stablehlo.exporting.real_functions import isnan
 
 _LONGEST_UNROLLED = 16
 

@@ -9,9 +9,8 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Node
 from numfuse.ops.elementwise import Elementwise
 from numfuse.stablehlo.exporting import arrays
-from numfuse.stablehlo.exporting.builder import Tensor, where
+from numfuse.stablehlo.exporting.builder import Tensor, isnan, where
 from numfuse.stablehlo.exporting.lowering import RULES, Lowering
-from numfuse.stablehlo.exporting.real_functions import isnan
 
 _BLOCK = 512
 

@@ -96,3 +96,9 @@ def test_functions_that_numpy_composes(dtype, target, lanes):
         ("power", [bases, exponents], bases**exponents, 8 * spacing(bases**exponents)),
     ]
     check(rows, target, lanes)
+
+
+def test_an_infinite_exponent_can_give_zero(dtype, target, lanes):
+    exponents = np.array([complex(real, np.inf) for real in (np.inf, -np.inf, np.nan)], dtype)
+    bases = np.full_like(exponents, 1j)
+    check([("power", [bases, exponents], np.zeros_like(bases), 0)], target, lanes)

@@ -9,11 +9,9 @@ import numpy as np
 
 from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import F64, I1, I64, Value
-from numfuse.backends.codegen.llvm.maths import complex_arithmetic
-from numfuse.backends.codegen.llvm.maths.control import pack, unpack
-from numfuse.backends.codegen.llvm.maths.number import Number, fma
 from numfuse.backends.codegen.routines.function import Buffer, Function, Size
 from numfuse.ir.types import DType
+from numfuse.ops.elementwise.maths.number import Number
 from numfuse.ops.factorisations import REAL, TriangularSolve
 
 
@@ -28,7 +26,7 @@ class _Arithmetic:
         return maths.apply(self._builder, self._target, name, self._dtype, operands)
 
     def real(self, value: Value) -> Number:
-        return Number(self._builder, self._target, REAL, value)
+        return maths.Lanes(self._builder, self._target, REAL, value)
 
     def from_real(self, number: Number) -> Value:
         return maths.cast(self._builder, self._target, number.value, REAL, self._dtype)
@@ -39,13 +37,9 @@ class _Arithmetic:
         return size + abs(self.real(self("imag", element))) if self._dtype.kind == "c" else size
 
     def minus_dot(self, start: Value, pairs: Iterable[tuple[Value, Value]]) -> Value:
-        multiply_add: Any = complex_arithmetic.multiply_add if self._dtype.kind == "c" else fma
         total = None
         for pair in pairs:
-            if total is None:
-                total = self("multiply", *pair)
-            else:
-                total = pack(multiply_add(*(unpack(self.real(item)) for item in (*pair, total))))
+            total = self("multiply", *pair) if total is None else self("multiply_add", *pair, total)
         return start if total is None else self("subtract", start, total)
 
 

@@ -1,4 +1,6 @@
-"""NumPy's elementwise functions as LLVM IR, on scalars or vectors, with no library calls.
+"""Elementwise functions as LLVM IR, on scalars or vectors, with no library calls.
+
+The formulas are those of `ops.elementwise.maths`, run on `Lanes`.
 
 Nothing here moves the caller's builder to another basic block: whatever branches or loops is
 an internal function of the module.
@@ -6,63 +8,28 @@ an internal function of the module.
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import types
-from numfuse.backends.codegen.llvm.maths import (
-    complex_arithmetic,
-    complex_elementary,
-    exponential,
-    floating,
-    integer,
-    logarithm,
-    powers,
-    special,
-    trigonometric,
-)
-from numfuse.backends.codegen.llvm.maths.casts import astype
+from numfuse.backends.codegen.llvm.maths import angles, casts, control
 from numfuse.backends.codegen.llvm.maths.control import pack, unpack
-from numfuse.backends.codegen.llvm.maths.number import Complex, Number
+from numfuse.backends.codegen.llvm.maths.register import Register
 from numfuse.backends.codegen.llvm.target import Target
-from numfuse.ir.types import arithmetic_dtype, kind_of
+from numfuse.ops.elementwise import FUNCTIONS
+from numfuse.ops.elementwise.functions import MULTIPLY_ADD
+from numfuse.ops.elementwise.maths.number import Complex
 
-__all__ = ["apply", "bitcast", "cast", "select"]
 
-_Table = Mapping[str, Callable[..., Number | Complex]]
+class Lanes(Register):
+    """A register, with the methods that take more than one instruction."""
 
-_REAL: _Table = {
-    "equal": Number.equals,
-    "not_equal": Number.differs,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "real": lambda x: x,
-    "imag": lambda x: x.lift(0),
-    "conjugate": lambda x: x,
-}
-
-_BY_KIND: Mapping[str, _Table] = {
-    "b": {**_REAL, **integer.BOOLEAN_FUNCTIONS},
-    "i": {**_REAL, **integer.FUNCTIONS},
-    "u": {**_REAL, **integer.FUNCTIONS},
-    "f": {
-        **_REAL,
-        **floating.FUNCTIONS,
-        **exponential.FUNCTIONS,
-        **logarithm.FUNCTIONS,
-        **powers.FUNCTIONS,
-        **trigonometric.FUNCTIONS,
-        **special.FUNCTIONS,
-        "complex": Complex,
-    },
-    "c": {**complex_arithmetic.FUNCTIONS, **complex_elementary.FUNCTIONS},
-}
+    astype: Any = casts.astype
+    reduce_angle = angles.reduce_angle
+    patch, repeat, subroutine = control.patch, control.repeat, control.subroutine
 
 
 def apply(
@@ -73,20 +40,11 @@ def apply(
     operands: Sequence[ir.Value],
 ) -> ir.Value:
     """Emit the ufunc `name` on operands of `dtype`. The exponent of `ldexp` is int64."""
-    function = _BY_KIND[kind_of(dtype)].get(name)
-    if function is None:
-        raise NotImplementedError(f"{name} is not defined for {dtype}")
-    numbers = [Number(builder, target, types.component_dtype(dtype), value) for value in operands]
+    numbers = [Lanes(builder, target, types.component_dtype(dtype), value) for value in operands]
     if name == "ldexp":
         numbers[1] = numbers[1].like(operands[1], np.int64)
-    if arithmetic_dtype(dtype) == dtype or name == "nextafter":
-        return pack(function(*map(unpack, numbers)))
-    if name in ("maximum", "minimum") and dtype == np.float16:
-        numbers.reverse()  # Only for float16 does NumPy break a tie towards the first operand.
-    result = function(*(astype(x, np.float32) if x.dtype == dtype else x for x in numbers))
-    if isinstance(result, Number) and result.is_float:
-        result = astype(result, dtype)
-    return pack(result)
+    function = MULTIPLY_ADD if name == MULTIPLY_ADD.name else FUNCTIONS[name]
+    return pack(function.decompose(dtype, list(map(unpack, numbers))))
 
 
 def cast(
@@ -97,11 +55,11 @@ def cast(
     destination: np.dtype[Any],
 ) -> ir.Value:
     """Convert as `ndarray.astype` does."""
-    x = unpack(Number(builder, target, types.component_dtype(source), value))
+    x = unpack(Lanes(builder, target, types.component_dtype(source), value))
     part = types.component_dtype(destination)
-    real = astype(x.real if isinstance(x, Complex) else x, part)
+    real = (x.real if isinstance(x, Complex) else x).astype(part)
     if destination.kind == "c":
-        imag = astype(x.imag, part) if isinstance(x, Complex) else real.lift(0)
+        imag = x.imag.astype(part) if isinstance(x, Complex) else real.lift(0)
         return pack(Complex(real, imag))
     if destination.kind == "b" and isinstance(x, Complex):
         return (real | x.imag.differs(0)).value

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm.maths.casts import astype
-from numfuse.backends.codegen.llvm.maths.control import cold, inlined, patch_all
-from numfuse.backends.codegen.llvm.maths.extended import (
+from numfuse.backends.codegen.llvm.maths.register import Register
+from numfuse.ops.elementwise.maths.extended import (
     HALF_PI,
     TWO_OVER_PI,
     TWO_OVER_PI_BITS,
@@ -16,11 +15,13 @@ from numfuse.backends.codegen.llvm.maths.extended import (
     rounder,
     split,
 )
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ops.elementwise.maths.number import (
     Number,
     clamp,
+    cold,
     flip_sign,
     fma,
+    inlined,
     isfinite,
     signbit,
     where,
@@ -30,9 +31,9 @@ _WINDOW = ir.IntType(192)
 _WORD = ir.IntType(64)
 
 
-def _load_window(offset: Number) -> ir.Value:
+def _load_window(builder: ir.IRBuilder, offset: Number) -> ir.Value:
     """The bits of 2 / pi from this byte upwards."""
-    builder, byte = offset.builder, ir.IntType(8)
+    byte = ir.IntType(8)
     digits = TWO_OVER_PI.to_bytes((TWO_OVER_PI_BITS + 7 + _WINDOW.width) // 8, "little")
     table = ir.GlobalVariable(builder.module, ir.ArrayType(byte, len(digits)), "angles.two_over_pi")
     table.linkage, table.global_constant = "private", True
@@ -43,7 +44,7 @@ def _load_window(offset: Number) -> ir.Value:
 
 
 @cold
-def _reduce_huge_scalar(x: Number) -> tuple[Number, Number]:
+def _reduce_huge_scalar(x: Register) -> tuple[Number, Number]:
     """Payne and Hanek's method: only a window of the bits of 2 / pi affects the answer."""
     builder = x.builder
     mantissa = (x.bits & (1 << 52) - 1) | 1 << 52
@@ -52,15 +53,15 @@ def _reduce_huge_scalar(x: Number) -> tuple[Number, Number]:
     offset = (shift + 7) >> 3
     mantissa = mantissa << 8 * offset - shift  # The window can only move by whole bytes.
     # Quarter turns modulo four, in fixed point with two bits before the point.
-    turns = builder.mul(_load_window(offset), builder.zext(mantissa.value, _WINDOW))
+    turns = builder.mul(_load_window(builder, offset), builder.zext(mantissa.value, _WINDOW))
 
     def word(lowest_bit: int) -> Number:
         return mantissa.like(builder.trunc(builder.lshr(turns, _WINDOW(lowest_bit)), _WORD))
 
     quadrant = (word(128) + (1 << 61)) >> 62
-    first = astype(word(126).signed >> 16, x.dtype) * 2.0**-48
-    second = astype(word(78) >> 16, x.dtype) * 2.0**-96
-    third = astype(word(30) >> 16, x.dtype) * 2.0**-144
+    first = (word(126).signed >> 16).astype(x.dtype) * 2.0**-48
+    second = (word(78) >> 16).astype(x.dtype) * 2.0**-96
+    third = (word(30) >> 16).astype(x.dtype) * 2.0**-144
     fraction, fraction_error = ordered_sum(first, second)
     high, low = split(HALF_PI, 53)
     r, error = exact_product(fraction, high)
@@ -70,7 +71,7 @@ def _reduce_huge_scalar(x: Number) -> tuple[Number, Number]:
 
 
 @cold
-def _reduce_huge(x: Number) -> tuple[Number, Number]:
+def _reduce_huge(x: Register) -> tuple[Number, Number]:
     if x.lanes == 1:
         return _reduce_huge_scalar(x)
     builder = x.builder
@@ -82,13 +83,13 @@ def _reduce_huge(x: Number) -> tuple[Number, Number]:
     return x.like(r), x.like(quadrant)
 
 
-def _reduce_in_float64(x: Number) -> tuple[Number, Number]:
-    r, quadrant = _reduce(astype(x, np.float64))
-    return astype(r, np.float32), astype(quadrant.bits, np.uint32).as_float
+def _reduce_in_float64(x: Register) -> tuple[Number, Number]:
+    r, quadrant = _reduce(x.astype(np.float64))
+    return r.astype(np.float32), quadrant.bits.astype(np.uint32).as_float
 
 
 @inlined
-def _reduce(x: Number) -> tuple[Number, Number]:
+def _reduce(x: Register) -> tuple[Number, Number]:
     """Cody and Waite's method: subtract a multiple of pi / 2 in parts, the first ones exactly."""
     if x.width == 32 and not x.target.has_fma:
         return _reduce_in_float64(x)
@@ -100,14 +101,13 @@ def _reduce(x: Number) -> tuple[Number, Number]:
         limit, parts, slow = 2.0**20, split(HALF_PI, 33, 33, 33), _reduce_huge
     shifted = fma(x, float(1 / HALF_PI), rounder(x))
     n = shifted - rounder(x)
-    r = x
+    r: Number = x
     for part in parts:
         r = fma(n, -part, r)  # The parts are positive, so a negative zero survives.
-    r, shifted = patch_all([r, shifted], abs(x) > limit, lambda: slow(x))
+    r, shifted = (abs(x) > limit).patch([r, shifted], lambda: slow(x))
     return r, shifted
 
 
-def reduce_angle(x: Number) -> tuple[Number, Number]:
-    """r and an integer whose last two bits are those of n, where x = n pi / 2 + r."""
+def reduce_angle(x: Register) -> tuple[Number, Number]:
     r, quadrant = _reduce(x)
     return r, quadrant.bits

@@ -8,11 +8,12 @@ import numpy as np
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import types
-from numfuse.backends.codegen.llvm.maths.number import Number, isnan, where
+from numfuse.backends.codegen.llvm.maths.register import Register
 from numfuse.ir.types import is_bfloat16
+from numfuse.ops.elementwise.maths.number import isnan, where
 
 
-def astype(x: Number, dtype: Any) -> Number:
+def astype(x: Register, dtype: Any) -> Register:
     dtype = np.dtype(dtype)
     if x.dtype == dtype:
         return x
@@ -40,7 +41,7 @@ def astype(x: Number, dtype: Any) -> Number:
     return x.convert("sext" if x.is_signed else "zext", dtype)
 
 
-def _integer_to_float(x: Number, dtype: np.dtype[Any]) -> Number:
+def _integer_to_float(x: Register, dtype: np.dtype[Any]) -> Register:
     is_native = x.lanes == 1 or x.target.is_arm or x.target.has("avx512dq")
     if is_native or x.dtype != np.int64 or dtype != np.float64:
         return x.convert("sitofp" if x.is_signed else "uitofp", dtype)
@@ -49,7 +50,7 @@ def _integer_to_float(x: Number, dtype: np.dtype[Any]) -> Number:
     return high + ((x.bits & 0xFFFF_FFFF) | 0x4330_0000_0000_0000).as_float
 
 
-def _float_to_integer(x: Number, dtype: np.dtype[Any]) -> Number:
+def _float_to_integer(x: Register, dtype: np.dtype[Any]) -> Register:
     """C leaves values out of range undefined, so NumPy gives what the processor does."""
     size = max(dtype.itemsize, 4)
     if x.target.is_arm:
@@ -60,7 +61,7 @@ def _float_to_integer(x: Number, dtype: np.dtype[Any]) -> Number:
 
     limit = 1 << 8 * size - 1
 
-    def truncate(value: Number) -> Number:
+    def truncate(value: Register) -> Register:
         return where(abs(value) < limit, value.convert("fptosi", f"i{size}"), -limit)
 
     if dtype.kind == "i" or dtype.itemsize < size:
@@ -70,11 +71,11 @@ def _float_to_integer(x: Number, dtype: np.dtype[Any]) -> Number:
     return where(is_high, low_bits ^ limit, low_bits).view(dtype)
 
 
-def _has_half_instructions(x: Number) -> bool:
+def _has_half_instructions(x: Register) -> bool:
     return x.target.is_arm or x.target.is_gpu or x.target.has("f16c")
 
 
-def _widen_half(x: Number) -> Number:
+def _widen_half(x: Register) -> Register:
     if _has_half_instructions(x):
         half = x.builder.bitcast(x.value, types.with_lanes(ir.HalfType(), x.lanes))
         return x.like(half).convert("fpext", np.float32)
@@ -85,20 +86,20 @@ def _widen_half(x: Number) -> Number:
     return (magnitude | (bits & 0x8000) << 16).as_float
 
 
-def _round_to_odd(x: Number, fraction_bits: int = 23) -> Number:
+def _round_to_odd(x: Register, fraction_bits: int = 23) -> Register:
     """Truncate to float32, setting the last bit if any were lost: a second rounding is safe."""
     lost = (1 << 52 - fraction_bits) - 1
     return ((x.bits | ((x.bits & lost) + lost)) & ~lost).as_float.convert("fptrunc", np.float32)
 
 
-def _round_to_bfloat16(x: Number, dtype: np.dtype[Any]) -> Number:
+def _round_to_bfloat16(x: Register, dtype: np.dtype[Any]) -> Register:
     """The high half of a float32. LLVM's own bfloat would need a run-time library."""
     nearest = (x.bits + 0x7FFF + ((x.bits >> 16) & 1)) >> 16  # Ties go to even.
     result = where(isnan(x), ((x.bits >> 16) & 0x8000) | 0x7FC0, nearest)
     return x.like(result.convert("trunc", np.uint16).value, dtype)
 
 
-def _round_to_half(x: Number) -> Number:
+def _round_to_half(x: Register) -> Register:
     if _has_half_instructions(x):
         half = x.builder.fptrunc(x.value, types.with_lanes(ir.HalfType(), x.lanes))
         return x.like(half).view(np.float16)

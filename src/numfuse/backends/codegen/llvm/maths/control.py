@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import types
-from numfuse.backends.codegen.llvm.maths.number import Complex, Number, where
-
-Operands = Number | tuple[Number, Number]
-Formula = TypeVar("Formula", bound=Callable[..., Any])
+from numfuse.backends.codegen.llvm.maths.register import Register
+from numfuse.ops.elementwise.maths.number import Complex, Formula, Number, where
 
 
 class _Attributes(ir.values.FunctionAttributes):  # type: ignore[misc]
     _known = ir.values.FunctionAttributes._known | {"willreturn", "memory(none)"}
 
 
-def pack(operand: Operands) -> ir.Value:
+def pack(operand: Number | tuple[Any, Any]) -> ir.Value:
     if isinstance(operand, Number):
         return operand.value
     first, second = operand
     return types.pair(first.builder, first.value, second.value)
 
 
-def unpack(model: Number) -> Number | Complex:
+def unpack(model: Register) -> Number | Complex:
     """Split a struct, held as if it were one of its parts, into a Complex."""
     if not isinstance(model.value.type, ir.LiteralStructType):
         return model
@@ -34,71 +31,40 @@ def unpack(model: Number) -> Number | Complex:
     return Complex(real, imag)
 
 
-def _part(operand: Number | Complex) -> Number:
-    return operand if isinstance(operand, Number) else operand.real
-
-
-def _as_function(formula: Formula, attributes: Sequence[str]) -> Formula:
-    """Emit `formula`, which gives one or two values of its first operand's dtype, as a function."""
-
-    def define(
-        symbol: str, operands: Sequence[Number | Complex], values: Sequence[ir.Value]
-    ) -> ir.Function:
+def subroutine(
+    first: Register, formula: Formula, hints: Sequence[str], operands: Sequence[Any]
+) -> Number | Complex:
+    """Call an internal function of the module, which is defined on its first use."""
+    module, topic = first.builder.module, formula.__module__.rpartition(".")[2]
+    symbol = f"{topic}.{formula.__name__}.{first.dtype.str[1:]}x{first.lanes}"
+    values = [pack(operand) for operand in operands]
+    if symbol not in module.globals:
         signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        function = ir.Function(_part(operands[0]).builder.module, signature, symbol)
+        function = ir.Function(module, signature, symbol)
         function.linkage = "internal"
-        function.attributes = _Attributes([*attributes, "nounwind", "willreturn", "memory(none)"])
+        function.attributes = _Attributes([*hints, "nounwind", "willreturn", "memory(none)"])
         builder = ir.IRBuilder(function.append_basic_block())
+        parts = (item.real if isinstance(item, Complex) else item for item in operands)
         parameters = [
-            unpack(Number(builder, part.target, part.dtype, argument))
-            for part, argument in zip(map(_part, operands), function.args, strict=True)
+            unpack(type(first)(builder, first.target, part.dtype, argument))
+            for part, argument in zip(parts, function.args, strict=True)
         ]
         result = pack(formula(*parameters))
         signature.return_type = function.return_value.type = result.type
         builder.ret(result)
-        return function
-
-    @functools.wraps(formula)
-    def call(*operands: Number | Complex) -> Number | Complex:
-        first = _part(operands[0])
-        topic = formula.__module__.rpartition(".")[2]
-        symbol = f"{topic}.{formula.__name__}.{first.dtype.str[1:]}x{first.lanes}"
-        values = [pack(operand) for operand in operands]
-        function = first.builder.module.globals.get(symbol) or define(symbol, operands, values)
-        return unpack(first.like(first.builder.call(function, values)))
-
-    return cast(Formula, call)
+    return unpack(first.like(first.builder.call(module.globals[symbol], values)))
 
 
-def inlined(formula: Formula) -> Formula:
-    """For short formulas that belong in the caller's loop."""
-    return _as_function(formula, ["alwaysinline"])
-
-
-def outlined(formula: Formula) -> Formula:
-    """For formulas so long that a call costs little beside them."""
-    return _as_function(formula, ["noinline"])
-
-
-def cold(formula: Formula) -> Formula:
-    """For slow paths."""
-    return _as_function(formula, ["noinline", "cold"])
-
-
-def _any_lane(condition: Number) -> ir.Value:
+def _any_lane(condition: Register) -> ir.Value:
     if condition.lanes == 1:
         return condition.value
     return types.intrinsic(condition.builder, "vector.reduce.or", ir.IntType(1), [condition.value])
 
 
-def patch_all(
-    usual: Sequence[Number], rare: Number, compute: Callable[[], Sequence[Number]]
-) -> list[Number]:
-    """`usual`, with the `rare` lanes taken from `compute`, which runs only if there are any.
-
-    The other lanes keep their value, so no result depends on its neighbours. Like `repeat`, this
-    adds basic blocks, so it is for use inside a function made by one of the decorators above.
-    """
+def patch(
+    rare: Register, usual: Sequence[Register], compute: Callable[[], Sequence[Register]]
+) -> list[Register]:
+    """The lanes that are not rare keep their value, so no result depends on its neighbours."""
     builder = rare.builder
     before = builder.block
     with builder.if_then(_any_lane(rare), likely=False):
@@ -111,17 +77,10 @@ def patch_all(
     return merged
 
 
-def patch(usual: Number, rare: Number, compute: Callable[[], Number]) -> Number:
-    return patch_all([usual], rare, lambda: [compute()])[0]
-
-
 def repeat(
-    state: Sequence[Number],
-    active: Callable[..., Number],
-    step: Callable[..., Sequence[Number]],
-) -> list[Number]:
-    """Apply `step` to each lane of `state` for as long as that lane is `active`."""
-    builder = state[0].builder
+    first: Register, state: Sequence[Register], active: Formula, step: Formula, most: int
+) -> list[Register]:
+    builder = first.builder
     before = builder.block
     head, body, done = (builder.append_basic_block() for _ in range(3))
     builder.branch(head)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
-from numfuse.backends.codegen.llvm.maths.angles import reduce_angle
-from numfuse.backends.codegen.llvm.maths.control import inlined
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ops.elementwise.maths.coefficients import ARCSIN, ARCTAN, COS, COT, SIN
+from numfuse.ops.elementwise.maths.number import (
     Number,
     at_most,
     copysign,
     flip_sign,
     fma,
+    inlined,
+    native,
     polynomial,
     signbit,
     sqrt,
     where,
 )
-from numfuse.ops.elementwise.coefficients import ARCSIN, ARCTAN, COS, COT, SIN
 
 
 def _is_odd(quadrant: Number) -> Number:
@@ -33,26 +32,31 @@ def sine_in_quadrant(r: Number, quadrant: Number) -> Number:
     return flip_sign(where(_is_odd(quadrant), cosine, sine), quadrant << r.width - 2)
 
 
+@native("sine")
 @inlined
 def sin(x: Number) -> Number:
-    return sine_in_quadrant(*reduce_angle(x))
+    return sine_in_quadrant(*x.reduce_angle())
 
 
+@native("cosine")
 @inlined
 def cos(x: Number) -> Number:
-    r, quadrant = reduce_angle(x)
+    r, quadrant = x.reduce_angle()
     return sine_in_quadrant(r, quadrant + 1)
 
 
 @inlined
 def sin_and_cos(x: Number) -> tuple[Number, Number]:
-    r, quadrant = reduce_angle(x)
+    if x.has("sine"):
+        return sin(x), cos(x)
+    r, quadrant = x.reduce_angle()
     return sine_in_quadrant(r, quadrant), sine_in_quadrant(r, quadrant + 1)
 
 
+@native("tan")
 @inlined
 def tan(x: Number) -> Number:
-    r, quadrant = reduce_angle(x)
+    r, quadrant = x.reduce_angle()
     r_cot_r = polynomial(r * r, [1, *COT[x.width]])
     is_odd = _is_odd(quadrant)
     return where(is_odd, -r_cot_r, r) / where(is_odd, r, r_cot_r)
@@ -69,12 +73,16 @@ def _folded_arcsin(x: Number) -> tuple[Number, Number]:
 
 @inlined
 def arcsin(x: Number) -> Number:
+    if x.has("atan2"):
+        return arctan2(x, sqrt((1 - x) * (1 + x)))
     is_small, angle = _folded_arcsin(x)
     return copysign(where(is_small, angle, fma(angle, -2, math.pi / 2)), x)
 
 
 @inlined
 def arccos(x: Number) -> Number:
+    if x.has("atan2"):
+        return arctan2(sqrt((1 - x) * (1 + x)), x)
     is_small, angle = _folded_arcsin(x)
     far = where(signbit(x), fma(angle, -2, math.pi), 2 * angle)
     return where(is_small, math.pi / 2 - flip_sign(angle, x), far)
@@ -88,10 +96,13 @@ def _arctan_of_ratio(t: Number, is_inverted: Number) -> Number:
 
 @inlined
 def arctan(x: Number) -> Number:
+    if x.has("atan2"):
+        return arctan2(x, x.lift(1))
     a = abs(x)
     return copysign(_arctan_of_ratio(at_most(a, 1 / a), a > 1), x)
 
 
+@native("atan2")
 @inlined
 def arctan2(y: Number, x: Number) -> Number:
     rise, run = abs(y), abs(x)
@@ -100,8 +111,3 @@ def arctan2(y: Number, x: Number) -> Number:
     ratio = where(rise.equals(run), where(rise > 0, 1, rise), ratio)  # Two zeros or infinities.
     angle = _arctan_of_ratio(ratio, is_steep)
     return copysign(where(signbit(x), math.pi - angle, angle), y)
-
-
-FUNCTIONS: dict[str, Callable[..., Number]] = {
-    function.__name__: function for function in (sin, cos, tan, arcsin, arccos, arctan, arctan2)
-}

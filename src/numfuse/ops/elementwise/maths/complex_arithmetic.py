@@ -7,24 +7,34 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numfuse.backends.codegen.llvm.maths.control import inlined
-from numfuse.backends.codegen.llvm.maths.floating import hypot
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ir.numpy_release import NUMPY
+from numfuse.ops.elementwise.maths.floating import hypot
+from numfuse.ops.elementwise.maths.number import (
     Complex,
+    Formula,
     Number,
     copysign,
     fma,
+    inlined,
     isfinite,
     isinf,
     isnan,
     where,
     where_complex,
 )
-from numfuse.ir.numpy_release import NUMPY
 
 
 def constant(model: Number, value: complex) -> Complex:
     return Complex(model.lift(value.real), model.lift(value.imag))
+
+
+def by_parts(formula: Formula) -> Formula:
+    """The formula of the real parts, and of the imaginary parts."""
+    return lambda *operands: Complex(*map(formula, *operands))
+
+
+def conjugate(z: Complex) -> Complex:
+    return Complex(z.real, -z.imag)
 
 
 def multiply(a: Complex, b: Complex) -> Complex:
@@ -84,11 +94,19 @@ def is_zero(z: Complex) -> Number:
     return z.real.equals(0) & z.imag.equals(0)
 
 
-def _has_nan(z: Complex) -> Number:
+def has_nan(z: Complex) -> Number:
     return isnan(z.real) | isnan(z.imag)
 
 
-def _equal(a: Complex, b: Complex) -> Number:
+def has_inf(z: Complex) -> Number:
+    return isinf(z.real) | isinf(z.imag)
+
+
+def is_finite(z: Complex) -> Number:
+    return isfinite(z.real) & isfinite(z.imag)
+
+
+def equal(a: Complex, b: Complex) -> Number:
     return a.real.equals(b.real) & a.imag.equals(b.imag)
 
 
@@ -98,35 +116,25 @@ def _precedes(a: Complex, b: Complex, relation: Callable[[Number, Number], Numbe
     return by_real | (a.real.equals(b.real) & relation(a.imag, b.imag))
 
 
-def _at_most(a: Complex, b: Complex) -> Number:
+def less(a: Complex, b: Complex) -> Number:
+    return _precedes(a, b, operator.lt)
+
+
+def less_equal(a: Complex, b: Complex) -> Number:
     return _precedes(a, b, operator.le)
 
 
-FUNCTIONS: dict[str, Callable[..., Number | Complex]] = {
-    "add": lambda a, b: Complex(a.real + b.real, a.imag + b.imag),
-    "subtract": lambda a, b: Complex(a.real - b.real, a.imag - b.imag),
-    "multiply": multiply,
-    "multiply_add": multiply_add,
-    "divide": divide,
-    "reciprocal": reciprocal,
-    "negative": lambda z: Complex(-z.real, -z.imag),
-    "conjugate": lambda z: Complex(z.real, -z.imag),
-    "real": lambda z: z.real,
-    "imag": lambda z: z.imag,
-    "absolute": absolute,
-    "sign": sign,
-    "rint": lambda z: Complex(z.real.call("rint"), z.imag.call("rint")),
-    "equal": _equal,
-    "not_equal": lambda a, b: ~_equal(a, b),
-    "less": lambda a, b: _precedes(a, b, operator.lt),
-    "less_equal": _at_most,
-    "greater": lambda a, b: _precedes(b, a, operator.lt),
-    "greater_equal": lambda a, b: _at_most(b, a),
-    "maximum": lambda a, b: where_complex(_has_nan(a) | _at_most(b, a), a, b),
-    "minimum": lambda a, b: where_complex(_has_nan(a) | _at_most(a, b), a, b),
-    "fmax": lambda a, b: where_complex(_has_nan(b) | _at_most(b, a), a, b),
-    "fmin": lambda a, b: where_complex(_has_nan(b) | _at_most(a, b), a, b),
-    "isnan": _has_nan,
-    "isinf": lambda z: isinf(z.real) | isinf(z.imag),
-    "isfinite": lambda z: isfinite(z.real) & isfinite(z.imag),
-}
+def maximum(a: Complex, b: Complex) -> Complex:
+    return where_complex(has_nan(a) | less_equal(b, a), a, b)
+
+
+def minimum(a: Complex, b: Complex) -> Complex:
+    return where_complex(has_nan(a) | less_equal(a, b), a, b)
+
+
+def fmax(a: Complex, b: Complex) -> Complex:
+    return where_complex(has_nan(b) | less_equal(b, a), a, b)
+
+
+def fmin(a: Complex, b: Complex) -> Complex:
+    return where_complex(has_nan(b) | less_equal(a, b), a, b)

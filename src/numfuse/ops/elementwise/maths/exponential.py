@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
-from llvmlite import ir
-
-from numfuse.backends.codegen.llvm.builder import I32, declare
-from numfuse.backends.codegen.llvm.maths.control import inlined
-from numfuse.backends.codegen.llvm.maths.extended import LN2, ordered_sum, rounder, split
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ops.elementwise.maths.coefficients import COTH, EXP, EXP2, SINH
+from numfuse.ops.elementwise.maths.extended import LN2, ordered_sum, rounder, split
+from numfuse.ops.elementwise.maths.number import (
     Number,
     at_most,
     clamp,
     copysign,
     fma,
+    inlined,
+    native,
     polynomial,
     where,
 )
-from numfuse.backends.codegen.llvm.vectors import integers, shuffle
-from numfuse.ops.elementwise.coefficients import COTH, EXP, EXP2, SINH
 
 LOG_OF_TWO = math.log(2)
-_CURRENT_ROUNDING = 4
 
 
 def _round(x: Number, factor: float, offset: int) -> tuple[Number, Number]:
@@ -52,19 +47,6 @@ def _scale(x: Number, bits: Number) -> Number:
     return x * first.as_float * second.as_float
 
 
-def _scale_in_one_step(x: Number, n: Number) -> Number:
-    """x * 2**n in one or two AVX-512 registers. It rounds once, as `_scale` does."""
-    builder, lanes = x.builder, 512 // x.width
-    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.width == 32 else 'pd'}.512"
-    parts = []
-    for start in range(0, x.lanes, lanes):
-        a, b = (shuffle(builder, item.value, range(start, start + lanes)) for item in (x, n))
-        operands = [a, b, a, ir.IntType(lanes)(-1), I32(_CURRENT_ROUNDING)]
-        function = declare(builder.module, name, a.type, [item.type for item in operands])
-        parts.append(builder.call(function, operands))
-    return x.like(builder.shuffle_vector(parts[0], parts[-1], integers(range(x.lanes), I32)))
-
-
 def _reach(x: Number) -> float:
     """Beyond this exponent, in either direction, a power of two is zero or infinite."""
     return x.bias + x.fraction_bits + 2
@@ -74,11 +56,12 @@ def _exp_times_power_of_two(x: Number, exponent: int) -> Number:
     limit = _reach(x) * LOG_OF_TWO
     r, n, bits = _reduce(clamp(x, -limit, limit), 2 * x.bias + exponent)
     near = polynomial(r, [1, 1, *EXP[x.width]])
-    if x.target.has("avx512f") and x.lanes * x.width in (512, 1024):
-        return _scale_in_one_step(near, n + exponent if exponent else n)
+    if x.has("scale"):
+        return near.call("scale", n + exponent if exponent else n)
     return _scale(near, bits)
 
 
+@native("exponential")
 @inlined
 def exp(x: Number) -> Number:
     return _exp_times_power_of_two(x, 0)
@@ -100,6 +83,8 @@ def exp_of_sum(x: Number, tail: Number) -> Number:
 
 @inlined
 def exp2(x: Number) -> Number:
+    if x.has("power"):
+        return x.lift(2).call("power", x)
     x = clamp(x, -_reach(x), _reach(x))
     n, bits = _round(x, 1, 2 * x.bias)
     return _scale(polynomial(x - n, [1, *EXP2[x.width]]), bits)
@@ -112,6 +97,7 @@ def short_exp2(x: Number) -> Number:
     return polynomial(x - n, [1, *EXP2[32]]) * (bits << x.fraction_bits).as_float
 
 
+@native("exponential_minus_one")
 @inlined
 def expm1(x: Number) -> Number:
     r, _, bits = _reduce(clamp(x, -50, (x.bias + 1.25) * LOG_OF_TWO), x.bias - 1)
@@ -120,9 +106,17 @@ def expm1(x: Number) -> Number:
     return where(abs(x) < 2.0**-60, x, 2 * fma(half_scale, near, half_scale - 0.5))
 
 
+def _half_exp(x: Number) -> Number:
+    """exp(x) / 2, which is finite for a little longer than exp(x)."""
+    if not x.has("exponential"):
+        return _exp_times_power_of_two(x, -1)
+    root = exp(0.5 * x)
+    return where(x < 40, 0.5 * exp(x), 0.5 * root * root)
+
+
 @inlined
 def sinh(x: Number) -> Number:
-    half = _exp_times_power_of_two(abs(x), -1)
+    half = _half_exp(abs(x))
     square = x * x
     near = fma(x * square, polynomial(square, SINH[x.width]), x)
     return copysign(where(square < 1, near, half - 0.25 / half), x)
@@ -130,10 +124,11 @@ def sinh(x: Number) -> Number:
 
 @inlined
 def cosh(x: Number) -> Number:
-    half = _exp_times_power_of_two(abs(x), -1)
+    half = _half_exp(abs(x))
     return half + 0.25 / half
 
 
+@native("tanh")
 @inlined
 def tanh(x: Number) -> Number:
     """With |x| = n log(2) / 2 + r and c = r coth(r), exp(2 |x|) is 2**n (c + r) / (c - r)."""
@@ -143,8 +138,3 @@ def tanh(x: Number) -> Number:
     c = polynomial(r * r, [1, *COTH[x.width]])
     growth = (bits << x.fraction_bits).as_float - 0.5
     return copysign(fma(growth, c + r, r) / fma(growth, c + r, c), x)
-
-
-FUNCTIONS: dict[str, Callable[..., Number]] = {
-    function.__name__: function for function in (exp, exp2, expm1, sinh, cosh, tanh)
-}

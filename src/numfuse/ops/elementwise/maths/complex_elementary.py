@@ -11,31 +11,36 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numfuse.backends.codegen.llvm.maths import exponential, logarithm, number, trigonometric
-from numfuse.backends.codegen.llvm.maths.complex_arithmetic import (
+from numfuse.ops.elementwise.maths import exponential, logarithm, number, trigonometric
+from numfuse.ops.elementwise.maths.complex_arithmetic import (
     constant,
     divide,
+    has_inf,
     is_zero,
     multiply,
 )
-from numfuse.backends.codegen.llvm.maths.control import inlined, outlined, patch_all, repeat
-from numfuse.backends.codegen.llvm.maths.exponential import LOG_OF_TWO
-from numfuse.backends.codegen.llvm.maths.floating import hypot
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ops.elementwise.maths.exponential import LOG_OF_TWO
+from numfuse.ops.elementwise.maths.floating import hypot
+from numfuse.ops.elementwise.maths.number import (
     Complex,
     Number,
     at_least,
     at_most,
     copysign,
     flip_sign,
+    floor,
     fma,
+    inlined,
     isfinite,
     isinf,
     isnan,
+    outlined,
+    repeat,
+    trunc,
     where,
     where_complex,
 )
-from numfuse.backends.codegen.llvm.maths.trigonometric import sin_and_cos
+from numfuse.ops.elementwise.maths.trigonometric import sin_and_cos
 
 _HUGE = 2.0**30  # Beside the square of this, one is lost in rounding.
 
@@ -110,6 +115,13 @@ def log(z: Complex) -> Complex:
 
 def _log_in_base(base: float) -> Callable[[Complex], Complex]:
     return lambda z: Complex(*(part * (1 / math.log(base)) for part in log(z)))
+
+
+log2, log10 = _log_in_base(2), _log_in_base(10)
+
+
+def log1p(z: Complex) -> Complex:
+    return log(Complex(z.real + 1, z.imag))  # As NumPy computes it.
 
 
 def _hyperbolic_products(x: Number, sinh_factor: Number, cosh_factor: Number) -> list[Number]:
@@ -208,10 +220,17 @@ def _rotated(odd_function: Callable[[Complex], Complex]) -> Callable[[Complex], 
     return rotated
 
 
+sin, tan, arctan, arcsinh = map(_rotated, (sinh, tanh, arctanh, arcsin))
+
+
+def cos(z: Complex) -> Complex:
+    return cosh(Complex(-z.imag, z.real))
+
+
 def _whole_power(base: Complex, n: Number) -> Complex:
     def step(*state: Number) -> list[Number]:
         product, square, rest = Complex(*state[:2]), Complex(*state[2:4]), state[4]
-        half = (0.5 * rest).call("floor")
+        half = floor(0.5 * rest)
         product = where_complex(rest > 2 * half, multiply(product, square), product)
         return [*product, *multiply(square, square), half]
 
@@ -225,37 +244,29 @@ def _whole_power(base: Complex, n: Number) -> Complex:
     return product
 
 
+def _direction(z: Complex) -> Complex:
+    """An infinite number brought in to the unit square, with zero for a part that is NaN."""
+    units = (copysign(isinf(part).astype(part.dtype), part) for part in z)
+    return Complex(*map(where, (has_inf(z) | isnan(part) for part in z), units, z))
+
+
+def _multiply_as_c(a: Complex, b: Complex) -> Complex:
+    """C's product is infinite if a factor is, though both its parts come out as NaN."""
+
+    def infinite() -> list[Number]:
+        return [np.inf * part for part in multiply(_direction(a), _direction(b))]
+
+    product = multiply(a, b)
+    is_lost = isnan(product.real) & isnan(product.imag) & (has_inf(a) | has_inf(b))
+    return Complex(*is_lost.patch(product, infinite))
+
+
 @outlined
 def power(base: Complex, exponent: Complex) -> Complex:
     """Like NumPy, multiplies out whole exponents below 100."""
     n = exponent.real
-    is_whole = exponent.imag.equals(0) & n.call("trunc").equals(n) & (abs(n) < 100)
+    is_whole = exponent.imag.equals(0) & trunc(n).equals(n) & (abs(n) < 100)
     whole = _whole_power(base, where(is_whole, n, 0))
-    result = Complex(*patch_all(whole, ~is_whole, lambda: exp(multiply(exponent, log(base)))))
+    result = Complex(*(~is_whole).patch(whole, lambda: exp(_multiply_as_c(exponent, log(base)))))
     of_zero = where(n > 0, 0, n.lift(np.nan))
     return where_complex(is_zero(base) & ~is_zero(exponent), Complex(of_zero, of_zero), result)
-
-
-FUNCTIONS: dict[str, Callable[..., Complex]] = {
-    "sqrt": sqrt,
-    "power": power,
-    "exp": exp,
-    "exp2": exp2,
-    "expm1": expm1,
-    "log": log,
-    "log2": _log_in_base(2),
-    "log10": _log_in_base(10),
-    "log1p": lambda z: log(Complex(z.real + 1, z.imag)),  # As NumPy computes it.
-    "sinh": sinh,
-    "cosh": cosh,
-    "tanh": tanh,
-    "sin": _rotated(sinh),
-    "cos": lambda z: cosh(Complex(-z.imag, z.real)),
-    "tan": _rotated(tanh),
-    "arcsin": arcsin,
-    "arccos": arccos,
-    "arctan": _rotated(arctanh),
-    "arcsinh": _rotated(arcsin),
-    "arccosh": arccosh,
-    "arctanh": arctanh,
-}

@@ -2,50 +2,64 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-
 import numpy as np
 
-from numfuse.backends.codegen.llvm.maths.casts import astype
-from numfuse.backends.codegen.llvm.maths.control import cold, inlined, patch, repeat
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ir.numpy_release import NUMPY
+from numfuse.ops.elementwise.maths.number import (
     Number,
     at_least,
     at_most,
     clamp,
+    cold,
     copysign,
+    floor,
     fma,
+    inlined,
     isfinite,
     isinf,
     isnan,
+    native,
+    patch,
+    repeat,
     signbit,
     sqrt,
+    trunc,
     where,
 )
-from numfuse.ir.numpy_release import NUMPY
 
 
+# Zeros of both signs tie as in the instruction that NumPy uses on each processor.
+@native("maximum")
 def maximum(a: Number, b: Number) -> Number:
-    # Zeros of both signs tie as in the instruction that NumPy uses on each processor.
-    return a.call("maximum", b) if a.target.is_arm else where(isnan(a), a, where(a > b, a, b))
+    return where(isnan(a), a, where(a > b, a, b))
 
 
+@native("minimum")
 def minimum(a: Number, b: Number) -> Number:
-    return a.call("minimum", b) if a.target.is_arm else where(isnan(a), a, where(a < b, a, b))
+    return where(isnan(a), a, where(a < b, a, b))
+
+
+def fmax(a: Number, b: Number) -> Number:
+    return where(isnan(a), b, at_least(a, b))
+
+
+def fmin(a: Number, b: Number) -> Number:
+    return where(isnan(a), b, at_most(a, b))
 
 
 def sign(x: Number) -> Number:
+    if x.has("sign"):
+        return where(x.equals(0), 0, x.call("sign"))
     return where(x > 0, 1, where(x < 0, -1, x + 0.0))
 
 
 def nextafter(x: Number, toward: Number) -> Number:
-    """Works on bits alone, so that it serves float16 too."""
+    """Works on bits alone, so that it serves float16 too, and where subnormals count as zero."""
     wide = np.promote_types(x.dtype, np.float32)
-    a, b = astype(x, wide), astype(toward, wide)
-    stepped = where((a < b).equals(a > 0), x.bits + 1, x.bits - 1)
+    a, b = x.astype(wide), toward.astype(wide)
+    stepped = where((a < b) ^ signbit(x), x.bits + 1, x.bits - 1)
     smallest = (toward.bits & (1 << x.width - 1)) | 1
-    moved = where(a.equals(0), smallest, stepped).as_float
+    moved = where((x.bits << 1).equals(0), smallest, stepped).view(x.dtype)
     unmoved = x if x.dtype == np.float16 and NUMPY < (2, 5) else toward
     return where(isnan(a) | isnan(b), np.nan, where(a.equals(b), unmoved, moved))
 
@@ -72,7 +86,7 @@ def frexp(x: Number) -> tuple[Number, Number]:
 def ldexp(x: Number, exponent: Number) -> Number:
     """x * 2**exponent for an int64 exponent, rounded once."""
     mantissa, own = frexp(x)
-    total = own + astype(clamp(exponent, -4 * x.bias, 4 * x.bias), own.dtype)
+    total = own + clamp(exponent, -4 * x.bias, 4 * x.bias).astype(own.dtype)
     total = clamp(total, 4 - 2 * x.bias, 2 * x.bias)
     half = total >> 1
     return mantissa * _power_of_two(half) * _power_of_two(total - half)
@@ -96,16 +110,17 @@ def _long_division_remainder(a: Number, b: Number) -> Number:
         lambda rest, steps: steps > 0,
         lambda rest, steps: [reduce(rest) * 2, steps - 1],
     )
-    result = where(a < b, a, ldexp(reduce(rest), astype(exponent, np.int64)))
+    result = where(a < b, a, ldexp(reduce(rest), exponent.astype(np.int64)))
     return where(isfinite(a) & (b > 0), result, np.nan)
 
 
+@native("remainder")
 @inlined
 def fmod(x: Number, y: Number) -> Number:
     a, b = abs(x), abs(y)
     # A small quotient is right or one too large, and either way the rest is exact.
-    quotient = (a / b).call("trunc")
-    if x.target.has_fma:
+    quotient = trunc(a / b)
+    if x.has("fma"):
         limit, rest = 2.0**x.fraction_bits, fma(-quotient, b, a)
     else:
         high = upper_half(b)
@@ -132,7 +147,7 @@ def floor_divide(a: Number, b: Number) -> Number:
     rest = fmod(a, b)
     quotient = (a - rest) / b
     quotient = where(_crosses_zero(rest, b), quotient - 1, quotient)
-    whole = quotient.call("floor")
+    whole = floor(quotient)
     whole = where(quotient - whole > 0.5, whole + 1, whole)
     ratio = a / b
     return where(b.equals(0), ratio, copysign(whole, ratio))
@@ -150,38 +165,3 @@ def hypot(x: Number, y: Number) -> Number:
     scale, inverse = _binade(at_least(abs(x), abs(y)))
     a, b = x * inverse, y * inverse
     return where(isinf(x) | isinf(y), np.inf, sqrt(fma(a, a, b * b)) * scale)
-
-
-FUNCTIONS: dict[str, Callable[..., Number]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "multiply_add": fma,
-    "floor_divide": floor_divide,
-    "remainder": remainder,
-    "fmod": fmod,
-    "negative": operator.neg,
-    "absolute": abs,
-    "sign": sign,
-    "reciprocal": lambda x: 1 / x,
-    "sqrt": sqrt,
-    "hypot": hypot,
-    "maximum": maximum,
-    "minimum": minimum,
-    "fmax": lambda a, b: where(isnan(a), b, at_least(a, b)),
-    "fmin": lambda a, b: where(isnan(a), b, at_most(a, b)),
-    "copysign": copysign,
-    "nextafter": nextafter,
-    "floor": lambda x: x.call("floor"),
-    "ceil": lambda x: x.call("ceil"),
-    "trunc": lambda x: x.call("trunc"),
-    "rint": lambda x: x.call("rint"),
-    "isnan": isnan,
-    "isinf": isinf,
-    "isfinite": isfinite,
-    "signbit": signbit,
-    "ldexp": ldexp,
-    "frexp_mantissa": lambda x: frexp(x)[0],
-    "frexp_exponent": lambda x: astype(frexp(x)[1], np.int32),
-}

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from numfuse.backends.codegen.llvm.maths.control import inlined, patch_all
-from numfuse.backends.codegen.llvm.maths.exponential import LOG_OF_TWO, exp, exp2
-from numfuse.backends.codegen.llvm.maths.extended import LN2, LN10, rounder, split
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ops.elementwise.maths.coefficients import LOG
+from numfuse.ops.elementwise.maths.exponential import LOG_OF_TWO, exp, exp2
+from numfuse.ops.elementwise.maths.extended import LN2, LN10, rounder, split
+from numfuse.ops.elementwise.maths.number import (
     Number,
     copysign,
     fma,
+    inlined,
     isfinite,
+    native,
     polynomial,
+    rint,
     sqrt,
     where,
 )
-from numfuse.ops.elementwise.coefficients import LOG
 
 
 def is_abnormal(x: Number) -> Number:
@@ -32,7 +33,7 @@ def _decompose_normal(x: Number) -> tuple[Number, Number]:
     offset = x.bits - lowest
     fraction = ((offset & (1 << x.fraction_bits) - 1) + lowest).as_float - 1
     if x.width == 32:
-        return fraction, (offset.signed >> x.fraction_bits).convert("sitofp", x.dtype)
+        return fraction, (offset.signed >> x.fraction_bits).astype(x.dtype)
     # AVX2 can neither shift nor convert a signed 64-bit integer.
     biased = (offset + x.lift(1).bits) >> x.fraction_bits
     return fraction, (biased | x.lift(rounder(x)).bits).as_float - (rounder(x) + x.bias)
@@ -50,7 +51,8 @@ def decompose(x: Number) -> tuple[Number, Number]:
         special = where(x.equals(0), -np.inf, where(x < 0, np.nan, x))
         return fraction, where((x > 0) & (x < 1), n - x.fraction_bits, special)
 
-    fraction, n = patch_all(_decompose_normal(x), is_abnormal(x), abnormal)
+    usual = _decompose_normal(x)
+    fraction, n = is_abnormal(x).patch(usual, abnormal)
     return fraction, n
 
 
@@ -61,6 +63,7 @@ def _log1p_near_zero(f: Number) -> Number:
     return fma(s, fma(square, polynomial(square, LOG[f.width]), -f), f)
 
 
+@native("log")
 @inlined
 def log(x: Number) -> Number:
     f, n = decompose(x)
@@ -75,11 +78,17 @@ def log2(x: Number) -> Number:
 
 @inlined
 def log10(x: Number) -> Number:
+    """Exact at the powers of ten, since programs count digits with it."""
+    if x.has("power"):
+        estimate = log(x) * math.log10(math.e)
+        whole = rint(estimate)
+        return where(x.lift(10).call("power", whole).equals(x), whole, estimate)
     f, n = decompose(x)
-    high, low = split(LN2 / LN10, x.fraction_bits - 11)  # So that powers of ten are exact.
+    high, low = split(LN2 / LN10, x.fraction_bits - 11)
     return fma(n, high, fma(n, low, _log1p_near_zero(f) * float(1 / LN10)))
 
 
+@native("log_plus_one")
 @inlined
 def log1p(x: Number) -> Number:
     rounded = x + 1
@@ -122,9 +131,3 @@ def logaddexp(a: Number, b: Number) -> Number:
 def logaddexp2(a: Number, b: Number) -> Number:
     excess = log1p(exp2(-abs(a - b))) * (1 / LOG_OF_TWO)
     return where(a > b, a, b) + where(a.equals(b), 1, excess)
-
-
-FUNCTIONS: dict[str, Callable[..., Number]] = {
-    function.__name__: function
-    for function in (log, log2, log10, log1p, arcsinh, arccosh, arctanh, logaddexp, logaddexp2)
-}

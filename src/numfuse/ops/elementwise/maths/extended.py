@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from numfuse.backends.codegen.llvm.maths.floating import upper_half
-from numfuse.backends.codegen.llvm.maths.number import Number, Operand, fma
+from numfuse.ops.elementwise.maths.floating import upper_half
+from numfuse.ops.elementwise.maths.number import Number, Operand, fma
 
 TWO_OVER_PI_BITS = 1161
 TWO_OVER_PI = int(  # 2 / pi * 2**TWO_OVER_PI_BITS, rounded down.
@@ -46,7 +46,7 @@ def exact_product(a: Number, factor: Operand) -> tuple[Number, Number]:
     """The rounded product and its error."""
     b = a.lift(factor)
     product = a * b
-    if a.target.has_fma:
+    if a.has("fma"):
         return product, fma(a, b, -product)
     a_high, b_high = upper_half(a), upper_half(b)
     a_low, b_low = a - a_high, b - b_high

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
 
-from numfuse.backends.codegen.llvm.maths.casts import astype
-from numfuse.backends.codegen.llvm.maths.control import inlined, patch
-from numfuse.backends.codegen.llvm.maths.exponential import exp2, exp_of_sum, short_exp2
-from numfuse.backends.codegen.llvm.maths.extended import LN2, exact_product, ordered_sum, split
-from numfuse.backends.codegen.llvm.maths.logarithm import decompose, is_abnormal, log2
-from numfuse.backends.codegen.llvm.maths.number import (
+from numfuse.ops.elementwise.maths.coefficients import LOG_TAIL, SHORT_LOG2
+from numfuse.ops.elementwise.maths.exponential import exp2, exp_of_sum, short_exp2
+from numfuse.ops.elementwise.maths.extended import LN2, exact_product, ordered_sum, split
+from numfuse.ops.elementwise.maths.logarithm import decompose, is_abnormal, log2
+from numfuse.ops.elementwise.maths.number import (
     Number,
     copysign,
     flip_sign,
     fma,
+    inlined,
     isfinite,
     isinf,
+    native,
+    patch,
     polynomial,
+    trunc,
     where,
 )
-from numfuse.ops.elementwise.coefficients import LOG_TAIL, SHORT_LOG2
 
 
 def _extended_log(f: Number, n: Number) -> tuple[Number, Number]:
@@ -53,21 +54,22 @@ def _power_of_magnitude(a: Number, y: Number) -> Number:
     """The exponent y log(a) needs more bits than the result has."""
     f, n = decompose(a)
     if a.width == 32:
-        f, n, y = (astype(value, np.float64) for value in (f, n, y))
+        f, n, y = (value.astype(np.float64) for value in (f, n, y))
         s = f / (f + 2)
-        return astype(short_exp2(y * fma(s, polynomial(s * s, SHORT_LOG2[64]), n)), np.float32)
+        return short_exp2(y * fma(s, polynomial(s * s, SHORT_LOG2[64]), n)).astype(np.float32)
     logarithm, logarithm_error = _extended_log(f, n)
     exponent, error = exact_product(logarithm, y)
     return exp_of_sum(exponent, fma(logarithm_error, y, error))
 
 
+@native("power")
 @inlined
 def power(x: Number, y: Number) -> Number:
     magnitude = _power_of_magnitude(abs(x), y)
 
     def special() -> Number:
-        is_whole = y.call("trunc").equals(y)
-        is_odd = is_whole & (y * 0.5).call("trunc").differs(y * 0.5)
+        is_whole = trunc(y).equals(y)
+        is_odd = is_whole & trunc(y * 0.5).differs(y * 0.5)
         result = where(is_odd, flip_sign(magnitude, x), magnitude)
         result = where((x < 0) & isfinite(x) & ~is_whole, np.nan, result)
         return where(y.equals(0) | x.equals(1) | (x.equals(-1) & isinf(y)), 1, result)
@@ -75,11 +77,9 @@ def power(x: Number, y: Number) -> Number:
     return patch(magnitude, is_abnormal(x) | ~isfinite(y), special)
 
 
+@native("cbrt")
 @inlined
 def cbrt(x: Number) -> Number:
     guess = copysign(exp2(log2(abs(x)) * (1 / 3)), x)
     refined = fma(x / (guess * guess) - guess, 1 / 3, guess)  # One step of Newton's method.
     return where(isfinite(refined), refined, x)
-
-
-FUNCTIONS: dict[str, Callable[..., Number]] = {"power": power, "cbrt": cbrt}
