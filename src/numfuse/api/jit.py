@@ -31,6 +31,7 @@ from numfuse.frontend.boundary.misses import Miss
 from numfuse.frontend.boundary.session import Invocation
 from numfuse.frontend.boundary.signature import FlatInputs, Wrapper
 from numfuse.frontend.containers.growth import Growth, Reflatten
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.program import Program, capture
 from numfuse.frontend.trace import Leaf, active
 from numfuse.reports.recompiles import History
@@ -285,7 +286,7 @@ def _varying(earlier: list[Specialisation], flat: FlatInputs) -> set[Leaf]:
         if stages.program.flatten_roots(flat):
             misses.update(stages.program.changed_scalars(flat))
         flat.truncate(start)
-    known = earlier[0].program.plan.varying if earlier else set()
+    known = set(earlier[0].program.decisions[Topic.VARYING]) if earlier else set()
     return known | {leaf for leaf, count in misses.items() if count >= _MOST_VALUES}
 
 

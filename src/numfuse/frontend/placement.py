@@ -81,10 +81,10 @@ def _listed(item: Any) -> list[Any]:
 def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
     """An empty table, unless an earlier attempt has found that Python must keep this container."""
     trace, site = current(), ("entries", *cast(tuple[Any, ...], site))
-    if cls not in representations.TABLES or not trace.plan.tries_table():
+    if cls not in representations.TABLES or not trace.decisions.tries_table():
         return None
     need = refuse(f"this {cls.__name__} has run-time keys", "use an array")
-    representation = representations.planned(site) or trace.plan.roles.setdefault(
+    representation = representations.planned(site) or trace.decisions.roles.setdefault(
         site, Representation(Form.DYNAMIC, need)
     )
     if representation.form is not Form.DYNAMIC:

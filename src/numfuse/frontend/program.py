@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,9 +22,10 @@ from numfuse.frontend.boundary.signature import FlatInputs, bits
 from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.raising import as_python_raises, raised_at
+from numfuse.frontend.decisions import Decisions, Restart, Topic
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.python import calls, hooks
-from numfuse.frontend.trace import HostUse, Leaf, Plan, Restart, tracing
+from numfuse.frontend.trace import HostUse, Leaf, tracing
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.ir.devices import DeviceArray
@@ -44,7 +46,7 @@ class Program:
     graph: Graph
     host_calls: Sequence[HostUse]
     unrolled_loops: Mapping[Location | None, tuple[int, CaptureError | str]]
-    plan: Plan
+    decisions: Decisions
     roots: Sequence[Callable[[], Any]]
     root_keys: list[Hashable]
     specialised: Sequence[tuple[int, Hashable, Leaf]]
@@ -117,38 +119,46 @@ class Program:
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
 def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's walk has been extended to the globals that the program reads."""
-    plan, length = Plan(varying=set(varying), strict=strict), len(call.flat.items)
+    first = Decisions(strict, is_rehearsal=call.footprint is not None)
+    length = len(call.flat.items)
     try:
-        return _capture(call, plan, length, growth)
-    except CaptureError:
-        if not plan.has_tables:
+        return _capture(call, first, varying, length, growth)
+    except CaptureError as error:
+        if not first.has_tables:
             raise
-    # Python can do more with a dict, a set or a string than a table can.
-    plan = Plan(varying=set(varying), strict=strict, allows_tables=False)
-    return _capture(call, plan, length, growth)
+        first.note("capture starts afresh, without tables", error)
+    # Python can do more with a dict, a set or a string than a table can. The answers so far may
+    # all rest on a table, so only the log and the work done are kept.
+    second = dataclasses.replace(first, allows_tables=False, fallbacks={})
+    return _capture(call, second, varying, length, growth)
 
 
-def _capture(call: Invocation, plan: Plan, length: int, growth: Growth) -> Program:
-    plan.roles.update(growth.roles)
-    plan.is_rehearsal = call.footprint is not None
+def _capture(
+    call: Invocation, decisions: Decisions, varying: set[Leaf], length: int, growth: Growth
+) -> Program:
+    decisions[Topic.VARYING].update(dict.fromkeys(varying))
+    decisions.roles.update(growth.roles)
     groups: list[memory.Group] = []
     while True:
-        if plan.miss:
-            raise plan.miss if call.may_miss else plan.miss.refusal
-        growth.learn(plan)
+        for miss in decisions[Topic.MISS]:
+            raise miss if call.may_miss else miss.refusal
+        growth.learn(decisions)
+        decisions.begin_attempt()
         call.flat.truncate(length)
         with contextlib.suppress(Restart):
             is_draft = growth.drafts_first
-            program = _attempt(call, plan, groups, length, growth, is_draft)
+            program = _attempt(call, decisions, groups, length, growth, is_draft)
             growth.drafts_first = False
             # Arrays are first taken to be separate, which holds unless one is written.
             found = memory.overlaps(call.flat.items, program.arrays, program.written)
             if found and found != groups:
                 groups = found
-            elif not is_draft:
+                decisions.note("some arrays among the inputs overlap")
+            decisions.restart_if_changed()
+            if not is_draft:
                 program.groups = found
                 break
-    if plan.strict and program.host_calls:
+    if decisions.strict and program.host_calls:
         name, where, _ = program.host_calls[0]
         hint = "take it out of the compiled function, or drop `strict=True`"
         raise CaptureError(
@@ -159,14 +169,14 @@ def _capture(call: Invocation, plan: Plan, length: int, growth: Growth) -> Progr
 
 def _attempt(
     call: Invocation,
-    plan: Plan,
+    decisions: Decisions,
     groups: list[memory.Group],
     length: int,
     growth: Growth,
     is_draft: bool,
 ) -> Program:
-    """A draft only teaches the plan, so it takes no snapshots, which are dear for a large state."""
-    session = Session(calls.call, plan, capture)
+    """A draft only leads to decisions, so it takes no snapshots, which are dear for a large state."""
+    session = Session(calls.call, decisions, capture)
     inputs = Inputs(session, call.flat, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots
@@ -211,7 +221,7 @@ def _attempt(
         graph=graph,
         host_calls=list(dict.fromkeys(session.host_calls)),
         unrolled_loops=session.unrolled_loops,
-        plan=plan,
+        decisions=decisions,
         roots=inputs.roots,
         root_keys=call.flat.guard_keys[length:],
         specialised=[

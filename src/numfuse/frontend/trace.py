@@ -12,6 +12,7 @@ from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numfuse.errors import CaptureError
+from numfuse.frontend.decisions import Decisions, Topic
 from numfuse.frontend.origins import is_user_frame, user_location
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
@@ -34,46 +35,6 @@ Leaf: TypeAlias = Hashable  # A Python scalar among the inputs, named alike in e
 def tick() -> int:
     """The time, on the clock that numbers values: whatever is made later has a larger one."""
     return Symbol().serial
-
-
-class Restart(BaseException):
-    """The plan has changed, so capture begins again."""
-
-
-@dataclass
-class Plan:
-    """What earlier attempts have learned."""
-
-    # Branches to decide and loops to unroll while capturing, each with the need that forced it.
-    static_sites: dict[Site, CaptureError] = field(default_factory=dict)
-    # Scalars compiled as constants. True marks those that only a shape wanted.
-    pinned: dict[Leaf, bool] = field(default_factory=dict)
-    # Scalars known to change from call to call, which are pinned only if Python must have them.
-    varying: set[Leaf] = field(default_factory=set)
-    # For the containers that are made at a site: their `roles.Role`.
-    roles: dict[Site, Any] = field(default_factory=dict)
-    sets_print_options: bool = False  # If so, text is made where it is reached.
-    # What to try instead, if a need that forced a site to be static turns out to be unmeetable.
-    remedies: dict[CaptureError, Callable[[], None]] = field(default_factory=dict)
-    lends_arrays: bool = False  # Whether a loop gives Python a copy of an array from outside it.
-    # Classes of which an older container stays itself at a join, as a choice, and is not copied.
-    uncopied: set[str] = field(default_factory=set)
-    keeps_views: bool = False  # Likewise for views on part of an older array: see `parts`.
-    tracks_addresses: bool = False  # Whether copies of arrays know their originals' addresses.
-    # The code of recursive functions that stay in Python, each with its need.
-    hosted: dict[CodeType, CaptureError] = field(default_factory=dict)
-    # Whether a dict or a set may be a hash table, and a long string a table of its letters.
-    allows_tables: bool = True
-    has_tables: bool = False
-    is_rehearsal: bool = False  # Whether the graph will never run: see `frontend.python.rehearsal`.
-    strict: bool = False
-    miss: Any = (
-        None  # Once it is known that there will be no graph: see `frontend.boundary.misses`.
-    )
-
-    def tries_table(self) -> bool:
-        self.has_tables = self.allows_tables
-        return self.has_tables
 
 
 class HostUse(NamedTuple):
@@ -135,6 +96,7 @@ class Scope(Region):
         if _may_end_call(node):
             trace.snapshot()
         trace.nodes += not isinstance(node.op, Snapshot)
+        trace.decisions.work += 1
         if trace.nodes > MOST_NODES:
             raise trace.too_large()
         self.nodes.append(node)
@@ -160,10 +122,10 @@ def _may_end_call(node: Node) -> bool:
 class Trace:
     """`call` is how tracers hand over whatever is done to them: see `frontend.python.calls`."""
 
-    def __init__(self, call: Callable[..., Any], plan: Plan, exceptions: Any) -> None:
+    def __init__(self, call: Callable[..., Any], decisions: Decisions, exceptions: Any) -> None:
         self.call = call
         self.exceptions = exceptions  # See `attempts.Attempts`.
-        self.plan = plan
+        self.decisions = decisions
         self.root = self.scope = Scope()
         self.nodes = 0
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
@@ -243,26 +205,9 @@ class Trace:
 
     def too_large(self) -> CaptureError:
         message = f"the function unrolls to more than {MOST_NODES:,} operations"
-        for need in self.plan.static_sites.values():
+        for need in filter(None, map(self.decisions.static_need, self.decisions[Topic.STATIC])):
             return CaptureError(f"{message}, because {need.message}", need.where, need.hint)
         return refuse(message, "loop with `for` over a range or an array, which stays a loop")
-
-    def make_static(self, site: Site | None, need: CaptureError) -> BaseException:
-        """What to raise so that `site` is run by Python, or the refusal if that is no help."""
-        if site is None or site in self.plan.static_sites:
-            return self.unmet(need)
-        self.plan.static_sites[site] = need
-        return Restart()
-
-    def unmet(self, need: CaptureError) -> BaseException:
-        plan = self.plan
-        if not (remedy := plan.remedies.pop(need, None)):
-            return need
-        plan.static_sites = {
-            site: why for site, why in plan.static_sites.items() if why is not need
-        }
-        remedy()
-        return Restart()
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -14,16 +14,18 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.errors import CaptureError
 from numfuse.frontend import placement
 from numfuse.frontend.boundary import memory
 from numfuse.frontend.boundary.fetchers import Fetch, PackedList, Scalar, Size, Stored
 from numfuse.frontend.boundary.memory import Group
 from numfuse.frontend.boundary.signature import ArraySpec, Closed, FlatInputs, Kind, Packed, dissect
 from numfuse.frontend.containers.tails import Tail
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.rewrite.source import Definition
-from numfuse.frontend.trace import HOOKS, Leaf, Restart, Trace, current, refuse
+from numfuse.frontend.trace import HOOKS, Leaf, Trace, current, refuse
 from numfuse.frontend.values import layout, structures
 from numfuse.frontend.values.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.frontend.values.mixed import Number
@@ -218,8 +220,9 @@ class Inputs:
         return made[0] if kind is Kind.WRAPPER else type(item)(*made)
 
     def _scalar(self, position: int, context: _Context) -> Any:
-        item, leaf, plan = self.flat.items[position], context.leaf(position), self.trace.plan
-        if leaf in plan.pinned or (context.pinned and leaf not in plan.varying):
+        item, leaf = self.flat.items[position], context.leaf(position)
+        pinned, varying = self.trace.decisions[Topic.PINNED], self.trace.decisions[Topic.VARYING]
+        if leaf in pinned or (context.pinned and leaf not in varying):
             self.specialised[position] = leaf
             return item
         if len(self.trace.scalar_inputs) == _MOST_SCALARS:
@@ -258,14 +261,14 @@ class Inputs:
         before.low, before.high = 0, 2**62
         with trace.at_root():
             added = trace.born(placement.placed_at(trace.born([]), ("added", site)), is_input=True)
-        self.tails[position] = Tail(trace.plan.roles[site], TracedScalar(before, True), added)
+        self.tails[position] = Tail(trace.decisions.roles[site], TracedScalar(before, True), added)
         return self.tails[position]
 
     def _packed(self, position: int, key: Packed) -> Any:
         trace, site, dtype = self.trace, self._site(position), np.dtype(key.cls)
         need = refuse("this long list cannot be passed as an array", "pass an array")
         abstract = Number(dtype, True)
-        representation = trace.plan.roles.setdefault(
+        representation = trace.decisions.roles.setdefault(
             ("packed", *site), Representation(Form.DYNAMIC, need, abstract)
         )
         if representation.form is not Form.DYNAMIC or representation.item != abstract:
@@ -278,11 +281,14 @@ class Inputs:
         self.packed[position] = structures.split(made)[1]
         return made
 
-    def unpack(self, position: int) -> Restart:
+    def unpack(self, position: int) -> CaptureError:
         """Plan to take a long list as a tail, which leaves it to Python if it is read."""
         need = refuse("this long list is changed", "pass an array")
-        self.trace.plan.roles[self._site(position)] = Representation(Form.DYNAMIC, need)
-        return Restart()
+        self.trace.decisions.decide(
+            Representation(Form.DYNAMIC, need).given_to([self._site(position)])
+        )
+        self.trace.decisions.restart_if_changed()
+        return need
 
     def _function(self, position: int, context: _Context) -> FunctionType:
         real: FunctionType = self.flat.items[position]

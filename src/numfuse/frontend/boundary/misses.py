@@ -8,7 +8,7 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import FlatInputs, bits
-from numfuse.frontend.trace import Restart
+from numfuse.frontend.decisions import Topic
 
 
 class Miss(Exception):
@@ -38,5 +38,5 @@ class Miss(Exception):
 def leave_to_python(refusal: CaptureError) -> NoReturn:
     """Give up. It unwinds as a restart does, which neither the user's code nor ours can catch."""
     trace = session()
-    trace.plan.miss = Miss(refusal, trace.inputs)
-    raise Restart
+    trace.decisions.require(Topic.MISS, Miss(refusal, trace.inputs), need=refusal)
+    raise refusal

@@ -16,7 +16,8 @@ from numfuse.frontend.boundary.footprints import Name
 from numfuse.frontend.boundary.inputs import Inputs, Mutable
 from numfuse.frontend.boundary.locating import Locator, needs_addresses
 from numfuse.frontend.boundary.plain_results import plain_results
-from numfuse.frontend.trace import Restart, refuse
+from numfuse.frontend.decisions import Topic
+from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.addresses import address_of, memory_number
@@ -162,9 +163,7 @@ class Outputs(Deconstructor):
         trace, locator, arrays = self.inputs.trace, self._locator, [item for item, _ in self._views]
         if not needs_addresses(arrays, shown, self._shows_listed) or self.is_resident():
             return
-        if not trace.plan.tracks_addresses:
-            trace.plan.tracks_addresses = True
-            raise Restart
+        trace.decisions.require(Topic.TRACKS_ADDRESSES)
         # Now no array is alone in its memory, and parts of one may overlap.
         shown.update([*shown, *(cell for cell, maker in trace.bases.items() if maker.is_open)])
         for cell in [cell for cell in shown if cell in trace.memories]:
@@ -229,11 +228,10 @@ class Outputs(Deconstructor):
 
     def _generalise(self, positions: Sequence[int]) -> None:
         """A scalar that the function writes is state, which must not be part of the key."""
-        plan = self.inputs.trace.plan
-        leaves = {self.inputs.specialised[at] for at in positions if at in self.inputs.specialised}
-        if not leaves <= plan.varying:
-            plan.varying |= leaves
-            raise Restart
+        if leaves := [
+            self.inputs.specialised[at] for at in positions if at in self.inputs.specialised
+        ]:
+            self.inputs.trace.decisions.require(Topic.VARYING, *leaves)
 
 
 class Leaves(Outputs):

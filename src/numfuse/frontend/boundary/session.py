@@ -18,9 +18,10 @@ from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import Snapshots
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
+from numfuse.frontend.decisions import Decisions
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions
-from numfuse.frontend.trace import HostUse, Leaf, Plan, Trace, active, current, tracing
+from numfuse.frontend.trace import HostUse, Leaf, Trace, active, current, tracing
 from numfuse.frontend.values import representations
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
@@ -46,8 +47,8 @@ class Session(Trace):
     inputs: Inputs
     snapshots: Snapshots | None = None  # Unless the graph is only for StableHLO, or to be examined.
 
-    def __init__(self, call: Callable[..., Any], plan: Plan, capture: Capture) -> None:
-        super().__init__(call, plan, ExceptionLowering())
+    def __init__(self, call: Callable[..., Any], decisions: Decisions, capture: Capture) -> None:
+        super().__init__(call, decisions, ExceptionLowering())
         self.capture = capture  # Of another function, apart from this one.
         self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
         self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.

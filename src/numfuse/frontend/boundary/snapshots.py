@@ -22,6 +22,7 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.inputs import ArrayInput, Inputs, Mutable
 from numfuse.frontend.boundary.outputs import Outputs
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.reconstruction import Rebuild, Run, Shared
 from numfuse.frontend.values.storage import Cell
@@ -181,7 +182,9 @@ class Snapshots:
                 contents.append(item)
             elif isinstance(item, TracedArray):
                 cell = item.cell
-                is_copied = cell.links or cell.objection or inputs.trace.plan.tracks_addresses
+                is_copied = (
+                    cell.links or cell.objection or inputs.trace.decisions[Topic.TRACKS_ADDRESSES]
+                )
                 if is_copied or cell.is_swapped:
                     return None
                 contents += item.identity, cell, cell.value  # The array would hold its cell.

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host.callbacks import call_host, itself
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
@@ -41,9 +42,11 @@ class Deferred(Opaque):
     is_certain = True
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
-        plan = current().plan
-        is_urgent = plan.sets_print_options or any(map(_may_change, structures.nested(tuple(args))))
-        if is_urgent and not plan.strict:
+        decisions = current().decisions
+        is_urgent = decisions[Topic.SETS_PRINT_OPTIONS] or any(
+            map(_may_change, structures.nested(tuple(args)))
+        )
+        if is_urgent and not decisions.strict:
             function, args = itself, [call_host("formatting", function, args, {}, example)]
         self.deconstructor = Deconstructor()
         self.arguments = self.deconstructor.of(tuple(args))

@@ -18,7 +18,7 @@ import numpy as np
 
 from numfuse.frontend.control.joins import merge
 from numfuse.frontend.control.phis import Flattener, Unflattener, address_phis, declare
-from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import copies, representations, structures
 from numfuse.frontend.values.abstract_values import (
     AbstractValue,
@@ -126,8 +126,7 @@ class ListStorage(Standin):
 
     def _cells(self, item: Any) -> list[Value]:
         """What each column holds for `item`, once its parts of other shapes have been stored."""
-        if self.representation.admit([item]):
-            raise Restart
+        self.representation.admit([item])
         flattener = Flattener(merge)
         flattener.add(self.representation.item, item, ItemWidener())
         current().lists_share_arrays |= any(map(_may_be_shared, copies.arrays_in(item)))
@@ -144,8 +143,7 @@ class ListStorage(Standin):
         return cells
 
     def push(self, items: Sequence[Any]) -> None:
-        if self.representation.admit(items):
-            raise Restart
+        self.representation.admit(items)
         added = zip(self.columns, zip(*map(self._cells, items), strict=True), strict=False)
         columns = [fresh(build.concatenate([old.value, _rows(new)], 0)) for old, new in added]
         length = self.size + len(items)

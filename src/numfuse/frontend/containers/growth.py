@@ -10,7 +10,8 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from numfuse.frontend.trace import Plan, Restart, Site, refuse
+from numfuse.frontend.decisions import Decisions
+from numfuse.frontend.trace import Site, current, refuse
 from numfuse.frontend.values import representations
 from numfuse.frontend.values.representations import Form, InputSite, Representation
 
@@ -29,9 +30,9 @@ class Growth:
         self.drafts_first = False
         self._lengths: dict[Site, set[int]] = collections.defaultdict(set)
 
-    def learn(self, plan: Plan) -> None:
+    def learn(self, decisions: Decisions) -> None:
         is_stale = False
-        for site, representation in plan.roles.items():
+        for site, representation in decisions.roles.items():
             if isinstance(site, InputSite):
                 self.roles[site] = representation
                 forms = self.forms.setdefault(site.position, {})
@@ -43,8 +44,9 @@ class Growth:
     def note(self, resized: Sequence[tuple[Any, int]]) -> None:
         """After an attempt: these stand-ins have changed length, from the one given."""
         need = refuse("a container that is passed in grows with each call", "use an array")
-        if any([representations.to_dynamic(container, need, ()) for container, _ in resized]):
-            raise Restart
+        for container, _ in resized:
+            representations.plan_dynamic(container, need, ())
+        current().decisions.restart_if_changed()
         for container, length in resized:
             (site,) = representations.sites_of(container)
             self._lengths[site].add(length)

@@ -17,7 +17,7 @@ from numfuse.frontend.containers import probing
 from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control.generators import Producer
 from numfuse.frontend.control.regions import for_each_option
-from numfuse.frontend.trace import Restart, refuse
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import as_index, is_number, python_scalar, truth, value_of
 from numfuse.frontend.values.deconstruction import Deconstructor
@@ -109,7 +109,8 @@ class Hashed(Partial):
         )
         if self.representation.key is None:
             self.representation.key = form
-            raise Restart
+            current().decisions.note("the keys of this hash table have a form")
+            current().decisions.restart_if_changed()
         if form != self.representation.key or set(structures.nested(form)) != {int}:
             self.leave_to_python()
         return tuple(structures.nested(words))

@@ -201,7 +201,7 @@ def table_item(table: Sequence[Any], index: Any, is_picked: bool = False) -> Any
 
 def is_indexed(item: Any) -> bool:
     if type(item) is str:
-        return len(item) > SHORT_LOOP and current().plan.tries_table()
+        return len(item) > SHORT_LOOP and current().decisions.tries_table()
     if type(item) in (list, tuple):
         return len(item) > _FEW and type(item[0]) is not str and is_table(item)
     return isinstance(item, range | Range | Cursor | TracedArray | ListStorage)

@@ -18,8 +18,9 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.joins import Join, Path
 from numfuse.frontend.control.raising import emit_raise, proxied, proxy, raised_at
+from numfuse.frontend.decisions import Restart
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.trace import Restart, Scope, Slot, current, refuse, tick
+from numfuse.frontend.trace import Scope, Slot, current, refuse, tick
 from numfuse.frontend.values import copies
 from numfuse.frontend.values.convert import BEYOND_64_BITS, truth, value_of
 from numfuse.frontend.values.lowerings import Unlowered, unsupported

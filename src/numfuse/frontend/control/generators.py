@@ -64,7 +64,7 @@ class Pushable(Producer):
     def _pulled(self) -> Generator[Any, Any, Any]:
         if self._is_spent:
             need = refuse("this generator has been used by a loop already", "make a new one")
-            raise current().make_static(self._site, need)
+            raise current().decisions.make_static(self._site, need)
         require_local(self)
         self._real = self._real or self._pulling(*self._args)
         return self._real

@@ -11,7 +11,7 @@ from typing import Any
 from numfuse.errors import CaptureError
 from numfuse.frontend.control.phis import Flattener, Source, Unflattener, declare
 from numfuse.frontend.origins import user_frames
-from numfuse.frontend.trace import Restart, Scope, Site, Slot, current, refuse, tick
+from numfuse.frontend.trace import Scope, Site, Slot, current, refuse, tick
 from numfuse.frontend.values import representations
 from numfuse.frontend.values.abstract_values import AbstractValue, Tree, Union, Widener
 from numfuse.frontend.values.slots import Contents
@@ -139,19 +139,15 @@ class Join:
 
     def choose_dynamic_lists(self, is_loop: bool = False) -> None:
         """Start again if a list should be a stack, or should be the same kind as another."""
-        changed = False
         for slot in self.reshaped_containers():
             for path in self._paths:
                 if slot.key in path.states and not path.raises:
                     with path.entered():
-                        changed |= representations.to_dynamic(
-                            slot.owner, _reshaping(slot), slot.get()[1:]
-                        )
+                        representations.plan_dynamic(slot.owner, _reshaping(slot), slot.get()[1:])
         for key, abstract in self.abstracts.items():
             name = getattr(self.slots.get(key), "name", "the result")
-            changed |= representations.unify(abstract, functools.partial(unsettled, name), is_loop)
-        if changed:
-            raise Restart
+            representations.unify(abstract, functools.partial(unsettled, name), is_loop)
+        current().decisions.restart_if_changed()
 
     def require_same_layouts(self, site: Site | None, is_loop: bool = False) -> None:
         self.choose_dynamic_lists(is_loop)
@@ -163,8 +159,8 @@ class Join:
             if representations.may_host(slot.owner):
                 if not (site and is_short(sites)):
                     raise representations.to_host(slot.owner, need)
-                trace.plan.remedies[need] = representations.hosting(slot.owner, need)
-            raise trace.make_static(next(iter(sites), None), need)
+                trace.decisions.fallbacks[need] = representations.hosting(slot.owner, need)
+            raise trace.decisions.make_static(next(iter(sites), None), need)
 
     def most_varied(self) -> Hashable:
         """The key of the slot that holds the most kinds of value."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.control.joins import Join, Path, unsettled
+from numfuse.frontend.decisions import Decision, Topic
 from numfuse.frontend.origins import user_frames
 from numfuse.frontend.trace import Site, current, refuse
 from numfuse.frontend.values.convert import value_of
@@ -37,8 +38,8 @@ def site_here(statement: Hashable) -> Site:
 
 def static_need(site: Any) -> CaptureError | None:
     """Why Python has to run this branch or loop itself, if it does."""
-    sites = current().plan.static_sites
-    return (sites.get(site) or sites.get(site[0])) if site and sites else None
+    decisions = current().decisions
+    return (decisions.static_need(site) or decisions.static_need(site[0])) if site else None
 
 
 def _limit_recursion(site: Any) -> None:
@@ -49,12 +50,12 @@ def _limit_recursion(site: Any) -> None:
             "this recursion ends on a condition that is known only at run time",
             "write it as a `while` loop",
         )
-        plan, calling = trace.plan, trace.calling
+        decisions, calling = trace.decisions, trace.calling
         code = next((code for code in calling if calling.count(code) > 1), None)
         # The compiled function itself is never left to Python.
-        if code and not plan.strict and (plan.is_rehearsal or code is not calling[0]):
-            plan.remedies[need] = functools.partial(plan.hosted.update, {code: need})
-        raise trace.make_static(site[0], need)
+        if code and not decisions.strict and (decisions.is_rehearsal or code is not calling[0]):
+            decisions.fallbacks[need] = Decision(Topic.HOSTED, [code], need)
+        raise trace.decisions.make_static(site[0], need)
 
 
 class NewKeys(Exception):
@@ -192,7 +193,7 @@ def loop(
         path.forget()
     else:
         name = getattr(join.slots.get(join.most_varied()), "name", "a variable")
-        raise trace.make_static(site, unsettled(name))
+        raise trace.decisions.make_static(site, unsettled(name))
     with path.entered():
         following = join.values(path)
         wanted = build.constant(False) if going_on is NOTHING else value_of(going_on, BOOL)

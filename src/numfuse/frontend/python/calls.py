@@ -28,6 +28,7 @@ from numfuse.frontend.boundary.unsourced import Proxy
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host.callbacks import call_host, itself
 from numfuse.frontend.origins import Origin, origin
 from numfuse.frontend.polyfills import loops
@@ -43,7 +44,7 @@ from numfuse.frontend.python import (
 from numfuse.frontend.python.hosting import call_in_python
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.silence import silenced
-from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.abstract_values import Buffer, Tree
 from numfuse.frontend.values.lowerings import DECLINED, RULES, Lowering, Unlowered
@@ -81,9 +82,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function, *unwrapped = map(unsourced.unwrap, (function, *args))
         return _call(function, tuple(unwrapped), kwargs)
     if function is np.printoptions or function is np.set_printoptions:
-        if not current().plan.sets_print_options:
-            current().plan.sets_print_options = True
-            raise Restart
+        current().decisions.require(Topic.SETS_PRINT_OPTIONS)
     if function is np.errstate:
         return error_modes.make_errstate(*args, **kwargs)
     if function is np.seterr or function is np.geterr:
@@ -128,8 +127,8 @@ def _filled(held: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trace, code = session(), function.__code__
-    if need := trace.plan.hosted.get(code):
-        if not trace.plan.is_rehearsal:
+    if need := trace.decisions[Topic.HOSTED].get(code):
+        if not trace.decisions.is_rehearsal:
             return call_in_python(function, args, kwargs, need)
         if code in trace.calling:  # The outer call shows all that this one could touch.
             return call_host(code.co_name, itself, (), {})
@@ -167,7 +166,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             "inside a branch or loop",
             "put it in a file or a notebook cell",
         )
-        raise trace.make_static(trace.scope.site, need)
+        raise trace.decisions.make_static(trace.scope.site, need)
     return function(*args, **kwargs)
 
 

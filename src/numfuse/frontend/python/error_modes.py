@@ -42,7 +42,7 @@ def make_errstate(*args: Any, **kwargs: Any) -> np.errstate:
 
 
 def _modes_of(manager: Any) -> dict[str, Any]:
-    if current().plan.is_rehearsal:  # The whole block is going to run in Python.
+    if current().decisions.is_rehearsal:  # The whole block is going to run in Python.
         return {}
     if isinstance(manager, Opaque):  # The next call may bring another.
         modes = {"all": manager}

@@ -20,7 +20,7 @@ from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable, can_push
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.python import identity, objects
-from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import chosen_views, copies, representations, structures
 from numfuse.frontend.values.convert import (
     as_index,
@@ -292,7 +292,7 @@ def get_item(owner: Any, key: Any) -> Any:
         if key not in owner and owner.default_factory:
             set_item(owner, key, placement.call_placing(owner.default_factory))
         return owner[key]
-    if not _is_cheap(key, heeds_size=False) and not current().plan.strict:
+    if not _is_cheap(key, heeds_size=False) and not current().decisions.strict:
         copies.hold(structures.split(owner)[1] if structures.is_container(owner) else (), None)
         return DECLINED
     return owner[concrete_key(key)]
@@ -313,8 +313,7 @@ def _is_cheap(key: Any, heeds_size: bool = True, may_refuse: bool = True) -> boo
 
 def _make_dynamic(owner: Any, items: Sequence[Any]) -> None:
     need = refuse("this list is indexed by a run-time value", "use an array")
-    if representations.to_dynamic(owner, need, items):
-        raise Restart
+    representations.to_dynamic(owner, need, items)
 
 
 def key_for(owner: Any, key: Any) -> Any:

@@ -78,7 +78,7 @@ def _len(item: Any) -> Any:
 
 def _copy(function: Callable[[Any], Any], item: Any) -> Any:
     try:
-        with representations.cheaply(not current().plan.strict):
+        with representations.cheaply(not current().decisions.strict):
             return DECLINED if isinstance(item, Opaque) else function(item)
     except representations.Costly:  # It holds something that only Python has.
         return DECLINED

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.trace import Site, current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.chosen_views import Part, form_of
@@ -85,6 +86,10 @@ class Union:
 AbstractValue: TypeAlias = Same | Number | Numbers | Buffer | Part | Handle | Tree | Union | None
 
 
+def _tracks_addresses() -> bool:
+    return bool(current().decisions[Topic.TRACKS_ADDRESSES])
+
+
 def is_choice(item: Any) -> bool:
     """A mixed number is one item to a pattern, where any other choice is several."""
     return type(item) is Choice
@@ -129,11 +134,18 @@ class Widener:
 
     def _is_uncopied(self, item: Any) -> bool:
         # By name, since a class that the function defines is a new one in each attempt.
-        return not self.always_copies and type(item).__qualname__ in current().plan.uncopied
+        return (
+            not self.always_copies
+            and type(item).__qualname__ in current().decisions[Topic.UNCOPIED]
+        )
 
     def _is_part(self, item: Any) -> bool:
         """Whether this stays a view on an older array, and is not copied."""
-        if self.always_copies or not current().plan.keeps_views or form_of(item) is None:
+        if (
+            self.always_copies
+            or not current().decisions[Topic.KEEPS_VIEWS]
+            or form_of(item) is None
+        ):
             return False
         sizes = values_in([*item.byte_strides, *item.cell.value.shape])
         return item.cell.birth < self.start and all(map(self._is_outer, sizes))
@@ -161,7 +173,7 @@ class Widener:
         if isinstance(item, TracedArray):
             shape = tuple(map(self._size, item.dims))
             known = item.cell.layout_known and item.is_dense(item.order)
-            known, is_addressed = known or item.ndim < 2, current().plan.tracks_addresses
+            known, is_addressed = known or item.ndim < 2, _tracks_addresses()
             return Buffer(item.dtype, shape, item.order, known, item.is_swapped, is_addressed)
         if isinstance(item, Opaque):
             return Handle(item.example)
@@ -228,7 +240,7 @@ class Widener:
             case Buffer(_, shape, order, known):
                 sizes = tuple(a if a == b else None for a, b in zip(shape, item.dims, strict=True))
                 alike = item.ndim < 2 or (item.cell.layout_known and item.is_dense(order))
-                is_addressed = option.is_addressed or current().plan.tracks_addresses
+                is_addressed = option.is_addressed or _tracks_addresses()
                 return replace(
                     option, shape=sizes, layout_known=known and alike, is_addressed=is_addressed
                 )
@@ -259,7 +271,7 @@ class ItemWidener(Widener):
                 raise Unstorable  # It would come back as a copy.
             return False
         is_representation = any(
-            item is representation for representation in current().plan.roles.values()
+            item is representation for representation in current().decisions.roles.values()
         )
         if type(item) is not int and (
             structures.is_key(item) or type(item) is Marker or is_representation

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.decisions import Topic
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import truth
-from numfuse.frontend.values.representations import Representation, may_host, to_host
+from numfuse.frontend.values.representations import Representation, hosting, may_host, to_host
 from numfuse.frontend.values.storage import Allocation, Cell, allocation_of, refuse_if
 from numfuse.frontend.values.tracers import Choice, Opaque, TracedArray
 
@@ -92,16 +93,15 @@ def _note_copy(original: Any) -> None:
         return
     if not isinstance(original, Cell):
         _leave_to_python([original])
-    elif original.birth < [*trace.scope.chain()][-2].start and not trace.plan.lends_arrays:
-        trace.plan.lends_arrays = True
-        raise Restart
+    elif original.birth < [*trace.scope.chain()][-2].start:
+        trace.decisions.require(Topic.LENDS_ARRAYS)
 
 
 def _leave_to_python(originals: Iterable[Any]) -> None:
     need = refuse("Python may change a copy of this container", "use an array")
-    outcomes = [to_host(item, need) for item in originals if may_host(item)]
-    if any(isinstance(outcome, Restart) for outcome in outcomes):
-        raise Restart
+    for item in filter(may_host, originals):
+        current().decisions.decide(hosting(item, need))
+    current().decisions.restart_if_changed()
 
 
 def before_hosted_change(target: Any, may_be_array: bool) -> None:
@@ -112,7 +112,7 @@ def before_hosted_change(target: Any, may_be_array: bool) -> None:
     trace.changes_copies = True
     _leave_to_python(item for item in trace.copied if not isinstance(item, Cell))
     is_shared = any(isinstance(item, Cell) and item.is_reachable() for item in trace.copied)
-    if may_be_array and (is_shared or trace.plan.lends_arrays):
+    if may_be_array and (is_shared or trace.decisions[Topic.LENDS_ARRAYS]):
         refuse_if(
             truth(trace.call(isinstance, target, np.ndarray)),
             "this changes an array in a Python container, which may also be another variable",

@@ -10,7 +10,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
-import functools
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,7 +17,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.trace import HOOKS, Restart, Site, current, refuse
+from numfuse.frontend.decisions import Decision, Topic
+from numfuse.frontend.trace import HOOKS, Site, current, refuse
 from numfuse.frontend.values.abstract_values import (
     AbstractValue,
     Same,
@@ -34,7 +34,9 @@ TABLES = (dict, set, collections.defaultdict, collections.Counter)
 _MOST_WIDENINGS = 8  # A class that the function itself defines is a new one in each attempt.
 
 
-class Form(enum.Enum):
+class Form(enum.IntEnum):
+    """In the order in which they are tried."""
+
     DYNAMIC = enum.auto()
     PLAIN = enum.auto()
     HOST = enum.auto()
@@ -51,8 +53,12 @@ class Representation:
     widenings: int = 0
     is_guess: bool = False  # Whether `item` is only another role's, and no item has been seen.
 
-    def admit(self, items: Collection[Any]) -> bool:
-        """Let a stack hold these items too. Returns whether the role has changed."""
+    def admit(self, items: Collection[Any]) -> None:
+        """Restart, unless a dynamic list can hold these items already."""
+        self.widen(items)
+        current().decisions.restart_if_changed()
+
+    def widen(self, items: Collection[Any]) -> None:
         try:
             wider = storing(None if self.is_guess else self.item, items) or self.item
         except Unstorable:
@@ -61,19 +67,30 @@ class Representation:
                 "containers of them",
                 "keep the numbers in the list, and make the rest after the compiled call",
             )
-            self.give_up(need)
-            return True
+            return self._make_plain(need)
         self.is_guess &= not items
-        if wider == self.item:
-            return False
-        self.item, self.widenings = wider, self.widenings + 1
-        if self.widenings > _MOST_WIDENINGS:
-            self.give_up(self.need)
-        return True
+        if wider != self.item:
+            self.item, self.widenings = wider, self.widenings + 1
+            current().decisions.note("this dynamic list holds another kind of item")
+            if self.widenings > _MOST_WIDENINGS:
+                self._make_plain(self.need)
 
-    def give_up(self, need: CaptureError) -> Restart:
+    def _make_plain(self, need: CaptureError) -> None:
         self.form, self.need = Form.PLAIN, need
-        return Restart()
+        current().decisions.note("this container cannot be a dynamic list", need)
+
+    def give_up(self, need: CaptureError) -> CaptureError:
+        """Restart with a plain container in place of the dynamic list."""
+        self._make_plain(need)
+        current().decisions.restart_if_changed()
+        return need
+
+    def given_to(self, sites: Collection[Site]) -> Decision:
+        return Decision(Topic.REPRESENTATION, sites, self.need, self)
+
+    def replaces(self, old: Representation) -> bool:
+        """Whether this is a step upward: a later form, or the merging of two dynamic lists."""
+        return self.form > old.form or (self is not old and self.form is old.form is Form.DYNAMIC)
 
 
 class InputSite(NamedTuple):
@@ -97,7 +114,7 @@ def birth_site(label: Hashable) -> Site:
 
 def planned(site: Any) -> Representation | None:
     """The role of a site. What one line makes again is guessed to be like the last that it made."""
-    known = current().plan.roles
+    known = current().decisions.roles
     if (
         site not in known
         and type(site[-1]) is int
@@ -112,47 +129,45 @@ def sites_of(container: object) -> frozenset[Site]:
 
 
 def _chosen(sites: Iterable[Site]) -> list[Representation]:
-    known = current().plan.roles
+    known = current().decisions.roles
     return list(dict.fromkeys(known[site] for site in sorted(sites, key=repr) if site in known))
 
 
-def to_dynamic(container: object, need: CaptureError, items: Collection[Any]) -> bool:
-    """Plan a stack for a plain list that will hold these items, unless that has been tried."""
+def plan_dynamic(container: object, need: CaptureError, items: Collection[Any]) -> None:
+    """Decide to make dynamic a list that will hold these items, unless that has been tried."""
     sites = sites_of(container)
     kinds = (list,) if any(isinstance(site, InputSite) for site in sites) else SEQUENCES
-    if type(container) not in kinds or not sites or _chosen(sites):
-        return False
-    representation = Representation(Form.DYNAMIC, need)
-    current().plan.roles.update(dict.fromkeys(sites, representation))
-    if kinds == SEQUENCES:
-        representation.admit(items)
-    return True
+    if type(container) in kinds and sites and not _chosen(sites):
+        chosen = Representation(Form.DYNAMIC, need)
+        current().decisions.decide(chosen.given_to(sites))
+        chosen.widen(items if kinds == SEQUENCES else ())
+
+
+def to_dynamic(container: object, need: CaptureError, items: Collection[Any]) -> None:
+    plan_dynamic(container, need, items)
+    current().decisions.restart_if_changed()
 
 
 def may_host(container: object) -> bool:
-    sites, plan = sites_of(container), current().plan
+    sites, decisions = sites_of(container), current().decisions
     is_made_here = not any(isinstance(site, InputSite) for site in sites)
-    may_be_table = plan.allows_tables and type(container) in TABLES and is_made_here
-    return bool(sites) and (may_be_table or not plan.strict)
+    may_be_table = decisions.allows_tables and type(container) in TABLES and is_made_here
+    return bool(sites) and (may_be_table or not decisions.strict)
 
 
-def to_host(container: object, need: CaptureError) -> BaseException:
-    """What to raise so that Python keeps this container, or the refusal if it cannot."""
+def to_host(container: object, need: CaptureError) -> CaptureError:
+    """Restart with Python keeping this container. Returns the refusal if it cannot."""
     if isinstance(container, Standin) and container.representation:
         return Representation.give_up(container.representation, need)
-    sites = sites_of(container)
-    if not may_host(container) or any(
-        representation.form is Form.HOST for representation in _chosen(sites)
-    ):
-        return need
-    hosting(container, need)()
-    return Restart()
+    is_hosted = any(chosen.form is Form.HOST for chosen in _chosen(sites_of(container)))
+    if may_host(container) and not is_hosted:
+        current().decisions.decide(hosting(container, need))
+    current().decisions.restart_if_changed()
+    return need
 
 
-def hosting(container: object, need: CaptureError) -> Callable[[], None]:
-    """What plans this container for Python, in this attempt or a later one."""
-    hosted = dict.fromkeys(sites_of(container), Representation(Form.HOST, need))
-    return functools.partial(current().plan.roles.update, hosted)
+def hosting(container: object, need: CaptureError) -> Decision:
+    return Representation(Form.HOST, need).given_to(sites_of(container))
 
 
 def reason(container: object, need: CaptureError) -> CaptureError:
@@ -169,8 +184,8 @@ def _list_sites(option: AbstractValue) -> frozenset[Site]:
     return frozenset()
 
 
-def unify(abstract: AbstractValue, need: Callable[[], CaptureError], is_loop: bool) -> bool:
-    """Give one role to the lists that meet in one variable. Returns whether the plan changed."""
+def unify(abstract: AbstractValue, need: Callable[[], CaptureError], is_loop: bool) -> None:
+    """Give one role to the lists that meet in one variable."""
     options = abstract.options if isinstance(abstract, Union) else (abstract,)
     lists = [
         sites for option in options if isinstance(option, Tree) if (sites := _list_sites(option))
@@ -178,18 +193,14 @@ def unify(abstract: AbstractValue, need: Callable[[], CaptureError], is_loop: bo
     is_growing = is_loop and len(lists) > 1  # As by `path = path + [point]`.
     met = map(_list_sites, options if is_loop or lists else ())
     sites = frozenset(site for found in met for site in found if not isinstance(site, InputSite))
-    roles, known, changed = _chosen(sites), current().plan.roles, False
-    if all(representation.form is Form.DYNAMIC for representation in roles) and (
-        roles or (is_growing and sites)
-    ):
-        representation = roles[0] if roles else Representation(Form.DYNAMIC, need())
+    roles, known = _chosen(sites), current().decisions.roles
+    if all(one.form is Form.DYNAMIC for one in roles) and (roles or (is_growing and sites)):
+        chosen = roles[0] if roles else Representation(Form.DYNAMIC, need())
         others = [site for site, held in known.items() if held in roles[1:]]
-        changed = any(known.get(site) is not representation for site in sites)
-        known.update(dict.fromkeys([*sites, *others], representation))
-    children = (
-        child for option in options if isinstance(option, Tree) for child in option.children
-    )
-    return any([changed, *(unify(child, need, is_loop) for child in children)])
+        current().decisions.decide(chosen.given_to([*sites, *others]))
+    for option in options:
+        for child in option.children if isinstance(option, Tree) else ():
+            unify(child, need, is_loop)
 
 
 class Costly(BaseException):

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from types import CellType
 from typing import Any
 
-from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.decisions import Topic
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.storage import allocation_of
 from numfuse.frontend.values.tracers import UNBOUND
@@ -85,9 +86,8 @@ def before_change(owner: object, attribute: str | None = None) -> None:
     trace, kind = current(), type(owner).__name__
     if id(owner) in trace.allocations:
         allocation = allocation_of(owner)
-        if allocation.links and type(owner).__qualname__ not in trace.plan.uncopied:
-            trace.plan.uncopied.add(type(owner).__qualname__)
-            raise Restart
+        if allocation.links:
+            trace.decisions.require(Topic.UNCOPIED, type(owner).__qualname__)
         allocation.require_unshared(f"a {kind}")
     if structures.is_container(owner):
         trace.touch(Contents(owner, kind) if attribute is None else Attribute(owner, attribute))
@@ -104,4 +104,4 @@ def require_local(owner: object) -> None:
             "branch or loop around it",
             "index an array with a counter instead",
         )
-        raise trace.make_static(trace.scope.site, need)
+        raise trace.decisions.make_static(trace.scope.site, need)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from numfuse.errors import CaptureError
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import user_frames
 from numfuse.frontend.trace import (
     HOOKS,
@@ -22,7 +23,6 @@ from numfuse.frontend.trace import (
     SHORT_LOOP,
     SMALL_LOOP,
     Leaf,
-    Restart,
     Scope,
     Site,
     current,
@@ -156,13 +156,10 @@ def concrete_for(value: Value, need: CaptureError) -> Array:
     trace, sources = current(), _sources([value])
     if trace.objection and (sources.data or not is_short(sources.sites)):
         raise trace.objection(need)
-    if sources.data:
-        raise trace.unmet(need)
-    if sources.sites:
-        raise trace.make_static(sources.sites[0], need)
+    if sources.data or sources.sites:
+        raise trace.decisions.make_static(None if sources.data else sources.sites[0], need)
     if sources.leaves:
-        trace.plan.pinned.update(dict.fromkeys(sources.leaves, False))
-        raise Restart
+        trace.decisions.require(Topic.PINNED, *sources.leaves, need=need)
     return _evaluate(value, sources)
 
 
@@ -170,12 +167,11 @@ def prefer_static(dim: Dim) -> Dim:
     """A size, as an int if pinning Python arguments can make it one. Static shapes run faster."""
     if isinstance(dim, int):
         return dim
-    plan, sources = current().plan, _sources(values_in([dim]))
-    if sources.data or sources.sites or plan.varying.intersection(sources.leaves):
+    decisions, sources = current().decisions, _sources(values_in([dim]))
+    if sources.data or sources.sites or decisions[Topic.VARYING].keys() & sources.leaves:
         return dim
     if sources.leaves:
-        plan.pinned.update(dict.fromkeys(sources.leaves, True))
-        raise Restart
+        decisions.require(Topic.PINNED, *sources.leaves)
     return int(concrete(build.dim_value(dim), "a size"))
 
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.trace import Restart, current, refuse, tick
+from numfuse.frontend.decisions import Topic
+from numfuse.frontend.trace import current, refuse, tick
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value, emit
 from numfuse.ops import build
@@ -112,9 +113,8 @@ class Allocation:
             raise self.objection()
         for link in self.links:
             if not link.exact and link.other.is_reachable():
-                if link.is_join and isinstance(self, Cell) and not current().plan.keeps_views:
-                    current().plan.keeps_views = True
-                    raise Restart
+                if link.is_join and isinstance(self, Cell):
+                    current().decisions.require(Topic.KEEPS_VIEWS)
                 refuse_if(
                     link.flag,
                     f"this changes {what} that is shared with another variable, in a way that "

@@ -24,7 +24,7 @@ from numfuse.frontend.polyfills.tables import Set, View
 from numfuse.frontend.python import library_calls, objects
 from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.python.unpacking import collected
-from numfuse.frontend.trace import SHORT_LOOP, Restart, current, refuse
+from numfuse.frontend.trace import SHORT_LOOP, current, refuse
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers, python_scalar, truth
 from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
@@ -261,11 +261,8 @@ def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
         return current().call(loop, heap, *args)
     if type(heap) is not list:
         return DECLINED
-    raise (
-        Restart()
-        if representations.to_dynamic(heap, need, [*heap, *args])
-        else representations.to_host(heap, need)
-    )
+    representations.to_dynamic(heap, need, [*heap, *args])
+    raise representations.to_host(heap, need)
 
 
 def _bisection(is_right: bool, a: Any, *args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ from numfuse.frontend.containers import iteration
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.python.library_calls import call_retaining
-from numfuse.frontend.trace import Restart, current, refuse
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers
 from numfuse.frontend.values.lowerings import RULES
@@ -105,11 +105,8 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if type(ordered) is list:
             return trace.call(operator.setitem, receiver, slice(None), ordered)
         need = refuse("this list is sorted by run-time keys", "use `sorted`")
-        raise (
-            Restart()
-            if representations.to_dynamic(receiver, need, receiver)
-            else representations.to_host(receiver, need)
-        )
+        representations.to_dynamic(receiver, need, receiver)
+        raise representations.to_host(receiver, need)
     if function in _COLLECTORS and args:
         if isinstance(args[0], Iterator) or (
             is_users(args[0]) and not isinstance(args[0], dict | Standin)
@@ -122,13 +119,15 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             and iteration.is_long(args[0])
             and has_tracers(args[0])
         ):
-            if not trace.plan.strict or trace.plan.allows_tables:
+            if not trace.decisions.strict or trace.decisions.allows_tables:
                 return _made_at_run_time(function, args, kwargs)
     if is_change and name == "update" and any(isinstance(item, Opaque | Standin) for item in args):
         raise representations.to_host(receiver, refuse("this adds run-time keys", "use an array"))
-    may_be_table = function in representations.TABLES and trace.plan.allows_tables
+    may_be_table = function in representations.TABLES and trace.decisions.allows_tables
     may_host = (
-        representations.may_host(receiver) if is_change else may_be_table or not trace.plan.strict
+        representations.may_host(receiver)
+        if is_change
+        else may_be_table or not trace.decisions.strict
     )
     try:
         with representations.cheaply(
@@ -138,8 +137,7 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     except representations.Costly as costly:
         if not is_change:
             return _made_at_run_time(function, args, kwargs)
-        if representations.to_dynamic(receiver, costly.need, receiver):
-            raise Restart from None
+        representations.to_dynamic(receiver, costly.need, receiver)
         raise representations.to_host(receiver, costly.need) from None
 
 
