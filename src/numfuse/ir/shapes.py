@@ -17,6 +17,10 @@ def at_most(size: Dim, limit: Dim) -> bool:
     return dims.nonnegative(limit - size)
 
 
+def ceiling(size: Dim, divisor: Dim) -> Dim:
+    return dims.floordiv(size + divisor - 1, divisor)
+
+
 def static_size(shape: Shape) -> int | None:
     """The number of elements, if every length is known."""
     lengths = [length for length in shape if isinstance(length, int)]

@@ -58,8 +58,8 @@ def _fates(inventory: Inventory) -> dict[Node | None, str]:
         if isinstance(step, Repeat):
             is_shared = is_cpu and plan_sharing(step, users) is not None
             inside = " over single elements" if entry.kind is Kind.SCALAR_LOOP else ""
-            fate = f"stays a loop{inside}{', which threads share' * is_shared}"
-            fates[step.origin] = fate
+            sharing = ", which threads share" if is_shared else ""
+            fates[step.origin] = f"stays a loop{inside}{sharing}"
         elif isinstance(step, Kernel) and step.origin:
             inner = (node for region in step.origin.regions for node in region.walk())
             fates |= dict.fromkeys([step.origin, *inner], f"became kernel {entry.name}")

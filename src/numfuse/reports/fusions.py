@@ -77,7 +77,7 @@ def copied_inputs(subject: Subject) -> list[str]:
         if name is None:
             found.append(f"A list of {len(array):,} numbers becomes an array on each call")
         else:
-            back = ", and back," * (at in program.graph.writes.values())
+            back = ", and back," if at in program.graph.writes.values() else ""
             why = "its elements are strided, unaligned or byte-swapped"
             found.append(f"`{name}` ({size}) is copied{back} on each call, because {why}")
     return found

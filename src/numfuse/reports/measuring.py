@@ -117,7 +117,8 @@ def measure(subject: Subject) -> Profile:
         run = Run(_whole_call(subject), {}, [], False)
         return Profile(Inventory(subject), run, {}, ceilings.measured(), [note])
     once = subject.has_effects
-    notes = ["It has host calls, so it ran once, cold, and their effects happened once."] * once
+    note = "It has host calls, so it ran once, cold, and their effects happened once."
+    notes = [note] if once else []
     if not isinstance(subject.backend, CPU):
         name = type(subject.backend).__name__
         note = f"These are the CPU back end's times. {name}'s kernels cannot be timed"

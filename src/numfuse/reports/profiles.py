@@ -46,7 +46,7 @@ class Profile(Timings):
         for kernel in kernels[:_MOST_ROWS]:
             rows.append(
                 [
-                    "~" * kernel.is_estimate + in_seconds(kernel.seconds),
+                    ("~" if kernel.is_estimate else "") + in_seconds(kernel.seconds),
                     self._share(kernel.seconds),
                     kernel.name,
                     "?" if kernel.runs is None else f"{kernel.runs:,}",
@@ -69,7 +69,8 @@ class Profile(Timings):
         spent = [event for event in self._run.events if event[0].step]
         end = max([self.seconds, *(start + length for _, start, length in spent)])
         notes = list(self.notes)
-        notes += [f"Only the first {MOST_EVENTS:,} events are here."] * self._run.is_truncated
+        if self._run.is_truncated:
+            notes.append(f"Only the first {MOST_EVENTS:,} events are here.")
         events = [
             {"name": "process_name", "ph": "M", **place, "args": {"name": "numfuse"}},
             {"name": self.name, "ph": "X", "ts": 0, "dur": _microseconds(end) + 0.001, **place}

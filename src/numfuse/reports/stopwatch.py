@@ -153,8 +153,7 @@ class _TimedMain(Main):
             builder.write(meter, record, events * 2 + self._watch.log_start)
             builder.write(now, record, events * 2 + self._watch.log_start + 1)
         builder.write(events + 1, record, _EVENTS)
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
     def _lap(self, meter: int) -> None:
         self.builder.call(self._lap_function, [I64(meter)])

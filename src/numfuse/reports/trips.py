@@ -14,7 +14,15 @@ from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import INDEX, OBJECT, Array
-from numfuse.loops.ir.expressions import Apply, Expression, Literal, Position, Scalar, ordered
+from numfuse.loops.ir.expressions import (
+    Apply,
+    Expression,
+    Literal,
+    Position,
+    Scalar,
+    ordered,
+    symbols_in,
+)
 from numfuse.loops.ir.program import Branch, Repeat
 from numfuse.ops.control import FOREVER, Loop
 
@@ -191,8 +199,6 @@ def _symbols(dim: Dim, path: Sequence[Repeat | Side]) -> list[Symbol]:
     for level in path:
         if isinstance(level, Repeat):
             found += dims.symbols(level.count)
-            continue
-        for node in ordered([level.branch.condition]):
-            found += [node.value] if isinstance(node, Scalar) else []
-            found += dims.symbols(node.dim) if isinstance(node, Position) else ()
+        else:
+            found += symbols_in(ordered([level.branch.condition]))
     return found

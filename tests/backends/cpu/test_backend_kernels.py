@@ -257,7 +257,7 @@ def test_text_for_any_target(name):
 def test_results_do_not_depend_on_the_thread_count():
     script = """if True:
         import numpy as np
-        from cpu.graphs import CPU, build, trace
+        from backends.cpu.graphs import CPU, build, trace
         x = np.random.default_rng(0).standard_normal((3000, 301)).astype("f4")
         graph, arguments = trace(lambda x: [build.reduce("add", x, a) for a in ([0], [0, 1])], [x])
         print([result.tobytes() for result in CPU().compile(graph)(arguments)])

@@ -159,5 +159,6 @@ def _message(node: Node) -> str:
     if len(node.operands) > 1 and not check.build:
         details = map(build.known, node.operands[1:])
         text = text.format(*("?" if detail is None else detail for detail in details))
+    text = f": {text}" if text else ""
     where = node.location and f" ({os.path.basename(node.location.file)}:{node.location.line})"
-    return f"{check.kind.__name__}{': ' * bool(text)}{text}{where or ''}"
+    return f"{check.kind.__name__}{text}{where or ''}"

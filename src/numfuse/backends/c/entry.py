@@ -119,7 +119,7 @@ def _emit_call(program: Exported) -> None:
     builder.write(workspace, arrays, interface.workspace_position)
 
     needed = builder.index(builder.call(module.globals[_SIZE], sizes))
-    has_room = builder.or_(builder.icmp_unsigned("!=", workspace, NULL), needed.equals(ALIGNMENT))
+    has_room = builder.or_(builder.is_not_null(workspace), needed.equals(ALIGNMENT))
     for holds, status in [
         (_are_in_range(builder, interface.sizes, sizes), BAD_ARGUMENT),
         (needed.differs(-1), OUT_OF_MEMORY),

@@ -81,4 +81,4 @@ def find_target(triple: str | None, cpu: str | None) -> Target:
 
 def link_flags(target: Target, pthreads: bool, lapack: bool) -> list[str]:
     algebra = ["-framework", "Accelerate"] if is_apple(target) else ["-llapack", "-lblas"]
-    return [*algebra * lapack, *["-pthread"] * pthreads, "-lm"]
+    return [*(algebra if lapack else []), *(["-pthread"] if pthreads else []), "-lm"]

@@ -29,22 +29,17 @@ class JoinedWorkers(Workers):
         self._owners.initializer, self._owners.type = self._owners.value_type(None), POINTER
         self._stop = self._emit_stop()
 
-    def _owner(self, builder: Builder) -> Value:
-        return builder.index(builder.load_atomic(self._owners, "seq_cst", 8, typ=I64))
-
     def _set_owner(self, builder: Builder, process: Value) -> Value:
         return builder.index(builder.atomic_rmw("xchg", self._owners, process, "seq_cst"))
 
     def goes_on(self, builder: Builder) -> Value:
-        return self._owner(builder).differs(0)
+        return builder.read_atomic(self._owners).differs(0)
 
     def create(self, builder: Builder, thread: Value, attributes: Value, worker: Value) -> None:
         with builder.if_then(self._set_owner(builder, _process(builder)).equals(0)):
             builder.call_named("atexit", I32, builder.offset(self._stop, 0))
-        handle, number = (
-            builder.offset(self._owners, thread, I64),
-            builder.inttoptr(thread, POINTER),
-        )
+        handle = builder.offset(self._owners, thread, I64)
+        number = builder.inttoptr(thread, POINTER)
         status = builder.call_named("pthread_create", I32, handle, attributes, worker, number)
         with builder.if_then(builder.icmp_signed("!=", status, I32(0))):
             builder.write(0, handle)
@@ -52,7 +47,7 @@ class JoinedWorkers(Workers):
     def _emit_stop(self) -> Value:
         """A forked child has no workers to join. The pool stays busy, so later calls work alone."""
         builder = define(self.module, _STOP, VOID, [])
-        is_ours = self._owner(builder).equals(_process(builder))
+        is_ours = builder.read_atomic(self._owners).equals(_process(builder))
         with builder.if_then(is_ours), builder.if_then(self.hold(builder, builder.index(1))):
             self._set_owner(builder, I64(0))
             self.rouse(builder)
@@ -60,8 +55,7 @@ class JoinedWorkers(Workers):
                 handle = builder.read(I64, self._owners, threads.index)
                 with builder.if_then(handle.differs(0)):
                     builder.call_named("pthread_join", I32, handle, NULL)
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
 
 def _process(builder: Builder) -> Value:

@@ -83,5 +83,4 @@ def _move_function(module: ir.Module) -> Value:
                     copy_bytes(builder, to, source, builder.minimum(size - start, _PIECE_BYTES))
         pieces.require(start + _PIECE_BYTES < longest.get())
         pieces.carry(start + _PIECE_BYTES)
-    builder.ret_void()
-    return builder.function
+    return builder.finish()

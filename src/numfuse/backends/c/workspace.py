@@ -6,7 +6,6 @@ need. The other blocks come from the heap.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -144,14 +143,11 @@ class Workspace(Storage):
         builder = frame.builder
         offsets: list[Value | int] = [aligned(self.workspace_bytes)]
         for room in self._rooms.values():
-            sizes = (
-                smallest(
-                    builder, self._offsets(frame, demand.arrays)[-1], TOO_LARGE // demand.copies
-                )
-                * demand.copies
-                for demand in dict.fromkeys(room.demands)
-            )
-            size = functools.reduce(functools.partial(largest, builder), sizes, 0)
+            size: Value | int = 0
+            for demand in dict.fromkeys(room.demands):
+                one = self._offsets(frame, demand.arrays)[-1]
+                one = smallest(builder, one, TOO_LARGE // demand.copies)
+                size = largest(builder, size, one * demand.copies)
             offsets.append(smallest(builder, offsets[-1] + size, TOO_LARGE))
         return offsets
 

@@ -59,8 +59,7 @@ class _Function:
                 frame.symbols[tiles[0][0]] = number
                 for nest in self.sweep.nests:
                     emit_nest(frame, nest)
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
     def _define_task(self, caller: Frame) -> Value:
         builder = define_task(caller, "task", [POINTER, I64, I64])
@@ -71,8 +70,7 @@ class _Function:
             arguments[position] = builder.offset(arguments[position], thread * thread_bytes)
         first = index * run
         builder.call(self.function, [*arguments, first, builder.minimum(first + run, tiles)])
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
     def launch(self, frame: Frame, thread_bytes: Value | int) -> None:
         builder, work = frame.builder, self.sweep.work

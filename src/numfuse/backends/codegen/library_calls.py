@@ -47,8 +47,7 @@ class LibraryCalls:
             for routine in _emit_product(frame, step, frame.pointer(scratch)):
                 self.product_routines.append(routine)
                 self.imports[routine.symbol] = partial(matmul.address, self.target, routine)
-            frame.builder.ret_void()
-            self._products[key] = frame.builder.function
+            self._products[key] = frame.builder.finish()
         size = matmul.scratch_bytes(self.target, self.storage.threads)
         pointers, _ = self.storage.scratch(self.frame, [((), size)], 1)
         self.builder.call(self._products[key], [*pointers, *captures.values(self.frame)])
@@ -112,12 +111,10 @@ def _epilogue(
     inner, bounds = captures.define(frame, "finish", len(block))
     inner.symbols.update(zip(block, bounds, strict=True))
     emit_nest(inner, nest)
-    inner.builder.ret_void()
 
     builder = define_task(frame, "epilogue", [POINTER, *[I64] * len(block)])
     context, *bounds = builder.arguments
     arguments = unpack_context(builder, context, captures.types)
-    builder.call(inner.builder.function, [*arguments, *bounds])
-    builder.ret_void()
-    function = frame.builder.offset(builder.function, 0)
+    builder.call(inner.builder.finish(), [*arguments, *bounds])
+    function = frame.builder.offset(builder.finish(), 0)
     return function, pack_context(frame.builder, captures.values(frame))

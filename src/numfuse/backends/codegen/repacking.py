@@ -14,9 +14,7 @@ from numfuse.ir.dims import Shape
 from numfuse.ir.shapes import domain, static_size
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Kernel, Nest, Program, Reserve, Step, Store
-from numfuse.loops.passes.rewriting import (
-    rewrite_steps,
-)
+from numfuse.loops.passes.rewriting import rewrite_steps
 
 _log = logging.getLogger(__name__)
 _FEWEST_READS = 16  # Of each element.

@@ -76,14 +76,8 @@ def collapse(nest: Nest) -> Nest:
             groups.append([axis])
     if len(groups) == len(nest.sizes):
         return nest
-    renamed = {group[-1]: position for position, group in enumerate(groups)}
-    axes = [dims.axis(renamed[at]) if at in renamed else 0 for at in range(len(nest.sizes))]
     sizes = tuple(dims.product(nest.sizes[axis] for axis in group) for group in groups)
-    reduced, serial = (
-        frozenset(renamed[axis] for axis in marked if axis in renamed)
-        for marked in (nest.reduced, nest.serial)
-    )
-    return Nest(sizes, nest.rewritten(Rewriter(axes)).stores, reduced, serial)
+    return nest.renumbered([group[-1] for group in groups], sizes, {})
 
 
 def _continues(nest: Nest, outer: int, inner: int) -> bool:

@@ -56,11 +56,8 @@ from numfuse.loops.passes.backups import backups
 from numfuse.loops.passes.dependence import defined_in, has_independent_iterations
 from numfuse.ops.control import FOREVER
 
-FINISHED, _INTERRUPTED, _FAILED_AHEAD = (
-    -1,
-    -2,
-    -3,
-)  # Any other outcome is the site of a failed check.
+# Any other outcome is the site of a failed check.
+FINISHED, _INTERRUPTED, _FAILED_AHEAD = -1, -2, -3
 # The words that the threads share. `_NEXT` is written often, so it starts a cache line of its own.
 _OUTCOME, _EXIT, _UNFINISHED, _NEXT, _BUSY, _WORDS = 0, 1, 2, 16, 17, 32
 _FEW_ITERATIONS = 15
@@ -80,7 +77,7 @@ def plan_sharing(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
     exits = filter(None, map(exit_of, walk_with_cold(loop.body)))
     if any(slot in private for exit in exits for slot in exit.operands):
         return None  # The host would read it after the thread's stack has gone.
-    sizes = [slot.size * slot.dtype.itemsize for slot in private if slot.size is not None]
+    sizes = [slot.nbytes for slot in private if slot.size is not None]
     if len(sizes) < len(private) or sum(sizes) > _MOST_PRIVATE_BYTES:
         return None
     is_long = _likely_work(loop) >= tiling.PARALLEL_WORK
@@ -111,10 +108,8 @@ def _likely_work(step: Step) -> int:
     return inner + (points or guess(step_work(step)))
 
 
-def _read(builder: Builder, shared: Value, word: int) -> Value:
-    return builder.index(
-        builder.load_atomic(builder.offset(shared, word, I64), "seq_cst", 8, typ=I64)
-    )
+def _goes_on(builder: Builder, shared: Value) -> Value:
+    return builder.read_atomic(shared, _OUTCOME).equals(FINISHED)
 
 
 def _add(builder: Builder, shared: Value, word: int, amount: Value | int) -> Value:
@@ -131,13 +126,8 @@ def _conclude(builder: Builder, shared: Value, outcome: int) -> Value:
 
 def _listen(builder: Builder, shared: Value, host: Value) -> None:
     """Poll, in the thread that has the host. An interruption overrides a failed check."""
-    is_listening = builder.icmp_unsigned("!=", host, NULL)
-    with (
-        builder.if_then(
-            builder.and_(is_listening, _read(builder, shared, _OUTCOME).equals(FINISHED))
-        ),
-        builder.if_then(call_poll(builder, host).differs(0)),
-    ):
+    is_listening = builder.and_(builder.is_not_null(host), _goes_on(builder, shared))
+    with builder.if_then(is_listening), builder.if_then(call_poll(builder, host).differs(0)):
         builder.atomic_rmw("xchg", shared, I64(_INTERRUPTED), "seq_cst")
 
 
@@ -187,7 +177,9 @@ class _Run(Flow):
 
     def _may_stop(self, exit: Unwind | None) -> None:
         _listen(self.builder, self.shared, self.host)
-        with self.builder.if_then(_read(self.builder, self.shared, _OUTCOME).differs(FINISHED)):
+        with self.builder.if_then(
+            self.builder.read_atomic(self.shared, _OUTCOME).differs(FINISHED)
+        ):
             self.builder.ret(I64(0))
 
 
@@ -198,28 +190,23 @@ def _define_task(caller: Flow, captures: Captures, run: Value) -> Value:
     *values, shared, words, saved_words, host, reports, count, length = fields
     host = builder.select(thread.equals(0), host, NULL)
     arguments = [*values, shared, words, saved_words, host, reports]
-
-    def goes_on() -> Value:
-        return _read(builder, shared, _OUTCOME).equals(FINISHED)
-
     _add(builder, shared, _BUSY, 1)
     with builder.while_loop([WORK_BETWEEN_POLLS]) as chunks:
-        chunks.require(goes_on())
+        chunks.require(_goes_on(builder, shared))
         first = _add(builder, shared, _NEXT, length)
         chunks.require(builder.icmp_unsigned("<", first, count))
         stop = first + builder.minimum(length, count - first)
         left = builder.call(run, [*arguments, first, stop, *chunks.values])
-        with builder.if_then(builder.not_(goes_on()), likely=False):
+        with builder.if_then(builder.not_(_goes_on(builder, shared)), likely=False):
             builder.atomic_rmw("min", builder.offset(shared, _UNFINISHED, I64), first, "seq_cst")
         chunks.carry(left)
     _add(builder, shared, _BUSY, -1)
     # Another thread may be in an endless iteration, so the caller goes on polling.
     with builder.while_loop() as waiting:
-        waiting.require(builder.and_(thread.equals(0), _read(builder, shared, _BUSY) > 0))
+        waiting.require(builder.and_(thread.equals(0), builder.read_atomic(shared, _BUSY) > 0))
         _listen(builder, shared, host)
         builder.call_named("sched_yield", I32)
-    builder.ret_void()
-    return builder.function
+    return builder.finish()
 
 
 class _Undo:
@@ -284,9 +271,8 @@ def share_loop(
 
     def run_alone(first: Value, stop: Value) -> Value:
         builder.write(first, shared, _UNFINISHED)
-        return builder.index(
-            builder.call(run, [*arguments, I64(1), first, stop, I64(WORK_BETWEEN_POLLS)])
-        )
+        left = builder.call(run, [*arguments, I64(1), first, stop, I64(WORK_BETWEEN_POLLS)])
+        return builder.index(left)
 
     with builder.while_loop([0, 0]) as alone:
         done, work = alone.values

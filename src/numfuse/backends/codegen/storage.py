@@ -109,7 +109,7 @@ class Storage:
         if slot in self.memory.offsets:
             return builder.variable(builder.offset(self.workspace, self.memory.offsets[slot]))
         if slot.size is not None:
-            return builder.variable(builder.stack(I8, slot.size * slot.dtype.itemsize, align=16))
+            return builder.variable(builder.stack(I8, slot.nbytes, align=16))
         return builder.variable(NULL)
 
     def constant(self, array: Array) -> Value:
@@ -195,7 +195,7 @@ class Storage:
             operands = [old, block.pointer.get(), builder.index(kept), capacity]
             pointer = builder.call(_regrow_function(builder.module), operands)
             builder.store(pointer, block.allocation)
-            self.fail_unless(builder.icmp_unsigned("!=", pointer, NULL), OUT_OF_MEMORY)
+            self.fail_unless(builder.is_not_null(pointer), OUT_OF_MEMORY)
             block.pointer.set(pointer)
             block.capacity.set(capacity)
 
@@ -260,7 +260,7 @@ def _regrow_function(module: ir.Module) -> Value:
     builder = define(module, "regrow", POINTER, parameters, internal=True, attributes=["noinline"])
     allocation, contents, kept, capacity = builder.arguments
     new = builder.call_named(TAKE, POINTER, capacity)
-    with builder.if_then(builder.icmp_unsigned("!=", new, NULL)):
+    with builder.if_then(builder.is_not_null(new)):
         copy_bytes(builder, new, contents, kept)
     builder.call_named(GIVE, VOID, allocation)
     builder.ret(new)

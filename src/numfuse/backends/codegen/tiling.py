@@ -6,7 +6,7 @@ Tiles depend on shapes alone, so results do not depend on the number of threads.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from numfuse.backends.codegen.llvm.target import Target
@@ -20,11 +20,11 @@ from numfuse.backends.codegen.schedule import (
 )
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
-from numfuse.ir.shapes import at_most, offset_of
-from numfuse.ir.types import INDEX
-from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
-from numfuse.loops.ir.program import Kernel, Nest, Store
+from numfuse.ir.shapes import at_most, ceiling, offset_of
+from numfuse.loops.ir.expressions import Place, Rewriter, Slot
+from numfuse.loops.ir.program import Kernel, Nest
 from numfuse.loops.passes.grouping import long_axes
+from numfuse.loops.passes.partial_reductions import split_reductions
 
 PARALLEL_WORK = 1 << 17  # Below this much `Nest.work`, waking other threads does not pay.
 TASK_WORK = 1 << 16
@@ -73,10 +73,6 @@ def plan(kernel: Kernel, target: Target) -> Tiling:
     return Tiling((Sweep((cut.apply(nest),), nest.work, cut.tiles),))
 
 
-def _ceiling(size: Dim, block: Dim) -> Dim:
-    return dims.floordiv(size + block - 1, block)
-
-
 class _Cut:
     """Some axes, cut into blocks. Within a tile, such an axis counts from the block's start."""
 
@@ -89,7 +85,7 @@ class _Cut:
             if at_most(size, block):
                 continue
             tile = Symbol(0)
-            self.tiles[tile] = _ceiling(size, block)
+            self.tiles[tile] = ceiling(size, block)
             start = self.starts[axis] = dims.of(tile) * block
             is_even = dims.exact_quotient(size, block) is not None
             self.sizes[axis] = block if is_even else dims.minimum(block, size - start)
@@ -148,7 +144,7 @@ def _split(nest: Nest, vector: int | None) -> Tiling:
     multiple = _VECTOR_BLOCK if first == vector else 1
     fewest = _FEWEST_ROWS_IN_PART if first == 0 and vector in free else 1
     shortest = -(-max(fewest, TASK_WORK // row) // multiple) * multiple
-    block = dims.maximum(shortest, _ceiling(size, _MOST_PARTS * multiple) * multiple)
+    block = dims.maximum(shortest, ceiling(size, _MOST_PARTS * multiple) * multiple)
     cut = _Cut(nest.sizes, {first: block})
     if not cut.tiles:
         return Tiling((Sweep((nest,), nest.work),))
@@ -156,29 +152,11 @@ def _split(nest: Nest, vector: int | None) -> Tiling:
     shape = (count, *(nest.sizes[axis] for axis in free))
     here = offset_of(shape, [dims.of(tile), *map(dims.axis, free)])
     there = offset_of(shape, [dims.axis(len(free)), *map(dims.axis, range(len(free)))])
-    outer = Rewriter(
-        [dims.axis(free.index(at)) if at in free else 0 for at in range(len(nest.sizes))]
-    )
-    part = cut.apply(nest)
-    partials: dict[Slot, Shape] = {}
-    stores, finals = [], []
-    for store, original in zip(part.stores, nest.stores, strict=True):
-        if not store.combine:
-            stores.append(store)
-            continue
-        values, label = Slot(store.value.dtype, None), None
-        partials[values] = shape
-        stores.append(Store(Place.flat(values, here), store.value, store.combine))
-        if store.label:
-            labels = Slot(INDEX, None)
-            partials[labels] = shape
-            stores.append(dataclasses.replace(store, place=Place.flat(labels, here)))
-            label = Load(Place.flat(labels, there))
-        value = Load(Place.flat(values, there))
-        finals.append(Store(outer.place(original.place), value, store.combine, label))
-    final = Nest((*shape[1:], count), tuple(finals), frozenset([len(free)]))
-    sweeps = Sweep((part.with_stores(stores),), nest.work, cut.tiles), Sweep((final,), final.work)
-    return Tiling(sweeps, partials)
+    axes = [dims.axis(free.index(at)) if at in free else 0 for at in range(len(nest.sizes))]
+    part, finals, slots = split_reductions(cut.apply(nest), here, there, Rewriter(axes))
+    final = Nest((*shape[1:], count), finals, frozenset([len(free)]))
+    sweeps = Sweep((part,), nest.work, cut.tiles), Sweep((final,), final.work)
+    return Tiling(sweeps, dict.fromkeys(slots, shape))
 
 
 def _by_rows(kernel: Kernel) -> Sweep:
@@ -206,11 +184,4 @@ def _by_rows(kernel: Kernel) -> Sweep:
         return Place(place.slot, shape, index)
 
     moved = [cut.apply(nest).rewritten(Rewriter(move=into_scratch)) for nest in nests]
-    return Sweep(tuple(moved), _total_work(nests), cut.tiles, scratch)
-
-
-def _total_work(nests: Sequence[Nest]) -> Dim:
-    total: Dim = 0
-    for nest in nests:
-        total = total + nest.work
-    return total
+    return Sweep(tuple(moved), sum(nest.work for nest in nests), cut.tiles, scratch)

@@ -132,14 +132,14 @@ def _emit(module: ir.Module) -> None:
     builder = define(module, "numfuse_calloc", POINTER, [POINTER, I64, I64])
     context, count, itemsize = builder.arguments
     data = builder.call_named("numfuse_malloc", POINTER, context, count * itemsize)
-    with builder.if_then(builder.icmp_unsigned("!=", data, NULL)):
+    with builder.if_then(builder.is_not_null(data)):
         builder.call_named("memset", POINTER, data, I32(0), count * itemsize)
     builder.ret(data)
 
     builder = define(module, "numfuse_realloc", POINTER, [POINTER, POINTER, I64])
     context, old, size = builder.arguments
     data = builder.call_named("numfuse_malloc", POINTER, context, size)
-    with builder.if_then(builder.icmp_unsigned("!=", data, NULL)):
+    with builder.if_then(builder.is_not_null(data)):
         kept = builder.minimum(size, builder.read(I64, old, _SIZE))
         builder.call_named("memcpy", POINTER, data, old, kept)
         builder.call_named("numfuse_free", VOID, context, old, 0)
@@ -160,7 +160,7 @@ def _emit_malloc(builder: Builder) -> None:
     with builder.if_then(found.get().differs(0)):
         builder.ret(builder.inttoptr(found.get(), POINTER))
     start = builder.call_named("numpy_malloc", POINTER, context, size + _PADDING)
-    with builder.if_then(builder.icmp_unsigned("==", start, NULL)):
+    with builder.if_then(builder.is_null(start)):
         builder.ret(NULL)
     excess = builder.index(builder.ptrtoint(start, I64)) & (ALIGNMENT - 1)
     data = builder.offset(start, _PADDING - excess)
@@ -176,7 +176,7 @@ def _emit_free(builder: Builder) -> None:
         start, size = builder.read(POINTER, block, _START), builder.read(I64, block, _SIZE)
         builder.call_named("numpy_free", VOID, context, start, size + _PADDING)
 
-    with builder.if_then(builder.icmp_unsigned("==", data, NULL)):
+    with builder.if_then(builder.is_null(data)):
         builder.ret_void()
     size = builder.read(I64, data, _SIZE)
     is_kept = builder.variable(0)

@@ -37,7 +37,7 @@ _PYTHON = (
 )
 # Taking the GIL can mean waiting for another thread, so signals are checked only this often.
 _NANOSECONDS_BETWEEN_CHECKS = 100_000_000
-_THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL, _ARRAYS, _WORDS = range(6)  # Of the host record.
+_THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL, _ARRAYS = range(5)  # Of the host record.
 
 
 @functools.cache
@@ -97,11 +97,7 @@ def _emit_enter(builder: Builder) -> None:
 
 def _emit_run(builder: Builder) -> None:
     main, pointers, handler, keeps_gil = builder.arguments
-    record = builder.stack(I64, _WORDS)
-    builder.write(pointers, record, _ARRAYS)
-    builder.write(keeps_gil, record, _KEEPS_GIL)
-    builder.write(handler, record, _HANDLER)
-    builder.write(0, record, _LAST_CHECK)
+    record = builder.words([NULL, handler, 0, keeps_gil, pointers])
     _release_gil(builder, record)
     status = builder.call_pointer(main, I64, pointers, record)
     _take_gil(builder, record)
@@ -156,7 +152,7 @@ def _emit_callback(builder: Builder) -> None:
     )
     builder.call_named("Py_DecRef", VOID, builder.ptrtoint(result, I64))
     _release_gil(builder, record)
-    builder.ret(builder.zext(builder.icmp_unsigned("==", result, NULL), I64))
+    builder.ret(builder.zext(builder.is_null(result), I64))
 
 
 def _emit_poll(builder: Builder) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from numfuse.backends.cuda.thread import THREADS, Thread
-from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Value, values_in
 from numfuse.ir.types import BOOL
@@ -132,7 +131,3 @@ def with_temporaries(sizes: dict[Slot, Dim], steps: Iterable[HostStep]) -> list[
     """The steps, with room for so many elements in each slot while they run."""
     room = [Reserve(slot, (size,)) for slot, size in sizes.items()]
     return [*room, *steps, Release(tuple(sizes))] if sizes else list(steps)
-
-
-def ceiling(size: Dim, divisor: Dim) -> Dim:
-    return dims.floordiv(size + divisor - 1, divisor)

@@ -10,9 +10,7 @@ from numfuse.ir import dims
 from numfuse.loops.ir.expressions import Expression, Rewriter, Slot, axes_in
 from numfuse.loops.ir.program import Kernel, Nest, Program, Step
 from numfuse.loops.passes.grouping import merged
-from numfuse.loops.passes.rewriting import (
-    rewrite_blocks,
-)
+from numfuse.loops.passes.rewriting import rewrite_blocks
 
 _MOST_COST = 384
 _FEWEST_POINTS = 1024

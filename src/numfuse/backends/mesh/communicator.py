@@ -104,10 +104,6 @@ def end_if(builder: Builder, condition: Value, context: Value, ending: Ending) -
         builder.ret(NULL)
 
 
-def load_shared(builder: Builder, address: Value) -> Value:
-    return builder.index(builder.load_atomic(address, "seq_cst", 8, typ=I64))
-
-
 def reserve(builder: Builder, context: Value, table: Value) -> Value:
     """Room for all that the table says will arrive, or null."""
     with builder.loop(0, builder.read(I64, context, SIZE), carried=[1]) as ranks:

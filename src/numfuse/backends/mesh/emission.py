@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from numfuse.backends.codegen.emission import Main
-from numfuse.backends.codegen.llvm.builder import NULL, POINTER, Value
+from numfuse.backends.codegen.llvm.builder import POINTER, Value
 from numfuse.backends.codegen.storage import FAILED
 from numfuse.backends.cpu.backend import CPU
 from numfuse.backends.mesh import communicator
@@ -31,7 +31,7 @@ class _RankMain(Main):
                 function = builder.read(POINTER, context, communicator.FUNCTION)
                 arguments = *self._values([number]), *map(self.frame.pointer, (message, table))
                 received = builder.call_pointer(function, POINTER, context, *arguments, self.host)
-                self.storage.fail_unless(builder.icmp_unsigned("!=", received, NULL), FAILED)
+                self.storage.fail_unless(builder.is_not_null(received), FAILED)
                 self.storage.point(result, received)
             case _:
                 super()._step(step)
@@ -39,7 +39,7 @@ class _RankMain(Main):
     def _may_stop(self, exit: Unwind | None) -> None:
         """A long loop also ends when another rank has failed."""
         builder, context = self.builder, self._context()
-        stop = communicator.load_shared(builder, builder.read(POINTER, context, communicator.STOP))
+        stop = builder.read_atomic(builder.read(POINTER, context, communicator.STOP))
         with builder.if_then(stop.differs(0), likely=False):
             builder.write(int(Ending.STOPPED), context, communicator.ENDING)
             self.storage.fail(FAILED)

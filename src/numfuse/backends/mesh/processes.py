@@ -192,7 +192,7 @@ def _emit(module: ir.Module) -> None:
     context, number, message, table, _ = builder.arguments
     size = builder.read(I64, context, communicator.SIZE)
     buffer = communicator.reserve(builder, context, table)
-    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), context, Ending.NONE)
+    communicator.end_if(builder, builder.is_null(buffer), context, Ending.NONE)
     balance = _balance(builder, context, number, table)
     with builder.if_then(builder.call_named(_MEET, I64, context, balance, 0).differs(0)):
         builder.ret(NULL)

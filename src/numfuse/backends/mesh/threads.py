@@ -25,10 +25,8 @@ _SYMBOL = "numfuse_exchange_by_threads"
 _LINE = 16
 _STOP, _ARRIVED, _NOTICES = 0, _LINE, 2 * _LINE
 _NUMBER, _MESSAGE, _TABLE, _IS_DONE = range(4)
-_BOARD, _DUE = (
-    communicator.ENGINE,
-    communicator.ENGINE + 1,
-)  # `_DUE` arrivals complete the last barrier.
+# The engine's words of a context. `_DUE` arrivals complete the last barrier.
+_BOARD, _DUE = communicator.ENGINE, communicator.ENGINE + 1
 
 
 class Threads:
@@ -86,7 +84,7 @@ def _emit(module: ir.Module) -> None:
     rank, size = (builder.read(I64, context, at) for at in (communicator.RANK, communicator.SIZE))
     board = builder.read(POINTER, context, _BOARD)
     buffer = communicator.reserve(builder, context, table)
-    communicator.end_if(builder, builder.icmp_unsigned("==", buffer, NULL), context, Ending.NONE)
+    communicator.end_if(builder, builder.is_null(buffer), context, Ending.NONE)
     for word, value in ((_NUMBER, number), (_MESSAGE, message), (_TABLE, table)):
         builder.write(value, _notice(builder, board, rank), word)
     is_interrupted = _meet(builder, context, board, caller)
@@ -96,20 +94,18 @@ def _emit(module: ir.Module) -> None:
         row = builder.offset(builder.read(POINTER, notice, _TABLE), rank * ROW, I64)
         length = builder.read(I64, table, sources.index * ROW + RECEIVED)
         is_same = builder.read(I64, notice, _NUMBER).equals(number)
-        with builder.if_else(
-            builder.and_(is_same, builder.read(I64, row, SENT).equals(length))
-        ) as sides:
-            with sides[0]:
-                part = builder.offset(
-                    builder.read(POINTER, notice, _MESSAGE), builder.read(I64, row, START)
-                )
+        is_expected = builder.and_(is_same, builder.read(I64, row, SENT).equals(length))
+        with builder.if_else(is_expected) as (expected, unexpected):
+            with expected:
+                sent = builder.read(POINTER, notice, _MESSAGE)
+                part = builder.offset(sent, builder.read(I64, row, START))
                 builder.call_named("memcpy", POINTER, builder.offset(buffer, filled), part, length)
-            with sides[1]:
+            with unexpected:
                 fits.set(0)
         sources.carry(filled + length)
     # All are known to be on their way here, and none may leave while its message is being read.
     due = _arrive(builder, context, board)
-    communicator.wait(builder, lambda: _word(builder, board, _ARRIVED) < due, lambda: None)
+    communicator.wait(builder, lambda: builder.read_atomic(board, _ARRIVED) < due, lambda: None)
     communicator.end_if(builder, is_interrupted, context, Ending.NONE)
     communicator.end_if(builder, fits.get().equals(0), context, Ending.MISMATCH)
     builder.ret(buffer)
@@ -117,10 +113,6 @@ def _emit(module: ir.Module) -> None:
 
 def _notice(builder: Builder, board: Value, rank: Value) -> Value:
     return builder.offset(board, rank * _LINE + _NOTICES, I64)
-
-
-def _word(builder: Builder, words: Value, at: int) -> Value:
-    return communicator.load_shared(builder, builder.offset(words, at, I64))
 
 
 def _arrive(builder: Builder, context: Value, board: Value) -> Value:
@@ -141,17 +133,17 @@ def _meet(builder: Builder, context: Value, board: Value, caller: Value) -> Valu
         with builder.if_then(ending.get() < 0):
             with builder.loop(0, builder.read(I64, context, communicator.SIZE)) as ranks:
                 notice = _notice(builder, board, ranks.index)
-                with builder.if_then(_word(builder, notice, _IS_DONE).differs(0)):
+                with builder.if_then(builder.read_atomic(notice, _IS_DONE).differs(0)):
                     ending.set(int(Ending.MISMATCH))
-            with builder.if_then(builder.icmp_unsigned("!=", caller, NULL)):  # noqa: SIM117
+            with builder.if_then(builder.is_not_null(caller)):  # noqa: SIM117
                 with builder.if_then(builder.call_named(POLL, I64, caller).differs(0)):
                     ending.set(int(Ending.NONE))
                     builder.write(1, board, _STOP)
 
     def is_pending() -> Value:
-        arrived = _word(builder, board, _ARRIVED)
+        arrived = builder.read_atomic(board, _ARRIVED)
         with builder.if_then(
-            builder.and_(ending.get() < 0, _word(builder, board, _STOP).differs(0))
+            builder.and_(ending.get() < 0, builder.read_atomic(board, _STOP).differs(0))
         ):
             ending.set(int(Ending.STOPPED))
         with builder.if_then(builder.and_(ending.get() >= 0, arrived < due), likely=False):

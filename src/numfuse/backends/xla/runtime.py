@@ -119,11 +119,10 @@ class XLARuntime:
             ("xla_cpu_enable_fast_min_max", False),
         ]
         if not self.fast_math:
-            overrides += [
-                ("xla_allow_excess_precision", False),
+            overrides.append(("xla_allow_excess_precision", False))
+            if self.client.platform == "cpu":
                 # It would turn `x / 10` into `x * 0.1`, and `log(exp(x))` into `x`.
-                *[("xla_disable_hlo_passes", "algsimp")] * (self.client.platform == "cpu"),
-            ]
+                overrides.append(("xla_disable_hlo_passes", "algsimp"))
         options.env_option_overrides = overrides
         return options
 

@@ -39,9 +39,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.backups import backups
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.rewriting import (
-    require,
-)
+from numfuse.loops.passes.rewriting import require
 from numfuse.ops.effects import UNREACHABLE
 
 _CHEAP_TEST = 10  # In additions. A backup costs about as much.

@@ -116,8 +116,6 @@ def _span(
             return None
         ends = [first if symbol is loop.index else least, most]
         lowest, highest = ends if step > 0 else ends[::-1]
-        low, high = (
-            low + step * (lowest - dims.of(symbol)),
-            high + step * (highest - dims.of(symbol)),
-        )
+        low += step * (lowest - dims.of(symbol))
+        high += step * (highest - dims.of(symbol))
     return low, high

@@ -50,11 +50,10 @@ def is_inside(place: Place, doubtful: Collection[Symbol]) -> bool:
 
 def is_independent(nests: Sequence[Nest], axis: int, fixed: int, exempt: Iterable[Slot]) -> bool:
     """Whether points that differ along `axis` but not along the first `fixed` never conflict."""
-    written = {store.place.slot: store.place for nest in nests for store in nest.stores}
+    stored = [store.place for nest in nests for store in nest.stores]
+    written = {place.slot: place for place in stored}
     for slot in written.keys() - exempt:
-        stores = [
-            store.place for nest in nests for store in nest.stores if store.place.slot is slot
-        ]
+        stores = [place for place in stored if place.slot is slot]
         loads = [place for nest in nests for place in nest.loads if place.slot is slot]
         if any(place.shape != written[slot].shape for place in (*stores, *loads)):
             return False

@@ -20,9 +20,7 @@ from numfuse.loops.ir.program import (
     program_users,
     written_slots,
 )
-from numfuse.loops.passes.rewriting import (
-    rewrite_blocks,
-)
+from numfuse.loops.passes.rewriting import rewrite_blocks
 
 # The price of each element: packed along its rows, packed across them, and transposed by a kernel.
 _PACKED, _GATHERED, _COPIED = 1, 3, 8

@@ -5,9 +5,7 @@ from __future__ import annotations
 from numfuse.ir import dims
 from numfuse.ir.shapes import offset_of
 from numfuse.loops.ir.program import Kernel, Nest, Product, Program, Step
-from numfuse.loops.passes.rewriting import (
-    rewrite_blocks,
-)
+from numfuse.loops.passes.rewriting import rewrite_blocks
 
 
 def attach_epilogues(program: Program) -> Program:

@@ -14,14 +14,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Node
 from numfuse.ir.shapes import at_most
-from numfuse.loops.ir.expressions import (
-    Expression,
-    Place,
-    Rewriter,
-    Slot,
-    ordered,
-    symbols_in,
-)
+from numfuse.loops.ir.expressions import Expression, Place, Rewriter, Slot, ordered, symbols_in
 from numfuse.loops.ir.program import (
     Allocate,
     Assign,
@@ -37,9 +30,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.ir.reasons import Apart
 from numfuse.loops.passes.dependence import is_independent, may_meet
-from numfuse.loops.passes.rewriting import (
-    rewrite_blocks,
-)
+from numfuse.loops.passes.rewriting import rewrite_blocks
 
 _log = logging.getLogger(__name__)
 _MOST_OPEN = 256  # An optimiser has one for each parameter.
@@ -168,12 +159,9 @@ def _group(steps: list[Step]) -> list[Step]:
                 release(needed[-1:])
                 held.append(_Group(step.nests[0], accesses))
                 release(held[:-_MOST_OPEN])
-        elif not (
-            accesses
-            and isinstance(step, Assign)
-            and len(needed) == 1
-            and needed[0].lead(step, accesses)
-        ):
+            continue
+        can_wait = isinstance(step, Assign) and len(needed) == 1
+        if not (accesses and can_wait and needed[0].lead(step, accesses)):
             release(needed)
             done.append(step)
     release(list(held))
@@ -260,9 +248,5 @@ def _contract(steps: list[Step], private: set[Slot]) -> list[Step]:
         scratch = tuple(slot for slot in own if slot in loaded - loose and step.depth)
         gone.update(slot for slot in own if slot not in loaded or slot in scratch)
         steps[position] = replace(step, nests=tuple(nests), scratch=scratch)
-    return [
-        step
-        for step in steps
-        if not (isinstance(step, Reserve) and step.slot in gone)
-        and not (isinstance(step, Kernel) and not step.nests)
-    ]
+    left = (step for step in steps if not (isinstance(step, Kernel) and not step.nests))
+    return [step for step in left if not (isinstance(step, Reserve) and step.slot in gone)]

@@ -13,12 +13,7 @@ from numfuse.ir.shapes import at_most, static_size
 from numfuse.loops.ir.expressions import Expression, Position, Rewriter, axes_in, loads_in
 from numfuse.loops.ir.program import Assign, Kernel, Nest, Program, Repeat, Step
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.rewriting import (
-    Unsuitable,
-    attempt,
-    require,
-    rewrite_blocks,
-)
+from numfuse.loops.passes.rewriting import Unsuitable, attempt, require, rewrite_blocks
 
 _MOST_PASSES = 128  # Each may read another stream of memory.
 _MOST_COST = 16  # A long chain of costly steps would leave the processor waiting.

@@ -47,11 +47,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.alarms import with_checks
 from numfuse.loops.passes.dependence import is_independent
-from numfuse.loops.passes.rewriting import (
-    attempt,
-    require,
-    rewrite_steps,
-)
+from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
 from numfuse.loops.passes.straight_line import StraightLine
 from numfuse.ops.elementwise import Elementwise
 

@@ -31,9 +31,7 @@ from numfuse.loops.ir.program import (
     slot_users,
     written_slots,
 )
-from numfuse.loops.passes.rewriting import (
-    rewrite_blocks,
-)
+from numfuse.loops.passes.rewriting import rewrite_blocks
 
 _log = logging.getLogger(__name__)
 _THREAD_BYTES = 1 << 20  # Each thread's share of a tile.
@@ -73,11 +71,15 @@ def _fusion_group(steps: Sequence[Step], users: Counter[Slot]) -> list[Kernel | 
     return []
 
 
-def _private(steps: Sequence[Step], users: Counter[Slot]) -> list[Slot]:
-    written = set().union(*map(written_slots, steps))
+def _written(steps: Sequence[Step]) -> dict[Slot, int]:
+    """The slots that the steps write, other than scratch, and how many of the steps use each."""
     scratch = {slot for step in steps if isinstance(step, Kernel) for slot in step.scratch}
-    own = (slot for slot, count in slot_users(Block(list(steps))).items() if count == users[slot])
-    return [slot for slot in own if slot in written - scratch and slot.home is None]
+    written = set().union(*map(written_slots, steps)) - scratch
+    return {slot: n for slot, n in slot_users(Block(list(steps))).items() if slot in written}
+
+
+def _private(steps: Sequence[Step], users: Counter[Slot]) -> list[Slot]:
+    return [slot for slot, n in _written(steps).items() if n == users[slot] and slot.home is None]
 
 
 def _row_axes(step: Kernel | Product) -> list[tuple[int, Dim]]:
@@ -105,12 +107,7 @@ class _Tiler:
     def __init__(self, steps: Sequence[Kernel | Product], users: Counter[Slot]) -> None:
         self.steps = steps
         self.private = _private(steps, users)
-        self.written = [
-            slot
-            for slot in slot_users(Block(list(steps)))
-            if any(slot in written_slots(step) for step in steps)
-            and not any(isinstance(step, Kernel) and slot in step.scratch for step in steps)
-        ]
+        self.written = _written(steps)
         self.accesses = Counter(place.slot for step in steps for place, _ in _places(step))
 
     def tiled(self, threads: int) -> Repeat | None:

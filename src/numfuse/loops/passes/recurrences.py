@@ -41,11 +41,7 @@ from numfuse.loops.ir.program import (
     Store,
 )
 from numfuse.loops.passes.distribution import distribute
-from numfuse.loops.passes.rewriting import (
-    attempt,
-    require,
-    rewrite_steps,
-)
+from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
 from numfuse.loops.passes.straight_line import StraightLine
 from numfuse.ops.elementwise import Elementwise, Select
 

@@ -13,9 +13,7 @@ from typing import Any
 from numfuse.ir.shapes import LONGEST_UNROLLED, static_size
 from numfuse.loops.ir.expressions import Expression, Literal, Place, Rewriter, combined
 from numfuse.loops.ir.program import Kernel, Nest, Program, Step, Store
-from numfuse.loops.passes.rewriting import (
-    rewrite_steps,
-)
+from numfuse.loops.passes.rewriting import rewrite_steps
 from numfuse.ops.reductions import identity
 
 _MOST_POINTS = 9

@@ -19,10 +19,7 @@ from numfuse.loops.ir.program import (
     walk,
 )
 from numfuse.loops.passes.dependence import are_distinct, is_inside
-from numfuse.loops.passes.rewriting import (
-    Unsuitable,
-    require,
-)
+from numfuse.loops.passes.rewriting import Unsuitable, require
 
 _MOST_STEPS = 300
 

@@ -82,7 +82,7 @@ def sliced(
     if is_static([*known, *extents, *rooms]):
         firsts = [dims.maximum(dims.minimum(*pair), 0) for pair in zip(known, rooms, strict=True)]
         ranges = zip(firsts, extents, steps, strict=True)
-        text = listed(f"{a}:{a + n}" + f":{step}" * (step > 1) for a, n, step in ranges)
+        text = listed(f"{a}:{a + n}" + (f":{step}" if step > 1 else "") for a, n, step in ranges)
         return simple("slice", [x], type, f" {text}")
     box, origin = x.type.with_shape(tuple(extents)), [0] * x.ndim
     if is_static(extents):
@@ -204,7 +204,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     type, batch = a.type.with_shape((*a.shape[:-1], b.shape[-1])), list(range(a.ndim - 2))
     if 0 in a.shape or 0 in b.shape:
         return full(type)
-    suffix = f", batching_dims = {batch} x {batch}" * bool(batch)
+    suffix = f", batching_dims = {batch} x {batch}" if batch else ""
     suffix += f", contracting_dims = [{a.ndim - 1}] x [{a.ndim - 2}]"
     return simple("dot_general", [a, b], type, f"{suffix}, precision = [HIGHEST, HIGHEST]")
 

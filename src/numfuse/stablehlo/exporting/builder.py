@@ -221,7 +221,7 @@ def operation(
             typed = (f"{tensor.name}: {tensor.spelling}" for tensor in block.parameters)
             lines.append(f"^bb0({', '.join(typed)}):")
         lines += [*(f"  {line}" for line in block.lines), "}"]
-    lines[-1] += ")" * bool(regions) + f" {{{attributes}}}" * bool(attributes)
+    lines[-1] += (")" if regions else "") + (f" {{{attributes}}}" if attributes else "")
     lines[-1] += f" : {_signature(operands, results)}"
     return _append(lines, results, is_pure)
 

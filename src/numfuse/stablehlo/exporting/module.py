@@ -93,7 +93,7 @@ class _Writer:
         attributes = ", ".join(filter(None, [self.target.attributes, attributes]))
         name = "".join(c if c.isascii() and c.isalnum() else "_" for c in self.graph.name)
         lines = [
-            f"module @{quoted(name)} {f'attributes {{{attributes}}} ' * bool(attributes)}{{",
+            f"module @{quoted(name)} {f'attributes {{{attributes}}} ' if attributes else ''}{{",
             f"  func.func public @main({', '.join(inputs)}) -> ({', '.join(types)}) {{",
             *(f"    {line}" for line in self.block.lines),
             "  }",

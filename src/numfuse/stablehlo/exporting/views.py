@@ -163,7 +163,7 @@ def _write_box(
         step, whole = entry.step or 1, x.shape[at]
         if abs(step) == 1 and _fits(entry, whole):
             starts.append(entry.start + min(step, 0) * (entry.length - 1))
-            new = arrays.reverse(new, [at] * (step < 0))
+            new = arrays.reverse(new, [at] if step < 0 else [])
             if entry.is_padded:
                 chosen[at] = iota([entry.length]) < entry.size
             continue

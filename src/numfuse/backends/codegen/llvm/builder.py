@@ -28,7 +28,6 @@ Type: TypeAlias = Any
 VOID = ir.VoidType()
 I1 = ir.IntType(1)
 I8 = ir.IntType(8)
-I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 F32 = ir.FloatType()
@@ -54,7 +53,7 @@ def define(
     internal: bool = False,
     attributes: Iterable[str] = (),
 ) -> Builder:
-    """Start a function's body. The caller ends it with `ret` or `ret_void`."""
+    """Start a function's body. The caller ends it with `ret`, `ret_void` or `finish`."""
     function = declare(module, name, result, parameters)
     if internal:
         function.linkage = "internal"
@@ -198,12 +197,28 @@ class Builder(LineBuilder):
         """Load `pointer[index]`."""
         return self.wrap(self.load(self.offset(pointer, index, type), typ=type, align=align))
 
+    def read_atomic(self, pointer: Value, index: Value | int = 0) -> Index:
+        """Load a word that other threads write."""
+        return self.index(self.load_atomic(self.offset(pointer, index, I64), "seq_cst", 8, typ=I64))
+
     def write(
         self, value: Value | int, pointer: Value, index: Value | int = 0, align: int | None = None
     ) -> None:
         """Store to `pointer[index]`."""
         value = constant(value)
         self.store(value, self.offset(pointer, index, value.type), align=align)
+
+    def words(self, values: Sequence[Value | int]) -> Value:
+        """A new array on the stack, of these 64-bit values."""
+        array = self.stack(I64, len(values))
+        for position, value in enumerate(values):
+            self.write(value, array, position)
+        return array
+
+    def finish(self) -> Value:
+        """End a function that returns nothing, and give that function."""
+        self.ret_void()
+        return self.function
 
     def call_named(self, name: str, result: Type, *arguments: Value | int) -> Value:
         """Call a function or intrinsic by name, declaring it from the arguments' types."""
@@ -216,6 +231,12 @@ class Builder(LineBuilder):
     def call_pointer(self, pointer: Value, result: Type, *arguments: Value | int) -> Value:
         """Call through a function pointer."""
         return self.wrap(self.call_function(pointer, result, map(constant, arguments)))
+
+    def is_null(self, pointer: Value) -> Value:
+        return self.icmp_unsigned("==", pointer, NULL)
+
+    def is_not_null(self, pointer: Value) -> Value:
+        return self.icmp_unsigned("!=", pointer, NULL)
 
     def choose(self, condition: Value, if_true: Value | int, if_false: Value | int) -> Value:
         return self.wrap(self.select(condition, constant(if_true), constant(if_false)))

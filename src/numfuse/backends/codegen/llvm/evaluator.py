@@ -144,11 +144,8 @@ class Evaluator:
         if op.name in _OVERFLOWS:
             return self._overflows(_OVERFLOWS[op.name], *operands)
         result = self.apply(op.name, source, *operands)
-        if self.frame.options.fast_math and getattr(result, "opname", "") in (
-            "fadd",
-            "fsub",
-            "fmul",
-        ):
+        is_contractible = getattr(result, "opname", "") in ("fadd", "fsub", "fmul")
+        if self.frame.options.fast_math and is_contractible:
             result.flags.append("contract")
         return result
 

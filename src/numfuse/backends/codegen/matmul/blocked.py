@@ -127,7 +127,6 @@ class Blocked(Method):
         in_place = builder.index(a.column_stride).equals(1)
         a_stride = builder.choose(in_place, a.row_stride, gathered_stride)
         group = builder.choose(in_place, block.rows, _GATHERED_ROWS)
-        upcoming = builder.stack(I64, len(_UPCOMING))
         saved = builder.offset(scratch, SPARE_BYTES + block_bytes(machine.target) // 2)
         step_count = builder.ceil_divide(product.depth, step)
 
@@ -144,8 +143,7 @@ class Blocked(Method):
             )
             next_depth = builder.minimum(product.depth, step)
             plan = self._plan_prefetch(builder, product, block, next_b, next_depth, depth)
-            for position, word in enumerate(plan):
-                builder.write(word, upcoming, position)
+            upcoming = builder.words(plan)
 
             with builder.loop(0, block.rows, group) as groups:
                 count = builder.minimum(block.rows - groups.index, group)
@@ -249,8 +247,7 @@ class Blocked(Method):
             tiles.carry(builder.offset(start, moved * gap), runs - moved, wait - 1)
         for name, value in zip(("start", "runs", "wait"), tiles.values, strict=True):
             builder.write(value, strip.upcoming, _Upcoming._fields.index(name))
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
     def _spread(self, builder: Builder, strip: _Strip) -> tuple[Value, Value]:
         """The strip of A and its stride: a copy, if its rows would compete for one cache set."""
@@ -265,9 +262,8 @@ class Blocked(Method):
             row = machine.at(builder, buffer, down.index * stride)
             with builder.loop(0, strip.depth, machine.lanes) as along:
                 machine.store(builder, machine.load(builder, source, along.index), row, along.index)
-        return builder.choose(copies, buffer, strip.a), builder.choose(
-            copies, stride, strip.a_stride
-        )
+        a = builder.choose(copies, buffer, strip.a)
+        return a, builder.choose(copies, stride, strip.a_stride)
 
     def _emit_edge(self) -> Value:
         """`edge(tile_function, columns, *tile)` computes a partial tile, through a whole one."""
@@ -290,8 +286,7 @@ class Blocked(Method):
             panel, c = (machine.at(builder, base, parts.index) for base in (tile.panel, buffer))
             builder.call_pointer(function, VOID, *tile._replace(panel=panel, c=c, c_stride=width))
         builder.call(self.copy, [*in_c, *in_buffer, tile.rows, columns])
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
 
 def _strip_height(builder: Builder, remaining: Index) -> Index:

@@ -31,8 +31,7 @@ class Compensation:
             lost = builder.select(is_finite, lost, zero)
             builder.write(after, saved, there)
             builder.write(builder.select(is_last, after, lost), totals, here)
-        builder.ret_void()
-        self._function = builder.function
+        self._function = builder.finish()
 
     def after_step(
         self,

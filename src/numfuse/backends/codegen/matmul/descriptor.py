@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.backends.codegen.llvm.builder import I64, NULL, POINTER, Builder, Value, constant
+from numfuse.backends.codegen.llvm.builder import I64, NULL, POINTER, Builder, Value
 
 BATCH_AXES = 3
 
@@ -69,10 +69,7 @@ def write_descriptor(builder: Builder, product: Product) -> Value:
         words += [*matrix.batch_strides, *[0] * missing]
     words += [product.rows, product.columns, product.depth, *product.batch, *[1] * missing]
     words += [product.scratch, product.epilogue, product.context, product.transposed]
-    descriptor = builder.stack(I64, len(words))
-    for position, word in enumerate(words):
-        builder.store(constant(word), builder.offset(descriptor, position, I64))
-    return descriptor
+    return builder.words(words)
 
 
 def read_descriptor(builder: Builder, descriptor: Value, dtype: np.dtype[Any]) -> Product:

@@ -8,16 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm.builder import (
-    F32,
-    F64,
-    I32,
-    VOID,
-    Builder,
-    Type,
-    Value,
-    define,
-)
+from numfuse.backends.codegen.llvm.builder import F32, F64, I32, VOID, Builder, Type, Value, define
 from numfuse.backends.codegen.llvm.target import Target
 
 CACHE_LINE = 64

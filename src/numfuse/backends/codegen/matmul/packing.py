@@ -28,8 +28,7 @@ def emit_copy(machine: Machine) -> Value:
         row, column = down.index, across.index
         element = builder.read(machine.element, source, row * source_row + column * source_column)
         builder.write(element, out, row * out_row + column * out_column)
-    builder.ret_void()
-    return builder.function
+    return builder.finish()
 
 
 def emit_gather(machine: Machine, copy: Value) -> Value:
@@ -65,8 +64,7 @@ def emit_gather(machine: Machine, copy: Value) -> Value:
 
     copy_rest(fast_rows, 0, fast_columns)
     copy_rest(0, fast_columns, columns)
-    builder.ret_void()
-    return builder.function
+    return builder.finish()
 
 
 def _load_transposed(
@@ -138,5 +136,4 @@ def emit_pack(machine: Machine, gather: Value, width: int) -> Value:
         source = machine.at(builder, b, column * column_stride)
         count = builder.minimum(columns - column, width)
         builder.call(gather, [to, I64(width), source, row_stride, column_stride, rows, count])
-    builder.ret_void()
-    return builder.function
+    return builder.finish()

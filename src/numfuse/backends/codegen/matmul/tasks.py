@@ -5,16 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from numfuse.backends.codegen.llvm.builder import (
-    I64,
-    NULL,
-    POINTER,
-    VOID,
-    Builder,
-    Index,
-    Value,
-    define,
-)
+from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Index, Value, define
 from numfuse.backends.codegen.matmul.descriptor import Matrix, Product, read_descriptor
 from numfuse.backends.codegen.matmul.machine import Machine, thread_scratch_bytes
 from numfuse.backends.codegen.runtime import pool
@@ -72,9 +63,7 @@ class Method(ABC):
         work = outputs * (product.depth + 8)
         threads = builder.maximum(builder.minimum(work // self.thread_work, machine.threads), 1)
         row_parts, column_parts = self.grid(builder, product, batches, threads)
-        job = builder.stack(I64, 3)
-        for position, word in enumerate([builder.arguments[0], row_parts, column_parts]):
-            builder.write(word, job, position)
+        job = builder.words([builder.arguments[0], row_parts, column_parts])
         count = batches * row_parts * column_parts
         with builder.if_then(threads > 1):
             pool.call_parallel(builder, task, job, count)
@@ -93,8 +82,7 @@ class Method(ABC):
             product.scratch, thread * thread_scratch_bytes(self.machine.target)
         )
         self.compute(builder, product, block, following, scratch)
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
     def _locate(
         self, builder: Builder, product: Product, grid: tuple[Index, Index], index: Index
@@ -131,7 +119,7 @@ def _part(
 
 def finish(builder: Builder, product: Product, block: Block, row: Index, rows: Index) -> None:
     """Call the epilogue, if there is one, on these rows of the block."""
-    with builder.if_then(builder.icmp_unsigned("!=", product.epilogue, NULL)):
+    with builder.if_then(builder.is_not_null(product.epilogue)):
         down = [block.row + row, block.row + row + rows]
         across = [block.column, block.column + block.columns]
         transposed = builder.index(product.transposed).differs(0)

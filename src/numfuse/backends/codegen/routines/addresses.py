@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -11,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.backends.codegen.runtime import cpython
 from numfuse.ir.types import DType
 
 _ADDRESS, _OBJECT = ctypes.c_void_p, ctypes.py_object
-_GET_ARRAY_FUNCTIONS = 365  # The place of `_PyDataType_GetArrFuncs` in NumPy's table of its C API.
 _SORT_KINDS = {False: 0, True: 2}  # NPY_QUICKSORT and NPY_STABLESORT.
 
 
@@ -41,9 +42,8 @@ class _Ufunc(ctypes.Structure):
 
 
 def _in_capsule(capsule: object) -> int:
-    get_name = ctypes.PYFUNCTYPE(_ADDRESS, _OBJECT)(("PyCapsule_GetName", ctypes.pythonapi))
-    signature = ctypes.PYFUNCTYPE(_ADDRESS, _OBJECT, _ADDRESS)
-    return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, get_name(capsule)))
+    name = cpython.function("PyCapsule_GetName", ctypes.c_char_p, _OBJECT)(capsule)
+    return cpython.in_capsule(capsule, name)
 
 
 def _found(address: int | None, what: str) -> int:
@@ -63,14 +63,10 @@ def fortran_integer() -> DType:
 def scipy_build() -> bytes:
     """Tells builds of SciPy apart, without the time that it takes to import one."""
     spec = importlib.util.find_spec("scipy")
-    try:
-        return (
-            Path(spec.origin).with_name("__config__.py").read_bytes()
-            if spec and spec.origin
-            else b""
-        )
-    except OSError:
-        return b""
+    if spec and spec.origin:
+        with contextlib.suppress(OSError):
+            return Path(spec.origin).with_name("__config__.py").read_bytes()
+    return b""
 
 
 def of_fortran(library: str, name: str) -> int:
@@ -81,9 +77,7 @@ def of_fortran(library: str, name: str) -> int:
 
 def of_sort(name: str, dtype: DType, stable: bool) -> int:
     """`int sort(T *, intp, void *)` or `int argsort(T *, intp *, intp, void *)`."""
-    module: Any = importlib.import_module("numpy._core._multiarray_umath")
-    table = ctypes.cast(_in_capsule(module._ARRAY_API), ctypes.POINTER(_ADDRESS))
-    functions_of = ctypes.PYFUNCTYPE(_ADDRESS, _OBJECT)(table[_GET_ARRAY_FUNCTIONS])
+    functions_of = cpython.function("_PyDataType_GetArrFuncs", _ADDRESS, _OBJECT)
     functions = _ArrayFunctions.from_address(functions_of(dtype))
     return _found(getattr(functions, name)[_SORT_KINDS[stable]], f"its {name} of {dtype}")
 

@@ -58,8 +58,7 @@ class RoutineCalls:
             (scratch, *_), spacing = self._storage.scratch(frame, function.scratch, threads)
         if function.grain is None or is_alone:
             return builder.call(function.builder.function, [count, scratch, *arguments])
-        status = builder.stack(I64)
-        builder.write(0, status)
+        status = builder.words([0])
         runs = builder.minimum(count // function.grain, frame.dim(step.work) // tiling.TASK_WORK)
         runs = builder.maximum(builder.minimum(runs, _MOST_RUNS), 1)
         context = pack_context(
@@ -103,5 +102,4 @@ class RoutineCalls:
         outcome = builder.call(routine, [stop - start, own, *pointers, *arguments[len(pointers) :]])
         with builder.if_then(builder.index(outcome).differs(0), likely=False):
             builder.atomic_rmw("or", status, I64(1), "monotonic")
-        builder.ret_void()
-        return builder.function
+        return builder.finish()

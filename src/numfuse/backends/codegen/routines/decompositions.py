@@ -54,7 +54,7 @@ def eigh(function: Function, op: Eigh, a: Buffer, values: Buffer, *others: Buffe
         "heevd" if fortran.is_complex else "syevd",
         *("V" if op.vectors else "N", "L" if op.lower else "U"),
         *(side, matrix, fortran.leading(side), found),
-        *(Work(a.dtype, enough), *[Work(REAL, enough)] * fortran.is_complex),
+        *(Work(a.dtype, enough), *([Work(REAL, enough)] if fortran.is_complex else [])),
         Work(fortran.integer, 5 * side + 3),
     )
     with function.items() as index:
@@ -125,11 +125,9 @@ def svd(function: Function, op: SVD, a: Buffer, values: Buffer, *others: Buffer)
         "gesdd",
         *({"values": "N", "reduced": "S", "full": "A"}[op.mode], rows, columns),
         *(matrix, matrix.shape[1], found, left, left.shape[1], right, right.shape[1]),
-        *(
-            Work(a.dtype, enough, least=least),
-            *extra,
-            function.allocate(fortran.integer, 8 * count),
-        ),
+        Work(a.dtype, enough, least=least),
+        *extra,
+        function.allocate(fortran.integer, 8 * count),
     )
     one, zero = (types.constant(number, a.dtype, 1) for number in (1, 0))
     with builder.if_then(builder.index(count).equals(0)):  # Then LAPACK writes nothing.
@@ -161,19 +159,9 @@ def least_squares(
     counted = function.allocate(fortran.integer)
     run = fortran.prepare(
         "gelsd",
-        *(
-            rows,
-            columns,
-            sides,
-            matrix,
-            matrix.shape[1],
-            both,
-            both.shape[1],
-            found,
-            ratio,
-            counted,
-        ),
-        *(Work(a.dtype, enough), *[Work(REAL, enough, False)] * fortran.is_complex),
+        *(rows, columns, sides, matrix, matrix.shape[1], both, both.shape[1]),
+        *(found, ratio, counted),
+        *(Work(a.dtype, enough), *([Work(REAL, enough, False)] if fortran.is_complex else [])),
         Work(fortran.integer, 107 * values.size, False),
     )
     with function.items() as index:

@@ -8,13 +8,12 @@ lengths. The strides are the three between rows, then the two within them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 
 from numfuse.backends.codegen.llvm import types
-from numfuse.backends.codegen.llvm.builder import I32, I64, NULL, VOID, Builder, Value
+from numfuse.backends.codegen.llvm.builder import I32, I64, NULL, VOID
 from numfuse.backends.codegen.routines import addresses
-from numfuse.backends.codegen.routines.function import Buffer, Function, Size
+from numfuse.backends.codegen.routines.function import Buffer, Function
 from numfuse.ops.fourier import Fourier
 
 # Each call plans its transform anew, and takes rows in groups as wide as a vector.
@@ -22,13 +21,6 @@ _GRAIN = 16
 # The last word of the results until it is written. It belongs to a signalling NaN in either
 # precision, which no arithmetic gives.
 _UNWRITTEN = {4: I32(0x7FA5C3E1), 8: I64(0x7FF5C3E1A5C3E1B7)}
-
-
-def _words(builder: Builder, words: Sequence[Size]) -> Value:
-    array = builder.stack(I64, len(words))
-    for position, word in enumerate(words):
-        builder.write(word, array, position)
-    return array
 
 
 def fourier(function: Function, op: Fourier, source: Buffer, result: Buffer) -> None:
@@ -45,10 +37,7 @@ def fourier(function: Function, op: Fourier, source: Buffer, result: Buffer) -> 
     factor[0] = builder.fdiv(real(1), divisor)
     strides = [source.bytes, 0, result.bytes, source.dtype.itemsize, result.dtype.itemsize]
     sizes = [function.count, source.size, result.size]
-    arrays = [
-        _words(builder, words)
-        for words in ([source.data, factor.data, result.data], sizes, strides)
-    ]
+    arrays = list(map(builder.words, ([source.data, factor.data, result.data], sizes, strides)))
     letters = source.dtype.char + part.char, result.dtype.char
 
     def call(name: str) -> None:
@@ -61,10 +50,8 @@ def fourier(function: Function, op: Fourier, source: Buffer, result: Buffer) -> 
         builder.call_named(symbol, VOID, *arrays, direction)
 
     # The loop reports a lack of memory only to Python, which a pool thread would never hear of.
-    last, mark = (
-        builder.offset(result.item(function.count).data, -part.itemsize),
-        _UNWRITTEN[part.itemsize],
-    )
+    last = builder.offset(result.item(function.count).data, -part.itemsize)
+    mark = _UNWRITTEN[part.itemsize]
     builder.store(mark, last)
     if op.name == "rfft":
         with builder.if_else((length % 2).equals(0)) as sides:

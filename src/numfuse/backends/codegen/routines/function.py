@@ -30,7 +30,7 @@ from numfuse.backends.codegen.llvm.builder import (
 )
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Access
-from numfuse.backends.codegen.storage import TOO_LARGE
+from numfuse.backends.codegen.storage import TOO_LARGE, copy_bytes
 from numfuse.ir.dims import Dim, Expr, Shape
 from numfuse.ir.types import DType
 from numfuse.loops.passes.buffers import ALIGNMENT
@@ -74,8 +74,7 @@ class Buffer:
         Access(self.builder, self.dtype, ONE_LANE).store(element, self.pointer(position), 1)
 
     def copy_from(self, source: Buffer) -> None:
-        operands = (self.data, source.data, self.bytes, I1(0))
-        self.builder.call_named("llvm.memcpy.p0.p0.i64", VOID, *operands)
+        copy_bytes(self.builder, self.data, source.data, self.bytes)
 
     def clear(self) -> None:
         self.builder.call_named("llvm.memset.p0.i64", VOID, self.data, I8(0), self.bytes, I1(0))
@@ -130,7 +129,7 @@ class Function:
             self._scratch_bytes += (buffer.bytes + ALIGNMENT - 1) & -ALIGNMENT
             return buffer
         data = builder.call_named("malloc", POINTER, builder.minimum(size, TOO_LARGE))
-        self.require(builder.icmp_unsigned("!=", data, NULL))
+        self.require(builder.is_not_null(data))
         self._allocations.append(data)
         return Buffer(builder, data, shape, dtype)
 

@@ -19,7 +19,7 @@ class Sorter:
 
     def _call(self, name: str, row: Buffer, *order: Value) -> None:
         function, builder = self.function, self.function.builder
-        symbol = f"numpy_{'stable_' * self.stable}{name}_{row.dtype.name}"
+        symbol = f"numpy_{'stable_' if self.stable else ''}{name}_{row.dtype.name}"
         function.link(symbol, partial(addresses.of_sort, name, row.dtype, self.stable))
         with builder.if_then(builder.index(row.size) > 1):
             # The last argument is an array object, which only the sorts of strings look at.

@@ -16,6 +16,7 @@ _NUMPY = {
     "PyArray_NewFromDescr": 94,
     "PyDataMem_SetHandler": 304,
     "PyDataMem_DefaultHandler": 306,
+    "_PyDataType_GetArrFuncs": 365,
 }
 
 

@@ -24,11 +24,7 @@ from pathlib import Path
 
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm.builder import (
-    VOID,
-    Builder,
-    Value,
-)
+from numfuse.backends.codegen.llvm.builder import VOID, Builder, Value
 from numfuse.backends.codegen.llvm.engine import Library
 from numfuse.backends.codegen.llvm.target import Target, host
 from numfuse.backends.codegen.runtime import workers

@@ -76,7 +76,7 @@ def _emit_take(builder: Builder, idle: Value) -> None:
             _count(builder, idle, 0 - size)
             builder.ret(builder.inttoptr(found, POINTER))
     start = builder.call_named("aligned_alloc", POINTER, ALIGNMENT, size + ALIGNMENT)
-    with builder.if_then(builder.icmp_unsigned("==", start, NULL)):
+    with builder.if_then(builder.is_null(start)):
         builder.ret(NULL)
     builder.write(size, start)
     builder.ret(builder.offset(start, ALIGNMENT))
@@ -84,7 +84,7 @@ def _emit_take(builder: Builder, idle: Value) -> None:
 
 def _emit_give(builder: Builder, idle: Value) -> None:
     (block,) = builder.arguments
-    with builder.if_then(builder.icmp_unsigned("==", block, NULL)):
+    with builder.if_then(builder.is_null(block)):
         builder.ret_void()
     start = builder.offset(block, -ALIGNMENT)
     size = builder.read(I64, start)

@@ -66,9 +66,7 @@ class Workers:
         return builder.offset(self.state, offset)
 
     def load(self, builder: Builder, offset: Value | int) -> Value:
-        return builder.index(
-            builder.load_atomic(self.field(builder, offset), "seq_cst", 8, typ=I64)
-        )
+        return builder.read_atomic(self.field(builder, offset))
 
     def store(
         self, builder: Builder, offset: Value | int, value: Value | int, ordering: str = "release"
@@ -122,8 +120,7 @@ class Workers:
                     finished.set(finished.get() + 1)
             with builder.if_then(finished.get() > 0):
                 builder.atomic_rmw("sub", self.field(builder, _PENDING), finished.get(), "release")
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
     def run_tasks(self, builder: Builder, run: Value, thread: Value) -> None:
         task, context = (builder.read(POINTER, self.field(builder, at)) for at in (_TASK, _CONTEXT))
@@ -187,8 +184,7 @@ class Workers:
         builder.call_named("pthread_sigmask", I32, set_mask, previous, NULL)
         builder.call_named("pthread_attr_destroy", I32, attributes)
         self.store(builder, _STARTED, 1)
-        builder.ret_void()
-        return builder.function
+        return builder.finish()
 
     def emit_parallel(self, drain: Value, start: Value) -> None:
         builder = define(self.module, SYMBOL, VOID, [POINTER, POINTER, I64])

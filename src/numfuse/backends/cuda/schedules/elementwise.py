@@ -11,9 +11,10 @@ from numfuse.backends.cuda.schedules.walks import (
     lengths,
     likely,
 )
-from numfuse.backends.cuda.steps import Launch, ceiling, launch
+from numfuse.backends.cuda.steps import Launch, launch
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
 from numfuse.ir import dims
+from numfuse.ir.shapes import ceiling
 from numfuse.loops.ir.expressions import Place, axis_symbol, stride
 from numfuse.loops.ir.program import Kernel, Nest
 
@@ -28,7 +29,7 @@ def elementwise(nest: Nest) -> Launch:
     if transposition := Transposition.of(nest):
         tiles = dims.product(transposition.counts)
         return launch("transpose", tiles, transposition.emit, [Kernel((nest,))])
-    walk = Walk(nest, (axis for axis in range(len(nest.sizes)) if axis not in nest.serial))
+    walk = Walk.across(nest)
 
     def emit(thread: Thread) -> None:
         walk.run(thread.frame, thread.grid_rank, thread.frame.size(walk.count), thread.grid_size)

@@ -14,9 +14,10 @@ from numfuse.backends.codegen.llvm.evaluator import Evaluator
 from numfuse.backends.cuda.schedules.reductions import Total, fold, team_for
 from numfuse.backends.cuda.schedules.rows import Teams
 from numfuse.backends.cuda.schedules.walks import finish_points, load_neighbours, widest
-from numfuse.backends.cuda.steps import HostStep, ceiling, launch
+from numfuse.backends.cuda.steps import HostStep, launch
 from numfuse.backends.cuda.thread import THREADS, Thread, with_symbols
 from numfuse.ir.dims import Dim
+from numfuse.ir.shapes import ceiling
 from numfuse.loops.ir.expressions import Load, Place, Slot, axes_in, axis_symbol, stride
 from numfuse.loops.ir.program import Kernel, Nest
 
@@ -122,11 +123,8 @@ class _Row:
 
     def _turns(self, nest: Nest) -> Iterator[dict[int, Evaluator]]:
         """This thread's points in each turn, by their number, in code that runs if they exist."""
-        builder, frame, (whole, rest) = (
-            self.builder,
-            self.thread.frame,
-            divmod(self.steps, self.team),
-        )
+        builder, frame = self.builder, self.thread.frame
+        whole, rest = divmod(self.steps, self.team)
 
         def points(turn: int) -> dict[int, Evaluator]:
             first = (self.rank + turn * self.team) * self.width

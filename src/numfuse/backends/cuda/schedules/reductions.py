@@ -6,7 +6,6 @@ The order depends on shapes alone, so a result is the same on every run and on e
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,14 +22,15 @@ from numfuse.backends.cuda.schedules.walks import (
     power_of_two,
     volume,
 )
-from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_temporaries
+from numfuse.backends.cuda.steps import HostStep, Launch, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.shapes import at_most, offset_of
+from numfuse.ir.shapes import at_most, ceiling, offset_of
 from numfuse.ir.types import INDEX, DType
-from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot, axes_in, axis_symbol
+from numfuse.loops.ir.expressions import Rewriter, axes_in, axis_symbol
 from numfuse.loops.ir.program import Kernel, Nest, Store
+from numfuse.loops.passes.partial_reductions import split_reductions
 
 ENOUGH_BLOCKS = 1024  # To keep a large GPU busy.
 ENOUGH_THREADS = ENOUGH_BLOCKS * THREADS // 2
@@ -206,24 +206,9 @@ def reduction(nest: Nest) -> list[HostStep]:
     shape = (parts, *lengths(nest, free))
     mine = offset_of(shape, [dims.of(part), *map(dims.axis, free)])
     each = offset_of(shape, [dims.axis(axis) for axis in range(len(shape))])
-    moved = Rewriter(
-        [dims.axis(free.index(at) + 1) if at in free else 0 for at in range(len(nest.sizes))]
-    )
-    first, second, room = [], [], {}
-
-    def partial(store: Store, dtype: DType) -> Load:
-        slot = Slot(dtype, None)
-        room[slot] = dims.product(shape)
-        first.append(dataclasses.replace(store, place=Place.flat(slot, mine)))
-        return Load(Place.flat(slot, each))
-
-    for store in nest.stores:
-        if not store.combine:
-            first.append(store)
-            continue
-        value = partial(dataclasses.replace(store, label=None), store.value.dtype)
-        label = store.label and partial(store, INDEX)
-        second.append(Store(moved.place(store.place), value, store.combine, label))
-    split = Reduction(nest.with_stores(first), plan.lanes, plan.spacing)
-    joined = _arranged(Nest(shape, tuple(second), frozenset([0])))
+    axes = [dims.axis(free.index(at) + 1) if at in free else 0 for at in range(len(nest.sizes))]
+    first, second, slots = split_reductions(nest, mine, each, Rewriter(axes))
+    split = Reduction(first, plan.lanes, plan.spacing)
+    joined = _arranged(Nest(shape, second, frozenset([0])))
+    room = dict.fromkeys(slots, dims.product(shape))
     return with_temporaries(room, [_launch(split, part, parts), _launch(joined, part, 1)])

@@ -22,10 +22,11 @@ from numfuse.backends.cuda.schedules.walks import (
     volume,
     with_fixed,
 )
-from numfuse.backends.cuda.steps import HostStep, ceiling, launch, with_temporaries
+from numfuse.backends.cuda.steps import HostStep, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Row, Thread, coordinates
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.shapes import ceiling
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot, axes_in
 from numfuse.loops.ir.program import Kernel, Nest
 from numfuse.loops.passes.grouping import long_axes
@@ -115,7 +116,7 @@ class Rows:
             slot: ceiling(size * slot.dtype.itemsize, WIDEST) * (WIDEST // slot.dtype.itemsize)
             for slot, size in scratch_sizes(kernel, depth).items()
         }
-        self.team = team_for(likely(_walk(_heaviest(self.nests)).count))
+        self.team = team_for(likely(Walk.across(_heaviest(self.nests)).count))
         needed = sum(likely(pitch) * slot.dtype.itemsize for slot, pitch in self.pitches.items())
         if likely(self.teams.count) >= ENOUGH_THREADS and needed <= SHARED_BYTES // THREADS:
             self.team = 1 if _suits_one_thread(self.nests, kernel.scratch) else self.team
@@ -162,7 +163,7 @@ class Rows:
     def _nest(self, thread: Thread, nest: Nest, is_active: Value) -> None:
         builder, frame, rank = thread.builder, thread.frame, thread.rank % self.team
         if not nest.reduced:
-            walk = _walk(nest)
+            walk = Walk.across(nest)
             with builder.if_then(is_active, likely=True):
                 walk.run(frame, rank, frame.size(walk.count), self.team)
             return
@@ -174,7 +175,3 @@ class Rows:
             if plan.results != 1:
                 result += stack.enter_context(builder.loop(0, results, together)).index
             plan.emit(thread, result, builder.and_(is_active, result < results), 0, 1)
-
-
-def _walk(nest: Nest) -> Walk:
-    return Walk(nest, (axis for axis in range(len(nest.sizes)) if axis not in nest.serial))

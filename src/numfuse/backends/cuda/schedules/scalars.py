@@ -7,15 +7,15 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from numfuse.backends.codegen.flow import CallbackSite, Flow
+from numfuse.backends.codegen.flow import Flow
 from numfuse.backends.codegen.llvm.builder import I8, I64
 from numfuse.backends.codegen.nests import emit_nest
-from numfuse.backends.cuda.steps import Launch, ceiling, launch
+from numfuse.backends.cuda.steps import Launch, launch
 from numfuse.backends.cuda.thread import THREADS, WARP, WIDEST, Thread, coordinates
 from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Value, values_in
-from numfuse.ir.shapes import at_most
+from numfuse.ir.shapes import at_most, ceiling
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import (
     Assign,
@@ -68,7 +68,7 @@ def private_to_iterations(loop: Repeat, users: Counter[Slot]) -> list[Slot] | No
     if loop.carried or at_most(loop.count, WARP - 1) or not fits_one_thread(loop, defined_in(loop)):
         return None
     private = private_slots(loop, users)
-    sizes = [slot.size * slot.dtype.itemsize for slot in private if slot.size is not None]
+    sizes = [slot.nbytes for slot in private if slot.size is not None]
     swapped = {at for step in walk(loop.body) if isinstance(step, Swap) for at in slots_of(step)}
     if len(sizes) < len(private) or sum(sizes) > _MOST_PRIVATE_BYTES or swapped - {*private}:
         return None
@@ -89,8 +89,7 @@ class Checks:
 
 class _Code(Flow):
     def __init__(self, thread: Thread, checks: Checks) -> None:
-        sites: list[CallbackSite] = []
-        super().__init__(thread.frame, sites)
+        super().__init__(thread.frame, [])
         self.thread, self.checks = thread, checks
 
     def run(self, steps: Sequence[Step]) -> None:

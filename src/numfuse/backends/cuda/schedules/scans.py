@@ -14,12 +14,12 @@ from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import Index, Value
 from numfuse.backends.cuda.schedules.reductions import ENOUGH_BLOCKS
 from numfuse.backends.cuda.schedules.walks import likely
-from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_temporaries
+from numfuse.backends.cuda.steps import HostStep, Launch, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread
 from numfuse.ir import dims, graph
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, primitive
-from numfuse.ir.shapes import at_most
+from numfuse.ir.shapes import at_most, ceiling
 from numfuse.ir.types import Array, ArrayType, DType, arithmetic_dtype
 from numfuse.loops.ir.expressions import Slot
 from numfuse.ops.build import move_axis

@@ -8,11 +8,11 @@ from numfuse.backends.codegen.schedule import collapse
 from numfuse.backends.cuda.schedules.elementwise import elementwise
 from numfuse.backends.cuda.schedules.sorts import sort_rows
 from numfuse.backends.cuda.schedules.walks import lengths
-from numfuse.backends.cuda.steps import HostStep, Launch, ceiling, launch, with_temporaries
+from numfuse.backends.cuda.steps import HostStep, Launch, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, with_symbols
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.shapes import at_most, offset_of
+from numfuse.ir.shapes import at_most, ceiling, offset_of
 from numfuse.ir.types import INDEX
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -39,11 +39,8 @@ def scatter(nest: Nest, fast_math: bool) -> list[HostStep] | None:
     """None unless the nest is a long scatter, whose points read no element but their own."""
     store, *others = nest.stores
     place = store.place
-    if (
-        others
-        or not place.indirections
-        or at_most(dims.product(lengths(nest, nest.serial)), FEW_UPDATES)
-    ):
+    is_short = at_most(dims.product(lengths(nest, nest.serial)), FEW_UPDATES)
+    if others or not place.indirections or is_short:
         return None
     if any(load.slot is place.slot and load.offset != place.offset for load in nest.loads):
         return None

@@ -5,18 +5,11 @@ from __future__ import annotations
 from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import I1, Index, Value
 from numfuse.backends.cuda.schedules.walks import power_of_two
-from numfuse.backends.cuda.steps import (
-    HostStep,
-    Iterate,
-    Launch,
-    Set,
-    ceiling,
-    launch,
-    with_temporaries,
-)
+from numfuse.backends.cuda.steps import HostStep, Iterate, Launch, Set, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, Row, Thread, coordinates
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.shapes import ceiling
 from numfuse.ir.types import BOOL, INDEX, DType, kind_of
 from numfuse.loops.ir.expressions import Apply, Position, Slot
 from numfuse.loops.ir.program import Swap

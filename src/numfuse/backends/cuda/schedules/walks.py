@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from numfuse.backends.codegen.llvm.builder import Index, Value
 from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
 from numfuse.backends.codegen.nests import emit_nest
-from numfuse.backends.cuda.steps import ceiling
 from numfuse.backends.cuda.thread import WIDEST, Row, coordinates, with_symbols
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.shapes import at_most
+from numfuse.ir.shapes import at_most, ceiling
 from numfuse.loops.ir.expressions import (
     Place,
     Rewriter,
@@ -76,17 +75,9 @@ def by_speed(nest: Nest, axes: Iterable[int]) -> list[int]:
 
 def with_fixed(nest: Nest, fixed: dict[int, Symbol]) -> Nest:
     """What is left of a nest when these axes have the values of symbols."""
-    kept = {axis: at for at, axis in enumerate(a for a in range(len(nest.sizes)) if a not in fixed)}
-    axes = [
-        dims.axis(kept[axis]) if axis in kept else dims.of(fixed[axis])
-        for axis in range(len(nest.sizes))
-    ]
-    reduced, serial = (
-        frozenset(kept[axis] for axis in marked if axis in kept)
-        for marked in (nest.reduced, nest.serial)
-    )
-    sizes = tuple(nest.sizes[axis] for axis in kept)
-    return Nest(sizes, nest.rewritten(Rewriter(axes)).stores, reduced, serial)
+    kept = [axis for axis in range(len(nest.sizes)) if axis not in fixed]
+    values = {axis: dims.of(symbol) for axis, symbol in fixed.items()}
+    return nest.renumbered(kept, tuple(nest.sizes[axis] for axis in kept), values)
 
 
 def _is_multiple(dim: Dim, count: int) -> bool:
@@ -173,6 +164,11 @@ class Walk:
         is_worthwhile = not nest.serial and (self.width == 1 or bool(nest.reduced))
         self.repeats = _REPEATS if is_light and is_worthwhile else 1
 
+    @staticmethod
+    def across(nest: Nest) -> Walk:
+        """Along all axes that are not serial."""
+        return Walk(nest, (axis for axis in range(len(nest.sizes)) if axis not in nest.serial))
+
     def run(
         self,
         frame: Frame,
@@ -229,13 +225,10 @@ class Walk:
         with builder.if_else(is_inside, likely=True) as (inside, at_an_end):
             with inside:
                 whole()
-            with (
-                at_an_end,
-                builder.loop(
-                    builder.maximum(first, self.idle), builder.minimum(first + self.width, stop)
-                ) as loop,
-            ):
-                finish_points(self.nest, [self._point(frame, [*outer, loop.index])], take)
+            with at_an_end:
+                start = builder.maximum(first, self.idle)
+                with builder.loop(start, builder.minimum(first + self.width, stop)) as loop:
+                    finish_points(self.nest, [self._point(frame, [*outer, loop.index])], take)
 
 
 def finish_points(
