@@ -44,11 +44,38 @@ def every_primitive():
                 yield item
 
 
-@pytest.mark.parametrize("table", [JVP, TRANSPOSE, BATCH], ids=["jvp", "transpose", "batch"])
-def test_every_primitive_has_a_rule_or_says_why_not(table):
+# For each table, the primitives that have no rule in it, by the reason.
+UNTRANSFORMED = {
+    "it has no operands": "Constant Undefined Iota AxisIndex",
+    "the transforms evaluate dimensions": "DimValue",
+    "the transforms rebuild its regions": "If Loop Checkpoint",
+    "it brings its own rules": "CustomJvp CustomVjp",
+    "no transformed region has one": "Snapshot Safepoint Exchange",
+    "only Python knows what it does": "Draw",
+}
+WITHOUT_JVP = UNTRANSFORMED | {
+    "it has no results": "Check",
+    "it gives integers": "Nonzero ArgReduce ArgSort PackBits",
+    "its result is constant by definition": "Bitcast StopGradient",
+}
+WITHOUT_TRANSPOSE = WITHOUT_JVP | {
+    "tangents go around it": "Barrier WithSlopes",
+    "it is not linear": "Sort Partition LU Cholesky QR Eigh Eig SVD LeastSquares",
+}
+WITHOUT_BATCH = UNTRANSFORMED | {"its count belongs to one element": "Nonzero"}
+
+
+@pytest.mark.parametrize(
+    ("table", "reasons"),
+    [(JVP, WITHOUT_JVP), (TRANSPOSE, WITHOUT_TRANSPOSE), (BATCH, WITHOUT_BATCH)],
+    ids=["jvp", "transpose", "batch"],
+)
+def test_every_primitive_has_a_rule_or_says_why_not(table, reasons):
     kinds = list(every_primitive())
     assert MatMul in kinds
-    assert [kind for kind in kinds if (kind in table.rules) == bool(table.reasons.get(kind))] == []
+    bases = {base for kind in kinds for base in kind.__bases__}
+    lacking = {kind.__name__ for kind in set(kinds) - bases if not table.find(object.__new__(kind))}
+    assert lacking == set(" ".join(reasons.values()).split())
 
 
 def inexact_uses():

@@ -1,19 +1,17 @@
 """The primitives, a family a folder.
 
-A folder's `__init__.py` defines its primitives, with their types, traits and reference
-implementations. Its `rules.py` enters them in the tables of `tables`. Rules emit operations of any
-family through `build`, which imports the primitives, and that is why they are not methods.
+A folder's `__init__.py` defines its primitives, with their types, traits, reference
+implementations and, if they fuse, their elements (see `fusible`).
+
+Its `rules.py` enters them in the tables of `tables`. Rules emit operations of any family
+through `build`, which imports the primitives, and that is why they are not methods.
 
 Importing this package fills the tables.
 """
 
-import numfuse.ops.collectives.rules
-import numfuse.ops.elementwise.functions
-import numfuse.ops.elementwise.rules
-import numfuse.ops.factorisations.rules
-import numfuse.ops.fourier.rules
-import numfuse.ops.indexing.rules
-import numfuse.ops.partition.rules
-import numfuse.ops.reductions.rules
-import numfuse.ops.routines.rules
-import numfuse.ops.views.rules  # noqa: F401
+import importlib.util
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__, f"{__name__}."):
+    if _family.ispkg and importlib.util.find_spec(f"{_family.name}.rules"):
+        importlib.import_module(f"{_family.name}.rules")

@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Value
+from numfuse.ir.graph import Primitive, Value, emit
 from numfuse.ir.types import BOOL, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.ops.elementwise import Cast, Select
@@ -126,3 +126,15 @@ def counted_loop(
 ) -> Sequence[Value]:
     """As `build.repeat`, with the index as a dimension."""
     return build.repeat(count, initial, lambda index, *carried: step(index.dim, *carried))
+
+
+def linear_jvp(
+    op: Primitive, operands: Sequence[Value], tangents: Sequence[Value | None], _: Value
+) -> Value | None:
+    """The JVP rule of what is linear in its first operand, and does not vary with the others."""
+    return tangents[0] and op(tangents[0], *operands[1:])
+
+
+def unchanged(op: Primitive, *operands: Value) -> Sequence[Value]:
+    """The BATCH rule of what treats all its leading axes alike, however many there are."""
+    return emit(op, operands).results

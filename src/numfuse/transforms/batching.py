@@ -197,7 +197,7 @@ class Batcher(Cloner):
             results = evaluate(op.dim, (self.size,), self.value)
         elif isinstance(op, View | Update) and not self.batched.isdisjoint(op.dim_values):
             results = self.indexed(node, op)
-        elif self.batched.isdisjoint(op.dim_values) and (rule := BATCH.rules.get(type(op))):
+        elif self.batched.isdisjoint(op.dim_values) and (rule := BATCH.find(op)):
             results = rule(op.map_dims(self.dim), *map(self.wide, node.operands))
         if results is not None:
             self.batched.update(node.results)

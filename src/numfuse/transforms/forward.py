@@ -104,7 +104,7 @@ class _Differentiator(Cloner):
             operand, push = smooth
             tangent = self.tangents.get(operand)
             return [tangent and push(self.value(operand), tangent)]
-        if type(old.op) not in JVP.rules:
+        if not JVP.find(old.op):
             stays = isinstance(old.op, HostCall)
             name = old.op.name if isinstance(old.op, HostCall) else type(old.op).__name__
             raise CaptureError(

@@ -115,7 +115,7 @@ class _Transposer(Cloner):
             self.sum(value) if value in self.linear else widened(self.value(value))
             for value in node.operands
         ]
-        if not (rule := TRANSPOSE.rules.get(type(node.op))):
+        if not (rule := TRANSPOSE.find(node.op)):
             raise not_linear(node)
         try:
             rule(node.op.map_dims(self.dim), operands, *cotangents)

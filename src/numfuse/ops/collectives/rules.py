@@ -18,7 +18,6 @@ from numfuse.ops.collectives import (
     Collective,
     Constrain,
     Enter,
-    Exchange,
     Exit,
     OnMesh,
     Permute,
@@ -26,19 +25,12 @@ from numfuse.ops.collectives import (
     Share,
 )
 from numfuse.ops.cotangents import Cotangent
-from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError
+from numfuse.ops.tools import linear_jvp, unchanged
 
-for _table in (JVP, TRANSPOSE, BATCH):
-    _table.waive("it is only a base class", OnMesh, Collective)
-    _table.waive("it has no operands", AxisIndex)
-    _table.waive("it appears after all transforms", Exchange)
-
-
-@JVP.register(Constrain, Enter, Exit, AllGather, ReduceScatter, AllToAll, Permute, Share, Collect)
-def _linear_jvp(
-    op: OnMesh, operands: Sequence[Value], tangents: Tangents, _: Value
-) -> Value | None:
-    return tangents[0] and op(tangents[0], *operands[1:])
+JVP.register(Constrain, Enter, Exit, Share, Collect)(linear_jvp)
+JVP.register(AllGather, ReduceScatter, AllToAll, Permute)(linear_jvp)
+BATCH.register(AllReduce, Permute, Share, Collect)(unchanged)
 
 
 @JVP.register(AllReduce)
@@ -99,11 +91,6 @@ def _constrain_batch(op: Constrain, operand: Value) -> Value:
 @BATCH.register(Enter, Exit)
 def _boundary_batch(op: Enter | Exit, operand: Value) -> Value:
     return dataclasses.replace(op, spec=((), *op.spec))(operand)
-
-
-@BATCH.register(AllReduce, Permute, Share, Collect)
-def _pointwise_batch(op: OnMesh, *operands: Value) -> Value:
-    return op(*operands)
 
 
 @BATCH.register(AllGather, ReduceScatter, AllToAll)

@@ -12,10 +12,13 @@ from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.elementwise import FUNCTIONS, Bitcast, Cast, Elementwise, Select
+from numfuse.ops.elementwise import functions as functions  # It fills `FUNCTIONS`.
 from numfuse.ops.elementwise.derivatives import derivative, stepwise
-from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
+from numfuse.ops.elementwise.markers import Barrier, Marker, Scale, StopGradient, WithSlopes
+from numfuse.ops.factors import FACTORS, stacked
+from numfuse.ops.fusible import Pointwise
 from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.tools import or_zeros, scale, total, widened
+from numfuse.ops.tools import or_zeros, scale, total, unchanged, widened
 
 
 def is_locally_constant(op: Primitive) -> bool:
@@ -23,9 +26,8 @@ def is_locally_constant(op: Primitive) -> bool:
     return is_flat or isinstance(op, StopGradient | Bitcast)
 
 
-@BATCH.register(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient, WithSlopes)
-def _batch(op: Primitive, *operands: Value) -> Value:
-    return op(*operands)
+BATCH.register(Pointwise, Marker)(unchanged)
+FACTORS.register(Pointwise)(lambda op, node: stacked(node, node.result.ndim))
 
 
 @JVP.register(Elementwise)

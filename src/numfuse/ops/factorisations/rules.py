@@ -26,7 +26,6 @@ from numfuse.ops.factorisations import (
     Eig,
     Eigh,
     LeastSquares,
-    MatrixRoutine,
     TriangularSolve,
 )
 from numfuse.ops.factorisations.matrices import (
@@ -53,18 +52,10 @@ from numfuse.ops.factorisations.matrices import (
 )
 from numfuse.ops.factorisations.spectra import are_null, over_gaps, resolution_of
 from numfuse.ops.reductions import ArgReduce
-from numfuse.ops.routines.rules import over_stack
 from numfuse.ops.slopes import order
 from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.tools import or_zeros, scale, total
 from numfuse.ops.views import Window
-
-_FACTORISATIONS = (LU, Cholesky, QR, Eigh, Eig, SVD, LeastSquares)
-
-for _table in (JVP, TRANSPOSE, BATCH):
-    _table.waive("it is only a base class", MatrixRoutine)
-TRANSPOSE.waive("it is not linear", *_FACTORISATIONS)
-BATCH.register(*_FACTORISATIONS)(over_stack)
 
 _Values = Sequence[Value]
 _WORST_CONDITION = 1e12

@@ -9,17 +9,10 @@ from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.fourier import Fourier
-from numfuse.ops.routines.rules import over_stack
-from numfuse.ops.tables import BATCH, JVP, TRANSPOSE
+from numfuse.ops.tables import JVP, TRANSPOSE
+from numfuse.ops.tools import linear_jvp
 
-BATCH.register(Fourier)(over_stack)
-
-
-@JVP.register(Fourier)
-def _fourier_jvp(
-    op: Fourier, _: Sequence[Value], tangents: Sequence[Value], result: Value
-) -> Value:
-    return op(tangents[0])
+JVP.register(Fourier)(linear_jvp)
 
 
 def _weighted(op: Fourier, spectrum: Value, weight: float) -> Value:

@@ -4,35 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from numfuse.ir import dims
-from numfuse.ir.graph import Value, emit
+from numfuse.ir.graph import Node, Value, emit
 from numfuse.ir.types import INDEX, ArrayType
 from numfuse.ops import build
 from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.effects import Check
 from numfuse.ops.elementwise.derivatives import attains, derivative, mean_of_ties
+from numfuse.ops.factors import FACTORS, Factors
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import ArgReduce
-from numfuse.ops.sources import Iota, Undefined
+from numfuse.ops.sources import Constant, Iota, Undefined
 from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.tools import (
     counted_loop,
     drop_axes,
+    linear_jvp,
     or_zeros,
     repeats,
     row,
     row_window,
     widened,
 )
+from numfuse.ops.views import View
 
 _EXTREMES = ("maximum", "minimum", "fmax", "fmin")
 
 
-@JVP.register(Gather)
-def _gather_jvp(
-    op: Gather, operands: Sequence[Value], tangents: Sequence[Value], _: Value
-) -> Value:
-    return op(tangents[0], *operands[1:])
+JVP.register(Gather)(linear_jvp)
+BATCH.exempt.add(Nonzero)  # Its count belongs to one element of the batch.
 
 
 @TRANSPOSE.register(Gather)
@@ -132,6 +134,43 @@ def _last_writes(update: Value, base: Value, indexes: Sequence[Value]) -> Value:
 @BATCH.register(Scatter)
 def _scatter_batch(op: Scatter, base: Value, update: Value, *indexes: Value) -> Value:
     return op(base, update, build.iota(indexes[0].shape, 0), *indexes)
+
+
+def _counted_axis(index: Value) -> int | None:
+    """The axis along which an index array is 0, 1, 2, ..., if it is constant along the others."""
+    match index.producer:
+        case Node(Iota()):
+            return 0
+        case Node(Constant()) if index.ndim == 1:  # As from `range(n)`.
+            known = np.asarray(build.known(index))
+            return 0 if np.array_equal(known, np.arange(known.size)) else None
+        case Node(View(_, (entry,)), [base]) if _counted_axis(base) == 0:
+            return next((axis for axis in range(index.ndim) if entry == dims.axis(axis)), None)
+    return None
+
+
+@FACTORS.register(Gather, Scatter)
+def _indexed_factors(op: Gather | Scatter, node: Node) -> Factors:
+    """In `z[np.arange(n), y]`, the first axis of `z` goes with that of the indexes."""
+    base, first = node.operands[0], 2 if op.updates_base else 1
+    indexes = node.operands[first:]
+    counters: dict[int, int] = {}
+    shape = indexes[0].shape
+    for at, index in enumerate(indexes):
+        axis = _counted_axis(index)
+        if axis is not None and shape[axis] == base.shape[at] and axis not in counters.values():
+            counters[first + at] = axis
+    trailing = range(len(shape), len(shape) + base.ndim - len(indexes))
+    of_base = [*(counters.get(first + at) for at in range(len(indexes))), *trailing]
+    # Ranks may add up a scatter's terms apart, which pays if the terms outnumber the sums.
+    is_free = isinstance(op, Gather) or (
+        op.combine == "add" and dims.nonnegative(node.operands[1].type.size - base.type.size)
+    )
+    of_index = [axis if is_free or axis in of_base else None for axis in range(len(shape))]
+    selected, of_indexes = [*of_index, *trailing], [of_index] * len(indexes)
+    if not op.updates_base:
+        return Factors([of_base, *of_indexes], [selected], counters=counters)
+    return Factors([of_base, selected, *of_indexes], [of_base], counters=counters)
 
 
 @BATCH.register(Check)

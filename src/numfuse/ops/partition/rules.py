@@ -7,11 +7,7 @@ from collections.abc import Sequence
 from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.partition import Partition
-from numfuse.ops.routines.rules import over_stack
-from numfuse.ops.tables import BATCH, JVP, TRANSPOSE
-
-TRANSPOSE.waive("it is not linear", Partition)
-BATCH.register(Partition)(over_stack)
+from numfuse.ops.tables import JVP
 
 
 @JVP.register(Partition)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Value
+from numfuse.ir.graph import Node, Value
 from numfuse.ops import build
 from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.elementwise.derivatives import attains, derivative, mean_of_ties
 from numfuse.ops.factorisations.matrices import swapped
-from numfuse.ops.indexing import Gather
+from numfuse.ops.factors import FACTORS, Factors, stacked
 from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
 from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.tools import (
@@ -112,14 +112,7 @@ def _accumulate_transpose(op: Accumulate, operands: Sequence[Cotangent], cotange
 
 @JVP.register(Sort)
 def _sort_jvp(op: Sort, operands: Sequence[Value], tangents: Sequence[Value], _: Value) -> Value:
-    order = ArgSort()(operands[0])
-    rows = [build.iota(order.shape, axis) for axis in range(order.ndim - 1)]
-    return Gather()(tangents[0], *rows, order)
-
-
-@BATCH.register(Sort, ArgSort)
-def _sort_batch(op: Sort | ArgSort, operand: Value) -> Value:
-    return op(operand)
+    return build.reordered(tangents[0], ArgSort()(operands[0]))
 
 
 def matmul(left: Value, right: Value) -> Value:
@@ -167,3 +160,25 @@ def _matmul_transpose(op: MatMul, operands: Sequence[Value | Cotangent], cotange
 @BATCH.register(MatMul)
 def _matmul_batch(op: MatMul, left: Value, right: Value) -> Value:
     return matmul(left, right)
+
+
+@FACTORS.register(Reduce, ArgReduce)
+def _reduce_factors(op: Reduce | ArgReduce, node: Node) -> Factors:
+    shape, reduced, combine = op.terms(node)
+    axes, kept = range(len(shape)), _other_axes(len(shape), reduced)
+    if isinstance(op, ArgReduce):  # Of the ranks that hold the extreme, the first has the answer.
+        return Factors([axes], [kept], "minimum")
+    if op.in_order:
+        return Factors(stacked(node, len(shape), reduced).operands, [kept], moves_splits=True)
+    return Factors([axes], [kept], combine)
+
+
+@FACTORS.register(Accumulate)
+def _accumulate_factors(op: Accumulate, node: Node) -> Factors:
+    return stacked(node, node.result.ndim, whole=[op.axis])
+
+
+@FACTORS.register(MatMul)
+def _matmul_factors(op: MatMul, node: Node) -> Factors:
+    *batch, rows, depth, columns = range(node.result.ndim + 1)
+    return Factors([[*batch, rows, depth], [*batch, depth, columns]], [[*batch, rows, columns]])

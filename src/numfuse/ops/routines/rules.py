@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from numfuse.ir.graph import Value, emit
+from numfuse.ir.graph import Node
+from numfuse.ops.factors import FACTORS, Factors, stacked
 from numfuse.ops.routines import Routine
-from numfuse.ops.routines.bits import PackBits
-from numfuse.ops.tables import BATCH, JVP, TRANSPOSE
+from numfuse.ops.tables import BATCH
+from numfuse.ops.tools import unchanged
 
-for _table in (JVP, TRANSPOSE, BATCH):
-    _table.waive("it is only a base class", Routine)
-
-
-def over_stack(op: Routine, *operands: Value) -> Sequence[Value]:
-    """The batching rule: the batch axis is one more axis of the stack."""
-    return emit(op, operands).results
+BATCH.register(Routine)(unchanged)  # The batch axis is one more axis of the stack.
 
 
-BATCH.register(PackBits)(over_stack)
-for _table in (JVP, TRANSPOSE):
-    _table.waive("it gives integers", PackBits)
+@FACTORS.register(Routine)
+def _stack_factors(op: Routine, node: Node) -> Factors:
+    return stacked(node, 0 if op.dim_values else node.operands[0].ndim - op.item_axes)

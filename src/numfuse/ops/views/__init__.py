@@ -10,7 +10,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
-from numfuse.ir.graph import Node, Primitive, Value, primitive
+from numfuse.ir.graph import Node, Value, primitive
 from numfuse.ir.shapes import offset_of
 from numfuse.ir.types import Array, ArrayType, require
 from numfuse.ops.fusible import Cone, E, Elements, Fusible, Modification, Read

@@ -12,6 +12,7 @@ from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.reductions import MatMul, Reduce
 from numfuse.ops.tools import is_inexact
+from numfuse.transforms.partitioning.layouts import reduced_axes
 from numfuse.transforms.partitioning.planning import Plan
 
 
@@ -69,4 +70,4 @@ class Agreement:
         if node not in self._plan.factors:
             return False
         factors, splits = self._plan.factors[node]
-        return isinstance(node.op, HostCall | Collective) or bool(factors.reduced_axes(splits))
+        return isinstance(node.op, HostCall | Collective) or bool(reduced_axes(factors, splits))

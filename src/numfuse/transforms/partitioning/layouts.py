@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from numfuse.ir import dims, meshes
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.meshes import Axes, Grid
+from numfuse.ops.factors import Factors, Labels
 
 
 class Split(NamedTuple):
@@ -104,3 +105,16 @@ def contains(outer: Box, inner: Box) -> bool:
         a.start <= b.start and dims.nonnegative(a.start + a.size - b.start - b.size)
         for a, b in zip(outer, inner, strict=True)
     )
+
+
+Splits: TypeAlias = dict[int, Split]  # By label: see `ops.factors`.
+
+
+def laid_out(labels: Labels, splits: Splits) -> Layout:
+    return tuple(None if label is None else splits.get(label) for label in labels)
+
+
+def reduced_axes(factors: Factors, splits: Splits) -> Axes:
+    """The mesh axes along which ranks hold partial results."""
+    reduced = (split for label, split in splits.items() if factors.is_reduced(label))
+    return tuple(name for split in reduced for name in split.axes)

@@ -15,17 +15,18 @@ from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.meshes import Grid
 from numfuse.ops.collectives import Constrain, Enter, Exit
 from numfuse.ops.control import If, Loop
+from numfuse.ops.factors import FACTORS, Factors, Labels, stacked
 from numfuse.ops.views import Concatenate, Reshape, Update, View
 from numfuse.transforms.partitioning import layouts, windows
-from numfuse.transforms.partitioning.factors import (
-    Factors,
-    Labels,
+from numfuse.transforms.partitioning.layouts import (
+    Layout,
+    Split,
     Splits,
-    factors_of,
+    axes_of,
     laid_out,
-    unsplit,
+    merged,
+    reduced_axes,
 )
-from numfuse.transforms.partitioning.layouts import Layout, Split, axes_of, merged
 from numfuse.transforms.partitioning.variation import Variation
 
 _MOST_ROUNDS = 4  # Over a loop's body. If it has not settled by then, each trip moves data.
@@ -97,7 +98,7 @@ class Plan:
             case Exit():
                 return [layouts.of_spec(mesh, op.spec, node.result.shape)]
             case _ if self.variation.is_local(node) or isinstance(op, Enter):
-                factors = unsplit(node)
+                factors = stacked(node)
             case Constrain():
                 left = zip(given[0], op.spec, strict=True)
                 kept = tuple(split if axes is None else None for split, axes in left)
@@ -114,7 +115,7 @@ class Plan:
                 joined[axis] = layouts.even(mesh, axes_of(joined)[axis], node.result.shape[axis])
                 return [tuple(joined)]
             case _:
-                factors = factors_of(node)
+                factors = rule(op, node) if (rule := FACTORS.find(op)) else stacked(node)
         self.factors[node] = factors, (splits := _chosen(factors, node.operands, given))
         if factors.moves_splits and given:
             _move_splits(mesh, factors.operands[0], node.operands[0], given[0], splits)
@@ -183,7 +184,7 @@ class Plan:
         for value, labels in zip(node.results, factors.results, strict=True):
             self._layouts[value] = laid_out(labels, splits)
         self._wish(node.operands, [laid_out(labels, splits) for labels in factors.operands])
-        if axes := factors.reduced_axes(splits):
+        if axes := reduced_axes(factors, splits):
             layout = self[node.result]
             for axis, split in enumerate(self._agreed(node.result)):
                 if split and split.axes == axes and not layout[axis]:

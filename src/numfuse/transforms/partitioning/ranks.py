@@ -21,9 +21,8 @@ from numfuse.ops.sources import Constant
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 from numfuse.transforms.partitioning import layouts, moving, sums, windows
 from numfuse.transforms.partitioning.agreement import Agreement
-from numfuse.transforms.partitioning.factors import laid_out
 from numfuse.transforms.partitioning.fetching import Fetcher
-from numfuse.transforms.partitioning.layouts import Box, Layout, Span
+from numfuse.transforms.partitioning.layouts import Box, Layout, Span, laid_out, reduced_axes
 from numfuse.transforms.partitioning.planning import Plan
 from numfuse.transforms.partitioning.transfers import Link, reshaped
 
@@ -145,7 +144,7 @@ class _Share(Fetcher):
         for at, axis in factors.counters.items():
             if wanted[at][axis]:
                 operands[at] = build.iota(operands[at].shape, axis)
-        axes = factors.reduced_axes(splits)
+        axes = reduced_axes(factors, splits)
         if isinstance(node.op, Scatter) and meshes.position(self.mesh, self.rank, axes):
             operands[0] = build.zeros(operands[0].type)  # The base is added once.
         results = emit(node.op.map_dims(self.dim), operands).results

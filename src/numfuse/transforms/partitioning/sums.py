@@ -7,6 +7,7 @@ import collections
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.meshes import Axes
 from numfuse.ops.elementwise import Elementwise
+from numfuse.transforms.partitioning.layouts import reduced_axes
 from numfuse.transforms.partitioning.planning import Plan
 
 
@@ -30,7 +31,7 @@ def due(plan: Plan) -> dict[Node, Axes]:
 
     for node in filter(plan.factors.__contains__, nodes):
         factors, splits = plan.factors[node]
-        if axes := factors.reduced_axes(splits):
+        if axes := reduced_axes(factors, splits):
             found[node] = axes
         elif node.op in (Elementwise("add"), Elementwise("subtract")):
             first, second = (can_wait(term, node.result) for term in node.operands)
