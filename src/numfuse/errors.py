@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from numfuse.ir.location import Location
 
@@ -13,6 +13,7 @@ class CaptureError(Exception):
     """numfuse cannot compile this and be sure of NumPy's answer."""
 
     __module__ = "numfuse"
+    callers: Sequence[Location] = ()  # The lines that led to `where`, outermost first, if known.
 
     def __init__(self, message: str, where: Location | None = None, hint: str = "") -> None:
         super().__init__(message)

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
@@ -24,15 +23,16 @@ from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Caching, Executable
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.fallback import Fallback
+from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.settings import is_disabled
-from numfuse.errors import CaptureError, HostCallWarning
-from numfuse.frontend.boundary.misses import Miss
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.misses import Miss, refusal_for
 from numfuse.frontend.boundary.session import Invocation
 from numfuse.frontend.boundary.signature import FlatInputs, Wrapper
 from numfuse.frontend.containers.growth import Growth, Reflatten
 from numfuse.frontend.decisions import Topic
-from numfuse.frontend.program import Program, capture
+from numfuse.frontend.program import capture
 from numfuse.frontend.trace import Leaf, active
 from numfuse.reports.recompiles import History
 
@@ -55,7 +55,12 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     __module__ = "numfuse"
 
-    def __init__(self, function: Callable[_Parameters, _Result], options: Options) -> None:
+    def __init__(
+        self,
+        function: Callable[_Parameters, _Result],
+        options: Options,
+        policy: Policy | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = options
@@ -69,8 +74,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         # The others, by thread, since `+= 1` is not atomic.
         self._python_hits: dict[int, int] = collections.defaultdict(int)
         self._guard_programs: tuple[object, ...] = ()
-        self._warned = False
-        self._fallback = Fallback(function, options)
+        self._policy = policy or Fallback(function, options, Jitted)
         self._has_plain_form = not isinstance(function, Wrapper) or function._has_plain_form
 
     def __call__(self, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
@@ -82,10 +86,13 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             result = self._function(*args, **kwargs)
             return result
         try:
+            if refusal := self._policy.expected(args, kwargs):
+                result = self._policy.run(refusal, args, kwargs)
+                return result
             key, flat = self._flatten(args, kwargs)
             is_quiet = error_modes.are_quiet()
             if not is_quiet and self._may_fall_back(flat):
-                result = self._fallback.run(error_modes.refusal(), args, kwargs)
+                result = self._policy.run(error_modes.refusal(), args, kwargs)
                 return result
             stages = self._cached(key, flat)
             if stages and stages.executable:
@@ -93,9 +100,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
                 executable = stages.executable
                 self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
             else:
-                found = self._fallback.known(key, flat) or self._compile(args, kwargs)
+                found = self._policy.known(key, flat, args) or self._compile(args, kwargs)
                 if isinstance(found, CaptureError):
-                    result = self._fallback.run(found, args, kwargs)
+                    result = self._policy.run(found, args, kwargs)
                     return result
                 stages, executable, flat = found
             if is_quiet:
@@ -112,7 +119,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     _raised = staticmethod(hide_internals)
 
     def _may_fall_back(self, flat: FlatInputs) -> bool:
-        return self._has_plain_form and self._fallback.suits(flat)
+        return self._has_plain_form and self._policy.may_miss(flat)
 
     def _compile(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -122,7 +129,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             try:
                 stages, _, flat = self._specialise(args, kwargs)
             except Miss as miss:
-                self._fallback.remember(self._flatten(args, kwargs)[0], miss)
+                self._policy.remember(self._flatten(args, kwargs)[0], miss)
                 return miss.refusal
             if stages.executable is None:
                 self._compiles += 1
@@ -245,33 +252,28 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             return stages, key, flat
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
-        may_miss = is_call and self._may_fall_back(flat)
+        may_miss = is_call and not options.strict and self._may_fall_back(flat)
         call = Invocation(flat, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
         self._guard_programs = ()  # Capture may change how calls are walked. Hits bring them back.
         try:
             program = capture(call, options.strict, _varying(earlier, flat), self._growth)
+            if may_miss:
+                self._policy.admit(program, flat)
         except Reflatten:
             program = None
+        except CaptureError as refusal:
+            if not may_miss:
+                raise
+            raise Miss(refusal_for(refusal), None) from None
         if program is None:
             return self._specialise(args, kwargs, is_call)
-        self._warn(program)
+        self._policy.note(program)
         if program.resident is not None:
             options = on_mesh(options, program, flat.items)
         stages = Specialisation(program, options)
-        self._cache[key] = [stages, *earlier]
+        if is_call or not program.host_calls:  # A call may have to break the graph at one.
+            self._cache[key] = [stages, *earlier]
         return stages, key, flat
-
-    def _warn(self, program: Program) -> None:
-        calls = [call for call in program.host_calls if not call.is_explicit]
-        if not calls or self._warned:
-            return
-        self._warned = True
-        name, where, _ = calls[0]
-        others = [f"`{n}` (line {at.line if at else '?'})" for n, at, _ in calls[1:6]]
-        message = f"`{name}` is not compiled, and is called in Python each time it is reached"
-        message += f", like {', '.join(others)}" if others else ""
-        file, line = (where.file, where.line) if where else ("<unknown>", 0)
-        warnings.warn_explicit(message, HostCallWarning, file, line)
 
 
 def _unpickled(function: Any, options: Options) -> Jitted[..., Any]:

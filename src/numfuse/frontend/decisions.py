@@ -86,6 +86,7 @@ class Decisions:
     """The store for one call. `decisions[topic]` maps each decided subject to its answer."""
 
     strict: bool = False
+    may_break: bool = False  # Whether a refusal leaves the call to Python.
     is_rehearsal: bool = False  # Whether the graph will never run: see `python.rehearsal`.
     # Whether a dict or a set may be a hash table, and a long string a table of its letters.
     allows_tables: bool = True

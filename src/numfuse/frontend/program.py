@@ -16,6 +16,7 @@ from numfuse.frontend.boundary import memory, unsourced
 from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.footprints import Footprint
 from numfuse.frontend.boundary.inputs import Inputs
+from numfuse.frontend.boundary.misses import missing
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
 from numfuse.frontend.boundary.session import Invocation, Session, check_footprint
 from numfuse.frontend.boundary.signature import FlatInputs, bits
@@ -119,7 +120,7 @@ class Program:
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
 def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's walk has been extended to the globals that the program reads."""
-    first = Decisions(strict, is_rehearsal=call.footprint is not None)
+    first = Decisions(strict, is_rehearsal=call.footprint is not None, may_break=call.may_miss)
     length = len(call.flat.items)
     try:
         return _capture(call, first, varying, length, growth)
@@ -159,7 +160,7 @@ def _capture(
                 program.groups = found
                 break
     if decisions.strict and program.host_calls:
-        name, where, _ = program.host_calls[0]
+        name, where, *_ = program.host_calls[0]
         hint = "take it out of the compiled function, or drop `strict=True`"
         raise CaptureError(
             f"`{name}` would run in Python, which `strict=True` forbids", where, hint
@@ -182,7 +183,7 @@ def _attempt(
     recorder = ExportSnapshots if call.is_export else Snapshots
     snapshots = recorder(inputs, is_draft) if call.has_snapshots and not call.footprint else None
     closing = session.closing_if_abandoned()
-    with tracing(session), building(session.root), located(user_location), closing:
+    with missing(inputs), tracing(session), building(session.root), located(user_location), closing:
         with session.watching():
             function, *arguments = inputs.arguments(call.names)
             count = len(arguments) - len(call.keywords)

@@ -41,6 +41,7 @@ class HostUse(NamedTuple):
     name: str
     where: Location | None
     is_explicit: bool  # The user asked for it, and needs no warning.
+    is_output: bool = False  # Nor does printing or logging.
 
 
 class Slot(Protocol):

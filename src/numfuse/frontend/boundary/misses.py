@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 from numfuse.errors import CaptureError
@@ -9,6 +12,29 @@ from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import FlatInputs, bits
 from numfuse.frontend.decisions import Topic
+from numfuse.frontend.origins import is_user_frame
+from numfuse.ir.location import Location
+
+
+class Failure(CaptureError):
+    """Capture has met an exception, which may be the call's own or may come of the stand-ins."""
+
+
+def refusal_for(error: Exception) -> CaptureError:
+    """With the lines that capture had reached, and without its frames, which hold the inputs."""
+    entries = traceback.walk_tb(error.__traceback__)
+    callers = [
+        Location(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in entries
+        if is_user_frame(frame)
+    ]
+    if isinstance(error, CaptureError):
+        refusal = type(error)(error.message, error.where, error.hint)
+    else:
+        message = f"compiling it raised {type(error).__name__}: {error}"
+        refusal = Failure(message, callers[-1] if callers else None, "see why with `strict=True`")
+    refusal.callers = callers
+    return refusal
 
 
 class Miss(Exception):
@@ -18,13 +44,17 @@ class Miss(Exception):
     so guards that are too loose cost only speed.
     """
 
-    def __init__(self, refusal: CaptureError, inputs: Inputs) -> None:
+    def __init__(self, refusal: CaptureError, inputs: Inputs | None) -> None:
         self.refusal = refusal
-        self._roots = list(inputs.roots)
-        self._guard_keys = list(inputs.flat.guard_keys)
-        self._specialised = {at: bits(inputs.flat.items[at]) for at in inputs.specialised}
+        self._roots = list(inputs.roots) if inputs else []
+        self._guard_keys = list(inputs.flat.guard_keys) if inputs else None
+        self._specialised = (
+            {at: bits(inputs.flat.items[at]) for at in inputs.specialised} if inputs else {}
+        )
 
     def matches(self, flat: FlatInputs) -> bool:
+        if self._guard_keys is None:
+            return True
         start = len(flat.items)
         for getter in self._roots:
             flat.visit(getter())
@@ -40,3 +70,14 @@ def leave_to_python(refusal: CaptureError) -> NoReturn:
     trace = session()
     trace.decisions.require(Topic.MISS, Miss(refusal, trace.inputs), need=refusal)
     raise refusal
+
+
+@contextlib.contextmanager
+def missing(inputs: Inputs) -> Iterator[None]:
+    """Around an attempt: where Python may run the call, whatever goes wrong is a miss."""
+    try:
+        yield
+    except Exception as error:
+        if not inputs.trace.decisions.may_break:
+            raise
+        raise Miss(refusal_for(error), inputs) from None

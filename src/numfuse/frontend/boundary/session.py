@@ -149,7 +149,7 @@ def check_footprint(
             if type(items[at]) is not CellType or id(inputs.stand_ins[at]) in cells
         ),
     ]
-    for (name, where, _), theirs in session.footprints:
+    for (name, where, *_), theirs in session.footprints:
         for shared in own.clashes(theirs):
             need = CaptureError(
                 f"`{name}` runs in Python, and shares a variable with the compiled code, which "

@@ -43,11 +43,10 @@ class Deferred(Opaque):
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
         decisions = current().decisions
-        is_urgent = decisions[Topic.SETS_PRINT_OPTIONS] or any(
-            map(_may_change, structures.nested(tuple(args)))
-        )
-        if is_urgent and not decisions.strict:
-            function, args = itself, [call_host("formatting", function, args, {}, example)]
+        is_open = any(map(_may_change, structures.nested(tuple(args))))
+        if (is_open or decisions[Topic.SETS_PRINT_OPTIONS]) and not decisions.strict:
+            text = call_host("formatting", function, args, {}, example, is_listed=not is_open)
+            function, args = itself, [text]
         self.deconstructor = Deconstructor()
         self.arguments = self.deconstructor.of(tuple(args))
         self.function = function
@@ -62,7 +61,9 @@ class Deferred(Opaque):
     def value(self) -> Value:
         if (scope := self.trace.scope) not in self._made:
             with self.trace.exceptions.suspended():
-                self._made[scope] = call_host("formatting", itself, (self,), {}, self.example).value
+                self._made[scope] = call_host(
+                    "formatting", itself, (self,), {}, self.example, is_listed=True
+                ).value
         return self._made[scope]
 
     def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
@@ -152,7 +153,7 @@ def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = Non
     """Text. Inside `try`, a format that does not suit a number's type has to fail here."""
     if isinstance(form, str) and _LOOKUP.search(form) and _has_defaultdict(tuple(args)):
         # It may add a key, and a host call notices that.
-        function, args = itself, [call_host("formatting", function, args, {}, "")]
+        function, args = itself, [call_host("formatting", function, args, {}, "", is_listed=True)]
 
     def check(old: Any = None, new: Any = None) -> None:
         given = tuple(args)

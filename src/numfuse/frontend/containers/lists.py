@@ -113,7 +113,9 @@ def sorting_order(keys: Any, reverse: Any) -> Any:
     count = as_index(current().call(len, keys))
     array = _as_array(keys) if type(reverse) is bool else None
     if array is None:
-        return call_host("sorted", _order, (keys, reverse), {}, ExpectedArray((count,), INDEX))
+        return call_host(
+            "sorted", _order, (keys, reverse), {}, ExpectedArray((count,), INDEX), is_listed=True
+        )
     message = "Python's order for these keys depends on how it sorts, because one is NaN"
     refuse_if(truth(np.any(array != array)), message, "use `np.sort` or `np.argsort`")
     if not reverse:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.host import expectations
+from numfuse.frontend.host import effects, expectations
 from numfuse.frontend.host.expectations import Mismatch
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.trace import HostUse, active, current, tracing
@@ -171,13 +171,18 @@ def call_host(
     written: Sequence[TracedArray] = (),
     is_explicit: bool = False,
     may_keep: bool = False,
+    is_listed: bool = False,
 ) -> Any:
     """Call `function` at run time, in order. It may change only the arrays in `written`.
 
     For `expected`, see `expectations`. With `may_keep`, an array may not change in the runs where
-    the function has stored its copy.
+    the function has stored its copy. Unless its effects are listed (see `effects`), or the user has
+    asked for it, it is a graph break wherever there may be one.
     """
-    trace, use = current(), HostUse(name, user_location(), is_explicit)
+    is_output = is_listed and expected is None and not written
+    trace, use = current(), HostUse(name, user_location(), is_explicit, is_output)
+    if trace.decisions.may_break and not (is_listed or is_explicit):
+        raise effects.graph_break(name, function, args)
     trace.host_calls.append(use)
     callback = _Callback(use, (function, args, kwargs), expected, written, may_keep)
     for cell, contents, is_kept in callback.borrowed:

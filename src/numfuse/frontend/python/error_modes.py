@@ -62,7 +62,9 @@ def set_or_get(function: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         message = "`np.seterr` is called inside `np.errstate`, which would have to undo it"
         leave_to_python(refuse(message, "use a second `np.errstate`"))
     expected = dict.fromkeys(np.geterr(), "")
-    old: dict[str, Any] = call_host(f"numpy.{function.__name__}", function, args, kwargs, expected)
+    old: dict[str, Any] = call_host(
+        f"numpy.{function.__name__}", function, args, kwargs, expected, is_listed=True
+    )
     trace.saved_modes += old.values()
     return old
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary.signature import is_static
+from numfuse.frontend.host import effects
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.silence import silenced
@@ -94,6 +95,25 @@ def is_pure(function: Any) -> bool:
     is_type_query = name in ("finfo", "iinfo")
     is_impure = any(word in f"{module}.{name}" for word in _IMPURE_WORDS) and not is_type_query
     return module.partition(".")[0] in _PURE_PACKAGES and not is_impure
+
+
+def has_known_effects(function: Any) -> bool:
+    if isinstance(function, BoundMethod):
+        example = getattr(function.receiver, "example", None)
+        is_known = type(example) in (str, *_GENERATORS)
+        return (
+            is_known
+            or is_pure(function)
+            or effects.is_output_method(function.receiver, function.name)
+        )
+    if isinstance(function, Tracer):
+        return False
+    is_draw = _is_random(getattr(function, "__self__", None)) or function in _SEEDERS
+    return (
+        is_draw
+        or is_pure(function)
+        or function in (*effects.OUTPUTS, *effects.CLOCKS, np.random.seed)
+    )
 
 
 @dataclass(frozen=True)
@@ -189,6 +209,9 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lesso
     written = _known_to_write(function, args, kwargs)
     if isinstance(function, Hashable) and not isinstance(function, Tracer) and function in _RESULTS:
         return Lesson(_RESULTS[function], written)
+    if isinstance(function, BoundMethod) and function.name != "write":
+        if effects.is_output_method(function.receiver, function.name):
+            return Lesson(None)
     if written and not isinstance(function, Tracer) and function in _IN_PLACE:
         return Lesson(NOTHING, written, written[0])
     sampler = _Sampler()

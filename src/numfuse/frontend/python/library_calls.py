@@ -15,6 +15,7 @@ import numpy as np
 from numfuse.frontend.boundary.signature import is_static
 from numfuse.frontend.boundary.unsourced import MUTATING_METHODS
 from numfuse.frontend.containers.deferred_text import Deferred, formatted
+from numfuse.frontend.host import effects
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.python import examples
 from numfuse.frontend.python.objects import BoundMethod
@@ -91,6 +92,8 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             except Unlowered:
                 pass
     if makes_text(function):
+        if current().decisions.may_break and not effects.reaches_nothing((args, kwargs)):
+            raise effects.graph_break(lowerings.name_of(function), function, args)
         form = getattr(function, "__self__", None)
         return formatted(functools.partial(_apply, function), (args, kwargs), form)
     if function is bin and isinstance(args[0], TracedScalar):
@@ -123,9 +126,13 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         )
     _mind_copies(function, name, args)
     lesson = examples.learn(function, args, kwargs)
+    is_listed = examples.has_known_effects(function) and effects.reaches_nothing((args, kwargs))
+    is_listed &= not any(leaf is NOTHING for leaf in structures.nested(lesson.expected))
     if isinstance(function, BoundMethod):
         function, args = _call_method, (function.receiver, function.name, *args)
-    result = call_host(name, function, args, kwargs, lesson.expected, lesson.written)
+    result = call_host(
+        name, function, args, kwargs, lesson.expected, lesson.written, is_listed=is_listed
+    )
     RULES.note_host_result(result)
     return lesson.adjust(result)
 

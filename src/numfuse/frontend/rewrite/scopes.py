@@ -30,8 +30,10 @@ def bound_names(roots: Iterable[ast.AST]) -> Names:
             found.add(node.id)
         elif isinstance(node, ast.alias):
             found.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler)):
+        elif isinstance(node, (*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)):
             found.update([node.name] if node.name else [])
+        elif isinstance(node, ast.MatchMapping) and node.rest:
+            found.add(node.rest)
     return frozenset(found)
 
 
@@ -103,7 +105,7 @@ def exits(statements: Iterable[ast.AST]) -> frozenset[type[ast.stmt]]:
 
 
 @dataclass(frozen=True)
-class _Targets:
+class Targets:
     """What is live where `break`, `continue` and an exception would go."""
 
     on_break: Names = frozenset()
@@ -118,9 +120,9 @@ class Liveness:
         self.after: dict[ast.stmt, Names] = {}  # Where the statement ends, or jumps to.
         self.after_exit: dict[ast.stmt, Names] = {}  # Wherever an exit inside it may jump to.
         self.around: dict[ast.stmt, Names] = {}  # For a loop: between iterations, or after it.
-        self._block(body, frozenset(), _Targets(always=always))
+        self._block(body, frozenset(), Targets(always=always))
 
-    def _block(self, body: Sequence[ast.stmt], live: Names, targets: _Targets) -> Names:
+    def _block(self, body: Sequence[ast.stmt], live: Names, targets: Targets) -> Names:
         for statement in reversed(body):
             jumps = {ast.Break: targets.on_break, ast.Continue: targets.on_continue}
             if isinstance(statement, ast.Return | ast.Raise | ast.Break | ast.Continue):
@@ -130,7 +132,7 @@ class Liveness:
             live = self._before(statement, live, targets)
         return live | targets.always
 
-    def _before(self, node: ast.stmt, live: Names, targets: _Targets) -> Names:
+    def _before(self, node: ast.stmt, live: Names, targets: Targets) -> Names:
         match node:
             case ast.If(test, body, orelse):
                 sides = self._block(body, live, targets) | self._block(orelse, live, targets)
@@ -148,12 +150,12 @@ class Liveness:
         bare = isinstance(node, ast.AnnAssign) and not node.value
         return (live if conditional or bare else live - bound_names([node])) | read_names(node)
 
-    def _loop(self, node: ast.For | ast.While, live: Names, targets: _Targets) -> Names:
+    def _loop(self, node: ast.For | ast.While, live: Names, targets: Targets) -> Names:
         is_for = isinstance(node, ast.For)
         header = node.target if isinstance(node, ast.For) else node.test
         head = read_names(header) | self._block(node.orelse, live, targets)
         for _ in range(2):  # The first round finds what the body reads, and the second uses it.
-            inside = self._block(node.body, head, _Targets(live, head, targets.always))
+            inside = self._block(node.body, head, Targets(live, head, targets.always))
             head |= inside - bound_names([header]) if is_for else inside
         self.around[node] = head | live
         return head | read_names(node.iter) if isinstance(node, ast.For) else head

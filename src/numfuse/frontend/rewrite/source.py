@@ -10,6 +10,7 @@ import functools
 import linecache
 import re
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _FLAGS = __future__.annotations.compiler_flag
 _UNINDENTED = re.compile(r"[\w@]")
 _OPENINGS = ("def ", "class ", "@")
+_OUTLINED: weakref.WeakKeyDictionary[CodeType, Definition] = weakref.WeakKeyDictionary()
 
 
 def _text(file: str, namespace: dict[str, Any]) -> str:
@@ -63,7 +65,7 @@ def _parse(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType]
         code = _compile(tree, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:
         return ast.Module([], []), []
-    return tree, list(_within(code))
+    return tree, list(within(code))
 
 
 def _definitions_at(tree: ast.Module, line: int) -> Iterator[tuple[Definition, str]]:
@@ -79,11 +81,11 @@ def _definitions_at(tree: ast.Module, line: int) -> Iterator[tuple[Definition, s
                 pending.append((child, inside))
 
 
-def _within(code: CodeType) -> Iterator[CodeType]:
+def within(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _within(constant)
+            yield from within(constant)
 
 
 def _fingerprint(code: CodeType) -> list[tuple[str, str]]:
@@ -103,7 +105,7 @@ def _fingerprint(code: CodeType) -> list[tuple[str, str]]:
 
 def _is_unchanged(code: CodeType, compiled: Sequence[CodeType]) -> bool:
     """Whether the file still says what was imported. Test runners rewrite `assert` on import."""
-    if any(not name.isidentifier() for inner in (code, *_within(code)) for name in inner.co_names):
+    if any(not name.isidentifier() for inner in (code, *within(code)) for name in inner.co_names):
         return True
     place = (code.co_name, code.co_firstlineno)
     twins = [other for other in compiled if (other.co_name, other.co_firstlineno) == place]
@@ -120,6 +122,8 @@ def _covers(node: ast.Lambda, code: CodeType) -> bool:
 
 def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A private copy of the function's tree, or None if its source is missing or has changed."""
+    if outlined := _OUTLINED.get(code):
+        return copy.deepcopy(outlined)
     file = code.co_filename
     for text in _candidates(code, namespace):
         tree, compiled = _parse(text, file, code.co_flags & _FLAGS)
@@ -127,7 +131,7 @@ def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
         for node, owner in nodes if _is_unchanged(code, compiled) else ():
             if isinstance(node, ast.Lambda):
                 depth = sum(isinstance(inner, ast.Lambda) for inner in ast.walk(node.body))
-                inner_lambdas = sum(inner.co_name == "<lambda>" for inner in _within(code))
+                inner_lambdas = sum(inner.co_name == "<lambda>" for inner in within(code))
                 same_place = code.co_name == "<lambda>" and node.lineno == code.co_firstlineno
                 found = same_place and depth <= inner_lambdas and _covers(node, code)
             else:
@@ -156,8 +160,15 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
     scope.body = [ast.copy_location(inner, node)]
     compiled = _compile(ast.fix_missing_locations(module), like.co_filename, like.co_flags & _FLAGS)
     name = "<lambda>" if isinstance(node, ast.Lambda) else node.name
-    code = next(code for code in _within(compiled) if code.co_name == name)
+    code = next(code for code in within(compiled) if code.co_name == name)
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+
+
+def compile_with_source(node: Definition, like: CodeType, free: Sequence[str]) -> CodeType:
+    """As `compile_definition`, for a function that no file holds but `definition` must find."""
+    code = compile_definition(node, like, free)
+    _OUTLINED[code] = node
+    return code
 
 
 class _Mangler(ast.NodeTransformer):

@@ -152,7 +152,7 @@ def may_host(container: object) -> bool:
     sites, decisions = sites_of(container), current().decisions
     is_made_here = not any(isinstance(site, InputSite) for site in sites)
     may_be_table = decisions.allows_tables and type(container) in TABLES and is_made_here
-    return bool(sites) and (may_be_table or not decisions.strict)
+    return bool(sites) and (may_be_table or not (decisions.strict or decisions.may_break))
 
 
 def to_host(container: object, need: CaptureError) -> CaptureError:

@@ -90,7 +90,7 @@ _METHODS: dict[str, tuple[str, dict[str, Any], Callable[..., Sequence[Value]]]] 
 def open_state(generator: Any) -> None:
     """Find a generator's state where it is made, so that no loop has to."""
     if isinstance(generator, Opaque) and type(generator.example) is np.random.Generator:
-        generator.state = call_host(OPENING, open_generator, [generator], {}, 0)
+        generator.state = call_host(OPENING, open_generator, [generator], {}, 0, is_listed=True)
 
 
 def _bound(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any] | None:

@@ -1,0 +1,202 @@
+"""The functions that run under one `jit` without being one graph, each with its sites.
+
+When a driver calls a function of the user's, or hands one to a library that only calls it, that
+function's own driver takes its place. So the loops of a callee, and of a callback for SciPy or a
+thread pool, become regions too.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from numfuse.dispatch.breaks.regions import Compiled, RegionSite, Run
+from numfuse.dispatch.misses import Policy
+from numfuse.dispatch.options import Options
+from numfuse.errors import CaptureError
+from numfuse.frontend.breaks import drivers
+from numfuse.frontend.breaks.drivers import RESULT, Anatomy
+from numfuse.frontend.breaks.outlining import parsed
+from numfuse.frontend.origins import is_users
+from numfuse.frontend.rewrite import source
+from numfuse.frontend.rewrite.functions import cells_of
+
+Compiler: TypeAlias = Callable[[FunctionType, Options, Policy], Compiled]
+_TRIAL_CALLS = 1024  # A call site whose callee has no region to show after these is turned off.
+# These only call the functions that they are given: they neither compare nor pickle them.
+_HIGHER_ORDER = (
+    *("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.", "scipy.sparse.linalg."),
+    *("scipy.ndimage.", "scipy.stats._resampling.", "matplotlib.animation.", "pandas."),
+    *("concurrent.futures.thread.", "multiprocessing.pool.ThreadPool", "threading.Thread"),
+    *("numpy.apply_along_axis", "numpy.vectorize", "numpy.fromfunction", "timeit."),
+    *("builtins.map", "builtins.filter", "builtins.sorted", "builtins.min", "builtins.max"),
+    *("_functools.reduce", "itertools.starmap", "itertools.accumulate"),
+)
+_ELSEWHERE = ("workers", "engine")  # With these keywords they may, after all.
+
+
+class Drivers:
+    """`warn` is told each refusal that leaves a statement to Python."""
+
+    def __init__(
+        self, options: Options, compiler: Compiler, warn: Callable[[CaptureError], None]
+    ) -> None:
+        self.options, self.compiler, self.warn = options, compiler, warn
+        self.functions: dict[tuple[CodeType, int], SplitFunction | None] = {}
+
+    def split(self, function: Any) -> SplitFunction | None:
+        if type(function) is not FunctionType or not is_users(function):
+            return None
+        key = (function.__code__, id(function.__globals__))
+        if key not in self.functions:
+            anatomy = drivers.dissect(function.__code__, function.__globals__)
+            made = anatomy and SplitFunction(self, anatomy, function.__globals__)
+            self.functions.setdefault(key, made)
+        return self.functions[key]
+
+    def driver(self, callee: Any) -> tuple[Any, SplitFunction | None]:
+        """What to call in place of `callee`, and the function that this comes down to."""
+        if split := self.split(callee):
+            return split.driver(callee), split
+        if type(callee) is MethodType and (split := self.split(callee.__func__)):
+            return MethodType(split.driver(callee.__func__), callee.__self__), split
+        if type(callee) is functools.partial:
+            inner, split = self.driver(callee.func)
+            return functools.partial(inner, *callee.args, **callee.keywords), split
+        if type(callee) is type and callee.__new__ is object.__new__:
+            if split := self.split(initialise := callee.__init__):  # type: ignore[misc]
+                return functools.partial(_construct, callee, split.driver(initialise)), split
+        elif is_users(type(callee)) and (split := self.split(call := type(callee).__call__)):
+            if not isinstance(inspect.getattr_static(type(callee), "__call__"), staticmethod):
+                return MethodType(split.driver(call), callee), split
+        return callee, None
+
+
+def _construct(cls: type, initialise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    made: Any = object.__new__(cls)
+    if (result := initialise(made, *args, **kwargs)) is not None:
+        raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
+    return made
+
+
+class SplitFunction:
+    """All functions that have one code object and one module."""
+
+    def __init__(self, family: Drivers, anatomy: Anatomy, namespace: dict[str, Any]) -> None:
+        self.family, self.anatomy, self.namespace = family, anatomy, namespace
+        self.options, self.compiled = family.options, family.compiler
+        runs: dict[tuple[ast.stmt, ...], Run] = {}
+        self.regions = {
+            name: RegionSite(self, position, runs.setdefault(position.run, Run()))
+            for name, position in anatomy.positions.items()
+        }
+        self.calls = {name: CallSite(self, call) for name, call in anatomy.calls.items()}
+        self._cells = {name: site.cell for name, site in (self.regions | self.calls).items()}
+        self._code: CodeType | None = None
+        self._is_stale = True
+        self._made = 0
+
+    def turned_off(self, refusal: CaptureError | None) -> None:
+        self._is_stale = True
+        if refusal:
+            self.family.warn(refusal)
+
+    def is_promising(self, seen: set[SplitFunction]) -> bool:
+        """Whether it, or a function that it has called, has a region or a loop yet to be tried."""
+        seen.add(self)
+        callees = (split for site in self.calls.values() for split in tuple(site.callees))
+        return any(site.is_promising for site in self.regions.values()) or any(
+            split.is_promising(seen) for split in callees if split not in seen
+        )
+
+    def driver(self, function: FunctionType) -> FunctionType:
+        self._made = made = self._made + 1
+        if (self._is_stale and not made & (made - 1)) or self._code is None:
+            self._is_stale = False
+            self._code = self._driver_code()
+        code = self._code
+        if code is self.anatomy.code:
+            return function
+        cells = self._cells | cells_of(function) if function.__closure__ else self._cells
+        closure = tuple([cells[name] for name in code.co_freevars])
+        driver = FunctionType(
+            code, self.namespace, function.__name__, function.__defaults__, closure
+        )
+        driver.__kwdefaults__, driver.__qualname__ = function.__kwdefaults__, function.__qualname__
+        driver.__dict__ = function.__dict__
+        return driver
+
+    def _driver_code(self) -> CodeType:
+        live = {name for name, cell in self._cells.items() if cell.cell_contents is not None}
+        if not live:
+            return self.anatomy.code
+        statements = [
+            one for name in live & self.regions.keys() for one in self.regions[name].statements
+        ]
+        mentioned = self.anatomy.variables.mentioned(list(dict.fromkeys(statements)))
+        return drivers.driver(self.anatomy, live, mentioned | {RESULT})
+
+
+class CallSite:
+    """Given what a driver is about to call, it returns what to call instead."""
+
+    def __init__(self, owner: SplitFunction, call: ast.Call) -> None:
+        self._owner, self._call, self._family = owner, call, owner.family
+        self.cell = CellType(self._route)
+        self.callees: set[SplitFunction] = set()
+        self._calls = 0
+
+    def _route(self, callee: Any) -> Any:
+        routed, split = self._family.driver(callee)
+        self._calls += 1
+        if split:
+            self.callees.add(split)
+        elif _is_higher_order(callee):
+            routed = functools.partial(self._forward, self._with_drivers, callee)
+        elif not self.callees:
+            self._turn_off()
+        if self._calls == _TRIAL_CALLS:
+            if not any(split.is_promising(set()) for split in tuple(self.callees)):
+                self._turn_off()
+        return routed
+
+    def _turn_off(self) -> None:
+        self.cell.cell_contents = None
+        self._owner.turned_off(None)
+
+    @functools.cached_property
+    def _forward(self) -> FunctionType:
+        """Its frame looks like the caller's, where a library's warnings expect to find that."""
+        text = "def forward(swap, callee, /, *a, **k):\n a, k = swap(a, k)\n return callee(*a, **k)"
+        code = source.compile_definition(parsed(text, self._call)[0], self._owner.anatomy.code, ())
+        return FunctionType(code, self._owner.namespace)
+
+    def _with_drivers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        def swapped(item: Any) -> Any:
+            if type(item) not in (FunctionType, MethodType, functools.partial):
+                return item
+            routed, split = self._family.driver(item)
+            self.callees.update([split] if split else [])
+            return routed if split else item
+
+        if not any(keyword in kwargs for keyword in _ELSEWHERE):
+            args, kwargs = tuple(map(swapped, args)), {k: swapped(v) for k, v in kwargs.items()}
+        if not self.callees:
+            self._turn_off()
+        return args, kwargs
+
+
+def _is_higher_order(callee: Any) -> bool:
+    if type(callee) is MethodType:
+        if callee.__name__ in ("query", "eval"):  # They look at their caller's frame.
+            return False
+        callee = type(callee.__self__)
+    if type(callee) not in (FunctionType, type(len), type(np.sum)) and not isinstance(callee, type):
+        return False
+    return f"{callee.__module__}.{callee.__qualname__}".startswith(_HIGHER_ORDER)

@@ -1,0 +1,265 @@
+"""A site's life: it waits until its statements are hot, then compiles as many as it can.
+
+Take `a = f(x); b = a * a + x; plot(b); c = g(b)`. The site before the first statement captures all
+four, and is refused in the third. That becomes a *boundary*, and the site compiles the first two.
+The site before `plot(b)` is refused in its own statement, and turns itself off. The last one
+compiles `c = g(b)`. Capture works on stand-ins, so a refusal has changed nothing.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import CellType, FunctionType
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from numfuse.dispatch import error_modes
+from numfuse.dispatch.breaks import payoff
+from numfuse.dispatch.misses import Misses, Policy
+from numfuse.dispatch.options import Options
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.breaks import drivers
+from numfuse.frontend.breaks.drivers import RESULT, RETURNED, Anatomy, Position
+from numfuse.frontend.breaks.outlining import Outlined, outline
+from numfuse.frontend.program import Program
+from numfuse.ir.location import Location
+
+_log = logging.getLogger(__name__)
+Cells: TypeAlias = Mapping[str, CellType]
+_STATIC_SHAPES = 2  # After this many, the axes that have changed become dynamic.
+_MOST_CAPTURES = 6
+_SPARE_MISSES = 16  # A region that misses this much more often than it hits is given up.
+
+
+class Compiled(Protocol):
+    def __call__(self, /, *args: Any) -> Any: ...
+
+    def cache_info(self) -> tuple[int, int]: ...
+
+
+class Owner(Protocol):
+    """The function that a site belongs to."""
+
+    anatomy: Anatomy
+    namespace: dict[str, Any]
+    options: Options
+
+    def compiled(self, function: FunctionType, options: Options, policy: Policy) -> Compiled: ...
+
+    def turned_off(self, refusal: CaptureError | None) -> None: ...
+
+
+class Refused(NamedTuple):
+    """What a region returns in place of running."""
+
+    refusal: CaptureError
+
+
+@dataclasses.dataclass
+class Run:
+    """What the sites of one run of statements share."""
+
+    sites: dict[int, RegionSite] = dataclasses.field(default_factory=dict)
+    boundaries: set[int] = dataclasses.field(default_factory=set)
+
+
+class RegionSite(Misses):
+    """It is also its region's policy, which the compiled function asks before it captures."""
+
+    def __init__(self, owner: Owner, position: Position, run: Run) -> None:
+        super().__init__()
+        self._owner, self._run, (self._all, self._start) = owner, run, position
+        run.sites[self._start] = self
+        run.boundaries.add(len(self._all))
+        self.cell = CellType(self._count)  # Drivers call what is in it.
+        self.region: Compiled | None = None
+        self.refusal: CaptureError | None = None  # Why it is off.
+        self._stop = len(self._all)
+        self._wait: int | None = None
+        self._parameters: Sequence[str] = ()
+        self._unbound: frozenset[str] = frozenset()
+        self._dynamic: dict[str, dict[int, str]] = {}
+        self._shapes: list[dict[str, tuple[int, ...]]] = []
+        self._captures = self._misses = 0
+
+    @property
+    def statements(self) -> Sequence[ast.stmt]:
+        return self._all[self._start : self._stop]
+
+    @property
+    def is_native(self) -> bool:
+        return self.region is not None and self.region.cache_info()[0] > 0
+
+    @property
+    def is_promising(self) -> bool:
+        is_on = self.cell.cell_contents is not None
+        return is_on and (self.is_native or drivers.has_loop(self.statements))
+
+    def _count(self, cells: Cells) -> int:
+        if self._wait is None:
+            self._stop = min(at for at in tuple(self._run.boundaries) if at > self._start)
+            names = self._owner.anatomy.variables.mentioned(self.statements)
+            self._wait = payoff.runs_until_hot(self.statements, _contents(cells, names).values())
+        self._wait -= 1
+        return self._outline(cells) if self._wait <= 0 else 0
+
+    def _outline(self, cells: Cells) -> int:
+        owner, anatomy = self._owner, self._owner.anatomy
+        self._stop = stop = min(at for at in tuple(self._run.boundaries) if at > self._start)
+        statements = self._all[self._start : stop]
+        parameters = anatomy.variables.interface(statements, self._unbound).parameters
+        self._unbound |= frozenset(parameters) - _contents(cells, parameters).keys()
+        interface = anatomy.variables.interface(statements, self._unbound)
+        outlined = outline(statements, interface, anatomy.code, anatomy.global_names)
+        code = outlined.caller if outlined.code.co_freevars else outlined.code
+        options = dataclasses.replace(owner.options, static=frozenset(), dynamic=self._dynamic)
+        self._parameters = interface.parameters
+        self.region = owner.compiled(FunctionType(code, owner.namespace), options, self)
+        self.forget()
+        names = {"region": self.region, "namespace": owner.namespace}
+        names |= {"unbound": self._outline, "refused": self._refused}
+        self.cell.cell_contents = enter = _entry(outlined, stop, names)
+        return enter(cells)
+
+    def _refused(self, refusal: CaptureError, cells: Cells) -> int:
+        """Returns what the site says to its driver."""
+        if isinstance(refusal, _Reshaped):
+            return self._outline(cells)
+        self._misses += 1
+        if (region := self.region) is None:  # Another thread has been refused too.
+            return 0
+        compiles, hits = region.cache_info()
+        if compiles or not error_modes.are_quiet():
+            if self._misses > _SPARE_MISSES + hits:
+                self.turn_off(refusal)
+        elif isinstance(refusal, payoff.TooSmall):
+            for at in range(self._start, self._stop):  # No part would pay either.
+                if (site := self._run.sites.get(at)) and not site.is_native:
+                    site.turn_off(refusal)
+        elif (culprit := self._culprit(refusal)) == self._start:
+            self.turn_off(refusal)
+        else:
+            self._run.boundaries.add(culprit)
+            self.region, self._wait, self._captures, self._shapes = None, None, 0, []
+            self.cell.cell_contents = self._count
+            return self._count(cells)
+        return 0
+
+    def _culprit(self, refusal: CaptureError) -> int:
+        """The statement in which capture was refused. If that is unknown, the middle one."""
+        code = self._owner.anatomy.code
+        for place in (*refusal.callers, refusal.where):
+            if place and (place.file, place.function) == (code.co_filename, code.co_name):
+                for at, statement in enumerate(self.statements, self._start):
+                    if statement.lineno <= place.line <= (statement.end_lineno or 0):
+                        return at
+        return (self._start + self._stop) // 2
+
+    def turn_off(self, refusal: CaptureError) -> None:
+        _log.debug("line %d runs in Python: %s", self.statements[0].lineno, refusal.message)
+        self.cell.cell_contents, self.region, self.refusal = None, None, refusal
+        self.forget()
+        self._owner.turned_off(refusal)
+
+    def may_miss(self, flat: FlatInputs) -> bool:
+        return True
+
+    def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
+        for name, one in zip(self._parameters[::-1], args[::-1], strict=False):
+            if (axes := self._dynamic.get(name)) and (
+                type(one) is not np.ndarray or one.ndim <= max(axes)
+            ):
+                return self._unsteady()
+        return None
+
+    def _unsteady(self) -> CaptureError:
+        message = "the shapes, types or constants that these lines use keep changing"
+        return CaptureError(message, self._where(), "keep them the same from run to run")
+
+    def note(self, program: Program) -> None:
+        pass
+
+    def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
+        if refusal := super().known(key, flat, args):
+            return refusal
+        if self._captures == _MOST_CAPTURES:
+            return self._unsteady()
+        self._captures += 1
+        named = zip(self._parameters[::-1], args[::-1], strict=False)
+        self._shapes.append({name: one.shape for name, one in named if type(one) is np.ndarray})
+        if len(self._shapes) > _STATIC_SHAPES and (axes := _changed_axes(self._shapes)):
+            if axes != self._dynamic:
+                self._dynamic = axes
+                return _Reshaped("its shapes change")
+        return None
+
+    def admit(self, program: Program, flat: FlatInputs) -> None:
+        payoff.check_region(program, flat)
+
+    def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Refused:
+        return Refused(refusal)
+
+    def _where(self) -> Location:
+        code = self._owner.anatomy.code
+        return Location(code.co_filename, self.statements[0].lineno, code.co_name)
+
+
+class _Reshaped(CaptureError):
+    """The region is to be made again, with dynamic axes."""
+
+
+def _changed_axes(seen: Sequence[Mapping[str, tuple[int, ...]]]) -> dict[str, dict[int, str]]:
+    found: dict[str, dict[int, str]] = {}
+    for name, shape in seen[-1].items():
+        if all(len(shapes.get(name, ())) == len(shape) for shapes in seen):
+            for axis, size in enumerate(shape):
+                if any(shapes[name][axis] != size for shapes in seen):
+                    found.setdefault(name, {})[axis] = f"{name}{axis}"
+    return found
+
+
+def _contents(cells: Cells, names: Any) -> dict[str, Any]:
+    return {name: cells[name].cell_contents for name in names if not _is_empty(cells[name])}
+
+
+def _is_empty(cell: CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return True
+    return False
+
+
+def _entry(outlined: Outlined, stop: int, names: dict[str, Any]) -> Callable[[Cells], int]:
+    """A function that moves values between a driver's cells and the region, with no loop."""
+    interface = outlined.interface
+
+    def contents(variables: Sequence[str]) -> str:
+        return "".join(f"cells[{name!r}].cell_contents, " for name in variables)
+
+    closure = "".join(f"cells[{name!r}], " for name in outlined.code.co_freevars)
+    function = f"FunctionType(code, namespace, None, None, ({closure})), " if closure else ""
+    lines = [
+        f"try: arguments = ({function}{contents(interface.parameters)})",
+        "except ValueError: arguments = None",
+        "if arguments is None: return unbound(cells)",
+        "results = region(*arguments)",
+        "if type(results) is Refused: return refused(results.refusal, cells)",
+    ]
+    if outlined.returns:
+        lines += [
+            f"if results[0]: cells[{RESULT!r}].cell_contents = results[1]; return {RETURNED}",
+            "results = results[2:]",
+        ]
+    lines += [f"({contents(interface.results)}) = results"]
+    lines += [f"del cells[{name!r}].cell_contents" for name in interface.released]
+    text = "\n    ".join(["def enter(cells):", *lines, f"return {stop}"])
+    names |= {"FunctionType": FunctionType, "Refused": Refused, "code": outlined.code}
+    exec(compile(text, __file__, "exec"), names)
+    enter: Callable[[Cells], int] = names["enter"]
+    return enter

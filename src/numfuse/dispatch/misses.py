@@ -1,0 +1,54 @@
+"""What a compiled function does about the calls that it cannot compile."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.misses import Miss
+from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.program import Program
+
+
+class Policy(Protocol):
+    def may_miss(self, flat: FlatInputs) -> bool:
+        """Whether Python may run this call. If not, a refusal is raised."""
+
+    def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
+        """The refusal that calls like this one keep meeting, which saves checking any guard."""
+
+    def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
+        """A reason not to capture this call."""
+
+    def admit(self, program: Program, flat: FlatInputs) -> None:
+        """Raises CaptureError if this program would be slower than Python."""
+
+    def note(self, program: Program) -> None:
+        """Told of each program that is captured."""
+
+    def remember(self, key: Hashable, miss: Miss) -> None: ...
+
+    def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The result of a call that is not compiled."""
+
+
+class Misses:
+    """The captures that have failed, with their guards, so that none is repeated."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, list[Miss]] = {}
+
+    def remember(self, key: Hashable, miss: Miss) -> None:
+        miss.__traceback__ = miss.__context__ = None  # Their frames hold the arguments.
+        self._known[key] = [miss, *self._known.get(key, ())]
+
+    def forget(self) -> None:
+        self._known = {}
+
+    def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
+        return None
+
+    def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
+        misses = self._known.get(key, ()) if self._known else ()
+        return next((miss.refusal for miss in misses if miss.matches(flat)), None)

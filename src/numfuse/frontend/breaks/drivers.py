@@ -1,0 +1,258 @@
+"""Rewrites a function into its *driver*: the same statements, with *sites* that may run some.
+
+A site stands before a statement. It may run that statement and the next few as a compiled region,
+and then says which comes next. If it says 0, CPython runs the statement itself:
+
+    around = np.roll(u, 1)         at = 0
+    u += 0.1 * around              if not (at := site_0(cells)): around = np.roll(u, 1)
+    plot(u)                        if at <= 1 and not (at := site_1(cells)): u += 0.1 * around
+                                   if at <= 2: call_site(plot)(u)
+
+How far a region reaches is learned while the driver runs. So the variables live in cells, which a
+site can read and write whatever it comes to need. A call site gives the callee's own driver. Each
+site is a free variable, which becomes None once it is known to be useless, and the next driver that
+is made of the function leaves it out.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+from numfuse.frontend.breaks.outlining import parsed
+from numfuse.frontend.breaks.variables import Variables, called_name
+from numfuse.frontend.rewrite import source
+from numfuse.frontend.rewrite.scopes import declared, exits, own_nodes, parameter_names, read_names
+
+RESULT = "_nf_result"  # The variable that holds what a region has returned.
+RETURNED = 1 << 20  # What a site says in that case.
+LOOPS = (ast.For, ast.While, ast.comprehension)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.AugAssign, ast.Call)
+# Capture cannot suspend, and what these statements make must be made by CPython.
+_NEVER_IN_REGIONS = (
+    *(ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith, ast.TryStar),
+    *(ast.ClassDef, ast.AsyncFunctionDef, ast.Global, ast.Nonlocal, ast.Import, ast.ImportFrom),
+)
+_ITEMS = "_nf_items"
+_LAZY_WRAPPERS = ("range", "enumerate", "zip", "reversed")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+
+class Position(NamedTuple):
+    """Where a site stands: in a run of statements that regions may cover."""
+
+    run: tuple[ast.stmt, ...]
+    start: int
+
+
+@dataclass
+class Anatomy:
+    """A function's syntax tree, and the places in it where sites may stand, by their names."""
+
+    tree: ast.FunctionDef
+    code: CodeType
+    variables: Variables
+    positions: dict[str, Position] = field(default_factory=dict)
+    calls: dict[str, ast.Call] = field(default_factory=dict)
+
+    @property
+    def global_names(self) -> frozenset[str]:
+        return declared(self.tree.body, ast.Global)
+
+
+class _Guard(NamedTuple):
+    statements: list[ast.stmt]  # They take a statement's place.
+    branch: ast.If  # The one of them that runs it.
+
+
+def operations(statements: Sequence[ast.stmt]) -> int:
+    return sum(isinstance(node, _OPERATIONS) for node in own_nodes(statements))
+
+
+def has_loop(statements: Sequence[ast.stmt]) -> bool:
+    return any(isinstance(node, LOOPS) for node in own_nodes(statements))
+
+
+def _blocks(statement: ast.stmt) -> Iterator[tuple[Any, str]]:
+    """The blocks of a compound statement, each as an object and the name of its field."""
+    if not isinstance(statement, (*_SCOPES, ast.Match, ast.AsyncFor)):
+        for part in (statement, *getattr(statement, "handlers", ())):
+            yield from (
+                (part, name)
+                for name in ("body", "orelse", "finalbody")
+                if getattr(part, name, None)
+            )
+
+
+def _all_blocks(tree: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
+    pending = [tree.body]
+    for block in pending:
+        yield block
+        pending += [getattr(*place) for statement in block for place in _blocks(statement)]
+
+
+def _may_be_in_region(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.FunctionDef) or exits([statement]) - {ast.Return}:
+        return False
+    return not any(
+        isinstance(node, _NEVER_IN_REGIONS) or getattr(node, "id", "") == "super"
+        for node in own_nodes([statement])
+    )
+
+
+def _hoist_iterables(block: list[ast.stmt], names: list[str]) -> None:
+    """In `for x in frame["x"].to_numpy()`, only the header needs Python, so it gets a statement."""
+
+    def hoisted(node: ast.expr, ahead: list[ast.stmt]) -> ast.expr:
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _LAZY_WRAPPERS:
+            if not node.keywords and not any(isinstance(one, ast.Starred) for one in node.args):
+                node.args = [hoisted(argument, ahead) for argument in node.args]
+                return node
+        if isinstance(node, ast.Constant | ast.Name):
+            return node
+        names.append(name := f"{_ITEMS}{len(names)}")
+        assignment, use = parsed(f"{name} = None\n{name}", node)
+        assignment.value = node
+        ahead.append(assignment)
+        variable: ast.expr = use.value
+        return variable
+
+    for at, statement in reversed(list(enumerate(block))):
+        if isinstance(statement, ast.For) and _may_be_in_region(statement):
+            if not any(isinstance(node, ast.NamedExpr) for node in ast.walk(statement.iter)):
+                ahead: list[ast.stmt] = []
+                statement.iter = hoisted(statement.iter, ahead)
+                block[at:at] = ahead
+
+
+def _releasing(loop: ast.For) -> ast.stmt:
+    """What a loop runs over is let go when the loop ends, which may close a file."""
+    names = [name for name in sorted(read_names(loop.iter)) if name.startswith(_ITEMS)]
+    if not names:
+        return loop
+    made: ast.Try = parsed(f"try: pass\nfinally: {' = '.join(names)} = None", loop)[0]
+    made.body = [loop]
+    return made
+
+
+def dissect(code: CodeType, namespace: dict[str, Any]) -> Anatomy | None:
+    """None if the function has no source, or would see the driver's own variables."""
+    tree = source.definition(code, namespace)
+    if tree is None:
+        return None
+    if isinstance(tree, ast.Lambda):
+        (function,) = parsed("def function(): return", tree)
+        function.args, function.body[0].value = tree.args, tree.body
+        ast.copy_location(function.body[0], tree.body)
+        tree = function
+    calls = [node for node in own_nodes(tree.body) if isinstance(node, ast.Call)]
+    if any(called_name(call) in ("locals", "vars", "dir") and not call.args for call in calls):
+        return None
+    hoisted: list[str] = []
+    for block in _all_blocks(tree):
+        _hoist_iterables(block, hoisted)
+    anatomy = Anatomy(tree, code, Variables(tree, frozenset(code.co_freevars)))
+    for block in _all_blocks(tree):
+        for is_run, statements in itertools.groupby(block, _may_be_in_region):
+            run = tuple(statements) if is_run else ()
+            for start in range(len(run)):
+                if operations(run[start : start + 1]) or has_loop(run[start : start + 1]):
+                    anatomy.positions[f"_nf_site{len(anatomy.positions)}"] = Position(run, start)
+    anatomy.calls = {f"_nf_call{at}": call for at, call in enumerate(calls)}
+    return anatomy
+
+
+def _is_simple(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or (
+        isinstance(node, ast.Attribute) and _is_simple(node.value)
+    )
+
+
+def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> CodeType:
+    """With the sites that are named in `live`, which use the variables in `cells`."""
+    copies: dict[int, Any] = {}
+    tree = copy.deepcopy(anatomy.tree, copies)
+    sites = [name for name in (*anatomy.positions, *anatomy.calls) if name in live]
+    for name in filter(anatomy.calls.__contains__, sites):
+        _route(copies[id(anatomy.calls[name])], name)
+    runs: dict[tuple[ast.stmt, ...], dict[int, str]] = {}
+    for name in filter(anatomy.positions.__contains__, sites):
+        run, start = anatomy.positions[name]
+        runs.setdefault(run, {})[start] = name
+    guards: dict[ast.stmt, _Guard] = {}
+    for number, (run, names) in enumerate(runs.items()):
+        guards |= _guards([copies[id(one)] for one in run], names, f"_nf_at{number}")
+    for block in list(_all_blocks(tree)):
+        for at, old in reversed(list(enumerate(block))):
+            block[at] = _releasing(old) if isinstance(old, ast.For) else old
+            if guard := guards.get(old):
+                guard.branch.body = [block[at]]
+                block[at : at + 1] = guard.statements
+    if runs:
+        ordered = sorted(cells)
+        # An annotation makes a name local without giving it a value.
+        own = sorted(cells - anatomy.variables.free - parameter_names(tree.args))
+        entries = (f"{name!r}: _nf_cells[{at}]" for at, name in enumerate(ordered))
+        lines = [
+            *(f"{name}: 0" for name in own),
+            f"_nf_cells = (lambda: [{', '.join(ordered)}]).__closure__",
+            f"_nf_cells = {{{', '.join(entries)}}}",
+        ]
+        tree.body[:0] = parsed("\n".join(lines), tree)
+    code = source.compile_definition(tree, anatomy.code, [*anatomy.code.co_freevars, *sites])
+    return _with_nested_code(code, anatomy.code)
+
+
+def _route(call: ast.Call, site: str) -> None:
+    """Let the site choose what is called. Where that costs no code, test first if it still does."""
+    (text,) = parsed(f"f if {site} is None else {site}(f)", call)
+    choice, routed = text.value, text.value.orelse
+    choice.body = routed.args[0] = call.func
+    if _is_simple(call.func):
+        call.func = choice
+    else:
+        (text,) = parsed(f"({site} or (lambda f: f))(f)", call)
+        text.value.args[0] = call.func
+        call.func = text.value
+
+
+def _guards(run: Sequence[ast.stmt], sites: dict[int, str], at: str) -> dict[ast.stmt, _Guard]:
+    """For each statement from the first site on. `at` names the variable for what sites say."""
+    first, made = min(sites), {}
+    for index, statement in enumerate(run[first:], first):
+        test = f"{at} <= {index}"
+        if site := sites.get(index):
+            test += f" and ({site} is None or not ({at} := {site}(_nf_cells)))"
+        (branch,) = parsed(f"if {test}: pass", statement)
+        made[statement] = _Guard([branch], branch)
+    made[run[first]].statements[:0] = parsed(f"{at} = 0", run[first])
+    if exits(run[first:]):
+        ending = parsed(f"if {at} == {RETURNED}: return {RESULT}", run[-1])
+        made[run[-1]].statements.extend(ending)
+    return made
+
+
+def _with_nested_code(code: CodeType, original: CodeType) -> CodeType:
+    """The functions and classes that a driver defines are those that the original would."""
+
+    def place(inner: CodeType) -> tuple[object, ...]:
+        spans = {span for span in inner.co_positions() if span[3]}
+        return inner.co_name, inner.co_firstlineno, inner.co_freevars, frozenset(spans)
+
+    def restored(outer: CodeType) -> CodeType:
+        constants = [
+            (restored(one) if one.co_name in _COMPREHENSIONS else known.get(place(one), one))
+            if isinstance(one, CodeType)
+            else one
+            for one in outer.co_consts
+        ]
+        return outer.replace(co_consts=tuple(constants))
+
+    known = {place(inner): inner for inner in source.within(original)}
+    return restored(code)
