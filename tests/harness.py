@@ -85,6 +85,13 @@ def agree(fast, function, *args, exact=False):
     return got
 
 
+def whole_graph(function, **options):
+    """As `nf.jit`, but one graph, as a transform is: host calls stay, refusals are raised."""
+    fast = nf.jit(function, **options)
+    fast._has_plain_form = False
+    return fast
+
+
 def check(function, *args, backends=BACKENDS, exact=False, strict=True, **options):
     """Compile for each back end and compare with NumPy. Returns the last compiled function."""
     for backend in backends:

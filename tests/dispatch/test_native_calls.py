@@ -20,6 +20,7 @@ import pytest
 from harness import agree, assert_same
 
 import numfuse as nf
+from numfuse.dispatch.breaks import payoff
 
 X = np.arange(6.0)
 SCALE = 2.0
@@ -203,7 +204,7 @@ def test_dynamic_axes_must_agree():
         fast(X[:3], np.ones(4))
 
 
-def test_what_needs_python_still_gets_it(capsys):
+def test_what_needs_python_still_gets_it(capsys, monkeypatch):
     layer = Layer(X.copy(), 0)
 
     def changing(layer):
@@ -214,6 +215,7 @@ def test_what_needs_python_still_gets_it(capsys):
         nf.host_call(print, None, x.sum())
         return x[x > 2]
 
+    monkeypatch.setattr(payoff, "_HOST_CALL", 0)
     assert native(changing, layer)(layer).base is not None and layer.rate == 7
     assert_same(native(calling, X)(X + 1), X[2:] + 1)
     assert capsys.readouterr().out.split() == ["15.0"] * 6 + ["21.0"]

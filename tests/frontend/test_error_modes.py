@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from harness import agree
+from harness import agree, whole_graph
 
 import numfuse as nf
 from numfuse.dispatch.native.error_state import loud_bits
@@ -153,7 +153,7 @@ def test_modes_set_inside(function):
     fast = nf.jit(function)
     with pytest.warns(nf.HostCallWarning, match="runs in Python") as caught:
         outcomes = [outcome(fast, x) for x in (GOOD, BAD, GOOD, BAD)]
-    assert len(caught) == 1
+    assert sum(f"`{function.__name__}`" in str(one.message) for one in caught) == 1
     with nf.disable_jit():
         assert outcomes == [outcome(function, x) for x in (GOOD, BAD, GOOD, BAD)]
     with pytest.raises(nf.CaptureError, match="detects no floating-point errors"):
@@ -211,7 +211,7 @@ def test_host_calls_see_the_modes_of_their_block():
             middle = np.geterr()
         return inner, middle, np.geterr(), x + 1
 
-    fast = nf.jit(modes)
+    fast = whole_graph(modes)
     assert fast(GOOD)[:3] == modes(GOOD)[:3]
     assert fast.cache_info().compiles == 1
 
@@ -224,7 +224,7 @@ def test_quiet_modes_are_saved_and_restored_by_compiled_code():
         np.seterr(**old)
         return y, old
 
-    fast, before = nf.jit(quietly), np.geterr()
+    fast, before = whole_graph(quietly), np.geterr()
     assert fast(BAD)[1] == before == np.geterr()
     assert fast.cache_info().compiles == 1
 

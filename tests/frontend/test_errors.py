@@ -9,7 +9,7 @@ import traceback
 
 import numpy as np
 import pytest
-from harness import assert_same
+from harness import assert_same, whole_graph
 
 import numfuse as nf
 
@@ -91,7 +91,7 @@ def unknown_keyword(x):
 
 def test_a_very_long_loop_is_not_left_to_python():
     with pytest.raises(nf.CaptureError, match="4,096 iterations"):
-        nf.jit(too_much_unrolling)(X)
+        whole_graph(too_much_unrolling)(X)
 
 
 def _marked_line(function):
@@ -139,7 +139,7 @@ def test_a_refusal_names_the_line_the_cause_and_a_way_out(function, words):
 )
 def test_an_array_that_cannot_be_compiled_is_named(array):
     with pytest.raises(nf.CaptureError, match="`table`"):
-        nf.jit(lambda x, table: x)(X, array)
+        whole_graph(lambda x, table: x)(X, array)
 
 
 def test_an_escaped_array_says_so():
@@ -149,9 +149,9 @@ def test_an_escaped_array_says_so():
         raise nf.CaptureError("stop")
 
     with pytest.raises(nf.CaptureError) as caught:
-        nf.jit(f)(X)
+        whole_graph(f)(X)
     leaked.append(caught.traceback[-1].locals["x"])
-    for use in (lambda v: v + 1, np.sum, np.asarray, float, nf.jit(lambda v: v)):
+    for use in (lambda v: v + 1, np.sum, np.asarray, float, whole_graph(lambda v: v)):
         with pytest.raises(nf.CaptureError, match="escaped"):
             use(leaked[0])
 
@@ -172,13 +172,13 @@ def test_a_function_with_no_source():
         namespace,
     )
     exec("def g(x):\n return x if x[0] > 0 else -x", namespace)
-    fast = nf.jit(namespace["f"])
+    fast = whole_graph(namespace["f"])
     with pytest.warns(nf.HostCallWarning):
         assert fast(X)[0] != fast(X)[0]
     namespace["scale"] = 3.0
     assert_same(np.diff(fast(X)), np.diff(namespace["f"](X)))
     with pytest.raises(nf.CaptureError, match="no source"):
-        nf.jit(namespace["g"])(X)
+        whole_graph(namespace["g"])(X)
 
 
 def test_a_file_edited_since_import_is_not_trusted(tmp_path):

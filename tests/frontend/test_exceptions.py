@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree
+from harness import BACKENDS, agree, whole_graph
 
 import numfuse as nf
 
@@ -193,7 +193,7 @@ NATIVE = [
     "program", [*NATIVE, message, raised_again, in_python, managed, cleaned_up]
 )
 def test_handlers_run_as_in_python(program, backend):
-    fast = nf.jit(program, backend=backend, strict=program in NATIVE[:-1])
+    fast = whole_graph(program, backend=backend, strict=program in NATIVE[:-1])
     for x in SAMPLES:
         agree(fast, program, x)
     assert fast.cache_info().compiles == 1

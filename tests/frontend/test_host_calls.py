@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 import scipy.linalg
-from harness import BACKENDS, assert_same, check
+from harness import BACKENDS, assert_same, check, whole_graph
 
 import numfuse as nf
 
@@ -76,11 +76,11 @@ def test_library_functions_without_a_lowering(caplog):
 
 def test_one_warning_names_the_line():
     def f(x):
-        print(end="")
+        np.random.rand()
         return x
 
     fast = nf.jit(f)
-    with pytest.warns(nf.HostCallWarning, match="`print`") as caught:
+    with pytest.warns(nf.HostCallWarning, match="rand`") as caught:
         fast(X), fast(X[:2])
     assert [(w.filename, w.lineno) for w in caught] == [(__file__, f.__code__.co_firstlineno + 1)]
 
@@ -109,13 +109,13 @@ def test_host_call(backend):
 
 
 def test_a_wrong_declared_result_is_refused():
-    fast = nf.jit(lambda x: nf.host_call(np.diff, x, x))
+    fast = whole_graph(lambda x: nf.host_call(np.diff, x, x))
     with pytest.raises(nf.CaptureError, match=r"returned float64\[3\]"):
         fast(X)
 
 
 def test_a_change_to_a_copied_argument_is_refused():
-    fast = nf.jit(lambda x: nf.host_call(lambda v: v.fill(0), None, x))
+    fast = whole_graph(lambda x: nf.host_call(lambda v: v.fill(0), None, x))
     with pytest.raises(nf.CaptureError, match="changed one"):
         fast(X)
 

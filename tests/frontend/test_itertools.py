@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import agree
+from harness import agree, check, whole_graph
 
 import numfuse as nf
 
@@ -61,4 +61,5 @@ def behind_the_pieces(x):
 @pytest.mark.parametrize("program", [through_a_piece, behind_the_pieces])
 def test_a_write_that_pieces_would_share_is_refused(program):
     with pytest.raises(nf.CaptureError):
-        nf.jit(program, backend="reference")(SAMPLES[0].copy())
+        whole_graph(program, backend="reference")(SAMPLES[0].copy())
+    check(program, SAMPLES[0], strict=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree, assert_same, check
+from harness import BACKENDS, agree, assert_same, check, whole_graph
 
 import numfuse as nf
 
@@ -277,7 +277,7 @@ def test_a_stored_array_that_changes_later_is_refused():
         return seen
 
     with pytest.raises(nf.CaptureError, match="also held by a list") as caught:
-        nf.jit(f)(np.zeros(2))
+        whole_graph(f)(np.zeros(2))
     assert caught.value.where.line == f.__code__.co_firstlineno + 3
 
 
@@ -299,7 +299,7 @@ class Model:
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 @pytest.mark.parametrize(("method", "compiles"), [(Model.step, 1), (Model.step_if_better, 3)])
 def test_a_history_that_grows_from_call_to_call(method, compiles):
-    fast, got, want = nf.jit(method, strict=compiles == 1), Model(), Model()
+    fast, got, want = whole_graph(method, strict=compiles == 1), Model(), Model()
     history = got.losses
     for call in range(8):
         x = np.full(3, 1 - call / 10)

@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
-from harness import check
+from harness import check, whole_graph
 
 import numfuse as nf
 
@@ -167,7 +167,7 @@ def recorded_warnings(x):
 )
 def test_refuses(function, message):
     with pytest.raises(nf.CaptureError, match=message) as caught:
-        nf.jit(function, backend="reference")(X.copy())
+        whole_graph(function, backend="reference")(X.copy())
     assert __file__ in str(caught.value)
 
 
@@ -177,7 +177,7 @@ def test_a_history_takes_no_array_that_each_call_changes():
         if w[0] < 5:
             history.append(keep(w))
 
-    fast, history = nf.jit(step, backend="reference"), []
+    fast, history = whole_graph(step, backend="reference"), []
     fast(X.copy(), history, np.copy)
     np.testing.assert_array_equal(history, [X - 1])
     with pytest.raises(nf.CaptureError, match="changes in place"):

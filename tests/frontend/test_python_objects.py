@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree, assert_same
+from harness import BACKENDS, agree, assert_same, whole_graph
 
 import numfuse as nf
 
@@ -104,7 +104,7 @@ PROGRAMS = [counted, sets, text, keyed_by_step, kept_in_order, records_changed_l
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_same_as_python(program):
-    fast = nf.jit(program, backend=BACKENDS[-1])
+    fast = whole_graph(program, backend=BACKENDS[-1])
     for x in SAMPLES:
         agree(fast, program, x)
     assert fast.cache_info().compiles == 1
@@ -123,9 +123,9 @@ def test_an_object_that_keeps_an_array_is_not_used_stale():
         x += 1
         return view[0] if is_used_after else first
 
-    agree(nf.jit(f), f, SAMPLES[0], False)
+    agree(whole_graph(f), f, SAMPLES[0], False)
     with pytest.raises(nf.CaptureError, match="keeps a copy"):
-        nf.jit(f)(SAMPLES[0].copy(), True)
+        whole_graph(f)(SAMPLES[0].copy(), True)
 
 
 @dataclass
@@ -158,7 +158,7 @@ def test_a_host_function_runs_once_for_each_call():
             x[:2] += head / top
         return log, x @ x
 
-    fast = nf.jit(f)
+    fast = whole_graph(f)
     for x in SAMPLES:
         agree(fast, f, x)
     assert (len(calls), fast.cache_info().compiles) == (12, 1)
@@ -185,4 +185,4 @@ def test_a_host_function_may_not_read_what_compiled_code_writes():
         return total()
 
     with pytest.raises(nf.CaptureError, match="shares a variable"):
-        nf.jit(f)(SAMPLES[0])
+        whole_graph(f)(SAMPLES[0])

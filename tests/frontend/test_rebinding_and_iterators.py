@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree
+from harness import BACKENDS, agree, whole_graph
 
 import numfuse as nf
 
@@ -173,9 +173,9 @@ def test_it_runs_as_in_python(program, backend):
 
 def test_a_recursion_that_stays_in_python_is_named():
     with pytest.warns(nf.HostCallWarning, match="root_of"):
-        nf.jit(components, backend="reference")(SAMPLES[0])
+        whole_graph(components, backend="reference")(SAMPLES[0])
     with pytest.raises(nf.CaptureError, match="recursion"):
-        nf.jit(root_of)(np.arange(3), 1)
+        whole_graph(root_of)(np.arange(3), 1)
 
 
 def test_a_recursion_may_not_change_what_compiled_code_reads():
@@ -190,4 +190,4 @@ def test_a_recursion_may_not_change_what_compiled_code_reads():
         return halve(x[0]), calls
 
     with pytest.raises(nf.CaptureError, match="recursion"):
-        nf.jit(counted, backend="reference")(SAMPLES[0])
+        whole_graph(counted, backend="reference")(SAMPLES[0])

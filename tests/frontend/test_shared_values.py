@@ -6,7 +6,7 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import agree
+from harness import agree, whole_graph
 
 import numfuse as nf
 
@@ -229,7 +229,7 @@ def host_keeps_it_in_a_loop(x):
 )
 def test_a_change_that_would_miss_a_copy_is_refused(function):
     with pytest.raises(nf.CaptureError, match=__file__):
-        nf.jit(function, backend="reference")(X.copy())
+        whole_graph(function, backend="reference")(X.copy())
 
 
 def test_except_does_not_swallow_the_limit_on_ints():

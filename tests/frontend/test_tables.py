@@ -7,7 +7,7 @@ import json
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree, assert_same
+from harness import BACKENDS, agree, assert_same, whole_graph
 
 import numfuse as nf
 
@@ -248,7 +248,7 @@ def test_a_factory_that_reads_its_dict_is_native_or_refused():
         numbers = collections.defaultdict(lambda: len(numbers))
         return [numbers[item] for item in x]
 
-    fast = nf.jit(numbered, backend="reference")
+    fast = whole_graph(numbered, backend="reference")
     agree(fast, numbered, SAMPLES[1])
     with pytest.raises(nf.CaptureError, match="its factory"):
         fast(SAMPLES[1] / 2)
@@ -289,7 +289,7 @@ def test_a_format_that_adds_a_key_is_refused(show):
         totals = collections.defaultdict(int, {key: x[0]})
         return show(totals), len(totals)
 
-    fast = nf.jit(shown, backend="reference")
+    fast = whole_graph(shown, backend="reference")
     agree(fast, shown, SAMPLES[0], "a")
     with pytest.raises(nf.CaptureError, match="changed one"):
         fast(SAMPLES[0], "b")

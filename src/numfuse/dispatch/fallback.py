@@ -51,7 +51,8 @@ class Fallback(Misses):
         return self.refusal if key == before and count > 2 and count & (count - 1) else None
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
-        payoff.check_host_calls(program, flat)
+        if not self._options.debug_nans:
+            payoff.check_host_calls(program, flat)
         self._has_compiled = True
 
     def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -120,7 +120,8 @@ class Program:
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
 def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's walk has been extended to the globals that the program reads."""
-    first = Decisions(strict, is_rehearsal=call.footprint is not None, may_break=call.may_miss)
+    is_rehearsal = call.footprint is not None
+    first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
     length = len(call.flat.items)
     try:
         return _capture(call, first, varying, length, growth)
