@@ -32,6 +32,7 @@ from numfuse.frontend.boundary.session import Invocation
 from numfuse.frontend.boundary.signature import FlatInputs, Wrapper
 from numfuse.frontend.containers.growth import Growth, Reflatten
 from numfuse.frontend.decisions import Topic
+from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.program import capture
 from numfuse.frontend.trace import Leaf, active
 from numfuse.reports.recompiles import History
@@ -125,7 +126,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Specialisation, Executable, FlatInputs] | CaptureError:
         """The code for this call, or the reason why Python has to run it."""
-        with no_fork(), self._lock:
+        with no_fork(), self._lock, collector_paused(collects=True):
             try:
                 stages, _, flat = self._specialise(args, kwargs)
             except Miss as miss:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,6 +20,7 @@ from numfuse.backends.protocol import Backend, Caching, Executable, Unwinding
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.options import Options
 from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.program import Program
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
@@ -106,7 +105,7 @@ class Specialisation:
 
     def compile(self) -> Executable:
         if self.executable is None:
-            with no_fork(), _collector_paused(), np.errstate(all="ignore"):
+            with no_fork(), collector_paused(), np.errstate(all="ignore"):
                 executable = self._compiled()
             if self.options.debug_nans:
                 from numfuse.reports.nans import watching_for_nans
@@ -126,19 +125,6 @@ class Specialisation:
         if self._replays:
             return with_replay(executable, self.optimised, self._for_replay)
         return executable
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A compile makes many objects that all stay alive, and each collection would visit them."""
-    # Only a thread that will turn it on again may turn it off, or two could leave it off.
-    if was_enabled := gc.isenabled():
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Compiled:

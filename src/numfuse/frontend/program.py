@@ -24,6 +24,7 @@ from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.raising import as_python_raises, raised_at
 from numfuse.frontend.decisions import Decisions, Restart, Topic
+from numfuse.frontend.garbage import collect_attempt
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.python import calls, hooks
 from numfuse.frontend.trace import HostUse, Leaf, tracing
@@ -145,6 +146,8 @@ def _capture(
         for miss in decisions[Topic.MISS]:
             raise miss if call.may_miss else miss.refusal
         growth.learn(decisions)
+        if decisions.attempts:
+            collect_attempt()
         decisions.begin_attempt()
         call.flat.truncate(length)
         with contextlib.suppress(Restart):

@@ -31,7 +31,7 @@ _SCALAR_STEP, _ARRAY_STEP, _ELEMENT = 25, 400, 0.3  # What compiling saves for e
 _HOST_CALL = 10_000
 _NATIVE_ENTRY, _NATIVE_GUARD = 500, 30  # For a call, and for each thing that it checks.
 _PYTHON_ENTRY, _PYTHON_GUARD, _LISTED = 6000, 700, 60
-_USUAL_COUNT = 64  # For a size or a number of trips that depends on data.
+_USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
 _RARELY = 1 / 16  # How often a branch with a host call is taken, as for a progress report.
 _HOT = 2_000_000  # Statements are captured once Python has spent about this much on them.
 _BLAZING = 30 * _HOT  # Statements that cost this much are captured before they have ever run.
@@ -47,6 +47,17 @@ def runs_until_hot(statements: Sequence[ast.stmt], inputs: Iterable[Any]) -> int
         return 1
     cost = operations(statements) * (_ARRAY_STEP + max(map(_size, inputs), default=0))
     return 1 if cost > _BLAZING else 2 + _HOT // max(cost, _ARRAY_STEP)
+
+
+def scale(inputs: Iterable[Any]) -> int:
+    """The largest of the sizes and integers on which the length of a loop may depend."""
+
+    def of(item: Any) -> int:
+        if type(item) in (int, np.int64):
+            return abs(int(item))
+        return len(item) if type(item) in (list, tuple) else _size(item)
+
+    return max([1, *map(of, inputs)])
 
 
 def _size(item: Any) -> int:
@@ -87,7 +98,7 @@ class _Estimate:
         """How many times a region runs, for each time that its node does."""
         if isinstance(node.op, Loop):
             count = self._known.dim(node.operands[0].dim)
-            return max(count, 0) if isinstance(count, int) and count != FOREVER else _USUAL_COUNT
+            return max(count, 0) if isinstance(count, int) and count != FOREVER else _USUAL_TRIPS
         calls = any(isinstance(one.op, HostCall) for one in region.nodes)
         return _RARELY if calls and len(node.regions) > 1 else 1 / len(node.regions)
 

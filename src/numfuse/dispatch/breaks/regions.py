@@ -11,7 +11,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -33,6 +33,7 @@ _log = logging.getLogger(__name__)
 Cells: TypeAlias = Mapping[str, CellType]
 _STATIC_SHAPES = 2  # After this many, the axes that have changed become dynamic.
 _MOST_CAPTURES = 6
+_RUNS_WATCHED = 4096
 _SPARE_MISSES = 16  # A region that misses this much more often than it hits is given up.
 
 
@@ -85,7 +86,7 @@ class RegionSite(Misses):
         self._unbound: frozenset[str] = frozenset()
         self._dynamic: dict[str, dict[int, str]] = {}
         self._shapes: list[dict[str, tuple[int, ...]]] = []
-        self._captures = self._misses = 0
+        self._captures = self._misses = self._scale = 0
 
     @property
     def statements(self) -> Sequence[ast.stmt]:
@@ -97,14 +98,12 @@ class RegionSite(Misses):
 
     @property
     def is_promising(self) -> bool:
-        is_on = self.cell.cell_contents is not None
-        return is_on and (self.is_native or drivers.has_loop(self.statements))
+        return not self.refusal and (self.is_native or drivers.has_loop(self.statements))
 
     def _count(self, cells: Cells) -> int:
         if self._wait is None:
             self._stop = min(at for at in tuple(self._run.boundaries) if at > self._start)
-            names = self._owner.anatomy.variables.mentioned(self.statements)
-            self._wait = payoff.runs_until_hot(self.statements, _contents(cells, names).values())
+            self._wait = payoff.runs_until_hot(self.statements, self._inputs(cells))
         self._wait -= 1
         return self._outline(cells) if self._wait <= 0 else 0
 
@@ -138,17 +137,46 @@ class RegionSite(Misses):
             if self._misses > _SPARE_MISSES + hits:
                 self.turn_off(refusal)
         elif isinstance(refusal, payoff.TooSmall):
-            for at in range(self._start, self._stop):  # No part would pay either.
-                if (site := self._run.sites.get(at)) and not site.is_native:
-                    site.turn_off(refusal)
+            return self._too_small(refusal, cells)
         elif (culprit := self._culprit(refusal)) == self._start:
             self.turn_off(refusal)
         else:
-            self._run.boundaries.add(culprit)
-            self.region, self._wait, self._captures, self._shapes = None, None, 0, []
-            self.cell.cell_contents = self._count
-            return self._count(cells)
+            return self._shorten({culprit}, cells)
         return 0
+
+    def _shorten(self, boundaries: set[int], cells: Cells) -> int:
+        self._run.boundaries |= boundaries
+        self.region, self._wait, self._captures, self._shapes = None, None, 0, []
+        self.cell.cell_contents = self._count
+        return self._count(cells)
+
+    def _too_small(self, refusal: CaptureError, cells: Cells) -> int:
+        places = range(self._start, self._stop)
+        loops = [at for at in places if drivers.has_loop(self._all[at : at + 1])]
+        if not loops:  # No part would pay either.
+            for site in filter(None, map(self._run.sites.get, places)):
+                if not site.is_native:
+                    site.turn_off(refusal)
+        elif len(places) > 1:  # A loop alone has fewer inputs to check.
+            return self._shorten({*loops, *(at + 1 for at in loops)}, cells)
+        else:
+            self.region, self.refusal = None, refusal
+            self._scale, self._wait = payoff.scale(self._inputs(cells)), 0
+            self.cell.cell_contents = self._watch
+        return 0
+
+    def _watch(self, cells: Cells) -> int:
+        """A loop that was too short to pay is tried again if its inputs grow, for a while."""
+        self._wait = runs = (self._wait or 0) + 1
+        if runs > _RUNS_WATCHED and self.refusal:
+            self.turn_off(self.refusal)
+        elif not runs & (runs - 1) and payoff.scale(self._inputs(cells)) >= 2 * self._scale:
+            self.refusal, self._captures = None, 0
+            return self._outline(cells)
+        return 0
+
+    def _inputs(self, cells: Cells) -> Iterable[Any]:
+        return _contents(cells, self._owner.anatomy.variables.mentioned(self.statements)).values()
 
     def _culprit(self, refusal: CaptureError) -> int:
         """The statement in which capture was refused. If that is unknown, the middle one."""
@@ -223,7 +251,7 @@ def _changed_axes(seen: Sequence[Mapping[str, tuple[int, ...]]]) -> dict[str, di
     return found
 
 
-def _contents(cells: Cells, names: Any) -> dict[str, Any]:
+def _contents(cells: Cells, names: Iterable[str]) -> dict[str, Any]:
     return {name: cells[name].cell_contents for name in names if not _is_empty(cells[name])}
 
 

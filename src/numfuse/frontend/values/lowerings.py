@@ -13,6 +13,7 @@ of calls.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -118,8 +119,9 @@ def name_of(function: Any) -> str:
 
 
 def lookup(function: Any) -> Lowering | None:
-    if isinstance(function, Hashable) and (found := FUNCTIONS.get(function)):
-        return found
+    with contextlib.suppress(TypeError):  # It is not hashable.
+        if found := FUNCTIONS.get(function):
+            return found
     is_scipy_fft = type(function).__module__ == "uarray"
     is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType | type)
     name = getattr(function, "__name__", "") if is_named else ""
