@@ -181,7 +181,8 @@ class RegionSite(Misses):
     def _culprit(self, refusal: CaptureError) -> int:
         """The statement in which capture was refused. If that is unknown, the middle one."""
         code = self._owner.anatomy.code
-        for place in (*refusal.callers, refusal.where):
+        # What follows an early exit is captured inside it, so the innermost frame tells.
+        for place in (*refusal.callers[::-1], refusal.where):
             if place and (place.file, place.function) == (code.co_filename, code.co_name):
                 for at, statement in enumerate(self.statements, self._start):
                     if statement.lineno <= place.line <= (statement.end_lineno or 0):

@@ -45,6 +45,7 @@ class Miss(Exception):
     """
 
     def __init__(self, refusal: CaptureError, inputs: Inputs | None) -> None:
+        super().__init__()  # Or `args` would keep the inputs alive.
         self.refusal = refusal
         self._roots = list(inputs.roots) if inputs else []
         self._guard_keys = list(inputs.flat.guard_keys) if inputs else None
