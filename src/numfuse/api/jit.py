@@ -40,7 +40,7 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 # After this many compiles for values of one scalar, it becomes a run-time value if it can.
 _MOST_VALUES = 2
-# A specialisation gets a table at this hit, so that one which is hardly used never waits for it.
+# A specialisation gets a guard program at this hit, so one that is hardly used never waits for it.
 _HITS_FOR_GUARD_PROGRAM = 3
 _MOST_GUARD_PROGRAMS = 8  # They are tried in turn.
 
@@ -65,7 +65,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._lock = threading.RLock()
         self._compiles = 0
         self._history = History()
-        self._hits = ctypes.c_int64()  # Those that tables have served.
+        self._hits = ctypes.c_int64()  # Those that guard programs have served.
         # The others, by thread, since `+= 1` is not atomic.
         self._python_hits: dict[int, int] = collections.defaultdict(int)
         self._guard_programs: tuple[object, ...] = ()
@@ -107,7 +107,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             hide_internals(error)
             raise
 
-    # Once a table exists, `__call__` is native for the whole class, and uses these.
+    # Once a guard program exists, `__call__` is native for the whole class, and uses these.
     _call = __call__
     _raised = staticmethod(hide_internals)
 
@@ -247,7 +247,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
         may_miss = is_call and self._may_fall_back(flat)
         call = Invocation(flat, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
-        self._guard_programs = ()  # Capture may change how calls are walked. Hits bring them back.
+        self._guard_programs = ()  # Capture may change the guard keys. Hits bring them back.
         try:
             program = capture(call, options.strict, _varying(earlier, flat), self._growth)
         except Reflatten:

@@ -150,7 +150,7 @@ class Numbers:
         return [None if at in picked else leaf for at, leaf in enumerate(self.leaves)]
 
     def require_no_objects(self, what: str, subgraph: Subgraph) -> None:
-        """Only the items can leave the enclosure, so the other leaves must be older than it."""
+        """Only the items can leave the subgraph, so the other leaves must be older than it."""
         start = subgraph.start
         if any(isinstance(leaf, Tracer) and leaf.birth > start for leaf in self.others()):
             raise refuse(f"{what} returns a Python object", "return arrays or numbers")

@@ -12,7 +12,7 @@ from numfuse.frontend.program import Program
 
 
 def on_mesh(options: Options, program: Program, items: Sequence[Any]) -> Options:
-    """The options for a program that was captured from these walked items."""
+    """The options for a program that was captured from these flattened inputs."""
     parameters = program.graph.parameters
     given = {
         at: item

@@ -72,7 +72,7 @@ class Specialisation:
         self._optimised: dict[bool, Graph] = {}
         self.executable: Executable | None = None
         self.hits = 0  # Those that Python has served.
-        self.guard_program: object = None  # See `shortcuts`.
+        self.guard_program: object = None  # See `dispatch.native`.
 
     @property
     def optimised(self) -> Graph:

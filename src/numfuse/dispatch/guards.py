@@ -1,7 +1,14 @@
-"""Turns a walk that matched a program into steps that accept only calls that would match too.
+"""Compiles the guard keys of one call into instructions that accept only calls like it.
 
-`frontend.boundary.signature` is the definition. Each step here asks for as much as its token does,
-or more, and whatever has no step of its own is put to `describe`, in Python.
+For a float64 vector of 100 elements and a Python float, the arguments' guards are:
+
+    array     r0 is an ndarray of that dtype, shape and flags
+    typed     r1 is a float
+    scalar    unbox r1 into the frame, where the program reads it
+    distinct  the things that were different objects still are
+
+`frontend.boundary.signature` is the definition. Each instruction asks for as much as its guard key
+does, or more, and whatever has no opcode of its own is put to `describe`, in Python.
 """
 
 from __future__ import annotations
@@ -107,7 +114,7 @@ class Guards:
     def _other(self, register: Register, position: int, item: Any, key: Any) -> Sequence[Register]:
         code, cls = self.code, type(item)
         kind, now, parts = describe(item, True)
-        if now != key:  # Another thread has changed it since the walk.
+        if now != key:  # Another thread has changed it since it was flattened.
             raise Unsuitable
         if kind is Kind.SCALAR:
             words = self.scalars[position] = code.words(_SCALAR_WORDS)
@@ -173,7 +180,7 @@ class Guards:
 
 
 def _is_plain(layout: structures.Layout) -> bool:
-    """Whether the steps can take it apart, which they cannot if a slot or a cell is empty."""
+    """Whether the opcodes can take it apart, which they cannot if a slot or a cell is empty."""
     base, slots = structures.standard_base(layout.cls), structures.slots(layout.cls) or ()
     if layout.attributes[len(layout.attributes) - len(slots) :] != slots:
         return False

@@ -1,4 +1,4 @@
-"""Makes the table that does one specialisation's calls natively: guards, run and result."""
+"""Makes the guard program for one specialisation's calls: guards, run and result."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.tracers import UNBOUND
 from numfuse.ir.exits import Progress, note_progress
 
-_MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the table that runs it.
+_MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the guard program.
 
 
 def assemble(
@@ -39,7 +39,7 @@ def assemble(
     keywords: tuple[str, ...],
     hits: ctypes.c_int64,
 ) -> Finished | None:
-    """A table for calls like this one, whose walk has matched the program. It counts its hits."""
+    """A guard program for calls like this one, which has matched `program`. It counts its hits."""
     if type(executable) is not NativeExecutable:
         return None
     code = GuardProgram()
@@ -142,7 +142,7 @@ def _end_in_python(end: Callable[[Run], Any], results: Sequence[Any], inputs: Se
 
 
 class _Builder:
-    """Follows recipes in steps."""
+    """Reconstructs the outputs in instructions."""
 
     def __init__(self, code: GuardProgram, results: list[Register], inputs: list[Register]) -> None:
         self.code, self.results, self.inputs = code, results, inputs

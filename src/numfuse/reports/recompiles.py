@@ -89,7 +89,7 @@ def _is_number(key: Hashable, item: object) -> bool:
 
 
 def _array(key: Any) -> tuple[Any, ...] | None:
-    """An array's shape, dtype, flags and perhaps strides, if this is the token of one."""
+    """An array's shape, dtype, flags and perhaps strides, if this is the guard key of one."""
     key = key.array if isinstance(key, Resident) else key
     return key if type(key) is tuple and len(key) > 2 else None
 
@@ -174,7 +174,9 @@ class History:
         self._signatures.append(_Signature.of(program, flat, keywords))
         if self.count == 1:
             return
-        cause = cause or Change("the last compile failed, or a container changed its role")
+        cause = cause or Change(
+            "the last compile failed, or a container changed its representation"
+        )
         self.causes.append((self.count, cause))
         if self.count == COMPILES_FOR_WARNING:
             message = f"`{program.graph.name}` keeps recompiling: this is compile {self.count}, "

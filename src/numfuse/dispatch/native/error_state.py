@@ -1,4 +1,4 @@
-"""Finds where NumPy keeps its floating-point error modes, so that a table can test them natively.
+"""Finds where NumPy keeps its floating-point error modes, so that a guard can test them natively.
 
 They are bit fields of the int that starts a capsule, which a context variable holds. None of that
 is public, so it is learned by trying each mode.

@@ -1,4 +1,4 @@
-"""Assembles a table of steps."""
+"""Assembles a guard program, an instruction at a time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class GuardProgram:
         self._instructions += [machine.address(opcode), len(operands) + 2, *operands]
 
     def keep(self, item: object) -> int:
-        """The address of an object, which will live as long as the table."""
+        """The address of an object, which will live as long as the program."""
         self._objects.append(item)
         return id(item)
 
@@ -36,13 +36,13 @@ class GuardProgram:
         return range(self._registers - count, self._registers)
 
     def unpack(self, opcode: opcodes.Emitter, count: int, *operands: int) -> range:
-        """Add a step whose last operand is the first of the registers that it fills."""
+        """Add an instruction whose last operand is the first of the registers that it fills."""
         out = self.registers(count)
         self.add(opcode, *operands, out.start)
         return out
 
     def make(self, opcode: opcodes.Emitter, *operands: int) -> Register:
-        """Add a step whose first operand is the register that it fills."""
+        """Add an instruction whose first operand is the register that it fills."""
         (out,) = self.registers(1)
         self.add(opcode, out, *operands)
         return out
@@ -51,7 +51,7 @@ class GuardProgram:
         return self.unpack(opcodes.constant, 1, self.keep(item))[0]
 
     def attribute(self, item: Register, name: str) -> Register:
-        """As `object.__getattribute__`. The table gives up if there is none."""
+        """As `object.__getattribute__`. The program gives up if there is none."""
         return self.unpack(opcodes.attribute, 1, item, self.keep(name), id(AttributeError))[0]
 
     def call(self, function: Callable[..., Any], *arguments: Register) -> Register:

@@ -21,8 +21,8 @@ from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.cpu import shim
 from numfuse.dispatch.native import opcodes
 
-# A table starts with its numbers of registers and of words, its result's register and its length.
-# Each step is then its function, its length, and its operands.
+# A program starts with its counts of registers and of words, its result's register and its length.
+# Each instruction is then its function, its length, and its operands.
 HEADER = 4
 _CALL, _TRY = "numfuse_call", "numfuse_try"
 _ATTRIBUTES = (
@@ -85,7 +85,7 @@ def _release(builder: Builder, item: Value) -> None:
 
 
 def _emit_try(builder: Builder) -> None:
-    """Returns the result, or zero: with an exception, or because the table does not apply."""
+    """Returns the result, or zero: with an exception, or because the program does not apply."""
     code, *call = builder.arguments
     registers, words, result, length = (builder.read(I64, code, at) for at in range(HEADER))
     memory = _python(builder, "PyMem_Calloc", registers + words, 8)

@@ -1,6 +1,6 @@
-"""The native code of each kind of step: `int64 step(word *frame, word *operands)`.
+"""The native code of each kind of instruction: `int64 opcode(word *frame, word *operands)`.
 
-A step returns nonzero to give up, with or without an exception. The frame starts as zeros. Its
+It returns nonzero to give up, with or without an exception. The frame starts as zeros. Its
 *registers*, from index 0 up, own references to objects; the *words* below them are plain data.
 An operand is the index of one of those, a number, or the address of an object.
 """
@@ -120,7 +120,7 @@ class Frame:
             self.builder.ret(I64(1))
 
 
-# What the steps import.
+# What the opcodes import.
 INTERFACE = """
     Py_IncRef Py_DecRef PyErr_Clear PyErr_ExceptionMatches PyObject_RichCompareBool PyCell_Get
     PyObject_Vectorcall PyObject_GenericGetAttr PyObject_GenericGetDict PyTuple_New PyTuple_Size
@@ -350,7 +350,7 @@ def apart(frame: Frame, bounds: Value, written: Value, count: Value) -> None:
 
 @_opcode
 def commit(frame: Frame, hits: Value) -> None:
-    """The call is this table's: no other may now be tried, whatever happens."""
+    """The call is this program's: no other may now be tried, whatever happens."""
     frame[COMMITTED] = 1
     counter = frame.builder.inttoptr(hits, POINTER)
     if IS_FREE_THREADED:

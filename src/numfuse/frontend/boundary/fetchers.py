@@ -1,4 +1,4 @@
-"""Fetchers find a parameter's array among the things that a call's walk has visited.
+"""Fetchers find a parameter's array among a call's flattened inputs.
 
 Any such function is one. The common ones are data, so that native code can follow them too.
 """

@@ -122,7 +122,7 @@ class Inputs:
     _boxes: dict[int, Value] = field(default_factory=dict)
 
     def arguments(self, labels: Sequence[tuple[str, bool]]) -> list[Any]:
-        """Stand-ins for all that has been walked so far. Each has a name, and may be static."""
+        """Stand-ins for all that has been flattened so far. Each has a name, and may be static."""
         cursor = [0]
         return [
             self._next(_Context(cursor, int, name, name if at else "self", pinned))

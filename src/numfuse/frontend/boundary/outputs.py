@@ -87,7 +87,7 @@ class Outputs(Deconstructor):
         return Ending(changes, rebuild, self._rebound)
 
     def finish_arrays(self) -> None:
-        """Settle the arrays' recipes, now that it is known which of them share memory."""
+        """Settle how each array is rebuilt, now that it is known which of them share memory."""
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
         self._locate_copies(shown)
@@ -159,7 +159,7 @@ class Outputs(Deconstructor):
         return self._locator.locate
 
     def _locate_copies(self, shown: collections.Counter[Cell]) -> None:
-        """Have each array that a join or a stack has copied look for its original first."""
+        """Have each array that a join or a dynamic list has copied look for its original first."""
         trace, locator, arrays = self.inputs.trace, self._locator, [item for item, _ in self._views]
         if not needs_addresses(arrays, shown, self._shows_listed) or self.is_resident():
             return

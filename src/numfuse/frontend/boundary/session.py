@@ -29,7 +29,7 @@ from numfuse.ir.location import Location
 
 @dataclass(frozen=True)
 class Invocation:
-    """A function and its arguments, walked in that order. Keyword arguments come last."""
+    """A function and its arguments, flattened in that order. Keyword arguments come last."""
 
     flat: FlatInputs
     names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.

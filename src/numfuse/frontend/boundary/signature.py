@@ -1,7 +1,15 @@
-"""Walks whatever a call can reach, to find its inputs and the key that its code is cached under.
+"""Input flattening: lists whatever a call can reach, and gives each thing a guard key.
 
-Each thing visited gets the next position. Two calls with equal tokens have alike things at equal
-positions, so compiled code names its inputs by position.
+Each thing visited gets the next position. For the arguments `(x, {"rate": 0.1, "again": x})`:
+
+    item      guard key
+    x         its shape, dtype and flags
+    the dict  its class and keys
+    0.1       `float`, since the value is a parameter of the graph
+    x         its first position, which says that this is the same object
+
+Two calls with equal guard keys have alike things at equal positions. So code is cached under the
+keys, and names its inputs by position.
 """
 
 from __future__ import annotations
@@ -105,7 +113,7 @@ def is_static(item: object) -> bool:
 
 
 def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
-    """What `item` is, its token, and the things inside it. Arrays get their tokens elsewhere."""
+    """What `item` is, its guard key, and the things inside it. Arrays get theirs elsewhere."""
     cls: Any = type(item)
     if cls in SCALAR_TYPES or (cls is int and -(2**63) <= item < 2**63):
         return Kind.SCALAR, cls, ()
@@ -134,14 +142,14 @@ def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
 
 
 class Spelled(NamedTuple):
-    """A token, with what tells its thing from others that are equal to it."""
+    """A guard key, with what tells its thing from others that are equal to it."""
 
     key: Hashable
     spelling: str
 
 
 def describe(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
-    """As `dissect`, with a token that tells the key `1` from `True`, and `0.0` from `-0.0`."""
+    """As `dissect`, with a guard key that tells `1` from `True`, and `0.0` from `-0.0`."""
     kind, key, parts = dissect(item, is_call)
     if kind is Kind.STATIC:
         if (own := _own_attributes(item)) or isinstance(item, _LOOSELY_EQUAL):
@@ -178,14 +186,14 @@ def _binder_parts(item: Any) -> tuple[Any, ...]:
 
 
 class Closed(NamedTuple):
-    """The token of a container whose contents are not walked."""
+    """The guard key of a container whose contents are not flattened."""
 
     form: Form
     cls: type
 
 
 class Packed(NamedTuple):
-    """The token of a long list of Python numbers of one type, which is passed as an array."""
+    """The guard key of a long list of Python numbers of one type, passed as an array."""
 
     cls: type
     length: int
@@ -198,7 +206,7 @@ def _packed(items: list[Any]) -> Packed | None:
 
 
 class Resident(NamedTuple):
-    """The token of an array on a device."""
+    """The guard key of an array on a device."""
 
     array: Hashable
     cls: type
@@ -261,7 +269,7 @@ class FlatInputs:
             self.guard_keys.append(Closed(Form.HOST, cls) if has_failed else packed)
         elif cls is dict and not item:
             self.first[id(item)] = position
-            self.guard_keys.append((dict,))  # `dict` is the token of one with unusual keys.
+            self.guard_keys.append((dict,))  # `dict` is the guard key of one with unusual keys.
         else:
             self._visit_other(item, position)
 
@@ -272,7 +280,7 @@ class FlatInputs:
         return spec
 
     def context(self, position: int) -> int:
-        """A hash of the tokens before this position."""
+        """A hash of the guard keys before this position."""
         for key in self.guard_keys[len(self._contexts) - 1 : position]:
             self._contexts.append(hash((self._contexts[-1], key)))
         return self._contexts[position]

@@ -1,8 +1,15 @@
-"""A list whose length is known only at run time, kept as a column for each part of its items.
+"""Dynamic lists, whose length is known only at run time, are stored as a struct of arrays.
 
-A part of fixed shape is a row of its column. Any other lies flat in one long array, and its
-column says where. Columns are never written: each change makes new ones, which the back end does
-in place. A stack is a plain container of them, so branches and loops carry it like any other.
+All items have one abstract value, and each of its phis has a *column*. An array of fixed shape is a
+row of its column. Any other lies flat in one long array, and its column says where it starts.
+
+    [(7, array([1., 2.])), (8, array([3.]))]
+
+    columns    [7, 8] for the ints, [2, 1] for the sizes, [0, 2] for the starts
+    flats      [1., 2., 3.]
+
+Columns are never written: each change makes new ones, which the back end does in place. The list is
+a plain container of them, so branches and loops carry it like any other.
 """
 
 from __future__ import annotations
@@ -278,7 +285,7 @@ class ListStorage(Standin):
     def note_source(self, array: Value) -> None:
         """This list is `array.tolist()`. If Python gets it unchanged, NumPy can build it."""
         for column in self.columns[-1:]:
-            if build.known(column.value) is None:  # A constant may be another stack's too.
+            if build.known(column.value) is None:  # A constant may be another list's too.
                 _SOURCES[column.value] = weakref.ref(array)
 
     def _source(self) -> Value | None:

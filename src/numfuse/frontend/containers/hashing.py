@@ -1,8 +1,15 @@
-"""The basic operations of a dict or set with run-time keys. `prelude.tables` adds the rest.
+"""Hash tables, for a dict or set with run-time keys. `polyfills.tables` adds most methods.
 
-Its entries are a stack of pairs, in the order of insertion, and a removed one stays there until
-the slots fill up. A table only saves host calls: whatever it cannot do leaves the container to
-Python, in the next attempt.
+As in CPython, the entries are in the order of insertion, and a sparse array of slots leads to them.
+After `d[5] = 1.0; d[9] = 2.0; del d[5]`:
+
+    entries    [(5, 1.0), (9, 2.0)]       a dynamic list
+    words      [[5], [9]]                 each key as int64s, to hash and compare
+    is_live    [False, True]              a removed entry stays until the slots fill up
+    slots      0 and 1 where those keys hash to, and -1 elsewhere: see `probing.py`
+
+A table only saves host calls: whatever it cannot do leaves the container to Python, in the next
+attempt.
 """
 
 from __future__ import annotations

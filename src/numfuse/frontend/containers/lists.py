@@ -1,4 +1,4 @@
-"""The basic operations of a list that is kept as a stack. `polyfills.lists` adds the rest."""
+"""The basic operations of a dynamic list. `polyfills.lists` adds the rest."""
 
 from __future__ import annotations
 

@@ -57,7 +57,7 @@ class _Copy(Cell):
 
 
 class Substitutes:
-    """Use it while the enclosure is capturing."""
+    """Use it while the subgraph is capturing."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         self._subgraph = subgraph

@@ -1,8 +1,18 @@
-"""Compiles `try` around what can fail at run time.
+"""Exception lowering: compiles `try` to branches, since the graph has no unwinding.
 
 Inside a `try`, a check that it would catch becomes a branch. Its failing side only notes the
-cause. Its other side stays open, and takes in all that follows, until the `try` or the region
-around the check ends. After a region, what follows is a branch on whether a cause was noted.
+*cause*, a number for the handler and the class. Its other side stays open, and takes in all that
+follows, until the `try` or the region around the check ends.
+
+    try:                    if i is in bounds:
+        y = x[i]                y = x[i]
+        z = y + 1               z = y + 1
+    except IndexError:      else:
+        z = 0                   cause = 1
+                            if cause == 1:
+                                z = 0
+
+After a region, what follows is a branch on whether a cause was noted, and a loop stops once one is.
 """
 
 from __future__ import annotations

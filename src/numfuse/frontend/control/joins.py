@@ -1,4 +1,17 @@
-"""Merges the states in which several paths leave the program's variables and memory."""
+"""Merges the states in which several paths leave the program's variables and memory.
+
+While a `Path` is traced, it logs the old state of each slot that it changes: a variable, an
+attribute, a container or an array's cell. Leaving it rolls these back, so that the next path starts
+from the same state. A `Join` then gives phis to whatever any path has changed.
+
+    if test:           the first path leaves     y = a, and a's cell as it was
+        y = a          the second leaves         y = a new array, and a's cell updated
+    else:
+        y = a + 1      so the `If` has three results: the contents of `y`, those of `a`, and a
+        a[0] = 0       flag that says whether `y` is `a`
+
+The flag links the two cells, so that a later write through `y` reaches `a` only in those runs.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +91,7 @@ class _Sharing:
 
 
 class Join:
-    """The holes are those of the patterns, then the changed cells, then the sharing flags."""
+    """Its phis are those of the abstract values, the changed cells, then the sharing flags."""
 
     def __init__(self, always_copies: bool = False) -> None:
         self.start = tick()
@@ -94,7 +107,7 @@ class Join:
         """Grow to cover what these paths leave behind. Returns whether anything grew."""
         abstracts, cells, sharing = dict(self.abstracts), len(self.cells), self.sharing
         self._widen(paths)
-        # Positions mean something else once the patterns have changed.
+        # Positions mean something else once the abstract values have changed.
         kept = sharing if abstracts == self.abstracts else _Sharing()
         self.sharing = _Sharing(dict(kept.exact), kept.dirty, kept.views, kept.ties)
         held = set(self.objections)
@@ -138,7 +151,7 @@ class Join:
         ]
 
     def choose_dynamic_lists(self, is_loop: bool = False) -> None:
-        """Start again if a list should be a stack, or should be the same kind as another."""
+        """Start again if a list should be dynamic, or have the representation of another."""
         for slot in self.reshaped_containers():
             for path in self._paths:
                 if slot.key in path.states and not path.raises:
@@ -233,7 +246,7 @@ class Join:
         return (*types, *[BOOL_SCALAR] * len(self.sharing.exact))
 
     def values(self, path: Path) -> list[Value]:
-        """What fills the holes, given the state in force now."""
+        """The phi operands, given the state in force now."""
         flattener = self._flatten(path)
         flags = {pair: flag for pair, flag, _ in self._shared(flattener.sources)}
         sharing = [flags.get(pair) or build.constant(False) for pair in self.sharing.exact]

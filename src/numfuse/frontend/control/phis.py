@@ -1,4 +1,15 @@
-"""Takes a Python value apart into the holes of its pattern, and builds one from them."""
+"""Flattens a Python value into phi operands, and builds one from the phis' results.
+
+Its abstract value says which parts need a phi. Say that one path leaves `(2, np.ones(3))`, and the
+other `(n, np.ones(n))`. Their join is a tuple of an int and a vector of any length.
+
+    declare        int64, int64, float64[the second]
+    Flattener      2, 3, ones(3) on one path, and n, n, ones(n) on the other
+    Unflattener    a new tuple, of a traced int and a new array, over the three results
+
+Arrays cross by value. `Source` says where each came from, so that `joins.py` can restore aliasing.
+A dynamic list takes its items apart in the same way, with a column for each phi.
+"""
 
 from __future__ import annotations
 
@@ -30,12 +41,12 @@ from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
 from numfuse.ops import build
 from numfuse.ops.sources import Undefined
 
-# (condition, if true, if false, their pattern) -> one item of that pattern
+# (condition, if true, if false, their join) -> one item that the join covers
 Merge = Callable[[Value, Any, Any, AbstractValue], Any]
 
 
 class Source(NamedTuple):
-    """Where an array or container in a pattern comes from, on one path."""
+    """Where an array or container in an abstract value comes from, on one path."""
 
     allocation: Allocation
     is_whole: bool
@@ -48,7 +59,7 @@ def address_phis(abstract: Buffer) -> int:
 
 
 def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
-    """Append the types of the holes."""
+    """Append the types of the phis."""
     match abstract:
         case Number(dtype):
             types.append(ArrayType((), dtype))
@@ -76,7 +87,7 @@ def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
 
 @dataclass
 class Flattener:
-    """Collects the values of the holes, and a source for each array and mutable container."""
+    """Collects the phi operands, and a source for each array and mutable container."""
 
     merge: Merge
     values: list[Value] = field(default_factory=list)
@@ -151,7 +162,7 @@ class Flattener:
 
 @dataclass
 class Unflattener:
-    """Consumes the values of the holes, and collects the allocations that it makes."""
+    """Consumes the phis, and collects the allocations that it makes."""
 
     values: Iterator[Value]
     views: frozenset[int] = frozenset()  # By position among the allocations.

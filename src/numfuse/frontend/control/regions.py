@@ -1,4 +1,14 @@
-"""Captures branches and loops from Python functions that run their parts."""
+"""Turns branches and loops into the graph's `If` and `Loop`, given functions that run their parts.
+
+A branch on a run-time condition is traced on both sides, and `joins.py` merges what they change.
+A loop's body is traced until a fixed point, since what it carries is known only once it has run:
+
+    total = 0
+    for x in xs:       pass 1    `total` enters as the constant 0, and leaves as a float64
+        total += x     pass 2    it enters as the join of those, and what leaves fits that
+
+The last pass becomes the loop's region, with the phis of that join as its carried values.
+"""
 
 from __future__ import annotations
 

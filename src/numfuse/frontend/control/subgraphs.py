@@ -1,4 +1,17 @@
-"""Captures one call as a region, for a transform to rewrite and put back in its place."""
+"""Subgraph tracing: captures one call as a region, for a transform to rewrite and splice back.
+
+For `grad(f)(x)` inside a compiled function:
+
+    subgraph = Subgraph()
+    own = subgraph.parameter(x)       a parameter of the region, whose operand is `x`
+    subgraph.capture(body)            traces `f(own)`, and rolls back whatever it changes
+    with spliced():                   the transform emits its rewrite of `subgraph.region`
+        results = ...
+    subgraph.finish(results)          puts the changes in force
+
+If `f` does `stats.last = own.sum()`, that sum is one more result of the region, as at a join, and
+`finish` assigns it. So a transform sees a pure function.
+"""
 
 from __future__ import annotations
 

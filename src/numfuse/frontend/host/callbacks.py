@@ -1,4 +1,14 @@
-"""Emits calls back into Python."""
+"""Host calls: what cannot be compiled is called in Python, at run time and in program order.
+
+`print("step", i, x[:2])` becomes one `HostCall` node, whose operands are the traced values in its
+arguments, `i` and `x[:2]`. When the run gets there, the node's callback:
+
+1. rebuilds the real arguments from those operands, with copies for arrays and containers;
+2. calls `print`, and refuses if that changed a copy that it was not expected to change;
+3. checks the result against what capture expected, and hands over its arrays.
+
+Inside a `try`, an exception comes back as two more results: see `control/exceptions.py`.
+"""
 
 from __future__ import annotations
 

@@ -195,7 +195,7 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lesso
     try:
         rehearsal = _rehearsal(function, sampler)
         if _is_random(getattr(rehearsal, "__self__", None)) and kwargs.get("size") is not None:
-            as_sizes(kwargs["size"])  # Which pins the Python arguments that it depends on.
+            as_sizes(kwargs["size"])  # Which specialises the Python arguments that it depends on.
         sample_args, sample_kwargs = structures.map_nested(sampler, (args, kwargs))
     except _NoExample:
         return Lesson(NOTHING, written)

@@ -30,7 +30,7 @@ class Spread:
 
 
 def collected(items: Any) -> Any:
-    """A new list of the items: a stack, if their number is large or known only at run time."""
+    """A new list of the items: a dynamic one, if they are many or their count is not known."""
     if isinstance(items, DynamicList):
         return items.converted(list)
     if type(items) in (list, tuple, range) or not iteration.is_long(items):

@@ -1,7 +1,16 @@
-"""What a variable may hold where paths of the program meet.
+"""Abstract values: what a variable may hold where paths of the program meet.
 
-A pattern is a Python value with holes, which the results of a branch or the carried values of a
-loop fill. `widen` grows a pattern until it covers the value on every path.
+An abstract value is the part of a Python value that all paths agree on. What differs is left to
+phis, which are the results of a branch or the carried values of a loop. `Widener.widen` is the join
+of this lattice. With `n` a traced int and `x` a float64 array from before the branch:
+
+    one path        the other        their join                     phis
+    x               x                Same(x)                        none
+    (n, "a")        (2, "a")         Tree(Number(int), Same("a"))   the int
+    np.ones(3)      np.ones(4)       Buffer(float64, (None,))       the size, the array
+    None            np.ones(3)       Union(Same(None), Buffer)      a tag, the array
+
+`None` is the bottom: nothing has been seen yet. `control/phis.py` makes the phis.
 """
 
 from __future__ import annotations
@@ -58,11 +67,11 @@ class Same:
 @dataclass(frozen=True)
 class Buffer:
     dtype: DType
-    shape: tuple[Dim | None, ...]  # None where the size is a hole too.
+    shape: tuple[Dim | None, ...]  # None where the size is a phi too.
     order: tuple[int, ...]
     layout_known: bool
     is_swapped: bool = False
-    is_addressed: bool = False  # Whether the holes of an `Address` come first.
+    is_addressed: bool = False  # Whether the phis of an `Address` come first.
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,7 @@ def _tracks_addresses() -> bool:
 
 
 def is_choice(item: Any) -> bool:
-    """A mixed number is one item to a pattern, where any other choice is several."""
+    """A mixed number is one item to an abstract value, where any other choice is several."""
     return type(item) is Choice
 
 
@@ -103,7 +112,7 @@ class Widener:
     always_copies: bool = False
 
     def widen(self, abstract: AbstractValue, item: Any) -> AbstractValue:
-        """A pattern that covers `item`. It may have dropped a `Same`: repeat until none changes."""
+        """The join with `item`. It may have dropped a `Same`: repeat until none changes."""
         if item is NOTHING or abstract == Same(item):
             return abstract
         if abstract is None and self._outlives(item):
@@ -256,7 +265,7 @@ class Unstorable(Exception):
 
 @dataclass(frozen=True)
 class ItemWidener(Widener):
-    """For the items of a stack. Its patterns mean the same in every attempt at capture."""
+    """For the items of a dynamic list. Its joins mean the same in every attempt at capture."""
 
     start: int = 0
     always_copies: bool = True
@@ -294,7 +303,7 @@ class ItemWidener(Widener):
 
 
 def storing(abstract: AbstractValue, items: Iterable[Any]) -> AbstractValue:
-    """The pattern of a stack that holds these items too."""
+    """The abstract value of a dynamic list's items, joined with these."""
     try:
         return functools.reduce(ItemWidener().widen, items, abstract)
     except RecursionError:  # An item contains itself.

@@ -1,6 +1,6 @@
 """Where in NumPy's memory an array lies, as run-time values that follow it through copies.
 
-Joins and stacks hold arrays by value, so `x[2:] if c else np.zeros(3)` is a copy on both paths.
+Joins and lists hold arrays by value, so `x[2:] if c else np.zeros(3)` is a copy on both paths.
 Its address is "the memory of `x`, 16 bytes in" on one and "a new memory" on the other. From that,
 `frontend.boundary.locating` gives the caller a real view of `x`. Capture carries addresses only
 once it has met a result that needs them.

@@ -1,4 +1,4 @@
-"""The pattern of a variable that is a view on one array, at a place that depends on the path."""
+"""The abstract value of a view on one array, at a place that depends on the path."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _place(view: TracedArray) -> tuple[Dim, ...]:
 @dataclass(frozen=True)
 class Part:
     form: Hashable
-    place: tuple[Dim | None, ...]  # The offset, the shape and the start. None for a hole.
+    place: tuple[Dim | None, ...]  # The offset, the shape and the start. None for a phi.
     example: TracedArray = field(compare=False)
 
     @staticmethod

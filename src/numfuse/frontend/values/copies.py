@@ -1,6 +1,6 @@
-"""Keeps an array or container the same as its copies, which stacks and Python objects hold.
+"""Keeps an array or container the same as its copies in dynamic lists and Python objects.
 
-A change to either gives the container another role, or is refused.
+A change to either gives the container another representation, or is refused.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ def require_identities(*pair: Any) -> None:
 
 
 def hold(item: Any, representation: Representation | None, is_copy: bool = False) -> None:
-    """A copy of `item` has been stored, in a stack or by Python, so the original may not change."""
+    """A copy of `item` has been stored, in a list or by Python, so the original may not change."""
 
     def objection(part: Any) -> Callable[[], BaseException]:
         is_array = isinstance(part, TracedArray)

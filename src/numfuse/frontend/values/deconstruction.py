@@ -1,4 +1,4 @@
-"""Works out the recipe for a Python value that holds traced ones."""
+"""Takes apart a Python value that holds traced ones: see `reconstruction.py`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Deconstructor:
         return len(self._known)
 
     def once(self, rebuild: Rebuild) -> Rebuild:
-        """A recipe that gives the same object throughout a run."""
+        """One that gives the same object throughout a run."""
         shared = Shared(self.number(id(rebuild)))
         self._known[id(rebuild)], shared.rebuild = (rebuild, shared), rebuild
         return shared
@@ -83,7 +83,7 @@ class Deconstructor:
         return self.other(item)
 
     def listed_arrays(self) -> Locate | None:
-        """Called for a stack that holds arrays. What finds their originals, if anything does."""
+        """Called for a dynamic list of arrays. What finds their originals, if anything does."""
         return None
 
     def boxed(self, value: Value) -> Rebuild:

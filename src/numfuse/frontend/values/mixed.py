@@ -153,13 +153,13 @@ def promoted(item: Any) -> Any:
 
 @dataclass(frozen=True)
 class Numbers:
-    """The pattern of a mixed number. Its holes are the tag, then a value of each of `dtypes`."""
+    """The abstract value of a mixed number. Its phis are the tag, then one of each of `dtypes`."""
 
     types: tuple[Number, ...]
 
     @staticmethod
     def of(types: Sequence[Number]) -> Number | Numbers:
-        """The narrowest pattern that covers them all, with each type once."""
+        """The narrowest abstract value that covers them all, with each type once."""
         found: dict[Number, Number] = {}
         for one in types:
             found[one.opened] = one if found.get(one.opened, one) == one else one.opened
@@ -195,7 +195,7 @@ class Numbers:
         return values
 
     def elements(self, tags: Value, phis: Iterator[Value], dtype: DType) -> Value:
-        """Arrays of the holes as one array, given that no number in it is wider than `dtype`."""
+        """Arrays of the phis as one array, given that no number in it is wider than `dtype`."""
         held = {own: next(phis) for own in self.dtypes}
         if dtype == self.dtypes[0] and all(np.can_cast(own, dtype) for own in held):
             return held[dtype]

@@ -1,6 +1,14 @@
-"""Recipes build a Python value at run time, from the arrays that compiled code hands over.
+"""Output reconstruction: builds a Python value at run time from the arrays that a graph returns.
 
-Any function of a `Run` is one. The common ones are data, so that native code can follow them too.
+`deconstruction.py` takes the traced value apart into the graph's results and a `Rebuild`, which is
+any function of a `Run`. With `loss` a traced Python float and `model` an argument,
+`return loss, model, "done"` has one result, and is rebuilt by:
+
+    Container(tuple, [Applied(item, [Operand(0)]), Input(1), Constant("done")])
+
+Each object's is wrapped in `Shared`, so that it is built once, however often it appears. The common
+kinds are data rather than closures, so that the native dispatcher can follow them too. The
+arguments of a host call and the contents of an exception are rebuilt in the same way.
 """
 
 from __future__ import annotations
@@ -17,7 +25,7 @@ from numfuse.ir.types import Array
 
 @dataclass
 class Run:
-    """One use of a template."""
+    """One reconstruction."""
 
     arrays: Sequence[Array]
     inputs: Sequence[Any] = ()
@@ -75,7 +83,7 @@ class Shared:
 
 @dataclass(eq=False)
 class Later:
-    """Stands for a recipe that is set once more is known."""
+    """Stands for a `Rebuild` that is set once more is known."""
 
     rebuild: Rebuild = field(init=False)
 
@@ -106,7 +114,7 @@ def bound(item: Any) -> Any:
 
 
 def fill_bound(item: Any, layout: structures.Layout, values: list[Any]) -> Any:
-    """As `containers.fill`, leaving out the attributes that this run never set."""
+    """As `structures.fill`, leaving out the attributes that this run never set."""
     if any(value is UNBOUND for value in values):
         count = len(values) - len(layout.attributes)
         pairs = zip(layout.attributes, values[count:], strict=True)

@@ -1,8 +1,19 @@
-"""What becomes of a list, dict or object that cannot be followed as a plain Python one.
+"""Container representation: the form that each list, dict or object takes in compiled code.
 
-Capture starts again, and makes it in another form. A list that changes at run time becomes a
-stack of arrays. Failing that, the short loops around its changes are unrolled. Failing that, it
-is a real object that only host calls touch, unless it can be a hash table.
+At first a container is *plain*: a real Python one that holds tracers, and leaves no trace in the
+graph. That fails when its layout depends on the run:
+
+    kept = []
+    for x in xs:
+        if x > 0:
+            kept.append(x)
+
+The two sides of the `if` leave lists of different lengths, which have no join. So the site that
+made `kept` is given another form, and capture starts again. The forms are tried in this order:
+
+1. `DYNAMIC`: a dynamic list, which keeps its items in arrays.
+2. `PLAIN` again, with the short loops around its changes unrolled.
+3. `HOST`: a hash table if it can be one, and otherwise a real object that only host calls touch.
 """
 
 from __future__ import annotations
@@ -48,10 +59,10 @@ class Representation:
 
     form: Form
     need: CaptureError
-    item: AbstractValue = None  # What a stack holds.
+    item: AbstractValue = None  # What a dynamic list holds.
     key: Any = None  # For the entries of a hash table, the form of its keys.
     widenings: int = 0
-    is_guess: bool = False  # Whether `item` is only another role's, and no item has been seen.
+    is_guess: bool = False  # Whether `item` is only another site's, and no item has been seen.
 
     def admit(self, items: Collection[Any]) -> None:
         """Restart, unless a dynamic list can hold these items already."""
@@ -94,7 +105,7 @@ class Representation:
 
 
 class InputSite(NamedTuple):
-    """A container among the inputs: where the walk meets it, and a hash of what came before."""
+    """A container among the inputs: its position, and a hash of what came before."""
 
     position: int
     context: int
@@ -113,7 +124,7 @@ def birth_site(label: Hashable) -> Site:
 
 
 def planned(site: Any) -> Representation | None:
-    """The role of a site. What one line makes again is guessed to be like the last that it made."""
+    """That of a site. What one line makes again is guessed to be like the last that it made."""
     known = current().decisions.roles
     if (
         site not in known
@@ -171,7 +182,7 @@ def hosting(container: object, need: CaptureError) -> Decision:
 
 
 def reason(container: object, need: CaptureError) -> CaptureError:
-    """Why this container is no stack, if it has been one. Otherwise `need`."""
+    """Why this container is no dynamic list, if it has been one. Otherwise `need`."""
     return next((representation.need for representation in _chosen(sites_of(container))), need)
 
 
@@ -185,7 +196,7 @@ def _list_sites(option: AbstractValue) -> frozenset[Site]:
 
 
 def unify(abstract: AbstractValue, need: Callable[[], CaptureError], is_loop: bool) -> None:
-    """Give one role to the lists that meet in one variable."""
+    """Give one representation to the lists that meet in one variable."""
     options = abstract.options if isinstance(abstract, Union) else (abstract,)
     lists = [
         sites for option in options if isinstance(option, Tree) if (sites := _list_sites(option))

@@ -1,7 +1,12 @@
-"""Gives Python the value of something traced, where that can be known while capturing.
+"""Value specialisation: gives Python the value of something traced, where capture can know it.
 
-A value that depends on Python scalars among the inputs, or on a branch or loop, is not known yet.
-Capture then starts again with those scalars as constants, or with that loop unrolled.
+In `x.sum(axis=k + 1)`, the axis must be an int. `concrete` looks at what `k + 1` is computed from:
+
+    constants alone                  it is evaluated now
+    a scalar argument                capture starts again with `k` as a constant, which a guard
+                                     compares at each later call
+    a loop's index, or a branch      capture starts again with that unrolled, or decided
+    array contents, or a host call   it cannot be known, which is a refusal
 """
 
 from __future__ import annotations
@@ -164,7 +169,7 @@ def concrete_for(value: Value, need: CaptureError) -> Array:
 
 
 def prefer_static(dim: Dim) -> Dim:
-    """A size, as an int if pinning Python arguments can make it one. Static shapes run faster."""
+    """A size, as an int if specialising on Python arguments can make it one, which runs faster."""
     if isinstance(dim, int):
         return dim
     decisions, sources = current().decisions, _sources(values_in([dim]))

@@ -1,8 +1,16 @@
-"""The memory behind traced arrays.
+"""Storage and views: how NumPy's mutable memory becomes the graph's immutable values.
 
-A cell holds the current contents of one allocation as a value, and a write replaces that value.
-After a branch or loop, a variable may name either of two allocations. It gets a cell of its own,
-*linked* to each by a run-time flag. Of cells that are really one, the newest has the contents.
+This is functionalisation. A *cell* holds the current contents of one allocation, as a value. An
+array is a view on a cell: a list of steps that a read applies and a write inverts.
+
+    a = np.zeros(4)    a new cell holds v0
+    b = a[1:3]         the same cell, through the window [1:3]
+    b[...] = x         the cell now holds v1 = update(v0, [1:3], x)
+    a.sum()            reads v1, and so sees the write
+
+After `c = a if test else b`, `c` is one of two allocations, and only the run knows which. It gets a
+cell of its own, *linked* to each by a run-time flag. Of cells that are really one, the newest has
+the contents, so after `c[0] = 1` a read of `a` is a branch on its flag.
 """
 
 from __future__ import annotations
@@ -84,7 +92,7 @@ class Allocation:
     def __init__(self, birth: int) -> None:
         self.birth = birth
         self.links: tuple[Link, ...] = ()
-        self.is_copy = False  # Whether it was read from a stack, which keeps no identities.
+        self.is_copy = False  # Whether it was read from a dynamic list, which has no identities.
         self.objection: Callable[[], BaseException] | None = (
             None  # To any write: see `copies.hold`.
         )
@@ -158,7 +166,7 @@ class Cell(Allocation):
         current().assign(self, (value, True, self.links))
 
     def hold(self) -> object:
-        """A token for a view to keep. Once all are dropped, no new link to this cell is needed."""
+        """A handle for a view to keep. Once all are dropped, no new link to this cell is needed."""
         holder = self._holder() or _Holder()
         self._holder = weakref.ref(holder)
         return holder

@@ -35,13 +35,13 @@ class Standin(Transparent):
     """Takes the place of a `python_type`, such as a list or a range, that has run-time contents."""
 
     python_type: Any
-    representation: Any = None  # See `roles`.
+    representation: Any = None  # See `representations`.
 
     def as_array(self) -> Any:
         raise NotImplementedError
 
     def deconstruct(self, deconstructor: Any) -> Any:
-        """How the real thing is made at run time: see `templates`."""
+        """How the real thing is made at run time: see `reconstruction`."""
         raise NotImplementedError
 
 

@@ -224,7 +224,9 @@ class TracedScalar(Traced):
 class TracedArray(Traced):
     """A view on a cell. `offset` and `strides` are NumPy's, in bytes."""
 
-    is_chosen = False  # Whether a branch or loop made it, in place of other views: see `parts`.
+    is_chosen = (
+        False  # Whether a branch or loop made it, in place of other views: see `chosen_views`.
+    )
     is_view = True  # Whether it may be another object than the one that its cell was made for.
 
     def __init__(
