@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import warnings
 from collections.abc import Iterator
 
 from numfuse.ir.location import Location
@@ -59,3 +60,9 @@ class RecompileWarning(UserWarning):
     """A function keeps being called in ways that its compiled code does not cover."""
 
     __module__ = "numfuse"
+
+
+def warn_at(where: Location | None, message: str, category: type[Warning]) -> None:
+    """Warn at a line of the user's, wherever numfuse is when it finds out."""
+    file, line = (where.file, where.line) if where else ("<unknown>", 0)
+    warnings.warn_explicit(message, category, file, line)

@@ -71,7 +71,7 @@ class _Part:
         return iter(result)
 
 
-class _CustomCall:
+class _Use:
     """One use of a function with a custom derivative."""
 
     def __init__(self, function: Any, args: Sequence[Any], fixed: frozenset[int]) -> None:
@@ -165,12 +165,10 @@ class _Custom(Transparent):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def _regions(self, call: _CustomCall) -> list[Region]:
+    def _regions(self, call: _Use) -> list[Region]:
         raise NotImplementedError
 
-    def _emit(
-        self, call: _CustomCall, rules: Callable[[], Any], closure: list[Value]
-    ) -> Sequence[Value]:
+    def _emit(self, call: _Use, rules: Callable[[], Any], closure: list[Value]) -> Sequence[Value]:
         raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -180,9 +178,7 @@ class _Custom(Transparent):
         if count is None:
             return trace.call(self._function, *args, **kwargs)
         with at_order(0):  # Nothing differentiates the function itself.
-            call = _CustomCall(
-                self._function, _positional(self._function, args, kwargs), self._fixed
-            )
+            call = _Use(self._function, _positional(self._function, args, kwargs), self._fixed)
 
         @functools.cache
         def rules() -> list[Region]:
@@ -230,13 +226,11 @@ class custom_jvp(_Custom):
             raise TypeError("`defjvps` cannot be used with `nondiff_argnums`")
         self._rules = (functools.partial(_summed_jvps, jvps), ...)
 
-    def _regions(self, call: _CustomCall) -> list[Region]:
+    def _regions(self, call: _Use) -> list[Region]:
         rule, *takes_self = self._rules
         return call.jvp_rule(functools.partial(rule, self) if takes_self else rule)
 
-    def _emit(
-        self, call: _CustomCall, rules: Callable[[], Any], closure: list[Value]
-    ) -> Sequence[Value]:
+    def _emit(self, call: _Use, rules: Callable[[], Any], closure: list[Value]) -> Sequence[Value]:
         return calls.custom_jvp(call.body, call.inputs.contents, lambda: rules()[0], closure)
 
 
@@ -265,10 +259,8 @@ class custom_vjp(_Custom):
         """
         self._rules = (fwd, bwd)
 
-    def _regions(self, call: _CustomCall) -> list[Region]:
+    def _regions(self, call: _Use) -> list[Region]:
         return call.vjp_rules(*self._rules)
 
-    def _emit(
-        self, call: _CustomCall, rules: Callable[[], Any], closure: list[Value]
-    ) -> Sequence[Value]:
+    def _emit(self, call: _Use, rules: Callable[[], Any], closure: list[Value]) -> Sequence[Value]:
         return calls.custom_vjp(call.body, call.inputs.contents, rules, closure)

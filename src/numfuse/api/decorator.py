@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from numfuse.api.jit import Jitted
 from numfuse.api.shardings import with_shardings
@@ -15,35 +15,27 @@ _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 
+class _Keywords(TypedDict, total=False):
+    backend: str | Backend
+    strict: bool
+    fast_math: bool
+    static_argnames: str | Iterable[str]
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None
+    debug_nans: bool
+    mesh: Grid | None
+    in_shardings: Any
+    out_shardings: Any
+
+
 @overload
 def jit(
-    function: Callable[_Parameters, _Result],
-    /,
-    *,
-    backend: str | Backend = ...,
-    strict: bool = ...,
-    fast_math: bool = ...,
-    static_argnames: str | Iterable[str] = ...,
-    dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
-    debug_nans: bool = ...,
-    mesh: Grid | None = ...,
-    in_shardings: Any = ...,
-    out_shardings: Any = ...,
+    function: Callable[_Parameters, _Result], /, **options: Unpack[_Keywords]
 ) -> Jitted[_Parameters, _Result]: ...
 
 
 @overload
 def jit(
-    *,
-    backend: str | Backend = ...,
-    strict: bool = ...,
-    fast_math: bool = ...,
-    static_argnames: str | Iterable[str] = ...,
-    dynamic_axes: Mapping[str, Mapping[int, str]] | None = ...,
-    debug_nans: bool = ...,
-    mesh: Grid | None = ...,
-    in_shardings: Any = ...,
-    out_shardings: Any = ...,
+    **options: Unpack[_Keywords],
 ) -> Callable[[Callable[_Parameters, _Result]], Jitted[_Parameters, _Result]]: ...
 
 

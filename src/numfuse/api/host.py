@@ -27,13 +27,10 @@ def _expected(spec: Any) -> ExpectedArray | None:
         raise TypeError(
             f"a result spec holds ArraySpecs, arrays or None, not {type(spec).__name__}"
         )
-    shape = spec.dims if isinstance(spec, Traced) else spec.shape
-    sizes = (
-        shape
-        if isinstance(spec, Traced)
-        else (None if n is None else as_shape(n)[0] for n in shape)
-    )
-    return ExpectedArray(tuple(sizes), as_dtype(spec.dtype), declared=True)
+    if isinstance(spec, Traced):
+        return ExpectedArray(spec.dims, as_dtype(spec.dtype), declared=True)
+    sizes = tuple(None if size is None else as_shape(size)[0] for size in spec.shape)
+    return ExpectedArray(sizes, as_dtype(spec.dtype), declared=True)
 
 
 def host_call(fn: Callable[..., Any], result_spec: Any, /, *args: Any, **kwargs: Any) -> Any:

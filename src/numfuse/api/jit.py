@@ -7,7 +7,6 @@ import ctypes
 import functools
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
@@ -26,7 +25,7 @@ from numfuse.dispatch import error_modes
 from numfuse.dispatch.fallback import Fallback
 from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.settings import is_disabled
-from numfuse.errors import CaptureError, HostCallWarning
+from numfuse.errors import CaptureError, HostCallWarning, warn_at
 from numfuse.frontend.boundary.misses import Miss
 from numfuse.frontend.boundary.session import Invocation
 from numfuse.frontend.boundary.signature import FlatInputs, Wrapper
@@ -139,20 +138,14 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             from numfuse.dispatch.native import machine
             from numfuse.dispatch.native_calls import assemble
 
-            call = (flat, positional, keywords)
             with no_fork(), np.errstate(all="ignore"):
-                stages.guard_program = assemble(
-                    stages.program, stages.executable, *call, self._hits
-                )
+                call = (flat, positional, keywords, self._hits)
+                stages.guard_program = assemble(stages.program, stages.executable, *call)
                 if stages.guard_program and isinstance(Jitted.__call__, FunctionType):
                     Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
-        if stages.guard_program:
-            others = [
-                guard_program
-                for guard_program in self._guard_programs
-                if guard_program is not stages.guard_program
-            ]
-            self._guard_programs = (stages.guard_program, *others)[:_MOST_GUARD_PROGRAMS]
+        if newest := stages.guard_program:
+            others = [other for other in self._guard_programs if other is not newest]
+            self._guard_programs = (newest, *others)[:_MOST_GUARD_PROGRAMS]
 
     def __deepcopy__(self, memo: object = None) -> Self:
         return self  # As for a function.
@@ -270,8 +263,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         others = [f"`{n}` (line {at.line if at else '?'})" for n, at, _ in calls[1:6]]
         message = f"`{name}` is not compiled, and is called in Python each time it is reached"
         message += f", like {', '.join(others)}" if others else ""
-        file, line = (where.file, where.line) if where else ("<unknown>", 0)
-        warnings.warn_explicit(message, HostCallWarning, file, line)
+        warn_at(where, message, HostCallWarning)
 
 
 def _unpickled(function: Any, options: Options) -> Jitted[..., Any]:

@@ -239,7 +239,9 @@ def _pmap(
     grid = mesh or Mesh({_PMAP_AXIS: size})
 
     def along(axis: int | None, ndim: int) -> _Blocks:
-        return _Blocks(grid, tuple(grid.axis_names * (at == axis) for at in range(ndim)), axis)
+        return _Blocks(
+            grid, tuple(grid.axis_names if at == axis else () for at in range(ndim)), axis
+        )
 
     by_place = {(leaf.argument, leaf.position): along(leaf.axis, leaf.item.ndim) for leaf in mapped}
     cuts = [

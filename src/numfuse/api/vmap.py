@@ -119,7 +119,7 @@ def vectorised(
     mapped = mapped_leaves(function, args, kwargs, in_axes, "vmap")
     size, batches = _batches(mapped, axis_size)
     subgraph, what = Subgraph(), f"{function_name(function)}, which `vmap` maps,"
-    substitutes, names, mesh = Substitutes(subgraph), [axis_name] * (axis_name is not None), None
+    substitutes, names, mesh = Substitutes(subgraph), [] if axis_name is None else [axis_name], None
     if names and isinstance(size, int) and size:
         mesh = Grid({f"<vmap {len(named_axes.get())}>": size})  # Unlike any enclosing one.
     outputs: Numbers

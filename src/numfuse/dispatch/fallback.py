@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from numfuse.backends import registry
 from numfuse.dispatch.options import Options
 from numfuse.dispatch.settings import disable_jit
-from numfuse.errors import CaptureError, HostCallWarning
+from numfuse.errors import CaptureError, HostCallWarning, warn_at
 from numfuse.frontend.boundary.misses import Miss
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.ir.devices import DeviceArray
@@ -47,7 +46,6 @@ class Fallback:
             self._warned = True
             name = getattr(self._function, "__name__", "the function")
             message = f"`{name}` runs in Python, because {refusal.message}. To compile it, {hint}"
-            file, line = (where.file, where.line) if where else ("<unknown>", 0)
-            warnings.warn_explicit(message, HostCallWarning, file, line)
+            warn_at(where, message, HostCallWarning)
         with disable_jit():  # The compiled functions that it calls are part of it.
             return self._function(*args, **kwargs)

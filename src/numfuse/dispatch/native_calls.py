@@ -58,23 +58,20 @@ def assemble(
         guards.check(program, [code.constant(flat.items[0]), *arguments])
         code.keep(hits)
         code.add(opcodes.commit, ctypes.addressof(hits))
-        return code.finished(_run(code, guards, program, executable))
+        return code.finished(_run(guards, program, executable))
     except (Unsuitable, OverflowError):  # A result may have a shape that no array can.
         return None
 
 
-def _run(
-    code: GuardProgram, guards: Guards, program: Program, executable: NativeExecutable
-) -> Register:
-    inputs = guards.registers
+def _run(guards: Guards, program: Program, executable: NativeExecutable) -> Register:
+    code, inputs = guards.code, guards.registers
     operands = [place for fetch in program.fetchers for place in _place(fetch, guards)]
     if len(operands) < len(program.fetchers) or not executable.runs_without_python:
         return code.call(functools.partial(program.run, executable), code.tuple_of(inputs))
-    results = _add_run(code, program, executable, operands, inputs)
+    results = _add_run(guards, program, executable, operands)
     try:
-        _Builder(GuardProgram(), results, inputs).end(
-            program.end
-        )  # A trial, since steps have effects.
+        # A trial, since instructions have effects.
+        _Builder(GuardProgram(), results, inputs).end(program.end)
     except Unsuitable:
         finish = functools.partial(_end_in_python, program.end)
         return code.call(finish, code.tuple_of(results), code.tuple_of(inputs))
@@ -82,17 +79,14 @@ def _run(
 
 
 def _add_run(
-    code: GuardProgram,
-    program: Program,
-    executable: NativeExecutable,
-    arguments: Sequence[int],
-    inputs: Sequence[Register],
+    guards: Guards, program: Program, executable: NativeExecutable, arguments: Sequence[int]
 ) -> list[Register]:
     """Do natively what calling `executable` does. Results that are written arguments are left out.
 
-    An exception is shown to `program.unwind`, with the `inputs`. If the run has changes that are
+    An exception is shown to `program.unwind`, with the inputs. If the run has changes that are
     yet to be stored, so is that of a signal which came during it.
     """
+    code, inputs = guards.code, guards.registers
     code.keep(executable)
     written, results = dict(executable.writes), []
     for position, (shape, dtype) in enumerate(executable.layouts):

@@ -6,12 +6,11 @@ import collections
 import numbers
 import reprlib
 import types
-import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numfuse.errors import RecompileWarning
+from numfuse.errors import RecompileWarning, warn_at
 from numfuse.frontend.boundary.signature import Closed, FlatInputs, Resident, Spelled
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.program import Program
@@ -181,6 +180,4 @@ class History:
         if self.count == COMPILES_FOR_WARNING:
             message = f"`{program.graph.name}` keeps recompiling: this is compile {self.count}, "
             message += f"because {cause.what}" + (f"\nhint: {cause.hint}" if cause.hint else "")
-            where = user_location()
-            file, line = (where.file, where.line) if where else ("<unknown>", 0)
-            warnings.warn_explicit(message, RecompileWarning, file, line)
+            warn_at(user_location(), message, RecompileWarning)

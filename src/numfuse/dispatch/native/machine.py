@@ -25,11 +25,8 @@ from numfuse.dispatch.native import opcodes
 # Each instruction is then its function, its length, and its operands.
 HEADER = 4
 _CALL, _TRY = "numfuse_call", "numfuse_try"
-_ATTRIBUTES = (
-    "_guard_programs",
-    "_call",
-    "_raised",
-)  # As literals they are interned, and fast to look up.
+# As literals they are interned, and fast to look up.
+_ATTRIBUTES = ("_guard_programs", "_call", "_raised")
 _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x2
 _INTERFACE = """
     PyMem_Calloc PyMem_Free PyBytes_AsString PyErr_Occurred PyErr_NoMemory PyErr_Fetch PyErr_Restore

@@ -208,14 +208,8 @@ def _bit_length(number: Traced, /) -> Any:
 
 @method("bit_count")
 def _bit_count(number: Traced, /) -> Any:
-    return python_scalar(
-        whole_number(
-            apply(
-                "bitwise_count",
-                number.value if number.dtype != BOOL else whole_number(number.value),
-            )
-        )
-    )
+    value = whole_number(number.value) if number.dtype == BOOL else number.value
+    return python_scalar(whole_number(apply("bitwise_count", value)))
 
 
 @attribute("numerator")

@@ -28,7 +28,6 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import DTYPES, INDEX, ArrayType, DType
-from numfuse.libraries.numpy.conversions import python_number
 from numfuse.libraries.numpy.indexing import assign
 from numfuse.libraries.numpy.operands import example, operand, static
 from numfuse.libraries.numpy.shapes import (
@@ -40,8 +39,6 @@ from numfuse.libraries.numpy.shapes import (
 from numfuse.libraries.numpy.ufuncs import as_mask
 from numfuse.ops import build
 from numfuse.ops.sources import Iota, Undefined
-
-_LONGEST_LIST = 256  # Of run-time numbers. A longer one is left to Python to build.
 
 
 def _numeric(dtype: Any) -> DType:
@@ -248,16 +245,6 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     if (mask := as_mask(where)) is not None:
         value = build.select(broadcast_into(mask, dst.dims), value, dst.value)
     dst.write(value)
-
-
-@method("tolist")
-def _tolist(a: Any, /) -> Any:
-    if not a.ndim:
-        return python_number(a.value)
-    size = dims.product(size or 1 for size in a.dims)
-    if not isinstance(size, int) or size > _LONGEST_LIST:
-        raise Unlowered
-    return [_tolist(a[index]) for index in range(a.dims[0])]
 
 
 def _count(start: Any, stop: Any, step: Any) -> Dim:

@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.values.broadcasting import broadcast_into
-from numfuse.frontend.values.convert import as_index, asarray, equal, require
+from numfuse.frontend.values.convert import asarray, equal, require
 from numfuse.frontend.values.lowerings import (
     Unlowered,
     implements,
     unsupported,
 )
-from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.tracers import fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.numpy_release import NUMPY
+from numfuse.libraries.numpy.along import as_size
+from numfuse.libraries.numpy.creation import require_cpu
 from numfuse.libraries.numpy.operands import FLOAT16, one_axis, output_array
 from numfuse.ops import build
 from numfuse.ops.fourier import Fourier
@@ -51,7 +52,7 @@ def _transform(
         raise Unlowered  # NumPy rounds its scale factor, and some results, to float16.
     axis = one_axis(axis, a.ndim)
     length = 2 * (a.dims[axis] - 1) if kind == "irfft" else a.dims[axis]
-    length = length if n is None else prefer_static(as_index(n))
+    length = length if n is None else as_size(n)
     message = "Invalid number of FFT data points ({}) specified."
     require(build.at_most(1, length), ValueError, message, length)
     if norm not in _FORWARD_SCALINGS:
@@ -105,7 +106,7 @@ def _length(size: Any, own: Dim) -> Any:
     """An item of `s=`, where -1 stands for the axis's own length."""
     if size is None:
         return None
-    found = prefer_static(as_index(size))
+    found = as_size(size)
     if isinstance(found, int) or dims.nonnegative(found):
         return python_int(own if found == -1 else found)
     return python_int(build.select(equal(found, -1), own, found).dim)
@@ -143,11 +144,10 @@ for _name in ("fft", "ifft", "rfft", "irfft", *_HERMITIAN):
 
 def _frequencies(half: bool, /, n: Any, d: Any = 1.0, device: Any = None) -> Any:
     try:
-        count = prefer_static(as_index(n))
+        count = as_size(n)
     except TypeError:
         raise ValueError("n should be an integer") from None
-    if device not in (None, "cpu"):
-        raise ValueError(f'Device not understood. Only "cpu" is allowed, but received: {device}')
+    require_cpu(device)
     step = 1.0 / (n * d)
     if half:
         return fresh(Iota(dims.maximum(dims.floordiv(count, 2) + 1, 0))()) * step

@@ -105,7 +105,8 @@ def parse(array: TracedArray, key: Any) -> Key:
             for size in sizes[: _axes_used(entry)]:
                 index.append(dims.axis(len(selected)))
                 selected.append(size)
-            selected += [1] * (not _axes_used(entry))
+            if not _axes_used(entry):
+                selected.append(1)
         elif entry is ... or isinstance(entry, slice):
             for size in sizes[: array.ndim - used if entry is ... else 1]:
                 start, step, length = (0, 1, size) if entry is ... else sliced(entry, size)

@@ -32,6 +32,7 @@ from numfuse.libraries.numpy.choices import common_dtype, where
 from numfuse.libraries.numpy.conversions import python_number
 from numfuse.libraries.numpy.operands import ABSENT, converted, one_axis, operand, strong
 from numfuse.ops import build
+from numfuse.ops.tools import row_window
 from numfuse.ops.views import Window
 
 
@@ -57,9 +58,8 @@ def for_each(shape: Shape, visit: Callable[[Shape], None], first: int = 0) -> No
 
 def part_at(array: TracedArray, position: Shape) -> Any:
     """`array[position]`, for a position that is known to be inside."""
-    rest = array.dims[len(position) :]
-    view = array.windowed(Window.of(rest, [*position, *map(dims.axis, range(len(rest)))]))
-    return view if rest else TracedScalar(view.value)
+    view = array.windowed(row_window(array.dims, position))
+    return view if view.ndim else TracedScalar(view.value)
 
 
 def settled(result: Any, use: Callable[[Any], Any]) -> Any:
@@ -83,9 +83,8 @@ def _require_numbers(result: Any) -> Any:
 
 
 def store_at(array: TracedArray, position: Shape, item: Any) -> None:
-    rest = array.dims[len(position) :]
-    view = array.windowed(Window.of(rest, [*position, *map(dims.axis, range(len(rest)))]))
-    view.write(broadcast_into(value_of(item, array.dtype), rest))
+    view = array.windowed(row_window(array.dims, position))
+    view.write(broadcast_into(value_of(item, array.dtype), view.dims))
 
 
 def _core_axes(vectorized: Any, count: int) -> tuple[list[list[str]], list[list[str]] | None]:

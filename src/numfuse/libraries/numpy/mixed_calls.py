@@ -44,6 +44,7 @@ from numfuse.ops import build
 
 Case = tuple[Any, ...]  # The operands, for one value of each tag.
 _MOST_CASES = 27
+_SEQUENCES = (list, tuple, str)
 _NEVER_FAIL = ("add", "subtract", "multiply", "negative", "positive")  # Of Python's floats.
 _OF_INTS = "ceil comb dist factorial floor fsum gcd isqrt lcm ldexp perm prod sumprod trunc"
 # The functions that begin by converting their arguments to a dtype.
@@ -103,11 +104,7 @@ def _simplified(function: Any, args: Case, kwargs: Mapping[str, Any]) -> Case:
         owner, key, *value = args
         if isinstance(owner, TracedArray):
             value = [_each(functools.partial(_stored, owner.dtype), item) for item in value]
-        is_indexed = isinstance(owner, TracedArray | ListStorage) or type(owner) in (
-            list,
-            tuple,
-            str,
-        )
+        is_indexed = isinstance(owner, TracedArray | ListStorage) or type(owner) in _SEQUENCES
         return (owner, _each(_index, key) if is_indexed else key, *value)
     if function in (np.array, np.asarray) and args:
         dtype = args[1] if len(args) > 1 else kwargs.get("dtype")

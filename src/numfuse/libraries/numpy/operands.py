@@ -116,6 +116,12 @@ def folded(name: str, value: Value, *numbers: complex) -> Value:
         return build.constant(FUNCTIONS[name].reference(known, *numbers))
 
 
+def require_safe_cast(item: Any, dtype: DType) -> None:
+    """NumPy converts a list as it must, but an array only if that loses nothing."""
+    if isinstance(item, TracedArray) and not np.can_cast(item.dtype, dtype):
+        raise TypeError(f"Cannot cast array data from {item.dtype!r} to {dtype!r} safely")
+
+
 def output_array(out: Any) -> TracedArray | None:
     """The array that `out=` names, if it names one."""
     if isinstance(out, tuple):

@@ -30,6 +30,7 @@ from numfuse.libraries.numpy.operands import (
     merge_last,
     one_axis,
     output_array,
+    require_safe_cast,
     some_axes,
     static,
     strong,
@@ -340,8 +341,7 @@ def _position(
     found = ArgReduce(ufunc.__name__, along)(build.cast(value, arithmetic_dtype(value.dtype)))
     if not found.ndim:
         found.low = 0
-    if (target := output_array(out)) is not None and not np.can_cast(target.dtype, INDEX):
-        raise TypeError(f"Cannot cast array data from {target.dtype!r} to dtype('int64') safely")
+    require_safe_cast(output_array(out), INDEX)
     return deliver(scalar_or_array(reduced(found, source, axes, keepdims).value), out)
 
 

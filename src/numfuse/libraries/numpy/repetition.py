@@ -11,7 +11,7 @@ from numfuse.frontend.values.broadcasting import broadcast_into
 from numfuse.frontend.values.convert import as_index, as_shape, asarray, require, value_of
 from numfuse.frontend.values.lowerings import implements, method, unsupported
 from numfuse.frontend.values.specialisation import prefer_static
-from numfuse.frontend.values.tracers import TracedArray, fresh
+from numfuse.frontend.values.tracers import fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
@@ -23,7 +23,14 @@ from numfuse.libraries.numpy.along import (
     wrapped_size,
 )
 from numfuse.libraries.numpy.creation import laid_out
-from numfuse.libraries.numpy.operands import FLOAT64, flat, require_all, static, strong
+from numfuse.libraries.numpy.operands import (
+    FLOAT64,
+    flat,
+    require_all,
+    require_safe_cast,
+    static,
+    strong,
+)
 from numfuse.ops import build
 from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import Accumulate
@@ -89,8 +96,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     (value, axis), given = contents_along(a, axis), strong(repeats)
     if given.ndim > 1:
         raise ValueError("object too deep for desired array")
-    if isinstance(repeats, TracedArray) and not np.can_cast(given.dtype, INDEX):
-        raise TypeError(f"Cannot cast array data from {given.dtype!r} to dtype('int64') safely")
+    require_safe_cast(repeats, INDEX)
     counts, size = value_of(given, INDEX), value.shape[axis]
     if counts.type.size == 1:
         (count,) = as_shape(fresh(build.reshape(counts, ())))

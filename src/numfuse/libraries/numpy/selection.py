@@ -129,13 +129,13 @@ class Selection:
         others = list(range(count, count + len(self.rest)))
         return [*others[: self.place], *range(count), *others[self.place :]]
 
-    def _rows(self) -> Value:
+    def rows(self) -> Value:
         value = self.view.value
         return build.reshape(value, (self.mask.type.size, *self.rest)) if self.mask else value
 
     def read(self) -> TracedArray:
         order, view = self._order, self.view
-        gathered = build.transpose(Gather()(self._rows(), *self.indexes), order)
+        gathered = build.transpose(Gather()(self.rows(), *self.indexes), order)
         # NumPy lays the index axes outermost, but follows the operands' strides within each group.
         inner = [axis for axis in view.order if axis >= self.leading and view.dims[axis] != 1]
         is_plain = inner == sorted(inner) and (view.cell.layout_known or len(inner) < 2)
@@ -181,7 +181,7 @@ class Selection:
                 indexes = _through(window, self.indexes, view.cell.value.shape)
                 view.cell.write((), Scatter(combine)(view.cell.read(), update, *indexes))
             case _:
-                changed = Scatter(combine)(self._rows(), update, *self.indexes)
+                changed = Scatter(combine)(self.rows(), update, *self.indexes)
                 view.write(build.reshape(changed, view.dims))
 
 
@@ -200,7 +200,7 @@ def _through(window: Window, indexes: Sequence[Value], base: Shape) -> list[Valu
     along += [build.iota(shape, axis) for axis in range(count, len(shape))]
     found = []
     for axis, start in enumerate(window.start[: len(entries)]):
-        terms = [build.broadcast(build.dim_value(start), shape)] * (start != 0)
+        terms = [build.broadcast(build.dim_value(start), shape)] if start != 0 else []
         for at, index in enumerate(along):
             if step := window.steps(at)[axis]:
                 terms.append(index if step == 1 else build.multiply(index, step))

@@ -21,7 +21,15 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.libraries.numpy.along import contents_along, gather_along, wrapped_size
 from numfuse.libraries.numpy.choices import common_dtype
-from numfuse.libraries.numpy.operands import deliver, flat, one_axis, operand, require_all, strong
+from numfuse.libraries.numpy.operands import (
+    deliver,
+    flat,
+    one_axis,
+    operand,
+    require_all,
+    require_safe_cast,
+    strong,
+)
 from numfuse.libraries.numpy.repetition import cycled
 from numfuse.libraries.numpy.selection import checked_indexes, true_positions
 from numfuse.ops import build
@@ -69,8 +77,7 @@ def from_zero(
 
 
 def _deliver_same(result: Value, out: Any) -> Any:
-    if isinstance(out, TracedArray) and not np.can_cast(out.dtype, result.dtype):
-        raise TypeError(f"Cannot cast array data from {out.dtype!r} to {result.dtype!r} safely")
+    require_safe_cast(out, result.dtype)
     return deliver(scalar_or_array(result), out)
 
 
@@ -152,8 +159,7 @@ def _put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
 
 def _mask_and_values(array: Any, mask: Any, values: Any) -> tuple[Value, Value]:
     _require_array(array)
-    if isinstance(values, TracedArray) and not np.can_cast(values.dtype, array.dtype):
-        raise TypeError(f"Cannot cast array data from {values.dtype!r} to {array.dtype!r} safely")
+    require_safe_cast(values, array.dtype)
     chosen = value_of(strong(mask), BOOL)
     is_same = equal(chosen.type.size, dims.product(array.dims))
     require(is_same, ValueError, "mask and data must be the same size")

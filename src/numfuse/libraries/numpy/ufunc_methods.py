@@ -21,6 +21,7 @@ from numfuse.libraries.numpy.operands import (
     flat,
     one_axis,
     require_all,
+    require_safe_cast,
     strong,
 )
 from numfuse.libraries.numpy.reductions import BINARY_UFUNCS, combined, combiner, total_dtype
@@ -34,7 +35,7 @@ from numfuse.libraries.numpy.ufuncs import (
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.elementwise import FUNCTIONS
-from numfuse.ops.views import Window
+from numfuse.ops.tools import row, row_window
 
 
 def crossed(a: Any, b: Any) -> tuple[Any, Any]:
@@ -47,10 +48,6 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any, /, **keywords: Any) -> Any:
     return apply_ufunc(ufunc, *crossed(a, b), **keywords)
 
 
-def _element(vector: Value, position: dims.Dim) -> Value:
-    return build.view(vector, Window((), (position,)))
-
-
 def _reduceat(
     ufunc: np.ufunc, /, array: Any, indices: Any, axis: Any = 0, dtype: Any = None, out: Any = None
 ) -> Any:
@@ -59,8 +56,7 @@ def _reduceat(
         raise TypeError("cannot reduceat on a scalar")
     if starts.ndim != 1:
         raise ValueError("the indices of reduceat must have one dimension")
-    if isinstance(indices, TracedArray) and not np.can_cast(starts.dtype, INDEX):
-        raise TypeError(f"Cannot cast array data from {starts.dtype!r} to dtype('int64') safely")
+    require_safe_cast(indices, INDEX)
     value = build.cast(source.value, total_dtype(ufunc, source.dtype, dtype, out))
     if ufunc is np.power and value.dtype.kind == "i":
         raise Unlowered  # Only some of the elements are exponents, which must not be negative.
@@ -71,8 +67,8 @@ def _reduceat(
     shape = (*value.shape[:axis], count, *value.shape[axis + 1 :])
 
     def step(index: Value, totals: Value) -> list[Value]:
-        first = _element(firsts, index.dim).dim
-        following = _element(firsts, dims.minimum(index.dim + 1, count - 1))
+        first = row(firsts, index.dim).dim
+        following = row(firsts, dims.minimum(index.dim + 1, count - 1))
         end = build.select(build.at_most(index.dim + 2, count), following, size).dim
         segment = build.slice_axis(value, axis, first, dims.maximum(end - first, 1))
         window = build.slice_window(shape, axis, index.dim, 1)
@@ -100,13 +96,10 @@ def _one_by_one(
     """For steps that must each be cast back to the array's dtype, or that have no primitive."""
     rest, count = base.shape[len(indexes) :], indexes[0].type.size
     rows = [build.reshape(other, (count, *rest)) for other in others]
-    inner = [dims.axis(axis) for axis in range(len(rest))]
 
     def step(index: Value, array: Value) -> list[Value]:
-        window = Window.of(
-            rest, [*(_element(flat(item), index.dim).dim for item in indexes), *inner]
-        )
-        operands = [build.view(row, Window.of(rest, [index.dim, *inner])) for row in rows]
+        window = row_window(base.shape, [row(flat(item), index.dim).dim for item in indexes])
+        operands = [row(other, index.dim) for other in rows]
         new = formula_of(ufunc)(build.cast(build.view(array, window), dtype), *operands)
         return [build.update(array, window, build.cast(new, base.dtype))]
 
@@ -136,12 +129,7 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
         selection.scatter(build.cast(values[0], a.dtype), name)
     else:
         view = selection.view
-        rows = (
-            build.reshape(view.value, (selection.mask.type.size, *selection.rest))
-            if selection.mask
-            else view.value
-        )
-        changed = _one_by_one(ufunc, rows, selection.indexes, values, dtypes[0])
+        changed = _one_by_one(ufunc, selection.rows(), selection.indexes, values, dtypes[0])
         view.write(build.reshape(changed, view.dims))
 
 

@@ -31,6 +31,7 @@ from numfuse.libraries.numpy.operands import (
     folded,
     operand,
     output_array,
+    require_safe_cast,
 )
 from numfuse.ops import build
 
@@ -80,8 +81,7 @@ def as_mask(where: Any) -> Value | None:
     """The value of `where=`, or None if it selects everything."""
     if where is True:
         return None
-    if isinstance(where, TracedArray) and where.dtype != BOOL:
-        raise TypeError(f"Cannot cast array data from {where.dtype!r} to dtype('bool') safely")
+    require_safe_cast(where, BOOL)
     return value_of(where, BOOL)
 
 
