@@ -267,6 +267,11 @@ class Node:
         return (node for region in self.regions for node in region.walk())
 
     @property
+    def calls_host(self) -> bool:
+        """Whether the operation, or anything in its regions, calls back into Python."""
+        return self.effect is Effect.ORDERED
+
+    @property
     def is_pure(self) -> bool:
         """Whether neither the operation nor anything in its regions has an effect."""
         return self.effect is Effect.NONE

@@ -6,25 +6,16 @@ Whatever has no safe vectorised form runs in a loop over the batch, exactly as i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import (
-    Effect,
-    Node,
-    Region,
-    Value,
-    building,
-    current_region,
-    emit,
-    located,
-    values_in,
-)
-from numfuse.ir.rewrite import Cloner
+from numfuse.ir.graph import Node, Region, Value, building, current_region, emit, located, values_in
+from numfuse.ir.rewrite import Cloner, by_op
 from numfuse.ir.types import OBJECT, ArrayType
 from numfuse.ops import build
-from numfuse.ops.control import If, Loop
-from numfuse.ops.control.calls import Checkpoint, CustomCall, declared_types
+from numfuse.ops.control import If
+from numfuse.ops.control.calls import CustomCall, declared_types
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.sources import DimValue
 from numfuse.ops.tables import BATCH
@@ -32,7 +23,6 @@ from numfuse.ops.tools import row
 from numfuse.ops.views import Update, View
 from numfuse.transforms.batched_calls import batch_custom_call, spread
 from numfuse.transforms.batched_windows import evaluate, indexed_part
-from numfuse.transforms.speculation import is_harmless
 from numfuse.transforms.stacking import Row, stack_rows
 
 
@@ -83,7 +73,7 @@ class Batcher(Cloner):
             super().keep_bounds(old, new)
 
     def is_repeated(self, node: Node) -> bool:
-        return self.outermost is not None and node.effect is Effect.ORDERED
+        return self.outermost is not None and node.calls_host
 
     def is_shared(self, node: Node) -> bool:
         """Whether running a node once serves every element."""
@@ -181,39 +171,48 @@ class Batcher(Cloner):
 
     def vectorised(self, node: Node) -> Sequence[Value] | None:
         op = node.op
-        if isinstance(op, Loop):
+        if op.trips(node):
             return self.loop(node)
-        if isinstance(op, If | Checkpoint) and self.batched.isdisjoint(node.operands):
-            return self.uniform(node, type(op))
-        results: Value | Sequence[Value] | None = None
+        if op.is_transparent and self.batched.isdisjoint(node.operands):
+            return self.uniform(node)
         if any(value.dtype == OBJECT for value in (*node.operands, *node.results)):
             return None
-        if isinstance(op, If):
-            results = self.both_sides(node)
-        elif isinstance(op, CustomCall):
-            operands, flags = self.values(node.operands), self.flags(node.operands)
-            results = batch_custom_call(batch, op, node.regions[0], operands, flags, self.size)
-        elif isinstance(op, DimValue):
-            results = evaluate(op.dim, (self.size,), self.value)
-        elif isinstance(op, View | Update) and not self.batched.isdisjoint(op.dim_values):
-            results = self.indexed(node, op)
-        elif self.batched.isdisjoint(op.dim_values) and (rule := BATCH.find(op)):
+        if self.batched.isdisjoint(op.dim_values) and (rule := BATCH.find(op)):
             results = rule(op.map_dims(self.dim), *map(self.wide, node.operands))
+        else:
+            results = self.rewritten(node)
         if results is not None:
             self.batched.update(node.results)
         return [results] if isinstance(results, Value) else results
 
-    def indexed(self, node: Node, op: View | Update) -> Value:
+    @by_op
+    def rewritten(self, node: Node) -> Any:
+        """The results of a node that has regions, or attributes that vary over the batch."""
+        return None
+
+    @rewritten.register(CustomCall)
+    def custom(self, node: Node, op: CustomCall) -> Sequence[Value]:
+        operands, flags = self.values(node.operands), self.flags(node.operands)
+        return batch_custom_call(batch, op, node.regions[0], operands, flags, self.size)
+
+    @rewritten.register(DimValue)
+    def dimension(self, node: Node, op: DimValue) -> Value:
+        return evaluate(op.dim, (self.size,), self.value)
+
+    @rewritten.register(View, Update)
+    def indexed(self, node: Node, op: View | Update) -> Value | Sequence[Value]:
         part = indexed_part(op.window, node.operands[0].shape)
         shape = (self.size, *map(self.dim, part.shape))
         indexes = [evaluate(entry, shape, self.value) for entry in part.index]
-        by_index = Gather() if isinstance(op, View) else Scatter(op.combine)
-        result = BATCH.rules[type(by_index)](by_index, *map(self.wide, node.operands), *indexes)
-        assert isinstance(result, Value)
-        return result
+        by_index = Scatter(op.combiner) if op.combiner else Gather()
+        return BATCH.rules[type(by_index)](by_index, *map(self.wide, node.operands), *indexes)
 
-    def both_sides(self, node: Node) -> Sequence[Value] | None:
-        if _size_results(node) or not all(map(is_harmless, node.regions)):
+    @rewritten.register(If)
+    def both_sides(self, node: Node, op: If) -> Sequence[Value] | None:
+        """Run both sides for every element, and select."""
+        # A matrix product would turn the zero cotangent of the side not taken into NaN.
+        multiplies = any(inner.op.sums_products for inner in node.nested)
+        if _size_results(node) or op.may_fail(node) or multiplies:
             return None
         sides = []
         for region in node.regions:
@@ -225,7 +224,7 @@ class Batcher(Cloner):
             for if_true, if_false in zip(*sides, strict=True)
         ]
 
-    def uniform(self, node: Node, kind: type[If | Checkpoint]) -> Sequence[Value] | None:
+    def uniform(self, node: Node) -> Sequence[Value] | None:
         """A node whose regions run for all of the elements, or for none."""
         regions = [self.region(region) for region in node.regions]
         each = [self.flags(region.results) for region in node.regions]
@@ -237,23 +236,18 @@ class Batcher(Cloner):
         for old, region in zip(node.regions, regions, strict=True):
             with building(region):
                 region.results = self.packed(old.results, axes)
-        types = tuple(
+        types = (
             type if axis is None else self.widened(type, axis)
             for type, axis in zip(declared_types(node.results, self.dim), axes, strict=True)
         )
-        return self.finish(node, emit(kind(types), self.values(node.operands), regions), axes)
+        new = emit(node.op.with_types(types), self.values(node.operands), regions)
+        return _unpacked(self.adopt(node.results, new.results), axes)
 
     def packed(self, values: Sequence[Value], axes: Sequence[int | None]) -> list[Value]:
         return [
             self.value(value) if axis is None else build.move_axis(self.wide(value), 0, axis)
             for value, axis in zip(values, axes, strict=True)
         ]
-
-    def finish(self, node: Node, new: Node, axes: Sequence[int | None]) -> list[Value]:
-        self.bind(node.results, new.results)
-        for old, result in zip(node.results, new.results, strict=True):
-            self.keep_bounds(old, result)
-        return _unpacked(new.results, axes)
 
     def loop(self, node: Node) -> Sequence[Value] | None:
         (old,) = node.regions
@@ -278,7 +272,7 @@ class Batcher(Cloner):
             body.results = [self.value(old.results[0]), *self.packed(old.results[1:], axes)]
         self.mark(node.results, flags)
         operands = [*self.values(node.operands[:2]), *self.packed(node.operands[2:], axes)]
-        return self.finish(node, emit(node.op, operands, [body]), axes)
+        return _unpacked(self.adopt(node.results, emit(node.op, operands, [body]).results), axes)
 
     def loop_body(self, old: Region, axes: Sequence[int | None]) -> Region:
         with building(Region()) as body:
@@ -292,15 +286,8 @@ class Batcher(Cloner):
 
     def writes_unevenly(self, body: Region) -> bool:
         """Whether only some elements write to an array, which would copy all of it on each trip."""
-        for node in body.walk():
-            deciding = node.operands[:2]
-            if isinstance(node.op, Loop):
-                deciding += (node.regions[0].results[0],)
-            if isinstance(node.op, If | Loop) and not self.batched.isdisjoint(deciding):
-                inner = (item for region in node.regions for item in region.walk())
-                if any(isinstance(item.op, Update | Scatter) for item in inner):
-                    return True
-        return False
+        uneven = (node for node in body.walk() if any(self.flags(node.op.controls(node))))
+        return any(inner.op.updates_base for node in uneven for inner in node.nested)
 
 
 def _size_results(node: Node) -> set[Value]:

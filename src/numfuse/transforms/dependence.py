@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT
-from numfuse.ops.control import If, Loop
-from numfuse.ops.control.calls import Call, Checkpoint, CustomCall
 from numfuse.ops.elementwise.markers import WithSlopes
 from numfuse.ops.elementwise.rules import is_locally_constant
 from numfuse.ops.tools import is_inexact
@@ -21,27 +19,20 @@ def dependents(region: Region, seeds: Iterable[Value], enter_custom: bool) -> se
     """
     found = set(filter(is_inexact, seeds))
 
-    def pass_on(sources: Sequence[Value], targets: Sequence[Value]) -> None:
-        found.update(new for old, new in zip(sources, targets, strict=True) if old in found)
+    def pass_on(node: Node) -> bool:
+        """Follow the flows across a node's regions, and say whether any value is new."""
+        before = len(found)
+        found.update(target for source, target in node.op.flows(node) if source in found)
+        return len(found) > before
 
     def sweep(nodes: Sequence[Node]) -> None:
         for node in nodes:
-            if isinstance(node.op, Loop):
-                (body,) = node.regions
-                pass_on(node.operands[2:], body.parameters[1:])
-                before = None
-                while before != len(found):
-                    sweep(body.nodes)
-                    before = len(found)
-                    pass_on(body.results[1:], body.parameters[1:])
-                pass_on(body.parameters[1:], node.results)
-            elif isinstance(node.op, If | Call) and (
-                enter_custom or not isinstance(node.op, CustomCall)
-            ):
-                for inner in node.regions:
-                    pass_on(node.operands[: len(inner.parameters)], inner.parameters)
-                    sweep(inner.nodes)
-                    pass_on(inner.results, node.results)
+            if node.op.is_transparent or (enter_custom and node.op.runs_regions):
+                pass_on(node)
+                is_pending = True
+                while is_pending:
+                    sweep([inner for region in node.regions for inner in region.nodes])
+                    is_pending = pass_on(node) and bool(node.op.trips(node))
             elif not found.isdisjoint(node.operands) and not is_locally_constant(node.op):
                 found.update(filter(is_inexact, node.results))
 
@@ -62,20 +53,13 @@ def influences(region: Region, results: Iterable[Value]) -> set[Value]:
         for node in reversed(nodes):
             if found.isdisjoint(node.results):
                 continue
-            if isinstance(node.op, Loop):
-                (body,) = node.regions
-                ends = node.results, body.parameters[1:], node.operands[2:], body.results[1:]
-                before = None
-                while before != len(found):
+            if node.op.is_transparent:
+                carries, before = node.op.carries(node), None
+                while before is None or (carries and before != len(found)):
                     before = len(found)
-                    for carried in zip(*ends, strict=True):
-                        note(() if found.isdisjoint(carried[:2]) else carried)
-                    sweep(body.nodes)
-            elif isinstance(node.op, If | Checkpoint):
-                for inner in node.regions:
-                    pairs = zip(node.results, inner.results, strict=True)
-                    note([value for result, value in pairs if result in found])
-                    sweep(inner.nodes)
+                    note(carry.result for carry in carries if carry.parameter in found)
+                    note(source for source, target in node.op.flows(node)[::-1] if target in found)
+                    sweep([inner for region in node.regions for inner in region.nodes])
             elif isinstance(node.op, WithSlopes):
                 note(node.operands[1:])
             elif not is_locally_constant(node.op):

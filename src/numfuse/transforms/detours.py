@@ -6,7 +6,6 @@ import re
 
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node, Region, Value
-from numfuse.ops.effects import HostCall
 
 # The names of calls that neither keep a number nor give back one that was kept.
 _FORGETFUL = re.compile(
@@ -18,8 +17,8 @@ _FORGETFUL = re.compile(
 
 def _name(node: Node) -> str | None:
     """What a call is called, if it may keep or recall a number."""
-    op = node.op
-    return op.name if isinstance(op, HostCall) and not _FORGETFUL.match(op.name) else None
+    is_call = node.calls_host and not node.regions
+    return node.op.title if is_call and not _FORGETFUL.match(node.op.title) else None
 
 
 def require_no_detour(region: Region, varying: set[Value], useful: set[Value]) -> None:
@@ -27,8 +26,7 @@ def require_no_detour(region: Region, varying: set[Value], useful: set[Value]) -
     keeper = None
     for node in region.nodes:
         # Order counts for nothing inside a node, since a loop's calls precede its next trip's.
-        nested = [item for inner in node.regions for item in inner.walk()]
-        calls = list(filter(_name, [node, *nested]))
+        calls = list(filter(_name, [node, *node.nested]))
         given = [call for call in calls if not varying.isdisjoint(call.operands)]
         keeper = keeper or next(iter(given), None)
         for call in calls:

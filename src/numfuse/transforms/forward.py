@@ -10,9 +10,7 @@ from numfuse.ir.graph import Node, Region, Value, building, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import OBJECT
 from numfuse.ops import build
-from numfuse.ops.control import If, Loop
-from numfuse.ops.control.calls import Checkpoint, CustomCall, CustomJvp, declared_types
-from numfuse.ops.effects import HostCall
+from numfuse.ops.control.calls import CustomCall, CustomJvp, declared_types
 from numfuse.ops.elementwise.derivatives import squared_norm
 from numfuse.ops.elementwise.markers import WithSlopes
 from numfuse.ops.elementwise.rules import is_locally_constant
@@ -23,7 +21,7 @@ from numfuse.transforms.dependence import dependents, influences
 from numfuse.transforms.detours import require_no_detour
 from numfuse.transforms.kinks import Crossing, Kinks
 from numfuse.transforms.linear import CustomTranspose
-from numfuse.transforms.partial_evaluation import split
+from numfuse.transforms.partial_evaluation import partially_evaluate
 from numfuse.transforms.signs import Signs
 from numfuse.transforms.transposition import transpose
 
@@ -84,7 +82,7 @@ class _Differentiator(Cloner):
         tangents: Tangents
         if self.useful.isdisjoint(node.results) or not any(map(self.tangents.get, node.uses)):
             return super().visit(node)
-        if isinstance(node.op, If | Loop | Checkpoint):
+        if node.op.is_transparent:
             return self.control(node)
         if isinstance(node.op, CustomCall):
             results, tangents = self.custom(node, node.op)
@@ -105,10 +103,9 @@ class _Differentiator(Cloner):
             tangent = self.tangents.get(operand)
             return [tangent and push(self.value(operand), tangent)]
         if not JVP.find(old.op):
-            stays = isinstance(old.op, HostCall)
-            name = old.op.name if isinstance(old.op, HostCall) else type(old.op).__name__
+            where = ", which runs in Python" if old.calls_host else ""
             raise CaptureError(
-                f"cannot differentiate through `{name}`" + (", which runs in Python" * stays),
+                f"cannot differentiate through `{old.op.title}`{where}",
                 old.location,
                 hint="give it a derivative with `custom_jvp` or `custom_vjp`, "
                 "or pass its arguments through `stop_gradient`",
@@ -122,28 +119,23 @@ class _Differentiator(Cloner):
     def control(self, node: Node) -> Sequence[Value]:
         """The same node, with a further result for each that is active, and two for each kink."""
         moving = [at for at, value in enumerate(node.results) if value in self.active]
-        operands, is_loop = self.values(node.operands), isinstance(node.op, Loop)
-        starts = operands[2:] if is_loop else []
-        crossing = self.kinks.crossing([starts] if is_loop else [], moving)
+        initial, count = [carry.initial for carry in node.op.carries(node)], len(node.results)
+        operands, starts = self.values(node.operands), self.values(initial)
+        crossing = self.kinks.crossing([starts] if starts else [], moving)
+        skipped = len(node.regions[0].results) - count  # A loop's index and condition.
         while True:  # What has a kink is known only once the regions are built.
-            regions = [self.extended(old, moving, crossing, int(is_loop)) for old in node.regions]
-            ends = [region.results[int(is_loop) :] for region in regions]
+            regions = [self.extended(old, moving, crossing, skipped) for old in node.regions]
+            ends = [region.results[skipped:] for region in regions]
             found = self.kinks.crossing(ends, moving, crossing)
             if found == crossing:
                 break
             crossing = found
-        if is_loop:
-            operands += self.dense(node.operands[2:], moving) + self.kinks.packed(starts, crossing)
-            new = emit(node.op, operands, regions)
-        else:
-            types = declared_types(node.results, self.dim)
-            further = [types[at] for at in (*moving, *crossing, *crossing)]
-            op = (If if isinstance(node.op, If) else Checkpoint)((*types, *further))
-            new = emit(op, operands, regions)
-        results, added = new.results[: len(node.results)], new.results[len(node.results) :]
-        self.bind(node.results, results)
-        for old, result in zip(node.results, results, strict=True):
-            self.keep_bounds(old, result)
+        if starts:
+            operands += self.dense(initial, moving) + self.kinks.packed(starts, crossing)
+        types = declared_types(node.results, self.dim)
+        further = [types[at] for at in (*moving, *crossing, *crossing)]
+        new = emit(node.op.with_types([*types, *further]), operands, regions)
+        results, added = self.adopt(node.results, new.results[:count]), new.results[count:]
         for at, tangent in zip(moving, added, strict=False):
             self.tangents[node.results[at]] = tangent
         self.kinks.unpack(results, crossing, added[len(moving) :])
@@ -204,5 +196,5 @@ class _Differentiator(Cloner):
         if self.for_transposing:
             op = CustomTranspose(tuple(value.type for value in adjoint.parameters))
             return emit(op, tangents, [adjoint]).results
-        _, linear = split(adjoint, [], adjoint.results)
+        _, linear = partially_evaluate(adjoint, [], adjoint.results)
         return transpose(linear, tangents)

@@ -8,7 +8,7 @@ from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.control.calls import Call
-from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
+from numfuse.ops.elementwise.markers import Barrier, Marker, Scale, StopGradient, WithSlopes
 
 
 def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:
@@ -16,8 +16,7 @@ def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:
 
     Barriers are meant for the passes: keep them until those have run.
     """
-    removed = Call | StopGradient | Scale | Barrier | WithSlopes
-    if any(isinstance(node.op, removed) for node in graph.walk()):
+    if any(isinstance(node.op, Call | Marker) for node in graph.walk()):
         return _Inliner(keep_barriers).graph(graph)
     return graph
 

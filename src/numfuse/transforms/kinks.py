@@ -27,14 +27,13 @@ from numfuse.ops.reductions import MatMul, Reduce
 from numfuse.ops.slopes import at_order, order
 from numfuse.ops.tables import Tangents, push_forward
 from numfuse.ops.tools import half_square_tangent, is_inexact, or_zeros, scale, total
-from numfuse.ops.views import Reshape, View
+from numfuse.ops.views import View
 
 # Forward mode without these corrections, as `jvp(region, primals, tangents)`.
 Jvp = Callable[[Region, Sequence[Value], Tangents], tuple[list[Value], Tangents]]
 # The positions of a region's results that take a probe and a spread along, and which are spectral.
 Crossing = dict[int, bool]
 
-_MOVES = (View, Reshape, Cast)
 _EVEN = ("cos", "cosh", "power")
 _DEEPEST_SUM = 12
 
@@ -65,7 +64,7 @@ def _is_sum_of_squares(value: Value, depth: int = _DEEPEST_SUM) -> bool:
 
 
 def _source(value: Value) -> Value:
-    while value.producer and isinstance(value.producer.op, _MOVES):
+    while value.producer and value.producer.op.copies_operand:
         value = value.producer.operands[0]
     return value
 
@@ -93,7 +92,7 @@ def _still_vanishes(node: Node, given: Sequence[_Response | None]) -> bool:
     if node.op == Elementwise("power"):
         exponent = build.known(node.operands[1])
         return exponent is not None and bool((exponent.real > 0).all())
-    return node.op == Elementwise("multiply") or isinstance(node.op, _MOVES)
+    return node.op == Elementwise("multiply") or node.op.copies_operand
 
 
 class Kinks:
@@ -170,7 +169,7 @@ class Kinks:
                 return True
             case Elementwise("divide" | "power"):
                 return not given[1]
-        return isinstance(node.op, _MOVES)
+        return node.op.copies_operand
 
     def _pass_on(self, node: Node, given: Sequence[_Response | None]) -> Tangents:
         """Note the responses of the results, and return the second derivatives."""

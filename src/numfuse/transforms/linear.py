@@ -1,4 +1,4 @@
-"""The operations of linear regions, which exist only between splitting and transposition.
+"""The operations of linear regions, which exist only from partial evaluation to transposition.
 
 A linear region maps tangents to tangents. Its other nodes compute, from the residuals, the factors
 and sizes that it needs. Sizes are such residuals, so nothing here carries or returns one.

@@ -3,42 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, current_region
 from numfuse.ir.meshes import Grid
-from numfuse.ops import build
 from numfuse.ops.collectives import (
-    AllGather,
-    AllReduce,
-    AllToAll,
-    AxisIndex,
     Collective,
-    Permute,
-    ReduceScatter,
 )
+from numfuse.ops.control import If
 from numfuse.transforms.batching import Batcher, batch
-
-
-def on_rows(op: Collective, rows: Value) -> tuple[Value, bool]:
-    """A collective on a row from each rank, and whether it too has a row for each, or is shared."""
-    match op:
-        case AllReduce(combine=combine):
-            return build.reduce(combine, rows, [0]), False
-        case AllGather():
-            return rows, False
-        case ReduceScatter():
-            return build.reduce("add", rows, [0]), True
-        case AllToAll():
-            return build.move_axis(rows, 0, 1), True
-    assert isinstance(op, Permute)
-    sources = {target: source for source, target in op.pairs}
-    part = functools.partial(build.slice_axis, rows, 0, size=1)
-    nothing = build.zeros(part(0).type)
-    parts = [part(sources[at]) if at in sources else nothing for at in range(op.count)]
-    return build.concatenate(parts, 0), True
 
 
 def batch_on(
@@ -49,21 +24,18 @@ def batch_on(
     before = len(emitted)
     found = batch(region, arguments, batched, mesh.size, True, functools.partial(_Named, mesh))
     for node in emitted[before:]:
-        if left := _collective_in(node, mesh):
+        if left := _collectives([node, *node.nested], mesh):
             raise CaptureError(
                 "`vmap` has to run this part for one element at a time, so it cannot combine them",
-                left.location,
+                left[0].location,
                 hint="move the collective out of custom derivatives, and away from host calls and "
                 "the branches, loops and shapes that depend on the element",
             )
     return found
 
 
-def _collective_in(node: Node, mesh: Grid) -> Node | None:
-    if isinstance(node.op, Collective):
-        return node if node.op.mesh == mesh else None
-    inner = (_collective_in(each, mesh) for region in node.regions for each in region.nodes)
-    return next(filter(None, inner), None)
+def _collectives(nodes: Iterable[Node], mesh: Grid) -> list[Node]:
+    return [node for node in nodes if node.op.is_collective and node.op.on_mesh == mesh]
 
 
 class _Named(Batcher):
@@ -72,23 +44,19 @@ class _Named(Batcher):
         self.mesh = mesh
 
     def is_shared(self, node: Node) -> bool:
-        return super().is_shared(node) and not _collective_in(node, self.mesh)
+        return super().is_shared(node) and not _collectives([node, *node.nested], self.mesh)
 
-    def both_sides(self, node: Node) -> Sequence[Value] | None:
+    def both_sides(self, node: Node, op: If) -> Sequence[Value] | None:
         """Running both sides would mix in the elements that took the other one."""
-        inner = (each for region in node.regions for each in region.walk())
-        if any(each.operands and _collective_in(each, self.mesh) for each in inner):
+        if any(each.operands for each in _collectives(node.nested, self.mesh)):
             return None
-        return super().both_sides(node)
+        return super().both_sides(node, op)
 
     def vectorised(self, node: Node) -> Sequence[Value] | None:
         if not isinstance(op := node.op, Collective) or op.mesh != self.mesh:
             return super().vectorised(node)
         if any(map(self.is_ragged, node.operands)):
             return None
-        if isinstance(op, AxisIndex):
-            result, is_batched = build.iota((self.size,), 0), True
-        else:
-            result, is_batched = on_rows(op, self.wide(node.operands[0]))
+        result, is_batched = op.on_rows(*map(self.wide, node.operands))
         self.mark(node.results, [is_batched])
         return [result]

@@ -6,38 +6,40 @@ from collections.abc import Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Effect, Node, Region, Value, building, current_region, emit, located
-from numfuse.ir.rewrite import Cloner
+from numfuse.ir.rewrite import Cloner, by_op
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop
-from numfuse.ops.control.calls import Call, Checkpoint, declared_types
+from numfuse.ops.control.calls import Call, declared_types
 from numfuse.ops.elementwise.markers import Barrier
 from numfuse.ops.tools import fit, is_inexact, repeated_axes, without_axes
 from numfuse.ops.views import View, Window
 from numfuse.transforms.dependence import dependents, needed_nodes, with_sizes
 from numfuse.transforms.linear import CustomTranspose, Inputs, LinearIf, LinearLoop, not_linear
-from numfuse.transforms.residuals import Planner, Variation, reads_part
+from numfuse.transforms.residuals import ResidualPlanner, Variance, reads_part
 from numfuse.transforms.tapes import TapedLoop, emit_branch
 
 
-def split(
+def partially_evaluate(
     region: Region, known: Sequence[Value], linear: Sequence[Value | None]
 ) -> tuple[list[Value], Region]:
     """Emit the `known` values of a region that is linear in its parameters, and return them.
 
     Also returns the linear region, whose results are the `linear` values that are not None.
     """
-    splitter = _Splitter(dependents(region, region.parameters, enter_custom=True))
-    remainder = splitter.linear_region(region, region.parameters, known, list(filter(None, linear)))
-    return splitter.values(known), remainder
+    evaluator = _PartialEvaluator(dependents(region, region.parameters, enter_custom=True))
+    remainder = evaluator.linear_region(
+        region, region.parameters, known, list(filter(None, linear))
+    )
+    return evaluator.values(known), remainder
 
 
-class _Splitter(Cloner):
+class _PartialEvaluator(Cloner):
     """Each value's copy is in the region being built, or in the linear region beside it."""
 
     def __init__(self, varying: set[Value]) -> None:
         super().__init__()
         self.varying = varying
-        self.planner = Planner()
+        self.planner = ResidualPlanner()
         self.taping = True
         self.replaying = False
 
@@ -60,19 +62,17 @@ class _Splitter(Cloner):
         node: Node
         with located(lambda: node.location):
             for node in nodes:
-                if node in forward and (
-                    self.varying.isdisjoint(node.uses) or not isinstance(node.op, If | Loop | Call)
-                ):
+                is_mixed = node.op.runs_regions and not self.varying.isdisjoint(node.uses)
+                if node in forward and not is_mixed:
                     self.run([node])
-                elif isinstance(node.op, Loop):
-                    self.divide_loop(node, linear)
-                elif isinstance(node.op, If):
-                    self.divide_branch(node, linear)
-                elif isinstance(node.op, Call):
-                    self.divide_call(node, linear)
                 else:
-                    with building(linear):
-                        self.bind(node.results, self.copy(node).results)
+                    self.set_aside(node, linear)
+
+    @by_op
+    def set_aside(self, node: Node, linear: Region) -> None:
+        """Put a node in the linear region. Of one with regions, only the linear part goes there."""
+        with building(linear):
+            self.bind(node.results, self.copy(node).results)
 
     def forward_nodes(self, nodes: Sequence[Node], results: Sequence[Value]) -> set[Node]:
         """What only the derivative needs waits for the backward pass, and is not stored.
@@ -82,8 +82,7 @@ class _Splitter(Cloner):
         needed = set(with_sizes(results))
         forward = set()
         for node in reversed(nodes):
-            divisible = isinstance(node.op, If | Loop | Call)
-            if not divisible and not self.varying.isdisjoint(node.operands):
+            if not node.op.runs_regions and not self.varying.isdisjoint(node.operands):
                 if not node.results or self.known(node.results):
                     raise not_linear(node)
             elif node.regions or node.effect or reads_part(node) or needed & set(node.results):
@@ -128,18 +127,14 @@ class _Splitter(Cloner):
             op = kind(tuple(self.type(value.type) for value in results))
             self.bind(results, emit(op, operands, regions).results)
 
-    def bind_known(self, node: Node, results: Sequence[Value]) -> None:
-        for old, new in zip(self.known(node.results), results, strict=False):
-            self.copies[old] = new
-            self.keep_bounds(old, new)
-
     def partition(self, node: Node, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """Of values that match the node's results, those for its known and its linear ones."""
         pairs = list(zip(node.results, values, strict=True))
         known = [value for result, value in pairs if result not in self.varying]
         return known, [value for result, value in pairs if result in self.varying]
 
-    def divide_loop(self, node: Node, linear: Region) -> None:
+    @set_aside.register(Loop)
+    def divide_loop(self, node: Node, op: Loop, linear: Region) -> None:
         (old,) = node.regions
         initial, linear_initial = self.partition(node, node.operands[2:])
         carried, inputs = self.partition(node, old.parameters[1:])
@@ -148,19 +143,20 @@ class _Splitter(Cloner):
         with building(Region()) as body:
             self.planner.looped.add(body)
             index, *_ = (self.parameter(value, body) for value in (old.parameters[0], *carried))
-            self.planner.variations[index] = Variation.INDEXED
+            self.planner.variances[index] = Variance.INDEXED
             linear_body = self.linear_region(old, inputs, following, linear_following)
             body.results = self.values(following)
         plan = self.planner.plan(body, linear_body)
         loop = TapedLoop(body, self.values([*node.operands[:2], *initial]), plan.stored)
-        self.bind_known(node, loop.results)
+        self.adopt(self.known(node.results), loop.results[: len(initial)])
         readers = {value: loop.reader(value) for value in plan.stored}
         with building(linear):
             operands = [build.dim_value(loop.trips), *self.values(linear_initial)]
         restored = plan.restore(readers, (index, loop.trips))
         self.emit_linear(linear, LinearLoop, node, operands, [restored])
 
-    def divide_branch(self, node: Node, linear: Region) -> None:
+    @set_aside.register(If)
+    def divide_branch(self, node: Node, op: If, linear: Region) -> None:
         looped = current_region() in self.planner.looped
         regions, plans = [], []
         for old in node.regions:
@@ -176,7 +172,7 @@ class _Splitter(Cloner):
         types = declared_types(self.known(node.results), self.dim)
         stored = [value for plan in plans for value in plan.stored]
         outputs, readers = emit_branch(condition, regions, types, stored, looped)
-        self.bind_known(node, outputs)
+        self.adopt(self.known(node.results), outputs[: len(types)])
         restored = [plan.restore(readers) for plan in plans]
         self.emit_linear(linear, LinearIf, node, [condition], restored)
 
@@ -195,12 +191,13 @@ class _Splitter(Cloner):
         self.bind(inputs, before)
         self.replaying = was_replaying
 
-    def divide_call(self, node: Node, linear: Region) -> None:
+    @set_aside.register(Call)
+    def divide_call(self, node: Node, op: Call, linear: Region) -> None:
         (body,) = node.regions
         known, results = self.partition(node, body.results)
         self.bind(body.parameters, self.values(node.operands))
-        # What a host call returned cannot be had a second time.
-        replays = isinstance(node.op, Checkpoint) and not any(
+        # A checkpoint is run again. But what a host call returned cannot be had a second time.
+        replays = op.is_transparent and not any(
             inner.op.effect is Effect.ORDERED and inner.results for inner in body.walk()
         )
         was_taping = self.taping

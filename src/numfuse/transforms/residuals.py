@@ -10,21 +10,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Effect, Node, Region, Value, building, values_in
+from numfuse.ir.graph import Node, Region, Value, building, values_in
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.control import index_parameter
-from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.elementwise.markers import Barrier, Scale, StopGradient, WithSlopes
-from numfuse.ops.indexing import Gather
-from numfuse.ops.sources import DimValue, Iota, Undefined
-from numfuse.ops.views import Reshape, View
+from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.views.boxes import covers
-
-_CHEAP = (
-    *(Elementwise, Select, Cast, Bitcast, Barrier, Scale, StopGradient, WithSlopes),
-    *(View, Reshape, Gather, DimValue, Iota, Undefined),
-)
 
 _ARITHMETIC = ("add", "subtract", "multiply", "negative")  # Quicker than a store and a load.
 
@@ -32,7 +23,7 @@ _ARITHMETIC = ("add", "subtract", "multiply", "negative")  # Quicker than a stor
 Reader = Callable[[Cloner], Value]
 
 
-class Variation(enum.IntEnum):
+class Variance(enum.IntEnum):
     """How a value changes over all the loops around it, not only the innermost."""
 
     INVARIANT = 0
@@ -41,35 +32,38 @@ class Variation(enum.IntEnum):
 
 
 def reads_part(node: Node) -> bool:
-    if isinstance(node.op, View):
-        return not covers(node.op.window, node.operands[0].shape)
-    return isinstance(node.op, Gather)
+    """Whether the result is some of the first operand's elements, and perhaps not all."""
+    if not node.op.reindexes:
+        return False
+    view = build.as_view(node.result)
+    return not covers(view[1], view[0].shape) if view else not node.op.copies_operand
 
 
-class Planner:
+class ResidualPlanner:
     def __init__(self) -> None:
         self.looped: set[Region] = set()
-        self.variations: dict[Value, Variation] = {}
+        self.variances: dict[Value, Variance] = {}
 
-    def variation(self, value: Value) -> Variation:
-        default = Variation.VARYING if value.region in self.looped else Variation.INVARIANT
-        return self.variations.get(value, default)
+    def variance(self, value: Value) -> Variance:
+        default = Variance.VARYING if value.region in self.looped else Variance.INVARIANT
+        return self.variances.get(value, default)
 
     def note(self, node: Node) -> None:
         """Classify the results of a node that was just emitted in a loop."""
-        if node.effect is Effect.NONE and not node.regions:
-            variation = max(map(self.variation, node.uses), default=Variation.INVARIANT)
-            if variation is Variation.INVARIANT or isinstance(node.op, _CHEAP):
-                self.variations.update(dict.fromkeys(node.results, variation))
+        if node.is_pure and not node.regions:
+            variance = max(map(self.variance, node.uses), default=Variance.INVARIANT)
+            is_cheap = node.op.is_pointwise or node.op.is_marker or node.op.reindexes
+            if variance is Variance.INVARIANT or is_cheap or not node.operands:
+                self.variances.update(dict.fromkeys(node.results, variance))
 
     def _recomputes(self, value: Value, node: Node) -> bool:
-        if isinstance(node.op, View | Gather | Reshape):
-            return not reads_part(node) or self.variation(node.operands[0]) < Variation.VARYING
+        if node.op.reindexes:
+            return not reads_part(node) or self.variance(node.operands[0]) < Variance.VARYING
         if not node.operands:
-            return not node.regions and node.effect is Effect.NONE
-        return self.variations.get(value, Variation.VARYING) < Variation.VARYING
+            return not node.regions and node.is_pure
+        return self.variances.get(value, Variance.VARYING) < Variance.VARYING
 
-    def plan(self, known: Region, linear: Region) -> Plan:
+    def plan(self, known: Region, linear: Region) -> Residuals:
         """How to give `linear` the values of `known` that it uses."""
         plan = self._plan(known, linear, set())
         spared = self._derivable(known, set(plan.stored))
@@ -80,17 +74,19 @@ class Planner:
         found: set[Value] = set()
 
         def is_at_hand(value: Value) -> bool:
-            is_steady = known in self.looped and self.variation(value) < Variation.VARYING
+            is_steady = known in self.looped and self.variance(value) < Variance.VARYING
             return is_steady or value in found or value in stored
 
         for node in known.nodes:
             is_quick = isinstance(node.op, Elementwise) and node.op.name in _ARITHMETIC
-            if is_quick or (isinstance(node.op, View) and not reads_part(node)):
+            if is_quick or (
+                node.op.reindexes and build.as_view(node.result) and not reads_part(node)
+            ):
                 found.update(node.results if all(map(is_at_hand, node.uses)) else ())
         return found
 
-    def _plan(self, known: Region, linear: Region, spared: set[Value]) -> Plan:
-        plan = Plan(linear, [], [])
+    def _plan(self, known: Region, linear: Region, spared: set[Value]) -> Residuals:
+        plan = Residuals(linear, [], [])
         seen: set[Value] = set()
         pending = linear.free_values()
         while pending:
@@ -111,7 +107,7 @@ class Planner:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Residuals:
     linear: Region
     needed: list[Value]  # Oldest first, so each comes after those that it depends on.
     stored: list[Value]

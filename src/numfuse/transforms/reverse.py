@@ -9,7 +9,7 @@ from numfuse.ops.collectives import Collect, Share, across_ranks
 from numfuse.ops.tables import Tangents
 from numfuse.ops.tools import is_inexact
 from numfuse.transforms.forward import jvp
-from numfuse.transforms.partial_evaluation import split
+from numfuse.transforms.partial_evaluation import partially_evaluate
 from numfuse.transforms.transposition import transpose
 
 Pullback = Callable[[Tangents], list[Value | None]]
@@ -30,7 +30,7 @@ def vjp(
             for primal, on in zip(primals, active, strict=True)
         ]
         outputs, output_tangents = jvp(region, primals, tangents, count, for_transposing=True)
-    results, linear = split(both, outputs, output_tangents)
+    results, linear = partially_evaluate(both, outputs, output_tangents)
 
     def pullback(cotangents: Tangents) -> list[Value | None]:
         pairs = zip(across_ranks(Share, cotangents, results), output_tangents, strict=True)

@@ -18,7 +18,7 @@ from numfuse.ops.tools import repeated_axes, without_axes
 from numfuse.ops.views import View, Window
 
 
-class _Response(NamedTuple):
+class _Shifted(NamedTuple):
     """Adding `d` to the shift adds `rate * d[window]` to a value, or else to its logarithm."""
 
     rate: int
@@ -38,13 +38,13 @@ def cancelled_shifts(region: Region) -> Iterator[Value]:
     for value in region.results:
         users[value].append(len(region.nodes))
     for node in region.nodes:
-        if isinstance(node.op, Reduce) and node.op.combine in ("maximum", "minimum"):
+        if node.op.is_reduction and node.op.combiner in ("maximum", "minimum"):
             if _cancels(node.result, region.nodes, users):
                 yield node.result
 
 
 def _cancels(shift: Value, nodes: Sequence[Node], users: Mapping[Value, list[int]]) -> bool:
-    responses = {shift: _Response(1, False, Window.whole(shift.shape))}
+    responses = {shift: _Shifted(1, False, Window.whole(shift.shape))}
     pending = sorted(users[shift])
     while pending:
         if (position := heapq.heappop(pending)) == len(nodes):
@@ -62,7 +62,7 @@ def _cancels(shift: Value, nodes: Sequence[Node], users: Mapping[Value, list[int
     return True
 
 
-def _passed_on(node: Node, operands: Sequence[_Response | None]) -> _Response | None:
+def _passed_on(node: Node, operands: Sequence[_Shifted | None]) -> _Shifted | None:
     """The response of a node's result, if it has that form. An operand's None is no response."""
     found = next(filter(None, operands), None)
     if not found or any(other and other[1:] != found[1:] for other in operands):

@@ -11,14 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, building, emit, located
-from numfuse.ir.rewrite import Cloner
+from numfuse.ir.rewrite import Cloner, by_op
 from numfuse.ir.types import INDEX_SCALAR, ArrayType, arithmetic_dtype
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop, index_parameter
 from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.tables import TRANSPOSE, NotLinearError
 from numfuse.ops.tools import widened
-from numfuse.ops.views import Reshape
 from numfuse.transforms.dependence import needed_nodes, with_sizes
 from numfuse.transforms.linear import (
     CustomTranspose,
@@ -71,9 +70,9 @@ class _Transposer(Cloner):
                 self.type(value.type).with_dtype(arithmetic_dtype(value.dtype))
             )
             # Reads through a reshape then add to its operand's running sum, not to new zeros.
-            node = value.producer
-            if node and isinstance(node.op, Reshape) and value.region is self.inner:
-                whole = self.sums.get(node.operands[0])
+            source = build.unreshaped(value)
+            if source is not value and value.region is self.inner:
+                whole = self.sums.get(source)
                 if whole and whole.is_dense:
                     fresh.add(build.reshape(whole.take(), fresh.type.shape))
         return self.sums[value]
@@ -98,19 +97,11 @@ class _Transposer(Cloner):
                 if node is inputs or all(map(self.is_zero, node.results)):
                     continue
                 self.provide(node.uses)
-                if isinstance(node.op, LinearLoop):
-                    self.loop(node)
-                elif isinstance(node.op, LinearIf):
-                    self.branch(node)
-                else:
-                    self.operation(node)
+                self.operation(node)
 
+    @by_op
     def operation(self, node: Node) -> None:
         cotangents = [self.sum(value).take() for value in node.results]
-        if isinstance(node.op, CustomTranspose):
-            narrow = list(map(build.cast, cotangents, (value.dtype for value in node.results)))
-            self.add(node.operands, self.inline(node.regions[0], narrow))
-            return
         operands = [
             self.sum(value) if value in self.linear else widened(self.value(value))
             for value in node.operands
@@ -121,6 +112,11 @@ class _Transposer(Cloner):
             rule(node.op.map_dims(self.dim), operands, *cotangents)
         except NotLinearError:
             raise not_linear(node) from None
+
+    @operation.register(CustomTranspose)
+    def custom(self, node: Node, op: CustomTranspose) -> None:
+        narrow = [build.cast(self.sum(value).take(), value.dtype) for value in node.results]
+        self.add(node.operands, self.inline(node.regions[0], narrow))
 
     def reached(self, region: Region, wanted: Sequence[bool]) -> list[Value]:
         """The linear values, inside the region or not, that the wanted results depend on."""
@@ -137,7 +133,8 @@ class _Transposer(Cloner):
             yield region
         self.sums, self.inner = outside
 
-    def branch(self, node: Node) -> None:
+    @operation.register(LinearIf)
+    def branch(self, node: Node, op: LinearIf) -> None:
         cotangents = [self.take_nonzero(value) for value in node.results]
         wanted = [cotangent is not None for cotangent in cotangents]
         reached = [
@@ -169,7 +166,8 @@ class _Transposer(Cloner):
             wanted = grown
         return wanted
 
-    def loop(self, node: Node) -> None:
+    @operation.register(LinearLoop)
+    def loop(self, node: Node, op: LinearLoop) -> None:
         (old,) = node.regions
         source = input_node(old)
         inputs = source.results if source else ()

@@ -40,7 +40,7 @@ from numfuse.stablehlo.exporting import sharding
 from numfuse.stablehlo.exporting.capacities import dynamic_axes
 from numfuse.stablehlo.exporting.module import Module, lower
 from numfuse.transforms.partitioning import layouts
-from numfuse.transforms.partitioning.planning import Plan
+from numfuse.transforms.partitioning.planning import ShardingPlan
 from numfuse.transforms.partitioning.unmapping import without_mesh
 
 Spec = tuple[Axes, ...]
@@ -176,7 +176,7 @@ class _Loaded:
 class _Pinner(Cloner):
     """Constrains the results of branches and loops as planned, or XLA may gather them."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ShardingPlan) -> None:
         super().__init__()
         self._plan = plan
 

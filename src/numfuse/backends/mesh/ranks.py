@@ -25,7 +25,7 @@ from numfuse.passes.pipeline import optimise
 from numfuse.passes.versions import partly_written
 from numfuse.transforms.partitioning import layouts
 from numfuse.transforms.partitioning.layouts import Layout
-from numfuse.transforms.partitioning.planning import Plan
+from numfuse.transforms.partitioning.planning import ShardingPlan
 from numfuse.transforms.partitioning.ranks import partition
 from numfuse.transforms.partitioning.unmapping import without_mesh
 
@@ -50,15 +50,15 @@ class OnRanks:
     def holds(self, array: DeviceArray, /) -> bool:
         return isinstance(array, HostShards) and array.mesh == self.mesh
 
-    def plan(self, graph: Graph) -> Plan:
+    def plan(self, graph: Graph) -> ShardingPlan:
         shapes = {at: graph.parameters[at].shape for at in self._held}
         held = {
             at: layouts.of_spec(self.mesh, meshes.spread(spec, len(shapes[at])), shapes[at])
             for at, spec in self._held.items()
         }
-        return Plan(graph, self.mesh, held)
+        return ShardingPlan(graph, self.mesh, held)
 
-    def _share(self, plan: Plan, rank: int) -> Graph:
+    def _share(self, plan: ShardingPlan, rank: int) -> Graph:
         return optimise(partition(plan, rank, communicator.exchange), self.fast_math, "partition")
 
     def per_device(self, graph: Graph) -> Graph:
@@ -112,7 +112,9 @@ def _require_no_objects(graph: Graph) -> None:
 
 
 class _Sharded:
-    def __init__(self, plan: Plan, engine: Engine, executables: Mapping[int, Executable]) -> None:
+    def __init__(
+        self, plan: ShardingPlan, engine: Engine, executables: Mapping[int, Executable]
+    ) -> None:
         self._mesh, self._engine, self._executables = plan.mesh, engine, executables
         self._first, self._writes = min(executables), plan.graph.writes
         self._parameters = [plan[value] for value in plan.graph.parameters]

@@ -18,6 +18,7 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Primitive, Value, primitive
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.types import INDEX_SCALAR, ArrayType, GraphError, require
+from numfuse.ops import build
 from numfuse.ops.effects import HostCall
 
 
@@ -83,6 +84,10 @@ class Collective(OnMesh):
     def count(self) -> int:
         return meshes.count(self.mesh, self.axes)
 
+    def on_rows(self, *rows: Value) -> tuple[Value, bool]:
+        """Its result from a row for each rank, and whether that has such rows too, or is shared."""
+        raise NotImplementedError
+
 
 @primitive
 class AxisIndex(Collective):
@@ -91,10 +96,16 @@ class AxisIndex(Collective):
     def infer(self, *operands: ArrayType) -> ArrayType:
         return INDEX_SCALAR
 
+    def on_rows(self, *rows: Value) -> tuple[Value, bool]:
+        return build.iota((self.count,), 0), True
+
 
 @primitive
 class AllReduce(Collective):
     combine: str
+
+    def on_rows(self, *rows: Value) -> tuple[Value, bool]:
+        return build.reduce(self.combine, rows[0], [0]), False
 
 
 @primitive
@@ -103,6 +114,9 @@ class AllGather(Collective):
 
     def infer(self, *operands: ArrayType) -> ArrayType:
         return operands[0].with_shape((self.count, *operands[0].shape))
+
+    def on_rows(self, *rows: Value) -> tuple[Value, bool]:
+        return rows[0], False
 
 
 @primitive
@@ -113,10 +127,16 @@ class ReduceScatter(Collective):
         require(operands[0].shape[:1] == (self.count,), "a row for each rank")
         return operands[0].with_shape(operands[0].shape[1:])
 
+    def on_rows(self, *rows: Value) -> tuple[Value, bool]:
+        return build.reduce("add", rows[0], [0]), True
+
 
 @primitive
 class AllToAll(Collective):
     """Row `j` on rank `k` is row `k` of rank `j`."""
+
+    def on_rows(self, *rows: Value) -> tuple[Value, bool]:
+        return build.move_axis(rows[0], 0, 1), True
 
 
 @primitive
@@ -124,6 +144,12 @@ class Permute(Collective):
     """Each `(source, target)` sends the operand. A rank that is no target gets zeros."""
 
     pairs: tuple[tuple[int, int], ...]
+
+    def on_rows(self, *rows: Value) -> tuple[Value, bool]:
+        parts = [build.zeros(build.slice_axis(rows[0], 0, 0, 1).type)] * self.count
+        for source, target in sorted(self.pairs, key=lambda pair: pair[1]):
+            parts[target] = build.slice_axis(rows[0], 0, source, 1)
+        return build.concatenate(parts, 0), True
 
 
 @primitive

@@ -10,7 +10,7 @@ from numfuse.ops import build
 from numfuse.ops.views import Window
 from numfuse.transforms.partitioning import layouts, moving, windows
 from numfuse.transforms.partitioning.layouts import Box, Boxes, Layout
-from numfuse.transforms.partitioning.planning import Plan
+from numfuse.transforms.partitioning.planning import ShardingPlan
 from numfuse.transforms.partitioning.transfers import Link
 
 
@@ -22,7 +22,7 @@ class Fetcher(Cloner):
 
     link: Link
 
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: ShardingPlan, rank: int) -> None:
         super().__init__()
         self.plan, self.mesh, self.rank = plan, plan.mesh, rank
         self.regions: dict[Region | Graph, Region] = {}

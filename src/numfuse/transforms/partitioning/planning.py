@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 
 from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.meshes import Grid
+from numfuse.ir.rewrite import by_op
 from numfuse.ops.collectives import Constrain, Enter, Exit
 from numfuse.ops.control import If, Loop
 from numfuse.ops.factors import FACTORS, Factors, Labels, stacked
@@ -32,7 +33,7 @@ from numfuse.transforms.partitioning.variation import Variation
 _MOST_ROUNDS = 4  # Over a loop's body. If it has not settled by then, each trip moves data.
 
 
-class Plan:
+class ShardingPlan:
     """`held` has the layouts of the arguments that arrive in shards, by position."""
 
     def __init__(self, graph: Graph, mesh: Grid, held: Mapping[int, Layout]) -> None:
@@ -42,7 +43,7 @@ class Plan:
         # The reductions whose results the ranks divide among them, each along this axis.
         self.scattered: dict[Node, int] = {}
         self._layouts: dict[Value, Layout] = {}
-        self._wishes: dict[Value, list[Layout]] = collections.defaultdict(list)
+        self._requests: dict[Value, list[Layout]] = collections.defaultdict(list)
         self._layouts.update((graph.parameters[at], layout) for at, layout in held.items())
         self._forward(graph)
         for at, value in enumerate(graph.results):  # A plain array is written in slices.
@@ -65,8 +66,8 @@ class Plan:
 
     def _rows_wanted(self, value: Value) -> Layout:
         """If ranks are given just their rows of a plain array, they can often share their code."""
-        wishes = set(self._wishes[value])
-        layout = wishes.pop() if len(wishes) == 1 else self[value]
+        requests = set(self._requests[value])
+        layout = requests.pop() if len(requests) == 1 else self[value]
         is_rows = not any(layout[1:]) and layout == layouts.evened(self.mesh, layout, value.shape)
         return layout if is_rows and value in self._read_in_blocks else self[value]
 
@@ -138,32 +139,31 @@ class Plan:
         return [self[value] for value in carried]
 
     def _backward(self, region: Region, wanted: Sequence[Layout]) -> None:
-        self._wish(region.results, wanted)
+        self._request(region.results, wanted)
         for node in reversed(region.nodes):
             results = [self[value] for value in node.results]
-            if isinstance(node.op, Loop):
-                self._backward(node.regions[0], [(), *results])
-                self._wish(node.operands[2:], results)
-            elif isinstance(node.op, If):
-                for side in node.regions:
-                    self._backward(side, results)
+            if node.regions:
+                for inner in node.regions:
+                    self._backward(inner, [(), *results] if node.op.trips(node) else results)
+                for carry in node.op.carries(node):
+                    self._request([carry.initial], [self[carry.result]])
             elif isinstance(node.op, Enter):
-                wish = layouts.of_spec(self.mesh, node.op.spec, node.operands[0].shape)
-                self._wish(node.operands, [wish])
+                request = layouts.of_spec(self.mesh, node.op.spec, node.operands[0].shape)
+                self._request(node.operands, [request])
             elif node in self.factors:
                 self._adopt_factors(node)
-            elif not isinstance(node.op, Exit):
+            else:
                 self._adopt_positions(node)
 
-    def _wish(self, values: Sequence[Value], wanted: Sequence[Layout]) -> None:
+    def _request(self, values: Sequence[Value], wanted: Sequence[Layout]) -> None:
         for value, layout in zip(values, wanted, strict=True):
-            self._wishes[value].append(layout)
+            self._requests[value].append(layout)
 
     def _agreed(self, value: Value) -> Layout:
         """The splits that all readers want. Where they differ in the cuts alone, the middle one."""
         found: list[Split | None] = []
         for axis, own in enumerate(self[value]):
-            wanted = [layout[axis] for layout in self._wishes[value]]
+            wanted = [layout[axis] for layout in self._requests[value]]
             if len(set(axes_of(wanted))) != 1 or not wanted[0]:
                 found.append(None)
             else:
@@ -183,7 +183,7 @@ class Plan:
                     splits[label] = split
         for value, labels in zip(node.results, factors.results, strict=True):
             self._layouts[value] = laid_out(labels, splits)
-        self._wish(node.operands, [laid_out(labels, splits) for labels in factors.operands])
+        self._request(node.operands, [laid_out(labels, splits) for labels in factors.operands])
         if axes := reduced_axes(factors, splits):
             layout = self[node.result]
             for axis, split in enumerate(self._agreed(node.result)):
@@ -192,39 +192,48 @@ class Plan:
                     self.scattered[node] = axis
                     break
 
-    def _adopt_positions(self, node: Node) -> None:
-        op, value, mesh = node.op, node.result, self.mesh
-        shape = node.operands[0].shape
-        if isinstance(op, View):  # It is never stored, so each wish goes on to its base.
-            for wish in self._wishes[value]:
-                self._wish(node.operands, [windows.of_base(mesh, op.window, wish, shape)])
-            return
-        agreed = self._agreed(value)
-        if isinstance(op, Update):
-            agreed = windows.writable(op.window, agreed)
-        elif isinstance(op, Reshape):
-            back = windows.of_reshape(op.shape, shape, agreed)
-            possible = windows.of_reshape(shape, op.shape, back)
-            agreed = tuple(
-                split if can else None for split, can in zip(agreed, possible, strict=True)
-            )
-        elif isinstance(op, Constrain):
-            agreed = layouts.whole(value.ndim)
+    def _recut(self, value: Value, wanted: Layout) -> Layout:
+        """Give a value those of the wanted splits that it can take."""
         found = list(self[value])
-        for axis, split in enumerate(agreed):
+        for axis, split in enumerate(wanted):
             if split and _can_take(split, found[axis], found):
                 found[axis] = split
-        layout = self._layouts[value] = tuple(found)
-        match op:
-            case Update():
-                self._wish(node.operands, [layout, windows.of_view(mesh, op.window, layout)])
-            case Reshape():
-                self._wish(node.operands, [windows.of_reshape(op.shape, shape, layout)])
-            case Concatenate(axis):
-                parts = windows.parts([each.shape for each in node.operands], axis)
-                self._wish(node.operands, [windows.of_view(mesh, part, layout) for part in parts])
-            case _:
-                self._wish(node.operands, [layout])
+        self._layouts[value] = tuple(found)
+        return tuple(found)
+
+    @by_op
+    def _adopt_positions(self, node: Node) -> None:
+        """For an operation that moves elements. By default, as for an `Exit`, nothing is asked."""
+
+    @_adopt_positions.register(Constrain)
+    def _constraint(self, node: Node, op: Constrain) -> None:
+        self._request(node.operands, [self[node.result]])
+
+    @_adopt_positions.register(View)
+    def _view(self, node: Node, op: View) -> None:
+        """It is never stored, so each request goes on to its base."""
+        (base,) = node.operands
+        for request in self._requests[node.result]:
+            self._request([base], [windows.of_base(self.mesh, op.window, request, base.shape)])
+
+    @_adopt_positions.register(Update)
+    def _update(self, node: Node, op: Update) -> None:
+        layout = self._recut(node.result, windows.writable(op.window, self._agreed(node.result)))
+        self._request(node.operands, [layout, windows.of_view(self.mesh, op.window, layout)])
+
+    @_adopt_positions.register(Reshape)
+    def _reshape(self, node: Node, op: Reshape) -> None:
+        shape, agreed = node.operands[0].shape, self._agreed(node.result)
+        possible = windows.of_reshape(shape, op.shape, windows.of_reshape(op.shape, shape, agreed))
+        agreed = tuple(split if can else None for split, can in zip(agreed, possible, strict=True))
+        layout = self._recut(node.result, agreed)
+        self._request(node.operands, [windows.of_reshape(op.shape, shape, layout)])
+
+    @_adopt_positions.register(Concatenate)
+    def _concatenation(self, node: Node, op: Concatenate) -> None:
+        layout = self._recut(node.result, self._agreed(node.result))
+        parts = windows.parts([each.shape for each in node.operands], op.axis)
+        self._request(node.operands, [windows.of_view(self.mesh, part, layout) for part in parts])
 
 
 def _static(layout: Layout, value: Value) -> Layout:

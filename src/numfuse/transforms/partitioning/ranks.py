@@ -10,12 +10,13 @@ from numfuse.ir import dims, meshes
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, located
 from numfuse.ir.meshes import Axes
+from numfuse.ir.rewrite import by_op
 from numfuse.ir.types import INDEX_SCALAR, OBJECT, Array, ArrayType, box, replaced
 from numfuse.ops import build
-from numfuse.ops.collectives import Collective, Constrain, Enter, Exit
+from numfuse.ops.collectives import Collective, Enter, Exit
 from numfuse.ops.control import If, Loop
+from numfuse.ops.control.calls import declared_types
 from numfuse.ops.effects import Check, HostCall
-from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import ArgReduce
 from numfuse.ops.sources import Constant
 from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
@@ -23,11 +24,11 @@ from numfuse.transforms.partitioning import layouts, moving, sums, windows
 from numfuse.transforms.partitioning.agreement import Agreement
 from numfuse.transforms.partitioning.fetching import Fetcher
 from numfuse.transforms.partitioning.layouts import Box, Layout, Span, laid_out, reduced_axes
-from numfuse.transforms.partitioning.planning import Plan
+from numfuse.transforms.partitioning.planning import ShardingPlan
 from numfuse.transforms.partitioning.transfers import Link, reshaped
 
 
-def partition(plan: Plan, rank: int, exchange: Callable[..., Sequence[Array]]) -> Graph:
+def partition(plan: ShardingPlan, rank: int, exchange: Callable[..., Sequence[Array]]) -> Graph:
     """Its parameters and results are this rank's blocks. A last parameter is its context."""
     old, share = plan.graph, _Share(plan, rank)
     with building(Graph(name=old.name, writes=dict(old.writes))) as new:
@@ -38,7 +39,7 @@ def partition(plan: Plan, rank: int, exchange: Callable[..., Sequence[Array]]) -
 
 
 class _Share(Fetcher):
-    def __init__(self, plan: Plan, rank: int) -> None:
+    def __init__(self, plan: ShardingPlan, rank: int) -> None:
         super().__init__(plan, rank)
         self.agreement, self.sums = Agreement(plan), sums.due(plan)
 
@@ -59,25 +60,27 @@ class _Share(Fetcher):
             for value, layout in zip(old.results, wanted, strict=True):
                 self.regions[old].results.append(self.laid_out(value, layout))
 
+    @by_op
     def visit(self, node: Node) -> Sequence[Value]:
-        op = node.op
-        if isinstance(op, If | Loop):
-            return self.bounded(node, self.control(node))
-        if isinstance(op, Enter):
-            layout = layouts.of_spec(self.mesh, op.spec, node.operands[0].shape)
-            return [self.laid_out(node.operands[0], layout)]
-        if isinstance(op, Exit):
-            return self.wholes(node.operands)
-        if isinstance(op, Collective):
-            return [self.link.collective(op, self.wholes(node.operands))]
-        if isinstance(op, HostCall | Check):
-            return self.bounded(node, self.effect(node))
         if node in self.plan.factors:
             return self.bounded(node, self.by_factors(node))
         if not any(map(self.is_sharded, (*node.operands, node.result))):
-            is_mark = isinstance(op, Constrain)
-            return self.values(node.operands) if is_mark else super().visit(node)
+            # The one operation on a mesh that comes here is a constraint, which holds already.
+            return self.values(node.operands) if node.op.on_mesh else super().visit(node)
         return self.bounded(node, [self.by_position(node)])
+
+    @visit.register(Enter)
+    def own_block(self, node: Node, op: Enter) -> Sequence[Value]:
+        (whole,) = node.operands
+        return [self.laid_out(whole, layouts.of_spec(self.mesh, op.spec, whole.shape))]
+
+    @visit.register(Exit)
+    def as_block(self, node: Node, op: Exit) -> Sequence[Value]:
+        return self.wholes(node.operands)
+
+    @visit.register(Collective)
+    def collective(self, node: Node, op: Collective) -> Sequence[Value]:
+        return [self.link.collective(op, self.wholes(node.operands))]
 
     def bounded(self, node: Node, results: Sequence[Value]) -> Sequence[Value]:
         self.bind(node.results, results)
@@ -86,28 +89,29 @@ class _Share(Fetcher):
                 self.keep_bounds(old, new)
         return results
 
-    def control(self, node: Node) -> Sequence[Value]:
+    @visit.register(If, Loop)
+    def control(self, node: Node, op: If | Loop) -> Sequence[Value]:
         wanted = [self.plan[value] for value in node.results]
         agreed = self.link.broadcast if self.agreement.is_needed(node) else lambda value: value
         regions = []
         for old in node.regions:
             with building(Region()) as region:
                 self.enter(old, region)
-                self.finish(old, [(), *wanted] if isinstance(node.op, Loop) else wanted)
-                if isinstance(node.op, Loop):
+                self.finish(old, [(), *wanted] if op.trips(node) else wanted)
+                if op.trips(node):
                     region.results[0] = agreed(region.results[0])
             regions.append(region)
-        if isinstance(node.op, Loop):
-            count, proceed = self.values(node.operands[:2])
-            initial = list(map(self.laid_out, node.operands[2:], wanted))
-            return emit(node.op, [count, agreed(proceed), *initial], regions).results
-        assert isinstance(node.op, If)
-        types = map(self.block_type, node.results, map(self.type, node.op.types))
-        return emit(If(tuple(types)), [agreed(self.value(node.operands[0]))], regions).results
+        initial = [carry.initial for carry in op.carries(node)]
+        *counts, condition = self.values(node.operands[: len(node.operands) - len(initial)])
+        initial = list(map(self.laid_out, initial, wanted))
+        types = map(self.block_type, node.results, declared_types(node.results, self.dim))
+        new = emit(op.with_types(types), [*counts, agreed(condition), *initial], regions)
+        return self.bounded(node, new.results)
 
-    def effect(self, node: Node) -> Sequence[Value]:
+    @visit.register(Check, HostCall)
+    def effect(self, node: Node, op: Check | HostCall) -> Sequence[Value]:
         """Outside `shard_map`, the first rank alone calls Python, and holds the objects."""
-        op, operands = node.op.map_dims(self.dim), self.wholes(node.operands)
+        op, operands = op.map_dims(self.dim), self.wholes(node.operands)
         is_local = self.plan.variation.is_local(node)
         lacks_objects = any(map(self.is_first_ranks, node.operands))
         if is_local and lacks_objects:
@@ -116,17 +120,17 @@ class _Share(Fetcher):
                 node.location,
                 hint="pass the object in as an argument, or make it from this rank's own data",
             )
-        if is_local or (isinstance(op, Check) and not lacks_objects):
-            return emit(op, operands).results
+        if is_local or not (node.calls_host or lacks_objects):
+            return self.bounded(node, emit(op, operands).results)
         made = () if self.rank else emit(op, operands).results
-        if isinstance(op, Check):  # The others wait there for the first rank's error.
+        if not node.calls_host:  # The others wait there for the first rank's error.
             build.branch(operands[0], list, self.wait)
         for old, own in itertools.zip_longest(node.results, made):
             if old.dtype == OBJECT:
                 self.copies[old] = own or Constant(box(None))()
             else:
                 self.copies[old] = self.link.broadcast(own or self.type(old.type))
-        return self.values(node.results)
+        return self.bounded(node, self.values(node.results))
 
     def wait(self) -> list[Value]:
         self.link.broadcast(build.constant(True))
@@ -145,7 +149,7 @@ class _Share(Fetcher):
             if wanted[at][axis]:
                 operands[at] = build.iota(operands[at].shape, axis)
         axes = reduced_axes(factors, splits)
-        if isinstance(node.op, Scatter) and meshes.position(self.mesh, self.rank, axes):
+        if node.op.updates_base and meshes.position(self.mesh, self.rank, axes):
             operands[0] = build.zeros(operands[0].type)  # The base is added once.
         results = emit(node.op.map_dims(self.dim), operands).results
         if not (axes := self.sums.get(node, ())):
@@ -153,7 +157,7 @@ class _Share(Fetcher):
         typical = layouts.volume(self.boxes(node.result)[0])
         if isinstance(node.op, ArgReduce):
             held = self.boxes(node.operands[0], wanted[0])[self.rank][node.op.axis]
-            results = (self.candidate(node, operands[0], results[0], held, axes, typical),)
+            results = (self.candidate(node.op, node, operands[0], results[0], held, axes, typical),)
         if (along := self.plan.scattered.get(node)) is not None:
             split = self.plan[node.result][along]
             assert split
@@ -163,11 +167,16 @@ class _Share(Fetcher):
         return [self.link.all_reduce(results[0], axes, factors.combine, typical)]
 
     def candidate(
-        self, node: Node, block: Value, found: Value, held: Span, axes: Axes, typical: Dim
+        self,
+        op: ArgReduce,
+        node: Node,
+        block: Value,
+        found: Value,
+        held: Span,
+        axes: Axes,
+        typical: Dim,
     ) -> Value:
         """The place of this rank's extreme if no rank has a better one, or else the axis's size."""
-        op = node.op
-        assert isinstance(op, ArgReduce)
         own, size = build.reduce(op.combine, block, [op.axis]), node.operands[0].shape[op.axis]
         best = self.link.all_reduce(own, axes, op.combine, typical)
         is_best, is_nan = build.apply("equal", own, best), build.apply("not_equal", own, own)

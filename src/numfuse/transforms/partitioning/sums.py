@@ -8,10 +8,10 @@ from numfuse.ir.graph import Node, Value
 from numfuse.ir.meshes import Axes
 from numfuse.ops.elementwise import Elementwise
 from numfuse.transforms.partitioning.layouts import reduced_axes
-from numfuse.transforms.partitioning.planning import Plan
+from numfuse.transforms.partitioning.planning import ShardingPlan
 
 
-def due(plan: Plan) -> dict[Node, Axes]:
+def due(plan: ShardingPlan) -> dict[Node, Axes]:
     """The mesh axes over which to combine each node's result.
 
     Partial sums that are only added to each other wait, so that one all-reduce serves them all.

@@ -21,7 +21,6 @@ from numfuse.ops.collectives import (
     AllGather,
     AllReduce,
     AllToAll,
-    AxisIndex,
     Collective,
     Exchange,
     Permute,
@@ -120,7 +119,7 @@ class Link:
 
     def collective(self, op: Collective, operands: Sequence[Value]) -> Value:
         position = meshes.position(self.mesh, self.rank, op.axes)
-        if isinstance(op, AxisIndex):
+        if not operands:
             return build.dim_value(position)
         (value,), axes = operands, op.axes
         match op:

@@ -14,21 +14,14 @@ from numfuse.errors import CaptureError
 from numfuse.ir import dims, meshes
 from numfuse.ir.graph import Graph, Node, Value, building
 from numfuse.ir.meshes import Axes, Grid
+from numfuse.ir.rewrite import by_op
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
-from numfuse.ops.collectives import (
-    AxisIndex,
-    Collective,
-    Constrain,
-    Enter,
-    Exit,
-    OnMesh,
-)
+from numfuse.ops.collectives import Collective, Constrain, Enter, Exit
 from numfuse.ops.tools import row
 from numfuse.ops.views import Window
 from numfuse.transforms.batched_calls import spread
 from numfuse.transforms.batching import Batcher
-from numfuse.transforms.named_batches import on_rows
 from numfuse.transforms.partitioning.variation import mesh_of
 
 
@@ -41,7 +34,7 @@ def without_mesh(graph: Graph, keep_constraints: bool = False) -> Graph:
         arguments = [unmapper.parameter(value, new) for value in graph.parameters]
         new.results = unmapper.inline(graph, arguments)
     for node in new.walk():
-        if isinstance(node.op, OnMesh) and not (keep_constraints and type(node.op) is Constrain):
+        if node.op.on_mesh and not (keep_constraints and type(node.op) is Constrain):
             raise CaptureError(
                 "this back end needs the ranks' arrays to have one shape at each collective",
                 node.location,
@@ -57,30 +50,31 @@ class _Unmapper(Batcher):
         self.keep_constraints = keep_constraints
 
     def is_shared(self, node: Node) -> bool:
-        is_plain = not isinstance(node.op, OnMesh) and not any(map(mesh_of, node.regions))
+        is_plain = not any(each.op.on_mesh for each in (node, *node.nested))
         return is_plain and super().is_shared(node)
 
     def constrained(self, value: Value, spec: Sequence[Axes | None]) -> Value:
         return Constrain(self.mesh, tuple(spec))(value) if self.keep_constraints else value
 
     def vectorised(self, node: Node) -> Sequence[Value] | None:
-        op = node.op
-        if isinstance(op, Constrain):
-            return [self.constrained(self.value(node.operands[0]), op.spec)]
-        if not isinstance(op, Enter | Exit | Collective):
-            return super().vectorised(node)
-        if any(map(self.is_ragged, node.operands)):
-            return None
-        if isinstance(op, Exit):
-            return [self.constrained(self.joined(op, self.wide(node.operands[0])), op.spec)]
-        if isinstance(op, Enter):
-            rows = self.blocks(op, self.constrained(self.value(node.operands[0]), op.spec))
-        else:
-            rows = self.collective(op, *map(self.wide, node.operands))
+        is_ragged = node.op.on_mesh and any(map(self.is_ragged, node.operands))
+        return None if is_ragged else self.unmapped(node)
+
+    @by_op
+    def unmapped(self, node: Node) -> Sequence[Value] | None:
+        return super().vectorised(node)
+
+    @unmapped.register(Constrain)
+    def constraint(self, node: Node, op: Constrain) -> Sequence[Value]:
+        return [self.constrained(self.value(node.operands[0]), op.spec)]
+
+    def local(self, node: Node, rows: Value) -> Sequence[Value]:
         self.batched.update(node.results)
         return [self.constrained(rows, [self.mesh.axis_names, *[()] * (rows.ndim - 1)])]
 
-    def blocks(self, op: Enter, whole: Value) -> Value:
+    @unmapped.register(Enter)
+    def blocks(self, node: Node, op: Enter) -> Sequence[Value]:
+        whole = self.constrained(self.value(node.operands[0]), op.spec)
         names, shape = self.mesh.axis_names, op.infer(whole.type).shape
         index = []
         for axis, (size, axes) in enumerate(zip(shape, op.spec, strict=True)):
@@ -89,9 +83,11 @@ class _Unmapper(Batcher):
                 block = block * self.mesh.shape[name] + dims.axis(names.index(name))
             index.append(block * size + dims.axis(len(names) + axis))
         grid = build.view(whole, Window.of((*self.mesh.shape.values(), *shape), index))
-        return build.reshape(grid, (self.mesh.size, *shape))
+        return self.local(node, build.reshape(grid, (self.mesh.size, *shape)))
 
-    def joined(self, op: Exit, rows: Value) -> Value:
+    @unmapped.register(Exit)
+    def joined(self, node: Node, op: Exit) -> Sequence[Value]:
+        rows = self.wide(node.operands[0])
         names, shape = self.mesh.axis_names, rows.shape[1:]
         grid = build.reshape(rows, (*self.mesh.shape.values(), *shape))
         order = [names.index(name) for name in meshes.others(self.mesh, op.spec)]
@@ -99,7 +95,8 @@ class _Unmapper(Batcher):
         for axis, axes in enumerate(op.spec):
             order += [*map(names.index, axes), len(names) + axis]
         whole = op.infer(rows.type.with_shape(shape)).shape
-        return build.reshape(row(build.transpose(grid, order), *first), whole)
+        blocks = row(build.transpose(grid, order), *first)
+        return [self.constrained(build.reshape(blocks, whole), op.spec)]
 
     def regrouped(self, rows: Value, before: Axes, after: Axes) -> Value:
         """Rows that go through the mesh's axes in one order, put in another."""
@@ -107,15 +104,17 @@ class _Unmapper(Batcher):
         order = [*map(before.index, after), *range(len(before), grid.ndim)]
         return build.reshape(build.transpose(grid, order), rows.shape)
 
-    def collective(self, op: Collective, *operands: Value) -> Value:
+    @unmapped.register(Collective)
+    def collective(self, node: Node, op: Collective) -> Sequence[Value]:
         names, size = self.mesh.axis_names, self.mesh.size
-        if isinstance(op, AxisIndex):
+        if not node.operands:
             places = [meshes.position(self.mesh, rank, op.axes) for rank in range(size)]
-            return build.constant(np.array(places, INDEX))
+            return self.local(node, build.constant(np.array(places, INDEX)))
         order = (*op.axes, *meshes.others(self.mesh, [op.axes]))
-        rows = self.regrouped(operands[0], names, order)
+        rows = self.regrouped(self.wide(node.operands[0]), names, order)
         # The first axis is the position in the group. The group goes last, out of the way.
         grid = build.reshape(rows, (op.count, size // op.count, *rows.shape[1:]))
-        result = spread(*on_rows(op, build.move_axis(grid, 1, grid.ndim - 1)), op.count)
+        result = spread(*op.on_rows(build.move_axis(grid, 1, grid.ndim - 1)), op.count)
         result = build.move_axis(result, result.ndim - 1, 1)
-        return self.regrouped(build.reshape(result, (size, *result.shape[2:])), order, names)
+        rows = build.reshape(result, (size, *result.shape[2:]))
+        return self.local(node, self.regrouped(rows, order, names))

@@ -15,15 +15,12 @@ from numfuse.ops import build
 from numfuse.ops.collectives import (
     AllGather,
     AllReduce,
-    AxisIndex,
     Collect,
     Collective,
     Enter,
     Exit,
-    OnMesh,
     Share,
 )
-from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.tools import row
 
@@ -37,7 +34,7 @@ class SpecError(CaptureError, ValueError):
 
 
 def mesh_of(region: Region) -> Grid | None:
-    return next((node.op.mesh for node in region.walk() if isinstance(node.op, OnMesh)), None)
+    return next(filter(None, (node.op.on_mesh for node in region.walk())), None)
 
 
 def _joined(parts: Iterable[_Names]) -> _Names:
@@ -76,28 +73,21 @@ class Variation:
         for node in region.nodes:
             if control is not None:
                 self.control[node] = control
-            if isinstance(node.op, Loop):
-                self._loop(node, control)
-            elif isinstance(node.op, If):
-                deciding = self._of(node.operands, control)
-                for side in node.regions:
-                    self._sweep(side, deciding)
-                    for result, given in zip(node.results, side.results, strict=True):
-                        self._note(result, self._of([given], deciding))
+            if node.op.controls(node):
+                self._regions(node, control)
             else:
                 for result in node.results:
                     self._note(result, self._of_results(node, control))
 
-    def _loop(self, node: Node, control: _Names) -> None:
-        (body,), before = node.regions, None
-        columns = body.parameters[1:], node.operands[2:], body.results[1:], node.results
+    def _regions(self, node: Node, control: _Names) -> None:
+        before = None
         while before != self._changes:
             before = self._changes
-            deciding = self._of([*node.operands[:2], body.results[0]], control)
-            for parameter, initial, following, result in zip(*columns, strict=True):
-                self._note(parameter, self._of([initial, following], deciding))
-                self._note(result, self.local.get(parameter))
-            self._sweep(body, deciding)
+            deciding = self._of(node.op.controls(node), control)
+            for source, target in node.op.flows(node):
+                self._note(target, self._of([source], deciding))
+            for region in node.regions:
+                self._sweep(region, deciding)
 
     def _of_results(self, node: Node, control: _Names) -> _Names:
         used = self._of(node.uses, control)
@@ -137,7 +127,7 @@ class _Settler(Cloner):
 
     def visit(self, node: Node) -> Sequence[Value]:
         op, operands = node.op, self.values(node.operands)
-        if isinstance(op, Exit | Collective) and operands:
+        if op.is_collective and operands:
             self.require_one_shape(node)
         match op:
             case Share(mesh):
@@ -149,8 +139,9 @@ class _Settler(Cloner):
             case AllReduce():
                 return [self.reduced(node, op)]
             case Exit():
+                self.require_one_shape(node)
                 return [Exit(op.mesh, op.spec)(self.first_copy(node, op))]
-            case Collective() if not isinstance(op, AxisIndex):
+            case Collective() if operands:
                 self.require_agreement(node)
         return super().visit(node)
 
