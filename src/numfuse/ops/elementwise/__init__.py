@@ -7,7 +7,6 @@ them, `derivatives` their longer derivatives, and `spans` what they do to ranges
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -47,6 +46,7 @@ class Ufunc:
     cost: int = 20  # Roughly how many additions it is worth.
     ulps: float = 4  # Its largest error for real floats: 0 if exact, 0.5 if correctly rounded.
     span: Callable[[Span, Span], Span | None] | None = None  # See `spans`.
+    on_dims: Callable[..., Dim | None] | None = None  # The same function of symbolic sizes.
     is_in_scipy: bool = False  # Whether calls of `scipy.special`'s namesake compile to it.
 
     def decompose(self, dtype: DType, operands: Sequence[Any]) -> Number | Complex:
@@ -64,16 +64,6 @@ class Ufunc:
 
 
 FUNCTIONS: dict[str, Ufunc] = {}
-
-_ON_DIMS: dict[str, Callable[..., Dim]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
-    "floor_divide": dims.floordiv,
-    "minimum": dims.minimum,
-    "maximum": dims.maximum,
-}
 
 
 @functools.cache
@@ -114,16 +104,11 @@ class Elementwise(Pointwise):
         return FUNCTIONS[self.name].reference(*operands)
 
     def as_dim(self, *operands: Value) -> Dim | None:
-        if operands[0].type != INDEX_SCALAR:
+        rule = FUNCTIONS[self.name].on_dims
+        if rule is None or operands[0].type != INDEX_SCALAR:
             return None
-        arguments = [operand.dim for operand in operands]
-        if self.name in _ON_DIMS:
-            dim = _ON_DIMS[self.name](*arguments)
-        elif self.name == "remainder" and dims.nonnegative(arguments[1] - 1):
-            dim = arguments[0] - arguments[1] * dims.floordiv(*arguments)
-        else:
-            return None
-        return dim if _is_modest(dim) else None
+        dim = rule(*(operand.dim for operand in operands))
+        return dim if dim is not None and _is_modest(dim) else None
 
 
 @primitive

@@ -17,25 +17,28 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
 from numfuse.ir.types import Array
 from numfuse.ops.build import add, apply, multiply
 from numfuse.ops.elementwise import FUNCTIONS, Ufunc, spans
 from numfuse.ops.elementwise import derivatives as d
 from numfuse.ops.elementwise.derivatives import run, slope, stepwise, symmetric
-from numfuse.ops.elementwise.maths import complex_arithmetic as arithmetic
-from numfuse.ops.elementwise.maths import complex_elementary as elementary
 from numfuse.ops.elementwise.maths import (
+    basic,
     exponential,
     floating,
     integer,
     logarithm,
-    number,
     powers,
+    signs,
     special,
     trigonometric,
 )
+from numfuse.ops.elementwise.maths import complex_arithmetic as arithmetic
+from numfuse.ops.elementwise.maths import complex_elementary as elementary
 from numfuse.ops.elementwise.maths.complex_arithmetic import by_parts
-from numfuse.ops.elementwise.maths.number import Formula, Number
+from numfuse.ops.elementwise.maths.number import Complex, Formula, Number
 from numfuse.ops.elementwise.special import digamma, negative, square
 
 _LN2 = math.log(2)
@@ -59,6 +62,10 @@ def _same(x: Number) -> Number:
 
 def _always(truth: bool) -> Formula:
     return lambda x: x.equals(x).lift(truth)
+
+
+def _modulo(a: Dim, b: Dim) -> Dim | None:
+    return a - b * dims.floordiv(a, b) if dims.nonnegative(b - 1) else None
 
 
 def _power(base: Array, exponent: Array) -> Any:
@@ -93,23 +100,23 @@ def _overflows(function: Callable[[int, int], int]) -> Callable[[Array, Array], 
 
 # Arithmetic
 _rounded("add", {"b": operator.or_, "iuf": operator.add, "c": by_parts(operator.add)},
-         symmetric(d.unchanged), span=spans.add)
+         symmetric(d.unchanged), span=spans.add, on_dims=operator.add)
 _rounded("subtract", {"biuf": operator.sub, "c": by_parts(operator.sub)},
-         d.difference, span=spans.subtract)
+         d.difference, span=spans.subtract, on_dims=operator.sub)
 _rounded("multiply", {"biuf": operator.mul, "c": arithmetic.multiply},
-         d.product, span=spans.multiply)
+         d.product, span=spans.multiply, on_dims=operator.mul)
 _rounded("divide", {"f": operator.truediv, "c": arithmetic.divide}, d.quotient, cost=4)
 _rounded("reciprocal", {"biu": integer.reciprocal, "f": lambda x: 1 / x,
                         "c": arithmetic.reciprocal}, d.reciprocal, cost=4)
 _exact("floor_divide", {"biu": integer.floor_divide, "f": floating.floor_divide},
-       stepwise, span=spans.floor_divide)
+       stepwise, span=spans.floor_divide, on_dims=dims.floordiv)
 _exact("remainder", {"biu": integer.remainder, "f": floating.remainder},
-       d.partials(d.unchanged, d.remainder_by_divisor), span=spans.remainder)
+       d.partials(d.unchanged, d.remainder_by_divisor), span=spans.remainder, on_dims=_modulo)
 _exact("fmod", {"biu": integer.fmod, "f": floating.fmod},
        d.partials(d.unchanged, d.fmod_by_divisor))
 _exact("gcd", {"biu": integer.gcd})
 _simple("negative", {"biuf": operator.neg, "c": by_parts(operator.neg)},
-        lambda x, y, tangent: negative(tangent))
+        lambda x, y, tangent: negative(tangent), on_dims=operator.neg)
 _rounded("absolute", {"biuf": abs, "c": arithmetic.absolute}, d.absolute)
 _simple("sign", {"biu": integer.sign, "f": floating.sign, "c": arithmetic.sign}, d.sign)
 # These take int64.
@@ -118,7 +125,7 @@ _exact("subtract_overflows", {"i": integer.subtract_overflows}, reference=_overf
 _exact("multiply_overflows", {"i": integer.multiply_overflows}, reference=_overflows(operator.mul))
 # Graphs never hold this one. Code generators use it for sums of products.
 MULTIPLY_ADD = Ufunc("multiply_add", lambda a, b, c: a * b + c, {
-    "b": lambda a, b, c: (a & b) | c, "iuf": number.fma, "c": arithmetic.multiply_add})
+    "b": lambda a, b, c: (a & b) | c, "iuf": basic.fma, "c": arithmetic.multiply_add})
 
 # Order
 _simple("equal", {"biuf": Number.equals, "c": arithmetic.equal})
@@ -128,9 +135,9 @@ _simple("less_equal", {"biuf": operator.le, "c": arithmetic.less_equal})
 _simple("greater", {"biuf": operator.gt, "c": lambda a, b: arithmetic.less(b, a)})
 _simple("greater_equal", {"biuf": operator.ge, "c": lambda a, b: arithmetic.less_equal(b, a)})
 _simple("maximum", {"biu": integer.maximum, "f": floating.maximum, "c": arithmetic.maximum},
-        symmetric(d.maximum), span=spans.maximum)
+        symmetric(d.maximum), span=spans.maximum, on_dims=dims.maximum)
 _simple("minimum", {"biu": integer.minimum, "f": floating.minimum, "c": arithmetic.minimum},
-        symmetric(d.minimum), span=spans.minimum)
+        symmetric(d.minimum), span=spans.minimum, on_dims=dims.minimum)
 _simple("fmax", {"biu": integer.maximum, "f": floating.fmax, "c": arithmetic.fmax},
         symmetric(d.extreme_of_numbers))
 _simple("fmin", {"biu": integer.minimum, "f": floating.fmin, "c": arithmetic.fmin},
@@ -146,15 +153,15 @@ _simple("right_shift", {"biu": integer.right_shift}, span=spans.right_shift)
 _exact("bitwise_count", {"biu": lambda x: abs(x).call("popcnt").astype(np.uint8)})
 
 # The parts of floats and of complex numbers
-_simple("floor", {"biu": _same, "f": number.floor}, stepwise)
+_simple("floor", {"biu": _same, "f": basic.floor}, stepwise)
 _simple("ceil", {"biu": _same, "f": lambda x: x.call("ceil")}, stepwise)
-_simple("trunc", {"biu": _same, "f": number.trunc}, stepwise)
-_simple("rint", {"biu": _same, "f": number.rint, "c": by_parts(number.rint)}, stepwise)
-_simple("isnan", {"biu": _always(False), "f": number.isnan, "c": arithmetic.has_nan})
-_simple("isinf", {"biu": _always(False), "f": number.isinf, "c": arithmetic.has_inf})
-_simple("isfinite", {"biu": _always(True), "f": number.isfinite, "c": arithmetic.is_finite})
-_simple("signbit", {"f": number.signbit})
-_simple("copysign", {"f": number.copysign}, d.partials(d.copysign, stepwise))
+_simple("trunc", {"biu": _same, "f": basic.trunc}, stepwise)
+_simple("rint", {"biu": _same, "f": basic.rint, "c": by_parts(basic.rint)}, stepwise)
+_simple("isnan", {"biu": _always(False), "f": signs.isnan, "c": arithmetic.has_nan})
+_simple("isinf", {"biu": _always(False), "f": signs.isinf, "c": arithmetic.has_inf})
+_simple("isfinite", {"biu": _always(True), "f": signs.isfinite, "c": arithmetic.is_finite})
+_simple("signbit", {"f": signs.signbit})
+_simple("copysign", {"f": signs.copysign}, d.partials(d.copysign, stepwise))
 _exact("nextafter", {"f": floating.nextafter}, d.partials(d.unchanged, stepwise))
 _exact("ldexp", {"f": floating.ldexp}, lambda x, n, y, tangent, _: apply("ldexp", tangent, n))
 _exact("frexp_mantissa", {"f": lambda x: floating.frexp(x)[0]},
@@ -164,10 +171,10 @@ _exact("frexp_exponent", {"f": lambda x: floating.frexp(x)[1].astype(np.int32)},
 _simple("real", {"biuf": _same, "c": lambda z: z.real}, d.linear("real"))
 _simple("imag", {"biuf": lambda x: x.lift(0), "c": lambda z: z.imag}, d.linear("imag"))
 _simple("conjugate", {"biuf": _same, "c": arithmetic.conjugate}, d.linear("conjugate"))
-_simple("complex", {"f": number.Complex}, d.joined, reference=_complex)
+_simple("complex", {"f": Complex}, d.joined, reference=_complex)
 
 # Powers and logarithms
-_rounded("sqrt", {"f": number.sqrt, "c": elementary.sqrt}, run(lambda x, y: [add(y, y)]), cost=6)
+_rounded("sqrt", {"f": basic.sqrt, "c": elementary.sqrt}, run(lambda x, y: [add(y, y)]), cost=6)
 define("cbrt", {"f": powers.cbrt}, run(lambda x, y: [multiply(square(y), 3)]))
 define("hypot", {"f": floating.hypot}, symmetric(d.hypot))
 define("power", {"biu": integer.power, "f": powers.power, "c": elementary.power},

@@ -23,13 +23,14 @@ from numfuse.stablehlo.exporting.builder import (
     apply,
     compare,
     full,
+    isnan,
     joined,
     parts,
     where,
 )
 from numfuse.stablehlo.exporting.lowering import Lowering, Target, lowers
 
-_NOT_STANDARD = ("fma", "copysign", "trunc", "scale")
+_NOT_STANDARD = ("fma", "copysign", "trunc", "scale", "_overflows")
 _ON_BOOLEANS = {"multiply": "and", "minimum": "and", "maximum": "or"}
 _DIRECTIONS = {"<": "LT", "<=": "LE", ">": "GT", ">=": "GE", "==": "EQ", "!=": "NE"}
 _ON_COMPLEX = ("add", "subtract", "equal", "not_equal")  # The standard's are NumPy's.
@@ -55,7 +56,7 @@ class _Elements(Number):
 
     def has(self, instruction: str) -> bool:
         is_lacking = self.dtype.char in self.target.lacking.get(instruction, "")
-        return instruction not in _NOT_STANDARD and not is_lacking
+        return not instruction.endswith(_NOT_STANDARD) and not is_lacking
 
     def call(self, instruction: str, *others: Operand) -> _Elements:
         if self.dtype.kind == "b":
@@ -129,7 +130,7 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
         limits = np.iinfo(wide := np.dtype(f"{dtype.kind}{size}"))
         inside = where(x <= float(limits.min), int(limits.min), x.convert(wide))
         inside = where(x >= float(limits.max + 1), int(limits.max), inside)
-        return where(x.differs(x), 0, inside).convert(dtype)
+        return where(isnan(x), 0, inside).convert(dtype)
     limit = 1 << 8 * size - 1
 
     def signed(x: Tensor) -> Tensor:

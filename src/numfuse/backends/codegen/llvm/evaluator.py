@@ -42,7 +42,6 @@ from numfuse.loops.ir.expressions import (
 from numfuse.loops.ir.program import Store
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise
 
-_OVERFLOWS = {"add_overflows": "sadd", "subtract_overflows": "ssub", "multiply_overflows": "smul"}
 _ON_INDEXES = {"floordiv": "floor_divide", "min": "minimum", "max": "maximum"}
 
 
@@ -141,19 +140,11 @@ class Evaluator:
             return maths.bitcast(self.builder, operands[0], source, node.dtype)
         if not isinstance(op, Elementwise):
             return maths.select(self.builder, *operands)
-        if op.name in _OVERFLOWS:
-            return self._overflows(_OVERFLOWS[op.name], *operands)
         result = self.apply(op.name, source, *operands)
         is_contractible = getattr(result, "opname", "") in ("fadd", "fsub", "fmul")
         if self.frame.options.fast_math and is_contractible:
             result.flags.append("contract")
         return result
-
-    def _overflows(self, operation: str, left: Value, right: Value) -> Value:
-        flag = types.with_lanes(I1, types.lane_count(left.type))
-        name = f"llvm.{operation}.with.overflow.{types.mangle(left.type)}"
-        both = self.builder.call_named(name, ir.LiteralStructType([left.type, flag]), left, right)
-        return self.builder.extract_value(both, 1)
 
     def dim(self, dim: Dim, by_lane: bool = False) -> Value:
         """An index at the first lane, or at each lane that it varies along."""

@@ -8,20 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from numfuse.ir.numpy_release import NUMPY
+from numfuse.ops.elementwise.maths.basic import fma
+from numfuse.ops.elementwise.maths.control import inlined
 from numfuse.ops.elementwise.maths.floating import hypot
-from numfuse.ops.elementwise.maths.number import (
-    Complex,
-    Formula,
-    Number,
-    copysign,
-    fma,
-    inlined,
-    isfinite,
-    isinf,
-    isnan,
-    where,
-    where_complex,
-)
+from numfuse.ops.elementwise.maths.number import Complex, Formula, Number, where, where_complex
+from numfuse.ops.elementwise.maths.signs import copysign, isfinite, isinf, isnan
 
 
 def constant(model: Number, value: complex) -> Complex:

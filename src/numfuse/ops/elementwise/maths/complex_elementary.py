@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from numfuse.ops.elementwise.maths import exponential, logarithm, number, trigonometric
+from numfuse.ops.elementwise.maths import basic, exponential, logarithm, trigonometric
+from numfuse.ops.elementwise.maths.basic import at_least, at_most, floor, fma, trunc
 from numfuse.ops.elementwise.maths.complex_arithmetic import (
     constant,
     divide,
@@ -19,27 +20,11 @@ from numfuse.ops.elementwise.maths.complex_arithmetic import (
     is_zero,
     multiply,
 )
+from numfuse.ops.elementwise.maths.control import inlined, outlined, repeat
 from numfuse.ops.elementwise.maths.exponential import LOG_OF_TWO
 from numfuse.ops.elementwise.maths.floating import hypot
-from numfuse.ops.elementwise.maths.number import (
-    Complex,
-    Number,
-    at_least,
-    at_most,
-    copysign,
-    flip_sign,
-    floor,
-    fma,
-    inlined,
-    isfinite,
-    isinf,
-    isnan,
-    outlined,
-    repeat,
-    trunc,
-    where,
-    where_complex,
-)
+from numfuse.ops.elementwise.maths.number import Complex, Number, where, where_complex
+from numfuse.ops.elementwise.maths.signs import copysign, flip_sign, isfinite, isinf, isnan
 from numfuse.ops.elementwise.maths.trigonometric import sin_and_cos
 
 _HUGE = 2.0**30  # Beside the square of this, one is lost in rounding.
@@ -61,7 +46,7 @@ def sqrt(z: Complex) -> Complex:
     root_scale = where(_is_huge(z), 2, x.lift(2.0**-x.fraction_bits))
     inverse = where(_is_huge(z), 0.25, x.lift(4.0**x.fraction_bits))
     a, b = abs(x) * inverse, y * inverse
-    large = number.sqrt(0.5 * (a + hypot(a, b))) * root_scale
+    large = basic.sqrt(0.5 * (a + hypot(a, b))) * root_scale
     small = where(is_zero(z), 0, abs(y) / (2 * large))
     real, imag = where(x < 0, small, large), where(x < 0, large, small)
     return Complex(where(isinf(y), np.inf, real), copysign(where(isinf(y), np.inf, imag), y))
@@ -158,7 +143,7 @@ def tanh(z: Complex) -> Complex:
     t, s = trigonometric.tan(y), exponential.sinh(x)
     secant_squared = fma(t, t, 1)
     divisor = fma(secant_squared * s, s, 1)
-    real = secant_squared * number.sqrt(fma(s, s, 1)) * s / divisor
+    real = secant_squared * basic.sqrt(fma(s, s, 1)) * s / divisor
     near = Complex(where(x.equals(0), x, real), where(y.equals(0), y, t / divisor))
     far = Complex(copysign(1, x), 4 * t / secant_squared * exponential.exp(-2 * abs(x)))
     result = where_complex((abs(x) > 20) & isfinite(y), far, near)

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 import math
 
+from numfuse.ops.elementwise.maths.basic import at_most, clamp, fma, polynomial
 from numfuse.ops.elementwise.maths.coefficients import COTH, EXP, EXP2, SINH
+from numfuse.ops.elementwise.maths.control import inlined, native
 from numfuse.ops.elementwise.maths.extended import LN2, ordered_sum, rounder, split
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    at_most,
-    clamp,
-    copysign,
-    fma,
-    inlined,
-    native,
-    polynomial,
-    where,
-)
+from numfuse.ops.elementwise.maths.number import Number, where
+from numfuse.ops.elementwise.maths.signs import copysign
 
 LOG_OF_TWO = math.log(2)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
+from numfuse.ops.elementwise.maths.basic import fma
 from numfuse.ops.elementwise.maths.floating import upper_half
-from numfuse.ops.elementwise.maths.number import Number, Operand, fma
+from numfuse.ops.elementwise.maths.number import Number, Operand
 
 TWO_OVER_PI_BITS = 1161
 TWO_OVER_PI = int(  # 2 / pi * 2**TWO_OVER_PI_BITS, rounded down.

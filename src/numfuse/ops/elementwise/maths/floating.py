@@ -5,27 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from numfuse.ir.numpy_release import NUMPY
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    at_least,
-    at_most,
-    clamp,
-    cold,
-    copysign,
-    floor,
-    fma,
-    inlined,
-    isfinite,
-    isinf,
-    isnan,
-    native,
-    patch,
-    repeat,
-    signbit,
-    sqrt,
-    trunc,
-    where,
-)
+from numfuse.ops.elementwise.maths.basic import at_least, at_most, clamp, floor, fma, sqrt, trunc
+from numfuse.ops.elementwise.maths.control import cold, inlined, native, patch, repeat
+from numfuse.ops.elementwise.maths.number import Number, where
+from numfuse.ops.elementwise.maths.signs import copysign, isfinite, isinf, isnan, signbit
 
 
 # Zeros of both signs tie as in the instruction that NumPy uses on each processor.

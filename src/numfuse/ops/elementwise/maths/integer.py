@@ -4,15 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    at_least,
-    at_most,
-    inlined,
-    native,
-    repeat,
-    where,
-)
+from numfuse.ops.elementwise.maths.basic import at_least, at_most
+from numfuse.ops.elementwise.maths.control import inlined, native, repeat
+from numfuse.ops.elementwise.maths.number import Number, where
 
 maximum, minimum = native("maximum")(at_least), native("minimum")(at_most)
 
@@ -88,15 +82,17 @@ def sign(x: Number) -> Number:
     return at_most(at_least(x, -1) if x.is_signed else x, 1)
 
 
-# LLVM tests for overflow with its own intrinsics instead of these.
+@native("add_overflows")
 def add_overflows(a: Number, b: Number) -> Number:
     return (((a + b) ^ a) & ((a + b) ^ b)) < 0
 
 
+@native("subtract_overflows")
 def subtract_overflows(a: Number, b: Number) -> Number:
     return ((a ^ b) & ((a - b) ^ a)) < 0
 
 
+@native("multiply_overflows")
 def multiply_overflows(a: Number, b: Number) -> Number:
     """A product that has wrapped round is wrong by 2**64 or more, far beyond any rounding."""
     error = a.astype(np.float64) * b.astype(np.float64) - (a * b).astype(np.float64)

@@ -6,21 +6,13 @@ import math
 
 import numpy as np
 
+from numfuse.ops.elementwise.maths.basic import fma, polynomial, rint, sqrt
 from numfuse.ops.elementwise.maths.coefficients import LOG
+from numfuse.ops.elementwise.maths.control import inlined, native
 from numfuse.ops.elementwise.maths.exponential import LOG_OF_TWO, exp, exp2
 from numfuse.ops.elementwise.maths.extended import LN2, LN10, rounder, split
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    copysign,
-    fma,
-    inlined,
-    isfinite,
-    native,
-    polynomial,
-    rint,
-    sqrt,
-    where,
-)
+from numfuse.ops.elementwise.maths.number import Number, where
+from numfuse.ops.elementwise.maths.signs import copysign, isfinite
 
 
 def is_abnormal(x: Number) -> Number:

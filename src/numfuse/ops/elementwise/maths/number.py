@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
@@ -12,7 +11,6 @@ from numfuse.ir.types import DType
 
 Operand: TypeAlias = "Number | float"
 Formula: TypeAlias = Callable[..., Any]
-_Formula = TypeVar("_Formula", bound=Formula)
 _Number = TypeVar("_Number", bound="Number")
 
 
@@ -45,8 +43,8 @@ class Number:
     def call(self, instruction: str, *others: Operand) -> Self:
         """An instruction whose operands and result all have this type.
 
-        They have StableHLO's names. Those that it lacks are `fma`, `copysign`, `trunc`, and
-        `scale`, which is `self * 2**other`.
+        They have StableHLO's names. Those that it lacks are `fma`, `copysign`, `trunc`, `scale`,
+        which is `self * 2**other`, and the three such as `add_overflows`, which give booleans.
         """
         raise NotImplementedError
 
@@ -74,7 +72,7 @@ class Number:
         raise NotImplementedError
 
     def repeat(self, state: Sequence[Any], active: Formula, step: Formula, most: int) -> list[Any]:
-        """See the function `repeat`."""
+        """See `control.repeat`."""
         raise NotImplementedError
 
     def patch(self, usual: Sequence[Any], compute: Callable[[], Sequence[Any]]) -> list[Any]:
@@ -165,56 +163,6 @@ class Complex(NamedTuple):
     imag: Number
 
 
-def native(instruction: str) -> Callable[[_Formula], _Formula]:
-    """For a formula that only the back ends without this instruction need."""
-
-    def decorate(formula: Formula) -> Any:
-        def choose(x: Number, *others: Operand) -> Any:
-            return x.call(instruction, *others) if x.has(instruction) else formula(x, *others)
-
-        return choose
-
-    return decorate
-
-
-def _subroutine(formula: _Formula, *hints: str) -> _Formula:
-    """The formula gives one or two values, of its first operand's dtype."""
-
-    @functools.wraps(formula)
-    def call(*operands: Number | Complex) -> Any:
-        first = operands[0] if isinstance(operands[0], Number) else operands[0].real
-        return first.subroutine(formula, hints, operands)
-
-    return cast(_Formula, call)
-
-
-def inlined(formula: _Formula) -> _Formula:
-    """For short formulas that belong in the caller's loop."""
-    return _subroutine(formula, "alwaysinline")
-
-
-def outlined(formula: _Formula) -> _Formula:
-    """For formulas so long that a call costs little beside them."""
-    return _subroutine(formula, "noinline")
-
-
-def cold(formula: _Formula) -> _Formula:
-    """For slow paths."""
-    return _subroutine(formula, "noinline", "cold")
-
-
-def patch(usual: Number, rare: Number, compute: Callable[[], Number]) -> Number:
-    return cast(Number, rare.patch([usual], lambda: [compute()])[0])
-
-
-def repeat(state: Sequence[Number], active: Formula, step: Formula, most: int = 0) -> list[Number]:
-    """Apply `step` to each lane of `state` for as long as that lane is `active`.
-
-    If the steps are known to be at `most` a few, a back end may unroll them.
-    """
-    return state[0].repeat(state, active, step, most)
-
-
 def where(condition: Number, chosen: _Number | float, otherwise: _Number | float) -> _Number:
     """Choose lane by lane. At least one of the alternatives is a Number."""
     model = cast(_Number, chosen if isinstance(chosen, Number) else otherwise)
@@ -224,86 +172,3 @@ def where(condition: Number, chosen: _Number | float, otherwise: _Number | float
 def where_complex(condition: Number, chosen: Complex, otherwise: Complex) -> Complex:
     real = where(condition, chosen.real, otherwise.real)
     return Complex(real, where(condition, chosen.imag, otherwise.imag))
-
-
-def at_least(x: Number, bound: Operand) -> Number:
-    """The larger of the two in one instruction; `x` if either is NaN."""
-    return where(x < bound, bound, x)
-
-
-def at_most(x: Number, bound: Operand) -> Number:
-    """The smaller of the two in one instruction; `x` if either is NaN."""
-    return where(x > bound, bound, x)
-
-
-def clamp(x: Number, low: float, high: float) -> Number:
-    return at_most(at_least(x, low), high)
-
-
-@native("fma")
-def fma(a: Number, b: Operand, c: Operand) -> Number:
-    """a * b + c, with one rounding where the target can and with two elsewhere."""
-    return a * b + c
-
-
-def polynomial(x: Number, coefficients: Sequence[Operand]) -> Number:
-    """The sum of coefficients[i] * x**i, by Horner's rule."""
-    if len(coefficients) > 6:
-        # Odd and even terms form two independent chains, which halves the latency. The constant
-        # term, the largest, is still added last.
-        square = x * x
-        odd, even = (_horner(square, coefficients[start::2]) for start in (1, 2))
-        return fma(fma(even, x, odd), x, coefficients[0])
-    return _horner(x, coefficients)
-
-
-def _horner(x: Number, coefficients: Sequence[Operand]) -> Number:
-    total = x.lift(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
-
-
-def sqrt(x: Number) -> Number:
-    return x.call("sqrt")
-
-
-def copysign(magnitude: Operand, sign: Number) -> Number:
-    x = sign.lift(magnitude)
-    if x.has("copysign"):
-        return x.call("copysign", sign)
-    return where(signbit(sign), -abs(x), abs(x))
-
-
-def floor(x: Number) -> Number:
-    return x.call("floor")
-
-
-def rint(x: Number) -> Number:
-    return x.call("round_nearest_even")
-
-
-@native("trunc")
-def trunc(x: Number) -> Number:
-    return copysign(floor(abs(x)), x)
-
-
-def flip_sign(x: Number, sign: Number) -> Number:
-    """`x`, negated where the top bit of `sign` is set."""
-    return (x.bits ^ (sign.bits & (1 << x.width - 1))).as_float
-
-
-def signbit(x: Number) -> Number:
-    return x.signed < 0
-
-
-def isnan(x: Number) -> Number:
-    return x.differs(x)
-
-
-def isinf(x: Number) -> Number:
-    return abs(x).equals(np.inf)
-
-
-def isfinite(x: Number) -> Number:
-    return abs(x) < np.inf

@@ -6,24 +6,14 @@ from fractions import Fraction
 
 import numpy as np
 
+from numfuse.ops.elementwise.maths.basic import fma, polynomial, trunc
 from numfuse.ops.elementwise.maths.coefficients import LOG_TAIL, SHORT_LOG2
+from numfuse.ops.elementwise.maths.control import inlined, native, patch
 from numfuse.ops.elementwise.maths.exponential import exp2, exp_of_sum, short_exp2
 from numfuse.ops.elementwise.maths.extended import LN2, exact_product, ordered_sum, split
 from numfuse.ops.elementwise.maths.logarithm import decompose, is_abnormal, log2
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    copysign,
-    flip_sign,
-    fma,
-    inlined,
-    isfinite,
-    isinf,
-    native,
-    patch,
-    polynomial,
-    trunc,
-    where,
-)
+from numfuse.ops.elementwise.maths.number import Number, where
+from numfuse.ops.elementwise.maths.signs import copysign, flip_sign, isfinite, isinf
 
 
 def _extended_log(f: Number, n: Number) -> tuple[Number, Number]:

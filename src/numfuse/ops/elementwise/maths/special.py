@@ -7,26 +7,13 @@ import math
 import numpy as np
 
 from numfuse.ops.elementwise.maths import coefficients
+from numfuse.ops.elementwise.maths.basic import at_most, clamp, fma, polynomial, rint, sqrt, trunc
+from numfuse.ops.elementwise.maths.control import inlined, outlined, patch, repeat
 from numfuse.ops.elementwise.maths.exponential import exp, exp_of_sum
 from numfuse.ops.elementwise.maths.extended import exact_product
 from numfuse.ops.elementwise.maths.logarithm import log
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    at_most,
-    clamp,
-    copysign,
-    fma,
-    inlined,
-    isfinite,
-    outlined,
-    patch,
-    polynomial,
-    repeat,
-    rint,
-    sqrt,
-    trunc,
-    where,
-)
+from numfuse.ops.elementwise.maths.number import Number, where
+from numfuse.ops.elementwise.maths.signs import copysign, isfinite
 from numfuse.ops.elementwise.maths.trigonometric import sin
 
 

@@ -4,20 +4,11 @@ from __future__ import annotations
 
 import math
 
+from numfuse.ops.elementwise.maths.basic import at_most, fma, polynomial, sqrt
 from numfuse.ops.elementwise.maths.coefficients import ARCSIN, ARCTAN, COS, COT, SIN
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    at_most,
-    copysign,
-    flip_sign,
-    fma,
-    inlined,
-    native,
-    polynomial,
-    signbit,
-    sqrt,
-    where,
-)
+from numfuse.ops.elementwise.maths.control import inlined, native
+from numfuse.ops.elementwise.maths.number import Number, where
+from numfuse.ops.elementwise.maths.signs import copysign, flip_sign, signbit
 
 
 def _is_odd(quadrant: Number) -> Number:

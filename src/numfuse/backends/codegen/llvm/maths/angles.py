@@ -6,6 +6,8 @@ import numpy as np
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm.maths.register import Register
+from numfuse.ops.elementwise.maths.basic import clamp, fma
+from numfuse.ops.elementwise.maths.control import cold, inlined
 from numfuse.ops.elementwise.maths.extended import (
     HALF_PI,
     TWO_OVER_PI,
@@ -15,17 +17,8 @@ from numfuse.ops.elementwise.maths.extended import (
     rounder,
     split,
 )
-from numfuse.ops.elementwise.maths.number import (
-    Number,
-    clamp,
-    cold,
-    flip_sign,
-    fma,
-    inlined,
-    isfinite,
-    signbit,
-    where,
-)
+from numfuse.ops.elementwise.maths.number import Number, where
+from numfuse.ops.elementwise.maths.signs import flip_sign, isfinite, signbit
 
 _WINDOW = ir.IntType(192)
 _WORD = ir.IntType(64)

@@ -10,7 +10,8 @@ from llvmlite import ir
 from numfuse.backends.codegen.llvm import types
 from numfuse.backends.codegen.llvm.maths.register import Register
 from numfuse.ir.types import is_bfloat16
-from numfuse.ops.elementwise.maths.number import isnan, where
+from numfuse.ops.elementwise.maths.number import where
+from numfuse.ops.elementwise.maths.signs import isnan
 
 
 def astype(x: Register, dtype: Any) -> Register:

@@ -20,6 +20,7 @@ _ARITHMETIC = {"add": "add", "subtract": "sub", "multiply": "mul", "negate": "ne
 _DIVISIONS = {"divide": "div", "remainder": "rem"}
 _BITWISE = {"and": "and_", "or": "or_", "xor": "xor"}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
+_OVERFLOWS = {"add_overflows": "sadd", "subtract_overflows": "ssub", "multiply_overflows": "smul"}
 _INTRINSICS = {"abs": "fabs", "round_nearest_even": "rint", "popcnt": "ctpop"}  # The rest agree.
 
 
@@ -46,14 +47,16 @@ class Register(Number):
         return self.like(types.constant(operand, self.dtype, self.lanes))
 
     def has(self, instruction: str) -> bool:
-        match instruction if self.is_float else None:
+        if not self.is_float:
+            return instruction in _OVERFLOWS
+        match instruction:
             case "fma":
                 return self.target.has_fma
             case "maximum" | "minimum":
                 return self.target.is_arm
             case "scale":
                 return self.target.has("avx512f") and self.lanes * self.width in (512, 1024)
-        return self.is_float and instruction in ("abs", "copysign", "trunc")
+        return instruction in ("abs", "copysign", "trunc")
 
     def call(self, instruction: str, *others: Operand) -> Self:
         operands = [self.value, *(self.lift(other).value for other in others)]
@@ -65,6 +68,12 @@ class Register(Number):
             return self.like(getattr(self.builder, opcode)(*operands))
         if instruction == "scale":
             return self._scale(*operands)
+        if instruction in _OVERFLOWS:
+            both = ir.LiteralStructType([self.value.type, types.register_type(BOOL, self.lanes)])
+            name = f"llvm.{_OVERFLOWS[instruction]}.with.overflow.{types.mangle(self.value.type)}"
+            function = declare(self.builder.module, name, both, [self.value.type] * 2)
+            result = self.builder.call(function, operands)
+            return self.like(self.builder.extract_value(result, 1), BOOL)
         name = _INTRINSICS.get(instruction, instruction)
         return self.like(types.intrinsic(self.builder, name, self.value.type, operands))
 
