@@ -33,7 +33,7 @@ def test_each_decision_is_logged_with_its_line_and_reason(caplog):
     start = products.__code__.co_firstlineno
     assert (first.attempt, first.where.line - start) == (1, 2)
     assert "DYNAMIC" in first.what and "`parts`" in first.why
-    assert (last.attempt, last.where.line - start, last.what) == (2, 4, Topic.PINNED.value)
+    assert (last.attempt, last.where.line - start, last.what) == (2, 4, Topic.SPECIALISED.value)
 
 
 def test_one_attempt_decides_on_all_the_lists_of_a_loop(caplog):
@@ -56,9 +56,9 @@ def test_capture_ends_when_the_budget_is_spent(monkeypatch):
 def test_only_a_new_decision_restarts():
     store = Decisions()
     with pytest.raises(Restart):
-        store.require(Topic.PINNED, "n")
+        store.require(Topic.SPECIALISED, "n")
     store.begin_attempt()
-    store.require(Topic.PINNED, "n")
+    store.require(Topic.SPECIALISED, "n")
     assert len(store.log) == 1
 
 
@@ -66,7 +66,7 @@ def test_a_representation_never_moves_down():
     store = Decisions()
     for form in (Form.DYNAMIC, Form.HOST, Form.DYNAMIC, Form.PLAIN):
         store.decide(Representation(form, NEED).given_to(["site"]))
-    assert store.roles["site"].form is Form.HOST and len(store.log) == 2
+    assert store.representations["site"].form is Form.HOST and len(store.log) == 2
 
 
 def test_an_unmet_need_gives_way_to_its_fallback_once():

@@ -55,7 +55,7 @@ class Topic(enum.Enum):
 
     STATIC = "Python runs this branch or loop while capturing"
     UNMET = "running branches and loops while capturing is no help"
-    PINNED = "this scalar is compiled as a constant"
+    SPECIALISED = "this scalar is compiled as a constant"
     VARYING = "this scalar changes from call to call"
     REPRESENTATION = "this container is represented as {0.form.name}"
     UNCOPIED = "older containers of this class stay themselves at a join"
@@ -98,7 +98,7 @@ class Decisions:
 
     def __post_init__(self) -> None:
         self._answers: dict[Topic, dict[Any, Any]] = collections.defaultdict(dict)
-        self.roles = self[Topic.REPRESENTATION]  # By site: see `values.representations`.
+        self.representations = self[Topic.REPRESENTATION]  # By site: see `values.representations`.
 
     def __getitem__(self, topic: Topic) -> dict[Any, Any]:
         return self._answers[topic]

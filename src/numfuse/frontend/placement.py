@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Hashable
 from typing import Any, cast
 
@@ -49,9 +50,7 @@ def placed_at(item: Any, site: Site) -> Any:
     if representation is None or representation.form is Form.PLAIN:
         return item
     if representation.form is Form.HOST:
-        factory = (
-            getattr(item, "default_factory", None) if type(item) in representations.TABLES else None
-        )
+        factory = item.default_factory if type(item) is collections.defaultdict else None
         if (table := new_table(type(item), site, factory)) is not None:
             trace.call(Dict.update if isinstance(item, dict) else Set.update, table, _listed(item))
             return table
@@ -84,9 +83,8 @@ def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
     if cls not in representations.TABLES or not trace.decisions.tries_table():
         return None
     need = refuse(f"this {cls.__name__} has run-time keys", "use an array")
-    representation = representations.planned(site) or trace.decisions.roles.setdefault(
-        site, Representation(Form.DYNAMIC, need)
-    )
+    known, new = trace.decisions.representations, Representation(Form.DYNAMIC, need)
+    representation = representations.planned(site) or known.setdefault(site, new)
     if representation.form is not Form.DYNAMIC:
         return None
     entries = GrowingList(representation, list)

@@ -56,7 +56,7 @@ class Program:
     fetchers: Sequence[Fetch]
     copied_back: Sequence[memory.Copy]
     end: Ending
-    # Tokens name modules' globals by id, which stays unique only while they live.
+    # Guard keys name modules' globals by id, which stays unique only while they live.
     namespaces: Sequence[Any]
     names: Mapping[int, str]  # By position, as the user would write them.
     positions: Mapping[Value, int]  # Of the array that each parameter holds, if it is one.
@@ -67,7 +67,7 @@ class Program:
     mesh: Grid | None
 
     def flatten_roots(self, flat: FlatInputs) -> bool:
-        """Extend a walk of the arguments to the globals. Whether those are still alike."""
+        """Extend the flattened arguments to the globals. Whether those are still alike."""
         start = len(flat.items)
         for getter in self.roots:
             flat.visit(getter())
@@ -118,7 +118,7 @@ class Program:
 
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
 def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
-    """On return, the call's walk has been extended to the globals that the program reads."""
+    """On return, the call's flat inputs include the globals that the program reads."""
     first = Decisions(strict, is_rehearsal=call.footprint is not None)
     length = len(call.flat.items)
     try:
@@ -137,7 +137,7 @@ def _capture(
     call: Invocation, decisions: Decisions, varying: set[Leaf], length: int, growth: Growth
 ) -> Program:
     decisions[Topic.VARYING].update(dict.fromkeys(varying))
-    decisions.roles.update(growth.roles)
+    decisions.representations.update(growth.representations)
     groups: list[memory.Group] = []
     while True:
         for miss in decisions[Topic.MISS]:
@@ -147,7 +147,7 @@ def _capture(
         call.flat.truncate(length)
         with contextlib.suppress(Restart):
             is_draft = growth.drafts_first
-            program = _attempt(call, decisions, groups, length, growth, is_draft)
+            program = _attempt(call, decisions, groups, growth, is_draft)
             growth.drafts_first = False
             # Arrays are first taken to be separate, which holds unless one is written.
             found = memory.overlaps(call.flat.items, program.arrays, program.written)
@@ -171,13 +171,13 @@ def _attempt(
     call: Invocation,
     decisions: Decisions,
     groups: list[memory.Group],
-    length: int,
     growth: Growth,
     is_draft: bool,
 ) -> Program:
-    """A draft only leads to decisions, so it takes no snapshots, which are dear for a large state."""
-    session = Session(calls.call, decisions, capture)
-    inputs = Inputs(session, call.flat, groups, hooks, unsourced.adapt, session.watch)
+    """A draft only leads to decisions, so it takes no snapshots, which can be dear."""
+    session, flat = Session(calls.call, decisions, capture), call.flat
+    length = len(flat.items)
+    inputs = Inputs(session, flat, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots
     snapshots = recorder(inputs, is_draft) if call.has_snapshots and not call.footprint else None
@@ -205,7 +205,7 @@ def _attempt(
         snapshots.protect(written)
     root = session.root
     root.results = [*outputs.values, *(final[item.cell] for item in written)]
-    name = getattr(call.flat.items[0], "__name__", "main")
+    name = getattr(flat.items[0], "__name__", "main")
     graph = remove_dead_code(Cloner().graph(Graph(root.parameters, root.nodes, root.results, name)))
     kept = root.parameters if call.is_export else [item.parameter for item in written]
     copies = dict(zip(root.parameters, graph.parameters, strict=True))
@@ -223,10 +223,8 @@ def _attempt(
         unrolled_loops=session.unrolled_loops,
         decisions=decisions,
         roots=inputs.roots,
-        root_keys=call.flat.guard_keys[length:],
-        specialised=[
-            (at, bits(call.flat.items[at]), leaf) for at, leaf in inputs.specialised.items()
-        ],
+        root_keys=flat.guard_keys[length:],
+        specialised=[(at, bits(flat.items[at]), leaf) for at, leaf in inputs.specialised.items()],
         arrays=[at for item in inputs.arrays.values() for at in item.positions],
         written=frozenset(at for item in written for at in item.positions),
         groups=groups,

@@ -32,11 +32,11 @@ def refuse_host_calls(graph: Graph) -> None:
 
 
 def fixed_arguments(program: Program, flat: FlatInputs, arguments: range) -> dict[str, object]:
-    pinned = {position for position, _, _ in program.specialised}
+    fixed = {position for position, _, _ in program.specialised}
     return {
         program.names[at]: flat.items[at]
         for at in arguments
-        if at in pinned
+        if at in fixed
         or (flat.guard_keys[at] is not bool and dissect(flat.items[at], False)[0] is Kind.STATIC)
     }
 

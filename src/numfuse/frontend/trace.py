@@ -124,7 +124,7 @@ class Trace:
 
     def __init__(self, call: Callable[..., Any], decisions: Decisions, exceptions: Any) -> None:
         self.call = call
-        self.exceptions = exceptions  # See `attempts.Attempts`.
+        self.exceptions = exceptions  # See `control.exceptions.ExceptionLowering`.
         self.decisions = decisions
         self.root = self.scope = Scope()
         self.nodes = 0
@@ -139,7 +139,7 @@ class Trace:
         self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
         self.entries: dict[Site, int] = {}  # How many nodes there were when each loop's body began.
         self.unrolled = 1  # How many times the code that is running now is being captured.
-        # If set, it is raised rather than unroll much or refuse: see `roles.cheaply`.
+        # If set, it is raised rather than unroll much or refuse: see `representations.cheaply`.
         self.objection: Callable[[CaptureError], BaseException] | None = None
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self.copied: list[Any] = []  # The cells and containers of which Python holds copies.
@@ -150,7 +150,7 @@ class Trace:
         self.memories: dict[Any, int] = {}
         self.addresses: dict[Any, tuple[Any, object]] = {}
         self.bases: dict[Any, Scope] = {}  # Cells of which a part has an address, and their makers.
-        self.lists_share_arrays = False  # Whether a stack's array may be the caller's, or repeat.
+        self.lists_share_arrays = False  # Whether a listed array may be the caller's, or repeat.
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 

@@ -29,7 +29,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Scalar:
+class _Converted:
     position: int
     dtype: DType
 
@@ -37,15 +37,12 @@ class Scalar:
         return np.array(items[self.position], self.dtype)
 
 
-@dataclass(frozen=True)
-class PackedList:
+class Scalar(_Converted):
+    """A number, as an array with no axes."""
+
+
+class PackedList(_Converted):
     """A long list of numbers, as an array."""
-
-    position: int
-    dtype: DType
-
-    def __call__(self, items: Sequence[Any]) -> Array:
-        return np.array(items[self.position], self.dtype)
 
 
 @dataclass(frozen=True)

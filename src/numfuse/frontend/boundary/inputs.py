@@ -86,7 +86,7 @@ class _Context:
     leaf: Callable[[int], Leaf]
     name: str
     path: str  # From that name down to here.
-    pinned: bool = False
+    static: bool = False
     strict: bool = True  # Whether an array that cannot be compiled is refused, or left opaque.
 
     def inside(self, **changes: Any) -> _Context:
@@ -125,8 +125,8 @@ class Inputs:
         """Stand-ins for all that has been flattened so far. Each has a name, and may be static."""
         cursor = [0]
         return [
-            self._next(_Context(cursor, int, name, name if at else "self", pinned))
-            for at, (name, pinned) in enumerate(labels)
+            self._next(_Context(cursor, int, name, name if at else "self", static))
+            for at, (name, static) in enumerate(labels)
         ]
 
     def root(self, key: Hashable, getter: Callable[[], Any], name: str) -> Any:
@@ -184,21 +184,14 @@ class Inputs:
     def _make(self, position: int, context: _Context) -> Any:
         item = self.flat.items[position]
         if isinstance(key := self.flat.guard_keys[position], Closed):
-            return (
-                self._tail(position)
-                if key.form is Form.DYNAMIC
-                else Opaque(self.boxed(position), item)
-            )
+            is_tail = key.form is Form.DYNAMIC
+            return self._tail(position) if is_tail else Opaque(self.boxed(position), item)
         if key is bool:
             return self._scalar(position, context)
         if isinstance(key, Packed):
             return self._packed(position, key)
-        kind, _, parts = dissect(
-            item,
-            self.flat.guard_keys[position] == (ArraySpec, item)
-            if type(item) is ArraySpec
-            else True,
-        )
+        is_call = type(item) is not ArraySpec or key == (ArraySpec, item)
+        kind, _, parts = dissect(item, is_call)
         match kind:
             case Kind.SCALAR:
                 return self._scalar(position, context)
@@ -207,7 +200,7 @@ class Inputs:
             case Kind.CONTAINER:
                 return self._container(position, context)
             case Kind.FUNCTION:
-                return self._function(position, context.inside(pinned=True, strict=False))
+                return self._function(position, context.inside(static=True, strict=False))
             case Kind.OPAQUE:
                 return Opaque(self.boxed(position), item)
             case Kind.STATIC:
@@ -221,8 +214,11 @@ class Inputs:
 
     def _scalar(self, position: int, context: _Context) -> Any:
         item, leaf = self.flat.items[position], context.leaf(position)
-        pinned, varying = self.trace.decisions[Topic.PINNED], self.trace.decisions[Topic.VARYING]
-        if leaf in pinned or (context.pinned and leaf not in varying):
+        fixed, varying = (
+            self.trace.decisions[Topic.SPECIALISED],
+            self.trace.decisions[Topic.VARYING],
+        )
+        if leaf in fixed or (context.static and leaf not in varying):
             self.specialised[position] = leaf
             return item
         if len(self.trace.scalar_inputs) == _MOST_SCALARS:
@@ -261,16 +257,17 @@ class Inputs:
         before.low, before.high = 0, 2**62
         with trace.at_root():
             added = trace.born(placement.placed_at(trace.born([]), ("added", site)), is_input=True)
-        self.tails[position] = Tail(trace.decisions.roles[site], TracedScalar(before, True), added)
+        self.tails[position] = Tail(
+            trace.decisions.representations[site], TracedScalar(before, True), added
+        )
         return self.tails[position]
 
     def _packed(self, position: int, key: Packed) -> Any:
         trace, site, dtype = self.trace, self._site(position), np.dtype(key.cls)
         need = refuse("this long list cannot be passed as an array", "pass an array")
         abstract = Number(dtype, True)
-        representation = trace.decisions.roles.setdefault(
-            ("packed", *site), Representation(Form.DYNAMIC, need, abstract)
-        )
+        new = Representation(Form.DYNAMIC, need, abstract)
+        representation = trace.decisions.representations.setdefault(("packed", *site), new)
         if representation.form is not Form.DYNAMIC or representation.item != abstract:
             raise self.unpack(position)
         type = ArrayType((key.length,), dtype)
@@ -341,11 +338,8 @@ class Inputs:
         traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
         self.arrays[traced.cell].order = order
         traced.cell.is_swapped = not array.dtype.isnative
-        traced.byte_strides, traced.writeable, traced.cell.read_only = (
-            strides,
-            writeable,
-            not writeable,
-        )
+        traced.byte_strides = strides
+        traced.writeable, traced.cell.read_only = writeable, not writeable
         return traced
 
     def _size(self, name: str, position: int, axis: int) -> Dim:

@@ -66,9 +66,7 @@ class Locator:
                 found.memories[number] = made
         return found.copies[key]
 
-    def deconstruct(
-        self, address: Integers, shape: Integers, dtype: DType, copy: Rebuild
-    ) -> Rebuild:
+    def finder(self, address: Integers, shape: Integers, dtype: DType, copy: Rebuild) -> Rebuild:
         return lambda run: self.locate(run, address(run), shape(run), dtype, lambda: copy(run))
 
 

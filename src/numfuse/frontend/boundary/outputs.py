@@ -175,16 +175,14 @@ class Outputs(Deconstructor):
             if item.cell in trace.addresses:
                 self._views[at] = item, (copy := Later())
                 address, shape = map(self._integers, (address_of(item).fields(), item.dims))
-                later.rebuild = locator.deconstruct(address, shape, item.visible_dtype, copy)
+                later.rebuild = locator.finder(address, shape, item.visible_dtype, copy)
                 if item.is_whole(item.order):
                     locator.wholes.append(later)
         for cell in [cell for cell in shown if cell in trace.addresses]:
             whole, stored = trace.addresses[cell][0], cell.value
             address, shape = map(self._integers, (whole.fields(), stored.shape))
             dtype = stored.dtype.newbyteorder() if cell.is_swapped else stored.dtype
-            locator.wholes.append(
-                locator.deconstruct(address, shape, dtype, self._memory(cell, shown))
-            )
+            locator.wholes.append(locator.finder(address, shape, dtype, self._memory(cell, shown)))
 
     def _integers(self, sizes: Sequence[Dim]) -> Callable[[Run], list[int]]:
         found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]

@@ -54,6 +54,8 @@ from numfuse.ops.indexing import Gather
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 
+_Values = Iterator[Value]
+_Arrays = Iterator[Array]
 _RAGGED = "setting an array element with a sequence: the array has an inhomogeneous shape"
 # The array that a column was listed from. Any change but a pop from the start makes new columns.
 _SOURCES: weakref.WeakKeyDictionary[Value, weakref.ref[Value]] = weakref.WeakKeyDictionary()
@@ -219,9 +221,8 @@ class ListStorage(Standin):
 
     def unsupported(self, what: str) -> BaseException:
         message = f"{what} is not supported on a list that changes at run time"
-        return self.representation.give_up(
-            refuse(message, "convert the list with `np.array` first")
-        )
+        need = refuse(message, "convert the list with `np.array` first")
+        return self.representation.give_up(need)
 
     def dtypes(self) -> dict[DType, Value]:
         """For each dtype that the numbers in the items may have, whether any does."""
@@ -251,11 +252,7 @@ class ListStorage(Standin):
         return fresh(self._stacked(self.representation.item, columns, flats, dtype))
 
     def _stacked(
-        self,
-        abstract: AbstractValue,
-        columns: Iterator[Value],
-        flats: Iterator[Value],
-        dtype: DType,
+        self, abstract: AbstractValue, columns: _Values, flats: _Values, dtype: DType
     ) -> Value:
         match abstract:
             case Number():
@@ -298,12 +295,8 @@ class ListStorage(Standin):
             return Applied(np.ndarray.tolist, [deconstructor.operand(source)])
         first, length = deconstructor.of(self.first), deconstructor.of(self.length)
         stored = [deconstructor.operand(array.value) for array in (*self.columns, *self.flats)]
-        abstract, count, cls, limit = (
-            self.representation.item,
-            len(self.columns),
-            self.python_type,
-            self.limit,
-        )
+        abstract, count = self.representation.item, len(self.columns)
+        cls, limit = self.python_type, self.limit
         locate = deconstructor.listed_arrays() if _holds_arrays(abstract) else None
 
         def rebuild(run: Run) -> Any:
@@ -357,11 +350,7 @@ def _listed(
 
 
 def _items(
-    abstract: AbstractValue,
-    count: int,
-    columns: Iterator[Array],
-    flats: Iterator[Array],
-    find: Locate | None,
+    abstract: AbstractValue, count: int, columns: _Arrays, flats: _Arrays, find: Locate | None
 ) -> Any:
     match abstract:
         case Same(item):
@@ -389,11 +378,7 @@ def _items(
 
 
 def _arrays(
-    abstract: Buffer,
-    count: int,
-    columns: Iterator[Array],
-    flats: Iterator[Array],
-    find: Locate | None,
+    abstract: Buffer, count: int, columns: _Arrays, flats: _Arrays, find: Locate | None
 ) -> list[Array]:
     fields = [next(columns).tolist() for _ in range(address_phis(abstract))]
     sizes = [next(columns).tolist() if n is None else [n] * count for n in abstract.shape]

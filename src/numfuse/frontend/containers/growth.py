@@ -24,7 +24,7 @@ class Reflatten(BaseException):
 
 class Growth:
     def __init__(self) -> None:
-        self.roles: dict[Site, Representation] = {}
+        self.representations: dict[Site, Representation] = {}
         self.forms: dict[int, dict[int, Form]] = {}  # As `FlatInputs` wants them.
         # Whether attempts are drafts until one succeeds. Each growing list takes an attempt.
         self.drafts_first = False
@@ -32,9 +32,9 @@ class Growth:
 
     def learn(self, decisions: Decisions) -> None:
         is_stale = False
-        for site, representation in decisions.roles.items():
+        for site, representation in decisions.representations.items():
             if isinstance(site, InputSite):
-                self.roles[site] = representation
+                self.representations[site] = representation
                 forms = self.forms.setdefault(site.position, {})
                 is_stale |= forms.get(site.context, Form.PLAIN) is not representation.form
                 forms[site.context] = representation.form

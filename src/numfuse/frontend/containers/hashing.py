@@ -49,9 +49,8 @@ class Partial(Standin, Producer):
     __hash__ = None  # type: ignore[assignment]
 
     def leave_to_python(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise self.representation.give_up(
-            refuse("this is not supported with run-time keys", "use an array")
-        )
+        need = refuse("this is not supported with run-time keys", "use an array")
+        raise self.representation.give_up(need)
 
     def __getattr__(self, name: str) -> Any:
         if name == "python_type" or not hasattr(self.python_type, name):

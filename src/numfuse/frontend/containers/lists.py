@@ -93,9 +93,8 @@ def _order(keys: Sequence[Any], reverse: bool) -> Any:
 def _as_array(keys: Any) -> Any:
     """Real numbers in one dtype, if they compare there as they do in Python."""
     types: Sequence[Number] = ()
-    if isinstance(keys, ListStorage) and isinstance(
-        abstract := keys.representation.item, Number | Numbers
-    ):
+    abstract = keys.representation.item if isinstance(keys, ListStorage) else None
+    if isinstance(abstract, Number | Numbers):
         types = abstract.types if isinstance(abstract, Numbers) else [abstract]
     elif isinstance(keys, list | tuple) and all(map(types_of, keys)):
         types = [one for key in keys for one in types_of(key)]

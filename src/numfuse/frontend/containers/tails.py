@@ -54,9 +54,8 @@ class Tail(Standin):
         need = refuse("this reads a list that is passed in and grows", "keep it in an array")
         raise self.representation.give_up(need)
 
-    as_array = deconstruct = __iter__ = __reversed__ = __contains__ = __setitem__ = __delitem__ = (
-        _open
-    )
+    as_array = deconstruct = __iter__ = __reversed__ = __contains__ = _open
+    __setitem__ = __delitem__ = _open
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __copy__ = __deepcopy__ = _open
     __add__ = __radd__ = __mul__ = __rmul__ = __imul__ = _open
     clear = copy = count = index = insert = pop = remove = reverse = sort = _open

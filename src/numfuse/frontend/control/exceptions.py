@@ -274,7 +274,7 @@ class ExceptionLowering:
             return False
         if real is not None:
             try:
-                call_host("raising the exception", _raise, [real], {}, None)
+                call_host("raising the exception", reraise, [real], {}, None)
             except Abandoned:
                 return False
             error = GraphError("unreachable")
@@ -360,5 +360,5 @@ def _again(refusal: CaptureError, *details: object) -> CaptureError:
     return CaptureError(refusal.message, refusal.where, refusal.hint)
 
 
-def _raise(error: BaseException) -> None:
+def reraise(error: BaseException) -> None:
     raise error

@@ -30,12 +30,10 @@ from numfuse.frontend.values.abstract_values import (
     is_choice,
 )
 from numfuse.frontend.values.chosen_views import Part
-from numfuse.frontend.values.convert import value_of
+from numfuse.frontend.values.convert import declare_sizes, value_of
 from numfuse.frontend.values.mixed import Number, Numbers
 from numfuse.frontend.values.storage import Allocation, Cell, allocation_of
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
-from numfuse.ir import dims
-from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
 from numfuse.ops import build
@@ -67,10 +65,7 @@ def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
             types += [ArrayType((), dtype) for dtype in (TAG, *abstract.dtypes)]
         case Buffer(dtype, shape, order):
             types += [INDEX_SCALAR] * address_phis(abstract)
-            sizes: list[Dim] = []
-            for size in shape:
-                sizes.append(dims.result(len(types)) if size is None else size)
-                types += [INDEX_SCALAR] * (size is None)
+            sizes = declare_sizes(shape, types)
             types.append(ArrayType(tuple(sizes[axis] for axis in order), dtype))
         case Part(_, place):
             types += [INDEX_SCALAR] * place.count(None)
@@ -137,7 +132,7 @@ class Flattener:
         tag = build.constant(0, INDEX)
         items = [NOTHING] * len(options)
         if is_choice(item):
-            positions = [widener.position(tuple(options), option) for option in item.options]
+            positions = [widener.position(options, option) for option in item.options]
             for old, new in enumerate(positions):
                 if new:
                     tag = build.select(build.apply("equal", item.tag, old), new, tag)
@@ -145,7 +140,7 @@ class Flattener:
                 if members := [old for old, new in enumerate(positions) if new == at]:
                     items[at] = self._one_of(item, members, option)
         elif item is not NOTHING:
-            position = widener.position(tuple(options), item)
+            position = widener.position(options, item)
             assert position is not None
             tag, items[position] = build.constant(position, INDEX), item
         self.values.append(tag)

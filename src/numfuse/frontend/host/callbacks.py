@@ -155,11 +155,7 @@ class _Callback:
                 f"`{self.use.name}` runs in Python on copies of its arguments, and changed one"
             )
             raise CaptureError(message, self.use.where, "have it return the new value instead")
-        return [
-            *self._extracted(result, run),
-            *map(_native_copy, written),
-            *map(np.array, kept),
-        ]
+        return [*self._extracted(result, run), *map(_native_copy, written), *map(np.array, kept)]
 
     def _extracted(self, result: Any, run: Run) -> list[Array]:
         try:
@@ -198,7 +194,7 @@ def call_host(
         *callback.types,
         *(ArrayType(array.dims, array.dtype) for array in written),
         *[BOOL_SCALAR] * len(callback.lent),
-        *[INDEX_SCALAR, OPAQUE] * bool(callback.routes),
+        *([INDEX_SCALAR, OPAQUE] if callback.routes else []),
     )
     values = iter(emit(HostCall(name, callback, declared), callback.operands).results)
     result = expectations.rebuild(expected, values)

@@ -14,14 +14,14 @@ import numpy as np
 
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
-from numfuse.frontend.values.convert import PYTHON_NUMBERS, is_number
+from numfuse.frontend.values.convert import PYTHON_NUMBERS, declare_sizes, is_number
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.frontend.values.tracers import Opaque, TracedScalar, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, Array, ArrayType, DType, box
+from numfuse.ir.types import INDEX, OPAQUE, Array, ArrayType, DType, box
 from numfuse.ops import build
 
 Extractor = Callable[[Any, Run], list[Array]]
@@ -46,11 +46,7 @@ def _is_structure(expected: Any) -> bool:
 
 def declare(expected: Any, types: list[ArrayType]) -> None:
     if isinstance(expected, ExpectedArray):
-        shape: list[Dim] = []
-        for size in expected.shape:
-            shape.append(dims.result(len(types)) if size is None else size)
-            types += [INDEX_SCALAR] * (size is None)
-        types.append(ArrayType(tuple(shape), expected.dtype))
+        types.append(ArrayType(declare_sizes(expected.shape, types), expected.dtype))
     elif is_number(expected):
         types.append(ArrayType((), np.asarray(expected).dtype))
     elif _is_structure(expected):

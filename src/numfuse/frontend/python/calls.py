@@ -253,15 +253,13 @@ def _with_array(
 ) -> Any:
     """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, dynamic)
-    if dynamic.representation.item is None:
+    if (item := dynamic.representation.item) is None:
         return replace([])
-    if isinstance(dynamic.representation.item, Tree) and issubclass(
-        dynamic.representation.item.layout.cls, ListStorage
-    ):
+    if isinstance(item, Tree) and issubclass(item.layout.cls, ListStorage):
         return replace(call(loops.to_arrays, dynamic))
     present = dynamic.dtypes()
     if function is np.array and list(present) == [np.dtype(float)]:
-        if not isinstance(dynamic.representation.item, Tree | Buffer):
+        if not isinstance(item, Tree | Buffer):
             return replace(dynamic.as_array())
 
     def if_full() -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 from numfuse.errors import CaptureError
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
-from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler
+from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler, reraise
 from numfuse.frontend.control.generators import Pushable, can_push
 from numfuse.frontend.python import library_calls, objects
 from numfuse.frontend.python.managers import Managed
@@ -44,10 +44,6 @@ class LoopShape:
     statuses: Sequence[int]  # The exits that the body has.
     is_comprehension: bool
     start: int = field(default_factory=tick)
-
-
-def _raise(error: BaseException) -> None:
-    raise error
 
 
 class Frame:
@@ -165,7 +161,7 @@ class Frame:
                 self.trace.assign(self.result, result)
                 if error is not None:
                     regions.branch(
-                        truth(is_handled), lambda: None, functools.partial(_raise, error)
+                        truth(is_handled), lambda: None, functools.partial(reraise, error)
                     )
 
             regions.branch(self._has_status(RUNNING), go_on, lambda: None)

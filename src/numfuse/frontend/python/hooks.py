@@ -41,13 +41,7 @@ from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import truth
 from numfuse.frontend.values.lowerings import unsupported
 from numfuse.frontend.values.slots import Global
-from numfuse.frontend.values.tracers import (
-    BINARY_OPERATORS,
-    COMPARISONS,
-    Choice,
-    Opaque,
-    Tracer,
-)
+from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Choice, Opaque, Tracer
 
 NOT_THE_USERS = (*exceptions.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
 make_slice = slice

@@ -103,7 +103,8 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
             hasattr(right, "__array_priority__") or getattr(right, "__array_ufunc__", 0) is None
         )
         if not isinstance(left, TracedArray) or defers:
-            candidates = [(left, f"__i{name}__", right)] * in_place + candidates
+            if in_place:
+                candidates.insert(0, (left, f"__i{name}__", right))
             if (result := _overloaded(candidates)) is not DECLINED:
                 return result
     if isinstance(left, Deferred | str):

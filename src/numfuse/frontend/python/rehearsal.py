@@ -119,7 +119,8 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
     changed = set(map(id, footprint.changed))
     for key, item in stand_ins.items():
         is_in_doubt = not findings.is_complete and isinstance(item, TracedArray) and item.writeable
-        findings.changed += [item] * (is_in_doubt or key in changed)
+        if is_in_doubt or key in changed:
+            findings.changed.append(item)
     return findings
 
 

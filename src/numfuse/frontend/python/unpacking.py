@@ -47,9 +47,8 @@ def spread(items: Any) -> Iterable[Any]:
 def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     match args:
         case [Spread(DynamicList() as rows)] if function is zip:
-            if isinstance(row := rows.representation.item, Tree) and issubclass(
-                row.layout.cls, tuple | list
-            ):
+            row = rows.representation.item
+            if isinstance(row, Tree) and issubclass(row.layout.cls, tuple | list):
                 return current().call(loops.transposed, rows, row.layout.items)
     parts = [item.items if type(item) is Spread else (item,) for item in args]
     if any(isinstance(part, Opaque) for part in parts) and not is_users(function):

@@ -133,9 +133,7 @@ class Widener:
             options[position] = self._absorb(options[position], item)
         return Union(tuple(options)) if len(options) > 1 else options[0]
 
-    def position(
-        self, options: list[AbstractValue] | tuple[AbstractValue, ...], item: Any
-    ) -> int | None:
+    def position(self, options: Sequence[AbstractValue], item: Any) -> int | None:
         """Which option `item` belongs to."""
         if Same(item) in options:
             return options.index(Same(item))
@@ -217,11 +215,8 @@ class Widener:
             case Number() | Numbers():
                 return bool(types_of(item))
             case Buffer(dtype, shape) if isinstance(item, TracedArray):
-                return (item.dtype, item.ndim, item.is_swapped) == (
-                    dtype,
-                    len(shape),
-                    option.is_swapped,
-                )
+                is_alike = item.dtype == dtype and item.ndim == len(shape)
+                return is_alike and item.is_swapped == option.is_swapped
             case Handle():
                 return isinstance(item, Opaque)
             case Tree() if self._is_uncopied(item) and self._outlives(item):
@@ -279,12 +274,8 @@ class ItemWidener(Widener):
             if current().original(item) is not None and structures.is_mutable(type(item)):
                 raise Unstorable  # It would come back as a copy.
             return False
-        is_representation = any(
-            item is representation for representation in current().decisions.roles.values()
-        )
-        if type(item) is not int and (
-            structures.is_key(item) or type(item) is Marker or is_representation
-        ):
+        is_chosen = any(item is one for one in current().decisions.representations.values())
+        if type(item) is not int and (structures.is_key(item) or type(item) is Marker or is_chosen):
             return True
         raise Unstorable
 

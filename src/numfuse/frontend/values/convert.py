@@ -18,7 +18,7 @@ from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, T
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, DTYPES, INDEX, DType
+from numfuse.ir.types import BOOL, DTYPES, INDEX, INDEX_SCALAR, ArrayType, DType
 from numfuse.ops import build
 
 BEYOND_64_BITS = "a Python int in compiled code does not fit in 64 bits"
@@ -134,6 +134,17 @@ def fit(
     same = [equal(a, b) for a, b in zip(value.shape, shape, strict=False)]
     require(build.all_of(build.constant(value.ndim == len(shape)), *same), kind, message, *details)
     return retype(value, shape)
+
+
+def declare_sizes(shape: Sequence[Dim | None], types: list[ArrayType]) -> Shape:
+    """Append to a node's result types one for each unknown size. Gives the shape in their terms."""
+    sizes = []
+    for size in shape:
+        if size is None:
+            size = dims.result(len(types))
+            types.append(INDEX_SCALAR)
+        sizes.append(size)
+    return tuple(sizes)
 
 
 def value_of(item: Any, dtype: DType | None = None) -> Value:

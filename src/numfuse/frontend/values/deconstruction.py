@@ -122,12 +122,9 @@ class Deconstructor:
             parts = self.of((item.func, item.args, item.keywords))
             return lambda run: _partial(*parts(run))
         if isinstance(item, MethodType):
-            if isinstance(item.__self__, structures.Standin) and (
-                representation := item.__self__.representation
-            ):
-                raise representation.give_up(
-                    refuse("Python is given a method of this", "call it here")
-                )
+            if isinstance(held := item.__self__, structures.Standin) and held.representation:
+                need = refuse("Python is given a method of this", "call it here")
+                raise held.representation.give_up(need)
             parts = self.of((item.__func__, item.__self__))
             return lambda run: MethodType(*parts(run))
         if isinstance(item, BuiltinMethodType) and structures.is_container(item.__self__):

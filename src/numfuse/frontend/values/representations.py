@@ -116,7 +116,8 @@ def birth_site(label: Hashable) -> Site:
     frame: FrameType | None = sys._getframe(1)
     lines = []
     while frame:
-        lines += [frame.f_lineno] * (HOOKS in frame.f_globals)
+        if HOOKS in frame.f_globals:
+            lines.append(frame.f_lineno)
         frame = frame.f_back
     counts = current().scope.containers
     counts[label, *lines] += 1
@@ -125,12 +126,9 @@ def birth_site(label: Hashable) -> Site:
 
 def planned(site: Any) -> Representation | None:
     """That of a site. What one line makes again is guessed to be like the last that it made."""
-    known = current().decisions.roles
-    if (
-        site not in known
-        and type(site[-1]) is int
-        and (last := known.get((*site[:-1], site[-1] - 1)))
-    ):
+    known = current().decisions.representations
+    is_repeat = site not in known and type(site[-1]) is int
+    if is_repeat and (last := known.get((*site[:-1], site[-1] - 1))):
         known[site] = Representation(last.form, last.need, last.item, last.key, is_guess=True)
     return known.get(site)
 
@@ -140,7 +138,7 @@ def sites_of(container: object) -> frozenset[Site]:
 
 
 def _chosen(sites: Iterable[Site]) -> list[Representation]:
-    known = current().decisions.roles
+    known = current().decisions.representations
     return list(dict.fromkeys(known[site] for site in sorted(sites, key=repr) if site in known))
 
 
@@ -203,11 +201,11 @@ def unify(abstract: AbstractValue, need: Callable[[], CaptureError], is_loop: bo
     ]
     is_growing = is_loop and len(lists) > 1  # As by `path = path + [point]`.
     met = map(_list_sites, options if is_loop or lists else ())
-    sites = frozenset(site for found in met for site in found if not isinstance(site, InputSite))
-    roles, known = _chosen(sites), current().decisions.roles
-    if all(one.form is Form.DYNAMIC for one in roles) and (roles or (is_growing and sites)):
-        chosen = roles[0] if roles else Representation(Form.DYNAMIC, need())
-        others = [site for site, held in known.items() if held in roles[1:]]
+    sites = frozenset(site for own in met for site in own if not isinstance(site, InputSite))
+    found, known = _chosen(sites), current().decisions.representations
+    if all(one.form is Form.DYNAMIC for one in found) and (found or (is_growing and sites)):
+        chosen = found[0] if found else Representation(Form.DYNAMIC, need())
+        others = [site for site, held in known.items() if held in found[1:]]
         current().decisions.decide(chosen.given_to([*sites, *others]))
     for option in options:
         for child in option.children if isinstance(option, Tree) else ():
@@ -235,11 +233,9 @@ def cheaply(enabled: bool = True) -> Iterator[None]:
 @contextlib.contextmanager
 def else_hosted(container: object) -> Iterator[None]:
     """Around code that wants concrete values for the sake of this container."""
+    is_dynamic = isinstance(container, Standin) and bool(container.representation)
     try:
-        with cheaply(
-            may_host(container)
-            or (isinstance(container, Standin) and bool(container.representation))
-        ):
+        with cheaply(is_dynamic or may_host(container)):
             yield
     except Costly as costly:
         raise to_host(container, costly.need) from None

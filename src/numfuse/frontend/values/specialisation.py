@@ -164,7 +164,7 @@ def concrete_for(value: Value, need: CaptureError) -> Array:
     if sources.data or sources.sites:
         raise trace.decisions.make_static(None if sources.data else sources.sites[0], need)
     if sources.leaves:
-        trace.decisions.require(Topic.PINNED, *sources.leaves, need=need)
+        trace.decisions.require(Topic.SPECIALISED, *sources.leaves, need=need)
     return _evaluate(value, sources)
 
 
@@ -176,7 +176,7 @@ def prefer_static(dim: Dim) -> Dim:
     if sources.data or sources.sites or decisions[Topic.VARYING].keys() & sources.leaves:
         return dim
     if sources.leaves:
-        decisions.require(Topic.PINNED, *sources.leaves)
+        decisions.require(Topic.SPECIALISED, *sources.leaves)
     return int(concrete(build.dim_value(dim), "a size"))
 
 

@@ -93,9 +93,8 @@ class Allocation:
         self.birth = birth
         self.links: tuple[Link, ...] = ()
         self.is_copy = False  # Whether it was read from a dynamic list, which has no identities.
-        self.objection: Callable[[], BaseException] | None = (
-            None  # To any write: see `copies.hold`.
-        )
+        # To any write: see `copies.hold`.
+        self.objection: Callable[[], BaseException] | None = None
 
     @property
     def key(self) -> Hashable:

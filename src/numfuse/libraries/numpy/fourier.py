@@ -11,11 +11,7 @@ import numpy as np
 
 from numfuse.frontend.values.broadcasting import broadcast_into
 from numfuse.frontend.values.convert import asarray, equal, require
-from numfuse.frontend.values.lowerings import (
-    Unlowered,
-    implements,
-    unsupported,
-)
+from numfuse.frontend.values.lowerings import Unlowered, implements, unsupported
 from numfuse.frontend.values.tracers import fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim

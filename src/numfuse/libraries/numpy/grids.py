@@ -10,13 +10,7 @@ import numpy as np
 
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.broadcasting import broadcast_shape, broadcast_together, stretching
-from numfuse.frontend.values.convert import (
-    as_dtype,
-    as_shape,
-    asarray,
-    scalar_or_array,
-    value_of,
-)
+from numfuse.frontend.values.convert import as_dtype, as_shape, asarray, scalar_or_array, value_of
 from numfuse.frontend.values.lowerings import implements, unsupported
 from numfuse.frontend.values.tracers import TracedArray, fresh, python_int
 from numfuse.ir import dims

@@ -16,12 +16,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, replaced
-from numfuse.libraries.numpy.along import (
-    contents_along,
-    gather_along,
-    listed_axes,
-    wrapped_size,
-)
+from numfuse.libraries.numpy.along import contents_along, gather_along, listed_axes, wrapped_size
 from numfuse.libraries.numpy.creation import laid_out
 from numfuse.libraries.numpy.operands import (
     FLOAT64,

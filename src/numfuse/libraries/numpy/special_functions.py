@@ -12,11 +12,7 @@ from numfuse.frontend.values.convert import result_like, scalar_or_array, value_
 from numfuse.frontend.values.lowerings import implements
 from numfuse.ir.graph import Value
 from numfuse.ir.numpy_release import NUMPY
-from numfuse.libraries.numpy.operands import (
-    FLOAT64,
-    inexact,
-    strong,
-)
+from numfuse.libraries.numpy.operands import FLOAT64, inexact, strong
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select
 from numfuse.ops.elementwise.special import sinc_derivative

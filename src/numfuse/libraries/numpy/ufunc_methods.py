@@ -26,12 +26,7 @@ from numfuse.libraries.numpy.operands import (
 )
 from numfuse.libraries.numpy.reductions import BINARY_UFUNCS, combined, combiner, total_dtype
 from numfuse.libraries.numpy.selection import Selection
-from numfuse.libraries.numpy.ufuncs import (
-    UFUNCS,
-    apply_ufunc,
-    loop_dtypes,
-    require_whole_power,
-)
+from numfuse.libraries.numpy.ufuncs import UFUNCS, apply_ufunc, loop_dtypes, require_whole_power
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.elementwise import FUNCTIONS

@@ -10,11 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from numfuse.frontend.values.convert import asarray
-from numfuse.frontend.values.lowerings import (
-    FUNCTIONS,
-    Unlowered,
-    implements_once_imported,
-)
+from numfuse.frontend.values.lowerings import FUNCTIONS, Unlowered, implements_once_imported
 from numfuse.frontend.values.tracers import fresh
 from numfuse.libraries.numpy.operands import FLOAT16, FLOAT32, converted
 

@@ -15,14 +15,7 @@ from numfuse.frontend.values.convert import result_like
 from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
 from numfuse.ir.graph import Value
 from numfuse.libraries.numpy.choices import common_dtype
-from numfuse.libraries.numpy.operands import (
-    FLOAT64,
-    converted,
-    operand,
-    some_axes,
-    static,
-    strong,
-)
+from numfuse.libraries.numpy.operands import FLOAT64, converted, operand, some_axes, static, strong
 from numfuse.libraries.numpy.ufuncs import call_ufunc
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
