@@ -57,14 +57,10 @@ class Workspace(Storage):
         bounds: Bounds,
         threads: int,
     ) -> None:
-        self._interface, self._bounds, self._threads = interface, bounds, threads
+        self._interface, self._bounds = interface, bounds
         self._rooms: dict[Growing, _Room] = {}
         self._scratch_room: Growing | None = None
-        finish = builder.append_basic_block("end")
-        super().__init__(builder, memory, arrays, interface.workspace_position, finish)
-
-    def _thread_count(self) -> int:
-        return self._threads
+        super().__init__(builder, memory, arrays, interface.workspace_position, threads)
 
     def _demand(self, arrays: Arrays, copies: int = 1) -> _Demand | None:
         bounded: list[tuple[Shape, int]] = []

@@ -11,7 +11,7 @@ from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import Builder, Value
 from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame, is_product
 from numfuse.backends.codegen.llvm.vectors import shuffle
-from numfuse.ir.types import BOOL, DType
+from numfuse.ir.types import BOOL, INDEX, DType
 from numfuse.loops.ir.program import Store
 from numfuse.ops.reductions import identity
 
@@ -120,6 +120,11 @@ class Accumulator:
             matches, labels, types.constant(np.iinfo(kind).max, kind, self.width)
         )
         return [best, _fold(builder, labels, functools.partial(self._apply, "minimum", kind))]
+
+    def result(self, state: Sequence[Value]) -> Value:
+        """What is stored for a final state: its label, if it has one."""
+        label, target = self.store.label, self.frame.options.target
+        return maths.cast(self.builder, target, state[1], label.dtype, INDEX) if label else state[0]
 
     def absorb(self, part: Accumulator, is_first: bool) -> None:
         state = part.folded(self.width, self.dtype)

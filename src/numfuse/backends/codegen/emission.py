@@ -19,6 +19,7 @@ An operand that many exits share lies further on in those words: see `frame_tabl
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +63,7 @@ from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects.draws import Draw
 
+_log = logging.getLogger(__name__)
 MAIN, CALLBACK, UNWIND = "numfuse_main", "numfuse_callback", "numfuse_unwind"
 
 
@@ -111,7 +113,7 @@ class Main(Flow):
         self.homes = {slot.home: slot for slot in program.memory.blocks if slot.home is not None}
 
     def _storage(self, builder: Builder, memory: Memory, arrays: Value, workspace: int) -> Storage:
-        return Storage(builder, memory, arrays, workspace, builder.append_basic_block("end"))
+        return Storage(builder, memory, arrays, workspace, pool.thread_count())
 
     def _alias_tags(self, classes: dict[Slot, int]) -> dict[Slot, Value]:
         describe = self.module.add_metadata
@@ -215,6 +217,7 @@ class Main(Flow):
         self._leave_unless(call_poll(self.builder, self.host).equals(0), exit)
 
     def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
+        _log.debug("threads share the loop at %s", loop.origin and loop.origin.location)
         builder, buffers = self.builder, (self.words, self.saved_words)
         shared = share_loop(self, self.storage, loop, private, self.host, buffers)
         with builder.if_then(shared.outcome >= 0, likely=False):

@@ -1,4 +1,9 @@
-"""Emits branches, loops, checks and scalar code, and counts work so that Ctrl-C is noticed."""
+"""Emits branches, loops, checks and scalar code, and counts work so that Ctrl-C is noticed.
+
+Each iteration of a loop takes its estimated work from a budget, and the program polls the host when
+that runs out. If all iterations cost the same, say 64 of a budget of 2**20, the loop's own counter
+serves, and it polls at every 16,384th.
+"""
 
 from __future__ import annotations
 

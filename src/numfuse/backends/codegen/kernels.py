@@ -1,7 +1,12 @@
-"""Emits each distinct kernel once, and launches it inline or on the thread pool."""
+"""Emits each distinct kernel once, and launches it inline or on the thread pool.
+
+A kernel is outlined as `kernel(*slots, *scalars, first, stop)`, which runs a range of its tiles.
+Kernels that print alike share that function, so a network's equal layers are compiled once.
+"""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +22,7 @@ from numfuse.ir import dims
 from numfuse.loops.ir.printer import Printer
 from numfuse.loops.ir.program import Kernel, Step
 
+_log = logging.getLogger(__name__)
 _INLINE_WORK = 1 << 12
 _MOST_TASKS = 1 << 12
 
@@ -130,6 +136,8 @@ class Kernels:
 
     def _compile(self, kernel: Kernel, captures: Captures) -> _Compiled:
         plan = tiling.plan(kernel, self.frame.options.target)
+        counts = [list(sweep.tiles.values()) for sweep in plan.sweeps]
+        _log.debug("the kernel over %s has %s tiles", kernel.nests[0].sizes, counts)
         extended = Captures([*captures.slots, *plan.partials], captures.symbols)
         functions = [_Function(self.frame, sweep, extended) for sweep in plan.sweeps]
         small = _Function(self.frame, plan.small, captures) if plan.small else None

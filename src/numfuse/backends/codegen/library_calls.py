@@ -25,9 +25,7 @@ from numfuse.ops.effects.draws import Draw, address_of
 
 
 class LibraryCalls:
-    def __init__(
-        self, frame: Frame, storage: Storage, routines: type[RoutineCalls] = RoutineCalls
-    ) -> None:
+    def __init__(self, frame: Frame, storage: Storage, routines: type[RoutineCalls]) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.target = frame.options.target

@@ -1,4 +1,8 @@
-"""Emits the loops of a scheduled nest."""
+"""Emits the loops of a scheduled nest.
+
+The vector axis is strip-mined. With steps of 16 lanes, 100 elements take a main loop of six steps
+and one narrower step. With a size known only at run time, the last steps are masked instead.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +15,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from numfuse.backends.codegen.accumulators import Accumulator
-from numfuse.backends.codegen.llvm import maths
 from numfuse.backends.codegen.llvm.builder import Value, Variable
 from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame, Write
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Lanes
 from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules
 from numfuse.ir import dims
 from numfuse.ir.shapes import at_most
-from numfuse.ir.types import INDEX
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import Load, Place, axes_in, axis_symbol
 from numfuse.loops.ir.program import Nest, Store
@@ -40,10 +42,6 @@ class _Section:
     stop: Value | int
     width: int
     is_ragged: bool = False  # Its last step may have idle lanes.
-
-
-def _is_rounded_sum(store: Store) -> bool:
-    return store.combine == "add" and store.value.dtype.kind in "fc"
 
 
 def _reduce_alike(first: Store, second: Store) -> bool:
@@ -180,11 +178,11 @@ class _Loops:
         totals = []
         for store in self.reductions:
             dtype = store.value.dtype
-            if is_long and _is_rounded_sum(store):
+            if is_long and store.is_rounded_sum:
                 dtype = np.promote_types(dtype, np.float64)
             width = self.plan.lanes if is_across_lanes else outer.width
             totals.append(Accumulator(self.frame, store, width, dtype))
-        needs_blocks = any(map(_is_rounded_sum, self.reductions))
+        needs_blocks = any(store.is_rounded_sum for store in self.reductions)
         needs_blocks = needs_blocks and not at_most(nest.sizes[innermost], block)
         with contextlib.ExitStack() as stack:
             for axis in others:
@@ -201,10 +199,7 @@ class _Loops:
         point = Evaluator(self.frame, vector, outer)
         for total in totals:
             state = total.folded(outer.width, total.store.value.dtype)
-            result = state[-1]
-            if label := total.store.label:
-                result = maths.cast(self.builder, point.target, result, label.dtype, INDEX)
-            point.store(total.store.place, result)
+            point.store(total.store.place, total.result(state))
             for store, search in self._found_by.items():
                 if search is total.store:
                     point.store(store.place, state[0])

@@ -1,4 +1,8 @@
-"""Transposes an array ahead of a kernel that rereads it, where that gives better vectors."""
+"""Transposes an array ahead of a kernel that rereads it, where that gives better vectors.
+
+The forces between `n` points read all of `positions[n, 3]` for each point. A vector of eight `x`
+coordinates would take strided loads, but from a copy of shape `[3, n]` it takes one.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Chooses how one thread runs a nest: which axis is a vector, how wide, and what is unrolled."""
+"""Chooses how one thread runs a nest: which axis is a vector, how wide, and what is unrolled.
+
+For `x.sum(axis=0)`, vectors along the reduced axis would gather from distant rows. Vectors along
+the other axis load neighbours and need no folding of lanes, so their estimate is lower, and wins.
+"""
 
 from __future__ import annotations
 

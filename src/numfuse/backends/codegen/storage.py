@@ -22,7 +22,6 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.llvm.evaluator import Frame
-from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.recycling import GIVE, TAKE
 from numfuse.ir.dims import Shape
 from numfuse.ir.types import Array
@@ -56,14 +55,14 @@ class Growing:
 
 class Storage:
     def __init__(
-        self, builder: Builder, memory: Memory, arrays: Value, workspace: int, finish: ir.Block
+        self, builder: Builder, memory: Memory, arrays: Value, workspace: int, threads: int
     ) -> None:
         """`arrays[workspace]` is the workspace. Failure goes to `finish`, which calls `release`."""
         self.builder = builder
         self.memory = memory
         self.arrays = arrays
-        self.finish = finish
-        self.threads = self._thread_count()  # How many may need scratch at once.
+        self.finish = builder.append_basic_block("end")
+        self.threads = threads  # How many may need scratch at once.
         self.status = builder.variable(0)
         self.constants: dict[str, Array] = {}
         self.workspace_bytes = memory.arena_bytes
@@ -76,9 +75,6 @@ class Storage:
             self._new_block()
         self._scratch: Growing | None = None
         self._pointers = {slot: self._initial(slot) for slot in memory.slots}
-
-    def _thread_count(self) -> int:
-        return pool.thread_count()
 
     def _new_block(self) -> Growing:
         with self.builder.goto_block(self.prologue):

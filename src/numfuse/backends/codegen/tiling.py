@@ -1,5 +1,9 @@
 """Cuts a kernel into tiles that fit the cache and that threads can share.
 
+`for i0 < 1000000` becomes `for i0 < 20000`, say, once for each of 50 tiles, with `20000*tile + i0`
+as its index. A *sweep* runs some nests over all their tiles. A reduction with few results takes
+two: one for a partial result from each tile, and one to combine those.
+
 Tiles depend on shapes alone, so results do not depend on the number of threads.
 """
 

@@ -5,6 +5,7 @@ Every parameter is 64 bits: the addresses of the slots, then the scalars that th
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType
 from numfuse.loops.ir.expressions import Slot, machine_dtype
 
+_log = logging.getLogger(__name__)
 # The driver compiles this for whichever newer GPU it finds.
 TARGET = Target("nvptx64-nvidia-cuda", "sm_75", "+ptx70", 0)
 WORD = 8
@@ -69,10 +71,10 @@ class Module:
         symbols = tuple(symbol for symbol in launch.symbols if symbol not in cells)
         key = (launch.key, tuple((at in cells, at in launch.results) for at in launch.symbols))
         is_new = key not in self._names
-        entry = Entry(
-            self._names.setdefault(key, f"{launch.name}_{len(self._names)}"), slots, symbols
-        )
+        name = self._names.setdefault(key, f"{launch.name}_{len(self._names)}")
+        entry = Entry(name, slots, symbols)
         if is_new:
+            _log.debug("the kernel %s runs in %s blocks", entry.name, launch.blocks)
             self._define(launch, entry)
         return entry
 

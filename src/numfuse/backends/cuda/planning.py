@@ -1,7 +1,9 @@
 """Divides a loop program between the host and the device.
 
 A scalar lives on the device if it depends on the contents of an array. The host reads it back only
-when it needs it: as a condition, a size, an operand of a host call, or a result.
+when it needs it: as a condition, a size, an operand of a host call, or a result. So in
+`x / x.sum()` the total stays in a *cell* of device memory, and the host launches both kernels
+without waiting. In `while x.sum() > 1`, it waits once in each iteration.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from numfuse.backends.cuda.schedules import scalars
 from numfuse.backends.cuda.schedules.choice import schedule
 from numfuse.backends.cuda.schedules.scalars import Checks, fits_one_thread
 from numfuse.backends.cuda.schedules.walks import likely
-from numfuse.backends.cuda.steps import ALWAYS, Choose, HostStep, Iterate, Launch, Set
+from numfuse.backends.cuda.steps import Choose, HostStep, Iterate, Launch, Set
 from numfuse.backends.cuda.thread import THREADS
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Graph, Value
@@ -28,6 +30,7 @@ from numfuse.loops.ir.expressions import (
     ordered,
     symbols_in,
 )
+from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
     Assign,
     Block,
@@ -177,9 +180,7 @@ class _Planner:
 
     def _without_locals(self, made: Launch, steps: Sequence[Step]) -> Launch:
         """A scalar with a cell stays, because a loop's new value may depend on its old one."""
-        inner = list(walk(Block(list(steps))))
-        local: set[Symbol] = {value for step in inner for value in defined_by(step)}
-        local.update(*(defined_in(step) for step in inner if isinstance(step, Repeat)))
+        local = defined_in(*steps)
         is_kept = tuple(at in self.cells or at not in local for at in made.symbols)
         kept = tuple(at for at, keeps in zip(made.symbols, is_kept, strict=True) if keeps)
         return dataclasses.replace(made, symbols=kept, key=(made.key, is_kept))

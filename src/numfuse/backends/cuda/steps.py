@@ -10,12 +10,10 @@ from typing import TypeAlias
 from numfuse.backends.cuda.thread import THREADS, Thread
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Value, values_in
-from numfuse.ir.types import BOOL
-from numfuse.loops.ir.expressions import Expression, Literal, Slot
+from numfuse.loops.ir.expressions import Expression, Slot
+from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.printer import Printer
 from numfuse.loops.ir.program import Allocate, Callback, Reserve, Step, Swap, written_slots
-
-ALWAYS = Literal(True, BOOL)
 
 
 @dataclass(frozen=True, eq=False)

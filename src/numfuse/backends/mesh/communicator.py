@@ -1,9 +1,13 @@
-"""The record through which one rank's code reaches its engine, for one call.
+"""The communicator context: the words through which one rank's code reaches its engine.
 
     void *exchange(int64 *context, int64 number, void *message, int64 *table, void *host)
 
 makes an `Exchange`, and returns what it received, which lasts until the next one. Null means that
 the call has to end, and the context's `ENDING` says why. `host` is for polling, and may be null.
+
+The table has a row for each rank: where the bytes for that rank start in `message`, how many they
+are, and how many to expect from it. To gather 80 bytes from each of two ranks, both pass
+`[0, 80, 80, 0, 80, 80]`, and receive 160.
 """
 
 from __future__ import annotations
@@ -52,7 +56,7 @@ class Ending(enum.IntEnum):
 
 
 class Context:
-    """A context manager, which gives back the memory that exchanges took."""
+    """One rank's words for one call. Leaving its `with` frees the memory that exchanges took."""
 
     def __init__(
         self, function: int, stop: int, rank: int, size: int, engine: Sequence[int]
@@ -77,9 +81,8 @@ def error_of(context: Context, error: BaseException) -> BaseException | None:
         return error
     if context.ending is Ending.MISMATCH:
         return RuntimeError(MISMATCH)
-    return (
-        RuntimeError("MPI could not deliver a message") if context.ending is Ending.BROKEN else None
-    )
+    is_broken = context.ending is Ending.BROKEN
+    return RuntimeError("MPI could not deliver a message") if is_broken else None
 
 
 def exchange(context: Array, number: Array, message: Array, table: Array) -> list[Array]:

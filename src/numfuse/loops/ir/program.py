@@ -1,4 +1,16 @@
-"""A program as steps over slots and scalars. Kernels say what to compute, but not in what order."""
+"""A loop program: steps over *slots*, which point at arrays, and scalars, which are in SSA form.
+
+`np.exp(x).sum(axis=1)`, for 100 rows of 50, is one `Kernel` with one `Nest`:
+
+    kernel:
+      for i0 < 100, reduced i1 < 50:
+        t0: float64 = exp(m0[50*i0 + i1])
+        m1[i0] = reduce_add(t0)
+
+A nest says what to compute at each point, but not in what order. Tiles, vectors and threads are a
+back end's choice. `Branch` and `Repeat` hold blocks of steps, as the graph's `If` and `Loop` hold
+regions, but pass only scalars: arrays change hands by `Swap`.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +64,10 @@ class Store:
     label: Expression | None = None
     is_alarm: bool = False
     origin: Origin | None = field(default=None, compare=False)
+
+    @property
+    def is_rounded_sum(self) -> bool:
+        return self.combine == "add" and self.value.dtype.kind in "fc"
 
     @property
     def changes_nothing(self) -> bool:

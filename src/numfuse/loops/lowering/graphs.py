@@ -1,4 +1,9 @@
-"""Lowers a graph to a program: its regions, its callbacks, and the arrays of the call."""
+"""Lowers a graph to a program: its regions, its callbacks, and the arrays of the call.
+
+`fusion.py` first decides which values are stored. Each of those gets a slot from `scope.py` and a
+nest of its own, in which the others are expressions. So `np.exp(x).sum() * 2` becomes one nest that
+sums `exp(m0[i0])`, and two scalar steps. Joining nests is left to the passes.
+"""
 
 from __future__ import annotations
 
@@ -64,8 +69,12 @@ def _lower_nodes(scope: Scope) -> None:
                 scope.bind(node.result, Slot(value.dtype, value.size, False, constant=array))
             case Constant():
                 pass  # It is a literal wherever it is used.
-            case Check() | HostCall():
-                _lower_callback(scope, node)
+            case Check():
+                holds, details = scope.elements.scalar(node.operands[0]), node.inputs[1:]
+                operands = tuple(map(scope.operand, details))
+                scope.steps.append(Callback(node, operands, (), holds, scope.unwind(node)))
+            case HostCall():
+                _lower_host_call(scope, node)
             case Routine() as op:
                 _lower_routine(scope, node, op)
             case Safepoint():  # The poll comes ahead of the body, so it redoes the steps so far.
@@ -87,15 +96,10 @@ def _lower_region(scope: Scope, heirs: Sequence[Value]) -> list[Slot]:
     return scope.bufferise(_arrays(scope.region.results), heirs)
 
 
-def _lower_callback(scope: Scope, node: Node) -> None:
-    scalar = scope.elements.scalar
-    operands = [scope.in_memory(value) if value.ndim else scalar(value) for value in node.inputs]
-    exit = scope.unwind(node)
-    if isinstance(node.op, Check):
-        scope.steps.append(Callback(node, tuple(operands[1:]), (), scalar(node.operands[0]), exit))
-        return
+def _lower_host_call(scope: Scope, node: Node) -> None:
+    operands = tuple(map(scope.operand, node.inputs))
     lent = tuple(Slot(machine_dtype(value.dtype), None, False) for value in node.results)
-    scope.steps.append(Callback(node, tuple(operands), lent, exit=exit))
+    scope.steps.append(Callback(node, operands, lent, exit=scope.unwind(node)))
     for value, slot in zip(node.results, lent, strict=True):
         scope.bind(value, slot)
         if value.ndim:

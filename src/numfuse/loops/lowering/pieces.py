@@ -1,4 +1,11 @@
-"""Reads a joined or padded array without storing it, by cutting the reader where its parts meet."""
+"""Index-set splitting: reads a joined or padded array without storing it.
+
+An element of `np.concatenate([a, b])` is `a[i]` or `b[i - len(a)]`, by which side of a *border* `i`
+is on. The nest that reads it is cut at each border, so that no piece has a test left:
+
+    for i < 3000: y[i] = exp(a[i])
+    for i < 2000: y[i + 3000] = exp(b[i])
+"""
 
 from __future__ import annotations
 
@@ -28,7 +35,7 @@ def either(
 
 
 def _gap(node: Expression) -> Dim | None:
-    if isinstance(node, Apply) and isinstance(node.op, _Border):
+    if isinstance(node, Apply) and node.op == _Border():
         assert isinstance(node.operands[0], Position)
         return node.operands[0].dim
     return None

@@ -1,20 +1,31 @@
-"""Tracks which slot each stored value of a region has, and when it gives that slot up.
+"""Bufferisation: gives each stored value of a region a slot, and reuses slots where that is safe.
 
-A region owns the slots of its own values. An `If` also hands its sides the values that die there.
-An owned value that is read for the last time releases its slot, which is what makes updates work
-in place and lets regions pass arrays by pointer.
+A graph's values never change, so each update would need a copy. But a value that is read for the
+last time releases its slot, and the node that reads it may then write there. In
+
+    b = update(a, x)
+    c = update(b, y)
+    return b + c
+
+the first update runs in place if nothing later reads `a`. The second copies `b` first.
+
+A region owns the slots of its own values, and an `If` also hands its sides the values that die
+there. A value may have a *destination*, the slot in which it has to be in the end, and is computed
+there if it can be. At a region's edge, `bufferise` gives each array a slot of its own, and
+`permute` swaps pointers so that no elements move.
 """
 
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Region, Value
 from numfuse.ir.shapes import static_size
 from numfuse.ir.types import ArrayType
-from numfuse.loops.ir.expressions import Load, Place, Slot, machine_dtype
+from numfuse.loops.ir.expressions import Expression, Load, Place, Slot, machine_dtype
 from numfuse.loops.ir.program import (
     Assign,
     Block,
@@ -32,6 +43,8 @@ from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.elements import Elements
 from numfuse.loops.lowering.fusion import Fusion, is_undefined
 from numfuse.loops.lowering.pieces import pieces
+
+_log = logging.getLogger(__name__)
 
 
 def new_slot(type: ArrayType) -> Slot:
@@ -100,6 +113,8 @@ class Scope:
         if not value.ndim:
             self.steps.append(Assign(value, Load(Place(slot, (), ()))))
             return
+        if slot in self.owners and value.producer:
+            _log.debug("the array made at %s reuses the memory of another", value.producer.location)
         self.elements.slots[value] = slot
         slot.is_shared |= bool(self.arguments.homes(value))
         if value in self.arguments.pinned:
@@ -162,6 +177,7 @@ class Scope:
 
     def run(self, *nests: Nest, origin: Origin | None = None) -> None:
         origin = origin or self.origin()
+        _log.debug("storing at %s: %s", origin.node and origin.node.location, origin.reason.value)
         for nest in (piece for whole in nests for piece in pieces(whole.made_for(origin))):
             free = (size for axis, size in enumerate(nest.sizes) if axis not in nest.reduced)
             if 0 not in free and not all(store.changes_nothing for store in nest.stores):
@@ -179,17 +195,19 @@ class Scope:
     def in_memory(self, value: Value) -> Slot:
         return self.elements.slots.get(value) or self.copy(value, Stored.CONTIGUOUS)
 
+    def operand(self, value: Value) -> Expression | Slot:
+        """A value as the host takes it."""
+        return self.in_memory(value) if value.ndim else self.elements.scalar(value)
+
     def unwind(self, node: Node, first: Sequence[Step] = ()) -> Unwind | None:
         """What hands over the node's frame state, after the `first` steps, if there is any to."""
         if not (node.op.state and node.op.state.restore):
             return None
         hot, self.steps = self.steps, list(first)
-        operands = [
-            self.in_memory(at) if at.ndim else self.elements.scalar(at) for at in node.saved
-        ]
+        operands = tuple(map(self.operand, node.saved))
         cold, self.steps = Block(self.steps), hot
         reads = dict.fromkeys(self.elements.slots[value] for value in self.sources(node.saved))
-        return Unwind(node, tuple(operands), cold, tuple(reads))
+        return Unwind(node, operands, cold, tuple(reads))
 
     def set_aside(self, values: Iterable[Value], slot: Slot) -> Elements:
         """Copy those of the values that read a slot, as NumPy does where operands overlap."""

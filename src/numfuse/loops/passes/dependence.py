@@ -1,4 +1,9 @@
-"""Proves that accesses to memory do not meet."""
+"""Dependence analysis: proves that accesses to memory do not meet.
+
+The iterations of `a[i, j] = a[i, j - 1]` are independent along `i`, since every access to `a` has
+the same first index, and that differs at each step. Along `j` they are not. What cannot be proved
+counts as a dependence.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ from numfuse.loops.ir.program import (
     Block,
     Nest,
     Repeat,
+    Step,
     bound_by,
     defined_by,
     nests_of,
@@ -69,9 +75,10 @@ def is_independent(nests: Sequence[Nest], axis: int, fixed: int, exempt: Iterabl
     return True
 
 
-def defined_in(loop: Repeat) -> set[Symbol]:
-    steps = walk_with_cold(Block([loop]))
-    return {value for step in steps for value in (*defined_by(step), *bound_by(step))}
+def defined_in(*steps: Step) -> set[Symbol]:
+    """The scalars that these steps define, at any depth."""
+    inner = walk_with_cold(Block(list(steps)))
+    return {value for step in inner for value in (*defined_by(step), *bound_by(step))}
 
 
 def has_independent_iterations(loop: Repeat, private: Collection[Slot]) -> bool:

@@ -1,4 +1,9 @@
-"""Lets a matrix product write straight to the place that its result would be copied to."""
+"""Lets a matrix product write straight to the place that its result would be copied to.
+
+`out[:, :64] = a @ b` is lowered as a product into a temporary, and a kernel that copies it. Both
+become one product whose rows are spaced as those of `out` are. Where the copy transposes, the
+product may be computed as `b.T @ a.T`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Takes out of a recurrence the work that waits for no earlier iteration, to run it in vectors."""
+"""Loop distribution: takes out of a recurrence the work that waits for no earlier iteration.
+
+In `y[i] = y[i - 1] + exp(x[i])`, all the exponentials are computed first, by a kernel with vectors.
+The loop that is left only adds.
+"""
 
 from __future__ import annotations
 

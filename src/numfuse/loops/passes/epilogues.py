@@ -1,4 +1,8 @@
-"""Gives a matrix product the elementwise work that follows it, to do on each block in the cache."""
+"""Gives a matrix product the elementwise work that follows it, to do on each block in the cache.
+
+In `np.tanh(x @ w + b)`, the sum and the `tanh` are the product's *epilogue*. Lowering attaches one
+that overwrites the product. This pass attaches those that write other arrays.
+"""
 
 from __future__ import annotations
 

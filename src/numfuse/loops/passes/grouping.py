@@ -1,4 +1,9 @@
-"""Joins kernels that share their leading axes, and nests that share all of them.
+"""Loop fusion: joins kernels that share their leading axes, and nests that share all of them.
+
+A softmax is lowered as separate kernels for the maxima, the exponentials, their sums and the
+quotients. The exponentials and their sums cover the same box, and become one nest. All four work
+within a row, so they become one kernel, which takes a block of rows through every nest while it is
+in the cache. Array contraction then turns the arrays between them into scratch for one block.
 
 A kernel is held back for as long as no later step needs it, so that others can still join it.
 Work only ever moves later, which keeps it behind the checks that it relies on.

@@ -1,7 +1,10 @@
-"""Moves a short loop that keeps updating one large array inside that array's kernel.
+"""Loop interchange: moves a short loop that keeps updating one large array inside its kernel.
 
-The many passes over memory become one, with the running values in registers. Each element still
-sees the same operations in the same order.
+    for k in range(9):
+        y += taps[k] * x[k : k + n]
+
+passes over `y` nine times. It becomes `for i0 < n, serial i1 < 9`, one pass with the running values
+in registers. Each element still sees the same operations in the same order.
 """
 
 from __future__ import annotations

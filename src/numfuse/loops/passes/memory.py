@@ -1,4 +1,9 @@
-"""Plans a program's memory: an arena for slots of static size, and shared blocks for the rest."""
+"""Plans a program's memory: an arena for slots of static size, and shared blocks for the rest.
+
+A slot is live from the first step that uses it to the last, and slots that are never live together
+may share memory. In `((a @ b) @ c) @ d @ e`, the third product lies where the first did. A
+temporary may also *overlay* a result that is first written after the temporary has died.
+"""
 
 from __future__ import annotations
 

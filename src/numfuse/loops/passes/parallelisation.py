@@ -1,7 +1,14 @@
-"""Turns counted loops whose iterations are independent into kernels, which get vectors and threads.
+"""Auto-parallelisation: turns counted loops whose iterations are independent into kernels.
 
-Each loop becomes an axis. An inner loop that carries scalars, or that revisits elements, becomes a
-serial axis, so every element still sees the same operations in the same order.
+Each loop becomes an axis, which gets vectors and threads. An inner loop that carries scalars, or
+that revisits elements, becomes a serial axis, so every element still sees the same operations in
+the same order. So
+
+    for i in range(n):
+        for j in range(m):
+            y[i] += a[i, j]
+
+becomes the nest `for i0 < n, serial i1 < m: y[i0] = add(y[i0], a[i0, i1])`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,13 @@
-"""Runs the steps from one product to another on a tile of their rows at a time.
+"""Producer-consumer tiling: runs the steps from one product to another a tile of rows at a time.
 
-What passes between them then needs memory for one tile only, and stays in the cache. So attention
-never holds all of its scores.
+What passes between them then needs memory for one tile only, and stays in the cache. Attention,
+`softmax(q @ k.T) @ v`, becomes
+
+    for each tile of rows:
+        scores = q[rows] @ k.T
+        result[rows] = softmax(scores) @ v
+
+and never holds all of its scores.
 """
 
 from __future__ import annotations
@@ -16,12 +22,12 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Region, Value
 from numfuse.ir.shapes import at_most
-from numfuse.ir.types import BOOL, INDEX_SCALAR
-from numfuse.loops.ir.expressions import Literal, Place, Rewriter, Slot, stride
+from numfuse.ir.types import INDEX_SCALAR
+from numfuse.loops.ir.expressions import Place, Rewriter, Slot, stride
+from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
     Block,
     Kernel,
-    Nest,
     Product,
     Program,
     Repeat,
@@ -164,9 +170,8 @@ class _Tiler:
         steps: list[Step] = [_Tile(step, starts, blocks, tiles).step() for step in self.steps]
         kept = tuple(slot for slot in self.written if slot not in tiles)
         for counter, size, length in reversed(list(zip(counters, sizes, blocks, strict=True))):
-            proceed = Literal(True, BOOL)
-            body = Block(steps, [proceed])
-            loop = Repeat(size // length, counter, (proceed,), (), body, (), kept)
+            body = Block(steps, [ALWAYS])
+            loop = Repeat(size // length, counter, (ALWAYS,), (), body, (), kept)
             steps = [loop]
         return loop
 
@@ -204,10 +209,8 @@ class _Tile:
         rewriter = self._rewriter(whole.shape)
         left, output = rewriter.place(whole.left), rewriter.place(whole.output)
         right = self._rewriter(whole.shape, unmoved=len(whole.shape) - 2).place(whole.right)
-        epilogue: Nest | None = nests[0] if nests else None
-        shape = self._sizes(whole.shape)
-        target = output.slot, epilogue, output.offset
-        return Product(shape, whole.depth, left, right, *target, whole.origin)
+        target = output.slot, nests[0] if nests else None, output.offset
+        return Product(self._sizes(whole.shape), whole.depth, left, right, *target, whole.origin)
 
     def _sizes(self, sizes: Shape) -> Shape:
         return tuple(self.lengths.get(axis, size) for axis, size in enumerate(sizes))

@@ -61,13 +61,13 @@ def _extreme(node: Expression) -> tuple[str, Sequence[Expression]] | None:
     """The name and operands of an integer minimum or maximum, which may be spelt as a choice."""
     if not isinstance(node, Apply) or node.dtype.kind not in "iu":
         return None
-    if isinstance(node.op, Elementwise) and node.op.name in ("minimum", "maximum"):
-        return node.op.name, node.operands
     test, *choices = node.operands
-    if node.op == Select() and isinstance(test, Apply) and test.op == Elementwise("less"):
-        for name, order in (("minimum", choices), ("maximum", choices[::-1])):
-            if all(map(_is_same, test.operands, order)):
-                return name, choices
+    is_choice = node.op == Select() and isinstance(test, Apply) and test.op == Elementwise("less")
+    for name, order in (("minimum", choices), ("maximum", choices[::-1])):
+        if node.op == Elementwise(name):
+            return name, node.operands
+        if is_choice and all(map(_is_same, test.operands, order)):
+            return name, choices
     return None
 
 

@@ -1,7 +1,7 @@
 """Writes out the tiniest kernels inside loops as scalar code.
 
-Their elements can then stay in registers. A vector load would wait for the scalar stores before it
-to reach the cache.
+`p += v * dt` on arrays of three becomes three stores with constant indexes. Their elements can then
+stay in registers. A vector load would wait for the scalar stores before it to reach the cache.
 """
 
 from __future__ import annotations

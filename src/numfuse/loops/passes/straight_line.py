@@ -1,4 +1,11 @@
-"""Runs scalar steps symbolically, which leaves expressions and one set of stores."""
+"""If-conversion and store forwarding: runs scalar steps symbolically, to leave one set of stores.
+
+    t = x[i] * 2
+    if t > 0:
+        y[i] = t
+
+leaves the single store `y[i] = select(x[i] * 2 > 0, x[i] * 2, y[i])`.
+"""
 
 from __future__ import annotations
 

@@ -285,9 +285,8 @@ class Access:
     def _in_use(self, mask: Value | None) -> Value:
         if mask is None:
             return types.with_lanes(I1, self.lanes.width)(None)
-        return (
-            mask if self.lanes.is_full else self.builder.and_(mask, self.lanes.mask(self.builder))
-        )
+        builder = self.builder
+        return mask if self.lanes.is_full else builder.and_(mask, self.lanes.mask(builder))
 
     def _store_run_where(
         self, parts: list[Value], pointer: Value, masks: Sequence[Value | None]

@@ -170,4 +170,4 @@ class _Row:
         if totals:
             fold(self.thread, totals, self.team, for_all=True)
         for total in totals:
-            stores[total.store][0].set(total.result())
+            stores[total.store][0].set(total.result(total.get()))

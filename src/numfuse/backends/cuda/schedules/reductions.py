@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from numfuse.backends.codegen.accumulators import Accumulator
-from numfuse.backends.codegen.llvm import maths
 from numfuse.backends.codegen.llvm.builder import Index, Value
 from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
 from numfuse.backends.cuda.schedules.walks import (
@@ -27,7 +26,7 @@ from numfuse.backends.cuda.thread import THREADS, WARP, Thread, coordinates, wit
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.shapes import at_most, ceiling, offset_of
-from numfuse.ir.types import INDEX, DType
+from numfuse.ir.types import DType
 from numfuse.loops.ir.expressions import Rewriter, axes_in, axis_symbol
 from numfuse.loops.ir.program import Kernel, Nest, Store
 from numfuse.loops.passes.partial_reductions import split_reductions
@@ -70,11 +69,6 @@ class Total(Accumulator):
     @property
     def dtypes(self) -> list[DType]:
         return [self.dtype, self.store.label.dtype] if self.store.label else [self.dtype]
-
-    def result(self) -> Value:
-        value, target = self.get()[-1], self.frame.options.target
-        label = self.store.label
-        return maths.cast(self.builder, target, value, label.dtype, INDEX) if label else value
 
 
 def fold(
@@ -136,11 +130,11 @@ class Reduction:
         with builder.if_then(builder.and_(is_active, lane.equals(0))):
             point = Evaluator(frame)
             for total in totals:
-                point.store(total.store.place, total.result())
+                point.store(total.store.place, total.result(total.get()))
 
     def _accumulate(self, frame: Frame, start: Index, stop: Index, step: Dim) -> list[Total]:
         builder, stores = frame.builder, [store for store in self.nest.stores if store.combine]
-        rounded = [x for x in stores if x.combine == "add" and x.value.dtype.kind in "fc"]
+        rounded = [store for store in stores if store.is_rounded_sum]
         is_long = bool(rounded) and not at_most(self.walk.count, step * _RUN_STEPS)
         wide = {x: np.promote_types(x.value.dtype, np.float64) for x in rounded if is_long}
         totals = [Total(frame, store, wide.get(store)) for store in stores]
