@@ -121,6 +121,7 @@ def scipy_ufuncs(x):
     unary = (
         special.erf,
         special.erfc,
+        special.erfcx,
         special.ndtr,
         special.gammaln,
         special.expit,

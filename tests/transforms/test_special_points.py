@@ -89,6 +89,11 @@ CASES |= {
     "i0": (np.i0, lambda x: mp.besseli(0, x), NEAR + FAR),
     "erf": (special.erf, mp.erf, [*NEAR, 20.0]),
     "erfc": (special.erfc, mp.erfc, [*NEAR, 20.0]),
+    "erfcx": (
+        special.erfcx,
+        lambda x: mp.exp(x * x) * mp.erfc(x),
+        [*NEAR, *WHOLE, 3.0, 3.01, -20.0, 20.0, 300.0, 1e9],
+    ),
     "ndtr": (special.ndtr, mp.ncdf, [*NEAR, 20.0, -30.0]),
     "gammaln": (
         special.gammaln,

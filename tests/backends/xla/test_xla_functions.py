@@ -4,6 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
+from backends.codegen.maths.harness import ulp_error
+from backends.codegen.maths.test_elementary import scaled_erfc
 from backends.cpu.graphs import trace
 
 from numfuse.backends import XLA
@@ -129,6 +131,15 @@ def test_whole_logarithms_and_lengths_are_exact():
     (twos, tens, lengths), _ = both(exact, x, 10.0**x)
     assert (twos.tolist(), tens.tolist()) == (x.tolist(), x.tolist())
     assert lengths[[5, 9, 16]].tolist() == [13, 15, 20]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_erfcx_is_within_four_ulp(dtype):
+    x, exact = scaled_erfc(dtype)
+    is_normal = ~(exact < np.finfo(dtype).tiny)
+    (got,), _ = both(lambda x: [build.apply("erfcx", x)], x[is_normal])
+    assert ulp_error(got, exact[is_normal]).max() <= 4
 
 
 def test_formulas_are_not_rearranged():

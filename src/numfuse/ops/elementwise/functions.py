@@ -19,8 +19,9 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
 from numfuse.ir.types import Array
-from numfuse.ops.build import add, apply, multiply
+from numfuse.ops.build import add, apply, divide, multiply, select, subtract
 from numfuse.ops.elementwise import FUNCTIONS, Ufunc, spans
 from numfuse.ops.elementwise import derivatives as d
 from numfuse.ops.elementwise.derivatives import run, slope, stepwise, symmetric
@@ -93,6 +94,26 @@ def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
 
 def _overflows(function: Callable[[int, int], int]) -> Callable[[Array, Array], Array]:
     return np.vectorize(lambda a, b: not -(2**63) <= function(int(a), int(b)) < 2**63, [np.bool_])
+
+
+def _erfcx(x: Array) -> Any:
+    """Below zero SciPy rounds `x**2`, at a cost of hundreds of ULP, so here it is split."""
+    from scipy.special import erfcx  # SciPy is slow to import.
+
+    size = abs(x.astype(np.float64))
+    head = np.floor(np.minimum(size, 28) * 64) / 64
+    growth = np.exp(head * head) * np.exp((size - head) * (size + head))
+    return np.where(x < 0, 2 * growth - erfcx(size), erfcx(size)).astype(x.dtype)
+
+
+def _erfcx_slope(x: Value, y: Value) -> Value:
+    """`2 x y - 2 / sqrt(pi)` cancels as `x` grows. A continued fraction does not."""
+    is_far = apply("greater", x, 3)
+    fraction = far = select(is_far, x, 3)
+    for level in range(32, 1, -1):
+        fraction = add(far, divide(level / 2, fraction))
+    near = subtract(multiply(add(x, x), y), _ERF_SLOPE)
+    return select(is_far, negative(divide(y, fraction)), near)
 
 
 # The records are laid out by hand, so that each takes a line or two.
@@ -212,5 +233,6 @@ _in_scipy("erf", {"f": special.erf},
           slope(lambda x, y: multiply(d.gaussian(x), _ERF_SLOPE)), reference=_from_math(math.erf))
 _in_scipy("erfc", {"f": special.erfc}, slope(lambda x, y: multiply(d.gaussian(x), -_ERF_SLOPE)),
           reference=_from_math(math.erfc))
+_in_scipy("erfcx", {"f": special.erfcx}, slope(_erfcx_slope), reference=_erfcx)
 define("gammaln", {"f": special.gammaln},
        slope(lambda x, y: digamma(x)), reference=_from_math(math.lgamma))

@@ -151,6 +151,7 @@ def test_results_that_users_expect_to_be_exact(dtype, target, lanes):
         ("arctan", [[1, np.inf]], [np.pi / 4, np.pi / 2]),
         ("erf", [[0, 7, -np.inf]], [0, 1, -1]),
         ("erfc", [[0, np.inf, -np.inf]], [1, 0, 2]),
+        ("erfcx", [[0, np.inf, -np.inf, -30]], [1, 0, np.inf, np.inf]),
         ("gammaln", [[1, 2]], [0, 0]),
     ]
     operand_lists = [[np.array(x, dtype) for x in operands] for _, operands, _ in rows]
@@ -193,6 +194,30 @@ def test_error_functions(dtype, target, lanes):
     actuals = evaluate(["erf", "erfc"], [[x], [x]], target, lanes)
     for name, actual, exact in zip(["erf", "erfc"], actuals, erf_and_erfc(widen(x)), strict=True):
         require(ulp_error(actual, exact) <= 4, name, [x], actual, exact)
+
+
+@functools.cache
+def scaled_erfc(dtype):
+    """Operands, and erfcx of them. Beyond 30, a few levels of the continued fraction are exact."""
+    [x] = operands_for(dtype, 1, 2000)
+    x = np.concatenate([x, np.linspace(-28, 32, 4000), np.linspace(-2, 2, 4000)]).astype(dtype)
+    wide = widen(x)
+    a = np.minimum(abs(wide), 40)
+    head = a.astype(np.float32).astype(a.dtype)
+    growth = np.exp(np.longdouble(head * head)) * np.exp((a - head) * (a + head))
+    near = erf_and_erfc(wide)[1] * growth
+    fraction = wide
+    for k in range(20, 0, -1):
+        fraction = wide + k / 2 / fraction
+    return x, np.where(x > 30, 1 / np.sqrt(np.arccos(np.longdouble(-1))) / fraction, near)
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_erfcx(dtype, target, lanes):
+    x, exact = scaled_erfc(dtype)
+    [actual] = evaluate(["erfcx"], [[x]], target, lanes)
+    require(ulp_error(actual, exact) <= 4, "erfcx", [x], actual, exact)
 
 
 @everywhere

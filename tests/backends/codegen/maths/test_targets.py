@@ -15,7 +15,7 @@ TARGETS = {**LEVELS, "nvptx": Target("nvptx64-nvidia-cuda", "sm_80", "", 0)}
 NAMES = {
     "i8": "floor_divide power gcd reciprocal right_shift bitwise_count",
     "f2": "add maximum rint nextafter",
-    "f4": "remainder minimum rint exp log tanh sin power erf",
+    "f4": "remainder minimum rint exp log tanh sin power erf erfcx",
     "f8": "floor_divide maximum ceil multiply_add expm1 log1p tan arcsin power erfc gammaln",
     "c16": "divide sqrt",
 }

@@ -1,4 +1,4 @@
-"""The error function and the logarithm of the gamma function, as in scipy.special."""
+"""The error functions and the logarithm of the gamma function, as in scipy.special."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from numfuse.ops.elementwise.maths.logarithm import log
 from numfuse.ops.elementwise.maths.number import Number, where
 from numfuse.ops.elementwise.maths.signs import copysign, isfinite
 from numfuse.ops.elementwise.maths.trigonometric import sin
+
+# sqrt(pi) x erfcx(x) tends to this series in 1 / (2 x**2), whose terms are double factorials.
+_ERFCX_FAR = [(-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(8)]
 
 
 @inlined
@@ -48,6 +51,18 @@ def erfc(x: Number) -> Number:
         a, 2, 1
     )
     return where(x < 0, 2 - tail, tail)
+
+
+@inlined
+def erfcx(x: Number) -> Number:
+    """exp(x**2) erfc(x). The fit for erfc serves until that underflows, and a series after."""
+    a = abs(x)
+    u = a / (a + 3)
+    near = fma(u, polynomial(fma(u, 2, -1), coefficients.ERFC[x.width]), 1) / fma(a, 2, 1)
+    far = polynomial(0.5 / (a * a), _ERFCX_FAR) * (1 / math.sqrt(math.pi)) / a
+    positive = where(a < (9 if x.width == 32 else 26), near, far)
+    bounded = at_most(a, 28)
+    return patch(positive, x < 0, lambda: 2 * _exp_of_product(bounded, bounded) - positive)
 
 
 def _gammaln_of_positive(x: Number) -> Number:
