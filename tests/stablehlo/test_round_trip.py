@@ -4,6 +4,7 @@ For a longer run, set NUMFUSE_TEST_SEEDS to a range such as 1000:2000.
 """
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from properties.cases import Verified, fault, shrink
 from properties.control_programs import control_program
 from properties.loop_programs import loop_program
 from properties.transform_programs import differentiated_program, mapped_program
+from scipy.special import erf
 
 import numfuse as nf
 from numfuse.backends.portable.runner import Runner
@@ -88,3 +90,35 @@ def test_the_exported_interface_with_a_batch_axis(is_dynamic):
         assert status == 0
     assert imported(x, weights, rows + 2)[-1] != 0  # An index is out of range.
     assert imported.cache_info().compiles == (1 if is_dynamic else 2)
+
+
+OWN_OPERATIONS = {
+    np.exp: "exponential",
+    np.expm1: "exponential_minus_one",
+    np.log: "log",
+    np.log1p: "log_plus_one",
+    np.sin: "sine",
+    np.cos: "cosine",
+    np.tan: "tan",
+    np.tanh: "tanh",
+    np.cbrt: "cbrt",
+    np.power: "power",
+    np.arctan2: "atan2",
+    np.fmod: "remainder",
+    np.maximum: "maximum",
+}
+
+
+@pytest.mark.parametrize("function", OWN_OPERATIONS, ids=lambda function: function.__name__)
+def test_a_function_that_the_standard_has_is_not_decomposed(function):
+    lowered = nf.jit(lambda *xs: function(*xs)).lower(*(np.ones(3) for _ in range(function.nin)))
+    found = re.findall(r"= stablehlo\.(\w+)", lowered.as_text("stablehlo"))
+    assert found == [OWN_OPERATIONS[function]]
+
+
+@pytest.mark.parametrize("function", [erf, np.arcsin, np.arctan, np.cosh, np.exp2])
+def test_a_decomposed_function_keeps_its_slope(function):
+    x = np.array([0, 0.3, -0.6])
+    imported = nf.from_stablehlo(nf.jit(lambda x: function(x)).lower(x).as_text("stablehlo"))
+    found, wanted = (nf.grad(lambda x, f=f: f(x).sum())(x) for f in (imported, function))
+    np.testing.assert_allclose(found, wanted, rtol=1e-13)

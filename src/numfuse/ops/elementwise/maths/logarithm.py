@@ -50,6 +50,8 @@ def decompose(x: Number) -> tuple[Number, Number]:
 
 def _log1p_near_zero(f: Number) -> Number:
     """log(1 + f) is 2 arctanh(s), whose first term 2 s equals f - s f."""
+    if f.has("log"):
+        return log(f + 1)  # The sum is exact.
     s = f / (f + 2)
     square = s * s
     return fma(s, fma(square, polynomial(square, LOG[f.width]), -f), f)

@@ -29,9 +29,9 @@ def erf(x: Number) -> Number:
         ratio = fma(x, polynomial(x * x, coefficients.ERF_RATIO[32]), x)
         return ratio / sqrt(fma(ratio, ratio, 1))
     a = at_most(abs(x), 6)
-    near = fma(a, polynomial(a * a, coefficients.ERF_NEAR[64]), a)
+    near = fma(x, polynomial(a * a, coefficients.ERF_NEAR[64]), x)
     far = 1 - exp(fma(-a, a, polynomial(a - 1, coefficients.ERF_FAR[64])))
-    return copysign(where(a < 1, near, far), x)
+    return where(a < 1, near, copysign(far, x))
 
 
 def _exp_of_product(a: Number, b: Number) -> Number:
