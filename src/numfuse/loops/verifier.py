@@ -27,7 +27,7 @@ from numfuse.ir.shapes import static_size
 from numfuse.ir.types import BOOL, ArrayType, DType, require
 from numfuse.loops.ir import expressions
 from numfuse.loops.ir import program as ir
-from numfuse.loops.ir.expressions import Apply, Expression, Load, Place, Slot, axes_in, ordered
+from numfuse.loops.ir.expressions import Apply, Expression, Load, Slot, axes_in, ordered
 
 _Available: TypeAlias = set[Value | Slot]
 
@@ -62,7 +62,7 @@ def _verify_step(step: ir.Step, available: _Available) -> None:
             for nest in nests:
                 _verify_nest(nest, available.union(scratch) if scratch else available)
         case ir.Assign(value, expression):
-            _verify_copy([expression], _dtypes([value]), available)
+            _verify_copy([expression], [expressions.dtype_of(value)], available)
         case ir.Product(shape, depth, left, right, result):
             places = left, right, step.output
             require(left.slot.dtype == right.slot.dtype == result.dtype, "a product mixes dtypes")
@@ -92,14 +92,15 @@ def _verify_step(step: ir.Step, available: _Available) -> None:
             _verify_copy([condition], [BOOL], available)
             outcomes = set(available), set(available)
             for side, outcome in zip(sides, outcomes, strict=True):
-                _verify_block(side, _dtypes(results), outcome)
+                _verify_block(side, list(map(expressions.dtype_of, results)), outcome)
             available.clear()
             available |= outcomes[0] & outcomes[1]
         case ir.Repeat():
-            state = [BOOL, *_dtypes(step.carried)]
+            state = [BOOL, *map(expressions.dtype_of, step.carried)]
             _use([*step.slots, *values_in([step.count])], available)
             _verify_copy(step.initial, state, available)
-            require(state[1:] == _dtypes(step.results), "a loop does not return what it carries")
+            returned = list(map(expressions.dtype_of, step.results))
+            require(returned == state[1:], "a loop does not return what it carries")
             inside = available | set(ir.bound_by(step))
             _verify_block(step.body, state, inside)
             _use(step.slots, inside)
@@ -128,18 +129,16 @@ def _verify_copy(
     require([item.dtype for item in sources] == list(dtypes), "scalars do not fit their receivers")
 
 
-def _dtypes(values: Iterable[Value]) -> list[DType]:
-    return [expressions.machine_dtype(value.dtype) for value in values]
-
-
 def _use(items: Iterable[Expression | Value | Slot], available: _Available, rank: int = 0) -> None:
     """Check what is read at each point of a nest with so many axes."""
     items = list(items)
     nodes = ordered(item for item in items if isinstance(item, Expression))
     for node in nodes:
         if isinstance(node, Load):
-            _verify_place(node.place)
-            items.append(node.place.slot)
+            place, size = node.place, static_size(node.place.shape) or 0
+            require(len(place.index) == len(place.shape), "an index has the wrong rank")
+            require(place.slot.size is None or size <= place.slot.size, "an array exceeds its slot")
+            items.append(place.slot)
         elif isinstance(node, Apply):
             inferred = _result_dtype(node.op, *(operand.dtype for operand in node.operands))
             require(node.dtype == inferred, "an expression has the wrong dtype")
@@ -150,12 +149,6 @@ def _use(items: Iterable[Expression | Value | Slot], available: _Available, rank
             require(item in available, "a scalar is used that is not in scope")
         elif isinstance(item, dims.Placeholder):
             require(item.position < rank, "an index uses an axis that its nest lacks")
-
-
-def _verify_place(place: Place) -> None:
-    require(len(place.index) == len(place.shape), "an index has the wrong rank")
-    if place.slot.size is not None:
-        require((static_size(place.shape) or 0) <= place.slot.size, "an array exceeds its slot")
 
 
 @functools.lru_cache(1024)

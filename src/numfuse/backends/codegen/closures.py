@@ -10,17 +10,14 @@ from llvmlite import ir
 from numfuse.backends.codegen.llvm import types
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Type, Value, define
 from numfuse.backends.codegen.llvm.evaluator import Frame, Options
-from numfuse.ir import graph
 from numfuse.ir.dims import Symbol
-from numfuse.loops.ir.expressions import Slot, machine_dtype
+from numfuse.loops.ir.expressions import Slot, dtype_of
 
 _FIELD_BYTES = 16  # Holds any scalar.
 
 
 def scalar_type(symbol: Symbol) -> Type:
-    if isinstance(symbol, graph.Value):
-        return types.register_type(machine_dtype(symbol.dtype), 1)
-    return I64
+    return types.register_type(dtype_of(symbol), 1)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Kernels that print alike share that function, so a network's equal layers are co
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -53,18 +54,15 @@ class _Function:
     def _define(self, caller: Frame, attributes: Sequence[str]) -> Value:
         frame, (first, stop) = self.captures.define(caller, "kernel", 2, attributes)
         builder, tiles = frame.builder, list(self.sweep.tiles.items())
-        if not tiles:
-            for nest in self.sweep.nests:
-                emit_nest(frame, nest)
-        else:
-            with builder.loop(first, stop) as loop:
-                number = loop.index
+        with contextlib.ExitStack() as stack:
+            if tiles:
+                number = stack.enter_context(builder.loop(first, stop)).index
                 for tile, count in reversed(tiles[1:]):
                     size = frame.size(count)
                     frame.symbols[tile], number = number % size, number // size
                 frame.symbols[tiles[0][0]] = number
-                for nest in self.sweep.nests:
-                    emit_nest(frame, nest)
+            for nest in self.sweep.nests:
+                emit_nest(frame, nest)
         return builder.finish()
 
     def _define_task(self, caller: Frame) -> Value:

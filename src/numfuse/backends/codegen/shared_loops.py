@@ -85,10 +85,8 @@ def plan_sharing(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
 
 
 def _fits(step: Step) -> bool:
-    if isinstance(step, Kernel):
-        work = step.nests[0].work
-        return _is_plain(step) and (tiling.is_small(work) or not isinstance(work, int))
-    return _is_plain(step)
+    work = step.nests[0].work if isinstance(step, Kernel) else 0
+    return _is_plain(step) and (tiling.is_small(work) or not isinstance(work, int))
 
 
 def _is_plain(step: Step) -> bool:

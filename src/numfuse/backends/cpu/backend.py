@@ -22,6 +22,7 @@ from numfuse.backends.cpu.image import Image, SiteRecord, from_bytes, to_bytes
 from numfuse.backends.cpu.results import memory_handler
 from numfuse.backends.fingerprint import Fingerprint, Indescribable
 from numfuse.ir.graph import Graph
+from numfuse.ir.shapes import static_size
 from numfuse.loops.ir.printer import to_text
 from numfuse.loops.ir.program import Program, Repeat, kernel_count, walk
 
@@ -72,16 +73,14 @@ class CPU:
         program = self._lower(graph)
         emitted = self.emitter(graph, program, Options(self.target, self.fast_math)).emit()
         compile_text = functools.partial(engine.object_code, emitted.text, self.target)
+        results = (None if static_size(at.shape) is None else at.type for at in graph.results)
         return Image(
             code=alongside(compile_text, _routines(emitted.imports.values())),
             imports=emitted.imports,
             constants=emitted.constants,
             sites=tuple(map(SiteRecord.of, emitted.sites)),
             objects=tuple(program.objects),
-            results=tuple(
-                value.type if all(isinstance(size, int) for size in value.shape) else None
-                for value in graph.results
-            ),
+            results=tuple(results),
             workspace_bytes=emitted.workspace_bytes,
             temp_bytes=program.memory.arena_bytes,
             kernels=kernel_count(program),

@@ -20,9 +20,8 @@ from numfuse.backends.cuda.steps import Launch, all_steps
 from numfuse.backends.cuda.thread import WIDEST, Row, Thread
 from numfuse.errors import Unsupported
 from numfuse.ir.dims import Symbol
-from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX, DType
-from numfuse.loops.ir.expressions import Slot, machine_dtype
+from numfuse.ir.types import DType
+from numfuse.loops.ir.expressions import Slot, dtype_of
 
 _log = logging.getLogger(__name__)
 # The driver compiles this for whichever newer GPU it finds.
@@ -38,10 +37,6 @@ class Entry:
     name: str
     slots: tuple[Slot, ...]
     symbols: tuple[Symbol, ...]
-
-
-def dtype_of(symbol: Symbol) -> DType:
-    return machine_dtype(symbol.dtype) if isinstance(symbol, Value) else INDEX
 
 
 def word_count(dtype: DType) -> int:

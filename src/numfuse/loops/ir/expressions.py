@@ -25,6 +25,10 @@ def machine_dtype(dtype: DType) -> DType:
     return INDEX if dtype == OBJECT else dtype
 
 
+def dtype_of(symbol: Symbol) -> DType:
+    return machine_dtype(symbol.dtype) if isinstance(symbol, Value) else INDEX
+
+
 @dataclass(eq=False)
 class Slot:
     """A pointer variable. It holds one array at a time, and no two writable ones overlap."""

@@ -25,10 +25,10 @@ _MOVES = "its iterations touch different elements of what it writes"
 
 
 def interchange(program: Program) -> Program:
-    def rule(step: Step) -> list[Step] | None:
-        return attempt("interchange", step, _as_serial_axis) if isinstance(step, Repeat) else None
+    def rule(steps: list[Step]) -> list[Step]:
+        return [new for at in steps for new in attempt("interchange", at, _as_serial_axis) or [at]]
 
-    return rewrite_blocks(program, lambda steps: [new for at in steps for new in rule(at) or [at]])
+    return rewrite_blocks(program, rule)
 
 
 def _as_serial_axis(loop: Repeat) -> list[Step]:

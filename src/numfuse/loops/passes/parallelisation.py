@@ -76,10 +76,7 @@ def parallelise(program: Program) -> Program:
         require(not at_most(loop.count, _FEW_ITERATIONS), "it is short")
         return _unless_short(loop, _Paralleliser(loop, users).steps())
 
-    def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
-        return attempt("parallelisation", step, as_kernel) if isinstance(step, Repeat) else None
-
-    return rewrite_steps(program, rule)
+    return rewrite_steps(program, lambda step, _: attempt("parallelisation", step, as_kernel))
 
 
 def _unless_short(loop: Repeat, parallel: list[Step]) -> list[Step]:

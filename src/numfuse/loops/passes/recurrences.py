@@ -50,9 +50,7 @@ _LARGEST_BODY = 32  # In additions. Both sides of its branches count.
 
 def shorten_recurrences(program: Program) -> Program:
     def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
-        if isinstance(step, Repeat) and step.runs_through and not step.carried:
-            return attempt("shortening", step, lambda loop: _Recurrence(loop).steps(is_in_loop))
-        return None
+        return attempt("shortening", step, lambda loop: _Recurrence(loop).steps(is_in_loop))
 
     return rewrite_steps(program, rule)
 
@@ -139,6 +137,7 @@ class _Recurrence(StraightLine):
         super()._branch(branch)
 
     def steps(self, is_inner: bool) -> list[Step]:
+        require(self._loop.runs_through and not self._loop.carried, "it is no plain counted loop")
         self._block(self._loop.body)
         nodes = ordered(self._pending.values())
         require(sum(map(cost, nodes)) <= _LARGEST_BODY, "its body is costly")

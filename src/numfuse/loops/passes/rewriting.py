@@ -61,11 +61,13 @@ def require(condition: object, otherwise: str) -> None:
         raise Unsuitable(otherwise)
 
 
-def attempt(name: str, loop: Repeat, rewrite: Callable[[Repeat], list[Step]]) -> list[Step] | None:
-    """The steps that replace a loop, or None if it is unsuitable. Either way, that is logged."""
-    where = loop.origin and loop.origin.location
+def attempt(name: str, step: Step, rewrite: Callable[[Repeat], list[Step]]) -> list[Step] | None:
+    """What replaces a step, if it is a suitable loop. The fate of each loop is logged."""
+    if not isinstance(step, Repeat):
+        return None
+    where = step.origin and step.origin.location
     try:
-        steps = rewrite(loop)
+        steps = rewrite(step)
     except Unsuitable as reason:
         _log.debug("no %s of the loop at %s: %s", name, where, reason)
         return None

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm.builder import F32, F64, I32, VOID, Builder, Type, Value, define
+from numfuse.backends.codegen.llvm.builder import I32, POINTER, VOID, Builder, Type, Value, define
 from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.llvm.types import memory_type
+from numfuse.backends.codegen.llvm.vectors import integers
 
 CACHE_LINE = 64
 SPARE_BYTES = 160 << 10  # Scratch beside the packed block of B.
@@ -36,13 +38,17 @@ class Machine:
         self.dtype = dtype
         self.threads = threads
         self.itemsize: int = dtype.itemsize
-        self.element = F32 if self.itemsize == 4 else F64
+        self.element = memory_type(dtype)
         self.lanes = target.lanes(self.itemsize)
         self.vector = ir.VectorType(self.element, self.lanes)
         self.line = CACHE_LINE // self.itemsize
         # LLVM spills registers when it schedules a longer loop for ARM.
         self.unroll = 2 if target.is_arm else 4
         self._suffix = f"v{self.lanes}f{8 * self.itemsize}"
+
+    def entry(self) -> Builder:
+        """Start the routine itself, which takes a descriptor."""
+        return define(self.module, self.symbol, VOID, [POINTER])
 
     def function(self, name: str, parameters: Iterable[Type]) -> Builder:
         """Start a helper. Keeping it out of line saves compile time and registers."""
@@ -71,7 +77,7 @@ class Machine:
 
     def first_lanes(self, builder: Builder, count: Value) -> Value:
         """The mask of the lanes below `count`."""
-        numbers = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
+        numbers = integers(range(self.lanes), I32)
         limit = builder.splat(builder.trunc(count, I32), self.lanes)
         return builder.icmp_signed("<", numbers, limit)
 
@@ -82,8 +88,7 @@ class Machine:
 
 
 def shuffle(builder: Builder, left: Value, right: Value, lanes: Iterable[int]) -> Value:
-    chosen = list(lanes)
-    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(chosen))(chosen))
+    return builder.shuffle_vector(left, right, integers(lanes, I32))
 
 
 def prefetch(builder: Builder, pointer: Value, level: int = 1) -> None:

@@ -11,17 +11,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from numfuse.backends.codegen.llvm.builder import (
-    I32,
-    I64,
-    NULL,
-    POINTER,
-    VOID,
-    Builder,
-    Index,
-    Value,
-    define,
-)
+from numfuse.backends.codegen.llvm.builder import I32, I64, NULL, POINTER, Builder, Index, Value
 from numfuse.backends.codegen.matmul.compensation import Compensation
 from numfuse.backends.codegen.matmul.descriptor import (
     Matrix,
@@ -119,7 +109,7 @@ class Rows(_Skinny):
         machine = self.machine
         whole = machine.function("whole", [POINTER])
         self.emit_body(whole)
-        builder = define(machine.module, machine.symbol, VOID, [POINTER])
+        builder = machine.entry()
         product = read_descriptor(builder, builder.arguments[0], machine.dtype)
         depth, columns = builder.index(product.depth), builder.index(product.columns)
         length, rest = depth // _DEPTH_PARTS, depth % _DEPTH_PARTS

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Index, Value, define
+from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Index, Value
 from numfuse.backends.codegen.matmul.descriptor import Matrix, Product, read_descriptor
 from numfuse.backends.codegen.matmul.machine import Machine, thread_scratch_bytes
 from numfuse.backends.codegen.runtime import pool
@@ -48,7 +48,7 @@ class Method(ABC):
         """Compute and finish a block. The same thread will probably take `following` next."""
 
     def emit(self) -> None:
-        self.emit_body(define(self.machine.module, self.machine.symbol, VOID, [POINTER]))
+        self.emit_body(self.machine.entry())
 
     def emit_body(self, builder: Builder) -> None:
         """Fill in a function that takes a descriptor."""
