@@ -118,8 +118,7 @@ def _add(builder: Builder, shared: Value, word: int, amount: Value | int) -> Val
 
 def _conclude(builder: Builder, shared: Value, outcome: int) -> Value:
     """Set the outcome, and say whether this was the first to."""
-    both = builder.cmpxchg(shared, I64(FINISHED), I64(outcome), "seq_cst")
-    return builder.extract_value(both, 1)
+    return builder.try_exchange(shared, I64(FINISHED), I64(outcome))
 
 
 def _listen(builder: Builder, shared: Value, host: Value) -> None:

@@ -148,8 +148,7 @@ def _meet(builder: Builder, context: Value, board: Value, caller: Value) -> Valu
             ending.set(int(Ending.STOPPED))
         with builder.if_then(builder.and_(ending.get() >= 0, arrived < due), likely=False):
             counter = builder.offset(board, _ARRIVED, I64)
-            outcome = builder.cmpxchg(counter, arrived, arrived - 1, "seq_cst")
-            with builder.if_then(builder.extract_value(outcome, 1)):
+            with builder.if_then(builder.try_exchange(counter, arrived, arrived - 1)):
                 builder.write(ending.get(), context, communicator.ENDING)
                 builder.ret(NULL)
         return arrived < due

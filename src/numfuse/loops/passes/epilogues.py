@@ -33,9 +33,8 @@ def _follows(nest: Nest, product: Product) -> bool:
     """Whether each point needs just its own element of the product, and leaves its operands."""
     if not nest.sizes or nest.serial or dims.product(nest.sizes) != dims.product(product.shape):
         return False
-    if product.layout is not None:
-        return False
-    if any(store.place.slot in (product.left.slot, product.right.slot) for store in nest.stores):
+    operands = product.left.slot, product.right.slot
+    if product.layout is not None or any(store.place.slot in operands for store in nest.stores):
         return False
     own = offset_of(nest.sizes, [dims.axis(axis) for axis in range(len(nest.sizes))])
     return {place.offset for place in nest.places if place.slot is product.result} == {own}

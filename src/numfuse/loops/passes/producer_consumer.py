@@ -164,7 +164,8 @@ class _Tiler:
 
     def _loop(self, sizes: Sequence[int], block: int) -> Repeat:
         blocks = [*[1] * (len(sizes) - 1), block]
-        tiles = {slot: _shrunk(slot, math.prod(sizes) // block) for slot in self.private}
+        count = math.prod(sizes) // block
+        tiles = {slot: Slot(slot.dtype, (slot.size or 0) // count) for slot in self.private}
         counters = [Value(INDEX_SCALAR, Region()) for _ in sizes]
         starts = [counter.dim * length for counter, length in zip(counters, blocks, strict=True)]
         steps: list[Step] = [_Tile(step, starts, blocks, tiles).step() for step in self.steps]
@@ -174,11 +175,6 @@ class _Tiler:
             loop = Repeat(size // length, counter, (ALWAYS,), (), body, (), kept)
             steps = [loop]
         return loop
-
-
-def _shrunk(slot: Slot, tiles: int) -> Slot:
-    assert slot.size is not None
-    return Slot(slot.dtype, slot.size // tiles)
 
 
 class _Tile:

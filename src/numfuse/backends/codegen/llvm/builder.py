@@ -208,6 +208,10 @@ class Builder(LineBuilder):
         value = constant(value)
         self.store(value, self.offset(pointer, index, value.type), align=align)
 
+    def try_exchange(self, pointer: Value, old: Value, new: Value) -> Value:
+        """Atomically replace a word if it still holds `old`, and say whether it did."""
+        return self.extract_value(self.cmpxchg(pointer, old, new, "seq_cst"), 1)
+
     def words(self, values: Sequence[Value | int]) -> Value:
         """A new array on the stack, of these 64-bit values."""
         array = self.stack(I64, len(values))

@@ -78,10 +78,8 @@ class Method(ABC):
         product = read_descriptor(builder, builder.read(POINTER, job), self.machine.dtype)
         grid = builder.read(I64, job, 1), builder.read(I64, job, 2)
         block, following = (self._locate(builder, product, grid, at) for at in (index, index + 1))
-        scratch = builder.offset(
-            product.scratch, thread * thread_scratch_bytes(self.machine.target)
-        )
-        self.compute(builder, product, block, following, scratch)
+        start = thread * thread_scratch_bytes(self.machine.target)
+        self.compute(builder, product, block, following, builder.offset(product.scratch, start))
         return builder.finish()
 
     def _locate(

@@ -92,8 +92,7 @@ def _emit_give(builder: Builder, idle: Value) -> None:
         has_room = _count(builder, idle, size) <= _MOST_IDLE_BYTES
         with builder.if_then(has_room), builder.loop(0, _SHELF_BLOCKS) as search:
             place = _place(builder, idle, _shelf(builder, size), search.index)
-            outcome = builder.cmpxchg(place, I64(0), builder.ptrtoint(block, I64), "seq_cst")
-            with builder.if_then(builder.extract_value(outcome, 1)):
+            with builder.if_then(builder.try_exchange(place, I64(0), builder.ptrtoint(block, I64))):
                 builder.ret_void()
         _count(builder, idle, 0 - size)
     builder.call_named("free", VOID, start)

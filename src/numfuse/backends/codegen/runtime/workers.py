@@ -60,7 +60,7 @@ class Workers:
 
     def hold(self, builder: Builder, is_busy: Value) -> Value:
         """Mark the pool as busy or idle, and say whether that is a change."""
-        return self.exchange(builder, _BUSY, 1 - is_busy, is_busy)
+        return builder.try_exchange(self.field(builder, _BUSY), 1 - is_busy, is_busy)
 
     def field(self, builder: Builder, offset: Value | int) -> Value:
         return builder.offset(self.state, offset)
@@ -74,11 +74,6 @@ class Workers:
         field = self.field(builder, offset)
         field.type = I64.as_pointer()  # llvmlite's atomic store insists on a typed pointer.
         builder.store_atomic(builder.index(value), field, ordering, 8)
-
-    def exchange(self, builder: Builder, offset: Value | int, old: Value, new: Value) -> Value:
-        """Replace a word if it still holds `old`, and say whether it did."""
-        outcome = builder.cmpxchg(self.field(builder, offset), old, new, "seq_cst")
-        return builder.extract_value(outcome, 1)
 
     def pause(self, builder: Builder, spin: Value) -> None:
         if self.target.is_arm:
@@ -114,7 +109,9 @@ class Workers:
                 start, stop = word & 0xFFFFFFFF, word >> 32
                 claims.require(start < stop)
                 claimed = word + builder.choose(own, 1, -1 << 32)
-                with builder.if_then(self.exchange(builder, share, word, claimed)):
+                with builder.if_then(
+                    builder.try_exchange(self.field(builder, share), word, claimed)
+                ):
                     self.wake(builder)
                     self.run_tasks(builder, builder.choose(own, start, stop - 1), thread)
                     finished.set(finished.get() + 1)
@@ -191,7 +188,7 @@ class Workers:
         task, context, count = builder.arguments
         worthwhile = builder.and_(count > 1, builder.index(self.threads) > 1)
         with builder.if_then(worthwhile):  # noqa: SIM117
-            with builder.if_then(self.exchange(builder, _BUSY, I64(0), I64(1))):
+            with builder.if_then(builder.try_exchange(self.field(builder, _BUSY), I64(0), I64(1))):
                 with builder.if_then(self.load(builder, _STARTED).equals(0), likely=False):
                     builder.call(start, [])
                 self.publish(builder, task, context, count)
