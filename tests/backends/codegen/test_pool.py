@@ -24,7 +24,7 @@ PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int
 # Each task waits for the others, so `meet` returns only if three threads really run at once.
 PRELUDE = """
 import ctypes, os, signal, threading, time
-from numfuse.backends.cpu import pool
+from numfuse.backends.codegen.runtime import pool
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 parallel = ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, ctypes.c_int64)(pool.address())
 def meet():
