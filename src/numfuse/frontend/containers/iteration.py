@@ -30,6 +30,7 @@ from numfuse.frontend.values.convert import (
     traced,
 )
 from numfuse.frontend.values.deconstruction import Deconstructor
+from numfuse.frontend.values.mixed import type_of_number
 from numfuse.frontend.values.reconstruction import Rebuild
 from numfuse.frontend.values.representations import else_hosted
 from numfuse.frontend.values.slots import Variable, require_local
@@ -166,12 +167,8 @@ def _counter(start: Dim, step: Dim) -> Callable[[Dim], Any]:
 def _kind(item: Any) -> object:
     """Equal for things that one run-time value can stand for. None if that is not so simple."""
     if is_number(item):
-        is_huge = type(item) is int and not -(2**63) <= item < 2**63
-        return (
-            None
-            if is_huge
-            else (np.dtype(getattr(item, "dtype", type(item))), is_python_number(item))
-        )
+        number = type_of_number(item)
+        return number and number.opened
     if type(item) is str:
         return str
     kinds = tuple(map(_kind, item)) if isinstance(item, tuple) else (None,)

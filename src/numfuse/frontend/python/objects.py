@@ -164,11 +164,9 @@ def _traced_attribute(owner: Traced, name: str) -> Any:
 
 def _module_attribute(module: ModuleType, name: str) -> Any:
     inputs = session().inputs
-    if (
-        is_users(module)
-        and (found := Global(inputs.namespace(vars(module)), name).get()) is not UNBOUND
-    ):
-        return found
+    if is_users(module):
+        if (found := Global(inputs.namespace(vars(module)), name).get()) is not UNBOUND:
+            return found
     found = getattr(module, name)
     is_constant = is_static(found) or origin(found) is Origin.NUMFUSE or lowerings.lookup(found)
     if is_constant and (callable(found) or module.__name__ != "sys"):

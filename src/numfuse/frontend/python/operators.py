@@ -238,14 +238,10 @@ def contains(container: Any, item: Any) -> Any:
         return call(bool, call(method, item))
     if isinstance(container, Tracer) or isinstance(item, Opaque):
         return DECLINED
-    if isinstance(container, range | iteration.Range) and has_tracers((item,)) | (
-        type(container) is not range
-    ):
-        return call(
-            operator.contains,
-            call(np.arange, container.start, container.stop, container.step),
-            item,
-        )
+    is_range = isinstance(container, range | iteration.Range)
+    if is_range and has_tracers((container, item)):
+        numbers = call(np.arange, container.start, container.stop, container.step)
+        return call(operator.contains, numbers, item)
     is_searched = has_tracers(item) and type(container) is not str
     if can_push(container) or (is_searched and iteration.is_indexed(container)):
         return call(loops.contains, container, item)

@@ -107,11 +107,8 @@ def _bound(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list
     kinds = "i" if name == "integers" else "biuf"
     for item in parameters:
         is_numeric = is_number(item) or (isinstance(item, TracedArray) and name != "integers")
-        if (
-            not is_numeric
-            or (type(item) is int and abs(item) >= 2**63)
-            or traced(item).dtype.kind not in kinds
-        ):
+        is_huge = type(item) is int and abs(item) >= 2**63
+        if not is_numeric or is_huge or traced(item).dtype.kind not in kinds:
             return None
     return None if isinstance(size, Opaque) else (parameters, size)
 

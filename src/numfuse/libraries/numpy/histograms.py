@@ -9,7 +9,6 @@ import numpy as np
 
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import (
-    as_index,
     equal,
     fit,
     is_python_number,
@@ -17,13 +16,13 @@ from numfuse.frontend.values.convert import (
     value_of,
 )
 from numfuse.frontend.values.lowerings import Unlowered, implements
-from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.storage import refuse_if, retype
 from numfuse.frontend.values.tracers import TracedArray, TracedScalar, fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX
+from numfuse.libraries.numpy.along import as_size
 from numfuse.libraries.numpy.choices import common_dtype
 from numfuse.libraries.numpy.operands import (
     FLOAT16,
@@ -52,7 +51,7 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     np.bincount(
         np.ones(1, source.dtype), None if weights is None else np.ones(1, strong(weights).dtype)
     )
-    bins, least = value_of(source, INDEX), prefer_static(as_index(minlength))
+    bins, least = value_of(source, INDEX), as_size(minlength)
     require(build.at_most(0, least), ValueError, "'minlength' must not be negative")
     lowest, highest = (build.reduce(name, bins) for name in ("minimum", "maximum"))
     message = "'list' argument must have no negative elements"
@@ -76,14 +75,12 @@ def _outer_edges(sample: Any, limits: Any) -> tuple[Any, Any]:
     if limits is None:
         dtype = sample.dtype if sample.dtype.kind == "f" else FLOAT64
         has_elements = build.at_most(1, sample.dims[0])
-        first, last = (
-            TracedScalar(
-                build.select(
-                    has_elements, build.cast(build.reduce(name, sample.value), dtype), fallback
-                )
-            )
-            for name, fallback in (("minimum", 0), ("maximum", 1))
-        )
+
+        def edge(name: str, if_empty: int) -> TracedScalar:
+            extreme = build.cast(build.reduce(name, sample.value), dtype)
+            return TracedScalar(build.select(has_elements, extreme, if_empty))
+
+        first, last = edge("minimum", 0), edge("maximum", 1)
     else:
         first, last = map(operand, limits)
     is_finite = np.isfinite(strong(first)) & np.isfinite(strong(last))
@@ -96,7 +93,7 @@ def _outer_edges(sample: Any, limits: Any) -> tuple[Any, Any]:
 
 
 def _even_edges(sample: Any, bins: Any, limits: Any, is_typed: bool) -> Any:
-    count = prefer_static(as_index(bins))
+    count = as_size(bins)
     require(build.at_most(1, count), ValueError, "`bins` must be positive, when an integer")
     first, last = _outer_edges(sample, limits)
     dtype = common_dtype(first, last, sample) if is_typed else None

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.control import regions
-from numfuse.frontend.values.convert import as_index, asarray, equal, require, result_like
+from numfuse.frontend.values.convert import asarray, equal, require, result_like
 from numfuse.frontend.values.lowerings import implements
-from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.tracers import TracedArray, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL
 from numfuse.libraries.numpy import python_ints
+from numfuse.libraries.numpy.along import as_size
 from numfuse.libraries.numpy.linear_systems import inverse
 from numfuse.libraries.numpy.matrix_operands import one_matrix, square, stack_of_squares
 from numfuse.libraries.numpy.operands import one_axis
@@ -46,7 +46,7 @@ def _by_squaring(a: TracedArray, n: Dim) -> TracedArray:
 
 @implements(np.linalg.matrix_power)
 def _matrix_power(a: Any, n: Any) -> Any:
-    a, n = stack_of_squares(a), prefer_static(as_index(n))
+    a, n = stack_of_squares(a), as_size(n)
     if not isinstance(n, int):
         return regions.branch(
             build.at_most(0, n),

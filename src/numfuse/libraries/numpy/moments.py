@@ -45,11 +45,8 @@ def divided(total: Traced, count: Any) -> Any:
 
 def squared_magnitude(array: Any) -> Any:
     value = array.value
-    parts = (
-        [build.apply(name, value) for name in ("real", "imag")]
-        if value.dtype.kind == "c"
-        else [value]
-    )
+    is_complex = value.dtype.kind == "c"
+    parts = [build.apply(name, value) for name in ("real", "imag")] if is_complex else [value]
     squares = [build.multiply(part, part) for part in parts]
     return scalar_or_array(build.add(*squares) if squares[1:] else squares[0], [array])
 

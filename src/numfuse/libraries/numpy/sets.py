@@ -26,6 +26,7 @@ from numfuse.ops.build import apply, repeat
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import Accumulate, ArgSort, Sort
 from numfuse.ops.sources import Undefined
+from numfuse.ops.tools import row
 from numfuse.ops.views import Window
 
 _MOST_COMPARED = 8  # Up to this many candidates, comparing with each beats a search.
@@ -218,7 +219,7 @@ def _isin(
     (count,), found = candidates.shape, build.full(wanted.shape, False, BOOL)
     if isinstance(count, int) and count <= _MOST_COMPARED:
         for at in range(count):
-            candidate = build.view(candidates, Window((), (at,)))
+            candidate = row(candidates, at)
             found = apply("bitwise_or", found, apply("equal", wanted, candidate))
     else:
         find, nothing = _found_in_range if is_whole else _found_by_search, [found]

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.control import regions
-from numfuse.frontend.values.convert import as_index, fit, require, scalar_or_array, value_of
+from numfuse.frontend.values.convert import fit, require, scalar_or_array, value_of
 from numfuse.frontend.values.lowerings import Unlowered, implements
-from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.tracers import fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.libraries.numpy.along import as_size
 from numfuse.libraries.numpy.choices import common_dtype
 from numfuse.libraries.numpy.operands import (
     COMPLEX128,
@@ -33,6 +33,7 @@ from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.indexing import Gather
 from numfuse.ops.slopes import differentiated_as
+from numfuse.ops.tools import row
 from numfuse.ops.views import Window
 
 _MOST_UNROLLED_TAPS = 16
@@ -50,9 +51,7 @@ def _overlapping(signal: Value, taps: Value) -> Value:
     (width,), count = taps.shape, signal.shape[0] - taps.shape[0] + 1
     if isinstance(width, int) and width <= _MOST_UNROLLED_TAPS:
         products = (
-            build.multiply(
-                build.slice_axis(signal, 0, k, count), build.view(taps, Window((), (k,)))
-            )
+            build.multiply(build.slice_axis(signal, 0, k, count), row(taps, k))
             for k in range(width)
         )
         return functools.reduce(build.add, products)
@@ -223,7 +222,7 @@ def _window(profile: Callable[[Any], Any], /, M: Any) -> Any:
     """`profile` at `M` even steps from -1 to 1."""
     if dtype_of(M).kind not in "iu":
         raise Unlowered
-    size = dims.maximum(prefer_static(as_index(M)), 0)
+    size = dims.maximum(as_size(M), 0)
     span = strong(python_int(size - 1))
     steps = 2 * fresh(build.iota((size,), 0)) - span
     return np.where(span == 0, 1.0, profile(steps / span))

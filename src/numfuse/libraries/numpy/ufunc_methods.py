@@ -116,11 +116,8 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
     # Narrowing first changes a sum or product only by rounding, and wraps integers alike.
     is_ring = name in ("add", "subtract", "multiply") and a.dtype.kind != "b"
     same_kind = {dtype.kind.replace("u", "i") for dtype in (a.dtype, *dtypes)}
-    if (
-        values
-        and name in FUNCTIONS
-        and (set(dtypes) == {a.dtype} or (is_ring and len(same_kind) == 1))
-    ):
+    is_exact = set(dtypes) == {a.dtype} or (is_ring and len(same_kind) == 1)
+    if values and name in FUNCTIONS and is_exact:
         selection.scatter(build.cast(values[0], a.dtype), name)
     else:
         view = selection.view

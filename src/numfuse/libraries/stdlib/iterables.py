@@ -82,12 +82,8 @@ def _extreme(name: str, *args: Any, key: Any = None, **default: Any) -> Any:
         # A NaN beats nothing, and nothing beats it.
         best = call(np.fmin.reduce if name == "min" else np.fmax.reduce, items)
         return regions.branch(truth(items[0] != items[0]), lambda: items[0], lambda: best)
-    if (
-        len(args) > 1
-        and not key
-        and all(type_of(item) is int for item in args)
-        and has_tracers(args)
-    ):
+    are_ints = len(args) > 1 and all(type_of(item) is int for item in args)
+    if are_ints and not key and has_tracers(args):
         # As dimensions, so that range analysis sees `min(i + 1, n) <= n`.
         values: Any = (item if isinstance(item, int) else item.value for item in args)
         combine = functools.partial(build.apply, f"{name}imum")

@@ -87,10 +87,10 @@ def only_stores(function: Any, args: tuple[Any, ...]) -> bool:
 def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run it on the stand-ins. If it wants values that they lack, Python gets it at run time."""
     trace, name = current(), getattr(function, "__name__", "")
-    if hasattr(function, "__objclass__") and _receiver(function) is None and args:
+    is_unbound = hasattr(function, "__objclass__") and _receiver(function) is None and args
+    if is_unbound:
         if type(args[0]) is function.__objclass__ or isinstance(args[0], Standin | Opaque):
             return trace.call(trace.call(getattr, args[0], name), *args[1:], **kwargs)
-    is_unbound = hasattr(function, "__objclass__") and _receiver(function) is None and args
     receiver = args[0] if is_unbound else _receiver(function)
     is_change = name in MUTATING_METHODS and structures.is_container(receiver)
     if type(receiver) in representations.SEQUENCES and name == "extend" and len(args) == 1:
@@ -114,11 +114,8 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             args = (trace.call(list, args[0]), *args[1:])
         if isinstance(args[0], Opaque):
             return call_retaining(function, args, kwargs)
-        if (
-            function in representations.TABLES
-            and iteration.is_long(args[0])
-            and has_tracers(args[0])
-        ):
+        is_table = function in representations.TABLES
+        if is_table and iteration.is_long(args[0]) and has_tracers(args[0]):
             if not trace.decisions.strict or trace.decisions.allows_tables:
                 return _made_at_run_time(function, args, kwargs)
     if is_change and name == "update" and any(isinstance(item, Opaque | Standin) for item in args):
