@@ -16,7 +16,7 @@ from numfuse.api.vmap import AxisTree, axis_of_each_leaf, frozen_axes, mapped_le
 from numfuse.frontend.containers import ties, trees
 from numfuse.frontend.containers.substitutes import Substitutes, like
 from numfuse.frontend.control.subgraphs import Subgraph, spliced
-from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.trace import refuse
 from numfuse.frontend.values.convert import traced
 from numfuse.frontend.values.tracers import Traced, TracedArray, fresh
 from numfuse.ir import meshes
@@ -85,15 +85,10 @@ def _mapped(
         )
         for (argument, at, *_), block in zip(entering, blocks, strict=True):
             replacements[argument][at] = block
-        own = list(map(substitutes.tree, given, replacements))
         token = collectives.mapping.set(inside)
         try:
-            keywords = dict(zip(kwargs, own[len(args) :], strict=True))
             with collectives.naming(inside.mesh, names):
-                result = current().call(function, *own[: len(args)], **keywords)
-        except Exception:
-            substitutes.release()
-            raise
+                result = substitutes.call(function, args, kwargs, replacements)
         finally:
             collectives.mapping.reset(token)
         outputs = Numbers(settled(result, "the result"))

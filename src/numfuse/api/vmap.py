@@ -21,7 +21,7 @@ from numfuse.api.transformed import transformed
 from numfuse.frontend.containers import ties, trees
 from numfuse.frontend.containers.substitutes import Substitutes, like
 from numfuse.frontend.control.subgraphs import Subgraph, spliced
-from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.trace import refuse
 from numfuse.frontend.values.convert import as_shape, fit, traced
 from numfuse.frontend.values.tracers import Traced, TracedArray, fresh
 from numfuse.ir.dims import Dim
@@ -130,22 +130,15 @@ def vectorised(
         parameters = [
             subgraph.parameter(value, value.type.with_shape(value.shape[1:])) for value in batches
         ]
-        given = [*args, *kwargs.values()]
-        replacements: list[dict[int, Traced]] = [{} for _ in given]
+        replacements: list[dict[int, Traced]] = [{} for _ in (*args, *kwargs)]
         slices = ties.once(
             ties.among([leaf.item for leaf in mapped], [(x.argument, x.axis) for x in mapped]),
             lambda at: substitutes.leaf(mapped[at].item, parameters[at], mapped[at].axis),
         )
         for leaf, own in zip(mapped, slices, strict=True):
             replacements[leaf.argument][leaf.position] = own
-        given = list(map(substitutes.tree, given, replacements))
-        keywords = dict(zip(kwargs, given[len(args) :], strict=True))
-        try:
-            with naming(mesh, names):
-                result = current().call(function, *given[: len(args)], **keywords)
-        except Exception:
-            substitutes.release()
-            raise
+        with naming(mesh, names):
+            result = substitutes.call(function, args, kwargs, replacements)
         outputs = Numbers(settled(result, "the result"), static=True)
         written = substitutes.written()
         for container, _ in substitutes.changed_containers():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -73,8 +73,8 @@ def _run(guards: Guards, program: Program, executable: NativeExecutable) -> Regi
         # A trial, since instructions have effects.
         _Builder(GuardProgram(), results, inputs).end(program.end)
     except Unsuitable:
-        finish = functools.partial(_end_in_python, program.end)
-        return code.call(finish, code.tuple_of(results), code.tuple_of(inputs))
+        run = code.call(Run, code.tuple_of(results), code.tuple_of(inputs))
+        return code.call(program.end, run)
     return _Builder(code, results, inputs).end(program.end)
 
 
@@ -129,10 +129,6 @@ def _place(fetch: Fetch, guards: Guards) -> list[int]:
         case Size(position, axis):
             return [guards.sizes[position, axis]]
     return []
-
-
-def _end_in_python(end: Callable[[Run], Any], results: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    return end(Run(results, inputs))
 
 
 class _Builder:

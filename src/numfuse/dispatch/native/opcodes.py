@@ -287,10 +287,8 @@ def array(
     frame.require(frame.field(found, _RANK).equals(rank))
     frame.require((frame.field(found, _FLAGS) & mask).equals(flags))
     with builder.loop(0, rank) as axes:
-        wanted, size = (
-            frame.operand(axes.index + 6),
-            frame.word(frame.field(found, _SHAPE), axes.index),
-        )
+        wanted = frame.operand(axes.index + 6)
+        size = frame.word(frame.field(found, _SHAPE), axes.index)
         frame.require(builder.or_(size.equals(wanted), wanted.equals(ANY_SIZE)))
     with builder.loop(0, frame.operand(rank + 6)) as axes:
         stride = frame.word(frame.field(found, _STRIDES), axes.index)

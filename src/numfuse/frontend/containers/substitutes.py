@@ -123,6 +123,16 @@ class Substitutes:
                 self._originals[id(new)] = (new, old)
                 structures.fill(container, layout, values)
 
+    def call(self, function: Any, args: Any, kwargs: Any, leaves: Sequence[Any]) -> Any:
+        """Call it on copies of its arguments, each with its own `leaves` in place of the old."""
+        given = list(map(self.tree, [*args, *kwargs.values()], leaves))
+        keywords = dict(zip(kwargs, given[len(args) :], strict=True))
+        try:
+            return current().call(function, *given[: len(args)], **keywords)
+        except Exception:
+            self.release()
+            raise
+
     def written(self) -> list[tuple[TracedArray, Value]]:
         """After the call: each original whose substitute was written, and what that now holds."""
         counts = collections.Counter(original.cell for original, _, _ in self._arrays)

@@ -121,11 +121,9 @@ class _Callback:
             cause = next(cause for kind, cause in self.routes if isinstance(error, kind))
             if isinstance(cause, CaptureError):
                 raise CaptureError(cause.message, cause.where, cause.hint) from error
+            shapes = [[self.sizes[size](run) for size in one.shape] for one in self.types]
             return [
-                *(
-                    np.zeros([self.sizes[n](run) for n in one.shape], one.dtype)
-                    for one in self.types
-                ),
+                *map(np.zeros, shapes, (one.dtype for one in self.types)),
                 *(_native_copy(rebuild(run)) for rebuild in self.written),
                 *[np.array(False)] * len(self.lent),
                 *(np.array(cause, INDEX), box(error)),

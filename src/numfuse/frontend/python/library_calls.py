@@ -116,11 +116,8 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         cls = receiver.python_type if isinstance(receiver, Traced) else type(receiver.example)
         name = f"{cls.__name__}.{function.name}"
     elif isinstance(function, Opaque):
-        name = (
-            "a Python callable"
-            if function.example is NOTHING
-            else lowerings.name_of(function.example)
-        )
+        example = function.example
+        name = "a Python callable" if example is NOTHING else lowerings.name_of(example)
     _mind_copies(function, name, args)
     lesson = examples.learn(function, args, kwargs)
     if isinstance(function, BoundMethod):

@@ -196,16 +196,9 @@ def is_same(left: Any, right: Any) -> Any:
         opaque = left if isinstance(left, Opaque) else right
         return left is right if opaque.is_certain and (other is None or left is right) else DECLINED
     for one, other in ((left, right), (right, left)):
-        if (
-            isinstance(one, TracedScalar)
-            and one.python_type in (bool, np.bool_)
-            and one is not other
-        ):
-            if (
-                type(other) is one.python_type
-                or getattr(other, "python_type", 0) is one.python_type
-            ):
-                return current().call(bool, one == other)
+        is_bool = isinstance(one, TracedScalar) and one.python_type in (bool, np.bool_)
+        if is_bool and one is not other and type_of(other) is one.python_type:
+            return current().call(bool, one == other)
     if (is_one := identity.of_numbers(left, right)) is not None:
         return python_scalar(is_one)
     if left is not right and type(left) is type(right) and _may_be_linked(left):
