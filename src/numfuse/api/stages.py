@@ -169,13 +169,13 @@ class Lowered:
         self,
         stages: Specialisation,
         key: object,
-        flat: Callable[..., tuple[object, FlatInputs]],
+        flatten: Callable[..., tuple[object, FlatInputs]],
         standalone: Callable[..., Standalone],
         call: FlatInputs,
     ) -> None:
         self._stages = stages
         self._key = key
-        self._flatten = flat
+        self._flatten = flatten
         self._call = call
         self._standalone = standalone  # It takes the last arguments of `exporting.standalone`.
 

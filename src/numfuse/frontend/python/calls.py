@@ -43,6 +43,7 @@ from numfuse.frontend.python import (
 )
 from numfuse.frontend.python.hosting import call_in_python
 from numfuse.frontend.python.objects import BoundMethod
+from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.silence import silenced
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import lowerings, structures
@@ -111,7 +112,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if cls is not BoundMethod and _has_own_code(function):
         return _call_own_code(function, args, kwargs)
     if not callable(function):
-        raise TypeError(f"'{python_builtins.type_of(function).__name__}' object is not callable")
+        raise TypeError(f"'{type_of(function).__name__}' object is not callable")
     return _call_library(function, args, kwargs)
 
 
@@ -172,7 +173,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _is_method_of_each(owner: Any, name: str) -> bool:
     """If so, the choice waits until the call, where its options need not be merged first."""
-    kinds = map(python_builtins.type_of, owner.options) if isinstance(owner, Choice) else [None]
+    kinds = map(type_of, owner.options) if isinstance(owner, Choice) else [None]
     found = (getattr(kind, name, None) for kind in kinds)
     return isinstance(name, str) and all(isinstance(one, MethodDescriptorType) for one in found)
 
@@ -203,7 +204,6 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     handler = python_builtins.handler(function)
     if handler and (result := handler(*args, **kwargs)) is not DECLINED:
         return result
-    lowering: Lowering | None
     if type(function) is BoundMethod:
         lowering = lowerings.METHODS.get(function.name)
         return _lower(function, lowering, (function.receiver, *args), kwargs, args)

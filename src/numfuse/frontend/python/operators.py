@@ -49,6 +49,7 @@ from numfuse.ir.types import INDEX
 from numfuse.ops import build
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_UNARY = (operator.neg, operator.pos, operator.invert, operator.index)
 _MOST_CASES = 64  # For a run-time index into a list of things that are not all numbers.
 
 
@@ -377,16 +378,7 @@ for _name in (*BINARY_OPERATORS, *COMPARISONS):
     HANDLERS[getattr(operator, f"__{_name}__")] = functools.partial(_binary, _name, False)
 for _name in BINARY_OPERATORS:
     HANDLERS[getattr(operator, f"__i{_name}__")] = functools.partial(_binary, _name, True)
-for _function in (
-    operator.neg,
-    operator.pos,
-    operator.invert,
-    operator.index,
-    abs,
-    round,
-    float,
-    int,
-):
+for _function in (*_UNARY, abs, round, float, int):
     HANDLERS[_function] = lambda operand=0, *others, _name=_function.__name__, **keywords: (
         DECLINED if keywords else _unary(_name, operand, *others)
     )

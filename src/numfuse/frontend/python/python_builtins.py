@@ -14,7 +14,7 @@ from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable
 from numfuse.frontend.python import objects, operators
-from numfuse.frontend.python.operators import type_of as type_of
+from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import truth

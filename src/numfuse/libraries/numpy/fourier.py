@@ -157,9 +157,8 @@ def _shift(sign: int, /, x: Any, axes: Any = None) -> Any:
     x = asarray(x)
     if axes is None:
         axes = range(x.ndim)
-    axes = tuple(
-        map(operator.index, axes if isinstance(axes, tuple | list | range) else np.atleast_1d(axes))
-    )
+    axes = axes if isinstance(axes, tuple | list | range) else np.atleast_1d(axes)
+    axes = tuple(map(operator.index, axes))
     return np.roll(x, [python_int(sign * dims.floordiv(x.dims[axis], 2)) for axis in axes], axes)
 
 
