@@ -25,7 +25,7 @@ from numfuse.ir.exits import Progress, note_progress, take_progress
 from numfuse.ir.graph import Graph, Node, Value, emit
 from numfuse.ir.rewrite import rewrite
 from numfuse.ir.types import Array
-from numfuse.ops.effects import Check, HostCall
+from numfuse.ops.effects import HostCall
 
 
 @dataclass
@@ -70,7 +70,7 @@ def logging_host_calls(graph: Graph) -> Graph:
             new.low, new.high = old.low, old.high
         return results
 
-    return rewrite(graph, rule) if any(isinstance(n.op, HostCall) for n in graph.walk()) else graph
+    return rewrite(graph, rule) if any(node.calls_host for node in graph.nodes) else graph
 
 
 def with_replay(
@@ -79,7 +79,7 @@ def with_replay(
     """`graph` is what the executable runs. The exact one is compiled at the first failure."""
     if not any(node.effect for node in graph.nodes):
         return executable
-    kinds = tuple({node.op.kind for node in graph.walk() if isinstance(node.op, Check)})
+    kinds = tuple({kind for node in graph.walk() if (kind := node.op.raises)})
     exact = functools.cache(compile_exact)
 
     @functools.wraps(executable, assigned=(), updated=())

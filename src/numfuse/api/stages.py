@@ -26,7 +26,6 @@ from numfuse.frontend.program import Program
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
 from numfuse.ir.standalone import Standalone
-from numfuse.ops.effects import HostCall
 from numfuse.passes.exits import attach_frame_states, drop_snapshots
 from numfuse.passes.pipeline import optimisations, run_graph_passes
 from numfuse.passes.runner import Pass, dump_directory
@@ -90,8 +89,9 @@ class Specialisation:
         """Whether a call that fails is replayed. On a mesh, only one rank sees the host calls."""
         backend = self.options.backend
         if (mesh := getattr(backend, "mesh", None)) is not None:
-            calls = (isinstance(node.op, HostCall) for node in self.program.graph.walk())
-            return mesh.comm is None and not any(calls)
+            return mesh.comm is None and not any(
+                node.calls_host for node in self.program.graph.nodes
+            )
         return not isinstance(backend, Unwinding)
 
     @functools.cached_property

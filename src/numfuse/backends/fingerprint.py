@@ -19,8 +19,6 @@ from numfuse.ir.dims import Expr, Placeholder
 from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, ArrayType
-from numfuse.ops.control.calls import CustomCall
-from numfuse.ops.effects import Exit, Snapshot
 
 _ATOMS = (type(None), bool, int, str)
 
@@ -82,9 +80,8 @@ class Fingerprint:
 
     def _node(self, node: Node) -> None:
         op, attributes = node.op, node.op.attributes()
-        convert = self._python_or_plain if isinstance(op, Exit | Snapshot) else self._plain
-        if isinstance(op, CustomCall):
-            del attributes["rules"]  # Derivatives have been taken by now.
+        convert = self._python_or_plain if op.effect else self._plain
+        attributes.pop("rules", None)  # A custom call's derivatives have been taken by now.
         self._add(
             type(op),
             [convert(attribute) for attribute in attributes.values()],

@@ -17,15 +17,15 @@ from numfuse.ir.graph import Graph, Node, Value, building, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.standalone import Port, Role
 from numfuse.ops import build
-from numfuse.ops.effects import HostCall, Snapshot
+from numfuse.ops.effects import Snapshot
 from numfuse.passes.dead_code import remove_dead_code
 
 
 def refuse_host_calls(graph: Graph) -> None:
     for node in graph.walk():
-        if isinstance(node.op, HostCall):
+        if node.calls_host and not node.regions:
             raise CaptureError(
-                f"`{node.op.name}` runs in Python, so this function cannot be exported",
+                f"`{node.op.title}` runs in Python, so this function cannot be exported",
                 node.location,
                 "take it out of the function, or pass its result as an argument",
             )

@@ -15,12 +15,10 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.decisions import Decisions, Topic
 from numfuse.frontend.origins import is_user_frame, user_location
 from numfuse.ir.dims import Symbol
-from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
-from numfuse.ir.interpreter import RegionPrimitive
+from numfuse.ir.graph import Node, Primitive, Region, Value, building
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
-from numfuse.ops.control import Loop
-from numfuse.ops.effects import Exit, Snapshot
+from numfuse.ops.effects import Snapshot
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `frontend.python.hooks`.
 MOST_NODES = 60_000
@@ -75,7 +73,7 @@ class Scope(Region):
     journal: dict[Hashable, tuple[Slot, Any]] = field(default_factory=dict)
 
     def existing(self, op: Primitive, operands: tuple[Value, ...]) -> Node | None:
-        if op.effect is not Effect.NONE or isinstance(op, RegionPrimitive):
+        if op.effect or op.runs_regions:
             return None
         for scope in self.chain():
             if node := scope.shared.get((op, operands)):
@@ -112,9 +110,9 @@ class Scope(Region):
 def _may_end_call(node: Node) -> bool:
     """Whether it has an exit. Those in a region that capture made have been seen to already."""
     if not node.regions:
-        return isinstance(node.op, Exit)
+        return node.calls_host or bool(node.op.raises)
     return not isinstance(node.regions[0], Scope) and (
-        isinstance(node.op, Loop)
+        bool(node.op.trips(node))
         or any(_may_end_call(inner) for region in node.regions for inner in region.nodes)
     )
 

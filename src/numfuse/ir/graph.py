@@ -20,7 +20,7 @@ from numfuse.ir.dims import Dim, Expr, Shape, Symbol
 from numfuse.ir.exits import FrameState
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
-from numfuse.ir.types import INDEX_SCALAR, ArrayType, DType
+from numfuse.ir.types import INDEX_SCALAR, Array, ArrayType, DType
 
 
 class Effect(enum.IntEnum):
@@ -105,6 +105,8 @@ class Primitive:
     sums_products: ClassVar[bool] = False
     # It means something to differentiation alone, and works element by element.
     is_marker: ClassVar[bool] = False
+    # A back end does it by calling a whole function, such as a sort or a factorisation.
+    calls_library: ClassVar[bool] = False
     # The ranks of a mesh have to run it together.
     is_collective: ClassVar[bool] = False
     # It has regions, and describes them by `flows`, `carries`, `controls` and `trips`.
@@ -132,7 +134,7 @@ class Primitive:
     @property
     def title(self) -> str:
         """What messages call it: as near to NumPy's name as it has one."""
-        return getattr(self, "name", type(self).__name__)
+        return getattr(self, "name", None) or type(self).__name__.lower()
 
     @property
     def combiner(self) -> str | None:
@@ -145,6 +147,31 @@ class Primitive:
         return False
 
     @property
+    def is_cheap(self) -> bool:
+        """Whether it takes about one instruction for each element, and cannot fault."""
+        return False
+
+    @property
+    def is_locally_constant(self) -> bool:
+        """Whether its derivative is zero wherever it has one."""
+        return False
+
+    @property
+    def contents(self) -> Array | None:
+        """Its result, if that is at hand while compiling."""
+        return None
+
+    @property
+    def raises(self) -> type[BaseException] | None:
+        """The exception that it is there to raise."""
+        return None
+
+    @property
+    def entry_point(self) -> str | None:
+        """For a call of the host, the C function that a back end may call in its place."""
+        return None
+
+    @property
     def on_mesh(self) -> Grid | None:
         """The mesh that it refers to. If there is one, it must be partitioned before it can run."""
         return None
@@ -152,6 +179,10 @@ class Primitive:
     def may_fail(self, node: Node) -> bool:
         """Whether the node may raise, fault or never end, if run where it was not asked for."""
         return not (self.is_total or self.is_pointwise or self.is_reduction)
+
+    def choices(self, node: Node) -> Sequence[Value]:
+        """The operands among which the first one chooses each element of the result."""
+        return ()
 
     def controls(self, node: Node) -> Sequence[Value]:
         """The conditions and counts that decide which of the node's regions run, and how often."""

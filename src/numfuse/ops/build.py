@@ -45,7 +45,7 @@ def known(value: Value) -> Array | None:
     node = value.producer
     if node and node.operands and node.op.is_generated:
         node = node.operands[0].producer
-    return node.op.value if node and isinstance(node.op, Constant) else None
+    return node.op.contents if node else None
 
 
 def dim_value(dim: Dim) -> Value:

@@ -132,9 +132,8 @@ def _is_read(term: Value, base: Value, window: Window) -> bool:
 
 def _unpopped(value: Value) -> Value:
     """The stack that `value` is the bottom of. Writing to that and popping after copies nothing."""
-    node = value.producer
-    if node and isinstance(node.op, View) and value.ndim and not isinstance(value.shape[0], int):
-        (stack,) = node.operands
-        if node.op.window.is_whole(value.shape) and stack.shape[1:] == value.shape[1:]:
+    if (view := build.as_view(value)) and value.ndim and not isinstance(value.shape[0], int):
+        stack, window = view
+        if window.is_whole(value.shape) and stack.shape[1:] == value.shape[1:]:
             return stack
     return value

@@ -116,6 +116,10 @@ class Pointwise(Fusible):
     def reads(self, node: Node) -> Iterator[Read]:
         return (Read(operand, straight=True) for operand in node.operands)
 
+    @property
+    def is_cheap(self) -> bool:
+        return self.cost <= 1
+
 
 class Modification(Fusible):
     """Writes its second operand into its first: each element is "set", or else combined."""

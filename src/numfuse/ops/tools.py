@@ -12,9 +12,8 @@ from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Primitive, Value, emit
 from numfuse.ir.types import BOOL, arithmetic_dtype, kind_of
 from numfuse.ops import build
-from numfuse.ops.elementwise import Cast, Select
 from numfuse.ops.elementwise.markers import Scale
-from numfuse.ops.views import View, Window
+from numfuse.ops.views import Window
 
 
 def is_inexact(value: Value) -> bool:
@@ -52,13 +51,10 @@ def total(*terms: Value | None) -> Value | None:
 
 def _is_finite(value: Value) -> bool:
     node = value.producer
-    if node and isinstance(node.op, Select):
-        choices = map(build.known, node.operands[1:])
-        return all(choice is not None and np.isfinite(choice).all() for choice in choices)
-    if node and isinstance(node.op, Cast):
-        return node.operands[0].dtype == BOOL
-    fixed = build.known(value)
-    return fixed is not None and bool(np.isfinite(fixed).all())
+    if node and node.op.copies_operand and node.operands[0].dtype == BOOL:
+        return True
+    choices = map(build.known, (node and node.op.choices(node)) or [value])
+    return all(choice is not None and np.isfinite(choice).all() for choice in choices)
 
 
 def scale(operand: Value, factor: Value, name: Literal["multiply", "divide"] = "multiply") -> Value:
@@ -111,8 +107,8 @@ def without_axes(window: Window, axes: Sequence[int]) -> Window:
 
 def repeats(value: Value) -> list[int]:
     """The axes along which `value` is visibly a broadcast."""
-    node = value.producer
-    return repeated_axes(node.op.window) if node and isinstance(node.op, View) else []
+    view = build.as_view(value)
+    return repeated_axes(view[1]) if view else []
 
 
 def drop_axes(value: Value, axes: Sequence[int]) -> Value:

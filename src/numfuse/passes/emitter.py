@@ -67,8 +67,8 @@ class Emitter:
 
     def make(self, op: Primitive, *operands: Value) -> Value:
         """The result of a pure operation."""
-        if isinstance(op, Constant):
-            return self.constant(op.value)
+        if op.contents is not None:
+            return self.constant(op.contents)
         key = self._key(op, operands)
         value = self._available.get(key)
         if value is None:

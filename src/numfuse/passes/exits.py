@@ -13,7 +13,6 @@ from numfuse.ir.exits import FrameState
 from numfuse.ir.graph import Graph, Node, Region, Value, emit
 from numfuse.ir.rewrite import Cloner, by_op, rewrite
 from numfuse.ops.effects import Check, HostCall, Safepoint, Snapshot
-from numfuse.ops.effects.draws import Draw
 from numfuse.passes.dead_code import remove_dead_code
 
 
@@ -71,7 +70,7 @@ class _Attacher(Cloner):
 
     @visit.register(Check, HostCall)
     def _exit(self, node: Node, op: Check | HostCall) -> Sequence[Value]:
-        if isinstance(op, Draw):
+        if op.entry_point:
             return self.copy(node).results
         op = dataclasses.replace(op.map_dims(self.dim), state=self._state)
         operands = [*self.values(node.operands), *self._values]

@@ -41,7 +41,7 @@ def fold_constants(out: Emitter, op: Primitive, *operands: Value) -> Value | Non
     if not all(map(_is_constant, operands)) or op.dim_values:
         return None
     (type,) = op.result_types(operands, ())
-    stored = [item for item in operands if item.producer and isinstance(item.producer.op, Constant)]
+    stored = [item for item in operands if item.producer and item.producer.op.contents is not None]
     largest = max((_size(item.type) for item in stored), default=0)
     if isinstance(op, View):
         # A view is free as it is, and of a constant it is worth a copy only if that is no larger.

@@ -15,7 +15,7 @@ from numfuse.passes import windows
 from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.emitter import uniform
 from numfuse.passes.ranges import OVERFLOWS
-from numfuse.passes.regions import has_bounds, is_cheap
+from numfuse.passes.regions import has_bounds
 
 _LARGEST_FALLBACK = 1000  # Nodes. A check is a small part of a longer loop, and may stay in it.
 
@@ -60,9 +60,8 @@ class Invariants:
         self._affine: set[Value] = {self._index}
         self._convex: set[Value] = set()
         self._checked: set[tuple[str, tuple[Value, ...]]] = set()
-        self._runs_through = bool(uniform(self._body.results[0])) and not (
-            may_never_end(loop) or loop.effect is Effect.ORDERED
-        )
+        ends_early = not uniform(self._body.results[0]) or may_never_end(loop)
+        self._runs_through = not (ends_early or loop.calls_host)
         self.moved: set[Node] = set()  # These leave the body.
         self.at_ends: set[Node] = set()  # Those of them that check the first and last index.
         self._scan()
@@ -136,7 +135,7 @@ class Invariants:
         """Whether reading the result from memory would cost as much as making it in place."""
         if len(node.results) != 1 or not node.result.ndim:
             return False
-        if is_cheap(node) and self._are_repeated(node.operands):
+        if node.op.is_cheap and self._are_repeated(node.operands):
             self._repeated.add(node.result)
             return True
         return isinstance(node.op, View | Iota)

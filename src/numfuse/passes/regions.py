@@ -9,28 +9,13 @@ import numpy as np
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT, Array
-from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.sources import Constant, DimValue, Undefined
+from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.sources import Constant
 from numfuse.passes.algebra import IDEMPOTENT
 from numfuse.passes.emitter import uniform
-from numfuse.passes.ranges import COMPARISONS, OVERFLOWS
 
-_CHEAP = frozenset(
-    (
-        *("add", "subtract", "multiply", "negative", "absolute", "invert", "bitwise_xor"),
-        *("greater", "greater_equal", "isnan", "left_shift", "right_shift"),
-        *(*IDEMPOTENT, *COMPARISONS, *OVERFLOWS),
-    )
-)
 _LARGEST_SPECULATED = 8  # Nodes in both sides of a branch that becomes selects.
 _LONGEST_GAP = 12  # Nodes between two branches that merge.
-
-
-def is_cheap(node: Node) -> bool:
-    """Whether the node takes about one instruction for each element, and cannot fault."""
-    if isinstance(node.op, Elementwise):
-        return node.op.name in _CHEAP
-    return isinstance(node.op, Select | Cast | Bitcast | Constant | DimValue | Undefined)
 
 
 def is_number(value: Value) -> bool:
@@ -42,7 +27,7 @@ def has_bounds(value: Value) -> bool:
 
 
 def _is_cheap_scalar(node: Node) -> bool:
-    return is_cheap(node) and is_number(node.result)
+    return node.op.is_cheap and is_number(node.result)
 
 
 def can_speculate(sides: Sequence[Region]) -> bool:
@@ -69,7 +54,7 @@ def unchanging(loop: Node) -> list[bool]:
     def origins_of(value: Value) -> Sequence[Value] | None:
         """The values that this one may be a copy of."""
         match node := value.producer:
-            case Node(Select(), [_, *choices]):
+            case Node(op) if choices := op.choices(node):
                 return choices
             case Node(Elementwise(name), operands) if name in IDEMPOTENT:
                 return operands
@@ -116,7 +101,7 @@ def mergeable_tail(nodes: Sequence[Node], position: int) -> Sequence[Node]:
         return ()
     for taken, side in zip((True, False), second.regions, strict=True):
         duplicated = (not taken) not in outcomes
-        if duplicated and not all(isinstance(node.op, Constant) for node in side.nodes):
+        if duplicated and any(node.op.contents is None for node in side.nodes):
             return ()
     return (*between, second)
 

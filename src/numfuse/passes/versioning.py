@@ -13,12 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from numfuse.ir import dims
-from numfuse.ir.graph import Effect, Graph, Node, Region, Value, building, emit
+from numfuse.ir.graph import Graph, Node, Region, Value, building, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, TAG, Array, ArrayType
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER, Loop, index_parameter
-from numfuse.ops.elementwise import Elementwise, Select
+from numfuse.ops.elementwise import Elementwise
 from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.emitter import uniform
 
@@ -69,7 +69,7 @@ def _settling(loop: Node) -> set[Value]:
     following = {carry.parameter: carry.following for carry in loop.op.carries(loop)}
     tags = {value for value in following if value.type == _TAG_SCALAR}
     nodes = list(body.walk()) if tags else []
-    if len(nodes) > _LARGEST_COPIED or loop.effect is Effect.ORDERED:
+    if len(nodes) > _LARGEST_COPIED or loop.calls_host:
         return set()
     if any(node.op.trips(node) for node in nodes):
         return set()
@@ -101,7 +101,7 @@ def _propagate(region: Region, known: dict[Value, Array | None]) -> None:
                 _propagate(side, known)
             for result, sources in node.sources().items():
                 known[result] = chosen(*node.op.controls(node), *sources)
-        elif isinstance(node.op, Select) and not node.result.ndim:
+        elif node.op.choices(node) and not node.result.ndim:
             known[node.result] = chosen(*node.operands)
         elif isinstance(node.op, Elementwise) and node.result.type == BOOL_SCALAR:
             found = [one for one in map(contents, node.operands) if one is not None]

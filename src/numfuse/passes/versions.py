@@ -16,9 +16,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.graph import Effect, Graph, Node, Value
 from numfuse.ops.collectives import Constrain
-from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
 from numfuse.ops.indexing import Scatter
@@ -59,9 +58,10 @@ def _repacked(node: Node) -> Sequence[Value]:
 
 def is_partial(value: Value) -> bool:
     """Whether the value may have new contents for some elements, and old ones for others."""
-    op = value.producer.op if value.producer else None
-    is_choice = isinstance(op, Update | Scatter | Select | If | Loop | HostCall)
-    return is_choice or op == Elementwise("complex")
+    if not (node := value.producer):
+        return False
+    is_choice = node.op.updates_base or node.op.choices(node) or node.op.controls(node)
+    return bool(is_choice) or node.op.effect is Effect.ORDERED or node.op == Elementwise("complex")
 
 
 def reachable(starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:
@@ -82,14 +82,8 @@ class Flow:
         self.sources: dict[Value, list[Value]] = defaultdict(list)
         self.heirs: dict[Value, list[Value]] = defaultdict(list)
         for node in graph.walk():
-            if isinstance(node.op, If):
-                for side in node.regions:
-                    self._link(zip(side.results, node.results, strict=True))
-            elif isinstance(node.op, Loop):
-                (body,) = node.regions
-                for given in (node.operands[2:], body.results[1:]):
-                    self._link(zip(given, body.parameters[1:], strict=True))
-                self._link(zip(body.parameters[1:], node.results, strict=True))
+            if node.op.controls(node):
+                self._link(node.op.flows(node))
             else:
                 operands = _passed_on(node) or (_repacked(node) if through_bits else ())
                 self._link((old, new) for old in operands for new in node.results)

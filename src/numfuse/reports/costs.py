@@ -10,7 +10,7 @@ from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT
 from numfuse.loops.ir.program import Callback
 from numfuse.ops import build
-from numfuse.ops.control import FOREVER, Loop
+from numfuse.ops.control import FOREVER
 from numfuse.reports.buffers import plan_buffers
 from numfuse.reports.inventory import Entry, Inventory, Kind
 from numfuse.reports.subject import Subject
@@ -91,11 +91,11 @@ def trip_count(loop: LoopCost) -> str:
 
 def loop_costs(inventory: Inventory) -> Iterator[tuple[Node, LoopCost]]:
     for node in inventory.graph.walk():
-        if isinstance(node.op, Loop):
-            count = inventory.known.dim(node.operands[0].dim)
-            conditions = map(build.known, (node.operands[1], node.regions[0].results[0]))
-            trips = max(count, 0) if isinstance(count, int) and count != FOREVER else None
-            yield node, LoopCost(node.location, trips if all(conditions) else None)
+        if trips := node.op.trips(node):
+            count = inventory.known.dim(trips.limit.dim)
+            most = max(count, 0) if isinstance(count, int) and count != FOREVER else None
+            runs_through = all(map(build.known, trips.conditions))
+            yield node, LoopCost(node.location, most if runs_through else None)
 
 
 def _bytes_sent(inventory: Inventory, entry: Entry) -> int:

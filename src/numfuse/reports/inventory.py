@@ -29,14 +29,9 @@ from numfuse.loops.ir.program import (
     nests_of,
 )
 from numfuse.loops.pipeline import lower
-from numfuse.ops.effects import HostCall
-from numfuse.ops.effects.draws import Draw
 from numfuse.ops.reductions import MatMul
-from numfuse.ops.routines import Routine
-from numfuse.ops.views import Reshape, View
 from numfuse.reports.subject import Subject, parameter_names
 from numfuse.reports.trips import Count, Known, Path, Side
-from numfuse.reports.wording import operation_name
 from numfuse.reports.work import Work, work_of
 
 _MOST_WRITERS = 8  # That are remembered for an array that is written in parts.
@@ -86,7 +81,7 @@ class Entry:
     def operations(self) -> list[Node]:
         """In the order in which they were captured, and without views, which take no work."""
         nodes = (node for node in self.effort if node and not node.regions)
-        working = (node for node in nodes if not isinstance(node.op, View | Reshape))
+        working = (node for node in nodes if not (node.op.reindexes and node.op.copies_operand))
         if isinstance(self.step, Kernel):  # It may only prepare the operands of another step.
             working = (node for node in working if not _is_own_step(node))
         return sorted(working, key=lambda node: [value.serial for value in node.results])
@@ -102,7 +97,7 @@ def alike(entries: Iterable[Entry]) -> list[list[Entry]]:
 
 def _is_own_step(node: Node) -> bool:
     is_product = isinstance(node.op, MatMul) and node.op.is_library_call(node)
-    return is_product or isinstance(node.op, Routine | HostCall)
+    return is_product or node.op.calls_library or node.calls_host
 
 
 def lowered(graph: Graph, backend: Backend) -> Program:
@@ -120,10 +115,10 @@ def _kind(step: Step) -> Kind | None:
             return Kind.PRODUCT
         case RoutineCall():
             return Kind.ROUTINE
-        case Callback(node, unless=None) if not isinstance(node.op, Draw):
+        case Callback(node, unless=None) if not node.op.entry_point:
             if getattr(node.op, "continues", False):  # A collective's later step is not listed.
                 return None
-            return Kind.COLLECTIVE if getattr(node.op, "is_collective", False) else Kind.HOST_CALL
+            return Kind.COLLECTIVE if node.op.is_collective else Kind.HOST_CALL
     return None
 
 
@@ -237,7 +232,7 @@ class Inventory:
         return f"[{','.join(str(size) if isinstance(size, int) else '?' for size in sizes)}]"
 
     def _title(self, entry: Entry) -> str:
-        names = list(dict.fromkeys(map(operation_name, entry.operations)))
+        names = list(dict.fromkeys(node.op.title for node in entry.operations))
         names[_MOST_NAMES:] = ["..."] if names[_MOST_NAMES:] else []
         listed = ", ".join(names)
         match entry.step:
@@ -264,5 +259,5 @@ def _matters(entry: Entry) -> bool:
     if entry.kind is not Kind.SCALARS or entry.flops.value or entry.bytes.value:
         return True
     operations = entry.operations
-    is_busy = len(operations) > _FEW_OPERATIONS or any(isinstance(at.op, Draw) for at in operations)
+    is_busy = len(operations) > _FEW_OPERATIONS or any(at.op.entry_point for at in operations)
     return bool(entry.step and is_busy)

@@ -12,18 +12,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from numfuse.backends.reference import Reference
-from numfuse.ir.graph import Node, Region
+from numfuse.ir.graph import Effect, Node, Region
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import OBJECT, Array, DType, is_bfloat16, kind_of
-from numfuse.ops.collectives import Exchange
-from numfuse.ops.effects import HostCall
 from numfuse.ops.elementwise import FUNCTIONS, Elementwise
 from numfuse.ops.elementwise.markers import Scale
-from numfuse.ops.factorisations import MatrixRoutine
-from numfuse.ops.fourier import Fourier
-from numfuse.ops.indexing import Scatter
-from numfuse.ops.reductions import Accumulate, MatMul, Reduce
-from numfuse.ops.views import Update
 
 _MOST_ULPS = 4
 
@@ -33,9 +26,7 @@ def epsilon(dtype: DType) -> float:
 
 
 def _is_reordered(node: Node) -> bool:
-    if isinstance(node.op, Reduce | Accumulate | Scatter | Update):
-        return node.op.combine in ("add", "multiply", "logaddexp")
-    return isinstance(node.op, MatMul | MatrixRoutine | Fourier)
+    return node.op.sums_products or node.op.combiner in ("add", "multiply", "logaddexp")
 
 
 def _is_approximate(node: Node, is_loose: bool) -> bool:
@@ -50,12 +41,7 @@ def _is_approximate(node: Node, is_loose: bool) -> bool:
 
 def may_round(region: Region, is_loose: bool) -> bool:
     """Whether compiled code could differ from NumPy at all."""
-    return any(
-        _is_reordered(node)
-        or _is_approximate(node, is_loose)
-        or any(may_round(inner, is_loose) for inner in node.regions)
-        for node in region.nodes
-    )
+    return any(_is_reordered(node) or _is_approximate(node, is_loose) for node in region.walk())
 
 
 def _are_counts(array: Array) -> bool:
@@ -79,15 +65,15 @@ class _Jittering(Interpreter):
         return np.where(np.isfinite(array), array * factors, array)
 
     def step(self, node: Node) -> None:
-        if isinstance(node.op, HostCall) and not isinstance(node.op, Exchange):
+        if node.op.effect is Effect.ORDERED and not node.op.is_collective:
             # Its effects must not happen again, so only one that gives no numbers can be passed.
             if any(value.dtype != OBJECT for value in node.results):
                 raise LookupError("the result of a host call is not known")
             self.arrays.update({value: np.empty((), OBJECT) for value in node.results})
             return
-        terms = node.operands[1:] if isinstance(node.op, Scatter | Update) else node.operands
+        terms = node.operands[1:] if node.op.updates_base else node.operands
         exact = {value: self.arrays[value] for value in terms}
-        is_sum = isinstance(node.op, Reduce) and node.op.combine == "add"
+        is_sum = node.op.is_reduction and node.op.combiner == "add" and not node.op.sums_products
         with np.errstate(all="ignore"):
             if _is_reordered(node) and not (is_sum and all(map(_are_counts, exact.values()))):
                 self.arrays.update({value: self._moved(array) for value, array in exact.items()})

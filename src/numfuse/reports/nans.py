@@ -18,18 +18,16 @@ from numfuse.frontend.program import Program
 from numfuse.ir.changes import with_snapshots, write_back
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.exits import Progress, note_progress
-from numfuse.ir.graph import Effect, Node
+from numfuse.ir.graph import Node
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.location import Location, blame
 from numfuse.ir.types import Array
-from numfuse.ops.collectives import Constrain, OnMesh
+from numfuse.ops.collectives import Constrain
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.routines import Routine
-from numfuse.ops.sources import Constant
 from numfuse.passes.exits import attach_frame_states
 from numfuse.reports.copies import on_host
 from numfuse.reports.subject import parameter_names
-from numfuse.reports.wording import operation_name, short, source
+from numfuse.reports.wording import short, source
 from numfuse.transforms.inlining import inline_calls
 
 
@@ -71,7 +69,7 @@ class _Tracker(Interpreter):
 
     def step(self, node: Node) -> None:
         operands = [self.arrays[value] for value in node.inputs]
-        if isinstance(node.op, Constrain):  # It only says where an array is kept.
+        if node.op.on_mesh:  # A constraint, which only says where an array is kept.
             self.arrays[node.result] = operands[0]
             return
         super().step(node)
@@ -88,7 +86,7 @@ class _Tracker(Interpreter):
                 self.accuse(result, guilt)
 
     def _maker(self, node: Node) -> _Culprit:
-        how = "as a constant" if isinstance(node.op, Constant) else f"by `{operation_name(node)}`"
+        how = f"by `{node.op.title}`" if node.op.contents is None else "as a constant"
         new = _Culprit(False, len(self._makers), f"was made {how}", node.location)
         return self._makers.setdefault(node, new)
 
@@ -103,7 +101,7 @@ class _Tracker(Interpreter):
             masks = [guilt.get(culprit, False) for guilt in guilts]
             if isinstance(op, Elementwise):
                 yield culprit, functools.reduce(np.logical_or, masks)
-            elif len(culprits) == 1 or op.effect is not Effect.NONE or isinstance(op, Routine):
+            elif len(culprits) == 1 or op.effect or op.calls_library:
                 yield culprit, True
             else:
                 with np.errstate(all="ignore"):
@@ -140,8 +138,8 @@ def _after(results: Sequence[Array], error: BaseException) -> BaseException:
 def watching_for_nans(executable: Executable, program: Program) -> Executable:
     """Raises FloatingPointError if a result or a written argument holds a NaN."""
     graph = attach_frame_states(inline_calls(program.graph))
-    has_effects = any(node.effect is Effect.ORDERED for node in graph.nodes)
-    on_mesh = (node for node in graph.walk() if isinstance(node.op, OnMesh))
+    has_effects = any(node.calls_host for node in graph.nodes)
+    on_mesh = (node for node in graph.walk() if node.op.on_mesh)
     mapped = next((node for node in on_mesh if not isinstance(node.op, Constrain)), None)
     written = set(graph.writes.values())
     names = parameter_names(program)

@@ -10,7 +10,7 @@ from typing import Any
 from numfuse.backends.protocol import Backend, Executable
 from numfuse.frontend.boundary.fetchers import Scalar, Size
 from numfuse.frontend.program import Program
-from numfuse.ir.graph import Effect, Graph, Value
+from numfuse.ir.graph import Graph, Value
 from numfuse.ir.types import Array
 
 
@@ -37,7 +37,7 @@ class Subject:
     @property
     def has_effects(self) -> bool:
         """Whether it calls back into Python, so that a second run could be noticed."""
-        return any(node.effect is Effect.ORDERED for node in self.optimised.nodes)
+        return any(node.calls_host for node in self.optimised.nodes)
 
     def scalars(self, graph: Graph) -> dict[Value, Array]:
         """The parameters that are numbers or the sizes of dynamic axes, as in this call."""

@@ -24,7 +24,7 @@ from numfuse.loops.ir.expressions import (
     symbols_in,
 )
 from numfuse.loops.ir.program import Branch, Repeat
-from numfuse.ops.control import FOREVER, Loop
+from numfuse.ops.control import FOREVER
 
 _MOST_SAMPLES = 1 << 13  # Of a loop whose iterations differ. A longer one is estimated.
 _LARGEST_BOUND = 1 << 40  # Any higher one says nothing about a size.
@@ -63,12 +63,11 @@ class Known:
     def __init__(self, graph: Graph, scalars: Mapping[Value, Array]) -> None:
         self._fixed = Interpreter()
         self._fixed.arrays.update(scalars)
-        self._recipes: dict[Value, tuple[frozenset[Value], tuple[Node, ...]]] = {}
+        self._formulas: dict[Value, tuple[frozenset[Value], tuple[Node, ...]]] = {}
         self._totals: dict[tuple[Dim, Hashable], Count] = {}
         for node in graph.walk():
-            if isinstance(node.op, Loop):
-                counter = node.regions[0].parameters[0]
-                self._recipes[counter] = frozenset([counter]), ()
+            if trips := node.op.trips(node):
+                self._formulas[trips.index] = frozenset([trips.index]), ()
             elif not node.regions and not node.effect and len(node.results) == 1:
                 self._learn(node)
 
@@ -79,25 +78,25 @@ class Known:
         if not varying:
             with contextlib.suppress(ArithmeticError, ValueError):
                 self._fixed.step(node)
-        elif all(value in self._recipes for value in varying):
-            counters, steps = zip(*map(self._recipes.__getitem__, varying), strict=True)
+        elif all(value in self._formulas for value in varying):
+            counters, steps = zip(*map(self._formulas.__getitem__, varying), strict=True)
             needed = dict.fromkeys(step for part in steps for step in part)
             if len(needed) < _LONGEST_RECIPE:
-                self._recipes[node.result] = frozenset().union(*counters), (*needed, node)
+                self._formulas[node.result] = frozenset().union(*counters), (*needed, node)
 
     def _counters_in(self, symbols: Iterable[Symbol]) -> set[Symbol]:
         found: set[Symbol] = set()
         for symbol in symbols:
-            is_derived = isinstance(symbol, Value) and symbol in self._recipes
-            found |= self._recipes[symbol][0] if is_derived else {symbol}  # type: ignore[index]
+            is_derived = isinstance(symbol, Value) and symbol in self._formulas
+            found |= self._formulas[symbol][0] if is_derived else {symbol}  # type: ignore[index]
         return found
 
     def _scalar(self, value: Value, counters: Counters) -> Array | None:
         if value in counters:
             return np.array(counters[value], INDEX)
-        if value not in self._recipes:
+        if value not in self._formulas:
             return self._fixed.arrays.get(value)
-        needed, nodes = self._recipes[value]
+        needed, nodes = self._formulas[value]
         if not needed <= counters.keys():
             return None
         interpreter = Interpreter()

@@ -7,28 +7,7 @@ import linecache
 import os
 from collections.abc import Iterable, Sequence
 
-from numfuse.ir.graph import Node
 from numfuse.ir.location import Location
-from numfuse.ops.effects import HostCall
-from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.fourier import Fourier
-from numfuse.ops.reductions import Accumulate, ArgReduce, Reduce
-
-_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
-_REDUCTIONS |= {"bitwise_and": "all", "bitwise_or": "any"}
-_NUMPY_NAMES = {"select": "where", "cast": "astype", "iota": "arange", "update": "setitem"}
-
-
-def operation_name(node: Node) -> str:
-    """As near to NumPy's name as a primitive has one."""
-    op = node.op
-    if isinstance(op, Elementwise | HostCall | Fourier):
-        return op.name
-    if isinstance(op, Reduce | ArgReduce | Accumulate):
-        prefix = {Reduce: "", ArgReduce: "arg", Accumulate: "cum"}[type(op)]
-        return prefix + _REDUCTIONS.get(op.combine, op.combine)
-    name = type(op).__name__.lower()
-    return _NUMPY_NAMES.get(name, name)
 
 
 def short(where: Location | None) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT
 from numfuse.ops.elementwise.markers import WithSlopes
-from numfuse.ops.elementwise.rules import is_locally_constant
 from numfuse.ops.tools import is_inexact
 from numfuse.transforms.shifts import cancelled_shifts
 
@@ -33,7 +32,7 @@ def dependents(region: Region, seeds: Iterable[Value], enter_custom: bool) -> se
                 while is_pending:
                     sweep([inner for region in node.regions for inner in region.nodes])
                     is_pending = pass_on(node) and bool(node.op.trips(node))
-            elif not found.isdisjoint(node.operands) and not is_locally_constant(node.op):
+            elif not found.isdisjoint(node.operands) and not node.op.is_locally_constant:
                 found.update(filter(is_inexact, node.results))
 
     sweep(region.nodes)
@@ -62,7 +61,7 @@ def influences(region: Region, results: Iterable[Value]) -> set[Value]:
                     sweep([inner for region in node.regions for inner in region.nodes])
             elif isinstance(node.op, WithSlopes):
                 note(node.operands[1:])
-            elif not is_locally_constant(node.op):
+            elif not node.op.is_locally_constant:
                 note(node.operands)
 
     note(results)

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node, Region, Value, building, emit
-from numfuse.ir.rewrite import Cloner
+from numfuse.ir.rewrite import Cloner, by_op
 from numfuse.ir.types import OBJECT
 from numfuse.ops import build
 from numfuse.ops.control.calls import CustomCall, CustomJvp, declared_types
 from numfuse.ops.elementwise.derivatives import squared_norm
 from numfuse.ops.elementwise.markers import WithSlopes
-from numfuse.ops.elementwise.rules import is_locally_constant
 from numfuse.ops.slopes import order
 from numfuse.ops.tables import JVP, Tangents, push_forward
 from numfuse.ops.tools import is_inexact, or_zeros
@@ -79,23 +78,23 @@ class _Differentiator(Cloner):
         return results
 
     def differentiate(self, node: Node) -> Sequence[Value]:
-        tangents: Tangents
         if self.useful.isdisjoint(node.results) or not any(map(self.tangents.get, node.uses)):
             return super().visit(node)
         if node.op.is_transparent:
             return self.control(node)
-        if isinstance(node.op, CustomCall):
-            results, tangents = self.custom(node, node.op)
-        else:
-            new = self.copy(node)
-            results, tangents = new.results, self.by_rule(node, new)
+        results, tangents = self.with_tangents(node)
         for value, tangent in zip(node.results, tangents, strict=True):
             self.tangents[value] = tangent if is_inexact(value) else None
         return results
 
+    @by_op
+    def with_tangents(self, node: Node) -> tuple[Sequence[Value], Tangents]:
+        new = self.copy(node)
+        return new.results, self.by_rule(node, new)
+
     def by_rule(self, old: Node, new: Node) -> Tangents:
         varies = any(is_inexact(value) or value.dtype == OBJECT for value in old.results)
-        if not varies or is_locally_constant(old.op):
+        if not varies or old.op.is_locally_constant:
             return [None] * len(old.results)
         smooth = squared_norm(old)
         if smooth and self.value(smooth[0]) not in self.kinks.responses:
@@ -103,9 +102,11 @@ class _Differentiator(Cloner):
             tangent = self.tangents.get(operand)
             return [tangent and push(self.value(operand), tangent)]
         if not JVP.find(old.op):
-            where = ", which runs in Python" if old.calls_host else ""
+            name = f"`{type(old.op).__name__}`"
+            if old.calls_host:
+                name = f"`{old.op.title}`, which runs in Python"
             raise CaptureError(
-                f"cannot differentiate through `{old.op.title}`{where}",
+                f"cannot differentiate through {name}",
                 old.location,
                 hint="give it a derivative with `custom_jvp` or `custom_vjp`, "
                 "or pass its arguments through `stop_gradient`",
@@ -163,6 +164,7 @@ class _Differentiator(Cloner):
         new = [self.value(values[at]) for at in positions]
         return list(map(self.kinks.leaving, new, self.dense(values, positions)))
 
+    @with_tangents.register(CustomCall)
     def custom(self, node: Node, op: CustomCall) -> tuple[Sequence[Value], Tangents]:
         if any(map(self.tangents.get, node.operands[: op.captured])):
             raise CaptureError(

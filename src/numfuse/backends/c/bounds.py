@@ -9,10 +9,9 @@ from typing import TypeAlias
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Monomial, Shape, Symbol
-from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.graph import Carry, Graph, Node, Value
 from numfuse.ir.types import BOOL, INDEX
-from numfuse.ops.control import If, Loop
-from numfuse.ops.elementwise import Cast, Select
+from numfuse.ops.elementwise import Cast
 from numfuse.ops.reductions import ArgReduce
 
 Bound: TypeAlias = Dim | None
@@ -38,12 +37,11 @@ class Bounds:
         self._known = known
         self._assumed: dict[_Side, Bound] = {}
         self._found: dict[_Side, Bound] = {}
-        self._loops: dict[Symbol, tuple[Node, int]] = {
-            value: (node, at)
+        self._loops: dict[Symbol, tuple[Node, Carry]] = {
+            value: (node, carry)
             for node in graph.walk()
-            if isinstance(node.op, Loop)
-            for values in (node.regions[0].parameters[1:], node.results)
-            for at, value in enumerate(values)
+            for carry in node.op.carries(node)
+            for value in (carry.parameter, carry.result)
         }
 
     def shape(self, shape: Shape) -> Shape | None:
@@ -105,9 +103,7 @@ class Bounds:
         if value in self._loops:
             return self._carried(*self._loops[value], sign)
         match value.producer:
-            case Node(If(), _, regions) as node:
-                return either(side.results[node.results.index(value)] for side in regions)
-            case Node(Select(), (_, *choices)):
+            case Node(op) as node if choices := op.choices(node) or node.sources().get(value):
                 return either(choices)
             case Node(Cast(), (operand,)) if operand.dtype == BOOL:
                 return max(sign, 0)
@@ -115,14 +111,14 @@ class Bounds:
                 return self.upper(operand.type.size) if sign > 0 else 0
         return None
 
-    def _carried(self, loop: Node, position: int, sign: int) -> Bound:
+    def _carried(self, loop: Node, carry: Carry, sign: int) -> Bound:
         """By induction: if it is at most `limit` before an iteration, how large can it be after?"""
-        (body,), limit = loop.regions, Symbol(0)
+        limit = Symbol(0)
         if len(self._assumed) == _MOST_ASSUMPTIONS:
             return None
-        inner = self._assuming((body.parameters[1 + position], sign), limit)
-        following = inner.upper(body.results[1 + position].dim * sign)
-        first = self.upper(loop.operands[2 + position].dim * sign)
+        inner = self._assuming((carry.parameter, sign), limit)
+        following = inner.upper(carry.following.dim * sign)
+        first = self.upper(carry.initial.dim * sign)
         if following is None or first is None:
             return None
         if limit not in dims.symbols(following):

@@ -21,7 +21,6 @@ from numfuse.ir.rewrite import rewrite
 from numfuse.loops.ir.printer import to_text
 from numfuse.loops.pipeline import lower
 from numfuse.ops.reductions import Accumulate
-from numfuse.ops.routines import Routine
 
 
 class CUDA:
@@ -64,7 +63,7 @@ class CUDA:
 
     def _plan(self, graph: Graph) -> tuple[Graph, HostProgram]:
         for node in graph.walk():
-            if isinstance(node.op, Routine) and not isinstance(node.op, ROUTINES):
+            if node.op.calls_library and not isinstance(node.op, ROUTINES):
                 raise Unsupported(
                     f'backend="cuda" has no kernel for {type(node.op).__name__}',
                     node.location,

@@ -24,7 +24,7 @@ from numfuse.ir.location import blame
 from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
 from numfuse.loops.ir.expressions import Expression, Slot
 from numfuse.loops.ir.program import Allocate, Callback, Reserve, Swap
-from numfuse.ops.effects import Check, HostCall
+from numfuse.ops.effects import Check
 
 MOST_BLOCKS = 1 << 20
 _UNSEEN_ITERATIONS = 1024  # A loop that only a failed check would end must notice that.
@@ -265,11 +265,8 @@ class Run:
         self._settle()
         sources = node.operands[1:] if step.unless else node.operands
         operands = list(map(self._operand, step.operands, sources))
-        if isinstance(op, Check):
-            raise blame(op.error(*operands), node.location)
-        assert isinstance(op, HostCall)
-        try:
-            returned = op.function(*operands)
+        try:  # A check that gets here has failed.
+            returned = op.reference(False, *operands) if op.raises else op.reference(*operands)
         except BaseException as error:
             raise blame(error, node.location)  # noqa: B904
         for slot, value, result in zip(step.results, node.results, returned, strict=True):
@@ -277,7 +274,7 @@ class Run:
             # The kernels trust the declared type when they read this memory.
             if (array.shape, array.dtype) != (shape, value.dtype):
                 found, wanted = f"{array.dtype}{list(array.shape)}", f"{value.dtype}{list(shape)}"
-                raise blame(TypeError(f"{op.name} returned {found}, not {wanted}"), node.location)
+                raise blame(TypeError(f"{op.title} returned {found}, not {wanted}"), node.location)
             if value.ndim:
                 self.spans[slot] = _span_of(CudaArray.copy_of(self.driver, array))
             else:

@@ -34,7 +34,6 @@ from numfuse.ir.meshes import Axes, Grid, P
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array
 from numfuse.ops.collectives import Constrain
-from numfuse.ops.control import If, Loop
 from numfuse.passes.pipeline import optimise
 from numfuse.stablehlo.exporting import sharding
 from numfuse.stablehlo.exporting.capacities import dynamic_axes
@@ -182,7 +181,7 @@ class _Pinner(Cloner):
 
     def visit(self, node: Node) -> Sequence[Value]:
         results, plan = super().visit(node), self._plan
-        if not isinstance(node.op, If | Loop):
+        if not node.op.controls(node):
             return results
         return [
             Constrain(plan.mesh, layouts.axes_of(plan[old]))(new) if any(plan[old]) else new

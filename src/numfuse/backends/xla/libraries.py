@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.lax import linalg
 
-from numfuse.ir.graph import Node
+from numfuse.ir.graph import Node, Primitive
 from numfuse.ir.types import INDEX, ArrayType
 from numfuse.ops.factorisations import SVD, Eigh
 from numfuse.stablehlo.exporting.arrays import any_true
@@ -79,22 +79,22 @@ def kernels(device: Any) -> dict[str, Callable[..., list[Tensor]]]:
     return {name: functools.partial(_call, device, name) for name in _KERNELS}
 
 
-def _iteration(lowering: Lowering, node: Node) -> Sequence[Tensor]:
+def _iteration(lowering: Lowering, op: Primitive, node: Node) -> Sequence[Tensor]:
     """JAX reports a failure as NaN. What elements that are not finite give is left to NumPy."""
     (a,), target = lowering.operands(), lowering.target
     if 0 in a.shape or any(map(lowering.is_padded, node.operands[0].shape)):
-        return on_host(lowering, node)
+        return on_host(lowering, op, node)
     is_finite = function(target, "isfinite", a)
     kernel = target.kernels[type(node.op).__name__.lower()]
 
     def on_device() -> list[Tensor]:
-        values, *vectors = kernel(where(is_finite, a, 0), **node.op.attributes())
+        values, *vectors = kernel(where(is_finite, a, 0), **op.attributes())
         failed = any_true(values.differs(values), [values.ndim - 1])
         return [values, *vectors, failed | any_true(~is_finite, [a.ndim - 2, a.ndim - 1])]
 
     if target.call_host is None:
         return on_device()
-    return branch(lowering, any_true(~is_finite), [lambda: on_host(lowering, node), on_device])
+    return branch(lowering, any_true(~is_finite), [lambda: on_host(lowering, op, node), on_device])
 
 
 RULES: dict[Any, Rule] = {Eigh: _iteration, SVD: _iteration}

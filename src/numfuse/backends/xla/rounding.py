@@ -19,9 +19,8 @@ from numfuse.stablehlo.exporting.rounding import matmul_in_blocks, uncontracted
 _THIN, _DEEP = 8, 8192
 
 
-def _elementwise(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Elementwise)
-    name, result = node.op.name, uncontracted(lowering, node)
+def _elementwise(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
+    name, result = op.name, uncontracted(lowering, op, node)
     if name not in ("add", "subtract") or result.kind not in "fc":
         return result
     for position, known in enumerate(map(build.known, node.operands)):

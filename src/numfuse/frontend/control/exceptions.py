@@ -170,8 +170,8 @@ class ExceptionLowering:
                 for inner in part.walk()
             ]
             for inner in unseen:
-                if isinstance(inner.op, Check) and self._catcher(inner.op.kind):
-                    raise _cannot_unwind(inner.op.kind)
+                if inner.op.raises and self._catcher(inner.op.raises):
+                    raise _cannot_unwind(inner.op.raises)
             return False
         # Python has no such limit, so no `except` is meant for it.
         if BEYOND_64_BITS in check.message or not (handler := self._catcher(check.kind)):

@@ -34,11 +34,10 @@ from numfuse.frontend.trace import (
     refuse,
 )
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Effect, Node, Region, Value, values_in
+from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import Array
 from numfuse.ops import build
-from numfuse.ops.collectives import OnMesh
 
 
 @dataclass
@@ -84,9 +83,7 @@ def _sources(values: Iterable[Value]) -> _Sources:
 
 
 def _needs_a_run(node: Node) -> bool:
-    inner = (each for region in node.regions for each in region.walk())
-    is_sharded = any(isinstance(each.op, OnMesh) for each in (node, *inner))
-    return is_sharded or node.effect is Effect.ORDERED
+    return node.calls_host or any(each.op.on_mesh for each in (node, *node.nested))
 
 
 def _evaluate(value: Value, sources: _Sources) -> Array:

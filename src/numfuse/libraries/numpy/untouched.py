@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value
@@ -35,9 +37,9 @@ def _origins(value: Value, old: Value) -> Value:
                 moved = _origins(update, old)
                 if node.op.combine != "set":
                     moved = build.full(update.shape, -1, INDEX)
-                if isinstance(node.op, Update):
-                    return build.update(_origins(base, old), node.op.window, moved)
-                return Scatter()(_origins(base, old), moved, *indexes)
+                return dataclasses.replace(node.op, combine="set")(
+                    _origins(base, old), moved, *indexes
+                )
     return build.full(value.shape, -1, INDEX)
 
 

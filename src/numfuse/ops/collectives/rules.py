@@ -15,7 +15,6 @@ from numfuse.ops.collectives import (
     AllToAll,
     AxisIndex,
     Collect,
-    Collective,
     Constrain,
     Enter,
     Exit,
@@ -71,10 +70,14 @@ def _exit_transpose(op: Exit, operands: Sequence[Cotangent], cotangent: Value) -
     operands[0].add(block)
 
 
-@TRANSPOSE.register(AllGather, ReduceScatter)
-def _dual_transpose(op: Collective, operands: Sequence[Cotangent], cotangent: Value) -> None:
-    dual = ReduceScatter if isinstance(op, AllGather) else AllGather
-    operands[0].add(dual(op.mesh, op.axes)(cotangent))
+@TRANSPOSE.register(AllGather)
+def _gather_transpose(op: AllGather, operands: Sequence[Cotangent], cotangent: Value) -> None:
+    operands[0].add(ReduceScatter(op.mesh, op.axes)(cotangent))
+
+
+@TRANSPOSE.register(ReduceScatter)
+def _scatter_transpose(op: ReduceScatter, operands: Sequence[Cotangent], cotangent: Value) -> None:
+    operands[0].add(AllGather(op.mesh, op.axes)(cotangent))
 
 
 @TRANSPOSE.register(Permute)
@@ -93,8 +96,7 @@ def _boundary_batch(op: Enter | Exit, operand: Value) -> Value:
     return dataclasses.replace(op, spec=((), *op.spec))(operand)
 
 
-@BATCH.register(AllGather, ReduceScatter, AllToAll)
-def _rows_batch(op: Collective, operand: Value) -> Value:
-    """The rows for the ranks stay in front."""
-    result = op(operand if isinstance(op, AllGather) else build.move_axis(operand, 0, 1))
-    return result if isinstance(op, ReduceScatter) else build.move_axis(result, 1, 0)
+# The rows for the ranks stay in front of the batch axis.
+BATCH.register(AllGather)(lambda op, x: build.move_axis(op(x), 1, 0))
+BATCH.register(ReduceScatter)(lambda op, x: op(build.move_axis(x, 0, 1)))
+BATCH.register(AllToAll)(lambda op, x: build.move_axis(op(build.move_axis(x, 0, 1)), 1, 0))

@@ -46,6 +46,10 @@ class Check(Exit):
             raise self.error(*details)
         return ()
 
+    @property
+    def raises(self) -> type[BaseException]:
+        return self.kind
+
 
 @primitive
 class HostCall(Exit):

@@ -15,7 +15,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Value, primitive
+from numfuse.ir.graph import Node, Value, primitive
 from numfuse.ir.types import (
     BOOL,
     INDEX,
@@ -66,6 +66,10 @@ class Ufunc:
 FUNCTIONS: dict[str, Ufunc] = {}
 
 
+def stepwise(*_: Value | None) -> None:
+    """The derivative of a function that is constant between its jumps."""
+
+
 @functools.cache
 def _result_dtype(name: str, dtypes: tuple[DType, ...]) -> DType:
     ones = [np.ones(1, dtype) for dtype in dtypes]
@@ -110,9 +114,19 @@ class Elementwise(Pointwise):
         dim = rule(*(operand.dim for operand in operands))
         return dim if dim is not None and _is_modest(dim) else None
 
+    @property
+    def is_cheap(self) -> bool:
+        return self.cost <= 1 or self.name.endswith("_overflows")
+
+    @property
+    def is_locally_constant(self) -> bool:
+        return FUNCTIONS[self.name].derivative is stepwise
+
 
 @primitive
 class Select(Pointwise):
+    title = "where"
+
     def infer(self, condition: ArrayType, if_true: ArrayType, if_false: ArrayType) -> ArrayType:
         fits = if_true == if_false and condition == if_true.with_dtype(BOOL)
         require(fits, "select needs a bool condition and equal types")
@@ -121,11 +135,15 @@ class Select(Pointwise):
     def reference(self, *operands: Array) -> Any:
         return np.where(*operands)
 
+    def choices(self, node: Node) -> Sequence[Value]:
+        return node.operands[1:]
+
 
 @primitive
 class Cast(Pointwise):
     """As `ndarray.astype`."""
 
+    title = "astype"
     copies_operand = True
 
     dtype: DType
@@ -142,6 +160,8 @@ class Cast(Pointwise):
 @primitive
 class Bitcast(Pointwise):
     """The same bits, read as another integer or real dtype of the same size."""
+
+    is_locally_constant = True
 
     dtype: DType
 

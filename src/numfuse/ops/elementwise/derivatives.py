@@ -33,10 +33,6 @@ from numfuse.ops.tools import scale, total, widened
 Derivative = Callable[..., Value | None]
 
 
-def stepwise(*_: Value | None) -> None:
-    """For a function that is constant between its jumps."""
-
-
 def slope(formula: Callable[[Value, Value], Value]) -> Derivative:
     """For a function of one operand: its slope, given the operand and the result."""
     return lambda x, y, tangent: scale(tangent, formula(x, y))

@@ -22,9 +22,9 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import Array
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
-from numfuse.ops.elementwise import FUNCTIONS, Ufunc, spans
+from numfuse.ops.elementwise import FUNCTIONS, Ufunc, spans, stepwise
 from numfuse.ops.elementwise import derivatives as d
-from numfuse.ops.elementwise.derivatives import run, slope, stepwise, symmetric
+from numfuse.ops.elementwise.derivatives import run, slope, symmetric
 from numfuse.ops.elementwise.maths import (
     basic,
     exponential,

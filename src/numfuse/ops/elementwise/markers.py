@@ -30,6 +30,8 @@ class Marker(Primitive):
 class StopGradient(Marker):
     """Its operand, as a constant."""
 
+    is_locally_constant = True
+
 
 @primitive
 class Barrier(Marker):

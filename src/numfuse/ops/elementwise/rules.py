@@ -7,24 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from numfuse.ir.graph import Primitive, Value
+from numfuse.ir.graph import Value
 from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.cotangents import Cotangent
-from numfuse.ops.elementwise import FUNCTIONS, Bitcast, Cast, Elementwise, Select
+from numfuse.ops.elementwise import Cast, Elementwise, Select
 from numfuse.ops.elementwise import functions as functions  # It fills `FUNCTIONS`.
-from numfuse.ops.elementwise.derivatives import derivative, stepwise
-from numfuse.ops.elementwise.markers import Barrier, Marker, Scale, StopGradient, WithSlopes
+from numfuse.ops.elementwise.derivatives import derivative
+from numfuse.ops.elementwise.markers import Barrier, Marker, Scale, WithSlopes
 from numfuse.ops.factors import FACTORS, stacked
 from numfuse.ops.fusible import Pointwise
 from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.tools import or_zeros, scale, total, unchanged, widened
-
-
-def is_locally_constant(op: Primitive) -> bool:
-    is_flat = isinstance(op, Elementwise) and FUNCTIONS[op.name].derivative is stepwise
-    return is_flat or isinstance(op, StopGradient | Bitcast)
-
 
 BATCH.register(Pointwise, Marker)(unchanged)
 FACTORS.register(Pointwise)(lambda op, node: stacked(node, node.result.ndim))

@@ -16,7 +16,6 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, multiply, select, subtract
-from numfuse.ops.elementwise import Cast
 from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.factorisations import SVD, Eigh
 from numfuse.ops.factorisations.matrices import (
@@ -30,7 +29,6 @@ from numfuse.ops.factorisations.matrices import (
 )
 from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.tools import half_square_tangent, scale
-from numfuse.ops.views import View
 
 _LAPACK_ERROR = 2.0**-44  # As a share of the largest value.
 _ROUNDINGS = 16
@@ -38,7 +36,7 @@ _ROUNDINGS = 16
 
 def resolution_of(a: Value) -> float:
     """The relative gap that the user's dtype resolves. A float32 matrix has been widened."""
-    while a.producer and isinstance(a.producer.op, View | Cast):
+    while a.producer and a.producer.op.copies_operand:
         if a.producer.operands[0].dtype.kind not in "fc":
             break
         a = a.producer.operands[0]

@@ -163,8 +163,8 @@ def _indexed_factors(op: Gather | Scatter, node: Node) -> Factors:
     trailing = range(len(shape), len(shape) + base.ndim - len(indexes))
     of_base = [*(counters.get(first + at) for at in range(len(indexes))), *trailing]
     # Ranks may add up a scatter's terms apart, which pays if the terms outnumber the sums.
-    is_free = isinstance(op, Gather) or (
-        op.combine == "add" and dims.nonnegative(node.operands[1].type.size - base.type.size)
+    is_free = not op.updates_base or (
+        op.combiner == "add" and dims.nonnegative(node.operands[1].type.size - base.type.size)
     )
     of_index = [axis if is_free or axis in of_base else None for axis in range(len(shape))]
     selected, of_indexes = [*of_index, *trailing], [of_index] * len(indexes)

@@ -29,6 +29,8 @@ COMBINERS = (
 )
 _SMALL_MATRIX_VECTOR = 1 << 16
 _TINY_PRODUCT = 512
+_TITLES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_TITLES |= {"bitwise_and": "all", "bitwise_or": "any"}
 
 
 def identity(combine: str, dtype: DType) -> Array:
@@ -115,6 +117,10 @@ class Reduce(Reduction):
             terms.insert(0, neutral)
         return functools.reduce(lambda a, b: elements.apply(combine, (a, b), dtype, node), terms)
 
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.combine, self.combine)
+
 
 @primitive
 class ArgReduce(Reduction):
@@ -135,6 +141,10 @@ class ArgReduce(Reduction):
     def terms(self, node: Node) -> tuple[Shape, tuple[int, ...], str]:
         return node.operands[0].shape, (self.axis,), self.combine
 
+    @property
+    def title(self) -> str:
+        return "arg" + _TITLES.get(self.combine, self.combine)
+
 
 @primitive
 class Accumulate(Primitive):
@@ -152,10 +162,16 @@ class Accumulate(Primitive):
     def reference(self, operand: Array) -> Any:
         return getattr(np, self.combine).accumulate(operand, self.axis, operand.dtype)
 
+    @property
+    def title(self) -> str:
+        return "cum" + _TITLES.get(self.combine, self.combine)
+
 
 @primitive
 class Sort(Routine):
     """Sorts along the last axis: ascending, with NaN last. If `stable`, ties keep their order."""
+
+    gives_order = False
 
     item_axes: ClassVar[int] = 1
 
@@ -171,6 +187,8 @@ class Sort(Routine):
 @primitive
 class ArgSort(Routine):
     """The order that `Sort` gives."""
+
+    gives_order = True
 
     item_axes: ClassVar[int] = 1
 

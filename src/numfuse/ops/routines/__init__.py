@@ -14,6 +14,8 @@ class Routine(Primitive):
     every operand and result starts with them.
     """
 
+    calls_library = True
+
     item_axes: ClassVar[int]
     # It may never end for elements that are not finite, so it runs only where it is asked for.
     iterates: ClassVar[bool] = False

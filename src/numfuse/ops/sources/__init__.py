@@ -16,7 +16,7 @@ from numfuse.ops.fusible import E, Elements, Fusible
 class Constant(Primitive):
     """An array that nothing writes. Constants are equal when their bits are."""
 
-    is_total = True
+    is_cheap = is_total = True
 
     value: Array
 
@@ -37,12 +37,16 @@ class Constant(Primitive):
     def as_dim(self, *operands: Value) -> Dim:
         return int(self.value)
 
+    @property
+    def contents(self) -> Array:
+        return self.value
+
 
 @primitive
 class Undefined(Fusible):
     """An array whose contents do not matter. A back end may leave it unwritten."""
 
-    is_free = is_generated = True
+    is_cheap = is_free = is_generated = True
 
     type: ArrayType
 
@@ -63,7 +67,7 @@ class Undefined(Fusible):
 class DimValue(Fusible):
     """A dimension as an int64 scalar."""
 
-    is_total = True
+    is_cheap = is_total = True
 
     dim: Dim
 
@@ -84,6 +88,7 @@ class DimValue(Fusible):
 class Iota(Fusible):
     """0, 1, ..., size - 1."""
 
+    title = "arange"
     is_free = is_generated = True
 
     size: Dim

@@ -170,6 +170,8 @@ class Update(Modification):
     are added, which makes it the adjoint of `View`.
     """
 
+    title = "setitem"
+
     shape: Shape
     index: Shape
     combine: str = "set"

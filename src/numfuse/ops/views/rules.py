@@ -38,7 +38,7 @@ def _view_batch(op: View, operand: Value) -> Value:
 def _linear_jvp(
     op: Update | Reshape | Concatenate, operands: Sequence[Value], tangents: Tangents, _: Value
 ) -> Value | None:
-    if isinstance(op, Update) and op.combine == "add" and not tangents[1]:
+    if op.combiner == "add" and not tangents[1]:
         return tangents[0]
     return op(*map(or_zeros, tangents, operands))
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from numfuse.reports.inventory import Entry, Inventory
 from numfuse.reports.page.colours import FAINT, INK, RULE, heat
-from numfuse.reports.wording import clipped, in_seconds, operation_name, short
+from numfuse.reports.wording import clipped, in_seconds, short
 
 MOST_BOXES = 500
 _MOST_ROWS = 8
@@ -37,7 +37,7 @@ def _rows(inventory: Inventory, entry: Entry) -> Iterator[str]:
     for node in operations:
         shape = inventory.shape(node.results[0].shape) if node.results else ""
         where = short(node.location) if node.location else ""
-        rows.setdefault((where, shape.removesuffix("[]")), []).append(operation_name(node))
+        rows.setdefault((where, shape.removesuffix("[]")), []).append(node.op.title)
     listed = list(rows.items())
     for (where, shape), names in listed[:_MOST_ROWS]:
         yield _row(f"{clipped(', '.join(dict.fromkeys(names)), 36)} {shape}", where)

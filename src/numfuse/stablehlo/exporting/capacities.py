@@ -215,19 +215,14 @@ def _relevant(graph: Graph) -> set[Value]:
     for node in graph.walk():
         edges = [*node.results, *(value for region in node.regions for value in region.parameters)]
         pending += (size for value in edges for size in values_in(value.shape))
-        if isinstance(node.op, Loop):
-            (index, *carried), (_, *following) = node.regions[0].parameters, node.regions[0].results
-            sources[index].append(node.operands[0])
-            for result, own, *ends in zip(
-                node.results, carried, node.operands[2:], following, strict=True
-            ):
-                sources[result].append(own)
-                sources[own] += [index, *ends]
-        elif isinstance(node.op, Select):
-            sources[node.result] += node.operands[1:]
-        elif isinstance(node.op, If):
-            for position, result in enumerate(node.results):
-                sources[result] += [region.results[position] for region in node.regions]
+        for source, target in node.op.flows(node):
+            sources[target].append(source)
+        for choice in node.op.choices(node):
+            sources[node.result].append(choice)
+        if trips := node.op.trips(node):
+            sources[trips.index].append(trips.limit)
+            for carry in node.op.carries(node):
+                sources[carry.parameter].append(trips.index)
     found: set[Value] = set()
     while pending:
         if (value := pending.pop()) not in found:

@@ -142,25 +142,24 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
 
 
 @lowers(Elementwise)
-def _elementwise(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Elementwise)
+def _elementwise(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
     operands, dtype = lowering.operands(), node.result.dtype
     if (operands[0].kind in "biu" and dtype.kind == "f") or operands[0].kind == "b" != dtype.kind:
         operands = [cast(operand, dtype) for operand in operands]  # As NumPy picks its loop.
-    return function(lowering.target, node.op.name, *operands)
+    return function(lowering.target, op.name, *operands)
 
 
 @lowers(Select)
-def _select(lowering: Lowering, node: Node) -> Tensor:
+def _select(lowering: Lowering, op: Select, node: Node) -> Tensor:
     return where(*lowering.operands())
 
 
 @lowers(Cast)
-def _cast(lowering: Lowering, node: Node) -> Tensor:
+def _cast(lowering: Lowering, op: Cast, node: Node) -> Tensor:
     return cast(lowering.operand(node.operands[0]), node.result.dtype)
 
 
 @lowers(Bitcast)
-def _bitcast(lowering: Lowering, node: Node) -> Tensor:
+def _bitcast(lowering: Lowering, op: Bitcast, node: Node) -> Tensor:
     (x,), dtype = lowering.operands(), node.result.dtype
     return cast(x, dtype) if "b" in (x.kind, dtype.kind) else x.bitcast(dtype)

@@ -13,11 +13,10 @@ from numfuse.stablehlo.exporting.lowering import Lowering, lowers
 
 
 @lowers(Fourier)
-def _fourier(lowering: Lowering, node: Node) -> Tensor | Sequence[Tensor]:
-    assert isinstance(node.op, Fourier)
-    name, length = node.op.name, node.op.length
+def _fourier(lowering: Lowering, op: Fourier, node: Node) -> Tensor | Sequence[Tensor]:
+    name, length = op.name, op.length
     if not isinstance(length, int):
-        return on_host(lowering, node)
+        return on_host(lowering, op, node)
     (x,), type = lowering.operands(), lowering.type(node.result)
     if length <= 0 or 0 in type.shape:
         return full(type)
@@ -26,7 +25,7 @@ def _fourier(lowering: Lowering, node: Node) -> Tensor | Sequence[Tensor]:
         x = joined(real, where(((2 * frequencies) % length).equals(0), 0, imaginary))
     result = simple("fft", [x], type, f", type = {name.upper()}, length = [{length}]")
     # StableHLO divides the inverse transforms by the length.
-    factor = length ** (name.startswith("i") - float(node.op.scaling))
+    factor = length ** (name.startswith("i") - float(op.scaling))
     if factor == 1:
         return result
     return (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Node, Value, values_in
+from numfuse.ir.graph import Node, Primitive, Value, values_in
 from numfuse.ir.types import BOOL_SCALAR, ArrayType
 from numfuse.ops.effects import HostCall
 from numfuse.ops.routines import Routine
@@ -28,15 +28,15 @@ class Callback:
 
 
 @lowers(HostCall, Routine)
-def on_host(lowering: Lowering, node: Node) -> list[Tensor]:
+def on_host(lowering: Lowering, op: Primitive, node: Node) -> list[Tensor]:
     call_host = lowering.target.call_host
     if call_host is None:
-        if isinstance(node.op, HostCall):
-            raise lowering.refuse(f"`{node.op.name}`, which runs in Python")
-        raise lowering.refuse(f"this {type(node.op).__name__}, which needs a library")
+        if node.calls_host:
+            raise lowering.refuse(f"`{op.title}`, which runs in Python")
+        raise lowering.refuse(f"this {type(op).__name__}, which needs a library")
     assert lowering.caller
     sizes: list[Dim] = [size for value in node.operands for size in value.shape]
-    symbols = list(dict.fromkeys([*values_in(sizes), *node.op.dim_values]))
+    symbols = list(dict.fromkeys([*values_in(sizes), *op.dim_values]))
     types = [BOOL_SCALAR, *map(lowering.type, node.results)]
     operands = [lowering.caller, lowering.faults.is_clear() or constant(True), *lowering.operands()]
     operands += [scalar(symbol.dim) for symbol in symbols]

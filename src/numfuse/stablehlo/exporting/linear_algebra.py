@@ -146,23 +146,22 @@ def _run(lowering: Lowering, name: str, *operands: Tensor, **options: bool) -> l
 
 
 @lowers(LU)
-def _lower_lu(lowering: Lowering, node: Node) -> list[Tensor]:
+def _lower_lu(lowering: Lowering, op: LU, node: Node) -> list[Tensor]:
     return _run(lowering, "lu", _square(lowering, node.operands[0]))
 
 
 @lowers(QR)
-def _lower_qr(lowering: Lowering, node: Node) -> list[Tensor]:
-    assert isinstance(node.op, QR)
+def _lower_qr(lowering: Lowering, op: QR, node: Node) -> list[Tensor]:
     (value,) = node.operands
     a = lowering.masked(value, [value.ndim - 2, value.ndim - 1], 0)
-    results = _run(lowering, "qr", a, is_complete=node.op.mode == "complete")
+    results = _run(lowering, "qr", a, is_complete=op.mode == "complete")
     if 0 in a.shape:
         results[1:] = map(_identity, results[1:])
     return results[: len(node.results)]
 
 
 @lowers(Cholesky)
-def _lower_cholesky(lowering: Lowering, node: Node) -> list[Tensor]:
+def _lower_cholesky(lowering: Lowering, op: Cholesky, node: Node) -> list[Tensor]:
     a = _square(lowering, node.operands[0])
     (rows, columns), axes = _coordinates(a), [a.ndim - 2, a.ndim - 1]
     a = where(rows.equals(columns), cast(_parts(a)[0], a.dtype), where(rows > columns, a, 0))
@@ -173,7 +172,7 @@ def _lower_cholesky(lowering: Lowering, node: Node) -> list[Tensor]:
 
 
 @lowers(TriangularSolve)
-def _lower_solve(lowering: Lowering, node: Node) -> list[Tensor]:
+def _lower_solve(lowering: Lowering, op: TriangularSolve, node: Node) -> list[Tensor]:
     a, b = node.operands
     operands = _square(lowering, a), lowering.masked(b, [b.ndim - 2], 0)
-    return _run(lowering, "triangular_solve", *operands, **node.op.attributes())
+    return _run(lowering, "triangular_solve", *operands, **op.attributes())

@@ -21,7 +21,7 @@ from numfuse.stablehlo.exporting.builder import Tensor, constant, current_functi
 from numfuse.stablehlo.exporting.capacities import Capacities
 from numfuse.stablehlo.exporting.faults import STATUS, Faults, Site, slots_for
 
-Rule: TypeAlias = Callable[["Lowering", Node], Tensor | Sequence[Tensor]]
+Rule: TypeAlias = Callable[["Lowering", Any, Node], Tensor | Sequence[Tensor]]
 RULES: dict[type[Primitive], Rule] = {}
 _Rule = TypeVar("_Rule", bound=Rule)
 
@@ -135,7 +135,7 @@ class Lowering:
         own = {*node.results}
         inner = {value for region in node.regions for value in region.parameters}
         self.check_guesses(lambda symbols: not symbols & (own | inner))
-        results = self._rule(node.op)(self, node)
+        results = self._rule(node.op)(self, node.op, node)
         results = [results] if isinstance(results, Tensor) else results
         for value, tensor in zip(node.results, results, strict=True):
             room = zip(value.shape, tensor.shape, self.type(value).shape, strict=True)

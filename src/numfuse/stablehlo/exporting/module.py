@@ -16,8 +16,7 @@ import numpy as np
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.standalone import Role, Standalone
 from numfuse.ir.types import INDEX, INDEX_SCALAR, ArrayType
-from numfuse.ops.effects import Check, HostCall
-from numfuse.ops.routines import Routine
+from numfuse.ops.effects import Check
 from numfuse.stablehlo.exporting import (  # noqa: F401  (They fill the table.)
     control,
     fourier,
@@ -57,7 +56,7 @@ class _Writer:
                 lowering.tensors[value] = self.block.parameter(lowering.type(value))
             for value in axes:
                 lowering.tensors[value] = self._measured(value)
-            if target.call_host and any(isinstance(n.op, HostCall | Routine) for n in graph.walk()):
+            if target.call_host and any(n.calls_host or n.op.calls_library for n in graph.walk()):
                 lowering.caller = self.block.parameter(INDEX_SCALAR)
             self.results = lowering.run(graph)
             self.block.function.where = None

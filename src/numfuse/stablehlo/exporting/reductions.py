@@ -85,18 +85,16 @@ def _in_order(lowering: Lowering, op: Reduce, value: Value) -> Tensor:
 
 
 @lowers(Reduce)
-def _reduce(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Reduce)
-    if node.op.in_order:
-        return _in_order(lowering, node.op, node.operands[0])
-    return _reduced(lowering, node.op.combine, node.op.axes)[1].convert(node.result.dtype)
+def _reduce(lowering: Lowering, op: Reduce, node: Node) -> Tensor:
+    if op.in_order:
+        return _in_order(lowering, op, node.operands[0])
+    return _reduced(lowering, op.combine, op.axes)[1].convert(node.result.dtype)
 
 
 @lowers(ArgReduce)
-def _arg_reduce(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, ArgReduce)
-    axis = node.op.axis
-    x, best = _reduced(lowering, node.op.combine, (axis,))
+def _arg_reduce(lowering: Lowering, op: ArgReduce, node: Node) -> Tensor:
+    axis = op.axis
+    x, best = _reduced(lowering, op.combine, (axis,))
     is_best = x.equals(broadcast(best, x.shape, replaced(range(x.ndim), axis)))
     if x.kind in "fc":
         is_best |= function(lowering.target, "isnan", x)
@@ -124,9 +122,8 @@ def scan(x: Tensor, axis: int, combine: arrays.Combine) -> Tensor:
 
 
 @lowers(Accumulate)
-def _accumulate(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Accumulate)
-    (x,), name, axis = lowering.operands(), node.op.combine, node.op.axis
+def _accumulate(lowering: Lowering, op: Accumulate, node: Node) -> Tensor:
+    (x,), name, axis = lowering.operands(), op.combine, op.axis
     combine = functools.partial(function, lowering.target, name)
     if 0 in x.shape:
         return x
@@ -155,15 +152,14 @@ def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers(Sort, ArgSort, Partition)
-def _sort(lowering: Lowering, node: Node) -> Tensor:
+def _sort(lowering: Lowering, op: Sort | ArgSort | Partition, node: Node) -> Tensor:
     """A stable sort, which keeps the padding after the largest elements."""
     value = node.operands[0]
     last: Any = complex(np.nan, np.nan) if value.dtype.kind == "c" else np.nan
     if value.dtype.kind in "biu":
         last = identity("minimum", value.dtype)
     x = lowering.masked(value, [value.ndim - 1], last)
-    gives_order = isinstance(node.op, ArgSort) or getattr(node.op, "gives_order", False)
-    operands = [x, iota(x.shape, x.ndim - 1)] if gives_order else [x]
+    operands = [x, iota(x.shape, x.ndim - 1)] if op.gives_order else [x]
     if 0 in x.shape:
         return operands[-1]
     elements = [operand.type.with_shape(()) for operand in operands for _ in range(2)]
@@ -174,7 +170,7 @@ def _sort(lowering: Lowering, node: Node) -> Tensor:
 
 
 @lowers(MatMul)
-def _matmul(lowering: Lowering, node: Node) -> Tensor:
+def _matmul(lowering: Lowering, op: MatMul, node: Node) -> Tensor:
     left, right = node.operands
     a, b = lowering.masked(left, [left.ndim - 1], 0), lowering.masked(right, [right.ndim - 2], 0)
     if a.dtype == BOOL:  # A sum of ones and zeros never rounds to 0.
@@ -183,13 +179,12 @@ def _matmul(lowering: Lowering, node: Node) -> Tensor:
 
 
 @lowers(PackBits)
-def _pack_bits(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, PackBits)
+def _pack_bits(lowering: Lowering, op: PackBits, node: Node) -> Tensor:
     (value,), type = node.operands, lowering.type(node.result)
     if 0 in type.shape:
         return full(type)
     mask = lowering.masked(value, [value.ndim - 1], False)
     mask = arrays.resize(mask, [*type.shape[:-1], 8 * type.shape[-1]])
-    weights = 1 << np.arange(8, dtype=INDEX)[:: -1 if node.op.is_big else 1]
+    weights = 1 << np.arange(8, dtype=INDEX)[:: -1 if op.is_big else 1]
     bits = where(arrays.reshape(mask, [*type.shape, 8]), constant(weights, np.uint8), 0)
     return arrays.reduce(bits, [type.ndim], Tensor.__or__, 0)

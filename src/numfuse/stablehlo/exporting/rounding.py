@@ -15,12 +15,11 @@ from numfuse.stablehlo.exporting.lowering import RULES, Lowering
 _BLOCK = 512
 
 
-def uncontracted(lowering: Lowering, node: Node) -> Tensor:
+def uncontracted(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
     """An `Elementwise`. A product passes through a select, so no sum can fuse with it."""
-    assert isinstance(node.op, Elementwise)
-    result = RULES[Elementwise](lowering, node)
+    result = RULES[Elementwise](lowering, op, node)
     assert isinstance(result, Tensor)
-    if node.op.name == "multiply" and result.kind == "f":
+    if op.name == "multiply" and result.kind == "f":
         return where(isnan(result), math.nan, result)
     return result
 

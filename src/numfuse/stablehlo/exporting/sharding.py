@@ -34,9 +34,8 @@ def _constrained(x: Tensor, mesh: Grid, spec: Sequence[Axes | None]) -> Tensor:
     return operation("sdy.sharding_constraint", [x], [x.type], text)[0]
 
 
-def _constrain(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Constrain)
-    return _constrained(lowering.operands()[0], node.op.mesh, node.op.spec)
+def _constrain(lowering: Lowering, op: Constrain, node: Node) -> Tensor:
+    return _constrained(lowering.operands()[0], op.mesh, op.spec)
 
 
 def _scatter(
@@ -51,10 +50,9 @@ def _scatter(
     return plain(x, indexes, *rest)
 
 
-def _update(lowering: Lowering, node: Node) -> Tensor | Sequence[Tensor]:
+def _update(lowering: Lowering, op: Update, node: Node) -> Tensor | Sequence[Tensor]:
     """XLA gathers an array to update a slice that spans devices, but pads one with halos."""
-    op, (whole, part) = node.op, node.operands
-    assert isinstance(op, Update)
+    whole, part = node.operands
     box: Any = boxes.box_of(op.window) or ()
     numbers = [*whole.shape, *op.shape, *(span.start for span in box)]
     axes = [axis for span in box for axis in span.axes]
@@ -64,7 +62,7 @@ def _update(lowering: Lowering, node: Node) -> Tensor | Sequence[Tensor]:
         or axes != [axis for axis, size in enumerate(op.shape) if size != 1]
         or 4 * part.type.size < whole.type.size  # type: ignore[operator]
     ):
-        return table.RULES[Update](lowering, node)
+        return table.RULES[Update](lowering, op, node)
     (base, new), sizes = lowering.operands(), [span.size for span in box]
     edges = {
         "edge_padding_low": [span.start for span in box],

@@ -113,10 +113,9 @@ def _indexed(x: Tensor, at: int, entry: _Entry) -> Tensor:
 
 
 @lowers(View)
-def _view(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, View)
+def _view(lowering: Lowering, op: View, node: Node) -> Tensor:
     x, type = lowering.tensors[node.operands[0]], lowering.type(node.result)
-    window = node.op.window
+    window = op.window
     if 0 in type.shape or 0 in x.shape:
         return full(type)
     if window.index == Window.whole(window.shape).index and x.ndim == type.ndim:
@@ -183,14 +182,13 @@ def _write_box(
 
 
 @lowers(Update)
-def _update(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Update)
+def _update(lowering: Lowering, op: Update, node: Node) -> Tensor:
     base, new = lowering.tensors[node.operands[0]], lowering.operand(node.operands[1])
-    return _write(lowering, base, node.op.window, new, node.op.combine)
+    return _write(lowering, base, op.window, new, op.combine)
 
 
 @lowers(Reshape)
-def _reshape(lowering: Lowering, node: Node) -> Tensor:
+def _reshape(lowering: Lowering, op: Reshape, node: Node) -> Tensor:
     (x,), type = lowering.operands(), lowering.type(node.result)
     old, new = node.operands[0].shape, node.result.shape
     if not any(map(lowering.is_padded, (*old[1:], *new[1:]))):  # Any padding is at the very end.
@@ -204,9 +202,8 @@ def _reshape(lowering: Lowering, node: Node) -> Tensor:
 
 
 @lowers(Concatenate)
-def _concatenate(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Concatenate)
-    axis, (first, *others) = node.op.axis, node.operands
+def _concatenate(lowering: Lowering, op: Concatenate, node: Node) -> Tensor:
+    axis, (first, *others) = op.axis, node.operands
     if not any(lowering.is_padded(value.shape[axis]) for value in node.operands[:-1]):
         return arrays.concatenate(lowering.operands(), axis)
     joined, start = lowering.tensors[first], first.shape[axis]

@@ -16,7 +16,7 @@ from numfuse.ops.elementwise import Cast
 from numfuse.ops.reductions import ArgReduce, identity
 from numfuse.ops.sources import Iota
 from numfuse.ops.tools import counted_loop
-from numfuse.ops.views import View, Window
+from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.sizes import agreeing
 from numfuse.stablehlo.importing.terms import combiners, terms_of
 from numfuse.stablehlo.importing.translation import Body, Site, rule
@@ -104,8 +104,8 @@ def _counts_along(value: Value, axis: int) -> bool:
     size, node = value.shape[axis], value.producer
     if value.dtype.kind not in "iu" or (isinstance(size, int) and size > np.iinfo(value.dtype).max):
         return False
-    if node and isinstance(node.op, View) and node.op.index == (dims.axis(axis),):
-        node = node.operands[0].producer
+    if (view := build.as_view(value)) and view[1].index == (dims.axis(axis),):
+        node = view[0].producer
     elif value.ndim != 1:
         return False
     if node and isinstance(node.op, Cast):

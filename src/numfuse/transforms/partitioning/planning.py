@@ -98,7 +98,7 @@ class ShardingPlan:
                 return list(map(_static, found, node.results))
             case Exit():
                 return [layouts.of_spec(mesh, op.spec, node.result.shape)]
-            case _ if self.variation.is_local(node) or isinstance(op, Enter):
+            case _ if self.variation.is_local(node):
                 factors = stacked(node)
             case Constrain():
                 left = zip(given[0], op.spec, strict=True)
@@ -147,9 +147,6 @@ class ShardingPlan:
                     self._backward(inner, [(), *results] if node.op.trips(node) else results)
                 for carry in node.op.carries(node):
                     self._request([carry.initial], [self[carry.result]])
-            elif isinstance(node.op, Enter):
-                request = layouts.of_spec(self.mesh, node.op.spec, node.operands[0].shape)
-                self._request(node.operands, [request])
             elif node in self.factors:
                 self._adopt_factors(node)
             else:
@@ -171,15 +168,13 @@ class ShardingPlan:
                 found.append(own if own in wanted else ordered[len(ordered) // 2])
         return tuple(found)
 
+    @by_op
     def _adopt_factors(self, node: Node) -> None:
         factors, splits = self.factors[node]
         for value, labels in zip(node.results, factors.results, strict=True):
             for label, split in zip(labels, self._agreed(value), strict=True):
-                if (
-                    label is not None
-                    and split
-                    and _can_take(split, splits.get(label), [*splits.values()])
-                ):
+                taken = [*splits.values()]
+                if label is not None and split and _can_take(split, splits.get(label), taken):
                     splits[label] = split
         for value, labels in zip(node.results, factors.results, strict=True):
             self._layouts[value] = laid_out(labels, splits)
@@ -191,6 +186,10 @@ class ShardingPlan:
                     self._layouts[node.result] = (*layout[:axis], split, *layout[axis + 1 :])
                     self.scattered[node] = axis
                     break
+
+    @_adopt_factors.register(Enter)
+    def _entry(self, node: Node, op: Enter) -> None:
+        self._request(node.operands, [layouts.of_spec(self.mesh, op.spec, node.operands[0].shape)])
 
     def _recut(self, value: Value, wanted: Layout) -> Layout:
         """Give a value those of the wanted splits that it can take."""
