@@ -62,6 +62,11 @@ class Cone(NamedTuple):
     flat: bool = True  # Needs only an element's C-order position, not its coordinates.
     joins: int = 0
 
+    def times(self, count: int) -> Cone:
+        """The cone of so many such terms, written out, each at coordinates of its own."""
+        cost, loads, copies = (each * count for each in (self.cost, self.loads, self.copies))
+        return self._replace(cost=cost, loads=loads, copies=copies, flat=False)
+
 
 class Read(NamedTuple):
     """How a node reads one of its operands."""

@@ -98,10 +98,9 @@ class Reduce(Reduction):
     def cone(self, node: Node, below: Cone) -> Cone | None:
         """A few terms are written out, and then fuse with their readers too."""
         count = dims.product(node.operands[0].shape[axis] for axis in self.axes)
-        if not isinstance(count, int) or count > LONGEST_UNROLLED:
-            return None
-        cost, loads, copies = (each * count for each in (below.cost + 1, below.loads, below.copies))
-        return below._replace(cost=cost, loads=loads, copies=copies, flat=False)
+        if isinstance(count, int) and count <= LONGEST_UNROLLED:
+            return below._replace(cost=below.cost + 1).times(count)
+        return None
 
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         kept, dtype, combine = iter(index), node.result.dtype, Elementwise(self.combine)
