@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import agree, assert_same
+from scipy.ndimage import correlate1d
 
 import numfuse as nf
 
@@ -414,3 +415,14 @@ def test_products_of_floats_keep_their_order(gpu):
         return x.prod(), x.reshape(4, -1).prod(1), x.reshape(-1, 3).prod(0), np.cumprod(x)
 
     run(gpu, f, np.tile([1e100, 1e-100], 600))
+
+
+def test_a_filter_and_its_gradient(gpu):
+    def edges(x, weights):
+        return correlate1d(correlate1d(x, weights, 0), [-1, 0, 1], mode="wrap")
+
+    args = sample(37, 70), sample(4)
+    run(gpu, edges, *args)
+    gradient = nf.grad(lambda x, weights: np.sum(edges(x, weights) * x), (0, 1))
+    found, expected = (nf.jit(gradient, backend=each)(*args) for each in (gpu, "reference"))
+    assert_same(found, expected)

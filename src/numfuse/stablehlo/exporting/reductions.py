@@ -24,6 +24,7 @@ from numfuse.ops.reductions import (
     identity,
 )
 from numfuse.ops.routines.bits import PackBits
+from numfuse.ops.stencils import Correlate
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, slice_axis
 from numfuse.stablehlo.exporting.builder import (
@@ -176,6 +177,17 @@ def _matmul(lowering: Lowering, op: MatMul, node: Node) -> Tensor:
     if a.dtype == BOOL:  # A sum of ones and zeros never rounds to 0.
         return arrays.matmul(a.convert(np.float32), b.convert(np.float32)).differs(0)
     return arrays.matmul(_widened(a), _widened(b)).convert(a.dtype)
+
+
+@lowers(Correlate)
+def _correlate(lowering: Lowering, node: Node) -> Tensor:
+    op = node.op
+    assert isinstance(op, Correlate)
+    (signal, weights), shape = lowering.operands(), lowering.type(node.result).shape
+    signal = arrays.resize(signal, replaced(shape, op.axis, shape[op.axis] + op.taps - 1))
+    shifted = (slice_axis(signal, op.axis, k, shape[op.axis]) for k in range(op.taps))
+    factors = (broadcast(slice_axis(weights, op.axis, k, 1), shape) for k in range(op.taps))
+    return functools.reduce(Tensor.__add__, map(Tensor.__mul__, shifted, factors))
 
 
 @lowers(PackBits)
