@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeAlias
 
 _serials = itertools.count()
 _PROOF_DEPTH = 10
+_MOST_MENTIONS = 24
 
 
 class Symbol:
@@ -192,6 +193,15 @@ def symbols(dim: Dim) -> Iterator[Symbol]:
             yield from symbols(atom.right)
         else:
             yield atom
+
+
+def is_large(dim: Dim) -> bool:
+    """Whether this should go by the name of an opaque value, rather than be part of others.
+
+    The length of `x[k:]` mentions that of `x` three times, so twelve such slices in a row would
+    mention the first length 3**12 times. Naming the large ones bounds the size of them all.
+    """
+    return any(itertools.islice(symbols(dim), _MOST_MENTIONS, None))
 
 
 def wrapped(dim: Dim) -> Dim:

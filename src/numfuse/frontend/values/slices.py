@@ -56,4 +56,9 @@ def sliced(key: slice, size: Dim) -> tuple[Dim, Dim, Dim]:
         ways = zip(_span(key, size, True), _span(key, size, False), strict=True)
         start, distance = (build.select(build.at_most(1, step), a, b).dim for a, b in ways)
     stride = dims.maximum(dims.maximum(step, -step), 1)
-    return start, step, dims.maximum((distance + stride - 1) // stride, 0)
+    length = dims.maximum((distance + stride - 1) // stride, 0)
+    if length != size and dims.is_large(length):
+        opaque = build.apply("minimum", length, size)  # Too large to be seen through.
+        opaque.low, opaque.high = 0, size
+        length = opaque.dim
+    return start, step, length
