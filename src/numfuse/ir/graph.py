@@ -315,6 +315,11 @@ class Node:
         return found
 
     @functools.cached_property
+    def height(self) -> int:
+        """How many levels of regions lie inside it."""
+        return max((1 + node.height for region in self.regions for node in region.nodes), default=0)
+
+    @functools.cached_property
     def uses(self) -> tuple[Value, ...]:
         """Every outside value that this node needs, its regions included, once each."""
         found = [*self.operands, *self.op.dim_values]

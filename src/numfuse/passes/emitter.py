@@ -56,14 +56,15 @@ class Emitter:
         self._constants: dict[Hashable, Value] = {}
         self.truths: dict[Value, Value] = {}  # Conditions whose outcome is known here.
         self._loop: Region | None = None
+        self.depth = 0  # Of the region being built.
 
     @contextlib.contextmanager
     def region(self, is_loop: bool) -> Iterator[Region]:
-        outer = self._loop
+        outer, self.depth = self._loop, self.depth + 1
         with self._scopes.nested(), building(Region()) as region:
             self._loop = region if is_loop else outer
             yield region
-        self._loop = outer
+        self._loop, self.depth = outer, self.depth - 1
 
     def make(self, op: Primitive, *operands: Value) -> Value:
         """The result of a pure operation."""
@@ -92,7 +93,9 @@ class Emitter:
 
     def _simplified(self, op: Primitive, operands: tuple[Value, ...]) -> Value:
         for rule in self._rules.get(type(op), ()):
-            if replacement := rule(self, op, *operands):
+            # An opaque name for a large dimension must stay, or those made from it would grow.
+            replacement = rule(self, op, *operands)
+            if replacement and not (operands and dims.is_large(replacement.expression or 0)):
                 return replacement
         (value,) = emit(op, operands).results
         if 0 in value.shape and not isinstance(op, Undefined):

@@ -26,6 +26,7 @@ from numfuse.passes.ranges import HIGHEST
 # Emits a better way to a node's result, which an analysis of the whole graph has found.
 Rewrite: TypeAlias = Callable[["Simplifier"], Value]
 
+_DEEPEST_MERGED = 48  # Merging branches nests them, and every stage recurses on nested regions.
 _POINTWISE: list[Rule] = [layout.work_before_views, fold_constants]
 _RULES: Mapping[type[Primitive], Sequence[Rule]] = {
     Elementwise: [
@@ -164,6 +165,8 @@ class Simplifier(Cloner):
         if (truth := uniform(condition)) is not None:
             return self.inline(node.regions[0 if truth else 1], [])
         tail = regions.mergeable_tail(*self._places[node])
+        if tail and self.out.depth + node.height + tail[-1].height > _DEEPEST_MERGED:
+            tail = ()
         later = tail[-1].results if tail else ()
 
         def side(taken: bool) -> list[Value]:

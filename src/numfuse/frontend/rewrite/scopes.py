@@ -118,6 +118,7 @@ class Liveness:
         self.after: dict[ast.stmt, Names] = {}  # Where the statement ends, or jumps to.
         self.after_exit: dict[ast.stmt, Names] = {}  # Wherever an exit inside it may jump to.
         self.around: dict[ast.stmt, Names] = {}  # For a loop: between iterations, or after it.
+        self._heads: dict[ast.stmt, Names] = {}
         self._block(body, frozenset(), _Targets(always=always))
 
     def _block(self, body: Sequence[ast.stmt], live: Names, targets: _Targets) -> Names:
@@ -152,8 +153,14 @@ class Liveness:
         is_for = isinstance(node, ast.For)
         header = node.target if isinstance(node, ast.For) else node.test
         head = read_names(header) | self._block(node.orelse, live, targets)
-        for _ in range(2):  # The first round finds what the body reads, and the second uses it.
-            inside = self._block(node.body, head, _Targets(live, head, targets.always))
+        # Resuming from the last visit keeps the rounds from doubling with each loop around it.
+        head, before = head | self._heads.get(node, head), None
+        while head != before:
+            before, inside = (
+                head,
+                self._block(node.body, head, _Targets(live, head, targets.always)),
+            )
             head |= inside - bound_names([header]) if is_for else inside
+        self._heads[node] = head
         self.around[node] = head | live
         return head | read_names(node.iter) if isinstance(node, ast.For) else head

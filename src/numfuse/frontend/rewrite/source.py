@@ -14,11 +14,13 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
 
+from numfuse.frontend.rewrite.balancing import balance, map_children
 from numfuse.frontend.silence import silenced
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _FLAGS = __future__.annotations.compiler_flag
 _UNINDENTED = re.compile(r"[\w@]")
+_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
 _OPENINGS = ("def ", "class ", "@")
 
 
@@ -49,7 +51,7 @@ def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[str]:
     yield _text(code.co_filename, namespace)
 
 
-def _compile(tree: ast.Module, file: str, flags: int) -> CodeType:
+def _compile(tree: ast.Module | str, file: str, flags: int) -> CodeType:
     with silenced():
         code: CodeType = compile(tree, file, "exec", flags, dont_inherit=True)
     return code
@@ -60,7 +62,8 @@ def _parse(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType]
     try:
         with silenced():
             tree = ast.parse(text, file)
-        code = _compile(tree, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        # CPython compiles deeper code from text than from a tree.
+        code = _compile(text, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:
         return ast.Module([], []), []
     return tree, list(_within(code))
@@ -134,8 +137,7 @@ def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
                 first_line = (node.decorator_list[0] if node.decorator_list else node).lineno
                 found = (node.name, first_line) == (code.co_name, code.co_firstlineno)
             if found:
-                private: Definition = _Mangler(owner).visit(copy.deepcopy(node))
-                return private
+                return _private_copy(node, owner)
     return None
 
 
@@ -160,27 +162,22 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
 
 
-class _Mangler(ast.NodeTransformer):
-    """Spells out private names, which a method keeps when it is compiled outside its class."""
+def _private_copy(root: Definition, owner: str) -> Definition:
+    """A shallow tree with the same meaning, and none of the same nodes.
 
-    def __init__(self, owner: str = "") -> None:
-        self.owner = owner
-
-    def _mangled(self, name: str) -> str:
-        private = self.owner and name.startswith("__") and not name.endswith("__")
-        return f"_{self.owner}{name}" if private else name
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        return _Mangler(node.name.lstrip("_")).generic_visit(node)
-
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        node.id = self._mangled(node.id)
-        return node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        node.attr = self._mangled(node.attr)
-        return self.generic_visit(node)
-
-    def visit_arg(self, node: ast.arg) -> ast.AST:
-        node.arg, node.annotation = self._mangled(node.arg), None
-        return node
+    It spells out private names, which a method keeps when it is compiled outside its class.
+    """
+    pending: list[tuple[Any, str, int]] = [(root := copy.copy(root), owner, 0)]
+    for node, owner, depth in pending:
+        if isinstance(node, ast.ClassDef):
+            owner = node.name.lstrip("_")
+        elif isinstance(node, ast.arg):
+            node.annotation = None
+        if field := _NAME_FIELDS.get(type(node)):
+            name = getattr(node, field)
+            if owner and name.startswith("__") and not name.endswith("__"):
+                setattr(node, field, f"_{owner}{name}")
+        map_children(node, copy.copy)
+        pending += [(child, owner, depth + 1) for child in ast.iter_child_nodes(node)]
+    balance(root, depth)
+    return root
