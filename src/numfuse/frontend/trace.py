@@ -62,6 +62,9 @@ class Scope(Region):
     parent: Scope | None = None
     site: Site | None = None
     index: Value | None = None  # If it is a loop's body.
+    # For a loop's body, and for the loops inside it: see `control.fixpoints`.
+    visit: Hashable = None
+    fixpoints: dict[Hashable, list[Any]] = field(default_factory=dict)
     start: int = field(default_factory=tick)
     is_open: bool = True
     can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
@@ -136,6 +139,8 @@ class Trace:
         self.unrolled_loops: dict[Location | None, tuple[int, CaptureError | str]] = {}
         self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
         self.entries: dict[Site, int] = {}  # How many nodes there were when each loop's body began.
+        self.raising: set[Site] = set()  # The branches of which only the false side raised.
+        self.most_texts = 0  # That any one `Concatenation` stands for.
         self.unrolled = 1  # How many times the code that is running now is being captured.
         # If set, it is raised rather than unroll much or refuse: see `representations.cheaply`.
         self.objection: Callable[[CaptureError], BaseException] | None = None

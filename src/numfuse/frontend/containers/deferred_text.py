@@ -24,10 +24,11 @@ from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Mixed
 from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.specialisation import concrete
-from numfuse.frontend.values.tracers import Opaque, Traced, TracedArray, TracedScalar
+from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar
 from numfuse.ir.graph import Region, Value
 from numfuse.ops import build
 
+_FEW_TEXTS, _MANY_TEXTS = 32, 1024
 _LOOKUP = re.compile(r"%\(|\{[^{}]*\[")  # A format's field that reads a mapping.
 _PICKY = re.compile(r"%[^%]*[diuc]|c(}|$)")  # A format that may reject some values of a type.
 
@@ -78,6 +79,49 @@ class Picked(Deferred):
     def __init__(self, texts: Sequence[str], tag: Value) -> None:
         super().__init__(operator.getitem, (tuple(texts), TracedScalar(tag, is_python=True)), "")
         self.texts, self.tag = texts, tag
+
+
+class Concatenation(Deferred):
+    """`left + right`, for texts that branches have chosen.
+
+    After `if bad: message += "..."`, `message` is a choice of two texts, and after ten such lines
+    it would be a choice of 1,024. So past a few dozen the addition waits until the text is needed,
+    and each further line adds just one option.
+    """
+
+    stays_apart = True
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(operator.add, parts, "")
+        self.parts, self.texts = parts, math.prod(map(_count_texts, parts))
+        # It needs nothing newer than its parts, so it outlives the branch that it is made in.
+        self.birth = max(part.birth for part in parts if type(part) is not str)
+        self.trace.most_texts = max(self.trace.most_texts, self.texts)
+
+    def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
+        self.check_live()
+        parts = deconstructor.of(self.parts)
+        return lambda run: "".join(parts(run))
+
+
+def _count_texts(item: Any) -> int:
+    """How many texts `item` may be, or 0 if it may be anything else."""
+    if type(item) is Choice:
+        counts = list(map(_count_texts, item.options))
+        return sum(counts) if all(counts) else 0
+    return item.texts if type(item) is Concatenation else int(type(item) is str)
+
+
+def concatenated(function: Any, args: Sequence[Any]) -> Concatenation | None:
+    """The result of this call, if it adds texts that are too many to follow apart."""
+    trace = current()
+    if function is operator.add or function is operator.iadd:
+        most = _MANY_TEXTS if trace.decisions[Topic.LISTS_TEXTS] else _FEW_TEXTS
+        if math.prod(map(_count_texts, args)) > most:
+            return Concatenation(*args)
+    elif Concatenation in map(type, args) and trace.most_texts <= _MANY_TEXTS:
+        trace.decisions.require(Topic.LISTS_TEXTS)  # Then this use needs no host call.
+    return None
 
 
 def _sample(item: Any, chosen: Any = None, number: float = 1) -> Any:

@@ -123,12 +123,15 @@ class Join:
 
     def _note_slots(self, path: Path) -> None:
         for slot in path.changed_slots():
-            if slot.key not in self.slots:
-                self.slots[slot.key] = slot
-                if isinstance(slot, Cell):
-                    self.cells.append(slot)
-                else:
-                    self.abstracts[slot.key] = None
+            self.carry(slot)
+
+    def carry(self, slot: Slot, abstract: AbstractValue = None) -> None:
+        if slot.key not in self.slots:
+            self.slots[slot.key] = slot
+            if isinstance(slot, Cell):
+                self.cells.append(slot)
+            else:
+                self.abstracts[slot.key] = abstract
 
     def _widen(self, paths: Sequence[Path]) -> None:
         for path in paths:

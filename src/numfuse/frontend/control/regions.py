@@ -14,16 +14,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from numfuse.errors import CaptureError
+from numfuse.frontend.control.fixpoints import Fixpoint
 from numfuse.frontend.control.joins import Join, Path, unsettled
 from numfuse.frontend.decisions import Decision, Topic
 from numfuse.frontend.origins import user_frames
-from numfuse.frontend.trace import Site, current, refuse
+from numfuse.frontend.trace import Site, Slot, current, refuse
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.reconstruction import bound
@@ -99,16 +100,19 @@ def branch(
     if known is not None:
         return if_true() if known else if_false()
     _limit_recursion(site)
-    trace, join, paths = current(), Join(), []
+    trace, join, paths = current(), Join(), list[Path]()
     if site:
         trace.trips[site] = 1 if is_cheap(condition, heeds_size=False) else math.inf
-    for side, other in ((if_true, if_false), (if_false, if_true)):
-        path = _follow(side, site, is_guess)
+    # Work on the side that is followed first is lost if the other raises. In nested branches that
+    # would double with each level, so a side that has raised before goes first.
+    for taken in (False, True) if site in trace.raising else (True, False):
+        path = _follow(if_true if taken else if_false, site, is_guess)
         if path.raises:  # Then the other side needs no region, and nothing needs merging.
-            regions = [path.scope, Region()]
-            emit(If(()), [condition], regions if side is if_true else regions[::-1])
-            return other()
-        paths.append(path)
+            emit(If(()), [condition], [path.scope, Region()] if taken else [Region(), path.scope])
+            if site and not taken:
+                trace.raising.add(site)
+            return if_false() if taken else if_true()
+        paths.insert(0 if taken else 1, path)
     join.cover(paths)
     join.require_same_layouts(site)
     result = join.emit_branch(condition, paths)
@@ -168,19 +172,22 @@ def loop(
     body: Callable[[Dim], Value],
     site: Site | None,
     may_peel: bool = False,
+    variables: Iterable[Slot] = (),
 ) -> None:
     """Capture a loop whose `body` takes the index and returns whether to go on.
 
     The body is captured again until what it leaves behind fits what it was given.
     """
     _limit_recursion(site)
-    trace, join = current(), Join()
+    trace, join, fixpoint = current(), Join(), Fixpoint(site, variables)
+    fixpoint.resume(join)
     if site:
         trace.trips[site] = estimate(count)
 
     def iteration() -> TracedScalar:
         scope, trace.entries[site] = trace.scope, trace.nodes
         index = scope.index = index_parameter(scope, count)
+        scope.visit = fixpoint.visit
         carried: list[Value] = []
         for declared in join.types():
             carried.append(scope.parameter(bind_results(declared, carried)))
@@ -204,6 +211,7 @@ def loop(
     else:
         name = getattr(join.slots.get(join.most_varied()), "name", "a variable")
         raise trace.decisions.make_static(site, unsettled(name))
+    fixpoint.keep(join)
     with path.entered():
         following = join.values(path)
         wanted = build.constant(False) if going_on is NOTHING else value_of(going_on, BOOL)

@@ -26,6 +26,7 @@ from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLACEHOLDER, Wrapper, unwrapped
 from numfuse.frontend.boundary.unsourced import Proxy
 from numfuse.frontend.containers import iteration
+from numfuse.frontend.containers.deferred_text import concatenated
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.decisions import Topic
@@ -194,6 +195,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return for_each_option(
             function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
         )
+    if (text := concatenated(function, args)) is not None:
+        return text
     inspected = args[: python_builtins.inspected_arguments(function)]
     if Choice in map(type, inspected):
         return _for_each(function, args, kwargs, next(a for a in args if type(a) is Choice))

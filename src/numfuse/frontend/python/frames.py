@@ -217,9 +217,10 @@ class Frame:
 
         site = regions.site_here(shape.statement)
         starts = build.all_of(first, build.at_most(1, count))
+        variables = [*self.slots.values(), self.status, self.result]
         may_peel = not shape.is_comprehension and is_cheap(starts)
         try:
-            regions.loop(count, first, functools.partial(body, 0), site, may_peel)
+            regions.loop(count, first, functools.partial(body, 0), site, may_peel, variables)
         except regions.NewKeys:
             if concrete(starts, "to know whether this loop runs"):
                 rest = count if count == FOREVER else dims.maximum(count - 1, 0)

@@ -170,6 +170,17 @@ class Widener:
             return True
         return structures.is_fillable(type(item)) and current().birth(item) < self.start
 
+    def is_lasting(self, abstract: AbstractValue) -> bool:
+        """Whether `abstract` mentions nothing that was made in the region."""
+        match abstract:
+            case Same(item):
+                return self._outlives(item)
+            case Buffer(_, shape):
+                return all(size is None or self._size(size) == size for size in shape)
+            case Tree(_, parts) | Union(parts):
+                return all(map(self.is_lasting, parts))
+        return not isinstance(abstract, Part)
+
     def _size(self, size: Dim) -> Dim | None:
         is_outer = all(map(self._is_outer, values_in([size])))
         return size if is_outer and dims.nonnegative(size) else None
@@ -202,6 +213,8 @@ class Widener:
             case Same(other) if self._is_part(other) and form_of(other) == form_of(item):
                 return True
             case Buffer() if self._is_part(item) and not item.is_whole(item.order):
+                return False
+            case Same(Opaque(stays_apart=True)):
                 return False
             case Same(TracedArray() | Opaque() as other):
                 return self._suits(self._opened(other), item)

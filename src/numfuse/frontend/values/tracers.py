@@ -354,6 +354,7 @@ class Opaque(Tracer):
     """
 
     is_certain = False  # Whether the object is sure to be of the example's class.
+    stays_apart = False  # Whether a join keeps it as an option, and makes no object of it.
     state: TracedScalar | None = None  # Of a random generator: see `libraries.numpy.draws`.
     attribute = ""  # The name under which it was read from another such object.
     # Arrays that it was given copies of: the cell, its contents then, and whether one was kept.
