@@ -22,7 +22,7 @@ from numfuse.ops.factorisations import (
 )
 from numfuse.ops.factorisations.matrices import results_of
 from numfuse.ops.fourier import Fourier
-from numfuse.ops.partition import Partition
+from numfuse.ops.reductions import Partition
 
 
 def values(kind, *shape):

@@ -18,6 +18,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from numfuse.ir.graph import Node, Primitive, Value
+from numfuse.ops.cotangents import Cotangent
+from numfuse.ops.tools import total
 
 Tangents: TypeAlias = Sequence[Value | None]
 _Returned = TypeVar("_Returned")
@@ -56,3 +58,25 @@ def push_forward(node: Node, tangents: Tangents) -> Tangents:
     assert rule
     found = rule(node.op, node.operands, tangents, *node.results)
     return [found] if found is None or isinstance(found, Value) else found
+
+
+def bilinear(
+    kind: type[Primitive], product: Callable[..., Value], *transposes: Callable[..., Value]
+) -> None:
+    """Enter the JVP and TRANSPOSE rules of a product, which is linear in either of two operands.
+
+    `product(op, left, right)` emits it. For each operand, `transpose(op, cotangent, other)` gives
+    that operand's cotangent.
+    """
+
+    @JVP.register(kind)
+    def jvp(op: Primitive, operands: Sequence[Value], tangents: Tangents, _: Value) -> Value | None:
+        (left, right), (first, second) = operands, tangents
+        return total(first and product(op, first, right), second and product(op, left, second))
+
+    @TRANSPOSE.register(kind)
+    def transpose(op: Primitive, operands: Sequence[Value | Cotangent], cotangent: Value) -> None:
+        for own, other, rule in zip(operands, operands[::-1], transposes, strict=True):
+            if isinstance(own, Cotangent) and isinstance(other, Value):
+                return own.add(rule(op, cotangent, other))
+        raise NotLinearError

@@ -77,6 +77,13 @@ def half_square_tangent(x: Value, tangent: Value) -> Value:
     return build.apply("real", Scale("multiply", True)(tangent, build.apply("conjugate", x)))
 
 
+def halves(value: Value) -> tuple[Value, Value]:
+    """Two floats of 26 bits whose sum is `value`, so that their products are exact."""
+    scaled = build.multiply(value, 2.0**27 + 1)
+    high = build.subtract(scaled, build.subtract(scaled, value))
+    return high, build.subtract(value, high)
+
+
 def fit(value: Value, shape: Shape) -> Value:
     """`value`, typed with a shape that is known to equal its own at run time."""
     return value if value.shape == shape else build.view(value, Window.whole(shape))
@@ -101,8 +108,7 @@ def repeated_axes(window: Window) -> list[int]:
 def without_axes(window: Window, axes: Sequence[int]) -> Window:
     """The part of a window at position 0 along `axes`."""
     kept = [axis for axis in range(len(window.shape)) if axis not in axes]
-    position = [dims.axis(kept.index(at)) if at in kept else 0 for at in range(len(window.shape))]
-    return Window.of([window.shape[axis] for axis in kept], window.at(position))
+    return window.then(Window.transposing(window.shape, kept))
 
 
 def repeats(value: Value) -> list[int]:

@@ -7,6 +7,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.ops.build import as_view, can_read_again
 from numfuse.ops.reductions import ArgReduce, MatMul, Reduce, identity
+from numfuse.ops.views import Window
 from numfuse.passes import windows
 from numfuse.passes.emitter import Emitter, uniform
 
@@ -28,13 +29,13 @@ def simplify_reduce(out: Emitter, op: Reduce, operand: Value) -> Value | None:
             axes = order  # Follow the memory, which lets a transpose of the operand cancel.
     if op.axes and axes == list(range(len(shape))):
         return None
-    result = out.view(operand, windows.picking(shape, axes))
+    result = out.view(operand, Window.transposing(shape, axes))
     if reduced := tuple(at for at, axis in enumerate(axes) if axis in op.axes):
         result = out.make(Reduce(op.combine, reduced, in_order=op.in_order), result)
     elif op.combine == "add":  # NumPy starts from 0.0, which changes -0.0.
         result = out.apply("add", result, out.fill(result.shape, 0, dtype))
     kept = [axis for axis in axes if axis not in op.axes]
-    return out.view(result, windows.picking(result.shape, [*map(kept.index, sorted(kept))]))
+    return out.view(result, Window.transposing(result.shape, [*map(kept.index, sorted(kept))]))
 
 
 def simplify_arg_reduce(out: Emitter, op: ArgReduce, operand: Value) -> Value | None:
@@ -51,7 +52,9 @@ def simplify_product(out: Emitter, op: MatMul, left: Value, right: Value) -> Val
     if left.shape[-1] == 1:
         rows, columns = ([*range(len(shape) - 2), len(shape) - last] for last in (2, 1))
         factors = (
-            out.view(value, windows.picking(value.shape, axes).then(windows.spreading(shape, axes)))
+            out.view(
+                value, Window.transposing(value.shape, axes).then(windows.spreading(shape, axes))
+            )
             for value, axes in ((left, rows), (right, columns))
         )
         return out.apply("add", out.apply("multiply", *factors), out.fill(shape, 0, left.dtype))
@@ -61,7 +64,7 @@ def simplify_product(out: Emitter, op: MatMul, left: Value, right: Value) -> Val
     matrix_axes = [right.ndim - 2, right.ndim - 1]
     if not set(windows.used_axes(window.index)).issubset(matrix_axes):
         return None
-    matrix = window.then(windows.picking(right.shape, matrix_axes))
+    matrix = window.then(Window.transposing(right.shape, matrix_axes))
     if not (windows.has_elements(shape[:-2]) or windows.lies_inside(matrix, base.shape)):
         return None
     tall = out.reshape(left, (dims.product(left.shape[:-1]), left.shape[-1]))

@@ -112,14 +112,14 @@ def simplify_update(out: Emitter, op: Update, base: Value, update: Value) -> Val
         return None
     order = windows.used_axes(op.index)
     if update.type.size == base.type.size:
-        picked = windows.picking(op.shape, order)
+        picked = Window.transposing(op.shape, order)
         if windows.is_reshape(window.then(picked), base.shape):
             whole = out.reshape(out.view(update, picked), base.shape)
             return whole if op.combine == "set" else out.apply(op.combine, base, whole)
     view = as_view(update)
     if order == sorted(order) or not view or windows.used_axes(view[1].index) != order:
         return None
-    picked = windows.picking(op.shape, order)  # The window and the update are transposed alike.
+    picked = Window.transposing(op.shape, order)  # The window and the update are transposed alike.
     window = window.then(picked)
     return out.make(Update(window.shape, window.index, op.combine), base, out.view(update, picked))
 
@@ -194,7 +194,7 @@ def work_before_views(out: Emitter, op: Primitive, *operands: Value) -> Value | 
         axes = leader
     if axes == list(range(len(shape))):
         return _work_before_split(out, op, views)
-    picked = windows.picking(shape, axes)
+    picked = Window.transposing(shape, axes)
     smaller = [(base, window.then(picked)) for base, window in views]
     # An empty view may lie anywhere, and dropping an axis may leave it no longer empty.
     dropped = tuple(size for axis, size in enumerate(shape) if axis not in axes)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Call, Dim, Placeholder, Shape
+from numfuse.ir.shapes import offset_of
 from numfuse.ops.build import splitting_window
 from numfuse.ops.views import Window
 
@@ -36,14 +37,8 @@ def is_broadcast(window: Window) -> bool:
     return len(used_axes(window.index)) < sum(size != 1 for size in window.shape)
 
 
-def picking(shape: Shape, axes: Sequence[int]) -> Window:
-    """The view that has only these axes, in this order, and stays at 0 along the others."""
-    index = [dims.axis(axes.index(at)) if at in axes else 0 for at in range(len(shape))]
-    return Window.of([shape[at] for at in axes], index)
-
-
 def spreading(shape: Shape, axes: Sequence[int]) -> Window:
-    """The way back from `picking`, which repeats along the axes that were left out."""
+    """The way back from `Window.transposing`, which repeats along the axes that were left out."""
     return Window.of(shape, [dims.axis(at) for at in axes])
 
 
@@ -91,9 +86,7 @@ def reshaped(window: Window, shape: Shape) -> Window | None:
 def through_reshape(window: Window, shape: Shape, source: Shape) -> Window | None:
     """A window on `source` reshaped to `shape`, as one on `source`, if that needs no division."""
     position = window.any_position()
-    offset: Dim = 0
-    for size, entry in zip(shape, window.at(position), strict=True):
-        offset = offset * size + entry
+    offset = offset_of(shape, window.at(position))
     index: list[Dim] = []
     for size in reversed(source[1:]):
         outer = _quotient(offset, size)

@@ -9,9 +9,7 @@ from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, current_region
 from numfuse.ir.meshes import Grid
-from numfuse.ops.collectives import (
-    Collective,
-)
+from numfuse.ops.collectives import Collective
 from numfuse.ops.control import If
 from numfuse.transforms.batching import Batcher, batch
 

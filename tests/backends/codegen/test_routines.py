@@ -13,8 +13,7 @@ from numfuse.ir.types import DTYPES
 from numfuse.ops import build
 from numfuse.ops.factorisations import LU, SVD
 from numfuse.ops.fourier import Fourier
-from numfuse.ops.partition import Partition
-from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.reductions import ArgSort, Partition, Sort
 
 
 def awkward_rows(dtype, length):

@@ -28,8 +28,7 @@ from numfuse.loops.ir.program import Allocate, Callback, Memory, Repeat, Step, U
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.fourier import Fourier
-from numfuse.ops.partition import Partition
-from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.reductions import ArgSort, Partition, Sort
 from numfuse.ops.routines import Routine
 
 BAD_ARGUMENT, RESULT_TOO_LARGE = 1, 3

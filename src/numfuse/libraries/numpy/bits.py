@@ -23,7 +23,7 @@ from numfuse.libraries.numpy.untouched import untouched
 from numfuse.ops import build
 from numfuse.ops.build import apply
 from numfuse.ops.elementwise import Bitcast
-from numfuse.ops.routines.bits import PackBits
+from numfuse.ops.reductions import PackBits
 from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.views import Window
 

@@ -32,6 +32,7 @@ from numfuse.libraries.numpy import python_ints
 from numfuse.libraries.numpy.operands import COMPLEX128, FLOAT64, UINT64, example, operand
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, multiply, select, subtract
+from numfuse.ops.tools import halves
 from numfuse.ops.views import Window
 
 _EXACT_POWERS_OF_TEN = 22
@@ -145,13 +146,6 @@ def _bfloat16(item: Any, /) -> Any:
     return _scalar_type(np.dtype("bfloat16"), item)
 
 
-def _halves(value: Value) -> tuple[Value, Value]:
-    """Two floats of 26 bits whose sum is `value`, so that their products are exact."""
-    scaled = multiply(value, 2.0**27 + 1)
-    high = subtract(scaled, subtract(scaled, value))
-    return high, subtract(value, high)
-
-
 def _round_float(x: Value, digits: int) -> Value:
     """Python rounds the exact decimal value, so a tie made by scaling must be undone."""
     if not 0 <= digits <= _EXACT_POWERS_OF_TEN:
@@ -159,8 +153,8 @@ def _round_float(x: Value, digits: int) -> Value:
     scale = build.constant(10.0**digits)
     scaled = multiply(x, scale)
     error = apply("negative", scaled)
-    for part in _halves(x):
-        for other in _halves(scale):
+    for part in halves(x):
+        for other in halves(scale):
             error = add(error, multiply(part, other))
     nearest = apply("rint", scaled)
     is_tie = apply("equal", apply("absolute", subtract(scaled, nearest)), 0.5)

@@ -183,9 +183,9 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> 
     if border is _constant and is_number(setting):
         # One update of a filled array fuses with its readers, and its gradient is one view.
         shape = tuple(size + sum(pair) for size, pair in zip(source.dims, widths, strict=True))
-        index = [before + dims.axis(axis) for axis, (before, _) in enumerate(widths)]
+        window = Window.box(source.dims, [before for before, _ in widths])
         filled = build.broadcast(_filling(setting, source.dtype), shape)
-        return like_fortran(build.update(filled, Window.of(source.dims, index), padded), source)
+        return like_fortran(build.update(filled, window, padded), source)
     for axis, (pair, choices) in enumerate(zip(widths, _pairs(setting, source.ndim), strict=True)):
         is_possible = build.any_of(build.at_most(1, source.dims[axis]), equal(sum(pair), 0))
         if border is not _constant:

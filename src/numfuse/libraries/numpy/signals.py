@@ -42,10 +42,6 @@ _RUN = 16  # Ascending points that share one full search. A power of two.
 _FEWEST_IN_RUNS = 2**14  # Fewer points do not repay compiling the interpolation twice.
 
 
-def _reversed(vector: Value) -> Value:
-    return build.slice_axis(vector, 0, vector.shape[0] - 1, vector.shape[0], -1)
-
-
 def _overlapping(signal: Value, taps: Value) -> Value:
     """The sum of products at each lag where `taps` lies wholly inside `signal`."""
     (width,), count = taps.shape, signal.shape[0] - taps.shape[0] + 1
@@ -97,7 +93,7 @@ def _sliding_products(a: Any, v: Any, mode: Any, is_correlation: bool) -> Any:
     shorter, longer = dims.minimum(n, m), dims.maximum(n, m)
     margin = (shorter - 1) // 2
     if is_correlation:
-        kernel = _reversed(build.apply("conjugate", kernel) if dtype.kind == "c" else kernel)
+        kernel = build.flip(build.apply("conjugate", kernel) if dtype.kind == "c" else kernel, 0)
         # NumPy swaps a shorter first array and reverses the result, which moves the centre.
         margin = (shorter - 1 + dims.minimum(dims.maximum(m - n, 0), 1)) // 2
     # What each mode drops from either end of the full result.
@@ -112,7 +108,7 @@ def _sliding_products(a: Any, v: Any, mode: Any, is_correlation: bool) -> Any:
     before, after = dropped[mode]
     if dims.nonnegative(m - n):
         signal, kernel = kernel, signal
-    taps = _reversed(kernel)
+    taps = build.flip(kernel, 0)
     if taps.shape == (shorter,):
 
         def end(start: Dim, first: Dim, count: Dim) -> list[Value]:

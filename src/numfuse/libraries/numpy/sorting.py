@@ -30,8 +30,7 @@ from numfuse.libraries.numpy.operands import FLOAT64, one_axis, require_all, sta
 from numfuse.ops import build
 from numfuse.ops.build import all_of, any_of, apply, repeat
 from numfuse.ops.indexing import Gather
-from numfuse.ops.partition import Partition
-from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.reductions import ArgSort, Partition, Sort
 
 
 def _sortable(value: Value) -> Value:

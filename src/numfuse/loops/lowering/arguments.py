@@ -17,9 +17,10 @@ from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.shapes import offset_of
 from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering.fusion import Fusion, prefix_source
+from numfuse.ops.build import as_view
 from numfuse.ops.control import Loop
 from numfuse.ops.effects import HostCall
-from numfuse.ops.views import Reshape, Update, View
+from numfuse.ops.views import Reshape, Update, View, Window
 from numfuse.passes import windows
 from numfuse.passes.versions import Flow, is_partial, reachable
 
@@ -82,14 +83,14 @@ class Arguments:
         base, update = node.operands
         sources = self._bits.ancestors(update, pieces)
         for view in sources:
-            if not _starts_alike(view, base, op):
+            if not (read := as_view(view)) or not _starts_alike(*read, base, op):
                 continue
             path = reachable([view], lambda old: set(self._bits.heirs[old]).intersection(sources))
             plain = self._elements.descendants(view)
             edits = list(filter(is_partial, path))
             if not edits or (all(map(self._fusion.is_inlined, path)) and plain.issuperset(edits)):
                 continue  # The update's own expression shows what it keeps.
-            if _is_same_window(view, base, op) and view.region in (update.region, base.region):
+            if _is_same_window(*read, base, op) and view.region in (update.region, base.region):
                 self._fusion.store(view, Stored.SNAPSHOT)
                 self.originals[node] = view
                 self.pinned.add(view)
@@ -97,15 +98,12 @@ class Arguments:
                 self.moved.add(home)
 
 
-def _starts_alike(value: Value, base: Value, update: Update) -> bool:
-    """Whether this is a view of the base with the size and the first element of the window."""
-    match value.producer:
-        case Node(View() as view, [source]) if value.type.size == dims.product(update.shape):
-            start = offset_of(source.shape, view.window.start)
-            if start != offset_of(base.shape, update.window.start):
-                return False
-        case _:
-            return False
+def _starts_alike(source: Value, window: Window, base: Value, update: Update) -> bool:
+    """Whether a view is of the base, with the size and the first element of the update's window."""
+    if dims.product(window.shape) != dims.product(update.shape):
+        return False
+    if offset_of(source.shape, window.start) != offset_of(base.shape, update.window.start):
+        return False
     while _unshaped(base) is not _unshaped(source):
         match base.producer:
             case Node(Update() as earlier, [base, _]):
@@ -125,10 +123,7 @@ def _unshaped(value: Value) -> Value:
     return value
 
 
-def _is_same_window(view: Value, base: Value, update: Update) -> bool:
-    """Whether the view has the elements of the update's window, in the same order."""
-    assert view.producer and isinstance(view.producer.op, View)
-    op = view.producer.op
-    window = op.window if op.shape == update.shape else windows.reshaped(op.window, update.shape)
-    own = window and offset_of(view.producer.operands[0].shape, window.index)
-    return own == offset_of(base.shape, update.index)
+def _is_same_window(source: Value, window: Window, base: Value, update: Update) -> bool:
+    """Whether a view has the elements of the update's window, in the same order."""
+    alike = window if window.shape == update.shape else windows.reshaped(window, update.shape)
+    return (alike and offset_of(source.shape, alike.index)) == offset_of(base.shape, update.index)

@@ -8,12 +8,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import static_size
-from numfuse.loops.ir.expressions import (
-    Load,
-    Place,
-    Slot,
-    stride,
-)
+from numfuse.loops.ir.expressions import Load, Place, Slot, stride
 from numfuse.loops.ir.program import Assign, Nest, Product
 from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering import stages

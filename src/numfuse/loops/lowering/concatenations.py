@@ -28,9 +28,5 @@ def replaced_box(node: Node) -> Window | None:
     op = node.op
     if not isinstance(op, Update) or op.combine != "set" or op.dim_values:
         return None
-    is_box = len(op.index) == len(op.shape) and op.window == box(op.window.start, op.shape)
+    is_box = len(op.index) == len(op.shape) and op.window == Window.box(op.shape, op.window.start)
     return op.window if is_box else None
-
-
-def box(start: dims.Shape, shape: dims.Shape) -> Window:
-    return Window.of(shape, [first + dims.axis(axis) for axis, first in enumerate(start)])

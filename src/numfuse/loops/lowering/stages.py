@@ -23,7 +23,7 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.program import Nest, Store
-from numfuse.loops.lowering.concatenations import box, replaced_box
+from numfuse.loops.lowering.concatenations import replaced_box
 from numfuse.loops.lowering.elements import Elements
 from numfuse.loops.lowering.fusion import rules_of
 from numfuse.ops.build import slice_window
@@ -140,7 +140,7 @@ def rim(node: Node) -> list[Window] | None:
         stop = start[axis] + window.shape[axis]
         for first, count in ((0, start[axis]), (stop, length - stop)):
             corner = (*start[:axis], first, *[0] * (len(shape) - axis - 1))
-            parts.append(box(corner, (*window.shape[:axis], count, *shape[axis + 1 :])))
+            parts.append(Window.box((*window.shape[:axis], count, *shape[axis + 1 :]), corner))
     return parts
 
 

@@ -1,4 +1,4 @@
-"""Operations along axes: reductions, running totals, sorting and the matrix product.
+"""Operations along axes: reductions, running totals, sorting, bit packing and the matrix product.
 
 None of them changes the dtype that it accumulates in. Capture has promoted it, and has widened
 float16 for sums and products.
@@ -18,7 +18,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Primitive, primitive
 from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
-from numfuse.ir.types import INDEX, Array, ArrayType, DType, require
+from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType, require
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.fusible import Cone, E, Elements, Fusible, Read
 from numfuse.ops.routines import Routine
@@ -198,6 +198,42 @@ class ArgSort(Routine):
 
     def reference(self, operand: Array) -> Array:
         return np.argsort(operand, stable=self.stable)
+
+
+@primitive
+class Partition(Routine):
+    """As `Sort`, from position `first` to `last` of each row. On either side, in any order.
+
+    Those two operands have an int64 for each row, and `0 <= first <= last < length` unless the rows
+    are empty. With `gives_order`, the result is the indexes of that same arrangement.
+    """
+
+    item_axes: ClassVar[int] = 1
+
+    gives_order: bool = False
+
+    def infer(self, rows: ArrayType, first: ArrayType, last: ArrayType) -> ArrayType:
+        require(first == last == ArrayType(rows.shape[:-1], INDEX), "a partition's positions")
+        return rows.with_dtype(INDEX) if self.gives_order else rows
+
+    def reference(self, rows: Array, first: Array, last: Array) -> Array:
+        return np.argsort(rows) if self.gives_order else np.sort(rows)
+
+
+@primitive
+class PackBits(Routine):
+    """As `np.packbits` along the last axis. With `is_big`, a byte's first bit is its highest."""
+
+    item_axes: ClassVar[int] = 1
+
+    is_big: bool
+
+    def infer(self, mask: ArrayType) -> ArrayType:
+        require(mask.dtype == BOOL and mask.ndim > 0, "packing needs rows of truth values")
+        return ArrayType((*mask.shape[:-1], (mask.shape[-1] + 7) // 8), np.dtype(np.uint8))
+
+    def reference(self, mask: Array) -> Array:
+        return np.packbits(mask, -1, bitorder="big" if self.is_big else "little")
 
 
 @primitive

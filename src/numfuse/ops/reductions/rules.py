@@ -12,17 +12,9 @@ from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.elementwise.derivatives import attains, derivative, mean_of_ties
 from numfuse.ops.factorisations.matrices import swapped
 from numfuse.ops.factors import FACTORS, Factors, stacked
-from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
-from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.tools import (
-    counted_loop,
-    drop_axes,
-    or_zeros,
-    repeats,
-    scale,
-    total,
-    widened,
-)
+from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Partition, Reduce, Sort
+from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, bilinear
+from numfuse.ops.tools import counted_loop, drop_axes, or_zeros, repeats, scale, widened
 
 
 def _other_axes(ndim: int, axes: Sequence[int]) -> list[int]:
@@ -115,6 +107,13 @@ def _sort_jvp(op: Sort, operands: Sequence[Value], tangents: Sequence[Value], _:
     return build.reordered(tangents[0], ArgSort()(operands[0]))
 
 
+@JVP.register(Partition)
+def _partition_jvp(
+    op: Partition, operands: Sequence[Value], tangents: Sequence[Value], _: Value
+) -> Value:
+    return build.reordered(tangents[0], Partition(gives_order=True)(*operands))
+
+
 def matmul(left: Value, right: Value) -> Value:
     """A `MatMul` in which the batch axes that one side repeats join the other's rows or columns.
 
@@ -138,23 +137,12 @@ def _tall_product(left: Value, right: Value, shared: Sequence[int]) -> Value:
     return _restore_order(build.reshape(product, (*left.shape[:-1], right.shape[-1])), order)
 
 
-@JVP.register(MatMul)
-def _matmul_jvp(
-    op: MatMul, operands: Sequence[Value], tangents: Tangents, _: Value
-) -> Value | None:
-    (left, right), (first, second) = operands, tangents
-    return total(first and matmul(first, right), second and matmul(left, second))
-
-
-@TRANSPOSE.register(MatMul)
-def _matmul_transpose(op: MatMul, operands: Sequence[Value | Cotangent], cotangent: Value) -> None:
-    match operands:
-        case (Cotangent() as left, Value() as right):
-            left.add(op(cotangent, swapped(right)))
-        case (Value() as left, Cotangent() as right):
-            right.add(op(swapped(left), cotangent))
-        case _:
-            raise NotLinearError
+bilinear(
+    MatMul,
+    lambda op, left, right: matmul(left, right),
+    lambda op, cotangent, right: op(cotangent, swapped(right)),
+    lambda op, cotangent, left: op(swapped(left), cotangent),
+)
 
 
 @BATCH.register(MatMul)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import replaced
 from numfuse.ops import build
-from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.factors import FACTORS, stacked
 from numfuse.ops.stencils import Correlate
-from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
-from numfuse.ops.tools import total
+from numfuse.ops.tables import BATCH, bilinear
 from numfuse.ops.views import Window
 
 BATCH.register(Correlate)(lambda op, *operands: Correlate(op.axis + 1, op.taps)(*operands))
@@ -35,18 +31,4 @@ def _to_weights(op: Correlate, cotangent: Value, signal: Value) -> Value:
     return build.move_axis(build.reduce("add", terms, [op.axis]), last - 1, op.axis)
 
 
-@JVP.register(Correlate)
-def _jvp(op: Correlate, operands: Sequence[Value], tangents: Tangents, _: Value) -> Value | None:
-    (signal, weights), (first, second) = operands, tangents
-    return total(first and op(first, weights), second and op(signal, second))
-
-
-@TRANSPOSE.register(Correlate)
-def _transpose(op: Correlate, operands: Sequence[Value | Cotangent], cotangent: Value) -> None:
-    match operands:
-        case (Cotangent() as signal, Value() as weights):
-            signal.add(_to_signal(op, cotangent, weights))
-        case (Value() as signal, Cotangent() as weights):
-            weights.add(_to_weights(op, cotangent, signal))
-        case _:
-            raise NotLinearError
+bilinear(Correlate, Correlate.__call__, _to_signal, _to_weights)

@@ -40,9 +40,15 @@ class Window:
         return Window.of(shape, [dims.axis(at) for at in range(len(shape))])
 
     @staticmethod
+    def box(shape: Shape, starts: Sequence[Dim], steps: Sequence[Dim] | None = None) -> Window:
+        """A slice along each axis of the base."""
+        pairs = enumerate(zip(starts, steps or [1] * len(shape), strict=True))
+        return Window.of(shape, [start + step * dims.axis(axis) for axis, (start, step) in pairs])
+
+    @staticmethod
     def transposing(shape: Shape, order: Sequence[int]) -> Window:
-        """As `np.transpose(base, order)`, for a base of this shape."""
-        index = [dims.axis(order.index(at)) for at in range(len(shape))]
+        """As `np.transpose` of a base of this shape. It stays at 0 along axes that are left out."""
+        index = [dims.axis(order.index(at)) if at in order else 0 for at in range(len(shape))]
         return Window.of([shape[at] for at in order], index)
 
     def at(self, position: Sequence[Dim]) -> Shape:

@@ -9,31 +9,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from numfuse.errors import Unsupported
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Primitive, Region, Value, values_in
 from numfuse.ir.types import INDEX, OBJECT, ArrayType
+from numfuse.ops.tables import Table
 from numfuse.stablehlo.exporting.arrays import iota, resize
 from numfuse.stablehlo.exporting.builder import Tensor, constant, current_function, scalar, where
 from numfuse.stablehlo.exporting.capacities import Capacities
 from numfuse.stablehlo.exporting.faults import STATUS, Faults, Site, slots_for
 
 Rule: TypeAlias = Callable[["Lowering", Any, Node], Tensor | Sequence[Tensor]]
-RULES: dict[type[Primitive], Rule] = {}
-_Rule = TypeVar("_Rule", bound=Rule)
-
-
-def lowers(*kinds: type[Primitive]) -> Callable[[_Rule], _Rule]:
-    """Make a function the rule for these primitives and their subclasses."""
-
-    def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
+_TABLE: Table[Tensor | Sequence[Tensor]] = Table()
+RULES, lowers = _TABLE.rules, _TABLE.register
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import BOOL, INDEX, arithmetic_dtype, replaced
 from numfuse.ops.control import FOREVER
-from numfuse.ops.partition import Partition
 from numfuse.ops.reductions import (
     COMBINERS,
     Accumulate,
     ArgReduce,
     ArgSort,
     MatMul,
+    PackBits,
+    Partition,
     Reduce,
     Sort,
     identity,
 )
-from numfuse.ops.routines.bits import PackBits
 from numfuse.ops.stencils import Correlate
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, slice_axis

@@ -12,6 +12,7 @@ from numfuse.ir.types import DType, arithmetic_dtype, kind_of
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, cast, divide, multiply, select, subtract
 from numfuse.ops.elementwise import Bitcast
+from numfuse.ops.tools import halves
 from numfuse.stablehlo.importing.parsing import decomposition
 from numfuse.stablehlo.importing.sizes import agreeing
 from numfuse.stablehlo.importing.terms import graph_name
@@ -123,13 +124,6 @@ def _atan2(y: Value, x: Value) -> Value:
     return multiply(apply("log", divide(add(x, multiply(y, 1j)), radius)), -1j)
 
 
-def _halves(x: Value) -> tuple[Value, Value]:
-    """Two parts of at most 26 bits, whose products are exact."""
-    scaled = multiply(x, 2.0**27 + 1)
-    high = subtract(scaled, subtract(scaled, x))
-    return high, subtract(x, high)
-
-
 @_formula("fma")
 def _fused(*operands: Value) -> Value:
     """In float64, with what the product and the sum lose added back, as Dekker and Knuth do."""
@@ -138,7 +132,7 @@ def _fused(*operands: Value) -> Value:
     total = add(product, c)
     if operands[0].dtype != np.float64:
         return total
-    parts = (multiply(x, y) for x in _halves(a) for y in _halves(b))
+    parts = (multiply(x, y) for x in halves(a) for y in halves(b))
     lost = functools.reduce(add, parts, apply("negative", product))
     kept = subtract(total, product)
     lost = add(lost, add(subtract(product, subtract(total, kept)), subtract(c, kept)))

@@ -15,7 +15,8 @@ from numfuse.ops.build import apply, select
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.reductions import identity
 from numfuse.ops.tools import counted_loop, drop_axes, row, row_window
-from numfuse.stablehlo.importing.movement import box, clamped_box
+from numfuse.ops.views import Window
+from numfuse.stablehlo.importing.movement import clamped_box
 from numfuse.stablehlo.importing.sizes import agreeing, as_indexes, fit, index_of, require, shape_of
 from numfuse.stablehlo.importing.terms import combiners, parameter, terms_of
 from numfuse.stablehlo.importing.translation import Body, Site, rule
@@ -59,7 +60,9 @@ class _Windows:
         ]
         for needed, given in zip(shape, array.shape, strict=True):
             require(build.at_most(needed, given), needed, given)
-        return build.transpose(build.view(array, box(tuple(shape), [0] * array.ndim)), self.order)
+        return build.transpose(
+            build.view(array, Window.box(tuple(shape), [0] * array.ndim)), self.order
+        )
 
     def positions(self) -> list[int]:
         """For each axis that indexing the `head` gives, where StableHLO puts it."""

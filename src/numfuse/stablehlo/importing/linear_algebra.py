@@ -13,7 +13,8 @@ from numfuse.ops import build
 from numfuse.ops.factorisations import COMPLEX, LU, REAL, SVD, Cholesky, Eig, Eigh, TriangularSolve
 from numfuse.ops.factorisations.matrices import adjoint, conjugate, results_of, swapped
 from numfuse.ops.fourier import Fourier
-from numfuse.stablehlo.importing.movement import box, padded
+from numfuse.ops.views import Window
+from numfuse.stablehlo.importing.movement import padded
 from numfuse.stablehlo.importing.sizes import fit
 from numfuse.stablehlo.importing.translation import Site, rule
 
@@ -111,7 +112,7 @@ def _getrf(site: Site, a: Value) -> list[Value | None]:
     highs = [*none[2:], *(side - size for size in a.shape[-2:])]
     factors, pivots, _ = results_of(LU(), padded(a, build.constant(0, a.dtype), none, highs, none))
     pivots = build.slice_axis(pivots, a.ndim - 2, 0, dims.minimum(*a.shape[-2:]))
-    return [build.view(factors, box(a.shape, none)), build.add(pivots, 1), None]
+    return [build.view(factors, Window.box(a.shape, none)), build.add(pivots, 1), None]
 
 
 @lapack("syevd", "heevd")

@@ -103,11 +103,6 @@ def _concatenate(site: Site, *parts: Value) -> Value:
     return build.concatenate(fitted, axis)
 
 
-def box(shape: Shape, starts: Sequence[Dim], steps: Sequence[Dim] | None = None) -> Window:
-    pairs = enumerate(zip(starts, steps or [1] * len(shape), strict=True))
-    return Window.of(shape, [start + step * dims.axis(axis) for axis, (start, step) in pairs])
-
-
 @rule("slice", "real_dynamic_slice")
 def _slice(site: Site, x: Value, *given: Value) -> Value:
     names = ("start_indices", "limit_indices", "strides")
@@ -117,7 +112,7 @@ def _slice(site: Site, x: Value, *given: Value) -> Value:
         ordered = map(build.at_most, (0, start, stop, 1), (start, stop, size, step))
         require(build.all_of(*ordered), stop, size)
         shape.append(dims.maximum(dims.floordiv(stop - start + step - 1, step), 0))
-    return build.view(x, box(tuple(shape), starts, steps))
+    return build.view(x, Window.box(tuple(shape), starts, steps))
 
 
 def clamped_box(within: Shape, shape: Shape, starts: Sequence[Dim]) -> Window:
@@ -126,7 +121,7 @@ def clamped_box(within: Shape, shape: Shape, starts: Sequence[Dim]) -> Window:
     for whole, size, start in zip(within, shape, starts, strict=True):
         require(build.at_most(size, whole), size, whole)
         inside.append(dims.minimum(dims.maximum(start, 0), whole - size) if size != whole else 0)
-    return box(shape, inside)
+    return Window.box(shape, inside)
 
 
 @rule("dynamic_slice")
@@ -147,10 +142,10 @@ def padded(
     spans = [n + dims.maximum(n - 1, 0) * gap for n, gap in zip(x.shape, gaps, strict=True)]
     before, after = ([dims.maximum(amount, 0) for amount in side] for side in (lows, highs))
     larger = tuple(map(sum, zip(before, spans, after, strict=True)))
-    window = box(x.shape, before, [gap + 1 for gap in gaps])
+    window = Window.box(x.shape, before, [gap + 1 for gap in gaps])
     x = build.update(build.broadcast(fill, larger), window, x)
     shape = tuple(dims.maximum(sum(parts), 0) for parts in zip(lows, spans, highs, strict=True))
-    return build.view(x, box(shape, [dims.maximum(-low, 0) for low in lows]))
+    return build.view(x, Window.box(shape, [dims.maximum(-low, 0) for low in lows]))
 
 
 @rule("pad", "dynamic_pad")

@@ -16,8 +16,8 @@ from numfuse.ops import build
 from numfuse.ops.build import add, apply, cast
 from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.tools import row
+from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.elementwise import integers
-from numfuse.stablehlo.importing.movement import box
 from numfuse.stablehlo.importing.translation import Site, rule
 
 _WORD, _DOUBLE = np.dtype(np.uint32), np.dtype(np.uint64)
@@ -84,7 +84,7 @@ def _threefry_bits(state: list[Value], shape: Shape, is_wide: bool) -> tuple[lis
     words = _threefry(_halves(state[0]), _halves(_counters(state[1], part)))
     bits = _joined(*words) if is_wide else _interleaved(words, axis)
     following = [state[0], add(state[1], dims.product(part)), *state[2:]]
-    return following, build.view(bits, box(shape, [0] * len(shape)))
+    return following, build.view(bits, Window.box(shape, [0] * len(shape)))
 
 
 def _philox_bits(state: list[Value], shape: Shape, is_wide: bool) -> tuple[list[Value], Value]:

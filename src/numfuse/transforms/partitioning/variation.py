@@ -12,15 +12,7 @@ from numfuse.ir.graph import Graph, Node, Region, Value, values_in
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
-from numfuse.ops.collectives import (
-    AllGather,
-    AllReduce,
-    Collect,
-    Collective,
-    Enter,
-    Exit,
-    Share,
-)
+from numfuse.ops.collectives import AllGather, AllReduce, Collect, Collective, Enter, Exit, Share
 from numfuse.ops.effects import HostCall
 from numfuse.ops.tools import row
 

@@ -27,10 +27,8 @@ from numfuse.ops.factorisations import (
 )
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.indexing import Nonzero
-from numfuse.ops.partition import Partition
-from numfuse.ops.reductions import ArgSort, Sort
+from numfuse.ops.reductions import ArgSort, PackBits, Partition, Sort
 from numfuse.ops.routines import Routine
-from numfuse.ops.routines.bits import PackBits
 
 EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Sort: sorting.sort,

@@ -8,7 +8,7 @@ from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, Builder, Ind
 from numfuse.backends.codegen.llvm.vectors import Access, Lanes, integers, shuffle
 from numfuse.backends.codegen.routines.function import Buffer, Function
 from numfuse.ops.indexing import Nonzero
-from numfuse.ops.routines.bits import PackBits
+from numfuse.ops.reductions import PackBits
 
 _WORD = 64
 

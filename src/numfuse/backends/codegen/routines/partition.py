@@ -12,7 +12,7 @@ from numfuse.backends.codegen.llvm.builder import F64, I1, I64, Index, Value
 from numfuse.backends.codegen.routines.function import Buffer, Function
 from numfuse.backends.codegen.routines.sorting import Sorter
 from numfuse.ir.types import INDEX
-from numfuse.ops.partition import Partition
+from numfuse.ops.reductions import Partition
 
 _SHORTEST_SAMPLED = 512
 _SPACING = 17  # Of the sample. It is prime, so that periodic data rarely fall into step with it.

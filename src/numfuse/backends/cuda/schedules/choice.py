@@ -22,9 +22,7 @@ from numfuse.loops.ir.expressions import Apply, Expression, Literal, Load, Place
 from numfuse.loops.ir.program import Kernel, Nest, Product, RoutineCall, Store
 from numfuse.ops.elementwise import Elementwise, Select
 from numfuse.ops.indexing import Nonzero
-from numfuse.ops.partition import Partition
-from numfuse.ops.reductions import ArgSort, Sort
-from numfuse.ops.routines.bits import PackBits
+from numfuse.ops.reductions import ArgSort, PackBits, Partition, Sort
 
 ROUTINES = (Sort, ArgSort, Partition, Nonzero, PackBits, Scan)
 
