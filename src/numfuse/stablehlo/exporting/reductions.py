@@ -180,9 +180,7 @@ def _matmul(lowering: Lowering, op: MatMul, node: Node) -> Tensor:
 
 
 @lowers(Correlate)
-def _correlate(lowering: Lowering, node: Node) -> Tensor:
-    op = node.op
-    assert isinstance(op, Correlate)
+def _correlate(lowering: Lowering, op: Correlate, node: Node) -> Tensor:
     (signal, weights), shape = lowering.operands(), lowering.type(node.result).shape
     signal = arrays.resize(signal, replaced(shape, op.axis, shape[op.axis] + op.taps - 1))
     shifted = (slice_axis(signal, op.axis, k, shape[op.axis]) for k in range(op.taps))
