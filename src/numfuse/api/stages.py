@@ -25,7 +25,6 @@ from numfuse.frontend.program import Program
 from numfuse.ir.graph import Graph
 from numfuse.ir.printer import to_text
 from numfuse.ir.standalone import Standalone
-from numfuse.ops.effects import HostCall
 from numfuse.passes.exits import attach_frame_states, drop_snapshots
 from numfuse.passes.pipeline import optimisations, run_graph_passes
 from numfuse.passes.runner import Pass, dump_directory
@@ -71,7 +70,7 @@ class Specialisation:
         self._optimised: dict[bool, Graph] = {}
         self.executable: Executable | None = None
         self.hits = 0  # Those that Python has served.
-        self.guard_program: object = None  # See `shortcuts`.
+        self.guard_program: object = None  # See `dispatch.native`.
 
     @property
     def optimised(self) -> Graph:
@@ -89,8 +88,9 @@ class Specialisation:
         """Whether a call that fails is replayed. On a mesh, only one rank sees the host calls."""
         backend = self.options.backend
         if (mesh := getattr(backend, "mesh", None)) is not None:
-            calls = (isinstance(node.op, HostCall) for node in self.program.graph.walk())
-            return mesh.comm is None and not any(calls)
+            return mesh.comm is None and not any(
+                node.calls_host for node in self.program.graph.nodes
+            )
         return not isinstance(backend, Unwinding)
 
     @functools.cached_property
@@ -155,13 +155,13 @@ class Lowered:
         self,
         stages: Specialisation,
         key: object,
-        flat: Callable[..., tuple[object, FlatInputs]],
+        flatten: Callable[..., tuple[object, FlatInputs]],
         standalone: Callable[..., Standalone],
         call: FlatInputs,
     ) -> None:
         self._stages = stages
         self._key = key
-        self._flatten = flat
+        self._flatten = flatten
         self._call = call
         self._standalone = standalone  # It takes the last arguments of `exporting.standalone`.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from numfuse.dispatch.breaks.functions import Compiler, Drivers
 from numfuse.dispatch.misses import Misses
 from numfuse.dispatch.options import Options
 from numfuse.dispatch.settings import disable_jit
-from numfuse.errors import CaptureError, HostCallWarning
+from numfuse.errors import CaptureError, HostCallWarning, warn_at
 from numfuse.frontend.boundary.misses import Failure
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.host.effects import OutputOnly
@@ -101,5 +100,4 @@ class Fallback(Misses):
     def _warn_once(self, message: str, where: Location | None) -> None:
         if not self._warned:
             self._warned = True
-            file, line = (where.file, where.line) if where else ("<unknown>", 0)
-            warnings.warn_explicit(message, HostCallWarning, file, line)
+            warn_at(where, message, HostCallWarning)

@@ -1,10 +1,10 @@
-"""Makes the table that does one specialisation's calls natively: guards, run and result."""
+"""Makes the guard program for one specialisation's calls: guards, run and result."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.tracers import UNBOUND
 from numfuse.ir.exits import Progress, note_progress
 
-_MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the table that runs it.
+_MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the guard program.
 
 
 def assemble(
@@ -39,7 +39,7 @@ def assemble(
     keywords: tuple[str, ...],
     hits: ctypes.c_int64,
 ) -> Finished | None:
-    """A table for calls like this one, whose walk has matched the program. It counts its hits."""
+    """A guard program for calls like this one, which has matched `program`. It counts its hits."""
     if type(executable) is not NativeExecutable:
         return None
     code = GuardProgram()
@@ -58,41 +58,35 @@ def assemble(
         guards.check(program, [code.constant(flat.items[0]), *arguments])
         code.keep(hits)
         code.add(opcodes.commit, ctypes.addressof(hits))
-        return code.finished(_run(code, guards, program, executable))
+        return code.finished(_run(guards, program, executable))
     except (Unsuitable, OverflowError):  # A result may have a shape that no array can.
         return None
 
 
-def _run(
-    code: GuardProgram, guards: Guards, program: Program, executable: NativeExecutable
-) -> Register:
-    inputs = guards.registers
+def _run(guards: Guards, program: Program, executable: NativeExecutable) -> Register:
+    code, inputs = guards.code, guards.registers
     operands = [place for fetch in program.fetchers for place in _place(fetch, guards)]
     if len(operands) < len(program.fetchers) or not executable.runs_without_python:
         return code.call(functools.partial(program.run, executable), code.tuple_of(inputs))
-    results = _add_run(code, program, executable, operands, inputs)
+    results = _add_run(guards, program, executable, operands)
     try:
-        _Builder(GuardProgram(), results, inputs).end(
-            program.end
-        )  # A trial, since steps have effects.
+        # A trial, since instructions have effects.
+        _Builder(GuardProgram(), results, inputs).end(program.end)
     except Unsuitable:
-        finish = functools.partial(_end_in_python, program.end)
-        return code.call(finish, code.tuple_of(results), code.tuple_of(inputs))
+        run = code.call(Run, code.tuple_of(results), code.tuple_of(inputs))
+        return code.call(program.end, run)
     return _Builder(code, results, inputs).end(program.end)
 
 
 def _add_run(
-    code: GuardProgram,
-    program: Program,
-    executable: NativeExecutable,
-    arguments: Sequence[int],
-    inputs: Sequence[Register],
+    guards: Guards, program: Program, executable: NativeExecutable, arguments: Sequence[int]
 ) -> list[Register]:
     """Do natively what calling `executable` does. Results that are written arguments are left out.
 
-    An exception is shown to `program.unwind`, with the `inputs`. If the run has changes that are
+    An exception is shown to `program.unwind`, with the inputs. If the run has changes that are
     yet to be stored, so is that of a signal which came during it.
     """
+    code, inputs = guards.code, guards.registers
     code.keep(executable)
     written, results = dict(executable.writes), []
     for position, (shape, dtype) in enumerate(executable.layouts):
@@ -137,12 +131,8 @@ def _place(fetch: Fetch, guards: Guards) -> list[int]:
     return []
 
 
-def _end_in_python(end: Callable[[Run], Any], results: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    return end(Run(results, inputs))
-
-
 class _Builder:
-    """Follows recipes in steps."""
+    """Reconstructs the outputs in instructions."""
 
     def __init__(self, code: GuardProgram, results: list[Register], inputs: list[Register]) -> None:
         self.code, self.results, self.inputs = code, results, inputs

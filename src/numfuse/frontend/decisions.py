@@ -51,11 +51,11 @@ class Restart(BaseException):
 
 
 class Topic(enum.Enum):
-    """What a decision says of its subjects. The last five have none, and hold for the call."""
+    """What a decision says of its subjects. The last six have none, and hold for the call."""
 
     STATIC = "Python runs this branch or loop while capturing"
     UNMET = "running branches and loops while capturing is no help"
-    PINNED = "this scalar is compiled as a constant"
+    SPECIALISED = "this scalar is compiled as a constant"
     VARYING = "this scalar changes from call to call"
     REPRESENTATION = "this container is represented as {0.form.name}"
     UNCOPIED = "older containers of this class stay themselves at a join"
@@ -64,6 +64,7 @@ class Topic(enum.Enum):
     TRACKS_ADDRESSES = "copies of arrays know the addresses of their originals"
     LENDS_ARRAYS = "a loop gives Python a copy of an array from outside it"
     SETS_PRINT_OPTIONS = "text is made where it is reached"
+    LISTS_TEXTS = "each text that branches can build is followed apart"
     MISS = "the whole call runs in Python"
 
 
@@ -99,7 +100,7 @@ class Decisions:
 
     def __post_init__(self) -> None:
         self._answers: dict[Topic, dict[Any, Any]] = collections.defaultdict(dict)
-        self.roles = self[Topic.REPRESENTATION]  # By site: see `values.representations`.
+        self.representations = self[Topic.REPRESENTATION]  # By site: see `values.representations`.
 
     def __getitem__(self, topic: Topic) -> dict[Any, Any]:
         return self._answers[topic]

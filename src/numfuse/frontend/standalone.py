@@ -17,26 +17,26 @@ from numfuse.ir.graph import Graph, Node, Value, building, emit
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.standalone import Port, Role
 from numfuse.ops import build
-from numfuse.ops.effects import HostCall, Snapshot
+from numfuse.ops.effects import Snapshot
 from numfuse.passes.dead_code import remove_dead_code
 
 
 def refuse_host_calls(graph: Graph) -> None:
     for node in graph.walk():
-        if isinstance(node.op, HostCall):
+        if node.calls_host and not node.regions:
             raise CaptureError(
-                f"`{node.op.name}` runs in Python, so this function cannot be exported",
+                f"`{node.op.title}` runs in Python, so this function cannot be exported",
                 node.location,
                 "take it out of the function, or pass its result as an argument",
             )
 
 
 def fixed_arguments(program: Program, flat: FlatInputs, arguments: range) -> dict[str, object]:
-    pinned = {position for position, _, _ in program.specialised}
+    fixed = {position for position, _, _ in program.specialised}
     return {
         program.names[at]: flat.items[at]
         for at in arguments
-        if at in pinned
+        if at in fixed
         or (flat.guard_keys[at] is not bool and dissect(flat.items[at], False)[0] is Kind.STATIC)
     }
 

@@ -15,12 +15,10 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.decisions import Decisions, Topic
 from numfuse.frontend.origins import is_user_frame, user_location
 from numfuse.ir.dims import Symbol
-from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
-from numfuse.ir.interpreter import RegionPrimitive
+from numfuse.ir.graph import Node, Primitive, Region, Value, building
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
-from numfuse.ops.control import Loop
-from numfuse.ops.effects import Exit, Snapshot
+from numfuse.ops.effects import Snapshot
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `frontend.python.hooks`.
 MOST_NODES = 60_000
@@ -65,6 +63,9 @@ class Scope(Region):
     parent: Scope | None = None
     site: Site | None = None
     index: Value | None = None  # If it is a loop's body.
+    # For a loop's body, and for the loops inside it: see `control.fixpoints`.
+    visit: Hashable = None
+    fixpoints: dict[Hashable, list[Any]] = field(default_factory=dict)
     start: int = field(default_factory=tick)
     is_open: bool = True
     can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
@@ -76,7 +77,7 @@ class Scope(Region):
     journal: dict[Hashable, tuple[Slot, Any]] = field(default_factory=dict)
 
     def existing(self, op: Primitive, operands: tuple[Value, ...]) -> Node | None:
-        if op.effect is not Effect.NONE or isinstance(op, RegionPrimitive):
+        if op.effect or op.runs_regions:
             return None
         for scope in self.chain():
             if node := scope.shared.get((op, operands)):
@@ -113,9 +114,9 @@ class Scope(Region):
 def _may_end_call(node: Node) -> bool:
     """Whether it has an exit. Those in a region that capture made have been seen to already."""
     if not node.regions:
-        return isinstance(node.op, Exit)
+        return node.calls_host or bool(node.op.raises)
     return not isinstance(node.regions[0], Scope) and (
-        isinstance(node.op, Loop)
+        bool(node.op.trips(node))
         or any(_may_end_call(inner) for region in node.regions for inner in region.nodes)
     )
 
@@ -125,7 +126,7 @@ class Trace:
 
     def __init__(self, call: Callable[..., Any], decisions: Decisions, exceptions: Any) -> None:
         self.call = call
-        self.exceptions = exceptions  # See `attempts.Attempts`.
+        self.exceptions = exceptions  # See `control.exceptions.ExceptionLowering`.
         self.decisions = decisions
         self.root = self.scope = Scope()
         self.nodes = 0
@@ -139,8 +140,10 @@ class Trace:
         self.unrolled_loops: dict[Location | None, tuple[int, CaptureError | str]] = {}
         self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
         self.entries: dict[Site, int] = {}  # How many nodes there were when each loop's body began.
+        self.raising: set[Site] = set()  # The branches of which only the false side raised.
+        self.most_texts = 0  # That any one `Concatenation` stands for.
         self.unrolled = 1  # How many times the code that is running now is being captured.
-        # If set, it is raised rather than unroll much or refuse: see `roles.cheaply`.
+        # If set, it is raised rather than unroll much or refuse: see `representations.cheaply`.
         self.objection: Callable[[CaptureError], BaseException] | None = None
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self.copied: list[Any] = []  # The cells and containers of which Python holds copies.
@@ -151,7 +154,7 @@ class Trace:
         self.memories: dict[Any, int] = {}
         self.addresses: dict[Any, tuple[Any, object]] = {}
         self.bases: dict[Any, Scope] = {}  # Cells of which a part has an address, and their makers.
-        self.lists_share_arrays = False  # Whether a stack's array may be the caller's, or repeat.
+        self.lists_share_arrays = False  # Whether a listed array may be the caller's, or repeat.
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 

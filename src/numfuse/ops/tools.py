@@ -12,9 +12,8 @@ from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Primitive, Value, emit
 from numfuse.ir.types import BOOL, arithmetic_dtype, kind_of
 from numfuse.ops import build
-from numfuse.ops.elementwise import Cast, Select
 from numfuse.ops.elementwise.markers import Scale
-from numfuse.ops.views import View, Window
+from numfuse.ops.views import Window
 
 
 def is_inexact(value: Value) -> bool:
@@ -52,13 +51,10 @@ def total(*terms: Value | None) -> Value | None:
 
 def _is_finite(value: Value) -> bool:
     node = value.producer
-    if node and isinstance(node.op, Select):
-        choices = map(build.known, node.operands[1:])
-        return all(choice is not None and np.isfinite(choice).all() for choice in choices)
-    if node and isinstance(node.op, Cast):
-        return node.operands[0].dtype == BOOL
-    fixed = build.known(value)
-    return fixed is not None and bool(np.isfinite(fixed).all())
+    if node and node.op.copies_operand and node.operands[0].dtype == BOOL:
+        return True
+    choices = map(build.known, (node and node.op.choices(node)) or [value])
+    return all(choice is not None and np.isfinite(choice).all() for choice in choices)
 
 
 def scale(operand: Value, factor: Value, name: Literal["multiply", "divide"] = "multiply") -> Value:
@@ -79,6 +75,13 @@ def half_square_tangent(x: Value, tangent: Value) -> Value:
     if x.dtype.kind != "c":
         return Scale("multiply", symmetric=True)(tangent, x)
     return build.apply("real", Scale("multiply", True)(tangent, build.apply("conjugate", x)))
+
+
+def halves(value: Value) -> tuple[Value, Value]:
+    """Two floats of 26 bits whose sum is `value`, so that their products are exact."""
+    scaled = build.multiply(value, 2.0**27 + 1)
+    high = build.subtract(scaled, build.subtract(scaled, value))
+    return high, build.subtract(value, high)
 
 
 def fit(value: Value, shape: Shape) -> Value:
@@ -105,14 +108,13 @@ def repeated_axes(window: Window) -> list[int]:
 def without_axes(window: Window, axes: Sequence[int]) -> Window:
     """The part of a window at position 0 along `axes`."""
     kept = [axis for axis in range(len(window.shape)) if axis not in axes]
-    position = [dims.axis(kept.index(at)) if at in kept else 0 for at in range(len(window.shape))]
-    return Window.of([window.shape[axis] for axis in kept], window.at(position))
+    return window.then(Window.transposing(window.shape, kept))
 
 
 def repeats(value: Value) -> list[int]:
     """The axes along which `value` is visibly a broadcast."""
-    node = value.producer
-    return repeated_axes(node.op.window) if node and isinstance(node.op, View) else []
+    view = build.as_view(value)
+    return repeated_axes(view[1]) if view else []
 
 
 def drop_axes(value: Value, axes: Sequence[int]) -> Value:

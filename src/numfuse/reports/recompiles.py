@@ -6,12 +6,11 @@ import collections
 import numbers
 import reprlib
 import types
-import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numfuse.errors import RecompileWarning
+from numfuse.errors import RecompileWarning, warn_at
 from numfuse.frontend.boundary.signature import Closed, FlatInputs, Resident, Spelled
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.program import Program
@@ -89,7 +88,7 @@ def _is_number(key: Hashable, item: object) -> bool:
 
 
 def _array(key: Any) -> tuple[Any, ...] | None:
-    """An array's shape, dtype, flags and perhaps strides, if this is the token of one."""
+    """An array's shape, dtype, flags and perhaps strides, if this is the guard key of one."""
     key = key.array if isinstance(key, Resident) else key
     return key if type(key) is tuple and len(key) > 2 else None
 
@@ -174,11 +173,11 @@ class History:
         self._signatures.append(_Signature.of(program, flat, keywords))
         if self.count == 1:
             return
-        cause = cause or Change("the last compile failed, or a container changed its role")
+        cause = cause or Change(
+            "the last compile failed, or a container changed its representation"
+        )
         self.causes.append((self.count, cause))
         if self.count == COMPILES_FOR_WARNING:
             message = f"`{program.graph.name}` keeps recompiling: this is compile {self.count}, "
             message += f"because {cause.what}" + (f"\nhint: {cause.hint}" if cause.hint else "")
-            where = user_location()
-            file, line = (where.file, where.line) if where else ("<unknown>", 0)
-            warnings.warn_explicit(message, RecompileWarning, file, line)
+            warn_at(user_location(), message, RecompileWarning)

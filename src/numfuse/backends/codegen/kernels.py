@@ -1,7 +1,13 @@
-"""Emits each distinct kernel once, and launches it inline or on the thread pool."""
+"""Emits each distinct kernel once, and launches it inline or on the thread pool.
+
+A kernel is outlined as `kernel(*slots, *scalars, first, stop)`, which runs a range of its tiles.
+Kernels that print alike share that function, so a network's equal layers are compiled once.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +23,7 @@ from numfuse.ir import dims
 from numfuse.loops.ir.printer import Printer
 from numfuse.loops.ir.program import Kernel, Step
 
+_log = logging.getLogger(__name__)
 _INLINE_WORK = 1 << 12
 _MOST_TASKS = 1 << 12
 
@@ -47,18 +54,15 @@ class _Function:
     def _define(self, caller: Frame, attributes: Sequence[str]) -> Value:
         frame, (first, stop) = self.captures.define(caller, "kernel", 2, attributes)
         builder, tiles = frame.builder, list(self.sweep.tiles.items())
-        if not tiles:
-            for nest in self.sweep.nests:
-                emit_nest(frame, nest)
-        else:
-            with builder.loop(first, stop) as loop:
-                number = loop.index
+        with contextlib.ExitStack() as stack:
+            if tiles:
+                number = stack.enter_context(builder.loop(first, stop)).index
                 for tile, count in reversed(tiles[1:]):
                     size = frame.size(count)
                     frame.symbols[tile], number = number % size, number // size
                 frame.symbols[tiles[0][0]] = number
-                for nest in self.sweep.nests:
-                    emit_nest(frame, nest)
+            for nest in self.sweep.nests:
+                emit_nest(frame, nest)
         return builder.finish()
 
     def _define_task(self, caller: Frame) -> Value:
@@ -130,6 +134,8 @@ class Kernels:
 
     def _compile(self, kernel: Kernel, captures: Captures) -> _Compiled:
         plan = tiling.plan(kernel, self.frame.options.target)
+        counts = [list(sweep.tiles.values()) for sweep in plan.sweeps]
+        _log.debug("the kernel over %s has %s tiles", kernel.nests[0].sizes, counts)
         extended = Captures([*captures.slots, *plan.partials], captures.symbols)
         functions = [_Function(self.frame, sweep, extended) for sweep in plan.sweeps]
         small = _Function(self.frame, plan.small, captures) if plan.small else None

@@ -85,10 +85,8 @@ def plan_sharing(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
 
 
 def _fits(step: Step) -> bool:
-    if isinstance(step, Kernel):
-        work = step.nests[0].work
-        return _is_plain(step) and (tiling.is_small(work) or not isinstance(work, int))
-    return _is_plain(step)
+    work = step.nests[0].work if isinstance(step, Kernel) else 0
+    return _is_plain(step) and (tiling.is_small(work) or not isinstance(work, int))
 
 
 def _is_plain(step: Step) -> bool:
@@ -120,8 +118,7 @@ def _add(builder: Builder, shared: Value, word: int, amount: Value | int) -> Val
 
 def _conclude(builder: Builder, shared: Value, outcome: int) -> Value:
     """Set the outcome, and say whether this was the first to."""
-    both = builder.cmpxchg(shared, I64(FINISHED), I64(outcome), "seq_cst")
-    return builder.extract_value(both, 1)
+    return builder.try_exchange(shared, I64(FINISHED), I64(outcome))
 
 
 def _listen(builder: Builder, shared: Value, host: Value) -> None:

@@ -5,6 +5,7 @@ Every parameter is 64 bits: the addresses of the slots, then the scalars that th
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -19,10 +20,10 @@ from numfuse.backends.cuda.steps import Launch, all_steps
 from numfuse.backends.cuda.thread import WIDEST, Row, Thread
 from numfuse.errors import Unsupported
 from numfuse.ir.dims import Symbol
-from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX, DType
-from numfuse.loops.ir.expressions import Slot, machine_dtype
+from numfuse.ir.types import DType
+from numfuse.loops.ir.expressions import Slot, dtype_of
 
+_log = logging.getLogger(__name__)
 # The driver compiles this for whichever newer GPU it finds.
 TARGET = Target("nvptx64-nvidia-cuda", "sm_75", "+ptx70", 0)
 WORD = 8
@@ -36,10 +37,6 @@ class Entry:
     name: str
     slots: tuple[Slot, ...]
     symbols: tuple[Symbol, ...]
-
-
-def dtype_of(symbol: Symbol) -> DType:
-    return machine_dtype(symbol.dtype) if isinstance(symbol, Value) else INDEX
 
 
 def word_count(dtype: DType) -> int:
@@ -69,10 +66,10 @@ class Module:
         symbols = tuple(symbol for symbol in launch.symbols if symbol not in cells)
         key = (launch.key, tuple((at in cells, at in launch.results) for at in launch.symbols))
         is_new = key not in self._names
-        entry = Entry(
-            self._names.setdefault(key, f"{launch.name}_{len(self._names)}"), slots, symbols
-        )
+        name = self._names.setdefault(key, f"{launch.name}_{len(self._names)}")
+        entry = Entry(name, slots, symbols)
         if is_new:
+            _log.debug("the kernel %s runs in %s blocks", entry.name, launch.blocks)
             self._define(launch, entry)
         return entry
 

@@ -34,13 +34,12 @@ from numfuse.ir.meshes import Axes, Grid, P
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array
 from numfuse.ops.collectives import Constrain
-from numfuse.ops.control import If, Loop
 from numfuse.passes.pipeline import optimise
 from numfuse.stablehlo.exporting import sharding
 from numfuse.stablehlo.exporting.capacities import dynamic_axes
 from numfuse.stablehlo.exporting.module import Module, lower
 from numfuse.transforms.partitioning import layouts
-from numfuse.transforms.partitioning.planning import Plan
+from numfuse.transforms.partitioning.planning import ShardingPlan
 from numfuse.transforms.partitioning.unmapping import without_mesh
 
 Spec = tuple[Axes, ...]
@@ -176,13 +175,13 @@ class _Loaded:
 class _Pinner(Cloner):
     """Constrains the results of branches and loops as planned, or XLA may gather them."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ShardingPlan) -> None:
         super().__init__()
         self._plan = plan
 
     def visit(self, node: Node) -> Sequence[Value]:
         results, plan = super().visit(node), self._plan
-        if not isinstance(node.op, If | Loop):
+        if not node.op.controls(node):
             return results
         return [
             Constrain(plan.mesh, layouts.axes_of(plan[old]))(new) if any(plan[old]) else new

@@ -1,4 +1,4 @@
-"""Fetchers find a parameter's array among the things that a call's walk has visited.
+"""Fetchers find a parameter's array among a call's flattened inputs.
 
 Any such function is one. The common ones are data, so that native code can follow them too.
 """
@@ -29,7 +29,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Scalar:
+class _Converted:
     position: int
     dtype: DType
 
@@ -37,15 +37,12 @@ class Scalar:
         return np.array(items[self.position], self.dtype)
 
 
-@dataclass(frozen=True)
-class PackedList:
+class Scalar(_Converted):
+    """A number, as an array with no axes."""
+
+
+class PackedList(_Converted):
     """A long list of numbers, as an array."""
-
-    position: int
-    dtype: DType
-
-    def __call__(self, items: Sequence[Any]) -> Array:
-        return np.array(items[self.position], self.dtype)
 
 
 @dataclass(frozen=True)

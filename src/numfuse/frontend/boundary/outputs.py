@@ -87,7 +87,7 @@ class Outputs(Deconstructor):
         return Ending(changes, rebuild, self._rebound)
 
     def finish_arrays(self) -> None:
-        """Settle the arrays' recipes, now that it is known which of them share memory."""
+        """Settle how each array is rebuilt, now that it is known which of them share memory."""
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
         self._locate_copies(shown)
@@ -159,7 +159,7 @@ class Outputs(Deconstructor):
         return self._locator.locate
 
     def _locate_copies(self, shown: collections.Counter[Cell]) -> None:
-        """Have each array that a join or a stack has copied look for its original first."""
+        """Have each array that a join or a dynamic list has copied look for its original first."""
         trace, locator, arrays = self.inputs.trace, self._locator, [item for item, _ in self._views]
         if not needs_addresses(arrays, shown, self._shows_listed) or self.is_resident():
             return
@@ -175,16 +175,14 @@ class Outputs(Deconstructor):
             if item.cell in trace.addresses:
                 self._views[at] = item, (copy := Later())
                 address, shape = map(self._integers, (address_of(item).fields(), item.dims))
-                later.rebuild = locator.deconstruct(address, shape, item.visible_dtype, copy)
+                later.rebuild = locator.finder(address, shape, item.visible_dtype, copy)
                 if item.is_whole(item.order):
                     locator.wholes.append(later)
         for cell in [cell for cell in shown if cell in trace.addresses]:
             whole, stored = trace.addresses[cell][0], cell.value
             address, shape = map(self._integers, (whole.fields(), stored.shape))
             dtype = stored.dtype.newbyteorder() if cell.is_swapped else stored.dtype
-            locator.wholes.append(
-                locator.deconstruct(address, shape, dtype, self._memory(cell, shown))
-            )
+            locator.wholes.append(locator.finder(address, shape, dtype, self._memory(cell, shown)))
 
     def _integers(self, sizes: Sequence[Dim]) -> Callable[[Run], list[int]]:
         found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]

@@ -57,7 +57,7 @@ class _Copy(Cell):
 
 
 class Substitutes:
-    """Use it while the enclosure is capturing."""
+    """Use it while the subgraph is capturing."""
 
     def __init__(self, subgraph: Subgraph) -> None:
         self._subgraph = subgraph
@@ -122,6 +122,16 @@ class Substitutes:
                 values[at] = new = MethodType(old.__func__, copies[id(old.__self__)])
                 self._originals[id(new)] = (new, old)
                 structures.fill(container, layout, values)
+
+    def call(self, function: Any, args: Any, kwargs: Any, leaves: Sequence[Any]) -> Any:
+        """Call it on copies of its arguments, each with its own `leaves` in place of the old."""
+        given = list(map(self.tree, [*args, *kwargs.values()], leaves))
+        keywords = dict(zip(kwargs, given[len(args) :], strict=True))
+        try:
+            return current().call(function, *given[: len(args)], **keywords)
+        except Exception:
+            self.release()
+            raise
 
     def written(self) -> list[tuple[TracedArray, Value]]:
         """After the call: each original whose substitute was written, and what that now holds."""

@@ -1,8 +1,18 @@
-"""Compiles `try` around what can fail at run time.
+"""Exception lowering: compiles `try` to branches, since the graph has no unwinding.
 
 Inside a `try`, a check that it would catch becomes a branch. Its failing side only notes the
-cause. Its other side stays open, and takes in all that follows, until the `try` or the region
-around the check ends. After a region, what follows is a branch on whether a cause was noted.
+*cause*, a number for the handler and the class. Its other side stays open, and takes in all that
+follows, until the `try` or the region around the check ends.
+
+    try:                    if i is in bounds:
+        y = x[i]                y = x[i]
+        z = y + 1               z = y + 1
+    except IndexError:      else:
+        z = 0                   cause = 1
+                            if cause == 1:
+                                z = 0
+
+After a region, what follows is a branch on whether a cause was noted, and a loop stops once one is.
 """
 
 from __future__ import annotations
@@ -160,8 +170,8 @@ class ExceptionLowering:
                 for inner in part.walk()
             ]
             for inner in unseen:
-                if isinstance(inner.op, Check) and self._catcher(inner.op.kind):
-                    raise _cannot_unwind(inner.op.kind)
+                if inner.op.raises and self._catcher(inner.op.raises):
+                    raise _cannot_unwind(inner.op.raises)
             return False
         # Python has no such limit, so no `except` is meant for it.
         if BEYOND_64_BITS in check.message or not (handler := self._catcher(check.kind)):
@@ -264,7 +274,7 @@ class ExceptionLowering:
             return False
         if real is not None:
             try:
-                call_host("raising the exception", _raise, [real], {}, None)
+                call_host("raising the exception", reraise, [real], {}, None)
             except Abandoned:
                 return False
             error = GraphError("unreachable")
@@ -350,5 +360,5 @@ def _again(refusal: CaptureError, *details: object) -> CaptureError:
     return CaptureError(refusal.message, refusal.where, refusal.hint)
 
 
-def _raise(error: BaseException) -> None:
+def reraise(error: BaseException) -> None:
     raise error

@@ -1,4 +1,15 @@
-"""Takes a Python value apart into the holes of its pattern, and builds one from them."""
+"""Flattens a Python value into phi operands, and builds one from the phis' results.
+
+Its abstract value says which parts need a phi. Say that one path leaves `(2, np.ones(3))`, and the
+other `(n, np.ones(n))`. Their join is a tuple of an int and a vector of any length.
+
+    declare        int64, int64, float64[the second]
+    Flattener      2, 3, ones(3) on one path, and n, n, ones(n) on the other
+    Unflattener    a new tuple, of a traced int and a new array, over the three results
+
+Arrays cross by value. `Source` says where each came from, so that `joins.py` can restore aliasing.
+A dynamic list takes its items apart in the same way, with a column for each phi.
+"""
 
 from __future__ import annotations
 
@@ -19,23 +30,21 @@ from numfuse.frontend.values.abstract_values import (
     is_choice,
 )
 from numfuse.frontend.values.chosen_views import Part
-from numfuse.frontend.values.convert import value_of
+from numfuse.frontend.values.convert import declare_sizes, value_of
 from numfuse.frontend.values.mixed import Number, Numbers
 from numfuse.frontend.values.storage import Allocation, Cell, allocation_of
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
-from numfuse.ir import dims
-from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
 from numfuse.ops import build
 from numfuse.ops.sources import Undefined
 
-# (condition, if true, if false, their pattern) -> one item of that pattern
+# (condition, if true, if false, their join) -> one item that the join covers
 Merge = Callable[[Value, Any, Any, AbstractValue], Any]
 
 
 class Source(NamedTuple):
-    """Where an array or container in a pattern comes from, on one path."""
+    """Where an array or container in an abstract value comes from, on one path."""
 
     allocation: Allocation
     is_whole: bool
@@ -48,7 +57,7 @@ def address_phis(abstract: Buffer) -> int:
 
 
 def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
-    """Append the types of the holes."""
+    """Append the types of the phis."""
     match abstract:
         case Number(dtype):
             types.append(ArrayType((), dtype))
@@ -56,10 +65,7 @@ def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
             types += [ArrayType((), dtype) for dtype in (TAG, *abstract.dtypes)]
         case Buffer(dtype, shape, order):
             types += [INDEX_SCALAR] * address_phis(abstract)
-            sizes: list[Dim] = []
-            for size in shape:
-                sizes.append(dims.result(len(types)) if size is None else size)
-                types += [INDEX_SCALAR] * (size is None)
+            sizes = declare_sizes(shape, types)
             types.append(ArrayType(tuple(sizes[axis] for axis in order), dtype))
         case Part(_, place):
             types += [INDEX_SCALAR] * place.count(None)
@@ -76,7 +82,7 @@ def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
 
 @dataclass
 class Flattener:
-    """Collects the values of the holes, and a source for each array and mutable container."""
+    """Collects the phi operands, and a source for each array and mutable container."""
 
     merge: Merge
     values: list[Value] = field(default_factory=list)
@@ -126,7 +132,7 @@ class Flattener:
         tag = build.constant(0, INDEX)
         items = [NOTHING] * len(options)
         if is_choice(item):
-            positions = [widener.position(tuple(options), option) for option in item.options]
+            positions = [widener.position(options, option) for option in item.options]
             for old, new in enumerate(positions):
                 if new:
                     tag = build.select(build.apply("equal", item.tag, old), new, tag)
@@ -134,7 +140,7 @@ class Flattener:
                 if members := [old for old, new in enumerate(positions) if new == at]:
                     items[at] = self._one_of(item, members, option)
         elif item is not NOTHING:
-            position = widener.position(tuple(options), item)
+            position = widener.position(options, item)
             assert position is not None
             tag, items[position] = build.constant(position, INDEX), item
         self.values.append(tag)
@@ -151,7 +157,7 @@ class Flattener:
 
 @dataclass
 class Unflattener:
-    """Consumes the values of the holes, and collects the allocations that it makes."""
+    """Consumes the phis, and collects the allocations that it makes."""
 
     values: Iterator[Value]
     views: frozenset[int] = frozenset()  # By position among the allocations.

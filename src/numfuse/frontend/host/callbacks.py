@@ -1,4 +1,14 @@
-"""Emits calls back into Python."""
+"""Host calls: what cannot be compiled is called in Python, at run time and in program order.
+
+`print("step", i, x[:2])` becomes one `HostCall` node, whose operands are the traced values in its
+arguments, `i` and `x[:2]`. When the run gets there, the node's callback:
+
+1. rebuilds the real arguments from those operands, with copies for arrays and containers;
+2. calls `print`, and refuses if that changed a copy that it was not expected to change;
+3. checks the result against what capture expected, and hands over its arrays.
+
+Inside a `try`, an exception comes back as two more results: see `control/exceptions.py`.
+"""
 
 from __future__ import annotations
 
@@ -111,11 +121,9 @@ class _Callback:
             cause = next(cause for kind, cause in self.routes if isinstance(error, kind))
             if isinstance(cause, CaptureError):
                 raise CaptureError(cause.message, cause.where, cause.hint) from error
+            shapes = [[self.sizes[size](run) for size in one.shape] for one in self.types]
             return [
-                *(
-                    np.zeros([self.sizes[n](run) for n in one.shape], one.dtype)
-                    for one in self.types
-                ),
+                *map(np.zeros, shapes, (one.dtype for one in self.types)),
                 *(_native_copy(rebuild(run)) for rebuild in self.written),
                 *[np.array(False)] * len(self.lent),
                 *(np.array(cause, INDEX), box(error)),
@@ -145,11 +153,7 @@ class _Callback:
                 f"`{self.use.name}` runs in Python on copies of its arguments, and changed one"
             )
             raise CaptureError(message, self.use.where, "have it return the new value instead")
-        return [
-            *self._extracted(result, run),
-            *map(_native_copy, written),
-            *map(np.array, kept),
-        ]
+        return [*self._extracted(result, run), *map(_native_copy, written), *map(np.array, kept)]
 
     def _extracted(self, result: Any, run: Run) -> list[Array]:
         try:
@@ -193,7 +197,7 @@ def call_host(
         *callback.types,
         *(ArrayType(array.dims, array.dtype) for array in written),
         *[BOOL_SCALAR] * len(callback.lent),
-        *[INDEX_SCALAR, OPAQUE] * bool(callback.routes),
+        *([INDEX_SCALAR, OPAQUE] if callback.routes else []),
     )
     values = iter(emit(HostCall(name, callback, declared), callback.operands).results)
     result = expectations.rebuild(expected, values)

@@ -26,6 +26,7 @@ from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLACEHOLDER, Wrapper, unwrapped
 from numfuse.frontend.boundary.unsourced import Proxy
 from numfuse.frontend.containers import iteration
+from numfuse.frontend.containers.deferred_text import concatenated
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.decisions import Topic
@@ -43,6 +44,7 @@ from numfuse.frontend.python import (
 )
 from numfuse.frontend.python.hosting import call_in_python
 from numfuse.frontend.python.objects import BoundMethod
+from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.silence import silenced
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import lowerings, structures
@@ -111,7 +113,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if cls is not BoundMethod and _has_own_code(function):
         return _call_own_code(function, args, kwargs)
     if not callable(function):
-        raise TypeError(f"'{python_builtins.type_of(function).__name__}' object is not callable")
+        raise TypeError(f"'{type_of(function).__name__}' object is not callable")
     return _call_library(function, args, kwargs)
 
 
@@ -172,7 +174,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _is_method_of_each(owner: Any, name: str) -> bool:
     """If so, the choice waits until the call, where its options need not be merged first."""
-    kinds = map(python_builtins.type_of, owner.options) if isinstance(owner, Choice) else [None]
+    kinds = map(type_of, owner.options) if isinstance(owner, Choice) else [None]
     found = (getattr(kind, name, None) for kind in kinds)
     return isinstance(name, str) and all(isinstance(one, MethodDescriptorType) for one in found)
 
@@ -193,6 +195,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return for_each_option(
             function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
         )
+    if (text := concatenated(function, args)) is not None:
+        return text
     inspected = args[: python_builtins.inspected_arguments(function)]
     if Choice in map(type, inspected):
         return _for_each(function, args, kwargs, next(a for a in args if type(a) is Choice))
@@ -203,7 +207,6 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     handler = python_builtins.handler(function)
     if handler and (result := handler(*args, **kwargs)) is not DECLINED:
         return result
-    lowering: Lowering | None
     if type(function) is BoundMethod:
         lowering = lowerings.METHODS.get(function.name)
         return _lower(function, lowering, (function.receiver, *args), kwargs, args)
@@ -253,15 +256,13 @@ def _with_array(
 ) -> Any:
     """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, dynamic)
-    if dynamic.representation.item is None:
+    if (item := dynamic.representation.item) is None:
         return replace([])
-    if isinstance(dynamic.representation.item, Tree) and issubclass(
-        dynamic.representation.item.layout.cls, ListStorage
-    ):
+    if isinstance(item, Tree) and issubclass(item.layout.cls, ListStorage):
         return replace(call(loops.to_arrays, dynamic))
     present = dynamic.dtypes()
     if function is np.array and list(present) == [np.dtype(float)]:
-        if not isinstance(dynamic.representation.item, Tree | Buffer):
+        if not isinstance(item, Tree | Buffer):
             return replace(dynamic.as_array())
 
     def if_full() -> Any:

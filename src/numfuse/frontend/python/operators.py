@@ -49,6 +49,7 @@ from numfuse.ir.types import INDEX
 from numfuse.ops import build
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_UNARY = (operator.neg, operator.pos, operator.invert, operator.index)
 _MOST_CASES = 64  # For a run-time index into a list of things that are not all numbers.
 
 
@@ -103,7 +104,8 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
             hasattr(right, "__array_priority__") or getattr(right, "__array_ufunc__", 0) is None
         )
         if not isinstance(left, TracedArray) or defers:
-            candidates = [(left, f"__i{name}__", right)] * in_place + candidates
+            if in_place:
+                candidates.insert(0, (left, f"__i{name}__", right))
             if (result := _overloaded(candidates)) is not DECLINED:
                 return result
     if isinstance(left, Deferred | str):
@@ -195,16 +197,9 @@ def is_same(left: Any, right: Any) -> Any:
         opaque = left if isinstance(left, Opaque) else right
         return left is right if opaque.is_certain and (other is None or left is right) else DECLINED
     for one, other in ((left, right), (right, left)):
-        if (
-            isinstance(one, TracedScalar)
-            and one.python_type in (bool, np.bool_)
-            and one is not other
-        ):
-            if (
-                type(other) is one.python_type
-                or getattr(other, "python_type", 0) is one.python_type
-            ):
-                return current().call(bool, one == other)
+        is_bool = isinstance(one, TracedScalar) and one.python_type in (bool, np.bool_)
+        if is_bool and one is not other and type_of(other) is one.python_type:
+            return current().call(bool, one == other)
     if (is_one := identity.of_numbers(left, right)) is not None:
         return python_scalar(is_one)
     if left is not right and type(left) is type(right) and _may_be_linked(left):
@@ -237,14 +232,10 @@ def contains(container: Any, item: Any) -> Any:
         return call(bool, call(method, item))
     if isinstance(container, Tracer) or isinstance(item, Opaque):
         return DECLINED
-    if isinstance(container, range | iteration.Range) and has_tracers((item,)) | (
-        type(container) is not range
-    ):
-        return call(
-            operator.contains,
-            call(np.arange, container.start, container.stop, container.step),
-            item,
-        )
+    is_range = isinstance(container, range | iteration.Range)
+    if is_range and has_tracers((container, item)):
+        numbers = call(np.arange, container.start, container.stop, container.step)
+        return call(operator.contains, numbers, item)
     is_searched = has_tracers(item) and type(container) is not str
     if can_push(container) or (is_searched and iteration.is_indexed(container)):
         return call(loops.contains, container, item)
@@ -387,16 +378,7 @@ for _name in (*BINARY_OPERATORS, *COMPARISONS):
     HANDLERS[getattr(operator, f"__{_name}__")] = functools.partial(_binary, _name, False)
 for _name in BINARY_OPERATORS:
     HANDLERS[getattr(operator, f"__i{_name}__")] = functools.partial(_binary, _name, True)
-for _function in (
-    operator.neg,
-    operator.pos,
-    operator.invert,
-    operator.index,
-    abs,
-    round,
-    float,
-    int,
-):
+for _function in (*_UNARY, abs, round, float, int):
     HANDLERS[_function] = lambda operand=0, *others, _name=_function.__name__, **keywords: (
         DECLINED if keywords else _unary(_name, operand, *others)
     )

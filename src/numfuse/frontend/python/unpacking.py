@@ -30,7 +30,7 @@ class Spread:
 
 
 def collected(items: Any) -> Any:
-    """A new list of the items: a stack, if their number is large or known only at run time."""
+    """A new list of the items: a dynamic one, if they are many or their count is not known."""
     if isinstance(items, DynamicList):
         return items.converted(list)
     if type(items) in (list, tuple, range) or not iteration.is_long(items):
@@ -47,9 +47,8 @@ def spread(items: Any) -> Iterable[Any]:
 def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     match args:
         case [Spread(DynamicList() as rows)] if function is zip:
-            if isinstance(row := rows.representation.item, Tree) and issubclass(
-                row.layout.cls, tuple | list
-            ):
+            row = rows.representation.item
+            if isinstance(row, Tree) and issubclass(row.layout.cls, tuple | list):
                 return current().call(loops.transposed, rows, row.layout.items)
     parts = [item.items if type(item) is Spread else (item,) for item in args]
     if any(isinstance(part, Opaque) for part in parts) and not is_users(function):

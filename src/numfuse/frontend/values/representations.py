@@ -1,8 +1,19 @@
-"""What becomes of a list, dict or object that cannot be followed as a plain Python one.
+"""Container representation: the form that each list, dict or object takes in compiled code.
 
-Capture starts again, and makes it in another form. A list that changes at run time becomes a
-stack of arrays. Failing that, the short loops around its changes are unrolled. Failing that, it
-is a real object that only host calls touch, unless it can be a hash table.
+At first a container is *plain*: a real Python one that holds tracers, and leaves no trace in the
+graph. That fails when its layout depends on the run:
+
+    kept = []
+    for x in xs:
+        if x > 0:
+            kept.append(x)
+
+The two sides of the `if` leave lists of different lengths, which have no join. So the site that
+made `kept` is given another form, and capture starts again. The forms are tried in this order:
+
+1. `DYNAMIC`: a dynamic list, which keeps its items in arrays.
+2. `PLAIN` again, with the short loops around its changes unrolled.
+3. `HOST`: a hash table if it can be one, and otherwise a real object that only host calls touch.
 """
 
 from __future__ import annotations
@@ -48,10 +59,10 @@ class Representation:
 
     form: Form
     need: CaptureError
-    item: AbstractValue = None  # What a stack holds.
+    item: AbstractValue = None  # What a dynamic list holds.
     key: Any = None  # For the entries of a hash table, the form of its keys.
     widenings: int = 0
-    is_guess: bool = False  # Whether `item` is only another role's, and no item has been seen.
+    is_guess: bool = False  # Whether `item` is only another site's, and no item has been seen.
 
     def admit(self, items: Collection[Any]) -> None:
         """Restart, unless a dynamic list can hold these items already."""
@@ -94,7 +105,7 @@ class Representation:
 
 
 class InputSite(NamedTuple):
-    """A container among the inputs: where the walk meets it, and a hash of what came before."""
+    """A container among the inputs: its position, and a hash of what came before."""
 
     position: int
     context: int
@@ -105,7 +116,8 @@ def birth_site(label: Hashable) -> Site:
     frame: FrameType | None = sys._getframe(1)
     lines = []
     while frame:
-        lines += [frame.f_lineno] * (HOOKS in frame.f_globals)
+        if HOOKS in frame.f_globals:
+            lines.append(frame.f_lineno)
         frame = frame.f_back
     counts = current().scope.containers
     counts[label, *lines] += 1
@@ -113,13 +125,10 @@ def birth_site(label: Hashable) -> Site:
 
 
 def planned(site: Any) -> Representation | None:
-    """The role of a site. What one line makes again is guessed to be like the last that it made."""
-    known = current().decisions.roles
-    if (
-        site not in known
-        and type(site[-1]) is int
-        and (last := known.get((*site[:-1], site[-1] - 1)))
-    ):
+    """That of a site. What one line makes again is guessed to be like the last that it made."""
+    known = current().decisions.representations
+    is_repeat = site not in known and type(site[-1]) is int
+    if is_repeat and (last := known.get((*site[:-1], site[-1] - 1))):
         known[site] = Representation(last.form, last.need, last.item, last.key, is_guess=True)
     return known.get(site)
 
@@ -129,7 +138,7 @@ def sites_of(container: object) -> frozenset[Site]:
 
 
 def _chosen(sites: Iterable[Site]) -> list[Representation]:
-    known = current().decisions.roles
+    known = current().decisions.representations
     return list(dict.fromkeys(known[site] for site in sorted(sites, key=repr) if site in known))
 
 
@@ -171,7 +180,7 @@ def hosting(container: object, need: CaptureError) -> Decision:
 
 
 def reason(container: object, need: CaptureError) -> CaptureError:
-    """Why this container is no stack, if it has been one. Otherwise `need`."""
+    """Why this container is no dynamic list, if it has been one. Otherwise `need`."""
     return next((representation.need for representation in _chosen(sites_of(container))), need)
 
 
@@ -185,18 +194,18 @@ def _list_sites(option: AbstractValue) -> frozenset[Site]:
 
 
 def unify(abstract: AbstractValue, need: Callable[[], CaptureError], is_loop: bool) -> None:
-    """Give one role to the lists that meet in one variable."""
+    """Give one representation to the lists that meet in one variable."""
     options = abstract.options if isinstance(abstract, Union) else (abstract,)
     lists = [
         sites for option in options if isinstance(option, Tree) if (sites := _list_sites(option))
     ]
     is_growing = is_loop and len(lists) > 1  # As by `path = path + [point]`.
     met = map(_list_sites, options if is_loop or lists else ())
-    sites = frozenset(site for found in met for site in found if not isinstance(site, InputSite))
-    roles, known = _chosen(sites), current().decisions.roles
-    if all(one.form is Form.DYNAMIC for one in roles) and (roles or (is_growing and sites)):
-        chosen = roles[0] if roles else Representation(Form.DYNAMIC, need())
-        others = [site for site, held in known.items() if held in roles[1:]]
+    sites = frozenset(site for own in met for site in own if not isinstance(site, InputSite))
+    found, known = _chosen(sites), current().decisions.representations
+    if all(one.form is Form.DYNAMIC for one in found) and (found or (is_growing and sites)):
+        chosen = found[0] if found else Representation(Form.DYNAMIC, need())
+        others = [site for site, held in known.items() if held in found[1:]]
         current().decisions.decide(chosen.given_to([*sites, *others]))
     for option in options:
         for child in option.children if isinstance(option, Tree) else ():
@@ -224,11 +233,9 @@ def cheaply(enabled: bool = True) -> Iterator[None]:
 @contextlib.contextmanager
 def else_hosted(container: object) -> Iterator[None]:
     """Around code that wants concrete values for the sake of this container."""
+    is_dynamic = isinstance(container, Standin) and bool(container.representation)
     try:
-        with cheaply(
-            may_host(container)
-            or (isinstance(container, Standin) and bool(container.representation))
-        ):
+        with cheaply(is_dynamic or may_host(container)):
             yield
     except Costly as costly:
         raise to_host(container, costly.need) from None

@@ -1,7 +1,12 @@
-"""Gives Python the value of something traced, where that can be known while capturing.
+"""Value specialisation: gives Python the value of something traced, where capture can know it.
 
-A value that depends on Python scalars among the inputs, or on a branch or loop, is not known yet.
-Capture then starts again with those scalars as constants, or with that loop unrolled.
+In `x.sum(axis=k + 1)`, the axis must be an int. `concrete` looks at what `k + 1` is computed from:
+
+    constants alone                  it is evaluated now
+    a scalar argument                capture starts again with `k` as a constant, which a guard
+                                     compares at each later call
+    a loop's index, or a branch      capture starts again with that unrolled, or decided
+    array contents, or a host call   it cannot be known, which is a refusal
 """
 
 from __future__ import annotations
@@ -29,11 +34,10 @@ from numfuse.frontend.trace import (
     refuse,
 )
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Effect, Node, Region, Value, values_in
+from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import Array
 from numfuse.ops import build
-from numfuse.ops.collectives import OnMesh
 
 
 @dataclass
@@ -79,9 +83,7 @@ def _sources(values: Iterable[Value]) -> _Sources:
 
 
 def _needs_a_run(node: Node) -> bool:
-    inner = (each for region in node.regions for each in region.walk())
-    is_sharded = any(isinstance(each.op, OnMesh) for each in (node, *inner))
-    return is_sharded or node.effect is Effect.ORDERED
+    return node.calls_host or any(each.op.on_mesh for each in (node, *node.nested))
 
 
 def _evaluate(value: Value, sources: _Sources) -> Array:
@@ -159,19 +161,19 @@ def concrete_for(value: Value, need: CaptureError) -> Array:
     if sources.data or sources.sites:
         raise trace.decisions.make_static(None if sources.data else sources.sites[0], need)
     if sources.leaves:
-        trace.decisions.require(Topic.PINNED, *sources.leaves, need=need)
+        trace.decisions.require(Topic.SPECIALISED, *sources.leaves, need=need)
     return _evaluate(value, sources)
 
 
 def prefer_static(dim: Dim) -> Dim:
-    """A size, as an int if pinning Python arguments can make it one. Static shapes run faster."""
+    """A size, as an int if specialising on Python arguments can make it one, which runs faster."""
     if isinstance(dim, int):
         return dim
     decisions, sources = current().decisions, _sources(values_in([dim]))
     if sources.data or sources.sites or decisions[Topic.VARYING].keys() & sources.leaves:
         return dim
     if sources.leaves:
-        decisions.require(Topic.PINNED, *sources.leaves)
+        decisions.require(Topic.SPECIALISED, *sources.leaves)
     return int(concrete(build.dim_value(dim), "a size"))
 
 

@@ -1,7 +1,10 @@
-"""Moves a short loop that keeps updating one large array inside that array's kernel.
+"""Loop interchange: moves a short loop that keeps updating one large array inside its kernel.
 
-The many passes over memory become one, with the running values in registers. Each element still
-sees the same operations in the same order.
+    for k in range(9):
+        y += taps[k] * x[k : k + n]
+
+passes over `y` nine times. It becomes `for i0 < n, serial i1 < 9`, one pass with the running values
+in registers. Each element still sees the same operations in the same order.
 """
 
 from __future__ import annotations
@@ -22,10 +25,10 @@ _MOVES = "its iterations touch different elements of what it writes"
 
 
 def interchange(program: Program) -> Program:
-    def rule(step: Step) -> list[Step] | None:
-        return attempt("interchange", step, _as_serial_axis) if isinstance(step, Repeat) else None
+    def rule(steps: list[Step]) -> list[Step]:
+        return [new for at in steps for new in attempt("interchange", at, _as_serial_axis) or [at]]
 
-    return rewrite_blocks(program, lambda steps: [new for at in steps for new in rule(at) or [at]])
+    return rewrite_blocks(program, rule)
 
 
 def _as_serial_axis(loop: Repeat) -> list[Step]:

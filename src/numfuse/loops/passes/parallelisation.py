@@ -1,7 +1,14 @@
-"""Turns counted loops whose iterations are independent into kernels, which get vectors and threads.
+"""Auto-parallelisation: turns counted loops whose iterations are independent into kernels.
 
-Each loop becomes an axis. An inner loop that carries scalars, or that revisits elements, becomes a
-serial axis, so every element still sees the same operations in the same order.
+Each loop becomes an axis, which gets vectors and threads. An inner loop that carries scalars, or
+that revisits elements, becomes a serial axis, so every element still sees the same operations in
+the same order. So
+
+    for i in range(n):
+        for j in range(m):
+            y[i] += a[i, j]
+
+becomes the nest `for i0 < n, serial i1 < m: y[i0] = add(y[i0], a[i0, i1])`.
 """
 
 from __future__ import annotations
@@ -69,10 +76,7 @@ def parallelise(program: Program) -> Program:
         require(not at_most(loop.count, _FEW_ITERATIONS), "it is short")
         return _unless_short(loop, _Paralleliser(loop, users).steps())
 
-    def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
-        return attempt("parallelisation", step, as_kernel) if isinstance(step, Repeat) else None
-
-    return rewrite_steps(program, rule)
+    return rewrite_steps(program, lambda step, _: attempt("parallelisation", step, as_kernel))
 
 
 def _unless_short(loop: Repeat, parallel: list[Step]) -> list[Step]:

@@ -50,9 +50,7 @@ _LARGEST_BODY = 32  # In additions. Both sides of its branches count.
 
 def shorten_recurrences(program: Program) -> Program:
     def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
-        if isinstance(step, Repeat) and step.runs_through and not step.carried:
-            return attempt("shortening", step, lambda loop: _Recurrence(loop).steps(is_in_loop))
-        return None
+        return attempt("shortening", step, lambda loop: _Recurrence(loop).steps(is_in_loop))
 
     return rewrite_steps(program, rule)
 
@@ -61,13 +59,13 @@ def _extreme(node: Expression) -> tuple[str, Sequence[Expression]] | None:
     """The name and operands of an integer minimum or maximum, which may be spelt as a choice."""
     if not isinstance(node, Apply) or node.dtype.kind not in "iu":
         return None
-    if isinstance(node.op, Elementwise) and node.op.name in ("minimum", "maximum"):
-        return node.op.name, node.operands
     test, *choices = node.operands
-    if node.op == Select() and isinstance(test, Apply) and test.op == Elementwise("less"):
-        for name, order in (("minimum", choices), ("maximum", choices[::-1])):
-            if all(map(_is_same, test.operands, order)):
-                return name, choices
+    is_choice = node.op == Select() and isinstance(test, Apply) and test.op == Elementwise("less")
+    for name, order in (("minimum", choices), ("maximum", choices[::-1])):
+        if node.op == Elementwise(name):
+            return name, node.operands
+        if is_choice and all(map(_is_same, test.operands, order)):
+            return name, choices
     return None
 
 
@@ -139,6 +137,7 @@ class _Recurrence(StraightLine):
         super()._branch(branch)
 
     def steps(self, is_inner: bool) -> list[Step]:
+        require(self._loop.runs_through and not self._loop.carried, "it is no plain counted loop")
         self._block(self._loop.body)
         nodes = ordered(self._pending.values())
         require(sum(map(cost, nodes)) <= _LARGEST_BODY, "its body is costly")

@@ -7,7 +7,6 @@ them, `derivatives` their longer derivatives, and `spans` what they do to ranges
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,7 +15,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Value, primitive
+from numfuse.ir.graph import Node, Value, primitive
 from numfuse.ir.types import (
     BOOL,
     INDEX,
@@ -47,6 +46,7 @@ class Ufunc:
     cost: int = 20  # Roughly how many additions it is worth.
     ulps: float = 4  # Its largest error for real floats: 0 if exact, 0.5 if correctly rounded.
     span: Callable[[Span, Span], Span | None] | None = None  # See `spans`.
+    on_dims: Callable[..., Dim | None] | None = None  # The same function of symbolic sizes.
     is_in_scipy: bool = False  # Whether calls of `scipy.special`'s namesake compile to it.
 
     def decompose(self, dtype: DType, operands: Sequence[Any]) -> Number | Complex:
@@ -65,15 +65,9 @@ class Ufunc:
 
 FUNCTIONS: dict[str, Ufunc] = {}
 
-_ON_DIMS: dict[str, Callable[..., Dim]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
-    "floor_divide": dims.floordiv,
-    "minimum": dims.minimum,
-    "maximum": dims.maximum,
-}
+
+def stepwise(*_: Value | None) -> None:
+    """The derivative of a function that is constant between its jumps."""
 
 
 @functools.cache
@@ -114,20 +108,25 @@ class Elementwise(Pointwise):
         return FUNCTIONS[self.name].reference(*operands)
 
     def as_dim(self, *operands: Value) -> Dim | None:
-        if operands[0].type != INDEX_SCALAR:
+        rule = FUNCTIONS[self.name].on_dims
+        if rule is None or operands[0].type != INDEX_SCALAR:
             return None
-        arguments = [operand.dim for operand in operands]
-        if self.name in _ON_DIMS:
-            dim = _ON_DIMS[self.name](*arguments)
-        elif self.name == "remainder" and dims.nonnegative(arguments[1] - 1):
-            dim = arguments[0] - arguments[1] * dims.floordiv(*arguments)
-        else:
-            return None
-        return dim if _is_modest(dim) else None
+        dim = rule(*(operand.dim for operand in operands))
+        return dim if dim is not None and _is_modest(dim) else None
+
+    @property
+    def is_cheap(self) -> bool:
+        return self.cost <= 1 or self.name.endswith("_overflows")
+
+    @property
+    def is_locally_constant(self) -> bool:
+        return FUNCTIONS[self.name].derivative is stepwise
 
 
 @primitive
 class Select(Pointwise):
+    title = "where"
+
     def infer(self, condition: ArrayType, if_true: ArrayType, if_false: ArrayType) -> ArrayType:
         fits = if_true == if_false and condition == if_true.with_dtype(BOOL)
         require(fits, "select needs a bool condition and equal types")
@@ -136,11 +135,15 @@ class Select(Pointwise):
     def reference(self, *operands: Array) -> Any:
         return np.where(*operands)
 
+    def choices(self, node: Node) -> Sequence[Value]:
+        return node.operands[1:]
+
 
 @primitive
 class Cast(Pointwise):
     """As `ndarray.astype`."""
 
+    title = "astype"
     copies_operand = True
 
     dtype: DType
@@ -157,6 +160,8 @@ class Cast(Pointwise):
 @primitive
 class Bitcast(Pointwise):
     """The same bits, read as another integer or real dtype of the same size."""
+
+    is_locally_constant = True
 
     dtype: DType
 

@@ -1,4 +1,4 @@
-"""Operations along axes: reductions, running totals, sorting and the matrix product.
+"""Operations along axes: reductions, running totals, sorting, bit packing and the matrix product.
 
 None of them changes the dtype that it accumulates in. Capture has promoted it, and has widened
 float16 for sums and products.
@@ -18,7 +18,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Primitive, primitive
 from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
-from numfuse.ir.types import INDEX, Array, ArrayType, DType, require
+from numfuse.ir.types import BOOL, INDEX, Array, ArrayType, DType, require
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.fusible import Cone, E, Elements, Fusible, Read
 from numfuse.ops.routines import Routine
@@ -29,6 +29,8 @@ COMBINERS = (
 )
 _SMALL_MATRIX_VECTOR = 1 << 16
 _TINY_PRODUCT = 512
+_TITLES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+_TITLES |= {"bitwise_and": "all", "bitwise_or": "any"}
 
 
 def identity(combine: str, dtype: DType) -> Array:
@@ -96,10 +98,9 @@ class Reduce(Reduction):
     def cone(self, node: Node, below: Cone) -> Cone | None:
         """A few terms are written out, and then fuse with their readers too."""
         count = dims.product(node.operands[0].shape[axis] for axis in self.axes)
-        if not isinstance(count, int) or count > LONGEST_UNROLLED:
-            return None
-        cost, loads, copies = (each * count for each in (below.cost + 1, below.loads, below.copies))
-        return below._replace(cost=cost, loads=loads, copies=copies, flat=False)
+        if isinstance(count, int) and count <= LONGEST_UNROLLED:
+            return below._replace(cost=below.cost + 1).times(count)
+        return None
 
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         kept, dtype, combine = iter(index), node.result.dtype, Elementwise(self.combine)
@@ -114,6 +115,10 @@ class Reduce(Reduction):
         elif self.in_order and dtype.kind == "c":  # Its first 1 changes an infinity.
             terms.insert(0, neutral)
         return functools.reduce(lambda a, b: elements.apply(combine, (a, b), dtype, node), terms)
+
+    @property
+    def title(self) -> str:
+        return _TITLES.get(self.combine, self.combine)
 
 
 @primitive
@@ -135,6 +140,10 @@ class ArgReduce(Reduction):
     def terms(self, node: Node) -> tuple[Shape, tuple[int, ...], str]:
         return node.operands[0].shape, (self.axis,), self.combine
 
+    @property
+    def title(self) -> str:
+        return "arg" + _TITLES.get(self.combine, self.combine)
+
 
 @primitive
 class Accumulate(Primitive):
@@ -152,10 +161,16 @@ class Accumulate(Primitive):
     def reference(self, operand: Array) -> Any:
         return getattr(np, self.combine).accumulate(operand, self.axis, operand.dtype)
 
+    @property
+    def title(self) -> str:
+        return "cum" + _TITLES.get(self.combine, self.combine)
+
 
 @primitive
 class Sort(Routine):
     """Sorts along the last axis: ascending, with NaN last. If `stable`, ties keep their order."""
+
+    gives_order = False
 
     item_axes: ClassVar[int] = 1
 
@@ -172,6 +187,8 @@ class Sort(Routine):
 class ArgSort(Routine):
     """The order that `Sort` gives."""
 
+    gives_order = True
+
     item_axes: ClassVar[int] = 1
 
     stable: bool = True
@@ -181,6 +198,42 @@ class ArgSort(Routine):
 
     def reference(self, operand: Array) -> Array:
         return np.argsort(operand, stable=self.stable)
+
+
+@primitive
+class Partition(Routine):
+    """As `Sort`, from position `first` to `last` of each row. On either side, in any order.
+
+    Those two operands have an int64 for each row, and `0 <= first <= last < length` unless the rows
+    are empty. With `gives_order`, the result is the indexes of that same arrangement.
+    """
+
+    item_axes: ClassVar[int] = 1
+
+    gives_order: bool = False
+
+    def infer(self, rows: ArrayType, first: ArrayType, last: ArrayType) -> ArrayType:
+        require(first == last == ArrayType(rows.shape[:-1], INDEX), "a partition's positions")
+        return rows.with_dtype(INDEX) if self.gives_order else rows
+
+    def reference(self, rows: Array, first: Array, last: Array) -> Array:
+        return np.argsort(rows) if self.gives_order else np.sort(rows)
+
+
+@primitive
+class PackBits(Routine):
+    """As `np.packbits` along the last axis. With `is_big`, a byte's first bit is its highest."""
+
+    item_axes: ClassVar[int] = 1
+
+    is_big: bool
+
+    def infer(self, mask: ArrayType) -> ArrayType:
+        require(mask.dtype == BOOL and mask.ndim > 0, "packing needs rows of truth values")
+        return ArrayType((*mask.shape[:-1], (mask.shape[-1] + 7) // 8), np.dtype(np.uint8))
+
+    def reference(self, mask: Array) -> Array:
+        return np.packbits(mask, -1, bitorder="big" if self.is_big else "little")
 
 
 @primitive

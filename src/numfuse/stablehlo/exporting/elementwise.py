@@ -23,13 +23,14 @@ from numfuse.stablehlo.exporting.builder import (
     apply,
     compare,
     full,
+    isnan,
     joined,
     parts,
     where,
 )
 from numfuse.stablehlo.exporting.lowering import Lowering, Target, lowers
 
-_NOT_STANDARD = ("fma", "copysign", "trunc", "scale")
+_NOT_STANDARD = ("fma", "copysign", "trunc", "scale", "_overflows")
 _ON_BOOLEANS = {"multiply": "and", "minimum": "and", "maximum": "or"}
 _DIRECTIONS = {"<": "LT", "<=": "LE", ">": "GT", ">=": "GE", "==": "EQ", "!=": "NE"}
 _ON_COMPLEX = ("add", "subtract", "equal", "not_equal")  # The standard's are NumPy's.
@@ -55,7 +56,7 @@ class _Elements(Number):
 
     def has(self, instruction: str) -> bool:
         is_lacking = self.dtype.char in self.target.lacking.get(instruction, "")
-        return instruction not in _NOT_STANDARD and not is_lacking
+        return not instruction.endswith(_NOT_STANDARD) and not is_lacking
 
     def call(self, instruction: str, *others: Operand) -> _Elements:
         if self.dtype.kind == "b":
@@ -129,7 +130,7 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
         limits = np.iinfo(wide := np.dtype(f"{dtype.kind}{size}"))
         inside = where(x <= float(limits.min), int(limits.min), x.convert(wide))
         inside = where(x >= float(limits.max + 1), int(limits.max), inside)
-        return where(x.differs(x), 0, inside).convert(dtype)
+        return where(isnan(x), 0, inside).convert(dtype)
     limit = 1 << 8 * size - 1
 
     def signed(x: Tensor) -> Tensor:
@@ -141,25 +142,24 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
 
 
 @lowers(Elementwise)
-def _elementwise(lowering: Lowering, node: Node) -> Tensor:
-    assert isinstance(node.op, Elementwise)
+def _elementwise(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
     operands, dtype = lowering.operands(), node.result.dtype
     if (operands[0].kind in "biu" and dtype.kind == "f") or operands[0].kind == "b" != dtype.kind:
         operands = [cast(operand, dtype) for operand in operands]  # As NumPy picks its loop.
-    return function(lowering.target, node.op.name, *operands)
+    return function(lowering.target, op.name, *operands)
 
 
 @lowers(Select)
-def _select(lowering: Lowering, node: Node) -> Tensor:
+def _select(lowering: Lowering, op: Select, node: Node) -> Tensor:
     return where(*lowering.operands())
 
 
 @lowers(Cast)
-def _cast(lowering: Lowering, node: Node) -> Tensor:
+def _cast(lowering: Lowering, op: Cast, node: Node) -> Tensor:
     return cast(lowering.operand(node.operands[0]), node.result.dtype)
 
 
 @lowers(Bitcast)
-def _bitcast(lowering: Lowering, node: Node) -> Tensor:
+def _bitcast(lowering: Lowering, op: Bitcast, node: Node) -> Tensor:
     (x,), dtype = lowering.operands(), node.result.dtype
     return cast(x, dtype) if "b" in (x.kind, dtype.kind) else x.bitcast(dtype)
