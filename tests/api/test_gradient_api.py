@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import fractions
 import math
 import queue
 
@@ -299,7 +300,7 @@ def test_a_host_call_is_refused_only_on_the_differentiated_path():
         return float(repr(float(x[0])))
 
     def through_an_object(x):
-        return min({x[0], x[1]})
+        return float(fractions.Fraction(x[0]))
 
     for function in (through, through_text, through_an_object):
         with pytest.raises(nf.CaptureError, match="runs in Python") as caught:

@@ -234,7 +234,7 @@ def test_a_list_of_unknown_length_is_no_tree():
             found.append(found[-1] / 2)
         return found
 
-    with pytest.raises(nf.CaptureError, match="returns a Python object"):
+    with pytest.raises(nf.CaptureError, match="changes at run time"):
         interpreted(nf.vmap(halves))(ROWS[0])
     with pytest.raises(nf.CaptureError, match="known only at run time"):
         interpreted(lambda x: nf.tree.map(np.sum, halves(x)))(4.0)

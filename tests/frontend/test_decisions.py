@@ -64,17 +64,17 @@ def test_only_a_new_decision_restarts():
 
 def test_a_representation_never_moves_down():
     store = Decisions()
-    for form in (Form.DYNAMIC, Form.HOST, Form.DYNAMIC, Form.PLAIN):
+    for form in (Form.DYNAMIC, Form.TABLE, Form.DYNAMIC, Form.PLAIN):
         store.decide(Representation(form, NEED).given_to(["site"]))
-    assert store.representations["site"].form is Form.HOST and len(store.log) == 2
+    assert store.representations["site"].form is Form.TABLE and len(store.log) == 2
 
 
 def test_an_unmet_need_gives_way_to_its_fallback_once():
-    store = Decisions(fallbacks={NEED: Decision(Topic.HOSTED, ["code"], NEED)})
+    store = Decisions(fallbacks={NEED: Decision(Topic.UNCOPIED, ["code"], NEED)})
     for expected in (NEED, None):
         with pytest.raises(Restart):
             store.make_static("site", NEED)
         assert store.static_need("site") is expected
         store.begin_attempt()
-    assert store[Topic.HOSTED] == {"code": NEED}
+    assert store[Topic.UNCOPIED] == {"code": NEED}
     assert store.make_static(None, NEED) is NEED

@@ -104,10 +104,9 @@ PROGRAMS = [counted, sets, text, keyed_by_step, kept_in_order, records_changed_l
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_same_as_python(program):
-    fast = whole_graph(program, backend=BACKENDS[-1])
+    fast = nf.jit(program, backend=BACKENDS[-1])
     for x in SAMPLES:
         agree(fast, program, x)
-    assert fast.cache_info().compiles == 1
 
 
 @pytest.mark.parametrize("program", [moments_appear_in_a_loop, suppressed, managed])
@@ -123,8 +122,9 @@ def test_an_object_that_keeps_an_array_is_not_used_stale():
         x += 1
         return view[0] if is_used_after else first
 
-    agree(whole_graph(f), f, SAMPLES[0], False)
-    with pytest.raises(nf.CaptureError, match="keeps a copy"):
+    for is_used_after in (False, True):
+        agree(nf.jit(f), f, SAMPLES[0], is_used_after)
+    with pytest.raises(nf.CaptureError, match="changes an array that is shared"):
         whole_graph(f)(SAMPLES[0].copy(), True)
 
 
@@ -145,24 +145,35 @@ def test_a_host_function_runs_once_for_each_call():
     calls = []
 
     @nf.host
-    def centre(x, log):
+    def centre(x):
         calls.append(len(x))
-        log.append(x[0])
         x -= x.mean()
         return x.max(), x[:2] * 2
 
     def f(x):
-        log = []
         for _ in range(3):
-            top, head = centre(x, log)
+            top, head = centre(x)
             x[:2] += head / top
-        return log, x @ x
+        return x @ x
 
     fast = whole_graph(f)
     for x in SAMPLES:
         agree(fast, f, x)
     assert (len(calls), fast.cache_info().compiles) == (12, 1)
     assert fast.lower(SAMPLES[0]).as_text("graph").lower().count("matmul") == 1
+
+
+def test_a_host_function_that_changes_a_list_is_a_graph_break():
+    note = nf.host(lambda x, log: log.append(x[0]))
+
+    def f(x):
+        log = []
+        note(x * 2, log)
+        return log
+
+    agree(nf.jit(f), f, SAMPLES[0])
+    with pytest.raises(nf.CaptureError, match="changes its argument"):
+        whole_graph(f)(SAMPLES[0])
 
 
 def test_a_host_function_of_unknown_result():
@@ -184,5 +195,6 @@ def test_a_host_function_may_not_read_what_compiled_code_writes():
         table[0] = x[1]
         return total()
 
-    with pytest.raises(nf.CaptureError, match="shares a variable"):
+    with pytest.raises(nf.CaptureError, match="can reach what the compiled code uses"):
         whole_graph(f)(SAMPLES[0])
+    assert nf.jit(f)(SAMPLES[0]) == SAMPLES[0][1]

@@ -171,9 +171,9 @@ def test_it_runs_as_in_python(program, backend):
         agree(fast, program, sample)
 
 
-def test_a_recursion_that_stays_in_python_is_named():
-    with pytest.warns(nf.HostCallWarning, match="root_of"):
-        whole_graph(components, backend="reference")(SAMPLES[0])
+def test_a_recursion_that_ends_on_data_is_a_graph_break():
+    with pytest.warns(nf.HostCallWarning, match="recursion"):
+        agree(nf.jit(components), components, SAMPLES[0])
     with pytest.raises(nf.CaptureError, match="recursion"):
         whole_graph(root_of)(np.arange(3), 1)
 

@@ -4,6 +4,7 @@ import bisect
 import collections
 import heapq
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -243,15 +244,14 @@ def test_a_gradient_passes_through_the_values():
     assert_same(nf.jit(nf.grad(spread), backend="reference")(weights, labels), want)
 
 
-def test_a_factory_that_reads_its_dict_is_native_or_refused():
+def test_a_factory_that_reads_its_dict_is_native_or_runs_in_python():
     def numbered(x):
         numbers = collections.defaultdict(lambda: len(numbers))
         return [numbers[item] for item in x]
 
-    fast = whole_graph(numbered, backend="reference")
-    agree(fast, numbered, SAMPLES[1])
-    with pytest.raises(nf.CaptureError, match="its factory"):
-        fast(SAMPLES[1] / 2)
+    agree(nf.jit(numbered, backend="reference", strict=True), numbered, SAMPLES[1])
+    with warnings.catch_warnings(action="ignore", category=nf.HostCallWarning):
+        agree(nf.jit(numbered), numbered, SAMPLES[1] / 2)
 
 
 def test_replacing_keys_in_a_loop_over_them_is_refused():

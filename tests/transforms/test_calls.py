@@ -146,7 +146,9 @@ def test_a_checkpointed_body_tapes_only_its_input():
 
 def host(function, operands, types, name="outside"):
     with located(lambda: HERE):
-        return emit(HostCall(name, function, tuple(types)), operands).results
+        return emit(
+            HostCall(name, function, tuple(types), may_remember=name != "print"), operands
+        ).results
 
 
 def test_a_host_call_has_no_derivative():

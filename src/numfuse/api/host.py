@@ -10,7 +10,6 @@ from numfuse.frontend.boundary.signature import ArraySpec
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.python.hosting import call_in_python
-from numfuse.frontend.python.rehearsal import rehearse
 from numfuse.frontend.trace import active
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import as_dtype, as_shape
@@ -42,7 +41,6 @@ def host_call(fn: Callable[..., Any], result_spec: Any, /, *args: Any, **kwargs:
     if not active():
         return fn(*args, **kwargs)
     name, expected = lowerings.name_of(fn), structures.map_nested(_expected, result_spec)
-    rehearse(name, fn, args, kwargs)
     return call_host(name, fn, args, kwargs, expected, is_explicit=True)
 
 

@@ -18,7 +18,7 @@ The store is monotone: each decision moves up a small lattice, and never down.
 
     a flag, a scalar, a class or a function     undecided < decided
     a branch or loop, for one need              compiled < run by Python < that need is unmet
-    the containers made at one site             undecided < DYNAMIC < PLAIN < HOST
+    the containers made at one site             undecided < DYNAMIC < PLAIN < TABLE
     the items of a dynamic list                 the join of all the items seen
 
 Only `restart_if_changed` starts a new attempt, so each follows a step upward. That alone does not
@@ -51,7 +51,7 @@ class Restart(BaseException):
 
 
 class Topic(enum.Enum):
-    """What a decision says of its subjects. The last six have none, and hold for the call."""
+    """What a decision says of its subjects. The last five have none, and hold for the call."""
 
     STATIC = "Python runs this branch or loop while capturing"
     UNMET = "running branches and loops while capturing is no help"
@@ -59,10 +59,9 @@ class Topic(enum.Enum):
     VARYING = "this scalar changes from call to call"
     REPRESENTATION = "this container is represented as {0.form.name}"
     UNCOPIED = "older containers of this class stay themselves at a join"
-    HOSTED = "this recursive function stays in Python"
+    UNCAPTURED = "the source of this library function is not followed"
     KEEPS_VIEWS = "views on older arrays stay views at a join"
     TRACKS_ADDRESSES = "copies of arrays know the addresses of their originals"
-    LENDS_ARRAYS = "a loop gives Python a copy of an array from outside it"
     SETS_PRINT_OPTIONS = "text is made where it is reached"
     LISTS_TEXTS = "each text that branches can build is followed apart"
     MISS = "the whole call runs in Python"

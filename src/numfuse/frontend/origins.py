@@ -1,4 +1,8 @@
-"""Tells the user's code, which is compiled, from libraries and from numfuse itself."""
+"""Tells the user's code from libraries and from numfuse itself.
+
+Messages name the user's lines, and the user's functions are split at graph breaks. A library's
+function is captured whole or not at all: see `python.library_source`.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,15 @@ from typing import Any
 
 from numfuse.ir.location import Location
 
-# Packages whose insides are not numeric Python. Calls into them are lowered or stay in Python.
-_LIBRARIES = frozenset(
+# Packages whose insides are not numeric Python, so that following a call would only cost time.
+_NOT_NUMERIC = frozenset(
     """
-    numpy scipy pandas matplotlib PIL tqdm rich loguru sklearn skimage sympy mpmath h5py xarray
-    cv2 torch jax jaxlib tensorflow numba llvmlite cupy mpi4py safetensors tokenizers transformers
-    huggingface_hub requests IPython ipykernel pytest _pytest optree opt_einsum ml_dtypes
+    pandas matplotlib PIL tqdm rich loguru sympy mpmath h5py xarray cv2 torch jax jaxlib tensorflow
+    numba llvmlite cupy mpi4py safetensors tokenizers transformers huggingface_hub requests IPython
+    ipykernel pytest _pytest optree ml_dtypes
     """.split()  # noqa: SIM905
 )
+_LIBRARIES = _NOT_NUMERIC | {"numpy", "scipy", "sklearn", "skimage", "opt_einsum"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _POLYFILLS = ("numfuse.frontend.polyfills", "numfuse.libraries.stdlib.polyfills")
@@ -73,6 +78,22 @@ _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
 
 def is_users(item: Any) -> bool:
     return origin(item) is Origin.USER
+
+
+def _package(item: FunctionType | type) -> str:
+    name = item.__globals__.get("__name__") if isinstance(item, FunctionType) else item.__module__
+    return str(name).partition(".")[0]
+
+
+def may_be_numeric(item: FunctionType | type) -> bool:
+    return _package(item) not in _NOT_NUMERIC
+
+
+def is_third_party(item: Any) -> bool:
+    """Whether this is a numeric library's function or class, written in Python."""
+    is_class = isinstance(item, type) and not item.__flags__ & _IMMUTABLE_TYPE
+    is_python = is_class or isinstance(item, FunctionType)
+    return is_python and _package(item) in _LIBRARIES and may_be_numeric(item)
 
 
 def is_internal_frame(frame: FrameType) -> bool:

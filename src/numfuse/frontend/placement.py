@@ -8,11 +8,10 @@ import collections
 from collections.abc import Hashable
 from typing import Any, cast
 
-from numfuse.frontend.host.callbacks import call_host, itself
 from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.polyfills.tables import KINDS, Dict, Set, Table
 from numfuse.frontend.trace import Site, current, refuse, tick
-from numfuse.frontend.values import copies, representations, structures
+from numfuse.frontend.values import representations, structures
 from numfuse.frontend.values.representations import Form, Representation
 from numfuse.frontend.values.tracers import Choice
 
@@ -49,28 +48,16 @@ def placed_at(item: Any, site: Site) -> Any:
     trace.origins[id(item)] = sites
     if representation is None or representation.form is Form.PLAIN:
         return item
-    if representation.form is Form.HOST:
+    if representation.form is Form.TABLE:
         factory = item.default_factory if type(item) is collections.defaultdict else None
-        if (table := new_table(type(item), site, factory)) is not None:
-            trace.call(Dict.update if isinstance(item, dict) else Set.update, table, _listed(item))
-            return table
-        _require_bound(factory)
-        copies.hold(item, None)
-        made = call_host(f"the {type(item).__name__} made here", itself, (item,), {})
-        made.example, made.is_certain = structures.blank(structures.split(item)[0]), True
-        return made
+        if (table := new_table(type(item), site, factory)) is None:
+            raise representation.need
+        trace.call(Dict.update if isinstance(item, dict) else Set.update, table, _listed(item))
+        return table
     dynamic = GrowingList(representation, type(item), getattr(item, "maxlen", None))
     trace.origins[id(dynamic)] = sites
     dynamic.push(list(item))
     return dynamic
-
-
-def _require_bound(factory: Any) -> None:
-    """Python gets a copy of its closure, which no later assignment reaches."""
-    for cell in getattr(factory, "__closure__", None) or ():
-        if not structures.split(cell)[1]:
-            message = "this `defaultdict` stays in Python, and its factory reads a later variable"
-            raise refuse(message, "use a plain dict and `setdefault`")
 
 
 def _listed(item: Any) -> list[Any]:
@@ -78,7 +65,7 @@ def _listed(item: Any) -> list[Any]:
 
 
 def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
-    """An empty table, unless an earlier attempt has found that Python must keep this container."""
+    """An empty table, unless an earlier attempt has found that this container cannot be one."""
     trace, site = current(), ("entries", *cast(tuple[Any, ...], site))
     if cls not in representations.TABLES or not trace.decisions.tries_table():
         return None

@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary import memory, unsourced
+from numfuse.frontend.boundary import memory, sharing, unsourced
 from numfuse.frontend.boundary.fetchers import Fetch
-from numfuse.frontend.boundary.footprints import Footprint
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.misses import missing
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
-from numfuse.frontend.boundary.session import Invocation, Session, check_footprint
+from numfuse.frontend.boundary.session import Invocation, Session
 from numfuse.frontend.boundary.signature import FlatInputs, bits
 from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots
 from numfuse.frontend.containers.growth import Growth
@@ -121,7 +120,7 @@ class Program:
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
 def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """On return, the call's flat inputs include the globals that the program reads."""
-    is_rehearsal = call.footprint is not None
+    is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
     length = len(call.flat.items)
     try:
@@ -130,7 +129,7 @@ def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) 
         if not first.has_tables:
             raise
         first.note("capture starts afresh, without tables", error)
-    # Python can do more with a dict, a set or a string than a table can. The answers so far may
+    # Unrolling can do more with a dict, a set or a string than a table can. The answers so far may
     # all rest on a table, so only the log and the work done are kept.
     second = dataclasses.replace(first, allows_tables=False, fallbacks={})
     return _capture(call, second, varying, length, growth)
@@ -185,7 +184,7 @@ def _attempt(
     inputs = Inputs(session, flat, groups, hooks, unsourced.adapt, session.watch)
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots
-    snapshots = recorder(inputs, is_draft) if call.has_snapshots and not call.footprint else None
+    snapshots = recorder(inputs, is_draft) if call.has_snapshots else None
     closing = session.closing_if_abandoned()
     with missing(inputs), tracing(session), building(session.root), located(user_location), closing:
         with session.watching():
@@ -217,9 +216,14 @@ def _attempt(
     needed = _drop_unused(graph, {copies[value] for value in kept})
     places = [needed.index(root.parameters.index(item.parameter)) for item in written]
     graph.writes = dict(enumerate(places, len(outputs.values)))
-    if session.footprints or call.footprint:
-        used = set(root.parameters if call.footprint else (root.parameters[at] for at in needed))
-        check_footprint(session, outputs, used, written, call.footprint or Footprint())
+    items = call.flat.items
+    changed = [*outputs.changed, *(items[at] for item in written for at in item.positions)]
+    if call.changed is not None:
+        call.changed[:] = changed
+    elif session.unlisted_calls:
+        used = {root.parameters[at] for at in needed}
+        read = (item.positions[0] for item in inputs.arrays.values() if item.parameter in used)
+        sharing.require_apart(session.unlisted_calls, inputs, [items[at] for at in read], changed)
     partial = () if all(item.is_direct for item in written) else partly_written(graph)
     arrays = [item for item in inputs.arrays.values() if item.order is not None]
     return Program(

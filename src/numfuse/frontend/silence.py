@@ -19,22 +19,26 @@ class _OnThread:
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
+        self.messages: list[Any] = []
 
     def match(self, message: str) -> bool:
-        return self.thread == threading.get_ident()
+        if is_own := self.thread == threading.get_ident():
+            self.messages.append(message)
+        return is_own
 
 
 @contextlib.contextmanager
-def silenced(category: type[Warning] = Warning) -> Iterator[None]:
+def silenced(category: type[Warning] = Warning) -> Iterator[list[Any]]:
+    """Gives a list, which is not empty once there has been a warning."""
     if getattr(sys.flags, "context_aware_warnings", False):  # Each thread has its own filters.
-        with warnings.catch_warnings(action="ignore", category=category):
-            yield
+        with warnings.catch_warnings(record=True, action="always", category=category) as issued:
+            yield issued
         return
     filters: Any = warnings.filters
     pattern = _OnThread()
     filters.insert(0, entry := ("ignore", pattern, category, None, 0))
     try:
-        yield
+        yield pattern.messages
     finally:
         pattern.thread = None  # Another thread may have copied the filters.
         with contextlib.suppress(ValueError):  # Or reset them.

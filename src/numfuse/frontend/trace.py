@@ -22,9 +22,9 @@ from numfuse.ops.effects import Snapshot
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `frontend.python.hooks`.
 MOST_NODES = 60_000
-# Unrolling this far, and into this many nodes, is preferred to leaving a container to Python.
+# Unrolling this far, and into this many nodes, is preferred to a hash table.
 SHORT_LOOP, SMALL_LOOP = 64, 5000
-LONG_LOOP = 100_000  # From here on, a key that is only the index is refused rather than hosted.
+LONG_LOOP = 100_000  # From here on, a key that is only the index is refused.
 
 Site: TypeAlias = Hashable  # A branch or loop in the source, as reached by one chain of calls.
 Leaf: TypeAlias = Hashable  # A Python scalar among the inputs, named alike in every attempt.
@@ -131,8 +131,11 @@ class Trace:
         self.root = self.scope = Scope()
         self.nodes = 0
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
+        self.library_calls: int | None = None  # How many so far, while inside a library's source.
         self.mesh: Grid | None = None  # Set by whatever shards a value.
         self.error_modes: dict[str, Any] = {}  # Those set by the open `np.errstate` blocks.
+        # Inside `warnings.catch_warnings`: the calls that have added filters, and its region.
+        self.warning_filters: tuple[list[Callable[[], None]], Scope] | None = None
         self.scalar_inputs: dict[Value, Leaf] = {}
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
         self.host_calls: list[HostUse] = []
@@ -146,8 +149,7 @@ class Trace:
         # If set, it is raised rather than unroll much or refuse: see `representations.cheaply`.
         self.objection: Callable[[CaptureError], BaseException] | None = None
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
-        self.copied: list[Any] = []  # The cells and containers of which Python holds copies.
-        self.changes_copies = False  # Whether a host call may have changed such a copy.
+        self.unlisted_calls: list[tuple[HostUse, list[Any]]] = []  # See `boundary.sharing`.
         self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
         self.is_at_root = False
         # See `addresses`. By cell: the number of its memory, or the address that it is a copy of.

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node, Region, Value
-
-# The names of calls that neither keep a number nor give back one that was kept.
-_FORGETFUL = re.compile(
-    r"(print|.*formatting)$"
-    r"|(logging|Logger|warnings|time|Generator|RandomState|Random|math)\."
-    r"|(numpy|scipy)\.(?!.*(save|load|write|read|from))"
-)
+from numfuse.ops.effects import HostCall
 
 
 def _name(node: Node) -> str | None:
     """What a call is called, if it may keep or recall a number."""
-    is_call = node.calls_host and not node.regions
-    return node.op.title if is_call and not _FORGETFUL.match(node.op.title) else None
+    op = node.op
+    return op.name if isinstance(op, HostCall) and op.may_remember else None
 
 
 def require_no_detour(region: Region, varying: set[Value], useful: set[Value]) -> None:

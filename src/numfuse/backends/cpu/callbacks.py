@@ -45,6 +45,7 @@ class PreparedSite:
     def __init__(self, site: SiteRecord) -> None:
         self.action, self.location, self.sizes = site.action, site.location, site.sizes
         self._site = site
+        self.borrows = isinstance(site.action, HostCall) and site.action.borrows
         self.results = [_Item(at, type) for at, type in enumerate(site.results, site.sizes)]
         count = max(site.sizes, max(site.places, default=-2) + 2, len(site.results))
         self.words_at = (ctypes.c_int64 * count).from_address
@@ -125,7 +126,7 @@ class CallState:
             else:
                 shape = item.shape if item.is_static else _concrete(item.shape, sizes)
                 address = words[item.place]
-                take = _view if address in lasting else _copy
+                take = _view if site.borrows or address in lasting else _copy
                 array = take(address, shape, item.machine_dtype)
             arrays.append(array)
         return arrays

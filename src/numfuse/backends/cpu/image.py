@@ -69,7 +69,7 @@ class SiteRecord:
         if isinstance(op, Check):
             return SiteRecord(op, where, sizes, types(operands[1:]), (), site.places)
         assert isinstance(op, HostCall)
-        call = HostCall(op.name, op.function, types(made))
+        call = HostCall(op.name, op.function, types(made), borrows=op.borrows)
         return SiteRecord(call, where, sizes, types(operands), call.types, site.places)
 
 

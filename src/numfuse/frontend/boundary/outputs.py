@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary import memory
-from numfuse.frontend.boundary.footprints import Name
 from numfuse.frontend.boundary.inputs import Inputs, Mutable
 from numfuse.frontend.boundary.locating import Locator, needs_addresses
 from numfuse.frontend.boundary.plain_results import plain_results
+from numfuse.frontend.boundary.sharing import Name
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import structures

@@ -6,14 +6,12 @@ import contextlib
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from types import CellType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary import unsourced
-from numfuse.frontend.boundary.footprints import Footprint, Name
-from numfuse.frontend.boundary.inputs import ArrayInput, Inputs
-from numfuse.frontend.boundary.outputs import Outputs
+from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import Snapshots
 from numfuse.frontend.containers.growth import Growth
@@ -21,8 +19,7 @@ from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
 from numfuse.frontend.decisions import Decisions
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions
-from numfuse.frontend.trace import HostUse, Leaf, Trace, active, current, tracing
-from numfuse.frontend.values import representations
+from numfuse.frontend.trace import Leaf, Trace, active, current
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
 
@@ -34,7 +31,7 @@ class Invocation:
     flat: FlatInputs
     names: Sequence[tuple[str, bool]]  # For each of them: its name, and whether it is static.
     keywords: Sequence[str]
-    footprint: Footprint | None = None  # To be filled in.
+    changed: list[Any] | None = None  # For a rehearsal: to be filled with the inputs it changes.
     is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
     may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
     has_snapshots: bool = True
@@ -51,8 +48,6 @@ class Session(Trace):
         super().__init__(call, decisions, ExceptionLowering())
         self.capture = capture  # Of another function, apart from this one.
         self.defined: dict[int, tuple[FunctionType, int]] = {}  # By id: the key of its tree.
-        self.footprints: list[tuple[HostUse, Footprint]] = []  # Of functions that stay in Python.
-        self.called: dict[int, FunctionType] = {}
         self.generators: list[Generator[Any, Any, Any]] = []
         self.saved_modes: list[Any] = []  # What `np.seterr` and `np.geterr` have returned.
         self._watched: set[type] = set()
@@ -118,45 +113,3 @@ def session() -> Session:
     trace = current()
     assert isinstance(trace, Session)
     return trace
-
-
-def check_footprint(
-    session: Session, outputs: Outputs, used: set[Value], written: list[ArrayInput], own: Footprint
-) -> None:
-    inputs, items = session.inputs, session.inputs.flat.items
-    cells = {
-        id(cell) for function in session.called.values() for cell in function.__closure__ or ()
-    }
-    stand_ins = {id(items[at]): inputs.stand_ins[at] for at, _, _ in inputs.mutable}
-    own.changed = [*outputs.changed, *(items[at] for item in written for at in item.positions)]
-    own.read = [
-        *own.changed,
-        *(items[at] for at in inputs.packed),
-        *(
-            items[at]
-            for one in inputs.arrays.values()
-            if one.parameter in used
-            for at in one.positions
-        ),
-        *(
-            Name(id(space.owner), name)
-            for space in inputs.namespaces.values()
-            for name in space.fetched
-        ),
-        *(
-            items[at]
-            for at, _, _ in inputs.mutable
-            if type(items[at]) is not CellType or id(inputs.stand_ins[at]) in cells
-        ),
-    ]
-    for (name, where, *_), theirs in session.footprints:
-        for shared in own.clashes(theirs):
-            need = CaptureError(
-                f"`{name}` runs in Python, and shares a variable with the compiled code, which "
-                "one of them changes",
-                where,
-                "pass the value as an argument, and return the new one",
-            )
-            is_container = id(shared) in stand_ins and type(shared) is not CellType
-            with tracing(session):
-                raise representations.to_host(stand_ins[id(shared)], need) if is_container else need

@@ -216,8 +216,8 @@ class Resident(NamedTuple):
 class FlatInputs:
     """`dynamic` gives, by an array's id, the name of each axis whose size may change.
 
-    `forms` says which containers are not looked into, because they are only appended to or are
-    left to Python. Its keys are a position, then the `context` there.
+    `forms` says which containers are not looked into, because they are only appended to.
+    Its keys are a position, then the `context` there.
     """
 
     def __init__(
@@ -266,7 +266,7 @@ class FlatInputs:
             self.first[id(item)] = position
             # One that could be neither an array nor a tail is too long to take apart.
             has_failed = position in self.forms and self.context(position) in self.forms[position]
-            self.guard_keys.append(Closed(Form.HOST, cls) if has_failed else packed)
+            self.guard_keys.append(Closed(Form.PLAIN, cls) if has_failed else packed)
         elif cls is dict and not item:
             self.first[id(item)] = position
             self.guard_keys.append((dict,))  # `dict` is the guard key of one with unusual keys.
@@ -287,9 +287,7 @@ class FlatInputs:
 
     def _closed(self, item: Any, position: int) -> Form | None:
         form = self.forms[position].get(self.context(position))
-        if form is Form.DYNAMIC:
-            return form if type(item) is list else None
-        return form if form is Form.HOST and structures.is_container(item) else None
+        return form if form is Form.DYNAMIC and type(item) is list else None
 
     def _visit_other(self, item: Any, position: int) -> None:
         kind, key, parts = describe(item, self.is_call)

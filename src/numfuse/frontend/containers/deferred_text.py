@@ -16,7 +16,9 @@ import numpy as np
 
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.decisions import Topic
+from numfuse.frontend.host import effects
 from numfuse.frontend.host.callbacks import call_host, itself
+from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import require, traced
@@ -34,7 +36,9 @@ _PICKY = re.compile(r"%[^%]*[diuc]|c(}|$)")  # A format that may reject some val
 
 
 def _may_change(item: Any) -> bool:
-    return type(item) is Opaque and not isinstance(item.example, str)
+    """Whether its text could differ later, or making it could be seen."""
+    is_object = type(item) is Opaque and not isinstance(item.example, str)
+    return is_object or (current().decisions.may_break and not effects.is_inert(item))
 
 
 class Deferred(Opaque):
@@ -46,7 +50,8 @@ class Deferred(Opaque):
         decisions = current().decisions
         is_open = any(map(_may_change, structures.nested(tuple(args))))
         if (is_open or decisions[Topic.SETS_PRINT_OPTIONS]) and not decisions.strict:
-            text = call_host("formatting", function, args, {}, example, is_listed=not is_open)
+            effect = Effect.PURE if effects.are_inert(tuple(args)) else None
+            text = call_host("formatting", function, args, {}, example, effect=effect)
             function, args = itself, [text]
         self.deconstructor = Deconstructor()
         self.arguments = self.deconstructor.of(tuple(args))
@@ -63,7 +68,7 @@ class Deferred(Opaque):
         if (scope := self.trace.scope) not in self._made:
             with self.trace.exceptions.suspended():
                 self._made[scope] = call_host(
-                    "formatting", itself, (self,), {}, self.example, is_listed=True
+                    "formatting", itself, (self,), {}, self.example, effect=Effect.PURE
                 ).value
         return self._made[scope]
 
@@ -196,8 +201,13 @@ def _has_defaultdict(item: Any) -> bool:
 def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = None) -> Deferred:
     """Text. Inside `try`, a format that does not suit a number's type has to fail here."""
     if isinstance(form, str) and _LOOKUP.search(form) and _has_defaultdict(tuple(args)):
+        if current().decisions.may_break:
+            raise effects.graph_break("formatting", function, args)
         # It may add a key, and a host call notices that.
-        function, args = itself, [call_host("formatting", function, args, {}, "", is_listed=True)]
+        function, args = (
+            itself,
+            [call_host("formatting", function, args, {}, "", effect=Effect.PURE)],
+        )
 
     def check(old: Any = None, new: Any = None) -> None:
         given = tuple(args)

@@ -1,7 +1,7 @@
 """What a compiled function has learned about inputs whose length it changes.
 
 Their contents would be part of the signature, so each call would compile again. A list is first
-tried as a `Tail`. A container that is also read, and keeps coming back longer, is left to Python.
+tried as a `Tail`. A container that is also read, and keeps coming back longer, is a graph break.
 """
 
 from __future__ import annotations
@@ -50,5 +50,5 @@ class Growth:
         for container, length in resized:
             (site,) = representations.sites_of(container)
             self._lengths[site].add(length)
-            if len(self._lengths[site]) > _MOST_LENGTHS and representations.may_host(container):
-                raise representations.to_host(container, need)
+            if len(self._lengths[site]) > _MOST_LENGTHS and current().decisions.may_break:
+                raise need

@@ -32,7 +32,7 @@ from numfuse.frontend.values.convert import (
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import type_of_number
 from numfuse.frontend.values.reconstruction import Rebuild
-from numfuse.frontend.values.representations import else_hosted
+from numfuse.frontend.values.representations import else_last_form
 from numfuse.frontend.values.slots import Variable, require_local
 from numfuse.frontend.values.specialisation import concrete_for
 from numfuse.frontend.values.structures import Standin
@@ -350,7 +350,7 @@ def unrolled(iterable: Any, need: CaptureError | None = None) -> Iterable[Any]:
         return iter(iterable)
     if not isinstance(iterable, Cursor | str) and is_indexed(iterable):
         source = indexed(iterable)
-        with else_hosted(iterable):
+        with else_last_form(iterable):
             count = source.static_count(need)
         count_unrolled(count, need)
         return map(source.item, range(count))

@@ -12,6 +12,7 @@ import numpy as np
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import slices
@@ -113,7 +114,12 @@ def sorting_order(keys: Any, reverse: Any) -> Any:
     array = _as_array(keys) if type(reverse) is bool else None
     if array is None:
         return call_host(
-            "sorted", _order, (keys, reverse), {}, ExpectedArray((count,), INDEX), is_listed=True
+            "sorted",
+            _order,
+            (keys, reverse),
+            {},
+            ExpectedArray((count,), INDEX),
+            effect=Effect.PURE,
         )
     message = "Python's order for these keys depends on how it sorts, because one is NaN"
     refuse_if(truth(np.any(array != array)), message, "use `np.sort` or `np.argsort`")

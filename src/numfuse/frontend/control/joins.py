@@ -172,10 +172,10 @@ class Join:
             need = representations.reason(slot.owner, _reshaping(slot))
             around = [scope.site for scope in trace.scope.chain() if scope.start > slot.birth]
             sites = [found for found in (site, *around) if found]
-            if representations.may_host(slot.owner):
+            if representations.may_be_table(slot.owner):
                 if not (site and is_short(sites)):
-                    raise representations.to_host(slot.owner, need)
-                trace.decisions.fallbacks[need] = representations.hosting(slot.owner, need)
+                    raise representations.to_last_form(slot.owner, need)
+                trace.decisions.fallbacks[need] = representations.as_table(slot.owner, need)
             raise trace.decisions.make_static(next(iter(sites), None), need)
 
     def most_varied(self) -> Hashable:

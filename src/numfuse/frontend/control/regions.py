@@ -22,7 +22,6 @@ import numpy as np
 from numfuse.errors import CaptureError
 from numfuse.frontend.control.fixpoints import Fixpoint
 from numfuse.frontend.control.joins import Join, Path, unsettled
-from numfuse.frontend.decisions import Decision, Topic
 from numfuse.frontend.origins import user_frames
 from numfuse.frontend.trace import Site, Slot, current, refuse
 from numfuse.frontend.values.convert import value_of
@@ -61,11 +60,6 @@ def _limit_recursion(site: Any) -> None:
             "this recursion ends on a condition that is known only at run time",
             "write it as a `while` loop",
         )
-        decisions, calling = trace.decisions, trace.calling
-        code = next((code for code in calling if calling.count(code) > 1), None)
-        # The compiled function itself is never left to Python.
-        if code and not decisions.strict and (decisions.is_rehearsal or code is not calling[0]):
-            decisions.fallbacks[need] = Decision(Topic.HOSTED, [code], need)
         raise trace.decisions.make_static(site[0], need)
 
 

@@ -13,6 +13,7 @@ Inside a `try`, an exception comes back as two more results: see `control/except
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,16 +21,18 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.host import effects, expectations
+from numfuse.frontend.host.calling import as_called_here
+from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.host.expectations import Mismatch
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.trace import HostUse, active, current, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.deconstruction import Deconstructor
-from numfuse.frontend.values.reconstruction import Rebuild, Run
+from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run
 from numfuse.frontend.values.storage import Allocation, Cell, refuse_if
 from numfuse.frontend.values.tracers import NOTHING, Opaque, TracedArray, TracedScalar
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Value, emit, values_in
+from numfuse.ir.graph import emit, values_in
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, OBJECT, OPAQUE, Array, ArrayType, box
 from numfuse.ops.effects import HostCall
 
@@ -41,6 +44,11 @@ def itself(item: Any) -> Any:
 
 def _native_copy(array: Array) -> Array:
     return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), "C")
+
+
+def _writeable(array: Array) -> Array:
+    """Cython's functions reject a read-only array, even where they only read it."""
+    return array if array.flags.writeable else array.copy()
 
 
 def _fingerprint(item: Any, seen: set[int]) -> Any:
@@ -57,22 +65,31 @@ def _fingerprint(item: Any, seen: set[int]) -> Any:
 
 
 class _Arguments(Deconstructor):
-    """Remembers what it copies: a change to a copy would be lost."""
+    """Remembers what it copies, since a change to a copy would be lost, and what it does not."""
 
-    def __init__(self) -> None:
+    def __init__(self, borrows: bool) -> None:
         super().__init__()
+        self.borrows = borrows
         self.copies: list[Rebuild] = []
         self.arrays: dict[Cell, Rebuild] = {}
-        self.borrowed: list[tuple[Cell, Value, Value]] = []
+        self.containers: list[Any] = []
+        self.handles: list[Any] = []  # Through which Python may reach real objects.
+
+    def own(self, array: Rebuild) -> Rebuild:  # type: ignore[override]
+        return Applied(_writeable, [array]) if self.borrows else super().own(array)
 
     def of(self, item: Any) -> Rebuild:
         rebuild = super().of(item)
         if isinstance(item, TracedArray):
             self.arrays[item.cell] = rebuild
-        elif not structures.is_container(item) or not structures.is_mutable(type(item)):
-            self.borrowed += item.borrowed if isinstance(item, Opaque) else ()
-            return rebuild
-        self.copies.append(rebuild)
+            self.copies.append(rebuild)
+        elif not structures.is_container(item):
+            self.handles.append(item)
+        else:
+            self.handles.append(type(item))
+            if structures.is_mutable(type(item)):
+                self.containers.append(item)
+                self.copies.append(rebuild)
         return rebuild
 
 
@@ -86,17 +103,22 @@ class _Callback:
         call: Sequence[Any],
         expected: Any,
         written: Sequence[TracedArray],
-        may_keep: bool,
+        effect: Effect | None,
     ) -> None:
-        deconstructor, (function, args, kwargs) = _Arguments(), call
+        function, args, kwargs = call
+        self.types: list[ArrayType] = []
+        expectations.declare(expected, self.types)
+        self.routes = current().exceptions.routes()
+        may_keep = OPAQUE in self.types if effect else True
+        # A log record keeps its arguments, and a flag such as `overwrite_a` allows a write.
+        borrows = effect in (Effect.PURE, Effect.DRAWS) and not (may_keep or written or self.routes)
+        flags = map(effects.class_of, (*args, *kwargs.values()))
+        deconstructor = _Arguments(borrows and bool not in flags)
         self.parts = list(map(deconstructor.of, (function, *args)))
         self.keywords = {name: deconstructor.of(item) for name, item in kwargs.items()}
         self.written = list(map(deconstructor.of, written))
         self.extract = expectations.extractor(expected, deconstructor)
-        self.types: list[ArrayType] = []
-        expectations.declare(expected, self.types)
-        self.lent = dict(deconstructor.arrays if OPAQUE in self.types or may_keep else {})
-        self.routes = current().exceptions.routes()
+        self.lent = dict(deconstructor.arrays if may_keep else {})
         sizes = [size for type in self.types for size in type.shape] if self.routes else []
         # After a failure, a size that the call would have returned is 0.
         self.sizes: dict[Dim, Callable[[Run], Any]] = {
@@ -105,14 +127,21 @@ class _Callback:
             )
             for size in sizes
         }
-        self.use, self.copies = use, deconstructor.copies
-        self.error_modes = current().error_modes
-        self.operands, self.borrowed = deconstructor.values, deconstructor.borrowed
+        self.use, self.given = use, deconstructor
+        is_trusted = effect is not None and not (may_keep or deconstructor.containers)
+        self.copies = [] if is_trusted and not written else deconstructor.copies
+        self.call = as_called_here(function)
 
     def __call__(self, *arrays: Array) -> list[Array]:
         run = Run(arrays)
         if not self.routes:
-            return self._results(run)
+            try:
+                return self._results(run)
+            except BaseException as error:
+                if self.given.borrows:  # The arrays in its frames are about to be freed.
+                    traceback.clear_frames(error.__traceback__)
+                    del arrays, run
+                raise
         try:
             return [*self._results(run), np.array(0, INDEX), box(None)]
         except CaptureError:
@@ -135,10 +164,8 @@ class _Callback:
                 return self._results(run)
         function, *args = [part(run) for part in self.parts]
         kwargs = {name: part(run) for name, part in self.keywords.items()} if self.keywords else {}
-        if self.error_modes:
-            function = np.errstate(**self.error_modes)(function)
         if not self.copies:
-            return self._extracted(function(*args, **kwargs), run)
+            return self._extracted(self.call(function, args, kwargs), run)
         written = [rebuild(run) for rebuild in self.written]
         copies = tuple(rebuild(run) for rebuild in self.copies)
         real = [array.item() for array in run.arrays if array.dtype == OBJECT]
@@ -146,7 +173,7 @@ class _Callback:
         before = _fingerprint(copies, set(skipped))
         lent = [rebuild(run) for rebuild in self.lent.values()]
         references = list(map(sys.getrefcount, lent))
-        result = function(*args, **kwargs)
+        result = self.call(function, args, kwargs)
         kept = map(int.__gt__, list(map(sys.getrefcount, lent)), references)
         if before != _fingerprint(copies, skipped):
             message = (
@@ -173,45 +200,47 @@ def call_host(
     kwargs: Mapping[str, Any],
     expected: Any = NOTHING,
     written: Sequence[TracedArray] = (),
+    effect: Effect | None = None,
     is_explicit: bool = False,
-    may_keep: bool = False,
-    is_listed: bool = False,
 ) -> Any:
     """Call `function` at run time, in order. It may change only the arrays in `written`.
 
-    For `expected`, see `expectations`. With `may_keep`, an array may not change in the runs where
-    the function has stored its copy. Unless its effects are listed (see `effects`), or the user has
-    asked for it, it is a graph break wherever there may be one.
+    For `expected`, see `expectations`. Unless its `effect` is known, or the user has asked for it,
+    it is a graph break wherever there may be one. In a whole graph, see `boundary.sharing`.
     """
-    is_output = is_listed and expected is None and not written
-    trace, use = current(), HostUse(name, user_location(), is_explicit, is_output)
-    if trace.decisions.may_break and not (is_listed or is_explicit):
+    trace = current()
+    is_unwanted = trace.decisions.may_break and not (effect or is_explicit)
+    if is_unwanted or trace.library_calls is not None:
         raise effects.graph_break(name, function, args)
+    use = HostUse(name, user_location(), is_explicit, effect in (Effect.OUTPUT, Effect.WRITES))
     trace.host_calls.append(use)
-    callback = _Callback(use, (function, args, kwargs), expected, written, may_keep)
-    for cell, contents, is_kept in callback.borrowed:
-        if cell.value is not contents:
-            message = "this uses a Python object that keeps a copy of an array that has changed"
-            refuse_if(is_kept, message, "make the object again, or give it a `.copy()`")
+    callback = _Callback(use, (function, args, kwargs), expected, written, effect)
+    if not effect:
+        trace.unlisted_calls.append((use, callback.given.handles))
     declared = (
         *callback.types,
         *(ArrayType(array.dims, array.dtype) for array in written),
         *[BOOL_SCALAR] * len(callback.lent),
         *([INDEX_SCALAR, OPAQUE] if callback.routes else []),
     )
-    values = iter(emit(HostCall(name, callback, declared), callback.operands).results)
+    may_remember = effect in (None, Effect.WRITES)
+    op = HostCall(
+        name, callback, declared, may_remember=may_remember, borrows=callback.given.borrows
+    )
+    values = iter(emit(op, callback.given.values).results)
     result = expectations.rebuild(expected, values)
     for array in written:
         array.write(next(values))
-    borrowed = [(cell, cell.value, next(values)) for cell in callback.lent]
-    for cell, _, is_kept in () if OPAQUE in callback.types else borrowed:
-        cell.link(Allocation(-1), is_kept, exact=False)
+    for cell in callback.lent:  # An array may not change in the runs where Python keeps its copy.
+        cell.link(Allocation(-1), is_kept := next(values), exact=False)
         if any(scope.parameters and cell.key in scope.journal for scope in trace.scope.chain()):
             message = f"`{name}` keeps an array that the loop around it changes"
             refuse_if(is_kept, message, "keep a `.copy()` of it")
-    for leaf in structures.nested(result):
-        if isinstance(leaf, Opaque):
-            leaf.borrowed = borrowed
+    holders = (item.holds_copies for item in callback.given.handles if isinstance(item, Opaque))
+    if callback.given.copies or any(holders):
+        for leaf in structures.nested(result):
+            if isinstance(leaf, Opaque):
+                leaf.holds_copies = True
     if any(isinstance(cause, int) for _, cause in callback.routes):  # The others are refusals.
         trace.exceptions.set_cause(TracedScalar(next(values), True), Opaque(next(values)))
         trace.exceptions.resume()

@@ -7,6 +7,7 @@ import functools
 import inspect
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator, MappingView
 from types import (
     BuiltinMethodType,
@@ -30,19 +31,19 @@ from numfuse.frontend.containers.deferred_text import concatenated
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.decisions import Topic
-from numfuse.frontend.host.callbacks import call_host, itself
-from numfuse.frontend.origins import Origin, origin
+from numfuse.frontend.origins import Origin, is_third_party, origin
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.polyfills.managers import Manager
 from numfuse.frontend.python import (
     error_modes,
     examples,
     library_calls,
+    library_source,
     objects,
     python_builtins,
     tabulation,
+    warning_filters,
 )
-from numfuse.frontend.python.hosting import call_in_python
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.silence import silenced
@@ -89,13 +90,17 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return error_modes.make_errstate(*args, **kwargs)
     if function is np.seterr or function is np.geterr:
         return error_modes.set_or_get(function, *args, **kwargs)
+    if function is warnings.simplefilter or function is warnings.filterwarnings:
+        return warning_filters.add(function, args, kwargs)
     if cls is np.errstate:
         return error_modes.decorate(function, *args, **kwargs)
     if error_modes.is_decorated(function):
         return _call(error_modes.undecorated(function), args, kwargs)
     if cls is MethodType and not lowerings.lookup(function):
         inner = function.__func__
-        if _has_own_code(inner) or lowerings.lookup(inner) or error_modes.is_decorated(inner):
+        is_inherited = is_third_party(inner) and structures.is_container(function.__self__)
+        is_followed = _has_own_code(inner) or is_inherited or error_modes.is_decorated(inner)
+        if is_followed or lowerings.lookup(inner):
             return _call(inner, (function.__self__, *args), kwargs)
     if cls is functools.partial:
         return _call(function.func, _filled(function.args, args), function.keywords | kwargs)
@@ -129,12 +134,6 @@ def _filled(held: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trace, code = session(), function.__code__
-    if need := trace.decisions[Topic.HOSTED].get(code):
-        if not trace.decisions.is_rehearsal:
-            return call_in_python(function, args, kwargs, need)
-        if code in trace.calling:  # The outer call shows all that this one could touch.
-            return call_host(code.co_name, itself, (), {})
-    trace.called[id(function)] = function
     trace.calling.append(code)
     try:
         result = function(*args, **kwargs)
@@ -243,6 +242,8 @@ def _lower(
             return lowering(*operands, **kwargs)
         except Unlowered:
             pass
+    if not lowering and (result := library_source.captured(function, args, kwargs)) is not DECLINED:
+        return result
     return library_calls.call_unlowered(function, args, kwargs)
 
 

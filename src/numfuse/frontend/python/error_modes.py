@@ -17,6 +17,7 @@ import numpy as np
 from numfuse.frontend.boundary.misses import leave_to_python
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.origins import Origin, origin
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.tracers import Opaque
@@ -63,7 +64,7 @@ def set_or_get(function: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         leave_to_python(refuse(message, "use a second `np.errstate`"))
     expected = dict.fromkeys(np.geterr(), "")
     old: dict[str, Any] = call_host(
-        f"numpy.{function.__name__}", function, args, kwargs, expected, is_listed=True
+        f"numpy.{function.__name__}", function, args, kwargs, expected, effect=Effect.PURE
     )
     trace.saved_modes += old.values()
     return old

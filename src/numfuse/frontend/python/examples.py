@@ -1,14 +1,11 @@
-"""Learns what a host call returns, from a table or by trying it on examples. No effect is run."""
+"""Learns what a listed call returns and writes, by trying it on examples. No effect is run."""
 
 from __future__ import annotations
 
 import copy
-import logging
+import numbers
 import operator
-import random
-import time
-import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +13,14 @@ import numpy as np
 
 from numfuse.frontend.boundary.signature import is_static
 from numfuse.frontend.host import effects
+from numfuse.frontend.host.effects import Effect, Entry, Result
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.silence import silenced
 from numfuse.frontend.trace import current, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.broadcasting import broadcast_shape
-from numfuse.frontend.values.convert import as_sizes
+from numfuse.frontend.values.convert import as_sizes, is_number
 from numfuse.frontend.values.specialisation import constant
 from numfuse.frontend.values.tracers import (
     NOTHING,
@@ -37,83 +35,17 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.types import DTYPES, Array
 from numfuse.ops import build
 
-_PURE_PACKAGES = frozenset(
-    """
-    numpy scipy math cmath operator _operator re string textwrap fractions decimal statistics
-    bisect _bisect unicodedata numbers
-    """.split()  # noqa: SIM905
-)
-_PURE_BUILTINS = (
-    *(abs, ascii, bin, bool, bytes, chr, complex, divmod, float, format, hash, hex, int, oct, ord),
-    *(pow, repr, round, sorted, str, min, max, sum, any, all, len, isinstance, list, tuple),
-)
-# Parts of names, within the pure packages, that mean files, random numbers or global settings.
-_IMPURE_WORDS = (
-    *("random", "rvs", "qmc", "testing", "scipy.io", "datasets", "load", "save", "file", "dump"),
-    *("genfromtxt", "fromregex", "memmap", "seterr", "geterr", "printoptions", "bufsize", "info"),
-    *("show_", "context", "bootstrap", "permutation_test", "evolution", "annealing", "hopping"),
-    *("kmeans", "insort", "set_"),
-)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_SEEDERS = (
-    *(np.random.default_rng, np.random.Generator, np.random.RandomState, np.random.SeedSequence),
-    *(np.random.PCG64, np.random.MT19937, np.random.Philox, np.random.SFC64, random.Random),
-)
-_RESULTS: dict[Any, Any] = {
-    **dict.fromkeys([print, time.sleep, warnings.warn, operator.setitem, operator.delitem], None),
-    **dict.fromkeys([logging.debug, logging.info, logging.warning, logging.error], None),
-    **dict.fromkeys([np.random.seed, np.save, np.savez, np.savetxt], None),
-    **dict.fromkeys([time.time, time.perf_counter, time.monotonic, time.process_time, float], 0.0),
-    **dict.fromkeys([time.time_ns, time.perf_counter_ns, time.monotonic_ns, int, len, hash], 0),
-    **dict.fromkeys([bool, isinstance, hasattr, callable, operator.is_, operator.contains], True),
-    operator.index: 0,
-    complex: 0j,
-}
-_IN_PLACE = [getattr(operator, name) for name in vars(operator) if name.startswith("__i")]
-_SHAPE_FOLLOWS_SHAPES = ("numpy.linalg", "numpy.fft", "scipy.fft", "scipy.special", "scipy.ndimage")
 _EXAMPLE_SIZE = 3  # For a size that is known only at run time.
 
 
-def _module(function: Any) -> str:
-    owner = getattr(function, "__self__", None) or getattr(function, "__objclass__", None)
-    found = getattr(function, "__module__", None) or getattr(owner, "__module__", None)
-    return found if isinstance(found, str) else type(owner or function).__module__
+def entry_of(function: Any) -> Entry | None:
+    if isinstance(function, BoundMethod):
+        return effects.of_method(effects.class_of(function.receiver), function.name)
+    return effects.of(function)
 
 
 def is_pure(function: Any) -> bool:
-    """Whether the function does nothing but compute from its arguments, or write to them."""
-    if isinstance(function, BoundMethod):
-        return isinstance(function.receiver, Traced) and function.name not in ("tofile", "dump")
-    if isinstance(function, Tracer) or not is_static(function):
-        return False
-    owner = getattr(function, "__self__", None)
-    owner = getattr(function, "__objclass__", owner)
-    values = (str, bytes, int, float, complex, range, frozenset)
-    if function in _PURE_BUILTINS or isinstance(owner, values) or owner in values:
-        return True
-    module, name = _module(function), getattr(function, "__name__", "")
-    is_type_query = name in ("finfo", "iinfo")
-    is_impure = any(word in f"{module}.{name}" for word in _IMPURE_WORDS) and not is_type_query
-    return module.partition(".")[0] in _PURE_PACKAGES and not is_impure
-
-
-def has_known_effects(function: Any) -> bool:
-    if isinstance(function, BoundMethod):
-        example = getattr(function.receiver, "example", None)
-        is_known = type(example) in (str, *_GENERATORS)
-        return (
-            is_known
-            or is_pure(function)
-            or effects.is_output_method(function.receiver, function.name)
-        )
-    if isinstance(function, Tracer):
-        return False
-    is_draw = _is_random(getattr(function, "__self__", None)) or function in _SEEDERS
-    return (
-        is_draw
-        or is_pure(function)
-        or function in (*effects.OUTPUTS, *effects.CLOCKS, np.random.seed)
-    )
+    return (entry := entry_of(function)) is not None and entry.effect is Effect.PURE
 
 
 @dataclass(frozen=True)
@@ -122,6 +54,7 @@ class Lesson:
     written: Sequence[TracedArray] = ()
     returned: TracedArray | None = None  # An argument that is itself the result.
     viewed: Sequence[TracedArray] = ()  # Arguments with which the result shares memory.
+    is_certain: bool = True  # Whether every run will give a result of the expected types.
 
     def adjust(self, result: Any) -> Any:
         for leaf in structures.nested(result) if self.viewed else ():
@@ -148,7 +81,7 @@ class _Sampler:
             array = self._array(item).astype(item.visible_dtype, copy=False)
             self.arrays.append((item, array, array.copy()))
             return array
-        if isinstance(item, Opaque) and _is_random(item.example):
+        if isinstance(item, Opaque) and isinstance(item.example, effects.STREAMS):
             return copy.deepcopy(item.example)
         if isinstance(item, Opaque) and type(item.example) is str:
             return item.example
@@ -179,54 +112,50 @@ class _Sampler:
         return np.array((ramp + 1) / (ramp + 1.0).sum(), item.dtype)
 
 
-def _is_random(item: object) -> bool:
-    return isinstance(item, (*_GENERATORS, np.random.BitGenerator, np.random.SeedSequence))
-
-
 def _rehearsal(function: Any, sampler: _Sampler) -> Any:
-    """A function that acts like `function` and can be called with no effect."""
+    """A function that acts like this pure one or this draw, and advances no real stream."""
     if isinstance(function, BoundMethod):
-        receiver = function.receiver
-        example = getattr(receiver, "example", None)
-        if is_pure(function) or _is_random(example) or type(example) is str:
-            return getattr(sampler(receiver), function.name)
-    elif _is_random(getattr(function, "__self__", None)):
-        return getattr(copy.deepcopy(function.__self__), function.__name__)
-    elif not isinstance(function, Tracer) and (is_pure(function) or function in _SEEDERS):
-        return function
-    raise _NoExample
+        return getattr(sampler(function.receiver), function.name)
+    if isinstance(stream := getattr(function, "__self__", None), effects.STREAMS):
+        return getattr(copy.deepcopy(stream), function.__name__)
+    return function
 
 
-def _known_to_write(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    name = function.name if isinstance(function, BoundMethod) else getattr(function, "__name__", "")
-    is_store = not isinstance(function, Tracer) and function in (operator.setitem, *_IN_PLACE)
-    first = args[:1] if name == "shuffle" or is_store else ()
-    candidates = [*first, *structures.nested(kwargs.get("out"))]
-    return [item for item in candidates if isinstance(item, TracedArray)]
+def _is_uniform(item: Any) -> bool:
+    """Whether any item that a call picks from this is a number or a text, of one type."""
+    if not isinstance(item, list | tuple | dict):
+        return not isinstance(item, structures.Standin)
+    kinds = set(map(effects.class_of, structures.split(item)[1]))
+    return len(kinds) < 2 and all(issubclass(kind, numbers.Number | str) for kind in kinds)
 
 
-def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lesson:
-    written = _known_to_write(function, args, kwargs)
-    if isinstance(function, Hashable) and not isinstance(function, Tracer) and function in _RESULTS:
-        return Lesson(_RESULTS[function], written)
-    if isinstance(function, BoundMethod) and function.name != "write":
-        if effects.is_output_method(function.receiver, function.name):
-            return Lesson(None)
-    if written and not isinstance(function, Tracer) and function in _IN_PLACE:
+def learn(function: Any, entry: Entry | None, args: Sequence[Any], kwargs: Any) -> Lesson:
+    candidates = [*structures.nested(kwargs.get("out"))]
+    if entry and entry.writes_first:
+        candidates += args[:1]
+    written = [item for item in candidates if isinstance(item, TracedArray)]
+    if entry and not isinstance(entry.result, Result):
+        return Lesson(entry.result, written)
+    if entry and entry.writes_first and entry.effect is Effect.PURE and written:
         return Lesson(NOTHING, written, written[0])
+    unknown = Lesson(NOTHING, written, is_certain=False)
+    if not entry or entry.effect not in (Effect.PURE, Effect.DRAWS):
+        return unknown
+    if not effects.are_inert((args, kwargs)):
+        return unknown
     sampler = _Sampler()
     try:
         rehearsal = _rehearsal(function, sampler)
-        if _is_random(getattr(rehearsal, "__self__", None)) and kwargs.get("size") is not None:
+        if entry.effect is Effect.DRAWS and kwargs.get("size") is not None:
             as_sizes(kwargs["size"])  # Which specialises the Python arguments that it depends on.
         sample_args, sample_kwargs = structures.map_nested(sampler, (args, kwargs))
     except _NoExample:
-        return Lesson(NOTHING, written)
+        return unknown
     try:
         with tracing(None), silenced(), np.errstate(all="ignore"):
             result = rehearsal(*sample_args, **sample_kwargs)
     except Exception:  # The real values may suit it better. If not, it raises at run time.
-        return Lesson(NOTHING, written)
+        return unknown
     returned, viewed = None, []
     found = [leaf for leaf in structures.nested(result) if isinstance(leaf, np.ndarray)]
     for argument, sample, before in sampler.arrays:
@@ -236,9 +165,6 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lesso
             returned = argument
         elif any(np.may_share_memory(sample, leaf) for leaf in found):
             viewed.append(argument)
-    is_fixed = _is_random(getattr(rehearsal, "__self__", None)) or _module(function).startswith(
-        _SHAPE_FOLLOWS_SHAPES
-    )
     shape = None
     if isinstance(function, np.ufunc) and function.signature is None:
         shape = broadcast_shape(
@@ -249,10 +175,19 @@ def learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lesso
             ]
             + [np.shape(sample) for sample in sample_args if isinstance(sample, list | tuple)]
         )
-    expected = _expected(
-        result, shape, is_fixed and sampler.is_static and function is not np.linalg.lstsq
+    expected = _expected(result, shape, entry.result is Result.SHAPED and sampler.is_static)
+    may_pick = entry.effect is Effect.DRAWS or function is operator.getitem
+    is_certain = entry.result is not Result.OPEN and (
+        not may_pick or all(map(_is_uniform, args[:1]))
     )
-    return Lesson(expected, written, returned, viewed)
+    return Lesson(expected, written, returned, viewed, is_certain and _is_understood(expected))
+
+
+def _is_understood(expected: Any) -> bool:
+    return all(
+        leaf is None or is_number(leaf) or isinstance(leaf, (ExpectedArray, str, *effects.STREAMS))
+        for leaf in structures.nested(expected)
+    )
 
 
 def _expected(result: Any, shape: dims.Shape | None, is_fixed: bool) -> Any:

@@ -39,7 +39,7 @@ from numfuse.frontend.python.unpacking import unpacked as unpacked
 from numfuse.frontend.trace import current, tick
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import truth
-from numfuse.frontend.values.lowerings import unsupported
+from numfuse.frontend.values.lowerings import unsupported as unsupported
 from numfuse.frontend.values.slots import Global
 from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Choice, Opaque, Tracer
 

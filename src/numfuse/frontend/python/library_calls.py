@@ -5,6 +5,7 @@ Only what is known to be pure runs while capturing.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterator, MappingView
@@ -13,34 +14,26 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary.signature import is_static
-from numfuse.frontend.boundary.unsourced import MUTATING_METHODS
 from numfuse.frontend.containers.deferred_text import Deferred, formatted
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.host.calling import call_method
 from numfuse.frontend.python import examples
 from numfuse.frontend.python.objects import BoundMethod
+from numfuse.frontend.silence import silenced
 from numfuse.frontend.trace import current, refuse
-from numfuse.frontend.values import copies, lowerings, representations, structures
+from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import adopt
 from numfuse.frontend.values.lowerings import DECLINED, RULES, Unlowered
-from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import (
-    BINARY_OPERATORS,
     NOTHING,
     Opaque,
-    Traced,
     TracedScalar,
     Tracer,
 )
 
 _TEXT = (str, repr, format, ascii)
-_INSERTERS = ("insort_left", "insort_right")
-_KEEPERS = ("setitem", "setattr", "heappush", "heapreplace", "heappushpop", "put", *_INSERTERS)
-_IN_PLACE = tuple(f"i{name}" for name in BINARY_OPERATORS)
 _EXHAUSTING = ("extend", "update", "join", "writelines")
-_SELECTORS = ("choice", "choices", "sample", "nsmallest", "nlargest")  # They return items.
-_MAX_HEAPS = [f"heap{name}_max" for name in ("ify", "push", "pop", "replace", "pushpop")]
-_CHANGERS = ("shuffle", *_INSERTERS, *_MAX_HEAPS)  # Of the list that comes first.
 
 
 class _Binary(Deferred):
@@ -49,18 +42,6 @@ class _Binary(Deferred):
     def __init__(self, number: Any) -> None:
         super().__init__(bin, [number], "0b1")
         self.number = number
-
-
-def _is_plain(item: Any) -> bool:
-    return structures.is_container(item) and not isinstance(item, Standin)
-
-
-def call_retaining(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A host call whose result may hold what is inside its arguments."""
-    for item in (getattr(function, "__self__", None), *args):
-        if _is_plain(item):
-            copies.hold(structures.split(item)[1], None)
-    return call_host(lowerings.name_of(function), function, args, kwargs)
 
 
 def is_constant(item: Any) -> bool:
@@ -83,17 +64,9 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             current().call(list, item) if isinstance(item, Iterator) else item for item in args
         )
     if is_pure and all(map(is_constant, structures.nested((function, args, kwargs)))):
-        with np.errstate(all="ignore"):
-            result = function(*args, **kwargs)
-        leaves = structures.nested(result)
-        if all(is_constant(leaf) or isinstance(leaf, np.ndarray | Iterator) for leaf in leaves):
-            try:
-                return adopt(result)
-            except Unlowered:
-                pass
+        if (result := _folded(function, args, kwargs)) is not DECLINED:
+            return result
     if makes_text(function):
-        if current().decisions.may_break and not effects.reaches_nothing((args, kwargs)):
-            raise effects.graph_break(lowerings.name_of(function), function, args)
         form = getattr(function, "__self__", None)
         return formatted(functools.partial(_apply, function), (args, kwargs), form)
     if function is bin and isinstance(args[0], TracedScalar):
@@ -101,6 +74,26 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if function is id:
         raise lowerings.unsupported("`id`", "compare with `is`")
     return call_host_learning(function, args, kwargs)
+
+
+def _folded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a pure call on constants, unless making it now would be seen."""
+    leaves = list(structures.nested((args, kwargs)))
+    if effects.may_read_clock(function, leaves) or not all(map(_calls_nothing, leaves)):
+        return DECLINED
+    with np.errstate(all="ignore"), silenced() as warned:
+        result = function(*args, **kwargs)
+    if warned and current().decisions.may_break:
+        raise effects.graph_break(lowerings.name_of(function), function, args)
+    leaves = list(structures.nested(result))
+    if all(is_constant(leaf) or isinstance(leaf, np.ndarray | Iterator) for leaf in leaves):
+        with contextlib.suppress(Unlowered):
+            return adopt(result)
+    return DECLINED
+
+
+def _calls_nothing(item: Any) -> bool:
+    return not callable(item) or isinstance(item, type) or effects.is_pure(item)
 
 
 def _apply(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,46 +109,33 @@ def call_host_learning(function: Any, args: tuple[Any, ...], kwargs: dict[str, A
             return receiver.number.bit_count()
         if (result := RULES.call_method(function, args, kwargs)) is not DECLINED:
             return result
-        cls = receiver.python_type if isinstance(receiver, Traced) else type(receiver.example)
-        name = f"{cls.__name__}.{function.name}"
+        name = f"{effects.class_of(receiver).__name__}.{function.name}"
     elif isinstance(function, Opaque):
         example = function.example
         name = "a Python callable" if example is NOTHING else lowerings.name_of(example)
-    _mind_copies(function, name, args)
-    lesson = examples.learn(function, args, kwargs)
-    is_listed = examples.has_known_effects(function) and effects.reaches_nothing((args, kwargs))
-    is_listed &= not any(leaf is NOTHING for leaf in structures.nested(lesson.expected))
+    entry = examples.entry_of(function)
+    if entry and entry.writes_first and args:
+        _require_in_place(name, args[0])
+    lesson = examples.learn(function, entry, args, kwargs)
+    is_listed = entry is not None and effects.are_inert((args, kwargs))
+    if current().decisions.may_break and not (is_listed and lesson.is_certain):
+        given = (function.receiver,) if isinstance(function, BoundMethod) else args
+        raise effects.graph_break(name, function, given)
     if isinstance(function, BoundMethod):
-        function, args = _call_method, (function.receiver, function.name, *args)
-    result = call_host(
-        name, function, args, kwargs, lesson.expected, lesson.written, is_listed=is_listed
-    )
+        function, args = call_method, (function.receiver, function.name, *args)
+    effect = entry.effect if entry and is_listed else None
+    result = call_host(name, function, args, kwargs, lesson.expected, lesson.written, effect)
     RULES.note_host_result(result)
     return lesson.adjust(result)
 
 
-def _mind_copies(function: Any, name: str, args: tuple[Any, ...]) -> None:
-    """Before a host call that is known to keep its arguments, or to change one."""
-    own_name = function.name if isinstance(function, BoundMethod) else name.rpartition(".")[2]
-    if own_name in _CHANGERS and args and structures.is_container(args[0]):
-        need = refuse(f"`{name}` changes this list in Python", "use an array")
-        raise representations.to_host(args[0], need)
-    target = function.receiver if isinstance(function, BoundMethod) else next(iter(args), None)
-    # Functions such as `operator.add` and `np.sort` share a name with such a method.
-    methods = MUTATING_METHODS if isinstance(function, BoundMethod) else ()
-    if isinstance(target, Opaque) and own_name in (*methods, *_KEEPERS):
-        copies.hold(args, None)
-    if isinstance(function, Opaque):  # It may be a method that changes its object.
-        copies.hold(args if function.attribute in MUTATING_METHODS else (), None)
-        copies.before_hosted_change(function, may_be_array=False)
-    elif own_name in (*methods, *_KEEPERS, *_IN_PLACE, "delitem"):
-        copies.before_hosted_change(target, may_be_array=True)
-    if own_name in _SELECTORS:
-        copies.hold([structures.split(item)[1] for item in args if _is_plain(item)], None)
-
-
-def _call_method(receiver: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(receiver, name)(*args, **kwargs)
+def _require_in_place(name: str, target: Any) -> None:
+    """A host call gets a copy of a container, and can change only an array or its own object."""
+    if structures.is_container(target) and structures.is_mutable(type(target)):
+        raise refuse(f"`{name}` changes this container in Python", "use an array")
+    if isinstance(target, Opaque) and target.holds_copies:
+        message = f"`{name}` changes a Python object that may hold a copy of an array or a list"
+        raise refuse(message, "make a new one instead")
 
 
 def _advance(iterator: Iterator[Any]) -> tuple[bool, Any]:

@@ -14,7 +14,7 @@ from numfuse.frontend.containers.deferred_text import Deferred
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, Handler
 from numfuse.frontend.control.raising import proxied, raised_at
 from numfuse.frontend.polyfills.managers import Manager
-from numfuse.frontend.python import error_modes
+from numfuse.frontend.python import error_modes, warning_filters
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.lowerings import unsupported
@@ -70,6 +70,8 @@ class Managed:
             self._inside.enter_context(error_modes.within(self._manager))
             return None
         entered = self.enter()
+        if isinstance(self._manager, warnings.catch_warnings):
+            self._inside.enter_context(warning_filters.within(self._manager))
         self._inside.enter_context(barrier(lambda: () if self.is_inert else BaseException))
         return entered
 

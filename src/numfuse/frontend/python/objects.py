@@ -15,9 +15,9 @@ from numfuse.frontend.boundary.signature import Wrapper, is_static
 from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.origins import Origin, is_in_polyfill, is_users, origin
+from numfuse.frontend.origins import Origin, is_in_polyfill, is_third_party, is_users, origin
 from numfuse.frontend.trace import active, current, refuse
-from numfuse.frontend.values import copies, lowerings, structures
+from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.slots import Global, before_change
 from numfuse.frontend.values.structures import Standin, Transparent
 from numfuse.frontend.values.tracers import NOTHING, UNBOUND, Choice, Opaque, Traced
@@ -40,7 +40,8 @@ class BoundMethod(Transparent):
 
 def _is_tracked(cls: type) -> bool:
     """Whether this class's attributes are inputs, which may differ at the next call."""
-    return is_users(cls) and not issubclass(cls, enum.Enum) and current().birth(cls) < 0
+    is_python = is_users(cls) or is_third_party(cls)
+    return is_python and not issubclass(cls, enum.Enum) and current().birth(cls) < 0
 
 
 def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
@@ -146,6 +147,12 @@ def get_attribute(owner: Any, name: str) -> Any:
             return _bind(found, name, NOTHING, owner)
     elif not isinstance(owner, type) and is_users(type(owner)) and structures.is_container(owner):
         return _instance_attribute(owner, name)
+    elif is_users(type(owner)) and is_static(owner):  # Such as a member of an enum.
+        found = inspect.getattr_static(type(owner), name, None)
+        if isinstance(found, property | enum.property) and is_users(found.fget):
+            return current().call(found.fget, owner)
+        if isinstance(found, functools.cached_property) and name not in vars(owner):
+            raise refuse(f"`.{name}` is computed when it is first read", "read it beforehand")
     return getattr(owner, name)
 
 
@@ -177,14 +184,10 @@ def _module_attribute(module: ModuleType, name: str) -> Any:
 def _opaque_attribute(owner: Opaque, name: str) -> Any:
     if name == "astype" and hasattr(type(owner), name):  # An object array that holds numbers.
         return owner.astype
-    if name in ("fill", "sort", "put", "partition"):
-        copies.before_hosted_change(owner, may_be_array=True)
     example = owner.example
     if example is not NOTHING and inspect.isroutine(getattr(type(example), name, None)):
         return BoundMethod(owner, name)
-    found = call_host(f"the attribute .{name}", getattr, (owner, name), {})
-    found.attribute = name
-    return found
+    return call_host(f"the attribute .{name}", getattr, (owner, name), {})
 
 
 def is_computed(owner: Any, name: str) -> bool:
@@ -243,7 +246,6 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
         before_change(vars(owner))
         change(owner, name, *values)
     elif not structures.is_container(owner) and trace.birth(owner) < 0:
-        copies.before_hosted_change(owner, may_be_array=False)
         call_host(f"assigning to .{name}", change, (owner, name, *values), {}, None)
     elif method := special(owner, f"__{change.__name__}__"):
         trace.call(method, name, *values)

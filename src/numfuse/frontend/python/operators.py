@@ -116,7 +116,7 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
         return _on_containers(name, function, left, right, in_place)
     if isinstance(left, Opaque) or isinstance(right, Opaque):
         if in_place and structures.is_container(left) and structures.is_mutable(type(left)):
-            raise representations.to_host(left, _run_time_only())
+            raise _run_time_only()
         return DECLINED
     if _is_structure(left) and not isinstance(right, Traced):
         return _on_containers(name, function, left, right, in_place)
@@ -157,7 +157,7 @@ def _on_containers(name: str, function: Any, left: Any, right: Any, in_place: bo
         return current().call(loops.extend, left, left.copy() if right is left else right)
     if in_place and structures.is_mutable(type(left)):
         before_change(left)
-    with representations.else_hosted(left):
+    with representations.else_last_form(left):
         return function(left, right)
 
 
@@ -284,7 +284,8 @@ def get_item(owner: Any, key: Any) -> Any:
             set_item(owner, key, placement.call_placing(owner.default_factory))
         return owner[key]
     if not _is_cheap(key, heeds_size=False) and not current().decisions.strict:
-        copies.hold(structures.split(owner)[1] if structures.is_container(owner) else (), None)
+        if structures.is_container(owner):  # Python picks from a copy.
+            copies.hold(structures.split(owner)[1], None)
         return DECLINED
     return owner[concrete_key(key)]
 
@@ -308,9 +309,9 @@ def _make_dynamic(owner: Any, items: Sequence[Any]) -> None:
 
 
 def key_for(owner: Any, key: Any) -> Any:
-    """A key by which `owner` is about to change. Unless Python can have it, it gets `owner` too."""
-    if not _is_cheap(key) and representations.may_host(owner):
-        raise representations.to_host(owner, _run_time_only())
+    """A key by which `owner` is about to change. Unless it is known, `owner` becomes a table."""
+    if not _is_cheap(key) and representations.may_be_table(owner):
+        raise representations.to_last_form(owner, _run_time_only())
     return concrete_key(key)
 
 

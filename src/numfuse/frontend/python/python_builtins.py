@@ -16,7 +16,7 @@ from numfuse.frontend.control.generators import Pushable
 from numfuse.frontend.python import objects, operators
 from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.trace import current
-from numfuse.frontend.values import lowerings, representations, structures
+from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import truth
 from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.structures import Standin
@@ -77,11 +77,7 @@ def _len(item: Any) -> Any:
 
 
 def _copy(function: Callable[[Any], Any], item: Any) -> Any:
-    try:
-        with representations.cheaply(not current().decisions.strict):
-            return DECLINED if isinstance(item, Opaque) else function(item)
-    except representations.Costly:  # It holds something that only Python has.
-        return DECLINED
+    return DECLINED if isinstance(item, Opaque) else function(item)
 
 
 def _replace(item: Any, /, **changes: Any) -> Any:

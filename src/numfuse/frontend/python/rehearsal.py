@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.boundary.footprints import Footprint
 from numfuse.frontend.boundary.misses import Miss, leave_to_python
 from numfuse.frontend.boundary.session import Invocation, session
-from numfuse.frontend.boundary.signature import Closed, FlatInputs
+from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.containers.growth import Growth, Reflatten
 from numfuse.frontend.host.expectations import ExpectedArray
-from numfuse.frontend.origins import user_location
-from numfuse.frontend.trace import HostUse, current, tracing
+from numfuse.frontend.trace import current, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import is_number
 from numfuse.frontend.values.deconstruction import Deconstructor
@@ -81,7 +79,7 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
     flat = FlatInputs(forms=growth.forms)
     rebuild = examples.of((function, tuple(args), dict(kwargs)))
     run, is_static = examples.run(), _is_static(examples)
-    footprint = Footprint()
+    touched: list[Any] = []
 
     def probe(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         result = current().call(function, *args, **kwargs)
@@ -90,7 +88,7 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
         cells += [link.other for cell in cells for link in cell.links]  # type: ignore[misc]
         findings.is_shared = any(cell in session().inputs.arrays for cell in cells)
 
-    call = Invocation(flat, [(name, False)] * 4, (), footprint, may_miss=True)
+    call = Invocation(flat, [(name, False)] * 4, (), touched, may_miss=True, has_snapshots=False)
     capture, refusal = session().capture, None
     with tracing(None), contextlib.suppress(Exception):
         while not findings.is_complete and not refusal:
@@ -106,17 +104,10 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
                 refusal = miss.refusal
     if refusal:
         leave_to_python(refusal)
-    # Whatever was left to Python there may have been changed.
-    closed = (
-        item for item, key in zip(flat.items, flat.guard_keys, strict=True) if type(key) is Closed
-    )
-    footprint.changed += closed
     if not findings.is_complete:
         findings.expected = NOTHING
-        footprint.read = [item for item in flat.items if _is_mutable(item)]
-    session().footprints.append((HostUse(name, user_location(), True), footprint))
     stand_ins = {id(part(run)): item for item, part in examples.parts if _is_mutable(item)}
-    changed = set(map(id, footprint.changed))
+    changed = set(map(id, touched))
     for key, item in stand_ins.items():
         is_in_doubt = not findings.is_complete and isinstance(item, TracedArray) and item.writeable
         if is_in_doubt or key in changed:

@@ -13,10 +13,8 @@ from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.origins import is_users
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.trace import current
-from numfuse.frontend.values import lowerings
 from numfuse.frontend.values.abstract_values import Tree
 from numfuse.frontend.values.convert import equal, require
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
@@ -39,8 +37,8 @@ def collected(items: Any) -> Any:
 
 
 def spread(items: Any) -> Iterable[Any]:
-    if isinstance(items, Opaque | DynamicList) or can_push(items):
-        return [Spread(items if isinstance(items, Opaque) else collected(items))]
+    if isinstance(items, DynamicList) or can_push(items):
+        return [Spread(collected(items))]
     return iteration.unrolled(items)
 
 
@@ -51,14 +49,8 @@ def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
             if isinstance(row, Tree) and issubclass(row.layout.cls, tuple | list):
                 return current().call(loops.transposed, rows, row.layout.items)
     parts = [item.items if type(item) is Spread else (item,) for item in args]
-    if any(isinstance(part, Opaque) for part in parts) and not is_users(function):
-        return call_host(lowerings.name_of(function), _applied, (function, kwargs, *parts), {})
     items = [item for part in parts for item in iteration.unrolled(part)]
     return placement.call_placing(function, *items, **kwargs)
-
-
-def _applied(function: Any, kwargs: dict[str, Any], *parts: Iterable[Any]) -> Any:
-    return function(*itertools.chain(*parts), **kwargs)
 
 
 def _exactly(count: int, items: Iterable[Any]) -> tuple[Any, ...]:

@@ -331,8 +331,27 @@ class _Function:
         methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
         others = [part for part in node.body if part not in methods]
         names = scopes.read_names(*others, *(item for m in methods for item in m.decorator_list))
+        own = scopes.bound_names(node.body)
+        node.body = [part if part in methods else self._in_class(part, own) for part in node.body]
         for method in methods:
             rewrite(method, expressions.file, expressions.define)
         node.bases = list(map(expressions.visit, node.bases))
         node.decorator_list = [*decorators, ast.Attribute(load(HOOKS), "made_class", ast.Load())]
         return [ast.Expr(hook("fetch_globals", _sorted(names))), node]
+
+    def _in_class(self, node: ast.stmt, own: scopes.Names) -> ast.stmt:
+        """A class body runs while capturing, so its calls must go through the hooks."""
+        parts = list(scopes.own_nodes([node]))
+        if not any(isinstance(part, ast.Call) for part in parts):
+            return node
+        # These become lambdas, which cannot see the class's own names.
+        choices = (part for part in parts if isinstance(part, ast.IfExp | ast.BoolOp | ast.Compare))
+        if not isinstance(node, ast.Assign | ast.AnnAssign | ast.Expr) or (
+            own & scopes.read_names(*choices)
+        ):
+            refusal = hook("unsupported", "this call in a class body", "define the class outside")
+            return ast.copy_location(ast.Raise(refusal), node)
+        hoisted, self.expressions.hoisted = self.expressions.hoisted, None
+        node.value = node.value and self.expressions.visit(node.value)
+        self.expressions.hoisted = hoisted
+        return node

@@ -45,6 +45,7 @@ class Lowering:
     function: Callable[..., Any]
     # Used even when no argument is traced, so that a large new array is no constant.
     creates: bool = False
+    is_taught: bool = False  # By the user, so the function itself may have any effect.
 
     @functools.cached_property
     def _keywords(self) -> frozenset[str] | None:
@@ -145,7 +146,7 @@ def implements(*functions: Any, creates: bool = False) -> Callable[[_Function], 
 def teach(function: Any, lowering: Callable[..., Any]) -> None:
     """As `implements`, at a time when functions may have been compiled already."""
     global revision
-    implements(function, creates=True)(lowering)
+    FUNCTIONS[function] = Lowering(name_of(function), lowering, creates=True, is_taught=True)
     revision += 1
 
 

@@ -13,7 +13,7 @@ made `kept` is given another form, and capture starts again. The forms are tried
 
 1. `DYNAMIC`: a dynamic list, which keeps its items in arrays.
 2. `PLAIN` again, with the short loops around its changes unrolled.
-3. `HOST`: a hash table if it can be one, and otherwise a real object that only host calls touch.
+3. `TABLE`: a hash table, for a dict or a set. Any other container is refused.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Form(enum.IntEnum):
 
     DYNAMIC = enum.auto()
     PLAIN = enum.auto()
-    HOST = enum.auto()
+    TABLE = enum.auto()
 
 
 @dataclass(eq=False)
@@ -157,26 +157,24 @@ def to_dynamic(container: object, need: CaptureError, items: Collection[Any]) ->
     current().decisions.restart_if_changed()
 
 
-def may_host(container: object) -> bool:
-    sites, decisions = sites_of(container), current().decisions
-    is_made_here = not any(isinstance(site, InputSite) for site in sites)
-    may_be_table = decisions.allows_tables and type(container) in TABLES and is_made_here
-    return bool(sites) and (may_be_table or not (decisions.strict or decisions.may_break))
+def may_be_table(container: object) -> bool:
+    sites = sites_of(container)
+    is_made_here = bool(sites) and not any(isinstance(site, InputSite) for site in sites)
+    return is_made_here and current().decisions.allows_tables and type(container) in TABLES
 
 
-def to_host(container: object, need: CaptureError) -> CaptureError:
-    """Restart with Python keeping this container. Returns the refusal if it cannot."""
+def to_last_form(container: object, need: CaptureError) -> CaptureError:
+    """Restart with a dynamic list made plain, or a dict made a table. Or else return `need`."""
     if isinstance(container, Standin) and container.representation:
         return Representation.give_up(container.representation, need)
-    is_hosted = any(chosen.form is Form.HOST for chosen in _chosen(sites_of(container)))
-    if may_host(container) and not is_hosted:
-        current().decisions.decide(hosting(container, need))
+    if may_be_table(container):
+        current().decisions.decide(as_table(container, need))
     current().decisions.restart_if_changed()
     return need
 
 
-def hosting(container: object, need: CaptureError) -> Decision:
-    return Representation(Form.HOST, need).given_to(sites_of(container))
+def as_table(container: object, need: CaptureError) -> Decision:
+    return Representation(Form.TABLE, need).given_to(sites_of(container))
 
 
 def reason(container: object, need: CaptureError) -> CaptureError:
@@ -231,11 +229,11 @@ def cheaply(enabled: bool = True) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def else_hosted(container: object) -> Iterator[None]:
+def else_last_form(container: object) -> Iterator[None]:
     """Around code that wants concrete values for the sake of this container."""
     is_dynamic = isinstance(container, Standin) and bool(container.representation)
     try:
-        with cheaply(is_dynamic or may_host(container)):
+        with cheaply(is_dynamic or may_be_table(container)):
             yield
     except Costly as costly:
-        raise to_host(container, costly.need) from None
+        raise to_last_form(container, costly.need) from None

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.origins import Origin, origin
+from numfuse.frontend.origins import Origin, is_third_party, origin
 
 _MUTABLE = (list, dict, set, collections.deque, types.CellType)
 _STANDARD = {
@@ -24,6 +24,7 @@ _STANDARD = {
 }
 # Bases that bring no state of their own.
 _STATELESS_MODULES = ("abc", "typing", "collections.abc", "numbers")
+_INTERCEPTORS = ("__new__", "__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 _KEYS = (str, int, float, bytes, type(None), enum.Enum, type, np.generic, np.dtype)
 
 
@@ -65,6 +66,7 @@ def slots(cls: type) -> tuple[str, ...] | None:
         plain = all(
             origin(base) is Origin.USER
             or (base.__bases__ == (tuple,) and "_fields" in vars(base))  # A library's named tuple.
+            or (origin(cls) is Origin.USER and _has_plain_attributes(base))
             or base.__module__ in _STATELESS_MODULES
             or (issubclass(cls, Transparent) and origin(base) is Origin.NUMFUSE)
             for base in own
@@ -78,6 +80,11 @@ def slots(cls: type) -> tuple[str, ...] | None:
         usable = plain and cls is not object and not hasattr(cls, "__del__")
         _slot_names[cls] = found if usable else None
     return _slot_names[cls]
+
+
+def _has_plain_attributes(base: type) -> bool:
+    """Whether this is a library's base, such as an estimator's, whose state is all attributes."""
+    return is_third_party(base) and vars(base).keys().isdisjoint(_INTERCEPTORS)
 
 
 def is_key(key: object) -> bool:

@@ -348,7 +348,7 @@ class TracedArray(Traced):
 
 
 class Opaque(Tracer):
-    """A Python object that exists only at run time. Whatever is done to it is a host call.
+    """A Python object that exists only at run time. What is done to it is a call into Python.
 
     `example` is an object of the same kind, or NOTHING, from which result types can be learned.
     """
@@ -356,9 +356,7 @@ class Opaque(Tracer):
     is_certain = False  # Whether the object is sure to be of the example's class.
     stays_apart = False  # Whether a join keeps it as an option, and makes no object of it.
     state: TracedScalar | None = None  # Of a random generator: see `libraries.numpy.draws`.
-    attribute = ""  # The name under which it was read from another such object.
-    # Arrays that it was given copies of: the cell, its contents then, and whether one was kept.
-    borrowed: Sequence[tuple[Cell, Value, Value]] = ()
+    holds_copies = False  # Whether it may hold a copy of one of the graph's arrays or containers.
 
     def __init__(self, value: Value, example: Any = NOTHING) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.broadcasting import broadcast_into, broadcast_shape
@@ -90,7 +91,9 @@ _METHODS: dict[str, tuple[str, dict[str, Any], Callable[..., Sequence[Value]]]] 
 def open_state(generator: Any) -> None:
     """Find a generator's state where it is made, so that no loop has to."""
     if isinstance(generator, Opaque) and type(generator.example) is np.random.Generator:
-        generator.state = call_host(OPENING, open_generator, [generator], {}, 0, is_listed=True)
+        generator.state = call_host(
+            OPENING, open_generator, [generator], {}, 0, effect=Effect.DRAWS
+        )
 
 
 def _bound(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any] | None:

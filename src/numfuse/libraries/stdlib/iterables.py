@@ -19,9 +19,8 @@ from numfuse.frontend.containers.iteration import is_long
 from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
-from numfuse.frontend.origins import is_users
 from numfuse.frontend.polyfills.tables import Set, View
-from numfuse.frontend.python import library_calls, objects
+from numfuse.frontend.python import objects
 from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.python.unpacking import collected
 from numfuse.frontend.trace import SHORT_LOOP, current, refuse
@@ -131,8 +130,6 @@ def _tuple(*items: Any) -> Any:
     if not items or isinstance(items[0], Opaque) or type(items[0]) is tuple:
         return DECLINED
     found = collected(*items)
-    if isinstance(found, Opaque):
-        return current().call(tuple, found)
     return found.converted(tuple) if isinstance(found, DynamicList) else tuple(found)
 
 
@@ -154,19 +151,18 @@ def _sorted(items: Any, /, **options: Any) -> Any:
     if isinstance(found, DynamicList):
         call(objects.get_attribute(found, "sort"), **options)
         return found
-    if not isinstance(found, Opaque):
-        keys = _keys(found, key) if key else found
-        if not has_tracers((keys, options.get("reverse"))):
+    keys = _keys(found, key) if key else found
+    if not has_tracers((keys, options.get("reverse"))):
 
-            def compare(a: int, b: int) -> int:
-                return -bool(call(operator.lt, keys[a], keys[b]))
+        def compare(a: int, b: int) -> int:
+            return -bool(call(operator.lt, keys[a], keys[b]))
 
-            less, reverse = functools.cmp_to_key(compare), options.get("reverse", False)
-            order = sorted(range(len(found)), key=less, reverse=reverse)
-            return [found[at] for at in order]
-        if iteration.is_table(found) or (len(found) <= SHORT_LOOP and all(map(types_of, found))):
-            return call(sequences.in_order, found, keys, options.get("reverse", False))
-    return library_calls.call_retaining(sorted, (found,), options)
+        less, reverse = functools.cmp_to_key(compare), options.get("reverse", False)
+        order = sorted(range(len(found)), key=less, reverse=reverse)
+        return [found[at] for at in order]
+    if iteration.is_table(found) or (len(found) <= SHORT_LOOP and all(map(types_of, found))):
+        return call(sequences.in_order, found, keys, options.get("reverse", False))
+    raise refuse("these items are sorted by run-time keys", "sort an array, with `np.argsort`")
 
 
 def _over_long(loop: Function, position: int | slice = 0) -> Function:
@@ -185,8 +181,6 @@ def _map(function: Any, *iterables: Any, **options: Any) -> Any:
     if options.get("strict"):
         call = current().call
         return call(itertools.starmap, function, call(zip, *iterables, strict=True))
-    if any(isinstance(item, Opaque) for item in iterables) and not is_users(function):
-        return DECLINED
     if any(isinstance(item, Opaque | Choice) for item in iterables) or any(map(is_long, iterables)):
         return current().call(iterators.mapped, function, *iterables)
 
@@ -212,8 +206,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
         return current().call(iterators.zipped_up_to, min(map(len, others)), sources, strict)
     if len(loose) != 1 or not (can_push(loose[0]) or isinstance(loose[0], Opaque)):
         if any(isinstance(item, Opaque) for item in iterables):
-            listed = [collected(one) if isinstance(one, Iterator) else one for one in iterables]
-            return library_calls.call_retaining(zip, tuple(listed), {"strict": strict})
+            raise refuse("this zips several Python objects", "convert them to arrays")
         return iteration.make_zip(*iterables, strict=strict)
     at = next(at for at, item in enumerate(iterables) if item is loose[0])
     before, after = (
@@ -258,7 +251,7 @@ def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
     if type(heap) is not list:
         return DECLINED
     representations.to_dynamic(heap, need, [*heap, *args])
-    raise representations.to_host(heap, need)
+    raise representations.to_last_form(heap, need)
 
 
 def _bisection(is_right: bool, a: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import enum
 import functools
 import itertools
 import operator
@@ -14,12 +15,12 @@ import warnings
 from collections.abc import Iterator, MappingView
 from typing import Any
 
+from numfuse.errors import CaptureError
 from numfuse.frontend import placement
 from numfuse.frontend.boundary.unsourced import MUTATING_METHODS
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.polyfills import loops
-from numfuse.frontend.python.library_calls import call_retaining
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers
@@ -38,7 +39,7 @@ _STRUCTURAL = frozenset(
     {
         *_COLLECTORS,
         *_TAKES_FUNCTION,
-        *(contextlib.nullcontext, warnings.catch_warnings),
+        *(contextlib.nullcontext, warnings.catch_warnings, enum.auto),
         *(dict, slice, super, object, property, staticmethod, classmethod, issubclass),
         *(dict.fromkeys, object.__new__, tuple.__new__, object.__getattribute__, typing.cast),
         *(collections.OrderedDict, collections.defaultdict, collections.Counter),
@@ -85,7 +86,7 @@ def only_stores(function: Any, args: tuple[Any, ...]) -> bool:
 
 
 def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run it on the stand-ins. If it wants values that they lack, Python gets it at run time."""
+    """Run it on the stand-ins. If it wants values that they lack, a container changes form."""
     trace, name = current(), getattr(function, "__name__", "")
     is_unbound = hasattr(function, "__objclass__") and _receiver(function) is None and args
     if is_unbound:
@@ -106,43 +107,50 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             return trace.call(operator.setitem, receiver, slice(None), ordered)
         need = refuse("this list is sorted by run-time keys", "use `sorted`")
         representations.to_dynamic(receiver, need, receiver)
-        raise representations.to_host(receiver, need)
+        raise representations.to_last_form(receiver, need)
     if function in _COLLECTORS and args:
         if isinstance(args[0], Iterator) or (
             is_users(args[0]) and not isinstance(args[0], dict | Standin)
         ):
             args = (trace.call(list, args[0]), *args[1:])
         if isinstance(args[0], Opaque):
-            return call_retaining(function, args, kwargs)
-        is_table = function in representations.TABLES
+            raise _run_time_keys(function)
+        is_table = function in representations.TABLES and trace.decisions.allows_tables
         if is_table and iteration.is_long(args[0]) and has_tracers(args[0]):
-            if not trace.decisions.strict or trace.decisions.allows_tables:
-                return _made_at_run_time(function, args, kwargs)
+            return _made_at_run_time(function, args, kwargs, _run_time_keys(function))
     if is_change and name == "update" and any(isinstance(item, Opaque | Standin) for item in args):
-        raise representations.to_host(receiver, refuse("this adds run-time keys", "use an array"))
-    may_be_table = function in representations.TABLES and trace.decisions.allows_tables
-    may_host = (
-        representations.may_host(receiver)
-        if is_change
-        else may_be_table or not trace.decisions.strict
+        raise representations.to_last_form(
+            receiver, refuse("this adds run-time keys", "use an array")
+        )
+    has_other_form = representations.may_be_table(receiver) or (
+        function in representations.TABLES and trace.decisions.allows_tables
     )
+    has_other_form |= trace.decisions.may_break and not is_change
     try:
         with representations.cheaply(
-            may_host and not any(isinstance(item, Iterator) for item in args)
+            has_other_form and not any(isinstance(item, Iterator) for item in args)
         ):
             return _arrange(function, name, receiver, is_change, args, kwargs)
     except representations.Costly as costly:
-        if not is_change:
-            return _made_at_run_time(function, args, kwargs)
-        representations.to_dynamic(receiver, costly.need, receiver)
-        raise representations.to_host(receiver, costly.need) from None
+        if not structures.is_container(receiver):
+            return _made_at_run_time(function, args, kwargs, costly.need)
+        if is_change:
+            representations.to_dynamic(receiver, costly.need, receiver)
+        raise representations.to_last_form(receiver, costly.need) from None
 
 
-def _made_at_run_time(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_time_keys(function: Any) -> CaptureError:
+    message = f"the items of this {function.__name__} are known only at run time"
+    return refuse(message, "use an array")
+
+
+def _made_at_run_time(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], need: CaptureError
+) -> Any:
     if function in (set, dict, collections.Counter) and len(args) == 1 and not kwargs:
         if (table := placement.table_of(function, *args)) is not None:
             return table
-    return call_retaining(function, args, kwargs)
+    raise need
 
 
 def _arrange(

@@ -9,17 +9,14 @@ can follow. Types decide all of this, so compiled code has only the arithmetic.
 
 from __future__ import annotations
 
-import cmath
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from numfuse.frontend.control.regions import for_each_option
-from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.trace import current
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.convert import python_scalar, value_of
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, Traced
 from numfuse.ir.graph import Value
@@ -48,7 +45,7 @@ def step(total: Any, errors: Errors, item: Any) -> Any:
     if any(isinstance(part, Choice) for part in (total, errors, item)):
         return _for_each(step, total, errors, item)
     if _is_unknown(total) or _is_unknown(item):
-        return call_host("sum", _Postponed.add, (total, errors, item), {}), EXACT
+        raise refuse("`sum` is given a Python object of unknown type", "convert it with `float`")
     kind, other = _type(total), _type(item)
     if other in _TAKES.get(kind, ()):
         if other is float or PYTHON >= (3, 14):
@@ -61,10 +58,6 @@ def step(total: Any, errors: Errors, item: Any) -> Any:
 
 def settled(total: Any, errors: Errors) -> Any:
     """The total with its errors added."""
-    if _TAKES and errors is not None and _is_unknown(total):
-        return call_host("sum", _Postponed.finish, (total,), {})
-    if isinstance(total, Choice) and any(map(_is_unknown, total.options)):
-        return _for_each(settled, total, errors)
     if errors is None or (type(errors) is tuple and all(map(_is_zero, errors))):
         return total
     if not any(_type(option) in _TAKES for option in _options(total)):
@@ -94,34 +87,6 @@ def _adds_plainly(total: Any) -> bool:
 
 def _is_unknown(item: Any) -> bool:
     return isinstance(item, Opaque) and item.example is NOTHING
-
-
-@dataclass
-class _Postponed:
-    """At run time, Python's numbers among objects of unknown type, kept for Python's own `sum`."""
-
-    start: Any
-    items: list[Any]
-    has_left: bool = False  # Whether CPython would have left its loops.
-
-    @staticmethod
-    def add(total: Any, errors: tuple[float, float], item: Any) -> Any:
-        if type(total) in _LOOPS:
-            lost = complex(*errors) if type(total) is complex else errors[0]
-            total = _Postponed(total, [lost] if lost and cmath.isfinite(lost) else [])
-        is_postponed = type(total) is _Postponed
-        if is_postponed and not total.has_left and type(item) in (*_LOOPS, bool):
-            total.items.append(item)
-            return total
-        before = _Postponed.finish(total)
-        after = before + item
-        if (is_postponed and total.has_left) or _has_left(type(before), type(after)):
-            return _Postponed(after, [], has_left=True)
-        return after
-
-    @staticmethod
-    def finish(total: Any) -> Any:
-        return sum(total.items, total.start) if type(total) is _Postponed else total
 
 
 def _has_left(before: Any, after: Any) -> bool:

@@ -16,6 +16,8 @@ class Exit(Primitive):
     """A place where a call may end early: see `ir.exits`."""
 
     state: FrameState | None = field(default=None, repr=False, kw_only=True)
+    # Whether it keeps no operand either, so that it may be given the program's own memory.
+    borrows: bool = field(default=False, repr=False, kw_only=True)
 
 
 @primitive
@@ -64,6 +66,8 @@ class HostCall(Exit):
     name: str
     function: Callable[..., Sequence[Array]] = field(repr=False)
     types: tuple[ArrayType, ...] = field(repr=False)
+    # Whether it may keep a number that it is given, or give back one that another call has kept.
+    may_remember: bool = field(default=True, repr=False, kw_only=True)
 
     def infer(self, *operands: ArrayType) -> tuple[ArrayType, ...]:
         return self.types

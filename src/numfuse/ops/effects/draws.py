@@ -38,6 +38,7 @@ class Draw(HostCall):
     """
 
     symbol: str = field(repr=True)
+    may_remember: bool = field(default=False, repr=False, kw_only=True)
 
     @property
     def entry_point(self) -> str:

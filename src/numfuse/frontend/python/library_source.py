@@ -1,0 +1,98 @@
+"""Captures a library's own Python source, as it does the user's, where that works.
+
+`np.polynomial.polynomial.polyval(x, c)` has no lowering, but it is a short loop over NumPy's
+operators, so it compiles, and can be differentiated. The attempt is all or nothing. It is given up
+at the first refusal, exception or host call, or after a few dozen calls of Python functions.
+Capture then starts again, and treats the user's call as one that only Python can make.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.session import session
+from numfuse.frontend.decisions import Topic
+from numfuse.frontend.host import effects
+from numfuse.frontend.host.effects import Effect
+from numfuse.frontend.origins import is_users, may_be_numeric
+from numfuse.frontend.rewrite import functions
+from numfuse.frontend.trace import refuse
+from numfuse.frontend.values import lowerings, representations, structures
+from numfuse.frontend.values.lowerings import DECLINED
+from numfuse.frontend.values.tracers import Opaque, Traced
+from numfuse.ir.graph import Node
+
+_MOST_CALLS = 64
+
+
+def captured(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a call of a library's function, or DECLINED."""
+    trace = session()
+    if type(function) is not FunctionType or not may_be_numeric(function):
+        return DECLINED
+    if (entry := effects.of(function)) and entry.effect is not Effect.PURE:
+        return DECLINED
+    leaves = list(structures.nested((args, kwargs)))
+    is_open = any(isinstance(leaf, Traced) or _is_users_object(leaf) for leaf in leaves)
+    if trace.library_calls is not None:
+        return _enter(function, args, kwargs) if is_open or not entry else DECLINED
+    if not is_open or any(isinstance(leaf, Opaque) for leaf in leaves):
+        return DECLINED
+    if function in trace.decisions[Topic.UNCAPTURED]:
+        return DECLINED
+    return _attempt(function, functools.partial(_enter, function, args, kwargs))
+
+
+def _is_users_object(item: Any) -> bool:
+    return is_users(item) and structures.is_container(item)
+
+
+def _attempt(function: FunctionType, run: Callable[[], Any]) -> Any:
+    trace = session()
+    scope, start, trace.library_calls = trace.scope, len(trace.scope.nodes), 0
+    try:
+        with representations.cheaply():
+            result = run()
+        # A refusal that waits for run time would fail where a host call succeeds.
+        if not any(getattr(op, "kind", None) is CaptureError for op in _ops(scope.nodes[start:])):
+            return result
+    except (Exception, representations.Costly):
+        pass
+    finally:
+        trace.library_calls = None
+    need = effects.graph_break(lowerings.name_of(function), function, ())
+    if trace.decisions.may_break and not effects.of(function):
+        raise need
+    trace.decisions.require(Topic.UNCAPTURED, function, need=need)
+    raise need
+
+
+def _ops(nodes: Sequence[Node]) -> Iterator[Any]:
+    for node in nodes:
+        yield node.op
+        yield from (inner.op for region in node.regions for inner in region.walk())
+
+
+def _enter(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    trace = session()
+    trace.library_calls = count = (trace.library_calls or 0) + 1
+    if count > _MOST_CALLS or not (rewritten := functions.rewritten(function)):
+        raise refuse("this library function is too long to follow", "call it outside")
+
+    def part(name: str, get: Callable[[], Any]) -> Any:
+        return trace.inputs.root((id(function), name), get, name)
+
+    cells: dict[str, CellType] = {
+        name: part(name, functools.partial(lambda cell: cell, cell))
+        for name, cell in functions.cells_of(function).items()
+    }
+    defaults = part("__defaults__", lambda: function.__defaults__)
+    keyword_defaults = part("__kwdefaults__", lambda: function.__kwdefaults__)
+    namespace = trace.inputs.namespace(function.__globals__)
+    trace.inputs.definitions.update(rewritten.nested)
+    made = functions.make_function(rewritten.code, namespace, cells, defaults, keyword_defaults)
+    return trace.call(made, *args, **kwargs)
