@@ -116,7 +116,7 @@ def _unwound(program: Program, count: int, error: BaseException, shown: Sequence
     has_finished, *items = shown
     if has_finished:
         note_progress(error, Progress(None, items[count:]))
-    program.unwind(error, items[:count])
+    program.unwind(error, items[:count], (), {})
 
 
 def _place(fetch: Fetch, guards: Guards) -> list[int]:

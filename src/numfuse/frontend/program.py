@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from numfuse.frontend.boundary.misses import missing
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
 from numfuse.frontend.boundary.session import Invocation, Session
 from numfuse.frontend.boundary.signature import FlatInputs, bits
-from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots
+from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots, WriteBack
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.raising import as_python_raises, raised_at
 from numfuse.frontend.decisions import Decisions, Restart, Topic
@@ -90,21 +89,31 @@ class Program:
 
     def run(self, execute: Callable[[Sequence[Array]], Sequence[Array]], items: list[Any]) -> Any:
         arguments = [fetch(items) for fetch in self.fetchers]
-        if self.copied_back:
-            execute = functools.partial(memory.copying_back, execute, self.copied_back, items)
+        originals = memory.originals(self.copied_back, arguments) if self.copied_back else {}
         try:
             results = execute(arguments)
         except BaseException as error:
-            self.unwind(error, items)
+            self.unwind(error, items, arguments, originals)
             raise
+        if self.copied_back:
+            memory.copy_back(self.copied_back, items, originals, arguments)
         return self._finish(results, items)
 
-    def unwind(self, error: BaseException, items: Sequence[Any]) -> None:
+    def unwind(
+        self,
+        error: BaseException,
+        items: Sequence[Any],
+        arguments: Sequence[Array],
+        originals: Mapping[Fetch, Array],
+    ) -> None:
         """Store what a run had changed when this exception ended it."""
         if progress := take_progress(error):
-            if progress.restore:
+            if isinstance(progress.restore, WriteBack):
+                progress.restore(progress.arrays, items, originals)
+            elif progress.restore:
                 progress.restore(progress.arrays, items)
             else:
+                memory.copy_back(self.copied_back, items, originals, arguments)
                 self._finish(progress.arrays, items)
 
     def _finish(self, results: Sequence[Array], items: Sequence[Any]) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from numfuse.ir.changes import store_changes, with_snapshots
+from numfuse.frontend.boundary.fetchers import Fetch
+from numfuse.ir.changes import store_changes
 from numfuse.ir.types import Array, DType
 
 _MOST_WORK = 10_000  # For NumPy's exact overlap test, which is exponential at worst.
@@ -30,25 +31,27 @@ class Copy(NamedTuple):
     """A written argument that compiled code gets as a copy, because of its layout."""
 
     parameter: int
-    stored: Callable[[Sequence[Any]], Array]  # Gives the real memory.
+    stored: Fetch  # Gives the real memory.
     is_partial: bool  # Whether some of its elements may not be written.
 
 
-def copying_back(
-    execute: Callable[[Sequence[Array]], Sequence[Array]],
+def originals(copies: Sequence[Copy], arguments: Sequence[Array]) -> dict[Fetch, Array]:
+    """What the partly written copies hold before the run, by which its stores are told apart."""
+    return {stored: arguments[at].copy() for at, stored, is_partial in copies if is_partial}
+
+
+def copy_back(
     copies: Sequence[Copy],
     items: Sequence[Any],
+    before: Mapping[Fetch, Array],
     arguments: Sequence[Array],
-) -> Sequence[Array]:
-    """Run a graph, and give the real arrays what it has written to their copies."""
-    before = with_snapshots(arguments, [copy.parameter for copy in copies if copy.is_partial])
-    results = execute(arguments)
+) -> None:
+    """Give the real arrays what a run has written to their copies."""
     for at, stored, is_partial in copies:
         if is_partial:
-            store_changes(stored(items), before[at], arguments[at])
+            store_changes(stored(items), before[stored], arguments[at])
         else:
             np.copyto(stored(items), arguments[at])
-    return results
 
 
 def _address(array: Array) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary import memory
+from numfuse.frontend.boundary.edits import Editor, Edits, Held
 from numfuse.frontend.boundary.inputs import Inputs, Mutable
 from numfuse.frontend.boundary.locating import Locator, needs_addresses
 from numfuse.frontend.boundary.plain_results import plain_results
@@ -30,7 +30,6 @@ from numfuse.frontend.values.reconstruction import (
     Rebuild,
     Run,
     bound,
-    fill_bound,
 )
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import UNBOUND, TracedArray
@@ -188,24 +187,25 @@ class Outputs(Deconstructor):
         found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
         return lambda run: [n if isinstance(n, int) else int(n(run)) for n in found]
 
-    def refill(self, mutable: Mutable) -> Rebuild | None:
+    def edits(self, mutable: Mutable) -> Edits | None:
         """What has to be stored in one of the caller's objects, if anything."""
-        inputs, (position, (old_layout, old_values), places) = self.inputs, mutable
-        layout, values = structures.split(inputs.stand_ins[position])
-        pairs = list(zip(places, old_values, values, strict=False))
-        if layout.items != old_layout.items:
-            self.resized.append((inputs.stand_ins[position], len(old_values)))
-        if layout == old_layout and all(identical(old, new) for _, old, new in pairs):
+        inputs, (position, before, places) = self.inputs, mutable
+        after = structures.split(inputs.stand_ins[position])
+        if after[0].items != before[0].items:
+            self.resized.append((inputs.stand_ins[position], len(before[1])))
+        if after[0] == before[0] and all(map(identical, before[1], after[1])):
             return None
-        self._generalise([place for place, old, new in pairs if not identical(old, new)])
-        parts = list(map(self.of, values))
+        editor = Editor(self.of)
+        edits = list(editor.container(Input(position), before, places, after))
+        self._generalise(editor.replaced)
         self.changed.append(inputs.flat.items[position])
-        return Applied(functools.partial(_refill, layout), [Input(position), *parts])
+        return Edits(edits)
 
     def changes(self, among: Sequence[Mutable] | None = None) -> list[Rebuild]:
         """What has to be stored in the caller's namespaces, and in all its objects or in these."""
         inputs = self.inputs
-        changes = list(filter(None, map(self.refill, inputs.mutable if among is None else among)))
+        found = map(self.edits, inputs.mutable if among is None else among)
+        changes: list[Rebuild] = list(filter(None, found))
         for position, state in inputs.packed.items():
             if not all(map(identical, state, structures.split(inputs.stand_ins[position])[1])):
                 raise inputs.unpack(position)
@@ -214,14 +214,14 @@ class Outputs(Deconstructor):
             changes.append(Applied(list.extend, [Input(position), self.of(tail.added)]))
         for namespace in list(inputs.namespaces.values()):
             for name in dict.fromkeys([*namespace.fetched, *namespace]):
-                new = namespace.get(name, UNBOUND)
-                if not identical(namespace.fetched.get(name, UNBOUND), new):
-                    self._generalise([inputs.root_positions.get((id(namespace.owner), name), -1)])
+                old, new = namespace.fetched.get(name, UNBOUND), namespace.get(name, UNBOUND)
+                if not identical(old, new):
+                    held = Held(old, inputs.root_positions.get((id(namespace.owner), name)))
+                    editor = Editor(self.of)
+                    changes.append(Edits([editor.name(namespace.owner, name, held, new)]))
+                    self._generalise(editor.replaced)
                     self.changed.append(Name(id(namespace.owner), name))
                     self._rebound.append((namespace.owner, name))
-                    changes.append(
-                        Applied(functools.partial(rebind, namespace.owner, name), [self.of(new)])
-                    )
         return changes
 
     def _generalise(self, positions: Sequence[int]) -> None:
@@ -256,10 +256,6 @@ class Leaves(Outputs):
             return changed.name
         items = self.inputs.flat.items
         return self.inputs.names[next(at for at, item in enumerate(items) if item is changed)]
-
-
-def _refill(layout: structures.Layout, item: Any, *values: Any) -> None:
-    fill_bound(item, layout, list(values))
 
 
 def rebind(owner: Any, name: str, value: Any) -> None:

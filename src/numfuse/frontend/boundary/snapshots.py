@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import CellType
 from typing import Any, NamedTuple
@@ -69,18 +69,26 @@ class WriteBack:
     changes: Sequence[Rebuild]
     refusal: CaptureError | None  # Why the objects' changes cannot be made, if so.
 
-    def __call__(self, values: Sequence[Array], items: Sequence[Any]) -> None:
+    def __call__(
+        self,
+        values: Sequence[Array],
+        items: Sequence[Any],
+        originals: Mapping[Fetch, Array] | None = None,
+    ) -> None:
+        """`originals` has what some of the arrays held when the call began."""
         run = Run(values, items)
         # A value may lie in the memory of another of the caller's arrays, so those come last.
-        pairs = [(stored(items), contents.among(values)) for stored, contents in self.arrays]
-        moves = [(old, np.array(new)) for old, new in pairs if not _lies_in(old, new)]
+        found = [
+            (stored, stored(items), contents.among(values)) for stored, contents in self.arrays
+        ]
+        moves = [(one, old, np.array(new)) for one, old, new in found if not _lies_in(old, new)]
         for change in self.changes:
             change(run)
-        for old, new in moves:
+        for stored, old, new in moves:
             if isinstance(old, DeviceArray):
                 old.assign(new)
             else:
-                store_changes(old, np.array(old, new.dtype), new)
+                store_changes(old, np.array((originals or {}).get(stored, old), new.dtype), new)
         if refusal := self.refusal:
             message = f"the changes made before this exception are lost, because {refusal.message}"
             raise CaptureError(message, refusal.where, refusal.hint)
@@ -165,7 +173,7 @@ class Snapshots:
             if all(map(operator.is_, old.contents, contents)):
                 return old
         deconstructor = _Changes(self._inputs)
-        change = deconstructor.refill(mutable)
+        change = deconstructor.edits(mutable)
         deconstructor.finish_arrays()
         piece = _Piece(change, len(deconstructor.values)) if change else None
         known = _Known(layout, contents, piece, deconstructor.values)
