@@ -9,6 +9,7 @@ Capture then starts again, and treats the user's call as one that only Python ca
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType
 from typing import Any
@@ -27,6 +28,7 @@ from numfuse.frontend.values.tracers import Opaque, Traced
 from numfuse.ir.graph import Node
 
 _MOST_CALLS = 64
+_log = logging.getLogger(__name__)  # At the level DEBUG, it says why an attempt was given up.
 
 
 def captured(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -61,7 +63,7 @@ def _attempt(function: FunctionType, run: Callable[[], Any]) -> Any:
         if not any(getattr(op, "kind", None) is CaptureError for op in _ops(scope.nodes[start:])):
             return result
     except (Exception, representations.Costly):
-        pass
+        _log.debug("%s is not followed", lowerings.name_of(function), exc_info=True)
     finally:
         trace.library_calls = None
     need = effects.graph_break(lowerings.name_of(function), function, ())
