@@ -263,6 +263,7 @@ def test_a_librarys_python_source_is_captured():
 
     check(f, X)
     assert_same(nf.grad(f)(X), 2 + 12 * X)
+    check(lambda x: scipy.integrate.cumulative_trapezoid(x) + scipy.integrate.simpson(x), X)
     check(lambda x: colorsys.rgb_to_yiq(x, x * 2, x * 3), X)
 
 
@@ -273,6 +274,22 @@ def test_a_library_function_that_cannot_be_captured_is_named_at_the_users_line()
     with pytest.raises(nf.CaptureError, match="null_space` would run in Python") as caught:
         nf.jit(f, strict=True)(X)
     assert caught.value.where.line == f.__code__.co_firstlineno + 1
+
+
+def test_what_a_library_function_warns_of_is_issued_when_it_runs():
+    fast = nf.jit(lambda x: np.polynomial.polynomial.polyfit(x, x, 2))
+    fast(X)
+    with pytest.warns(np.exceptions.RankWarning):
+        fast(np.ones(3))
+
+
+def test_a_number_that_is_saved_and_loaded_has_no_derivative(tmp_path):
+    def f(x):
+        np.save(tmp_path / "x.npy", x)
+        return x.sum() * float(np.load(tmp_path / "x.npy")[0])
+
+    with pytest.raises(nf.CaptureError, match="cannot differentiate through"):
+        nf.grad(f)(X)
 
 
 def test_an_estimators_attributes_are_numbers():

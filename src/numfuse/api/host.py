@@ -41,7 +41,7 @@ def host_call(fn: Callable[..., Any], result_spec: Any, /, *args: Any, **kwargs:
     if not active():
         return fn(*args, **kwargs)
     name, expected = lowerings.name_of(fn), structures.map_nested(_expected, result_spec)
-    return call_host(name, fn, args, kwargs, expected, is_explicit=True)
+    return call_host(name, fn, args, kwargs, expected, is_explicit=True, may_keep=False)
 
 
 def host(function: Callable[_Parameters, _Result], /) -> Callable[_Parameters, _Result]:

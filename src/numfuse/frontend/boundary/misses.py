@@ -69,7 +69,8 @@ class Miss(Exception):
 def leave_to_python(refusal: CaptureError) -> NoReturn:
     """Give up. It unwinds as a restart does, which neither the user's code nor ours can catch."""
     trace = session()
-    trace.decisions.require(Topic.MISS, Miss(refusal, trace.inputs), need=refusal)
+    if trace.library_calls is None:  # Otherwise only the library's function is left to Python.
+        trace.decisions.require(Topic.MISS, Miss(refusal, trace.inputs), need=refusal)
     raise refusal
 
 

@@ -104,14 +104,16 @@ class _Callback:
         expected: Any,
         written: Sequence[TracedArray],
         effect: Effect | None,
+        may_keep: bool,
     ) -> None:
         function, args, kwargs = call
         self.types: list[ArrayType] = []
         expectations.declare(expected, self.types)
         self.routes = current().exceptions.routes()
-        may_keep = OPAQUE in self.types if effect else True
+        may_keep = OPAQUE in self.types or (may_keep and not effect)
         # A log record keeps its arguments, and a flag such as `overwrite_a` allows a write.
-        borrows = effect in (Effect.PURE, Effect.DRAWS) and not (may_keep or written or self.routes)
+        only_reads = effect in (Effect.PURE, Effect.DRAWS, Effect.WRITES) or function is print
+        borrows = only_reads and not (may_keep or written or self.routes)
         flags = map(effects.class_of, (*args, *kwargs.values()))
         deconstructor = _Arguments(borrows and bool not in flags)
         self.parts = list(map(deconstructor.of, (function, *args)))
@@ -202,6 +204,7 @@ def call_host(
     written: Sequence[TracedArray] = (),
     effect: Effect | None = None,
     is_explicit: bool = False,
+    may_keep: bool = True,
 ) -> Any:
     """Call `function` at run time, in order. It may change only the arrays in `written`.
 
@@ -214,7 +217,7 @@ def call_host(
         raise effects.graph_break(name, function, args)
     use = HostUse(name, user_location(), is_explicit, effect in (Effect.OUTPUT, Effect.WRITES))
     trace.host_calls.append(use)
-    callback = _Callback(use, (function, args, kwargs), expected, written, effect)
+    callback = _Callback(use, (function, args, kwargs), expected, written, effect, may_keep)
     if not effect:
         trace.unlisted_calls.append((use, callback.given.handles))
     declared = (

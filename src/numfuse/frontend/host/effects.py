@@ -103,6 +103,8 @@ TABLE: Sequence[tuple[Entry, str, str]] = (
     (TYPED, "bisect", "bisect_left bisect_right"),
     (OPEN, "re string textwrap fractions statistics", "* -purge"),
     (OPEN, "decimal", "Decimal"),
+    (OPEN, "re.Pattern fractions.Fraction decimal.Decimal numpy.dtype", "*"),
+    (TYPED, "numpy.lib.array_utils", "normalize_axis_index normalize_axis_tuple"),
     (TYPED, "numpy.ndarray numpy.generic", "* -tofile -dump -resize -setflags"),
     (OPEN, "numpy", "poly roots real_if_close"),
     (OPEN, "numpy.linalg", "eig eigvals"),
@@ -122,7 +124,7 @@ TABLE: Sequence[tuple[Entry, str, str]] = (
     (SHAPED, "scipy.fft", "* -get_workers -set_workers -register_backend -set_backend"
      " -set_global_backend -skip_backend"),
     (TYPED, "scipy.ndimage scipy.spatial.distance", "* -directed_hausdorff"),
-    (OPEN, "scipy.linalg", "eig funm matrix_balance ordqz qz schur signm sqrtm"),
+    (OPEN, "scipy.linalg", "eig funm lstsq matrix_balance ordqz qz schur signm sqrtm"),
     # These three draw from NumPy's global stream.
     (TYPED, "scipy.linalg", "* -clarkson_woodruff_transform -fractional_matrix_power -logm"),
     (TYPED, "scipy.signal", "convolve convolve2d correlate correlate2d detrend fftconvolve filtfilt"
@@ -131,7 +133,8 @@ TABLE: Sequence[tuple[Entry, str, str]] = (
     (TYPED, "scipy.integrate", "cumulative_simpson cumulative_trapezoid romb simpson trapezoid"),
     (TYPED, "scipy.optimize", "linear_sum_assignment nnls"),
     (TYPED, "scipy.stats", "entropy gmean hmean kurtosis rankdata sem skew zscore"),
-    (OPEN, "scipy.signal scipy.signal.windows scipy.constants scipy.integrate scipy.spatial", "*"),
+    (OPEN, "scipy.signal scipy.signal.windows scipy.constants scipy.fftpack scipy.spatial", "*"),
+    (OPEN, "scipy.integrate", "* -qmc_quad"),
     (OPEN, "scipy.interpolate", "* -BarycentricInterpolator -barycentric_interpolate"),
     (OPEN, "scipy.optimize", "* -basinhopping -check_grad -differential_evolution -dual_annealing"
      " -quadratic_assignment -shgo -show_options"),
@@ -153,8 +156,8 @@ _SELF_CONTAINED = (
 @functools.lru_cache(maxsize=4096)
 def _rows(name: str) -> list[tuple[Entry, str]]:
     def lists(names: Sequence[str]) -> bool:
-        is_public = "*" in names and not name.startswith("_") and f"-{name}" not in names
-        return is_public or name in names
+        is_public = not name.startswith("_") or name.endswith("__")
+        return name in names or (is_public and "*" in names and f"-{name}" not in names)
 
     rows = ((entry, paths) for entry, paths, names in TABLE if lists(names.split()))
     return [(entry, path) for entry, paths in rows for path in paths.split()]

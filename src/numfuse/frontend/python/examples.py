@@ -180,7 +180,14 @@ def learn(function: Any, entry: Entry | None, args: Sequence[Any], kwargs: Any) 
     is_certain = entry.result is not Result.OPEN and (
         not may_pick or all(map(_is_uniform, args[:1]))
     )
-    return Lesson(expected, written, returned, viewed, is_certain and _is_understood(expected))
+    is_certain &= _is_understood(expected) and not any(map(_may_steer, (*args, *kwargs.values())))
+    return Lesson(expected, written, returned, viewed, is_certain)
+
+
+def _may_steer(item: Any) -> bool:
+    """A flag may choose the kind of result, and a huge int may give one beyond 64 bits."""
+    is_flag = isinstance(item, TracedScalar) and item.dtype.kind == "b"
+    return is_flag or (type(item) is int and abs(item) > 2**63)
 
 
 def _is_understood(expected: Any) -> bool:

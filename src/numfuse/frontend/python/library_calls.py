@@ -81,7 +81,7 @@ def _folded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     leaves = list(structures.nested((args, kwargs)))
     if effects.may_read_clock(function, leaves) or not all(map(_calls_nothing, leaves)):
         return DECLINED
-    with np.errstate(all="ignore"), silenced() as warned:
+    with np.errstate(all="ignore"), silenced() as warned, silenced(RuntimeWarning):
         result = function(*args, **kwargs)
     if warned and current().decisions.may_break:
         raise effects.graph_break(lowerings.name_of(function), function, args)

@@ -31,6 +31,7 @@ from numfuse.frontend.values.tracers import Marker, Traced
 from numfuse.ir.types import is_bfloat16
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Cached = type(functools.cache(len))
 _Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Takes a function and its arguments.
 DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
 
@@ -124,7 +125,7 @@ def lookup(function: Any) -> Lowering | None:
         if found := FUNCTIONS.get(function):
             return found
     is_scipy_fft = type(function).__module__ == "uarray"
-    is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType | type)
+    is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType | type | _Cached)
     name = getattr(function, "__name__", "") if is_named else ""
     for module, lowering in OPTIONAL.get(name, {}).items():
         if getattr(sys.modules.get(module), name, None) is function:

@@ -26,17 +26,22 @@ def _to_device(array: Traced, device: Any, /, *, stream: None = None) -> Traced:
     return array
 
 
-def _answer_from_examples(name: str) -> None:
+def _answer_from_examples(module: str, name: str) -> None:
     """These tell one library's arrays from another's by their classes, with caches of their own."""
 
-    @implements_once_imported("array_api_compat", name)
+    @implements_once_imported(module, name)
     def ask(*args: Any, **keywords: Any) -> Any:
         samples = example(args)
         with tracing(None):
-            return getattr(sys.modules["array_api_compat"], name)(*samples, **keywords)
+            return getattr(sys.modules[module], name)(*samples, **keywords)
 
 
-for _name in ("array_namespace", "device", "is_array_api_obj", "is_lazy_array"):
-    _answer_from_examples(_name)
-for _library in ("numpy", "cupy", "torch", "dask", "jax", "ndonnx", "pydata_sparse"):
-    _answer_from_examples(f"is_{_library}_array")
+_LIBRARIES = ("numpy", "cupy", "torch", "dask", "jax", "ndonnx", "pydata_sparse")
+_QUESTIONS = (
+    *("array_namespace", "device", "is_array_api_obj", "is_lazy_array"),
+    *(f"is_{library}_{kind}" for library in _LIBRARIES for kind in ("array", "namespace")),
+    "is_array_api_strict_namespace",
+)
+for _module in ("array_api_compat", "scipy._lib.array_api_compat"):  # SciPy has its own copy.
+    for _name in _QUESTIONS:
+        _answer_from_examples(_module, _name)

@@ -144,6 +144,8 @@ def array(
     ndmin: Any = 0,
 ) -> TracedArray:
     kind, copy = None if dtype is None else _numeric(dtype), static(copy)
+    if isinstance(copy, np._CopyMode):  # SciPy passes these.
+        copy = None if copy is np._CopyMode.IF_NEEDED else copy.value
     if isinstance(object, TracedArray):
         result = _converted(object, kind or object.dtype, order, copy)
     elif copy is False:
