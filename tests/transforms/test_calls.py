@@ -27,7 +27,7 @@ from numfuse.ir.location import Location
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, multiply
 from numfuse.ops.control import Loop
-from numfuse.ops.control.calls import Call, checkpoint, custom_jvp, custom_vjp
+from numfuse.ops.control.calls import RegionCall, checkpoint, custom_jvp, custom_vjp
 from numfuse.ops.effects import HostCall
 from numfuse.ops.elementwise.markers import Scale, StopGradient
 from numfuse.ops.tools import row
@@ -102,7 +102,7 @@ def test_derivatives_and_batching(place, function):
 
 def test_nothing_for_the_transforms_is_left():
     graph = graph_of(gradient(scalarised(in_a_loop(with_jvp))), X, Y)
-    assert not nodes_of(graph, Call | Scale | StopGradient)
+    assert not nodes_of(graph, RegionCall | Scale | StopGradient)
 
 
 def clip_gradient(x, limit):

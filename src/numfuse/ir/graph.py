@@ -85,7 +85,8 @@ class Primitive:
 
     Passes ask an operation for its *traits*, not for its class. Each default is the cautious
     answer, so a new operation is compiled correctly before it declares any. Once it sets
-    `is_pointwise = True`, say, views move through it and it fuses, with no change to those passes.
+    `is_total`, say, it can be hoisted past a check and can run on both sides of a batched branch,
+    with no change to either pass.
     """
 
     effect: ClassVar[Effect] = Effect.NONE
@@ -114,6 +115,8 @@ class Primitive:
     # Transforming it means transforming its regions, since it brings no rules of its own.
     is_transparent: ClassVar[bool] = False
     state: FrameState | None = None  # Only an exit can have one.
+    mesh: Grid | None = None  # With one, it has to be partitioned before it can run.
+    symbol: str | None = None  # The C function that a back end may call in place of the host.
 
     def infer(self, *operands: Any, **unused: Any) -> ArrayType | tuple[ArrayType, ...]:
         """The result types for these operand types. Raises GraphError if they do not fit."""
@@ -164,16 +167,6 @@ class Primitive:
     @property
     def raises(self) -> type[BaseException] | None:
         """The exception that it is there to raise."""
-        return None
-
-    @property
-    def entry_point(self) -> str | None:
-        """For a call of the host, the C function that a back end may call in its place."""
-        return None
-
-    @property
-    def on_mesh(self) -> Grid | None:
-        """The mesh that it refers to. If there is one, it must be partitioned before it can run."""
         return None
 
     def may_fail(self, node: Node) -> bool:
@@ -423,3 +416,15 @@ def bind_results(declared: ArrayType, results: Sequence[Value]) -> ArrayType:
         return declared
     known = {position: value.dim for position, value in enumerate(results)}
     return declared.map_dims(lambda dim: dims.fill(dim, "r", known))
+
+
+def reachable(starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """These values, and all that repeated steps lead to, once each."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
+    while pending:
+        for value in step(pending.pop()):
+            if value not in found:
+                found[value] = None
+                pending.append(value)
+    return list(found)

@@ -17,6 +17,7 @@ from numfuse.ir.graph import (
     current_region,
     emit,
     located,
+    values_in,
 )
 from numfuse.ir.types import ArrayType
 
@@ -55,6 +56,21 @@ def by_op(default: Callable[..., _Result]) -> RuleTable[_Result]:
 
     vars(dispatch)["register"] = register
     return cast(RuleTable[_Result], dispatch)
+
+
+def declared_types(
+    results: Sequence[Value], convert: Callable[[Dim], Dim] = lambda dim: dim
+) -> tuple[ArrayType, ...]:
+    """The types of a node with these results, in which a size may be one of the others."""
+    sizes = {size for value in results for size in values_in(value.shape)}
+    positions: dict[Symbol, Dim] = {}
+    for position, value in enumerate(results):
+        if value in sizes and value not in positions:
+            positions[value] = dims.result(position)
+    return tuple(
+        value.type.map_dims(lambda dim: convert(dims.substitute(dim, positions.get)))
+        for value in results
+    )
 
 
 class Cloner:

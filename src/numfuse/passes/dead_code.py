@@ -1,4 +1,15 @@
-"""Removes the nodes, branch results and carried values that nothing needs."""
+"""Removes the nodes, branch results and carried values that nothing needs.
+
+Liveness is marked backwards from the results and the effects, along operands and along the `flows`
+across regions. In
+
+    for i in range(n):
+        total += x[i]
+        count += 1
+    return total
+
+`count` feeds only itself, so it is never marked, and the loop stops carrying it.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +18,8 @@ from collections.abc import Sequence
 
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, values_in
-from numfuse.ir.rewrite import Cloner
+from numfuse.ir.rewrite import Cloner, declared_types
 from numfuse.ops.control import FOREVER
-from numfuse.ops.control.calls import declared_types
 from numfuse.ops.effects import Safepoint
 
 

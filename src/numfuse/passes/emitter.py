@@ -1,9 +1,14 @@
-"""Emits operations in their simplest form, reusing equal ones that are in scope."""
+"""Emits operations in their simplest form, reusing equal ones that are in scope.
+
+This is value numbering with rewrite rules. Asked for `add(a, b)`, the emitter first looks for an
+equal node in the enclosing regions, then tries the rules for `add`, and only then emits a node. It
+also knows the conditions in force: inside `if i < n`, asking for `i < n` gives the constant True.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,7 +49,7 @@ class Emitter:
     """Builds one graph. Rules emit through it too, so what they make is simplified in turn."""
 
     def __init__(
-        self, graph: Graph, rules: Mapping[type[Primitive], Sequence[Rule]], fast_math: bool
+        self, graph: Graph, rules: Callable[[Primitive], Sequence[Rule]], fast_math: bool
     ) -> None:
         self.fast_math = fast_math
         self._graph = graph
@@ -92,7 +97,7 @@ class Emitter:
         return (op, operands, self._loop) if op.is_generated else (op, operands)
 
     def _simplified(self, op: Primitive, operands: tuple[Value, ...]) -> Value:
-        for rule in self._rules.get(type(op), ()):
+        for rule in self._rules(op):
             # An opaque name for a large dimension must stay, or those made from it would grow.
             replacement = rule(self, op, *operands)
             if replacement and not (operands and dims.is_large(replacement.expression or 0)):

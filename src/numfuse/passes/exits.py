@@ -70,7 +70,7 @@ class _Attacher(Cloner):
 
     @visit.register(Check, HostCall)
     def _exit(self, node: Node, op: Check | HostCall) -> Sequence[Value]:
-        if op.entry_point:
+        if op.symbol:
             return self.copy(node).results
         op = dataclasses.replace(op.map_dims(self.dim), state=self._state)
         operands = [*self.values(node.operands), *self._values]

@@ -15,16 +15,18 @@ loop, whose own fallback then replaces this one.
 
 from __future__ import annotations
 
+import logging
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 
 from numfuse.ir.graph import Effect, Graph, Node, Region, Value, building, current_region, emit
-from numfuse.ir.rewrite import Cloner
+from numfuse.ir.rewrite import Cloner, declared_types
 from numfuse.ops import build
 from numfuse.ops.control import If
-from numfuse.ops.control.calls import declared_types
 from numfuse.ops.effects import UNREACHABLE
 from numfuse.passes.invariants import Invariants, is_safe
+
+_log = logging.getLogger(__name__)
 
 
 def hoist(graph: Graph) -> Graph:
@@ -54,6 +56,7 @@ class _Hoister(Cloner):
         invariants = Invariants(loop, not self._depth, self._guards)
         if not invariants.moved:
             return loop.results
+        _log.debug("hoisting %d nodes out of the loop at %s", len(invariants.moved), node.location)
         self.has_moved = True
         current_region().nodes.pop()
         return _move_out(loop, invariants, lambda start: self._version(node, start))

@@ -1,4 +1,13 @@
-"""Finds the nodes of a loop that can run before it, and the checks that only need its ends."""
+"""Finds the nodes of a loop that can run before it, and the checks that only need its ends.
+
+    for i in range(n):
+        check(i < len(x))
+        x[i] *= exp(t)
+
+Here `exp(t)` uses nothing that the loop changes. It may pass the check only because it cannot fail.
+The check is *convex*: `i` is affine in the index, so the condition holds for every index between
+two for which it holds. Testing 0 and `n - 1` is enough. `hoisting` then moves both.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Rules for views, reshapes and updates, and for moving views out of the way of other work."""
+"""Rules for views, reshapes and updates, and for moving views out of the way of other work.
+
+Two views compose into one, a view of what was just written is the written value, and pointwise work
+goes before a broadcast, where there is less of it:
+
+    exp(broadcast(row, (m, n)))                     broadcast(exp(row), (m, n))
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Turns reductions of `x[mask]`, and `x[mask] = g(x[mask])`, into selects that compact nothing."""
+"""Turns reductions of `x[mask]`, and `x[mask] = g(x[mask])`, into selects that compact nothing.
+
+`x[mask]` is captured as a gather at `nonzero(mask)`, which has to be stored before it is read. If
+all the work on it is pointwise, that work can be done on every row instead, in one fused loop:
+
+    sum(x[mask] ** 2)               sum(select(mask, x ** 2, 0))
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Range analysis of integers, which allows for wrap-around and learns from conditions."""
+"""Range analysis of integers, which allows for wrap-around and learns from conditions.
+
+Each integer has an interval, and a symbol may also have bounds in terms of older symbols. In
+`for i in range(n - 1)`, the index lies in `[0, n - 2]`. So `i + 1` cannot overflow and `i + 1 < n`
+is true, which removes both checks of `x[i + 1]` if `x` has `n` elements.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +16,11 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Symbol
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX, DType
-from numfuse.ops.elementwise import FUNCTIONS, Cast, Elementwise, Select
+from numfuse.ops.elementwise import FUNCTIONS, Elementwise
 from numfuse.ops.elementwise.spans import Span
-from numfuse.ops.indexing import Gather, Nonzero
+from numfuse.ops.indexing import Nonzero
 from numfuse.ops.reductions import ArgReduce, ArgSort, Reduce
 from numfuse.ops.sources import Constant, DimValue, Iota
-from numfuse.ops.views import Reshape, View
 from numfuse.passes.scopes import Scopes
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -153,10 +157,10 @@ class Ranges:
                 return (int(array.min()), int(array.max())) if array.ndim else (int(array),) * 2
             case DimValue(dim):
                 return self.interval(dim)
-            case Cast() | View() | Reshape() | Gather():
+            case op if op.copies_operand or op.reindexes:
                 return self.span(operands[0])
-            case Select():
-                a, b = self.span(operands[1]), self.span(operands[2])
+            case op if choices := op.choices(node):
+                a, b = map(self.span, choices)
                 return min(a[0], b[0]), max(a[1], b[1])
             case Reduce("add", axes):
                 count = self.interval(dims.product(operands[0].shape[axis] for axis in axes))

@@ -10,7 +10,6 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT, Array
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.sources import Constant
 from numfuse.passes.algebra import IDEMPOTENT
 from numfuse.passes.emitter import uniform
 
@@ -40,10 +39,8 @@ def can_speculate(sides: Sequence[Region]) -> bool:
 
 
 def _same_constant(a: Value, b: Value) -> bool:
-    match a.producer, b.producer:
-        case Node(Constant() as first), Node(Constant() as second):
-            return first == second
-    return False
+    first, second = (value.producer and value.producer.op for value in (a, b))
+    return first is not None and first.contents is not None and first == second
 
 
 def unchanging(loop: Node) -> list[bool]:

@@ -1,4 +1,13 @@
-"""Rewrites that need a value to have no other reader, or they would duplicate work or memory."""
+"""Rewrites that need a value to have no other reader, or they would duplicate work or memory.
+
+The gradient of `x[2:5]` is `update(zeros, 2:5, g)`, and adding that to a total touches the whole
+array. If nothing else reads it, the update can be made on the total itself:
+
+    total + update(zeros, 2:5, g, "add")            update(total, 2:5, g, "add")
+
+The simplifier cannot count readers while it builds a graph. So this pass only finds the rewrites,
+and the next sweep applies them.
+"""
 
 from __future__ import annotations
 

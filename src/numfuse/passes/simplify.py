@@ -1,4 +1,16 @@
-"""One sweep of folding, algebra, common subexpressions and simpler control flow."""
+"""One sweep of folding, algebra, common subexpressions and simpler control flow.
+
+The graph is copied node by node through an `Emitter`, so a rule sees operands that are simplified
+already. A branch whose condition is known is inlined, a cheap one becomes selects (if-conversion),
+and a loop stops carrying what it never changes:
+
+    if c:                           y = select(c, x + 1, x)
+        y = x + 1
+    else:
+        y = x * 1
+
+To add an identity, write `rule(out, op, *operands)` and list it in `_RULES`.
+"""
 
 from __future__ import annotations
 
@@ -8,14 +20,12 @@ from typing import TypeAlias
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Graph, Node, Primitive, Region, Value, building, emit
-from numfuse.ir.rewrite import Cloner, by_op
+from numfuse.ir.rewrite import Cloner, by_op, declared_types
 from numfuse.ir.types import INDEX_SCALAR, ArrayType
 from numfuse.ops.control import If, Loop, index_parameter
-from numfuse.ops.control.calls import declared_types
 from numfuse.ops.effects import Check
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.indexing import Gather, Nonzero, Scatter
-from numfuse.ops.reductions import Accumulate, ArgReduce, ArgSort, MatMul, Reduce, Sort
+from numfuse.ops.reductions import ArgReduce, MatMul, Reduce
 from numfuse.ops.sources import DimValue
 from numfuse.ops.views import Concatenate, Reshape, Update, View
 from numfuse.passes import algebra, contractions, layout, regions
@@ -48,8 +58,16 @@ _RULES: Mapping[type[Primitive], Sequence[Rule]] = {
     Reduce: [contractions.simplify_reduce, fold_constants],
     ArgReduce: [contractions.simplify_arg_reduce, fold_constants],
     MatMul: [contractions.simplify_product, fold_constants],
-    **{op: [fold_constants] for op in (Gather, Scatter, Nonzero, Accumulate, Sort, ArgSort)},
 }
+
+
+def _rules(op: Primitive) -> Sequence[Rule]:
+    """An operation with no algebra of its own gets the rules that its traits allow."""
+    if type(op) in _RULES:
+        return _RULES[type(op)]
+    # NumPy's matrix routines may round otherwise than the back end's.
+    is_kept = op.is_marker or op.is_generated or op.sums_products or op.mesh
+    return () if is_kept else _POINTWISE if op.is_pointwise else [fold_constants]
 
 
 def _is_false(condition: Value) -> bool:
@@ -64,7 +82,7 @@ class Simplifier(Cloner):
         super().__init__()
         self._old = old
         self._new = Graph(name=old.name, writes=dict(old.writes))
-        self.out = Emitter(self._new, _RULES, fast_math)
+        self.out = Emitter(self._new, _rules, fast_math)
         self._rewrites = rewrites
         self._places: dict[Node, tuple[Sequence[Node], int]] = {}
         self._merged: set[Node] = set()

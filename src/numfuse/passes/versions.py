@@ -14,14 +14,13 @@ written whole. Otherwise another thread may own the elements that pass, and noth
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from numfuse.ir.graph import Effect, Graph, Node, Value
+from numfuse.ir.graph import Effect, Graph, Node, Value, reachable
 from numfuse.ops.collectives import Constrain
 from numfuse.ops.effects import HostCall
-from numfuse.ops.elementwise import Bitcast, Cast, Elementwise, Select
-from numfuse.ops.indexing import Scatter
-from numfuse.ops.views import Concatenate, Reshape, Update, View
+from numfuse.ops.elementwise import Bitcast, Cast, Elementwise
+from numfuse.ops.views import Concatenate, Reshape, View
 
 _BIT_FIELDS = ("left_shift", "right_shift", "bitwise_and", "bitwise_or")
 
@@ -29,17 +28,15 @@ _BIT_FIELDS = ("left_shift", "right_shift", "bitwise_and", "bitwise_or")
 def _passed_on(node: Node) -> Sequence[Value]:
     """The operands whose elements, or their real or imaginary parts, may be in the result."""
     match node.op:
-        case Update() | Scatter():
+        case op if op.updates_base:
             return node.operands[:1]
-        case Select():
-            return node.operands[1:]
         case View() as view:
             return () if view.window.repeats else node.operands
         case Reshape() | Bitcast() | Constrain() | HostCall():
             return node.operands
         case Elementwise("complex" | "real" | "imag"):
             return node.operands
-    return ()
+    return node.op.choices(node)
 
 
 def _repacked(node: Node) -> Sequence[Value]:
@@ -62,17 +59,6 @@ def is_partial(value: Value) -> bool:
         return False
     is_choice = node.op.updates_base or node.op.choices(node) or node.op.controls(node)
     return bool(is_choice) or node.op.effect is Effect.ORDERED or node.op == Elementwise("complex")
-
-
-def reachable(starts: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> list[Value]:
-    found = dict.fromkeys(starts)
-    pending = list(found)
-    while pending:
-        for value in step(pending.pop()):
-            if value not in found:
-                found[value] = None
-                pending.append(value)
-    return list(found)
 
 
 class Flow:

@@ -61,7 +61,7 @@ def _fates(inventory: Inventory) -> dict[Node | None, str]:
             sharing = ", which threads share" if is_shared else ""
             fates[step.origin] = f"stays a loop{inside}{sharing}"
         elif isinstance(step, Kernel) and step.origin:
-            inner = (node for region in step.origin.regions for node in region.walk())
+            inner = step.origin.nested
             fates |= dict.fromkeys([step.origin, *inner], f"became kernel {entry.name}")
     return fates
 

@@ -115,7 +115,7 @@ def _kind(step: Step) -> Kind | None:
             return Kind.PRODUCT
         case RoutineCall():
             return Kind.ROUTINE
-        case Callback(node, unless=None) if not node.op.entry_point:
+        case Callback(node, unless=None) if not node.op.symbol:
             if getattr(node.op, "continues", False):  # A collective's later step is not listed.
                 return None
             return Kind.COLLECTIVE if node.op.is_collective else Kind.HOST_CALL
@@ -259,5 +259,5 @@ def _matters(entry: Entry) -> bool:
     if entry.kind is not Kind.SCALARS or entry.flops.value or entry.bytes.value:
         return True
     operations = entry.operations
-    is_busy = len(operations) > _FEW_OPERATIONS or any(at.op.entry_point for at in operations)
+    is_busy = len(operations) > _FEW_OPERATIONS or any(at.op.symbol for at in operations)
     return bool(entry.step and is_busy)

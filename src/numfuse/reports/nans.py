@@ -69,7 +69,7 @@ class _Tracker(Interpreter):
 
     def step(self, node: Node) -> None:
         operands = [self.arrays[value] for value in node.inputs]
-        if node.op.on_mesh:  # A constraint, which only says where an array is kept.
+        if node.op.mesh:  # A constraint, which only says where an array is kept.
             self.arrays[node.result] = operands[0]
             return
         super().step(node)
@@ -139,7 +139,7 @@ def watching_for_nans(executable: Executable, program: Program) -> Executable:
     """Raises FloatingPointError if a result or a written argument holds a NaN."""
     graph = attach_frame_states(inline_calls(program.graph))
     has_effects = any(node.calls_host for node in graph.nodes)
-    on_mesh = (node for node in graph.walk() if node.op.on_mesh)
+    on_mesh = (node for node in graph.walk() if node.op.mesh)
     mapped = next((node for node in on_mesh if not isinstance(node.op, Constrain)), None)
     written = set(graph.writes.values())
     names = parameter_names(program)

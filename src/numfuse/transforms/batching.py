@@ -1,21 +1,30 @@
 """Batching: a region for one element becomes a region for many, with the batch axis first.
 
 Whatever has no safe vectorised form runs in a loop over the batch, exactly as it was written.
+
+With `x` batched and `w` shared by all the elements:
+
+    y = x * w       (3,)            y = x * broadcast(w)    (n, 3)
+    s = sum(y, 0)   ()              s = sum(y, 1)           (n,)
+
+An operation's rule is in the `BATCH` table. A branch whose condition differs between the elements
+runs both sides and selects, if neither side may fail.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, building, current_region, emit, located, values_in
-from numfuse.ir.rewrite import Cloner, by_op
+from numfuse.ir.rewrite import Cloner, by_op, declared_types
 from numfuse.ir.types import OBJECT, ArrayType
 from numfuse.ops import build
 from numfuse.ops.control import If
-from numfuse.ops.control.calls import CustomCall, declared_types
+from numfuse.ops.control.calls import CustomCall
 from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.sources import DimValue
 from numfuse.ops.tables import BATCH
@@ -24,6 +33,8 @@ from numfuse.ops.views import Update, View
 from numfuse.transforms.batched_calls import batch_custom_call, spread
 from numfuse.transforms.batched_windows import evaluate, indexed_part
 from numfuse.transforms.stacking import Row, stack_rows
+
+_log = logging.getLogger(__name__)
 
 
 def batch(
@@ -142,6 +153,7 @@ class Batcher(Cloner):
                     if value.region is not self.outermost or value.dtype == OBJECT:
                         raise _unstackable(value)
                     end = len(nodes)
+        _log.debug("no batched form at %s: %d nodes loop", nodes[start].location, len(group))
         made = dict.fromkeys(value for node in group for value in node.results)
         outputs = [value for value in made if last_use.get(value, 0) >= end]
         used = dict.fromkeys(value for node in group for value in node.uses if value not in made)

@@ -1,4 +1,9 @@
-"""Which values a derivative flows into, and which nodes a result needs."""
+"""Which values a derivative flows into, and which nodes a result needs.
+
+This is activity analysis. In `a = x * 2; b = floor(x); c = w + 1; return b + c`, with `x` as the
+seed, `a` varies but is not useful, and `c` is useful but does not vary. Only a value that is both
+gets a tangent. Both analyses follow the `flows` across regions, and repeat a loop until it settles.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Forward mode: each value is computed together with its tangent."""
+"""Forward mode: each value is computed together with its tangent.
+
+    y = sin(x)                      y = sin(x);  dy = cos(x) * dx
+    z = y * w                       z = y * w;   dz = dy * w
+
+An operation's rule is in the `JVP` table. A value with no tangent, such as `w`, costs nothing. A
+branch returns the tangents of its results beside them, and a loop carries them.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +14,10 @@ from collections.abc import Sequence
 
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node, Region, Value, building, emit
-from numfuse.ir.rewrite import Cloner, by_op
+from numfuse.ir.rewrite import Cloner, by_op, declared_types
 from numfuse.ir.types import OBJECT
 from numfuse.ops import build
-from numfuse.ops.control.calls import CustomCall, CustomJvp, declared_types
+from numfuse.ops.control.calls import CustomCall, CustomJvp
 from numfuse.ops.elementwise.derivatives import squared_norm
 from numfuse.ops.elementwise.markers import WithSlopes
 from numfuse.ops.slopes import order

@@ -33,7 +33,7 @@ def batch_on(
 
 
 def _collectives(nodes: Iterable[Node], mesh: Grid) -> list[Node]:
-    return [node for node in nodes if node.op.is_collective and node.op.on_mesh == mesh]
+    return [node for node in nodes if node.op.is_collective and node.op.mesh == mesh]
 
 
 class _Named(Batcher):

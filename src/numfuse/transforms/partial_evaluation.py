@@ -1,4 +1,13 @@
-"""Partial evaluation: emits what does not depend on the tangents, and sets the rest aside."""
+"""Partial evaluation: emits what does not depend on the tangents, and sets the rest aside.
+
+Forward mode gives one region with both kinds of node. Reverse mode needs them apart:
+
+    y = sin(x)                      known:   y = sin(x)
+    dy = cos(x) * dx                linear:  dy = cos(x) * dx
+
+The known values that the linear region uses, here `x`, are its *residuals*. A loop or a branch is
+divided into one of each kind. `residuals` chooses what to store for it, and `tapes` stores that.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +15,10 @@ from collections.abc import Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Effect, Node, Region, Value, building, current_region, emit, located
-from numfuse.ir.rewrite import Cloner, by_op
+from numfuse.ir.rewrite import Cloner, by_op, declared_types
 from numfuse.ops import build
 from numfuse.ops.control import If, Loop
-from numfuse.ops.control.calls import Call, declared_types
+from numfuse.ops.control.calls import RegionCall
 from numfuse.ops.elementwise.markers import Barrier
 from numfuse.ops.tools import fit, is_inexact, repeated_axes, without_axes
 from numfuse.ops.views import View, Window
@@ -191,8 +200,8 @@ class _PartialEvaluator(Cloner):
         self.bind(inputs, before)
         self.replaying = was_replaying
 
-    @set_aside.register(Call)
-    def divide_call(self, node: Node, op: Call, linear: Region) -> None:
+    @set_aside.register(RegionCall)
+    def divide_call(self, node: Node, op: RegionCall, linear: Region) -> None:
         (body,) = node.regions
         known, results = self.partition(node, body.results)
         self.bind(body.parameters, self.values(node.operands))

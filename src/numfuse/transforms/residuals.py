@@ -1,6 +1,12 @@
 """Decides which values of a loop or branch its backward pass stores, and which it recomputes.
 
 What is stored never outweighs what was read: of an array that changes, only the slices.
+
+    for i in range(n):
+        s = s * exp(x[i])
+
+The backward pass needs `s` and `exp(x[i])` from every trip. `s` varies, so it is stored on a tape.
+`x` does not change, so `exp(x[i])` is a cheap function of the index, and is computed again.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Reverse mode: forward mode, then partial evaluation, then transposition."""
+"""Reverse mode: forward mode, then partial evaluation, then transposition.
+
+For `y = sin(x)`, forward mode adds `dy = cos(x) * dx`. Partial evaluation emits `y` and sets that
+linear map aside. Transposition turns it into `gx = cos(x) * gy`, once the cotangent `gy` is known.
+So an operation needs only a forward rule, and a transpose if it is linear.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """Finds the maximums that only keep an exponential in range, as in a softmax or a log-sum-exp.
 
 No result depends on such a value, so what would flow back into it sums to zero.
+
+In `m = max(x); return log(sum(exp(x - m))) + m`, adding `d` to `m` takes `d` from the logarithm and
+adds `d` after it. So `m` gets no tangent, and the backward pass need not find where it lies.
 """
 
 from __future__ import annotations

@@ -1,4 +1,12 @@
-"""Carries residuals out of loops and branches. A tape is an ordinary carried array."""
+"""Carries residuals out of loops and branches. A tape is an ordinary carried array.
+
+    for i in range(n):              for i in range(n):
+        s = s * s                       tape[i] = s
+                                        s = s * s
+
+The backward loop then reads `tape[i]`. If the number of trips is not known beforehand, the tape
+grows by a row on each. A branch returns its residuals, and its other side returns filler for them.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,11 @@
 
 The cotangent of a 16-bit float is a float32 until it leaves, since a sum of ones would stop growing
 at 2,048 in float16 and at 256 in bfloat16.
+
+Each node adds to the cotangents of its operands, by its rule in the `TRANSPOSE` table:
+
+    a = c * dx                      ga = gy;  gdx = gy
+    dy = a + dx                     gdx += c * ga
 """
 
 from __future__ import annotations

@@ -83,7 +83,7 @@ def _sources(values: Iterable[Value]) -> _Sources:
 
 
 def _needs_a_run(node: Node) -> bool:
-    return node.calls_host or any(each.op.on_mesh for each in (node, *node.nested))
+    return node.calls_host or any(each.op.mesh for each in (node, *node.nested))
 
 
 def _evaluate(value: Value, sources: _Sources) -> Array:

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from numfuse.ir import dims
-from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.graph import Graph, Node, Value, reachable
 from numfuse.ir.shapes import offset_of
 from numfuse.loops.ir.reasons import Stored
 from numfuse.loops.lowering.fusion import Fusion, prefix_source
@@ -22,7 +22,7 @@ from numfuse.ops.control import Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.views import Reshape, Update, View, Window
 from numfuse.passes import windows
-from numfuse.passes.versions import Flow, is_partial, reachable
+from numfuse.passes.versions import Flow, is_partial
 
 
 class Arguments:

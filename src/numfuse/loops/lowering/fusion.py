@@ -272,8 +272,7 @@ class Fusion:
 
 
 def _must_run(node: Node) -> bool:
-    inner = (item for region in node.regions for item in region.walk())
-    return not node.is_pure or any(map(may_never_end, (node, *inner)))
+    return not node.is_pure or any(map(may_never_end, (node, *node.nested)))
 
 
 def _is_modest(cone: Cone) -> bool:

@@ -82,7 +82,7 @@ class Scope:
         """For the arrays in frame states: the position of the last node that has such an exit."""
         found: dict[Value, int] = {}
         for position, node in self._stages():
-            for exit in (node, *(inner for region in node.regions for inner in region.walk())):
+            for exit in (node, *node.nested):
                 found.update(dict.fromkeys(exit.saved, position))
         return found
 

@@ -24,17 +24,13 @@ from numfuse.ops.effects import HostCall
 
 @primitive
 class OnMesh(Primitive):
-    mesh: Grid
+    mesh: Grid = field()  # Required, unlike the trait.
 
     def infer(self, *operands: ArrayType) -> ArrayType:
         return operands[0]
 
     def reference(self, *operands: Any) -> Any:
         raise GraphError(f"{type(self).__name__} has to be partitioned before it can run")
-
-    @property
-    def on_mesh(self) -> Grid:
-        return self.mesh
 
 
 @primitive

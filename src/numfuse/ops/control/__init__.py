@@ -9,9 +9,10 @@ from typing import Self
 import numpy as np
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Call, Dim, Symbol
+from numfuse.ir.dims import Call, Dim
 from numfuse.ir.graph import Carry, Node, Region, Trips, Value, bind_results, primitive
 from numfuse.ir.interpreter import Interpreter, RegionPrimitive
+from numfuse.ir.rewrite import declared_types
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, Array, ArrayType, require
 
 FOREVER = 2**63 - 1  # The count of a loop that only its condition ends.
@@ -73,12 +74,7 @@ class Loop(RegionPrimitive):
         (body,) = regions
         heads = [value.type for value in (*operands[:2], *body.parameters[:1], *body.results[:1])]
         require(heads == [INDEX_SCALAR, BOOL_SCALAR] * 2, "a loop's count, index and conditions")
-        carried = body.parameters[1:]
-        positions: dict[Symbol, Dim] = {value: dims.result(k) for k, value in enumerate(carried)}
-        types = [
-            value.type.map_dims(lambda dim: dims.substitute(dim, positions.get))
-            for value in carried
-        ]
+        types = list(declared_types(body.parameters[1:]))
         _require_fit(types, operands[2:], "a loop's initial values")
         _require_fit(types, body.results[1:], "a loop's next values")
         return types

@@ -13,7 +13,17 @@ from typing import Self
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.graph import Effect, Node, Region, Value, building, emit, primitive, values_in
+from numfuse.ir.graph import (
+    Effect,
+    Node,
+    Region,
+    Value,
+    building,
+    emit,
+    primitive,
+    reachable,
+    values_in,
+)
 from numfuse.ir.interpreter import Interpreter, RegionPrimitive
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, ArrayType, require
@@ -21,7 +31,7 @@ from numfuse.ops import build
 
 
 @primitive
-class Call(RegionPrimitive):
+class RegionCall(RegionPrimitive):
     """Runs its region on its operands."""
 
     types: tuple[ArrayType, ...] = field(repr=False)
@@ -44,7 +54,7 @@ class Call(RegionPrimitive):
 
 
 @primitive
-class Checkpoint(Call):
+class Checkpoint(RegionCall):
     """A call with no operands, which the backward pass runs again rather than remember."""
 
     def with_types(self, types: Iterable[ArrayType]) -> Self:
@@ -52,7 +62,7 @@ class Checkpoint(Call):
 
 
 @primitive
-class CustomCall(Call):
+class CustomCall(RegionCall):
     """A call with its own derivative, whose regions `rules` builds when first asked.
 
     Copying a node cannot reach a region that is not built yet. So these regions have no free
@@ -73,21 +83,6 @@ class CustomJvp(CustomCall):
 @primitive
 class CustomVjp(CustomCall):
     """See `custom_vjp`."""
-
-
-def declared_types(
-    results: Sequence[Value], convert: Callable[[Dim], Dim] = lambda dim: dim
-) -> tuple[ArrayType, ...]:
-    """The types of a node with these results, in which a size may be one of the others."""
-    sizes = {size for value in results for size in values_in(value.shape)}
-    positions: dict[Symbol, Dim] = {}
-    for position, value in enumerate(results):
-        if value in sizes and value not in positions:
-            positions[value] = dims.result(position)
-    return tuple(
-        value.type.map_dims(lambda dim: convert(dims.substitute(dim, positions.get)))
-        for value in results
-    )
 
 
 def checkpoint(body: Region, operands: Sequence[Value]) -> Sequence[Value]:
@@ -158,15 +153,12 @@ def _custom_call(
 
 def inputs_for(values: Iterable[Value]) -> list[Value]:
     """What to pass so that a region can have these values, oldest first so that sizes lead."""
-    found: dict[Value, None] = {}
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        pending += values_in(value.shape)
-        if value.expression is not None:
-            pending += values_in([value.expression])
-        elif build.known(value) is None:
-            found[value] = None
+
+    def mentioned(value: Value) -> Iterable[Value]:
+        return values_in([*value.shape, value.expression or 0])
+
+    opaque = (value for value in reachable(values, mentioned) if value.expression is None)
+    found = (value for value in opaque if build.known(value) is None)
     return sorted(found, key=lambda value: value.serial)
 
 

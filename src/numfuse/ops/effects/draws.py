@@ -39,10 +39,6 @@ class Draw(HostCall):
 
     symbol: str = field(repr=True)
 
-    @property
-    def entry_point(self) -> str:
-        return self.symbol
-
 
 def address_of(symbol: str) -> int:
     """NumPy exports its distributions from this library, for use through CFFI."""

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from numfuse.errors import Unsupported
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Graph, Node, Region, Value, values_in
+from numfuse.ir.graph import Graph, Node, Region, Value, reachable, values_in
 from numfuse.ir.location import blame
 from numfuse.ops.control import If, Loop
 from numfuse.ops.elementwise import Select
@@ -223,10 +223,8 @@ def _relevant(graph: Graph) -> set[Value]:
             sources[trips.index].append(trips.limit)
             for carry in node.op.carries(node):
                 sources[carry.parameter].append(trips.index)
-    found: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += values_in([source.dim for source in sources[value]])
-            pending += values_in([value.low or 0, value.high or 0])
-    return found
+
+    def mentioned(value: Value) -> Iterable[Value]:
+        return values_in([*(item.dim for item in sources[value]), value.low or 0, value.high or 0])
+
+    return set(reachable(pending, mentioned))

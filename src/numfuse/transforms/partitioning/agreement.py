@@ -6,7 +6,9 @@ branch or loop over sharded data depends on such a sum, the first rank decides f
 
 from __future__ import annotations
 
-from numfuse.ir.graph import Node, Value
+from collections.abc import Sequence
+
+from numfuse.ir.graph import Node, Value, reachable
 from numfuse.ir.types import BOOL
 from numfuse.ops.tools import is_inexact
 from numfuse.transforms.partitioning.layouts import reduced_axes
@@ -30,25 +32,19 @@ class Agreement:
         if node in plan.variation.control or not plan.variation.local.keys().isdisjoint(deciding):
             return False
         is_shared = any(any(plan[value]) for value in (*node.uses, *node.results))
-        is_shared |= node.calls_host or any(inner.op.on_mesh for inner in node.nested)
+        is_shared |= node.calls_host or any(inner.op.mesh for inner in node.nested)
         return is_shared and self._may_differ(deciding)
 
-    def _may_differ(self, pending: list[Value]) -> bool:
-        seen: set[Value] = set()
-        while pending:
-            value = pending.pop()
+    def _may_differ(self, conditions: list[Value]) -> bool:
+        """Whether they depend on a sum or a product that each rank rounds for itself."""
+
+        def origins(value: Value) -> Sequence[Value]:
             node = value.producer
-            if value in seen or (node and self._is_sent(node)):
-                continue
-            seen.add(value)
-            if value in self._sources:
-                pending += self._sources[value]
-            elif node:
-                is_sum = node.op.is_reduction and node.op.combiner in ("add", "multiply")
-                if is_sum and is_inexact(value):
-                    return True
-                pending += node.uses
-        return False
+            return self._sources.get(value, node.uses if node and not self._is_sent(node) else ())
+
+        makers = (value.producer for value in reachable(conditions, origins) if is_inexact(value))
+        own = (node.op for node in makers if node and not self._is_sent(node))
+        return any(op.is_reduction and op.combiner in ("add", "multiply") for op in own)
 
     def _is_sent(self, node: Node) -> bool:
         """Whether all ranks get a node's result from the same terms, or the same rank."""

@@ -2,6 +2,9 @@
 
 A forward sweep lets each result stay where its operands are. A backward sweep then cuts a value as
 its readers want it, where that moves nothing or only shifts the cuts, as in a stencil.
+
+In `y = x[1:] - x[:-1]` with `x` cut in halves, the two views are cut at places one element apart.
+`y` takes one of those cuts, so all that moves is one element at the border.
 """
 
 from __future__ import annotations
@@ -19,15 +22,7 @@ from numfuse.ops.control import If, Loop
 from numfuse.ops.factors import FACTORS, Factors, Labels, stacked
 from numfuse.ops.views import Concatenate, Reshape, Update, View
 from numfuse.transforms.partitioning import layouts, windows
-from numfuse.transforms.partitioning.layouts import (
-    Layout,
-    Split,
-    Splits,
-    axes_of,
-    laid_out,
-    merged,
-    reduced_axes,
-)
+from numfuse.transforms.partitioning.layouts import Layout, Split, Splits, axes_of, laid_out, merged
 from numfuse.transforms.partitioning.variation import Variation
 
 _MOST_ROUNDS = 4  # Over a loop's body. If it has not settled by then, each trip moves data.
@@ -93,8 +88,7 @@ class ShardingPlan:
             case If():
                 for side in node.regions:
                     self._forward(side)
-                pairs = zip(*(side.results for side in node.regions), strict=True)
-                found = [merged(self[a], self[b]) for a, b in pairs]
+                found = [merged(self[a], self[b]) for a, b in node.sources().values()]
                 return list(map(_static, found, node.results))
             case Exit():
                 return [layouts.of_spec(mesh, op.spec, node.result.shape)]
@@ -179,7 +173,7 @@ class ShardingPlan:
         for value, labels in zip(node.results, factors.results, strict=True):
             self._layouts[value] = laid_out(labels, splits)
         self._request(node.operands, [laid_out(labels, splits) for labels in factors.operands])
-        if axes := reduced_axes(factors, splits):
+        if axes := layouts.reduced_axes(factors, splits):
             layout = self[node.result]
             for axis, split in enumerate(self._agreed(node.result)):
                 if split and split.axes == axes and not layout[axis]:

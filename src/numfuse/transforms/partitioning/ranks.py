@@ -10,12 +10,11 @@ from numfuse.ir import dims, meshes
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Region, Value, building, emit, located
 from numfuse.ir.meshes import Axes
-from numfuse.ir.rewrite import by_op
+from numfuse.ir.rewrite import by_op, declared_types
 from numfuse.ir.types import INDEX_SCALAR, OBJECT, Array, ArrayType, box, replaced
 from numfuse.ops import build
 from numfuse.ops.collectives import Collective, Enter, Exit
 from numfuse.ops.control import If, Loop
-from numfuse.ops.control.calls import declared_types
 from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.reductions import ArgReduce
 from numfuse.ops.sources import Constant
@@ -30,15 +29,15 @@ from numfuse.transforms.partitioning.transfers import Link, reshaped
 
 def partition(plan: ShardingPlan, rank: int, exchange: Callable[..., Sequence[Array]]) -> Graph:
     """Its parameters and results are this rank's blocks. A last parameter is its context."""
-    old, share = plan.graph, _Share(plan, rank)
+    old, emitter = plan.graph, _RankEmitter(plan, rank)
     with building(Graph(name=old.name, writes=dict(old.writes))) as new:
-        share.enter(old, new)
-        share.link = Link(plan.mesh, rank, new.parameter(INDEX_SCALAR), exchange)
-        share.finish(old, plan.results)
+        emitter.enter(old, new)
+        emitter.link = Link(plan.mesh, rank, new.parameter(INDEX_SCALAR), exchange)
+        emitter.finish(old, plan.results)
     return new
 
 
-class _Share(Fetcher):
+class _RankEmitter(Fetcher):
     def __init__(self, plan: ShardingPlan, rank: int) -> None:
         super().__init__(plan, rank)
         self.agreement, self.sums = Agreement(plan), sums.due(plan)
@@ -66,7 +65,7 @@ class _Share(Fetcher):
             return self.bounded(node, self.by_factors(node))
         if not any(map(self.is_sharded, (*node.operands, node.result))):
             # The one operation on a mesh that comes here is a constraint, which holds already.
-            return self.values(node.operands) if node.op.on_mesh else super().visit(node)
+            return self.values(node.operands) if node.op.mesh else super().visit(node)
         return self.bounded(node, [self.by_position(node)])
 
     @visit.register(Enter)

@@ -12,7 +12,7 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.ir import dims, meshes
-from numfuse.ir.graph import Graph, Node, Value, building
+from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.rewrite import by_op
 from numfuse.ir.types import INDEX
@@ -29,12 +29,9 @@ def without_mesh(graph: Graph, keep_constraints: bool = False) -> Graph:
     """A settled graph with no operation on a mesh left, except `Constrain` if that is kept."""
     if (mesh := mesh_of(graph)) is None:
         return graph
-    unmapper = _Unmapper(mesh, keep_constraints)
-    with building(Graph(name=graph.name, writes=dict(graph.writes))) as new:
-        arguments = [unmapper.parameter(value, new) for value in graph.parameters]
-        new.results = unmapper.inline(graph, arguments)
+    new = _Unmapper(mesh, keep_constraints).graph(graph)
     for node in new.walk():
-        if node.op.on_mesh and not (keep_constraints and type(node.op) is Constrain):
+        if node.op.mesh and not (keep_constraints and type(node.op) is Constrain):
             raise CaptureError(
                 "this back end needs the ranks' arrays to have one shape at each collective",
                 node.location,
@@ -50,14 +47,14 @@ class _Unmapper(Batcher):
         self.keep_constraints = keep_constraints
 
     def is_shared(self, node: Node) -> bool:
-        is_plain = not any(each.op.on_mesh for each in (node, *node.nested))
+        is_plain = not any(each.op.mesh for each in (node, *node.nested))
         return is_plain and super().is_shared(node)
 
     def constrained(self, value: Value, spec: Sequence[Axes | None]) -> Value:
         return Constrain(self.mesh, tuple(spec))(value) if self.keep_constraints else value
 
     def vectorised(self, node: Node) -> Sequence[Value] | None:
-        is_ragged = node.op.on_mesh and any(map(self.is_ragged, node.operands))
+        is_ragged = node.op.mesh and any(map(self.is_ragged, node.operands))
         return None if is_ragged else self.unmapped(node)
 
     @by_op

@@ -1,4 +1,8 @@
-"""Which values are local to a rank, and along which mesh axes each of those may differ."""
+"""Which values are local to a rank, and along which mesh axes each of those may differ.
+
+Inside `shard_map` over the axis "i", a block `x` varies along "i", and so does `x * 2`. `psum(x)`
+is local but the same on all ranks. Whatever a branch gives varies as its condition does.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ class SpecError(CaptureError, ValueError):
 
 
 def mesh_of(region: Region) -> Grid | None:
-    return next(filter(None, (node.op.on_mesh for node in region.walk())), None)
+    return next(filter(None, (node.op.mesh for node in region.walk())), None)
 
 
 def _joined(parts: Iterable[_Names]) -> _Names:
