@@ -24,12 +24,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numfuse.frontend.rewrite.scopes import exits, may_reach_end, own_nodes
+from numfuse.frontend.rewrite.desugaring import statements
+from numfuse.frontend.rewrite.scopes import cannot_defer, exits, may_reach_end, own_nodes
 
 DEEPEST = 32
 _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _NESTING = (ast.BinOp, ast.UnaryOp, ast.Call, ast.IfExp, ast.Attribute, ast.Subscript)
-_BOUND_TO_FRAME = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
 
 
 def map_children(node: ast.AST, convert: Callable[[Any], ast.AST]) -> None:
@@ -61,13 +61,6 @@ def balance(root: ast.AST, depth: int) -> None:
         pending += [child for child in ast.iter_child_nodes(node) if isinstance(child, kinds)]
 
 
-def _parsed(text: str, like: ast.AST) -> Any:
-    statement = ast.parse(text).body[0]
-    for node in ast.walk(statement):
-        ast.copy_location(node, like)
-    return statement
-
-
 def _next_rung(node: ast.AST) -> ast.If | None:
     match node:
         case ast.If(orelse=[ast.If() as rung]):
@@ -82,12 +75,12 @@ def _ladder(first: Any) -> list[ast.stmt]:
     made, flag = [first], f"_nf_more_{first.lineno}"
     needs_flag = len(rungs) > DEEPEST and any(may_reach_end(rung.body) for rung in rungs)
     for at in range(DEEPEST, len(rungs), DEEPEST):
-        rungs[at - 1].orelse = [_parsed(f"{flag} = True", rungs[at])] if needs_flag else []
+        rungs[at - 1].orelse = statements(f"{flag} = True", rungs[at]) if needs_flag else []
         made.append(rungs[at])
         if needs_flag:
-            made[-1] = _parsed(f"if {flag}: {flag} = False", rungs[at].test)
+            made[-1] = statements(f"if {flag}: {flag} = False", rungs[at].test)[0]
             made[-1].body.append(rungs[at])
-    return [_parsed(f"{flag} = False", first), *made] if needs_flag else made
+    return [*statements(f"{flag} = False", first), *made] if needs_flag else made
 
 
 def _split_exits(block: list[ast.stmt]) -> list[ast.stmt]:
@@ -95,7 +88,7 @@ def _split_exits(block: list[ast.stmt]) -> list[ast.stmt]:
     if len(places) <= DEEPEST:
         return block
     half = places[len(places) // 2]
-    group = _parsed("if True: pass", block[half - 1])
+    (group,) = statements("if True: pass", block[half - 1])
     group.body = _split_exits(block[:half])
     return [group, *_split_exits(block[half:])]
 
@@ -113,26 +106,23 @@ def _conditionals(first: ast.IfExp) -> None:
     while isinstance(rungs[-1].orelse, ast.IfExp):
         rungs.append(rungs[-1].orelse)
     if len(rungs) > DEEPEST:
-        choice = first.orelse = _parsed("(0 or (0,))[0]", first).value
-        last = choice.value.values[1]
-        last.elts = [rungs[-1].orelse]
-        for rung in rungs[1:]:
-            body, (rung.body, rung.orelse) = rung.body, _parsed("(0,), ()", rung).value.elts
-            rung.body.elts = [body]  # type: ignore[attr-defined]
-        choice.value.values = _halved(ast.Or(), [*rungs[1:], last])
+        values = [
+            statements("(BODY,) if TEST else ()", rung, TEST=rung.test, BODY=rung.body)[0].value
+            for rung in rungs[1:]
+        ]
+        values.append(ast.copy_location(ast.Tuple([rungs[-1].orelse], ast.Load()), first))
+        chosen = ast.copy_location(ast.BoolOp(ast.Or(), _halved(ast.Or(), values)), first)
+        first.orelse = statements("CHOSEN[0]", first, CHOSEN=chosen)[0].value
 
 
 def _is_value(node: ast.AST) -> bool:
     return isinstance(node, _NESTING) and isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
 
 
-def _outlined(done: set[ast.AST], root: Any) -> ast.AST:
+def _outlined(done: set[ast.AST], root: Any) -> Any:
     if root in done or not _is_value(root):
         return root
-    if any(
-        isinstance(node, _BOUND_TO_FRAME) or getattr(node, "id", "") == "super"
-        for node in own_nodes([root])
-    ):
+    if cannot_defer(root) or any(getattr(node, "id", "") == "super" for node in own_nodes([root])):
         return root
     parts, pending = [root], [(root, 0)]
 
@@ -140,7 +130,7 @@ def _outlined(done: set[ast.AST], root: Any) -> ast.AST:
         if depth >= DEEPEST and _is_value(node):
             parts.append(node)
             pending.append((node, 0))
-            return _parsed(f"_nf_parts[{len(parts) - 1}](_nf_parts)", node).value
+            return statements(f"_nf_parts[{len(parts) - 1}](_nf_parts)", node)[0].value
         if not isinstance(node, _SCOPES):
             pending.append((node, depth))
         return node
@@ -150,8 +140,7 @@ def _outlined(done: set[ast.AST], root: Any) -> ast.AST:
         map_children(node, functools.partial(cut, depth + 1))
     if len(parts) == 1:
         return root
-    lambdas = "lambda _nf_parts: 0, " * len(parts)
-    call = _parsed(f"(lambda _nf_parts: _nf_parts[0](_nf_parts))(({lambdas}))", root).value
-    for function, part in zip(call.args[0].elts, parts, strict=True):
-        ast.copy_location(function, part).body = part
-    return call  # type: ignore[no-any-return]
+    lambdas = [statements("lambda _nf_parts: PART", part, PART=part)[0].value for part in parts]
+    text = "(lambda _nf_parts: _nf_parts[0](_nf_parts))(PARTS)"
+    table = ast.copy_location(ast.Tuple(lambdas, ast.Load()), root)
+    return statements(text, root, PARTS=table)[0].value

@@ -8,7 +8,7 @@ from typing import Any
 
 from numfuse.frontend.rewrite import desugaring
 from numfuse.frontend.rewrite.desugaring import BLOCK, Comprehension
-from numfuse.frontend.rewrite.scopes import own_nodes, read_names
+from numfuse.frontend.rewrite.scopes import cannot_defer, read_names
 from numfuse.frontend.trace import HOOKS
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -47,12 +47,6 @@ def _block_name(node: ast.expr) -> str:
     return f"{BLOCK}_{node.lineno}_{node.col_offset}_{node.end_col_offset}"
 
 
-def _cannot_defer(*nodes: ast.AST) -> bool:
-    """Whether wrapping these in lambdas would change what they mean."""
-    bound_to_frame = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
-    return any(isinstance(part, bound_to_frame) for part in own_nodes(nodes))
-
-
 class Expressions(ast.NodeTransformer):
     """`define` registers a nested function's tree, and `receiver` is what `super()` binds."""
 
@@ -79,7 +73,7 @@ class Expressions(ast.NodeTransformer):
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters, so that `and` joins no unlike values."""
-        if isinstance(node, ast.BoolOp) and not _cannot_defer(*node.values[1:]):
+        if isinstance(node, ast.BoolOp) and not cannot_defer(*node.values[1:]):
             return self._connect(node, list(map(self.test, node.values)))
         if isinstance(node, ast.BoolOp):
             return ast.copy_location(hook("as_bool", self._assigning(node, is_test=True)), node)
@@ -104,18 +98,18 @@ class Expressions(ast.NodeTransformer):
         return ast.Call(load(_block_name(node)), [], [])
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        if _cannot_defer(*node.values[1:]):
+        if cannot_defer(*node.values[1:]):
             return self._assigning(node)
         return self._connect(node, list(map(self.visit, node.values)))
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        if _cannot_defer(node.body, node.orelse):
+        if cannot_defer(node.body, node.orelse):
             return self._assigning(node)
         sides = (thunk(self.visit(side)) for side in (node.body, node.orelse))
         return hook("choose", self.site(node), self.test(node.test), *sides)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if len(node.ops) > 1 and _cannot_defer(*node.comparators):
+        if len(node.ops) > 1 and cannot_defer(*node.comparators):
             return self.generic_visit(node)
         names = tuple(OPERATORS[type(op)] for op in node.ops)
         left, *others = map(self.visit, [node.left, *node.comparators])

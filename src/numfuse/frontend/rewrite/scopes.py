@@ -23,6 +23,12 @@ def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
+def cannot_defer(*nodes: ast.AST) -> bool:
+    """Whether wrapping these in lambdas would change what they mean."""
+    bound_to_frame = ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await
+    return any(isinstance(part, bound_to_frame) for part in own_nodes(nodes))
+
+
 def bound_names(roots: Iterable[ast.AST]) -> Names:
     found = set()
     for node in own_nodes(roots):
