@@ -39,7 +39,7 @@ def can_speculate(sides: Sequence[Region]) -> bool:
 
 
 def _same_constant(a: Value, b: Value) -> bool:
-    first, second = (value.producer and value.producer.op for value in (a, b))
+    first, second = (value.producer.op if value.producer else None for value in (a, b))
     return first is not None and first.contents is not None and first == second
 
 
