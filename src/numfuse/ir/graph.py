@@ -134,6 +134,10 @@ class Primitive:
         """The int64 scalar result as an expression, where it has one."""
         return None
 
+    def counts_to(self, node: Node) -> Dim | None:
+        """If its elements are positions along an axis, that axis's length. For range analysis."""
+        return None
+
     @property
     def title(self) -> str:
         """What messages call it: as near to NumPy's name as it has one."""

@@ -8,7 +8,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import ArrayType
 from numfuse.ops import build
 from numfuse.ops.indexing import Scatter
-from numfuse.ops.tools import drop_axes, fit, repeated_axes, without_axes
+from numfuse.ops.tools import drop_axes, fit, without_axes
 from numfuse.ops.views import View, Window, boxes
 
 _MOST_COMPARED = 16  # Proving that pieces are disjoint is quadratic in their number.
@@ -57,7 +57,7 @@ class Cotangent:
             self.add(build.update(term, window, zeros))
 
     def add_window(self, term: Value, window: Window) -> None:
-        repeated = repeated_axes(window)
+        repeated = window.repeated_axes
         summed = [axis for axis in repeated if window.shape[axis] != 1]
         term = build.reduce("add", term, summed)
         term = drop_axes(term, [axis for axis, size in enumerate(term.shape) if size == 1])
@@ -122,7 +122,7 @@ class Cotangent:
 
 
 def _squeezed(window: Window) -> Window:
-    return without_axes(window, repeated_axes(window))
+    return without_axes(window, window.repeated_axes)
 
 
 def _is_read(term: Value, base: Value, window: Window) -> bool:

@@ -99,12 +99,6 @@ def row(operand: Value, *position: Dim) -> Value:
     return build.view(operand, row_window(operand.shape, position))
 
 
-def repeated_axes(window: Window) -> list[int]:
-    """The axes along which a window stays on one element, those of size 1 included."""
-    axes = range(len(window.shape))
-    return [axis for axis in axes if all(step == 0 for step in window.steps(axis))]
-
-
 def without_axes(window: Window, axes: Sequence[int]) -> Window:
     """The part of a window at position 0 along `axes`."""
     kept = [axis for axis in range(len(window.shape)) if axis not in axes]
@@ -114,7 +108,7 @@ def without_axes(window: Window, axes: Sequence[int]) -> Window:
 def repeats(value: Value) -> list[int]:
     """The axes along which `value` is visibly a broadcast."""
     view = build.as_view(value)
-    return repeated_axes(view[1]) if view else []
+    return view[1].repeated_axes if view else []
 
 
 def drop_axes(value: Value, axes: Sequence[int]) -> Value:

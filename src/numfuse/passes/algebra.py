@@ -13,7 +13,6 @@ from numfuse.ops.reductions import COMBINERS, identity
 from numfuse.ops.views import View
 from numfuse.passes.emitter import Emitter, opposite, uniform
 from numfuse.passes.ranges import COMPARISONS
-from numfuse.passes.windows import is_broadcast
 
 IDEMPOTENT = ("bitwise_and", "bitwise_or", "minimum", "maximum")
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
@@ -112,7 +111,7 @@ def multiply_by_reciprocal(out: Emitter, op: Elementwise, *operands: Value) -> V
         return None
     dividend, divisor = operands
     match divisor.producer:
-        case Node(View() as view) if is_broadcast(view.window) and uniform(dividend) != 1:
+        case Node(View() as view) if view.window.repeats and uniform(dividend) != 1:
             ones = out.fill(divisor.shape, 1, divisor.dtype)
             return out.apply("multiply", dividend, out.apply("divide", ones, divisor))
     return None

@@ -20,7 +20,6 @@ from numfuse.ops.build import as_view
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.sources import DimValue, Iota
 from numfuse.ops.views import View
-from numfuse.passes import windows
 from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.emitter import uniform
 from numfuse.passes.ranges import OVERFLOWS
@@ -151,7 +150,7 @@ class Invariants:
 
     def _are_repeated(self, values: Sequence[Value]) -> bool:
         views = (as_view(value) for value in values if value not in self._repeated)
-        return all(view and windows.is_broadcast(view[1]) for view in views)
+        return all(view and view[1].repeats for view in views)
 
     def _needed(self) -> list[Node]:
         """The nodes that move and those that they use, which stay in the body as well."""

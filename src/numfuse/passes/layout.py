@@ -114,7 +114,7 @@ def simplify_update(out: Emitter, op: Update, base: Value, update: Value) -> Val
         return base
     if op.combine == "set" and _holds_already(out, base, window, update):
         return base
-    if op.combine == "add" and windows.is_broadcast(window):
+    if op.combine == "add" and window.repeats:
         return None
     order = windows.used_axes(op.index)
     if update.type.size == base.type.size:

@@ -18,9 +18,8 @@ from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX, DType
 from numfuse.ops.elementwise import FUNCTIONS, Elementwise
 from numfuse.ops.elementwise.spans import Span
-from numfuse.ops.indexing import Nonzero
-from numfuse.ops.reductions import ArgReduce, ArgSort, Reduce
-from numfuse.ops.sources import Constant, DimValue, Iota
+from numfuse.ops.reductions import Reduce
+from numfuse.ops.sources import Constant, DimValue
 from numfuse.passes.scopes import Scopes
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -148,8 +147,10 @@ class Ranges:
 
     def _derive(self, node: Node) -> Span | None:
         operands = node.operands
+        if (size := node.op.counts_to(node)) is not None:
+            return 0, max(0, min(self.interval(size)[1], HIGHEST) - 1)
         if operands and operands[-1].dtype.kind not in "iub":
-            return self._position_span(node)
+            return None
         match node.op:
             case Elementwise(name) if len(operands) == 2:
                 return _combine(name, self.span(operands[0]), self.span(operands[1]))
@@ -165,19 +166,7 @@ class Ranges:
             case Reduce("add", axes):
                 count = self.interval(dims.product(operands[0].shape[axis] for axis in axes))
                 return _combine("multiply", self.span(operands[0]), (0, min(count[1], HIGHEST)))
-        return self._position_span(node)
-
-    def _position_span(self, node: Node) -> Span | None:
-        match node.op:
-            case Iota(size):
-                pass
-            case ArgReduce(_, axis):
-                size = node.operands[0].shape[axis]
-            case Nonzero() | ArgSort():
-                size = node.operands[0].shape[-1]
-            case _:
-                return None
-        return 0, max(0, min(self.interval(size)[1], HIGHEST) - 1)
+        return None
 
     def decide(self, name: str, a: Value, b: Value) -> bool | None:
         """What a comparison or an overflow test of integers gives everywhere, if that is known."""

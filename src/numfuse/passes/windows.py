@@ -33,10 +33,6 @@ def canonical(shape: Shape, index: Shape) -> Window:
     return Window(shape, tuple(entries))
 
 
-def is_broadcast(window: Window) -> bool:
-    return len(used_axes(window.index)) < sum(size != 1 for size in window.shape)
-
-
 def spreading(shape: Shape, axes: Sequence[int]) -> Window:
     """The way back from `Window.transposing`, which repeats along the axes that were left out."""
     return Window.of(shape, [dims.axis(at) for at in axes])

@@ -20,7 +20,7 @@ from numfuse.ops import build
 from numfuse.ops.control import If, Loop
 from numfuse.ops.control.calls import RegionCall
 from numfuse.ops.elementwise.markers import Barrier
-from numfuse.ops.tools import fit, is_inexact, repeated_axes, without_axes
+from numfuse.ops.tools import fit, is_inexact, without_axes
 from numfuse.ops.views import View, Window
 from numfuse.transforms.dependence import dependents, needed_nodes, with_sizes
 from numfuse.transforms.linear import CustomTranspose, Inputs, LinearIf, LinearLoop, not_linear
@@ -106,7 +106,7 @@ class _PartialEvaluator(Cloner):
             return [build.zeros(self.type(value.type)) for value in node.results]
         if current_region() not in self.planner.looped:
             return super().visit(node)
-        if isinstance(node.op, View) and repeated_axes(node.op.window) and reads_part(node):
+        if isinstance(node.op, View) and node.op.window.repeated_axes and reads_part(node):
             return [self.slice_then_broadcast(node.op.map_dims(self.dim).window, node.operands[0])]
         new = self.copy(node)
         self.planner.note(new)
@@ -114,7 +114,7 @@ class _PartialEvaluator(Cloner):
 
     def slice_then_broadcast(self, window: Window, base: Value) -> Value:
         """Two views in place of one, so that a tape can hold the slice without its repeats."""
-        repeated = repeated_axes(window)
+        repeated = window.repeated_axes
         part = without_axes(window, repeated)
         kept = tuple(dims.axis(at) for at in range(len(window.shape)) if at not in repeated)
         first = emit(View(part.shape, part.index), [self.value(base)])

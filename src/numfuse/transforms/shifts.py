@@ -17,7 +17,7 @@ from numfuse.ir.graph import Node, Region, Value
 from numfuse.ir.types import kind_of
 from numfuse.ops.elementwise import Cast, Elementwise
 from numfuse.ops.reductions import Reduce
-from numfuse.ops.tools import repeated_axes, without_axes
+from numfuse.ops.tools import without_axes
 from numfuse.ops.views import View, Window
 
 
@@ -76,7 +76,7 @@ def _passed_on(node: Node, operands: Sequence[_Shifted | None]) -> _Shifted | No
             return found._replace(window=found.window.then(view.window))
         case Cast(), _:
             return found
-        case Reduce("add", axes), True if set(axes) <= set(repeated_axes(found.window)):
+        case Reduce("add", axes), True if set(axes) <= set(found.window.repeated_axes):
             return found._replace(window=without_axes(found.window, axes))
         case (Elementwise("exp"), False) | (Elementwise("log"), True):
             return found._replace(is_logarithmic=not found.is_logarithmic)

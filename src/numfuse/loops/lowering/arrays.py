@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import static_size
 from numfuse.loops.ir.expressions import Load, Place, Slot, stride
@@ -16,10 +16,9 @@ from numfuse.loops.lowering.fusion import is_undefined
 from numfuse.loops.lowering.in_place import lower_version
 from numfuse.loops.lowering.pieces import has_borders
 from numfuse.loops.lowering.scope import Scope, fits, new_slot
-from numfuse.ops.build import slice_window
 from numfuse.ops.fusible import Modification
 from numfuse.ops.reductions import Accumulate, MatMul, Reduce
-from numfuse.ops.views import Concatenate
+from numfuse.ops.views import Concatenate, Window
 
 _MOST_SERIAL_COST = 12  # So much work is done in the time that each step waits for the last.
 
@@ -34,8 +33,8 @@ def lower_value(scope: Scope, node: Node) -> None:
     match node.op:
         case Modification():
             slot = _modify(scope, node)
-        case Concatenate(axis):
-            slot = _concatenate(scope, node, axis)
+        case Concatenate() as op:
+            slot = _concatenate(scope, node, op)
         case MatMul() as op if op.is_library_call(node):
             left, right = (_strided(scope, operand) for operand in node.operands)
             slot = scope.fresh(value)
@@ -122,7 +121,7 @@ def _with_batch_as_rows(product: Product) -> Product:
 
 
 def _strided(scope: Scope, value: Value) -> Place:
-    index = tuple(0 if size == 1 else dims.axis(at) for at, size in enumerate(value.shape))
+    index = Window.whole(value.shape).index
     element = scope.elements.at(value, index)
     if isinstance(element, Load) and not element.operands:
         steps = [stride(element.place.offset, axis) for axis in range(value.ndim)]
@@ -151,20 +150,16 @@ def _modify(scope: Scope, node: Node) -> Slot:
     return slot
 
 
-def _concatenate(scope: Scope, node: Node, axis: int) -> Slot:
-    result, parts, elements = node.result, list(node.operands), scope.elements
-    start: Dim = 0
-    can_append = axis == 0 and static_size(result.shape) is None
-    slot = scope.takeable(parts[0], Slot(result.dtype, None)) if can_append else None
-    if slot:
-        first = parts.pop(0)
-        elements, start = scope.set_aside(parts, slot), first.shape[0]
+def _concatenate(scope: Scope, node: Node, op: Concatenate) -> Slot:
+    result, (first, *others), elements = node.result, node.operands, scope.elements
+    parts = list(zip(node.operands, op.windows([x.shape for x in node.operands]), strict=True))
+    can_append = op.axis == 0 and static_size(result.shape) is None
+    if can_append and (slot := scope.takeable(first, Slot(result.dtype, None))):
+        elements, parts = scope.set_aside(others, slot), parts[1:]
         scope.reserve(slot, result.shape, first.type.size)
     else:
         slot = scope.fresh(result)
-    for part in parts:
-        window = slice_window(result.shape, axis, start, part.shape[axis])
+    for part, window in parts:
         if not is_undefined(part):
             scope.run(stages.placement(elements, part, slot, result.shape, window))
-        start = start + part.shape[axis]
     return slot

@@ -250,8 +250,7 @@ class Fusion:
             is_late = last > position or (last == position and bool(writer.regions))
             is_taken = node.result in self._taken_by(writer)
             if is_late and not is_taken and not at_most(base.type.size, node.result.type.size):
-                self._inlined.remove(node.result)
-                self._reasons[node.result] = Stored.OVERWRITTEN
+                self.store(node.result, Stored.OVERWRITTEN)
 
     def _taken_by(self, node: Node) -> list[Value]:
         """The arrays whose memory the node can take over, if they are not used again."""

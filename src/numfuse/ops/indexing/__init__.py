@@ -97,3 +97,6 @@ class Nonzero(Routine):
 
     def reference(self, mask: Array) -> Array:
         return np.flatnonzero(mask).astype(INDEX)
+
+    def counts_to(self, node: Node) -> Dim:
+        return node.operands[0].shape[0]

@@ -137,6 +137,9 @@ class ArgReduce(Reduction):
         find = np.argmax if self.combine == "maximum" else np.argmin
         return find(operand, self.axis)
 
+    def counts_to(self, node: Node) -> Dim:
+        return node.operands[0].shape[self.axis]
+
     def terms(self, node: Node) -> tuple[Shape, tuple[int, ...], str]:
         return node.operands[0].shape, (self.axis,), self.combine
 
@@ -198,6 +201,9 @@ class ArgSort(Routine):
 
     def reference(self, operand: Array) -> Array:
         return np.argsort(operand, stable=self.stable)
+
+    def counts_to(self, node: Node) -> Dim:
+        return node.operands[0].shape[-1]
 
 
 @primitive

@@ -104,3 +104,6 @@ class Iota(Fusible):
 
     def may_fail(self, node: Node) -> bool:
         return not node.has_valid_sizes
+
+    def counts_to(self, node: Node) -> Dim:
+        return self.size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Node, Value, primitive
 from numfuse.ir.shapes import offset_of
-from numfuse.ir.types import Array, ArrayType, require
+from numfuse.ir.types import Array, ArrayType, replaced, require
 from numfuse.ops.fusible import Cone, E, Elements, Fusible, Modification, Read
 
 
@@ -64,10 +65,14 @@ class Window:
         return self.at([0] * len(self.shape))
 
     @property
+    def repeated_axes(self) -> list[int]:
+        """The axes along which it stays on one element, those of size 1 included."""
+        return [at for at in range(len(self.shape)) if all(step == 0 for step in self.steps(at))]
+
+    @property
     def repeats(self) -> bool:
-        """Whether it shows the same element all along some axis."""
-        axes = (axis for axis, size in enumerate(self.shape) if size != 1)
-        return any(all(step == 0 for step in self.steps(axis)) for axis in axes)
+        """Whether it shows some element more than once in that way."""
+        return any(self.shape[axis] != 1 for axis in self.repeated_axes)
 
     def steps(self, axis: int) -> Shape:
         """How far each index moves for one step along this axis of the view."""
@@ -253,10 +258,15 @@ class Concatenate(Fusible):
 
     axis: int
 
+    def windows(self, shapes: Sequence[Shape]) -> list[Window]:
+        """Where in the result the operands of these shapes lie."""
+        starts = itertools.accumulate((shape[self.axis] for shape in shapes), initial=0)
+        corners = (replaced([0] * len(shapes[0]), self.axis, start) for start in starts)
+        return list(map(Window.box, shapes, corners))
+
     def infer(self, *operands: ArrayType) -> ArrayType:
         def resized(operand: ArrayType, size: Dim) -> ArrayType:
-            shape = operand.shape
-            return operand.with_shape((*shape[: self.axis], size, *shape[self.axis + 1 :]))
+            return operand.with_shape(replaced(operand.shape, self.axis, size))
 
         require(len({resized(item, 0) for item in operands}) == 1, "concatenated types differ")
         return resized(operands[0], sum(item.shape[self.axis] for item in operands))
@@ -266,7 +276,7 @@ class Concatenate(Fusible):
 
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         def joined(start: Dim, part: Value, *others: Value) -> E:
-            within = (*index[: self.axis], index[self.axis] - start, *index[self.axis + 1 :])
+            within = replaced(index, self.axis, index[self.axis] - start)
             if not others:
                 return elements.at(part, within)
             stop = start + part.shape[self.axis]

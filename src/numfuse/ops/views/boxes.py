@@ -9,7 +9,6 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ops import build
-from numfuse.ops.tools import repeated_axes
 from numfuse.ops.views import Window
 
 
@@ -42,7 +41,7 @@ Box = tuple[Span, ...]
 def box_of(window: Window) -> Box | None:
     """The elements that a window reads, if it reads each once apart from its broadcasts."""
     steps: list[dict[int, Dim]] = [{} for _ in window.index]
-    repeated = repeated_axes(window)
+    repeated = window.repeated_axes
     for axis in range(len(window.shape)):
         if axis not in repeated:
             moved = [(at, step) for at, step in enumerate(window.steps(axis)) if step != 0]

@@ -74,12 +74,9 @@ def _reshape_batch(op: Reshape, operand: Value) -> Value:
 def _concatenate_transpose(
     op: Concatenate, operands: Sequence[Value | Cotangent], cotangent: Value
 ) -> None:
-    start: Dim = 0
-    for operand in operands:
-        size = operand.type.shape[op.axis]
+    for operand, window in zip(operands, op.windows([x.type.shape for x in operands]), strict=True):
         if isinstance(operand, Cotangent):
-            operand.add(build.slice_axis(cotangent, op.axis, start, size))
-        start = start + size
+            operand.add(build.view(cotangent, window))
 
 
 @BATCH.register(Concatenate)

@@ -206,11 +206,8 @@ def _concatenate(lowering: Lowering, op: Concatenate, node: Node) -> Tensor:
     axis, (first, *others) = op.axis, node.operands
     if not any(lowering.is_padded(value.shape[axis]) for value in node.operands[:-1]):
         return arrays.concatenate(lowering.operands(), axis)
-    joined, start = lowering.tensors[first], first.shape[axis]
+    joined, windows = lowering.tensors[first], op.windows([part.shape for part in node.operands])
     joined = resize(joined, list(map(dims.maximum, joined.shape, lowering.type(node.result).shape)))
-    for value in others:
-        index = [dims.axis(at) + (start if at == axis else 0) for at in range(value.ndim)]
-        window = Window.of(value.shape, index)
+    for value, window in zip(others, windows[1:], strict=True):
         joined = _write(lowering, joined, window, lowering.operand(value), "set")
-        start += value.shape[axis]
     return joined

@@ -225,7 +225,7 @@ class ShardingPlan:
     @_adopt_positions.register(Concatenate)
     def _concatenation(self, node: Node, op: Concatenate) -> None:
         layout = self._recut(node.result, self._agreed(node.result))
-        parts = windows.parts([each.shape for each in node.operands], op.axis)
+        parts = op.windows([each.shape for each in node.operands])
         self._request(node.operands, [windows.of_view(self.mesh, part, layout) for part in parts])
 
 

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.meshes import Grid
 from numfuse.ir.types import replaced
-from numfuse.ops.build import slice_window
 from numfuse.ops.views import Window
 from numfuse.transforms.partitioning import layouts
 from numfuse.transforms.partitioning.layouts import Box, Layout, Span, Split
@@ -151,13 +149,6 @@ def written(window: Window, layout: Layout, held: Box) -> Box | None:
         span = layouts.between(first, first + count, found[walk.axis])
         found = replaced(found, walk.axis, span)
     return None if 0 in layouts.sizes(found) else found
-
-
-def parts(shapes: Sequence[Shape], axis: int) -> list[Window]:
-    """Where each of these arrays lies once they are joined."""
-    starts = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
-    pairs = zip(shapes, starts, strict=False)
-    return [slice_window(shape, axis, start, shape[axis]) for shape, start in pairs]
 
 
 class Run(NamedTuple):
