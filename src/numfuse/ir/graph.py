@@ -175,6 +175,8 @@ class Primitive:
 
     def may_fail(self, node: Node) -> bool:
         """Whether the node may raise, fault or never end, if run where it was not asked for."""
+        if self.is_generated:
+            return not node.has_valid_sizes
         return not (self.is_total or self.is_pointwise or self.is_reduction)
 
     def choices(self, node: Node) -> Sequence[Value]:

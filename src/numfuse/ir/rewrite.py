@@ -7,18 +7,7 @@ from typing import Any, Protocol, TypeVar, cast
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.graph import (
-    Graph,
-    Node,
-    Primitive,
-    Region,
-    Value,
-    building,
-    current_region,
-    emit,
-    located,
-    values_in,
-)
+from numfuse.ir.graph import Graph, Node, Region, Value, building, current_region, emit, located
 from numfuse.ir.types import ArrayType
 
 Rule = Callable[[Node], Value | Sequence[Value] | None]
@@ -29,7 +18,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 class RuleTable(Protocol[_Result]):
     def __call__(self, *arguments: Any, **named: Any) -> _Result: ...
 
-    def register(self, *kinds: type[Primitive]) -> Callable[[_Method], _Method]: ...
+    def register(self, *kinds: type) -> Callable[[_Method], _Method]: ...
 
 
 def by_op(default: Callable[..., _Result]) -> RuleTable[_Result]:
@@ -51,7 +40,7 @@ def by_op(default: Callable[..., _Result]) -> RuleTable[_Result]:
                 return cast(_Result, getattr(self, names[kind])(node, node.op, *rest))
         return default(self, node, *rest)
 
-    def register(*kinds: type[Primitive]) -> Callable[[_Method], _Method]:
+    def register(*kinds: type) -> Callable[[_Method], _Method]:
         return lambda rule: names.update(dict.fromkeys(kinds, rule.__name__)) or rule
 
     vars(dispatch)["register"] = register
@@ -62,11 +51,7 @@ def declared_types(
     results: Sequence[Value], convert: Callable[[Dim], Dim] = lambda dim: dim
 ) -> tuple[ArrayType, ...]:
     """The types of a node with these results, in which a size may be one of the others."""
-    sizes = {size for value in results for size in values_in(value.shape)}
-    positions: dict[Symbol, Dim] = {}
-    for position, value in enumerate(results):
-        if value in sizes and value not in positions:
-            positions[value] = dims.result(position)
+    positions: dict[Symbol, Dim] = {value: dims.result(at) for at, value in enumerate(results)}
     return tuple(
         value.type.map_dims(lambda dim: convert(dims.substitute(dim, positions.get)))
         for value in results

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.types import OBJECT, Array
 from numfuse.ops.elementwise import Elementwise
@@ -45,7 +44,6 @@ def _same_constant(a: Value, b: Value) -> bool:
 
 def unchanging(loop: Node) -> list[bool]:
     """For each carried value, whether it keeps its initial value whatever path the body takes."""
-    (body,) = loop.regions
     origins = loop.sources()
 
     def origins_of(value: Value) -> Sequence[Value] | None:
@@ -71,7 +69,7 @@ def unchanging(loop: Node) -> list[bool]:
             pending += found
         return True
 
-    carried = set(body.parameters)
+    carried = set(loop.regions[0].parameters)
     fixed: dict[Value, bool] = {}
     for initial, parameter, _, _ in loop.op.carries(loop):
         sizes = carried.intersection(values_in(parameter.shape))
@@ -91,7 +89,8 @@ def mergeable_tail(nodes: Sequence[Node], position: int) -> Sequence[Node]:
     if not second.regions or second.op.trips(second):
         return ()
     local = {node.result for node in between}
-    if any(local.intersection(values_in(_dims_of(result))) for result in second.results):
+    mentioned = (dim for at in second.results for dim in (*at.shape, at.low or 0, at.high or 0))
+    if local.intersection(values_in(mentioned)):
         return ()
     outcomes = [_outcome(first, taken, between, second.operands[0]) for taken in (True, False)]
     if outcomes == [None, None]:
@@ -101,10 +100,6 @@ def mergeable_tail(nodes: Sequence[Node], position: int) -> Sequence[Node]:
         if duplicated and any(node.op.contents is None for node in side.nodes):
             return ()
     return (*between, second)
-
-
-def _dims_of(value: Value) -> list[Dim]:
-    return [dim for dim in (*value.shape, value.low, value.high) if dim is not None]
 
 
 def _outcome(branch: Node, taken: bool, nodes: Sequence[Node], condition: Value) -> bool | None:

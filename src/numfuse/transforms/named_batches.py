@@ -21,14 +21,13 @@ def batch_on(
     emitted = current_region().nodes
     before = len(emitted)
     found = batch(region, arguments, batched, mesh.size, True, functools.partial(_Named, mesh))
-    for node in emitted[before:]:
-        if left := _collectives([node, *node.nested], mesh):
-            raise CaptureError(
-                "`vmap` has to run this part for one element at a time, so it cannot combine them",
-                left[0].location,
-                hint="move the collective out of custom derivatives, and away from host calls and "
-                "the branches, loops and shapes that depend on the element",
-            )
+    if left := _collectives(Region(nodes=emitted[before:]).walk(), mesh):
+        raise CaptureError(
+            "`vmap` has to run this part for one element at a time, so it cannot combine them",
+            left[0].location,
+            hint="move the collective out of custom derivatives, and away from host calls and "
+            "the branches, loops and shapes that depend on the element",
+        )
     return found
 
 

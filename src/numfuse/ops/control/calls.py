@@ -13,17 +13,7 @@ from typing import Self
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.graph import (
-    Effect,
-    Node,
-    Region,
-    Value,
-    building,
-    emit,
-    primitive,
-    reachable,
-    values_in,
-)
+from numfuse.ir.graph import Node, Region, Value, building, emit, primitive, reachable, values_in
 from numfuse.ir.interpreter import Interpreter, RegionPrimitive
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, ArrayType, require
@@ -174,7 +164,7 @@ def close(region: Region, captured: Sequence[Value]) -> Region:
             for atom in values_in([value.expression]):
                 rebuild(atom)
             cloner.copies[value] = build.dim_value(cloner.dim(value.expression))
-        elif node and not node.regions and node.effect is Effect.NONE:
+        elif node and not node.regions and node.is_pure:
             for used in node.uses:
                 rebuild(used)
             cloner.run([node])

@@ -59,9 +59,6 @@ class Undefined(Fusible):
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         return elements.literal(0, self.type.dtype)
 
-    def may_fail(self, node: Node) -> bool:
-        return not node.has_valid_sizes
-
 
 @primitive
 class DimValue(Fusible):
@@ -101,9 +98,6 @@ class Iota(Fusible):
 
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         return elements.position(index[0])
-
-    def may_fail(self, node: Node) -> bool:
-        return not node.has_valid_sizes
 
     def counts_to(self, node: Node) -> Dim:
         return self.size
