@@ -1,4 +1,13 @@
-"""Finds the nodes of a loop that can run before it, and the checks that only need its ends."""
+"""Finds the nodes of a loop that can run before it, and the checks that only need its ends.
+
+    for i in range(n):
+        check(i < len(x))
+        x[i] *= exp(t)
+
+Here `exp(t)` uses nothing that the loop changes. It may pass the check only because it cannot fail.
+The check is *convex*: `i` is affine in the index, so the condition holds for every index between
+two for which it holds. Testing 0 and `n - 1` is enough. `hoisting` then moves both.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +20,6 @@ from numfuse.ops.build import as_view
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.sources import DimValue, Iota
 from numfuse.ops.views import View
-from numfuse.passes import windows
 from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.emitter import uniform
 from numfuse.passes.ranges import OVERFLOWS
@@ -142,7 +150,7 @@ class Invariants:
 
     def _are_repeated(self, values: Sequence[Value]) -> bool:
         views = (as_view(value) for value in values if value not in self._repeated)
-        return all(view and windows.is_broadcast(view[1]) for view in views)
+        return all(view and view[1].repeats for view in views)
 
     def _needed(self) -> list[Node]:
         """The nodes that move and those that they use, which stay in the body as well."""

@@ -1,4 +1,10 @@
-"""Rules for views, reshapes and updates, and for moving views out of the way of other work."""
+"""Rules for views, reshapes and updates, and for moving views out of the way of other work.
+
+Two views compose into one, a view of what was just written is the written value, and pointwise work
+goes before a broadcast, where there is less of it:
+
+    exp(broadcast(row, (m, n)))                     broadcast(exp(row), (m, n))
+"""
 
 from __future__ import annotations
 
@@ -108,7 +114,7 @@ def simplify_update(out: Emitter, op: Update, base: Value, update: Value) -> Val
         return base
     if op.combine == "set" and _holds_already(out, base, window, update):
         return base
-    if op.combine == "add" and windows.is_broadcast(window):
+    if op.combine == "add" and window.repeats:
         return None
     order = windows.used_axes(op.index)
     if update.type.size == base.type.size:

@@ -1,4 +1,9 @@
-"""Range analysis of integers, which allows for wrap-around and learns from conditions."""
+"""Range analysis of integers, which allows for wrap-around and learns from conditions.
+
+Each integer has an interval, and a symbol may also have bounds in terms of older symbols. In
+`for i in range(n - 1)`, the index lies in `[0, n - 2]`. So `i + 1` cannot overflow and `i + 1 < n`
+is true, which removes both checks of `x[i + 1]` if `x` has `n` elements.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +16,10 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Atom, Call, Dim, Symbol
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX, DType
-from numfuse.ops.elementwise import FUNCTIONS, Cast, Elementwise, Select
+from numfuse.ops.elementwise import FUNCTIONS, Elementwise
 from numfuse.ops.elementwise.spans import Span
-from numfuse.ops.indexing import Gather, Nonzero
-from numfuse.ops.reductions import ArgReduce, ArgSort, Reduce
-from numfuse.ops.sources import Constant, DimValue, Iota
-from numfuse.ops.views import Reshape, View
+from numfuse.ops.reductions import Reduce
+from numfuse.ops.sources import Constant, DimValue
 from numfuse.passes.scopes import Scopes
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -144,8 +147,10 @@ class Ranges:
 
     def _derive(self, node: Node) -> Span | None:
         operands = node.operands
+        if (size := node.op.counts_to(node)) is not None:
+            return 0, max(0, min(self.interval(size)[1], HIGHEST) - 1)
         if operands and operands[-1].dtype.kind not in "iub":
-            return self._position_span(node)
+            return None
         match node.op:
             case Elementwise(name) if len(operands) == 2:
                 return _combine(name, self.span(operands[0]), self.span(operands[1]))
@@ -153,27 +158,15 @@ class Ranges:
                 return (int(array.min()), int(array.max())) if array.ndim else (int(array),) * 2
             case DimValue(dim):
                 return self.interval(dim)
-            case Cast() | View() | Reshape() | Gather():
+            case op if op.copies_operand or op.reindexes:
                 return self.span(operands[0])
-            case Select():
-                a, b = self.span(operands[1]), self.span(operands[2])
+            case op if choices := op.choices(node):
+                a, b = map(self.span, choices)
                 return min(a[0], b[0]), max(a[1], b[1])
             case Reduce("add", axes):
                 count = self.interval(dims.product(operands[0].shape[axis] for axis in axes))
                 return _combine("multiply", self.span(operands[0]), (0, min(count[1], HIGHEST)))
-        return self._position_span(node)
-
-    def _position_span(self, node: Node) -> Span | None:
-        match node.op:
-            case Iota(size):
-                pass
-            case ArgReduce(_, axis):
-                size = node.operands[0].shape[axis]
-            case Nonzero() | ArgSort():
-                size = node.operands[0].shape[-1]
-            case _:
-                return None
-        return 0, max(0, min(self.interval(size)[1], HIGHEST) - 1)
+        return None
 
     def decide(self, name: str, a: Value, b: Value) -> bool | None:
         """What a comparison or an overflow test of integers gives everywhere, if that is known."""

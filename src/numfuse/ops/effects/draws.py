@@ -40,10 +40,6 @@ class Draw(HostCall):
     symbol: str = field(repr=True)
     may_remember: bool = field(default=False, repr=False, kw_only=True)
 
-    @property
-    def entry_point(self) -> str:
-        return self.symbol
-
 
 def address_of(symbol: str) -> int:
     """NumPy exports its distributions from this library, for use through CFFI."""
