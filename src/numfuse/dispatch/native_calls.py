@@ -5,10 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
+from numfuse.backends.cpu import locking
 from numfuse.backends.cpu.callbacks import WORD, is_large
 from numfuse.backends.cpu.executable import NativeExecutable, take_workspace, workspaces
 from numfuse.backends.cpu.results import memory_handler
@@ -17,16 +19,16 @@ from numfuse.dispatch.guards import Guards, Unsuitable
 from numfuse.dispatch.native import opcodes
 from numfuse.dispatch.native.error_state import loud_bits
 from numfuse.dispatch.native.guard_program import Finished, GuardProgram, Register
+from numfuse.dispatch.native_results import add_ending
 from numfuse.dispatch.settings import is_disabled
-from numfuse.frontend.boundary.fetchers import Fetch, Scalar, Size, Stored
-from numfuse.frontend.boundary.outputs import Ending
+from numfuse.frontend.boundary.fetchers import Boxed, Copied, Fetch, Length, Scalar, Size, Stored
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.program import Program
 from numfuse.frontend.trace import active
-from numfuse.frontend.values import lowerings, reconstruction, structures
-from numfuse.frontend.values.reconstruction import Rebuild, Run
-from numfuse.frontend.values.tracers import UNBOUND
-from numfuse.ir.exits import Progress, note_progress
+from numfuse.frontend.values import lowerings
+from numfuse.frontend.values.reconstruction import Run
+from numfuse.ir.types import INDEX
+from numfuse.ops.effects import HostCall
 
 _MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the guard program.
 
@@ -64,125 +66,160 @@ def assemble(
 
 
 def _run(guards: Guards, program: Program, executable: NativeExecutable) -> Register:
-    code, inputs = guards.code, guards.registers
-    operands = [place for fetch in program.fetchers for place in _place(fetch, guards)]
-    if len(operands) < len(program.fetchers) or not executable.runs_without_python:
+    code, inputs, items = guards.code, guards.registers, guards.flat.items
+    written = [copy.stored(items) for copy in program.copied_back]
+    is_plain = all(array.dtype.isnative and array.flags.aligned for array in written)
+    boxes = [program.fetchers[at] for at in executable.object_arguments]
+    if executable.object_results or not is_plain or any(type(one) is not Boxed for one in boxes):
         return code.call(functools.partial(program.run, executable), code.tuple_of(inputs))
-    results = _add_run(guards, program, executable, operands)
-    try:
-        # A trial, since instructions have effects.
-        _Builder(GuardProgram(), results, inputs).end(program.end)
-    except Unsuitable:
-        run = code.call(Run, code.tuple_of(results), code.tuple_of(inputs))
-        return code.call(program.end, run)
-    return _Builder(code, results, inputs).end(program.end)
+    results = _Runner(guards, program, executable).add()
+    return add_ending(code, program.end, results, inputs, items)
 
 
-def _add_run(
-    guards: Guards, program: Program, executable: NativeExecutable, arguments: Sequence[int]
-) -> list[Register]:
-    """Do natively what calling `executable` does. Results that are written arguments are left out.
+class _Runner:
+    """Does in instructions what `Program.run` and the executable do, up to the ending."""
 
-    An exception is shown to `program.unwind`, with the inputs. If the run has changes that are
-    yet to be stored, so is that of a signal which came during it.
-    """
-    code, inputs = guards.code, guards.registers
-    code.keep(executable)
-    written, results = dict(executable.writes), []
-    for position, (shape, dtype) in enumerate(executable.layouts):
-        handler = code.keep(memory_handler()) if is_large(shape, dtype) else 0
-        layout = (id(np.ndarray), code.keep(dtype), handler, len(shape), *shape)
-        results.append(code.words(0) if position in written else code.make(opcodes.empty, *layout))
-    is_borrowed = executable.workspace_bytes > _MOST_FRAME_BYTES
-    if is_borrowed:
-        workspace = code.call(take_workspace, code.constant(executable.workspace_bytes))
-    else:
-        workspace = code.words(-(-executable.workspace_bytes // WORD))
-    arrays = [*arguments, *results, workspace]
-    entry = (executable.main, code.keep(executable.new_call([])), executable.is_brief)
-    status = code.words(1)
-    code.add(opcodes.run, status, *entry, code.words(len(arrays)), len(arrays), *arrays)
-    made = [result for position, result in enumerate(results) if position not in written]
-    observer = code.keep(functools.partial(_unwound, program, len(inputs)))
-    shown, has_changes = [*inputs, *made], bool(program.end.changes)
-    code.add(opcodes.settle, status, has_changes, observer, code.words(2), len(shown), *shown)
-    if is_borrowed:
-        code.call(workspaces.append, workspace)
-    return made
+    def __init__(self, guards: Guards, program: Program, executable: NativeExecutable) -> None:
+        self.guards, self.program, self.executable = guards, program, executable
+        self.code, self.inputs = guards.code, guards.registers
+        self._objects: list[int] = []  # The positions of the inputs that are passed as objects.
+        self._answers = [0] * len(executable.sites)
 
+    def add(self) -> list[Register]:
+        """Gives the results, without those that are written arguments.
 
-def _unwound(program: Program, count: int, error: BaseException, shown: Sequence[Any]) -> None:
-    """`shown` is whether the run has finished, its `count` inputs, and its results."""
-    has_finished, *items = shown
-    if has_finished:
-        note_progress(error, Progress(None, items[count:]))
-    program.unwind(error, items[:count], (), {})
+        An exception is shown to `program.unwind`. If the run has changes that are yet to be
+        stored, so is that of a signal which came during it.
+        """
+        code, program, executable = self.code, self.program, self.executable
+        code.keep(executable)
+        arguments, results = list(map(self._argument, program.fetchers)), self._results()
+        originals = {
+            stored: code.call(np.ndarray.copy, arguments[at])
+            for at, stored, is_partial in program.copied_back
+            if is_partial
+        }
+        homes = [self._array(copy.stored) for copy in program.copied_back]
+        is_borrowed = executable.workspace_bytes > _MOST_FRAME_BYTES
+        if is_borrowed:
+            workspace = code.call(take_workspace, code.constant(executable.workspace_bytes))
+        else:
+            workspace = code.words(-(-executable.workspace_bytes // WORD))
+        arrays, status = [*arguments, *results, workspace], code.words(1)
+        handler, locks = self._handler()
+        answers = code.table(self._answers) if any(self._answers) else 0
+        entry = (executable.main, handler, executable.is_brief, code.words(len(arrays)), answers)
+        code.add(opcodes.run, status, *entry, len(arrays), *arrays)
+        if locks is not None:
+            code.add(opcodes.always, code.keep(locking.RELEASE), locks)
+        for home, (at, stored, _) in zip(homes, program.copied_back, strict=True):
+            dtype = program.graph.parameters[at].dtype
+            parts = 2 if dtype.kind == "c" else 1
+            copies = (originals.get(stored, arguments[at]), arguments[at])
+            code.add(opcodes.copy_back, status, home, *copies, dtype.itemsize // parts, parts)
+        made = [one for at, one in enumerate(results) if at not in program.graph.writes]
+        observer = functools.partial(_unwound, program, len(self.inputs), list(originals))
+        shown, listens = [*self.inputs, *originals.values(), *made], bool(program.end.changes)
+        code.add(
+            opcodes.settle, status, listens, code.keep(observer), code.words(2), len(shown), *shown
+        )
+        if is_borrowed:
+            code.call(workspaces.append, workspace)
+        return made
 
-
-def _place(fetch: Fetch, guards: Guards) -> list[int]:
-    """Where a parameter's data lies, unless Python has to make it."""
-    match fetch:
-        case Stored(position):
-            return [guards.registers[position]]
-        case Scalar(position):
-            return [guards.scalars[position]]
-        case Size(position, axis):
-            return [guards.sizes[position, axis]]
-    return []
-
-
-class _Builder:
-    """Reconstructs the outputs in instructions."""
-
-    def __init__(self, code: GuardProgram, results: list[Register], inputs: list[Register]) -> None:
-        self.code, self.results, self.inputs = code, results, inputs
-        self._built: dict[int, Register | None] = {}  # None while it is being built.
-
-    def end(self, ending: Ending) -> Register:
-        for change in ending.changes:
-            self._build(change)
-        return self._build(ending.result)
-
-    def _build(self, rebuild: Rebuild) -> Register:
-        match rebuild:
-            case reconstruction.Operand(position):
-                return self.results[position]
-            case reconstruction.Input(position):
+    def _argument(self, fetch: Fetch) -> int:
+        """The register or the word where a parameter's data lies."""
+        code, guards = self.code, self.guards
+        match fetch:
+            case Stored(position):
                 return self.inputs[position]
-            case reconstruction.Constant(item) if item is not UNBOUND:
-                return self.code.constant(item)
-            case reconstruction.Applied(function, parts):
-                return self.code.call(function, *map(self._build, parts))
-            case reconstruction.Later(rebuild=inner):
-                return self._build(inner)
-            case reconstruction.Shared(key, rebuild=inner):
-                if key not in self._built:
-                    self._built[key] = None
-                    self._built[key] = self._build(inner)
-                if (register := self._built[key]) is not None:
-                    return register
-            case reconstruction.Container(_, layout, parts) if layout.setting is None:
-                return self._container(layout, list(map(self._build, parts)))
-        raise Unsuitable
+            case Scalar(position):
+                return guards.scalars[position]
+            case Size(position, axis):
+                return guards.sizes[position, axis]
+            case Length(position):
+                code.add(opcodes.length, self.inputs[position], word := code.words(1))
+                return word
+            case Boxed(position):
+                number = len(self.executable.objects) + len(self._objects)
+                self._objects.append(position)
+                return code.constant(np.array(number, INDEX))
+        return self._array(fetch)
 
-    def _container(self, layout: structures.Layout, parts: list[Register]) -> Register:
-        code, cls = self.code, layout.cls
-        if cls is dict:
-            return code.dict_of(layout.items, parts)
-        if (
-            structures.standard_base(cls) is object
-            and cls.__dictoffset__
-            and not structures.slots(cls)
-        ):
-            made = code.call(object.__new__, code.constant(cls))
-            attributes = code.dict_of(layout.attributes, parts)
-            code.call(dict.update, code.attribute(made, "__dict__"), attributes)
-            return made
-        values = code.tuple_of(parts)
-        if cls is tuple:
-            return values
-        if cls is list:
-            return code.call(list, values)
-        if issubclass(cls, tuple) and not layout.attributes:
-            return code.call(tuple.__new__, code.constant(cls), values)
-        return code.call(structures.join, code.constant(layout), values)
+    def _array(self, fetch: Fetch) -> Register:
+        code = self.code
+        match fetch:
+            case Stored(position, None):
+                return self.inputs[position]
+            case Stored(position, order):
+                return code.call(np.ndarray.transpose, self.inputs[position], code.constant(order))
+            case Copied(stored, dtype):
+                layout = map(code.constant, (dtype, "C"))
+                return code.call(np.ndarray.astype, self._array(stored), *layout)
+        return code.call(fetch, code.tuple_of(self.inputs))
+
+    def _results(self) -> list[int]:
+        code, executable, results = self.code, self.executable, []
+        late = {site.action for site in executable.sites if isinstance(site.action, int)}
+        for position, (shape, dtype) in enumerate(executable.layouts):
+            if position in self.program.graph.writes:
+                results.append(code.words(0))
+            elif position in late:  # The run asks for it, once it knows the shape.
+                results.append(code.constant(np.empty(shape, dtype)))
+            else:
+                handler = code.keep(memory_handler()) if is_large(shape, dtype) else 0
+                layout = (id(np.ndarray), code.keep(dtype), handler, len(shape), *shape)
+                results.append(code.make(opcodes.empty, *layout))
+        for number, site in enumerate(executable.sites):
+            if isinstance(site.action, int):
+                dtype = site.results[0].dtype
+                kind = (code.keep(dtype), dtype.itemsize, code.keep(memory_handler()), site.sizes)
+                out = results[site.action]
+                self._answers[number] = code.answer(opcodes.allocate, out, id(np.ndarray), *kind)
+        return results
+
+    def _handler(self) -> tuple[Register, Register | None]:
+        """What serves the other callbacks, and the list of the locks that it holds, if any."""
+        code, executable = self.code, self.executable
+        calls = [site for site in executable.sites if isinstance(site.action, HostCall)]
+        openings = list(filter(locking.opens_generator, calls))
+        given = [type(self.guards.flat.items[position]) for position in self._objects]
+        if not self._objects and not any(site.results for site in calls):
+            return code.constant(executable.new_call([])), None  # It has no state to keep.
+        if calls == openings and given == [np.random.Generator] and not executable.objects:
+            if all(len(site.results) == 1 for site in calls):
+                return self._open_generator()
+        objects = [self.inputs[position] for position in self._objects]
+        handler = code.call(functools.partial(executable.new_call, []), *objects)
+        return handler, code.attribute(handler, "held") if openings else None
+
+    def _open_generator(self) -> tuple[Register, Register]:
+        """Find the state of the one `Generator` and take its lock, as its host call would."""
+        code, executable, state = self.code, self.executable, self.code.words(1)
+        bits = code.attribute(self.inputs[self._objects[0]], "bit_generator")
+        code.add(opcodes.pointer, code.attribute(bits, "capsule"), state)
+        for number, site in enumerate(executable.sites):
+            if locking.opens_generator(site):
+                self._answers[number] = code.answer(opcodes.supply, state)
+        lock = code.attribute(bits, "lock")
+        held = code.call(list, code.tuple_of([lock]))
+        shared = locking.OneLockCallState(executable.sites, [], executable.argument_count, [])
+        handler = code.call(MethodType, code.constant(shared), held)
+        code.call(locking.WAIT, lock)  # Nothing can fail between this and the run.
+        return handler, held
+
+
+def _unwound(
+    program: Program,
+    count: int,
+    copied: Sequence[Fetch],
+    error: BaseException,
+    shown: Sequence[Any],
+) -> None:
+    """`shown` is whether the run has finished, its `count` inputs, the originals, its results."""
+    has_finished, *rest = shown
+    items, rest = rest[:count], rest[count:]
+    if has_finished:
+        program.end(Run(rest[len(copied) :], items))
+    else:
+        program.unwind(error, items, (), dict(zip(copied, rest, strict=False)))

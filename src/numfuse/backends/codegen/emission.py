@@ -9,7 +9,8 @@
     int64 numfuse_poll(void *host)
 
 A callback's words are the values of `CallbackSite.symbols`, then two for each operand: a scalar
-itself, or an array's address. The callback replaces the first words with each result's address.
+itself, or an array's address. Those that ask for a result's array are its shape.
+The callback replaces the first words with each result's address.
 A function that has been stopped at an exit then hands over its frame state, in words of that form:
 
     void numfuse_unwind(void *host, int64 site, int64 *words)
@@ -83,9 +84,10 @@ def lower_for(graph: Graph, target: Target, threads: int) -> Program:
 
 
 def _word_count(step: Callback | Allocate | Unwind) -> int:
-    operands = 0 if isinstance(step, Allocate) else len(step.operands)
+    if isinstance(step, Allocate):
+        return len(step.shape) + 1
     results = len(step.results) if isinstance(step, Callback) else 1
-    return len(site_of(step).symbols) + 2 * operands + results
+    return len(site_of(step).symbols) + 2 * len(step.operands) + results
 
 
 class Main(Flow):

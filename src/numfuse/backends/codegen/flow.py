@@ -57,7 +57,7 @@ class CallbackSite:
 
 def site_of(step: Callback | Allocate | Unwind) -> CallbackSite:
     if isinstance(step, Allocate):
-        return CallbackSite(step, tuple(dict.fromkeys(values_in(step.shape))))
+        return CallbackSite(step, ())
     node = step.node
     values = node.saved if isinstance(step, Unwind) else (*node.inputs, *node.results)
     sizes = values_in(size for value in values for size in value.shape)
@@ -177,6 +177,8 @@ class Flow(ABC):
         builder, site = self.builder, site_of(step)
         for position, symbol in enumerate(site.symbols):
             builder.write(self.frame.symbols[symbol], words, position)
+        for position, size in enumerate(step.shape if isinstance(step, Allocate) else ()):
+            builder.write(self.frame.dim(size), words, position)
         table, places = self.table if isinstance(step, Unwind) else None, []
         for position, operand in enumerate(() if isinstance(step, Allocate) else step.operands):
             if (place := table.place(operand) if table else None) is None:

@@ -64,13 +64,13 @@ class CallState:
     def __init__(
         self,
         sites: Sequence[PreparedSite],
-        objects: Sequence[object],
+        objects: list[object],
         argument_count: int,
         results: list[Array],
     ) -> None:
         self.argument_count = argument_count
         self.sites = sites
-        self.objects = list(objects)
+        self.objects = objects
         self.results = results
         self.lent: list[Array] = []  # The last host call's results, which the program reads.
 
@@ -88,7 +88,7 @@ class CallState:
         action, words = site.action, site.words_at(address)
         sizes = dict(enumerate(words[: site.sizes])) if site.sizes else {}
         if isinstance(action, int):
-            arrays = [_empty(_concrete(item.shape, sizes), item.dtype) for item in site.results]
+            arrays = [_empty(tuple(sizes.values()), site.results[0].dtype)]
             self.results[action] = arrays[0]
         else:
             operands = self._operands(site, words, sizes) if site.operands else ()

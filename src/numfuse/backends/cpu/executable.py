@@ -16,12 +16,11 @@ from numfuse.backends.cpu.callbacks import CallState, PreparedSite, is_large
 from numfuse.backends.cpu.image import Image
 from numfuse.backends.cpu.locking import LockingCallState, opens_generator
 from numfuse.backends.cpu.results import recycled_arrays
-from numfuse.ir.exits import FrameState, Progress, note_progress
+from numfuse.ir.exits import Progress, note_progress
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
 from numfuse.loops.ir.expressions import machine_dtype
 from numfuse.loops.passes.buffers import ALIGNMENT
-from numfuse.ops.effects import Check
 
 # Idle workspaces, for any program. A call takes one out, so no two calls ever share.
 workspaces: list[Array] = []
@@ -47,7 +46,7 @@ class NativeExecutable:
         self._enter = shim.entry()
         self.workspace_bytes = image.workspace_bytes and image.workspace_bytes + ALIGNMENT
         self.writes = list(graph.writes.items())
-        self._argument_count = len(graph.parameters)
+        self.argument_count = len(graph.parameters)
         self._count = len(graph.parameters) + len(graph.results) + 1
         self.layouts: list[tuple[Any, DType]] = [
             (type.shape, machine_dtype(type.dtype))
@@ -56,13 +55,14 @@ class NativeExecutable:
             for position, type in enumerate(image.results)
         ]
         self._has_large_results = any(is_large(*layout) for layout in self.layouts)
-        self._object_arguments = _objects_among(graph.parameters)
-        self._object_results = _objects_among(graph.results)
+        self.object_arguments = _objects_among(graph.parameters)
+        self.object_results = _objects_among(graph.results)
         self._call = LockingCallState if any(map(opens_generator, self.sites)) else CallState
-        self._needs_call = bool(self.sites or self._object_arguments or self._object_results)
+        self._needs_call = bool(self.sites or self.object_arguments or self.object_results)
 
-    def new_call(self, results: list[Array]) -> CallState:
-        return self._call(self.sites, self.objects, self._argument_count, results)
+    def new_call(self, results: list[Array], *arguments: object) -> CallState:
+        """The objects that are passed to the program are numbered after its own."""
+        return self._call(self.sites, [*self.objects, *arguments], self.argument_count, results)
 
     def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:
         if self._has_large_results:
@@ -71,9 +71,9 @@ class NativeExecutable:
             results = [np.empty(shape, dtype) for shape, dtype in self.layouts]
         call = self.new_call(results) if self._needs_call else None
         natives = arguments
-        if call and self._object_arguments:
+        if call and self.object_arguments:
             natives = list(arguments)
-            for position in self._object_arguments:
+            for position in self.object_arguments:
                 natives[position] = call.handle(arguments[position])
         workspace = take_workspace(self.workspace_bytes) if self.workspace_bytes else _NOTHING
         arrays = (*natives, *results, workspace)
@@ -101,23 +101,17 @@ class NativeExecutable:
                 workspaces.append(workspace)
         for result, parameter in self.writes:
             results[result] = natives[parameter]
-        if call and self._object_results:
-            for position in self._object_results:
+        if call and self.object_results:
+            for position in self.object_results:
                 results[position] = box(call.objects[results[position]])
             for result, parameter in self.writes:
-                if result in self._object_results:
+                if result in self.object_results:
                     arguments[parameter][...] = results[result]
                     results[result] = arguments[parameter]
         if interruption:
             note_progress(interruption, Progress(None, results))
             raise interruption
         return results
-
-    @property
-    def runs_without_python(self) -> bool:
-        """Whether a call needs no state in Python: its only callbacks are those that raise."""
-        only_checks = all(isinstance(site.action, Check | FrameState) for site in self.sites)
-        return only_checks and not self._object_arguments and not self._object_results
 
 
 def _objects_among(values: Sequence[Value]) -> list[int]:

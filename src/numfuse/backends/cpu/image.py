@@ -57,8 +57,8 @@ class SiteRecord:
             return tuple(placed(value.type) for value in values)
 
         if isinstance(step, Allocate):
-            result = placed(ArrayType(step.shape, step.slot.dtype))
-            return SiteRecord(step.result, None, len(site.symbols), (), (result,))
+            result = ArrayType(tuple(map(dims.result, range(len(step.shape)))), step.slot.dtype)
+            return SiteRecord(step.result, None, result.ndim, (), (result,))
         op, operands = step.node.op, step.node.inputs
         if isinstance(step, Unwind):
             assert op.state

@@ -17,8 +17,8 @@ from numfuse.ir.types import Array
 from numfuse.ops.effects import HostCall, draws
 
 _TURN_SECONDS = 2e-4  # Locks are not fair: a waiting thread needs time to wake up and take one.
-_WAIT, _TRY = operator.methodcaller("acquire"), operator.methodcaller("acquire", False)
-_RELEASE = operator.methodcaller("release")
+WAIT, _TRY = operator.methodcaller("acquire"), operator.methodcaller("acquire", False)
+RELEASE = operator.methodcaller("release")
 
 
 def opens_generator(site: PreparedSite) -> bool:
@@ -28,13 +28,13 @@ def opens_generator(site: PreparedSite) -> bool:
 class LockingCallState(CallState):
     """`filter` and `map` move a lock and its record together, where Ctrl-C cannot come between."""
 
-    __slots__ = ("_held", "_wanted")
+    __slots__ = ("_wanted", "held")
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         # A site in a loop opens many generators, and the program draws only from its latest.
         self._wanted: dict[PreparedSite, Any] = {}
-        self._held: list[Any] = []
+        self.held: list[Any] = []
 
     def __call__(self, number: int, address: int) -> None:
         self.close()
@@ -52,13 +52,33 @@ class LockingCallState(CallState):
 
     def _acquire(self) -> None:
         """Never wait for one lock while holding another, since threads differ in their order."""
-        held, wanted = self._held, self._wanted.values()
+        held, wanted = self.held, self._wanted.values()
         held.extend(filter(_TRY, wanted))
         while len(held) < len(wanted) and (busy := [one for one in wanted if one not in held]):
             self.close()
-            held.extend(filter(_WAIT, busy[:1]))
+            held.extend(filter(WAIT, busy[:1]))
             held.extend(filter(_TRY, [one for one in wanted if one is not busy[0]]))
 
     def close(self) -> None:
-        held = self._held
-        any(map(_RELEASE, map(list.pop, [held] * len(held))))
+        _release(self.held)
+
+
+class OneLockCallState(CallState):
+    """Serves all runs that draw from one `Generator` and make no host call.
+
+    The native dispatcher takes the lock, and binds this as a method to a list that holds it.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, held: list[Any], number: int, address: int) -> None:  # type: ignore[override]
+        if number == POLLED:
+            locks = held.copy()
+            _release(held)
+            time.sleep(_TURN_SECONDS)
+            held.extend(filter(WAIT, locks))
+        super().__call__(number, address)
+
+
+def _release(held: list[Any]) -> None:
+    any(map(RELEASE, map(list.pop, [held] * len(held))))

@@ -37,7 +37,8 @@ _PYTHON = (
 )
 # Taking the GIL can mean waiting for another thread, so signals are checked only this often.
 _NANOSECONDS_BETWEEN_CHECKS = 100_000_000
-_THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL, _ARRAYS = range(5)  # Of the host record.
+# The words of the host record.
+_THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL, _ARRAYS, _ANSWERS, _CONTEXT = range(7)
 
 
 @functools.cache
@@ -65,7 +66,7 @@ def entry() -> Callable[[int, tuple[object, ...], int, object, ctypes.c_int64], 
 
 
 def _emit(module: ir.Module) -> None:
-    _emit_run(define(module, RUN, I64, [POINTER, POINTER, POINTER, I64]))
+    _emit_run(define(module, RUN, I64, [POINTER, POINTER, POINTER, I64, I64, POINTER]))
     _emit_enter(define(module, _ENTER, VOID, [POINTER, POINTER, I64, POINTER, POINTER]))
     _emit_callback(define(module, CALLBACK, I64, [POINTER, I64, POINTER]))
     _emit_poll(define(module, POLL, I64, [POINTER]))
@@ -91,13 +92,18 @@ def _emit_enter(builder: Builder) -> None:
         # An array's data pointer directly follows its object header.
         field = builder.offset(builder.read(POINTER, items, loop.index), object.__basicsize__)
         builder.write(builder.read(POINTER, field), pointers, loop.index)
-    builder.write(builder.call_named(RUN, I64, main, pointers, handler, 0), status)
+    builder.write(builder.call_named(RUN, I64, main, pointers, handler, 0, 0, NULL), status)
     builder.ret_void()
 
 
 def _emit_run(builder: Builder) -> None:
-    main, pointers, handler, keeps_gil = builder.arguments
-    record = builder.words([NULL, handler, 0, keeps_gil, pointers])
+    """`answers`, unless zero, is a table by site of what serves a callback in place of `handler`.
+
+    An entry is zero, or points to a function and its operands. That is called with the GIL, as
+    `function(context, operands, words)`, and returns nonzero with an exception.
+    """
+    main, pointers, handler, keeps_gil, answers, context = builder.arguments
+    record = builder.words([NULL, handler, 0, keeps_gil, pointers, answers, context])
     _release_gil(builder, record)
     status = builder.call_pointer(main, I64, pointers, record)
     _take_gil(builder, record)
@@ -146,6 +152,14 @@ def _emit_callback(builder: Builder) -> None:
     call_function = ir.Function(builder.module, signature, "PyObject_CallFunction")
     two_integers = _text(builder, b"LL")
     _take_gil(builder, record)
+    answers = builder.read(POINTER, record, _ANSWERS)
+    with builder.if_then(builder.and_(builder.is_not_null(answers), site.differs(POLLED))):
+        answer = builder.read(POINTER, answers, site)
+        with builder.if_then(builder.is_not_null(answer)):
+            given = (builder.read(POINTER, record, _CONTEXT), builder.offset(answer, 1, I64), words)
+            status = builder.call_pointer(builder.read(POINTER, answer), I64, *given)
+            _release_gil(builder, record)
+            builder.ret(status)
     handler = builder.read(POINTER, record, _HANDLER)
     result = builder.call(
         call_function, [handler, two_integers, site, builder.ptrtoint(words, I64)]

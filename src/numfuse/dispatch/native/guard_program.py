@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from numfuse.dispatch.native import machine, opcodes
@@ -21,6 +22,24 @@ class GuardProgram:
 
     def add(self, opcode: opcodes.Emitter, *operands: int) -> None:
         self._instructions += [machine.address(opcode), len(operands) + 2, *operands]
+
+    @contextlib.contextmanager
+    def skippable(self, opcode: opcodes.Emitter, *operands: int) -> Iterator[None]:
+        """Add an instruction that may skip those added here. Their length is its last operand."""
+        self.add(opcode, *operands, 0)
+        start = len(self._instructions)
+        yield
+        self._instructions[start - 1] = len(self._instructions) - start
+
+    def table(self, words: Iterable[int]) -> int:
+        """The address of these words."""
+        held = array.array("q", words)
+        self.keep(held)
+        return held.buffer_info()[0]
+
+    def answer(self, opcode: opcodes.Emitter, *operands: int) -> int:
+        """The address of an instruction that serves a callback: see `opcodes.run`."""
+        return self.table([machine.address(opcode), *operands])
 
     def keep(self, item: object) -> int:
         """The address of an object, which will live as long as the program."""

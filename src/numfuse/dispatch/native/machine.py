@@ -13,7 +13,16 @@ from typing import Any
 
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, VOID, Builder, Value, define
+from numfuse.backends.codegen.llvm.builder import (
+    I8,
+    I64,
+    NULL,
+    POINTER,
+    VOID,
+    Builder,
+    Value,
+    define,
+)
 from numfuse.backends.codegen.llvm.engine import Library
 from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime import cpython
@@ -95,8 +104,9 @@ def _emit_try(builder: Builder) -> None:
         (at,) = loop.values
         loop.require(at < length)
         opcode, operands = builder.read(POINTER, code, at), builder.offset(code, at + 2, I64)
-        loop.require(builder.call_pointer(opcode, I64, frame, operands).equals(0))
-        loop.carry(at + builder.read(I64, code, at + 1))
+        status = builder.call_pointer(opcode, I64, frame, operands, NULL)
+        loop.require(status <= 0)
+        loop.carry(at + builder.read(I64, code, at + 1) - status)
     returned = builder.choose(at.equals(length), builder.read(I64, frame, result), 0)
     builder.call_named("Py_IncRef", VOID, returned)
     is_committed = builder.read(I64, frame, opcodes.COMMITTED).differs(0)

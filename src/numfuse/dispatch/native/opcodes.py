@@ -1,7 +1,8 @@
 """The native code of each kind of instruction: `int64 opcode(word *frame, word *operands)`.
 
-It returns nonzero to give up, with or without an exception. The frame starts as zeros. Its
-*registers*, from index 0 up, own references to objects; the *words* below them are plain data.
+It returns 1 to give up, with or without an exception, and -n to skip n words of the program. The
+frame starts as zeros. Its *registers*, from index 0 up, own references to objects; the *words*
+below them are plain data.
 An operand is the index of one of those, a number, or the address of an object.
 """
 
@@ -16,6 +17,7 @@ from numfuse.backends.codegen.llvm.builder import (
     I1,
     I32,
     I64,
+    NULL,
     POINTER,
     VOID,
     Builder,
@@ -23,11 +25,12 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.runtime.cpython import IS_FREE_THREADED
+from numfuse.backends.cpu.results import SMALLEST_RECYCLED
 from numfuse.backends.cpu.shim import RUN, exception_set_aside
 
 # Words with a fixed meaning. The first three are what vectorcall passes.
 ARGUMENTS, COUNT, KEYWORDS, COMMITTED = range(-1, -5, -1)
-ANY_SIZE = -1
+ANY_SIZE = BY_VALUE = -1
 # The fields that NumPy's header exposes in an array, in words after the header of every object.
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
 _EQUAL = I32(2)  # Py_EQ
@@ -40,7 +43,7 @@ class Frame:
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        self.words, self.operands = builder.arguments
+        self.words, self.operands, self.site = builder.arguments  # See `run` for the last.
         self._section: Value | None = None
 
     def operand(self, position: Value | int) -> Value:
@@ -69,6 +72,10 @@ class Frame:
         yield
         self._unlock()
         self._section = None
+
+    def skip_if(self, condition: Value, length: Value) -> None:
+        with self.builder.if_then(condition):
+            self.builder.ret(0 - length)
 
     def _unlock(self) -> None:
         if self._section is not None:
@@ -128,6 +135,7 @@ INTERFACE = """
     PyDict_SetItem PyFunction_GetCode PyFunction_GetGlobals PyFunction_GetClosure
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
     PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer PyBool_FromLong
+    PyArray_SetBaseObject PyErr_NoMemory
     PyErr_CheckSignals
 """.split()  # noqa: SIM905
 if IS_FREE_THREADED:
@@ -149,7 +157,7 @@ def symbol(emit: Emitter) -> str:
 
 def emit_opcodes(module: ir.Module) -> None:
     for emit in OPCODES:
-        frame = Frame(define(module, symbol(emit), I64, [POINTER, POINTER]))
+        frame = Frame(define(module, symbol(emit), I64, [POINTER] * 3))
         emit(frame, *map(frame.operand, range(emit.__code__.co_argcount - 1)))
         frame.builder.ret(I64(0))
 
@@ -357,22 +365,68 @@ def commit(frame: Frame, hits: Value) -> None:
         frame.builder.write(frame.word(hits, 0) + 1, counter)
 
 
-@_opcode
-def empty(frame: Frame, out: Value, cls: Value, dtype: Value, handler: Value, rank: Value) -> None:
-    """Then the shape. `handler` is a NumPy memory handler, or zero."""
+def _new_array(
+    frame: Frame, cls: Value, dtype: Value, handler: Value, rank: Value, shape: Value
+) -> Value:
+    """`handler` is a NumPy memory handler, or zero. The result is zero after a failure."""
     builder = frame.builder
     previous = builder.variable(0)
     with builder.if_then(handler.differs(0)):
         previous.set(frame.python("PyDataMem_SetHandler", handler))
         frame.require(previous.get().differs(0))
-    shape = builder.offset(frame.operands, 5, I64)
     layout = (frame.shared(dtype), builder.trunc(rank, I32), shape)
-    frame[out] = frame.python("PyArray_NewFromDescr", cls, *layout, 0, 0, I32(0), 0)
+    made = frame.python("PyArray_NewFromDescr", cls, *layout, NULL, 0, I32(0), 0)
     with builder.if_then(handler.differs(0)):
         ours = frame.python("PyDataMem_SetHandler", previous.get())
         frame.release(previous.get())
         frame.release(ours)
-        frame.require(ours.differs(0))
+        with builder.if_then(ours.equals(0), likely=False):
+            frame.release(made)
+            builder.ret(I64(1))
+    return made
+
+
+@_opcode
+def empty(frame: Frame, out: Value, cls: Value, dtype: Value, handler: Value, rank: Value) -> None:
+    """Then the shape."""
+    shape = frame.builder.offset(frame.operands, 5, I64)
+    frame.own(out, _new_array(frame, cls, dtype, handler, rank, shape))
+
+
+@_opcode
+def allocate(
+    frame: Frame, out: Value, cls: Value, dtype: Value, itemsize: Value, handler: Value, rank: Value
+) -> None:
+    """Answers a callback for a result whose shape the run has just found."""
+    builder = frame.builder
+    with builder.loop(0, rank, carried=[itemsize]) as axes:
+        axes.carry(axes.values[0] * builder.read(I64, frame.site, axes.index))
+    handler = builder.choose(axes.values[0] >= SMALLEST_RECYCLED, handler, 0)
+    made = _new_array(frame, cls, dtype, handler, rank, frame.site)
+    with builder.if_then(made.equals(0), likely=False):  # For a huge size, NumPy says ValueError.
+        builder.call_named("PyErr_Clear", VOID)
+        frame.python("PyErr_NoMemory")
+        builder.ret(I64(1))
+    frame.release(frame[out])
+    frame[out] = made
+    builder.write(frame.field(made, _DATA), frame.site)
+
+
+@_opcode
+def supply(frame: Frame, word: Value) -> None:
+    """Answers a host call whose one result is already in this word."""
+    frame.builder.write(frame.address(word), frame.site)
+
+
+@_opcode
+def length(frame: Frame, item: Value, out: Value) -> None:
+    frame[out] = frame.python("PyList_Size", frame[item])
+
+
+@_opcode
+def pointer(frame: Frame, capsule: Value, out: Value) -> None:
+    name = frame.python("PyCapsule_GetName", frame[capsule])
+    frame[out] = frame.python("PyCapsule_GetPointer", frame[capsule], name)
     frame.require(frame[out].differs(0))
 
 
@@ -384,16 +438,78 @@ def run(
     handler: Value,
     brief: Value,
     data: Value,
+    answers: Value,
     count: Value,
 ) -> None:
-    """Then the program's arrays. A word stands for the memory that starts there."""
+    """Then the program's arrays. A word stands for the memory that starts there.
+
+    `answers` has, by site, zero or an instruction that serves a callback in place of the `handler`.
+    That finds the callback's words at `frame.site`.
+    """
     builder = frame.builder
     with builder.loop(0, count) as loop:
-        index = frame.operand(loop.index + 6)
+        index = frame.operand(loop.index + 7)
         frame[data + loop.index] = builder.ptrtoint(frame.address(index), I64)
         with builder.if_then(index >= 0):
             frame[data + loop.index] = frame.field(frame[index], _DATA)
-    frame[status] = frame.python(RUN, main, frame.address(data), handler, brief)
+    frame[status] = frame.python(
+        RUN, main, frame.address(data), frame[handler], brief, answers, frame.words
+    )
+
+
+@_opcode
+def always(frame: Frame, function: Value, items: Value) -> None:
+    """Calls the function on each item of a list, even if an exception is pending."""
+    builder, argument = frame.builder, frame.builder.stack(I64)
+    with (
+        exception_set_aside(builder),
+        builder.loop(0, frame.python("PyList_Size", frame[items])) as loop,
+    ):
+        builder.write(frame.python("PyList_GetItem", frame[items], loop.index), argument)
+        start = builder.ptrtoint(argument, I64)
+        frame.release(frame.python("PyObject_Vectorcall", function, start, 1, 0))
+
+
+@_opcode
+def copy_back(
+    frame: Frame,
+    status: Value,
+    target: Value,
+    before: Value,
+    after: Value,
+    unit: Value,
+    parts: Value,
+) -> None:
+    """If the run has finished, does as `ir.changes.store_changes`, for `parts` units an element.
+
+    `before` and `after` are dense. If they are one array, every element is stored.
+    """
+    builder, real = frame.builder, frame[target]
+    with builder.if_then(frame[status].differs(0), likely=False):
+        builder.ret(I64(0))
+    shape, strides = frame.field(real, _SHAPE), frame.field(real, _STRIDES)
+    last = frame.field(real, _RANK) - 1
+    old, new = (builder.inttoptr(frame.field(frame[at], _DATA), POINTER) for at in (before, after))
+    width, step = frame.word(shape, last), frame.word(strides, last)
+    with builder.loop(0, last, carried=[1]) as count:
+        count.carry(count.values[0] * frame.word(shape, count.index))
+    with builder.loop(0, count.values[0]) as row:
+        with builder.loop(0, last, carried=[row.index, frame.field(real, _DATA)]) as axes:
+            (rest, start), axis = axes.values, last - 1 - axes.index
+            size = frame.word(shape, axis)
+            axes.carry(rest // size, start + rest % size * frame.word(strides, axis))
+        for bits in (8, 16, 32, 64):
+            with (
+                builder.if_then(unit.equals(bits // 8)),
+                builder.loop(0, parts) as part,
+                builder.loop(0, width) as column,
+            ):
+                at = (row.index * width + column.index) * parts + part.index
+                was, now = (builder.read(ir.IntType(bits), data, at) for data in (old, new))
+                differs = builder.icmp_unsigned("!=", was, now)
+                with builder.if_then(builder.or_(differs, before.equals(after))):
+                    place = axes.values[1] + column.index * step + part.index * unit
+                    builder.write(now, builder.inttoptr(place, POINTER))
 
 
 @_opcode
@@ -453,3 +569,68 @@ def make_dict(frame: Frame, out: Value, count: Value) -> None:
     with frame.builder.loop(0, count) as loop:
         key, value = frame.operand(2 * loop.index + 2), frame[frame.operand(2 * loop.index + 3)]
         frame.require(frame.status("PyDict_SetItem", frame[out], key, value).equals(0))
+
+
+@_opcode
+def view(
+    frame: Frame,
+    out: Value,
+    base: Value,
+    cls: Value,
+    dtype: Value,
+    flags: Value,
+    layout: Value,
+    rank: Value,
+) -> None:
+    """Then the offset in bytes, the shape and the strides, which are gathered at `layout`.
+
+    Each is the register of an array that holds the number, or else -1 and then the number itself.
+    """
+    builder = frame.builder
+    with builder.loop(0, 2 * rank + 1) as loop:
+        source = frame.operand(2 * loop.index + 7)
+        frame[layout + loop.index] = frame.operand(2 * loop.index + 8)
+        with builder.if_then(source >= 0):
+            frame[layout + loop.index] = frame.word(frame.field(frame[source], _DATA), 0)
+    with builder.loop(0, rank) as axes, builder.if_then(frame[layout + axes.index + 1].equals(0)):
+        frame[layout] = 0
+    shape, strides = frame.address(layout + 1), frame.address(layout + rank + 1)
+    data = frame.field(frame[base], _DATA) + frame[layout]
+    given = (frame.shared(dtype), builder.trunc(rank, I32), shape, strides, data)
+    frame.own(out, frame.python("PyArray_NewFromDescr", cls, *given, builder.trunc(flags, I32), 0))
+    owner = frame.shared(frame[base])
+    frame.require(frame.status("PyArray_SetBaseObject", frame[out], owner).equals(0))
+
+
+@_opcode
+def move(frame: Frame, out: Value, item: Value) -> None:
+    frame[out] = frame.shared(frame[item])
+
+
+@_opcode
+def skip_if_filled(frame: Frame, register: Value, length: Value) -> None:
+    frame.skip_if(frame[register].differs(0), length)
+
+
+@_opcode
+def skip_unless_equal(frame: Frame, item: Value, wanted: Value, length: Value) -> None:
+    is_equal = frame.status("PyObject_RichCompareBool", frame[item], wanted, _EQUAL)
+    frame.require(is_equal >= 0)
+    frame.skip_if(is_equal.equals(0), length)
+
+
+@_opcode
+def skip_if_identical(frame: Frame, old: Value, new: Value, size: Value, length: Value) -> None:
+    """Two of one type are compared by their first `size` bytes, or as `BY_VALUE`, if not zero."""
+    builder, first, second = frame.builder, frame[old], frame[new]
+    frame.skip_if(first.equals(second), length)
+    with builder.if_then(frame.type_of(first).equals(frame.type_of(second))):
+        with builder.if_then(size.equals(BY_VALUE)):
+            is_equal = frame.status("PyObject_RichCompareBool", first, second, _EQUAL)
+            frame.require(is_equal >= 0)
+            frame.skip_if(is_equal.equals(1), length)
+        with builder.if_then(size > 0):
+            data = (
+                builder.inttoptr(one + object.__basicsize__, POINTER) for one in (first, second)
+            )
+            frame.skip_if(frame.status("memcmp", *data, size).equals(0), length)

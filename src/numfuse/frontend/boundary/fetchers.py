@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.ir.types import INDEX, Array, DType
+from numfuse.ir.types import INDEX, Array, DType, box
 
 Fetch = Callable[[Sequence[Any]], Array]
 
@@ -52,3 +52,34 @@ class Size:
 
     def __call__(self, items: Sequence[Any]) -> Array:
         return np.array(items[self.position].shape[self.axis], INDEX)
+
+
+@dataclass(frozen=True)
+class Copied:
+    """An array that compiled code cannot use as it lies, as a dense copy."""
+
+    stored: Fetch
+    dtype: DType
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return np.array(self.stored(items), self.dtype, order="C")
+
+
+@dataclass(frozen=True)
+class Length:
+    """Of a list that is only appended to."""
+
+    position: int
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return np.array(len(items[self.position]), INDEX)
+
+
+@dataclass(frozen=True)
+class Boxed:
+    """Any object, for host calls to use."""
+
+    position: int
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return box(items[self.position])

@@ -17,7 +17,16 @@ import numpy as np
 from numfuse.errors import CaptureError
 from numfuse.frontend import placement
 from numfuse.frontend.boundary import memory
-from numfuse.frontend.boundary.fetchers import Fetch, PackedList, Scalar, Size, Stored
+from numfuse.frontend.boundary.fetchers import (
+    Boxed,
+    Copied,
+    Fetch,
+    Length,
+    PackedList,
+    Scalar,
+    Size,
+    Stored,
+)
 from numfuse.frontend.boundary.memory import Group
 from numfuse.frontend.boundary.signature import ArraySpec, Closed, FlatInputs, Kind, Packed, dissect
 from numfuse.frontend.containers.tails import Tail
@@ -36,7 +45,7 @@ from numfuse.ir import dims
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import DTYPES, INDEX, OPAQUE, Array, ArrayType, box
+from numfuse.ir.types import DTYPES, INDEX, OPAQUE, ArrayType
 from numfuse.ops.views import Window
 
 _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
@@ -150,7 +159,7 @@ class Inputs:
     def boxed(self, position: int) -> Value:
         """The real object at `position`, as a value."""
         if position not in self._boxes:
-            self._boxes[position] = self.parameter(OPAQUE, lambda items: box(items[position]))
+            self._boxes[position] = self.parameter(OPAQUE, Boxed(position))
         return self._boxes[position]
 
     def unboxed(self, value: Value, default: Any) -> Any:
@@ -253,7 +262,7 @@ class Inputs:
 
     def _tail(self, position: int) -> Tail:
         trace, site = self.trace, self._site(position)
-        before = self.parameter(ArrayType((), INDEX), lambda items: np.array(len(items[position])))
+        before = self.parameter(ArrayType((), INDEX), Length(position))
         before.low, before.high = 0, 2**62
         with trace.at_root():
             added = trace.born(placement.placed_at(trace.born([]), ("added", site)), is_input=True)
@@ -353,10 +362,7 @@ class Inputs:
     def _cell(
         self, type: ArrayType, positions: tuple[int, ...], stored: Fetch, direct: bool
     ) -> Cell:
-        def copied(items: Sequence[Any]) -> Array:
-            return np.array(stored(items), type.dtype, order="C")
-
-        parameter = self.parameter(type, stored if direct else copied)
+        parameter = self.parameter(type, stored if direct else Copied(stored, type.dtype))
         cell = Cell(parameter)
         cell.birth = -1
         self.arrays[cell] = ArrayInput(cell, parameter, positions, stored, direct)

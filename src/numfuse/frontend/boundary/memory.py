@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -104,6 +105,11 @@ def view_at(
     writeable: bool,
 ) -> Array:
     """A view that starts `offset` bytes from the first element of `base`, and keeps it alive."""
+    if type(base) is np.ndarray and base.flags.forc and base.flags.writeable >= writeable:
+        with contextlib.suppress(TypeError, ValueError):  # It may reach beyond `base`.
+            inside = np.ndarray(shape, dtype, base, 0 if 0 in shape else offset, strides)
+            inside.flags.writeable = writeable
+            return inside
     data = (_address(base) + (0 if 0 in shape else offset), not writeable)
     interface = {"shape": tuple(shape), "strides": tuple(strides), "typestr": dtype.str}
     view = np.asarray(_Memory({**interface, "data": data, "version": 3}, base))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from numfuse.frontend.boundary import memory
 from numfuse.frontend.boundary.edits import Editor, Edits, Held
+from numfuse.frontend.boundary.fetchers import Stored
 from numfuse.frontend.boundary.inputs import Inputs, Mutable
 from numfuse.frontend.boundary.locating import Locator, needs_addresses
 from numfuse.frontend.boundary.plain_results import plain_results
@@ -27,15 +28,17 @@ from numfuse.frontend.values.reconstruction import (
     Constant,
     Input,
     Later,
+    Operand,
     Rebuild,
     Run,
+    Selected,
     bound,
 )
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import UNBOUND, TracedArray
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
-from numfuse.ir.types import Array
+from numfuse.ir.types import Array, DType
 from numfuse.ops import build
 
 
@@ -51,6 +54,30 @@ class Ending:
         for change in self.changes:
             change(run)
         return bound(self.result(run))
+
+
+@dataclass(eq=False)
+class Integers:
+    items: Sequence[int | Operand]
+
+    def __call__(self, run: Run) -> list[int]:
+        return [item if isinstance(item, int) else int(item(run)) for item in self.items]
+
+
+@dataclass(eq=False)
+class View:
+    """As `memory.view_at`."""
+
+    base: Rebuild
+    offset: Integers
+    shape: Integers
+    strides: Integers
+    dtype: DType
+    writeable: bool
+
+    def __call__(self, run: Run) -> Array:
+        layout = (self.offset(run)[0], self.shape(run), self.strides(run))
+        return memory.view_at(self.base(run), *layout, self.dtype, self.writeable)
 
 
 class Outputs(Deconstructor):
@@ -117,6 +144,8 @@ class Outputs(Deconstructor):
         """The array that holds a cell in this run: the caller's, another result's, or its own."""
         if cell in self.inputs.arrays:
             stored = self.inputs.arrays[cell].stored
+            if isinstance(stored, Stored):
+                return _transposed(Input(stored.position), stored.order)
             return lambda run: stored(run.inputs)
         if cell not in self._memories:
             own = self.new_memory(cell)
@@ -128,9 +157,9 @@ class Outputs(Deconstructor):
                 for twin, flag in cell.twins()
                 if twin.birth < cell.birth and twin in shown
             ]
-            self._memories[cell] = lambda run: next(
-                (other(run) for flag, other in older if flag(run)), own(run)
-            )
+            for flag, other in reversed(older):
+                own = Selected(flag, [own, other])
+            self._memories[cell] = own
         return self._memories[cell]
 
     def _view(self, item: TracedArray, shown: collections.Counter[Cell]) -> Rebuild:
@@ -140,18 +169,11 @@ class Outputs(Deconstructor):
             is_new_view = item.cell in self.inputs.arrays
             if axes == tuple(range(item.ndim)) and not is_new_view:
                 return base
-            return lambda run: base(run).transpose(axes)
+            return _transposed(base, axes)
         if not item.cell.layout_known:  # Its strides are those of its own memory alone.
             base = self.new_memory(item.cell) if item.cell.twins() else self._memories[item.cell]
         offset, shape, strides = map(self._integers, ([item.offset], item.dims, item.byte_strides))
-        dtype, writeable = item.visible_dtype, item.writeable
-
-        def view(run: Run) -> Array:
-            return memory.view_at(
-                base(run), offset(run)[0], shape(run), strides(run), dtype, writeable
-            )
-
-        return view
+        return View(base, offset, shape, strides, item.visible_dtype, item.writeable)
 
     def listed_arrays(self) -> Locate:
         self._shows_listed = True
@@ -183,9 +205,10 @@ class Outputs(Deconstructor):
             dtype = stored.dtype.newbyteorder() if cell.is_swapped else stored.dtype
             locator.wholes.append(locator.finder(address, shape, dtype, self._memory(cell, shown)))
 
-    def _integers(self, sizes: Sequence[Dim]) -> Callable[[Run], list[int]]:
-        found = [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
-        return lambda run: [n if isinstance(n, int) else int(n(run)) for n in found]
+    def _integers(self, sizes: Sequence[Dim]) -> Integers:
+        return Integers(
+            [n if isinstance(n, int) else self.operand(build.dim_value(n)) for n in sizes]
+        )
 
     def edits(self, mutable: Mutable) -> Edits | None:
         """What has to be stored in one of the caller's objects, if anything."""
@@ -256,6 +279,10 @@ class Leaves(Outputs):
             return changed.name
         items = self.inputs.flat.items
         return self.inputs.names[next(at for at, item in enumerate(items) if item is changed)]
+
+
+def _transposed(array: Rebuild, axes: tuple[int, ...] | None) -> Rebuild:
+    return array if axes is None else Applied(operator.methodcaller("transpose", axes), [array])
 
 
 def rebind(owner: Any, name: str, value: Any) -> None:

@@ -17,6 +17,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -297,6 +298,10 @@ class ListStorage(Standin):
         stored = [deconstructor.operand(array.value) for array in (*self.columns, *self.flats)]
         abstract, count = self.representation.item, len(self.columns)
         cls, limit = self.python_type, self.limit
+        if isinstance(abstract, Number) and cls is list:
+            rows = Applied(slice, [first, Applied(operator.add, [first, length])])
+            numbers = Applied(operator.getitem, [stored[0], rows])
+            return Applied(np.ndarray.tolist if abstract.is_python else list, [numbers])
         locate = deconstructor.listed_arrays() if _holds_arrays(abstract) else None
 
         def rebuild(run: Run) -> Any:

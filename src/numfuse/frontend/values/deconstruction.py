@@ -21,6 +21,7 @@ from numfuse.frontend.values.reconstruction import (
     Operand,
     Rebuild,
     Run,
+    Selected,
     Shared,
 )
 from numfuse.frontend.values.tracers import Choice, Opaque, TracedArray, TracedScalar
@@ -92,8 +93,7 @@ class Deconstructor:
 
     def _choice(self, item: Choice) -> Rebuild:
         item.check_live()
-        tag, options = self.operand(item.tag), list(map(self.of, item.options))
-        return lambda run: options[int(tag(run))](run)
+        return Selected(self.operand(item.tag), list(map(self.of, item.options)))
 
     def array(self, item: TracedArray) -> Rebuild:
         """An array with these contents and this memory order, which shares with nothing."""

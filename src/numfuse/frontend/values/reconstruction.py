@@ -69,6 +69,17 @@ class Applied:
 
 
 @dataclass(eq=False)
+class Selected:
+    """The option that a run-time number picks. The others are not built."""
+
+    tag: Operand
+    options: Sequence[Rebuild]
+
+    def __call__(self, run: Run) -> Any:
+        return self.options[int(self.tag(run))](run)
+
+
+@dataclass(eq=False)
 class Shared:
     """An object that is built once in a run, however often it appears. `rebuild` is set later."""
 

@@ -14,6 +14,7 @@ IS_FREE_THREADED = "t" in sys.abiflags
 _NUMPY = {
     "PyArray_Pack": 65,
     "PyArray_NewFromDescr": 94,
+    "PyArray_SetBaseObject": 282,
     "PyDataMem_SetHandler": 304,
     "PyDataMem_DefaultHandler": 306,
     "_PyDataType_GetArrFuncs": 365,
