@@ -25,10 +25,11 @@ from numfuse.ir.graph import Node, Region
 from numfuse.ir.location import Location
 from numfuse.ops.control import FOREVER, Loop
 from numfuse.ops.effects import HostCall
+from numfuse.ops.effects.draws import OPENING, Draw
 from numfuse.reports.trips import Known
 
 _SCALAR_STEP, _ARRAY_STEP, _ELEMENT = 25, 400, 0.3  # What compiling saves for each.
-_HOST_CALL = 10_000
+_HOST_CALL, _DRAW = 10_000, 20
 _NATIVE_ENTRY, _NATIVE_GUARD = 500, 30  # For a call, and for each thing that it checks.
 _PYTHON_ENTRY, _PYTHON_GUARD, _LISTED = 6000, 700, 60
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
@@ -75,6 +76,12 @@ def _size(item: Any) -> int:
     return max((one.size for one in list(held)[:64] if type(one) is np.ndarray), default=0)
 
 
+def _calls_python(node: Node, runs: float) -> bool:
+    if not isinstance(node.op, HostCall) or isinstance(node.op, Draw):
+        return False
+    return node.op.name != OPENING or runs > 1
+
+
 class _Estimate:
     def __init__(self, program: Program, flat: FlatInputs) -> None:
         pairs = zip(program.graph.parameters, program.fetchers, strict=True)
@@ -87,7 +94,9 @@ class _Estimate:
 
     def _add(self, region: Region, runs: float) -> None:
         for node in region.nodes:
-            if isinstance(node.op, HostCall):
+            if isinstance(node.op, Draw):
+                self.saved += runs * _DRAW
+            elif _calls_python(node, runs):
                 self.host_calls[node.op.name, node.location] += runs * _HOST_CALL  # type: ignore[assignment]
             elif not node.regions:
                 self.saved += runs * self._saving(node)
@@ -99,7 +108,7 @@ class _Estimate:
         if isinstance(node.op, Loop):
             count = self._known.dim(node.operands[0].dim)
             return max(count, 0) if isinstance(count, int) and count != FOREVER else _USUAL_TRIPS
-        calls = any(isinstance(one.op, HostCall) for one in region.nodes)
+        calls = any(_calls_python(one, 1) for one in region.nodes)
         return _RARELY if calls and len(node.regions) > 1 else 1 / len(node.regions)
 
     def _saving(self, node: Node) -> float:
