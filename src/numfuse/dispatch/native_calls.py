@@ -186,7 +186,7 @@ class _Runner:
         given = [type(self.guards.flat.items[position]) for position in self._objects]
         if not self._objects and not any(site.results for site in calls):
             return code.constant(executable.new_call([])), None  # It has no state to keep.
-        if calls == openings and given == [np.random.Generator] and not executable.objects:
+        if calls == openings and given == [np.random.Generator]:
             if all(len(site.results) == 1 for site in calls):
                 return self._open_generator()
         objects = [self.inputs[position] for position in self._objects]
@@ -203,7 +203,8 @@ class _Runner:
                 self._answers[number] = code.answer(opcodes.supply, state)
         lock = code.attribute(bits, "lock")
         held = code.call(list, code.tuple_of([lock]))
-        shared = locking.OneLockCallState(executable.sites, [], executable.argument_count, [])
+        objects = list(executable.objects)
+        shared = locking.OneLockCallState(executable.sites, objects, executable.argument_count, [])
         handler = code.call(MethodType, code.constant(shared), held)
         code.call(locking.WAIT, lock)  # Nothing can fail between this and the run.
         return handler, held
