@@ -59,13 +59,13 @@ def edit_distance(a: Array, b: Array) -> Any:
     return cost[-1, -1]
 
 
-class Program(NamedTuple):
+class Showcase(NamedTuple):
     title: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
 
-def programs() -> list[Program]:
+def programs() -> list[Showcase]:
     random = np.random.default_rng(0)
 
     def normal(*shape: int) -> Array:
@@ -77,11 +77,11 @@ def programs() -> list[Program]:
     ]
     words = random.integers(4, size=300), random.integers(4, size=300)
     return [
-        Program("softmax, 2000 x 1000", softmax, (normal(2000, 1000),)),
-        Program("layer norm, 2000 x 768", layer_norm, (normal(2000, 768), *normal(2, 768))),
-        Program("three-layer network, batch of 256", perceptron, (layers, normal(256, 784))),
-        Program("heat stencil, 100 steps in place", diffuse, (random.random((300, 300)), 100)),
-        Program("edit distance, loops and branches", edit_distance, words),
+        Showcase("softmax, 2000 x 1000", softmax, (normal(2000, 1000),)),
+        Showcase("layer norm, 2000 x 768", layer_norm, (normal(2000, 768), *normal(2, 768))),
+        Showcase("three-layer network, batch of 256", perceptron, (layers, normal(256, 784))),
+        Showcase("heat stencil, 100 steps in place", diffuse, (random.random((300, 300)), 100)),
+        Showcase("edit distance, loops and branches", edit_distance, words),
     ]
 
 
@@ -106,7 +106,7 @@ def _seconds_per_call(function: Callable[..., Any], arguments: tuple[Any, ...]) 
     return statistics.median(samples)
 
 
-def _report(program: Program) -> bool:
+def _report(program: Showcase) -> bool:
     title, function, arguments = program
     fast = jit(function, strict=True)
     start = time.perf_counter()
@@ -122,7 +122,7 @@ def _report(program: Program) -> bool:
     return agrees
 
 
-def run(chosen: Iterable[Program]) -> bool:
+def run(chosen: Iterable[Showcase]) -> bool:
     """Print a row for each program, and return whether all gave NumPy's answer."""
     print("Each program is plain NumPy, run as it stands and then through numfuse.jit.\n")
     print(_ROW.format("program", "NumPy", "numfuse", "speed-up", "compile", "answer"))

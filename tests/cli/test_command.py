@@ -27,7 +27,7 @@ def test_the_demo_fails_on_a_wrong_answer(monkeypatch, capsys):
     def two_faced(x):
         return x + 1e-9 if nf.is_compiling() else x
 
-    monkeypatch.setattr(demo, "programs", lambda: [demo.Program("odd", two_faced, (np.ones(3),))])
+    monkeypatch.setattr(demo, "programs", lambda: [demo.Showcase("odd", two_faced, (np.ones(3),))])
     assert cli.main(["demo"]) == 1
     printed = capsys.readouterr()
     assert printed.out.rstrip().endswith("DIFFERS")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numfuse as nf
-from numfuse.loops.ir.reasons import Apart, Stored
+from numfuse.loops.ir.reasons import Apart, StoreReason
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 X = np.ones((64, 100))
@@ -52,9 +52,9 @@ def reversed_rows(x):
     "function, reasons",
     [
         (lambda x: np.exp(x) @ x.T, ["a matrix product reads its operands from memory"]),
-        (lambda x: x - x.sum(axis=0), [Apart.TOTAL.value, Stored.REDUCTION.value]),
+        (lambda x: x - x.sum(axis=0), [Apart.TOTAL.value, StoreReason.REDUCTION.value]),
         (lambda x: np.sort(np.exp(x)), ["a library routine"]),
-        (neighbours, [Apart.SHAPES.value, Stored.SHARED.value]),
+        (neighbours, [Apart.SHAPES.value, StoreReason.SHARED.value]),
         (reversed_rows, [Apart.NEIGHBOURS.value]),
     ],
 )

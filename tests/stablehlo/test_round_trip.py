@@ -18,7 +18,7 @@ from scipy.special import erf
 
 import numfuse as nf
 from numfuse.backends.portable.runner import Runner
-from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.lowering import Consumer
 
 SEEDS = range(*map(int, os.environ.get("NUMFUSE_TEST_SEEDS", "0:16").split(":")))
 GENERATORS = [array_program, control_program, loop_program, differentiated_program, mapped_program]
@@ -27,7 +27,7 @@ GENERATORS = [array_program, control_program, loop_program, differentiated_progr
 class RoundTrip:
     """A back end that exports a graph, and runs the import of that text on another one."""
 
-    lowering_target = Target()
+    lowering_target = Consumer()
     fetch = staticmethod(np.asarray)
 
     def __init__(self, backend):

@@ -24,7 +24,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.meshes import Axes, Grid, P
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build, collectives
-from numfuse.ops.collectives import Enter, Exit
+from numfuse.ops.collectives import Enter, Leave
 from numfuse.ops.tools import is_inexact, row
 
 _PMAP_AXIS = "pmap"
@@ -46,7 +46,7 @@ class _Blocks:
     def exit(self, block: Value, name: str) -> Value:
         if self.dropped is not None:
             block = build.move_axis(build.broadcast(block, (1, *block.shape)), 0, self.dropped)
-        return Exit(self.mesh, self.spec, name)(block)
+        return Leave(self.mesh, self.spec, name)(block)
 
 
 def _mapped(

@@ -45,7 +45,7 @@ class Placeholder(Symbol):
 
 
 @dataclass(frozen=True)
-class Call:
+class Application:
     """A function of two dimensions that is no polynomial."""
 
     name: Literal["floordiv", "min", "max"]
@@ -60,7 +60,7 @@ class Call:
         return (newest[0], depth, self.name, _order(self.left), _order(self.right))
 
 
-Atom: TypeAlias = Symbol | Call
+Atom: TypeAlias = Symbol | Application
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
@@ -188,7 +188,7 @@ def atoms(dim: Dim) -> Iterator[Atom]:
 
 def symbols(dim: Dim) -> Iterator[Symbol]:
     for atom in atoms(dim):
-        if isinstance(atom, Call):
+        if isinstance(atom, Application):
             yield from symbols(atom.left)
             yield from symbols(atom.right)
         else:
@@ -222,7 +222,7 @@ def substitute(dim: Dim, lookup: Callable[[Symbol], Dim | None]) -> Dim:
         return dim
 
     def replace(atom: Atom) -> Dim:
-        if isinstance(atom, Call):
+        if isinstance(atom, Application):
             left, right = substitute(atom.left, lookup), substitute(atom.right, lookup)
             if (left, right) == (atom.left, atom.right):
                 return of(atom)
@@ -299,7 +299,7 @@ def floordiv(dim: Dim, divisor: Dim) -> Dim:
     if isinstance(dim, int) and isinstance(divisor, int):
         return dim // divisor
     if not nonnegative(divisor - 1):
-        return of(Call("floordiv", dim, divisor))
+        return of(Application("floordiv", dim, divisor))
     whole: Dim = 0
     for term in terms(dim):
         whole = whole + (exact_quotient(_collect([term]), divisor) or 0)
@@ -308,19 +308,19 @@ def floordiv(dim: Dim, divisor: Dim) -> Dim:
         return whole + rest // divisor
     if nonnegative(rest) and nonnegative(divisor - 1 - rest):
         return whole
-    return whole + of(Call("floordiv", rest, divisor))
+    return whole + of(Application("floordiv", rest, divisor))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
     if nonnegative(b - a):
         return a
-    return b if nonnegative(a - b) else of(Call("min", *sorted((a, b), key=_order)))
+    return b if nonnegative(a - b) else of(Application("min", *sorted((a, b), key=_order)))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     if nonnegative(a - b):
         return a
-    return b if nonnegative(b - a) else of(Call("max", *sorted((a, b), key=_order)))
+    return b if nonnegative(b - a) else of(Application("max", *sorted((a, b), key=_order)))
 
 
 _CALLS: dict[str, Callable[[Dim, Dim], Dim]] = {

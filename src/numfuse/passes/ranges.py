@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Atom, Call, Dim, Symbol
+from numfuse.ir.dims import Application, Atom, Dim, Symbol
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import INDEX, DType
 from numfuse.ops.elementwise import FUNCTIONS, Elementwise
@@ -89,7 +89,7 @@ class Ranges:
 
     def _atom_span(self, atom: Atom) -> Span:
         span = self._spans.get(atom) if isinstance(atom, Symbol) else None
-        if isinstance(atom, Call):
+        if isinstance(atom, Application):
             span = _combine(atom.name, self.interval(atom.left), self.interval(atom.right))
         return span or (LOWEST, HIGHEST)
 
@@ -103,7 +103,11 @@ class Ranges:
         )
 
     def _is_related(self, atom: Atom) -> bool:
-        if isinstance(atom, Call) or (atom, True) in self._facts or (atom, False) in self._facts:
+        if (
+            isinstance(atom, Application)
+            or (atom, True) in self._facts
+            or (atom, False) in self._facts
+        ):
             return True
         return isinstance(atom.low, dims.Expr) or isinstance(atom.high, dims.Expr)
 

@@ -61,7 +61,7 @@ def is_partial(value: Value) -> bool:
     return bool(is_choice) or node.op.effect is Effect.ORDERED or node.op == Elementwise("complex")
 
 
-class Flow:
+class ElementFlow:
     """Which arrays may hold elements of which others. With `through_bits`, also their bytes."""
 
     def __init__(self, graph: Graph, through_bits: bool) -> None:
@@ -97,7 +97,7 @@ def partly_written(graph: Graph) -> frozenset[int]:
     """The positions of the written parameters of which NumPy may leave some element alone."""
     if not graph.writes:
         return frozenset()
-    flow = Flow(graph, through_bits=True)
+    flow = ElementFlow(graph, through_bits=True)
     return frozenset(
         at
         for result, at in graph.writes.items()

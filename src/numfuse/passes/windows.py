@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Call, Dim, Placeholder, Shape
+from numfuse.ir.dims import Application, Dim, Placeholder, Shape
 from numfuse.ir.shapes import offset_of
 from numfuse.ops.build import splitting_window
 from numfuse.ops.views import Window
@@ -21,7 +21,7 @@ def used_axes(index: Shape) -> list[int]:
 def canonical(shape: Shape, index: Shape) -> Window:
     """As `Window.of`, and without the stretching of a size that has turned out to fit already."""
     window = Window.of(shape, index)
-    if not any(isinstance(atom, Call) for entry in index for atom in dims.atoms(entry)):
+    if not any(isinstance(atom, Application) for entry in index for atom in dims.atoms(entry)):
         return window
     entries = list(window.index)
     for axis, size in enumerate(shape):
@@ -86,7 +86,7 @@ def through_reshape(window: Window, shape: Shape, source: Shape) -> Window | Non
     index: list[Dim] = []
     for size in reversed(source[1:]):
         outer = _quotient(offset, size)
-        if any(isinstance(atom, Call) for atom in dims.atoms(outer)):
+        if any(isinstance(atom, Application) for atom in dims.atoms(outer)):
             return None
         index.insert(0, offset - outer * size)
         offset = outer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numfuse.frontend.boundary import fetchers
 from numfuse.loops.ir.program import Kernel, Origin, Product, nests_of
-from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.reports.inventory import Entry, Inventory, Kind
 from numfuse.reports.subject import Subject
 from numfuse.reports.trips import identity
@@ -87,6 +87,6 @@ def why_copied(entry: Entry) -> str:
     reasons = dict.fromkeys(origin.reason for origin in _origins(entry))
     if not reasons:
         return "the kernel that reads it is faster with the array in another order"
-    if reasons.keys() == {Stored.RESULT}:
-        return Stored.OWN_MEMORY.value
+    if reasons.keys() == {StoreReason.RESULT}:
+        return StoreReason.OWN_MEMORY.value
     return "; ".join(reason.value for reason in reasons)

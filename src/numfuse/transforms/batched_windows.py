@@ -22,7 +22,7 @@ def evaluate(dim: Dim, shape: Shape, lookup: Callable[[Value], Value]) -> Value:
     """
 
     def array(atom: dims.Atom) -> Value:
-        if isinstance(atom, dims.Call):
+        if isinstance(atom, dims.Application):
             sides = (evaluate(side, shape, lookup) for side in (atom.left, atom.right))
             return build.apply(_FUNCTIONS[atom.name], *sides)
         if isinstance(atom, Placeholder):

@@ -17,7 +17,7 @@ import numfuse as nf
 from numfuse.backends import Unsupported
 from numfuse.backends.c.export import export_c
 from numfuse.backends.c.header import c_type
-from numfuse.backends.c.interface import Interface, Kind
+from numfuse.backends.c.interface import Interface, ParameterKind
 from numfuse.ir import dims
 from numfuse.ir.graph import values_in
 from numfuse.ir.standalone import Port, Role, Standalone
@@ -86,9 +86,9 @@ class Caller:
         )
 
     def _argument(self, item):
-        is_count = item.kind in (Kind.CAPACITY, Kind.SHAPE)
+        is_count = item.kind in (ParameterKind.CAPACITY, ParameterKind.SHAPE)
         pointer = f"({'int64_t' if is_count else c_type(item.value.dtype)} *)"
-        by_value = item.kind in (Kind.SIZE, Kind.NUMBER, Kind.CAPACITY)
+        by_value = item.kind in (ParameterKind.SIZE, ParameterKind.NUMBER, ParameterKind.CAPACITY)
         return f"{'*' * by_value}{pointer}buffers[{self.interface.parameters.index(item)}]"
 
     def exchange(self, buffers):
@@ -115,28 +115,32 @@ class Caller:
                 shape = [dims.substitute(size, sizes.get) for size in value.shape]
             else:
                 shape = shapes.get(item.spelling, (0,) * value.ndim)
-            if item.kind is Kind.RESULT:
+            if item.kind is ParameterKind.RESULT:
                 return np.full([max(size, 0) for size in shape], 77).astype(value.dtype)
-            return np.array(math.prod(shape) if item.kind is Kind.CAPACITY else shape, np.int64)
+            return np.array(
+                math.prod(shape) if item.kind is ParameterKind.CAPACITY else shape, np.int64
+            )
 
         while True:
             before = list(map(buffer, parameters))
             status, message, after = self.exchange(before)
             outcome = list(zip(parameters, before, after, strict=True))
-            found = {at.spelling: tuple(new) for at, _, new in outcome if at.kind is Kind.SHAPE}
+            found = {
+                at.spelling: tuple(new) for at, _, new in outcome if at.kind is ParameterKind.SHAPE
+            }
             if found == shapes or (status and not message.startswith("BufferError")):
                 break
             shapes = found
         for item, old, new in outcome:
-            if item.kind is Kind.WRITTEN:
+            if item.kind is ParameterKind.WRITTEN:
                 arguments[item.position][...] = new
-            elif item.kind is Kind.READ:
+            elif item.kind is ParameterKind.READ:
                 assert old.tobytes() == new.tobytes(), f"{item.name} was changed"
         if status:
             name = message.split(":")[0].split()[0]
             kinds = {"LinAlgError": np.linalg.LinAlgError, "CaptureError": nf.CaptureError}
             raise (kinds.get(name) or getattr(builtins, name, Exception))(message)
-        results = [new for item, _, new in outcome if item.kind is Kind.RESULT]
+        results = [new for item, _, new in outcome if item.kind is ParameterKind.RESULT]
         return [*results, *(arguments[at] for _, at in sorted(self.graph.writes.items()))]
 
 

@@ -46,9 +46,7 @@ def emit_entry(module, dtype, **known):
 
     a, b, c = (matmul.Matrix(take(POINTER), take(), take(), take(count=3)) for _ in range(3))
     sizes = take(count=3)
-    product = matmul.Product(
-        dtype, *sizes, a, b, c, take(POINTER), take(count=3), *take(POINTER, 2)
-    )
+    product = matmul.Gemm(dtype, *sizes, a, b, c, take(POINTER), take(count=3), *take(POINTER, 2))
     routines = matmul.call_matmul(builder, dataclasses.replace(product, **known))
     builder.ret_void()
     return routines
@@ -169,7 +167,7 @@ def test_known_sizes_need_one_routine(rows, columns, b_strides, expected):
     builder = define(ir.Module(), "entry", VOID, [POINTER])
     (data,) = builder.arguments
     a, b, c = (matmul.Matrix(data, *strides) for strides in [(64, 1), b_strides, (columns, 1)])
-    product = matmul.Product(np.dtype("f4"), rows, columns, 64, a, b, c, data)
+    product = matmul.Gemm(np.dtype("f4"), rows, columns, 64, a, b, c, data)
     symbols = [routine.symbol for routine in matmul.call_matmul(builder, product)]
     assert symbols == [f"numfuse_matmul_float32_{expected}"]
 
@@ -242,5 +240,5 @@ def test_compiles_for_other_processors(level, instruction, dtype):
     target = LEVELS[level]
     for method, rows in [("blocked", 0), ("rows", 1), ("dots", 4)]:
         module = ir.Module()
-        matmul.emit_matmul(module, target, matmul.Routine(np.dtype(dtype), method, rows), 4)
+        matmul.emit_matmul(module, target, matmul.Variant(np.dtype(dtype), method, rows), 4)
         assert instruction in engine.assembly(engine.optimise(str(module), target), target)

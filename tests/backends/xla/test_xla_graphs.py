@@ -16,7 +16,7 @@ from numfuse.ir.rewrite import rewrite
 from numfuse.ops import build
 from numfuse.ops.effects import HostCall
 from numfuse.stablehlo.exporting.capacities import dynamic_axes
-from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.lowering import Consumer
 from numfuse.stablehlo.exporting.module import lower
 
 SEEDS = [
@@ -46,7 +46,7 @@ def test_windows_and_writes(seed):
 def test_standard_text_with_its_dynamic_axes(seed):
     graph, arguments = random_graph(seed + 10_000, lengths=(1, 2, 3, 5, 8, 17))
     graph = rewrite(graph, without_host_calls)
-    module, want = lower(graph, Target()), interpret(graph, arguments)
+    module, want = lower(graph, Consumer()), interpret(graph, arguments)
     got = outsider.run(module.text, *arguments[len(dynamic_axes(graph)) :])
     for (position, axis), size in zip(module.padded, got[len(want) :], strict=False):
         got[position] = got[position].take(range(size), axis)

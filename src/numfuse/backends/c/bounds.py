@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import TypeAlias
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Atom, Call, Dim, Monomial, Shape, Symbol
+from numfuse.ir.dims import Application, Atom, Dim, Monomial, Shape, Symbol
 from numfuse.ir.graph import Carry, Graph, Node, Value
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.ops.elementwise import Cast
@@ -70,7 +70,7 @@ class Bounds:
     def _atom(self, atom: Atom, sign: int) -> Bound:
         if all(symbol in self._known for symbol in dims.symbols(dims.of(atom))):
             return dims.of(atom) * sign
-        if isinstance(atom, Call):
+        if isinstance(atom, Application):
             return self._call(atom, sign)
         if (atom, sign) not in self._found:
             self._found[atom, sign] = None  # A symbol that depends on itself has no bound.
@@ -80,7 +80,7 @@ class Bounds:
             self._found[atom, sign] = _tightest([found, limit])
         return self._found[atom, sign]
 
-    def _call(self, call: Call, sign: int) -> Bound:
+    def _call(self, call: Application, sign: int) -> Bound:
         if call.name != "floordiv":
             sides = [self.upper(call.left * sign), self.upper(call.right * sign)]
             is_below_both = (call.name == "min") == (sign > 0)
@@ -146,7 +146,11 @@ def _growth(dim: Dim, limit: Symbol) -> Bound:
         return dim - dims.of(limit)
     for atom in dims.atoms(dim):
         rest = dim - dims.of(atom)
-        if isinstance(atom, Call) and atom.name != "floordiv" and limit not in dims.symbols(rest):
+        if (
+            isinstance(atom, Application)
+            and atom.name != "floordiv"
+            and limit not in dims.symbols(rest)
+        ):
             sides = [_growth(side + rest, limit) for side in (atom.left, atom.right)]
             return _tightest(sides) if atom.name == "min" else _of_all(dims.maximum, sides)
     return None

@@ -17,7 +17,7 @@ from numfuse.backends.c.workspace import Workspace
 from numfuse.backends.codegen.emission import Main, lower_for
 from numfuse.backends.codegen.flow import CallbackSite, Flow
 from numfuse.backends.codegen.llvm.builder import I64, Builder, Value
-from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
 from numfuse.backends.codegen.routines import EMITTERS, partition, sorting
 from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.routines.function import Function
@@ -66,7 +66,9 @@ class Exported(Main):
     routine_calls = _Routines
     storage: Workspace
 
-    def __init__(self, graph: Graph, interface: Interface, options: Options, threads: int) -> None:
+    def __init__(
+        self, graph: Graph, interface: Interface, options: CodeOptions, threads: int
+    ) -> None:
         self.interface, self.threads = interface, threads
         self.bounds = Bounds(graph, interface.size_names)
         super().__init__(graph, lower_for(graph, options.target, threads), options)
@@ -81,10 +83,10 @@ class Exported(Main):
             ]
             self.storage.open_rooms(self.sized_frame(self.builder, sizes))
 
-    def sized_frame(self, builder: Builder, sizes: list[Value]) -> Frame:
+    def sized_frame(self, builder: Builder, sizes: list[Value]) -> Environment:
         """A frame that knows the size parameters, and nothing else."""
         symbols = dict(zip(self.interface.size_names, sizes, strict=True))
-        return Frame(builder, self.frame.options, symbols, self.storage.pointer, {})
+        return Environment(builder, self.frame.options, symbols, self.storage.pointer, {})
 
     def _storage(
         self, builder: Builder, memory: Memory, arrays: Value, workspace: int

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from numfuse.backends.c.emission import BAD_ARGUMENT, Exported
-from numfuse.backends.c.interface import Kind, Parameter
+from numfuse.backends.c.interface import Parameter, ParameterKind
 from numfuse.backends.codegen.emission import MAIN
 from numfuse.backends.codegen.llvm import types
 from numfuse.backends.codegen.llvm.builder import (
@@ -88,9 +88,13 @@ def _passed_as(parameters: Sequence[Parameter], target: Target) -> Iterator[list
 
 
 def _by_value(parameter: Parameter) -> DType | None:
-    if parameter.kind is Kind.CAPACITY:
+    if parameter.kind is ParameterKind.CAPACITY:
         return INDEX
-    return parameter.value.dtype if parameter.kind in (Kind.SIZE, Kind.NUMBER) else None
+    return (
+        parameter.value.dtype
+        if parameter.kind in (ParameterKind.SIZE, ParameterKind.NUMBER)
+        else None
+    )
 
 
 def _emit_call(program: Exported) -> None:
@@ -111,9 +115,9 @@ def _emit_call(program: Exported) -> None:
             for at, part in enumerate(parts):
                 builder.write(part, pointer, at)
         builder.write(pointer, arrays, parameter.position)
-        for axis in range(parameter.value.ndim) if parameter.kind is Kind.SHAPE else ():
+        for axis in range(parameter.value.ndim) if parameter.kind is ParameterKind.SHAPE else ():
             builder.write(0, pointer, axis)
-        if parameter.kind is Kind.SIZE:
+        if parameter.kind is ParameterKind.SIZE:
             sizes += parts
     workspace = next(arguments)
     builder.write(workspace, arrays, interface.workspace_position)

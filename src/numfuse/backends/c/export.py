@@ -16,7 +16,7 @@ from numfuse.backends.c.names import require_exportable
 from numfuse.backends.c.objects import Needs, object_file
 from numfuse.backends.c.platforms import ExportError, find_target
 from numfuse.backends.c.runtime import add_runtime
-from numfuse.backends.codegen.llvm.evaluator import Options
+from numfuse.backends.codegen.llvm.evaluator import CodeOptions
 from numfuse.backends.codegen.runtime.pool import MOST_THREADS
 from numfuse.ir.standalone import Standalone
 
@@ -41,7 +41,7 @@ def export_c(
     if library not in (None, "static", "shared"):
         raise ExportError(f"library must be 'static', 'shared' or None, not {library!r}")
 
-    options = Options(machine, standalone.fast_math)
+    options = CodeOptions(machine, standalone.fast_math)
     program = Exported(standalone.graph, Interface(standalone, name), options, threads)
     workspace_bytes = emit_entries(program)
     add_runtime(program.module, machine, program.library.product_routines, threads)

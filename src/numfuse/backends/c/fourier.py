@@ -24,7 +24,7 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.llvm.target import Target
-from numfuse.backends.codegen.routines.function import Buffer, Function, Size
+from numfuse.backends.codegen.routines.function import BufferView, Function, Size
 from numfuse.ir.types import DType
 from numfuse.ops.fourier import Fourier
 
@@ -70,7 +70,7 @@ class _Arithmetic:
 
 
 def _emit_pass(
-    calculate: _Arithmetic, arrays: list[Buffer], radix: Size, done: Index, rest: Index
+    calculate: _Arithmetic, arrays: list[BufferView], radix: Size, done: Index, rest: Index
 ) -> None:
     """Join `radix` transforms of length `done` at a time. Then `rest` of them are left."""
     builder, (source, result, roots) = calculate.builder, arrays
@@ -97,13 +97,15 @@ def _emit_pass(
             result[frequency * rest + j] = terms.values[0]
 
 
-def _transform(function: Function, data: Buffer, spare: Buffer, roots: Buffer, size: Size) -> None:
+def _transform(
+    function: Function, data: BufferView, spare: BufferView, roots: BufferView, size: Size
+) -> None:
     """In place and forwards, for a size with small factors and its roots of unity."""
     module, name = function.builder.module, "transform"
     if name not in module.globals:
         builder = define(module, name, VOID, [*[POINTER] * 3, I64], attributes=["noinline"])
         calculate, (*pointers, length) = _Arithmetic(builder, function.target), builder.arguments
-        home = Buffer(builder, pointers[0], (length,), _COMPLEX)
+        home = BufferView(builder, pointers[0], (length,), _COMPLEX)
         with builder.while_loop([1, *pointers[:2]]) as passes:
             done, source, result = passes.values
             passes.require(done < length)
@@ -146,7 +148,7 @@ class _Plan:
         self.calculate = _Arithmetic(builder, function.target)
         size = self._size = _padded(builder, length)
 
-        def table(is_needed: bool = True) -> Buffer:
+        def table(is_needed: bool = True) -> BufferView:
             room = (
                 (size * is_needed,) if isinstance(size, int) else (4, length)
             )  # No padding is longer.
@@ -162,7 +164,7 @@ class _Plan:
         with builder.if_then(self._is_padded):
             self._make_filter()
 
-    def _transform(self, data: Buffer) -> None:
+    def _transform(self, data: BufferView) -> None:
         _transform(self._function, data, self._spare, self._roots, self._size)
 
     def _make_filter(self) -> None:
@@ -177,7 +179,7 @@ class _Plan:
             loop.carry((square + 2 * loop.index + 1) % (2 * length))
         self._transform(self._filter)
 
-    def _modulate(self, factors: Buffer, count: Size, conjugates: bool) -> None:
+    def _modulate(self, factors: BufferView, count: Size, conjugates: bool) -> None:
         with self._builder.loop(0, count) as loop:
             value = self.data[loop.index]
             value = self.calculate("conjugate", value) if conjugates else value
@@ -200,7 +202,7 @@ class _Plan:
             self._modulate(self._chirp, length, conjugates=True)
 
 
-def fourier(function: Function, op: Fourier, source: Buffer, result: Buffer) -> None:
+def fourier(function: Function, op: Fourier, source: BufferView, result: BufferView) -> None:
     builder, target, is_inverse = function.builder, function.target, op.name.startswith("i")
     function.grain = _GRAIN
     (length,) = (source if op.name == "rfft" else result).shape

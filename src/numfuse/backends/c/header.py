@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from numfuse.backends.c import platforms
 from numfuse.backends.c.emission import BAD_ARGUMENT, RESULT_TOO_LARGE, Exported
-from numfuse.backends.c.interface import Interface, Kind, Parameter
+from numfuse.backends.c.interface import Interface, Parameter, ParameterKind
 from numfuse.backends.c.objects import Needs
 from numfuse.backends.c.workspace import is_modest
 from numfuse.backends.codegen.storage import OUT_OF_MEMORY
@@ -66,11 +66,11 @@ def _paragraph(text: str) -> list[str]:
 def _declaration(parameter: Parameter) -> str:
     element = c_type(parameter.value.dtype)
     return {
-        Kind.READ: f"const {element} *",
-        Kind.WRITTEN: f"{element} *",
-        Kind.RESULT: f"{element} *",
-        Kind.CAPACITY: "int64_t ",
-        Kind.SHAPE: "int64_t *",
+        ParameterKind.READ: f"const {element} *",
+        ParameterKind.WRITTEN: f"{element} *",
+        ParameterKind.RESULT: f"{element} *",
+        ParameterKind.CAPACITY: "int64_t ",
+        ParameterKind.SHAPE: "int64_t *",
     }.get(parameter.kind, f"{element} ") + parameter.name
 
 
@@ -87,15 +87,17 @@ def _shape(interface: Interface, shape: Shape) -> str:
 
 def _description(program: Exported, parameter: Parameter) -> str:
     interface, value = program.interface, parameter.value
-    if parameter.kind is Kind.SIZE:
+    if parameter.kind is ParameterKind.SIZE:
         return "in      int64, the length of a dynamic axis"
-    if parameter.kind is Kind.CAPACITY:
+    if parameter.kind is ParameterKind.CAPACITY:
         return "in      int64, how many elements there is room for"
-    if parameter.kind is Kind.SHAPE:
+    if parameter.kind is ParameterKind.SHAPE:
         return f"out     int64[{value.ndim}], the shape of the result"
-    direction = {Kind.WRITTEN: "in, out", Kind.RESULT: "out"}.get(parameter.kind, "in")
+    direction = {ParameterKind.WRITTEN: "in, out", ParameterKind.RESULT: "out"}.get(
+        parameter.kind, "in"
+    )
     text = f"{direction:8}{value.dtype.name}"
-    text += "" if parameter.kind is Kind.NUMBER else _shape(interface, value.shape)
+    text += "" if parameter.kind is ParameterKind.NUMBER else _shape(interface, value.shape)
     if not interface.is_known(value.shape):
         if (bound := program.bounds.shape(value.shape)) and is_modest(bound, 1):
             text += f", at most {_shape(interface, bound)}"
@@ -119,7 +121,7 @@ def _about_call(standalone: Standalone, program: Exported, size: str) -> Iterato
         f"Returns 0 for success, or else a status for {interface.name}_error. After a failed "
         "check, arguments hold what NumPy would have left in them, and results are unspecified."
     )
-    if any(item.kind is Kind.CAPACITY for item in interface.parameters):
+    if any(item.kind is ParameterKind.CAPACITY for item in interface.parameters):
         yield from _paragraph(
             f"If a result does not fit, the status is {interface.prefix}_RESULT_TOO_LARGE and its "
             "shape says how much room it needs. Shapes that were not reached are zeros. Restore "

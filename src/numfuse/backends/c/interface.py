@@ -14,7 +14,7 @@ from numfuse.ir.standalone import Role, Standalone
 from numfuse.ir.types import OBJECT
 
 
-class Kind(enum.Enum):
+class ParameterKind(enum.Enum):
     SIZE = enum.auto()
     NUMBER = enum.auto()
     READ = enum.auto()
@@ -28,7 +28,7 @@ class Kind(enum.Enum):
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    kind: Kind
+    kind: ParameterKind
     value: Value  # For a capacity or a shape, the result that it belongs to.
     spelling: str  # In Python.
     position: int  # In the program's `arrays`.
@@ -44,7 +44,9 @@ class Interface:
         self.array_count = self.capacity_position(len(graph.results))
         self.parameters: list[Parameter] = []
 
-        def add(spelling: str, kind: Kind, value: Value, position: int, suffix: str = "") -> None:
+        def add(
+            spelling: str, kind: ParameterKind, value: Value, position: int, suffix: str = ""
+        ) -> None:
             if value.dtype == OBJECT:
                 raise Unsupported(
                     f"`{spelling}` is a Python object, so this function cannot be exported",
@@ -56,18 +58,22 @@ class Interface:
 
         ports = zip(standalone.parameters, graph.parameters, strict=True)
         for at, (port, value) in enumerate(ports):
-            kind = Kind.WRITTEN if at in graph.writes.values() else Kind.READ
-            kind = {Role.SIZE: Kind.SIZE, Role.NUMBER: Kind.NUMBER}.get(port.role, kind)
+            kind = ParameterKind.WRITTEN if at in graph.writes.values() else ParameterKind.READ
+            kind = {Role.SIZE: ParameterKind.SIZE, Role.NUMBER: ParameterKind.NUMBER}.get(
+                port.role, kind
+            )
             add(port.name, kind, value, at)
-        self.sizes = [item for item in self.parameters if item.kind is Kind.SIZE]
+        self.sizes = [item for item in self.parameters if item.kind is ParameterKind.SIZE]
         self.size_names: dict[Symbol, str] = {item.value: item.name for item in self.sizes}
         for at, (spelling, value) in enumerate(
             zip(standalone.results, graph.results, strict=False)
         ):
-            add(spelling, Kind.RESULT, value, len(graph.parameters) + at)
+            add(spelling, ParameterKind.RESULT, value, len(graph.parameters) + at)
             if not self.is_known(value.shape):
-                add(spelling, Kind.CAPACITY, value, self.capacity_position(at), "_capacity")
-                add(spelling, Kind.SHAPE, value, self.capacity_position(at) + 1, "_shape")
+                add(
+                    spelling, ParameterKind.CAPACITY, value, self.capacity_position(at), "_capacity"
+                )
+                add(spelling, ParameterKind.SHAPE, value, self.capacity_position(at) + 1, "_shape")
         self.workspace = namer("workspace")
 
     def capacity_position(self, result: int) -> int:

@@ -15,7 +15,7 @@ from numfuse.loops.passes.buffers import ALIGNMENT
 
 
 def add_runtime(
-    module: ir.Module, target: Target, products: list[matmul.Routine], threads: int
+    module: ir.Module, target: Target, products: list[matmul.Variant], threads: int
 ) -> None:
     for routine in dict.fromkeys(products):
         matmul.emit_matmul(module, target, routine, threads)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Index, Value, define
 from numfuse.backends.codegen.llvm.target import Target
-from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.backends.codegen.routines.sorting import Sorter
 from numfuse.ir.types import INDEX, DType, kind_of
 
@@ -16,11 +16,11 @@ _RUN = 8  # Runs of this length are sorted by insertion.
 
 
 class MergeSorter(Sorter):
-    def __init__(self, function: Function, model: Buffer, stable: bool = False) -> None:
+    def __init__(self, function: Function, model: BufferView, stable: bool = False) -> None:
         super().__init__(function, model, stable)
         self._spare = function.allocate(max(model.dtype, INDEX, key=_size), *model.shape)
 
-    def _call(self, name: str, row: Buffer, *order: Value) -> None:
+    def _call(self, name: str, row: BufferView, *order: Value) -> None:
         builder, symbol = self.function.builder, f"{name}_{row.dtype.name}"
         if symbol not in builder.module.globals:
             parameters = [POINTER, POINTER, POINTER, I64]
@@ -63,8 +63,8 @@ def _precedes(builder: Builder, target: Target, dtype: DType, a: Value, b: Value
 def _emit_sort(builder: Builder, target: Target, dtype: DType, is_indirect: bool) -> None:
     """`sort(keys, items, spare, count)`. The items are the keys themselves, or their positions."""
     *pointers, count = builder.arguments
-    keys = Buffer(builder, pointers[0], (count,), dtype)
-    items = Buffer(builder, pointers[1], (count,), INDEX if is_indirect else dtype)
+    keys = BufferView(builder, pointers[0], (count,), dtype)
+    items = BufferView(builder, pointers[1], (count,), INDEX if is_indirect else dtype)
 
     def precedes(*pair: Value) -> Value:
         return _precedes(builder, target, dtype, *(keys[at] if is_indirect else at for at in pair))
@@ -82,7 +82,7 @@ def _emit_sort(builder: Builder, target: Target, dtype: DType, is_indirect: bool
     builder.ret_void()
 
 
-def _sort_runs(items: Buffer, precedes: Callable[[Value, Value], Value]) -> None:
+def _sort_runs(items: BufferView, precedes: Callable[[Value, Value], Value]) -> None:
     builder = items.builder
     with builder.loop(1, items.size) as loop:
         item = items[loop.index]
@@ -96,7 +96,10 @@ def _sort_runs(items: Buffer, precedes: Callable[[Value, Value], Value]) -> None
 
 
 def _merge(
-    source: Buffer, result: Buffer, ends: list[Index], precedes: Callable[[Value, Value], Value]
+    source: BufferView,
+    result: BufferView,
+    ends: list[Index],
+    precedes: Callable[[Value, Value], Value],
 ) -> None:
     builder, (start, middle, stop) = source.builder, ends
     with builder.while_loop([start, middle]) as loop:

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.flow import CallbackSite
 from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, VOID, Value, define
-from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.storage import Storage, copy_bytes
 from numfuse.ir.exits import Stores
 from numfuse.ir.graph import Graph
@@ -27,7 +27,7 @@ _WORDS = _PIECE + _PIECE_BYTES // 8
 
 
 class Unwinder:
-    def __init__(self, frame: Frame, storage: Storage, graph: Graph) -> None:
+    def __init__(self, frame: Environment, storage: Storage, graph: Graph) -> None:
         self._frame, self._storage, self._parameters = frame, storage, graph.parameters
         self._moves = frame.builder.stack(I64, max(len(graph.writes), 1) * _WORDS)
 

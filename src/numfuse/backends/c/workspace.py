@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from numfuse.backends.c.bounds import Bounds
-from numfuse.backends.c.interface import Interface, Kind
+from numfuse.backends.c.interface import Interface, ParameterKind
 from numfuse.backends.codegen.llvm.builder import POINTER, Builder, Value, Variable
-from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.storage import (
     OUT_OF_MEMORY,
     TOO_LARGE,
@@ -77,7 +77,9 @@ class Workspace(Storage):
         """A loop keeps a copy of the part of an argument that it writes: see
         `loops.passes.backups`.
         """
-        written = (at.value.shape for at in self._interface.parameters if at.kind is Kind.WRITTEN)
+        written = (
+            at.value.shape for at in self._interface.parameters if at.kind is ParameterKind.WRITTEN
+        )
         return any(
             all(dims.nonnegative(whole - part) for whole, part in zip(shape, bound, strict=True))
             for shape in written
@@ -134,7 +136,7 @@ class Workspace(Storage):
     def _heap_blocks(self) -> list[Growing]:
         return [block for block in self._blocks if block not in self._rooms]
 
-    def lay_out(self, frame: Frame) -> list[Value | int]:
+    def lay_out(self, frame: Environment) -> list[Value | int]:
         """Where each room starts, and where the last one ends. The frame has the sizes."""
         builder = frame.builder
         offsets: list[Value | int] = [aligned(self.workspace_bytes)]
@@ -147,7 +149,7 @@ class Workspace(Storage):
             offsets.append(smallest(builder, offsets[-1] + size, TOO_LARGE))
         return offsets
 
-    def open_rooms(self, frame: Frame) -> None:
+    def open_rooms(self, frame: Environment) -> None:
         """This belongs in the prologue, but has to wait until all demands are known."""
         builder, offsets = self.builder, self.lay_out(frame)
         for at, (block, room) in enumerate(self._rooms.items()):

@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import Builder, Value
-from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame, is_product
+from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator, is_product
 from numfuse.backends.codegen.llvm.vectors import shuffle
 from numfuse.ir.types import BOOL, INDEX, DType
 from numfuse.loops.ir.program import Store
@@ -19,7 +19,7 @@ from numfuse.ops.reductions import identity
 class Accumulator:
     """A running reduction in vector lanes: the values, and the labels if the store has any."""
 
-    def __init__(self, frame: Frame, store: Store, width: int, dtype: DType) -> None:
+    def __init__(self, frame: Environment, store: Store, width: int, dtype: DType) -> None:
         assert store.combine
         self.frame = frame
         self.builder = frame.builder

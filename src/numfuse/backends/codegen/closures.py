@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import types
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Type, Value, define
-from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
 from numfuse.ir.dims import Symbol
 from numfuse.loops.ir.expressions import Slot, dtype_of
 
@@ -31,18 +31,18 @@ class Captures:
     def types(self) -> list[Type]:
         return [*[POINTER] * len(self.slots), *map(scalar_type, self.symbols)]
 
-    def values(self, frame: Frame) -> list[Value]:
+    def values(self, frame: Environment) -> list[Value]:
         return [*map(frame.pointer, self.slots), *(frame.symbols[item] for item in self.symbols)]
 
-    def frame(self, builder: Builder, options: Options, values: Sequence[Value]) -> Frame:
+    def frame(self, builder: Builder, options: CodeOptions, values: Sequence[Value]) -> Environment:
         """A frame in which the slots and symbols have these values. Any more are ignored."""
         pointers = dict(zip(self.slots, values, strict=False))
         symbols = dict(zip(self.symbols, values[len(self.slots) :], strict=False))
-        return Frame(builder, options, symbols, pointers.__getitem__, {})
+        return Environment(builder, options, symbols, pointers.__getitem__, {})
 
     def define(
-        self, caller: Frame, name: str, indexes: int, attributes: Iterable[str] = ()
-    ) -> tuple[Frame, list[Value]]:
+        self, caller: Environment, name: str, indexes: int, attributes: Iterable[str] = ()
+    ) -> tuple[Environment, list[Value]]:
         """Start a function of the captures and some more i64s, which are returned too."""
         builder = define_task(caller, name, [*self.types, *[I64] * indexes], attributes)
         for argument in builder.function.args[: len(self.slots)]:
@@ -52,7 +52,7 @@ class Captures:
 
 
 def define_task(
-    caller: Frame, name: str, parameters: Sequence[Type], attributes: Iterable[str] = ()
+    caller: Environment, name: str, parameters: Sequence[Type], attributes: Iterable[str] = ()
 ) -> Builder:
     module: ir.Module = caller.builder.module
     name = f"{name}{len(module.globals)}"

@@ -31,7 +31,7 @@ from numfuse.backends.codegen.frame_table import FrameTable
 from numfuse.backends.codegen.kernels import Kernels
 from numfuse.backends.codegen.library_calls import LibraryCalls
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Value, define
-from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.repacking import repack
 from numfuse.backends.codegen.routines.calls import RoutineCalls
@@ -91,7 +91,7 @@ def _word_count(step: Callback | Allocate | Unwind) -> int:
 class Main(Flow):
     routine_calls: type[RoutineCalls] = RoutineCalls
 
-    def __init__(self, source: Graph, program: Program, options: Options) -> None:
+    def __init__(self, source: Graph, program: Program, options: CodeOptions) -> None:
         self.source = source
         self.program = program
         self.module = ir.Module(source.name)
@@ -100,7 +100,7 @@ class Main(Flow):
         workspace = len(source.parameters) + len(source.results)
         self.storage = self._storage(builder, program.memory, arrays, workspace)
         tags = self._alias_tags(alias_classes(program))
-        super().__init__(Frame(builder, options, {}, self.storage.pointer, tags), [])
+        super().__init__(Environment(builder, options, {}, self.storage.pointer, tags), [])
         self.kernels = Kernels(self.frame, self.storage)
         self.library = LibraryCalls(self.frame, self.storage, self.routine_calls)
         steps = list(walk_with_cold(program.body))

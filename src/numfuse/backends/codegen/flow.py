@@ -16,7 +16,7 @@ from llvmlite import ir
 from numfuse.backends.codegen.closures import scalar_type
 from numfuse.backends.codegen.frame_table import FrameTable, store_operand
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, Builder, Value, declare
-from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.ir import dims, graph
 from numfuse.ir.dims import Dim
@@ -104,7 +104,7 @@ def call_poll(builder: Builder, host: Value) -> Value:
 class Flow(ABC):
     """The steps of one function."""
 
-    def __init__(self, frame: Frame, sites: list[CallbackSite]) -> None:
+    def __init__(self, frame: Environment, sites: list[CallbackSite]) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.sites = sites

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from numfuse.backends.codegen.llvm.builder import I64, Value
-from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Access
 from numfuse.backends.codegen.storage import Storage
 from numfuse.ir import graph
@@ -22,7 +22,7 @@ from numfuse.loops.ir.program import Unwind
 _LARGE_STATE, _MANY_EXITS = 8, 16
 
 
-def store_operand(frame: Frame, operand: Expression | Slot, word: Value) -> None:
+def store_operand(frame: Environment, operand: Expression | Slot, word: Value) -> None:
     """Write a scalar itself, or an array's address."""
     if isinstance(operand, Slot):
         frame.builder.store(frame.pointer(operand), word)
@@ -40,7 +40,7 @@ def _key(operand: Expression | Slot) -> Hashable:
 class FrameTable:
     """`words` has `head` words for what an exit writes itself, and then two for each cell."""
 
-    def __init__(self, frame: Frame, exits: Sequence[Unwind], head: int) -> None:
+    def __init__(self, frame: Environment, exits: Sequence[Unwind], head: int) -> None:
         large = [exit.operands for exit in exits if len(exit.operands) >= _LARGE_STATE]
         operands = {_key(operand): operand for state in large for operand in state}
         uses = Counter(key for state in large for key in set(map(_key, state)))

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from numfuse.backends.codegen import tiling
 from numfuse.backends.codegen.closures import Captures, define_task, pack_context, unpack_context
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, Value
-from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.storage import Storage
@@ -41,7 +41,7 @@ def identify(step: Step) -> tuple[Hashable, Captures]:
 class _Function:
     """A sweep, as a function that runs a range of its tiles."""
 
-    def __init__(self, caller: Frame, sweep: Sweep, captures: Captures) -> None:
+    def __init__(self, caller: Environment, sweep: Sweep, captures: Captures) -> None:
         self.sweep = sweep
         used = {place.slot for nest in sweep.nests for place in nest.places}
         slots = [*sweep.scratch, *(slot for slot in captures.slots if slot in used)]
@@ -51,7 +51,7 @@ class _Function:
         self.function = self._define(caller, ["noinline"] if is_large or self.may_thread else [])
         self.task = self._define_task(caller) if self.may_thread else None
 
-    def _define(self, caller: Frame, attributes: Sequence[str]) -> Value:
+    def _define(self, caller: Environment, attributes: Sequence[str]) -> Value:
         frame, (first, stop) = self.captures.define(caller, "kernel", 2, attributes)
         builder, tiles = frame.builder, list(self.sweep.tiles.items())
         with contextlib.ExitStack() as stack:
@@ -65,7 +65,7 @@ class _Function:
                 emit_nest(frame, nest)
         return builder.finish()
 
-    def _define_task(self, caller: Frame) -> Value:
+    def _define_task(self, caller: Environment) -> Value:
         builder = define_task(caller, "task", [POINTER, I64, I64])
         context, index, thread = builder.arguments
         fields = unpack_context(builder, context, [*self.captures.types, I64, I64, I64])
@@ -76,7 +76,7 @@ class _Function:
         builder.call(self.function, [*arguments, first, builder.minimum(first + run, tiles)])
         return builder.finish()
 
-    def launch(self, frame: Frame, thread_bytes: Value | int) -> None:
+    def launch(self, frame: Environment, thread_bytes: Value | int) -> None:
         builder, work = frame.builder, self.sweep.work
         arguments = self.captures.values(frame)
         tiles = frame.dim(dims.product(self.sweep.tiles.values()))
@@ -110,7 +110,7 @@ class _Compiled:
 
 
 class Kernels:
-    def __init__(self, frame: Frame, storage: Storage) -> None:
+    def __init__(self, frame: Environment, storage: Storage) -> None:
         self.frame = frame
         self.storage = storage
         self._compiled: dict[Hashable, _Compiled] = {}
@@ -141,7 +141,7 @@ class Kernels:
         small = _Function(self.frame, plan.small, captures) if plan.small else None
         return _Compiled(plan, captures, functions, small)
 
-    def _launch(self, compiled: _Compiled, frame: Frame, own: Captures) -> None:
+    def _launch(self, compiled: _Compiled, frame: Environment, own: Captures) -> None:
         first = compiled.functions[0]
         # A plan has scratch for each thread or shared partial results, but never both.
         shapes = {**first.sweep.scratch, **compiled.plan.partials}

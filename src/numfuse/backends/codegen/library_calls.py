@@ -10,7 +10,7 @@ from numfuse.backends.codegen import matmul
 from numfuse.backends.codegen.closures import Captures, define_task, pack_context, unpack_context
 from numfuse.backends.codegen.kernels import identify
 from numfuse.backends.codegen.llvm.builder import F64, I64, NULL, POINTER, Value
-from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.llvm.vectors import element_pointer
 from numfuse.backends.codegen.matmul.descriptor import BATCH_AXES
 from numfuse.backends.codegen.nests import emit_nest
@@ -25,14 +25,14 @@ from numfuse.ops.effects.draws import Draw, address_of
 
 
 class LibraryCalls:
-    def __init__(self, frame: Frame, storage: Storage, routines: type[RoutineCalls]) -> None:
+    def __init__(self, frame: Environment, storage: Storage, routines: type[RoutineCalls]) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.target = frame.options.target
         self.storage = storage
         # How to find each routine. That compiles it, so it waits until the program is loaded.
         self.imports: dict[str, Callable[[], int]] = {}
-        self.product_routines: list[matmul.Routine] = []
+        self.product_routines: list[matmul.Variant] = []
         self._products: dict[Hashable, Value] = {}
         self._routines = routines(frame, storage, self.imports)
 
@@ -60,7 +60,7 @@ class LibraryCalls:
         return self.builder.call_named(op.symbol, kind, *operands[:-1])
 
 
-def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Routine]:
+def _emit_product(frame: Environment, step: Product, scratch: Value) -> list[matmul.Variant]:
     shape = step.shape
     places = [step.left, step.right, step.output]
     batch = [axis for axis, size in enumerate(shape[:-2]) if size != 1]
@@ -76,13 +76,13 @@ def _emit_product(frame: Frame, step: Product, scratch: Value) -> list[matmul.Ro
         c = matmul.Matrix(c.data, columns if shape[-2] == 1 else c.row_stride, 1, c.batch_strides)
         counts = [frame.size(shape[axis]) for axis in batch]
         epilogue, context = _epilogue(frame, step, corner, batch)
-        product = matmul.Product(
+        product = matmul.Gemm(
             step.result.dtype, rows, columns, depth, a, b, c, scratch, counts, epilogue, context
         )
         return matmul.call_matmul(frame.builder, product)
 
 
-def _matrix(frame: Frame, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:
+def _matrix(frame: Environment, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:
     start = frame.dim(dims.fill(place.offset, "i", tuple(corner)))
     data = element_pointer(frame.builder, frame.pointer(place.slot), start, place.slot.dtype)
     axes = (len(corner) - 2, len(corner) - 1, *batch)
@@ -91,7 +91,7 @@ def _matrix(frame: Frame, place: Place, corner: list[Dim], batch: list[int]) -> 
 
 
 def _epilogue(
-    frame: Frame, step: Product, corner: list[Dim], batch: list[int]
+    frame: Environment, step: Product, corner: list[Dim], batch: list[int]
 ) -> tuple[Value, Value]:
     """The function that finishes a block of the product, and its context."""
     if not step.epilogue:

@@ -16,7 +16,7 @@ import numpy as np
 
 from numfuse.backends.codegen.accumulators import Accumulator
 from numfuse.backends.codegen.llvm.builder import Value, Variable
-from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame, Write
+from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator, Write
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Lanes
 from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules
 from numfuse.ir import dims
@@ -29,7 +29,7 @@ from numfuse.loops.passes.dependence import may_meet
 _BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
 
 
-def emit_nest(frame: Frame, nest: Nest) -> None:
+def emit_nest(frame: Environment, nest: Nest) -> None:
     for plan in schedules(nest, frame.options.target):
         _Loops(frame, plan).emit()
 
@@ -51,7 +51,7 @@ def _reduce_alike(first: Store, second: Store) -> bool:
 
 
 class _Loops:
-    def __init__(self, frame: Frame, plan: Schedule) -> None:
+    def __init__(self, frame: Environment, plan: Schedule) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.plan = plan

@@ -14,7 +14,7 @@ from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.llvm.types import component_dtype
 from numfuse.backends.codegen.llvm.vectors import LONGEST_SHUFFLED_STRIDE
 from numfuse.ir import dims
-from numfuse.ir.dims import Call, Dim
+from numfuse.ir.dims import Application, Dim
 from numfuse.loops.ir.expressions import (
     Apply,
     Place,
@@ -54,7 +54,7 @@ def guess(size: Dim) -> int:
     if isinstance(size, int):
         return size
     atom = dims.as_atom(size)
-    if isinstance(atom, Call) and atom.name == "min":
+    if isinstance(atom, Application) and atom.name == "min":
         known = [side for side in (atom.left, atom.right) if isinstance(side, int)]
         return min(known, default=_UNKNOWN_SIZE)
     return _UNKNOWN_SIZE
@@ -259,6 +259,6 @@ def _unrolled(nest: Nest, other: int, factor: int) -> Nest:
 
 def _is_multiple(size: Dim, factor: int) -> bool:
     atom = dims.as_atom(size)
-    if isinstance(atom, Call) and atom.name == "min":
+    if isinstance(atom, Application) and atom.name == "min":
         return _is_multiple(atom.left, factor) and _is_multiple(atom.right, factor)
     return all(coefficient % factor == 0 for _, coefficient in dims.terms(size))

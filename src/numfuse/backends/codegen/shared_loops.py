@@ -231,7 +231,7 @@ class _Undo:
             emit_nest(self._frame, item.restore(dims.of(symbol)))
 
 
-class Shared(NamedTuple):
+class SharedLoop(NamedTuple):
     outcome: Value
     exit: Value  # The site of a failed check's frame state, or a negative number.
     done: Value  # After Ctrl-C, how many iterations are complete.
@@ -245,7 +245,7 @@ def share_loop(
     private: Sequence[Slot],
     host: Value,
     words: Sequence[Value],
-) -> Shared:
+) -> SharedLoop:
     """Emit the loop. A failed check leaves its details and its frame state in the two `words`."""
     builder, (_, used), inner = caller.builder, identify(loop), defined_in(loop)
     captures = Captures(
@@ -293,4 +293,4 @@ def share_loop(
                 builder.write(FINISHED, shared, _OUTCOME)
                 run_alone(first, count)
     spent = builder.choose(done < count, WORK_BETWEEN_POLLS, work)
-    return Shared(read(_OUTCOME), read(_EXIT), read(_UNFINISHED), spent)
+    return SharedLoop(read(_OUTCOME), read(_EXIT), read(_UNFINISHED), spent)

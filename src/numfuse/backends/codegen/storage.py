@@ -21,7 +21,7 @@ from numfuse.backends.codegen.llvm.builder import (
     Variable,
     define,
 )
-from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.runtime.recycling import GIVE, TAKE
 from numfuse.ir.dims import Shape
 from numfuse.ir.types import Array
@@ -156,7 +156,7 @@ class Storage:
             a.set(b.get())
             b.set(old)
 
-    def byte_count(self, frame: Frame, shape: Shape, itemsize: int) -> Value | int:
+    def byte_count(self, frame: Environment, shape: Shape, itemsize: int) -> Value | int:
         """The size of an array, or TOO_LARGE, which a negative length gives too."""
         builder = frame.builder
         known = math.prod(size for size in shape if isinstance(size, int)) * itemsize
@@ -171,13 +171,13 @@ class Storage:
                 total = builder.choose(builder.or_(overflows, is_large), TOO_LARGE, product)
         return total
 
-    def reserve(self, frame: Frame, step: Reserve) -> None:
+    def reserve(self, frame: Environment, step: Reserve) -> None:
         itemsize = step.slot.dtype.itemsize
         block = self._blocks[self.memory.blocks[step.slot]]
         needed = self.byte_count(frame, step.shape, itemsize)
         self._grow(block, needed, frame.size(step.kept * itemsize))
 
-    def lend(self, frame: Frame, slot: Slot, shape: Shape) -> None:
+    def lend(self, frame: Environment, slot: Slot, shape: Shape) -> None:
         """Note the size of the caller's array that a slot of run-time size starts out at."""
         block = self._blocks[self.memory.blocks[slot]]
         block.capacity.set(self.byte_count(frame, shape, slot.dtype.itemsize))
@@ -195,7 +195,7 @@ class Storage:
             block.pointer.set(pointer)
             block.capacity.set(capacity)
 
-    def _offsets(self, frame: Frame, arrays: Arrays) -> list[Value | int]:
+    def _offsets(self, frame: Environment, arrays: Arrays) -> list[Value | int]:
         """Where each array starts, if they lie one after another, and where the last ends."""
         offsets: list[Value | int] = [0]
         for shape, itemsize in arrays:
@@ -210,7 +210,9 @@ class Storage:
     def _spare_block(self, delivery: Delivery) -> Growing:
         return self._new_block()
 
-    def scratch(self, frame: Frame, arrays: Arrays, copies: int) -> tuple[list[Value], Value | int]:
+    def scratch(
+        self, frame: Environment, arrays: Arrays, copies: int
+    ) -> tuple[list[Value], Value | int]:
         """Memory for one step: where each array is, and how far apart the copies of them are."""
         builder = self.builder
         *offsets, spacing = self._offsets(frame, arrays)
@@ -224,7 +226,7 @@ class Storage:
             base = block.pointer.get()
         return [builder.offset(base, offset) for offset in offsets], spacing
 
-    def deliver(self, frame: Frame, deliveries: Sequence[Delivery]) -> None:
+    def deliver(self, frame: Environment, deliveries: Sequence[Delivery]) -> None:
         """Copy each array that did not end up in its home, by way of a spare if it has to."""
         builder = self.builder
         moves = []

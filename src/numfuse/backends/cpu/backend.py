@@ -11,7 +11,7 @@ from numfuse.backends.codegen import matmul
 from numfuse.backends.codegen.emission import Main, lower_for
 from numfuse.backends.codegen.flow import step_work
 from numfuse.backends.codegen.llvm import engine
-from numfuse.backends.codegen.llvm.evaluator import Options
+from numfuse.backends.codegen.llvm.evaluator import CodeOptions
 from numfuse.backends.codegen.llvm.target import Target, host
 from numfuse.backends.codegen.routines.addresses import scipy_build
 from numfuse.backends.codegen.runtime import pool
@@ -71,7 +71,7 @@ class CPU:
 
     def _image(self, graph: Graph) -> Image:
         program = self._lower(graph)
-        emitted = self.emitter(graph, program, Options(self.target, self.fast_math)).emit()
+        emitted = self.emitter(graph, program, CodeOptions(self.target, self.fast_math)).emit()
         compile_text = functools.partial(engine.object_code, emitted.text, self.target)
         results = (None if static_size(at.shape) is None else at.type for at in graph.results)
         return Image(
@@ -94,7 +94,7 @@ class CPU:
         program = self._lower(graph)
         if stage == "loops":
             return to_text(program)
-        emitted = self.emitter(graph, program, Options(self.target, self.fast_math)).emit()
+        emitted = self.emitter(graph, program, CodeOptions(self.target, self.fast_math)).emit()
         module = engine.optimise(emitted.text, self.target)
         return str(module) if stage == "llvm" else engine.assembly(module, self.target)
 

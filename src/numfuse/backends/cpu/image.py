@@ -93,7 +93,7 @@ def _polynomial(terms: Any) -> Dim:
 
 
 def _call(name: Any, left: Dim, right: Dim) -> Dim:
-    return dims.of(dims.Call(name, left, right))
+    return dims.of(dims.Application(name, left, right))
 
 
 def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
@@ -101,7 +101,7 @@ def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
 
 
 # Reading an entry can call or name only what is listed here.
-_RECORDS = (Image, SiteRecord, Check, HostCall, FrameState, ArrayType, Target, matmul.Routine)
+_RECORDS = (Image, SiteRecord, Check, HostCall, FrameState, ArrayType, Target, matmul.Variant)
 _FINDERS = (
     *(pool.address, matmul.address, recycling.address, draws.address_of),
     *(addresses.of_fortran, addresses.of_sort, addresses.of_fourier_loop),
@@ -146,7 +146,7 @@ def to_bytes(image: Image, source: Fingerprint) -> bytes:
                 return tagged("array", item.tobytes(), item.dtype, item.shape)
             case Expr():
                 return tagged("sum", item.terms)
-            case dims.Call():
+            case dims.Application():
                 return tagged("call", item.name, item.left, item.right)
             case Placeholder(prefix="r"):
                 return tagged("size", item.position)

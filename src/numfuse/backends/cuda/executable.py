@@ -11,7 +11,7 @@ from numfuse.backends.cuda.array import CudaArray
 from numfuse.backends.cuda.driver import Driver
 from numfuse.backends.cuda.module import Module
 from numfuse.backends.cuda.planning import HostProgram
-from numfuse.backends.cuda.running import Loaded, Run
+from numfuse.backends.cuda.running import Execution, Loaded
 from numfuse.backends.cuda.steps import Launch, Multiply, all_steps
 from numfuse.backends.cuda.thread import WIDEST
 from numfuse.errors import Unsupported
@@ -61,7 +61,7 @@ class CudaExecutable:
             if isinstance(arguments[written], CudaArray):
                 _require_own_memory(arguments, written)
         with self._loaded.driver:
-            return Run(self._loaded).call(arguments)
+            return Execution(self._loaded).call(arguments)
 
 
 def _require_own_memory(arguments: Sequence[Any], position: int) -> None:

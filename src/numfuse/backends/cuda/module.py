@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import engine
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, define
-from numfuse.backends.codegen.llvm.evaluator import Options
+from numfuse.backends.codegen.llvm.evaluator import CodeOptions
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.cuda.planning import HostProgram
 from numfuse.backends.cuda.steps import Launch, all_steps
@@ -45,7 +45,7 @@ def word_count(dtype: DType) -> int:
 
 class Module:
     def __init__(self, plan: HostProgram, fast_math: bool) -> None:
-        self._plan, self._options = plan, Options(TARGET, fast_math)
+        self._plan, self._options = plan, CodeOptions(TARGET, fast_math)
         self._module = ir.Module("kernels")
         self._names: dict[Hashable, str] = {}
         launches = (step for step in all_steps(plan.steps) if isinstance(step, Launch))

@@ -16,7 +16,7 @@ from numfuse.backends.cuda.schedules import scalars
 from numfuse.backends.cuda.schedules.choice import schedule
 from numfuse.backends.cuda.schedules.scalars import Checks, fits_one_thread
 from numfuse.backends.cuda.schedules.walks import likely
-from numfuse.backends.cuda.steps import Choose, HostStep, Iterate, Launch, Set
+from numfuse.backends.cuda.steps import Bind, Choose, HostStep, Iterate, Launch
 from numfuse.backends.cuda.thread import THREADS
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Graph, Value
@@ -175,7 +175,7 @@ class _Planner:
         ]
         flush()
         if rest := {name: source for name, source in pairs if name not in self.cells}:
-            done.append(Set(tuple(rest), tuple(rest.values())))
+            done.append(Bind(tuple(rest), tuple(rest.values())))
         return done
 
     def _without_locals(self, made: Launch, steps: Sequence[Step]) -> Launch:
@@ -188,10 +188,10 @@ class _Planner:
     def _step(self, step: Step) -> list[HostStep]:
         match step:
             case Assign(value, expression):
-                return [Set((value,), (expression,))]
+                return [Bind((value,), (expression,))]
             case Kernel((nest,)) if is_scalar_code(step):
                 (store,) = nest.stores
-                return [Set((store.place.slot,), (store.value,))]
+                return [Bind((store.place.slot,), (store.value,))]
             case Kernel() | Product() | RoutineCall():
                 return schedule(step, self.fast_math)
             case Branch(condition, sides, results):

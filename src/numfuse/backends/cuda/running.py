@@ -14,7 +14,7 @@ from numfuse.backends.cuda.driver import Driver, Matrices
 from numfuse.backends.cuda.module import Entry
 from numfuse.backends.cuda.planning import HostProgram
 from numfuse.backends.cuda.schedules.scalars import DETAILS
-from numfuse.backends.cuda.steps import Choose, HostStep, Iterate, Launch, Multiply, Release, Set
+from numfuse.backends.cuda.steps import Bind, Choose, HostStep, Iterate, Launch, Multiply, Release
 from numfuse.backends.cuda.thread import WIDEST
 from numfuse.backends.cuda.values import Orders, Values
 from numfuse.ir.changes import with_snapshots, write_back
@@ -61,7 +61,7 @@ def _span_of(array: CudaArray) -> _Span:
     return _Span(array.memory.address, array.memory.size, array.memory)
 
 
-class Run:
+class Execution:
     def __init__(self, loaded: Loaded) -> None:
         self.loaded, self.driver, self.plan = loaded, loaded.driver, loaded.plan
         self.values = Values(self._read_back, loaded.orders)
@@ -148,7 +148,7 @@ class Run:
             match step:
                 case Launch():
                     self._launch(step)
-                case Set(names, expressions):
+                case Bind(names, expressions):
                     values.update(zip(names, list(map(values.evaluate, expressions)), strict=True))
                 case Multiply():
                     self._multiply(step)

@@ -1,4 +1,4 @@
-"""What the host does, besides the loop program's `Reserve`, `Allocate`, `Swap` and `Callback`."""
+"""What the host does, besides the loop program's `Reserve`, `Allocate`, `Swap` and `HostStep`."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Multiply:
 
 
 @dataclass(frozen=True)
-class Set:
+class Bind:
     """Evaluates the expressions on the host, and then gives their values to the names."""
 
     names: tuple[Symbol | Slot, ...]
@@ -112,7 +112,7 @@ class Iterate:
 
 
 HostStep: TypeAlias = (
-    Launch | Multiply | Set | Release | Choose | Iterate | Reserve | Allocate | Swap | Callback
+    Launch | Multiply | Bind | Release | Choose | Iterate | Reserve | Allocate | Swap | Callback
 )
 
 

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import types
 from numfuse.backends.codegen.llvm.builder import I8, I32, I64, POINTER, VOID, Builder, Index, Value
-from numfuse.backends.codegen.llvm.evaluator import Frame, Options
+from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Access, element_pointer
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
@@ -75,10 +75,10 @@ class Row:
 class Thread:
     """The kernel that is being emitted. All threads of a block must reach `wait` and `shuffle`."""
 
-    def __init__(self, builder: Builder, options: Options) -> None:
+    def __init__(self, builder: Builder, options: CodeOptions) -> None:
         self.builder = builder
         self.pointers: dict[Slot, Value] = {}
-        self.frame = Frame(builder, options, {}, self.pointers.__getitem__, {})
+        self.frame = Environment(builder, options, {}, self.pointers.__getitem__, {})
         self.rank = self._register("tid") & (THREADS - 1)  # The mask tells LLVM its range.
         self.block, self.blocks = self._register("ctaid"), self._register("nctaid")
         self.grid_rank, self.grid_size = self.block * THREADS + self.rank, self.blocks * THREADS
@@ -130,11 +130,11 @@ class Thread:
         return builder.call_named(name, I32, _ALL_LANES, value, lane, bound)
 
 
-def with_symbols(frame: Frame, symbols: Mapping[Symbol, Value]) -> Frame:
+def with_symbols(frame: Environment, symbols: Mapping[Symbol, Value]) -> Environment:
     return dataclasses.replace(frame, symbols=ChainMap(dict(symbols), frame.symbols))
 
 
-def coordinates(frame: Frame, number: Index, sizes: Sequence[Dim]) -> list[Index]:
+def coordinates(frame: Environment, number: Index, sizes: Sequence[Dim]) -> list[Index]:
     """Where a position in C order lies in a box. A GPU divides 32 bits much faster than 64."""
     builder, found = frame.builder, []
     is_narrow = at_most(dims.product(sizes), 2**31)

@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.backends.cuda.module import WORD, word_count
 from numfuse.ir import dims
-from numfuse.ir.dims import Atom, Call, Dim, Symbol
+from numfuse.ir.dims import Application, Atom, Dim, Symbol
 from numfuse.ir.types import INDEX
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -55,7 +55,7 @@ class Values(dict[Symbol | Slot, Any]):
         return int(dims.wrapped(total))  # type: ignore[arg-type]
 
     def _atom(self, atom: Atom) -> int:
-        if isinstance(atom, Call):
+        if isinstance(atom, Application):
             return _CALLS[atom.name](self.dim(atom.left), self.dim(atom.right))
         return int(self.evaluate(atom.expression) if isinstance(atom, Indirect) else self[atom])
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 from numfuse.stablehlo.exporting.builder import (
-    Block,
     Tensor,
+    TextBlock,
     broadcast,
     constant,
     current_block,
     operation,
 )
 
-_written: WeakKeyDictionary[Block, set[Tensor]] = WeakKeyDictionary()
+_written: WeakKeyDictionary[TextBlock, set[Tensor]] = WeakKeyDictionary()
 
 
 def barrier(*tensors: Tensor) -> list[Tensor]:

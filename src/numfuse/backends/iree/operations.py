@@ -25,7 +25,7 @@ from numfuse.stablehlo.exporting.builder import (
     joined,
     where,
 )
-from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.lowering import Consumer
 from numfuse.stablehlo.exporting.rounding import matmul_in_blocks, uncontracted
 
 # In float32 these are approximations that fail for large, negative or infinite arguments.
@@ -144,11 +144,11 @@ def _operation(
     return standard(name, operands, *rest, **options)
 
 
-def target(fast_math: bool) -> Target:
+def target(fast_math: bool) -> Consumer:
     wrappers: Any = (
         *(_apply, _simple, _constant, _gather, _scatter),
         *(_reduce, _matmul, _overwrite, _operation),
     )
     overrides = {wrapper.__name__.lstrip("_"): wrapper for wrapper in wrappers}
     rules: Any = {} if fast_math else {Elementwise: uncontracted}
-    return Target("IREE", rules, _LACKING, KERNELS, overrides, fast_math=fast_math)
+    return Consumer("IREE", rules, _LACKING, KERNELS, overrides, fast_math=fast_math)

@@ -11,7 +11,7 @@ import numpy as np
 from iree import runtime as iree
 
 from numfuse.backends.iree.compiler import Compiler
-from numfuse.backends.portable.runner import Resident, Runner
+from numfuse.backends.portable.runner import Runner, RuntimeArray
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
@@ -27,7 +27,7 @@ def _device(driver: str) -> Any:
         raise ValueError(f"IREE has no device {driver!r} (its drivers: {known}): {error}") from None
 
 
-class IREEArray(Resident):
+class IREEArray(RuntimeArray):
     def __init__(self, buffer: Any, runtime: IREERuntime) -> None:
         self.buffer, self._runtime, self.place = buffer, runtime, f"iree:{runtime.driver}"
         self.shape, self.dtype = tuple(buffer.shape), np.dtype(buffer.dtype)

@@ -9,9 +9,9 @@ from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, slice_axis
 from numfuse.stablehlo.exporting.builder import Tensor, aligned, parts, where
 from numfuse.stablehlo.exporting.elementwise import cast, function
-from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.lowering import Consumer
 
-_function = functools.partial(function, Target())
+_function = functools.partial(function, Consumer())
 
 
 def _swapped(a: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ _Exchange = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_int64] * 5)
 _free = ctypes.CFUNCTYPE(None, ctypes.c_int64)(("free", ctypes.CDLL(None)))
 
 
-class Ending(enum.IntEnum):
+class RankOutcome(enum.IntEnum):
     NONE = 0  # If the call has ended all the same, this rank raised or ran out of memory.
     STOPPED = 1  # Another rank failed.
     MISMATCH = 2  # The ranks were not at the same exchange, or did not agree on its sizes.
@@ -65,8 +65,8 @@ class Context:
         self.address = np.array(self.words.ctypes.data, INDEX)
 
     @property
-    def ending(self) -> Ending:
-        return Ending(self.words[ENDING])
+    def ending(self) -> RankOutcome:
+        return RankOutcome(self.words[ENDING])
 
     def __enter__(self) -> Context:
         return self
@@ -77,11 +77,11 @@ class Context:
 
 def error_of(context: Context, error: BaseException) -> BaseException | None:
     """What a rank that ended with `error` has to report. Nothing, if it only made way."""
-    if not isinstance(error, MemoryError) or context.ending is Ending.NONE:
+    if not isinstance(error, MemoryError) or context.ending is RankOutcome.NONE:
         return error
-    if context.ending is Ending.MISMATCH:
+    if context.ending is RankOutcome.MISMATCH:
         return RuntimeError(MISMATCH)
-    is_broken = context.ending is Ending.BROKEN
+    is_broken = context.ending is RankOutcome.BROKEN
     return RuntimeError("MPI could not deliver a message") if is_broken else None
 
 
@@ -101,7 +101,7 @@ def define_exchange(module: ir.Module, name: str) -> Builder:
     return define(module, name, POINTER, [POINTER, I64, POINTER, POINTER, POINTER])
 
 
-def end_if(builder: Builder, condition: Value, context: Value, ending: Ending) -> None:
+def end_if(builder: Builder, condition: Value, context: Value, ending: RankOutcome) -> None:
     with builder.if_then(condition, likely=False):
         builder.write(int(ending), context, ENDING)
         builder.ret(NULL)

@@ -21,7 +21,7 @@ from jaxlib import _jax, xla_client
 from numfuse.backends import registry
 from numfuse.backends.mesh.arrays import HostShards, ShardedArray
 from numfuse.backends.mesh.ranks import OnRanks
-from numfuse.backends.portable.runner import Resident, Runner
+from numfuse.backends.portable.runner import Runner, RuntimeArray
 from numfuse.backends.protocol import Executable
 from numfuse.backends.reference import Reference
 from numfuse.backends.xla.backend import XLA
@@ -81,7 +81,7 @@ class Devices:
             return jax.device_put(own, self.sharding(spec, array.shape))
 
 
-class DeviceShards(ShardedArray, Resident):
+class DeviceShards(ShardedArray, RuntimeArray):
     def __init__(self, devices: Devices, spec: Spec, buffer: Any) -> None:
         super().__init__(devices.mesh, meshes.spec_of(spec), buffer.shape, buffer.dtype)
         self.devices, self.buffer, self._spec = devices, buffer, spec
@@ -144,10 +144,10 @@ class _Runtime:
     def fetch(self, buffer: Any, /) -> Array:
         return np.asarray(buffer)
 
-    def adopt(self, buffer: Any, /) -> Resident:
+    def adopt(self, buffer: Any, /) -> RuntimeArray:
         return DeviceShards(self.devices, ((),) * buffer.ndim, buffer)
 
-    def put(self, array: Any, /) -> Resident:
+    def put(self, array: Any, /) -> RuntimeArray:
         return self.adopt(self.devices.put(array, ((),) * array.ndim))
 
 
@@ -244,7 +244,7 @@ class OnDevices:
             for at, (result, spec) in enumerate(zip(results, runtime.outputs, strict=True)):
                 if at in graph.writes or (not any(spec) and isinstance(result, np.ndarray)):
                     continue
-                buffer = result.buffer if isinstance(result, Resident) else result
+                buffer = result.buffer if isinstance(result, RuntimeArray) else result
                 is_split = any(spec)
                 results[at] = (
                     DeviceShards(devices, spec, devices.put(buffer, spec))

@@ -9,7 +9,7 @@ from numfuse.backends.codegen.llvm.builder import POINTER, Value
 from numfuse.backends.codegen.storage import FAILED
 from numfuse.backends.cpu.backend import CPU
 from numfuse.backends.mesh import communicator
-from numfuse.backends.mesh.communicator import Ending
+from numfuse.backends.mesh.communicator import RankOutcome
 from numfuse.ir.graph import Node
 from numfuse.loops.ir.expressions import Expression, Slot
 from numfuse.loops.ir.program import Callback, Repeat, Step, Unwind
@@ -41,7 +41,7 @@ class _RankMain(Main):
         builder, context = self.builder, self._context()
         stop = builder.read_atomic(builder.read(POINTER, context, communicator.STOP))
         with builder.if_then(stop.differs(0), likely=False):
-            builder.write(int(Ending.STOPPED), context, communicator.ENDING)
+            builder.write(int(RankOutcome.STOPPED), context, communicator.ENDING)
             self.storage.fail(FAILED)
         super()._may_stop(exit)
 

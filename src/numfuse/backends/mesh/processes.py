@@ -35,7 +35,15 @@ from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.mesh import communicator
-from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Context, Ending, Work
+from numfuse.backends.mesh.communicator import (
+    RECEIVED,
+    ROW,
+    SENT,
+    START,
+    Context,
+    RankOutcome,
+    Work,
+)
 from numfuse.errors import needs_extra
 from numfuse.ir.types import INDEX, Array
 
@@ -132,7 +140,7 @@ class World:
                     results = work(self.rank, context.address)
             except BaseException as raised:
                 error = communicator.error_of(context, raised)
-            if context.ending in (Ending.NONE, Ending.BROKEN):
+            if context.ending in (RankOutcome.NONE, RankOutcome.BROKEN):
                 meet = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(_library().address(_MEET))
                 if not meet(int(context.address), 0, error is not None):
                     return {self.rank: results}
@@ -192,7 +200,7 @@ def _emit(module: ir.Module) -> None:
     context, number, message, table, _ = builder.arguments
     size = builder.read(I64, context, communicator.SIZE)
     buffer = communicator.reserve(builder, context, table)
-    communicator.end_if(builder, builder.is_null(buffer), context, Ending.NONE)
+    communicator.end_if(builder, builder.is_null(buffer), context, RankOutcome.NONE)
     balance = _balance(builder, context, number, table)
     with builder.if_then(builder.call_named(_MEET, I64, context, balance, 0).differs(0)):
         builder.ret(NULL)
@@ -221,7 +229,7 @@ def _emit(module: ir.Module) -> None:
         with builder.loop(0, posted.get()) as each:
             faults.set(faults.get() | _finish(builder, builder.offset(requests, each.index, I64)))
         rounds.carry(done + _LONGEST_MESSAGE)
-    communicator.end_if(builder, faults.get().differs(0), context, Ending.BROKEN)
+    communicator.end_if(builder, faults.get().differs(0), context, RankOutcome.BROKEN)
     builder.ret(buffer)
 
 
@@ -271,7 +279,7 @@ def _emit_meet(builder: Builder) -> None:
         with refused:
             builder.write(1, sums, _GONE)
     owed, failed, gone = (builder.read(I64, sums, at) for at in (_BALANCE, _FAILED, _GONE))
-    ending = builder.choose(owed.equals(0), int(Ending.NONE), int(Ending.MISMATCH))
-    ending = builder.choose((failed | gone).equals(0), ending, int(Ending.STOPPED))
+    ending = builder.choose(owed.equals(0), int(RankOutcome.NONE), int(RankOutcome.MISMATCH))
+    ending = builder.choose((failed | gone).equals(0), ending, int(RankOutcome.STOPPED))
     builder.write(ending, context, communicator.ENDING)
     builder.ret(ending)

@@ -17,7 +17,15 @@ from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.cpu import shim
 from numfuse.backends.mesh import communicator
-from numfuse.backends.mesh.communicator import RECEIVED, ROW, SENT, START, Context, Ending, Work
+from numfuse.backends.mesh.communicator import (
+    RECEIVED,
+    ROW,
+    SENT,
+    START,
+    Context,
+    RankOutcome,
+    Work,
+)
 from numfuse.ir.types import INDEX, Array
 
 _SYMBOL = "numfuse_exchange_by_threads"
@@ -84,7 +92,7 @@ def _emit(module: ir.Module) -> None:
     rank, size = (builder.read(I64, context, at) for at in (communicator.RANK, communicator.SIZE))
     board = builder.read(POINTER, context, _BOARD)
     buffer = communicator.reserve(builder, context, table)
-    communicator.end_if(builder, builder.is_null(buffer), context, Ending.NONE)
+    communicator.end_if(builder, builder.is_null(buffer), context, RankOutcome.NONE)
     for word, value in ((_NUMBER, number), (_MESSAGE, message), (_TABLE, table)):
         builder.write(value, _notice(builder, board, rank), word)
     is_interrupted = _meet(builder, context, board, caller)
@@ -106,8 +114,8 @@ def _emit(module: ir.Module) -> None:
     # All are known to be on their way here, and none may leave while its message is being read.
     due = _arrive(builder, context, board)
     communicator.wait(builder, lambda: builder.read_atomic(board, _ARRIVED) < due, lambda: None)
-    communicator.end_if(builder, is_interrupted, context, Ending.NONE)
-    communicator.end_if(builder, fits.get().equals(0), context, Ending.MISMATCH)
+    communicator.end_if(builder, is_interrupted, context, RankOutcome.NONE)
+    communicator.end_if(builder, fits.get().equals(0), context, RankOutcome.MISMATCH)
     builder.ret(buffer)
 
 
@@ -134,10 +142,10 @@ def _meet(builder: Builder, context: Value, board: Value, caller: Value) -> Valu
             with builder.loop(0, builder.read(I64, context, communicator.SIZE)) as ranks:
                 notice = _notice(builder, board, ranks.index)
                 with builder.if_then(builder.read_atomic(notice, _IS_DONE).differs(0)):
-                    ending.set(int(Ending.MISMATCH))
+                    ending.set(int(RankOutcome.MISMATCH))
             with builder.if_then(builder.is_not_null(caller)):  # noqa: SIM117
                 with builder.if_then(builder.call_named(POLL, I64, caller).differs(0)):
-                    ending.set(int(Ending.NONE))
+                    ending.set(int(RankOutcome.NONE))
                     builder.write(1, board, _STOP)
 
     def is_pending() -> Value:
@@ -145,7 +153,7 @@ def _meet(builder: Builder, context: Value, board: Value, caller: Value) -> Valu
         with builder.if_then(
             builder.and_(ending.get() < 0, builder.read_atomic(board, _STOP).differs(0))
         ):
-            ending.set(int(Ending.STOPPED))
+            ending.set(int(RankOutcome.STOPPED))
         with builder.if_then(builder.and_(ending.get() >= 0, arrived < due), likely=False):
             counter = builder.offset(board, _ARRIVED, I64)
             with builder.if_then(builder.try_exchange(counter, arrived, arrived - 1)):
@@ -154,4 +162,4 @@ def _meet(builder: Builder, context: Value, board: Value, caller: Value) -> Valu
         return arrived < due
 
     communicator.wait(builder, is_pending, idle)
-    return ending.get().equals(int(Ending.NONE))
+    return ending.get().equals(int(RankOutcome.NONE))

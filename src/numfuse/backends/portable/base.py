@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.backends.portable.runner import Loaded, Resident, Runner
+from numfuse.backends.portable.runner import Loaded, Runner, RuntimeArray
 from numfuse.backends.protocol import Executable
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
-from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.lowering import Consumer
 from numfuse.stablehlo.exporting.module import Module
 
 
@@ -36,7 +36,7 @@ class StableHLO(abc.ABC):
         """
 
     def compile(self, graph: Graph, /) -> Executable:
-        return Runner(graph, _OnHost(self, Target(type(self).__name__, fast_math=self.fast_math)))
+        return Runner(graph, _OnHost(self, Consumer(type(self).__name__, fast_math=self.fast_math)))
 
     def as_text(self, graph: Graph, stage: str, /) -> str:
         raise ValueError(f"{type(self).__name__} has no stage {stage!r}")
@@ -47,7 +47,7 @@ class _OnHost:
     """A runtime whose arrays are on the host between calls."""
 
     backend: StableHLO
-    lowering_target: Target
+    lowering_target: Consumer
 
     def load(self, module: Module) -> Loaded:
         return self.backend.load(module.text)
@@ -55,7 +55,7 @@ class _OnHost:
     def fetch(self, buffer: Any) -> Array:
         return np.asarray(buffer)
 
-    def put(self, array: Any) -> Resident:
+    def put(self, array: Any) -> RuntimeArray:
         raise AssertionError("only a call with arrays on the device leaves its results there")
 
     adopt = put

@@ -13,7 +13,7 @@ import numpy as np
 from numfuse.ir.graph import Effect, Value
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import INDEX, OBJECT, Array, ArrayType, box
-from numfuse.stablehlo.exporting.host import Callback
+from numfuse.stablehlo.exporting.host import HostStep
 from numfuse.stablehlo.exporting.module import Module
 
 _running: dict[int, HostState] = {}
@@ -36,7 +36,7 @@ def _padded(array: Array | None, type: ArrayType) -> Array:
     return padded
 
 
-def serve(callback: Callback, caller: Array, is_clear: Array, *operands: Array) -> list[Array]:
+def serve(callback: HostStep, caller: Array, is_clear: Array, *operands: Array) -> list[Array]:
     """What a runtime calls for a callback, on any thread."""
     call = _running.get(int(caller))
     results = call.ask(callback, operands) if call and is_clear else None
@@ -114,14 +114,14 @@ class HostState:
             except BaseException as error:
                 self.error = error
 
-    def ask(self, callback: Callback, operands: Sequence[Array]) -> list[Array] | None:
+    def ask(self, callback: HostStep, operands: Sequence[Array]) -> list[Array] | None:
         if not callback.node.effect:
             return self._answer(callback, operands)
         reply: queue.SimpleQueue[list[Array] | None] = queue.SimpleQueue()
         self._requests.put((callback, operands, reply))
         return reply.get()
 
-    def _answer(self, callback: Callback, operands: Sequence[Array]) -> list[Array]:
+    def _answer(self, callback: HostStep, operands: Sequence[Array]) -> list[Array]:
         node, interpreter = callback.node, Interpreter()
         is_effect = node.effect is not Effect.NONE
         self._answered += is_effect

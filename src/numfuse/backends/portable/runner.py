@@ -19,8 +19,8 @@ from numfuse.ops import build
 from numfuse.ops.effects import Check
 from numfuse.passes.versions import partly_written
 from numfuse.stablehlo.exporting.capacities import Guess, dynamic_axes
-from numfuse.stablehlo.exporting.faults import Site
-from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.faults import FaultSite
+from numfuse.stablehlo.exporting.lowering import Consumer
 from numfuse.stablehlo.exporting.module import Module, lower
 
 # It takes NumPy's arrays and buffers, and gives buffers. It has finished when it returns.
@@ -28,7 +28,7 @@ Loaded = Callable[[Sequence[Any]], Sequence[Any]]
 _MOST_SIZES = 64  # Compiled programs kept for the sizes of dynamic axes.
 
 
-class Resident(DeviceArray):
+class RuntimeArray(DeviceArray):
     """A device array that is a runtime's buffer. A write gives it a new one."""
 
     buffer: Any
@@ -48,16 +48,16 @@ class Resident(DeviceArray):
 
 class Runtime(Protocol):
     @property
-    def lowering_target(self) -> Target: ...
+    def lowering_target(self) -> Consumer: ...
 
     def load(self, module: Module, /) -> Loaded: ...
 
     def fetch(self, buffer: Any, /) -> Array:
         """A buffer's contents. They may be read-only, and share its memory."""
 
-    def adopt(self, buffer: Any, /) -> Resident: ...
+    def adopt(self, buffer: Any, /) -> RuntimeArray: ...
 
-    def put(self, array: Any, /) -> Resident: ...
+    def put(self, array: Any, /) -> RuntimeArray: ...
 
 
 def specialised(graph: Graph, sizes: Sequence[int]) -> Graph:
@@ -75,7 +75,7 @@ def specialised(graph: Graph, sizes: Sequence[int]) -> Graph:
     return fixed
 
 
-class Program:
+class PaddedExecutable:
     """A graph with no dynamic axes, compiled with as much room as its calls have needed."""
 
     def __init__(self, graph: Graph, runtime: Runtime) -> None:
@@ -89,7 +89,7 @@ class Program:
         module = lower(self.graph, self._runtime.lowering_target, guesses)
         self.compiled, self._guesses = (module, self._runtime.load(module)), guesses
 
-    def _grow(self, outgrown: Module, site: Site, sizes: Sequence[Array]) -> None:
+    def _grow(self, outgrown: Module, site: FaultSite, sizes: Sequence[Array]) -> None:
         # A size that a loop carries has only just passed its guess, and will go on growing.
         margin = 4 if site.node.regions else 1
         with self._lock:
@@ -105,7 +105,8 @@ class Program:
         call = HostState(self.compiled[0].objects)
         given = with_snapshots(arguments, self._partial)
         inputs = [
-            item.buffer if isinstance(item, Resident) else call.to_device(item) for item in given
+            item.buffer if isinstance(item, RuntimeArray) else call.to_device(item)
+            for item in given
         ]
         while True:
             module, loaded = self.compiled
@@ -128,12 +129,12 @@ class Program:
         outputs: Sequence[Any],
     ) -> list[Any]:
         graph, runtime = self.graph, self._runtime
-        stays = any(isinstance(item, Resident) for item in arguments)
+        stays = any(isinstance(item, RuntimeArray) for item in arguments)
         sizes = (runtime.fetch(size) for size in outputs[len(graph.results) :])
         padded, results = {position for position, _ in module.padded}, []
         for position, (value, buffer) in enumerate(zip(graph.results, outputs, strict=False)):
             result: Any = arguments[graph.writes[position]] if position in graph.writes else None
-            if isinstance(result, Resident):
+            if isinstance(result, RuntimeArray):
                 result.buffer = buffer
             elif result is not None:
                 contents = call.from_device(value, runtime.fetch(buffer))
@@ -149,7 +150,7 @@ class Program:
         return results
 
 
-def _error(site: Site, call: HostState, details: Sequence[Array]) -> BaseException:
+def _error(site: FaultSite, call: HostState, details: Sequence[Array]) -> BaseException:
     if not isinstance(check := site.node.op, Check):
         assert call.error
         return call.error
@@ -165,14 +166,14 @@ class Runner:
     def __init__(self, graph: Graph, runtime: Runtime) -> None:
         self._graph, self._runtime = graph, runtime
         self._axes = list(map(graph.parameters.index, dynamic_axes(graph)))
-        self._programs: dict[tuple[int, ...], Program] = {}
+        self._programs: dict[tuple[int, ...], PaddedExecutable] = {}
         self._lock = threading.Lock()
-        self.latest: Program | None = None if self._axes else self._program(())
+        self.latest: PaddedExecutable | None = None if self._axes else self._program(())
 
-    def _program(self, sizes: tuple[int, ...]) -> Program:
+    def _program(self, sizes: tuple[int, ...]) -> PaddedExecutable:
         with self._lock:
             program = self._programs.pop(sizes, None)
-            self._programs[sizes] = program or Program(
+            self._programs[sizes] = program or PaddedExecutable(
                 specialised(self._graph, sizes), self._runtime
             )
             if len(self._programs) > _MOST_SIZES:

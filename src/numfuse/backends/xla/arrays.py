@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from numfuse.backends.portable.runner import Resident
+from numfuse.backends.portable.runner import RuntimeArray
 from numfuse.ir.types import Array
 
 
@@ -24,7 +24,7 @@ def copied_to(device: Any, array: Any) -> Any:
         return jax.device_put(own, device).block_until_ready()
 
 
-class XLAArray(Resident):
+class XLAArray(RuntimeArray):
     def __init__(self, buffer: Any, device: Any) -> None:
         self.buffer, self.place = buffer, device
         self.shape, self.dtype = buffer.shape, buffer.dtype

@@ -18,7 +18,7 @@ from numfuse.stablehlo.exporting.builder import Tensor, current_function, operat
 from numfuse.stablehlo.exporting.control import branch
 from numfuse.stablehlo.exporting.elementwise import function
 from numfuse.stablehlo.exporting.host import on_host
-from numfuse.stablehlo.exporting.lowering import Lowering, Rule
+from numfuse.stablehlo.exporting.lowering import Exporter, Rule
 
 
 def _lu(a: Any) -> Sequence[Any]:
@@ -79,7 +79,7 @@ def kernels(device: Any) -> dict[str, Callable[..., list[Tensor]]]:
     return {name: functools.partial(_call, device, name) for name in _KERNELS}
 
 
-def _iteration(lowering: Lowering, op: Primitive, node: Node) -> Sequence[Tensor]:
+def _iteration(lowering: Exporter, op: Primitive, node: Node) -> Sequence[Tensor]:
     """JAX reports a failure as NaN. What elements that are not finite give is left to NumPy."""
     (a,), target = lowering.operands(), lowering.target
     if 0 in a.shape or any(map(lowering.is_padded, node.operands[0].shape)):

@@ -13,13 +13,13 @@ from numfuse.ops import build
 from numfuse.ops.elementwise import Elementwise
 from numfuse.stablehlo.exporting.arrays import reduce, reshape
 from numfuse.stablehlo.exporting.builder import Tensor, joined, parts, where
-from numfuse.stablehlo.exporting.lowering import Lowering, Rule
+from numfuse.stablehlo.exporting.lowering import Exporter, Rule
 from numfuse.stablehlo.exporting.rounding import matmul_in_blocks, uncontracted
 
 _THIN, _DEEP = 8, 8192
 
 
-def _elementwise(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
+def _elementwise(lowering: Exporter, op: Elementwise, node: Node) -> Tensor:
     name, result = op.name, uncontracted(lowering, op, node)
     if name not in ("add", "subtract") or result.kind not in "fc":
         return result

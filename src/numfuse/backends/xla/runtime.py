@@ -23,7 +23,7 @@ from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array, ArrayType
 from numfuse.stablehlo.exporting.builder import Tensor, operation
 from numfuse.stablehlo.exporting.capacities import dynamic_axes
-from numfuse.stablehlo.exporting.lowering import Target
+from numfuse.stablehlo.exporting.lowering import Consumer
 from numfuse.stablehlo.exporting.module import Module, lower
 
 _PLUGINS = {"cuda": "cuda13", "gpu": "cuda13", "tpu": "tpu"}
@@ -99,7 +99,7 @@ class XLARuntime:
             raise ValueError(f"there is no device {position}: XLA has {devices}")
         self.device, self.fast_math = devices[position], fast_math
         kind = self.client.platform
-        self.lowering_target = Target(
+        self.lowering_target = Consumer(
             name="XLA",
             rules=libraries.RULES if fast_math else libraries.RULES | rounding.RULES,
             overrides=rounding.OVERRIDES,

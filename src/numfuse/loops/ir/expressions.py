@@ -216,7 +216,7 @@ def is_stretch(step: Dim | None) -> bool:
     match () if step is None else dims.terms(step):
         case [(factors, 1)] if factors:  # One for each time that it might be.
             return all(
-                isinstance(atom, dims.Call) and atom.name == "min" and atom.left == 1
+                isinstance(atom, dims.Application) and atom.name == "min" and atom.left == 1
                 for atom in factors
             )
     return False

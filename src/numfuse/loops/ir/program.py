@@ -39,7 +39,7 @@ from numfuse.loops.ir.expressions import (
     loads_in,
     ordered,
 )
-from numfuse.loops.ir.reasons import Apart, Stored
+from numfuse.loops.ir.reasons import Apart, StoreReason
 from numfuse.ops.routines import Routine
 
 
@@ -47,7 +47,7 @@ class Origin(NamedTuple):
     """What a store is for. Origins, here and in steps, change no code: only reports read them."""
 
     node: Node | None
-    reason: Stored
+    reason: StoreReason
 
 
 @dataclass(frozen=True)

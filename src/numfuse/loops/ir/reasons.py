@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 
 
-class Stored(enum.Enum):
+class StoreReason(enum.Enum):
     """Why a value is written to memory, rather than computed where it is read."""
 
     RESULT = "it is returned, or passed on by a loop or branch"

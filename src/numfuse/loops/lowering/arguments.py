@@ -15,14 +15,14 @@ from collections.abc import Collection
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Value, reachable
 from numfuse.ir.shapes import offset_of
-from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering.fusion import Fusion, prefix_source
 from numfuse.ops.build import as_view
 from numfuse.ops.control import Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.views import Reshape, Update, View, Window
 from numfuse.passes import windows
-from numfuse.passes.versions import Flow, is_partial
+from numfuse.passes.versions import ElementFlow, is_partial
 
 
 class Arguments:
@@ -39,7 +39,7 @@ class Arguments:
         self._homes: dict[Value, set[int]] = {}
         self._fusion = fusion
         if graph.writes:
-            self._elements, self._bits = Flow(graph, False), Flow(graph, True)
+            self._elements, self._bits = ElementFlow(graph, False), ElementFlow(graph, True)
             for result, home in graph.writes.items():
                 if home not in isolated:
                     self._plan(home, graph.parameters[home], graph.results[result])
@@ -76,7 +76,7 @@ class Arguments:
         """A version that is to be taken over has to be in memory first."""
         for value in map(prefix_source, operands):
             if home in self.homes(value):
-                self._fusion.store(value, Stored.ASSIGNMENT)
+                self._fusion.store(value, StoreReason.ASSIGNMENT)
 
     def _find_original(self, home: int, node: Node, op: Update, pieces: set[Value]) -> None:
         """In `row = a[i].copy(); edit(row); a[i] = row`, find the view that `row` started as."""
@@ -91,7 +91,7 @@ class Arguments:
             if not edits or (all(map(self._fusion.is_inlined, path)) and plain.issuperset(edits)):
                 continue  # The update's own expression shows what it keeps.
             if _is_same_window(*read, base, op) and view.region in (update.region, base.region):
-                self._fusion.store(view, Stored.SNAPSHOT)
+                self._fusion.store(view, StoreReason.SNAPSHOT)
                 self.originals[node] = view
                 self.pinned.add(view)
             else:

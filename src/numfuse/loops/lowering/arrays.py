@@ -10,7 +10,7 @@ from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import static_size
 from numfuse.loops.ir.expressions import Load, Place, Slot, stride
 from numfuse.loops.ir.program import Assign, Nest, Product
-from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.fusion import is_undefined
 from numfuse.loops.lowering.in_place import lower_version
@@ -141,11 +141,11 @@ def _modify(scope: Scope, node: Node) -> Slot:
         slot = scope.fresh(node.result)
         if not is_undefined(base):
             parts = (stages.copy(elements, base, slot, part) for part in rim)
-            scope.run(*parts, origin=scope.origin(Stored.STILL_NEEDED))
+            scope.run(*parts, origin=scope.origin(StoreReason.STILL_NEEDED))
     elif slot:
         elements = scope.set_aside(node.operands[1:], slot)
     else:
-        slot = scope.fill(scope.fresh(node.result), base, Stored.STILL_NEEDED)
+        slot = scope.fill(scope.fresh(node.result), base, StoreReason.STILL_NEEDED)
     scope.run(stages.modification(elements, node, slot))
     return slot
 

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.shapes import at_most, static_size
-from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering.concatenations import is_join
 from numfuse.ops.control import If
 from numfuse.ops.effects import Safepoint
@@ -36,7 +36,7 @@ _MOST_JOINS = 16
 _MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
 _LEAF = Cone(loads=0, depth=-1)  # What lies below an operation with no operands.
 _OPAQUE = Fusible()
-_REASONS = {Concatenate: Stored.JOIN, Accumulate: Stored.SCAN}
+_REASONS = {Concatenate: StoreReason.JOIN, Accumulate: StoreReason.SCAN}
 
 
 def rules_of(node: Node) -> Fusible:
@@ -84,13 +84,13 @@ class Fusion:
         self._readers: dict[Value, _Readers] = {}
         self._overwritten: dict[Region, set[Value]] = {}
         self._dead: set[Node] = set()
-        self._reasons: dict[Value, Stored] = {}
+        self._reasons: dict[Value, StoreReason] = {}
         self._plan(graph)
 
     def is_inlined(self, value: Value) -> bool:
         return value in self._inlined
 
-    def store(self, value: Value, reason: Stored) -> None:
+    def store(self, value: Value, reason: StoreReason) -> None:
         """Overrule the decision to inline a value, before anything has asked for `sources`."""
         if value in self._inlined:
             self._inlined.remove(value)
@@ -99,13 +99,13 @@ class Fusion:
     def is_dead(self, node: Node) -> bool:
         return node in self._dead
 
-    def why_stored(self, node: Node) -> Stored:
+    def why_stored(self, node: Node) -> StoreReason:
         """For a node with one result, which is not inlined."""
         if reason := self._reasons.get(node.result):
             return reason
         if node.op.updates_base or node.op.is_reduction:
-            return Stored.REDUCTION if node.op.is_reduction else Stored.ASSIGNMENT
-        return _REASONS.get(type(node.op), Stored.TOO_LARGE)
+            return StoreReason.REDUCTION if node.op.is_reduction else StoreReason.ASSIGNMENT
+        return _REASONS.get(type(node.op), StoreReason.TOO_LARGE)
 
     def stored_front(self, value: Value) -> Value:
         """The stored array that starts with this value, if there is one."""
@@ -139,7 +139,7 @@ class Fusion:
             return
         if isinstance(node.op, Reshape) and not self._cone(node.operands[0]).flat:
             del self._cones[node.operands[0]]  # Its coordinates would take divisions.
-            self._reasons[node.operands[0]] = Stored.RESHAPED
+            self._reasons[node.operands[0]] = StoreReason.RESHAPED
         parts = [self._cone(operand) for operand in dict.fromkeys(node.operands)]
         costs, loads, depths, copies, flats, joins = zip(_LEAF, *parts, strict=True)
         depth = max(depths) + 1
@@ -212,24 +212,26 @@ class Fusion:
         (source,) = stored
         return source in readers and readers[source].last >= own.last
 
-    def _reason_to_store(self, node: Node, readers: _Readers, is_yielded: bool) -> Stored | None:
+    def _reason_to_store(
+        self, node: Node, readers: _Readers, is_yielded: bool
+    ) -> StoreReason | None:
         value = node.result
         if is_yielded and not is_undefined(value):
             # Left as it is, the front of an array can take over that array's memory.
             source = prefix_source(value)
             is_whole = isinstance(node.op, Reshape) or source.type.size == value.type.size
             is_front = source is not value and (is_whole or static_size(source.shape) is None)
-            return None if is_front else Stored.RESULT
+            return None if is_front else StoreReason.RESULT
         if rules_of(node).is_free:
             return None
         cone = self._cones[value]
         if readers.in_memory or (readers.uncuttable and is_join(node)):
-            return Stored.IN_MEMORY if readers.in_memory else Stored.JOIN
+            return StoreReason.IN_MEMORY if readers.in_memory else StoreReason.JOIN
         if readers.repeated:
             is_slight = cone.cost <= (1 if cone.loads else 4) and cone.loads <= 1
-            return None if is_slight else Stored.REPEATED
+            return None if is_slight else StoreReason.REPEATED
         is_cheap = cone.loads <= 1 and cone.cost <= _CHEAP
-        return None if len(readers.paths) <= 1 or is_cheap else Stored.SHARED
+        return None if len(readers.paths) <= 1 or is_cheap else StoreReason.SHARED
 
     def _protect_updates(self, region: Region) -> None:
         """Store a small view at once, if reading it late would force a copy of its base."""
@@ -250,7 +252,7 @@ class Fusion:
             is_late = last > position or (last == position and bool(writer.regions))
             is_taken = node.result in self._taken_by(writer)
             if is_late and not is_taken and not at_most(base.type.size, node.result.type.size):
-                self.store(node.result, Stored.OVERWRITTEN)
+                self.store(node.result, StoreReason.OVERWRITTEN)
 
     def _taken_by(self, node: Node) -> list[Value]:
         """The arrays whose memory the node can take over, if they are not used again."""

@@ -25,7 +25,7 @@ from numfuse.loops.ir.program import (
     Repeat,
     RoutineCall,
 )
-from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.arrays import lower_value
 from numfuse.loops.lowering.elements import Elements
@@ -103,7 +103,7 @@ def _lower_host_call(scope: Scope, node: Node) -> None:
     for value, slot in zip(node.results, lent, strict=True):
         scope.bind(value, slot)
         if value.ndim:
-            scope.bind(value, scope.fill(scope.fresh(value), value, Stored.FROM_PYTHON))
+            scope.bind(value, scope.fill(scope.fresh(value), value, StoreReason.FROM_PYTHON))
 
 
 def _lower_routine(scope: Scope, node: Node, op: Routine) -> None:
@@ -216,7 +216,7 @@ class _GraphScope(Scope):
             homes.append(slot)
             self.bind(value, slot)
         for value in (self.region.parameters[home] for home in sorted(isolated)):
-            self.elements.slots[value] = self.copy(value, Stored.SNAPSHOT)  # Nobody owns it.
+            self.elements.slots[value] = self.copy(value, StoreReason.SNAPSHOT)  # Nobody owns it.
         written = [(self.region.results[at], home) for at, home in self.writes.items()]
         self.set_destinations(
             (value, homes[at]) for value, at in written if value.ndim and at not in isolated
@@ -230,13 +230,13 @@ class _GraphScope(Scope):
             if position in self.writes and (home in self.arguments.isolated or not value.ndim):
                 store_changes(self, self.homes[home], self.region.parameters[home], value)
             elif not value.ndim:
-                self.fill(Slot(machine_dtype(value.dtype), 1, home=home), value, Stored.RESULT)
+                self.fill(Slot(machine_dtype(value.dtype), 1, home=home), value, StoreReason.RESULT)
             elif position in self.writes or static_size(value.shape) is not None:
                 values.append(value)
                 heirs.append(self.region.parameters[home] if home < parameters else None)
                 homes.append(home)
             elif position not in self.allocated:
-                self.fill(self._allocate(value, position), value, Stored.OWN_MEMORY)
+                self.fill(self._allocate(value, position), value, StoreReason.OWN_MEMORY)
         slots = self.bufferise(values, heirs)
         for slot, home in zip(slots, homes, strict=True):
             if slot.home is None and home >= parameters:

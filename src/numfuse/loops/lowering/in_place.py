@@ -10,7 +10,7 @@ from numfuse.ir.types import ArrayType
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Nest, Store
-from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.scope import Scope, new_slot
 from numfuse.ops.elementwise import Elementwise
@@ -115,7 +115,7 @@ def _set_aside(scope: Scope, nest: Nest, conditions: list[Expression]) -> None:
         return Load(saved[-1].place)
 
     last = kept.masked(store.place, save(store.value), list(map(save, conditions)))
-    scope.run(nest.with_stores(saved), origin=scope.origin(Stored.OVERLAP))
+    scope.run(nest.with_stores(saved), origin=scope.origin(StoreReason.OVERLAP))
     scope.run(nest.with_stores([last]))
 
 
@@ -124,4 +124,4 @@ def store_changes(scope: Scope, home: Slot, parameter: Value, result: Value) -> 
     sizes, index = domain(result.shape)
     before, after = (scope.elements.at(value, index) for value in (parameter, result))
     store = kept.changes(Place(home, result.shape, index), before, after)
-    scope.run(Nest(sizes, (store,)), origin=scope.origin(Stored.RESULT, result))
+    scope.run(Nest(sizes, (store,)), origin=scope.origin(StoreReason.RESULT, result))

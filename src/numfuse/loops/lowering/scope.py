@@ -37,7 +37,7 @@ from numfuse.loops.ir.program import (
     Swap,
     Unwind,
 )
-from numfuse.loops.ir.reasons import Stored
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.elements import Elements
@@ -150,7 +150,7 @@ class Scope:
             return False  # The other side of a branch would look for the copy too.
         if self._last_saved.get(version, -1) >= self._position:
             return False  # The caller is to find it in place, should the call end before then.
-        slot, copy = self.elements.slots[version], self.copy(version, Stored.STILL_NEEDED)
+        slot, copy = self.elements.slots[version], self.copy(version, StoreReason.STILL_NEEDED)
         del self.owners[slot]
         self.elements.slots[version], self.owners[copy] = copy, version
         self.elements.forget()
@@ -166,12 +166,12 @@ class Scope:
             self.steps.append(Reserve(slot, shape, kept))
         return slot
 
-    def origin(self, reason: Stored | None = None, value: Value | None = None) -> Origin:
+    def origin(self, reason: StoreReason | None = None, value: Value | None = None) -> Origin:
         """The current node, unless the store is what computes `value` or passes it on."""
         maker = value.producer if value else None
         is_computed = maker and maker.op.is_pointwise and self.fusion.is_inlined(maker.result)
         if is_computed or self._position in (-1, len(self.region.nodes)):
-            return Origin(maker, reason or Stored.RESULT)
+            return Origin(maker, reason or StoreReason.RESULT)
         node = self.region.nodes[self._position]
         return Origin(node, reason or self.fusion.why_stored(node))
 
@@ -183,17 +183,17 @@ class Scope:
             if 0 not in free and not all(store.changes_nothing for store in nest.stores):
                 self.steps.append(Kernel((nest,)))
 
-    def fill(self, slot: Slot, value: Value, reason: Stored) -> Slot:
+    def fill(self, slot: Slot, value: Value, reason: StoreReason) -> Slot:
         if not (is_undefined(value) and value.ndim):  # A scalar may be an index into the objects.
             self.run(stages.copy(self.elements, value, slot), origin=self.origin(reason, value))
         return slot
 
-    def copy(self, value: Value, reason: Stored, model: Slot | None = None) -> Slot:
+    def copy(self, value: Value, reason: StoreReason, model: Slot | None = None) -> Slot:
         slot = Slot(model.dtype, model.size) if model else new_slot(value.type)
         return self.fill(self.reserve(slot, value.shape), value, reason)
 
     def in_memory(self, value: Value) -> Slot:
-        return self.elements.slots.get(value) or self.copy(value, Stored.CONTIGUOUS)
+        return self.elements.slots.get(value) or self.copy(value, StoreReason.CONTIGUOUS)
 
     def operand(self, value: Value) -> Expression | Slot:
         """A value as the host takes it."""
@@ -212,7 +212,7 @@ class Scope:
     def set_aside(self, values: Iterable[Value], slot: Slot) -> Elements:
         """Copy those of the values that read a slot, as NumPy does where operands overlap."""
         reading = [value for value in values if self.owners[slot] in self.fusion.sources(value)]
-        copies = {item: self.copy(item, Stored.OVERLAP) for item in dict.fromkeys(reading)}
+        copies = {item: self.copy(item, StoreReason.OVERLAP) for item in dict.fromkeys(reading)}
         return self.elements.redirected(copies)
 
     def bufferise(
@@ -238,7 +238,7 @@ class Scope:
             if at not in chosen:
                 slot = self.takeable(value, model := new_slot((heir or value).type))
                 if slot is None or slot in unavailable:
-                    slot = self.copy(value, Stored.OWN_MEMORY, model)
+                    slot = self.copy(value, StoreReason.OWN_MEMORY, model)
                 unavailable.add(slot)
                 chosen[at] = slot
         return [chosen[at] for at in range(len(values))]

@@ -8,7 +8,7 @@ from typing import Any
 
 from numfuse.api.host import host
 from numfuse.nn._files import drafts, encoding
-from numfuse.nn._files.contents import Contents, Loading
+from numfuse.nn._files.contents import Loading, Manifest
 
 
 @host
@@ -17,7 +17,7 @@ def save(path: str | os.PathLike[str], weights: Any) -> None:
 
     A failure leaves an earlier file intact.
     """
-    contents = Contents(weights)
+    contents = Manifest(weights)
     contents.require_storable()
     tied = contents.tied
     tensors = {name: stored.tensor for name, stored in contents.stored.items() if name not in tied}
@@ -42,7 +42,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         reader = encoding.Reader(file, path)
         if like is None:
             return _by_name(reader)
-        contents = Contents(like)
+        contents = Manifest(like)
         loading = Loading(contents, reader)
         loaded = loading.make(contents.root)
     if loading.absent:

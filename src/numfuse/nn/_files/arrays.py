@@ -20,7 +20,7 @@ class Unstorable(Exception):
     """Its message says what the thing is."""
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
     """`restore` makes a thing like the one that `tensor` came from, out of the file's array."""
 
     tensor: Tensor
@@ -34,15 +34,15 @@ def is_instance(item: object, module: str, *names: str) -> bool:
     return library is not None and isinstance(item, tuple(getattr(library, n) for n in names))
 
 
-def _on_host(array: Array, restore: Callable[[Array], Any] = np.asarray) -> Stored:
-    return Stored(Tensor(array.shape, array.dtype, lambda: [array]), restore)
+def _on_host(array: Array, restore: Callable[[Array], Any] = np.asarray) -> StoredArray:
+    return StoredArray(Tensor(array.shape, array.dtype, lambda: [array]), restore)
 
 
-def resizable(array: Array) -> Stored:
+def resizable(array: Array) -> StoredArray:
     return _on_host(array)._replace(is_resizable=True)
 
 
-def as_json(value: Any) -> Stored:
+def as_json(value: Any) -> StoredArray:
     """Text, integers of any size, and lists and dicts of them, as the bytes of their JSON."""
 
     def plain(item: Any) -> Any:
@@ -68,7 +68,7 @@ def _rows(array: HostShards) -> Iterator[Array]:
         yield piece
 
 
-def _placed(item: DeviceArray) -> Stored:
+def _placed(item: DeviceArray) -> StoredArray:
     def pieces() -> Iterator[Array]:
         if isinstance(item, HostShards) and item.mesh.comm is None:
             yield from _rows(item)
@@ -80,23 +80,25 @@ def _placed(item: DeviceArray) -> Stored:
         made.assign(array)
         return made
 
-    return Stored(Tensor(tuple(item.shape), item.dtype, pieces), restore)
+    return StoredArray(Tensor(tuple(item.shape), item.dtype, pieces), restore)
 
 
-def _jax(item: Any) -> Stored:
+def _jax(item: Any) -> StoredArray:
     jax = sys.modules["jax"]
     if jax.dtypes.issubdtype(item.dtype, jax.dtypes.prng_key):
         data, kind = _jax(jax.random.key_data(item)), jax.random.key_impl(item)
-        return Stored(data.tensor, lambda x: jax.random.wrap_key_data(data.restore(x), impl=kind))
+        return StoredArray(
+            data.tensor, lambda x: jax.random.wrap_key_data(data.restore(x), impl=kind)
+        )
 
     def restore(array: Array) -> Any:
         with jax.enable_x64(True):  # Else a float64 would be rounded.
             return jax.device_put(array, item.sharding if item.committed else None)
 
-    return Stored(Tensor(item.shape, item.dtype, lambda: [np.asarray(item)]), restore)
+    return StoredArray(Tensor(item.shape, item.dtype, lambda: [np.asarray(item)]), restore)
 
 
-def _torch(item: Any) -> Stored:
+def _torch(item: Any) -> StoredArray:
     torch = sys.modules["torch"]
     is_plain = type(item) in (torch.Tensor, torch.nn.Parameter) and not item.is_meta
     if not is_plain or item.layout != torch.strided:
@@ -111,10 +113,10 @@ def _torch(item: Any) -> Stored:
         made = torch.nn.Parameter(made, False) if isinstance(item, torch.nn.Parameter) else made
         return made.requires_grad_(item.requires_grad)
 
-    return Stored(Tensor(tuple(item.shape), dtype, lambda: [item.numpy(force=True)]), restore)
+    return StoredArray(Tensor(tuple(item.shape), dtype, lambda: [item.numpy(force=True)]), restore)
 
 
-def on_host(item: Any) -> Stored | None:
+def on_host(item: Any) -> StoredArray | None:
     """A number, or a plain array of numbers."""
     if type(item) in (bool, int, float, complex):
         return _on_host(np.asarray(item), lambda array: type(item)(array[()]))
@@ -127,9 +129,9 @@ def on_host(item: Any) -> Stored | None:
     return None
 
 
-def elsewhere(item: Any) -> Stored | None:
+def elsewhere(item: Any) -> StoredArray | None:
     """An array on a device, in shards, or of another library."""
-    if isinstance(item, Stored):
+    if isinstance(item, StoredArray):
         return item
     if isinstance(item, DeviceArray):
         return _placed(item)

@@ -17,7 +17,7 @@ from numfuse.frontend.containers import trees
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.values import structures
 from numfuse.nn._files import arrays, encoding, holders
-from numfuse.nn._files.arrays import Stored, Unstorable
+from numfuse.nn._files.arrays import StoredArray, Unstorable
 from numfuse.nn._files.encoding import Reader
 from numfuse.nn._files.settings import is_setting
 
@@ -36,8 +36,8 @@ class _Path(NamedTuple):
         return _Path((*self.steps, step), self.is_in_object or is_object)
 
 
-class Node(NamedTuple):
-    """One thing in the tree, with the positions in `Contents.names` of all that it stores."""
+class TreeNode(NamedTuple):
+    """One thing in the tree, with the positions in `Manifest.names` of all that it stores."""
 
     item: Any
     name: str
@@ -45,14 +45,14 @@ class Node(NamedTuple):
     make: Callable[[Loading], Any]
 
 
-class Contents:
+class Manifest:
     def __init__(self, tree: Any) -> None:
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, StoredArray] = {}
         self.names: list[str] = []
         self.tied: dict[str, str] = {}  # The first name of each array that has an earlier one.
         self.static: list[str] = []
         self.refusals: dict[str, str] = {}  # By name, what the thing is.
-        self.recent: list[Node] = []  # What version 1 left out.
+        self.recent: list[TreeNode] = []  # What version 1 left out.
         self._first: dict[int, tuple[str, Any]] = {}
         self._ancestors: set[int] = set()
         self.root = self._visit(tree, _Path())
@@ -64,14 +64,14 @@ class Contents:
                 "or leave it out by putting it in a static field"
             )
 
-    def _visit(self, item: Any, path: _Path) -> Node:
+    def _visit(self, item: Any, path: _Path) -> TreeNode:
         start = len(self.names)
         try:
             make, is_recent = self._maker(item, path)
         except Unstorable as error:
             self.refusals[path.name] = str(error)
             make, is_recent = (lambda _: item), False
-        node = Node(item, path.name, slice(start, len(self.names)), make)
+        node = TreeNode(item, path.name, slice(start, len(self.names)), make)
         if is_recent and len(self.names) > start:
             self.recent.append(node)
         return node
@@ -105,7 +105,7 @@ class Contents:
             f"{type(item).__name__} of {item.dtype}" if is_array else type(item).__name__
         )
 
-    def _array(self, item: Any, stored: Stored, path: _Path) -> Callable[[Loading], Any]:
+    def _array(self, item: Any, stored: StoredArray, path: _Path) -> Callable[[Loading], Any]:
         name = path.name
         if not encoding.is_storable(dtype := stored.tensor.dtype):
             raise Unstorable(f"of dtype {dtype}, which safetensors lacks")
@@ -123,7 +123,7 @@ class Contents:
         cls, count = layout.cls, len(values) - len(layout.attributes)
         keys: Sequence[Any] = layout.items if isinstance(item, dict) else range(count)
         keys = getattr(cls, "_fields", keys) if isinstance(item, tuple) else keys
-        children: list[Node | None] = []
+        children: list[TreeNode | None] = []
         for key, value in zip([*keys, *layout.attributes], values, strict=True):
             inner = path.then(key, cls not in _PLAIN)
             if cls not in _PLAIN and trees.declared_static(cls, key):
@@ -195,11 +195,11 @@ class Loading:
 
     _MOST_LISTED = 5
 
-    def __init__(self, contents: Contents, reader: Reader) -> None:
+    def __init__(self, contents: Manifest, reader: Reader) -> None:
         self.reader, self._contents = reader, contents
         self.owners: dict[int, Any] = {}  # By the id of each container, the one made for it.
         self.separated: list[tuple[str, str]] = []  # Places that are tied, but not in the file.
-        self._made: dict[int, tuple[Node, Any]] = {}
+        self._made: dict[int, tuple[TreeNode, Any]] = {}
         self._kept: set[int] = set()
         self.absent: list[str] = []  # What version 1 left out, and so is not loaded.
         optional: set[str] = set()
@@ -239,7 +239,7 @@ class Loading:
         listed = problems[: self._MOST_LISTED] + ([f"and {rest} more"] if rest > 0 else [])
         return ValueError(f"{self.reader.path} does not fit the model: {'; '.join(listed)}")
 
-    def make(self, node: Node) -> Any:
+    def make(self, node: TreeNode) -> Any:
         """What the tree holds twice is made once, unless the file has two different ones."""
         if id(node) in self._kept:
             return node.item

@@ -85,7 +85,7 @@ def write(file: BinaryIO, tensors: Mapping[str, Tensor], tied: Mapping[str, str]
             file.write(_bytes(piece))
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     shape: tuple[int, ...]
     dtype: DType
     offset: int
@@ -117,7 +117,7 @@ class Reader:
             if self.version > VERSION:
                 raise ValueError(f"it is of version {self.version}, which needs a newer numfuse")
             self.places = {
-                name: Place(
+                name: Extent(
                     tuple(at["shape"]), _dtype(at["dtype"]), 8 + length + at["data_offsets"][0]
                 )
                 for name, at in header.items()

@@ -1,7 +1,7 @@
 """Operations on a mesh. Partitioning replaces them all, by local work and `Exchange`s.
 
 A value is *global*, one array however it is stored, unless it comes from `Enter` or `AxisIndex`.
-Then it is *local*: each rank has its own, until `Exit`. The cotangent of a local value is a share,
+Then it is *local*: each rank has its own, until `Leave`. The cotangent of a local value is a share,
 and the shares of all ranks add up to the derivative.
 """
 
@@ -53,7 +53,7 @@ class Enter(OnMesh):
 
 
 @primitive
-class Exit(OnMesh):
+class Leave(OnMesh):
     """The global array of the ranks' blocks. Along the other mesh axes, the first rank's count.
 
     With a `name`, it is an error if the blocks may differ along those.

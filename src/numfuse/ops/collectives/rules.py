@@ -17,7 +17,7 @@ from numfuse.ops.collectives import (
     Collect,
     Constrain,
     Enter,
-    Exit,
+    Leave,
     OnMesh,
     Permute,
     ReduceScatter,
@@ -27,7 +27,7 @@ from numfuse.ops.cotangents import Cotangent
 from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError
 from numfuse.ops.tools import linear_jvp, unchanged
 
-JVP.register(Constrain, Enter, Exit, Share, Collect)(linear_jvp)
+JVP.register(Constrain, Enter, Leave, Share, Collect)(linear_jvp)
 JVP.register(AllGather, ReduceScatter, AllToAll, Permute)(linear_jvp)
 BATCH.register(AllReduce, Permute, Share, Collect)(unchanged)
 
@@ -56,11 +56,11 @@ def _symmetric_transpose(op: OnMesh, operands: Sequence[Any], cotangent: Value) 
 def _enter_transpose(op: Enter, operands: Sequence[Cotangent], cotangent: Value) -> None:
     if copies := meshes.others(op.mesh, op.spec):
         cotangent = AllReduce(op.mesh, copies, "add")(cotangent)
-    operands[0].add(Exit(op.mesh, op.spec)(cotangent))
+    operands[0].add(Leave(op.mesh, op.spec)(cotangent))
 
 
-@TRANSPOSE.register(Exit)
-def _exit_transpose(op: Exit, operands: Sequence[Cotangent], cotangent: Value) -> None:
+@TRANSPOSE.register(Leave)
+def _exit_transpose(op: Leave, operands: Sequence[Cotangent], cotangent: Value) -> None:
     block = Enter(op.mesh, op.spec)(cotangent)
     copies = meshes.others(op.mesh, op.spec)
     if copies and op.name:
@@ -91,8 +91,8 @@ def _constrain_batch(op: Constrain, operand: Value) -> Value:
     return Constrain(op.mesh, (None, *op.spec))(operand)
 
 
-@BATCH.register(Enter, Exit)
-def _boundary_batch(op: Enter | Exit, operand: Value) -> Value:
+@BATCH.register(Enter, Leave)
+def _boundary_batch(op: Enter | Leave, operand: Value) -> Value:
     return dataclasses.replace(op, spec=((), *op.spec))(operand)
 
 

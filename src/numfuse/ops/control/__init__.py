@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Call, Dim
+from numfuse.ir.dims import Application, Dim
 from numfuse.ir.graph import Carry, Node, Region, Trips, Value, bind_results, primitive
 from numfuse.ir.interpreter import Interpreter, RegionPrimitive
 from numfuse.ir.rewrite import declared_types
@@ -113,7 +113,7 @@ class Loop(RegionPrimitive):
 def index_parameter(body: Region, count: Dim) -> Value:
     """Start a loop's body with its index, bounded for range analysis."""
     atom = dims.as_atom(count)
-    if isinstance(atom, Call) and atom.name == "max" and atom.left == 0:
+    if isinstance(atom, Application) and atom.name == "max" and atom.left == 0:
         count = atom.right  # The body runs only if the count is positive.
     index = body.parameter(INDEX_SCALAR)
     index.low, index.high = 0, count - 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Call, Dim, Expr, Symbol
+from numfuse.ir.dims import Application, Dim, Expr, Symbol
 from numfuse.ir.graph import Value, values_in
 from numfuse.passes.ranges import Ranges
 from numfuse.passes.scopes import Scopes
@@ -108,7 +108,7 @@ class Bounds:
         if dim != (alone := dims.of(atom) * (1 if slope > 0 else -1)):
             if (most := upper(alone)) is not None:
                 yield plus(abs(slope) * most, self.upper(rest, depth + 1))
-        if not isinstance(atom, Call):
+        if not isinstance(atom, Application):
             for bound in self._symbolic(atom, slope > 0):
                 yield upper(slope * bound + rest)
         elif atom.name != "floordiv":

@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Call, Dim, Expr, Shape, Symbol
+from numfuse.ir.dims import Application, Dim, Expr, Shape, Symbol
 from numfuse.ir.location import Location
 from numfuse.ir.types import BOOL, INDEX, ArrayType, DType, kind_of
 from numfuse.stablehlo.exporting import syntax
@@ -105,9 +105,9 @@ class Function:
     where: Location | None = None
 
 
-class Block:
+class TextBlock:
     def __init__(
-        self, function: Function, known: ChainMap[str, list[Tensor]], outer: Block | None = None
+        self, function: Function, known: ChainMap[str, list[Tensor]], outer: TextBlock | None = None
     ) -> None:
         self.function, self.outer = function, outer
         self.known = known  # The results of the operations in sight, so that none is repeated.
@@ -123,10 +123,10 @@ class Block:
         self.lines.append(f"{terminator} {_names(results)} : {types}" if results else terminator)
 
 
-_block: ContextVar[Block] = ContextVar("block")
+_block: ContextVar[TextBlock] = ContextVar("block")
 
 
-def current_block() -> Block:
+def current_block() -> TextBlock:
     return _block.get()
 
 
@@ -147,7 +147,7 @@ def overridable(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
 
 
 @contextlib.contextmanager
-def inside(block: Block) -> Iterator[Block]:
+def inside(block: TextBlock) -> Iterator[TextBlock]:
     token = _block.set(block)
     try:
         yield block
@@ -155,15 +155,15 @@ def inside(block: Block) -> Iterator[Block]:
         _block.reset(token)
 
 
-def new_block(is_closed: bool = False) -> Block:
+def new_block(is_closed: bool = False) -> TextBlock:
     """The body of a reduction, a sort or a scatter is closed: it may use no outside value."""
     outer = _block.get()
-    return Block(outer.function, ChainMap() if is_closed else outer.known.new_child(), outer)
+    return TextBlock(outer.function, ChainMap() if is_closed else outer.known.new_child(), outer)
 
 
 def region(
     types: Sequence[ArrayType], body: Callable[..., Sequence[Tensor]], is_closed: bool = False
-) -> Block:
+) -> TextBlock:
     with inside(new_block(is_closed)) as block:
         block.finish(body(*map(block.parameter, types)))
     return block
@@ -210,7 +210,7 @@ def operation(
     operands: Sequence[Tensor],
     results: Sequence[ArrayType],
     attributes: str = "",
-    regions: Sequence[Block] = (),
+    regions: Sequence[TextBlock] = (),
     is_pure: bool = True,
 ) -> list[Tensor]:
     """Any operation, in MLIR's generic form. `name` is StableHLO's unless it has a dialect."""
@@ -246,7 +246,7 @@ def scalar(dim: Dim) -> Tensor:
 
 
 def _atom(atom: dims.Atom) -> Tensor:
-    if not isinstance(atom, Call):
+    if not isinstance(atom, Application):
         return current_function().symbols[atom]
     left, right = scalar(atom.left), scalar(atom.right)
     if atom.name != "floordiv":

@@ -26,11 +26,11 @@ from numfuse.stablehlo.exporting.builder import (
     scalar,
 )
 from numfuse.stablehlo.exporting.faults import Faults
-from numfuse.stablehlo.exporting.lowering import Lowering, lowers
+from numfuse.stablehlo.exporting.lowering import Exporter, lowers
 
 
 @lowers(Constant)
-def _constant(lowering: Lowering, op: Constant, node: Node) -> Tensor:
+def _constant(lowering: Exporter, op: Constant, node: Node) -> Tensor:
     array = op.reference()
     if array.dtype != OBJECT:
         return constant(array)
@@ -39,22 +39,22 @@ def _constant(lowering: Lowering, op: Constant, node: Node) -> Tensor:
 
 
 @lowers(Undefined)
-def _undefined(lowering: Lowering, op: Undefined, node: Node) -> Tensor:
+def _undefined(lowering: Exporter, op: Undefined, node: Node) -> Tensor:
     return full(lowering.type(node.result))
 
 
 @lowers(DimValue)
-def _dim_value(lowering: Lowering, op: DimValue, node: Node) -> Tensor:
+def _dim_value(lowering: Exporter, op: DimValue, node: Node) -> Tensor:
     return scalar(node.result.dim)
 
 
 @lowers(Iota)
-def _iota(lowering: Lowering, op: Iota, node: Node) -> Tensor:
+def _iota(lowering: Exporter, op: Iota, node: Node) -> Tensor:
     return iota(lowering.type(node.result).shape)
 
 
 @lowers(Check)
-def _check(lowering: Lowering, op: Check, node: Node) -> list[Tensor]:
+def _check(lowering: Exporter, op: Check, node: Node) -> list[Tensor]:
     holds, *details = lowering.operands()
     lowering.require(holds, [*details, *lowering.sizes(node.operands)])
     return []
@@ -72,13 +72,13 @@ def _resized(tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]
 
 
 @lowers(If)
-def _if(lowering: Lowering, op: If, node: Node) -> list[Tensor]:
+def _if(lowering: Exporter, op: If, node: Node) -> list[Tensor]:
     sides = [functools.partial(lowering.run, side) for side in node.regions]
     return branch(lowering, lowering.operand(node.operands[0]), sides)
 
 
 def branch(
-    lowering: Lowering, condition: Tensor, sides: Sequence[Callable[[], list[Tensor]]]
+    lowering: Exporter, condition: Tensor, sides: Sequence[Callable[[], list[Tensor]]]
 ) -> list[Tensor]:
     outer, clear = lowering.faults, lowering.faults.is_clear()
     blocks, results, faults = [new_block(), new_block()], [], [Faults(clear), Faults(clear)]
@@ -98,7 +98,7 @@ def branch(
 
 
 @lowers(Loop)
-def _loop(lowering: Lowering, op: Loop, node: Node) -> list[Tensor]:
+def _loop(lowering: Exporter, op: Loop, node: Node) -> list[Tensor]:
     """The state is the index, what is carried, whether to go on, and the last trip's faults."""
     (body,), outer = node.regions, lowering.faults
     count, proceed, *initial = (lowering.tensors[value] for value in node.operands)

@@ -28,7 +28,7 @@ from numfuse.stablehlo.exporting.builder import (
     parts,
     where,
 )
-from numfuse.stablehlo.exporting.lowering import Lowering, Target, lowers
+from numfuse.stablehlo.exporting.lowering import Consumer, Exporter, lowers
 
 _NOT_STANDARD = ("fma", "copysign", "trunc", "scale", "_overflows")
 _ON_BOOLEANS = {"multiply": "and", "minimum": "and", "maximum": "or"}
@@ -41,7 +41,7 @@ class _Elements(Number):
 
     value: Tensor
 
-    def __init__(self, target: Target, value: Tensor) -> None:
+    def __init__(self, target: Consumer, value: Tensor) -> None:
         self.target, self.dtype, self.value = target, value.dtype, value
 
     def _like(self, value: Tensor) -> _Elements:
@@ -91,7 +91,7 @@ class _Elements(Number):
         )
 
 
-def function(target: Target, name: str, *operands: Tensor) -> Tensor:
+def function(target: Consumer, name: str, *operands: Tensor) -> Tensor:
     """The `Elementwise` function of this name."""
     dtype, number = operands[0].dtype, functools.partial(_Elements, target)
     if dtype.kind == "c" and name in _ON_COMPLEX:
@@ -142,7 +142,7 @@ def _truncated(x: Tensor, dtype: DType) -> Tensor:
 
 
 @lowers(Elementwise)
-def _elementwise(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
+def _elementwise(lowering: Exporter, op: Elementwise, node: Node) -> Tensor:
     operands, dtype = lowering.operands(), node.result.dtype
     if (operands[0].kind in "biu" and dtype.kind == "f") or operands[0].kind == "b" != dtype.kind:
         operands = [cast(operand, dtype) for operand in operands]  # As NumPy picks its loop.
@@ -150,16 +150,16 @@ def _elementwise(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
 
 
 @lowers(Select)
-def _select(lowering: Lowering, op: Select, node: Node) -> Tensor:
+def _select(lowering: Exporter, op: Select, node: Node) -> Tensor:
     return where(*lowering.operands())
 
 
 @lowers(Cast)
-def _cast(lowering: Lowering, op: Cast, node: Node) -> Tensor:
+def _cast(lowering: Exporter, op: Cast, node: Node) -> Tensor:
     return cast(lowering.operand(node.operands[0]), node.result.dtype)
 
 
 @lowers(Bitcast)
-def _bitcast(lowering: Lowering, op: Bitcast, node: Node) -> Tensor:
+def _bitcast(lowering: Exporter, op: Bitcast, node: Node) -> Tensor:
     (x,), dtype = lowering.operands(), node.result.dtype
     return cast(x, dtype) if "b" in (x.kind, dtype.kind) else x.bitcast(dtype)

@@ -23,7 +23,7 @@ STATUS: Slot = (ArrayType((), np.dtype(np.int32)), -1)
 
 
 @dataclass(frozen=True)
-class Site:
+class FaultSite:
     """What a status means: a check or a host call failed, or else some sizes outgrew a guess."""
 
     node: Node

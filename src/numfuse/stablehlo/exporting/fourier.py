@@ -9,11 +9,11 @@ from numfuse.ops.fourier import Fourier
 from numfuse.stablehlo.exporting.arrays import iota
 from numfuse.stablehlo.exporting.builder import Tensor, full, joined, parts, simple, where
 from numfuse.stablehlo.exporting.host import on_host
-from numfuse.stablehlo.exporting.lowering import Lowering, lowers
+from numfuse.stablehlo.exporting.lowering import Exporter, lowers
 
 
 @lowers(Fourier)
-def _fourier(lowering: Lowering, op: Fourier, node: Node) -> Tensor | Sequence[Tensor]:
+def _fourier(lowering: Exporter, op: Fourier, node: Node) -> Tensor | Sequence[Tensor]:
     name, length = op.name, op.length
     if not isinstance(length, int):
         return on_host(lowering, op, node)

@@ -11,11 +11,11 @@ from numfuse.ir.types import BOOL_SCALAR, ArrayType
 from numfuse.ops.effects import HostCall
 from numfuse.ops.routines import Routine
 from numfuse.stablehlo.exporting.builder import Tensor, constant, scalar
-from numfuse.stablehlo.exporting.lowering import Lowering, lowers
+from numfuse.stablehlo.exporting.lowering import Exporter, lowers
 
 
 @dataclass(frozen=True)
-class Callback:
+class HostStep:
     """Runs a node with NumPy, unless a check has failed.
 
     It takes the caller, whether all is well, the operands and the symbols. It gives whether it
@@ -28,7 +28,7 @@ class Callback:
 
 
 @lowers(HostCall, Routine)
-def on_host(lowering: Lowering, op: Primitive, node: Node) -> list[Tensor]:
+def on_host(lowering: Exporter, op: Primitive, node: Node) -> list[Tensor]:
     call_host = lowering.target.call_host
     if call_host is None:
         if node.calls_host:
@@ -40,7 +40,7 @@ def on_host(lowering: Lowering, op: Primitive, node: Node) -> list[Tensor]:
     types = [BOOL_SCALAR, *map(lowering.type, node.results)]
     operands = [lowering.caller, lowering.faults.is_clear() or constant(True), *lowering.operands()]
     operands += [scalar(symbol.dim) for symbol in symbols]
-    lowering.callbacks.append(Callback(node, symbols, types))
+    lowering.callbacks.append(HostStep(node, symbols, types))
     succeeded, *results = call_host(len(lowering.callbacks) - 1, operands, types)
     lowering.require(succeeded, [])
     return results

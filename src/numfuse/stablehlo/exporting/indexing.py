@@ -14,18 +14,18 @@ from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, reshape
 from numfuse.stablehlo.exporting.builder import Tensor, apply, full, scalar, where
 from numfuse.stablehlo.exporting.elementwise import function
-from numfuse.stablehlo.exporting.lowering import Lowering, lowers
+from numfuse.stablehlo.exporting.lowering import Exporter, lowers
 from numfuse.stablehlo.exporting.reductions import scan
 
 
 @lowers(Gather)
-def _gather(lowering: Lowering, op: Gather, node: Node) -> Tensor:
+def _gather(lowering: Exporter, op: Gather, node: Node) -> Tensor:
     base, indexes = lowering.tensors[node.operands[0]], map(lowering.operand, node.operands[1:])
     return arrays.gather(base, list(indexes))
 
 
 @lowers(Scatter)
-def _scatter(lowering: Lowering, op: Scatter, node: Node) -> Tensor:
+def _scatter(lowering: Exporter, op: Scatter, node: Node) -> Tensor:
     base, name = lowering.tensors[node.operands[0]], op.combine
     new, *indexes = map(lowering.operand, node.operands[1:])
     if 0 in base.shape or 0 in new.shape:
@@ -63,7 +63,7 @@ def _one_by_one(
 
 
 @lowers(Nonzero)
-def _nonzero(lowering: Lowering, op: Nonzero, node: Node) -> Tensor:
+def _nonzero(lowering: Exporter, op: Nonzero, node: Node) -> Tensor:
     mask, type = lowering.masked(node.operands[0], [0], False), lowering.type(node.result)
     places = where(mask, scan(mask.convert(INDEX), 0, Tensor.__add__) - 1, dims.product(type.shape))
     return arrays.scatter(full(type), [places], iota(mask.shape), None)

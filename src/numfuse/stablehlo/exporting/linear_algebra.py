@@ -21,13 +21,13 @@ from numfuse.stablehlo.exporting.builder import (
     where,
 )
 from numfuse.stablehlo.exporting.elementwise import cast, function
-from numfuse.stablehlo.exporting.lowering import Lowering, Target, lowers
+from numfuse.stablehlo.exporting.lowering import Consumer, Exporter, lowers
 from numfuse.stablehlo.exporting.reductions import first_true
 
-_conjugate = functools.partial(function, Target(), "conjugate")
-_divide = functools.partial(function, Target(), "divide")
-_hypot = functools.partial(function, Target(), "hypot")
-_copysign = functools.partial(function, Target(), "copysign")
+_conjugate = functools.partial(function, Consumer(), "conjugate")
+_divide = functools.partial(function, Consumer(), "divide")
+_hypot = functools.partial(function, Consumer(), "hypot")
+_copysign = functools.partial(function, Consumer(), "copysign")
 
 
 def _parts(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +58,7 @@ def _down(x: Tensor, name: str = "add") -> Tensor:
     return reshape(total, [*x.shape[:-2], 1, x.shape[-1]])
 
 
-def _square(lowering: Lowering, value: Value) -> Tensor:
+def _square(lowering: Exporter, value: Value) -> Tensor:
     """Padded with the identity, which factorises apart from the rest."""
     a = lowering.operand(value)
     mask = lowering.within(a, value.shape, [a.ndim - 2, a.ndim - 1])
@@ -139,19 +139,19 @@ _STANDARD: dict[str, Callable[..., list[Tensor]]] = {
 }
 
 
-def _run(lowering: Lowering, name: str, *operands: Tensor, **options: bool) -> list[Tensor]:
+def _run(lowering: Exporter, name: str, *operands: Tensor, **options: bool) -> list[Tensor]:
     if any(0 in operand.shape for operand in operands):
         return [full(lowering.type(value)) for value in lowering.node.results]
     return lowering.target.kernels.get(name, _STANDARD[name])(*operands, **options)
 
 
 @lowers(LU)
-def _lower_lu(lowering: Lowering, op: LU, node: Node) -> list[Tensor]:
+def _lower_lu(lowering: Exporter, op: LU, node: Node) -> list[Tensor]:
     return _run(lowering, "lu", _square(lowering, node.operands[0]))
 
 
 @lowers(QR)
-def _lower_qr(lowering: Lowering, op: QR, node: Node) -> list[Tensor]:
+def _lower_qr(lowering: Exporter, op: QR, node: Node) -> list[Tensor]:
     (value,) = node.operands
     a = lowering.masked(value, [value.ndim - 2, value.ndim - 1], 0)
     results = _run(lowering, "qr", a, is_complete=op.mode == "complete")
@@ -161,7 +161,7 @@ def _lower_qr(lowering: Lowering, op: QR, node: Node) -> list[Tensor]:
 
 
 @lowers(Cholesky)
-def _lower_cholesky(lowering: Lowering, op: Cholesky, node: Node) -> list[Tensor]:
+def _lower_cholesky(lowering: Exporter, op: Cholesky, node: Node) -> list[Tensor]:
     a = _square(lowering, node.operands[0])
     (rows, columns), axes = _coordinates(a), [a.ndim - 2, a.ndim - 1]
     a = where(rows.equals(columns), cast(_parts(a)[0], a.dtype), where(rows > columns, a, 0))
@@ -172,7 +172,7 @@ def _lower_cholesky(lowering: Lowering, op: Cholesky, node: Node) -> list[Tensor
 
 
 @lowers(TriangularSolve)
-def _lower_solve(lowering: Lowering, op: TriangularSolve, node: Node) -> list[Tensor]:
+def _lower_solve(lowering: Exporter, op: TriangularSolve, node: Node) -> list[Tensor]:
     a, b = node.operands
     operands = _square(lowering, a), lowering.masked(b, [b.ndim - 2], 0)
     return _run(lowering, "triangular_solve", *operands, **op.attributes())

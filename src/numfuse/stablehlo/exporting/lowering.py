@@ -20,15 +20,15 @@ from numfuse.ops.tables import Table
 from numfuse.stablehlo.exporting.arrays import iota, resize
 from numfuse.stablehlo.exporting.builder import Tensor, constant, current_function, scalar, where
 from numfuse.stablehlo.exporting.capacities import Capacities
-from numfuse.stablehlo.exporting.faults import STATUS, Faults, Site, slots_for
+from numfuse.stablehlo.exporting.faults import STATUS, Faults, FaultSite, slots_for
 
-Rule: TypeAlias = Callable[["Lowering", Any, Node], Tensor | Sequence[Tensor]]
+Rule: TypeAlias = Callable[["Exporter", Any, Node], Tensor | Sequence[Tensor]]
 _TABLE: Table[Tensor | Sequence[Tensor]] = Table()
 RULES, lowers = _TABLE.rules, _TABLE.register
 
 
 @dataclass(frozen=True)
-class Target:
+class Consumer:
     """Who will compile the text. The default relies on nothing but the specification."""
 
     name: str = "StableHLO"
@@ -46,13 +46,13 @@ class Target:
     attributes: str = ""  # The module's own.
 
 
-class Lowering:
-    def __init__(self, target: Target, capacities: Capacities) -> None:
+class Exporter:
+    def __init__(self, target: Consumer, capacities: Capacities) -> None:
         self.target = target
         self.capacities = capacities
         self.tensors = current_function().symbols  # They may have more room than they need.
         self.faults = Faults()
-        self.sites: list[Site] = []  # Status 1 is the first.
+        self.sites: list[FaultSite] = []  # Status 1 is the first.
         self.objects: list[Any] = [None]  # A Python object travels as its position in here.
         self.callbacks: list[Any] = []
         self.caller: Tensor | None = None  # Tells a callback which call it serves.
@@ -101,7 +101,7 @@ class Lowering:
     ) -> None:
         """Fail at the current node unless `holds`."""
         slots = slots_for(details)
-        self.sites.append(Site(self.node, slots, guessed or {}))
+        self.sites.append(FaultSite(self.node, slots, guessed or {}))
         status = where(holds, 0, constant(len(self.sites), STATUS[0].dtype))
         self.faults.add({STATUS: status, **dict(zip(slots, details, strict=True))})
 

@@ -24,11 +24,11 @@ from numfuse.stablehlo.exporting import (  # noqa: F401  (They fill the table.)
     linear_algebra,
     views,
 )
-from numfuse.stablehlo.exporting.builder import Block, Function, Tensor, inside, simple
+from numfuse.stablehlo.exporting.builder import Function, Tensor, TextBlock, inside, simple
 from numfuse.stablehlo.exporting.capacities import Capacities, Guess, dynamic_axes
-from numfuse.stablehlo.exporting.faults import STATUS, Site, Slot
-from numfuse.stablehlo.exporting.host import Callback
-from numfuse.stablehlo.exporting.lowering import Lowering, Target
+from numfuse.stablehlo.exporting.faults import STATUS, FaultSite, Slot
+from numfuse.stablehlo.exporting.host import HostStep
+from numfuse.stablehlo.exporting.lowering import Consumer, Exporter
 from numfuse.stablehlo.exporting.syntax import location, quoted
 
 
@@ -37,19 +37,19 @@ class Module:
     text: str
     padded: Sequence[tuple[int, int]]  # The result and the axis that each returned size is for.
     slots: Sequence[Slot]  # What is returned after those: the status, and the checks' details.
-    sites: Sequence[Site]
+    sites: Sequence[FaultSite]
     objects: Sequence[Any]
-    callbacks: Sequence[Callback]
+    callbacks: Sequence[HostStep]
     takes_caller: bool  # As a last parameter, which it hands to the callbacks.
     has_guesses: bool
 
 
 class _Writer:
-    def __init__(self, graph: Graph, target: Target, guesses: Mapping[Guess, int] | None) -> None:
+    def __init__(self, graph: Graph, target: Consumer, guesses: Mapping[Guess, int] | None) -> None:
         self.graph, self.target = graph, target
-        self.block = Block(Function(overrides=target.overrides), ChainMap())
+        self.block = TextBlock(Function(overrides=target.overrides), ChainMap())
         with inside(self.block):
-            self.lowering = lowering = Lowering(target, Capacities(graph, guesses))
+            self.lowering = lowering = Exporter(target, Capacities(graph, guesses))
             axes = dynamic_axes(graph)
             self.parameters = [value for value in graph.parameters if value not in axes]
             for value in self.parameters:
@@ -103,7 +103,7 @@ class _Writer:
         return "\n".join(lines) + "\n"
 
 
-def lower(graph: Graph, target: Target, guesses: Mapping[Guess, int] | None = None) -> Module:
+def lower(graph: Graph, target: Consumer, guesses: Mapping[Guess, int] | None = None) -> Module:
     """The module for a back end, which also returns the details of the check that failed."""
     writer = _Writer(graph, target, guesses)
     lowering, slots = writer.lowering, list(writer.lowering.faults.slots)
@@ -119,9 +119,9 @@ def lower(graph: Graph, target: Target, guesses: Mapping[Guess, int] | None = No
     )
 
 
-def standalone_text(standalone: Standalone, target: Target | None = None) -> str:
+def standalone_text(standalone: Standalone, target: Consumer | None = None) -> str:
     graph, ports = standalone.graph, standalone.parameters
-    writer = _Writer(graph, target or Target(fast_math=standalone.fast_math), None)
+    writer = _Writer(graph, target or Consumer(fast_math=standalone.fast_math), None)
     results = [*standalone.results, *(ports[at].name for _, at in sorted(graph.writes.items()))]
     results += [f"{results[position]}.shape[{axis}]" for position, axis in writer.padded]
     parameters = [port.name for port in ports if port.role is not Role.SIZE]
@@ -131,7 +131,7 @@ def standalone_text(standalone: Standalone, target: Target | None = None) -> str
     return writer.text([STATUS], parameters, [*results, "status"], checks)
 
 
-def _described(site: Site) -> str:
+def _described(site: FaultSite) -> str:
     check, where = site.node.op, site.node.location
     assert isinstance(check, Check)
     place = f"{where.file}:{where.line}: " if where else ""

@@ -41,7 +41,7 @@ from numfuse.stablehlo.exporting.builder import (
     where,
 )
 from numfuse.stablehlo.exporting.elementwise import function
-from numfuse.stablehlo.exporting.lowering import Lowering, lowers
+from numfuse.stablehlo.exporting.lowering import Exporter, lowers
 
 _LONGEST_UNROLLED = 16
 
@@ -50,7 +50,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.convert(arithmetic_dtype(x.dtype))
 
 
-def _reduced(lowering: Lowering, name: str, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _reduced(lowering: Exporter, name: str, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The masked operand and its reduction, both in the dtype for arithmetic."""
     (value,) = lowering.node.operands
     neutral = identity(name, arithmetic_dtype(value.dtype))
@@ -58,7 +58,7 @@ def _reduced(lowering: Lowering, name: str, axes: tuple[int, ...]) -> tuple[Tens
     return x, arrays.reduce(x, axes, functools.partial(function, lowering.target, name), neutral)
 
 
-def _in_order(lowering: Lowering, op: Reduce, value: Value) -> Tensor:
+def _in_order(lowering: Exporter, op: Reduce, value: Value) -> Tensor:
     """StableHLO's `reduce` may regroup, so each axis is a loop, which stops before the padding."""
     x = lowering.operand(value)
     kept = [size for axis, size in enumerate(x.shape) if axis not in op.axes]
@@ -86,14 +86,14 @@ def _in_order(lowering: Lowering, op: Reduce, value: Value) -> Tensor:
 
 
 @lowers(Reduce)
-def _reduce(lowering: Lowering, op: Reduce, node: Node) -> Tensor:
+def _reduce(lowering: Exporter, op: Reduce, node: Node) -> Tensor:
     if op.in_order:
         return _in_order(lowering, op, node.operands[0])
     return _reduced(lowering, op.combine, op.axes)[1].convert(node.result.dtype)
 
 
 @lowers(ArgReduce)
-def _arg_reduce(lowering: Lowering, op: ArgReduce, node: Node) -> Tensor:
+def _arg_reduce(lowering: Exporter, op: ArgReduce, node: Node) -> Tensor:
     axis = op.axis
     x, best = _reduced(lowering, op.combine, (axis,))
     is_best = x.equals(broadcast(best, x.shape, replaced(range(x.ndim), axis)))
@@ -123,7 +123,7 @@ def scan(x: Tensor, axis: int, combine: arrays.Combine) -> Tensor:
 
 
 @lowers(Accumulate)
-def _accumulate(lowering: Lowering, op: Accumulate, node: Node) -> Tensor:
+def _accumulate(lowering: Exporter, op: Accumulate, node: Node) -> Tensor:
     (x,), name, axis = lowering.operands(), op.combine, op.axis
     combine = functools.partial(function, lowering.target, name)
     if 0 in x.shape:
@@ -153,7 +153,7 @@ def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers(Sort, ArgSort, Partition)
-def _sort(lowering: Lowering, op: Sort | ArgSort | Partition, node: Node) -> Tensor:
+def _sort(lowering: Exporter, op: Sort | ArgSort | Partition, node: Node) -> Tensor:
     """A stable sort, which keeps the padding after the largest elements."""
     value = node.operands[0]
     last: Any = complex(np.nan, np.nan) if value.dtype.kind == "c" else np.nan
@@ -171,7 +171,7 @@ def _sort(lowering: Lowering, op: Sort | ArgSort | Partition, node: Node) -> Ten
 
 
 @lowers(MatMul)
-def _matmul(lowering: Lowering, op: MatMul, node: Node) -> Tensor:
+def _matmul(lowering: Exporter, op: MatMul, node: Node) -> Tensor:
     left, right = node.operands
     a, b = lowering.masked(left, [left.ndim - 1], 0), lowering.masked(right, [right.ndim - 2], 0)
     if a.dtype == BOOL:  # A sum of ones and zeros never rounds to 0.
@@ -180,7 +180,7 @@ def _matmul(lowering: Lowering, op: MatMul, node: Node) -> Tensor:
 
 
 @lowers(Correlate)
-def _correlate(lowering: Lowering, op: Correlate, node: Node) -> Tensor:
+def _correlate(lowering: Exporter, op: Correlate, node: Node) -> Tensor:
     (signal, weights), shape = lowering.operands(), lowering.type(node.result).shape
     signal = arrays.resize(signal, replaced(shape, op.axis, shape[op.axis] + op.taps - 1))
     shifted = (slice_axis(signal, op.axis, k, shape[op.axis]) for k in range(op.taps))
@@ -189,7 +189,7 @@ def _correlate(lowering: Lowering, op: Correlate, node: Node) -> Tensor:
 
 
 @lowers(PackBits)
-def _pack_bits(lowering: Lowering, op: PackBits, node: Node) -> Tensor:
+def _pack_bits(lowering: Exporter, op: PackBits, node: Node) -> Tensor:
     (value,), type = node.operands, lowering.type(node.result)
     if 0 in type.shape:
         return full(type)

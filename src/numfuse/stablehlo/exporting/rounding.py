@@ -10,12 +10,12 @@ from numfuse.ir.graph import Node
 from numfuse.ops.elementwise import Elementwise
 from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.builder import Tensor, isnan, where
-from numfuse.stablehlo.exporting.lowering import RULES, Lowering
+from numfuse.stablehlo.exporting.lowering import RULES, Exporter
 
 _BLOCK = 512
 
 
-def uncontracted(lowering: Lowering, op: Elementwise, node: Node) -> Tensor:
+def uncontracted(lowering: Exporter, op: Elementwise, node: Node) -> Tensor:
     """An `Elementwise`. A product passes through a select, so no sum can fuse with it."""
     result = RULES[Elementwise](lowering, op, node)
     assert isinstance(result, Tensor)

@@ -19,7 +19,7 @@ from numfuse.stablehlo.exporting import lowering as table
 from numfuse.stablehlo.exporting.arrays import reshape
 from numfuse.stablehlo.exporting.builder import Tensor, broadcast, clip, constant, operation, where
 from numfuse.stablehlo.exporting.elementwise import function
-from numfuse.stablehlo.exporting.lowering import Lowering, Target
+from numfuse.stablehlo.exporting.lowering import Consumer, Exporter
 from numfuse.stablehlo.exporting.syntax import quoted
 
 
@@ -34,7 +34,7 @@ def _constrained(x: Tensor, mesh: Grid, spec: Sequence[Axes | None]) -> Tensor:
     return operation("sdy.sharding_constraint", [x], [x.type], text)[0]
 
 
-def _constrain(lowering: Lowering, op: Constrain, node: Node) -> Tensor:
+def _constrain(lowering: Exporter, op: Constrain, node: Node) -> Tensor:
     return _constrained(lowering.operands()[0], op.mesh, op.spec)
 
 
@@ -50,7 +50,7 @@ def _scatter(
     return plain(x, indexes, *rest)
 
 
-def _update(lowering: Lowering, op: Update, node: Node) -> Tensor | Sequence[Tensor]:
+def _update(lowering: Exporter, op: Update, node: Node) -> Tensor | Sequence[Tensor]:
     """XLA gathers an array to update a slice that spans devices, but pads one with halos."""
     whole, part = node.operands
     box: Any = boxes.box_of(op.window) or ()
@@ -81,7 +81,7 @@ def _update(lowering: Lowering, op: Update, node: Node) -> Tensor | Sequence[Ten
     return where(padded(broadcast(constant(True, BOOL), sizes)), new, base)
 
 
-def partitioned(target: Target, mesh: Grid) -> Target:
+def partitioned(target: Consumer, mesh: Grid) -> Consumer:
     return dataclasses.replace(
         target,
         name=f"{target.name} on a mesh",

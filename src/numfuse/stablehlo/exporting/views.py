@@ -16,7 +16,7 @@ from numfuse.stablehlo.exporting import arrays
 from numfuse.stablehlo.exporting.arrays import iota, reshape, resize
 from numfuse.stablehlo.exporting.builder import Tensor, broadcast, clip, full, scalar, where
 from numfuse.stablehlo.exporting.elementwise import function
-from numfuse.stablehlo.exporting.lowering import Lowering, lowers
+from numfuse.stablehlo.exporting.lowering import Exporter, lowers
 
 _MOST_SLICES = 16  # A sliding window with no more positions is a stack of slices.
 
@@ -52,7 +52,7 @@ class _Entry:
         return total
 
 
-def _entries(lowering: Lowering, window: Window) -> list[_Entry]:
+def _entries(lowering: Exporter, window: Window) -> list[_Entry]:
     steps = {axis: window.steps(axis) for axis, size in enumerate(window.shape) if size != 1}
     entries = []
     for at, start in enumerate(window.start):
@@ -113,7 +113,7 @@ def _indexed(x: Tensor, at: int, entry: _Entry) -> Tensor:
 
 
 @lowers(View)
-def _view(lowering: Lowering, op: View, node: Node) -> Tensor:
+def _view(lowering: Exporter, op: View, node: Node) -> Tensor:
     x, type = lowering.tensors[node.operands[0]], lowering.type(node.result)
     window = op.window
     if 0 in type.shape or 0 in x.shape:
@@ -128,7 +128,7 @@ def _view(lowering: Lowering, op: View, node: Node) -> Tensor:
     return broadcast(x, type.shape, sorted(axes))
 
 
-def _write(lowering: Lowering, x: Tensor, window: Window, new: Tensor, combine: str) -> Tensor:
+def _write(lowering: Exporter, x: Tensor, window: Window, new: Tensor, combine: str) -> Tensor:
     if 0 in new.shape or 0 in x.shape:
         return x
     entries, add = _entries(lowering, window), functools.partial(function, lowering.target, combine)
@@ -182,13 +182,13 @@ def _write_box(
 
 
 @lowers(Update)
-def _update(lowering: Lowering, op: Update, node: Node) -> Tensor:
+def _update(lowering: Exporter, op: Update, node: Node) -> Tensor:
     base, new = lowering.tensors[node.operands[0]], lowering.operand(node.operands[1])
     return _write(lowering, base, op.window, new, op.combine)
 
 
 @lowers(Reshape)
-def _reshape(lowering: Lowering, op: Reshape, node: Node) -> Tensor:
+def _reshape(lowering: Exporter, op: Reshape, node: Node) -> Tensor:
     (x,), type = lowering.operands(), lowering.type(node.result)
     old, new = node.operands[0].shape, node.result.shape
     if not any(map(lowering.is_padded, (*old[1:], *new[1:]))):  # Any padding is at the very end.
@@ -202,7 +202,7 @@ def _reshape(lowering: Lowering, op: Reshape, node: Node) -> Tensor:
 
 
 @lowers(Concatenate)
-def _concatenate(lowering: Lowering, op: Concatenate, node: Node) -> Tensor:
+def _concatenate(lowering: Exporter, op: Concatenate, node: Node) -> Tensor:
     axis, (first, *others) = op.axis, node.operands
     if not any(lowering.is_padded(value.shape[axis]) for value in node.operands[:-1]):
         return arrays.concatenate(lowering.operands(), axis)

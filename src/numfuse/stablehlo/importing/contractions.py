@@ -15,11 +15,11 @@ from numfuse.ops.reductions import MatMul
 from numfuse.ops.tools import drop_axes
 from numfuse.stablehlo.importing.sizes import fit
 from numfuse.stablehlo.importing.terms import graph_name
-from numfuse.stablehlo.importing.translation import Site, rule
+from numfuse.stablehlo.importing.translation import OpContext, rule
 from numfuse.stablehlo.importing.windows import Sliding, pairs_of
 
 
-def _accumulating(site: Site, *operands: Value) -> DType:
+def _accumulating(site: OpContext, *operands: Value) -> DType:
     """The result's dtype, unless that would round floats before they are multiplied."""
     dtype = arithmetic_dtype(site.dtype)
     floats = [arithmetic_dtype(value.dtype) for value in operands if kind_of(value.dtype) in "fc"]
@@ -53,7 +53,7 @@ def _contracted(
 
 
 @rule("dot_general", "dot")
-def _dot(site: Site, left: Value, right: Value) -> Value:
+def _dot(site: OpContext, left: Value, right: Value) -> Value:
     batch: Any = [[], []]
     summed: Any = [[left.ndim - 1], [0]]
     if numbers := site.get("dot_dimension_numbers"):
@@ -72,7 +72,7 @@ def _split(x: Value, axis: int, groups: int) -> Value:
     return build.move_axis(parts, axis, 0)
 
 
-def _patches(site: Site, x: Value, window: Sequence[Any], padding: Sequence[Any]) -> Value:
+def _patches(site: OpContext, x: Value, window: Sequence[Any], padding: Sequence[Any]) -> Value:
     """`(batch, *spatial, features)` as `(batch, *positions, *window, features)`."""
     rank = len(window)
     names = ("window_strides", "lhs_dilation", "rhs_dilation")
@@ -83,7 +83,7 @@ def _patches(site: Site, x: Value, window: Sequence[Any], padding: Sequence[Any]
 
 
 @rule("convolution", "dynamic_conv")
-def _convolution(site: Site, x: Value, kernel: Value, *given: Value) -> Value:
+def _convolution(site: OpContext, x: Value, kernel: Value, *given: Value) -> Value:
     numbers, dtype, rank = site["dimension_numbers"], _accumulating(site, x, kernel), x.ndim - 2
 
     def channels_last(which: str) -> list[int]:

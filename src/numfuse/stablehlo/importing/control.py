@@ -18,29 +18,29 @@ from numfuse.ops.control import FOREVER, If, Loop, index_parameter
 from numfuse.ops.tools import counted_loop
 from numfuse.stablehlo.importing.sizes import fit, index_of
 from numfuse.stablehlo.importing.terms import Term, evaluated, parameter, terms_of
-from numfuse.stablehlo.importing.translation import RULES, Body, Site, rule
+from numfuse.stablehlo.importing.translation import RULES, Body, OpContext, rule
 
 Values = Sequence[Value]
 
 
 @rule("func.call")
-def _call(site: Site, *operands: Value) -> list[Value]:
+def _call(site: OpContext, *operands: Value) -> list[Value]:
     return site.bodies[0](*operands)
 
 
 @rule("composite")
-def _composite(site: Site, *operands: Value) -> Value | Sequence[Value]:
+def _composite(site: OpContext, *operands: Value) -> Value | Sequence[Value]:
     """JAX wraps CHLO's operations so. Their own rules are faster than the decomposition."""
     name = site["name"]
     if not name.startswith("chlo.") or name not in RULES:
         return _call(site, *operands)
     attributes = site.get("composite_attributes", {})
     inner = dataclasses.replace(site.operation, name=name, attributes=attributes)
-    return RULES[name](Site(inner, site.values), *operands)
+    return RULES[name](OpContext(inner, site.values), *operands)
 
 
 @rule("@shape_assertion")
-def _shape_assertion(site: Site, holds: Value, *details: Value) -> list[Value]:
+def _shape_assertion(site: OpContext, holds: Value, *details: Value) -> list[Value]:
     parts = re.split(r"\{(\d+)\}", site["error_message"])
     message = "{}".join(part.replace("{", "{{").replace("}", "}}") for part in parts[::2])
     build.check(holds, ValueError, message, *(details[int(at)] for at in parts[1::2]))
@@ -77,12 +77,12 @@ def _branch(
 
 
 @rule("if")
-def _if(site: Site, condition: Value) -> Values:
+def _if(site: OpContext, condition: Value) -> Values:
     return _branch(condition, *site.bodies)
 
 
 @rule("case")
-def _case(site: Site, index: Value) -> Values:
+def _case(site: OpContext, index: Value) -> Values:
     """An index that is out of range takes the last branch."""
     bodies, position = site.bodies, build.cast(index, np.dtype(np.uint32))
     known = build.known(index)
@@ -104,7 +104,7 @@ def _case(site: Site, index: Value) -> Values:
 
 
 @rule("while")
-def _while(site: Site, *initial: Value) -> Values:
+def _while(site: OpContext, *initial: Value) -> Values:
     condition, body = site.bodies
     steps = terms_of(body.block)
     # Whatever the loop only reads need not be carried, nor stored for a derivative.

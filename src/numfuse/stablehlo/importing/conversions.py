@@ -13,11 +13,11 @@ from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.factorisations.matrices import real
 from numfuse.stablehlo.importing.elementwise import integers
-from numfuse.stablehlo.importing.translation import Site, rule
+from numfuse.stablehlo.importing.translation import OpContext, rule
 
 
 @rule("convert")
-def _convert(site: Site, x: Value) -> Value:
+def _convert(site: OpContext, x: Value) -> Value:
     dtype = site.dtype
     x = x if dtype.kind == "c" else real(x)
     if kind_of(x.dtype) != "f" or dtype.kind not in "iu":
@@ -34,7 +34,7 @@ def _reinterpreted(x: Value, dtype: DType) -> Value:
 
 
 @rule("bitcast_convert")
-def _bitcast(site: Site, x: Value) -> Value:
+def _bitcast(site: OpContext, x: Value) -> Value:
     """A wider element is a last axis of narrower ones, the least significant first."""
     dtype = site.dtype
     if x.dtype == dtype:
@@ -57,7 +57,7 @@ def _bitcast(site: Site, x: Value) -> Value:
 
 
 @rule("reduce_precision")
-def _reduce_precision(site: Site, x: Value) -> Value:
+def _reduce_precision(site: OpContext, x: Value) -> Value:
     """Rounds to even, then overflows to infinity or underflows to zero."""
     own = ml_dtypes.finfo(x.dtype)  # type: ignore[no-untyped-call]
     dropped, exponent_bits = own.nmant - site["mantissa_bits"], site["exponent_bits"]

@@ -16,7 +16,7 @@ from numfuse.ops.tools import halves
 from numfuse.stablehlo.importing.parsing import decomposition
 from numfuse.stablehlo.importing.sizes import agreeing
 from numfuse.stablehlo.importing.terms import graph_name
-from numfuse.stablehlo.importing.translation import Body, Site, rule
+from numfuse.stablehlo.importing.translation import Body, OpContext, rule
 
 Formula = Callable[..., Value]
 _SAME = "add subtract multiply maximum minimum sqrt floor ceil log tan tanh complex exp2 log2"
@@ -61,7 +61,7 @@ def _formula(*names: str) -> Callable[[Formula], Formula]:
 
     def register(formula: Formula) -> Formula:
         @rule(*names)
-        def emit(site: Site, *operands: Value) -> Value:
+        def emit(site: OpContext, *operands: Value) -> Value:
             wide = (cast(value, arithmetic_dtype(value.dtype)) for value in agreeing(*operands))
             return cast(formula(*wide), site.dtype)
 
@@ -79,7 +79,7 @@ for _theirs, _ours in _RENAMED.items():
 
 
 @rule("@cpu_digamma_ffi", *(f"chlo.{name}" for name in _DECOMPOSED.split()))
-def _decomposed(site: Site, *operands: Value) -> list[Value]:
+def _decomposed(site: OpContext, *operands: Value) -> list[Value]:
     elements = tuple(map(_element_name, operands))
     name = "chlo.digamma" if site.name == "@cpu_digamma_ffi" else site.name
     block = decomposition(name, elements, site.operation.types[0].element)
@@ -219,13 +219,13 @@ def _spread(like: Value, *operands: Value) -> list[Value]:
 
 
 @rule("clamp")
-def _clamp(site: Site, low: Value, x: Value, high: Value) -> Value:
+def _clamp(site: OpContext, low: Value, x: Value, high: Value) -> Value:
     low, high = _spread(x, low, high)
     return _renamed("minimum", _renamed("maximum", x, low), high)
 
 
 @rule("select")
-def _select(site: Site, condition: Value, if_true: Value, if_false: Value) -> Value:
+def _select(site: OpContext, condition: Value, if_true: Value, if_false: Value) -> Value:
     return select(*_spread(if_true, condition, if_true, if_false))
 
 
@@ -239,7 +239,7 @@ def total_order(x: Value) -> Value:
 
 
 @rule("compare")
-def _compare(site: Site, *operands: Value) -> Value:
+def _compare(site: OpContext, *operands: Value) -> Value:
     if site.get("compare_type") == "TOTALORDER":
         operands = tuple(map(total_order, operands))
     return apply(_COMPARISONS[site["comparison_direction"]], *agreeing(*operands))

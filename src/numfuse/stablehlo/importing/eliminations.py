@@ -10,7 +10,7 @@ from numfuse.ops.build import add, apply, cast, divide, multiply, select, subtra
 from numfuse.ops.factorisations.matrices import adjoint, conjugate, identity_like, product, real
 from numfuse.ops.tools import counted_loop, row, row_window
 from numfuse.stablehlo.importing.linear_algebra import lapack
-from numfuse.stablehlo.importing.translation import Site
+from numfuse.stablehlo.importing.translation import OpContext
 
 
 def _part(a: Value, back: int, at: Dim) -> Value:
@@ -34,7 +34,7 @@ def _reflected(a: Value, column: Value, at: Dim, factor: Value) -> Value:
 
 
 @lapack("geqrf")
-def _geqrf(site: Site, a: Value) -> list[Value]:
+def _geqrf(site: OpContext, a: Value) -> list[Value]:
     """Householder's QR, with LAPACK's signs. The reflectors lie below the diagonal."""
     count = dims.minimum(*a.shape[-2:])
 
@@ -68,7 +68,7 @@ def _geqrf(site: Site, a: Value) -> list[Value]:
 
 
 @lapack("orgqr", "ungqr")
-def _orgqr(site: Site, a: Value, factors: Value) -> list[Value]:
+def _orgqr(site: OpContext, a: Value, factors: Value) -> list[Value]:
     count = factors.shape[-1]
     factors = build.reshape(factors, (*a.shape[:-2], 1, count))
 
@@ -80,7 +80,9 @@ def _orgqr(site: Site, a: Value, factors: Value) -> list[Value]:
 
 
 @lapack("gtsv")
-def _gtsv(site: Site, below: Value, middle: Value, above: Value, b: Value) -> list[Value | None]:
+def _gtsv(
+    site: OpContext, below: Value, middle: Value, above: Value, b: Value
+) -> list[Value | None]:
     """Gaussian elimination with partial pivoting, whose exchanges fill a second diagonal.
 
     A row is its three entries from the diagonal on, and then its right-hand sides.

@@ -19,7 +19,7 @@ from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.movement import clamped_box
 from numfuse.stablehlo.importing.sizes import agreeing, as_indexes, fit, index_of, require, shape_of
 from numfuse.stablehlo.importing.terms import combiners, parameter, terms_of
-from numfuse.stablehlo.importing.translation import Body, Site, rule
+from numfuse.stablehlo.importing.translation import Body, OpContext, rule
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _clamped(index: Value, highest: Dim) -> Value:
 
 
 @rule("gather", "dynamic_gather")
-def _gather(site: Site, array: Value, indices: Value, *given: Value) -> Value:
+def _gather(site: OpContext, array: Value, indices: Value, *given: Value) -> Value:
     numbers = site["dimension_numbers"]
     size = shape_of(given[0]) if given else tuple(site["slice_sizes"])
     batching = [
@@ -127,7 +127,7 @@ def _gather(site: Site, array: Value, indices: Value, *given: Value) -> Value:
 
 
 @rule("scatter")
-def _scatter(site: Site, *operands: Value) -> list[Value]:
+def _scatter(site: OpContext, *operands: Value) -> list[Value]:
     numbers, (body,), count = site["scatter_dimension_numbers"], site.bodies, len(operands) // 2
     arrays, indices = body.promoted(agreeing(*operands[:count])), operands[count]
     updates = body.promoted(agreeing(*operands[count + 1 :]))

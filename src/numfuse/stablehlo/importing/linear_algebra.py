@@ -16,13 +16,13 @@ from numfuse.ops.fourier import Fourier
 from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.movement import padded
 from numfuse.stablehlo.importing.sizes import fit
-from numfuse.stablehlo.importing.translation import Site, rule
+from numfuse.stablehlo.importing.translation import OpContext, rule
 
 _Routine = Callable[..., Sequence[Value | None]]
 
 
 @rule("fft")
-def _fourier(site: Site, x: Value) -> Value:
+def _fourier(site: OpContext, x: Value) -> Value:
     kind, lengths, last = site["fft_type"].lower(), site["fft_length"], x.ndim - 1
     if 0 in lengths:
         return build.full(site.shape, 0, site.dtype)
@@ -43,7 +43,7 @@ def lapack(*routines: str) -> Callable[[_Routine], _Routine]:
 
     def register(function: _Routine) -> _Routine:
         @rule(*(f"@lapack_{letter}{name}_ffi" for name in routines for letter in "sdcz"))
-        def emit(site: Site, *operands: Value) -> list[Value]:
+        def emit(site: OpContext, *operands: Value) -> list[Value]:
             results = zip(function(site, *map(_wide, operands)), site.operation.types, strict=True)
             stack = operands[0].shape
             return [
@@ -72,14 +72,14 @@ def _cholesky(a: Value, lower: bool) -> tuple[Value, Value]:
 
 
 @rule("cholesky")
-def _cholesky_or_nan(site: Site, a: Value) -> Value:
+def _cholesky_or_nan(site: OpContext, a: Value) -> Value:
     factor, failed = _cholesky(_wide(a), site.get("lower", False))
     spread = build.broadcast(failed, factor.shape, range(failed.ndim))
     return build.cast(build.select(spread, math.nan, factor), site.dtype)
 
 
 @lapack("potrf")
-def _potrf(site: Site, a: Value) -> Sequence[Value]:
+def _potrf(site: OpContext, a: Value) -> Sequence[Value]:
     return _cholesky(a, chr(site["uplo"]) == "L")
 
 
@@ -92,21 +92,21 @@ def _solved(a: Value, b: Value, on_left: bool, lower: bool, unit: bool, form: st
 
 
 @rule("triangular_solve")
-def _triangular_solve(site: Site, a: Value, b: Value) -> Value:
+def _triangular_solve(site: OpContext, a: Value, b: Value) -> Value:
     form = {"NO_TRANSPOSE": "N", "TRANSPOSE": "T", "ADJOINT": "C"}[site["transpose_a"]]
     flags = site["left_side"], site["lower"], site["unit_diagonal"]
     return build.cast(_solved(_wide(a), _wide(b), *flags, form), site.dtype)
 
 
 @lapack("trsm")
-def _trsm(site: Site, a: Value, b: Value, *scale: Value) -> list[Value]:
+def _trsm(site: OpContext, a: Value, b: Value, *scale: Value) -> list[Value]:
     side, triangle, diagonal, form = (chr(site[key]) for key in ("side", "uplo", "diag", "trans_x"))
     b = build.multiply(b, *scale) if scale else b
     return [_solved(a, b, side == "L", triangle == "L", diagonal == "U", form)]
 
 
 @lapack("getrf")
-def _getrf(site: Site, a: Value) -> list[Value | None]:
+def _getrf(site: OpContext, a: Value) -> list[Value | None]:
     """Zeros that make a matrix square are never pivots, and change none of its factors."""
     side, none = dims.maximum(*a.shape[-2:]), [0] * a.ndim
     highs = [*none[2:], *(side - size for size in a.shape[-2:])]
@@ -116,14 +116,14 @@ def _getrf(site: Site, a: Value) -> list[Value | None]:
 
 
 @lapack("syevd", "heevd")
-def _eigh(site: Site, a: Value) -> list[Value | None]:
+def _eigh(site: OpContext, a: Value) -> list[Value | None]:
     routine = Eigh(chr(site["uplo"]) == "L", vectors=chr(site["mode"]) == "V")
     values, *vectors, failed = results_of(routine, _square(a))
     return [vectors[0] if vectors else None, values, failed]
 
 
 @lapack("geev")
-def _geev(site: Site, a: Value) -> list[Value | None]:
+def _geev(site: OpContext, a: Value) -> list[Value | None]:
     if chr(site["compute_left"]) == "V":
         raise site.unsupported("with left eigenvectors")
     values, *vectors, failed = results_of(Eig(chr(site["compute_right"]) == "V"), _square(a))
@@ -132,7 +132,7 @@ def _geev(site: Site, a: Value) -> list[Value | None]:
 
 
 @lapack("gesdd", "gesvd")
-def _svd(site: Site, a: Value) -> list[Value | None]:
+def _svd(site: OpContext, a: Value) -> list[Value | None]:
     modes: dict[str, Any] = {"A": "full", "S": "reduced", "N": "values"}
     if (letter := chr(site["mode"])) not in modes:
         raise site.unsupported(f"in mode {letter}")

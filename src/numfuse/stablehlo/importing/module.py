@@ -8,14 +8,14 @@ import pkgutil
 from numfuse.errors import CaptureError
 from numfuse.stablehlo import importing
 from numfuse.stablehlo.importing.parsing import parse
-from numfuse.stablehlo.importing.program import Block
+from numfuse.stablehlo.importing.program import ParsedBlock
 from numfuse.stablehlo.importing.translation import RULES, title
 
 for _module in pkgutil.iter_modules(importing.__path__):  # Each registers its rules.
     importlib.import_module(f"{importing.__name__}.{_module.name}")
 
 
-def read(source: str | bytes, entry: str, file: str) -> Block:
+def read(source: str | bytes, entry: str, file: str) -> ParsedBlock:
     function = parse(source, entry, file)
     for operation in function.walk():
         if operation.name not in RULES:

@@ -11,53 +11,53 @@ from numfuse.ops import build
 from numfuse.ops.sources import Constant
 from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.sizes import fit, index_of, require, shape_of, sizes_of
-from numfuse.stablehlo.importing.translation import Site, rule
+from numfuse.stablehlo.importing.translation import OpContext, rule
 
 
 @rule("constant")
-def _constant(site: Site) -> Value:
+def _constant(site: OpContext) -> Value:
     array = site["value"]
     return Constant(array)() if array.ndim else build.full(site.shape, array, site.dtype)
 
 
 @rule("chlo.constant_like")
-def _constant_like(site: Site, like: Value) -> Value:
+def _constant_like(site: OpContext, like: Value) -> Value:
     return build.full(like.shape, site["value"], site.dtype)
 
 
 @rule("tuple", "optimization_barrier", "tensor.cast")
 @rule("@Sharding", "@LayoutConstraint", "@annotate_device_placement")
 @rule("sdy.sharding_constraint", "sdy.reshard")
-def _identity(site: Site, *operands: Value) -> Sequence[Value]:
+def _identity(site: OpContext, *operands: Value) -> Sequence[Value]:
     return operands
 
 
 @rule("after_all", "create_token")
-def _token(site: Site, *tokens: Value) -> Value:
+def _token(site: OpContext, *tokens: Value) -> Value:
     return build.constant(False)
 
 
 @rule("get_dimension_size")
-def _dimension_size(site: Site, x: Value) -> Value:
+def _dimension_size(site: OpContext, x: Value) -> Value:
     size = x.shape[site["dimension"]]
     if isinstance(size, int):
         return build.constant(size, site.dtype)
     return build.cast(build.dim_value(size), site.dtype)
 
 
-def _result_shape(site: Site, given: Sequence[Value]) -> Shape:
+def _result_shape(site: OpContext, given: Sequence[Value]) -> Shape:
     """The dynamic form of an operation has its result's shape as a last operand."""
     return shape_of(given[0]) if given else site.shape
 
 
 @rule("iota", "dynamic_iota")
-def _iota(site: Site, *given: Value) -> Value:
+def _iota(site: OpContext, *given: Value) -> Value:
     shape, axis = _result_shape(site, given), site["iota_dimension"]
     return build.broadcast(build.cast(build.iota((shape[axis],), 0), site.dtype), shape, [axis])
 
 
 @rule("broadcast_in_dim", "dynamic_broadcast_in_dim")
-def _broadcast_in_dim(site: Site, x: Value, *given: Value) -> Value:
+def _broadcast_in_dim(site: OpContext, x: Value, *given: Value) -> Value:
     shape, index = _result_shape(site, given), []
     for size, axis in zip(x.shape, site["broadcast_dimensions"], strict=True):
         step: Dim = 1
@@ -72,12 +72,12 @@ def _broadcast_in_dim(site: Site, x: Value, *given: Value) -> Value:
 
 
 @rule("broadcast")
-def _broadcast(site: Site, x: Value) -> Value:
+def _broadcast(site: OpContext, x: Value) -> Value:
     return build.broadcast(x, (*site["broadcast_sizes"], *x.shape))
 
 
 @rule("reshape", "dynamic_reshape")
-def _reshape(site: Site, x: Value, *given: Value) -> Value:
+def _reshape(site: OpContext, x: Value, *given: Value) -> Value:
     shape = _result_shape(site, given)
     needed, size = dims.product(shape), x.type.size
     require(build.all_of(build.at_most(needed, size), build.at_most(size, needed)), needed, size)
@@ -85,26 +85,26 @@ def _reshape(site: Site, x: Value, *given: Value) -> Value:
 
 
 @rule("transpose")
-def _transpose(site: Site, x: Value) -> Value:
+def _transpose(site: OpContext, x: Value) -> Value:
     return build.transpose(x, site["permutation"])
 
 
 @rule("reverse")
-def _reverse(site: Site, x: Value) -> Value:
+def _reverse(site: OpContext, x: Value) -> Value:
     for axis in site["dimensions"]:
         x = build.flip(x, axis)
     return x
 
 
 @rule("concatenate")
-def _concatenate(site: Site, *parts: Value) -> Value:
+def _concatenate(site: OpContext, *parts: Value) -> Value:
     axis, shape = site["dimension"], parts[0].shape
     fitted = [fit(part, (*shape[:axis], part.shape[axis], *shape[axis + 1 :])) for part in parts]
     return build.concatenate(fitted, axis)
 
 
 @rule("slice", "real_dynamic_slice")
-def _slice(site: Site, x: Value, *given: Value) -> Value:
+def _slice(site: OpContext, x: Value, *given: Value) -> Value:
     names = ("start_indices", "limit_indices", "strides")
     starts, stops, steps = map(sizes_of, given) if given else (site[name] for name in names)
     shape = []
@@ -125,13 +125,13 @@ def clamped_box(within: Shape, shape: Shape, starts: Sequence[Dim]) -> Window:
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(site: Site, x: Value, *starts: Value) -> Value:
+def _dynamic_slice(site: OpContext, x: Value, *starts: Value) -> Value:
     window = clamped_box(x.shape, tuple(site["slice_sizes"]), list(map(index_of, starts)))
     return build.view(x, window)
 
 
 @rule("dynamic_update_slice")
-def _dynamic_update_slice(site: Site, x: Value, update: Value, *starts: Value) -> Value:
+def _dynamic_update_slice(site: OpContext, x: Value, update: Value, *starts: Value) -> Value:
     return build.update(x, clamped_box(x.shape, update.shape, list(map(index_of, starts))), update)
 
 
@@ -149,7 +149,7 @@ def padded(
 
 
 @rule("pad", "dynamic_pad")
-def _pad(site: Site, x: Value, fill: Value, *given: Value) -> Value:
+def _pad(site: OpContext, x: Value, fill: Value, *given: Value) -> Value:
     names = ("edge_padding_low", "edge_padding_high", "interior_padding")
     lows, highs, gaps = map(sizes_of, given) if given else (site[name] for name in names)
     for gap in gaps:

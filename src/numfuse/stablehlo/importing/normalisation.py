@@ -8,13 +8,13 @@ from numfuse.ir.types import arithmetic_dtype
 from numfuse.ops import build
 from numfuse.ops.build import add, cast, divide, multiply, subtract
 from numfuse.stablehlo.importing.sizes import fit
-from numfuse.stablehlo.importing.translation import Site, rule
+from numfuse.stablehlo.importing.translation import OpContext, rule
 
 
 class _Features:
     """Moves between an array and its statistics, which have an element for each feature."""
 
-    def __init__(self, site: Site, x: Value) -> None:
+    def __init__(self, site: OpContext, x: Value) -> None:
         self.axis, self.epsilon = site["feature_index"], site["epsilon"]
         self.x = cast(x, arithmetic_dtype(x.dtype))
         self.others = [axis for axis in range(x.ndim) if axis != self.axis]
@@ -38,14 +38,14 @@ class _Features:
 
 
 @rule("batch_norm_inference")
-def _inference(site: Site, x: Value, scale: Value, offset: Value, *statistics: Value) -> Value:
+def _inference(site: OpContext, x: Value, scale: Value, offset: Value, *statistics: Value) -> Value:
     features = _Features(site, x)
     stretched = multiply(features.standard(*statistics), features.spread(scale))
     return cast(add(stretched, features.spread(offset)), x.dtype)
 
 
 @rule("batch_norm_training")
-def _training(site: Site, x: Value, scale: Value, offset: Value) -> list[Value]:
+def _training(site: OpContext, x: Value, scale: Value, offset: Value) -> list[Value]:
     features = _Features(site, x)
     mean = features.mean(features.x)
     centred = subtract(features.x, features.spread(mean))
@@ -56,7 +56,7 @@ def _training(site: Site, x: Value, scale: Value, offset: Value) -> list[Value]:
 
 @rule("batch_norm_grad")
 def _gradient(
-    site: Site, x: Value, scale: Value, mean: Value, variance: Value, cotangent: Value
+    site: OpContext, x: Value, scale: Value, mean: Value, variance: Value, cotangent: Value
 ) -> list[Value]:
     features = _Features(site, x)
     cotangent = fit(cast(cotangent, features.x.dtype), x.shape)

@@ -11,7 +11,7 @@ from typing import Any
 from numfuse.errors import CaptureError, needs_extra
 from numfuse.ir.location import Location
 from numfuse.stablehlo.importing.attributes import contents, decoded, leaf_types
-from numfuse.stablehlo.importing.program import Block, Operation, TensorType
+from numfuse.stablehlo.importing.program import Operation, ParsedBlock, TensorType
 
 with needs_extra("xla", "importing StableHLO"):
     from jax.extend.mlir import ir, passmanager
@@ -24,7 +24,7 @@ _BYTECODE = b"ML\xefR"
 _numbers = itertools.count()  # Shared, so that blocks from different modules can call each other.
 
 
-def parse(source: str | bytes, entry: str, file: str) -> Block:
+def parse(source: str | bytes, entry: str, file: str) -> ParsedBlock:
     """The function `entry`, with all that it calls. `file` names the source in messages."""
     with make_ir_context() as context:
         if isinstance(source, bytes) and source.startswith(_BYTECODE):
@@ -37,7 +37,7 @@ def parse(source: str | bytes, entry: str, file: str) -> Block:
 
 
 @functools.cache
-def decomposition(name: str, operands: tuple[str, ...], result: str) -> Block:
+def decomposition(name: str, operands: tuple[str, ...], result: str) -> ParsedBlock:
     """A CHLO operation on scalars of these types, as MLIR's own definition in StableHLO."""
     types = [f"tensor<{element}>" for element in operands]
     names = [f"%x{at}" for at in range(len(types))]
@@ -87,11 +87,11 @@ class _Reader:
             for operation in module.body.operations
             if operation.operation.name == "func.func" and len(operation.regions[0].blocks) == 1
         }
-        self.functions: dict[str, Block] = {}
+        self.functions: dict[str, ParsedBlock] = {}
         self.stack: list[str] = []
         self.leaves: dict[Any, tuple[int, ...]] = {}
 
-    def function(self, name: str) -> Block:
+    def function(self, name: str) -> ParsedBlock:
         if name in self.stack:
             raise CaptureError(f"the StableHLO function `@{name}` is recursive")
         if name not in self.definitions:
@@ -114,7 +114,7 @@ class _Reader:
     def use(self, values: Iterable[Any]) -> tuple[int, ...]:
         return tuple(number for value in values for number in self.leaves[value])
 
-    def block(self, block: Any) -> Block:
+    def block(self, block: Any) -> ParsedBlock:
         *body, last = (view.operation for view in block.operations)
         try:
             parameters, types = self.define(block.arguments)
@@ -122,7 +122,7 @@ class _Reader:
             error.where = self.locate(block.owner.operation)
             raise
         operations = tuple(map(self.located, body))
-        return Block(parameters, types, operations, self.use(last.operands))
+        return ParsedBlock(parameters, types, operations, self.use(last.operands))
 
     def locate(self, operation: Any) -> Location:
         return _location(operation.location, self.file, f"@{self.stack[-1]}")

@@ -33,18 +33,18 @@ class Operation:
     results: tuple[int, ...]
     types: tuple[TensorType, ...]
     attributes: Mapping[str, Any]
-    regions: tuple[Block, ...]
+    regions: tuple[ParsedBlock, ...]
     location: Location
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class ParsedBlock:
     parameters: tuple[int, ...]
     types: tuple[TensorType, ...]
     operations: tuple[Operation, ...]
     results: tuple[int, ...]
 
-    def walk(self, seen: set[Block] | None = None) -> Iterator[Operation]:
+    def walk(self, seen: set[ParsedBlock] | None = None) -> Iterator[Operation]:
         """Every operation that may run, once each."""
         seen = set() if seen is None else seen
         if self not in seen:

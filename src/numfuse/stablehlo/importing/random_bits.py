@@ -18,7 +18,7 @@ from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.tools import row
 from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.elementwise import integers
-from numfuse.stablehlo.importing.translation import Site, rule
+from numfuse.stablehlo.importing.translation import OpContext, rule
 
 _WORD, _DOUBLE = np.dtype(np.uint32), np.dtype(np.uint64)
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -103,7 +103,7 @@ def _philox_bits(state: list[Value], shape: Shape, is_wide: bool) -> tuple[list[
 
 
 @rule("rng_bit_generator")
-def _random_bits(site: Site, state: Value) -> list[Value]:
+def _random_bits(site: OpContext, state: Value) -> list[Value]:
     type = site.operation.types[1]
     shape = tuple(size for size in type.shape if size is not None)
     if state.dtype != _DOUBLE or state.shape not in ((2,), (3,)) or shape != type.shape:

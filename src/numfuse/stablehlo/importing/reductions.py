@@ -19,18 +19,18 @@ from numfuse.ops.tools import counted_loop
 from numfuse.ops.views import Window
 from numfuse.stablehlo.importing.sizes import agreeing
 from numfuse.stablehlo.importing.terms import combiners, terms_of
-from numfuse.stablehlo.importing.translation import Body, Site, rule
+from numfuse.stablehlo.importing.translation import Body, OpContext, rule
 
 _MOST_UNROLLED = 9  # A window of 3 by 3 fuses with its neighbours.
 
 
 @rule("map")
-def _map(site: Site, *arrays: Value) -> list[Value]:
+def _map(site: OpContext, *arrays: Value) -> list[Value]:
     return site.bodies[0].mapped(*arrays)
 
 
 @rule("reduce")
-def _reduce(site: Site, *operands: Value) -> Sequence[Value]:
+def _reduce(site: OpContext, *operands: Value) -> Sequence[Value]:
     (body,), count = site.bodies, len(operands) // 2
     arrays, initial = agreeing(*operands[:count]), operands[count:]
     return reduced(body, body.promoted(arrays), body.promoted(initial), sorted(site["dimensions"]))

@@ -12,7 +12,7 @@ from numfuse.ops.reductions import ArgSort
 from numfuse.stablehlo.importing.elementwise import total_order
 from numfuse.stablehlo.importing.sizes import agreeing, require, sizes_of
 from numfuse.stablehlo.importing.terms import Term, evaluated, terms_of
-from numfuse.stablehlo.importing.translation import Body, Site, mapped, rule
+from numfuse.stablehlo.importing.translation import Body, OpContext, mapped, rule
 
 # A term in the first element's parameters, whether it falls, and whether its order is total.
 _Key = tuple[Term, bool, bool]
@@ -109,12 +109,12 @@ def _first(order: Value, count: Dim) -> Value:
 
 
 @rule("sort")
-def _sort(site: Site, *operands: Value) -> list[Value]:
+def _sort(site: OpContext, *operands: Value) -> list[Value]:
     return _sorted(site.bodies[0], operands, site.get("dimension", -1), None)
 
 
 @rule("@ApproxTopK")
-def _approximate_top_k(site: Site, *operands: Value) -> list[Value]:
+def _approximate_top_k(site: OpContext, *operands: Value) -> list[Value]:
     """The exact answer is a valid approximation."""
     axis = site["reduction_dim"]
     count = site.operation.types[0].shape[axis] or site["top_k"]
@@ -122,7 +122,7 @@ def _approximate_top_k(site: Site, *operands: Value) -> list[Value]:
 
 
 @rule("chlo.top_k", "@mhlo.topk", "@stablehlo.dynamic_top_k")
-def _top_k(site: Site, rows: Value, *given: Value) -> list[Value]:
+def _top_k(site: OpContext, rows: Value, *given: Value) -> list[Value]:
     count = sizes_of(build.reshape(given[0], (1,)))[0] if given else site["k"]
     order = _first(ArgSort()(_sortable(rows, site.get("largest", True), is_total=True)), count)
     return [build.reordered(rows, order), build.cast(order, site.operation.types[1].dtype)]

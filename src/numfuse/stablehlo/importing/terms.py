@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL
-from numfuse.stablehlo.importing.program import Block, Operation, TensorType
+from numfuse.stablehlo.importing.program import Operation, ParsedBlock, TensorType
 from numfuse.stablehlo.importing.translation import Body, apply
 
 _LARGEST = 2000  # Nodes in a tree, which repeats what the block shares.
@@ -54,7 +54,7 @@ def parameter(position: int) -> Term:
     return Term("parameter", detail=position)
 
 
-def terms_of(block: Block, arguments: Sequence[Term] | None = None) -> list[Term]:
+def terms_of(block: ParsedBlock, arguments: Sequence[Term] | None = None) -> list[Term]:
     """The block's results, with calls inlined."""
     if arguments is None:
         arguments = [parameter(at) for at in range(len(block.parameters))]
@@ -89,7 +89,7 @@ def evaluated(term: Term, body: Body, arguments: Sequence[Value]) -> Value:
     return arguments[term.detail] if term.name == "parameter" else body.values[term.detail]
 
 
-def combiners(block: Block) -> list[str] | None:
+def combiners(block: ParsedBlock) -> list[str] | None:
     """If each result combines its own two parameters in a standard way, the graph's names."""
     names, count = [], len(block.results)
     for at, (term, type) in enumerate(zip(terms_of(block), block.types, strict=False)):

@@ -12,7 +12,7 @@ from numfuse.ir.graph import Region, Value, building, located
 from numfuse.ir.interpreter import interpret
 from numfuse.ir.types import ArrayType, DType, GraphError
 from numfuse.ops import build
-from numfuse.stablehlo.importing.program import Block, Operation, TensorType
+from numfuse.stablehlo.importing.program import Operation, ParsedBlock, TensorType
 from numfuse.stablehlo.importing.sizes import agreeing, fit
 from numfuse.transforms.batching import batch
 
@@ -23,7 +23,7 @@ _LONGEST_SHAPE = 16
 
 
 def rule(*names: str) -> Callable[[_Rule], _Rule]:
-    """Register a function that takes a `Site` and the operands, and emits the results."""
+    """Register a function that takes a `OpContext` and the operands, and emits the results."""
 
     def register(function: _Rule) -> _Rule:
         RULES.update(dict.fromkeys(names, function))
@@ -40,7 +40,7 @@ def title(operation: Operation) -> str:
 
 
 @dataclass(frozen=True)
-class Site:
+class OpContext:
     """An operation, where it is being emitted. Indexing gives its attributes."""
 
     operation: Operation
@@ -81,7 +81,7 @@ class Site:
 class Body:
     """A block with the values around it. Calling it emits it."""
 
-    block: Block
+    block: ParsedBlock
     values: dict[int, Value]
 
     def __call__(self, *arguments: Value) -> list[Value]:
@@ -115,7 +115,7 @@ def mapped(function: Callable[..., list[Value]], arrays: Sequence[Value]) -> lis
 
 def apply(operation: Operation, operands: Sequence[Value], values: dict[int, Value]) -> list[Value]:
     def emit() -> list[Value]:
-        found = RULES[operation.name](Site(operation, values), *operands)
+        found = RULES[operation.name](OpContext(operation, values), *operands)
         results = [found] if isinstance(found, Value) else found
         return [declared(*pair) for pair in zip(results, operation.types, strict=True)]
 

@@ -19,7 +19,7 @@ from numfuse.stablehlo.importing.movement import padded
 from numfuse.stablehlo.importing.reductions import folded, reduced, starting_from
 from numfuse.stablehlo.importing.sizes import agreeing, shape_of, sizes_of
 from numfuse.stablehlo.importing.terms import combiners
-from numfuse.stablehlo.importing.translation import Body, Site, rule
+from numfuse.stablehlo.importing.translation import Body, OpContext, rule
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Sliding:
     padding: Sequence[Sequence[Dim]]
 
     @staticmethod
-    def of(site: Site) -> Sliding:
+    def of(site: OpContext) -> Sliding:
         size = site["window_dimensions"]
         names = ("window_strides", "base_dilations", "window_dilations")
         strides, base, window = (site.get(name) or [1] * len(size) for name in names)
@@ -69,7 +69,7 @@ def pairs_of(padding: Value) -> list[Shape]:
 
 
 @rule("reduce_window", "@stablehlo.dynamic_reduce_window")
-def _reduce_window(site: Site, *operands: Value) -> Sequence[Value]:
+def _reduce_window(site: OpContext, *operands: Value) -> Sequence[Value]:
     (body,), count = site.bodies, len(site.operation.types)
     arrays = body.promoted(agreeing(*operands[:count]))
     initial, given = body.promoted(operands[count : 2 * count]), operands[2 * count :]
@@ -112,7 +112,7 @@ def _running(
 
 
 @rule("select_and_scatter")
-def _select_and_scatter(site: Site, x: Value, source: Value, initial: Value) -> Value:
+def _select_and_scatter(site: OpContext, x: Value, source: Value, initial: Value) -> Value:
     """Padding has the position -1. It is never selected, and what is sent there is dropped."""
     (keeps, combine), sliding, size = site.bodies, Sliding.of(site), x.type.size
     values = sliding.over(x, build.constant(0, x.dtype))

@@ -11,7 +11,7 @@ from numfuse.ops.views import Window
 from numfuse.transforms.partitioning import layouts, moving, windows
 from numfuse.transforms.partitioning.layouts import Box, Boxes, Layout
 from numfuse.transforms.partitioning.planning import ShardingPlan
-from numfuse.transforms.partitioning.transfers import Link
+from numfuse.transforms.partitioning.transfers import Channel
 
 
 class Fetcher(Cloner):
@@ -20,7 +20,7 @@ class Fetcher(Cloner):
     Every decision is made from the boxes of all ranks, so that all make the same exchanges.
     """
 
-    link: Link
+    link: Channel
 
     def __init__(self, plan: ShardingPlan, rank: int) -> None:
         super().__init__()

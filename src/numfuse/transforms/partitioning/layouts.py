@@ -19,7 +19,7 @@ class Split(NamedTuple):
     cuts: tuple[int, ...]
 
 
-class Span(NamedTuple):
+class Portion(NamedTuple):
     """An axis of run-time size is never cut, so its span is the whole of it."""
 
     start: int
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
 
 Layout: TypeAlias = tuple[Split | None, ...]  # For each axis. Other mesh axes hold copies.
-Box: TypeAlias = tuple[Span, ...]
+Box: TypeAlias = tuple[Portion, ...]
 Boxes: TypeAlias = tuple[Box, ...]  # One for each rank.
 
 
@@ -72,11 +72,11 @@ def merged(*layouts: Layout) -> Layout:
 
 
 def box_of(mesh: Grid, layout: Layout, shape: Shape, rank: int) -> Box:
-    def span(split: Split | None, size: Dim) -> Span:
+    def span(split: Split | None, size: Dim) -> Portion:
         if not split:
-            return Span(0, size)
+            return Portion(0, size)
         at = meshes.position(mesh, rank, split.axes)
-        return Span(split.cuts[at], split.cuts[at + 1] - split.cuts[at])
+        return Portion(split.cuts[at], split.cuts[at + 1] - split.cuts[at])
 
     return tuple(itertools.starmap(span, zip(layout, shape, strict=True)))
 
@@ -93,11 +93,11 @@ def volume(box: Box) -> Dim:
     return dims.product(sizes(box))
 
 
-def between(start: int, stop: int, within: Span) -> Span:
+def between(start: int, stop: int, within: Portion) -> Portion:
     """The part of a span of static size that lies from `start` to `stop`."""
     assert isinstance(within.size, int)
     first, last = max(start, within.start), min(stop, within.start + within.size)
-    return Span(first, last - first) if first < last else Span(0, 0)
+    return Portion(first, last - first) if first < last else Portion(0, 0)
 
 
 def contains(outer: Box, inner: Box) -> bool:

@@ -16,8 +16,8 @@ from numfuse.ops import build
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Window
 from numfuse.transforms.partitioning import layouts, windows
-from numfuse.transforms.partitioning.layouts import Box, Boxes, Layout, Span
-from numfuse.transforms.partitioning.transfers import Link
+from numfuse.transforms.partitioning.layouts import Box, Boxes, Layout, Portion
+from numfuse.transforms.partitioning.transfers import Channel
 
 Convert = Callable[[Dim], Dim]  # From the whole graph's dimensions to the rank's.
 
@@ -46,9 +46,9 @@ def part(block: Value, held: Box, wanted: Box, convert: Convert) -> Value:
 def widened(wanted: Boxes, layout: Layout, shape: Shape) -> Boxes:
     """Whole rows where most of each is wanted, so that a stencil's points share one halo."""
 
-    def widen(span: Span, is_split: object, size: Dim) -> Span:
+    def widen(span: Portion, is_split: object, size: Dim) -> Portion:
         is_most = isinstance(size, int) and isinstance(span.size, int) and 2 * span.size > size
-        return Span(0, size) if is_most and not is_split else span
+        return Portion(0, size) if is_most and not is_split else span
 
     return tuple(tuple(map(widen, box, layout, shape)) for box in wanted)
 
@@ -77,7 +77,7 @@ def _assembled(pieces: list[tuple[Box, Value]], axis: int = 0) -> Value:
 
 
 def _kind(layout: Layout, shape: Shape, held: Boxes, wanted: Boxes, senders: int) -> str:
-    def reach(have: Span, want: Span) -> Dim:
+    def reach(have: Portion, want: Portion) -> Dim:
         return max(have.start - want.start, want.start + want.size - have.start - have.size)  # type: ignore[type-var]
 
     split = [axis for axis, each in enumerate(layout) if each]
@@ -95,7 +95,7 @@ def _kind(layout: Layout, shape: Shape, held: Boxes, wanted: Boxes, senders: int
 
 
 def move(
-    link: Link, block: Value, layout: Layout, shape: Shape, wanted: Boxes, convert: Convert
+    link: Channel, block: Value, layout: Layout, shape: Shape, wanted: Boxes, convert: Convert
 ) -> Value:
     """This rank's wanted box of an array of this shape, of which it holds `block`."""
     mesh, rank = link.mesh, link.rank

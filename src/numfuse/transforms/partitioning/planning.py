@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.meshes import Grid
 from numfuse.ir.rewrite import by_op
-from numfuse.ops.collectives import Constrain, Enter, Exit
+from numfuse.ops.collectives import Constrain, Enter, Leave
 from numfuse.ops.control import If, Loop
 from numfuse.ops.factors import FACTORS, Factors, Labels, stacked
 from numfuse.ops.views import Concatenate, Reshape, Update, View
@@ -90,7 +90,7 @@ class ShardingPlan:
                     self._forward(side)
                 found = [merged(self[a], self[b]) for a, b in node.sources().values()]
                 return list(map(_static, found, node.results))
-            case Exit():
+            case Leave():
                 return [layouts.of_spec(mesh, op.spec, node.result.shape)]
             case _ if self.variation.is_local(node):
                 factors = stacked(node)
@@ -196,7 +196,7 @@ class ShardingPlan:
 
     @by_op
     def _adopt_positions(self, node: Node) -> None:
-        """For an operation that moves elements. By default, as for an `Exit`, nothing is asked."""
+        """For an operation that moves elements. By default, as for an `Leave`, nothing is asked."""
 
     @_adopt_positions.register(Constrain)
     def _constraint(self, node: Node, op: Constrain) -> None:

@@ -13,7 +13,7 @@ from numfuse.ir.meshes import Axes
 from numfuse.ir.rewrite import by_op, declared_types
 from numfuse.ir.types import INDEX_SCALAR, OBJECT, Array, ArrayType, box, replaced
 from numfuse.ops import build
-from numfuse.ops.collectives import Collective, Enter, Exit
+from numfuse.ops.collectives import Collective, Enter, Leave
 from numfuse.ops.control import If, Loop
 from numfuse.ops.effects import Check, HostCall
 from numfuse.ops.reductions import ArgReduce
@@ -22,9 +22,9 @@ from numfuse.ops.views import Concatenate, Reshape, Update, View, Window
 from numfuse.transforms.partitioning import layouts, moving, sums, windows
 from numfuse.transforms.partitioning.agreement import Agreement
 from numfuse.transforms.partitioning.fetching import Fetcher
-from numfuse.transforms.partitioning.layouts import Box, Layout, Span, laid_out, reduced_axes
+from numfuse.transforms.partitioning.layouts import Box, Layout, Portion, laid_out, reduced_axes
 from numfuse.transforms.partitioning.planning import ShardingPlan
-from numfuse.transforms.partitioning.transfers import Link, reshaped
+from numfuse.transforms.partitioning.transfers import Channel, reshaped
 
 
 def partition(plan: ShardingPlan, rank: int, exchange: Callable[..., Sequence[Array]]) -> Graph:
@@ -32,7 +32,7 @@ def partition(plan: ShardingPlan, rank: int, exchange: Callable[..., Sequence[Ar
     old, emitter = plan.graph, _RankEmitter(plan, rank)
     with building(Graph(name=old.name, writes=dict(old.writes))) as new:
         emitter.enter(old, new)
-        emitter.link = Link(plan.mesh, rank, new.parameter(INDEX_SCALAR), exchange)
+        emitter.link = Channel(plan.mesh, rank, new.parameter(INDEX_SCALAR), exchange)
         emitter.finish(old, plan.results)
     return new
 
@@ -73,8 +73,8 @@ class _RankEmitter(Fetcher):
         (whole,) = node.operands
         return [self.laid_out(whole, layouts.of_spec(self.mesh, op.spec, whole.shape))]
 
-    @visit.register(Exit)
-    def as_block(self, node: Node, op: Exit) -> Sequence[Value]:
+    @visit.register(Leave)
+    def as_block(self, node: Node, op: Leave) -> Sequence[Value]:
         return self.wholes(node.operands)
 
     @visit.register(Collective)
@@ -171,7 +171,7 @@ class _RankEmitter(Fetcher):
         node: Node,
         block: Value,
         found: Value,
-        held: Span,
+        held: Portion,
         axes: Axes,
         typical: Dim,
     ) -> Value:
@@ -201,7 +201,7 @@ class _RankEmitter(Fetcher):
     def updated(self, node: Node, op: Update) -> Value:
         layout, (base, update) = self.plan[node.result], node.operands
         parts = [windows.written(op.window, layout, held) for held in self.boxes(node.result)]
-        nothing = (Span(0, 0),) * update.ndim
+        nothing = (Portion(0, 0),) * update.ndim
         new = self.fetch(update, tuple(nothing if part is None else part for part in parts))
         block = self.laid_out(base, layout)
         if (part := parts[self.rank]) is None:
@@ -215,14 +215,14 @@ class _RankEmitter(Fetcher):
         is_static = all(isinstance(size, int) for size in sizes)
         parts, start = [], 0
         for operand, size in zip(node.operands, sizes, strict=True):
-            spans = [Span(0, size)] * len(boxes)
+            spans = [Portion(0, size)] * len(boxes)
             if is_static and isinstance(size, int):
-                shifted = [Span(box[axis].start - start, box[axis].size) for box in boxes]
+                shifted = [Portion(box[axis].start - start, box[axis].size) for box in boxes]
                 spans, start = [layouts.between(0, size, span) for span in shifted], start + size
             wanted = map(replaced, boxes, itertools.repeat(axis), spans)
             parts.append(self.fetch(operand, tuple(wanted)))
         block = build.concatenate([part for part in parts if part.shape[axis] != 0] or parts, axis)
-        held = own if is_static else replaced(own, axis, Span(0, sum(sizes)))
+        held = own if is_static else replaced(own, axis, Portion(0, sum(sizes)))
         return moving.part(block, held, own, self.dim)
 
     def reshaped(self, operand: Value, result: Value) -> Value:
@@ -236,12 +236,12 @@ class _RankEmitter(Fetcher):
         }
 
         def needed(box: Box) -> Box:
-            found = [Span(0, size) for size in old]
+            found = [Portion(0, size) for size in old]
             for at, (before, after) in cut.items():
                 start, size = box[runs[at].new[0]]
                 assert isinstance(size, int)
                 first, stop = start * after // before, -(-(start + size) * after // before)
-                found[runs[at].old[0]] = Span(first, stop - first if size else 0)
+                found[runs[at].old[0]] = Portion(first, stop - first if size else 0)
             return tuple(found)
 
         own = self.box(result)

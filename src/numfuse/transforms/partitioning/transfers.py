@@ -31,7 +31,7 @@ from numfuse.ops.tools import row
 _FEWEST_BYTES_TO_SCATTER = 1 << 15  # Below this, a second exchange costs more than it saves.
 
 
-class Link:
+class Channel:
     """One rank's connection to the others. `function` makes an exchange from Python."""
 
     def __init__(

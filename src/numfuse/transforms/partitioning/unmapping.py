@@ -17,7 +17,7 @@ from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.rewrite import by_op
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
-from numfuse.ops.collectives import Collective, Constrain, Enter, Exit
+from numfuse.ops.collectives import Collective, Constrain, Enter, Leave
 from numfuse.ops.tools import row
 from numfuse.ops.views import Window
 from numfuse.transforms.batched_calls import spread
@@ -82,8 +82,8 @@ class _Unmapper(Batcher):
         grid = build.view(whole, Window.of((*self.mesh.shape.values(), *shape), index))
         return self.local(node, build.reshape(grid, (self.mesh.size, *shape)))
 
-    @unmapped.register(Exit)
-    def joined(self, node: Node, op: Exit) -> Sequence[Value]:
+    @unmapped.register(Leave)
+    def joined(self, node: Node, op: Leave) -> Sequence[Value]:
         rows = self.wide(node.operands[0])
         names, shape = self.mesh.axis_names, rows.shape[1:]
         grid = build.reshape(rows, (*self.mesh.shape.values(), *shape))

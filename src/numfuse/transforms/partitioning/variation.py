@@ -16,7 +16,7 @@ from numfuse.ir.graph import Graph, Node, Region, Value, values_in
 from numfuse.ir.meshes import Axes, Grid
 from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
-from numfuse.ops.collectives import AllGather, AllReduce, Collect, Collective, Enter, Exit, Share
+from numfuse.ops.collectives import AllGather, AllReduce, Collect, Collective, Enter, Leave, Share
 from numfuse.ops.effects import HostCall
 from numfuse.ops.tools import row
 
@@ -91,7 +91,7 @@ class Variation:
         match node.op:
             case Enter(_, spec):
                 return names.union(*spec)
-            case Exit():
+            case Leave():
                 return None
             case AllReduce(_, axes):
                 return names.difference(axes)
@@ -111,7 +111,7 @@ class Variation:
 def settle(graph: Graph) -> Graph:
     """Check a graph with no calls in it, and leave out the collectives that need to send nothing.
 
-    No `Share` or `Collect` is left, and the operand of each `Exit` is the same on all its copies.
+    No `Share` or `Collect` is left, and the operand of each `Leave` is the same on all its copies.
     """
     return graph if mesh_of(graph) is None else _Settler(graph).graph(graph)
 
@@ -134,9 +134,9 @@ class _Settler(Cloner):
                 return [self.reduced(node, AllReduce(mesh, copies, "add"))]
             case AllReduce():
                 return [self.reduced(node, op)]
-            case Exit():
+            case Leave():
                 self.require_one_shape(node)
-                return [Exit(op.mesh, op.spec)(self.first_copy(node, op))]
+                return [Leave(op.mesh, op.spec)(self.first_copy(node, op))]
             case Collective() if operands:
                 self.require_agreement(node)
         return super().visit(node)
@@ -166,7 +166,7 @@ class _Settler(Cloner):
             value = dataclasses.replace(op, axes=rest)(value)
         return _scaled("multiply", value, meshes.count(op.mesh, same) if op.combine == "add" else 1)
 
-    def first_copy(self, node: Node, op: Exit) -> Value:
+    def first_copy(self, node: Node, op: Leave) -> Value:
         copies, value = meshes.others(op.mesh, op.spec), self.value(node.operands[0])
         same = self.variation.steady(node.operands[0], copies)
         varying = tuple(name for name in copies if name not in same)

@@ -11,7 +11,7 @@ from numfuse.ir.meshes import Grid
 from numfuse.ir.types import replaced
 from numfuse.ops.views import Window
 from numfuse.transforms.partitioning import layouts
-from numfuse.transforms.partitioning.layouts import Box, Layout, Span, Split
+from numfuse.transforms.partitioning.layouts import Box, Layout, Portion, Split
 
 
 class _Walk(NamedTuple):
@@ -52,7 +52,7 @@ def _walk(window: Window, base_axis: int) -> _Walk | None:
     start, steps = terms
     axis = max(steps, key=lambda at: (abs(steps[at]), window.shape[at]), default=None)
     step = 0 if axis is None else steps.pop(axis)
-    return _Walk(axis, step, *_reach(start, steps, tuple(Span(0, n) for n in window.shape)))
+    return _Walk(axis, step, *_reach(start, steps, tuple(Portion(0, n) for n in window.shape)))
 
 
 def _clipped(split: Split, inner: list[int], size: Dim) -> Split:
@@ -93,14 +93,14 @@ def of_base(mesh: Grid, window: Window, view: Layout, shape: Shape) -> Layout:
 def needed(window: Window, box: Box, shape: Shape) -> Box:
     """A box of the base that holds all that a box of the view reads."""
     if 0 in layouts.sizes(box):
-        return (Span(0, 0),) * len(shape)
+        return (Portion(0, 0),) * len(shape)
     found = []
     for base_axis, size in enumerate(shape):
         if isinstance(size, int) and (terms := _terms(window, base_axis)):
             low, high = _reach(*terms, box)
-            found.append(Span(low, high + 1 - low))
+            found.append(Portion(low, high + 1 - low))
         else:
-            found.append(Span(0, size))
+            found.append(Portion(0, size))
     return tuple(found)
 
 
@@ -111,11 +111,11 @@ def local(window: Window, box: Box, held: Box) -> Window:
     return Window.of(layouts.sizes(box), moved)
 
 
-def _steps_within(walk: _Walk, start: int, stop: int, size: Dim) -> Span:
+def _steps_within(walk: _Walk, start: int, stop: int, size: Dim) -> Portion:
     """The steps that stay between `start` and `stop` altogether."""
     ends = start - walk.low, stop - 1 - walk.high
     first, last = ends if walk.step > 0 else ends[::-1]
-    return layouts.between(-(-first // walk.step), last // walk.step + 1, Span(0, size))
+    return layouts.between(-(-first // walk.step), last // walk.step + 1, Portion(0, size))
 
 
 def writable(window: Window, layout: Layout) -> Layout:
@@ -133,7 +133,7 @@ def writable(window: Window, layout: Layout) -> Layout:
 
 def written(window: Window, layout: Layout, held: Box) -> Box | None:
     """The box of the window that lands in `held`, under a `writable` layout, if any does."""
-    found = tuple(Span(0, size) for size in window.shape)
+    found = tuple(Portion(0, size) for size in window.shape)
     for base_axis, (start, size) in enumerate(held):
         if not layout[base_axis]:
             continue
@@ -151,17 +151,17 @@ def written(window: Window, layout: Layout, held: Box) -> Box | None:
     return None if 0 in layouts.sizes(found) else found
 
 
-class Run(NamedTuple):
+class AxisGroup(NamedTuple):
     """Adjacent axes before a reshape and after it, with the same elements. None has size 1."""
 
     old: list[int]
     new: list[int]
 
 
-def runs(old: Shape, new: Shape) -> list[Run]:
+def runs(old: Shape, new: Shape) -> list[AxisGroup]:
     before, after = ([at for at, size in enumerate(shape) if size != 1] for shape in (old, new))
     for length in itertools.product(range(1, len(before) + 1), range(1, len(after) + 1)):
-        first = Run(before[: length[0]], after[: length[1]])
+        first = AxisGroup(before[: length[0]], after[: length[1]])
         if length == (len(before), len(after)):
             break
         is_inner = length[0] < len(before) and length[1] < len(after)
@@ -171,14 +171,14 @@ def runs(old: Shape, new: Shape) -> list[Run]:
                 for shape, taken in zip((old, new), first, strict=True)
             )
             return [first, *runs(*rest)]
-    return [Run(before, after)]
+    return [AxisGroup(before, after)]
 
 
 def extent(shape: Shape, axes: list[int]) -> Dim:
     return dims.product(shape[axis] for axis in axes)
 
 
-def rows_of(run: Run, old: Shape, new: Shape) -> tuple[int, int] | None:
+def rows_of(run: AxisGroup, old: Shape, new: Shape) -> tuple[int, int] | None:
     """How many elements a step of the first axis spans on each side, if the run can be cut."""
     total, ones, others = extent(old, run.old), extent(old, run.old[1:]), extent(new, run.new[1:])
     if not (run.old and run.new and isinstance(total, int) and total == extent(new, run.new) != 0):

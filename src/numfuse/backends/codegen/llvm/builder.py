@@ -117,7 +117,7 @@ class Index(ir.Value):  # type: ignore[misc]
     differs = _comparison("!=")
 
 
-class Loop:
+class LoopBuilder:
     """A loop being emitted. After it, `values` holds the final carried values."""
 
     index: Index  # Only a counted loop has one.
@@ -258,7 +258,7 @@ class Builder(LineBuilder):
         return self.ceil_divide(count, multiple) * multiple
 
     @contextmanager
-    def while_loop(self, carried: Iterable[Value | int] = ()) -> Iterator[Loop]:
+    def while_loop(self, carried: Iterable[Value | int] = ()) -> Iterator[LoopBuilder]:
         """Repeat the body until a condition given to `Loop.require` fails."""
         before = self.block
         head = self.append_basic_block("loop")
@@ -269,7 +269,7 @@ class Builder(LineBuilder):
         for initial in map(constant, carried):
             phis.append(self.phi(POINTER if initial.type == POINTER else initial.type))
             phis[-1].add_incoming(initial, before)
-        loop = Loop(self, phis, after)
+        loop = LoopBuilder(self, phis, after)
         yield loop
         for phi, following in zip(phis, loop.following, strict=True):
             phi.add_incoming(following, self.block)
@@ -283,7 +283,7 @@ class Builder(LineBuilder):
         stop: Value | int,
         step: Value | int = 1,
         carried: Iterable[Value | int] = (),
-    ) -> Iterator[Loop]:
+    ) -> Iterator[LoopBuilder]:
         """Repeat the body for each index in `range(start, stop, step)`, with a positive step."""
         with self.while_loop([start, *carried]) as loop:
             loop.index = loop.values.pop(0)

@@ -21,7 +21,7 @@ from numfuse.backends.codegen.llvm.vectors import (
     interleaved,
 )
 from numfuse.ir import dims
-from numfuse.ir.dims import Atom, Call, Dim, Symbol
+from numfuse.ir.dims import Application, Atom, Dim, Symbol
 from numfuse.ir.types import INDEX, DType
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import (
@@ -46,17 +46,17 @@ _ON_INDEXES = {"floordiv": "floor_divide", "min": "minimum", "max": "maximum"}
 
 
 @dataclass(frozen=True)
-class Options:
+class CodeOptions:
     target: Target
     fast_math: bool
 
 
 @dataclass(frozen=True)
-class Frame:
+class Environment:
     """A function that is being emitted, and what the program's names stand for in it."""
 
     builder: Builder
-    options: Options
+    options: CodeOptions
     symbols: MutableMapping[Symbol, Value]
     pointer: Callable[[Slot], Value]
     tags: Mapping[Slot, Value]
@@ -84,7 +84,9 @@ def is_product(expression: Expression) -> bool:
 class Evaluator:
     """Emits straight-line code. What does not vary along the vector's axis stays a scalar."""
 
-    def __init__(self, frame: Frame, axis: int | None = None, lanes: Lanes = ONE_LANE) -> None:
+    def __init__(
+        self, frame: Environment, axis: int | None = None, lanes: Lanes = ONE_LANE
+    ) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.target = frame.options.target
@@ -162,7 +164,7 @@ class Evaluator:
     def _atom(self, atom: Atom, by_lane: bool) -> Value:
         if (atom, by_lane) in self._atoms:
             return self._atoms[atom, by_lane]
-        if isinstance(atom, Call):
+        if isinstance(atom, Application):
             sides = [self.dim(atom.left, by_lane), self.dim(atom.right, by_lane)]
             value = self.apply(_ON_INDEXES[atom.name], INDEX, *sides)
         elif isinstance(atom, Indirect):

@@ -15,15 +15,15 @@ strides: they decide which routines are called, and only those are compiled. Any
 Strides count elements, and those of A and B may be anything, even zero or negative. C has a unit
 column stride, overlaps nothing, and need not be initialised. Elements are naturally aligned.
 
-`Product.batch` gives the sizes of up to three batch axes, outermost first, and each matrix has a
+`Gemm.batch` gives the sizes of up to three batch axes, outermost first, and each matrix has a
 `batch_strides` of the same length, with zero where A or B is broadcast. If only A varies over a
 batch and its rows are evenly spaced, it is faster to fold the batch into `rows`. If two of
 the three sizes are only a few elements, or rows and columns are both 1, a fused loop is faster.
 
-`Product.scratch` points to `scratch_bytes(target)` bytes aligned to 64, which nothing else uses
+`Gemm.scratch` points to `scratch_bytes(target)` bytes aligned to 64, which nothing else uses
 during the call. The product allocates nothing.
 
-`Product.epilogue`, if given, is a function
+`Gemm.epilogue`, if given, is a function
 
     void epilogue(void *context, int64 batch, int64 row_start, int64 row_stop,
                   int64 column_start, int64 column_stop)
@@ -45,14 +45,14 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.matmul.blocked import Blocked
-from numfuse.backends.codegen.matmul.descriptor import Matrix, Product
-from numfuse.backends.codegen.matmul.dispatch import Routine, call_matmul
+from numfuse.backends.codegen.matmul.descriptor import Gemm, Matrix
+from numfuse.backends.codegen.matmul.dispatch import Variant, call_matmul
 from numfuse.backends.codegen.matmul.machine import Machine, thread_scratch_bytes
 from numfuse.backends.codegen.matmul.skinny import Dots, Rows
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 
-__all__ = ["Matrix", "Product", "Routine", "address", "call_matmul", "emit_matmul", "scratch_bytes"]
+__all__ = ["Gemm", "Matrix", "Variant", "address", "call_matmul", "emit_matmul", "scratch_bytes"]
 
 
 def scratch_bytes(target: Target, threads: int | None = None) -> int:
@@ -60,7 +60,7 @@ def scratch_bytes(target: Target, threads: int | None = None) -> int:
     return thread_scratch_bytes(target) * (threads or pool.thread_count())
 
 
-def emit_matmul(module: ir.Module, target: Target, routine: Routine, threads: int) -> None:
+def emit_matmul(module: ir.Module, target: Target, routine: Variant, threads: int) -> None:
     """Define `void routine.symbol(descriptor *)`, for a pool of this many threads."""
     machine = Machine(module, routine.symbol, target, routine.dtype, threads)
     if routine.method == "blocked":
@@ -71,7 +71,7 @@ def emit_matmul(module: ir.Module, target: Target, routine: Routine, threads: in
         Rows(machine, routine.rows).emit()
 
 
-def address(target: Target, routine: Routine) -> int:
+def address(target: Target, routine: Variant) -> int:
     """The address of `routine.symbol`, compiled on first use."""
     threads = pool.thread_count()
     emit = functools.partial(emit_matmul, target=target, routine=routine, threads=threads)

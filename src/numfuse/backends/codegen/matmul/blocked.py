@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from numfuse.backends.codegen.llvm.builder import I1, I64, POINTER, VOID, Builder, Index, Value
 from numfuse.backends.codegen.matmul.compensation import MOST_PLAIN_STEPS, Compensation
-from numfuse.backends.codegen.matmul.descriptor import Matrix, Product
+from numfuse.backends.codegen.matmul.descriptor import Gemm, Matrix
 from numfuse.backends.codegen.matmul.machine import CACHE_LINE, SPARE_BYTES, Machine, block_bytes
 from numfuse.backends.codegen.matmul.packing import emit_copy, emit_gather, emit_pack
-from numfuse.backends.codegen.matmul.tasks import Block, Method, finish
+from numfuse.backends.codegen.matmul.tasks import Method, TaskBlock, finish
 from numfuse.backends.codegen.matmul.tile import TILE_PARAMETERS, Tile, emit_tile
 
 _HEIGHT = 6
@@ -81,13 +81,13 @@ class Blocked(Method):
         self.strip = self._emit_strip()
         self.compensation = Compensation(machine)
 
-    def _block_depth(self, builder: Builder, product: Product) -> Index:
+    def _block_depth(self, builder: Builder, product: Gemm) -> Index:
         """Equal steps through the depth. They alone fix the order of summation."""
         depth = builder.maximum(product.depth, 1)
         return builder.round_up(builder.ceil_divide(depth, builder.ceil_divide(depth, _DEPTH)), 16)
 
     def grid(
-        self, builder: Builder, product: Product, batches: Index, threads: Index
+        self, builder: Builder, product: Gemm, batches: Index, threads: Index
     ) -> tuple[Index, Index]:
         """Try each way to share the threads between rows and columns, and keep the quickest."""
         capacity = block_bytes(self.machine.target) // self.machine.itemsize
@@ -114,7 +114,12 @@ class Blocked(Method):
         return search.values[1], search.values[2]
 
     def compute(
-        self, builder: Builder, product: Product, block: Block, following: Block, scratch: Value
+        self,
+        builder: Builder,
+        product: Gemm,
+        block: TaskBlock,
+        following: TaskBlock,
+        scratch: Value,
     ) -> None:
         machine, a, b = self.machine, product.a, product.b
         step = self._block_depth(builder, product)
@@ -187,8 +192,8 @@ class Blocked(Method):
     def _plan_prefetch(
         self,
         builder: Builder,
-        product: Product,
-        block: Block,
+        product: Gemm,
+        block: TaskBlock,
         start: Value,
         next_depth: Index,
         depth: Index,

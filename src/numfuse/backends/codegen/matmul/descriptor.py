@@ -36,7 +36,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """`c = a @ b`, where `a` is `rows` by `depth` and `b` is `depth` by `columns`."""
 
     dtype: np.dtype[Any]
@@ -52,13 +52,13 @@ class Product:
     context: Value = NULL
     transposed: Value | int = 0  # Set by `transpose` alone.
 
-    def transpose(self) -> Product:
+    def transpose(self) -> Gemm:
         """The same computation, as `c.T = b.T @ a.T`."""
         a, b, c = self.b.transpose(), self.a.transpose(), self.c.transpose()
         return replace(self, rows=self.columns, columns=self.rows, a=a, b=b, c=c, transposed=1)
 
 
-def write_descriptor(builder: Builder, product: Product) -> Value:
+def write_descriptor(builder: Builder, product: Gemm) -> Value:
     """Put the product on the stack, and return its address."""
     missing = BATCH_AXES - len(product.batch)
     words = []
@@ -72,7 +72,7 @@ def write_descriptor(builder: Builder, product: Product) -> Value:
     return builder.words(words)
 
 
-def read_descriptor(builder: Builder, descriptor: Value, dtype: np.dtype[Any]) -> Product:
+def read_descriptor(builder: Builder, descriptor: Value, dtype: np.dtype[Any]) -> Gemm:
     position = 0
 
     def take(*types: Any) -> list[Value]:
@@ -87,6 +87,4 @@ def read_descriptor(builder: Builder, descriptor: Value, dtype: np.dtype[Any]) -
     a, b, c = matrix(), matrix(), matrix()
     rows, columns, depth, *batch = take(*[I64] * (3 + BATCH_AXES))
     scratch, epilogue, context, transposed = take(POINTER, POINTER, POINTER, I64)
-    return Product(
-        dtype, rows, columns, depth, a, b, c, scratch, batch, epilogue, context, transposed
-    )
+    return Gemm(dtype, rows, columns, depth, a, b, c, scratch, batch, epilogue, context, transposed)

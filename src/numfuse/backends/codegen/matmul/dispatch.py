@@ -9,14 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from numfuse.backends.codegen.llvm.builder import VOID, Builder, Value
-from numfuse.backends.codegen.matmul.descriptor import Matrix, Product, write_descriptor
+from numfuse.backends.codegen.matmul.descriptor import Gemm, Matrix, write_descriptor
 
 _SKINNY_ROWS = 4
 _SHORTEST_DOT = 32  # Below this, adding up the lanes of several rows costs more than packing.
 
 
 @dataclass(frozen=True)
-class Routine:
+class Variant:
     """One separately compiled way to multiply.
 
     "blocked" takes any product. The others stream B once, past at most `rows` rows of A: "rows"
@@ -32,14 +32,14 @@ class Routine:
         return f"numfuse_matmul_{self.dtype.name}_{self.method}{self.rows or ''}"
 
 
-def call_matmul(builder: Builder, product: Product) -> list[Routine]:
+def call_matmul(builder: Builder, product: Gemm) -> list[Variant]:
     """Emit the product, and return the routines that the module now needs."""
     if product.dtype not in (np.float32, np.float64):
         raise ValueError(f"the matrix product takes float32 or float64, not {product.dtype}")
     done = builder.append_basic_block("multiplied")
     routines = []
 
-    def call(routine: Routine, form: Product) -> None:
+    def call(routine: Variant, form: Gemm) -> None:
         routines.append(routine)
         builder.call_named(routine.symbol, VOID, write_descriptor(builder, form))
         builder.branch(done)
@@ -54,9 +54,7 @@ def call_matmul(builder: Builder, product: Product) -> list[Routine]:
     return list(dict.fromkeys(routines))
 
 
-def _candidates(
-    builder: Builder, product: Product
-) -> Iterator[tuple[Routine, Product, list[Value]]]:
+def _candidates(builder: Builder, product: Gemm) -> Iterator[tuple[Variant, Gemm, list[Value]]]:
     """The routines that may apply, best first, each with up to two run-time conditions."""
     dtype = np.dtype(product.dtype)
     forms = [product, product.transpose()]
@@ -74,8 +72,8 @@ def _candidates(
                 continue
             for method, contiguous in _layouts(builder, form.b):
                 if not (method == "dots" and rows > 1 and is_shallow):
-                    yield Routine(dtype, method, rows), form, fits + contiguous
-    yield Routine(dtype, "blocked"), product, []
+                    yield Variant(dtype, method, rows), form, fits + contiguous
+    yield Variant(dtype, "blocked"), product, []
 
 
 def _layouts(builder: Builder, b: Matrix) -> list[tuple[Literal["rows", "dots"], list[Value]]]:

@@ -14,14 +14,14 @@ from typing import Any
 from numfuse.backends.codegen.llvm.builder import I32, I64, NULL, POINTER, Builder, Index, Value
 from numfuse.backends.codegen.matmul.compensation import Compensation
 from numfuse.backends.codegen.matmul.descriptor import (
+    Gemm,
     Matrix,
-    Product,
     read_descriptor,
     write_descriptor,
 )
 from numfuse.backends.codegen.matmul.machine import SPARE_BYTES, Machine, prefetch, shuffle
 from numfuse.backends.codegen.matmul.packing import emit_copy
-from numfuse.backends.codegen.matmul.tasks import Block, Method, finish
+from numfuse.backends.codegen.matmul.tasks import Method, TaskBlock, finish
 
 _TOTALS_BYTES = 16 << 10  # The running totals stay in the level 1 cache.
 _STREAMS = 4
@@ -46,12 +46,12 @@ class _Skinny(Method):
 
     @abstractmethod
     def accumulate(
-        self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
+        self, builder: Builder, product: Gemm, block: TaskBlock, totals: list[Value], spare: Value
     ) -> None:
         """Add the block's product to the rows `totals`, which have room for whole vectors."""
 
     def grid(
-        self, builder: Builder, product: Product, batches: Index, threads: Index
+        self, builder: Builder, product: Gemm, batches: Index, threads: Index
     ) -> tuple[Index, Index]:
         units = builder.ceil_divide(product.columns, self.column_unit)
         fewest = builder.ceil_divide(units, self.most_units)
@@ -59,7 +59,12 @@ class _Skinny(Method):
         return builder.index(1), builder.minimum(parts, units)
 
     def compute(
-        self, builder: Builder, product: Product, block: Block, following: Block, scratch: Value
+        self,
+        builder: Builder,
+        product: Gemm,
+        block: TaskBlock,
+        following: TaskBlock,
+        scratch: Value,
     ) -> None:
         machine, c = self.machine, product.c
         *totals, spare = (
@@ -75,7 +80,7 @@ class _Skinny(Method):
         finish(builder, product, block, builder.index(0), block.rows)
 
     def compensate(
-        self, builder: Builder, block: Block, totals: list[Value], step: Index, steps: Index
+        self, builder: Builder, block: TaskBlock, totals: list[Value], step: Index, steps: Index
     ) -> None:
         """The saved totals lie beyond the spare bytes, where the blocked method would pack B."""
         recent = Matrix(totals[0], self.totals_stride, 1)
@@ -89,7 +94,9 @@ class _Skinny(Method):
             for line in lines:
                 prefetch(builder, self.machine.at(builder, line, index), level=2)
 
-    def rows_of(self, builder: Builder, block: Block, start: Value, stride: Value) -> list[Value]:
+    def rows_of(
+        self, builder: Builder, block: TaskBlock, start: Value, stride: Value
+    ) -> list[Value]:
         """Pointers to `height` rows of A. Those past the end repeat the last."""
         rows = [builder.minimum(row, block.rows - 1) for row in range(self.height)]
         return [self.machine.at(builder, start, row * stride) for row in rows]
@@ -147,7 +154,7 @@ class Rows(_Skinny):
         builder.ret_void()
 
     def accumulate(
-        self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
+        self, builder: Builder, product: Gemm, block: TaskBlock, totals: list[Value], spare: Value
     ) -> None:
         apart = builder.index(product.depth) // _STREAMS
         with builder.loop(0, apart) as groups:
@@ -160,8 +167,8 @@ class Rows(_Skinny):
     def _add_rows(
         self,
         builder: Builder,
-        product: Product,
-        block: Block,
+        product: Gemm,
+        block: TaskBlock,
         totals: list[Value],
         steps: list[Index],
     ) -> None:
@@ -194,7 +201,7 @@ class Dots(_Skinny):
     """For contiguous columns of B: takes dot products with several of them at a time."""
 
     def accumulate(
-        self, builder: Builder, product: Product, block: Block, totals: list[Value], spare: Value
+        self, builder: Builder, product: Gemm, block: TaskBlock, totals: list[Value], spare: Value
     ) -> None:
         machine, a = self.machine, product.a
         registers = machine.target.vector_registers

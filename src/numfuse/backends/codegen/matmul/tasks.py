@@ -6,13 +6,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Index, Value
-from numfuse.backends.codegen.matmul.descriptor import Matrix, Product, read_descriptor
+from numfuse.backends.codegen.matmul.descriptor import Gemm, Matrix, read_descriptor
 from numfuse.backends.codegen.matmul.machine import Machine, thread_scratch_bytes
 from numfuse.backends.codegen.runtime import pool
 
 
 @dataclass(frozen=True)
-class Block:
+class TaskBlock:
     """One task's part of C. The pointers are to its corner, its rows of A and its columns of B."""
 
     batch: Index
@@ -37,13 +37,18 @@ class Method(ABC):
 
     @abstractmethod
     def grid(
-        self, builder: Builder, product: Product, batches: Index, threads: Index
+        self, builder: Builder, product: Gemm, batches: Index, threads: Index
     ) -> tuple[Index, Index]:
         """Into how many parts the rows and the columns are cut."""
 
     @abstractmethod
     def compute(
-        self, builder: Builder, product: Product, block: Block, following: Block, scratch: Value
+        self,
+        builder: Builder,
+        product: Gemm,
+        block: TaskBlock,
+        following: TaskBlock,
+        scratch: Value,
     ) -> None:
         """Compute and finish a block. The same thread will probably take `following` next."""
 
@@ -83,8 +88,8 @@ class Method(ABC):
         return builder.finish()
 
     def _locate(
-        self, builder: Builder, product: Product, grid: tuple[Index, Index], index: Index
-    ) -> Block:
+        self, builder: Builder, product: Gemm, grid: tuple[Index, Index], index: Index
+    ) -> TaskBlock:
         row_parts, column_parts = grid
         strip = index // column_parts
         batch = strip // row_parts
@@ -103,7 +108,7 @@ class Method(ABC):
         a = corner(product.a, row * product.a.row_stride)
         b = corner(product.b, column * product.b.column_stride)
         c = corner(product.c, row * product.c.row_stride + column * product.c.column_stride)
-        return Block(batch, row, column, rows, columns, a, b, c)
+        return TaskBlock(batch, row, column, rows, columns, a, b, c)
 
 
 def _part(
@@ -115,7 +120,7 @@ def _part(
     return start, builder.minimum((part + 1) * units // parts * unit, size) - start
 
 
-def finish(builder: Builder, product: Product, block: Block, row: Index, rows: Index) -> None:
+def finish(builder: Builder, product: Gemm, block: TaskBlock, row: Index, rows: Index) -> None:
     """Call the epilogue, if there is one, on these rows of the block."""
     with builder.if_then(builder.is_not_null(product.epilogue)):
         down = [block.row + row, block.row + row + rows]

@@ -1,6 +1,6 @@
 """How the CPU does each `Routine`: mostly by calling NumPy's or SciPy's native code.
 
-An emitter takes the `Function`, the operation, and a `Buffer` for each operand and result.
+An emitter takes the `Function`, the operation, and a `BufferView` for each operand and result.
 """
 
 from __future__ import annotations

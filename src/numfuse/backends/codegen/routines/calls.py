@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from numfuse.backends.codegen import tiling
 from numfuse.backends.codegen.closures import define_task, pack_context, unpack_context
 from numfuse.backends.codegen.llvm.builder import I64, NULL, POINTER, Builder, Value, define
-from numfuse.backends.codegen.llvm.evaluator import Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.routines import EMITTERS
-from numfuse.backends.codegen.routines.function import Buffer, Function, Imports
+from numfuse.backends.codegen.routines.function import BufferView, Function, Imports
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.storage import Storage
 from numfuse.ir.dims import Dim
@@ -24,10 +24,10 @@ def _run_time_sizes(step: RoutineCall) -> list[Dim]:
     return list(dict.fromkeys(sizes))
 
 
-def _buffers(builder: Builder, step: RoutineCall, arguments: Sequence[Value]) -> list[Buffer]:
+def _buffers(builder: Builder, step: RoutineCall, arguments: Sequence[Value]) -> list[BufferView]:
     sizes = dict(zip(_run_time_sizes(step), arguments[len(step.slots) :], strict=True))
     return [
-        Buffer(builder, data, tuple(sizes.get(size, size) for size in shape), slot.dtype)
+        BufferView(builder, data, tuple(sizes.get(size, size) for size in shape), slot.dtype)
         for data, slot, shape in zip(arguments, step.slots, step.item_shapes, strict=False)
     ]
 
@@ -36,7 +36,7 @@ class RoutineCalls:
     emitters: Mapping[type[Routine], Callable[..., None]] = EMITTERS
     function: type[Function] = Function
 
-    def __init__(self, frame: Frame, storage: Storage, imports: Imports) -> None:
+    def __init__(self, frame: Environment, storage: Storage, imports: Imports) -> None:
         self._frame = frame
         self._storage = storage
         self._imports = imports

@@ -9,25 +9,27 @@ from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import F64, Index, Value
 from numfuse.backends.codegen.routines.fortran import (
     Fortran,
-    Work,
+    WorkArray,
     each_element,
     from_columns,
     to_columns,
 )
-from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.backends.codegen.storage import largest, smallest
 from numfuse.ops.factorisations import QR, REAL, SVD, Eig, Eigh, LeastSquares
 
 _BLOCK = 64  # With this many columns of workspace, LAPACK can use its blocked methods.
 
 
-def qr(function: Function, op: QR, a: Buffer, r: Buffer, q: Buffer | None = None) -> None:
+def qr(
+    function: Function, op: QR, a: BufferView, r: BufferView, q: BufferView | None = None
+) -> None:
     builder, fortran = function.builder, Fortran(function, a)
     (rows, columns), inner = a.shape, r.shape[0]
     count, leading = smallest(builder, rows, columns), fortran.leading(rows)
     width = largest(builder, columns, inner)
     least = width * largest(builder, smallest(builder, count, _BLOCK), 1)
-    matrix, work = fortran.matrix(rows, width), Work(a.dtype, _BLOCK * width, least=least)
+    matrix, work = fortran.matrix(rows, width), WorkArray(a.dtype, _BLOCK * width, least=least)
     scales = function.allocate(a.dtype, count)
     factorise = fortran.prepare("geqrf", rows, columns, matrix, leading, scales, work)
     if q:
@@ -45,7 +47,9 @@ def qr(function: Function, op: QR, a: Buffer, r: Buffer, q: Buffer | None = None
             from_columns(q.item(index), matrix)
 
 
-def eigh(function: Function, op: Eigh, a: Buffer, values: Buffer, *others: Buffer) -> None:
+def eigh(
+    function: Function, op: Eigh, a: BufferView, values: BufferView, *others: BufferView
+) -> None:
     *vectors, failed = others
     fortran, side = Fortran(function, a), a.shape[0]
     matrix, found = fortran.matrix(side, side), function.allocate(REAL, side)
@@ -54,8 +58,8 @@ def eigh(function: Function, op: Eigh, a: Buffer, values: Buffer, *others: Buffe
         "heevd" if fortran.is_complex else "syevd",
         *("V" if op.vectors else "N", "L" if op.lower else "U"),
         *(side, matrix, fortran.leading(side), found),
-        *(Work(a.dtype, enough), *([Work(REAL, enough)] if fortran.is_complex else [])),
-        Work(fortran.integer, 5 * side + 3),
+        *(WorkArray(a.dtype, enough), *([WorkArray(REAL, enough)] if fortran.is_complex else [])),
+        WorkArray(fortran.integer, 5 * side + 3),
     )
     with function.items() as index:
         to_columns(matrix, a.item(index))
@@ -65,7 +69,9 @@ def eigh(function: Function, op: Eigh, a: Buffer, values: Buffer, *others: Buffe
             from_columns(result.item(index), matrix)
 
 
-def eig(function: Function, op: Eig, a: Buffer, values: Buffer, *others: Buffer) -> None:
+def eig(
+    function: Function, op: Eig, a: BufferView, values: BufferView, *others: BufferView
+) -> None:
     *vectors, failed = others
     builder, fortran, side = function.builder, Fortran(function, a), a.shape[0]
     matrix, right = fortran.matrix(side, side), fortran.matrix(side, side if op.vectors else 1)
@@ -75,7 +81,7 @@ def eig(function: Function, op: Eig, a: Buffer, values: Buffer, *others: Buffer)
         "geev",
         *("N", "V" if op.vectors else "N", side, matrix, leading, *parts),
         *(right, leading, right, leading),  # The left vectors are not touched.
-        Work(a.dtype, 3 * _BLOCK * side),
+        WorkArray(a.dtype, 3 * _BLOCK * side),
         *([function.allocate(REAL, 2 * side)] if fortran.is_complex else []),
     )
 
@@ -103,7 +109,9 @@ def eig(function: Function, op: Eig, a: Buffer, values: Buffer, *others: Buffer)
                 each_element(result.item(index), unpacked)
 
 
-def svd(function: Function, op: SVD, a: Buffer, values: Buffer, *others: Buffer) -> None:
+def svd(
+    function: Function, op: SVD, a: BufferView, values: BufferView, *others: BufferView
+) -> None:
     *bases, failed = others
     builder, fortran = function.builder, Fortran(function, a)
     (rows, columns), (count,) = a.shape, values.shape
@@ -125,7 +133,7 @@ def svd(function: Function, op: SVD, a: Buffer, values: Buffer, *others: Buffer)
         "gesdd",
         *({"values": "N", "reduced": "S", "full": "A"}[op.mode], rows, columns),
         *(matrix, matrix.shape[1], found, left, left.shape[1], right, right.shape[1]),
-        Work(a.dtype, enough, least=least),
+        WorkArray(a.dtype, enough, least=least),
         *extra,
         function.allocate(fortran.integer, 8 * count),
     )
@@ -142,7 +150,12 @@ def svd(function: Function, op: SVD, a: Buffer, values: Buffer, *others: Buffer)
 
 
 def least_squares(
-    function: Function, op: LeastSquares, a: Buffer, b: Buffer, rcond: Buffer, *results: Buffer
+    function: Function,
+    op: LeastSquares,
+    a: BufferView,
+    b: BufferView,
+    rcond: BufferView,
+    *results: BufferView,
 ) -> None:
     solution, rank, values, failed = results
     builder, fortran, (rows, columns) = function.builder, Fortran(function, a), a.shape
@@ -161,8 +174,11 @@ def least_squares(
         "gelsd",
         *(rows, columns, sides, matrix, matrix.shape[1], both, both.shape[1]),
         *(found, ratio, counted),
-        *(Work(a.dtype, enough), *([Work(REAL, enough, False)] if fortran.is_complex else [])),
-        Work(fortran.integer, 107 * values.size, False),
+        *(
+            WorkArray(a.dtype, enough),
+            *([WorkArray(REAL, enough, False)] if fortran.is_complex else []),
+        ),
+        WorkArray(fortran.integer, 107 * values.size, False),
     )
     with function.items() as index:
         both.clear()

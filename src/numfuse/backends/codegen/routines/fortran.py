@@ -10,7 +10,7 @@ import numpy as np
 
 from numfuse.backends.codegen.llvm.builder import F64, I8, I32, I64, VOID, Index, Value
 from numfuse.backends.codegen.routines import addresses
-from numfuse.backends.codegen.routines.function import Buffer, Function, Size
+from numfuse.backends.codegen.routines.function import BufferView, Function, Size
 from numfuse.backends.codegen.storage import largest
 from numfuse.errors import Unsupported
 from numfuse.ir.types import DType
@@ -19,7 +19,7 @@ _STRIP = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
+class WorkArray:
     """A workspace whose size the routine is asked for. With `counted`, its size follows it.
 
     LAPACK works out its answer in its own integers, where it may wrap around: with 32 bits, the
@@ -33,13 +33,13 @@ class Work:
     least: Size | None = None  # A tighter bound on what it uses, if `enough` can be far more.
 
 
-Argument = str | Size | Buffer | Work
+Argument = str | Size | BufferView | WorkArray
 
 
 class Fortran:
     """The routines for one dtype, whose names lack their first letter."""
 
-    def __init__(self, function: Function, model: Buffer) -> None:
+    def __init__(self, function: Function, model: BufferView) -> None:
         self._function = function
         self._builder = function.builder
         self.dtype = model.dtype
@@ -69,7 +69,7 @@ class Fortran:
         """A leading dimension, which must be positive even if the matrix is empty."""
         return largest(self._builder, size, 1)
 
-    def matrix(self, rows: Size, columns: Size) -> Buffer:
+    def matrix(self, rows: Size, columns: Size) -> BufferView:
         """Room for a matrix by columns, which is its transpose in C order."""
         return self._function.allocate(self.dtype, columns, self.leading(rows))
 
@@ -82,7 +82,7 @@ class Fortran:
 
     def _pointer(self, argument: Argument) -> Value:
         builder = self._builder
-        if isinstance(argument, Buffer):
+        if isinstance(argument, BufferView):
             return argument.data
         if isinstance(argument, str):
             value = I8(ord(argument))
@@ -102,32 +102,36 @@ class Fortran:
         return self._builder.icmp_signed("!=", info[0], self._integer_type(0))
 
     def prepare(self, name: str, *arguments: Argument) -> Callable[[], Value]:
-        """Allocate each `Work`, and return what calls the routine."""
+        """Allocate each `WorkArray`, and return what calls the routine."""
         builder, allocate = self._builder, self._function.allocate
 
-        def with_workspaces(find: Callable[[int, Work], tuple[Buffer, Size]]) -> list[Argument]:
+        def with_workspaces(
+            find: Callable[[int, WorkArray], tuple[BufferView, Size]],
+        ) -> list[Argument]:
             filled: list[Argument] = []
             for at, item in enumerate(arguments):
-                filled += find(at, item)[: 1 + item.counted] if isinstance(item, Work) else [item]
+                filled += (
+                    find(at, item)[: 1 + item.counted] if isinstance(item, WorkArray) else [item]
+                )
             return filled
 
-        def planned(at: int, work: Work) -> tuple[Buffer, Size]:
+        def planned(at: int, work: WorkArray) -> tuple[BufferView, Size]:
             size = (work.enough if work.enough < self._most else least[at]) + 1
             return allocate(work.dtype, size), size
 
-        works = {at: item for at, item in enumerate(arguments) if isinstance(item, Work)}
+        works = {at: item for at, item in enumerate(arguments) if isinstance(item, WorkArray)}
         least = {at: x.enough if x.least is None else x.least for at, x in works.items()}
         self.require_countable(*least.values())
         if self._function.avoids_heap and all(isinstance(x.enough, int) for x in works.values()):
             return partial(self.lapack, name, *with_workspaces(planned))
-        answers: dict[int, Buffer] = {}
+        answers: dict[int, BufferView] = {}
 
-        def question(at: int, work: Work) -> tuple[Buffer, Size]:
+        def question(at: int, work: WorkArray) -> tuple[BufferView, Size]:
             answers[at] = allocate(work.dtype)
             answers[at].clear()
             return answers[at], -1
 
-        def workspace(at: int, work: Work) -> tuple[Buffer, Size]:
+        def workspace(at: int, work: WorkArray) -> tuple[BufferView, Size]:
             if work.dtype == self.integer:
                 asked = self.widened(answers[at][0])
             else:
@@ -141,14 +145,14 @@ class Fortran:
         return partial(self.lapack, name, *with_workspaces(workspace))
 
 
-def each_element(matrix: Buffer, element: Callable[[Index, Index], Value]) -> None:
+def each_element(matrix: BufferView, element: Callable[[Index, Index], Value]) -> None:
     """Set a matrix in C order to `element(row, column)`."""
     rows, columns = matrix.shape
     with matrix.builder.loop(0, rows) as outer, matrix.builder.loop(0, columns) as inner:
         matrix[outer.index * columns + inner.index] = element(outer.index, inner.index)
 
 
-def _transpose(result: Buffer, source: Buffer, rows: Size, columns: Size) -> None:
+def _transpose(result: BufferView, source: BufferView, rows: Size, columns: Size) -> None:
     """Fill a corner of `result`, in strips so that no cache line is fetched twice."""
     builder = result.builder
     with builder.loop(0, columns, _STRIP) as strip, builder.loop(0, rows) as outer:
@@ -158,10 +162,10 @@ def _transpose(result: Buffer, source: Buffer, rows: Size, columns: Size) -> Non
             result[i * result.shape[1] + j] = source[j * source.shape[1] + i]
 
 
-def to_columns(columns: Buffer, source: Buffer) -> None:
+def to_columns(columns: BufferView, source: BufferView) -> None:
     """Copy a matrix into the corner of one that is held by columns."""
     _transpose(columns, source, *source.shape[::-1])
 
 
-def from_columns(result: Buffer, columns: Buffer) -> None:
+def from_columns(result: BufferView, columns: BufferView) -> None:
     _transpose(result, columns, *result.shape)

@@ -13,7 +13,7 @@ from functools import partial
 from numfuse.backends.codegen.llvm import types
 from numfuse.backends.codegen.llvm.builder import I32, I64, NULL, VOID
 from numfuse.backends.codegen.routines import addresses
-from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.ops.fourier import Fourier
 
 # Each call plans its transform anew, and takes rows in groups as wide as a vector.
@@ -23,7 +23,7 @@ _GRAIN = 16
 _UNWRITTEN = {4: I32(0x7FA5C3E1), 8: I64(0x7FF5C3E1A5C3E1B7)}
 
 
-def fourier(function: Function, op: Fourier, source: Buffer, result: Buffer) -> None:
+def fourier(function: Function, op: Fourier, source: BufferView, result: BufferView) -> None:
     builder, part = function.builder, types.component_dtype(source.dtype)
     function.grain = _GRAIN
     length = builder.index((source if op.name == "rfft" else result).size)

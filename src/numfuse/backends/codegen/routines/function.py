@@ -42,7 +42,7 @@ _MOST_STACK_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferView:
     """One item of an array, in C order. The following items come directly after it."""
 
     builder: Builder
@@ -61,11 +61,11 @@ class Buffer:
     def pointer(self, position: Size) -> Value:
         return self.builder.offset(self.data, self.builder.index(position) * self.dtype.itemsize)
 
-    def item(self, index: Size) -> Buffer:
-        return Buffer(self.builder, self.pointer(index * self.size), self.shape, self.dtype)
+    def item(self, index: Size) -> BufferView:
+        return BufferView(self.builder, self.pointer(index * self.size), self.shape, self.dtype)
 
-    def part(self, start: Size, count: Size) -> Buffer:
-        return Buffer(self.builder, self.pointer(start), (count,), self.dtype)
+    def part(self, start: Size, count: Size) -> BufferView:
+        return BufferView(self.builder, self.pointer(start), (count,), self.dtype)
 
     def __getitem__(self, position: Size) -> Value:
         return Access(self.builder, self.dtype, ONE_LANE).load(self.pointer(position), 1)
@@ -73,7 +73,7 @@ class Buffer:
     def __setitem__(self, position: Size, element: Value) -> None:
         Access(self.builder, self.dtype, ONE_LANE).store(element, self.pointer(position), 1)
 
-    def copy_from(self, source: Buffer) -> None:
+    def copy_from(self, source: BufferView) -> None:
         copy_bytes(self.builder, self.data, source.data, self.bytes)
 
     def clear(self) -> None:
@@ -115,23 +115,23 @@ class Function:
         with self.builder.loop(0, self.count) as loop:
             yield loop.index
 
-    def allocate(self, dtype: DType, *shape: Size) -> Buffer:
+    def allocate(self, dtype: DType, *shape: Size) -> BufferView:
         """Memory that lasts until the function returns. Ask for it outside loops and branches."""
         builder = self.builder
-        size = Buffer(builder, NULL, shape, dtype).bytes + 16
+        size = BufferView(builder, NULL, shape, dtype).bytes + 16
         if isinstance(size, int) and size <= _MOST_STACK_BYTES:
-            return Buffer(builder, builder.stack(I8, size, align=16), shape, dtype)
+            return BufferView(builder, builder.stack(I8, size, align=16), shape, dtype)
         outside = tuple(self._sizes.get(length, length) for length in shape)
         if self.avoids_heap and all(isinstance(length, int | Expr) for length in outside):
             self.scratch.append((outside, dtype.itemsize))
             start = builder.offset(builder.arguments[1], self._scratch_bytes)
-            buffer = Buffer(builder, start, shape, dtype)
+            buffer = BufferView(builder, start, shape, dtype)
             self._scratch_bytes += (buffer.bytes + ALIGNMENT - 1) & -ALIGNMENT
             return buffer
         data = builder.call_named("malloc", POINTER, builder.minimum(size, TOO_LARGE))
         self.require(builder.is_not_null(data))
         self._allocations.append(data)
-        return Buffer(builder, data, shape, dtype)
+        return BufferView(builder, data, shape, dtype)
 
     def require(self, has_room: Value) -> None:
         with self.builder.if_then(self.builder.not_(has_room), likely=False):

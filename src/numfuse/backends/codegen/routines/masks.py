@@ -6,14 +6,14 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, Builder, Index, Value
 from numfuse.backends.codegen.llvm.vectors import Access, Lanes, integers, shuffle
-from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.ops.indexing import Nonzero
 from numfuse.ops.reductions import PackBits
 
 _WORD = 64
 
 
-def _bits(mask: Buffer, start: Index, is_big: bool = False) -> Index:
+def _bits(mask: BufferView, start: Index, is_big: bool = False) -> Index:
     """A word of elements, from the lowest bit up. `is_big` reverses the bits of each byte."""
     builder = mask.builder
     truths = Access(builder, mask.dtype, Lanes(_WORD, _WORD)).load(mask.pointer(start), 1)
@@ -22,7 +22,7 @@ def _bits(mask: Buffer, start: Index, is_big: bool = False) -> Index:
     return builder.index(builder.bitcast(truths, I64))
 
 
-def _last_bits(mask: Buffer, start: Index, is_big: bool = False) -> Index:
+def _last_bits(mask: BufferView, start: Index, is_big: bool = False) -> Index:
     """As `_bits`, for the elements from `start` on, which are fewer than a word."""
     builder = mask.builder
     with builder.loop(start, mask.size, carried=[0]) as loop:
@@ -31,7 +31,7 @@ def _last_bits(mask: Buffer, start: Index, is_big: bool = False) -> Index:
     return builder.index(loop.values[0])
 
 
-def pack_bits(function: Function, op: PackBits, masks: Buffer, results: Buffer) -> None:
+def pack_bits(function: Function, op: PackBits, masks: BufferView, results: BufferView) -> None:
     builder = function.builder
     whole = builder.index(masks.size) & -_WORD
     with function.items() as index:
@@ -56,7 +56,7 @@ def _places_of_bits(builder: Builder) -> Value:
     return builder.module.globals[name]
 
 
-def nonzero(function: Function, op: Nonzero, mask: Buffer, result: Buffer) -> None:
+def nonzero(function: Function, op: Nonzero, mask: BufferView, result: BufferView) -> None:
     builder, found = function.builder, function.builder.variable(0)
     whole, table = builder.index(mask.size) & -_WORD, _places_of_bits(builder)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from numfuse.backends.codegen.llvm import maths
 from numfuse.backends.codegen.llvm.builder import F64, I1, I64, Index, Value
-from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.backends.codegen.routines.sorting import Sorter
 from numfuse.ir.types import INDEX
 from numfuse.ops.reductions import Partition
@@ -21,7 +21,9 @@ _SPACING = 17  # Of the sample. It is prime, so that periodic data rarely fall i
 class _Row:
     """Emits the work on one row, with scratch for the elements between the bounds."""
 
-    def __init__(self, function: Function, op: Partition, source: Buffer, sorter: Sorter) -> None:
+    def __init__(
+        self, function: Function, op: Partition, source: BufferView, sorter: Sorter
+    ) -> None:
         self._sorter = sorter
         self._function, self._builder = function, function.builder
         self._length = function.builder.index(source.size)
@@ -32,7 +34,7 @@ class _Row:
         target, dtype = self._function.target, self._values.dtype
         return maths.apply(self._builder, target, name, dtype, operands)
 
-    def _bounds(self, source: Buffer, first: Index, last: Index) -> list[tuple[Value, Value]]:
+    def _bounds(self, source: BufferView, first: Index, last: Index) -> list[tuple[Value, Value]]:
         """Each bound, and whether it is beyond the sample's end and so bounds nothing."""
         builder, count = self._builder, self._length // _SPACING
         with builder.loop(0, count) as loop:
@@ -47,7 +49,9 @@ class _Row:
             (self._values[at], at.differs(rank)) for at, rank in zip(inside, ranks, strict=True)
         ]
 
-    def _distribute(self, source: Buffer, result: Buffer, first: Index, last: Index) -> list[Index]:
+    def _distribute(
+        self, source: BufferView, result: BufferView, first: Index, last: Index
+    ) -> list[Index]:
         """Returns how many elements are below the bounds, and how many between them."""
         builder = self._builder
         (low, has_no_low), (high, has_no_high) = self._bounds(source, first, last)
@@ -66,14 +70,14 @@ class _Row:
             loop.carry(below + builder.zext(is_below, I64), between + builder.zext(is_between, I64))
         return loop.values
 
-    def _sort(self, source: Buffer, result: Buffer) -> None:
+    def _sort(self, source: BufferView, result: BufferView) -> None:
         if self._indexes:
             self._sorter.find_order(source, result)
         else:
             result.copy_from(source)
             self._sorter.sort_in_place(result)
 
-    def partition(self, source: Buffer, result: Buffer, first: Index, last: Index) -> None:
+    def partition(self, source: BufferView, result: BufferView, first: Index, last: Index) -> None:
         builder = self._builder
         is_done = builder.variable(I1(0))
         # NumPy sorts complex numbers with NaN in an order that its comparisons do not give.
@@ -86,7 +90,7 @@ class _Row:
         with builder.if_then(builder.not_(is_done.get())):
             self._sort(source, result)
 
-    def _finish(self, values: Buffer, gap: Buffer) -> None:
+    def _finish(self, values: BufferView, gap: BufferView) -> None:
         self._sort(values, gap)
         if self._indexes:
             with self._builder.loop(0, gap.size) as loop:
@@ -96,10 +100,10 @@ class _Row:
 def partition(
     function: Function,
     op: Partition,
-    source: Buffer,
-    first: Buffer,
-    last: Buffer,
-    result: Buffer,
+    source: BufferView,
+    first: BufferView,
+    last: BufferView,
+    result: BufferView,
     method: type[Sorter] = Sorter,
 ) -> None:
     row, builder = _Row(function, op, source, method(function, source)), function.builder

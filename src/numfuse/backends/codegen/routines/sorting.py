@@ -6,18 +6,18 @@ from functools import partial
 
 from numfuse.backends.codegen.llvm.builder import I32, NULL, Value
 from numfuse.backends.codegen.routines import addresses
-from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.ops.reductions import ArgSort, Sort
 
 
 class Sorter:
     """Sorts rows that are no longer than a model. Make it outside loops and branches."""
 
-    def __init__(self, function: Function, model: Buffer, stable: bool = False) -> None:
+    def __init__(self, function: Function, model: BufferView, stable: bool = False) -> None:
         self.function = function
         self.stable = stable
 
-    def _call(self, name: str, row: Buffer, *order: Value) -> None:
+    def _call(self, name: str, row: BufferView, *order: Value) -> None:
         function, builder = self.function, self.function.builder
         symbol = f"numpy_{'stable_' if self.stable else ''}{name}_{row.dtype.name}"
         function.link(symbol, partial(addresses.of_sort, name, row.dtype, self.stable))
@@ -26,17 +26,21 @@ class Sorter:
             status = builder.call_named(symbol, I32, row.data, *order, row.size, NULL)
             function.require(builder.icmp_signed(">=", status, I32(0)))
 
-    def sort_in_place(self, row: Buffer) -> None:
+    def sort_in_place(self, row: BufferView) -> None:
         self._call("sort", row)
 
-    def find_order(self, row: Buffer, order: Buffer) -> None:
+    def find_order(self, row: BufferView, order: BufferView) -> None:
         with self.function.builder.loop(0, order.size) as loop:
             order[loop.index] = loop.index
         self._call("argsort", row, order.data)
 
 
 def sort(
-    function: Function, op: Sort, source: Buffer, result: Buffer, method: type[Sorter] = Sorter
+    function: Function,
+    op: Sort,
+    source: BufferView,
+    result: BufferView,
+    method: type[Sorter] = Sorter,
 ) -> None:
     sorter = method(function, source, op.stable)
     with function.items() as index:
@@ -46,7 +50,11 @@ def sort(
 
 
 def argsort(
-    function: Function, op: ArgSort, source: Buffer, result: Buffer, method: type[Sorter] = Sorter
+    function: Function,
+    op: ArgSort,
+    source: BufferView,
+    result: BufferView,
+    method: type[Sorter] = Sorter,
 ) -> None:
     sorter = method(function, source, op.stable)
     with function.items() as index:

@@ -10,7 +10,7 @@ from numfuse.backends.codegen.routines.fortran import (
     from_columns,
     to_columns,
 )
-from numfuse.backends.codegen.routines.function import Buffer, Function
+from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.ops.factorisations import LU, Cholesky, TriangularSolve
 
 # Up to this side the inline LU rounds as OpenBLAS's AVX-512 kernels do, which decides whether a
@@ -19,12 +19,17 @@ _LARGEST_INLINE_LU = 4
 _LARGEST_INLINE = 6
 
 
-def _side_is_at_most(a: Buffer, limit: int) -> bool:
+def _side_is_at_most(a: BufferView, limit: int) -> bool:
     return isinstance(a.shape[0], int) and a.shape[0] <= limit
 
 
 def lu(
-    function: Function, op: LU, a: Buffer, factors: Buffer, pivots: Buffer, order: Buffer
+    function: Function,
+    op: LU,
+    a: BufferView,
+    factors: BufferView,
+    pivots: BufferView,
+    order: BufferView,
 ) -> None:
     if _side_is_at_most(a, _LARGEST_INLINE_LU):
         with function.items() as index:
@@ -45,7 +50,9 @@ def lu(
             rows[loop.index], rows[pivot] = rows[pivot], rows[loop.index]
 
 
-def cholesky(function: Function, op: Cholesky, a: Buffer, factor: Buffer, failed: Buffer) -> None:
+def cholesky(
+    function: Function, op: Cholesky, a: BufferView, factor: BufferView, failed: BufferView
+) -> None:
     if _side_is_at_most(a, _LARGEST_INLINE):
         with function.items() as index:
             failed[index] = tiny.cholesky(function, a.item(index), factor.item(index))
@@ -60,7 +67,7 @@ def cholesky(function: Function, op: Cholesky, a: Buffer, factor: Buffer, failed
 
 
 def triangular_solve(
-    function: Function, op: TriangularSolve, a: Buffer, b: Buffer, x: Buffer
+    function: Function, op: TriangularSolve, a: BufferView, b: BufferView, x: BufferView
 ) -> None:
     if _side_is_at_most(a, _LARGEST_INLINE):
         with function.items() as index:

@@ -9,7 +9,7 @@ import numpy as np
 
 from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import F64, I1, I64, Value
-from numfuse.backends.codegen.routines.function import Buffer, Function, Size
+from numfuse.backends.codegen.routines.function import BufferView, Function, Size
 from numfuse.ir.types import DType
 from numfuse.ops.elementwise.maths.number import Number
 from numfuse.ops.factorisations import REAL, TriangularSolve
@@ -43,17 +43,19 @@ class _Arithmetic:
         return start if total is None else self("subtract", start, total)
 
 
-def _load(matrix: Buffer) -> list[list[Value]]:
+def _load(matrix: BufferView) -> list[list[Value]]:
     side = matrix.shape[0]
     return [[matrix[i * side + j] for j in range(side)] for i in range(side)]
 
 
-def _store(array: Buffer, elements: Iterable[Value]) -> None:
+def _store(array: BufferView, elements: Iterable[Value]) -> None:
     for position, element in enumerate(elements):
         array[position] = element
 
 
-def lu(function: Function, a: Buffer, factors: Buffer, pivots: Buffer, order: Buffer) -> None:
+def lu(
+    function: Function, a: BufferView, factors: BufferView, pivots: BufferView, order: BufferView
+) -> None:
     """Column by column. Each row carries its number as a last element."""
     builder, apply = function.builder, _Arithmetic(function, a.dtype)
     rows = [[*row, I64(number)] for number, row in enumerate(_load(a))]
@@ -85,7 +87,7 @@ def lu(function: Function, a: Buffer, factors: Buffer, pivots: Buffer, order: Bu
     _store(order, (row[-1] for row in rows))
 
 
-def cholesky(function: Function, a: Buffer, factor: Buffer) -> Value:
+def cholesky(function: Function, a: BufferView, factor: BufferView) -> Value:
     """Returns whether it failed. As in OpenBLAS, NaN is no failure."""
     builder, apply = function.builder, _Arithmetic(function, a.dtype)
     rows, failed = _load(a), I1(0)
@@ -104,7 +106,7 @@ def cholesky(function: Function, a: Buffer, factor: Buffer) -> Value:
 
 
 def triangular_solve(
-    function: Function, op: TriangularSolve, a: Buffer, b: Buffer, x: Buffer
+    function: Function, op: TriangularSolve, a: BufferView, b: BufferView, x: BufferView
 ) -> None:
     apply, (side, sides) = _Arithmetic(function, a.dtype), b.shape
     rows: Any = list(zip(*_load(a), strict=True)) if op.transposed else _load(a)

@@ -12,7 +12,7 @@ import numpy as np
 
 from numfuse.backends.codegen.accumulators import Accumulator
 from numfuse.backends.codegen.llvm.builder import Index, Value
-from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator
 from numfuse.backends.cuda.schedules.walks import (
     Walk,
     by_speed,
@@ -49,7 +49,7 @@ def team_for(steps: int) -> int:
 class Total(Accumulator):
     """One thread's part of a reduction."""
 
-    def __init__(self, frame: Frame, store: Store, dtype: DType | None = None) -> None:
+    def __init__(self, frame: Environment, store: Store, dtype: DType | None = None) -> None:
         super().__init__(frame, store, 1, store.value.dtype if dtype is None else dtype)
 
     def take(self, point: Evaluator) -> None:
@@ -105,7 +105,7 @@ def fold(
     thread.wait()
 
 
-class Reduction:
+class ReductionSchedule:
     """`lanes` threads share each result. Their ranks lie `spacing` apart."""
 
     def __init__(self, nest: Nest, lanes: int = 1, spacing: int = 1) -> None:
@@ -132,7 +132,7 @@ class Reduction:
             for total in totals:
                 point.store(total.store.place, total.result(total.get()))
 
-    def _accumulate(self, frame: Frame, start: Index, stop: Index, step: Dim) -> list[Total]:
+    def _accumulate(self, frame: Environment, start: Index, stop: Index, step: Dim) -> list[Total]:
         builder, stores = frame.builder, [store for store in self.nest.stores if store.combine]
         rounded = [store for store in stores if store.is_rounded_sum]
         is_long = bool(rounded) and not at_most(self.walk.count, step * _RUN_STEPS)
@@ -156,23 +156,23 @@ class Reduction:
         return [total.narrowed() for total in totals]
 
 
-def _arranged(nest: Nest) -> Reduction:
+def _arranged(nest: Nest) -> ReductionSchedule:
     """Neighbouring threads go along whichever axis is contiguous: within a result, or across."""
-    plan, everything = Reduction(nest), range(len(nest.sizes))
+    plan, everything = ReductionSchedule(nest), range(len(nest.sizes))
     steps, results = likely(plan.walk.count), volume(nest, plan.free)
     is_plentiful = results >= ENOUGH_THREADS
     is_streaming = any(len(axes_in(place.offset)) == len(everything) for place in nest.loads)
     if is_plentiful and not is_streaming:
         return plan
     if by_speed(nest, everything)[-1] in nest.reduced:
-        return Reduction(nest, team_for(steps))
+        return ReductionSchedule(nest, team_for(steps))
     if is_plentiful or steps <= FEWEST_STEPS:
         return plan
     spacing = min(power_of_two(results), WARP)
-    return Reduction(nest, THREADS // spacing, spacing)
+    return ReductionSchedule(nest, THREADS // spacing, spacing)
 
 
-def _launch(plan: Reduction, part: Symbol, parts: Dim) -> Launch:
+def _launch(plan: ReductionSchedule, part: Symbol, parts: Dim) -> Launch:
     together = THREADS // plan.lanes  # The results of one block.
     tiles = ceiling(plan.results, together)
 
@@ -202,7 +202,7 @@ def reduction(nest: Nest) -> list[HostStep]:
     each = offset_of(shape, [dims.axis(axis) for axis in range(len(shape))])
     axes = [dims.axis(free.index(at) + 1) if at in free else 0 for at in range(len(nest.sizes))]
     first, second, slots = split_reductions(nest, mine, each, Rewriter(axes))
-    split = Reduction(first, plan.lanes, plan.spacing)
+    split = ReductionSchedule(first, plan.lanes, plan.spacing)
     joined = _arranged(Nest(shape, second, frozenset([0])))
     room = dict.fromkeys(slots, dims.product(shape))
     return with_temporaries(room, [_launch(split, part, parts), _launch(joined, part, 1)])

@@ -10,7 +10,7 @@ from numfuse.backends.codegen.schedule import collapse
 from numfuse.backends.cuda.schedules.reductions import (
     ENOUGH_BLOCKS,
     ENOUGH_THREADS,
-    Reduction,
+    ReductionSchedule,
     team_for,
 )
 from numfuse.backends.cuda.schedules.walks import (
@@ -167,7 +167,7 @@ class Rows:
             with builder.if_then(is_active, likely=True):
                 walk.run(frame, rank, frame.size(walk.count), self.team)
             return
-        plan = Reduction(nest)
+        plan = ReductionSchedule(nest)
         plan.lanes = max(self.team // power_of_two(likely(plan.results)), 1)
         together, results = self.team // plan.lanes, frame.dim(plan.results)
         with contextlib.ExitStack() as stack:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import I1, Index, Value
 from numfuse.backends.cuda.schedules.walks import power_of_two
-from numfuse.backends.cuda.steps import HostStep, Iterate, Launch, Set, launch, with_temporaries
+from numfuse.backends.cuda.steps import Bind, HostStep, Iterate, Launch, launch, with_temporaries
 from numfuse.backends.cuda.thread import THREADS, Row, Thread, coordinates
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
@@ -152,13 +152,13 @@ def sort_rows(
     body: list[HostStep] = [
         _merge_runs(old, new, rows, length, width),
         *map(Swap, old, new),
-        Set((run,), (Position(2 * width),)),
+        Bind((run,), (Position(2 * width),)),
     ]
     is_not_last = Apply(Elementwise("less"), (Position(2 * width), Position(length)), BOOL)
     results = [slot or spare for slot, spare in zip((keys, order), new, strict=False)]
     steps: list[HostStep] = [
         _sort_tiles(source, rows, length, old[0], old[1] if order else None),
-        Set((run,), (Position(TILE),)),
+        Bind((run,), (Position(TILE),)),
         Iterate(Symbol(0), _MOST_PASSES, body, is_not_last),
         _merge_runs(old, results, rows, length, width),
     ]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 
 from numfuse.backends.codegen.llvm.builder import Index, Value
-from numfuse.backends.codegen.llvm.evaluator import Evaluator, Frame
+from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.cuda.thread import WIDEST, Row, coordinates, with_symbols
 from numfuse.ir import dims
@@ -171,7 +171,7 @@ class Walk:
 
     def run(
         self,
-        frame: Frame,
+        frame: Environment,
         start: Index,
         stop: Value | int,
         step: Value | int,
@@ -192,7 +192,9 @@ class Walk:
         with builder.loop(start, stop, step) as loop:
             self._steps(frame, [loop.index], take)
 
-    def _steps(self, frame: Frame, numbers: list[Index], take: Callable[[Evaluator], None]) -> None:
+    def _steps(
+        self, frame: Environment, numbers: list[Index], take: Callable[[Evaluator], None]
+    ) -> None:
         corners = [coordinates(frame, number, self.sizes) for number in numbers]
         if self.nest.serial:
             fixed = {axis: Symbol(0) for axis in self.axes}
@@ -204,12 +206,16 @@ class Walk:
         else:
             finish_points(self.nest, [self._point(frame, corner) for corner in corners], take)
 
-    def _point(self, frame: Frame, corner: Sequence[Index]) -> Evaluator:
+    def _point(self, frame: Environment, corner: Sequence[Index]) -> Evaluator:
         symbols = dict(zip(map(axis_symbol, self.axes), corner, strict=True))
         return Evaluator(with_symbols(frame, symbols))
 
     def _wide_step(
-        self, frame: Frame, outer: list[Index], first: Index, take: Callable[[Evaluator], None]
+        self,
+        frame: Environment,
+        outer: list[Index],
+        first: Index,
+        take: Callable[[Evaluator], None],
     ) -> None:
         def whole() -> None:
             points = [self._point(frame, [*outer, first + lane]) for lane in range(self.width)]
