@@ -90,6 +90,7 @@ def with_jax(work):
 def with_torch(work):
     import torch
 
+    torch.compiler.reset()  # All workloads share the wrapper's code, and so its limit of compiles.
     fast = torch.compile(torch.compiler.wrap_numpy(work.fn), fullgraph=True)
     put = functools.partial(torch.as_tensor, device=PLATFORM)
     return fast, put, lambda tensor: tensor.cpu().numpy()

@@ -1,4 +1,4 @@
-"""What the host does, besides the loop program's `Reserve`, `Allocate`, `Swap` and `HostStep`."""
+"""What the host does, besides the loop program's `Reserve`, `Allocate`, `Swap` and `Callback`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The generated matrix product, `C[batch] = A[batch] @ B[batch]`, for float32 and float64.
 
-    product = Product(
+    product = Gemm(
         dtype, rows=m, columns=n, depth=k,
         a=Matrix(a_pointer, row_stride=k, column_stride=1),
         b=Matrix(b_pointer, row_stride=n, column_stride=1),
