@@ -86,7 +86,7 @@ def test_state_on_self_does_not_recompile():
         with nf.disable_jit():
             plain.update(x)
         assert_same(fast, plain)
-    assert Counter.update.cache_info().compiles - before == 2  # `last` starts as None.
+    assert Counter.update.cache_info().compiles - before == 1  # `last` is only written.
 
 
 def test_callable_objects_and_class_attributes(monkeypatch):

@@ -124,7 +124,7 @@ def step(params, x, mode="sum", axis=0):
         ({"x": np.ones((3, 2)).T}, "`x` has other strides"),
         ({"params": {"w": np.ones(3, "f")}}, "`params['w']` changed from float64[3] to float32[3]"),
         ({"params": {"w": 1.0}}, "`params['w']` changed from float64[3] to float"),
-        ({"params": {"w": 1, "b": 1}}, "from a dict with ['w'] to a dict with ['w', 'b']"),
+        ({"params": {"w": 1, "b": 1}}, "`params['w']` changed from float64[3] to int"),
         ({"mode": "max"}, "`mode` changed from 'sum' to 'max'"),
         ({"axis": 1}, "`axis` changed from 0 to 1"),
     ],

@@ -11,8 +11,8 @@ from numfuse.api.stages import optimised
 from numfuse.dispatch.options import Options, parameters_of
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.session import Invocation
-from numfuse.frontend.boundary.signature import FlatInputs
-from numfuse.frontend.containers.growth import Growth, Reflatten
+from numfuse.frontend.boundary.signature import Example, FlatInputs
+from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.program import capture
 from numfuse.frontend.standalone import detach, fixed_arguments, refuse_host_calls
@@ -40,27 +40,15 @@ def standalone(
     flat = FlatInputs(options.dynamic_arrays(named[:bound]))
     for item in (function, *(item for _, item in named[:bound])):
         flat.visit(item)
-    start, flat.is_call, flat.is_abstract = len(flat.items), False, True
     for name, item in named[bound:]:
         # One example may stand for two arguments, with other labels.
-        own = options.dynamic_arrays([(name, item)])
-        labelled = {id(seen) for seen in flat.items}
-        flat.dynamic = {
-            at: axes for at, axes in (flat.dynamic or {}).items() if at in labelled
-        } | own
-        flat.visit(item)
-    arguments, flat.is_call, flat.is_abstract = range(start, len(flat.items)), True, False
+        flat.visit(item, Example(options.dynamic_arrays([(name, item)]), is_abstract=True))
     names = [("the function", False), *((name, name in options.static) for name, _ in named)]
     keywords = [name for name, _ in by_keyword]
     call = Invocation(flat, names, keywords, is_export=True, has_snapshots=is_exact)
     with _blaming(function):
-        try:
-            program = capture(call, False, set(), Growth())
-        except Reflatten:
-            raise CaptureError(
-                "this function changes or needs a Python container, so it cannot be exported",
-                hint="pass arrays, and return the new values",
-            ) from None
+        program = capture(call, False, set(), Growth())
+        arguments = program.positions_under(range(1 + bound, len(names)))
         refuse_host_calls(program.graph)
         graph, ports = detach(program, flat, arguments, embed)
     return Standalone(

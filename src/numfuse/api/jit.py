@@ -27,10 +27,11 @@ from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.settings import is_disabled
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.misses import Miss, refusal_for
 from numfuse.frontend.boundary.session import Invocation
-from numfuse.frontend.boundary.signature import FlatInputs, Wrapper
-from numfuse.frontend.containers.growth import Growth, Reflatten
+from numfuse.frontend.boundary.signature import Example, FlatInputs, Wrapper
+from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.program import capture
@@ -225,12 +226,10 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     ) -> tuple[Hashable, FlatInputs]:
         options = self._options
         dynamic = options.dynamic_arrays(self._named(args, kwargs)) if options.dynamic else None
-        flat = FlatInputs(dynamic, self._growth.forms)
+        flat, example = FlatInputs(dynamic), None if is_call else Example(dynamic)
         flat.visit(self._function)
-        flat.is_call = is_call
         for item in (*args, *kwargs.values()):
-            flat.visit(item)
-        flat.is_call = True
+            flat.visit(item, example)
         return (*flat.guard_keys, *kwargs, flat.revision), flat
 
     def _cached(self, key: Hashable, flat: FlatInputs) -> Specialisation | None:
@@ -249,19 +248,16 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
         may_miss = is_call and not options.strict and self._may_fall_back(flat)
         call = Invocation(flat, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
-        self._guard_programs = ()  # Capture may change the guard keys. Hits bring them back.
+        guards = Guards()
         try:
             program = capture(call, options.strict, _varying(earlier, flat), self._growth)
+            guards = program.guards
             if may_miss:
                 self._policy.admit(program, flat)
-        except Reflatten:
-            program = None
         except CaptureError as refusal:
             if not may_miss:
                 raise
-            raise Miss(refusal_for(refusal), None) from None
-        if program is None:
-            return self._specialise(args, kwargs, is_call)
+            raise Miss(refusal_for(refusal), guards) from None
         self._policy.note(program)
         if program.resident is not None:
             options = on_mesh(options, program, flat.items)
@@ -278,11 +274,8 @@ def _unpickled(function: Any, options: Options) -> Jitted[..., Any]:
 def _varying(earlier: list[Specialisation], flat: FlatInputs) -> set[Leaf]:
     """The scalars whose changes have already caused too many compiles."""
     misses: collections.Counter[Leaf] = collections.Counter()
-    start = len(flat.items)
     for stages in earlier:
-        if stages.program.flatten_roots(flat):
-            misses.update(stages.program.changed_scalars(flat))
-        flat.truncate(start)
+        misses.update(stages.program.guards.changed_numbers(flat))
     known = set(earlier[0].program.decisions[Topic.VARYING]) if earlier else set()
     return known | {leaf for leaf, count in misses.items() if count >= _MOST_VALUES}
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from numfuse.backends.protocol import Executable
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary.signature import Closed, FlatInputs, Kind, Packed, dissect
+from numfuse.frontend.boundary.signature import FlatInputs, Kind, kind_of, parts_of
+from numfuse.frontend.boundary.sources import Global
 from numfuse.frontend.program import Program
 from numfuse.frontend.python.error_modes import QUIET
 from numfuse.frontend.trace import refuse
@@ -41,8 +42,9 @@ def refusal() -> CaptureError:
 def run_checked(program: Program, executable: Executable, flat: FlatInputs) -> Any:
     """Run a whole graph, and treat a NaN or an infinity that it leaves as the modes say."""
     modes: dict[str, Any] = dict(np.geterr())
+    before = _held(program, flat)
     result = program.run(executable, flat.items)
-    arrays = list(_left_by(program, flat, result))
+    arrays = list(_left_by(program, flat, before, result))
     with np.errstate(all="ignore"):  # Testing a signalling NaN may count as an error.
         arrays = [array for array in arrays if not np.isfinite(array).all()]
         found = {test: any(test(array).any() for array in arrays) for test in (np.isinf, np.isnan)}
@@ -59,13 +61,16 @@ def run_checked(program: Program, executable: Executable, flat: FlatInputs) -> A
     return result
 
 
-def _left_by(program: Program, flat: FlatInputs, result: Any) -> Iterator[Array]:
+def _held(program: Program, flat: FlatInputs) -> list[Any]:
+    """What the globals and the containers that a program reads hold now."""
+    sources = (source for source, _ in program.guards.reads)
+    held = [source.read(()) for source in sources if isinstance(source, Global)]
+    return held + [part for at in flat.first.values() for part in parts_of(flat.items[at])]
+
+
+def _left_by(program: Program, flat: FlatInputs, before: list[Any], result: Any) -> Iterator[Array]:
     """The floats that a call has returned, written, or stored in what it was given."""
-    given = {id(item) for item in flat.items}
-    stored = [getter() for getter in program.roots]
-    for item, key in zip(flat.items, flat.guard_keys, strict=True):
-        if not isinstance(key, Closed | Packed):
-            stored += dissect(item, True)[2]
+    given, stored = set(map(id, (*flat.items, *before))), _held(program, flat)
     pending = [result, *(flat.items[at] for at in program.written)]
     pending += [item for item in stored if id(item) not in given]
     seen: dict[int, Any] = {}
@@ -73,10 +78,10 @@ def _left_by(program: Program, flat: FlatInputs, result: Any) -> Iterator[Array]
         if id(item := pending.pop()) in seen:
             continue
         seen[id(item)] = item
-        kind, _, parts = dissect(item, True)
+        kind = kind_of(item)
         if kind in (Kind.ARRAY, Kind.SCALAR):
             array = np.asarray(item.to_numpy() if isinstance(item, DeviceArray) else item)
             if array.dtype.kind in "fc" or is_bfloat16(array.dtype):
                 yield array
         elif kind is Kind.CONTAINER and not getattr(type(item), "holds_residuals", False):
-            pending += parts
+            pending += parts_of(item)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ from numfuse.dispatch.options import Options
 from numfuse.dispatch.settings import disable_jit
 from numfuse.errors import CaptureError, HostCallWarning, warn_at
 from numfuse.frontend.boundary.misses import Failure
-from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.boundary.signature import FlatInputs, reachable
 from numfuse.frontend.host.effects import Intended
 from numfuse.frontend.program import Program
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.location import Location
 
+_MOST_SEARCHED = 500  # Things that a call reaches, in looking for an array on a device.
 _SETTINGS = (bool, str, type(None))  # Arguments that often decide whether a function compiles.
 
 
@@ -36,7 +38,8 @@ class Fallback(Misses):
 
     def may_miss(self, flat: FlatInputs) -> bool:
         """A device or a mesh needs one whole graph."""
-        is_resident = any(isinstance(item, DeviceArray) for item in flat.items)
+        nearest = itertools.islice(reachable(*flat.items), _MOST_SEARCHED)
+        is_resident = any(isinstance(item, DeviceArray) for item in nearest)
         return not is_resident and registry.is_host(self._options.backend)
 
     def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:

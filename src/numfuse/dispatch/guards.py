@@ -1,14 +1,7 @@
-"""Compiles the guard keys of one call into instructions that accept only calls like it.
+"""Translates a guard program into native steps: one for each source, and one for each key.
 
-For a float64 vector of 100 elements and a Python float, the arguments' guards are:
-
-    array     r0 is an ndarray of that dtype, shape and flags
-    typed     r1 is a float
-    scalar    unbox r1 into the frame, where the program reads it
-    distinct  the things that were different objects still are
-
-`frontend.boundary.signature` is the definition. Each instruction asks for as much as its guard key
-does, or more, and whatever has no opcode of its own is put to `describe`, in Python.
+`frontend.boundary.guards` has the program. A step asks for as much as its key does, or more. What
+has no step of its own is put to the same functions that Python's interpreter calls.
 """
 
 from __future__ import annotations
@@ -22,20 +15,21 @@ import numpy as np
 
 from numfuse.dispatch.native import opcodes
 from numfuse.dispatch.native.guard_program import GuardProgram, Register
+from numfuse.frontend.boundary import sources
 from numfuse.frontend.boundary.signature import (
     F_ORDER,
     FLAGS,
     PLAIN_KEYS,
-    Closed,
     FlatInputs,
     Kind,
-    Packed,
     Resident,
-    Spelled,
-    describe,
+    contents_of,
+    key_of,
+    kind_of,
 )
 from numfuse.frontend.program import Program
 from numfuse.frontend.values import structures
+from numfuse.frontend.values.tracers import UNBOUND
 
 _BINDERS = {
     types.MethodType: ("__func__", "__self__"),
@@ -55,17 +49,35 @@ class Guards:
         self.scalars: dict[int, int] = {}  # By position, the words that hold the value.
         self.sizes: dict[tuple[int, int], int] = {}  # Those of dynamic axes, by position and axis.
         self._labels: dict[str, int] = {}
+        self._contents: dict[int, Sequence[Register]] = {}  # By the position of each `Contents`.
+        self._dicts: dict[int, Register] = {}  # By an object's position, its `__dict__`.
 
     def check(self, program: Program, arguments: Iterable[Register]) -> None:
         """Check the function and its arguments, then all else that `Program.matches` does."""
         code, flat = self.code, self.flat
-        for register in arguments:
-            self._visit(register)
-        for getter in program.roots:
-            self._visit(code.call(getter))
-        if program.groups or len(self.registers) != len(flat.items):
+        if program.groups:
             raise Unsuitable
-        for position, bits, _ in program.specialised:
+        for register in arguments:
+            self._check(register)
+        if bindings := program.guards.bindings:
+            words = [
+                0 if part is UNBOUND else code.keep(part) for one in bindings for part in one[:3]
+            ]
+            code.add(opcodes.binds, len(bindings), *words)
+        for source, key in program.guards.reads:
+            if isinstance(source, sources.Contents):
+                self._contents[len(self.registers)] = self._unpack(source.parent, key)
+                self.registers.append(self.registers[source.parent])  # Nothing reads it.
+            elif isinstance(source, sources.Fact):
+                self.registers.append(code.call(source.function, self.registers[source.parent]))
+                code.add(
+                    opcodes.equal,
+                    self.registers[-1],
+                    code.keep(flat.items[len(self.registers) - 1]),
+                )
+            else:
+                self._check(self._fetch(source))
+        for position, bits, _ in program.guards.specialised:
             if isinstance(bits, tuple):  # Its identity counts too.
                 code.add(
                     opcodes.same, self.registers[position], code.constant(flat.items[position])
@@ -83,64 +95,76 @@ class Guards:
             counts = (len(program.written), len(arrays))
             code.add(opcodes.apart, code.words(2 * len(arrays)), *counts, *pairs)
 
-    def _visit(self, register: Register) -> None:
-        self.registers.append(register)
-        for part in self._parts(register, len(self.registers) - 1):
-            self._visit(part)
+    def _fetch(self, source: sources.Source) -> Register:
+        code, registers, absent = self.code, self.registers, id(UNBOUND)
+        keep = code.keep
+        match source:
+            case sources.Item(parent, index) if parent in self._contents:
+                return self._contents[parent][index]
+            case sources.Item(parent, index):
+                return code.unpack(opcodes.list_item, 1, registers[parent], index, absent)[0]
+            case sources.Entry(parent, key):
+                return code.unpack(opcodes.entry, 1, registers[parent], keep(key), absent)[0]
+            case sources.Attribute(parent, name):
+                if parent not in self._dicts:
+                    self._dicts[parent] = code.attribute(registers[parent], "__dict__")
+                return code.unpack(opcodes.entry, 1, self._dicts[parent], keep(name), absent)[0]
+            case sources.Member(parent, name):
+                operands = (registers[parent], keep(name), id(AttributeError), absent)
+                return code.unpack(opcodes.member, 1, *operands)[0]
+            case sources.Global(names, name):
+                return code.unpack(opcodes.named, 1, keep(names), keep(name), absent)[0]
+            case sources.Lookup(owner, name):
+                return code.call(functools.partial(getattr, owner, name, UNBOUND))
+            case sources.Fixed(item):
+                return code.constant(item)
+        raise Unsuitable
 
-    def _parts(self, register: Register, position: int) -> Sequence[Register]:
-        """Check the thing at one position, and take out what is inside it."""
-        code, item = self.code, self.flat.items[position]
-        key: Any = self.flat.guard_keys[position]
-        cls = type(item)
-        if isinstance(key, Packed | Resident):
+    def _check(self, register: Register) -> None:
+        """Check that the input at the next position has its key."""
+        code, position = self.code, len(self.registers)
+        item, key = self.flat.items[position], self.flat.guard_keys[position]
+        self.registers.append(register)
+        cls, kind = type(item), kind_of(item)
+        if isinstance(key, Resident):
             raise Unsuitable
         if type(key) is int:
             code.add(opcodes.same, register, self.registers[key])
-        elif item is None or cls is str or cls is types.ModuleType:
-            code.add(opcodes.equal, register, code.keep(item))
-        elif isinstance(item, np.ndarray) and key is not cls:
+        elif kind is Kind.ARRAY and isinstance(key, tuple):
             self._array(register, position, *key)
-        elif cls is dict and key == (dict,):
-            self._mapping(register, dict, ())
+        elif cls is frozenset:  # Spelling a large one at each call would be slow.
+            code.add(opcodes.same, register, code.constant(item))
+        elif kind is Kind.STATIC and type(key) is tuple and key[-1] is item:
+            code.add(opcodes.equal, register, code.keep(item))
         else:
             code.add(opcodes.typed, register, code.keep(cls))
-            if cls is tuple:
-                return code.unpack(opcodes.of_tuple, len(item), register, len(item))
-            if not isinstance(key, Closed):
-                return self._other(register, position, item, key)
-        return ()
+            if kind is Kind.SCALAR:
+                words = self.scalars[position] = code.words(_SCALAR_WORDS)
+                dtype = code.keep(np.asarray(item).dtype)
+                code.add(opcodes.scalar, register, dtype, id(OverflowError), words)
+            elif kind in (Kind.STATIC, Kind.METHOD):
+                is_alike = code.call(functools.partial(_has_key, kind, key), register)
+                code.add(opcodes.equal, is_alike, id(True))
 
-    def _other(self, register: Register, position: int, item: Any, key: Any) -> Sequence[Register]:
-        code, cls = self.code, type(item)
-        kind, now, parts = describe(item, True)
-        if now != key:  # Another thread has changed it since it was flattened.
-            raise Unsuitable
-        if kind is Kind.SCALAR:
-            words = self.scalars[position] = code.words(_SCALAR_WORDS)
-            dtype = code.keep(np.asarray(item).dtype)
-            code.add(opcodes.scalar, register, dtype, id(OverflowError), words)
-            return ()
-        if cls is frozenset:  # Spelling a large one at each call would be slow.
-            code.add(opcodes.same, register, code.constant(item))
-            return ()
-        if kind is Kind.STATIC and not isinstance(key, Spelled) and key[-1] is item:
-            code.add(opcodes.equal, register, code.keep(item))
-            return ()
-        if kind in (Kind.OPAQUE, Kind.ARRAY) and not structures.is_container(item):
-            return ()
-        if kind is Kind.FUNCTION:
-            identity = map(code.keep, (key[0], item.__globals__, None))
-            return code.unpack(opcodes.of_function, len(parts), register, *identity, len(parts) - 3)
+    def _unpack(self, position: int, key: Any) -> Sequence[Register]:
+        """Check the layout of the input at this position, and take out what is inside it."""
+        code, register, item = self.code, self.registers[position], self.flat.items[position]
+        cls, kind, count = type(item), kind_of(item), len(self.flat.items[len(self.registers)])
+        if cls is tuple:
+            return code.unpack(opcodes.of_tuple, count, register, count)
+        if kind is Kind.FUNCTION:  # Its contents are always read, so this step checks its key too.
+            body = self.flat.guard_keys[position][0]  # type: ignore[index]
+            identity = map(code.keep, (body, item.__globals__, None))
+            return code.unpack(opcodes.of_function, count, register, *identity, count - 3)
         if kind is Kind.WRAPPER:
             return [code.attribute(register, "_function")]
         if kind is Kind.BINDER and cls in _BINDERS:
             return [code.attribute(register, name) for name in _BINDERS[cls]]
         if isinstance(key, structures.Layout) and _is_plain(key):
             return self._container(register, key)
-        found = code.call(functools.partial(_parts_if_alike, kind, key), register)
+        found = code.call(functools.partial(_contents_if_alike, key), register)
         code.add(opcodes.typed, found, id(tuple))
-        return code.unpack(opcodes.of_tuple, len(parts), found, len(parts))
+        return code.unpack(opcodes.of_tuple, count, found, count)
 
     def _array(
         self, register: Register, position: int, shape: Any, dtype: Any, flags: int, *strides: Any
@@ -190,6 +214,10 @@ def _is_plain(layout: structures.Layout) -> bool:
     return is_known and all(type(key) in PLAIN_KEYS for key in keys)
 
 
-def _parts_if_alike(kind: Kind, key: Hashable, item: object) -> tuple[Any, ...] | None:
-    *found, parts = describe(item, True)
-    return tuple(parts) if found == [kind, key] else None
+def _has_key(kind: Kind, key: Hashable, item: object) -> bool:
+    return kind_of(item) is kind and bool(key_of(item, kind) == key)
+
+
+def _contents_if_alike(key: Hashable, item: object) -> tuple[Any, ...] | None:
+    found, contents = contents_of(item)
+    return contents if found == key else None

@@ -11,7 +11,7 @@ import numpy as np
 
 from numfuse.backends import registry
 from numfuse.backends.protocol import Backend
-from numfuse.frontend.boundary.signature import ArraySpec, FlatInputs
+from numfuse.frontend.boundary.signature import ArraySpec, reachable
 from numfuse.ir.devices import DeviceArray
 
 _ARRAYS = (np.ndarray, ArraySpec, DeviceArray)
@@ -65,10 +65,7 @@ class Options:
         for name, argument in named:
             if name not in self.dynamic:
                 continue
-            flat = FlatInputs()
-            flat.is_call = False
-            flat.visit(argument)
-            for array in (item for item in flat.items if isinstance(item, _ARRAYS)):
+            for array in (item for item in reachable(argument) if isinstance(item, _ARRAYS)):
                 rank = len(array.shape)
                 for axis, label in self.dynamic[name].items():
                     if not -rank <= axis < rank:

@@ -57,6 +57,7 @@ class Topic(enum.Enum):
     UNMET = "running branches and loops while capturing is no help"
     SPECIALISED = "this scalar is compiled as a constant"
     VARYING = "this scalar changes from call to call"
+    READ_WHOLE = "this container, or every one, is read whole from the start"
     REPRESENTATION = "this container is represented as {0.form.name}"
     UNCOPIED = "older containers of this class stay themselves at a join"
     UNCAPTURED = "the source of this library function is not followed"

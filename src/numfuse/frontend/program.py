@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,12 @@ import numpy as np
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary import memory, sharing, unsourced
 from numfuse.frontend.boundary.fetchers import Fetch
+from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.misses import missing
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
 from numfuse.frontend.boundary.session import Invocation, Session
-from numfuse.frontend.boundary.signature import FlatInputs, bits
+from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots, WriteBack
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.raising import as_python_raises, raised_at
@@ -47,9 +48,7 @@ class Program:
     host_calls: Sequence[HostUse]
     unrolled_loops: Mapping[Location | None, tuple[int, CaptureError | str]]
     decisions: Decisions
-    roots: Sequence[Callable[[], Any]]
-    root_keys: list[Hashable]
-    specialised: Sequence[tuple[int, Hashable, Leaf]]
+    guards: Guards
     arrays: Sequence[int]
     written: frozenset[int]
     groups: list[memory.Group]
@@ -66,21 +65,20 @@ class Program:
     resident: frozenset[int] | None
     mesh: Grid | None
 
-    def flatten_roots(self, flat: FlatInputs) -> bool:
-        """Extend the flattened arguments to the globals. Whether those are still alike."""
-        start = len(flat.items)
-        for getter in self.roots:
-            flat.visit(getter())
-        return flat.guard_keys[start:] == self.root_keys
-
-    def changed_scalars(self, flat: FlatInputs) -> list[Leaf]:
-        return [leaf for at, key, leaf in self.specialised if bits(flat.items[at]) != key]
+    def positions_under(self, arguments: range) -> set[int]:
+        """Those of these arguments, and of all that has been read from them."""
+        found = set(arguments)
+        start = len(self.names) - len(self.guards.reads)
+        for position, (source, _) in enumerate(self.guards.reads, start):
+            if source.parent in found:
+                found.add(position)
+        return found
 
     def matches(self, flat: FlatInputs) -> bool:
+        """Given a call's arguments, whose keys are right. If so, `flat` then has all the inputs."""
         start = len(flat.items)
         if (
-            self.flatten_roots(flat)
-            and not self.changed_scalars(flat)
+            self.guards.accept(flat)
             and memory.overlaps(flat.items, self.arrays, self.written) == self.groups
         ):
             return True
@@ -128,7 +126,7 @@ class Program:
 
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
 def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
-    """On return, the call's flat inputs include the globals that the program reads."""
+    """On return, `call.flat` has been extended with all that the program reads."""
     is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
     length = len(call.flat.items)
@@ -149,7 +147,7 @@ def _capture(
 ) -> Program:
     decisions[Topic.VARYING].update(dict.fromkeys(varying))
     decisions.representations.update(growth.representations)
-    groups: list[memory.Group] = []
+    stretches: list[memory.Stretch] = []
     while True:
         for miss in decisions[Topic.MISS]:
             raise miss if call.may_miss else miss.refusal
@@ -160,12 +158,16 @@ def _capture(
         call.flat.truncate(length)
         with contextlib.suppress(Restart):
             is_draft = growth.drafts_first
-            program = _attempt(call, decisions, groups, growth, is_draft)
+            program = _attempt(call, decisions, stretches, growth, is_draft)
             growth.drafts_first = False
             # Arrays are first taken to be separate, which holds unless one is written.
-            found = memory.overlaps(call.flat.items, program.arrays, program.written)
-            if found and found != groups:
-                groups = found
+            items = call.flat.items
+            found = memory.overlaps(items, program.arrays, program.written)
+            actual = [memory.Stretch.of(group, items) for group in found]
+            met = {id(items[at]) for at in program.arrays}
+            is_stale = any(not met.issuperset(one.offsets) for one in stretches)
+            if is_stale or (found and list(map(vars, actual)) != list(map(vars, stretches))):
+                stretches = actual
                 decisions.note("some arrays among the inputs overlap")
             decisions.restart_if_changed()
             if not is_draft:
@@ -183,14 +185,14 @@ def _capture(
 def _attempt(
     call: Invocation,
     decisions: Decisions,
-    groups: list[memory.Group],
+    stretches: list[memory.Stretch],
     growth: Growth,
     is_draft: bool,
 ) -> Program:
     """A draft only leads to decisions, so it takes no snapshots, which can be dear."""
     session, flat = Session(calls.call, decisions, capture), call.flat
-    length = len(flat.items)
-    inputs = Inputs(session, flat, groups, hooks, unsourced.adapt, session.watch)
+    inputs = Inputs(session, flat, stretches, hooks, unsourced.adapt, session.watch)
+    inputs.is_export = call.is_export
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots
     snapshots = recorder(inputs, is_draft) if call.has_snapshots else None
@@ -240,12 +242,10 @@ def _attempt(
         host_calls=list(dict.fromkeys(session.host_calls)),
         unrolled_loops=session.unrolled_loops,
         decisions=decisions,
-        roots=inputs.roots,
-        root_keys=flat.guard_keys[length:],
-        specialised=[(at, bits(flat.items[at]), leaf) for at, leaf in inputs.specialised.items()],
+        guards=inputs.guards(),
         arrays=[at for item in inputs.arrays.values() for at in item.positions],
         written=frozenset(at for item in written for at in item.positions),
-        groups=groups,
+        groups=[],
         fetchers=[inputs.fetchers[at] for at in needed],
         copied_back=[
             memory.Copy(at, item.stored, at in partial)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.fetchers import PackedList, Scalar, Size
-from numfuse.frontend.boundary.signature import FlatInputs, Kind, dissect
+from numfuse.frontend.boundary.signature import FlatInputs, Kind, kind_of
+from numfuse.frontend.boundary.sources import Contents, Fact, Member
 from numfuse.frontend.program import Program
 from numfuse.ir.exits import Stores
 from numfuse.ir.graph import Graph, Node, Value, building, emit
@@ -31,13 +32,18 @@ def refuse_host_calls(graph: Graph) -> None:
             )
 
 
-def fixed_arguments(program: Program, flat: FlatInputs, arguments: range) -> dict[str, object]:
-    fixed = {position for position, _, _ in program.specialised}
+def fixed_arguments(
+    program: Program, flat: FlatInputs, arguments: Collection[int]
+) -> dict[str, object]:
+    specialised = {position for position, _, _ in program.guards.specialised}
+    start = len(flat.items) - len(program.guards.reads)
+    reads = enumerate(program.guards.reads, start)
+    facts = {at for at, (source, _) in reads if isinstance(source, Contents | Fact | Member)}
     return {
         program.names[at]: flat.items[at]
-        for at in arguments
-        if at in fixed
-        or (flat.guard_keys[at] is not bool and dissect(flat.items[at], False)[0] is Kind.STATIC)
+        for at in sorted(set(arguments) - facts)
+        if at in specialised
+        or (flat.guard_keys[at] is not bool and kind_of(flat.items[at], False) is Kind.STATIC)
     }
 
 
@@ -76,7 +82,7 @@ class _Detacher(Cloner):
 
 
 def detach(
-    program: Program, flat: FlatInputs, arguments: range, embed: bool
+    program: Program, flat: FlatInputs, arguments: Collection[int], embed: bool
 ) -> tuple[Graph, Sequence[Port]]:
     """`arguments` are their positions. Other numbers become constants, and with `embed` so do other
     arrays, unless they are written."""
@@ -132,13 +138,12 @@ def _rank(entry: tuple[Value, Any, Port | None]) -> int:
 
 
 def _ports(
-    program: Program, flat: FlatInputs, arguments: range
+    program: Program, flat: FlatInputs, arguments: Collection[int]
 ) -> Iterator[tuple[Value, Any, Port | None]]:
     for value, fetch in zip(program.graph.parameters, program.fetchers, strict=True):
         port = None
         if isinstance(fetch, Size):
-            labels = (flat.dynamic or {})[id(flat.items[fetch.position])]
-            port = Port(labels[fetch.axis], Role.SIZE)
+            port = Port(str(flat.labelled_shape(fetch.position)[fetch.axis]), Role.SIZE)
         elif isinstance(fetch, Scalar):
             role = Role.NUMBER if fetch.position in arguments else Role.CAPTURED
             port = Port(program.names[fetch.position], role)

@@ -56,6 +56,18 @@ class Slot(Protocol):
     def set(self, state: Any, /) -> None: ...
 
 
+class PartlyRead(Protocol):
+    """An input of which only some parts have been read: see `boundary.unread`."""
+
+    def read(self, key: Any, /) -> None: ...
+
+    def read_whole(self) -> None: ...
+
+    def measure(self, function: Callable[[Any], Hashable], /) -> None: ...
+
+    def before_store(self, key: Any, /) -> None: ...
+
+
 @dataclass(eq=False)
 class Scope(Region):
     """A region under capture. It shares equal nodes, so that equal sizes are equal values."""
@@ -151,6 +163,7 @@ class Trace:
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self.unlisted_calls: list[tuple[HostUse, list[Any]]] = []  # See `boundary.sharing`.
         self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
+        self.partial: dict[int, PartlyRead] = {}  # By the id of its stand-in.
         self.is_at_root = False
         # See `addresses`. By cell: the number of its memory, or the address that it is a copy of.
         self.memories: dict[Any, int] = {}

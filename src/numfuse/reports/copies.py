@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from numfuse.frontend.boundary import signature
 from numfuse.frontend.boundary.memory import view_at
-from numfuse.frontend.boundary.signature import FlatInputs, Kind, dissect
+from numfuse.frontend.boundary.signature import Kind, kind_of
 from numfuse.frontend.program import Program
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.types import Array, is_bfloat16
@@ -25,9 +26,7 @@ def on_host(array: Any) -> Array:
 
 
 def reachable(thing: Any) -> list[Any]:
-    flat = FlatInputs()
-    flat.visit(thing)
-    return flat.items
+    return list(signature.reachable(thing))
 
 
 def duplicate(thing: Any) -> Any:
@@ -35,7 +34,7 @@ def duplicate(thing: Any) -> Any:
 
     What cannot be copied, such as an open file, is shared.
     """
-    items = list({id(item): item for item in reachable(thing)}.values())
+    items = reachable(thing)
     memo: dict[int, Any] = {}
     arrays = [x for x in items if type(x) in (np.ndarray, np.memmap) and not x.dtype.hasobject]
     for group in _overlapping(array for array in arrays if array.size):
@@ -68,16 +67,21 @@ def widened(thing: Any) -> Any:
 
 def _deep_copy(thing: Any, items: Sequence[Any], memo: dict[int, Any]) -> Any:
     for item in reversed(items):  # Parts come before what holds them.
-        kind = dissect(item, True)[0]
+        kind = kind_of(item)
         if kind is Kind.STATIC:
             memo[id(item)] = item
-        elif kind in (Kind.OPAQUE, Kind.BINDER) and id(item) not in memo:
+        elif (kind is Kind.BINDER or _is_opaque(item, kind)) and id(item) not in memo:
             attempt = dict(memo)  # A copy that fails leaves half-made objects in its memo.
             memo[id(item)] = item
             with contextlib.suppress(Exception):
                 copy.deepcopy(item, attempt)
                 memo = attempt
     return copy.deepcopy(thing, memo)
+
+
+def _is_opaque(item: Any, kind: Kind) -> bool:
+    is_keyed = kind is Kind.CONTAINER and isinstance(item, dict | set)
+    return kind is Kind.OPAQUE or (is_keyed and not signature.has_known_keys(item))
 
 
 def private_items(program: Program, items: Sequence[Any], is_for_host: bool) -> list[Any]:

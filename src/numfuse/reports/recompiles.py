@@ -6,15 +6,18 @@ import collections
 import numbers
 import reprlib
 import types
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numfuse.errors import RecompileWarning, warn_at
-from numfuse.frontend.boundary.signature import Closed, FlatInputs, Resident, Spelled
+from numfuse.frontend.boundary.guards import Binding
+from numfuse.frontend.boundary.signature import FlatInputs, Packed, Resident, Spelled
+from numfuse.frontend.boundary.sources import Contents
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.program import Program
 from numfuse.frontend.values import structures
+from numfuse.frontend.values.tracers import UNBOUND
 
 COMPILES_FOR_WARNING = 8
 _MOST_KEPT = 16
@@ -33,6 +36,9 @@ class _Signature:
 
     guard_keys: tuple[Hashable, ...]
     names: Mapping[int, str]
+    places: Mapping[Hashable, int]  # The position of each input, by the way to it.
+    parents: Mapping[int, int | None]
+    bindings: Sequence[Binding]
     numbers: Mapping[int, str]
     specialised: frozenset[int]  # Those that were compiled as constants.
     keywords: tuple[str, ...]
@@ -41,13 +47,32 @@ class _Signature:
 
     @staticmethod
     def of(program: Program, flat: FlatInputs, keywords: Iterable[str]) -> _Signature:
+        reads = program.guards.reads
+        start = len(flat.items) - len(reads)
+        ways: list[Hashable] = list(range(start))
+        parents = {at: source.parent for at, (source, _) in enumerate(reads, start)}
+        for at, (source, _) in enumerate(reads, start):
+            parent = source.parent
+            if parent is not None and parent >= start:
+                if isinstance(reads[parent - start].source, Contents):
+                    parent = parents[parent]
+            above = None if parent is None else ways[parent]
+            step = (
+                getattr(source, "index", None)
+                if program.names[at] == program.names.get(parent or 0)
+                else None
+            )
+            ways.append(hash((above, program.names[at], step, type(source) is Contents)))
         return _Signature(
+            places={way: at for at, way in enumerate(ways)},
+            parents=parents,
+            bindings=program.guards.bindings,
             guard_keys=tuple(flat.guard_keys),
             names={**program.names, 0: _FUNCTION},
             numbers={
                 at: str(x) for at, x in enumerate(flat.items) if _is_number(flat.guard_keys[at], x)
             },
-            specialised=frozenset(at for at, _, _ in program.specialised),
+            specialised=frozenset(at for at, _, _ in program.guards.specialised),
             keywords=tuple(keywords),
             overlaps=program.groups,
             revision=flat.revision,
@@ -68,8 +93,10 @@ class _Signature:
         match key:
             case int():
                 return f"the same object as {self.name(key)}"
-            case type(__name__=name) | Closed(cls=type(__name__=name)):
+            case type(__name__=name):
                 return name
+            case structures.Layout(cls, ()) if cls is dict:
+                return "an empty dict"
             case structures.Layout(cls, items, attributes):
                 size = f" of length {items}" if isinstance(items, int) and not attributes else ""
                 keys = attributes or (items if isinstance(items, tuple) else ())
@@ -78,9 +105,11 @@ class _Signature:
                 return f"`{code.co_name}` of line {code.co_firstlineno}"
             case (cls, int(length)) if cls is tuple:
                 return f"a tuple of length {length}"
-            case (cls,) if cls is dict:
-                return "an empty dict"
-        return reprlib.repr(key[-1])
+            case (Packed(cls, length),):
+                return f"a list of {length} {cls.__name__}s"
+            case (_, item) if item is UNBOUND:
+                return "nothing"
+        return reprlib.repr(key and key[-1])
 
 
 def _is_number(key: Hashable, item: object) -> bool:
@@ -93,18 +122,9 @@ def _array(key: Any) -> tuple[Any, ...] | None:
     return key if type(key) is tuple and len(key) > 2 else None
 
 
-def _is_leaf(key: Any) -> bool:
-    """Whether later positions still line up after this one differs."""
-    if isinstance(key, Spelled):
-        return _is_leaf(key.key)
-    if type(key) is tuple and len(key) == 2:
-        return key[0] is not tuple and not isinstance(key[0], types.CodeType)
-    return not isinstance(key, structures.Layout)
-
-
-def _change(old: _Signature, new: _Signature, at: int) -> Change:
-    name, before, after = new.name(at), old.spelling(at), new.spelling(at)
-    first, second = _array(old.guard_keys[at]), _array(new.guard_keys[at])
+def _change(old: _Signature, was: int, new: _Signature, at: int) -> Change:
+    name, before, after = new.name(at), old.spelling(was), new.spelling(at)
+    first, second = _array(old.guard_keys[was]), _array(new.guard_keys[at])
     text = f"{name} changed from {before} to {after}"
     if not first or not second:
         return Change(text if before != after else f"{name} is another {after}")
@@ -123,29 +143,48 @@ def _changes(old: _Signature, new: _Signature) -> Iterator[Change]:
     if old.keywords != new.keywords:
         yield Change(f"the keywords changed from {list(old.keywords)} to {list(new.keywords)}")
         return
-    for at, (first, second) in enumerate(zip(old.guard_keys, new.guard_keys, strict=False)):
-        if old.names.get(at) != new.names.get(at):
-            yield Change(f"{new.name(at)} is read where {old.name(at)} was")
-            return
-        if first != second:
-            yield _change(old, new, at)
-            if not (_is_leaf(first) and _is_leaf(second)):
-                return
-        elif at in old.specialised and old.numbers.get(at) != new.numbers.get(at):
-            what = f"{new.name(at)} changed from {old.numbers[at]} to {new.numbers[at]}"
+    changes = [
+        Change(f"`{was.spelling}` has been {'added' if was.item is UNBOUND else 'replaced'}")
+        for was in old.bindings
+        if was.names.get(was.name, UNBOUND) is not was.item
+    ]
+    changes += _changed_inputs(old, new)
+    yield from changes
+    added = [at for way, at in new.places.items() if way not in old.places]
+    dropped = [at for way, at in old.places.items() if way not in new.places]
+    if added and dropped and not changes:
+        yield Change(f"{new.name(added[0])} is read where {old.name(dropped[0])} was")
+    elif added and not changes:
+        yield Change(f"{new.name(added[0])} is a new input")
+    elif dropped and not changes:
+        yield Change(f"{old.name(dropped[0])} is no longer an input")
+    if old.overlaps != new.overlaps and not (added or dropped):
+        yield Change("the arrays that are written overlap others in another way")
+    if old.revision != new.revision:
+        yield Change("`implements` has registered a function")
+
+
+def _changed_inputs(old: _Signature, new: _Signature) -> Iterator[Change]:
+    """Among those that both read. What lies inside a changed one goes without saying."""
+    changed: set[int | None] = set()
+    for way, at in new.places.items():
+        if (was := old.places.get(way)) is None:
+            continue
+        first, second = old.guard_keys[was], new.guard_keys[at]
+        if type(first) is int and type(second) is int:
+            first, second = old.name(first), new.name(second)
+        if new.parents.get(at) in changed:
+            changed.add(at)
+        elif first != second:
+            changed.add(at)
+            yield _change(old, was, new, at)
+        elif was in old.specialised and old.numbers.get(was) != new.numbers.get(at):
+            what = f"{new.name(at)} changed from {old.numbers[was]} to {new.numbers[at]}"
             if at in new.specialised:
                 hint = "keep it out of `static_argnames`, axes and the indexes of lists"
                 yield Change(f"{what}, and is compiled as a constant", hint)
             else:
                 yield Change(f"{what}, and is a run-time value from now on")
-    if len(new.guard_keys) > len(old.guard_keys):
-        yield Change(f"{new.name(len(old.guard_keys))} is a new input")
-    elif len(new.guard_keys) < len(old.guard_keys):
-        yield Change(f"{old.name(len(new.guard_keys))} is no longer an input")
-    if old.overlaps != new.overlaps:
-        yield Change("the arrays that are written overlap others in another way")
-    if old.revision != new.revision:
-        yield Change("`implements` has registered a function")
 
 
 class History:

@@ -135,8 +135,7 @@ INTERFACE = """
     PyDict_SetItem PyFunction_GetCode PyFunction_GetGlobals PyFunction_GetClosure
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
     PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer PyBool_FromLong
-    PyArray_SetBaseObject PyErr_NoMemory
-    PyErr_CheckSignals
+    PyArray_SetBaseObject PyErr_NoMemory PyErr_CheckSignals PyDict_GetItemWithError
 """.split()  # noqa: SIM905
 if IS_FREE_THREADED:
     INTERFACE += ["PyCriticalSection_Begin", "PyCriticalSection_End"]
@@ -277,6 +276,54 @@ def of_function(
 def attribute(frame: Frame, item: Value, name: Value, missing: Value, out: Value) -> None:
     frame[out] = frame.python("PyObject_GenericGetAttr", frame[item], name)
     frame.require_or_forget(frame[out].differs(0), missing)
+
+
+def _entry(frame: Frame, mapping: Value, key: Value, absent: Value, out: Value) -> None:
+    with frame.locked(mapping):
+        found = frame.python("PyDict_GetItemWithError", mapping, key)
+        with frame.builder.if_then(found.equals(0)):
+            frame.require(frame.python("PyErr_Occurred").equals(0))
+        frame[out] = frame.shared(frame.builder.choose(found.equals(0), absent, found))
+
+
+@_opcode
+def entry(frame: Frame, item: Value, key: Value, absent: Value, out: Value) -> None:
+    _entry(frame, frame[item], key, absent, out)
+
+
+@_opcode
+def named(frame: Frame, names: Value, name: Value, absent: Value, out: Value) -> None:
+    _entry(frame, names, name, absent, out)
+
+
+@_opcode
+def binds(frame: Frame, count: Value) -> None:
+    """Then each dict, a name, and the object that it has under that name, or zero for none."""
+    with frame.builder.loop(0, count) as loop:
+        names, name, wanted = (frame.operand(3 * loop.index + at) for at in (1, 2, 3))
+        frame.require(frame.python("PyDict_GetItemWithError", names, name).equals(wanted))
+
+
+@_opcode
+def member(frame: Frame, item: Value, name: Value, error: Value, absent: Value, out: Value) -> None:
+    """As `attribute`, but a missing one gives `absent`."""
+    frame[out] = frame.python("PyObject_GenericGetAttr", frame[item], name)
+    with frame.builder.if_then(frame[out].equals(0)):
+        frame.require(frame.status("PyErr_ExceptionMatches", error).differs(0))
+        frame.builder.call_named("PyErr_Clear", VOID)
+        frame[out] = frame.shared(absent)
+
+
+@_opcode
+def list_item(frame: Frame, item: Value, index: Value, absent: Value, out: Value) -> None:
+    builder, items = frame.builder, frame[item]
+    with frame.locked(items):
+        length = frame.python("PyList_Size", items)
+        at, found = builder.choose(index < 0, index + length, index), builder.variable(0)
+        found.set(absent)
+        with builder.if_then(builder.and_(at >= 0, at < length)):
+            found.set(frame.python("PyList_GetItem", items, at))
+        frame[out] = frame.shared(found.get())
 
 
 @_opcode

@@ -73,7 +73,7 @@ class Editor:
         self.replaced: list[int] = []  # The positions of the inputs that are overwritten.
 
     def container(
-        self, target: Rebuild, before: Contents, positions: Sequence[int], after: Contents
+        self, target: Rebuild, before: Contents, positions: Sequence[int | None], after: Contents
     ) -> Iterator[Edit]:
         (old, old_values), (new, values), cls = before, after, after[0].cls
         held, held_attributes = _parted(old, list(map(Held, old_values, positions)))
@@ -101,6 +101,14 @@ class Editor:
             held_attributes,
             attributes,
         )
+
+    def part(self, target: Rebuild, cls: type, key: Any, held: Held, value: Any) -> Edit:
+        """Store one entry of a dict, or one attribute of an object."""
+        if key in (structures.slots(cls) or ()):
+            return self._attribute(target, key, held, value)
+        if cls is not dict:
+            target = Applied(object.__getattribute__, [target, Constant("__dict__")])
+        return self.store(operator.setitem, _discard, target, key, held, value)
 
     def name(self, owner: Any, name: str, held: Held, value: Any) -> Edit:
         """Bind a global, or an attribute of a class."""

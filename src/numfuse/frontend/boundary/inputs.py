@@ -1,16 +1,18 @@
 """Builds the stand-ins that the user's code sees for its arguments, closures and globals.
 
 Arrays and scalars become parameters of the graph. Containers and objects are copied, so that
-capture changes nothing real; `outputs` writes the changes back after each run.
+capture changes nothing real; `outputs` writes the changes back after each run. Each input is
+recorded with its source as it is read, and those records are the `guards`.
 """
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CellType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,20 +29,41 @@ from numfuse.frontend.boundary.fetchers import (
     Size,
     Stored,
 )
-from numfuse.frontend.boundary.memory import Group
-from numfuse.frontend.boundary.signature import ArraySpec, Closed, FlatInputs, Kind, Packed, dissect
+from numfuse.frontend.boundary.guards import Binding, Guards, Read, Specialised
+from numfuse.frontend.boundary.memory import Group, Stretch
+from numfuse.frontend.boundary.signature import (
+    ArraySpec,
+    FlatInputs,
+    Kind,
+    Packed,
+    Spelled,
+    bits,
+    has_known_keys,
+    kind_of,
+    packed,
+)
+from numfuse.frontend.boundary.sources import Contents, Fact, Global, Item, Member, Source, names_of
+from numfuse.frontend.boundary.unread import Partial, Unread, may_be_partial
 from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.rewrite.source import Definition
-from numfuse.frontend.trace import HOOKS, Leaf, Trace, current, refuse
+from numfuse.frontend.trace import HOOKS, Leaf, Trace, active, current, refuse
 from numfuse.frontend.values import layout, structures
 from numfuse.frontend.values.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.representations import Form, InputSite, Representation
 from numfuse.frontend.values.storage import Cell, Windowed
-from numfuse.frontend.values.tracers import UNBOUND, Opaque, TracedArray, TracedScalar, fresh
+from numfuse.frontend.values.tracers import (
+    NOTHING,
+    UNBOUND,
+    Marker,
+    Opaque,
+    TracedArray,
+    TracedScalar,
+    fresh,
+)
 from numfuse.ir import dims
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
@@ -49,9 +72,13 @@ from numfuse.ir.types import DTYPES, INDEX, OPAQUE, ArrayType
 from numfuse.ops.views import Window
 
 _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
+_FEWEST_PACKED = 1024
+_MOST_RESTARTS = 8  # Each to read one more container whole. After that, all of them are.
+_LONGEST_NAME = 200
+_UNFINISHED = Marker("unfinished")
 _MODULE_FACTS = ("__name__", "__builtins__", "__package__", "__spec__", "__file__", "__loader__")
 # A mutable container: its position, its first contents, and their positions.
-Mutable = tuple[int, tuple[structures.Layout, list[Any]], list[int]]
+Mutable = tuple[int, tuple[structures.Layout, list[Any]], Sequence[int | None]]
 
 
 class Namespace(dict[str, Any]):
@@ -59,19 +86,20 @@ class Namespace(dict[str, Any]):
 
     def __init__(self, inputs: Inputs, owner: Any) -> None:
         self.inputs, self.owner = inputs, owner
-        self.real: Mapping[str, Any] = owner if isinstance(owner, dict) else vars(owner)
+        self.real = names_of(owner)
         super().__init__({name: self.real[name] for name in _MODULE_FACTS if name in self.real})
         self[HOOKS] = inputs.hooks
         self.fetched = dict(self)
 
     def __missing__(self, name: str) -> Any:
         if name not in self.fetched:
-            getter = functools.partial(self.real.get, name, UNBOUND)
-            found = self.inputs.root((id(self.owner), name), getter, name)
+            found = self.inputs.root((id(self.owner), name), Global(self.real, name), name)
             self.fetched[name] = self[name] = found
             if found is not UNBOUND:
                 return found
             del self[name]
+            if self.owner is self.real and name in vars(builtins):
+                self.inputs.watch(builtins, name)
         raise KeyError(name)
 
 
@@ -87,26 +115,63 @@ class ArrayInput:
     order: tuple[int, ...] | None = None  # The array's axes, as they lie in that memory.
 
 
-@dataclass
-class _Context:
+class _Context(NamedTuple):
     """Where in the inputs a stand-in is being built."""
 
-    cursor: list[int]  # Holds the next position, and is shared by the whole descent.
-    leaf: Callable[[int], Leaf]
+    leaf: int  # A hash of the way here, which is alike in every attempt and every call.
     name: str
     path: str  # From that name down to here.
     static: bool = False
     strict: bool = True  # Whether an array that cannot be compiled is refused, or left opaque.
 
-    def inside(self, **changes: Any) -> _Context:
-        return _Context(**{**vars(self), **changes})
+    def inside(self, step: str) -> _Context:
+        path = self.path + step if len(self.path) < _LONGEST_NAME else self.path
+        return self._replace(leaf=hash((self.leaf, step)), path=path)
+
+    def numbered(self, index: int) -> _Context:
+        """For a part that the user has no way to write."""
+        return self._replace(leaf=hash((self.leaf, index)))
+
+
+@dataclass
+class _Reader:
+    """Reads from one container, for its `Partial`."""
+
+    inputs: Inputs
+    position: int
+    context: _Context
+
+    def part(self, source: Source, step: str) -> tuple[Any, int]:
+        return self.inputs._take(source, self.context.inside(step))
+
+    def fact(self, source: Fact) -> None:
+        self.inputs._note_once(source, f"{source.function.__name__}({self.context.path})")
+
+    def whole(self) -> None:
+        if _as_numbers(self.inputs.flat.items[self.position]):  # Its stand-in is to be no list.
+            self.on_use()
+        self.inputs._read_whole(self.position, self.context)
+
+    def on_use(self) -> None:
+        if active() is self.inputs.trace:
+            decisions = self.inputs.trace.decisions
+            is_first = len(decisions[Topic.READ_WHOLE]) < _MOST_RESTARTS
+            decisions.require(Topic.READ_WHOLE, self.context.leaf if is_first else None)
+
+
+def _is_long(items: list[Any]) -> bool:
+    return len(items) >= _FEWEST_PACKED
+
+
+def _as_numbers(item: Any) -> Packed | None:
+    return packed(item) if type(item) is list and _is_long(item) else None
 
 
 @dataclass
 class Inputs:
     trace: Trace
     flat: FlatInputs
-    groups: Sequence[Group]
+    stretches: Sequence[Stretch]
     hooks: ModuleType
     # Gives a function that has no source the globals and cells that it needs instead.
     unsourced: Callable[
@@ -114,38 +179,70 @@ class Inputs:
     ]
     on_user_class: Callable[[type], None]
     fetchers: list[Fetch] = field(default_factory=list)
-    roots: list[Callable[[], Any]] = field(default_factory=list)
+    is_export: bool = False  # If so, all that the function is given becomes a parameter.
     specialised: dict[int, Leaf] = field(default_factory=dict)
     arrays: dict[Cell, ArrayInput] = field(default_factory=dict)
     stand_ins: dict[int, Any] = field(default_factory=dict)  # By position.
     names: dict[int, str] = field(default_factory=dict)  # As the user would write them.
     positions: dict[int, int] = field(default_factory=dict)  # By a stand-in's id.
     mutable: list[Mutable] = field(default_factory=list)
+    partial: dict[int, Partial] = field(default_factory=dict)  # Those of them not read whole.
     tails: dict[int, Tail] = field(default_factory=dict)
     packed: dict[int, list[Any]] = field(default_factory=dict)  # The first state of each.
     namespaces: dict[int, Namespace] = field(default_factory=dict)
     definitions: dict[int, Definition] = field(default_factory=dict)
     root_positions: dict[Hashable, int] = field(default_factory=dict)
     _sizes: dict[str, Dim] = field(default_factory=dict)
-    _spans: dict[Group, Cell] = field(default_factory=dict)
+    _spans: dict[Stretch, Cell] = field(default_factory=dict)
     _boxes: dict[int, Value] = field(default_factory=dict)
+    _reads: list[Read] = field(default_factory=list)
+    _bindings: dict[Hashable, Binding] = field(default_factory=dict)
+    _noted: set[Source] = field(default_factory=set)
+    _arguments: list[_Context] = field(default_factory=list)
+    _packed_sites: dict[int, InputSite] = field(default_factory=dict)
+    _signature: int = 0
+    _mutable_at: dict[int, int] = field(
+        default_factory=dict
+    )  # By position, its index in `mutable`.
 
     def arguments(self, labels: Sequence[tuple[str, bool]]) -> list[Any]:
-        """Stand-ins for all that has been flattened so far. Each has a name, and may be static."""
-        cursor = [0]
-        return [
-            self._next(_Context(cursor, int, name, name if at else "self", static))
-            for at, (name, static) in enumerate(labels)
-        ]
+        """Stand-ins for the function and its arguments. Each has a name, and may be static."""
+        self._signature = hash(tuple(self.flat.guard_keys))
+        for at, (name, static) in enumerate(labels):
+            self._arguments.append(_Context(at, name, name if at else "self", static))
+            self.names[at] = self._arguments[at].path
+        return [self._stand_in(at, context) for at, context in enumerate(self._arguments)]
 
-    def root(self, key: Hashable, getter: Callable[[], Any], name: str) -> Any:
+    def root(self, key: Hashable, source: Source, name: str) -> Any:
         """The stand-in for something outside the arguments, which each call gets afresh."""
         if key not in self.root_positions:
-            start = self.root_positions[key] = len(self.flat.items)
-            self.roots.append(getter)
-            self.flat.visit(getter())
-            self._next(_Context([start], lambda at: (key, at - start), name, name, True, False))
+            self.root_positions[key] = len(self.flat.items)
+            self._take(source, _Context(hash(key), name, name, True, False))
         return self.stand_ins[self.root_positions[key]]
+
+    def watch(self, owner: type | ModuleType, name: str) -> None:
+        """Capture has taken this name of a class or a module for a constant, or for absent."""
+        if (id(owner), name) not in self._bindings:
+            names = vars(owner) if isinstance(owner, ModuleType) else names_of(owner)
+            binding = Binding(names, name, names.get(name, UNBOUND), f"{owner.__name__}.{name}")
+            self._bindings[id(owner), name] = binding
+
+    def read_member(self, function: FunctionType, name: str) -> None:
+        """Before capture looks at a field, such as `__name__`, that a stand-in has copied."""
+        if (position := self.positions.get(id(function))) is not None:
+            self._note_once(Member(position, name), f"{self.names[position]}.{name}")
+
+    def guards(self) -> Guards:
+        items = self.flat.items
+        fixed = [Specialised(at, bits(items[at]), leaf) for at, leaf in self.specialised.items()]
+        return Guards(tuple(self._reads), tuple(self._bindings.values()), fixed)
+
+    def state(self, position: int) -> tuple[Hashable, list[Any]]:
+        """As `structures.split` of a stand-in. Of a partial one, only what has been stored."""
+        if partial := self.partial.get(position):
+            changes = partial.changes()
+            return tuple(changes), list(changes.values())
+        return structures.split(self.stand_ins[position])
 
     def namespace(self, owner: Any) -> Namespace:
         if id(owner) not in self.namespaces:
@@ -167,18 +264,38 @@ class Inputs:
         found = (at for at, boxed in self._boxes.items() if boxed is value)
         return next((self.flat.items[at] for at in found), default)
 
-    def _next(self, context: _Context) -> Any:
-        position = context.cursor[0]
-        context.cursor[0] += 1
-        self.names[position] = context.path
+    def _read(self, source: Source, name: str) -> int:
+        position = len(self.flat.items)
+        self._reads.append(Read(source, self.flat.read(source)))
+        self.names[position] = name
+        return position
+
+    def _note_once(self, source: Source, name: str) -> None:
+        """Guard something that needs no stand-in."""
+        if source not in self._noted:
+            self._noted.add(source)
+            self._read(source, name)
+
+    def _take(self, source: Source, context: _Context) -> tuple[Any, int]:
+        position = self._read(source, context.path)
+        return self._stand_in(position, context), position
+
+    def _stand_in(self, position: int, context: _Context) -> Any:
         key = self.flat.guard_keys[position]
-        if type(key) is int:  # The same object as at that earlier position.
-            if key not in self.stand_ins:
-                raise refuse(f"`{context.name}` contains itself", "pass it without the cycle")
-            self.stand_ins[position] = self.stand_ins[key]
-        else:
-            self._note(position, self._make(position, context))
-        return self.stand_ins[position]
+        if position in self.stand_ins:
+            return self.stand_ins[position]
+        if type(key) is not int:
+            self.stand_ins[position] = _UNFINISHED
+            return self._note(position, self._make(position, context))
+        # It is the same object as at that earlier position. A closure may hold an argument.
+        same = self.stand_ins[key] if key in self.stand_ins else self._argument(key)
+        if same is _UNFINISHED:
+            raise refuse(f"`{context.name}` contains itself", "pass it without the cycle")
+        self.stand_ins[position] = same
+        return same
+
+    def _argument(self, position: int) -> Any:
+        return self._stand_in(position, self._arguments[position])
 
     def _note(self, position: int, stand_in: Any) -> Any:
         self.stand_ins[position] = stand_in
@@ -192,16 +309,9 @@ class Inputs:
 
     def _make(self, position: int, context: _Context) -> Any:
         item = self.flat.items[position]
-        if isinstance(key := self.flat.guard_keys[position], Closed):
-            is_tail = key.form is Form.DYNAMIC
-            return self._tail(position) if is_tail else Opaque(self.boxed(position), item)
-        if key is bool:
+        if self.flat.guard_keys[position] is bool:
             return self._scalar(position, context)
-        if isinstance(key, Packed):
-            return self._packed(position, key)
-        is_call = type(item) is not ArraySpec or key == (ArraySpec, item)
-        kind, _, parts = dissect(item, is_call)
-        match kind:
+        match kind := kind_of(item, position not in self.flat.examples):
             case Kind.SCALAR:
                 return self._scalar(position, context)
             case Kind.ARRAY:
@@ -209,25 +319,29 @@ class Inputs:
             case Kind.CONTAINER:
                 return self._container(position, context)
             case Kind.FUNCTION:
-                return self._function(position, context.inside(static=True, strict=False))
+                return self._function(position, context._replace(static=True, strict=False))
             case Kind.OPAQUE:
                 return Opaque(self.boxed(position), item)
             case Kind.STATIC:
                 return item
-        made = [self._next(context) for _ in parts]
+        contents = self._read(Contents(position), context.path)
+        count = len(self.flat.items[contents])
+        made = [self._take(Item(contents, at), context.numbered(at))[0] for at in range(count)]
         if kind is Kind.METHOD:
             return self.trace.call(getattr, made[0], item.__name__)
         if isinstance(item, functools.partial):
-            return functools.partial(made[0], *made[1], **made[2])
+            return functools.partial(made[0], *made[1], **structures.read_whole(made[2]))
+        if isinstance(item, np.vectorize):
+            made = list(map(structures.read_whole, made))
         return made[0] if kind is Kind.WRAPPER else type(item)(*made)
 
     def _scalar(self, position: int, context: _Context) -> Any:
-        item, leaf = self.flat.items[position], context.leaf(position)
-        fixed, varying = (
+        item, leaf = self.flat.items[position], context.leaf
+        pinned, varying = (
             self.trace.decisions[Topic.SPECIALISED],
             self.trace.decisions[Topic.VARYING],
         )
-        if leaf in fixed or (context.static and leaf not in varying):
+        if leaf in pinned or (context.static and leaf not in varying):
             self.specialised[position] = leaf
             return item
         if len(self.trace.scalar_inputs) == _MOST_SCALARS:
@@ -241,27 +355,97 @@ class Inputs:
         return TracedScalar(value, type(item) in PYTHON_NUMBERS)
 
     def _container(self, position: int, context: _Context) -> Any:
-        shape, _ = structures.split(self.flat.items[position])
-        self.on_user_class(shape.cls)
-        if shape.attributes:
-            context = context.inside(strict=False)
-        parts = [context.inside(path=context.path + step) for step in structures.steps(shape)]
-        if not structures.is_fillable(shape.cls):
-            return structures.join(shape, list(map(self._next, parts)))
-        copy = self._note(position, structures.blank(shape))
-        self.trace.origins[id(copy)] = frozenset([self._site(position)])
-        made, places = [], []
-        for part in parts:
-            places.append(context.cursor[0])
-            made.append(self._next(part))
-        self.mutable.append((position, (shape, made), places))
-        return structures.fill(copy, shape, made)
+        item, site = self.flat.items[position], InputSite(context.leaf, self._signature)
+        decided = self.trace.decisions[Topic.READ_WHOLE]
+        is_whole = self.is_export or None in decided or context.leaf in decided
+        if (other := self._in_other_form(position, site, context, is_whole)) is not None:
+            return other
+        cls = type(item)
+        self.on_user_class(cls)
+        if cls.__dictoffset__ or structures.slots(cls):
+            context = context._replace(strict=False)
+        if may_be_partial(cls) and not is_whole:
+            reader = _Reader(self, position, context)
+            partial = Partial(item, position, Unread(reader.on_use), reader)
+            self.partial[position] = self.trace.partial[id(partial.stand_in)] = partial
+            return self._note_mutable(position, partial.stand_in, site)
+        contents, shape = self._contents(position, context)
+        steps = structures.steps(shape)
+        if not structures.is_fillable(cls):
+            parts = [(Item(contents, at), context.inside(step)) for at, step in enumerate(steps)]
+            return structures.join(shape, [self._take(*part)[0] for part in parts])
+        copy = self._note_mutable(position, structures.blank(shape), site)
+        found = [self._take(Item(contents, at), context.inside(s)) for at, s in enumerate(steps)]
+        return structures.fill(copy, shape, self._note_contents(position, shape, found))
 
-    def _site(self, position: int) -> InputSite:
-        return InputSite(position, self.flat.context(position))
+    def _in_other_form(
+        self, position: int, site: InputSite, context: _Context, is_whole: bool
+    ) -> Any:
+        """The stand-in for a container that is not followed as a plain one, or else None."""
+        item, chosen = self.flat.items[position], self.trace.decisions.representations.get(site)
+        if chosen and chosen.form is Form.DYNAMIC and type(item) is list:
+            return self._tail(position, site)
+        if is_whole and (numbers := _as_numbers(item)):
+            self._read(Fact(position, _is_long if chosen else packed), context.path)
+            if chosen:  # It could be neither an array nor a tail, and is too long to take apart.
+                return Opaque(self.boxed(position), item)
+            return self._packed(position, site, numbers)
+        if isinstance(item, dict | set) and not has_known_keys(item):
+            self._read(Fact(position, has_known_keys), context.path)
+            return Opaque(self.boxed(position), item)
+        return None
 
-    def _tail(self, position: int) -> Tail:
-        trace, site = self.trace, self._site(position)
+    def _contents(self, position: int, context: _Context) -> tuple[int, structures.Layout]:
+        """Guard a container's layout. Returns the position of its contents, and that layout."""
+        contents = self._read(Contents(position), context.path)
+        key: Any = self.flat.guard_keys[contents]
+        if type(self.flat.items[position]) is tuple:
+            return contents, structures.Layout(tuple, len(self.flat.items[position]), ())
+        return contents, key.key if isinstance(key, Spelled) else key
+
+    def _note_mutable(self, position: int, stand_in: Any, site: InputSite) -> Any:
+        self.trace.origins[id(stand_in)] = frozenset([site])
+        self._mutable_at[position] = len(self.mutable)
+        self.mutable.append((position, (structures.Layout(type(stand_in), 0, ()), []), []))
+        return self._note(position, stand_in)
+
+    def _note_contents(
+        self, position: int, shape: structures.Layout, found: Sequence[tuple[Any, int | None]]
+    ) -> list[Any]:
+        made, places = [item for item, _ in found], [place for _, place in found]
+        self.mutable[self._mutable_at[position]] = (position, (shape, made), places)
+        return made
+
+    def _read_whole(self, position: int, context: _Context) -> None:
+        """Finish a partial stand-in. What the function has stored in it stays, and is not read."""
+        partial = self.partial.pop(position)
+        stand_in, stored = partial.stand_in, partial.changes()
+        del self.trace.partial[id(stand_in)]
+        contents, shape = self._contents(position, context)
+        cls = shape.cls
+        found: list[tuple[Any, int | None]] = []
+        keys = (
+            range(shape.items) if cls is list else shape.items if cls is dict else shape.attributes
+        )
+        for at, (key, step) in enumerate(zip(keys, structures.steps(shape), strict=True)):
+            if key in partial.known:
+                found.append(partial.known[key])
+            elif key in stored:
+                found.append((NOTHING, None))
+            else:
+                found.append(self._take(Item(contents, at), context.inside(step)))
+        now = dict(zip(keys, self._note_contents(position, shape, found), strict=True)) | stored
+        if cls is not list:
+            shape = replace(shape, **{"items" if cls is dict else "attributes": tuple(now)})  # type: ignore[arg-type]
+        structures.fill(stand_in, shape, list(now.values()))
+
+    def _tail(self, position: int, site: InputSite) -> Tail:
+        if self.is_export:
+            raise CaptureError(
+                "this function changes or needs a Python container, so it cannot be exported",
+                hint="pass arrays, and return the new values",
+            )
+        trace = self.trace
         before = self.parameter(ArrayType((), INDEX), Length(position))
         before.low, before.high = 0, 2**62
         with trace.at_root():
@@ -271,8 +455,9 @@ class Inputs:
         )
         return self.tails[position]
 
-    def _packed(self, position: int, key: Packed) -> Any:
-        trace, site, dtype = self.trace, self._site(position), np.dtype(key.cls)
+    def _packed(self, position: int, site: InputSite, key: Packed) -> Any:
+        trace, dtype = self.trace, np.dtype(key.cls)
+        self._packed_sites[position] = site
         need = refuse("this long list cannot be passed as an array", "pass an array")
         abstract = Number(dtype, True)
         new = Representation(Form.DYNAMIC, need, abstract)
@@ -291,7 +476,7 @@ class Inputs:
         """Plan to take a long list as a tail, which leaves it to Python if it is read."""
         need = refuse("this long list is changed", "pass an array")
         self.trace.decisions.decide(
-            Representation(Form.DYNAMIC, need).given_to([self._site(position)])
+            Representation(Form.DYNAMIC, need).given_to([self._packed_sites[position]])
         )
         self.trace.decisions.restart_if_changed()
         return need
@@ -302,16 +487,27 @@ class Inputs:
         # A recursive closure meets itself among its cells, so it must exist before they do.
         early = functools.partial(_forward, self.stand_ins, position)
         self.stand_ins[position] = early
-        cells = {name: self._next(context.inside(name=name, path=name)) for name in names}
-        defaults, keyword_defaults, attributes = (self._next(context) for _ in range(3))
+        contents = self._read(Contents(position), context.path)
+        parts = [context.numbered(at) for at in range(len(names) + 3)]
+        cells = {
+            name: self._take(Item(contents, at), parts[at]._replace(name=name, path=name))[0]
+            for at, name in enumerate(names)
+        }
+        defaults, keyword_defaults, attributes = (
+            structures.read_whole(self._take(Item(contents, at), parts[at])[0])
+            for at in range(len(names), len(parts))
+        )
         namespace: dict[str, Any] = self.namespace(real.__globals__)
         if rewritten:
             self.definitions.update(rewritten.nested)
         else:
+            if not (self.is_export or functions.is_generated(real)):  # It may look anywhere.
+                self.trace.decisions.require(Topic.READ_WHOLE)
             namespace, cells = self.unsourced(self.namespace(real.__globals__), cells)
         code = rewritten.code if rewritten else real.__code__
         made = functions.make_function(code, namespace, cells, defaults, keyword_defaults)
         made.__dict__, made.__name__, made.__doc__ = attributes, real.__name__, real.__doc__
+        made.__qualname__, made.__module__ = real.__qualname__, real.__module__
         return made
 
     def _array(self, position: int, context: _Context) -> Any:
@@ -326,10 +522,9 @@ class Inputs:
                 "cannot be compiled",
                 "pass a plain `numpy.ndarray` of bools, integers, floats or complex numbers",
             )
-        names = (self.flat.dynamic or {}).get(id(array), {})
         shape = tuple(
-            self._size(names[axis], position, axis) if axis in names else int(size)
-            for axis, size in enumerate(array.shape)
+            self._size(size, position, axis) if isinstance(size, str) else int(size)
+            for axis, size in enumerate(self.flat.labelled_shape(position))
         )
         order = tuple(range(len(shape)))
         if not is_spec and not array.flags.c_contiguous:
@@ -338,9 +533,9 @@ class Inputs:
         is_dense = is_spec or array.flags.c_contiguous or array.flags.f_contiguous
         strides = layout.dense_strides(shape, dtype.itemsize, order) if is_dense else array.strides
         writeable = is_spec or array.flags.writeable
-        for group in self.groups:
-            if position in dict(group):
-                return self._member(group, position, shape, strides, context)
+        for stretch in self.stretches:
+            if id(array) in stretch.offsets:
+                return self._member(stretch, position, shape, strides, context)
         stored = ArrayType(tuple(shape[axis] for axis in order), as_dtype(dtype))
         is_direct = is_spec or (is_dense and array.flags.aligned and array.dtype.isnative)
         fetch = Stored(position, None if order == tuple(range(len(shape))) else order)
@@ -369,11 +564,17 @@ class Inputs:
         return cell
 
     def _member(
-        self, group: Group, position: int, shape: dims.Shape, strides: dims.Shape, context: _Context
+        self,
+        stretch: Stretch,
+        position: int,
+        shape: dims.Shape,
+        strides: dims.Shape,
+        context: _Context,
     ) -> TracedArray:
         """One of several overlapping arrays, as a view on the memory that they all lie in."""
-        items, offset = self.flat.items, dict(group)[position]
-        array, first = items[position], items[min(dict(group))]
+        items, known = self.flat.items, self._spans.get(stretch)
+        array, offset = items[position], stretch.offsets[id(items[position])]
+        first = items[self.arrays[known].positions[0]] if known is not None else array
         steps = [divmod(step, array.itemsize) for step in (offset, *array.strides)]
         is_plain = array.dtype == first.dtype and array.dtype.isnative and array.flags.aligned
         if not is_plain or any(rest for _, rest in steps) or shape != array.shape:
@@ -382,13 +583,16 @@ class Inputs:
                 "alignment, or a dynamic axis",
                 "pass a copy of one of them",
             )
-        if group not in self._spans:
-            stored = functools.partial(memory.span, group=group)
+        if stretch not in self._spans:
+            stored = functools.partial(
+                memory.span, group=Group(((position, offset),), stretch.nbytes)
+            )
             whole = ArrayType(stored(items).shape, as_dtype(array.dtype))
-            self._spans[group] = self._cell(whole, tuple(dict(group)), stored, True)
+            self._spans[stretch] = self._cell(whole, (), stored, True)
+        self.arrays[self._spans[stretch]].positions += (position,)
         start, *moves = (step for step, _ in steps)
         window = Window.of(shape, [start + sum(n * dims.axis(at) for at, n in enumerate(moves))])
-        cell, writeable = self._spans[group], array.flags.writeable
+        cell, writeable = self._spans[stretch], array.flags.writeable
         return TracedArray(
             cell, [Windowed(window)], shape, strides, offset=offset, writeable=writeable
         )

@@ -19,13 +19,25 @@ _MOST_WORK = 10_000  # For NumPy's exact overlap test, which is exponential at w
 
 @dataclass(frozen=True, order=True)
 class Group:
-    """Arrays that share memory. Capture needs its size before it has met the globals among them."""
+    """Arrays that share memory."""
 
     members: tuple[tuple[int, int], ...]  # Each one's position, and its first element's offset.
     nbytes: int
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return iter(self.members)
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """A group for the next attempt at capture, which may meet its arrays at other positions."""
+
+    offsets: dict[int, int]  # By an array's id.
+    nbytes: int
+
+    @staticmethod
+    def of(group: Group, items: Sequence[Any]) -> Stretch:
+        return Stretch({id(items[at]): offset for at, offset in group}, group.nbytes)
 
 
 class Copy(NamedTuple):

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
-from numfuse.frontend.boundary.signature import FlatInputs, bits
+from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import is_user_frame
 from numfuse.ir.location import Location
@@ -44,24 +45,13 @@ class Miss(Exception):
     so guards that are too loose cost only speed.
     """
 
-    def __init__(self, refusal: CaptureError, inputs: Inputs | None) -> None:
-        super().__init__()  # Or `args` would keep the inputs alive.
-        self.refusal = refusal
-        self._roots = list(inputs.roots) if inputs else []
-        self._guard_keys = list(inputs.flat.guard_keys) if inputs else None
-        self._specialised = (
-            {at: bits(inputs.flat.items[at]) for at in inputs.specialised} if inputs else {}
-        )
+    def __init__(self, refusal: CaptureError, guards: Guards) -> None:
+        super().__init__()
+        self.refusal, self.guards = refusal, guards
 
     def matches(self, flat: FlatInputs) -> bool:
-        if self._guard_keys is None:
-            return True
         start = len(flat.items)
-        for getter in self._roots:
-            flat.visit(getter())
-        is_alike = flat.guard_keys == self._guard_keys and all(
-            bits(flat.items[at]) == key for at, key in self._specialised.items()
-        )
+        is_alike = self.guards.accept(flat)
         flat.truncate(start)
         return is_alike
 
@@ -70,7 +60,7 @@ def leave_to_python(refusal: CaptureError) -> NoReturn:
     """Give up. It unwinds as a restart does, which neither the user's code nor ours can catch."""
     trace = session()
     if trace.library_calls is None:  # Otherwise only the library's function is left to Python.
-        trace.decisions.require(Topic.MISS, Miss(refusal, trace.inputs), need=refusal)
+        trace.decisions.require(Topic.MISS, Miss(refusal, trace.inputs.guards()), need=refusal)
     raise refusal
 
 
@@ -82,4 +72,4 @@ def missing(inputs: Inputs) -> Iterator[None]:
     except Exception as error:
         if not inputs.trace.decisions.may_break:
             raise
-        raise Miss(refusal_for(error), inputs) from None
+        raise Miss(refusal_for(error), inputs.guards()) from None

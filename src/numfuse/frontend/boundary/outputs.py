@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary import memory
-from numfuse.frontend.boundary.edits import Editor, Edits, Held
+from numfuse.frontend.boundary.edits import NOTHING_HELD, Editor, Edits, Held
 from numfuse.frontend.boundary.fetchers import Stored
 from numfuse.frontend.boundary.inputs import Inputs, Mutable
 from numfuse.frontend.boundary.locating import Locator, needs_addresses
 from numfuse.frontend.boundary.plain_results import plain_results
 from numfuse.frontend.boundary.sharing import Name
+from numfuse.frontend.boundary.unread import Partial
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import structures
@@ -213,6 +214,8 @@ class Outputs(Deconstructor):
     def edits(self, mutable: Mutable) -> Edits | None:
         """What has to be stored in one of the caller's objects, if anything."""
         inputs, (position, before, places) = self.inputs, mutable
+        if partial := inputs.partial.get(position):
+            return self._stores(partial)
         after = structures.split(inputs.stand_ins[position])
         if after[0].items != before[0].items:
             self.resized.append((inputs.stand_ins[position], len(before[1])))
@@ -222,6 +225,24 @@ class Outputs(Deconstructor):
         edits = list(editor.container(Input(position), before, places, after))
         self._generalise(editor.replaced)
         self.changed.append(inputs.flat.items[position])
+        return Edits(edits)
+
+    def _stores(self, partial: Partial) -> Edits | None:
+        if not (stored := partial.changes()):
+            return None
+        editor, cls = Editor(self.of), type(partial.stand_in)
+        edits = [
+            editor.part(
+                Input(partial.position),
+                cls,
+                key,
+                Held(*partial.known.get(key, NOTHING_HELD)),
+                value,
+            )
+            for key, value in stored.items()
+        ]
+        self._generalise(editor.replaced)
+        self.changed.append(self.inputs.flat.items[partial.position])
         return Edits(edits)
 
     def changes(self, among: Sequence[Mutable] | None = None) -> list[Rebuild]:

@@ -1,19 +1,13 @@
-"""Input flattening: lists whatever a call can reach, and gives each thing a guard key.
+"""The inputs of one call, each with a *guard key*: all that compiled code may assume about it.
 
-Each thing visited gets the next position. For the arguments `(x, {"rate": 0.1, "again": x})`:
-
-    item      guard key
-    x         its shape, dtype and flags
-    the dict  its class and keys
-    0.1       `float`, since the value is a parameter of the graph
-    x         its first position, which says that this is the same object
-
-Two calls with equal guard keys have alike things at equal positions. So code is cached under the
-keys, and names its inputs by position.
+The function and its arguments come first, and their keys find the call's entry in the cache. Each
+input that is then read from a source gets the next position. Two calls with equal keys have alike
+things at equal positions, so compiled code names its inputs by position.
 """
 
 from __future__ import annotations
 
+import collections
 import decimal
 import enum
 import fractions
@@ -22,16 +16,16 @@ import math
 import pathlib
 import re
 import types
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numfuse.frontend.boundary.sources import Contents, Fact, Source
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.trace import escaped
 from numfuse.frontend.values import lowerings, structures
-from numfuse.frontend.values.representations import Form
 from numfuse.frontend.values.tracers import UNBOUND, Marker, Tracer
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.meshes import Grid, P
@@ -39,10 +33,11 @@ from numfuse.ir.types import DTYPES, DType, is_bfloat16
 
 _C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
 FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
-_FEWEST_PACKED = 1024
 _NAMED_FLOATS = (np.nan, np.inf, math.nan, math.inf)
 # Equal keys of one of these types are the same in every way.
 PLAIN_KEYS = (str, int, bytes, type(None))
+_PLAIN_KEYS = frozenset(PLAIN_KEYS)
+_CONTAINERS = frozenset({tuple, list, dict, types.CellType, types.SimpleNamespace})
 # Two of one of these types may be equal and yet differ, as `range(0)` and `range(2, 2)`.
 _LOOSELY_EQUAL = (
     *(range, frozenset, decimal.Decimal, float, complex, np.generic, pathlib.PurePath),
@@ -112,52 +107,93 @@ def is_static(item: object) -> bool:
     return isinstance(item, _IMMUTABLE) or type(item).__name__ == "cython_function_or_method"
 
 
-def dissect(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
-    """What `item` is, its guard key, and the things inside it. Arrays get theirs elsewhere."""
+def kind_of(item: Any, is_call: bool = True) -> Kind:
+    """Outside a call, an ArraySpec stands for an array."""
     cls: Any = type(item)
     if cls in SCALAR_TYPES or (cls is int and -(2**63) <= item < 2**63):
-        return Kind.SCALAR, cls, ()
+        return Kind.SCALAR
+    if cls in _CONTAINERS:
+        return Kind.CONTAINER
     if isinstance(item, np.generic) and is_bfloat16(item.dtype):
-        return Kind.SCALAR, cls, ()
+        return Kind.SCALAR
     if isinstance(item, np.ndarray | DeviceArray) or (cls is ArraySpec and not is_call):
-        return Kind.ARRAY, cls, ()
+        return Kind.ARRAY
     if is_static(item) or cls is ArraySpec:
-        return Kind.STATIC, (cls, item if isinstance(item, Hashable) else repr(item)), ()
+        return Kind.STATIC
     if cls is types.FunctionType:
-        parts = (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, vars(item))
-        return Kind.FUNCTION, (item.__code__, id(item.__globals__)), parts
+        return Kind.FUNCTION
     if isinstance(item, Wrapper):
-        return Kind.WRAPPER, Wrapper, (unwrapped(item),)
-    if parts := _binder_parts(item):
-        return Kind.BINDER, cls, parts
+        return Kind.WRAPPER
+    if _binder_parts(item):
+        return Kind.BINDER
     if isinstance(item, types.BuiltinMethodType | types.MethodType):
-        return Kind.METHOD, (cls, item.__name__), (item.__self__,)
+        return Kind.METHOD
     if isinstance(item, Tracer):
         raise escaped()
-    if structures.is_container(item):
-        layout, values = structures.split(item)
-        if isinstance(layout.items, int) or structures.is_key(layout.items):
-            return Kind.CONTAINER, layout, values
-    return Kind.OPAQUE, cls, ()
+    return Kind.CONTAINER if structures.is_container(item) else Kind.OPAQUE
 
 
 class Spelled(NamedTuple):
-    """A guard key, with what tells its thing from others that are equal to it."""
+    """A key, with what tells its thing from others that are equal to it."""
 
     key: Hashable
     spelling: str
 
 
-def describe(item: Any, is_call: bool) -> tuple[Kind, Hashable, Sequence[Any]]:
-    """As `dissect`, with a guard key that tells `1` from `True`, and `0.0` from `-0.0`."""
-    kind, key, parts = dissect(item, is_call)
+def key_of(item: Any, kind: Kind) -> Hashable:
+    """The key of anything but an array. It tells `1` from `True`, and `0.0` from `-0.0`."""
+    cls = type(item)
     if kind is Kind.STATIC:
+        key = (cls, item if isinstance(item, Hashable) else repr(item))
         if (own := _own_attributes(item)) or isinstance(item, _LOOSELY_EQUAL):
-            key = Spelled(key, repr((item, own)))
-    elif isinstance(key, structures.Layout) and isinstance(keys := key.items, tuple):
-        if not all(type(one) in PLAIN_KEYS for one in keys):
-            key = Spelled(key, repr(keys))
-    return kind, key, parts
+            return Spelled(key, repr((item, own)))
+        return key
+    if kind is Kind.FUNCTION:
+        return item.__code__, id(item.__globals__)
+    if kind is Kind.METHOD:
+        return cls, item.__name__
+    return Wrapper if kind is Kind.WRAPPER else cls
+
+
+def contents_of(item: Any) -> tuple[Hashable, tuple[Any, ...]]:
+    """The things directly inside `item`, after a key that says how they are arranged."""
+    cls = type(item)
+    if cls is tuple:
+        return (tuple, len(item)), item
+    if cls is types.FunctionType:
+        return None, (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, vars(item))
+    if structures.is_container(item) and not isinstance(item, Wrapper):
+        layout, values = structures.split(item)
+        if isinstance(layout.items, int) or _PLAIN_KEYS.issuperset(map(type, layout.items)):
+            return layout, tuple(values)
+        is_known = structures.is_key(layout.items)
+        return (Spelled(layout, repr(layout.items)), tuple(values)) if is_known else (None, ())
+    if isinstance(item, Wrapper):
+        return None, (unwrapped(item),)
+    return None, _binder_parts(item) or (item.__self__,)
+
+
+def has_known_keys(item: Any) -> bool:
+    """Whether capture can compare the keys of this dict or set."""
+    keys = tuple(structures.standard_base(type(item)).__iter__(item))
+    return _PLAIN_KEYS.issuperset(map(type, keys)) or structures.is_key(keys)
+
+
+def parts_of(item: Any) -> tuple[Any, ...]:
+    is_leaf = kind_of(item) in (Kind.SCALAR, Kind.ARRAY, Kind.STATIC, Kind.OPAQUE)
+    return () if is_leaf else contents_of(item)[1]
+
+
+def reachable(*roots: Any) -> Iterator[Any]:
+    """Each thing that these hold, at any depth, once. The nearest come first."""
+    seen: dict[int, Any] = {}
+    pending: collections.deque[Iterable[Any]] = collections.deque([roots])
+    while pending:
+        for item in pending.popleft():
+            if id(item) not in seen:
+                seen[id(item)] = item
+                yield item
+                pending.append(parts_of(item))
 
 
 def _own_attributes(item: Any) -> dict[str, Any]:
@@ -185,138 +221,135 @@ def _binder_parts(item: Any) -> tuple[Any, ...]:
     return (item.__func__,) if type(item) in (staticmethod, classmethod) else ()
 
 
-class Closed(NamedTuple):
-    """The guard key of a container whose contents are not flattened."""
-
-    form: Form
-    cls: type
-
-
 class Packed(NamedTuple):
-    """The guard key of a long list of Python numbers of one type, passed as an array."""
+    """Describes a long list of Python numbers of one type, which is passed as an array."""
 
     cls: type
     length: int
 
 
-def _packed(items: list[Any]) -> Packed | None:
+def packed(items: list[Any]) -> Packed | None:
     kinds = set(map(type, items))
     fits = kinds == {float} or (kinds == {int} and min(items) >= -(2**63) and max(items) < 2**63)
     return Packed(kinds.pop(), len(items)) if fits else None
 
 
 class Resident(NamedTuple):
-    """The guard key of an array on a device."""
+    """The key of an array on a device."""
 
     array: Hashable
     cls: type
     place: Hashable
 
 
+Labels = Mapping[int, Mapping[int, str]]  # By an array's id, the name of each dynamic axis.
+
+
+class Example(NamedTuple):
+    """How to take an argument that only shows what calls will be like, and all that it holds."""
+
+    dynamic: Labels | None
+    # For export: each array is taken for its ArraySpec, nothing is shared, and bools vary.
+    is_abstract: bool = False
+
+
 class FlatInputs:
-    """`dynamic` gives, by an array's id, the name of each axis whose size may change.
-
-    `forms` says which containers are not looked into, because they are only appended to.
-    Its keys are a position, then the `context` there.
-    """
-
-    def __init__(
-        self,
-        dynamic: Mapping[int, Mapping[int, str]] | None = None,
-        forms: Mapping[int, Mapping[int, Form]] | None = None,
-    ) -> None:
-        self.forms = {} if forms is None else forms
+    def __init__(self, dynamic: Labels | None = None) -> None:
         self.revision = lowerings.revision
-        self._contexts = [0]
-        self.is_call = True  # If not, an ArraySpec among the arguments stands for an array.
-        # For export: each array is taken for its ArraySpec, nothing is shared, and bools vary.
-        self.is_abstract = False
         self.items: list[Any] = []
         self.guard_keys: list[Hashable] = []
         self.dynamic = dynamic
         self.first: dict[int, int] = {}  # Where each thing with an identity was first met, by id.
+        self.examples: dict[int, tuple[Example, int | None]] = {}  # By position, with its parent's.
 
-    def visit(self, item: Any) -> None:
-        if self.is_abstract and isinstance(item, np.ndarray | DeviceArray | ArraySpec):
-            item = self._abstracted(item)
+    def visit(self, item: Any, example: Example | None = None, parent: int | None = None) -> Any:
+        """Give `item` the next position. Returns its key: an int if it has an earlier one too."""
         cls: Any = type(item)
-        position = len(self.items)
-        self.items.append(item)
-        if (
-            cls is float
-            or (cls is int and -(2**63) <= item < 2**63)
-            or (cls is bool and self.is_abstract)
-        ):
-            self.guard_keys.append(cls)
+        key: Hashable
+        if cls is float or cls is tuple or (cls is int and -(2**63) <= item < 2**63):
+            key = cls
         elif item is None or cls is str or cls is types.ModuleType:
-            self.guard_keys.append((item,))
-        elif cls is tuple:
-            self.guard_keys.append((tuple, len(item)))
-            for part in item:
-                self.visit(part)
+            key = (item,)
+        elif example and example.is_abstract and (found := self._abstract(item, example, parent)):
+            item, key = found
         elif id(item) in self.first:
-            self.guard_keys.append(self.first[id(item)])
+            key = self.first[id(item)]
         elif cls is np.ndarray:
-            self.first[id(item)] = position
-            self.guard_keys.append(self._array_key(item))
-        elif position in self.forms and (form := self._closed(item, position)):
-            self.first[id(item)] = position
-            self.guard_keys.append(Closed(form, cls))
-        elif cls is list and len(item) >= _FEWEST_PACKED and (packed := _packed(item)):
-            self.first[id(item)] = position
-            # One that could be neither an array nor a tail is too long to take apart.
-            has_failed = position in self.forms and self.context(position) in self.forms[position]
-            self.guard_keys.append(Closed(Form.PLAIN, cls) if has_failed else packed)
-        elif cls is dict and not item:
-            self.first[id(item)] = position
-            self.guard_keys.append((dict,))  # `dict` is the guard key of one with unusual keys.
+            self.first[id(item)] = len(self.items)
+            key = _array_key(item, self.dynamic)
         else:
-            self._visit_other(item, position)
-
-    def _abstracted(self, array: Any) -> ArraySpec:
-        spec = ArraySpec(array.shape, array.dtype.newbyteorder("="))
-        if self.dynamic and id(array) in self.dynamic:
-            self.dynamic = {**self.dynamic, id(spec): self.dynamic[id(array)]}
-        return spec
-
-    def context(self, position: int) -> int:
-        """A hash of the guard keys before this position."""
-        for key in self.guard_keys[len(self._contexts) - 1 : position]:
-            self._contexts.append(hash((self._contexts[-1], key)))
-        return self._contexts[position]
-
-    def _closed(self, item: Any, position: int) -> Form | None:
-        form = self.forms[position].get(self.context(position))
-        return form if form is Form.DYNAMIC and type(item) is list else None
-
-    def _visit_other(self, item: Any, position: int) -> None:
-        kind, key, parts = describe(item, self.is_call)
-        if kind is Kind.ARRAY and isinstance(item, ArraySpec | np.memmap):
-            key = self._array_key(item)
-        elif isinstance(item, DeviceArray):
-            key = Resident(self._array_key(item), type(item), item.place)
-        if kind not in (Kind.SCALAR, Kind.STATIC) and not isinstance(item, ArraySpec):
-            self.first[id(item)] = position
+            key = self._other_key(item, example is None)
+        if example:
+            self.examples[len(self.items)] = example, parent
+        self.items.append(item)
         self.guard_keys.append(key)
-        for part in parts:
-            self.visit(part)
-        if self.is_abstract and kind is Kind.CONTAINER:
-            del self.first[id(item)]
+        return key
 
-    def _array_key(self, array: Any) -> Hashable:
-        shape = array.shape
-        flags = array.flags.num if isinstance(array, np.ndarray) else FLAGS
-        if self.dynamic and (names := self.dynamic.get(id(array))):
-            shape = tuple(names.get(axis, size) for axis, size in enumerate(shape))
-        if flags & _C_ORDER:
-            return shape, array.dtype, flags & FLAGS
-        return shape, array.dtype, flags & FLAGS, None if flags & F_ORDER else array.strides
+    def read(self, source: Source) -> Hashable:
+        """As `visit`, for what a source gives."""
+        parent, example = source.parent, None
+        if self.examples and parent in self.examples:
+            example = self.examples[parent][0]
+        item: Any
+        if type(source) is Contents:
+            key, item = contents_of(self.items[source.parent])
+        elif type(source) is Fact:
+            key = (item := source.function(self.items[source.parent]),)
+        else:
+            found: Hashable = self.visit(source.read(self.items), example, parent)  # type: ignore[union-attr]
+            return found
+        if example:
+            self.examples[len(self.items)] = example, parent
+        self.items.append(item)
+        self.guard_keys.append(key)
+        return key
+
+    def _abstract(
+        self, item: Any, example: Example, parent: int | None
+    ) -> tuple[Any, Hashable] | None:
+        if isinstance(item, np.ndarray | DeviceArray | ArraySpec):
+            spec = ArraySpec(item.shape, item.dtype.newbyteorder("="))
+            return spec, _array_key(spec, {id(spec): (example.dynamic or {}).get(id(item), {})})
+        if type(item) is bool:
+            return item, bool
+        if kind_of(item) is not Kind.CONTAINER:
+            return None
+        while parent is not None and self.items[parent] is not item:
+            parent = self.examples[parent][1]
+        return item, type(item) if parent is None else parent
+
+    def _other_key(self, item: Any, is_call: bool) -> Hashable:
+        kind = kind_of(item, is_call)
+        if kind is not Kind.SCALAR and kind is not Kind.STATIC and type(item) is not ArraySpec:
+            self.first[id(item)] = len(self.items)
+        if kind is Kind.ARRAY and isinstance(item, ArraySpec | np.memmap):
+            return _array_key(item, self.dynamic)
+        if kind is Kind.ARRAY and isinstance(item, DeviceArray):
+            return Resident(_array_key(item, self.dynamic), type(item), item.place)
+        return key_of(item, kind)
+
+    def labelled_shape(self, position: int) -> tuple[int | str, ...]:
+        """An array's shape, with the names of its dynamic axes in place of their sizes."""
+        key: Any = self.guard_keys[position]
+        shape: tuple[int | str, ...] = (key.array if isinstance(key, Resident) else key)[0]
+        return shape
 
     def truncate(self, length: int) -> None:
-        for item in self.items[length:]:
-            if self.first.get(id(item), -1) >= length:
-                del self.first[id(item)]
-        del self.items[length:], self.guard_keys[length:], self._contexts[length + 1 :]
+        while self.first and next(reversed(self.first.values())) >= length:
+            self.first.popitem()
+        while self.examples and next(reversed(self.examples)) >= length:
+            self.examples.popitem()
+        del self.items[length:], self.guard_keys[length:]
+
+
+def _array_key(array: Any, dynamic: Labels | None) -> Hashable:
+    shape = array.shape
+    flags = array.flags.num if isinstance(array, np.ndarray) else FLAGS
+    if dynamic and (names := dynamic.get(id(array))):
+        shape = tuple(names.get(axis, size) for axis, size in enumerate(shape))
+    if flags & _C_ORDER:
+        return shape, array.dtype, flags & FLAGS
+    return shape, array.dtype, flags & FLAGS, None if flags & F_ORDER else array.strides
 
 
 def bits(scalar: Any) -> Hashable:

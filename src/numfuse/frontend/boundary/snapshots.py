@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CellType
 from typing import Any, NamedTuple
@@ -23,7 +23,6 @@ from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.inputs import ArrayInput, Inputs, Mutable
 from numfuse.frontend.boundary.outputs import Outputs
 from numfuse.frontend.decisions import Topic
-from numfuse.frontend.values import structures
 from numfuse.frontend.values.reconstruction import Rebuild, Run, Shared
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import TracedArray, TracedScalar
@@ -55,7 +54,7 @@ def _store_pieces(pieces: Sequence[_Piece], start: int, run: Run) -> None:
 class _Known(NamedTuple):
     """An object as a snapshot found it, with the piece for that, unless it was unchanged."""
 
-    layout: structures.Layout
+    layout: Hashable
     contents: list[Any]
     piece: _Piece | None
     values: Sequence[Value]
@@ -165,7 +164,7 @@ class Snapshots:
 
     def _find(self, mutable: Mutable) -> _Known | None:
         position = mutable[0]
-        layout, items = structures.split(self._inputs.stand_ins[position])
+        layout, items = self._inputs.state(position)
         if (contents := self._contents(items)) is None:
             return None
         old = self._known.get(position)

@@ -13,33 +13,22 @@ from typing import Any
 from numfuse.frontend.decisions import Decisions
 from numfuse.frontend.trace import Site, current, refuse
 from numfuse.frontend.values import representations
-from numfuse.frontend.values.representations import Form, InputSite, Representation
+from numfuse.frontend.values.representations import InputSite, Representation
 
 _MOST_LENGTHS = 2
-
-
-class Reflatten(BaseException):
-    """The signature is to be taken differently, so the call begins again."""
 
 
 class Growth:
     def __init__(self) -> None:
         self.representations: dict[Site, Representation] = {}
-        self.forms: dict[int, dict[int, Form]] = {}  # As `FlatInputs` wants them.
         # Whether attempts are drafts until one succeeds. Each growing list takes an attempt.
         self.drafts_first = False
         self._lengths: dict[Site, set[int]] = collections.defaultdict(set)
 
     def learn(self, decisions: Decisions) -> None:
-        is_stale = False
         for site, representation in decisions.representations.items():
             if isinstance(site, InputSite):
                 self.representations[site] = representation
-                forms = self.forms.setdefault(site.position, {})
-                is_stale |= forms.get(site.context, Form.PLAIN) is not representation.form
-                forms[site.context] = representation.form
-        if is_stale:
-            raise Reflatten
 
     def note(self, resized: Sequence[tuple[Any, int]]) -> None:
         """After an attempt: these stand-ins have changed length, from the one given."""

@@ -35,7 +35,7 @@ from numfuse.frontend.values.reconstruction import Rebuild
 from numfuse.frontend.values.representations import else_last_form
 from numfuse.frontend.values.slots import Variable, require_local
 from numfuse.frontend.values.specialisation import concrete_for
-from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.structures import Standin, read_whole
 from numfuse.frontend.values.tracers import Choice, TracedArray, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -177,7 +177,7 @@ def _kind(item: Any) -> object:
 
 def is_table(items: Any) -> bool:
     """Whether this is a list or tuple of like numbers or strings, or like tuples of them."""
-    kinds = set(map(_kind, items)) if type(items) in (list, tuple) else {None}
+    kinds = set(map(_kind, read_whole(items))) if type(items) in (list, tuple) else {None}
     return len(kinds) == 1 and None not in kinds
 
 
@@ -200,7 +200,7 @@ def is_indexed(item: Any) -> bool:
     if type(item) is str:
         return len(item) > SHORT_LOOP and current().decisions.tries_table()
     if type(item) in (list, tuple):
-        return len(item) > _FEW and type(item[0]) is not str and is_table(item)
+        return len(read_whole(item)) > _FEW and type(item[0]) is not str and is_table(item)
     return isinstance(item, range | Range | Cursor | TracedArray | ListStorage)
 
 
@@ -347,7 +347,7 @@ def unrolled(iterable: Any, need: CaptureError | None = None) -> Iterable[Any]:
     """The items one by one, for Python to run over."""
     if isinstance(iterable, list | tuple) and not is_users(iterable):
         count_unrolled(len(iterable), need)
-        return iter(iterable)
+        return iter(read_whole(iterable))
     if not isinstance(iterable, Cursor | str) and is_indexed(iterable):
         source = indexed(iterable)
         with else_last_form(iterable):

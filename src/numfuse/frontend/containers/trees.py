@@ -147,6 +147,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[lis
     def stops(item: Any) -> bool:
         if isinstance(item, ListStorage):  # Its attributes are columns, not the user's leaves.
             raise item.unsupported("use as a tree of arrays")
+        structures.read_whole(item)
         _register(item)  # optree asks before it looks the class up.
         return bool(is_leaf and is_leaf(item))
 

@@ -25,6 +25,7 @@ from numfuse.frontend.boundary import unsourced
 from numfuse.frontend.boundary.inputs import Namespace
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLACEHOLDER, Wrapper, unwrapped
+from numfuse.frontend.boundary.sources import Fixed
 from numfuse.frontend.boundary.unsourced import Proxy
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.deferred_text import concatenated
@@ -41,6 +42,7 @@ from numfuse.frontend.python import (
     library_source,
     objects,
     python_builtins,
+    reading,
     tabulation,
     warning_filters,
 )
@@ -152,6 +154,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if isinstance(function, Wrapper):
         return call(unwrapped(function), *args, **kwargs)
     if origin(function) is Origin.NUMFUSE:
+        reading.read_all((args, kwargs))
         return function(*args, **kwargs)
     if isinstance(function, type):
         return objects.instantiate(function, args, kwargs)
@@ -159,7 +162,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return objects.call_special(function, "__call__", *args, **kwargs)
     trace = session()
     if type(function.__globals__) is not unsourced.Globals:
-        stand_in = trace.inputs.root(id(function), lambda: function, function.__name__)
+        stand_in = trace.inputs.root(id(function), Fixed(function), function.__name__)
         return _call(stand_in, args, kwargs)
     if trace.scope.parent and unsourced.may_change_objects(function.__code__):
         need = refuse(
@@ -168,6 +171,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             "put it in a file or a notebook cell",
         )
         raise trace.decisions.make_static(trace.scope.site, need)
+    reading.read_all((args, kwargs))
     return function(*args, **kwargs)
 
 
@@ -194,6 +198,7 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return for_each_option(
             function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
         )
+    reading.before_call(function, args, kwargs)
     if (text := concatenated(function, args)) is not None:
         return text
     inspected = args[: python_builtins.inspected_arguments(function)]

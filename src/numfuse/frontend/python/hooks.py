@@ -24,7 +24,7 @@ from numfuse.frontend.control.generators import Pushable as Pushable
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.control.raising import proxied, proxy
 from numfuse.frontend.polyfills import loops
-from numfuse.frontend.python import calls, library_calls, operators, unpacking
+from numfuse.frontend.python import calls, library_calls, operators, reading, unpacking
 from numfuse.frontend.python.frames import Frame as Frame
 from numfuse.frontend.python.frames import LoopShape as LoopShape
 from numfuse.frontend.python.managers import Managed as Managed
@@ -41,7 +41,14 @@ from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import truth
 from numfuse.frontend.values.lowerings import unsupported as unsupported
 from numfuse.frontend.values.slots import Global
-from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Choice, Opaque, Tracer
+from numfuse.frontend.values.structures import read_whole as read_whole
+from numfuse.frontend.values.tracers import (
+    BINARY_OPERATORS,
+    COMPARISONS,
+    Choice,
+    Opaque,
+    Tracer,
+)
 
 NOT_THE_USERS = (*exceptions.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
 make_slice = slice
@@ -224,7 +231,7 @@ def imported(name: str, level: int) -> ModuleType:
 
 def fetch_globals(names: Sequence[str]) -> None:
     for name in names:
-        Global(sys._getframe(1).f_globals, name).get()
+        reading.read_all(Global(sys._getframe(1).f_globals, name).get())
 
 
 _CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -239,6 +246,7 @@ def _render(*parts: Any) -> str:
 
 def text(*parts: Any) -> Any:
     """An f-string: literal parts, and a (value, conversion, format) for each field."""
+    reading.read_all(parts)
     if all(map(library_calls.is_constant, structures.nested(parts))):
         return _render(*parts)
     return formatted(_render, parts)

@@ -16,6 +16,7 @@ from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.session import session
+from numfuse.frontend.boundary.sources import Fixed, Lookup, Source
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.effects import Effect
@@ -85,15 +86,14 @@ def _enter(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]
     if count > _MOST_CALLS or not (rewritten := functions.rewritten(function)):
         raise refuse("this library function is too long to follow", "call it outside")
 
-    def part(name: str, get: Callable[[], Any]) -> Any:
-        return trace.inputs.root((id(function), name), get, name)
+    def part(name: str, source: Source) -> Any:
+        return structures.read_whole(trace.inputs.root((id(function), name), source, name))
 
     cells: dict[str, CellType] = {
-        name: part(name, functools.partial(lambda cell: cell, cell))
-        for name, cell in functions.cells_of(function).items()
+        name: part(name, Fixed(cell)) for name, cell in functions.cells_of(function).items()
     }
-    defaults = part("__defaults__", lambda: function.__defaults__)
-    keyword_defaults = part("__kwdefaults__", lambda: function.__kwdefaults__)
+    defaults = part("__defaults__", Lookup(function, "__defaults__"))
+    keyword_defaults = part("__kwdefaults__", Lookup(function, "__kwdefaults__"))
     namespace = trace.inputs.namespace(function.__globals__)
     trace.inputs.definitions.update(rewritten.nested)
     made = functions.make_function(rewritten.code, namespace, cells, defaults, keyword_defaults)

@@ -7,15 +7,19 @@ import enum
 import functools
 import inspect
 from dataclasses import dataclass
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import Wrapper, is_static
+from numfuse.frontend.boundary.sources import Global as GlobalSource
+from numfuse.frontend.boundary.sources import Lookup
 from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.origins import Origin, is_in_polyfill, is_third_party, is_users, origin
+from numfuse.frontend.python import reading
+from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.trace import active, current, refuse
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.slots import Global, before_change
@@ -40,8 +44,7 @@ class BoundMethod(Transparent):
 
 def _is_tracked(cls: type) -> bool:
     """Whether this class's attributes are inputs, which may differ at the next call."""
-    is_python = is_users(cls) or is_third_party(cls)
-    return is_python and not issubclass(cls, enum.Enum) and current().birth(cls) < 0
+    return _may_be_patched(cls) and not issubclass(cls, enum.Enum)
 
 
 def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
@@ -51,14 +54,29 @@ def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
         fetched = inputs.namespaces.get(id(base))
         written = UNBOUND if fetched is None else fetched.get(name, UNBOUND)
         found = vars(base).get(name, UNBOUND) if written is UNBOUND else written
-        if found is UNBOUND:
-            if _is_tracked(base) and not name.startswith("__"):
-                Global(inputs.namespace(base), name).get()  # It may be added before the next call.
-            continue
         is_built_in = hasattr(type(found), "__get__") and not is_users(type(found))
         is_state = isinstance(found, _IN_PYTHON) or not (is_built_in or name.startswith("__"))
-        return inputs.namespace(base)[name] if is_state and _is_tracked(base) else found
+        if found is not UNBOUND and is_state and _is_tracked(base):
+            return inputs.namespace(base)[name]
+        if _may_be_patched(base):
+            inputs.watch(base, name)
+        if found is not UNBOUND:
+            return found
     return UNBOUND
+
+
+def _may_be_patched(cls: type) -> bool:
+    return (is_users(cls) or is_third_party(cls)) and current().birth(cls) < 0
+
+
+def _declared(cls: type, name: str) -> Any:
+    """As `class_attribute`, for a caller that only asks what kind of thing it is, if any."""
+    for base in cls.__mro__:
+        if _may_be_patched(base):
+            session().inputs.watch(base, name)
+        if name in vars(base):
+            return vars(base)[name]
+    return None
 
 
 def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
@@ -108,6 +126,8 @@ def call_special(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return current().call(method, *args, **kwargs)
     if not hasattr(type(owner), name):
         raise TypeError(f"'{type(owner).__name__}' object has no `{name}` method")
+    if getattr(type(owner), name) is not object.__init__:
+        reading.read_all((owner, args, kwargs))
     return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
@@ -137,6 +157,10 @@ def get_attribute(owner: Any, name: str) -> Any:
         owner = real
     if isinstance(owner, Opaque):
         return _opaque_attribute(owner, name)
+    if name == "__dict__":
+        structures.read_whole(owner)
+    if isinstance(owner, FunctionType) and name in reading.FUNCTION_NAMES:
+        session().inputs.read_member(owner, name)
     if isinstance(owner, super):
         receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
         found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
@@ -147,12 +171,26 @@ def get_attribute(owner: Any, name: str) -> Any:
             return _bind(found, name, NOTHING, owner)
     elif not isinstance(owner, type) and is_users(type(owner)) and structures.is_container(owner):
         return _instance_attribute(owner, name)
-    elif is_users(type(owner)) and is_static(owner):  # Such as a member of an enum.
-        found = inspect.getattr_static(type(owner), name, None)
-        if isinstance(found, property | enum.property) and is_users(found.fget):
-            return current().call(found.fget, owner)
-        if isinstance(found, functools.cached_property) and name not in vars(owner):
-            raise refuse(f"`.{name}` is computed when it is first read", "read it beforehand")
+    elif isinstance(owner, type) and _may_be_patched(owner):
+        _declared(owner, name)
+    elif is_users(type(owner)) and is_static(owner):
+        return _constant_attribute(owner, name)
+    elif structures.is_container(owner):
+        structures.own_attribute(owner, name, None)
+    return getattr(owner, name)
+
+
+def _constant_attribute(owner: Any, name: str) -> Any:
+    """A member of an enum is a constant, but what it holds may change."""
+    found, held = _declared(type(owner), name), getattr(owner, "__dict__", {})
+    if isinstance(found, property | enum.property) and is_users(found.fget):
+        return current().call(found.fget, owner)
+    if isinstance(found, functools.cached_property) and name not in held:
+        raise refuse(f"`.{name}` is computed when it is first read", "read it beforehand")
+    own = "_value_" if found is vars(enum.Enum)["value"] else name
+    if isinstance(owner, enum.Enum) and own in held and _may_be_patched(type(owner)):
+        spelling = f"{type(owner).__name__}.{owner._name_}.{name}"
+        return session().inputs.root((id(owner), own), GlobalSource(held, own), spelling)
     return getattr(owner, name)
 
 
@@ -177,8 +215,10 @@ def _module_attribute(module: ModuleType, name: str) -> Any:
     found = getattr(module, name)
     is_constant = is_static(found) or origin(found) is Origin.NUMFUSE or lowerings.lookup(found)
     if is_constant and (callable(found) or module.__name__ != "sys"):
+        inputs.watch(module, name)
         return found
-    return inputs.root((id(module), name), lambda: getattr(module, name), name)
+    source = GlobalSource(vars(module), name) if name in vars(module) else Lookup(module, name)
+    return inputs.root((id(module), name), source, name)
 
 
 def _opaque_attribute(owner: Opaque, name: str) -> Any:
@@ -198,7 +238,7 @@ def is_computed(owner: Any, name: str) -> bool:
     found = inspect.getattr_static(cls, name, None)
     if isinstance(found, property) or special(owner, "__getattribute__"):
         return True
-    if name in structures.attributes(owner):
+    if structures.own_attribute(owner, name, NOTHING) is not NOTHING:
         return False
     is_descriptor = is_users(type(found)) and hasattr(type(found), "__get__")
     return is_descriptor or bool(special(owner, "__getattr__"))
@@ -206,12 +246,12 @@ def is_computed(owner: Any, name: str) -> bool:
 
 def _instance_attribute(owner: Any, name: str) -> Any:
     cls = type(owner)
-    own = structures.attributes(owner).get(name, UNBOUND)
+    own = structures.own_attribute(owner, name, UNBOUND)
     if special(owner, "__getattribute__"):
         return call_special(owner, "__getattribute__", name)
     if isinstance(own, Choice) and any(option is UNBOUND for option in own.options):
         return for_each_option(own, lambda held: held, lambda: _from_class(owner, name))
-    if own is not UNBOUND and not isinstance(inspect.getattr_static(cls, name, None), property):
+    if own is not UNBOUND and not isinstance(_declared(cls, name), property):
         return own
     return _from_class(owner, name)
 
@@ -255,7 +295,7 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
 
 def store_attribute(owner: Any, name: str, *values: Any) -> None:
     """As `object.__setattr__`, or with no value `object.__delattr__`."""
-    found = inspect.getattr_static(type(owner), name, None)
+    found = _declared(type(owner), name)
     if isinstance(found, property) and (found.fset if values else found.fdel):
         found = class_attribute(type(owner), name)
         current().call(found.fset if values else found.fdel, owner, *values)
@@ -264,6 +304,11 @@ def store_attribute(owner: Any, name: str, *values: Any) -> None:
         call_special(descriptor, "__set__" if values else "__delete__", owner, *values)
     else:
         before_change(owner, name)
+        is_plain = found is None or not hasattr(type(found), "__set__")
+        if not values or not (is_plain or isinstance(found, MemberDescriptorType)):
+            structures.read_whole(owner)
+        elif partial := current().partial.get(id(owner)):
+            partial.before_store(name)
         (object.__setattr__ if values else object.__delattr__)(owner, name, *values)
 
 
@@ -274,13 +319,21 @@ def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if special(cls, "__call__"):
         raise refuse(f"the metaclass of `{cls.__name__}` makes its instances", "make it outside")
     trace.watch(cls)
-    maker = inspect.getattr_static(cls, "__new__")
+    maker, _ = _declared(cls, "__new__"), _declared(cls, "__init__")
     if isinstance(maker, staticmethod) and is_users(maker.__func__) and not hasattr(cls, "_fields"):
         made = trace.call(class_attribute(cls, "__new__").__func__, cls, *args, **kwargs)
-    else:
-        made = (
-            cls.__new__(cls) if cls.__new__ is object.__new__ else cls.__new__(cls, *args, **kwargs)
+    elif cls.__new__ is object.__new__:
+        made = cls.__new__(cls)
+    elif hasattr(cls, "_fields"):
+        given = (*cls._fields[: len(args)], *kwargs)
+        missing = [name for name in getattr(cls, "_field_defaults", ()) if name not in given]
+        defaults = _defaults(cls, cls.__new__) if missing else {}
+        made = cls.__new__(
+            cls, *args, **kwargs, **{n: defaults[n] for n in missing if n in defaults}
         )
+    else:
+        reading.read_all((args, kwargs))
+        made = cls.__new__(cls, *args, **kwargs)
     if not isinstance(made, cls):
         return made
     if not structures.is_container(made) and not isinstance(made, BaseException):
@@ -295,9 +348,17 @@ def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return made
 
 
-def is_generated(function: Any) -> bool:
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_qualname.startswith("__create_fn__")
+def _defaults(cls: type, function: FunctionType) -> dict[str, Any]:
+    """By name, the defaults of a constructor that has no source, as each call finds them."""
+    positional, named = function.__defaults__, function.__kwdefaults__
+    if _may_be_patched(cls):
+        positional, named = (
+            session().inputs.root((id(function), name), Lookup(function, name), cls.__name__)
+            for name in ("__defaults__", "__kwdefaults__")
+        )
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    found = dict(zip(names[::-1], (positional or ())[::-1], strict=False))
+    return found | (structures.read_whole(named) or {})
 
 
 def initialise_dataclass(
@@ -305,16 +366,23 @@ def initialise_dataclass(
 ) -> None:
     """The `__init__` that `dataclasses` writes has no source, but may call the user's code."""
     call, given = current().call, inspect.signature(init).bind(made, *args, **kwargs).arguments
-    fields = dataclasses.fields(made)
+    cls, fields = type(made), dataclasses.fields(made)
+    parameters = list(inspect.signature(init).parameters)[1:]
+    # A class that is defined while capturing may inherit the constructor of an older one.
+    maker = next((base for base in cls.__mro__ if vars(base).get("__init__") is init), cls)
+    defaults = {} if all(name in given for name in parameters) else _defaults(maker, init)
     for field in fields:
         if field.name in given:
             value = given[field.name]
         elif field.default_factory is not dataclasses.MISSING:
             value = call(field.default_factory)
+        elif field.name in defaults:
+            value = defaults[field.name]
         elif (value := field.default) is dataclasses.MISSING:
             continue
+        elif _may_be_patched(maker) and not is_static(value):
+            value = session().inputs.root(id(field), Lookup(field, "default"), field.name)
         store_attribute(made, field.name, value)
     if finish := special(made, "__post_init__"):
-        parameters = list(inspect.signature(init).parameters.values())[1:]
-        extra = [item for item in parameters if item.name not in {field.name for field in fields}]
-        call(finish, *(given.get(item.name, item.default) for item in extra))
+        extra = [name for name in parameters if name not in {field.name for field in fields}]
+        call(finish, *(given[name] if name in given else defaults[name] for name in extra))

@@ -20,6 +20,7 @@ from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable, can_push
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.python import identity, objects
+from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import chosen_views, copies, representations, structures
 from numfuse.frontend.values.convert import (
@@ -82,7 +83,7 @@ def _overloaded(candidates: Sequence[tuple[Any, str, Any]]) -> Any:
 
 def _is_generated(owner: Any, name: str) -> bool:
     """Whether `dataclasses` wrote this comparison, which has no source."""
-    return name.strip("_") in COMPARISONS and objects.is_generated(getattr(type(owner), name))
+    return name.strip("_") in COMPARISONS and is_generated(getattr(type(owner), name))
 
 
 def _compared_fields(owner: Any) -> tuple[Any, ...]:
@@ -361,6 +362,8 @@ def set_item(owner: Any, key: Any, *value: Any) -> Any:
             _make_dynamic(owner, [*owner, *value])
         key = key_for(owner, key)
         before_change(owner)
+        if value and type(owner) is dict and (partial := current().partial.get(id(owner))):
+            partial.before_store(key)
     return getattr(operator, name)(owner, key, *value)
 
 

@@ -54,7 +54,7 @@ def _hasattr(owner: Any, name: str) -> Any:
     name = operators.concrete_key(name)
     if isinstance(owner, Traced | Standin | Opaque):
         return DECLINED if isinstance(owner, Opaque) else hasattr(owner.python_type, name)
-    own = structures.attributes(owner).get(name) if structures.is_container(owner) else None
+    own = structures.own_attribute(owner, name, None) if structures.is_container(owner) else None
     if isinstance(own, Choice) and not hasattr(type(owner), name):
         return regions.for_each_option(own, lambda held: True, lambda: False)
     try:

@@ -12,7 +12,7 @@ import numpy as np
 from numfuse.frontend.boundary.misses import Miss, leave_to_python
 from numfuse.frontend.boundary.session import Invocation, session
 from numfuse.frontend.boundary.signature import FlatInputs
-from numfuse.frontend.containers.growth import Growth, Reflatten
+from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.host.expectations import ExpectedArray
 from numfuse.frontend.trace import current, tracing
 from numfuse.frontend.values import structures
@@ -76,7 +76,7 @@ def _expected(result: Any, has_sizes: bool) -> Any:
 
 def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Findings:
     examples, findings, growth = _Examples(), Findings(), Growth()
-    flat = FlatInputs(forms=growth.forms)
+    flat = FlatInputs()
     rebuild = examples.of((function, tuple(args), dict(kwargs)))
     run, is_static = examples.run(), _is_static(examples)
     touched: list[Any] = []
@@ -91,17 +91,13 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
     call = Invocation(flat, [(name, False)] * 4, (), touched, may_miss=True, has_snapshots=False)
     capture, refusal = session().capture, None
     with tracing(None), contextlib.suppress(Exception):
-        while not findings.is_complete and not refusal:
-            flat.truncate(0)
-            for item in (probe, *rebuild(run)):
-                flat.visit(item)
-            try:
-                capture(call, False, set(), growth)
-                findings.is_complete = True
-            except Reflatten:
-                pass
-            except Miss as miss:  # What it does, such as `np.seterr`, bears on its caller too.
-                refusal = miss.refusal
+        for item in (probe, *rebuild(run)):
+            flat.visit(item)
+        try:
+            capture(call, False, set(), growth)
+            findings.is_complete = True
+        except Miss as miss:  # What it does, such as `np.seterr`, bears on its caller too.
+            refusal = miss.refusal
     if refusal:
         leave_to_python(refusal)
     if not findings.is_complete:

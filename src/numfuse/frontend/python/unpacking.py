@@ -17,6 +17,7 @@ from numfuse.frontend.polyfills import loops
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.abstract_values import Tree
 from numfuse.frontend.values.convert import equal, require
+from numfuse.frontend.values.structures import read_whole
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
 
 
@@ -32,6 +33,7 @@ def collected(items: Any) -> Any:
     if isinstance(items, DynamicList):
         return items.converted(list)
     if type(items) in (list, tuple, range) or not iteration.is_long(items):
+        items = read_whole(items) if type(items) is list else items
         return list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
     return current().call(loops.collect, items)
 

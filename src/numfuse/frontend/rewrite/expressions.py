@@ -145,6 +145,17 @@ class Expressions(ast.NodeTransformer):
         routed.keywords = node.keywords
         return routed
 
+    def _whole(self, node: ast.expr) -> ast.expr:
+        """For a container that Python itself takes apart."""
+        return ast.copy_location(hook("read_whole", node), node)
+
+    def visit_keyword(self, node: ast.keyword) -> ast.AST:
+        node.value = self.visit(node.value) if node.arg else self._whole(self.visit(node.value))
+        return node
+
+    def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:
+        return ast.YieldFrom(self._whole(self.visit(node.value)))
+
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if isinstance(node.ctx, ast.Load):
             return hook("attribute", self.visit(node.value), node.attr)
@@ -210,13 +221,20 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Dict(self, node: ast.Dict) -> ast.AST:
         if all(isinstance(key, ast.Constant | None) for key in node.keys):
-            return self._made(node, self.generic_visit(node))
+            self.generic_visit(node)
+            entries = zip(node.keys, node.values, strict=True)
+            node.values = [item if key else self._whole(item) for key, item in entries]
+            return self._made(node, node)
         pairs: list[ast.expr] = [
             ast.Tuple([self.visit(key), self.visit(item)], ast.Load())
             if key
             else ast.Starred(
                 ast.Call(
-                    ast.Attribute(ast.Dict([None], [self.visit(item)]), "items", ast.Load()), [], []
+                    ast.Attribute(
+                        ast.Dict([None], [self._whole(self.visit(item))]), "items", ast.Load()
+                    ),
+                    [],
+                    [],
                 ),
                 ast.Load(),
             )

@@ -73,6 +73,12 @@ def rewritten(function: FunctionType) -> Rewritten | None:
     return _rewritten(code, code.co_filename, _Identity(function.__globals__))
 
 
+def is_generated(function: Any) -> bool:
+    """Whether `dataclasses` wrote this function."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_qualname.startswith("__create_fn__")
+
+
 def make_function(
     code: CodeType,
     namespace: dict[str, Any],

@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import bisect
 import copy
 import dis
 import functools
@@ -23,6 +24,7 @@ _FLAGS = __future__.annotations.compiler_flag
 _UNINDENTED = re.compile(r"[\w@]")
 _NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
 _OPENINGS = ("def ", "class ", "@")
+_IGNORED = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
 _OUTLINED: weakref.WeakKeyDictionary[CodeType, Definition] = weakref.WeakKeyDictionary()
 
 
@@ -94,15 +96,22 @@ def within(code: CodeType) -> Iterator[CodeType]:
 def _fingerprint(code: CodeType) -> list[tuple[str, str]]:
     """What a function does, less the details that depend on the code around it."""
     found = []
-    for step in dis.get_instructions(code):
-        if isinstance(step.argval, CodeType):
-            found += _fingerprint(step.argval)
-        elif step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
-            is_jump = step.opcode in dis.hasjrel
-            argument = (
-                sorted(map(repr, step.argval)) if type(step.argval) is frozenset else step.argval
-            )
-            found.append((step.opname.replace("METHOD", "ATTR"), "" if is_jump else repr(argument)))
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED]
+    offsets = [step.offset for step in steps]
+    for step in steps:
+        argument = step.argval
+        if isinstance(argument, CodeType):
+            found += _fingerprint(argument)
+            continue
+        if step.opcode in dis.hasjrel:  # Moving a line into a block changes only where jumps land.
+            argument = bisect.bisect_left(offsets, argument)
+        elif type(argument) is frozenset:
+            argument = sorted(map(repr, argument))
+        found.append((step.opname.replace("METHOD", "ATTR"), repr(argument)))
+    # Likewise for a `try` block, which only the table of handlers delimits.
+    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+        places = [bisect.bisect_left(offsets, at) for at in (entry.start, entry.end, entry.target)]
+        found.append(("handler", repr(places)))
     return found
 
 

@@ -105,10 +105,10 @@ class Representation:
 
 
 class InputSite(NamedTuple):
-    """A container among the inputs: its position, and a hash of what came before."""
+    """A container among the inputs: hashes of the way to it, and of the arguments' keys."""
 
-    position: int
-    context: int
+    path: int
+    signature: int
 
 
 def birth_site(label: Hashable) -> Site:

@@ -60,7 +60,7 @@ class Global(_InObject):
 
 class Attribute(_InObject):
     def get(self) -> Any:
-        return structures.attributes(self.owner).get(self.name, UNBOUND)
+        return structures.own_attribute(self.owner, self.name, UNBOUND)
 
     def set(self, state: Any) -> None:
         if state is UNBOUND:

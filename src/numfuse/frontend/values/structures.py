@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.origins import Origin, is_third_party, origin
+from numfuse.frontend.trace import active
 
 _MUTABLE = (list, dict, set, collections.deque, types.CellType)
 _STANDARD = {
@@ -105,8 +106,21 @@ def standard_base(cls: type) -> Any:
     return next(base for base in cls.__mro__ if base in _STANDARD)
 
 
+def has_only_attributes(cls: type) -> bool:
+    """Whether its instances are containers that have no items."""
+    return slots(cls) is not None and not issubclass(cls, (tuple, slice, *_MUTABLE))
+
+
+def read_whole(item: Any) -> Any:
+    """Call this before looking at the items of what may be an input: see `boundary.unread`."""
+    if (trace := active()) and (partial := trace.partial.get(id(item))):
+        partial.read_whole()
+    return item
+
+
 def split(item: Any) -> tuple[Layout, list[Any]]:
     """A container's layout, and its values: the items, then the attributes."""
+    read_whole(item)
     cls = type(item)
     values: list[Any] = []
     items: Any = 0
@@ -144,6 +158,14 @@ def steps(layout: Layout) -> list[str]:
         keys = layout.items if issubclass(cls, dict) else range(layout.items)
         items = [f"[{key!r}]" for key in keys]
     return [*items, *(f".{name}" for name in layout.attributes)]
+
+
+def own_attribute(item: object, name: str, default: Any) -> Any:
+    """One of `attributes`. Of an input, only this one is read."""
+    if (trace := active()) and (partial := trace.partial.get(id(item))):
+        if type(item) is not list and type(item) is not dict:
+            partial.read(name)
+    return attributes(item).get(name, default)
 
 
 def attributes(item: object) -> dict[str, Any]:
@@ -231,7 +253,7 @@ def join(layout: Layout, values: Sequence[Any]) -> Any:
 def nested(item: Any) -> Iterable[Any]:
     """The things inside nested tuples, lists, dicts and slices."""
     if isinstance(item, tuple | list):
-        for part in item:
+        for part in read_whole(item) if type(item) is list else item:
             yield from nested(part)
     elif isinstance(item, dict | slice):
         yield from nested(split(item)[1])

@@ -164,6 +164,8 @@ def _arrange(
     trace = current()
     if function in _TAKES_FUNCTION and args[0] is not None:
         args = (functools.partial(trace.call, args[0]), *args[1:])
+    if function == itertools.chain.from_iterable and args:
+        args = (map(structures.read_whole, args[0]), *args[1:])
     if function is itertools.accumulate:
         combine = args[1] if len(args) > 1 else kwargs.get("func")
         args = (args[0], functools.partial(trace.call, combine or operator.add))

@@ -1,0 +1,126 @@
+"""Where an input comes from, in a form that a later call can follow.
+
+Each input has a position, and most sources start from the input at an earlier one, their
+`parent`. In `f(model)`, with `model` at position 1, `model.layers[0]` is two sources:
+`Attribute(1, "layers")`, which gets position 2, and `Item(2, 0)`.
+
+A source gives UNBOUND for what is missing, so a guard can also say that something is absent.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from numfuse.frontend.values.tracers import UNBOUND
+
+
+def names_of(owner: Any) -> dict[str, Any]:
+    """The very dict that holds a class's attributes, or `owner` itself if it is a dict."""
+    found: dict[str, Any] = owner if isinstance(owner, dict) else gc.get_referents(vars(owner))[0]
+    return found
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Global:
+    """An entry of a module's globals, or of a class's own attributes."""
+
+    names: dict[str, Any]
+    name: str
+    parent: ClassVar[None] = None
+
+    def read(self, items: Sequence[Any]) -> Any:
+        return self.names.get(self.name, UNBOUND)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Lookup:
+    """An attribute of one particular object, as `getattr` finds it."""
+
+    owner: Any
+    name: str
+    parent: ClassVar[None] = None
+
+    def read(self, items: Sequence[Any]) -> Any:
+        return getattr(self.owner, self.name, UNBOUND)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fixed:
+    """One particular object, whose insides may change."""
+
+    item: Any
+    parent: ClassVar[None] = None
+
+    def read(self, items: Sequence[Any]) -> Any:
+        return self.item
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """An entry of an object's `__dict__`."""
+
+    parent: int
+    name: str
+
+    def read(self, items: Sequence[Any]) -> Any:
+        return object.__getattribute__(items[self.parent], "__dict__").get(self.name, UNBOUND)
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A slot of an object, or a field of a built-in one, such as a function's `__name__`."""
+
+    parent: int
+    name: str
+
+    def read(self, items: Sequence[Any]) -> Any:
+        try:
+            return object.__getattribute__(items[self.parent], self.name)
+        except AttributeError:
+            return UNBOUND
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A value in a dict."""
+
+    parent: int
+    key: Hashable
+
+    def read(self, items: Sequence[Any]) -> Any:
+        return items[self.parent].get(self.key, UNBOUND)
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """An item of a list, or of `Contents`. A negative index counts from the end."""
+
+    parent: int
+    index: int
+
+    def read(self, items: Sequence[Any]) -> Any:
+        try:
+            return items[self.parent][self.index]
+        except IndexError:
+            return UNBOUND
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """All that is directly inside a container or a function, as a tuple. Its key is the layout."""
+
+    parent: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """What a function, such as `len`, says of a container. Its key holds that very answer."""
+
+    parent: int
+    function: Callable[[Any], Hashable]
+
+
+Source: TypeAlias = Global | Lookup | Fixed | Attribute | Member | Entry | Item | Contents | Fact

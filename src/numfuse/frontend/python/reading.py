@@ -1,0 +1,165 @@
+"""How much of its arguments a call depends on, when its code is not captured.
+
+Inputs are read part by part: see `boundary.unread`. A function that is listed here needs one part,
+or one level, or nothing. Any other may look at all that it is given, so all that is read first.
+"""
+
+from __future__ import annotations
+
+import abc
+import copy
+import enum
+import functools
+import operator
+from collections.abc import Hashable, MappingView
+from types import BuiltinMethodType, FunctionType, MethodWrapperType, SimpleNamespace, UnionType
+from typing import Any
+
+from numfuse.frontend.boundary.session import session
+from numfuse.frontend.boundary.signature import PLAIN_KEYS
+from numfuse.frontend.origins import is_users
+from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.values import representations, structures
+from numfuse.frontend.values.structures import Standin, read_whole
+from numfuse.frontend.values.tracers import BINARY_OPERATORS, Choice, Traced
+
+FUNCTION_NAMES = ("__name__", "__qualname__", "__doc__", "__module__")
+# These look at no part, or ask for the one that they need.
+_BLIND = frozenset(
+    {
+        *(getattr, hasattr, setattr, delattr, object.__setattr__, callable, super),
+        *(operator.is_, operator.is_not, operator.not_, operator.truth, functools.partial),
+        SimpleNamespace,
+    }
+)
+_ITERATING = frozenset({iter, next, enumerate, zip, list, tuple, map, filter})
+_ARITHMETIC = frozenset(
+    getattr(operator, f"__{kind}{name}__") for name in BINARY_OPERATORS for kind in ("", "i")
+) | {operator.neg, operator.pos, operator.invert, abs}
+# The methods of a list or a dict that do not look inside its values.
+_ARRANGING = (
+    *("append", "insert", "pop", "popitem", "setdefault", "get", "copy", "clear", "reverse"),
+    *("keys", "values", "items"),
+)
+_PLAIN_CLASSES = (type, abc.ABCMeta, enum.EnumType, UnionType)
+_LONG = 64  # A list of this length is not read just to find that it is only appended to.
+
+
+def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Read what a library's function will look at."""
+    if type(function) in (BuiltinMethodType, MethodWrapperType):
+        receiver, name = function.__self__, function.__name__
+        if type(receiver) in (list, dict) and name in _ARRANGING:
+            return _before_method(receiver, name, args)
+        if name == "__setattr__" or (name == "__init__" and not args and not kwargs):
+            return None
+    if not isinstance(function, Hashable) or not _read_some(function, args):
+        read_all((function, args, kwargs), with_names=True)
+    return None
+
+
+def _read_some(function: Any, args: tuple[Any, ...]) -> bool:
+    """Whether this is a call that needs less than everything, which has then been read."""
+    if function in _BLIND or (function is type and len(args) == 1):
+        return True
+    if not args:
+        return False
+    first = args[0]
+    if function is isinstance:  # A protocol asks which attributes there are.
+        if not all(type(cls) in _PLAIN_CLASSES for cls in structures.nested(args[1:])):
+            read_whole(first)
+    elif function is len or function is bool:
+        if type(first) in (list, dict) and (partial := current().partial.get(id(first))):
+            partial.measure(function)
+    elif function in (operator.getitem, operator.setitem, operator.contains) and len(args) > 1:
+        return _before_subscript(function, *args)
+    elif function in _ITERATING or (function is reversed and type(first) is list):
+        for item in args:
+            if type(item) in (list, dict):
+                read_whole(item)
+            elif _has_own_methods(item) and hasattr(type(item), "__getitem__"):
+                read_all(() if hasattr(type(item), "__iter__") else item)  # Python calls that.
+    elif function is vars or function is copy.copy:
+        read_whole(first)
+    elif function in _ARITHMETIC and not isinstance(first, str | bytes):
+        read_all([item for item in args if not _has_own_methods(item)])
+    else:
+        return False
+    return True
+
+
+def _has_own_methods(item: Any) -> bool:
+    """Whether an operator can reach its parts only through the user's code, which is captured."""
+    cls = type(item)
+    return cls not in (list, tuple, dict) and structures.has_only_attributes(cls) and is_users(cls)
+
+
+def _is_key(owner: Any, key: Any) -> bool:
+    if type(owner) is list:
+        return type(key) is int
+    return type(owner) is dict and (type(key) in PLAIN_KEYS or isinstance(key, enum.Enum))
+
+
+def _before_subscript(function: Any, owner: Any, key: Any, *value: Any) -> bool:
+    if _has_own_methods(owner):
+        return hasattr(type(owner), f"__{function.__name__}__")
+    is_search = function is operator.contains and type(owner) is not dict
+    if type(owner) not in (list, tuple, dict) or is_search or (value and type(key) is slice):
+        return False
+    partial = current().partial.get(id(owner))
+    if not partial or not _is_key(owner, key) or (value and type(owner) is list):
+        read_whole(owner)
+        read_all(key)
+    elif not value:  # A store reads nothing.
+        partial.read(key)
+    return True
+
+
+def _before_method(owner: Any, name: str, args: tuple[Any, ...]) -> None:
+    if partial := current().partial.get(id(owner)):
+        if name == "get" and args and _is_key(owner, args[0]):
+            return partial.read(args[0])
+        if name == "append" and len(owner) >= _LONG:
+            need = refuse("a list that is passed in grows with each call", "use an array")
+            representations.to_dynamic(owner, need, ())
+        partial.read_whole()
+    return None
+
+
+def read_all(root: Any, with_names: bool = False) -> None:
+    """Read all that code which is not captured could reach from `root`.
+
+    That stops at the user's functions and methods, which are captured whoever calls them.
+    """
+    if not current().partial and not with_names:
+        return
+    seen: dict[int, Any] = {}
+    pending = [root]
+    while pending:
+        item = pending.pop()
+        if type(item) in PLAIN_KEYS or isinstance(item, Traced | float) or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if type(item) is FunctionType and with_names:
+            for name in FUNCTION_NAMES:
+                session().inputs.read_member(item, name)
+        else:
+            pending += reversed(_inside(item))
+
+
+def _inside(item: Any) -> Any:
+    if type(item) is tuple:
+        return item
+    if isinstance(item, Choice):
+        return item.options
+    if structures.is_container(item):
+        return () if isinstance(item, Standin) else structures.split(item)[1]
+    if type(item) in (BuiltinMethodType, MethodWrapperType):
+        return (item.__self__,)
+    if isinstance(item, functools.partial):
+        is_captured = type(item.func) is FunctionType and is_users(item.func)
+        return () if is_captured else (item.func, item.args, item.keywords)
+    if isinstance(item, BaseException):
+        return item.args
+    mapping = getattr(item, "mapping", None) if isinstance(item, MappingView) else None
+    return () if mapping is None else list(mapping.values())
