@@ -195,6 +195,7 @@ def test_globals_closures_and_overlapping_arguments_are_left_alone():
 @pytest.mark.system
 def test_copying_swapped_arguments_back_has_a_row(tmp_path):
     def leapfrog(u, before, steps):
+        u[:], before[:] = 1, 2  # Every element is written, so whole arrays may be copied back.
         for _ in range(steps):
             before[1:] -= u[:-1]
             u, before = before, u
@@ -204,3 +205,18 @@ def test_copying_swapped_arguments_back_has_a_row(tmp_path):
     assert "copy of swapped arrays" in str(profile)
     profile.to_html(tmp_path / "page.html")
     assert "copy of swapped arrays" in (tmp_path / "page.html").read_text()
+
+
+def test_storing_the_changes_to_partly_written_arguments_is_a_copy():
+    @nf.jit
+    def leapfrog(u, before, steps):
+        for _ in range(steps):
+            before[1:] -= u[:-1]
+            u, before = before, u
+        return u
+
+    arguments = np.ones(100_000), np.ones(100_000), 3
+    profile = nf.profile(leapfrog, *arguments)
+    assert "copy of changes to the caller's [100000]" in str(profile)
+    assert not any(kernel.title.startswith("fill") for kernel in profile.kernels)
+    assert "gets the elements that changed" in leapfrog.explain(*arguments)

@@ -28,6 +28,7 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     nests_of,
 )
+from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.pipeline import lower
 from numfuse.ops.reductions import MatMul
 from numfuse.reports.subject import Subject, parameter_names
@@ -120,6 +121,12 @@ def _kind(step: Step) -> Kind | None:
                 return None
             return Kind.COLLECTIVE if node.op.is_collective else Kind.HOST_CALL
     return None
+
+
+def _stores_changes(step: Step | None) -> bool:
+    """Whether it only gives the caller's arrays the elements that have changed in their copies."""
+    origins = [store.origin for nest in nests_of(step) for store in nest.stores] if step else []
+    return bool(origins) and all(at and at.reason is StoreReason.CHANGES for at in origins)
 
 
 def _is_plain_load(value: Expression) -> bool:
@@ -225,6 +232,8 @@ class Inventory:
         if not shares and (where := (origin and origin.location) or next(around, None)):
             shares[where] = 1
         entry.lines = {where: share / shares.total() for where, share in shares.most_common()}
+        if _stores_changes(entry.step) and not entry.operations:
+            entry.kind = Kind.COPY
         entry.title = self._title(entry)
 
     def shape(self, shape: Shape) -> str:
@@ -243,6 +252,8 @@ class Inventory:
             case Kernel(nests):
                 sizes = max((nest.sizes for nest in nests), key=len)
                 what = "copy" if entry.kind is Kind.COPY else listed or "fill"
+                if entry.kind is Kind.COPY and _stores_changes(entry.step):
+                    return f"copy of changes to the caller's {self.shape(sizes)}"
                 return f"{what} over {self.shape(sizes)}"
             case RoutineCall(_, count, _, shapes):
                 return f"{listed} of {self.shape(shapes[0] if count == 1 else (count, *shapes[0]))}"

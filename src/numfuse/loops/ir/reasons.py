@@ -23,6 +23,7 @@ class StoreReason(enum.Enum):
     STILL_NEEDED = "the array is assigned to, and its old contents are still needed"
     OVERLAP = "the assignment reads elements that it overwrites"
     SNAPSHOT = "only what changes may be stored to the argument, so a copy is kept to compare with"
+    CHANGES = "the argument was worked on in other memory, and gets the elements that changed"
     OWN_MEMORY = "a result, or what a loop or branch changes, needs memory of its own"
     CONTIGUOUS = "a product, a library routine or a host call needs it as one whole array"
     FROM_PYTHON = "the result of a host call is taken over from Python"

@@ -124,4 +124,4 @@ def store_changes(scope: Scope, home: Slot, parameter: Value, result: Value) -> 
     sizes, index = domain(result.shape)
     before, after = (scope.elements.at(value, index) for value in (parameter, result))
     store = kept.changes(Place(home, result.shape, index), before, after)
-    scope.run(Nest(sizes, (store,)), origin=scope.origin(StoreReason.RESULT, result))
+    scope.run(Nest(sizes, (store,)), origin=scope.origin(StoreReason.CHANGES, result))
