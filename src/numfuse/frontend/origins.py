@@ -1,7 +1,9 @@
-"""Tells the user's code from libraries and from numfuse itself.
+"""Tells the user's code from well-known libraries and from numfuse itself.
 
-Messages name the user's lines, and the user's functions are split at graph breaks. A library's
-function is captured whole or not at all: see `python.library_source`.
+That decides how far capture follows a call, and never what the call is assumed to do: only
+`host.effects` and the lowerings say that. Messages name the user's lines, and the user's functions
+are split at graph breaks. A library's function is captured whole or not at all: see
+`python.library_source`. A package that is not named here counts as the user's.
 """
 
 from __future__ import annotations
@@ -39,6 +41,8 @@ _CAPTURED_PARTS = (
     *_POLYFILLS,
 )
 
+_ONLY_IN_C = 1 << 7 | 1 << 8  # Py_TPFLAGS_DISALLOW_INSTANTIATION and Py_TPFLAGS_IMMUTABLETYPE.
+
 
 class Origin(enum.Enum):
     USER = enum.auto()
@@ -66,14 +70,18 @@ def origin(item: Any) -> Origin:
         name = item.__name__
     else:
         cls = item if isinstance(item, type) else type(item)
-        if cls.__flags__ & _IMMUTABLE_TYPE:
+        if is_written_in_c(cls):
             return Origin.LIBRARY
         # `dataclasses.make_dataclass` and `types.new_class` leave this as their classes' module.
         name = None if cls.__module__ == "types" else cls.__module__
     return module_origin(name) if isinstance(name, str) else Origin.USER
 
 
-_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: the class is written in C.
+def is_written_in_c(cls: type) -> bool:
+    """If so, its instances may have state that is not in their attributes."""
+    if cls.__flags__ & _ONLY_IN_C:
+        return True
+    return getattr(vars(cls).get("__new__"), "__self__", None) is cls  # As pybind11's have.
 
 
 def is_users(item: Any) -> bool:
@@ -91,7 +99,7 @@ def may_be_numeric(item: FunctionType | type) -> bool:
 
 def is_third_party(item: Any) -> bool:
     """Whether this is a numeric library's function or class, written in Python."""
-    is_class = isinstance(item, type) and not item.__flags__ & _IMMUTABLE_TYPE
+    is_class = isinstance(item, type) and not is_written_in_c(item)
     is_python = is_class or isinstance(item, FunctionType)
     return is_python and _package(item) in _LIBRARIES and may_be_numeric(item)
 

@@ -162,6 +162,8 @@ class Trace:
         self.objection: Callable[[CaptureError], BaseException] | None = None
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self.unlisted_calls: list[tuple[HostUse, list[Any]]] = []  # See `boundary.sharing`.
+        # By id, the caller's order of each set whose stand-in has another hash table.
+        self.set_orders: dict[int, tuple[Any, ...]] = {}
         self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
         self.partial: dict[int, PartlyRead] = {}  # By the id of its stand-in.
         self.is_at_root = False

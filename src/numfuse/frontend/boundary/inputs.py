@@ -376,7 +376,12 @@ class Inputs:
             return structures.join(shape, [self._take(*part)[0] for part in parts])
         copy = self._note_mutable(position, structures.blank(shape), site)
         found = [self._take(Item(contents, at), context.inside(s)) for at, s in enumerate(steps)]
-        return structures.fill(copy, shape, self._note_contents(position, shape, found))
+        structures.fill(copy, shape, self._note_contents(position, shape, found))
+        if isinstance(copy, set):
+            is_alike = set.__sizeof__(copy) == set.__sizeof__(item)
+            if not is_alike or tuple(set.__iter__(copy)) != shape.items:
+                self.trace.set_orders[id(copy)] = shape.items
+        return copy
 
     def _in_other_form(
         self, position: int, site: InputSite, context: _Context, is_whole: bool

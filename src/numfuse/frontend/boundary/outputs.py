@@ -23,7 +23,7 @@ from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.addresses import address_of, memory_number
-from numfuse.frontend.values.deconstruction import Deconstructor, Locate
+from numfuse.frontend.values.deconstruction import Deconstructor, Locate, require_constant_keys
 from numfuse.frontend.values.reconstruction import (
     Applied,
     Constant,
@@ -221,6 +221,7 @@ class Outputs(Deconstructor):
             self.resized.append((inputs.stand_ins[position], len(before[1])))
         if after[0] == before[0] and all(map(identical, before[1], after[1])):
             return None
+        require_constant_keys(after[0])
         editor = Editor(self.of)
         edits = list(editor.container(Input(position), before, places, after))
         self._generalise(editor.replaced)

@@ -100,7 +100,7 @@ class Session(Trace):
         code = frame.f_code
         receiver = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         if type(receiver) in self._watched and active() is self:
-            if not unsourced.is_harmless(frame, bool(self.scope.parent)):
+            if not unsourced.is_harmless(frame, self.inputs):
                 raise CaptureError(
                     f"`{code.co_qualname}` is called by Python itself or by code with no source, "
                     "so numfuse cannot follow the outside state that it uses",

@@ -7,17 +7,28 @@ proxies that call the hooks, which is enough for code with no run-time branches.
 from __future__ import annotations
 
 import builtins
+import copy
 import dis
-from types import CellType, CodeType, FrameType, ModuleType
+import inspect
+from collections.abc import Sequence
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.boundary.inputs import Namespace
+from numfuse.frontend.boundary.inputs import Inputs, Namespace
 from numfuse.frontend.boundary.signature import is_static
-from numfuse.frontend.trace import current
+from numfuse.frontend.host import effects
+from numfuse.frontend.origins import is_written_in_c
+from numfuse.frontend.trace import current, refuse
 
 _STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "DELETE_SUBSCR")
+_GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
+# What a special method may name besides classes and the pure functions in the table of effects.
+_INSPECTING = (
+    *(NotImplemented, getattr, id, issubclass, iter, next, vars),
+    *(object.__new__, object.__getattribute__, object.__setattr__, copy.copy, copy.deepcopy),
+)
 MUTATING_METHODS = frozenset(
     """
     append appendleft extend extendleft insert pop popleft popitem remove clear sort reverse rotate
@@ -50,9 +61,16 @@ def _proxied(item: Any) -> Any:
     return Proxy(item) if is_hooked or isinstance(item, ModuleType) else item
 
 
+def _import(*args: Any) -> Proxy:
+    return Proxy(builtins.__import__(*args))
+
+
+_BUILTINS = vars(builtins) | {"__import__": _import}
+
+
 class Globals(dict[str, Any]):
     def __init__(self, namespace: Namespace) -> None:
-        super().__init__({name: namespace.real.get(name) for name in ("__name__", "__builtins__")})
+        super().__init__(__name__=namespace.real.get("__name__"), __builtins__=_BUILTINS)
         self.namespace = namespace
 
     def __missing__(self, name: str) -> Any:
@@ -84,22 +102,51 @@ def may_change_objects(code: CodeType) -> bool:
     return any(step.opname in _STORES for step in steps) or bool(names & MUTATING_METHODS)
 
 
-def is_harmless(frame: FrameType, in_region: bool) -> bool:
+def require_traceable(function: FunctionType) -> None:
+    """Proxies see neither a store to a global nor what a coroutine does later."""
+    code, name = function.__code__, function.__qualname__
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise refuse(f"`{name}` is asynchronous", "compile the plain functions that it calls")
+    if any(step.opname in _GLOBAL_STORES for step in instructions(code)):
+        message = f"`{name}` has no source, and assigns to a global"
+        raise refuse(message, "put it in a file or a notebook cell")
+
+
+def is_harmless(frame: FrameType, inputs: Inputs) -> bool:
     """Whether this frame, running on the real globals, does just what its stand-in would."""
-    code = frame.f_code
+    code, in_region = frame.f_code, inputs.trace.scope.parent
     if code.co_filename == "<string>" and code.co_name.startswith("__"):
         return True  # Written by `dataclasses`.
     if in_region and code.co_name != "__init__" and may_change_objects(code):
         return False
-    for step in instructions(code):
-        if step.opname in ("STORE_GLOBAL", "IMPORT_NAME") or step.argval in ("random", "print"):
+    outside = {"LOAD_GLOBAL": frame.f_builtins | frame.f_globals}
+    outside["LOAD_DEREF"] = {name: frame.f_locals.get(name) for name in code.co_freevars}
+    steps = [step for step in instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        if step.opname in (*_GLOBAL_STORES, "IMPORT_NAME"):
             return False
-        if step.opname == "LOAD_GLOBAL" and step.argval in frame.f_globals:
-            if not _is_fixed(frame.f_globals[step.argval]):
+        if (names := outside.get(step.opname)) and step.argval in names:
+            if not _is_fixed(names[step.argval], steps[at + 1 :], inputs):
                 return False
-    return all(_is_fixed(frame.f_locals.get(name)) for name in code.co_freevars)
+    return True
 
 
-def _is_fixed(item: object) -> bool:
-    is_pure_module = isinstance(item, ModuleType) and item.__name__ in ("numpy", "math", "operator")
-    return is_pure_module or isinstance(item, type)
+def _is_fixed(item: Any, following: Sequence[dis.Instruction], inputs: Inputs) -> bool:
+    """Whether what these steps take from `item`, such as `math.sqrt`, is pure or a constant."""
+    step, is_class = following[0], isinstance(item, type)
+    if (is_class or isinstance(item, ModuleType)) and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        for owner in item.__mro__ if is_class else [item]:
+            held = inputs.namespaces.get(id(owner if is_class else vars(owner)))
+            if held and step.argval in held:  # Capture may have assigned to it.
+                if held[step.argval] is not held.fetched.get(step.argval):
+                    return False
+            if not (is_class and is_written_in_c(owner)):
+                inputs.watch(owner, step.argval)
+        if is_class and isinstance(inspect.getattr_static(item, step.argval, None), FunctionType):
+            return True  # A method, which is examined in its turn.
+        found = getattr(item, step.argval, None)
+        is_constant = is_static(found) and not (callable(found) or isinstance(found, ModuleType))
+        return is_constant or _is_fixed(found, following[1:], inputs)
+    if is_class:
+        return step.opname not in (*_STORES, "COPY", "STORE_FAST")
+    return any(item is one for one in _INSPECTING) or effects.is_pure(item)

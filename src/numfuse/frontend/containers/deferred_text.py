@@ -35,10 +35,11 @@ _LOOKUP = re.compile(r"%\(|\{[^{}]*\[")  # A format's field that reads a mapping
 _PICKY = re.compile(r"%[^%]*[diuc]|c(}|$)")  # A format that may reject some values of a type.
 
 
-def _may_change(item: Any) -> bool:
-    """Whether its text could differ later, or making it could be seen."""
-    is_object = type(item) is Opaque and not isinstance(item.example, str)
-    return is_object or (current().decisions.may_break and not effects.is_inert(item))
+def _may_change(args: tuple[Any, ...]) -> bool:
+    """Whether their text could differ later, or making it could be seen."""
+    objects = (leaf for leaf in structures.nested(args) if type(leaf) is Opaque)
+    has_object = any(not isinstance(leaf.example, str) for leaf in objects)
+    return has_object or (current().decisions.may_break and not effects.are_inert(args))
 
 
 class Deferred(Opaque):
@@ -48,7 +49,7 @@ class Deferred(Opaque):
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], example: Any) -> None:
         decisions = current().decisions
-        is_open = any(map(_may_change, structures.nested(tuple(args))))
+        is_open = _may_change(tuple(args))
         if (is_open or decisions[Topic.SETS_PRINT_OPTIONS]) and not decisions.strict:
             effect = Effect.PURE if effects.are_inert(tuple(args)) else None
             text = call_host("formatting", function, args, {}, example, effect=effect)

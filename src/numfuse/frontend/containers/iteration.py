@@ -343,6 +343,13 @@ def count_unrolled(iterations: int, need: CaptureError | None) -> None:
     raise CaptureError(reason, need.where, need.hint)
 
 
+def require_order(item: Any) -> None:
+    """Before a set that has been changed is gone through, or popped."""
+    trace = current()
+    if id(item) in trace.set_orders and trace.decisions.may_break and not trace.decisions.strict:
+        raise refuse("only Python knows the order of this set", "use a list or a dict")
+
+
 def unrolled(iterable: Any, need: CaptureError | None = None) -> Iterable[Any]:
     """The items one by one, for Python to run over."""
     if isinstance(iterable, list | tuple) and not is_users(iterable):

@@ -95,7 +95,6 @@ class ExceptionLowering:
         self.variables: dict[Hashable, Slot] = {}
         self._splits: list[_Split] = []
         self._producers: list[RunningGenerator] = []
-        self._raised: list[Any] = []  # The arrays of which exceptions have been given copies.
 
     def note(self, slot: Slot) -> None:
         if isinstance(slot, Variable | Global):
@@ -279,8 +278,9 @@ class ExceptionLowering:
                 return False
             error = GraphError("unreachable")
         elif handler and is_caught:
-            if handler.wants_error:
-                self._raised += copies.arrays_in((error.args, list(vars(error).values())))
+            readers = (one for one in self.handlers if one.wants_error and not one.only_raises)
+            if any(issubclass(kind, one.kinds) for one in readers):
+                _require_no_arrays(error)
             # Only `__exit__` is shown a traceback, which takes long to make.
             make = functools.partial(blame, where=raised_at(error) if handler.only_raises else None)
             self._fail(handler, kind, lambda: call_host("making the exception", make, [error], {}))
@@ -317,8 +317,6 @@ class ExceptionLowering:
         """After the body of a `try`: handle its own causes, and pass the others on."""
         is_clear, cause, error = self.has_none(), self.cause.get(), self.error.get()
         self.set_cause(0)
-        if handler.wants_error and not handler.only_raises:
-            copies.hold(tuple(self._raised), None)
 
         def among(causes: Sequence[tuple[int, type[BaseException]]]) -> None:
             if not causes:
@@ -345,6 +343,13 @@ def _cannot_unwind(kind: type[BaseException], error: BaseException | None = None
     if error is not None:
         refusal.where = raised_at(error)
     return refusal
+
+
+def _require_no_arrays(error: BaseException) -> None:
+    """The exception that a handler gets is made by a host call, from copies."""
+    if copies.arrays_in((error.args, list(vars(error).values()))):
+        message = "this exception holds an array, and a handler reads it"
+        raise CaptureError(message, raised_at(error), "keep the array in a variable instead")
 
 
 def stray_stop(error: BaseException) -> CaptureError:

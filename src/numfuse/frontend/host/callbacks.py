@@ -215,7 +215,9 @@ def call_host(
     is_unwanted = trace.decisions.may_break and not (effect or is_explicit)
     if is_unwanted or trace.library_calls is not None:
         raise effects.graph_break(name, function, args)
-    use = HostUse(name, user_location(), is_explicit, effect in (Effect.OUTPUT, Effect.WRITES))
+    makes_text = effect is Effect.PURE and type(expected) is str
+    is_output = makes_text or effect in (Effect.OUTPUT, Effect.WRITES)
+    use = HostUse(name, user_location(), is_explicit, is_output)
     trace.host_calls.append(use)
     callback = _Callback(use, (function, args, kwargs), expected, written, effect, may_keep)
     if not effect:

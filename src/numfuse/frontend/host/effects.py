@@ -18,7 +18,7 @@ import logging
 import pathlib
 import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, MappingView, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.origins import is_users, user_location
+from numfuse.frontend.origins import is_written_in_c, user_location
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, Tracer
@@ -59,6 +59,7 @@ SHAPED, TYPED, OPEN = (Entry(Effect.PURE, result) for result in Result)
 OUTPUT = Entry(Effect.OUTPUT, None)
 DRAW = Entry(Effect.DRAWS, Result.SHAPED)
 _LEVELS = "debug info warning error critical log"
+_LOGGERS = "logging.Logger logging.RootLogger"
 _IN_PLACE = "iadd isub imul imatmul itruediv ifloordiv imod ipow ilshift irshift iand ior ixor"
 _GENERATORS = "numpy.random.Generator numpy.random.RandomState random.Random"
 _VALUES = "builtins.str builtins.bytes builtins.range builtins.frozenset"
@@ -68,13 +69,13 @@ TABLE: Sequence[tuple[Entry, str, str]] = (
     (OUTPUT, "builtins", "print"),
     (OUTPUT, "pprint", "pprint pp"),
     (OUTPUT, "warnings", "warn"),
-    (OUTPUT, "logging logging.Logger", _LEVELS),
+    (OUTPUT, f"logging {_LOGGERS}", _LEVELS),
     (Entry(Effect.WRITES, None), "numpy", "save savez savez_compressed savetxt"),
     (OUTPUT, "io.TextIOWrapper io.StringIO", "flush"),
     (OUTPUT, "tqdm.tqdm", "set_description set_postfix set_postfix_str write close"),
     (Entry(Effect.WRITES, 0), "io.TextIOWrapper io.StringIO", "write"),
     (Entry(Effect.OUTPUT, logging.root), "logging", "getLogger"),
-    (Entry(Effect.OUTPUT, True), "logging.Logger", "isEnabledFor"),
+    (Entry(Effect.OUTPUT, True), _LOGGERS, "isEnabledFor"),
     (Entry(Effect.OUTPUT, Result.OPEN), "tqdm.tqdm", "update"),
     (Entry(Effect.CLOCK, 0.0), "time", "time perf_counter monotonic process_time"),
     (Entry(Effect.CLOCK, 0), "time", "time_ns perf_counter_ns monotonic_ns process_time_ns"),
@@ -151,6 +152,11 @@ _SELF_CONTAINED = (
     *(str, bytes, range, np.dtype, pathlib.PurePath, logging.Logger, io.TextIOWrapper, io.StringIO),
     *STREAMS,
 )
+# Python calls special methods unasked. Those of these modules read only their own object.
+_PLAIN_MODULES = (
+    *("argparse", "collections", "collections.abc", "enum", "fractions", "numbers", "typing"),
+    *("logging", "pathlib", "pathlib._abc", "pathlib._local", "random", "numpy._core.getlimits"),
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -173,8 +179,11 @@ def _owners(name: str, kind: type) -> Iterator[tuple[Entry, Any]]:
 
 
 def of_method(cls: type, name: str) -> Entry | None:
-    found = (entry for entry, owner in _owners(name, type) if issubclass(cls, owner))
-    return None if is_users(cls) else next(found, None)
+    """A subclass that is written in Python may override anything, so it needs its own row."""
+    for entry, owner in _owners(name, type):
+        if cls is owner or (issubclass(cls, owner) and is_written_in_c(cls)):
+            return entry
+    return None
 
 
 def of(function: Any) -> Entry | None:
@@ -217,27 +226,56 @@ def may_read_clock(function: Any, arguments: Any) -> bool:
     return is_numpys and any(text.lower() in _PRESENT for text in texts)
 
 
-def is_inert(item: Any) -> bool:
-    """Whether Python, given this, can reach nothing else and run none of the user's code."""
+def _has_plain_methods(cls: type) -> bool:
+    """Whether showing, comparing or converting an instance runs only listed code."""
+    return all(
+        method.__globals__.get("__name__") in _PLAIN_MODULES
+        for base in cls.__mro__
+        if not is_written_in_c(base)
+        for name, method in vars(base).items()
+        if name.startswith("__") and name != "__init__" and isinstance(method, FunctionType)
+    )
+
+
+def _inert_parts(item: Any) -> Iterable[Any] | None:
+    """What Python can reach through this, or None if that could be anything."""
     if isinstance(item, Choice):
-        return are_inert(item.options)
+        return item.options
     if isinstance(item, Opaque):
         example = item.example
-        if example is sys.stdout or example is sys.stderr:
-            return True
-        return isinstance(example, _SELF_CONTAINED) and not is_users(example)
+        is_listed = isinstance(example, _SELF_CONTAINED) and _has_plain_methods(type(example))
+        return () if is_listed or example is sys.stdout or example is sys.stderr else None
     if isinstance(item, Traced | structures.Standin):
-        return True
-    if isinstance(item, enum.Enum):
-        shows = (getattr(type(item), name) for name in ("__str__", "__repr__", "__format__"))
-        return not any(isinstance(method, FunctionType) and is_users(method) for method in shows)
+        return ()
     if isinstance(item, type):
-        return issubclass(item, Warning) or not is_users(item)
-    return is_pure(item) if callable(item) else not is_users(item)
+        return () if issubclass(item, Warning) or is_written_in_c(item) or is_pure(item) else None
+    if callable(item):
+        return () if is_pure(item) else None
+    if not _has_plain_methods(type(item)):
+        return None
+    if isinstance(item, MappingView | frozenset):
+        return list(item)  # type: ignore[arg-type]
+    if isinstance(item, BaseException):
+        return item.args
+    if not structures.is_container(item):
+        return ()
+    if structures.standard_base(type(item)) is object:  # It is known by its identity.
+        return None
+    layout, values = structures.split(item)
+    return [*values, layout.items]
 
 
 def are_inert(items: Any) -> bool:
-    return all(map(is_inert, structures.nested(items)))
+    """Whether Python, given these, can reach nothing else and runs only listed code."""
+    seen: dict[int, Any] = {}
+    pending = [items]
+    while pending:
+        if id(item := pending.pop()) not in seen:
+            seen[id(item)] = item
+            if (parts := _inert_parts(item)) is None:
+                return False
+            pending += parts
+    return True
 
 
 class Intended(CaptureError):

@@ -164,6 +164,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if type(function.__globals__) is not unsourced.Globals:
         stand_in = trace.inputs.root(id(function), Fixed(function), function.__name__)
         return _call(stand_in, args, kwargs)
+    unsourced.require_traceable(function)
     if trace.scope.parent and unsourced.may_change_objects(function.__code__):
         need = refuse(
             f"`{function.__qualname__}` has no source, so its assignments cannot be followed "

@@ -1,4 +1,4 @@
-"""`is` between Python numbers, which compiled code holds by value.
+"""`is` between Python numbers or tuples, which compiled code holds by value.
 
 Programs use it for sentinels, as in `fill is np.nan`, and `in` uses it to find a NaN.
 """
@@ -40,6 +40,17 @@ def of_numbers(left: Any, right: Any) -> Value | None:
         if _is_traced(one, int) and type(other) is int and other in _SHARED_INTS:
             return build.apply("equal", one.value, other)
     return _of_floats(left, right, only_nan=False) if are_floats(left, right) else None
+
+
+def of_inputs(left: Any, right: Any) -> Value | None:
+    """`left is right` for tuples and numbers that are passed in, whose identity has no guard."""
+    inputs = session().inputs
+    is_tuple = type(left) is type(right) is tuple
+    is_number = isinstance(left, TracedScalar) and _is_traced(right, left.python_type)
+    positions = [inputs.positions.get(id(item)) for item in (left, right)]
+    if left is right or None in positions or not (is_tuple or is_number):
+        return None
+    return inputs.parameter(BOOL_SCALAR, functools.partial(_compare, positions, []))
 
 
 def is_one_nan(left: Any, right: Any) -> Value:

@@ -33,7 +33,6 @@ from numfuse.frontend.values.tracers import (
 )
 
 _TEXT = (str, repr, format, ascii)
-_EXHAUSTING = ("extend", "update", "join", "writelines")
 
 
 class _Binary(Deferred):
@@ -58,8 +57,7 @@ def makes_text(function: Any) -> bool:
 
 def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_pure = examples.is_pure(function)
-    # These would exhaust an iterator anyway, and a list can be handed to the host.
-    if is_pure or (isinstance(function, BoundMethod) and function.name in _EXHAUSTING):
+    if is_pure:  # It would exhaust an iterator anyway, and a list can be handed to the host.
         args = tuple(
             current().call(list, item) if isinstance(item, Iterator) else item for item in args
         )

@@ -236,7 +236,7 @@ def is_computed(owner: Any, name: str) -> bool:
     if isinstance(owner, type) or not is_users(cls) or not structures.is_container(owner):
         return False
     found = inspect.getattr_static(cls, name, None)
-    if isinstance(found, property) or special(owner, "__getattribute__"):
+    if _comes_first(found) or special(owner, "__getattribute__"):
         return True
     if structures.own_attribute(owner, name, NOTHING) is not NOTHING:
         return False
@@ -251,9 +251,15 @@ def _instance_attribute(owner: Any, name: str) -> Any:
         return call_special(owner, "__getattribute__", name)
     if isinstance(own, Choice) and any(option is UNBOUND for option in own.options):
         return for_each_option(own, lambda held: held, lambda: _from_class(owner, name))
-    if own is not UNBOUND and not isinstance(_declared(cls, name), property):
+    if own is not UNBOUND and not _comes_first(_declared(cls, name)):
         return own
     return _from_class(owner, name)
+
+
+def _comes_first(declared: Any) -> bool:
+    """Whether it is a data descriptor, which hides the instance's own attribute of its name."""
+    is_data = inspect.isdatadescriptor(declared) and hasattr(type(declared), "__get__")
+    return is_data and not isinstance(declared, MemberDescriptorType)
 
 
 def _from_class(owner: Any, name: str) -> Any:
@@ -296,6 +302,8 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
 def store_attribute(owner: Any, name: str, *values: Any) -> None:
     """As `object.__setattr__`, or with no value `object.__delattr__`."""
     found = _declared(type(owner), name)
+    if name in ("__class__", "__dict__"):
+        _require_new(name, owner, *values if name == "__dict__" else ())
     if isinstance(found, property) and (found.fset if values else found.fdel):
         found = class_attribute(type(owner), name)
         current().call(found.fset if values else found.fdel, owner, *values)
@@ -312,12 +320,20 @@ def store_attribute(owner: Any, name: str, *values: Any) -> None:
         (object.__setattr__ if values else object.__delattr__)(owner, name, *values)
 
 
+def _require_new(name: str, *items: Any) -> None:
+    """Edits cannot replace an object's class or dict, and a join cannot undo that."""
+    if any(current().birth(item) < current().scope.start for item in items):
+        raise refuse(f"this assigns to `.{name}`", "make a new object instead")
+
+
 def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trace = session()
     if issubclass(cls, enum.Enum):
         return cls(*args, **kwargs)
     if special(cls, "__call__"):
         raise refuse(f"the metaclass of `{cls.__name__}` makes its instances", "make it outside")
+    if hasattr(cls, "__del__"):  # It would run for a stand-in.
+        return call_host(cls.__qualname__, cls, args, kwargs)
     trace.watch(cls)
     maker, _ = _declared(cls, "__new__"), _declared(cls, "__init__")
     if isinstance(maker, staticmethod) and is_users(maker.__func__) and not hasattr(cls, "_fields"):

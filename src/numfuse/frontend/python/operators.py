@@ -201,8 +201,9 @@ def is_same(left: Any, right: Any) -> Any:
         is_bool = isinstance(one, TracedScalar) and one.python_type in (bool, np.bool_)
         if is_bool and one is not other and type_of(other) is one.python_type:
             return current().call(bool, one == other)
-    if (is_one := identity.of_numbers(left, right)) is not None:
-        return python_scalar(is_one)
+    for compare in (identity.of_numbers, identity.of_inputs):
+        if (is_one := compare(left, right)) is not None:
+            return python_scalar(is_one)
     if left is not right and type(left) is type(right) and _may_be_linked(left):
         doubts = [chosen_views.may_be_same(left, right)] if isinstance(left, TracedArray) else []
         one, other = (

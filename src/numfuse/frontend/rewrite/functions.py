@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
@@ -17,6 +18,7 @@ from numfuse.frontend.rewrite.source import Definition
 from numfuse.frontend.rewrite.statements import rewrite
 
 _keys = itertools.count()
+_BLOCK_SCOPE = re.compile(rf"{BLOCK}\w*\.<locals>\.")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def _named_alike(code: CodeType, name: str) -> CodeType:
         _named_alike(item, own_name) if isinstance(item, CodeType) else item
         for item in code.co_consts
     )
-    qualified = BLOCK if is_block else code.co_qualname
+    qualified = BLOCK if is_block else _BLOCK_SCOPE.sub("", code.co_qualname)
     return code.replace(co_name=own_name, co_qualname=qualified, co_consts=constants)
 
 

@@ -172,7 +172,17 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
     compiled = _compile(ast.fix_missing_locations(module), like.co_filename, like.co_flags & _FLAGS)
     name = "<lambda>" if isinstance(node, ast.Lambda) else node.name
     code = next(code for code in within(compiled) if code.co_name == name)
-    return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
+    return _requalified(code, code.co_qualname, like.co_qualname).replace(co_name=like.co_name)
+
+
+def _requalified(item: Any, old: str, new: str) -> Any:
+    """A constant, with `new` for `old` at the start of each qualified name in it."""
+    if isinstance(item, CodeType):
+        constants = tuple(_requalified(one, old, new) for one in item.co_consts)
+        return item.replace(
+            co_qualname=_requalified(item.co_qualname, old, new), co_consts=constants
+        )
+    return new + item[len(old) :] if type(item) is str and item.startswith(old) else item
 
 
 def compile_with_source(node: Definition, like: CodeType, free: Sequence[str]) -> CodeType:

@@ -111,6 +111,7 @@ class Deconstructor:
 
     def container(self, item: Any, key: int) -> Rebuild:
         layout, values = structures.split(item)
+        require_constant_keys(layout)
         return Container(key, layout, list(map(self.of, values)), self.of(layout.setting))
 
     def other(self, item: Any) -> Rebuild:
@@ -165,6 +166,15 @@ class Deconstructor:
             return made
 
         return rebuild
+
+
+def require_constant_keys(layout: structures.Layout) -> None:
+    """A layout holds its keys as they are, so none may be a stand-in."""
+    for key in structures.nested(layout.items):
+        is_function = isinstance(key, FunctionType) and type(key.__globals__) is not dict
+        if is_function or (structures.is_container(key) and structures.is_mutable(type(key))):
+            message = f"a `{type(key).__name__}` is a key in a dict or set that Python gets"
+            raise refuse(message, "use a name or an index as the key")
 
 
 def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

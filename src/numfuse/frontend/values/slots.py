@@ -90,7 +90,10 @@ def before_change(owner: object, attribute: str | None = None) -> None:
             trace.decisions.require(Topic.UNCOPIED, type(owner).__qualname__)
         allocation.require_unshared(f"a {kind}")
     if structures.is_container(owner):
-        trace.touch(Contents(owner, kind) if attribute is None else Attribute(owner, attribute))
+        if attribute is None or structures.is_own_dict(owner):
+            trace.touch(Contents(owner, kind))
+        else:
+            trace.touch(Attribute(owner, attribute))
     else:
         require_local(owner)
 

@@ -18,7 +18,7 @@ from numfuse.frontend.origins import Origin, is_third_party, origin
 from numfuse.frontend.trace import active
 
 _MUTABLE = (list, dict, set, collections.deque, types.CellType)
-_STANDARD = {
+STANDARD = {
     *(object, tuple, slice, *_MUTABLE),
     *(collections.OrderedDict, collections.defaultdict, collections.Counter),
     *(types.SimpleNamespace, argparse.Namespace, *argparse.Namespace.__bases__),
@@ -26,6 +26,7 @@ _STANDARD = {
 # Bases that bring no state of their own.
 _STATELESS_MODULES = ("abc", "typing", "collections.abc", "numbers")
 _INTERCEPTORS = ("__new__", "__getattr__", "__getattribute__", "__setattr__", "__delattr__")
+OWN_DICT = "__dict__"  # The setting of a dict whose items are its attributes too.
 _KEYS = (str, int, float, bytes, type(None), enum.Enum, type, np.generic, np.dtype)
 
 
@@ -54,7 +55,7 @@ class Layout:
     cls: type
     items: Any  # The keys of a dict or set, or the length of a sequence.
     attributes: tuple[str, ...]
-    setting: Any = None  # A defaultdict's factory or a deque's limit.
+    setting: Any = None  # A defaultdict's factory, a deque's limit, or OWN_DICT.
 
 
 _slot_names: weakref.WeakKeyDictionary[type, tuple[str, ...] | None] = weakref.WeakKeyDictionary()
@@ -63,7 +64,7 @@ _slot_names: weakref.WeakKeyDictionary[type, tuple[str, ...] | None] = weakref.W
 def slots(cls: type) -> tuple[str, ...] | None:
     """The names of the class's slots, or None if its instances cannot be taken apart."""
     if cls not in _slot_names:
-        own = [base for base in cls.__mro__ if base not in _STANDARD]
+        own = [base for base in cls.__mro__ if base not in STANDARD]
         plain = all(
             origin(base) is Origin.USER
             or (base.__bases__ == (tuple,) and "_fields" in vars(base))  # A library's named tuple.
@@ -78,7 +79,8 @@ def slots(cls: type) -> tuple[str, ...] | None:
             for name, member in vars(base).items()
             if isinstance(member, types.MemberDescriptorType)
         )
-        usable = plain and cls is not object and not hasattr(cls, "__del__")
+        is_odd = any("__del__" in vars(base) or "__class__" in vars(base) for base in own)
+        usable = plain and cls is not object and not is_odd
         _slot_names[cls] = found if usable else None
     return _slot_names[cls]
 
@@ -103,7 +105,7 @@ def is_mutable(cls: type) -> bool:
 
 def standard_base(cls: type) -> Any:
     """The standard class whose methods reach the contents without running the user's code."""
-    return next(base for base in cls.__mro__ if base in _STANDARD)
+    return next(base for base in cls.__mro__ if base in STANDARD)
 
 
 def has_only_attributes(cls: type) -> bool:
@@ -129,6 +131,7 @@ def split(item: Any) -> tuple[Layout, list[Any]]:
         pairs = list(standard_base(cls).items(item))
         items, values = tuple(key for key, _ in pairs), [value for _, value in pairs]
         setting = item.default_factory if isinstance(item, collections.defaultdict) else None
+        setting = OWN_DICT if is_own_dict(item) else setting
     elif isinstance(item, set):
         items = tuple(set.__iter__(item))
     elif isinstance(item, list | tuple | collections.deque):
@@ -160,17 +163,25 @@ def steps(layout: Layout) -> list[str]:
     return [*items, *(f".{name}" for name in layout.attributes)]
 
 
-def own_attribute(item: object, name: str, default: Any) -> Any:
+def own_attribute(item: Any, name: str, default: Any) -> Any:
     """One of `attributes`. Of an input, only this one is read."""
     if (trace := active()) and (partial := trace.partial.get(id(item))):
         if type(item) is not list and type(item) is not dict:
             partial.read(name)
+    if is_own_dict(item):
+        return dict.get(item, name, default)
     return attributes(item).get(name, default)
+
+
+def is_own_dict(item: Any) -> bool:
+    """As after `self.__dict__ = self`."""
+    return bool(type(item).__dictoffset__) and object.__getattribute__(item, "__dict__") is item
 
 
 def attributes(item: object) -> dict[str, Any]:
     cls = type(item)
-    found = dict(object.__getattribute__(item, "__dict__")) if cls.__dictoffset__ else {}
+    held = object.__getattribute__(item, "__dict__") if cls.__dictoffset__ else item
+    found = {} if held is item else dict(held)
     for name in slots(cls) or ():
         try:
             found[name] = object.__getattribute__(item, name)
@@ -183,7 +194,9 @@ def blank(layout: Layout) -> Any:
     """An empty mutable container, made without running the user's constructor."""
     base = standard_base(layout.cls)
     item = base.__new__(layout.cls)
-    if base is collections.defaultdict:
+    if layout.setting is OWN_DICT:
+        object.__setattr__(item, "__dict__", item)
+    elif base is collections.defaultdict:
         base.__init__(item, layout.setting)
     elif base is collections.deque:
         base.__init__(item, (), layout.setting)

@@ -101,6 +101,8 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if type(receiver) in (list, tuple) and name in ("index", "count") and not is_unbound:
         if all(map(types_of, (*receiver, *args))) and has_tracers((receiver, args)):
             return trace.call(getattr(loops, name), receiver, *args)
+    if name == "pop":
+        iteration.require_order(receiver)
     if type(receiver) is list and name == "sort" and not args:
         ordered = trace.call(sorted, receiver, **kwargs)
         if type(ordered) is list:
