@@ -16,6 +16,7 @@ from numfuse.dispatch.settings import disable_jit
 from numfuse.errors import CaptureError, HostCallWarning, warn_at
 from numfuse.frontend.boundary.misses import Failure
 from numfuse.frontend.boundary.signature import FlatInputs, reachable
+from numfuse.frontend.budget import TooLong
 from numfuse.frontend.host.effects import Intended
 from numfuse.frontend.program import Program
 from numfuse.ir.devices import DeviceArray
@@ -92,7 +93,7 @@ class Fallback(Misses):
 
     def warn(self, refusal: CaptureError) -> None:
         """Of a refusal that the user could do something about."""
-        if not isinstance(refusal, Intended | payoff.TooSmall | Failure):
+        if not isinstance(refusal, Intended | payoff.TooSmall | TooLong | Failure):
             name = getattr(self._function, "__name__", "the function")
             message = (
                 f"`{name}` runs in Python, around its compiled parts, because {refusal.message}. "

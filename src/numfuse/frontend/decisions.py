@@ -42,6 +42,7 @@ from numfuse.frontend.origins import user_location
 from numfuse.ir.location import Location
 
 BUDGET = 2_000_000  # Operations captured, over all the attempts at one call.
+_BUDGET_WITH_BREAKS = 40_000  # Where Python may run the call instead.
 _ATTEMPT_COST = 200  # What an attempt counts for, besides its operations.
 _logger = logging.getLogger(__name__)
 
@@ -152,8 +153,12 @@ class Decisions:
             self.require(Topic.UNMET, need, need=need)
         return need
 
+    @property
+    def is_spent(self) -> bool:
+        return self.work > (_BUDGET_WITH_BREAKS if self.may_break else BUDGET)
+
     def begin_attempt(self) -> None:
-        if self.work > BUDGET:
+        if self.is_spent:
             _, where, what, why = self.log[-1]
             message = f"capture gave up after {self.attempts:,} attempts, each of which found"
             raise CaptureError(

@@ -22,6 +22,7 @@ from numfuse.ops.effects import Snapshot
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `frontend.python.hooks`.
 MOST_NODES = 60_000
+_ARRAY_SIZE = 4  # An operation on arrays takes this many times as long to compile.
 # Unrolling this far, and into this many nodes, is preferred to a hash table.
 SHORT_LOOP, SMALL_LOOP = 64, 5000
 LONG_LOOP = 100_000  # From here on, a key that is only the index is refused.
@@ -80,6 +81,7 @@ class Scope(Region):
     fixpoints: dict[Hashable, list[Any]] = field(default_factory=dict)
     start: int = field(default_factory=tick)
     is_open: bool = True
+    waits: CaptureError | None = None  # If it is a loop's body: see `control.flags`.
     can_fail: bool = False  # Whether it may end early, on the way to a `try` around it.
     is_split: bool = False  # Whether it is what follows a check inside a `try`.
     is_subgraph: bool = False  # Whether a transform will rewrite it.
@@ -110,6 +112,7 @@ class Scope(Region):
         if _may_end_call(node):
             trace.snapshot()
         trace.nodes += not isinstance(node.op, Snapshot)
+        trace.size += _ARRAY_SIZE if node.regions or any(x.ndim for x in node.results) else 1
         trace.decisions.work += 1
         if trace.nodes > MOST_NODES:
             raise trace.too_large()
@@ -142,6 +145,8 @@ class Trace:
         self.decisions = decisions
         self.root = self.scope = Scope()
         self.nodes = 0
+        self.size = self.iterations = 0  # How much has been captured, and unrolled: see `budget`.
+        self.recursions: dict[object, tuple[int, int]] = {}  # By code: the size before, and calls.
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
         self.library_calls: int | None = None  # How many so far, while inside a library's source.
         self.mesh: Grid | None = None  # Set by whatever shards a value.

@@ -21,6 +21,7 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.control.fixpoints import Fixpoint
+from numfuse.frontend.control.flags import check_waiting
 from numfuse.frontend.control.joins import Join, Path, unsettled
 from numfuse.frontend.origins import user_frames
 from numfuse.frontend.trace import Site, Slot, current, refuse
@@ -211,6 +212,7 @@ def loop(
         wanted = build.constant(False) if going_on is NOTHING else value_of(going_on, BOOL)
         path.scope.results = [build.all_of(wanted, trace.exceptions.has_none()), *following]
     path.forget()
+    check_waiting(path.scope, count)
     operands = [build.dim_value(count), proceed, *join.values(Path())]
     node = emit(Loop(), operands, [path.scope])
     join.assign(list(node.results) if path.raises else _foreseen(node, count))

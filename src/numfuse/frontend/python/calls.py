@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.frontend import budget
 from numfuse.frontend.boundary import unsourced
 from numfuse.frontend.boundary.inputs import Namespace
 from numfuse.frontend.boundary.session import session
@@ -138,7 +139,8 @@ def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[
     trace, code = session(), function.__code__
     trace.calling.append(code)
     try:
-        result = function(*args, **kwargs)
+        with budget.inlining(trace, code):
+            result = function(*args, **kwargs)
     finally:
         trace.calling.pop()
     if code.co_flags & inspect.CO_GENERATOR:

@@ -11,10 +11,12 @@ from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
 from numfuse.errors import CaptureError
+from numfuse.frontend.budget import Unrolling
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler, reraise
 from numfuse.frontend.control.generators import Pushable, can_push
+from numfuse.frontend.origins import is_users
 from numfuse.frontend.python import library_calls, objects
 from numfuse.frontend.python.managers import Managed
 from numfuse.frontend.rewrite import functions
@@ -283,6 +285,7 @@ class Frame:
         need: CaptureError | None,
     ) -> int:
         """Returns how many iterations there were."""
+        budget = Unrolling(self.trace, 0 if is_users(items) else operator.length_hint(items))
         for count in itertools.count(1):
             running = constant(self._has_status(RUNNING))
             if running is not None and not running:
@@ -294,6 +297,7 @@ class Frame:
                 )
             if (item := next(items, NOTHING)) is NOTHING:
                 break
+            budget.advance()
             iteration.count_unrolled(count, need)
             block = functools.partial(self._iterate, shape, functools.partial(body, item))
             self.unless_left((shape.statement, "rest"), block, (), shape.dead)
@@ -325,9 +329,11 @@ class Frame:
 
         proceed = truth(ask())
         if need := regions.static_need(regions.site_here(shape.statement)):
+            budget = Unrolling(self.trace)
             for count in itertools.count(1):
                 if not concrete_for(proceed, need):
                     break
+                budget.advance()
                 iteration.count_unrolled(count, need)
                 proceed = step(count)
                 self.trace.note_unrolled(count, need)

@@ -20,6 +20,7 @@ from numfuse.frontend.boundary.session import session
 from numfuse.frontend.containers.deferred_text import formatted
 from numfuse.frontend.containers.iteration import unrolled as unrolled
 from numfuse.frontend.control import exceptions, regions
+from numfuse.frontend.control.flags import flag as flag
 from numfuse.frontend.control.generators import Pushable as Pushable
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.control.raising import proxied, proxy

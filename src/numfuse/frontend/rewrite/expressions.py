@@ -57,6 +57,8 @@ class Expressions(ast.NodeTransformer):
         self.globals: frozenset[str] = frozenset()
         # The functions that expressions become, to define before the statement, where there is one.
         self.hoisted: list[ast.FunctionDef] | None = None
+        # For each test that may be a stop flag: its loop, and the local variable that leads to it.
+        self.flags: dict[ast.expr, tuple[tuple[object, ...], list[str]]] = {}
 
     def _inside(self, node: ast.expr) -> ast.AST:
         """Visit the parts of something that has a scope of its own."""
@@ -79,7 +81,11 @@ class Expressions(ast.NodeTransformer):
             return ast.copy_location(hook("as_bool", self._assigning(node, is_test=True)), node)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return ast.copy_location(hook("operate", "not", self.test(node.operand)), node)
-        return ast.copy_location(hook("as_bool", self.visit(node)), node)
+        outcome = ast.copy_location(hook("as_bool", self.visit(node)), node)
+        if node in self.flags:
+            loop, owners = self.flags[node]
+            return ast.copy_location(hook("flag", loop, outcome, *map(load, owners)), node)
+        return outcome
 
     def _connect(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
         name = "both" if isinstance(node.op, ast.And) else "either"

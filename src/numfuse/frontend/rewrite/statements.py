@@ -30,6 +30,7 @@ from numfuse.frontend.rewrite.expressions import (
     parameters,
     thunk,
 )
+from numfuse.frontend.rewrite.flags import flags_of
 from numfuse.frontend.rewrite.scopes import Liveness, bound_names, exits
 from numfuse.frontend.rewrite.shorthands import Shorthands
 from numfuse.frontend.rewrite.source import Definition
@@ -238,6 +239,10 @@ class _Function:
         dead = self._dead(self.liveness.around[node], names)
         statuses = tuple(sorted(_STATUS[kind] for kind in exits(node.body)))
         site, is_comprehension = self.expressions.site(node), desugaring.is_comprehension(node)
+        own = self.locals | self.parameters
+        for flag, root in flags_of(node, own - self.captured):
+            is_owner = root in own and not isinstance(flag, ast.Name)
+            self.expressions.flags[flag] = site, [root] if is_owner else []
         shape = hook("LoopShape", site, _sorted(names), dead, statuses, is_comprehension)
         if isinstance(node, ast.For):
             item = _unpacking(node.target, load(_ITEM))
