@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from numfuse.dispatch import error_modes
 from numfuse.dispatch.fallback import Fallback
 from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options, positional_names
+from numfuse.dispatch.progress import announcing
+from numfuse.dispatch.replay import Replay, Undone
 from numfuse.dispatch.settings import is_disabled
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.guards import Guards
@@ -40,6 +43,7 @@ from numfuse.reports.recompiles import History
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_Code: TypeAlias = tuple[Specialisation, Executable, FlatInputs]
 # After this many compiles for values of one scalar, it becomes a run-time value if it can.
 _MOST_VALUES = 2
 # A specialisation gets a guard program at this hit, so one that is hardly used never waits for it.
@@ -88,29 +92,16 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             result = self._function(*args, **kwargs)
             return result
         try:
-            if refusal := self._policy.expected(args, kwargs):
-                result = self._policy.run(refusal, args, kwargs)
-                return result
-            key, flat = self._flatten(args, kwargs)
-            is_quiet = error_modes.are_quiet()
-            if not is_quiet and self._may_fall_back(flat):
-                result = self._policy.run(error_modes.refusal(), args, kwargs)
-                return result
-            stages = self._cached(key, flat)
-            if stages and stages.executable:
-                self._python_hits[threading.get_ident()] += 1
-                executable = stages.executable
-                self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
-            else:
-                found = self._policy.known(key, flat, args) or self._compile(args, kwargs)
-                if isinstance(found, CaptureError):
-                    result = self._policy.run(found, args, kwargs)
-                    return result
+            found = self._policy.expected(args, kwargs) or self._find(args, kwargs)
+            if not isinstance(found, CaptureError):
                 stages, executable, flat = found
-            if is_quiet:
-                result = stages.program.run(executable, flat.items)
-            else:
-                result = error_modes.run_checked(stages.program, executable, flat)
+                try:
+                    result = _run(stages, executable, flat)
+                    return result
+                except Undone as undone:
+                    found = undone.refusal
+                self._withdraw(stages)
+            result = self._policy.run(found, args, kwargs)
             return result
         except BaseException as error:
             hide_internals(error)
@@ -118,25 +109,66 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     # Once a guard program exists, `__call__` is native for the whole class, and uses these.
     _call = __call__
-    _raised = staticmethod(hide_internals)
+
+    @staticmethod
+    def _raised(error: BaseException) -> bool:
+        hide_internals(error)
+        return isinstance(error, Undone)
 
     def _may_fall_back(self, flat: FlatInputs) -> bool:
         return self._has_plain_form and self._policy.may_miss(flat)
 
-    def _compile(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[Specialisation, Executable, FlatInputs] | CaptureError:
+    def _find(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Code | CaptureError:
         """The code for this call, or the reason why Python has to run it."""
-        with no_fork(), self._lock, collector_paused(collects=True):
+        try:
+            key, flat = self._flatten(args, kwargs)
+            stages = self._cached(key, flat)
+        except Exception as error:  # An argument may be anything, and nested to any depth.
+            is_whole = self._options.strict or self._options.dynamic
+            if is_whole or not self._may_fall_back(FlatInputs()):
+                raise
+            return refusal_for(error)
+        if not error_modes.are_quiet() and self._may_fall_back(flat):
+            return error_modes.refusal()
+        if not (stages and stages.executable):
+            return self._policy.known(key, flat, args) or self._compile(key, args, kwargs)
+        self._python_hits[threading.get_ident()] += 1
+        self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
+        return stages, stages.executable, flat
+
+    def _compile(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> _Code | CaptureError:
+        with no_fork(), self._lock, collector_paused(collects=True), announcing(self._function):
             try:
                 stages, _, flat = self._specialise(args, kwargs)
+                with self._missing(flat, stages.program.guards):
+                    if stages.executable is None:
+                        self._compiles += 1
+                        self._history.note(stages.program, flat, kwargs)
+                    return stages, stages.compile(), flat
             except Miss as miss:
-                self._policy.remember(self._flatten(args, kwargs)[0], miss)
+                self._policy.remember(key, miss)
                 return miss.refusal
-            if stages.executable is None:
-                self._compiles += 1
-                self._history.note(stages.program, flat, kwargs)
-            return stages, stages.compile(), flat
+
+    @contextlib.contextmanager
+    def _missing(self, flat: FlatInputs, guards: Guards, is_call: bool = True) -> Iterator[None]:
+        """Where Python may run the call, a refusal or a fault of the compiler's is a miss."""
+        try:
+            yield
+        except (Miss, Warning):
+            raise
+        except Exception as error:
+            if not is_call or self._options.strict or not self._may_fall_back(flat):
+                raise
+            raise Miss(refusal_for(error), guards) from None
+
+    def _withdraw(self, stages: Specialisation) -> None:
+        """After a replay: it was no hit, and the policy is to see the next call."""
+        hits, thread = self._python_hits, threading.get_ident()
+        hits[thread] = max(hits[thread] - 1, 0)
+        others = (one for one in self._guard_programs if one is not stages.guard_program)
+        self._guard_programs = tuple(others)
 
     def _offer_guard_program(
         self, stages: Specialisation, flat: FlatInputs, positional: int, keywords: tuple[str, ...]
@@ -148,8 +180,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             from numfuse.dispatch.native import machine
             from numfuse.dispatch.native_calls import assemble
 
-            with no_fork(), np.errstate(all="ignore"):
-                call = (flat, positional, keywords, self._hits)
+            faults = () if self._options.strict else (Exception,)  # Python can check the guards.
+            with no_fork(), np.errstate(all="ignore"), contextlib.suppress(*faults):
+                call = (flat, positional, keywords, self._hits, stages.replay)
                 stages.guard_program = assemble(stages.program, stages.executable, *call)
                 if stages.guard_program and isinstance(Jitted.__call__, FunctionType):
                     Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
@@ -246,25 +279,33 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             return stages, key, flat
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
-        may_miss = is_call and not options.strict and self._may_fall_back(flat)
+        is_lenient = not options.strict and self._may_fall_back(flat)
+        may_miss = is_call and is_lenient
         call = Invocation(flat, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
-        guards = Guards()
-        try:
+        with self._missing(flat, Guards(), is_call):
             program = capture(call, options.strict, _varying(earlier, flat), self._growth)
-            guards = program.guards
-            if may_miss:
+        replay = Replay.of(program) if is_lenient and program.resident is None else None
+        if may_miss:
+            with self._missing(flat, program.guards):
                 self._policy.admit(program, flat)
-        except CaptureError as refusal:
-            if not may_miss:
-                raise
-            raise Miss(refusal_for(refusal), guards) from None
+                if replay:
+                    replay.admit(flat)
         self._policy.note(program)
         if program.resident is not None:
             options = on_mesh(options, program, flat.items)
         stages = Specialisation(program, options)
+        stages.replay = replay
         if is_call or not program.host_calls:  # A call may have to break the graph at one.
             self._cache[key] = [stages, *earlier]
         return stages, key, flat
+
+
+def _run(stages: Specialisation, executable: Executable, flat: FlatInputs) -> Any:
+    if not error_modes.are_quiet():
+        return error_modes.run_checked(stages.program, executable, flat)
+    if stages.replay:
+        return stages.replay.run(executable, flat)
+    return stages.program.run(executable, flat.items)
 
 
 def _unpickled(function: Any, options: Options) -> Jitted[..., Any]:

@@ -19,6 +19,7 @@ from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Backend, Caching, Executable, Unwinding
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.options import Options
+from numfuse.dispatch.replay import Replay
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.program import Program
@@ -70,6 +71,7 @@ class Specialisation:
         self._optimised: dict[bool, Graph] = {}
         self.executable: Executable | None = None
         self.hits = 0  # Those that Python has served.
+        self.replay: Replay | None = None  # If Python may take over a call that is refused midway.
         self.guard_program: object = None  # See `dispatch.native`.
 
     @property

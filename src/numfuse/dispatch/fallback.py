@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -21,9 +22,18 @@ from numfuse.frontend.host.effects import Intended
 from numfuse.frontend.program import Program
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.location import Location
+from numfuse.reports.recompiles import COMPILES_FOR_WARNING
 
 _MOST_SEARCHED = 500  # Things that a call reaches, in looking for an array on a device.
 _SETTINGS = (bool, str, type(None))  # Arguments that often decide whether a function compiles.
+_NO_STREAK = (None, 0)
+_SHORT_STREAK = 16  # Where there is compiled code, this many misses may be chance.
+_LONGEST_SKIP = 256
+_CALLS_FOR_COMPILE, _MOST_COUNTED = 16, 1024
+
+
+class Unsteady(CaptureError):
+    """The function keeps recompiling, and has warned of that."""
 
 
 class Fallback(Misses):
@@ -34,8 +44,10 @@ class Fallback(Misses):
         self._function, self._options = function, options
         self.drivers = Drivers(options, compiler, self.warn)
         self.refusal: CaptureError | None = None  # The latest.
-        self._warned = self._has_compiled = False
-        self._streak: tuple[Hashable, int] = (None, 0)  # Misses in a row, for alike arguments.
+        self._warned = self._has_missed = False
+        self._compiles = 0
+        self._declined: collections.Counter[int] = collections.Counter()  # By the key's hash.
+        self._streak: tuple[Hashable, int] = _NO_STREAK  # Misses in a row, for alike arguments.
 
     def may_miss(self, flat: FlatInputs) -> bool:
         """A device or a mesh needs one whole graph."""
@@ -45,18 +57,38 @@ class Fallback(Misses):
 
     def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
         """The guards are looked at after 1, 2, 4, 8... misses in a row. Python can run any call."""
-        if self.refusal is None or self._has_compiled:
+        has_missed, self._has_missed = self._has_missed, False
+        if not has_missed or self.refusal is None:
+            self._streak = _NO_STREAK
             return None
         given = (*args, *kwargs.values()) if kwargs else args
         key = [item if type(item) in _SETTINGS else type(item) for item in given]
         before, count = self._streak
-        self._streak = key, count + 1 if key == before else 1
-        return self.refusal if key == before and count > 2 and count & (count - 1) else None
+        count = count if key == before else 0
+        self._streak = key, count + 1
+        is_due = not (count & (count - 1) and count % _LONGEST_SKIP)
+        return None if is_due or count < _SHORT_STREAK * bool(self._compiles) else self.refusal
+
+    def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
+        """Once there have been many captures, each further one needs twice as many calls for it."""
+        if refusal := super().known(key, flat, args):
+            return refusal
+        extra = self._compiles + sum(map(len, self._known.values())) - COMPILES_FOR_WARNING
+        if extra < 0 or self._options.strict or not self.may_miss(flat):
+            return None
+        if len(self._declined) > _MOST_COUNTED:
+            self._declined.clear()
+        self._declined[hash(key)] += 1
+        if self._declined[hash(key)] < _CALLS_FOR_COMPILE << extra:
+            hint = "keep them the same from call to call, or use `dynamic_axes`"
+            return Unsteady("the shapes, types or constants that it uses keep changing", None, hint)
+        del self._declined[hash(key)]
+        return None
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
         if not self._options.debug_nans:
             payoff.check_host_calls(program, flat)
-        self._has_compiled = True
+        self._compiles += 1
 
     def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._options.strict:
@@ -67,6 +99,7 @@ class Fallback(Misses):
             with disable_jit():  # The compiled functions that it calls are part of it.
                 return self._function(*args, **kwargs)
         driver, _ = self.drivers.driver(self._function)
+        self._has_missed = True
         if refusal is self.refusal:
             return driver(*args, **kwargs)
         if not isinstance(refusal, Failure):
@@ -77,6 +110,7 @@ class Fallback(Misses):
             result = driver(*args, **kwargs)
         except Exception:  # The fault was the call's own, and the next call may compile.
             self.forget()
+            self._has_missed = False
             raise
         self.refusal = refusal
         self.warn(CaptureError(refusal.message, refusal.where, refusal.hint))
@@ -93,7 +127,7 @@ class Fallback(Misses):
 
     def warn(self, refusal: CaptureError) -> None:
         """Of a refusal that the user could do something about."""
-        if not isinstance(refusal, Intended | payoff.TooSmall | TooLong | Failure):
+        if not isinstance(refusal, Intended | payoff.TooSmall | TooLong | Unsteady | Failure):
             name = getattr(self._function, "__name__", "the function")
             message = (
                 f"`{name}` runs in Python, around its compiled parts, because {refusal.message}. "

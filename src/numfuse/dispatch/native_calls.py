@@ -20,6 +20,7 @@ from numfuse.dispatch.native import opcodes
 from numfuse.dispatch.native.error_state import loud_bits
 from numfuse.dispatch.native.guard_program import Finished, GuardProgram, Register
 from numfuse.dispatch.native_results import add_ending
+from numfuse.dispatch.replay import Replay
 from numfuse.dispatch.settings import is_disabled
 from numfuse.frontend.boundary.fetchers import Boxed, Copied, Fetch, Length, Scalar, Size, Stored
 from numfuse.frontend.boundary.signature import FlatInputs
@@ -40,6 +41,7 @@ def assemble(
     positional: int,
     keywords: tuple[str, ...],
     hits: ctypes.c_int64,
+    replay: Replay | None,
 ) -> Finished | None:
     """A guard program for calls like this one, which has matched `program`. It counts its hits."""
     if type(executable) is not NativeExecutable:
@@ -60,19 +62,23 @@ def assemble(
         guards.check(program, [code.constant(flat.items[0]), *arguments])
         code.keep(hits)
         code.add(opcodes.commit, ctypes.addressof(hits))
-        return code.finished(_run(guards, program, executable))
+        return code.finished(_run(guards, program, executable, replay))
     except (Unsuitable, OverflowError):  # A result may have a shape that no array can.
         return None
 
 
-def _run(guards: Guards, program: Program, executable: NativeExecutable) -> Register:
+def _run(
+    guards: Guards, program: Program, executable: NativeExecutable, replay: Replay | None
+) -> Register:
     code, inputs, items = guards.code, guards.registers, guards.flat.items
     written = [copy.stored(items) for copy in program.copied_back]
     is_plain = all(array.dtype.isnative and array.flags.aligned for array in written)
     boxes = [program.fetchers[at] for at in executable.object_arguments]
+    is_plain &= not (replay and replay.needs_checkpoint)
     if executable.object_results or not is_plain or any(type(one) is not Boxed for one in boxes):
-        return code.call(functools.partial(program.run, executable), code.tuple_of(inputs))
-    results = _Runner(guards, program, executable).add()
+        execute = replay.warm(executable) if replay else executable
+        return code.call(functools.partial(program.run, execute), code.tuple_of(inputs))
+    results = _Runner(guards, program, executable).add(replay)
     return add_ending(code, program.end, results, inputs, items)
 
 
@@ -85,7 +91,7 @@ class _Runner:
         self._objects: list[int] = []  # The positions of the inputs that are passed as objects.
         self._answers = [0] * len(executable.sites)
 
-    def add(self) -> list[Register]:
+    def add(self, replay: Replay | None) -> list[Register]:
         """Gives the results, without those that are written arguments.
 
         An exception is shown to `program.unwind`. If the run has changes that are yet to be
@@ -118,7 +124,7 @@ class _Runner:
             copies = (originals.get(stored, arguments[at]), arguments[at])
             code.add(opcodes.copy_back, status, home, *copies, dtype.itemsize // parts, parts)
         made = [one for at, one in enumerate(results) if at not in program.graph.writes]
-        observer = functools.partial(_unwound, program, len(self.inputs), list(originals))
+        observer = functools.partial(_unwound, program, replay, len(self.inputs), list(originals))
         shown, listens = [*self.inputs, *originals.values(), *made], bool(program.end.changes)
         code.add(
             opcodes.settle, status, listens, code.keep(observer), code.words(2), len(shown), *shown
@@ -212,6 +218,7 @@ class _Runner:
 
 def _unwound(
     program: Program,
+    replay: Replay | None,
     count: int,
     copied: Sequence[Fetch],
     error: BaseException,
@@ -223,4 +230,6 @@ def _unwound(
     if has_finished:
         program.end(Run(rest[len(copied) :], items))
     else:
+        if replay:
+            replay.stopped(error)
         program.unwind(error, items, (), dict(zip(copied, rest, strict=False)))

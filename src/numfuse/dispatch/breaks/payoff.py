@@ -128,6 +128,11 @@ class _Estimate:
             raise kind(message, where, "call it less often, or once for a whole array")
 
 
+def saving(program: Program, flat: FlatInputs) -> float:
+    """Of one call like this, over Python."""
+    return _Estimate(program, flat).saved
+
+
 def check_host_calls(program: Program, flat: FlatInputs) -> None:
     if program.host_calls:
         _Estimate(program, flat).check()

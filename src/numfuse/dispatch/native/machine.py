@@ -2,7 +2,7 @@
 
 It tries in turn its object's `_guard_programs`, a tuple of `GuardProgram.finished()` results. If
 none accepts the call, it passes the call on to `_call`. An exception from one of them is shown to
-`_raised` first.
+`_raised` first, which may answer that `_call` is to have the call after all.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x2
 _INTERFACE = """
     PyMem_Calloc PyMem_Free PyBytes_AsString PyErr_Occurred PyErr_NoMemory PyErr_Fetch PyErr_Restore
     PyErr_NormalizeException PyException_SetTraceback PyException_GetTraceback PyObject_CallOneArg
+    PyLong_AsLongLong
 """.split()  # noqa: SIM905
 
 
@@ -122,7 +123,8 @@ def _emit_try(builder: Builder) -> None:
 
 def _attribute(builder: Builder, owner: Value, name: str) -> Value:
     """A new reference. If there is none, the function returns."""
-    text = ir.GlobalVariable(builder.module, I8, f"numfuse_name{name}")
+    module, symbol = builder.module, f"numfuse_name{name}"
+    text = module.globals.get(symbol) or ir.GlobalVariable(module, I8, symbol)
     found = _python(builder, "PyObject_GenericGetAttr", owner, builder.ptrtoint(text, I64))
     with builder.if_then(found.equals(0), likely=False):
         builder.ret(I64(0))
@@ -142,15 +144,19 @@ def _emit_call(builder: Builder) -> None:
             builder.ret(result)
         with builder.if_then(_python(builder, "PyErr_Occurred").differs(0), likely=False):
             _release(builder, programs)
-            _emit_raise(builder, owner)
+            _emit_raise(builder, owner, call)
     _release(builder, programs)
+    _emit_pass_on(builder, owner, call)
+
+
+def _emit_pass_on(builder: Builder, owner: Value, call: list[Value]) -> None:
     otherwise = _attribute(builder, owner, "_call")
     result = _python(builder, "PyObject_Vectorcall", otherwise, *call)
     _release(builder, otherwise)
     builder.ret(result)
 
 
-def _emit_raise(builder: Builder, owner: Value) -> None:
+def _emit_raise(builder: Builder, owner: Value, call: list[Value]) -> None:
     parts = [builder.stack(I64) for _ in range(3)]
     builder.call_named("PyErr_Fetch", VOID, *parts)
     builder.call_named("PyErr_NormalizeException", VOID, *parts)
@@ -161,11 +167,16 @@ def _emit_raise(builder: Builder, owner: Value) -> None:
     observer = _attribute(builder, owner, "_raised")
     outcome = _python(builder, "PyObject_CallOneArg", observer, error)
     _release(builder, observer)
-    _release(builder, outcome)
     with builder.if_then(outcome.equals(0), likely=False):  # Its own exception takes over.
         _release(builder, kind)
         _release(builder, error)
         builder.ret(I64(0))
+    is_passed_on = _python(builder, "PyLong_AsLongLong", outcome).differs(0)
+    _release(builder, outcome)
+    with builder.if_then(is_passed_on, likely=False):
+        _release(builder, kind)
+        _release(builder, error)
+        _emit_pass_on(builder, owner, call)
     traceback = _python(builder, "PyException_GetTraceback", error)
     builder.call_named("PyErr_Restore", VOID, kind, error, traceback)
     builder.ret(I64(0))

@@ -24,6 +24,7 @@ from numfuse.frontend.host import effects, expectations
 from numfuse.frontend.host.calling import as_called_here
 from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.host.expectations import Mismatch
+from numfuse.frontend.host.journal import is_lasting, journal
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.trace import HostUse, active, current, tracing
 from numfuse.frontend.values import structures
@@ -93,7 +94,7 @@ class _Arguments(Deconstructor):
         return rebuild
 
 
-class _Callback:
+class Callback:
     """Returns the arrays for the result, then those that were written, then whether each array
     that was lent has been kept. Inside `try`, a cause and an exception follow."""
 
@@ -133,6 +134,21 @@ class _Callback:
         is_trusted = effect is not None and not (may_keep or deconstructor.containers)
         self.copies = [] if is_trusted and not written else deconstructor.copies
         self.call = as_called_here(function)
+        self.effect, self.is_lasting = effect, is_lasting(effect, function, args)
+
+    @property
+    def may_refuse(self) -> bool:
+        """Whether some values may give a result, or an exception, that compiled code cannot take."""
+        is_checked = bool(self.copies) or any(one != OPAQUE for one in self.types)
+        is_barred = any(isinstance(cause, CaptureError) for _, cause in self.routes)
+        return is_barred or (self.effect is Effect.PURE and is_checked)
+
+    def _call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if done := journal.get():
+            done.is_reversible &= not self.is_lasting
+            if self.effect is Effect.DRAWS:
+                return done.draw(self.call, function, args, kwargs)
+        return self.call(function, args, kwargs)
 
     def __call__(self, *arrays: Array) -> list[Array]:
         run = Run(arrays)
@@ -167,7 +183,7 @@ class _Callback:
         function, *args = [part(run) for part in self.parts]
         kwargs = {name: part(run) for name, part in self.keywords.items()} if self.keywords else {}
         if not self.copies:
-            return self._extracted(self.call(function, args, kwargs), run)
+            return self._extracted(self._call(function, args, kwargs), run)
         written = [rebuild(run) for rebuild in self.written]
         copies = tuple(rebuild(run) for rebuild in self.copies)
         real = [array.item() for array in run.arrays if array.dtype == OBJECT]
@@ -175,7 +191,7 @@ class _Callback:
         before = _fingerprint(copies, set(skipped))
         lent = [rebuild(run) for rebuild in self.lent.values()]
         references = list(map(sys.getrefcount, lent))
-        result = self.call(function, args, kwargs)
+        result = self._call(function, args, kwargs)
         kept = map(int.__gt__, list(map(sys.getrefcount, lent)), references)
         if before != _fingerprint(copies, skipped):
             message = (
@@ -219,7 +235,7 @@ def call_host(
     is_output = makes_text or effect in (Effect.OUTPUT, Effect.WRITES)
     use = HostUse(name, user_location(), is_explicit, is_output)
     trace.host_calls.append(use)
-    callback = _Callback(use, (function, args, kwargs), expected, written, effect, may_keep)
+    callback = Callback(use, (function, args, kwargs), expected, written, effect, may_keep)
     if not effect:
         trace.unlisted_calls.append((use, callback.given.handles))
     declared = (

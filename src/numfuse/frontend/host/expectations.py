@@ -84,7 +84,7 @@ def extractor(expected: Any, deconstructor: Deconstructor) -> Extractor:
     cls, dtype = type(expected), np.asarray(expected).dtype
 
     def scalar(actual: Any, run: Run) -> list[Array]:
-        if type(actual) is not cls:
+        if type(actual) is not cls or (cls is int and not -(2**63) <= actual < 2**63):
             raise Mismatch
         return [] if actual is None else [np.array(actual, dtype)]
 

@@ -160,7 +160,7 @@ def value_of(item: Any, dtype: DType | None = None) -> Value:
     if found.is_python and value.dtype.kind == "c" and dtype.kind not in "cb":
         raise TypeError("a complex number cannot be converted to a real dtype")
     if found.is_python and dtype.kind in "iu" and value.dtype.kind in "if":
-        value = float_to_int(value) if value.dtype.kind == "f" else value
+        value = float_to_int(value, dtype != np.uint64) if value.dtype.kind == "f" else value
         limits = np.iinfo(dtype)
         if dtype != INDEX:
             low, high = int(limits.min), min(int(limits.max), 2**63 - 1)
@@ -169,12 +169,16 @@ def value_of(item: Any, dtype: DType | None = None) -> Value:
     return build.cast(value, dtype)
 
 
-def float_to_int(value: Value) -> Value:
-    """As Python's `int`, which rejects what is not finite."""
+def float_to_int(value: Value, is_stored: bool = False) -> Value:
+    """As Python's `int`, which rejects what is not finite. Storing rejects what is huge, too."""
     value = build.cast(value, np.dtype(np.float64))
     require(build.apply("equal", value, value), ValueError, "cannot convert float NaN to integer")
     small = build.apply("less", build.apply("absolute", value), 2.0**63)
-    require(small, OverflowError, "cannot convert float {} to a 64-bit integer", value)
+    message = "cannot convert float {} to a 64-bit integer"
+    if not is_stored and current().exceptions.handlers:  # They catch only Python's own error.
+        is_finite = build.apply("isfinite", value)
+        require(is_finite, OverflowError, "cannot convert float infinity to integer")
+    require(small, OverflowError, message if is_stored else f"{BEYOND_64_BITS}: {message}", value)
     return build.cast(value, INDEX)
 
 

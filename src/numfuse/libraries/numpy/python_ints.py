@@ -1,4 +1,4 @@
-"""Python's ints, held in 64 bits: what would not fit raises OverflowError."""
+"""Python's ints, held in 64 bits: what would not fit raises OverflowError, or is replayed."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from numfuse.ops import build
 from numfuse.ops.build import apply, repeat, select
 
 SMALLEST, LARGEST = -(2**63), 2**63 - 1
+_STEP = 2**32  # Steps of this size would take billions of iterations to overflow.
 _EXACT: dict[str, Callable[[Dim, Dim], Dim]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -59,7 +60,9 @@ def require_nonzero(value: Value, kind: type[Exception], message: str) -> None:
 def checked(name: str, left: Value, right: Value) -> Value:
     """`add`, `subtract` or `multiply`."""
     if not is_within(_EXACT[name](left.dim, right.dim), SMALLEST, LARGEST):
-        require_fits(apply("invert", apply(f"{name}_overflows", left, right)))
+        holds = apply("invert", apply(f"{name}_overflows", left, right))
+        is_step = name != "multiply" and any(is_within(x.dim, -_STEP, _STEP) for x in (left, right))
+        require(holds, OverflowError, BEYOND_64_BITS + is_step * ", after a small step")
     return apply(name, left, right)
 
 
