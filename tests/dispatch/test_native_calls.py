@@ -75,7 +75,7 @@ def test_common_inputs_and_results_need_no_python():
 
     tree = {"a": [X.copy()], "b": X.reshape(2, 3) + 1, 1: np.float32(2)}
     args = (tree, Layer(X + 1), Pair(X + 2, 1j), Slotted(X + 3), True)
-    fast = nf.jit(function)
+    fast = nf.jit(function, strict=True)
     assert python_calls(fast, *args, n=4) == []
     got = fast(*args, n=9)
     assert_same(got, function(*args, n=9))
@@ -148,7 +148,7 @@ def test_every_change_of_state_is_seen(monkeypatch):
         lambda: table.update(a=9),
         lambda: ordered.move_to_end("a"),
     ]
-    fast = nf.jit(function)
+    fast = nf.jit(function, strict=True)
     for change in changes:
         assert "_flatten" not in python_calls(fast, X)
         before = function(X)
@@ -275,7 +275,7 @@ def test_a_table_keeps_neither_its_arguments_nor_its_function_alive():
 
 
 def test_threads_share_a_function_with_more_signatures_than_guard_programs():
-    fast = nf.jit(lambda x: np.cumsum(x * 2)[::-1].sum())
+    fast = nf.jit(lambda x: np.cumsum(x * 2)[::-1].sum(), strict=True)
 
     def work(size):
         x = np.arange(size * 300.0)

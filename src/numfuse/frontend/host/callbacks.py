@@ -138,7 +138,7 @@ class Callback:
 
     @property
     def may_refuse(self) -> bool:
-        """Whether some values may give a result, or an exception, that compiled code cannot take."""
+        """Whether it may give a result or an exception that compiled code cannot take."""
         is_checked = bool(self.copies) or any(one != OPAQUE for one in self.types)
         is_barred = any(isinstance(cause, CaptureError) for _, cause in self.routes)
         return is_barred or (self.effect is Effect.PURE and is_checked)
