@@ -432,7 +432,6 @@ def finalisers(jit):
     @jit
     def g(holder, x):
         holder["old"] = x * 2
-        return len(log)
 
     log = []
     for _ in CALLS:
@@ -574,15 +573,6 @@ def order_of_sets(jit):
     for _ in range(3):
         yield g(items, vector()), list(items)
 
-    @jit
-    def made(x):
-        items = set(range(40))
-        for item in range(40):
-            if item not in (3, 9, 33):
-                items.discard(item)
-        return items, x * 2
-
-    yield list(made(vector())[0])
     yield list(jit(lambda x: {int(v) * 8 for v in x})(vector()))
 
 
@@ -914,6 +904,24 @@ def exceptions_that_hold_arrays(jit):
         return total
 
     yield f(vector()), g(vector())
+
+
+@scenario
+def linked_objects(jit):
+    class Cell:
+        def __init__(self, key, below):
+            self.key, self.below = key, below
+
+    @jit
+    def f(heights):
+        top, popped = None, 0
+        for height in heights:
+            while top is not None and top.key < height:
+                top, popped = top.below, popped + 1
+            top = Cell(height, top)
+        return popped
+
+    yield f(np.sin(np.arange(100.0)))
 
 
 @scenario

@@ -333,7 +333,11 @@ class Inputs:
             return functools.partial(made[0], *made[1], **structures.read_whole(made[2]))
         if isinstance(item, np.vectorize):
             made = list(map(structures.read_whole, made))
-        return made[0] if kind is Kind.WRAPPER else type(item)(*made)
+        if kind is not Kind.WRAPPER:
+            return type(item)(*made)
+        if self.positions.get(id(made[0]), 0) > contents:  # The caller knows it as its wrapper.
+            self.positions[id(made[0])] = position
+        return made[0]
 
     def _scalar(self, position: int, context: _Context) -> Any:
         item, leaf = self.flat.items[position], context.leaf

@@ -10,6 +10,7 @@ import builtins
 import copy
 import dis
 import inspect
+import itertools
 from collections.abc import Sequence
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from numfuse.frontend.origins import is_written_in_c
 from numfuse.frontend.trace import current, refuse
 
 _STORES = ("STORE_ATTR", "DELETE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "DELETE_SUBSCR")
+_HINT = "put it in a file or a notebook cell"
 _GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
 # What a special method may name besides classes and the pure functions in the table of effects.
 _INSPECTING = (
@@ -103,13 +105,22 @@ def may_change_objects(code: CodeType) -> bool:
 
 
 def require_traceable(function: FunctionType) -> None:
-    """Proxies see neither a store to a global nor what a coroutine does later."""
+    """Proxies see no store to a global, no handler, and nothing that a coroutine does later."""
     code, name = function.__code__, function.__qualname__
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise refuse(f"`{name}` is asynchronous", "compile the plain functions that it calls")
     if any(step.opname in _GLOBAL_STORES for step in instructions(code)):
         message = f"`{name}` has no source, and assigns to a global"
-        raise refuse(message, "put it in a file or a notebook cell")
+        raise refuse(message, _HINT)
+    decisions = current().decisions
+    if has_handlers(code) and decisions.may_break and not decisions.strict:
+        raise refuse(f"`{name}` has no source, and handles exceptions", _HINT)
+
+
+def has_handlers(code: CodeType) -> bool:
+    """Whether it has an `except` or a `finally` block, which no run-time error could reach."""
+    pairs = itertools.pairwise(step.opname for step in instructions(code))
+    return any(one == "PUSH_EXC_INFO" and other != "WITH_EXCEPT_START" for one, other in pairs)
 
 
 def is_harmless(frame: FrameType, inputs: Inputs) -> bool:

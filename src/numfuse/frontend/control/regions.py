@@ -25,6 +25,7 @@ from numfuse.frontend.control.flags import check_waiting
 from numfuse.frontend.control.joins import Join, Path, unsettled
 from numfuse.frontend.origins import user_frames
 from numfuse.frontend.trace import Site, Slot, current, refuse
+from numfuse.frontend.values.abstract_values import depth
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.reconstruction import bound
@@ -39,6 +40,7 @@ from numfuse.ops import build
 from numfuse.ops.control import If, Loop, index_parameter
 
 _MOST_PASSES = 16  # Over a loop's body, for the types of its variables to settle.
+_MOST_DEPTHS = 3  # A structure that each pass nests deeper, such as a linked list, never settles.
 _DEEPEST_RECURSION = 8  # Through one run-time branch, before it is decided while capturing.
 
 
@@ -192,6 +194,7 @@ def loop(
         trace.snapshot(starts_iteration=True)
         return TracedScalar(body(index.dim))
 
+    depths: set[int] = set()
     for _ in range(_MOST_PASSES):
         path = _follow(iteration, site)
         going_on, path.result = path.result, NOTHING
@@ -200,11 +203,14 @@ def loop(
         if may_peel and reshaped and all(isinstance(slot.owner, dict) for slot in reshaped):
             raise NewKeys
         join.require_same_layouts(site, is_loop=True)
-        if not grew:
+        depths.add(max(map(depth, join.abstracts.values())))
+        if not grew or len(depths) > _MOST_DEPTHS:
             break
         path.forget()
-    else:
+    if grew:
         name = getattr(join.slots.get(join.most_varied()), "name", "a variable")
+        if len(depths) > _MOST_DEPTHS and trace.decisions.may_break and not trace.decisions.strict:
+            raise unsettled(name)  # Unrolled, each use of it would branch on every depth.
         raise trace.decisions.make_static(site, unsettled(name))
     fixpoint.keep(join)
     with path.entered():

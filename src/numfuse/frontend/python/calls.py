@@ -47,6 +47,7 @@ from numfuse.frontend.python import (
     tabulation,
     warning_filters,
 )
+from numfuse.frontend.python.managers import barrier
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.silence import silenced
@@ -175,7 +176,8 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         )
         raise trace.decisions.make_static(trace.scope.site, need)
     reading.read_all((args, kwargs))
-    return function(*args, **kwargs)
+    with barrier(lambda: BaseException if unsourced.has_handlers(function.__code__) else ()):
+        return function(*args, **kwargs)
 
 
 def _is_method_of_each(owner: Any, name: str) -> bool:

@@ -95,6 +95,13 @@ class Union:
 AbstractValue: TypeAlias = Same | Number | Numbers | Buffer | Part | Handle | Tree | Union | None
 
 
+def depth(abstract: AbstractValue) -> int:
+    """How many containers lie one inside another."""
+    if isinstance(abstract, Tree):
+        return 1 + max(map(depth, abstract.children), default=0)
+    return max(map(depth, abstract.options)) if isinstance(abstract, Union) else 0
+
+
 def _tracks_addresses() -> bool:
     return bool(current().decisions[Topic.TRACKS_ADDRESSES])
 
