@@ -22,7 +22,7 @@ from harness import agree
 from tqdm import tqdm
 
 import numfuse as nf
-from numfuse.dispatch.breaks import payoff
+from numfuse.dispatch.breaks import heat
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 X = np.linspace(0.1, 1, 200)
@@ -252,7 +252,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_python_runs_the_function_and_the_marked_lines_are_compiled(program, monkeypatch):
-    monkeypatch.setattr(payoff, "_HOT", 10_000)
+    monkeypatch.setattr(heat, "_HOT", 10_000)
     fast = nf.jit(program)
     for scale in (1, 1.01, 1.02, 1.03, 1.04):
         agree(fast, program, X * scale)
@@ -293,7 +293,7 @@ def test_scalar_statements_stay_in_python(monkeypatch):
             shuffler.shuffle(items)
         return a, items
 
-    monkeypatch.setattr(payoff, "_HOT", 1000)
+    monkeypatch.setattr(heat, "_HOT", 1000)
     agree(fast := nf.jit(f), f, 1.0)
     assert not native_lines(fast)
 

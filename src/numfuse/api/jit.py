@@ -321,12 +321,20 @@ def _varying(earlier: list[Specialisation], flat: FlatInputs) -> set[Leaf]:
     return known | {leaf for leaf, count in misses.items() if count >= _MOST_VALUES}
 
 
-class _Method(Wrapper):
-    """A compiled method, bound to its object."""
+class _Method(functools.partial[Any], Wrapper):
+    """A compiled method, bound to its object. As a `partial`, it is made and called natively."""
 
-    def __init__(self, compiled: Jitted[..., Any], instance: object) -> None:
-        self._compiled, self._instance = compiled, instance
-        self._function = MethodType(compiled._function, instance)
+    @property
+    def _compiled(self) -> Any:
+        return self.func
+
+    @property
+    def _instance(self) -> object:
+        return self.args[0]
+
+    @property
+    def _function(self) -> MethodType:
+        return MethodType(self._compiled._function, self._instance)
 
     def cache_info(self) -> CacheInfo:
         return self._compiled.cache_info()
@@ -336,6 +344,3 @@ class _Method(Wrapper):
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         return self._compiled.explain(self._instance, *args, **kwargs)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(self._instance, *args, **kwargs)

@@ -25,7 +25,7 @@ from numfuse.ir.location import Location
 from numfuse.reports.recompiles import COMPILES_FOR_WARNING
 
 _MOST_SEARCHED = 500  # Things that a call reaches, in looking for an array on a device.
-_SETTINGS = (bool, str, type(None))  # Arguments that often decide whether a function compiles.
+_SETTINGS = {bool, str, type(None)}  # Arguments that often decide whether a function compiles.
 _NO_STREAK = (None, 0)
 _SHORT_STREAK = 16  # Where there is compiled code, this many misses may be chance.
 _LONGEST_SKIP = 256
@@ -61,13 +61,14 @@ class Fallback(Misses):
         if not has_missed or self.refusal is None:
             self._streak = _NO_STREAK
             return None
-        given = (*args, *kwargs.values()) if kwargs else args
-        key = [item if type(item) in _SETTINGS else type(item) for item in given]
+        key = []
+        for item in (*args, *kwargs.values()) if kwargs else args:
+            key.append(item if type(item) in _SETTINGS else type(item))
         before, count = self._streak
         count = count if key == before else 0
         self._streak = key, count + 1
         is_due = not (count & (count - 1) and count % _LONGEST_SKIP)
-        return None if is_due or count < _SHORT_STREAK * bool(self._compiles) else self.refusal
+        return None if is_due or (self._compiles and count < _SHORT_STREAK) else self.refusal
 
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
         """Once there have been many captures, each further one needs twice as many calls for it."""
@@ -87,10 +88,13 @@ class Fallback(Misses):
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
         if not self._options.debug_nans:
-            payoff.check_host_calls(program, flat)
+            payoff.check(program, flat, is_whole=True)
         self._compiles += 1
 
     def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if refusal is self.refusal:  # The usual way, which has to be brief.
+            self._has_missed = True
+            return self.drivers.driver(self._function)[0](*args, **kwargs)
         if self._options.strict:
             hint = f"{refusal.hint}, or drop `strict=True`"
             raise CaptureError(refusal.message, refusal.where, hint)
@@ -100,8 +104,6 @@ class Fallback(Misses):
                 return self._function(*args, **kwargs)
         driver, _ = self.drivers.driver(self._function)
         self._has_missed = True
-        if refusal is self.refusal:
-            return driver(*args, **kwargs)
         if not isinstance(refusal, Failure):
             self.refusal = refusal
             self.warn(refusal)

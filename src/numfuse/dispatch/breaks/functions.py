@@ -10,6 +10,8 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import operator
+import weakref
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeAlias
@@ -25,10 +27,11 @@ from numfuse.frontend.breaks.drivers import RESULT, Anatomy
 from numfuse.frontend.breaks.outlining import parsed
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.rewrite import source
-from numfuse.frontend.rewrite.functions import cells_of
 
 Compiler: TypeAlias = Callable[[FunctionType, Options, Policy], Compiled]
-_TRIAL_CALLS = 1024  # A call site whose callee has no region to show after these is turned off.
+# A call site whose callee has no region to show is turned off, after so many calls. If the callee
+# has a loop that is yet to be reached, it waits longer.
+_TRIAL_CALLS, _PATIENT_CALLS = 16, 1024
 # These only call the functions that they are given: they neither compare nor pickle them.
 _HIGHER_ORDER = (
     *("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.", "scipy.sparse.linalg."),
@@ -49,15 +52,22 @@ class Drivers:
     ) -> None:
         self.options, self.compiler, self.warn = options, compiler, warn
         self.functions: dict[tuple[CodeType, int], SplitFunction | None] = {}
+        self._by_id: dict[int, SplitFunction] = {}  # Hashing a code object is slow.
 
     def split(self, function: Any) -> SplitFunction | None:
-        if type(function) is not FunctionType or not is_users(function):
+        if type(function) is not FunctionType:
+            return None
+        known = self._by_id.get(id(function.__code__))
+        if known and known.namespace is function.__globals__:
+            return known
+        if not is_users(function):
             return None
         key = (function.__code__, id(function.__globals__))
         if key not in self.functions:
             anatomy = drivers.dissect(function.__code__, function.__globals__)
             made = anatomy and SplitFunction(self, anatomy, function.__globals__)
-            self.functions.setdefault(key, made)
+            if split := self.functions.setdefault(key, made):
+                self._by_id[id(split.anatomy.code)] = split
         return self.functions[key]
 
     def driver(self, callee: Any) -> tuple[Any, SplitFunction | None]:
@@ -98,44 +108,68 @@ class SplitFunction:
         }
         self.calls = {name: CallSite(self, call) for name, call in anatomy.calls.items()}
         self._cells = {name: site.cell for name, site in (self.regions | self.calls).items()}
-        self._code: CodeType | None = None
+        self._switches = {name: CellType(True) for name in anatomy.switches}
+        own, added = anatomy.code.co_freevars, self._cells | self._switches
+        self._added = tuple(added.values())
+        names = [*own, *added]
+        # From a function's closure followed by `_added`, it picks the driver's, which is sorted.
+        places = sorted(range(len(names)), key=names.__getitem__)
+        self._closure = operator.itemgetter(*places) if len(places) > 1 else tuple
+        self.code: CodeType | None = None
+        self._sites_in_code = self._made = 0
         self._is_stale = True
-        self._made = 0
+        self.handed: weakref.WeakSet[FunctionType] = weakref.WeakSet()  # Libraries hold these.
 
     def turned_off(self, refusal: CaptureError | None) -> None:
-        self._is_stale = True
+        self._is_stale, live = True, self._live()
+        for name, sites in self.anatomy.switches.items():
+            if live.isdisjoint(sites):
+                self._switches[name].cell_contents = None
+        if self.handed and 2 * len(live) <= self._sites_in_code:
+            self._renew()
         if refusal:
             self.family.warn(refusal)
 
-    def is_promising(self, seen: set[SplitFunction]) -> bool:
-        """Whether it, or a function that it has called, has a region or a loop yet to be tried."""
+    def is_promising(self, is_patient: bool, seen: set[SplitFunction]) -> bool:
+        """Whether it, or a function that it has called, has a region or may come to have one."""
         seen.add(self)
         callees = (split for site in self.calls.values() for split in tuple(site.callees))
-        return any(site.is_promising for site in self.regions.values()) or any(
-            split.is_promising(seen) for split in callees if split not in seen
+        return any(site.is_promising(is_patient) for site in self.regions.values()) or any(
+            split.is_promising(is_patient, seen) for split in callees if split not in seen
         )
 
     def driver(self, function: FunctionType) -> FunctionType:
-        self._made = made = self._made + 1
-        if (self._is_stale and not made & (made - 1)) or self._code is None:
-            self._is_stale = False
-            self._code = self._driver_code()
-        code = self._code
-        if code is self.anatomy.code:
+        if self._is_stale:
+            self._made = made = self._made + 1
+            if not made & (made - 1) or self.code is None:
+                self._renew()
+        if not self._sites_in_code:
             return function
-        cells = self._cells | cells_of(function) if function.__closure__ else self._cells
-        closure = tuple([cells[name] for name in code.co_freevars])
+        closure = self._closure((function.__closure__ or ()) + self._added)
         driver = FunctionType(
-            code, self.namespace, function.__name__, function.__defaults__, closure
+            self.code,  # type: ignore[arg-type]
+            self.namespace,
+            function.__name__,
+            function.__defaults__,
+            closure,
         )
         driver.__kwdefaults__, driver.__qualname__ = function.__kwdefaults__, function.__qualname__
         driver.__dict__ = function.__dict__
         return driver
 
-    def _driver_code(self) -> CodeType:
-        live = {name for name, cell in self._cells.items() if cell.cell_contents is not None}
-        if not live:
-            return self.anatomy.code
+    def _live(self) -> set[str]:
+        return {name for name, cell in self._cells.items() if cell.cell_contents is not None}
+
+    def _renew(self) -> None:
+        """Leave out the sites that are off, from the next drivers and from those handed out."""
+        live = self._live()
+        if live or self.handed:
+            self.code = code = self._driver_code(live)
+            for driver in list(self.handed):
+                driver.__code__ = code
+        self._sites_in_code, self._is_stale = len(live), live != self._live()
+
+    def _driver_code(self, live: set[str]) -> CodeType:
         statements = [
             one for name in live & self.regions.keys() for one in self.regions[name].statements
         ]
@@ -154,15 +188,16 @@ class CallSite:
 
     def _route(self, callee: Any) -> Any:
         routed, split = self._family.driver(callee)
-        self._calls += 1
+        self._calls = calls = self._calls + 1
         if split:
             self.callees.add(split)
         elif _is_higher_order(callee):
             routed = functools.partial(self._forward, self._with_drivers, callee)
         elif not self.callees:
             self._turn_off()
-        if self._calls == _TRIAL_CALLS:
-            if not any(split.is_promising(set()) for split in tuple(self.callees)):
+        if not calls & (calls - 1) and calls >= _TRIAL_CALLS:
+            is_patient = calls < _PATIENT_CALLS
+            if not any(split.is_promising(is_patient, set()) for split in tuple(self.callees)):
                 self._turn_off()
         return routed
 
@@ -182,14 +217,25 @@ class CallSite:
             if type(item) not in (FunctionType, MethodType, functools.partial):
                 return item
             routed, split = self._family.driver(item)
-            self.callees.update([split] if split else [])
-            return routed if split else item
+            if not split:
+                return item
+            self.callees.add(split)
+            driver = _function_of(routed)
+            if type(driver) is FunctionType and driver.__code__ is split.code:
+                split.handed.add(driver)
+            return routed
 
         if not any(keyword in kwargs for keyword in _ELSEWHERE):
             args, kwargs = tuple(map(swapped, args)), {k: swapped(v) for k, v in kwargs.items()}
         if not self.callees:
             self._turn_off()
         return args, kwargs
+
+
+def _function_of(callee: Any) -> Any:
+    if type(callee) is functools.partial:
+        return _function_of(callee.func)
+    return callee.__func__ if type(callee) is MethodType else callee
 
 
 def _is_higher_order(callee: Any) -> bool:

@@ -1,79 +1,48 @@
 """Whether compiling pays. It is decided by counts, so a program compiles alike on every machine.
 
 Costs are in rough nanoseconds. `y = a * x + b` on 100 elements saves two NumPy calls, about 900,
-and entering a region of three arrays costs about 600, so it pays. On three floats it saves 60, and
+and entering a region of three arrays costs about 700, so it pays. On three floats it saves 50, and
 does not. In a loop of a thousand trips it does again, unless each trip makes a host call.
+
+A whole function is judged in the same way. `values[i] + 1` saves next to nothing, and if `values`
+is a list of 50,000 floats, each call would first have to convert them.
 """
 
 from __future__ import annotations
 
-import ast
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary.fetchers import PackedList, Scalar, Size, Stored
-from numfuse.frontend.boundary.signature import FlatInputs
-from numfuse.frontend.breaks.drivers import has_loop, operations
+from numfuse.frontend.boundary.fetchers import Boxed, Copied, PackedList, Scalar, Size
+from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed
+from numfuse.frontend.boundary.sources import Contents, Fact
 from numfuse.frontend.host.effects import OutputOnly
 from numfuse.frontend.program import Program
+from numfuse.frontend.values import reconstruction
 from numfuse.ir import dims
-from numfuse.ir.graph import Node, Region
+from numfuse.ir.graph import Node, Region, Value
 from numfuse.ir.location import Location
 from numfuse.ops.control import FOREVER, Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.effects.draws import OPENING, Draw
 from numfuse.reports.trips import Known
 
-_SCALAR_STEP, _ARRAY_STEP, _ELEMENT = 25, 400, 0.3  # What compiling saves for each.
-_HOST_CALL, _DRAW = 10_000, 20
+_SCALAR_STEP, ARRAY_STEP, _ELEMENT = 25, 400, 0.5  # What compiling saves for each.
+_HOST_CALL, _DRAW = 8000, 20
 _NATIVE_ENTRY, _NATIVE_GUARD = 500, 30  # For a call, and for each thing that it checks.
-_PYTHON_ENTRY, _PYTHON_GUARD, _LISTED = 6000, 700, 60
+_PYTHON_ENTRY, _PYTHON_GUARD = 6000, 700  # The same, where arguments overlap.
+_SCANNED, _COPIED = 30, 0.5  # For each item of a container that is read, and of an array.
+_BUILT, _OBJECTS = 60, 2500  # For each step of building the result, and for passing any objects.
+# A function that the user has decorated is compiled unless that loses more than this at each call.
+_TOLERATED = 4000
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
 _RARELY = 1 / 16  # How often a branch with a host call is taken, as for a progress report.
-_HOT = 2_000_000  # Statements are captured once Python has spent about this much on them.
-_BLAZING = 30 * _HOT  # Statements that cost this much are captured before they have ever run.
 
 
 class TooSmall(CaptureError):
-    """Entering this region would cost more than it saves."""
-
-
-def runs_until_hot(statements: Sequence[ast.stmt], inputs: Iterable[Any]) -> int:
-    """The run at which to capture these statements. A loop is captured at its first."""
-    if has_loop(statements):
-        return 1
-    cost = operations(statements) * (_ARRAY_STEP + max(map(_size, inputs), default=0))
-    return 1 if cost > _BLAZING else 2 + _HOT // max(cost, _ARRAY_STEP)
-
-
-def scale(inputs: Iterable[Any]) -> int:
-    """The largest of the sizes and integers on which the length of a loop may depend."""
-
-    def of(item: Any) -> int:
-        if type(item) in (int, np.int64):
-            return abs(int(item))
-        return len(item) if type(item) in (list, tuple) else _size(item)
-
-    return max([1, *map(of, inputs)])
-
-
-def _size(item: Any) -> int:
-    """Of an array, or of the largest that an object holds directly."""
-    if type(item) is np.ndarray:
-        return item.size
-    try:
-        held = (
-            item.values()
-            if type(item) is dict
-            else object.__getattribute__(item, "__dict__").values()
-        )
-    except AttributeError:
-        held = item[:8] if type(item) in (list, tuple) else ()
-    return max((one.size for one in list(held)[:64] if type(one) is np.ndarray), default=0)
+    """Entering this code would cost more than it saves."""
 
 
 def _calls_python(node: Node, runs: float) -> bool:
@@ -112,13 +81,18 @@ class _Estimate:
         return _RARELY if calls and len(node.regions) > 1 else 1 / len(node.regions)
 
     def _saving(self, node: Node) -> float:
+        op = node.op
         if not node.operands or not node.results:
             return 0
-        if not (shape := node.results[0].shape) and not node.op.is_reduction:
+        if not node.results[0].shape and (op.reindexes or not node.operands[0].shape):
             return _SCALAR_STEP
-        size = dims.product(shape or node.operands[0].shape)
-        elements = self._known.count(size, usual=_USUAL_COUNT).value
-        return _ARRAY_STEP / 4 if node.op.reindexes else _ARRAY_STEP + _ELEMENT * elements
+        if op.reindexes or op.updates_base:  # They do not touch the rest of their first operand.
+            return ARRAY_STEP / 4 + _ELEMENT * self._largest(node.operands[1:])
+        return ARRAY_STEP + _ELEMENT * self._largest([*node.operands, *node.results])
+
+    def _largest(self, values: Iterable[Value]) -> int:
+        sizes = (dims.product(value.shape) for value in values)
+        return max((self._known.count(n, usual=_USUAL_COUNT).value for n in sizes), default=0)
 
     def check(self) -> None:
         if self.host_calls and self.host_calls.total() > self.saved:
@@ -128,26 +102,56 @@ class _Estimate:
             raise kind(message, where, "call it less often, or once for a whole array")
 
 
+def _guards(program: Program, flat: FlatInputs) -> float:
+    scanned = sum(
+        len(flat.items[source.parent])
+        for source, _ in program.guards.reads
+        if (type(source) is Fact and source.function in (packed, has_known_keys))
+        or (type(source) is Contents and type(flat.items[source.parent]) in (set, frozenset))
+    )
+    call, each = (
+        (_PYTHON_ENTRY, _PYTHON_GUARD) if program.groups else (_NATIVE_ENTRY, _NATIVE_GUARD)
+    )
+    return call + each * len(flat.items) + _SCANNED * scanned
+
+
+def _conversions(program: Program, flat: FlatInputs) -> float:
+    cost: float = _OBJECTS if program.host_calls and Boxed in map(type, program.fetchers) else 0
+    for fetch in program.fetchers:
+        if type(fetch) is PackedList:
+            cost += _SCANNED * len(flat.items[fetch.position])
+        elif type(fetch) is Copied:
+            cost += _COPIED * fetch.stored(flat.items).size
+    return cost + sum(_COPIED * copy.stored(flat.items).size for copy in program.copied_back)
+
+
+def _ending(program: Program) -> float:
+    """Each output has to be built, and each edit made, by a call of its own."""
+    seen: set[int] = set()
+    pending: list[Any] = [program.end.result, *program.end.changes]
+    steps = 0
+    for part in pending:
+        if id(part) not in seen:
+            seen.add(id(part))
+            steps += isinstance(part, reconstruction.Applied | reconstruction.Operand)
+            for name in ("parts", "options", "edits"):
+                pending += (inner := getattr(part, name, ()))
+                steps += len(inner)
+            pending += filter(None, [getattr(part, "rebuild", None)])
+    return _BUILT * steps
+
+
 def saving(program: Program, flat: FlatInputs) -> float:
     """Of one call like this, over Python."""
     return _Estimate(program, flat).saved
 
 
-def check_host_calls(program: Program, flat: FlatInputs) -> None:
-    if program.host_calls:
-        _Estimate(program, flat).check()
-
-
-def check_region(program: Program, flat: FlatInputs) -> None:
+def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> None:
+    """Raises CaptureError if Python should run this call instead."""
     estimate = _Estimate(program, flat)
     estimate.check()
-    guards = len(flat.items)
-    if program.groups or not all(type(one) in (Stored, Scalar, Size) for one in program.fetchers):
-        listed = sum(
-            len(flat.items[one.position]) for one in program.fetchers if type(one) is PackedList
-        )
-        entry = _PYTHON_ENTRY + _PYTHON_GUARD * guards + _LISTED * listed
-    else:
-        entry = _NATIVE_ENTRY + _NATIVE_GUARD * guards
-    if estimate.saved - estimate.host_calls.total() < entry:
-        raise TooSmall("there is too little work here to repay a call of compiled code")
+    entry = _guards(program, flat) + _conversions(program, flat) + _ending(program)
+    saved = estimate.saved - estimate.host_calls.total() - entry
+    if saved < (-_TOLERATED if is_whole else 0):
+        hint = "give it more work for each call, and arrays rather than long containers"
+        raise TooSmall("there is too little work here to repay a call of compiled code", None, hint)

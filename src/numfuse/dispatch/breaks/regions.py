@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
+import itertools
 import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import CellType, FunctionType
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from numfuse.dispatch import error_modes
-from numfuse.dispatch.breaks import payoff
+from numfuse.dispatch.breaks import heat, payoff
 from numfuse.dispatch.misses import Misses, Policy
 from numfuse.dispatch.options import Options
 from numfuse.errors import CaptureError
@@ -27,6 +29,7 @@ from numfuse.frontend.breaks import drivers
 from numfuse.frontend.breaks.drivers import RESULT, RETURNED, Anatomy, Position
 from numfuse.frontend.breaks.outlining import Outlined, outline
 from numfuse.frontend.program import Program
+from numfuse.frontend.rewrite.scopes import read_names
 from numfuse.ir.location import Location
 
 _log = logging.getLogger(__name__)
@@ -96,16 +99,37 @@ class RegionSite(Misses):
     def is_native(self) -> bool:
         return self.region is not None and self.region.cache_info()[0] > 0
 
-    @property
-    def is_promising(self) -> bool:
-        return not self.refusal and (self.is_native or drivers.has_loop(self.statements))
+    def is_promising(self, is_patient: bool) -> bool:
+        """Whether it is native or warming up. With patience, a loop not yet reached counts too."""
+        if self.refusal:
+            return False
+        return self._wait is not None or (is_patient and drivers.has_loop(self.statements))
 
     def _count(self, cells: Cells) -> int:
-        if self._wait is None:
-            self._stop = min(at for at in tuple(self._run.boundaries) if at > self._start)
-            self._wait = payoff.runs_until_hot(self.statements, self._inputs(cells))
-        self._wait -= 1
-        return self._outline(cells) if self._wait <= 0 else 0
+        """Its first run, which finds how many are to go by before it is captured."""
+        self._stop = min(at for at in tuple(self._run.boundaries) if at > self._start)
+        read, namespace = read_names(self._all[self._start]), self._owner.namespace
+        local = read & self._owner.anatomy.variables.all
+        given = [*_contents(cells, local).values(), *map(namespace.get, read - local)]
+        if not heat.may_pay(self.statements, given):
+            self.turn_off(payoff.TooSmall("there is no array work here", self._where()))
+            return 0
+        self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells))
+        if wait == 1:
+            return self._outline(cells)
+        self._sleep(wait - 1, self._outline)
+        return 0
+
+    def _sleep(self, runs: int, then: Callable[[Cells], int]) -> None:
+        """Say 0 for so many runs. `next(answers, cells)` does, and needs no frame of Python's."""
+
+        def wake() -> int:
+            if self.cell.cell_contents is asleep:
+                self.cell.cell_contents = then
+            return 0
+
+        answers = itertools.chain(itertools.repeat(0, runs - 1), iter(wake, None))
+        self.cell.cell_contents = asleep = functools.partial(next, answers)
 
     def _outline(self, cells: Cells) -> int:
         owner, anatomy = self._owner, self._owner.anatomy
@@ -161,18 +185,20 @@ class RegionSite(Misses):
             return self._shorten({*loops, *(at + 1 for at in loops)}, cells)
         else:
             self.region, self.refusal = None, refusal
-            self._scale, self._wait = payoff.scale(self._inputs(cells)), 0
+            self._scale, self._wait = heat.scale(self._inputs(cells)), 0
             self.cell.cell_contents = self._watch
         return 0
 
     def _watch(self, cells: Cells) -> int:
         """A loop that was too short to pay is tried again if its inputs grow, for a while."""
-        self._wait = runs = (self._wait or 0) + 1
-        if runs > _RUNS_WATCHED and self.refusal:
-            self.turn_off(self.refusal)
-        elif not runs & (runs - 1) and payoff.scale(self._inputs(cells)) >= 2 * self._scale:
+        self._wait = runs = 2 * (self._wait or 0) + 1
+        if heat.scale(self._inputs(cells)) >= 2 * self._scale:
             self.refusal, self._captures = None, 0
             return self._outline(cells)
+        if runs > _RUNS_WATCHED and self.refusal:
+            self.turn_off(self.refusal)
+        elif runs > 1:
+            self._sleep(runs // 2, self._watch)
         return 0
 
     def _inputs(self, cells: Cells) -> Iterable[Any]:
@@ -228,7 +254,7 @@ class RegionSite(Misses):
         return None
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
-        payoff.check_region(program, flat)
+        payoff.check(program, flat)
 
     def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Refused:
         return Refused(refusal)

@@ -329,7 +329,7 @@ class Inputs:
         made = [self._take(Item(contents, at), context.numbered(at))[0] for at in range(count)]
         if kind is Kind.METHOD:
             return self.trace.call(getattr, made[0], item.__name__)
-        if isinstance(item, functools.partial):
+        if type(item) is functools.partial:
             return functools.partial(made[0], *made[1], **structures.read_whole(made[2]))
         if isinstance(item, np.vectorize):
             made = list(map(structures.read_whole, made))

@@ -11,7 +11,8 @@ and then says which comes next. If it says 0, CPython runs the statement itself:
 How far a region reaches is learned while the driver runs. So the variables live in cells, which a
 site can read and write whatever it comes to need. A call site gives the callee's own driver. Each
 site is a free variable, which becomes None once it is known to be useless, and the next driver that
-is made of the function leaves it out.
+is made of the function leaves it out. A driver that is already running cannot do that. So a block
+in an innermost loop is there twice, and once its *switch* is None the copy without sites runs.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ _NEVER_IN_REGIONS = (
     *(ast.ClassDef, ast.AsyncFunctionDef, ast.Global, ast.Nonlocal, ast.Import, ast.ImportFrom),
 )
 _ITEMS = "_nf_items"
+_SWITCHED_DEPTH = 3  # Of the blocks in a loop. Each level makes another copy of those below.
 _LAZY_WRAPPERS = ("range", "enumerate", "zip", "reversed")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -60,6 +62,9 @@ class Anatomy:
     variables: Variables
     positions: dict[str, Position] = field(default_factory=dict)
     calls: dict[str, ast.Call] = field(default_factory=dict)
+    # The sites that each switch stands for, and its name by the first statement of its block.
+    switches: dict[str, frozenset[str]] = field(default_factory=dict)
+    switched: dict[ast.stmt, str] = field(default_factory=dict)
 
     @property
     def global_names(self) -> frozenset[str]:
@@ -165,7 +170,31 @@ def dissect(code: CodeType, namespace: dict[str, Any]) -> Anatomy | None:
                 if operations(run[start : start + 1]) or has_loop(run[start : start + 1]):
                     anatomy.positions[f"_nf_site{len(anatomy.positions)}"] = Position(run, start)
     anatomy.calls = {f"_nf_call{at}": call for at, call in enumerate(calls)}
+    _place_switches(anatomy)
     return anatomy
+
+
+def _headers(block: Sequence[ast.stmt]) -> set[ast.AST]:
+    """The nodes of these statements, without those of the blocks inside them."""
+    inner = [one for old in block for place in _blocks(old) for one in getattr(*place)]
+    return set(own_nodes(block)).difference(own_nodes(inner))
+
+
+def _place_switches(anatomy: Anatomy) -> None:
+    places: dict[ast.AST, str] = {run[at]: name for name, (run, at) in anatomy.positions.items()}
+    places |= {call: name for name, call in anatomy.calls.items()}
+    unfit = (ast.For, ast.While, ast.Global, ast.Nonlocal)
+    loops = (node for node in own_nodes(anatomy.tree.body) if isinstance(node, ast.For | ast.While))
+    blocks = [
+        loop.body
+        for loop in loops
+        if not any(isinstance(node, unfit) for node in own_nodes(loop.body))
+    ]
+    for _ in range(_SWITCHED_DEPTH):
+        for block in blocks:
+            anatomy.switched[block[0]] = name = f"_nf_switch{len(anatomy.switched)}"
+            anatomy.switches[name] = frozenset(filter(None, map(places.get, _headers(block))))
+        blocks = [getattr(*at) for block in blocks for one in block for at in _blocks(one)]
 
 
 def _is_simple(node: ast.expr) -> bool:
@@ -176,25 +205,12 @@ def _is_simple(node: ast.expr) -> bool:
 
 def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> CodeType:
     """With the sites that are named in `live`, which use the variables in `cells`."""
-    copies: dict[int, Any] = {}
-    tree = copy.deepcopy(anatomy.tree, copies)
-    sites = [name for name in (*anatomy.positions, *anatomy.calls) if name in live]
-    for name in filter(anatomy.calls.__contains__, sites):
-        _route(copies[id(anatomy.calls[name])], name)
-    runs: dict[tuple[ast.stmt, ...], dict[int, str]] = {}
-    for name in filter(anatomy.positions.__contains__, sites):
-        run, start = anatomy.positions[name]
-        runs.setdefault(run, {})[start] = name
-    guards: dict[ast.stmt, _Guard] = {}
-    for number, (run, names) in enumerate(runs.items()):
-        guards |= _guards([copies[id(one)] for one in run], names, f"_nf_at{number}")
-    for block in list(_all_blocks(tree)):
-        for at, old in reversed(list(enumerate(block))):
-            block[at] = _releasing(old) if isinstance(old, ast.For) else old
-            if guard := guards.get(old):
-                guard.branch.body = [block[at]]
-                block[at : at + 1] = guard.statements
-    if runs:
+    tree = copy.copy(anatomy.tree)
+    tree.body = _Writer(anatomy, live).block(tree.body)
+    free = [*anatomy.code.co_freevars, *anatomy.positions, *anatomy.calls, *anatomy.switches]
+    if free:  # All drivers of a function have the same closure, so one can take another's code.
+        tree.body += parsed(f"if 0: {', '.join(free)}", tree)
+    if any(name in live for name in anatomy.positions):
         ordered = sorted(cells)
         # An annotation makes a name local without giving it a value.
         own = sorted(cells - anatomy.variables.free - parameter_names(tree.args))
@@ -205,8 +221,51 @@ def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> Cod
             f"_nf_cells = {{{', '.join(entries)}}}",
         ]
         tree.body[:0] = parsed("\n".join(lines), tree)
-    code = source.compile_definition(tree, anatomy.code, [*anatomy.code.co_freevars, *sites])
+    code = source.compile_definition(tree, anatomy.code, free)
     return _with_nested_code(code, anatomy.code)
+
+
+class _Writer:
+    """Copies a function's blocks, with the live sites put in."""
+
+    def __init__(self, anatomy: Anatomy, live: Container[str]) -> None:
+        self._anatomy, self._live = anatomy, live
+        self._calls = {call: name for name, call in anatomy.calls.items() if name in live}
+        self._runs: dict[tuple[ast.stmt, ...], dict[int, str]] = {}
+        for name, (run, start) in anatomy.positions.items():
+            if name in live:
+                self._runs.setdefault(run, {})[start] = name
+
+    def block(self, block: list[ast.stmt], may_switch: bool = True) -> list[ast.stmt]:
+        switch = self._anatomy.switched.get(block[0]) if may_switch else None
+        if not switch or not any(name in self._live for name in self._anatomy.switches[switch]):
+            return self._with_sites(block, may_switch)
+        (choice,) = parsed(f"if {switch} is None: pass", block[0])
+        choice.body = [self._copy(old, True, {}) for old in block]
+        choice.orelse = self._with_sites(block, False)
+        return [choice]
+
+    def _with_sites(self, block: list[ast.stmt], may_switch: bool) -> list[ast.stmt]:
+        guards: dict[ast.stmt, _Guard] = {}
+        for number, (run, names) in enumerate(self._runs.items()):
+            if run[0] in block:
+                guards |= _guards(run, names, f"_nf_at{number}")
+        made = []
+        for old in block:
+            new = self._copy(old, may_switch, self._calls)
+            if guard := guards.get(old):
+                guard.branch.body = [new]
+            made += guard.statements if guard else [new]
+        return made
+
+    def _copy(self, old: ast.stmt, may_switch: bool, calls: dict[ast.Call, str]) -> ast.stmt:
+        inner = [getattr(*place) for place in _blocks(old)]
+        copies: dict[int, Any] = {id(block): self.block(block, may_switch) for block in inner}
+        new = copy.deepcopy(old, copies)
+        for call, name in calls.items():
+            if id(call) in copies:
+                _route(copies[id(call)], name)
+        return _releasing(new) if isinstance(new, ast.For) else new
 
 
 def _route(call: ast.Call, site: str) -> None:
