@@ -236,8 +236,8 @@ def test_a_list_of_unknown_length_is_no_tree():
 
     with pytest.raises(nf.CaptureError, match="changes at run time"):
         interpreted(nf.vmap(halves))(ROWS[0])
-    with pytest.raises(nf.CaptureError, match="known only at run time"):
-        interpreted(lambda x: nf.tree.map(np.sum, halves(x)))(4.0)
+    with pytest.raises(nf.CaptureError, match="changes at run time"):
+        interpreted(lambda x: nf.tree.map(np.sum, halves(x[0])), strict=True)(np.array([4.0]))
 
 
 def test_braces_in_a_key_are_not_a_format():

@@ -52,7 +52,7 @@ class Fallback(Misses):
     def may_miss(self, flat: FlatInputs) -> bool:
         """A device or a mesh needs one whole graph."""
         nearest = itertools.islice(reachable(*flat.items), _MOST_SEARCHED)
-        is_resident = any(isinstance(item, DeviceArray) for item in nearest)
+        is_resident = any(issubclass(type(item), DeviceArray) for item in nearest)
         return not is_resident and registry.is_host(self._options.backend)
 
     def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:

@@ -42,7 +42,16 @@ from numfuse.frontend.boundary.signature import (
     kind_of,
     packed,
 )
-from numfuse.frontend.boundary.sources import Contents, Fact, Global, Item, Member, Source, names_of
+from numfuse.frontend.boundary.sources import (
+    Contents,
+    Fact,
+    Fixed,
+    Global,
+    Item,
+    Member,
+    Source,
+    names_of,
+)
 from numfuse.frontend.boundary.unread import Partial, Unread, may_be_partial
 from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.decisions import Topic
@@ -197,13 +206,11 @@ class Inputs:
     _boxes: dict[int, Value] = field(default_factory=dict)
     _reads: list[Read] = field(default_factory=list)
     _bindings: dict[Hashable, Binding] = field(default_factory=dict)
-    _noted: set[Source] = field(default_factory=set)
+    _noted: set[Hashable] = field(default_factory=set)
     _arguments: list[_Context] = field(default_factory=list)
     _packed_sites: dict[int, InputSite] = field(default_factory=dict)
     _signature: int = 0
-    _mutable_at: dict[int, int] = field(
-        default_factory=dict
-    )  # By position, its index in `mutable`.
+    _mutable_at: dict[int, int] = field(default_factory=dict)  # Indexes in `mutable`, by position.
 
     def arguments(self, labels: Sequence[tuple[str, bool]]) -> list[Any]:
         """Stand-ins for the function and its arguments. Each has a name, and may be static."""
@@ -220,12 +227,23 @@ class Inputs:
             self._take(source, _Context(hash(key), name, name, True, False))
         return self.stand_ins[self.root_positions[key]]
 
-    def watch(self, owner: type | ModuleType, name: str) -> None:
-        """Capture has taken this name of a class or a module for a constant, or for absent."""
-        if (id(owner), name) not in self._bindings:
-            names = vars(owner) if isinstance(owner, ModuleType) else names_of(owner)
-            binding = Binding(names, name, names.get(name, UNBOUND), f"{owner.__name__}.{name}")
-            self._bindings[id(owner), name] = binding
+    def watch(self, owner: Any, name: str, spelling: str = "") -> None:
+        """Capture has taken a name in a class, module or dict for a constant, or for absent."""
+        names = names_of(owner)
+        if (id(names), name) not in self._bindings:
+            spelling = spelling or f"{owner.__name__}.{name}"
+            self._bindings[id(names), name] = Binding(
+                names, name, names.get(name, UNBOUND), spelling
+            )
+
+    def note_fact(
+        self, cls: type, function: Callable[[Any], Hashable], name: str, about: Hashable = None
+    ) -> None:
+        """Guard what a function says of a class. `name` and `about` tell it from other facts."""
+        if (key := (id(cls), name, about)) not in self._noted:
+            self._noted.add(key)
+            self.root(id(cls), Fixed(cls), cls.__name__)
+            self._read(Fact(self.root_positions[id(cls)], function), f"{cls.__name__}.{name}")
 
     def read_member(self, function: FunctionType, name: str) -> None:
         """Before capture looks at a field, such as `__name__`, that a stand-in has copied."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary import unsourced
+from numfuse.frontend.boundary.classes import Classes
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import Snapshots
@@ -18,7 +20,7 @@ from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
 from numfuse.frontend.decisions import Decisions
 from numfuse.frontend.origins import is_user_frame, is_users
-from numfuse.frontend.rewrite import functions
+from numfuse.frontend.rewrite import functions, source
 from numfuse.frontend.trace import Leaf, Trace, active, current
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
@@ -51,6 +53,10 @@ class Session(Trace):
         self.generators: list[Generator[Any, Any, Any]] = []
         self.saved_modes: list[Any] = []  # What `np.seterr` and `np.geterr` have returned.
         self._watched: set[type] = set()
+
+    @functools.cached_property
+    def classes(self) -> Classes:
+        return Classes(self.inputs)
 
     def original(self, item: Any) -> Value | None:
         position = self.inputs.positions.get(id(item))
@@ -100,13 +106,24 @@ class Session(Trace):
         code = frame.f_code
         receiver = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         if type(receiver) in self._watched and active() is self:
-            if not unsourced.is_harmless(frame, self.inputs):
+            if not (unsourced.is_harmless(frame, self.inputs) and self._guards(frame)):
                 raise CaptureError(
                     f"`{code.co_qualname}` is called by Python itself or by code with no source, "
                     "so numfuse cannot follow the outside state that it uses",
                     Location(code.co_filename, code.co_firstlineno, code.co_name),
                     "call it by name from a function that is in a file or a notebook cell",
                 )
+
+    def _guards(self, frame: FrameType) -> bool:
+        """Guard what an unhooked method may read from classes. False if some of it is mutable."""
+        codes = [frame.f_code, *source.within(frame.f_code)]
+        names = list(dict.fromkeys(name for code in codes for name in code.co_names))
+        used = list(frame.f_locals.values())
+        for name in filter(frame.f_globals.__contains__, names):
+            self.inputs.watch(frame.f_globals, name, name)
+            used.append(frame.f_globals[name])
+        classes = dict.fromkeys(item if isinstance(item, type) else type(item) for item in used)
+        return not any(any(self.classes.unguarded(cls, names)) for cls in classes)
 
 
 def session() -> Session:

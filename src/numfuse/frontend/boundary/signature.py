@@ -16,6 +16,7 @@ import math
 import pathlib
 import re
 import types
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -114,8 +115,12 @@ def kind_of(item: Any, is_call: bool = True) -> Kind:
         return Kind.SCALAR
     if cls in _CONTAINERS:
         return Kind.CONTAINER
+    if cls in weakref.ProxyTypes:  # It poses as its object, if that still lives.
+        return Kind.OPAQUE
     if isinstance(item, np.generic) and is_bfloat16(item.dtype):
         return Kind.SCALAR
+    if isinstance(item, np.void):  # It is a view of a record.
+        return Kind.OPAQUE
     if isinstance(item, np.ndarray | DeviceArray) or (cls is ArraySpec and not is_call):
         return Kind.ARRAY
     if is_static(item) or cls is ArraySpec:
@@ -144,7 +149,11 @@ def key_of(item: Any, kind: Kind) -> Hashable:
     """The key of anything but an array. It tells `1` from `True`, and `0.0` from `-0.0`."""
     cls = type(item)
     if kind is Kind.STATIC:
-        key = (cls, item if isinstance(item, Hashable) else repr(item))
+        try:
+            hash(item)
+        except TypeError:
+            return Spelled((cls, None), repr(item))
+        key = (cls, item)
         if (own := _own_attributes(item)) or isinstance(item, _LOOSELY_EQUAL):
             return Spelled(key, repr((item, own)))
         return key
@@ -197,11 +206,9 @@ def reachable(*roots: Any) -> Iterator[Any]:
 
 
 def _own_attributes(item: Any) -> dict[str, Any]:
-    """Those of an enum member, or of a number or string of the user's own class."""
-    if not isinstance(item, enum.Enum | int | float | str) or not hasattr(item, "__dict__"):
-        return {}
-    own = vars(item).items()
-    return {name: value for name, value in own if not name[0] == name[-1] == "_"}
+    """Those of a number or a string of the user's own class."""
+    has_any = isinstance(item, int | float | str) and not isinstance(item, enum.Enum)
+    return getattr(item, "__dict__", {}) if has_any else {}
 
 
 def _binder_parts(item: Any) -> tuple[Any, ...]:

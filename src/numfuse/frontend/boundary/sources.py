@@ -18,8 +18,9 @@ from numfuse.frontend.values.tracers import UNBOUND
 
 
 def names_of(owner: Any) -> dict[str, Any]:
-    """The very dict that holds a class's attributes, or `owner` itself if it is a dict."""
-    found: dict[str, Any] = owner if isinstance(owner, dict) else gc.get_referents(vars(owner))[0]
+    """The very dict that holds the attributes of a class or a module. A dict is its own."""
+    names = owner if isinstance(owner, dict) else vars(owner)
+    found: dict[str, Any] = gc.get_referents(names)[0] if isinstance(owner, type) else names
     return found
 
 
@@ -117,7 +118,7 @@ class Contents:
 
 @dataclass(frozen=True, slots=True)
 class Fact:
-    """What a function, such as `len`, says of a container. Its key holds that very answer."""
+    """What a function, such as `len`, says of an input. Its key holds that very answer."""
 
     parent: int
     function: Callable[[Any], Hashable]

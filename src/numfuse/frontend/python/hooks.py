@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins as builtins
 import contextlib
 import functools
-import importlib
+import importlib.util
 import operator
 import sys
 from collections.abc import Callable, Hashable
@@ -43,13 +43,7 @@ from numfuse.frontend.values.convert import truth
 from numfuse.frontend.values.lowerings import unsupported as unsupported
 from numfuse.frontend.values.slots import Global
 from numfuse.frontend.values.structures import read_whole as read_whole
-from numfuse.frontend.values.tracers import (
-    BINARY_OPERATORS,
-    COMPARISONS,
-    Choice,
-    Opaque,
-    Tracer,
-)
+from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Choice, Opaque, Tracer
 
 NOT_THE_USERS = (*exceptions.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
 make_slice = slice
@@ -227,7 +221,11 @@ def decorator(function: Any) -> Callable[[Any], Any]:
 
 def imported(name: str, level: int) -> ModuleType:
     package = sys._getframe(1).f_globals.get("__package__")
-    return importlib.import_module("." * level + name, package)
+    name = importlib.util.resolve_name("." * level + name, package)
+    try:
+        return importlib.import_module(name)
+    finally:
+        session().inputs.watch(sys.modules, name, f"sys.modules[{name!r}]")
 
 
 def fetch_globals(names: Sequence[str]) -> None:

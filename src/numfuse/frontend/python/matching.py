@@ -21,7 +21,7 @@ def _name(cls: type, key: int | str) -> str | None:
     """The attribute that a keyword or a position means. With None, it is the subject itself."""
     if isinstance(key, str):
         return key
-    names = getattr(cls, "__match_args__", None)
+    names = objects.declared(cls, "__match_args__")
     if names is None and issubclass(cls, _SELF_MATCHING) and not key:
         return None
     if key >= len(names or ()):

@@ -6,10 +6,12 @@ import dataclasses
 import enum
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from numfuse.frontend.boundary.classes import FIELDS
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import Wrapper, is_static
 from numfuse.frontend.boundary.sources import Global as GlobalSource
@@ -17,11 +19,12 @@ from numfuse.frontend.boundary.sources import Lookup
 from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.origins import Origin, is_in_polyfill, is_third_party, is_users, origin
+from numfuse.frontend.origins import Origin, is_in_polyfill, is_users, origin
 from numfuse.frontend.python import reading
 from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.trace import active, current, refuse
 from numfuse.frontend.values import lowerings, structures
+from numfuse.frontend.values.lowerings import DECLINED
 from numfuse.frontend.values.slots import Global, before_change
 from numfuse.frontend.values.structures import Standin, Transparent
 from numfuse.frontend.values.tracers import NOTHING, UNBOUND, Choice, Opaque, Traced
@@ -42,21 +45,15 @@ class BoundMethod(Transparent):
         return getattr(self.receiver, self.name)(*args, **kwargs)
 
 
-def _is_tracked(cls: type) -> bool:
-    """Whether this class's attributes are inputs, which may differ at the next call."""
-    return _may_be_patched(cls) and not issubclass(cls, enum.Enum)
-
-
 def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
     """As Python looks `name` up on a class, without binding it. UNBOUND if it is missing."""
-    inputs, bases = session().inputs, cls.__mro__
+    inputs, bases = session().inputs, session().classes.bases(cls)
     for base in bases[bases.index(after) + 1 if after else 0 :]:
         fetched = inputs.namespaces.get(id(base))
         written = UNBOUND if fetched is None else fetched.get(name, UNBOUND)
         found = vars(base).get(name, UNBOUND) if written is UNBOUND else written
-        is_built_in = hasattr(type(found), "__get__") and not is_users(type(found))
-        is_state = isinstance(found, _IN_PYTHON) or not (is_built_in or name.startswith("__"))
-        if found is not UNBOUND and is_state and _is_tracked(base):
+        is_state = isinstance(found, _IN_PYTHON) or not (_is_built_in(found) or name[:2] == "__")
+        if found is not UNBOUND and is_state and _may_be_patched(base):
             return inputs.namespace(base)[name]
         if _may_be_patched(base):
             inputs.watch(base, name)
@@ -65,18 +62,18 @@ def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
     return UNBOUND
 
 
+def _is_built_in(found: Any) -> bool:
+    return hasattr(type(found), "__get__") and not is_users(type(found))
+
+
 def _may_be_patched(cls: type) -> bool:
-    return (is_users(cls) or is_third_party(cls)) and current().birth(cls) < 0
+    return session().classes.may_be_patched(cls)
 
 
-def _declared(cls: type, name: str) -> Any:
+def declared(cls: type, name: str) -> Any:
     """As `class_attribute`, for a caller that only asks what kind of thing it is, if any."""
-    for base in cls.__mro__:
-        if _may_be_patched(base):
-            session().inputs.watch(base, name)
-        if name in vars(base):
-            return vars(base)[name]
-    return None
+    found = session().classes.declared(cls, name)
+    return None if found is UNBOUND else found
 
 
 def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
@@ -124,7 +121,7 @@ def special(owner: Any, name: str) -> Any:
 def call_special(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if method := special(owner, name):
         return current().call(method, *args, **kwargs)
-    if not hasattr(type(owner), name):
+    if declared(type(owner), name) is None:
         raise TypeError(f"'{type(owner).__name__}' object has no `{name}` method")
     if getattr(type(owner), name) is not object.__init__:
         reading.read_all((owner, args, kwargs))
@@ -159,20 +156,17 @@ def get_attribute(owner: Any, name: str) -> Any:
         return _opaque_attribute(owner, name)
     if name == "__dict__":
         structures.read_whole(owner)
-    if isinstance(owner, FunctionType) and name in reading.FUNCTION_NAMES:
-        session().inputs.read_member(owner, name)
+    if isinstance(owner, FunctionType | MethodType) and name in reading.FUNCTION_NAMES:
+        session().inputs.read_member(getattr(owner, "__func__", owner), name)
     if isinstance(owner, super):
         receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
         found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
-        if isinstance(found, _IN_PYTHON):
+        if isinstance(found, _IN_PYTHON) or (found is not UNBOUND and not _is_built_in(found)):
             return _bind(found, name, NOTHING if receiver is cls else receiver, cls)
-    elif isinstance(owner, type) and _is_tracked(owner):
-        if (found := class_attribute(owner, name)) is not UNBOUND and name != "__dict__":
-            return _bind(found, name, NOTHING, owner)
+    elif isinstance(owner, type) and _may_be_patched(owner):
+        return _attribute_of_class(owner, name)
     elif not isinstance(owner, type) and is_users(type(owner)) and structures.is_container(owner):
         return _instance_attribute(owner, name)
-    elif isinstance(owner, type) and _may_be_patched(owner):
-        _declared(owner, name)
     elif is_users(type(owner)) and is_static(owner):
         return _constant_attribute(owner, name)
     elif structures.is_container(owner):
@@ -180,17 +174,38 @@ def get_attribute(owner: Any, name: str) -> Any:
     return getattr(owner, name)
 
 
+def _attribute_of_class(cls: type, name: str) -> Any:
+    classes = session().classes
+    if name in FIELDS:
+        classes.watch_field(cls, name)
+    elif name == "__dict__":
+        classes.watch_names(cls)
+        for held in classes.unguarded(cls, vars(cls)):
+            message = f"`vars({cls.__name__})` holds `{held}`, whose changes could not be seen"
+            raise refuse(message, "read the attributes by name")
+    elif (found := class_attribute(cls, name)) is not UNBOUND:
+        return _bind(found, name, NOTHING, cls)
+    elif is_users(type(cls)) and (found := class_attribute(type(cls), name)) is not UNBOUND:
+        return _bind(found, name, cls, type(cls))
+    return getattr(cls, name)
+
+
 def _constant_attribute(owner: Any, name: str) -> Any:
     """A member of an enum is a constant, but what it holds may change."""
-    found, held = _declared(type(owner), name), getattr(owner, "__dict__", {})
+    found, held = declared(type(owner), name), getattr(owner, "__dict__", {})
     if isinstance(found, property | enum.property) and is_users(found.fget):
         return current().call(found.fget, owner)
     if isinstance(found, functools.cached_property) and name not in held:
         raise refuse(f"`.{name}` is computed when it is first read", "read it beforehand")
     own = "_value_" if found is vars(enum.Enum)["value"] else name
-    if isinstance(owner, enum.Enum) and own in held and _may_be_patched(type(owner)):
+    is_data = found is not None and not hasattr(type(found), "__get__")
+    if isinstance(owner, enum.Enum) and _may_be_patched(type(owner)):
         spelling = f"{type(owner).__name__}.{owner._name_}.{name}"
-        return session().inputs.root((id(owner), own), GlobalSource(held, own), spelling)
+        value = session().inputs.root((id(owner), own), GlobalSource(held, own), spelling)
+        if value is not UNBOUND:
+            return value
+    if is_data and name not in held:
+        return class_attribute(type(owner), name)
     return getattr(owner, name)
 
 
@@ -212,7 +227,11 @@ def _module_attribute(module: ModuleType, name: str) -> Any:
     if is_users(module):
         if (found := Global(inputs.namespace(vars(module)), name).get()) is not UNBOUND:
             return found
-    found = getattr(module, name)
+    try:
+        found = getattr(module, name)
+    except AttributeError:
+        inputs.watch(module, name)
+        raise
     is_constant = is_static(found) or origin(found) is Origin.NUMFUSE or lowerings.lookup(found)
     if is_constant and (callable(found) or module.__name__ != "sys"):
         inputs.watch(module, name)
@@ -245,28 +264,43 @@ def is_computed(owner: Any, name: str) -> bool:
 
 
 def _instance_attribute(owner: Any, name: str) -> Any:
-    cls = type(owner)
+    if method := special(owner, "__getattribute__"):
+        return _or_fallback(owner, name, functools.partial(current().call, method, name))
+    return _load(owner, name, lambda: _or_fallback(owner, name, lambda: _from_class(owner, name)))
+
+
+def load_attribute(owner: Any, name: str) -> Any:
+    """As `object.__getattribute__`."""
+    is_plain = is_users(type(owner)) and structures.is_container(owner)
+    if not is_plain or isinstance(owner, Standin) or type(name) is not str:
+        return DECLINED
+    return _load(owner, name, lambda: _from_class(owner, name))
+
+
+def _load(owner: Any, name: str, otherwise: Callable[[], Any]) -> Any:
     own = structures.own_attribute(owner, name, UNBOUND)
-    if special(owner, "__getattribute__"):
-        return call_special(owner, "__getattribute__", name)
     if isinstance(own, Choice) and any(option is UNBOUND for option in own.options):
-        return for_each_option(own, lambda held: held, lambda: _from_class(owner, name))
-    if own is not UNBOUND and not _comes_first(_declared(cls, name)):
+        return for_each_option(own, lambda held: held, otherwise)
+    if own is not UNBOUND and not _comes_first(declared(type(owner), name)):
         return own
-    return _from_class(owner, name)
+    return otherwise()
 
 
-def _comes_first(declared: Any) -> bool:
+def _comes_first(found: Any) -> bool:
     """Whether it is a data descriptor, which hides the instance's own attribute of its name."""
-    is_data = inspect.isdatadescriptor(declared) and hasattr(type(declared), "__get__")
-    return is_data and not isinstance(declared, MemberDescriptorType)
+    is_data = inspect.isdatadescriptor(found) and hasattr(type(found), "__get__")
+    return is_data and not isinstance(found, MemberDescriptorType)
 
 
 def _from_class(owner: Any, name: str) -> Any:
+    if (found := class_attribute(type(owner), name)) is UNBOUND:
+        raise _missing(owner, name)
+    return _bind(found, name, owner, type(owner))
+
+
+def _or_fallback(owner: Any, name: str, get: Callable[[], Any]) -> Any:
     try:
-        if (found := class_attribute(type(owner), name)) is UNBOUND:
-            raise _missing(owner, name)
-        return _bind(found, name, owner, type(owner))
+        return get()
     except AttributeError:
         if fallback := special(owner, "__getattr__"):
             return current().call(fallback, name)
@@ -301,7 +335,7 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
 
 def store_attribute(owner: Any, name: str, *values: Any) -> None:
     """As `object.__setattr__`, or with no value `object.__delattr__`."""
-    found = _declared(type(owner), name)
+    found = declared(type(owner), name)
     if name in ("__class__", "__dict__"):
         _require_new(name, owner, *values if name == "__dict__" else ())
     if isinstance(found, property) and (found.fset if values else found.fdel):
@@ -332,10 +366,10 @@ def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return cls(*args, **kwargs)
     if special(cls, "__call__"):
         raise refuse(f"the metaclass of `{cls.__name__}` makes its instances", "make it outside")
-    if hasattr(cls, "__del__"):  # It would run for a stand-in.
+    if declared(cls, "__del__"):  # It would run for a stand-in.
         return call_host(cls.__qualname__, cls, args, kwargs)
     trace.watch(cls)
-    maker, _ = _declared(cls, "__new__"), _declared(cls, "__init__")
+    maker, _ = declared(cls, "__new__"), declared(cls, "__init__")
     if isinstance(maker, staticmethod) and is_users(maker.__func__) and not hasattr(cls, "_fields"):
         made = trace.call(class_attribute(cls, "__new__").__func__, cls, *args, **kwargs)
     elif cls.__new__ is object.__new__:
@@ -399,6 +433,6 @@ def initialise_dataclass(
         elif _may_be_patched(maker) and not is_static(value):
             value = session().inputs.root(id(field), Lookup(field, "default"), field.name)
         store_attribute(made, field.name, value)
-    if finish := special(made, "__post_init__"):
+    if "__post_init__" in init.__code__.co_names and (finish := special(made, "__post_init__")):
         extra = [name for name in parameters if name not in {field.name for field in fields}]
         call(finish, *(given[name] if name in given else defaults[name] for name in extra))

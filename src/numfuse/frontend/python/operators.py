@@ -83,7 +83,7 @@ def _overloaded(candidates: Sequence[tuple[Any, str, Any]]) -> Any:
 
 def _is_generated(owner: Any, name: str) -> bool:
     """Whether `dataclasses` wrote this comparison, which has no source."""
-    return name.strip("_") in COMPARISONS and is_generated(getattr(type(owner), name))
+    return name.strip("_") in COMPARISONS and is_generated(objects.declared(type(owner), name))
 
 
 def _compared_fields(owner: Any) -> tuple[Any, ...]:

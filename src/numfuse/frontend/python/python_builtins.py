@@ -7,12 +7,14 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable
-from types import MethodWrapperType
+from types import MethodWrapperType, ModuleType
 from typing import Any
 
+from numfuse.frontend.boundary.session import session
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable
+from numfuse.frontend.origins import is_users
 from numfuse.frontend.python import objects, operators
 from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.trace import current
@@ -28,10 +30,51 @@ def _type(*args: Any) -> Any:
 
 
 def _isinstance(item: Any, classes: Any) -> Any:
-    if not isinstance(item, Tracer | Standin | Pushable):
-        return isinstance(item, classes)
-    cls = type_of(item)
-    return cls if cls is DECLINED else issubclass(cls, classes)
+    if (cls := type_of(item)) is DECLINED:
+        return cls
+    if cls is not classes and (method := _own_test(classes, "__instancecheck__")):
+        return current().call(bool, current().call(method, item))
+    _watch_subclass(cls, classes)
+    is_real = not isinstance(item, Tracer | Standin | Pushable)
+    return isinstance(item, classes) if is_real else issubclass(cls, classes)
+
+
+def _issubclass(cls: Any, classes: Any) -> Any:
+    if method := _own_test(classes, "__subclasscheck__"):
+        return current().call(bool, current().call(method, cls))
+    if isinstance(cls, type):
+        _watch_subclass(cls, classes)
+    return DECLINED
+
+
+def _own_test(cls: Any, name: str) -> Any:
+    """The method by which the user's metaclass decides who belongs to this class, if any."""
+    is_own = isinstance(cls, type) and is_users(objects.declared(type(cls), name))
+    return objects.special(cls, name) if is_own else None
+
+
+def _watch_subclass(cls: type, classes: Any) -> None:
+    for other in structures.nested(getattr(classes, "__args__", classes)):
+        session().classes.watch_subclass(cls, other)
+
+
+def _callable(item: Any) -> Any:
+    objects.declared(type(item), "__call__")
+    return DECLINED if isinstance(item, Opaque) else callable(item)
+
+
+def _vars(*item: Any) -> Any:
+    if not item:
+        return _refusing("vars()")()
+    is_namespace = isinstance(item[0], type | ModuleType)
+    return objects.get_attribute(item[0], "__dict__") if is_namespace else vars(*item)
+
+
+def _get_each(getter: operator.attrgetter[Any], item: Any) -> Any:
+    paths: Any = getter.__reduce__()[1]
+    get = functools.partial(current().call, getattr)
+    found = tuple(functools.reduce(get, path.split("."), item) for path in paths)
+    return found if len(found) > 1 else found[0]
 
 
 def _getattr(owner: Any, name: str, *default: Any) -> Any:
@@ -115,8 +158,10 @@ HANDLERS |= {
     setattr: _setattr,
     delattr: _setattr,
     object.__setattr__: objects.store_attribute,
-    vars: lambda *item: vars(*item) if item else _refusing("vars()")(),
-    callable: lambda item: DECLINED if isinstance(item, Opaque) else callable(item),
+    object.__getattribute__: objects.load_attribute,
+    issubclass: _issubclass,
+    vars: _vars,
+    callable: _callable,
     len: _len,
     copy.copy: functools.partial(_copy, copy.copy),
     copy.deepcopy: functools.partial(_copy, copy.deepcopy),
@@ -130,6 +175,10 @@ _INSPECTED |= {map: 1, filter: 1}
 def handler(function: Any) -> Callable[..., Any] | None:
     if type(function) is MethodWrapperType and function.__name__ == "__setattr__":
         return functools.partial(objects.store_attribute, function.__self__)
+    if type(function) is MethodWrapperType and function.__name__ == "__getattribute__":
+        return functools.partial(objects.load_attribute, function.__self__)
+    if type(function) is operator.attrgetter:
+        return functools.partial(_get_each, function)
     return HANDLERS.get(function) if isinstance(function, Hashable) else None
 
 

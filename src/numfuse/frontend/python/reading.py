@@ -10,9 +10,17 @@ import abc
 import copy
 import enum
 import functools
+import gc
 import operator
-from collections.abc import Hashable, MappingView
-from types import BuiltinMethodType, FunctionType, MethodWrapperType, SimpleNamespace, UnionType
+from collections.abc import Hashable, Iterator, MappingView
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    GeneratorType,
+    MethodWrapperType,
+    SimpleNamespace,
+    UnionType,
+)
 from typing import Any
 
 from numfuse.frontend.boundary.session import session
@@ -27,7 +35,7 @@ FUNCTION_NAMES = ("__name__", "__qualname__", "__doc__", "__module__")
 # These look at no part, or ask for the one that they need.
 _BLIND = frozenset(
     {
-        *(getattr, hasattr, setattr, delattr, object.__setattr__, callable, super),
+        *(getattr, hasattr, setattr, delattr, object.__setattr__, callable, super, issubclass),
         *(operator.is_, operator.is_not, operator.not_, operator.truth, functools.partial),
         SimpleNamespace,
     }
@@ -60,7 +68,9 @@ def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _read_some(function: Any, args: tuple[Any, ...]) -> bool:
     """Whether this is a call that needs less than everything, which has then been read."""
-    if function in _BLIND or (function is type and len(args) == 1):
+    if function in _BLIND or type(function) is operator.attrgetter:
+        return True
+    if function is type and len(args) == 1:
         return True
     if not args:
         return False
@@ -79,8 +89,10 @@ def _read_some(function: Any, args: tuple[Any, ...]) -> bool:
                 read_whole(item)
             elif _has_own_methods(item) and hasattr(type(item), "__getitem__"):
                 read_all(() if hasattr(type(item), "__iter__") else item)  # Python calls that.
-    elif function is vars or function is copy.copy:
+    elif function is vars:
         read_whole(first)
+    elif function is copy.copy:
+        _watch(read_whole(first))
     elif function in _ARITHMETIC and not isinstance(first, str | bytes):
         read_all([item for item in args if not _has_own_methods(item)])
     else:
@@ -131,8 +143,7 @@ def read_all(root: Any, with_names: bool = False) -> None:
 
     That stops at the user's functions and methods, which are captured whoever calls them.
     """
-    if not current().partial and not with_names:
-        return
+    trace = session()
     seen: dict[int, Any] = {}
     pending = [root]
     while pending:
@@ -142,9 +153,19 @@ def read_all(root: Any, with_names: bool = False) -> None:
         seen[id(item)] = item
         if type(item) is FunctionType and with_names:
             for name in FUNCTION_NAMES:
-                session().inputs.read_member(item, name)
+                trace.inputs.read_member(item, name)
         else:
+            _watch(item)
             pending += reversed(_inside(item))
+
+
+def _watch(item: Any) -> None:
+    trace, cls = session(), type(item)
+    trace.classes.watch_special_methods(cls)
+    if isinstance(item, enum.Enum) and trace.classes.may_be_patched(cls):
+        for name in vars(item):
+            if name == "_value_" or not name.endswith("_"):
+                trace.inputs.watch(vars(item), name, f"{cls.__name__}.{item._name_}.{name}")
 
 
 def _inside(item: Any) -> Any:
@@ -159,6 +180,8 @@ def _inside(item: Any) -> Any:
     if isinstance(item, functools.partial):
         is_captured = type(item.func) is FunctionType and is_users(item.func)
         return () if is_captured else (item.func, item.args, item.keywords)
+    if isinstance(item, Iterator) and type(item) is not GeneratorType:
+        return gc.get_referents(item)
     if isinstance(item, BaseException):
         return item.args
     mapping = getattr(item, "mapping", None) if isinstance(item, MappingView) else None

@@ -66,14 +66,14 @@ def _sorted(names: Iterable[str]) -> tuple[str, ...]:
 
 def _unpacking(target: ast.expr, value: ast.expr) -> ast.expr:
     def shape(part: ast.expr) -> tuple[Any, ...] | None:
-        if not isinstance(part, ast.Tuple | ast.List) or not part.elts:
+        if not isinstance(part, ast.Tuple | ast.List):
             return None
         found = tuple("*" if isinstance(item, ast.Starred) else shape(item) for item in part.elts)
         # The hook gives a starred target its list as one item.
         part.elts = [item.value if isinstance(item, ast.Starred) else item for item in part.elts]
         return found
 
-    return hook("unpacked", value, found) if (found := shape(target)) else value
+    return hook("unpacked", value, found) if (found := shape(target)) is not None else value
 
 
 def _uses_error(handler: ast.ExceptHandler) -> bool:
@@ -191,6 +191,8 @@ class _Function:
                 return [_store(name, updated)]
             case ast.FunctionDef() | ast.ClassDef():
                 return self._definition(node)
+            case ast.Import(names):
+                return [*(ast.Expr(hook("imported", alias.name, 0)) for alias in names), node]
             case ast.ImportFrom(module, names, level):
                 source = hook("imported", module or "", level)
                 found = ((alias, hook("attribute", source, alias.name)) for alias in names)

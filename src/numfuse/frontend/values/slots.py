@@ -59,6 +59,10 @@ class Global(_InObject):
 
 
 class Attribute(_InObject):
+    def __init__(self, owner: Any, name: str) -> None:
+        super().__init__(owner, name)
+        self._order = list(structures.attributes(owner))
+
     def get(self) -> Any:
         return structures.own_attribute(self.owner, self.name, UNBOUND)
 
@@ -66,8 +70,14 @@ class Attribute(_InObject):
         if state is UNBOUND:
             with contextlib.suppress(AttributeError):
                 object.__delattr__(self.owner, self.name)
-        else:
-            structures.set_attribute(self.owner, self.name, state)
+            return
+        held = structures.attributes(self.owner)
+        structures.set_attribute(self.owner, self.name, state)
+        if self.name in self._order and self.name not in held:  # Undoing `del` restores its place.
+            for name in self._order[self._order.index(self.name) + 1 :]:
+                if name in held:
+                    object.__delattr__(self.owner, name)
+                    structures.set_attribute(self.owner, name, held[name])
 
 
 class Contents(_InObject):

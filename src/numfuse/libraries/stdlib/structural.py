@@ -31,10 +31,9 @@ from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import Opaque, Tracer
 
 _COLLECTORS = (list, tuple, set, frozenset, dict, collections.deque, collections.Counter)
-_TAKES_FUNCTION = (
-    *(filter, functools.reduce, itertools.starmap, itertools.filterfalse),
-    *(itertools.takewhile, itertools.dropwhile),
-)
+_TAKES_TEST = (filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
+_TAKES_FUNCTION = (*_TAKES_TEST, functools.reduce, itertools.starmap)
+_LOOKS_INTO_LAST = (itertools.chain.from_iterable, itertools.starmap, itertools.compress)
 _STRUCTURAL = frozenset(
     {
         *_COLLECTORS,
@@ -164,10 +163,12 @@ def _arrange(
     kwargs: dict[str, Any],
 ) -> Any:
     trace = current()
-    if function in _TAKES_FUNCTION and args[0] is not None:
+    if function in _TAKES_TEST:
+        args = (functools.partial(_passes, args[0]), *args[1:])
+    elif function in _TAKES_FUNCTION:
         args = (functools.partial(trace.call, args[0]), *args[1:])
-    if function == itertools.chain.from_iterable and args:
-        args = (map(structures.read_whole, args[0]), *args[1:])
+    if function in _LOOKS_INTO_LAST and args:  # A generator may yield what has not been read.
+        args = (*args[:-1], map(structures.read_whole, args[-1]))
     if function is itertools.accumulate:
         combine = args[1] if len(args) > 1 else kwargs.get("func")
         args = (args[0], functools.partial(trace.call, combine or operator.add))
@@ -194,6 +195,11 @@ def _arrange(
     if is_change and isinstance(receiver, dict | set) and has_tracers(list(receiver)):
         raise lowerings.unsupported("this way of adding run-time keys", "add them one by one")
     return result
+
+
+def _passes(test: Any, item: Any) -> Any:
+    call = current().call
+    return call(bool, item if test is None else call(test, item))
 
 
 def _concrete(item: Any) -> Any:
