@@ -42,7 +42,7 @@ class Fallback(Misses):
     def __init__(self, function: Callable[..., Any], options: Options, compiler: Compiler) -> None:
         super().__init__()
         self._function, self._options = function, options
-        self.drivers = Drivers(options, compiler, self.warn)
+        self.drivers = Drivers(function, options, compiler, self.warn)
         self.refusal: CaptureError | None = None  # The latest.
         self._warned = self._has_missed = False
         self._compiles = 0

@@ -142,6 +142,7 @@ class Trace:
     def __init__(self, call: Callable[..., Any], decisions: Decisions, exceptions: Any) -> None:
         self.call = call
         self.exceptions = exceptions  # See `control.exceptions.ExceptionLowering`.
+        self.callers_exception = sys.exception()  # The one being handled around this call.
         self.decisions = decisions
         self.root = self.scope = Scope()
         self.nodes = 0
@@ -184,8 +185,8 @@ class Trace:
         """A value that holds the real object, if `item` stands in for an input."""
         return None
 
-    def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
-        """For a function defined while capturing: how to make it plain, and from which state."""
+    def plain_function(self, item: Any) -> Callable[..., Any] | None:
+        """For a function defined while capturing: what makes it plain, given its cells."""
         return None
 
     def snapshot(self, starts_iteration: bool = False) -> None:

@@ -18,15 +18,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from numfuse.dispatch.breaks.regions import Compiled, RegionSite, Run
+from numfuse.dispatch.breaks.regions import Compiled, RegionSite, Run, has_stack_to_compile
 from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.signature import Wrapper, unwrapped
 from numfuse.frontend.breaks import drivers
 from numfuse.frontend.breaks.drivers import RESULT, Anatomy
 from numfuse.frontend.breaks.outlining import parsed
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.rewrite import source
+from numfuse.frontend.rewrite.desugaring import BLOCK
 
 Compiler: TypeAlias = Callable[[FunctionType, Options, Policy], Compiled]
 # A call site whose callee has no region to show is turned off, after so many calls. If the callee
@@ -35,21 +37,47 @@ _TRIAL_CALLS, _PATIENT_CALLS = 16, 1024
 # These only call the functions that they are given: they neither compare nor pickle them.
 _HIGHER_ORDER = (
     *("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.", "scipy.sparse.linalg."),
-    *("scipy.ndimage.", "scipy.stats._resampling.", "matplotlib.animation.", "pandas."),
+    *("scipy.ndimage.", "scipy.stats._resampling.", "matplotlib.animation."),
     *("concurrent.futures.thread.", "multiprocessing.pool.ThreadPool", "threading.Thread"),
-    *("numpy.apply_along_axis", "numpy.vectorize", "numpy.fromfunction", "timeit."),
+    *("numpy.apply_along_axis", "numpy.fromfunction", "timeit."),
     *("builtins.map", "builtins.filter", "builtins.sorted", "builtins.min", "builtins.max"),
     *("_functools.reduce", "itertools.starmap", "itertools.accumulate"),
 )
+_PANDAS_METHODS = "apply map agg aggregate transform pipe filter combine sort_values".split()  # noqa: SIM905
+# The callback is the first callable, or has one of these names. Other functions are passed on.
+_CALLBACKS = frozenset(
+    """
+    key target func fun f function func1d jac hess hessp fprime Dfun callback events statistic
+    matvec rmatvec matmat init_func stmt
+    """.split()  # noqa: SIM905
+)
 _ELSEWHERE = ("workers", "engine")  # With these keywords they may, after all.
+
+# These stand between a driver and its callee. See `CallSite._in_callers_place`.
+_FORWARD = """
+def forward(swap, callee, /, *args, **kwargs):
+    args, kwargs = swap(callee, args, kwargs)
+    return callee(*args, **kwargs)
+"""
+_CONSTRUCT = """
+def construct(new, check, cls, initialise, /, *args, **kwargs):
+    made = new(cls)
+    check(initialise(made, *args, **kwargs))
+    return made
+"""
 
 
 class Drivers:
     """`warn` is told each refusal that leaves a statement to Python."""
 
     def __init__(
-        self, options: Options, compiler: Compiler, warn: Callable[[CaptureError], None]
+        self,
+        function: Any,
+        options: Options,
+        compiler: Compiler,
+        warn: Callable[[CaptureError], None],
     ) -> None:
+        self._function = function  # The one that the user has decorated.
         self.options, self.compiler, self.warn = options, compiler, warn
         self.functions: dict[tuple[CodeType, int], SplitFunction | None] = {}
         self._by_id: dict[int, SplitFunction] = {}  # Hashing a code object is slow.
@@ -64,6 +92,8 @@ class Drivers:
             return None
         key = (function.__code__, id(function.__globals__))
         if key not in self.functions:
+            if not has_stack_to_compile():
+                return None
             anatomy = drivers.dissect(function.__code__, function.__globals__)
             made = anatomy and SplitFunction(self, anatomy, function.__globals__)
             if split := self.functions.setdefault(key, made):
@@ -79,20 +109,23 @@ class Drivers:
         if type(callee) is functools.partial:
             inner, split = self.driver(callee.func)
             return functools.partial(inner, *callee.args, **callee.keywords), split
-        if type(callee) is type and callee.__new__ is object.__new__:
-            if split := self.split(initialise := callee.__init__):  # type: ignore[misc]
-                return functools.partial(_construct, callee, split.driver(initialise)), split
-        elif is_users(type(callee)) and (split := self.split(call := type(callee).__call__)):
+        if type(callee) is np.vectorize and (split := self.split(callee.pyfunc)):
+            names = ("otypes", "excluded", "cache", "signature")
+            settings = {name: getattr(callee, name) for name in names}
+            return np.vectorize(split.driver(callee.pyfunc), **settings), split
+        if isinstance(callee, Wrapper) and callee._has_plain_form:
+            # Each level of a recursion must take one frame, as it does in Python.
+            if getattr(inner := unwrapped(callee), "__func__", inner) is self._function:
+                return self.driver(inner)
+        if is_users(type(callee)) and (split := self.split(call := type(callee).__call__)):
             if not isinstance(inspect.getattr_static(type(callee), "__call__"), staticmethod):
                 return MethodType(split.driver(call), callee), split
         return callee, None
 
 
-def _construct(cls: type, initialise: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    made: Any = object.__new__(cls)
-    if (result := initialise(made, *args, **kwargs)) is not None:
+def _require_none(result: Any) -> None:
+    if result is not None:
         raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
-    return made
 
 
 class SplitFunction:
@@ -141,7 +174,7 @@ class SplitFunction:
     def driver(self, function: FunctionType) -> FunctionType:
         if self._is_stale:
             self._made = made = self._made + 1
-            if not made & (made - 1) or self.code is None:
+            if (not made & (made - 1) or self.code is None) and has_stack_to_compile():
                 self._renew()
         if not self._sites_in_code:
             return function
@@ -185,14 +218,19 @@ class CallSite:
         self.cell = CellType(self._route)
         self.callees: set[SplitFunction] = set()
         self._calls = 0
+        self._shims: dict[str, FunctionType] = {}
 
     def _route(self, callee: Any) -> Any:
         routed, split = self._family.driver(callee)
+        if type(callee) is type and callee.__new__ is object.__new__:
+            if split := self._family.split(initialise := callee.__init__):  # type: ignore[misc]
+                parts = (object.__new__, _require_none, callee, split.driver(initialise))
+                routed = functools.partial(self._in_callers_place(_CONSTRUCT), *parts)
         self._calls = calls = self._calls + 1
         if split:
             self.callees.add(split)
         elif _is_higher_order(callee):
-            routed = functools.partial(self._forward, self._with_drivers, callee)
+            routed = functools.partial(self._in_callers_place(_FORWARD), self._with_drivers, callee)
         elif not self.callees:
             self._turn_off()
         if not calls & (calls - 1) and calls >= _TRIAL_CALLS:
@@ -205,14 +243,17 @@ class CallSite:
         self.cell.cell_contents = None
         self._owner.turned_off(None)
 
-    @functools.cached_property
-    def _forward(self) -> FunctionType:
-        """Its frame looks like the caller's, where a library's warnings expect to find that."""
-        text = "def forward(swap, callee, /, *a, **k):\n a, k = swap(a, k)\n return callee(*a, **k)"
-        code = source.compile_definition(parsed(text, self._call)[0], self._owner.anatomy.code, ())
-        return FunctionType(code, self._owner.namespace)
+    def _in_callers_place(self, text: str) -> FunctionType:
+        """A function whose frame looks like the caller's, where warnings expect to find that."""
+        if text not in self._shims:
+            like = self._owner.anatomy.code.replace(co_qualname=BLOCK)  # Tracebacks show only one.
+            code = source.compile_definition(parsed(text, self._call)[0], like, ())
+            self._shims[text] = FunctionType(code, self._owner.namespace)
+        return self._shims[text]
 
-    def _with_drivers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def _with_drivers(
+        self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Any]:
         def swapped(item: Any) -> Any:
             if type(item) not in (FunctionType, MethodType, functools.partial):
                 return item
@@ -226,7 +267,10 @@ class CallSite:
             return routed
 
         if not any(keyword in kwargs for keyword in _ELSEWHERE):
-            args, kwargs = tuple(map(swapped, args)), {k: swapped(v) for k, v in kwargs.items()}
+            first = next((at for at, item in enumerate(args) if callable(item)), None)
+            if first is not None and callee is not min and callee is not max:
+                args = (*args[:first], swapped(args[first]), *args[first + 1 :])
+            kwargs = {k: swapped(v) if k in _CALLBACKS else v for k, v in kwargs.items()}
         if not self.callees:
             self._turn_off()
         return args, kwargs
@@ -240,8 +284,8 @@ def _function_of(callee: Any) -> Any:
 
 def _is_higher_order(callee: Any) -> bool:
     if type(callee) is MethodType:
-        if callee.__name__ in ("query", "eval"):  # They look at their caller's frame.
-            return False
+        if type(callee.__self__).__module__.partition(".")[0] == "pandas":
+            return getattr(callee, "__name__", "") in _PANDAS_METHODS
         callee = type(callee.__self__)
     if type(callee) not in (FunctionType, type(len), type(np.sum)) and not isinstance(callee, type):
         return False

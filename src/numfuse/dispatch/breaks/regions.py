@@ -9,10 +9,13 @@ compiles `c = g(b)`. Capture works on stand-ins, so a refusal has changed nothin
 from __future__ import annotations
 
 import ast
+import collections
 import dataclasses
 import functools
 import itertools
 import logging
+import sys
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -20,14 +23,16 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from numfuse.dispatch import error_modes
-from numfuse.dispatch.breaks import heat, payoff
+from numfuse.dispatch.breaks import heat, lifetimes, payoff
 from numfuse.dispatch.misses import Misses, Policy
 from numfuse.dispatch.options import Options
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.misses import Miss
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.breaks import drivers
 from numfuse.frontend.breaks.drivers import RESULT, RETURNED, Anatomy, Position
 from numfuse.frontend.breaks.outlining import Outlined, outline
+from numfuse.frontend.origins import is_internal_frame
 from numfuse.frontend.program import Program
 from numfuse.frontend.rewrite.scopes import read_names
 from numfuse.ir.location import Location
@@ -38,6 +43,16 @@ _STATIC_SHAPES = 2  # After this many, the axes that have changed become dynamic
 _MOST_CAPTURES = 6
 _RUNS_WATCHED = 4096
 _SPARE_MISSES = 16  # A region that misses this much more often than it hits is given up.
+_FRAMES_TO_COMPILE = 250
+
+
+def has_stack_to_compile() -> bool:
+    """Deep in a recursion, compiling would raise a RecursionError that Python would not."""
+    try:
+        sys._getframe(max(sys.getrecursionlimit() - _FRAMES_TO_COMPILE, 0))
+    except ValueError:
+        return True
+    return False
 
 
 class Compiled(Protocol):
@@ -80,6 +95,7 @@ class RegionSite(Misses):
         self._owner, self._run, (self._all, self._start) = owner, run, position
         run.sites[self._start] = self
         run.boundaries.add(len(self._all))
+        self._lock = threading.RLock()  # For changes of extent. It is never held while code runs.
         self.cell = CellType(self._count)  # Drivers call what is in it.
         self.region: Compiled | None = None
         self.refusal: CaptureError | None = None  # Why it is off.
@@ -107,7 +123,12 @@ class RegionSite(Misses):
 
     def _count(self, cells: Cells) -> int:
         """Its first run, which finds how many are to go by before it is captured."""
-        self._stop = min(at for at in tuple(self._run.boundaries) if at > self._start)
+        if not has_stack_to_compile():
+            return 0
+        with self._lock:
+            if self.region is not None or self.refusal:  # Another thread was first.
+                return 0
+            self._stop = self._next_boundary()
         read, namespace = read_names(self._all[self._start]), self._owner.namespace
         local = read & self._owner.anatomy.variables.all
         given = [*_contents(cells, local).values(), *map(namespace.get, read - local)]
@@ -115,29 +136,57 @@ class RegionSite(Misses):
             self.turn_off(payoff.TooSmall("there is no array work here", self._where()))
             return 0
         self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells))
-        if wait == 1:
+        if wait > 1:
+            self._sleep(wait - 1, self._outline)
+            return 0
+        try:
             return self._outline(cells)
-        self._sleep(wait - 1, self._outline)
-        return 0
+        except BaseException as error:
+            _hide_entry(error)
+            raise
 
     def _sleep(self, runs: int, then: Callable[[Cells], int]) -> None:
         """Say 0 for so many runs. `next(answers, cells)` does, and needs no frame of Python's."""
 
         def wake() -> int:
-            if self.cell.cell_contents is asleep:
-                self.cell.cell_contents = then
+            with self._lock:
+                if self.cell.cell_contents is asleep:
+                    self.cell.cell_contents = then
             return 0
 
-        answers = itertools.chain(itertools.repeat(0, runs - 1), iter(wake, None))
-        self.cell.cell_contents = asleep = functools.partial(next, answers)
+        # Threads may share these iterators, as they may not share a `chain`.
+        is_last = map(runs.__le__, itertools.count(1))
+        answers = map(collections.defaultdict(wake, {False: 0}).__getitem__, is_last)
+        asleep = functools.partial(next, answers)
+        with self._lock:
+            if self.region is None and self.cell.cell_contents is not None:
+                self.cell.cell_contents = asleep
 
-    def _outline(self, cells: Cells) -> int:
+    def _next_boundary(self) -> int:
+        return min(at for at in tuple(self._run.boundaries) if at > self._start)
+
+    def _outline(self, cells: Cells, is_again: bool = False) -> int:
+        if not has_stack_to_compile():
+            return 0
+        with self._lock:
+            if is_again or (self.region is None and not self.refusal):  # Else a thread was first.
+                self._install(cells)
+            enter: Callable[[Cells], int] | None = self.region and self.cell.cell_contents
+        try:
+            return enter(cells) if enter else 0
+        except BaseException as error:
+            _hide_entry(error)
+            raise
+
+    def _install(self, cells: Cells) -> None:
         owner, anatomy = self._owner, self._owner.anatomy
-        self._stop = stop = min(at for at in tuple(self._run.boundaries) if at > self._start)
+        self._stop = stop = self._next_boundary()
         statements = self._all[self._start : stop]
-        parameters = anatomy.variables.interface(statements, self._unbound).parameters
-        self._unbound |= frozenset(parameters) - _contents(cells, parameters).keys()
-        interface = anatomy.variables.interface(statements, self._unbound)
+        values = _contents(cells, anatomy.variables.mentioned(statements))
+        kept = lifetimes.holders(statements, values)
+        parameters = anatomy.variables.interface(statements, self._unbound, kept).parameters
+        self._unbound |= frozenset(parameters) - values.keys()
+        interface = anatomy.variables.interface(statements, self._unbound, kept)
         outlined = outline(statements, interface, anatomy.code, anatomy.global_names)
         code = outlined.caller if outlined.code.co_freevars else outlined.code
         options = dataclasses.replace(owner.options, static=frozenset(), dynamic=self._dynamic)
@@ -145,14 +194,13 @@ class RegionSite(Misses):
         self.region = owner.compiled(FunctionType(code, owner.namespace), options, self)
         self.forget()
         names = {"region": self.region, "namespace": owner.namespace}
-        names |= {"unbound": self._outline, "refused": self._refused}
-        self.cell.cell_contents = enter = _entry(outlined, stop, names)
-        return enter(cells)
+        names |= {"outline": self._outline, "refused": self._refused}
+        self.cell.cell_contents = _entry(outlined, stop, names)
 
     def _refused(self, refusal: CaptureError, cells: Cells) -> int:
         """Returns what the site says to its driver."""
         if isinstance(refusal, _Reshaped):
-            return self._outline(cells)
+            return self._outline(cells, is_again=True)
         self._misses += 1
         if (region := self.region) is None:  # Another thread has been refused too.
             return 0
@@ -169,9 +217,10 @@ class RegionSite(Misses):
         return 0
 
     def _shorten(self, boundaries: set[int], cells: Cells) -> int:
-        self._run.boundaries |= boundaries
-        self.region, self._wait, self._captures, self._shapes = None, None, 0, []
-        self.cell.cell_contents = self._count
+        with self._lock:
+            self._run.boundaries |= boundaries
+            self.region, self._wait, self._captures, self._shapes = None, None, 0, []
+            self.cell.cell_contents = self._count
         return self._count(cells)
 
     def _too_small(self, refusal: CaptureError, cells: Cells) -> int:
@@ -184,9 +233,10 @@ class RegionSite(Misses):
         elif len(places) > 1:  # A loop alone has fewer inputs to check.
             return self._shorten({*loops, *(at + 1 for at in loops)}, cells)
         else:
-            self.region, self.refusal = None, refusal
-            self._scale, self._wait = heat.scale(self._inputs(cells)), 0
-            self.cell.cell_contents = self._watch
+            with self._lock:
+                self.region, self.refusal = None, refusal
+                self._scale, self._wait = heat.scale(self._inputs(cells)), 0
+                self.cell.cell_contents = self._watch
         return 0
 
     def _watch(self, cells: Cells) -> int:
@@ -217,7 +267,8 @@ class RegionSite(Misses):
 
     def turn_off(self, refusal: CaptureError) -> None:
         _log.debug("line %d runs in Python: %s", self.statements[0].lineno, refusal.message)
-        self.cell.cell_contents, self.region, self.refusal = None, None, refusal
+        with self._lock:
+            self.cell.cell_contents, self.region, self.refusal = None, None, refusal
         self.forget()
         self._owner.turned_off(refusal)
 
@@ -242,9 +293,10 @@ class RegionSite(Misses):
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
         if refusal := super().known(key, flat, args):
             return refusal
-        if self._captures == _MOST_CAPTURES:
+        if self._captures >= _MOST_CAPTURES:
             return self._unsteady()
-        self._captures += 1
+        if not has_stack_to_compile():
+            return CaptureError("the recursion is too deep here to compile", self._where())
         named = zip(self._parameters[::-1], args[::-1], strict=False)
         self._shapes.append({name: one.shape for name, one in named if type(one) is np.ndarray})
         if len(self._shapes) > _STATIC_SHAPES and (axes := _changed_axes(self._shapes)):
@@ -255,6 +307,11 @@ class RegionSite(Misses):
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
         payoff.check(program, flat)
+        self._captures += 1
+
+    def remember(self, key: Hashable, miss: Miss) -> None:
+        self._captures += 1
+        super().remember(key, miss)
 
     def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Refused:
         return Refused(refusal)
@@ -290,6 +347,14 @@ def _is_empty(cell: CellType) -> bool:
     return False
 
 
+def _hide_entry(error: BaseException) -> None:
+    """A handler in the driver may show the traceback."""
+    entry = error.__traceback__
+    while entry and is_internal_frame(entry.tb_frame):
+        entry = entry.tb_next
+    error.__traceback__ = entry or error.__traceback__
+
+
 def _entry(outlined: Outlined, stop: int, names: dict[str, Any]) -> Callable[[Cells], int]:
     """A function that moves values between a driver's cells and the region, with no loop."""
     interface = outlined.interface
@@ -302,7 +367,7 @@ def _entry(outlined: Outlined, stop: int, names: dict[str, Any]) -> Callable[[Ce
     lines = [
         f"try: arguments = ({function}{contents(interface.parameters)})",
         "except ValueError: arguments = None",
-        "if arguments is None: return unbound(cells)",
+        "if arguments is None: return outline(cells, True)",
         "results = region(*arguments)",
         "if type(results) is Refused: return refused(results.refusal, cells)",
     ]
@@ -313,8 +378,10 @@ def _entry(outlined: Outlined, stop: int, names: dict[str, Any]) -> Callable[[Ce
         ]
     lines += [f"({contents(interface.results)}) = results"]
     lines += [f"del cells[{name!r}].cell_contents" for name in interface.released]
-    text = "\n    ".join(["def enter(cells):", *lines, f"return {stop}"])
+    text = "\n  ".join(["def enter(cells):\n try:", *lines, f"return {stop}"])
+    text += "\n except BaseException as error: hide(error); raise"
     names |= {"FunctionType": FunctionType, "Refused": Refused, "code": outlined.code}
+    names |= {"hide": _hide_entry}
     exec(compile(text, __file__, "exec"), names)
     enter: Callable[[Cells], int] = names["enter"]
     return enter

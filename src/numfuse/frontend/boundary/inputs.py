@@ -625,5 +625,13 @@ class Inputs:
         )
 
 
+def resolved(item: Any) -> Any:
+    """The stand-in for a recursive closure, if `item` took its place while it was being made."""
+    if type(item) is functools.partial and item.func is _forward:
+        stand_ins, position = item.args
+        return stand_ins[position]
+    return item
+
+
 def _forward(stand_ins: Mapping[int, Any], position: int, /, *args: Any, **kwargs: Any) -> Any:
     return current().call(stand_ins[position], *args, **kwargs)

@@ -21,7 +21,7 @@ from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
 from numfuse.frontend.decisions import Decisions
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions, source
-from numfuse.frontend.trace import Leaf, Trace, active, current
+from numfuse.frontend.trace import Leaf, Trace, active, current, refuse
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
 
@@ -67,10 +67,13 @@ class Session(Trace):
             if not any(scope.is_subgraph for scope in self.scope.chain()):
                 self.snapshots.take(starts_iteration)
 
-    def plain_function(self, item: Any) -> tuple[Callable[..., Any], Any] | None:
+    def plain_function(self, item: Any) -> Callable[..., Any] | None:
         if id(item) not in self.defined:
             return None
         node = self.inputs.definitions[self.defined[id(item)][1]]
+        if self.decisions.may_break and functions.is_annotated(node):
+            message = f"`{item.__name__}` has annotations, which Python may look at"
+            raise refuse(message, "define it outside the compiled function")
         return functions.plain_maker(item, node, item.__globals__.owner)
 
     @contextlib.contextmanager

@@ -26,7 +26,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from numfuse.frontend.breaks.outlining import parsed
-from numfuse.frontend.breaks.variables import Variables, called_name
+from numfuse.frontend.breaks.variables import ITEMS, Variables, called_name
 from numfuse.frontend.rewrite import source
 from numfuse.frontend.rewrite.scopes import declared, exits, own_nodes, parameter_names, read_names
 
@@ -39,7 +39,6 @@ _NEVER_IN_REGIONS = (
     *(ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith, ast.TryStar),
     *(ast.ClassDef, ast.AsyncFunctionDef, ast.Global, ast.Nonlocal, ast.Import, ast.ImportFrom),
 )
-_ITEMS = "_nf_items"
 _SWITCHED_DEPTH = 3  # Of the blocks in a loop. Each level makes another copy of those below.
 _LAZY_WRAPPERS = ("range", "enumerate", "zip", "reversed")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
@@ -86,8 +85,9 @@ def has_loop(statements: Sequence[ast.stmt]) -> bool:
 
 def _blocks(statement: ast.stmt) -> Iterator[tuple[Any, str]]:
     """The blocks of a compound statement, each as an object and the name of its field."""
-    if not isinstance(statement, (*_SCOPES, ast.Match, ast.AsyncFor)):
-        for part in (statement, *getattr(statement, "handlers", ())):
+    if not isinstance(statement, (*_SCOPES, ast.AsyncFor)):
+        clauses = getattr(statement, "handlers", None) or getattr(statement, "cases", ())
+        for part in (statement, *clauses):
             yield from (
                 (part, name)
                 for name in ("body", "orelse", "finalbody")
@@ -114,14 +114,24 @@ def _may_be_in_region(statement: ast.stmt) -> bool:
 def _hoist_iterables(block: list[ast.stmt], names: list[str]) -> None:
     """In `for x in frame["x"].to_numpy()`, only the header needs Python, so it gets a statement."""
 
-    def hoisted(node: ast.expr, ahead: list[ast.stmt]) -> ast.expr:
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _LAZY_WRAPPERS:
-            if not node.keywords and not any(isinstance(one, ast.Starred) for one in node.args):
-                node.args = [hoisted(argument, ahead) for argument in node.args]
-                return node
-        if isinstance(node, ast.Constant | ast.Name):
+    def is_lazy(node: ast.Call) -> bool:
+        is_plain = not node.keywords and not any(isinstance(one, ast.Starred) for one in node.args)
+        return is_plain and getattr(node.func, "id", "") in _LAZY_WRAPPERS
+
+    def calls(nodes: Sequence[ast.expr]) -> bool:
+        return any(isinstance(one, ast.Call) and not is_lazy(one) for one in own_nodes(nodes))
+
+    def hoisted(node: ast.expr, ahead: list[ast.stmt], may_change: bool = False) -> ast.expr:
+        """`may_change` if a later part of the header makes a call, which may rebind a name."""
+        if isinstance(node, ast.Call) and is_lazy(node):
+            node.args = [
+                hoisted(argument, ahead, may_change or calls(node.args[at:]))
+                for at, argument in enumerate(node.args, 1)
+            ]
             return node
-        names.append(name := f"{_ITEMS}{len(names)}")
+        if isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and not may_change):
+            return node
+        names.append(name := f"{ITEMS}{len(names)}")
         assignment, use = parsed(f"{name} = None\n{name}", node)
         assignment.value = node
         ahead.append(assignment)
@@ -136,14 +146,12 @@ def _hoist_iterables(block: list[ast.stmt], names: list[str]) -> None:
                 block[at:at] = ahead
 
 
-def _releasing(loop: ast.For) -> ast.stmt:
-    """What a loop runs over is let go when the loop ends, which may close a file."""
-    names = [name for name in sorted(read_names(loop.iter)) if name.startswith(_ITEMS)]
-    if not names:
-        return loop
-    made: ast.Try = parsed(f"try: pass\nfinally: {' = '.join(names)} = None", loop)[0]
-    made.body = [loop]
-    return made
+def _let_go_of_items(loop: ast.For) -> None:
+    """Only its iterator may hold what a loop runs over, so a file closes when the loop ends."""
+    if names := [name for name in sorted(read_names(loop.iter)) if name.startswith(ITEMS)]:
+        cleared = ", ".join(f"{name} := None" for name in names)
+        (taken,) = parsed(f"(None, {cleared})[0]", loop.iter)
+        taken.value.value.elts[0], loop.iter = loop.iter, taken.value
 
 
 def dissect(code: CodeType, namespace: dict[str, Any]) -> Anatomy | None:
@@ -162,7 +170,7 @@ def dissect(code: CodeType, namespace: dict[str, Any]) -> Anatomy | None:
     hoisted: list[str] = []
     for block in _all_blocks(tree):
         _hoist_iterables(block, hoisted)
-    anatomy = Anatomy(tree, code, Variables(tree, frozenset(code.co_freevars)))
+    anatomy = Anatomy(tree, code, Variables(tree, frozenset(code.co_freevars), namespace))
     for block in _all_blocks(tree):
         for is_run, statements in itertools.groupby(block, _may_be_in_region):
             run = tuple(statements) if is_run else ()
@@ -222,7 +230,8 @@ def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> Cod
         ]
         tree.body[:0] = parsed("\n".join(lines), tree)
     code = source.compile_definition(tree, anatomy.code, free)
-    return _with_nested_code(code, anatomy.code)
+    # A library's object may hold a driver, and be given to a region. Capture then sees no sites.
+    return source.with_source(_with_nested_code(code, anatomy.code), anatomy.tree)
 
 
 class _Writer:
@@ -265,20 +274,18 @@ class _Writer:
         for call, name in calls.items():
             if id(call) in copies:
                 _route(copies[id(call)], name)
-        return _releasing(new) if isinstance(new, ast.For) else new
+        if isinstance(new, ast.For):
+            _let_go_of_items(new)
+        return new
 
 
 def _route(call: ast.Call, site: str) -> None:
     """Let the site choose what is called. Where that costs no code, test first if it still does."""
-    (text,) = parsed(f"f if {site} is None else {site}(f)", call)
+    # Another thread may turn the site off between the test and the call.
+    (text,) = parsed(f"f if {site} is None else ({site} or (lambda f: f))(f)", call)
     choice, routed = text.value, text.value.orelse
     choice.body = routed.args[0] = call.func
-    if _is_simple(call.func):
-        call.func = choice
-    else:
-        (text,) = parsed(f"({site} or (lambda f: f))(f)", call)
-        text.value.args[0] = call.func
-        call.func = text.value
+    call.func = choice if _is_simple(call.func) else routed
 
 
 def _guards(run: Sequence[ast.stmt], sites: dict[int, str], at: str) -> dict[ast.stmt, _Guard]:
@@ -287,7 +294,7 @@ def _guards(run: Sequence[ast.stmt], sites: dict[int, str], at: str) -> dict[ast
     for index, statement in enumerate(run[first:], first):
         test = f"{at} <= {index}"
         if site := sites.get(index):
-            test += f" and ({site} is None or not ({at} := {site}(_nf_cells)))"
+            test += f" and ((_nf_site := {site}) is None or not ({at} := _nf_site(_nf_cells)))"
         (branch,) = parsed(f"if {test}: pass", statement)
         made[statement] = _Guard([branch], branch)
     made[run[first]].statements[:0] = parsed(f"{at} = 0", run[first])
@@ -302,7 +309,7 @@ def _with_nested_code(code: CodeType, original: CodeType) -> CodeType:
 
     def place(inner: CodeType) -> tuple[object, ...]:
         spans = {span for span in inner.co_positions() if span[3]}
-        return inner.co_name, inner.co_firstlineno, inner.co_freevars, frozenset(spans)
+        return inner.co_firstlineno, inner.co_freevars, frozenset(spans)
 
     def restored(outer: CodeType) -> CodeType:
         constants = [

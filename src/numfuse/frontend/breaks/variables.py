@@ -16,7 +16,8 @@ import ast
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from numfuse.frontend.rewrite.scopes import (
     Liveness,
@@ -30,9 +31,12 @@ from numfuse.frontend.rewrite.scopes import (
     read_names,
 )
 
+ITEMS = "_nf_items"  # Begins the name of a variable that holds what a loop is about to run over.
 # These read the variables of the frame that calls them, as `frame.query(text)` does.
 _READ_FRAMES = frozenset(
-    "eval exec breakpoint set_trace interact embed query evaluate _getframe currentframe".split()  # noqa: SIM905
+    """
+    eval exec breakpoint set_trace interact embed query evaluate _getframe currentframe f_locals
+    """.split()  # noqa: SIM905
 )
 
 
@@ -40,7 +44,7 @@ class Interface(NamedTuple):
     parameters: tuple[str, ...]
     results: tuple[str, ...]
     shared: tuple[str, ...]
-    released: tuple[str, ...]  # Overwritten and dead. What they held before must be let go.
+    released: tuple[str, ...]  # Overwritten or used up, and dead. What they held must be let go.
 
 
 class _ExactLiveness(Liveness):
@@ -58,7 +62,12 @@ class _ExactLiveness(Liveness):
                 found = read_names(*items) | self._block(body, live, inner)
             case ast.Try() | ast.TryStar():
                 found = self._try(node, live, targets)
-            case ast.Match() | ast.AsyncFor():
+            case ast.Match(subject, cases):
+                found = live | read_names(subject)
+                for case in cases:
+                    found |= read_names(case.pattern, case.guard)
+                    found |= self._block(case.body, live, targets)
+            case ast.AsyncFor():
                 found = live | targets.on_break | targets.on_continue | read_names(node)
             case _:
                 found = super()._before(node, live, targets)
@@ -72,8 +81,10 @@ class _ExactLiveness(Liveness):
             )
             targets = replace(targets, always=live)
         handled = targets.always
-        for handler in node.handlers:
-            handled |= read_names(handler.type) | self._block(handler.body, live, targets)
+        for handler in node.handlers[::-1]:
+            # After an `except*`, however it ends, the later ones may run too.
+            inner = replace(targets, always=handled) if isinstance(node, ast.TryStar) else targets
+            handled |= read_names(handler.type) | self._block(handler.body, live, inner)
         live = self._block(node.orelse, live, targets)
         return self._block(node.body, live, replace(targets, always=handled))
 
@@ -82,11 +93,16 @@ def called_name(call: ast.Call) -> str:
     return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
 
 
-def _read_by_libraries(body: Sequence[ast.stmt], variables: Names) -> Names:
-    """Those that a library may look up in the frame, as it does for a formula like `"y ~ x"`."""
+def _read_from_frame(
+    body: Sequence[ast.stmt], variables: Names, namespace: dict[str, Any]
+) -> Names:
+    """Those that a callee may look up in the frame, as one does for a formula like `"y ~ x"`."""
     found: set[str] = set()
     for call in (node for node in own_nodes(body) if isinstance(node, ast.Call)):
-        if called_name(call) in _READ_FRAMES:
+        names = [called_name(call)]
+        if type(callee := namespace.get(names[0])) is FunctionType:
+            names += [callee.__name__, *({"f_locals"} & set(callee.__code__.co_names))]
+        if _READ_FRAMES.intersection(names):
             return variables
         for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
             if isinstance(text := getattr(argument, "value", None), str) and "~" in text:
@@ -95,32 +111,39 @@ def _read_by_libraries(body: Sequence[ast.stmt], variables: Names) -> Names:
 
 
 class Variables:
-    def __init__(self, function: ast.FunctionDef, free: Names) -> None:
+    def __init__(self, function: ast.FunctionDef, free: Names, namespace: dict[str, Any]) -> None:
         body = function.body
         own = (parameter_names(function.args) | bound_names(body)) - declared(body, ast.Global)
         nodes = (node for statement in body for node in ast.walk(statement))
         rebound = (name for node in nodes if isinstance(node, ast.Nonlocal) for name in node.names)
         self.free, self.all = free, own | free
         self._outside = self.free.union(rebound)
-        always = captured_names(body) | _read_by_libraries(body, own) | self._outside
+        always = captured_names(body) | _read_from_frame(body, own, namespace) | self._outside
         self._liveness = _ExactLiveness(body, always & self.all)
 
     def mentioned(self, statements: Sequence[ast.stmt]) -> Names:
         return (bound_names(statements) | read_names(*statements)) & self.all
 
-    def interface(self, statements: Sequence[ast.stmt], unbound: Names) -> Interface:
-        """`unbound` have been seen to have no value when the first statement is reached."""
+    def interface(
+        self, statements: Sequence[ast.stmt], unbound: Names, kept: Names = frozenset()
+    ) -> Interface:
+        """`unbound` have been seen to have no value before the statements. `kept` count as live."""
         first, last = statements[0], statements[-1]
-        live_in, live_out = self._liveness.before[first], self._liveness.after[last]
+        live_in, live_out = self._liveness.before[first] | kept, self._liveness.after[last] | kept
         bound, read = bound_names(statements) & self.all, read_names(*statements) & self.all
-        nodes = own_nodes(statements)
+        nodes = list(own_nodes(statements))
         deleted = bound_names(node for node in nodes if isinstance(node, ast.Delete))
+        # The name of a caught exception is deleted when its handler ends.
+        deleted |= {
+            node.name or "" for node in nodes if isinstance(node, ast.ExceptHandler)
+        } & live_out
         shared = (bound | read) & (self._outside | unbound | deleted | captured_names(statements))
         shared |= bound & self._liveness.on_error[first]
         results = (bound & live_out) - shared
         parameters = ((read | results) & live_in) - shared
         assigned = bound_names(one for one in statements if isinstance(one, ast.Assign))
         released = (assigned & bound) - results - shared
+        released |= {name for name in parameters if name.startswith(ITEMS)}
         return Interface(
             *(tuple(sorted(names)) for names in (parameters, results, shared, released))
         )

@@ -121,7 +121,7 @@ class Callback:
         self.keywords = {name: deconstructor.of(item) for name, item in kwargs.items()}
         self.written = list(map(deconstructor.of, written))
         self.extract = expectations.extractor(expected, deconstructor)
-        self.lent = dict(deconstructor.arrays if may_keep else {})
+        self.lent = list(deconstructor.arrays.values()) if may_keep else []
         sizes = [size for type in self.types for size in type.shape] if self.routes else []
         # After a failure, a size that the call would have returned is 0.
         self.sizes: dict[Dim, Callable[[Run], Any]] = {
@@ -130,7 +130,7 @@ class Callback:
             )
             for size in sizes
         }
-        self.use, self.given = use, deconstructor
+        self.use, self.given, self.borrows = use, deconstructor, deconstructor.borrows
         is_trusted = effect is not None and not (may_keep or deconstructor.containers)
         self.copies = [] if is_trusted and not written else deconstructor.copies
         self.call = as_called_here(function)
@@ -156,7 +156,7 @@ class Callback:
             try:
                 return self._results(run)
             except BaseException as error:
-                if self.given.borrows:  # The arrays in its frames are about to be freed.
+                if self.borrows:  # The arrays in its frames are about to be freed.
                     traceback.clear_frames(error.__traceback__)
                     del arrays, run
                 raise
@@ -189,7 +189,7 @@ class Callback:
         real = [array.item() for array in run.arrays if array.dtype == OBJECT]
         skipped = set(map(id, (*written, *real)))
         before = _fingerprint(copies, set(skipped))
-        lent = [rebuild(run) for rebuild in self.lent.values()]
+        lent = [rebuild(run) for rebuild in self.lent]
         references = list(map(sys.getrefcount, lent))
         result = self._call(function, args, kwargs)
         kept = map(int.__gt__, list(map(sys.getrefcount, lent)), references)
@@ -236,8 +236,10 @@ def call_host(
     use = HostUse(name, user_location(), is_explicit, is_output)
     trace.host_calls.append(use)
     callback = Callback(use, (function, args, kwargs), expected, written, effect, may_keep)
+    given = callback.given
+    del callback.given  # The program keeps the callback, and must not keep this call's arguments.
     if not effect:
-        trace.unlisted_calls.append((use, callback.given.handles))
+        trace.unlisted_calls.append((use, given.handles))
     declared = (
         *callback.types,
         *(ArrayType(array.dims, array.dtype) for array in written),
@@ -245,20 +247,19 @@ def call_host(
         *([INDEX_SCALAR, OPAQUE] if callback.routes else []),
     )
     may_remember = effect in (None, Effect.WRITES)
-    op = HostCall(
-        name, callback, declared, may_remember=may_remember, borrows=callback.given.borrows
-    )
-    values = iter(emit(op, callback.given.values).results)
+    op = HostCall(name, callback, declared, may_remember=may_remember, borrows=callback.borrows)
+    values = iter(emit(op, given.values).results)
     result = expectations.rebuild(expected, values)
     for array in written:
         array.write(next(values))
-    for cell in callback.lent:  # An array may not change in the runs where Python keeps its copy.
+    # An array may not change in the runs where Python keeps its copy.
+    for cell in given.arrays if callback.lent else ():
         cell.link(Allocation(-1), is_kept := next(values), exact=False)
         if any(scope.parameters and cell.key in scope.journal for scope in trace.scope.chain()):
             message = f"`{name}` keeps an array that the loop around it changes"
             refuse_if(is_kept, message, "keep a `.copy()` of it")
-    holders = (item.holds_copies for item in callback.given.handles if isinstance(item, Opaque))
-    if callback.given.copies or any(holders):
+    holders = (item.holds_copies for item in given.handles if isinstance(item, Opaque))
+    if given.copies or any(holders):
         for leaf in structures.nested(result):
             if isinstance(leaf, Opaque):
                 leaf.holds_copies = True

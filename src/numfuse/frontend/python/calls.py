@@ -23,7 +23,7 @@ import numpy as np
 
 from numfuse.frontend import budget
 from numfuse.frontend.boundary import unsourced
-from numfuse.frontend.boundary.inputs import Namespace
+from numfuse.frontend.boundary.inputs import Namespace, resolved
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLACEHOLDER, Wrapper, unwrapped
 from numfuse.frontend.boundary.sources import Fixed
@@ -88,6 +88,8 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if cls is Proxy or Proxy in map(type, args):
         function, *unwrapped = map(unsourced.unwrap, (function, *args))
         return _call(function, tuple(unwrapped), kwargs)
+    if functools.partial in map(type, args):
+        args = tuple(map(resolved, args))
     if function is np.printoptions or function is np.set_printoptions:
         current().decisions.require(Topic.SETS_PRINT_OPTIONS)
     if function is np.errstate:

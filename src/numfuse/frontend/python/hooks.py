@@ -43,7 +43,14 @@ from numfuse.frontend.values.convert import truth
 from numfuse.frontend.values.lowerings import unsupported as unsupported
 from numfuse.frontend.values.slots import Global
 from numfuse.frontend.values.structures import read_whole as read_whole
-from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Choice, Opaque, Tracer
+from numfuse.frontend.values.tracers import (
+    BINARY_OPERATORS,
+    COMPARISONS,
+    UNBOUND,
+    Choice,
+    Opaque,
+    Tracer,
+)
 
 NOT_THE_USERS = (*exceptions.NOT_THE_USERS, CaptureError)  # No `except` may catch these.
 make_slice = slice
@@ -194,7 +201,20 @@ def raisable(error: Any) -> Any:
     return proxy(Exception, error) if isinstance(error, Opaque) else error
 
 
+def require_own_exception() -> None:
+    """For a bare `raise`. What the caller is handling will be another exception next time."""
+    if sys.exception() in (None, current().callers_exception):
+        raise unsupported("a bare `raise` outside its `except` block", "name the exception")
+
+
+def require_bound(item: Any) -> None:
+    if isinstance(item, Choice) and any(option is UNBOUND for option in item.options):
+        regions.for_each_option(item, lambda held: None)
+
+
 def cause(error: Any) -> Any:
+    if isinstance(error, Opaque):
+        return proxy(Exception, error)
     return None if isinstance(error, Tracer) else error
 
 

@@ -29,6 +29,7 @@ from numfuse.frontend.values.slots import Global, before_change
 from numfuse.frontend.values.structures import Standin, Transparent
 from numfuse.frontend.values.tracers import NOTHING, UNBOUND, Choice, Opaque, Traced
 
+_STAND_INS_OWN = ("__globals__", "__code__", "__closure__", "__annotations__")
 _IN_PYTHON = (FunctionType, property, staticmethod, classmethod, functools.cached_property, Wrapper)
 
 
@@ -156,6 +157,9 @@ def get_attribute(owner: Any, name: str) -> Any:
         return _opaque_attribute(owner, name)
     if name == "__dict__":
         structures.read_whole(owner)
+    if isinstance(owner, FunctionType) and name in _STAND_INS_OWN and is_users(owner):
+        if current().decisions.may_break:
+            raise refuse(f"a function's `{name}` is read here", "read it outside the function")
     if isinstance(owner, FunctionType | MethodType) and name in reading.FUNCTION_NAMES:
         session().inputs.read_member(getattr(owner, "__func__", owner), name)
     if isinstance(owner, super):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import functools
 import inspect
 import itertools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -18,7 +18,6 @@ from numfuse.frontend.rewrite.source import Definition
 from numfuse.frontend.rewrite.statements import rewrite
 
 _keys = itertools.count()
-_BLOCK_SCOPE = re.compile(rf"{BLOCK}\w*\.<locals>\.")
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def _named_alike(code: CodeType, name: str) -> CodeType:
         _named_alike(item, own_name) if isinstance(item, CodeType) else item
         for item in code.co_consts
     )
-    qualified = BLOCK if is_block else _BLOCK_SCOPE.sub("", code.co_qualname)
+    qualified = BLOCK if is_block else code.co_qualname
     return code.replace(co_name=own_name, co_qualname=qualified, co_consts=constants)
 
 
@@ -100,8 +99,13 @@ def cells_of(function: FunctionType) -> dict[str, CellType]:
 
 def plain_maker(
     function: FunctionType, node: Definition, namespace: dict[str, Any]
-) -> tuple[Callable[..., Any], Sequence[Any]]:
-    """How to make `function`, defined while capturing, as Python would have: from which state."""
+) -> Callable[[dict[str, CellType]], FunctionType]:
+    """What makes `function`, defined while capturing, as Python would have, given its cells."""
     code = source.compile_definition(node, function.__code__, function.__code__.co_freevars)
-    state = (cells_of(function), function.__defaults__, function.__kwdefaults__)
-    return functools.partial(make_function, code, namespace), state
+    return functools.partial(make_function, code, namespace, defaults=None, keyword_defaults=None)
+
+
+def is_annotated(node: Definition) -> bool:
+    """Capture evaluates no annotations."""
+    parts = (getattr(part, "annotation", None) for part in ast.iter_child_nodes(node.args))
+    return any([getattr(node, "returns", None), *parts])

@@ -70,7 +70,8 @@ def read_names(*roots: ast.AST | None) -> Names:
         elif isinstance(node, ast.FunctionDef):
             own = parameter_names(node.args) | bound_names(node.body)
             own -= declared(node.body, ast.Nonlocal)
-            found |= read_names(node.args, *node.decorator_list) | (read_names(*node.body) - own)
+            found |= read_names(node.args, node.returns, *node.decorator_list)
+            found |= read_names(*node.body) - own
         elif node is not None:
             found |= read_names(*ast.iter_child_nodes(node))
     return frozenset(found)

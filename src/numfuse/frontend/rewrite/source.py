@@ -22,10 +22,14 @@ from numfuse.frontend.silence import silenced
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _FLAGS = __future__.annotations.compiler_flag
 _UNINDENTED = re.compile(r"[\w@]")
-_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}
+_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg", ast.MatchMapping: "rest"}
+_NAME_FIELDS |= dict.fromkeys(
+    (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.ExceptHandler), "name"
+) | {ast.MatchAs: "name", ast.MatchStar: "name", ast.alias: "asname"}
 _OPENINGS = ("def ", "class ", "@")
 _IGNORED = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
-_OUTLINED: weakref.WeakKeyDictionary[CodeType, Definition] = weakref.WeakKeyDictionary()
+_SCAFFOLDING = re.compile(r"_nf_\w+\.<locals>\.")
+_GENERATED: dict[int, Definition] = {}  # By id, since equal code objects may die apart.
 
 
 def _text(file: str, namespace: dict[str, Any]) -> str:
@@ -134,8 +138,8 @@ def _covers(node: ast.Lambda, code: CodeType) -> bool:
 
 def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A private copy of the function's tree, or None if its source is missing or has changed."""
-    if outlined := _OUTLINED.get(code):
-        return copy.deepcopy(outlined)
+    if generated := _GENERATED.get(id(code)):
+        return copy.deepcopy(generated)
     file = code.co_filename
     for text in _candidates(code, namespace):
         tree, compiled = _parse(text, file, code.co_flags & _FLAGS)
@@ -176,20 +180,31 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
 
 
 def _requalified(item: Any, old: str, new: str) -> Any:
-    """A constant, with `new` for `old` at the start of each qualified name in it."""
+    """Name what is defined inside as the original would. A class's name is one of its constants."""
     if isinstance(item, CodeType):
         constants = tuple(_requalified(one, old, new) for one in item.co_consts)
         return item.replace(
             co_qualname=_requalified(item.co_qualname, old, new), co_consts=constants
         )
-    return new + item[len(old) :] if type(item) is str and item.startswith(old) else item
+    if isinstance(item, str) and item.startswith(old):
+        return new + _SCAFFOLDING.sub("", item.removeprefix(old))
+    return item
+
+
+def with_source(code: CodeType, node: Definition) -> CodeType:
+    """For code that no file holds, but whose `definition` must be found."""
+    _GENERATED[id(code)] = node
+    weakref.finalize(code, _GENERATED.pop, id(code), None).atexit = False
+    return code
 
 
 def compile_with_source(node: Definition, like: CodeType, free: Sequence[str]) -> CodeType:
-    """As `compile_definition`, for a function that no file holds but `definition` must find."""
-    code = compile_definition(node, like, free)
-    _OUTLINED[code] = node
-    return code
+    return with_source(compile_definition(node, like, free), node)
+
+
+def _mangled(name: str | None, owner: str) -> str | None:
+    is_private = owner and name and name.startswith("__") and not name.endswith("__")
+    return f"_{owner}{name}" if is_private else name
 
 
 def _private_copy(root: Definition, owner: str) -> Definition:
@@ -199,15 +214,12 @@ def _private_copy(root: Definition, owner: str) -> Definition:
     """
     pending: list[tuple[Any, str, int]] = [(root := copy.copy(root), owner, 0)]
     for node, owner, depth in pending:
-        if isinstance(node, ast.ClassDef):
-            owner = node.name.lstrip("_")
-        elif isinstance(node, ast.arg):
-            node.annotation = None
+        inside = node.name.lstrip("_") if isinstance(node, ast.ClassDef) else owner
         if field := _NAME_FIELDS.get(type(node)):
-            name = getattr(node, field)
-            if owner and name.startswith("__") and not name.endswith("__"):
-                setattr(node, field, f"_{owner}{name}")
+            setattr(node, field, _mangled(getattr(node, field), owner))
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            node.names = [_mangled(name, owner) or name for name in node.names]
         map_children(node, copy.copy)
-        pending += [(child, owner, depth + 1) for child in ast.iter_child_nodes(node)]
+        pending += [(child, inside, depth + 1) for child in ast.iter_child_nodes(node)]
     balance(root, depth)
     return root

@@ -43,6 +43,7 @@ _STATUS = {ast.Continue: CONTINUE, ast.Break: BREAK, ast.Return: RETURN}
 
 def rewrite(node: Definition, file: str, define: Callable[[Definition], int]) -> Definition:
     """Rewrite `node` in place. `define` is told of each function inside, before it changes."""
+    _drop_annotations(node.args)
     first = next(iter([*node.args.posonlyargs, *node.args.args]), None)
     expressions = Expressions(file, define, first.arg if first else None)
     if isinstance(node, ast.Lambda) and desugaring.needs_statements(node):
@@ -54,6 +55,13 @@ def rewrite(node: Definition, file: str, define: Callable[[Definition], int]) ->
             node.body = desugaring.two_way_body(node)
         node.body = _Function(node, expressions).body()
     return node
+
+
+def _drop_annotations(arguments: ast.arguments) -> ast.arguments:
+    for part in ast.iter_child_nodes(arguments):
+        if isinstance(part, ast.arg):
+            part.annotation = None
+    return arguments
 
 
 def _store(name: str, value: ast.expr) -> ast.stmt:
@@ -186,6 +194,12 @@ class _Function:
                 return [
                     ast.Raise(hook("raisable", visit(error)), cause and hook("cause", visit(cause)))
                 ]
+            case ast.Raise():
+                return [ast.Expr(hook("require_own_exception")), node]
+            case ast.Delete([ast.Name(name)]):
+                return [ast.Expr(hook("require_bound", load(name))), node]
+            case ast.Delete([_, _, *_] as targets):
+                return [new for one in targets for new in self._statement(ast.Delete([one]))]
             case ast.AugAssign(ast.Name(name), op, value):
                 updated = hook("operate", f"i{OPERATORS[type(op)]}", load(name), visit(value))
                 return [_store(name, updated)]
@@ -331,7 +345,7 @@ class _Function:
         if isinstance(node, ast.FunctionDef):
             registration = hook("definer", expressions.define(node))
             node.decorator_list, node.returns = [*decorators, registration], None
-            node.args = expressions.visit(node.args)
+            node.args = expressions.visit(_drop_annotations(node.args))
             rewrite(node, expressions.file, expressions.define)
             return [node]
         # A class body finds only the globals that have already been fetched.

@@ -30,6 +30,9 @@ from numfuse.ops import build
 
 Locate = Callable[..., Any]  # See `frontend.boundary.locating.Locator.locate`.
 REAL_ERROR = "_nf_real"  # The attribute of an exception that stands for a run-time one.
+_FUNCTION_PARTS = (
+    *("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"),
+)
 _ITEM = operator.methodcaller("item")
 
 
@@ -81,7 +84,7 @@ class Deconstructor:
             return rebuild
         if structures.is_container(item):
             return self.container(item, key)
-        return self.other(item)
+        return self.other(item, key)
 
     def listed_arrays(self) -> Locate | None:
         """Called for a dynamic list of arrays. What finds their originals, if anything does."""
@@ -114,7 +117,7 @@ class Deconstructor:
         require_constant_keys(layout)
         return Container(key, layout, list(map(self.of, values)), self.of(layout.setting))
 
-    def other(self, item: Any) -> Rebuild:
+    def other(self, item: Any, key: int) -> Rebuild:
         if (value := current().original(item)) is not None:
             return self.boxed(value)
         if isinstance(item, BaseException):
@@ -132,13 +135,27 @@ class Deconstructor:
             owner, name = self.of(item.__self__), item.__name__
             return lambda run: getattr(owner(run), name)
         if isinstance(item, FunctionType) and (plain := current().plain_function(item)):
-            make, state = plain
-            parts = self.of(state)
-            return lambda run: make(*parts(run))
+            return self._function(item, plain, key)
         is_stand_in = isinstance(item, FunctionType) and type(item.__globals__) is not dict
         if is_stand_in or (not isinstance(item, type | ModuleType) and current().birth(item) >= 0):
             return self._made_while_capturing(item)
         return Constant(item)
+
+    def _function(self, item: FunctionType, make: Callable[..., FunctionType], key: int) -> Rebuild:
+        names = item.__code__.co_freevars
+        cells = {name: self.of(cell) for name, cell in zip(names, item.__closure__ or ())}  # noqa: B905
+        held = {name: value for name in _FUNCTION_PARTS if (value := getattr(item, name))}
+        attributes = self.of(held | vars(item))
+
+        def rebuild(run: Run) -> Any:
+            closure = {name: cell(run) for name, cell in cells.items()}
+            if key not in run.built:  # It is, if one of its cells refers back to it.
+                run.built[key] = made = make(closure)
+                for name, value in attributes(run).items():
+                    setattr(made, name, value)
+            return run.built[key]
+
+        return rebuild
 
     def _made_while_capturing(self, item: Any) -> Rebuild:
         if isinstance(item, MappingView):
