@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numfuse.api.jit import Jitted
-from numfuse.api.profiling import runnable, unbound
+from numfuse.api.profiling import refusal_of, runnable, unbound
 from numfuse.api.tracebacks import hide_internals
 from numfuse.api.transformed import Transformed
 from numfuse.backends.reference import Reference
@@ -22,10 +22,11 @@ from numfuse.ir.graph import Graph
 from numfuse.reports.comparison import Check, Comparison, Outcome
 from numfuse.reports.copies import duplicate, reachable, widened
 from numfuse.reports.jitter import Jitter, may_round
-from numfuse.reports.snapshots import Snapshot
+from numfuse.reports.snapshots import ReachSnapshot, Snapshot, Undo
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _MOST_JITTERED_RUNS = 10
+_UNMEASURED = "could be judged only beside the largest of their arrays"
 
 
 class _Outcome(NamedTuple):
@@ -70,17 +71,73 @@ def _excuse_rounding(
     comparison.excuse_unmeasured()
     reasons = {
         "other rounding moves them about as far": doubts - left,
-        "could be judged only beside the largest of their arrays": left - comparison.doubts,
+        _UNMEASURED: left - comparison.doubts,
     }
     return [
         f"{n:,} floats differ by more than usual, but {why}." for why, n in reasons.items() if n
     ]
 
 
+def _observed(
+    fast: Jitted[..., Any],
+    snapshot: Undo,
+    inside: list[Any],
+    side: Callable[[Arguments], _Outcome],
+    arguments: Arguments,
+) -> tuple[_Outcome, Outcome]:
+    """Run one side, and undo it. What is `inside` the arguments is compared as part of them."""
+    try:
+        outcome = side(arguments)
+        parts = [("the result", outcome.result), *fast._named(*arguments), *snapshot.state(inside)]
+        return outcome, duplicate(parts)  # They may share memory with what is put back.
+    finally:
+        snapshot.restore()
+
+
+def _compare(
+    comparison: Comparison,
+    notes: list[str],
+    compiled: tuple[_Outcome, Outcome],
+    plain: tuple[_Outcome, Outcome],
+) -> bool:
+    """Returns whether both calls returned."""
+    (got, parts), (want, wanted) = compiled, plain
+    if type(got.error) is not type(want.error):
+        texts = (f"raises {item.error!r}" if item.error else "returns" for item in (got, want))
+        comparison.note("the compiled function {}, where NumPy {}".format(*texts))
+    elif want.error:
+        notes.append(f"Both raise {type(want.error).__name__}: {want.error}")
+    else:
+        for (name, part), (_, model) in zip(parts, wanted, strict=True):
+            comparison.add(name, part, model)
+    return not (got.error or want.error)
+
+
+def _check_breaks(fast: Jitted[..., Any], given: Arguments) -> Check:
+    from numfuse.api.observing import Observation  # It loads LLVM.
+
+    observation, own = Observation(fast, is_detailed=False), duplicate(given)
+    observed = functools.partial(_observed, fast, ReachSnapshot(fast, own), reachable(own))
+    plain = observed(functools.partial(_call, fast._function, True), duplicate(given))
+    compiled = observed(functools.partial(_call, observation.function, False), own)
+    comparison = Comparison()
+    notes = ["It has graph breaks, so each side ran once, and its effects happened twice."]
+    if _compare(comparison, notes, compiled, plain) and (doubts := comparison.doubts):
+        comparison.excuse_unmeasured()
+        if excused := doubts - comparison.doubts:
+            notes.append(f"{excused:,} floats differ by more than usual, but {_UNMEASURED}.")
+    compiling = observation.compile_seconds
+    seconds = plain[0].seconds, compiled[0].seconds - compiling, compiling
+    found = tuple(comparison.differences), comparison.max_error
+    return Check(getattr(fast, "__name__", "main"), *found, *seconds, tuple(notes))
+
+
 def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
     from numfuse.reports.measuring import repeated  # It loads LLVM.
 
     own, start = duplicate(given), time.perf_counter()
+    if refusal_of(fast, *own):
+        return _check_breaks(fast, given)
     subject = runnable(fast, *own)
     subject.compile()
     compiling = time.perf_counter() - start
@@ -90,18 +147,7 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
         numpy = functools.partial(_call, fast._with(backend="reference"), False)
     compiled = functools.partial(_call, fast, False)
     snapshot, inside = Snapshot(subject.program, subject.items), reachable(own)
-
-    def observed(side: Callable[[Arguments], _Outcome], arguments: Arguments) -> Any:
-        try:
-            outcome = side(arguments)
-            parts = [
-                ("the result", outcome.result),
-                *fast._named(*arguments),
-                *snapshot.state(inside),
-            ]
-            return outcome, duplicate(parts)  # They may share memory with what is put back.
-        finally:
-            snapshot.restore()
+    observed = functools.partial(_observed, fast, snapshot, inside)
 
     def jittered(function: Jitted[..., Any]) -> Outcome | None:
         try:
@@ -118,14 +164,7 @@ def _check(fast: Jitted[..., Any], given: Arguments) -> Check:
 
     (want, wanted), (got, parts) = observed(numpy, duplicate(given)), observed(compiled, own)
     comparison, seconds = Comparison(), [want.seconds, got.seconds]
-    if type(got.error) is not type(want.error):
-        texts = (f"raises {item.error!r}" if item.error else "returns" for item in (got, want))
-        comparison.note("the compiled function {}, where NumPy {}".format(*texts))
-    elif want.error:
-        notes.append(f"Both raise {type(want.error).__name__}: {want.error}")
-    else:
-        for (name, part), (_, model) in zip(parts, wanted, strict=True):
-            comparison.add(name, part, model)
+    if _compare(comparison, notes, (got, parts), (want, wanted)):
         is_plain = not (is_transform or subject.is_shared or subject.has_effects)
         if comparison.doubts and is_plain and not subject.program.groups:
             doubts, (precise, models) = comparison.doubts, observed(numpy, widened(given))
@@ -150,7 +189,7 @@ def check(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Check:
     """Run a function compiled and as plain NumPy, and compare what the two do and how fast.
 
     Both get copies of the arguments, and changes to closures and globals are undone. A function
-    with host calls runs once each way, so their effects, such as printing, happen twice.
+    with host calls or graph breaks runs once each way, so effects such as printing happen twice.
     """
     try:
         fast, args = unbound(function, args)

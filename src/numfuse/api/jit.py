@@ -10,7 +10,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -31,15 +31,17 @@ from numfuse.dispatch.replay import Replay, Undone
 from numfuse.dispatch.settings import is_disabled
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.guards import Guards
-from numfuse.frontend.boundary.misses import Miss, refusal_for
+from numfuse.frontend.boundary.misses import Failure, Miss, refusal_for
 from numfuse.frontend.boundary.session import Invocation
 from numfuse.frontend.boundary.signature import Example, FlatInputs, Wrapper
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.garbage import collector_paused
+from numfuse.frontend.origins import defined_at
 from numfuse.frontend.program import capture
 from numfuse.frontend.trace import Leaf, active
 from numfuse.reports.recompiles import History
+from numfuse.reports.subject import Subject
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -227,11 +229,47 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         """What is fused, unrolled, copied and left to Python, and why it has recompiled."""
         from numfuse.reports.explanation import explain
 
+        refusal = self._refusal(args, kwargs)
+        if refusal and (text := self._explain_breaks(refusal)):
+            return text
         lowered = self.lower(*args, **kwargs)
         with no_fork(), self._lock:
             is_new = lowered._stages.executable is None
             cause = self._history.cause(lowered._stages.program, lowered._call, kwargs)
             return explain(lowered._subject(), self._history, cause if is_new else None)
+
+    def _refusal(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> CaptureError | None:
+        """Why a call like this would not be one graph. Nothing is run."""
+        try:
+            with no_fork(), self._lock:
+                self._specialise(args, kwargs, is_call=False, may_break=True)
+        except Miss as miss:
+            return miss.refusal
+        except BaseException as error:
+            hide_internals(error)
+            raise
+        return None
+
+    def _explain_breaks(self, refusal: CaptureError) -> str | None:
+        """None if capture met an exception which, for all that calls have shown, is their own."""
+        from numfuse.dispatch.breaks.surveying import survey
+        from numfuse.reports.explanation import explain_breaks
+
+        policy = self._policy
+        assert isinstance(policy, Fallback)
+        if isinstance(refusal, Failure) and not isinstance(policy.refusal, Failure):
+            return None
+        found, regions = survey([policy.drivers], refusal, defined_at(self._function))
+        with no_fork():
+            subjects = [cast("Jitted[..., Any]", region)._subjects() for region in regions]
+            name = getattr(self, "__name__", "main")
+            return explain_breaks(name, found, subjects, policy.refusal is not None)
+
+    def _subjects(self) -> list[Subject]:
+        """One for each specialisation that has been compiled, the newest first."""
+        with self._lock:
+            made = [stages for alike in self._cache.values() for stages in alike[::-1]]
+            return [stages.subject() for stages in made[::-1] if stages.executable]
 
     def _with(self, **changes: Any) -> Jitted[..., Any]:
         """The same function, with some of `jit`'s options changed."""
@@ -272,17 +310,23 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         return None
 
     def _specialise(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], is_call: bool = True
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        is_call: bool = True,
+        may_break: bool = False,
     ) -> tuple[Specialisation, Hashable, FlatInputs]:
+        """Outside a call, it is captured as one whole graph unless it `may_break`."""
+        may_break |= is_call
         key, flat = self._flatten(args, kwargs, is_call)
         if stages := self._cached(key, flat):  # Another thread may have just made it.
             return stages, key, flat
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
         is_lenient = not options.strict and self._may_fall_back(flat)
-        may_miss = is_call and is_lenient
+        may_miss = may_break and is_lenient
         call = Invocation(flat, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
-        with self._missing(flat, Guards(), is_call):
+        with self._missing(flat, Guards(), may_break):
             program = capture(call, options.strict, _varying(earlier, flat), self._growth)
         replay = Replay.of(program) if is_lenient and program.resident is None else None
         if may_miss:
@@ -295,7 +339,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             options = on_mesh(options, program, flat.items)
         stages = Specialisation(program, options)
         stages.replay = replay
-        if is_call or not program.host_calls:  # A call may have to break the graph at one.
+        if may_break or not program.host_calls:  # A call may have to break the graph at one.
             self._cache[key] = [stages, *earlier]
         return stages, key, flat
 

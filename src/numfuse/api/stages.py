@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -128,6 +128,30 @@ class Specialisation:
             return with_replay(executable, self.optimised, self._for_replay)
         return executable
 
+    @np.errstate(all="ignore")
+    def as_text(self, stage: str) -> str:
+        options = self.options
+        if stage == "graph":
+            return to_text(self.program.graph)
+        if stage == "optimized":
+            return to_text(self.optimised)
+        own = getattr(options.backend, "stages", None)
+        if stage in registry.STAGES and stage not in (own or ()):
+            other = registry.chosen(registry.STAGES[stage], options.fast_math)
+            return other.as_text(self.optimised_for(other), stage)
+        if own is not None and stage not in own:
+            known = dict.fromkeys(["graph", "optimized", "stablehlo", *registry.STAGES, *own])
+            raise ValueError(f"there is no stage {stage!r}: use one of {', '.join(known)}")
+        return options.backend.as_text(self.optimised, stage)
+
+    def subject(
+        self, items: Sequence[Any] = (), as_text: Callable[[str], str] | None = None
+    ) -> Subject:
+        """For a report. Without a call's `items`, its numbers and sizes are unknown."""
+        settings = self.options.backend, self.options.fast_math
+        services = self.compile, as_text or self.as_text
+        return Subject(self.program, self.optimised, *settings, items, *services)
+
 
 class Compiled:
     """What `lowered.compile()` returns. Call it as you would the function."""
@@ -174,23 +198,11 @@ class Lowered:
         The stages are "graph", "optimized", "loops", "llvm", "asm", "ptx", "stablehlo", "hlo",
         "optimized_hlo" and "linalg", and any that the function's own back end adds.
         """
-        options = self._stages.options
-        if stage == "graph":
-            return to_text(self._stages.program.graph)
-        if stage == "optimized":
-            return to_text(self._stages.optimised)
         if stage == "stablehlo":
             from numfuse.stablehlo.exporting.module import standalone_text
 
             return standalone_text(self._standalone(True))
-        own = getattr(options.backend, "stages", None)
-        if stage in registry.STAGES and stage not in (own or ()):
-            other = registry.chosen(registry.STAGES[stage], options.fast_math)
-            return other.as_text(self._stages.optimised_for(other), stage)
-        if own is not None and stage not in own:
-            known = dict.fromkeys(["graph", "optimized", "stablehlo", *registry.STAGES, *own])
-            raise ValueError(f"there is no stage {stage!r}: use one of {', '.join(known)}")
-        return options.backend.as_text(self._stages.optimised, stage)
+        return self._stages.as_text(stage)
 
     @np.errstate(all="ignore")
     def cost_analysis(self) -> CostAnalysis:
@@ -200,10 +212,7 @@ class Lowered:
         return cost_analysis(self._subject())
 
     def _subject(self) -> Subject:
-        stages, options = self._stages, self._stages.options
-        settings = options.backend, options.fast_math
-        services = stages.compile, self.as_text
-        return Subject(stages.program, stages.optimised, *settings, self._call.items, *services)
+        return self._stages.subject(self._call.items, self.as_text)
 
     @np.errstate(all="ignore")
     def export_c(

@@ -53,9 +53,11 @@ def blaming_arguments(target: str) -> Iterator[None]:
 def _text(options: argparse.Namespace) -> str:
     fast, arguments = load(options)
     with blaming_arguments(options.target):
+        if options.stage is None and not options.costs:
+            return str(fast.explain(*arguments))
         lowered = fast.lower(*arguments)
-    if options.stage is None:
-        return str(lowered.cost_analysis() if options.costs else fast.explain(*arguments))
+    if options.costs:
+        return str(lowered.cost_analysis())
     try:
         return str(lowered.as_text(options.stage)).rstrip()
     except ValueError as error:

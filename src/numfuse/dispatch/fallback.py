@@ -11,6 +11,7 @@ from numfuse.backends import registry
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.breaks import payoff
 from numfuse.dispatch.breaks.functions import Compiler, Drivers
+from numfuse.dispatch.breaks.observers import Observer
 from numfuse.dispatch.misses import Misses
 from numfuse.dispatch.options import Options
 from numfuse.dispatch.settings import disable_jit
@@ -39,12 +40,19 @@ class Unsteady(CaptureError):
 class Fallback(Misses):
     """The policy of a function that the user has decorated."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, compiler: Compiler) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        compiler: Compiler,
+        observer: Observer | None = None,
+    ) -> None:
         super().__init__()
         self._function, self._options = function, options
-        self.drivers = Drivers(function, options, compiler, self.warn)
+        self.drivers = Drivers(function, options, compiler, self.warn, observer or Observer())
         self.refusal: CaptureError | None = None  # The latest.
-        self._warned = self._has_missed = False
+        self._warned = observer is not None  # A report says it all.
+        self._has_missed = False
         self._compiles = 0
         self._declined: collections.Counter[int] = collections.Counter()  # By the key's hash.
         self._streak: tuple[Hashable, int] = _NO_STREAK  # Misses in a row, for alike arguments.

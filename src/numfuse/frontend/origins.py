@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -132,6 +133,17 @@ def is_in_polyfill() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def defined_at(function: Any) -> Location:
+    """Where a callable's code starts, under any wrappers."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return defined_at(function.func)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return Location("<unknown>", 0, getattr(function, "__name__", "function"))
+    return Location(code.co_filename, code.co_firstlineno, code.co_name)
 
 
 def user_location() -> Location | None:

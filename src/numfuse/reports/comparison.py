@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +68,21 @@ class Check:
 def _has_equality(item: object) -> bool:
     """Copies of anything else are never equal, so they say nothing."""
     return any("__eq__" in vars(base) for base in type(item).__mro__[:-1])
+
+
+def _library_parts(item: Any) -> dict[str, Any] | None:
+    """Of the library objects that hold floats, for which `==` would allow no rounding or NaN."""
+    module = type(item).__module__
+    if isinstance(item, Mapping):
+        return {f"[{key!r}]": value for key, value in item.items()}
+    if module.startswith("scipy.sparse") and hasattr(item, "tocoo"):
+        entries = item.tocoo()
+        return {".shape": item.shape, ".coords": entries.coords, ".data": entries.data}
+    if not module.startswith("pandas") or not hasattr(item, "__array__"):
+        return None
+    if item.ndim == 2:
+        return {".axes": item.axes, **{f"[{name!r}]": column for name, column in item.items()}}
+    return {".axes": getattr(item, "axes", None), ".values": np.asarray(item)}
 
 
 def _leaves(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -163,6 +178,12 @@ class Comparison:
             self.add(f"{name}'s state", got.get_state(), want.get_state())
         elif structures.is_container(want):
             self._add_containers(name, got, want)
+        elif (parts := _library_parts(want)) is not None:
+            own = _library_parts(got) or {}
+            if own.keys() != parts.keys():
+                self._differ(name, f"is {reprlib.repr(got)}", reprlib.repr(want))
+            for step in filter(own.__contains__, parts):
+                self.add(name + step, own[step], parts[step])
         elif _has_equality(want) and not np.all(got == want):
             self._differ(name, f"is {reprlib.repr(got)}", reprlib.repr(want))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from numfuse.ir.graph import Node
@@ -135,6 +135,19 @@ def costs_of(inventory: Inventory) -> CostAnalysis:
         is_exact=buffers.is_exact and all(cost.is_exact for cost in costs),
         per_kernel=costs,
         loops=tuple(cost for _, cost in loop_costs(inventory)),
+    )
+
+
+def together(parts: Sequence[CostAnalysis]) -> CostAnalysis:
+    """Of programs that run one after another."""
+    return CostAnalysis(
+        flops=sum(part.flops for part in parts),
+        bytes_accessed=sum(part.bytes_accessed for part in parts),
+        temp_bytes=max((part.temp_bytes for part in parts), default=0),
+        kernels=sum(part.kernels for part in parts),
+        is_exact=all(part.is_exact for part in parts),
+        per_kernel=tuple(cost for part in parts for cost in part.per_kernel),
+        loops=tuple(loop for part in parts for loop in part.loops),
     )
 
 

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from numfuse.backends.codegen.shared_loops import plan_sharing
 from numfuse.backends.cpu.backend import CPU
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node
-from numfuse.ir.location import Location
 from numfuse.loops.ir.program import Kernel, Repeat, program_users, walk
-from numfuse.reports.costs import KernelCost, costs_of, loop_costs, trip_count
+from numfuse.reports.breaks import WHY, Survey, described
+from numfuse.reports.costs import CostAnalysis, KernelCost, costs_of, loop_costs, trip_count
 from numfuse.reports.fusions import copied_inputs, readers, separations, why_copied
 from numfuse.reports.inventory import Entry, Inventory, Kind, alike
 from numfuse.reports.recompiles import Change, History
 from numfuse.reports.subject import Subject
-from numfuse.reports.wording import clipped, counted, in_bytes, in_flops, short, source, spans
+from numfuse.reports.wording import counted, in_bytes, in_flops, quoted, short, spans
 
 _MOST_LINES = 12
 
 
 def group_name(group: Sequence[Entry]) -> str:
     return group[0].name + (f" and {len(group) - 1} like it" if group[1:] else "")
-
-
-def _quoted(where: Location | None) -> str:
-    return f"{short(where)}  {clipped(source(where), 80)}".rstrip() if where else short(where)
 
 
 def _times(cost: KernelCost) -> str:
@@ -43,7 +40,7 @@ def _kernels(inventory: Inventory, costs: dict[Entry, KernelCost]) -> Iterator[s
         runs = "" if cost.runs == 1 else f", run {_times(cost)}"
         yield f"{group_name(group)}: {entry.title} ({amounts}{runs})"
         lines = sorted(entry.lines, key=lambda where: (where.file, where.line))
-        yield from (f"    {_quoted(where)}" for where in lines[:_MOST_LINES])
+        yield from (f"    {quoted(where)}" for where in lines[:_MOST_LINES])
         if lines[_MOST_LINES:]:
             yield f"    and {spans(lines[_MOST_LINES:])}"
         yield from (f"    {text}" for text in separations(entry, following[entry]))
@@ -68,7 +65,7 @@ def _fates(inventory: Inventory) -> dict[Node | None, str]:
 
 def _loops(inventory: Inventory) -> Iterator[str]:
     for where, (copies, why) in inventory.subject.program.unrolled_loops.items():
-        yield _quoted(where)
+        yield quoted(where)
         if isinstance(why, CaptureError):
             why = f"at {short(why.where)} {why.message}"
         yield f"    unrolled into {copies:,} copies, because {why}"
@@ -77,14 +74,14 @@ def _loops(inventory: Inventory) -> Iterator[str]:
         (cost, fates.get(node, "is not reached")): None for node, cost in loop_costs(inventory)
     }
     for cost, fate in found:
-        yield _quoted(cost.line)
+        yield quoted(cost.line)
         yield f"    {fate}: {trip_count(cost)}"
 
 
 def _of_kind(kind: Kind, costs: dict[Entry, KernelCost]) -> Iterator[str]:
     for group in alike(entry for entry in costs if entry.kind is kind):
         entry, cost = group[0], costs[group[0]]
-        yield _quoted(next(iter(entry.lines), None))
+        yield quoted(next(iter(entry.lines), None))
         if kind is Kind.COPY:
             what = f"copies {in_bytes(cost.bytes_accessed / 2)}, because {why_copied(entry)}"
         elif kind is Kind.COLLECTIVE:
@@ -102,11 +99,27 @@ def _compiles(history: History, pending: Change | None) -> Iterator[str]:
     yield from (f"hint: {cause.hint}" for _, cause in causes[-1:] if cause.hint)
 
 
+def _sections(inventory: Inventory, analysis: CostAnalysis) -> dict[str, Iterable[str]]:
+    costs = dict(zip(inventory.entries, analysis.per_kernel, strict=True))
+    return {
+        "Kernels": _kernels(inventory, costs),
+        "Loops": _loops(inventory),
+        "Copies": itertools.chain(copied_inputs(inventory.subject), _of_kind(Kind.COPY, costs)),
+        "Host calls": _of_kind(Kind.HOST_CALL, costs),
+        "Collectives": _of_kind(Kind.COLLECTIVE, costs),
+    }
+
+
+def _titled(sections: Mapping[str, Iterable[str]], gap: Sequence[str]) -> Iterator[str]:
+    for title, section in sections.items():
+        if body := [f"  {line}" for line in section]:
+            yield from (*gap, title, *body)
+
+
 def explain(subject: Subject, history: History, pending: Change | None) -> str:
     """`pending` is why the subject's call would compile, if it would."""
     inventory = Inventory(subject)
     analysis = costs_of(inventory)
-    costs = dict(zip(inventory.entries, analysis.per_kernel, strict=True))
     lines = [f"{inventory.graph.name}: {analysis.summary}"]
     if subject.is_shared:
         lines.append("These are the kernels and costs of one device.")
@@ -115,15 +128,32 @@ def explain(subject: Subject, history: History, pending: Change | None) -> str:
         lines.append(
             f"These are numfuse's own kernels. The {name} back end may group work otherwise."
         )
-    sections = {
-        "Kernels": _kernels(inventory, costs),
-        "Loops": _loops(inventory),
-        "Copies": itertools.chain(copied_inputs(subject), _of_kind(Kind.COPY, costs)),
-        "Host calls": _of_kind(Kind.HOST_CALL, costs),
-        "Collectives": _of_kind(Kind.COLLECTIVE, costs),
-        "Recompiles": _compiles(history, pending),
-    }
-    for title, section in sections.items():
-        if body := [f"  {line}" for line in section]:
-            lines += ["", title, *body]
-    return "\n".join(lines)
+    sections = _sections(inventory, analysis) | {"Recompiles": _compiles(history, pending)}
+    return "\n".join([*lines, *_titled(sections, [""])])
+
+
+def explain_breaks(
+    name: str, survey: Survey, regions: Sequence[Sequence[Subject]], has_run: bool
+) -> str:
+    """Each region has a subject for each of its specialisations, the newest first."""
+    if has_run:
+        around = f"around {counted(len(regions), 'compiled region')}"
+        around = around if regions else "with no compiled region"
+        lines = [f"{name}: runs in Python, {around}", "This is what its calls so far have shown."]
+    else:
+        lines = [
+            f"{name}: runs in Python, around the loops and array statements that can be compiled",
+            "It has not run yet, so only its first graph break is known. To see every line,",
+            "call it and explain it again, or use `nf.profile`.",
+        ]
+    causes = described(survey.breaks({}), lambda _: "")
+    sections: dict[str, Iterable[str]] = {"Lines": survey.listing(), WHY: causes}
+    numbers = collections.Counter[str]()
+    for number, (newest, *others) in enumerate(regions, 1):
+        inventory = Inventory(newest, None, numbers)
+        analysis = costs_of(inventory)
+        place = spans(one.where for one in survey.statements if one.region == number)
+        versions = [f"It is the newest of {len(others) + 1} versions."] if others else []
+        parts = _titled(_sections(inventory, analysis), [])
+        sections[f"Region r{number}, {place}"] = [analysis.summary, *versions, *parts]
+    return "\n".join([*lines, *_titled(sections, [""])])

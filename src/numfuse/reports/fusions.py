@@ -66,7 +66,7 @@ def separations(entry: Entry, following: list[Entry]) -> list[str]:
 def copied_inputs(subject: Subject) -> list[str]:
     """A sentence for each input that Python turns into a dense array on every call."""
     program, found = subject.program, []
-    for at, value in enumerate(program.graph.parameters):
+    for at, value in enumerate(program.graph.parameters if subject.items else ()):
         fetch, name = program.fetchers[at], program.names.get(program.positions.get(value, -1))
         if isinstance(fetch, fetchers.Stored) or not value.ndim:
             continue

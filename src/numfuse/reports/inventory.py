@@ -134,8 +134,16 @@ def _is_plain_load(value: Expression) -> bool:
 
 
 class Inventory:
-    def __init__(self, subject: Subject, backend: Backend | None = None) -> None:
-        """For the subject's own back end, unless another is given."""
+    def __init__(
+        self,
+        subject: Subject,
+        backend: Backend | None = None,
+        numbers: collections.Counter[str] | None = None,
+    ) -> None:
+        """For the subject's own back end, unless another is given.
+
+        Inventories that share `numbers` give their entries different names.
+        """
         self.subject = subject
         self.graph = subject.graph
         self.program = lowered(self.graph, backend or subject.backend)
@@ -152,7 +160,7 @@ class Inventory:
         self.entries = [entry for entry in found if _matters(entry)]
         for entry in reversed(found):
             self._describe(entry, found)
-        numbers = collections.Counter[str]()
+        numbers = collections.Counter() if numbers is None else numbers
         for entry in self.entries:
             prefix = "k" if entry.kind.is_kernel else entry.kind[0]
             numbers[prefix] += 1

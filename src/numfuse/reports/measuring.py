@@ -18,7 +18,7 @@ from numfuse.reports.profiles import Profile
 from numfuse.reports.snapshots import Snapshot
 from numfuse.reports.stopwatch import Reading, Record, Run, Stopwatch
 from numfuse.reports.subject import Subject
-from numfuse.reports.timings import KernelTime
+from numfuse.reports.timings import KernelTime, Span, Timeline
 from numfuse.reports.trips import Count
 from numfuse.reports.wording import counted, in_seconds
 
@@ -29,6 +29,7 @@ _RUNS_ON_MESH = 5
 # Time that no kernel accounts for gets a note if it is more than both.
 _NOTABLE_SHARE, _NOTABLE_SECONDS = 0.1, 2e-4
 _MOST_NAMED = 3
+ESTIMATES = "~ marks a share, by work, of a loop that was timed as a whole."
 _Outcome = TypeVar("_Outcome")
 
 
@@ -94,12 +95,11 @@ class Profiler:
 
     def profile(self, records: Sequence[Record], notes: Sequence[str] = ()) -> Profile:
         inventory, peaks, run = self._inventory, self._peaks, self._watch.read(records)
-        readings = dict(_readings(self._watch, run))
-        times = {entry: _timed(entry, *readings[entry], peaks) for entry in inventory.entries}
+        times = kernel_times(self._watch, run, peaks)
         which = f"Medians of {len(records)} runs" if records[1:] else "One run"
         notes = [f"{which}, on {counted(peaks.threads, 'thread')}.", *notes]
         if any(kernel.is_estimate for kernel in times.values()):
-            notes.append("~ marks a share, by work, of a loop that was timed as a whole.")
+            notes.append(ESTIMATES)
         whole = statistics.median(seconds for seconds, _ in records)
         if whole - run.seconds > max(_NOTABLE_SHARE * run.seconds, _NOTABLE_SECONDS):
             notes.append(f"With interruptions and the clock, a run took {in_seconds(whole)}.")
@@ -108,14 +108,17 @@ class Profiler:
             share = f"{outside / run.seconds:.0%} of the call is outside kernels"
             notes.append(f"{share}, where Python prepares the arguments and builds the result.")
             notes += [f"{text}." for text in copied_inputs(inventory.subject)[:_MOST_NAMED]]
-        return Profile(inventory, run, times, peaks, notes)
+        timeline = Timeline(list(spans_of(run)), run.is_truncated)
+        name = inventory.graph.name
+        return Profile(name, run.seconds, [inventory], times, timeline, peaks, notes)
 
 
 def measure(subject: Subject) -> Profile:
     if subject.is_shared:
         note = "On a mesh, only whole calls are timed. `explain` lists kernels and collectives."
-        run = Run(_whole_call(subject), {}, [], False)
-        return Profile(Inventory(subject), run, {}, ceilings.measured(), [note])
+        inventory, seconds = Inventory(subject), _whole_call(subject)
+        name, timeline = inventory.graph.name, Timeline([], False)
+        return Profile(name, seconds, [inventory], {}, timeline, ceilings.measured(), [note])
     once = subject.has_effects
     note = "It has host calls, so it ran once, cold, and their effects happened once."
     notes = [note] if once else []
@@ -127,6 +130,19 @@ def measure(subject: Subject) -> Profile:
         notes.append(f"{note}.")
     profiler = Profiler(subject)
     return profiler.profile(repeated(profiler.run, subject), notes)
+
+
+def kernel_times(watch: Stopwatch, run: Run, peaks: ceilings.Ceilings) -> dict[Entry, KernelTime]:
+    readings = dict(_readings(watch, run))
+    return {entry: _timed(entry, *readings[entry], peaks) for entry in watch.inventory.entries}
+
+
+def spans_of(run: Run) -> Iterator[Span]:
+    for entry, start, length in run.events:
+        if entry.step:
+            yield Span(
+                f"{entry.name} {entry.title}".strip(), entry.kind, tuple(entry.lines), start, length
+            )
 
 
 def _readings(watch: Stopwatch, run: Run) -> Iterator[tuple[Entry, tuple[Reading, bool]]]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+from numfuse.reports.breaks import WHY, described
 from numfuse.reports.inventory import alike
 from numfuse.reports.stopwatch import MOST_EVENTS
 from numfuse.reports.timings import Timings, merged, rate_text
 from numfuse.reports.wording import clipped, in_seconds, short, source, spans, table
 
-_MOST_ROWS = 15
+_MOST_ROWS, _MOST_CAUSES = 15, 8
 
 
 class Profile(Timings):
@@ -24,20 +26,39 @@ class Profile(Timings):
         return f"{seconds / (self.seconds or 1):.1%}"
 
     def __repr__(self) -> str:
-        heads = [f"{self.name}: {in_seconds(self.seconds)} a call", *self.notes]
-        if not self.kernels:
-            return "\n".join(heads)
-        heads.insert(1, f"This machine: {self.ceilings}.")
-        return "\n".join([*heads, "", *self._line_table(), "", *self._kernel_table()])
+        head = f"{self.name}: {in_seconds(self.seconds)} a call"
+        if self._survey:
+            shares = self.native_seconds, self.python_seconds, self._outside_seconds
+            head += ". It is {} native, {} Python and {} passing between them.".format(
+                *map(self._share, shares)
+            )
+        machine = [f"This machine: {self.ceilings}."] if self.kernels else []
+        parts = [
+            [head, *machine, *self.notes],
+            self._line_table() if self.lines else [],
+            [WHY, *self._causes()] if self.breaks else [],
+            self._kernel_table() if self.kernels else [],
+        ]
+        return "\n\n".join("\n".join(part) for part in parts if part)
 
     def _line_table(self) -> list[str]:
-        rows, items = [["time", "share", "line", ""]], list(self.lines.items())
+        rows, items = [["time", "share", "runs in", "line", ""]], list(self.lines.items())
         for where, seconds in items[:_MOST_ROWS]:
-            text = clipped(source(where), 72)
-            rows.append([in_seconds(seconds), self._share(seconds), short(where), text])
+            texts = self._way(where), short(where), clipped(source(where), 72)
+            rows.append([in_seconds(seconds), self._share(seconds), *texts])
         if rest := [seconds for _, seconds in items[_MOST_ROWS:]]:
-            rows.append([in_seconds(sum(rest)), self._share(sum(rest)), f"{len(rest)} more", ""])
-        return table(rows, ">><<")
+            more = f"{len(rest)} more"
+            rows.append([in_seconds(sum(rest)), self._share(sum(rest)), "", more, ""])
+        if not self.python_lines:
+            return table([[*row[:2], *row[3:]] for row in rows], ">><<")
+        return table(rows, ">><<<")
+
+    def _causes(self) -> Iterator[str]:
+        shown, rest = self.breaks[:_MOST_CAUSES], self.breaks[_MOST_CAUSES:]
+        yield from described(shown, lambda one: f"{self._share(one.seconds):>6}  ")
+        if rest:
+            share = self._share(sum(one.seconds for one in rest))
+            yield f"{share:>6}  {len(rest)} more, which are in `.breaks`"
 
     def _kernel_table(self) -> list[str]:
         groups = (merged([self._times[entry] for entry in group]) for group in alike(self._times))
@@ -59,33 +80,31 @@ class Profile(Timings):
             )
         rest = kernels[_MOST_ROWS:]
         others = [(sum(kernel.seconds for kernel in rest), f"{len(rest)} more")] if rest else []
-        others.append((max(self.seconds - self.kernel_seconds, 0), "outside kernels"))
+        if self._survey:
+            others.append((self._outside_seconds, "passing between Python and native code"))
+            others.append((sum(self._interpreted.values()), "lines that run in Python"))
+        else:
+            others.append((self._outside_seconds, "outside kernels"))
         rows += [[in_seconds(time), self._share(time), *[""] * 6, text] for time, text in others]
         return table(rows, ">><>>>><<")
 
     def to_chrome_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write the call's timeline as JSON, which Perfetto and chrome://tracing open."""
         place = {"pid": 1, "tid": 1}
-        spent = [event for event in self._run.events if event[0].step]
-        end = max([self.seconds, *(start + length for _, start, length in spent)])
+        spent, is_truncated = self._timeline
+        end = max([self.seconds, *(span.start + span.length for span in spent)])
         notes = list(self.notes)
-        if self._run.is_truncated:
+        if is_truncated:
             notes.append(f"Only the first {MOST_EVENTS:,} events are here.")
         events = [
             {"name": "process_name", "ph": "M", **place, "args": {"name": "numfuse"}},
             {"name": self.name, "ph": "X", "ts": 0, "dur": _microseconds(end) + 0.001, **place}
             | {"args": {"notes": " ".join(notes)}},
         ]
-        for entry, start, length in spent:
-            details = {
-                "lines": spans(entry.lines),
-                "source": [source(at) for at in entry.lines][:8],
-            }
-            span = {"ts": _microseconds(start), "dur": _microseconds(length)}
-            title = f"{entry.name} {entry.title}".strip()
-            events.append(
-                {"name": title, "cat": entry.kind, "ph": "X", **span, **place, "args": details}
-            )
+        for title, kind, lines, start, length, track in spent:
+            details = {"lines": spans(lines), "source": [source(at) for at in lines][:8]}
+            span = {"ts": _microseconds(start), "dur": _microseconds(length), **place, "tid": track}
+            events.append({"name": title, "cat": kind, "ph": "X", **span, "args": details})
         Path(path).write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}))
         return Path(path)
 

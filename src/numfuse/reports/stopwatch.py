@@ -17,6 +17,7 @@ from numfuse.backends.codegen.emission import Main
 from numfuse.backends.codegen.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
 from numfuse.backends.codegen.shared_loops import plan_sharing
 from numfuse.backends.cpu.backend import CPU
+from numfuse.backends.cpu.executable import NativeExecutable
 from numfuse.backends.protocol import Executable
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph
@@ -27,7 +28,7 @@ from numfuse.reports.inventory import Entry, Inventory, Kind
 MOST_EVENTS = 20_000
 _LIGHT_ITERATION = 1 << 13  # In additions. In a lighter one, the clock would be most of the time.
 _CALIBRATIONS = 16
-_LAST, _EVENTS, _HEAD = range(3)  # The first words of the record.
+_EVENTS, _HEAD = range(2)  # The first word of the record, and where its meters start.
 _NANOSECONDS, _LAPS, _FLOPS, _BYTES, _METER_WORDS = range(5)
 _IGNORED, _CLOCK = 0, 1  # The meters before those of the entries.
 _CALLS = (Kind.HOST_CALL, Kind.COLLECTIVE)
@@ -50,6 +51,8 @@ class Run:
     readings: dict[Entry, Reading]
     events: list[tuple[Entry, float, float]]  # The first laps, with their starts and lengths.
     is_truncated: bool
+    clock_seconds: float  # What the readings leave out.
+    origin: int  # The clock's nanoseconds, at the moment from which events are timed.
 
 
 class Stopwatch:
@@ -66,7 +69,16 @@ class Stopwatch:
         self.counted: set[Entry] = set()
         self.log_start = _HEAD + _METER_WORDS * (len(self.entries) + _CLOCK + 1)
         self.record = np.zeros(self.log_start + 2 * MOST_EVENTS, np.int64)
-        self._executable = _TimedCPU(self, backend).compile(inventory.graph)
+        self.backend: CPU = _TimedCPU(self, backend)  # It compiles this program, with the clock.
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        return self.backend.compile(self.inventory.graph)
+
+    @property
+    def calls(self) -> int:
+        """Those that the meters have added up."""
+        return int(self.record[_HEAD + _METER_WORDS * _IGNORED + _LAPS])
 
     def _inside(self, loop: Repeat) -> list[Entry]:
         found = map(self.inventory.of_step.get, map(id, [loop, *walk(loop.body)]))
@@ -81,9 +93,10 @@ class Stopwatch:
     def run(self, call: Callable[[Executable], float]) -> Record:
         """`call` runs the executable once, and gives the seconds that it all took."""
         self.record[: self.log_start] = 0
-        seconds = call(self._executable)
-        events = min(self.record[_EVENTS], MOST_EVENTS)
-        return seconds, self.record[: self.log_start + 2 * events].copy()
+        return call(self.executable), self.written()
+
+    def written(self) -> Array:
+        return self.record[: self.log_start + 2 * min(self.record[_EVENTS], MOST_EVENTS)].copy()
 
     def read(self, runs: Sequence[Record]) -> Run:
         """Each meter's median, so that an interruption in one run is blamed on no kernel.
@@ -108,19 +121,26 @@ class Stopwatch:
         events = [
             (self.entries[meter - _CLOCK - 1], start, end - start)
             for meter, start, end in zip(log[first + 1 :, 0], moments, moments[1:], strict=False)
+            if meter > _CLOCK
         ]
         total = float(around) + sum(reading.seconds for reading in readings.values())
-        return Run(total, readings, events, bool(record[_EVENTS] > MOST_EVENTS))
+        is_truncated, clock = bool(record[_EVENTS] > MOST_EVENTS), lap * meters[0, :, _LAPS].sum()
+        return Run(total, readings, events, is_truncated, float(clock), int(log[first, 1]))
 
 
 class _TimedCPU(CPU):
     def __init__(self, watch: Stopwatch, model: CPU) -> None:
         super().__init__(model.target, model.fast_math)
-        self._program = watch.inventory.program
+        self._graph, self._program = watch.inventory.graph, watch.inventory.program
         self.emitter = functools.partial(_TimedMain, watch)  # type: ignore[assignment]
 
     def _lower(self, graph: Graph) -> Program:
         return self._program
+
+    def compile_captured(
+        self, captured: Graph, optimise: Callable[[], Graph], settings: str
+    ) -> NativeExecutable:
+        return self.compile(self._graph)
 
 
 def _add(builder: Builder, record: Value, word: Value | int, amount: Value | int) -> None:
@@ -132,6 +152,7 @@ class _TimedMain(Main):
         super().__init__(*arguments)
         self._watch = watch
         self._lap_function = self._define_lap()
+        self._last = self.builder.stack(I64)  # Each call has its own: threads may call at once.
         self._owners = [watch.inventory.outside]  # Of the scalar code in each open loop.
         self._is_inside_whole = False
         self._has_unmetered_code = False
@@ -140,14 +161,17 @@ class _TimedMain(Main):
         return builder.inttoptr(I64(self._watch.record.ctypes.data), POINTER)
 
     def _define_lap(self) -> Value:
-        builder = define(self.module, "lap", VOID, [I64], internal=True, attributes=["noinline"])
-        (meter,), record, clock = builder.arguments, self._record(builder), builder.stack(I64, 2)
+        builder = define(
+            self.module, "lap", VOID, [I64, POINTER], internal=True, attributes=["noinline"]
+        )
+        meter, last = builder.arguments
+        record, clock = self._record(builder), builder.stack(I64, 2)
         builder.call_named("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock)
         now = builder.read(I64, clock) * 10**9 + builder.read(I64, clock, 1)
         words = meter * _METER_WORDS + _HEAD
-        _add(builder, record, words + _NANOSECONDS, now - builder.read(I64, record, _LAST))
+        _add(builder, record, words + _NANOSECONDS, now - builder.read(I64, last))
         _add(builder, record, words + _LAPS, 1)
-        builder.write(now, record, _LAST)
+        builder.write(now, last)
         events = builder.read(I64, record, _EVENTS)
         with builder.if_then(events < MOST_EVENTS):
             builder.write(meter, record, events * 2 + self._watch.log_start)
@@ -156,7 +180,7 @@ class _TimedMain(Main):
         return builder.finish()
 
     def _lap(self, meter: int) -> None:
-        self.builder.call(self._lap_function, [I64(meter)])
+        self.builder.call(self._lap_function, [I64(meter), self._last])
         self._has_unmetered_code = False
 
     def _settle(self) -> None:
@@ -165,6 +189,7 @@ class _TimedMain(Main):
 
     def _block(self, block: Block) -> list[Value]:
         if block is self.program.body:
+            self.builder.write(I64(0), self._last)
             for meter in (_IGNORED, *[_CLOCK] * _CALIBRATIONS):
                 self._lap(meter)
         values = super()._block(block)

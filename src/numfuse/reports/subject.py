@@ -20,7 +20,7 @@ class Subject:
     optimised: Graph
     backend: Backend
     fast_math: bool
-    items: Sequence[Any]  # What the call's walk has visited.
+    items: Sequence[Any]  # What the call's walk has visited. Empty if it is for any call.
     compile: Callable[[], Executable]
     as_text: Callable[[str], str]
 
@@ -41,7 +41,7 @@ class Subject:
 
     def scalars(self, graph: Graph) -> dict[Value, Array]:
         """The parameters that are numbers or the sizes of dynamic axes, as in this call."""
-        pairs = zip(graph.parameters, self.program.fetchers, strict=False)
+        pairs = zip(graph.parameters, self.program.fetchers if self.items else (), strict=False)
         return {
             value: fetch(self.items) for value, fetch in pairs if isinstance(fetch, Scalar | Size)
         }

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numfuse.ir.location import Location
+from numfuse.reports.breaks import GraphBreak, Survey, Way
 from numfuse.reports.ceilings import Ceilings
-from numfuse.reports.costs import CostAnalysis, costs_of
+from numfuse.reports.costs import CostAnalysis, costs_of, together
 from numfuse.reports.inventory import Entry, Inventory, Kind
-from numfuse.reports.stopwatch import Run
 
 _NOISE = 1.25  # A kernel that moves more than this many times what memory can is in the cache.
 
@@ -79,20 +81,45 @@ def rate_text(rate: float | None) -> str:
     return "" if not rate else f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}"
 
 
+class Span(NamedTuple):
+    title: str
+    kind: str
+    lines: tuple[Location, ...]
+    start: float  # In seconds, from the start of the call.
+    length: float
+    track: int = 1
+
+
+class Timeline(NamedTuple):
+    spans: Sequence[Span]
+    is_truncated: bool
+
+
 class Timings:
-    """What a profile's table and its page both show."""
+    """What a profile's table and its page both show.
+
+    A function with graph breaks has a survey, the seconds of the lines that CPython ran, and an
+    inventory for each specialisation of each region.
+    """
 
     def __init__(
         self,
-        inventory: Inventory,
-        run: Run,
+        name: str,
+        seconds: float,
+        inventories: Sequence[Inventory],
         times: dict[Entry, KernelTime],
+        timeline: Timeline,
         ceilings: Ceilings,
         notes: Sequence[str],
+        survey: Survey | None = None,
+        interpreted: Mapping[Location, float] | None = None,
     ) -> None:
-        self._inventory, self._run, self._times = inventory, run, times
-        self.name = inventory.graph.name
-        self.seconds = run.seconds
+        self._inventories, self._times, self._timeline = inventories, times, timeline
+        self._survey, self._interpreted = survey, interpreted or {}
+        self._entries = [entry for one in inventories for entry in one.entries]
+        self._firsts: dict[tuple[str, int], Location] = {}  # A line may hold several functions.
+        self.name = name
+        self.seconds = seconds
         self.kernels = tuple(times.values())
         self.ceilings = ceilings
         self.notes = tuple(notes)
@@ -101,16 +128,56 @@ class Timings:
     def kernel_seconds(self) -> float:
         return sum(kernel.seconds for kernel in self.kernels)
 
+    @property
+    def python_seconds(self) -> float:
+        """Those of the lines that CPython ran, and of host calls."""
+        return sum(self.python_lines.values())
+
+    @property
+    def native_seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels if kernel.kind != Kind.HOST_CALL)
+
+    @property
+    def _outside_seconds(self) -> float:
+        return max(self.seconds - self.kernel_seconds - sum(self._interpreted.values()), 0)
+
+    def _by_line(self, *parts: Iterable[tuple[Location, float]]) -> dict[Location, float]:
+        found: dict[Location, float] = collections.defaultdict(float)
+        for where, seconds in itertools.chain(*parts):
+            found[self._firsts.setdefault((where.file, where.line), where)] += seconds
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+    def _shares(self, are_host_calls: bool) -> Iterator[tuple[Location, float]]:
+        for entry, kernel in self._times.items():
+            if (entry.kind is Kind.HOST_CALL) == are_host_calls:
+                yield from ((at, share * kernel.seconds) for at, share in entry.lines.items())
+
+    @functools.cached_property
+    def native_lines(self) -> dict[Location, float]:
+        """Seconds, the most first. The lines of a fused kernel share its time by their work."""
+        return self._by_line(self._shares(are_host_calls=False))
+
+    @functools.cached_property
+    def python_lines(self) -> dict[Location, float]:
+        """A line's seconds take in the libraries that it calls, but not the user's functions."""
+        return self._by_line(self._interpreted.items(), self._shares(are_host_calls=True))
+
     @functools.cached_property
     def lines(self) -> dict[Location, float]:
-        """Seconds, the most first. The lines of a fused kernel share its time by their work."""
-        found: dict[Location, float] = collections.defaultdict(float)
-        firsts: dict[tuple[str, int], Location] = {}  # A line may hold several functions.
-        for entry, kernel in self._times.items():
-            for where, share in entry.lines.items():
-                found[firsts.setdefault((where.file, where.line), where)] += share * kernel.seconds
-        return dict(sorted(found.items(), key=lambda item: -item[1]))
+        """Seconds, the most first, in native code and in Python together."""
+        return self._by_line(self.native_lines.items(), self.python_lines.items())
+
+    def _way(self, where: Location) -> Way:
+        if where not in self.python_lines:
+            return Way.NATIVE
+        return Way.BOTH if where in self.native_lines else Way.PYTHON
+
+    @functools.cached_property
+    def breaks(self) -> tuple[GraphBreak, ...]:
+        """Why lines ran in Python, the costliest reason first. One whole graph has none."""
+        return tuple(self._survey.breaks(self._interpreted)) if self._survey else ()
 
     @functools.cached_property
     def costs(self) -> CostAnalysis:
-        return costs_of(self._inventory)
+        """With graph breaks, those of all the regions together."""
+        return together([costs_of(inventory) for inventory in self._inventories])

@@ -30,6 +30,10 @@ def source(where: Location) -> str:
     return linecache.getline(where.file, where.line).strip()
 
 
+def quoted(where: Location | None) -> str:
+    return f"{short(where)}  {clipped(source(where), 80)}".rstrip() if where else short(where)
+
+
 def _scaled(amount: float, units: Sequence[str]) -> str:
     power = 0
     while amount >= 999.5 and power + 1 < len(units):

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from numfuse.dispatch.breaks.observers import Observer
 from numfuse.dispatch.breaks.regions import Compiled, RegionSite, Run, has_stack_to_compile
 from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options
@@ -26,6 +27,7 @@ from numfuse.frontend.boundary.signature import Wrapper, unwrapped
 from numfuse.frontend.breaks import drivers
 from numfuse.frontend.breaks.drivers import RESULT, Anatomy
 from numfuse.frontend.breaks.outlining import parsed
+from numfuse.frontend.breaks.probes import PROBE
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.rewrite import source
 from numfuse.frontend.rewrite.desugaring import BLOCK
@@ -76,9 +78,10 @@ class Drivers:
         options: Options,
         compiler: Compiler,
         warn: Callable[[CaptureError], None],
+        observer: Observer,
     ) -> None:
         self._function = function  # The one that the user has decorated.
-        self.options, self.compiler, self.warn = options, compiler, warn
+        self.options, self.compiler, self.warn, self.observer = options, compiler, warn, observer
         self.functions: dict[tuple[CodeType, int], SplitFunction | None] = {}
         self._by_id: dict[int, SplitFunction] = {}  # Hashing a code object is slow.
 
@@ -94,8 +97,9 @@ class Drivers:
         if key not in self.functions:
             if not has_stack_to_compile():
                 return None
-            anatomy = drivers.dissect(function.__code__, function.__globals__)
-            made = anatomy and SplitFunction(self, anatomy, function.__globals__)
+            with self.observer.compiling():
+                anatomy = drivers.dissect(function.__code__, function.__globals__)
+                made = anatomy and SplitFunction(self, anatomy, function.__globals__)
             if split := self.functions.setdefault(key, made):
                 self._by_id[id(split.anatomy.code)] = split
         return self.functions[key]
@@ -120,7 +124,7 @@ class Drivers:
         if is_users(type(callee)) and (split := self.split(call := type(callee).__call__)):
             if not isinstance(inspect.getattr_static(type(callee), "__call__"), staticmethod):
                 return MethodType(split.driver(call), callee), split
-        return callee, None
+        return self.observer.substitute(callee), None
 
 
 def _require_none(result: Any) -> None:
@@ -134,6 +138,7 @@ class SplitFunction:
     def __init__(self, family: Drivers, anatomy: Anatomy, namespace: dict[str, Any]) -> None:
         self.family, self.anatomy, self.namespace = family, anatomy, namespace
         self.options, self.compiled = family.options, family.compiler
+        self.observer = family.observer
         runs: dict[tuple[ast.stmt, ...], Run] = {}
         self.regions = {
             name: RegionSite(self, position, runs.setdefault(position.run, Run()))
@@ -141,6 +146,7 @@ class SplitFunction:
         }
         self.calls = {name: CallSite(self, call) for name, call in anatomy.calls.items()}
         self._cells = {name: site.cell for name, site in (self.regions | self.calls).items()}
+        self._cells[PROBE] = CellType(self.observer.probe)
         self._switches = {name: CellType(True) for name in anatomy.switches}
         own, added = anatomy.code.co_freevars, self._cells | self._switches
         self._added = tuple(added.values())
@@ -197,7 +203,8 @@ class SplitFunction:
         """Leave out the sites that are off, from the next drivers and from those handed out."""
         live = self._live()
         if live or self.handed:
-            self.code = code = self._driver_code(live)
+            with self.observer.compiling():
+                self.code = code = self._driver_code(live)
             for driver in list(self.handed):
                 driver.__code__ = code
         self._sites_in_code, self._is_stale = len(live), live != self._live()
@@ -215,9 +222,9 @@ class CallSite:
 
     def __init__(self, owner: SplitFunction, call: ast.Call) -> None:
         self._owner, self._call, self._family = owner, call, owner.family
-        self.cell = CellType(self._route)
+        self.cell = CellType(self._family.observer.untimed(self._route))
         self.callees: set[SplitFunction] = set()
-        self._calls = 0
+        self._calls, self._has_substituted = 0, False
         self._shims: dict[str, FunctionType] = {}
 
     def _route(self, callee: Any) -> Any:
@@ -229,11 +236,13 @@ class CallSite:
         self._calls = calls = self._calls + 1
         if split:
             self.callees.add(split)
+        elif self._family.observer.substitute(callee) is not callee:
+            return routed
         elif _is_higher_order(callee):
             routed = functools.partial(self._in_callers_place(_FORWARD), self._with_drivers, callee)
         elif not self.callees:
             self._turn_off()
-        if not calls & (calls - 1) and calls >= _TRIAL_CALLS:
+        if not calls & (calls - 1) and calls >= _TRIAL_CALLS and not self._family.observer.probe:
             is_patient = calls < _PATIENT_CALLS
             if not any(split.is_promising(is_patient, set()) for split in tuple(self.callees)):
                 self._turn_off()
@@ -255,6 +264,9 @@ class CallSite:
         self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Any]:
         def swapped(item: Any) -> Any:
+            if (substitute := self._family.observer.substitute(item)) is not item:
+                self._has_substituted = True
+                return substitute
             if type(item) not in (FunctionType, MethodType, functools.partial):
                 return item
             routed, split = self._family.driver(item)
@@ -271,7 +283,7 @@ class CallSite:
             if first is not None and callee is not min and callee is not max:
                 args = (*args[:first], swapped(args[first]), *args[first + 1 :])
             kwargs = {k: swapped(v) if k in _CALLBACKS else v for k, v in kwargs.items()}
-        if not self.callees:
+        if not (self.callees or self._has_substituted):
             self._turn_off()
         return args, kwargs
 

@@ -24,6 +24,7 @@ import numpy as np
 
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.breaks import heat, lifetimes, payoff
+from numfuse.dispatch.breaks.observers import Observer
 from numfuse.dispatch.misses import Misses, Policy
 from numfuse.dispatch.options import Options
 from numfuse.errors import CaptureError
@@ -67,6 +68,7 @@ class Owner(Protocol):
     anatomy: Anatomy
     namespace: dict[str, Any]
     options: Options
+    observer: Observer
 
     def compiled(self, function: FunctionType, options: Options, policy: Policy) -> Compiled: ...
 
@@ -115,6 +117,10 @@ class RegionSite(Misses):
     def is_native(self) -> bool:
         return self.region is not None and self.region.cache_info()[0] > 0
 
+    @property
+    def has_run(self) -> bool:
+        return self._wait is not None or self.refusal is not None
+
     def is_promising(self, is_patient: bool) -> bool:
         """Whether it is native or warming up. With patience, a loop not yet reached counts too."""
         if self.refusal:
@@ -132,11 +138,12 @@ class RegionSite(Misses):
         read, namespace = read_names(self._all[self._start]), self._owner.namespace
         local = read & self._owner.anatomy.variables.all
         given = [*_contents(cells, local).values(), *map(namespace.get, read - local)]
-        if not heat.may_pay(self.statements, given):
+        is_eager = self._owner.observer.is_eager
+        if not (is_eager or heat.may_pay(self.statements, given)):
             self.turn_off(payoff.TooSmall("there is no array work here", self._where()))
             return 0
         self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells))
-        if wait > 1:
+        if wait > 1 and not is_eager:
             self._sleep(wait - 1, self._outline)
             return 0
         try:
@@ -168,7 +175,7 @@ class RegionSite(Misses):
     def _outline(self, cells: Cells, is_again: bool = False) -> int:
         if not has_stack_to_compile():
             return 0
-        with self._lock:
+        with self._owner.observer.compiling(), self._lock:
             if is_again or (self.region is None and not self.refusal):  # Else a thread was first.
                 self._install(cells)
             enter: Callable[[Cells], int] | None = self.region and self.cell.cell_contents

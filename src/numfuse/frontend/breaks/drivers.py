@@ -26,6 +26,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from numfuse.frontend.breaks.outlining import parsed
+from numfuse.frontend.breaks.probes import PROBE, add_probes
 from numfuse.frontend.breaks.variables import ITEMS, Variables, called_name
 from numfuse.frontend.rewrite import source
 from numfuse.frontend.rewrite.scopes import declared, exits, own_nodes, parameter_names, read_names
@@ -83,7 +84,7 @@ def has_loop(statements: Sequence[ast.stmt]) -> bool:
     return any(isinstance(node, LOOPS) for node in own_nodes(statements))
 
 
-def _blocks(statement: ast.stmt) -> Iterator[tuple[Any, str]]:
+def inner_blocks(statement: ast.stmt) -> Iterator[tuple[Any, str]]:
     """The blocks of a compound statement, each as an object and the name of its field."""
     if not isinstance(statement, (*_SCOPES, ast.AsyncFor)):
         clauses = getattr(statement, "handlers", None) or getattr(statement, "cases", ())
@@ -99,7 +100,7 @@ def _all_blocks(tree: ast.FunctionDef) -> Iterator[list[ast.stmt]]:
     pending = [tree.body]
     for block in pending:
         yield block
-        pending += [getattr(*place) for statement in block for place in _blocks(statement)]
+        pending += [getattr(*place) for statement in block for place in inner_blocks(statement)]
 
 
 def _may_be_in_region(statement: ast.stmt) -> bool:
@@ -184,7 +185,7 @@ def dissect(code: CodeType, namespace: dict[str, Any]) -> Anatomy | None:
 
 def _headers(block: Sequence[ast.stmt]) -> set[ast.AST]:
     """The nodes of these statements, without those of the blocks inside them."""
-    inner = [one for old in block for place in _blocks(old) for one in getattr(*place)]
+    inner = [one for old in block for place in inner_blocks(old) for one in getattr(*place)]
     return set(own_nodes(block)).difference(own_nodes(inner))
 
 
@@ -202,7 +203,7 @@ def _place_switches(anatomy: Anatomy) -> None:
         for block in blocks:
             anatomy.switched[block[0]] = name = f"_nf_switch{len(anatomy.switched)}"
             anatomy.switches[name] = frozenset(filter(None, map(places.get, _headers(block))))
-        blocks = [getattr(*at) for block in blocks for one in block for at in _blocks(one)]
+        blocks = [getattr(*at) for block in blocks for one in block for at in inner_blocks(one)]
 
 
 def _is_simple(node: ast.expr) -> bool:
@@ -215,9 +216,9 @@ def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> Cod
     """With the sites that are named in `live`, which use the variables in `cells`."""
     tree = copy.copy(anatomy.tree)
     tree.body = _Writer(anatomy, live).block(tree.body)
-    free = [*anatomy.code.co_freevars, *anatomy.positions, *anatomy.calls, *anatomy.switches]
-    if free:  # All drivers of a function have the same closure, so one can take another's code.
-        tree.body += parsed(f"if 0: {', '.join(free)}", tree)
+    free = [*anatomy.code.co_freevars, *anatomy.positions, *anatomy.calls, *anatomy.switches, PROBE]
+    # All drivers of a function have the same closure, so one can take another's code.
+    tree.body += parsed(f"if 0: {', '.join(free)}", tree)
     if any(name in live for name in anatomy.positions):
         ordered = sorted(cells)
         # An annotation makes a name local without giving it a value.
@@ -229,6 +230,8 @@ def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> Cod
             f"_nf_cells = {{{', '.join(entries)}}}",
         ]
         tree.body[:0] = parsed("\n".join(lines), tree)
+    if PROBE in live:
+        add_probes(tree, anatomy.code)
     code = source.compile_definition(tree, anatomy.code, free)
     # A library's object may hold a driver, and be given to a region. Capture then sees no sites.
     return source.with_source(_with_nested_code(code, anatomy.code), anatomy.tree)
@@ -268,7 +271,7 @@ class _Writer:
         return made
 
     def _copy(self, old: ast.stmt, may_switch: bool, calls: dict[ast.Call, str]) -> ast.stmt:
-        inner = [getattr(*place) for place in _blocks(old)]
+        inner = [getattr(*place) for place in inner_blocks(old)]
         copies: dict[int, Any] = {id(block): self.block(block, may_switch) for block in inner}
         new = copy.deepcopy(old, copies)
         for call, name in calls.items():

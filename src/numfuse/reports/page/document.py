@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from numfuse.errors import CaptureError, needs_extra
+from numfuse.ir.location import Location
 from numfuse.loops.ir.printer import Printer, to_text
 from numfuse.loops.ir.program import Step
 from numfuse.reports import wording
-from numfuse.reports.buffers import plan_buffers
+from numfuse.reports.buffers import Buffer, plan_buffers
 from numfuse.reports.fusions import readers, separations, why_copied
 from numfuse.reports.inventory import Inventory, Kind
 from numfuse.reports.timings import Timings, rate_text
@@ -50,16 +52,22 @@ class _NamingPrinter(Printer):
         return [f"{lines[0]}  # {entry.name}", *lines[1:]] if entry and entry.name else lines
 
 
-def _stages(inventory: Inventory) -> Iterator[tuple[str, str]]:
-    own = getattr(inventory.subject.backend, "stages", ())
-    for stage in dict.fromkeys(["graph", "optimized", "loops", "llvm", "asm", *own]):
-        try:
-            if stage == "loops":
-                yield stage, to_text(inventory.program, _NamingPrinter(inventory))
-            else:
-                yield stage, inventory.subject.as_text(stage)
-        except (CaptureError, ValueError) as error:
-            yield stage, str(error)
+def _stage(inventory: Inventory, stage: str) -> str:
+    if stage == "loops":
+        return to_text(inventory.program, _NamingPrinter(inventory))
+    try:
+        return inventory.subject.as_text(stage)
+    except (CaptureError, ValueError) as error:
+        return str(error)
+
+
+def _stages(inventories: Sequence[Inventory]) -> dict[str, str]:
+    """The regions of a function with graph breaks follow one another."""
+    if not inventories:
+        return {}
+    own = getattr(inventories[0].subject.backend, "stages", ())
+    names = dict.fromkeys(["graph", "optimized", "loops", "llvm", "asm", *own])
+    return {name: "\n\n".join(_stage(one, name) for one in inventories) for name in names}
 
 
 def _files(profile: Timings) -> dict[str, dict[int, float]]:
@@ -67,17 +75,39 @@ def _files(profile: Timings) -> dict[str, dict[int, float]]:
     files: dict[str, dict[int, float]] = {}
     for where, seconds in profile.lines.items():
         files.setdefault(where.file, {})[where.line] = seconds
-    for entry in profile._inventory.entries:
+    for entry in profile._entries:
         for where in entry.lines:
+            files.setdefault(where.file, {}).setdefault(where.line, 0)
+    for one in profile.breaks:
+        for where in filter(None, [one.where]):
             files.setdefault(where.file, {}).setdefault(where.line, 0)
     return files
 
 
+def _key(where: Location, files: list[str]) -> str:
+    """A line is named by its file's number and its own."""
+    return f"{files.index(where.file)}:{where.line}"
+
+
+def _python_lines(profile: Timings, files: list[str]) -> dict[str, Any]:
+    """What the script needs of each line that ran in Python, or is the reason why others did."""
+    found: dict[str, Any] = {}
+    blamed = [one.where for one in profile.breaks if one.where]
+    for where in (*profile.python_lines, *blamed) if profile._survey else ():
+        seconds = profile.python_lines.get(where, 0)
+        facts = [f"{wording.in_seconds(seconds)} in Python"]
+        causes = [one for one in profile.breaks if where in (one.where, *one.lines)]
+        reasons = [text for one in causes for text in one.sentences(seen_from=where)]
+        details = {"title": wording.short(where), "facts": facts, "reasons": reasons}
+        found.setdefault(_key(where, files), details)
+    return found
+
+
 def _details(profile: Timings, files: list[str]) -> dict[str, Any]:
-    """What the script needs of each entry. A line is named by its file's number and its own."""
-    inventory, found = profile._inventory, {}
-    following = readers(inventory)
-    for entry, cost in zip(inventory.entries, profile.costs.per_kernel, strict=True):
+    """What the script needs of each entry."""
+    found = {}
+    following = {at: after for one in profile._inventories for at, after in readers(one).items()}
+    for entry, cost in zip(profile._entries, profile.costs.per_kernel, strict=True):
         time = profile._times.get(entry)
         flops = time.flops if time and time.flops is not None else cost.flops
         moved = (
@@ -95,34 +125,59 @@ def _details(profile: Timings, files: list[str]) -> dict[str, Any]:
             "reasons": reasons,
             "inputs": list(entry.inputs),
             "lines": {
-                f"{files.index(where.file)}:{where.line}": share * (time.seconds if time else 1)
+                _key(where, files): share * (time.seconds if time else 1)
                 for where, share in entry.lines.items()
             },
         }
     return found
 
 
+def _lifetimes(inventories: Sequence[Inventory]) -> str | None:
+    """Regions stand side by side."""
+    buffers: list[Buffer] = []
+    names: list[str] = []
+    for inventory in inventories:
+        shift = len(names)
+        own = plan_buffers(inventory).buffers
+        buffers += [replace(one, first=one.first + shift, last=one.last + shift) for one in own]
+        names += [entry.name for entry in inventory.entries if entry.step]
+    return plots.lifetimes(buffers, names)
+
+
 def page(profile: Timings) -> str:
-    inventory, files = profile._inventory, _files(profile)
+    inventories, files = profile._inventories, _files(profile)
     seconds = {entry: time.seconds for entry, time in profile._times.items()}
-    names = [entry.name for entry in inventory.entries if entry.step]
-    stages = dict(_stages(inventory))
+    stages = _stages(inventories)
+    ways = {(at.file, at.line): profile._way(at) for at in profile.lines if profile._survey}
     basenames = list(map(os.path.basename, files))
     return _TEMPLATES.get_template("page.html").render(
         profile=profile,
+        has_breaks=profile._survey is not None,
+        between=profile._outside_seconds,
+        breaks=[(one, one.where and _key(one.where, list(files))) for one in profile.breaks],
         files=[
-            (name, times, list(sources.excerpts(file, times)))
+            (
+                name,
+                times,
+                {n: way for (at, n), way in ways.items() if at == file},
+                list(sources.excerpts(file, times)),
+            )
             for name, (file, times) in zip(basenames, files.items(), strict=True)
         ],
         slowest_line=max(profile.lines.values(), default=0) or 1,
         slowest_kernel=max(seconds.values(), default=0) or 1,
         token_styles=sources.token_styles(),
-        graph=drawing.drawn(inventory, seconds),
-        undrawn=max(len(inventory.entries) - drawing.MOST_BOXES, 0),
+        graph=drawing.drawn(inventories, seconds),
+        undrawn=max(len(profile._entries) - drawing.MOST_BOXES, 0),
         roofline=plots.roofline(profile.kernels, profile.ceilings),
-        lifetimes=plots.lifetimes(plan_buffers(inventory), names),
+        lifetimes=_lifetimes(inventories),
         stages=stages,
-        data={"kernels": _details(profile, list(files)), "stages": stages, "files": basenames},
+        data={
+            "kernels": _details(profile, list(files)),
+            "python": _python_lines(profile, list(files)),
+            "stages": stages,
+            "files": basenames,
+        },
     )
 
 

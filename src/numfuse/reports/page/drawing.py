@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pygraphviz
@@ -47,14 +47,15 @@ def _rows(inventory: Inventory, entry: Entry) -> Iterator[str]:
         yield _row(entry.title, *map(short, list(entry.lines)[:1]))
 
 
-def drawn(inventory: Inventory, seconds: Mapping[Entry, float]) -> Markup:
+def drawn(inventories: Sequence[Inventory], seconds: Mapping[Entry, float]) -> Markup:
     """Of a very large program, only the slowest entries are drawn."""
-    kept = set(sorted(inventory.entries, key=lambda entry: -seconds.get(entry, 0))[:MOST_BOXES])
+    owners = {entry: inventory for inventory in inventories for entry in inventory.entries}
+    kept = set(sorted(owners, key=lambda entry: -seconds.get(entry, 0))[:MOST_BOXES])
     graph = pygraphviz.AGraph(directed=True, ranksep=0.22, nodesep=0.25, bgcolor="transparent")
     graph.node_attr.update(shape="box", margin=0.02, color="#aab2c0", **_FONT)
     graph.edge_attr.update(color="#98a2b3", arrowsize=0.6)
     longest = max(seconds.values(), default=0) or 1
-    entries = [entry for entry in inventory.entries if entry in kept]
+    entries = [entry for entry in owners if entry in kept]
     clusters: dict[int, Any] = {}
     for entry in entries:
         parent = graph
@@ -66,7 +67,9 @@ def drawn(inventory: Inventory, seconds: Mapping[Entry, float]) -> Markup:
             parent = clusters[id(loop)]
         time = in_seconds(seconds[entry]) if entry in seconds else ""
         colour = heat(max(seconds.get(entry, 0) / longest, 0.02))
-        rows = _row(f"{entry.name}  {entry.kind}", time, colour) + "".join(_rows(inventory, entry))
+        rows = _row(f"{entry.name}  {entry.kind}", time, colour) + "".join(
+            _rows(owners[entry], entry)
+        )
         label = f'<<table border="0" cellspacing="0" cellpadding="2">{rows}</table>>'
         parent.add_node(entry.name, label=label, id=f"graph-{entry.name}")
     edges = ((source, entry) for entry in entries for source in entry.sources if source in kept)

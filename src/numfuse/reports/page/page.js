@@ -1,9 +1,10 @@
 "use strict";
-const { kernels, stages, files } = JSON.parse(document.getElementById("data").textContent);
+const { kernels, python, stages, files } = JSON.parse(document.getElementById("data").textContent);
 const MOST_LINKED_LINES = 20000;
 const one = (selector) => document.querySelector(selector);
 const all = (selector) => [...document.querySelectorAll(selector)];
 // The chosen source line, as "file number:line number", and the chosen kernel's name.
+// A line that runs in Python may have no kernel.
 const chosen = { line: null, kernel: null };
 
 function element(tag, text) {
@@ -28,35 +29,41 @@ function reveal(target) {
   }
 }
 
-function showDetails(name) {
-  const kernel = kernels[name], heading = element("h3", kernel.title);
+function described(name, { title, facts, reasons, inputs = [] }) {
+  const heading = element("h3", title);
   heading.prepend(element("b", name));
-  const reads = kernel.inputs.length ? [`reads ${kernel.inputs.join(", ")}`] : [];
-  one("#details").replaceChildren(
+  const reads = inputs.length ? [`reads ${inputs.join(", ")}`] : [];
+  return [
     heading,
-    ...kernel.facts.map((text) => element("span", text)),
-    ...[...reads, ...kernel.reasons].map((text) => element("p", text)),
+    ...facts.map((text) => element("span", text)),
+    ...[...reads, ...reasons].map((text) => element("p", text)),
+  ];
+}
+
+function showDetails() {
+  one("#details").replaceChildren(
+    ...(chosen.line in python ? described("Python", python[chosen.line]) : []),
+    ...(chosen.kernel ? described(chosen.kernel, kernels[chosen.kernel]) : []),
   );
 }
 
 function refresh() {
-  if (!chosen.kernel) return;
   const related = new Set(chosen.line ? kernelsOf(chosen.line) : []);
   for (const item of all("[data-kernel]")) {
     item.classList.toggle("chosen", item.dataset.kernel === chosen.kernel);
     item.classList.toggle("related", related.has(item.dataset.kernel));
-    if (item.matches("tr")) item.hidden = related.size > 0 && !related.has(item.dataset.kernel);
+    if (item.matches("tr")) item.hidden = Boolean(chosen.line) && !related.has(item.dataset.kernel);
   }
   for (const item of all("[data-line]")) {
     item.classList.toggle("chosen", item.dataset.line === chosen.line);
-    item.classList.toggle("related", item.dataset.line in kernels[chosen.kernel].lines);
+    item.classList.toggle("related", item.dataset.line in (kernels[chosen.kernel]?.lines ?? {}));
   }
   // Marks overlap, and the last is on top.
   for (const mark of [...all("#roofline .related"), ...all("#roofline .chosen")]) mark.parentNode.append(mark);
   const [file, number] = chosen.line?.split(":") ?? [];
   one("#scope").textContent = chosen.line ? `${related.size} for ${files[file]}:${number}` : "The slowest first.";
   one("#everything").hidden = !chosen.line;
-  showDetails(chosen.kernel);
+  showDetails();
   for (const pane of all(".scroll")) {
     reveal(pane.querySelector(".chosen") ?? pane.querySelector(".related"));
   }
@@ -129,4 +136,6 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") one("#everything").click();
 });
 chosen.kernel = one("tr[data-kernel]")?.dataset.kernel ?? Object.keys(kernels)[0];
+const costliest = one(".cause[data-line]");
+if (costliest && !chosen.kernel) chosen.line = costliest.dataset.line;
 showView(one("[role=tab]"));

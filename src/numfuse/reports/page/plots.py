@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from numfuse.reports.buffers import Buffers
+from numfuse.reports.buffers import Buffer
 from numfuse.reports.ceilings import Ceilings
 from numfuse.reports.page.colours import COOL, FAINT, INK, RULE, heat
 from numfuse.reports.page.drawing import inline_svg
@@ -71,12 +71,12 @@ def roofline(kernels: Sequence[KernelTime], ceilings: Ceilings) -> Markup | None
     return _svg(axes)
 
 
-def lifetimes(plan: Buffers, names: Sequence[str]) -> Markup | None:
+def lifetimes(buffers: Sequence[Buffer], names: Sequence[str]) -> Markup | None:
     """`names` has the entry at each position."""
-    if not plan.buffers:
+    if not buffers:
         return None
     axes = _axes("kernels, in order", "place in the temporary memory")
-    largest = sorted(plan.buffers, key=lambda buffer: -buffer.size)[:_MOST_MARKS]
+    largest = sorted(buffers, key=lambda buffer: -buffer.size)[:_MOST_MARKS]
     for number, buffer in enumerate(largest):
         corner, width = (buffer.first - 0.5, buffer.offset), buffer.last - buffer.first + 1
         colour = "#dfe6d2" if buffer.is_borrowed else "#c3d3ee"
