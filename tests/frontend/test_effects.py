@@ -5,6 +5,7 @@ import enum
 import importlib
 import logging
 import random
+import threading
 import tracemalloc
 import warnings
 
@@ -290,6 +291,45 @@ def test_a_number_that_is_saved_and_loaded_has_no_derivative(tmp_path):
 
     with pytest.raises(nf.CaptureError, match="cannot differentiate through"):
         nf.grad(f)(X)
+
+
+def test_the_attributes_of_a_librarys_object_are_inputs():
+    def sweep(matrix, x):
+        for row in range(matrix.shape[0]):
+            for at in range(matrix.indptr[row], matrix.indptr[row + 1]):
+                x[row] += matrix.data[at] * x[matrix.indices[at]]
+                matrix.data[at] *= 2
+
+    fast = nf.jit(sweep, strict=True)
+    for scale in range(1, 7):
+        want, got = ((scipy.sparse.csr_array(np.tri(3) * scale), X.copy()) for _ in range(2))
+        sweep(*want), fast(*got)
+        assert_same((got[0].data, got[1]), (want[0].data, want[1]))
+    assert fast.cache_info().compiles == 1
+
+
+def test_a_method_that_only_reads_a_librarys_object_is_captured():
+    series = np.polynomial.Polynomial([1.0, 2.0, 3.0])
+    slope = nf.grad(lambda x: series(x).sum() * series.degree())
+    assert_same(slope(X), 4 + 12 * X)
+    series.coef = np.array([0.0, 5.0])
+    assert_same(slope(X), np.full(3, 5.0))
+
+
+@COMPILERS
+def test_an_attribute_that_python_assigns_to_is_read_again(compiler):
+    class Worker(threading.Thread):
+        def advance(self):
+            self.count += 1
+
+    def f(worker, x):
+        before = worker.count
+        worker.advance()
+        return x * int(before) * int(worker.count)
+
+    worker, fast = Worker(), compiler(f)
+    worker.count = 1
+    assert_same((fast(worker, X), fast(worker, X)), (X * 2, X * 6))
 
 
 def test_an_estimators_attributes_are_numbers():

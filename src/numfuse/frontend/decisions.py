@@ -52,7 +52,7 @@ class Restart(BaseException):
 
 
 class Topic(enum.Enum):
-    """What a decision says of its subjects. The last five have none, and hold for the call."""
+    """What a decision says of its subjects. The last six have none, and hold for the call."""
 
     STATIC = "Python runs this branch or loop while capturing"
     UNMET = "running branches and loops while capturing is no help"
@@ -66,6 +66,7 @@ class Topic(enum.Enum):
     TRACKS_ADDRESSES = "copies of arrays know the addresses of their originals"
     SETS_PRINT_OPTIONS = "text is made where it is reached"
     LISTS_TEXTS = "each text that branches can build is followed apart"
+    KEEPS_OPAQUE = "only Python reads the attributes of opaque objects"
     MISS = "the whole call runs in Python"
 
 

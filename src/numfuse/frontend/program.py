@@ -232,6 +232,8 @@ def _attempt(
     if call.changed is not None:
         call.changed[:] = changed
     elif session.unlisted_calls:
+        if inputs.opened:  # Such a call might assign to those attributes.
+            decisions.require(Topic.KEEPS_OPAQUE)
         used = {root.parameters[at] for at in needed}
         read = (item.positions[0] for item in inputs.arrays.values() if item.parameter in used)
         sharing.require_apart(session.unlisted_calls, inputs, [items[at] for at in read], changed)

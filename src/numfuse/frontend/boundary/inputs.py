@@ -43,6 +43,7 @@ from numfuse.frontend.boundary.signature import (
     packed,
 )
 from numfuse.frontend.boundary.sources import (
+    Attribute,
     Contents,
     Fact,
     Fixed,
@@ -201,6 +202,7 @@ class Inputs:
     namespaces: dict[int, Namespace] = field(default_factory=dict)
     definitions: dict[int, Definition] = field(default_factory=dict)
     root_positions: dict[Hashable, int] = field(default_factory=dict)
+    opened: dict[tuple[int, str], Any] = field(default_factory=dict)  # See `attribute`.
     _sizes: dict[str, Dim] = field(default_factory=dict)
     _spans: dict[Stretch, Cell] = field(default_factory=dict)
     _boxes: dict[int, Value] = field(default_factory=dict)
@@ -226,6 +228,14 @@ class Inputs:
             self.root_positions[key] = len(self.flat.items)
             self._take(source, _Context(hash(key), name, name, True, False))
         return self.stand_ins[self.root_positions[key]]
+
+    def attribute(self, position: int, name: str) -> Any:
+        """The stand-in for an entry in the `__dict__` of an opaque input, or UNBOUND."""
+        if (position, name) not in self.opened:
+            path = f"{self.names[position]}.{name}"
+            context = _Context(hash(path), path, path, strict=False)
+            self.opened[position, name] = self._take(Attribute(position, name), context)[0]
+        return self.opened[position, name]
 
     def watch(self, owner: Any, name: str, spelling: str = "") -> None:
         """Capture has taken a name in a class, module or dict for a constant, or for absent."""

@@ -112,8 +112,7 @@ def require_traceable(function: FunctionType) -> None:
     if any(step.opname in _GLOBAL_STORES for step in instructions(code)):
         message = f"`{name}` has no source, and assigns to a global"
         raise refuse(message, _HINT)
-    decisions = current().decisions
-    if has_handlers(code) and decisions.may_break and not decisions.strict:
+    if has_handlers(code) and current().decisions.may_break:
         raise refuse(f"`{name}` has no source, and handles exceptions", _HINT)
 
 

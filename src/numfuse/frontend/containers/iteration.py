@@ -346,7 +346,7 @@ def count_unrolled(iterations: int, need: CaptureError | None) -> None:
 def require_order(item: Any) -> None:
     """Before a set that has been changed is gone through, or popped."""
     trace = current()
-    if id(item) in trace.set_orders and trace.decisions.may_break and not trace.decisions.strict:
+    if id(item) in trace.set_orders and trace.decisions.may_break:
         raise refuse("only Python knows the order of this set", "use a list or a dict")
 
 

@@ -209,7 +209,7 @@ def loop(
         path.forget()
     if grew:
         name = getattr(join.slots.get(join.most_varied()), "name", "a variable")
-        if len(depths) > _MOST_DEPTHS and trace.decisions.may_break and not trace.decisions.strict:
+        if len(depths) > _MOST_DEPTHS and trace.decisions.may_break:
             raise unsettled(name)  # Unrolled, each use of it would branch on every depth.
         raise trace.decisions.make_static(site, unsettled(name))
     fixpoint.keep(join)

@@ -4,6 +4,10 @@
 operators, so it compiles, and can be differentiated. The attempt is all or nothing. It is given up
 at the first refusal, exception or host call, or after a few dozen calls of Python functions.
 Capture then starts again, and treats the user's call as one that only Python can make.
+
+An object that capture cannot copy, such as a sparse matrix, is opaque. If it is an input whose
+class is written in Python it is still *readable*: `matrix.data` is an input like any other, and a
+method or a property that only reads its object is captured in the same way.
 """
 
 from __future__ import annotations
@@ -20,7 +24,7 @@ from numfuse.frontend.boundary.sources import Fixed, Lookup, Source
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.effects import Effect
-from numfuse.frontend.origins import is_users, may_be_numeric
+from numfuse.frontend.origins import is_third_party, is_users, may_be_numeric
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import lowerings, representations, structures
@@ -40,18 +44,41 @@ def captured(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if (entry := effects.of(function)) and entry.effect is not Effect.PURE:
         return DECLINED
     leaves = list(structures.nested((args, kwargs)))
-    is_open = any(isinstance(leaf, Traced) or _is_users_object(leaf) for leaf in leaves)
+    is_open = any(isinstance(leaf, Traced) or _has_state(leaf) for leaf in leaves)
     if trace.library_calls is not None:
         return _enter(function, args, kwargs) if is_open or not entry else DECLINED
-    if not is_open or any(isinstance(leaf, Opaque) for leaf in leaves):
+    if not is_open or any(isinstance(leaf, Opaque) and not is_readable(leaf) for leaf in leaves):
         return DECLINED
     if function in trace.decisions[Topic.UNCAPTURED]:
         return DECLINED
     return _attempt(function, functools.partial(_enter, function, args, kwargs))
 
 
-def _is_users_object(item: Any) -> bool:
-    return is_users(item) and structures.is_container(item)
+def _has_state(item: Any) -> bool:
+    return is_readable(item) or (is_users(item) and structures.is_container(item))
+
+
+def is_readable(item: Any) -> bool:
+    trace = session()
+    if type(item) is not Opaque or id(item) not in trace.inputs.positions:
+        return False
+    cls: Any = type(item.example)
+    is_plain = cls.__dictoffset__ and cls.__getattribute__ is object.__getattribute__
+    return bool(is_plain) and _is_followed(cls) and not trace.decisions[Topic.KEEPS_OPAQUE]
+
+
+def _is_followed(item: Any) -> bool:
+    """The standard library's objects, such as an `Event`, are there to be changed from outside."""
+    return is_users(item) or is_third_party(item)
+
+
+def captured_method(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `captured`, for what the class of a readable object holds."""
+    if type(function) is not FunctionType or not _is_followed(function):
+        return DECLINED
+    if lowerings.lookup(function):
+        return session().call(function, *args, **kwargs)
+    return captured(function, args, kwargs)
 
 
 def _attempt(function: FunctionType, run: Callable[[], Any]) -> Any:

@@ -20,7 +20,7 @@ from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.origins import Origin, is_in_polyfill, is_users, origin
-from numfuse.frontend.python import reading
+from numfuse.frontend.python import library_source, reading
 from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.trace import active, current, refuse
 from numfuse.frontend.values import lowerings, structures
@@ -247,10 +247,32 @@ def _module_attribute(module: ModuleType, name: str) -> Any:
 def _opaque_attribute(owner: Opaque, name: str) -> Any:
     if name == "astype" and hasattr(type(owner), name):  # An object array that holds numbers.
         return owner.astype
-    example = owner.example
+    example, inputs = owner.example, session().inputs
+    if library_source.is_readable(owner):
+        declared = session().classes.declared(type(example), name)
+        if isinstance(declared, property):
+            found = library_source.captured_method(declared.fget, (owner,), {})
+            if found is not DECLINED:
+                return found
+        elif not _comes_first(declared):
+            if (found := inputs.attribute(inputs.positions[id(owner)], name)) is not UNBOUND:
+                return found
+            if declared is not None and not hasattr(type(declared), "__get__"):
+                return class_attribute(type(example), name)
     if example is not NOTHING and inspect.isroutine(getattr(type(example), name, None)):
         return BoundMethod(owner, name)
     return call_host(f"the attribute .{name}", getattr, (owner, name), {})
+
+
+def call_readable(owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a method of an opaque object, if its source can be followed, or DECLINED."""
+    if not library_source.is_readable(owner):
+        return DECLINED
+    method = session().classes.declared(type(owner.example), name)
+    if isinstance(method, staticmethod | classmethod):
+        owners = [type(owner.example)] * isinstance(method, classmethod)
+        return library_source.captured_method(method.__func__, (*owners, *args), kwargs)
+    return library_source.captured_method(method, (owner, *args), kwargs)
 
 
 def is_computed(owner: Any, name: str) -> bool:
