@@ -5,13 +5,13 @@ take seconds to compile. After two iterations capture knows the size of a copy, 
 It misses at that loop. Python then runs the loop, and the body is a region that is compiled once.
 
 Sizes count operations and never seconds, so a program compiles the same way on every machine.
-Short unrolling, as over the layers of a network, is left alone, and so is all of a whole graph.
+Short unrolling, as over the layers of a network, is allowed more. A whole graph has no such limit.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.origins import user_location
@@ -20,7 +20,7 @@ from numfuse.frontend.trace import SHORT_LOOP, Trace
 # In `Trace.size`, of which about 4,000 take a second to compile.
 _LONG_LOOP_SIZE = 2000
 _REPEATED_SIZE = 6000  # Inside a native loop, which a miss would take into Python too.
-_NEST_SIZE = 12_000  # Of short loops, one inside another.
+_SHORT_LOOP_SIZE, _FEW = 10_000, 4  # A few copies are little worse than one.
 _RECURSION_SIZE, _SHORT_RECURSION = 3000, 16
 _SAMPLE = 2  # The iterations from which the rest are foreseen.
 
@@ -29,36 +29,37 @@ class TooLong(CaptureError):
     """Unrolling this would take long to compile. It needs no warning, as its body compiles."""
 
 
-class Unrolling:
-    """One loop that Python runs while capturing. `expected` is its count, or else 0."""
+@contextlib.contextmanager
+def unrolling(trace: Trace, expected: int = 0) -> Iterator[Callable[[], None]]:
+    """Around a loop that Python runs while capturing. Call what it gives before each iteration.
 
-    def __init__(self, trace: Trace, expected: int = 0) -> None:
-        self._trace, self._expected = trace, expected
-        self._size, self._iterations = trace.size, trace.iterations
-        self._count = 0
+    `expected` is the loop's count, or else 0.
+    """
+    start, around, done = trace.size, trace.copies, 0
 
-    def advance(self) -> None:
-        """Call this before each iteration."""
-        trace, done = self._trace, self._count
-        self._count, trace.iterations = done + 1, trace.iterations + 1
+    def advance() -> None:
+        nonlocal done
         trace.decisions.work += 1
-        if (
-            done < _SAMPLE
-            or trace.iterations + self._expected <= SHORT_LOOP
-            or not _is_bound(trace)
-        ):
-            return
-        size, count = trace.size - self._size, max(self._expected, self._count)
-        is_repeated = any(scope.index for scope in trace.scope.chain())
-        limit = _REPEATED_SIZE if is_repeated else _LONG_LOOP_SIZE
-        is_long = count > SHORT_LOOP and size * count > limit * done
-        is_deep = trace.iterations - self._iterations > SHORT_LOOP and size > _NEST_SIZE
-        if (
-            is_long
-            or is_deep
-            or (size + trace.iterations > _NEST_SIZE and trace.decisions.is_spent)
-        ):
-            raise _too_long("this loop", "loop over a range or an array, which stays a loop")
+        trace.copies = around * max(expected, 1)
+        if done >= _SAMPLE:
+            _foresee(trace, (trace.size - start) / done, around * max(expected, done + 1))
+        done += 1
+
+    try:
+        yield advance
+    finally:
+        trace.copies = around
+
+
+def _foresee(trace: Trace, size: float, copies: int) -> None:
+    """Of one iteration, and how many the loop and those around it will make."""
+    if copies <= _FEW or (size * copies <= _LONG_LOOP_SIZE and not trace.decisions.is_spent):
+        return
+    is_repeated = any(scope.index for scope in trace.scope.chain())
+    limit = _REPEATED_SIZE if is_repeated else _LONG_LOOP_SIZE
+    is_long = size * copies > (limit if copies > SHORT_LOOP else _SHORT_LOOP_SIZE)
+    if (is_long or (copies > SHORT_LOOP and trace.decisions.is_spent)) and trace.is_budgeted():
+        raise _too_long("this loop", "loop over a range or an array, which stays a loop")
 
 
 @contextlib.contextmanager
@@ -75,14 +76,9 @@ def inlining(trace: Trace, code: object) -> Iterator[None]:
     trace.recursions[code] = size, calls + 1
     trace.decisions.work += 1
     is_large = trace.size - size + calls > _RECURSION_SIZE
-    if calls > _SHORT_RECURSION and is_large and _is_bound(trace):
+    if calls > _SHORT_RECURSION and is_large and trace.is_budgeted():
         raise _too_long("this recursion", "write it as a loop")
     yield
-
-
-def _is_bound(trace: Trace) -> bool:
-    """A transform needs its function whole, wherever it is called from."""
-    return trace.decisions.may_break and not any(one.is_subgraph for one in trace.scope.chain())
 
 
 def _too_long(what: str, hint: str) -> TooLong:

@@ -22,6 +22,7 @@ from numfuse.ops.effects import Snapshot
 
 HOOKS = "_nf_"  # The global under which rewritten code finds `frontend.python.hooks`.
 MOST_NODES = 60_000
+_MOST_NODES_WITH_BREAKS = 20_000  # Where Python may run the call instead.
 _ARRAY_SIZE = 4  # An operation on arrays takes this many times as long to compile.
 # Unrolling this far, and into this many nodes, is preferred to a hash table.
 SHORT_LOOP, SMALL_LOOP = 64, 5000
@@ -114,7 +115,7 @@ class Scope(Region):
         trace.nodes += not isinstance(node.op, Snapshot)
         trace.size += _ARRAY_SIZE if node.regions or any(x.ndim for x in node.results) else 1
         trace.decisions.work += 1
-        if trace.nodes > MOST_NODES:
+        if trace.nodes > _MOST_NODES_WITH_BREAKS and trace.nodes > trace.most_nodes():
             raise trace.too_large()
         self.nodes.append(node)
         self.shared[node.op, node.operands] = node
@@ -146,7 +147,8 @@ class Trace:
         self.decisions = decisions
         self.root = self.scope = Scope()
         self.nodes = 0
-        self.size = self.iterations = 0  # How much has been captured, and unrolled: see `budget`.
+        self.size = 0  # How much has been captured: see `budget`.
+        self.copies = 1  # How many the open unrolled loops are expected to make.
         self.recursions: dict[object, tuple[int, int]] = {}  # By code: the size before, and calls.
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
         self.library_calls: int | None = None  # How many so far, while inside a library's source.
@@ -230,8 +232,15 @@ class Trace:
             most, _ = self.unrolled_loops.get(where := user_location(), (0, ""))
             self.unrolled_loops[where] = max(most, copies), why
 
+    def is_budgeted(self) -> bool:
+        """A transform needs its function whole, wherever it is called from."""
+        return self.decisions.may_break and not any(one.is_subgraph for one in self.scope.chain())
+
+    def most_nodes(self) -> int:
+        return _MOST_NODES_WITH_BREAKS if self.is_budgeted() else MOST_NODES
+
     def too_large(self) -> CaptureError:
-        message = f"the function unrolls to more than {MOST_NODES:,} operations"
+        message = f"the function unrolls to more than {self.most_nodes():,} operations"
         for need in filter(None, map(self.decisions.static_need, self.decisions[Topic.STATIC])):
             return CaptureError(f"{message}, because {need.message}", need.where, need.hint)
         return refuse(message, "loop with `for` over a range or an array, which stays a loop")

@@ -42,6 +42,7 @@ _log = logging.getLogger(__name__)
 Cells: TypeAlias = Mapping[str, CellType]
 _STATIC_SHAPES = 2  # After this many, the axes that have changed become dynamic.
 _MOST_CAPTURES = 6
+_CAPTURE_WORK = 600  # A capture counts once more for each this many operations.
 _RUNS_WATCHED = 4096
 _SPARE_MISSES = 16  # A region that misses this much more often than it hits is given up.
 _FRAMES_TO_COMPILE = 250
@@ -295,7 +296,7 @@ class RegionSite(Misses):
         return CaptureError(message, self._where(), "keep them the same from run to run")
 
     def note(self, program: Program) -> None:
-        pass
+        self._captures += len(list(program.graph.walk())) // _CAPTURE_WORK
 
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
         if refusal := super().known(key, flat, args):

@@ -11,7 +11,7 @@ from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.budget import Unrolling
+from numfuse.frontend.budget import unrolling
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler, reraise
@@ -285,22 +285,23 @@ class Frame:
         need: CaptureError | None,
     ) -> int:
         """Returns how many iterations there were."""
-        budget = Unrolling(self.trace, 0 if is_users(items) else operator.length_hint(items))
-        for count in itertools.count(1):
-            running = constant(self._has_status(RUNNING))
-            if running is not None and not running:
-                break
-            if running is None and isinstance(items, GeneratorType | Pushable):
-                raise refuse(
-                    "this loop may end at run time, but its generator would go on running",
-                    "loop over `list(...)` of the generator, or over a range or an array",
-                )
-            if (item := next(items, NOTHING)) is NOTHING:
-                break
-            budget.advance()
-            iteration.count_unrolled(count, need)
-            block = functools.partial(self._iterate, shape, functools.partial(body, item))
-            self.unless_left((shape.statement, "rest"), block, (), shape.dead)
+        expected = 0 if is_users(items) else operator.length_hint(items)
+        with unrolling(self.trace, expected) as advance:
+            for count in itertools.count(1):
+                running = constant(self._has_status(RUNNING))
+                if running is not None and not running:
+                    break
+                if running is None and isinstance(items, GeneratorType | Pushable):
+                    raise refuse(
+                        "this loop may end at run time, but its generator would go on running",
+                        "loop over `list(...)` of the generator, or over a range or an array",
+                    )
+                if (item := next(items, NOTHING)) is NOTHING:
+                    break
+                advance()
+                iteration.count_unrolled(count, need)
+                block = functools.partial(self._iterate, shape, functools.partial(body, item))
+                self.unless_left((shape.statement, "rest"), block, (), shape.dead)
         return count - 1
 
     def _host_loop(self, shape: LoopShape, iterable: Opaque, body: Callable[[Any], None]) -> Any:
@@ -329,14 +330,14 @@ class Frame:
 
         proceed = truth(ask())
         if need := regions.static_need(regions.site_here(shape.statement)):
-            budget = Unrolling(self.trace)
-            for count in itertools.count(1):
-                if not concrete_for(proceed, need):
-                    break
-                budget.advance()
-                iteration.count_unrolled(count, need)
-                proceed = step(count)
-                self.trace.note_unrolled(count, need)
+            with unrolling(self.trace) as advance:
+                for count in itertools.count(1):
+                    if not concrete_for(proceed, need):
+                        break
+                    advance()
+                    iteration.count_unrolled(count, need)
+                    proceed = step(count)
+                    self.trace.note_unrolled(count, need)
         elif (known := constant(proceed)) is None or known:
             self._loop(shape, FOREVER, proceed, step)
             exits = [status for status in shape.statuses if status != CONTINUE]
