@@ -104,6 +104,7 @@ TABLE: Sequence[tuple[Entry, str, str]] = (
     (TYPED, "bisect", "bisect_left bisect_right"),
     (OPEN, "re string textwrap fractions statistics", "* -purge"),
     (OPEN, "decimal", "Decimal"),
+    (OPEN, "pathlib", "Path PurePath"),
     (OPEN, "re.Pattern fractions.Fraction decimal.Decimal numpy.dtype", "*"),
     (TYPED, "numpy.lib.array_utils", "normalize_axis_index normalize_axis_tuple"),
     (TYPED, "numpy.ndarray numpy.generic", "* -tofile -dump -resize -setflags"),
@@ -135,6 +136,11 @@ TABLE: Sequence[tuple[Entry, str, str]] = (
     (TYPED, "scipy.optimize", "linear_sum_assignment nnls"),
     (TYPED, "scipy.stats", "entropy gmean hmean kurtosis rankdata sem skew zscore"),
     (OPEN, "scipy.signal scipy.signal.windows scipy.constants scipy.fftpack scipy.spatial", "*"),
+    (OPEN, "scipy.stats", "binned_statistic boxcox chisquare circmean circstd circvar describe gstd"
+     " iqr kendalltau linregress median_abs_deviation mode moment pearsonr percentileofscore pmean"
+     " scoreatpercentile spearmanr trim_mean variation wasserstein_distance"),
+    (OPEN, "scipy.sparse.csgraph numpy.polynomial.polyutils", "*"),
+    (OPEN, "scipy.cluster.hierarchy scipy.cluster.vq", "cophenet fcluster linkage vq whiten"),
     (OPEN, "scipy.integrate", "* -qmc_quad"),
     (OPEN, "scipy.interpolate", "* -BarycentricInterpolator -barycentric_interpolate"),
     (OPEN, "scipy.optimize", "* -basinhopping -check_grad -differential_evolution -dual_annealing"
