@@ -133,7 +133,11 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         if not error_modes.are_quiet() and self._may_fall_back(flat):
             return error_modes.refusal()
         if not (stages and stages.executable):
-            return self._policy.known(key, flat, args) or self._compile(key, args, kwargs)
+            if not (refusal := self._policy.known(key, flat, args)):
+                return self._compile(key, args, kwargs)
+            if not kwargs:
+                self._offer_bypass(args)
+            return refusal
         self._python_hits[threading.get_ident()] += 1
         self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
         return stages, stages.executable, flat
@@ -178,19 +182,25 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         """Let native code try the next calls that are like this one."""
         stages.hits = hits = stages.hits + 1
         if hits == _HITS_FOR_GUARD_PROGRAM and isinstance(stages.options.backend, Caching):
-            # These load LLVM, which the reference back end does without.
-            from numfuse.dispatch.native import machine
-            from numfuse.dispatch.native_calls import assemble
+            from numfuse.dispatch.native_calls import assemble  # It loads LLVM.
 
             faults = () if self._options.strict else (Exception,)  # Python can check the guards.
             with no_fork(), np.errstate(all="ignore"), contextlib.suppress(*faults):
                 call = (flat, positional, keywords, self._hits, stages.replay)
                 stages.guard_program = assemble(stages.program, stages.executable, *call)
-                if stages.guard_program and isinstance(Jitted.__call__, FunctionType):
-                    Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
+                if stages.guard_program:
+                    _call_natively()
         if newest := stages.guard_program:
             others = [other for other in self._guard_programs if other is not newest]
             self._guard_programs = (newest, *others)[:_MOST_GUARD_PROGRAMS]
+
+    def _offer_bypass(self, args: tuple[Any, ...]) -> None:
+        if (choose := self._policy.bypass()) and isinstance(self._options.backend, Caching):
+            from numfuse.dispatch.native_calls import assemble_bypass
+
+            with no_fork(), np.errstate(all="ignore"), contextlib.suppress(Exception):
+                self._guard_programs = (assemble_bypass(choose, args),)
+                _call_natively()
 
     def __deepcopy__(self, memo: object = None) -> Self:
         return self  # As for a function.
@@ -342,6 +352,13 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         if may_break or not program.host_calls:  # A call may have to break the graph at one.
             self._cache[key] = [stages, *earlier]
         return stages, key, flat
+
+
+def _call_natively() -> None:
+    from numfuse.dispatch.native import machine
+
+    if isinstance(Jitted.__call__, FunctionType):
+        Jitted.__call__ = machine.method(Jitted)  # type: ignore[method-assign]
 
 
 def _run(stages: Specialisation, executable: Executable, flat: FlatInputs) -> Any:

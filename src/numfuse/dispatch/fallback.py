@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from numfuse.dispatch import error_modes
 from numfuse.dispatch.breaks import payoff
 from numfuse.dispatch.breaks.functions import Compiler, Drivers
 from numfuse.dispatch.breaks.observers import Observer
-from numfuse.dispatch.misses import Misses
+from numfuse.dispatch.misses import SETTINGS, Misses
 from numfuse.dispatch.options import Options
 from numfuse.dispatch.settings import disable_jit
 from numfuse.errors import CaptureError, HostCallWarning, warn_at
@@ -26,7 +27,6 @@ from numfuse.ir.location import Location
 from numfuse.reports.recompiles import COMPILES_FOR_WARNING
 
 _MOST_SEARCHED = 500  # Things that a call reaches, in looking for an array on a device.
-_SETTINGS = {bool, str, type(None)}  # Arguments that often decide whether a function compiles.
 _NO_STREAK = (None, 0)
 _SHORT_STREAK = 16  # Where there is compiled code, this many misses may be chance.
 _LONGEST_SKIP = 256
@@ -71,12 +71,20 @@ class Fallback(Misses):
             return None
         key = []
         for item in (*args, *kwargs.values()) if kwargs else args:
-            key.append(item if type(item) in _SETTINGS else type(item))
+            key.append(item if type(item) in SETTINGS else type(item))
         before, count = self._streak
         count = count if key == before else 0
         self._streak = key, count + 1
         is_due = not (count & (count - 1) and count % _LONGEST_SKIP)
         return None if is_due or (self._compiles and count < _SHORT_STREAK) else self.refusal
+
+    def bypass(self) -> Callable[[], tuple[Any, ...]] | None:
+        """After a long streak of misses, native code may take the next calls straight to Python."""
+        key, count = self._streak
+        if self._compiles or count < _LONGEST_SKIP:
+            return None
+        self._streak = key, _LONGEST_SKIP  # The next call that comes this way looks at the guards.
+        return functools.partial(self.drivers.driver, self._function)
 
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
         """Once there have been many captures, each further one needs twice as many calls for it."""
@@ -110,7 +118,9 @@ class Fallback(Misses):
             self.warn(refusal)
             with disable_jit():  # The compiled functions that it calls are part of it.
                 return self._function(*args, **kwargs)
-        driver, _ = self.drivers.driver(self._function)
+        driver, split = self.drivers.driver(self._function)
+        if split and self.refusal is None:
+            split.avoid(refusal)
         self._has_missed = True
         if not isinstance(refusal, Failure):
             self.refusal = refusal

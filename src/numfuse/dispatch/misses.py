@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.misses import Miss
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.program import Program
+
+SETTINGS = {bool, str, type(None)}  # Arguments that often decide whether a function compiles.
 
 
 class Policy(Protocol):
@@ -17,6 +19,9 @@ class Policy(Protocol):
 
     def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
         """The refusal that calls like this one keep meeting, which saves checking any guard."""
+
+    def bypass(self) -> Callable[[], tuple[Any, ...]] | None:
+        """If the next calls need no guards, a function whose first result is what they call."""
 
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
         """A reason not to capture this call."""
@@ -47,6 +52,9 @@ class Misses:
         self._known = {}
 
     def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
+        return None
+
+    def bypass(self) -> Callable[[], tuple[Any, ...]] | None:
         return None
 
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:

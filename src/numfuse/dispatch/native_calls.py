@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -16,6 +18,7 @@ from numfuse.backends.cpu.executable import NativeExecutable, take_workspace, wo
 from numfuse.backends.cpu.results import memory_handler
 from numfuse.dispatch.error_modes import are_quiet
 from numfuse.dispatch.guards import Guards, Unsuitable
+from numfuse.dispatch.misses import SETTINGS
 from numfuse.dispatch.native import opcodes
 from numfuse.dispatch.native.error_state import loud_bits
 from numfuse.dispatch.native.guard_program import Finished, GuardProgram, Register
@@ -31,6 +34,7 @@ from numfuse.frontend.values.reconstruction import Run
 from numfuse.ir.types import INDEX
 from numfuse.ops.effects import HostCall
 
+_BYPASSED_CALLS = 4096
 _MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the guard program.
 
 
@@ -65,6 +69,24 @@ def assemble(
         return code.finished(_run(guards, program, executable, replay))
     except (Unsuitable, OverflowError):  # A result may have a shape that no array can.
         return None
+
+
+def assemble_bypass(choose: Callable[[], tuple[Any, ...]], args: Sequence[Any]) -> Finished:
+    """One that has Python run the next calls that are like this one. See `Policy.bypass`."""
+    code, uncounted = GuardProgram(), ctypes.c_int64()
+    code.add(opcodes.returns, code.keep(active), id(None))
+    code.add(opcodes.returns, code.keep(is_disabled), id(False))
+    arguments = code.unpack(opcodes.arguments, len(args), len(args), 0, len(args))
+    for register, item in zip(arguments, args, strict=True):
+        code.add(opcodes.typed, register, code.keep(type(item)))
+        if type(item) in SETTINGS:
+            code.add(opcodes.equal, register, code.keep(item))
+    remains = functools.partial(next, itertools.repeat(True, _BYPASSED_CALLS), False)
+    code.add(opcodes.returns, code.keep(remains), id(True))
+    code.keep(uncounted)
+    code.add(opcodes.commit, ctypes.addressof(uncounted))
+    callee = code.call(operator.itemgetter(0), code.call(choose))
+    return code.finished(code.call(operator.call, callee, *arguments))
 
 
 def _run(

@@ -19,14 +19,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from numfuse.dispatch.breaks.observers import Observer
-from numfuse.dispatch.breaks.regions import Compiled, RegionSite, Run, has_stack_to_compile
+from numfuse.dispatch.breaks.regions import Compiled, Refused, RegionSite, Run, has_stack_to_compile
 from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.signature import Wrapper, unwrapped
 from numfuse.frontend.breaks import drivers
-from numfuse.frontend.breaks.drivers import RESULT, Anatomy
-from numfuse.frontend.breaks.outlining import parsed
+from numfuse.frontend.breaks.direct import direct_driver
+from numfuse.frontend.breaks.drivers import REFUSED, REGION, RESULT, Anatomy
+from numfuse.frontend.breaks.outlining import Outlined, parsed
 from numfuse.frontend.breaks.probes import PROBE
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.rewrite import source
@@ -148,7 +149,9 @@ class SplitFunction:
         self._cells = {name: site.cell for name, site in (self.regions | self.calls).items()}
         self._cells[PROBE] = CellType(self.observer.probe)
         self._switches = {name: CellType(True) for name in anatomy.switches}
-        own, added = anatomy.code.co_freevars, self._cells | self._switches
+        self._direct: CodeType | None = None
+        self._direct_cells = {REGION: CellType(None), REFUSED: CellType(None)}
+        own, added = anatomy.code.co_freevars, self._cells | self._switches | self._direct_cells
         self._added = tuple(added.values())
         names = [*own, *added]
         # From a function's closure followed by `_added`, it picks the driver's, which is sorted.
@@ -157,6 +160,9 @@ class SplitFunction:
         self.code: CodeType | None = None
         self._sites_in_code = self._made = 0
         self._is_stale = True
+        # The latest function and its driver, unless keeping them might keep a closure alive.
+        self._last: tuple[FunctionType, FunctionType] | None = None
+        self._is_lasting = "<" not in anatomy.code.co_qualname
         self.handed: weakref.WeakSet[FunctionType] = weakref.WeakSet()  # Libraries hold these.
 
     def turned_off(self, refusal: CaptureError | None) -> None:
@@ -168,6 +174,27 @@ class SplitFunction:
             self._renew()
         if refusal:
             self.family.warn(refusal)
+
+    def go_direct(self, site: RegionSite, outlined: Outlined) -> None:
+        """Until the region refuses a call. That happens just once, as old drivers may live on."""
+
+        def refused(answer: Refused) -> None:
+            site.refused_directly(answer.refusal)
+            if self._direct and has_stack_to_compile():
+                self._direct = None
+                self._renew()
+
+        cells, region = self._direct_cells, site.region
+        if cells[REGION].cell_contents or self.observer.probe or not has_stack_to_compile():
+            return
+        if region:
+            cells[REGION].cell_contents, cells[REFUSED].cell_contents = region, refused
+            self._direct = direct_driver(self.anatomy, len(site.statements), outlined)
+            self._renew()
+
+    def avoid(self, refusal: CaptureError) -> None:
+        if first := next(iter(self.regions.values()), None):
+            first.avoid(refusal)
 
     def is_promising(self, is_patient: bool, seen: set[SplitFunction]) -> bool:
         """Whether it, or a function that it has called, has a region or may come to have one."""
@@ -184,6 +211,9 @@ class SplitFunction:
                 self._renew()
         if not self._sites_in_code:
             return function
+        if (last := self._last) and last[0] is function and last[1].__code__ is self.code:
+            if last[1].__defaults__ is function.__defaults__ and not function.__kwdefaults__:
+                return last[1]
         closure = self._closure((function.__closure__ or ()) + self._added)
         driver = FunctionType(
             self.code,  # type: ignore[arg-type]
@@ -194,6 +224,8 @@ class SplitFunction:
         )
         driver.__kwdefaults__, driver.__qualname__ = function.__kwdefaults__, function.__qualname__
         driver.__dict__ = function.__dict__
+        if self._is_lasting:
+            self._last = function, driver
         return driver
 
     def _live(self) -> set[str]:
@@ -204,7 +236,7 @@ class SplitFunction:
         live = self._live()
         if live or self.handed:
             with self.observer.compiling():
-                self.code = code = self._driver_code(live)
+                self.code = code = self._direct or self._driver_code(live)
             for driver in list(self.handed):
                 driver.__code__ = code
         self._sites_in_code, self._is_stale = len(live), live != self._live()

@@ -1,7 +1,7 @@
 """Whether compiling pays. It is decided by counts, so a program compiles alike on every machine.
 
 Costs are in rough nanoseconds. `y = a * x + b` on 100 elements saves two NumPy calls, about 900,
-and entering a region of three arrays costs about 700, so it pays. On three floats it saves 50, and
+and entering a region of three arrays costs about 700, so it pays. On three floats it saves 60, and
 does not. In a loop of a thousand trips it does again, unless each trip makes a host call.
 
 A whole function is judged in the same way. `values[i] + 1` saves next to nothing, and if `values`
@@ -29,7 +29,12 @@ from numfuse.ops.effects import HostCall
 from numfuse.ops.effects.draws import OPENING, Draw
 from numfuse.reports.trips import Known
 
-_SCALAR_STEP, ARRAY_STEP, _ELEMENT = 25, 400, 0.5  # What compiling saves for each.
+_SCALAR_STEP, _SCALAR_FUNCTION, ARRAY_STEP, _ELEMENT = (
+    30,
+    120,
+    400,
+    0.5,
+)  # What compiling saves for each.
 _HOST_CALL, _DRAW = 8000, 20
 _NATIVE_ENTRY, _NATIVE_GUARD = 500, 30  # For a call, and for each thing that it checks.
 _PYTHON_ENTRY, _PYTHON_GUARD = 6000, 700  # The same, where arguments overlap.
@@ -38,6 +43,7 @@ _BUILT, _OBJECTS = 60, 2500  # For each step of building the result, and for pas
 # A function that the user has decorated is compiled unless that loses more than this at each call.
 _TOLERATED = 4000
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
+_LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
 _RARELY = 1 / 16  # How often a branch with a host call is taken, as for a progress report.
 
 
@@ -62,13 +68,16 @@ class _Estimate:
         self._add(program.graph, 1)
 
     def _add(self, region: Region, runs: float) -> None:
+        line, steps = None, 0
         for node in region.nodes:
+            line, steps = node.location, steps + 1 if node.location == line else 0
             if isinstance(node.op, Draw):
                 self.saved += runs * _DRAW
             elif _calls_python(node, runs):
                 self.host_calls[node.op.name, node.location] += runs * _HOST_CALL  # type: ignore[assignment]
             elif not node.regions:
-                self.saved += runs * self._saving(node)
+                saving = self._saving(node)
+                self.saved += runs * saving if saving > _SCALAR_STEP or steps < _LONG_LINE else 0
             for inner in node.regions:
                 self._add(inner, runs * self._share(node, inner))
 
@@ -76,6 +85,8 @@ class _Estimate:
         """How many times a region runs, for each time that its node does."""
         if isinstance(node.op, Loop):
             count = self._known.dim(node.operands[0].dim)
+            if count == FOREVER and all(one.location == node.location for one in region.nodes):
+                return 1  # No `while` of the user's, but a search in a hash table or the like.
             return max(count, 0) if isinstance(count, int) and count != FOREVER else _USUAL_TRIPS
         calls = any(_calls_python(one, 1) for one in region.nodes)
         return _RARELY if calls and len(node.regions) > 1 else 1 / len(node.regions)
@@ -85,7 +96,7 @@ class _Estimate:
         if not node.operands or not node.results:
             return 0
         if not node.results[0].shape and (op.reindexes or not node.operands[0].shape):
-            return _SCALAR_STEP
+            return _SCALAR_STEP if op.is_cheap or not op.is_pointwise else _SCALAR_FUNCTION
         if op.reindexes or op.updates_base:  # They do not touch the rest of their first operand.
             return ARRAY_STEP / 4 + _ELEMENT * self._largest(node.operands[1:])
         return ARRAY_STEP + _ELEMENT * self._largest([*node.operands, *node.results])

@@ -30,7 +30,7 @@ from numfuse.dispatch.options import Options
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.misses import Miss
 from numfuse.frontend.boundary.signature import FlatInputs
-from numfuse.frontend.breaks import drivers
+from numfuse.frontend.breaks import direct, drivers
 from numfuse.frontend.breaks.drivers import RESULT, RETURNED, Anatomy, Position
 from numfuse.frontend.breaks.outlining import Outlined, outline
 from numfuse.frontend.origins import is_internal_frame
@@ -45,6 +45,7 @@ _MOST_CAPTURES = 6
 _CAPTURE_WORK = 600  # A capture counts once more for each this many operations.
 _RUNS_WATCHED = 4096
 _SPARE_MISSES = 16  # A region that misses this much more often than it hits is given up.
+_HITS_FOR_DIRECT = 64  # After these, a function that is one region gets a direct driver.
 _FRAMES_TO_COMPILE = 250
 
 
@@ -74,6 +75,8 @@ class Owner(Protocol):
     def compiled(self, function: FunctionType, options: Options, policy: Policy) -> Compiled: ...
 
     def turned_off(self, refusal: CaptureError | None) -> None: ...
+
+    def go_direct(self, site: RegionSite, outlined: Outlined) -> None: ...
 
 
 class Refused(NamedTuple):
@@ -201,8 +204,11 @@ class RegionSite(Misses):
         self._parameters = interface.parameters
         self.region = owner.compiled(FunctionType(code, owner.namespace), options, self)
         self.forget()
-        names = {"region": self.region, "namespace": owner.namespace}
+        names: dict[str, Any] = {"region": self.region, "namespace": owner.namespace}
         names |= {"outline": self._outline, "refused": self._refused}
+        if direct.is_whole(anatomy, statements):
+            names["hits"] = itertools.count(1)
+            names["go_direct"] = functools.partial(owner.go_direct, self, outlined)
         self.cell.cell_contents = _entry(outlined, stop, names)
 
     def _refused(self, refusal: CaptureError, cells: Cells) -> int:
@@ -218,11 +224,19 @@ class RegionSite(Misses):
                 self.turn_off(refusal)
         elif isinstance(refusal, payoff.TooSmall):
             return self._too_small(refusal, cells)
-        elif (culprit := self._culprit(refusal)) == self._start:
-            self.turn_off(refusal)
         else:
-            return self._shorten({culprit}, cells)
+            culprit = self._culprit(refusal)
+            culprit = (self._start + self._stop) // 2 if culprit is None else culprit
+            if culprit != self._start:
+                return self._shorten({culprit}, cells)
+            self.turn_off(refusal)
         return 0
+
+    def refused_directly(self, refusal: CaptureError) -> None:
+        """A direct driver runs the statements itself, and leaves the rest to the next run."""
+        if isinstance(refusal, _Reshaped):
+            with self._lock:
+                self.region, self.cell.cell_contents = None, self._outline
 
     def _shorten(self, boundaries: set[int], cells: Cells) -> int:
         with self._lock:
@@ -262,8 +276,14 @@ class RegionSite(Misses):
     def _inputs(self, cells: Cells) -> Iterable[Any]:
         return _contents(cells, self._owner.anatomy.variables.mentioned(self.statements)).values()
 
-    def _culprit(self, refusal: CaptureError) -> int:
-        """The statement in which capture was refused. If that is unknown, the middle one."""
+    def avoid(self, refusal: CaptureError) -> None:
+        """The whole function has met this refusal, so its first region need not meet it again."""
+        if (culprit := self._culprit(refusal)) is not None:
+            with self._lock:
+                self._run.boundaries.add(culprit)
+
+    def _culprit(self, refusal: CaptureError) -> int | None:
+        """The statement in which capture was refused, if that is known."""
         code = self._owner.anatomy.code
         # What follows an early exit is captured inside it, so the innermost frame tells.
         for place in (*refusal.callers[::-1], refusal.where):
@@ -271,7 +291,7 @@ class RegionSite(Misses):
                 for at, statement in enumerate(self.statements, self._start):
                     if statement.lineno <= place.line <= (statement.end_lineno or 0):
                         return at
-        return (self._start + self._stop) // 2
+        return None
 
     def turn_off(self, refusal: CaptureError) -> None:
         _log.debug("line %d runs in Python: %s", self.statements[0].lineno, refusal.message)
@@ -371,7 +391,9 @@ def _entry(outlined: Outlined, stop: int, names: dict[str, Any]) -> Callable[[Ce
         return "".join(f"cells[{name!r}].cell_contents, " for name in variables)
 
     closure = "".join(f"cells[{name!r}], " for name in outlined.code.co_freevars)
-    function = f"FunctionType(code, namespace, None, None, ({closure})), " if closure else ""
+    # It is made once for each call of the driver, and kept among its cells.
+    made = f"cells.setdefault(key, FunctionType(code, namespace, None, None, ({closure})))"
+    function = f"cells.get(key) or {made}, " if closure else ""
     lines = [
         f"try: arguments = ({function}{contents(interface.parameters)})",
         "except ValueError: arguments = None",
@@ -379,6 +401,8 @@ def _entry(outlined: Outlined, stop: int, names: dict[str, Any]) -> Callable[[Ce
         "results = region(*arguments)",
         "if type(results) is Refused: return refused(results.refusal, cells)",
     ]
+    if "go_direct" in names:
+        lines += [f"if next(hits) == {_HITS_FOR_DIRECT}: go_direct()"]
     if outlined.returns:
         lines += [
             f"if results[0]: cells[{RESULT!r}].cell_contents = results[1]; return {RETURNED}",
@@ -389,7 +413,7 @@ def _entry(outlined: Outlined, stop: int, names: dict[str, Any]) -> Callable[[Ce
     text = "\n  ".join(["def enter(cells):\n try:", *lines, f"return {stop}"])
     text += "\n except BaseException as error: hide(error); raise"
     names |= {"FunctionType": FunctionType, "Refused": Refused, "code": outlined.code}
-    names |= {"hide": _hide_entry}
+    names |= {"hide": _hide_entry, "key": object()}
     exec(compile(text, __file__, "exec"), names)
     enter: Callable[[Cells], int] = names["enter"]
     return enter

@@ -33,6 +33,7 @@ from numfuse.frontend.rewrite.scopes import declared, exits, own_nodes, paramete
 
 RESULT = "_nf_result"  # The variable that holds what a region has returned.
 RETURNED = 1 << 20  # What a site says in that case.
+REGION, REFUSED = "_nf_region", "_nf_refused"  # What a direct driver calls.
 LOOPS = (ast.For, ast.While, ast.comprehension)
 _OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.AugAssign, ast.Call)
 # Capture cannot suspend, and what these statements make must be made by CPython.
@@ -215,10 +216,7 @@ def _is_simple(node: ast.expr) -> bool:
 def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> CodeType:
     """With the sites that are named in `live`, which use the variables in `cells`."""
     tree = copy.copy(anatomy.tree)
-    tree.body = _Writer(anatomy, live).block(tree.body)
-    free = [*anatomy.code.co_freevars, *anatomy.positions, *anatomy.calls, *anatomy.switches, PROBE]
-    # All drivers of a function have the same closure, so one can take another's code.
-    tree.body += parsed(f"if 0: {', '.join(free)}", tree)
+    tree.body = written(anatomy, live)
     if any(name in live for name in anatomy.positions):
         ordered = sorted(cells)
         # An annotation makes a name local without giving it a value.
@@ -232,9 +230,21 @@ def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> Cod
         tree.body[:0] = parsed("\n".join(lines), tree)
     if PROBE in live:
         add_probes(tree, anatomy.code)
-    code = source.compile_definition(tree, anatomy.code, free)
     # A library's object may hold a driver, and be given to a region. Capture then sees no sites.
-    return source.with_source(_with_nested_code(code, anatomy.code), anatomy.tree)
+    return source.with_source(compile_driver(anatomy, tree.body), anatomy.tree)
+
+
+def written(anatomy: Anatomy, live: Container[str]) -> list[ast.stmt]:
+    return _Writer(anatomy, live).block(anatomy.tree.body)
+
+
+def compile_driver(anatomy: Anatomy, body: list[ast.stmt]) -> CodeType:
+    """All drivers of a function have the same closure, so one can take another's code."""
+    sites = [*anatomy.positions, *anatomy.calls, *anatomy.switches]
+    free = [*anatomy.code.co_freevars, *sites, PROBE, REGION, REFUSED]
+    tree = copy.copy(anatomy.tree)
+    tree.body = [*body, *parsed(f"if 0: {', '.join(free)}", tree)]
+    return _with_nested_code(source.compile_definition(tree, anatomy.code, free), anatomy.code)
 
 
 class _Writer:

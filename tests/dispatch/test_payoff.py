@@ -1,0 +1,164 @@
+"""What cannot repay a call of compiled code stays in Python, and numfuse then gets out of the way.
+
+Overhead is measured in counts: of compiles, of numfuse's own frames, and of bytecodes.
+"""
+
+import io
+import sys
+import traceback
+import types
+
+import numpy as np
+import pytest
+import scipy.integrate
+from harness import agree
+
+import numfuse as nf
+from numfuse.dispatch.breaks import heat
+from numfuse.frontend.origins import is_internal_frame
+
+pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+X = np.linspace(0.1, 1, 50)
+GRID = np.ones((600, 600))
+position = io.StringIO().tell  # Only Python can call it.
+
+
+def internal_calls(function, *args):
+    names = []
+
+    def note(frame, event, _):
+        if event == "call" and is_internal_frame(frame):
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        function(*args)
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+def _move(bodies):
+    for body in bodies:
+        body.x += body.v
+
+
+DEAR_ENTRIES = {
+    "a long list": (lambda values: sum(values), [0.5] * 5000),
+    "a copied view": (lambda grid: grid[3, 4] + 1, GRID[::2, ::3]),
+    "many edits": (_move, [types.SimpleNamespace(x=0.0, v=1.0) for _ in range(30)]),
+}
+
+
+@pytest.mark.parametrize("name", DEAR_ENTRIES)
+def test_a_function_whose_entry_costs_more_than_it_saves_runs_in_python_without_a_warning(
+    name, recwarn
+):
+    function, argument = DEAR_ENTRIES[name]
+    agree(fast := nf.jit(function), function, argument)
+    assert fast.cache_info().compiles == 0 and not recwarn
+    assert "too little work" in fast.explain(argument)
+
+
+@pytest.mark.parametrize(
+    ("function", "argument"),
+    [
+        (lambda x: x + 1, 1.0),
+        (lambda grid: np.sqrt(grid * grid + 1) - grid, GRID[::2, ::3]),
+        (lambda values: sum([np.sin(v) * v + np.cos(v) for v in values]), [0.5] * 5000),
+    ],
+)
+def test_a_function_that_loses_little_or_repays_its_entry_is_compiled(function, argument):
+    agree(fast := nf.jit(function), function, argument)
+    assert fast.cache_info().compiles == 1
+
+
+def _helper(total, step):
+    return total + 2 * step
+
+
+def _scalars(count):
+    total = 0
+    for _ in range(count):
+        total = total * 3 + position()
+        if total > 5:
+            total = _helper(total, 1) % 7
+        total += 1
+    return total
+
+
+def test_a_driver_without_array_work_gives_way_to_the_function_itself():
+    fast = nf.jit(_scalars)
+    for _ in range(4):
+        agree(fast, _scalars, 100)
+    assert fast._policy.drivers.driver(_scalars)[0] is _scalars
+
+
+def test_a_driver_that_is_running_drops_its_idle_sites():
+    def bytecodes(function, count):
+        events = []
+
+        def note(frame, event, _):
+            frame.f_trace_opcodes = True
+            events.append(event)
+            return note if frame.f_code.co_filename == __file__ else None
+
+        sys.settrace(
+            lambda frame, *rest: (frame.f_code.co_name == "_scalars" and note(frame, *rest)) or None
+        )
+        try:
+            function(count)
+        finally:
+            sys.settrace(None)
+        return events.count("opcode")
+
+    plain = bytecodes(_scalars, 300) - bytecodes(_scalars, 200)
+    driven = bytecodes(nf.jit(_scalars), 300) - bytecodes(nf.jit(_scalars), 200)
+    assert plain < driven < 1.25 * plain
+
+
+def test_a_function_that_keeps_falling_back_is_called_without_its_guards():
+    def f(x, is_plain):
+        return x * 2 if is_plain else 1 / x + position()
+
+    fast = nf.jit(f)
+    assert [fast(1.0, False) for _ in range(300)] == [1.0] * 300
+    assert "__call__" not in internal_calls(fast, 1.0, False)
+    with pytest.raises(ZeroDivisionError) as caught:
+        fast(0.0, False)
+    assert {frame.filename for frame in traceback.extract_tb(caught.tb)} == {__file__}
+    assert fast(1.0, True) == 2 and fast.cache_info().compiles == 1
+
+
+def test_a_callback_that_is_one_region_calls_it_directly(monkeypatch):
+    def f(start, rate):
+        def change(u, t):
+            """Reaction and diffusion."""
+            near = np.roll(u, 1) + np.roll(u, -1)
+            return rate * (near - 2 * u) + u * (1 - u)
+
+        return scipy.integrate.odeint(change, start, [0, 3]).round(4)
+
+    monkeypatch.setattr(heat, "_HOT", 10_000)
+    fast = nf.jit(f)
+    for _ in range(2):
+        agree(fast, f, X, 3.0)
+    assert "enter" not in internal_calls(fast, X, 3.0)
+    agree(fast, f, X, 2.0)
+
+
+def _smooth(x, weight=0.5):
+    for _ in range(20):
+        x = weight * np.sin(x) + 1
+    return x
+
+
+def test_a_direct_driver_takes_any_arguments_and_new_defaults(monkeypatch):
+    def f(items):
+        return [(position(), _smooth(item)) for item in items]
+
+    fast = nf.jit(f)
+    agree(fast, f, [X] * 80)
+    assert "enter" not in internal_calls(fast, [X])
+    monkeypatch.setattr(_smooth, "__defaults__", (0.25,))
+    agree(fast, f, [X, X[:5], X[:6], X[:7], X[:8], np.ma.array(X), X])
