@@ -14,7 +14,7 @@ import scipy.integrate
 from harness import agree
 
 import numfuse as nf
-from numfuse.dispatch.breaks import heat
+from numfuse.dispatch.breaks import heat, payoff
 from numfuse.frontend.origins import is_internal_frame
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
@@ -57,7 +57,7 @@ def test_a_function_whose_entry_costs_more_than_it_saves_runs_in_python_without_
     function, argument = DEAR_ENTRIES[name]
     agree(fast := nf.jit(function), function, argument)
     assert fast.cache_info().compiles == 0 and not recwarn
-    assert "too little work" in fast.explain(argument)
+    assert isinstance(fast._policy.refusal, payoff.TooSmall)
 
 
 @pytest.mark.parametrize(
@@ -99,13 +99,13 @@ def test_a_driver_that_is_running_drops_its_idle_sites():
         events = []
 
         def note(frame, event, _):
+            if frame.f_code.co_name != "_scalars":
+                return None
             frame.f_trace_opcodes = True
             events.append(event)
-            return note if frame.f_code.co_filename == __file__ else None
+            return note
 
-        sys.settrace(
-            lambda frame, *rest: (frame.f_code.co_name == "_scalars" and note(frame, *rest)) or None
-        )
+        sys.settrace(note)
         try:
             function(count)
         finally:
