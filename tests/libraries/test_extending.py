@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.special
-from harness import assert_same, check
+from harness import assert_same, check, whole_graph
 
 import numfuse as nf
 import numfuse.api.public
@@ -41,7 +41,9 @@ def test_a_replacement_compiles_and_transforms():
     assert_same(nf.grad(energy)(X), 18 * X)
     assert_same(nf.vmap(energy)(X), 9 * np.sum(X**2, axis=1))
     with pytest.raises(nf.CaptureError, match="through_text` with `digits=`"):
-        nf.jit(lambda x: through_text(x, digits=2))(X)
+        nf.jit(lambda x: through_text(x, digits=2), strict=True)(X)
+    with pytest.warns(nf.HostCallWarning, match="through_text` with `digits=`"):
+        assert_same(nf.jit(lambda x: through_text(x, digits=1))(X), through_text(X, digits=1))
 
 
 def exponential(x):
@@ -50,7 +52,7 @@ def exponential(x):
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 def test_registering_leaves_no_stale_code():
-    fast = nf.jit(exponential)
+    fast = whole_graph(exponential)
     for _ in range(8):  # Enough for calls to take the native route.
         assert_same(fast(X), 10**X)
     nf.implements(scipy.special.exp10)(lambda x: x + 1)
@@ -73,7 +75,7 @@ def test_a_replacement_may_call_the_original():
     assert_same(nf.jit(lambda x: np.sinc(x), strict=True)(X), 2 * np.sinc(X))
     nf.implements(through_text)(lambda x: 2 * through_text(x, digits=2))
     with pytest.warns(nf.HostCallWarning):
-        assert_same(nf.jit(lambda x: through_text(x))(X), 2 * through_text(X, digits=2))
+        assert_same(whole_graph(lambda x: through_text(x))(X), 2 * through_text(X, digits=2))
 
 
 class Table:

@@ -116,7 +116,7 @@ def _len(item: Any) -> Any:
         return python_int(iteration.indexed(item).count)
     if method := objects.special(item, "__len__"):
         return current().call(method)
-    return DECLINED if isinstance(item, Tracer) else len(item)
+    return objects.call_readable(item, "__len__", (), {}) if isinstance(item, Tracer) else len(item)
 
 
 def _copy(function: Callable[[Any], Any], item: Any) -> Any:
