@@ -28,7 +28,7 @@ from numfuse.frontend.boundary.signature import (
     kind_of,
 )
 from numfuse.frontend.program import Program
-from numfuse.frontend.values import structures
+from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.tracers import UNBOUND
 
 _BINDERS = {
@@ -59,22 +59,18 @@ class Guards:
             raise Unsuitable
         for register in arguments:
             self._check(register)
-        if bindings := program.guards.bindings:
-            words = [
-                0 if part is UNBOUND else code.keep(part) for one in bindings for part in one[:3]
-            ]
-            code.add(opcodes.binds, len(bindings), *words)
+        bindings = [(vars(lowerings), "revision", flat.revision)]
+        bindings += [binding[:3] for binding in program.guards.bindings]
+        words = [0 if part is UNBOUND else code.keep(part) for one in bindings for part in one]
+        code.add(opcodes.binds, len(bindings), *words)
         for source, key in program.guards.reads:
             if isinstance(source, sources.Contents):
                 self._contents[len(self.registers)] = self._unpack(source.parent, key)
                 self.registers.append(self.registers[source.parent])  # Nothing reads it.
             elif isinstance(source, sources.Fact):
-                self.registers.append(code.call(source.function, self.registers[source.parent]))
-                code.add(
-                    opcodes.equal,
-                    self.registers[-1],
-                    code.keep(flat.items[len(self.registers) - 1]),
-                )
+                answer = code.call(source.function, self.registers[source.parent])
+                code.add(opcodes.equal, answer, code.keep(flat.items[len(self.registers)]))
+                self.registers.append(answer)
             else:
                 self._check(self._fetch(source))
         for position, bits, _ in program.guards.specialised:
@@ -139,12 +135,21 @@ class Guards:
         else:
             code.add(opcodes.typed, register, code.keep(cls))
             if kind is Kind.SCALAR:
-                words = self.scalars[position] = code.words(_SCALAR_WORDS)
-                dtype = code.keep(np.asarray(item).dtype)
-                code.add(opcodes.scalar, register, dtype, id(OverflowError), words)
+                self.scalars[position] = self._scalar(register, item)
             elif kind in (Kind.STATIC, Kind.METHOD):
                 is_alike = code.call(functools.partial(_has_key, kind, key), register)
                 code.add(opcodes.equal, is_alike, id(True))
+
+    def _scalar(self, register: Register, item: Any) -> int:
+        """The words that hold its value. NumPy converts any number, but takes longer."""
+        code, words, too_large = self.code, self.code.words(_SCALAR_WORDS), id(OverflowError)
+        if type(item) is float:
+            code.add(opcodes.python_float, register, words)
+        elif type(item) is int:
+            code.add(opcodes.python_int, register, too_large, words)
+        else:
+            code.add(opcodes.scalar, register, code.keep(np.asarray(item).dtype), too_large, words)
+        return words
 
     def _unpack(self, position: int, key: Any) -> Sequence[Register]:
         """Check the layout of the input at this position, and take out what is inside it."""

@@ -29,7 +29,6 @@ from numfuse.frontend.boundary.fetchers import Boxed, Copied, Fetch, Length, Sca
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.program import Program
 from numfuse.frontend.trace import active
-from numfuse.frontend.values import lowerings
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.ir.types import INDEX
 from numfuse.ops.effects import HostCall
@@ -57,8 +56,6 @@ def assemble(
         code.add(opcodes.lacks_bits, code.keep(where[0]), where[1])
     else:
         code.add(opcodes.returns, code.keep(are_quiet), id(True))
-    revision = functools.partial(vars(lowerings).get, "revision")
-    code.add(opcodes.returns, code.keep(revision), code.keep(flat.revision))
     count, names = positional + len(keywords), code.keep(keywords) if keywords else 0
     arguments = code.unpack(opcodes.arguments, count, positional, names, count)
     guards = Guards(code, flat)

@@ -136,6 +136,7 @@ INTERFACE = """
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
     PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer PyBool_FromLong
     PyArray_SetBaseObject PyErr_NoMemory PyErr_CheckSignals PyDict_GetItemWithError
+    PyLong_AsLongLong
 """.split()  # noqa: SIM905
 if IS_FREE_THREADED:
     INTERFACE += ["PyCriticalSection_Begin", "PyCriticalSection_End"]
@@ -330,6 +331,18 @@ def list_item(frame: Frame, item: Value, index: Value, absent: Value, out: Value
 def scalar(frame: Frame, item: Value, dtype: Value, too_large: Value, out: Value) -> None:
     packed = frame.status("PyArray_Pack", dtype, frame.address(out), frame[item])
     frame.require_or_forget(packed.equals(0), too_large)
+
+
+@_opcode
+def python_float(frame: Frame, item: Value, out: Value) -> None:
+    frame[out] = frame.word(frame[item], object.__basicsize__ // 8)
+
+
+@_opcode
+def python_int(frame: Frame, item: Value, too_large: Value, out: Value) -> None:
+    frame[out] = frame.python("PyLong_AsLongLong", frame[item])
+    with frame.builder.if_then(frame[out].equals(-1), likely=False):
+        frame.require_or_forget(frame.python("PyErr_Occurred").equals(0), too_large)
 
 
 @_opcode

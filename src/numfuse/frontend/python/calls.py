@@ -163,7 +163,7 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if isinstance(function, Wrapper):
         return call(unwrapped(function), *args, **kwargs)
     if origin(function) is Origin.NUMFUSE:
-        reading.read_all((args, kwargs))
+        reading.read_parts((args, kwargs))
         return function(*args, **kwargs)
     if isinstance(function, type):
         return objects.instantiate(function, args, kwargs)

@@ -12,7 +12,7 @@ import enum
 import functools
 import gc
 import operator
-from collections.abc import Hashable, Iterator, MappingView
+from collections.abc import Hashable, Iterable, Iterator, MappingView
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -139,24 +139,28 @@ def _before_method(owner: Any, name: str, args: tuple[Any, ...]) -> None:
 
 
 def read_all(root: Any, with_names: bool = False) -> None:
-    """Read all that code which is not captured could reach from `root`.
+    """Read all that code which is not captured could reach from `root`, or call on it."""
+    for item in read_parts(root):
+        if type(item) is FunctionType:
+            for name in FUNCTION_NAMES if with_names else ():
+                session().inputs.read_member(item, name)
+        else:
+            _watch(item)
 
-    That stops at the user's functions and methods, which are captured whoever calls them.
+
+def read_parts(root: Any) -> Iterable[Any]:
+    """Read each container that `root` holds, at any depth. Gives what it has met, but for leaves.
+
+    It stops at the user's functions and methods, which are captured whoever calls them.
     """
-    trace = session()
     seen: dict[int, Any] = {}
     pending = [root]
     while pending:
         item = pending.pop()
-        if type(item) in PLAIN_KEYS or isinstance(item, Traced | float) or id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if type(item) is FunctionType and with_names:
-            for name in FUNCTION_NAMES:
-                trace.inputs.read_member(item, name)
-        else:
-            _watch(item)
+        if not (type(item) in PLAIN_KEYS or isinstance(item, Traced | float) or id(item) in seen):
+            seen[id(item)] = item
             pending += reversed(_inside(item))
+    return seen.values()
 
 
 def _watch(item: Any) -> None:
