@@ -595,6 +595,28 @@ def test_python_changes_the_class_of_an_argument():
     assert type(model) is other
 
 
+@pytest.mark.parametrize(
+    ("imported", "edited"),
+    [
+        ("def f(a, b):\n return a - b", "def f(b, a):\n return a - b"),
+        ("def f(a, b):\n return a - b", "def f(a, b):\n return a + b"),
+        (
+            "def f(a, b):\n if b > 5:\n  a = a * 2\n a = a + 1\n return a",
+            "def f(a, b):\n if b > 5:\n  a = a * 2\n  a = a + 1\n return a",
+        ),
+        (
+            "f, g = lambda a, b: a - b, lambda a, b: a * b",
+            "g, f = lambda a, b: a * b, lambda a, b: a - b",
+        ),
+    ],
+)
+def test_source_that_was_edited_after_its_import_is_not_used(imported, edited, tmp_path):
+    path, names = tmp_path / "edited.py", {"__name__": "edited"}
+    exec(compile(imported, str(path), "exec"), names)
+    path.write_text(edited)
+    assert_same(nf.jit(names["f"], strict=True, static_argnames="b")(X, 3), names["f"](X, 3))
+
+
 # Odd arguments.
 
 

@@ -8,6 +8,7 @@ import bisect
 import copy
 import dis
 import functools
+import inspect
 import linecache
 import re
 import sys
@@ -99,7 +100,7 @@ def within(code: CodeType) -> Iterator[CodeType]:
 
 def _fingerprint(code: CodeType) -> list[tuple[str, str]]:
     """What a function does, less the details that depend on the code around it."""
-    found = []
+    found = [("def", repr((inspect.getargs(code), code.co_argcount, code.co_posonlyargcount)))]
     steps = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED]
     offsets = [step.offset for step in steps]
     for step in steps:
@@ -125,7 +126,13 @@ def _is_unchanged(code: CodeType, compiled: Sequence[CodeType]) -> bool:
         return True
     place = (code.co_name, code.co_firstlineno)
     twins = [other for other in compiled if (other.co_name, other.co_firstlineno) == place]
+    if code.co_name == "<lambda>" and len(twins) > 1:  # Only their columns tell them apart.
+        twins = [other for other in twins if _end(other) == _end(code)]
     return code in twins or _fingerprint(code) in map(_fingerprint, twins)
+
+
+def _end(code: CodeType) -> tuple[int, int]:
+    return max((line or 0, column or 0) for _, line, _, column in code.co_positions())
 
 
 def _covers(node: ast.Lambda, code: CodeType) -> bool:
