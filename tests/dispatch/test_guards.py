@@ -578,6 +578,14 @@ def test_an_empty_list_that_only_python_looks_at_is_guarded(function):
     sees(function, [items], lambda: items.append(1))
 
 
+def test_lists_are_chained_inside_a_branch():
+    def function(x, rows):
+        return sum(itertools.chain.from_iterable(rows)) if x[0] > 0 else 0
+
+    rows = [[1], []]
+    sees(function, [X, rows], lambda: rows[1].append(2))
+
+
 def test_a_deletion_that_does_not_happen_keeps_the_order_of_attributes():
     def function(model, x):
         if x[0] < 0:

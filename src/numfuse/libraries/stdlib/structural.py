@@ -167,8 +167,6 @@ def _arrange(
         args = (functools.partial(_passes, args[0]), *args[1:])
     elif function in _TAKES_FUNCTION:
         args = (functools.partial(trace.call, args[0]), *args[1:])
-    if function in _LOOKS_INTO_LAST and args:  # A generator may yield what has not been read.
-        args = (*args[:-1], map(structures.read_whole, args[-1]))
     if function is itertools.accumulate:
         combine = args[1] if len(args) > 1 else kwargs.get("func")
         args = (args[0], functools.partial(trace.call, combine or operator.add))
@@ -181,6 +179,8 @@ def _arrange(
     for item in () if is_storing else args:
         if isinstance(item, Iterator):
             require_local(item)
+    if function in _LOOKS_INTO_LAST and args:  # A generator may yield what has not been read.
+        args = (*args[:-1], map(structures.read_whole, args[-1]))
     if isinstance(receiver, dict | set) and name in _KEYED_METHODS and args:
         args = (structures.map_nested(_concrete, args[0]), *args[1:])
     elif (
