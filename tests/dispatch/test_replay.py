@@ -1,6 +1,7 @@
 """A call that compiled code refuses midway ends as it does in Python."""
 
 import contextlib
+import functools
 import io
 import random
 import threading
@@ -200,3 +201,34 @@ def test_a_fault_of_the_back_end_leaves_the_call_to_python(monkeypatch):
     assert "compiling it raised IndexError" in str(warning.message)
     with pytest.raises(IndexError):
         nf.jit(factorial, strict=True)(5)
+
+
+class Unhashable(type):
+    __hash__ = None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: 10**40,
+        lambda: [1] * 2000 + [2**64],
+        lambda: functools.reduce(lambda inner, _: (inner,), range(5000), ()),
+        lambda: Unhashable("Odd", (), {"__mul__": lambda self, other: 1})(),
+    ],
+)
+def test_an_argument_may_be_anything(make):
+    fast, argument = nf.jit(lambda x, y: (x + 1, bool(y * 2))), make()
+    for _ in range(3):
+        assert fast(1, argument) == (2, True)
+
+
+def test_generator_functions_and_functions_without_source():
+    def doubling(x):
+        for _ in range(3):
+            x *= 2
+            yield x[0]
+
+    lazy = nf.jit(doubling)(x := np.ones(2))
+    assert (x[0], next(lazy), x[0], list(lazy)) == (1, 2, 2, [4, 8])
+    exec("def f(x):\n while x[0] < 5: x = x + 1\n return x", namespace := {})
+    agree(nf.jit(namespace["f"]), namespace["f"], np.ones(2))

@@ -351,4 +351,4 @@ def test_python_ints_do_not_wrap():
         return n
 
     with pytest.raises(OverflowError):
-        nf.jit(f)(1)
+        nf.jit(f, strict=True)(1)

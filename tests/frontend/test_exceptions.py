@@ -212,10 +212,12 @@ def test_cleanup_is_refused_only_in_the_runs_that_fail():
         finally:
             x[0] = 0
 
-    fast = nf.jit(f)
+    fast = nf.jit(f, strict=True)
     agree(fast, f, SAMPLES[0])
     with pytest.raises(nf.CaptureError, match="IndexError"):
         fast(SAMPLES[1].copy())
+    with pytest.warns(nf.HostCallWarning, match="IndexError"):
+        agree(nf.jit(f), f, SAMPLES[1])
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")

@@ -240,4 +240,4 @@ def test_except_does_not_swallow_the_limit_on_ints():
             return False
 
     with pytest.raises(OverflowError, match="64 bits"):
-        nf.jit(f, backend="reference")(X)
+        nf.jit(f, backend="reference", strict=True)(X)

@@ -145,7 +145,7 @@ def test_agrees_with_python(row, backend):
 
 @pytest.mark.parametrize(("usual", "odd"), [((2, 3), (2, -3)), ((2.0, 0.5), (-2.0, 0.5))])
 def test_a_power_of_another_type_is_refused_only_when_it_occurs(usual, odd):
-    fast = nf.jit(lambda a, b: a**b)
+    fast = nf.jit(lambda a, b: a**b, strict=True)
     assert fast(*usual) == pow(*usual)
     with pytest.raises(nf.CaptureError, match="depends on run-time values"):
         fast(*odd)

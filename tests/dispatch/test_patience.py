@@ -1,0 +1,136 @@
+"""Compiling is never a long wait, and a loop never waits for ever."""
+
+import io
+import sys
+import threading
+import types
+import warnings
+
+import numpy as np
+import pytest
+from harness import agree
+
+import numfuse as nf
+from numfuse.api import stages
+from numfuse.dispatch import progress
+from numfuse.frontend.budget import TooLong
+
+pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
+X = np.linspace(0, 1, 4)
+PAIRS = [(X + at, X / 99) for at in range(300)]
+
+
+def over_a_list(pairs):
+    total = 0.0
+    for p, q in pairs:
+        total += np.tanh(p * q).sum()
+    return total
+
+
+def nested(x):
+    for a in "abcdefgh":
+        for b in "abcdefgh":
+            for c in "abcdefgh":
+                x = np.sin(x) + len({a, b, c})
+    return x
+
+
+def recursive(x, depth=12):
+    return np.sin(x) if depth == 0 else recursive(x + 1, depth - 1) + np.cos(x) * half(x, depth)
+
+
+def half(x, depth):
+    return recursive(x, depth // 2 + depth // 3)
+
+
+@pytest.mark.parametrize(("function", "argument"), [(over_a_list, PAIRS), (nested, X), (recursive, X)])
+def test_long_unrolling_is_left_to_python(function, argument):
+    fast = nf.jit(function, backend="reference")
+    agree(fast, function, argument)
+    assert isinstance(fast._policy.refusal, TooLong)
+
+
+def test_short_unrolling_is_compiled():
+    fast = nf.jit(over_a_list, backend="reference")
+    agree(fast, over_a_list, PAIRS[:20])
+    assert fast.cache_info().compiles == 1
+
+
+def test_recompiling_stops_until_a_signature_is_hot():
+    fast = nf.jit(lambda x: x.sum(), backend="reference")
+    with warnings.catch_warnings(record=True, action="always") as issued:
+        assert [fast(np.ones(size)) for size in range(1, 100)] == list(range(1, 100))
+    assert [one.category for one in issued] == [nf.RecompileWarning]
+    assert fast.cache_info().compiles == 8
+    assert {fast(np.ones(500)) for _ in range(5000)} == {500}
+    assert fast.cache_info().compiles == 9 and fast.cache_info().hits
+
+
+def waits_in_its_test(job, x):
+    job.started.set()
+    while not job.stop:
+        x = np.sin(x)
+    return x.shape
+
+
+def waits_in_its_body(job, x):
+    job.started.set()
+    for _ in range(10**12):
+        x = np.sin(x)
+        if job.flags[0]:
+            break
+    return x.shape
+
+
+@pytest.mark.parametrize("function", [waits_in_its_test, waits_in_its_body])
+def test_a_loop_sees_a_flag_that_a_thread_sets(function):
+    job = types.SimpleNamespace(stop=False, flags=np.zeros(1), started=threading.Event())
+    fast, results = nf.jit(function), []
+    thread = threading.Thread(target=lambda: results.append(fast(job, X)), daemon=True)
+    thread.start()
+    job.started.wait()
+    thread.join(0.5)  # It is in its loop by now, or soon.
+    job.stop, job.flags[0] = True, 1
+    thread.join(120)
+    assert results == [X.shape]
+
+
+def test_a_setting_in_a_brief_loop_and_a_flag_that_the_loop_sets_stay_native():
+    def solve(job, x):
+        for _ in range(10):
+            if job.dry_run:
+                break
+            x = np.sin(x)
+        while not job.done:
+            x = x / 2
+            job.done = bool(x.sum() < 1e-3)
+        return x
+
+    fast = nf.jit(solve, backend="reference")
+    agree(fast, solve, types.SimpleNamespace(dry_run=False, done=False), X)
+    assert fast.cache_info().compiles == 1 and fast._policy.refusal is None
+
+
+class Stream(io.StringIO):
+    def __init__(self, is_terminal):
+        super().__init__()
+        self.isatty, self.flushed = lambda: is_terminal, threading.Event()
+        self.flush = self.flushed.set
+
+
+@pytest.mark.parametrize(("is_terminal", "patience"), [(True, 0), (True, 600), (False, 0)])
+def test_a_long_compile_on_a_terminal_says_what_it_is(monkeypatch, is_terminal, patience):
+    stream, compiled = Stream(is_terminal), stages.Specialisation._compiled
+    is_said = is_terminal and not patience
+
+    def slowly(self):
+        stream.flushed.wait(60 * is_said)
+        return compiled(self)
+
+    monkeypatch.setattr(stages.Specialisation, "_compiled", slowly)
+    monkeypatch.setattr(progress, "PATIENCE", patience)
+    monkeypatch.setattr(sys, "stderr", stream)
+    nf.jit(over_a_list, backend="reference")(PAIRS[:1])
+    line = over_a_list.__code__.co_firstlineno
+    said = f"numfuse: still compiling `over_a_list` (test_patience.py, line {line})...\n"
+    assert stream.getvalue() == said * is_said
