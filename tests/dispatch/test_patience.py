@@ -35,15 +35,15 @@ def nested(x):
     return x
 
 
-def recursive(x, depth=12):
-    return np.sin(x) if depth == 0 else recursive(x + 1, depth - 1) + np.cos(x) * half(x, depth)
+def recursive(x, depth=7):
+    if depth == 0:
+        return np.sin(x) * np.cos(x) + np.tanh(x)
+    return recursive(x + 1, depth - 1) - recursive(x / 2, depth - 1)
 
 
-def half(x, depth):
-    return recursive(x, depth // 2 + depth // 3)
-
-
-@pytest.mark.parametrize(("function", "argument"), [(over_a_list, PAIRS), (nested, X), (recursive, X)])
+@pytest.mark.parametrize(
+    ("function", "argument"), [(over_a_list, PAIRS), (nested, X), (recursive, X)]
+)
 def test_long_unrolling_is_left_to_python(function, argument):
     fast = nf.jit(function, backend="reference")
     agree(fast, function, argument)

@@ -79,9 +79,16 @@ def test_a_warm_call_is_replayed_and_the_next_is_native_again():
 def test_a_call_that_is_always_refused_stops_being_tried(monkeypatch):
     fast, tries = nf.jit(factorial), []
     withdraw = fast._withdraw
-    monkeypatch.setattr(fast, "_withdraw", lambda stages: tries.append(withdraw(stages)))
+    monkeypatch.setattr(fast, "_withdraw", lambda *given: tries.append(withdraw(*given)))
     assert {fast(25) for _ in range(200)} == {factorial(25)}
     assert len(tries) < 25
+
+
+def test_code_that_does_not_make_up_for_its_replays_is_given_up():
+    fast, sizes = nf.jit(factorial), [5, 6, 7, 25] * 50
+    assert list(map(fast, sizes)) == list(map(factorial, sizes))
+    before = fast.cache_info()
+    assert fast(5) == 120 and fast.cache_info() == before
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

@@ -106,8 +106,9 @@ def test_a_write_through_one_that_runs_backward_is_refused_when_it_happens():
         y[0] = 5
         return y + 0
 
-    fast = nf.jit(f)
+    fast = nf.jit(f, strict=True)
     agree(fast, f, np.arange(4.0), 0)
+    check(f, np.arange(4.0), 1, strict=False)
     with pytest.raises(nf.CaptureError, match=r"y\[0\] = 5"):
         fast(np.arange(4.0), 1)
 
@@ -121,7 +122,11 @@ def test_is_answers_or_refuses():
         best += 1
         return best is first
 
-    fast, rising = nf.jit(keeps_the_first, backend="reference"), np.arange(6.0).reshape(3, 2)
+    fast, rising = (
+        nf.jit(keeps_the_first, backend="reference", strict=True),
+        np.arange(6.0).reshape(3, 2),
+    )
+    check(keeps_the_first, -rising, backends=["reference"], strict=False)
     agree(fast, keeps_the_first, rising)
     with pytest.raises(nf.CaptureError, match="best is first"):
         fast(-rising)
@@ -158,7 +163,8 @@ def _whole_view_from_a_loop(a):
     "function", [_chosen_whole_view, _whole_view_of_the_chosen, _whole_view_from_a_loop]
 )
 def test_a_whole_view_is_not_taken_for_its_array(function):
-    fast = nf.jit(function, backend="reference")
+    fast = nf.jit(function, backend="reference", strict=True)
     agree(fast, function, -np.ones((2, 3)))
+    check(function, np.ones((2, 3)), backends=["reference"], strict=False)
     with pytest.raises(nf.CaptureError, match="cannot tell these two apart"):
         fast(np.ones((2, 3)))

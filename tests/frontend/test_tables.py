@@ -261,7 +261,7 @@ def test_replacing_keys_in_a_loop_over_them_is_refused():
             table[key + 1000] = table.pop(key)
 
     with pytest.raises(nf.CaptureError, match="replaces keys"):
-        nf.jit(shifted, backend="reference")(SAMPLES[0])
+        nf.jit(shifted, backend="reference", strict=True)(SAMPLES[0])
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")

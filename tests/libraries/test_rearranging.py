@@ -158,7 +158,7 @@ REFUSED = {
 @pytest.mark.parametrize("word", REFUSED)
 def test_refuses_by_name(word):
     with pytest.raises(nf.CaptureError, match=word):
-        nf.jit(REFUSED[word], backend="reference")(sample(4))
+        nf.jit(REFUSED[word], backend="reference", strict=True)(sample(4))
 
 
 def place_from_itself(v):

@@ -107,7 +107,8 @@ def test_a_write_is_refused_where_a_run_time_size_makes_a_view_of_a_copy(taken):
         part[0] = -1
         return part.sum()
 
-    fast, a = nf.jit(written, backend="reference"), np.arange(24.0).reshape(6, 4)
+    fast, a = nf.jit(written, backend="reference", strict=True), np.arange(24.0).reshape(6, 4)
+    check(written, a, np.array([4]), backends=["reference"], strict=False)
     agree(fast, written, a, np.array([2]))
     with pytest.raises(nf.CaptureError, match=r"part\[0\] = -1"):
         fast(a, np.array([4]))
@@ -132,7 +133,8 @@ def test_a_run_time_size_that_changes_the_layout_is_refused(taken, usual, specia
     def function(a, k):
         return taken(a, k[0])
 
-    fast, a = nf.jit(function, backend="reference"), np.arange(24.0).reshape(6, 4)
+    fast, a = nf.jit(function, backend="reference", strict=True), np.arange(24.0).reshape(6, 4)
     agree(fast, function, a, np.array([usual]))
+    check(function, a, np.array([special]), backends=["reference"], strict=False)
     with pytest.raises(nf.CaptureError, match="a run-time size decides"):
         fast(a, np.array([special]))

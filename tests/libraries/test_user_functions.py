@@ -120,7 +120,7 @@ def test_a_result_that_may_be_no_number_is_refused():
 
 def test_frompyfunc_says_that_its_results_vary():
     with pytest.raises(nf.CaptureError, match="vary in type"):
-        nf.jit(lambda a: np.frompyfunc(positive_part, 1, 1)(a))(VECTOR)
+        nf.jit(lambda a: np.frompyfunc(positive_part, 1, 1)(a), strict=True)(VECTOR)
 
 
 def test_the_loop_is_not_unrolled():

@@ -102,7 +102,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
                     return result
                 except Undone as undone:
                     found = undone.refusal
-                self._withdraw(stages)
+                self._withdraw(stages, found)
             result = self._policy.run(found, args, kwargs)
             return result
         except BaseException as error:
@@ -169,12 +169,17 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
                 raise
             raise Miss(refusal_for(error), guards) from None
 
-    def _withdraw(self, stages: Specialisation) -> None:
-        """After a replay: it was no hit, and the policy is to see the next call."""
+    def _withdraw(self, stages: Specialisation, refusal: CaptureError) -> None:
+        """After a replay. The policy sees the next call, or all of them if replays are too many."""
         hits, thread = self._python_hits, threading.get_ident()
         hits[thread] = max(hits[thread] - 1, 0)
         others = (one for one in self._guard_programs if one is not stages.guard_program)
         self._guard_programs = tuple(others)
+        if stages.replay and not stages.replay.still_pays(self.cache_info().hits):
+            for key, kept in self._cache.copy().items():
+                if stages in kept:
+                    self._policy.remember(key, Miss(refusal, stages.program.guards))
+                    self._cache[key] = [one for one in kept if one is not stages]
 
     def _offer_guard_program(
         self, stages: Specialisation, flat: FlatInputs, positional: int, keywords: tuple[str, ...]

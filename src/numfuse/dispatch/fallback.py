@@ -71,7 +71,7 @@ class Fallback(Misses):
             return None
         key = []
         for item in (*args, *kwargs.values()) if kwargs else args:
-            key.append(item if type(item) in SETTINGS else type(item))
+            key.append(item if type(kind := type(item)) is type and kind in SETTINGS else id(kind))
         before, count = self._streak
         count = count if key == before else 0
         self._streak = key, count + 1

@@ -48,7 +48,8 @@ from numfuse.ops.effects.draws import Draw
 
 _TRIAL_RUNS = 3  # A compile has cost far more than this many checkpoints.
 _MOST_TRIAL_BYTES = 2**27
-_CHECKPOINT, _BYTE = 6000, 0.15  # In the nanoseconds of `payoff`.
+_SPARE_REPLAYS = 32
+_CHECKPOINT, _BYTE, _REPLAY = 6000, 0.15, 100_000  # In the nanoseconds of `payoff`.
 # The saving is over Python, which may take dozens of times as long as the compiled call.
 _NEGLIGIBLE, _AFFORDABLE = 1 / 2000, 1 / 2
 
@@ -147,7 +148,7 @@ class Replay:
         self._calls_user = any(one.use.is_explicit for one in callbacks)
         self._follows_output = any(one.lasting for one in hazards)
         self._follows_draws = self._stakes > _Risk.NONE and any(map(_draws, nodes))
-        self._trials = _TRIAL_RUNS
+        self._trials, self._replays, self._saving = _TRIAL_RUNS, 0, 0.0
         self.needs_checkpoint: bool | None = None  # In a warm call. The first run decides.
 
     @staticmethod
@@ -180,10 +181,11 @@ class Replay:
 
     def _is_negligible(self, flat: FlatInputs) -> bool:
         cost = _CHECKPOINT + _BYTE * self._bytes(flat)
-        return cost <= _NEGLIGIBLE * payoff.saving(self._program, flat)
+        return cost <= _NEGLIGIBLE * self._saving
 
     def run(self, executable: Executable, flat: FlatInputs) -> Any:
         if self.needs_checkpoint is None:
+            self._saving = payoff.saving(self._program, flat)
             is_at_risk = self._follows_output or self._stakes > _Risk.NONE
             may_refuse = any(one.risk is _Risk.REFUSAL for one in self._hazards)
             self.needs_checkpoint = (
@@ -196,6 +198,11 @@ class Replay:
         is_trial, self._trials = self._trials > 0, max(self._trials - 1, 0)
         checked = functools.partial(self._checkpointed, executable)
         return self._program.run(checked if is_trial else self.warm(executable), flat.items)
+
+    def still_pays(self, hits: int) -> bool:
+        """Told of each replay. Whether the calls that have gone through make up for them."""
+        self._replays += 1
+        return (self._replays - _SPARE_REPLAYS) * _REPLAY <= hits * self._saving
 
     def warm(self, executable: Executable) -> Callable[[Sequence[Array]], Sequence[Array]]:
         run = self._checkpointed if self.needs_checkpoint else self._unchecked

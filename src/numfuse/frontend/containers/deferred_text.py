@@ -30,7 +30,7 @@ from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray,
 from numfuse.ir.graph import Region, Value
 from numfuse.ops import build
 
-_FEW_TEXTS, _MANY_TEXTS = 32, 1024
+_FEW_TEXTS, _MANY_TEXTS = 8, 1024
 _LOOKUP = re.compile(r"%\(|\{[^{}]*\[")  # A format's field that reads a mapping.
 _PICKY = re.compile(r"%[^%]*[diuc]|c(}|$)")  # A format that may reject some values of a type.
 
@@ -92,7 +92,7 @@ class Concatenation(Deferred):
     """`left + right`, for texts that branches have chosen.
 
     After `if bad: message += "..."`, `message` is a choice of two texts, and after ten such lines
-    it would be a choice of 1,024. So past a few dozen the addition waits until the text is needed,
+    it would be a choice of 1,024. So past a few the addition waits until the text is needed,
     and each further line adds just one option.
     """
 
