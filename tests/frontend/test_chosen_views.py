@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree
+from harness import BACKENDS, agree, check
 
 import numfuse as nf
 
