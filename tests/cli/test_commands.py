@@ -24,6 +24,12 @@ def refused(x):
     while x.sum() > 1:
         x = np.stack([x, x])
     return x
+
+def logged(x):
+    import io
+    log = io.StringIO()
+    y = np.tanh(x * 2)
+    return log.write(str(y[0, 0]))
 """
 ARG = ["--arg", "float32[128,784]"]
 
@@ -85,7 +91,7 @@ def test_profile(capsys):
         (["model.py:f"], "missing a required argument: 'x'"),
         (["model.py:f", "--arg", "float33[2]"], "'float33[2]' is not a type"),
         (["model.py:f", "--arg", "float32[128,783]"], "fails on these arguments: ValueError"),
-        (["model.py:f", "--arg", "float32[128,783,]"], "matrix product (model.py:7)\n"),
+        (["model.py:f", "--arg", "float32[128,783,]"], " (model.py:7)\n"),
         (["model.py:f", "--arg", "absent.npy"], "No such file"),
         (["model.py:f", "--arg", "several.npy"], "is not an array of numbers"),
         (["model.py:f", "--arg", "words.npy"], "has dtype <U1"),
@@ -113,8 +119,16 @@ def test_a_wrong_option_gets_one_line(arguments, wanted, capsys):
 
 
 def test_a_refusal_has_a_status_of_its_own(capsys):
-    assert cli.main(["show", "model.py:refused", *ARG]) == 1
+    assert cli.main(["show", "model.py:refused", *ARG, "--costs"]) == 1
     assert "in refused" in capsys.readouterr().err
+
+
+def test_graph_breaks_are_shown_and_profiled(capsys):
+    assert cli.main(["show", "model.py:logged", *ARG]) == 0
+    assert "model.py:16  log = io.StringIO()" in capsys.readouterr().out
+    assert cli.main(["profile", "model.py:logged", *ARG]) == 0
+    text = capsys.readouterr().out
+    assert "native   model.py:17" in text and "only Python can run `io.StringIO`" in text
 
 
 def test_the_cache_is_described_and_cleared(cache_folder, monkeypatch, capsys):

@@ -140,7 +140,7 @@ def test_check_allows_for_cancellation_and_for_no_more(dtype):
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("prints", [False, True])
-def test_check_judges_a_small_element_by_its_own_size(dtype, prints):
+def test_check_judges_a_small_element_by_its_own_size(dtype, prints, always_pays):
     def sums(x):
         if prints:
             print(x[0, 0])

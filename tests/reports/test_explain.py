@@ -88,7 +88,7 @@ def test_loops_that_are_unrolled_kept_and_turned_into_kernels():
     assert "became kernel" in fate("for j in")
 
 
-def test_copies_and_host_calls(capsys):
+def test_copies_and_host_calls(capsys, always_pays):
     def shift(x, y):
         x[:10] = x[5:15] * 2
         for i in range(3):
@@ -186,7 +186,7 @@ def test_inputs_that_python_copies_are_listed():
         return dense.sum() + strided.sum() + np.array(numbers).sum()
 
     memory = np.ones(9)
-    text = nf.jit(f).explain(X.T, X[:, ::2], memory[:6], memory[3:], [1.0] * 2000)
+    text = nf.jit(f, strict=True).explain(X.T, X[:, ::2], memory[:6], memory[3:], [1.0] * 2000)
     strided, numbers = (line for line in text.splitlines() if "on each call" in line)
     assert strided.startswith("  `strided` (25.6 kB) is copied on each call, because")
     assert "A list of 2,000 numbers" in numbers

@@ -176,3 +176,39 @@ def test_the_page_stays_usable_for_gpt2(visit, tmp_path):
     expect(box).to_be_in_viewport(ratio=0.9)
     expect(box).to_contain_text("mlp_in.weight")
     assert box.locator("text").first.bounding_box()["height"] >= 12
+
+
+BROKEN = f"""import numpy as np
+import pandas as pd
+
+Odd = type({MARKUP!r}, (pd.Series,), dict(__module__="pandas"))
+
+
+def model(x):
+    for _ in range(3):
+        x = np.tanh(x) - x.mean()
+        abs(Odd(x))  # {MARKUP}
+    return x
+"""
+
+
+def test_a_python_line_shows_its_cause_as_text(visit, tmp_path):
+    (file := tmp_path / "<b>model&.py").write_text(BROKEN)
+    profile = nf.profile(runpy.run_path(str(file))["model"], np.ones(5000))
+    page = visit(profile.to_html(tmp_path / "page.html"))
+    expect(page.locator("#source .way").filter(has_text="native")).to_have_count(1)
+    expect(page.locator("#python .cause").first).to_contain_text(MARKUP)
+    page.click("#source [data-line='0:8']")
+    expect(page.locator("#details")).to_contain_text("at <b>model&.py:10, only Python can run")
+    expect(page.locator("#details")).to_contain_text(MARKUP)
+    expect(page.locator("#kernels tbody tr:visible")).to_have_count(0)
+    page.click("#source [data-line='0:9']")
+    expect(page.locator("#details h3")).to_contain_text("k")
+    page.click("#python .cause[data-line='0:10']")
+    expect(page.locator("#source .chosen .way")).to_have_text("Python")
+    assert page.title() == "model: numfuse profile" and not page.locator("img").count()
+
+
+def test_a_page_with_no_kernel_shows_why(visit, tmp_path):
+    page = visit(nf.profile(lambda: locals()).to_html(tmp_path / "page.html"))
+    expect(page.locator("#python")).to_contain_text("locals")

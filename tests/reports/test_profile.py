@@ -103,7 +103,7 @@ def test_light_and_shared_loops_are_timed_as_wholes():
     assert scalar.seconds > 0 and scalar.flops is None
 
 
-def test_a_host_call_is_made_once_and_on_copies(capsys):
+def test_a_host_call_is_made_once_and_on_copies(capsys, always_pays):
     def noisy(x, random, names):
         print("here")
         names.sort()
@@ -160,7 +160,7 @@ def test_the_call_includes_what_python_does_around_the_kernels(monkeypatch):
     grid, copyto = np.zeros((4, 2000)), np.copyto
     monkeypatch.setattr("numfuse.reports.measuring._MOST_RUNS", 3)
     monkeypatch.setattr(np, "copyto", slowly)  # It writes a strided argument back.
-    profile = nf.profile(bump, grid[:, 1:-1], [0.5] * 1998)
+    profile = nf.profile(nf.jit(bump, strict=True), grid[:, 1:-1], [0.5] * 1998)
     assert profile.seconds - profile.kernel_seconds > 0.0019  # Sleep cannot return early.
     assert "of the call is outside kernels" in str(profile) and not grid.any()
     assert "`inner` (63.9 kB) is copied, and back," in str(profile)
@@ -188,7 +188,7 @@ def test_globals_closures_and_overlapping_arguments_are_left_alone():
         LAST = front.sum()
         log.append(LAST)
 
-    assert nf.profile(step, memory[:6], memory[3:]).kernels
+    assert nf.profile(nf.jit(step, strict=True), memory[:6], memory[3:]).kernels
     assert (memory.tolist(), log, count) == (list(range(9)), [], 0) and "LAST" not in globals()
 
 

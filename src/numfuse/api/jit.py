@@ -51,6 +51,9 @@ _MOST_VALUES = 2
 # A specialisation gets a guard program at this hit, so one that is hardly used never waits for it.
 _HITS_FOR_GUARD_PROGRAM = 3
 _MOST_GUARD_PROGRAMS = 8  # They are tried in turn.
+_NEEDS_WHOLE_GRAPH = (
+    "note: `lower` needs one whole graph. A call would break the graph here: see `explain`"
+)
 
 
 class CacheInfo(NamedTuple):
@@ -251,7 +254,14 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         with no_fork(), self._lock:
             is_new = lowered._stages.executable is None
             cause = self._history.cause(lowered._stages.program, lowered._call, kwargs)
-            return explain(lowered._subject(), self._history, cause if is_new else None)
+            pending = cause if is_new else None
+            return explain(lowered._subject(), self._history, pending, self._fallback.refusal)
+
+    @property
+    def _fallback(self) -> Fallback:
+        """The policy, in any function that a user can hold."""
+        assert isinstance(self._policy, Fallback)
+        return self._policy
 
     def _refusal(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> CaptureError | None:
         """Why a call like this would not be one graph. Nothing is run."""
@@ -270,8 +280,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         from numfuse.dispatch.breaks.surveying import survey
         from numfuse.reports.explanation import explain_breaks
 
-        policy = self._policy
-        assert isinstance(policy, Fallback)
+        policy = self._fallback
         if isinstance(refusal, Failure) and not isinstance(policy.refusal, Failure):
             return None
         found, regions = survey([policy.drivers], refusal, defined_at(self._function))
@@ -300,6 +309,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             export = (self._function, self._options, named, tuple(kwargs), bound)
             return Lowered(stages, key, self._flatten, functools.partial(standalone, *export), flat)
         except BaseException as error:
+            if isinstance(error, CaptureError) and not self._options.strict:
+                if self._may_fall_back(FlatInputs()):
+                    error.add_note(_NEEDS_WHOLE_GRAPH)
             hide_internals(error)
             raise
 

@@ -28,6 +28,8 @@ from numfuse.reports.line_clock import COMPILING
 from numfuse.reports.profiles import Profile
 from numfuse.reports.recording import Recording, RegionAccount
 
+_COLD_CALLS = 4
+
 
 class Observation(Observer):
     """Unless it `is_detailed`, the code is the ordinary code, and only compiling is timed apart."""
@@ -47,14 +49,14 @@ class Observation(Observer):
     def untimed(self, site: Callable[[Any], Any]) -> Callable[[Any], Any]:
         lap = self.recording.clock.lap
 
-        def route(callee: Any) -> Any:
+        def untimed(given: Any) -> Any:
             before = lap(COMPILING)
             try:
-                return site(callee)
+                return site(given)
             finally:
                 lap(before)
 
-        return route if self.is_detailed else site
+        return untimed if self.is_detailed else site
 
     def substitute(self, callee: Any) -> Any:
         """The compiled functions that it calls get private copies too."""
@@ -82,7 +84,8 @@ class Observation(Observer):
         for copy, drivers in families.items():
             has_lines = copy._account.is_compiled or any(drivers.functions.values())
             copy._account.is_python = not has_lines
-        found, _ = survey(families.values(), refusal, defined_at(self.function._function))
+        latest = self.function._fallback.refusal or refusal
+        found, _ = survey(families.values(), latest, defined_at(self.function._function))
         return self.recording.profile(getattr(self.function, "__name__", "main"), found)
 
 
@@ -92,7 +95,7 @@ class _Observed(Jitted[..., Any]):
     ) -> None:
         super().__init__(function, options, policy)
         self._observation, self._account = observation, RegionAccount(defined_at(function))
-        self._lap = observation.recording.clock.lap
+        self._lap, self._finds = observation.recording.clock.lap, 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._observation.is_detailed:
@@ -103,6 +106,16 @@ class _Observed(Jitted[..., Any]):
             return call(*args, **kwargs)
         finally:
             lap(before)
+
+    def _find(self, *args: Any) -> Any:
+        """Python serves the first calls, as it does not when it is warm."""
+        self._finds += 1
+        with (
+            self._observation.compiling()
+            if self._finds <= _COLD_CALLS
+            else contextlib.nullcontext()
+        ):
+            return super()._find(*args)
 
     def _compile(self, *args: Any) -> Any:
         with self._observation.compiling():

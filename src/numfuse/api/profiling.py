@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from numfuse.api.decorator import jit
 from numfuse.api.jit import Jitted, _Method
 from numfuse.api.tracebacks import hide_internals
+from numfuse.dispatch.replay import refusal_in
 from numfuse.dispatch.settings import disable_jit
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary.signature import ArraySpec, reachable
+from numfuse.frontend.boundary.signature import ArraySpec, FlatInputs, reachable
 from numfuse.reports.subject import Subject
 
 if TYPE_CHECKING:
@@ -75,7 +76,14 @@ def profile(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profi
         subject = runnable(fast, args, kwargs)
         if subject.program.host_calls:  # They get the real objects, and may change them.
             subject = runnable(fast, *duplicate((args, kwargs)))
-        return measure(subject)
+        try:
+            return measure(subject)
+        except (CaptureError, OverflowError) as error:  # The values may be ones for Python.
+            if fast._options.strict or not (refusal := refusal_in(error)):
+                raise
+            if not fast._may_fall_back(FlatInputs()):
+                raise
+        return _profile_breaks(fast, refusal, *duplicate((args, kwargs)))
     except BaseException as error:
         hide_internals(error)
         raise

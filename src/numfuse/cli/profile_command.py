@@ -16,7 +16,8 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "profile",
         help="time each kernel and source line of a function",
-        description="Run a function, and print where its time goes. An argument that is given as "
+        description="Run a function, and print where its time goes: which lines are native, which "
+        "run in Python, and why. An argument that is given as "
         "a type is filled at random: floats from 0 to 1, and integers and bools with 0 or 1. Use "
         "a .npy file where the time depends on the data.",
         epilog="Example: numfuse profile model.py:f --arg 'float32[128,784]' --html f.html. "

@@ -25,7 +25,9 @@ def add_parser(commands: Any) -> None:
         "show",
         help="explain what the compiler does with a function, or print one of its stages",
         description="Print which lines are fused into which kernels and why others are not, "
-        "with the loops, copies and host calls. The function is not run.",
+        "with the loops, copies and host calls. The function is not run, so of its graph breaks "
+        "only the first is shown: `profile` shows them all. --stage and --costs need one whole "
+        "graph.",
         epilog=f"Example: numfuse show model.py:f --arg 'float32[128,784]' --stage hlo. {STATUSES}",
     )
     add_target(parser)

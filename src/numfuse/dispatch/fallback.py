@@ -140,10 +140,14 @@ class Fallback(Misses):
         calls = [call for call in program.host_calls if not (call.is_explicit or call.is_output)]
         if calls:
             name = calls[0].name
-            others = [f"`{n}` (line {at.line if at else '?'})" for n, at, *_ in calls[1:6]]
+            rest = {call.name: call.where for call in calls[::-1] if call.name != name}
+            others = [
+                f"`{n}` (line {at.line if at else '?'})" for n, at in [*rest.items()][::-1][:5]
+            ]
             message = f"`{name}` is not compiled, and is called in Python each time it is reached"
             message += f", like {', '.join(others)}" if others else ""
-            self._warn_once(message, calls[0].where)
+            hint = "Move it out of the function, or mark it as meant with `nf.host`"
+            self._warn_once(f"{message}. {hint}", calls[0].where)
 
     def warn(self, refusal: CaptureError) -> None:
         """Of a refusal that the user could do something about."""
@@ -158,4 +162,4 @@ class Fallback(Misses):
     def _warn_once(self, message: str, where: Location | None) -> None:
         if not self._warned:
             self._warned = True
-            warn_at(where, message, HostCallWarning)
+            warn_at(where, f"{message}. `nf.profile` shows what it costs.", HostCallWarning)

@@ -242,6 +242,11 @@ class Replay:
             journal.reset(token)
 
 
+def refusal_in(error: BaseException) -> CaptureError | None:
+    """The refusal that an exception from compiled code amounts to, if any."""
+    return _examined(error)[0]
+
+
 def _examined(error: BaseException) -> tuple[CaptureError | None, Progress | None]:
     """The refusal that an exception amounts to, if any, and how far its run had got."""
     if progress := take_progress(error):

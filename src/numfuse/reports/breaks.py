@@ -84,7 +84,6 @@ def _is_at(one: Location, other: Location) -> bool:
 
 @dataclass(frozen=True)
 class Survey:
-    start: Location
     first: Cause  # Why the function is not one graph.
     statements: Sequence[Statement]  # Of each function that CPython has run, in order.
 
@@ -93,14 +92,16 @@ class Survey:
         groups: dict[Cause, dict[Location, None]] = {}
         timed = dict(seconds)
         causes = [*(one.cause for one in self.statements if one.cause), self.first]
-        blamed = {cause.where: cause for cause in causes[::-1] if cause.where}
+        blamed: dict[Location | None, Cause] = {one.where: one for one in causes[::-1] if one.where}
         for one in self.statements:
             # A line has one cause, though it may be cold too, or hold two statements.
             if cause := one.cause:
-                cause = blamed.get(one.where) or blamed.get(cause.where or one.where) or cause
+                cause = blamed.get(one.where) or blamed.get(cause.where) or cause
                 groups.setdefault(cause, {})[one.where] = None
-        if not groups:
-            groups[self.first] = dict.fromkeys(timed or [self.first.where or self.start])
+        if not self.statements:  # It has not run, or CPython has run it as it is.
+            groups[self.first] = dict.fromkeys(timed)
+        elif blamed.get(self.first.where) is self.first:
+            groups.setdefault(self.first, {})
         found = [
             GraphBreak(*cause, tuple(lines), sum(timed.pop(at, 0) for at in lines))
             for cause, lines in sorted(groups.items(), key=lambda item: item[0].where is None)

@@ -11,7 +11,7 @@ from numfuse.backends.cpu.backend import CPU
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node
 from numfuse.loops.ir.program import Kernel, Repeat, program_users, walk
-from numfuse.reports.breaks import WHY, Survey, described
+from numfuse.reports.breaks import WHY, GraphBreak, Survey, described
 from numfuse.reports.costs import CostAnalysis, KernelCost, costs_of, loop_costs, trip_count
 from numfuse.reports.fusions import copied_inputs, readers, separations, why_copied
 from numfuse.reports.inventory import Entry, Inventory, Kind, alike
@@ -116,8 +116,19 @@ def _titled(sections: Mapping[str, Iterable[str]], gap: Sequence[str]) -> Iterat
             yield from (*gap, title, *body)
 
 
-def explain(subject: Subject, history: History, pending: Change | None) -> str:
-    """`pending` is why the subject's call would compile, if it would."""
+def _missed(refusal: CaptureError | None) -> Iterator[str]:
+    if refusal:
+        latest = GraphBreak(refusal.where, refusal.message, refusal.hint, (), 0)
+        yield from filter(None, described([latest], lambda _: ""))
+
+
+def explain(
+    subject: Subject, history: History, pending: Change | None, missed: CaptureError | None
+) -> str:
+    """`pending` is why the subject's call would compile, if it would.
+
+    `missed` is why Python ran the latest call that it did run.
+    """
     inventory = Inventory(subject)
     analysis = costs_of(inventory)
     lines = [f"{inventory.graph.name}: {analysis.summary}"]
@@ -129,6 +140,7 @@ def explain(subject: Subject, history: History, pending: Change | None) -> str:
             f"These are numfuse's own kernels. The {name} back end may group work otherwise."
         )
     sections = _sections(inventory, analysis) | {"Recompiles": _compiles(history, pending)}
+    sections["Why some calls have run in Python"] = _missed(missed)
     return "\n".join([*lines, *_titled(sections, [""])])
 
 
@@ -143,8 +155,8 @@ def explain_breaks(
     else:
         lines = [
             f"{name}: runs in Python, around the loops and array statements that can be compiled",
-            "It has not run yet, so only its first graph break is known. To see every line,",
-            "call it and explain it again, or use `nf.profile`.",
+            "It has not run yet, so only its first graph break is known.",
+            "To see every line, profile it, or call it and then explain it again.",
         ]
     causes = described(survey.breaks({}), lambda _: "")
     sections: dict[str, Iterable[str]] = {"Lines": survey.listing(), WHY: causes}

@@ -18,7 +18,7 @@ class Observer:
         return contextlib.nullcontext()
 
     def untimed(self, site: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Goes round a call site. Only with probes does each stay on, so its cost is no line's."""
+        """Goes round a site whose work a warm call would not do, or not so often."""
         return site
 
     def substitute(self, callee: Any) -> Any:

@@ -102,7 +102,7 @@ class RegionSite(Misses):
         run.sites[self._start] = self
         run.boundaries.add(len(self._all))
         self._lock = threading.RLock()  # For changes of extent. It is never held while code runs.
-        self.cell = CellType(self._count)  # Drivers call what is in it.
+        self.cell = CellType(owner.observer.untimed(self._count))  # Drivers call what is in it.
         self.region: Compiled | None = None
         self.refusal: CaptureError | None = None  # Why it is off.
         self._stop = len(self._all)

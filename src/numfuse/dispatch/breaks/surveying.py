@@ -16,11 +16,9 @@ from numfuse.frontend.rewrite.scopes import own_nodes
 from numfuse.ir.location import Location
 from numfuse.reports.breaks import Cause, Statement, Survey, Way
 
-_TOO_SMALL = Cause(
-    None, "they do too little work on numbers and arrays to repay a call of compiled code"
-)
-_COLD = Cause(None, "they have not run often enough yet to be worth compiling")
-_OUTPUT = Cause(None, "they print, log or show progress, or hold or call a line that does")
+_TOO_SMALL = Cause(None, "too little work on numbers and arrays to repay a call of compiled code")
+_COLD = Cause(None, "not run often enough yet to be worth compiling")
+_OUTPUT = ("printing, logging and progress bars stay in Python", "if that is slow, show less often")
 _KEYWORDS = {
     **dict.fromkeys((ast.Yield, ast.YieldFrom), "yield"),
     **dict.fromkeys((ast.Import, ast.ImportFrom), "import"),
@@ -28,11 +26,11 @@ _KEYWORDS = {
 }
 
 
-def cause_of(refusal: CaptureError, near: Location) -> Cause:
+def _cause_of(refusal: CaptureError, near: Location) -> Cause:
     if isinstance(refusal, TooSmall):
         return _TOO_SMALL
     if isinstance(refusal, OutputOnly):
-        return _OUTPUT
+        return Cause(refusal.where or near, *_OUTPUT)
     return Cause(refusal.where or near, refusal.message, refusal.hint)
 
 
@@ -43,7 +41,10 @@ def survey(
     splits = [one for family in families for one in tuple(family.functions.values()) if one]
     regions: list[Compiled] = []
     statements = [one for split in splits for one in _Surveyor(split, regions).statements()]
-    return Survey(start, cause_of(refusal, start), statements), regions
+    first = _cause_of(refusal, start)
+    if isinstance(refusal, TooSmall):
+        first = Cause(start, refusal.message, f"{refusal.hint}, or insist with `strict=True`")
+    return Survey(first, statements), regions
 
 
 class _Surveyor:
@@ -80,7 +81,7 @@ class _Surveyor:
 
     def _cause(self, statement: ast.stmt, site: RegionSite | None) -> Cause | None:
         if site:
-            return cause_of(site.refusal, self._where(statement)) if site.refusal else _COLD
+            return _cause_of(site.refusal, self._where(statement)) if site.refusal else _COLD
         if isinstance(statement, ast.For | ast.While):
             for node in own_nodes([statement]):
                 if (word := _KEYWORDS.get(type(node))) and isinstance(node, ast.stmt | ast.expr):

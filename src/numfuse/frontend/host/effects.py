@@ -17,6 +17,7 @@ import io
 import logging
 import pathlib
 import random
+import re
 import sys
 from collections.abc import Iterable, Iterator, MappingView, Sequence
 from dataclasses import dataclass, replace
@@ -149,6 +150,8 @@ TABLE: Sequence[tuple[Entry, str, str]] = (
 _PRESENT = ("now", "today")  # NumPy reads the clock to make a date of either.
 # Python runs these only to show something, so that a graph break at one needs no warning.
 _OUTPUT_PACKAGES = ("logging", "tqdm", "rich", "loguru", "pprint", "warnings")
+_FOR_SHOW = ("formatting", "str", "repr", "format", "numpy.printoptions", "numpy.set_printoptions")
+_PRIVATE_MODULES = re.compile(r"\._\w+(\.[a-z_]\w*)*(?=\.\w)")  # As in `numpy._core.numeric.f`.
 STREAMS = (
     *(np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence),
     random.Random,
@@ -305,7 +308,14 @@ def graph_break(name: str, function: Any, args: Sequence[Any]) -> CaptureError:
         is_stream = item is sys.stdout or item is sys.stderr
         return is_stream or str(owner.__module__).partition(".")[0] in _OUTPUT_PACKAGES
 
-    is_output = of(function) is OUTPUT or any(map(is_for_output, (function, *args[:1])))
+    name = _PRIVATE_MODULES.sub("", name)
+    is_output = name in _FOR_SHOW or of(function) is OUTPUT
+    is_output = is_output or any(map(is_for_output, (function, *args[:1])))
+    message = f"only Python can run `{name}`"
     hint = "move that out of the function, or declare it with `nf.host_call`"
-    kind = OutputOnly if is_output else CaptureError
-    return kind(f"only Python can run `{name}`", user_location(), hint)
+    given = [type(item.example) for item in args if isinstance(item, Opaque)]
+    if given and given[0].__name__ not in name:
+        message += f" on this `{given[0].__name__}`"
+    if given and hasattr(given[0], "__array__"):
+        hint = f"work on NumPy arrays, taken out of the `{given[0].__name__}` beforehand"
+    return (OutputOnly if is_output else CaptureError)(message, user_location(), hint)
