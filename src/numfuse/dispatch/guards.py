@@ -42,7 +42,7 @@ class Unsuitable(Exception):
     """This is left to Python."""
 
 
-class Guards:
+class NativeGuards:
     def __init__(self, code: GuardProgram, flat: FlatInputs) -> None:
         self.code, self.flat = code, flat
         self.registers: list[Register] = []  # By position.

@@ -17,7 +17,7 @@ from numfuse.backends.cpu.callbacks import WORD, is_large
 from numfuse.backends.cpu.executable import NativeExecutable, take_workspace, workspaces
 from numfuse.backends.cpu.results import memory_handler
 from numfuse.dispatch.error_modes import are_quiet
-from numfuse.dispatch.guards import Guards, Unsuitable
+from numfuse.dispatch.guards import NativeGuards, Unsuitable
 from numfuse.dispatch.misses import SETTINGS
 from numfuse.dispatch.native import opcodes
 from numfuse.dispatch.native.error_state import loud_bits
@@ -58,7 +58,7 @@ def assemble(
         code.add(opcodes.returns, code.keep(are_quiet), id(True))
     count, names = positional + len(keywords), code.keep(keywords) if keywords else 0
     arguments = code.unpack(opcodes.arguments, count, positional, names, count)
-    guards = Guards(code, flat)
+    guards = NativeGuards(code, flat)
     try:
         guards.check(program, [code.constant(flat.items[0]), *arguments])
         code.keep(hits)
@@ -87,7 +87,7 @@ def assemble_bypass(choose: Callable[[], tuple[Any, ...]], args: Sequence[Any]) 
 
 
 def _run(
-    guards: Guards, program: Program, executable: NativeExecutable, replay: Replay | None
+    guards: NativeGuards, program: Program, executable: NativeExecutable, replay: Replay | None
 ) -> Register:
     code, inputs, items = guards.code, guards.registers, guards.flat.items
     written = [copy.stored(items) for copy in program.copied_back]
@@ -104,7 +104,9 @@ def _run(
 class _Runner:
     """Does in instructions what `Program.run` and the executable do, up to the ending."""
 
-    def __init__(self, guards: Guards, program: Program, executable: NativeExecutable) -> None:
+    def __init__(
+        self, guards: NativeGuards, program: Program, executable: NativeExecutable
+    ) -> None:
         self.guards, self.program, self.executable = guards, program, executable
         self.code, self.inputs = guards.code, guards.registers
         self._objects: list[int] = []  # The positions of the inputs that are passed as objects.
