@@ -59,7 +59,7 @@ class NativeGuards:
             raise Unsuitable
         for register in arguments:
             self._check(register)
-        bindings = [(vars(lowerings), "revision", flat.revision)]
+        bindings: list[tuple[object, ...]] = [(vars(lowerings), "revision", flat.revision)]
         bindings += [binding[:3] for binding in program.guards.bindings]
         words = [0 if part is UNBOUND else code.keep(part) for one in bindings for part in one]
         code.add(opcodes.binds, len(bindings), *words)

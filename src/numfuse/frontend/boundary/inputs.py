@@ -255,7 +255,7 @@ class Inputs:
             self.root(id(cls), Fixed(cls), cls.__name__)
             self._read(Fact(self.root_positions[id(cls)], function), f"{cls.__name__}.{name}")
 
-    def read_member(self, function: FunctionType, name: str) -> None:
+    def read_member(self, function: object, name: str) -> None:
         """Before capture looks at a field, such as `__name__`, that a stand-in has copied."""
         if (position := self.positions.get(id(function))) is not None:
             self._note_once(Member(position, name), f"{self.names[position]}.{name}")
@@ -438,7 +438,8 @@ class Inputs:
         key: Any = self.flat.guard_keys[contents]
         if type(self.flat.items[position]) is tuple:
             return contents, structures.Layout(tuple, len(self.flat.items[position]), ())
-        return contents, key.key if isinstance(key, Spelled) else key
+        shape: Any = key.key if isinstance(key, Spelled) else key
+        return contents, shape
 
     def _note_mutable(self, position: int, stand_in: Any, site: InputSite) -> Any:
         self.trace.origins[id(stand_in)] = frozenset([site])

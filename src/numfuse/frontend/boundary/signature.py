@@ -147,7 +147,7 @@ class Spelled(NamedTuple):
 
 def key_of(item: Any, kind: Kind) -> Hashable:
     """The key of anything but an array. It tells `1` from `True`, and `0.0` from `-0.0`."""
-    cls = type(item)
+    cls: Any = type(item)
     if kind is Kind.STATIC:
         try:
             hash(item)
@@ -323,7 +323,7 @@ class FlatInputs:
             return None
         while parent is not None and self.items[parent] is not item:
             parent = self.examples[parent][1]
-        return item, type(item) if parent is None else parent
+        return item, key_of(item, Kind.CONTAINER) if parent is None else parent
 
     def _other_key(self, item: Any, is_call: bool) -> Hashable:
         kind = kind_of(item, is_call)
@@ -338,7 +338,8 @@ class FlatInputs:
     def labelled_shape(self, position: int) -> tuple[int | str, ...]:
         """An array's shape, with the names of its dynamic axes in place of their sizes."""
         key: Any = self.guard_keys[position]
-        shape: tuple[int | str, ...] = (key.array if isinstance(key, Resident) else key)[0]
+        array: Any = key.array if isinstance(key, Resident) else key
+        shape: tuple[int | str, ...] = array[0]
         return shape
 
     def truncate(self, length: int) -> None:

@@ -35,6 +35,10 @@ class Unread:
         object.__getattribute__(self, "on_use")()
         return object.__getattribute__(self, name)
 
+    def __repr__(self) -> str:
+        _use(self)
+        return "<unread>"
+
 
 def _use(placeholder: Unread, *operands: Any, **named: Any) -> Any:
     object.__getattribute__(placeholder, "on_use")()
@@ -48,7 +52,6 @@ for _name in (
     *("format", "index", "int", "float", "complex", "neg", "pos", "abs", "invert", "round"),
 ):
     setattr(Unread, f"__{_name}__", _use)
-Unread.__repr__ = lambda self: _use(self) is NotImplemented and "<unread>"  # type: ignore[assignment,method-assign,return-value]
 
 
 class Reader(Protocol):

@@ -161,7 +161,7 @@ def get_attribute(owner: Any, name: str) -> Any:
         if current().decisions.may_break:
             raise refuse(f"a function's `{name}` is read here", "read it outside the function")
     if isinstance(owner, FunctionType | MethodType) and name in reading.FUNCTION_NAMES:
-        session().inputs.read_member(getattr(owner, "__func__", owner), name)
+        session().inputs.read_member(owner.__func__ if type(owner) is MethodType else owner, name)
     if isinstance(owner, super):
         receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
         found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
@@ -434,7 +434,7 @@ def _defaults(cls: type, function: FunctionType) -> dict[str, Any]:
         )
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     found = dict(zip(names[::-1], (positional or ())[::-1], strict=False))
-    return found | (structures.read_whole(named) or {})
+    return found if named is None else found | structures.read_whole(named)
 
 
 def initialise_dataclass(

@@ -10,13 +10,14 @@ import types
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from numfuse.frontend.origins import Origin, is_third_party, origin
 from numfuse.frontend.trace import active
 
+_Item = TypeVar("_Item")
 _MUTABLE = (list, dict, set, collections.deque, types.CellType)
 STANDARD = {
     *(object, tuple, slice, *_MUTABLE),
@@ -113,7 +114,7 @@ def has_only_attributes(cls: type) -> bool:
     return slots(cls) is not None and not issubclass(cls, (tuple, slice, *_MUTABLE))
 
 
-def read_whole(item: Any) -> Any:
+def read_whole(item: _Item) -> _Item:
     """Call this before looking at the items of what may be an input: see `boundary.unread`."""
     if (trace := active()) and (partial := trace.partial.get(id(item))):
         partial.read_whole()
