@@ -118,9 +118,10 @@ class Fallback(Misses):
             self.warn(refusal)
             with disable_jit():  # The compiled functions that it calls are part of it.
                 return self._function(*args, **kwargs)
-        driver, split = self.drivers.driver(self._function)
-        if split and self.refusal is None:
-            split.avoid(refusal)
+        if self.refusal is None and not isinstance(refusal, Failure):
+            if split := self.drivers.split(getattr(self._function, "__func__", self._function)):
+                split.avoid(refusal)
+        driver, _ = self.drivers.driver(self._function)
         self._has_missed = True
         if not isinstance(refusal, Failure):
             self.refusal = refusal

@@ -30,12 +30,12 @@ from numfuse.ops.effects.draws import OPENING, Draw
 from numfuse.reports.trips import Known
 
 # What compiling saves for each. A function is one such as `np.exp`.
-_SCALAR_STEP, _SCALAR_FUNCTION, ARRAY_STEP, _ELEMENT = 30, 120, 400, 0.5
+_SCALAR_STEP, _SCALAR_FUNCTION, ARRAY_STEP, _ELEMENT = 30, 150, 400, 0.5
 _HOST_CALL, _DRAW = 8000, 20
-_NATIVE_ENTRY, _NATIVE_GUARD = 500, 30  # For a call, and for each thing that it checks.
-_PYTHON_ENTRY, _PYTHON_GUARD = 6000, 700  # The same, where arguments overlap.
+_NATIVE_ENTRY, _NATIVE_GUARD = 450, 20  # For a call, and for each thing that it checks.
+_PYTHON_ENTRY, _PYTHON_GUARD = 25_000, 700  # The same, where arguments overlap.
 _SCANNED, _COPIED = 45, 0.5  # For each item of a container that is read, and of an array.
-_BUILT, _OBJECTS = 60, 2500  # For each step of building the result, and for passing any objects.
+_BUILT, _OBJECTS = 25, 2500  # For each step of building the result, and for passing any objects.
 # A function that the user has decorated is compiled unless that loses more than this at each call.
 _TOLERATED = 4000
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.

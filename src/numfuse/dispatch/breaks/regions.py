@@ -278,7 +278,9 @@ class RegionSite(Misses):
 
     def avoid(self, refusal: CaptureError) -> None:
         """The whole function has met this refusal, so its first region need not meet it again."""
-        if (culprit := self._culprit(refusal)) is not None:
+        if (culprit := self._culprit(refusal)) == self._start:
+            self.turn_off(refusal)
+        elif culprit is not None:
             with self._lock:
                 self._run.boundaries.add(culprit)
 
