@@ -76,7 +76,7 @@ def test_lists_where_numpy_takes_them():
 
 
 def test_a_long_list_compiles_once_for_its_values():
-    fast = nf.jit(lambda values: np.cumsum(np.asarray(values)))
+    fast = nf.jit(lambda values: np.cumsum(np.asarray(values)), strict=True)
     for start in range(3):
         values = [float(start + n) for n in range(50_000)]
         assert_same(fast(values), np.cumsum(values))
