@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from numfuse.frontend.rewrite.scopes import Names, bound_names, own_nodes
+from numfuse.frontend.rewrite.scopes import Names, bound_names, own_nodes, read_names
 
 _MOST_PARTS = 64  # Of each container, which is enough to tell what it holds.
 _TAKERS = ("pop", "popleft", "popitem", "get")
@@ -27,7 +27,9 @@ def holders(statements: Sequence[ast.stmt], values: Mapping[str, Any]) -> Names:
     """`values` are those of the variables that the statements mention."""
     found = {name for name, item in values.items() if _has_finaliser(item)}
     moves = (node for node in own_nodes(statements) if isinstance(node, ast.Assign))
-    moved = bound_names(move for move in moves if _is_move(move.value)) if found else frozenset()
+    moved = bound_names(
+        one for one in moves if found & read_names(one.value) and _is_move(one.value)
+    )
     watched = {name for name, item in values.items() if weakref.getweakrefcount(item)}
     return moved | (bound_names(statements) & (found | watched))
 

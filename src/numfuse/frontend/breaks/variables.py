@@ -143,7 +143,7 @@ class Variables:
         parameters = ((read | results) & live_in) - shared
         assigned = bound_names(one for one in statements if isinstance(one, ast.Assign))
         released = (assigned & bound) - results - shared
-        released |= {name for name in parameters if name.startswith(ITEMS)}
+        released |= {name for name in read if name.startswith(ITEMS)}
         return Interface(
             *(tuple(sorted(names)) for names in (parameters, results, shared, released))
         )
