@@ -407,7 +407,16 @@ def class_of_an_object_is_changed(jit):
         item.__class__ = Hot
         return x * item.gain
 
+    @jit
+    def local(x):
+        class State:
+            pass
+
+        State.doubled = x * 2
+        return State
+
     yield f(item := Cold(), vector()), type(item).__name__
+    yield local(vector()).doubled, local(vector()).__qualname__
 
 
 @scenario

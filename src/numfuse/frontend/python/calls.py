@@ -120,8 +120,10 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         require_local(function.__self__)
         return function(*args, **kwargs)
     if cls is Opaque or cls is BoundMethod:
-        method = (function, "__call__") if cls is Opaque else (function.receiver, function.name)
-        if (result := objects.call_readable(*method, args, kwargs)) is not DECLINED:
+        owner, name = (
+            (function, "__call__") if cls is Opaque else (function.receiver, function.name)
+        )
+        if (result := objects.call_readable(owner, name, args, kwargs)) is not DECLINED:
             return result
     if cls is Opaque:
         return library_calls.call_host_learning(function, args, kwargs)

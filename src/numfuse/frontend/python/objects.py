@@ -348,6 +348,8 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
         )
         slot.get()
         trace.assign(slot, value)
+    elif isinstance(owner, type) and trace.birth(owner) >= 0:
+        raise refuse(f"this changes `{owner.__name__}`, a class made here", "use an instance")
     elif isinstance(owner, FunctionType) and is_users(owner):
         before_change(vars(owner))
         change(owner, name, *values)

@@ -181,7 +181,7 @@ def is_own_dict(item: Any) -> bool:
 
 def attributes(item: object) -> dict[str, Any]:
     cls = type(item)
-    held = object.__getattribute__(item, "__dict__") if cls.__dictoffset__ else item
+    held: Any = object.__getattribute__(item, "__dict__") if cls.__dictoffset__ else item
     found = {} if held is item else dict(held)
     for name in slots(cls) or ():
         try:
