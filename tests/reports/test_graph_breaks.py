@@ -1,6 +1,8 @@
 """What `explain`, `profile`, `check` and the warning say of a function with graph breaks."""
 
+import collections
 import concurrent.futures
+import importlib
 import inspect
 import io
 import json
@@ -175,6 +177,38 @@ def test_a_report_leaves_the_program_and_the_function_as_they_were(report, capsy
         assert report(fast, x, log)
     assert state() == before and sys.gettrace() is tracer
     assert capsys.readouterr().out == "once\n" * (1 if report is nf.profile else 2)
+
+
+def test_containers_of_all_kinds_are_put_back_but_imports_stay(tmp_path, monkeypatch):
+    (tmp_path / "lazy_package").mkdir()
+    (tmp_path / "lazy_package/__init__.py").write_text("count = 0")
+    (tmp_path / "lazy_package/part.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    package = importlib.import_module("lazy_package")
+    state = {1}, collections.deque([1]), {Model(): 1}, collections.Counter(a=1), Model()
+    names = {"package": package, "state": state, "importlib": importlib}
+    source = """def f():
+        importlib.import_module("lazy_package.part")
+        package.count, state[4].part = 1, package.part
+        for one in state[:4]:
+            one.clear()
+    """
+    exec(source, names)
+    nf.profile(names["f"])
+    assert package.part is sys.modules.pop("lazy_package.part")
+    assert sys.modules.pop("lazy_package").count == 0
+    assert all(len(one) == 1 for one in state[:4]) and not vars(state[4])
+
+
+def test_a_statement_that_mixes_in_one_library_operation_is_told_to_part_with_it():
+    def f(u, matrix):
+        for _ in range(3):
+            u = u + 0.1 * (matrix @ u) - u * u
+        return u
+
+    (cause,) = nf.profile(f, X, scipy.sparse.eye_array(len(X), format="csr")).breaks
+    assert "`operator.matmul` on this `csr_array`" in cause.reason
+    assert "a statement of its own" in cause.hint
 
 
 def test_a_call_that_raises_is_undone_too():

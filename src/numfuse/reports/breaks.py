@@ -91,7 +91,10 @@ class Survey:
         """The costliest first. Without times, those that the user can change come first."""
         groups: dict[Cause, dict[Location, None]] = {}
         timed = dict(seconds)
-        causes = [*(one.cause for one in self.statements if one.cause), self.first]
+        own_first = sorted(
+            self.statements, key=lambda at: not at.cause or at.cause.where != at.where
+        )
+        causes = [*(one.cause for one in own_first if one.cause), self.first]
         blamed: dict[Location | None, Cause] = {one.where: one for one in causes[::-1] if one.where}
         for one in self.statements:
             # A line has one cause, though it may be cold too, or hold two statements.

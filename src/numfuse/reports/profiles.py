@@ -58,7 +58,7 @@ class Profile(Timings):
         yield from described(shown, lambda one: f"{self._share(one.seconds):>6}  ")
         if rest:
             share = self._share(sum(one.seconds for one in rest))
-            yield f"{share:>6}  {len(rest)} more, which are in `.breaks`"
+            yield f"{share:>6}  {len(rest)} more, in the profile's `breaks`"
 
     def _kernel_table(self) -> list[str]:
         groups = (merged([self._times[entry] for entry in group]) for group in alike(self._times))

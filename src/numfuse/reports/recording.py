@@ -81,7 +81,9 @@ class Recording:
             if where := _python_line(account):
                 python[where] += spent
         regions = {one: spent for one, spent in seconds.items() if isinstance(one, RegionAccount)}
-        codes, runs, times = [], [], {}
+        codes: list[_TimedCode] = []
+        runs: list[Run] = []
+        times: dict[Entry, KernelTime] = {}
         for account, spent in regions.items():
             read = {code: code.read() for code in account.codes if code.watch.calls}
             own = {entry: time for _, found in read.values() for entry, time in found.items()}
@@ -98,7 +100,7 @@ class Recording:
         outside = total - sum(python.values()) - sum(time.seconds for time in times.values())
         notes = [
             "It has graph breaks, so it ran once, and its effects happened once.",
-            f"The times leave out {in_seconds(compiling)} of compiling.",
+            f"The times leave out {in_seconds(compiling)} of compiling, as a warm call would.",
         ]
         if self.clock.threads > 1:
             threads = counted(self.clock.threads - 1, "other thread")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,6 +22,7 @@ from numfuse.frontend.values import structures
 from numfuse.frontend.values.tracers import UNBOUND
 from numfuse.ir.types import Array
 
+_INSTALLED = frozenset(["site-packages", "dist-packages"])
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
 
 
@@ -54,7 +57,12 @@ class Undo:
 
     def _keep_binding(self, owner: Any, name: str) -> None:
         getter = functools.partial(_names(owner).get, name, UNBOUND)
-        self._keep(name, owner, getter, functools.partial(rebind, owner, name))
+
+        def write(old: Any) -> None:
+            if not isinstance(getter(), ModuleType):  # An import is not made twice.
+                rebind(owner, name, old)
+
+        self._keep(name, owner, getter, write)
 
     def _keep_global_streams(self) -> None:
         self._undo.append(functools.partial(np.random.set_state, np.random.get_state()))
@@ -130,10 +138,10 @@ class ReachSnapshot(Undo):
                 array = np.asarray(item)
                 self._keep(name, item, array.copy, functools.partial(_put_back, array))
         elif cls is FunctionType:
-            if is_users(item):
+            if _is_own(item):
                 yield from self._around(item)
         elif issubclass(cls, type):
-            for base in filter(is_users, item.__mro__):
+            for base in filter(_is_own, item.__mro__):
                 yield from self._bindings(base, [*vars(base)])
         elif not issubclass(cls, ModuleType):
             self._keep_object(name, item)
@@ -156,7 +164,7 @@ class ReachSnapshot(Undo):
         for namespace in namespaces:
             yield from self._bindings(namespace, names)
             for module in map(namespace.get, names):
-                is_followed = type(module) is ModuleType and is_users(module)
+                is_followed = type(module) is ModuleType and _is_own(module)
                 if is_followed and not any(vars(module) is other for other in namespaces):
                     namespaces.append(vars(module))
 
@@ -169,6 +177,16 @@ class ReachSnapshot(Undo):
                     self._keep_binding(owner, name)
                 if not name.startswith("__") or type(value) is FunctionType:
                     yield name, value
+
+
+def _is_own(item: FunctionType | type | ModuleType) -> bool:
+    """An installed package's own state is left alone: to undo part of it could break it."""
+    if isinstance(item, FunctionType):
+        names = item.__globals__
+    else:
+        module = sys.modules.get(item.__module__) if isinstance(item, type) else item
+        names = getattr(module, "__dict__", {})
+    return is_users(item) and _INSTALLED.isdisjoint(str(names.get("__file__")).split(os.sep))
 
 
 def _put_back(array: Array, old: Array) -> None:

@@ -19,7 +19,8 @@ from numfuse.reports.breaks import Cause, Statement, Survey, Way
 _TOO_SMALL = Cause(None, "too little work on numbers and arrays to repay a call of compiled code")
 _COLD = Cause(None, "not run often enough yet to be worth compiling")
 _OUTPUT = ("printing, logging and progress bars stay in Python", "if that is slow, show less often")
-_KEYWORDS = {
+_APART = "In a statement of its own, it would leave the rest of this one free to compile"
+_KEYWORDS: dict[type, str] = {
     **dict.fromkeys((ast.Yield, ast.YieldFrom), "yield"),
     **dict.fromkeys((ast.Import, ast.ImportFrom), "import"),
     **{ast.Await: "await", ast.ClassDef: "class", ast.Global: "global", ast.Nonlocal: "nonlocal"},
@@ -45,6 +46,12 @@ def survey(
     if isinstance(refusal, TooSmall):
         first = Cause(start, refusal.message, f"{refusal.hint}, or insist with `strict=True`")
     return Survey(first, statements), regions
+
+
+def _has_other_arithmetic(statement: ast.stmt) -> bool:
+    """As in `u + k * (matrix @ u)`, where one of the operations needs Python."""
+    is_simple = isinstance(statement, ast.Assign | ast.AugAssign | ast.Return)
+    return is_simple and sum(isinstance(node, ast.BinOp) for node in own_nodes([statement])) > 2
 
 
 class _Surveyor:
@@ -80,8 +87,14 @@ class _Surveyor:
                 yield from self._block(getattr(*place), number)
 
     def _cause(self, statement: ast.stmt, site: RegionSite | None) -> Cause | None:
+        if site and site.refusal:
+            cause = _cause_of(site.refusal, where := self._where(statement))
+            is_own = cause.where == where and not isinstance(site.refusal, OutputOnly)
+            if is_own and _has_other_arithmetic(statement):
+                return cause._replace(hint=f"{cause.hint}. {_APART}")
+            return cause
         if site:
-            return _cause_of(site.refusal, self._where(statement)) if site.refusal else _COLD
+            return _COLD
         if isinstance(statement, ast.For | ast.While):
             for node in own_nodes([statement]):
                 if (word := _KEYWORDS.get(type(node))) and isinstance(node, ast.stmt | ast.expr):

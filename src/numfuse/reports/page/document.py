@@ -13,6 +13,7 @@ from numfuse.ir.location import Location
 from numfuse.loops.ir.printer import Printer, to_text
 from numfuse.loops.ir.program import Step
 from numfuse.reports import wording
+from numfuse.reports.breaks import Way
 from numfuse.reports.buffers import Buffer, plan_buffers
 from numfuse.reports.fusions import readers, separations, why_copied
 from numfuse.reports.inventory import Inventory, Kind
@@ -84,6 +85,17 @@ def _files(profile: Timings) -> dict[str, dict[int, float]]:
     return files
 
 
+def _ways(profile: Timings) -> dict[tuple[str, int], Way]:
+    """How each line ran, be it one that took no time of its own."""
+    if not profile._survey:
+        return {}
+    statements = profile._survey.statements
+    ways: dict[Location, Way] = {one.where: one.way for one in statements if one.way is Way.NATIVE}
+    ways |= {one.where: Way.PYTHON for one in profile.breaks if one.where}
+    ways |= {where: profile._way(where) for where in profile.lines}
+    return {(where.file, where.line): way for where, way in ways.items()}
+
+
 def _key(where: Location, files: list[str]) -> str:
     """A line is named by its file's number and its own."""
     return f"{files.index(where.file)}:{where.line}"
@@ -95,7 +107,7 @@ def _python_lines(profile: Timings, files: list[str]) -> dict[str, Any]:
     blamed = [one.where for one in profile.breaks if one.where]
     for where in (*profile.python_lines, *blamed) if profile._survey else ():
         seconds = profile.python_lines.get(where, 0)
-        facts = [f"{wording.in_seconds(seconds)} in Python"]
+        facts = [f"{wording.in_seconds(seconds)} in Python"] if seconds else []
         causes = [one for one in profile.breaks if where in (one.where, *one.lines)]
         reasons = [text for one in causes for text in one.sentences(seen_from=where)]
         details = {"title": wording.short(where), "facts": facts, "reasons": reasons}
@@ -148,7 +160,7 @@ def page(profile: Timings) -> str:
     inventories, files = profile._inventories, _files(profile)
     seconds = {entry: time.seconds for entry, time in profile._times.items()}
     stages = _stages(inventories)
-    ways = {(at.file, at.line): profile._way(at) for at in profile.lines if profile._survey}
+    ways = _ways(profile)
     basenames = list(map(os.path.basename, files))
     return _TEMPLATES.get_template("page.html").render(
         profile=profile,
