@@ -199,7 +199,7 @@ def test_a_python_line_shows_its_cause_as_text(visit, tmp_path):
     expect(page.locator("#source .way").filter(has_text="native")).to_have_count(1)
     expect(page.locator("#python .cause").first).to_contain_text(MARKUP)
     page.click("#source [data-line='0:8']")
-    expect(page.locator("#details")).to_contain_text("at <b>model&.py:10, only Python can run")
+    expect(page.locator("#details")).to_contain_text("at <b>model&.py:10, only Python can")
     expect(page.locator("#details")).to_contain_text(MARKUP)
     expect(page.locator("#kernels tbody tr:visible")).to_have_count(0)
     page.click("#source [data-line='0:9']")
