@@ -146,24 +146,33 @@ def test_a_replay_keeps_what_another_thread_has_written():
     assert list(x) == [4, 7]
 
 
-def test_output_is_not_repeated():
+def fibonacci(n):
+    a, b = 0, 1
+    for _ in range(4 * n):
+        if a >= 0:
+            a, b = b, a + b
+    return a
+
+
+@pytest.mark.parametrize("huge", [factorial, fibonacci])
+def test_output_is_not_repeated(huge):
     def chatty(x, n):
         print("start")
         for _ in range(100):
             x = np.tanh(x) * np.cos(x)
-        return factorial(n)
+        return huge(n), x.sum() > 9
 
     with contextlib.redirect_stdout(io.StringIO()) as shown:
-        assert nf.jit(chatty)(np.ones(50), 25) == factorial(25)
+        assert nf.jit(chatty)(np.ones(50), 25) == (huge(25), False)
     assert shown.getvalue() == "start\n"
 
 
-def test_a_counter_breaks_no_graph():
+def test_counters_and_indexes_break_no_graph():
     def counting(x):
         steps = 0
         print("start")
         while x.sum() > 1e-9:
-            x, steps = x / 2, steps + 1
+            x, steps = x / 2 + 0 * x[steps * steps % 9], steps + 1
         return steps
 
     fast = nf.jit(counting)

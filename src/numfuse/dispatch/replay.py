@@ -15,8 +15,9 @@ Output cannot be undone, so where it may precede a refusal the graph breaks at t
 checkpoint would cost more than compiling saves, the graph breaks at the refusal.
 
 Nearly all arithmetic on ints could overflow, and hardly any does. So it never slows a warm call:
-for its sake alone, a checkpoint that is not negligible is taken only in the first few calls, and
-the step of a counter breaks no graph. An overflow that cannot be undone raises OverflowError.
+for its sake alone, a checkpoint that is not negligible is taken only in the first few calls. Nor
+does it break a graph, unless a loop *compounds* the int, as it does `code`, and not a counter or an
+index. An overflow that cannot be undone raises OverflowError.
 """
 
 from __future__ import annotations
@@ -40,12 +41,15 @@ from numfuse.frontend.program import Program
 from numfuse.frontend.values.convert import BEYOND_64_BITS
 from numfuse.ir.changes import store_changes
 from numfuse.ir.exits import Progress, note_progress, take_progress
-from numfuse.ir.graph import Node, Region
+from numfuse.ir.graph import Node, Region, Value
 from numfuse.ir.location import Location
-from numfuse.ir.types import Array
+from numfuse.ir.types import INDEX_SCALAR, Array
+from numfuse.ops.control import Loop
 from numfuse.ops.effects import Check, HostCall, Snapshot
 from numfuse.ops.effects.draws import Draw
+from numfuse.ops.elementwise import Elementwise
 
+_SUMS, _PRODUCTS = ("add", "subtract"), ("multiply", "left_shift", "power")
 _TRIAL_RUNS = 3  # A compile has cost far more than this many checkpoints.
 _MOST_TRIAL_BYTES = 2**27
 _SPARE_REPLAYS = 32
@@ -64,8 +68,8 @@ class Undone(Exception):
 
 class _Risk(enum.IntEnum):
     NONE = 0
-    STEP = 1  # An int overflows only if it was huge already.
-    GROWTH = 2  # An int overflows.
+    OVERFLOW = 1
+    GROWTH = 2  # An overflow in a loop that compounds an int.
     REFUSAL = 3
 
 
@@ -83,12 +87,35 @@ def _callback(node: Node) -> Callback | None:
     return function if isinstance(function, Callback) else None
 
 
-def _risk(node: Node) -> _Risk:
+def _compounds(body: Region) -> bool:
+    """Whether a loop carries an int that it multiplies, or adds to another, and never reduces."""
+    carried = {value for value in body.parameters[1:] if value.type == INDEX_SCALAR}
+    grown: set[Value] = set()
+
+    def visit(region: Region) -> None:
+        for node in region.nodes:
+            for inner in node.regions:
+                visit(inner)
+            name = node.op.name if isinstance(node.op, Elementwise) else None
+            sources = node.operands if name in (*_SUMS, *_PRODUCTS) else node.op.choices(node)
+            flows = [(one, result) for one in sources for result in node.results[:1]]
+            for source, target in node.op.flows(node) if node.regions else flows:
+                for values in (carried, grown):
+                    values.update([target] if source in values else [])
+            count = sum(one in carried for one in node.operands)
+            if (name in _PRODUCTS and count) or (name in _SUMS and count > 1):
+                grown.update(node.results)
+
+    visit(body)
+    return not grown.isdisjoint(body.results)
+
+
+def _risk(node: Node, is_compounding: bool) -> _Risk:
     match node.op:
         case Check(kind=kind) if issubclass(kind, CaptureError):
             return _Risk.REFUSAL
         case Check(message=message) if BEYOND_64_BITS in message:
-            return _Risk.GROWTH if message == BEYOND_64_BITS else _Risk.STEP
+            return _Risk.GROWTH if is_compounding else _Risk.OVERFLOW
         case Snapshot(restore=WriteBack(refusal=CaptureError())):
             return _Risk.REFUSAL
     callback = _callback(node)
@@ -113,21 +140,22 @@ def _hazards(program: Program) -> Iterator[_Hazard]:
         has_drawn |= _draws(node)
         lasting = node if _is_lasting(node) else lasting
 
-    def visit(region: Region, has_written: bool) -> Iterator[_Hazard]:
+    def visit(region: Region, has_written: bool, is_compounding: bool) -> Iterator[_Hazard]:
         for node in region.nodes:
             if isinstance(node.op, Snapshot):
                 has_written = _has_written(node.op.restore)
-            if risk := _risk(node):
+            if risk := _risk(node, is_compounding):
                 pass_by(node)  # A host call is refused once it has been made.
                 yield _Hazard(node, risk, has_written or has_drawn, lasting)
-            if node.regions and node.calls_host and node.op.trips(node):
+            if node.calls_host and isinstance(node.op, Loop):
                 for inner in node.regions[0].walk():  # An earlier iteration has run all of it.
                     pass_by(inner)
+            grows = lasting is not None and isinstance(node.op, Loop) and _compounds(*node.regions)
             for part in node.regions:
-                yield from visit(part, has_written)
+                yield from visit(part, has_written, is_compounding or grows)
             pass_by(node)
 
-    return visit(program.graph, False)
+    return visit(program.graph, False, False)
 
 
 def _has_written(restore: object) -> bool:

@@ -33,6 +33,7 @@ from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.breaks import direct, drivers
 from numfuse.frontend.breaks.drivers import RESULT, RETURNED, Anatomy, Position
 from numfuse.frontend.breaks.outlining import Outlined, outline
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import is_internal_frame
 from numfuse.frontend.program import Program
 from numfuse.frontend.rewrite.scopes import read_names
@@ -337,6 +338,12 @@ class RegionSite(Misses):
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
         payoff.check(program, flat)
+        has_chosen = (
+            program.decisions[Topic.TRACKS_ADDRESSES] or program.decisions[Topic.KEEPS_VIEWS]
+        )
+        if has_chosen and _tests_identity(self._owner.anatomy.tree):
+            message = "compiled code makes a new view for each variable, which `is` could tell"
+            raise CaptureError(message, self._where(), "compare positions instead")
         self._captures += 1
 
     def remember(self, key: Hashable, miss: Miss) -> None:
@@ -353,6 +360,16 @@ class RegionSite(Misses):
 
 class _Reshaped(CaptureError):
     """The region is to be made again, with dynamic axes."""
+
+
+def _tests_identity(tree: ast.AST) -> bool:
+    """Whether it asks if two things are one object, where neither is a constant such as None."""
+    return any(
+        isinstance(node, ast.Compare)
+        and any(isinstance(op, ast.Is | ast.IsNot) for op in node.ops)
+        and not any(isinstance(side, ast.Constant) for side in (node.left, *node.comparators))
+        for node in ast.walk(tree)
+    )
 
 
 def _changed_axes(seen: Sequence[Mapping[str, tuple[int, ...]]]) -> dict[str, dict[int, str]]:

@@ -16,7 +16,6 @@ from numfuse.ops import build
 from numfuse.ops.build import apply, repeat, select
 
 SMALLEST, LARGEST = -(2**63), 2**63 - 1
-_STEP = 2**32  # Steps of this size would take billions of iterations to overflow.
 _EXACT: dict[str, Callable[[Dim, Dim], Dim]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -60,9 +59,7 @@ def require_nonzero(value: Value, kind: type[Exception], message: str) -> None:
 def checked(name: str, left: Value, right: Value) -> Value:
     """`add`, `subtract` or `multiply`."""
     if not is_within(_EXACT[name](left.dim, right.dim), SMALLEST, LARGEST):
-        holds = apply("invert", apply(f"{name}_overflows", left, right))
-        is_step = name != "multiply" and any(is_within(x.dim, -_STEP, _STEP) for x in (left, right))
-        require(holds, OverflowError, BEYOND_64_BITS + is_step * ", after a small step")
+        require_fits(apply("invert", apply(f"{name}_overflows", left, right)))
     return apply(name, left, right)
 
 
