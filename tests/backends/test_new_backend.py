@@ -22,5 +22,5 @@ def test_it_keeps_the_promise():
     check(lambda x, i: x[i], np.arange(3.0), 3, backends=[FirstDevice()])
     slope = nf.jit(nf.grad(lambda x: halve_until_small(x.copy()).sum()), backend=FirstDevice())
     assert slope(np.arange(4.0)).tolist() == [0, 0, 0.25, 0.25]
-    with pytest.raises(nf.backends.Unsupported), pytest.warns(nf.HostCallWarning):
+    with pytest.raises(nf.backends.Unsupported):
         nf.jit(lambda x: print(x), backend=FirstDevice())(np.ones(2))

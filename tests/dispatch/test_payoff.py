@@ -43,7 +43,19 @@ def _move(bodies):
         body.x += body.v
 
 
+def _bisect(values):
+    low, high = 0, len(values)
+    while low < high:
+        middle = (low + high) // 2
+        if values[middle] < 77.5:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
 DEAR_ENTRIES = {
+    "a search in a list": (_bisect, list(map(float, range(1500)))),
     "a long list": (lambda values: sum(values), [0.5] * 5000),
     "a copied view": (lambda grid: grid[3, 4] + 1, GRID[::2, ::3]),
     "many edits": (_move, [types.SimpleNamespace(x=0.0, v=1.0) for _ in range(30)]),

@@ -121,7 +121,7 @@ def test_a_long_list_is_still_a_list(function, kind):
 
 def test_too_many_separate_numbers_are_refused():
     with pytest.raises(nf.CaptureError, match=r"`rows` holds more than(.|\n)*np.asarray"):
-        nf.jit(lambda rows: np.array(rows))(np.ones((10_000, 3)).tolist())
+        nf.jit(lambda rows: np.array(rows), strict=True)(np.ones((10_000, 3)).tolist())
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")

@@ -403,8 +403,8 @@ class _Method(functools.partial[Any], Wrapper):
     """A compiled method, bound to its object. As a `partial`, it is made and called natively."""
 
     @property
-    def _compiled(self) -> Any:
-        return self.func
+    def _compiled(self) -> Jitted[..., Any]:
+        return cast("Jitted[..., Any]", self.func)
 
     @property
     def _instance(self) -> object:

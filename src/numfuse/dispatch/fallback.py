@@ -55,7 +55,7 @@ class Fallback(Misses):
         self._has_missed = False
         self._compiles = 0
         self._declined: collections.Counter[int] = collections.Counter()  # By the key's hash.
-        self._streak: tuple[Hashable, int] = _NO_STREAK  # Misses in a row, for alike arguments.
+        self._streak: tuple[object, int] = _NO_STREAK  # Misses in a row, for alike arguments.
 
     def may_miss(self, flat: FlatInputs) -> bool:
         """A device or a mesh needs one whole graph."""

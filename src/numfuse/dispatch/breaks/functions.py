@@ -100,7 +100,7 @@ class Drivers:
                 return None
             with self.observer.compiling():
                 anatomy = drivers.dissect(function.__code__, function.__globals__)
-                made = anatomy and SplitFunction(self, anatomy, function.__globals__)
+                made = SplitFunction(self, anatomy, function.__globals__) if anatomy else None
             if split := self.functions.setdefault(key, made):
                 self._by_id[id(split.anatomy.code)] = split
         return self.functions[key]
@@ -204,7 +204,7 @@ class SplitFunction:
             split.is_promising(is_patient, seen) for split in callees if split not in seen
         )
 
-    def driver(self, function: FunctionType) -> FunctionType:
+    def driver(self, function: Any) -> Any:
         if self._is_stale:
             self._made = made = self._made + 1
             if (not made & (made - 1) or self.code is None) and has_stack_to_compile():
@@ -261,7 +261,7 @@ class CallSite:
 
     def _route(self, callee: Any) -> Any:
         routed, split = self._family.driver(callee)
-        if type(callee) is type and callee.__new__ is object.__new__:
+        if type(callee) is type and callee.__new__ is object.__new__:  # type: ignore[comparison-overlap]
             if split := self._family.split(initialise := callee.__init__):  # type: ignore[misc]
                 parts = (object.__new__, _require_none, callee, split.driver(initialise))
                 routed = functools.partial(self._in_callers_place(_CONSTRUCT), *parts)

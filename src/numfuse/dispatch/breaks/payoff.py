@@ -39,6 +39,7 @@ _BUILT, _OBJECTS = 25, 2500  # For each step of building the result, and for pas
 # A function that the user has decorated is compiled unless that loses more than this at each call.
 _TOLERATED = 4000
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
+_FEW_TRIPS = 32  # The same, where a long list is converted first: the loop may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
 _RARELY = 1 / 16  # How often a branch with a host call is taken, as for a progress report.
 
@@ -59,6 +60,7 @@ class _Estimate:
         scalars = {one: fetch(flat.items) for one, fetch in pairs if type(fetch) in (Scalar, Size)}
         self._known = Known(program.graph, scalars)
         self.saved = 0.0
+        self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else _USUAL_TRIPS
         self._outputs = {call.name for call in program.host_calls if call.is_output}
         self.host_calls: collections.Counter[tuple[str, Location | None]] = collections.Counter()
         self._add(program.graph, 1)
@@ -70,7 +72,7 @@ class _Estimate:
             if isinstance(node.op, Draw):
                 self.saved += runs * _DRAW
             elif _calls_python(node, runs):
-                self.host_calls[node.op.name, node.location] += runs * _HOST_CALL  # type: ignore[assignment]
+                self.host_calls[node.op.title, node.location] += runs * _HOST_CALL  # type: ignore[assignment]
             elif not node.regions:
                 saving = self._saving(node)
                 self.saved += runs * saving if saving > _SCALAR_STEP or steps < _LONG_LINE else 0
@@ -83,7 +85,7 @@ class _Estimate:
             count = self._known.dim(node.operands[0].dim)
             if count == FOREVER and all(one.location == node.location for one in region.nodes):
                 return 1  # No `while` of the user's, but a search in a hash table or the like.
-            return max(count, 0) if isinstance(count, int) and count != FOREVER else _USUAL_TRIPS
+            return max(count, 0) if isinstance(count, int) and count != FOREVER else self._trips
         calls = any(_calls_python(one, 1) for one in region.nodes)
         return _RARELY if calls and len(node.regions) > 1 else 1 / len(node.regions)
 
