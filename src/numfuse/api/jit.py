@@ -402,7 +402,6 @@ def _varying(earlier: list[Specialisation], flat: FlatInputs) -> set[Leaf]:
 class _Method(functools.partial[Any], Wrapper):
     """A compiled method, bound to its object. As a `partial`, it is made and called natively."""
 
-    @property
     def _compiled(self) -> Jitted[..., Any]:
         return cast("Jitted[..., Any]", self.func)
 
@@ -412,13 +411,13 @@ class _Method(functools.partial[Any], Wrapper):
 
     @property
     def _function(self) -> MethodType:
-        return MethodType(self._compiled._function, self._instance)
+        return MethodType(self._compiled()._function, self._instance)
 
     def cache_info(self) -> CacheInfo:
-        return self._compiled.cache_info()
+        return self._compiled().cache_info()
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
-        return self._compiled._lower((self._instance, *args), kwargs, 1)
+        return self._compiled()._lower((self._instance, *args), kwargs, 1)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
-        return self._compiled.explain(self._instance, *args, **kwargs)
+        return self._compiled().explain(self._instance, *args, **kwargs)

@@ -61,7 +61,7 @@ class Observation(Observer):
     def substitute(self, callee: Any) -> Any:
         """The compiled functions that it calls get private copies too."""
         if type(callee) is _Method:
-            return _Method(self.substitute(callee._compiled), callee._instance)
+            return _Method(self.substitute(callee._compiled()), callee._instance)
         if not issubclass(type(callee), Jitted):
             return callee
         if callee not in self._copies:

@@ -23,7 +23,7 @@ _NEEDS_ARRAYS = "this runs the function, so it needs arrays rather than ArraySpe
 def unbound(function: Any, args: tuple[Any, ...]) -> tuple[Jitted[..., Any], tuple[Any, ...]]:
     """The function under `jit`, with a compiled method's object as its first argument."""
     if isinstance(function, _Method):
-        return function._compiled, (function._instance, *args)
+        return function._compiled(), (function._instance, *args)
     return function if isinstance(function, Jitted) else jit(function), args
 
 

@@ -137,25 +137,32 @@ class RegionSite(Misses):
         if not has_stack_to_compile():
             return 0
         with self._lock:
-            if self.region is not None or self.refusal:  # Another thread was first.
+            if self.refusal:
                 return 0
-            self._stop = self._next_boundary()
-        read, namespace = read_names(self._all[self._start]), self._owner.namespace
-        local = read & self._owner.anatomy.variables.all
-        given = [*_contents(cells, local).values(), *map(namespace.get, read - local)]
-        is_eager = self._owner.observer.is_eager
-        if not (is_eager or heat.may_pay(self.statements, given)):
-            self.turn_off(payoff.TooSmall("there is no array work here", self._where()))
-            return 0
-        self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells))
-        if wait > 1 and not is_eager:
-            self._sleep(wait - 1, self._outline)
+            if is_first := self.region is None:  # Or else another thread has just made it.
+                self._stop = self._next_boundary()
+        if is_first and not self._is_hot(cells):
             return 0
         try:
             return self._outline(cells)
         except BaseException as error:
             _hide_entry(error)
             raise
+
+    def _is_hot(self, cells: Cells) -> bool:
+        """If not, the site is off, or asleep until it is."""
+        read, namespace = read_names(self._all[self._start]), self._owner.namespace
+        local = read & self._owner.anatomy.variables.all
+        given = [*_contents(cells, local).values(), *map(namespace.get, read - local)]
+        is_eager = self._owner.observer.is_eager
+        if not (is_eager or heat.may_pay(self.statements, given)):
+            self.turn_off(payoff.TooSmall("there is no array work here", self._where()))
+            return False
+        self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells))
+        if wait > 1 and not is_eager:
+            self._sleep(wait - 1, self._outline)
+            return False
+        return True
 
     def _sleep(self, runs: int, then: Callable[[Cells], int]) -> None:
         """Say 0 for so many runs. `next(answers, cells)` does, and needs no frame of Python's."""
