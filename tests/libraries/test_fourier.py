@@ -73,7 +73,7 @@ def test_out():
 
     check(into, signal(4, 6, dtype="c16"), np.zeros((4, 6), complex), np.zeros((4, 6)))
     with pytest.raises(nf.CaptureError, match="out="):
-        nf.jit(lambda x: fft.ifft2(x, out=x))(signal(2, 2, dtype="c16"))
+        nf.jit(lambda x: fft.ifft2(x, out=x), strict=True)(signal(2, 2, dtype="c16"))
 
 
 def test_results_are_laid_out_as_the_operand():

@@ -141,4 +141,4 @@ def test_agrees_with_numpy(name, function, args):
 
 def test_an_unknown_keyword_is_refused_by_name():
     with pytest.raises(nf.CaptureError, match="axes="):
-        nf.jit(lambda a: np.add(a, a, axes=[0]))(X)
+        nf.jit(lambda a: np.add(a, a, axes=[0]), strict=True)(X)

@@ -42,17 +42,22 @@ def over_a_buffer(x):
     return np.ndarray(3, buffer=x)
 
 
-@pytest.mark.parametrize("strict", [False, True])
+def check_left_to_python(function, args, cause):
+    with pytest.raises(nf.CaptureError, match=cause):
+        nf.jit(function, strict=True)(*args)
+    with pytest.warns(nf.HostCallWarning, match=cause):
+        assert repr(nf.jit(function)(*args)) == repr(function(*args))
+
+
 @pytest.mark.parametrize(
     ("function", "keyword"), [(zeros_like_another, "like"), (over_a_buffer, "buffer")]
 )
-def test_a_keyword_that_is_not_implemented_is_refused_by_name(function, keyword, strict):
-    with pytest.raises(nf.CaptureError, match=f"`{keyword}=`"):
-        nf.jit(function, strict=strict)(np.ones(3))
+def test_a_keyword_that_is_not_implemented_is_refused_by_name(function, keyword):
+    check_left_to_python(function, [np.ones(3)], f"`{keyword}=`")
 
 
 def second_element(scale, records):
-    return records[1]
+    return np.copy(records[1])
 
 
 @pytest.mark.parametrize(
@@ -69,8 +74,6 @@ def second_element(scale, records):
     ],
     ids=lambda array: f"{type(array).__name__} of {array.dtype}",
 )
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_array_that_holds_no_plain_numbers_is_refused_by_name(array, strict):
+def test_an_array_that_holds_no_plain_numbers_is_refused_by_name(array):
     for records in (array, (0, array), [0, array], {1: [array]}):
-        with pytest.raises(nf.CaptureError, match="`records`"):
-            nf.jit(second_element, strict=strict)(2.0, records)
+        check_left_to_python(second_element, (2.0, records), "`records`")
