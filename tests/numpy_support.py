@@ -18,6 +18,7 @@ NAMESPACES = {
     "np.linalg": np.linalg,
     "np.fft": np.fft,
     "np.lib.stride_tricks": np.lib.stride_tricks,
+    "np.polynomial.polynomial": np.polynomial.polynomial,
 }
 
 
@@ -30,7 +31,8 @@ def functions():
                 getattr(type(item), "__getitem__", None)  # As `np.r_`.
             )
             # Names such as `np.long` vary with the platform.
-            is_alias = item in list(np.sctypeDict.values()) and name != np.dtype(item).name
+            is_scalar_type = any(item is cls for cls in np.sctypeDict.values())
+            is_alias = is_scalar_type and name != np.dtype(item).name
             if lowering and not name.startswith("_") and not is_alias:
                 yield prefix, name, item, lowering
 
