@@ -1,4 +1,4 @@
-"""Reads the table of NumPy calls in numpy_api/table/, and makes inputs for its rows.
+"""Reads the table of NumPy calls in libraries/table/, and makes inputs for its rows.
 
 A row is a line of Python over the variables in INPUTS. Braces list alternatives, as in a shell.
 `# except ...` names the variants, or `gradient`, in which the row has no meaning or is refused.
