@@ -159,7 +159,7 @@ def recorded_warnings(x):
     ("function", "message"),
     [
         (identity_of_items, "`is` cannot"),
-        (array_in_exception, "by an exception"),
+        (array_in_exception, "exception holds an array"),
         (stop_in_generator, "StopIteration"),
         (stop_in_map, "StopIteration"),
         (recorded_warnings, "recording warnings"),

@@ -1,4 +1,4 @@
-"""Keeps an array or container the same as its copies, which dynamic lists and exceptions hold.
+"""Keeps an array or container the same as its copies, which dynamic lists and host calls hold.
 
 A change to either gives the container another representation, or is refused.
 """
@@ -62,7 +62,7 @@ def hold(item: Any, representation: Representation | None, is_copy: bool = False
         def on_change() -> BaseException:
             need = refuse(
                 f"this changes {what} that is also held by a list or dict that changes at run "
-                "time, or by an exception",
+                "time, or that a run-time key has picked from",
                 "store a copy of it there, or make a new one rather than change it",
             )
             return representation.give_up(need) if representation else need
