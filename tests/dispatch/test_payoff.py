@@ -174,3 +174,23 @@ def test_a_direct_driver_takes_any_arguments_and_new_defaults(monkeypatch):
     assert "enter" not in internal_calls(fast, [X])
     monkeypatch.setattr(_smooth, "__defaults__", (0.25,))
     agree(fast, f, [X, X[:5], X[:6], X[:7], X[:8], np.ma.array(X), X])
+
+
+def _spread(x, levels):
+    if not levels:
+        return x.sum() + position()
+    middle = np.sin(x) * 2 + 1
+    return _spread(middle, levels - 1) + _spread(-middle, levels - 1)
+
+
+class _Tree:
+    def spread(self, x, levels):
+        return self.spread(x + 1, levels - 1) if levels else x.sum() + position()
+
+
+@pytest.mark.parametrize(("function", "lines"), [(_spread, [1, 2, 3]), (_Tree().spread, [])])
+def test_a_statement_that_recurses_is_in_no_region(function, lines):
+    agree(fast := nf.jit(function), function, X, 3)
+    _, split = fast._policy.drivers.driver(function)
+    covered = {one.lineno for site in split.regions.values() for one in site.statements}
+    assert covered <= {function.__code__.co_firstlineno + line for line in lines}

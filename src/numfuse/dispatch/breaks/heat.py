@@ -1,7 +1,7 @@
 """When statements are worth capturing, judged from their syntax and from what they are given.
 
 A capture takes milliseconds. So `y = np.tanh(w @ x)` on small arrays is captured once Python has
-run it a thousand times or so, and a loop at once. `key = name + str(n)` never is: nothing that it
+run it a few hundred times, and a loop at once. `key = name + str(n)` never is: nothing that it
 reads leads to an array, so it could not repay a call of compiled code.
 """
 
@@ -19,9 +19,11 @@ import numpy as np
 from numfuse.dispatch.breaks.payoff import ARRAY_STEP
 from numfuse.frontend.boundary.signature import Wrapper
 from numfuse.frontend.breaks.drivers import has_loop, operations
+from numfuse.frontend.rewrite.scopes import own_nodes
 
 _HOT = 2_000_000  # Statements are captured once Python has spent about this much on them.
 _BLAZING = 30 * _HOT  # Statements that cost this much are captured before they have ever run.
+_LIBRARY_CALL = 2500  # What a function such as `np.median` or `x.sum` spends before it starts.
 _MANY_SCALARS = 64  # Operations. Fewer, on Python's own numbers, cost less than a region's entry.
 _NEAREST = 64  # Of the things that a value holds, those that are looked at.
 _LEAVES = (type, ModuleType, FunctionType, BuiltinFunctionType, Wrapper, np.ndarray)
@@ -39,7 +41,9 @@ def runs_until_hot(statements: Sequence[ast.stmt], inputs: Iterable[Any]) -> int
     """The run at which to capture these statements. A loop is captured at its first."""
     if has_loop(statements):
         return 1
-    cost = operations(statements) * (ARRAY_STEP + max(map(_size, inputs), default=0))
+    calls = (node for node in own_nodes(statements) if isinstance(node, ast.Call))
+    cost = _LIBRARY_CALL * sum(isinstance(call.func, ast.Attribute) for call in calls)
+    cost += operations(statements) * (ARRAY_STEP + max(map(_size, inputs), default=0))
     return 1 if cost > _BLAZING else 2 + _HOT // max(cost, ARRAY_STEP)
 
 

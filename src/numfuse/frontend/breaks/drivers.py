@@ -113,6 +113,15 @@ def _may_be_in_region(statement: ast.stmt) -> bool:
     )
 
 
+def _recurses(statement: ast.stmt, code: CodeType) -> bool:
+    """As a region, it would be compiled again at each depth, with all that lies below."""
+    *outer, name = code.co_qualname.split(".")
+    is_method = outer and outer[-1] != "<locals>" and code.co_argcount
+    own = f"{code.co_varnames[0]}.{name}" if is_method else name
+    callees = (node.func for node in own_nodes([statement]) if isinstance(node, ast.Call))
+    return any(_is_simple(callee) and ast.unparse(callee) == own for callee in callees)
+
+
 def _hoist_iterables(block: list[ast.stmt], names: list[str]) -> None:
     """In `for x in frame["x"].to_numpy()`, only the header needs Python, so it gets a statement."""
 
@@ -172,9 +181,13 @@ def dissect(code: CodeType, namespace: dict[str, Any]) -> Anatomy | None:
     hoisted: list[str] = []
     for block in _all_blocks(tree):
         _hoist_iterables(block, hoisted)
+
+    def is_in_run(statement: ast.stmt) -> bool:
+        return _may_be_in_region(statement) and not _recurses(statement, code)
+
     anatomy = Anatomy(tree, code, Variables(tree, frozenset(code.co_freevars), namespace))
     for block in _all_blocks(tree):
-        for is_run, statements in itertools.groupby(block, _may_be_in_region):
+        for is_run, statements in itertools.groupby(block, is_in_run):
             run = tuple(statements) if is_run else ()
             for start in range(len(run)):
                 if operations(run[start : start + 1]) or has_loop(run[start : start + 1]):
