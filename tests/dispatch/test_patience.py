@@ -50,6 +50,19 @@ def test_long_unrolling_is_left_to_python(function, argument):
     assert isinstance(fast._policy.refusal, TooLong)
 
 
+def test_captures_that_come_to_nothing_share_one_budget():
+    def late(x):
+        for name in "abcdefghijklmnopqrstuvwxyz" * 2:
+            x = np.sin(x) * ord(name) + np.cos(x) / 2 - np.tanh(x) * np.exp(-x * x) + abs(x) % 3
+        return x.shape, io.BytesIO().tell()
+
+    fast = nf.jit(late, backend="reference")
+    whole = fast._policy.budget.for_capture()
+    agree(fast, late, X)
+    assert fast._policy.budget.for_capture() < whole
+    assert fast._policy.drivers.split(late).budget is fast._policy.budget
+
+
 def test_short_unrolling_is_compiled():
     fast = nf.jit(over_a_list, backend="reference")
     agree(fast, over_a_list, PAIRS[:20])

@@ -352,15 +352,20 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
         is_lenient = not options.strict and self._may_fall_back(flat)
         may_miss = may_break and is_lenient
-        call = Invocation(flat, [("the function", False), *names], tuple(kwargs), may_miss=may_miss)
+        names, budget = [("the function", False), *names], self._policy.budget
+        call = Invocation(flat, names, tuple(kwargs), may_miss=may_miss, budget=budget)
         with self._missing(flat, Guards(), may_break):
             program = capture(call, options.strict, _varying(earlier, flat), self._growth)
         replay = Replay.of(program) if is_lenient and program.resident is None else None
         if may_miss:
-            with self._missing(flat, program.guards):
-                self._policy.admit(program, flat)
-                if replay:
-                    replay.admit(flat)
+            try:
+                with self._missing(flat, program.guards):
+                    self._policy.admit(program, flat)
+                    if replay:
+                        replay.admit(flat)
+            except Miss:
+                budget.waste(program.decisions)
+                raise
         self._policy.note(program)
         if program.resident is not None:
             options = on_mesh(options, program, flat.items)

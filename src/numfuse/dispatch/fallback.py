@@ -47,9 +47,9 @@ class Fallback(Misses):
         compiler: Compiler,
         observer: Observer | None = None,
     ) -> None:
-        super().__init__()
         self._function, self._options = function, options
         self.drivers = Drivers(function, options, compiler, self.warn, observer or Observer())
+        super().__init__(self.drivers.budget)
         self.refusal: CaptureError | None = None  # The latest.
         self._warned = observer is not None  # A report says it all.
         self._has_missed = False

@@ -8,12 +8,15 @@ from typing import Any, Protocol
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.misses import Miss
 from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.decisions import SharedBudget
 from numfuse.frontend.program import Program
 
 SETTINGS = {bool, str, type(None)}  # Arguments that often decide whether a function compiles.
 
 
 class Policy(Protocol):
+    budget: SharedBudget
+
     def may_miss(self, flat: FlatInputs) -> bool:
         """Whether Python may run this call. If not, a refusal is raised."""
 
@@ -41,7 +44,8 @@ class Policy(Protocol):
 class Misses:
     """The captures that have failed, with their guards, so that none is repeated."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: SharedBudget) -> None:
+        self.budget = budget
         self._known: dict[Hashable, list[Miss]] = {}
 
     def remember(self, key: Hashable, miss: Miss) -> None:

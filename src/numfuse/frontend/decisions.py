@@ -42,7 +42,8 @@ from numfuse.frontend.origins import user_location
 from numfuse.ir.location import Location
 
 BUDGET = 2_000_000  # Operations captured, over all the attempts at one call.
-_BUDGET_WITH_BREAKS = 40_000  # Where Python may run the call instead.
+_BUDGET_WITH_BREAKS, _LEAST_BUDGET = 24_000, 6000  # Where Python may run the call instead.
+_SMALL_CAPTURE = 1000
 _ATTEMPT_COST = 200  # What an attempt counts for, besides its operations.
 _logger = logging.getLogger(__name__)
 
@@ -85,6 +86,19 @@ class LogEntry(NamedTuple):
 
 
 @dataclass
+class SharedBudget:
+    """Of a function and all its regions. Each large capture that comes to nothing leaves less."""
+
+    wasted: int = 0
+
+    def for_capture(self) -> int:
+        return max(_BUDGET_WITH_BREAKS - self.wasted, _LEAST_BUDGET)
+
+    def waste(self, decisions: Decisions) -> None:
+        self.wasted += decisions.work if decisions.work > _SMALL_CAPTURE else 0
+
+
+@dataclass
 class Decisions:
     """The store for one call. `decisions[topic]` maps each decided subject to its answer."""
 
@@ -99,6 +113,7 @@ class Decisions:
     log: list[LogEntry] = field(default_factory=list)
     attempts: int = 0
     work: int = 0
+    budget: int = _BUDGET_WITH_BREAKS  # Of work, if it `may_break`.
 
     def __post_init__(self) -> None:
         self._answers: dict[Topic, dict[Any, Any]] = collections.defaultdict(dict)
@@ -156,7 +171,7 @@ class Decisions:
 
     @property
     def is_spent(self) -> bool:
-        return self.work > (_BUDGET_WITH_BREAKS if self.may_break else BUDGET)
+        return self.work > (self.budget if self.may_break else BUDGET)
 
     def begin_attempt(self) -> None:
         if self.is_spent:

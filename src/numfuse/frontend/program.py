@@ -15,7 +15,7 @@ from numfuse.frontend.boundary import memory, sharing, unsourced
 from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.inputs import Inputs
-from numfuse.frontend.boundary.misses import missing
+from numfuse.frontend.boundary.misses import Miss, missing
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
 from numfuse.frontend.boundary.session import Invocation, Session
 from numfuse.frontend.boundary.signature import FlatInputs
@@ -129,11 +129,15 @@ def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) 
     """On return, `call.flat` has been extended with all that the program reads."""
     is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
-    length = len(call.flat.items)
+    first.budget, length = call.budget.for_capture(), len(call.flat.items)
     try:
         return _capture(call, first, varying, length, growth)
+    except Miss:
+        call.budget.waste(first)
+        raise
     except CaptureError as error:
         if not first.has_tables:
+            call.budget.waste(first)
             raise
         first.note("capture starts afresh, without tables", error)
     # Unrolling can do more with a dict, a set or a string than a table can. The answers so far may

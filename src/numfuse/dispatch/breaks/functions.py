@@ -29,6 +29,7 @@ from numfuse.frontend.breaks.direct import direct_driver
 from numfuse.frontend.breaks.drivers import REFUSED, REGION, RESULT, Anatomy
 from numfuse.frontend.breaks.outlining import Outlined, parsed
 from numfuse.frontend.breaks.probes import PROBE
+from numfuse.frontend.decisions import SharedBudget
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.rewrite import source
 from numfuse.frontend.rewrite.desugaring import BLOCK
@@ -83,6 +84,7 @@ class Drivers:
     ) -> None:
         self._function = function  # The one that the user has decorated.
         self.options, self.compiler, self.warn, self.observer = options, compiler, warn, observer
+        self.budget = SharedBudget()
         self.functions: dict[tuple[CodeType, int], SplitFunction | None] = {}
         self._by_id: dict[int, SplitFunction] = {}  # Hashing a code object is slow.
 
@@ -139,7 +141,7 @@ class SplitFunction:
     def __init__(self, family: Drivers, anatomy: Anatomy, namespace: dict[str, Any]) -> None:
         self.family, self.anatomy, self.namespace = family, anatomy, namespace
         self.options, self.compiled = family.options, family.compiler
-        self.observer = family.observer
+        self.observer, self.budget = family.observer, family.budget
         runs: dict[tuple[ast.stmt, ...], Run] = {}
         self.regions = {
             name: RegionSite(self, position, runs.setdefault(position.run, Run()))

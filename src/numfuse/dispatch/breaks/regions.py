@@ -33,7 +33,7 @@ from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.breaks import direct, drivers
 from numfuse.frontend.breaks.drivers import RESULT, RETURNED, Anatomy, Position
 from numfuse.frontend.breaks.outlining import Outlined, outline
-from numfuse.frontend.decisions import Topic
+from numfuse.frontend.decisions import SharedBudget, Topic
 from numfuse.frontend.origins import is_internal_frame
 from numfuse.frontend.program import Program
 from numfuse.frontend.rewrite.scopes import read_names
@@ -72,6 +72,7 @@ class Owner(Protocol):
     namespace: dict[str, Any]
     options: Options
     observer: Observer
+    budget: SharedBudget
 
     def compiled(self, function: FunctionType, options: Options, policy: Policy) -> Compiled: ...
 
@@ -98,7 +99,7 @@ class RegionSite(Misses):
     """It is also its region's policy, which the compiled function asks before it captures."""
 
     def __init__(self, owner: Owner, position: Position, run: Run) -> None:
-        super().__init__()
+        super().__init__(owner.budget)
         self._owner, self._run, (self._all, self._start) = owner, run, position
         run.sites[self._start] = self
         run.boundaries.add(len(self._all))

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -18,7 +18,7 @@ from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import Snapshots
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
-from numfuse.frontend.decisions import Decisions
+from numfuse.frontend.decisions import Decisions, SharedBudget
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions, source
 from numfuse.frontend.trace import Leaf, Trace, active, current, refuse
@@ -37,6 +37,7 @@ class Invocation:
     is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
     may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
     has_snapshots: bool = True
+    budget: SharedBudget = field(default_factory=SharedBudget)
 
 
 Capture = Callable[[Invocation, bool, set[Leaf], Growth], object]
