@@ -11,6 +11,15 @@ import numfuse as nf
 pytestmark = [pytest.mark.thorough, pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")]
 
 
+def agree_with_costs(profile, text, costs):
+    for timed, cost in zip(profile.kernels, costs.per_kernel, strict=True):
+        # One is counted by the running program, and the other worked out beforehand.
+        if cost.is_exact:
+            assert (timed.flops, timed.bytes_accessed) == (cost.flops, cost.bytes_accessed)
+        assert cost.runs in (None, timed.runs)
+    assert text.startswith(f"{profile.name}: {costs.summary}")
+
+
 @pytest.mark.parametrize(
     "case", [case for one in (first, second, third, fourth) for case in one.CASES]
 )
@@ -19,13 +28,10 @@ def test_reports(case, monkeypatch):
     function, arguments = case()
     fast, before = nf.jit(function), copy.deepcopy(arguments)
     profile, text = nf.profile(fast, *arguments), fast.explain(*arguments)
-    costs = fast.lower(*arguments).cost_analysis()
-    for timed, cost in zip(profile.kernels, costs.per_kernel, strict=True):
-        # One is counted by the running program, and the other worked out beforehand.
-        if cost.is_exact:
-            assert (timed.flops, timed.bytes_accessed) == (cost.flops, cost.bytes_accessed)
-        assert cost.runs in (None, timed.runs)
-    assert text.startswith(f"{profile.name}: {costs.summary}")
+    if profile.breaks:
+        assert profile.python_lines and text.startswith(f"{profile.name}: runs in Python")
+    else:
+        agree_with_costs(profile, text, fast.lower(*arguments).cost_analysis())
     assert profile.lines and "GB/s" in str(profile)
     report = nf.check(fast, *arguments)
     assert report, report

@@ -311,7 +311,7 @@ def graph_break(name: str, function: Any, args: Sequence[Any]) -> CaptureError:
     name = _PRIVATE_MODULES.sub("", name)
     is_output = name in _FOR_SHOW or of(function) is OUTPUT
     is_output = is_output or any(map(is_for_output, (function, *args[:1])))
-    message = f"only Python can use {name}" if " " in name else f"only Python can run `{name}`"
+    message = f"only Python can handle {name}" if " " in name else f"only Python can run `{name}`"
     hint = "move that out of the function, or declare it with `nf.host_call`"
     given = [type(item.example) for item in args if isinstance(item, Opaque)]
     if given and given[0].__name__ not in name:
