@@ -109,18 +109,20 @@ def test_a_loop_sees_a_flag_that_a_thread_sets(function):
 
 
 def test_a_setting_in_a_brief_loop_and_a_flag_that_the_loop_sets_stay_native():
-    def solve(job, x):
+    def solve(job, x, rng):
         for _ in range(10):
             if job.dry_run:
                 break
-            x = np.sin(x)
+            x = np.sin(x) + rng.random()
         while not job.done:
             x = x / 2
             job.done = bool(x.sum() < 1e-3)
         return x
 
     fast = nf.jit(solve, backend="reference")
-    agree(fast, solve, types.SimpleNamespace(dry_run=False, done=False), X)
+    agree(
+        fast, solve, types.SimpleNamespace(dry_run=False, done=False), X, np.random.default_rng(0)
+    )
     assert fast.cache_info().compiles == 1 and fast._policy.refusal is None
 
 

@@ -26,6 +26,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Region, Value, located, values_in
 from numfuse.ops import build
+from numfuse.ops.effects.draws import Draw
 
 _BRIEF_WORK = 2e7  # Operations on elements.
 _FLOAT = np.dtype(np.float64)
@@ -99,7 +100,7 @@ def _work(region: Region, refusal: CaptureError) -> Value:
     sizes: Dim = 1
     parts = []
     for node in region.nodes:
-        if node.calls_host and not node.regions and not node.op.entry_point:
+        if node.calls_host and not node.regions and not isinstance(node.op, Draw):
             raise refusal  # It may sleep.
         if trips := node.op.trips(node):
             parts.append(_loop_work(node.regions[0], trips.limit.dim, refusal))
