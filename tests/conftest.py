@@ -17,6 +17,7 @@ MOST_REFUSED = 0.02  # The share of random programs, beside one more for the sak
 
 if os.environ.get("NUMFUSE_TEST_BACKEND"):
     collect_ignore = [
+        "properties/test_open_programs.py",  # Other back ends need one whole graph.
         *(f"frontend/test_{name}.py" for name in ("device_arrays", "errors", "standalone")),
         *(f"transforms/test_{name}.py" for name in ("calls", "control", "graphs")),
     ]

@@ -36,6 +36,15 @@ class Case:
         exec(compile(self.source, name, "exec"), namespace)
         return namespace["program"]
 
+    def compare(self, backend):
+        function = self.function()
+        fast = nf.jit(function, backend=backend, strict=True, dynamic_axes=self.dynamic_axes)
+        for arguments in self.calls:
+            if self.tolerance:
+                _agree_with_estimate(fast, function, arguments, self.tolerance)
+            else:
+                agree(fast, function, *arguments, exact=True)
+
     def __str__(self):
         def show(item):
             if isinstance(item, np.ndarray):
@@ -82,14 +91,8 @@ def _agree_with_estimate(fast, function, arguments, tolerance):
 
 def fault(case, backend):
     """How the compiled function differs from NumPy, as an exception, or None."""
-    function = case.function()
-    fast = nf.jit(function, backend=backend, strict=True, dynamic_axes=case.dynamic_axes)
     try:
-        for arguments in case.calls:
-            if case.tolerance:
-                _agree_with_estimate(fast, function, arguments, case.tolerance)
-            else:
-                agree(fast, function, *arguments, exact=True)
+        case.compare(backend)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # A missing exception is pytest's failure, not an Exception.
