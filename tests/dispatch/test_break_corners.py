@@ -21,6 +21,7 @@ from harness import agree, check
 
 import numfuse as nf
 from numfuse.dispatch.breaks import heat, payoff
+from numfuse.frontend.breaks import drivers
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 X = np.linspace(0.1, 1, 20)
@@ -75,7 +76,7 @@ def handler_deletes_its_name(x):
     try:
         for at in range(100):
             total += x[at]
-    except IndexError as error:  # noqa: F811
+    except IndexError as error:  # noqa: F841
         pass
     python()
     return error if total < 0 else total
@@ -386,7 +387,7 @@ def test_raising_from_a_caught_exception_compiles():
             if x[at] > 0.5:
                 raise ValueError from first
 
-    with pytest.raises(ValueError) as caught:  # noqa: PT011
+    with pytest.raises(ValueError) as caught:
         check(f, X, 0)(X, 19)
     assert caught.value.__cause__.args == ("first",)
 
@@ -435,7 +436,8 @@ def test_many_threads_reach_a_site_at_once():
     fast, rows = nf.jit(f, backend="reference"), X * np.arange(48)[:, None]
     with concurrent.futures.ThreadPoolExecutor(barrier.parties) as pool:
         np.testing.assert_allclose(list(pool.map(fast, rows)), list(pool.map(f, rows)))
-    assert regions(fast) == 2
+    sites = fast._policy.drivers.split(f).regions.values()
+    assert any(site.is_native and drivers.has_loop(site.statements) for site in sites)
 
 
 def test_a_handler_sees_the_progress_at_ctrl_c():

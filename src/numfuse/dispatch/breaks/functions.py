@@ -270,6 +270,8 @@ class CallSite:
         self._calls = calls = self._calls + 1
         if split:
             self.callees.add(split)
+            if isinstance(callee, Wrapper):  # A recursion, which would take more frames without it.
+                return routed
         elif self._family.observer.substitute(callee) is not callee:
             return routed
         elif _is_higher_order(callee):
@@ -283,8 +285,9 @@ class CallSite:
         return routed
 
     def _turn_off(self) -> None:
-        self.cell.cell_contents = None
-        self._owner.turned_off(None)
+        if has_stack_to_compile():  # Otherwise the callee has not been looked at.
+            self.cell.cell_contents = None
+            self._owner.turned_off(None)
 
     def _in_callers_place(self, text: str) -> FunctionType:
         """A function whose frame looks like the caller's, where warnings expect to find that."""
