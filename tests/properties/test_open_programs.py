@@ -22,11 +22,21 @@ def has_region(fast):
     )
 
 
-@pytest.mark.parametrize("first", SEEDS[:: 3 * BATCH])
-def test_a_random_program_with_breaks_agrees_with_python(first, monkeypatch):
+@pytest.fixture(autouse=True)
+def every_region_pays(monkeypatch):
     # These programs are too small to pay, so every region is compiled, at its second run.
     monkeypatch.setattr(heat, "_HOT", 0)
     monkeypatch.setattr(payoff, "check", lambda *args, **kwargs: None)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", [26, 110, 126])
+def test_neither_an_exception_nor_a_refusal_keeps_a_drivers_variables(seed):
+    open_program(seed).compare("reference")
+
+
+@pytest.mark.parametrize("first", SEEDS[:: 3 * BATCH])
+def test_a_random_program_with_breaks_agrees_with_python(first):
     compiled = 0
     for seed in range(first // 3, first // 3 + BATCH):
         case, backend = open_program(seed), "reference" if (seed + 1) % BATCH else "cpu"

@@ -33,6 +33,7 @@ from __future__ import annotations
 import collections
 import enum
 import logging
+import sys
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -111,6 +112,7 @@ class Decisions:
     # What to decide instead, if a need that made a site static turns out to be unmet.
     fallbacks: dict[CaptureError, Decision] = field(default_factory=dict)
     log: list[LogEntry] = field(default_factory=list)
+    needs: set[CaptureError] = field(default_factory=set)  # All that have forced a decision.
     attempts: int = 0
     work: int = 0
     budget: int = _BUDGET_WITH_BREAKS  # Of work, if it `may_break`.
@@ -134,6 +136,7 @@ class Decisions:
     def decide(self, decision: Decision) -> None:
         """Record this, where it is a step upward. The attempt may go on, to gather more."""
         topic, subjects, need, answer = decision
+        self.needs.update(filter(None, (need, getattr(answer, "need", None))))
         if rising := [subject for subject in subjects if self._rises(topic, subject, answer)]:
             self[topic].update(dict.fromkeys(rising, answer or need))
             self.note(topic.value.format(answer), need)
@@ -172,6 +175,12 @@ class Decisions:
     @property
     def is_spent(self) -> bool:
         return self.work > (self.budget if self.may_break else BUDGET)
+
+    def let_go_of_frames(self) -> None:
+        """Needs outlive the capture, and their tracebacks lead to all the callers' variables."""
+        inherited = {one.need for one in self.representations.values()}
+        for need in (self.needs | inherited) - {sys.exception(), None}:
+            need.__traceback__ = need.__context__ = need.__cause__ = None
 
     def begin_attempt(self) -> None:
         if self.is_spent:

@@ -129,7 +129,17 @@ def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) 
     """On return, `call.flat` has been extended with all that the program reads."""
     is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
-    first.budget, length = call.budget.for_capture(), len(call.flat.items)
+    first.budget = call.budget.for_capture()
+    try:
+        return _capture_either_way(call, first, varying, growth)
+    finally:
+        first.let_go_of_frames()
+
+
+def _capture_either_way(
+    call: Invocation, first: Decisions, varying: set[Leaf], growth: Growth
+) -> Program:
+    length = len(call.flat.items)
     try:
         return _capture(call, first, varying, length, growth)
     except Miss:
