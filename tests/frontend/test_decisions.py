@@ -78,3 +78,17 @@ def test_an_unmet_need_gives_way_to_its_fallback_once():
         store.begin_attempt()
     assert store[Topic.UNCOPIED] == {"code": NEED}
     assert store.make_static(None, NEED) is NEED
+
+
+def test_a_line_that_costs_an_attempt_for_each_item_is_left_to_python(caplog):
+    def f(x):
+        rows = {}
+        for key in range(40):
+            row = np.argwhere(np.ones((key % 3 + 1, 2))).tolist()
+            row.remove([0, 0])
+            rows[key, "a"] = row
+        return x * len(rows[7, "a"])
+
+    with caplog.at_level(logging.DEBUG, decisions.__name__), pytest.warns(nf.HostCallWarning):
+        assert nf.jit(f)(2.0) == f(2.0)
+    assert max(record.args[0] for record in caplog.records) < 20

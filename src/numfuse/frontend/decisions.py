@@ -46,6 +46,7 @@ BUDGET = 2_000_000  # Operations captured, over all the attempts at one call.
 _BUDGET_WITH_BREAKS, _LEAST_BUDGET = 24_000, 6000  # Where Python may run the call instead.
 _SMALL_CAPTURE = 1000
 _ATTEMPT_COST = 200  # What an attempt counts for, besides its operations.
+_MOST_REPEATS = 10  # Attempts in a row that decide the same thing on the same line.
 _logger = logging.getLogger(__name__)
 
 
@@ -182,8 +183,15 @@ class Decisions:
         for need in (self.needs | inherited) - {sys.exception(), None}:
             need.__traceback__ = need.__context__ = need.__cause__ = None
 
+    def _is_stuck(self) -> bool:
+        """Whether one line keeps costing an attempt for each item of some container."""
+        if not (self.may_break and self.representations and self.attempts > _MOST_REPEATS):
+            return False
+        recent = (entry for entry in self.log if entry[0] > self.attempts - _MOST_REPEATS)
+        return self.work > self.budget // 8 and len({entry[1:3] for entry in recent}) == 1
+
     def begin_attempt(self) -> None:
-        if self.is_spent:
+        if self.is_spent or self._is_stuck():
             _, where, what, why = self.log[-1]
             message = f"capture gave up after {self.attempts:,} attempts, each of which found"
             raise CaptureError(
