@@ -183,8 +183,8 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
     compiled = _compile(ast.fix_missing_locations(module), like.co_filename, like.co_flags & _FLAGS)
     name = "<lambda>" if isinstance(node, ast.Lambda) else node.name
     code = next(code for code in within(compiled) if code.co_name == name)
-    code = _requalified(code, code.co_qualname, like.co_qualname)
-    return code.replace(co_name=like.co_name)
+    renamed: CodeType = _requalified(code, code.co_qualname, like.co_qualname)
+    return renamed.replace(co_name=like.co_name)
 
 
 def _requalified(item: Any, old: str, new: str) -> Any:
