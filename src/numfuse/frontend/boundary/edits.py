@@ -130,7 +130,7 @@ class Editor:
         if remove and value is UNBOUND:
             return Edit(remove, [target, Constant(key)])
         if isinstance(value, Choice) and any(option is UNBOUND for option in value.options):
-            put = _Unbinding(put, remove)
+            put = _Unbinding(put, remove)  # type: ignore[assignment]
         position = held.position if isinstance(value, Tracer) else None
         before = None if position is None else Input(position)
         return Edit(put, [target, Constant(key), self._of(value)], before)
