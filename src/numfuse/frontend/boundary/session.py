@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import operator
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
 
 from numfuse.errors import CaptureError
@@ -22,8 +24,12 @@ from numfuse.frontend.decisions import Decisions, SharedBudget
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions, source
 from numfuse.frontend.trace import Leaf, Trace, active, current, refuse
+from numfuse.frontend.values.structures import Standin
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
+
+_CALLERS = (MethodType, functools.partial, operator.methodcaller, collections.defaultdict)
+_SLOTS = (GetSetDescriptorType, MemberDescriptorType)
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Session(Trace):
         self.generators: list[Generator[Any, Any, Any]] = []
         self.saved_modes: list[Any] = []  # What `np.seterr` and `np.geterr` have returned.
         self._watched: set[type] = set()
+        self._is_exposed = False  # Whether a method of theirs may now run without hooks.
 
     @functools.cached_property
     def classes(self) -> Classes:
@@ -101,8 +108,22 @@ class Session(Trace):
         """Python itself calls some methods, as `sorted` calls `__lt__`, and those have no hooks."""
         if is_users(cls) and cls not in self._watched:
             self._watched.add(cls)
-            if sys.getprofile() is None:
-                sys.setprofile(self._on_event)
+            if self._is_exposed or _has_implicit_methods(cls):
+                self.expose()
+
+    def expose(self) -> None:
+        """Watch every call from now on. That makes capture four times slower, so it starts late."""
+        self._is_exposed = True
+        if self._watched and sys.getprofile() is None:
+            sys.setprofile(self._on_event)
+
+    def hand_over(self, items: Iterable[Any], by_name: bool = False) -> None:
+        """Code without hooks may call these. If `by_name`, it may call their methods too."""
+        if not self._is_exposed and any(
+            type(item) in _CALLERS or ((by_name or callable(item)) and _has_methods(item))
+            for item in items
+        ):
+            self.expose()
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
         if event != "call" or type(frame.f_globals) is not dict or not is_user_frame(frame):
@@ -128,6 +149,28 @@ class Session(Trace):
             used.append(frame.f_globals[name])
         classes = dict.fromkeys(item if isinstance(item, type) else type(item) for item in used)
         return not any(any(self.classes.unguarded(cls, names)) for cls in classes)
+
+
+def _has_methods(item: Any) -> bool:
+    return type(item) is not FunctionType and not isinstance(item, Standin) and is_users(item)
+
+
+def _has_implicit_methods(cls: type) -> bool:
+    """Whether Python may run code of this class without being given anything to call."""
+    return not cls.__module__.startswith("numfuse.") and any(
+        _is_implicit(name, member)
+        for base in filter(is_users, cls.__mro__)
+        for name, member in vars(base).items()
+    )
+
+
+def _is_implicit(name: str, member: Any) -> bool:
+    if name in ("__init__", "__call__") or isinstance(member, _SLOTS):
+        return False
+    if not isinstance(member, FunctionType | staticmethod | classmethod):
+        return hasattr(type(member), "__get__") or (name.startswith("_") and callable(member))
+    is_special = name.startswith("__") or (name.startswith("_") and name.endswith("_"))
+    return is_special and not functions.is_generated(getattr(member, "__wrapped__", member))
 
 
 def session() -> Session:

@@ -50,6 +50,7 @@ from numfuse.frontend.python import (
 from numfuse.frontend.python.managers import barrier
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.python.operators import type_of
+from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.silence import silenced
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import lowerings, structures
@@ -61,6 +62,7 @@ from numfuse.frontend.values.tracers import Choice, Opaque, Traced
 from numfuse.ops import build
 
 _PLAIN = frozenset({int, float, bool, str, type(None), tuple})
+_NEVER_CALLING = (getattr, setattr, hasattr, isinstance, super, operator.is_, operator.is_not)
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__
 
 
@@ -184,6 +186,8 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         )
         raise trace.decisions.make_static(trace.scope.site, need)
     reading.read_all((args, kwargs))
+    if not is_generated(function):
+        trace.expose()
     with barrier(lambda: BaseException if unsourced.has_handlers(function.__code__) else ()):
         return function(*args, **kwargs)
 
@@ -212,6 +216,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
         )
     reading.before_call(function, args, kwargs)
+    if not any(function is one for one in _NEVER_CALLING):
+        session().hand_over((function, *args, *kwargs.values()))
     if (text := concatenated(function, args)) is not None:
         return text
     inspected = args[: python_builtins.inspected_arguments(function)]
@@ -262,6 +268,7 @@ def _lower(
             pass
     if not lowering and (result := library_source.captured(function, args, kwargs)) is not DECLINED:
         return result
+    session().hand_over(structures.nested((operands, tuple(kwargs.values()))), by_name=True)
     return library_calls.call_unlowered(function, args, kwargs)
 
 
