@@ -194,3 +194,35 @@ def test_a_statement_that_recurses_is_in_no_region(function, lines):
     _, split = fast._policy.drivers.driver(function)
     covered = {one.lineno for site in split.regions.values() for one in site.statements}
     assert covered <= {function.__code__.co_firstlineno + line for line in lines}
+
+
+def _compiles(fast):
+    splits = filter(None, fast._policy.drivers.functions.values())
+    return [site.is_native for split in splits for site in split.regions.values()].count(True)
+
+
+def test_a_draw_in_a_branch_is_not_taken_to_be_rare():
+    def f(spins):
+        np.random.seed(0)
+        for at in range(len(spins)):
+            cost = spins[at] * (spins[at - 1] + spins[at - 2]) + spins[at - 3] * np.exp(spins[at])
+            cost += np.sin(cost) * np.cos(cost) + np.tanh(cost)
+            if cost < 0 or np.random.rand() < np.exp(-cost):
+                spins[at] = -spins[at]
+
+    agree(fast := nf.jit(f), f, np.ones(500))
+    assert fast.cache_info().compiles == 0 and _compiles(fast) == 0
+
+
+def test_a_small_region_is_not_compiled_for_each_length_of_a_list(monkeypatch):
+    def f(x):
+        for count in range(1, 9):
+            parts = [x + position()] * count
+            for part in parts:
+                x = np.sin(part) * x + np.cos(part)
+        return x
+
+    captures, check = [], payoff.check
+    monkeypatch.setattr(payoff, "check", lambda *given: captures.append(1) or check(*given))
+    agree(nf.jit(f), f, X)
+    assert len(captures) == 2

@@ -41,7 +41,7 @@ _TOLERATED = 4000
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
 _FEW_TRIPS = 32  # The same, where a long list is converted first: the loop may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
-_RARELY = 1 / 16  # How often a branch with a host call is taken, as for a progress report.
+_RARELY = 1 / 16  # How often a branch with output or `nf.host` is taken.
 
 
 class TooSmall(CaptureError):
@@ -62,6 +62,7 @@ class _Estimate:
         self.saved = 0.0
         self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else _USUAL_TRIPS
         self._outputs = {call.name for call in program.host_calls if call.is_output}
+        self._rare = self._outputs | {call.name for call in program.host_calls if call.is_explicit}
         self.host_calls: collections.Counter[tuple[str, Location | None]] = collections.Counter()
         self._add(program.graph, 1)
 
@@ -86,8 +87,12 @@ class _Estimate:
             if count == FOREVER and all(one.location == node.location for one in region.nodes):
                 return 1  # No `while` of the user's, but a search in a hash table or the like.
             return max(count, 0) if isinstance(count, int) and count != FOREVER else self._trips
-        calls = any(_calls_python(one, 1) for one in region.nodes)
-        return _RARELY if calls and len(node.regions) > 1 else 1 / len(node.regions)
+        calls = (one.op.title for one in region.nodes if isinstance(one.op, HostCall))
+        return (
+            _RARELY
+            if self._rare.intersection(calls) and len(node.regions) > 1
+            else 1 / len(node.regions)
+        )
 
     def _saving(self, node: Node) -> float:
         op = node.op
@@ -155,8 +160,8 @@ def saving(program: Program, flat: FlatInputs) -> float:
     return _Estimate(program, flat).saved
 
 
-def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> None:
-    """Raises CaptureError if Python should run this call instead."""
+def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> float:
+    """What the call gains. Raises CaptureError if Python should run it instead."""
     estimate = _Estimate(program, flat)
     estimate.check()
     entry = _guards(program, flat) + _conversions(program, flat) + _ending(program)
@@ -164,3 +169,4 @@ def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> None:
     if saved < (-_TOLERATED if is_whole else 0):
         hint = "give it more work for each call, and arrays rather than long containers"
         raise TooSmall("there is too little work here to repay a call of compiled code", None, hint)
+    return saved

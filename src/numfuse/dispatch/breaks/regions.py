@@ -43,6 +43,7 @@ _log = logging.getLogger(__name__)
 Cells: TypeAlias = Mapping[str, CellType]
 _STATIC_SHAPES = 2  # After this many, the axes that have changed become dynamic.
 _MOST_CAPTURES = 6
+_WORTH_A_COMPILE = 20_000_000  # A gain at each run for which any list's length is compiled.
 _CAPTURE_WORK = 600  # A capture counts once more for each this many operations.
 _RUNS_WATCHED = 4096
 _SPARE_MISSES = 16  # A region that misses this much more often than it hits is given up.
@@ -113,6 +114,8 @@ class RegionSite(Misses):
         self._unbound: frozenset[str] = frozenset()
         self._dynamic: dict[str, dict[int, str]] = {}
         self._shapes: list[dict[str, tuple[int, ...]]] = []
+        self._lengths: set[tuple[int, ...]] = set()  # Of the lists given to each capture.
+        self._gain = 0.0
         self._captures = self._misses = self._scale = 0
 
     @property
@@ -251,6 +254,7 @@ class RegionSite(Misses):
         with self._lock:
             self._run.boundaries |= boundaries
             self.region, self._wait, self._captures, self._shapes = None, None, 0, []
+            self._lengths = set()
             self.cell.cell_contents = self._count
         return self._count(cells)
 
@@ -336,6 +340,9 @@ class RegionSite(Misses):
             return self._unsteady()
         if not has_stack_to_compile():
             return CaptureError("the recursion is too deep here to compile", self._where())
+        self._lengths.add(tuple(len(one) for one in args if type(one) in (list, tuple)))
+        if len(self._lengths) > _STATIC_SHAPES and self._gain < _WORTH_A_COMPILE:
+            return self._unsteady()  # A short list has no dynamic form.
         named = zip(self._parameters[::-1], args[::-1], strict=False)
         self._shapes.append({name: one.shape for name, one in named if type(one) is np.ndarray})
         if len(self._shapes) > _STATIC_SHAPES and (axes := _changed_axes(self._shapes)):
@@ -345,7 +352,7 @@ class RegionSite(Misses):
         return None
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
-        payoff.check(program, flat)
+        self._gain = payoff.check(program, flat)
         has_chosen = (
             program.decisions[Topic.TRACKS_ADDRESSES] or program.decisions[Topic.KEEPS_VIEWS]
         )
