@@ -48,11 +48,12 @@ def run(generate, seed, backend, mesh=None):
             ):
                 if sum(np.may_share_memory(item, other) for other in arrays) == 1:
                     given[at] = mesh.shard(item, random_spec(choices, mesh, item.ndim))
-        result = gathered(fast(*given))
-        for item, sharded in zip(arguments, given, strict=True):
-            if sharded is not item:
-                item[...] = sharded
-        return result
+        try:
+            return gathered(fast(*given))
+        finally:
+            for item, sharded in zip(arguments, given, strict=True):
+                if sharded is not item:
+                    item[...] = sharded
 
     call = in_shards if seed % 2 else lambda *arguments: gathered(fast(*arguments))
     for arguments in case.calls[:2]:
