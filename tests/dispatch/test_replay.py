@@ -248,3 +248,10 @@ def test_generator_functions_and_functions_without_source():
     assert (x[0], next(lazy), x[0], list(lazy)) == (1, 2, 2, [4, 8])
     exec("def f(x):\n while x[0] < 5: x = x + 1\n return x", namespace := {})
     agree(nf.jit(namespace["f"]), namespace["f"], np.ones(2))
+
+
+def test_numpy_warns_of_a_poorly_conditioned_fit():
+    fast = nf.jit(lambda x, y: np.polyfit(x, y, 2))
+    np.testing.assert_allclose(fast(np.arange(4.0), np.arange(4.0) ** 2), [1, 0, 0], atol=1e-12)
+    with pytest.warns(np.exceptions.RankWarning):
+        fast(np.ones(4), np.ones(4))

@@ -58,7 +58,7 @@ def _foresee(trace: Trace, size: float, copies: int) -> None:
     is_repeated = any(scope.index for scope in trace.scope.chain())
     limit = _REPEATED_SIZE if is_repeated else _LONG_LOOP_SIZE
     is_long = size * copies > (limit if copies > SHORT_LOOP else _SHORT_LOOP_SIZE)
-    if (is_long or (copies > SHORT_LOOP and trace.decisions.is_spent)) and trace.is_budgeted():
+    if (is_long or (copies > SHORT_LOOP and trace.decisions.is_spent)) and trace.may_break_here():
         raise _too_long("this loop", "loop over a range or an array, which stays a loop")
 
 
@@ -76,7 +76,7 @@ def inlining(trace: Trace, code: object) -> Iterator[None]:
     trace.recursions[code] = size, calls + 1
     trace.decisions.work += 1
     is_large = trace.size - size + calls > _RECURSION_SIZE
-    if calls > _SHORT_RECURSION and is_large and trace.is_budgeted():
+    if calls > _SHORT_RECURSION and is_large and trace.may_break_here():
         raise _too_long("this recursion", "write it as a loop")
     yield
 

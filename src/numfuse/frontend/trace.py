@@ -232,12 +232,12 @@ class Trace:
             most, _ = self.unrolled_loops.get(where := user_location(), (0, ""))
             self.unrolled_loops[where] = max(most, copies), why
 
-    def is_budgeted(self) -> bool:
+    def may_break_here(self) -> bool:
         """A transform needs its function whole, wherever it is called from."""
         return self.decisions.may_break and not any(one.is_subgraph for one in self.scope.chain())
 
     def most_nodes(self) -> int:
-        return _MOST_NODES_WITH_BREAKS if self.is_budgeted() else MOST_NODES
+        return _MOST_NODES_WITH_BREAKS if self.may_break_here() else MOST_NODES
 
     def too_large(self) -> CaptureError:
         message = f"the function unrolls to more than {self.most_nodes():,} operations"

@@ -18,6 +18,7 @@ from numfuse.frontend.values.convert import (
     value_of,
 )
 from numfuse.frontend.values.lowerings import Unlowered, implements
+from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import Choice, fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
@@ -147,6 +148,9 @@ def _polyfit(
     found = (scaled.T / lengths).T
     if static(full):
         return found, residuals, rank, singular_values, rcond
+    if current().may_break_here():
+        message = "this fit is poorly conditioned, and only NumPy can warn of that"
+        refuse_if(truth(rank != terms), message, "lower the degree, or pass `full=True`")
     if not cov:
         return found
     spread = np.linalg.inv(design.T @ design) / (lengths[:, None] * lengths)
