@@ -307,3 +307,29 @@ def test_a_history_that_grows_from_call_to_call(method, compiles):
     assert got.losses is history
     assert_same(got, want)
     assert fast.cache_info().compiles <= compiles
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    index: int
+    value: float
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i, v: [i, v],
+        lambda i, v: {"index": i, (0, 1): [v, ()]},
+        lambda i, v: collections.OrderedDict(index=i, value=v),
+        lambda i, v: Record(i, np.full((2, 3), v).T, None),
+        Pair,
+        Frozen,
+    ],
+)
+def test_each_kind_of_item_is_rebuilt_for_the_caller(make):
+    def kept(x):
+        return [make(i, v) for i, v in enumerate(x) if v > 0]
+
+    fast = nf.jit(kept, strict=True)
+    for x in SAMPLES:
+        assert_same(fast(x), kept(x))

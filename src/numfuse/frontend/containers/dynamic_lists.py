@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 import operator
 import weakref
@@ -40,12 +41,12 @@ from numfuse.frontend.values.abstract_values import (
 from numfuse.frontend.values.convert import as_index, require
 from numfuse.frontend.values.deconstruction import Deconstructor, Locate
 from numfuse.frontend.values.mixed import Number, Numbers
-from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run, fill_bound
+from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run, join_each
 from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.structures import Standin
-from numfuse.frontend.values.tracers import TracedArray, fresh, python_int
+from numfuse.frontend.values.tracers import UNBOUND, TracedArray, fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, bind_results
@@ -294,22 +295,29 @@ class ListStorage(Standin):
     def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
         if source := self._source():
             return Applied(np.ndarray.tolist, [deconstructor.operand(source)])
-        first, length = deconstructor.of(self.first), deconstructor.of(self.length)
-        stored = [deconstructor.operand(array.value) for array in (*self.columns, *self.flats)]
-        abstract, count = self.representation.item, len(self.columns)
-        cls, limit = self.python_type, self.limit
-        if isinstance(abstract, Number) and cls is list:
+        abstract = self.representation.item
+        if isinstance(abstract, Number) and self.python_type is list:
+            first, length = deconstructor.of(self.first), deconstructor.of(self.length)
             rows = Applied(slice, [first, Applied(operator.add, [first, length])])
-            numbers = Applied(operator.getitem, [stored[0], rows])
+            column = deconstructor.operand(self.columns[0].value)
+            numbers = Applied(operator.getitem, [column, rows])
             return Applied(np.ndarray.tolist if abstract.is_python else list, [numbers])
+        cls = functools.partial(_as_type, self.python_type, self.limit)
+        return Applied(cls, [self.deconstruct_with(deconstructor, _items)])
+
+    def deconstruct_with(self, deconstructor: Deconstructor, make: Callable[..., Any]) -> Rebuild:
+        """`make` is `_items`, or `fields` for a list of tuples that is wanted field by field."""
+        first, length = deconstructor.of(self.first), deconstructor.of(self.length)
+        columns = [deconstructor.operand(array.value) for array in self.columns]
+        flats = [deconstructor.operand(array.value) for array in self.flats]
+        abstract = self.representation.item
         locate = deconstructor.listed_arrays() if _holds_arrays(abstract) else None
 
         def rebuild(run: Run) -> Any:
             find = locate and functools.partial(locate, run)
-            arrays = [array(run) for array in stored]
-            return _listed(
-                abstract, first(run), length(run), arrays[:count], arrays[count:], cls, limit, find
-            )
+            start, count = first(run), length(run)
+            rows = (column(run)[start : start + count] for column in columns)
+            return make(abstract, count, rows, (flat(run) for flat in flats), find)
 
         return rebuild
 
@@ -336,22 +344,18 @@ def _common(sizes: Value) -> Dim:
     return dims.maximum(largest.dim, 0)
 
 
-def _listed(
-    abstract: AbstractValue,
-    first: int,
-    length: int,
-    columns: Sequence[Array],
-    flats: Sequence[Array],
-    cls: type,
-    limit: int | None,
-    find: Locate | None,
-) -> Any:
-    """The real list, at run time."""
-    rows = (column[first : first + length] for column in columns)
-    items = _items(abstract, length, rows, iter(flats), find)
+def _as_type(cls: type, limit: int | None, items: list[Any]) -> Any:
     if cls is collections.deque:
         return collections.deque(items, limit)
     return items if cls is list else cls(items)  # A copy would touch every object twice more.
+
+
+def fields(
+    abstract: AbstractValue, count: int, columns: _Arrays, flats: _Arrays, find: Locate | None
+) -> list[list[Any]]:
+    """For each part that the items have, a real list of that part of them all."""
+    children = abstract.children if isinstance(abstract, Tree) else ()
+    return [_items(child, count, columns, flats, find) for child in children]
 
 
 def _items(
@@ -369,11 +373,10 @@ def _items(
         case Buffer():
             return _arrays(abstract, count, columns, flats, find)
         case Tree(layout, children):
-            parts = [_items(child, count, columns, flats, find) for child in children]
-            values = zip(*parts, strict=True) if parts else [()] * count
-            if layout.cls is tuple:
-                return list(values)
-            return [_container(layout, list(own), find) for own in values]
+            parts = fields(abstract, count, columns, flats, find)
+            if issubclass(layout.cls, ListStorage):
+                return [_inner_list(layout, own, find) for own in zip(*parts, strict=True)]
+            return join_each(layout, parts, count, is_bound=not any(map(_may_be_unbound, children)))
         case Union(options):
             tags = next(columns)
             choices = [_items(option, count, columns, flats, find) for option in options]
@@ -385,7 +388,7 @@ def _items(
 def _arrays(
     abstract: Buffer, count: int, columns: _Arrays, flats: _Arrays, find: Locate | None
 ) -> list[Array]:
-    fields = [next(columns).tolist() for _ in range(address_phis(abstract))]
+    addresses = [next(columns).tolist() for _ in range(address_phis(abstract))]
     sizes = [next(columns).tolist() if n is None else [n] * count for n in abstract.shape]
     rows, axes = next(columns), np.argsort(abstract.order)
     flat = next(flats) if None in abstract.shape else None
@@ -397,19 +400,25 @@ def _arrays(
         own: list[Any] = [sizes[axis][at] for axis in abstract.order]
         return flat[rows[at] : rows[at] + math.prod(own)].reshape(own).transpose(axes).astype(dtype)
 
-    if not (find and fields):
+    if not (find and addresses):
+        if flat is None and abstract.shape:
+            laid_out = rows.transpose(0, *(axes + 1))
+            return list(map(np.ndarray.astype, laid_out, itertools.repeat(dtype)))
         return list(map(copy, range(count)))
     return [
         find(address, [size[at] for size in sizes], dtype, functools.partial(copy, at))
-        for at, address in enumerate(zip(*fields, strict=True))
+        for at, address in enumerate(zip(*addresses, strict=True))
     ]
 
 
-def _container(layout: structures.Layout, values: list[Any], find: Locate | None) -> Any:
-    if issubclass(layout.cls, ListStorage):
-        own = dict(zip(layout.attributes, values, strict=True))
-        state = (own[name] for name in ("first", "length", "columns", "flats", "python_type"))
-        return _listed(own["representation"].item, *state, own["limit"], find)  # type: ignore[call-arg]
-    if structures.is_fillable(layout.cls):
-        return fill_bound(structures.blank(layout), layout, values)
-    return structures.join(layout, values)
+def _may_be_unbound(abstract: AbstractValue) -> bool:
+    options = abstract.options if isinstance(abstract, Union) else (abstract,)
+    return any(isinstance(option, Same) and option.item is UNBOUND for option in options)
+
+
+def _inner_list(layout: structures.Layout, values: Sequence[Any], find: Locate | None) -> Any:
+    own = dict(zip(layout.attributes, values, strict=True))
+    first, count = own["first"], own["length"]
+    rows = (column[first : first + count] for column in own["columns"])
+    items = _items(own["representation"].item, count, rows, iter(own["flats"]), find)
+    return _as_type(own["python_type"], own["limit"], items)

@@ -16,11 +16,13 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from numfuse.frontend.containers import probing
+from numfuse.frontend.containers.dynamic_lists import fields
 from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control.generators import Producer
 from numfuse.frontend.control.regions import for_each_option
@@ -187,13 +189,18 @@ class Hashed(Partial):
         cls: Any = self.python_type
         if cls is set and (type(self.removals) is not int or self.removals):
             self.leave_to_python()  # Removals change the order of a set.
-        parts = deconstructor.of((self.entries, self.is_live, self.factory))
+        entries = self.entries.deconstruct_with(deconstructor, fields)
+        live, factory = deconstructor.operand(self.is_live.value), deconstructor.of(self.factory)
 
         def rebuild(run: Run) -> Any:
-            entries, is_live, factory = parts(run)
-            items = dict(itertools.compress(entries, is_live.tolist()))
-            if cls is collections.defaultdict:
-                return cls(factory, items)
-            return cls(iter(items) if cls is set else items)
+            keys, values = entries(run) or ((), ())
+            if cls is set:
+                return set(keys)
+            items: Iterator[tuple[Any, Any]] = zip(keys, values, strict=True)
+            if not (is_live := live(run)).all():
+                items = itertools.compress(items, is_live.tolist())
+            made = cls(factory(run)) if cls is collections.defaultdict else cls()
+            dict.update(made, items)
+            return made
 
         return rebuild

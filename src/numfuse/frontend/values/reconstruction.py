@@ -13,7 +13,11 @@ arguments of a host call and the contents of an exception are rebuilt in the sam
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import inspect
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -133,3 +137,52 @@ def fill_bound(item: Any, layout: structures.Layout, values: list[Any]) -> Any:
         layout = structures.Layout(layout.cls, layout.items, tuple(kept), layout.setting)
         values = [*map(bound, values[:count]), *kept.values()]
     return structures.fill(item, layout, values)
+
+
+def join_each(
+    layout: structures.Layout, parts: Sequence[Sequence[Any]], count: int, is_bound: bool
+) -> list[Any]:
+    """`count` new containers of one layout. Each of `parts` has one value for each container.
+
+    The common kinds are made a part at a time, by loops that run in C.
+    """
+    cls = layout.cls
+    rows = zip(*parts, strict=True) if parts else itertools.repeat((), count)
+    if cls is tuple:
+        return list(rows)
+    if is_bound and not layout.attributes and issubclass(cls, tuple):
+        return list(map(tuple.__new__, itertools.repeat(cls), rows))
+    if is_bound and cls is list:
+        return list(map(list, rows))
+    if is_bound and cls is dict:
+        made = list(itertools.starmap(dict, itertools.repeat((), count)))
+        return _set_each(made, operator.setitem, layout.items, parts)
+    if is_bound and _has_ordinary_attributes(layout):
+        made = list(map(object.__new__, itertools.repeat(cls, count)))
+        setter = setattr if cls.__setattr__ is object.__setattr__ else object.__setattr__
+        return _set_each(made, setter, layout.attributes, parts)
+    if structures.is_fillable(cls):
+        return [fill_bound(structures.blank(layout), layout, list(row)) for row in rows]
+    return [structures.join(layout, row) for row in rows]
+
+
+def _has_ordinary_attributes(layout: structures.Layout) -> bool:
+    """Whether setting them only stores them, as it would not if one had a property's name."""
+    cls = layout.cls
+    if structures.standard_base(cls) is not object or layout.setting is not None:
+        return False
+    names = set(layout.attributes).difference(structures.slots(cls) or ())
+    return not any(
+        inspect.isdatadescriptor(vars(base).get(n)) for base in cls.__mro__ for n in names
+    )
+
+
+def _set_each(
+    made: list[Any],
+    setter: Callable[..., None],
+    keys: Sequence[Any],
+    parts: Sequence[Sequence[Any]],
+) -> list[Any]:
+    for key, values in zip(keys, parts, strict=True):
+        collections.deque(map(setter, made, itertools.repeat(key), values), maxlen=0)
+    return made
