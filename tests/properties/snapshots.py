@@ -52,7 +52,7 @@ def _parts(item):
     if isinstance(item, BaseException):
         # Compiled code words its own messages, but keeps the program's.
         told = item.args if type(item).__module__ != "builtins" else ()
-        return [(".args", told), (".__cause__", item.__cause__)]
+        return [(".args", told), (".__cause__", item.__cause__), (".__context__", item.__context__)]
     if isinstance(item, types.FunctionType):
         return [(".__qualname__", item.__qualname__), (".__defaults__", item.__defaults__)]
     if isinstance(item, types.GeneratorType):

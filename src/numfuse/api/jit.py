@@ -6,6 +6,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import inspect
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -51,6 +52,7 @@ _MOST_VALUES = 2
 # A specialisation gets a guard program at this hit, so one that is hardly used never waits for it.
 _HITS_FOR_GUARD_PROGRAM = 3
 _MOST_GUARD_PROGRAMS = 8  # They are tried in turn.
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _NEEDS_WHOLE_GRAPH = (
     "note: `lower` needs one whole graph. A call would break the graph here: see `explain`"
 )
@@ -73,10 +75,15 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         policy: Policy | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
+        if inspect.isfunction(function) and function.__code__.co_flags & _SUSPENDS:
+            # By these, `inspect` tells a generator function or a coroutine function.
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                setattr(self, name, getattr(function, name))
         self._function = function
         self._options = options
         self._names, self._rest = positional_names(function)
         self._cache: dict[Hashable, list[Specialisation]] = {}
+        self._whole_graphs: dict[Hashable, list[Specialisation]] = {}  # No call may use these.
         self._growth = Growth()
         self._lock = threading.RLock()
         self._compiles = 0
@@ -330,8 +337,11 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             flat.visit(item, example)
         return (*flat.guard_keys, *kwargs, flat.revision), flat
 
-    def _cached(self, key: Hashable, flat: FlatInputs) -> Specialisation | None:
-        for stages in self._cache.get(key, ()):
+    def _cached(
+        self, key: Hashable, flat: FlatInputs, may_break: bool = True
+    ) -> Specialisation | None:
+        whole_graphs = () if may_break else self._whole_graphs.get(key, ())
+        for stages in (*self._cache.get(key, ()), *whole_graphs):
             if stages.program.matches(flat):
                 return stages
         return None
@@ -346,7 +356,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         """Outside a call, it is captured as one whole graph unless it `may_break`."""
         may_break |= is_call
         key, flat = self._flatten(args, kwargs, is_call)
-        if stages := self._cached(key, flat):  # Another thread may have just made it.
+        if stages := self._cached(key, flat, may_break):  # Another thread may have just made it.
             return stages, key, flat
         options, earlier = self._options, self._cache.get(key, [])
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
@@ -371,8 +381,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             options = on_mesh(options, program, flat.items)
         stages = Specialisation(program, options)
         stages.replay = replay
-        if may_break or not program.host_calls:  # A call may have to break the graph at one.
-            self._cache[key] = [stages, *earlier]
+        # A call makes more checks, at which it may have to break the graph.
+        cache = self._whole_graphs if is_lenient and not may_break else self._cache
+        cache[key] = [stages, *cache.get(key, ())]
         return stages, key, flat
 
 

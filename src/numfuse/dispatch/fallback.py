@@ -138,7 +138,11 @@ class Fallback(Misses):
         return result
 
     def note(self, program: Program) -> None:
-        calls = [call for call in program.host_calls if not (call.is_explicit or call.is_output)]
+        calls = [
+            call
+            for call in program.host_calls
+            if not (call.is_explicit or call.is_output or call.is_unavoidable)
+        ]
         if calls:
             name = calls[0].name
             rest = {call.name: call.where for call in calls[::-1] if call.name != name}

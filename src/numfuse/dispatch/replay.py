@@ -15,9 +15,9 @@ Output cannot be undone, so where it may precede a refusal the graph breaks at t
 checkpoint would cost more than compiling saves, the graph breaks at the refusal.
 
 Nearly all arithmetic on ints could overflow, and hardly any does. So it never slows a warm call:
-for its sake alone, a checkpoint that is not negligible is taken only in the first few calls. Nor
-does it break a graph, unless a loop *compounds* the int, as it does `code`, and not a counter or an
-index. An overflow that cannot be undone raises OverflowError.
+for its sake alone, a checkpoint that is not negligible is taken only in the first few calls, and an
+overflow that cannot be undone raises OverflowError. It counts as a refusal once it has happened, or
+if a loop *compounds* the int, as it does `code`: see `compounding.py`.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from typing import Any, NamedTuple
 
 from numfuse.backends.protocol import Executable
 from numfuse.dispatch.breaks import payoff
+from numfuse.dispatch.compounding import compounding
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import WriteBack
@@ -41,15 +42,13 @@ from numfuse.frontend.program import Program
 from numfuse.frontend.values.convert import BEYOND_64_BITS
 from numfuse.ir.changes import store_changes
 from numfuse.ir.exits import Progress, note_progress, take_progress
-from numfuse.ir.graph import Node, Region, Value
+from numfuse.ir.graph import Node, Region
 from numfuse.ir.location import Location
-from numfuse.ir.types import INDEX_SCALAR, Array
+from numfuse.ir.types import Array
 from numfuse.ops.control import Loop
 from numfuse.ops.effects import Check, HostCall, Snapshot
 from numfuse.ops.effects.draws import Draw
-from numfuse.ops.elementwise import Elementwise
 
-_SUMS, _PRODUCTS = ("add", "subtract"), ("multiply", "left_shift", "power")
 _TRIAL_RUNS = 3  # A compile has cost far more than this many checkpoints.
 _MOST_TRIAL_BYTES = 2**27
 _SPARE_REPLAYS = 32
@@ -87,29 +86,6 @@ def _callback(node: Node) -> Callback | None:
     return function if isinstance(function, Callback) else None
 
 
-def _compounds(body: Region) -> bool:
-    """Whether a loop carries an int that it multiplies, or adds to another, and never reduces."""
-    carried = {value for value in body.parameters[1:] if value.type == INDEX_SCALAR}
-    grown: set[Value] = set()
-
-    def visit(region: Region) -> None:
-        for node in region.nodes:
-            for inner in node.regions:
-                visit(inner)
-            name = node.op.name if isinstance(node.op, Elementwise) else None
-            sources = node.operands if name in (*_SUMS, *_PRODUCTS) else node.op.choices(node)
-            flows = [(one, result) for one in sources for result in node.results[:1]]
-            for source, target in node.op.flows(node) if node.regions else flows:
-                for values in (carried, grown):
-                    values.update([target] if source in values else [])
-            count = sum(one in carried for one in node.operands)
-            if (name in _PRODUCTS and count) or (name in _SUMS and count > 1):
-                grown.update(node.results)
-
-    visit(body)
-    return not grown.isdisjoint(body.results)
-
-
 def _risk(node: Node, is_compounding: bool) -> _Risk:
     match node.op:
         case Check(kind=kind) if issubclass(kind, CaptureError):
@@ -133,7 +109,7 @@ def _draws(node: Node) -> bool:
 
 
 def _hazards(program: Program) -> Iterator[_Hazard]:
-    has_drawn, lasting = False, None
+    has_drawn, lasting, growing = False, None, compounding(program.graph)
 
     def pass_by(node: Node) -> None:
         nonlocal has_drawn, lasting
@@ -150,7 +126,7 @@ def _hazards(program: Program) -> Iterator[_Hazard]:
             if node.calls_host and isinstance(node.op, Loop):
                 for inner in node.regions[0].walk():  # An earlier iteration has run all of it.
                     pass_by(inner)
-            grows = lasting is not None and isinstance(node.op, Loop) and _compounds(*node.regions)
+            grows = isinstance(node.op, Loop) and not growing.isdisjoint(node.nested)
             for part in node.regions:
                 yield from visit(part, has_written, is_compounding or grows)
             pass_by(node)
@@ -195,7 +171,7 @@ class Replay:
                 kind = OutputOnly if is_output else CaptureError
                 raise kind(message, lasting.location, "move it after that line")
         at_stake = (
-            one.node for one in self._hazards if one.has_changed and one.risk > _Risk.GROWTH
+            one.node for one in self._hazards if one.has_changed and one.risk >= _Risk.GROWTH
         )
         if (node := next(at_stake, None)) and _BYTE * self._bytes(flat) > self._allowance(flat):
             message = "some values make this line run in Python, after writes too dear to undo"
@@ -215,9 +191,9 @@ class Replay:
         if self.needs_checkpoint is None:
             self._saving = payoff.saving(self._program, flat)
             is_at_risk = self._follows_output or self._stakes > _Risk.NONE
-            may_refuse = any(one.risk is _Risk.REFUSAL for one in self._hazards)
+            may_refuse = any(one.risk >= _Risk.GROWTH for one in self._hazards)
             self.needs_checkpoint = (
-                self._stakes is _Risk.REFUSAL
+                self._stakes >= _Risk.GROWTH
                 or (may_refuse and (self._follows_output or self._follows_draws))
                 or self._calls_user
                 or (is_at_risk and self._is_negligible(flat))
@@ -230,6 +206,7 @@ class Replay:
     def still_pays(self, hits: int) -> bool:
         """Told of each replay. Whether the calls that have gone through make up for them."""
         self._replays += 1
+        self.needs_checkpoint = self.needs_checkpoint or self._stakes > _Risk.NONE
         return (self._replays - _SPARE_REPLAYS) * _REPLAY <= hits * self._saving
 
     def warm(self, executable: Executable) -> Callable[[Sequence[Array]], Sequence[Array]]:

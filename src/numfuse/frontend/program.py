@@ -297,7 +297,9 @@ def _result_of(session: Session, run: Callable[[], Any]) -> Any:
         if deconstructor.values or is_late or any(map(_comes_first, session.root.nodes)):
             session.exceptions.throw(error)
             return None
-        raise as_python_raises(error) from error.__cause__
+        if (renamed := as_python_raises(error)) is error:
+            raise
+        raise renamed from error.__cause__
 
 
 def _comes_first(node: Node) -> bool:

@@ -42,6 +42,7 @@ class HostUse(NamedTuple):
     where: Location | None
     is_explicit: bool  # The user asked for it, and needs no warning.
     is_output: bool = False  # Nor does printing or logging.
+    is_unavoidable: bool = False  # Nor does what has no native form, such as reading a clock.
 
 
 class Slot(Protocol):
@@ -108,7 +109,8 @@ class Scope(Region):
                     "that numfuse cannot follow, such as a function or an iterator",
                     "keep the value in a variable, list, dict or attribute",
                 )
-        if trace.exceptions.handlers and trace.exceptions.intercept(node):
+        exceptions = trace.exceptions
+        if (exceptions.handlers or exceptions.handled is not None) and exceptions.intercept(node):
             return
         if _may_end_call(node):
             trace.snapshot()
@@ -170,8 +172,9 @@ class Trace:
         self.objection: Callable[[CaptureError], BaseException] | None = None
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self.unlisted_calls: list[tuple[HostUse, list[Any]]] = []  # See `boundary.sharing`.
-        # By id, the caller's order of each set whose stand-in has another hash table.
-        self.set_orders: dict[int, tuple[Any, ...]] = {}
+        self.serials: dict[object, int] = {}  # By a view's identity: see `values.chosen_views`.
+        # By id, each set whose hash table is not the one that Python's has, and the order of that.
+        self.set_orders: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
         self.partial: dict[int, PartlyRead] = {}  # By the id of its stand-in.
         self.is_at_root = False

@@ -71,6 +71,9 @@ class Classes:
     def watch_field(self, cls: type, name: str) -> None:
         self.inputs.note_fact(cls, operator.attrgetter(name), name)
 
+    def watch_annotations(self, cls: type) -> None:
+        self.inputs.note_fact(cls, _annotations, "__annotations__")
+
     def watch_names(self, cls: type) -> None:
         """Before a look at which attributes the class has."""
         self.inputs.note_fact(cls, _names, "__dict__")
@@ -86,6 +89,10 @@ def _is_constant(item: Any) -> bool:
     if isinstance(item, tuple):
         return all(map(_is_constant, item))
     return is_static(item) or hasattr(type(item), "__get__")
+
+
+def _annotations(cls: type) -> tuple[tuple[str, str], ...]:
+    return tuple((name, repr(note)) for name, note in cls.__annotations__.items())
 
 
 def _names(cls: type) -> tuple[str, ...]:

@@ -409,10 +409,8 @@ class Inputs:
         copy = self._note_mutable(position, structures.blank(shape), site)
         found = [self._take(Item(contents, at), context.inside(s)) for at, s in enumerate(steps)]
         structures.fill(copy, shape, self._note_contents(position, shape, found))
-        if isinstance(copy, set):
-            is_alike = set.__sizeof__(copy) == set.__sizeof__(item)
-            if not is_alike or tuple(set.__iter__(copy)) != shape.items:
-                self.trace.set_orders[id(copy)] = shape.items
+        if isinstance(copy, set) and not structures.is_alike(copy, item):
+            self.trace.set_orders[id(copy)] = copy, shape.items
         return copy
 
     def _in_other_form(

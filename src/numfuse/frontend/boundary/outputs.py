@@ -19,8 +19,9 @@ from numfuse.frontend.boundary.plain_results import plain_results
 from numfuse.frontend.boundary.sharing import Name
 from numfuse.frontend.boundary.unread import Partial
 from numfuse.frontend.decisions import Topic
+from numfuse.frontend.host.effects import intended
 from numfuse.frontend.trace import refuse
-from numfuse.frontend.values import structures
+from numfuse.frontend.values import chosen_views, structures
 from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.addresses import address_of, memory_number
 from numfuse.frontend.values.deconstruction import Deconstructor, Locate, require_constant_keys
@@ -103,6 +104,19 @@ class Outputs(Deconstructor):
     def own(array: Rebuild) -> Rebuild:
         return array
 
+    def container(self, item: Any, key: int) -> Rebuild:
+        """A set's order depends on its history. Adding its members, or a copy, may repeat it."""
+        rebuild = super().container(item, key)
+        if isinstance(item, set) and not structures.is_alike(set(structures.members(item)), item):
+            if type(item) is set and structures.is_alike((model := item.copy()).copy(), item):
+                return Applied(set.copy, [Constant(model)])
+            self._leave_set_to_python()
+        return rebuild
+
+    def _leave_set_to_python(self) -> None:
+        if self.inputs.trace.decisions.may_break:
+            raise intended("only Python can give this set its order", "use a list or a dict")
+
     def array(self, item: TracedArray) -> Rebuild:
         later = Later()
         self._views.append((item, later))
@@ -127,6 +141,15 @@ class Outputs(Deconstructor):
                 later.rebuild = super().array(item)
             else:
                 later.rebuild = self._view(item, shown)
+        if not is_resident and any(item.is_chosen for item, _ in self._views):
+            self._unite_chosen()
+
+    def _unite_chosen(self) -> None:
+        """Where two views turn out to be one object, the later gives way to the earlier."""
+        for at, (item, later) in enumerate(self._views):
+            for other, _ in self._views[:at]:
+                if is_one := chosen_views.is_same(item, other):
+                    later.rebuild = Selected(self.operand(is_one), [later.rebuild, self.of(other)])
 
     def is_alone(self, item: TracedArray, shown: collections.Counter[Cell]) -> bool:
         """Whether nothing else that the caller gets can share this array's memory."""
@@ -222,6 +245,8 @@ class Outputs(Deconstructor):
         if after[0] == before[0] and all(map(identical, before[1], after[1])):
             return None
         require_constant_keys(after[0])
+        if issubclass(after[0].cls, set) and len({*before[0].items} ^ {*after[0].items}) > 1:
+            self._leave_set_to_python()
         editor = Editor(self.of)
         edits = list(editor.container(Input(position), before, places, after))
         self._generalise(editor.replaced)

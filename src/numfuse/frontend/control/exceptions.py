@@ -27,12 +27,20 @@ from typing import Any
 from numfuse.errors import CaptureError
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.joins import Join, Path
-from numfuse.frontend.control.raising import emit_raise, proxied, proxy, raised_at
+from numfuse.frontend.control.raising import (
+    emit_raise,
+    in_context,
+    is_constant,
+    proxied,
+    proxy,
+    raised_at,
+)
 from numfuse.frontend.decisions import Restart
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.trace import Scope, Slot, current, refuse, tick
 from numfuse.frontend.values import copies
 from numfuse.frontend.values.convert import BEYOND_64_BITS, truth, value_of
+from numfuse.frontend.values.deconstruction import context_of
 from numfuse.frontend.values.lowerings import Unlowered, unsupported
 from numfuse.frontend.values.representations import Costly
 from numfuse.frontend.values.slots import Global, Variable
@@ -63,6 +71,13 @@ class Handler:
     is_barrier: bool = False
     only_raises: bool = False  # A barrier to checks and host calls, which are too many to follow.
     start: int = field(default_factory=tick)
+    checked: set[type] = field(default_factory=set)  # What checks and host calls may send here.
+    # By class and line, what `raise` has sent here. None for one that differs from run to run.
+    raised: dict[type, dict[Hashable, BaseException | None]] = field(default_factory=dict)
+
+    def note(self, kind: type, error: BaseException | None) -> None:
+        key = error and (raised_at(error), error.args, repr(context_of(error)))
+        self.raised.setdefault(kind, {})[key] = error
 
 
 @dataclass(eq=False)
@@ -93,6 +108,8 @@ class ExceptionLowering:
         self.error = Variable(CellType(NOTHING), "the exception")
         # Assigning these goes through no hook, so each new branch has to log them beforehand.
         self.variables: dict[Hashable, Slot] = {}
+        self.handled: BaseException | None = None  # In an `except` or `finally` block.
+        self._vague: list[BaseException] = []  # Proxies for what `raise` made and no run keeps.
         self._splits: list[_Split] = []
         self._producers: list[RunningGenerator] = []
 
@@ -114,9 +131,19 @@ class ExceptionLowering:
     def suspended(self) -> Iterator[None]:
         handlers, self.handlers = self.handlers, []
         try:
-            yield
+            with self.during(None):
+                yield
         finally:
             self.handlers = handlers
+
+    @contextlib.contextmanager
+    def during(self, handled: BaseException | None) -> Iterator[None]:
+        """A check that fails in this block has that exception as its `__context__`."""
+        outer, self.handled = self.handled, handled
+        try:
+            yield
+        finally:
+            self.handled = outer
 
     @contextlib.contextmanager
     def producing(self) -> Iterator[RunningGenerator]:
@@ -172,6 +199,8 @@ class ExceptionLowering:
                 if inner.op.raises and self._catcher(inner.op.raises):
                     raise _cannot_unwind(inner.op.raises)
             return False
+        if self.handled is not None and not issubclass(check.kind, CaptureError):
+            node.op = check = in_context(check, self.handled)
         # Python has no such limit, so no `except` is meant for it.
         if BEYOND_64_BITS in check.message or not (handler := self._catcher(check.kind)):
             return False
@@ -185,11 +214,14 @@ class ExceptionLowering:
             arrays = [fresh(detail) for detail in details]
             return call_host("making the exception", check.error, arrays, {})
 
+        handler.checked.add(check.kind)
         self._split(holds, lambda: self._fail(handler, check.kind, make))
         return True
 
     def routes(self) -> list[tuple[type[BaseException], int | CaptureError]]:
         """For a host call: each kind that is caught, innermost first, and what becomes of it."""
+        for handler in self.handlers:
+            handler.checked.update(handler.kinds)
         return [
             (
                 kind,
@@ -281,17 +313,36 @@ class ExceptionLowering:
             readers = (one for one in self.handlers if one.wants_error and not one.only_raises)
             if any(issubclass(kind, one.kinds) for one in readers):
                 _require_no_arrays(error)
+            handler.note(kind, error if is_constant(error) else None)
             # Only `__exit__` is shown a traceback, which takes long to make.
             make = functools.partial(blame, where=raised_at(error) if handler.only_raises else None)
             self._fail(handler, kind, lambda: call_host("making the exception", make, [error], {}))
             return False
         elif handler:
             error = _cannot_unwind(kind, error)
+        elif trace.decisions.may_break and self._has_vague_context(error):
+            message = "only Python has the exception that this one is raised during"
+            error = CaptureError(message, raised_at(error), "raise it after the `except` block")
         host_calls = len(trace.host_calls)
         with self.suspended():
             emit_raise(error)
         del trace.host_calls[host_calls:]  # Building an error's message is no host call.
         return True
+
+    def _has_vague_context(self, error: BaseException) -> bool:
+        context = context_of(error)
+        return context is not None and (context in self._vague or self._has_vague_context(context))
+
+    def _caught(self, handler: Handler, kind: type[BaseException], real: Any) -> BaseException:
+        """A handler that does not read its exception gets none made, but may chain one to it."""
+        if handler.wants_error:
+            return proxy(kind, real)
+        raised = list(handler.raised.get(kind, {}).values())
+        if len(raised) == 1 and raised[0] is not None and kind not in handler.checked:
+            return raised[0]
+        made = proxy(kind, NOTHING)
+        self._vague += [made] if raised else []
+        return made
 
     @contextlib.contextmanager
     def _closing(self) -> Iterator[Path]:
@@ -326,7 +377,7 @@ class ExceptionLowering:
             is_last = not others and not any(owner in self.handlers for owner, _ in self.causes)
             regions.branch(
                 build.constant(True) if is_last else truth(cause == number),
-                lambda: handle(proxy(kind, error)),
+                lambda: handle(self._caught(handler, kind, error)),
                 lambda: among(others),
             )
 

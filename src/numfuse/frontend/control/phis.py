@@ -68,7 +68,7 @@ def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
             sizes = declare_sizes(shape, types)
             types.append(ArrayType(tuple(sizes[axis] for axis in order), dtype))
         case Part(_, place):
-            types += [INDEX_SCALAR] * place.count(None)
+            types += [INDEX_SCALAR] * (place.count(None) + 1)
         case Handle():
             types.append(OPAQUE)
         case Tree(_, children):

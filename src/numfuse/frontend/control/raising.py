@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import traceback
+from dataclasses import replace
 from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.origins import is_user_frame, user_location
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.deconstruction import REAL_ERROR, Deconstructor
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.deconstruction import REAL_ERROR, Deconstructor, context_of
 from numfuse.frontend.values.reconstruction import Run
-from numfuse.frontend.values.tracers import Opaque
+from numfuse.frontend.values.tracers import NOTHING, Opaque
 from numfuse.ir.graph import emit, located
 from numfuse.ir.location import Location, blame
 from numfuse.ir.types import Array
@@ -52,6 +54,28 @@ def _passed_through(error: BaseException) -> list[Location]:
 def raised_at(error: BaseException) -> Location | None:
     places = _passed_through(error)
     return places[-1] if places else user_location()
+
+
+def is_constant(error: BaseException | None) -> bool:
+    """Whether it, and all that it is chained to, would be the same in every run."""
+    if error is None:
+        return True
+    held = (*error.args, *(item for item in vars(error).values() if item is not NOTHING))
+    is_plain = all(map(structures.is_key, held))
+    return is_plain and is_constant(error.__cause__) and is_constant(context_of(error))
+
+
+def in_context(check: Check, handled: BaseException) -> Check:
+    """For a check in an `except` block."""
+    known = handled if is_constant(handled) else proxy(type(handled), NOTHING)
+    context = Deconstructor().of(known)
+
+    def make(*details: Array) -> BaseException:
+        made = check.error(*details)
+        made.__context__ = context(Run(()))
+        return made
+
+    return replace(check, build=make)
 
 
 def emit_raise(error: BaseException) -> None:

@@ -36,6 +36,7 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import emit, values_in
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, OBJECT, OPAQUE, Array, ArrayType, box
 from numfuse.ops.effects import HostCall
+from numfuse.ops.effects.draws import OPENING
 
 
 def itself(item: Any) -> Any:
@@ -233,7 +234,8 @@ def call_host(
         raise effects.graph_break(name, function, args)
     makes_text = effect is Effect.PURE and type(expected) is str
     is_output = makes_text or effect in (Effect.OUTPUT, Effect.WRITES)
-    use = HostUse(name, user_location(), is_explicit, is_output)
+    is_unavoidable = effect is Effect.CLOCK or name == OPENING
+    use = HostUse(name, user_location(), is_explicit, is_output, is_unavoidable)
     trace.host_calls.append(use)
     callback = Callback(use, (function, args, kwargs), expected, written, effect, may_keep)
     given = callback.given

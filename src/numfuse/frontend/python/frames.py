@@ -137,7 +137,8 @@ class Frame:
         exceptions: ExceptionLowering = self.trace.exceptions
 
         def handle(error: BaseException) -> None:
-            self._run(functools.partial(catch, error), assigned, ())
+            with exceptions.during(error):
+                self._run(functools.partial(catch, error), assigned, ())
 
         try:
             with exceptions.handling(handler):

@@ -265,7 +265,7 @@ def _render(*parts: Any) -> str:
 
 def text(*parts: Any) -> Any:
     """An f-string: literal parts, and a (value, conversion, format) for each field."""
-    reading.read_all(parts)
+    reading.read_all(parts, with_names=True)
     if all(map(library_calls.is_constant, structures.nested(parts))):
         return _render(*parts)
     return formatted(_render, parts)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary.session import session
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import TracedScalar
@@ -51,6 +52,13 @@ def of_inputs(left: Any, right: Any) -> Value | None:
     if left is right or None in positions or not (is_tuple or is_number):
         return None
     return inputs.parameter(BOOL_SCALAR, functools.partial(_compare, positions, []))
+
+
+def require_unequal_texts(left: Any, right: Any) -> None:
+    """Before `left is right`. Strings are guarded by value, and equal ones may be two objects."""
+    if type(left) is type(right) and type(left) in (str, bytes) and left == right:
+        if current().decisions.may_break:
+            raise refuse("`is` compares two equal strings", "compare them with `==`")
 
 
 def is_one_nan(left: Any, right: Any) -> Value:

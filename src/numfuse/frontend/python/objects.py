@@ -184,9 +184,13 @@ def _attribute_of_class(cls: type, name: str) -> Any:
         classes.watch_field(cls, name)
     elif name == "__dict__":
         classes.watch_names(cls)
-        for held in classes.unguarded(cls, vars(cls)):
-            message = f"`vars({cls.__name__})` holds `{held}`, whose changes could not be seen"
-            raise refuse(message, "read the attributes by name")
+        if mutable := list(classes.unguarded(cls, vars(cls))):
+            if current().decisions.may_break:
+                message = f"`vars({cls.__name__})` holds `{mutable[0]}`, which may change"
+                raise refuse(message, "read the attributes by name")
+            return current().born({**vars(cls), **{n: class_attribute(cls, n) for n in mutable}})
+    elif name == "__annotations__":
+        classes.watch_annotations(cls)
     elif (found := class_attribute(cls, name)) is not UNBOUND:
         return _bind(found, name, NOTHING, cls)
     elif is_users(type(cls)) and (found := class_attribute(type(cls), name)) is not UNBOUND:
@@ -201,7 +205,7 @@ def _constant_attribute(owner: Any, name: str) -> Any:
         return current().call(found.fget, owner)
     if isinstance(found, functools.cached_property) and name not in held:
         raise refuse(f"`.{name}` is computed when it is first read", "read it beforehand")
-    own = "_value_" if found is vars(enum.Enum)["value"] else name
+    own = f"_{name}_" if name in ("name", "value") and found is vars(enum.Enum)[name] else name
     is_data = found is not None and not hasattr(type(found), "__get__")
     if isinstance(owner, enum.Enum) and _may_be_patched(type(owner)):
         spelling = f"{type(owner).__name__}.{owner._name_}.{name}"
@@ -364,7 +368,10 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
 def store_attribute(owner: Any, name: str, *values: Any) -> None:
     """As `object.__setattr__`, or with no value `object.__delattr__`."""
     found = declared(type(owner), name)
-    if name in ("__class__", "__dict__"):
+    if name == "__dict__" and values and not current().decisions.may_break:
+        _require_new(name, *values)
+        before_change(owner)  # Its attributes are written back, into the dict that it had.
+    elif name in ("__class__", "__dict__"):
         _require_new(name, owner, *values if name == "__dict__" else ())
     if isinstance(found, property) and (found.fset if values else found.fdel):
         found = class_attribute(type(owner), name)

@@ -201,11 +201,14 @@ def is_same(left: Any, right: Any) -> Any:
         is_bool = isinstance(one, TracedScalar) and one.python_type in (bool, np.bool_)
         if is_bool and one is not other and type_of(other) is one.python_type:
             return current().call(bool, one == other)
+    identity.require_unequal_texts(left, right)
     for compare in (identity.of_numbers, identity.of_inputs):
         if (is_one := compare(left, right)) is not None:
             return python_scalar(is_one)
     if left is not right and type(left) is type(right) and _may_be_linked(left):
-        doubts = [chosen_views.may_be_same(left, right)] if isinstance(left, TracedArray) else []
+        if isinstance(left, TracedArray) and (is_one := chosen_views.is_same(left, right)):
+            return python_scalar(is_one)
+        doubts = []
         one, other = (
             item.cell if isinstance(item, TracedArray) else allocation_of(item)
             for item in (left, right)

@@ -145,7 +145,7 @@ def read_all(root: Any, with_names: bool = False) -> None:
             for name in FUNCTION_NAMES if with_names else ():
                 session().inputs.read_member(item, name)
         else:
-            _watch(item)
+            _watch(item, with_names)
 
 
 def read_parts(root: Any) -> Iterable[Any]:
@@ -163,12 +163,16 @@ def read_parts(root: Any) -> Iterable[Any]:
     return seen.values()
 
 
-def _watch(item: Any) -> None:
+def _watch(item: Any, with_names: bool = False) -> None:
     trace, cls = session(), type(item)
     trace.classes.watch_special_methods(cls)
+    for named in (item, cls) if with_names else ():
+        if isinstance(named, type) and trace.classes.may_be_patched(named):
+            for name in ("__name__", "__qualname__", "__module__"):
+                trace.classes.watch_field(named, name)
     if isinstance(item, enum.Enum) and trace.classes.may_be_patched(cls):
         for name in vars(item):
-            if name == "_value_" or not name.endswith("_"):
+            if name in ("_name_", "_value_") or not name.endswith("_"):
                 trace.inputs.watch(vars(item), name, f"{cls.__name__}.{item._name_}.{name}")
 
 

@@ -47,6 +47,9 @@ def _block_name(node: ast.expr) -> str:
     return f"{BLOCK}_{node.lineno}_{node.col_offset}_{node.end_col_offset}"
 
 
+_LITERAL = (ast.Constant, ast.Tuple, ast.Load, ast.UnaryOp, ast.USub)
+
+
 class Expressions(ast.NodeTransformer):
     """`define` registers a nested function's tree, and `receiver` is what `super()` binds."""
 
@@ -221,6 +224,8 @@ class Expressions(ast.NodeTransformer):
         return made
 
     def visit_Set(self, node: ast.Set) -> ast.AST:
+        if all(isinstance(part, _LITERAL) for item in node.elts for part in ast.walk(item)):
+            return hook("made", node.col_offset, node)  # CPython gives these an order of their own.
         return hook(
             "gathered", node.col_offset, "set", self.generic_visit(ast.Tuple(node.elts, ast.Load()))
         )

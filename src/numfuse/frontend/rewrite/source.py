@@ -184,7 +184,24 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
     name = "<lambda>" if isinstance(node, ast.Lambda) else node.name
     code = next(code for code in within(compiled) if code.co_name == name)
     renamed: CodeType = _requalified(code, code.co_qualname, like.co_qualname)
+    private = [one.co_name for one in within(like) if _mangled(one.co_name, "_") != one.co_name]
+    for inner_code in within(code) if private else ():
+        for own in filter(inner_code.co_name.endswith, private):
+            renamed = _unmangled(renamed, inner_code.co_name, own)
     return renamed.replace(co_name=like.co_name)
+
+
+def _unmangled(item: Any, mangled: str, own: str) -> Any:
+    """Of a private class or function, Python mangles only the variable, and not the name."""
+    if isinstance(item, CodeType):
+        name, qualname, *constants = (
+            _unmangled(one, mangled, own)
+            for one in (item.co_name, item.co_qualname, *item.co_consts)
+        )
+        return item.replace(co_name=name, co_qualname=qualname, co_consts=tuple(constants))
+    if isinstance(item, str):
+        return ".".join(own if part == mangled else part for part in item.split("."))
+    return item
 
 
 def _requalified(item: Any, old: str, new: str) -> Any:

@@ -44,10 +44,13 @@ def field_count(ndim: int) -> int:
 
 
 def memory_number(cell: Cell) -> Dim:
-    """A cell that a loop makes is another allocation in each iteration, so the indexes count."""
-    trace = current()
-    number = trace.memories.setdefault(cell, len(trace.memories) + 1)
-    scopes = (scope for scope in trace.scope.chain() if scope.start < cell.birth)
+    memories = current().memories
+    return in_iteration(memories.setdefault(cell, len(memories) + 1), cell.birth)
+
+
+def in_iteration(number: int, birth: int) -> Dim:
+    """What a loop makes is another thing in each iteration, so its number takes in the indexes."""
+    scopes = (scope for scope in current().scope.chain() if scope.start < birth)
     if not (indexes := [scope.index for scope in scopes if scope.index]):
         return number
     unsigned = np.dtype(np.uint64)

@@ -1,4 +1,7 @@
-"""The abstract value of a view on one array, at a place that depends on the path."""
+"""The abstract value of a view on one array, at a place that depends on the path.
+
+Its place crosses a join as phis. So does its *serial*, a number for NumPy's object.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from numfuse.frontend.trace import current
+from numfuse.frontend.values.addresses import in_iteration
 from numfuse.frontend.values.convert import equal
 from numfuse.frontend.values.storage import Windowed
 from numfuse.frontend.values.tracers import NOTHING, TracedArray
@@ -40,6 +45,13 @@ def _place(view: TracedArray) -> tuple[Dim, ...]:
     return view.offset, *view.dims, *window.start
 
 
+def _serial(view: TracedArray) -> Dim:
+    if view.serial is not None:
+        return view.serial
+    serials = current().serials
+    return in_iteration(serials.setdefault(view.identity, len(serials) + 1), view.birth)
+
+
 @dataclass(frozen=True)
 class Part:
     form: Hashable
@@ -57,7 +69,8 @@ class Part:
     def phi_operands(self, view: Any) -> list[Value]:
         place = (0,) * len(self.place) if view is NOTHING else _place(view)
         pairs = zip(place, self.place, strict=True)
-        return [build.dim_value(own) for own, fixed in pairs if fixed is None]
+        varying = [own for own, fixed in pairs if fixed is None]
+        return list(map(build.dim_value, [*varying, 0 if view is NOTHING else _serial(view)]))
 
     def filled(self, phis: Iterator[Value]) -> TracedArray:
         place, like, window = [], self.example, _window(self.example)
@@ -75,14 +88,12 @@ class Part:
         view = TracedArray(
             like.cell, steps, shape, like.byte_strides, offset=offset, writeable=like.writeable
         )
-        view.is_chosen = True
+        view.serial = next(phis).dim
         return view
 
 
-def may_be_same(one: TracedArray, other: TracedArray) -> Value:
-    """Whether a chosen view is now where the other is, so that NumPy may have one object."""
-    is_related = one.cell is other.cell and one.ndim == other.ndim
-    if not is_related or not (one.is_chosen or other.is_chosen):
-        return build.constant(False)
-    places = ((view.offset, *view.dims, *view.byte_strides) for view in (one, other))
-    return build.all_of(*map(equal, *places))
+def is_same(one: TracedArray, other: TracedArray) -> Value | None:
+    """Whether NumPy has one object for both, or None unless a join may have made them so."""
+    if not (one.is_chosen or other.is_chosen) or form_of(one) != form_of(other):
+        return None
+    return equal(_serial(one), _serial(other))

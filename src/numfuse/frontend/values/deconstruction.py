@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
+import traceback
 from collections.abc import Callable, MappingView
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.origins import is_users
+from numfuse.errors import CaptureError
+from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.mixed import Mixed
@@ -171,18 +173,31 @@ class Deconstructor:
         if isinstance(real := vars(error).get(REAL_ERROR), Opaque):
             return self.of(real)
         cls = type(error)
-        parts = self.of((error.args, dict(vars(error)), error.__cause__))
+        held = {name: value for name, value in vars(error).items() if name != REAL_ERROR}
+        parts = self.of((error.args, held, error.__cause__, context_of(error)))
+        hides_context = error.__suppress_context__
 
         def rebuild(run: Run) -> BaseException:
-            args, attributes, cause = parts(run)
+            args, attributes, cause, context = parts(run)
             # A user's constructor has already run, and may take other arguments than it keeps.
-            made = cls.__new__(cls, *args) if is_users(cls) else cls(*args)
+            made = cls.__new__(cls, *args) if is_users(cls) or not args else cls(*args)
             vars(made).update(attributes)
-            if cause is not None:
-                made.__cause__ = cause
+            made.__cause__, made.__context__ = cause, context
+            made.__suppress_context__ = hides_context
             return made
 
         return rebuild
+
+
+def context_of(error: BaseException) -> BaseException | None:
+    """The exception that the captured code was handling, and not capture or the caller."""
+    while (context := error.__context__) not in (None, current().callers_exception):
+        assert context is not None
+        frames = traceback.walk_tb(context.__traceback__)
+        if not isinstance(context, CaptureError) and any(is_user_frame(one) for one, _ in frames):
+            return context
+        error = context
+    return None
 
 
 def require_constant_keys(layout: structures.Layout) -> None:

@@ -6,6 +6,7 @@ import argparse
 import collections
 import contextlib
 import enum
+import operator
 import types
 import weakref
 from collections.abc import Iterable, Sequence
@@ -134,7 +135,7 @@ def split(item: Any) -> tuple[Layout, list[Any]]:
         setting = item.default_factory if isinstance(item, collections.defaultdict) else None
         setting = OWN_DICT if is_own_dict(item) else setting
     elif isinstance(item, set):
-        items = tuple(set.__iter__(item))
+        items = members(item)
     elif isinstance(item, list | tuple | collections.deque):
         values = list(standard_base(cls).__iter__(item))
         items = len(values)
@@ -214,7 +215,7 @@ def fill(item: Any, layout: Layout, values: Sequence[Any]) -> Any:
         for key, value in zip(layout.items, values, strict=False):
             base.__setitem__(item, key, value)
     elif isinstance(item, set):
-        set.__init__(item, layout.items)
+        _fill_set(item, layout.items)
     elif isinstance(item, list):
         list.__setitem__(item, slice(None), values[:count])  # In one step, for the sake of Ctrl-C.
     elif isinstance(item, collections.deque):
@@ -226,6 +227,27 @@ def fill(item: Any, layout: Layout, values: Sequence[Any]) -> Any:
             del item.cell_contents
     _set_attributes(item, zip(layout.attributes, values[count:], strict=True))
     return item
+
+
+def members(item: set[Any]) -> tuple[Any, ...]:
+    """In the order that Python's own set would have, if that is known."""
+    trace, own = active(), tuple(set.__iter__(item))
+    _, order = trace.set_orders.get(id(item), (item, own)) if trace else (item, own)
+    return order if set(order) == set(own) else own
+
+
+def _fill_set(item: set[Any], order: tuple[Any, ...]) -> None:
+    """A set's order depends on its history, so filling one may give another."""
+    if len(held := members(item)) != len(order) or any(map(operator.is_not, held, order)):
+        set.__init__(item, order)
+        if (trace := active()) and (id(item) in trace.set_orders or members(item) != order):
+            trace.set_orders[id(item)] = item, order
+
+
+def is_alike(one: set[Any], other: set[Any]) -> bool:
+    """Whether two sets have the same order, in hash tables of one size."""
+    is_as_large = set.__sizeof__(one) == set.__sizeof__(other)
+    return is_as_large and tuple(set.__iter__(one)) == members(other)
 
 
 def set_attribute(item: Any, name: str, value: Any) -> None:

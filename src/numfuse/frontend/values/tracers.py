@@ -224,9 +224,7 @@ class TracedScalar(Traced):
 class TracedArray(Traced):
     """A view on a cell. `offset` and `strides` are NumPy's, in bytes."""
 
-    is_chosen = (
-        False  # Whether a branch or loop made it, in place of other views: see `chosen_views`.
-    )
+    serial: Dim | None = None  # If a branch or loop has made it of other views: see `chosen_views`.
     is_view = True  # Whether it may be another object than the one that its cell was made for.
 
     def __init__(
@@ -284,6 +282,10 @@ class TracedArray(Traced):
     @property
     def visible_dtype(self) -> DType:
         return self.dtype.newbyteorder() if self.is_swapped else self.dtype
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.serial is not None
 
     def is_dense(self, order: Sequence[int]) -> bool:
         return layout.is_dense(self.dims, self.byte_strides, self.dtype.itemsize, order)

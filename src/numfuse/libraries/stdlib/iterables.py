@@ -53,7 +53,8 @@ def _iter(item: Any, *sentinel: Any) -> Any:
         require_local(item)
     if objects.special(item, "__next__"):
         return current().call(iterators.stepped, item)
-    if (order := current().set_orders.get(id(item))) is not None:
+    if id(item) in current().set_orders:
+        _, order = current().set_orders[id(item)]
         if item == set(order):
             return iter(order)
         iteration.require_order(item)
