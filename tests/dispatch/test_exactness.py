@@ -164,6 +164,12 @@ def test_a_chosen_view_is_one_object_where_python_has_one():
         assert (one is other) is is_one is choose(X.copy(), 1, j)[2]
 
 
+def test_a_view_of_a_strided_argument_has_its_base():
+    fast, whole = nf.jit(lambda x: x[::-1][1:], strict=True), X.copy()
+    for view in [fast(whole[::-2]) for _ in range(WARM)]:
+        assert view.base is whole and list(view) == list(whole[3::2])
+
+
 def test_a_call_makes_the_checks_that_lower_does_not():
     def wait(job, x):
         while not job.stop:

@@ -113,7 +113,7 @@ def test_a_write_through_one_that_runs_backward_is_refused_when_it_happens():
         fast(np.arange(4.0), 1)
 
 
-def test_is_answers_or_refuses():
+def test_is_knows_which_view_was_chosen():
     def keeps_the_first(a):
         first = best = a[0]
         for row in a[1:]:
@@ -126,10 +126,8 @@ def test_is_answers_or_refuses():
         nf.jit(keeps_the_first, backend="reference", strict=True),
         np.arange(6.0).reshape(3, 2),
     )
-    check(keeps_the_first, -rising, backends=["reference"], strict=False)
     agree(fast, keeps_the_first, rising)
-    with pytest.raises(nf.CaptureError, match="best is first"):
-        fast(-rising)
+    agree(fast, keeps_the_first, -rising)
 
 
 def test_a_chosen_array_is_none_of_its_views():

@@ -255,10 +255,12 @@ class Inputs:
             self.root(id(cls), Fixed(cls), cls.__name__)
             self._read(Fact(self.root_positions[id(cls)], function), f"{cls.__name__}.{name}")
 
-    def read_member(self, function: object, name: str) -> None:
-        """Before capture looks at a field, such as `__name__`, that a stand-in has copied."""
-        if (position := self.positions.get(id(function))) is not None:
-            self._note_once(Member(position, name), f"{self.names[position]}.{name}")
+    def read_member(self, function: object, name: str) -> object:
+        """Before a look at a field, such as `__name__`, of a stand-in. Gives the real thing."""
+        if (position := self.positions.get(id(function))) is None:
+            return function
+        self._note_once(Member(position, name), f"{self.names[position]}.{name}")
+        return self.flat.items[position]
 
     def guards(self) -> Guards:
         items = self.flat.items

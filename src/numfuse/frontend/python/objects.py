@@ -161,7 +161,9 @@ def get_attribute(owner: Any, name: str) -> Any:
         if current().decisions.may_break:
             raise refuse(f"a function's `{name}` is read here", "read it outside the function")
     if isinstance(owner, FunctionType | MethodType) and name in reading.FUNCTION_NAMES:
-        session().inputs.read_member(owner.__func__ if type(owner) is MethodType else owner, name)
+        function = owner.__func__ if type(owner) is MethodType else owner
+        if isinstance(real := session().inputs.read_member(function, name), Wrapper):
+            return getattr(real, name, getattr(owner, name))
     if isinstance(owner, super):
         receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
         found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
@@ -232,6 +234,8 @@ def _traced_attribute(owner: Traced, name: str) -> Any:
 
 def _module_attribute(module: ModuleType, name: str) -> Any:
     inputs = session().inputs
+    if name == "__name__":  # Every namespace has it without a fetch.
+        inputs.watch(module, name)
     if is_users(module):
         if (found := Global(inputs.namespace(vars(module)), name).get()) is not UNBOUND:
             return found

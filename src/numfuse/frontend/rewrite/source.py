@@ -188,7 +188,21 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
     for inner_code in within(code) if private else ():
         for own in filter(inner_code.co_name.endswith, private):
             renamed = _unmangled(renamed, inner_code.co_name, own)
+    sets = (one for inner_code in (like, *within(like)) for one in inner_code.co_consts)
+    if originals := {_spelling(one): one for one in sets if type(one) is frozenset}:
+        renamed = _with_sets(renamed, originals)
     return renamed.replace(co_name=like.co_name)
+
+
+def _spelling(members: frozenset[Any]) -> frozenset[str]:
+    return frozenset(map(repr, members))
+
+
+def _with_sets(item: Any, originals: dict[frozenset[str], frozenset[Any]]) -> Any:
+    """A display of constants has the original's order, which loading a `.pyc` may have changed."""
+    if isinstance(item, CodeType):
+        return item.replace(co_consts=tuple(_with_sets(one, originals) for one in item.co_consts))
+    return originals.get(_spelling(item), item) if type(item) is frozenset else item
 
 
 def _unmangled(item: Any, mangled: str, own: str) -> Any:
