@@ -340,8 +340,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     def _cached(
         self, key: Hashable, flat: FlatInputs, may_break: bool = True
     ) -> Specialisation | None:
-        whole_graphs = () if may_break else self._whole_graphs.get(key, ())
-        for stages in (*self._cache.get(key, ()), *whole_graphs):
+        whole_graphs = [] if may_break else self._whole_graphs.get(key, [])
+        for stages in self._cache.get(key, []) + whole_graphs:
             if stages.program.matches(flat):
                 return stages
         return None

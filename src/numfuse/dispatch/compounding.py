@@ -57,9 +57,9 @@ def _limited(nodes: list[Node]) -> Iterator[Value]:
     tests = [node.regions[0].results[0] for node in nodes if isinstance(node.op, Loop)]
     tests += [node.operands[0] for node in nodes if node.op.raises is IndexError and node.operands]
     for value in _closure(sources, tests):
-        if (node := value.producer) and _name(node) in _ORDERS:
-            if all(not one.ndim and build.known(one) != 0 for one in node.operands):
-                for one in node.operands:
+        if (test := value.producer) and _name(test) in _ORDERS:
+            if all(not one.ndim and build.known(one) != 0 for one in test.operands):
+                for one in test.operands:
                     yield from (one, *(one.producer.op.dim_values if one.producer else ()))
 
 

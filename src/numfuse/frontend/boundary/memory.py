@@ -117,8 +117,8 @@ def view_at(
     writeable: bool,
 ) -> Array:
     """A view that starts `offset` bytes from the first element of `base`, and keeps it alive."""
-    if type(base) is np.ndarray and not base.flags.forc and type(base.base) is np.ndarray:
-        base, offset = base.base, offset + _address(base) - _address(base.base)  # NumPy's `.base`.
+    if type(base) is np.ndarray and not base.flags.forc and type(owner := base.base) is np.ndarray:
+        base, offset = owner, offset + _address(base) - _address(owner)  # As NumPy's `.base` is.
     if type(base) is np.ndarray and base.flags.forc and base.flags.writeable >= writeable:
         with contextlib.suppress(TypeError, ValueError):  # It may reach beyond `base`.
             inside = np.ndarray(shape, dtype, base, 0 if 0 in shape else offset, strides)

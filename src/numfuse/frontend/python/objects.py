@@ -162,8 +162,8 @@ def get_attribute(owner: Any, name: str) -> Any:
             raise refuse(f"a function's `{name}` is read here", "read it outside the function")
     if isinstance(owner, FunctionType | MethodType) and name in reading.FUNCTION_NAMES:
         function = owner.__func__ if type(owner) is MethodType else owner
-        if isinstance(real := session().inputs.read_member(function, name), Wrapper):
-            return getattr(real, name, getattr(owner, name))
+        if isinstance(wrapper := session().inputs.read_member(function, name), Wrapper):
+            return getattr(wrapper, name, getattr(owner, name))
     if isinstance(owner, super):
         receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
         found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
