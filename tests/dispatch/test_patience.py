@@ -1,6 +1,7 @@
 """Compiling is never a long wait, and a loop never waits for ever."""
 
 import io
+import math
 import sys
 import threading
 import types
@@ -13,7 +14,9 @@ from harness import agree
 import numfuse as nf
 from numfuse.api import stages
 from numfuse.dispatch import progress
+from numfuse.frontend.boundary.outputs import Outputs
 from numfuse.frontend.budget import TooLong
+from numfuse.ir.types import GraphError
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 X = np.linspace(0, 1, 4)
@@ -149,3 +152,78 @@ def test_a_long_compile_on_a_terminal_says_what_it_is(monkeypatch, is_terminal, 
     line = over_a_list.__code__.co_firstlineno
     said = f"numfuse: still compiling `over_a_list` (test_patience.py, line {line})...\n"
     assert stream.getvalue() == said * is_said
+
+
+def test_a_loop_over_enumerate_is_foreseen_after_two_iterations():
+    def numbered(pairs):
+        total = 0.0
+        for at, (p, q) in enumerate(pairs):
+            total += np.tanh(p * q).sum() * at
+        return total
+
+    fast = nf.jit(numbered, backend="reference")
+    agree(fast, numbered, PAIRS)
+    assert isinstance(fast._policy.refusal, TooLong) and not fast._policy.budget.wasted
+
+
+def test_a_long_loop_that_ends_early_while_capturing_is_not_too_long():
+    def first_few(pairs):
+        total = 0.0
+        for (p, q), name in zip(pairs, "abcde" * 60, strict=False):
+            if name == "e":
+                break
+            total += np.tanh(p * q).sum()
+        return total
+
+    fast = nf.jit(first_few, backend="reference")
+    agree(fast, first_few, PAIRS)
+    assert not isinstance(fast._policy.refusal, TooLong)
+
+
+def test_a_region_of_hundreds_of_arrays_is_not_worth_compiling():
+    def stacked(rows):
+        io.BytesIO().tell()
+        return {name: np.asarray(one) for name, one in rows.items()}
+
+    fast = nf.jit(stacked, backend="reference")
+    agree(fast, stacked, {"p": [p for p, _ in PAIRS]})
+    assert not any(site.is_native for site in fast._policy.drivers.split(stacked).regions.values())
+
+
+@pytest.mark.parametrize("start", [[1, 2, 3], [0]])
+def test_a_list_that_is_read_as_an_array_and_extended_compiles_once(start):
+    def generate(tokens, table):
+        for _ in range(5):
+            tokens.append(int(np.sin(table[tokens]).sum(axis=0).argmax()))
+        return tokens[-1], tokens[0], np.mean(tokens)
+
+    fast, table = nf.jit(generate), np.random.default_rng(0).normal(size=(8, 8))
+    got, want = list(start), list(start)
+    for _ in range(6):
+        assert repr((fast(got, table), got)) == repr((generate(want, table), want))
+    assert fast.cache_info().compiles == 1 and fast._policy.refusal is None
+
+
+@pytest.mark.parametrize("start", [[], [2, 3], [1.5], [1, 0.5], [True], [2**70]])
+@pytest.mark.parametrize("use", [np.array, math.prod, lambda t: (np.size(t), t[-1], t[3])])
+def test_a_growing_list_keeps_the_types_of_its_numbers(start, use):
+    def extend(items, x):
+        for at in range(4):
+            items.append(int(x[at]))
+        return use(items)
+
+    fast, got, want = nf.jit(extend, backend="reference"), list(start), list(start)
+    for _ in range(2):
+        assert repr((fast(got, X + 2), got)) == repr((extend(want, X + 2), want))
+
+
+def test_verifying_raises_a_fault_in_capture(monkeypatch):
+    def broken(*args):
+        raise GraphError("broken")
+
+    monkeypatch.setattr(Outputs, "finish", broken)
+    monkeypatch.setenv("NUMFUSE_VERIFY", "1")
+    with pytest.raises(GraphError):
+        nf.jit(lambda x: x + 1)(X)
+    monkeypatch.setenv("NUMFUSE_VERIFY", "0")
+    agree(nf.jit(lambda x: x + 1), lambda x: x + 1, X)

@@ -210,6 +210,10 @@ def test_an_exception_of_the_replay_has_no_context():
 
 def test_a_fault_of_the_back_end_leaves_the_call_to_python(monkeypatch):
     monkeypatch.setattr(stages.Specialisation, "_compiled", lambda self: [][0])
+    monkeypatch.setenv("NUMFUSE_VERIFY", "1")
+    with pytest.raises(IndexError):
+        nf.jit(factorial)(5)
+    monkeypatch.setenv("NUMFUSE_VERIFY", "0")
     fast = nf.jit(factorial)
     with warnings.catch_warnings(record=True, action="always") as issued:
         assert (fast(5), fast(6)) == (120, 720)

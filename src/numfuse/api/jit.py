@@ -41,6 +41,7 @@ from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.origins import defined_at
 from numfuse.frontend.program import capture
 from numfuse.frontend.trace import Leaf, active
+from numfuse.passes.runner import is_verifying
 from numfuse.reports.recompiles import History
 from numfuse.reports.subject import Subject
 
@@ -176,6 +177,8 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             raise
         except Exception as error:
             if not is_call or self._options.strict or not self._may_fall_back(flat):
+                raise
+            if is_verifying() and not isinstance(error, CaptureError | RecursionError):
                 raise
             raise Miss(refusal_for(error), guards) from None
 

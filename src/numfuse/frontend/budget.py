@@ -6,6 +6,7 @@ It misses at that loop. Python then runs the loop, and the body is a region that
 
 Sizes count operations and never seconds, so a program compiles the same way on every machine.
 Short unrolling, as over the layers of a network, is allowed more. A whole graph has no such limit.
+Once a large capture has come to nothing, the steps that Python takes while capturing count as well.
 """
 
 from __future__ import annotations
@@ -35,14 +36,17 @@ def unrolling(trace: Trace, expected: int = 0) -> Iterator[Callable[[], None]]:
 
     `expected` is the loop's count, or else 0.
     """
-    start, around, done = trace.size, trace.copies, 0
+    decisions, around, done = trace.decisions, trace.copies, 0
+    size_before, work_before = trace.size, decisions.work
 
     def advance() -> None:
         nonlocal done
-        trace.decisions.work += 1
+        decisions.work += 1
         trace.copies = around * max(expected, 1)
         if done >= _SAMPLE:
-            _foresee(trace, (trace.size - start) / done, around * max(expected, done + 1))
+            work = decisions.work - work_before if decisions.follows_waste else 0
+            size = max(trace.size - size_before, work)
+            _foresee(trace, size / done, around * max(expected, done + 1))
         done += 1
 
     try:

@@ -94,7 +94,7 @@ class SharedBudget:
     wasted: int = 0
 
     def for_capture(self) -> int:
-        return max(_BUDGET_WITH_BREAKS - self.wasted, _LEAST_BUDGET)
+        return max(_BUDGET_WITH_BREAKS - 2 * self.wasted, _LEAST_BUDGET)
 
     def waste(self, decisions: Decisions) -> None:
         self.wasted += decisions.work if decisions.work > _SMALL_CAPTURE else 0
@@ -177,6 +177,11 @@ class Decisions:
     def is_spent(self) -> bool:
         return self.work > (self.budget if self.may_break else BUDGET)
 
+    @property
+    def follows_waste(self) -> bool:
+        """Whether a large capture of this function has come to nothing already."""
+        return self.budget < _BUDGET_WITH_BREAKS
+
     def let_go_of_frames(self) -> None:
         """Needs outlive the capture, and their tracebacks lead to all the callers' variables."""
         inherited = {one.need for one in self.representations.values()}
@@ -185,7 +190,8 @@ class Decisions:
 
     def _is_stuck(self) -> bool:
         """Whether one line keeps costing an attempt for each item of some container."""
-        if not (self.may_break and self.representations and self.attempts > _MOST_REPEATS):
+        is_suspect = self.representations or self.follows_waste
+        if not (self.may_break and is_suspect and self.attempts > _MOST_REPEATS):
             return False
         recent = (entry for entry in self.log if entry[0] > self.attempts - _MOST_REPEATS)
         return self.work > self.budget // 8 and len({entry[1:3] for entry in recent}) == 1

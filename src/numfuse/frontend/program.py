@@ -153,7 +153,11 @@ def _capture_either_way(
     # Unrolling can do more with a dict, a set or a string than a table can. The answers so far may
     # all rest on a table, so only the log and the work done are kept.
     second = dataclasses.replace(first, allows_tables=False, fallbacks={})
-    return _capture(call, second, varying, length, growth)
+    try:
+        return _capture(call, second, varying, length, growth)
+    except (Miss, CaptureError):
+        call.budget.waste(second)
+        raise
 
 
 def _capture(

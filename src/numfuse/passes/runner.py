@@ -25,6 +25,10 @@ Pass: TypeAlias = tuple[str, Callable[[_IR], _IR]]  # With nothing to do, it may
 _runs = itertools.count(1)
 
 
+def is_verifying() -> bool:
+    return os.environ.get("NUMFUSE_VERIFY", "0") not in ("", "0")
+
+
 def dump_directory() -> str:
     """Empty if nothing is to be written."""
     return os.path.expanduser(os.environ.get("NUMFUSE_DUMP", ""))
@@ -43,7 +47,7 @@ def run_passes(
     to_text: Callable[[_IR], str],
 ) -> _IR:
     """The dumps of one run sort together, in the order of the passes."""
-    is_verifying, verified = os.environ.get("NUMFUSE_VERIFY", "0") not in ("", "0"), None
+    verified = None
     if directory := dump_directory():
         os.makedirs(directory, exist_ok=True)
         plain = re.sub(r"\W", "", function)[:100]
@@ -52,7 +56,7 @@ def run_passes(
         code = apply(code)
         if directory:
             Path(directory, f"{stem}-{number:02}-{name}.txt").write_text(to_text(code), "utf-8")
-        if is_verifying and code is not verified:
+        if is_verifying() and code is not verified:
             try:
                 verify(verified := code)
             except GraphError as error:

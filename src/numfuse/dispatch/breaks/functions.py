@@ -162,8 +162,9 @@ class SplitFunction:
         self.code: CodeType | None = None
         self._sites_in_code = self._made = 0
         self._is_stale = True
-        # The latest function and its driver, unless keeping them might keep a closure alive.
-        self._last: tuple[FunctionType, FunctionType] | None = None
+        # The latest function and its driver. A closure's lasts only while it runs, or recurses.
+        self._last: tuple[Callable[[], Any], Callable[[], Any]] | None = None
+        self._kept: FunctionType | None = None
         self._is_lasting = "<" not in anatomy.code.co_qualname
         self.handed: weakref.WeakSet[FunctionType] = weakref.WeakSet()  # Libraries hold these.
 
@@ -213,9 +214,10 @@ class SplitFunction:
                 self._renew()
         if not self._sites_in_code:
             return function
-        if (last := self._last) and last[0] is function and last[1].__code__ is self.code:
-            if last[1].__defaults__ is function.__defaults__ and not function.__kwdefaults__:
-                return last[1]
+        if (last := self._last) and last[0]() is function and (made_before := last[1]()):
+            if made_before.__code__ is self.code and not function.__kwdefaults__:
+                if made_before.__defaults__ is function.__defaults__:
+                    return made_before
         closure = self._closure((function.__closure__ or ()) + self._added)
         driver = FunctionType(
             self.code,  # type: ignore[arg-type]
@@ -226,8 +228,8 @@ class SplitFunction:
         )
         driver.__kwdefaults__, driver.__qualname__ = function.__kwdefaults__, function.__qualname__
         driver.__dict__ = function.__dict__
-        if self._is_lasting:
-            self._last = function, driver
+        self._last = weakref.ref(function), weakref.ref(driver)
+        self._kept = driver if self._is_lasting else None
         return driver
 
     def _live(self) -> set[str]:
@@ -262,6 +264,11 @@ class CallSite:
         self._shims: dict[str, FunctionType] = {}
 
     def _route(self, callee: Any) -> Any:
+        owner = self._owner
+        if type(callee) is FunctionType and callee.__code__ is owner.anatomy.code:  # A recursion.
+            if callee.__globals__ is owner.namespace and self._calls & (self._calls + 1):
+                self._calls += 1
+                return owner.driver(callee)
         routed, split = self._family.driver(callee)
         if type(callee) is type and callee.__new__ is object.__new__:  # type: ignore[comparison-overlap]
             if split := self._family.split(initialise := callee.__init__):  # type: ignore[misc]

@@ -16,7 +16,7 @@ from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.fetchers import Boxed, Copied, PackedList, Scalar, Size
-from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed
+from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed, packed_class
 from numfuse.frontend.boundary.sources import Contents, Fact
 from numfuse.frontend.host.effects import OutputOnly
 from numfuse.frontend.program import Program
@@ -38,6 +38,8 @@ _SCANNED, _COPIED = 45, 0.5  # For each item of a container that is read, and of
 _BUILT, _OBJECTS = 25, 2500  # For each step of building the result, and for passing any objects.
 # A function that the user has decorated is compiled unless that loses more than this at each call.
 _TOLERATED = 4000
+# Each input of a region takes milliseconds to compile. Beyond a few, 1,000 calls must repay that.
+_FEW_INPUTS, _COMPILED_INPUT = 128, 5000
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
 _FEW_TRIPS = 32  # The same, where a long list is converted first: the loop may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
@@ -120,7 +122,7 @@ def _guards(program: Program, flat: FlatInputs) -> float:
     scanned = sum(
         len(flat.items[source.parent])
         for source, _ in program.guards.reads
-        if (type(source) is Fact and source.function in (packed, has_known_keys))
+        if (type(source) is Fact and source.function in (packed, packed_class, has_known_keys))
         or (type(source) is Contents and type(flat.items[source.parent]) in (set, frozenset))
     )
     call, each = (
@@ -165,6 +167,8 @@ def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> float:
     estimate = _Estimate(program, flat)
     estimate.check()
     entry = _guards(program, flat) + _conversions(program, flat) + _ending(program)
+    if not is_whole:
+        entry += _COMPILED_INPUT * max(len(program.fetchers) - _FEW_INPUTS, 0)
     saved = estimate.saved - estimate.host_calls.total() - entry
     if saved < (-_TOLERATED if is_whole else 0):
         hint = "give it more work for each call, and arrays rather than long containers"

@@ -114,6 +114,7 @@ class RegionSite(Misses):
         self._unbound: frozenset[str] = frozenset()
         self._dynamic: dict[str, dict[int, str]] = {}
         self._shapes: list[dict[str, tuple[int, ...]]] = []
+        self._first_shapes: dict[str, tuple[int, ...]] = {}  # From before it slept.
         self._lengths: set[tuple[int, ...]] = set()  # Of the lists given to each capture.
         self._gain = 0.0
         self._captures = self._misses = self._scale = 0
@@ -162,8 +163,9 @@ class RegionSite(Misses):
         if not (is_eager or heat.may_pay(self.statements, given)):
             self.turn_off(payoff.TooSmall("there is no array work here", self._where()))
             return False
-        self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells))
+        self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells).values())
         if wait > 1 and not is_eager:
+            self._first_shapes = _shapes_of(self._inputs(cells).items())
             self._sleep(wait - 1, self._outline)
             return False
         return True
@@ -270,14 +272,14 @@ class RegionSite(Misses):
         else:
             with self._lock:
                 self.region, self.refusal = None, refusal
-                self._scale, self._wait = heat.scale(self._inputs(cells)), 0
+                self._scale, self._wait = heat.scale(self._inputs(cells).values()), 0
                 self.cell.cell_contents = self._watch
         return 0
 
     def _watch(self, cells: Cells) -> int:
         """A loop that was too short to pay is tried again if its inputs grow, for a while."""
         self._wait = runs = 2 * (self._wait or 0) + 1
-        if heat.scale(self._inputs(cells)) >= 2 * self._scale:
+        if heat.scale(self._inputs(cells).values()) >= 2 * self._scale:
             self.refusal, self._captures = None, 0
             return self._outline(cells)
         if runs > _RUNS_WATCHED and self.refusal:
@@ -286,8 +288,8 @@ class RegionSite(Misses):
             self._sleep(runs // 2, self._watch)
         return 0
 
-    def _inputs(self, cells: Cells) -> Iterable[Any]:
-        return _contents(cells, self._owner.anatomy.variables.mentioned(self.statements)).values()
+    def _inputs(self, cells: Cells) -> dict[str, Any]:
+        return _contents(cells, self._owner.anatomy.variables.mentioned(self.statements))
 
     def avoid(self, refusal: CaptureError) -> None:
         """The whole function has met this refusal, so its first region need not meet it again."""
@@ -301,7 +303,7 @@ class RegionSite(Misses):
         """The statement in which capture was refused, if that is known."""
         code = self._owner.anatomy.code
         # What follows an early exit is captured inside it, so the innermost frame tells.
-        for place in (*refusal.callers[::-1], refusal.where):
+        for place in (refusal.where, *refusal.callers[::-1]):
             if place and (place.file, place.function) == (code.co_filename, code.co_name):
                 for at, statement in enumerate(self.statements, self._start):
                     if statement.lineno <= place.line <= (statement.end_lineno or 0):
@@ -344,8 +346,10 @@ class RegionSite(Misses):
         if len(self._lengths) > _STATIC_SHAPES and self._gain < _WORTH_A_COMPILE:
             return self._unsteady()  # A short list has no dynamic form.
         named = zip(self._parameters[::-1], args[::-1], strict=False)
-        self._shapes.append({name: one.shape for name, one in named if type(one) is np.ndarray})
-        if len(self._shapes) > _STATIC_SHAPES and (axes := _changed_axes(self._shapes)):
+        self._shapes.append(shapes := _shapes_of(named))
+        first = {name: self._first_shapes.get(name, shape) for name, shape in shapes.items()}
+        seen = self._shapes if first in self._shapes else [first, *self._shapes]
+        if len(seen) > _STATIC_SHAPES and (axes := _changed_axes(seen)):
             if axes != self._dynamic:
                 self._dynamic = axes
                 return _Reshaped("its shapes change")
@@ -385,6 +389,10 @@ def _tests_identity(tree: ast.AST) -> bool:
         and not any(isinstance(side, ast.Constant) for side in (node.left, *node.comparators))
         for node in ast.walk(tree)
     )
+
+
+def _shapes_of(named: Iterable[tuple[str, Any]]) -> dict[str, tuple[int, ...]]:
+    return {name: one.shape for name, one in named if type(one) is np.ndarray}
 
 
 def _changed_axes(seen: Sequence[Mapping[str, tuple[int, ...]]]) -> dict[str, dict[int, str]]:

@@ -41,6 +41,7 @@ from numfuse.frontend.boundary.signature import (
     has_known_keys,
     kind_of,
     packed,
+    packed_class,
 )
 from numfuse.frontend.boundary.sources import (
     Attribute,
@@ -198,6 +199,7 @@ class Inputs:
     mutable: list[Mutable] = field(default_factory=list)
     partial: dict[int, Partial] = field(default_factory=dict)  # Those of them not read whole.
     tails: dict[int, Tail] = field(default_factory=dict)
+    earlier: dict[int, Value | None] = field(default_factory=dict)  # See `earlier_numbers`.
     packed: dict[int, list[Any]] = field(default_factory=dict)  # The first state of each.
     namespaces: dict[int, Namespace] = field(default_factory=dict)
     definitions: dict[int, Definition] = field(default_factory=dict)
@@ -489,9 +491,18 @@ class Inputs:
         with trace.at_root():
             added = trace.born(placement.placed_at(trace.born([]), ("added", site)), is_input=True)
         self.tails[position] = Tail(
-            trace.decisions.representations[site], TracedScalar(before, True), added
+            trace.decisions.representations[site], position, TracedScalar(before, True), added
         )
         return self.tails[position]
+
+    def earlier_numbers(self, position: int) -> Value | None:
+        """What a tail's list held before the call, if that is Python numbers of one type."""
+        if position not in self.earlier:
+            cls = self.flat.items[self._read(Fact(position, packed_class), self.names[position])]
+            shape, dtype = (self.tails[position].before.value.dim,), np.dtype(cls)
+            fetch = PackedList(position, dtype)
+            self.earlier[position] = cls and self.parameter(ArrayType(shape, dtype), fetch)
+        return self.earlier[position]
 
     def _packed(self, position: int, site: InputSite, key: Packed) -> Any:
         trace, dtype = self.trace, np.dtype(key.cls)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import traceback
 from collections.abc import Iterator
 from typing import NoReturn
@@ -13,8 +14,10 @@ from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.decisions import Topic
-from numfuse.frontend.origins import is_user_frame
+from numfuse.frontend.origins import is_internal_frame, is_user_frame
 from numfuse.ir.location import Location
+from numfuse.ir.types import GraphError
+from numfuse.passes.runner import is_verifying
 
 
 class Failure(CaptureError):
@@ -64,12 +67,23 @@ def leave_to_python(refusal: CaptureError) -> NoReturn:
     raise refusal
 
 
+def _is_own_fault(error: Exception) -> bool:
+    """Whether it is plainly the compiler's. Most kinds may also be the answer that NumPy gives."""
+    if isinstance(error, GraphError):
+        return True
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    text = linecache.getline(frame.f_code.co_filename, line).lstrip()
+    is_failed_assert = isinstance(error, AssertionError) and text.startswith("assert ")
+    is_unbound = isinstance(error, NameError) and not text.startswith("raise ")
+    return is_internal_frame(frame) and (is_failed_assert or is_unbound)
+
+
 @contextlib.contextmanager
 def missing(inputs: Inputs) -> Iterator[None]:
     """Around an attempt: where Python may run the call, whatever goes wrong is a miss."""
     try:
         yield
     except Exception as error:
-        if not inputs.trace.decisions.may_break:
+        if not inputs.trace.decisions.may_break or (is_verifying() and _is_own_fault(error)):
             raise
         raise Miss(refusal_for(error), inputs.guards()) from None

@@ -241,6 +241,12 @@ def packed(items: list[Any]) -> Packed | None:
     return Packed(kinds.pop(), len(items)) if fits else None
 
 
+def packed_class(items: list[Any]) -> type | None:
+    """Of the numbers in a list that could be passed as an array, whatever its length."""
+    found = packed(items)
+    return found and found.cls
+
+
 class Resident(NamedTuple):
     """The key of an array on a device."""
 

@@ -327,6 +327,18 @@ def make_pairwise(iterable: Any) -> Iterator[Any]:
     return Cursor(Indexed(count, lambda index: (source.item(index), source.item(index + 1))))
 
 
+def expected_count(items: Any) -> int:
+    """How many items an iterator has left, or else 0. None of the user's code runs."""
+    if type(items) is not zip:
+        return 0 if is_users(items) else operator.length_hint(items)
+    held: Any = items.__reduce__()[1]
+    return min((expected_count(one) for one in held if not _is_endless(one)), default=0)
+
+
+def _is_endless(items: Any) -> bool:
+    return isinstance(items, Cursor) and bool(items.source and items.source.count == FOREVER)
+
+
 def count_unrolled(iterations: int, need: CaptureError | None) -> None:
     """Refuse to unroll a loop this far. `need` is what forced it to be unrolled."""
     if iterations <= MOST_UNROLLED:

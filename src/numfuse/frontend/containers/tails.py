@@ -1,6 +1,8 @@
 """A list among the inputs that the function only appends to, such as a history.
 
 Its contents are no part of the signature, so the function is not compiled again as it grows.
+A list of numbers may also be read as an array, as in `table[tokens]`. That is what it held before
+the call, which is passed as an array of run-time length, followed by what has been added.
 """
 
 from __future__ import annotations
@@ -8,10 +10,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import copies
+from numfuse.frontend.values.abstract_values import Unstorable, storing
+from numfuse.frontend.values.convert import python_scalar, require, traced
+from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.tracers import TracedArray, fresh
+from numfuse.ir.graph import Value
+from numfuse.ops import build
+from numfuse.ops.views import Window
 
 
 class Tail(Standin):
@@ -20,8 +30,11 @@ class Tail(Standin):
     python_type = list
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, representation: Representation, before: Any, added: Any) -> None:
-        self.representation, self.before, self.added = representation, before, added
+    def __init__(
+        self, representation: Representation, position: int, before: Any, added: Any
+    ) -> None:
+        self.representation, self.position = representation, position
+        self.before, self.added = before, added
 
     def __len__(self) -> int:
         length: int = self.before + current().call(len, self.added)
@@ -48,7 +61,36 @@ class Tail(Standin):
     def __getitem__(self, key: Any) -> Any:
         if type(key) is int and type(self.added) is list and -len(self.added) <= key < 0:
             return self.added[key]
-        return self._open()
+        trace: Any = current()
+        # Only a list that is converted anyway: a history may be long.
+        if type(key) is not int or self.position not in trace.inputs.earlier:
+            self._open()
+        numbers = self.numbers(only_python=True).value
+        count = numbers.shape[0]
+        is_inside = build.at_most(-key if key < 0 else key + 1, count)
+        require(is_inside, IndexError, "list index out of range")
+        at = count + key if key < 0 else key
+        return python_scalar(build.view(numbers, Window.of((), [at])))
+
+    def numbers(self, only_python: bool = False) -> TracedArray:
+        """For NumPy. Python must be able to take over, if something needs a fixed length."""
+        trace: Any = current()
+        earlier = trace.is_budgeted() and trace.inputs.earlier_numbers(self.position)
+        if not isinstance(earlier, Value):
+            self._open()
+        added, is_dynamic = self.added, isinstance(self.added, ListStorage)
+        try:
+            item = added.representation.item if is_dynamic else storing(None, added)
+        except Unstorable:
+            self._open()
+        if item is None:
+            return fresh(earlier)
+        if not isinstance(item, Number) or item.dtype != earlier.dtype:
+            self._open()
+        if only_python and not item.is_python:
+            self._open()
+        later = added.as_array(earlier.dtype) if is_dynamic else traced(added)
+        return fresh(build.concatenate([earlier, later.value], 0))
 
     def _open(self, *args: Any, **kwargs: Any) -> NoReturn:
         need = refuse("this reads a list that is passed in and grows", "keep it in an array")

@@ -31,6 +31,7 @@ from numfuse.frontend.boundary.unsourced import Proxy
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.deferred_text import concatenated
 from numfuse.frontend.containers.dynamic_lists import ListStorage
+from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import Origin, is_third_party, origin
@@ -58,7 +59,7 @@ from numfuse.frontend.values.abstract_values import Buffer, Tree
 from numfuse.frontend.values.lowerings import DECLINED, RULES, Lowering, Unlowered
 from numfuse.frontend.values.mixed import Mixed
 from numfuse.frontend.values.slots import require_local
-from numfuse.frontend.values.tracers import Choice, Opaque, Traced
+from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray
 from numfuse.ops import build
 
 _PLAIN = frozenset({int, float, bool, str, type(None), tuple})
@@ -259,6 +260,8 @@ def _lower(
             return _with_array(function, args, kwargs, leaf)
         if isinstance(leaf, iteration.Range | iteration.ArrayCursor) and lowering:
             return _replacing(function, args, kwargs, leaf, leaf.as_array())
+        if isinstance(leaf, Tail) and lowering and _takes_arrays(function, operands):
+            return _replacing(function, args, kwargs, leaf, leaf.numbers())
         is_traced |= isinstance(leaf, Traced)
         is_opaque |= isinstance(leaf, Opaque)
     if lowering and not is_opaque and (is_traced or lowering.creates):
@@ -270,6 +273,12 @@ def _lower(
         return result
     session().hand_over(structures.nested((operands, tuple(kwargs.values()))), by_name=True)
     return library_calls.call_unlowered(function, args, kwargs)
+
+
+def _takes_arrays(function: Any, operands: tuple[Any, ...]) -> bool:
+    """Whether a list is the same to it as an array, which is not so for `math.prod`."""
+    is_numpys = type(function) is np.ufunc or str(getattr(function, "__module__", "")) == "numpy"
+    return is_numpys or any(isinstance(first, TracedArray) for first in operands[:1])
 
 
 def _needs_one_type(function: Any, lowering: Lowering | None) -> bool:

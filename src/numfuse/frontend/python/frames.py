@@ -16,7 +16,6 @@ from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler, reraise
 from numfuse.frontend.control.generators import Pushable, can_push
-from numfuse.frontend.origins import is_users
 from numfuse.frontend.python import library_calls, objects
 from numfuse.frontend.python.managers import Managed
 from numfuse.frontend.rewrite import functions
@@ -286,7 +285,8 @@ class Frame:
         need: CaptureError | None,
     ) -> int:
         """Returns how many iterations there were."""
-        expected = 0 if is_users(items) else operator.length_hint(items)
+        may_leave = any(status != CONTINUE for status in shape.statuses)
+        expected = 0 if may_leave and type(items) is zip else iteration.expected_count(items)
         with unrolling(self.trace, expected) as advance:
             for count in itertools.count(1):
                 running = constant(self._has_status(RUNNING))
