@@ -75,7 +75,7 @@ class Tail(Standin):
     def numbers(self, only_python: bool = False) -> TracedArray:
         """For NumPy. Python must be able to take over, if something needs a fixed length."""
         trace: Any = current()
-        earlier = trace.is_budgeted() and trace.inputs.earlier_numbers(self.position)
+        earlier = trace.may_break_here() and trace.inputs.earlier_numbers(self.position)
         if not isinstance(earlier, Value):
             self._open()
         added, is_dynamic = self.added, isinstance(self.added, ListStorage)
