@@ -162,7 +162,8 @@ BREAKS = templates("""
     t = functools.reduce(lambda x, y: fold(a, x + y), items, 0.0) ; in_a_thread(bump, 1)
     c = np.apply_along_axis(fold, 1, {matrix}) ; in_a_thread(poke, {vector_name}, {index})
     c[:] = in_threads(fold, {matrix}) ; token = Noted({counter}) ; later.append(box.__repr__)
-    note(weakref.ref({vector_name})() is {vector_name}) ; note(a is b, c is box.w, view is row, getattr(view, 'base', None) is c)
+    note(weakref.ref({vector_name})() is {vector_name})
+    note(a is b, c is box.w, view is row, getattr(view, 'base', None) is c)
 """)
 FAULTS = templates("""
     t = a[{counter} + 2] ; j = 6 // ({counter} - 2) % 7 ; check({float})
