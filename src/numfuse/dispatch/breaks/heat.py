@@ -23,6 +23,7 @@ from numfuse.frontend.rewrite.scopes import own_nodes
 
 _HOT = 2_000_000  # Statements are captured once Python has spent about this much on them.
 _BLAZING = 30 * _HOT  # Statements that cost this much are captured before they have ever run.
+_RUNS_IN_RECURSION = 16  # A function that calls itself is much like a loop.
 _LIBRARY_CALL = 2500  # What a function such as `np.median` or `x.sum` spends before it starts.
 _MANY_SCALARS = 64  # Operations. Fewer, on Python's own numbers, cost less than a region's entry.
 _NEAREST = 64  # Of the things that a value holds, those that are looked at.
@@ -37,14 +38,15 @@ def may_pay(statements: Sequence[ast.stmt], read_first: Iterable[Any]) -> bool:
     return any(_is_numeric(item) for given in read_first for item in _nearest(given))
 
 
-def runs_until_hot(statements: Sequence[ast.stmt], inputs: Iterable[Any]) -> int:
+def runs_until_hot(statements: Sequence[ast.stmt], inputs: Iterable[Any], recurs: bool) -> int:
     """The run at which to capture these statements. A loop is captured at its first."""
     if has_loop(statements):
         return 1
     calls = (node for node in own_nodes(statements) if isinstance(node, ast.Call))
     cost = _LIBRARY_CALL * sum(isinstance(call.func, ast.Attribute) for call in calls)
     cost += operations(statements) * (ARRAY_STEP + max(map(_size, inputs), default=0))
-    return 1 if cost > _BLAZING else 2 + _HOT // max(cost, ARRAY_STEP)
+    runs = 1 if cost > _BLAZING else 2 + _HOT // max(cost, ARRAY_STEP)
+    return min(runs, _RUNS_IN_RECURSION) if recurs else runs
 
 
 def scale(inputs: Iterable[Any]) -> int:

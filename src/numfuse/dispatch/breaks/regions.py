@@ -163,9 +163,10 @@ class RegionSite(Misses):
         if not (is_eager or heat.may_pay(self.statements, given)):
             self.turn_off(payoff.TooSmall("there is no array work here", self._where()))
             return False
-        self._wait = wait = heat.runs_until_hot(self.statements, self._inputs(cells).values())
+        inputs, recurs = self._inputs(cells), self._owner.anatomy.is_recursive
+        self._wait = wait = heat.runs_until_hot(self.statements, inputs.values(), recurs)
         if wait > 1 and not is_eager:
-            self._first_shapes = _shapes_of(self._inputs(cells).items())
+            self._first_shapes = _shapes_of(inputs.items())
             self._sleep(wait - 1, self._outline)
             return False
         return True

@@ -71,6 +71,10 @@ class Anatomy:
     def global_names(self) -> frozenset[str]:
         return declared(self.tree.body, ast.Global)
 
+    @property
+    def is_recursive(self) -> bool:
+        return any(_recurses(statement, self.code) for statement in self.tree.body)
+
 
 class _Guard(NamedTuple):
     statements: list[ast.stmt]  # They take a statement's place.
