@@ -1,6 +1,8 @@
 """Compiling is never a long wait, and a loop never waits for ever."""
 
+import ast
 import io
+import itertools
 import math
 import sys
 import threading
@@ -16,6 +18,7 @@ from numfuse.api import stages
 from numfuse.dispatch import progress
 from numfuse.frontend.boundary.outputs import Outputs
 from numfuse.frontend.budget import TooLong
+from numfuse.frontend.rewrite.parsing import parse
 from numfuse.ir.types import GraphError
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
@@ -227,3 +230,17 @@ def test_verifying_raises_a_fault_in_capture(monkeypatch):
         nf.jit(lambda x: x + 1)(X)
     monkeypatch.setenv("NUMFUSE_VERIFY", "0")
     agree(nf.jit(lambda x: x + 1), lambda x: x + 1, X)
+
+
+def test_a_parse_that_a_thread_switch_spoils_is_repeated(monkeypatch):
+    real, turns = ast.parse, itertools.cycle([True, False])
+
+    def spoiled(*args):
+        if next(turns):
+            raise SystemError("AST constructor recursion depth mismatch")
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ast, "parse", spoiled)
+        tree = parse("x = 1")
+    assert ast.unparse(tree) == "x = 1"

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from numfuse.frontend.breaks.variables import Interface
 from numfuse.frontend.rewrite import source
+from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.rewrite.scopes import Names, bound_names, exits, may_reach_end
 
 
@@ -32,7 +33,7 @@ class Outlined(NamedTuple):
 
 def parsed(text: str, at: ast.AST) -> list[Any]:
     """The statements of `text`, as if they stood where `at` does."""
-    body = ast.parse(text).body
+    body = parse(text).body
     for statement in body:
         for node in ast.walk(statement):
             ast.copy_location(node, at)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from numfuse.frontend.rewrite import scopes
+from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.trace import HOOKS
 
 BLOCK = "_nf_block"  # How the name of a function begins that tracebacks show as its parent.
@@ -25,7 +26,7 @@ class _Filler(ast.NodeTransformer):
 
 def statements(text: str, at: ast.AST, **parts: ast.expr) -> Any:
     """Parse `text` as if it stood `at` a node, with these expressions in place of their names."""
-    tree = ast.parse(text)
+    tree = parse(text)
     for node in ast.walk(tree):
         ast.copy_location(node, at)
     return _Filler(parts).visit(tree).body

@@ -18,6 +18,7 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 from numfuse.frontend.rewrite.balancing import balance, map_children
+from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.silence import silenced
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
@@ -70,7 +71,7 @@ def _compile(tree: ast.Module | str, file: str, flags: int) -> CodeType:
 def _parse(text: str, file: str, flags: int) -> tuple[ast.Module, list[CodeType]]:
     try:
         with silenced():
-            tree = ast.parse(text, file)
+            tree = parse(text, file)
         # CPython compiles deeper code from text than from a tree.
         code = _compile(text, file, flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     except SyntaxError:
@@ -177,7 +178,7 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
         # Under its own name, a recursive call would find it here rather than among the globals.
         inner = node
         node.name, node.decorator_list, node.returns = "_nf_function", [], None
-    module = ast.parse(f"def _nf_scope({', '.join(free)}): pass")
+    module = parse(f"def _nf_scope({', '.join(free)}): pass")
     scope: Any = module.body[0]
     scope.body = [ast.copy_location(inner, node)]
     compiled = _compile(ast.fix_missing_locations(module), like.co_filename, like.co_flags & _FLAGS)

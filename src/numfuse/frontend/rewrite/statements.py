@@ -31,6 +31,7 @@ from numfuse.frontend.rewrite.expressions import (
     thunk,
 )
 from numfuse.frontend.rewrite.flags import flags_of
+from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.rewrite.scopes import Liveness, bound_names, exits
 from numfuse.frontend.rewrite.shorthands import Shorthands
 from numfuse.frontend.rewrite.source import Definition
@@ -140,7 +141,7 @@ class _Function:
     ) -> ast.expr:
         """Append a nested function that may assign `names` to `made`, and return its name."""
         name = f"{BLOCK}{next(self.numbers)}"
-        function: Any = ast.parse(f"def {name}(): pass").body[0]
+        function: Any = parse(f"def {name}(): pass").body[0]
         function.args = parameters(*arguments)
         function.body = [*self._declarations(names), *body] or [ast.Pass()]
         made.append(function)
