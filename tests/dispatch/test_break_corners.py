@@ -31,7 +31,7 @@ PROGRAMS = []
 @pytest.fixture(autouse=True)
 def every_region_pays(monkeypatch):
     monkeypatch.setattr(heat, "_HOT", 0)
-    monkeypatch.setattr(payoff, "check", lambda *args, **kwargs: None)
+    monkeypatch.setattr(payoff, "check", lambda *args, **kwargs: 0.0)
 
 
 def program(function):

@@ -23,7 +23,7 @@ WARM = 6  # Calls, after which a guard program serves the next.
 @pytest.fixture(autouse=True)
 def every_region_pays(monkeypatch):
     monkeypatch.setattr(heat, "_HOT", 0)
-    monkeypatch.setattr(payoff, "check", lambda *args, **kwargs: None)
+    monkeypatch.setattr(payoff, "check", lambda *args, **kwargs: 0.0)
 
 
 def jit(function, **options):
@@ -162,6 +162,20 @@ def test_a_chosen_view_is_one_object_where_python_has_one():
     for j in range(WARM):
         one, other, is_one = fast(X.copy(), 1, j)
         assert (one is other) is is_one is choose(X.copy(), 1, j)[2]
+
+
+def test_a_view_that_joins_have_copied_is_one_object_too():
+    def choose(x, flags):
+        tail = x[1:]
+        one = other = tail if flags[0] else x[:-1]
+        if flags[1]:
+            other = x[1:]
+        return [tail, one, other]
+
+    fast = nf.jit(choose, strict=True)
+    for flags in map(np.array, itertools.product((0, 1), repeat=2)):
+        got, want = (function(X, flags) for function in (fast, choose))
+        assert [a is b for a in got for b in got] == [a is b for a in want for b in want]
 
 
 def test_a_view_of_a_strided_argument_has_its_base():

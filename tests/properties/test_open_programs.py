@@ -26,7 +26,7 @@ def has_region(fast):
 def every_region_pays(monkeypatch):
     # These programs are too small to pay, so every region is compiled, at its second run.
     monkeypatch.setattr(heat, "_HOT", 0)
-    monkeypatch.setattr(payoff, "check", lambda *args, **kwargs: None)
+    monkeypatch.setattr(payoff, "check", lambda *args, **kwargs: 0.0)
 
 
 @pytest.mark.thorough

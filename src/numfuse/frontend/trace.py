@@ -172,7 +172,7 @@ class Trace:
         self.objection: Callable[[CaptureError], BaseException] | None = None
         self.origins: dict[int, frozenset[Site]] = {}  # By id, where each container may be from.
         self.unlisted_calls: list[tuple[HostUse, list[Any]]] = []  # See `boundary.sharing`.
-        self.serials: dict[object, int] = {}  # By a view's identity: see `values.chosen_views`.
+        self.serials: dict[object, int] = {}  # By a view's identity: see `values.addresses`.
         # By id, each set whose hash table is not the one that Python's has, and the order of that.
         self.set_orders: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.

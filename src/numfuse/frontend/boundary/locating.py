@@ -8,7 +8,7 @@ from typing import Any
 
 from numfuse.frontend.boundary import memory
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.addresses import NOWHERE
+from numfuse.frontend.values.addresses import ITSELF, NOWHERE
 from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import TracedArray
@@ -23,6 +23,11 @@ class _Found:
 
     memories: dict[int, Array]
     copies: dict[tuple[Any, ...], Array] = field(default_factory=dict)
+    views: dict[tuple[Any, ...], Array] = field(default_factory=dict)
+
+    def first(self, serial: int, view: Array) -> Array:
+        """One object for each view that NumPy would have made."""
+        return self.views.setdefault((serial, view.shape, view.strides), view)
 
 
 @dataclass(eq=False)
@@ -52,19 +57,25 @@ class Locator:
         copy: Callable[[], Array],
     ) -> Array:
         """`copy` makes an array of the same contents, for a memory that the caller cannot reach."""
-        number, is_itself, is_writeable, offset, *strides = address
+        number, serial, is_writeable, offset, *strides = address
+        is_itself = serial == ITSELF
         if number == NOWHERE:
             return copy()
         found, form = self._found(run), (tuple(shape), tuple(strides))
         if (base := found.memories.get(number)) is not None:
             if is_itself and base.shape == form[0] and (base.strides == form[1] or base.ndim < 2):
                 return base
-            return memory.view_at(base, offset, shape, strides, dtype, bool(is_writeable))
+            view = memory.view_at(base, offset, shape, strides, dtype, bool(is_writeable))
+            return view if is_itself else found.first(serial, view)
         if (key := (number, offset, dtype, *form)) not in found.copies:
             made = found.copies[key] = copy()
             if is_itself and made.strides == form[1]:
                 found.memories[number] = made
         return found.copies[key]
+
+    def numbered(self, serial: Integers, view: Rebuild) -> Rebuild:
+        """For a view that is no copy, but which a copy may stand for."""
+        return lambda run: self._found(run).first(serial(run)[0], view(run))
 
     def finder(self, address: Integers, shape: Integers, dtype: DType, copy: Rebuild) -> Rebuild:
         return lambda run: self.locate(run, address(run), shape(run), dtype, lambda: copy(run))

@@ -23,7 +23,7 @@ from numfuse.frontend.host.effects import intended
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import chosen_views, structures
 from numfuse.frontend.values.abstract_values import identical
-from numfuse.frontend.values.addresses import address_of, memory_number
+from numfuse.frontend.values.addresses import address_of, memory_number, serial_of
 from numfuse.frontend.values.deconstruction import Deconstructor, Locate, require_constant_keys
 from numfuse.frontend.values.reconstruction import (
     Applied,
@@ -223,6 +223,9 @@ class Outputs(Deconstructor):
                 later.rebuild = locator.finder(address, shape, item.visible_dtype, copy)
                 if item.is_whole(item.order):
                     locator.wholes.append(later)
+            elif item.is_view and item.identity in trace.serials:
+                self._views[at] = item, (view := Later())
+                later.rebuild = locator.numbered(self._integers([serial_of(item)]), view)
         for cell in [cell for cell in shown if cell in trace.addresses]:
             whole, stored = trace.addresses[cell][0], cell.value
             address, shape = map(self._integers, (whole.fields(), stored.shape))

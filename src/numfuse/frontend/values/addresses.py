@@ -24,19 +24,20 @@ from numfuse.ir.types import INDEX
 from numfuse.ops import build
 
 NOWHERE = 0  # The number of a memory that nothing is known to share.
+ITSELF = 0  # In place of a serial: the object that a memory was made for, which is no view.
 _SCATTER = 0x9E3779B97F4A7C15  # Odd, so that multiplying by it modulo 2**64 loses nothing.
 
 
 @dataclass(frozen=True)
 class Address:
     memory: Dim  # A number for each allocation that the run makes or is given.
-    is_itself: Dim  # Whether the array is the object that the memory was made for, and no view.
+    serial: Dim
     is_writeable: Dim
     offset: Dim  # In bytes, as are the strides.
     strides: Shape
 
     def fields(self) -> Shape:
-        return self.memory, self.is_itself, self.is_writeable, self.offset, *self.strides
+        return self.memory, self.serial, self.is_writeable, self.offset, *self.strides
 
 
 def field_count(ndim: int) -> int:
@@ -45,10 +46,18 @@ def field_count(ndim: int) -> int:
 
 def memory_number(cell: Cell) -> Dim:
     memories = current().memories
-    return in_iteration(memories.setdefault(cell, len(memories) + 1), cell.birth)
+    return _in_iteration(memories.setdefault(cell, len(memories) + 1), cell.birth)
 
 
-def in_iteration(number: int, birth: int) -> Dim:
+def serial_of(view: TracedArray) -> Dim:
+    """A number for the object that NumPy would have for this view."""
+    if view.serial is not None:
+        return view.serial
+    serials = current().serials
+    return _in_iteration(serials.setdefault(view.identity, len(serials) + 1), view.birth)
+
+
+def _in_iteration(number: int, birth: int) -> Dim:
     """What a loop makes is another thing in each iteration, so its number takes in the indexes."""
     scopes = (scope for scope in current().scope.chain() if scope.start < birth)
     if not (indexes := [scope.index for scope in scopes if scope.index]):
@@ -66,10 +75,10 @@ def address_of(array: TracedArray) -> Address:
         around = (scope for scope in trace.scope.chain() if scope.start < cell.birth)
         trace.bases[cell] = next(around, trace.root)
     if cell not in trace.addresses:
-        flags = int(not array.is_view), int(array.writeable)
+        flags = serial_of(array) if array.is_view else ITSELF, int(array.writeable)
         return Address(memory_number(cell), *flags, array.offset, array.byte_strides)
     whole, identity = trace.addresses[cell]
-    is_itself = whole.is_itself if array.identity is identity else 0
+    serial = whole.serial if array.identity is identity else serial_of(array)
     is_writeable = whole.is_writeable if array.writeable else 0
 
     def distance(index: Sequence[Dim]) -> Dim:
@@ -79,26 +88,26 @@ def address_of(array: TracedArray) -> Address:
         case [Windowed(window)]:
             strides = tuple(distance(window.steps(axis)) for axis in range(array.ndim))
             offset = whole.offset + distance(window.start)
-            return Address(whole.memory, is_itself, is_writeable, offset, strides)
+            return Address(whole.memory, serial, is_writeable, offset, strides)
     # Any other view's place was worked out for the cell's own strides.
     stored = cell.value.type
     dense = layout.dense_strides(stored.shape, stored.dtype.itemsize, range(stored.ndim))
     is_dense = build.all_of(*map(equal, whole.strides, dense))
     memory = build.select(is_dense, whole.memory, NOWHERE).dim
-    return Address(memory, 0, is_writeable, whole.offset + array.offset, array.byte_strides)
+    return Address(
+        memory, serial_of(array), is_writeable, whole.offset + array.offset, array.byte_strides
+    )
 
 
 def read_address(values: Iterator[Value], ndim: int) -> Address:
-    memory, is_itself, is_writeable, offset, *strides = (
+    memory, serial, is_writeable, offset, *strides = (
         next(values).dim for _ in range(field_count(ndim))
     )
-    return Address(memory, is_itself, is_writeable, offset, tuple(strides))
+    return Address(memory, serial, is_writeable, offset, tuple(strides))
 
 
 def note_copy(array: TracedArray, order: Sequence[int], address: Address) -> None:
     """`array`, the whole of a cell with its axes in `order`, stands for the one at `address`."""
     strides = tuple(address.strides[axis] for axis in order)
-    whole = Address(
-        address.memory, address.is_itself, address.is_writeable, address.offset, strides
-    )
+    whole = Address(address.memory, address.serial, address.is_writeable, address.offset, strides)
     current().addresses[array.cell] = whole, array.identity

@@ -1,6 +1,6 @@
 """The abstract value of a view on one array, at a place that depends on the path.
 
-Its place crosses a join as phis. So does its *serial*, a number for NumPy's object.
+Its place crosses a join as phis. So does its *serial*: see `addresses.serial_of`.
 """
 
 from __future__ import annotations
@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from numfuse.frontend.trace import current
-from numfuse.frontend.values.addresses import in_iteration
+from numfuse.frontend.values.addresses import serial_of
 from numfuse.frontend.values.convert import equal
 from numfuse.frontend.values.storage import Windowed
 from numfuse.frontend.values.tracers import NOTHING, TracedArray
@@ -45,13 +44,6 @@ def _place(view: TracedArray) -> tuple[Dim, ...]:
     return view.offset, *view.dims, *window.start
 
 
-def _serial(view: TracedArray) -> Dim:
-    if view.serial is not None:
-        return view.serial
-    serials = current().serials
-    return in_iteration(serials.setdefault(view.identity, len(serials) + 1), view.birth)
-
-
 @dataclass(frozen=True)
 class Part:
     form: Hashable
@@ -70,7 +62,7 @@ class Part:
         place = (0,) * len(self.place) if view is NOTHING else _place(view)
         pairs = zip(place, self.place, strict=True)
         varying = [own for own, fixed in pairs if fixed is None]
-        return list(map(build.dim_value, [*varying, 0 if view is NOTHING else _serial(view)]))
+        return list(map(build.dim_value, [*varying, 0 if view is NOTHING else serial_of(view)]))
 
     def filled(self, phis: Iterator[Value]) -> TracedArray:
         place, like, window = [], self.example, _window(self.example)
@@ -96,4 +88,4 @@ def is_same(one: TracedArray, other: TracedArray) -> Value | None:
     """Whether NumPy has one object for both, or None unless a join may have made them so."""
     if not (one.is_chosen or other.is_chosen) or form_of(one) != form_of(other):
         return None
-    return equal(_serial(one), _serial(other))
+    return equal(serial_of(one), serial_of(other))
