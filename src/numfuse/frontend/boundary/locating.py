@@ -25,9 +25,9 @@ class _Found:
     copies: dict[tuple[Any, ...], Array] = field(default_factory=dict)
     views: dict[tuple[Any, ...], Array] = field(default_factory=dict)
 
-    def first(self, serial: int, view: Array) -> Array:
-        """One object for each view that NumPy would have made."""
-        return self.views.setdefault((serial, view.shape, view.strides), view)
+    def first(self, place: Sequence[int], view: Array) -> Array:
+        """One object for each view that NumPy would have made, by its memory, serial and offset."""
+        return self.views.setdefault((*place, view.shape, view.strides), view)
 
 
 @dataclass(eq=False)
@@ -66,16 +66,16 @@ class Locator:
             if is_itself and base.shape == form[0] and (base.strides == form[1] or base.ndim < 2):
                 return base
             view = memory.view_at(base, offset, shape, strides, dtype, bool(is_writeable))
-            return view if is_itself else found.first(serial, view)
+            return view if is_itself else found.first((number, serial, offset), view)
         if (key := (number, offset, dtype, *form)) not in found.copies:
             made = found.copies[key] = copy()
             if is_itself and made.strides == form[1]:
                 found.memories[number] = made
         return found.copies[key]
 
-    def numbered(self, serial: Integers, view: Rebuild) -> Rebuild:
+    def numbered(self, place: Integers, view: Rebuild) -> Rebuild:
         """For a view that is no copy, but which a copy may stand for."""
-        return lambda run: self._found(run).first(serial(run)[0], view(run))
+        return lambda run: self._found(run).first(place(run), view(run))
 
     def finder(self, address: Integers, shape: Integers, dtype: DType, copy: Rebuild) -> Rebuild:
         return lambda run: self.locate(run, address(run), shape(run), dtype, lambda: copy(run))

@@ -225,7 +225,8 @@ class Outputs(Deconstructor):
                     locator.wholes.append(later)
             elif item.is_view and item.identity in trace.serials:
                 self._views[at] = item, (view := Later())
-                later.rebuild = locator.numbered(self._integers([serial_of(item)]), view)
+                place = self._integers([memory_number(item.cell), serial_of(item), item.offset])
+                later.rebuild = locator.numbered(place, view)
         for cell in [cell for cell in shown if cell in trace.addresses]:
             whole, stored = trace.addresses[cell][0], cell.value
             address, shape = map(self._integers, (whole.fields(), stored.shape))
