@@ -16,6 +16,8 @@ from harness import agree
 import numfuse as nf
 from numfuse.api import stages
 from numfuse.dispatch import progress
+from numfuse.dispatch.breaks import payoff
+from numfuse.frontend import decisions
 from numfuse.frontend.boundary.outputs import Outputs
 from numfuse.frontend.budget import TooLong
 from numfuse.frontend.rewrite.parsing import parse
@@ -244,3 +246,36 @@ def test_a_parse_that_a_thread_switch_spoils_is_repeated(monkeypatch):
         patch.setattr(ast, "parse", spoiled)
         tree = parse("x = 1")
     assert ast.unparse(tree) == "x = 1"
+
+
+class Link:
+    def __init__(self, before):
+        self.before = before
+
+
+def test_capture_that_emits_nothing_uses_the_budget_too():
+    def chain(x):
+        seen, last = set(), None
+        for _ in [None] * 500:
+            if (last := Link(last)) not in seen:
+                seen.add(last)
+        return x * len(seen)
+
+    fast = nf.jit(chain, backend="reference")
+    fast._policy.budget.steps = 20_000
+    agree(fast, chain, X)
+    assert isinstance(fast._policy.refusal, TooLong) and fast._policy.budget.steps < 20_000
+
+
+def test_a_host_call_that_a_large_capture_could_not_repay_ends_the_next_at_once(monkeypatch):
+    def walk(x):
+        np.random.seed(0)
+        for _ in range(1000):
+            x = x + np.random.rand()
+        return x
+
+    checked, check = [], payoff.check
+    monkeypatch.setattr(decisions, "_SMALL_CAPTURE", 0)
+    monkeypatch.setattr(payoff, "check", lambda *a, **k: checked.append(1) or check(*a, **k))
+    agree(nf.jit(walk, backend="reference"), walk, X)
+    assert len(checked) == 1

@@ -14,7 +14,7 @@ import scipy.integrate
 from harness import agree
 
 import numfuse as nf
-from numfuse.dispatch.breaks import heat, payoff
+from numfuse.dispatch.breaks import heat, payoff, regions
 from numfuse.frontend.origins import is_internal_frame
 
 pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
@@ -196,7 +196,7 @@ def test_a_statement_that_recurses_is_in_no_region(function, lines):
     assert covered <= {function.__code__.co_firstlineno + line for line in lines}
 
 
-def _compiles(fast):
+def _native_sites(fast):
     splits = filter(None, fast._policy.drivers.functions.values())
     return [site.is_native for split in splits for site in split.regions.values()].count(True)
 
@@ -211,7 +211,7 @@ def test_a_draw_in_a_branch_is_not_taken_to_be_rare():
                 spins[at] = -spins[at]
 
     agree(fast := nf.jit(f), f, np.ones(500))
-    assert fast.cache_info().compiles == 0 and _compiles(fast) == 0
+    assert fast.cache_info().compiles == 0 and _native_sites(fast) == 0
 
 
 def test_a_small_region_is_not_compiled_for_each_length_of_a_list(monkeypatch):
@@ -226,3 +226,18 @@ def test_a_small_region_is_not_compiled_for_each_length_of_a_list(monkeypatch):
     monkeypatch.setattr(payoff, "check", lambda *given: captures.append(1) or check(*given))
     agree(nf.jit(f), f, X)
     assert len(captures) == 2
+
+
+def test_a_small_region_is_not_compiled_for_each_value_of_its_loops_variable(monkeypatch):
+    def f(x):
+        for n in range(8):
+            position()
+            scales = [ord(letter) / 100 for letter in "a sentence of some length"[n : n + 3]]
+            for _ in range(20):
+                x = np.sin(x) * scales[0] + scales[2]
+        return x
+
+    compiled = []
+    monkeypatch.setattr(regions.RegionSite, "note", lambda site, _: compiled.append(site))
+    agree(fast := nf.jit(f), f, X)
+    assert len(compiled) == 1 and _native_sites(fast) == 1

@@ -27,6 +27,13 @@ class Plain:
     def scaled(self, x=1.0):
         return self.size * SCALE[0] * x
 
+    def __repr__(self):
+        return "x" * int(abs(SCALE[0]))
+
+    @property
+    def weight(self):
+        return SCALE[0]
+
     def sum(self, **_):
         return SCALE[0]
 
@@ -67,6 +74,13 @@ def _scale():
         (lambda x, item: x * collections.defaultdict(item.scaled)[0], Plain()),
         (lambda x, item: x * collections.defaultdict(type(item))[0].size, Plain()),
         (lambda x, item: x * next(iter(functools.partial(item, 2.0), 0)), Plain()),
+        (lambda x, item: x * operator.attrgetter("weight")(item), Plain()),
+        (lambda x, item: x * float("{0.weight}".format(item)), Plain()),  # noqa: UP030, UP032
+        (lambda x, item: x * len(f"{item}"), Plain()),
+        (lambda x, item: x * len(f"{[item]!r}"), Plain()),
+        (lambda x, item: x * len("%s" % (item,)), Plain()),  # noqa: UP031
+        (lambda x, item: x * len(str({1: item})), Plain()),
+        (lambda x, item: x * sum(map(len, map(repr, [item]))), Plain()),
         (eval("lambda x, item: x * item.scaled()"), Plain()),
     ],
 )
@@ -81,7 +95,7 @@ def test_methods_that_are_called_by_name_are_captured_without_the_watch(monkeypa
         records = []
         for layer in reversed(layers):
             records.append(Record(x := layer(layer.scaled(x))))
-        return records[-1].x + sum(layer.size for layer in layers)
+        return records[-1].x + sum(layer.weight for layer in layers)
 
     events = []
     monkeypatch.setattr(Session, "_on_event", lambda *event: events.append(event))

@@ -90,6 +90,7 @@ class Fallback(Misses):
         """Once there have been many captures, each further one needs twice as many calls for it."""
         if refusal := super().known(key, flat, args):
             return refusal
+        self.budget.dear_calls.clear()  # With other arguments, they may repay their cost.
         extra = self._compiles + sum(map(len, self._known.values())) - COMPILES_FOR_WARNING
         if extra < 0 or self._options.strict or not self.may_miss(flat):
             return None

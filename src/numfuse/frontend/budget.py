@@ -7,6 +7,9 @@ It misses at that loop. Python then runs the loop, and the body is a region that
 Sizes count operations and never seconds, so a program compiles the same way on every machine.
 Short unrolling, as over the layers of a network, is allowed more. A whole graph has no such limit.
 Once a large capture has come to nothing, the steps that Python takes while capturing count as well.
+
+Capture can also work long and emit little, as on a graph of Python objects. So it counts its own
+*steps* too, of about ten microseconds, and gives up when those have used the budget.
 """
 
 from __future__ import annotations
@@ -24,10 +27,24 @@ _REPEATED_SIZE = 6000  # Inside a native loop, which a miss would take into Pyth
 _SHORT_LOOP_SIZE, _FEW = 10_000, 4  # A few copies are little worse than one.
 _RECURSION_SIZE, _SHORT_RECURSION = 3000, 16
 _SAMPLE = 2  # The iterations from which the rest are foreseen.
+_NODE_STEPS = 64  # Each operation earns these, so that a deep network is captured whole.
+_CALL_STEPS, _WATCHED = 3, 6  # For a call, and the factor while a profile hook sees each.
 
 
 class TooLong(CaptureError):
     """Unrolling this would take long to compile. It needs no warning, as its body compiles."""
+
+
+def spend(trace: Trace, steps: int) -> None:
+    trace.decisions.steps_left -= steps * _WATCHED if trace.is_exposed else steps
+
+
+def step(trace: Trace) -> None:
+    """Before each call that is captured, and each object that is read whole."""
+    spend(trace, _CALL_STEPS)
+    if trace.decisions.steps_left + _NODE_STEPS * trace.nodes < 0 and trace.may_break_here():
+        hint = "keep the data in arrays rather than in many objects"
+        raise TooLong("this would take long to compile", user_location(), hint)
 
 
 @contextlib.contextmanager

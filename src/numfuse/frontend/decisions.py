@@ -45,6 +45,7 @@ from numfuse.ir.location import Location
 BUDGET = 2_000_000  # Operations captured, over all the attempts at one call.
 _BUDGET_WITH_BREAKS, _LEAST_BUDGET = 24_000, 6000  # Where Python may run the call instead.
 _SMALL_CAPTURE = 1000
+_MOST_STEPS, _FEWEST_STEPS = 240_000, 15_000  # Of capture's own: see `budget`.
 _ATTEMPT_COST = 200  # What an attempt counts for, besides its operations.
 _MOST_REPEATS = 10  # Attempts in a row that decide the same thing on the same line.
 _logger = logging.getLogger(__name__)
@@ -92,12 +93,19 @@ class SharedBudget:
     """Of a function and all its regions. Each large capture that comes to nothing leaves less."""
 
     wasted: int = 0
+    steps: int = _MOST_STEPS  # For each capture.
+    # The host calls for which such a capture was turned down. Later ones stop there at once.
+    dear_calls: dict[tuple[str, Location | None], CaptureError] = field(default_factory=dict)
 
     def for_capture(self) -> int:
         return max(_BUDGET_WITH_BREAKS - 2 * self.wasted, _LEAST_BUDGET)
 
     def waste(self, decisions: Decisions) -> None:
-        self.wasted += decisions.work if decisions.work > _SMALL_CAPTURE else 0
+        if decisions.steps_left < 0:
+            self.steps = max(self.steps // 4, _FEWEST_STEPS)
+        if decisions.work > _SMALL_CAPTURE:
+            self.wasted += decisions.work
+            self.dear_calls |= decisions.dear_calls
 
 
 @dataclass
@@ -116,6 +124,8 @@ class Decisions:
     needs: set[CaptureError] = field(default_factory=set)  # All that have forced a decision.
     attempts: int = 0
     work: int = 0
+    steps_left: int = _MOST_STEPS
+    dear_calls: dict[tuple[str, Location | None], CaptureError] = field(default_factory=dict)
     budget: int = _BUDGET_WITH_BREAKS  # Of work, if it `may_break`.
 
     def __post_init__(self) -> None:

@@ -129,6 +129,8 @@ def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) 
     """On return, `call.flat` has been extended with all that the program reads."""
     is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
+    first.steps_left = call.budget.steps
+    first.dear_calls = dict(call.budget.dear_calls) if first.may_break else {}
     first.budget = call.budget.for_capture()
     try:
         return _capture_either_way(call, first, varying, growth)

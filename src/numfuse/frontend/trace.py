@@ -149,6 +149,7 @@ class Trace:
         self.decisions = decisions
         self.root = self.scope = Scope()
         self.nodes = 0
+        self.is_exposed = False  # Whether a user's method may run without hooks: see `Session`.
         self.size = 0  # How much has been captured: see `budget`.
         self.copies = 1  # How many the open unrolled loops are expected to make.
         self.recursions: dict[object, tuple[int, int]] = {}  # By code: the size before, and calls.

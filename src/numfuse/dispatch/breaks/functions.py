@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from numfuse.dispatch.breaks.constants import Constants
 from numfuse.dispatch.breaks.observers import Observer
 from numfuse.dispatch.breaks.regions import Compiled, Refused, RegionSite, Run, has_stack_to_compile
 from numfuse.dispatch.misses import Policy
@@ -142,6 +143,7 @@ class SplitFunction:
         self.family, self.anatomy, self.namespace = family, anatomy, namespace
         self.options, self.compiled = family.options, family.compiler
         self.observer, self.budget = family.observer, family.budget
+        self.constants = Constants(anatomy.tree)
         runs: dict[tuple[ast.stmt, ...], Run] = {}
         self.regions = {
             name: RegionSite(self, position, runs.setdefault(position.run, Run()))

@@ -64,6 +64,7 @@ class _Estimate:
         self.saved = 0.0
         self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else _USUAL_TRIPS
         self._outputs = {call.name for call in program.host_calls if call.is_output}
+        self._dear = program.decisions.dear_calls
         self._rare = self._outputs | {call.name for call in program.host_calls if call.is_explicit}
         self.host_calls: collections.Counter[tuple[str, Location | None]] = collections.Counter()
         self._add(program.graph, 1)
@@ -115,7 +116,9 @@ class _Estimate:
             (((name, where), _),) = self.host_calls.most_common(1)
             kind = OutputOnly if name in self._outputs else CaptureError
             message = f"calling `{name}` from compiled code would cost more than compiling saves"
-            raise kind(message, where, "call it less often, or once for a whole array")
+            hint = "call it less often, or once for a whole array"
+            self._dear[name, where] = kind(message, where, hint)  # It holds no traceback.
+            raise kind(message, where, hint)
 
 
 def _guards(program: Program, flat: FlatInputs) -> float:
@@ -162,8 +165,8 @@ def saving(program: Program, flat: FlatInputs) -> float:
     return _Estimate(program, flat).saved
 
 
-def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> float:
-    """What the call gains. Raises CaptureError if Python should run it instead."""
+def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> None:
+    """Raises CaptureError if Python should run this call instead."""
     estimate = _Estimate(program, flat)
     estimate.check()
     entry = _guards(program, flat) + _conversions(program, flat) + _ending(program)
@@ -173,4 +176,3 @@ def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> float:
     if saved < (-_TOLERATED if is_whole else 0):
         hint = "give it more work for each call, and arrays rather than long containers"
         raise TooSmall("there is too little work here to repay a call of compiled code", None, hint)
-    return saved

@@ -24,6 +24,7 @@ import numpy as np
 
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.breaks import heat, lifetimes, payoff
+from numfuse.dispatch.breaks.constants import Constants
 from numfuse.dispatch.breaks.observers import Observer
 from numfuse.dispatch.misses import Misses, Policy
 from numfuse.dispatch.options import Options
@@ -43,7 +44,7 @@ _log = logging.getLogger(__name__)
 Cells: TypeAlias = Mapping[str, CellType]
 _STATIC_SHAPES = 2  # After this many, the axes that have changed become dynamic.
 _MOST_CAPTURES = 6
-_WORTH_A_COMPILE = 20_000_000  # A gain at each run for which any list's length is compiled.
+_WORTH_A_COMPILE = 20_000_000  # A gain at each run for which it pays to compile each case.
 _CAPTURE_WORK = 600  # A capture counts once more for each this many operations.
 _RUNS_WATCHED = 4096
 _SPARE_MISSES = 16  # A region that misses this much more often than it hits is given up.
@@ -74,6 +75,7 @@ class Owner(Protocol):
     options: Options
     observer: Observer
     budget: SharedBudget
+    constants: Constants
 
     def compiled(self, function: FunctionType, options: Options, policy: Policy) -> Compiled: ...
 
@@ -115,8 +117,6 @@ class RegionSite(Misses):
         self._dynamic: dict[str, dict[int, str]] = {}
         self._shapes: list[dict[str, tuple[int, ...]]] = []
         self._first_shapes: dict[str, tuple[int, ...]] = {}  # From before it slept.
-        self._lengths: set[tuple[int, ...]] = set()  # Of the lists given to each capture.
-        self._gain = 0.0
         self._captures = self._misses = self._scale = 0
 
     @property
@@ -257,7 +257,6 @@ class RegionSite(Misses):
         with self._lock:
             self._run.boundaries |= boundaries
             self.region, self._wait, self._captures, self._shapes = None, None, 0, []
-            self._lengths = set()
             self.cell.cell_contents = self._count
         return self._count(cells)
 
@@ -343,9 +342,8 @@ class RegionSite(Misses):
             return self._unsteady()
         if not has_stack_to_compile():
             return CaptureError("the recursion is too deep here to compile", self._where())
-        self._lengths.add(tuple(len(one) for one in args if type(one) in (list, tuple)))
-        if len(self._lengths) > _STATIC_SHAPES and self._gain < _WORTH_A_COMPILE:
-            return self._unsteady()  # A short list has no dynamic form.
+        if self._owner.constants.has_new_length(self._parameters, args):
+            return self._unsteady()
         named = zip(self._parameters[::-1], args[::-1], strict=False)
         self._shapes.append(shapes := _shapes_of(named))
         first = {name: self._first_shapes.get(name, shape) for name, shape in shapes.items()}
@@ -357,7 +355,9 @@ class RegionSite(Misses):
         return None
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
-        self._gain = payoff.check(program, flat)
+        payoff.check(program, flat)
+        if payoff.saving(program, flat) < _WORTH_A_COMPILE:
+            self._owner.constants.admit(program, flat, self._parameters, self.statements[0])
         has_chosen = (
             program.decisions[Topic.TRACKS_ADDRESSES] or program.decisions[Topic.KEEPS_VIEWS]
         )

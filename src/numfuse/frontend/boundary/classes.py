@@ -16,7 +16,7 @@ import abc
 import functools
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numfuse.frontend.boundary.inputs import Inputs
@@ -37,6 +37,7 @@ _IMPLICIT = tuple(
 @dataclass
 class Classes:
     inputs: Inputs
+    _watched: set[type] = field(default_factory=set)
 
     def may_be_patched(self, cls: type) -> bool:
         return (is_users(cls) or is_third_party(cls)) and self.inputs.trace.birth(cls) < 0
@@ -57,8 +58,10 @@ class Classes:
         return UNBOUND
 
     def watch_special_methods(self, cls: type) -> None:
-        for name in _IMPLICIT if self.may_be_patched(cls) else ():
-            self.declared(cls, name)
+        if cls not in self._watched:
+            self._watched.add(cls)
+            for name in _IMPLICIT if self.may_be_patched(cls) else ():
+                self.declared(cls, name)
 
     def watch_subclass(self, cls: type, other: type) -> None:
         """Before `issubclass(cls, other)`. An abstract class may yet register it."""

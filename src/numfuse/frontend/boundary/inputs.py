@@ -83,7 +83,7 @@ from numfuse.ir.types import DTYPES, INDEX, OPAQUE, ArrayType
 from numfuse.ops.views import Window
 
 _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
-_FEWEST_PACKED = 1024
+FEWEST_PACKED = 1024
 _MOST_RESTARTS = 8  # Each to read one more container whole. After that, all of them are.
 _LONGEST_NAME = 200
 _UNFINISHED = Marker("unfinished")
@@ -171,7 +171,7 @@ class _Reader:
 
 
 def _is_long(items: list[Any]) -> bool:
-    return len(items) >= _FEWEST_PACKED
+    return len(items) >= FEWEST_PACKED
 
 
 def _as_numbers(item: Any) -> Packed | None:

@@ -28,7 +28,8 @@ from numfuse.frontend.values.structures import Standin
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
 
-_CALLERS = (MethodType, functools.partial, operator.methodcaller, collections.defaultdict)
+_CALLERS = (functools.partial, operator.methodcaller, operator.attrgetter, collections.defaultdict)
+_ASKED_FOR = ("__init__", "__post_init__", "__call__", "__repr__", "__str__")
 _SLOTS = (GetSetDescriptorType, MemberDescriptorType)
 
 
@@ -60,7 +61,6 @@ class Session(Trace):
         self.generators: list[Generator[Any, Any, Any]] = []
         self.saved_modes: list[Any] = []  # What `np.seterr` and `np.geterr` have returned.
         self._watched: set[type] = set()
-        self._is_exposed = False  # Whether a method of theirs may now run without hooks.
 
     @functools.cached_property
     def classes(self) -> Classes:
@@ -108,21 +108,23 @@ class Session(Trace):
         """Python itself calls some methods, as `sorted` calls `__lt__`, and those have no hooks."""
         if is_users(cls) and cls not in self._watched:
             self._watched.add(cls)
-            if self._is_exposed or _has_implicit_methods(cls):
+            if self.is_exposed or _has_implicit_methods(cls):
                 self.expose()
 
     def expose(self) -> None:
-        """Watch every call from now on. That makes capture four times slower, so it starts late."""
-        self._is_exposed = True
+        """Watch every call from now on. That makes capture five times slower, so it starts late."""
+        self.is_exposed = True
         if self._watched and sys.getprofile() is None:
             sys.setprofile(self._on_event)
 
-    def hand_over(self, items: Iterable[Any], by_name: bool = False) -> None:
-        """Code without hooks may call these. If `by_name`, it may call their methods too."""
-        if not self._is_exposed and any(
-            type(item) in _CALLERS or ((by_name or callable(item)) and _has_methods(item))
-            for item in items
-        ):
+    def hand_over(self, items: Iterable[Any]) -> None:
+        """Code without hooks may call these."""
+        if not self.is_exposed and any(map(_may_run_methods, items)):
+            self.expose()
+
+    def note_reached(self, item: Any) -> None:
+        """Code without hooks may do anything with this."""
+        if not self.is_exposed and (_has_methods(item) or _may_run_methods(item)):
             self.expose()
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
@@ -155,8 +157,14 @@ def _has_methods(item: Any) -> bool:
     return type(item) is not FunctionType and not isinstance(item, Standin) and is_users(item)
 
 
+def _may_run_methods(item: Any) -> bool:
+    if type(item) is MethodType:
+        return is_users(item.__self__)
+    return type(item) in _CALLERS or (callable(item) and _has_methods(item))
+
+
 def _has_implicit_methods(cls: type) -> bool:
-    """Whether Python may run code of this class without being given anything to call."""
+    """Whether Python may run code of this class that nothing has asked it to."""
     return not cls.__module__.startswith("numfuse.") and any(
         _is_implicit(name, member)
         for base in filter(is_users, cls.__mro__)
@@ -165,8 +173,10 @@ def _has_implicit_methods(cls: type) -> bool:
 
 
 def _is_implicit(name: str, member: Any) -> bool:
-    if name in ("__init__", "__call__") or isinstance(member, _SLOTS):
+    if name in _ASKED_FOR or isinstance(member, _SLOTS):
         return False
+    if type(member) is property:
+        return name.startswith("__")
     if not isinstance(member, FunctionType | staticmethod | classmethod):
         return hasattr(type(member), "__get__") or (name.startswith("_") and callable(member))
     is_special = name.startswith("__") or (name.startswith("_") and name.endswith("_"))

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numfuse.errors import CaptureError
+from numfuse.frontend import budget
 from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.inputs import ArrayInput, Inputs, Mutable
 from numfuse.frontend.boundary.outputs import Outputs
@@ -33,6 +34,7 @@ from numfuse.ir.graph import Node, Value, emit
 from numfuse.ir.types import Array
 from numfuse.ops.effects import Snapshot
 
+_VALUE_STEPS = 2  # What a value that is in no piece costs, in the budget's steps.
 _LEAVES = (TracedScalar, int, float, complex, str, np.generic, type(None))
 
 
@@ -230,6 +232,7 @@ class Snapshots:
                 *changes,
             ]
         values = deconstructor.values + [value for known in objects for value in known.values]
+        budget.spend(self._inputs.trace, len(values) + _VALUE_STEPS * len(deconstructor.values))
         restore = self._restore(arrays, changes, refusal) if arrays or changes or refusal else None
         self._taken.append((emit(Snapshot(restore, starts_iteration), values), cells))
 

@@ -236,6 +236,8 @@ def call_host(
     is_output = makes_text or effect in (Effect.OUTPUT, Effect.WRITES)
     is_unavoidable = effect is Effect.CLOCK or name == OPENING
     use = HostUse(name, user_location(), is_explicit, is_output, is_unavoidable)
+    if (dear := trace.decisions.dear_calls.get((name, use.where))) and trace.may_break_here():
+        raise type(dear)(dear.message, dear.where, dear.hint)
     trace.host_calls.append(use)
     callback = Callback(use, (function, args, kwargs), expected, written, effect, may_keep)
     given = callback.given

@@ -68,6 +68,7 @@ _MANAGER_CODE = contextlib.contextmanager(iter).__code__
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    budget.step(current())
     result = _call(function, args, kwargs)
     # A list or an iterator that nothing else refers to has just been made.
     if sys.getrefcount(result) <= _ONLY_OURS and type(result) not in _PLAIN:
@@ -271,7 +272,6 @@ def _lower(
             pass
     if not lowering and (result := library_source.captured(function, args, kwargs)) is not DECLINED:
         return result
-    session().hand_over(structures.nested((operands, tuple(kwargs.values()))), by_name=True)
     return library_calls.call_unlowered(function, args, kwargs)
 
 

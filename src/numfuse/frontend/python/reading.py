@@ -23,6 +23,7 @@ from types import (
 )
 from typing import Any
 
+from numfuse.frontend import budget
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLAIN_KEYS
 from numfuse.frontend.origins import is_users
@@ -41,6 +42,7 @@ _BLIND = frozenset(
     }
 )
 _ITERATING = frozenset({iter, next, enumerate, zip, list, tuple, map, filter})
+_REDUCING = (sum, min, max, any, all, sorted)  # They run only operators of their items.
 _ARITHMETIC = frozenset(
     getattr(operator, f"__{kind}{name}__") for name in BINARY_OPERATORS for kind in ("", "i")
 ) | {operator.neg, operator.pos, operator.invert, abs}
@@ -62,7 +64,8 @@ def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if name == "__setattr__" or (name == "__init__" and not args and not kwargs):
             return None
     if not isinstance(function, Hashable) or not _read_some(function, args):
-        read_all((function, args, kwargs), with_names=True)
+        is_reducing = any(function is one for one in _REDUCING)
+        read_all((function, args, kwargs), with_names=True, exposes=not is_reducing)
     return None
 
 
@@ -93,6 +96,7 @@ def _read_some(function: Any, args: tuple[Any, ...]) -> bool:
         read_whole(first)
     elif function is copy.copy:
         _watch(read_whole(first))
+        session().note_reached(first)
     elif function in _ARITHMETIC and not isinstance(first, str | bytes):
         read_all([item for item in args if not _has_own_methods(item)])
     else:
@@ -138,12 +142,15 @@ def _before_method(owner: Any, name: str, args: tuple[Any, ...]) -> None:
     return None
 
 
-def read_all(root: Any, with_names: bool = False) -> None:
+def read_all(root: Any, with_names: bool = False, exposes: bool = True) -> None:
     """Read all that code which is not captured could reach from `root`, or call on it."""
+    trace = session()
     for item in read_parts(root):
+        if exposes:
+            trace.note_reached(item)
         if type(item) is FunctionType:
             for name in FUNCTION_NAMES if with_names else ():
-                session().inputs.read_member(item, name)
+                trace.inputs.read_member(item, name)
         else:
             _watch(item, with_names)
 
@@ -154,10 +161,11 @@ def read_parts(root: Any) -> Iterable[Any]:
     It stops at the user's functions and methods, which are captured whoever calls them.
     """
     seen: dict[int, Any] = {}
-    pending = [root]
+    pending, trace = [root], current()
     while pending:
         item = pending.pop()
         if not (type(item) in PLAIN_KEYS or isinstance(item, Traced | float) or id(item) in seen):
+            budget.step(trace)
             seen[id(item)] = item
             pending += reversed(_inside(item))
     return seen.values()
