@@ -6,7 +6,7 @@ It misses at that loop. Python then runs the loop, and the body is a region that
 
 Sizes count operations and never seconds, so a program compiles the same way on every machine.
 Short unrolling, as over the layers of a network, is allowed more. A whole graph has no such limit.
-Once a large capture has come to nothing, the steps that Python takes while capturing count as well.
+Once a large capture has come to nothing, the iterations and calls inside a copy count as well.
 
 Capture can also work long and emit little, as on a graph of Python objects. So it counts its own
 *steps* too, of about ten microseconds, and gives up when those have used the budget.
