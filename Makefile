@@ -33,7 +33,7 @@ test-thorough: $(VENV)/installed-dev
 
 conformance: $(VENV)/installed-dev
 	$(if $(BACKEND),,$(error name a back end, as in `make conformance BACKEND=xla`))
-	NUMFUSE_TEST_BACKEND=$(BACKEND) $(PYTEST) $(SEMANTICS)
+	NUMFUSE_TEST_BACKEND=$(BACKEND) $(PYTEST) -m "not thorough" $(SEMANTICS)
 
 test-gpu: $(VENV)/installed-dev $(VENV)/installed-gpu-peers
 	NUMFUSE_TEST_BACKEND=cuda $(BIN)/python -m pytest tests/backends/cuda $(SEMANTICS)

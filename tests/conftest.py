@@ -1,16 +1,20 @@
 """Gives each test an empty disk cache, and can put any back end through the tests.
 
 NUMFUSE_TEST_BACKEND is a back end's name, or `module:attribute` for its class. It then stands in
-wherever a test asks for "reference". A test that it refuses is skipped, and the modules that ask
-for no such thing are left out of `tests/frontend` and `tests/transforms`.
+wherever a test asks for "reference". A test that it refuses is skipped, as is one that needs a
+graph break. The modules that ask for no such thing are left out of `tests/frontend` and
+`tests/transforms`.
 """
 
 import os
+import re
 import signal
 import tempfile
+from pathlib import Path
 
 import pytest
 
+from numfuse import CaptureError
 from numfuse.backends import Unsupported, registry
 
 MOST_REFUSED = 0.02  # The share of random programs, beside one more for the sake of short runs.
@@ -18,8 +22,12 @@ MOST_REFUSED = 0.02  # The share of random programs, beside one more for the sak
 if os.environ.get("NUMFUSE_TEST_BACKEND"):
     collect_ignore = [
         "properties/test_open_programs.py",  # Other back ends need one whole graph.
-        *(f"frontend/test_{name}.py" for name in ("device_arrays", "errors", "standalone")),
-        *(f"transforms/test_{name}.py" for name in ("calls", "control", "graphs")),
+        *(
+            str(path)
+            for folder in ("frontend", "transforms")
+            for path in Path(__file__).with_name(folder).glob("test_*.py")
+            if not re.search(r'"reference"|BACKENDS|import .*\bcheck\b', path.read_text())
+        ),
     ]
 
 
@@ -47,7 +55,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_call():
     try:
         return (yield)
-    except Unsupported as error:
+    except (Unsupported, CaptureError) as error:  # Capture is the same for every back end.
         if not os.environ.get("NUMFUSE_TEST_BACKEND"):
             raise
         pytest.skip(f"refused: {error.message}")

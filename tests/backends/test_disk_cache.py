@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import agree
+from harness import agree, whole_graph
 
 import numfuse as nf
 from numfuse.api import stages
@@ -67,7 +67,7 @@ def test_a_hit_uses_the_python_objects_and_lines_of_its_own_function(optimised):
 
     for function in (first, second):
         with pytest.raises(IndexError) as caught:
-            nf.jit(function)(X, 12)
+            whole_graph(function)(X, 12)
         last = traceback.extract_tb(caught.tb)[-1]
         assert last.lineno == function.__code__.co_firstlineno + 1
     assert len(optimised) == 1
@@ -76,7 +76,7 @@ def test_a_hit_uses_the_python_objects_and_lines_of_its_own_function(optimised):
         def add(x):
             return x + amount
 
-        return nf.jit(lambda x: nf.host_call(add, x, x))
+        return whole_graph(lambda x: nf.host_call(add, x, x))
 
     assert [adder(amount)(X)[0] for amount in (1, 2)] == [0, 1]
     assert len(optimised) == 2

@@ -104,6 +104,7 @@ def test_the_slope_at_zero_of_a_signed_magnitude():
     assert slopes(np.sqrt)[0] == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("p", [[1.0, 3, 0], [2.0, 0], [1.0, 1, 4, 0], [1.0, 3, 1]])
 def test_a_root_at_the_origin_moves(p):
     check_along_a_line(lambda p: np.exp(np.roots(p)).sum().real, np.array(p), MODES[1:2])

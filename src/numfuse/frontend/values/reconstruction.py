@@ -155,11 +155,12 @@ def join_each(
     if is_bound and cls is list:
         return list(map(list, rows))
     if is_bound and cls is dict:
-        made = list(itertools.starmap(dict, itertools.repeat((), count)))
+        made: list[Any] = list(itertools.starmap(dict, itertools.repeat((), count)))
         return _set_each(made, operator.setitem, layout.items, parts)
     if is_bound and _has_ordinary_attributes(layout):
         made = list(map(object.__new__, itertools.repeat(cls, count)))
-        setter = setattr if cls.__setattr__ is object.__setattr__ else object.__setattr__
+        is_plain = inspect.getattr_static(cls, "__setattr__") is object.__setattr__
+        setter = setattr if is_plain else object.__setattr__
         return _set_each(made, setter, layout.attributes, parts)
     if structures.is_fillable(cls):
         return [fill_bound(structures.blank(layout), layout, list(row)) for row in rows]
