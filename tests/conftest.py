@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from numfuse import CaptureError
-from numfuse.backends import Unsupported, registry
+from numfuse.backends import registry
 
 MOST_REFUSED = 0.02  # The share of random programs, beside one more for the sake of short runs.
 
@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_call():
     try:
         return (yield)
-    except (Unsupported, CaptureError) as error:  # Capture is the same for every back end.
+    except CaptureError as error:  # Capture is the same for every back end.
         if not os.environ.get("NUMFUSE_TEST_BACKEND"):
             raise
         pytest.skip(f"refused: {error.message}")

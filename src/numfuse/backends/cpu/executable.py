@@ -22,6 +22,10 @@ from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
 from numfuse.loops.ir.expressions import machine_dtype
 from numfuse.loops.passes.buffers import ALIGNMENT
 
+OUT_OF_MEMORY = (
+    "a compiled function could not allocate an array, or a matrix needs more workspace than the "
+    "integers of SciPy's LAPACK can count"
+)
 # Idle workspaces, for any program. A call takes one out, so no two calls ever share.
 workspaces: list[Array] = []
 _NOTHING: Array = np.empty(0, np.uint8)
@@ -86,10 +90,7 @@ class NativeExecutable:
                 )
             self._enter(self.main, arrays, self._count, call, status)
             if status:
-                raise MemoryError(
-                    "a compiled function could not allocate an array, or a matrix needs more "
-                    "workspace than the integers of SciPy's LAPACK can count"
-                )
+                raise MemoryError(OUT_OF_MEMORY)
         except BaseException as error:
             if status:
                 raise

@@ -28,6 +28,7 @@ from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime import cpython
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.backends.cpu import shim
+from numfuse.backends.cpu.executable import OUT_OF_MEMORY
 from numfuse.dispatch.native import opcodes
 
 # A program starts with its counts of registers and of words, its result's register and its length.
@@ -36,11 +37,15 @@ HEADER = 4
 _CALL, _TRY = "numfuse_call", "numfuse_try"
 # As literals they are interned, and fast to look up.
 _ATTRIBUTES = ("_guard_programs", "_call", "_raised")
+_OBJECTS = {name: name for name in _ATTRIBUTES} | {
+    "MemoryError": MemoryError,
+    "out_of_memory": OUT_OF_MEMORY,
+}
 _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x2
 _INTERFACE = """
     PyMem_Calloc PyMem_Free PyBytes_AsString PyErr_Occurred PyErr_NoMemory PyErr_Fetch PyErr_Restore
     PyErr_NormalizeException PyException_SetTraceback PyException_GetTraceback PyObject_CallOneArg
-    PyLong_AsLongLong
+    PyLong_AsLongLong PyErr_SetObject
 """.split()  # noqa: SIM905
 
 
@@ -57,7 +62,7 @@ class _MethodDefinition(ctypes.Structure):
 def _library() -> Library:
     cpython.keep_forever(_ATTRIBUTES)
     imports = cpython.addresses([*opcodes.INTERFACE, *_INTERFACE]) | shim.imports()
-    imports |= {f"numfuse_name{name}": id(name) for name in _ATTRIBUTES}
+    imports |= {f"numfuse_object_{name}": id(item) for name, item in _OBJECTS.items()}
     return load_once(_CALL, _emit, host(), [_CALL, *map(opcodes.symbol, opcodes.OPCODES)], imports)
 
 
@@ -114,18 +119,24 @@ def _emit_try(builder: Builder) -> None:
     with builder.if_then(builder.and_(returned.equals(0), is_committed), likely=False):  # noqa: SIM117
         # A program that runs out of memory is the one failure that brings no exception.
         with builder.if_then(_python(builder, "PyErr_Occurred").equals(0)):
-            _python(builder, "PyErr_NoMemory")
+            kind, message = _object(builder, "MemoryError"), _object(builder, "out_of_memory")
+            builder.call_named("PyErr_SetObject", VOID, kind, message)
     with builder.loop(0, registers) as loop:
         _release(builder, builder.read(I64, frame, loop.index))
     builder.call_named("PyMem_Free", VOID, memory)
     builder.ret(returned)
 
 
+def _object(builder: Builder, name: str) -> Value:
+    """The address of one of `_OBJECTS`."""
+    module, symbol = builder.module, f"numfuse_object_{name}"
+    held = module.globals.get(symbol) or ir.GlobalVariable(module, I8, symbol)
+    return builder.ptrtoint(held, I64)
+
+
 def _attribute(builder: Builder, owner: Value, name: str) -> Value:
     """A new reference. If there is none, the function returns."""
-    module, symbol = builder.module, f"numfuse_name{name}"
-    text = module.globals.get(symbol) or ir.GlobalVariable(module, I8, symbol)
-    found = _python(builder, "PyObject_GenericGetAttr", owner, builder.ptrtoint(text, I64))
+    found = _python(builder, "PyObject_GenericGetAttr", owner, _object(builder, name))
     with builder.if_then(found.equals(0), likely=False):
         builder.ret(I64(0))
     return found
