@@ -145,7 +145,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             return error_modes.refusal()
         if not (stages and stages.executable):
             if not (refusal := self._policy.known(key, flat, args)):
-                return self._compile(key, args, kwargs)
+                return self._compile(key, flat, args, kwargs)
             if not kwargs:
                 self._offer_bypass(args)
             return refusal
@@ -154,9 +154,11 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         return stages, stages.executable, flat
 
     def _compile(
-        self, key: Hashable, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self, key: Hashable, flat: FlatInputs, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> _Code | CaptureError:
         with no_fork(), self._lock, collector_paused(collects=True), announcing(self._function):
+            if refusal := self._policy.recall(key, flat):  # Another thread has just met it.
+                return refusal
             try:
                 stages, _, flat = self._specialise(args, kwargs)
                 with self._missing(flat, stages.program.guards):

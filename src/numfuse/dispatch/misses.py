@@ -29,6 +29,9 @@ class Policy(Protocol):
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
         """A reason not to capture this call."""
 
+    def recall(self, key: Hashable, flat: FlatInputs) -> CaptureError | None:
+        """The refusal that a capture of this call has met. Asking changes nothing."""
+
     def admit(self, program: Program, flat: FlatInputs) -> None:
         """Raises CaptureError if this program would be slower than Python."""
 
@@ -62,5 +65,8 @@ class Misses:
         return None
 
     def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
+        return self.recall(key, flat)
+
+    def recall(self, key: Hashable, flat: FlatInputs) -> CaptureError | None:
         misses = self._known.get(key, ()) if self._known else ()
         return next((miss.refusal for miss in misses if miss.matches(flat)), None)

@@ -98,17 +98,55 @@ class Run:
     boundaries: set[int] = dataclasses.field(default_factory=set)
 
 
-class RegionSite(Misses):
-    """It is also its region's policy, which the compiled function asks before it captures."""
+class _RegionPolicy(Misses):
+    """What one region asks before it captures. Its site decides.
+
+    A thread may still be in a region that the site has replaced. It captures nothing more there.
+    """
+
+    def __init__(self, site: RegionSite, budget: SharedBudget) -> None:
+        super().__init__(budget)
+        self._site = site
+
+    def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
+        return self._site.expected(args)
+
+    def admit(self, program: Program, flat: FlatInputs) -> None:
+        self._site.admit(program, flat)
+
+    def note(self, program: Program) -> None:
+        self._site.note(program)
+
+    def may_miss(self, flat: FlatInputs) -> bool:
+        return True
+
+    def recall(self, key: Hashable, flat: FlatInputs) -> CaptureError | None:
+        if not self._site.is_current(self):
+            return CaptureError("this region has been replaced")
+        return super().recall(key, flat)
+
+    def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
+        return self.recall(key, flat) or self._site.objection(args)
+
+    def remember(self, key: Hashable, miss: Miss) -> None:
+        self._site.count_capture()
+        super().remember(key, miss)
+
+    def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Refused:
+        return Refused(refusal)
+
+
+class RegionSite:
+    """It chooses its region's extent, and whether each capture is worth making."""
 
     def __init__(self, owner: Owner, position: Position, run: Run) -> None:
-        super().__init__(owner.budget)
         self._owner, self._run, (self._all, self._start) = owner, run, position
         run.sites[self._start] = self
         run.boundaries.add(len(self._all))
         self._lock = threading.RLock()  # For changes of extent. It is never held while code runs.
         self.cell = CellType(owner.observer.untimed(self._count))  # Drivers call what is in it.
         self.region: Compiled | None = None
+        self._policy: _RegionPolicy | None = None  # The latest region's.
         self.refusal: CaptureError | None = None  # Why it is off.
         self._stop = len(self._all)
         self._wait: int | None = None
@@ -217,23 +255,33 @@ class RegionSite(Misses):
         code = outlined.caller if outlined.code.co_freevars else outlined.code
         options = dataclasses.replace(owner.options, static=frozenset(), dynamic=self._dynamic)
         self._parameters = interface.parameters
-        self.region = owner.compiled(FunctionType(code, owner.namespace), options, self)
-        self.forget()
+        self._policy = policy = _RegionPolicy(self, owner.budget)
+        self.region = owner.compiled(FunctionType(code, owner.namespace), options, policy)
         names: dict[str, Any] = {"region": self.region, "namespace": owner.namespace}
-        names |= {"outline": self._outline, "refused": self._refused}
+        names |= {"outline": self._outline, "refused": functools.partial(self._refused, policy)}
         if direct.is_whole(anatomy, statements):
             names["hits"] = itertools.count(1)
             names["go_direct"] = functools.partial(owner.go_direct, self, outlined)
         self.cell.cell_contents = _entry(outlined, stop, names)
 
-    def _refused(self, refusal: CaptureError, cells: Cells) -> int:
-        """Returns what the site says to its driver."""
-        if isinstance(refusal, _Reshaped):
+    def is_current(self, policy: _RegionPolicy) -> bool:
+        return self.region is not None and policy is self._policy
+
+    def _refused(self, policy: _RegionPolicy, refusal: CaptureError, cells: Cells) -> int:
+        """Returns what the site says to its driver. Of many threads, the first makes any change."""
+        if isinstance(refusal, _Reshaped) and self.is_current(policy):
             return self._outline(cells, is_again=True)
+        with self._lock:
+            if self.is_current(policy) and not self._retreat(refusal, cells):
+                return 0
+            enter: Callable[[Cells], int] | None = self.cell.cell_contents
+        return enter(cells) if enter else 0
+
+    def _retreat(self, refusal: CaptureError, cells: Cells) -> bool:
+        """Returns whether there are fewer statements to try."""
+        assert self.region is not None
         self._misses += 1
-        if (region := self.region) is None:  # Another thread has been refused too.
-            return 0
-        compiles, hits = region.cache_info()
+        compiles, hits = self.region.cache_info()
         if compiles or not error_modes.are_quiet():
             if self._misses > _SPARE_MISSES + hits:
                 self.turn_off(refusal)
@@ -243,9 +291,10 @@ class RegionSite(Misses):
             culprit = self._culprit(refusal)
             culprit = (self._start + self._stop) // 2 if culprit is None else culprit
             if culprit != self._start:
-                return self._shorten({culprit}, cells)
+                self._shorten({culprit})
+                return True
             self.turn_off(refusal)
-        return 0
+        return False
 
     def refused_directly(self, refusal: CaptureError) -> None:
         """A direct driver runs the statements itself, and leaves the rest to the next run."""
@@ -253,14 +302,12 @@ class RegionSite(Misses):
             with self._lock:
                 self.region, self.cell.cell_contents = None, self._outline
 
-    def _shorten(self, boundaries: set[int], cells: Cells) -> int:
-        with self._lock:
-            self._run.boundaries |= boundaries
-            self.region, self._wait, self._captures, self._shapes = None, None, 0, []
-            self.cell.cell_contents = self._count
-        return self._count(cells)
+    def _shorten(self, boundaries: set[int]) -> None:
+        self._run.boundaries |= boundaries
+        self.region, self._wait, self._captures, self._shapes = None, None, 0, []
+        self.cell.cell_contents = self._count
 
-    def _too_small(self, refusal: CaptureError, cells: Cells) -> int:
+    def _too_small(self, refusal: CaptureError, cells: Cells) -> bool:
         places = range(self._start, self._stop)
         loops = [at for at in places if drivers.has_loop(self._all[at : at + 1])]
         if not loops:  # No part would pay either.
@@ -268,13 +315,13 @@ class RegionSite(Misses):
                 if not site.is_native:
                     site.turn_off(refusal)
         elif len(places) > 1:  # A loop alone has fewer inputs to check.
-            return self._shorten({*loops, *(at + 1 for at in loops)}, cells)
+            self._shorten({*loops, *(at + 1 for at in loops)})
+            return True
         else:
-            with self._lock:
-                self.region, self.refusal = None, refusal
-                self._scale, self._wait = heat.scale(self._inputs(cells).values()), 0
-                self.cell.cell_contents = self._watch
-        return 0
+            self.region, self.refusal = None, refusal
+            self._scale, self._wait = heat.scale(self._inputs(cells).values()), 0
+            self.cell.cell_contents = self._watch
+        return False
 
     def _watch(self, cells: Cells) -> int:
         """A loop that was too short to pay is tried again if its inputs grow, for a while."""
@@ -314,13 +361,10 @@ class RegionSite(Misses):
         _log.debug("line %d runs in Python: %s", self.statements[0].lineno, refusal.message)
         with self._lock:
             self.cell.cell_contents, self.region, self.refusal = None, None, refusal
-        self.forget()
+            self._policy = None
         self._owner.turned_off(refusal)
 
-    def may_miss(self, flat: FlatInputs) -> bool:
-        return True
-
-    def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
+    def expected(self, args: Sequence[Any]) -> CaptureError | None:
         for name, one in zip(self._parameters[::-1], args[::-1], strict=False):
             if (axes := self._dynamic.get(name)) and (
                 type(one) is not np.ndarray or one.ndim <= max(axes)
@@ -335,9 +379,8 @@ class RegionSite(Misses):
     def note(self, program: Program) -> None:
         self._captures += len(list(program.graph.walk())) // _CAPTURE_WORK
 
-    def known(self, key: Hashable, flat: FlatInputs, args: Sequence[Any]) -> CaptureError | None:
-        if refusal := super().known(key, flat, args):
-            return refusal
+    def objection(self, args: Sequence[Any]) -> CaptureError | None:
+        """A reason not to capture a call that is new to the region."""
         if self._captures >= _MOST_CAPTURES:
             return self._unsteady()
         if not has_stack_to_compile():
@@ -364,14 +407,10 @@ class RegionSite(Misses):
         if has_chosen and _tests_identity(self._owner.anatomy.tree):
             message = "compiled code makes a new view for each variable, which `is` could tell"
             raise CaptureError(message, self._where(), "compare positions instead")
-        self._captures += 1
+        self.count_capture()
 
-    def remember(self, key: Hashable, miss: Miss) -> None:
+    def count_capture(self) -> None:
         self._captures += 1
-        super().remember(key, miss)
-
-    def run(self, refusal: CaptureError, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Refused:
-        return Refused(refusal)
 
     def _where(self) -> Location:
         code = self._owner.anatomy.code
