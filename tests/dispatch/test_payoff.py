@@ -214,6 +214,21 @@ def test_a_draw_in_a_branch_is_not_taken_to_be_rare():
     assert fast.cache_info().compiles == 0 and _native_sites(fast) == 0
 
 
+def test_a_guess_at_the_length_of_other_loops_does_not_excuse_a_host_call():
+    def f(counts, weights):
+        np.random.seed(0)
+        total = 0
+        for _ in range(counts[0]):
+            total += np.random.choice(len(weights), p=weights)
+        for row in range(counts[1]):
+            for column in range(counts[2]):
+                total += row ^ column
+        return total
+
+    agree(fast := nf.jit(f), f, np.array([50, 3, 3]), X / X.sum())
+    assert fast.cache_info().compiles == 0 and _native_sites(fast) == 1
+
+
 def test_a_small_region_is_not_compiled_for_each_length_of_a_list(monkeypatch):
     def f(x):
         for count in range(1, 9):

@@ -6,6 +6,9 @@ does not. In a loop of a thousand trips it does again, unless each trip makes a 
 
 A whole function is judged in the same way. `values[i] + 1` saves next to nothing, and if `values`
 is a list of 50,000 floats, each call would first have to convert them.
+
+A loop whose length depends on data is taken to be long. Two such loops, one inside the other, would
+then excuse any host call in a third. So a host call in one must also be repaid if all are short.
 """
 
 from __future__ import annotations
@@ -32,6 +35,7 @@ from numfuse.reports.trips import Known
 # What compiling saves for each. A function is one such as `np.exp`.
 _SCALAR_STEP, _SCALAR_FUNCTION, ARRAY_STEP, _ELEMENT = 30, 150, 400, 0.5
 _HOST_CALL, _DRAW = 8000, 20
+_WITH_ARRAYS = 2  # The factor for a host call that takes or gives an array.
 _NATIVE_ENTRY, _NATIVE_GUARD = 450, 20  # For a call, and for each thing that it checks.
 _PYTHON_ENTRY, _PYTHON_GUARD = 25_000, 700  # The same, where arguments overlap.
 _SCANNED, _COPIED = 45, 0.5  # For each item of a container that is read, and of an array.
@@ -41,7 +45,7 @@ _TOLERATED = 4000
 # Each input of a region takes milliseconds to compile. Beyond a few, 1,000 calls must repay that.
 _FEW_INPUTS, _COMPILED_INPUT = 128, 5000
 _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that depend on data.
-_FEW_TRIPS = 32  # The same, where a long list is converted first: the loop may be a bisection.
+_FEW_TRIPS = 32  # The same, in doubt. After a long list is converted, it may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
 _RARELY = 1 / 16  # How often a branch with output or `nf.host` is taken.
 
@@ -56,13 +60,18 @@ def _calls_python(node: Node, runs: float) -> bool:
     return node.op.name != OPENING or runs > 1
 
 
+def _host_cost(node: Node) -> int:
+    has_arrays = any(value.ndim for value in (*node.operands, *node.results))
+    return _HOST_CALL * (_WITH_ARRAYS if has_arrays else 1)
+
+
 class _Estimate:
-    def __init__(self, program: Program, flat: FlatInputs) -> None:
+    def __init__(self, program: Program, flat: FlatInputs, trips: int = _USUAL_TRIPS) -> None:
         pairs = zip(program.graph.parameters, program.fetchers, strict=True)
         scalars = {one: fetch(flat.items) for one, fetch in pairs if type(fetch) in (Scalar, Size)}
         self._known = Known(program.graph, scalars)
         self.saved = 0.0
-        self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else _USUAL_TRIPS
+        self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else trips
         self._outputs = {call.name for call in program.host_calls if call.is_output}
         self._dear = program.decisions.dear_calls
         self._rare = self._outputs | {call.name for call in program.host_calls if call.is_explicit}
@@ -76,7 +85,7 @@ class _Estimate:
             if isinstance(node.op, Draw):
                 self.saved += runs * _DRAW
             elif _calls_python(node, runs):
-                self.host_calls[node.op.title, node.location] += runs * _HOST_CALL  # type: ignore[assignment]
+                self.host_calls[node.op.title, node.location] += runs * _host_cost(node)  # type: ignore[assignment]
             elif not node.regions:
                 saving = self._saving(node)
                 self.saved += runs * saving if saving > _SCALAR_STEP or steps < _LONG_LINE else 0
@@ -169,6 +178,11 @@ def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> None:
     """Raises CaptureError if Python should run this call instead."""
     estimate = _Estimate(program, flat)
     estimate.check()
+    if estimate.host_calls:
+        short = _Estimate(program, flat, _FEW_TRIPS)
+        for call in short.host_calls.keys() - (estimate.host_calls - short.host_calls).keys():
+            del short.host_calls[call]  # Its count is no guess.
+        short.check()
     entry = _guards(program, flat) + _conversions(program, flat) + _ending(program)
     if not is_whole:
         entry += _COMPILED_INPUT * max(len(program.fetchers) - _FEW_INPUTS, 0)
