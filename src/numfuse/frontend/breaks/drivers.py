@@ -238,9 +238,11 @@ def driver(anatomy: Anatomy, live: Container[str], cells: frozenset[str]) -> Cod
         ordered = sorted(cells)
         # An annotation makes a name local without giving it a value.
         own = sorted(cells - anatomy.variables.free - parameter_names(tree.args))
-        entries = (f"{name!r}: _nf_cells[{at}]" for at, name in enumerate(ordered))
+        # In a tuple, a private name is not taken for that of a class, and so stays mangled.
+        entries = (f"_nf_names[{at}]: _nf_cells[{at}]" for at in range(len(ordered)))
         lines = [
             *(f"{name}: 0" for name in own),
+            f"_nf_names = {tuple(ordered)!r}",
             f"_nf_cells = (lambda: [{', '.join(ordered)}]).__closure__",
             f"_nf_cells = {{{', '.join(entries)}}}",
         ]
