@@ -12,6 +12,7 @@ from iree import runtime as iree
 
 from numfuse.backends.iree.compiler import Compiler
 from numfuse.backends.portable.runner import Runner, RuntimeArray
+from numfuse.errors import Unsupported
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
@@ -52,7 +53,12 @@ class Loaded:
     def __init__(self, code: bytes, runtime: IREERuntime) -> None:
         device, instance = _device(runtime.driver), iree.VmInstance()
         module = iree.VmModule.copy_buffer(instance, code)
-        context = iree.VmContext(instance, [iree.create_hal_module(instance, device), module])
+        try:
+            context = iree.VmContext(instance, [iree.create_hal_module(instance, device), module])
+        except IndexError as error:  # Its OUT_OF_RANGE, as for a kernel with over 64 arrays.
+            limit = str(error).partition("OUT_OF_RANGE; ")[2].partition(";")[0]
+            hint = 'use `backend="cpu"` for this function'
+            raise Unsupported(f"IREE cannot load this: {limit}", hint=hint) from error
         self._main = iree.FunctionInvoker(context, device, module.lookup_function("main"))
         self._runtime, self._lock = runtime, threading.Lock()  # A context is not thread-safe.
 
