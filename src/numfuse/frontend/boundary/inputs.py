@@ -18,21 +18,11 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import placement
-from numfuse.frontend.boundary import memory
-from numfuse.frontend.boundary.fetchers import (
-    Boxed,
-    Copied,
-    Fetch,
-    Length,
-    PackedList,
-    Scalar,
-    Size,
-    Stored,
-)
+from numfuse.frontend.boundary.arrays import ArrayInput, ArrayInputs, is_compilable
+from numfuse.frontend.boundary.fetchers import Boxed, Fetch, Length, PackedList, Scalar
 from numfuse.frontend.boundary.guards import Binding, Guards, Read, Specialised
-from numfuse.frontend.boundary.memory import Group, Stretch
+from numfuse.frontend.boundary.memory import Stretch
 from numfuse.frontend.boundary.signature import (
-    ArraySpec,
     FlatInputs,
     Kind,
     Packed,
@@ -61,11 +51,11 @@ from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.rewrite.source import Definition
 from numfuse.frontend.trace import HOOKS, Leaf, Trace, active, current, refuse
-from numfuse.frontend.values import layout, structures
+from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.representations import Form, InputSite, Representation
-from numfuse.frontend.values.storage import Cell, Windowed
+from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import (
     NOTHING,
     UNBOUND,
@@ -75,12 +65,8 @@ from numfuse.frontend.values.tracers import (
     TracedScalar,
     fresh,
 )
-from numfuse.ir import dims
-from numfuse.ir.devices import DeviceArray
-from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import DTYPES, INDEX, OPAQUE, ArrayType
-from numfuse.ops.views import Window
+from numfuse.ir.types import INDEX, OPAQUE, ArrayType
 
 _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this many.
 FEWEST_PACKED = 1024
@@ -112,18 +98,6 @@ class Namespace(dict[str, Any]):
             if self.owner is self.real and name in vars(builtins):
                 self.inputs.watch(builtins, name)
         raise KeyError(name)
-
-
-@dataclass
-class ArrayInput:
-    """A parameter that holds an array's memory. `stored` gives that memory in its own order."""
-
-    cell: Cell
-    parameter: Value
-    positions: tuple[int, ...]
-    stored: Fetch
-    is_direct: bool  # Whether compiled code can use the memory as it is, or needs a copy.
-    order: tuple[int, ...] | None = None  # The array's axes, as they lie in that memory.
 
 
 class _Context(NamedTuple):
@@ -205,8 +179,6 @@ class Inputs:
     definitions: dict[int, Definition] = field(default_factory=dict)
     root_positions: dict[Hashable, int] = field(default_factory=dict)
     opened: dict[tuple[int, str], Any] = field(default_factory=dict)  # See `attribute`.
-    _sizes: dict[str, Dim] = field(default_factory=dict)
-    _spans: dict[Stretch, Cell] = field(default_factory=dict)
     _boxes: dict[int, Value] = field(default_factory=dict)
     _reads: list[Read] = field(default_factory=list)
     _bindings: dict[Hashable, Binding] = field(default_factory=dict)
@@ -215,6 +187,11 @@ class Inputs:
     _packed_sites: dict[int, InputSite] = field(default_factory=dict)
     _signature: int = 0
     _mutable_at: dict[int, int] = field(default_factory=dict)  # Indexes in `mutable`, by position.
+
+    def __post_init__(self) -> None:
+        self._array_inputs = ArrayInputs(
+            self.trace, self.flat, self.stretches, self.fetchers, self.arrays
+        )
 
     def arguments(self, labels: Sequence[tuple[str, bool]]) -> list[Any]:
         """Stand-ins for the function and its arguments. Each has a name, and may be static."""
@@ -560,10 +537,7 @@ class Inputs:
         return made
 
     def _array(self, position: int, context: _Context) -> Any:
-        array = self.flat.items[position]
-        dtype = array.dtype.newbyteorder("=") if array.dtype.byteorder in "<>" else array.dtype
-        is_spec = isinstance(array, ArraySpec | DeviceArray)
-        if not (is_spec or type(array) in (np.ndarray, np.memmap)) or dtype not in DTYPES:
+        if not is_compilable(array := self.flat.items[position]):
             if not context.strict:
                 return Opaque(self.boxed(position), array)
             raise refuse(
@@ -571,80 +545,7 @@ class Inputs:
                 "cannot be compiled",
                 "pass a plain `numpy.ndarray` of bools, integers, floats or complex numbers",
             )
-        shape = tuple(
-            self._size(size, position, axis) if isinstance(size, str) else int(size)
-            for axis, size in enumerate(self.flat.labelled_shape(position))
-        )
-        order = tuple(range(len(shape)))
-        if not is_spec and not array.flags.c_contiguous:
-            order = layout.memory_order(array.ndim, [(array.shape, array.strides)])
-            order = order if not array.flags.f_contiguous else tuple(reversed(range(array.ndim)))
-        is_dense = is_spec or array.flags.c_contiguous or array.flags.f_contiguous
-        strides = layout.dense_strides(shape, dtype.itemsize, order) if is_dense else array.strides
-        writeable = is_spec or array.flags.writeable
-        for stretch in self.stretches:
-            if id(array) in stretch.offsets:
-                return self._member(stretch, position, shape, strides, context)
-        stored = ArrayType(tuple(shape[axis] for axis in order), as_dtype(dtype))
-        is_direct = is_spec or (is_dense and array.flags.aligned and array.dtype.isnative)
-        fetch = Stored(position, None if order == tuple(range(len(shape))) else order)
-        traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
-        self.arrays[traced.cell].order = order
-        traced.cell.is_swapped = not array.dtype.isnative
-        traced.byte_strides = strides
-        traced.writeable, traced.cell.read_only = writeable, not writeable
-        return traced
-
-    def _size(self, name: str, position: int, axis: int) -> Dim:
-        if name not in self._sizes:
-            value = self.parameter(ArrayType((), INDEX), Size(position, axis))
-            value.low, value.high = 0, 2**62
-            self.trace.example_values[value] = self.flat.items[position].shape[axis]
-            self._sizes[name] = value.dim
-        return self._sizes[name]
-
-    def _cell(
-        self, type: ArrayType, positions: tuple[int, ...], stored: Fetch, direct: bool
-    ) -> Cell:
-        parameter = self.parameter(type, stored if direct else Copied(stored, type.dtype))
-        cell = Cell(parameter)
-        cell.birth = -1
-        self.arrays[cell] = ArrayInput(cell, parameter, positions, stored, direct)
-        return cell
-
-    def _member(
-        self,
-        stretch: Stretch,
-        position: int,
-        shape: dims.Shape,
-        strides: dims.Shape,
-        context: _Context,
-    ) -> TracedArray:
-        """One of several overlapping arrays, as a view on the memory that they all lie in."""
-        items, known = self.flat.items, self._spans.get(stretch)
-        array, offset = items[position], stretch.offsets[id(items[position])]
-        first = items[self.arrays[known].positions[0]] if known is not None else array
-        steps = [divmod(step, array.itemsize) for step in (offset, *array.strides)]
-        is_plain = array.dtype == first.dtype and array.dtype.isnative and array.flags.aligned
-        if not is_plain or any(rest for _, rest in steps) or shape != array.shape:
-            raise refuse(
-                f"`{context.name}` overlaps an array that is written, and has another dtype or "
-                "alignment, or a dynamic axis",
-                "pass a copy of one of them",
-            )
-        if stretch not in self._spans:
-            stored = functools.partial(
-                memory.span, group=Group(((position, offset),), stretch.nbytes)
-            )
-            whole = ArrayType(stored(items).shape, as_dtype(array.dtype))
-            self._spans[stretch] = self._cell(whole, (), stored, True)
-        self.arrays[self._spans[stretch]].positions += (position,)
-        start, *moves = (step for step, _ in steps)
-        window = Window.of(shape, [start + sum(n * dims.axis(at) for at, n in enumerate(moves))])
-        cell, writeable = self._spans[stretch], array.flags.writeable
-        return TracedArray(
-            cell, [Windowed(window)], shape, strides, offset=offset, writeable=writeable
-        )
+        return self._array_inputs.stand_in(position, context.name)
 
 
 def resolved(item: Any) -> Any:

@@ -20,8 +20,9 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import budget
+from numfuse.frontend.boundary.arrays import ArrayInput
 from numfuse.frontend.boundary.fetchers import Fetch
-from numfuse.frontend.boundary.inputs import ArrayInput, Inputs, Mutable
+from numfuse.frontend.boundary.inputs import Inputs, Mutable
 from numfuse.frontend.boundary.outputs import Outputs
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.values.reconstruction import Rebuild, Run, Shared

@@ -1,0 +1,142 @@
+"""Builds the stand-ins for the arrays among a call's inputs, and the parameters behind them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.boundary import memory
+from numfuse.frontend.boundary.fetchers import Copied, Fetch, Size, Stored
+from numfuse.frontend.boundary.memory import Group, Stretch
+from numfuse.frontend.boundary.signature import ArraySpec, FlatInputs
+from numfuse.frontend.trace import Trace, refuse
+from numfuse.frontend.values import layout
+from numfuse.frontend.values.convert import as_dtype
+from numfuse.frontend.values.storage import Cell, Windowed
+from numfuse.frontend.values.tracers import TracedArray
+from numfuse.ir import dims
+from numfuse.ir.devices import DeviceArray
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import DTYPES, INDEX, ArrayType, DType
+from numfuse.ops.views import Window
+
+
+@dataclass
+class ArrayInput:
+    """A parameter that holds an array's memory. `stored` gives that memory in its own order."""
+
+    cell: Cell
+    parameter: Value
+    positions: tuple[int, ...]
+    stored: Fetch
+    is_direct: bool  # Whether compiled code can use the memory as it is, or needs a copy.
+    order: tuple[int, ...] | None = None  # The array's axes, as they lie in that memory.
+
+
+def _native(dtype: DType) -> DType:
+    return dtype.newbyteorder("=") if dtype.byteorder in "<>" else dtype
+
+
+def is_compilable(array: Any) -> bool:
+    is_plain = isinstance(array, ArraySpec | DeviceArray) or type(array) in (np.ndarray, np.memmap)
+    return is_plain and _native(array.dtype) in DTYPES
+
+
+@dataclass
+class ArrayInputs:
+    """Adds to the `fetchers` and the `arrays` of one attempt at capture."""
+
+    trace: Trace
+    flat: FlatInputs
+    stretches: Sequence[Stretch]
+    fetchers: list[Fetch]
+    arrays: dict[Cell, ArrayInput]
+    _sizes: dict[str, Dim] = field(default_factory=dict)
+    _spans: dict[Stretch, Cell] = field(default_factory=dict)
+
+    def parameter(self, type: ArrayType, fetch: Fetch) -> Value:
+        self.fetchers.append(fetch)
+        return self.trace.root.parameter(type)
+
+    def stand_in(self, position: int, name: str) -> TracedArray:
+        array = self.flat.items[position]
+        dtype, is_spec = _native(array.dtype), isinstance(array, ArraySpec | DeviceArray)
+        shape = tuple(
+            self._size(size, position, axis) if isinstance(size, str) else int(size)
+            for axis, size in enumerate(self.flat.labelled_shape(position))
+        )
+        order = tuple(range(len(shape)))
+        if not is_spec and not array.flags.c_contiguous:
+            order = layout.memory_order(array.ndim, [(array.shape, array.strides)])
+            order = order if not array.flags.f_contiguous else tuple(reversed(range(array.ndim)))
+        is_dense = is_spec or array.flags.c_contiguous or array.flags.f_contiguous
+        strides = layout.dense_strides(shape, dtype.itemsize, order) if is_dense else array.strides
+        writeable = is_spec or array.flags.writeable
+        for stretch in self.stretches:
+            if id(array) in stretch.offsets:
+                return self._member(stretch, position, shape, strides, name)
+        stored = ArrayType(tuple(shape[axis] for axis in order), as_dtype(dtype))
+        is_direct = is_spec or (is_dense and array.flags.aligned and array.dtype.isnative)
+        fetch = Stored(position, None if order == tuple(range(len(shape))) else order)
+        traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
+        self.arrays[traced.cell].order = order
+        traced.cell.is_swapped = not array.dtype.isnative
+        traced.byte_strides = strides
+        traced.writeable, traced.cell.read_only = writeable, not writeable
+        return traced
+
+    def _size(self, name: str, position: int, axis: int) -> Dim:
+        if name not in self._sizes:
+            value = self.parameter(ArrayType((), INDEX), Size(position, axis))
+            value.low, value.high = 0, 2**62
+            self.trace.example_values[value] = self.flat.items[position].shape[axis]
+            self._sizes[name] = value.dim
+        return self._sizes[name]
+
+    def _cell(
+        self, type: ArrayType, positions: tuple[int, ...], stored: Fetch, direct: bool
+    ) -> Cell:
+        parameter = self.parameter(type, stored if direct else Copied(stored, type.dtype))
+        cell = Cell(parameter)
+        cell.birth = -1
+        self.arrays[cell] = ArrayInput(cell, parameter, positions, stored, direct)
+        return cell
+
+    def _member(
+        self,
+        stretch: Stretch,
+        position: int,
+        shape: dims.Shape,
+        strides: dims.Shape,
+        name: str,
+    ) -> TracedArray:
+        """One of several overlapping arrays, as a view on the memory that they all lie in."""
+        items, known = self.flat.items, self._spans.get(stretch)
+        array, offset = items[position], stretch.offsets[id(items[position])]
+        first = items[self.arrays[known].positions[0]] if known is not None else array
+        steps = [divmod(step, array.itemsize) for step in (offset, *array.strides)]
+        is_plain = array.dtype == first.dtype and array.dtype.isnative and array.flags.aligned
+        if not is_plain or any(rest for _, rest in steps) or shape != array.shape:
+            raise refuse(
+                f"`{name}` overlaps an array that is written, and has another dtype or "
+                "alignment, or a dynamic axis",
+                "pass a copy of one of them",
+            )
+        if stretch not in self._spans:
+            stored = functools.partial(
+                memory.span, group=Group(((position, offset),), stretch.nbytes)
+            )
+            whole = ArrayType(stored(items).shape, as_dtype(array.dtype))
+            self._spans[stretch] = self._cell(whole, (), stored, True)
+        self.arrays[self._spans[stretch]].positions += (position,)
+        start, *moves = (step for step, _ in steps)
+        window = Window.of(shape, [start + sum(n * dims.axis(at) for at, n in enumerate(moves))])
+        cell, writeable = self._spans[stretch], array.flags.writeable
+        return TracedArray(
+            cell, [Windowed(window)], shape, strides, offset=offset, writeable=writeable
+        )
