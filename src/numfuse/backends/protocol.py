@@ -14,10 +14,11 @@ class Executable(Protocol):
     def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:
         """Run the graph. Any number of threads may do so at once.
 
-        The arguments are C-ordered, aligned arrays of exactly the parameters' types. Only those
-        in `Graph.writes` are written, and they are their results. The other results are new,
-        writable, C-ordered arrays that share no memory. Another thread may own the elements that
-        a graph passes on unchanged, so those are not stored to: see `ir.changes`.
+        The arguments are aligned arrays of exactly the parameters' types, and are C-ordered unless
+        the back end is `Striding`. Only those in `Graph.writes` are written, and they are their
+        results. The other results are new, writable, C-ordered arrays that share no memory.
+        Another thread may own the elements that a graph passes on unchanged, so those are not
+        stored to: see `ir.changes`.
         """
 
 
@@ -62,3 +63,13 @@ class Unwinding(Protocol):
     """
 
     unwinds: bool
+
+
+@runtime_checkable
+class Striding(Protocol):
+    """A back end that works on views where they lie: see `Graph.strides`.
+
+    Any other gets graphs without strides, and a dense copy of each view's elements.
+    """
+
+    follows_strides: bool

@@ -363,11 +363,23 @@ class Region:
 
 @dataclass(eq=False)
 class Graph(Region):
-    """A whole program. Its arrays are C-ordered, and those that are written overlap no other."""
+    """A whole program. Arrays that are written overlap neither each other nor themselves."""
 
     name: str = "main"
     # Result position -> the parameter, of the same type, whose memory must hold it on return.
     writes: dict[int, int] = field(default_factory=dict)
+    # Parameter position -> its strides in bytes, unless its memory is C-ordered. They change no
+    # value, so only lowering reads them. In them, `dims.result(k)` stands for parameter `k`.
+    strides: dict[int, Shape] = field(default_factory=dict)
+
+    def blank(self) -> Graph:
+        """An empty graph, to be given the same parameters and results."""
+        return Graph(name=self.name, writes=dict(self.writes), strides=dict(self.strides))
+
+    def strides_of(self, position: int) -> Shape:
+        """In terms of the graph's own parameters."""
+        parameters = tuple(value.dim for value in self.parameters)
+        return tuple(dims.fill(stride, "r", parameters) for stride in self.strides[position])
 
 
 Locator = Callable[[], Location | None]

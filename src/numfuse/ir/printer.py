@@ -78,6 +78,9 @@ def _shown_attributes(node: Node) -> Iterator[Any]:
 def to_text(graph: Graph, locations: bool = True) -> str:
     printer = Printer(locations)
     lines = printer.region(graph, f"graph {graph.name}")
+    for position in graph.strides:
+        name, strides = printer.name(graph.parameters[position]), graph.strides_of(position)
+        lines.append(f"  {name} has strides {printer.attribute(strides)}")
     for result, parameter in graph.writes.items():
         source, destination = graph.results[result], graph.parameters[parameter]
         lines.append(f"  write {printer.name(source)} to {printer.name(destination)}")

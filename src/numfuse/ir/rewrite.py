@@ -132,7 +132,7 @@ class Cloner:
         return region
 
     def graph(self, old: Graph) -> Graph:
-        new = Graph(name=old.name, writes=dict(old.writes))
+        new = old.blank()
         self.region(old, new)
         return new
 

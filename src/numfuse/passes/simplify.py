@@ -81,7 +81,7 @@ class Simplifier(Cloner):
     def __init__(self, old: Graph, fast_math: bool, rewrites: Mapping[Node, Rewrite]) -> None:
         super().__init__()
         self._old = old
-        self._new = Graph(name=old.name, writes=dict(old.writes))
+        self._new = old.blank()
         self.out = Emitter(self._new, _rules, fast_math)
         self._rewrites = rewrites
         self._places: dict[Node, tuple[Sequence[Node], int]] = {}

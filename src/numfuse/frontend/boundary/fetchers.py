@@ -55,6 +55,17 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Stride:
+    """In bytes."""
+
+    position: int
+    axis: int
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return np.array(items[self.position].strides[self.axis], INDEX)
+
+
+@dataclass(frozen=True)
 class Copied:
     """An array that compiled code cannot use as it lies, as a dense copy."""
 
