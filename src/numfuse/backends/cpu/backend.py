@@ -34,6 +34,7 @@ class CPU:
 
     stages = ("loops", "llvm", "asm")
     unwinds = True
+    follows_strides = True
     emitter: type[Main] = Main
 
     def __init__(self, target: Target | None = None, fast_math: bool = False) -> None:
