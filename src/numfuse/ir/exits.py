@@ -33,6 +33,14 @@ class FrameState:
 
     restore: Restore | None
     count: int
+    # The last few may be what the parameters at these positions held when the call began. A back
+    # end that has worked on a copy adds them, so that only what it has changed is stored.
+    originals: tuple[int, ...] = ()
+
+    def progress(self, values: Sequence[Array]) -> Progress:
+        own = len(values) - len(self.originals)
+        originals = tuple(zip(self.originals, values[own:], strict=True))
+        return Progress(self.restore, values[:own], originals)
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,7 @@ class Progress(NamedTuple):
 
     restore: Restore | None
     arrays: Sequence[Array]
+    originals: Sequence[tuple[int, Array]] = ()  # See `FrameState`.
 
 
 def note_progress(error: BaseException, progress: Progress) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.strides import regrouped
 
 _TYPICAL_SIZE = 1009
 
@@ -63,25 +64,4 @@ def reshaped_strides(shape: Shape, strides: Shape, new: Shape, itemsize: int) ->
     """The strides of the reshaped array in C order, or None if NumPy would have to copy."""
     if 0 in shape or is_dense(shape, strides, itemsize, range(len(shape))):
         return dense_strides(new, itemsize)
-    # Runs of axes that are evenly spaced can be cut anywhere, but no new axis may span two.
-    runs: list[tuple[Dim, Dim]] = []
-    for size, stride in zip(shape, strides, strict=True):
-        if size != 1 and runs and runs[-1][1] == size * stride:
-            runs[-1] = (runs[-1][0] * size, stride)
-        elif size != 1:
-            runs.append((size, stride))
-    if len(runs) == 1:
-        return tuple(runs[0][1] * count for count in dense_strides(new, 1))
-    found: list[Dim] = []
-    left: Dim | None = 1
-    step: Dim = itemsize
-    for size in reversed(new):
-        if left == 1 and size != 1:
-            if not runs:
-                return None
-            left, step = runs.pop()
-        if left is None or (left := dims.exact_quotient(left, size)) is None:
-            return None
-        found.append(step)
-        step = step * size
-    return tuple(reversed(found))
+    return regrouped(shape, strides, new, itemsize)

@@ -16,6 +16,7 @@ from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import offset_of
 from numfuse.ir.types import BOOL, INDEX, OBJECT, Array, DType
+from numfuse.loops.ir.layouts import Layout
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.fusible import Pointwise
 
@@ -39,6 +40,7 @@ class Slot:
     home: int | None = None  # The array, of the call's arguments then results, it starts out at.
     constant: Array | None = None
     is_shared: bool = False  # Whether other threads may own the elements that are not written.
+    layout: Layout | None = None  # That of an argument whose memory is not C-ordered.
 
     @property
     def nbytes(self) -> int:
@@ -56,10 +58,14 @@ class Place:
 
     @staticmethod
     def flat(slot: Slot, offset: Dim) -> Place:
+        """The element at this offset, whatever the slot's layout."""
         return Place(slot, (0,), (offset,))  # No offset depends on the leading size.
 
     @functools.cached_property
     def offset(self) -> Dim:
+        """In the slot's memory, in elements."""
+        if self.slot.layout and self.shape != (0,):
+            return self.slot.layout.offset(self.shape, self.index)
         return offset_of(self.shape, self.index)
 
     @functools.cached_property

@@ -26,6 +26,8 @@ class StoreReason(enum.Enum):
     CHANGES = "the argument was worked on in other memory, and gets the elements that changed"
     OWN_MEMORY = "a result, or what a loop or branch changes, needs memory of its own"
     CONTIGUOUS = "a product, a library routine or a host call needs it as one whole array"
+    PACKED = "the argument is strided, and is read often enough to repay a dense copy"
+    STRIDED = "the argument is strided, and this array was made in other memory or is needed there"
     FROM_PYTHON = "the result of a host call is taken over from Python"
 
 

@@ -10,11 +10,15 @@ it, and at the end stores the elements that differ from the snapshot.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
+from typing import TypeAlias
 
 from numfuse.ir import dims
-from numfuse.ir.graph import Graph, Node, Value, reachable
+from numfuse.ir.exits import FrameState, Stores
+from numfuse.ir.graph import Graph, Node, Region, Value, reachable
 from numfuse.ir.shapes import offset_of
+from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering.fusion import Fusion, prefix_source
 from numfuse.ops.build import as_view
@@ -24,13 +28,22 @@ from numfuse.ops.views import Reshape, Update, View, Window
 from numfuse.passes import windows
 from numfuse.passes.versions import ElementFlow, is_partial
 
+# A strided parameter that is only read, and a region that works from a copy: see `packing.py`.
+Packed: TypeAlias = tuple[Value, Region]
+
 
 class Arguments:
     """Arguments are known by their positions, or *homes*."""
 
-    def __init__(self, graph: Graph, fusion: Fusion, isolated: Collection[int]) -> None:
-        self.isolated = isolated
+    def __init__(
+        self, graph: Graph, fusion: Fusion, isolated: Collection[int], packed: Collection[Packed]
+    ) -> None:
+        self.isolated, self.packed = isolated, packed
+        self.snapshots = {graph.parameters[home]: home for home in sorted(isolated)}
+        # What this lowering finds that the next has to add to those.
         self.moved: set[int] = set()
+        self.reread: set[Packed] = set()
+        self.views: dict[Slot, Value] = {}  # The strided parameters.
         self.vacated: set[Value] = set()  # Versions that were copied out, to make way for the next.
         # An update whose operand is an edited copy of its window stores what differs from this.
         self.originals: dict[Node, Value] = {}
@@ -51,6 +64,15 @@ class Arguments:
         """The arguments that the value is a version of, and passes on to `heir`."""
         own = self._homes.get(value, set())
         return own & self._homes.get(heir, set()) if heir else own
+
+    def with_originals(self, exit: Node) -> Node:
+        """An exit whose frame state has the snapshots too, if Python is to store from it."""
+        state, homes = exit.op.state, tuple(self.snapshots.values())
+        if not (state and homes) or isinstance(state.restore, Stores):
+            return exit
+        longer = FrameState(state.restore, state.count + len(homes), homes)
+        op = dataclasses.replace(exit.op, state=longer)  # type: ignore[type-var]
+        return dataclasses.replace(exit, op=op, operands=(*exit.operands, *self.snapshots))
 
     def _plan(self, home: int, parameter: Value, result: Value) -> None:
         versions = self._elements.versions(parameter, result)

@@ -7,16 +7,21 @@ sums `exp(m0[i0])`, and two scalar steps. Joining nests is left to the passes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from numfuse.ir import dims
+from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.shapes import static_size
-from numfuse.loops.ir.expressions import Slot, machine_dtype, negated
+from numfuse.ir.types import INDEX_SCALAR
+from numfuse.loops.ir.expressions import Position, Slot, machine_dtype, negated
+from numfuse.loops.ir.layouts import Layout
 from numfuse.loops.ir.program import (
     Allocate,
+    Assign,
     Block,
     Branch,
     Callback,
@@ -26,7 +31,8 @@ from numfuse.loops.ir.program import (
     RoutineCall,
 )
 from numfuse.loops.ir.reasons import StoreReason
-from numfuse.loops.lowering.arguments import Arguments
+from numfuse.loops.lowering import packing
+from numfuse.loops.lowering.arguments import Arguments, Packed
 from numfuse.loops.lowering.arrays import lower_value
 from numfuse.loops.lowering.elements import Elements
 from numfuse.loops.lowering.fusion import Fusion
@@ -39,14 +45,35 @@ from numfuse.ops.routines import Routine
 from numfuse.ops.sources import Constant
 
 
-def translate(graph: Graph, isolated: set[int]) -> Program:
-    scope = _GraphScope(graph, isolated)
+def translate(graph: Graph, isolated: set[int], packed: Collection[Packed] = ()) -> Program:
+    scope = _GraphScope(graph, isolated, packed)
     scope.receive_arguments()
-    _lower_nodes(scope)
-    deliveries = scope.deliver_results()
-    if scope.arguments.moved:
-        return translate(graph, isolated | scope.arguments.moved)
+    with _packing(scope):
+        _lower_nodes(scope)
+        deliveries = scope.deliver_results()
+    arguments = scope.arguments
+    if written := [slot for slot in arguments.views if slot.writable and slot.home not in isolated]:
+        unfit = {*packing.needing_dense(scope.block), *packing.reread(scope.block, written)}
+        arguments.moved.update(at for at, slot in enumerate(scope.homes) if slot in unfit)
+    if arguments.moved or arguments.reread:
+        return translate(graph, isolated | arguments.moved, {*packed, *arguments.reread})
     return Program(scope.block, deliveries, scope.elements.objects, len(graph.parameters))
+
+
+@contextlib.contextmanager
+def _packing(scope: Scope) -> Iterator[None]:
+    """Around the lowering of a region: make the copies that it reads, and find what it rereads."""
+    arguments, slots = scope.arguments, scope.elements.slots
+    read = {slot: value for slot, value in arguments.views.items() if not slot.writable}
+    views = {slot: value for slot, value in read.items() if slots[value] is slot}
+    for value in views.values():
+        if (value, scope.region) in arguments.packed:
+            scope.elements.forget()
+            slots[value] = scope.copy(value, StoreReason.PACKED)  # Nobody owns it.
+    yield
+    found = packing.reread(scope.block, [slot for slot in views if slots[views[slot]] is slot])
+    arguments.reread.update((views[slot], scope.region) for slot in found)
+    slots.update((value, slot) for slot, value in views.items())
 
 
 def _arrays(values: Iterable[Value]) -> tuple[Value, ...]:
@@ -132,7 +159,8 @@ def _lower_fallback(scope: Scope, node: Node, position: int) -> None:
     """A fallback never returns, so it may overwrite whatever it has no more use for."""
     region = node.regions[position]
     side = Scope(region, scope.fusion, scope.elements, scope.arguments)
-    held = {scope.elements.slots[value]: value for value in scope.sources(node.uses)}
+    used = (value for value in scope.sources(node.uses) if value not in scope.arguments.snapshots)
+    held = {scope.elements.slots[value]: value for value in used}
     side.owners.update((slot, value) for slot, value in held.items() if slot.writable)
     _lower_nodes(side)
     *steps, _ = side.steps
@@ -148,13 +176,23 @@ def _lower_branch(scope: Scope, node: Node) -> None:
     for region in node.regions:
         side = Scope(region, scope.fusion, scope.elements, scope.arguments)
         side.owners.update(dying)
-        held.append(_lower_region(side, arrays))
-        side.permute(held[-1], held[0])
-        sides.append(side.block)
-    condition = scope.elements.scalar(node.operands[0])
-    scope.steps.append(Branch(condition, (sides[0], sides[1]), _scalars(node.results)))
+        with _packing(side):
+            held.append(_lower_region(side, arrays))
+        sides.append(side)
+    _meet_in_views(sides, held)
+    sides[1].permute(held[1], held[0])
+    condition, blocks = scope.elements.scalar(node.operands[0]), (sides[0].block, sides[1].block)
+    scope.steps.append(Branch(condition, blocks, _scalars(node.results)))
     for value, slot in zip(arrays, held[0], strict=True):
         scope.bind(value, slot)
+
+
+def _meet_in_views(sides: Sequence[Scope], held: Sequence[list[Slot]]) -> None:
+    """Where one side leaves an array in a strided slot, have the other copy its own there."""
+    for side, own, other in zip(sides, held, reversed(held), strict=True):
+        for at, (value, slot) in enumerate(zip(_arrays(side.region.results), other, strict=True)):
+            if slot.layout and slot.layout.shape == value.shape and slot not in own:
+                own[at] = side.transfer(own[at], slot, value.shape)
 
 
 def _lower_loop(scope: Scope, node: Node) -> None:
@@ -177,9 +215,10 @@ def _lower_loop(scope: Scope, node: Node) -> None:
 class _GraphScope(Scope):
     """The outermost region, whose arguments and results are the arrays of the call."""
 
-    def __init__(self, graph: Graph, isolated: set[int]) -> None:
+    def __init__(self, graph: Graph, isolated: set[int], packed: Collection[Packed]) -> None:
         fusion = Fusion(graph)
-        super().__init__(graph, fusion, Elements(), Arguments(graph, fusion, isolated))
+        super().__init__(graph, fusion, Elements(), Arguments(graph, fusion, isolated, packed))
+        self.graph = graph
         self.homes: list[Slot] = []  # Of the arguments.
         self.writes = graph.writes
         self.unsized = {
@@ -215,12 +254,26 @@ class _GraphScope(Scope):
             slot.home, slot.writable = position, position in self.writes.values()
             homes.append(slot)
             self.bind(value, slot)
-        for value in (self.region.parameters[home] for home in sorted(isolated)):
+        for position in self.graph.strides:
+            value, slot = self.region.parameters[position], homes[position]
+            strides = (self._in_elements(n, value) for n in self.graph.strides_of(position))
+            slot.layout = Layout(value.shape, tuple(strides))
+            self.arguments.views[slot] = value
+        for value in self.arguments.snapshots:
             self.elements.slots[value] = self.copy(value, StoreReason.SNAPSHOT)  # Nobody owns it.
         written = [(self.region.results[at], home) for at, home in self.writes.items()]
         self.set_destinations(
             (value, homes[at]) for value, at in written if value.ndim and at not in isolated
         )
+
+    def _in_elements(self, stride: Dim, array: Value) -> Dim:
+        count = dims.floordiv(stride, array.dtype.itemsize)
+        if isinstance(count, int):
+            return count
+        named = Value(INDEX_SCALAR, self.region)
+        named.low = 0 if dims.nonnegative(stride) else None
+        self.steps.append(Assign(named, Position(count)))
+        return named.dim
 
     def deliver_results(self) -> list[Delivery]:
         parameters = len(self.region.parameters)
@@ -238,6 +291,14 @@ class _GraphScope(Scope):
             elif position not in self.allocated:
                 self.fill(self._allocate(value, position), value, StoreReason.OWN_MEMORY)
         slots = self.bufferise(values, heirs)
+        views = {slot.home: slot for slot in self.arguments.views}
+        for at, value in enumerate(values):  # All that a view holds leaves it before any enters.
+            if slots[at].layout and slots[at].home != homes[at]:
+                spare = self.reserve(new_slot(value.type), value.shape)
+                slots[at] = self.transfer(slots[at], spare, value.shape)
+        for at, value in enumerate(values):
+            if (view := views.get(homes[at])) and slots[at] is not view:
+                slots[at] = self.transfer(slots[at], view, value.shape)
         for slot, home in zip(slots, homes, strict=True):
             if slot.home is None and home >= parameters:
                 slot.home = home

@@ -21,9 +21,10 @@ import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
+from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Region, Value
-from numfuse.ir.shapes import static_size
+from numfuse.ir.shapes import domain, static_size
 from numfuse.ir.types import ArrayType
 from numfuse.loops.ir.expressions import Expression, Load, Place, Slot, machine_dtype
 from numfuse.loops.ir.program import (
@@ -34,6 +35,7 @@ from numfuse.loops.ir.program import (
     Origin,
     Reserve,
     Step,
+    Store,
     Swap,
     Unwind,
 )
@@ -162,7 +164,8 @@ class Scope:
         return self.reserve(new_slot(value.type), value.shape)
 
     def reserve(self, slot: Slot, shape: Shape, kept: Dim = 0) -> Slot:
-        if slot.size is None:
+        has_room = slot.layout and dims.product(slot.layout.shape) == dims.product(shape)
+        if slot.size is None and not has_room:
             self.steps.append(Reserve(slot, shape, kept))
         return slot
 
@@ -193,18 +196,28 @@ class Scope:
         return self.fill(self.reserve(slot, value.shape), value, reason)
 
     def in_memory(self, value: Value) -> Slot:
-        return self.elements.slots.get(value) or self.copy(value, StoreReason.CONTIGUOUS)
+        """A slot that holds the value in C order."""
+        slot = self.elements.slots.get(value)
+        return slot if slot and not slot.layout else self.copy(value, StoreReason.CONTIGUOUS)
 
     def operand(self, value: Value) -> Expression | Slot:
         """A value as the host takes it."""
         return self.in_memory(value) if value.ndim else self.elements.scalar(value)
 
+    def _saved(self, value: Value) -> Expression | Slot:
+        """As `operand`, but a written view that holds the value is only named, by its address."""
+        slot = self.elements.slots.get(value)
+        if slot and slot.writable and slot.layout and slot.layout.shape == value.shape:
+            return slot
+        return self.operand(value)
+
     def unwind(self, node: Node, first: Sequence[Step] = ()) -> Unwind | None:
         """What hands over the node's frame state, after the `first` steps, if there is any to."""
         if not (node.op.state and node.op.state.restore):
             return None
+        node = self.arguments.with_originals(node)
         hot, self.steps = self.steps, list(first)
-        operands = tuple(map(self.operand, node.saved))
+        operands = tuple(map(self._saved, node.saved))
         cold, self.steps = Block(self.steps), hot
         reads = dict.fromkeys(self.elements.slots[value] for value in self.sources(node.saved))
         return Unwind(node, operands, cold, tuple(reads))
@@ -242,6 +255,13 @@ class Scope:
                 unavailable.add(slot)
                 chosen[at] = slot
         return [chosen[at] for at in range(len(values))]
+
+    def transfer(self, source: Slot, destination: Slot, shape: Shape) -> Slot:
+        """Copy an array, since a strided slot cannot trade pointers with another."""
+        sizes, index = domain(shape)
+        store = Store(Place(destination, shape, index), Load(Place(source, shape, index)))
+        self.run(Nest(sizes, (store,)), origin=self.origin(StoreReason.STRIDED))
+        return destination
 
     def permute(self, held: Sequence[Slot], wanted: Sequence[Slot]) -> None:
         """Swap pointers until what each slot of `held` has is in its slot of `wanted`."""

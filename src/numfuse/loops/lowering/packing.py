@@ -1,0 +1,156 @@
+"""Decides which strided arguments are better *packed*: copied once, and then used as dense arrays.
+
+Reading a column takes a load for each element, and brings in a cache line for each, where a dense
+array is read in whole vectors. So `column.sum()` and `column[i] += 1` use the column where it lies,
+but `for _ in range(100): y += column` works from a copy. The choice rests on a count of *passes*
+over the array, in steps that have been lowered without a copy, and the graph is then lowered again.
+
+An argument that is only read is packed at the start of the branch that rereads it. One that is
+written is isolated: see `arguments.py`. So is one that a step needs to be dense.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.strides import may_repeat
+from numfuse.loops.ir.expressions import Place, Slot, axes_in, stride
+from numfuse.loops.ir.layouts import Layout
+from numfuse.loops.ir.program import (
+    Block,
+    Branch,
+    Product,
+    Repeat,
+    Reserve,
+    Step,
+    Swap,
+    nests_of,
+    places_of,
+    walk_with_cold,
+)
+from numfuse.ops.control import FOREVER
+
+# What stands in for a size of the argument itself, and for any other run-time number.
+_USUAL_SIZE, _USUAL_COUNT = 1 << 12, 1 << 6
+# How many passes repay a copy. An isolated argument is copied twice, and stored back.
+_PASSES_IF_READ, _PASSES_IF_WRITTEN = 1.9, 4.0
+_SLIGHT, _DEAR = 1 / 4, 4.0  # Weights of an access, beside a strided one that could be a vector's.
+_LONG_ROW = 32
+_MOST_REPEATED = 1 << 15  # Elements. A larger window or broadcast view is not expanded for speed.
+
+
+def needing_dense(block: Block) -> set[Slot]:
+    """The strided slots that these steps would point elsewhere."""
+    found: set[Slot] = set()
+    for step in walk_with_cold(block):
+        if isinstance(step, Swap):
+            found.update((step.first, step.second))
+        elif isinstance(step, Reserve):
+            found.add(step.slot)
+    return {slot for slot in found if slot.layout}
+
+
+def reread(block: Block, slots: Sequence[Slot]) -> list[Slot]:
+    """Those of the strided slots that these steps go over often enough to repay a copy."""
+    if not slots:
+        return []
+    passes = _Counter(slots).block(block, is_in_loop=False)
+    return [
+        slot
+        for slot in slots
+        if passes[slot] >= (_PASSES_IF_WRITTEN if slot.writable else _PASSES_IF_READ)
+    ]
+
+
+def _layout(slot: Slot) -> Layout:
+    assert slot.layout
+    return slot.layout
+
+
+class _Counter:
+    """Counts passes over each slot, weighted by how much a copy would speed them up."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        sizes = (size for slot in slots for size in _layout(slot).shape)
+        symbols = (symbol for size in sizes for symbol in dims.symbols(size))
+        self._usual: dict[Symbol, int] = dict.fromkeys(symbols, _USUAL_SIZE)
+        self._sizes = {slot: self._volume(_layout(slot).shape) for slot in slots}
+        self._weights = {slot: self._weight(slot) for slot in slots}
+
+    def _guess(self, dim: Dim) -> int:
+        found = dims.substitute(dim, lambda symbol: self._usual.get(symbol, _USUAL_COUNT))
+        assert isinstance(found, int)
+        return found
+
+    def _volume(self, sizes: Iterable[Dim]) -> int:
+        return math.prod(max(self._guess(size), 1) for size in sizes)
+
+    def _weight(self, slot: Slot) -> float:
+        layout = _layout(slot)
+        pairs = zip(layout.shape, layout.strides, strict=True)
+        moving = [(size, step) for size, step in pairs if size != 1 and step != 0]
+        if not moving or (self._sizes[slot] > _MOST_REPEATED and self._repeats(layout)):
+            return 0
+        size, step = moving[-1]
+        if step == 1 and self._guess(size) >= _LONG_ROW:
+            return 0
+        return _SLIGHT if step in (1, -1) else 1
+
+    def _repeats(self, layout: Layout) -> bool:
+        """A stride that is known only at run time is taken to be long."""
+        pairs = zip(layout.shape, layout.strides, strict=True)
+        known = [(self._guess(size), step) for size, step in pairs if isinstance(step, int)]
+        return may_repeat(tuple(size for size, _ in known), tuple(step for _, step in known), 1)
+
+    def block(self, block: Block, is_in_loop: bool) -> dict[Slot, float]:
+        total: dict[Slot, float] = defaultdict(float)
+        for step in block.steps:
+            for slot, passes in self._step(step, is_in_loop):
+                total[slot] += passes
+        return total
+
+    def _step(self, step: Step, is_in_loop: bool) -> Iterator[tuple[Slot, float]]:
+        if isinstance(step, Repeat):
+            trips = _USUAL_COUNT if step.count == FOREVER else max(self._guess(step.count), 0)
+            self._usual[step.index] = trips // 2
+            yield from ((slot, trips * n) for slot, n in self.block(step.body, True).items())
+        elif isinstance(step, Branch):
+            sides = [self.block(side, is_in_loop) for side in step.sides]
+            for slot in sides[0].keys() | sides[1].keys():
+                # Outside loops, a side packs for itself what it only reads.
+                share = 1 if is_in_loop else _SLIGHT if slot.writable else 0
+                yield slot, share * max(side[slot] for side in sides)
+        elif nests := nests_of(step):
+            for nest in nests:
+                yield from self._nest(nest.places, nest.sizes)
+        else:
+            yield from self._nest(places_of(step), ())
+        if isinstance(step, Product):
+            yield from self._product(step)
+
+    def _nest(self, places: Sequence[Place], sizes: dims.Shape) -> Iterator[tuple[Slot, float]]:
+        """After a slot's first place, the others are likely to be in the cache."""
+        counts: dict[Slot, dict[Dim, float]] = defaultdict(dict)
+        for place in places:
+            if (slot := place.slot) in self._sizes:
+                axes = axes_in(place.offset)
+                weight = self._weights[slot] * (1 if axes and not place.indirections else _SLIGHT)
+                if axes and _layout(slot).strides_as(place.shape) is None:
+                    weight = _DEAR
+                points = self._volume(sizes[: max(axes, default=-1) + 1])
+                counts[slot][place.offset] = weight * points / self._sizes[slot]
+        for slot, own in counts.items():
+            most = max(own.values())
+            yield slot, most + _SLIGHT * (sum(own.values()) - most)
+
+    def _product(self, step: Product) -> Iterator[tuple[Slot, float]]:
+        """The routines are fast for any matrix whose rows or columns are contiguous."""
+        *batch, rows, columns = step.shape
+        for place, sizes in ((step.left, (rows, step.depth)), (step.right, (step.depth, columns))):
+            steps = [stride(place.offset, len(batch) + at) for at in (0, 1)]
+            if (slot := place.slot) in self._sizes and 1 not in steps and self._weights[slot]:
+                yield slot, _DEAR * self._volume((*batch, *sizes)) / self._sizes[slot]
