@@ -14,7 +14,7 @@ import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.graph import Graph, Node, Value, values_in
 from numfuse.ir.shapes import static_size
 from numfuse.ir.types import INDEX_SCALAR
 from numfuse.loops.ir.expressions import Position, Slot, machine_dtype, negated
@@ -28,7 +28,11 @@ from numfuse.loops.ir.program import (
     Delivery,
     Program,
     Repeat,
+    Reserve,
     RoutineCall,
+    Swap,
+    slots_of,
+    walk_with_cold,
 )
 from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering import packing
@@ -247,6 +251,23 @@ class _GraphScope(Scope):
         self.steps.append(Allocate(slot, value.shape, position))
         return slot
 
+    def _allocate_instead(self, value: Value, position: int) -> bool:
+        """Have the caller make the memory that a result was computed in, if that has one size."""
+        slot = self.takeable(value, Slot(value.dtype, None))
+        if not slot or slot.home is not None:
+            return False
+        steps = walk_with_cold(self.block)
+        moves = [
+            s for s in steps if isinstance(s, Reserve | Allocate | Swap) and slot in slots_of(s)
+        ]
+        match moves:
+            case [Reserve(_, shape, 0) as room] if dims.product(shape) == value.type.size:
+                places = [at for at, step in enumerate(self.steps) if step is room]
+                if places and _symbols(value) <= set(values_in(shape)):
+                    self.steps[places[0]] = Allocate(slot, value.shape, position)
+                    return True
+        return False
+
     def receive_arguments(self) -> None:
         homes, isolated = self.homes, self.arguments.isolated
         for position, value in enumerate(self.region.parameters):
@@ -288,7 +309,7 @@ class _GraphScope(Scope):
                 values.append(value)
                 heirs.append(self.region.parameters[home] if home < parameters else None)
                 homes.append(home)
-            elif position not in self.allocated:
+            elif position not in self.allocated and not self._allocate_instead(value, position):
                 self.fill(self._allocate(value, position), value, StoreReason.OWN_MEMORY)
         slots = self.bufferise(values, heirs)
         views = {slot.home: slot for slot in self.arguments.views}
