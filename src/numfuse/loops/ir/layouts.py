@@ -7,11 +7,12 @@ the strides. For `table[::-1, :2]` of a table 5 wide they are `(-5, 1)`, so elem
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.shapes import offset_of, unravel
-from numfuse.ir.strides import regrouped
+from numfuse.ir.strides import may_repeat, regrouped
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,9 @@ class Layout:
         if (strides := self.strides_as(shape)) is None:
             strides, index = self.strides, unravel(offset_of(shape, index), self.shape)
         return sum(entry * stride for entry, stride in zip(index, strides, strict=True))
+
+    def repeats(self, guess: Callable[[Dim], int]) -> bool:
+        """Whether it is likely a window or a broadcast. A run-time stride is taken to be long."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        known = [(guess(size), step) for size, step in pairs if isinstance(step, int)]
+        return may_repeat(tuple(size for size, _ in known), tuple(step for _, step in known), 1)

@@ -11,13 +11,13 @@ written is isolated: see `arguments.py`. So is one that a step needs to be dense
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
-from numfuse.ir.strides import may_repeat
 from numfuse.loops.ir.expressions import Place, Slot, axes_in, stride
 from numfuse.loops.ir.layouts import Layout
 from numfuse.loops.ir.program import (
@@ -28,6 +28,7 @@ from numfuse.loops.ir.program import (
     Reserve,
     Step,
     Swap,
+    is_scalar_code,
     nests_of,
     places_of,
     walk_with_cold,
@@ -38,7 +39,7 @@ from numfuse.ops.control import FOREVER
 _USUAL_SIZE, _USUAL_COUNT = 1 << 12, 1 << 6
 # How many passes repay a copy. An isolated argument is copied twice, and stored back.
 _PASSES_IF_READ, _PASSES_IF_WRITTEN = 1.9, 4.0
-_SLIGHT, _DEAR = 1 / 4, 4.0  # Weights of an access, beside a strided one that could be a vector's.
+_SLIGHT, _DEAR = 1 / 4, 4.0  # Weights of an access, beside a plain strided one.
 _LONG_ROW = 32
 _MOST_REPEATED = 1 << 15  # Elements. A larger window or broadcast view is not expanded for speed.
 
@@ -93,24 +94,19 @@ class _Counter:
         layout = _layout(slot)
         pairs = zip(layout.shape, layout.strides, strict=True)
         moving = [(size, step) for size, step in pairs if size != 1 and step != 0]
-        if not moving or (self._sizes[slot] > _MOST_REPEATED and self._repeats(layout)):
+        if not moving or (self._sizes[slot] > _MOST_REPEATED and layout.repeats(self._guess)):
             return 0
         size, step = moving[-1]
         if step == 1 and self._guess(size) >= _LONG_ROW:
             return 0
         return _SLIGHT if step in (1, -1) else 1
 
-    def _repeats(self, layout: Layout) -> bool:
-        """A stride that is known only at run time is taken to be long."""
-        pairs = zip(layout.shape, layout.strides, strict=True)
-        known = [(self._guess(size), step) for size, step in pairs if isinstance(step, int)]
-        return may_repeat(tuple(size for size, _ in known), tuple(step for _, step in known), 1)
-
     def block(self, block: Block, is_in_loop: bool) -> dict[Slot, float]:
         total: dict[Slot, float] = defaultdict(float)
-        for step in block.steps:
-            for slot, passes in self._step(step, is_in_loop):
-                total[slot] += passes
+        scalars = [at for step in block.steps if is_scalar_code(step) for at in places_of(step)]
+        others = (self._step(step, is_in_loop) for step in block.steps if not is_scalar_code(step))
+        for slot, passes in itertools.chain(self._nest(scalars, ()), *others):
+            total[slot] += passes
         return total
 
     def _step(self, step: Step, is_in_loop: bool) -> Iterator[tuple[Slot, float]]:
@@ -124,13 +120,10 @@ class _Counter:
                 # Outside loops, a side packs for itself what it only reads.
                 share = 1 if is_in_loop else _SLIGHT if slot.writable else 0
                 yield slot, share * max(side[slot] for side in sides)
-        elif nests := nests_of(step):
-            for nest in nests:
-                yield from self._nest(nest.places, nest.sizes)
-        else:
-            yield from self._nest(places_of(step), ())
-        if isinstance(step, Product):
+        elif isinstance(step, Product):
             yield from self._product(step)
+        for nest in nests_of(step):
+            yield from self._nest(nest.places, nest.sizes)
 
     def _nest(self, places: Sequence[Place], sizes: dims.Shape) -> Iterator[tuple[Slot, float]]:
         """After a slot's first place, the others are likely to be in the cache."""
@@ -138,9 +131,8 @@ class _Counter:
         for place in places:
             if (slot := place.slot) in self._sizes:
                 axes = axes_in(place.offset)
-                weight = self._weights[slot] * (1 if axes and not place.indirections else _SLIGHT)
-                if axes and _layout(slot).strides_as(place.shape) is None:
-                    weight = _DEAR
+                divides = axes and _layout(slot).strides_as(place.shape) is None
+                weight = _DEAR if divides else self._weights[slot]
                 points = self._volume(sizes[: max(axes, default=-1) + 1])
                 counts[slot][place.offset] = weight * points / self._sizes[slot]
         for slot, own in counts.items():
