@@ -307,6 +307,8 @@ class Repeat:
     slots: tuple[Slot, ...] = ()  # Those whose contents pass from one iteration to the next.
     origin: Node | None = field(default=None, compare=False)
     exit: Unwind | None = None  # For Ctrl-C, ahead of an iteration.
+    # It stands for operations on whole arrays, so Ctrl-C waits for it and passes leave it alone.
+    is_indivisible: bool = False
 
     @property
     def runs_through(self) -> bool:
