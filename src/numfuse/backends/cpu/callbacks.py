@@ -18,7 +18,7 @@ from numfuse.backends.cpu.image import SiteRecord
 from numfuse.backends.cpu.results import SMALLEST_RECYCLED, recycled_arrays
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
-from numfuse.ir.exits import FrameState, Progress, note_progress
+from numfuse.ir.exits import FrameState, note_progress
 from numfuse.ir.location import blame
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OBJECT, Array, ArrayType, DType
 from numfuse.loops.ir.expressions import machine_dtype
@@ -110,7 +110,7 @@ class CallState:
         assert isinstance(state, FrameState)
         arguments = set((ctypes.c_int64 * self.argument_count).from_address(arrays))
         saved = self._operands(site, words, dict(enumerate(words[: site.sizes])), arguments)
-        note_progress(error, Progress(state.restore, saved))
+        note_progress(error, state.progress(saved))
 
     def _operands(
         self, site: PreparedSite, words: Any, sizes: Mapping[int, int], lasting: Container[int] = ()
