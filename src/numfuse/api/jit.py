@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -21,8 +22,9 @@ from numfuse.api.exporting import standalone
 from numfuse.api.placing import on_mesh
 from numfuse.api.stages import Lowered, Specialisation
 from numfuse.api.tracebacks import hide_internals
+from numfuse.backends import registry
 from numfuse.backends.forking import no_fork
-from numfuse.backends.protocol import Caching, Executable
+from numfuse.backends.protocol import Caching, Executable, Striding
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.fallback import Fallback
 from numfuse.dispatch.misses import Policy
@@ -30,17 +32,17 @@ from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.progress import announcing
 from numfuse.dispatch.replay import Replay, Undone
 from numfuse.dispatch.settings import is_disabled
+from numfuse.dispatch.widening import Widener
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.misses import Failure, Miss, refusal_for
 from numfuse.frontend.boundary.session import Invocation
 from numfuse.frontend.boundary.signature import Example, FlatInputs, Wrapper
 from numfuse.frontend.containers.growth import Growth
-from numfuse.frontend.decisions import Topic
 from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.origins import defined_at
-from numfuse.frontend.program import capture
-from numfuse.frontend.trace import Leaf, active
+from numfuse.frontend.program import Program, capture
+from numfuse.frontend.trace import active
 from numfuse.passes.runner import is_verifying
 from numfuse.reports.recompiles import History
 from numfuse.reports.subject import Subject
@@ -48,8 +50,6 @@ from numfuse.reports.subject import Subject
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 _Code: TypeAlias = tuple[Specialisation, Executable, FlatInputs]
-# After this many compiles for values of one scalar, it becomes a run-time value if it can.
-_MOST_VALUES = 2
 # A specialisation gets a guard program at this hit, so one that is hardly used never waits for it.
 _HITS_FOR_GUARD_PROGRAM = 3
 _MOST_GUARD_PROGRAMS = 8  # They are tried in turn.
@@ -86,12 +86,14 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._cache: dict[Hashable, list[Specialisation]] = {}
         self._whole_graphs: dict[Hashable, list[Specialisation]] = {}  # No call may use these.
         self._growth = Growth()
+        self._widener = Widener()
         self._lock = threading.RLock()
         self._compiles = 0
         self._history = History()
         self._hits = ctypes.c_int64()  # Those that guard programs have served.
         # The others, by thread, since `+= 1` is not atomic.
         self._python_hits: dict[int, int] = collections.defaultdict(int)
+        self._offered: list[Specialisation] = []  # To native code, the latest first.
         self._guard_programs: tuple[object, ...] = ()
         self._policy = policy or Fallback(function, options, Jitted)
         self._has_plain_form = not isinstance(function, Wrapper) or function._has_plain_form
@@ -149,6 +151,9 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             if not kwargs:
                 self._offer_bypass(args)
             return refusal
+        if _width(stages) and self._widener.hot_shapes(stages.program).is_hot(flat):
+            if code := self._promote(args, kwargs):
+                return code
         self._python_hits[threading.get_ident()] += 1
         self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
         return stages, stages.executable, flat
@@ -160,15 +165,41 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             if refusal := self._policy.recall(key, flat):  # Another thread has just met it.
                 return refusal
             try:
-                stages, _, flat = self._specialise(args, kwargs)
-                with self._missing(flat, stages.program.guards):
-                    if stages.executable is None:
-                        self._compiles += 1
-                        self._history.note(stages.program, flat, kwargs)
-                    return stages, stages.compile(), flat
+                while True:
+                    stages, _, flat = self._specialise(args, kwargs)
+                    with self._missing(flat, stages.program.guards):
+                        is_new = stages.executable is None
+                        if is_new and _width(stages) and not _compiles(stages):
+                            self._discard(key, stages)
+                            self._widener.narrow(key)
+                            continue
+                        if is_new:
+                            self._compiles += 1
+                            self._history.note(stages.program, flat, kwargs)
+                        return stages, stages.compile(), flat
             except Miss as miss:
                 self._policy.remember(key, miss)
                 return miss.refusal
+
+    def _promote(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Code | None:
+        """Static code for a shape that has proved hot. Without it, the wider code serves on."""
+        with no_fork(), self._lock, collector_paused(collects=True), announcing(self._function):
+            try:
+                stages, key, flat = self._specialise(args, kwargs, is_exact=True)
+            except Exception:
+                return None
+            is_new = stages.executable is None
+            if not _compiles(stages):
+                self._discard(key, stages)
+                return None
+            if is_new:
+                self._compiles += 1
+                self._history.note_promotion()
+            stages.hits = (
+                _HITS_FOR_GUARD_PROGRAM - 1
+            )  # Or else the wider code would take its calls.
+            self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
+            return stages, stages.compile(), flat
 
     @contextlib.contextmanager
     def _missing(self, flat: FlatInputs, guards: Guards, is_call: bool = True) -> Iterator[None]:
@@ -188,13 +219,12 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         """After a replay. The policy sees the next call, or all of them if replays are too many."""
         hits, thread = self._python_hits, threading.get_ident()
         hits[thread] = max(hits[thread] - 1, 0)
-        others = (one for one in self._guard_programs if one is not stages.guard_program)
-        self._guard_programs = tuple(others)
+        self._offer([one for one in self._offered if one is not stages])
         if stages.replay and not stages.replay.still_pays(self.cache_info().hits):
             for key, kept in self._cache.copy().items():
                 if stages in kept:
                     self._policy.remember(key, Miss(refusal, stages.program.guards))
-                    self._cache[key] = [one for one in kept if one is not stages]
+                    self._discard(key, stages)
 
     def _offer_guard_program(
         self, stages: Specialisation, flat: FlatInputs, positional: int, keywords: tuple[str, ...]
@@ -206,13 +236,18 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
             faults = () if self._options.strict else (Exception,)  # Python can check the guards.
             with no_fork(), np.errstate(all="ignore"), contextlib.suppress(*faults):
-                call = (flat, positional, keywords, self._hits, stages.replay)
+                hot_shapes = self._widener.hot_shapes(stages.program) if _width(stages) else None
+                countdown = hot_shapes.countdown if hot_shapes else None
+                call = (flat, positional, keywords, self._hits, stages.replay, countdown)
                 stages.guard_program = assemble(stages.program, stages.executable, *call)
                 if stages.guard_program:
                     _call_natively()
-        if newest := stages.guard_program:
-            others = [other for other in self._guard_programs if other is not newest]
-            self._guard_programs = (newest, *others)[:_MOST_GUARD_PROGRAMS]
+        if stages.guard_program:
+            self._offer([stages, *(one for one in self._offered if one is not stages)])
+
+    def _offer(self, latest: list[Specialisation]) -> None:
+        self._offered = offered = latest[:_MOST_GUARD_PROGRAMS]
+        self._guard_programs = tuple(one.guard_program for one in sorted(offered, key=_width))
 
     def _offer_bypass(self, args: tuple[Any, ...]) -> None:
         if (choose := self._policy.bypass()) and isinstance(self._options.backend, Caching):
@@ -253,7 +288,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """Capture for these arguments, which may be `ArraySpec`s, without running anything."""
-        return self._lower(args, kwargs, 0)
+        return self._lower(args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """What is fused, unrolled, copied and left to Python, and why it has recompiled."""
@@ -262,7 +297,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         refusal = self._refusal(args, kwargs)
         if refusal and (text := self._explain_breaks(refusal)):
             return text
-        lowered = self.lower(*args, **kwargs)
+        lowered = self._lower(args, kwargs, is_exact=False)
         with no_fork(), self._lock:
             is_new = lowered._stages.executable is None
             cause = self._history.cause(lowered._stages.program, lowered._call, kwargs)
@@ -312,11 +347,17 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         keywords = {**self._options.keywords(), **changes}
         return Jitted(self._function, Options.checked(self._function, **keywords))
 
-    def _lower(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], bound: int) -> Lowered:
+    def _lower(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        bound: int = 0,
+        is_exact: bool = True,
+    ) -> Lowered:
         """In an export, the first `bound` arguments count as captured."""
         try:
             with no_fork(), self._lock:
-                stages, key, flat = self._specialise(args, kwargs, is_call=False)
+                stages, key, flat = self._specialise(args, kwargs, is_call=False, is_exact=is_exact)
             named = self._named(args, kwargs)
             export = (self._function, self._options, named, tuple(kwargs), bound)
             return Lowered(stages, key, self._flatten, functools.partial(standalone, *export), flat)
@@ -343,11 +384,11 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         return (*flat.guard_keys, *kwargs, flat.revision), flat
 
     def _cached(
-        self, key: Hashable, flat: FlatInputs, may_break: bool = True
+        self, key: Hashable, flat: FlatInputs, may_break: bool = True, is_exact: bool = False
     ) -> Specialisation | None:
         whole_graphs = [] if may_break else self._whole_graphs.get(key, [])
         for stages in self._cache.get(key, []) + whole_graphs:
-            if stages.program.matches(flat):
+            if not (is_exact and _width(stages)) and stages.program.matches(flat):
                 return stages
         return None
 
@@ -357,39 +398,70 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         kwargs: Mapping[str, Any],
         is_call: bool = True,
         may_break: bool = False,
+        is_exact: bool = False,
     ) -> tuple[Specialisation, Hashable, FlatInputs]:
-        """Outside a call, it is captured as one whole graph unless it `may_break`."""
+        """Outside a call, it is captured as one whole graph unless it `may_break`.
+
+        With `is_exact`, it is for these very sizes and numbers.
+        """
         may_break |= is_call
         key, flat = self._flatten(args, kwargs, is_call)
-        if stages := self._cached(key, flat, may_break):  # Another thread may have just made it.
+        if stages := self._cached(
+            key, flat, may_break, is_exact
+        ):  # A thread may have just made it.
             return stages, key, flat
-        options, earlier = self._options, self._cache.get(key, [])
+        options, budget = self._options, self._policy.budget
         names = [(name, name in options.static) for name, _ in self._named(args, kwargs)]
         is_lenient = not options.strict and self._may_fall_back(flat)
         may_miss = may_break and is_lenient
-        names, budget = [("the function", False), *names], self._policy.budget
-        call = Invocation(flat, names, tuple(kwargs), may_miss=may_miss, budget=budget)
+
+        def attempt() -> Program:
+            spent = (
+                dataclasses.replace(budget, dear_calls={}) if flat.widening else budget
+            )  # It may come to nothing.
+            labels = [("the function", False), *names]
+            takes_views = isinstance(options.backend, Striding)
+            call = Invocation(
+                flat,
+                labels,
+                tuple(kwargs),
+                may_miss=may_miss,
+                budget=spent,
+                takes_views=takes_views,
+            )
+            return capture(call, options.strict, set(), self._growth)
+
+        kept = self._cache.get(key, []) if is_call and not is_exact else []
+        earlier = [stages.program for stages in kept if stages.executable]
         with self._missing(flat, Guards(), may_break):
-            program = capture(call, options.strict, _varying(earlier, flat), self._growth)
+            is_host = registry.is_host(options.backend)
+            program = self._widener.capture(key, flat, earlier, attempt, is_host)
         replay = Replay.of(program) if is_lenient and program.resident is None else None
+        is_promotion = is_call and is_exact  # The policy has admitted the wider program.
         if may_miss:
+            pinned = program.guards.extents.pinned(flat.items)  # Other sizes may pay.
             try:
-                with self._missing(flat, program.guards):
-                    self._policy.admit(program, flat)
+                with self._missing(flat, dataclasses.replace(program.guards, extents=pinned)):
+                    if not is_promotion:
+                        self._policy.admit(program, flat)
                     if replay:
                         replay.admit(flat)
             except Miss:
                 budget.waste(program.decisions)
                 raise
-        self._policy.note(program)
+        if not is_promotion:
+            self._policy.note(program)
         if program.resident is not None:
             options = on_mesh(options, program, flat.items)
         stages = Specialisation(program, options)
         stages.replay = replay
         # A call makes more checks, at which it may have to break the graph.
         cache = self._whole_graphs if is_lenient and not may_break else self._cache
-        cache[key] = [stages, *cache.get(key, ())]
+        cache[key] = sorted([stages, *cache.get(key, ())], key=_width)
         return stages, key, flat
+
+    def _discard(self, key: Hashable, stages: Specialisation) -> None:
+        self._cache[key] = [one for one in self._cache[key] if one is not stages]
 
 
 def _call_natively() -> None:
@@ -411,13 +483,20 @@ def _unpickled(function: Any, options: Options) -> Jitted[..., Any]:
     return Jitted(function, options)
 
 
-def _varying(earlier: list[Specialisation], flat: FlatInputs) -> set[Leaf]:
-    """The scalars whose changes have already caused too many compiles."""
-    misses: collections.Counter[Leaf] = collections.Counter()
-    for stages in earlier:
-        misses.update(stages.program.guards.changed_numbers(flat))
-    known = set(earlier[0].program.decisions[Topic.VARYING]) if earlier else set()
-    return known | {leaf for leaf, count in misses.items() if count >= _MOST_VALUES}
+def _compiles(stages: Specialisation) -> bool:
+    """For code that other code can stand in for."""
+    try:
+        stages.compile()
+    except Exception as error:
+        if is_verifying() and not isinstance(error, CaptureError | RecursionError):
+            raise
+        return False
+    return True
+
+
+def _width(stages: Specialisation) -> int:
+    """Narrower code is faster, so it is tried first."""
+    return stages.program.guards.extents.width
 
 
 class _Method(functools.partial[Any], Wrapper):

@@ -12,6 +12,7 @@ from numfuse.api.jit import Jitted
 from numfuse.api.stages import Specialisation
 from numfuse.dispatch.options import Options
 from numfuse.dispatch.settings import disable_jit, is_disabled
+from numfuse.dispatch.widening import Widener
 from numfuse.frontend.trace import active
 from numfuse.reports.recompiles import History
 
@@ -33,7 +34,7 @@ class Transformed(Jitted[..., Any]):
         )
         self._has_plain_form = False
         self._family: Hashable = (step, _family(function))
-        self._cache, self._history, self._lock = _shared(self._family)
+        self._cache, self._widener, self._history, self._lock = _shared(self._family)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not is_disabled():
@@ -64,8 +65,8 @@ def _family(function: Any) -> Hashable:
 @functools.lru_cache(maxsize=_MOST_KEPT)
 def _shared(
     family: Hashable,
-) -> tuple[dict[Hashable, list[Specialisation]], History, threading.RLock]:
-    return {}, History(), threading.RLock()
+) -> tuple[dict[Hashable, list[Specialisation]], Widener, History, threading.RLock]:
+    return {}, Widener(), History(), threading.RLock()
 
 
 @functools.cache

@@ -54,7 +54,7 @@ class Fallback(Misses):
         self._warned = observer is not None  # A report says it all.
         self._has_missed = False
         self._compiles = 0
-        self._declined: collections.Counter[int] = collections.Counter()  # By the key's hash.
+        self._declined: collections.Counter[int] = collections.Counter()  # By a hash of the call.
         self._streak: tuple[object, int] = _NO_STREAK  # Misses in a row, for alike arguments.
 
     def may_miss(self, flat: FlatInputs) -> bool:
@@ -96,11 +96,12 @@ class Fallback(Misses):
             return None
         if len(self._declined) > _MOST_COUNTED:
             self._declined.clear()
-        self._declined[hash(key)] += 1
-        if self._declined[hash(key)] < _CALLS_FOR_COMPILE << extra:
-            hint = "keep them the same from call to call, or use `dynamic_axes`"
+        signature = hash((key, *(flat.items[at].shape for at in flat.arrays())))
+        self._declined[signature] += 1
+        if self._declined[signature] < _CALLS_FOR_COMPILE << extra:
+            hint = "keep them the same from call to call"
             return Unsteady("the shapes, types or constants that it uses keep changing", None, hint)
-        del self._declined[hash(key)]
+        del self._declined[signature]
         return None
 
     def admit(self, program: Program, flat: FlatInputs) -> None:

@@ -16,10 +16,13 @@ import numpy as np
 from numfuse.dispatch.native import opcodes
 from numfuse.dispatch.native.guard_program import GuardProgram, Register
 from numfuse.frontend.boundary import sources
+from numfuse.frontend.boundary.extents import NUMBER, Extents, Label, Place
 from numfuse.frontend.boundary.signature import (
+    C_ORDER,
     F_ORDER,
     FLAGS,
     PLAIN_KEYS,
+    ArrayKey,
     FlatInputs,
     Kind,
     Resident,
@@ -47,8 +50,8 @@ class NativeGuards:
         self.code, self.flat = code, flat
         self.registers: list[Register] = []  # By position.
         self.scalars: dict[int, int] = {}  # By position, the words that hold the value.
-        self.sizes: dict[tuple[int, int], int] = {}  # Those of dynamic axes, by position and axis.
-        self._labels: dict[str, int] = {}
+        self.sizes: dict[Place, int] = {}  # The words that hold the extents which are not fixed.
+        self._extents = Extents()
         self._contents: dict[int, Sequence[Register]] = {}  # By the position of each `Contents`.
         self._dicts: dict[int, Register] = {}  # By an object's position, its `__dict__`.
 
@@ -57,6 +60,7 @@ class NativeGuards:
         code, flat = self.code, self.flat
         if program.groups:
             raise Unsuitable
+        self._extents = program.guards.extents
         for register in arguments:
             self._check(register)
         bindings: list[tuple[object, ...]] = [(vars(lowerings), "revision", flat.revision)]
@@ -82,6 +86,9 @@ class NativeGuards:
             data = bits if isinstance(bits, bytes) else np.array(bits, np.int64).tobytes()
             for offset, word in enumerate(np.frombuffer(data.ljust(16, b"\0"), np.int64).tolist()):
                 code.add(opcodes.holds, self.scalars[position] + offset, word)
+        for first, low, high, second, a, b, mask in self._extents.bounds:
+            terms = (self._word(first), a, self._word(second or first), b)
+            code.add(opcodes.bounded, *terms, low, high, mask)
         unique = [self.registers[position] for position in flat.first.values()]
         room = 2 << len(unique).bit_length()
         code.add(opcodes.distinct, code.words(room), room - 1, len(unique), *unique)
@@ -126,8 +133,8 @@ class NativeGuards:
             raise Unsuitable
         if type(key) is int:
             code.add(opcodes.same, register, self.registers[key])
-        elif kind is Kind.ARRAY and isinstance(key, tuple):
-            self._array(register, position, *key)
+        elif isinstance(key, ArrayKey):
+            self._array(register, position, key)
         elif cls is frozenset:  # Spelling a large one at each call would be slow.
             code.add(opcodes.same, register, code.constant(item))
         elif kind is Kind.STATIC and type(key) is tuple and key[-1] is item:
@@ -171,20 +178,24 @@ class NativeGuards:
         code.add(opcodes.typed, found, id(tuple))
         return code.unpack(opcodes.of_tuple, count, found, count)
 
-    def _array(
-        self, register: Register, position: int, shape: Any, dtype: Any, flags: int, *strides: Any
-    ) -> None:
-        code, mask = self.code, FLAGS | (F_ORDER if strides else 0)
-        flags |= F_ORDER if strides == (None,) else 0
-        sizes = [opcodes.ANY_SIZE if isinstance(size, str) else size for size in shape]
-        compared = strides[0] or () if strides else ()
+    def _array(self, register: Register, position: int, key: ArrayKey) -> None:
+        code, (rank, dtype, flags), extents = self.code, key, self._extents.arrays[position]
+        mask = FLAGS if flags & C_ORDER else FLAGS | F_ORDER
+        sizes = [opcodes.ANY_SIZE if isinstance(size, Label) else size for size in extents[:rank]]
+        strides = [step for step in extents[rank:] if not isinstance(step, Label)]
+        compared = strides if len(strides) == rank else []
         kind = (code.keep(type(self.flat.items[position])), code.keep(dtype), mask, flags)
-        code.add(opcodes.array, register, *kind, len(sizes), *sizes, len(compared), *compared)
-        for axis, label in enumerate(shape):
-            if isinstance(label, str):
-                word = self.sizes[position, axis] = code.words(1)
-                code.add(opcodes.size, register, axis, word)
-                code.add(opcodes.same, word, self._labels.setdefault(label, word))
+        code.add(opcodes.array, register, *kind, rank, *sizes, len(compared), *compared)
+        for index, extent in enumerate(extents):
+            if isinstance(extent, Label) or (index >= rank and not compared):
+                word = self.sizes[position, index] = code.words(1)
+                reader = opcodes.size if index < rank else opcodes.stride
+                code.add(reader, register, index % rank, word)
+                if not isinstance(extent, Label):
+                    code.add(opcodes.holds, word, extent)
+
+    def _word(self, place: Place) -> int:
+        return self.scalars[place[0]] if place[1] == NUMBER else self.sizes[place]
 
     def _mapping(self, register: Register, cls: type, keys: Sequence[object]) -> range:
         code, out = self.code, self.code.registers(len(keys))

@@ -25,7 +25,16 @@ from numfuse.dispatch.native.guard_program import Finished, GuardProgram, Regist
 from numfuse.dispatch.native_results import add_ending
 from numfuse.dispatch.replay import Replay
 from numfuse.dispatch.settings import is_disabled
-from numfuse.frontend.boundary.fetchers import Boxed, Copied, Fetch, Length, Scalar, Size, Stored
+from numfuse.frontend.boundary.fetchers import (
+    Boxed,
+    Copied,
+    Fetch,
+    Length,
+    Scalar,
+    Size,
+    Stored,
+    Stride,
+)
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.program import Program
 from numfuse.frontend.trace import active
@@ -45,8 +54,12 @@ def assemble(
     keywords: tuple[str, ...],
     hits: ctypes.c_int64,
     replay: Replay | None,
+    countdown: ctypes.c_int64 | None,
 ) -> Finished | None:
-    """A guard program for calls like this one, which has matched `program`. It counts its hits."""
+    """A guard program for calls like this one, which has matched `program`. It counts its hits.
+
+    It leaves a call to Python whenever a `countdown` is at zero: see `hot_shapes`.
+    """
     if type(executable) is not NativeExecutable:
         return None
     code = GuardProgram()
@@ -61,6 +74,9 @@ def assemble(
     guards = NativeGuards(code, flat)
     try:
         guards.check(program, [code.constant(flat.items[0]), *arguments])
+        if countdown is not None:
+            code.keep(countdown)
+            code.add(opcodes.counts_down, ctypes.addressof(countdown))
         code.keep(hits)
         code.add(opcodes.commit, ctypes.addressof(hits))
         return code.finished(_run(guards, program, executable, replay))
@@ -164,6 +180,8 @@ class _Runner:
                 return guards.scalars[position]
             case Size(position, axis):
                 return guards.sizes[position, axis]
+            case Stride(position, axis):
+                return guards.sizes[position, guards.flat.items[position].ndim + axis]
             case Length(position):
                 code.add(opcodes.length, self.inputs[position], word := code.words(1))
                 return word

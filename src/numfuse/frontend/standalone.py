@@ -143,7 +143,7 @@ def _ports(
     for value, fetch in zip(program.graph.parameters, program.fetchers, strict=True):
         port = None
         if isinstance(fetch, Size):
-            port = Port(str(flat.labelled_shape(fetch.position)[fetch.axis]), Role.SIZE)
+            port = Port(flat.labels(fetch.position)[fetch.axis].symbol, Role.SIZE)
         elif isinstance(fetch, Scalar):
             role = Role.NUMBER if fetch.position in arguments else Role.CAPTURED
             port = Port(program.names[fetch.position], role)

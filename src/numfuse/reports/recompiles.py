@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numfuse.errors import RecompileWarning, warn_at
+from numfuse.frontend.boundary.extents import Label, extents_of
 from numfuse.frontend.boundary.guards import Binding
-from numfuse.frontend.boundary.signature import FlatInputs, Packed, Resident, Spelled
+from numfuse.frontend.boundary.signature import ArrayKey, FlatInputs, Packed, Resident, Spelled
 from numfuse.frontend.boundary.sources import Contents
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.program import Program
@@ -35,6 +36,8 @@ class _Signature:
     """All that decides whether code can be used again. It keeps no array alive."""
 
     guard_keys: tuple[Hashable, ...]
+    extents: Mapping[int, tuple[int | Label, ...]]  # Of each array, as they are guarded.
+    actual: Mapping[int, tuple[int, ...]]
     names: Mapping[int, str]
     places: Mapping[Hashable, int]  # The position of each input, by the way to it.
     parents: Mapping[int, int | None]
@@ -68,6 +71,8 @@ class _Signature:
             parents=parents,
             bindings=program.guards.bindings,
             guard_keys=tuple(flat.guard_keys),
+            extents=program.guards.extents.arrays,
+            actual={at: extents_of(flat.items[at]) for at in flat.arrays()},
             names={**program.names, 0: _FUNCTION},
             numbers={
                 at: str(x) for at, x in enumerate(flat.items) if _is_number(flat.guard_keys[at], x)
@@ -87,9 +92,10 @@ class _Signature:
         if isinstance(key, Spelled):
             key = key.key
         if array := _array(key):
-            shape, dtype, *_ = array
             place = f" on {key.place}" if isinstance(key, Resident) else ""
-            return f"{dtype}[{', '.join(map(str, shape))}]{place}"
+            pairs = zip(self.extents[position], self.actual[position][: array.rank], strict=False)
+            shape = (one if _is_named(one) else size for one, size in pairs)
+            return f"{array.dtype}[{', '.join(map(str, shape))}]{place}"
         match key:
             case int():
                 return f"the same object as {self.name(key)}"
@@ -116,10 +122,19 @@ def _is_number(key: Hashable, item: object) -> bool:
     return isinstance(key, type) and isinstance(item, numbers.Number)
 
 
-def _array(key: Any) -> tuple[Any, ...] | None:
-    """An array's shape, dtype, flags and perhaps strides, if this is the guard key of one."""
+def _is_named(extent: int | Label) -> bool:
+    return isinstance(extent, Label) and not extent.is_automatic
+
+
+def _array(key: Any) -> ArrayKey | None:
     key = key.array if isinstance(key, Resident) else key
-    return key if type(key) is tuple and len(key) > 2 else None
+    return key if isinstance(key, ArrayKey) else None
+
+
+def _resized(old: _Signature, was: int, new: _Signature, at: int) -> list[int]:
+    """The extents that were fixed, and are now others. The keys are equal."""
+    pairs = enumerate(zip(old.extents.get(was, ()), new.actual.get(at, ()), strict=True))
+    return [index for index, (one, size) in pairs if not isinstance(one, Label) and one != size]
 
 
 def _change(old: _Signature, was: int, new: _Signature, at: int) -> Change:
@@ -128,15 +143,18 @@ def _change(old: _Signature, was: int, new: _Signature, at: int) -> Change:
     text = f"{name} changed from {before} to {after}"
     if not first or not second:
         return Change(text if before != after else f"{name} is another {after}")
+    resized = _resized(old, was, new, at) if first == second else []
+    if resized and all(isinstance(new.extents[at][index], Label) for index in resized):
+        text = text if before != after else f"{name} has other strides"
+        return Change(f"{text}, and what changed is a run-time value from now on")
     if before == after:
         what = f"{name} has other strides, alignment or write access"
         return Change(what, "pass it through `np.ascontiguousarray`")
-    if len(first[0]) != len(second[0]) or first[1] != second[1] or first[0] == second[0]:
+    if not (axes := {axis: f"n{axis}" for axis in resized if axis < second.rank}):
         return Change(text)
-    pairs = enumerate(zip(first[0], second[0], strict=True))
-    axes = {axis: f"n{axis}" for axis, (a, b) in pairs if a != b}
     root = name.strip("`").replace("[", ".").partition(".")[0]
-    return Change(text, f"`dynamic_axes={ {root: axes} }` compiles an argument for every size")
+    hint = f"`dynamic_axes={ {root: axes} }` compiles it for every size, or says what is in the way"
+    return Change(text, hint)
 
 
 def _changes(old: _Signature, new: _Signature) -> Iterator[Change]:
@@ -158,6 +176,8 @@ def _changes(old: _Signature, new: _Signature) -> Iterator[Change]:
         yield Change(f"{new.name(added[0])} is a new input")
     elif dropped and not changes:
         yield Change(f"{old.name(dropped[0])} is no longer an input")
+    if not changes and not (added or dropped) and old.extents != new.extents:
+        yield Change("some run-time sizes have become small, large or unequal")
     if old.overlaps != new.overlaps and not (added or dropped):
         yield Change("the arrays that are written overlap others in another way")
     if old.revision != new.revision:
@@ -175,7 +195,7 @@ def _changed_inputs(old: _Signature, new: _Signature) -> Iterator[Change]:
             first, second = old.name(first), new.name(second)
         if new.parents.get(at) in changed:
             changed.add(at)
-        elif first != second:
+        elif first != second or _resized(old, was, new, at):
             changed.add(at)
             yield _change(old, was, new, at)
         elif was in old.specialised and old.numbers.get(was) != new.numbers.get(at):
@@ -191,7 +211,7 @@ class History:
     """The latest compiles of one function. Its owner's lock guards it."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self._promotions = 0
         self.causes: collections.deque[tuple[int, Change]] = collections.deque(maxlen=_MOST_KEPT)
         self._signatures: collections.deque[_Signature] = collections.deque(maxlen=_MOST_KEPT)
 
@@ -216,7 +236,13 @@ class History:
             "the last compile failed, or a container changed its representation"
         )
         self.causes.append((self.count, cause))
-        if self.count == COMPILES_FOR_WARNING:
+        if self.count - self._promotions == COMPILES_FOR_WARNING:
             message = f"`{program.graph.name}` keeps recompiling: this is compile {self.count}, "
             message += f"because {cause.what}" + (f"\nhint: {cause.hint}" if cause.hint else "")
             warn_at(user_location(), message, RecompileWarning)
+
+    def note_promotion(self) -> None:
+        self.count, self._promotions = self.count + 1, self._promotions + 1
+        self.causes.append(
+            (self.count, Change("some sizes or numbers kept coming, and got static code"))
+        )

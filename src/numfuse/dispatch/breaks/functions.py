@@ -20,7 +20,7 @@ import numpy as np
 
 from numfuse.dispatch.breaks.constants import Constants
 from numfuse.dispatch.breaks.observers import Observer
-from numfuse.dispatch.breaks.regions import Compiled, Refused, RegionSite, Run, has_stack_to_compile
+from numfuse.dispatch.breaks.regions import Compiled, RegionSite, Run, has_stack_to_compile
 from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options
 from numfuse.errors import CaptureError
@@ -183,8 +183,7 @@ class SplitFunction:
     def go_direct(self, site: RegionSite, outlined: Outlined) -> None:
         """Until the region refuses a call. That happens just once, as old drivers may live on."""
 
-        def refused(answer: Refused) -> None:
-            site.refused_directly(answer.refusal)
+        def refused() -> None:
             if self._direct and has_stack_to_compile():
                 self._direct = None
                 self._renew()

@@ -20,8 +20,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-
 from numfuse.dispatch import error_modes
 from numfuse.dispatch.breaks import heat, lifetimes, payoff
 from numfuse.dispatch.breaks.constants import Constants
@@ -42,7 +40,6 @@ from numfuse.ir.location import Location
 
 _log = logging.getLogger(__name__)
 Cells: TypeAlias = Mapping[str, CellType]
-_STATIC_SHAPES = 2  # After this many, the axes that have changed become dynamic.
 _MOST_CAPTURES = 6
 _WORTH_A_COMPILE = 20_000_000  # A gain at each run for which it pays to compile each case.
 _CAPTURE_WORK = 600  # A capture counts once more for each this many operations.
@@ -108,9 +105,6 @@ class _RegionPolicy(Misses):
         super().__init__(budget)
         self._site = site
 
-    def expected(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CaptureError | None:
-        return self._site.expected(args)
-
     def admit(self, program: Program, flat: FlatInputs) -> None:
         self._site.admit(program, flat)
 
@@ -152,9 +146,6 @@ class RegionSite:
         self._wait: int | None = None
         self._parameters: Sequence[str] = ()
         self._unbound: frozenset[str] = frozenset()
-        self._dynamic: dict[str, dict[int, str]] = {}
-        self._shapes: list[dict[str, tuple[int, ...]]] = []
-        self._first_shapes: dict[str, tuple[int, ...]] = {}  # From before it slept.
         self._captures = self._misses = self._scale = 0
 
     @property
@@ -204,7 +195,6 @@ class RegionSite:
         inputs, recurs = self._inputs(cells), self._owner.anatomy.is_recursive
         self._wait = wait = heat.runs_until_hot(self.statements, inputs.values(), recurs)
         if wait > 1 and not is_eager:
-            self._first_shapes = _shapes_of(inputs.items())
             self._sleep(wait - 1, self._outline)
             return False
         return True
@@ -253,7 +243,7 @@ class RegionSite:
         interface = anatomy.variables.interface(statements, self._unbound, kept)
         outlined = outline(statements, interface, anatomy.code, anatomy.global_names)
         code = outlined.caller if outlined.code.co_freevars else outlined.code
-        options = dataclasses.replace(owner.options, static=frozenset(), dynamic=self._dynamic)
+        options = dataclasses.replace(owner.options, static=frozenset(), dynamic={})
         self._parameters = interface.parameters
         self._policy = policy = _RegionPolicy(self, owner.budget)
         self.region = owner.compiled(FunctionType(code, owner.namespace), options, policy)
@@ -269,8 +259,6 @@ class RegionSite:
 
     def _refused(self, policy: _RegionPolicy, refusal: CaptureError, cells: Cells) -> int:
         """Returns what the site says to its driver. Of many threads, the first makes any change."""
-        if isinstance(refusal, _Reshaped) and self.is_current(policy):
-            return self._outline(cells, is_again=True)
         with self._lock:
             if self.is_current(policy) and not self._retreat(refusal, cells):
                 return 0
@@ -296,15 +284,9 @@ class RegionSite:
             self.turn_off(refusal)
         return False
 
-    def refused_directly(self, refusal: CaptureError) -> None:
-        """A direct driver runs the statements itself, and leaves the rest to the next run."""
-        if isinstance(refusal, _Reshaped):
-            with self._lock:
-                self.region, self.cell.cell_contents = None, self._outline
-
     def _shorten(self, boundaries: set[int]) -> None:
         self._run.boundaries |= boundaries
-        self.region, self._wait, self._captures, self._shapes = None, None, 0, []
+        self.region, self._wait, self._captures = None, None, 0
         self.cell.cell_contents = self._count
 
     def _too_small(self, refusal: CaptureError, cells: Cells) -> bool:
@@ -364,14 +346,6 @@ class RegionSite:
             self._policy = None
         self._owner.turned_off(refusal)
 
-    def expected(self, args: Sequence[Any]) -> CaptureError | None:
-        for name, one in zip(self._parameters[::-1], args[::-1], strict=False):
-            if (axes := self._dynamic.get(name)) and (
-                type(one) is not np.ndarray or one.ndim <= max(axes)
-            ):
-                return self._unsteady()
-        return None
-
     def _unsteady(self) -> CaptureError:
         message = "the shapes, types or constants that these lines use keep changing"
         return CaptureError(message, self._where(), "keep them the same from run to run")
@@ -387,14 +361,6 @@ class RegionSite:
             return CaptureError("the recursion is too deep here to compile", self._where())
         if self._owner.constants.has_new_length(self._parameters, args):
             return self._unsteady()
-        named = zip(self._parameters[::-1], args[::-1], strict=False)
-        self._shapes.append(shapes := _shapes_of(named))
-        first = {name: self._first_shapes.get(name, shape) for name, shape in shapes.items()}
-        seen = self._shapes if first in self._shapes else [first, *self._shapes]
-        if len(seen) > _STATIC_SHAPES and (axes := _changed_axes(seen)):
-            if axes != self._dynamic:
-                self._dynamic = axes
-                return _Reshaped("its shapes change")
         return None
 
     def admit(self, program: Program, flat: FlatInputs) -> None:
@@ -417,10 +383,6 @@ class RegionSite:
         return Location(code.co_filename, self.statements[0].lineno, code.co_name)
 
 
-class _Reshaped(CaptureError):
-    """The region is to be made again, with dynamic axes."""
-
-
 def _tests_identity(tree: ast.AST) -> bool:
     """Whether it asks if two things are one object, where neither is a constant such as None."""
     return any(
@@ -429,20 +391,6 @@ def _tests_identity(tree: ast.AST) -> bool:
         and not any(isinstance(side, ast.Constant) for side in (node.left, *node.comparators))
         for node in ast.walk(tree)
     )
-
-
-def _shapes_of(named: Iterable[tuple[str, Any]]) -> dict[str, tuple[int, ...]]:
-    return {name: one.shape for name, one in named if type(one) is np.ndarray}
-
-
-def _changed_axes(seen: Sequence[Mapping[str, tuple[int, ...]]]) -> dict[str, dict[int, str]]:
-    found: dict[str, dict[int, str]] = {}
-    for name, shape in seen[-1].items():
-        if all(len(shapes.get(name, ())) == len(shape) for shapes in seen):
-            for axis, size in enumerate(shape):
-                if any(shapes[name][axis] != size for shapes in seen):
-                    found.setdefault(name, {})[axis] = f"{name}{axis}"
-    return found
 
 
 def _contents(cells: Cells, names: Iterable[str]) -> dict[str, Any]:

@@ -370,6 +370,37 @@ def size(frame: Frame, item: Value, axis: Value, out: Value) -> None:
 
 
 @_opcode
+def stride(frame: Frame, item: Value, axis: Value, out: Value) -> None:
+    frame[out] = frame.word(frame.field(frame[item], _STRIDES), axis)
+
+
+@_opcode
+def bounded(
+    frame: Frame,
+    first: Value,
+    a: Value,
+    second: Value,
+    b: Value,
+    low: Value,
+    high: Value,
+    mask: Value,
+) -> None:
+    """As `extents.Bound`, of two words."""
+    total = a * frame[first] + b * frame[second]
+    frame.require(total >= low)
+    frame.require(total <= high)
+    frame.require((total & mask).equals(0))
+
+
+@_opcode
+def counts_down(frame: Frame, counter: Value) -> None:
+    """At zero the call is left to Python. Threads may lose a count, which does no harm."""
+    left = frame.word(counter, 0)
+    frame.require(left > 0)
+    frame.builder.write(left - 1, frame.builder.inttoptr(counter, POINTER))
+
+
+@_opcode
 def distinct(frame: Frame, seen: Value, mask: Value, count: Value) -> None:
     """Then the registers. `seen` is a hash table of `mask + 1` words, more than `count`."""
     builder = frame.builder

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary import memory
-from numfuse.frontend.boundary.fetchers import Copied, Fetch, Size, Stored
+from numfuse.frontend.boundary.fetchers import Copied, Fetch, Size, Stored, Stride
 from numfuse.frontend.boundary.memory import Group, Stretch
 from numfuse.frontend.boundary.signature import ArraySpec, FlatInputs
+from numfuse.frontend.boundary.symbols import Symbols
 from numfuse.frontend.trace import Trace, refuse
 from numfuse.frontend.values import layout
 from numfuse.frontend.values.convert import as_dtype
@@ -20,9 +21,8 @@ from numfuse.frontend.values.storage import Cell, Windowed
 from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir import dims
 from numfuse.ir.devices import DeviceArray
-from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import DTYPES, INDEX, ArrayType, DType
+from numfuse.ir.types import DTYPES, ArrayType, DType
 from numfuse.ops.views import Window
 
 
@@ -56,8 +56,10 @@ class ArrayInputs:
     stretches: Sequence[Stretch]
     fetchers: list[Fetch]
     arrays: dict[Cell, ArrayInput]
-    _sizes: dict[str, Dim] = field(default_factory=dict)
     _spans: dict[Stretch, Cell] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.symbols = Symbols(self.trace, self.flat, self.parameter)
 
     def parameter(self, type: ArrayType, fetch: Fetch) -> Value:
         self.fetchers.append(fetch)
@@ -66,16 +68,19 @@ class ArrayInputs:
     def stand_in(self, position: int, name: str) -> TracedArray:
         array = self.flat.items[position]
         dtype, is_spec = _native(array.dtype), isinstance(array, ArraySpec | DeviceArray)
-        shape = tuple(
-            self._size(size, position, axis) if isinstance(size, str) else int(size)
-            for axis, size in enumerate(self.flat.labelled_shape(position))
-        )
-        order = tuple(range(len(shape)))
+        if any(id(array) in stretch.offsets for stretch in self.stretches):
+            self.symbols.fix(position)
+        order = axes = tuple(range(len(array.shape)))
+        shape = tuple(self.symbols.dim(position, axis, Size(position, axis)) for axis in axes)
         if not is_spec and not array.flags.c_contiguous:
             order = layout.memory_order(array.ndim, [(array.shape, array.strides)])
             order = order if not array.flags.f_contiguous else tuple(reversed(range(array.ndim)))
         is_dense = is_spec or array.flags.c_contiguous or array.flags.f_contiguous
-        strides = layout.dense_strides(shape, dtype.itemsize, order) if is_dense else array.strides
+        if is_dense:
+            strides = layout.dense_strides(shape, dtype.itemsize, order)
+        else:
+            dim = functools.partial(self.symbols.dim, position)
+            strides = tuple(dim(len(axes) + axis, Stride(position, axis)) for axis in axes)
         writeable = is_spec or array.flags.writeable
         for stretch in self.stretches:
             if id(array) in stretch.offsets:
@@ -89,14 +94,6 @@ class ArrayInputs:
         traced.byte_strides = strides
         traced.writeable, traced.cell.read_only = writeable, not writeable
         return traced
-
-    def _size(self, name: str, position: int, axis: int) -> Dim:
-        if name not in self._sizes:
-            value = self.parameter(ArrayType((), INDEX), Size(position, axis))
-            value.low, value.high = 0, 2**62
-            self.trace.example_values[value] = self.flat.items[position].shape[axis]
-            self._sizes[name] = value.dim
-        return self._sizes[name]
 
     def _cell(
         self, type: ArrayType, positions: tuple[int, ...], stored: Fetch, direct: bool

@@ -3,9 +3,10 @@
 For `lambda model: np.tanh(model.w)`, after the steps that check the function itself, it is
 
     reads      Global(globals, "np")    is the module `numpy`
-               Attribute(1, "w")        is a C-ordered float64[3]
+               Attribute(1, "w")        is a C-ordered vector of float64
     bindings   `tanh` in `numpy`        is still the ufunc that capture found
                `w` in `class Model`     is still absent, so that no property hides the attribute
+    extents    that vector              has 3 elements
 
 Nothing else that `model` holds is looked at. `Guards.accept` interprets the program, and
 `dispatch.guards` translates it, step by step, for native code.
@@ -14,9 +15,10 @@ Nothing else that `model` holds is looked at. `Guards.accept` interprets the pro
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from numfuse.frontend.boundary.extents import Extents
 from numfuse.frontend.boundary.signature import FlatInputs, bits
 from numfuse.frontend.boundary.sources import Source
 from numfuse.frontend.trace import Leaf
@@ -54,23 +56,20 @@ class Guards:
     reads: Sequence[Read] = ()
     bindings: Sequence[Binding] = ()
     specialised: Sequence[Specialised] = ()
+    extents: Extents = field(default_factory=Extents)
 
     def accept(self, flat: FlatInputs) -> bool:
         """If so, `flat` has been extended with what the program reads."""
-        start = len(flat.items)
-        if self._follow(flat) and not self._changed(flat):
-            return True
+        items, start = flat.items, len(flat.items)
+        if (not self.reads or self.extents.fixed_ones_fit(items)) and self.follow(flat):
+            are_same = all(bits(items[at]) == known for at, known, _ in self.specialised)
+            if are_same and self.extents.fit(items):
+                return True
         flat.truncate(start)
         return False
 
-    def changed_numbers(self, flat: FlatInputs) -> list[Leaf]:
-        """The specialised numbers that differ in this call, if nothing else does."""
-        start = len(flat.items)
-        changed = self._changed(flat) if self._follow(flat) else []
-        flat.truncate(start)
-        return changed
-
-    def _follow(self, flat: FlatInputs) -> bool:
+    def follow(self, flat: FlatInputs) -> bool:
+        """Extend `flat`. Whether this call is alike in all but its numbers and extents."""
         for names, name, item, _ in self.bindings:
             if names.get(name, UNBOUND) is not item:
                 return False
@@ -79,6 +78,3 @@ class Guards:
             if read(source) != key:
                 return False
         return True
-
-    def _changed(self, flat: FlatInputs) -> list[Leaf]:
-        return [leaf for at, known, leaf in self.specialised if bits(flat.items[at]) != known]

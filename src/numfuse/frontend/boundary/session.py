@@ -44,6 +44,7 @@ class Invocation:
     is_export: bool = False  # Whether all parameters are kept, and the results are plain leaves.
     may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
     has_snapshots: bool = True
+    takes_views: bool = False  # Whether the back end works on strided arrays where they lie.
     budget: SharedBudget = field(default_factory=SharedBudget)
 
 

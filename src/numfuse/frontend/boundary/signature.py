@@ -2,7 +2,8 @@
 
 The function and its arguments come first, and their keys find the call's entry in the cache. Each
 input that is then read from a source gets the next position. Two calls with equal keys have alike
-things at equal positions, so compiled code names its inputs by position.
+things at equal positions, so compiled code names its inputs by position. Arrays' sizes are not in
+their keys: see `extents`.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numfuse.frontend.boundary.extents import Label, Widening
 from numfuse.frontend.boundary.sources import Contents, Fact, Source
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.trace import escaped
@@ -32,8 +34,8 @@ from numfuse.ir.devices import DeviceArray
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.types import DTYPES, DType, is_bfloat16
 
-_C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
-FLAGS = _C_ORDER | _ALIGNED | _WRITEABLE
+C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
+FLAGS = C_ORDER | _ALIGNED | _WRITEABLE
 _NAMED_FLOATS = (np.nan, np.inf, math.nan, math.inf)
 # Equal keys of one of these types are the same in every way.
 PLAIN_KEYS = (str, int, bytes, type(None))
@@ -247,10 +249,16 @@ def packed_class(items: list[Any]) -> type | None:
     return found and found.cls
 
 
+class ArrayKey(NamedTuple):
+    rank: int
+    dtype: DType
+    flags: int  # Those of `FLAGS`, and `F_ORDER` if it is not in C order.
+
+
 class Resident(NamedTuple):
     """The key of an array on a device."""
 
-    array: Hashable
+    array: ArrayKey
     cls: type
     place: Hashable
 
@@ -271,7 +279,8 @@ class FlatInputs:
         self.revision = lowerings.revision
         self.items: list[Any] = []
         self.guard_keys: list[Hashable] = []
-        self.dynamic = dynamic
+        self.dynamic = dict(dynamic or {})
+        self.widening: Widening | None = None  # For a capture.
         self.first: dict[int, int] = {}  # Where each thing with an identity was first met, by id.
         self.examples: dict[int, tuple[Example, int | None]] = {}  # By position, with its parent's.
 
@@ -289,7 +298,7 @@ class FlatInputs:
             key = self.first[id(item)]
         elif cls is np.ndarray:
             self.first[id(item)] = len(self.items)
-            key = _array_key(item, self.dynamic)
+            key = _array_key(item)
         else:
             key = self._other_key(item, example is None)
         if example:
@@ -322,7 +331,8 @@ class FlatInputs:
     ) -> tuple[Any, Hashable] | None:
         if isinstance(item, np.ndarray | DeviceArray | ArraySpec):
             spec = ArraySpec(item.shape, item.dtype.newbyteorder("="))
-            return spec, _array_key(spec, {id(spec): (example.dynamic or {}).get(id(item), {})})
+            self.dynamic[id(spec)] = (example.dynamic or {}).get(id(item), {})
+            return spec, _array_key(spec)
         if type(item) is bool:
             return item, bool
         if kind_of(item) is not Kind.CONTAINER:
@@ -336,17 +346,20 @@ class FlatInputs:
         if kind is not Kind.SCALAR and kind is not Kind.STATIC and type(item) is not ArraySpec:
             self.first[id(item)] = len(self.items)
         if kind is Kind.ARRAY and isinstance(item, ArraySpec | np.memmap):
-            return _array_key(item, self.dynamic)
+            return _array_key(item)
         if kind is Kind.ARRAY and isinstance(item, DeviceArray):
-            return Resident(_array_key(item, self.dynamic), type(item), item.place)
+            return Resident(_array_key(item), type(item), item.place)
         return key_of(item, kind)
 
-    def labelled_shape(self, position: int) -> tuple[int | str, ...]:
-        """An array's shape, with the names of its dynamic axes in place of their sizes."""
-        key: Any = self.guard_keys[position]
-        array: Any = key.array if isinstance(key, Resident) else key
-        shape: tuple[int | str, ...] = array[0]
-        return shape
+    def arrays(self) -> list[int]:
+        """The position of each array, where it was first met."""
+        return [at for at, key in enumerate(self.guard_keys) if type(key) in (ArrayKey, Resident)]
+
+    def labels(self, position: int) -> dict[int, Label]:
+        """Those of an array's extents that are to be run-time values, by their indexes."""
+        array = id(self.items[position])
+        given = {axis: Label(name) for axis, name in self.dynamic.get(array, {}).items()}
+        return self.widening.arrays.get(array, {}) | given if self.widening else given
 
     def truncate(self, length: int) -> None:
         while self.first and next(reversed(self.first.values())) >= length:
@@ -356,14 +369,10 @@ class FlatInputs:
         del self.items[length:], self.guard_keys[length:]
 
 
-def _array_key(array: Any, dynamic: Labels | None) -> Hashable:
-    shape = array.shape
+def _array_key(array: Any) -> ArrayKey:
     flags = array.flags.num if isinstance(array, np.ndarray) else FLAGS
-    if dynamic and (names := dynamic.get(id(array))):
-        shape = tuple(names.get(axis, size) for axis, size in enumerate(shape))
-    if flags & _C_ORDER:
-        return shape, array.dtype, flags & FLAGS
-    return shape, array.dtype, flags & FLAGS, None if flags & F_ORDER else array.strides
+    mask = FLAGS if flags & C_ORDER else FLAGS | F_ORDER
+    return ArrayKey(len(array.shape), array.dtype, flags & mask)
 
 
 def bits(scalar: Any) -> Hashable:

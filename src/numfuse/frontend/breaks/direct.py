@@ -50,7 +50,7 @@ def direct_driver(anatomy: Anatomy, count: int, outlined: Outlined) -> CodeType:
     lines += [
         f"_nf_results = {REGION}({arguments})",
         f"if _nf_results.__class__ is ().__class__: return {result}",
-        f"{REFUSED}(_nf_results)",
+        f"{REFUSED}()",
     ]
     made = written(anatomy, ())
     made[-count:-count] = parsed("\n".join(lines), body[-count])

@@ -1,0 +1,227 @@
+"""Automatic dynamic shapes: what has changed between calls is a run-time value at the next compile.
+
+    f(edges[11], counts[10, 4])     compiled for these sizes
+    f(edges[31], counts[30, 4])     compiled for edges[n + 1] and counts[n, 4]
+    f(edges[71], counts[70, 4])     no compile
+    f(edges[71], counts[70, 9])     compiled for edges[n + 1] and counts[n, m]
+
+Extents that are nearly equal, and have moved by the same amount, share a symbol. Each compile
+accepts all that the one before did, so there are only a few.
+
+Widening must lose nothing. If the wider capture is refused, calls Python more often, or might be
+refused when it runs, the function is compiled for the call's own sizes instead.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from numfuse.dispatch.hot_shapes import HotShapes
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.extents import (
+    LARGEST,
+    NUMBER,
+    Label,
+    Place,
+    Widening,
+    extents_of,
+)
+from numfuse.frontend.boundary.fetchers import Scalar, Size
+from numfuse.frontend.boundary.signature import FlatInputs, bits
+from numfuse.frontend.program import Program
+from numfuse.frontend.values.convert import BEYOND_64_BITS
+from numfuse.ir.graph import Value
+from numfuse.ir.types import GraphError
+from numfuse.ops.effects import Check
+from numfuse.passes.runner import is_verifying
+
+# The bound on symbols, in the order tried. Products of two, three or four of them then fit in 64
+# bits. Under the last, only numbers are widened.
+_CEILINGS = (2**31, 2**20, 2**15, None)
+_NUMBERS_ONLY = len(_CEILINGS) - 1
+_FLOOR = 2  # Sizes that are known to be neither 0 nor 1 need no code for broadcasting.
+_MOST_OFFSET = 2  # As for the edges of bins, or a ghost cell at each end.
+_log = logging.getLogger(__name__)
+
+
+class _Moved(NamedTuple):
+    place: Place
+    was: int | Label
+    value: int
+
+    @property
+    def motion(self) -> Hashable:
+        """Equal for those that have kept their distance."""
+        was = self.was
+        symbol, origin = (was.symbol, was.offset) if isinstance(was, Label) else (None, was)
+        return symbol, self.value - origin
+
+    @property
+    def low(self) -> int:
+        return min(self.value, self.was.low if isinstance(self.was, Label) else self.was)
+
+
+class Widener:
+    """Remembers how far each of a function's keys can be widened."""
+
+    def __init__(self) -> None:
+        self._steps: dict[Hashable, int] = {}  # The first of the ceilings that is worth trying.
+        self._hot_shapes: dict[int, HotShapes] = {}  # By the id of the program that each holds.
+
+    def capture(
+        self,
+        key: Hashable,
+        flat: FlatInputs,
+        earlier: Sequence[Program],
+        capture: Callable[[], Program],
+        widens_extents: bool,
+    ) -> Program:
+        """The widest program that loses nothing. `capture` heeds `flat.widening`."""
+        start, step = len(flat.items), self._steps.get(key, 0 if widens_extents else _NUMBERS_ONLY)
+        while step <= _NUMBERS_ONLY and (found := _widest(earlier, flat, _CEILINGS[step])):
+            before, flat.widening = found
+            program = _attempt(capture)
+            flat.widening = None
+            if not program or _loses(program, before):
+                step = max(step + 1, _NUMBERS_ONLY)
+            elif _risks_refusal(program):
+                step += 1
+            else:
+                break
+            flat.truncate(start)
+        else:
+            program = capture()  # If this fails too, the fault is the call's and nothing is learnt.
+        self._steps[key] = step
+        return program
+
+    def narrow(self, key: Hashable) -> None:
+        """The latest program for this key has failed to compile."""
+        self._steps[key] = max(self._steps.get(key, 0) + 1, _NUMBERS_ONLY)
+
+    def hot_shapes(self, program: Program) -> HotShapes:
+        found = self._hot_shapes.get(id(program))
+        return found or self._hot_shapes.setdefault(id(program), HotShapes(program))
+
+
+def _attempt(capture: Callable[[], Program]) -> Program | None:
+    try:
+        return capture()
+    except Exception as error:
+        if isinstance(error, GraphError) and is_verifying():
+            raise
+        _log.debug("it cannot be widened: %r", getattr(error, "refusal", error))
+        return None
+
+
+def _widest(
+    earlier: Sequence[Program], flat: FlatInputs, ceiling: int | None
+) -> tuple[Program, Widening] | None:
+    """The widest program from whose calls this one differs only in numbers and extents, and how."""
+    start = len(flat.items)
+    for program in sorted(earlier, key=lambda program: -program.guards.extents.width):
+        found = _widening(program, flat, ceiling) if program.guards.follow(flat) else None
+        flat.truncate(start)
+        if found:
+            return program, found
+    return None
+
+
+def _widening(earlier: Program, flat: FlatInputs, ceiling: int | None) -> Widening | None:
+    found, items = Widening(), flat.items
+    numbers = _moved_numbers(earlier, items)
+    labels: dict[Place, Label] = {}
+    if ceiling:
+        sizes = [
+            _Moved((at, NUMBER), was, items[at]) for at, was in numbers.items() if was is not None
+        ]
+        for moved in _moved_extents(earlier, items):
+            if moved.place[1] < len(items[moved.place[0]].shape):
+                sizes.append(moved)
+            elif label := _stride_label(moved, items, f"#stride{len(labels)}"):
+                labels[moved.place] = label
+        fitting = [one for one in sizes if one.low >= 0 and one.value <= ceiling]
+        labels |= _size_labels(fitting, ceiling)
+    for at in numbers:
+        found.numbers[earlier.names[at], bits(items[at])] = labels.pop((at, NUMBER), None)
+    for (at, index), label in labels.items():
+        found.arrays.setdefault(id(items[at]), {})[index] = label
+        found.held.append(items[at])
+    return found if found.arrays or found.numbers else None
+
+
+def _moved_numbers(earlier: Program, items: Sequence[Any]) -> dict[int, int | Label | None]:
+    """By position, what each was if it is an int."""
+    found: dict[int, int | Label | None] = dict(earlier.guards.extents.numbers)
+    for at, known, _ in earlier.guards.specialised:
+        if bits(items[at]) != known:
+            found[at] = known if isinstance(known, int) else None
+    return found
+
+
+def _moved_extents(earlier: Program, items: Sequence[Any]) -> Iterator[_Moved]:
+    for at in earlier.arrays:
+        pairs = zip(earlier.guards.extents.arrays[at], extents_of(items[at]), strict=True)
+        for index, (was, value) in enumerate(pairs):
+            if was.is_automatic if isinstance(was, Label) else was != value:
+                yield _Moved((at, index), was, value)
+
+
+def _stride_label(moved: _Moved, items: Sequence[Any], symbol: str) -> Label | None:
+    """A stride keeps its sign, and is a whole number of elements."""
+    itemsize = items[moved.place[0]].itemsize
+    if not moved.value or moved.value % itemsize:
+        return None
+    low, high = (itemsize, LARGEST) if moved.value > 0 else (-LARGEST, -itemsize)
+    return Label(symbol, 0, low, high, True)
+
+
+def _size_labels(sizes: Sequence[_Moved], ceiling: int) -> dict[Place, Label]:
+    groups: list[list[_Moved]] = []
+    latest: dict[Hashable, list[_Moved]] = {}
+    for moved in sorted(sizes, key=lambda moved: moved.value):
+        group = latest.get(moved.motion)
+        if not group or moved.value - group[0].value > _MOST_OFFSET:
+            groups.append(group := [])
+            latest[moved.motion] = group
+        group.append(moved)
+    # Once one symbol has gone under the floor, the others are not given a compile each to follow.
+    has_sunk = any(isinstance(one.was, Label) and one.value < one.was.low for one in sizes)
+    labels = {}
+    for number, group in enumerate(groups):
+        offsets = {one.place: one.value - group[0].value for one in group}
+        is_low = has_sunk or any(one.low - offsets[one.place] < _FLOOR for one in group)
+        for place, offset in offsets.items():
+            low = offset if is_low else offset + _FLOOR
+            labels[place] = Label(f"#{number}", offset, low, ceiling + offset, True)
+    return labels
+
+
+def _loses(wider: Program, before: Program) -> bool:
+    """Whether it calls Python more, or has run-time sizes for a device or a mesh."""
+    now, then = ({call[:2] for call in one.host_calls} for one in (wider, before))
+    has_symbols = any(label.is_automatic for _, label in wider.guards.extents.labels)
+    return bool(now - then) or (has_symbols and bool(wider.mesh or wider.resident is not None))
+
+
+def _risks_refusal(program: Program) -> bool:
+    """Whether some sizes alone would overflow or be refused, as constants never are."""
+    graph = program.graph
+    labelled = {place for place, label in program.guards.extents.labels if label.is_automatic}
+    depends: dict[Value, bool] = {  # For values made of constants and symbols: is there a symbol?
+        value: True
+        for value, fetch in zip(graph.parameters, program.fetchers, strict=True)
+        if (type(fetch) is Size and (fetch.position, fetch.axis) in labelled)
+        or (type(fetch) is Scalar and (fetch.position, NUMBER) in labelled)
+    }
+    for node in graph.walk() if depends else ():
+        op = node.op
+        if isinstance(op, Check):
+            is_refusal = issubclass(op.kind, CaptureError) or BEYOND_64_BITS in op.message
+            if is_refusal and depends.get(node.operands[0]):
+                return True
+        elif not op.trips(node) and all(value in depends for value in node.uses):
+            scalars = (value for value in node.results if not value.ndim)
+            depends.update(dict.fromkeys(scalars, any(map(depends.get, node.uses))))
+    return False
