@@ -73,7 +73,7 @@ class Known:
 
     def _learn(self, node: Node) -> None:
         varying = [value for value in node.uses if value not in self._fixed.arrays]
-        if node.result.ndim or node.result.dtype == OBJECT:
+        if node.result.ndim or node.result.dtype == OBJECT or node.op.mesh:
             return
         if not varying:
             with contextlib.suppress(ArithmeticError, ValueError):

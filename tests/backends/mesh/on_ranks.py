@@ -49,8 +49,7 @@ def results():
     def noisy(x, generator):
         return x + generator.normal(size=x.shape)
 
-    with pytest.warns(nf.HostCallWarning):
-        got = nf.jit(noisy, backend="reference")(u, np.random.default_rng(RANK))
+    got = nf.jit(noisy, backend="reference")(u, np.random.default_rng(RANK))
     assert_same(gathered(got), noisy(np.array(u), np.random.default_rng(0)))
 
 
