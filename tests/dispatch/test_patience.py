@@ -80,7 +80,7 @@ def test_short_unrolling_is_compiled():
 def test_recompiling_stops_until_a_signature_is_hot():
     fast = nf.jit(lambda x: x.sum(), backend="reference")
     with warnings.catch_warnings(record=True, action="always") as issued:
-        assert [fast(np.ones(size)) for size in range(1, 100)] == list(range(1, 100))
+        assert [fast(np.full([1] * rank, rank)) for rank in range(1, 30)] == list(range(1, 30))
     assert [one.category for one in issued] == [nf.RecompileWarning]
     assert fast.cache_info().compiles == 8
     assert {fast(np.ones(500)) for _ in range(5000)} == {500}

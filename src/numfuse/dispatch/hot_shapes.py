@@ -77,6 +77,6 @@ class HotShapes:
         """Samples grow rare. The period varies, so that it keeps step with no cycle of shapes."""
         self._calls += self._period
         elements = sum(flat.items[at].size for at in self._program.arrays)
-        usual = min(self._calls // 8, _SAMPLE // (_SMALLEST_CALL + elements))
+        usual = min(_FEWEST_CALLS + self._calls // 8, _SAMPLE // (_SMALLEST_CALL + elements))
         self._period = 1 + usual - hash((self._calls,)) % (1 + usual // 2)
         self.countdown.value = self._period - 1
