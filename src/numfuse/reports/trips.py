@@ -89,11 +89,16 @@ class Known:
         for symbol in symbols:
             is_derived = isinstance(symbol, Value) and symbol in self._formulas
             found |= self._formulas[symbol][0] if is_derived else {symbol}  # type: ignore[index]
+            if isinstance(symbol, Value) and not symbol.producer and symbol.expression is not None:
+                found |= self._counters_in(dims.symbols(symbol.expression))
         return found
 
     def _scalar(self, value: Value, counters: Counters) -> Array | None:
         if value in counters:
             return np.array(counters[value], INDEX)
+        if not value.producer and value.expression is not None:  # A loop pass has named it.
+            dim = self.dim(value.expression, counters)
+            return np.array(dim, INDEX) if isinstance(dim, int) else None
         if value not in self._formulas:
             return self._fixed.arrays.get(value)
         needed, nodes = self._formulas[value]
