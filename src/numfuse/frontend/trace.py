@@ -161,6 +161,7 @@ class Trace:
         self.warning_filters: tuple[list[Callable[[], None]], Scope] | None = None
         self.scalar_inputs: dict[Value, Leaf] = {}
         self.example_values: dict[Value, Any] = {}  # The scalar inputs of the call being compiled.
+        self.typical_strides: dict[Symbol, int] = {}  # See `values.layout`.
         self.host_calls: list[HostUse] = []
         # By a loop's line: the most copies made of its body, and why.
         self.unrolled_loops: dict[Location | None, tuple[int, CaptureError | str]] = {}
