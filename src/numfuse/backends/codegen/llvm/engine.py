@@ -21,6 +21,8 @@ from numfuse.backends.codegen.llvm.target import Target
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
+_PAIR = b"two objects"  # Then the length of the first. No object file starts so.
+_LENGTH_BYTES = 8
 
 
 class Effort(enum.Enum):
@@ -162,14 +164,25 @@ def object_code(text: str, target: Target, effort: Effort = Effort.FULL) -> byte
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
+def paired(first: bytes, second: bytes) -> bytes:
+    """Two object files that may call each other, as the code of one `Library`."""
+    return b"".join([_PAIR, len(first).to_bytes(_LENGTH_BYTES), first, second])
+
+
+def _objects(code: bytes) -> list[bytes]:
+    if not code.startswith(_PAIR):
+        return [code]
+    start = len(_PAIR) + _LENGTH_BYTES
+    end = start + int.from_bytes(code[len(_PAIR) : start])
+    return [code[start:end], code[end:]]
+
+
 class Library:
     """Object code mapped into this process, for as long as this object lives."""
 
-    def __init__(
-        self, code: bytes | Iterable[bytes], exports: Iterable[str], imports: Mapping[str, int]
-    ) -> None:
+    def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> None:
         builder = llvm.JITLibraryBuilder().add_current_process()
-        for part in [code] if isinstance(code, bytes) else code:
+        for part in _objects(code):
             builder.add_object_img(part)
         for name in exports:
             builder.export_symbol(name)

@@ -7,6 +7,10 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from numfuse.backends.codegen.llvm import engine
+from numfuse.backends.codegen.llvm.splitting import halves
+from numfuse.backends.codegen.llvm.target import Target
+
 _Result = TypeVar("_Result")
 
 
@@ -39,3 +43,16 @@ def alongside(first: Callable[[], _Result], others: Iterable[Callable[[], object
     if errors:
         raise errors[0]
     return result
+
+
+def linkable_code(text: str, target: Target, effort: engine.Effort = engine.Effort.FULL) -> bytes:
+    """What `engine.Library` loads. A large module is compiled as two halves at once."""
+    first, *rest = [text] if effort is engine.Effort.LEAST else halves(text)
+    if not rest:
+        return engine.object_code(first, target, effort)
+    later: list[bytes] = []
+    code = alongside(
+        lambda: engine.object_code(first, target, effort),
+        [lambda: later.append(engine.object_code(rest[0], target, effort))],
+    )
+    return engine.paired(code, *later)
