@@ -42,6 +42,7 @@ _CAPTURED_PARTS = (
     *_POLYFILLS,
 )
 
+_location = functools.lru_cache(maxsize=256)(Location)
 _ONLY_IN_C = 1 << 7 | 1 << 8  # Py_TPFLAGS_DISALLOW_INSTANTIATION and Py_TPFLAGS_IMMUTABLETYPE.
 
 
@@ -110,19 +111,26 @@ def is_internal_frame(frame: FrameType) -> bool:
 
 
 def is_user_frame(frame: FrameType) -> bool:
-    if is_internal_frame(frame) or frame.f_code.co_qualname.startswith("__create_fn__"):
+    code = frame.f_code
+    if code.co_filename.startswith(_PACKAGE) or code.co_qualname.startswith("__create_fn__"):
         return False
     name = frame.f_globals.get("__name__")
     return not isinstance(name, str) or module_origin(name) is Origin.USER
 
 
+def _next_user_frame(frame: FrameType | None) -> FrameType | None:
+    # Most frames are numfuse's own, and every node asks, so those are skipped without a call.
+    while frame and (frame.f_code.co_filename.startswith(_PACKAGE) or not is_user_frame(frame)):
+        frame = frame.f_back
+    return frame
+
+
 def user_frames() -> Iterator[FrameType]:
     """The user's frames on the stack, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = _next_user_frame(sys._getframe(1))
     while frame:
-        if is_user_frame(frame):
-            yield frame
-        frame = frame.f_back
+        yield frame
+        frame = _next_user_frame(frame.f_back)
 
 
 def is_in_polyfill() -> bool:
@@ -147,6 +155,6 @@ def defined_at(function: Any) -> Location:
 
 
 def user_location() -> Location | None:
-    for frame in user_frames():
-        return Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    if frame := _next_user_frame(sys._getframe(1)):
+        return _location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
     return None

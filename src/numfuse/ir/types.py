@@ -56,6 +56,9 @@ class _DTypes(Sequence[DType]):
     def __getitem__(self, position: Any) -> Any:
         return self._all()[position]
 
+    def index(self, value: Any, *bounds: Any) -> int:  # type: ignore[override]
+        return self._all().index(value, *bounds)
+
     def __len__(self) -> int:
         return len(self._all())
 
@@ -87,7 +90,7 @@ class ArrayType:
         return ArrayType(self.shape, dtype)
 
     def map_dims(self, convert: Callable[[Dim], Dim]) -> ArrayType:
-        return ArrayType(tuple(map(convert, self.shape)), self.dtype)
+        return ArrayType(tuple(map(convert, self.shape)), self.dtype) if self.shape else self
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

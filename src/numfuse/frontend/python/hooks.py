@@ -37,6 +37,7 @@ from numfuse.frontend.python.matching import read_part as read_part
 from numfuse.frontend.python.unpacking import collected
 from numfuse.frontend.python.unpacking import spread as spread
 from numfuse.frontend.python.unpacking import unpacked as unpacked
+from numfuse.frontend.python.watching import call_unwatched
 from numfuse.frontend.trace import current, tick
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import truth
@@ -69,6 +70,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if unpacking.Spread in map(type, args):
         return unpacking.call_spread(function, args, kwargs)
+    if sys.getprofile():
+        return call_unwatched(function, args, kwargs)
     return placement.call_placing(function, *args, **kwargs)
 
 

@@ -21,12 +21,15 @@ class Constant(Primitive):
     value: Array
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Constant) or self.infer() != other.infer():
+        if not isinstance(other, Constant):
             return False
-        return self.value is other.value or self.value.tobytes() == other.value.tobytes()
+        mine, theirs = self.value, other.value
+        is_alike = mine.shape == theirs.shape and mine.dtype == theirs.dtype
+        return mine is theirs or (is_alike and mine.tobytes() == theirs.tobytes())
 
     def __hash__(self) -> int:
-        return hash((self.infer(), self.value.flat[:8].tobytes()))
+        value = self.value
+        return hash((value.shape, (value.flat[:8] if value.ndim else value).tobytes()))
 
     def infer(self) -> ArrayType:
         return ArrayType(self.value.shape, self.value.dtype)
