@@ -278,7 +278,7 @@ def test_threads_share_a_function_with_more_signatures_than_guard_programs():
     fast = nf.jit(lambda x: np.cumsum(x * 2)[::-1].sum(), strict=True)
 
     def work(size):
-        x = np.arange(size * 300.0)
+        x = np.arange(size * 300.0).reshape(-1, *[1] * size)
         return all(fast(x) == np.cumsum(x * 2).sum() for _ in range(50))
 
     with concurrent.futures.ThreadPoolExecutor(4) as threads:

@@ -149,7 +149,7 @@ def test_a_global_is_named_as_the_cause(monkeypatch):
 
 
 def test_a_function_that_keeps_recompiling_warns_once():
-    fast = nf.jit(lambda batch: batch + 1, backend="reference")
+    fast = nf.jit(lambda batch: batch[(*[None] * len(batch),)], backend="reference")
     with pytest.warns(nf.RecompileWarning) as caught:
         for size in range(1, 30):
             fast(np.ones(size))
