@@ -25,12 +25,22 @@ def canonical(shape: Shape, index: Shape) -> Window:
         return window
     entries = list(window.index)
     for axis, size in enumerate(shape):
-        # This step is 1 wherever the axis has a second element.
-        stretch = dims.minimum(size - 1, 1)
         for at, step in enumerate(window.steps(axis)):
-            if step == stretch and not isinstance(step, int):
+            if not isinstance(step, int) and _is_one_if_used(step, size):
                 entries[at] += (1 - step) * dims.axis(axis)
     return Window(shape, tuple(entries))
+
+
+def _is_one_if_used(step: Dim, size: Dim) -> bool:
+    """Whether a step is 1 wherever an axis of this size has a second element."""
+    if step == dims.minimum(size - 1, 1):
+        return True
+    match dims.as_atom(step), dims.as_atom(size):
+        case Application("min", 1, last), Application("max", 0, length):
+            return dims.nonnegative(last + 1 - length)
+        case Application("min", 1, last), _:
+            return dims.nonnegative(last + 1 - size)
+    return False
 
 
 def spreading(shape: Shape, axes: Sequence[int]) -> Window:

@@ -219,7 +219,7 @@ class Flow(ABC):
             index, proceed, *carried = loop.values
             loop.require(builder.and_(proceed, index < count))
             self._define((step.index, *step.carried), (index, *carried))
-            if _draws_an_array(step):
+            if step.is_indivisible or _draws_an_array(step):
                 pass  # NumPy does that in one piece, which no other thread or Ctrl-C can split.
             elif not is_even:
                 self._poll(step.exit)

@@ -22,7 +22,7 @@ from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules
 from numfuse.ir import dims
 from numfuse.ir.shapes import at_most
 from numfuse.loops.ir import kept
-from numfuse.loops.ir.expressions import Load, Place, axes_in, axis_symbol
+from numfuse.loops.ir.expressions import Load, Place, axes_in, axis_symbol, stride
 from numfuse.loops.ir.program import Nest, Store
 from numfuse.loops.passes.dependence import may_meet
 
@@ -68,6 +68,7 @@ class _Loops:
         self.reductions = [store for store in reductions if store not in self._found_by]
         self._held: dict[Place, Variable] = {}
         self._dirty: dict[Place, list[Variable]] = {}  # Where masked stores have changed those.
+        self._latest: dict[Store, tuple[Place, Variable]] = {}  # What a scan's next step loads.
 
     def emit(self) -> None:
         self._free_loops(free_axes(self.nest), ONE_LANE)
@@ -105,6 +106,8 @@ class _Loops:
     def _free_loops(self, axes: Sequence[int], outer: Lanes) -> None:
         if axes and not self._held and self.nest.serial.issuperset(axes) and self._steady(axes):
             self._hold(axes, outer)
+        elif len(axes) == 1 and self.plan.is_scan:
+            self._scan(*axes)
         elif axes:
             for section in self._sections(axes[0]):
                 with self._steps(axes[0], section, outer) as lanes:
@@ -113,6 +116,21 @@ class _Loops:
             self._reduce(outer)
         else:
             self._point(outer, [])
+
+    def _scan(self, axis: int) -> None:
+        """Keep each row's last element in a register. LLVM cannot tell run-time rows apart."""
+        builder, nest, (section,) = self.builder, self.nest, self._sections(axis)
+        loads = {(place.slot, place.offset): place for place in nest.loads}
+        with builder.if_then(builder.index(section.stop) > 0):
+            self.frame.symbols[axis_symbol(axis)] = builder.index(0)
+            for store in nest.stores:
+                before = store.place.offset - (stride(store.place.offset, axis) or 0)
+                if place := loads.get((store.place.slot, before)):
+                    first = Evaluator(self.frame).value(Load(place))
+                    self._latest[store] = place, builder.variable(first)
+            with self._steps(axis, section, ONE_LANE):
+                self._point(ONE_LANE, [])
+        self._latest = {}
 
     def _steady(self, axes: Sequence[int]) -> list[Place]:
         """The places that are stored to all along these axes, and that nothing else can meet."""
@@ -147,7 +165,7 @@ class _Loops:
 
     def _point(self, lanes: Lanes, accumulators: Sequence[Accumulator]) -> None:
         point = Evaluator(self.frame, self.plan.axis, lanes)
-        for place, variable in self._held.items():
+        for place, variable in (*self._held.items(), *self._latest.values()):
             point.assume_loaded(place, variable.get())
         point.load_squares(self.nest.loads)
         plain = [store for store in self.nest.stores if not store.combine]
@@ -167,6 +185,8 @@ class _Loops:
                     dirty.set(self.builder.or_(dirty.get(), point.vector(mask)))
             else:
                 stored.append(Write(store.place, value, point.masks(store)))
+                if store in self._latest:
+                    self._latest[store][1].set(value)
         point.store_all(stored)
 
     def _reduce(self, outer: Lanes) -> None:

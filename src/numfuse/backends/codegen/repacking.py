@@ -13,9 +13,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from numfuse.backends.codegen.llvm.target import Target
-from numfuse.backends.codegen.schedule import estimate, guess, volume
+from numfuse.backends.codegen.schedule import estimate, volume
 from numfuse.ir.dims import Shape
 from numfuse.ir.shapes import domain, static_size
+from numfuse.ir.sizes import guess
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Slot
 from numfuse.loops.ir.program import Kernel, Nest, Program, Reserve, Step, Store
 from numfuse.loops.passes.rewriting import rewrite_steps

@@ -15,6 +15,9 @@ from numfuse.backends.codegen.llvm.types import component_dtype
 from numfuse.backends.codegen.llvm.vectors import LONGEST_SHUFFLED_STRIDE
 from numfuse.ir import dims
 from numfuse.ir.dims import Application, Dim
+from numfuse.ir.shapes import at_most
+from numfuse.ir.sizes import guess
+from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import (
     Apply,
     Place,
@@ -28,7 +31,6 @@ from numfuse.loops.ir.expressions import (
 )
 from numfuse.loops.ir.program import Nest, Store
 
-_UNKNOWN_SIZE = 256
 _WIDEST = 64
 _SHORT_AXIS = 4
 _JAMMED = 4
@@ -47,17 +49,8 @@ class Schedule:
     axis: int | None = None  # The one that runs in vectors.
     lanes: int = 1  # In one register.
     width: int = 1  # In one step of the main loop.
-
-
-def guess(size: Dim) -> int:
-    """A stand-in for a size, for choices that only affect speed."""
-    if isinstance(size, int):
-        return size
-    atom = dims.as_atom(size)
-    if isinstance(atom, Application) and atom.name == "min":
-        known = [side for side in (atom.left, atom.right) if isinstance(side, int)]
-        return min(known, default=_UNKNOWN_SIZE)
-    return _UNKNOWN_SIZE
+    # Whether each store is the only one to its row, which the last axis runs along in order.
+    is_scan: bool = False
 
 
 def volume(nest: Nest, axes: Iterable[int]) -> int:
@@ -158,11 +151,16 @@ def schedules(nest: Nest, target: Target) -> list[Schedule]:
     axis = vector_axis(nest, target)
     lanes = register_lanes(nest, target)
     rows = _chained_rows(nest) if axis is None else _jammed_axis(nest, axis)
-    if rows is None or _is_multiple(size := nest.sizes[rows], _JAMMED) or guess(size) < 2 * _JAMMED:
+    if rows is None or _is_multiple(size := nest.sizes[rows], _JAMMED) or _is_few(size):
         return [_schedule(nest, axis, lanes)]
     whole = _JAMMED * dims.floordiv(size, _JAMMED)
     parts = _part(nest, rows, 0, whole), _part(nest, rows, whole, size - whole)
     return [_schedule(part, axis, lanes) for part in parts]
+
+
+def _is_few(rows: Dim) -> bool:
+    """Whether a second part would not repay its code. A run-time size is mostly a whole tile's."""
+    return rows < 2 * _JAMMED if isinstance(rows, int) else at_most(rows, _JAMMED - 1)
 
 
 def _chained_rows(nest: Nest) -> int | None:
@@ -173,6 +171,13 @@ def _chained_rows(nest: Nest) -> int | None:
     return last - 1 if all(stride(store.place.offset, last) for store in nest.stores) else None
 
 
+def _is_scan(nest: Nest) -> bool:
+    store, last = nest.stores[0], len(nest.sizes) - 1
+    if len(nest.stores) > 1 or nest.reduced or nest.serial != {last} or kept.masks(store):
+        return False
+    return not store.place.indirections and stride(store.place.offset, last) in (1, -1)
+
+
 def _part(nest: Nest, axis: int, start: Dim, size: Dim) -> Nest:
     axes = [dims.axis(at) + (start if at == axis else 0) for at in range(len(nest.sizes))]
     return nest.rewritten(Rewriter(axes), (*nest.sizes[:axis], size, *nest.sizes[axis + 1 :]))
@@ -180,10 +185,10 @@ def _part(nest: Nest, axis: int, start: Dim, size: Dim) -> Nest:
 
 def _schedule(nest: Nest, axis: int | None, lanes: int) -> Schedule:
     if axis is None:
-        rows = _chained_rows(nest)
+        rows, is_scan = _chained_rows(nest), _is_scan(nest)
         if rows is not None and _can_unroll(nest, rows, _JAMMED):
             nest = _unrolled(nest, rows, _JAMMED)
-        return Schedule(nest)
+        return Schedule(nest, is_scan=is_scan)
     across = transposed_axis(nest, axis)
     if across is not None and _can_unroll(nest, across, lanes):
         # The evaluator turns the loads of such a square into whole rows and shuffles.

@@ -31,10 +31,11 @@ from numfuse.backends.codegen.llvm.builder import (
 )
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.codegen.runtime import pool
-from numfuse.backends.codegen.schedule import guess, volume
+from numfuse.backends.codegen.schedule import volume
 from numfuse.backends.codegen.storage import Storage
 from numfuse.ir import dims
 from numfuse.ir.shapes import at_most
+from numfuse.ir.sizes import guess
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import (
     Assign,
@@ -68,7 +69,9 @@ _FEWEST_CHUNKS = 8  # For each thread.
 
 def plan_sharing(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
     """The slots of which each thread needs its own, if the loop can be shared and may be long."""
-    if loop.carried or at_most(loop.count, _FEW_ITERATIONS) or not all(map(_fits, walk(loop.body))):
+    if loop.carried or loop.is_indivisible or at_most(loop.count, _FEW_ITERATIONS):
+        return None
+    if not all(map(_fits, walk(loop.body))):
         return None
     cold = [block for step in walk(loop.body) for block in cold_blocks_of(step)]
     if not all(_is_plain(step) for block in cold for step in walk_with_cold(block)):

@@ -10,14 +10,14 @@ Tiles depend on shapes alone, so results do not depend on the number of threads.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.schedule import (
     collapse,
     free_axes,
-    guess,
     transposed_axis,
     vector_axis,
     volume,
@@ -25,6 +25,7 @@ from numfuse.backends.codegen.schedule import (
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.shapes import at_most, ceiling, offset_of
+from numfuse.ir.sizes import guess
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot
 from numfuse.loops.ir.program import Kernel, Nest
 from numfuse.loops.passes.grouping import long_axes
@@ -34,6 +35,7 @@ PARALLEL_WORK = 1 << 17  # Below this much `Nest.work`, waking other threads doe
 TASK_WORK = 1 << 16
 _ROW_BLOCK = 2048  # The elements that each nest of a row kernel does before the next one runs.
 _SERIAL_ROWS = 32
+_FEW_ROWS = 4  # So many may be unrolled together.
 _VECTOR_BLOCK = 64
 _TRANSPOSED_BLOCK = 64
 _MOST_PARTS = 64
@@ -163,6 +165,17 @@ def _split(nest: Nest, vector: int | None) -> Tiling:
     return Tiling(sweeps, dict.fromkeys(slots, shape))
 
 
+def _rows_in_block(nests: Sequence[Nest], axis: int) -> Dim:
+    row = functools.reduce(dims.maximum, (dims.product(nest.sizes[axis + 1 :]) for nest in nests))
+    wanted = _ROW_BLOCK // max(guess(row), 1)
+    if any(nest.serial == set(range(axis + 1, len(nest.sizes))) for nest in nests if nest.serial):
+        wanted = max(wanted, _SERIAL_ROWS)  # Such a nest can only have its vectors across rows.
+    elif not isinstance(row, int):
+        return dims.maximum(_FEW_ROWS * (_ROW_BLOCK // _FEW_ROWS // dims.maximum(row, 1)), 1)
+    multiple = _VECTOR_BLOCK if wanted >= _VECTOR_BLOCK else 8 if wanted >= 8 else 1
+    return _block_size(nests[0].sizes[axis], wanted, multiple)
+
+
 def _by_rows(kernel: Kernel) -> Sweep:
     """Run all the nests on one block of rows, then go on to the next."""
     nests, sizes = kernel.nests, kernel.nests[0].sizes
@@ -170,13 +183,10 @@ def _by_rows(kernel: Kernel) -> Sweep:
         row = max(volume(nest, range(axis + 1, len(nest.sizes))) for nest in nests)
         if row <= _ROW_BLOCK:
             break
-    wanted = _ROW_BLOCK // row
-    if any(nest.serial == set(range(axis + 1, len(nest.sizes))) for nest in nests if nest.serial):
-        wanted = max(wanted, _SERIAL_ROWS)  # Such a nest can only have its vectors across rows.
-    multiple = _VECTOR_BLOCK if wanted >= _VECTOR_BLOCK else 8 if wanted >= 8 else 1
-    block = _block_size(sizes[axis], wanted, multiple)
+    block = _rows_in_block(nests, axis)
     cut = _Cut(sizes, dict.fromkeys(range(axis), 1) | {axis: block})
-    rows = block if axis in cut.starts else sizes[axis]
+    rows = block if axis in cut.starts and isinstance(block, int) else sizes[axis]
+    rows = dims.minimum(rows, block)
     scratch: dict[Slot, Shape] = {}
 
     def into_scratch(place: Place) -> Place:

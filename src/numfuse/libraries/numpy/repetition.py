@@ -111,10 +111,21 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     return fresh(gather_along(value, sources, axis))
 
 
+def _within(shift: int, size: Dim) -> Dim:
+    """A shift that is not negative, less whole turns. It may be a whole turn itself."""
+    if shift <= 1 or dims.nonnegative(size - shift):
+        return shift
+    return shift - size * dims.floordiv(shift - 1, wrapped_size(size))
+
+
 def _rotated(value: Value, axis: int, shift: Dim) -> Value:
     size = value.shape[axis]
     if isinstance(shift, int) and isinstance(size, int):
         moved: Dim = shift % (size or 1)
+    elif isinstance(shift, int) and abs(shift) < 2**62:
+        # In this form it is plainly `shift` or `size + shift`, wherever the axis is long enough.
+        rest = dims.minimum(dims.maximum(_within(abs(shift), size), 0), size)
+        moved = size - rest if shift < 0 else rest
     else:
         rest = build.apply("remainder", build.dim_value(shift), wrapped_size(size)).dim
         moved = dims.minimum(dims.maximum(rest, 0), size)

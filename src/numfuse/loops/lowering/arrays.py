@@ -8,6 +8,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import static_size
+from numfuse.loops.ir.bookkeeping import last_product
 from numfuse.loops.ir.expressions import Load, Place, Slot, stride
 from numfuse.loops.ir.program import Assign, Nest, Product
 from numfuse.loops.ir.reasons import StoreReason
@@ -69,11 +70,12 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
         return is_alike and stages.is_safe_in_place(into(slot))
 
     dying = scope.dying(node)
-    last = scope.steps[-1] if scope.steps else None
+    position = last_product(scope.steps)
+    last = None if position is None else scope.steps[position]
     if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
         epilogue = into(last.result).made_for(scope.origin())
         if not has_borders(epilogue) and (fused := last.with_epilogue(epilogue)):
-            scope.steps[-1] = fused
+            scope.steps[position:] = [*scope.steps[position:][1:], fused]
             return last.result
     slot = scope.destinations.get(value)
     if slot and slot not in dying and fits(slot, model) and scope.is_released(slot):

@@ -30,7 +30,6 @@ from numfuse.loops.ir.expressions import Expression, Load, Place, Slot, machine_
 from numfuse.loops.ir.program import (
     Assign,
     Block,
-    Kernel,
     Nest,
     Origin,
     Reserve,
@@ -44,7 +43,7 @@ from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.elements import Elements
 from numfuse.loops.lowering.fusion import Fusion, is_undefined
-from numfuse.loops.lowering.pieces import pieces
+from numfuse.loops.lowering.pieces import steps_for
 
 _log = logging.getLogger(__name__)
 
@@ -181,10 +180,8 @@ class Scope:
     def run(self, *nests: Nest, origin: Origin | None = None) -> None:
         origin = origin or self.origin()
         _log.debug("storing at %s: %s", origin.node and origin.node.location, origin.reason.value)
-        for nest in (piece for whole in nests for piece in pieces(whole.made_for(origin))):
-            free = (size for axis, size in enumerate(nest.sizes) if axis not in nest.reduced)
-            if 0 not in free and not all(store.changes_nothing for store in nest.stores):
-                self.steps.append(Kernel((nest,)))
+        for nest in nests:
+            self.steps += steps_for(nest.made_for(origin))
 
     def fill(self, slot: Slot, value: Value, reason: StoreReason) -> Slot:
         if not (is_undefined(value) and value.ndim):  # A scalar may be an index into the objects.

@@ -9,7 +9,8 @@ import numpy as np
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
-from numfuse.ir.shapes import at_most, domain, static_size
+from numfuse.ir.shapes import at_most, domain
+from numfuse.ir.sizes import follow_inputs, when_large
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -128,19 +129,23 @@ def fold(elements: Elements, node: Node, combine: str, slot: Slot) -> tuple[Nest
 
 
 def rim(node: Node) -> list[Window] | None:
-    """The rest of an array, if the node replaces a static box that covers most of it."""
+    """The rest of an array, if the node replaces a box that covers most of it."""
     window, shape = replaced_box(node), node.result.shape
-    if not window or (whole := static_size(shape)) is None:
+    if not window or not follow_inputs(shape):
         return None
-    start, size = window.start, dims.product(window.shape)
-    if size == 0 or not at_most(whole, 2 * size):
+    size = when_large(dims.product(window.shape))
+    if size == 0 or when_large(dims.product(shape)) > 2 * size:
         return None
-    parts = []
+    parts, starts, lengths = list[Window](), list[Dim](), list[Dim]()
     for axis, length in enumerate(shape):
-        stop = start[axis] + window.shape[axis]
-        for first, count in ((0, start[axis]), (stop, length - stop)):
-            corner = (*start[:axis], first, *[0] * (len(shape) - axis - 1))
-            parts.append(Window.box((*window.shape[:axis], count, *shape[axis + 1 :]), corner))
+        # A window that turns out to be empty may lie anywhere.
+        start = dims.minimum(dims.maximum(window.start[axis], 0), length)
+        stop = dims.minimum(dims.maximum(window.start[axis] + window.shape[axis], start), length)
+        for first, count in ((0, start), (stop, length - stop)):
+            corner = (*starts, first, *[0] * (len(shape) - axis - 1))
+            parts.append(Window.box((*lengths, count, *shape[axis + 1 :]), corner))
+        starts.append(start)
+        lengths.append(stop - start)
     return parts
 
 

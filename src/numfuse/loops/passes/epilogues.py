@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from numfuse.ir import dims
 from numfuse.ir.shapes import offset_of
+from numfuse.loops.ir.bookkeeping import last_product
 from numfuse.loops.ir.program import Kernel, Nest, Product, Program, Step
 from numfuse.loops.passes.rewriting import rewrite_blocks
 
@@ -20,10 +21,12 @@ def attach_epilogues(program: Program) -> Program:
 def _attach(block: list[Step]) -> list[Step]:
     steps: list[Step] = []
     for step in block:
-        match steps[-1:], step:
-            case [Product() as product], Kernel((nest,), scratch=()) if _follows(nest, product):
-                if fused := product.with_epilogue(nest):
-                    steps[-1] = fused
+        match step:
+            case Kernel((nest,), scratch=()) if (position := last_product(steps)) is not None:
+                product = steps[position]
+                assert isinstance(product, Product)
+                if _follows(nest, product) and (fused := product.with_epilogue(nest)):
+                    steps[position:] = [*steps[position + 1 :], fused]
                     continue
         steps.append(step)
     return steps

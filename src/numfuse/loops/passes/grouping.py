@@ -19,6 +19,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Node
 from numfuse.ir.shapes import at_most
+from numfuse.ir.sizes import is_likely_at_most
 from numfuse.loops.ir.expressions import Expression, Place, Rewriter, Slot, ordered, symbols_in
 from numfuse.loops.ir.program import (
     Allocate,
@@ -114,7 +115,7 @@ class _Group:
         """Let a scalar or a much smaller kernel wait, so that large ones can still join."""
         if isinstance(step, Kernel):
             small, large = (dims.product(nest.sizes) for nest in (step.nests[0], self.nests[0]))
-            if not self.nests[0].reduced or not at_most(_SLIGHT * small + 1, large):
+            if not self.nests[0].reduced or not is_likely_at_most(_SLIGHT * small + 1, large):
                 return False
         if len(self.followers) >= _MOST_FOLLOWERS:
             return False

@@ -7,34 +7,43 @@ What passes between them then needs memory for one tile only, and stays in the c
         scores = q[rows] @ k.T
         result[rows] = softmax(scores) @ v
 
-and never holds all of its scores.
+and never holds all of its scores. With run-time sizes, the tiles are sized as the program runs.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Region, Value
-from numfuse.ir.shapes import at_most
+from numfuse.ir.shapes import static_size
+from numfuse.ir.sizes import guess
 from numfuse.ir.types import INDEX_SCALAR
-from numfuse.loops.ir.expressions import Place, Rewriter, Slot, stride
+from numfuse.loops.ir.bookkeeping import can_lead
+from numfuse.loops.ir.expressions import Place, Position, Rewriter, Slot, stride
 from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
+    Allocate,
+    Assign,
     Block,
     Kernel,
     Product,
     Program,
     Repeat,
+    Reserve,
     Step,
+    Swap,
     nests_of,
     program_users,
     slot_users,
+    walk,
     written_slots,
 )
 from numfuse.loops.passes.rewriting import rewrite_blocks
@@ -49,32 +58,61 @@ _SHORTEST_SUM = 64
 
 def tile_products(program: Program, threads: int) -> Program:
     """No element's sum changes its order, so results still do not depend on the threads."""
-    users = program_users(program)
+    users, shapes = program_users(program), _fixed_shapes(program)
 
-    def rule(steps: list[Step]) -> Iterator[Step]:
+    def rule(steps: list[Step]) -> Iterable[Step]:
+        done: list[Step] = []
+        gone: set[Slot] = set()
         position = 0
         while position < len(steps):
-            group = _fusion_group(steps[position : position + _MOST_STEPS], users)
-            loop = _Tiler(group, users).tiled(threads) if group else None
-            yield loop or steps[position]
-            position += len(group) if loop else 1
+            ahead, group = _fusion_group(steps, position, users)
+            tiler = _Tiler(group, users, shapes)
+            if group and (loop := tiler.tiled(threads)):
+                done += [*ahead, *loop]
+                gone.update(tiler.private)
+                position += len(ahead) + len(group)
+            else:
+                done.append(steps[position])
+                position += 1
+        return (step for step in done if not (isinstance(step, Reserve) and step.slot in gone))
 
     return rewrite_blocks(program, rule)
 
 
-def _fusion_group(steps: Sequence[Step], users: Counter[Slot]) -> list[Kernel | Product]:
-    """From a product to the first other one after which its result is not used."""
-    first = steps[0]
+def _fixed_shapes(program: Program) -> dict[Slot, Shape]:
+    """For the slots of run-time size that are given room once, the shape of that."""
+    found: dict[Slot, Shape | None] = {}
+    for step in walk(program.body):
+        if isinstance(step, Reserve | Allocate):
+            is_first = step.slot not in found and step.slot.home is None
+            found[step.slot] = step.shape if is_first else None
+        elif isinstance(step, Swap):
+            found[step.first] = found[step.second] = None
+    return {slot: shape for slot, shape in found.items() if shape is not None}
+
+
+def _fusion_group(
+    steps: Sequence[Step], start: int, users: Counter[Slot]
+) -> tuple[list[Step], list[Kernel | Product]]:
+    """From a product to the first other one after which its result is not used.
+
+    Also gives the steps among those that have to run ahead of them.
+    """
+    first = steps[start]
     if not isinstance(first, Product):
-        return []
+        return [], []
+    ahead: list[Step] = []
     group: list[Kernel | Product] = [first]
-    for step in steps[1:]:
-        if not isinstance(step, Kernel | Product):
+    for step in itertools.islice(steps, start + 1, None):
+        if can_lead(step, group):
+            ahead.append(step)
+            continue
+        if not isinstance(step, Kernel | Product) or len(group) == _MOST_STEPS:
             break
         group.append(step)
         if isinstance(step, Product) and first.result in _private(group, users):
-            return group
-    return []
+            return ahead, group
+    return [], []
 
 
 def _written(steps: Sequence[Step]) -> dict[Slot, int]:
@@ -95,7 +133,7 @@ def _row_axes(step: Kernel | Product) -> list[tuple[int, Dim]]:
     nest = step.nests[0]
     depth = step.depth or (0 if nest.reduced or nest.serial else len(nest.sizes))
     # The order in which a lone or a short reduction is summed depends on the number of rows.
-    if any(item.reduced and not at_most(_SHORTEST_SUM, item.sizes[-1]) for item in step.nests):
+    if any(item.reduced and guess(item.sizes[-1]) < _SHORTEST_SUM for item in step.nests):
         return []
     return list(enumerate(nest.sizes[:depth]))
 
@@ -109,19 +147,72 @@ def _places(step: Kernel | Product) -> Iterator[tuple[Place, int | None]]:
         yield from ((step.left, None), (step.right, len(step.shape) - 2), (step.output, None))
 
 
+class _Level(NamedTuple):
+    """A loop over the tiles of one axis. A tile's start and length may need some scalars."""
+
+    counter: Value
+    trips: Dim
+    start: Dim
+    length: Dim
+    longest: Dim
+    scalars: Sequence[Step] = ()
+
+
+def _even_level(size: Dim, length: Dim) -> _Level:
+    counter = Value(INDEX_SCALAR, Region())
+    if size == length:
+        return _Level(counter, 1, 0, size, size)
+    return _Level(counter, size // length, counter.dim * length, length, length)
+
+
+def _named(dim: Dim, low: int, high: Dim, steps: list[Step]) -> Dim:
+    """A scalar for a dimension, which keeps small the indexes that are made from it."""
+    if isinstance(dim, int):
+        return dim
+    value = Value(INDEX_SCALAR, Region())
+    value.low, value.high, value.expression = low, high, dim
+    steps.append(Assign(value, Position(dim)))
+    return dims.of(value)
+
+
+def _balanced_level(size: Dim, fewest: Dim, ahead: list[Step]) -> _Level:
+    """Tiles of at least so many items, or one of all. Their lengths differ by at most one."""
+    if fewest == 1:
+        return _even_level(size, 1)
+    trips = _named(dims.maximum(size // fewest, 1), 1, size + 1, ahead)
+    shorter = _named(size // trips, 0, size, ahead)
+    if (spare := size - trips * shorter) == 0:
+        return _even_level(size, shorter)
+    counter, scalars = Value(INDEX_SCALAR, Region()), list[Step]()
+    before, after = (dims.minimum(counter.dim + at, spare) for at in (0, 1))
+    start = _named(counter.dim * shorter + before, 0, size, scalars)
+    length = _named(shorter + after - before, 0, size, scalars)
+    longest = _named(shorter + dims.minimum(spare, 1), 0, size, ahead)
+    return _Level(counter, trips, start, length, longest, scalars)
+
+
 class _Tiler:
-    def __init__(self, steps: Sequence[Kernel | Product], users: Counter[Slot]) -> None:
+    def __init__(
+        self, steps: Sequence[Kernel | Product], users: Counter[Slot], shapes: Mapping[Slot, Shape]
+    ) -> None:
         self.steps = steps
-        self.private = _private(steps, users)
-        self.written = _written(steps)
+        self.shapes = shapes
+        self.private = _private(steps, users) if steps else []
+        self.written = _written(steps) if steps else {}
         self.accesses = Counter(place.slot for step in steps for place, _ in _places(step))
 
-    def tiled(self, threads: int) -> Repeat | None:
-        """The loop over tiles: single items of the outer axes, and a block of the next one."""
+    def tiled(self, threads: int) -> list[Step]:
+        """The loop over tiles, after the scalars that it needs. Nothing if it would not pay."""
+        if all(slot.size is not None for slot in self.private):
+            return self._static(threads)
+        return self._dynamic(threads)
+
+    def _static(self, threads: int) -> list[Step]:
+        """Single items of the outer axes, and a block of the next one that divides it."""
         total = sum(slot.nbytes for slot in self.private)
         budget = threads * _THREAD_BYTES
         if total < _FEWEST_TILES * budget:
-            return None
+            return []
         sizes: list[int] = []
         for _, size in _row_axes(self.steps[0]):
             if not isinstance(size, int) or not self._is_shared([*sizes, size]):
@@ -133,16 +224,51 @@ class _Tiler:
             blocks = (block for block in range(fitting, fitting // 2, -1) if size % block == 0)
             if block := next(blocks, None):
                 _log.debug("tiling %d steps: %d of %s at a time", len(self.steps), block, sizes)
-                return self._loop(sizes, block)
+                return self._loop(
+                    list(map(_even_level, sizes, [*[1] * len(sizes[1:]), block])), sizes
+                )
             if fitting:
-                return None
-        return None
+                break
+        return []
+
+    def _dynamic(self, threads: int) -> list[Step]:
+        """As many items of each axis as fit. With two or more, the axes inside it are whole."""
+        sizes: list[Dim] = []
+        for _, size in _row_axes(self.steps[0]):
+            if not self._is_shared([*sizes, size]):
+                break
+            sizes.append(size)
+            if self._is_rows(len(sizes) - 1):
+                break
+        if not sizes:
+            return []
+        _log.debug("tiling %d steps along %s", len(self.steps), sizes)
+        item = sum(dims.product(self._item(at, sizes)) * at.dtype.itemsize for at in self.private)
+        budget, ahead, levels = threads * _THREAD_BYTES, list[Step](), list[_Level]()
+        fitting = _named(budget // dims.maximum(item, 1), 0, budget, ahead)
+        for level, size in reversed(list(enumerate(sizes))):
+            fewest = threads * _THREAD_ROWS if self._is_rows(level) else 1
+            levels.insert(0, _balanced_level(size, dims.maximum(fitting, fewest), ahead))
+            if level:
+                fitting = _named(fitting // dims.maximum(size, 1), 0, budget, ahead)
+        return [*ahead, *self._loop(levels, sizes)]
+
+    def _size(self, slot: Slot) -> Dim | None:
+        return dims.product(self.shapes[slot]) if slot in self.shapes else slot.size
+
+    def _item(self, slot: Slot, sizes: Sequence[Dim]) -> Shape:
+        """The shape of what a private slot holds for one item of the last of these axes."""
+        size = dims.exact_quotient(self._size(slot) or 0, dims.product(sizes))
+        assert size is not None
+        shape = self.shapes.get(slot, ())
+        tails = (shape[axis:] for axis in range(len(shape)))
+        return next((tail for tail in tails if dims.product(tail) == size), (size,))
 
     def _is_rows(self, level: int) -> bool:
         products = (step for step in self.steps if isinstance(step, Product))
         return any(_row_axes(step)[level][0] == len(step.shape) - 2 for step in products)
 
-    def _is_shared(self, sizes: Sequence[int]) -> bool:
+    def _is_shared(self, sizes: Sequence[Dim]) -> bool:
         """Whether each item of the last of these axes has its own run of all that is written.
 
         Accesses stay inside their arrays, so one that moves by a whole run stays inside the run.
@@ -158,23 +284,22 @@ class _Tiler:
                 if slot not in self.written or is_only_stored:
                     continue
                 run = None if axis == unmoved else stride(place.offset, axis)
-                if run is None or run * math.prod(sizes) != slot.size:
+                if run is None or slot.layout or run * dims.product(sizes) != self._size(slot):
                     return False
         return True
 
-    def _loop(self, sizes: Sequence[int], block: int) -> Repeat:
-        blocks = [*[1] * (len(sizes) - 1), block]
-        count = math.prod(sizes) // block
-        tiles = {slot: Slot(slot.dtype, (slot.size or 0) // count) for slot in self.private}
-        counters = [Value(INDEX_SCALAR, Region()) for _ in sizes]
-        starts = [counter.dim * length for counter, length in zip(counters, blocks, strict=True)]
-        steps: list[Step] = [_Tile(step, starts, blocks, tiles).step() for step in self.steps]
+    def _loop(self, levels: Sequence[_Level], sizes: Sequence[Dim]) -> list[Step]:
+        starts, lengths = [level.start for level in levels], [level.length for level in levels]
+        longest = tuple(level.longest for level in levels)
+        shapes = {slot: longest + self._item(slot, sizes) for slot in self.private}
+        tiles = {slot: Slot(slot.dtype, static_size(shape)) for slot, shape in shapes.items()}
+        steps: list[Step] = [_Tile(step, starts, lengths, tiles).step() for step in self.steps]
         kept = tuple(slot for slot in self.written if slot not in tiles)
-        for counter, size, length in reversed(list(zip(counters, sizes, blocks, strict=True))):
-            body = Block(steps, [ALWAYS])
-            loop = Repeat(size // length, counter, (ALWAYS,), (), body, (), kept)
-            steps = [loop]
-        return loop
+        for level in reversed([level for level in levels if level.trips != 1]):
+            body = Block([*level.scalars, *steps], [ALWAYS])
+            loop = Repeat(level.trips, level.counter, (ALWAYS,), (), body, (), kept)
+            steps = [dataclasses.replace(loop, is_indivisible=True)]
+        return [*(Reserve(to, shapes[at]) for at, to in tiles.items() if to.size is None), *steps]
 
 
 class _Tile:
@@ -184,7 +309,7 @@ class _Tile:
         self,
         whole: Kernel | Product,
         starts: Sequence[Dim],
-        lengths: Sequence[int],
+        lengths: Sequence[Dim],
         tiles: dict[Slot, Slot],
     ) -> None:
         axes = [axis for axis, _ in _row_axes(whole)]

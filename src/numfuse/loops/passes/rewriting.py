@@ -63,7 +63,7 @@ def require(condition: object, otherwise: str) -> None:
 
 def attempt(name: str, step: Step, rewrite: Callable[[Repeat], list[Step]]) -> list[Step] | None:
     """What replaces a step, if it is a suitable loop. The fate of each loop is logged."""
-    if not isinstance(step, Repeat):
+    if not isinstance(step, Repeat) or step.is_indivisible:
         return None
     where = step.origin and step.origin.location
     try:

@@ -13,6 +13,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Node, Value, primitive
 from numfuse.ir.shapes import offset_of
+from numfuse.ir.sizes import follow_inputs
 from numfuse.ir.types import Array, ArrayType, replaced, require
 from numfuse.ops.fusible import Cone, E, Elements, Fusible, Modification, Read
 
@@ -144,7 +145,7 @@ class View(Fusible):
         return cone._replace(cost=0, loads=0) if self.window.repeats else cone
 
     def reads(self, node: Node) -> Iterator[Read]:
-        straight = not self.dim_values and all(len({*dims.symbols(at)}) <= 1 for at in self.index)
+        straight = follow_inputs(self.shape + self.index) and all(map(_is_straight, self.index))
         yield Read(node.operands[0], self, self.window.repeats, straight=straight)
 
     def is_prefix(self, node: Node) -> bool:
@@ -156,6 +157,12 @@ class View(Fusible):
     @property
     def is_generated(self) -> bool:
         return not self.index
+
+
+def _is_straight(entry: Dim) -> bool:
+    """Whether an index follows at most one axis, in static steps."""
+    axes = {symbol for symbol in dims.symbols(entry) if isinstance(symbol, dims.Placeholder)}
+    return len(axes) <= 1 and all(isinstance(dims.coefficient(entry, at), int) for at in axes)
 
 
 def combine_at(base: Array, positions: tuple[Array, ...], update: Array, combine: str) -> Array:

@@ -22,6 +22,7 @@ from numfuse.backends.codegen.llvm.vectors import (
 )
 from numfuse.ir import dims
 from numfuse.ir.dims import Application, Atom, Dim, Symbol
+from numfuse.ir.sizes import follow_inputs, guess
 from numfuse.ir.types import INDEX, DType
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import (
@@ -79,6 +80,15 @@ def is_product(expression: Expression) -> bool:
     """Whether this is a multiplication that a fused multiply-add could take over."""
     is_multiply = isinstance(expression, Apply) and expression.op == Elementwise("multiply")
     return is_multiply and expression.dtype.char in "fd"
+
+
+def _is_pitch(step: Dim | None) -> bool:
+    """Whether a run-time stride spans rows, so that testing for 1 would only add code."""
+    return isinstance(step, dims.Expr) and follow_inputs([step]) and guess(step) > 1
+
+
+def _has_run_time_pitch(offset: Dim) -> bool:
+    return any(len(monomial) > 1 for monomial, _ in dims.terms(offset))
 
 
 class Evaluator:
@@ -179,11 +189,17 @@ class Evaluator:
     def _locate(self, place: Place) -> tuple[Value, Value | int | None]:
         """The first lane's address and the stride, or else each lane's address and None."""
         step = 0 if self.axis is None else stride(place.offset, self.axis)
-        offset = self.dim(place.offset, by_lane=step is None)
+        base, dtype, position = self.frame.pointer(place.slot), place.slot.dtype, place.offset
+        if self.axis is not None and step and _has_run_time_pitch(position):
+            # With the start of its row apart, an access needs no arithmetic of its own in the loop.
+            start = dims.split(position, axis_symbol(self.axis))[1]
+            start -= dict(dims.terms(start)).get((), 0)
+            base = element_pointer(self.builder, base, self.dim(start), dtype, is_inside=False)
+            position -= start
+        offset = self.dim(position, by_lane=step is None)
         if step is None:
             offset = self._widen(offset, self.lanes.width)
-        base = self.frame.pointer(place.slot)
-        pointer = element_pointer(self.builder, base, offset, place.slot.dtype)
+        pointer = element_pointer(self.builder, base, offset, dtype, position is place.offset)
         return pointer, self.dim(step) if isinstance(step, dims.Expr) else step
 
     def _access(self, slot: Slot, lanes: Lanes) -> Access:
@@ -195,6 +211,8 @@ class Evaluator:
             return self._access(place.slot, self.lanes).gather(pointer)
         if self.axis is not None and is_stretch(stride(place.offset, self.axis)):
             return self._access(place.slot, self.lanes).load_stretched(pointer, step)
+        if self.axis is not None and _is_pitch(stride(place.offset, self.axis)):
+            return self._access(place.slot, self.lanes).load_apart(pointer, step)
         is_uniform = isinstance(step, int) and step == 0
         return self._access(place.slot, ONE_LANE if is_uniform else self.lanes).load(pointer, step)
 

@@ -74,11 +74,13 @@ def interleaved(builder: Builder, vectors: Sequence[Value]) -> Value:
     return run
 
 
-def element_pointer(builder: Builder, base: Value, offset: Value, dtype: DType) -> Value:
+def element_pointer(
+    builder: Builder, base: Value, offset: Value, dtype: DType, is_inside: bool = True
+) -> Value:
     element = types.memory_type(dtype)
     if dtype.kind == "c":
         element = ir.ArrayType(element, 2)
-    pointer = builder.gep(base, [offset], inbounds=True, source_etype=element)
+    pointer = builder.gep(base, [offset], inbounds=is_inside, source_etype=element)
     is_vector = isinstance(offset.type, ir.VectorType)
     pointer.type = ir.VectorType(POINTER, offset.type.count) if is_vector else POINTER
     return pointer
@@ -106,7 +108,7 @@ class Access:
                 with contiguous:
                     loaded.set(self.load(pointer, 1))
                 with strided:
-                    loaded.set(self._load_apart(pointer, stride))
+                    loaded.set(self.load_apart(pointer, stride))
             return loaded.get()
         if width > 1 and stride == 1:
             run = self._load_run(pointer, width * self.parts, self.parts)
@@ -117,7 +119,7 @@ class Access:
             )
         is_near = width > 1 and abs(stride) <= LONGEST_SHUFFLED_STRIDE
         if not (is_near and self.lanes.is_full and self.parts == 1):
-            return self._load_apart(pointer, stride)
+            return self.load_apart(pointer, stride)
         lowest = min(0, stride * (width - 1))
         start = builder.offset(pointer, lowest, self.element)
         picks = [lane * stride - lowest for lane in range(width)]
@@ -179,7 +181,7 @@ class Access:
         offsets = [builder.index(stride) * step for step in steps[1:]]
         return [pointer, *(element_pointer(builder, pointer, at, self.dtype) for at in offsets)]
 
-    def _load_apart(self, pointer: Value, stride: Value | int) -> Value:
+    def load_apart(self, pointer: Value, stride: Value | int) -> Value:
         builder, pointers = self.builder, self._lane_pointers(pointer, stride)
         parts = []
         for part in range(self.parts):
