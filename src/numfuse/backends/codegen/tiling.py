@@ -25,7 +25,7 @@ from numfuse.backends.codegen.schedule import (
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.shapes import at_most, ceiling, offset_of
-from numfuse.ir.sizes import guess
+from numfuse.ir.sizes import follow_inputs, guess
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot
 from numfuse.loops.ir.program import Kernel, Nest
 from numfuse.loops.passes.grouping import long_axes
@@ -115,6 +115,17 @@ def _block_size(size: Dim, wanted: int, multiple: int) -> int:
     return rounded
 
 
+def _reckoned(size: Dim) -> Dim:
+    """A size to choose blocks by. One that may change within a call is not worth a division."""
+    likely = max(guess(size), 1)
+    is_open = not isinstance(size, int) and follow_inputs([size]) and likely > _FEW_ROWS
+    return size if is_open else likely
+
+
+def _fitting(room: int, each: Dim) -> Dim:
+    return room // dims.maximum(each, 1)
+
+
 def _blocks(nest: Nest, vector: int | None) -> dict[int, Dim]:
     """Blocks of the outer free axes that leave each tile about one task's work."""
     axes = free_axes(nest)
@@ -122,15 +133,22 @@ def _blocks(nest: Nest, vector: int | None) -> dict[int, Dim]:
     if vector in outer and (across := transposed_axis(nest, vector)) in outer:
         blocks: dict[int, Dim] = {axis: 1 for axis in outer if axis < min(vector, across)}
         return blocks | {vector: _TRANSPOSED_BLOCK, across: _TRANSPOSED_BLOCK}
-    inner = nest.cost * volume(nest, (at for at in range(len(nest.sizes)) if at not in outer))
+    sizes = [_reckoned(size) for size in nest.sizes]
+    inner = nest.cost * dims.product(size for at, size in enumerate(sizes) if at not in outer)
+    blocks = {}
     for position, axis in reversed(list(enumerate(outer))):
-        if inner * guess(nest.sizes[axis]) > TASK_WORK or position == 0:
+        is_last = guess(inner * sizes[axis]) > TASK_WORK and isinstance(sizes[axis], int)
+        if is_last or position == 0 or not isinstance(sizes[axis], int):
             shares_loads = bool(nest.reduced) and axis == outer[-1]
-            multiple = _VECTOR_BLOCK if axis == vector else 4 if shares_loads else 1
-            block = _block_size(nest.sizes[axis], TASK_WORK // inner, multiple)
-            return {**dict.fromkeys(outer[:position], 1), axis: block}
-        inner *= max(1, guess(nest.sizes[axis]))
-    return {}
+            multiple = _VECTOR_BLOCK if axis == vector else _FEW_ROWS if shares_loads else 1
+            if isinstance(inner, int):
+                blocks[axis] = _block_size(nest.sizes[axis], TASK_WORK // inner, multiple)
+            else:
+                blocks[axis] = multiple * dims.maximum(_fitting(TASK_WORK // multiple, inner), 1)
+        if is_last:
+            return dict.fromkeys(outer[:position], 1) | blocks
+        inner *= sizes[axis]
+    return blocks
 
 
 def _should_split(nest: Nest) -> bool:
@@ -166,12 +184,13 @@ def _split(nest: Nest, vector: int | None) -> Tiling:
 
 
 def _rows_in_block(nests: Sequence[Nest], axis: int) -> Dim:
-    row = functools.reduce(dims.maximum, (dims.product(nest.sizes[axis + 1 :]) for nest in nests))
+    rows = (dims.product(map(_reckoned, nest.sizes[axis + 1 :])) for nest in nests)
+    row = functools.reduce(dims.maximum, rows)
     wanted = _ROW_BLOCK // max(guess(row), 1)
     if any(nest.serial == set(range(axis + 1, len(nest.sizes))) for nest in nests if nest.serial):
         wanted = max(wanted, _SERIAL_ROWS)  # Such a nest can only have its vectors across rows.
     elif not isinstance(row, int):
-        return dims.maximum(_FEW_ROWS * (_ROW_BLOCK // _FEW_ROWS // dims.maximum(row, 1)), 1)
+        return dims.maximum(_FEW_ROWS * _fitting(_ROW_BLOCK // _FEW_ROWS, row), 1)
     multiple = _VECTOR_BLOCK if wanted >= _VECTOR_BLOCK else 8 if wanted >= 8 else 1
     return _block_size(nests[0].sizes[axis], wanted, multiple)
 

@@ -84,7 +84,7 @@ def _edge(core: Value, axis: int, width: Dim, is_after: bool, _: None) -> Value:
 
 def _wrap(core: Value, axis: int, width: Dim, is_after: bool, _: None) -> Value:
     size = core.shape[axis]
-    if dims.nonnegative(size - width):
+    if dims.nonnegative(wrapped_size(size) - width):  # An empty axis has been refused.
         return _nearest(core, axis, width, not is_after)
     positions = apply("remainder", _beyond(core, axis, width, is_after), wrapped_size(size))
     return gather_along(core, positions, axis)
@@ -95,7 +95,7 @@ def _mirror(skipped: int, core: Value, axis: int, width: Dim, is_after: bool, ki
     size = core.shape[axis]
     if kind == "odd" and core.dtype.kind == "b":
         raise Unlowered
-    if dims.nonnegative(size - skipped - width):
+    if dims.nonnegative(wrapped_size(size) - skipped - width):
         image = build.flip(_nearest(core, axis, width, is_after, skipped), axis)
         edge = _edge(core, axis, width, is_after, None)
         return build.subtract(build.add(edge, edge), image) if kind == "odd" else image

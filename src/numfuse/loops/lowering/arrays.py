@@ -7,7 +7,7 @@ import dataclasses
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Node, Value
-from numfuse.ir.shapes import static_size
+from numfuse.ir.sizes import follow_inputs
 from numfuse.loops.ir.bookkeeping import last_product
 from numfuse.loops.ir.expressions import Load, Place, Slot, stride
 from numfuse.loops.ir.program import Assign, Nest, Product
@@ -155,7 +155,7 @@ def _modify(scope: Scope, node: Node) -> Slot:
 def _concatenate(scope: Scope, node: Node, op: Concatenate) -> Slot:
     result, (first, *others), elements = node.result, node.operands, scope.elements
     parts = list(zip(node.operands, op.windows([x.shape for x in node.operands]), strict=True))
-    can_append = op.axis == 0 and static_size(result.shape) is None
+    can_append = op.axis == 0 and not follow_inputs(result.shape)
     if can_append and (slot := scope.takeable(first, Slot(result.dtype, None))):
         elements, parts = scope.set_aside(others, slot), parts[1:]
         scope.reserve(slot, result.shape, first.type.size)

@@ -22,6 +22,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value, values_in
 from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
+from numfuse.ir.sizes import follow_inputs
 from numfuse.ir.types import BOOL, DType
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -44,10 +45,12 @@ from numfuse.loops.ir.program import (
     Nest,
     Program,
     Repeat,
+    Reserve,
     Step,
     Store,
     is_scalar_code,
     nests_of,
+    places_of,
     private_slots,
     program_users,
     walk,
@@ -88,6 +91,14 @@ def _unless_short(loop: Repeat, parallel: list[Step]) -> list[Step]:
     operands = Position(loop.count), Position(_FEW_ITERATIONS)
     is_short = Apply(Elementwise("less_equal"), operands, BOOL)
     return [Branch(is_short, (Block([loop]), Block(parallel)))]
+
+
+def _has_one_size(slot: Slot, loop: Repeat) -> bool:
+    """Whether a temporary of run-time size is always used whole, in a size that the call fixes."""
+    steps = list(walk(loop.body))
+    shapes = [step.shape for step in steps if isinstance(step, Reserve) and step.slot is slot]
+    shapes += [place.shape for step in steps for place in places_of(step) if place.slot is slot]
+    return len(sizes := set(map(dims.product, shapes))) == 1 and follow_inputs(sizes)
 
 
 def _is_about_floats(condition: Expression) -> bool:
@@ -181,6 +192,8 @@ class _Paralleliser(StraightLine):
                 self._nests += map(self._nested, nests)
             case Repeat():
                 self._repeat(step)
+            case Reserve(slot) if slot in self._widened:
+                pass  # Scratch has room already.
             case Callback(fallback=Block()):
                 pass  # Its guards follow.
             case Callback(unless=Expression() as holds):
@@ -235,7 +248,7 @@ class _Paralleliser(StraightLine):
         self._carried = list(map(Load, places))
         self._scalars.update(zip(loop.carried, self._carried, strict=True))
         for slot in private_slots(loop, self._users):
-            require(slot.size is not None, "it has a temporary of run-time size")
+            require(slot.size is not None or _has_one_size(slot, loop), _RAGGED)
             row = dataclasses.replace(self._new_scratch(slot.dtype), index=self._indexes)
             self._widened[slot] = row
             self._changing.add(row.slot)

@@ -27,13 +27,14 @@ from numfuse.ir.shapes import static_size
 from numfuse.ir.sizes import guess
 from numfuse.ir.types import INDEX_SCALAR
 from numfuse.loops.ir.bookkeeping import can_lead
-from numfuse.loops.ir.expressions import Place, Position, Rewriter, Slot, stride
+from numfuse.loops.ir.expressions import Place, Position, Rewriter, Slot, axes_in, stride
 from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
     Allocate,
     Assign,
     Block,
     Kernel,
+    Nest,
     Product,
     Program,
     Repeat,
@@ -138,6 +139,14 @@ def _row_axes(step: Kernel | Product) -> list[tuple[int, Dim]]:
     return list(enumerate(nest.sizes[:depth]))
 
 
+def _may_sum_unevenly(nest: Nest) -> bool:
+    """Whether rows that share a load may be summed four at a time, and the rest another way."""
+    if len(nest.stores) > 1 or not nest.stores[0].is_rounded_sum or not (row := min(nest.reduced)):
+        return False
+    moving = (axes_in(place.offset) for place in nest.loads)
+    return any(row - 1 not in axes and not axes.isdisjoint(nest.reduced) for axes in moving)
+
+
 def _places(step: Kernel | Product) -> Iterator[tuple[Place, int | None]]:
     """Each access. A right operand comes with the axis of rows, which is its own depth."""
     scratch = step.scratch if isinstance(step, Kernel) else ()
@@ -240,7 +249,7 @@ class _Tiler:
             sizes.append(size)
             if self._is_rows(len(sizes) - 1):
                 break
-        if not sizes:
+        if not sizes or any(_may_sum_unevenly(nest) for at in self.steps for nest in nests_of(at)):
             return []
         _log.debug("tiling %d steps along %s", len(self.steps), sizes)
         item = sum(dims.product(self._item(at, sizes)) * at.dtype.itemsize for at in self.private)
