@@ -139,11 +139,23 @@ def test_a_size_that_python_needs_stays_fixed_and_the_others_do_not():
     assert compiles_for(function, calls) == 3
 
 
-def test_arithmetic_on_sizes_stays_exact():
+@pytest.mark.parametrize("strict", [True, False])
+def test_sizes_that_would_overflow_get_code_of_their_own(strict):
     def function(x):
-        return x.sum() * (len(x) ** 20 % 1000)
+        x += 1
+        return x.sum() * (len(x) ** 12 % 1000)
 
-    compiles_for(function, [(ramp(n),) for n in (2, 3, 50, 60)])
+    fast = nf.jit(function, strict=strict)
+    with warnings.catch_warnings(action="error"):
+        for n in [*range(2, 12), 50, 50, 7, 60]:
+            agree(fast, function, ramp(n))
+    assert fast.cache_info().compiles == 4
+
+
+def test_a_size_that_changes_the_rank_gets_code_of_its_own():
+    calls = [(ramp(n, 9),) for n in [1, *range(2, 12), 0, 1]]
+    assert compiles_for(lambda x: np.squeeze(x) * 2, calls[1:] + calls) == 4
+    assert compiles_for(lambda x: np.cov(x), calls[:-2]) == 2
 
 
 def test_what_cannot_be_widened_is_compiled_for_each_size():

@@ -36,9 +36,11 @@ from numfuse.dispatch.widening import Widener
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.misses import Failure, Miss, refusal_for
+from numfuse.frontend.boundary.preconditions import Unforeseen
 from numfuse.frontend.boundary.session import Invocation
 from numfuse.frontend.boundary.signature import Example, FlatInputs, Wrapper
 from numfuse.frontend.containers.growth import Growth
+from numfuse.frontend.frame_stack import with_stack_room
 from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.origins import defined_at
 from numfuse.frontend.program import Program, capture
@@ -108,14 +110,18 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
             return result
         try:
             found = self._policy.expected(args, kwargs) or self._find(args, kwargs)
-            if not isinstance(found, CaptureError):
+            while not isinstance(found, CaptureError):
                 stages, executable, flat = found
                 try:
                     result = _run(stages, executable, flat)
                     return result
                 except Undone as undone:
-                    found = undone.refusal
-                self._withdraw(stages, found)
+                    refusal = undone.refusal
+                except Unforeseen:
+                    refusal = None
+                if refusal:
+                    self._withdraw(stages, refusal)
+                found = refusal or self._compile(*self._flatten(args, kwargs), args, kwargs, True)
             result = self._policy.run(found, args, kwargs)
             return result
         except BaseException as error:
@@ -128,7 +134,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
     @staticmethod
     def _raised(error: BaseException) -> bool:
         hide_internals(error)
-        return isinstance(error, Undone)
+        return isinstance(error, Undone | Unforeseen)
 
     def _may_fall_back(self, flat: FlatInputs) -> bool:
         return self._has_plain_form and self._policy.may_miss(flat)
@@ -158,15 +164,21 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         self._offer_guard_program(stages, flat, len(args), tuple(kwargs))
         return stages, stages.executable, flat
 
+    @with_stack_room
     def _compile(
-        self, key: Hashable, flat: FlatInputs, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self,
+        key: Hashable,
+        flat: FlatInputs,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        is_exact: bool = False,
     ) -> _Code | CaptureError:
         with no_fork(), self._lock, collector_paused(collects=True), announcing(self._function):
             if refusal := self._policy.recall(key, flat):  # Another thread has just met it.
                 return refusal
             try:
                 while True:
-                    stages, _, flat = self._specialise(args, kwargs)
+                    stages, _, flat = self._specialise(args, kwargs, is_exact=is_exact)
                     with self._missing(flat, stages.program.guards):
                         is_new = stages.executable is None
                         if is_new and _width(stages) and not _compiles(stages):
@@ -181,6 +193,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
                 self._policy.remember(key, miss)
                 return miss.refusal
 
+    @with_stack_room
     def _promote(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Code | None:
         """Static code for a shape that has proved hot. Without it, the wider code serves on."""
         with no_fork(), self._lock, collector_paused(collects=True), announcing(self._function):
@@ -347,6 +360,7 @@ class Jitted(Wrapper, Generic[_Parameters, _Result]):
         keywords = {**self._options.keywords(), **changes}
         return Jitted(self._function, Options.checked(self._function, **keywords))
 
+    @with_stack_room
     def _lower(
         self,
         args: tuple[Any, ...],

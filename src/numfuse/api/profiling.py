@@ -28,7 +28,7 @@ def unbound(function: Any, args: tuple[Any, ...]) -> tuple[Jitted[..., Any], tup
 
 
 def runnable(fast: Jitted[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Subject:
-    subject = fast._lower(args, kwargs, is_exact=False)._subject()
+    subject = fast.lower(*args, **kwargs)._subject()
     if any(isinstance(subject.items[at], ArraySpec) for at in subject.program.arrays):
         raise TypeError(_NEEDS_ARRAYS)
     return subject

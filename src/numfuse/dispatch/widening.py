@@ -8,18 +8,18 @@
 Extents that are nearly equal, and have moved by the same amount, share a symbol. Each compile
 accepts all that the one before did, so there are only a few.
 
-Widening must lose nothing. If the wider capture is refused, calls Python more often, or might be
-refused when it runs, the function is compiled for the call's own sizes instead.
+Widening must lose nothing. If the wider capture is refused or calls Python more often, the function
+is compiled for the call's own sizes instead. For later refusals, see `boundary.preconditions`.
 """
 
 from __future__ import annotations
 
+import enum
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from numfuse.dispatch.hot_shapes import HotShapes
-from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.extents import (
     LARGEST,
     NUMBER,
@@ -28,19 +28,12 @@ from numfuse.frontend.boundary.extents import (
     Widening,
     extents_of,
 )
-from numfuse.frontend.boundary.fetchers import Scalar, Size
 from numfuse.frontend.boundary.signature import FlatInputs, bits
 from numfuse.frontend.program import Program
-from numfuse.frontend.values.convert import BEYOND_64_BITS
-from numfuse.ir.graph import Value
 from numfuse.ir.types import GraphError
-from numfuse.ops.effects import Check
 from numfuse.passes.runner import is_verifying
 
-# The bound on symbols, in the order tried. Products of two, three or four of them then fit in 64
-# bits. Under the last, only numbers are widened.
-_CEILINGS = (2**31, 2**20, 2**15, None)
-_NUMBERS_ONLY = len(_CEILINGS) - 1
+_CEILING = 2**31  # So that a product of two sizes needs no check for overflow.
 _FLOOR = 2  # Sizes that are known to be neither 0 nor 1 need no code for broadcasting.
 _MOST_OFFSET = 2  # As for the edges of bins, or a ghost cell at each end.
 _log = logging.getLogger(__name__)
@@ -63,11 +56,19 @@ class _Moved(NamedTuple):
         return min(self.value, self.was.low if isinstance(self.was, Label) else self.was)
 
 
+class _Reach(enum.IntEnum):
+    """What may be widened."""
+
+    NOTHING = 0
+    NUMBERS = 1
+    EXTENTS = 2  # And numbers.
+
+
 class Widener:
     """Remembers how far each of a function's keys can be widened."""
 
     def __init__(self) -> None:
-        self._steps: dict[Hashable, int] = {}  # The first of the ceilings that is worth trying.
+        self._reach: dict[Hashable, int] = {}
         self._hot_shapes: dict[int, HotShapes] = {}  # By the id of the program that each holds.
 
     def capture(
@@ -79,26 +80,26 @@ class Widener:
         widens_extents: bool,
     ) -> Program:
         """The widest program that loses nothing. `capture` heeds `flat.widening`."""
-        start, step = len(flat.items), self._steps.get(key, 0 if widens_extents else _NUMBERS_ONLY)
-        while step <= _NUMBERS_ONLY and (found := _widest(earlier, flat, _CEILINGS[step])):
+        start = len(flat.items)
+        reach = self._reach.get(key, _Reach.EXTENTS if widens_extents else _Reach.NUMBERS)
+        while reach > _Reach.NOTHING and (found := _widest(earlier, flat, reach)):
             before, flat.widening = found
-            program = _attempt(capture)
-            flat.widening = None
-            if not program or _loses(program, before):
-                step = max(step + 1, _NUMBERS_ONLY)
-            elif _risks_refusal(program):
-                step += 1
-            else:
+            try:
+                program = _attempt(capture)
+            finally:
+                flat.widening = None
+            if program and not _loses(program, before):
                 break
             flat.truncate(start)
+            reach -= 1
         else:
             program = capture()  # If this fails too, the fault is the call's and nothing is learnt.
-        self._steps[key] = step
+        self._reach[key] = reach
         return program
 
     def narrow(self, key: Hashable) -> None:
         """The latest program for this key has failed to compile."""
-        self._steps[key] = max(self._steps.get(key, 0) + 1, _NUMBERS_ONLY)
+        self._reach[key] = self._reach.get(key, _Reach.EXTENTS) - 1
 
     def hot_shapes(self, program: Program) -> HotShapes:
         found = self._hot_shapes.get(id(program))
@@ -116,23 +117,23 @@ def _attempt(capture: Callable[[], Program]) -> Program | None:
 
 
 def _widest(
-    earlier: Sequence[Program], flat: FlatInputs, ceiling: int | None
+    earlier: Sequence[Program], flat: FlatInputs, reach: int
 ) -> tuple[Program, Widening] | None:
     """The widest program from whose calls this one differs only in numbers and extents, and how."""
     start = len(flat.items)
     for program in sorted(earlier, key=lambda program: -program.guards.extents.width):
-        found = _widening(program, flat, ceiling) if program.guards.follow(flat) else None
+        found = _widening(program, flat, reach) if program.guards.follow(flat) else None
         flat.truncate(start)
         if found:
             return program, found
     return None
 
 
-def _widening(earlier: Program, flat: FlatInputs, ceiling: int | None) -> Widening | None:
+def _widening(earlier: Program, flat: FlatInputs, reach: int) -> Widening | None:
     found, items = Widening(), flat.items
     numbers = _moved_numbers(earlier, items)
     labels: dict[Place, Label] = {}
-    if ceiling:
+    if reach == _Reach.EXTENTS:
         sizes = [
             _Moved((at, NUMBER), was, items[at]) for at, was in numbers.items() if was is not None
         ]
@@ -141,8 +142,8 @@ def _widening(earlier: Program, flat: FlatInputs, ceiling: int | None) -> Wideni
                 sizes.append(moved)
             elif label := _stride_label(moved, items, f"#stride{len(labels)}"):
                 labels[moved.place] = label
-        fitting = [one for one in sizes if one.low >= 0 and one.value <= ceiling]
-        labels |= _size_labels(fitting, ceiling)
+        fitting = [one for one in sizes if one.low >= 0 and one.value <= _CEILING]
+        labels |= _size_labels(fitting)
     for at in numbers:
         found.numbers[earlier.names[at], bits(items[at])] = labels.pop((at, NUMBER), None)
     for (at, index), label in labels.items():
@@ -177,7 +178,7 @@ def _stride_label(moved: _Moved, items: Sequence[Any], symbol: str) -> Label | N
     return Label(symbol, 0, low, high, True)
 
 
-def _size_labels(sizes: Sequence[_Moved], ceiling: int) -> dict[Place, Label]:
+def _size_labels(sizes: Sequence[_Moved]) -> dict[Place, Label]:
     groups: list[list[_Moved]] = []
     latest: dict[Hashable, list[_Moved]] = {}
     for moved in sorted(sizes, key=lambda moved: moved.value):
@@ -194,7 +195,7 @@ def _size_labels(sizes: Sequence[_Moved], ceiling: int) -> dict[Place, Label]:
         is_low = has_sunk or any(one.low - offsets[one.place] < _FLOOR for one in group)
         for place, offset in offsets.items():
             low = offset if is_low else offset + _FLOOR
-            labels[place] = Label(f"#{number}", offset, low, ceiling + offset, True)
+            labels[place] = Label(f"#{number}", offset, low, _CEILING + offset, True)
     return labels
 
 
@@ -203,25 +204,3 @@ def _loses(wider: Program, before: Program) -> bool:
     now, then = ({call[:2] for call in one.host_calls} for one in (wider, before))
     has_symbols = any(label.is_automatic for _, label in wider.guards.extents.labels)
     return bool(now - then) or (has_symbols and bool(wider.mesh or wider.resident is not None))
-
-
-def _risks_refusal(program: Program) -> bool:
-    """Whether some sizes alone would overflow or be refused, as constants never are."""
-    graph = program.graph
-    labelled = {place for place, label in program.guards.extents.labels if label.is_automatic}
-    depends: dict[Value, bool] = {  # For values made of constants and symbols: is there a symbol?
-        value: True
-        for value, fetch in zip(graph.parameters, program.fetchers, strict=True)
-        if (type(fetch) is Size and (fetch.position, fetch.axis) in labelled)
-        or (type(fetch) is Scalar and (fetch.position, NUMBER) in labelled)
-    }
-    for node in graph.walk() if depends else ():
-        op = node.op
-        if isinstance(op, Check):
-            is_refusal = issubclass(op.kind, CaptureError) or BEYOND_64_BITS in op.message
-            if is_refusal and depends.get(node.operands[0]):
-                return True
-        elif not op.trips(node) and all(value in depends for value in node.uses):
-            scalars = (value for value in node.results if not value.ndim)
-            depends.update(dict.fromkeys(scalars, any(map(depends.get, node.uses))))
-    return False

@@ -193,7 +193,7 @@ class Inputs:
         self._array_inputs = ArrayInputs(
             self.trace, self.flat, self.stretches, self.fetchers, self.arrays
         )
-        self._symbols = self._array_inputs.symbols
+        self.symbols = self._array_inputs.symbols
 
     def arguments(self, labels: Sequence[tuple[str, bool]]) -> list[Any]:
         """Stand-ins for the function and its arguments. Each has a name, and may be static."""
@@ -246,7 +246,7 @@ class Inputs:
     def guards(self) -> Guards:
         items = self.flat.items
         fixed = [Specialised(at, bits(items[at]), leaf) for at, leaf in self.specialised.items()]
-        extents = self._symbols.guard({at for one in self.arrays.values() for at in one.positions})
+        extents = self.symbols.guard({at for one in self.arrays.values() for at in one.positions})
         return Guards(tuple(self._reads), tuple(self._bindings.values()), fixed, extents)
 
     def state(self, position: int) -> tuple[Hashable, list[Any]]:
@@ -361,15 +361,15 @@ class Inputs:
         label, is_widened = None, widened and (key := (context.path, bits(item))) in widened
         if is_widened:
             label, varying[leaf] = widened[key], None
-        is_needed = leaf in pinned or (label and self._symbols.is_fixed(label))
+        is_needed = leaf in pinned or (label and self.symbols.is_fixed(label))
         if is_needed or (context.static and leaf not in varying):
             self.specialised[position] = leaf
             return item
         if is_widened:
-            self._symbols.numbers[position] = label
+            self.symbols.numbers[position] = label
         if label:
             with self.trace.at_root():
-                size = self._symbols.of(label, item, Scalar(position, INDEX))
+                size = self.symbols.of(label, item, Scalar(position, INDEX))
                 return TracedScalar(build.dim_value(size), True)
         if len(self.trace.scalar_inputs) == _MOST_SCALARS:
             raise refuse(

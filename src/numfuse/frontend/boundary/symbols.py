@@ -25,6 +25,7 @@ class Symbols:
     flat: FlatInputs
     parameter: Callable[[ArrayType, Fetch], Value]
     numbers: dict[int, Label | None] = field(default_factory=dict)  # As in `Extents`.
+    chosen: list[Value] = field(default_factory=list)  # The parameters of the automatic ones.
     _dims: dict[str, Dim] = field(default_factory=dict)
 
     def is_fixed(self, label: Label) -> bool:
@@ -48,6 +49,7 @@ class Symbols:
             value.low, value.high = label.low, label.high
             trace.example_values[value] = example
             if label.is_automatic:
+                self.chosen.append(value)
                 trace.scalar_inputs[value] = label.symbol
                 trace.decisions[Topic.VARYING][label.symbol] = None
             self._dims[label.symbol] = value.dim - label.offset
