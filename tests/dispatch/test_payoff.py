@@ -57,7 +57,7 @@ def _bisect(values):
 DEAR_ENTRIES = {
     "a search in a list": (_bisect, list(map(float, range(1500)))),
     "a long list": (lambda values: sum(values), [0.5] * 5000),
-    "a copied view": (lambda grid: grid[3, 4] + 1, GRID[::2, ::3]),
+    "a copied view": (lambda grid: grid[3, 4] + 1, GRID.astype(">f8")[::2, ::3]),
     "many edits": (_move, [types.SimpleNamespace(x=0.0, v=1.0) for _ in range(30)]),
 }
 
@@ -76,7 +76,7 @@ def test_a_function_whose_entry_costs_more_than_it_saves_runs_in_python_without_
     ("function", "argument"),
     [
         (lambda x: x + 1, 1.0),
-        (lambda grid: np.sqrt(grid * grid + 1) - grid, GRID[::2, ::3]),
+        (lambda grid: np.sqrt(grid * grid + 1) - grid, GRID.astype(">f8")[::2, ::3]),
         (lambda values: sum([np.sin(v) * v + np.cos(v) for v in values]), [0.5] * 5000),
     ],
 )

@@ -36,9 +36,12 @@ class Case:
         exec(compile(self.source, name, "exec"), namespace)
         return namespace["program"]
 
+    def compiled(self, function, backend):
+        return nf.jit(function, backend=backend, strict=True, dynamic_axes=self.dynamic_axes)
+
     def compare(self, backend):
         function = self.function()
-        fast = nf.jit(function, backend=backend, strict=True, dynamic_axes=self.dynamic_axes)
+        fast = self.compiled(function, backend)
         for arguments in self.calls:
             if self.tolerance:
                 _agree_with_estimate(fast, function, arguments, self.tolerance)

@@ -12,6 +12,7 @@ from properties.cases import Verified, fault, other_processors, shrink
 from properties.control_programs import control_program, mixed_program, view_program
 from properties.failing_programs import failing_loop_program, failing_program
 from properties.loop_programs import loop_program
+from properties.strided_programs import strided_program
 from properties.transform_programs import differentiated_program, mapped_program
 
 import numfuse as nf
@@ -48,6 +49,11 @@ def backends(seed):
 @pytest.mark.parametrize("generate", [differentiated_program, mapped_program])
 def test_a_transform_agrees_with_its_definition(generate, seed, monkeypatch):
     test_a_random_program_agrees_with_numpy(generate, seed, monkeypatch)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_a_program_on_views_agrees_with_numpy(seed, monkeypatch):
+    test_a_random_program_agrees_with_numpy(strided_program, seed, monkeypatch)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -181,12 +181,14 @@ def test_collectives_are_listed_with_their_bytes_and_lines():
 
 
 def test_inputs_that_python_copies_are_listed():
-    def f(dense, strided, front, back, numbers):
+    def f(column, swapped, front, back, numbers):
         front += back
-        return dense.sum() + strided.sum() + np.array(numbers).sum()
+        return column.sum() + swapped.sum() + np.array(numbers).sum()
 
     memory = np.ones(9)
-    text = nf.jit(f, strict=True).explain(X.T, X[:, ::2], memory[:6], memory[3:], [1.0] * 2000)
-    strided, numbers = (line for line in text.splitlines() if "on each call" in line)
-    assert strided.startswith("  `strided` (25.6 kB) is copied on each call, because")
+    text = nf.jit(f, strict=True).explain(
+        X[:, 0], X[:, ::2].astype(">f8"), memory[:6], memory[3:], [1.0] * 2000
+    )
+    swapped, numbers = (line for line in text.splitlines() if "on each call" in line)
+    assert swapped.startswith("  `swapped` (25.6 kB) is copied on each call, because")
     assert "A list of 2,000 numbers" in numbers

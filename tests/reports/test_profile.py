@@ -157,9 +157,9 @@ def test_the_call_includes_what_python_does_around_the_kernels(monkeypatch):
         time.sleep(0.002)
         copyto(*arguments)
 
-    grid, copyto = np.zeros((4, 2000)), np.copyto
+    grid, copyto = np.zeros((4, 2000), ">f8"), np.copyto
     monkeypatch.setattr("numfuse.reports.measuring._MOST_RUNS", 3)
-    monkeypatch.setattr(np, "copyto", slowly)  # It writes a strided argument back.
+    monkeypatch.setattr(np, "copyto", slowly)  # It writes a byte-swapped argument back.
     profile = nf.profile(nf.jit(bump, strict=True), grid[:, 1:-1], [0.5] * 1998)
     assert profile.seconds - profile.kernel_seconds > 0.0019  # Sleep cannot return early.
     assert "of the call is outside kernels" in str(profile) and not grid.any()

@@ -32,6 +32,7 @@ from numfuse.backends.protocol import Executable
 from numfuse.dispatch.breaks import payoff
 from numfuse.dispatch.compounding import compounding
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary import memory
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import WriteBack
 from numfuse.frontend.host.callbacks import Callback
@@ -281,7 +282,8 @@ def _put_back(executable: Executable, arguments: Sequence[Array], before: dict[i
     """Other threads may own some elements. A second run, on copies, shows which this one wrote."""
     after = list(arguments)
     if before and threading.active_count() > 1:
-        after = [before[at].copy() if at in before else one for at, one in enumerate(arguments)]
+        for at, start in before.items():
+            after[at] = memory.laid_out_like(arguments[at], start)
         token = journal.set(again := Journal())
         try:
             executable(after)

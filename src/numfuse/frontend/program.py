@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary import memory, sharing, unsourced
+from numfuse.frontend.boundary import memory, sharing, unsourced, views
 from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.inputs import Inputs
@@ -54,6 +54,7 @@ class Program:
     groups: list[memory.Group]
     fetchers: Sequence[Fetch]
     copied_back: Sequence[memory.Copy]
+    written_views: Sequence[Fetch]  # The strided parameters that are written in place.
     end: Ending
     # Guard keys name modules' globals by id, which stays unique only while they live.
     namespaces: Sequence[Any]
@@ -106,10 +107,12 @@ class Program:
     ) -> None:
         """Store what a run had changed when this exception ended it."""
         if progress := take_progress(error):
+            saved = memory.with_views(progress.arrays, [one(items) for one in self.written_views])
             if isinstance(progress.restore, WriteBack):
-                progress.restore(progress.arrays, items, originals)
+                kept = {self.fetchers[at]: array for at, array in progress.originals}
+                progress.restore(saved, items, {**kept, **originals})
             elif progress.restore:
-                progress.restore(progress.arrays, items)
+                progress.restore(saved, items)
             else:
                 memory.copy_back(self.copied_back, items, originals, arguments)
                 self._finish(progress.arrays, items)
@@ -257,6 +260,12 @@ def _attempt(
         used = {root.parameters[at] for at in needed}
         read = (item.positions[0] for item in inputs.arrays.values() if item.parameter in used)
         sharing.require_apart(session.unlisted_calls, inputs, [items[at] for at in read], changed)
+    strided = []
+    if call.takes_views and not outputs.is_resident():
+        strided = list(views.passed_as_they_are(inputs, {item.parameter for item in written}))
+    for item in strided:
+        item.is_direct, inputs.fetchers[root.parameters.index(item.parameter)] = True, item.stored
+    graph.strides = views.strides_by_position(strided, [root.parameters[at] for at in needed])
     partial = () if all(item.is_direct for item in written) else partly_written(graph)
     arrays = [item for item in inputs.arrays.values() if item.order is not None]
     return Program(
@@ -274,6 +283,7 @@ def _attempt(
             for at, item in zip(places, written, strict=True)
             if not item.is_direct
         ],
+        written_views=[item.stored for item in strided if item.parameter in kept],
         end=end,
         namespaces=[namespace.owner for namespace in inputs.namespaces.values()],
         names=inputs.names,

@@ -36,6 +36,8 @@ class ArrayInput:
     stored: Fetch
     is_direct: bool  # Whether compiled code can use the memory as it is, or needs a copy.
     order: tuple[int, ...] | None = None  # The array's axes, as they lie in that memory.
+    # The parameter's, in bytes, if only they keep compiled code from using the memory as it is.
+    strides: dims.Shape | None = None
 
 
 def _native(dtype: DType) -> DType:
@@ -81,15 +83,21 @@ class ArrayInputs:
         else:
             dim = functools.partial(self.symbols.dim, position)
             strides = tuple(dim(len(axes) + axis, Stride(position, axis)) for axis in axes)
+            self.trace.typical_strides.update(layout.typical_strides(strides, array.strides))
         writeable = is_spec or array.flags.writeable
         for stretch in self.stretches:
             if id(array) in stretch.offsets:
                 return self._member(stretch, position, shape, strides, name)
         stored = ArrayType(tuple(shape[axis] for axis in order), as_dtype(dtype))
-        is_direct = is_spec or (is_dense and array.flags.aligned and array.dtype.isnative)
+        is_plain = is_spec or (array.flags.aligned and array.dtype.isnative)
+        is_direct = is_dense and is_plain
         fetch = Stored(position, None if order == tuple(range(len(shape))) else order)
         traced = TracedArray.over(self._cell(stored, (position,), fetch, is_direct), order)
         self.arrays[traced.cell].order = order
+        if is_plain and not is_dense:
+            steps = tuple(0 if shape[axis] == 1 else strides[axis] for axis in order)
+            if not any(isinstance(step, int) and step % dtype.itemsize for step in steps):
+                self.arrays[traced.cell].strides = steps
         traced.cell.is_swapped = not array.dtype.isnative
         traced.byte_strides = strides
         traced.writeable, traced.cell.read_only = writeable, not writeable

@@ -71,6 +71,25 @@ def _address(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def with_views(saved: Sequence[Array], views: Sequence[Array]) -> Sequence[Array]:
+    """A frame state, in which native code has given only the address of each of these views."""
+    if not views:
+        return saved
+    real = {(_address(view), view.shape): view for view in views}
+    return [real.get((_address(array), array.shape), array) for array in saved]
+
+
+def laid_out_like(array: Array, contents: Array) -> Array:
+    """A copy of `contents` with the array's strides. The memory between elements is not touched."""
+    if array.flags.c_contiguous:
+        return contents.copy()
+    low, high = byte_bounds(array)
+    room = np.empty(high - low, np.uint8)
+    made = np.ndarray(array.shape, array.dtype, room, _address(array) - low, array.strides)
+    made[...] = contents
+    return made
+
+
 def _shares(a: Array, b: Array) -> bool:
     try:
         return bool(np.shares_memory(a, b, max_work=_MOST_WORK))  # type: ignore[arg-type]

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from numfuse.frontend.trace import active
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.strides import regrouped
 
-_TYPICAL_SIZE = 1009
+_TYPICAL_SIZE = 2**31 - 1
 
 
 def _magnitude(stride: Dim) -> int:
     """A number that orders strides, taking run-time sizes to be large."""
-    typical = dims.substitute(stride, lambda symbol: _TYPICAL_SIZE)
+    if isinstance(stride, int):
+        return abs(stride)
+    known = trace.typical_strides if (trace := active()) else {}
+    typical = dims.substitute(stride, lambda symbol: known.get(symbol, _TYPICAL_SIZE))
     assert isinstance(typical, int)
     return abs(typical)
+
+
+def typical_strides(strides: Shape, actual: Sequence[int]) -> Iterator[tuple[Symbol, int]]:
+    """Numbers for an input's run-time strides, in the order of the actual ones.
+
+    Where no fixed stride bounds one, it is so long that no slice of a finer axis steps further.
+    """
+    fixed = max((abs(stride) for stride in strides if isinstance(stride, int)), default=0)
+    ranks = sorted(set(map(abs, actual)))
+    for stride, length in zip(strides, map(abs, actual), strict=True):
+        scale = _TYPICAL_SIZE ** (2 * ranks.index(length)) if length > fixed else 1
+        yield from ((symbol, length * scale) for symbol in dims.symbols(stride))
 
 
 def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> Shape:
