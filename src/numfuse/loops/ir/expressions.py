@@ -80,6 +80,11 @@ class Indirect(Symbol):
         super().__init__()
         self.expression = expression
 
+    @functools.cached_property
+    def axes(self) -> frozenset[int]:
+        """Kept, since each step of a search reads at an index that all the earlier ones chose."""
+        return frozenset().union(*map(axes_in, dims_in(ordered([self.expression]))))
+
 
 def _indirections(index: Iterable[Dim]) -> tuple[Indirect, ...]:
     found = (symbol for entry in index for symbol in dims.symbols(entry))
@@ -205,14 +210,13 @@ def axes_in(dim: Dim) -> set[int]:
         if isinstance(symbol, Placeholder):
             found.add(symbol.position)
         elif isinstance(symbol, Indirect):
-            for inner in dims_in(ordered([symbol.expression])):
-                found |= axes_in(inner)
+            found |= symbol.axes
     return found
 
 
 def stride(dim: Dim, axis: int) -> Dim | None:
     """How much an index grows with each step along an axis, or None if that is not uniform."""
-    if any(axis in axes_in(dims.of(symbol)) for symbol in _indirections([dim])):
+    if any(axis in symbol.axes for symbol in _indirections([dim])):
         return None
     return dims.coefficient(dim, axis_symbol(axis))
 
