@@ -17,6 +17,7 @@ from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.misses import Miss, missing
 from numfuse.frontend.boundary.outputs import Ending, Leaves, Outputs
+from numfuse.frontend.boundary.preconditions import Preconditions
 from numfuse.frontend.boundary.session import Invocation, Session
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots, WriteBack
@@ -34,7 +35,6 @@ from numfuse.ir.exits import take_progress
 from numfuse.ir.graph import Effect, Graph, Node, Value, building, located
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
-from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
 from numfuse.passes.versions import partly_written
@@ -244,7 +244,8 @@ def _attempt(
     root = session.root
     root.results = [*outputs.values, *(final[item.cell] for item in written)]
     name = getattr(flat.items[0], "__name__", "main")
-    graph = remove_dead_code(Cloner().graph(Graph(root.parameters, root.nodes, root.results, name)))
+    graph = Graph(root.parameters, root.nodes, root.results, name)
+    graph = remove_dead_code(Preconditions(inputs.symbols.chosen).graph(graph))
     kept = root.parameters if call.is_export else [item.parameter for item in written]
     copies = dict(zip(root.parameters, graph.parameters, strict=True))
     needed = _drop_unused(graph, {copies[value] for value in kept})
