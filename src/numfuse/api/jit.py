@@ -32,6 +32,7 @@ from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.progress import announcing
 from numfuse.dispatch.replay import Replay, Undone
 from numfuse.dispatch.settings import is_disabled
+from numfuse.dispatch.stored.captures import capture
 from numfuse.dispatch.widening import Widener
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.guards import Guards
@@ -43,7 +44,7 @@ from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.frame_stack import with_stack_room
 from numfuse.frontend.garbage import collector_paused
 from numfuse.frontend.origins import defined_at
-from numfuse.frontend.program import Program, capture
+from numfuse.frontend.program import Program
 from numfuse.frontend.trace import active
 from numfuse.passes.runner import is_verifying
 from numfuse.reports.recompiles import History

@@ -64,9 +64,10 @@ class Classes:
                 self.declared(cls, name)
 
     def watch_subclass(self, cls: type, other: type) -> None:
-        """Before `issubclass(cls, other)`. An abstract class may yet register it."""
+        """Before `issubclass(cls, other)`. An abstract class may yet register it, or in
+        another process not have done so."""
         self.bases(cls)
-        if type(other) is abc.ABCMeta and not issubclass(cls, other):
+        if type(other) is abc.ABCMeta and other not in cls.__mro__:
             if self.may_be_patched(other) or self.may_be_patched(cls):
                 derives = functools.partial(abc.ABCMeta.__subclasscheck__, other)
                 self.inputs.note_fact(cls, derives, f"<a subclass of {other.__name__}>", other)

@@ -24,6 +24,12 @@ class Growth:
         # Whether attempts are drafts until one succeeds. Each growing list takes an attempt.
         self.drafts_first = False
         self._lengths: dict[Site, set[int]] = collections.defaultdict(set)
+        self.resizes = 0  # How many captures have resized an input.
+        self._recalled = 0  # Those among them that another process made.
+
+    def recall(self, resizes: int) -> None:
+        self._recalled += resizes - self.resizes
+        self.resizes = resizes
 
     def learn(self, decisions: Decisions) -> None:
         for site, representation in decisions.representations.items():
@@ -36,8 +42,10 @@ class Growth:
         for container, _ in resized:
             representations.plan_dynamic(container, need, ())
         current().decisions.restart_if_changed()
+        self.resizes += bool(resized)
         for container, length in resized:
             (site,) = representations.sites_of(container)
             self._lengths[site].add(length)
-            if len(self._lengths[site]) > _MOST_LENGTHS and current().decisions.may_break:
+            lengths = len(self._lengths[site]) + self._recalled
+            if lengths > _MOST_LENGTHS and current().decisions.may_break:
                 raise need

@@ -99,6 +99,8 @@ class Callback:
     """Returns the arrays for the result, then those that were written, then whether each array
     that was lent has been kept. Inside `try`, a cause and an exception follow."""
 
+    is_record = True  # See `backends.records`.
+
     def __init__(
         self,
         use: HostUse,

@@ -19,21 +19,33 @@ import numpy as np
 from numfuse.frontend.origins import is_internal_frame, user_frames
 from numfuse.frontend.rewrite.desugaring import BLOCK
 from numfuse.frontend.trace import current
+from numfuse.ir.location import Location
 
 Caller: TypeAlias = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]
 _CALL: Caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
 _NO_COLUMNS = bytes([0xE8, 0])  # In a line table: one instruction, on the same line as the last.
 
 
-def _like(frame: FrameType) -> Caller:
-    own = frame.f_code
+def caller_at(where: Location, namespace: dict[str, Any]) -> Caller:
     code = _CALL.__code__.replace(
-        co_filename=own.co_filename,
-        co_name=own.co_name,
-        co_firstlineno=frame.f_lineno,
+        co_filename=where.file,
+        co_name=where.function,
+        co_firstlineno=where.line,
         co_linetable=_NO_COLUMNS * (len(_CALL.__code__.co_code) // 2),
     )
-    return FunctionType(code, getattr(frame.f_globals, "owner", frame.f_globals))
+    return FunctionType(code, namespace)
+
+
+def place_of(function: FunctionType) -> Location | None:
+    """The line that it stands for, if `caller_at` has made it."""
+    code, model = function.__code__, _CALL.__code__
+    is_alike = code.co_code == model.co_code and set(code.co_linetable) == set(_NO_COLUMNS)
+    return Location(code.co_filename, code.co_firstlineno, code.co_name) if is_alike else None
+
+
+def _like(frame: FrameType) -> Caller:
+    where = Location(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+    return caller_at(where, getattr(frame.f_globals, "owner", frame.f_globals))
 
 
 def _captured_callers() -> list[Caller]:

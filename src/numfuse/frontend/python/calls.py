@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend import budget
+from numfuse.frontend import budget, visits
 from numfuse.frontend.boundary import unsourced
 from numfuse.frontend.boundary.inputs import Namespace, resolved
 from numfuse.frontend.boundary.session import session
@@ -169,7 +169,8 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if isinstance(function, Wrapper):
         return call(unwrapped(function), *args, **kwargs)
     if origin(function) is Origin.NUMFUSE:
-        reading.read_parts((args, kwargs))
+        for item in reading.read_parts((args, kwargs)):
+            visits.note_order(item)
         return function(*args, **kwargs)
     if isinstance(function, type):
         return objects.instantiate(function, args, kwargs)

@@ -23,7 +23,7 @@ from types import (
 )
 from typing import Any
 
-from numfuse.frontend import budget
+from numfuse.frontend import budget, visits
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLAIN_KEYS
 from numfuse.frontend.origins import is_users
@@ -51,12 +51,21 @@ _ARRANGING = (
     *("append", "insert", "pop", "popitem", "setdefault", "get", "copy", "clear", "reverse"),
     *("keys", "values", "items"),
 )
+_UNORDERED = (
+    *(operator.contains, operator.eq, operator.ne, operator.is_, operator.is_not, operator.not_),
+    *(operator.truth, getattr, setattr, isinstance, len, bool, set, frozenset),
+)
 _PLAIN_CLASSES = (type, abc.ABCMeta, enum.EnumType, UnionType)
 _LONG = 64  # A list of this length is not read just to find that it is only appended to.
 
 
 def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Read what a library's function will look at."""
+    if function is hash and not all(map(visits.has_steady_hash, args)):
+        visits.object_to("it depends on a hash")
+    is_unordered = _ignores_order(function, args, kwargs)
+    for item in () if is_unordered else args:
+        visits.note_order(item)
     if type(function) in (BuiltinMethodType, MethodWrapperType):
         receiver, name = function.__self__, function.__name__
         if type(receiver) in (list, dict) and name in _ARRANGING:
@@ -65,8 +74,17 @@ def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             return None
     if not isinstance(function, Hashable) or not _read_some(function, args):
         is_reducing = any(function is one for one in _REDUCING)
-        read_all((function, args, kwargs), with_names=True, exposes=not is_reducing)
+        read_all((function, args, kwargs), True, not is_reducing, is_unordered)
     return None
+
+
+def _ignores_order(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a set's order can bear on nothing but that of another set."""
+    if type(function) is BuiltinMethodType and type(function.__self__) in (set, frozenset):
+        return function.__name__ != "pop" and not function.__name__.startswith("_")
+    if function is sorted and not kwargs and args and type(args[0]) in (set, frozenset):
+        return set(map(type, args[0])) == {str}
+    return any(function is one for one in _UNORDERED)
 
 
 def _read_some(function: Any, args: tuple[Any, ...]) -> bool:
@@ -142,10 +160,14 @@ def _before_method(owner: Any, name: str, args: tuple[Any, ...]) -> None:
     return None
 
 
-def read_all(root: Any, with_names: bool = False, exposes: bool = True) -> None:
+def read_all(
+    root: Any, with_names: bool = False, exposes: bool = True, is_unordered: bool = False
+) -> None:
     """Read all that code which is not captured could reach from `root`, or call on it."""
     trace = session()
     for item in read_parts(root):
+        if not is_unordered:
+            visits.note_order(item)
         if exposes:
             trace.note_reached(item)
         if type(item) is FunctionType:

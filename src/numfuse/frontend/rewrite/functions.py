@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from numfuse.frontend import visits
 from numfuse.frontend.rewrite import source
 from numfuse.frontend.rewrite.desugaring import BLOCK
 from numfuse.frontend.rewrite.source import Definition
@@ -24,6 +25,7 @@ _keys = itertools.count()
 class Rewritten:
     code: CodeType
     nested: dict[int, Definition]  # The untouched tree of each function inside, by its key.
+    is_verified: bool  # Whether the source is known to say what the code does.
 
 
 def _named_alike(code: CodeType, name: str) -> CodeType:
@@ -65,13 +67,17 @@ def _rewritten(code: CodeType, file: str, module: _Identity) -> Rewritten | None
         return key
 
     compiled = source.compile_definition(rewrite(node, file, define), code, code.co_freevars)
-    return Rewritten(_named_alike(compiled, code.co_name), nested)
+    return Rewritten(_named_alike(compiled, code.co_name), nested, not source.is_instrumented(code))
 
 
 def rewritten(function: FunctionType) -> Rewritten | None:
     """The function's code with hooks, or None if it has no source."""
     code = function.__code__
-    return _rewritten(code, code.co_filename, _Identity(function.__globals__))
+    found = _rewritten(code, code.co_filename, _Identity(function.__globals__))
+    visits.note_function(function, found is None and not is_generated(function))
+    if found and not found.is_verified:
+        visits.object_to("a test runner has rewritten its code")
+    return found
 
 
 def is_generated(function: Any) -> bool:

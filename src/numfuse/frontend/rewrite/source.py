@@ -121,9 +121,14 @@ def _fingerprint(code: CodeType) -> list[tuple[str, str]]:
     return found
 
 
+def is_instrumented(code: CodeType) -> bool:
+    """Test runners rewrite `assert` on import, with names that no source can hold."""
+    return any(not name.isidentifier() for one in (code, *within(code)) for name in one.co_names)
+
+
 def _is_unchanged(code: CodeType, compiled: Sequence[CodeType]) -> bool:
-    """Whether the file still says what was imported. Test runners rewrite `assert` on import."""
-    if any(not name.isidentifier() for inner in (code, *within(code)) for name in inner.co_names):
+    """Whether the file still says what was imported."""
+    if is_instrumented(code):
         return True
     place = (code.co_name, code.co_firstlineno)
     twins = [other for other in compiled if (other.co_name, other.co_firstlineno) == place]

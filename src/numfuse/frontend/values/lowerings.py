@@ -105,6 +105,7 @@ METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the recei
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 SETTERS: dict[str, Callable[[Any, Any], None]] = {}
 WITHOUT_BFLOAT16: set[str] = set()  # Modules whose lowerings leave it to the host.
+EXTENDERS: set[str] = set()  # The modules outside numfuse that have added to these tables.
 revision = 0  # How many functions users have taught. Code from an earlier revision is stale.
 
 
@@ -133,8 +134,14 @@ def lookup(function: Any) -> Lowering | None:
     return None
 
 
+def _note_extender() -> None:
+    if not (module := str(sys._getframe(2).f_globals.get("__name__"))).startswith("numfuse."):
+        EXTENDERS.add(module)
+
+
 def implements(*functions: Any, creates: bool = False) -> Callable[[_Function], _Function]:
     """Register the decorated function as the lowering of these library functions."""
+    _note_extender()
 
     def register(lowering: _Function) -> _Function:
         for function in functions:
@@ -153,6 +160,7 @@ def teach(function: Any, lowering: Callable[..., Any]) -> None:
 
 def implements_once_imported(module: str, name: str) -> Callable[[_Function], _Function]:
     """As `implements`, for a function of a module that only the user's code should import."""
+    _note_extender()
 
     def register(lowering: _Function) -> _Function:
         OPTIONAL.setdefault(name, {})[module] = Lowering(f"{module}.{name}", lowering)
@@ -162,6 +170,8 @@ def implements_once_imported(module: str, name: str) -> Callable[[_Function], _F
 
 
 def method(*names: str) -> Callable[[_Function], _Function]:
+    _note_extender()
+
     def register(lowering: _Function) -> _Function:
         for name in names:
             METHODS[name] = Lowering(f"ndarray.{name}", lowering)
@@ -171,6 +181,8 @@ def method(*names: str) -> Callable[[_Function], _Function]:
 
 
 def attribute(name: str) -> Callable[[_Function], _Function]:
+    _note_extender()
+
     def register(getter: _Function) -> _Function:
         ATTRIBUTES[name] = getter
         return getter

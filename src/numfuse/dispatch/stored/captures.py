@@ -1,0 +1,230 @@
+"""Memoises capture on disk, so that a new process starts without it.
+
+What capture gives depends on its settings, on the function and its arguments, and on what it reads
+from there. The first two are described, and are the key. Under one key lie a few entries, each with
+guards for the rest. An entry holds the whole `Program`, or the miss, so all that follows capture
+goes as it would have: the choice to compile, its warnings, replay, reports and every back end. The
+CPU's machine code is found by the graph, as it is after a real capture.
+
+Whatever has no exact description is not stored, and whatever goes wrong in reading is a miss. At
+the level DEBUG, the logger `numfuse.dispatch.stored` says why.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import decimal
+import hashlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numfuse.backends import disk, records
+from numfuse.backends.fingerprint import Indescribable
+from numfuse.dispatch.stored import entries
+from numfuse.dispatch.stored.descriptions import Describer, digest
+from numfuse.errors import CaptureError
+from numfuse.frontend import program as capturing
+from numfuse.frontend import visits
+from numfuse.frontend.boundary import memory
+from numfuse.frontend.boundary.extents import Widening, extents_of
+from numfuse.frontend.boundary.guards import Guards
+from numfuse.frontend.boundary.misses import Miss
+from numfuse.frontend.boundary.session import Invocation
+from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.containers.growth import Growth
+from numfuse.frontend.decisions import Topic
+from numfuse.frontend.host.callbacks import Callback
+from numfuse.frontend.program import Program
+from numfuse.frontend.trace import Leaf
+from numfuse.frontend.values import lowerings
+from numfuse.frontend.visits import Visits
+from numfuse.passes.runner import is_verifying
+
+_log = logging.getLogger(__package__)
+_MOST_ENTRIES, _MOST_BYTES = 16, 4 << 20  # Under one key. The newest may be larger by itself.
+# Only a later attempt asks about these, and their subjects belong to one process.
+_FOR_ATTEMPTS = (Topic.STATIC, Topic.UNMET, Topic.REPRESENTATION, Topic.UNCOPIED, Topic.UNCAPTURED)
+_PASSING = (RecursionError, MemoryError, OSError, ImportError)  # No guard says when these recur.
+# The entries that this process has written. It reads none, so that a new `jit` captures afresh.
+_written: set[bytes] = set()
+
+
+class _Outcome(NamedTuple):
+    """A program or a refusal, and what else the capture has changed."""
+
+    guards: Guards
+    program: Program | None
+    refusal: CaptureError | None
+    wasted: int
+    steps: int
+    resizes: int
+
+
+def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
+    """As `frontend.program.capture`."""
+    flat, start, describer, key = call.flat, len(call.flat.items), Describer(), None
+    if disk.directory() is not None and not flat.examples:
+        with _optional("is not looked for", call):
+            key = _key(describer, call, (strict, bool(varying), growth.resizes))
+    found = _load(key, describer, call) if key else None
+    _log.debug("`%s` is %s", _name(call), "loaded" if found else "captured")
+    if key is None:
+        return capturing.capture(call, strict, varying, growth)
+    if found:
+        call.budget.wasted, call.budget.steps = found.wasted, found.steps
+        growth.recall(found.resizes)
+        if found.program:
+            return found.program
+        assert found.refusal
+        raise Miss(found.refusal, found.guards)
+
+    def keep(guards: Guards, program: Program | None, refusal: CaptureError | None) -> None:
+        changes = call.budget.wasted, call.budget.steps, growth.resizes
+        with _optional("is not stored", call):
+            outcome = _Outcome(guards, program and _trimmed(program), refusal, *changes)
+            _store(key, describer, call, start, outcome, visited)
+
+    with visits.recording() as visited:
+        try:
+            program = capturing.capture(call, strict, varying, growth)
+        except Miss as miss:
+            if not (visited.lacks_source or any(isinstance(e, _PASSING) for e in _causes(miss))):
+                keep(miss.guards, None, miss.refusal)
+            raise
+    keep(program.guards, program, None)
+    return program
+
+
+@contextlib.contextmanager
+def _optional(otherwise: str, call: Invocation) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The user's objects may be anything, and nested to any depth.
+        if _log.isEnabledFor(logging.DEBUG):
+            is_expected = isinstance(error, Indescribable | entries.Stale)
+            _log.debug("`%s` %s: %s", _name(call), otherwise, repr(error), exc_info=not is_expected)
+
+
+def _name(call: Invocation) -> str:
+    return getattr(call.flat.items[0], "__name__", "main")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__context__
+
+
+def _key(describer: Describer, call: Invocation, settings: object) -> str:
+    flat, budget = call.flat, call.budget
+    fields = (field.name for field in dataclasses.fields(call))
+    asked = [(name, getattr(call, name)) for name in fields if name not in ("flat", "budget")]
+    spent = budget.wasted, budget.steps, [name for name, _ in budget.dear_calls]
+    inputs = list(map(describer.of_input, flat.items, flat.guard_keys))
+    parts = (
+        asked,
+        settings,
+        spent,
+        _extents(flat),
+        _surroundings(),
+        inputs,
+        describer.of(tuple(_taught())),
+    )
+    return f"capture {digest(parts)}"
+
+
+def _extents(flat: FlatInputs) -> object:
+    """Which sizes and numbers are to be run-time values. If none is, the arguments' sizes.
+
+    Guards check all of this. In the key, it keeps apart the programs that accept one call.
+    """
+    if not (flat.dynamic or flat.widening):
+        return [extents_of(flat.items[at]) for at in flat.arrays()]
+    widening = flat.widening or Widening()
+    numbers = [(name, label) for (name, _), label in widening.numbers.items()]
+    labels = [*flat.dynamic.values(), *widening.arrays.values()]
+    return numbers, labels, list(map(flat.labels, flat.arrays()))
+
+
+def _surroundings() -> object:
+    """The settings of the process that bear on capture, or on the calls that it folds."""
+    numbers = decimal.getcontext()
+    return (
+        (sys.flags.optimize, sys.getrecursionlimit(), sys.get_int_max_str_digits()),
+        (np.get_printoptions(), numbers.prec, numbers.rounding, numbers.Emin, numbers.Emax),
+        is_verifying(),
+    )
+
+
+def _taught() -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """What `nf.implements` has registered. Any other lowering of the user's runs unguarded."""
+    if lowerings.EXTENDERS:
+        raise Indescribable(f"the lowerings of {sorted(lowerings.EXTENDERS)}")
+    for function, lowering in lowerings.FUNCTIONS.copy().items() if lowerings.revision else ():
+        if lowering.is_taught:
+            replacement: Any = lowering.function
+            yield function, replacement.equivalent.function
+
+
+def _load(key: str, describer: Describer, call: Invocation) -> _Outcome | None:
+    flat, start = call.flat, len(call.flat.items)
+    for entry in records.parted(disk.load(key) or b""):
+        if _written and _checksum(entry) in _written:
+            continue
+        with _optional("has an entry that does not fit", call):
+            found: _Outcome = entries.read(describer.copy(), flat, entry)
+            if program := found.program:
+                if memory.overlaps(flat.items, program.arrays, program.written) != program.groups:
+                    raise entries.Stale("the arrays that overlap")
+                if program.decisions.may_break:
+                    program.decisions.dear_calls = dict(call.budget.dear_calls)
+                program.graph.name = _name(call)
+            return found
+        flat.truncate(start)
+    return None
+
+
+def _trimmed(program: Program) -> Program:
+    old = program.decisions
+    new = dataclasses.replace(old, fallbacks={}, log=[], needs=set(), dear_calls={})
+    for topic in Topic:
+        new[topic].update({} if topic in _FOR_ATTEMPTS else old[topic])
+    return dataclasses.replace(program, decisions=new)
+
+
+def _calls_anything(program: Program) -> bool:
+    """Whether it has a host call that is not in the table of effects."""
+    nodes = program.graph.walk() if program.host_calls else ()
+    functions = (getattr(node.op, "function", None) for node in nodes)
+    return any(isinstance(one, Callback) and one.effect is None for one in functions)
+
+
+def _store(
+    key: str, describer: Describer, call: Invocation, start: int, outcome: _Outcome, seen: Visits
+) -> None:
+    if sys.getprofile() is not None:  # See `Session.expose`.
+        raise Indescribable("a profiler may have hidden calls from capture")
+    if seen.objection:
+        raise Indescribable(seen.objection)
+    is_open = outcome.program is not None and _calls_anything(outcome.program)
+    entry = entries.write(
+        describer, call.flat, start, outcome.guards, seen.functions.values(), is_open, outcome
+    )
+    _written.add(_checksum(entry))
+    kept, size = [entry], 0
+    for other in records.parted(disk.load(key) or b""):
+        if (
+            entries.head_of(other) != entries.head_of(entry)
+            and (size := size + len(other)) < _MOST_BYTES
+        ):
+            kept.append(other)
+    disk.store(key, records.joined(kept[:_MOST_ENTRIES]))
+
+
+def _checksum(entry: bytes) -> bytes:
+    return hashlib.sha256(entry).digest()
