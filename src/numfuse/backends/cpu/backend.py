@@ -15,7 +15,7 @@ from numfuse.backends.codegen.llvm.evaluator import CodeOptions
 from numfuse.backends.codegen.llvm.target import Target, host
 from numfuse.backends.codegen.routines.addresses import scipy_build
 from numfuse.backends.codegen.runtime import pool
-from numfuse.backends.codegen.runtime.parallel_jobs import alongside
+from numfuse.backends.codegen.runtime.parallel_jobs import alongside, linkable_code
 from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.executable import NativeExecutable
 from numfuse.backends.cpu.image import Image, SiteRecord, from_bytes, to_bytes
@@ -73,7 +73,7 @@ class CPU:
     def _image(self, graph: Graph) -> Image:
         program = self._lower(graph)
         emitted = self.emitter(graph, program, CodeOptions(self.target, self.fast_math)).emit()
-        compile_text = functools.partial(engine.object_code, emitted.text, self.target)
+        compile_text = functools.partial(linkable_code, emitted.text, self.target)
         results = (None if static_size(at.shape) is None else at.type for at in graph.results)
         return Image(
             code=alongside(compile_text, _routines(emitted.imports.values())),
