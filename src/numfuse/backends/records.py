@@ -361,7 +361,7 @@ def _contents(item: Any) -> Sequence[Any]:
         except ValueError:
             return []
     if type(item) is dict and "__builtins__" in item:  # A copy of a module's globals is no use.
-        raise Indescribable("a module")
+        raise Indescribable(f"the globals of {item.get('__name__')}")
     return [part for pair in item.items() for part in pair] if type(item) is dict else list(item)
 
 
@@ -442,7 +442,12 @@ class Reader:
     """`makers` are those of the writer's special rows."""
 
     def __init__(self, makers: Mapping[str, Callable[..., Any]]) -> None:
-        self._makers: dict[str, Any] = {**_MAKERS, "bytes": self._bytes, "symbol": self._symbol, **makers}
+        self._makers: dict[str, Any] = {
+            **_MAKERS,
+            "bytes": self._bytes,
+            "symbol": self._symbol,
+            **makers,
+        }
         self._made: dict[int, Any] = {}
         self._row_count = self._atom_count = 0
         self._raw = b""

@@ -46,6 +46,7 @@ from numfuse.frontend.visits import Visits
 from numfuse.passes.runner import is_verifying
 
 _log = logging.getLogger(__package__)
+_log.setLevel(_log.level or logging.INFO)  # It speaks at each capture, so only if asked by name.
 _MOST_ENTRIES, _MOST_BYTES = 16, 4 << 20  # Under one key. The newest may be larger by itself.
 # Only a later attempt asks about these, and their subjects belong to one process.
 _FOR_ATTEMPTS = (Topic.STATIC, Topic.UNMET, Topic.REPRESENTATION, Topic.UNCOPIED, Topic.UNCAPTURED)

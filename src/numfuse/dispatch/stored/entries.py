@@ -35,7 +35,7 @@ from numfuse.dispatch.stored import names
 from numfuse.dispatch.stored.descriptions import ERROR_MODES, Describer, digest
 from numfuse.frontend import visits
 from numfuse.frontend.boundary.guards import Binding, Guards, Read
-from numfuse.frontend.boundary.signature import FlatInputs, Kind, kind_of
+from numfuse.frontend.boundary.signature import FlatInputs, Kind, Spelled, kind_of
 from numfuse.frontend.boundary.sources import Fact, Fixed, Global, Lookup, Source
 from numfuse.frontend.host import calling
 from numfuse.frontend.origins import is_users, user_location
@@ -68,7 +68,7 @@ def write(
     result: object,
 ) -> bytes:
     """`describer` has described the `start` arguments, after which `flat` has what was read."""
-    entry = _Writing(describer, flat)
+    entry = _Writing(describer, flat, start + len(guards.reads))
     entry.follow(guards, start)
     entry.cover(visited)
     if calls_anything:
@@ -101,6 +101,12 @@ def _reach(describer: Describer, flat: FlatInputs) -> object:
     )
 
 
+def _is_key_of(key: Any, item: Any) -> bool:
+    """Whether it says that `item` is this very value, as it does of a string or a dtype."""
+    key = key.key if type(key) is Spelled else key
+    return type(key) is tuple and bool(key) and key[-1] is item
+
+
 def _roots(source: Source) -> Sequence[Any]:
     """The objects that a source holds."""
     match source:
@@ -110,8 +116,10 @@ def _roots(source: Source) -> Sequence[Any]:
 
 
 class _Writing:
-    def __init__(self, describer: Describer, flat: FlatInputs) -> None:
+    def __init__(self, describer: Describer, flat: FlatInputs, stop: int) -> None:
         self._describer, self._flat = describer, flat
+        pairs = enumerate(zip(flat.items[:stop], flat.guard_keys, strict=False))
+        self._positions = {id(item): at for at, (item, key) in pairs if _is_key_of(key, item)}
         self.writer = Writer(self._special)
         self.guards: Guards | None = None  # Once the head has made them.
 
@@ -124,11 +132,13 @@ class _Writing:
         for position, (source, key) in enumerate(guards.reads, start):
             if not all(map(self._is_known, _roots(source))):
                 waiting = self._bind(waiting)
+            if type(source) is Global and not self._is_known(source.names):
+                self._find_owner(source.names, source.name)
             self.writer.number(source)  # This may describe more, which must come first.
             found = self._describer.of_input(self._flat.items[position], key)
             self.writer.row("read", source, digest(found))
         while waiting := self._bind(waiting):
-            self._find_owner(waiting[0])
+            self._find_owner(waiting[0].names, waiting[0].spelling)
 
     def _bind(self, waiting: list[Binding]) -> list[Binding]:
         """Gives those that still have to wait."""
@@ -143,15 +153,15 @@ class _Writing:
             waiting = later
         return waiting
 
-    def _find_owner(self, binding: Binding) -> None:
+    def _find_owner(self, space: dict[str, Any], spelling: str) -> None:
         """Of a library's class or module, which numfuse's own code has come by."""
-        module = binding.names.get("__name__") or binding.names.get("__module__")
+        module = space.get("__name__") or space.get("__module__")
         loaded = names.named(module, "")
         for owner in (loaded, *getattr(loaded, "__dict__", {}).values()):
-            if names.holds(owner, binding.names):
+            if names.holds(owner, space):
                 self.writer.number(owner)
-        if not self._is_known(binding.names):
-            raise Indescribable(binding.spelling)
+        if not self._is_known(space):
+            raise Indescribable(spelling)
 
     def cover(self, visited: Iterable[FunctionType]) -> None:
         """The guards lead to all the code that the last attempt visited. Others may have more."""
@@ -176,6 +186,8 @@ class _Writing:
         if item is self.guards:
             return ("made guards",)
         if cls is Constant and not self._is_known(item.item):
+            if self.guards and (position := self._positions.get(id(item.item))) is not None:
+                return "constant input", position  # The very string or number that was given.
             self._require_value(item.item)
         if cls is structures.Layout and issubclass(item.cls, set):
             if len(item.items) > 1 and not visits.has_steady_hash(item.items):
@@ -265,6 +277,7 @@ class _Reading:
             "guards": self._accept,
             "made guards": lambda: self._guards,
             "known": self._describer.objects.__getitem__,
+            "constant input": lambda position: Constant(self._flat.items[position]),
             "named": self._named,
             "float named": names.named,
             "method": types.MethodType,
@@ -277,13 +290,14 @@ class _Reading:
             "errstate": lambda modes, inner: np.errstate(**modes)(inner),
         }
 
-    def _may_load(self, module: Any, name: str) -> bool:
+    def _may_load(self, space: dict[str, Any], name: str) -> bool:
         """A module may load an attribute when first asked. Only the live code can ask for that."""
-        return name in self._describer.mentioned or records.is_own(module)
+        is_plain = "__getattr__" not in space or records.is_own(space.get("__name__"))
+        return is_plain or name in self._describer.mentioned
 
     def _read(self, source: Source, known: str) -> None:
         match source:
-            case Lookup(ModuleType(__name__=module), name) if not self._may_load(module, name):
+            case Lookup(ModuleType() as module, name) if not self._may_load(vars(module), name):
                 raise Stale(name)
             case Fact(_, function) if not _is_fact(function):
                 raise Stale(function)
@@ -294,7 +308,7 @@ class _Reading:
     def _bind(self, space: dict[str, Any], name: str, spelling: str, known: str) -> None:
         module = names.named(space.get("__name__"), "") if "__getattr__" in space else None
         if name not in space and names.holds(module, space) and not is_users(module):
-            if known != _ABSENT and self._may_load(space["__name__"], name):
+            if known != _ABSENT and self._may_load(space, name):
                 with contextlib.suppress(AttributeError):
                     getattr(module, name)
         item = space.get(name, UNBOUND)
