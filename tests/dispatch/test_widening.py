@@ -152,6 +152,17 @@ def test_sizes_that_would_overflow_get_code_of_their_own(strict):
     assert fast.cache_info().compiles == 4
 
 
+def test_a_global_that_would_overflow_gets_code_of_its_own(monkeypatch):
+    def function(x):
+        return x * (SCALE**3 % 1000)
+
+    fast = nf.jit(function, strict=True)
+    for value in (-2, -3, 2**40, -4):
+        monkeypatch.setitem(globals(), "SCALE", value)
+        agree(fast, function, ramp(2))
+    assert fast.cache_info().compiles == 3
+
+
 def test_a_size_that_changes_the_rank_gets_code_of_its_own():
     calls = [(ramp(n, 9),) for n in [1, *range(2, 12), 0, 1]]
     assert compiles_for(lambda x: np.squeeze(x) * 2, calls[1:] + calls) == 4

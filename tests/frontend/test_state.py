@@ -114,7 +114,7 @@ def test_globals_are_never_stale(monkeypatch):
     for gain in (0.0, -0.0, 3.0, 4.0, 5.0):
         monkeypatch.setattr(module, "GAIN", gain)
         assert np.signbit(agree(fast, f, X)[1]) == np.signbit(gain)
-    assert fast.cache_info().compiles == 3  # Then it has become a run-time value.
+    assert fast.cache_info().compiles == 2  # Then it has become a run-time value.
     monkeypatch.setattr(module, "_scaled", lambda x: -x)
     agree(fast, f, X)
 

@@ -154,7 +154,10 @@ def _widening(earlier: Program, flat: FlatInputs, reach: int) -> Widening | None
 
 def _moved_numbers(earlier: Program, items: Sequence[Any]) -> dict[int, int | Label | None]:
     """By position, what each was if it is an int."""
-    found: dict[int, int | Label | None] = dict(earlier.guards.extents.numbers)
+    found: dict[int, int | Label | None] = {
+        at: label if label and items[at] >= label.low else None  # The next may well be negative.
+        for at, label in earlier.guards.extents.numbers.items()
+    }
     for at, known, _ in earlier.guards.specialised:
         if bits(items[at]) != known:
             found[at] = known if isinstance(known, int) else None

@@ -379,6 +379,8 @@ class Inputs:
         dtype = as_dtype(np.asarray(item).dtype)
         value = self.parameter(ArrayType((), dtype), Scalar(position, dtype))
         self.trace.scalar_inputs[value], self.trace.example_values[value] = leaf, item
+        if is_widened:
+            self.symbols.chosen.append(value)
         return TracedScalar(value, type(item) in PYTHON_NUMBERS)
 
     def _container(self, position: int, context: _Context) -> Any:

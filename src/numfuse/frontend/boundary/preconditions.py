@@ -1,4 +1,4 @@
-"""Moves to the start of a graph the refusals that depend on widened sizes alone.
+"""Moves to the start of a graph the refusals that depend on widened sizes and numbers alone.
 
 With a fixed size, Python computes `len(x) ** 5` while capturing, however large it is. Once the size
 is a symbol, that is a 64-bit product with a check for overflow. So is the question whether

@@ -25,7 +25,7 @@ class Symbols:
     flat: FlatInputs
     parameter: Callable[[ArrayType, Fetch], Value]
     numbers: dict[int, Label | None] = field(default_factory=dict)  # As in `Extents`.
-    chosen: list[Value] = field(default_factory=list)  # The parameters of the automatic ones.
+    chosen: list[Value] = field(default_factory=list)  # The parameters of all that is widened.
     _dims: dict[str, Dim] = field(default_factory=dict)
 
     def is_fixed(self, label: Label) -> bool:
