@@ -96,7 +96,8 @@ class NativeGuards:
             arrays = sorted(program.arrays, key=lambda position: position not in program.written)
             pairs = [n for at in arrays for n in (self.registers[at], flat.items[at].itemsize)]
             counts = (len(program.written), len(arrays))
-            code.add(opcodes.apart, code.words(2 * len(arrays)), *counts, *pairs)
+            spans = code.words(opcodes.SPAN_WORDS * len(arrays))
+            code.add(opcodes.apart, spans, *counts, *pairs)
 
     def _fetch(self, source: sources.Source) -> Register:
         code, registers, absent = self.code, self.registers, id(UNBOUND)

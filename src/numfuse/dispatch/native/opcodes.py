@@ -31,6 +31,7 @@ from numfuse.backends.cpu.shim import RUN, exception_set_aside
 # Words with a fixed meaning. The first three are what vectorcall passes.
 ARGUMENTS, COUNT, KEYWORDS, COMMITTED = range(-1, -5, -1)
 ANY_SIZE = BY_VALUE = -1
+SPAN_WORDS = 4  # An array's bounds, its longest stride, and the bytes that one such row covers.
 # The fields that NumPy's header exposes in an array, in words after the header of every object.
 _DATA, _RANK, _SHAPE, _STRIDES, _BASE, _DTYPE, _FLAGS = range(7)
 _EQUAL = I32(2)  # Py_EQ
@@ -415,34 +416,54 @@ def distinct(frame: Frame, seen: Value, mask: Value, count: Value) -> None:
 
 
 @_opcode
-def apart(frame: Frame, bounds: Value, written: Value, count: Value) -> None:
-    """Then each array and its item size, the written first. None of those meets another's bounds.
+def apart(frame: Frame, spans: Value, written: Value, count: Value) -> None:
+    """Then each array and its item size, the written first. None of those shares another's memory.
 
-    Two arrays that both lack a base cannot overlap.
+    Two arrays that both lack a base cannot overlap. Nor can two whose bounds do not meet, or that
+    take different parts of each row of one table. `spans` has `SPAN_WORDS` for each array.
     """
     builder = frame.builder
+
+    def span(number: Value) -> list[Value]:
+        return [spans + SPAN_WORDS * number + at for at in range(SPAN_WORDS)]
+
     with builder.loop(0, count) as loop:
         found, itemsize = (
             frame[frame.operand(2 * loop.index + 3)],
             frame.operand(2 * loop.index + 4),
         )
         start = frame.field(found, _DATA)
-        with builder.loop(0, frame.field(found, _RANK), carried=[start, start + itemsize]) as axes:
+        initial = [start, start + itemsize, 1, 0]
+        with builder.loop(0, frame.field(found, _RANK), carried=initial) as axes:
             length, stride = (
                 frame.word(frame.field(found, at), axes.index) for at in (_SHAPE, _STRIDES)
             )
-            reach, (low, high) = (length - 1) * stride, axes.values
-            axes.carry(low + builder.minimum(reach, 0), high + builder.maximum(reach, 0))
-        frame[bounds + loop.index], frame[bounds + count + loop.index] = axes.values
+            reach, (low, high, pitch, rows) = (length - 1) * stride, axes.values
+            step = builder.maximum(stride, 0 - stride)
+            is_outer = builder.and_(length > 1, step > pitch)
+            axes.carry(
+                low + builder.minimum(reach, 0),
+                high + builder.maximum(reach, 0),
+                builder.choose(is_outer, step, pitch),
+                builder.choose(is_outer, (length - 1) * step, rows),
+            )
+        low, high, pitch, rows = axes.values
+        for index, word in zip(
+            span(loop.index), (low, high, pitch, high - low - rows), strict=True
+        ):
+            frame[index] = word
     with builder.loop(0, count) as loop:
         view = loop.index
         has_base = frame.field(frame[frame.operand(2 * view + 3)], _BASE).differs(0)
         rivals = builder.choose(has_base, builder.choose(view < written, count, written), 0)
         with builder.loop(0, rivals) as others:
-            other = others.index
-            below = frame[bounds + count + view] <= frame[bounds + other]
-            above = frame[bounds + view] >= frame[bounds + count + other]
-            frame.require(builder.or_(builder.or_(below, above), other.equals(view)))
+            low, high, pitch, width = (frame[index] for index in span(view))
+            start, end, spacing, breadth = (frame[index] for index in span(others.index))
+            meets = builder.and_(builder.and_(start < high, low < end), others.index.differs(view))
+            with builder.if_then(meets, likely=False):
+                frame.require(spacing.equals(pitch))
+                shift = (start % pitch + pitch - low % pitch) % pitch
+                frame.require(builder.and_(shift >= width, shift + breadth <= pitch))
 
 
 @_opcode
