@@ -44,7 +44,7 @@ _FEWEST_IN_RUNS = 2**14  # Fewer points do not repay compiling the interpolation
 
 def _overlapping(signal: Value, taps: Value) -> Value:
     """The sum of products at each lag where `taps` lies wholly inside `signal`."""
-    (width,), count = taps.shape, signal.shape[0] - taps.shape[0] + 1
+    (width,), count = taps.shape, dims.maximum(signal.shape[0] - taps.shape[0] + 1, 0)
     if isinstance(width, int) and width <= _MOST_UNROLLED_TAPS:
         products = (
             build.multiply(build.slice_axis(signal, 0, k, count), row(taps, k))
@@ -106,7 +106,7 @@ def _sliding_products(a: Any, v: Any, mode: Any, is_correlation: bool) -> Any:
     if mode not in dropped:
         raise ValueError(f"mode must be one of 'valid', 'same', or 'full' (got {mode!r})")
     before, after = dropped[mode]
-    if dims.nonnegative(m - n):
+    if dims.nonnegative(m - n) or (isinstance(n, int) and not isinstance(m, int)):
         signal, kernel = kernel, signal
     taps = build.flip(kernel, 0)
     if taps.shape == (shorter,):
@@ -120,7 +120,12 @@ def _sliding_products(a: Any, v: Any, mode: Any, is_correlation: bool) -> Any:
         tail = end(longer - shorter, 1, shorter - 1 - after)
         result = build.concatenate([*head, _overlapping(signal, taps), *tail], 0)
     else:
-        result = _overhanging(signal, taps, before + 1 - m, n + m - 1 - before - after)
+        # Should the taps turn out to be the longer, the two ends make up the whole.
+        middle, first = _overlapping(signal, taps), before + 1 - taps.shape[0]
+        (inside,), (length,) = middle.shape, signal.shape
+        head = _overhanging(signal, taps, first, -first)
+        tail = _overhanging(signal, taps, inside, length - after - inside)
+        result = build.concatenate([head, middle, tail], 0)
     return fresh(build.cast(result, dtype))
 
 
