@@ -220,6 +220,37 @@ def test_a_slice_of_a_run_time_stride_keeps_its_order():
         agree(fast, spaced, table(3, width)[:, 1:])
 
 
+def test_overlapping_parts_of_a_column_lie_in_that_column_alone():
+    def smooth(later, earlier, at):
+        for _ in range(3):
+            later[:] = (later + earlier[::-1]) / 2
+        return earlier[at], later[::2]
+
+    column = table(9, 50)[::-1, 7]
+    for at in (2, 99):
+        fast = check(smooth, column[1:], column[:-1], at)
+    assert fast.lower(column[1:], column[:-1], 0).cost_analysis().temp_bytes < 8 * 50
+
+
+def test_other_columns_of_a_table_are_apart_and_its_rows_are_not(monkeypatch):
+    @nf.jit(strict=True)
+    def add(x, y):
+        x += y
+
+    got, want = table(6, 6), table(6, 6)
+    for _ in range(WARM):
+        add(got[:, :2], got[::-1, 2:4])
+    with monkeypatch.context() as patch:
+        patch.setattr("numfuse.frontend.program.Program.matches", None)  # No Python guard runs.
+        add(got[:, :2], got[::-1, 4:])
+    for start in (*[2] * WARM, 4):
+        want[:, :2] += want[::-1, start : start + 2]
+    for left, right in ((0, 1), (1, 0), (2, 2)):
+        add(got[:, left : left + 2], got[::-1, right : right + 2])
+        want[:, left : left + 2] += want[::-1, right : right + 2]
+    assert_same(got, want)
+
+
 def fail_late(state, x, at):
     x[1] = 5
     state.before, state.same = x.copy(), state.other.copy()

@@ -74,12 +74,13 @@ def copied_inputs(subject: Subject) -> list[str]:
         if not array.flags.owndata:  # It is the memory in which several arguments overlap.
             continue
         size = in_bytes(array.nbytes)
-        if name is None:
+        if not isinstance(fetch, fetchers.Copied):
             found.append(f"A list of {len(array):,} numbers becomes an array on each call")
         else:
             back = ", and back," if at in program.graph.writes.values() else ""
             why = "its elements are strided, unaligned or byte-swapped"
-            found.append(f"`{name}` ({size}) is copied{back} on each call, because {why}")
+            what = f"`{name}`" if name else "The memory in which arguments overlap"
+            found.append(f"{what} ({size}) is copied{back} on each call, because {why}")
     return found
 
 

@@ -124,22 +124,22 @@ class ArrayInputs:
         items, known = self.flat.items, self._spans.get(stretch)
         array, offset = items[position], stretch.offsets[id(items[position])]
         first = items[self.arrays[known].positions[0]] if known is not None else array
-        steps = [divmod(step, array.itemsize) for step in (offset, *array.strides)]
+        spacing = stretch.spacing or array.itemsize
         is_plain = array.dtype == first.dtype and array.dtype.isnative and array.flags.aligned
-        if not is_plain or any(rest for _, rest in steps) or shape != array.shape:
+        if not is_plain or spacing % array.itemsize or shape != array.shape:
             raise refuse(
                 f"`{name}` overlaps an array that is written, and has another dtype or "
                 "alignment, or a dynamic axis",
                 "pass a copy of one of them",
             )
         if stretch not in self._spans:
-            stored = functools.partial(
-                memory.span, group=Group(((position, offset),), stretch.nbytes)
-            )
+            group = Group(((position, offset),), stretch.nbytes)
+            stored = functools.partial(memory.span, group=group, spacing=spacing)
             whole = ArrayType(stored(items).shape, as_dtype(array.dtype))
-            self._spans[stretch] = self._cell(whole, (), stored, True)
+            cell = self._spans[stretch] = self._cell(whole, (), stored, spacing == array.itemsize)
+            self.arrays[cell].strides = None if spacing == array.itemsize else (spacing,)
         self.arrays[self._spans[stretch]].positions += (position,)
-        start, *moves = (step for step, _ in steps)
+        start, *moves = (step // spacing for step in (offset, *array.strides))
         window = Window.of(shape, [start + sum(n * dims.axis(at) for at, n in enumerate(moves))])
         cell, writeable = self._spans[stretch], array.flags.writeable
         return TracedArray(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,10 +35,14 @@ class Stretch:
 
     offsets: dict[int, int]  # By an array's id.
     nbytes: int
+    spacing: int  # Every element starts at a multiple of this, as those of one column do.
 
     @staticmethod
     def of(group: Group, items: Sequence[Any]) -> Stretch:
-        return Stretch({id(items[at]): offset for at, offset in group}, group.nbytes)
+        offsets = {id(items[at]): offset for at, offset in group}
+        axes = (zip(items[at].shape, items[at].strides, strict=True) for at, _ in group)
+        strides = (stride for own in axes for size, stride in own if size > 1)
+        return Stretch(offsets, group.nbytes, math.gcd(*offsets.values(), *strides))
 
 
 class Copy(NamedTuple):
@@ -149,9 +154,9 @@ def view_at(
     return view if view.dtype == dtype else view.view(dtype)  # No `typestr` spells bfloat16.
 
 
-def span(items: Sequence[Any], group: Group) -> Array:
-    """The whole stretch of memory that a group lies in, as one flat array."""
+def span(items: Sequence[Any], group: Group, spacing: int) -> Array:
+    """The stretch of memory that a group lies in, as one array with this stride."""
     position, offset = group.members[0]
     first = items[position]
-    length = group.nbytes // first.itemsize
-    return view_at(first, -offset, [length], [first.itemsize], first.dtype, True)
+    length = (group.nbytes - first.itemsize) // spacing + 1
+    return view_at(first, -offset, [length], [spacing], first.dtype, True)
