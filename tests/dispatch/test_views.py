@@ -119,11 +119,25 @@ def test_a_view_that_is_reread_is_packed(function, arguments):
     assert "7*i" not in loops(function, column, *arguments).partition("repeat")[2].split("yield")[0]
 
 
+def test_a_loop_over_slices_packs_unless_they_are_known_to_be_short():
+    def front(x, length):
+        return sum((x[:length] * step).sum() for step in range(50))
+
+    def middle(x, start):
+        return sum((x[start:-start] * step).sum() for step in range(50))
+
+    def nearby(x, start):
+        return sum(x[start + step : start + step + 10].sum() for step in range(50))
+
+    for function, packs in ((front, True), (middle, True), (nearby, False)):
+        assert ("3*" not in loops(function, COLUMN, 9).partition("repeat")[2]) == packs
+
+
 def test_a_window_is_not_expanded_to_be_reread():
     def nearest(windows, patterns):
         return ((windows[None] - patterns[:, None]) ** 2).sum(axis=2).min()
 
-    windows = sliding_window_view(table(20_000), 3)
+    windows = sliding_window_view(table(LONG), 3)
     lowered = nf.jit(nearest, strict=True).lower(windows, table(40, 3))
     assert lowered.cost_analysis().temp_bytes < windows.nbytes
 
