@@ -19,12 +19,15 @@ import logging
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 
+from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Effect, Graph, Node, Region, Value, building, current_region, emit
 from numfuse.ir.rewrite import Cloner, declared_types
 from numfuse.ops import build
 from numfuse.ops.control import If
 from numfuse.ops.effects import UNREACHABLE
+from numfuse.passes.dead_code import remove_dead_code
 from numfuse.passes.invariants import Invariants, is_safe
+from numfuse.passes.laziness import defer
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ def hoist(graph: Graph) -> Graph:
         return graph
     hoister = _Hoister()
     hoisted = hoister.graph(graph)
-    return hoisted if hoister.has_moved else graph
+    return defer(remove_dead_code(hoisted) if hoister.has_moved else graph)
 
 
 class _Hoister(Cloner):
@@ -44,16 +47,17 @@ class _Hoister(Cloner):
     def __init__(self) -> None:
         super().__init__()
         self.has_moved = False
-        self._depth = 0
+        self._nest_start: int | None = None  # The serial number at which the outermost loop began.
         self._guards: dict[Node, Sequence[Node]] = {}  # By the fallback that they follow.
 
     def visit(self, node: Node) -> Sequence[Value]:
         if not node.op.trips(node):
             return self.copy(node).results
-        self._depth += 1
+        start = self._nest_start
+        self._nest_start = Symbol().serial if start is None else start
         loop = self.copy(node)
-        self._depth -= 1
-        invariants = Invariants(loop, not self._depth, self._guards)
+        self._nest_start = start
+        invariants = Invariants(loop, start, self._guards)
         if not invariants.moved:
             return loop.results
         _log.debug("hoisting %d nodes out of the loop at %s", len(invariants.moved), node.location)
@@ -112,7 +116,8 @@ def _move_out(
     runs = build.all_of(proceed, _is_positive(count))
     if build.known(runs):
         return _Mover(invariants, build.constant(False)).move(loop, version)
-    if all(node.op.effect is Effect.CHECK or is_safe(node) for node in invariants.ahead):
+    others = (node for node in invariants.ahead if node.op.effect is not Effect.CHECK)
+    if all(is_safe(node) and invariants.may_waste(node) for node in others):
         return _Mover(invariants, build.apply("invert", runs)).move(loop, version)
     mover = _Mover(invariants, build.constant(False))
     with building(Region()) as taken:

@@ -7,6 +7,8 @@
 Here `exp(t)` uses nothing that the loop changes. It may pass the check only because it cannot fail.
 The check is *convex*: `i` is affine in the index, so the condition holds for every index between
 two for which it holds. Testing 0 and `n - 1` is enough. `hoisting` then moves both.
+
+Work that the loop might not reach moves only if little would be wasted. `laziness` has the rest.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Effect, Node, Region, Value, values_in
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import INDEX_SCALAR
 from numfuse.ops.build import as_view
 from numfuse.ops.elementwise import Elementwise
@@ -24,6 +27,7 @@ from numfuse.passes.dead_code import may_never_end
 from numfuse.passes.emitter import uniform
 from numfuse.passes.ranges import OVERFLOWS
 from numfuse.passes.regions import has_bounds
+from numfuse.passes.waste import is_linear, is_slight
 
 _LARGEST_FALLBACK = 1000  # Nodes. A check is a small part of a longer loop, and may stay in it.
 
@@ -43,11 +47,12 @@ def _tested(check: Node) -> list[Value]:
 class Invariants:
     """What moves out of one loop, whose own inner loops have been dealt with.
 
-    `guards` has the fallbacks of those inner loops, each with the guards that follow it.
+    `guards` has the fallbacks of those inner loops, each with the guards that follow it. If the
+    loop is inside others, the values from before them all have serial numbers below `nest_start`.
     """
 
     def __init__(
-        self, loop: Node, is_outermost: bool, guards: Mapping[Node, Sequence[Node]]
+        self, loop: Node, nest_start: int | None, guards: Mapping[Node, Sequence[Node]]
     ) -> None:
         (self._body,) = loop.regions
         self._guards = guards
@@ -58,7 +63,10 @@ class Invariants:
         self._may_fall_back = len(nodes) <= _LARGEST_FALLBACK
         self.needs_fallback = False  # Whether a check that moves might not be the first to fail.
         self._index = self._body.parameters[0]
-        self._is_outermost = is_outermost
+        self._nest_start = nest_start
+        self._count = loop.operands[0].dim
+        self._is_sure_to_run = bool(uniform(loop.operands[1])) and at_most(1, self._count)
+        self._steady: set[Value] = set()  # What it makes from values from before all the loops.
         self._varying: set[Value] = set(self._body.parameters)
         self._candidates: list[Node] = []  # In order, all that could run before the loop.
         self._repeated: set[Value] = set()  # Cheap work on nothing but broadcasts.
@@ -70,11 +78,22 @@ class Invariants:
         self._checked: set[tuple[str, tuple[Value, ...]]] = set()
         ends_early = not uniform(self._body.results[0]) or may_never_end(loop)
         self._runs_through = not (ends_early or loop.calls_host)
+        # How many it is sure to make, unless a check fails.
+        self._trips = self._count if uniform(loop.operands[1]) and not ends_early else 0
         self.moved: set[Node] = set()  # These leave the body.
         self.at_ends: set[Node] = set()  # Those of them that check the first and last index.
         self._scan()
         self.moved.update(node for node in self._body.nodes if self._has_lost_its_guards(node))
         self.ahead = self._needed()  # These run before the loop.
+
+    def may_waste(self, node: Node) -> bool:
+        """Whether the node may run although the loop makes no trips.
+
+        A branch around an inner loop of fixed length would keep the nest from becoming a kernel.
+        """
+        start, counts = self._nest_start, values_in([self._count])
+        is_fixed = start is not None and all(value.serial < start for value in counts)
+        return is_slight(node, self._trips) or (is_fixed and is_linear(node))
 
     def _is_invariant(self, values: Iterable[Value]) -> bool:
         return self._varying.isdisjoint(values)
@@ -117,22 +136,38 @@ class Invariants:
         return node in self._guards and self.moved.issuperset(self._guards[node])
 
     def _may_lead(self, node: Node, remaining: Effect) -> bool:
-        return node.effect < Effect.ORDERED and (not remaining or is_safe(node))
+        if node.effect is Effect.ORDERED or (remaining and not is_safe(node)):
+            return False
+        if self._nest_start is None:
+            return not remaining or is_linear(node)
+        if all(at.serial < self._nest_start or at in self._steady for at in node.uses):
+            self._steady.update(node.results)
+            return self._is_sure_to_run or not is_safe(node) or is_slight(node)
+        return True
 
     def _keep(self, node: Node) -> None:
         self._varying.update(node.results)
         # Work from a branch may never have been reached. Ahead of the outermost loop, that
         # wastes it at most once.
-        for region in node.regions if self._is_outermost else ():
+        for region in node.regions if self._nest_start is None else ():
             self._speculate(region)
 
     def _speculate(self, region: Region) -> None:
         self._varying.update(region.parameters)
         for node in region.nodes:
-            if self._is_invariant(node.uses) and is_safe(node):
+            if not (self._is_invariant(node.uses) and is_safe(node)):
+                self._keep(node)
+            elif is_slight(node):
                 self._take(node, is_wanted=any(item.ndim for item in node.operands))
+            elif self._is_light(node):
+                self._take(node, is_wanted=not node.result.ndim)
             else:
                 self._keep(node)
+
+    def _is_light(self, node: Node) -> bool:
+        """Whether it is part of a sum, say, that takes no memory and no longer than the loop."""
+        is_fused = node.op.is_pointwise or (node.op.is_reduction and not node.result.ndim)
+        return is_fused and is_slight(node, self._trips)
 
     def _take(self, node: Node, is_wanted: bool = True) -> None:
         self._candidates.append(node)
