@@ -20,7 +20,7 @@ from numfuse.loops.passes.destinations import redirect_products
 from numfuse.loops.passes.epilogues import attach_epilogues
 from numfuse.loops.passes.grouping import contract_arrays, group
 from numfuse.loops.passes.interchange import interchange
-from numfuse.loops.passes.memory import plan_memory
+from numfuse.loops.passes.memory import plan_memory, sink_reserves
 from numfuse.loops.passes.parallelisation import parallelise
 from numfuse.loops.passes.recurrences import shorten_recurrences
 from numfuse.loops.passes.scalarising import scalarise
@@ -42,5 +42,6 @@ PASSES: list[Pass[Program]] = [
 
 
 def lower(graph: Graph, target_passes: Sequence[Pass[Program]] = ()) -> Program:
-    passes = [*PASSES, *target_passes, ("plan_memory", plan_memory)]
+    last: list[Pass[Program]] = [("sink_reserves", sink_reserves), ("plan_memory", plan_memory)]
+    passes = [*PASSES, *target_passes, *last]
     return run_passes(graph.name, translate(graph, set()), passes, verify, with_memory_plan)

@@ -25,6 +25,7 @@ from numfuse.backends.codegen.storage import OUT_OF_MEMORY, TOO_LARGE
 from numfuse.ir.graph import Graph, Node
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import Allocate, Callback, Memory, Repeat, Step, Unwind
+from numfuse.loops.passes.demand import Demand
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.fourier import Fourier
@@ -87,6 +88,10 @@ class Exported(Main):
         """A frame that knows the size parameters, and nothing else."""
         symbols = dict(zip(self.interface.size_names, sizes, strict=True))
         return Environment(builder, self.frame.options, symbols, self.storage.pointer, {})
+
+    def _plan_demand(self) -> Demand:
+        """The caller sets the workspace and the results aside beforehand."""
+        return Demand(self.program.memory, deliveries=self.program.deliveries)
 
     def _storage(
         self, builder: Builder, memory: Memory, arrays: Value, workspace: int

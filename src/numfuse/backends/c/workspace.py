@@ -48,6 +48,8 @@ class _Room:
 
 
 class Workspace(Storage):
+    recycles = False
+
     def __init__(
         self,
         builder: Builder,

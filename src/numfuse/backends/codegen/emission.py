@@ -9,7 +9,8 @@
     int64 numfuse_poll(void *host)
 
 A callback's words are the values of `CallbackSite.symbols`, then two for each operand: a scalar
-itself, or an array's address. Those that ask for a result's array are its shape.
+itself, or an array's address. Those that ask for a result's array are its shape, and then null or a
+block that is offered as its memory. A host that takes the block zeroes that word.
 The callback replaces the first words with each result's address.
 A function that has been stopped at an exit then hands over its frame state, in words of that form:
 
@@ -38,13 +39,15 @@ from numfuse.backends.codegen.repacking import repack
 from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.runtime import pool, recycling
 from numfuse.backends.codegen.shared_loops import FINISHED, plan_sharing, share_loop
-from numfuse.backends.codegen.storage import FAILED, Storage
+from numfuse.backends.codegen.storage import FAILED, Storage, copy_bytes
 from numfuse.ir.graph import Graph, Node, values_in
 from numfuse.ir.types import Array
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import (
     Allocate,
+    Block,
     Callback,
+    Delivery,
     Kernel,
     Memory,
     Product,
@@ -57,8 +60,10 @@ from numfuse.loops.ir.program import (
     Unwind,
     exit_of,
     program_users,
+    slots_of,
     walk_with_cold,
 )
+from numfuse.loops.passes.demand import Demand, plan_demand
 from numfuse.loops.passes.memory import alias_classes
 from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.pipeline import lower
@@ -100,19 +105,24 @@ class Main(Flow):
         builder = define(self.module, MAIN, I64, [POINTER, POINTER])
         arrays, self.host = builder.arguments
         workspace = len(source.parameters) + len(source.results)
-        self.storage = self._storage(builder, program.memory, arrays, workspace)
-        tags = self._alias_tags(alias_classes(program))
+        self.demand = self._plan_demand()
+        self.storage = self._storage(builder, self.demand.memory, arrays, workspace)
+        tags = self._alias_tags(alias_classes(program, self.demand.memory))
         super().__init__(Environment(builder, options, {}, self.storage.pointer, tags), [])
         self.kernels = Kernels(self.frame, self.storage)
         self.library = LibraryCalls(self.frame, self.storage, self.routine_calls)
         steps = list(walk_with_cold(program.body))
         calls = [step for step in steps if isinstance(step, Callback | Allocate)]
+        calls += map(self._allocation, self.demand.handovers)
         exits = list(filter(None, map(exit_of, steps)))
         self.words = builder.stack(I64, max([2, *map(_word_count, calls)]), align=16)
         self.table: FrameTable = FrameTable(self.frame, exits, max([2, *map(_word_count, exits)]))
         self.saved_words = self.table.words
         self.users = program_users(program)
         self.homes = {slot.home: slot for slot in program.memory.blocks if slot.home is not None}
+
+    def _plan_demand(self) -> Demand:
+        return plan_demand(self.program)
 
     def _storage(self, builder: Builder, memory: Memory, arrays: Value, workspace: int) -> Storage:
         return Storage(builder, memory, arrays, workspace, pool.thread_count())
@@ -130,6 +140,7 @@ class Main(Flow):
         body = builder.append_basic_block("program")
         builder.branch(body)
         builder.position_at_end(body)
+        storage.start()
         self._block(self.program.body)
         self._deliver()
         builder.branch(storage.finish)
@@ -138,14 +149,39 @@ class Main(Flow):
         builder.ret(storage.status.get())
 
     def _deliver(self) -> None:
-        self.storage.deliver(self.frame, self.program.deliveries)
+        builder, storage = self.builder, self.storage
+        storage.provide(item.slot for item in self.program.deliveries)
+        for item in self.demand.handovers:
+            size = storage.byte_count(self.frame, item.shape, item.slot.dtype.itemsize)
+            source = storage.pointer(item.slot)
+            home = self._allocate(self._allocation(item), storage.offer(item.slot, size))
+            with builder.if_then(builder.icmp_unsigned("!=", source, home)):
+                copy_bytes(builder, home, source, size)
+            builder.call_named(
+                recycling.GIVE, VOID, builder.read(POINTER, self.words, len(item.shape))
+            )
+        storage.deliver(self.frame, self.demand.deliveries)
+
+    def _allocation(self, item: Delivery) -> Allocate:
+        return Allocate(item.slot, item.shape, item.home - self.program.argument_count)
+
+    def _allocate(self, step: Allocate, offered: Value) -> Value:
+        """The address of a result's new array. A host that fails has not taken the block."""
+        builder = self.builder
+        builder.write(offered, self.words, len(step.shape))
+        with builder.if_then(self._call_back(step).differs(0), likely=False):
+            builder.call_named(
+                recycling.GIVE, VOID, builder.read(POINTER, self.words, len(step.shape))
+            )
+            self.storage.fail(FAILED)
+        return builder.read(POINTER, self.words)
 
     def emit(self) -> Emitted:
         self._emit_body()
         storage, imports = self.storage, dict(self.library.imports)
         if pool.SYMBOL in self.module.globals:
             imports[pool.SYMBOL] = pool.address
-        for symbol in (recycling.TAKE, recycling.GIVE):
+        for symbol in recycling.SYMBOLS:
             if symbol in self.module.globals:
                 imports[symbol] = partial(recycling.address, symbol)
         text = str(self.module)
@@ -159,10 +195,26 @@ class Main(Flow):
                 self._define([size], [self.builder.read(I64, address)])
             self.storage.lend(self.frame, slot, parameters[home].shape)
 
+    def _block(self, block: Block) -> list[Value]:
+        for step in block.steps:
+            self.storage.provide(self.demand.needs.get(id(step), ()))
+            super()._block(Block([step]))
+            for number in () if self.is_cold else self.demand.last_uses.get(id(step), ()):
+                self.storage.give_back(number)
+        return self._values(block.scalars)
+
+    def _kernel(self, kernel: Kernel) -> None:
+        for zeros in self.demand.zeros.get(id(kernel), ()):
+            size = self.storage.byte_count(self.frame, zeros.shape, zeros.slot.dtype.itemsize)
+            with self.builder.if_then(self.builder.not_(self.storage.clear(zeros.slot, size))):
+                self.kernels.call(zeros.fill)
+        if rest := self.demand.remains.get(id(kernel), kernel):
+            self.kernels.call(rest)
+
     def _step(self, step: Step) -> None:
         match step:
             case Kernel(nests) if nests[0].sizes:
-                self.kernels.call(step)
+                self._kernel(step)
             case Product():
                 self.library.product(step)
             case RoutineCall():
@@ -174,10 +226,16 @@ class Main(Flow):
             case Callback(Node(Draw() as op), operands, (slot,)):
                 self.builder.store(self.library.draw(op, self._values(operands)), self.words)  # type: ignore[arg-type]
                 self.storage.point(slot, self.words)
-            case Callback(unless=None) | Allocate():
+            case Allocate(slot, shape):
+                if id(step) not in self.demand.remains:  # Else it is handed over at the end.
+                    size = self.storage.byte_count(self.frame, shape, slot.dtype.itemsize)
+                    self.storage.point(slot, self._allocate(step, self.storage.offer_new(size)))
+                    self.builder.call_named(
+                        recycling.GIVE, VOID, self.builder.read(POINTER, self.words, len(shape))
+                    )
+            case Callback(unless=None):
                 self._leave_unless(self._call_back(step).equals(0), exit_of(step))
-                results = step.results if isinstance(step, Callback) else [step.slot]
-                for position, slot in enumerate(results):
+                for position, slot in enumerate(step.results):
                     self.storage.point(slot, self.builder.read(POINTER, self.words, position))
             case Repeat() if (
                 not self.is_cold and (private := plan_sharing(step, self.users)) is not None
@@ -203,6 +261,7 @@ class Main(Flow):
     def _leave(self, exit: Unwind | None) -> None:
         if exit:
             self._cold(exit.block)
+            self.storage.provide(self.demand.needs.get(id(exit), ()))
             self._unwind(self._describe(exit, self.saved_words))
         self.builder.branch(self.storage.finish)
 
@@ -221,10 +280,12 @@ class Main(Flow):
     def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
         _log.debug("threads share the loop at %s", loop.origin and loop.origin.location)
         builder, buffers = self.builder, (self.words, self.saved_words)
+        steps = list(walk_with_cold(loop.body))  # Other threads cannot take blocks.
+        self.storage.provide(dict.fromkeys(slot for step in steps for slot in slots_of(step)))
         shared = share_loop(self, self.storage, loop, private, self.host, buffers)
         with builder.if_then(shared.outcome >= 0, likely=False):
             self._report(shared.outcome)
-            if any(map(exit_of, walk_with_cold(loop.body))):
+            if any(map(exit_of, steps)):
                 with builder.if_then(shared.exit >= 0):
                     self._unwind(shared.exit)
             self._leave(None)

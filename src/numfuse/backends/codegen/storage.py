@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -22,12 +22,14 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.llvm.evaluator import Environment
-from numfuse.backends.codegen.runtime.recycling import GIVE, TAKE
+from numfuse.backends.codegen.runtime.pages import CLEAR, SETTLE
+from numfuse.backends.codegen.runtime.recycling import GIVE, OFFER, TAKE
 from numfuse.ir.dims import Shape
 from numfuse.ir.types import Array
 from numfuse.loops.ir.expressions import Slot
 from numfuse.loops.ir.program import Delivery, Memory, Reserve
 from numfuse.loops.passes.buffers import ALIGNMENT, aligned
+from numfuse.loops.passes.demand import LARGE
 
 FAILED, OUT_OF_MEMORY = 1, 2  # The main function's status, other than 0.
 TOO_LARGE = 1 << 56  # Sizes in bytes stop growing here, where no allocation can succeed.
@@ -54,6 +56,9 @@ class Growing:
 
 
 class Storage:
+    # Whether its blocks are the process's own. Then a large arena or scratch is one of them too.
+    recycles = True
+
     def __init__(
         self, builder: Builder, memory: Memory, arrays: Value, workspace: int, threads: int
     ) -> None:
@@ -65,7 +70,9 @@ class Storage:
         self.threads = threads  # How many may need scratch at once.
         self.status = builder.variable(0)
         self.constants: dict[str, Array] = {}
-        self.workspace_bytes = memory.arena_bytes
+        self._has_arena_block = self.recycles and memory.arena_bytes >= LARGE
+        self.workspace_bytes = 0 if self._has_arena_block else memory.arena_bytes
+        self._scratch_start = aligned(self.workspace_bytes)
         start = builder.read(POINTER, arrays, workspace)
         padding = (0 - builder.index(builder.ptrtoint(start, I64))) & (ALIGNMENT - 1)
         self.workspace = builder.offset(start, padding)
@@ -74,7 +81,16 @@ class Storage:
         for _ in range(memory.block_count):
             self._new_block()
         self._scratch: Growing | None = None
+        self._arena = self.workspace
+        if self._has_arena_block:
+            self._arena = builder.call_named(TAKE, POINTER, min(memory.arena_bytes, TOO_LARGE))
+            builder.store(self._arena, self._new_block().allocation)
         self._pointers = {slot: self._initial(slot) for slot in memory.slots}
+
+    def start(self) -> None:
+        """The first code after the prologue."""
+        if self._has_arena_block:
+            self.fail_unless(self.builder.is_not_null(self._arena), OUT_OF_MEMORY)
 
     def _new_block(self) -> Growing:
         with self.builder.goto_block(self.prologue):
@@ -90,10 +106,11 @@ class Storage:
     def _initial(self, slot: Slot) -> Variable:
         builder = self.builder
         if slot in self.memory.blocks:
-            variable = self._blocks[self.memory.blocks[slot]].pointer
-            if slot.home is not None:
-                variable.set(self.home(slot.home))
-            return variable
+            block = self._blocks[self.memory.blocks[slot]]
+            if slot.home is not None and slot not in self.memory.homeless:
+                block.pointer.set(self.home(slot.home))
+                block.capacity.set(min(slot.nbytes, TOO_LARGE))
+            return block.pointer
         if slot.home is not None:
             return builder.variable(self.home(slot.home))
         if slot.constant is not None:
@@ -103,7 +120,7 @@ class Storage:
             assert host.home is not None
             return builder.variable(builder.offset(self.home(host.home), offset))
         if slot in self.memory.offsets:
-            return builder.variable(builder.offset(self.workspace, self.memory.offsets[slot]))
+            return builder.variable(builder.offset(self._arena, self.memory.offsets[slot]))
         if slot.size is not None:
             return builder.variable(builder.stack(I8, slot.nbytes, align=16))
         return builder.variable(NULL)
@@ -141,11 +158,50 @@ class Storage:
     def release(self) -> None:
         for block in self._heap_blocks():
             self.builder.call_named(GIVE, VOID, self.builder.read(POINTER, block.allocation))
+        if self.recycles and GIVE in self.builder.module.globals:
+            repeats = ir.GlobalVariable(self.builder.module, I64, "repeats")
+            repeats.initializer, repeats.linkage = I64(0), "internal"
+            self.builder.call_named(SETTLE, VOID, self.builder.offset(repeats, 0))
+
+    def provide(self, slots: Iterable[Slot]) -> None:
+        """See that these slots, of any kind, have memory if they are among the large ones."""
+        for slot in slots:
+            if slot.size is not None and slot in self.memory.blocks:
+                self._grow(self._blocks[self.memory.blocks[slot]], min(slot.nbytes, TOO_LARGE), 0)
+
+    def give_back(self, number: int) -> None:
+        builder, block = self.builder, self._blocks[number]
+        builder.call_named(GIVE, VOID, builder.read(POINTER, block.allocation))
+        builder.store(NULL, block.allocation)
+        block.capacity.set(0)
+
+    def clear(self, slot: Slot, size: Value | int) -> Value:
+        """Zero a large array without touching it, and say whether that was done."""
+        builder, is_done = self.builder, self.builder.variable(0)
+        with builder.if_then(builder.index(size) >= LARGE):
+            is_done.set(builder.call_named(CLEAR, I64, self.pointer(slot), size))
+        return is_done.get().differs(0)
+
+    def offer(self, slot: Slot, size: Value | int) -> Value:
+        """The slot's block, which is then no longer ours, if it can be a result. Else null."""
+        builder, block = self.builder, self._blocks[self.memory.blocks[slot]]
+        held = builder.read(POINTER, block.allocation)
+        offered = builder.call_named(OFFER, POINTER, held, size)
+        builder.store(builder.select(builder.is_null(offered), held, NULL), block.allocation)
+        return offered
+
+    def offer_new(self, size: Value | int) -> Value:
+        """A new block for a result if that is large, and there is memory for it. Else null."""
+        builder, offered = self.builder, self.builder.variable(NULL)
+        with builder.if_then(builder.index(size) >= LARGE, likely=False):
+            block = builder.call_named(TAKE, POINTER, size)
+            offered.set(builder.call_named(OFFER, POINTER, block, size))
+        return offered.get()
 
     def swap(self, first: Slot, second: Slot) -> None:
         builder = self.builder
         pairs = [(self._pointers[first], self._pointers[second])]
-        if first.size is None:
+        if first in self.memory.blocks:
             one, other = (self._blocks[self.memory.blocks[slot]] for slot in (first, second))
             pairs.append((one.capacity, other.capacity))
             old = builder.read(POINTER, one.allocation)
@@ -186,7 +242,10 @@ class Storage:
         builder = self.builder
         with builder.if_then(block.capacity.get() < needed, likely=False):
             # Doubling keeps the cost of appending constant on average.
-            capacity = (builder.maximum(block.capacity.get() * 2, needed) + ALIGNMENT) & -ALIGNMENT
+            doubled = block.capacity.get() * 2
+            if isinstance(kept, int) and kept == 0:
+                doubled = builder.minimum(doubled, LARGE)
+            capacity = (builder.maximum(doubled, needed) + ALIGNMENT) & -ALIGNMENT
             old = builder.read(POINTER, block.allocation)
             operands = [old, block.pointer.get(), builder.index(kept), capacity]
             pointer = builder.call(_regrow_function(builder.module), operands)
@@ -216,8 +275,8 @@ class Storage:
         """Memory for one step: where each array is, and how far apart the copies of them are."""
         builder = self.builder
         *offsets, spacing = self._offsets(frame, arrays)
-        if isinstance(spacing, int):
-            start = aligned(self.memory.arena_bytes)
+        if isinstance(spacing, int) and not (self.recycles and spacing * copies >= LARGE):
+            start = self._scratch_start
             self.workspace_bytes = max(self.workspace_bytes, start + spacing * copies)
             base = builder.offset(self.workspace, start)
         else:
@@ -257,9 +316,11 @@ def _regrow_function(module: ir.Module) -> Value:
     parameters = [POINTER, POINTER, I64, I64]
     builder = define(module, "regrow", POINTER, parameters, internal=True, attributes=["noinline"])
     allocation, contents, kept, capacity = builder.arguments
+    is_needed = kept > 0
+    builder.call_named(GIVE, VOID, builder.select(is_needed, NULL, allocation))
     new = builder.call_named(TAKE, POINTER, capacity)
     with builder.if_then(builder.is_not_null(new)):
         copy_bytes(builder, new, contents, kept)
-    builder.call_named(GIVE, VOID, allocation)
+    builder.call_named(GIVE, VOID, builder.select(is_needed, allocation, NULL))
     builder.ret(new)
     return builder.function

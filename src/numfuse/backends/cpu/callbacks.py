@@ -1,4 +1,4 @@
-"""Serves a running program's callbacks: failed checks, host calls, frame states and new results.
+"""Serves a running program's callbacks: failed checks, host calls and frame states.
 
 A host call may be in a hot loop, so all that its site fixes is worked out once.
 """
@@ -87,20 +87,16 @@ class CallState:
         site = self.sites[number]
         action, words = site.action, site.words_at(address)
         sizes = dict(enumerate(words[: site.sizes])) if site.sizes else {}
-        if isinstance(action, int):
-            arrays = [_empty(tuple(sizes.values()), site.results[0].dtype)]
-            self.results[action] = arrays[0]
-        else:
-            operands = self._operands(site, words, sizes) if site.operands else ()
-            if isinstance(action, Check):
-                raise blame(action.error(*operands), site.location)
-            assert isinstance(action, HostCall)
-            try:
-                returned = action.function(*operands)
-            except BaseException as error:
-                raise blame(error, site.location)  # noqa: B904
-            arrays = self.lent = self._results(site, action, returned, sizes)
-        for position, array in enumerate(arrays):
+        operands = self._operands(site, words, sizes) if site.operands else ()
+        if isinstance(action, Check):
+            raise blame(action.error(*operands), site.location)
+        assert isinstance(action, HostCall)  # Native code makes results: see `results.Answers`.
+        try:
+            returned = action.function(*operands)
+        except BaseException as error:
+            raise blame(error, site.location)  # noqa: B904
+        self.lent = self._results(site, action, returned, sizes)
+        for position, array in enumerate(self.lent):
             words[position] = _word_at(id(array) + _DATA).value
 
     def unwind(self, number: int, address: int, arrays: int, error: BaseException) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 
 from numfuse.backends.codegen.emission import MAIN
 from numfuse.backends.codegen.llvm.engine import Library
+from numfuse.backends.codegen.runtime.pages import SETTLE
+from numfuse.backends.codegen.runtime.recycling import trimmer
 from numfuse.backends.codegen.storage import FAILED, TOO_LARGE
 from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.callbacks import CallState, PreparedSite, is_large
 from numfuse.backends.cpu.image import Image
 from numfuse.backends.cpu.locking import LockingCallState, opens_generator
-from numfuse.backends.cpu.results import recycled_arrays
+from numfuse.backends.cpu.results import Answers, recycled_arrays
 from numfuse.ir.exits import Progress, note_progress
 from numfuse.ir.graph import Graph, Value
 from numfuse.ir.types import INDEX, OBJECT, Array, DType, box
@@ -26,7 +29,8 @@ OUT_OF_MEMORY = (
     "a compiled function could not allocate an array, or a matrix needs more workspace than the "
     "integers of SciPy's LAPACK can count"
 )
-# Idle workspaces, for any program. A call takes one out, so no two calls ever share.
+# Idle workspaces, for any program. A call takes one out, so no two calls ever share. None is large,
+# since a program takes a block for an arena or scratch that is.
 workspaces: list[Array] = []
 _NOTHING: Array = np.empty(0, np.uint8)
 _HUGE_PAGE = 2 << 20
@@ -48,13 +52,22 @@ class NativeExecutable:
         self._library = Library(image.code, [MAIN], imports)
         self.main = self._library.address(MAIN)
         self._enter = shim.entry()
+        if SETTLE in imports:  # No later call of this program will want its idle pages.
+            weakref.finalize(self, trimmer()).atexit = False
         self.workspace_bytes = image.workspace_bytes and image.workspace_bytes + ALIGNMENT
         self.writes = list(graph.writes.items())
         self.argument_count = len(graph.parameters)
         self._count = len(graph.parameters) + len(graph.results) + 1
+        late = {
+            number: (site.action, site.results[0].dtype, site.sizes)
+            for number, site in enumerate(self.sites)
+            if isinstance(site.action, int)
+        }
+        self._answers = Answers(len(self.sites), late)
+        unmade = {*graph.writes, *(position for position, _, _ in late.values())}
         self.layouts: list[tuple[Any, DType]] = [
             (type.shape, machine_dtype(type.dtype))
-            if type and position not in graph.writes
+            if type and position not in unmade
             else ((0,), INDEX)
             for position, type in enumerate(image.results)
         ]
@@ -88,7 +101,9 @@ class NativeExecutable:
                 raise TypeError(
                     f"a compiled program got {len(arguments)} arrays, not its own count"
                 )
-            self._enter(self.main, arrays, self._count, call, status)
+            self._enter(
+                self.main, arrays, self._count, call, status, self._answers.address, results
+            )
             if status:
                 raise MemoryError(OUT_OF_MEMORY)
         except BaseException as error:

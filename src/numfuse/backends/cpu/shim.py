@@ -53,21 +53,24 @@ def imports() -> dict[str, int]:
 
 
 @functools.cache
-def entry() -> Callable[[int, tuple[object, ...], int, object, ctypes.c_int64], None]:
-    """`enter(main, arrays, len(arrays), handler, status)`, which runs `main` without the GIL.
+def entry() -> Callable[..., None]:
+    """`enter(main, arrays, len(arrays), handler, status, answers, context)`: `main`, with no GIL.
 
     A callback calls `handler(site, words)`, and so does a poll. What that or a signal handler
     raises stays pending while the program unwinds, and ctypes then raises it. On its way out the
     program may call `handler.unwind(site, words, arrays, exception)`.
     """
     word, item = ctypes.c_int64, ctypes.py_object
-    signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, item, word, item, ctypes.POINTER(word))
+    pointer, status = ctypes.c_void_p, ctypes.POINTER(word)
+    signature = ctypes.PYFUNCTYPE(None, pointer, item, word, item, status, word, item)
     return signature(_library().address(_ENTER))
 
 
 def _emit(module: ir.Module) -> None:
     _emit_run(define(module, RUN, I64, [POINTER, POINTER, POINTER, I64, I64, POINTER]))
-    _emit_enter(define(module, _ENTER, VOID, [POINTER, POINTER, I64, POINTER, POINTER]))
+    _emit_enter(
+        define(module, _ENTER, VOID, [POINTER, POINTER, I64, POINTER, POINTER, I64, POINTER])
+    )
     _emit_callback(define(module, CALLBACK, I64, [POINTER, I64, POINTER]))
     _emit_poll(define(module, POLL, I64, [POINTER]))
     _emit_unwind(define(module, UNWIND, VOID, [POINTER, I64, POINTER]))
@@ -84,7 +87,7 @@ def _take_gil(builder: Builder, record: Value) -> None:
 
 
 def _emit_enter(builder: Builder) -> None:
-    main, arrays, count, handler, status = builder.arguments
+    main, arrays, count, handler, status, answers, context = builder.arguments
     pointers = builder.alloca(I64, count)
     pointers.type = POINTER
     items = builder.offset(arrays, tuple.__basicsize__)
@@ -92,7 +95,9 @@ def _emit_enter(builder: Builder) -> None:
         # An array's data pointer directly follows its object header.
         field = builder.offset(builder.read(POINTER, items, loop.index), object.__basicsize__)
         builder.write(builder.read(POINTER, field), pointers, loop.index)
-    builder.write(builder.call_named(RUN, I64, main, pointers, handler, 0, 0, NULL), status)
+    builder.write(
+        builder.call_named(RUN, I64, main, pointers, handler, 0, answers, context), status
+    )
     builder.ret_void()
 
 

@@ -27,7 +27,7 @@ from numfuse.backends.codegen.llvm.engine import Library
 from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime import cpython
 from numfuse.backends.codegen.runtime.prebuilt import load_once
-from numfuse.backends.cpu import shim
+from numfuse.backends.cpu import results, shim
 from numfuse.backends.cpu.executable import OUT_OF_MEMORY
 from numfuse.dispatch.native import opcodes
 
@@ -62,6 +62,7 @@ class _MethodDefinition(ctypes.Structure):
 def _library() -> Library:
     cpython.keep_forever(_ATTRIBUTES)
     imports = cpython.addresses([*opcodes.INTERFACE, *_INTERFACE]) | shim.imports()
+    imports[results.RESULT] = results.maker()
     imports |= {f"numfuse_object_{name}": id(item) for name, item in _OBJECTS.items()}
     return load_once(_CALL, _emit, host(), [_CALL, *map(opcodes.symbol, opcodes.OPCODES)], imports)
 

@@ -343,6 +343,7 @@ class Memory:
     block_count: int
     # Slots that can trade pointers form a family, named by one of them. Others are not listed.
     families: dict[Slot, Slot]
+    homeless: frozenset[Slot] = frozenset()  # Of static size, but with no memory at the start.
 
     def may_be_displaced(self, delivery: Delivery) -> bool:
         """Whether the array can end up in the home of another, which is about to be written."""

@@ -8,7 +8,7 @@ temporary may also *overlay* a result that is first written after the temporary 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from numfuse.loops.ir.expressions import Slot
@@ -19,6 +19,8 @@ from numfuse.loops.ir.program import (
     Memory,
     Program,
     Repeat,
+    Reserve,
+    Step,
     Swap,
     blocks_of,
     cold_blocks_of,
@@ -26,8 +28,10 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     slots_of,
     walk,
+    walk_with_cold,
 )
 from numfuse.loops.passes.buffers import Lifetime, overlay, pack, share
+from numfuse.loops.passes.rewriting import rewrite_blocks
 
 _SMALLEST_HOST = 1 << 16  # In bytes. Smaller results may not be aligned.
 
@@ -56,6 +60,7 @@ class Timeline:
     def __init__(self, program: Program) -> None:
         self.clock = itertools.count()
         self.moments: dict[int, int] = {}  # By a step's id.
+        self.ends: dict[int, int] = {}  # The last moment that belongs to a step or its blocks.
         self.first: dict[Slot, int] = {}
         self.last: dict[Slot, int] = {}
         self.families = _Partition()
@@ -87,6 +92,7 @@ class Timeline:
                 self.families.join(step.first, step.second)
             elif isinstance(step, Allocate):
                 self.allocated.add(step.slot)
+            self.ends[id(step)] = next(self.clock)
         return touched
 
     def _hold(self, operands: Iterable[object], start: int) -> None:
@@ -109,7 +115,7 @@ class Timeline:
 
 
 def _overlays(
-    program: Program, timeline: Timeline, static: list[Slot]
+    program: Program, timeline: Timeline, static: list[Slot], large: Collection[Slot]
 ) -> dict[Slot, tuple[Slot, int]]:
     """Lend temporaries the memory of results that are written only after they have died."""
     first, swapped = timeline.first, timeline.families.parents
@@ -118,6 +124,7 @@ def _overlays(
         for item in program.deliveries
         if item.slot.home == item.home >= program.argument_count
         and item.slot not in swapped
+        and item.slot not in large
         and item.slot.nbytes >= _SMALLEST_HOST
     ]
     guests = [slot for slot in static if slot not in swapped]
@@ -126,18 +133,42 @@ def _overlays(
     return {guests[guest]: (hosts[host], offset) for guest, (host, offset) in places.items()}
 
 
-def plan_memory(program: Program) -> Program:
+def sink_reserves(program: Program) -> Program:
+    """Make room just ahead of its first use. Grouping delays a kernel, but not its `Reserve`."""
+
+    def sunk(steps: list[Step]) -> Iterator[Step]:
+        waiting: dict[Slot, Reserve] = {}
+        for step in steps:
+            if waiting:
+                used = (slot for inner in walk_with_cold(Block([step])) for slot in slots_of(inner))
+                yield from (waiting.pop(slot) for slot in used if slot in waiting)
+            if isinstance(step, Reserve):
+                waiting[step.slot] = step
+            else:
+                yield step
+        yield from waiting.values()
+
+    has_any = any(isinstance(step, Reserve) for step in walk(program.body))
+    return rewrite_blocks(program, sunk) if has_any else program
+
+
+def plan_memory(
+    program: Program, large: Collection[Slot] = (), homeless: Collection[Slot] = ()
+) -> Program:
+    """Each `large` slot gets a block of its own, which starts empty if it is `homeless`."""
     timeline = Timeline(program)
     lifetimes, families = timeline.lifetimes(), timeline.families
     owned = [slot for slot in lifetimes if slot.writable and slot not in timeline.allocated]
     static = [slot for slot in owned if slot.size is not None and slot.home is None]
     static = [slot for slot in static if slot.size != 1 or slot in families.parents]
-    overlays = _overlays(program, timeline, static)
+    static = [slot for slot in static if slot not in large]
+    overlays = _overlays(program, timeline, static, large)
     static = [slot for slot in static if slot not in overlays]
     offsets, arena_bytes = pack([lifetimes[slot] for slot in static], [at.nbytes for at in static])
     # A block that has held one of the caller's arrays is never passed on.
     homes = {families.find(slot) for slot in owned if slot.home is not None}
     growing = [slot for slot in owned if slot.size is None]
+    alone = [slot for slot in owned if slot in large]
     forever = Lifetime(-1, next(timeline.clock))
     spans = [forever if families.find(slot) in homes else lifetimes[slot] for slot in growing]
     blocks, block_count = share(spans)
@@ -146,18 +177,25 @@ def plan_memory(program: Program) -> Program:
         dict(zip(static, offsets, strict=True)),
         arena_bytes,
         overlays,
-        dict(zip(growing, blocks, strict=True)),
-        block_count,
+        dict(
+            zip(
+                [*growing, *alone],
+                itertools.chain(blocks, itertools.count(block_count)),
+                strict=False,
+            )
+        ),
+        block_count + len(alone),
         {slot: families.find(slot) for slot in families.parents},
+        frozenset(homeless),
     )
     return replace(program, memory=memory)
 
 
-def alias_classes(program: Program) -> dict[Slot, int]:
+def alias_classes(program: Program, memory: Memory) -> dict[Slot, int]:
     """Numbers the slots of scalar code, so that those with different numbers never share memory."""
     steps = filter(is_scalar_code, walk(program.body))
     slots = list(dict.fromkeys(slot for step in steps for slot in slots_of(step)))
-    memory, groups = program.memory, _Partition()
+    groups = _Partition()
     for slot, family in memory.families.items():
         groups.join(slot, family)
     for slot, (host, _) in memory.overlays.items():

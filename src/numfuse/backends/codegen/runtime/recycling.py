@@ -1,16 +1,25 @@
-"""The memory of temporaries whose size is known only at run time.
+"""The *blocks* that a program takes as it runs: its arrays of run-time size, and its large ones.
 
     void *numfuse_take_block(int64 bytes)   // Aligned, or null if there is no memory.
     void numfuse_give_block(void *block)    // Which may be null.
+    void *numfuse_offer_block(void *block, int64 bytes)
 
-The C library hands large freed blocks back to the system, and each call would fault their pages in
-again. So they are rounded up to a power of two, and kept on a shelf for that size. Calls run
-without the GIL, so a block changes hands by one atomic exchange, and there is no lock for a fork
-to inherit.
+The C library hands freed blocks back to the system, and each call would fault their pages in again.
+So middling ones are rounded up to a power of two, and kept on a shelf for that size. Calls run
+without the GIL, so a block changes hands by one atomic exchange, and there is no lock for a fork to
+inherit. Larger ones are ranges of pages: see `pages.py`.
+
+One of those can become the memory of a result, with no copy. To *offer* it cuts it down to the
+array's size, and notes how its next owner is to `FREE` it. The offer of any other is null.
 """
 
 from __future__ import annotations
 
+import ctypes
+import functools
+from collections.abc import Callable
+
+import numpy as np
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm.builder import (
@@ -24,31 +33,43 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.llvm.target import host
+from numfuse.backends.codegen.runtime.pages import CLEAR, GRAIN, SETTLE, TRIM, Pages
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.loops.passes.buffers import ALIGNMENT
 
-TAKE, GIVE = "numfuse_take_block", "numfuse_give_block"
-_SMALLEST, _LARGEST = 1 << 16, 1 << 26  # Of those that are kept, in bytes.
-_MOST_IDLE_BYTES = 256 << 20
+TAKE, GIVE, OFFER = "numfuse_take_block", "numfuse_give_block", "numfuse_offer_block"
+SYMBOLS = (TAKE, GIVE, OFFER, SETTLE, CLEAR)  # What a program may import.
+# Words of the header before a block's data. The last two are left to the next owner.
+_SIZE, FREE = -ALIGNMENT // 8, -3
+_SMALLEST, _LARGEST = 1 << 16, 1 << 20  # Of those that are kept on shelves, in bytes.
 _SHELF_BLOCKS = 16
 
 
 def address(symbol: str) -> int:
-    library = load_once("recycling", _emit, host(), [TAKE, GIVE], is_hot=False)
+    # NumPy's own switch for huge pages holds for these blocks too.
+    huge = bool(np._core.multiarray._get_madvise_hugepage())  # type: ignore[attr-defined]
+    emit = functools.partial(_emit, wants_huge_pages=huge)
+    library = load_once(("recycling", huge), emit, host(), [*SYMBOLS, TRIM], is_hot=False)
     return library.address(symbol)
 
 
-def _emit(module: ir.Module) -> None:
-    """The first word of `idle` counts the bytes on the shelves. A block starts with its size."""
-    words = 1 + (_LARGEST.bit_length() + 1) * _SHELF_BLOCKS
-    idle = ir.GlobalVariable(module, ir.ArrayType(I64, words), "idle")
-    idle.initializer, idle.linkage = idle.value_type(None), "internal"
-    _emit_take(define(module, TAKE, POINTER, [I64]), idle)
-    _emit_give(define(module, GIVE, VOID, [POINTER]), idle)
+@functools.cache
+def trimmer() -> Callable[[], None]:
+    """What gives the system the idle pages that are not kept for good."""
+    return ctypes.PYFUNCTYPE(None)(address(TRIM))
 
 
-def _is_kept(builder: Builder, size: Value) -> Value:
-    return builder.and_(size >= _SMALLEST, size <= _LARGEST)
+def _emit(module: ir.Module, wants_huge_pages: bool) -> None:
+    words = (_LARGEST.bit_length() + 1) * _SHELF_BLOCKS
+    shelves = ir.GlobalVariable(module, ir.ArrayType(I64, words), "shelves")
+    shelves.initializer, shelves.linkage = shelves.value_type(None), "internal"
+    pages = Pages(module, wants_huge_pages)
+    _emit_take(define(module, TAKE, POINTER, [I64]), shelves, pages)
+    _emit_give(define(module, GIVE, VOID, [POINTER]), shelves, pages)
+    builder = define(module, "free_result", VOID, [POINTER], internal=True)
+    builder.call_named(GIVE, VOID, *builder.arguments)
+    builder.call_named(SETTLE, VOID, pages.results_word(builder))
+    _emit_offer(define(module, OFFER, POINTER, [POINTER, I64]), builder.finish(), pages)
 
 
 def _shelf(builder: Builder, size: Value) -> Value:
@@ -56,44 +77,61 @@ def _shelf(builder: Builder, size: Value) -> Value:
     return 64 - builder.index(builder.call_named("llvm.ctlz.i64", I64, size - 1, I1(0)))
 
 
-def _place(builder: Builder, idle: Value, shelf: Value, position: Value) -> Value:
-    return builder.offset(idle, 1 + shelf * _SHELF_BLOCKS + position, I64)
+def _place(builder: Builder, shelves: Value, shelf: Value, position: Value) -> Value:
+    return builder.offset(shelves, shelf * _SHELF_BLOCKS + position, I64)
 
 
-def _count(builder: Builder, idle: Value, change: Value) -> Value:
-    old = builder.atomic_rmw("add", builder.offset(idle, 0), change, "monotonic")
-    return builder.index(old) + change
+def _start(builder: Builder, block: Value) -> Value:
+    return builder.index(builder.ptrtoint(block, I64)) - ALIGNMENT
 
 
-def _emit_take(builder: Builder, idle: Value) -> None:
-    (wanted,) = builder.arguments
-    shelf, is_kept = _shelf(builder, wanted), _is_kept(builder, wanted)
-    size = builder.choose(is_kept, builder.shl(I64(1), shelf), wanted)
-    with builder.if_then(is_kept), builder.loop(0, _SHELF_BLOCKS) as search:
-        place = _place(builder, idle, shelf, search.index)
-        found = builder.index(builder.atomic_rmw("xchg", place, I64(0), "acquire"))
-        with builder.if_then(found.differs(0)):
-            _count(builder, idle, 0 - size)
-            builder.ret(builder.inttoptr(found, POINTER))
-    start = builder.call_named("aligned_alloc", POINTER, ALIGNMENT, size + ALIGNMENT)
+def _return_block(builder: Builder, start: Value, size: Value) -> None:
     with builder.if_then(builder.is_null(start)):
         builder.ret(NULL)
     builder.write(size, start)
     builder.ret(builder.offset(start, ALIGNMENT))
 
 
-def _emit_give(builder: Builder, idle: Value) -> None:
+def _emit_take(builder: Builder, shelves: Value, pages: Pages) -> None:
+    """The size of a range of pages counts its header, and that of any other block does not."""
+    (wanted,) = builder.arguments
+    with builder.if_then(wanted > _LARGEST):
+        size = builder.round_up(wanted + ALIGNMENT, GRAIN)
+        _return_block(builder, builder.inttoptr(builder.call(pages.take, [size]), POINTER), size)
+    shelf, is_kept = _shelf(builder, wanted), wanted >= _SMALLEST
+    size = builder.choose(is_kept, builder.shl(I64(1), shelf), wanted)
+    with builder.if_then(is_kept), builder.loop(0, _SHELF_BLOCKS) as search:
+        place = _place(builder, shelves, shelf, search.index)
+        found = builder.index(builder.atomic_rmw("xchg", place, I64(0), "acquire"))
+        with builder.if_then(found.differs(0)):
+            builder.ret(builder.inttoptr(found, POINTER))
+    start = builder.call_named("aligned_alloc", POINTER, ALIGNMENT, size + ALIGNMENT)
+    _return_block(builder, start, size)
+
+
+def _emit_give(builder: Builder, shelves: Value, pages: Pages) -> None:
     (block,) = builder.arguments
     with builder.if_then(builder.is_null(block)):
         builder.ret_void()
-    start = builder.offset(block, -ALIGNMENT)
-    size = builder.read(I64, start)
-    with builder.if_then(_is_kept(builder, size)):
-        has_room = _count(builder, idle, size) <= _MOST_IDLE_BYTES
-        with builder.if_then(has_room), builder.loop(0, _SHELF_BLOCKS) as search:
-            place = _place(builder, idle, _shelf(builder, size), search.index)
-            with builder.if_then(builder.try_exchange(place, I64(0), builder.ptrtoint(block, I64))):
-                builder.ret_void()
-        _count(builder, idle, 0 - size)
-    builder.call_named("free", VOID, start)
+    size = builder.read(I64, block, _SIZE)
+    with builder.if_then(size > _LARGEST):
+        builder.call(pages.give, [_start(builder, block), size])
+        builder.ret_void()
+    with builder.if_then(size >= _SMALLEST), builder.loop(0, _SHELF_BLOCKS) as search:
+        place = _place(builder, shelves, _shelf(builder, size), search.index)
+        with builder.if_then(builder.try_exchange(place, I64(0), builder.ptrtoint(block, I64))):
+            builder.ret_void()
+    builder.call_named("free", VOID, builder.offset(block, -ALIGNMENT))
     builder.ret_void()
+
+
+def _emit_offer(builder: Builder, free: Value, pages: Pages) -> None:
+    block, used = builder.arguments
+    with builder.if_then(builder.or_(builder.is_null(block), used <= _LARGEST)):
+        builder.ret(NULL)
+    size, kept = builder.read(I64, block, _SIZE), builder.round_up(used + ALIGNMENT, GRAIN)
+    with builder.if_then(kept < size):
+        builder.write(kept, block, _SIZE)
+        builder.call(pages.give, [_start(builder, block) + kept, size - kept])
+    builder.write(builder.offset(free, 0), block, FREE)
+    builder.ret(block)
