@@ -10,6 +10,7 @@ Memory is planned last, since any other pass may add or remove slots.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from numfuse.ir.graph import Graph
@@ -35,7 +36,8 @@ PASSES: list[Pass[Program]] = [
     ("scalarise", scalarise),
     ("interchange", interchange),
     ("parallelise", parallelise),
-    ("interchange", interchange),  # The loops around new kernels may now move inside them.
+    # The loops around new kernels may now move inside them.
+    ("interchange", functools.partial(interchange, may_version=True)),
     ("attach_epilogues", attach_epilogues),
     ("shorten_recurrences", shorten_recurrences),
 ]
