@@ -101,3 +101,59 @@ def test_attention_runs_in_tiles():
         args = [rng.random((heads, length, 8)) for length in (n, m, m)]
         agree(fast, attention, *args)
     assert "repeat" in loops(fast, *args)
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_either_operand_of_a_correlation_may_be_the_longer(mode):
+    def slide(a, v):
+        return np.correlate(a, v, mode)
+
+    fast = dynamic(slide, a={0: "n"}, v={0: "m"})
+    for n, m in itertools.product([0, 1, 2, 5, 6, 40], repeat=2):
+        agree(fast, slide, rng.random(n), rng.random(m))
+
+
+def test_taps_of_run_time_number():
+    def filtered(x, taps):
+        y = np.zeros(len(x) - len(taps) + 1)
+        for k in range(len(taps)):
+            y += taps[k] * x[k : k + len(y)]
+        return y
+
+    fast = dynamic(filtered, x={0: "n"}, taps={0: "m"})
+    for n, m in [(5, 0), (5, 1), (5, 6), (5, 7), (300, 128), (300, 129)]:
+        agree(fast, filtered, rng.random(n), rng.random(m), exact=True)
+
+
+def test_a_loop_with_a_temporary_row_becomes_a_kernel():
+    def normalised(x):
+        out = np.empty_like(x)
+        for i in range(len(x)):
+            row = np.exp(x[i])
+            out[i] = row / row.sum()
+        return out
+
+    fast = dynamic(normalised, x=BOTH)
+    assert "repeat" not in loops(fast, np.ones((9, 9)))
+    for shape in [(0, 5), (5, 0), (1, 1), (700, 3), (9, 3000), (2, 70_000)]:
+        agree(fast, normalised, rng.random(shape))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.complex128])
+def test_scans_along_rows_of_run_time_length(dtype):
+    def totals(x):
+        return np.cumsum(x, axis=1), np.cumsum(x[:, ::-1], axis=1)
+
+    fast = dynamic(totals, x=BOTH)
+    for shape in itertools.product([0, 1, 4, 7, 37], [0, 1, 2, 50]):
+        agree(fast, totals, (9 * rng.random(shape)).astype(dtype), exact=True)
+
+
+def test_tiles_cover_arrays_of_any_proportions():
+    def shifted(x, row):
+        y = x[:, 1:] + row[1:]
+        return y, (x * row).sum(axis=1)
+
+    fast = dynamic(shifted, x=BOTH, row={0: "m"})
+    for n, m in [(0, 9), (9, 0), (2, 100_003), (100_003, 2), (401, 403)]:
+        agree(fast, shifted, rng.random((n, m)), rng.random(m))
