@@ -5,7 +5,7 @@
 Each workload is compiled for its exact shapes, with its batch or length as a dynamic axis, and with
 all its long axes dynamic. Each answer is checked against the static one, and that against NumPy's.
 A ratio is a time over that of static code. The products' routines are compiled first, so that the
-compile times are those of the programs alone.
+first calls compile only the programs themselves.
 """
 
 import argparse
@@ -120,7 +120,7 @@ def measure(name, modes, seconds, clock):
         want = want or snapshot(answer)
         if not agrees(snapshot(answer), want):
             raise SystemExit(f"{name}: wrong answer in mode {mode!r}")
-        firsts[mode] -= timed(calls[mode], 4)[1]
+        timed(calls[mode], 4)
     batch = max(1, int(_SHORTEST_SAMPLE / timed(calls["static"], 2)[1]))
     samples, deadline = {mode: [] for mode in modes}, clock() + seconds * len(modes)
     while clock() < deadline or len(samples["static"]) < 5:
@@ -150,8 +150,8 @@ def main():
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
     warm_up()
-    titles = [*options.modes, *(f"compile {mode}" for mode in options.modes)]
-    print(f"{'':24}{'static ms':>10}{'compile ms':>11}", *(f"{title:>14}" for title in titles))
+    titles = [*options.modes, *(f"first {mode}" for mode in options.modes)]
+    print(f"{'':24}{'static ms':>10}{'first ms':>11}", *(f"{title:>14}" for title in titles))
     table = {}
     for name in options.only:
         times = measure(name, ["static", *options.modes], options.seconds, clock)

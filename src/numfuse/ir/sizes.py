@@ -15,6 +15,7 @@ from numfuse.ir.graph import Graph, Value
 
 _UNKNOWN_SIZE = 256
 _VAST = 1_000_003
+_NEGLIGIBLE = 10_000
 
 
 def is_input_size(symbol: Symbol) -> bool:
@@ -41,6 +42,17 @@ def is_likely_at_most(size: Dim, limit: Dim) -> bool:
     """Whether this is provable, or holds for long axes."""
     gap = limit - size
     return dims.nonnegative(gap) or (follow_inputs([gap]) and when_large(gap) >= 0)
+
+
+def is_negligible(work: Dim, others: Iterable[Dim]) -> bool:
+    """Whether some work of run-time size is next to nothing beside one of the others.
+
+    `n` is beside `n * n`. It is not beside `n * m`, since `m` may be small while `n` is large.
+    """
+    if isinstance(work, int) or not follow_inputs([work]):
+        return False
+    symbols, least = set(dims.symbols(work)), _NEGLIGIBLE * when_large(work)
+    return any(set(dims.symbols(one)) == symbols and when_large(one) >= least for one in others)
 
 
 def guess(size: Dim) -> int:

@@ -22,6 +22,7 @@ from numfuse.ir import dims, graph
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import values_in
 from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
+from numfuse.ir.sizes import is_negligible
 from numfuse.loops.ir.expressions import Expression
 from numfuse.loops.ir.program import (
     Allocate,
@@ -110,6 +111,7 @@ class Flow(ABC):
         self.sites = sites
         self.budget = self.builder.variable(WORK_BETWEEN_POLLS)
         self.is_cold = False
+        self.is_minor = False  # Whether the step at hand does next to none of its block's work.
         self.table: FrameTable | None = None
         self.loop_work: list[int] = []  # For each open loop, the static work of an iteration.
 
@@ -131,9 +133,12 @@ class Flow(ABC):
                 self.table.define(name)
 
     def _block(self, block: Block) -> list[Value]:
-        for step in block.steps:
+        works = list(map(step_work, block.steps))
+        heavy = {work for work in works if not isinstance(work, int)}
+        for step, work in zip(block.steps, works, strict=True):
+            self.is_minor = isinstance(step, Kernel) and is_negligible(work, heavy)
             self._step(step)
-            self._charge(step_work(step))
+            self._charge(work)
         return self._values(block.scalars)
 
     def _cold(self, block: Block | None) -> None:

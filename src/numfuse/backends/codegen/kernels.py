@@ -61,8 +61,8 @@ class _Function:
                     size = frame.size(count)
                     frame.symbols[tile], number = number % size, number // size
                 frame.symbols[tiles[0][0]] = number
-            for nest in self.sweep.nests:
-                emit_nest(frame, nest)
+            for position, nest in enumerate(self.sweep.nests):
+                emit_nest(frame, nest, position in self.sweep.minor)
         return builder.finish()
 
     def _define_task(self, caller: Environment) -> Value:
@@ -115,10 +115,11 @@ class Kernels:
         self.storage = storage
         self._compiled: dict[Hashable, _Compiled] = {}
 
-    def call(self, kernel: Kernel) -> None:
-        key, captures = identify(kernel)
+    def call(self, kernel: Kernel, is_minor: bool = False) -> None:
+        text, captures = identify(kernel)
+        key = text, is_minor
         if key not in self._compiled:
-            self._compiled[key] = self._compile(kernel, captures)
+            self._compiled[key] = self._compile(kernel, captures, is_minor)
         compiled, builder = self._compiled[key], self.frame.builder
         values = captures.values(self.frame)
         frame = compiled.captures.frame(builder, self.frame.options, values)
@@ -132,8 +133,8 @@ class Kernels:
             with large:
                 self._launch(compiled, frame, captures)
 
-    def _compile(self, kernel: Kernel, captures: Captures) -> _Compiled:
-        plan = tiling.plan(kernel, self.frame.options.target)
+    def _compile(self, kernel: Kernel, captures: Captures, is_minor: bool) -> _Compiled:
+        plan = tiling.plan(kernel, self.frame.options.target, is_minor)
         counts = [list(sweep.tiles.values()) for sweep in plan.sweeps]
         _log.debug("the kernel over %s has %s tiles", kernel.nests[0].sizes, counts)
         extended = Captures([*captures.slots, *plan.partials], captures.symbols)

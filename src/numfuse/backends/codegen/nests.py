@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,8 +29,8 @@ from numfuse.loops.passes.dependence import may_meet
 _BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
 
 
-def emit_nest(frame: Environment, nest: Nest) -> None:
-    for plan in schedules(nest, frame.options.target):
+def emit_nest(frame: Environment, nest: Nest, is_minor: bool = False) -> None:
+    for plan in schedules(nest, frame.options.target, is_minor):
         _Loops(frame, plan).emit()
 
 
@@ -78,6 +78,8 @@ class _Loops:
         if axis != self.plan.axis:
             return [_Section(0, size, 1)]
         width, lanes = self.plan.width, self.plan.lanes
+        if not isinstance(size, int) and self.plan.is_compact:
+            return [_Section(0, size, lanes, True)]
         if not isinstance(size, int):
             whole = self.builder.maximum(size, 0) & -width
             return [_Section(0, whole, width), _Section(whole, size, lanes, True)]
@@ -211,9 +213,8 @@ class _Loops:
             if needs_blocks:
                 with self.builder.loop(main.start, main.stop, block) as blocks:
                     stop = self.builder.minimum(blocks.index + block, main.stop)
-                    self._accumulate(
-                        innermost, _Section(blocks.index, stop, main.width), outer, totals
-                    )
+                    part = replace(main, start=blocks.index, stop=stop)
+                    self._accumulate(innermost, part, outer, totals)
             for section in tail if needs_blocks else [main, *tail]:
                 self._accumulate(innermost, section, outer, totals, section is main and not others)
         point = Evaluator(self.frame, vector, outer)

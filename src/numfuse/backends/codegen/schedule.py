@@ -16,7 +16,7 @@ from numfuse.backends.codegen.llvm.vectors import LONGEST_SHUFFLED_STRIDE
 from numfuse.ir import dims
 from numfuse.ir.dims import Application, Dim
 from numfuse.ir.shapes import at_most
-from numfuse.ir.sizes import guess
+from numfuse.ir.sizes import guess, is_input_size
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import (
     Apply,
@@ -51,6 +51,7 @@ class Schedule:
     width: int = 1  # In one step of the main loop.
     # Whether each store is the only one to its row, which the last axis runs along in order.
     is_scan: bool = False
+    is_compact: bool = False  # Whether every step is masked, so that one loop does for any size.
 
 
 def volume(nest: Nest, axes: Iterable[int]) -> int:
@@ -145,17 +146,43 @@ def estimate(nest: Nest, target: Target) -> float:
     return each * volume(nest, range(len(nest.sizes)))
 
 
-def schedules(nest: Nest, target: Target) -> list[Schedule]:
-    """The nest in one part, or in two if unrolling its rows may leave some over."""
+def schedules(nest: Nest, target: Target, is_minor: bool = False) -> list[Schedule]:
+    """The nest in one part, or in two if unrolling its rows may leave some over.
+
+    One that `is_minor` gets the least code that still has vectors.
+    """
     nest = collapse(nest)
     axis = vector_axis(nest, target)
     lanes = register_lanes(nest, target)
+    if is_minor:
+        return [_compact(nest, axis, lanes)]
+    if axis is not None and (across := _squared_axis(nest, axis, lanes)) is not None:
+        squares, rest = _whole_and_rest(nest, across, lanes)
+        return [_schedule(squares, axis, lanes), _compact(rest, axis, lanes)]
     rows = _chained_rows(nest) if axis is None else _jammed_axis(nest, axis)
     if rows is None or _is_multiple(size := nest.sizes[rows], _JAMMED) or _is_few(size):
         return [_schedule(nest, axis, lanes)]
-    whole = _JAMMED * dims.floordiv(size, _JAMMED)
-    parts = _part(nest, rows, 0, whole), _part(nest, rows, whole, size - whole)
-    return [_schedule(part, axis, lanes) for part in parts]
+    return [_schedule(part, axis, lanes) for part in _whole_and_rest(nest, rows, _JAMMED)]
+
+
+def _compact(nest: Nest, axis: int | None, lanes: int) -> Schedule:
+    return Schedule(nest) if axis is None else Schedule(nest, axis, lanes, lanes, is_compact=True)
+
+
+def _squared_axis(nest: Nest, vector: int, lanes: int) -> int | None:
+    """The transposed axis, if it is of a run-time size that may not be made of whole squares."""
+    across = transposed_axis(nest, vector)
+    if across is None or lanes * len(nest.expressions) > _LARGEST_UNROLLED:
+        return None
+    size = nest.sizes[across]
+    is_open = any(map(is_input_size, dims.symbols(size))) and guess(size) >= lanes
+    return across if is_open and not _is_multiple(size, lanes) else None
+
+
+def _whole_and_rest(nest: Nest, axis: int, factor: int) -> tuple[Nest, Nest]:
+    size = nest.sizes[axis]
+    whole = factor * dims.floordiv(size, factor)
+    return _part(nest, axis, 0, whole), _part(nest, axis, whole, size - whole)
 
 
 def _is_few(rows: Dim) -> bool:

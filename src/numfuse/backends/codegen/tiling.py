@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from numfuse.backends.codegen.llvm.target import Target
@@ -25,7 +25,7 @@ from numfuse.backends.codegen.schedule import (
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.shapes import at_most, ceiling, offset_of
-from numfuse.ir.sizes import follow_inputs, guess
+from numfuse.ir.sizes import follow_inputs, guess, is_likely_at_most
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot
 from numfuse.loops.ir.program import Kernel, Nest
 from numfuse.loops.passes.grouping import long_axes
@@ -35,6 +35,7 @@ PARALLEL_WORK = 1 << 17  # Below this much `Nest.work`, waking other threads doe
 TASK_WORK = 1 << 16
 _ROW_BLOCK = 2048  # The elements that each nest of a row kernel does before the next one runs.
 _SERIAL_ROWS = 32
+_SLIGHT = 100
 _FEW_ROWS = 4  # So many may be unrolled together.
 _VECTOR_BLOCK = 64
 _TRANSPOSED_BLOCK = 64
@@ -51,6 +52,7 @@ class Sweep:
     work: Dim
     tiles: Mapping[Symbol, Dim] = field(default_factory=dict)
     scratch: Mapping[Slot, Shape] = field(default_factory=dict)  # Each thread has its own.
+    minor: Collection[int] = ()  # The positions of the nests that deserve little code.
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,17 @@ def is_small(work: Dim) -> bool:
     return at_most(work, PARALLEL_WORK - 1)
 
 
-def plan(kernel: Kernel, target: Target) -> Tiling:
+def plan(kernel: Kernel, target: Target, is_minor: bool = False) -> Tiling:
+    """A kernel that `is_minor` beside its neighbours is not worth the code for threads."""
     if kernel.depth:
-        return Tiling((_by_rows(kernel),))
+        sweep = _by_rows(kernel)
+        everything = range(len(sweep.nests))
+        return Tiling(
+            (dataclasses.replace(sweep, work=0, minor=everything) if is_minor else sweep,)
+        )
     nest = collapse(kernel.nests[0])
+    if is_minor:
+        return Tiling((Sweep((nest,), 0, minor=[0]),))
     whole = Sweep((nest,), nest.work)
     if is_small(nest.work):
         return Tiling((whole,))
@@ -179,7 +188,8 @@ def _split(nest: Nest, vector: int | None) -> Tiling:
     axes = [dims.axis(free.index(at)) if at in free else 0 for at in range(len(nest.sizes))]
     part, finals, slots = split_reductions(cut.apply(nest), here, there, Rewriter(axes))
     final = Nest((*shape[1:], count), finals, frozenset([len(free)]))
-    sweeps = Sweep((part,), nest.work, cut.tiles), Sweep((final,), final.work)
+    minor = () if isinstance(nest.work, int) else [0]
+    sweeps = Sweep((part,), nest.work, cut.tiles), Sweep((final,), final.work, minor=minor)
     return Tiling(sweeps, dict.fromkeys(slots, shape))
 
 
@@ -193,6 +203,11 @@ def _rows_in_block(nests: Sequence[Nest], axis: int) -> Dim:
         return dims.maximum(_FEW_ROWS * _fitting(_ROW_BLOCK // _FEW_ROWS, row), 1)
     multiple = _VECTOR_BLOCK if wanted >= _VECTOR_BLOCK else 8 if wanted >= 8 else 1
     return _block_size(nests[0].sizes[axis], wanted, multiple)
+
+
+def _is_slight(part: Dim, work: Dim) -> bool:
+    """Whether a nest of run-time size does little of a kernel's work, as one with no columns."""
+    return not isinstance(part, int) and is_likely_at_most(_SLIGHT * part, work)
 
 
 def _by_rows(kernel: Kernel) -> Sweep:
@@ -217,4 +232,6 @@ def _by_rows(kernel: Kernel) -> Sweep:
         return Place(place.slot, shape, index)
 
     moved = [cut.apply(nest).rewritten(Rewriter(move=into_scratch)) for nest in nests]
-    return Sweep(tuple(moved), sum(nest.work for nest in nests), cut.tiles, scratch)
+    work = sum(nest.work for nest in nests)
+    minor = [at for at, nest in enumerate(nests) if _is_slight(nest.work, work)]
+    return Sweep(tuple(moved), work, cut.tiles, scratch, minor)
