@@ -48,6 +48,13 @@ def flat_index(x):
     return x.ravel()[n * m * k - 1] + n * m * k
 
 
+def suffix_sums(x):
+    sums = [0.0] * (len(x) + 1)
+    for i in reversed(range(len(x))):
+        sums[i] = x[i] + sums[i + 1]
+    return max(sums)
+
+
 def layer(model, x):
     model.last = np.tanh(x @ model.w)
     return model.last[-1]
@@ -60,6 +67,7 @@ CALLS = {
     area: [(ramp(n + 1), ramp(n, 4)) for n in SIZES],
     basis: [(ramp(n), n) for n in SIZES],
     flat_index: [(ramp(n, 2 * n, 40 - n),) for n in SIZES],
+    suffix_sums: [(ramp(n),) for n in SIZES],
     layer: [(types.SimpleNamespace(w=ramp(n, 3)), ramp(2 * n, n)) for n in SIZES],
 }
 
@@ -129,6 +137,17 @@ def test_globals_are_widened(monkeypatch):
     for value in (0, -1, 2.5, 3):
         monkeypatch.setitem(globals(), "SCALE", value)
         agree(fast, function, 1.5)
+
+
+def test_a_number_that_cannot_be_widened_does_not_hold_back_the_sizes(monkeypatch):
+    def function(x):
+        return x.sum() + len(f"{SCALE}")
+
+    fast = nf.jit(function, strict=True)
+    for n in range(3, 23):
+        monkeypatch.setitem(globals(), "SCALE", 10.0 ** (n % 2))
+        agree(fast, function, ramp(n))
+    assert fast.cache_info().compiles == 3
 
 
 def test_a_size_that_python_needs_stays_fixed_and_the_others_do_not():

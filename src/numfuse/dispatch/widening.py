@@ -56,19 +56,18 @@ class _Moved(NamedTuple):
         return min(self.value, self.was.low if isinstance(self.was, Label) else self.was)
 
 
-class _Reach(enum.IntEnum):
+class _Reach(enum.Flag):
     """What may be widened."""
 
-    NOTHING = 0
-    NUMBERS = 1
-    EXTENTS = 2  # And numbers.
+    ARRAYS = enum.auto()
+    NUMBERS = enum.auto()
 
 
 class Widener:
     """Remembers how far each of a function's keys can be widened."""
 
     def __init__(self) -> None:
-        self._reach: dict[Hashable, int] = {}
+        self._failed: dict[Hashable, set[_Reach]] = {}
         self._hot_shapes: dict[int, HotShapes] = {}  # By the id of the program that each holds.
 
     def capture(
@@ -77,36 +76,42 @@ class Widener:
         flat: FlatInputs,
         earlier: Sequence[Program],
         capture: Callable[[], Program],
-        widens_extents: bool,
+        widens_arrays: bool,
     ) -> Program:
         """The widest program that loses nothing. `capture` heeds `flat.widening`."""
-        start = len(flat.items)
-        reach = self._reach.get(key, _Reach.EXTENTS if widens_extents else _Reach.NUMBERS)
-        while reach > _Reach.NOTHING and (found := _widest(earlier, flat, reach)):
-            before, flat.widening = found
-            try:
-                program = _attempt(capture)
-            finally:
-                flat.widening = None
+        start, failed = len(flat.items), set(self._failed.get(key, ()))
+        reaches = [~_Reach(0), _Reach.ARRAYS] if widens_arrays else []
+        for reach in (*reaches, _Reach.NUMBERS):
+            if not (found := _widest(earlier, flat, reach)):
+                continue
+            before, widening = found
+            if (used := _reach(widening.arrays, widening.numbers)) in failed:
+                continue
+            program = _attempt(capture, flat, widening)
             if program and not _loses(program, before):
                 break
             flat.truncate(start)
-            reach -= 1
+            failed.add(used)
         else:
             program = capture()  # If this fails too, the fault is the call's and nothing is learnt.
-        self._reach[key] = reach
+        self._failed[key] = failed
         return program
 
     def narrow(self, key: Hashable) -> None:
-        """The latest program for this key has failed to compile."""
-        self._reach[key] = self._reach.get(key, _Reach.EXTENTS) - 1
+        """A widened program for this key has failed to compile."""
+        self._failed[key] = {~_Reach(0), *_Reach}
 
     def hot_shapes(self, program: Program) -> HotShapes:
         found = self._hot_shapes.get(id(program))
         return found or self._hot_shapes.setdefault(id(program), HotShapes(program))
 
 
-def _attempt(capture: Callable[[], Program]) -> Program | None:
+def _reach(arrays: object, numbers: object) -> _Reach:
+    return (_Reach.ARRAYS if arrays else _Reach(0)) | (_Reach.NUMBERS if numbers else _Reach(0))
+
+
+def _attempt(capture: Callable[[], Program], flat: FlatInputs, found: Widening) -> Program | None:
+    flat.widening = found
     try:
         return capture()
     except Exception as error:
@@ -114,26 +119,28 @@ def _attempt(capture: Callable[[], Program]) -> Program | None:
             raise
         _log.debug("it cannot be widened: %r", getattr(error, "refusal", error))
         return None
+    finally:
+        flat.widening = None
 
 
 def _widest(
-    earlier: Sequence[Program], flat: FlatInputs, reach: int
+    earlier: Sequence[Program], flat: FlatInputs, reach: _Reach
 ) -> tuple[Program, Widening] | None:
     """The widest program from whose calls this one differs only in numbers and extents, and how."""
     start = len(flat.items)
     for program in sorted(earlier, key=lambda program: -program.guards.extents.width):
-        found = _widening(program, flat, reach) if program.guards.follow(flat) else None
+        found = _widening(program, flat.items, reach) if program.guards.follow(flat) else None
         flat.truncate(start)
         if found:
             return program, found
     return None
 
 
-def _widening(earlier: Program, flat: FlatInputs, reach: int) -> Widening | None:
-    found, items = Widening(), flat.items
-    numbers = _moved_numbers(earlier, items)
+def _widening(earlier: Program, items: Sequence[Any], reach: _Reach) -> Widening | None:
+    found = Widening()
+    numbers = _moved_numbers(earlier, items) if _Reach.NUMBERS in reach else {}
     labels: dict[Place, Label] = {}
-    if reach == _Reach.EXTENTS:
+    if _Reach.ARRAYS in reach:  # Otherwise an int gets no label, and is like any argument.
         sizes = [
             _Moved((at, NUMBER), was, items[at]) for at, was in numbers.items() if was is not None
         ]
@@ -142,8 +149,7 @@ def _widening(earlier: Program, flat: FlatInputs, reach: int) -> Widening | None
                 sizes.append(moved)
             elif label := _stride_label(moved, items, f"#stride{len(labels)}"):
                 labels[moved.place] = label
-        fitting = [one for one in sizes if one.low >= 0 and one.value <= _CEILING]
-        labels |= _size_labels(fitting)
+        labels |= _size_labels([one for one in sizes if one.low >= 0 and one.value <= _CEILING])
     for at in numbers:
         found.numbers[earlier.names[at], bits(items[at])] = labels.pop((at, NUMBER), None)
     for (at, index), label in labels.items():

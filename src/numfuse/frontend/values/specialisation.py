@@ -128,6 +128,15 @@ def is_cheap(value: Value, heeds_size: bool = True) -> bool:
     return not sources.data and is_short(sources.sites, heeds_size)
 
 
+def _varies(sources: _Sources) -> bool:
+    return not current().decisions[Topic.VARYING].keys().isdisjoint(sources.leaves)
+
+
+def is_steady(value: Value) -> bool:
+    """Whether `concrete` is cheap, and would not cost a compile at nearly every call."""
+    return is_cheap(value) and not _varies(_sources([value]))
+
+
 def is_only_an_index(value: Value) -> bool:
     """Whether `value` follows from the index of the open loop, which is too long for host calls."""
     trace, sources = current(), _sources([value])
@@ -170,7 +179,7 @@ def prefer_static(dim: Dim) -> Dim:
     if isinstance(dim, int):
         return dim
     decisions, sources = current().decisions, _sources(values_in([dim]))
-    if sources.data or sources.sites or decisions[Topic.VARYING].keys() & sources.leaves:
+    if sources.data or sources.sites or _varies(sources):
         return dim
     if sources.leaves:
         decisions.require(Topic.SPECIALISED, *sources.leaves)
