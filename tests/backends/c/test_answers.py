@@ -62,6 +62,15 @@ def test_a_network_takes_any_batch(machine):
         compare(caller, predict, x[:batch])
 
 
+def test_tiles_of_run_time_size_lie_in_the_workspace():
+    def mixed(x):
+        return np.tanh(x @ x.T) @ x
+
+    caller = check(mixed, normal(9, 8), dynamic_axes={"x": {0: "n"}})
+    assert not allocates(caller)
+    compare(caller, mixed, normal(771, 8))
+
+
 @pytest.mark.parametrize("machine", [NATIVE, CPLUSPLUS, ARM], ids=["c", "c++", "arm"])
 def test_every_dtype_passes_by_value_and_by_pointer(machine):
     """There are more of each kind than registers, and a pair of parts finds only one left."""

@@ -21,9 +21,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Region, Value
-from numfuse.ir.shapes import static_size
+from numfuse.ir.shapes import ceiling, static_size
 from numfuse.ir.sizes import guess
 from numfuse.ir.types import INDEX_SCALAR
 from numfuse.loops.ir.bookkeeping import can_lead
@@ -184,6 +184,15 @@ def _named(dim: Dim, low: int, high: Dim, steps: list[Step]) -> Dim:
     return dims.of(value)
 
 
+def _spelt_out(dim: Dim) -> Dim:
+    def meaning(symbol: Symbol) -> Dim | None:
+        if isinstance(symbol, Value) and not symbol.producer and symbol.expression is not None:
+            return _spelt_out(symbol.expression)
+        return None
+
+    return dims.substitute(dim, meaning)
+
+
 def _balanced_level(size: Dim, fewest: Dim, ahead: list[Step]) -> _Level:
     """Tiles of at least so many items, or one of all. Their lengths differ by at most one."""
     if fewest == 1:
@@ -191,12 +200,12 @@ def _balanced_level(size: Dim, fewest: Dim, ahead: list[Step]) -> _Level:
     trips = _named(dims.maximum(size // fewest, 1), 1, size + 1, ahead)
     shorter = _named(size // trips, 0, size, ahead)
     if (spare := size - trips * shorter) == 0:
-        return _even_level(size, shorter)
+        return _even_level(size, shorter)._replace(longest=_spelt_out(shorter))
     counter, scalars = Value(INDEX_SCALAR, Region()), list[Step]()
     before, after = (dims.minimum(counter.dim + at, spare) for at in (0, 1))
     start = _named(counter.dim * shorter + before, 0, size, scalars)
     length = _named(shorter + after - before, 0, size, scalars)
-    longest = _named(shorter + dims.minimum(spare, 1), 0, size, ahead)
+    longest = _spelt_out(ceiling(size, trips))  # An export plans its memory by the inputs' sizes.
     return _Level(counter, trips, start, length, longest, scalars)
 
 
