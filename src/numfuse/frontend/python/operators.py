@@ -21,7 +21,7 @@ from numfuse.frontend.control.generators import Pushable, can_push
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.python import identity, objects
 from numfuse.frontend.rewrite.functions import is_generated
-from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.trace import SHORT_LOOP, current, refuse
 from numfuse.frontend.values import chosen_views, copies, representations, structures
 from numfuse.frontend.values.convert import (
     as_index,
@@ -33,7 +33,7 @@ from numfuse.frontend.values.convert import (
 )
 from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.slots import before_change
-from numfuse.frontend.values.specialisation import is_cheap, is_only_an_index
+from numfuse.frontend.values.specialisation import is_cheap, is_only_an_index, is_steady
 from numfuse.frontend.values.storage import Cell, allocation_of, refuse_if
 from numfuse.frontend.values.tracers import (
     BINARY_OPERATORS,
@@ -125,7 +125,7 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     if _is_structure(sequence) and (not isinstance(other, Traced) or other.is_python):
         if isinstance(other, Traced) and name != "mul":
             other = other.python_type(1)  # Its value cannot matter: it is a TypeError, or unequal.
-        elif isinstance(other, Traced) and not in_place and not is_cheap(other.value):
+        elif isinstance(other, Traced) and not in_place and not is_steady(other.value):
             return current().call(type(sequence), current().call(loops.repeated, sequence, other))
         elif isinstance(other, Traced):
             other = other.concrete("the number of repeats")
@@ -244,6 +244,8 @@ def contains(container: Any, item: Any) -> Any:
     is_searched = has_tracers(item) and type(container) is not str
     if can_push(container) or (is_searched and iteration.is_indexed(container)):
         return call(loops.contains, container, item)
+    if isinstance(item, TracedScalar) and (members := _many_numbers(container)):
+        return call(loops.contains, members, item)
     is_listed = isinstance(
         container, tuple | list | set | frozenset | dict | collections.deque | MappingView
     )
@@ -252,6 +254,15 @@ def contains(container: Any, item: Any) -> Any:
     ):
         return python_scalar(build.any_of(*(_matches(item, held) for held in container)))
     return item in container
+
+
+def _many_numbers(container: Any) -> tuple[Any, ...] | None:
+    """The keys of a large set or dict, if a loop over an array could search them."""
+    if type(container) not in (set, frozenset, dict) or len(container) <= SHORT_LOOP:
+        return None
+    members = tuple(container)
+    are_plain = all(type(key) in (int, float) and key == key for key in members)
+    return members if are_plain and iteration.is_indexed(members) else None
 
 
 def concrete_key(key: Any) -> Any:

@@ -165,6 +165,7 @@ class Builder(LineBuilder):
         super().__init__(function.append_basic_block("start"))
         self._entry.position_before(self._entry.branch(self.block))
         self.arguments: list[Value] = [self.wrap(argument) for argument in function.args]
+        self.open_loops = 0
 
     def index(self, value: Value | int) -> Index:
         return Index(self, constant(value))
@@ -270,7 +271,9 @@ class Builder(LineBuilder):
             phis.append(self.phi(POINTER if initial.type == POINTER else initial.type))
             phis[-1].add_incoming(initial, before)
         loop = LoopBuilder(self, phis, after)
+        self.open_loops += 1
         yield loop
+        self.open_loops -= 1
         for phi, following in zip(phis, loop.following, strict=True):
             phi.add_incoming(following, self.block)
         self.branch(head)

@@ -15,6 +15,7 @@ from llvmlite import ir
 _POINTER = ir.PointerType()
 _VOID = ir.VoidType()
 _numbers = itertools.count()
+_LONGEST_BLOCK = 1000  # Instructions.
 
 
 class Line(ir.Value):  # type: ignore[misc]
@@ -91,3 +92,15 @@ class LineBuilder(ir.IRBuilder):  # type: ignore[misc]
         first = self._line(vector, "insertelement", f"{vector!s} undef, {_typed(scalar)}, i32 0")
         rest = f"{_typed(first)}, {vector!s} undef, <{lanes} x i32> zeroinitializer"
         return self._line(vector, "shufflevector", rest)
+
+    def cut_long_block(self) -> None:
+        """Go on in a new block if this one is long, as LLVM's schedulers take quadratic time.
+
+        An empty `asm goto` ends it. That is no instruction, and no pass merges blocks across it.
+        """
+        if len(self.block.instructions) > _LONGEST_BLOCK:
+            following = self.append_basic_block("cut")
+            jump = 'void asm sideeffect "", ""() memory(inaccessiblemem: readwrite) nounwind'
+            rest = f"{jump} to label {following.get_reference()} []"
+            self.block.terminator = self._line(_VOID, "callbr", rest)
+            self.position_at_end(following)

@@ -45,10 +45,7 @@ class RoutineCalls:
     def call(self, step: RoutineCall) -> Value:
         """Returns the status, which is nonzero if memory ran out."""
         frame, builder = self._frame, self._frame.builder
-        key = (step.op, step.item_shapes, tuple(slot.dtype for slot in step.slots))
-        if key not in self._functions:
-            self._functions[key] = self._define(step)
-        function = self._functions[key]
+        function = self._function_for(step)
         count = frame.dim(step.count)
         arguments = [*map(frame.pointer, step.slots), *map(frame.dim, _run_time_sizes(step))]
         is_alone = function.grain is None or step.count == 1 or tiling.is_small(step.work)
@@ -71,6 +68,17 @@ class RoutineCalls:
             with one:
                 builder.call(task, [context, I64(0), I64(0)])
         return builder.read(I64, status)
+
+    def _function_for(self, step: RoutineCall) -> Function:
+        """Sizes that are arguments need not agree, unless the caller's scratch depends on them."""
+        names = {size: f"size{at}" for at, size in enumerate(_run_time_sizes(step))}
+        shapes = tuple(tuple(names.get(size, size) for size in shape) for shape in step.item_shapes)
+        general = (step.op.map_dims(lambda _: -1), shapes, tuple(slot.dtype for slot in step.slots))
+        exact = (general, step.item_shapes)
+        if not (function := self._functions.get(general) or self._functions.get(exact)):
+            function = self._define(step)
+            self._functions[exact if function.scratch else general] = function
+        return function
 
     def _define(self, step: RoutineCall) -> Function:
         module = self._frame.builder.module
