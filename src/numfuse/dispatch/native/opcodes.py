@@ -25,7 +25,7 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.runtime.cpython import IS_FREE_THREADED
-from numfuse.backends.cpu.results import SMALLEST_RECYCLED
+from numfuse.backends.cpu.results import RESULT
 from numfuse.backends.cpu.shim import RUN, exception_set_aside
 
 # Words with a fixed meaning. The first three are what vectorcall passes.
@@ -510,18 +510,10 @@ def allocate(
     frame: Frame, out: Value, cls: Value, dtype: Value, itemsize: Value, handler: Value, rank: Value
 ) -> None:
     """Answers a callback for a result whose shape the run has just found."""
-    builder = frame.builder
-    with builder.loop(0, rank, carried=[itemsize]) as axes:
-        axes.carry(axes.values[0] * builder.read(I64, frame.site, axes.index))
-    handler = builder.choose(axes.values[0] >= SMALLEST_RECYCLED, handler, 0)
-    made = _new_array(frame, cls, dtype, handler, rank, frame.site)
-    with builder.if_then(made.equals(0), likely=False):  # For a huge size, NumPy says ValueError.
-        builder.call_named("PyErr_Clear", VOID)
-        frame.python("PyErr_NoMemory")
-        builder.ret(I64(1))
+    made = frame.python(RESULT, cls, dtype, itemsize, handler, rank, frame.site)
+    frame.require(made.differs(0))
     frame.release(frame[out])
     frame[out] = made
-    builder.write(frame.field(made, _DATA), frame.site)
 
 
 @_opcode
