@@ -11,6 +11,7 @@ with 1 if a result differs, or a figure is above NumPy's by more than the memory
 
 import argparse
 import gc
+import math
 import multiprocessing
 import re
 import resource
@@ -134,10 +135,30 @@ def under_a_setting(x, verbose):
 
 
 @case(ones(140_000))
-def optional_result(x):
-    if x[0] > 0:
-        return x.sum(), None
-    return x.sum(), np.outer(x, x)
+def optional_table(x):
+    table = None
+    if x[0] < 0:
+        table = np.outer(x, x)
+    total = x.sum()
+    if table is not None:
+        total += table[3].sum()
+    return total
+
+
+@case(ones(140_000))
+def table_made_on_first_use(x):
+    table, total = None, 0.0
+    for i in range(len(x)):
+        if x[i] < 0:
+            if table is None:
+                table = np.outer(x, x * x[i])
+            total += table[i].sum()
+    return total
+
+
+@case(ones(140_000))
+def conditional_expression(x):
+    return x * 2 if x[0] > 0 or np.outer(x, x).cumsum(0).min() > 0 else np.sort(x[:, None] - x)[0]
 
 
 @case(ones(10_000_000))
@@ -258,6 +279,59 @@ def identity(x):
     return np.eye(len(x))
 
 
+@case(ones(10))
+def two_slices(x):
+    signal = np.zeros(N)
+    signal[:10] = x
+    signal[1000:1010] = -x
+    signal[:: 10**7] += 1
+    return signal
+
+
+@case(ones(10))
+def padded_and_read(x):
+    signal = np.zeros(N)
+    signal[:10] = x
+    signal[int(x.sum())] = 5
+    return signal.reshape(1000, -1)
+
+
+@case(lambda: np.zeros(N, bool))
+def through_a_mask(mask):
+    out = np.zeros(len(mask))
+    out[mask] = 1
+    return out
+
+
+@case(places)
+def rows_of_a_table(at):
+    table = np.zeros((N // 100, 100), np.float32)
+    for i in range(len(at)):
+        row = table[at[i] // 100]
+        row += i
+    return table.T
+
+
+@case(places)
+def visited(at):
+    seen, steps = np.zeros(8 * N, bool), 0
+    k = at[0]
+    while not seen[k]:
+        seen[k] = True
+        k = (k * k + 1) % 1009
+        steps += 1
+    return steps
+
+
+@case(ones(200, 200))
+def corner_of_a_grid(x):
+    grid = np.zeros((7000, 7000))
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            grid[i, j] = math.sqrt(x[i, j])
+    return grid
+
+
 # Large temporaries and results.
 
 
@@ -300,6 +374,21 @@ def many_middling(x):
     return sum(part[::-1].cumsum() * part for part in parts).sum()
 
 
+@case(ones(6_000_000))
+def sum_of_stages(x):
+    total = x * 0
+    for scale in (1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0):
+        total = total + np.cumsum(x * scale)
+    return total
+
+
+@case(ones(500_000, 16), ones(8, 16, 16))
+def sum_of_products(x, weights):
+    return sum([np.tanh(x @ weights[k]).max(0) for k in range(8)]) + sum(
+        x @ weights[k] for k in range(8)
+    )
+
+
 def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
@@ -322,7 +411,10 @@ def measure(name, engine):
             if engine == "dynamic" and arg.ndim
         }
         function = nf.jit(function, strict=True, dynamic_axes=axes or None)
-        function.lower(*args).compile()
+        try:
+            function.lower(*args).compile()
+        except nf.CaptureError as error:
+            return str(error), 0, 0, 0
     resource.setrlimit(resource.RLIMIT_AS, (int(megabytes("VmSize") + ROOM_MB) * 10**6,) * 2)
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")

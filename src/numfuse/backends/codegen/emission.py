@@ -150,7 +150,7 @@ class Main(Flow):
 
     def _deliver(self) -> None:
         builder, storage = self.builder, self.storage
-        storage.provide(item.slot for item in self.program.deliveries)
+        storage.provide(item.slot for item in (*self.demand.handovers, *self.demand.deliveries))
         for item in self.demand.handovers:
             size = storage.byte_count(self.frame, item.shape, item.slot.dtype.itemsize)
             source = storage.pointer(item.slot)
@@ -220,7 +220,7 @@ class Main(Flow):
             case RoutineCall():
                 self.library.routine(step)
             case Reserve():
-                self.storage.reserve(self.frame, step)
+                self.storage.reserve(self.frame, step, id(step) in self.demand.put_off)
             case Swap(first, second):
                 self.storage.swap(first, second)
             case Callback(Node(Draw() as op), operands, (slot,)):

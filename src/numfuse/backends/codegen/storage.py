@@ -81,6 +81,8 @@ class Storage:
         for _ in range(memory.block_count):
             self._new_block()
         self._scratch: Growing | None = None
+        numbers = sorted({memory.blocks[slot] for slot in memory.owing})
+        self._owed = {number: builder.variable(0) for number in numbers}  # In bytes.
         self._arena = self.workspace
         if self._has_arena_block:
             self._arena = builder.call_named(TAKE, POINTER, min(memory.arena_bytes, TOO_LARGE))
@@ -164,10 +166,13 @@ class Storage:
             self.builder.call_named(SETTLE, VOID, self.builder.offset(repeats, 0))
 
     def provide(self, slots: Iterable[Slot]) -> None:
-        """See that these slots, of any kind, have memory if they are among the large ones."""
-        for slot in slots:
-            if slot.size is not None and slot in self.memory.blocks:
-                self._grow(self._blocks[self.memory.blocks[slot]], min(slot.nbytes, TOO_LARGE), 0)
+        """See that these slots, of any kind, have the memory that was put off until their use."""
+        for slot in filter(self.memory.blocks.__contains__, slots):
+            number = self.memory.blocks[slot]
+            if slot.size is not None:
+                self._grow(self._blocks[number], min(slot.nbytes, TOO_LARGE), 0)
+            elif slot in self.memory.owing:
+                self._grow(self._blocks[number], self._owed[number].get(), 0)
 
     def give_back(self, number: int) -> None:
         builder, block = self.builder, self._blocks[number]
@@ -204,6 +209,9 @@ class Storage:
         if first in self.memory.blocks:
             one, other = (self._blocks[self.memory.blocks[slot]] for slot in (first, second))
             pairs.append((one.capacity, other.capacity))
+            if first in self.memory.owing:
+                blocks = self.memory.blocks
+                pairs.append((self._owed[blocks[first]], self._owed[blocks[second]]))
             old = builder.read(POINTER, one.allocation)
             builder.store(builder.read(POINTER, other.allocation), one.allocation)
             builder.store(old, other.allocation)
@@ -227,11 +235,13 @@ class Storage:
                 total = builder.choose(builder.or_(overflows, is_large), TOO_LARGE, product)
         return total
 
-    def reserve(self, frame: Environment, step: Reserve) -> None:
-        itemsize = step.slot.dtype.itemsize
-        block = self._blocks[self.memory.blocks[step.slot]]
+    def reserve(self, frame: Environment, step: Reserve, is_put_off: bool = False) -> None:
+        itemsize, number = step.slot.dtype.itemsize, self.memory.blocks[step.slot]
         needed = self.byte_count(frame, step.shape, itemsize)
-        self._grow(block, needed, frame.size(step.kept * itemsize))
+        if step.slot in self.memory.owing:
+            self._owed[number].set(needed if is_put_off else 0)
+        if not is_put_off:
+            self._grow(self._blocks[number], needed, frame.size(step.kept * itemsize))
 
     def lend(self, frame: Environment, slot: Slot, shape: Shape) -> None:
         """Note the size of the caller's array that a slot of run-time size starts out at."""

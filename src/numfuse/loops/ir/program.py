@@ -344,6 +344,7 @@ class Memory:
     # Slots that can trade pointers form a family, named by one of them. Others are not listed.
     families: dict[Slot, Slot]
     homeless: frozenset[Slot] = frozenset()  # Of static size, but with no memory at the start.
+    owing: frozenset[Slot] = frozenset()  # Of run-time size, whose room may wait for its first use.
 
     def may_be_displaced(self, delivery: Delivery) -> bool:
         """Whether the array can end up in the home of another, which is about to be written."""

@@ -69,7 +69,8 @@ class Zeros:
 @dataclass(frozen=True)
 class Demand:
     memory: Memory
-    # The static slots that may still lack memory ahead of a step, or of an exit's handing over.
+    put_off: Collection[int] = ()  # Each `Reserve` of an array that may never get any contents.
+    # The slots that may still lack memory ahead of a step, or of an exit's handing over.
     needs: dict[int, list[Slot]] = field(default_factory=dict)
     last_uses: dict[int, list[int]] = field(default_factory=dict)  # Blocks, to give back after it.
     zeros: dict[int, list[Zeros]] = field(default_factory=dict)  # These come ahead of a step.
@@ -108,15 +109,21 @@ class _Planner:
             if item.slot in self._homeless and item.home == item.slot.home
         ]
         deliveries = [item for item in program.deliveries if item not in self._handovers]
-        self.demand = Demand(memory, deliveries=deliveries, handovers=self._handovers)
-        if self._large:
+        self._put_off = {id(step): step.slot for step in _idle_reserves(program.body)}
+        families = set(map(self._family, self._put_off.values()))
+        owing = frozenset(slot for slot in memory.blocks if self._family(slot) in families)
+        self._waiting = self._large | owing
+        memory = dataclasses.replace(memory, owing=owing)
+        self.demand = Demand(memory, self._put_off, deliveries=deliveries, handovers=self._handovers)
+        if self._waiting:
             self._find_needs(program.body, self._large - self._homeless)
         self._find_zeros(program.body)
         self._find_copies()
         self._find_last_uses()
 
     def _need(self, user: Step | Unwind, slots: Collection[object], given: set[Slot]) -> None:
-        wanted = [at for at in slots if isinstance(at, Slot) and at in self._large - given]
+        lacking = self._waiting - given
+        wanted = [at for at in slots if isinstance(at, Slot) and at in lacking]
         if wanted:  # A safepoint repeats some steps, so one may be met twice.
             known = self.demand.needs.get(id(user), [])
             self.demand.needs[id(user)] = list(dict.fromkeys([*known, *wanted]))
@@ -129,6 +136,10 @@ class _Planner:
                 case Swap(first, second):
                     if (first in given) != (second in given):
                         given ^= {first, second}
+                case Reserve(slot) if id(step) in self._put_off:
+                    given.discard(slot)
+                case Reserve(slot, _, 0):
+                    given.add(slot)
                 case Branch(_, sides):
                     outcomes = set(given), set(given)
                     for side, outcome in zip(sides, outcomes, strict=True):
@@ -136,8 +147,8 @@ class _Planner:
                     given.clear()
                     given |= outcomes[0] & outcomes[1]
                 case Repeat():
-                    swaps = (inner for inner in walk(step.body) if isinstance(inner, Swap))
-                    swapped = {slot for swap in swaps for slot in slots_of(swap)}
+                    swapped = _swapped(step)
+                    swapped.update(at.slot for at in _idle_reserves(step.body))
                     steady = set(step.slots) - swapped  # No trip need ask for these again.
                     self._need(step, [at for at in _always_used(step) if at in steady], given)
                     given -= swapped
@@ -246,6 +257,27 @@ class _Planner:
 
         waiting = [block for block, end in ends.items() if end < last_taken or block in static]
         visit(self._program.body, waiting, False)
+
+
+def _swapped(step: Step) -> set[Slot]:
+    swaps = (inner for inner in walk(Block([step])) if isinstance(inner, Swap))
+    return {slot for swap in swaps for slot in slots_of(swap)}
+
+
+def _idle_reserves(block: Block, is_nested: bool = False) -> Iterator[Reserve]:
+    """Those for an array that a branch or a loop may only pass on, as one that stands for None.
+
+    Each comes just ahead of the first step that names its slot: see `memory.sink_reserves`.
+    """
+    following: Step | None = None
+    for step in reversed(block.steps):
+        if not isinstance(step, Reserve):
+            following = step
+            for inner in blocks_of(step):
+                yield from _idle_reserves(inner, True)
+        elif step.kept == 0 and 0 not in step.shape:
+            if step.slot in _swapped(following) if following else is_nested:
+                yield step
 
 
 def _always_used(loop: Repeat) -> Iterator[Slot]:
