@@ -209,7 +209,7 @@ class Main(Flow):
             with self.builder.if_then(self.builder.not_(self.storage.clear(zeros.slot, size))):
                 self.kernels.call(zeros.fill)
         if rest := self.demand.remains.get(id(kernel), kernel):
-            self.kernels.call(rest)
+            self.kernels.call(rest, self.is_minor)
 
     def _step(self, step: Step) -> None:
         match step:
