@@ -114,7 +114,9 @@ class _Planner:
         owing = frozenset(slot for slot in memory.blocks if self._family(slot) in families)
         self._waiting = self._large | owing
         memory = dataclasses.replace(memory, owing=owing)
-        self.demand = Demand(memory, self._put_off, deliveries=deliveries, handovers=self._handovers)
+        self.demand = Demand(
+            memory, self._put_off, deliveries=deliveries, handovers=self._handovers
+        )
         if self._waiting:
             self._find_needs(program.body, self._large - self._homeless)
         self._find_zeros(program.body)
