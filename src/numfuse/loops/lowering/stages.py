@@ -66,7 +66,7 @@ def _reduction(elements: Elements, node: Node, slot: Slot) -> Nest:
 def _label(operand: Value, axis: int, index: Shape) -> Expression:
     """The position along an axis. Narrow labels let a vector hold as many of them as of values."""
     position = Position(index[axis])
-    if operand.dtype.itemsize <= 4 and at_most(operand.shape[axis], 2**31 - 1):
+    if operand.dtype.itemsize <= 4 and at_most(operand.shape[axis], 2**31):
         return Apply(Cast(np.dtype(np.int32)), [position], np.dtype(np.int32))
     return position
 
