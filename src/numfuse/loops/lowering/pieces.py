@@ -77,12 +77,12 @@ def steps_for(nest: Nest) -> list[Step]:
     if not gaps or 0 in nest.sizes:
         return _kernels([nest])
     if (bounds := _bounds_that_order(nest, gaps)) is None:
-        found = list(itertools.islice(pieces(nest), _MOST_OPEN_PIECES + 1))
+        found = list(itertools.islice(_pieces(nest), _MOST_OPEN_PIECES + 1))
         return _kernels(found) if len(found) <= _MOST_OPEN_PIECES else _point_by_point(nest)
     if not bounds:
-        return _kernels(list(pieces(nest)))
+        return _kernels(list(_pieces(nest)))
     there, back = _stand_ins(bounds)
-    cut = _kernels([_renamed(piece, back) for piece in pieces(_renamed(nest, there))])
+    cut = _kernels([_renamed(piece, back) for piece in _pieces(_renamed(nest, there))])
     shortfall: Dim = 0
     for size, least in bounds.items():
         shortfall += dims.minimum(size.dim - least, 0)
@@ -192,7 +192,7 @@ def _box(nest: Nest, starts: Shape, sizes: Shape, negative: Mapping[Dim, bool]) 
     return nest.rewritten(_Resolver(axes, sizes, negative), sizes)
 
 
-def pieces(nest: Nest) -> Iterator[Nest]:
+def _pieces(nest: Nest) -> Iterator[Nest]:
     gaps = _gaps(nest)
     if not gaps or 0 in nest.sizes:
         yield nest
@@ -204,7 +204,9 @@ def pieces(nest: Nest) -> Iterator[Nest]:
         held = dims.minimum(dims.maximum(gap + 1, 0), 1)
         for size, is_negative in ((1 - held, True), (held, False)):
             wider = replace(nest, sizes=(*nest.sizes, size))
-            yield from pieces(_box(wider, (0,) * len(wider.sizes), wider.sizes, {gap: is_negative}))
+            yield from _pieces(
+                _box(wider, (0,) * len(wider.sizes), wider.sizes, {gap: is_negative})
+            )
         return
     axis, cut, is_rising = _crossing(gap)
     size = nest.sizes[axis]
@@ -213,7 +215,7 @@ def pieces(nest: Nest) -> Iterator[Nest]:
         if start != stop:
             starts = tuple(start * (at == axis) for at in range(len(nest.sizes)))
             sizes = (*nest.sizes[:axis], stop - start, *nest.sizes[axis + 1 :])
-            yield from pieces(_box(nest, starts, sizes, {gap: is_negative}))
+            yield from _pieces(_box(nest, starts, sizes, {gap: is_negative}))
 
 
 def _point_by_point(nest: Nest) -> list[Step]:
