@@ -11,13 +11,17 @@ from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime.parallel_jobs import linkable_code
 
 
-def calling(steps):
+def calling(steps, readers=()):
     """Each function calls those before it, and then adds 1 so many times."""
     module, earlier = ir.Module(), []
+    variable = ir.GlobalVariable(module, I64, "variable")
+    variable.linkage, variable.initializer = "internal", I64(0)
     for name, count in steps.items():
         attributes = ["noinline"] if name.startswith("apart") else []
         builder = define(module, name, I64, [I64], internal=name != "run", attributes=attributes)
         (total,) = builder.arguments
+        if name in readers:
+            total += builder.read(I64, variable)
         for function in earlier:
             total = builder.index(builder.call(function, [total]))
         for _ in range(count):
@@ -43,9 +47,6 @@ def test_a_module_stays_whole_if_a_half_would_be_small():
     assert len(halves(str(calling({"inlined": 1000, "run": 1000})))) == 1
 
 
-def test_a_module_with_a_variable_stays_whole():
-    for is_constant in (True, False):
-        module = calling({"apart": 500, "run": 500})
-        table = ir.GlobalVariable(module, I64, "table")
-        table.linkage, table.initializer, table.global_constant = "internal", I64(0), is_constant
-        assert len(halves(str(module))) == 1 + is_constant
+def test_a_module_stays_whole_if_both_halves_would_use_a_variable():
+    assert len(halves(str(calling({"apart": 500, "run": 500}, readers=["run"])))) == 2
+    assert len(halves(str(calling({"apart": 500, "run": 500}, readers=["apart", "run"])))) == 1

@@ -145,14 +145,14 @@ class Variable:
     def __init__(self, builder: Builder, type: Type) -> None:
         self._builder = builder
         self._type = type
-        self._slot = builder.stack(type)
+        self.address = builder.stack(type)
         self.mirrors: list[Value] = []  # Addresses that get each new value too.
 
     def get(self) -> Value:
-        return self._builder.wrap(self._builder.load(self._slot, typ=self._type))
+        return self._builder.wrap(self._builder.load(self.address, typ=self._type))
 
     def set(self, value: Value | int) -> None:
-        for address in (self._slot, *self.mirrors):
+        for address in (self.address, *self.mirrors):
             self._builder.store(constant(value, self._type), address)
 
 

@@ -26,10 +26,8 @@ _DEFINITION = re.compile(
     r'^define (internal )?([^@\n]*@"([^"]+)"[^\n]*)(\n\{\n.*?\n\})', re.M | re.S
 )
 _NAME = re.compile(r'@"([^"]+)"')
-# Each half would have its own.
-_VARIABLE = re.compile(
-    r'^@"[^"]+" = (?!external |(internal|private) (unnamed_addr )?constant )', re.M
-)
+# Each half would have its own of these. That is right if only one uses it, and it is not exported.
+_VARIABLE = re.compile(r'^@"([^"]+)" = (?!external |internal constant )(internal )?', re.M)
 
 
 class _Function(NamedTuple):
@@ -66,13 +64,16 @@ def halves(text: str) -> list[str]:
         lighter = totals.index(min(totals))
         sides[lighter].append(name)
         totals[lighter] += lines(name)
-    common = _DEFINITION.sub("", text)
-    if min(totals) < _FEWEST_IN_HALF or _VARIABLE.search(common):
+    if min(totals) < _FEWEST_IN_HALF:
         return [text]
     for side in sides:
         for name in side:  # It grows meanwhile.
             side += [used for used in dict.fromkeys(inlined(name)) if used not in side]
-    wanted = [roots & {used for name in side for used in functions[name].uses} for side in sides]
+    wanted = [{used for name in side for used in functions[name].uses} for side in sides]
+    common = _DEFINITION.sub("", text)
+    for name, internal in _VARIABLE.findall(common):
+        if not internal or all(name in names for names in wanted):
+            return [text]
 
     def half(defined: set[str], imported: set[str], exported: set[str]) -> str:
         parts = [common]
@@ -84,4 +85,5 @@ def halves(text: str) -> list[str]:
                 parts.append(f"declare {function.head}")
         return "\n".join(parts)
 
-    return [half(set(sides[0]), *wanted), half(set(sides[1]), *reversed(wanted))]
+    first, second = (names & roots for names in wanted)
+    return [half(set(sides[0]), first, second), half(set(sides[1]), second, first)]
