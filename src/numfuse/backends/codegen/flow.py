@@ -139,6 +139,8 @@ class Flow(ABC):
             self.is_minor = isinstance(step, Kernel) and is_negligible(work, heavy)
             self._step(step)
             self._charge(work)
+            if not self.frame.options.target.is_gpu:
+                self.builder.cut_long_block()
         return self._values(block.scalars)
 
     def _cold(self, block: Block | None) -> None:

@@ -24,7 +24,7 @@ from numfuse.loops.ir.printer import Printer
 from numfuse.loops.ir.program import Kernel, Step
 
 _log = logging.getLogger(__name__)
-_INLINE_WORK = 1 << 12
+_INLINE_WORK = 256  # Beyond this a call costs little, and each inlined copy is compiled anew.
 _MOST_TASKS = 1 << 12
 
 
@@ -47,7 +47,8 @@ class _Function:
         slots = [*sweep.scratch, *(slot for slot in captures.slots if slot in used)]
         self.captures = Captures(slots, captures.symbols)
         self.may_thread = bool(sweep.tiles) and not is_small(sweep.work)
-        is_large = isinstance(sweep.work, int) and sweep.work > _INLINE_WORK
+        is_once = not caller.builder.open_loops
+        is_large = sweep.work > _INLINE_WORK if isinstance(sweep.work, int) else is_once
         self.function = self._define(caller, ["noinline"] if is_large or self.may_thread else [])
         self.task = self._define_task(caller) if self.may_thread else None
 

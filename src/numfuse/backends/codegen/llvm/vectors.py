@@ -118,7 +118,9 @@ class Access:
                 [shuffle(builder, run, range(at, 2 * width, 2)) for at in (0, 1)]
             )
         is_near = width > 1 and abs(stride) <= LONGEST_SHUFFLED_STRIDE
-        if not (is_near and self.lanes.is_full and self.parts == 1):
+        # With a run-time count, finding each lane's address would take several times the code.
+        can_mask = not isinstance(self.lanes.active, int) and min(self.align, width) >= 4
+        if not (is_near and self.parts == 1 and (self.lanes.is_full or (can_mask and stride > 0))):
             return self.load_apart(pointer, stride)
         lowest = min(0, stride * (width - 1))
         start = builder.offset(pointer, lowest, self.element)
@@ -127,7 +129,11 @@ class Access:
         last = max(0, max(picks) + 1 - width)
         vector = self.vector(None)
         for first in (*range(0, last, width), last):
-            run = self._load_run(builder.offset(start, first, self.element), width, 1)
+            part = self
+            if not self.lanes.is_full:
+                wanted = builder.index(self.lanes.active) * stride + (1 - stride - first)
+                part = Access(builder, self.dtype, Lanes(width, wanted))
+            run = part._load_run(builder.offset(start, first, self.element), width, 1)
             merged = [
                 width + pick - first if first <= pick < first + width else lane
                 for lane, pick in enumerate(picks)
