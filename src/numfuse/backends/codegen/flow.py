@@ -36,6 +36,7 @@ from numfuse.loops.ir.program import (
     RoutineCall,
     Step,
     Unwind,
+    blocks_of,
     is_scalar_code,
     walk,
 )
@@ -77,6 +78,18 @@ def step_work(step: Step) -> Dim:
         case RoutineCall():
             return step.work + _STEP_WORK
     return _STEP_WORK
+
+
+def minor_kernels(block: Block) -> set[int]:
+    """The ids of the kernels of run-time size that do next to none of their block's work."""
+    works = list(map(step_work, block.steps))
+    heavy = {work for work in works if not isinstance(work, int)}
+    found = set()
+    for step, work in zip(block.steps, works, strict=True):
+        if isinstance(step, Kernel) and is_negligible(work, heavy):
+            found.add(id(step))
+        found.update(*map(minor_kernels, blocks_of(step)))
+    return found
 
 
 def _is_worth_unrolling(loop: Repeat, count: int) -> bool:
@@ -133,12 +146,9 @@ class Flow(ABC):
                 self.table.define(name)
 
     def _block(self, block: Block) -> list[Value]:
-        works = list(map(step_work, block.steps))
-        heavy = {work for work in works if not isinstance(work, int)}
-        for step, work in zip(block.steps, works, strict=True):
-            self.is_minor = isinstance(step, Kernel) and is_negligible(work, heavy)
+        for step in block.steps:
             self._step(step)
-            self._charge(work)
+            self._charge(step_work(step))
             if not self.frame.options.target.is_gpu:
                 self.builder.cut_long_block()
         return self._values(block.scalars)

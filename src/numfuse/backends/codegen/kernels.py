@@ -48,7 +48,8 @@ class _Function:
         self.captures = Captures(slots, captures.symbols)
         self.may_thread = bool(sweep.tiles) and not is_small(sweep.work)
         is_once = not caller.builder.open_loops
-        is_large = sweep.work > _INLINE_WORK if isinstance(sweep.work, int) else is_once
+        work = None if sweep.minor else sweep.work
+        is_large = work > _INLINE_WORK if isinstance(work, int) else is_once
         self.function = self._define(caller, ["noinline"] if is_large or self.may_thread else [])
         self.task = self._define_task(caller) if self.may_thread else None
 
