@@ -108,6 +108,8 @@ class Fingerprint:
         cls = type(item)
         if cls in _ATOMS:
             return item
+        if cls is float:
+            return "float", item.hex()
         if cls is tuple:
             return [part if type(part) in _ATOMS else self._plain(part) for part in item]
         if cls is ArrayType:

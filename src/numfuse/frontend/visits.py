@@ -7,7 +7,7 @@ so `for name in {"a", "b"}` may go another way there. See `dispatch.stored`.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -21,6 +21,7 @@ class Visits:
     """Of all the attempts at one capture."""
 
     functions: dict[int, FunctionType] = field(default_factory=dict)  # By their code's id.
+    guards: object = None  # Those of the latest attempt.
     lacks_source: bool = False
     objection: str = ""  # Why no other process can use the result, if so.
 
@@ -41,6 +42,11 @@ def note_function(function: FunctionType, lacks_source: bool) -> None:
     if visits := _visits.get():
         visits.functions.setdefault(id(function.__code__), function)
         visits.lacks_source |= lacks_source
+
+
+def note_attempt(guards: Callable[[], object]) -> None:
+    if visits := _visits.get():
+        visits.guards = guards()
 
 
 def object_to(reason: str) -> None:

@@ -56,11 +56,11 @@ _written: set[bytes] = set()
 
 
 class _Outcome(NamedTuple):
-    """A program or a refusal, and what else the capture has changed."""
+    """What a capture has given or raised, and what else it has changed."""
 
     guards: Guards
-    program: Program | None
-    refusal: CaptureError | None
+    result: Program | CaptureError
+    is_miss: bool  # Whether a refusal is raised with the guards.
     wasted: int
     steps: int
     resizes: int
@@ -68,8 +68,8 @@ class _Outcome(NamedTuple):
 
 def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
     """As `frontend.program.capture`."""
-    flat, start, describer, key = call.flat, len(call.flat.items), Describer(), None
-    if disk.directory() is not None and not flat.examples:
+    start, describer, key = len(call.flat.items), Describer(), None
+    if disk.directory() is not None and not call.flat.examples:
         with _optional("is not looked for", call):
             key = _key(describer, call, (strict, bool(varying), growth.resizes))
     found = _load(key, describer, call) if key else None
@@ -79,25 +79,27 @@ def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) 
     if found:
         call.budget.wasted, call.budget.steps = found.wasted, found.steps
         growth.recall(found.resizes)
-        if found.program:
-            return found.program
-        assert found.refusal
-        raise Miss(found.refusal, found.guards)
+        if isinstance(found.result, Program):
+            return found.result
+        raise Miss(found.result, found.guards) if found.is_miss else found.result
 
-    def keep(guards: Guards, program: Program | None, refusal: CaptureError | None) -> None:
+    def keep(guards: Any, result: Program | CaptureError, is_miss: bool = False) -> None:
         changes = call.budget.wasted, call.budget.steps, growth.resizes
         with _optional("is not stored", call):
-            outcome = _Outcome(guards, program and _trimmed(program), refusal, *changes)
-            _store(key, describer, call, start, outcome, visited)
+            _store(key, describer, call, start, _Outcome(guards, result, is_miss, *changes), seen)
 
-    with visits.recording() as visited:
+    with visits.recording() as seen:
         try:
             program = capturing.capture(call, strict, varying, growth)
-        except Miss as miss:
-            if not (visited.lacks_source or any(isinstance(e, _PASSING) for e in _causes(miss))):
-                keep(miss.guards, None, miss.refusal)
+        except (Miss, CaptureError) as error:
+            is_passing = any(isinstance(cause, _PASSING) for cause in _causes(error))
+            if call.may_miss and seen.guards and not (seen.lacks_source or is_passing):
+                if isinstance(error, Miss):
+                    keep(error.guards, error.refusal, is_miss=True)
+                else:  # It is about all the attempts, or about a finished graph.
+                    keep(seen.guards, error)
             raise
-    keep(program.guards, program, None)
+    keep(program.guards, _trimmed(program))
     return program
 
 
@@ -179,7 +181,7 @@ def _load(key: str, describer: Describer, call: Invocation) -> _Outcome | None:
             continue
         with _optional("has an entry that does not fit", call):
             found: _Outcome = entries.read(describer.copy(), flat, entry)
-            if program := found.program:
+            if isinstance(program := found.result, Program):
                 if memory.overlaps(flat.items, program.arrays, program.written) != program.groups:
                     raise entries.Stale("the arrays that overlap")
                 if program.decisions.may_break:
@@ -198,8 +200,10 @@ def _trimmed(program: Program) -> Program:
     return dataclasses.replace(program, decisions=new)
 
 
-def _calls_anything(program: Program) -> bool:
-    """Whether it has a host call that is not in the table of effects."""
+def _calls_anything(outcome: _Outcome) -> bool:
+    """Whether it rests on all that some host call could reach: see `boundary.sharing`."""
+    if not isinstance(program := outcome.result, Program):
+        return not outcome.is_miss
     nodes = program.graph.walk() if program.host_calls else ()
     functions = (getattr(node.op, "function", None) for node in nodes)
     return any(isinstance(one, Callback) and one.effect is None for one in functions)
@@ -212,7 +216,7 @@ def _store(
         raise Indescribable("a profiler may have hidden calls from capture")
     if seen.objection:
         raise Indescribable(seen.objection)
-    is_open = outcome.program is not None and _calls_anything(outcome.program)
+    is_open = _calls_anything(outcome)
     entry = entries.write(
         describer, call.flat, start, outcome.guards, seen.functions.values(), is_open, outcome
     )

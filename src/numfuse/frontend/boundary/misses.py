@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from numfuse.errors import CaptureError
+from numfuse.frontend import visits
 from numfuse.frontend.boundary.guards import Guards
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
@@ -87,3 +88,6 @@ def missing(inputs: Inputs) -> Iterator[None]:
         if not inputs.trace.decisions.may_break or (is_verifying() and _is_own_fault(error)):
             raise
         raise Miss(refusal_for(error), inputs.guards()) from None
+    finally:
+        if inputs.trace.decisions.may_break:
+            visits.note_attempt(inputs.guards)

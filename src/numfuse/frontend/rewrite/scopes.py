@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = (*_DEFINITIONS, ast.Lambda)
 _CONSUMERS = ("sum", "min", "max", "any", "all", "list", "tuple", "set", "dict", "sorted")
 Names = frozenset[str]
 
@@ -19,8 +20,12 @@ def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
         yield node
         if isinstance(node, ast.comprehension):
             pending += [node.iter, *node.ifs]
-        elif not isinstance(node, (*_DEFINITIONS, ast.Lambda)):
-            pending += ast.iter_child_nodes(node)
+        elif not isinstance(node, _SCOPES):
+            for name in node._fields:  # As `ast.iter_child_nodes`, which takes twice as long.
+                if isinstance(child := getattr(node, name, None), ast.AST):
+                    pending.append(child)
+                elif child and type(child) is list:
+                    pending += [one for one in child if isinstance(one, ast.AST)]
 
 
 def cannot_defer(*nodes: ast.AST) -> bool:

@@ -7,6 +7,8 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +71,26 @@ def scipy_build() -> bytes:
     return b""
 
 
+@functools.cache
+def _fortran_module(library: str) -> Any:
+    """Its package takes a tenth of a second to import, and the extension needs none of that."""
+    name, folders = f"scipy.linalg.cython_{library}", importlib.import_module("scipy").__path__
+    spec = PathFinder.find_spec(name, [str(Path(folder, "linalg")) for folder in folders])
+    if "scipy.linalg" in sys.modules or not (spec and spec.loader):
+        return importlib.import_module(name)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    # Cython has listed the module, and gives the same one to a later import. That import binds it
+    # in its package only if it is not listed.
+    if package := sys.modules.get("scipy.linalg"):
+        setattr(package, f"cython_{library}", module)
+    else:
+        sys.modules.pop(name, None)
+    return module
+
+
 def of_fortran(library: str, name: str) -> int:
     """A routine of "blas" or "lapack". It takes pointers alone."""
-    module: Any = importlib.import_module(f"scipy.linalg.cython_{library}")
-    return _in_capsule(module.__pyx_capi__[name])
+    return _in_capsule(_fortran_module(library).__pyx_capi__[name])
 
 
 def of_sort(name: str, dtype: DType, stable: bool) -> int:
