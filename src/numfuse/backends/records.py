@@ -88,14 +88,20 @@ def own(module: str, path: str) -> Any:
     """As `member`, in a module of numfuse's, which is imported if need be."""
     if not is_own(module) or module.endswith("__main__"):
         raise Indescribable(module)
-    return member(importlib.import_module(module), path)
+    found = member(importlib.import_module(module), path)
+    if path and not is_own(_home(found)):  # That module has only imported it.
+        raise Indescribable(path)
+    return found
+
+
+def _home(item: Any) -> Any:
+    is_function = type(item) is FunctionType
+    return item.__globals__.get("__name__") if is_function else getattr(item, "__module__", None)
 
 
 def _own_name(item: Any) -> tuple[str, str] | None:
     """A public class has the name of its package, and a lambda only that of a variable."""
-    is_function = type(item) is FunctionType
-    module = item.__globals__.get("__name__") if is_function else item.__module__
-    if not is_own(module):
+    if not is_own(module := _home(item)):
         return None
     if member(sys.modules[module], path := item.__qualname__) is item:
         return module, path
@@ -104,16 +110,16 @@ def _own_name(item: Any) -> tuple[str, str] | None:
 
 def own_variable(item: object) -> tuple[str, str] | None:
     """A module of numfuse's, and the global there that holds this very object."""
-    for module, loaded in sorted(sys.modules.copy().items()):
+    for module in (getattr(item, "__module__", ""), *sys.modules.copy()):
         if module.startswith("numfuse."):
-            for name, held in vars(loaded).copy().items():
+            for name, held in vars(sys.modules[module]).copy().items():
                 if held is item:
                     return module, name
     return None
 
 
 def _codes_under(module: str, path: str) -> list[CodeType]:
-    outer = inspect.unwrap(own(module, path))
+    outer = inspect.unwrap(member(own(module, ""), path))
     return list(codes_in(outer.__code__)) if type(outer) is FunctionType else []
 
 

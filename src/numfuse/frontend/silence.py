@@ -17,14 +17,15 @@ from typing import Any
 class _OnThread:
     """Stands for a filter's pattern, and matches any message that one thread issues."""
 
-    def __init__(self) -> None:
+    def __init__(self, matches: bool = True) -> None:
+        self.matches = matches  # Otherwise it only takes note.
         self.thread: int | None = threading.get_ident()
         self.messages: list[Any] = []
 
     def match(self, message: str) -> bool:
         if is_own := self.thread == threading.get_ident():
             self.messages.append(message)
-        return is_own
+        return is_own and self.matches
 
 
 @contextlib.contextmanager
@@ -34,8 +35,18 @@ def silenced(category: type[Warning] = Warning) -> Iterator[list[Any]]:
         with warnings.catch_warnings(record=True, action="always", category=category) as issued:
             yield issued
         return
-    filters: Any = warnings.filters
-    pattern = _OnThread()
+    with _first_filter(_OnThread(), category) as messages:
+        yield messages
+
+
+def overheard() -> contextlib.AbstractContextManager[list[Any]]:
+    """Gives the messages of the warnings that are not silenced, and leaves them to the filters."""
+    return _first_filter(_OnThread(matches=False), Warning)
+
+
+@contextlib.contextmanager
+def _first_filter(pattern: _OnThread, category: type[Warning]) -> Iterator[list[Any]]:
+    filters: Any = getattr(warnings, "_get_filters", lambda: warnings.filters)()
     filters.insert(0, entry := ("ignore", pattern, category, None, 0))
     try:
         yield pattern.messages

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.silence import overheard
+
 
 @dataclass
 class Visits:
@@ -22,6 +24,7 @@ class Visits:
 
     functions: dict[int, FunctionType] = field(default_factory=dict)  # By their code's id.
     guards: object = None  # Those of the latest attempt.
+    warnings: list[Any] = field(default_factory=list)
     lacks_source: bool = False
     objection: str = ""  # Why no other process can use the result, if so.
 
@@ -33,7 +36,8 @@ _visits: ContextVar[Visits | None] = ContextVar("visits", default=None)
 def recording() -> Iterator[Visits]:
     token = _visits.set(visits := Visits())
     try:
-        yield visits
+        with overheard() as visits.warnings:
+            yield visits
     finally:
         _visits.reset(token)
 

@@ -1,31 +1,25 @@
-"""A compiled program that is not loaded yet, and its form on disk: JSON, followed by raw bytes."""
+"""A compiled program that is not loaded yet, and its form on disk."""
 
 from __future__ import annotations
 
 import builtins
-import functools
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from numfuse.backends.codegen import flow, matmul
-from numfuse.backends.codegen.llvm.target import Target
-from numfuse.backends.codegen.routines import addresses
-from numfuse.backends.codegen.runtime import pool, recycling
-from numfuse.backends.fingerprint import Fingerprint, Indescribable, is_atom
+from numfuse.backends.codegen import flow
+from numfuse.backends.fingerprint import Fingerprint, Indescribable
+from numfuse.backends.records import Reader, Row, Writer
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Expr, Placeholder, Symbol
+from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.exits import FrameState
 from numfuse.ir.graph import Value
 from numfuse.ir.location import Location
-from numfuse.ir.types import OBJECT, Array, ArrayType
+from numfuse.ir.types import Array, ArrayType
 from numfuse.loops.ir.program import Allocate, Callback, Unwind
-from numfuse.ops.effects import Check, HostCall, draws
+from numfuse.ops.effects import Check, HostCall
 
-_LENGTH_BYTES = 8
+_CLASSES = {name: one for name, one in vars(builtins).items() if isinstance(one, type)}
 
 
 @dataclass(frozen=True)
@@ -88,95 +82,24 @@ class Image:
     is_brief: bool  # Whether a run is too short to be worth releasing the GIL for.
 
 
-def _polynomial(terms: Any) -> Dim:
-    return sum(dims.product(monomial) * factor for monomial, factor in terms)
-
-
-def _call(name: Any, left: Dim, right: Dim) -> Dim:
-    return dims.of(dims.Application(name, left, right))
-
-
-def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
-    return np.frombuffer(data, dtype).reshape(shape).copy()  # A copy is aligned.
-
-
-# Reading an entry can call or name only what is listed here.
-_RECORDS = (Image, SiteRecord, Check, HostCall, FrameState, ArrayType, Target, matmul.Variant)
-_FINDERS = (
-    *(pool.address, matmul.address, recycling.address, draws.address_of),
-    *(addresses.of_fortran, addresses.of_sort, addresses.of_fourier_loop),
-)
-_MAKERS: dict[str, Callable[..., Any]] = {
-    **{record.__name__: record for record in _RECORDS},
-    "tuple": lambda *items: items,
-    "dict": dict,
-    "dtype": np.dtype,
-    "array": _array,
-    "sum": _polynomial,
-    "call": _call,
-    "size": dims.result,
-    "error": functools.partial(getattr, builtins),
-    "finder": lambda number, *arguments: functools.partial(_FINDERS[number], *arguments),
-}
-
-
 def to_bytes(image: Image, source: Fingerprint) -> bytes:
     """Raises `Indescribable` if the image holds a Python object that its source does not."""
-    raw = bytearray()
 
-    def tagged(tag: str, *parts: object) -> list[object]:
-        return [tag, *map(plain, parts)]
-
-    def plain(item: Any) -> object:
-        if is_atom(item):
-            return item
+    def special(item: Any) -> Row | None:
         if (number := source.number(item)) is not None:
-            return ["reference", number]
-        match item:
-            case bytes():
-                raw.extend(item)
-                return ["bytes", len(raw) - len(item), len(raw)]
-            case tuple():
-                return tagged("tuple", *item)
-            case dict():
-                return tagged("dict", tuple(item.items()))
-            case np.dtype():
-                return tagged("dtype", item.name)
-            case np.ndarray() if item.dtype != OBJECT:
-                return tagged("array", item.tobytes(), item.dtype, item.shape)
-            case Expr():
-                return tagged("sum", item.terms)
-            case dims.Application():
-                return tagged("call", item.name, item.left, item.right)
-            case Placeholder(prefix="r"):
-                return tagged("size", item.position)
-            case type(__name__=name) if vars(builtins).get(name) is item:
-                return tagged("error", name)
-            case functools.partial() if item.func in _FINDERS and not item.keywords:
-                return tagged("finder", _FINDERS.index(item.func), *item.args)
-        if type(item) in _RECORDS:
-            values = (getattr(item, name) for name in item.__match_args__)
-            return tagged(type(item).__name__, *values)
-        if item is pool.address:
-            return tagged("finder", _FINDERS.index(item))
-        raise Indescribable(type(item))
+            return "reference", number
+        if isinstance(item, Value):
+            raise Indescribable(Value)
+        if isinstance(item, type) and _CLASSES.get(item.__name__) is item:
+            return "built in", item.__name__
+        return None
 
-    text = json.dumps(plain(image), separators=(",", ":")).encode()
-    return len(text).to_bytes(_LENGTH_BYTES) + text + raw
+    writer = Writer(special)
+    writer.number(image)
+    return writer.section()
 
 
 def from_bytes(data: bytes, source: Fingerprint) -> Image:
-    start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES])
-
-    def made(item: Any) -> Any:
-        match item:
-            case ["reference", number]:
-                return source.references[number]
-            case ["bytes", first, last]:
-                return data[start + first : start + last]
-            case [tag, *parts]:
-                return _MAKERS[tag](*map(made, parts))
-        return item
-
-    image: Image = made(json.loads(data[_LENGTH_BYTES:start]))
+    makers = {"reference": source.references.__getitem__, "built in": _CLASSES.__getitem__}
+    image: Image = Reader(makers).read(data)
     return image

@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import decimal
+import dis
 import hashlib
 import logging
 import sys
@@ -50,6 +51,7 @@ _log.setLevel(_log.level or logging.INFO)  # It speaks at each capture, so only 
 _MOST_ENTRIES, _MOST_BYTES = 16, 4 << 20  # Under one key. The newest may be larger by itself.
 # Only a later attempt asks about these, and their subjects belong to one process.
 _FOR_ATTEMPTS = (Topic.STATIC, Topic.UNMET, Topic.REPRESENTATION, Topic.UNCOPIED, Topic.UNCAPTURED)
+_SET_MAKERS = ("set", "frozenset", "keys")
 _PASSING = (RecursionError, MemoryError, OSError, ImportError)  # No guard says when these recur.
 # The entries that this process has written. It reads none, so that a new `jit` captures afresh.
 _written: set[bytes] = set()
@@ -209,6 +211,16 @@ def _calls_anything(outcome: _Outcome) -> bool:
     return any(isinstance(one, Callback) and one.effect is None for one in functions)
 
 
+def _has_sets(flat: FlatInputs, seen: Visits) -> bool:
+    codes = [code for one in seen.functions.values() for code in records.codes_in(one.__code__)]
+    held = (*flat.items, *(constant for code in codes for constant in code.co_consts))
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return any(map(visits.has_own_order, held)) or any(
+        step.opname == "BUILD_SET" or (step.opcode in dis.hasname and step.argval in _SET_MAKERS)
+        for step in steps
+    )
+
+
 def _store(
     key: str, describer: Describer, call: Invocation, start: int, outcome: _Outcome, seen: Visits
 ) -> None:
@@ -216,6 +228,10 @@ def _store(
         raise Indescribable("a profiler may have hidden calls from capture")
     if seen.objection:
         raise Indescribable(seen.objection)
+    if seen.warnings:
+        raise Indescribable("capture has issued a warning")
+    if seen.lacks_source and _has_sets(call.flat, seen):
+        raise Indescribable("code without source may depend on the order of a set")
     is_open = _calls_anything(outcome)
     entry = entries.write(
         describer, call.flat, start, outcome.guards, seen.functions.values(), is_open, outcome

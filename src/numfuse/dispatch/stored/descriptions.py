@@ -83,12 +83,21 @@ _INCIDENTAL = frozenset(
     __annotate_func__ __annotations_cache__ _abc_impl _inverted_ __weakref__ __dict__
     """.split()  # noqa: SIM905
 )
+_UNWATCHED = (enum.Enum, BaseException, *_NUMBERS)  # Python may run their methods unseen.
 _CALLED_BY_CAPTURE = ("__init__", "__post_init__", "__call__")
 _CODE_FIELDS = operator.attrgetter(
     *("co_name", "co_qualname", "co_flags", "co_argcount", "co_posonlyargcount"),
     *("co_kwonlyargcount", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_code"),
     "co_exceptiontable",
 )
+
+
+class _Depth(enum.IntEnum):
+    """How much of the user's objects a description takes in."""
+
+    GUARDED = 0  # Capture reads their attributes and calls their methods only under guards.
+    REACHED = 1  # All of those.
+    UNGUARDED = 2  # And the contents of arrays.
 
 
 def digest(description: object) -> str:
@@ -101,8 +110,8 @@ class Describer:
         self.codes: list[CodeType] = []
         self.mentioned: set[str] = set()  # The globals and attributes that those name.
         self._numbers: dict[int, int] = {}  # By id.
-        self._described: set[int] = set()
-        self._is_thorough = False
+        self._described: dict[int, _Depth] = {}  # By number.
+        self._depth = _Depth.GUARDED
         self._steps = 0
         self._number(sys.modules)
         self._number(names_of(sys.modules["builtins"]))
@@ -134,7 +143,7 @@ class Describer:
 
     def of_reach(self, items: Iterable[Any]) -> object:
         """Of all the user's code that these lead to, for where Python is free to run any of it."""
-        self._described, self._is_thorough = set(), True
+        self._depth = _Depth.REACHED
         return self.of(tuple(items))
 
     def _each(self, items: Iterable[Any], is_exact: bool = False) -> list[object]:
@@ -155,9 +164,9 @@ class Describer:
         if (value := self._value(item, is_exact)) is not None:
             return value
         number = self._number(item)
-        if number in self._described:
+        if self._described.get(number, -1) >= self._depth:
             return "the", number
-        self._described.add(number)
+        self._described[number] = self._depth
         return "a", number, self._object(item, is_exact)
 
     def _value(self, item: Any, is_exact: bool) -> object:
@@ -209,6 +218,7 @@ class Describer:
         if cls in _SPELLED or (issubclass(cls, pathlib.PurePath) and not is_users(cls)):
             return cls.__name__, repr(item)
         if issubclass(cls, np.ndarray):
+            is_exact |= self._depth is _Depth.UNGUARDED
             if is_exact and (cls is not np.ndarray or item.dtype.hasobject):
                 raise Indescribable(cls)
             contents = is_exact and hashlib.sha256(item.tobytes()).hexdigest()
@@ -230,7 +240,7 @@ class Describer:
         if cls is np.errstate:
             return self._each(getattr(item, name) for name in ("_call", *ERROR_MODES))
         is_valued = issubclass(cls, (enum.Enum, *_NUMBERS, frozenset, tuple))
-        if is_valued or cls.__module__ == "dataclasses":
+        if is_valued or cls.__module__ in ("dataclasses", "typing"):
             return self._items(item, is_exact), self._attributes(item, is_exact)
         if is_static(item):
             if not (name := name_of(item)):
@@ -240,7 +250,7 @@ class Describer:
             return self._items(item, is_exact), self._attributes(item, is_exact)
         if is_exact:
             raise Indescribable(cls)
-        if self._is_thorough and (is_users(cls) or callable(item)):
+        if self._depth and (is_users(cls) or callable(item)):
             return self._items(item, False), self._attributes(item, False)
         return None
 
@@ -318,20 +328,27 @@ class Describer:
         is_named = not is_users(cls) and named(module, name) is cls
         if is_own(module) or is_named or is_written_in_c(cls):
             return head, release_of(module), self._any(vars(cls).get("_fields"))
-        unhooked = _unhooked(cls)
-        members = [(name, one) for name, one in vars(cls).items() if name not in _INCIDENTAL]
+        depth = self._depth
+        self._depth = _Depth.UNGUARDED if issubclass(cls, _UNWATCHED) else depth
+        try:
+            return head, [
+                self._members_of(base, cls) for base in (cls, *filter(is_users, cls.__mro__[1:]))
+            ]
+        finally:
+            self._depth = depth
+
+    def _members_of(self, base: type, cls: type) -> object:
+        """A special method of one class may name an attribute of another."""
+        unhooked, members = _unhooked(cls), dict(vars(base))
         if issubclass(cls, enum.Flag):  # It makes members as they are asked for.
-            members = [(name, one) for name, one in members if name != "_value2member_map_"]
-        return head, [
+            members.pop("_value2member_map_", None)
+        return [
             (name, self._any(one))
-            if self._is_thorough or name in unhooked or _is_constant(one)
+            if self._depth or name in unhooked or _is_constant(one)
             else (name, type(one).__qualname__)
-            for name, one in members
-        ], [  # Those of a base that only this class's special methods name.
-            self._any(vars(base)[name])
-            for base in filter(is_users, cls.__mro__[1:])
-            for name in sorted(unhooked.intersection(vars(base)) - _INCIDENTAL)
-        ]  # fmt: skip
+            for name, one in members.items()
+            if name not in _INCIDENTAL
+        ]
 
 
 def _number(base: Any, item: Any) -> object:
@@ -352,12 +369,10 @@ def _is_constant(item: Any) -> bool:
 def _unhooked(cls: type) -> set[str]:
     """The attributes that Python may use by itself while capturing, and all that those name."""
     members = [pair for base in filter(is_users, cls.__mro__) for pair in vars(base).items()]
-    is_made_by_python = issubclass(cls, BaseException | enum.Enum)
     found = {
         name
         for name, _ in members
-        if len(name) > 2 and name[0] == name[-1] == "_"
-        if is_made_by_python or name not in _CALLED_BY_CAPTURE
+        if len(name) > 2 and name[0] == name[-1] == "_" and name not in _CALLED_BY_CAPTURE
     }
     count = 0
     while count < len(found):

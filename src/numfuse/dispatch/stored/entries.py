@@ -82,7 +82,7 @@ def write(
 
 def head_of(entry: bytes) -> bytes:
     """Entries with one head serve the same calls."""
-    return next(records.parted(entry))
+    return next(records.parted(entry), b"")
 
 
 def read(describer: Describer, flat: FlatInputs, entry: bytes) -> Any:
