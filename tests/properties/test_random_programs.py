@@ -51,7 +51,7 @@ def test_a_transform_agrees_with_its_definition(generate, seed, monkeypatch):
     test_a_random_program_agrees_with_numpy(generate, seed, monkeypatch)
 
 
-@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 8])
+@pytest.mark.parametrize("seed", SEEDS[1 : len(SEEDS) // 4])  # The first is a long program.
 def test_a_program_on_views_agrees_with_numpy(seed, monkeypatch):
     test_a_random_program_agrees_with_numpy(strided_program, seed, monkeypatch)
 
