@@ -19,6 +19,7 @@ class StoreReason(enum.Enum):
     RESHAPED = "reading it through a reshape would take a division for each element"
     TOO_LARGE = "the fused expression would be too large"
     OVERWRITTEN = "the array that it views is overwritten before it is read"
+    RELEASES = "fusing it would keep several large arrays in memory while others are made"
     # These make a second array of what is already in memory.
     STILL_NEEDED = "the array is assigned to, and its old contents are still needed"
     OVERLAP = "the assignment reads elements that it overwrites"

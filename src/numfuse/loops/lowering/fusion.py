@@ -14,6 +14,7 @@ more than a store and a load, so it is stored. Operations describe their own con
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
@@ -34,6 +35,7 @@ _MOST_COPIES = 16
 _CHEAP = 3  # So few additions cost less than storing their result and loading it again.
 _MOST_JOINS = 16
 _MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
+_MOST_HELD, _SMALL_BYTES = 3, 4 << 20
 _LEAF = Cone(loads=0, depth=-1)  # What lies below an operation with no operands.
 _OPAQUE = Fusible()
 _REASONS = {Concatenate: StoreReason.JOIN, Accumulate: StoreReason.SCAN}
@@ -125,6 +127,7 @@ class Fusion:
         for node in region.nodes:
             self._measure(node)
         self._choose(region)
+        self._release_early(region)
         self._protect_updates(region)
         for node in region.nodes:
             for inner in node.regions:
@@ -232,6 +235,34 @@ class Fusion:
             return None if is_slight else StoreReason.REPEATED
         is_cheap = cone.loads <= 1 and cone.cost <= _CHEAP
         return None if len(readers.paths) <= 1 or is_cheap else StoreReason.SHARED
+
+    def _release_early(self, region: Region) -> None:
+        """Store a partial result, rather than hold all the terms of `a @ u + a @ v + ...`."""
+        nodes = [(at, node) for at, node in enumerate(region.nodes) if node not in self._dead]
+        made = [at for at, node in nodes if any(map(self._is_large_array, node.results))]
+        if len(made) <= _MOST_HELD:
+            return
+        last_use = {value: at for at, node in nodes for value in node.uses}
+        last_use.update(dict.fromkeys(region.results, len(region.nodes)))
+        held: dict[Value, set[Value]] = {}  # The arrays that live on for this value alone.
+        for position, node in nodes:
+            if len(node.results) != 1 or node.result not in self._inlined:
+                continue
+            value = node.result
+            held[value] = set()
+            for operand in node.operands:
+                if last_use[operand] == position and operand.region is region and operand.producer:
+                    is_own = self._is_large_array(operand)
+                    held[value] |= {operand} if is_own else held.get(operand, set())
+            freed = sum(at_most(value.type.size, array.type.size) for array in held[value])
+            later = made[bisect.bisect(made, position) :][:1]
+            if freed >= _MOST_HELD and later and later[0] < self._readers[value].last:
+                self.store(value, StoreReason.RELEASES)
+
+    def _is_large_array(self, value: Value) -> bool:
+        """Whether it is stored, and may be large."""
+        is_small = at_most(value.type.size * value.dtype.itemsize, _SMALL_BYTES)
+        return not is_small and value not in self._inlined
 
     def _protect_updates(self, region: Region) -> None:
         """Store a small view at once, if reading it late would force a copy of its base."""
