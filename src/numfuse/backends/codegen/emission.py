@@ -10,7 +10,7 @@
 
 A callback's words are the values of `CallbackSite.symbols`, then two for each operand: a scalar
 itself, or an array's address. Those that ask for a result's array are its shape, and then null or a
-block that is offered as its memory. A host that takes the block zeroes that word.
+block that is offered as its memory. The host takes that unless it fails.
 The callback replaces the first words with each result's address.
 A function that has been stopped at an exit then hands over its frame state, in words of that form:
 
@@ -157,9 +157,6 @@ class Main(Flow):
             home = self._allocate(self._allocation(item), storage.offer(item.slot, size))
             with builder.if_then(builder.icmp_unsigned("!=", source, home)):
                 copy_bytes(builder, home, source, size)
-            builder.call_named(
-                recycling.GIVE, VOID, builder.read(POINTER, self.words, len(item.shape))
-            )
         storage.deliver(self.frame, self.demand.deliveries)
 
     def _allocation(self, item: Delivery) -> Allocate:
@@ -170,9 +167,7 @@ class Main(Flow):
         builder = self.builder
         builder.write(offered, self.words, len(step.shape))
         with builder.if_then(self._call_back(step).differs(0), likely=False):
-            builder.call_named(
-                recycling.GIVE, VOID, builder.read(POINTER, self.words, len(step.shape))
-            )
+            builder.call_named(recycling.GIVE, VOID, offered)
             self.storage.fail(FAILED)
         return builder.read(POINTER, self.words)
 
@@ -230,9 +225,6 @@ class Main(Flow):
                 if id(step) not in self.demand.remains:  # Else it is handed over at the end.
                     size = self.storage.byte_count(self.frame, shape, slot.dtype.itemsize)
                     self.storage.point(slot, self._allocate(step, self.storage.offer_new(size)))
-                    self.builder.call_named(
-                        recycling.GIVE, VOID, self.builder.read(POINTER, self.words, len(shape))
-                    )
             case Callback(unless=None):
                 self._leave_unless(self._call_back(step).equals(0), exit_of(step))
                 for position, slot in enumerate(step.results):

@@ -22,7 +22,8 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.llvm.evaluator import Environment
-from numfuse.backends.codegen.runtime.pages import CLEAR, SETTLE
+from numfuse.backends.codegen.runtime.clearing import CLEAR
+from numfuse.backends.codegen.runtime.pages import SETTLE
 from numfuse.backends.codegen.runtime.recycling import GIVE, OFFER, TAKE
 from numfuse.ir.dims import Shape
 from numfuse.ir.types import Array

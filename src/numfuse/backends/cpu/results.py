@@ -239,7 +239,6 @@ def _emit_result(builder: Builder) -> None:
         builder.call_named("PyTraceMalloc_Track", I32, I32(np.lib.tracemalloc_domain), block, size)
         builder.write(0, block, _START)
         builder.write(size, block, _SIZE)
-        builder.write(0, words, rank)
     builder.write(builder.read(POINTER, fields, _DATA), words)
     builder.ret(made)
 

@@ -53,7 +53,7 @@ from numfuse.loops.passes.memory import Timeline, plan_memory
 from numfuse.ops.control import FOREVER
 
 LARGE = 32 << 20  # In bytes. From this size on, glibc always maps fresh pages for NumPy too.
-_SPARSE = 64  # Zeros are hardly touched if at most one element in so many is stored to.
+_SPARSE = 8  # Zeros are hardly touched if at most one element in so many is stored to.
 _LONG_AXIS = 1 << 14  # What a run-time size is taken for, in that comparison.
 
 

@@ -39,7 +39,7 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 
-SETTLE, TRIM, CLEAR = "numfuse_settle", "numfuse_trim", "numfuse_clear"
+SETTLE, TRIM = "numfuse_settle", "numfuse_trim"
 KEPT = 32 << 20
 GRAIN = 1 << 16  # A multiple of every system's page size.
 _SLACK = 64 << 20
@@ -58,7 +58,6 @@ class Pages:
 
     void numfuse_settle(int64 *repeats)         // The word is the program's own, and starts as 0.
     void numfuse_trim()                         // Unmaps the excess now.
-    int64 numfuse_clear(void *data, int64 size) // Zeroes memory by dropping its pages, or gives 0.
     """
 
     def __init__(self, module: ir.Module, wants_huge_pages: bool) -> None:
@@ -74,7 +73,6 @@ class Pages:
         self.give = self._emit_give()
         self._emit_settle(self._emit_start(self._emit_reaper()))
         self._emit_trim()
-        self._emit_clear()
 
     def results_word(self, builder: Builder) -> Value:
         """What settles when an array that has a block is freed."""
@@ -271,25 +269,6 @@ class Pages:
             builder.call(self._unmap_idle, [self._excess(builder), I64(-1)])
             self._set(builder, _RESULTS_REPEAT, 0)
         builder.ret_void()
-
-    def _emit_clear(self) -> None:
-        """Only Linux promises that private pages read as zeros once they have been dropped."""
-        builder = define(self._module, CLEAR, I64, [POINTER, I64])
-        data, size = builder.arguments
-        with builder.if_then(size < 2 * GRAIN):
-            builder.ret(I64(0))
-        if sys.platform == "linux":
-            start = builder.index(builder.ptrtoint(data, I64))
-            head, tail = (0 - start) & (GRAIN - 1), (start + size) & (GRAIN - 1)
-            inner = (start + head, size - head - tail)
-            status = builder.call_named("madvise", I32, *inner, I32(mmap.MADV_DONTNEED))
-            with builder.if_then(builder.icmp_signed("==", status, I32(0))):
-                builder.call_named("memset", POINTER, data, I32(0), head)
-                builder.call_named(
-                    "memset", POINTER, builder.offset(data, size - tail), I32(0), tail
-                )
-                builder.ret(I64(1))
-        builder.ret(I64(0))
 
 
 def _unmap(builder: Builder, start: Value, size: Value) -> None:

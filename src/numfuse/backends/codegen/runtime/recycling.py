@@ -33,7 +33,8 @@ from numfuse.backends.codegen.llvm.builder import (
     define,
 )
 from numfuse.backends.codegen.llvm.target import host
-from numfuse.backends.codegen.runtime.pages import CLEAR, GRAIN, SETTLE, TRIM, Pages
+from numfuse.backends.codegen.runtime.clearing import CLEAR, emit_clear
+from numfuse.backends.codegen.runtime.pages import GRAIN, SETTLE, TRIM, Pages
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.loops.passes.buffers import ALIGNMENT
 
@@ -64,6 +65,7 @@ def _emit(module: ir.Module, wants_huge_pages: bool) -> None:
     shelves = ir.GlobalVariable(module, ir.ArrayType(I64, words), "shelves")
     shelves.initializer, shelves.linkage = shelves.value_type(None), "internal"
     pages = Pages(module, wants_huge_pages)
+    emit_clear(module)
     _emit_take(define(module, TAKE, POINTER, [I64]), shelves, pages)
     _emit_give(define(module, GIVE, VOID, [POINTER]), shelves, pages)
     builder = define(module, "free_result", VOID, [POINTER], internal=True)
