@@ -252,18 +252,12 @@ class Storage:
     def _grow(self, block: Growing, needed: Value | int, kept: Value | int) -> None:
         builder = self.builder
         with builder.if_then(block.capacity.get() < needed, likely=False):
-            # Doubling keeps the cost of appending constant on average.
-            doubled = block.capacity.get() * 2
-            if isinstance(kept, int) and kept == 0:
-                doubled = builder.minimum(doubled, LARGE)
-            capacity = (builder.maximum(doubled, needed) + ALIGNMENT) & -ALIGNMENT
-            old = builder.read(POINTER, block.allocation)
-            operands = [old, block.pointer.get(), builder.index(kept), capacity]
+            most = LARGE if isinstance(kept, int) and kept == 0 else 2 * TOO_LARGE
+            sizes = map(builder.index, (kept, needed, most))
+            operands = [block.allocation, block.capacity.address, block.pointer.get(), *sizes]
             pointer = builder.call(_regrow_function(builder.module), operands)
-            builder.store(pointer, block.allocation)
             self.fail_unless(builder.is_not_null(pointer), OUT_OF_MEMORY)
             block.pointer.set(pointer)
-            block.capacity.set(capacity)
 
     def _offsets(self, frame: Environment, arrays: Arrays) -> list[Value | int]:
         """Where each array starts, if they lie one after another, and where the last ends."""
@@ -321,17 +315,27 @@ def copy_bytes(builder: Builder, destination: Value, source: Value, size: Value 
 
 
 def _regrow_function(module: ir.Module) -> Value:
-    """Replaces an allocation with a larger one, which is null if there is no memory."""
+    """Replaces an allocation with a larger one, which is null if there is no memory.
+
+    It is given where the allocation and its capacity are kept, so those stay in memory. As
+    registers they would need a phi at every loop and every exit, for each block.
+    """
     if "regrow" in module.globals:
         return module.globals["regrow"]
-    parameters = [POINTER, POINTER, I64, I64]
+    parameters = [POINTER, POINTER, POINTER, I64, I64, I64]
     builder = define(module, "regrow", POINTER, parameters, internal=True, attributes=["noinline"])
-    allocation, contents, kept, capacity = builder.arguments
+    cell, room, contents, kept, needed, most = builder.arguments
+    # Doubling, up to `most`, keeps the cost of appending constant on average.
+    doubled = builder.minimum(builder.read(I64, room) * 2, most)
+    capacity = (builder.maximum(doubled, needed) + ALIGNMENT) & -ALIGNMENT
+    builder.write(capacity, room)
+    allocation = builder.read(POINTER, cell)
     is_needed = kept > 0
     builder.call_named(GIVE, VOID, builder.select(is_needed, NULL, allocation))
     new = builder.call_named(TAKE, POINTER, capacity)
     with builder.if_then(builder.is_not_null(new)):
         copy_bytes(builder, new, contents, kept)
     builder.call_named(GIVE, VOID, builder.select(is_needed, allocation, NULL))
+    builder.store(new, cell)
     builder.ret(new)
     return builder.function
