@@ -28,7 +28,7 @@ from functools import partial
 
 from llvmlite import ir
 
-from numfuse.backends.codegen.flow import CallbackSite, Flow, call_poll, site_of
+from numfuse.backends.codegen.flow import CallbackSite, Flow, call_poll, minor_kernels, site_of
 from numfuse.backends.codegen.frame_table import FrameTable
 from numfuse.backends.codegen.kernels import Kernels
 from numfuse.backends.codegen.library_calls import LibraryCalls
@@ -118,6 +118,7 @@ class Main(Flow):
         self.words = builder.stack(I64, max([2, *map(_word_count, calls)]), align=16)
         self.table: FrameTable = FrameTable(self.frame, exits, max([2, *map(_word_count, exits)]))
         self.saved_words = self.table.words
+        self.minor = minor_kernels(program.body)
         self.users = program_users(program)
         self.homes = {slot.home: slot for slot in program.memory.blocks if slot.home is not None}
 
@@ -204,7 +205,7 @@ class Main(Flow):
             with self.builder.if_then(self.builder.not_(self.storage.clear(zeros.slot, size))):
                 self.kernels.call(zeros.fill)
         if rest := self.demand.remains.get(id(kernel), kernel):
-            self.kernels.call(rest, self.is_minor)
+            self.kernels.call(rest, id(kernel) in self.minor)
 
     def _step(self, step: Step) -> None:
         match step:
