@@ -124,7 +124,6 @@ class Flow(ABC):
         self.sites = sites
         self.budget = self.builder.variable(WORK_BETWEEN_POLLS)
         self.is_cold = False
-        self.is_minor = False  # Whether the step at hand does next to none of its block's work.
         self.table: FrameTable | None = None
         self.loop_work: list[int] = []  # For each open loop, the static work of an iteration.
 
