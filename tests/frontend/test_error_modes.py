@@ -173,7 +173,7 @@ def test_the_warning_names_the_block_and_capture_is_not_repeated(monkeypatch):
     with pytest.warns(nf.HostCallWarning) as caught:
         fast(GOOD.copy())
     assert caught[0].lineno == in_a_block.__code__.co_firstlineno + 2
-    monkeypatch.setattr("numfuse.api.jit.capture", None)
+    monkeypatch.setattr("numfuse.api.specialiser.capture", None)
     assert fast(GOOD.copy()).tolist() == [0.5, 0.5]
 
 
