@@ -123,9 +123,9 @@ def _sliding_products(a: Any, v: Any, mode: Any, is_correlation: bool) -> Any:
         # Should the taps turn out to be the longer, the two ends make up the whole.
         middle, first = _overlapping(signal, taps), before + 1 - taps.shape[0]
         (inside,), (length,) = middle.shape, signal.shape
-        head = _overhanging(signal, taps, first, -first)
-        tail = _overhanging(signal, taps, inside, length - after - inside)
-        result = build.concatenate([head, middle, tail], 0)
+        rise = _overhanging(signal, taps, first, -first)
+        fall = _overhanging(signal, taps, inside, length - after - inside)
+        result = build.concatenate([rise, middle, fall], 0)
     return fresh(build.cast(result, dtype))
 
 
