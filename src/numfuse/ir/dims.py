@@ -67,11 +67,12 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Expr:
     """A polynomial in atoms that is not constant. Arithmetic keeps it canonical."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_symbols", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
         self._hash = hash(terms)
+        self._symbols: tuple[Symbol, ...] | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -187,12 +188,23 @@ def atoms(dim: Dim) -> Iterator[Atom]:
 
 
 def symbols(dim: Dim) -> Iterator[Symbol]:
-    for atom in atoms(dim):
-        if isinstance(atom, Application):
-            yield from symbols(atom.left)
-            yield from symbols(atom.right)
-        else:
-            yield atom
+    """Each mention of a symbol, those inside calls included."""
+    return iter(_mentions(dim))
+
+
+def _mentions(dim: Dim) -> tuple[Symbol, ...]:
+    if not isinstance(dim, Expr):
+        return ()
+    if dim._symbols is None:
+        found: list[Symbol] = []
+        for monomial, _ in dim.terms:
+            for atom in monomial:
+                if isinstance(atom, Application):
+                    found += _mentions(atom.left) + _mentions(atom.right)
+                else:
+                    found.append(atom)
+        dim._symbols = tuple(found)
+    return dim._symbols
 
 
 def is_large(dim: Dim) -> bool:
@@ -201,7 +213,7 @@ def is_large(dim: Dim) -> bool:
     The length of `x[k:]` mentions that of `x` three times, so twelve such slices in a row would
     mention the first length 3**12 times. Naming the large ones bounds the size of them all.
     """
-    return any(itertools.islice(symbols(dim), _MOST_MENTIONS, None))
+    return len(_mentions(dim)) > _MOST_MENTIONS
 
 
 def wrapped(dim: Dim) -> Dim:
@@ -259,13 +271,19 @@ def split(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
             having.append((monomial[:at] + monomial[at + 1 :], factor))
         else:
             lacking.append((monomial, factor))
-    return _collect(having), _collect(lacking)
+    if not having:
+        return 0, dim
+    # What is left of a canonical polynomial is still in order.
+    rest = Expr(tuple(lacking)) if lacking and lacking[0][0] else sum(n for _, n in lacking)
+    return _collect(having), rest
 
 
 def coefficient(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much `dim` grows when `symbol` grows by one, or None if that varies with it."""
+    if symbol not in _mentions(dim):
+        return 0
     slope, rest = split(dim, symbol)
-    return None if symbol in symbols(slope) or symbol in symbols(rest) else slope
+    return None if symbol in _mentions(slope) or symbol in _mentions(rest) else slope
 
 
 def exact_quotient(dim: Dim, divisor: Dim) -> Dim | None:

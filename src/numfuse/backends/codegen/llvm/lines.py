@@ -14,8 +14,32 @@ from llvmlite import ir
 
 _POINTER = ir.PointerType()
 _VOID = ir.VoidType()
+_BIT = ir.IntType(1)
+_RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _numbers = itertools.count()
 _LONGEST_BLOCK = 1000  # Instructions.
+
+
+class _VectorType(ir.VectorType):  # type: ignore[misc]
+    """Its constants are printed as they are given, with no object for each lane."""
+
+    def wrap_constant_value(self, values: Any) -> Any:
+        if values is None or values is ir.Undefined or isinstance(values, str):
+            return values
+        return super().wrap_constant_value(values)
+
+    def format_constant(self, value: Any) -> Any:
+        return value if isinstance(value, str) else super().format_constant(value)
+
+
+_vector_types: dict[tuple[str, int], _VectorType] = {}
+
+
+def vector_type(element: Any, lanes: int) -> Any:
+    """Called with a string, it makes the constant that is written so."""
+    if (key := (str(element), lanes)) not in _vector_types:
+        _vector_types[key] = _VectorType(element, lanes)
+    return _vector_types[key]
 
 
 class Line(ir.Value):  # type: ignore[misc]
@@ -82,13 +106,38 @@ class LineBuilder(ir.IRBuilder):  # type: ignore[misc]
         rest = f"{_typed(condition)}, {_typed(if_true)}, {_typed(if_false)}"
         return self._line(if_true.type, "select", rest)
 
+    def _compare(self, opname: str, relation: str, left: Any, right: Any) -> Any:
+        is_vector = isinstance(left.type, ir.VectorType)
+        truth = vector_type(_BIT, left.type.count) if is_vector else _BIT
+        return self._line(truth, opname, f"{relation} {_typed(left)}, {right.get_reference()}")
+
+    def icmp_signed(self, relation: str, left: Any, right: Any) -> Any:
+        sign = "" if relation in ("==", "!=") else "s"
+        return self._compare("icmp", sign + _RELATIONS[relation], left, right)
+
+    def icmp_unsigned(self, relation: str, left: Any, right: Any) -> Any:
+        sign = "" if relation in ("==", "!=") else "u"
+        return self._compare("icmp", sign + _RELATIONS[relation], left, right)
+
+    def extract_element(self, vector: Any, lane: Any) -> Any:
+        rest = f"{_typed(vector)}, {_typed(lane)}"
+        return self._line(vector.type.element, "extractelement", rest)
+
+    def insert_element(self, vector: Any, item: Any, lane: Any) -> Any:
+        rest = f"{_typed(vector)}, {_typed(item)}, {_typed(lane)}"
+        return self._line(vector.type, "insertelement", rest)
+
+    def shuffle_vector(self, left: Any, right: Any, picks: Any) -> Any:
+        rest = f"{_typed(left)}, {_typed(right)}, {_typed(picks)}"
+        return self._line(vector_type(left.type.element, picks.type.count), "shufflevector", rest)
+
     def call_function(self, callee: Any, result: Any, arguments: Iterable[Any]) -> Any:
         listed = ", ".join(map(_typed, arguments))
         return self._line(result, "call", f"{result!s} {callee.get_reference()}({listed})")
 
     def splat(self, scalar: Any, lanes: int) -> Any:
         """A vector with this value in every lane."""
-        vector = ir.VectorType(scalar.type, lanes)
+        vector = vector_type(scalar.type, lanes)
         first = self._line(vector, "insertelement", f"{vector!s} undef, {_typed(scalar)}, i32 0")
         rest = f"{_typed(first)}, {vector!s} undef, <{lanes} x i32> zeroinitializer"
         return self._line(vector, "shufflevector", rest)

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
+from numfuse.backends.codegen.llvm.lines import vector_type
 from numfuse.ir.types import is_bfloat16
 
 _INDEX = ir.IntType(32)
-
-
-class _Splat(ir.Constant):  # type: ignore[misc]
-    """A vector constant that prints its element once, which keeps the text of a module short."""
-
-    def _get_reference(self) -> str:
-        return f"splat ({self.constant[0]})"
 
 
 def component_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -43,7 +37,7 @@ def register_type(dtype: np.dtype[Any], lanes: int) -> ir.Type:
 
 
 def with_lanes(element: ir.Type, lanes: int) -> ir.Type:
-    return element if lanes == 1 else ir.VectorType(element, lanes)
+    return element if lanes == 1 else vector_type(element, lanes)
 
 
 def lane_count(llvm_type: ir.Type) -> int:
@@ -59,7 +53,13 @@ def constant(value: Any, dtype: np.dtype[Any], lanes: int) -> ir.Constant:
         parts = np.real(value), np.imag(value)
         return ir.Constant(llvm_type, [constant(p, component_dtype(dtype), lanes) for p in parts])
     scalar = ir.Constant(register_type(dtype, 1), _literal(value, dtype))
-    return scalar if lanes == 1 else _Splat(llvm_type, [scalar] * lanes)
+    return scalar if lanes == 1 else llvm_type(f"splat ({scalar})")
+
+
+def integer_vector(numbers: Iterable[int], element: ir.Type) -> ir.Constant:
+    name = str(element)
+    items = [f"{name} {int(number)}" for number in numbers]
+    return vector_type(element, len(items))(f"<{', '.join(items)}>")
 
 
 def _literal(value: Any, dtype: np.dtype[Any]) -> int | float:
@@ -86,9 +86,9 @@ def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     if isinstance(value.type, ir.LiteralStructType):
         real, imag = (splat(builder, builder.extract_value(value, i), lanes) for i in (0, 1))
         return pair(builder, real, imag)
-    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    empty = vector_type(value.type, lanes)(ir.Undefined)
     first = builder.insert_element(empty, value, _INDEX(0))
-    zeros = ir.Constant(ir.VectorType(_INDEX, lanes), [0] * lanes)
+    zeros = vector_type(_INDEX, lanes)(None)
     return builder.shuffle_vector(first, empty, zeros)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import types
+from numfuse.backends.codegen.llvm.lines import LineBuilder
 from numfuse.backends.codegen.llvm.maths.register import Register
 from numfuse.ops.elementwise.maths.number import Complex, Formula, Number, where
 
@@ -43,7 +44,7 @@ def subroutine(
         function = ir.Function(module, signature, symbol)
         function.linkage = "internal"
         function.attributes = _Attributes([*hints, "nounwind", "willreturn", "memory(none)"])
-        builder = ir.IRBuilder(function.append_basic_block())
+        builder = LineBuilder(function.append_basic_block())
         parts = (item.real if isinstance(item, Complex) else item for item in operands)
         parameters = [
             unpack(type(first)(builder, first.target, part.dtype, argument))
