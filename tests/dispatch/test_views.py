@@ -221,8 +221,19 @@ def test_strides_that_come_to_overlap_are_noticed():
 
     for width in range(5, 12):
         fast(np.zeros((4, width))[:, :4])
-    assert fast(as_strided(np.zeros(10), (4, 4), (16, 8))) == 16
-    assert fast.cache_info().compiles == 3
+    with pytest.raises(nf.CaptureError, match="`x`, whose elements share memory"):
+        fast(as_strided(np.zeros(10), (4, 4), (16, 8)))
+    assert fast.cache_info().compiles == 2
+
+
+@pytest.mark.parametrize("strides", [(8, 8), (0, 8), (8, 0)])
+def test_a_write_is_seen_through_elements_that_share_its_memory(strides):
+    def mark(x):
+        x[1, 1] = 5.0
+        return x.sum()
+
+    with pytest.warns(nf.HostCallWarning, match="share memory"):
+        agree(nf.jit(mark), mark, np.ndarray((3, 3), float, np.zeros(5), 0, strides))
 
 
 def test_a_slice_of_a_run_time_stride_keeps_its_order():

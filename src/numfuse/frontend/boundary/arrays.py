@@ -22,7 +22,8 @@ from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir import dims
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.graph import Value
-from numfuse.ir.types import DTYPES, ArrayType, DType
+from numfuse.ir.strides import may_repeat
+from numfuse.ir.types import DTYPES, Array, ArrayType, DType
 from numfuse.ops.views import Window
 
 
@@ -42,6 +43,10 @@ class ArrayInput:
 
 def _native(dtype: DType) -> DType:
     return dtype.newbyteorder("=") if dtype.byteorder in "<>" else dtype
+
+
+def repeats(array: Array) -> bool:
+    return may_repeat(array.shape, array.strides, array.itemsize)
 
 
 def is_compilable(array: Any) -> bool:
@@ -98,6 +103,9 @@ class ArrayInputs:
             steps = tuple(0 if shape[axis] == 1 else strides[axis] for axis in order)
             if not any(isinstance(step, int) and step % dtype.itemsize for step in steps):
                 self.arrays[traced.cell].strides = steps
+        if not is_dense and writeable and repeats(array):  # A write would show in other elements.
+            message = f"this writes to `{name}`, whose elements share memory"
+            traced.cell.objection = functools.partial(refuse, message, "pass a copy")
         traced.cell.is_swapped = not array.dtype.isnative
         traced.byte_strides = strides
         traced.writeable, traced.cell.read_only = writeable, not writeable

@@ -131,7 +131,7 @@ class _Reader:
         return self.inputs._take(source, self.context.inside(step))
 
     def fact(self, source: Fact) -> None:
-        self.inputs._note_once(source, f"{source.function.__name__}({self.context.path})")
+        self.inputs.note_once(source, f"{source.function.__name__}({self.context.path})")
 
     def whole(self) -> None:
         if _as_numbers(self.inputs.flat.items[self.position]):  # Its stand-in is to be no list.
@@ -240,7 +240,7 @@ class Inputs:
         """Before a look at a field, such as `__name__`, of a stand-in. Gives the real thing."""
         if (position := self.positions.get(id(function))) is None:
             return function
-        self._note_once(Member(position, name), f"{self.names[position]}.{name}")
+        self.note_once(Member(position, name), f"{self.names[position]}.{name}")
         return self.flat.items[position]
 
     def guards(self) -> Guards:
@@ -282,7 +282,7 @@ class Inputs:
         self.names[position] = name
         return position
 
-    def _note_once(self, source: Source, name: str) -> None:
+    def note_once(self, source: Source, name: str) -> None:
         """Guard something that needs no stand-in."""
         if source not in self._noted:
             self._noted.add(source)

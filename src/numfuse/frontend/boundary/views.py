@@ -2,26 +2,19 @@
 
 Capture treats `table[:, 0]` as any other vector. If the back end can follow strides, the parameter
 is then the column itself, and `Graph.strides` says that its elements are a row apart. Otherwise it
-is a dense copy, as it is for an array that is unaligned or byte-swapped, or that is written and has
-elements which share memory.
+is a dense copy, as it is for an array that is unaligned or byte-swapped.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from numfuse.frontend.boundary.arrays import ArrayInput
+from numfuse.frontend.boundary.arrays import ArrayInput, repeats
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.sources import Fact
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Value
-from numfuse.ir.strides import may_repeat
-from numfuse.ir.types import Array
-
-
-def repeats(array: Array) -> bool:
-    return may_repeat(array.shape, array.strides, array.itemsize)
 
 
 def passed_as_they_are(inputs: Inputs, written: Collection[Value]) -> Iterator[ArrayInput]:
@@ -32,9 +25,7 @@ def passed_as_they_are(inputs: Inputs, written: Collection[Value]) -> Iterator[A
         if item.parameter in written and len(strides) > 1:
             position = item.positions[0]
             if not all(isinstance(extent, int) for extent in (*item.parameter.shape, *strides)):
-                inputs._note_once(Fact(position, repeats), inputs.names[position])
-            if repeats(inputs.flat.items[position]):
-                continue
+                inputs.note_once(Fact(position, repeats), inputs.names[position])
         yield item
 
 
