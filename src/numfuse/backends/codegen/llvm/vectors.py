@@ -19,6 +19,7 @@ from numfuse.backends.codegen.llvm.builder import (
     Type,
     Value,
 )
+from numfuse.backends.codegen.llvm.lines import vector_type
 from numfuse.ir.types import DType
 
 LONGEST_SHUFFLED_STRIDE = 4
@@ -47,8 +48,7 @@ ONE_LANE = Lanes(1, 1)
 
 
 def integers(numbers: Iterable[int], element: Type = I64) -> Value:
-    items = list(map(element, numbers))
-    return ir.VectorType(element, len(items))(items)
+    return types.integer_vector(numbers, element)
 
 
 def shuffle(builder: Builder, vector: Value, picks: Iterable[int]) -> Value:
@@ -169,7 +169,7 @@ class Access:
         return [self._from_memory([row]) for row in rows]
 
     def _load_run(self, pointer: Value, count: int, repeat: int) -> Value:
-        vector = ir.VectorType(self.element, count)
+        vector = vector_type(self.element, count)
         if self.lanes.is_full:
             return self.builder.load(pointer, typ=vector, align=self.align)
         operands = [pointer, I32(self.align), self.lanes.mask(self.builder, repeat), vector(None)]
