@@ -233,7 +233,7 @@ class Access:
         run = parts[0]
         if self.parts == 2:
             picks = [lane + part * width for lane in range(width) for part in (0, 1)]
-            run = builder.shuffle_vector(*parts, integers(picks, I32))
+            run = builder.shuffle_vector(parts[0], parts[1], integers(picks, I32))
         if not isinstance(active, int):
             name = f"llvm.masked.store.{types.mangle(run.type)}.p0"
             mask = self.lanes.mask(builder, self.parts)
