@@ -47,7 +47,7 @@ def standalone(
     keywords = [name for name, _ in by_keyword]
     call = Invocation(flat, names, keywords, is_export=True, has_snapshots=is_exact)
     with _blaming(function):
-        program = capture(call, False, set(), Growth())
+        program = capture(call, False, Growth())
         arguments = program.positions_under(range(1 + bound, len(names)))
         refuse_host_calls(program.graph)
         graph, ports = detach(program, flat, arguments, embed)

@@ -124,7 +124,7 @@ class Specialiser(Wrapper):
             # A widened capture that comes to nothing is not held against the function.
             spare = dataclasses.replace(call.budget, dear_calls={})
             asked = dataclasses.replace(call, budget=spare) if call.flat.widening else call
-            return capture(asked, self._options.strict, set(), self._growth)
+            return capture(asked, self._options.strict, self._growth)
 
         kept = self._cache.get(key, []) if may_widen else []
         earlier = [stages.program for stages in kept if stages.executable]

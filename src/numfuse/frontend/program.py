@@ -27,7 +27,7 @@ from numfuse.frontend.decisions import Decisions, Restart, Topic
 from numfuse.frontend.garbage import collect_attempt
 from numfuse.frontend.origins import user_location
 from numfuse.frontend.python import calls, hooks
-from numfuse.frontend.trace import HostUse, Leaf, tracing
+from numfuse.frontend.trace import HostUse, tracing
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.ir.devices import DeviceArray
@@ -128,7 +128,7 @@ class Program:
 
 
 @np.errstate(all="ignore")  # The compiler's own arithmetic is not subject to the user's modes.
-def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
+def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
     """On return, `call.flat` has been extended with all that the program reads."""
     is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
@@ -136,17 +136,15 @@ def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) 
     first.dear_calls = dict(call.budget.dear_calls) if first.may_break else {}
     first.budget = call.budget.for_capture()
     try:
-        return _capture_either_way(call, first, varying, growth)
+        return _capture_either_way(call, first, growth)
     finally:
         first.let_go_of_frames()
 
 
-def _capture_either_way(
-    call: Invocation, first: Decisions, varying: set[Leaf], growth: Growth
-) -> Program:
+def _capture_either_way(call: Invocation, first: Decisions, growth: Growth) -> Program:
     length = len(call.flat.items)
     try:
-        return _capture(call, first, varying, length, growth)
+        return _capture(call, first, length, growth)
     except Miss:
         call.budget.waste(first)
         raise
@@ -159,16 +157,13 @@ def _capture_either_way(
     # all rest on a table, so only the log and the work done are kept.
     second = dataclasses.replace(first, allows_tables=False, fallbacks={})
     try:
-        return _capture(call, second, varying, length, growth)
+        return _capture(call, second, length, growth)
     except (Miss, CaptureError):
         call.budget.waste(second)
         raise
 
 
-def _capture(
-    call: Invocation, decisions: Decisions, varying: set[Leaf], length: int, growth: Growth
-) -> Program:
-    decisions[Topic.VARYING].update(dict.fromkeys(varying))
+def _capture(call: Invocation, decisions: Decisions, length: int, growth: Growth) -> Program:
     decisions.representations.update(growth.representations)
     stretches: list[memory.Stretch] = []
     while True:

@@ -41,7 +41,6 @@ from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host.callbacks import Callback
 from numfuse.frontend.program import Program
-from numfuse.frontend.trace import Leaf
 from numfuse.frontend.values import lowerings
 from numfuse.frontend.visits import Visits
 from numfuse.passes.runner import is_verifying
@@ -68,16 +67,16 @@ class _Outcome(NamedTuple):
     resizes: int
 
 
-def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) -> Program:
+def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
     """As `frontend.program.capture`."""
     start, describer, key = len(call.flat.items), Describer(), None
     if disk.directory() is not None and not call.flat.examples:
         with _optional("is not looked for", call):
-            key = _key(describer, call, (strict, bool(varying), growth.resizes))
+            key = _key(describer, call, (strict, growth.resizes))
     found = _load(key, describer, call) if key else None
     _log.debug("`%s` is %s", _name(call), "loaded" if found else "captured")
     if key is None:
-        return capturing.capture(call, strict, varying, growth)
+        return capturing.capture(call, strict, growth)
     if found:
         call.budget.wasted, call.budget.steps = found.wasted, found.steps
         growth.recall(found.resizes)
@@ -92,7 +91,7 @@ def capture(call: Invocation, strict: bool, varying: set[Leaf], growth: Growth) 
 
     with visits.recording() as seen:
         try:
-            program = capturing.capture(call, strict, varying, growth)
+            program = capturing.capture(call, strict, growth)
         except (Miss, CaptureError) as error:
             is_passing = any(isinstance(cause, _PASSING) for cause in _causes(error))
             if call.may_miss and seen.guards and not (seen.lacks_source or is_passing):

@@ -23,7 +23,7 @@ from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
 from numfuse.frontend.decisions import Decisions, SharedBudget
 from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.rewrite import functions, source
-from numfuse.frontend.trace import Leaf, Trace, active, current, refuse
+from numfuse.frontend.trace import Trace, active, current, refuse
 from numfuse.frontend.values.structures import Standin
 from numfuse.ir.graph import Value, current_region
 from numfuse.ir.location import Location
@@ -48,7 +48,7 @@ class Invocation:
     budget: SharedBudget = field(default_factory=SharedBudget)
 
 
-Capture = Callable[[Invocation, bool, set[Leaf], Growth], object]
+Capture = Callable[[Invocation, bool, Growth], object]
 
 
 class Session(Trace):

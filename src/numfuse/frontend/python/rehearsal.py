@@ -94,7 +94,7 @@ def rehearse(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str,
         for item in (probe, *rebuild(run)):
             flat.visit(item)
         try:
-            capture(call, False, set(), growth)
+            capture(call, False, growth)
             findings.is_complete = True
         except Miss as miss:  # What it does, such as `np.seterr`, bears on its caller too.
             refusal = miss.refusal
