@@ -21,6 +21,7 @@ from numfuse.ir.location import Location
 from numfuse.ir.types import OBJECT, ArrayType
 
 _ATOMS = (type(None), bool, int, str)
+FOR_DERIVATIVES = ("rules", "slopes")  # Attributes that have done their work once capture ends.
 
 
 class Indescribable(Exception):
@@ -81,7 +82,7 @@ class Fingerprint:
     def _node(self, node: Node) -> None:
         op, attributes = node.op, node.op.attributes()
         convert = self._python_or_plain if op.effect else self._plain
-        attributes.pop("rules", None)  # A custom call's derivatives have been taken by now.
+        attributes = {name: one for name, one in attributes.items() if name not in FOR_DERIVATIVES}
         self._add(
             type(op),
             [convert(attribute) for attribute in attributes.values()],

@@ -32,11 +32,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from numfuse.backends.fingerprint import Indescribable
+from numfuse.backends.fingerprint import FOR_DERIVATIVES, Indescribable
 from numfuse.errors import CaptureError
 from numfuse.ir import dims
 from numfuse.ir.dims import Expr, Placeholder, Symbol
-from numfuse.ir.graph import Graph, Region, Value
+from numfuse.ir.graph import Graph, Primitive, Region, Value
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.types import OBJECT, Array, ArrayType, box
@@ -332,8 +332,8 @@ class Writer:
     def _record(self, item: Any) -> int:
         cls: Any = type(item)
         state = state_of(item)
-        if "rules" in state and cls.runs_regions:  # A custom call's derivatives have been taken.
-            state = state | {"rules": None}
+        if issubclass(cls, Primitive):
+            state = state | {name: () for name in FOR_DERIVATIVES if name in state}
         form = self._form(cls, state)
         if isinstance(item, CaptureError):
             return self.row("error", form, item.args, *state.values())

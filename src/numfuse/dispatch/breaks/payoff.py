@@ -14,6 +14,7 @@ then excuse any host call in a third. So a host call in one must also be repaid 
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,8 +26,9 @@ from numfuse.frontend.host.effects import OutputOnly
 from numfuse.frontend.program import Program
 from numfuse.frontend.values import reconstruction
 from numfuse.ir import dims
-from numfuse.ir.graph import Node, Region, Value
+from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.location import Location
+from numfuse.ir.types import Array
 from numfuse.ops.control import FOREVER, Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.effects.draws import OPENING, Draw
@@ -48,6 +50,8 @@ _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that d
 _FEW_TRIPS = 32  # The same, in doubt. After a long list is converted, it may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
 _RARELY = 1 / 16  # How often a branch with output or `nf.host` is taken.
+# What each graph saves, with the numbers for which that was last worked out.
+_latest: weakref.WeakKeyDictionary[Graph, tuple[bytes, float]] = weakref.WeakKeyDictionary()
 
 
 class TooSmall(CaptureError):
@@ -65,11 +69,19 @@ def _host_cost(node: Node) -> int:
     return _HOST_CALL * (_WITH_ARRAYS if has_arrays else 1)
 
 
+def _scalars(program: Program, flat: FlatInputs) -> dict[Value, Array]:
+    pairs = zip(program.graph.parameters, program.fetchers, strict=True)
+    return {one: fetch(flat.items) for one, fetch in pairs if type(fetch) in (Scalar, Size)}
+
+
+def _spelled(scalars: dict[Value, Array]) -> bytes:
+    return b"".join(one.tobytes() for one in scalars.values())
+
+
 class _Estimate:
     def __init__(self, program: Program, flat: FlatInputs, trips: int = _USUAL_TRIPS) -> None:
-        pairs = zip(program.graph.parameters, program.fetchers, strict=True)
-        scalars = {one: fetch(flat.items) for one, fetch in pairs if type(fetch) in (Scalar, Size)}
-        self._known = Known(program.graph, scalars)
+        self._known = Known(program.graph, scalars := _scalars(program, flat))
+        self._counts: dict[dims.Shape, int] = {}
         self.saved = 0.0
         self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else trips
         self._outputs = {call.name for call in program.host_calls if call.is_output}
@@ -77,6 +89,8 @@ class _Estimate:
         self._rare = self._outputs | {call.name for call in program.host_calls if call.is_explicit}
         self.host_calls: collections.Counter[tuple[str, Location | None]] = collections.Counter()
         self._add(program.graph, 1)
+        if trips == _USUAL_TRIPS:
+            _latest[program.graph] = _spelled(scalars), self.saved
 
     def _add(self, region: Region, runs: float) -> None:
         line, steps = None, 0
@@ -117,8 +131,12 @@ class _Estimate:
         return ARRAY_STEP + _ELEMENT * self._largest([*node.operands, *node.results])
 
     def _largest(self, values: Iterable[Value]) -> int:
-        sizes = (dims.product(value.shape) for value in values)
-        return max((self._known.count(n, usual=_USUAL_COUNT).value for n in sizes), default=0)
+        return max((self._count(value.shape) for value in values), default=0)
+
+    def _count(self, shape: dims.Shape) -> int:
+        if shape not in self._counts:
+            self._counts[shape] = self._known.count(dims.product(shape), usual=_USUAL_COUNT).value
+        return self._counts[shape]
 
     def check(self) -> None:
         if self.host_calls and self.host_calls.total() > self.saved:
@@ -171,7 +189,8 @@ def _ending(program: Program) -> float:
 
 def saving(program: Program, flat: FlatInputs) -> float:
     """Of one call like this, over Python."""
-    return _Estimate(program, flat).saved
+    numbers, saved = _latest.get(program.graph, (None, 0.0))
+    return saved if numbers == _spelled(_scalars(program, flat)) else _Estimate(program, flat).saved
 
 
 def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> None:
