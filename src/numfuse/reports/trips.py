@@ -72,9 +72,9 @@ class Known:
                 self._learn(node)
 
     def _learn(self, node: Node) -> None:
-        varying = [value for value in node.uses if value not in self._fixed.arrays]
         if node.result.ndim or node.result.dtype == OBJECT or node.op.mesh:
             return
+        varying = [value for value in node.uses if value not in self._fixed.arrays]
         if not varying:
             with contextlib.suppress(ArithmeticError, ValueError):
                 self._fixed.step(node)
