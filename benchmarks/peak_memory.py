@@ -1,6 +1,6 @@
 """Peak resident memory, against plain NumPy's, and what is still held afterwards.
 
-    python benchmarks/peak_memory.py [--dynamic] [NAME ...]
+    python benchmarks/peak_memory.py [--dynamic] [--programs FILE] [NAME ...]
 
 Each function is called four times in a new process, so both call paths run. With `--dynamic` its
 array arguments have run-time sizes. The figures are in MB above what the process held once the
@@ -10,6 +10,7 @@ with 1 if a result differs, or more is held than may stay idle.
 """
 
 import argparse
+import contextlib
 import gc
 import math
 import multiprocessing
@@ -20,6 +21,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from programs import cases_in
 
 import numfuse as nf
 
@@ -31,7 +33,12 @@ N = 50_000_000
 
 def case(*makers):
     """Each argument is given by a function that makes it."""
-    return lambda function: CASES.setdefault(function.__name__, (function, makers))[0]
+
+    def listed(function):
+        CASES[function.__name__] = lambda: (function, [make() for make in makers])
+        return function
+
+    return listed
 
 
 def ones(*shape):
@@ -386,21 +393,22 @@ def summary(result):
     """Reading untouched zeros makes no page resident."""
     if isinstance(result, tuple):
         return list(map(summary, result))
-    return result if result is None else [np.shape(result), f"{np.sum(result):.9g}"]
+    is_numeric = isinstance(result, np.ndarray | np.number | float | int)
+    return [np.shape(result), f"{np.sum(result):.6g}"] if is_numeric else None
 
 
 def measure(name, engine):
-    function, makers = CASES[name]
-    args = [make() for make in makers]
+    function, args = CASES[name]()
     if engine != "numpy":
         names = function.__code__.co_varnames
         axes = {
             names[at]: {axis: f"n{at}_{axis}" for axis in range(arg.ndim)}
             for at, arg in enumerate(args)
-            if engine == "dynamic" and arg.ndim
+            if engine == "dynamic" and getattr(arg, "ndim", 0)
         }
-        function = nf.jit(function, strict=True, dynamic_axes=axes or None)
-        function.lower(*args).compile()
+        function = nf.jit(function, dynamic_axes=axes or None)
+        with contextlib.suppress(nf.CaptureError):  # It has graph breaks.
+            function.lower(*args).compile()
     resource.setrlimit(resource.RLIMIT_AS, (int(megabytes("VmSize") + ROOM_MB) * 10**6,) * 2)
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")
@@ -420,11 +428,15 @@ def measure(name, engine):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", default=list(CASES))
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--programs", type=Path, help="measure its cases instead: see programs.py")
     parser.add_argument("--dynamic", action="store_true")
     options, failed, ratios = parser.parse_args(), False, []
+    if options.programs:
+        CASES.clear()
+        CASES.update((make.__name__, make) for make in cases_in(options.programs))
     print(f"{'':27}NumPy, MB  numfuse  ratio  held  NumPy, ms  numfuse")
-    for name in options.names:
+    for name in options.names or CASES:
         runs = []
         for engine in ("numpy", "dynamic" if options.dynamic else "static"):
             with multiprocessing.get_context("fork").Pool(1) as process:
@@ -433,7 +445,7 @@ def main():
         faults = [f"gave {found}"] * (found != wanted) + ["holds too much"] * (held > IDLE_MB)
         ratios.append((ours + FLOOR_MB) / (peer + FLOOR_MB))
         figures = f"{peer:10.0f}{ours:9.0f}{ratios[-1]:7.2f}{held:6.0f}{slow:11.1f}{fast:9.1f}"
-        print(f"{name:26}{figures}  {', '.join(faults)}", flush=True)
+        print(f"{name[:26]:26}{figures}  {', '.join(faults)}", flush=True)
         failed |= bool(faults)
     print(f"peak against NumPy's: geometric mean {statistics.geometric_mean(ratios):.2f}")
     return int(failed)

@@ -24,7 +24,7 @@ from numfuse.backends.codegen.llvm.builder import (
 from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.runtime.clearing import CLEAR
 from numfuse.backends.codegen.runtime.pages import SETTLE
-from numfuse.backends.codegen.runtime.recycling import GIVE, OFFER, TAKE
+from numfuse.backends.codegen.runtime.recycling import GIVE, LARGEST_SHELVED, OFFER, TAKE
 from numfuse.ir.dims import Shape
 from numfuse.ir.types import Array
 from numfuse.loops.ir.expressions import Slot
@@ -197,9 +197,9 @@ class Storage:
         return offered
 
     def offer_new(self, size: Value | int) -> Value:
-        """A new block for a result if that is large, and there is memory for it. Else null."""
+        """A new block for a result, if that needs whole pages and there are enough. Else null."""
         builder, offered = self.builder, self.builder.variable(NULL)
-        with builder.if_then(builder.index(size) >= LARGE, likely=False):
+        with builder.if_then(builder.index(size) > LARGEST_SHELVED, likely=False):
             block = builder.call_named(TAKE, POINTER, size)
             offered.set(builder.call_named(OFFER, POINTER, block, size))
         return offered.get()

@@ -172,12 +172,14 @@ class Pages:
         return builder.function
 
     def _map(self, builder: Builder, size: Value) -> Value:
-        """Fresh pages that start on a huge one, or 0."""
+        """Fresh pages, or 0. As for NumPy's arrays, they are huge from twice that size on."""
+        is_huge = size >= 2 * _HUGE_PAGE
+        spare = builder.choose(is_huge, _HUGE_PAGE, 0)
         access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         settings = (I32(access), I32(kind), I32(-1), 0)
-        mapped = builder.call_named("mmap", I64, 0, size + _HUGE_PAGE, *settings)
-        start = (mapped + (_HUGE_PAGE - 1)) & -_HUGE_PAGE
-        with builder.if_then(mapped.differs(-1)):
+        mapped = builder.call_named("mmap", I64, 0, size + spare, *settings)
+        start = builder.choose(is_huge, (mapped + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, mapped)
+        with builder.if_then(builder.and_(mapped.differs(-1), is_huge)):
             with builder.if_then(start > mapped):
                 _unmap(builder, mapped, start - mapped)
             _unmap(builder, start + size, mapped + _HUGE_PAGE - start)

@@ -32,6 +32,7 @@ from numfuse.backends.codegen.llvm.builder import (
     Value,
     define,
 )
+from numfuse.backends.codegen.llvm.engine import Library
 from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime.clearing import CLEAR, emit_clear
 from numfuse.backends.codegen.runtime.pages import GRAIN, SETTLE, TRIM, Pages
@@ -42,16 +43,20 @@ TAKE, GIVE, OFFER = "numfuse_take_block", "numfuse_give_block", "numfuse_offer_b
 SYMBOLS = (TAKE, GIVE, OFFER, SETTLE, CLEAR)  # What a program may import.
 # Words of the header before a block's data. The last two are left to the next owner.
 _SIZE, FREE = -ALIGNMENT // 8, -3
-_SMALLEST, _LARGEST = 1 << 16, 1 << 20  # Of those that are kept on shelves, in bytes.
+_SMALLEST_SHELVED, LARGEST_SHELVED = 1 << 16, 1 << 20  # In bytes.
 _SHELF_BLOCKS = 16
 
 
-def address(symbol: str) -> int:
+@functools.cache
+def _library() -> Library:
     # NumPy's own switch for huge pages holds for these blocks too.
     huge = bool(np._core.multiarray._get_madvise_hugepage())  # type: ignore[attr-defined]
     emit = functools.partial(_emit, wants_huge_pages=huge)
-    library = load_once(("recycling", huge), emit, host(), [*SYMBOLS, TRIM], is_hot=False)
-    return library.address(symbol)
+    return load_once(("recycling", huge), emit, host(), [*SYMBOLS, TRIM], is_hot=False)
+
+
+def address(symbol: str) -> int:
+    return _library().address(symbol)
 
 
 @functools.cache
@@ -61,7 +66,7 @@ def trimmer() -> Callable[[], None]:
 
 
 def _emit(module: ir.Module, wants_huge_pages: bool) -> None:
-    words = (_LARGEST.bit_length() + 1) * _SHELF_BLOCKS
+    words = (LARGEST_SHELVED.bit_length() + 1) * _SHELF_BLOCKS
     shelves = ir.GlobalVariable(module, ir.ArrayType(I64, words), "shelves")
     shelves.initializer, shelves.linkage = shelves.value_type(None), "internal"
     pages = Pages(module, wants_huge_pages)
@@ -97,10 +102,10 @@ def _return_block(builder: Builder, start: Value, size: Value) -> None:
 def _emit_take(builder: Builder, shelves: Value, pages: Pages) -> None:
     """The size of a range of pages counts its header, and that of any other block does not."""
     (wanted,) = builder.arguments
-    with builder.if_then(wanted > _LARGEST):
+    with builder.if_then(wanted > LARGEST_SHELVED):
         size = builder.round_up(wanted + ALIGNMENT, GRAIN)
         _return_block(builder, builder.inttoptr(builder.call(pages.take, [size]), POINTER), size)
-    shelf, is_kept = _shelf(builder, wanted), wanted >= _SMALLEST
+    shelf, is_kept = _shelf(builder, wanted), wanted >= _SMALLEST_SHELVED
     size = builder.choose(is_kept, builder.shl(I64(1), shelf), wanted)
     with builder.if_then(is_kept), builder.loop(0, _SHELF_BLOCKS) as search:
         place = _place(builder, shelves, shelf, search.index)
@@ -116,10 +121,10 @@ def _emit_give(builder: Builder, shelves: Value, pages: Pages) -> None:
     with builder.if_then(builder.is_null(block)):
         builder.ret_void()
     size = builder.read(I64, block, _SIZE)
-    with builder.if_then(size > _LARGEST):
+    with builder.if_then(size > LARGEST_SHELVED):
         builder.call(pages.give, [_start(builder, block), size])
         builder.ret_void()
-    with builder.if_then(size >= _SMALLEST), builder.loop(0, _SHELF_BLOCKS) as search:
+    with builder.if_then(size >= _SMALLEST_SHELVED), builder.loop(0, _SHELF_BLOCKS) as search:
         place = _place(builder, shelves, _shelf(builder, size), search.index)
         with builder.if_then(builder.try_exchange(place, I64(0), builder.ptrtoint(block, I64))):
             builder.ret_void()
@@ -129,7 +134,7 @@ def _emit_give(builder: Builder, shelves: Value, pages: Pages) -> None:
 
 def _emit_offer(builder: Builder, free: Value, pages: Pages) -> None:
     block, used = builder.arguments
-    with builder.if_then(builder.or_(builder.is_null(block), used <= _LARGEST)):
+    with builder.if_then(builder.or_(builder.is_null(block), used <= LARGEST_SHELVED)):
         builder.ret(NULL)
     size, kept = builder.read(I64, block, _SIZE), builder.round_up(used + ALIGNMENT, GRAIN)
     with builder.if_then(kept < size):
