@@ -2,7 +2,7 @@
 
     python benchmarks/peak_memory.py [--dynamic] [--programs FILE] [NAME ...]
 
-Each function is called four times in a new process, so both call paths run. With `--dynamic` its
+Each function is called six times in a new process, so both call paths run. With `--dynamic` its
 array arguments have run-time sizes. The figures are in MB above what the process held once the
 function had been compiled. "Held" is after the last call, with the function and its result gone.
 The address space is limited, so asking for memory that is not used fails too. Linux only. Exits
@@ -412,7 +412,7 @@ def measure(name, engine):
     resource.setrlimit(resource.RLIMIT_AS, (int(megabytes("VmSize") + ROOM_MB) * 10**6,) * 2)
     Path("/proc/self/clear_refs").write_text("5")
     before = megabytes("VmRSS")
-    for _ in range(4):
+    for _ in range(6):
         start = time.process_time()
         try:
             result = function(*args)
