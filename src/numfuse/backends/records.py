@@ -49,6 +49,7 @@ _GETTERS = {
     cls.__name__: cls for cls in (operator.methodcaller, operator.itemgetter, operator.attrgetter)
 }
 _MUTABLE = (list, dict, CellType)
+_set = object.__setattr__
 
 
 def joined(parts: Iterable[bytes]) -> bytes:
@@ -162,11 +163,9 @@ def _form(cls: type, *names: str) -> Form:
 
 
 def _fill_record(record: Any, form: Form, *values: Any) -> Any:
-    if form[0].__dictoffset__:
-        record.__dict__.update(zip(form[1], values, strict=True))
-    else:
-        for name, value in zip(form[1], values, strict=True):
-            object.__setattr__(record, name, value)
+    """Asking for its `__dict__` would make one more object for the collector to visit."""
+    for name, value in zip(form[1], values, strict=True):
+        _set(record, name, value)
     return record
 
 
@@ -176,7 +175,8 @@ def _blank(form: Form) -> Any:
 
 
 def _error(form: Form, args: tuple[Any, ...], *values: Any) -> Any:
-    error = _fill_record(_blank(form), form, *values)
+    error = _blank(form)
+    vars(error).update(zip(form[1], values, strict=True))
     error.args = args
     return error
 

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import functools
 import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from numfuse.frontend.breaks.outlining import parsed
 from numfuse.frontend.breaks.probes import PROBE, add_probes
 from numfuse.frontend.breaks.variables import ITEMS, Variables, called_name
 from numfuse.frontend.rewrite import source
+from numfuse.frontend.rewrite.copying import copied
 from numfuse.frontend.rewrite.scopes import declared, exits, own_nodes, parameter_names, read_names
 
 RESULT = "_nf_result"  # The variable that holds what a region has returned.
@@ -67,11 +69,11 @@ class Anatomy:
     switches: dict[str, frozenset[str]] = field(default_factory=dict)
     switched: dict[ast.stmt, str] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def global_names(self) -> frozenset[str]:
         return declared(self.tree.body, ast.Global)
 
-    @property
+    @functools.cached_property
     def is_recursive(self) -> bool:
         return any(_recurses(statement, self.code) for statement in self.tree.body)
 
@@ -302,7 +304,7 @@ class _Writer:
     def _copy(self, old: ast.stmt, may_switch: bool, calls: dict[ast.Call, str]) -> ast.stmt:
         inner = [getattr(*place) for place in inner_blocks(old)]
         copies: dict[int, Any] = {id(block): self.block(block, may_switch) for block in inner}
-        new = copy.deepcopy(old, copies)
+        new = copied(old, copies)
         for call, name in calls.items():
             if id(call) in copies:
                 _route(copies[id(call)], name)

@@ -12,13 +12,13 @@ If the statements may `return`, the tuple starts with whether they did, and with
 from __future__ import annotations
 
 import ast
-import copy
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 from numfuse.frontend.breaks.variables import Interface
 from numfuse.frontend.rewrite import source
+from numfuse.frontend.rewrite.copying import copied
 from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.rewrite.scopes import Names, bound_names, exits, may_reach_end
 
@@ -62,7 +62,7 @@ def outline(
     global_names: Names,
 ) -> Outlined:
     """`like` is the code of the function that the statements are from."""
-    body, first = copy.deepcopy(list(statements)), statements[0]
+    body, first = copied(list(statements)), statements[0]
     bound, returns = bound_names(body), ast.Return in exits(body)
     if returns:
         body = [_Returns(len(interface.results)).visit(statement) for statement in body]

@@ -120,9 +120,13 @@ class Variables:
         self._outside = self.free.union(rebound)
         always = captured_names(body) | _read_from_frame(body, own, namespace) | self._outside
         self._liveness = _ExactLiveness(body, always & self.all)
+        self._mentioned: dict[ast.stmt, Names] = {}
 
     def mentioned(self, statements: Sequence[ast.stmt]) -> Names:
-        return (bound_names(statements) | read_names(*statements)) & self.all
+        for one in statements:
+            if one not in self._mentioned:
+                self._mentioned[one] = (bound_names([one]) | read_names(one)) & self.all
+        return frozenset().union(*map(self._mentioned.__getitem__, statements))
 
     def interface(
         self, statements: Sequence[ast.stmt], unbound: Names, kept: Names = frozenset()

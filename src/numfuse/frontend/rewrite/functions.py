@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import functools
 import inspect
 import itertools
@@ -14,6 +13,7 @@ from typing import Any
 
 from numfuse.frontend import visits
 from numfuse.frontend.rewrite import source
+from numfuse.frontend.rewrite.copying import copied
 from numfuse.frontend.rewrite.desugaring import BLOCK
 from numfuse.frontend.rewrite.source import Definition
 from numfuse.frontend.rewrite.statements import rewrite
@@ -63,7 +63,7 @@ def _rewritten(code: CodeType, file: str, module: _Identity) -> Rewritten | None
     nested: dict[int, Definition] = {}
 
     def define(inner: Definition) -> int:
-        nested[key := next(_keys)] = copy.deepcopy(inner)
+        nested[key := next(_keys)] = copied(inner)
         return key
 
     compiled = source.compile_definition(rewrite(node, file, define), code, code.co_freevars)

@@ -18,6 +18,7 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 from numfuse.frontend.rewrite.balancing import balance, map_children
+from numfuse.frontend.rewrite.copying import copied
 from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.silence import silenced
 
@@ -152,7 +153,7 @@ def _covers(node: ast.Lambda, code: CodeType) -> bool:
 def definition(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     """A private copy of the function's tree, or None if its source is missing or has changed."""
     if generated := _GENERATED.get(id(code)):
-        return copy.deepcopy(generated)
+        return copied(generated)
     file = code.co_filename
     for text in _candidates(code, namespace):
         tree, compiled = _parse(text, file, code.co_flags & _FLAGS)
