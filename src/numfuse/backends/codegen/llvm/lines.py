@@ -78,6 +78,15 @@ def _binary(opname: str) -> Callable[..., Line]:
     return method
 
 
+def _cast(opname: str) -> Callable[..., Any]:
+    def method(self: LineBuilder, value: Any, type: Any) -> Any:
+        if value.type == type:
+            return value
+        return self._line(type, opname, f"{_typed(value)} to {type!s}")
+
+    return method
+
+
 class LineBuilder(ir.IRBuilder):  # type: ignore[misc]
     """An `IRBuilder` whose values have no names, and whose pointers are opaque."""
 
@@ -88,6 +97,16 @@ class LineBuilder(ir.IRBuilder):  # type: ignore[misc]
     add, sub, mul, udiv, urem = map(_binary, ("add", "sub", "mul", "udiv", "urem"))
     fadd, fsub, fmul, fdiv = map(_binary, ("fadd", "fsub", "fmul", "fdiv"))
     and_, or_, xor, shl, lshr, ashr = map(_binary, ("and", "or", "xor", "shl", "lshr", "ashr"))
+    trunc, zext, sext, bitcast = map(_cast, ("trunc", "zext", "sext", "bitcast"))
+
+    def branch(self, target: Any) -> Any:
+        assert not self.block.is_terminated
+        self.block.terminator = self._line(_VOID, "br", f"label {target.get_reference()}")
+        return self.block.terminator
+
+    def fcmp_ordered(self, relation: str, left: Any, right: Any) -> Any:
+        name = f"o{_RELATIONS[relation]}" if relation in _RELATIONS else relation
+        return self._compare("fcmp", name, left, right)
 
     def load(self, pointer: Any, *, typ: Any, align: int | None = None) -> Any:
         return self._line(typ, "load", f"{typ!s}, ptr {pointer.get_reference()}{_aligned(align)}")

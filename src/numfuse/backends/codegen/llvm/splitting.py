@@ -27,7 +27,9 @@ _DEFINITION = re.compile(
 )
 _NAME = re.compile(r'@"([^"]+)"')
 # Each half would have its own of these. That is right if only one uses it, and it is not exported.
-_VARIABLE = re.compile(r'^@"([^"]+)" = (?!external |internal constant )(internal )?', re.M)
+_VARIABLE = re.compile(
+    r'^@"([^"]+)" = (?!external |(?:internal|private) constant )(internal )?', re.M
+)
 
 
 class _Function(NamedTuple):

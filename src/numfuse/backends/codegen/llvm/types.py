@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm.lines import vector_type
+from numfuse.backends.codegen.llvm.lines import LineBuilder, vector_type
 from numfuse.ir.types import is_bfloat16
 
 _INDEX = ir.IntType(32)
@@ -19,6 +20,7 @@ def component_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
+@functools.cache
 def memory_type(dtype: np.dtype[Any]) -> ir.Type:
     """The type of an array element; for a complex dtype, of each of its two parts."""
     dtype = component_dtype(dtype)
@@ -29,6 +31,7 @@ def memory_type(dtype: np.dtype[Any]) -> ir.Type:
     return ir.IntType(8 * dtype.itemsize)
 
 
+@functools.cache
 def register_type(dtype: np.dtype[Any], lanes: int) -> ir.Type:
     """The type of a value: bool is i1, a 16-bit float its bits, and complex {real, imag}."""
     element = ir.IntType(1) if dtype.kind == "b" else memory_type(dtype)
@@ -67,6 +70,8 @@ def _literal(value: Any, dtype: np.dtype[Any]) -> int | float:
         return int(bool(value))
     if dtype.kind in "iu":
         return int(value) % (1 << 8 * dtype.itemsize)
+    if type(value) is float and dtype.itemsize == 8:
+        return value
     with np.errstate(all="ignore"):
         rounded = np.asarray(dtype.type(value))
     is_bits = dtype == np.float16 or is_bfloat16(dtype)
@@ -116,4 +121,6 @@ def intrinsic(
     function = builder.module.globals.get(symbol)
     if function is None:
         function = ir.Function(builder.module, ir.FunctionType(result_type, operand_types), symbol)
+    if isinstance(builder, LineBuilder):
+        return builder.call_function(function, result_type, operands)
     return builder.call(function, operands)
