@@ -230,12 +230,12 @@ class _Runner:
         openings = list(filter(locking.opens_generator, calls))
         given = [type(self.guards.flat.items[position]) for position in self._objects]
         if not self._objects and not any(site.results for site in calls):
-            return code.constant(executable.new_call([])), None  # It has no state to keep.
+            return code.constant(executable.new_call()), None  # It has no state to keep.
         if calls == openings and given == [np.random.Generator]:
             if all(len(site.results) == 1 for site in calls):
                 return self._open_generator()
         objects = [self.inputs[position] for position in self._objects]
-        handler = code.call(functools.partial(executable.new_call, []), *objects)
+        handler = code.call(executable.new_call, *objects)
         return handler, code.attribute(handler, "held") if openings else None
 
     def _open_generator(self) -> tuple[Register, Register]:
@@ -249,7 +249,7 @@ class _Runner:
         lock = code.attribute(bits, "lock")
         held = code.call(list, code.tuple_of([lock]))
         objects = list(executable.objects)
-        shared = locking.OneLockCallState(executable.sites, objects, executable.argument_count, [])
+        shared = locking.OneLockCallState(executable.sites, objects, executable.argument_count)
         handler = code.call(MethodType, code.constant(shared), held)
         code.call(locking.WAIT, lock)  # Nothing can fail between this and the run.
         return handler, held

@@ -59,19 +59,17 @@ class PreparedSite:
 class CallState:
     """The state of one call, and the handler of its callbacks."""
 
-    __slots__ = ("argument_count", "lent", "objects", "results", "sites")
+    __slots__ = ("argument_count", "lent", "objects", "sites")
 
     def __init__(
         self,
         sites: Sequence[PreparedSite],
         objects: list[object],
         argument_count: int,
-        results: list[Array],
     ) -> None:
         self.argument_count = argument_count
         self.sites = sites
         self.objects = objects
-        self.results = results
         self.lent: list[Array] = []  # The last host call's results, which the program reads.
 
     def close(self) -> None:

@@ -77,16 +77,16 @@ class NativeExecutable:
         self._call = LockingCallState if any(map(opens_generator, self.sites)) else CallState
         self._needs_call = bool(self.sites or self.object_arguments or self.object_results)
 
-    def new_call(self, results: list[Array], *arguments: object) -> CallState:
+    def new_call(self, *arguments: object) -> CallState:
         """The objects that are passed to the program are numbered after its own."""
-        return self._call(self.sites, [*self.objects, *arguments], self.argument_count, results)
+        return self._call(self.sites, [*self.objects, *arguments], self.argument_count)
 
     def __call__(self, arguments: Sequence[Array], /) -> Sequence[Array]:
         if self._has_large_results:
             results = recycled_arrays(self.layouts)
         else:
             results = [np.empty(shape, dtype) for shape, dtype in self.layouts]
-        call = self.new_call(results) if self._needs_call else None
+        call = self.new_call() if self._needs_call else None
         natives = arguments
         if call and self.object_arguments:
             natives = list(arguments)
