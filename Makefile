@@ -10,7 +10,8 @@ SEMANTICS := tests/frontend tests/api tests/transforms tests/ops/test_linear_alg
 # IREE takes about a second to compile each program.
 FEWER_SEMANTICS := tests/frontend tests/api tests/properties
 BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
-	first_call dynamic_shapes views entries graph_size scaling gradient_scaling profiling c_export imported sharding
+	peak_memory first_call dynamic_shapes views entries graph_size scaling \
+	gradient_scaling profiling c_export imported sharding
 
 .PHONY: demo test test-system test-thorough conformance test-gpu fuzz lint bench bench-gpu
 
