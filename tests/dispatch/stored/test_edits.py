@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 CASES = dict(case.split("\n", 1) for case in (HERE / "edits.txt").read_text().split("\n=== ")[1:])
 HEAD = """\
 import abc, collections, contextlib, dataclasses, enum, fractions, functools, json, os, re, types
-import warnings
+import operator, typing, warnings
 import numpy as np
 import numfuse as nf
 from __main__ import X, install

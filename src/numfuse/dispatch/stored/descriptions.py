@@ -9,7 +9,7 @@ An identity stands for all that capture assumes without a guard, so a descriptio
 
     code            its instructions and constants, and its lines counted from its first
     a function      its code. If no guard looks inside it, also its defaults, cells and globals
-    a class         its bases, the names of its attributes, its constants, and its special methods
+    a class         its bases, its data and special methods, and the names of its other methods
     a library's     its name, and the library's version
 
 The place in the file is left out, so an edit elsewhere changes nothing. So is the code of an
@@ -19,6 +19,7 @@ ordinary method, since capture guards each one that it calls.
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import decimal
 import dis
@@ -32,7 +33,7 @@ import re
 import struct
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -83,7 +84,9 @@ _INCIDENTAL = frozenset(
     __annotate_func__ __annotations_cache__ _abc_impl _inverted_ __weakref__ __dict__
     """.split()  # noqa: SIM905
 )
-_UNWATCHED = (enum.Enum, BaseException, *_NUMBERS)  # Python may run their methods unseen.
+# Python may run the methods of these classes' subclasses unseen.
+_UNWATCHED = (enum.Enum, BaseException, type, ModuleType, *_NUMBERS)
+_METHODS = (FunctionType, property, functools.cached_property, staticmethod, classmethod, Wrapper)
 _CALLED_BY_CAPTURE = ("__init__", "__post_init__", "__call__")
 _CODE_FIELDS = operator.attrgetter(
     *("co_name", "co_qualname", "co_flags", "co_argcount", "co_posonlyargcount"),
@@ -146,6 +149,14 @@ class Describer:
         self._depth = _Depth.REACHED
         return self.of(tuple(items))
 
+    @contextlib.contextmanager
+    def _at(self, depth: _Depth) -> Iterator[None]:
+        outer, self._depth = self._depth, depth
+        try:
+            yield
+        finally:
+            self._depth = outer
+
     def _each(self, items: Iterable[Any], is_exact: bool = False) -> list[object]:
         return [self._any(item, is_exact) for item in items]
 
@@ -206,7 +217,9 @@ class Describer:
         if issubclass(cls, type):
             return self._class(item)
         if issubclass(cls, ModuleType):
-            return self._any(cls), self._namespace(vars(item))
+            with self._at(_Depth.UNGUARDED):
+                hook = self._any(is_users(item) and vars(item).get("__getattr__"))
+            return self._any(cls), self._namespace(vars(item)), hook
         if cls is CellType:
             return self._each(structures.split(item)[1], is_exact)
         if cls in _FIELDS:
@@ -328,14 +341,9 @@ class Describer:
         is_named = not is_users(cls) and named(module, name) is cls
         if is_own(module) or is_named or is_written_in_c(cls):
             return head, release_of(module), self._any(vars(cls).get("_fields"))
-        depth = self._depth
-        self._depth = _Depth.UNGUARDED if issubclass(cls, _UNWATCHED) else depth
-        try:
-            return head, [
-                self._members_of(base, cls) for base in (cls, *filter(is_users, cls.__mro__[1:]))
-            ]
-        finally:
-            self._depth = depth
+        bases = (cls, *filter(is_users, cls.__mro__[1:]))
+        with self._at(_Depth.UNGUARDED if issubclass(cls, _UNWATCHED) else self._depth):
+            return head, [self._members_of(base, cls) for base in bases]
 
     def _members_of(self, base: type, cls: type) -> object:
         """A special method of one class may name an attribute of another."""
@@ -344,7 +352,7 @@ class Describer:
             members.pop("_value2member_map_", None)
         return [
             (name, self._any(one))
-            if self._depth or name in unhooked or _is_constant(one)
+            if self._depth or name in unhooked or not issubclass(type(one), _METHODS)
             else (name, type(one).__qualname__)
             for name, one in members.items()
             if name not in _INCIDENTAL
@@ -358,12 +366,6 @@ def _number(base: Any, item: Any) -> object:
         parts = (vars(complex)[part].__get__(item) for part in ("real", "imag"))
         return "complex", struct.pack("dd", *parts)
     return ("int", int.__format__(item, "x")) if base is int else base.__repr__(item)
-
-
-def _is_constant(item: Any) -> bool:
-    if type(item) in (tuple, frozenset):
-        return all(map(_is_constant, item))
-    return type(item) in _ATOMS or issubclass(type(item), (*_NUMBERS, enum.Enum, np.generic))
 
 
 def _unhooked(cls: type) -> set[str]:
