@@ -15,7 +15,7 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.decisions import Decisions, Topic
 from numfuse.frontend.origins import is_user_frame, user_location
 from numfuse.ir.dims import Symbol
-from numfuse.ir.graph import Node, Primitive, Region, Value, building
+from numfuse.ir.graph import Effect, Node, Primitive, Region, Value, building
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
 from numfuse.ops.effects import Snapshot
@@ -132,7 +132,7 @@ class Scope(Region):
 def _may_end_call(node: Node) -> bool:
     """Whether it has an exit. Those in a region that capture made have been seen to already."""
     if not node.regions:
-        return node.calls_host or bool(node.op.raises)
+        return node.op.effect is Effect.ORDERED or bool(node.op.raises)
     return not isinstance(node.regions[0], Scope) and (
         bool(node.op.trips(node))
         or any(_may_end_call(inner) for region in node.regions for inner in region.nodes)

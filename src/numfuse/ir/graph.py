@@ -217,14 +217,9 @@ class Primitive:
 
     @functools.cached_property
     def dim_values(self) -> tuple[Value, ...]:
-        found: list[Dim] = []
-
-        def note(dim: Dim) -> Dim:
-            found.append(dim)
-            return dim
-
-        _map_dims(tuple(self.attributes().values()), note)
-        return tuple(values_in(found))
+        this: Any = self
+        found = _run_time_dims([getattr(self, name) for name in this.__match_args__])
+        return tuple(values_in(found)) if found else ()
 
     def __call__(self, *operands: Value) -> Value:
         (result,) = emit(self, operands).results
@@ -237,6 +232,19 @@ _Op = TypeVar("_Op", bound=Primitive)
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def primitive(cls: type[_Op]) -> type[_Op]:
     return dataclass(frozen=True)(cls)
+
+
+def _run_time_dims(attributes: Iterable[Any]) -> list[Dim]:
+    """Those that `_map_dims` would convert."""
+    found: list[Dim] = []
+    for attribute in attributes:
+        if isinstance(attribute, Expr):
+            found.append(attribute)
+        elif isinstance(attribute, ArrayType):
+            found += _run_time_dims(attribute.shape)
+        elif type(attribute) is tuple:
+            found += _run_time_dims(attribute)
+    return found
 
 
 def _map_dims(attribute: Any, convert: Callable[[Dim], Dim]) -> Any:
@@ -282,6 +290,8 @@ class Node:
 
     @functools.cached_property
     def effect(self) -> Effect:
+        if not self.regions:
+            return self.op.effect
         inner = (node.effect for region in self.regions for node in region.nodes)
         return max([self.op.effect, *inner])
 

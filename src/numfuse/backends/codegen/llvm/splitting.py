@@ -21,7 +21,8 @@ import re
 from typing import NamedTuple
 
 # Lines, once inlined. A second module costs as much to start as about a hundred do to compile.
-_FEWEST_IN_HALF = 150
+_FEWEST_IN_HALF = 300
+_BLOCK_LINES = 8  # What a basic block costs, beside its own lines.
 _DEFINITION = re.compile(
     r'^define (internal )?([^@\n]*@"([^"]+)"[^\n]*)(\n\{\n.*?\n\})', re.M | re.S
 )
@@ -45,7 +46,7 @@ class _Function(NamedTuple):
 
 def halves(text: str) -> list[str]:
     """Two modules that together define what this one does, or else itself. It has no recursion."""
-    if text.count("\n") < 2 * _FEWEST_IN_HALF:
+    if text.count("\n") < _FEWEST_IN_HALF:
         return [text]
     functions = {
         name: _Function(bool(internal), head, body, _NAME.findall(body))
@@ -58,7 +59,8 @@ def halves(text: str) -> list[str]:
 
     @functools.cache
     def lines(name: str) -> int:
-        return functions[name].body.count("\n") + sum(map(lines, inlined(name)))
+        body = functions[name].body
+        return body.count("\n") + _BLOCK_LINES * body.count(":\n") + sum(map(lines, inlined(name)))
 
     sides: list[list[str]] = [[], []]
     totals = [0, 0]
