@@ -100,6 +100,6 @@ def to_bytes(image: Image, source: Fingerprint) -> bytes:
 
 
 def from_bytes(data: bytes, source: Fingerprint) -> Image:
-    makers = {"reference": source.references.__getitem__, "built in": _CLASSES.__getitem__}
+    makers: Any = {"reference": source.references.__getitem__, "built in": _CLASSES.__getitem__}
     image: Image = Reader(makers).read(data)
     return image

@@ -19,7 +19,7 @@ def copied(tree: _Tree, copies: dict[int, Any] | None = None) -> _Tree:
         if type(old) is list:
             new = [copy(one) if isinstance(one, ast.AST) else one for one in old]
         else:
-            new = type(old).__new__(type(old))
+            new = ast.AST.__new__(type(old))
             vars(new).update(vars(old))
             for name, part in vars(old).items():
                 if isinstance(part, (ast.AST, list)):
