@@ -381,10 +381,14 @@ class Graph(Region):
     # Parameter position -> its strides in bytes, unless its memory is C-ordered. They change no
     # value, so only lowering reads them. In them, `dims.result(k)` stands for parameter `k`.
     strides: dict[int, Shape] = field(default_factory=dict)
+    # Result position -> that of a boolean result. Where that is false, the caller does not look at
+    # this one, so a back end may give any array in its place.
+    optional: dict[int, int] = field(default_factory=dict)
 
     def blank(self) -> Graph:
         """An empty graph, to be given the same parameters and results."""
-        return Graph(name=self.name, writes=dict(self.writes), strides=dict(self.strides))
+        writes, strides, optional = dict(self.writes), dict(self.strides), dict(self.optional)
+        return Graph(name=self.name, writes=writes, strides=strides, optional=optional)
 
     def strides_of(self, position: int) -> Shape:
         """In terms of the graph's own parameters."""
