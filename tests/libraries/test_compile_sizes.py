@@ -10,7 +10,8 @@ from numpy_table import INDEXES, INPUTS, MASKS, read_rows
 import numfuse as nf
 from numfuse.backends.codegen.emission import Main, lower_for
 from numfuse.backends.codegen.llvm.evaluator import CodeOptions
-from numfuse.backends.codegen.llvm.target import host
+from numfuse.backends.codegen.llvm.target import LEVELS, host
+from numfuse.backends.cpu.backend import CPU
 from numfuse.loops.ir import expressions
 
 
@@ -80,6 +81,28 @@ def test_a_routine_is_emitted_once_for_all_run_time_sizes():
     check(sieve, np.linspace(0, 5, 500))
 
 
+def test_long_straight_code_is_cut_into_blocks():
+    def scaled(items, x):
+        return np.array(items) * x
+
+    items, x = [0.5 * k for k in range(300)], np.arange(300.0)
+    assert "callbr" in emitted(scaled, items, x)
+    check(scaled, items, x, backends=["cpu"], exact=True)
+    assert nf.jit(scaled, backend=CPU(LEVELS["neon"])).lower(items, x).as_text("asm")
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32"])
+@pytest.mark.parametrize("columns", [2, 3, 4])
+def test_the_last_rows_of_a_narrow_table_are_read_in_masked_runs(columns, dtype):
+    def mixed(a):
+        return a[:, 0] * a[:, -1] + a[:, 1]
+
+    fast = nf.jit(mixed, strict=True, dynamic_axes={"a": {0: "rows"}})
+    for rows in range(36):
+        a = np.arange(rows * columns, dtype=dtype).reshape(rows, columns)
+        assert np.array_equal(fast(a), mixed(a))
+
+
 @pytest.mark.thorough
 def test_every_row_of_the_table():
     def size_of(row, extra):
@@ -89,12 +112,13 @@ def test_every_row_of_the_table():
         args = [np.zeros(shape, dtypes.get(name, float))[()] for name, shape in shapes.items()]
         return lines(row.function, *args)
 
-    grown = []
-    for row in read_rows():
+    rows, grown, skipped = list(read_rows()), [], 0
+    for row in rows:
         try:
             small = size_of(row, 0)
-        except (nf.CaptureError, ValueError, IndexError, TypeError):
-            continue  # It has a meaning only at the table's own sizes.
+        except Exception:
+            skipped += 1
+            continue  # It has a meaning only for other sizes or dtypes.
         if size_of(row, 2048) > 1.5 * small + 500:  # Large arrays also get code for threads.
             grown.append(row.text)
-    assert not grown
+    assert not grown and skipped < len(rows) // 4

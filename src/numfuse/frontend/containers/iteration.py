@@ -177,7 +177,11 @@ def _kind(item: Any) -> object:
 
 def is_table(items: Any) -> bool:
     """Whether this is a list or tuple of like numbers or strings, or like tuples of them."""
-    kinds = set(map(_kind, read_whole(items))) if type(items) in (list, tuple) else {None}
+    if type(items) not in (list, tuple):
+        return False
+    if set(map(type, read_whole(items))) in ({int}, {float}):
+        items = min(items), max(items)  # Only a huge int is of another kind than the rest.
+    kinds = set(map(_kind, items))
     return len(kinds) == 1 and None not in kinds
 
 

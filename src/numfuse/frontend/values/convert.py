@@ -13,7 +13,7 @@ from numfuse.frontend.values import layout
 from numfuse.frontend.values.lowerings import Unlowered, unsupported
 from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.storage import retype
-from numfuse.frontend.values.structures import Standin, map_nested, nested
+from numfuse.frontend.values.structures import Standin, map_nested, nested, read_whole
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, Tracer, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
@@ -23,9 +23,12 @@ from numfuse.ops import build
 
 BEYOND_64_BITS = "a Python int in compiled code does not fit in 64 bits"
 PYTHON_NUMBERS = (bool, int, float, complex)
+_NUMBER_TYPES = frozenset(PYTHON_NUMBERS)
 
 
 def has_tracers(item: Any) -> bool:
+    if type(item) in (list, tuple) and _NUMBER_TYPES.issuperset(map(type, read_whole(item))):
+        return False  # Long tables of numbers are asked about often.
     return any(isinstance(leaf, Tracer | Standin) for leaf in nested(item))
 
 

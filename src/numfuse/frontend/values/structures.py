@@ -290,7 +290,10 @@ def nested(item: Any) -> Iterable[Any]:
     """The things inside nested tuples, lists, dicts and slices."""
     if isinstance(item, tuple | list):
         for part in read_whole(item) if type(item) is list else item:
-            yield from nested(part)
+            if type(part) is float or type(part) is int:
+                yield part
+            else:
+                yield from nested(part)
     elif isinstance(item, dict | slice):
         yield from nested(split(item)[1])
     else:

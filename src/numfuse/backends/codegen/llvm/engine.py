@@ -7,7 +7,6 @@ import ctypes
 import enum
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -31,14 +30,7 @@ class Effort(enum.Enum):
     FULL = enum.auto()
 
 
-class _Machines(threading.local):
-    """A target machine may be used by only one thread at a time."""
-
-    def __init__(self) -> None:
-        self.made: dict[tuple[Target, int], Any] = {}
-
-
-_machines = _Machines()
+_idle_machines: dict[tuple[Target, int], list[Any]] = {}
 
 
 @functools.cache
@@ -51,15 +43,21 @@ def _initialise(triple: str) -> None:
         llvm.initialize_all_asmprinters()
 
 
-def _machine(target: Target, level: int = 2) -> Any:
-    if (target, level) not in _machines.made:
+@contextlib.contextmanager
+def _machine(target: Target, level: int = 2) -> Iterator[Any]:
+    """A target machine may be used by only one thread at a time, and is slow to set up."""
+    idle = _idle_machines.setdefault((target, level), [])
+    try:
+        machine = idle.pop()
+    except IndexError:
         _initialise(target.triple)
-        _machines.made[target, level] = llvm.Target.from_triple(
-            target.triple
-        ).create_target_machine(
+        machine = llvm.Target.from_triple(target.triple).create_target_machine(
             cpu=target.cpu, features=target.features, opt=level, reloc="pic", codemodel="small"
         )
-    return _machines.made[target, level]
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
 
 
 @functools.lru_cache(maxsize=1)
@@ -79,7 +77,8 @@ def _concurrent(function: Any) -> Any:
     """One of llvmlite's C functions, without the lock that lets one thread into LLVM at a time.
 
     LLVM needs that lock only for what threads share. Use this on a module in a context of its own,
-    with this thread's machine. If llvmlite hides the function elsewhere, compiles just take turns.
+    with a machine that no other thread has. If llvmlite hides the function elsewhere, compiles just
+    take turns.
     """
     return getattr(function, "_cfn", function)
 
@@ -128,21 +127,22 @@ def _passes(machine: Any, effort: Effort) -> tuple[Any, Any]:
 
 def optimise(text: str, target: Target) -> Any:
     """Parse, verify and optimise a module, for reading."""
-    machine = _machine(target)
-    module = _parsed(text, target, machine)
-    passes, builder = _passes(machine, Effort.FULL)
-    passes.run(module, builder)
+    with _machine(target) as machine:
+        module = _parsed(text, target, machine)
+        passes, builder = _passes(machine, Effort.FULL)
+        passes.run(module, builder)
     return module
 
 
 def assembly(module: Any, target: Target) -> str:
-    return str(_machine(target).emit_assembly(module))
+    with _machine(target) as machine:
+        return str(machine.emit_assembly(module))
 
 
 def object_code(text: str, target: Target, effort: Effort = Effort.FULL) -> bytes:
     """Compile a module. Several threads can do so at once."""
-    machine = _machine(target, 0 if effort is Effort.LEAST else 2)
     with (
+        _machine(target, 0 if effort is Effort.LEAST else 2) as machine,
         _freed(llvm.create_context()) as context,
         _freed(_parsed(text, target, machine, context)) as module,
     ):

@@ -91,6 +91,8 @@ def splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     if isinstance(value.type, ir.LiteralStructType):
         real, imag = (splat(builder, builder.extract_value(value, i), lanes) for i in (0, 1))
         return pair(builder, real, imag)
+    if isinstance(value, ir.Constant):
+        return vector_type(value.type, lanes)(f"splat ({value.type} {value.get_reference()})")
     empty = vector_type(value.type, lanes)(ir.Undefined)
     first = builder.insert_element(empty, value, _INDEX(0))
     zeros = vector_type(_INDEX, lanes)(None)
