@@ -18,9 +18,8 @@ _WORDS = 1 << 16  # As many again are left over. Pages that are never touched co
 
 
 def with_stack_room(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-    @functools.wraps(function)
     def roomy(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
         return function(*args, **kwargs)
 
     roomy.__code__ = roomy.__code__.replace(co_stacksize=_WORDS)
-    return roomy
+    return functools.wraps(function)(roomy)

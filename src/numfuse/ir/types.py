@@ -56,7 +56,7 @@ class _DTypes(Sequence[DType]):
     def __getitem__(self, position: Any) -> Any:
         return self._all()[position]
 
-    def index(self, value: Any, *bounds: Any) -> int:  # type: ignore[override]
+    def index(self, value: Any, *bounds: Any) -> int:
         return self._all().index(value, *bounds)
 
     def __len__(self) -> int:
