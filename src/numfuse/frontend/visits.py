@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ class Visits:
     """Of all the attempts at one capture."""
 
     functions: dict[int, FunctionType] = field(default_factory=dict)  # By their code's id.
+    unhooked: dict[int, CodeType] = field(default_factory=dict)  # What Python has run by itself.
     guards: object = None  # Those of the latest attempt.
     warnings: list[Any] = field(default_factory=list)
     lacks_source: bool = False
@@ -46,6 +47,11 @@ def note_function(function: FunctionType, lacks_source: bool) -> None:
     if visits := _visits.get():
         visits.functions.setdefault(id(function.__code__), function)
         visits.lacks_source |= lacks_source
+
+
+def note_unhooked(code: CodeType) -> None:
+    if visits := _visits.get():
+        visits.unhooked[id(code)] = code
 
 
 def note_attempt(guards: Callable[[], object]) -> None:

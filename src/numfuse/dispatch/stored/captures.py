@@ -20,6 +20,7 @@ import hashlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host.callbacks import Callback
+from numfuse.frontend.origins import is_users
 from numfuse.frontend.program import Program
 from numfuse.frontend.values import lowerings
 from numfuse.frontend.visits import Visits
@@ -158,9 +160,11 @@ def _extents(flat: FlatInputs) -> object:
 def _surroundings() -> object:
     """The settings of the process that bear on capture, or on the calls that it folds."""
     numbers = decimal.getcontext()
+    traps = (signal for signal, is_on in numbers.traps.items() if is_on)
     return (
         (sys.flags.optimize, sys.getrecursionlimit(), sys.get_int_max_str_digits()),
         (np.get_printoptions(), numbers.prec, numbers.rounding, numbers.Emin, numbers.Emax),
+        (numbers.capitals, numbers.clamp, sorted(one.__name__ for one in traps)),
         is_verifying(),
     )
 
@@ -220,6 +224,16 @@ def _has_sets(flat: FlatInputs, seen: Visits) -> bool:
     )
 
 
+def _require_described(describer: Describer, seen: Visits) -> None:
+    """Code that runs without hooks leaves no guards on the methods that it calls."""
+    for code in seen.unhooked.values():
+        if describer.number(code) is None:
+            raise Indescribable(f"Python itself has called `{code.co_qualname}`")
+    for item in describer.objects if seen.lacks_source else ():
+        if issubclass(type(item), type | ModuleType) and is_users(item):
+            raise Indescribable(f"code without source may read anything in `{item.__name__}`")
+
+
 def _store(
     key: str, describer: Describer, call: Invocation, start: int, outcome: _Outcome, seen: Visits
 ) -> None:
@@ -235,6 +249,7 @@ def _store(
     entry = entries.write(
         describer, call.flat, start, outcome.guards, seen.functions.values(), is_open, outcome
     )
+    _require_described(describer, seen)
     _written.add(_checksum(entry))
     kept, size = [entry], 0
     for other in records.parted(disk.load(key) or b""):

@@ -87,6 +87,9 @@ _INCIDENTAL = frozenset(
 # Python may run the methods of these classes' subclasses unseen.
 _UNWATCHED = (enum.Enum, BaseException, type, ModuleType, *_NUMBERS)
 _METHODS = (FunctionType, property, functools.cached_property, staticmethod, classmethod, Wrapper)
+_CLASS_HOOKS = ("__class_getitem__", "__init_subclass__", "__subclasshook__")  # And these.
+# What code reads through these modules is another thing in each process.
+_VOLATILE = ("os", "posix", "nt", "sys", "time", "datetime", "random", "pathlib", "platform")
 _CALLED_BY_CAPTURE = ("__init__", "__post_init__", "__call__")
 _CODE_FIELDS = operator.attrgetter(
     *("co_name", "co_qualname", "co_flags", "co_argcount", "co_posonlyargcount"),
@@ -329,6 +332,8 @@ class Describer:
         for space, names in spaces:
             for name in filter(space.__contains__, names):
                 found.append((name, self._any(item := space[name])))
+                if self._depth is _Depth.UNGUARDED and _is_volatile(item):
+                    raise Indescribable(f"code that Python may run unseen uses `{name}`")
                 if type(item) is ModuleType and is_users(item):
                     if not any(vars(item) is known for known, _ in spaces[1:]):
                         spaces.append((vars(item), mentioned))
@@ -351,12 +356,16 @@ class Describer:
         if issubclass(cls, enum.Flag):  # It makes members as they are asked for.
             members.pop("_value2member_map_", None)
         return [
-            (name, self._any(one))
+            (name, self._member(name, one))
             if self._depth or name in unhooked or not issubclass(type(one), _METHODS)
             else (name, type(one).__qualname__)
             for name, one in members.items()
             if name not in _INCIDENTAL
         ]
+
+    def _member(self, name: str, item: Any) -> object:
+        with self._at(_Depth.UNGUARDED if name in _CLASS_HOOKS else self._depth):
+            return self._any(item)
 
 
 def _number(base: Any, item: Any) -> object:
@@ -366,6 +375,13 @@ def _number(base: Any, item: Any) -> object:
         parts = (vars(complex)[part].__get__(item) for part in ("real", "imag"))
         return "complex", struct.pack("dd", *parts)
     return ("int", int.__format__(item, "x")) if base is int else base.__repr__(item)
+
+
+def _is_volatile(item: Any) -> bool:
+    cls = type(item)
+    has_home = cls in (FunctionType, types.BuiltinFunctionType) or issubclass(cls, type)
+    home = item.__name__ if cls is ModuleType else (item if has_home else cls).__module__
+    return home in _VOLATILE
 
 
 def _unhooked(cls: type) -> set[str]:

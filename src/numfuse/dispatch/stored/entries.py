@@ -348,7 +348,7 @@ def _is_fact(function: Any) -> bool:
     if type(function) is FunctionType:
         return records.is_own(function.__globals__.get("__name__"))
     if type(function) is functools.partial:
-        return function.func is abc.ABCMeta.__subclasscheck__
+        return function.func is abc.ABCMeta.__subclasscheck__ or _is_fact(function.func)
     return function in (len, bool) or type(function) is operator.attrgetter
 
 

@@ -57,6 +57,13 @@ class Classes:
                 return vars(base)[name]
         return UNBOUND
 
+    def watch_collection(self, cls: type, name: str) -> None:
+        """Guard which strings this attribute holds, in the class and in each of its bases."""
+        for base in filter(self.may_be_patched, self.bases(cls)):
+            self.inputs.watch(base, name)
+            if isinstance(vars(base).get(name), list | set):
+                self.inputs.note_fact(base, functools.partial(_strings, name), name, _strings)
+
     def watch_special_methods(self, cls: type) -> None:
         if cls not in self._watched:
             self._watched.add(cls)
@@ -97,6 +104,12 @@ def _is_constant(item: Any) -> bool:
 
 def _annotations(cls: type) -> tuple[tuple[str, str], ...]:
     return tuple((name, repr(note)) for name, note in cls.__annotations__.items())
+
+
+def _strings(name: str, cls: type) -> tuple[str, ...]:
+    held = vars(cls).get(name)
+    strings = (one for one in held if isinstance(one, str)) if isinstance(held, list | set) else ()
+    return tuple(sorted(strings))
 
 
 def _names(cls: type) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from types import FrameType, FunctionType, GetSetDescriptorType, MemberDescripto
 from typing import Any
 
 from numfuse.errors import CaptureError
+from numfuse.frontend import visits
 from numfuse.frontend.boundary import unsourced
 from numfuse.frontend.boundary.classes import Classes
 from numfuse.frontend.boundary.inputs import Inputs
@@ -134,6 +135,7 @@ class Session(Trace):
         code = frame.f_code
         receiver = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         if type(receiver) in self._watched and active() is self:
+            visits.note_unhooked(code)
             if not (unsourced.is_harmless(frame, self.inputs) and self._guards(frame)):
                 raise CaptureError(
                     f"`{code.co_qualname}` is called by Python itself or by code with no source, "

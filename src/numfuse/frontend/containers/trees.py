@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import optree
 
+from numfuse.frontend.boundary.session import Session
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.trace import active, current, refuse, tracing
 from numfuse.frontend.values import structures
@@ -71,6 +72,8 @@ def _is_data(item: object) -> bool:
 
 def declared_static(cls: type, name: Any) -> bool | None:
     """Whether a class calls this field static, or None if it does not say."""
+    if isinstance(trace := active(), Session):
+        trace.classes.watch_collection(cls, "static_fields")
     for base in cls.__mro__:
         names = vars(base).get("static_fields")
         if isinstance(names, tuple | list | set | frozenset) and name in names:

@@ -40,6 +40,7 @@ from numfuse.frontend.polyfills.managers import Manager
 from numfuse.frontend.python import (
     error_modes,
     examples,
+    format_fields,
     library_calls,
     library_source,
     objects,
@@ -218,6 +219,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return for_each_option(
             function.receiver, lambda one: call(call(getattr, one, function.name), *args, **kwargs)
         )
+    if (text := format_fields.formatted(function, args, kwargs)) is not DECLINED:
+        return text
     reading.before_call(function, args, kwargs)
     if not any(function is one for one in _NEVER_CALLING):
         session().hand_over((function, *args, *kwargs.values()))

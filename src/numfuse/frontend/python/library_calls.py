@@ -13,13 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend import visits
 from numfuse.frontend.boundary.signature import is_static
 from numfuse.frontend.containers.deferred_text import Deferred, formatted
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.calling import call_method
-from numfuse.frontend.origins import is_users
 from numfuse.frontend.python import examples
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.silence import silenced
@@ -81,8 +79,6 @@ def _folded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     leaves = list(structures.nested((args, kwargs)))
     if effects.may_read_clock(function, leaves) or not all(map(_calls_nothing, leaves)):
         return DECLINED
-    if makes_text(function) and any(isinstance(one, type) and is_users(one) for one in leaves):
-        visits.object_to("a format may read anything that a class holds")
     with np.errstate(all="ignore"), silenced() as warned, silenced(RuntimeWarning):
         result = function(*args, **kwargs)
     if warned and current().decisions.may_break:

@@ -8,6 +8,7 @@ from typing import Any
 
 from numfuse.frontend.rewrite import desugaring
 from numfuse.frontend.rewrite.desugaring import BLOCK, Comprehension
+from numfuse.frontend.rewrite.folding import is_literal
 from numfuse.frontend.rewrite.scopes import cannot_defer, read_names
 from numfuse.frontend.trace import HOOKS
 
@@ -45,9 +46,6 @@ def thunk(body: ast.expr) -> ast.Lambda:
 
 def _block_name(node: ast.expr) -> str:
     return f"{BLOCK}_{node.lineno}_{node.col_offset}_{node.end_col_offset}"
-
-
-_LITERAL = (ast.Constant, ast.Tuple, ast.Load, ast.UnaryOp, ast.USub)
 
 
 class Expressions(ast.NodeTransformer):
@@ -224,7 +222,7 @@ class Expressions(ast.NodeTransformer):
         return made
 
     def visit_Set(self, node: ast.Set) -> ast.AST:
-        if all(isinstance(part, _LITERAL) for item in node.elts for part in ast.walk(item)):
+        if is_literal(node):
             return hook("made", node.col_offset, node)  # CPython gives these an order of their own.
         return hook(
             "gathered", node.col_offset, "set", self.generic_visit(ast.Tuple(node.elts, ast.Load()))

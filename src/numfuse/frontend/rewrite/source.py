@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 
 from numfuse.frontend.rewrite.balancing import balance, map_children
 from numfuse.frontend.rewrite.copying import copied
+from numfuse.frontend.rewrite.folding import folded_iterable
 from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.silence import silenced
 
@@ -265,6 +266,8 @@ def _private_copy(root: Definition, owner: str) -> Definition:
             setattr(node, field, _mangled(getattr(node, field), owner))
         elif isinstance(node, ast.Global | ast.Nonlocal):
             node.names = [_mangled(name, owner) or name for name in node.names]
+        elif isinstance(node, ast.For | ast.comprehension):
+            node.iter = folded_iterable(node.iter)
         map_children(node, copy.copy)
         pending += [(child, inside, depth + 1) for child in ast.iter_child_nodes(node)]
     balance(root, depth)
