@@ -14,7 +14,8 @@ leaves more than that, the excess is unmapped at once. A program that does so ag
 repeatedly, so its pages stay, and a thread unmaps whatever then goes unused for a whole second.
 
 A thread claims the list before it looks at it. If another has the list, it goes straight to the
-system instead. No thread waits, so `fork` cannot leave one waiting.
+system instead. No call waits, so `fork` cannot leave one waiting. Ahead of a fork the excess is
+unmapped and the thread is joined, since Python warns if a process that forks has other threads.
 """
 
 from __future__ import annotations
@@ -40,17 +41,21 @@ from numfuse.backends.codegen.llvm.builder import (
 )
 
 SETTLE, TRIM = "numfuse_settle", "numfuse_trim"
+BEFORE_FORK, IN_CHILD = "numfuse_before_fork", "numfuse_in_child"
 KEPT = 32 << 20
 GRAIN = 1 << 16  # A multiple of every system's page size.
 _SLACK = 64 << 20
 _HUGE_PAGE = 2 << 20
 _MOST_RANGES = 256
-_IDLE_SECONDS = 1
+_NAP = 5_000_000  # In nanoseconds. A fork may have to wait for so long.
+_IDLE_NAPS = 200
+_PAUSE, _MOST_PAUSES = 100_000, 5000  # Of a fork that waits for the list, or for the thread to go.
 _STACK_BYTES = 1 << 20
 _OPAQUE_BYTES = 128  # Holds a thread's attributes or a signal set on every platform.
 # The words of the state. `_UNUSED` is the least that has been idle since the thread last looked.
-# `_REAPER` is the process in which that thread runs. Each range is then its start and its size.
-_CLAIM, _COUNT, _IDLE, _UNUSED, _REAPER, _RESULTS_REPEAT, _RANGES = range(7)
+# `_OWNER` is the process that has yet to join that `_THREAD`, which runs until it `_ENDS`.
+# Each range is then its start and its size.
+_CLAIM, _COUNT, _IDLE, _UNUSED, _OWNER, _THREAD, _ENDS, _RESULTS_REPEAT, _RANGES = range(9)
 
 
 class Pages:
@@ -58,6 +63,8 @@ class Pages:
 
     void numfuse_settle(int64 *repeats)         // The word is the program's own, and starts as 0.
     void numfuse_trim()                         // Unmaps the excess now.
+    void numfuse_before_fork()                  // That too, and joins the thread.
+    void numfuse_in_child()
     """
 
     def __init__(self, module: ir.Module, wants_huge_pages: bool) -> None:
@@ -71,8 +78,11 @@ class Pages:
         self._unmap_idle = self._emit_unmap_idle()
         self.take = self._emit_take()
         self.give = self._emit_give()
+        self._join = self._emit_join()
         self._emit_settle(self._emit_start(self._emit_reaper()))
         self._emit_trim()
+        self._emit_before_fork()
+        self._emit_in_child()
 
     def results_word(self, builder: Builder) -> Value:
         """What settles when an array that has a block is freed."""
@@ -210,29 +220,47 @@ class Pages:
     def _excess(self, builder: Builder) -> Value:
         return builder.read_atomic(self._state, _IDLE) - KEPT
 
+    def _goes_on(self, builder: Builder) -> Value:
+        return builder.read_atomic(self._state, _ENDS).equals(0)
+
+    def _end(self, builder: Builder) -> None:
+        builder.atomic_rmw("xchg", builder.offset(self._state, _ENDS, I64), I64(1), "seq_cst")
+
     def _emit_reaper(self) -> Value:
-        """The thread, which ends once there is no excess."""
+        """The thread, which ends once there is no excess, or when it is told to."""
         builder = self._define("reaper", POINTER, POINTER)
-        goes_on = builder.variable(1)
         with builder.while_loop() as periods:
-            periods.require(goes_on.get().differs(0))
-            builder.call_named("nanosleep", I32, builder.words([_IDLE_SECONDS, 0]), NULL)
+            periods.require(self._goes_on(builder))
+            with builder.loop(0, _IDLE_NAPS) as naps:
+                naps.require(self._goes_on(builder))
+                _sleep(builder, _NAP)
             with self._if_claimed(builder):
                 unused = builder.minimum(self._get(builder, _UNUSED), self._excess(builder))
                 builder.call(self._unmap_idle, [unused, I64(-1)])
                 self._set(builder, _UNUSED, self._get(builder, _IDLE))
                 with builder.if_then(self._excess(builder) <= 0):
-                    self._set(builder, _REAPER, 0)
-                    goes_on.set(0)
+                    self._end(builder)
         builder.ret(NULL)
         return builder.function
+
+    def _emit_join(self) -> Value:
+        """End this process's thread, if it has one. The caller has claimed the list."""
+        builder = self._define("join", VOID)
+        with builder.if_then(self._get(builder, _OWNER).equals(_process(builder))):
+            self._end(builder)
+            _join(builder, self._get(builder, _THREAD))
+        self._set(builder, _OWNER, 0)
+        return builder.finish()
 
     def _emit_start(self, reaper: Value) -> Value:
         """Start the thread unless this process has it, and say whether it now has."""
         builder = self._define("start", I64)
-        process = builder.index(builder.sext(builder.call_named("getpid", I32), I64))
-        with builder.if_then(self._get(builder, _REAPER).equals(process)):
+        process = _process(builder)
+        is_ours = self._get(builder, _OWNER).equals(process)
+        with builder.if_then(builder.and_(is_ours, self._goes_on(builder))):
             builder.ret(I64(1))
+        builder.call(self._join, [])
+        self._set(builder, _ENDS, 0)
         attributes, blocked, previous, thread = (
             builder.stack(I8, _OPAQUE_BYTES, align=16) for _ in range(4)
         )
@@ -247,8 +275,8 @@ class Pages:
         builder.call_named("pthread_attr_destroy", I32, attributes)
         with builder.if_then(builder.icmp_signed("!=", status, I32(0))):
             builder.ret(I64(0))
-        builder.call_named("pthread_detach", I32, builder.read(I64, thread))
-        self._set(builder, _REAPER, process)
+        self._set(builder, _THREAD, builder.read(I64, thread))
+        self._set(builder, _OWNER, process)
         self._set(builder, _UNUSED, self._get(builder, _IDLE))
         builder.ret(I64(1))
         return builder.function
@@ -271,6 +299,54 @@ class Pages:
             builder.call(self._unmap_idle, [self._excess(builder), I64(-1)])
             self._set(builder, _RESULTS_REPEAT, 0)
         builder.ret_void()
+
+    def _emit_before_fork(self) -> None:
+        """The wait has an end, since a fork that Python did not see may have left a claim."""
+        builder = define(self._module, BEFORE_FORK, VOID, [])
+        is_done = builder.variable(0)
+        with builder.loop(0, _MOST_PAUSES) as tries:
+            tries.require(is_done.get().equals(0))
+            with builder.if_then(tries.index > 0):
+                _sleep(builder, _PAUSE)
+            with self._if_claimed(builder):
+                builder.call(self._join, [])
+                builder.call(self._unmap_idle, [self._excess(builder), I64(-1)])
+                is_done.set(1)
+        builder.ret_void()
+
+    def _emit_in_child(self) -> None:
+        """If another thread had the list, it may be half changed, so the child starts a new one."""
+        builder = define(self._module, IN_CHILD, VOID, [])
+        with builder.if_then(self._get(builder, _CLAIM).differs(0)):
+            for word in (_COUNT, _IDLE, _UNUSED, _CLAIM):
+                self._set(builder, word, 0)
+        self._set(builder, _OWNER, 0)
+        builder.ret_void()
+
+
+def _process(builder: Builder) -> Value:
+    return builder.index(builder.sext(builder.call_named("getpid", I32), I64))
+
+
+def _sleep(builder: Builder, nanoseconds: int) -> None:
+    builder.call_named("nanosleep", I32, builder.words([0, nanoseconds]), NULL)
+
+
+def _succeeds(builder: Builder, name: str, *operands: Value) -> Value:
+    return builder.icmp_signed("==", builder.call_named(name, I32, *operands), I32(0))
+
+
+def _join(builder: Builder, thread: Value) -> None:
+    """Linux still counts a thread for a moment after a join: for as long as its clock is there."""
+    if sys.platform != "linux":
+        builder.call_named("pthread_join", I32, thread, NULL)
+        return
+    clock, time = builder.stack(I32), builder.stack(I64, 2)
+    has_clock = _succeeds(builder, "pthread_getcpuclockid", thread, clock)
+    builder.call_named("pthread_join", I32, thread, NULL)
+    with builder.if_then(has_clock), builder.loop(0, _MOST_PAUSES) as tries:
+        tries.require(_succeeds(builder, "clock_gettime", builder.read(I32, clock), time))
+        _sleep(builder, _PAUSE)
 
 
 def _unmap(builder: Builder, start: Value, size: Value) -> None:

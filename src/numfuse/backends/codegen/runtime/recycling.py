@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -35,7 +36,7 @@ from numfuse.backends.codegen.llvm.builder import (
 from numfuse.backends.codegen.llvm.engine import Library
 from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime.clearing import CLEAR, emit_clear
-from numfuse.backends.codegen.runtime.pages import GRAIN, SETTLE, TRIM, Pages
+from numfuse.backends.codegen.runtime.pages import BEFORE_FORK, GRAIN, IN_CHILD, SETTLE, TRIM, Pages
 from numfuse.backends.codegen.runtime.prebuilt import load_once
 from numfuse.loops.passes.buffers import ALIGNMENT
 
@@ -52,7 +53,11 @@ def _library() -> Library:
     # NumPy's own switch for huge pages holds for these blocks too.
     huge = bool(np._core.multiarray._get_madvise_hugepage())  # type: ignore[attr-defined]
     emit = functools.partial(_emit, wants_huge_pages=huge)
-    return load_once(("recycling", huge), emit, host(), [*SYMBOLS, TRIM], is_hot=False)
+    exports = [*SYMBOLS, TRIM, BEFORE_FORK, IN_CHILD]
+    library = load_once(("recycling", huge), emit, host(), exports, is_hot=False)
+    before, after = (ctypes.PYFUNCTYPE(None)(library.address(at)) for at in (BEFORE_FORK, IN_CHILD))
+    os.register_at_fork(before=before, after_in_child=after)
+    return library
 
 
 def address(symbol: str) -> int:
