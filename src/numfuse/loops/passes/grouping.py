@@ -34,7 +34,7 @@ from numfuse.loops.ir.program import (
     program_users,
     slots_of,
 )
-from numfuse.loops.ir.reasons import Apart
+from numfuse.loops.ir.reasons import Apart, StoreReason
 from numfuse.loops.passes.dependence import is_independent, may_meet
 from numfuse.loops.passes.rewriting import rewrite_blocks
 
@@ -90,6 +90,11 @@ def _accesses(step: Step) -> _Accesses | None:
     return None
 
 
+def _frees_arrays(nest: Nest) -> bool:
+    """Whether it is there to let large arrays die before the next are made, and so cannot wait."""
+    return any(at.origin and at.origin.reason is StoreReason.RELEASES for at in nest.stores)
+
+
 class _Group:
     """A kernel that is being held back, and the slight steps that wait for it."""
 
@@ -100,6 +105,7 @@ class _Group:
         self.followers: list[Step] = []
         self.waiting = _Accesses()
         self.refusals: list[tuple[Node | None, Apart]] = []
+        self.frees_arrays = _frees_arrays(nest)
 
     def steps(self) -> list[Step]:
         depth = self.depth if len(self.nests) > 1 else 0
@@ -137,6 +143,7 @@ class _Group:
                 return self.refuse(nest, Apart.FULL)
             self.depth = depth
         self.nests = nests
+        self.frees_arrays |= _frees_arrays(nest)
         self.accesses.add(accesses)
         return True
 
@@ -151,6 +158,7 @@ def _group(steps: list[Step]) -> list[Step]:
             done.extend(item.steps())
 
     for step in steps:
+        release([item for item in held if item.frees_arrays])
         accesses = _accesses(step)
         needed = [item for item in held if not accesses or item.accesses.conflicts(accesses)]
         if accesses and isinstance(step, Kernel) and step.nests[0].sizes:

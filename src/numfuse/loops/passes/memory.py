@@ -137,18 +137,18 @@ def sink_reserves(program: Program) -> Program:
     """Make room just ahead of its first use. Grouping delays a kernel, but not its `Reserve`."""
 
     def sunk(steps: list[Step]) -> Iterator[Step]:
-        waiting: dict[Slot, Reserve] = {}
+        waiting: dict[Slot, Reserve | Allocate] = {}
         for step in steps:
             if waiting:
                 used = (slot for inner in walk_with_cold(Block([step])) for slot in slots_of(inner))
                 yield from (waiting.pop(slot) for slot in used if slot in waiting)
-            if isinstance(step, Reserve):
+            if isinstance(step, Reserve | Allocate):
                 waiting[step.slot] = step
             else:
                 yield step
         yield from waiting.values()
 
-    has_any = any(isinstance(step, Reserve) for step in walk(program.body))
+    has_any = any(isinstance(step, Reserve | Allocate) for step in walk(program.body))
     return rewrite_blocks(program, sunk) if has_any else program
 
 
