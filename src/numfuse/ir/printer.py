@@ -81,6 +81,9 @@ def to_text(graph: Graph, locations: bool = True) -> str:
     for position in graph.strides:
         name, strides = printer.name(graph.parameters[position]), graph.strides_of(position)
         lines.append(f"  {name} has strides {printer.attribute(strides)}")
+    for positions in graph.optional.items():
+        array, flag = (printer.name(graph.results[at]) for at in positions)
+        lines.append(f"  {array} is read only if {flag}")
     for result, parameter in graph.writes.items():
         source, destination = graph.results[result], graph.parameters[parameter]
         lines.append(f"  write {printer.name(source)} to {printer.name(destination)}")

@@ -32,7 +32,7 @@ from numfuse.backends.codegen.flow import CallbackSite, Flow, call_poll, minor_k
 from numfuse.backends.codegen.frame_table import FrameTable
 from numfuse.backends.codegen.kernels import Kernels
 from numfuse.backends.codegen.library_calls import LibraryCalls
-from numfuse.backends.codegen.llvm.builder import I64, POINTER, VOID, Builder, Value, define
+from numfuse.backends.codegen.llvm.builder import I8, I64, POINTER, VOID, Builder, Value, define
 from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.repacking import repack
@@ -150,15 +150,25 @@ class Main(Flow):
         builder.ret(storage.status.get())
 
     def _deliver(self) -> None:
-        builder, storage = self.builder, self.storage
-        storage.provide(item.slot for item in (*self.demand.handovers, *self.demand.deliveries))
+        builder, storage, first = self.builder, self.storage, self.program.argument_count
+        storage.provide(item.slot for item in self.demand.deliveries)
         for item in self.demand.handovers:
-            size = storage.byte_count(self.frame, item.shape, item.slot.dtype.itemsize)
-            source = storage.pointer(item.slot)
-            home = self._allocate(self._allocation(item), storage.offer(item.slot, size))
-            with builder.if_then(builder.icmp_unsigned("!=", source, home)):
-                copy_bytes(builder, home, source, size)
+            if (flag := self.source.optional.get(item.home - first)) is None:
+                self._hand_over(item)
+                continue
+            is_read = builder.read(I8, storage.home(first + flag))
+            with builder.if_then(builder.icmp_unsigned("!=", is_read, I8(0))):
+                self._hand_over(item)
         storage.deliver(self.frame, self.demand.deliveries)
+
+    def _hand_over(self, item: Delivery) -> None:
+        builder, storage = self.builder, self.storage
+        storage.provide([item.slot])
+        size = storage.byte_count(self.frame, item.shape, item.slot.dtype.itemsize)
+        source = storage.pointer(item.slot)
+        home = self._allocate(self._allocation(item), storage.offer(item.slot, size))
+        with builder.if_then(builder.icmp_unsigned("!=", source, home)):
+            copy_bytes(builder, home, source, size)
 
     def _allocation(self, item: Delivery) -> Allocate:
         return Allocate(item.slot, item.shape, item.home - self.program.argument_count)
@@ -204,8 +214,16 @@ class Main(Flow):
             size = self.storage.byte_count(self.frame, zeros.shape, zeros.slot.dtype.itemsize)
             with self.builder.if_then(self.builder.not_(self.storage.clear(zeros.slot, size))):
                 self.kernels.call(zeros.fill)
-        if rest := self.demand.remains.get(id(kernel), kernel):
+        if not (rest := self.demand.remains.get(id(kernel), kernel)):
+            return
+        if not (sparse := self.demand.sparse.get(id(kernel))):
             self.kernels.call(rest, id(kernel) in self.minor)
+            return
+        size = self.storage.byte_count(self.frame, sparse.shape, sparse.slot.dtype.itemsize)
+        with self.builder.if_else(self.storage.clear(sparse.slot, size)) as sides:
+            for side, version in zip(sides, (sparse.kernel, rest), strict=True):
+                with side:
+                    self.kernels.call(version, id(kernel) in self.minor)
 
     def _step(self, step: Step) -> None:
         match step:

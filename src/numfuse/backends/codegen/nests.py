@@ -185,6 +185,8 @@ class _Loops:
                 masks = kept.masks(store) or itertools.repeat(kept.ALWAYS)
                 for dirty, mask in zip(self._dirty.get(store.place, ()), masks, strict=False):
                     dirty.set(self.builder.or_(dirty.get(), point.vector(mask)))
+            elif store.skips_zeros and store not in self._latest:
+                point.store_unless_zero(store.place, value)
             else:
                 stored.append(Write(store.place, value, point.masks(store)))
                 if store in self._latest:

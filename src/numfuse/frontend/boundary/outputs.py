@@ -25,6 +25,7 @@ from numfuse.frontend.values import chosen_views, structures
 from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.addresses import address_of, memory_number, serial_of
 from numfuse.frontend.values.deconstruction import Deconstructor, Locate, require_constant_keys
+from numfuse.frontend.values.reaching import Reach
 from numfuse.frontend.values.reconstruction import (
     Applied,
     Constant,
@@ -37,11 +38,14 @@ from numfuse.frontend.values.reconstruction import (
     bound,
 )
 from numfuse.frontend.values.storage import Cell
-from numfuse.frontend.values.tracers import UNBOUND, TracedArray
+from numfuse.frontend.values.tracers import UNBOUND, Choice, TracedArray
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import Array, DType
 from numfuse.ops import build
+
+_SMALL_BYTES = 1 << 20
 
 
 @dataclass
@@ -95,10 +99,23 @@ class Outputs(Deconstructor):
         self._memories: dict[Cell, Rebuild] = {}
         self._locator, self._shows_listed = Locator(), False
         self.resident: list[int] = []  # The results that may stay on a device.
+        self.optional: dict[int, int] = {}  # As `Graph.optional`.
+        self._reach = Reach()
+        self._contents: dict[Cell, list[int]] = {}  # The results that only its own arrays show.
 
     def of(self, item: Any) -> Rebuild:
         position = self.inputs.positions.get(id(item))
-        return super().of(item) if position is None else Input(position)
+        if position is not None:
+            return Input(position)
+        self._reach.enter(id(item.identity if isinstance(item, TracedArray) else item))
+        try:
+            return super().of(item)
+        finally:
+            self._reach.leave()
+
+    def option(self, choice: Choice, number: int) -> Rebuild:
+        with self._reach.option(choice.tag, number):
+            return super().option(choice, number)
 
     @staticmethod
     def own(array: Rebuild) -> Rebuild:
@@ -120,20 +137,33 @@ class Outputs(Deconstructor):
     def array(self, item: TracedArray) -> Rebuild:
         later = Later()
         self._views.append((item, later))
+        self._reach.note(item.cell)
         return later
 
     def finish(self, result: Any) -> Ending:
         rebuild, changes = self.of(result), self.changes()
         self.finish_arrays()
+        self._find_optional()
         return Ending(changes, rebuild, self._rebound)
+
+    def _find_optional(self) -> None:
+        """A large array that some runs do not return needs no memory in those."""
+        for cell, positions in self._contents.items():
+            sizes = {
+                at: self.values[at].type.size * self.values[at].dtype.itemsize for at in positions
+            }
+            if large := [at for at in positions if not at_most(sizes[at], _SMALL_BYTES)]:
+                if build.known(is_read := self._reach.condition(cell)) is None:
+                    self.optional.update(dict.fromkeys(large, self.operand(is_read).position))
 
     def finish_arrays(self) -> None:
         """Settle how each array is rebuilt, now that it is known which of them share memory."""
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
-        self._locate_copies(shown)
+        is_located = self._locate_copies(shown)
         is_resident = self.is_resident()
         for item, later in self._views:
+            start = len(self.values)
             if is_resident:  # Such arrays have no views.
                 self.resident.append(len(self.values))
                 later.rebuild = self.operand(item.value)
@@ -141,6 +171,9 @@ class Outputs(Deconstructor):
                 later.rebuild = super().array(item)
             else:
                 later.rebuild = self._view(item, shown)
+            twins = (twin for twin, _ in item.cell.twins() if twin not in self.inputs.arrays)
+            if not (is_resident or is_located or any(twin in shown for twin in twins)):
+                self._contents.setdefault(item.cell, []).extend(range(start, len(self.values)))
         if not is_resident and any(item.is_chosen for item, _ in self._views):
             self._unite_chosen()
 
@@ -203,11 +236,14 @@ class Outputs(Deconstructor):
         self._shows_listed = True
         return self._locator.locate
 
-    def _locate_copies(self, shown: collections.Counter[Cell]) -> None:
-        """Have each array that a join or a dynamic list has copied look for its original first."""
+    def _locate_copies(self, shown: collections.Counter[Cell]) -> bool:
+        """Have each array that a join or a dynamic list has copied look for its original first.
+
+        Says whether any does.
+        """
         trace, locator, arrays = self.inputs.trace, self._locator, [item for item, _ in self._views]
         if not needs_addresses(arrays, shown, self._shows_listed) or self.is_resident():
-            return
+            return False
         trace.decisions.require(Topic.TRACKS_ADDRESSES)
         # Now no array is alone in its memory, and parts of one may overlap.
         shown.update([*shown, *(cell for cell, maker in trace.bases.items() if maker.is_open)])
@@ -232,6 +268,7 @@ class Outputs(Deconstructor):
             address, shape = map(self._integers, (whole.fields(), stored.shape))
             dtype = stored.dtype.newbyteorder() if cell.is_swapped else stored.dtype
             locator.wholes.append(locator.finder(address, shape, dtype, self._memory(cell, shown)))
+        return True
 
     def _integers(self, sizes: Sequence[Dim]) -> Integers:
         return Integers(

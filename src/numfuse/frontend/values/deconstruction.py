@@ -98,7 +98,11 @@ class Deconstructor:
 
     def _choice(self, item: Choice) -> Rebuild:
         item.check_live()
-        return Selected(self.operand(item.tag), list(map(self.of, item.options)))
+        tag = self.operand(item.tag)
+        return Selected(tag, [self.option(item, number) for number in range(len(item.options))])
+
+    def option(self, choice: Choice, number: int) -> Rebuild:
+        return self.of(choice.options[number])
 
     def array(self, item: TracedArray) -> Rebuild:
         """An array with these contents and this memory order, which shares with nothing."""

@@ -113,6 +113,8 @@ class Printer:
                 value = f"where_{store.combine}({value}, {self._terms[store.label]})"
             elif store.combine:
                 value = f"reduce_{store.combine}({value})"
+            elif store.skips_zeros:
+                value += " unless zero"
             lines.append(f"{self.place(store.place)} {'|=' if store.is_alarm else '='} {value}")
         axes = []
         for axis, size in enumerate(nest.sizes):

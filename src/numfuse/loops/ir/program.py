@@ -44,7 +44,7 @@ from numfuse.ops.routines import Routine
 
 
 class Origin(NamedTuple):
-    """What a store is for. Origins, here and in steps, change no code: only reports read them."""
+    """What a store is for. Only reports read origins, but for `RELEASES`, which grouping does."""
 
     node: Node | None
     reason: StoreReason
@@ -56,6 +56,7 @@ class Store:
 
     With `label`, it writes the smallest label among the first NaNs or else the extreme values.
     An alarm writes only where its value is true, so any number of points may share its place.
+    With `skips_zeros`, the place holds zeros already, so a back end need not store those.
     """
 
     place: Place
@@ -64,6 +65,7 @@ class Store:
     label: Expression | None = None
     is_alarm: bool = False
     origin: Origin | None = field(default=None, compare=False)
+    skips_zeros: bool = False
 
     @property
     def is_rounded_sum(self) -> bool:
@@ -80,7 +82,9 @@ class Store:
         label = self.label and rewriter.expression(self.label)
         value = rewriter.expression(self.value)
         place = rewriter.place(self.place)
-        return Store(place, value, self.combine, label, self.is_alarm, self.origin)
+        return Store(
+            place, value, self.combine, label, self.is_alarm, self.origin, self.skips_zeros
+        )
 
 
 @dataclass(frozen=True)

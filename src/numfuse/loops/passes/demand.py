@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.shapes import domain, offset_of
-from numfuse.loops.ir.expressions import Literal, Load, Slot
+from numfuse.loops.ir.expressions import Apply, Expression, Literal, Load, Slot, ordered
 from numfuse.loops.ir.program import (
     Allocate,
     Block,
@@ -51,6 +51,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.memory import Timeline, plan_memory
 from numfuse.ops.control import FOREVER
+from numfuse.ops.elementwise import Select
 
 LARGE = 32 << 20  # In bytes. From this size on, glibc always maps fresh pages for NumPy too.
 _SPARSE = 8  # Zeros are hardly touched if at most one element in so many is stored to.
@@ -67,6 +68,18 @@ class Zeros:
 
 
 @dataclass(frozen=True)
+class Sparse:
+    """What runs in place of `out[i] = select(mask[i], x[i], 0)` if `out` has fresh pages.
+
+    It stores no zeros. Pages that were well used last time are kept, and get the plain kernel.
+    """
+
+    slot: Slot
+    shape: Shape
+    kernel: Kernel
+
+
+@dataclass(frozen=True)
 class Demand:
     memory: Memory
     put_off: Collection[int] = ()  # Each `Reserve` of an array that may never get any contents.
@@ -75,6 +88,7 @@ class Demand:
     last_uses: dict[int, list[int]] = field(default_factory=dict)  # Blocks, to give back after it.
     zeros: dict[int, list[Zeros]] = field(default_factory=dict)  # These come ahead of a step.
     remains: dict[int, Kernel | None] = field(default_factory=dict)  # What is left of it to do.
+    sparse: dict[int, Sparse] = field(default_factory=dict)
     deliveries: Sequence[Delivery] = ()  # To arrays that the caller has made.
     handovers: Sequence[Delivery] = ()
 
@@ -117,10 +131,12 @@ class _Planner:
         self.demand = Demand(
             memory, self._put_off, deliveries=deliveries, handovers=self._handovers
         )
+        self._find_copies()
+        self._without_copies = dict(self.demand.remains)
         if self._waiting:
             self._find_needs(program.body, self._large - self._homeless)
         self._find_zeros(program.body)
-        self._find_copies()
+        self._find_sparse(program.body)
         self._find_last_uses()
 
     def _need(self, user: Step | Unwind, slots: Collection[object], given: set[Slot]) -> None:
@@ -160,7 +176,8 @@ class _Planner:
                     if fallback:
                         self._find_needs(fallback, set(given))
                 case _:
-                    self._need(step, slots_of(step), given)
+                    rest = self._without_copies.get(id(step), step)
+                    self._need(step, slots_of(rest) if rest else (), given)
             if exit := exit_of(step):
                 # After a fallback, any slot may have been swapped.
                 saving = set() if isinstance(step, Callback) and step.fallback else set(given)
@@ -182,13 +199,33 @@ class _Planner:
             for nest, store in _first_stores(step):
                 slot, shape = store.place.slot, store.place.shape
                 may_be_large = slot.size is None or slot in self._large
-                if not (may_be_large and _is_zero(store)) or self._family(slot) in self._lent:
+                if not (may_be_large and _is_zero(store.value)) or self._family(slot) in self._lent:
                     continue
                 assert isinstance(step, Kernel)
                 if not self._is_filled_later(store, block.steps[position:]):
                     fill = Kernel((Nest(nest.sizes, (store,)),))
                     self.demand.zeros.setdefault(id(step), []).append(Zeros(slot, shape, fill))
                     self._leave_out(step, store)
+
+    def _find_sparse(self, block: Block) -> None:
+        """Each gets a second kernel, so those in loops and the larger ones are left as they are."""
+        for position, step in enumerate(block.steps):
+            for side in step.sides if isinstance(step, Branch) else ():
+                self._find_sparse(side)
+            rest = self.demand.remains.get(id(step), step)
+            if not isinstance(rest, Kernel) or len(rest.nests) > 1:
+                continue
+            for nest, store in _first_stores(rest):
+                slot = store.place.slot
+                may_be_large = slot.size is None or slot in self._large
+                if not may_be_large or self._family(slot) in self._lent:
+                    continue
+                later = block.steps[position:]
+                if _may_choose_zero(store.value) and not self._is_filled_later(store, later):
+                    skipping = dataclasses.replace(store, skips_zeros=True)
+                    stores = (skipping if at is store else at for at in nest.stores)
+                    kernel = dataclasses.replace(rest, nests=(nest.with_stores(stores),))
+                    self.demand.sparse[id(step)] = Sparse(slot, store.place.shape, kernel)
 
     def _is_filled_later(self, zeros: Store, steps: Sequence[Step]) -> bool:
         """Whether so much is sure to be stored that pages at hand are better than fresh ones."""
@@ -309,9 +346,17 @@ def _first_stores(step: Step) -> Iterator[tuple[Nest, Store]]:
         seen.update(place.slot for place in nest.places)
 
 
-def _is_zero(store: Store) -> bool:
-    value = store.value
+def _is_zero(value: Expression) -> bool:
     return isinstance(value, Literal) and not any(value.dtype.type(value.value).tobytes())
+
+
+def _may_choose_zero(value: Expression) -> bool:
+    choosing: set[Expression] = set()
+    for node in ordered([value]):
+        if isinstance(node, Apply) and isinstance(node.op, Select):
+            if any(_is_zero(at) or at in choosing for at in node.operands[1:]):
+                choosing.add(node)
+    return value in choosing
 
 
 def _store_counts(

@@ -246,6 +246,19 @@ class Evaluator:
         with builder.if_then(builder.icmp_unsigned("!=", bits, bits.type(0)), likely=False):
             self._access(flag, ONE_LANE).store(I1(1), self.frame.pointer(flag), 1)
 
+    def store_unless_zero(self, place: Place, value: Value) -> None:
+        """Store all the lanes if any has a bit set, which is cheaper than a masked store."""
+        builder, dtype = self.builder, place.slot.dtype
+        value, where = self._widen(value, self.lanes.width), self._locate(place)
+        parts = (
+            [builder.extract_value(value, at) for at in (0, 1)] if dtype.kind == "c" else [value]
+        )
+        size = 1 if dtype.kind == "b" else 8 * dtype.itemsize // len(parts)
+        bits = [builder.bitcast(part, ir.IntType(size * self.lanes.width)) for part in parts]
+        union = builder.or_(*bits) if len(bits) > 1 else bits[0]
+        with builder.if_then(builder.icmp_unsigned("!=", union, union.type(0))):
+            self._store_at(place.slot, *where, value, None)
+
     def masks(self, store: Store) -> list[Value | None] | None:
         """As `kept.masks`, with None for a part that is never stored."""
         if (found := kept.masks(store)) is None:
@@ -281,8 +294,17 @@ class Evaluator:
     def store(
         self, place: Place, value: Value, masks: Sequence[Value | None] | None = None
     ) -> None:
-        pointer, step = self._locate(place)
-        access = self._access(place.slot, self.lanes)
+        self._store_at(place.slot, *self._locate(place), value, masks)
+
+    def _store_at(
+        self,
+        slot: Slot,
+        pointer: Value,
+        step: Value | int | None,
+        value: Value,
+        masks: Sequence[Value | None] | None,
+    ) -> None:
+        access = self._access(slot, self.lanes)
         value = self._widen(value, self.lanes.width)
         if masks:
             access.store_where(value, pointer, step, masks)
