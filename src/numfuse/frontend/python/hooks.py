@@ -15,7 +15,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from numfuse.errors import CaptureError
-from numfuse.frontend import placement
+from numfuse.frontend import placement, visits
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.containers.deferred_text import formatted
 from numfuse.frontend.containers.iteration import unrolled as unrolled
@@ -242,11 +242,23 @@ def decorator(function: Any) -> Callable[[Any], Any]:
     return functools.partial(call, function)
 
 
-def imported(name: str, level: int) -> ModuleType:
+_FAILED_IMPORT = "an import has failed, which it may not in another process"
+
+
+def imported(name: str, level: int, *members: str) -> ModuleType:
+    """`members` are what a `from` statement is about to take from it."""
     package = sys._getframe(1).f_globals.get("__package__")
     name = importlib.util.resolve_name("." * level + name, package)
     try:
-        return importlib.import_module(name)
+        module = __import__(name, fromlist=members) if members else importlib.import_module(name)
+        for member in members:
+            if not hasattr(module, member):
+                session().inputs.watch(module, member)
+                visits.object_to(_FAILED_IMPORT)
+        return module
+    except Exception:
+        visits.object_to(_FAILED_IMPORT)
+        raise
     finally:
         session().inputs.watch(sys.modules, name, f"sys.modules[{name!r}]")
 
