@@ -47,7 +47,7 @@ class Fingerprint:
         self._types: dict[ArrayType, int] = {}
         self._hash = hashlib.sha256()
         self._region(graph)
-        self._add(graph.writes, graph.strides)
+        self._add(graph.writes, graph.strides, graph.optional)
         self.digest = self._hash.hexdigest()
 
     def number(self, item: object) -> int | None:

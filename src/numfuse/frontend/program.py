@@ -246,6 +246,7 @@ def _attempt(
     needed = _drop_unused(graph, {copies[value] for value in kept})
     places = [needed.index(root.parameters.index(item.parameter)) for item in written]
     graph.writes = dict(enumerate(places, len(outputs.values)))
+    graph.optional = outputs.optional
     items = call.flat.items
     changed = [*outputs.changed, *(items[at] for item in written for at in item.positions)]
     if call.changed is not None:
