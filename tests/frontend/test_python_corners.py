@@ -207,3 +207,28 @@ def test_the_mean_of_a_growing_list_compiles_without_a_warning():
     with warnings.catch_warnings(action="error"):
         found = nf.jit(lambda x: np.mean(positives(x)), backend="reference")(X)
     assert found == np.mean(positives(X))
+
+
+class Settings:
+    """A mapping only as far as `dict` asks for one."""
+
+    def keys(self):
+        return ["ab", "cd"]
+
+    def __getitem__(self, key):
+        return {"ab": 2, "cd": 3}[key]
+
+
+class Counts(Settings, collections.abc.Mapping):
+    def __iter__(self):
+        return iter(self.keys())
+
+    def __len__(self):
+        return 2
+
+
+def test_a_dict_or_a_counter_takes_the_values_of_the_users_mapping():
+    def collect(x):
+        return dict(Settings(), x=x), dict(Counts()), dict(collections.Counter(Counts()))
+
+    check(collect, X, backends=["reference"])

@@ -12,7 +12,7 @@ import operator
 import types
 import typing
 import warnings
-from collections.abc import Iterator, MappingView
+from collections.abc import Iterator, Mapping, MappingView
 from typing import Any
 
 from numfuse.errors import CaptureError
@@ -113,7 +113,7 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if isinstance(args[0], Iterator) or (
             is_users(args[0]) and not isinstance(args[0], dict | Standin)
         ):
-            args = (trace.call(list, args[0]), *args[1:])
+            args = (_contents(function, args[0]), *args[1:])
         if isinstance(args[0], Opaque):
             raise _run_time_keys(function)
         is_table = function in representations.TABLES and trace.decisions.allows_tables
@@ -138,6 +138,23 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         if is_change:
             representations.to_dynamic(receiver, costly.need, receiver)
         raise representations.to_last_form(receiver, costly.need) from None
+
+
+def _contents(collector: Any, source: Any) -> Any:
+    """What the collector takes from an iterator or the user's object, which may be a mapping."""
+    call = current().call
+    if isinstance(source, Iterator):
+        is_mapping = False
+    elif collector is dict:
+        is_mapping = call(hasattr, source, "keys")
+    else:
+        is_mapping = collector is collections.Counter and call(isinstance, source, Mapping)
+    if not is_mapping:
+        return call(list, source)
+    keys = call(list, call(call(getattr, source, "keys")))
+    if type(keys) is not list:
+        raise _run_time_keys(collector)
+    return call(dict, [(key, call(operator.getitem, source, key)) for key in keys])
 
 
 def _run_time_keys(function: Any) -> CaptureError:
