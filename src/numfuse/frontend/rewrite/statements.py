@@ -211,7 +211,8 @@ class _Function:
             case ast.ImportFrom(module, names, level):
                 source = hook("imported", module or "", level)
                 found = ((alias, hook("attribute", source, alias.name)) for alias in names)
-                return [node, *(_store(a.asname or a.name, value) for a, value in found)]
+                ahead = ast.Expr(hook("imported", module or "", level, *(a.name for a in names)))
+                return [ahead, node, *(_store(a.asname or a.name, value) for a, value in found)]
             case ast.Try() | ast.TryStar():
                 return self._try(node)
             case ast.With([item], body):
