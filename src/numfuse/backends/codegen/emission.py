@@ -16,14 +16,16 @@ A function that has been stopped at an exit then hands over its frame state, in 
 
     void numfuse_unwind(void *host, int64 site, int64 *words)
 
-An operand that many exits share lies further on in those words: see `frame_table.py`.
+An operand that many exits share lies further on in those words: see `frame_table.py`. The
+address of an array that has never been written may be null.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 
 from llvmlite import ir
@@ -203,11 +205,19 @@ class Main(Flow):
 
     def _block(self, block: Block) -> list[Value]:
         for step in block.steps:
-            self.storage.provide(self.demand.needs.get(id(step), ()))
+            if needs := self.demand.needs.get(id(step)):
+                with self._if_entered(step) if isinstance(step, Repeat) else nullcontext():
+                    self.storage.provide(needs)
             super()._block(Block([step]))
             for number in () if self.is_cold else self.demand.last_uses.get(id(step), ()):
                 self.storage.give_back(number)
         return self._values(block.scalars)
+
+    @contextmanager
+    def _if_entered(self, loop: Repeat) -> Iterator[None]:
+        (proceed,), count = self._values(loop.initial[:1]), self.frame.dim(loop.count)
+        with self.builder.if_then(self.builder.and_(proceed, self.builder.index(count) > 0)):
+            yield
 
     def _kernel(self, kernel: Kernel) -> None:
         for zeros in self.demand.zeros.get(id(kernel), ()):
@@ -272,7 +282,7 @@ class Main(Flow):
     def _leave(self, exit: Unwind | None) -> None:
         if exit:
             self._cold(exit.block)
-            self.storage.provide(self.demand.needs.get(id(exit), ()))
+            self.storage.mark_blank(self.demand.needs.get(id(exit), ()))
             self._unwind(self._describe(exit, self.saved_words))
         self.builder.branch(self.storage.finish)
 
@@ -292,7 +302,12 @@ class Main(Flow):
         _log.debug("threads share the loop at %s", loop.origin and loop.origin.location)
         builder, buffers = self.builder, (self.words, self.saved_words)
         steps = list(walk_with_cold(loop.body))  # Other threads cannot take blocks.
-        self.storage.provide(dict.fromkeys(slot for step in steps for slot in slots_of(step)))
+        bare = (replace(at, exit=None) if isinstance(at, Callback | Repeat) else at for at in steps)
+        used = dict.fromkeys(slot for step in bare for slot in slots_of(step))
+        saved = dict.fromkeys(slot for step in steps for slot in slots_of(step) if slot not in used)
+        with self._if_entered(loop):
+            self.storage.provide(used)
+        self.storage.mark_blank(saved)
         shared = share_loop(self, self.storage, loop, private, self.host, buffers)
         with builder.if_then(shared.outcome >= 0, likely=False):
             self._report(shared.outcome)

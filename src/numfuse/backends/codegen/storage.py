@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -166,14 +166,26 @@ class Storage:
             repeats.initializer, repeats.linkage = I64(0), "internal"
             self.builder.call_named(SETTLE, VOID, self.builder.offset(repeats, 0))
 
-    def provide(self, slots: Iterable[Slot]) -> None:
-        """See that these slots, of any kind, have the memory that was put off until their use."""
+    def _put_off(self, slots: Iterable[Slot]) -> Iterator[tuple[int, Value | int]]:
+        """The blocks of these slots that may still lack memory, and the bytes that each needs."""
         for slot in filter(self.memory.blocks.__contains__, slots):
             number = self.memory.blocks[slot]
             if slot.size is not None:
-                self._grow(self._blocks[number], min(slot.nbytes, TOO_LARGE), 0)
+                yield number, min(slot.nbytes, TOO_LARGE)
             elif slot in self.memory.owing:
-                self._grow(self._blocks[number], self._owed[number].get(), 0)
+                yield number, self._owed[number].get()
+
+    def provide(self, slots: Iterable[Slot]) -> None:
+        """See that these slots, of any kind, have the memory that was put off until their use."""
+        for number, needed in self._put_off(slots):
+            self._grow(self._blocks[number], needed, 0)
+
+    def mark_blank(self, slots: Iterable[Slot]) -> None:
+        """Give a null address to those that have had no memory, and so have no contents."""
+        for number, needed in self._put_off(slots):
+            with self.builder.if_then(self._blocks[number].capacity.get() < needed):
+                self.give_back(number)
+                self._blocks[number].pointer.set(NULL)
 
     def give_back(self, number: int) -> None:
         builder, block = self.builder, self._blocks[number]

@@ -121,7 +121,8 @@ class CallState:
                 shape = item.shape if item.is_static else _concrete(item.shape, sizes)
                 address = words[item.place]
                 take = _view if site.borrows or address in lasting else _copy
-                array = take(address, shape, item.machine_dtype)
+                is_blank = not address and 0 not in shape
+                array = (_blank if is_blank else take)(address, shape, item.machine_dtype)
             arrays.append(array)
         return arrays
 
@@ -147,6 +148,11 @@ class CallState:
 def _view(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
     return np.ndarray(shape, dtype, memoryview(memory))
+
+
+def _blank(address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array that has no contents, such as one that stands for None, takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _copy(address: int, shape: tuple[int, ...], dtype: DType) -> Array:

@@ -168,9 +168,10 @@ class _Planner:
                     swapped = _swapped(step)
                     swapped.update(at.slot for at in _idle_reserves(step.body))
                     steady = set(step.slots) - swapped  # No trip need ask for these again.
-                    self._need(step, [at for at in _always_used(step) if at in steady], given)
                     given -= swapped
-                    self._find_needs(step.body, set(given))
+                    entered = set(given)  # A loop of no trips asks for nothing.
+                    self._need(step, [at for at in _always_used(step) if at in steady], entered)
+                    self._find_needs(step.body, entered)
                 case Callback(_, operands, fallback=fallback):
                     self._need(step, operands, given)
                     if fallback:
@@ -315,8 +316,14 @@ def _idle_reserves(block: Block, is_nested: bool = False) -> Iterator[Reserve]:
             for inner in blocks_of(step):
                 yield from _idle_reserves(inner, True)
         elif step.kept == 0 and 0 not in step.shape:
-            if step.slot in _swapped(following) if following else is_nested:
+            if step.slot in _replaced(following) if following else is_nested:
                 yield step
+
+
+def _replaced(step: Step) -> set[Slot]:
+    """The slots to which it may give other arrays, without touching those that they have."""
+    inner = step.body.steps if isinstance(step, Repeat) else ()
+    return _swapped(step) | {at.slot for at in inner if isinstance(at, Reserve) and at.kept == 0}
 
 
 def _always_used(loop: Repeat) -> Iterator[Slot]:
