@@ -178,6 +178,25 @@ def in_a_handler(x):
         return np.cumsum(np.outer(x, x), 0).max()
 
 
+@case(ones(140_000), given(np.int64(0)))
+def optional_result(x, want_matrix):
+    return np.outer(x, x) if want_matrix > 0 else None
+
+
+@case(ones(140_000), given(np.int64(0)), dict)
+def optional_entry(x, want_matrix, state):
+    state["matrix"] = np.outer(x, x) if want_matrix > 0 else 0.0
+    return x.sum()
+
+
+@case(ones(140_000))
+def result_of_a_search(x):
+    for i in range(len(x)):
+        if x[i] < 0:
+            return i, np.outer(x, x)
+    return -1, x * 2
+
+
 # Zeros that are hardly touched.
 
 
@@ -298,6 +317,21 @@ def padded_and_read(x):
 def through_a_mask(mask):
     out = np.zeros(len(mask))
     out[mask] = 1
+    return out
+
+
+@case(lambda: np.random.default_rng(0).random(N // 2) < 0.5)
+def through_a_dense_mask(mask):
+    out = np.zeros(len(mask))
+    out[mask] = 1
+    return out
+
+
+@case(lambda: np.zeros(N))
+def roots_through_masks(x):
+    out = np.zeros_like(x)
+    out[x > 0] = np.sqrt(x[x > 0])
+    out[x < 0] = -1
     return out
 
 

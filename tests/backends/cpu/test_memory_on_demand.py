@@ -78,6 +78,121 @@ def test_a_failed_check_comes_before_the_memory_that_follows_it(axes):
         nf.jit(function, strict=True, dynamic_axes=axes)(HUGE)
 
 
+def or_none(x, state):
+    return np.outer(x, x) if x[0] < 0 else None
+
+
+def or_smaller(x, state):
+    if x[0] < 0:
+        return x.sum(), np.outer(x, x).T
+    return 1.0, x[:3] * 2
+
+
+def in_an_entry(x, state):
+    state["table"] = np.outer(x, x) if x[0] < 0 else 0
+
+
+def from_a_loop(x, state):
+    for i in range(3):
+        if x[i] < 0:
+            return {"table": np.outer(x, x)[::-1]}
+    return {"table": None}
+
+
+def after_no_trips(x, state):
+    table = None
+    for k in range(-int(x[0])):
+        table = np.outer(x, x + k)
+    return table
+
+
+@AXES
+@pytest.mark.parametrize(
+    "function", [or_none, or_smaller, in_an_entry, from_a_loop, after_no_trips]
+)
+def test_a_result_that_is_not_returned_gets_no_memory(function, axes):
+    fast = nf.jit(function, strict=True, dynamic_axes=axes)
+
+    def outcome(call, x):
+        return call(x, state := {}), state
+
+    for x in [HUGE] * CALLS + [-HUGE[:500], HUGE[:500], -HUGE[:50]] * bool(axes):
+        assert_same(outcome(fast, x), outcome(function, x))
+
+
+@AXES
+def test_an_exception_keeps_the_stores_of_a_path_with_no_array(axes):
+    def function(x, at, state):
+        state["table"] = np.outer(x, x) if x[0] < 0 else None
+        state["spare"] = np.empty((len(x), len(x))) if x[1] < 0 else 1
+        out = np.empty(len(at))
+        for i in range(len(at)):
+            out[i] = np.exp(x[at[i]])
+        return out
+
+    fast, at = nf.jit(function, strict=True, dynamic_axes=axes), np.arange(1_000_000) * 3
+    for _ in range(CALLS):
+        with pytest.raises(IndexError):
+            fast(HUGE, at, state := {})
+        assert state == {"table": None, "spare": 1}
+    if axes:
+        with pytest.raises(IndexError):
+            fast(-HUGE[:400], at, state := {})
+        assert_same(state["table"], np.ones((400, 400)))
+        assert state["spare"].flags == state["table"].flags
+
+
+def held_twice(x):
+    table = np.outer(x, x)
+    return table if x[0] < 0 else None, [table[1:]] if x[1] < 0 else 0
+
+
+def left_empty(x):
+    return np.empty((len(x), len(x))) if x[0] < 0 else None
+
+
+@AXES
+def test_a_result_is_made_wherever_it_is_shown(axes, monkeypatch):
+    monkeypatch.setattr(demand, "LARGE", 2 << 20)
+    monkeypatch.setenv("NUMFUSE_CACHE", "0")
+    fast, empty = (nf.jit(f, strict=True, dynamic_axes=axes) for f in (held_twice, left_empty))
+    for signs in [(1, 1), (1, -1), (-1, 1), (-1, -1)] * 2:
+        x = np.tile(np.array(signs, float), 300)
+        assert_same(fast(x), held_twice(x))
+        assert np.shape(empty(x)) == np.shape(left_empty(x))
+
+
+def through_a_mask(x, value):
+    out = np.zeros(len(x), value.dtype)
+    out[x] = value
+    return out
+
+
+@AXES
+def test_an_empty_mask_leaves_zeros_untouched(axes):
+    fast, mask = nf.jit(through_a_mask, strict=True, dynamic_axes=axes), np.zeros(SIZE, bool)
+    mask[AT] = True
+    fast(mask, np.float64(2))
+    trimmer()()
+    before = resident()
+    for _ in range(CALLS):
+        assert np.array_equal(np.flatnonzero(fast(mask, np.float64(2))), AT)
+        assert resident() - before < 40
+
+
+@pytest.mark.parametrize(
+    "value", [np.float64(-0.0), np.float16(3), np.complex64(1j), np.True_, np.int8(-1)], ids=repr
+)
+def test_masks_of_any_density_may_follow_each_other(value, monkeypatch):
+    monkeypatch.setattr(storage, "LARGE", 1 << 20)
+    monkeypatch.setenv("NUMFUSE_CACHE", "0")
+    fast = nf.jit(through_a_mask, strict=True, dynamic_axes={"x": {0: "n"}})
+    draws = np.random.default_rng(0).random(1_100_003)
+    for density in (0.5, 0.5, 1e-5, 1e-5, 1, 0, 0.01):
+        mask = draws < density
+        assert fast(mask, value).tobytes() == through_a_mask(mask, value).tobytes()
+
+
 def marked(at, size):
     table = np.zeros(size)
     table[at] = 1
@@ -190,8 +305,18 @@ def test_threads_never_share_a_block():
 def test_the_terms_of_a_long_sum_are_not_all_held():
     x = np.ones(1_000_000)
     fast = nf.jit(lambda x: sum(np.cumsum(x * k) for k in (1, 2, 3, 4, 5, 6, 7, 8)), strict=True)
-    assert fast.lower(x).cost_analysis().temp_bytes <= 4 * x.nbytes
+    assert fast.lower(x).cost_analysis().temp_bytes <= 3 * x.nbytes
     assert fast(x)[-1] == 36 * len(x)
+
+
+def test_a_result_is_made_after_the_arrays_before_it_are_done_with():
+    def function(x):
+        return np.concatenate([x, x]) * np.cumsum(x).max()
+
+    fast = nf.jit(function, strict=True, dynamic_axes={"x": {0: "n"}})
+    text = fast.lower(HUGE).as_text("loops")
+    assert text.index("reduce_maximum") < text.index("allocate")
+    assert_same(fast(HUGE[:9]), function(HUGE[:9]))
 
 
 def swapped(x, y):
