@@ -14,11 +14,12 @@ from numfuse.api.stages import Specialisation
 from numfuse.backends import registry
 from numfuse.backends.forking import no_fork
 from numfuse.backends.protocol import Executable, Striding
+from numfuse.dispatch.breaks.payoff import TooSmall
 from numfuse.dispatch.misses import Policy
 from numfuse.dispatch.options import Options, positional_names
 from numfuse.dispatch.progress import announcing
 from numfuse.dispatch.replay import Replay
-from numfuse.dispatch.stored.captures import capture
+from numfuse.dispatch.stored.captures import Verdict, capture
 from numfuse.dispatch.widening import Widener
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.guards import Guards
@@ -102,12 +103,14 @@ class Specialiser(Wrapper):
             budget=self._policy.budget,
             takes_views=isinstance(options.backend, Striding),
         )
+        is_first = call.may_miss and not is_exact and not self._cache.get(key)  # None is widened.
+        verdict = Verdict(is_first and (type(self._policy).__name__, options.debug_nans))
         with self._missing(flat, Guards(), may_break):
-            program = self._capture(key, call, may_widen=is_call and not is_exact)
+            program = self._capture(key, call, verdict, may_widen=is_call and not is_exact)
         replay = Replay.of(program) if is_lenient and program.resident is None else None
         is_promotion = is_call and is_exact  # The policy has seen the wider program.
         if call.may_miss:
-            self._admit(program, replay, flat, is_promotion)
+            self._admit(program, replay, flat, is_promotion, verdict)
         if not is_promotion:
             self._policy.note(program)
         if program.resident is not None:
@@ -119,12 +122,14 @@ class Specialiser(Wrapper):
         cache[key] = sorted([stages, *cache.get(key, ())], key=width)
         return stages, key, flat
 
-    def _capture(self, key: Hashable, call: Invocation, may_widen: bool) -> Program:
+    def _capture(
+        self, key: Hashable, call: Invocation, verdict: Verdict, may_widen: bool
+    ) -> Program:
         def attempt() -> Program:
             # A widened capture that comes to nothing is not held against the function.
             spare = dataclasses.replace(call.budget, dear_calls={})
             asked = dataclasses.replace(call, budget=spare) if call.flat.widening else call
-            return capture(asked, self._options.strict, self._growth)
+            return capture(asked, self._options.strict, self._growth, verdict)
 
         kept = self._cache.get(key, []) if may_widen else []
         earlier = [stages.program for stages in kept if stages.executable]
@@ -132,7 +137,12 @@ class Specialiser(Wrapper):
         return self._widener.capture(key, call.flat, earlier, attempt, is_host)
 
     def _admit(
-        self, program: Program, replay: Replay | None, flat: FlatInputs, is_promotion: bool
+        self,
+        program: Program,
+        replay: Replay | None,
+        flat: FlatInputs,
+        is_promotion: bool,
+        verdict: Verdict,
     ) -> None:
         """Raises a miss if Python should run the call. That holds for these sizes alone."""
         pinned = program.guards.extents.pinned(flat.items)
@@ -142,8 +152,10 @@ class Specialiser(Wrapper):
                     self._policy.admit(program, flat)
                 if replay:
                     replay.admit(flat)
-        except Miss:
+        except Miss as miss:
             self._policy.budget.waste(program.decisions)
+            if verdict.store and type(miss.refusal) is TooSmall:
+                verdict.store(miss)
             raise
 
     def _discard(self, key: Hashable, stages: Specialisation) -> None:

@@ -468,8 +468,8 @@ class Reader:
         made, makers, get = self._made, self._makers, self._made.__getitem__
         for number, atom in enumerate(atoms, self._atom_count + 1):
             made[-number] = sys.intern(atom) if type(atom) is str and atom.isidentifier() else atom
-        for number, (maker, *parts) in enumerate(rows, self._row_count):
-            made[number] = makers[maker](*map(get, parts))
+        for number, row in enumerate(rows, self._row_count):
+            made[number] = makers[row.pop(0)](*map(get, row))
         self._atom_count += len(atoms)
         self._row_count += len(rows)
         return made[self._row_count - 1]

@@ -7,6 +7,7 @@ import types
 import warnings
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from harness import agree
 import numfuse as nf
 from numfuse.backends import disk, records, sources
 from numfuse.backends.fingerprint import Indescribable
+from numfuse.dispatch.breaks import payoff
 from numfuse.dispatch.stored import captures
 
 X = np.linspace(-1, 1, 12)
@@ -57,6 +59,27 @@ def test_changing_sizes_and_numbers_widen_as_they_did(restart):
             agree(fast, function, np.arange(size + 0.5), size)
         compiles.append((fast.cache_info().compiles, restart()))
     assert compiles[1] == (compiles[0][0], 0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_program_that_did_not_pay_is_loaded_only_for_other_numbers(restart, monkeypatch):
+    def function(values, n):
+        total = 0.0
+        for k in range(n):
+            total += values[k % 7] * k
+        return total
+
+    values, check = [0.5] * 20_000, mock.Mock(wraps=payoff.check)
+    monkeypatch.setattr(payoff, "check", check)
+
+    def first_call(n):
+        check.reset_mock()
+        agree(nf.jit(function, backend="reference"), function, values, n)
+        return restart(), any(call.kwargs.get("is_whole") for call in check.mock_calls)
+
+    assert first_call(2)[1]
+    assert first_call(2) == (0, False)
+    assert first_call(3) == (0, True)
 
 
 def test_a_loaded_program_has_native_calls_and_reports(restart):

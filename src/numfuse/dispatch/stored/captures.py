@@ -69,13 +69,24 @@ class _Outcome(NamedTuple):
     resizes: int
 
 
-def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
+@dataclasses.dataclass
+class Verdict:
+    """Stores that a program was too small to pay, so that the next process need not load its graph.
+
+    `judge` is plain data that stands for whoever decides. Without one, no verdict is used.
+    """
+
+    judge: object = None
+    store: Callable[[Miss], None] | None = None  # Capture sets it, if it has stored the program.
+
+
+def capture(call: Invocation, strict: bool, growth: Growth, verdict: Verdict) -> Program:
     """As `frontend.program.capture`."""
     start, describer, key = len(call.flat.items), Describer(), None
     if disk.directory() is not None and not call.flat.examples:
         with _optional("is not looked for", call):
             key = _key(describer, call, (strict, growth.resizes))
-    found = _load(key, describer, call) if key else None
+    found = _load(key, describer, call, verdict.judge) if key else None
     _log.debug("`%s` is %s", _name(call), "loaded" if found else "captured")
     if key is None:
         return capturing.capture(call, strict, growth)
@@ -86,10 +97,19 @@ def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
             return found.result
         raise Miss(found.result, found.guards) if found.is_miss else found.result
 
-    def keep(guards: Any, result: Program | CaptureError, is_miss: bool = False) -> None:
+    def keep(
+        guards: Any, result: Program | CaptureError, is_miss: bool = False, judge: object = None
+    ) -> bool:
         changes = call.budget.wasted, call.budget.steps, growth.resizes
+        outcome = _Outcome(guards, result, is_miss, *changes)
         with _optional("is not stored", call):
-            _store(key, describer, call, start, _Outcome(guards, result, is_miss, *changes), seen)
+            _store(key, describer.copy(), call, start, outcome, seen, judge)
+            return True
+        return False
+
+    def keep_verdict(miss: Miss) -> None:
+        if call.budget.dear_calls.keys() == dear_calls:  # No entry holds a change to these.
+            keep(miss.guards, miss.refusal, True, judge)
 
     with visits.recording() as seen:
         try:
@@ -102,7 +122,9 @@ def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
                 else:  # It is about all the attempts, or about a finished graph.
                     keep(seen.guards, error)
             raise
-    keep(program.guards, _trimmed(program))
+    judge, dear_calls = verdict.judge, set(call.budget.dear_calls)
+    if keep(program.guards, _trimmed(program)) and judge and not _calls_back(program):
+        verdict.store = keep_verdict
     return program
 
 
@@ -179,13 +201,13 @@ def _taught() -> Iterator[tuple[Any, Callable[..., Any]]]:
             yield function, replacement.equivalent.function
 
 
-def _load(key: str, describer: Describer, call: Invocation) -> _Outcome | None:
+def _load(key: str, describer: Describer, call: Invocation, judge: object) -> _Outcome | None:
     flat, start = call.flat, len(call.flat.items)
     for entry in records.parted(disk.load(key) or b""):
         if _written and _checksum(entry) in _written:
             continue
         with _optional("has an entry that does not fit", call):
-            found: _Outcome = entries.read(describer.copy(), flat, entry)
+            found: _Outcome = entries.read(describer.copy(), flat, entry, judge)
             if isinstance(program := found.result, Program):
                 if memory.overlaps(flat.items, program.arrays, program.written) != program.groups:
                     raise entries.Stale("the arrays that overlap")
@@ -209,6 +231,10 @@ def _calls_anything(outcome: _Outcome) -> bool:
     """Whether it rests on all that some host call could reach: see `boundary.sharing`."""
     if not isinstance(program := outcome.result, Program):
         return not outcome.is_miss
+    return _calls_back(program)
+
+
+def _calls_back(program: Program) -> bool:
     nodes = program.graph.walk() if program.host_calls else ()
     functions = (getattr(node.op, "function", None) for node in nodes)
     return any(isinstance(one, Callback) and one.effect is None for one in functions)
@@ -235,7 +261,13 @@ def _require_described(describer: Describer, seen: Visits) -> None:
 
 
 def _store(
-    key: str, describer: Describer, call: Invocation, start: int, outcome: _Outcome, seen: Visits
+    key: str,
+    describer: Describer,
+    call: Invocation,
+    start: int,
+    outcome: _Outcome,
+    seen: Visits,
+    judge: object,
 ) -> None:
     if sys.getprofile() is not None:  # See `Session.expose`.
         raise Indescribable("a profiler may have hidden calls from capture")
@@ -246,8 +278,9 @@ def _store(
     if seen.lacks_source and _has_sets(call.flat, seen):
         raise Indescribable("code without source may depend on the order of a set")
     is_open = _calls_anything(outcome)
+    visited = seen.functions.values()
     entry = entries.write(
-        describer, call.flat, start, outcome.guards, seen.functions.values(), is_open, outcome
+        describer, call.flat, start, outcome.guards, visited, is_open, outcome, judge
     )
     _require_described(describer, seen)
     _written.add(_checksum(entry))

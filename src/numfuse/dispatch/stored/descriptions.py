@@ -175,11 +175,12 @@ class Describer:
             return self._each(item, is_exact)
         if cls in _NUMBERS:
             return _number(cls, item)
+        if (number := self._numbers.get(id(item))) is not None:
+            if self._described.get(number, -1) >= self._depth:
+                return "the", number
         if (value := self._value(item, is_exact)) is not None:
             return value
         number = self._number(item)
-        if self._described.get(number, -1) >= self._depth:
-            return "the", number
         self._described[number] = self._depth
         return "a", number, self._object(item, is_exact)
 

@@ -66,13 +66,19 @@ def write(
     visited: Iterable[FunctionType],
     calls_anything: bool,
     result: object,
+    judge: object = None,
 ) -> bytes:
-    """`describer` has described the `start` arguments, after which `flat` has what was read."""
+    """`describer` has described the `start` arguments, after which `flat` has what was read.
+
+    With a `judge`, it holds only for that one, and for these very numbers and lengths.
+    """
     entry = _Writing(describer, flat, start + len(guards.reads))
     entry.follow(guards, start)
     entry.cover(visited)
     if calls_anything:
         entry.writer.row("reach", digest(_reach(describer, flat)))
+    if judge:
+        entry.writer.row("verdict", digest(_case(judge, flat)))
     entry.writer.row("guards", dataclasses.replace(guards, reads=(), bindings=()))
     head = entry.writer.section()
     entry.guards = guards
@@ -85,10 +91,10 @@ def head_of(entry: bytes) -> bytes:
     return next(records.parted(entry), b"")
 
 
-def read(describer: Describer, flat: FlatInputs, entry: bytes) -> Any:
+def read(describer: Describer, flat: FlatInputs, entry: bytes, judge: object = None) -> Any:
     """The result that was written, unless it raises `Stale`. It may extend `flat` either way."""
     head, body = records.parted(entry)
-    reader = Reader(_Reading(describer, flat).makers())
+    reader = Reader(_Reading(describer, flat, judge).makers())
     reader.read(head)
     return reader.read(body)[0]
 
@@ -99,6 +105,14 @@ def _reach(describer: Describer, flat: FlatInputs) -> object:
         type(item) if kind in (Kind.ARRAY, Kind.SCALAR, Kind.CONTAINER) else item
         for item, kind in kinds
     )
+
+
+def _case(judge: object, flat: FlatInputs) -> object:
+    """What the choice to compile depends on, beyond the program and the extents of arrays."""
+    numbers = [item for item in flat.items if type(item) in (bool, int, float, complex)]
+    scalars = [item.tobytes() for item in flat.items if issubclass(type(item), np.generic)]
+    lengths = [len(item) for item in flat.items if type(item) in (list, dict, set, frozenset)]
+    return judge, numbers, scalars, lengths
 
 
 def _is_key_of(key: Any, item: Any) -> bool:
@@ -262,8 +276,8 @@ class _Writing:
 
 
 class _Reading:
-    def __init__(self, describer: Describer, flat: FlatInputs) -> None:
-        self._describer, self._flat, self._start = describer, flat, len(flat.items)
+    def __init__(self, describer: Describer, flat: FlatInputs, judge: object) -> None:
+        self._describer, self._flat, self._judge = describer, flat, judge
         self._reads: list[Read] = []
         self._bindings: list[Binding] = []
         self._guards = Guards()
@@ -274,6 +288,7 @@ class _Reading:
             "bind": self._bind,
             "visited": self._visited,
             "reach": lambda known: _require(_reach(self._describer, self._flat), known, "a callee"),
+            "verdict": lambda known: _require(_case(self._judge, self._flat), known, "its payoff"),
             "guards": self._accept,
             "made guards": lambda: self._guards,
             "known": self._describer.objects.__getitem__,
@@ -296,11 +311,11 @@ class _Reading:
         return is_plain or name in self._describer.mentioned
 
     def _read(self, source: Source, known: str) -> None:
-        match source:
-            case Lookup(ModuleType() as module, name) if not self._may_load(vars(module), name):
-                raise Stale(name)
-            case Fact(_, function) if not _is_fact(function):
-                raise Stale(function)
+        if type(source) is Lookup and isinstance(source.owner, ModuleType):
+            if not self._may_load(vars(source.owner), source.name):
+                raise Stale(source.name)
+        elif type(source) is Fact and not _is_fact(source.function):
+            raise Stale(source.function)
         key = self._flat.read(source)
         _require(self._describer.of_input(self._flat.items[-1], key), known, source)
         self._reads.append(Read(source, key))
@@ -330,8 +345,7 @@ class _Reading:
         """The guards that are plain data need no counterparts."""
         steps: Any = {"reads": tuple(self._reads), "bindings": tuple(self._bindings)}
         self._guards = dataclasses.replace(others, **steps)
-        self._flat.truncate(self._start)
-        if not self._guards.accept(self._flat):
+        if not dataclasses.replace(self._guards, reads=()).accept(self._flat):  # Those are made.
             raise Stale("a number or a size")
 
 

@@ -21,6 +21,7 @@ from numfuse.frontend.rewrite import source
 from numfuse.frontend.rewrite.copying import copied
 from numfuse.frontend.rewrite.parsing import parse
 from numfuse.frontend.rewrite.scopes import Names, bound_names, exits, may_reach_end
+from numfuse.frontend.rewrite.walking import walk
 
 
 class Outlined(NamedTuple):
@@ -34,10 +35,11 @@ class Outlined(NamedTuple):
 def parsed(text: str, at: ast.AST) -> list[Any]:
     """The statements of `text`, as if they stood where `at` does."""
     body = parse(text).body
-    for statement in body:
-        for node in ast.walk(statement):
-            ast.copy_location(node, at)
-            node.end_lineno, node.end_col_offset = at.lineno, at.col_offset  # type: ignore[attr-defined]
+    line, column = at.lineno, at.col_offset  # type: ignore[attr-defined]
+    for node in walk(body):
+        if node._attributes:
+            node.lineno = node.end_lineno = line
+            node.col_offset = node.end_col_offset = column
     return body
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from typing import Any, TypeVar
 
+from numfuse.frontend.rewrite.walking import BRANCHES
+
 _Tree = TypeVar("_Tree")
 
 
@@ -20,10 +22,10 @@ def copied(tree: _Tree, copies: dict[int, Any] | None = None) -> _Tree:
             new = [copy(one) if isinstance(one, ast.AST) else one for one in old]
         else:
             new = ast.AST.__new__(type(old))
-            vars(new).update(vars(old))
-            for name, part in vars(old).items():
-                if isinstance(part, (ast.AST, list)):
-                    setattr(new, name, copy(part))
+            new.__dict__ = parts = vars(old).copy()
+            for name in BRANCHES[type(old)]:
+                if isinstance(part := parts.get(name), (ast.AST, list)):
+                    parts[name] = copy(part)
         known[id(old)] = new
         return new
 

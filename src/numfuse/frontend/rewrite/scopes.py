@@ -6,26 +6,18 @@ import ast
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from numfuse.frontend.rewrite.walking import BRANCHES, walk
+
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _SCOPES = (*_DEFINITIONS, ast.Lambda)
 _CONSUMERS = ("sum", "min", "max", "any", "all", "list", "tuple", "set", "dict", "sorted")
+_OWN_BRANCHES = BRANCHES | dict.fromkeys(_SCOPES, ()) | {ast.comprehension: ("iter", "ifs")}
 Names = frozenset[str]
 
 
 def own_nodes(roots: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """The nodes under `roots`, without the insides of nested functions and classes."""
-    pending = list(roots)
-    while pending:
-        node = pending.pop()
-        yield node
-        if isinstance(node, ast.comprehension):
-            pending += [node.iter, *node.ifs]
-        elif not isinstance(node, _SCOPES):
-            for name in node._fields:  # As `ast.iter_child_nodes`, which takes twice as long.
-                if isinstance(child := getattr(node, name, None), ast.AST):
-                    pending.append(child)
-                elif child and type(child) is list:
-                    pending += [one for one in child if isinstance(one, ast.AST)]
+    return walk(roots, _OWN_BRANCHES)
 
 
 def cannot_defer(*nodes: ast.AST) -> bool:

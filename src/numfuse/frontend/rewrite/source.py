@@ -14,13 +14,14 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, TypeAlias
 
 from numfuse.frontend.rewrite.balancing import balance, map_children
 from numfuse.frontend.rewrite.copying import copied
 from numfuse.frontend.rewrite.folding import folded_iterable
 from numfuse.frontend.rewrite.parsing import parse
+from numfuse.frontend.rewrite.walking import located
 from numfuse.frontend.silence import silenced
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
@@ -57,7 +58,10 @@ def _excerpt(text: str, code: CodeType) -> str:
 def _candidates(code: CodeType, namespace: dict[str, Any]) -> Iterator[str]:
     """Parsing a long file can take longer than loading its compiled code, so it comes second."""
     text = _text(code.co_filename, namespace)
-    yield _excerpt(text, code)
+    # CPython calls a method of an imported name with other instructions.
+    modules = [name for name, one in namespace.copy().items() if type(one) is ModuleType]
+    imports = (f"import {name}\n" for name in modules if type(name) is str and name.isidentifier())
+    yield _excerpt(text, code) + "".join(imports)
     yield text
     linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
     yield _text(code.co_filename, namespace)
@@ -188,7 +192,7 @@ def compile_definition(node: Definition, like: CodeType, free: Sequence[str]) ->
     module = parse(f"def _nf_scope({', '.join(free)}): pass")
     scope: Any = module.body[0]
     scope.body = [ast.copy_location(inner, node)]
-    compiled = _compile(ast.fix_missing_locations(module), like.co_filename, like.co_flags & _FLAGS)
+    compiled = _compile(located(module), like.co_filename, like.co_flags & _FLAGS)
     name = "<lambda>" if isinstance(node, ast.Lambda) else node.name
     code = next(code for code in within(compiled) if code.co_name == name)
     renamed: CodeType = _requalified(code, code.co_qualname, like.co_qualname)
