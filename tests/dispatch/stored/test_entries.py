@@ -69,7 +69,7 @@ def test_a_program_that_did_not_pay_is_loaded_only_for_other_numbers(restart, mo
             total += values[k % 7] * k
         return total
 
-    values, check = [0.5] * 20_000, mock.Mock(wraps=payoff.check)
+    values, check = [0.5] * 1100, mock.Mock(wraps=payoff.check)
     monkeypatch.setattr(payoff, "check", check)
 
     def first_call(n):

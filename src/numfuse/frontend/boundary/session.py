@@ -113,6 +113,9 @@ class Session(Trace):
             if self.is_exposed or _has_implicit_methods(cls):
                 self.expose()
 
+    def watch_collection(self, cls: type, name: str) -> None:
+        self.classes.watch_collection(cls, name)
+
     def expose(self) -> None:
         """Watch every call from now on. That makes capture five times slower, so it starts late."""
         self.is_exposed = True

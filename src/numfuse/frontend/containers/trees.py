@@ -8,12 +8,11 @@ import functools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import optree
 
-from numfuse.frontend.boundary.session import Session
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.trace import active, current, refuse, tracing
 from numfuse.frontend.values import structures
@@ -70,10 +69,17 @@ def _is_data(item: object) -> bool:
     return is_array(item) or isinstance(item, DeviceArray) or number_kind(item) in ("f", "c")
 
 
+@runtime_checkable
+class _Guarding(Protocol):
+    """A trace that has guards."""
+
+    def watch_collection(self, cls: type, name: str) -> None: ...
+
+
 def declared_static(cls: type, name: Any) -> bool | None:
     """Whether a class calls this field static, or None if it does not say."""
-    if isinstance(trace := active(), Session):
-        trace.classes.watch_collection(cls, "static_fields")
+    if isinstance(trace := active(), _Guarding):
+        trace.watch_collection(cls, "static_fields")
     for base in cls.__mro__:
         names = vars(base).get("static_fields")
         if isinstance(names, tuple | list | set | frozenset) and name in names:
