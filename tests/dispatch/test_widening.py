@@ -244,3 +244,17 @@ def test_a_compiled_stage_is_still_for_its_own_shape():
         fast(ramp(n, 4))
     with pytest.raises(TypeError, match="other arguments"):
         fast.lower(ramp(5, 4)).compile()(ramp(6, 4))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_result_is_a_view_for_the_sizes_that_make_it_one(backend):
+    def head(table):
+        return table[:, :3].ravel(), table[1:, 1:].reshape(-1)
+
+    fast = nf.jit(head, strict=True, backend=backend)
+    for shape in (4, 4), (5, 7), (6, 3), (2, 6), (7, 5):
+        table = ramp(*shape)
+        for got, want in zip(fast(table), head(table), strict=True):
+            assert_same(got, want)
+            assert np.shares_memory(got, table) == np.shares_memory(want, table), shape
+    assert fast.cache_info().compiles == 4

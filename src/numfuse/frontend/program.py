@@ -240,7 +240,8 @@ def _attempt(
     root.results = [*outputs.values, *(final[item.cell] for item in written)]
     name = getattr(flat.items[0], "__name__", "main")
     graph = Graph(root.parameters, root.nodes, root.results, name)
-    graph = remove_dead_code(Preconditions(inputs.symbols.chosen).graph(graph))
+    preconditions = Preconditions(inputs.symbols.chosen, outputs.lost_views())
+    graph = remove_dead_code(preconditions.graph(graph))
     kept = root.parameters if call.is_export else [item.parameter for item in written]
     copies = dict(zip(root.parameters, graph.parameters, strict=True))
     needed = _drop_unused(graph, {copies[value] for value in kept})

@@ -41,6 +41,7 @@ from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import UNBOUND, Choice, TracedArray
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
 from numfuse.ir.shapes import at_most
 from numfuse.ir.types import Array, DType
 from numfuse.ops import build
@@ -176,6 +177,12 @@ class Outputs(Deconstructor):
                 self._contents.setdefault(item.cell, []).extend(range(start, len(self.values)))
         if not is_resident and any(item.is_chosen for item, _ in self._views):
             self._unite_chosen()
+
+    def lost_views(self) -> list[Value]:
+        """Each is true if the caller gets a copy where NumPy may give a view of another array."""
+        shown = dict.fromkeys([*(item.cell for item, _ in self._views), *self.inputs.arrays])
+        links = (link for cell in shown for link in cell.links if link.other in shown)
+        return list(dict.fromkeys(link.flag for link in links if not (link.exact or link.is_join)))
 
     def _unite_chosen(self) -> None:
         """Where two views turn out to be one object, the later gives way to the earlier."""

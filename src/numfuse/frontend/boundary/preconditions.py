@@ -4,6 +4,8 @@ With a fixed size, Python computes `len(x) ** 5` while capturing, however large 
 is a symbol, that is a 64-bit product with a check for overflow. So is the question whether
 `np.squeeze` meets a size of 1. Widening must not make such a call fail, so these checks come before
 all else and raise `Unforeseen`. Nothing has happened by then, and the call gets static code.
+
+So does a call for whose sizes a result such as `a[:, :k].ravel()` is a view, and not a copy.
 """
 
 from __future__ import annotations
@@ -14,11 +16,16 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.values.convert import BEYOND_64_BITS
 from numfuse.ir.graph import Graph, Node, Value, building, emit
 from numfuse.ir.rewrite import Cloner
+from numfuse.ops import build
 from numfuse.ops.effects import Check
 
 
 class Unforeseen(Exception):
     """This call's sizes need code of their own."""
+
+
+def _require(condition: Value) -> None:
+    emit(Check(Unforeseen, "these sizes"), [condition])
 
 
 def _is_refusal(node: Node) -> bool:
@@ -37,11 +44,14 @@ def _can_run_first(node: Node) -> bool:
 
 
 class Preconditions(Cloner):
-    """Copies a graph that has these symbols among its parameters."""
+    """Copies a graph that has these symbols among its parameters.
 
-    def __init__(self, symbols: Collection[Value]) -> None:
+    Each of `doubts` is true in the runs for which static code may give a more exact result.
+    """
+
+    def __init__(self, symbols: Collection[Value], doubts: Collection[Value]) -> None:
         super().__init__()
-        self._symbols = symbols
+        self._symbols, self._doubts = symbols, doubts
         self._moved: set[Node] = set()
 
     def graph(self, old: Graph) -> Graph:
@@ -51,9 +61,11 @@ class Preconditions(Cloner):
             ahead.bind(old.parameters, arguments)
             for node in self._first(old) if self._symbols else ():
                 if node in self._moved:
-                    emit(Check(Unforeseen, "these sizes"), [ahead.value(node.operands[0])])
+                    _require(ahead.value(node.operands[0]))
                 else:
                     ahead.run([node])
+            for doubt in self._doubts if self._symbols else ():
+                _require(build.apply("invert", ahead.value(doubt)))
             new.results = self.inline(old, arguments)
         return new
 
@@ -71,7 +83,8 @@ class Preconditions(Cloner):
             elif all(value in has_symbol for value in node.uses) and _can_run_first(node):
                 has_symbol |= dict.fromkeys(node.results, any(map(has_symbol.get, node.uses)))
                 nodes.append(node)
-        needed, first = set[Value](), []
+        self._doubts = [doubt for doubt in self._doubts if has_symbol.get(doubt)]
+        needed, first = set(self._doubts), []
         for node in reversed(nodes):
             if node in self._moved or not needed.isdisjoint(node.results):
                 needed.update(node.operands[:1] if node in self._moved else node.uses)
