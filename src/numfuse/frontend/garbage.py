@@ -17,13 +17,16 @@ def collector_paused(collects: bool = False) -> Iterator[None]:
     # Only a thread that will turn it on again may turn it off, or two could leave it off.
     if was_enabled := gc.isenabled():
         gc.disable()
+    collections = gc.get_count()[1]
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
-        if collects:
-            gc.collect(1)
+        try:
+            if collects:  # Every tenth collection of the middle generation may bring on a full one.
+                gc.collect(0 if gc.get_count()[1] == collections else 1)
+        finally:  # Ctrl-C during the collection is raised as it returns.
+            if was_enabled:
+                gc.enable()
 
 
 def collect_attempt() -> None:
