@@ -28,7 +28,7 @@ import numpy as np
 from numfuse.backends import disk, records
 from numfuse.backends.fingerprint import Indescribable
 from numfuse.dispatch.stored import entries
-from numfuse.dispatch.stored.descriptions import Describer, digest
+from numfuse.dispatch.stored.descriptions import Describer, digest, is_volatile
 from numfuse.errors import CaptureError
 from numfuse.frontend import program as capturing
 from numfuse.frontend import visits
@@ -258,6 +258,8 @@ def _require_described(describer: Describer, seen: Visits) -> None:
     for item in describer.objects if seen.lacks_source else ():
         if issubclass(type(item), type | ModuleType) and is_users(item):
             raise Indescribable(f"code without source may read anything in `{item.__name__}`")
+        if is_volatile(item):
+            raise Indescribable("code without source may read a file or a clock")
 
 
 def _store(

@@ -208,9 +208,10 @@ class Describer:
         return None
 
     def _members(self, members: Iterable[Any]) -> object:
-        """A capture that depends on the order of strings in a set is not stored."""
+        """No guard looks inside these. A capture that depends on their order is not stored."""
         listed = list(members)
-        return self._each(sorted(listed) if set(map(type, listed)) == {str} else listed)
+        with self._at(_Depth.UNGUARDED):
+            return self._each(sorted(listed) if set(map(type, listed)) == {str} else listed)
 
     def _object(self, item: Any, is_exact: bool) -> object:
         cls = type(item)
@@ -333,7 +334,7 @@ class Describer:
         for space, names in spaces:
             for name in filter(space.__contains__, names):
                 found.append((name, self._any(item := space[name])))
-                if self._depth is _Depth.UNGUARDED and _is_volatile(item):
+                if self._depth is _Depth.UNGUARDED and is_volatile(item):
                     raise Indescribable(f"code that Python may run unseen uses `{name}`")
                 if type(item) is ModuleType and is_users(item):
                     if not any(vars(item) is known for known, _ in spaces[1:]):
@@ -378,11 +379,11 @@ def _number(base: Any, item: Any) -> object:
     return ("int", int.__format__(item, "x")) if base is int else base.__repr__(item)
 
 
-def _is_volatile(item: Any) -> bool:
+def is_volatile(item: Any) -> bool:
     cls = type(item)
     has_home = cls in (FunctionType, types.BuiltinFunctionType) or issubclass(cls, type)
     home = item.__name__ if cls is ModuleType else (item if has_home else cls).__module__
-    return home in _VOLATILE
+    return str(home).partition(".")[0] in _VOLATILE
 
 
 def _unhooked(cls: type) -> set[str]:
