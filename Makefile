@@ -11,7 +11,7 @@ SEMANTICS := tests/frontend tests/api tests/transforms tests/ops/test_linear_alg
 FEWER_SEMANTICS := tests/frontend tests/api tests/properties
 BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
 	peak_memory first_call dynamic_shapes views entries graph_size scaling \
-	gradient_scaling profiling c_export imported sharding
+	data_sizes gradient_scaling profiling c_export imported sharding
 
 .PHONY: demo test test-system test-thorough conformance test-gpu fuzz lint bench bench-gpu
 
