@@ -39,6 +39,7 @@ Compiler: TypeAlias = Callable[[FunctionType, Options, Policy], Compiled]
 # A call site whose callee has no region to show is turned off, after so many calls. If the callee
 # has a loop that is yet to be reached, it waits longer.
 _TRIAL_CALLS, _PATIENT_CALLS = 16, 1024
+_RENEWAL_CALLS = 64  # A new driver takes milliseconds, and a site that is off only nanoseconds.
 # These only call the functions that they are given: they neither compare nor pickle them.
 _HIGHER_ORDER = (
     *("scipy.optimize.", "scipy.integrate.", "scipy.differentiate.", "scipy.sparse.linalg."),
@@ -211,7 +212,8 @@ class SplitFunction:
     def driver(self, function: Any) -> Any:
         if self._is_stale:
             self._made = made = self._made + 1
-            if (not made & (made - 1) or self.code is None) and has_stack_to_compile():
+            is_due = not made & (made - 1) and (made >= _RENEWAL_CALLS or not self._live())
+            if (is_due or self.code is None) and has_stack_to_compile():
                 self._renew()
         if not self._sites_in_code:
             return function
