@@ -4,11 +4,12 @@ import collections
 import contextlib
 import gc
 import io
+import types
 import warnings
 
 import numpy as np
 import pytest
-from harness import check, whole_graph
+from harness import agree, check, whole_graph
 
 import numfuse as nf
 
@@ -232,3 +233,21 @@ def test_a_dict_or_a_counter_takes_the_values_of_the_users_mapping():
         return dict(Settings(), x=x), dict(Counts()), dict(collections.Counter(Counts()))
 
     check(collect, X, backends=["reference"])
+
+
+def test_what_a_modules_hook_reads_is_guarded():
+    settings, values = types.ModuleType("settings"), {"scale": 2}
+
+    def look_up(name):
+        if name not in values:
+            raise AttributeError(name)
+        return values[name]
+
+    def scaled(x):
+        return x * settings.scale + getattr(settings, "shift", 0)
+
+    settings.__getattr__ = look_up
+    fast = nf.jit(scaled, strict=True, backend="reference")
+    for change in {}, {"scale": 3}, {"shift": 1}:
+        values.update(change)
+        agree(fast, scaled, X)

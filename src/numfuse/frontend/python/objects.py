@@ -30,6 +30,7 @@ from numfuse.frontend.values.structures import Standin, Transparent
 from numfuse.frontend.values.tracers import NOTHING, UNBOUND, Choice, Opaque, Traced
 
 _STAND_INS_OWN = ("__globals__", "__code__", "__closure__", "__annotations__")
+_LOADERS = frozenset({"import_module", "__import__", "globals"})
 _IN_PYTHON = (FunctionType, property, staticmethod, classmethod, functools.cached_property, Wrapper)
 
 
@@ -232,13 +233,28 @@ def _traced_attribute(owner: Traced, name: str) -> Any:
     raise lowerings.unsupported(f"the attribute `.{name}`", "read it outside the compiled function")
 
 
+def _loads(hook: Any) -> bool:
+    """Whether a module's `__getattr__` may import on demand. Then each call's guards ask it."""
+    return type(hook) is FunctionType and not _LOADERS.isdisjoint(hook.__code__.co_names)
+
+
 def _module_attribute(module: ModuleType, name: str) -> Any:
     inputs = session().inputs
     if name == "__name__":  # Every namespace has it without a fetch.
         inputs.watch(module, name)
     if is_users(module):
-        if (found := Global(inputs.namespace(vars(module)), name).get()) is not UNBOUND:
+        namespace = inputs.namespace(vars(module))
+        if (found := Global(namespace, name).get()) is not UNBOUND:
             return found
+        if not hasattr(ModuleType, name):
+            hook = Global(namespace, "__getattr__").get()
+            if type(module) is not ModuleType or _loads(vars(module).get("__getattr__")):
+                found = inputs.root((id(module), name), Lookup(module, name), name)
+                if found is UNBOUND:
+                    raise AttributeError(f"module '{module.__name__}' has no attribute '{name}'")
+                return found
+            if hook is not UNBOUND:
+                return current().call(hook, name)
     try:
         found = getattr(module, name)
     except AttributeError:
