@@ -1,6 +1,7 @@
 """What Python or numfuse reads on the program's behalf is as fresh, and in the same order."""
 
 import collections
+import importlib
 import sys
 import types
 
@@ -51,6 +52,35 @@ def test_a_format_reads_modules_and_run_time_values():
 
     fast = compiled(f)
     for module.k in ("a", "b"):
+        assert fast(X) == f(X)
+
+
+@pytest.mark.parametrize("way", ["hook", "loader", "subclass"])
+def test_what_a_module_computes_is_guarded(way):
+    state = {"word": "a"}
+
+    def hook(name):
+        if name not in state:
+            raise AttributeError(name)
+        return state[name]
+
+    def loader(name):
+        return importlib.import_module("math") and hook(name)
+
+    class Settings(types.ModuleType):
+        def __getattr__(self, name):
+            return hook(name)
+
+    module = (Settings if way == "subclass" else types.ModuleType)("settings")
+    if way != "subclass":
+        module.__getattr__ = hook if way == "hook" else loader
+
+    def f(x):
+        return x.sum() * len(module.word) * getattr(module, "gain", 1.0)
+
+    fast = compiled(f)
+    for change in ({}, {"word": "bb"}, {"gain": 3.0}, {"gain": 4.0}):
+        state.update(change)
         assert fast(X) == f(X)
 
 
