@@ -186,6 +186,13 @@ def prefer_static(dim: Dim) -> Dim:
     return int(concrete(build.dim_value(dim), "a size"))
 
 
+def prefer_constant(value: Value) -> None:
+    """Specialise on the numbers that `value` follows from, unless they are known to change."""
+    sources = _sources([value])
+    if sources.leaves and not (sources.data or sources.sites or _varies(sources)):
+        current().decisions.require(Topic.SPECIALISED, *sources.leaves)
+
+
 def describe_value(item: object) -> str:
     """Name `item` by the user's variable, or else by the expression that is running."""
     for frame in itertools.islice(user_frames(), 1):
