@@ -258,3 +258,10 @@ def test_a_result_is_a_view_for_the_sizes_that_make_it_one(backend):
             assert_same(got, want)
             assert np.shares_memory(got, table) == np.shares_memory(want, table), shape
     assert fast.cache_info().compiles == 4
+
+
+def test_a_result_is_a_view_for_the_argument_that_makes_it_one():
+    fast, table = nf.jit(lambda table, k: table[:, :k].ravel(), strict=True), ramp(4, 6)
+    for k in (6, 2, 3, 4, 6, 5, 7):
+        assert_same(got := fast(table, k), table[:, :k].ravel())
+        assert np.shares_memory(got, table) == (k >= 6)

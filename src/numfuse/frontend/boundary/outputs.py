@@ -37,6 +37,7 @@ from numfuse.frontend.values.reconstruction import (
     Selected,
     bound,
 )
+from numfuse.frontend.values.specialisation import prefer_constant
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.tracers import UNBOUND, Choice, TracedArray
 from numfuse.ir.devices import DeviceArray
@@ -144,6 +145,8 @@ class Outputs(Deconstructor):
     def finish(self, result: Any) -> Ending:
         rebuild, changes = self.of(result), self.changes()
         self.finish_arrays()
+        for doubt in self.lost_views():
+            prefer_constant(doubt)
         self._find_optional()
         return Ending(changes, rebuild, self._rebound)
 
