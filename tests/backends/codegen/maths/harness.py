@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import engine, maths, types
+from numfuse.backends.codegen.llvm.lines import LineBuilder
 from numfuse.backends.codegen.llvm.target import LEVELS, host
 
 INDEX = ir.IntType(64)
@@ -63,7 +64,7 @@ def define_loop(module, symbol, emit, dtypes, result_dtype, lanes):
     count, out, *pointers = function.args
     entry, body, done = (function.append_basic_block() for _ in range(3))
     ir.IRBuilder(entry).branch(body)
-    builder = ir.IRBuilder(body)
+    builder = LineBuilder(body)
     index = builder.phi(INDEX)
     values = [_load(builder, p, index, d, lanes) for p, d in zip(pointers, dtypes, strict=True)]
     _store(builder, emit(builder, values), out, index, result_dtype, lanes)
