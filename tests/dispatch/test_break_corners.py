@@ -7,6 +7,7 @@ import gc
 import inspect
 import io
 import pickle
+import queue
 import signal
 import sys
 import threading
@@ -459,3 +460,20 @@ def test_a_handler_sees_the_progress_at_ctrl_c():
         threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
 
     assert fast(x, alarm) in (x[0], x[0] - 1)
+
+
+def test_a_loop_whose_wrapper_has_a_keyword_is_still_a_region():
+    def weighed(series, weights):
+        total = 0.0
+        for at, (value, weight) in enumerate(zip(series.pop(), weights, strict=True), start=1):
+            total += value * weight / at
+        return total
+
+    class Source(queue.SimpleQueue):
+        pop = queue.SimpleQueue.get
+
+    fast, source, x = nf.jit(weighed), Source(), np.arange(5000.0)
+    source.put(x)
+    with pytest.warns(nf.HostCallWarning):
+        assert fast(source, x) == weighed([x], x)
+    assert "around 1 compiled region" in fast.explain(source, x)

@@ -132,7 +132,8 @@ def _hoist_iterables(block: list[ast.stmt], names: list[str]) -> None:
     """In `for x in frame["x"].to_numpy()`, only the header needs Python, so it gets a statement."""
 
     def is_lazy(node: ast.Call) -> bool:
-        is_plain = not node.keywords and not any(isinstance(one, ast.Starred) for one in node.args)
+        is_plain = all(isinstance(keyword.value, ast.Constant) for keyword in node.keywords)
+        is_plain &= not any(isinstance(one, ast.Starred) for one in node.args)
         return is_plain and getattr(node.func, "id", "") in _LAZY_WRAPPERS
 
     def calls(nodes: Sequence[ast.expr]) -> bool:
