@@ -283,13 +283,19 @@ def test_a_native_container_has_no_attributes_of_its_own(make, name):
 
 
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
-@pytest.mark.parametrize("show", [lambda d: "{0[a]}".format(d), lambda d: "%(a)s" % d])  # noqa: UP030, UP031, UP032
-def test_a_format_that_adds_a_key_is_refused(show):
-    def shown(x, key):
+def test_a_format_that_adds_a_key_is_followed_or_refused():
+    def shown(x, key, show):
         totals = collections.defaultdict(int, {key: x[0]})
         return show(totals), len(totals)
 
+    def by_field(totals):
+        return "{0[a]}".format(totals)  # noqa: UP030, UP032
+
+    def by_percent(totals):
+        return "%(a)s" % totals  # noqa: UP031
+
     fast = whole_graph(shown, backend="reference")
-    agree(fast, shown, SAMPLES[0], "a")
+    for key, show in [("a", by_field), ("b", by_field), ("a", by_percent)]:
+        agree(fast, shown, SAMPLES[0], key, show)
     with pytest.raises(nf.CaptureError, match="changed one"):
-        fast(SAMPLES[0], "b")
+        fast(SAMPLES[0], "b", by_percent)
