@@ -476,5 +476,5 @@ def test_a_loop_whose_wrapper_has_a_keyword_is_still_a_region():
     source.put(x)
     with pytest.warns(nf.HostCallWarning):
         assert fast(source, x) == weighed([x], x)
-    (header,) = (line for line in fast.explain(source, x).splitlines()[:9] if "total +=" in line)
+    (header,) = (line for line in fast.explain(source, x).splitlines()[:9] if "for at" in line)
     assert "native" in header
