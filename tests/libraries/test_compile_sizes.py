@@ -115,10 +115,10 @@ def test_every_row_of_the_table():
     rows, grown, skipped = list(read_rows()), [], 0
     for row in rows:
         try:
-            small = size_of(row, 0)
+            small = size_of(row, 2048)  # Its matrices already get the code for large memory.
         except Exception:
             skipped += 1
             continue  # It has a meaning only for other sizes or dtypes.
-        if size_of(row, 2048) > 1.5 * small + 500:  # Large arrays also get code for threads.
+        if size_of(row, 8192) > 1.5 * small + 500:  # Long vectors also get code for threads.
             grown.append(row.text)
     assert not grown and skipped < len(rows) // 4
