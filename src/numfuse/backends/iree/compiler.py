@@ -25,8 +25,6 @@ _ALWAYS = (
     "--iree-preprocessing-pass-pipeline=builtin.module(util.func(convert-scf-to-cf))",
     # Otherwise it runs work in waves, and may put a write in place before a read of the old value.
     "--iree-stream-partitioning-favor=debug",
-    # A reusable command buffer with an empty table of bindings fails IREE's own validation.
-    "--iree-hal-indirect-command-buffers=false",
     "--mlir-print-op-on-diagnostic=false",
 )
 _FOR_CPU = (

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,22 +50,32 @@ class IREEArray(RuntimeArray):
         return 1, 0
 
 
+@contextlib.contextmanager
+def _refusing(action: str) -> Iterator[None]:
+    """IREE's OUT_OF_RANGE would pass for the program's own IndexError.
+
+    It comes of a kernel with over 64 arrays, or of commands that fail IREE's own validation.
+    """
+    try:
+        yield
+    except IndexError as error:
+        cause = str(error).partition("OUT_OF_RANGE; ")[2].partition(";")[0]
+        hint = 'use `backend="cpu"` for this function'
+        raise Unsupported(f"IREE cannot {action} this: {cause}", hint=hint) from error
+
+
 class Loaded:
     def __init__(self, code: bytes, runtime: IREERuntime) -> None:
         device, instance = _device(runtime.driver), iree.VmInstance()
         module = iree.VmModule.copy_buffer(instance, code)
-        try:
+        with _refusing("load"):
             context = iree.VmContext(instance, [iree.create_hal_module(instance, device), module])
-        except IndexError as error:  # Its OUT_OF_RANGE, as for a kernel with over 64 arrays.
-            limit = str(error).partition("OUT_OF_RANGE; ")[2].partition(";")[0]
-            hint = 'use `backend="cpu"` for this function'
-            raise Unsupported(f"IREE cannot load this: {limit}", hint=hint) from error
         self._main = iree.FunctionInvoker(context, device, module.lookup_function("main"))
         self._runtime, self._lock = runtime, threading.Lock()  # A context is not thread-safe.
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         buffers = [self._runtime.copied(x) if isinstance(x, np.ndarray) else x for x in inputs]
-        with self._lock:
+        with self._lock, _refusing("run"):
             outputs = self._main(*buffers)
         return () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
 
