@@ -178,7 +178,7 @@ class Specialiser(Wrapper):
                     stages, _, flat = self._specialise(args, kwargs, is_exact=is_exact)
                     with self._missing(flat, stages.program.guards):
                         is_new = stages.executable is None
-                        if is_new and width(stages) and not _compiles(stages):
+                        if is_new and width(stages) and not _try_compile(stages):
                             self._discard(key, stages)
                             self._widener.narrow(key)
                             continue
@@ -199,7 +199,7 @@ class Specialiser(Wrapper):
             except Exception:
                 return None
             is_new = stages.executable is None
-            if not _compiles(stages):
+            if not _try_compile(stages):
                 self._discard(key, stages)
                 return None
             if is_new:
@@ -217,22 +217,27 @@ class Specialiser(Wrapper):
         except Exception as error:
             if not is_call or self._options.strict or not self._may_fall_back(flat):
                 raise
-            if is_verifying() and not isinstance(error, CaptureError | RecursionError):
+            if _must_raise(error):
                 raise
             raise Miss(refusal_for(error), guards) from None
 
 
-def _compiles(stages: Specialisation) -> bool:
-    """For code that other code can stand in for."""
+def _must_raise(error: Exception) -> bool:
+    """Under `NUMFUSE_VERIFY`, a fault of the compiler's is never passed over."""
+    return is_verifying() and not isinstance(error, CaptureError | RecursionError)
+
+
+def _try_compile(stages: Specialisation) -> bool:
+    """Whether it compiles. This is for code that other code can stand in for."""
     try:
         stages.compile()
     except Exception as error:
-        if is_verifying() and not isinstance(error, CaptureError | RecursionError):
+        if _must_raise(error):
             raise
         return False
     return True
 
 
 def width(stages: Specialisation) -> int:
-    """Narrower code is faster, so it is tried first."""
+    """How many sizes and numbers it has widened. Narrower code is faster, and is tried first."""
     return stages.program.guards.extents.width

@@ -61,6 +61,7 @@ class _Reach(enum.Flag):
 
     ARRAYS = enum.auto()
     NUMBERS = enum.auto()
+    BOTH = ARRAYS | NUMBERS
 
 
 class Widener:
@@ -80,12 +81,12 @@ class Widener:
     ) -> Program:
         """The widest program that loses nothing. `capture` heeds `flat.widening`."""
         start, failed = len(flat.items), set(self._failed.get(key, ()))
-        reaches = [~_Reach(0), _Reach.ARRAYS] if widens_arrays else []
+        reaches = [_Reach.BOTH, _Reach.ARRAYS] if widens_arrays else []
         for reach in (*reaches, _Reach.NUMBERS):
             if not (found := _widest(earlier, flat, reach)):
                 continue
             before, widening = found
-            if (used := _reach(widening.arrays, widening.numbers)) in failed:
+            if (used := _reach_of(widening)) in failed:
                 continue
             program = _attempt(capture, flat, widening)
             if program and not _loses(program, before):
@@ -99,15 +100,17 @@ class Widener:
 
     def narrow(self, key: Hashable) -> None:
         """A widened program for this key has failed to compile."""
-        self._failed[key] = {~_Reach(0), *_Reach}
+        self._failed[key] = {_Reach.BOTH, *_Reach}
 
     def hot_shapes(self, program: Program) -> HotShapes:
         found = self._hot_shapes.get(id(program))
         return found or self._hot_shapes.setdefault(id(program), HotShapes(program))
 
 
-def _reach(arrays: object, numbers: object) -> _Reach:
-    return (_Reach.ARRAYS if arrays else _Reach(0)) | (_Reach.NUMBERS if numbers else _Reach(0))
+def _reach_of(widening: Widening) -> _Reach:
+    if widening.arrays and widening.numbers:
+        return _Reach.BOTH
+    return _Reach.ARRAYS if widening.arrays else _Reach.NUMBERS
 
 
 def _attempt(capture: Callable[[], Program], flat: FlatInputs, found: Widening) -> Program | None:

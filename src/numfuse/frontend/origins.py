@@ -111,8 +111,7 @@ def is_internal_frame(frame: FrameType) -> bool:
 
 
 def is_user_frame(frame: FrameType) -> bool:
-    code = frame.f_code
-    if code.co_filename.startswith(_PACKAGE) or code.co_qualname.startswith("__create_fn__"):
+    if is_internal_frame(frame) or frame.f_code.co_qualname.startswith("__create_fn__"):
         return False
     name = frame.f_globals.get("__name__")
     return not isinstance(name, str) or module_origin(name) is Origin.USER

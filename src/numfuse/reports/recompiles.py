@@ -94,8 +94,7 @@ class _Signature:
         if array := _array(key):
             place = f" on {key.place}" if isinstance(key, Resident) else ""
             pairs = zip(self.extents[position], self.actual[position][: array.rank], strict=False)
-            shape = (one if _is_named(one) else size for one, size in pairs)
-            return f"{array.dtype}[{', '.join(map(str, shape))}]{place}"
+            return f"{array.dtype}[{', '.join(_spelled(one, size) for one, size in pairs)}]{place}"
         match key:
             case int():
                 return f"the same object as {self.name(key)}"
@@ -122,8 +121,9 @@ def _is_number(key: Hashable, item: object) -> bool:
     return isinstance(key, type) and isinstance(item, numbers.Number)
 
 
-def _is_named(extent: int | Label) -> bool:
-    return isinstance(extent, Label) and not extent.is_automatic
+def _spelled(extent: int | Label, size: int) -> str:
+    """By the user's name for it, if it has one."""
+    return extent.symbol if isinstance(extent, Label) and not extent.is_automatic else str(size)
 
 
 def _array(key: Any) -> ArrayKey | None:

@@ -74,7 +74,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     types.UnionType: ("__args__",),
     **dict.fromkeys(_DESCRIPTORS, ("__objclass__", "__name__")),
 }
-_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 _MODULE_FACTS = ("__name__", "__package__", "__file__")  # Capture reads these without a guard.
 # They say where a class is written, or come and go as it is used. A guard covers any that is read.
@@ -231,7 +231,7 @@ class Describer:
             return cls.__name__, self._each((getattr(item, at) for at in _FIELDS[cls]), is_exact)
         if cls in _GETTERS:
             return self._each(item.__reduce__(), is_exact)
-        if cls in _BOUND and not isinstance(item.__self__, ModuleType | None):
+        if cls in BOUND and not isinstance(item.__self__, ModuleType | None):
             return item.__qualname__, self._any(item.__self__, is_exact)
         if cls in _SPELLED or (issubclass(cls, pathlib.PurePath) and not is_users(cls)):
             return cls.__name__, repr(item)

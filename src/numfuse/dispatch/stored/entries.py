@@ -32,7 +32,7 @@ from numfuse.backends import records
 from numfuse.backends.fingerprint import Indescribable
 from numfuse.backends.records import Reader, Row, Writer
 from numfuse.dispatch.stored import names
-from numfuse.dispatch.stored.descriptions import ERROR_MODES, Describer, digest
+from numfuse.dispatch.stored.descriptions import BOUND, ERROR_MODES, Describer, digest
 from numfuse.frontend import visits
 from numfuse.frontend.boundary.guards import Binding, Guards, Read
 from numfuse.frontend.boundary.signature import FlatInputs, Kind, Spelled, kind_of
@@ -50,7 +50,6 @@ _NAMED_FLOATS = {
     for name in ("nan", "inf")
 }
 _UNDER_ERRSTATE = np.errstate()(iter).__code__
-_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _COPYABLE = (tuple, list, dict, set, frozenset, slice, np.ndarray, types.CellType)
 
 
@@ -266,7 +265,7 @@ class _Writing:
             return None
         if (name := name or names.name_of(item)) and names.named(*name) is item:
             return "named", *name, digest(self._describer.of(item))
-        if cls in _BOUND and hasattr(type(item.__self__), item.__name__):
+        if cls in BOUND and hasattr(type(item.__self__), item.__name__):
             return "bound", item.__self__, item.__name__
         return None
 

@@ -75,7 +75,8 @@ class ArrayInputs:
     def stand_in(self, position: int, name: str) -> TracedArray:
         array = self.flat.items[position]
         dtype, is_spec = _native(array.dtype), isinstance(array, ArraySpec | DeviceArray)
-        if any(id(array) in stretch.offsets for stretch in self.stretches):
+        stretch = next((one for one in self.stretches if id(array) in one.offsets), None)
+        if stretch:
             self.symbols.fix(position)
         order = axes = tuple(range(len(array.shape)))
         shape = tuple(self.symbols.dim(position, axis, Size(position, axis)) for axis in axes)
@@ -90,9 +91,8 @@ class ArrayInputs:
             strides = tuple(dim(len(axes) + axis, Stride(position, axis)) for axis in axes)
             self.trace.typical_strides.update(layout.typical_strides(strides, array.strides))
         writeable = is_spec or array.flags.writeable
-        for stretch in self.stretches:
-            if id(array) in stretch.offsets:
-                return self._member(stretch, position, shape, strides, name)
+        if stretch:
+            return self._member(stretch, position, shape, strides, name)
         stored = ArrayType(tuple(shape[axis] for axis in order), as_dtype(dtype))
         is_plain = is_spec or (array.flags.aligned and array.dtype.isnative)
         is_direct = is_dense and is_plain

@@ -34,9 +34,6 @@ class Label(NamedTuple):
     high: int = LARGEST
     is_automatic: bool = False  # Or else the user gave it, in `dynamic_axes`.
 
-    def __str__(self) -> str:
-        return f"{self.symbol}+{self.offset}" if self.offset else self.symbol
-
 
 @dataclass
 class Widening:

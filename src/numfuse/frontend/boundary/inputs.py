@@ -262,8 +262,7 @@ class Inputs:
         return self.namespaces[id(owner)]
 
     def parameter(self, type: ArrayType, fetch: Fetch) -> Value:
-        self.fetchers.append(fetch)
-        return self.trace.root.parameter(type)
+        return self._array_inputs.parameter(type, fetch)
 
     def boxed(self, position: int) -> Value:
         """The real object at `position`, as a value."""

@@ -74,7 +74,8 @@ def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             return None
     if not isinstance(function, Hashable) or not _read_some(function, args):
         is_reducing = any(function is one for one in _REDUCING)
-        read_all((function, args, kwargs), True, not is_reducing, is_unordered)
+        given = (function, args, kwargs)
+        read_all(given, with_names=True, exposes=not is_reducing, is_unordered=is_unordered)
     return None
 
 

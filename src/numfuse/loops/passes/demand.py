@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.shapes import domain, offset_of
+from numfuse.ir.sizes import when_large
 from numfuse.loops.ir.expressions import Apply, Expression, Literal, Load, Slot, ordered
 from numfuse.loops.ir.program import (
     Allocate,
@@ -233,7 +234,8 @@ class _Planner:
         slot, size = zeros.place.slot, dims.product(zeros.place.shape)
         known = set(dims.symbols(size))
         return any(
-            known.issuperset(dims.symbols(count)) and _guess(count) * _SPARSE > _guess(size)
+            known.issuperset(dims.symbols(count))
+            and when_large(count, _LONG_AXIS) * _SPARSE > when_large(size, _LONG_AXIS)
             for count in _store_counts(steps, slot, zeros, ())
         )
 
@@ -384,9 +386,3 @@ def _store_counts(
                     )
                     trips = (loop.count for loop in loops if loop.index in used)
                     yield dims.product([*sizes, *trips])
-
-
-def _guess(size: Dim) -> int:
-    guessed = dims.substitute(size, lambda symbol: _LONG_AXIS)
-    assert isinstance(guessed, int)
-    return guessed

@@ -15,13 +15,13 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
+from numfuse.backends import records
 from numfuse.backends.codegen.llvm.target import Target
 
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
 _library_numbers = itertools.count()
 _LIBRARIES_PER_LINKER = 32
-_PAIR = b"two objects"  # Then the length of the first. No object file starts so.
-_LENGTH_BYTES = 8
+_PAIR = b"two objects"  # No object file starts so.
 
 
 class Effort(enum.Enum):
@@ -166,15 +166,11 @@ def object_code(text: str, target: Target, effort: Effort = Effort.FULL) -> byte
 
 def paired(first: bytes, second: bytes) -> bytes:
     """Two object files that may call each other, as the code of one `Library`."""
-    return b"".join([_PAIR, len(first).to_bytes(_LENGTH_BYTES), first, second])
+    return _PAIR + records.joined([first, second])
 
 
 def _objects(code: bytes) -> list[bytes]:
-    if not code.startswith(_PAIR):
-        return [code]
-    start = len(_PAIR) + _LENGTH_BYTES
-    end = start + int.from_bytes(code[len(_PAIR) : start])
-    return [code[start:end], code[end:]]
+    return list(records.parted(code.removeprefix(_PAIR))) if code.startswith(_PAIR) else [code]
 
 
 class Library:

@@ -15,7 +15,7 @@ import sys
 from llvmlite import ir
 
 from numfuse.backends.codegen.llvm.builder import I8, I32, I64, POINTER, Builder, Value, define
-from numfuse.backends.codegen.runtime.pages import GRAIN
+from numfuse.backends.codegen.runtime.pages import GRAIN, succeeds
 
 CLEAR = "numfuse_clear"
 _SAMPLES, _MOST_UNUSED = 16, 3  # Each is one grain.
@@ -30,18 +30,12 @@ def emit_clear(module: ir.Module) -> None:
         head, tail = (0 - start) & (GRAIN - 1), (start + size) & (GRAIN - 1)
         inner, length = builder.offset(data, head), size - head - tail
         with builder.if_then(length >= GRAIN), builder.if_then(_is_sparse(builder, inner, length)):
-            status = builder.call_named(
-                "madvise", I32, start + head, length, I32(mmap.MADV_DONTNEED)
-            )
-            with builder.if_then(_is_zero(builder, status)):
+            pages = (start + head, length, I32(mmap.MADV_DONTNEED))
+            with builder.if_then(succeeds(builder, "madvise", *pages)):
                 for edge, count in ((data, head), (builder.offset(inner, length), tail)):
                     builder.call_named("memset", POINTER, edge, I32(0), count)
                 builder.ret(I64(1))
     builder.ret(I64(0))
-
-
-def _is_zero(builder: Builder, status: Value) -> Value:
-    return builder.icmp_signed("==", status, I32(0))
 
 
 def _is_sparse(builder: Builder, data: Value, length: Value) -> Value:
@@ -57,9 +51,7 @@ def _is_used(builder: Builder, grain: Value) -> Value:
     """1 or 0. Pages that have only been read count as resident, so the contents matter too."""
     count, is_used = GRAIN // mmap.PAGESIZE, builder.variable(0)
     flags = builder.stack(I8, GRAIN // 1024)
-    with builder.if_then(
-        _is_zero(builder, builder.call_named("mincore", I32, grain, GRAIN, flags))
-    ):
+    with builder.if_then(succeeds(builder, "mincore", grain, GRAIN, flags)):
         with builder.loop(0, count, carried=[1]) as pages:
             flag = builder.zext(builder.read(I8, flags, pages.index), I64)
             pages.carry(pages.values[0] & flag)

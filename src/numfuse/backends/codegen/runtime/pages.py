@@ -332,7 +332,8 @@ def _sleep(builder: Builder, nanoseconds: int) -> None:
     builder.call_named("nanosleep", I32, builder.words([0, nanoseconds]), NULL)
 
 
-def _succeeds(builder: Builder, name: str, *operands: Value) -> Value:
+def succeeds(builder: Builder, name: str, *operands: Value) -> Value:
+    """Call a C function whose status is 0 on success."""
     return builder.icmp_signed("==", builder.call_named(name, I32, *operands), I32(0))
 
 
@@ -342,10 +343,10 @@ def _join(builder: Builder, thread: Value) -> None:
         builder.call_named("pthread_join", I32, thread, NULL)
         return
     clock, time = builder.stack(I32), builder.stack(I64, 2)
-    has_clock = _succeeds(builder, "pthread_getcpuclockid", thread, clock)
+    has_clock = succeeds(builder, "pthread_getcpuclockid", thread, clock)
     builder.call_named("pthread_join", I32, thread, NULL)
     with builder.if_then(has_clock), builder.loop(0, _MOST_PAUSES) as tries:
-        tries.require(_succeeds(builder, "clock_gettime", builder.read(I32, clock), time))
+        tries.require(succeeds(builder, "clock_gettime", builder.read(I32, clock), time))
         _sleep(builder, _PAUSE)
 
 
