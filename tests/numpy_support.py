@@ -44,9 +44,9 @@ def groups():
     found["`np`"].append("fromiter")  # It is captured as a loop, and has no lowering.
     for title, table in (("methods", lowerings.METHODS), ("attributes", lowerings.ATTRIBUTES)):
         found[f"`ndarray` {title}"] = set(table) & set(dir(np.ndarray)) - REFUSED_METHODS
-    for name, modules in lowerings.OPTIONAL.items():
-        for module in modules:
-            found[f"`{module}`"].append(name)
+    for places in lowerings.OPTIONAL.values():
+        for module, path in places:
+            found[f"`{module}`"].append(path)
     return found
 
 

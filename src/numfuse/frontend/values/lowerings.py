@@ -100,7 +100,8 @@ class Rules:
 RULES = Rules()
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 FUNCTIONS: dict[Hashable, Lowering] = {}
-OPTIONAL: dict[str, dict[str, Lowering]] = {}  # By name, then by module.
+# By `__name__`, then by module and the path within it.
+OPTIONAL: dict[str, dict[tuple[str, str], Lowering]] = {}
 METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 SETTERS: dict[str, Callable[[Any, Any], None]] = {}
@@ -128,10 +129,18 @@ def lookup(function: Any) -> Lowering | None:
     is_scipy_fft = type(function).__module__ == "uarray"
     is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType | type | _Cached)
     name = getattr(function, "__name__", "") if is_named else ""
-    for module, lowering in OPTIONAL.get(name, {}).items():
-        if getattr(sys.modules.get(module), name, None) is function:
+    for place, lowering in OPTIONAL.get(name, {}).items():
+        if imported(*place) is function:
             return lowering
     return None
+
+
+def imported(module: str, path: str) -> Any:
+    """What a module has at a dotted path. None if it lacks that, or has not been imported."""
+    found = sys.modules.get(module)
+    for name in path.split("."):
+        found = None if found is None else getattr(found, name, None)
+    return found
 
 
 def _note_extender() -> None:
@@ -158,12 +167,18 @@ def teach(function: Any, lowering: Callable[..., Any]) -> None:
     revision += 1
 
 
-def implements_once_imported(module: str, name: str) -> Callable[[_Function], _Function]:
-    """As `implements`, for a function of a module that only the user's code should import."""
+def implements_once_imported(module: str, *paths: str) -> Callable[[_Function], _Function]:
+    """As `implements`, for a module that only the user's code should import.
+
+    A path names a function, a class, or a method such as `PPoly.__call__`. It must end in the
+    `__name__` of what it names, so an alias needs no path of its own.
+    """
     _note_extender()
 
     def register(lowering: _Function) -> _Function:
-        OPTIONAL.setdefault(name, {})[module] = Lowering(f"{module}.{name}", lowering)
+        for path in paths:
+            places = OPTIONAL.setdefault(path.rpartition(".")[2], {})
+            places[module, path] = Lowering(f"{module}.{path}", lowering)
         return lowering
 
     return register
