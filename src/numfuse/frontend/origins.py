@@ -42,6 +42,8 @@ _CAPTURED_PARTS = (
     *_POLYFILLS,
 )
 
+COVERED: dict[str, set[str]] = {}  # By a class's name, the packages that cover it: see `cover`.
+
 _location = functools.lru_cache(maxsize=256)(Location)
 _ONLY_IN_C = 1 << 7 | 1 << 8  # Py_TPFLAGS_DISALLOW_INSTANTIATION and Py_TPFLAGS_IMMUTABLETYPE.
 
@@ -88,6 +90,29 @@ def is_written_in_c(cls: type) -> bool:
 
 def is_users(item: Any) -> bool:
     return origin(item) is Origin.USER
+
+
+def cover(package: str, *names: str) -> None:
+    """Have capture take apart the instances of these classes of a library, as it does the user's.
+
+    They can then be made, passed in and returned. Their state must all be in their attributes.
+    Their methods are still a library's functions, each of which is lowered, captured whole, or
+    left to Python.
+    """
+    for name in names:
+        COVERED.setdefault(name, set()).add(f"{package}.")
+
+
+def is_covered(item: Any) -> bool:
+    """Whether this is a class that `cover` has named, or an instance of exactly that class."""
+    cls = item if issubclass(type(item), type) else type(item)
+    packages = COVERED.get(cls.__qualname__)
+    return packages is not None and f"{cls.__module__}.".startswith(tuple(packages))
+
+
+def is_modelled(item: Any) -> bool:
+    """Whether capture itself looks up the attributes and special methods of this class."""
+    return is_users(item) or is_covered(item)
 
 
 def _package(item: FunctionType | type) -> str:

@@ -154,7 +154,7 @@ class Trace:
         self.copies = 1  # How many the open unrolled loops are expected to make.
         self.recursions: dict[object, tuple[int, int]] = {}  # By code: the size before, and calls.
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
-        self.library_calls: int | None = None  # How many so far, while inside a library's source.
+        self.library_calls: int | None = None  # How many more, while inside a library's source.
         self.mesh: Grid | None = None  # Set by whatever shards a value.
         self.error_modes: dict[str, Any] = {}  # Those set by the open `np.errstate` blocks.
         # Inside `warnings.catch_warnings`: the calls that have added filters, and its region.

@@ -34,7 +34,7 @@ from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.decisions import Topic
-from numfuse.frontend.origins import Origin, is_third_party, origin
+from numfuse.frontend.origins import Origin, is_covered, is_third_party, origin
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.polyfills.managers import Manager
 from numfuse.frontend.python import (
@@ -109,10 +109,13 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _call(error_modes.undecorated(function), args, kwargs)
     if cls is MethodType and not lowerings.lookup(function):
         inner = function.__func__
-        is_inherited = is_third_party(inner) and structures.is_container(function.__self__)
+        owner = function.__self__
+        is_inherited = is_third_party(inner) and (
+            structures.is_container(owner) or is_covered(owner)
+        )
         is_followed = _has_own_code(inner) or is_inherited or error_modes.is_decorated(inner)
         if is_followed or lowerings.lookup(inner):
-            return _call(inner, (function.__self__, *args), kwargs)
+            return _call(inner, (owner, *args), kwargs)
     if cls is functools.partial:
         return _call(function.func, _filled(function.args, args), function.keywords | kwargs)
     if cls is np.vectorize:
@@ -136,6 +139,12 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _call_own_code(function, args, kwargs)
     if not callable(function):
         raise TypeError(f"'{type_of(function).__name__}' object is not callable")
+    if is_covered(function) and not lowerings.lookup(function):
+        if not isinstance(function, type):
+            return objects.call_special(function, "__call__", *args, **kwargs)
+        make = functools.partial(objects.instantiate, function, args, kwargs)
+        if (result := library_source.instantiated(function, make)) is not DECLINED:
+            return result
     return _call_library(function, args, kwargs)
 
 

@@ -7,7 +7,8 @@ Capture then starts again, and treats the user's call as one that only Python ca
 
 An object that capture cannot copy, such as a sparse matrix, is opaque. If it is an input whose
 class is written in Python it is still *readable*: `matrix.data` is an input like any other, and a
-method or a property that only reads its object is captured in the same way.
+method or a property that only reads its object is captured in the same way. An object of
+a *covered* class, such as a spline, is copied as the user's own are: see `origins.cover`.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from numfuse.frontend.boundary.sources import Fixed, Lookup, Source
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.effects import Effect
-from numfuse.frontend.origins import is_third_party, is_users, may_be_numeric
+from numfuse.frontend.origins import is_covered, is_third_party, is_users, may_be_numeric
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import lowerings, representations, structures
@@ -33,6 +34,7 @@ from numfuse.frontend.values.tracers import Opaque, Traced
 from numfuse.ir.graph import Node
 
 _MOST_CALLS = 64
+_MOST_COVERED_CALLS = 512  # Such a class is known to be worth following.
 _log = logging.getLogger(__name__)  # At the level DEBUG, it says why an attempt was given up.
 
 
@@ -51,11 +53,23 @@ def captured(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return DECLINED
     if function in trace.decisions[Topic.UNCAPTURED]:
         return DECLINED
-    return _attempt(function, functools.partial(_enter, function, args, kwargs))
+    most = _MOST_COVERED_CALLS if any(map(is_covered, args[:1])) else _MOST_CALLS
+    return _attempt(function, functools.partial(_enter, function, args, kwargs), most)
 
 
 def _has_state(item: Any) -> bool:
-    return is_readable(item) or (is_users(item) and structures.is_container(item))
+    is_users_object = is_users(item) and structures.is_container(item)
+    return is_users_object or is_covered(item) or is_readable(item)
+
+
+def instantiated(cls: type, make: Callable[[], Any]) -> Any:
+    """What `make` gives, which runs the constructor of a covered class, or DECLINED."""
+    trace = session()
+    if trace.library_calls is not None:
+        return make()
+    if cls in trace.decisions[Topic.UNCAPTURED]:
+        return DECLINED
+    return _attempt(cls, make, _MOST_COVERED_CALLS)
 
 
 def is_readable(item: Any) -> bool:
@@ -81,9 +95,9 @@ def captured_method(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return captured(function, args, kwargs)
 
 
-def _attempt(function: FunctionType, run: Callable[[], Any]) -> Any:
+def _attempt(function: Any, run: Callable[[], Any], most_calls: int) -> Any:
     trace = session()
-    scope, start, trace.library_calls = trace.scope, len(trace.scope.nodes), 0
+    scope, start, trace.library_calls = trace.scope, len(trace.scope.nodes), most_calls
     try:
         with representations.cheaply():
             result = run()
@@ -109,8 +123,8 @@ def _ops(nodes: Sequence[Node]) -> Iterator[Any]:
 
 def _enter(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     trace = session()
-    trace.library_calls = count = (trace.library_calls or 0) + 1
-    if count > _MOST_CALLS or not (rewritten := functions.rewritten(function)):
+    trace.library_calls = left = (trace.library_calls or 0) - 1
+    if left < 0 or not (rewritten := functions.rewritten(function)):
         raise refuse("this library function is too long to follow", "call it outside")
 
     def part(name: str, source: Source) -> Any:

@@ -19,7 +19,7 @@ from numfuse.frontend.boundary.sources import Lookup
 from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.origins import Origin, is_in_polyfill, is_users, origin
+from numfuse.frontend.origins import Origin, is_in_polyfill, is_modelled, is_users, origin
 from numfuse.frontend.python import library_source, reading
 from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.trace import active, current, refuse
@@ -105,7 +105,7 @@ def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
 
 def has_methods(cls: type) -> bool:
     """Whether this class's special methods take and return traced values."""
-    return is_users(cls) or issubclass(cls, Standin)
+    return is_modelled(cls) or issubclass(cls, Standin)
 
 
 def special(owner: Any, name: str) -> Any:
@@ -172,7 +172,9 @@ def get_attribute(owner: Any, name: str) -> Any:
             return _bind(found, name, NOTHING if receiver is cls else receiver, cls)
     elif isinstance(owner, type) and _may_be_patched(owner):
         return _attribute_of_class(owner, name)
-    elif not isinstance(owner, type) and is_users(type(owner)) and structures.is_container(owner):
+    elif (
+        is_modelled(type(owner)) and not isinstance(owner, type) and structures.is_container(owner)
+    ):
         return _instance_attribute(owner, name)
     elif is_users(type(owner)) and is_static(owner):
         return _constant_attribute(owner, name)
@@ -302,7 +304,7 @@ def call_readable(owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str
 def is_computed(owner: Any, name: str) -> bool:
     """Whether reading this attribute may run the user's code, which could tell a second read."""
     cls = type(owner)
-    if isinstance(owner, type) or not is_users(cls) or not structures.is_container(owner):
+    if isinstance(owner, type) or not is_modelled(cls) or not structures.is_container(owner):
         return False
     found = inspect.getattr_static(cls, name, None)
     if _comes_first(found) or special(owner, "__getattribute__"):
@@ -321,7 +323,7 @@ def _instance_attribute(owner: Any, name: str) -> Any:
 
 def load_attribute(owner: Any, name: str) -> Any:
     """As `object.__getattribute__`."""
-    is_plain = is_users(type(owner)) and structures.is_container(owner)
+    is_plain = is_modelled(type(owner)) and structures.is_container(owner)
     if not is_plain or isinstance(owner, Standin) or type(name) is not str:
         return DECLINED
     return _load(owner, name, lambda: _from_class(owner, name))

@@ -26,7 +26,7 @@ from typing import Any
 from numfuse.frontend import budget, visits
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import PLAIN_KEYS
-from numfuse.frontend.origins import is_users
+from numfuse.frontend.origins import is_modelled, is_users
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import representations, structures
 from numfuse.frontend.values.structures import Standin, read_whole
@@ -126,7 +126,8 @@ def _read_some(function: Any, args: tuple[Any, ...]) -> bool:
 def _has_own_methods(item: Any) -> bool:
     """Whether an operator can reach its parts only through the user's code, which is captured."""
     cls = type(item)
-    return cls not in (list, tuple, dict) and structures.has_only_attributes(cls) and is_users(cls)
+    is_object = cls not in (list, tuple, dict) and structures.has_only_attributes(cls)
+    return is_object and is_modelled(cls)
 
 
 def _is_key(owner: Any, key: Any) -> bool:

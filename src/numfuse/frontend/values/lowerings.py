@@ -19,7 +19,7 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +32,7 @@ from numfuse.ir.types import is_bfloat16
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Cached = type(functools.cache(len))
+_NAMED = (np.ufunc, FunctionType, BuiltinFunctionType, type, _Cached)
 _Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Takes a function and its arguments.
 DECLINED = Marker("declined")  # From a handler: this call is for the lowerings or the host.
 
@@ -127,7 +128,8 @@ def lookup(function: Any) -> Lowering | None:
         if found := FUNCTIONS.get(function):
             return found
     is_scipy_fft = type(function).__module__ == "uarray"
-    is_named = is_scipy_fft or isinstance(function, np.ufunc | FunctionType | type | _Cached)
+    is_cython = type(function).__name__ in ("cython_function_or_method", "fused_cython_function")
+    is_named = is_scipy_fft or is_cython or isinstance(function, _NAMED)
     name = getattr(function, "__name__", "") if is_named else ""
     for place, lowering in OPTIONAL.get(name, {}).items():
         if imported(*place) is function:
@@ -167,18 +169,21 @@ def teach(function: Any, lowering: Callable[..., Any]) -> None:
     revision += 1
 
 
-def implements_once_imported(module: str, *paths: str) -> Callable[[_Function], _Function]:
+def implements_once_imported(
+    module: str, *paths: str, creates: bool = False
+) -> Callable[[_Function], _Function]:
     """As `implements`, for a module that only the user's code should import.
 
     A path names a function, a class, or a method such as `PPoly.__call__`. It must end in the
-    `__name__` of what it names, so an alias needs no path of its own.
+    `__name__` of what it names, so an alias needs no path of its own. A method needs `creates`,
+    since what is traced may all be inside its receiver.
     """
     _note_extender()
 
     def register(lowering: _Function) -> _Function:
         for path in paths:
             places = OPTIONAL.setdefault(path.rpartition(".")[2], {})
-            places[module, path] = Lowering(f"{module}.{path}", lowering)
+            places[module, path] = Lowering(f"{module}.{path}", lowering, creates)
         return lowering
 
     return register
