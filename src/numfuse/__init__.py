@@ -25,6 +25,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "custom_jvp",
+    "custom_linear_solve",
     "custom_vjp",
     "device_put",
     "disable_jit",

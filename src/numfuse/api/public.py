@@ -21,6 +21,7 @@ from numfuse.api.gradients import grad, jvp, value_and_grad, vjp
 from numfuse.api.host import host, host_call
 from numfuse.api.importing import from_stablehlo
 from numfuse.api.jacobians import hessian, jacfwd, jacrev
+from numfuse.api.linear_solve import custom_linear_solve
 from numfuse.api.markers import checkpoint, stop_gradient
 from numfuse.api.meshes import Mesh, P, ShardedArray
 from numfuse.api.profiling import profile
@@ -48,6 +49,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "custom_jvp",
+    "custom_linear_solve",
     "custom_vjp",
     "device_put",
     "disable_jit",

@@ -9,6 +9,7 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.control.calls import RegionCall
 from numfuse.ops.elementwise.markers import Barrier, Marker, Scale, StopGradient, WithSlopes
+from numfuse.transforms.solves import LinearSolve
 
 
 def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:
@@ -16,7 +17,7 @@ def inline_calls(graph: Graph, keep_barriers: bool = False) -> Graph:
 
     Barriers are meant for the passes: keep them until those have run.
     """
-    if any(isinstance(node.op, RegionCall | Marker) for node in graph.walk()):
+    if any(isinstance(node.op, RegionCall | LinearSolve | Marker) for node in graph.walk()):
         return _Inliner(keep_barriers).graph(graph)
     return graph
 
@@ -31,6 +32,8 @@ class _Inliner(Cloner):
         match node.op:
             case RegionCall():
                 return self.inline(node.regions[0], operands)
+            case LinearSolve(system):  # Other solves share its region.
+                return _Inliner(self.keep_barriers).inline(system.first, operands)
             case StopGradient() | WithSlopes():
                 return operands[:1]
             case Barrier() if not self.keep_barriers:

@@ -89,18 +89,19 @@ class _PartialEvaluator(Cloner):
         Partial reads cannot wait, as that would keep the whole array.
         """
         needed = set(with_sizes(results))
-        forward = set()
+        forward, used = set(), set(needed)
         for node in reversed(nodes):
             if not node.op.runs_regions and not self.varying.isdisjoint(node.operands):
-                if not node.results or self.known(node.results):
+                if not node.results or not used.isdisjoint(self.known(node.results)):
                     raise not_linear(node)
             elif node.regions or node.effect or reads_part(node) or needed & set(node.results):
                 forward.add(node)
                 needed.update(node.uses)
+            used.update(node.uses)
         return forward
 
     def visit(self, node: Node) -> Sequence[Value]:
-        if self.replaying and node.op.effect:
+        if self.replaying and node.op.effect and not node.results:
             return []
         if isinstance(node.op, CustomTranspose):  # Of tangents that turned out to be zeros.
             return [build.zeros(self.type(value.type)) for value in node.results]
