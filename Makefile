@@ -9,7 +9,7 @@ SEMANTICS := tests/frontend tests/api tests/transforms tests/ops/test_linear_alg
 	tests/properties
 # IREE takes about a second to compile each program.
 FEWER_SEMANTICS := tests/frontend tests/api tests/properties
-BENCHMARKS := race gpt2 training resnet programs functions products bandwidth threads memory \
+BENCHMARKS := race experts gpt2 training resnet programs functions products bandwidth threads memory \
 	peak_memory first_call dynamic_shapes views entries graph_size scaling \
 	data_sizes gradient_scaling profiling c_export imported sharding
 
@@ -48,7 +48,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed-bench
+bench: $(VENV)/installed-pythran $(VENV)/installed-bench
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 bench-gpu: $(VENV)/installed-gpu-peers

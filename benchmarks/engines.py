@@ -5,7 +5,12 @@ to the engine's own array type, which is not timed. It imports its library only 
 """
 
 import functools
+import hashlib
+import importlib.util
+import inspect
+import textwrap
 import types
+from pathlib import Path
 
 import numpy as np
 import optree
@@ -60,7 +65,7 @@ def _jitted_by_jax(work, **options):
     import jax
 
     jax.config.update("jax_enable_x64", True)
-    if work.kind == "loops" and not work.for_jax:
+    if work.has_loops and not work.for_jax:
         raise NotImplementedError("its loops have no port to JAX")
     function = work.for_jax() if work.for_jax else with_namespace(work.fn, jax.numpy)
     return jax.jit(jax.value_and_grad(function) if work.grad else function, **options)
@@ -129,7 +134,7 @@ def with_torch(work):
     import torch
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    if work.kind == "loops":
+    if work.has_loops:
         raise NotImplementedError("torch.compile would unroll every step")
     if not work.grad:
         return torch.compile(work.fn, fullgraph=True), _unchanged
@@ -148,6 +153,35 @@ def with_numba(work):
     return numba.njit(work.fn, parallel=work.kind == "fusion"), _unchanged
 
 
+def _pythran_type(value):
+    return (
+        f"{value.dtype}[{','.join(':' * value.ndim)}]" if np.ndim(value) else type(value).__name__
+    )
+
+
+def with_pythran(work):
+    """With its SIMD and OpenMP options. Modules take a while to build, so build/ keeps them."""
+    import pythran
+
+    if not work.has_loops:
+        raise NotImplementedError("it is a peer for loops only")
+    scope = inspect.getclosurevars(work.fn).globals.values()
+    functions = [*(f for f in scope if isinstance(f, types.FunctionType)), work.fn]
+    export = f"#pythran export {work.fn.__name__}({', '.join(map(_pythran_type, work.args))})"
+    sources = (textwrap.dedent(inspect.getsource(f)) for f in functions)
+    code = "\n".join([export, "import numpy as np", *sources])
+    name = "m" + hashlib.sha256((pythran.__version__ + code).encode()).hexdigest()[:16]
+    file = Path(__file__).parents[1] / "build" / "pythran" / f"{name}.so"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        flags = ["-O3", "-march=native", "-fopenmp", "-DUSE_XSIMD"]
+        options = {"extra_compile_args": flags, "extra_link_args": ["-fopenmp"]}
+        config = ["compiler.blas=scipy-openblas"]
+        pythran.compile_pythrancode(name, code, output_file=str(file), config=config, **options)
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, file))
+    return getattr(module, work.fn.__name__), _unchanged
+
+
 # By the name of the module that each needs.
 ENGINES = {
     "numpy": plain,
@@ -155,5 +189,6 @@ ENGINES = {
     "iree": with_iree,
     "torch": with_torch,
     "numba": with_numba,
+    "pythran": with_pythran,
     "numfuse": with_numfuse,
 }

@@ -1,4 +1,4 @@
-"""Race numfuse against NumPy, JAX, IREE, torch.compile and Numba on the same programs.
+"""Race numfuse against NumPy, JAX, IREE, torch.compile, Numba and Pythran on the same programs.
 
     python benchmarks/race.py --kind fusion,matrix --engines numpy,jax,numfuse
 
@@ -6,7 +6,7 @@ Each engine runs in a process of its own, so that thread pools do not compete, a
 two sets of inputs are checked against plain NumPy. For gradients, eager PyTorch stands in for
 NumPy. A ratio is the best peer's time over numfuse's, and the score is their geometric mean.
 torch.compile's first call benefits from its disk cache after one run.
-IREE compiles what JAX lowers.
+IREE compiles what JAX lowers. Pythran runs the programs with loops, and needs a C++ compiler.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from timing import in_new_process, seconds_per_call, timed
 from workloads import WORKLOADS, seeded
 
 BUILDS = {build.__name__: build for build in WORKLOADS}
-KINDS = ("fusion", "matrix", "training", "loops", "call")
+KINDS = ("fusion", "matrix", "training", "loops", "kernels", "call")
 SEEDS = (0, 1)
 
 
@@ -135,7 +135,7 @@ def main():
     if "numfuse" not in options.engines or len(options.engines) < 2:
         parser.error("--engines needs numfuse and at least one other")
     if missing := [engine for engine in options.engines if not importlib.util.find_spec(engine)]:
-        parser.error(f"install {', '.join(missing)} (the `bench` extra), or choose --engines")
+        parser.error(f"install {', '.join(missing)} (see `make bench`), or choose --engines")
 
     table = race(options.engines, names, options.rounds, options.seconds)
     print_table(table, options.engines, options.verbose)

@@ -15,11 +15,15 @@ import numpy as np
 
 @dataclass
 class Workload:
-    kind: str  # fusion, matrix, training, loops or call
+    kind: str  # fusion, matrix, training, loops, kernels (loops over elements) or call
     fn: Callable
     args: tuple
     grad: bool = False  # time value_and_grad of fn for its first argument
     for_jax: Callable | None = None  # builds fn rewritten with JAX's loops
+
+    @property
+    def has_loops(self):
+        return self.kind in ("loops", "kernels")
 
 
 _rng = np.random.default_rng(0)
@@ -471,6 +475,114 @@ def deposit_charge():
     return Workload("loops", f, (uniform(0, 1, 200_000), uniform(1, 2, 200_000), 1024))
 
 
+def gauss_seidel():
+    def f(start, source, sweeps):
+        u = start.copy()
+        for _ in range(sweeps):
+            for i in range(1, u.shape[0] - 1):
+                for j in range(1, u.shape[1] - 1):
+                    around = u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]
+                    u[i, j] = 0.25 * (around - source[i, j])
+        return u
+
+    return Workload("kernels", f, (uniform(0, 1, 200, 200), uniform(0, 1, 200, 200), 10))
+
+
+def sweeps_by_rows():
+    def f(start, sweeps):
+        u = start.copy()
+        for _ in range(sweeps):
+            for i in range(1, len(u) - 1):
+                u[i, 1:-1] += u[i - 1, 1:-1] + u[i + 1, 1:-1] + u[i, 2:]
+                for j in range(1, u.shape[1] - 1):
+                    u[i, j] += u[i, j - 1]
+                    u[i, j] /= 5.0
+        return u
+
+    return Workload("kernels", f, (uniform(0, 1, 100, 100), 15))
+
+
+def lu_by_dots():
+    def f(matrix):
+        a = matrix.copy()
+        for i in range(len(a)):
+            for j in range(i):
+                a[i, j] -= np.dot(a[i, :j], a[:j, j])
+                a[i, j] /= a[j, j]
+            for j in range(i, len(a)):
+                a[i, j] -= np.dot(a[i, :i], a[:i, j])
+        return a
+
+    return Workload("kernels", f, (uniform(-1, 1, 100, 100) + 100 * np.eye(100),))
+
+
+def cholesky_by_rows():
+    def f(matrix):
+        a = matrix.copy()
+        for i in range(len(a)):
+            for j in range(i):
+                a[i, j] -= np.dot(a[i, :j], a[j, :j])
+                a[i, j] /= a[j, j]
+            a[i, i] = np.sqrt(a[i, i] - np.dot(a[i, :i], a[i, :i]))
+        return a
+
+    return Workload("kernels", f, (uniform(-1, 1, 100, 100) + 100 * np.eye(100),))
+
+
+def smoothing_1d():
+    def f(start, steps):
+        u, v = start.copy(), start.copy()
+        for _ in range(steps):
+            v[1:-1] = 0.33333 * (u[:-2] + u[1:-1] + u[2:])
+            u[1:-1] = 0.33333 * (v[:-2] + v[1:-1] + v[2:])
+        return u
+
+    return Workload("kernels", f, (uniform(0, 1, 3000), 500))
+
+
+def base_pairs():
+    def f(bases):
+        n = len(bases)
+        best = np.zeros((n, n), np.int32)
+        for i in range(n - 2, -1, -1):
+            for j in range(i + 1, n):
+                best[i, j] = max(best[i, j - 1], best[i + 1, j])
+                if i < j - 1:
+                    bond = 1 if bases[i] + bases[j] == 3 else 0
+                    best[i, j] = max(best[i, j], best[i + 1, j - 1] + bond)
+                for k in range(i + 1, j):
+                    best[i, j] = max(best[i, j], best[i, k] + best[k + 1, j])
+        return best
+
+    return Workload("kernels", f, (_rng.integers(0, 4, 70, np.int32),))
+
+
+def coin_change():
+    def f(coins, total):
+        fewest = np.full(total + 1, total + 1)
+        fewest[0] = 0
+        for amount in range(1, total + 1):
+            for coin in coins:
+                if coin <= amount:
+                    fewest[amount] = min(fewest[amount], fewest[amount - coin] + 1)
+        return fewest
+
+    return Workload("kernels", f, (_rng.integers(1, 100, 12), 5000))
+
+
+def shortest_paths():
+    def f(lengths):
+        d = lengths.copy()
+        for k in range(len(d)):
+            for i in range(len(d)):
+                for j in range(len(d)):
+                    if d[i, k] + d[k, j] < d[i, j]:
+                        d[i, j] = d[i, k] + d[k, j]
+        return d
+
+    return Workload("kernels", f, (_rng.integers(1, 100, (80, 80), np.int32),))
+
+
 def tiny_call():
     def f(x, y):
         return 2 * x + y
@@ -526,5 +638,7 @@ WORKLOADS = [
     mlp_gradient, block_gradient,
     heat, conjugate_gradient, oscillators, cholesky_by_columns, edit_distance,
     wave_3d, sparse_rows, knapsack, iir_filter, mandelbrot, deposit_charge,
+    gauss_seidel, sweeps_by_rows, lu_by_dots, cholesky_by_rows, smoothing_1d, base_pairs,
+    coin_change, shortest_paths,
     tiny_call,
 ]  # fmt: skip
