@@ -104,8 +104,21 @@ def _verify_step(step: ir.Step, available: _Available) -> None:
             inside = available | set(ir.bound_by(step))
             _verify_block(step.body, state, inside)
             _use(step.slots, inside)
+            if isinstance(step, ir.Tiles):
+                _verify_tiles(step, available)
     require(available.isdisjoint(ir.defined_by(step)), "a scalar is defined twice")
     available.update(ir.defined_by(step))
+
+
+def _verify_tiles(step: ir.Tiles, available: _Available) -> None:
+    require(step.runs_through and not step.carried, "scalars pass from tile to tile")
+    require(step.work is not None or not step.reductions, "tiles of unknown work have partials")
+    _use(values_in([step.work or 0]), available)
+    for slot in step.private:
+        require(slot.home is None and slot not in step.slots, "a private slot outlives its tile")
+    for slot, shape, _ in step.reductions:
+        require(slot in step.slots, "a reduction slot is not among those that tiles pass on")
+        _use(values_in(shape), available)
 
 
 def _verify_nest(nest: ir.Nest, available: _Available) -> None:

@@ -6,11 +6,10 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from numfuse.backends.codegen.shared_loops import plan_sharing
 from numfuse.backends.cpu.backend import CPU
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node
-from numfuse.loops.ir.program import Kernel, Repeat, program_users, walk
+from numfuse.loops.ir.program import Kernel, Repeat, Tiles, walk
 from numfuse.reports.breaks import WHY, GraphBreak, Survey, described
 from numfuse.reports.costs import CostAnalysis, KernelCost, costs_of, loop_costs, trip_count
 from numfuse.reports.fusions import copied_inputs, readers, separations, why_copied
@@ -48,12 +47,12 @@ def _kernels(inventory: Inventory, costs: dict[Entry, KernelCost]) -> Iterator[s
 
 def _fates(inventory: Inventory) -> dict[Node | None, str]:
     fates: dict[Node | None, str] = {}
-    users, is_cpu = program_users(inventory.program), isinstance(inventory.subject.backend, CPU)
+    is_cpu = isinstance(inventory.subject.backend, CPU)
     for step in walk(inventory.program.body):
         if not (entry := inventory.of_step.get(id(step))):
             continue
         if isinstance(step, Repeat):
-            is_shared = is_cpu and plan_sharing(step, users) is not None
+            is_shared = is_cpu and isinstance(step, Tiles)
             inside = " over single elements" if entry.kind is Kind.SCALAR_LOOP else ""
             sharing = ", which threads share" if is_shared else ""
             fates[step.origin] = f"stays a loop{inside}{sharing}"

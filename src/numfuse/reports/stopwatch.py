@@ -15,14 +15,13 @@ import numpy as np
 
 from numfuse.backends.codegen.emission import Main
 from numfuse.backends.codegen.llvm.builder import I32, I64, POINTER, VOID, Builder, Value, define
-from numfuse.backends.codegen.shared_loops import plan_sharing
 from numfuse.backends.cpu.backend import CPU
 from numfuse.backends.cpu.executable import NativeExecutable
 from numfuse.backends.protocol import Executable
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
-from numfuse.loops.ir.program import Block, Program, Repeat, Step, Swap, program_users, walk
+from numfuse.loops.ir.program import Block, Program, Repeat, Step, Swap, Tiles, walk
 from numfuse.reports.inventory import Entry, Inventory, Kind
 
 MOST_EVENTS = 20_000
@@ -59,10 +58,9 @@ class Stopwatch:
     def __init__(self, inventory: Inventory, backend: CPU) -> None:
         self.inventory = inventory
         self.wholes: dict[Entry, list[Entry]] = {}  # Loops timed as one, and what they hold.
-        users = program_users(inventory.program)
         for entry in inventory.of_step.values():
             if isinstance(loop := entry.step, Repeat):
-                if self._is_light(entry, loop) or plan_sharing(loop, users) is not None:
+                if self._is_light(entry, loop) or isinstance(loop, Tiles):
                     self.wholes[entry] = self._inside(loop)
         self.entries = [inventory.outside, inventory.delivery, *inventory.of_step.values()]
         self.meters = {entry: meter for meter, entry in enumerate(self.entries, _CLOCK + 1)}

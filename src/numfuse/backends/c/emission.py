@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from numfuse.backends.c.bounds import Bounds
 from numfuse.backends.c.fourier import fourier
 from numfuse.backends.c.interface import Interface
 from numfuse.backends.c.sorting import MergeSorter
 from numfuse.backends.c.unwinding import Unwinder
 from numfuse.backends.c.workspace import Workspace
+from numfuse.backends.codegen.bounds import Bounds
 from numfuse.backends.codegen.emission import Main, lower_for
-from numfuse.backends.codegen.flow import CallbackSite, Flow
+from numfuse.backends.codegen.flow import CallbackSite
 from numfuse.backends.codegen.llvm.builder import I64, Builder, Value
 from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
 from numfuse.backends.codegen.routines import EMITTERS, partition, sorting
@@ -23,8 +23,7 @@ from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.routines.function import Function
 from numfuse.backends.codegen.storage import OUT_OF_MEMORY, TOO_LARGE
 from numfuse.ir.graph import Graph, Node
-from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.ir.program import Allocate, Callback, Memory, Repeat, Step, Unwind
+from numfuse.loops.ir.program import Allocate, Callback, Memory, Step, Tiles, Unwind
 from numfuse.loops.passes.demand import Demand
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
@@ -72,11 +71,12 @@ class Exported(Main):
     ) -> None:
         self.interface, self.threads = interface, threads
         self.bounds = Bounds(graph, interface.size_names)
-        super().__init__(graph, lower_for(graph, options.target, threads), options)
+        program = lower_for(graph, options.target, threads, options.fast_math, threads > 1)
+        super().__init__(graph, program, options)
         self.storage.plan(self.program)
         self._statuses = {message: status for status, message in sorted(_MESSAGES.items())}
         self._unwinder = Unwinder(self.frame, self.storage, graph)
-        self._first_shared = 0  # The first site of the latest loop that threads share.
+        self._first_shared = 0  # The first site of the latest tile step.
         self._emit_body()
         with self.builder.goto_block(self.storage.prologue):
             sizes = [
@@ -101,8 +101,6 @@ class Exported(Main):
     def _step(self, step: Step) -> None:
         if isinstance(step, Allocate):
             self._find_result(step)
-        elif isinstance(step, Repeat) and self.threads == 1:
-            Flow._step(self, step)  # There is nobody to share it with.
         else:
             super()._step(step)
 
@@ -120,9 +118,9 @@ class Exported(Main):
             )
         storage.point(step.slot, storage.home(len(self.source.parameters) + step.result))
 
-    def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
+    def _tiles(self, step: Tiles) -> None:
         self._first_shared = len(self.sites)
-        super()._share(loop, private)
+        super()._tiles(step)
 
     def _cases(self, site: Value | int, kind: type[Callback | Unwind]) -> Iterator[CallbackSite]:
         """Each site that this may be. What is emitted meanwhile runs only if it is that one."""

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from numfuse.backends.c.bounds import Bounds
 from numfuse.backends.c.interface import Interface, ParameterKind
+from numfuse.backends.codegen.bounds import Bounds
 from numfuse.backends.codegen.llvm.builder import POINTER, Builder, Value, Variable
 from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.storage import (
@@ -103,7 +103,7 @@ class Workspace(Storage):
                 groups.update(dict.fromkeys(joined, joined))
         demands: dict[int, list[_Demand | None]] = {min(group): [] for group in groups.values()}
         for step in walk_with_cold(program.body):
-            if isinstance(step, Reserve):
+            if isinstance(step, Reserve) and step.slot in numbers:
                 demand = self._demand([(step.shape, step.slot.dtype.itemsize)])
                 demands[min(groups[numbers[step.slot]])].append(demand)
         for number, group in groups.items():

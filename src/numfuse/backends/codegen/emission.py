@@ -22,8 +22,7 @@ address of an array that has never been written may be null.
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -40,8 +39,10 @@ from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.repacking import repack
 from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.runtime import pool, recycling
-from numfuse.backends.codegen.shared_loops import FINISHED, plan_sharing, share_loop
+from numfuse.backends.codegen.shared_loops import share_loops
 from numfuse.backends.codegen.storage import FAILED, Storage, copy_bytes
+from numfuse.backends.codegen.tile_planning import plan_tiles
+from numfuse.backends.codegen.tile_steps import FINISHED, TileEmitter
 from numfuse.ir.graph import Graph, Node, values_in
 from numfuse.ir.types import Array
 from numfuse.loops.ir.expressions import Slot
@@ -59,9 +60,9 @@ from numfuse.loops.ir.program import (
     RoutineCall,
     Step,
     Swap,
+    Tiles,
     Unwind,
     exit_of,
-    program_users,
     slots_of,
     walk_with_cold,
 )
@@ -70,8 +71,8 @@ from numfuse.loops.passes.memory import alias_classes
 from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects.draws import Draw
+from numfuse.passes.runner import Pass, unchanged
 
-_log = logging.getLogger(__name__)
 MAIN, CALLBACK, UNWIND = "numfuse_main", "numfuse_callback", "numfuse_unwind"
 
 
@@ -84,10 +85,17 @@ class Emitted:
     workspace_bytes: int
 
 
-def lower_for(graph: Graph, target: Target, threads: int) -> Program:
+def lower_for(
+    graph: Graph, target: Target, threads: int, fast_math: bool = False, shares_loops: bool = True
+) -> Program:
     """The loop pipeline, with the passes that depend on a processor."""
-    repacking, tiling = partial(repack, target=target), partial(tile_products, threads=threads)
-    return lower(graph, [("repack", repacking), ("tile_products", tiling)])
+    passes: list[Pass[Program]] = [
+        ("repack", partial(repack, target=target)),
+        ("tile_products", partial(tile_products, threads=threads)),
+        ("share_loops", partial(share_loops, target=target) if shares_loops else unchanged),
+        ("plan_tiles", partial(plan_tiles, target=target)),
+    ]
+    return lower(graph, passes)
 
 
 def _word_count(step: Callback | Allocate | Unwind) -> int:
@@ -121,7 +129,6 @@ class Main(Flow):
         self.table: FrameTable = FrameTable(self.frame, exits, max([2, *map(_word_count, exits)]))
         self.saved_words = self.table.words
         self.minor = minor_kernels(program.body)
-        self.users = program_users(program)
         self.homes = {slot.home: slot for slot in program.memory.blocks if slot.home is not None}
 
     def _plan_demand(self) -> Demand:
@@ -258,10 +265,8 @@ class Main(Flow):
                 self._leave_unless(self._call_back(step).equals(0), exit_of(step))
                 for position, slot in enumerate(step.results):
                     self.storage.point(slot, self.builder.read(POINTER, self.words, position))
-            case Repeat() if (
-                not self.is_cold and (private := plan_sharing(step, self.users)) is not None
-            ):
-                self._share(step, private)
+            case Tiles() if not self.is_cold:
+                self._tiles(step)
             case _:
                 super()._step(step)
 
@@ -298,17 +303,20 @@ class Main(Flow):
     def _may_stop(self, exit: Unwind | None) -> None:
         self._leave_unless(call_poll(self.builder, self.host).equals(0), exit)
 
-    def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
-        _log.debug("threads share the loop at %s", loop.origin and loop.origin.location)
-        builder, buffers = self.builder, (self.words, self.saved_words)
+    def _tiles(self, loop: Tiles) -> None:
+        builder = self.builder
         steps = list(walk_with_cold(loop.body))  # Other threads cannot take blocks.
         bare = (replace(at, exit=None) if isinstance(at, Callback | Repeat) else at for at in steps)
         used = dict.fromkeys(slot for step in bare for slot in slots_of(step))
         saved = dict.fromkeys(slot for step in steps for slot in slots_of(step) if slot not in used)
         with self._if_entered(loop):
-            self.storage.provide(used)
-        self.storage.mark_blank(saved)
-        shared = share_loop(self, self.storage, loop, private, self.host, buffers)
+            self.storage.provide(slot for slot in used if slot not in loop.private)
+        self.storage.mark_blank(slot for slot in saved if slot not in loop.private)
+        emitter = TileEmitter(self, self.storage, self.library, loop)
+        if not emitter.may_end_early:
+            self._charge(emitter.run_through())
+            return
+        shared = emitter.run_watched(self.host, (self.words, self.saved_words))
         with builder.if_then(shared.outcome >= 0, likely=False):
             self._report(shared.outcome)
             if any(map(exit_of, steps)):

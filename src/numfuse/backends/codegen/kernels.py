@@ -38,6 +38,20 @@ def identify(step: Step) -> tuple[Hashable, Captures]:
     return (text, dtypes), Captures(slots, list(printer.symbols))
 
 
+def emit_sweep(frame: Environment, sweep: Sweep, first: Value | int, stop: Value) -> None:
+    """Run a range of its tiles."""
+    tiles = list(sweep.tiles.items())
+    with contextlib.ExitStack() as stack:
+        if tiles:
+            number = stack.enter_context(frame.builder.loop(first, stop)).index
+            for tile, count in reversed(tiles[1:]):
+                size = frame.size(count)
+                frame.symbols[tile], number = number % size, number // size
+            frame.symbols[tiles[0][0]] = number
+        for position, nest in enumerate(sweep.nests):
+            emit_nest(frame, nest, position in sweep.minor)
+
+
 class _Function:
     """A sweep, as a function that runs a range of its tiles."""
 
@@ -55,17 +69,8 @@ class _Function:
 
     def _define(self, caller: Environment, attributes: Sequence[str]) -> Value:
         frame, (first, stop) = self.captures.define(caller, "kernel", 2, attributes)
-        builder, tiles = frame.builder, list(self.sweep.tiles.items())
-        with contextlib.ExitStack() as stack:
-            if tiles:
-                number = stack.enter_context(builder.loop(first, stop)).index
-                for tile, count in reversed(tiles[1:]):
-                    size = frame.size(count)
-                    frame.symbols[tile], number = number % size, number // size
-                frame.symbols[tiles[0][0]] = number
-            for position, nest in enumerate(self.sweep.nests):
-                emit_nest(frame, nest, position in self.sweep.minor)
-        return builder.finish()
+        emit_sweep(frame, self.sweep, first, stop)
+        return frame.builder.finish()
 
     def _define_task(self, caller: Environment) -> Value:
         builder = define_task(caller, "task", [POINTER, I64, I64])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from numfuse.backends.codegen import matmul
@@ -37,18 +38,22 @@ class LibraryCalls:
         self._routines = routines(frame, storage, self.imports)
 
     def product(self, step: Product) -> None:
-        key, captures = identify(step)
-        scratch = Slot(step.result.dtype, None)
+        size = matmul.scratch_bytes(self.target, self.storage.threads)
+        (scratch,), _ = self.storage.scratch(self.frame, [((), size)], 1)
+        self.multiply(self.frame, step, scratch, is_alone=False)
+
+    def multiply(self, caller: Environment, step: Product, memory: Value, is_alone: bool) -> None:
+        """Emit a product in any function, which provides its scratch."""
+        text, captures = identify(step)
+        key, scratch = (text, is_alone), Slot(step.result.dtype, None)
         if key not in self._products:
             extended = Captures([scratch, *captures.slots], captures.symbols)
-            frame, _ = extended.define(self.frame, "product", 0, ["noinline"])
-            for routine in _emit_product(frame, step, frame.pointer(scratch)):
+            frame, _ = extended.define(caller, "product", 0, ["noinline"])
+            for routine in _emit_product(frame, step, frame.pointer(scratch), is_alone):
                 self.product_routines.append(routine)
                 self.imports[routine.symbol] = partial(matmul.address, self.target, routine)
             self._products[key] = frame.builder.finish()
-        size = matmul.scratch_bytes(self.target, self.storage.threads)
-        pointers, _ = self.storage.scratch(self.frame, [((), size)], 1)
-        self.builder.call(self._products[key], [*pointers, *captures.values(self.frame)])
+        caller.builder.call(self._products[key], [memory, *captures.values(caller)])
 
     def routine(self, step: RoutineCall) -> None:
         status = self.builder.index(self._routines.call(step))
@@ -60,7 +65,9 @@ class LibraryCalls:
         return self.builder.call_named(op.symbol, kind, *operands[:-1])
 
 
-def _emit_product(frame: Environment, step: Product, scratch: Value) -> list[matmul.Variant]:
+def _emit_product(
+    frame: Environment, step: Product, scratch: Value, is_alone: bool
+) -> list[matmul.Variant]:
     shape = step.shape
     places = [step.left, step.right, step.output]
     batch = [axis for axis, size in enumerate(shape[:-2]) if size != 1]
@@ -79,7 +86,7 @@ def _emit_product(frame: Environment, step: Product, scratch: Value) -> list[mat
         product = matmul.Gemm(
             step.result.dtype, rows, columns, depth, a, b, c, scratch, counts, epilogue, context
         )
-        return matmul.call_matmul(frame.builder, product)
+        return matmul.call_matmul(frame.builder, replace(product, alone=int(is_alone)))
 
 
 def _matrix(frame: Environment, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:

@@ -36,6 +36,7 @@ class CPU:
     unwinds = True
     follows_strides = True
     emitter: type[Main] = Main
+    shares_loops = True
 
     def __init__(self, target: Target | None = None, fast_math: bool = False) -> None:
         self.target = target or host()
@@ -46,7 +47,7 @@ class CPU:
         return type(self), (None if self.target is host() else self.target, self.fast_math)
 
     def _lower(self, graph: Graph) -> Program:
-        return lower_for(graph, self.target, pool.thread_count())
+        return lower_for(graph, self.target, pool.thread_count(), self.fast_math, self.shares_loops)
 
     def compile(self, graph: Graph) -> NativeExecutable:
         return NativeExecutable(graph, self._image(graph))

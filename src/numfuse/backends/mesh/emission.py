@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from numfuse.backends.codegen.emission import Main
 from numfuse.backends.codegen.llvm.builder import POINTER, Value
 from numfuse.backends.codegen.storage import FAILED
@@ -12,7 +10,7 @@ from numfuse.backends.mesh import communicator
 from numfuse.backends.mesh.communicator import RankOutcome
 from numfuse.ir.graph import Node
 from numfuse.loops.ir.expressions import Expression, Slot
-from numfuse.loops.ir.program import Callback, Repeat, Step, Unwind
+from numfuse.loops.ir.program import Callback, Step, Unwind
 from numfuse.ops.collectives import Exchange
 
 
@@ -45,9 +43,7 @@ class _RankMain(Main):
             self.storage.fail(FAILED)
         super()._may_stop(exit)
 
-    def _share(self, loop: Repeat, private: Sequence[Slot]) -> None:
-        self._repeat(loop)  # The pool's tasks would not notice another rank's failure.
-
 
 class RankCPU(CPU):
     emitter = _RankMain
+    shares_loops = False  # In an endless one, the pool's tasks would miss another rank's failure.

@@ -36,6 +36,7 @@ from numfuse.loops.ir.program import (
     RoutineCall,
     Step,
     Swap,
+    Tiles,
     Unwind,
 )
 from numfuse.ops.elementwise import Elementwise
@@ -157,12 +158,22 @@ class Printer:
                 head = f"{self.names(results)} = " if results else ""
                 head += f"if {self.expression(condition)}:"
                 return [head, *self.block(if_true), "else:", *self.block(if_false)]
+            case Tiles():
+                body = Block(step.body.steps)
+                return [self._tiles(step), *self._unwind(step.exit), *self.block(body)]
         assert isinstance(step, Repeat)
         head = f"{self.names(step.results)} = " if step.results else ""
         head += f"repeat {self.symbol(step.index)} < {self.dim(step.count)}"
         names = ", ".join(["proceed", *map(self.symbol, step.carried)])
         head += f" with {names} = {self.expressions(step.initial)}:"
         return [head, *self._unwind(step.exit), *self.block(step.body)]
+
+    def _tiles(self, step: Tiles) -> str:
+        parts = [f"tiles {self.symbol(step.index)} < {self.dim(step.count)}"]
+        parts += [f"private {' '.join(map(self.slot, step.private))}"] if step.private else []
+        for slot, shape, combine in step.reductions:
+            parts.append(f"reducing {self.slot(slot)}{self.shape(shape)} by {combine}")
+        return f"{', '.join(parts)}:"
 
     def _unwind(self, exit: Unwind | None) -> list[str]:
         if not exit:

@@ -321,6 +321,23 @@ class Repeat:
         return all(isinstance(item, Literal) and item.value for item in conditions)
 
 
+class Reduction(NamedTuple):
+    """A slot whose elements a tile only ever replaces by `combine(element, term)`."""
+
+    slot: Slot
+    shape: Shape
+    combine: str
+
+
+@dataclass(frozen=True)
+class Tiles(Repeat):
+    """A loop whose iterations, its *tiles*, may run at once on several threads: see `tiles.py`."""
+
+    work: Dim | None = None  # Of all the tiles, as `Nest.work`. With None, it is found as they run.
+    private: tuple[Slot, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+
+
 Step: TypeAlias = (
     Kernel | Assign | Product | RoutineCall | Reserve | Allocate | Swap | Callback | Branch | Repeat
 )

@@ -22,6 +22,7 @@ from numfuse.loops.ir.program import (
     Reserve,
     Step,
     Swap,
+    Tiles,
     blocks_of,
     cold_blocks_of,
     exit_of,
@@ -71,16 +72,21 @@ class Timeline:
             self.first.setdefault(delivery.slot, end)
             self.last[delivery.slot] = end
 
-    def _visit(self, block: Block) -> set[Slot]:
+    def _visit(self, block: Block, private: Collection[Slot] = ()) -> set[Slot]:
+        """The private slots of tiles lie in scratch, as those of kernels do."""
         touched: set[Slot] = set()
         for step in block.steps:
             start = self.moments[id(step)] = next(self.clock)
             scratch = step.scratch if isinstance(step, Kernel) else ()
-            own = [slot for slot in slots_of(step) if slot not in scratch]
+            own = [slot for slot in slots_of(step) if slot not in scratch and slot not in private]
             for slot in own:
                 self.first.setdefault(slot, start)
                 self.last[slot] = start
-            inside = set(own).union(*map(self._visit, (*cold_blocks_of(step), *blocks_of(step))))
+            inner = {*private, *step.private} if isinstance(step, Tiles) else private
+            inside = set(own).union(
+                *(self._visit(cold, private) for cold in cold_blocks_of(step)),
+                *(self._visit(body, inner) for body in blocks_of(step)),
+            )
             if exit := exit_of(step):
                 self._hold(exit.operands, start)
             touched |= inside
@@ -88,7 +94,7 @@ class Timeline:
                 # What comes from before a loop is needed again by the next iteration.
                 end = next(self.clock)
                 self.last.update((slot, end) for slot in inside if self.first[slot] <= start)
-            elif isinstance(step, Swap):
+            elif isinstance(step, Swap) and own:
                 self.families.join(step.first, step.second)
             elif isinstance(step, Allocate):
                 self.allocated.add(step.slot)

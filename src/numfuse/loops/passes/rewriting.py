@@ -18,7 +18,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from numfuse.loops.ir.program import Block, Branch, Program, Repeat, Step
+from numfuse.loops.ir.program import Block, Branch, Program, Repeat, Step, Tiles
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def require(condition: object, otherwise: str) -> None:
 
 def attempt(name: str, step: Step, rewrite: Callable[[Repeat], list[Step]]) -> list[Step] | None:
     """What replaces a step, if it is a suitable loop. The fate of each loop is logged."""
-    if not isinstance(step, Repeat) or step.is_indivisible:
+    if not isinstance(step, Repeat) or step.is_indivisible or isinstance(step, Tiles):
         return None
     where = step.origin and step.origin.location
     try:

@@ -6,6 +6,7 @@ struct descriptor {
     int64 rows, columns, depth, batch[3];
     void *scratch, *epilogue, *context;
     int64 transposed;  // The epilogue's rows are this product's columns.
+    int64 alone;  // The calling thread does it all, with one thread's scratch.
 };
 """
 
@@ -51,6 +52,7 @@ class Gemm:
     epilogue: Value = NULL
     context: Value = NULL
     transposed: Value | int = 0  # Set by `transpose` alone.
+    alone: Value | int = 0
 
     def transpose(self) -> Gemm:
         """The same computation, as `c.T = b.T @ a.T`."""
@@ -69,6 +71,7 @@ def write_descriptor(builder: Builder, product: Gemm) -> Value:
         words += [*matrix.batch_strides, *[0] * missing]
     words += [product.rows, product.columns, product.depth, *product.batch, *[1] * missing]
     words += [product.scratch, product.epilogue, product.context, product.transposed]
+    words += [product.alone]
     return builder.words(words)
 
 
@@ -86,5 +89,5 @@ def read_descriptor(builder: Builder, descriptor: Value, dtype: np.dtype[Any]) -
 
     a, b, c = matrix(), matrix(), matrix()
     rows, columns, depth, *batch = take(*[I64] * (3 + BATCH_AXES))
-    scratch, epilogue, context, transposed = take(POINTER, POINTER, POINTER, I64)
-    return Gemm(dtype, rows, columns, depth, a, b, c, scratch, batch, epilogue, context, transposed)
+    scratch, *rest = take(POINTER, POINTER, POINTER, I64, I64)
+    return Gemm(dtype, rows, columns, depth, a, b, c, scratch, batch, *rest)

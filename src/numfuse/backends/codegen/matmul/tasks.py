@@ -66,7 +66,8 @@ class Method(ABC):
             builder.ret_void()
         # Storing an output costs about as much as a few multiplications.
         work = outputs * (product.depth + 8)
-        threads = builder.maximum(builder.minimum(work // self.thread_work, machine.threads), 1)
+        most = builder.choose(builder.index(product.alone).differs(0), 1, machine.threads)
+        threads = builder.maximum(builder.minimum(work // self.thread_work, most), 1)
         row_parts, column_parts = self.grid(builder, product, batches, threads)
         job = builder.words([builder.arguments[0], row_parts, column_parts])
         count = batches * row_parts * column_parts
