@@ -23,8 +23,11 @@ from numfuse.loops.passes.grouping import contract_arrays, group
 from numfuse.loops.passes.interchange import interchange
 from numfuse.loops.passes.memory import plan_memory, sink_reserves
 from numfuse.loops.passes.parallelisation import parallelise
+from numfuse.loops.passes.pivots import split_at_pivots
 from numfuse.loops.passes.recurrences import shorten_recurrences
 from numfuse.loops.passes.scalarising import scalarise
+from numfuse.loops.passes.substitution import add_newest_terms_last
+from numfuse.loops.passes.wavefronts import skew_loops
 from numfuse.loops.verifier import verify
 from numfuse.passes.runner import Pass, run_passes, unchanged
 
@@ -39,6 +42,9 @@ PASSES: list[Pass[Program]] = [
     # The loops around new kernels may now move inside them.
     ("interchange", functools.partial(interchange, may_version=True)),
     ("attach_epilogues", attach_epilogues),
+    ("split_at_pivots", split_at_pivots),
+    ("skew_loops", skew_loops),
+    ("add_newest_terms_last", add_newest_terms_last),
     ("shorten_recurrences", shorten_recurrences),
 ]
 

@@ -26,10 +26,10 @@ from numfuse.loops.ir.expressions import (
     Slot,
     axes_in,
     cost,
+    index_range,
     ordered,
 )
 from numfuse.loops.ir.program import Assign, Callback, Kernel, Nest, Product, RoutineCall, Step
-from numfuse.loops.lowering.stages import index_range
 from numfuse.ops import factorisations
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.fourier import Fourier

@@ -14,7 +14,7 @@ from typing import Any
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Placeholder, Shape, Symbol
 from numfuse.ir.graph import Node, Value
-from numfuse.ir.shapes import offset_of
+from numfuse.ir.shapes import at_most, offset_of
 from numfuse.ir.types import BOOL, INDEX, OBJECT, Array, DType
 from numfuse.loops.ir.layouts import Layout
 from numfuse.ops.elementwise import Elementwise
@@ -219,6 +219,26 @@ def stride(dim: Dim, axis: int) -> Dim | None:
     if any(axis in symbol.axes for symbol in _indirections([dim])):
         return None
     return dims.coefficient(dim, axis_symbol(axis))
+
+
+def index_range(entry: Dim, sizes: Shape) -> tuple[Dim, Dim] | None:
+    """The least and greatest values of an index over a box, if its strides are static."""
+    low = high = dims.fill(entry, "i", (0,) * len(sizes))
+    for axis, size in enumerate(sizes):
+        step = stride(entry, axis)
+        if not isinstance(step, int):
+            return None
+        low, high = low + min(step, 0) * (size - 1), high + max(step, 0) * (size - 1)
+    return low, high
+
+
+def are_apart(first: Place, first_box: Shape, second: Place, second_box: Shape) -> bool:
+    """Whether two places of one shape cover ranges that do not overlap, each over its own box."""
+    for mine, theirs in zip(first.index, second.index, strict=True):
+        a, b = index_range(mine, first_box), index_range(theirs, second_box)
+        if a and b and (at_most(a[1] + 1, b[0]) or at_most(b[1] + 1, a[0])):
+            return True
+    return False
 
 
 def is_stretch(step: Dim | None) -> bool:

@@ -19,6 +19,7 @@ from numfuse.loops.ir.expressions import (
     Place,
     Position,
     Slot,
+    are_apart,
     axes_in,
     combined,
     stride,
@@ -163,22 +164,7 @@ def is_safe_in_place(nest: Nest) -> bool:
         pairs = list(zip(read.index, written.index, strict=True))
         # Entries that no axis moves either agree, or keep the two apart altogether.
         in_step = all(a == b or not (axes_in(a) or axes_in(b)) for a, b in pairs)
-        if not (in_step and not nest.serial) and not any(_apart(a, b, nest) for a, b in pairs):
+        is_apart = are_apart(read, nest.sizes, written, nest.sizes)
+        if not (in_step and not nest.serial) and not is_apart:
             return False
     return True
-
-
-def _apart(first: Dim, second: Dim, nest: Nest) -> bool:
-    a, b = index_range(first, nest.sizes), index_range(second, nest.sizes)
-    return a is not None and b is not None and (at_most(a[1] + 1, b[0]) or at_most(b[1] + 1, a[0]))
-
-
-def index_range(entry: Dim, sizes: Shape) -> tuple[Dim, Dim] | None:
-    """The least and greatest values of an index over a box, if its strides are static."""
-    low = high = dims.fill(entry, "i", (0,) * len(sizes))
-    for axis, size in enumerate(sizes):
-        step = stride(entry, axis)
-        if not isinstance(step, int):
-            return None
-        low, high = low + min(step, 0) * (size - 1), high + max(step, 0) * (size - 1)
-    return low, high

@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Symbol
+from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Value
-from numfuse.loops.ir.expressions import Indirect, Place, Slot, axes_in, stride
+from numfuse.loops.ir.expressions import Indirect, Place, Slot, are_apart, axes_in, stride
 from numfuse.loops.ir.program import (
     Block,
     Nest,
@@ -56,18 +56,16 @@ def is_inside(place: Place, doubtful: Collection[Symbol]) -> bool:
 
 def is_independent(nests: Sequence[Nest], axis: int, fixed: int, exempt: Iterable[Slot]) -> bool:
     """Whether points that differ along `axis` but not along the first `fixed` never conflict."""
-    stored = [store.place for nest in nests for store in nest.stores]
-    written = {place.slot: place for place in stored}
+    stored = [(store.place, nest.sizes) for nest in nests for store in nest.stores]
+    written = {place.slot: place for place, _ in stored}
     for slot in written.keys() - exempt:
-        stores = [place for place in stored if place.slot is slot]
-        loads = [place for nest in nests for place in nest.loads if place.slot is slot]
-        if any(place.shape != written[slot].shape for place in (*stores, *loads)):
+        stores = [(place, sizes) for place, sizes in stored if place.slot is slot]
+        loads = [(at, nest.sizes) for nest in nests for at in nest.loads if at.slot is slot]
+        if any(place.shape != written[slot].shape for place, _ in (*stores, *loads)):
             return False
         if not any(
-            all(place.index[at] == entry for place in stores)
-            and all(
-                place.index[at] == entry or _precedes(place.index[at], entry) for place in loads
-            )
+            all(place.index[at] == entry for place, _ in stores)
+            and all(load[0].index[at] == entry or _is_unwritten(*load, stores) for load in loads)
             for at, entry in enumerate(written[slot].index)
             if _differs_at_every_step(entry, axis, fixed)
         ):
@@ -111,9 +109,9 @@ def _differs_at_every_step(entry: Dim, axis: int, fixed: int) -> bool:
     return isinstance(step, int) and step != 0 and axes_in(entry) <= {axis, *range(fixed)}
 
 
-def _precedes(pivot: Dim, entry: Dim) -> bool:
-    """Whether an index that no axis moves lies before all the values that a rising one takes."""
-    steps = [stride(entry, axis) for axis in axes_in(entry)]
-    if axes_in(pivot) or not all(isinstance(step, int) and step > 0 for step in steps):
-        return False
-    return dims.nonnegative(dims.fill(entry, "i", dict.fromkeys(axes_in(entry), 0)) - pivot - 1)
+def _is_unwritten(load: Place, box: Shape, stores: Sequence[tuple[Place, Shape]]) -> bool:
+    """Whether a load stays clear of all these stores, as a pivot's row does of those below it."""
+    return all(
+        not (load.indirections and place.indirections) and are_apart(load, box, place, sizes)
+        for place, sizes in stores
+    )
