@@ -55,6 +55,7 @@ UNTRANSFORMED = {
 }
 WITHOUT_JVP = UNTRANSFORMED | {
     "it has no results": "Check",
+    "passes make it, after the transforms": "Extremes",
     "it gives integers": "Nonzero ArgReduce ArgSort PackBits",
     "its result is constant by definition": "Bitcast StopGradient",
 }

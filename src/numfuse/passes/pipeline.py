@@ -12,6 +12,7 @@ from numfuse.passes.hoisting import hoist
 from numfuse.passes.masks import plan_masks
 from numfuse.passes.restructure import plan_restructuring
 from numfuse.passes.runner import Pass, run_passes, unchanged
+from numfuse.passes.selections import plan_selections
 from numfuse.passes.simplify import Rewrite, Simplifier
 from numfuse.passes.versioning import version_loops
 
@@ -49,6 +50,7 @@ def optimisations(fast_math: bool) -> list[Pass[Graph]]:
     return [
         ("simplify", first),
         ("masks", lambda graph: following(graph, plan_masks(graph))),
+        ("selections", lambda graph: following(graph, plan_selections(graph))),
         ("restructure", lambda graph: following(graph, plan_restructuring(graph, fast_math))),
         ("hoist", hoisted),
         ("version", versioned),

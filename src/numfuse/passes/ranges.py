@@ -167,6 +167,10 @@ class Ranges:
             case op if choices := op.choices(node):
                 a, b = map(self.span, choices)
                 return min(a[0], b[0]), max(a[1], b[1])
+            case Reduce("minimum"):  # That of no elements is the largest integer.
+                return self.span(operands[0])[0], _dtype_span(operands[0].dtype)[1]
+            case Reduce("maximum"):
+                return _dtype_span(operands[0].dtype)[0], self.span(operands[0])[1]
             case Reduce("add", axes):
                 count = self.interval(dims.product(operands[0].shape[axis] for axis in axes))
                 return _combine("multiply", self.span(operands[0]), (0, min(count[1], HIGHEST)))

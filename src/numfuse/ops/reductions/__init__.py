@@ -225,6 +225,38 @@ class Partition(Routine):
     def reference(self, rows: Array, first: Array, last: Array) -> Array:
         return np.argsort(rows) if self.gives_order else np.sort(rows)
 
+    def counts_to(self, node: Node) -> Dim | None:
+        return node.operands[0].shape[-1] if self.gives_order else None
+
+
+@primitive
+class Extremes(Routine):
+    """The first `count` elements that `Sort` or `ArgSort` gives, or with `is_largest` the last.
+
+    `count` is at most the length of a row. Only passes make it: see `passes.selections`.
+    """
+
+    item_axes: ClassVar[int] = 1
+
+    count: Dim
+    is_largest: bool
+    gives_order: bool
+    stable: bool
+
+    def infer(self, rows: ArrayType) -> ArrayType:
+        return ArrayType((*rows.shape[:-1], self.count), INDEX if self.gives_order else rows.dtype)
+
+    def reference(self, rows: Array) -> Array:
+        whole = (np.argsort if self.gives_order else np.sort)(rows, stable=self.stable)
+        return (
+            whole[..., rows.shape[-1] - self.count :]
+            if self.is_largest
+            else whole[..., : self.count]
+        )
+
+    def counts_to(self, node: Node) -> Dim | None:
+        return node.operands[0].shape[-1] if self.gives_order else None
+
 
 @primitive
 class PackBits(Routine):

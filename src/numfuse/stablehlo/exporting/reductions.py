@@ -17,6 +17,7 @@ from numfuse.ops.reductions import (
     Accumulate,
     ArgReduce,
     ArgSort,
+    Extremes,
     MatMul,
     PackBits,
     Partition,
@@ -153,7 +154,7 @@ def _sorts_before(a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers(Sort, ArgSort, Partition)
-def _sort(lowering: Exporter, op: Sort | ArgSort | Partition, node: Node) -> Tensor:
+def _sort(lowering: Exporter, op: Sort | ArgSort | Partition | Extremes, node: Node) -> Tensor:
     """A stable sort, which keeps the padding after the largest elements."""
     value = node.operands[0]
     last: Any = complex(np.nan, np.nan) if value.dtype.kind == "c" else np.nan
@@ -168,6 +169,17 @@ def _sort(lowering: Exporter, op: Sort | ArgSort | Partition, node: Node) -> Ten
     attributes = f"dimension = {x.ndim - 1} : i64, is_stable = true"
     types = [operand.type for operand in operands]
     return operation("sort", operands, types, attributes, [comparison])[-1]
+
+
+@lowers(Extremes)
+def _extremes(lowering: Exporter, op: Extremes, node: Node) -> Tensor:
+    whole, shape = _sort(lowering, op, node), lowering.type(node.result).shape
+    if not op.is_largest or 0 in whole.shape or 0 in shape:
+        return arrays.resize(whole, shape)
+    start, last = node.operands[0].shape[-1] - op.count, whole.ndim - 1
+    # The result's padding may reach beyond the row's.
+    longer = arrays.resize(whole, replaced(whole.shape, last, whole.shape[last] + shape[last]))
+    return slice_axis(longer, last, start, shape[last])
 
 
 @lowers(MatMul)

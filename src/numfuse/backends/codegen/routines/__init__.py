@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from numfuse.backends.codegen.routines import (
     decompositions,
+    extremes,
     fourier,
     masks,
     partition,
@@ -27,13 +28,14 @@ from numfuse.ops.factorisations import (
 )
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.indexing import Nonzero
-from numfuse.ops.reductions import ArgSort, PackBits, Partition, Sort
+from numfuse.ops.reductions import ArgSort, Extremes, PackBits, Partition, Sort
 from numfuse.ops.routines import Routine
 
 EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Sort: sorting.sort,
     ArgSort: sorting.argsort,
     Partition: partition.partition,
+    Extremes: extremes.extremes,
     Nonzero: masks.nonzero,
     PackBits: masks.pack_bits,
     Fourier: fourier.fourier,

@@ -18,13 +18,22 @@ from numfuse.backends.cuda.schedules.sorts import sort_rows
 from numfuse.backends.cuda.steps import HostStep, with_temporaries
 from numfuse.ir import dims
 from numfuse.ir.types import BOOL
-from numfuse.loops.ir.expressions import Apply, Expression, Literal, Load, Place, Position, combined
+from numfuse.loops.ir.expressions import (
+    Apply,
+    Expression,
+    Literal,
+    Load,
+    Place,
+    Position,
+    Slot,
+    combined,
+)
 from numfuse.loops.ir.program import Kernel, Nest, Product, RoutineCall, Store
 from numfuse.ops.elementwise import Elementwise, Select
 from numfuse.ops.indexing import Nonzero
-from numfuse.ops.reductions import ArgSort, PackBits, Partition, Sort
+from numfuse.ops.reductions import ArgSort, Extremes, PackBits, Partition, Sort
 
-ROUTINES = (Sort, ArgSort, Partition, Nonzero, PackBits, Scan)
+ROUTINES = (Sort, ArgSort, Partition, Extremes, Nonzero, PackBits, Scan)
 
 
 def schedule(step: Kernel | Product | RoutineCall, fast_math: bool) -> list[HostStep]:
@@ -52,12 +61,24 @@ def _routine(step: RoutineCall) -> list[HostStep]:
             return sort_rows(source, step.count, length, result, None)
         case ArgSort() | Partition():
             return sort_rows(source, step.count, length, None, result)
+        case Extremes() as op:
+            return _extremes(step, op)
         case Scan(combine):
             return scan(combine, source, result, step.count, length)
         case Nonzero():
             return scan("add", source, result, 1, length, positions=step.item_shapes[-1][0])
     assert isinstance(step.op, PackBits)
     return [elementwise(collapse(_packing(step, step.op.is_big)))]
+
+
+def _extremes(step: RoutineCall, op: Extremes) -> list[HostStep]:
+    (source, result), ((length,), (count,)) = step.slots, step.item_shapes
+    whole, row, column = Slot(result.dtype, None), dims.axis(0), dims.axis(1)
+    keys, order = (None, whole) if op.gives_order else (whole, None)
+    found = Load(Place.flat(whole, row * length + (length - count) * op.is_largest + column))
+    copy = Nest((step.count, count), (Store(Place.flat(result, row * count + column), found),))
+    steps = [*sort_rows(source, step.count, length, keys, order), elementwise(collapse(copy))]
+    return with_temporaries({whole: step.count * length}, steps)
 
 
 def _packing(step: RoutineCall, is_big: bool) -> Nest:
