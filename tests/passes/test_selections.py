@@ -14,7 +14,7 @@ def optimised_text(function, *args, **options):
 
 
 def awkward_rows(length, dtype=np.float64):
-    """Random, tied, constant, falling and periodic rows, and for floats some that are not finite."""
+    """Random, tied, constant, falling and periodic rows, and for floats some with NaN."""
     steps = np.arange(length)
     rows = [
         rng.normal(size=length) * 50,

@@ -18,7 +18,7 @@ from numfuse.backends.codegen.emission import Main, lower_for
 from numfuse.backends.codegen.flow import CallbackSite
 from numfuse.backends.codegen.llvm.builder import I64, Builder, Value
 from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
-from numfuse.backends.codegen.routines import EMITTERS, partition, sorting
+from numfuse.backends.codegen.routines import EMITTERS, extremes, partition, sorting
 from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.routines.function import Function
 from numfuse.backends.codegen.storage import OUT_OF_MEMORY, TOO_LARGE
@@ -28,7 +28,7 @@ from numfuse.loops.passes.demand import Demand
 from numfuse.ops import build
 from numfuse.ops.effects import UNREACHABLE, Check
 from numfuse.ops.fourier import Fourier
-from numfuse.ops.reductions import ArgSort, Partition, Sort
+from numfuse.ops.reductions import ArgSort, Extremes, Partition, Sort
 from numfuse.ops.routines import Routine
 
 BAD_ARGUMENT, RESULT_TOO_LARGE = 1, 3
@@ -56,6 +56,7 @@ class _Routines(RoutineCalls):
         Sort: functools.partial(sorting.sort, method=MergeSorter),
         ArgSort: functools.partial(sorting.argsort, method=MergeSorter),
         Partition: functools.partial(partition.partition, method=MergeSorter),
+        Extremes: functools.partial(extremes.extremes, method=MergeSorter),
         Fourier: fourier,
     }
 

@@ -1,8 +1,8 @@
 """Finds the few smallest or largest elements of a row, with vectors and hardly a branch.
 
 To find the 5 smallest, deal the row out to 16 lanes and take each lane's minimum. Five of those are
-at most the fifth smallest of them, so that is a *threshold* which the answer cannot exceed. A second
-pass collects the *candidates* that are within it, about six, and only those are sorted. A long row
+at most the fifth smallest of them, so that is a *threshold* which the answer cannot exceed. A
+second pass collects the *candidates* within it, about six, and only those are sorted. A long row
 gets its threshold from a sample, so that it is read little more than once.
 """
 
