@@ -71,7 +71,7 @@ def _verify_step(step: ir.Step, available: _Available) -> None:
                 require(nest.sizes == shape, "an epilogue does not cover its product")
                 _verify_nest(nest, available)
         case ir.RoutineCall(_, count, slots, shapes):
-            _use([*slots, *values_in(itertools.chain([count], *shapes))], available)
+            _use([*slots, *values_in(itertools.chain([count], step.offsets, *shapes))], available)
         case ir.Reserve(slot, shape) | ir.Allocate(slot, shape):
             require(slot.size is None, "room is made in a slot of static size")
             _use(values_in(shape), available)

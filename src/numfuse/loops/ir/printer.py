@@ -140,9 +140,13 @@ class Printer:
                 head = f"{target} = matmul{self.shape(shape)}({operands})"
                 return [f"{head} then:", *_indented(self.nest(epilogue))] if epilogue else [head]
             case RoutineCall(op, count, slots, shapes):
-                arrays = zip(map(self.slot, slots), map(self.shape, shapes), strict=True)
+                names = list(map(self.slot, slots))
+                for at, offset in enumerate(step.offsets):
+                    names[at] = f"({names[at]} + {self.dim(offset)})" if offset != 0 else names[at]
+                arrays = zip(names, map(self.shape, shapes), strict=True)
+                items = "interleaved items" if step.is_interleaved else "items"
                 listed = ", ".join(map("".join, arrays))
-                return [f"{type(op).__name__.lower()} for {self.dim(count)} items: {listed}"]
+                return [f"{type(op).__name__.lower()} for {self.dim(count)} {items}: {listed}"]
             case Reserve(slot, shape, kept):
                 keeping = f" keeping {self.dim(kept)}" if kept != 0 else ""
                 return [f"reserve {self.slot(slot)}{self.shape(shape)}{keeping}"]

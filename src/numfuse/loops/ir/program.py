@@ -226,6 +226,8 @@ class RoutineCall:
     slots: tuple[Slot, ...]
     item_shapes: tuple[Shape, ...]
     origin: Node | None = field(default=None, compare=False)
+    offsets: Shape = ()  # Where in each slot the items start, if not at its front.
+    is_interleaved: bool = False  # Entry `j` of item `i` lies at `count*j + i`.
 
     @property
     def work(self) -> Dim:

@@ -11,7 +11,7 @@ from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.routines import EMITTERS
 from numfuse.backends.codegen.routines.function import BufferView, Function, Imports
 from numfuse.backends.codegen.runtime import pool
-from numfuse.backends.codegen.storage import Storage
+from numfuse.backends.codegen.storage import Arrays, Storage
 from numfuse.ir.dims import Dim
 from numfuse.loops.ir.program import RoutineCall
 from numfuse.ops.routines import Routine
@@ -22,6 +22,14 @@ _MOST_RUNS = 64
 def _run_time_sizes(step: RoutineCall) -> list[Dim]:
     sizes = (size for shape in step.item_shapes for size in shape if not isinstance(size, int))
     return list(dict.fromkeys(sizes))
+
+
+def _arguments(frame: Environment, step: RoutineCall) -> list[Value]:
+    pointers = list(map(frame.pointer, step.slots))
+    for at, offset in enumerate(step.offsets):
+        size = step.slots[at].dtype.itemsize
+        pointers[at] = frame.builder.offset(pointers[at], frame.size(offset * size))
+    return [*pointers, *map(frame.dim, _run_time_sizes(step))]
 
 
 def _buffers(builder: Builder, step: RoutineCall, arguments: Sequence[Value]) -> list[BufferView]:
@@ -47,7 +55,7 @@ class RoutineCalls:
         frame, builder = self._frame, self._frame.builder
         function = self._function_for(step)
         count = frame.dim(step.count)
-        arguments = [*map(frame.pointer, step.slots), *map(frame.dim, _run_time_sizes(step))]
+        arguments = _arguments(frame, step)
         is_alone = function.grain is None or step.count == 1 or tiling.is_small(step.work)
         threads = 1 if is_alone else self._storage.threads
         scratch, spacing = NULL, 0
@@ -68,6 +76,17 @@ class RoutineCalls:
             with one:
                 builder.call(task, [context, I64(0), I64(0)])
         return builder.read(I64, status)
+
+    def scratch_of(self, step: RoutineCall) -> Arrays:
+        """What one thread needs."""
+        return self._function_for(step).scratch
+
+    def call_alone(self, frame: Environment, step: RoutineCall, scratch: Value) -> Value:
+        """As `call`, in any function and on its own thread."""
+        routine = self._function_for(step).builder.function
+        return frame.builder.call(
+            routine, [frame.dim(step.count), scratch, *_arguments(frame, step)]
+        )
 
     def _function_for(self, step: RoutineCall) -> Function:
         """Sizes that are arguments need not agree, unless the caller's scratch depends on them."""
