@@ -19,6 +19,7 @@ from numfuse.backends.c.runtime import add_runtime
 from numfuse.backends.codegen.llvm.evaluator import CodeOptions
 from numfuse.backends.codegen.runtime.pool import MOST_THREADS
 from numfuse.ir.standalone import Standalone
+from numfuse.ops.special import SpecialFunction
 
 
 def export_c(
@@ -40,6 +41,13 @@ def export_c(
         )
     if library not in (None, "static", "shared"):
         raise ExportError(f"library must be 'static', 'shared' or None, not {library!r}")
+    for node in standalone.graph.walk():
+        if isinstance(node.op, SpecialFunction):
+            raise ExportError(
+                f"`{node.op.title}` is a call into SciPy, so this function cannot be exported",
+                node.location,
+                "take it out of the function, or pass its result as an argument",
+            )
 
     options = CodeOptions(machine, standalone.fast_math)
     program = Exported(standalone.graph, Interface(standalone, name), options, threads)

@@ -10,11 +10,13 @@ from functools import partial
 from numfuse.backends.codegen import matmul
 from numfuse.backends.codegen.closures import Captures, define_task, pack_context, unpack_context
 from numfuse.backends.codegen.kernels import identify
+from numfuse.backends.codegen.llvm import special_functions
 from numfuse.backends.codegen.llvm.builder import F64, I64, NULL, POINTER, Value
 from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.llvm.vectors import element_pointer
 from numfuse.backends.codegen.matmul.descriptor import BATCH_AXES
 from numfuse.backends.codegen.nests import emit_nest
+from numfuse.backends.codegen.routines.addresses import of_ufunc_loop
 from numfuse.backends.codegen.routines.calls import RoutineCalls
 from numfuse.backends.codegen.storage import OUT_OF_MEMORY, Storage
 from numfuse.ir import dims
@@ -22,6 +24,7 @@ from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.shapes import unravel
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot, stride
 from numfuse.loops.ir.program import Product, RoutineCall
+from numfuse.ops import special
 from numfuse.ops.effects.draws import Draw, address_of
 
 
@@ -31,11 +34,17 @@ class LibraryCalls:
         self.builder = frame.builder
         self.target = frame.options.target
         self.storage = storage
-        # How to find each routine. That compiles it, so it waits until the program is loaded.
-        self.imports: dict[str, Callable[[], int]] = {}
+        self._imports: dict[str, Callable[[], int]] = {}
         self.product_routines: list[matmul.Variant] = []
         self._products: dict[Hashable, Value] = {}
-        self._routines = routines(frame, storage, self.imports)
+        self._routines = routines(frame, storage, self._imports)
+
+    @property
+    def imports(self) -> dict[str, Callable[[], int]]:
+        """How to find each routine. That compiles it, so it waits until the program is loaded."""
+        loops = special_functions.imported(self.builder.module)
+        finders = {symbol: partial(of_ufunc_loop, special.MODULE, *loop) for symbol, loop in loops}
+        return self._imports | finders
 
     def product(self, step: Product) -> None:
         size = matmul.scratch_bytes(self.target, self.storage.threads)
@@ -51,7 +60,7 @@ class LibraryCalls:
             frame, _ = extended.define(caller, "product", 0, ["noinline"])
             for routine in _emit_product(frame, step, frame.pointer(scratch), is_alone):
                 self.product_routines.append(routine)
-                self.imports[routine.symbol] = partial(matmul.address, self.target, routine)
+                self._imports[routine.symbol] = partial(matmul.address, self.target, routine)
             self._products[key] = frame.builder.finish()
         caller.builder.call(self._products[key], [memory, *captures.values(caller)])
 
@@ -60,7 +69,7 @@ class LibraryCalls:
         self.storage.fail_unless(status.equals(0), OUT_OF_MEMORY)
 
     def draw(self, op: Draw, operands: Sequence[Value]) -> Value:
-        self.imports[op.symbol] = partial(address_of, op.symbol)
+        self._imports[op.symbol] = partial(address_of, op.symbol)
         kind = F64 if op.types[0].dtype.kind == "f" else I64
         return self.builder.call_named(op.symbol, kind, *operands[:-1])
 

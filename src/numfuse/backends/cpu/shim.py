@@ -27,6 +27,7 @@ from numfuse.backends.codegen.llvm.engine import Library
 from numfuse.backends.codegen.llvm.target import host
 from numfuse.backends.codegen.runtime import cpython
 from numfuse.backends.codegen.runtime.prebuilt import load_once
+from numfuse.backends.codegen.storage import FAILED
 from numfuse.backends.cpu.callbacks import POLLED
 
 _ENTER, RUN = "numfuse_enter", "numfuse_run"
@@ -112,7 +113,9 @@ def _emit_run(builder: Builder) -> None:
     _release_gil(builder, record)
     status = builder.call_pointer(main, I64, pointers, record)
     _take_gil(builder, record)
-    builder.ret(status)
+    # A loop of SciPy's reports an error only by leaving it pending.
+    is_calm = builder.call_named("PyErr_Occurred", I64).equals(0)
+    builder.ret(builder.choose(builder.or_(is_calm, status.differs(0)), status, FAILED))
 
 
 def _text(builder: Builder, text: bytes) -> Value:

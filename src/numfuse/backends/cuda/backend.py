@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,27 @@ from numfuse.backends.cuda.schedules.scans import as_scan
 from numfuse.backends.cuda.unrolling import unroll
 from numfuse.errors import Unsupported
 from numfuse.ir.devices import DeviceArray
-from numfuse.ir.graph import Graph
+from numfuse.ir.graph import Graph, Node, Value
 from numfuse.ir.rewrite import rewrite
+from numfuse.ir.types import Array
 from numfuse.loops.ir.printer import to_text
 from numfuse.loops.pipeline import lower
+from numfuse.ops.effects import HostCall
 from numfuse.ops.reductions import Accumulate
+from numfuse.ops.special import SpecialFunction
+
+
+def _run_special(op: SpecialFunction, *operands: Array) -> list[Array]:
+    with np.errstate(all="ignore"):
+        return [np.asarray(op.reference(*operands), order="C")]
+
+
+def _special_on_host(node: Node) -> Value | None:
+    """SciPy's loops are code for the CPU."""
+    if not isinstance(op := node.op, SpecialFunction):
+        return None
+    call = HostCall(op.title, partial(_run_special, op), (node.result.type,), may_remember=False)
+    return call(*node.operands)
 
 
 class CUDA:
@@ -71,6 +88,8 @@ class CUDA:
                 )
         if any(isinstance(node.op, Accumulate) for node in graph.walk()):
             graph = rewrite(graph, as_scan)
+        if any(isinstance(node.op, SpecialFunction) for node in graph.walk()):
+            graph = rewrite(graph, _special_on_host)
         return graph, plan(graph, lower(graph, [("unroll", unroll)]), self.fast_math)
 
     def _ptx(self, module: Module) -> str:

@@ -103,6 +103,8 @@ HANDLERS: dict[Any, Callable[..., Any]] = {}
 FUNCTIONS: dict[Hashable, Lowering] = {}
 # By `__name__`, then by module and the path within it.
 OPTIONAL: dict[str, dict[tuple[str, str], Lowering]] = {}
+# By module, what lowers each of its ufuncs that has no entry above. It takes the ufunc first.
+UFUNCS: dict[str, Callable[..., Any]] = {}
 METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 SETTERS: dict[str, Callable[[Any, Any], None]] = {}
@@ -134,6 +136,10 @@ def lookup(function: Any) -> Lowering | None:
     for place, lowering in OPTIONAL.get(name, {}).items():
         if imported(*place) is function:
             return lowering
+    if isinstance(function, np.ufunc):
+        for module, lower in UFUNCS.items():
+            if imported(module, name) is function:
+                return Lowering(f"{module}.{name}", functools.partial(lower, function))
     return None
 
 

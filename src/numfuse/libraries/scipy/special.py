@@ -1,4 +1,8 @@
-"""The functions of `scipy.special`."""
+"""The functions of `scipy.special`.
+
+The commonest ufuncs have formulas, which run in vectors and on every back end. Each of the others
+is a call of SciPy's own loop: see `ops.special`.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +10,20 @@ import functools
 import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.boundary.session import session
 from numfuse.frontend.values.broadcasting import broadcast_together
 from numfuse.frontend.values.convert import result_like
-from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
+from numfuse.frontend.values.lowerings import UFUNCS, Unlowered, implements_once_imported
 from numfuse.ir.graph import Value
 from numfuse.libraries.numpy.choices import common_dtype
 from numfuse.libraries.numpy.operands import FLOAT64, converted, operand, some_axes, static, strong
 from numfuse.libraries.numpy.ufuncs import call_ufunc
-from numfuse.ops import build
+from numfuse.ops import build, special
 from numfuse.ops.build import add, apply, divide, multiply, select, subtract
 from numfuse.ops.elementwise import FUNCTIONS
 from numfuse.ops.elementwise.markers import StopGradient
@@ -26,6 +32,7 @@ from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.tools import scale
 
 _SCIPY = "scipy.special"
+_MOST_UNGUARDED = 64  # Elements. For more, asking SciPy for its error modes is a small share.
 
 
 def _ndtr(x: Value) -> Value:
@@ -61,8 +68,9 @@ def _entr(x: Value) -> Value:
     return select(apply("less", x, 0), -math.inf, _times_logarithm("log", apply("negative", x), x))
 
 
-_UFUNCS: dict[str, Callable[..., Value]] = {
+_FORMULAS: dict[str, Callable[..., Value]] = {
     **{name: functools.partial(apply, name) for name in FUNCTIONS if FUNCTIONS[name].is_in_scipy},
+    **{name: functools.partial(apply, name) for name in ("cbrt", "exp2", "expm1", "log1p")},
     "gammaln": lambda x: select(apply("isinf", x), x, apply("gammaln", x)),
     "ndtr": _ndtr,
     "expit": logistic,
@@ -74,17 +82,42 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
 }
 
 
-def _scipy_ufunc(name: str, /, *args: Any, **keywords: Any) -> Any:
-    def formula(*values: Value) -> Value:
-        if values[0].dtype.kind == "c":
-            raise Unlowered
-        return _UFUNCS[name](*values)
-
-    return call_ufunc(getattr(sys.modules[_SCIPY], name), formula, *args, **keywords)
+def _ignores_errors(_: object) -> bool:
+    """Whether `special.errstate` is as it starts out. Only a lack of memory raises then."""
+    modes = sys.modules[_SCIPY].geterr()
+    modes.pop("memory", None)
+    return {*modes.values()} == {"ignore"}
 
 
-for _name in _UFUNCS:
-    implements_once_imported(_SCIPY, _name)(functools.partial(_scipy_ufunc, _name))
+def _require_ignored_errors(value: Value) -> None:
+    """Other threads have error modes of their own, so under any other mode SciPy makes the call.
+
+    A short call outside loops runs on the caller's thread, where the loop itself obeys the mode.
+    """
+    trace, size, is_ignoring = session(), value.type.size, _ignores_errors(None)
+    is_short = isinstance(size, int) and size <= _MOST_UNGUARDED and not trace.scope.parent
+    if not (is_short and is_ignoring):
+        trace.inputs.note_fact(sys.modules[_SCIPY].errstate, _ignores_errors, "modes")
+    if not is_ignoring:
+        raise Unlowered
+
+
+def _scipy_ufunc(ufunc: np.ufunc, /, *args: Any, **keywords: Any) -> Any:
+    name = ufunc.__name__
+
+    def formula(*values: Value) -> Any:
+        if name in _FORMULAS and values[0].dtype.kind != "c":
+            return _FORMULAS[name](*values)
+        _require_ignored_errors(values[0])
+        ops = (special.SpecialFunction(name, loop) for loop in ufunc.types)
+        op = next(op for op in ops if op.dtypes[0] == [value.dtype for value in values])
+        outputs = [replace(op, output=at)(*values) for at in range(ufunc.nout)]
+        return outputs if outputs[1:] else outputs[0]
+
+    return call_ufunc(ufunc, formula, *args, **keywords)
+
+
+UFUNCS[special.MODULE] = _scipy_ufunc
 
 
 def _shift(peak: Any) -> Any:

@@ -10,6 +10,7 @@ from numfuse.ir.graph import Node, Primitive, Value, values_in
 from numfuse.ir.types import BOOL_SCALAR, ArrayType
 from numfuse.ops.effects import HostCall
 from numfuse.ops.routines import Routine
+from numfuse.ops.special import SpecialFunction
 from numfuse.stablehlo.exporting.builder import Tensor, constant, scalar
 from numfuse.stablehlo.exporting.lowering import Exporter, lowers
 
@@ -27,12 +28,14 @@ class HostStep:
     types: Sequence[ArrayType]
 
 
-@lowers(HostCall, Routine)
+@lowers(HostCall, Routine, SpecialFunction)
 def on_host(lowering: Exporter, op: Primitive, node: Node) -> list[Tensor]:
     call_host = lowering.target.call_host
     if call_host is None:
         if node.calls_host:
             raise lowering.refuse(f"`{op.title}`, which runs in Python")
+        if isinstance(op, SpecialFunction):
+            raise lowering.refuse(f"`{op.title}`, which is a call into SciPy")
         raise lowering.refuse(f"this {type(op).__name__}, which needs a library")
     assert lowering.caller
     sizes: list[Dim] = [size for value in node.operands for size in value.shape]

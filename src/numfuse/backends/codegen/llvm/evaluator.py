@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm import maths, types
+from numfuse.backends.codegen.llvm import maths, special_functions, types
 from numfuse.backends.codegen.llvm.builder import I1, I64, Builder, Value
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.llvm.vectors import (
@@ -42,6 +42,7 @@ from numfuse.loops.ir.expressions import (
 )
 from numfuse.loops.ir.program import Store
 from numfuse.ops.elementwise import Bitcast, Cast, Elementwise
+from numfuse.ops.special import SpecialFunction
 
 _ON_INDEXES = {"floordiv": "floor_divide", "min": "minimum", "max": "maximum"}
 
@@ -150,6 +151,8 @@ class Evaluator:
             return maths.cast(self.builder, self.target, operands[0], source, node.dtype)
         if isinstance(op, Bitcast):
             return maths.bitcast(self.builder, operands[0], source, node.dtype)
+        if isinstance(op, SpecialFunction):
+            return special_functions.call(self.builder, op, operands, self.lanes)
         if not isinstance(op, Elementwise):
             return maths.select(self.builder, *operands)
         result = self.apply(op.name, source, *operands)

@@ -100,10 +100,10 @@ def of_sort(name: str, dtype: DType, stable: bool) -> int:
     return _found(getattr(functions, name)[_SORT_KINDS[stable]], f"its {name} of {dtype}")
 
 
-def of_fourier_loop(name: str, types: str, part: str) -> int:
-    """The inner loop (`part` is "functions") of one of NumPy's FFT ufuncs, or its "data"."""
-    ufunc = getattr(importlib.import_module("numpy.fft._pocketfft_umath"), name)
+def of_ufunc_loop(module: str, name: str, types: str, part: str) -> int:
+    """The inner loop (`part` is "functions") of a ufunc, or its "data"."""
+    ufunc = getattr(importlib.import_module(module), name)
     fields = _Ufunc.from_address(id(ufunc) + object.__basicsize__)
-    fits = (fields.nin, fields.nout, fields.ntypes) == (2, 1, ufunc.ntypes)
+    fits = (fields.nin, fields.nout, fields.ntypes) == (ufunc.nin, ufunc.nout, ufunc.ntypes)
     table = getattr(fields, part) if fits and types in ufunc.types else None
     return _found(table[ufunc.types.index(types)] if table else None, f"the loop of {name}")

@@ -16,6 +16,7 @@ from numfuse.backends.codegen.routines import addresses
 from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.ops.fourier import Fourier
 
+_MODULE = "numpy.fft._pocketfft_umath"
 # Each call plans its transform anew, and takes rows in groups as wide as a vector.
 _GRAIN = 16
 # The last word of the results until it is written. It belongs to a signalling NaN in either
@@ -42,7 +43,7 @@ def fourier(function: Function, op: Fourier, source: BufferView, result: BufferV
 
     def call(name: str) -> None:
         symbol = f"numpy_{name}_{part.name}"
-        find = partial(addresses.of_fourier_loop, name, "->".join(letters))
+        find = partial(addresses.of_ufunc_loop, _MODULE, name, "->".join(letters))
         direction = NULL
         if source.dtype == result.dtype:
             direction = function.link_data(f"{symbol}_direction", partial(find, "data"))

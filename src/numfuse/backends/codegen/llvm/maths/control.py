@@ -17,6 +17,11 @@ class _Attributes(ir.values.FunctionAttributes):  # type: ignore[misc]
     _known = ir.values.FunctionAttributes._known | {"willreturn", "memory(none)"}
 
 
+def pure_attributes(hints: Sequence[str]) -> Any:
+    """Of a function whose result depends on its arguments alone."""
+    return _Attributes([*hints, "nounwind", "willreturn", "memory(none)"])
+
+
 def pack(operand: Number | tuple[Any, Any]) -> ir.Value:
     if isinstance(operand, Number):
         return operand.value
@@ -43,7 +48,7 @@ def subroutine(
         signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
         function = ir.Function(module, signature, symbol)
         function.linkage = "internal"
-        function.attributes = _Attributes([*hints, "nounwind", "willreturn", "memory(none)"])
+        function.attributes = pure_attributes(hints)
         builder = LineBuilder(function.append_basic_block())
         parts = (item.real if isinstance(item, Complex) else item for item in operands)
         parameters = [
