@@ -1,7 +1,5 @@
 """`scipy.special`: its ufuncs as native calls, and their derivatives."""
 
-import warnings
-
 import numpy as np
 import pytest
 from harness import agree, assert_same, check
@@ -108,6 +106,7 @@ def test_a_scalar_loop_and_a_long_array():
         agree(fast, total, np.linspace(0.1, 5, size))
 
 
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 def test_scipys_error_modes_are_obeyed():
     fast = nf.jit(lambda x: special.gamma(x))
     for size in (3, 20_000):
@@ -115,9 +114,8 @@ def test_scipys_error_modes_are_obeyed():
         x[-1] = -2
         for _ in range(5):
             assert_same(fast(x), special.gamma(x))
-        with special.errstate(all="raise"), warnings.catch_warnings(action="ignore"):
-            with pytest.raises(special.SpecialFunctionError):
-                fast(x)
+        with special.errstate(all="raise"), pytest.raises(special.SpecialFunctionError):
+            fast(x)
 
 
 @pytest.mark.parametrize("name", ["gammainc", "betainc", "airy", "_lambertw", "erfinv", "chdtr"])

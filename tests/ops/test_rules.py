@@ -62,6 +62,7 @@ WITHOUT_JVP = UNTRANSFORMED | {
 WITHOUT_TRANSPOSE = WITHOUT_JVP | {
     "tangents go around it": "Barrier WithSlopes",
     "it is not linear": "Sort Partition LU Cholesky QR Eigh Eig SVD LeastSquares",
+    "no special function is linear": "SpecialFunction",
 }
 WITHOUT_BATCH = UNTRANSFORMED | {"its count belongs to one element": "Nonzero"}
 
