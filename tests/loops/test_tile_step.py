@@ -46,7 +46,7 @@ def projected(blocks, weights):
     total = np.ones((41, 50))
     for i in range(len(blocks)):
         centred = blocks[i] - blocks[i].max(axis=1, keepdims=True)
-        total[1:] += (centred - centred.min(axis=1, keepdims=True)) @ weights
+        total[1:] += np.sort(centred - centred.min(axis=1, keepdims=True)) @ weights
     return total
 
 

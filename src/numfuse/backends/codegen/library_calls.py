@@ -37,7 +37,7 @@ class LibraryCalls:
         self._imports: dict[str, Callable[[], int]] = {}
         self.product_routines: list[matmul.Variant] = []
         self._products: dict[Hashable, Value] = {}
-        self._routines = routines(frame, storage, self._imports)
+        self.routines = routines(frame, storage, self._imports)
 
     @property
     def imports(self) -> dict[str, Callable[[], int]]:
@@ -65,7 +65,7 @@ class LibraryCalls:
         caller.builder.call(self._products[key], [memory, *captures.values(caller)])
 
     def routine(self, step: RoutineCall) -> None:
-        status = self.builder.index(self._routines.call(step))
+        status = self.builder.index(self.routines.call(step))
         self.storage.fail_unless(status.equals(0), OUT_OF_MEMORY)
 
     def draw(self, op: Draw, operands: Sequence[Value]) -> Value:

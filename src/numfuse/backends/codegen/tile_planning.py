@@ -30,6 +30,7 @@ from numfuse.loops.ir.program import (
     Program,
     Repeat,
     Reserve,
+    RoutineCall,
     Step,
     Swap,
     Tiles,
@@ -86,6 +87,11 @@ def captures_of(step: Tiles) -> Captures:
     return Captures(slots, [symbol for symbol in used.symbols if symbol not in inner])
 
 
+def bounds_of(step: Tiles) -> Bounds:
+    """For sizes in its body, in terms of the scalars outside it."""
+    return Bounds(Graph(), set(captures_of(step).symbols))
+
+
 def rooms(step: Tiles, target: Target) -> dict[Slot, Shape] | None:
     """For each private slot, and the scratch of each kernel. None if threads cannot run it."""
     steps, hot = list(walk_with_cold(step.body)), list(walk(step.body))
@@ -107,13 +113,15 @@ def rooms(step: Tiles, target: Target) -> dict[Slot, Shape] | None:
         if slot.size is not None:
             wanted.setdefault(slot, [(slot.size,)])
     swapped = {at for inner in hot if isinstance(inner, Swap) for at in slots_of(inner)}
-    for slot in swapped:  # Any of them may come to have the memory of another.
+    for slot in swapped.intersection(
+        step.private
+    ):  # Any of them may come to have the memory of another.
         wanted[slot] = [shape for other in wanted if other in swapped for shape in wanted[other]]
         wanted[slot] = list(dict.fromkeys(wanted[slot]))
     if not all(map(wanted.get, step.private)):
         return None
     is_static = all(static_size(at) is not None for shapes in wanted.values() for at in shapes)
-    bounds = Bounds(Graph(), () if is_static else set(captures_of(step).symbols))
+    bounds = Bounds(Graph(), ()) if is_static else bounds_of(step)
     found = {}
     for slot, shapes in wanted.items():
         known = [shape for shape in map(bounds.shape, shapes) if shape is not None]
@@ -126,14 +134,20 @@ def rooms(step: Tiles, target: Target) -> dict[Slot, Shape] | None:
 
 def _is_plain(step: Step) -> bool:
     """Whether it needs no memory of its own."""
-    return not step.depth if isinstance(step, Kernel) else not isinstance(step, Product | Reserve)
+    if isinstance(step, Kernel):
+        return not step.depth
+    return not isinstance(step, Product | RoutineCall | Reserve)
 
 
 def _fits(step: Step, tiles: Tiles) -> bool:
     """Whether it needs nothing of the main function."""
     if isinstance(step, Callback):
         return step.unless is not None and not any(isinstance(at, Slot) for at in step.operands)
-    if isinstance(step, Reserve | Swap):
-        return all(slot in tiles.private for slot in slots_of(step))
+    if isinstance(step, Reserve):
+        return step.slot in tiles.private
+    if isinstance(step, Swap):
+        return (step.first in tiles.private) == (step.second in tiles.private)
+    if isinstance(step, RoutineCall):  # Its scratch may follow the shapes of its items.
+        return all(bounds_of(tiles).shape(shape) is not None for shape in step.item_shapes)
     is_loop = isinstance(step, Repeat) and not isinstance(step, Tiles)
     return is_loop or isinstance(step, Assign | Branch | Kernel | Product)

@@ -11,7 +11,8 @@ it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,8 +36,8 @@ from numfuse.backends.codegen.llvm.builder import (
 from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.codegen.runtime import pool
-from numfuse.backends.codegen.storage import Storage
-from numfuse.backends.codegen.tile_planning import captures_of, rooms
+from numfuse.backends.codegen.storage import OUT_OF_MEMORY, Storage
+from numfuse.backends.codegen.tile_planning import bounds_of, captures_of, rooms
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.shapes import ceiling, static_size
@@ -47,6 +48,7 @@ from numfuse.loops.ir.program import (
     Nest,
     Product,
     Reserve,
+    RoutineCall,
     Step,
     Store,
     Swap,
@@ -62,7 +64,7 @@ from numfuse.ops.reductions import identity
 # Any other outcome is the site of a failed check.
 FINISHED, _INTERRUPTED, _FAILED_AHEAD = -1, -2, -3
 # The words that the threads share. `_NEXT` is written often, so it starts a cache line of its own.
-_OUTCOME, _EXIT, _UNFINISHED, _NEXT, _BUSY, _WORDS = 0, 1, 2, 16, 17, 32
+_OUTCOME, _EXIT, _UNFINISHED, _STARVED, _NEXT, _BUSY, _WORDS = 0, 1, 2, 3, 16, 17, 32
 _MOST_STACK_BYTES = 1 << 14
 _FEWEST_CHUNKS = 8  # For each thread.
 
@@ -143,8 +145,13 @@ class _Run(Flow):
                 count = self.frame.dim(dims.product(sweep.tiles.values()))
                 emit_sweep(self.frame, sweep, 0, count)
             case Product():
-                memory = self.frame.pointer(self.plan.packing)
+                memory = self.frame.pointer(self.plan.spare)
                 self.plan.library.multiply(self.frame, step, memory, is_alone=True)
+            case RoutineCall():
+                memory, builder = self.frame.pointer(self.plan.spare), self.builder
+                status = self.plan.library.routines.call_alone(self.frame, step, memory)
+                with builder.if_then(builder.index(status).differs(0), likely=False):
+                    _add(builder, self.shared, _STARVED, 1)
             case Swap(first, second):
                 one, other = self._pointers[first], self._pointers[second]
                 old = one.get()
@@ -194,9 +201,9 @@ class TileEmitter:
         self.may_end_early = bool(checks) or not step.is_indivisible or step.work is None
         self._keeps_order = any(check.node.op.state for check in checks)
         self._rooms = rooms(step, target) or {}
-        self.packing = Slot(np.dtype(np.uint8), None)
-        if any(isinstance(inner, Product) for inner in walk(step.body)):
-            self._rooms[self.packing] = (matmul.scratch_bytes(target, 1),)
+        self.spare = Slot(np.dtype(np.uint8), None)  # The scratch of products and routines.
+        if sizes := list(self._spare_bytes()):
+            self._rooms[self.spare] = (functools.reduce(dims.maximum, sizes),)
         self.on_stack: dict[Slot, int] = {}  # In bytes. LLVM can keep those in registers.
         for slot, shape in list(self._rooms.items()):
             if (size := static_size(shape)) is not None:
@@ -206,6 +213,30 @@ class TileEmitter:
         self.own = [*self._rooms, *(item.slot for item in step.reductions)]
         self._run = _Run(self).emit()
         self._count = caller.frame.dim(step.count)
+
+    def _spare_bytes(self) -> Iterator[Dim]:
+        for step in walk(self.step.body):
+            if isinstance(step, Product):
+                yield matmul.scratch_bytes(self.caller.frame.options.target, 1)
+            elif isinstance(step, RoutineCall):
+                lines: Dim = 0
+                for shape, itemsize in self.library.routines.scratch_of(step):
+                    bound = bounds_of(self.step).shape(shape)
+                    assert bound is not None, "scratch grows with the shapes of the items"
+                    lines += ceiling(dims.product(bound) * itemsize, ALIGNMENT)
+                yield lines * ALIGNMENT
+
+    def _shared_words(self) -> Value:
+        shared = self.builder.stack(I64, _WORDS, align=64)
+        for word, start in ((_OUTCOME, FINISHED), (_EXIT, -1), (_STARVED, 0)):
+            self.builder.write(start, shared, word)
+        return shared
+
+    def _fail_if_starved(self, shared: Value) -> None:
+        """A routine may run out of memory."""
+        if any(isinstance(step, RoutineCall) for step in walk(self.step.body)):
+            is_fed = self.builder.read(I64, shared, _STARVED).equals(0)
+            self.storage.fail_unless(is_fed, OUT_OF_MEMORY)
 
     def _scratch(self, copies: Sequence[Backup] = ()) -> dict[Slot, Value]:
         """The first thread's rooms, the first tile's partials, and these copies."""
@@ -296,8 +327,8 @@ class TileEmitter:
         """Emit a step that nothing can stop, and give its work."""
         builder, count, work = self.builder, self._count, self.step.work or 0
         with builder.if_then(count > 0):
-            scratch = self._scratch()
-            arguments = self._arguments(scratch, *[NULL] * 4, I64(0))
+            scratch, shared = self._scratch(), self._shared_words()
+            arguments = self._arguments(scratch, shared, NULL, NULL, NULL, I64(0))
             if tiling.is_small(work) or self.step.count == 1:
                 builder.call(self._run, [*arguments, I64(0), count, I64(0)])
             else:
@@ -305,15 +336,14 @@ class TileEmitter:
                 length = self._chunk(count, builder.maximum(total, 1), count)
                 length = builder.choose(total < tiling.PARALLEL_WORK, count, length)
                 self._launch(arguments, length, builder.ceil_divide(count, length))
+            self._fail_if_starved(shared)
             self._combine(scratch, count)
         return work
 
     def run_watched(self, host: Value, words: Sequence[Value]) -> Outcome:
         """Emit the step. A failed check leaves its details and its frame state in the `words`."""
         builder, step, count = self.builder, self.step, self._count
-        shared = builder.stack(I64, _WORDS, align=64)
-        builder.write(FINISHED, shared, _OUTCOME)
-        builder.write(-1, shared, _EXIT)
+        shared = self._shared_words()
         copies = backups(step, [*step.private, *self.own, *self.on_stack], self._keeps_order)
         scratch = self._scratch(() if step.work is None else copies)
 
@@ -364,6 +394,7 @@ class TileEmitter:
                 with builder.if_then(read(_OUTCOME).equals(_FAILED_AHEAD)):
                     builder.write(FINISHED, shared, _OUTCOME)
                     run_alone(first, count)
+        self._fail_if_starved(shared)
         if step.reductions:
             is_finished = read(_OUTCOME).equals(FINISHED)
             self._combine(partials, builder.choose(is_finished, count, read(_UNFINISHED)))

@@ -12,18 +12,19 @@ combined into the slot in the order of the tiles. So a histogram of 80,000 keys 
 
 The number of tiles must follow from shapes alone if there are reductions, so that results do not
 depend on the number of threads. The step is also a valid `Repeat`, which is how it runs on a back
-end that has no threads for it.
+end that has no threads for it. A tile may swap shared slots, but must swap them back.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim
+from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Region, Value
-from numfuse.ir.types import INDEX_SCALAR
-from numfuse.loops.ir.expressions import Position, Slot
+from numfuse.ir.types import BOOL, INDEX_SCALAR
+from numfuse.loops.ir.expressions import Apply, Expression, Place, Position, Rewriter, Slot
 from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
     Assign,
@@ -37,6 +38,14 @@ from numfuse.loops.ir.program import (
     walk,
     written_slots,
 )
+from numfuse.ops.elementwise import Elementwise
+
+
+@dataclass(frozen=True)
+class Reordered(Repeat):
+    """A loop that does the work of another, in tiles. Reports describe the original."""
+
+    original: Repeat | None = field(default=None, compare=False)
 
 
 def counter(count: Dim) -> Value:
@@ -46,7 +55,7 @@ def counter(count: Dim) -> Value:
     return index
 
 
-def named(dim: Dim, low: Dim, high: Dim | None, steps: list[Step]) -> Dim:
+def named(dim: Dim, low: Dim | None, high: Dim | None, steps: list[Step]) -> Dim:
     """A scalar for a dimension, which keeps small the indexes that are made from it."""
     if isinstance(dim, int):
         return dim
@@ -54,6 +63,30 @@ def named(dim: Dim, low: Dim, high: Dim | None, steps: list[Step]) -> Dim:
     value.low, value.high, value.expression = low, high, dim
     steps.append(Assign(value, Position(dim)))
     return dims.of(value)
+
+
+def is_less(first: Dim, second: Dim) -> Expression:
+    return Apply(Elementwise("less"), (Position(first), Position(second)), BOOL)
+
+
+def cut(kernel: Kernel, ranges: Mapping[int, tuple[Dim, Dim]]) -> Kernel:
+    """The kernel on a part of some free axes, each given by its start and length."""
+    nests = []
+    for nest in kernel.nests:
+        starts, sizes = zip(
+            *(ranges.get(axis, (0, size)) for axis, size in enumerate(nest.sizes)), strict=True
+        )
+        back = tuple(dims.axis(axis) - start for axis, start in enumerate(starts))
+
+        def move(place: Place, back: Shape = back) -> Place:
+            """Scratch is indexed from the start of the part."""
+            if place.slot not in kernel.scratch:
+                return place
+            return replace(place, index=tuple(dims.fill(at, "i", back) for at in place.index))
+
+        axes = [dims.axis(axis) + start for axis, start in enumerate(starts)]
+        nests.append(nest.rewritten(Rewriter(axes, move), sizes))
+    return replace(kernel, nests=tuple(nests))
 
 
 def _written(body: Block, private: Iterable[Slot]) -> tuple[Slot, ...]:
