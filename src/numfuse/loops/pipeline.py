@@ -17,12 +17,14 @@ from numfuse.ir.graph import Graph
 from numfuse.loops.ir.printer import with_memory_plan
 from numfuse.loops.ir.program import Program
 from numfuse.loops.lowering.graphs import translate
+from numfuse.loops.passes.copies import propagate_copies
 from numfuse.loops.passes.destinations import redirect_products
 from numfuse.loops.passes.epilogues import attach_epilogues
 from numfuse.loops.passes.grouping import contract_arrays, group
 from numfuse.loops.passes.interchange import interchange
 from numfuse.loops.passes.memory import plan_memory, sink_reserves
 from numfuse.loops.passes.parallelisation import parallelise
+from numfuse.loops.passes.pieces import cut_at_borders
 from numfuse.loops.passes.pivots import split_at_pivots
 from numfuse.loops.passes.recurrences import shorten_recurrences
 from numfuse.loops.passes.scalarising import scalarise
@@ -33,9 +35,11 @@ from numfuse.passes.runner import Pass, run_passes, unchanged
 
 PASSES: list[Pass[Program]] = [
     ("lower", unchanged),
+    ("cut_at_borders", cut_at_borders),
     ("redirect_products", redirect_products),
     ("group", group),
     ("contract_arrays", contract_arrays),
+    ("propagate_copies", propagate_copies),
     ("scalarise", scalarise),
     ("interchange", interchange),
     ("parallelise", parallelise),

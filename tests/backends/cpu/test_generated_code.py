@@ -309,3 +309,27 @@ def test_a_recurrence_does_its_independent_work_in_vectors(back, dynamic_axes):
     for pair in ((a, b), (a, b[:0]), (b, a)):
         np.testing.assert_array_equal(fast(*pair), common_length(*pair))
     assert "for i0 <" in fast.lower(a, b).as_text("loops").partition("repeat")[2]
+
+
+@pytest.mark.parametrize("dynamic_axes", [None, {"u": {0: "m", 1: "n"}, "v": {0: "m", 1: "n"}}])
+def test_coupled_fields_on_a_torus_take_one_pass(dynamic_axes):
+    def step(u, v):
+        reaction = u * v * v
+        return np.roll(u, 1, 0) + np.roll(u, -1, 1) - reaction, (
+            np.roll(v, 1, 0) + np.roll(v, -1, 1) + reaction
+        )
+
+    backend, fields = Recording(), (normal(50, 61), normal(50, 61))
+    fast = nf.jit(step, strict=True, dynamic_axes=dynamic_axes, backend=backend)
+    np.testing.assert_array_equal(fast(*fields), step(*fields))
+    assert backend.executable.temp_bytes == 0
+
+
+def test_an_assigned_slice_is_read_back_from_its_array():
+    def smooth(u, v):
+        v[1:-1] = u[:-2] + u[1:-1] + u[2:]
+        u[1:-1] = v[:-2] + v[1:-1] + v[2:]
+
+    backend = Recording()
+    loops(smooth, normal(5000), normal(5000), backend=backend)
+    assert backend.executable.temp_bytes == 0

@@ -385,6 +385,16 @@ class Program:
     memory: Memory = field(default=Memory([], {}, 0, {}, {}, 0, {}))  # Empty until the last pass.
 
 
+def kernels_for(nests: Iterable[Nest]) -> list[Step]:
+    """A kernel for each nest that does anything."""
+
+    def does_anything(nest: Nest) -> bool:
+        free = (size for axis, size in enumerate(nest.sizes) if axis not in nest.reduced)
+        return 0 not in free and not all(store.changes_nothing for store in nest.stores)
+
+    return [Kernel((nest,)) for nest in nests if does_anything(nest)]
+
+
 def blocks_of(step: Step) -> Sequence[Block]:
     if isinstance(step, Repeat):
         return [step.body]

@@ -9,13 +9,13 @@ from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.sizes import follow_inputs
 from numfuse.loops.ir.bookkeeping import last_product
+from numfuse.loops.ir.borders import gaps_in
 from numfuse.loops.ir.expressions import Load, Place, Slot, stride
 from numfuse.loops.ir.program import Assign, Nest, Product
 from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.fusion import is_undefined
 from numfuse.loops.lowering.in_place import lower_version
-from numfuse.loops.lowering.pieces import has_borders
 from numfuse.loops.lowering.scope import Scope, fits, new_slot
 from numfuse.ops.fusible import Modification
 from numfuse.ops.reductions import Accumulate, MatMul, Reduce
@@ -74,7 +74,7 @@ def _evaluate(scope: Scope, node: Node) -> Slot:
     last = None if position is None else scope.steps[position]
     if isinstance(last, Product) and last.result in dying and can_overwrite(last.result):
         epilogue = into(last.result).made_for(scope.origin())
-        if not has_borders(epilogue) and (fused := last.with_epilogue(epilogue)):
+        if not gaps_in(epilogue) and (fused := last.with_epilogue(epilogue)):
             scope.steps[position:] = [*scope.steps[position:][1:], fused]
             return last.result
     slot = scope.destinations.get(value)

@@ -15,6 +15,7 @@ from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
 from numfuse.ir.shapes import offset_of, unravel
 from numfuse.ir.types import INDEX, OBJECT, DType
+from numfuse.loops.ir.borders import either
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -28,7 +29,6 @@ from numfuse.loops.ir.expressions import (
     machine_dtype,
 )
 from numfuse.loops.lowering.fusion import rules_of
-from numfuse.loops.lowering.pieces import either
 from numfuse.ops.fusible import Pointwise
 from numfuse.ops.sources import Constant
 

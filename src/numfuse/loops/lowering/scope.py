@@ -37,13 +37,13 @@ from numfuse.loops.ir.program import (
     Store,
     Swap,
     Unwind,
+    kernels_for,
 )
 from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering import stages
 from numfuse.loops.lowering.arguments import Arguments
 from numfuse.loops.lowering.elements import Elements
 from numfuse.loops.lowering.fusion import Fusion, is_undefined
-from numfuse.loops.lowering.pieces import steps_for
 
 _log = logging.getLogger(__name__)
 
@@ -180,8 +180,7 @@ class Scope:
     def run(self, *nests: Nest, origin: Origin | None = None) -> None:
         origin = origin or self.origin()
         _log.debug("storing at %s: %s", origin.node and origin.node.location, origin.reason.value)
-        for nest in nests:
-            self.steps += steps_for(nest.made_for(origin))
+        self.steps += kernels_for(nest.made_for(origin) for nest in nests)
 
     def fill(self, slot: Slot, value: Value, reason: StoreReason) -> Slot:
         if not (is_undefined(value) and value.ndim):  # A scalar may be an index into the objects.

@@ -18,18 +18,19 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from numfuse.loops.ir.program import Block, Branch, Program, Repeat, Step, Tiles
+from numfuse.loops.ir.program import Block, Branch, Callback, Program, Repeat, Step, Tiles
 
 _log = logging.getLogger(__name__)
 
 
 def rewrite_blocks(program: Program, rule: Callable[[list[Step]], Iterable[Step]]) -> Program:
     """Replace the steps of each block, innermost first."""
+    return replace(program, body=_rewritten(program.body, rule))
 
-    def visit(block: Block) -> Block:
-        return Block(list(rule([_with_blocks(step, visit) for step in block.steps])), block.scalars)
 
-    return replace(program, body=visit(program.body))
+def _rewritten(block: Block, rule: Callable[[list[Step]], Iterable[Step]]) -> Block:
+    inside = functools.partial(_rewritten, rule=rule)
+    return Block(list(rule([_with_blocks(step, inside) for step in block.steps])), block.scalars)
 
 
 def rewrite_steps(program: Program, rule: Callable[[Step, bool], list[Step] | None]) -> Program:
@@ -50,6 +51,15 @@ def _with_blocks(step: Step, visit: Callable[[Block], Block]) -> Step:
     if isinstance(step, Branch):
         return replace(step, sides=(visit(step.sides[0]), visit(step.sides[1])))
     return replace(step, body=visit(step.body)) if isinstance(step, Repeat) else step
+
+
+def with_cold_blocks(step: Step, rule: Callable[[list[Step]], Iterable[Step]]) -> Step:
+    """For a rule that all steps need: apply it inside the blocks that only a failing call runs."""
+    if isinstance(step, Callback) and step.fallback:
+        step = replace(step, fallback=_rewritten(step.fallback, rule))
+    if isinstance(step, Callback | Repeat) and step.exit and step.exit.block.steps:
+        step = replace(step, exit=replace(step.exit, block=_rewritten(step.exit.block, rule)))
+    return step
 
 
 class Unsuitable(Exception):

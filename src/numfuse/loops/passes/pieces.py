@@ -1,7 +1,7 @@
 """Index-set splitting: reads a joined or padded array without storing it.
 
-An element of `np.concatenate([a, b])` is `a[i]` or `b[i - len(a)]`, by which side of a *border* `i`
-is on. The nest that reads it is cut at each border, so that no piece has a test left:
+A nest that reads `np.concatenate([a, b])` has a border (`ir/borders.py`) where `a` ends. It is cut
+at each border, so that no piece has a test left:
 
     for i < 3000: y[i] = exp(a[i])
     for i < 2000: y[i + 3000] = exp(b[i])
@@ -14,14 +14,15 @@ at each point.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
-from numfuse.ir.graph import Region, Value, primitive, values_in
+from numfuse.ir.graph import Region, Value, values_in
 from numfuse.ir.shapes import at_most
 from numfuse.ir.types import BOOL, INDEX_SCALAR, ArrayType
+from numfuse.loops.ir.borders import gap_of, gaps_in
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -33,68 +34,83 @@ from numfuse.loops.ir.expressions import (
     stride,
 )
 from numfuse.loops.ir.kept import ALWAYS
-from numfuse.loops.ir.program import Block, Branch, Kernel, Nest, Repeat, Step
+from numfuse.loops.ir.program import (
+    Block,
+    Branch,
+    Kernel,
+    Nest,
+    Program,
+    Repeat,
+    Reserve,
+    Step,
+    kernels_for,
+    slots_of,
+)
+from numfuse.loops.passes.grouping import merged
+from numfuse.loops.passes.rewriting import rewrite_blocks, with_cold_blocks
 from numfuse.ops.elementwise import Elementwise
-from numfuse.ops.fusible import Pointwise
 
 _SHORTEST_AXES = (1, 2, 4, 8, 16, 32, 64)  # What may be assumed of a run-time size.
+_MOST_REPEATED = 16  # The cost of a nest with no borders, if each piece is to have its code too.
 _MOST_OPEN_PIECES = 32  # Of a nest whose borders have no order, however long its axes are.
 
 
-@primitive
-class _Border(Pointwise):
-    """Its second operand where its first is negative, else its third. The other may not exist."""
+def cut_at_borders(program: Program) -> Program:
+    return rewrite_blocks(program, _cut)
 
 
-def either(
-    gap: Dim, before: Callable[[], Expression], after: Callable[[], Expression]
-) -> Expression:
-    """`before()` where `gap` is negative. That has a static step along at most one axis."""
-    if at_most(0, gap) or at_most(gap, -1):
-        return after() if at_most(0, gap) else before()
-    first = before()
-    return Apply(_Border(), (Position(gap), first, after()), first.dtype)
+def _cut(steps: list[Step]) -> list[Step]:
+    done: list[Step] = []
+    for step in _fused(steps):
+        if isinstance(step, Kernel) and gaps_in(step.nests[0]):
+            done += _steps_for(step.nests[0])
+        else:
+            done.append(with_cold_blocks(step, _cut))
+    return done
 
 
-def _gap(node: Expression) -> Dim | None:
-    if isinstance(node, Apply) and node.op == _Border():
-        assert isinstance(node.operands[0], Position)
-        return node.operands[0].dim
-    return None
+def _fused(steps: list[Step]) -> list[Step]:
+    """Merge neighbours that will be cut alike, as those for the fields of one simulation are."""
+    done: list[Step] = []
+    for step in steps:
+        done.append(step)
+        if not isinstance(step, Kernel) or not gaps_in(step.nests[0]):
+            continue
+        at = len(done) - 2
+        while at >= 0 and isinstance(done[at], Reserve):
+            at -= 1
+        if at < 0 or not isinstance(last := done[at], Kernel):
+            continue
+        room = done[at + 1 : -1]
+        if set(slots_of(last)).isdisjoint(slot for item in room for slot in slots_of(item)):
+            if both := _merged(last.nests[0], step.nests[0]):
+                done[at:] = [*room, Kernel((both,))]
+    return done
 
 
-def _gaps(nest: Nest) -> list[Dim]:
-    return [gap for node in nest.expressions if (gap := _gap(node)) is not None]
+def _merged(first: Nest, second: Nest) -> Nest | None:
+    mine, theirs = set(gaps_in(first)), set(gaps_in(second))
+    if first.reduced or first.sizes != second.sizes:
+        return None
+    is_alike = mine == theirs if mine else first.cost <= _MOST_REPEATED
+    shared = {place.slot for place in first.places} & {place.slot for place in second.places}
+    return merged(first, second) if is_alike and shared else None
 
 
-def has_borders(nest: Nest) -> bool:
-    return bool(_gaps(nest))
-
-
-def steps_for(nest: Nest) -> list[Step]:
+def _steps_for(nest: Nest) -> list[Step]:
     """Steps without borders that do the same. A nest that has any is neither reduced nor serial."""
-    gaps = list(dict.fromkeys(_gaps(nest)))
-    if not gaps or 0 in nest.sizes:
-        return _kernels([nest])
+    gaps = list(dict.fromkeys(gaps_in(nest)))
     if (bounds := _bounds_that_order(nest, gaps)) is None:
         found = list(itertools.islice(_pieces(nest), _MOST_OPEN_PIECES + 1))
-        return _kernels(found) if len(found) <= _MOST_OPEN_PIECES else _point_by_point(nest)
+        return kernels_for(found) if len(found) <= _MOST_OPEN_PIECES else _point_by_point(nest)
     if not bounds:
-        return _kernels(list(_pieces(nest)))
+        return kernels_for(list(_pieces(nest)))
     there, back = _stand_ins(bounds)
-    cut = _kernels([_renamed(piece, back) for piece in _pieces(_renamed(nest, there))])
+    cut = kernels_for([_renamed(piece, back) for piece in _pieces(_renamed(nest, there))])
     shortfall: Dim = 0
     for size, least in bounds.items():
         shortfall += dims.minimum(size.dim - least, 0)
     return [Branch(_is_negative(shortfall), (Block(_point_by_point(nest)), Block(cut)))]
-
-
-def _kernels(nests: Sequence[Nest]) -> list[Step]:
-    def does_anything(nest: Nest) -> bool:
-        free = (size for axis, size in enumerate(nest.sizes) if axis not in nest.reduced)
-        return 0 not in free and not all(store.changes_nothing for store in nest.stores)
-
-    return [Kernel((nest,)) for nest in nests if does_anything(nest)]
 
 
 def _is_negative(dim: Dim) -> Expression:
@@ -170,7 +186,7 @@ class _Resolver(Rewriter):
 
     def _copy(self, node: Expression) -> Expression:
         copy = super()._copy(node)
-        if (gap := _gap(copy)) is None:
+        if (gap := gap_of(copy)) is None:
             return copy
         if gap in self._negative:
             return copy.operands[1 if self._negative[gap] else 2]
@@ -193,7 +209,7 @@ def _box(nest: Nest, starts: Shape, sizes: Shape, negative: Mapping[Dim, bool]) 
 
 
 def _pieces(nest: Nest) -> Iterator[Nest]:
-    gaps = _gaps(nest)
+    gaps = gaps_in(nest)
     if not gaps or 0 in nest.sizes:
         yield nest
         return
@@ -246,7 +262,7 @@ class _Brancher(Rewriter):
             if (node := pending.pop()) in seen:
                 continue
             seen.add(node)
-            if (gap := _gap(node)) is None:
+            if (gap := gap_of(node)) is None:
                 pending += node.operands
                 continue
             result = Value(ArrayType((), node.dtype), Region())
