@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from numfuse.ir import dims
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.ir.program import Reserve, walk
+from numfuse.loops.ir.program import Program, Reserve, Tiles, walk
 from numfuse.loops.passes.memory import Timeline
 from numfuse.reports.inventory import Entry, Inventory
 
@@ -33,6 +34,16 @@ class Buffers:
     in_use: dict[Entry, int]
 
 
+def _moments(program: Program, entries: Sequence[Entry], timeline: Timeline) -> Iterator[int]:
+    """The kernels of a loop that has been reordered all run in its tiles."""
+    tiles = [timeline.moments[id(step)] for step in walk(program.body) if isinstance(step, Tiles)]
+    moment = 0
+    for entry in entries:
+        own = timeline.moments.get(id(entry.step))
+        moment = tiles[bisect.bisect_left(tiles, moment)] if own is None else own
+        yield moment
+
+
 def plan_buffers(inventory: Inventory) -> Buffers:
     program, known = inventory.program, inventory.known
     memory, timeline = program.memory, Timeline(program)
@@ -54,7 +65,7 @@ def plan_buffers(inventory: Inventory) -> Buffers:
         offsets[slot], end = end, end + sizes.get(slot, 0)
 
     entries = [entry for entry in inventory.entries if entry.step]
-    moments = [timeline.moments[id(entry.step)] for entry in entries]
+    moments = list(_moments(program, entries, timeline))
     makers: dict[Slot, Entry] = {slot: at for at in entries[::-1] for slot in at.work.writes}
     lifetimes, changes = timeline.lifetimes(), [0] * (len(entries) + 1)
     buffers = []

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numfuse.backends.cpu.backend import CPU
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node
-from numfuse.loops.ir.program import Kernel, Repeat, Tiles, walk
+from numfuse.loops.ir.program import Kernel, Repeat, Tiles
+from numfuse.loops.ir.tiles import Reordered
 from numfuse.reports.breaks import WHY, GraphBreak, Survey, described
 from numfuse.reports.costs import CostAnalysis, KernelCost, costs_of, loop_costs, trip_count
 from numfuse.reports.fusions import copied_inputs, readers, separations, why_copied
@@ -48,10 +49,10 @@ def _kernels(inventory: Inventory, costs: dict[Entry, KernelCost]) -> Iterator[s
 def _fates(inventory: Inventory) -> dict[Node | None, str]:
     fates: dict[Node | None, str] = {}
     is_cpu = isinstance(inventory.subject.backend, CPU)
-    for step in walk(inventory.program.body):
-        if not (entry := inventory.of_step.get(id(step))):
-            continue
-        if isinstance(step, Repeat):
+    for entry in inventory.of_step.values():
+        if isinstance(step := entry.step, Reordered):
+            fates[step.origin] = "runs many passes on one tile at a time"
+        elif isinstance(step, Repeat):
             is_shared = is_cpu and isinstance(step, Tiles)
             inside = " over single elements" if entry.kind is Kind.SCALAR_LOOP else ""
             sharing = ", which threads share" if is_shared else ""

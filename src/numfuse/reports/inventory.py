@@ -29,6 +29,7 @@ from numfuse.loops.ir.program import (
     nests_of,
 )
 from numfuse.loops.ir.reasons import StoreReason
+from numfuse.loops.ir.tiles import as_written
 from numfuse.loops.pipeline import lower
 from numfuse.ops.reductions import MatMul
 from numfuse.reports.subject import Subject, parameter_names
@@ -179,7 +180,8 @@ class Inventory:
                         self._visit(side, (*path, Side(step, is_true)), scalars)
             elif isinstance(step, Repeat):
                 own, before = self._new(Kind.SCALARS, step, path), len(self.of_step)
-                self._visit(step.body, (*path, step), own)
+                loop = as_written(step)
+                self._visit(loop.body, (*path, loop), own)
                 own.kind = Kind.SCALAR_LOOP if len(self.of_step) == before else Kind.SCALARS
                 self._writers.update({result: {own: None} for result in step.results})
             elif isinstance(step, Swap):

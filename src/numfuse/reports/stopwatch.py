@@ -22,6 +22,7 @@ from numfuse.ir import dims
 from numfuse.ir.graph import Graph
 from numfuse.ir.types import Array
 from numfuse.loops.ir.program import Block, Program, Repeat, Step, Swap, Tiles, walk
+from numfuse.loops.ir.tiles import Reordered, as_written
 from numfuse.reports.inventory import Entry, Inventory, Kind
 
 MOST_EVENTS = 20_000
@@ -60,7 +61,7 @@ class Stopwatch:
         self.wholes: dict[Entry, list[Entry]] = {}  # Loops timed as one, and what they hold.
         for entry in inventory.of_step.values():
             if isinstance(loop := entry.step, Repeat):
-                if self._is_light(entry, loop) or isinstance(loop, Tiles):
+                if isinstance(loop, Tiles | Reordered) or self._is_light(entry, loop):
                     self.wholes[entry] = self._inside(loop)
         self.entries = [inventory.outside, inventory.delivery, *inventory.of_step.values()]
         self.meters = {entry: meter for meter, entry in enumerate(self.entries, _CLOCK + 1)}
@@ -79,7 +80,7 @@ class Stopwatch:
         return int(self.record[_HEAD + _METER_WORDS * _IGNORED + _LAPS])
 
     def _inside(self, loop: Repeat) -> list[Entry]:
-        found = map(self.inventory.of_step.get, map(id, [loop, *walk(loop.body)]))
+        found = map(self.inventory.of_step.get, map(id, [loop, *walk(as_written(loop).body)]))
         return list(filter(None, found))
 
     def _is_light(self, entry: Entry, loop: Repeat) -> bool:

@@ -69,6 +69,7 @@ from numfuse.loops.ir.program import (
 from numfuse.loops.passes.demand import Demand, plan_demand
 from numfuse.loops.passes.memory import alias_classes
 from numfuse.loops.passes.producer_consumer import tile_products
+from numfuse.loops.passes.time_tiling import tile_passes
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects.draws import Draw
 from numfuse.passes.runner import Pass, unchanged
@@ -93,6 +94,7 @@ def lower_for(
         ("repack", partial(repack, target=target)),
         ("tile_products", partial(tile_products, threads=threads)),
         ("share_loops", partial(share_loops, target=target) if shares_loops else unchanged),
+        ("tile_passes", partial(tile_passes, threads=threads)),
         ("plan_tiles", partial(plan_tiles, target=target)),
     ]
     return lower(graph, passes)

@@ -15,18 +15,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from numfuse.backends.codegen.accumulators import Accumulator
-from numfuse.backends.codegen.llvm.builder import Value, Variable
+from numfuse.backends.codegen.llvm.builder import I64, Value, Variable
 from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator, Write
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Lanes
 from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules
 from numfuse.ir import dims
 from numfuse.ir.shapes import at_most
+from numfuse.ir.sizes import guess
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import Load, Place, axes_in, axis_symbol, stride
 from numfuse.loops.ir.program import Nest, Store
 from numfuse.loops.passes.dependence import may_meet
 
 _BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
+_LONG_ROW = 128
 
 
 def emit_nest(frame: Environment, nest: Nest, is_minor: bool = False) -> None:
@@ -42,6 +44,7 @@ class _Section:
     stop: Value | int
     width: int
     is_ragged: bool = False  # Its last step may have idle lanes.
+    head: Value | None = None  # It takes one more step, for so many points at the axis's start.
 
 
 def _reduce_alike(first: Store, second: Store) -> bool:
@@ -80,6 +83,9 @@ class _Loops:
         width, lanes = self.plan.width, self.plan.lanes
         if not isinstance(size, int) and self.plan.is_compact:
             return [_Section(0, size, lanes, True)]
+        if (head := self._unaligned(axis, size)) is not None:
+            whole = head + (self.builder.maximum(size - head, 0) & -width)
+            return [_Section(head, whole, width), _Section(whole, size, lanes, True, head)]
         if not isinstance(size, int):
             whole = self.builder.maximum(size, 0) & -width
             return [_Section(0, whole, width), _Section(whole, size, lanes, True)]
@@ -91,6 +97,21 @@ class _Loops:
             sections.append(_Section(size - rest, size, narrow, narrow > rest))
         return sections
 
+    def _unaligned(self, axis: int, size: Value | int) -> Value | None:
+        """In a long row of a stencil, the points ahead of the first store that is aligned."""
+        nest, lanes, builder = self.nest, self.plan.lanes, self.builder
+        place = nest.stores[0].place
+        if nest.reduced or nest.serial or axis != len(nest.sizes) - 1 or self.plan.is_compact:
+            return None
+        rows = {(at.slot, at.offset) for at in nest.loads if stride(at.offset, axis) == 1}
+        is_stencil = len(rows) > len({slot for slot, _ in rows})
+        if not is_stencil or stride(place.offset, axis) != 1 or guess(nest.sizes[axis]) < _LONG_ROW:
+            return None
+        self.frame.symbols[axis_symbol(axis)] = builder.index(0)
+        address = builder.index(builder.ptrtoint(self.frame.pointer(place.slot), I64))
+        first = address // place.slot.dtype.itemsize + self.frame.dim(place.offset)
+        return builder.minimum((0 - first) & (lanes - 1), builder.maximum(size, 0))
+
     @contextlib.contextmanager
     def _steps(self, axis: int, section: _Section, outer: Lanes) -> Iterator[Lanes]:
         """Loop over a section, and give the lanes that are in force inside it."""
@@ -98,6 +119,11 @@ class _Loops:
         with contextlib.ExitStack() as stack:
             if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= width:
                 index, lanes = self.builder.index(start), Lanes(width, stop - start)
+            elif section.head is not None:
+                step = stack.enter_context(self.builder.loop(start - width, stop, width)).index
+                index = self.builder.choose(step < start, 0, step)
+                rest = self.builder.minimum(stop - step, width)
+                lanes = Lanes(width, self.builder.choose(step < start, section.head, rest))
             else:
                 index = stack.enter_context(self.builder.loop(start, stop, width)).index
                 active = self.builder.minimum(stop - index, width) if section.is_ragged else width

@@ -20,7 +20,7 @@ import numpy as np
 
 from numfuse.backends.codegen import matmul, tiling
 from numfuse.backends.codegen.closures import Captures, define_task, pack_context, unpack_context
-from numfuse.backends.codegen.flow import WORK_BETWEEN_POLLS, Flow, call_poll
+from numfuse.backends.codegen.flow import WORK_BETWEEN_POLLS, Flow, call_poll, step_work
 from numfuse.backends.codegen.kernels import emit_sweep
 from numfuse.backends.codegen.library_calls import LibraryCalls
 from numfuse.backends.codegen.llvm.builder import (
@@ -41,12 +41,15 @@ from numfuse.backends.codegen.tile_planning import bounds_of, captures_of, rooms
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.shapes import ceiling, static_size
+from numfuse.ir.sizes import guess
 from numfuse.loops.ir.expressions import Literal, Load, Place, Slot, combined
 from numfuse.loops.ir.program import (
+    Block,
     Callback,
     Kernel,
     Nest,
     Product,
+    Repeat,
     Reserve,
     RoutineCall,
     Step,
@@ -54,6 +57,7 @@ from numfuse.loops.ir.program import (
     Swap,
     Tiles,
     Unwind,
+    blocks_of,
     walk,
     walk_with_cold,
 )
@@ -66,6 +70,8 @@ FINISHED, _INTERRUPTED, _FAILED_AHEAD = -1, -2, -3
 # The words that the threads share. `_NEXT` is written often, so it starts a cache line of its own.
 _OUTCOME, _EXIT, _UNFINISHED, _STARVED, _NEXT, _BUSY, _WORDS = 0, 1, 2, 3, 16, 17, 32
 _MOST_STACK_BYTES = 1 << 14
+_MOST_TRIPS = 256  # That a loop is taken to have.
+_SLIGHT = 100
 _FEWEST_CHUNKS = 8  # For each thread.
 
 
@@ -96,6 +102,21 @@ def _lines(slot: Slot, shape: Shape) -> Dim:
     return ceiling(dims.product(shape) * slot.dtype.itemsize, ALIGNMENT) + 1
 
 
+def _minor_kernels(step: Tiles) -> set[int]:
+    """The ids of those that are likely to do next to none of the work, and deserve little code."""
+
+    def shares(block: Block, runs: int) -> Iterator[tuple[int, int]]:
+        for inner in block.steps:
+            if isinstance(inner, Kernel):
+                yield id(inner), runs * max(guess(step_work(inner)), 1)
+            for body in blocks_of(inner):
+                trips = min(guess(inner.count), _MOST_TRIPS) if isinstance(inner, Repeat) else 1
+                yield from shares(body, runs * trips)
+
+    works = dict(shares(step.body, 1)) if step.work is not None else {}
+    return {kernel for kernel, work in works.items() if work * _SLIGHT < max(works.values())}
+
+
 class _Run(Flow):
     """`run(*own, *captures, shared, words, saved words, host, reports, first, stop, budget)`.
 
@@ -119,6 +140,7 @@ class _Run(Flow):
         super().__init__(replace(frame, pointer=lambda at: self._pointers[at].get()), caller.sites)
         self.shared, self.words, self.saved_words, self.host = builder.arguments[-8:-4]
         self.reports = builder.arguments[-4]
+        self._minor = _minor_kernels(plan.step)
 
     def emit(self) -> Value:
         loop, (first, stop, budget) = self.plan.step, self.builder.arguments[-3:]
@@ -144,6 +166,8 @@ class _Run(Flow):
                 (sweep,) = tiling.plan(step, self.frame.options.target).sweeps
                 count = self.frame.dim(dims.product(sweep.tiles.values()))
                 emit_sweep(self.frame, sweep, 0, count)
+            case Kernel((nest,)):
+                emit_nest(self.frame, nest, id(step) in self._minor)
             case Product():
                 memory = self.frame.pointer(self.plan.spare)
                 self.plan.library.multiply(self.frame, step, memory, is_alone=True)

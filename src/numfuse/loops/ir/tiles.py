@@ -48,6 +48,10 @@ class Reordered(Repeat):
     original: Repeat | None = field(default=None, compare=False)
 
 
+def as_written(loop: Repeat) -> Repeat:
+    return (loop.original or loop) if isinstance(loop, Reordered) else loop
+
+
 def counter(count: Dim) -> Value:
     """A new index for a loop or a tile step."""
     index = Value(INDEX_SCALAR, Region())
