@@ -100,3 +100,34 @@ def test_transforms_of_a_selection():
     got = nf.jit(nf.vmap(nf.value_and_grad(lowest)), backend="reference")(x)
     np.testing.assert_allclose(got[0], list(map(lowest, x)))
     np.testing.assert_allclose(got[1], 2 * x * (x <= np.sort(x)[:, 2:3]))
+
+
+def neighbours(x, y, labels):
+    far = ((x[:, None] - y) ** 2).sum(axis=2)
+    nearest = np.argsort(far, axis=1)[:, 1:4]
+    scores = np.exp(x @ y.T)
+    best = np.argpartition(scores, -2, axis=1)[:, -2:]
+    return (
+        np.take_along_axis(far, nearest, 1),
+        (labels[nearest][:, :, None] == np.arange(3)).sum(axis=1).argmax(axis=1),
+        np.take_along_axis(scores, best, 1).sum(axis=1),
+        np.median(abs(x[:, :1] - y[:, 0]), axis=1),
+    )
+
+
+def points(n, m):
+    return rng.random((n, 3)), rng.random((m, 3)), rng.integers(0, 3, m)
+
+
+def test_the_matrix_that_is_searched_is_never_whole():
+    args = points(601, 500)
+    text = check(neighbours, *args, backends=["cpu"]).lower(*args).as_text("loops")
+    assert "[300500]" not in text
+
+
+@pytest.mark.thorough
+def test_tiles_of_rows_of_run_time_size():
+    axes = {"x": {0: "n"}, "y": {0: "m"}, "labels": {0: "m"}}
+    fast = nf.jit(neighbours, strict=True, dynamic_axes=axes)
+    for n, m in ((0, 5), (1, 2), (700, 3), (3, 9000), (301, 1000)):
+        agree(fast, neighbours, *points(n, m))

@@ -58,7 +58,7 @@ def optimised(
         passes.append(("without_mesh", without_mesh))
     if is_exact:
         passes.append(("frame_states", lambda graph: attach_frame_states(graph, polls)))
-    passes += [*optimisations(fast_math), ("optimized", inline_calls)]
+    passes += [*optimisations(fast_math, for_cpu=is_exact), ("optimized", inline_calls)]
     return run_graph_passes(graph, "capture", passes)
 
 

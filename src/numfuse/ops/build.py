@@ -215,6 +215,15 @@ def reduce(combine: str, operand: Value, axes: Sequence[int] | None = None) -> V
     return _widening(Reduce(combine, tuple(axes)), operand) if axes else operand
 
 
+def bit_length(magnitude: Value) -> Value:
+    smeared = cast(magnitude, np.dtype(np.uint64))
+    for distance in (1, 2, 4, 8, 16, 32):
+        smeared = apply("bitwise_or", smeared, apply("right_shift", smeared, distance))
+    length = cast(apply("bitwise_count", smeared), INDEX)
+    length.low, length.high = 0, 64
+    return length
+
+
 def at_most(a: Dim, b: Dim) -> Value:
     """`a <= b` as a bool scalar, which is a constant if range analysis decides it."""
     if dims.nonnegative(b - a):

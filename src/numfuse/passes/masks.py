@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 
 from numfuse.ir import dims
-from numfuse.ir.graph import Graph, Node, Value
+from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ops.build import as_view
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import Reduce, identity
@@ -25,6 +25,13 @@ def plan_masks(graph: Graph) -> dict[Node, Rewrite]:
     nodes = list(graph.walk())
     counts = {node.op.count for node in nodes if isinstance(node.op, Nonzero)}
     rewrites: dict[Node, Rewrite] = {}
+    loops: dict[Region, Node | None] = {graph: None}  # The innermost one around each region.
+    for region in (regions := list[Region]([graph])) if counts else ():
+        for node in region.nodes:
+            regions += node.regions
+            loops.update(
+                dict.fromkeys(node.regions, node if node.op.trips(node) else loops[region])
+            )
     for node in nodes if counts else ():
         match node:
             case Node(Reduce(combine, [0, *_]), [root]) if root.shape[0] in counts:
@@ -36,7 +43,7 @@ def plan_masks(graph: Graph) -> dict[Node, Rewrite]:
             case _:
                 continue
         # A mask from outside a loop is compacted once, after which each pass may be short.
-        if selection.trace() and selection.positions.region is node.result.region:
+        if selection.trace() and loops[selection.positions.region] is loops[node.result.region]:
             rewrites[node] = functools.partial(finish, node, combine, selection)
     return rewrites
 

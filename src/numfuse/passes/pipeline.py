@@ -8,6 +8,7 @@ from numfuse.ir.graph import Graph, Node
 from numfuse.ir.printer import to_text
 from numfuse.ir.verifier import verify
 from numfuse.passes.dead_code import remove_dead_code
+from numfuse.passes.groups import tabulate_groups
 from numfuse.passes.hoisting import hoist
 from numfuse.passes.masks import plan_masks
 from numfuse.passes.restructure import plan_restructuring
@@ -28,8 +29,11 @@ def run_graph_passes(graph: Graph, made_by: str, passes: Sequence[Pass[Graph]]) 
     return run_passes(graph.name, graph, [(made_by, unchanged), *passes], verify, to_text)
 
 
-def optimisations(fast_math: bool) -> list[Pass[Graph]]:
-    """Each pass that changes anything simplifies its result."""
+def optimisations(fast_math: bool, for_cpu: bool = False) -> list[Pass[Graph]]:
+    """Each pass that changes anything simplifies its result.
+
+    Those `for_cpu` rely on its quick scatters, and on its fusion to keep their arrays unstored.
+    """
 
     def first(graph: Graph) -> Graph:
         # Dead results hide simpler control flow from the first sweep.
@@ -43,6 +47,10 @@ def optimisations(fast_math: bool) -> list[Pass[Graph]]:
         new = hoist(graph)
         return graph if new is graph else simplify(remove_dead_code(new), fast_math)
 
+    def tabulated(graph: Graph) -> Graph:
+        new = tabulate_groups(graph) if for_cpu else graph
+        return graph if new is graph else simplify(new, fast_math)
+
     def versioned(graph: Graph) -> Graph:
         new = version_loops(graph)
         return graph if new is graph else simplify(new, fast_math, sweeps=2)
@@ -53,6 +61,7 @@ def optimisations(fast_math: bool) -> list[Pass[Graph]]:
         ("selections", lambda graph: following(graph, plan_selections(graph))),
         ("restructure", lambda graph: following(graph, plan_restructuring(graph, fast_math))),
         ("hoist", hoisted),
+        ("groups", tabulated),
         ("version", versioned),
     ]
 

@@ -33,7 +33,7 @@ def version_loops(graph: Graph) -> Graph:
     return _Versioner(plans).graph(graph) if plans else graph
 
 
-def _runs_through(loop: Node) -> bool:
+def runs_through(loop: Node) -> bool:
     _, *conditions = loop.op.controls(loop)
     return all(map(uniform, conditions)) and not may_never_end(loop)
 
@@ -42,11 +42,11 @@ def _plan(region: Region, plans: dict[Node, set[Value]], in_parallel_loop: bool)
     for node in region.nodes:
         is_vectorised = in_parallel_loop
         if node.op.trips(node):
-            is_vectorised &= _runs_through(node) and not _has_own_count(node)
+            is_vectorised &= runs_through(node) and not _has_own_count(node)
             # Vectors across an outer loop need the inner one to have one count in every lane.
             if (tags := _settling(node)) and (not is_vectorised or _settles_at_once(node, tags)):
                 plans[node] = tags
-            is_vectorised |= _runs_through(node) and all(value.ndim for value in node.results)
+            is_vectorised |= runs_through(node) and all(value.ndim for value in node.results)
         for inner in node.regions:
             _plan(inner, plans, is_vectorised)
 
@@ -143,7 +143,7 @@ class _Versioner(Cloner):
         operands = [count, starts, *initial, build.constant(0, INDEX), proceed]
         *state, done, again = emit(Loop(), operands, [body]).results
         done.low, done.high = 0, dims.maximum(count.dim, 0)
-        return [*state, done, proceed if _runs_through(loop) else again]
+        return [*state, done, proceed if runs_through(loop) else again]
 
     def _settled(
         self, loop: Node, tags: Sequence[int], state: Sequence[Value], done: Value, proceed: Value

@@ -69,6 +69,8 @@ from numfuse.loops.ir.program import (
 from numfuse.loops.passes.demand import Demand, plan_demand
 from numfuse.loops.passes.memory import alias_classes
 from numfuse.loops.passes.producer_consumer import tile_products
+from numfuse.loops.passes.scatters import strip_scatters
+from numfuse.loops.passes.sorted_rows import tile_sorts
 from numfuse.loops.passes.time_tiling import tile_passes
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects.draws import Draw
@@ -93,6 +95,8 @@ def lower_for(
     passes: list[Pass[Program]] = [
         ("repack", partial(repack, target=target)),
         ("tile_products", partial(tile_products, threads=threads)),
+        ("tile_sorts", tile_sorts),
+        ("strip_scatters", partial(strip_scatters, fast_math=fast_math)),
         ("share_loops", partial(share_loops, target=target) if shares_loops else unchanged),
         ("tile_passes", partial(tile_passes, threads=threads)),
         ("plan_tiles", partial(plan_tiles, target=target)),

@@ -29,7 +29,7 @@ from numfuse.ir.sizes import follow_inputs, guess, is_likely_at_most
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot
 from numfuse.loops.ir.program import Kernel, Nest
 from numfuse.loops.passes.grouping import long_axes
-from numfuse.loops.passes.partial_reductions import split_reductions
+from numfuse.loops.passes.partial_reductions import rereads_long_arrays, split_reductions
 
 PARALLEL_WORK = 1 << 17  # Below this much `Nest.work`, waking other threads does not pay.
 TASK_WORK = 1 << 16
@@ -40,6 +40,7 @@ _FEW_ROWS = 4  # So many may be unrolled together.
 _VECTOR_BLOCK = 64
 _TRANSPOSED_BLOCK = 64
 _MOST_PARTS = 64
+_REREAD_PART, _MOST_REREAD_PARTS = 2048, 256
 _FEWEST_ROWS_IN_PART = 32
 _LARGEST_PARTIAL = 1 << 16
 
@@ -164,6 +165,8 @@ def _should_split(nest: Nest) -> bool:
     """Whether threads should share the first reduced axis, each with a partial result."""
     if not nest.reduced:
         return False
+    if rereads_long_arrays(nest):
+        return True
     first, results = min(nest.reduced), volume(nest, free_axes(nest))
     if first == 0 and guess(nest.sizes[0]) >= 2 * _FEWEST_ROWS_IN_PART:
         return results <= _LARGEST_PARTIAL
@@ -177,7 +180,10 @@ def _split(nest: Nest, vector: int | None) -> Tiling:
     multiple = _VECTOR_BLOCK if first == vector else 1
     fewest = _FEWEST_ROWS_IN_PART if first == 0 and vector in free else 1
     shortest = -(-max(fewest, TASK_WORK // row) // multiple) * multiple
-    block = dims.maximum(shortest, ceiling(size, _MOST_PARTS * multiple) * multiple)
+    most = _MOST_PARTS
+    if rereads_long_arrays(nest):  # A part should stay in the nearest cache for all the rows.
+        shortest, most = _REREAD_PART, _MOST_REREAD_PARTS
+    block = dims.maximum(shortest, ceiling(size, most * multiple) * multiple)
     cut = _Cut(nest.sizes, {first: block})
     if not cut.tiles:
         return Tiling((Sweep((nest,), nest.work),))

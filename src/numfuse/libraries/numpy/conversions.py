@@ -197,7 +197,7 @@ def _is_integer(number: Traced, /) -> Any:
 
 @method("bit_length")
 def _bit_length(number: Traced, /) -> Any:
-    return python_scalar(python_ints.bit_length(apply("absolute", whole_number(number.value))))
+    return python_scalar(build.bit_length(apply("absolute", whole_number(number.value))))
 
 
 @method("bit_count")

@@ -39,8 +39,15 @@ from numfuse.ops.indexing import Gather, Scatter
 
 
 def _tally(size: Dim, bins: Value, weights: Value | None) -> Value:
-    amounts = build.full(bins.shape, 1, INDEX) if weights is None else weights
+    amounts = build.full(bins.shape, 1, INDEX)
+    amounts = amounts if weights is None else build.reshape(weights, bins.shape)
     return Scatter("add")(build.full((size,), 0, amounts.dtype), amounts, bins)
+
+
+def _unravelled(value: Value) -> Value:
+    """The array that was ravelled, if that is computed, since ravelling it would store it."""
+    source = build.unreshaped(value)
+    return source if source.producer and source.producer.op.is_pointwise else value
 
 
 @implements(np.bincount)
@@ -51,20 +58,20 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     np.bincount(
         np.ones(1, source.dtype), None if weights is None else np.ones(1, strong(weights).dtype)
     )
-    bins, least = value_of(source, INDEX), as_size(minlength)
+    bins, least = build.cast(_unravelled(source.value), INDEX), as_size(minlength)
     require(build.at_most(0, least), ValueError, "'minlength' must not be negative")
     lowest, highest = (build.reduce(name, bins) for name in ("minimum", "maximum"))
     message = "'list' argument must have no negative elements"
     require(build.apply("greater_equal", lowest, 0), ValueError, message)
     highest = build.apply("maximum", highest, -1)
     require(build.apply("less", highest, 2**60), ValueError, "array is too big")
-    if bins.shape == (0,):  # NumPy then gives integers, whatever the weights.
+    if source.dims == (0,):  # NumPy then gives integers, whatever the weights.
         weights = None
     if weights is not None:
         message = "The weights and list don't have the same length."
-        weights = fit(value_of(weights, FLOAT64), bins.shape, message)
+        weights = fit(value_of(weights, FLOAT64), source.dims, message)
         refuse_if(
-            equal(bins.shape[0], 0),
+            equal(source.dims[0], 0),
             "`bincount` with weights is given no elements, for which NumPy changes its dtype",
             "test for an empty array first, or add into `np.zeros(size)` with `np.add.at`",
         )
@@ -171,7 +178,7 @@ def _histogram(
         amounts = build.cast(
             amounts, np.result_type(dtype, FLOAT64) if dtype.kind in "fc" else dtype
         )
-    located = _locate(sample, edges, is_even=not strong(bins).ndim)
+    located = _locate(fresh(_unravelled(sample.value)), edges, is_even=not strong(bins).ndim)
     counts = converted(_counts([located], [edges], amounts), dtype)
     if static(density):
         return counts / converted(np.diff(edges), FLOAT64) / np.sum(counts), edges

@@ -16,7 +16,6 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL
-from numfuse.libraries.numpy import python_ints
 from numfuse.libraries.numpy.along import as_size
 from numfuse.libraries.numpy.linear_systems import inverse
 from numfuse.libraries.numpy.matrix_operands import one_matrix, square, stack_of_squares
@@ -39,7 +38,7 @@ def _by_squaring(a: TracedArray, n: Dim) -> TracedArray:
         is_set = build.cast(build.apply("bitwise_and", is_set, 1), BOOL)
         return [*build.branch(is_set, lambda: [product(squared, base, a.dtype)], lambda: [squared])]
 
-    steps = dims.maximum(python_ints.bit_length(build.dim_value(n)).dim - 1, 0)
+    steps = dims.maximum(build.bit_length(build.dim_value(n)).dim - 1, 0)
     (power,) = repeat(steps, [base], step)
     return fresh(build.select(equal(n, 0), identity_like(base), power), layout_known=False)
 

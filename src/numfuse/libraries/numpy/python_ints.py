@@ -139,13 +139,6 @@ def power(base: Value, exponent: Value) -> Value:
     return result
 
 
-def bit_length(magnitude: Value) -> Value:
-    smeared = build.cast(magnitude, UINT64)
-    for distance in (1, 2, 4, 8, 16, 32):
-        smeared = apply("bitwise_or", smeared, apply("right_shift", smeared, distance))
-    return bounded(build.cast(apply("bitwise_count", smeared), INDEX), 0, 64)
-
-
 def _by_doubling(
     combine: Callable[[Value, Value], Value], neutral: Value, item: Value, times: Value
 ) -> Value:
@@ -156,7 +149,7 @@ def _by_doubling(
         total = select(apply("equal", is_set, 1), combine(total, doubled), total)
         return [total, combine(doubled, doubled)]
 
-    return repeat(bit_length(times).dim, [neutral, item], step)[0]
+    return repeat(build.bit_length(times).dim, [neutral, item], step)[0]
 
 
 def modular_power(base: Value, exponent: Value, modulus: Value) -> Value:

@@ -16,10 +16,11 @@ from numfuse.frontend.values.storage import Windowed, retype
 from numfuse.frontend.values.tracers import TracedArray, TracedScalar, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Value
+from numfuse.ir.graph import Node, Value
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.libraries.numpy.operands import flat, folded
 from numfuse.ops import build
+from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.views import Window
 
@@ -44,23 +45,36 @@ def coordinates(positions: Value, shape: Shape) -> list[Value]:
     return [positions, *reversed(found)]
 
 
+def _unshifted(index: Value) -> tuple[Value, int]:
+    """An array and a small number whose sum this is, so that `i` and `i + 1` share their range."""
+    match index.producer:
+        case Node(Elementwise("add" | "subtract" as name), [source, other]):
+            number = build.known(other)
+            if number is not None and not number.ndim and abs(int(number)) < 2**31:
+                return source, int(number) if name == "add" else -int(number)
+    return index, 0
+
+
 def checked_indexes(index: Value, size: Dim, axis: int = 0, unless: Value | None = None) -> Value:
     """An array of indexes, checked, with the negative ones counted from the start."""
     known = build.known(index)
     index = build.cast(index, INDEX)
     low: Dim
     high: Dim
+    shift = 0
     if known is None or 0 in index.shape:
-        low, high = (build.reduce(name, index).dim for name in ("minimum", "maximum"))
+        source, shift = _unshifted(index)
+        low, high = (build.reduce(name, source).dim for name in ("minimum", "maximum"))
     else:
         low, high = int(known.astype(INDEX).min()), int(known.astype(INDEX).max())
-    above = build.at_most(-size, low)
-    inside = build.all_of(above, build.at_most(high, size - 1))
+    above = build.at_most(-size - shift, low)
+    inside = build.all_of(above, build.at_most(high, size - 1 - shift))
     is_above = build.known(above)
     culprit = build.select(above, high, low) if is_above is None else high if is_above else low
+    culprit = build.add(culprit, shift) if shift else culprit
     message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
     require(build.any_of(inside, *filter(None, [unless])), IndexError, message, culprit, size)
-    if dims.nonnegative(low):
+    if dims.nonnegative(low + shift):
         return index
     return build.select(build.apply("less", index, 0), build.add(index, size), index)
 

@@ -20,10 +20,10 @@ from numfuse.ir.types import BOOL, INDEX
 from numfuse.libraries.numpy.along import counting, gather_along
 from numfuse.libraries.numpy.operands import flat, merge_last, one_axis, static, strong
 from numfuse.libraries.numpy.selection import true_positions
-from numfuse.libraries.numpy.sorting import insertion_points
 from numfuse.ops import build
 from numfuse.ops.build import apply, repeat
 from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.indexing.searching import insertion_points
 from numfuse.ops.reductions import Accumulate, ArgSort, Sort
 from numfuse.ops.sources import Undefined
 from numfuse.ops.tools import row

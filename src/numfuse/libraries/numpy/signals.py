@@ -28,10 +28,10 @@ from numfuse.libraries.numpy.operands import (
     require_all,
     strong,
 )
-from numfuse.libraries.numpy.sorting import insertion_points
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.indexing import Gather
+from numfuse.ops.indexing.searching import insertion_points
 from numfuse.ops.slopes import differentiated_as
 from numfuse.ops.tools import row
 from numfuse.ops.views import Window

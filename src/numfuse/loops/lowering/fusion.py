@@ -20,12 +20,14 @@ from dataclasses import dataclass, field
 
 from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.shapes import at_most, static_size
+from numfuse.ir.types import BOOL, INDEX_SCALAR
 from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.lowering.concatenations import is_join
 from numfuse.ops.control import If
 from numfuse.ops.effects import Safepoint
 from numfuse.ops.fusible import Cone, Fusible, Pointwise, Read
-from numfuse.ops.reductions import Accumulate
+from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.reductions import Accumulate, Reduce
 from numfuse.ops.sources import Undefined
 from numfuse.ops.views import Concatenate, Reshape
 from numfuse.passes.dead_code import may_never_end
@@ -33,6 +35,8 @@ from numfuse.passes.dead_code import may_never_end
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
 _MOST_COPIES = 16
 _CHEAP = 3  # So few additions cost less than storing their result and loading it again.
+_CHEAP_MASK = 16
+_CHEAP_BESIDE_SCATTER = 32  # In vectors, so many take no longer than one update of an element.
 _MOST_JOINS = 16
 _MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
 _MOST_HELD, _SMALL_BYTES = 3, 4 << 20
@@ -66,6 +70,9 @@ class _Readers:
     in_memory: bool = False  # By something that can follow strides but cannot compute.
     last: int = -1
     uncuttable: bool = False  # By a stage that could not be cut where the value's parts meet.
+    # By a stage that is not a scatter or the check of its indexes, and by one that is no reduction.
+    beyond_scatters: bool = False
+    beyond_reductions: bool = False
 
     def add(self, other: _Readers, step: Hashable = None) -> None:
         if len(self.paths) < 2:
@@ -73,6 +80,8 @@ class _Readers:
         self.repeated |= other.repeated
         self.in_memory |= other.in_memory
         self.uncuttable |= other.uncuttable
+        self.beyond_scatters |= other.beyond_scatters
+        self.beyond_reductions |= other.beyond_reductions
         self.last = max(self.last, other.last)
 
 
@@ -86,6 +95,7 @@ class Fusion:
         self._readers: dict[Value, _Readers] = {}
         self._overwritten: dict[Region, set[Value]] = {}
         self._dead: set[Node] = set()
+        self._gathered: set[Value] = set()  # Made from gathers, perhaps of what a scatter updates.
         self._reasons: dict[Value, StoreReason] = {}
         self._plan(graph)
 
@@ -146,6 +156,8 @@ class Fusion:
         parts = [self._cone(operand) for operand in dict.fromkeys(node.operands)]
         costs, loads, depths, copies, flats, joins = zip(_LEAF, *parts, strict=True)
         depth = max(depths) + 1
+        if isinstance(node.op, Gather) or not self._gathered.isdisjoint(node.operands):
+            self._gathered.add(node.result)
         if not is_join(node):
             below = Cone(sum(costs), sum(loads), depth, max(copies), all(flats), sum(joins))
             cone = rules_of(node).cone(node, below)
@@ -170,6 +182,8 @@ class Fusion:
                 continue
             needed.update(node.uses)
             through = _Readers({position}, last=position)
+            through.beyond_scatters = not _serves_scatter(node)
+            through.beyond_reductions = not isinstance(node.op, Reduce)
             if len(node.results) == 1 and node.result in self._cones:
                 own = self._readers[node.result] = readers.get(node.result, through)
                 if reason := self._reason_to_store(node, own, node.result in yielded):
@@ -230,10 +244,15 @@ class Fusion:
         cone = self._cones[value]
         if readers.in_memory or (readers.uncuttable and is_join(node)):
             return StoreReason.IN_MEMORY if readers.in_memory else StoreReason.JOIN
+        if _is_mask(node) and not (cone.loads or readers.beyond_reductions):
+            if cone.cost <= _CHEAP_MASK:  # It compares broadcasts, and is far larger than they are.
+                return None
         if readers.repeated:
             is_slight = cone.cost <= (1 if cone.loads else 4) and cone.loads <= 1
             return None if is_slight else StoreReason.REPEATED
         is_cheap = cone.loads <= 1 and cone.cost <= _CHEAP
+        if not (readers.beyond_scatters or value in self._gathered):
+            is_cheap |= cone.cost <= _CHEAP_BESIDE_SCATTER
         return None if len(readers.paths) <= 1 or is_cheap else StoreReason.SHARED
 
     def _release_early(self, region: Region) -> None:
@@ -301,6 +320,16 @@ class Fusion:
 
     def _overwrites(self, node: Node) -> list[Value]:
         return [prefix_source(value) for value in self._taken_by(node) if value.ndim]
+
+
+def _serves_scatter(node: Node) -> bool:
+    """Whether it is a scatter, or finds the range of some integers, as a check of indexes does."""
+    is_range = isinstance(node.op, Reduce) and node.op.combine in ("minimum", "maximum")
+    return isinstance(node.op, Scatter) or (is_range and node.result.type == INDEX_SCALAR)
+
+
+def _is_mask(node: Node) -> bool:
+    return node.op.is_pointwise and BOOL in (node.result.dtype, node.operands[-1].dtype)
 
 
 def _must_run(node: Node) -> bool:

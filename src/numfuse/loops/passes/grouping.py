@@ -36,6 +36,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.ir.reasons import Apart, StoreReason
 from numfuse.loops.passes.dependence import is_independent, may_meet
+from numfuse.loops.passes.partial_reductions import rereads_long_arrays
 from numfuse.loops.passes.rewriting import rewrite_blocks
 
 _log = logging.getLogger(__name__)
@@ -220,6 +221,8 @@ def _shared_depth(nests: Sequence[Nest]) -> int | Apart:
         is_free = not loose or is_independent(nests, axis, axis, written - loose)
         return None if is_free else Apart.NEIGHBOURS
 
+    if any(map(rereads_long_arrays, nests)):
+        return Apart.TOTAL
     if reason := obstacle(0):
         return reason
     depth = next(filter(obstacle, range(1, len(sizes))), len(sizes))

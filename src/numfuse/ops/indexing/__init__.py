@@ -7,6 +7,7 @@ range and not negative: capture has checked and wrapped them.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import field
 from typing import ClassVar
 
 import numpy as np
@@ -63,9 +64,11 @@ class Scatter(Modification):
     """The base after `base[indexes] = update`, applied in C order so that the last write wins.
 
     `combine` is "set", or the name of a binary `Elementwise` function, applied as `ufunc.at`.
+    Unless they are `in_order`, the updates may be grouped freely, as the terms of a `Reduce` may.
     """
 
     combine: str = "set"
+    in_order: bool = field(default=True, kw_only=True)
 
     def infer(self, base: ArrayType, update: ArrayType, *indexes: ArrayType) -> ArrayType:
         require(update == _selected(base, indexes), "an update does not fit its indexes")
