@@ -31,7 +31,7 @@ def test_a_deposit_stores_no_index(fast_math):
     fast = check(deposit, x, y, mass, backends=CPU, exact=not fast_math, fast_math=fast_math)
     text = loops(fast, x, y, mass)
     assert "int64[20003]" not in text
-    assert ("reducing" in text) == fast_math
+    assert ("reducing" in text) == ("private" in text) == fast_math
     for stray, message in ((8.5, "index 9 is"), (-9.5, "index -10 is"), (np.nan, "out of bounds")):
         x[-2] = stray
         with pytest.raises(IndexError, match=message):

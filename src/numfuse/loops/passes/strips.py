@@ -21,10 +21,8 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node
 from numfuse.ir.shapes import at_most, ceiling, static_size, unravel
-from numfuse.ir.types import BOOL
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import (
-    Apply,
     Expression,
     Indirect,
     Kept,
@@ -47,9 +45,10 @@ from numfuse.loops.ir.program import (
     Reduction,
     Step,
     Store,
+    nests_of,
+    walk,
 )
-from numfuse.loops.ir.tiles import counter, named, plain_loop, tile_step
-from numfuse.ops.elementwise import Elementwise
+from numfuse.loops.ir.tiles import counter, is_less, named, plain_loop, tile_step
 from numfuse.ops.reductions import COMBINERS
 
 STRIP = 128  # Points. The processor overlaps the two stages of so few.
@@ -136,11 +135,14 @@ def in_parts(
     work = points * sum(
         Nest((), (at.store(at.place, at.term),)).cost + _UPDATE_COST for at in updates
     )
-    tiles = tile_step(part, parts, [*steps, *steps_for(first, count)], work, (), reductions, origin)
+    steps += steps_for(first, count)
+    stored = (at for step in walk(Block(steps)) for nest in nests_of(step) for at in nest.stores)
+    targets = {item.slot for item in reductions}
+    private = [at for at in dict.fromkeys(at.place.slot for at in stored) if at not in targets]
+    tiles = tile_step(part, parts, steps, work, private, reductions, origin)
     if isinstance(most, int):
         return [*ahead, tiles]
-    pays = Apply(Elementwise("less"), (Position(1), Position(most)), BOOL)
-    return [Branch(pays, (Block([*ahead, tiles]), Block(otherwise)))]
+    return [Branch(is_less(1, most), (Block([*ahead, tiles]), Block(otherwise)))]
 
 
 # Given a strip's vector stage and its first point, the steps that run that stage.
