@@ -67,8 +67,8 @@ def test_scipy_raises_its_own_errors(options):
         nf.jit(filtered)(X)
 
 
-@pytest.mark.parametrize("x", [np.arange(9), np.ones((2, 0))], ids=["integers", "empty"])
-def test_other_inputs_are_host_calls(x):
+def test_a_sum_that_is_rounded_and_then_truncated_is_a_host_call():
+    x = np.arange(9)
     with pytest.warns(Warning, match="correlate1d"):
         found = nf.jit(lambda x: correlate1d(x, WEIGHTS))(x)
     np.testing.assert_array_equal(found, correlate1d(x, WEIGHTS), strict=True)

@@ -143,7 +143,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(function, type):
             return objects.call_special(function, "__call__", *args, **kwargs)
         make = functools.partial(objects.instantiate, function, args, kwargs)
-        if (result := library_source.instantiated(function, make)) is not DECLINED:
+        if (result := library_source.attempted(function, make)) is not DECLINED:
             return result
     return _call_library(function, args, kwargs)
 

@@ -19,13 +19,15 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
+import numpy as np
+
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.sources import Fixed, Lookup, Source
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.effects import Effect
-from numfuse.frontend.origins import is_covered, is_third_party, is_users, may_be_numeric
+from numfuse.frontend.origins import COVERED, is_covered, is_third_party, is_users, may_be_numeric
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import lowerings, representations, structures
@@ -34,7 +36,9 @@ from numfuse.frontend.values.tracers import Opaque, Traced
 from numfuse.ir.graph import Node
 
 _MOST_CALLS = 64
-_MOST_COVERED_CALLS = 512  # Such a class is known to be worth following.
+_MOST_COVERED_CALLS = 512  # What is covered is known to be worth following.
+# From what is covered, these are the library's answer. Others may show that its source has changed.
+_BAD_INPUT = (ValueError, RuntimeError, NotImplementedError, np.exceptions.AxisError)
 _log = logging.getLogger(__name__)  # At the level DEBUG, it says why an attempt was given up.
 
 
@@ -53,8 +57,19 @@ def captured(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return DECLINED
     if function in trace.decisions[Topic.UNCAPTURED]:
         return DECLINED
-    most = _MOST_COVERED_CALLS if any(map(is_covered, args[:1])) else _MOST_CALLS
+    is_named = f"{function.__module__}.".startswith(tuple(COVERED.get(function.__qualname__, ())))
+    most = _MOST_COVERED_CALLS if is_named or any(map(is_covered, args[:1])) else _MOST_CALLS
     return _attempt(function, functools.partial(_enter, function, args, kwargs), most)
+
+
+def from_source(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For a lowering: what the source of a library's function gives, whatever its own lowering."""
+    if type(function) is not FunctionType:
+        raise lowerings.Unlowered
+    result = attempted(function, functools.partial(_enter, function, args, kwargs))
+    if result is DECLINED:
+        raise lowerings.Unlowered
+    return result
 
 
 def _has_state(item: Any) -> bool:
@@ -62,14 +77,14 @@ def _has_state(item: Any) -> bool:
     return is_users_object or is_covered(item) or is_readable(item)
 
 
-def instantiated(cls: type, make: Callable[[], Any]) -> Any:
-    """What `make` gives, which runs the constructor of a covered class, or DECLINED."""
+def attempted(callee: Any, run: Callable[[], Any]) -> Any:
+    """What `run` gives, which follows a covered function or constructor, or DECLINED."""
     trace = session()
     if trace.library_calls is not None:
-        return make()
-    if cls in trace.decisions[Topic.UNCAPTURED]:
+        return run()
+    if callee in trace.decisions[Topic.UNCAPTURED]:
         return DECLINED
-    return _attempt(cls, make, _MOST_COVERED_CALLS)
+    return _attempt(callee, run, _MOST_COVERED_CALLS)
 
 
 def is_readable(item: Any) -> bool:
@@ -98,13 +113,18 @@ def captured_method(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _attempt(function: Any, run: Callable[[], Any], most_calls: int) -> Any:
     trace = session()
     scope, start, trace.library_calls = trace.scope, len(trace.scope.nodes), most_calls
+    is_known, may_break = most_calls == _MOST_COVERED_CALLS, trace.may_break_here()
     try:
         with representations.cheaply():
             result = run()
+        if is_known and may_break:  # A call that is refused at run time is replayed.
+            return result
         # A refusal that waits for run time would fail where a host call succeeds.
         if not any(getattr(op, "kind", None) is CaptureError for op in _ops(scope.nodes[start:])):
             return result
-    except (Exception, representations.Costly):
+    except (Exception, representations.Costly) as error:
+        if is_known and not may_break and type(error) in _BAD_INPUT:
+            raise
         _log.debug("%s is not followed", lowerings.name_of(function), exc_info=True)
     finally:
         trace.library_calls = None

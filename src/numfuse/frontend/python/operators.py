@@ -109,6 +109,8 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
                 candidates.insert(0, (left, f"__i{name}__", right))
             if (result := _overloaded(candidates)) is not DECLINED:
                 return result
+    if type(left) is str and type(right) in (tuple, list) and name in ("eq", "ne"):
+        return name == "ne"
     if isinstance(left, Deferred | str):
         is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
         is_deferred = is_text and has_tracers((left, right))

@@ -42,6 +42,9 @@ _QUESTIONS = (
     *(f"is_{library}_{kind}" for library in _LIBRARIES for kind in ("array", "namespace")),
     "is_array_api_strict_namespace",
 )
-for _module in ("array_api_compat", "scipy._lib.array_api_compat"):  # SciPy has its own copy.
+# SciPy has its own copy, which 1.18 has moved.
+for _module in (f"{home}array_api_compat" for home in ("", "scipy._lib.", "scipy._external.")):
     for _name in _QUESTIONS:
         _answer_from_examples(_module, _name)
+    # It restates NumPy's function in terms of private ones, for the sake of NumPy 1.
+    implements_once_imported(f"{_module}.numpy.linalg", "solve")(lambda a, b: np.linalg.solve(a, b))

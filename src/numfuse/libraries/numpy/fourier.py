@@ -24,12 +24,12 @@ from numfuse.ops import build
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.sources import Iota
 
-_FORWARD_SCALINGS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
+FORWARD_SCALINGS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 # A Hermitian transform is a real one in the other direction, with its spectrum conjugated.
 _HERMITIAN = {"hfft": "irfft", "ihfft": "rfft"}
 
 
-def _resized(rows: Value, size: Dim) -> Value:
+def resized(rows: Value, size: Dim) -> Value:
     """Cut short, or padded with zeros."""
     last, own = rows.ndim - 1, rows.shape[-1]
     kept = build.slice_axis(rows, last, 0, dims.minimum(own, size))
@@ -51,16 +51,16 @@ def _transform(
     length = length if n is None else as_size(n)
     message = "Invalid number of FFT data points ({}) specified."
     require(build.at_most(1, length), ValueError, message, length)
-    if norm not in _FORWARD_SCALINGS:
+    if norm not in FORWARD_SCALINGS:
         raise ValueError(f'Invalid norm value {norm}; should be "backward", "ortho" or "forward".')
     if kind == "rfft" and a.dtype.kind == "c":
         raise TypeError(f"{name} needs a real array")
-    scaling, length = _FORWARD_SCALINGS[norm], dims.maximum(length, 0)
+    scaling, length = FORWARD_SCALINGS[norm], dims.maximum(length, 0)
     op = Fourier(kind, length, 1 - scaling if name.startswith("i") else scaling)
 
     rows = build.move_axis(a.value, axis, a.ndim - 1)
     rows = build.cast(rows, np.result_type(a.dtype, 1.0 if kind == "rfft" else 1j))
-    rows = _resized(rows, dims.floordiv(length, 2) + 1 if kind == "irfft" else length)
+    rows = resized(rows, dims.floordiv(length, 2) + 1 if kind == "irfft" else length)
     rows = op(build.apply("conjugate", rows) if name == "hfft" else rows)
     rows = build.apply("conjugate", rows) if name == "ihfft" else rows
     value = build.move_axis(rows, a.ndim - 1, axis)

@@ -52,6 +52,9 @@ class Flags:
     def __getattr__(self, name: str) -> bool:
         if name not in self._LAYOUT:
             raise unsupported(f"`.flags.{name}`", "read it outside the compiled function")
+        is_dense = self._array.cell.layout_known and self._array.is_dense(range(self._array.ndim))
+        if is_dense and name in ("c_contiguous", "contiguous"):  # Whatever its sizes.
+            return True
         return bool(getattr(_stand_in(self._array, _memory()).flags, name))
 
     def __getitem__(self, key: str) -> Any:

@@ -1,0 +1,156 @@
+"""`cdist`, `pdist` and `squareform`.
+
+A metric is a function of two arrays of rows. `cdist` gives it rows that broadcast against each
+other, and `pdist` the two rows of each pair. Neither is stored, since they fuse with the sum.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numfuse.frontend.control import regions
+from numfuse.frontend.values.convert import as_index, asarray, equal, fit, require, value_of
+from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
+from numfuse.frontend.values.specialisation import prefer_static
+from numfuse.frontend.values.tracers import fresh, python_int
+from numfuse.ir import dims
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import INDEX
+from numfuse.libraries.numpy.along import counting
+from numfuse.libraries.numpy.operands import FLOAT64, converted, require_all, static
+from numfuse.libraries.scipy.splines import take
+from numfuse.ops import build
+from numfuse.ops.slopes import differentiated_as
+
+_PACKAGE = "scipy.spatial.distance"
+_Pairing = Callable[..., tuple[Any, Any]]  # From the arrays of points to their rows, paired.
+_POWERS = {"cityblock": 1, "euclidean": 2, "chebyshev": math.inf, "minkowski": 2}
+# Those that take `w`, as sums of the terms that `total` weights.
+_WEIGHTED: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "sqeuclidean": lambda u, v, total: total((u - v) ** 2),
+    "hamming": lambda u, v, total: total(1.0 * (u != v)) / total(np.ones_like(u)),
+    "braycurtis": lambda u, v, total: total(abs(u - v)) / total(abs(u + v)),
+    "canberra": lambda u, v, total: total(abs(u - v) / (abs(u) + abs(v) + ((u == 0) & (v == 0)))),
+}
+
+
+def _real(item: Any, *shape: Dim | None) -> Any:
+    """In double precision. What has another shape or is complex is left for SciPy to reject."""
+    array = asarray(item)
+    if array.ndim != len(shape) or array.dtype.kind == "c":
+        raise Unlowered
+    sizes = tuple(own if n is None else n for n, own in zip(shape, array.dims, strict=True))
+    return fresh(fit(value_of(array, FLOAT64), sizes, "the numbers of columns differ"))
+
+
+def _root(total: Any, p: Any = 2) -> Any:
+    """The distance from a point to itself has no slope, as for `np.linalg.norm`."""
+
+    def plain(total: Any) -> Any:
+        return np.sqrt(total) if p == 2 else total ** (1 / p)
+
+    def model() -> Value:
+        return value_of(np.where(total == 0, 0, plain(np.where(total == 0, 1, total))))
+
+    return fresh(differentiated_as(plain(total).value, model))
+
+
+def _norm(gaps: Any, p: Any, total: Callable[[Any], Any]) -> Any:
+    if p == math.inf:
+        return np.max(np.where(np.isnan(gaps), 0, abs(gaps)), -1, initial=0)
+    if p == 1:
+        return total(abs(gaps))
+    return _root(total(gaps * gaps if p == 2 else abs(gaps) ** p), p)
+
+
+def _weighted(metric: str, u: Any, v: Any, w: Any = None, **options: Any) -> Any:
+    p = static(options.pop("p", 2)) if metric == "minkowski" else _POWERS.get(metric, 1)
+    if options or not p > 0 or (w is not None and p == math.inf):
+        raise Unlowered
+    if w is not None:
+        w = _real(w, u.dims[-1])
+        require_all(~(w < 0), ValueError, "Input weights should be all non-negative")
+
+    def total(terms: Any) -> Any:
+        return (terms if w is None else w * terms).sum(-1)
+
+    return _norm(u - v, p, total) if metric in _POWERS else _WEIGHTED[metric](u, v, total)
+
+
+def _distances(points: list[Any], pair: _Pairing, metric: Any, options: dict[str, Any]) -> Any:
+    if not isinstance(metric, str) or options.pop("out", None) is not None:
+        raise Unlowered
+    metric, width = metric.lower(), points[0].dims[1]
+    if metric in _POWERS or metric in _WEIGHTED:
+        return _weighted(metric, *pair(*points), **options)
+    if metric in ("cosine", "correlation") and not options:
+        points = [x - x.mean(1, keepdims=True) if metric == "correlation" else x for x in points]
+        u, v = pair(*(x / np.sqrt((x * x).sum(1, keepdims=True)) for x in points))
+        return 1 - np.clip((u * v).sum(-1), -1, 1)
+    gaps = np.subtract(*pair(*points))
+    if metric == "seuclidean" and options.keys() <= {"V"}:
+        given = options.get("V")
+        spread = np.vstack(points).var(0, ddof=1) if given is None else _real(given, width)
+        return _root((gaps * gaps * (1 / spread)).sum(-1))
+    if metric == "mahalanobis" and options.keys() == {"VI"} and options["VI"] is not None:
+        return _root((gaps @ _real(options["VI"], width, width) * gaps).sum(-1))
+    raise Unlowered
+
+
+@implements_once_imported(_PACKAGE, "cdist")
+def _cdist(XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Any:
+    first = _real(XA, None, None)
+    points = [first, _real(XB, None, first.dims[1])]
+    return fresh(_distances(points, lambda a, b: (a[:, None], b[None]), metric, options).value)
+
+
+def _pairs(count: Dim) -> tuple[Any, Any]:
+    """The row and the column of each place above a diagonal, row by row."""
+    total = dims.maximum(count * (count - 1) // 2, 0)
+    left = fresh(counting(total))[::-1]  # From the end, the rows have 1, 2, 3, ... places.
+    below = converted((np.sqrt(8.0 * left + 1) - 1) / 2, INDEX)
+    last = python_int(count - 1)
+    return last - 1 - below, last - left + ((below * (below + 1)) >> 1)
+
+
+@implements_once_imported(_PACKAGE, "pdist")
+def _pdist(X: Any, metric: Any = "euclidean", **options: Any) -> Any:
+    points = _real(X, None, None)
+    rows, columns = _pairs(points.dims[0])
+    return _distances([points], lambda x: (take(x, rows), take(x, columns)), metric, options)
+
+
+def _to_matrix(vector: Any) -> Any:
+    (size,) = vector.dims
+    side = prefer_static(as_index(converted((1 + np.sqrt(8.0 * python_int(size) + 1)) / 2, INDEX)))
+    message = "Incompatible vector size. It must be a binomial coefficient n choose 2"
+    require(equal(side * (side - 1), 2 * size), ValueError, f"{message} for some integer n >= 2.")
+    index = fresh(counting(dims.maximum(side, 1)))
+    low, high = np.minimum(index[:, None], index), np.maximum(index[:, None], index)
+    place = ((low * (2 * python_int(side) - 3 - low)) >> 1) + high - 1
+    zeros = fresh(build.full(value_of(place).shape, 0, vector.dtype))
+
+    def filled() -> Any:
+        return np.where(low == high, zeros, take(vector, np.maximum(place, 0)))
+
+    return regions.branch(build.at_most(1, size), filled, lambda: zeros)
+
+
+@implements_once_imported(_PACKAGE, "squareform")
+def _squareform(X: Any, force: Any = "no", checks: Any = True) -> Any:
+    X = asarray(X)
+    if X.ndim not in {"tomatrix": [1], "tovector": [2]}.get(force.lower(), [1, 2]):
+        raise Unlowered
+    if X.ndim == 1:
+        return _to_matrix(X)
+    matrix = fresh(fit(X.value, X.dims[:1] * 2, "The matrix argument must be square."))
+    if static(checks):
+        require_all(matrix == matrix.T, ValueError, "Distance matrix 'X' must be symmetric.")
+        is_hollow = matrix.diagonal() == 0
+        require_all(is_hollow, ValueError, "Distance matrix 'X' diagonal must be zero.")
+    return take(matrix, *_pairs(X.dims[0]))
