@@ -56,8 +56,27 @@ def warping(u):
                 u[i, j] = u[i, j] + 0.5 * min(u[i, j - 1], u[i - 1, j], u[i - 1, j - 1])
 
 
+def with_residuals(u):
+    total = worst = np.float64(0)
+    for i in range(1, u.shape[0] - 1):
+        for j in range(1, u.shape[1] - 1):
+            old = u[i, j]
+            u[i, j] = (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]) / 4.5
+            total += (u[i, j] - old) * (u[i, j] - old)
+            worst = max(worst, abs(u[i, j] - old))
+    return total, worst
+
+
 @pytest.mark.parametrize(
-    "function", [gauss_seidel, backwards_with_corners, vector_then_scalar, rolling_row, warping]
+    "function",
+    [
+        gauss_seidel,
+        backwards_with_corners,
+        vector_then_scalar,
+        rolling_row,
+        warping,
+        with_residuals,
+    ],
 )
 def test_rows_advance_as_a_wavefront(function, passes):
     check(function, rng.random((21, 19)), exact=True)
@@ -68,6 +87,19 @@ def test_a_wavefront_serves_any_shape(passes):
     fast = nf.jit(gauss_seidel, strict=True, dynamic_axes=ALL_AXES)
     for shape in (30, 40), (10, 3), (3, 10), (11, 5), (2, 9), (9, 2), (0, 0):
         agree(fast, gauss_seidel, rng.random(shape), exact=True)
+    assert was_applied(passes, "skewing")
+
+
+def test_sweeps_whose_lengths_may_differ(passes):
+    def sweep(u, n):
+        for i in range(1, len(u) - 1):
+            u[i, 1:-1] += u[i - 1, 2:] + u[i + 1, :-2]
+            for j in range(1, n - 1):
+                u[i, j] = (u[i, j] + u[i, j - 1]) / 4.5
+
+    fast = nf.jit(sweep, strict=True)
+    for n in 20, 13, 0, 21, 22:
+        agree(fast, sweep, rng.random((20, 20)), n, exact=True)
     assert was_applied(passes, "skewing")
 
 
@@ -127,3 +159,50 @@ def test_substitution_adds_its_newest_terms_last(dtype, passes):
     check(solve, (rng.random((37, 37)) + 9 * np.eye(37)).astype(dtype), rng.random(37, dtype))
     assert sum(r.getMessage().startswith("peeling of") for r in passes.records) == 3
     assert was_applied(passes, "parallelisation")
+
+
+def knapsack(weights, table):
+    for i in range(len(weights)):
+        for c in range(table.shape[1]):
+            if weights[i] <= c:
+                table[i + 1, c] = max(table[i, c], table[i, c - weights[i]] + i)
+            else:
+                table[i + 1, c] = table[i, c]
+
+
+def strictly_above_going_down(weights, table):
+    for i in range(len(weights)):
+        for c in range(table.shape[1] - 1, 1, -1):
+            if c > weights[i]:
+                table[0, c] += table[0, c - weights[i]]
+
+
+def below(weights, table):
+    for i in range(len(weights)):
+        for c in range(table.shape[1]):
+            if c < weights[i]:
+                table[i, c] += table[i + 1, weights[i] - c]
+
+
+def not_above_going_down(weights, table):
+    for i in range(len(weights)):
+        for c in range(table.shape[1] - 1, -1, -1):
+            if c <= weights[i]:
+                table[i, c] += table[i + 1, weights[i] - c]
+
+
+def from_a_start_that_wraps(weights, table):
+    for i in range(len(weights)):
+        for c in range(weights[i], 9):
+            table[i, c] += c
+
+
+@pytest.mark.parametrize(
+    "function",
+    [knapsack, strictly_above_going_down, below, not_above_going_down, from_a_start_that_wraps],
+)
+def test_a_loop_is_cut_where_its_test_changes(function):
+    fast, table = nf.jit(function, strict=True), rng.integers(0, 99, (6, 20))
+    for weights in [3, 0, 19, 7, 1], [5, 20, 21, 2, 4], [2, 8, -3, 0, 0], [1, 2**62, 1, -40, 1]:
+        agree(fast, function, np.array(weights), table, exact=True)
+    assert fast.lower(np.array(weights), table).as_text("optimized").count("loop(") >= 3

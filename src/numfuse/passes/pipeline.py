@@ -15,6 +15,7 @@ from numfuse.passes.restructure import plan_restructuring
 from numfuse.passes.runner import Pass, run_passes, unchanged
 from numfuse.passes.selections import plan_selections
 from numfuse.passes.simplify import Rewrite, Simplifier
+from numfuse.passes.thresholds import split_at_thresholds
 from numfuse.passes.versioning import version_loops
 
 _MOST_SWEEPS = 4  # In a row. Each merge of two branches may nest one level deeper.
@@ -51,9 +52,12 @@ def optimisations(fast_math: bool, for_cpu: bool = False) -> list[Pass[Graph]]:
         new = tabulate_groups(graph) if for_cpu else graph
         return graph if new is graph else simplify(new, fast_math)
 
-    def versioned(graph: Graph) -> Graph:
-        new = version_loops(graph)
+    def copied(graph: Graph, new: Graph) -> Graph:
         return graph if new is graph else simplify(new, fast_math, sweeps=2)
+
+    def split(graph: Graph) -> Graph:
+        new = copied(graph, split_at_thresholds(graph))
+        return graph if new is graph else hoisted(new)
 
     return [
         ("simplify", first),
@@ -62,7 +66,8 @@ def optimisations(fast_math: bool, for_cpu: bool = False) -> list[Pass[Graph]]:
         ("restructure", lambda graph: following(graph, plan_restructuring(graph, fast_math))),
         ("hoist", hoisted),
         ("groups", tabulated),
-        ("version", versioned),
+        ("thresholds", split),
+        ("version", lambda graph: copied(graph, version_loops(graph))),
     ]
 
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX_SCALAR, ArrayType
+from numfuse.ir.types import ArrayType
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Scalar, combined, stride
 from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
@@ -27,22 +27,24 @@ from numfuse.loops.ir.program import (
     Store,
     is_scalar_code,
     nests_of,
+    walk,
 )
-from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
+from numfuse.loops.ir.tiles import counter
+from numfuse.loops.passes.rewriting import attempt, require, rewrite_blocks
 
 _VECTOR_BYTES = 64
 _LIGHT_TERM = 6  # In additions. Costlier terms gain more from vectors than they lose by the stall.
 
 
 def add_newest_terms_last(program: Program) -> Program:
-    def rule(step: Step, _: bool) -> list[Step] | None:
-        return attempt("peeling", step, _peeled)
+    def rule(steps: list[Step]) -> list[Step]:
+        return [new for step in steps for new in attempt("peeling", step, _peeled) or [step]]
 
-    return rewrite_steps(program, rule)
+    return rewrite_blocks(program, rule)
 
 
 def _peeled(loop: Repeat) -> list[Step]:
-    scalar_code = filter(is_scalar_code, loop.body.steps)
+    scalar_code = filter(is_scalar_code, walk(loop.body))
     stored = (store.place for step in scalar_code for n in nests_of(step) for store in n.stores)
     before = {loop.index: loop.index.dim - 1}
     newest = [Place.flat(at.slot, dims.substitute(at.offset, before.get)) for at in stored]
@@ -61,7 +63,7 @@ def _split(step: Step, newest: Sequence[Place], loop: Repeat) -> list[Step] | No
         return None
     lanes = _VECTOR_BYTES // store.value.dtype.itemsize
     old = dims.maximum(size - 1, 0) // lanes * lanes
-    index = Value(INDEX_SCALAR, loop.index.region)
+    index = counter(size - old)
     total, result = (Value(ArrayType((), store.value.dtype), loop.index.region) for _ in range(2))
     start, at = (0, old + index.dim) if is_last else (size - old, size - old - 1 - index.dim)
     older = nest.rewritten(Rewriter([start + dims.axis(0)]), (old,))

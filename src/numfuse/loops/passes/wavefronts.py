@@ -10,25 +10,39 @@ a band of rows can advance together, each a little behind the one above:
                 update u[8 * band + r, t - r]
 
 The cells of a diagonal, the *wavefront*, are independent. Each sees the same values as before.
+A running total, such as a residual, takes its terms after each band, in their original order.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim
+from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value, values_in
-from numfuse.ir.shapes import at_most, ceiling
+from numfuse.ir.shapes import at_most, ceiling, static_size
 from numfuse.ir.types import INDEX_SCALAR
-from numfuse.loops.ir.expressions import Apply, Expression, Load, Place, Position, Rewriter, cost
+from numfuse.loops.ir.expressions import (
+    Apply,
+    Expression,
+    Literal,
+    Load,
+    Place,
+    Position,
+    Rewriter,
+    Scalar,
+    Slot,
+    cost,
+    ordered,
+    symbols_in,
+)
 from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
     Assign,
     Block,
+    Branch,
     Kernel,
     Nest,
     Program,
@@ -37,6 +51,7 @@ from numfuse.loops.ir.program import (
     Step,
     Store,
 )
+from numfuse.loops.ir.tiles import Reordered, counter, is_less, plain_loop
 from numfuse.loops.passes.dependence import defined_in
 from numfuse.loops.passes.rewriting import Unsuitable, attempt, require, rewrite_steps
 from numfuse.loops.passes.straight_line import StraightLine
@@ -45,6 +60,7 @@ _BAND = 8
 _LONGEST_LAG = 4
 _FEW_ROWS, _SHORT_ROW = 3, 11
 _FLOAT_LATENCY = 3  # In cycles, for each addition's worth of work.
+_CARRIES = "it carries more than totals of its cells"
 _IRREGULAR = "it reaches other cells irregularly"
 
 
@@ -70,6 +86,7 @@ class _Table(StraightLine):
         self._column = Value(INDEX_SCALAR, loop.index.region)
         self._widths: list[Dim] = []
         self._accesses: list[_Access] = []
+        self._totals: dict[Value, Expression] = {}  # The next value of each that a sweep carries.
 
     def _forward(self, place: Place) -> Expression | None:
         self._accesses.append(_Access(place, len(self._widths), False))
@@ -81,34 +98,40 @@ class _Table(StraightLine):
 
     def steps(self) -> list[Step]:
         loop = self._loop
-        require(loop.runs_through and not loop.carried, "it is no plain counted loop")
-        require(not at_most(loop.count, _FEW_ROWS), "it is short")
+        require(loop.runs_through and not at_most(loop.count, _FEW_ROWS), "it is short")
         require(any(isinstance(step, Repeat) for step in loop.body.steps), "it has no inner loop")
         room = [step for step in loop.body.steps if isinstance(step, Reserve) and step.kept == 0]
         for step in loop.body.steps:
             if not any(step is item for item in room):
                 self._along_row(step)
+        require(len(self._totals) == len(loop.carried), _CARRIES)
         width, *others = dict.fromkeys(self._widths)
-        require(not others and not at_most(width, _SHORT_ROW), "its rows are short or uneven")
-        steady = {*values_in([width, *(size for step in room for size in step.shape)])}
-        steady.update(values_in(size for item in self._accesses for size in item.place.shape))
-        steady.update(loop.exit.node.saved if loop.exit else ())
-        require(defined_in(loop).isdisjoint(steady), "a size or the frame state changes")
+        require(not at_most(width, _SHORT_ROW), "its rows are short")
+        require(not any(isinstance(other - width, int) for other in others), "its sweeps differ")
         stores = self._pending.items()
         cell = Nest((), tuple(Store(at, new, origin=self._origins.get(at)) for at, new in stores))
+        sizes = [*self._widths, *(size for step in room for size in step.shape)]
+        sizes += (size for item in self._accesses for size in item.place.shape)
+        saved = set(loop.exit.node.saved if loop.exit else ()).difference(loop.carried)
+        require(defined_in(loop).isdisjoint([*values_in(sizes), *saved]), "its rows differ")
+        used = {*symbols_in(ordered(self._totals.values()))}.difference(self._totals)
+        require(defined_in(loop) & used.union(cell.inputs) <= {loop.index}, _CARRIES)
         lag = max(self._lags(), default=0)
         require(0 < lag <= _LONGEST_LAG, "its rows are independent, or wait for too much")
         require(self._latency(cell) > cell.cost / 2 + 2, "a cell hardly waits for the one before")
-        return [*room, self._bands(cell, width, lag)]
+        return _if_equal(width, others, [*room, *self._bands(cell, width, lag)], loop)
 
     def _along_row(self, step: Step) -> None:
         match step:
             case Assign():
                 self._step(step)
-            case Repeat(count, index, carried=()) if step.runs_through:
+            case Repeat(count, index, initial, carried, body, results) if step.runs_through:
+                if carried:
+                    require(_names(initial[1:]) == self._loop.carried, _CARRIES)
+                    require(_names(self._loop.body.scalars[1:]) == results, _CARRIES)
                 self._widths.append(dims.maximum(count, 0))
                 self._scalars[index] = Position(self._column.dim)
-                self._block(step.body)
+                self._totals.update(zip(carried, self._block(body)[1:], strict=True))
             case Kernel((Nest((size,)) as nest,), scratch=()) if not nest.reduced:
                 self._widths.append(size)
                 self._step(Kernel((nest.rewritten(Rewriter([self._column.dim]), ()),)))
@@ -156,19 +179,68 @@ class _Table(StraightLine):
                 ready[node] = max(late) + cost(node) * (_FLOAT_LATENCY if is_float else 1)
         return max((ready.get(store.value, 0) for store in cell.stores), default=0)
 
-    def _bands(self, cell: Nest, width: Dim, lag: int) -> Repeat:
-        loop = self._loop
-        band, diagonal, along = (Value(INDEX_SCALAR, loop.index.region) for _ in range(3))
+    def _bands(self, cell: Nest, width: Dim, lag: int) -> list[Step]:
+        loop, count = self._loop, ceiling(self._loop.count, _BAND)
+        band = counter(count)
         rows = dims.minimum(loop.count - _BAND * band.dim, _BAND)
+        diagonals = width + lag * (rows - 1)
+        diagonal = counter(diagonals)
         first = dims.maximum((diagonal.dim - width + lag) // lag, 0)
-        stop = dims.minimum(diagonal.dim // lag + 1, rows)
+        length = dims.minimum(diagonal.dim // lag + 1, rows) - first
+        along = counter(length)
         row = first + along.dim
-        here = {loop.index: _BAND * band.dim + row, self._column: diagonal.dim - lag * row}
-        steps: list[Step] = [
-            Kernel((cell.rewritten(Rewriter(scalars={k: Position(v) for k, v in here.items()})),))
-        ]
-        for index, count in ((along, stop - first), (diagonal, width + lag * (rows - 1))):
-            body = Block(steps, [ALWAYS])
-            steps = [Repeat(count, index, (ALWAYS,), (), body, (), loop.slots, is_indivisible=True)]
-        body = Block(steps, [ALWAYS])
-        return replace(loop, count=ceiling(loop.count, _BAND), index=band, body=body)
+        column = diagonal.dim - lag * row
+        shape = (_BAND * width,)
+        terms = {node: Slot(node.dtype, static_size(shape)) for node in self._terms()}
+        kept = (Store(Place(at, shape, (row * width + column,)), x) for x, at in terms.items())
+        here = {loop.index: Position(_BAND * band.dim + row), self._column: Position(column)}
+        point = cell.with_stores([*cell.stores, *kept]).rewritten(Rewriter(scalars=here))
+        wavefront = plain_loop(along, length, [Kernel((point,))])
+        body = Block([plain_loop(diagonal, diagonals, [wavefront])], [ALWAYS])
+        if self._totals:
+            body.steps.append(fold := self._fold(terms, shape, rows * width))
+            body.scalars += map(Scalar, fold.results)
+        state = loop.initial, loop.carried, body, loop.results, loop.slots
+        bands = Reordered(count, band, *state, loop.origin, loop.exit, original=loop)
+        return [*(Reserve(slot, shape) for slot in terms.values() if slot.size is None), bands]
+
+    def _terms(self) -> list[Expression]:
+        """What the totals take from each cell."""
+        late: set[Expression] = set()
+        needed = list(self._totals.values())
+        for node in ordered(needed):
+            is_total = isinstance(node, Scalar) and node.value in self._totals
+            if is_total or not late.isdisjoint(node.operands):
+                require(isinstance(node, Apply | Scalar), _CARRIES)
+                late.add(node)
+                needed += node.operands
+        early = (node for node in dict.fromkeys(needed) if node not in late)
+        return [node for node in early if not isinstance(node, Literal)]
+
+    def _fold(self, terms: Mapping[Expression, Slot], shape: Shape, count: Dim) -> Repeat:
+        """The loop that takes a band's terms into the totals, row by row as the program did."""
+        index = counter(count)
+        copies: dict[Expression, Expression] = {
+            node: Load(Place(slot, shape, (index.dim,))) for node, slot in terms.items()
+        }
+        for node in ordered(self._totals.values()):
+            if node not in copies and isinstance(node, Apply):
+                copies[node] = Apply(node.op, [copies.get(x, x) for x in node.operands], node.dtype)
+        body = Block([], [ALWAYS, *(copies.get(node, node) for node in self._totals.values())])
+        initial = ALWAYS, *map(Scalar, self._loop.carried)
+        results = tuple(Value(total.type, total.region) for total in self._totals)
+        carried = tuple(self._totals)
+        return Repeat(count, index, initial, carried, body, results, is_indivisible=True)
+
+
+def _names(scalars: Sequence[Expression]) -> tuple[Value | None, ...]:
+    return tuple(item.value if isinstance(item, Scalar) else None for item in scalars)
+
+
+def _if_equal(width: Dim, others: Sequence[Dim], steps: list[Step], loop: Repeat) -> list[Step]:
+    """Keep the loop too, for when its sweeps turn out to differ in length."""
+    if not others:
+        return steps
+    require(not loop.carried, _CARRIES)
+    gap = sum(dims.maximum(other - width, width - other) for other in others)
+    return [Branch(is_less(0, gap), (Block([loop]), Block(steps)))]
