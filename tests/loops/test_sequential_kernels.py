@@ -206,3 +206,16 @@ def test_a_loop_is_cut_where_its_test_changes(function):
     for weights in [3, 0, 19, 7, 1], [5, 20, 21, 2, 4], [2, 8, -3, 0, 0], [1, 2**62, 1, -40, 1]:
         agree(fast, function, np.array(weights), table, exact=True)
     assert fast.lower(np.array(weights), table).as_text("optimized").count("loop(") >= 3
+
+
+def test_an_accumulated_element_is_carried(passes):
+    def products(starts, columns, y, rows):
+        for row in rows:
+            for k in range(starts[row], starts[row + 1]):
+                y[row] += 0.5 * y[columns[k]]  # This may be the same element.
+
+    fast, starts, y = nf.jit(products, strict=True), np.array([0, 3, 3, 7, 9]), rng.random(3)
+    for columns in [0, 1, 2, 2, 0, 2, 1, 0, 0], [0, 1, 2, 2, 0, 9, 1, 0, 0]:
+        for rows in [0, 1, 2], [2, 0, 3]:
+            agree(fast, products, starts, np.array(columns), y, np.array(rows), exact=True)
+    assert was_applied(passes, "promotion")

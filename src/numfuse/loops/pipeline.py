@@ -28,7 +28,6 @@ from numfuse.loops.passes.pieces import cut_at_borders
 from numfuse.loops.passes.pivots import split_at_pivots
 from numfuse.loops.passes.recurrences import shorten_recurrences
 from numfuse.loops.passes.scalarising import scalarise
-from numfuse.loops.passes.substitution import add_newest_terms_last
 from numfuse.loops.passes.wavefronts import skew_loops
 from numfuse.loops.verifier import verify
 from numfuse.passes.runner import Pass, run_passes, unchanged
@@ -48,7 +47,6 @@ PASSES: list[Pass[Program]] = [
     ("attach_epilogues", attach_epilogues),
     ("split_at_pivots", split_at_pivots),
     ("skew_loops", skew_loops),
-    ("add_newest_terms_last", add_newest_terms_last),
     ("shorten_recurrences", shorten_recurrences),
 ]
 

@@ -69,8 +69,10 @@ from numfuse.loops.ir.program import (
 from numfuse.loops.passes.demand import Demand, plan_demand
 from numfuse.loops.passes.memory import alias_classes
 from numfuse.loops.passes.producer_consumer import tile_products
+from numfuse.loops.passes.promotion import promote_accumulators
 from numfuse.loops.passes.scatters import strip_scatters
 from numfuse.loops.passes.sorted_rows import tile_sorts
+from numfuse.loops.passes.substitution import add_newest_terms_last
 from numfuse.loops.passes.time_tiling import tile_passes
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects.draws import Draw
@@ -99,6 +101,8 @@ def lower_for(
         ("strip_scatters", partial(strip_scatters, fast_math=fast_math)),
         ("share_loops", partial(share_loops, target=target) if shares_loops else unchanged),
         ("tile_passes", partial(tile_passes, threads=threads)),
+        ("add_newest_terms_last", add_newest_terms_last),
+        ("promote_accumulators", promote_accumulators),
         ("plan_tiles", partial(plan_tiles, target=target)),
     ]
     return lower(graph, passes)
