@@ -38,6 +38,7 @@ from numfuse.backends.codegen.llvm.evaluator import CodeOptions, Environment
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.repacking import repack
 from numfuse.backends.codegen.routines.calls import RoutineCalls
+from numfuse.backends.codegen.routines.small import is_small
 from numfuse.backends.codegen.runtime import pool, recycling
 from numfuse.backends.codegen.shared_loops import share_loops
 from numfuse.backends.codegen.storage import FAILED, Storage, copy_bytes
@@ -67,6 +68,7 @@ from numfuse.loops.ir.program import (
     walk_with_cold,
 )
 from numfuse.loops.passes.demand import Demand, plan_demand
+from numfuse.loops.passes.interleaving import interleave_stacks
 from numfuse.loops.passes.memory import alias_classes
 from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.passes.promotion import promote_accumulators
@@ -95,6 +97,7 @@ def lower_for(
 ) -> Program:
     """The loop pipeline, with the passes that depend on a processor."""
     passes: list[Pass[Program]] = [
+        ("interleave", partial(interleave_stacks, lanes=target.lanes(8), is_small=is_small)),
         ("repack", partial(repack, target=target)),
         ("tile_products", partial(tile_products, threads=threads)),
         ("tile_sorts", tile_sorts),

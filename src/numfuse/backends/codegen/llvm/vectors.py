@@ -74,6 +74,22 @@ def interleaved(builder: Builder, vectors: Sequence[Value]) -> Value:
     return run
 
 
+def transposed(builder: Builder, square: Sequence[Value]) -> list[Value]:
+    """The columns of a square whose rows are these vectors."""
+    rows, width = list(square), len(square)
+    half = width // 2
+    while half:
+        # Exchange the blocks on either side of the diagonal, for ever smaller blocks.
+        upper = [width + lane - half if lane & half else lane for lane in range(width)]
+        for first in (row for row in range(width) if not row & half):
+            pair = rows[first], rows[first + half]
+            rows[first] = builder.shuffle_vector(*pair, integers(upper, I32))
+            lower = integers((pick + half for pick in upper), I32)
+            rows[first + half] = builder.shuffle_vector(*pair, lower)
+        half //= 2
+    return rows
+
+
 def element_pointer(
     builder: Builder, base: Value, offset: Value, dtype: DType, is_inside: bool = True
 ) -> Value:
@@ -156,17 +172,7 @@ class Access:
         """What `load` gives at `pointer` and at each of the next `width - 1` elements."""
         builder, width = self.builder, self.lanes.width
         rows = [self._load_run(start, width, 1) for start in self._lane_pointers(pointer, stride)]
-        half = width // 2
-        while half:
-            # Exchange the blocks on either side of the diagonal, for ever smaller blocks.
-            upper = [width + lane - half if lane & half else lane for lane in range(width)]
-            for first in (row for row in range(width) if not row & half):
-                pair = rows[first], rows[first + half]
-                rows[first] = builder.shuffle_vector(*pair, integers(upper, I32))
-                lower = integers((pick + half for pick in upper), I32)
-                rows[first + half] = builder.shuffle_vector(*pair, lower)
-            half //= 2
-        return [self._from_memory([row]) for row in rows]
+        return [self._from_memory([row]) for row in transposed(builder, rows)]
 
     def _load_run(self, pointer: Value, count: int, repeat: int) -> Value:
         vector = vector_type(self.element, count)

@@ -8,15 +8,17 @@ from numfuse.backends.codegen import tiling
 from numfuse.backends.codegen.closures import define_task, pack_context, unpack_context
 from numfuse.backends.codegen.llvm.builder import I64, NULL, POINTER, Builder, Value, define
 from numfuse.backends.codegen.llvm.evaluator import Environment
-from numfuse.backends.codegen.routines import EMITTERS
+from numfuse.backends.codegen.routines import EMITTERS, interleaving, small
 from numfuse.backends.codegen.routines.function import BufferView, Function, Imports
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.storage import Arrays, Storage
 from numfuse.ir.dims import Dim
 from numfuse.loops.ir.program import RoutineCall
+from numfuse.loops.passes.interleaving import Interleave
 from numfuse.ops.routines import Routine
 
 _MOST_RUNS = 64
+_MOST_REFEREE_BYTES = 1 << 15  # For one array, on the stack.
 
 
 def _run_time_sizes(step: RoutineCall) -> list[Dim]:
@@ -92,14 +94,44 @@ class RoutineCalls:
         """Sizes that are arguments need not agree, unless the caller's scratch depends on them."""
         names = {size: f"size{at}" for at, size in enumerate(_run_time_sizes(step))}
         shapes = tuple(tuple(names.get(size, size) for size in shape) for shape in step.item_shapes)
-        general = (step.op.map_dims(lambda _: -1), shapes, tuple(slot.dtype for slot in step.slots))
+        dtypes = tuple(slot.dtype for slot in step.slots)
+        general = (
+            step.op.map_dims(lambda _: -1),
+            shapes,
+            dtypes,
+            step.is_interleaved and step.count,
+            self._is_small(step),
+        )
         exact = (general, step.item_shapes)
         if not (function := self._functions.get(general) or self._functions.get(exact)):
             function = self._define(step)
             self._functions[exact if function.scratch else general] = function
         return function
 
+    def _is_small(self, step: RoutineCall) -> bool:
+        return small.is_small(step) and small.repays_code(step, self._frame.builder.open_loops > 0)
+
     def _define(self, step: RoutineCall) -> Function:
+        function, buffers = self._start(step)
+        if isinstance(step.op, Interleave):
+            interleaving.interleave(function, step.op, *buffers)
+        elif self._is_small(step):
+            small.emit(function, step, buffers, lambda: self._referee(step))
+        else:
+            self.emitters[type(step.op)](function, step.op, *buffers)
+        function.leave()
+        return function
+
+    def _referee(self, step: RoutineCall) -> Value:
+        """The library's way with small items. All its memory is on the stack, so it cannot fail."""
+        function, buffers = self._start(step)
+        function.avoids_heap, function.most_stack_bytes = True, _MOST_REFEREE_BYTES
+        self.emitters[type(step.op)](function, step.op, *buffers)
+        function.leave()
+        assert not function.scratch
+        return function.builder.function
+
+    def _start(self, step: RoutineCall) -> tuple[Function, list[BufferView]]:
         module = self._frame.builder.module
         name = f"{type(step.op).__name__.lower()}{len(module.globals)}"
         parameters = [I64, *[POINTER] * (1 + len(step.slots)), *[I64] * len(_run_time_sizes(step))]
@@ -110,10 +142,7 @@ class RoutineCalls:
             zip(builder.arguments[2 + len(step.slots) :], _run_time_sizes(step), strict=True)
         )
         function = self.function(builder, self._frame.options.target, self._imports, sizes)
-        buffers = _buffers(builder, step, builder.arguments[2:])
-        self.emitters[type(step.op)](function, step.op, *buffers)
-        function.leave()
-        return function
+        return function, _buffers(builder, step, builder.arguments[2:])
 
     def _define_task(self, step: RoutineCall, function: Function, grain: int) -> Value:
         """Runs start at multiples of the grain, and so depend on shapes alone."""

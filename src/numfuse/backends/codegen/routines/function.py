@@ -38,8 +38,6 @@ from numfuse.loops.passes.buffers import ALIGNMENT
 Size: TypeAlias = Value | int
 Imports: TypeAlias = MutableMapping[str, Callable[[], int]]
 
-_MOST_STACK_BYTES = 4096
-
 
 @dataclass(frozen=True)
 class BufferView:
@@ -83,6 +81,7 @@ class BufferView:
 class Function:
     avoids_heap = False  # Whether memory is to come from the caller, wherever it can know how much.
     lapack_integer: DType | None = None  # By default, that of SciPy's build.
+    most_stack_bytes = 4096  # For one array.
 
     def __init__(
         self, builder: Builder, target: Target, imports: Imports, sizes: Mapping[Value, Dim]
@@ -98,6 +97,10 @@ class Function:
         self._sizes = sizes
         self._imports = imports
         self._allocations: list[Value] = []
+
+    @property
+    def has_scipy(self) -> bool:
+        return self.lapack_integer is None
 
     def link(self, name: str, find: Callable[[], int]) -> str:
         """Import a symbol. `find` gives its address when the program is loaded."""
@@ -119,7 +122,7 @@ class Function:
         """Memory that lasts until the function returns. Ask for it outside loops and branches."""
         builder = self.builder
         size = BufferView(builder, NULL, shape, dtype).bytes + 16
-        if isinstance(size, int) and size <= _MOST_STACK_BYTES:
+        if isinstance(size, int) and size <= self.most_stack_bytes:
             return BufferView(builder, builder.stack(I8, size, align=16), shape, dtype)
         outside = tuple(self._sizes.get(length, length) for length in shape)
         if self.avoids_heap and all(isinstance(length, int | Expr) for length in outside):

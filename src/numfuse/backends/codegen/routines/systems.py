@@ -1,9 +1,8 @@
-"""LU, Cholesky and triangular systems: by LAPACK, or inline where a call would cost more."""
+"""LU, Cholesky and triangular systems, by LAPACK."""
 
 from __future__ import annotations
 
 from numfuse.backends.codegen.llvm import maths, types
-from numfuse.backends.codegen.routines import tiny
 from numfuse.backends.codegen.routines.fortran import (
     Fortran,
     each_element,
@@ -12,15 +11,6 @@ from numfuse.backends.codegen.routines.fortran import (
 )
 from numfuse.backends.codegen.routines.function import BufferView, Function
 from numfuse.ops.factorisations import LU, Cholesky, TriangularSolve
-
-# Up to this side the inline LU rounds as OpenBLAS's AVX-512 kernels do, which decides whether a
-# singular matrix gets a pivot of exactly zero.
-_LARGEST_INLINE_LU = 4
-_LARGEST_INLINE = 6
-
-
-def _side_is_at_most(a: BufferView, limit: int) -> bool:
-    return isinstance(a.shape[0], int) and a.shape[0] <= limit
 
 
 def lu(
@@ -31,10 +21,6 @@ def lu(
     pivots: BufferView,
     order: BufferView,
 ) -> None:
-    if _side_is_at_most(a, _LARGEST_INLINE_LU):
-        with function.items() as index:
-            tiny.lu(function, *(array.item(index) for array in (a, factors, pivots, order)))
-        return
     builder, fortran, side = function.builder, Fortran(function, a), a.shape[0]
     columns, swaps = fortran.matrix(side, side), function.allocate(fortran.integer, side)
     with function.items() as index:
@@ -53,10 +39,6 @@ def lu(
 def cholesky(
     function: Function, op: Cholesky, a: BufferView, factor: BufferView, failed: BufferView
 ) -> None:
-    if _side_is_at_most(a, _LARGEST_INLINE):
-        with function.items() as index:
-            failed[index] = tiny.cholesky(function, a.item(index), factor.item(index))
-        return
     builder, fortran, side = function.builder, Fortran(function, a), a.shape[0]
     zero = types.constant(0, a.dtype, 1)
     with function.items() as index:
@@ -69,10 +51,6 @@ def cholesky(
 def triangular_solve(
     function: Function, op: TriangularSolve, a: BufferView, b: BufferView, x: BufferView
 ) -> None:
-    if _side_is_at_most(a, _LARGEST_INLINE):
-        with function.items() as index:
-            tiny.triangular_solve(function, op, a.item(index), b.item(index), x.item(index))
-        return
     builder, fortran, (side, sides) = function.builder, Fortran(function, b), b.shape
     one = function.allocate(a.dtype)
     one[0] = types.constant(1, a.dtype, 1)
