@@ -17,6 +17,8 @@ from numfuse.frontend.values.tracers import python_int
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.numpy_release import NUMPY
+from numfuse.ir.shapes import at_most
+from numfuse.ir.types import INDEX
 from numfuse.libraries.numpy.determinant_slopes import determinant_model
 from numfuse.libraries.numpy.matrix_operands import (
     NUMPY_LINALG,
@@ -30,10 +32,13 @@ from numfuse.libraries.numpy.matrix_operands import (
 )
 from numfuse.libraries.numpy.operands import one_axis, static
 from numfuse.ops import build
+from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.factorisations import LU, Cholesky, matrices
 from numfuse.ops.factorisations.matrices import diagonal, results_of
 from numfuse.ops.slopes import differentiated_as, nan_where
+
+_MOST_SCALED = 16  # So many subnormal pivots, once scaled, still have a normal product.
 
 
 def zero_pivots(a: Value) -> Value:
@@ -108,9 +113,21 @@ def _slogdet(a: Any) -> Any:
     )
 
 
+def _scaled_product(pivots: Value) -> Value:
+    """Of a few real numbers, with their exponents added apart, so that none gets out of range."""
+    bits = Bitcast(INDEX)(build.apply("absolute", StopGradient()(pivots)))
+    biased = build.apply("minimum", build.apply("right_shift", bits, 52), 2045)
+    scales = Bitcast(pivots.dtype)(build.apply("left_shift", build.subtract(2046, biased), 52))
+    exponent = build.subtract(_along_rows("add", biased), 1023 * pivots.shape[-1])
+    found = build.apply("ldexp", _along_rows("multiply", build.multiply(pivots, scales)), exponent)
+    return build.select(_along_rows("bitwise_or", build.apply("equal", pivots, 0)), 0, found)
+
+
 def _determinant(a: Value) -> Value:
     """NumPy goes through logarithms. That matters only where a partial product is out of range."""
     pivots = _signed_pivots(a)
+    if a.dtype.kind == "f" and at_most(a.shape[-1], _MOST_SCALED):
+        return _scaled_product(pivots)
     sizes = build.apply("absolute", pivots)
     sizes = build.select(build.apply("equal", sizes, 0), 1, sizes)
     spread = _along_rows("multiply", build.apply("maximum", sizes, build.divide(1, sizes)))

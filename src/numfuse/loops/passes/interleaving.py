@@ -58,7 +58,7 @@ from numfuse.ops.routines import Routine
 
 _log = logging.getLogger(__name__)
 _FEWEST_ITEMS = 6
-_LONGEST_PRODUCT = 8  # A product with a longer side has rows that fill vectors.
+_LONGEST_PRODUCT = 7  # A product with a longer side has rows that fill vectors.
 _MOST_LEADING = 24  # The steps before a factorisation that may join it.
 _MOST_STEPS = 160
 _TILE_BYTES = 32 << 10
@@ -184,7 +184,7 @@ class _Run:
     has_check: bool = False
 
     def gather(self, steps: Sequence[Step], anchor: int) -> int:
-        """Take in as many as it can, and say how many. None, if the first or the anchor is unfit."""
+        """Take in as many as it can, and say how many. The first and the anchor must join."""
         for position, step in enumerate(steps):
             try:
                 self._join(step)
@@ -312,7 +312,7 @@ class _Tile:
         return high - low + 1
 
     def _share_mirrors(self) -> dict[Rows, Slot]:
-        """As for one lane. A mirror that has had its last use serves again, while it is in cache."""
+        """As for one lane. A mirror serves again after its last use, while it is in cache."""
         mirrors: dict[Rows, Slot] = {}
         busy: dict[Slot, int] = {}
         for rows, first in self.first.items():

@@ -87,11 +87,13 @@ def _appeal(
         return
     plain = [replace(at, data=builder.stack(I8, at.bytes + 16, align=16)) for at in buffers]
     doubts = builder.index(builder.zext(items.bits(~is_sure), I64))
-    with builder.loop(0, items.lanes.width) as lanes:
-        with builder.if_then((doubts >> lanes.index & 1).differs(0)):
-            with builder.loop(0, plain[0].size) as loop:
-                plain[0][loop.index] = buffers[0][loop.index * spacing + lanes.index]
-            builder.call(referee, [I64(1), NULL, *(buffer.data for buffer in plain)])
-            for result, own in zip(buffers[1:], plain[1:], strict=True):
-                with builder.loop(0, own.size) as loop:
-                    result[loop.index * spacing + lanes.index] = own[loop.index]
+    with (
+        builder.loop(0, items.lanes.width) as lanes,
+        builder.if_then((doubts >> lanes.index & 1).differs(0)),
+    ):
+        with builder.loop(0, plain[0].size) as loop:
+            plain[0][loop.index] = buffers[0][loop.index * spacing + lanes.index]
+        builder.call(referee, [I64(1), NULL, *(buffer.data for buffer in plain)])
+        for result, own in zip(buffers[1:], plain[1:], strict=True):
+            with builder.loop(0, own.size) as loop:
+                result[loop.index * spacing + lanes.index] = own[loop.index]

@@ -71,7 +71,7 @@ class _Tridiagonal:
             self._accumulate(self.basis, work, scales, is_lower)
 
     def _reflect(self, work: Array, scales: Array, k: Size, is_exact: Variable) -> None:
-        """Clear column `k` below its first entry off the diagonal. The mirror stays in its place."""
+        """Clear column `k` below its first entry off the diagonal. The mirror is left there."""
         items, side, first = self.items, self.side, work[k + 1, k]
         squares, sizes = Variable(items.number(0)), Variable(items.number(0))
         for i in items.range(k + 2, side):
