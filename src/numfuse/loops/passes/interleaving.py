@@ -24,6 +24,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from numpy.linalg import LinAlgError
+
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import primitive
@@ -58,7 +60,7 @@ from numfuse.ops.routines import Routine
 
 _log = logging.getLogger(__name__)
 _FEWEST_ITEMS = 6
-_LONGEST_PRODUCT = 7  # A product with a longer side has rows that fill vectors.
+_LONGEST_PRODUCT = 16  # A product with a longer side has rows that fill vectors.
 _MOST_LEADING = 24  # The steps before a factorisation that may join it.
 _MOST_STEPS = 160
 _TILE_BYTES = 32 << 10
@@ -100,18 +102,17 @@ def interleave_stacks(
                 continue
             for start in range(max(position, anchor - _MOST_LEADING), anchor + 1):
                 run = _Run(count, is_small, exposed, traded)
-                if (
-                    stop := start + run.gather(steps[start : start + _MOST_STEPS], anchor - start)
-                ) > anchor:
-                    _log.debug("interleaving %d steps on %s items", stop - start, count)
-                    private = {
-                        at for at in run.written if at.home is None and run.users[at] == users[at]
-                    }
-                    gone.update(private)
-                    done += [*steps[position:start], *run.ahead]
-                    done += [_Tile(run, private, lanes).step(), *run.after]
-                    position = stop
+                stop = start + run.gather(steps[start : start + _MOST_STEPS], anchor - start)
+                if stop > anchor:
                     break
+            if stop <= anchor or not run.pays:
+                continue
+            _log.debug("interleaving %d steps on %s items", stop - start, count)
+            private = {at for at in run.written if at.home is None and run.users[at] == users[at]}
+            gone.update(private)
+            done += [*steps[position:start], *run.ahead, _Tile(run, private, lanes).step()]
+            done += run.after
+            position = stop
         return done + steps[position:]
 
     def tidy(steps: list[Step]) -> Iterable[Step]:
@@ -181,7 +182,15 @@ class _Run:
     late_reads: set[Slot] = field(default_factory=set)
     late_writes: set[Slot | Symbol] = field(default_factory=set)
     verdicts: set[Symbol] = field(default_factory=set)  # Scalars that only the items decide.
+    has_call: bool = False
     has_check: bool = False
+    guards_lookups: bool = False  # Whether such a check may be that of their indexes.
+
+    @property
+    def pays(self) -> bool:
+        """A lone product that is a nest has as much to gain as its copies would cost."""
+        products = sum(isinstance(part, Nest) and _is_product(part) for part, _ in self.parts)
+        return self.has_call or products > 1
 
     def gather(self, steps: Sequence[Step], anchor: int) -> int:
         """Take in as many as it can, and say how many. The first and the anchor must join."""
@@ -209,7 +218,7 @@ class _Run:
         lookups = (
             at.indirections for part in parts if isinstance(part, Nest) for at in part.places
         )
-        require(not (self.has_check and any(lookups)), "a check may guard its indexes")
+        require(not (self.guards_lookups and any(lookups)), "a check may guard its indexes")
         windows = dict(self.windows)
         for use in (use for own in uses for use in own):
             low, high = windows.get(use.rows, (use.low, use.high))
@@ -224,6 +233,7 @@ class _Run:
         self.parts += zip(parts, uses, strict=True)
         self.windows, self.written = windows, self.written | writes
         self.users.update(slots_of(step))
+        self.has_call |= not isinstance(step, Kernel)
         for total in totals:
             (terms,) = total.nests[0].loads
             self.users[terms.slot] += 1  # The program knows of none, so it is not private.
@@ -243,6 +253,7 @@ class _Run:
             nodes, writes = ordered([step.unless]), set[Slot]()
             if (inputs := set(symbols_in(nodes))) and inputs <= self.verdicts:
                 self.has_check = True
+                self.guards_lookups |= getattr(step.node.op, "kind", None) is not LinAlgError
                 self._put_off(step, writes)
                 return True
         elif isinstance(step, Kernel | Product | Assign | Reserve | Allocate):
@@ -265,7 +276,7 @@ class _Run:
         """Checks keep their order among themselves, the caller's writes and what they guard."""
         if isinstance(step, Callback):
             return not self.has_check and self.late_writes.isdisjoint(self.exposed | self.traded)
-        return not (self.has_check and any(place.indirections for place in places_of(step)))
+        return not (self.guards_lookups and any(place.indirections for place in places_of(step)))
 
 
 def _for_each(part: Nest | RoutineCall, totals: list[Kernel]) -> Nest | RoutineCall:
