@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -303,6 +303,26 @@ class MatMul(Reduction):
 
     def is_library_call(self, node: Node) -> bool:
         """Whether it pays to call the tuned routine. If not, it is a plain reduction."""
+        return self._is_large(node) and not self._is_shallow(node)
+
+    def cone(self, node: Node, below: Cone) -> Cone | None:
+        """A large product of a few terms is written out, as a short sum is."""
+        if not (self._is_large(node) and self._is_shallow(node)):
+            return None
+        return below._replace(cost=below.cost + 2).times(cast(int, node.operands[0].shape[-1]))
+
+    def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
+        dtype, depth = node.result.dtype, cast(int, node.operands[0].shape[-1])
+        terms = [self.term(elements, node, (*index, at)) for at in range(depth)]
+        terms.append(elements.literal(0, dtype))  # A sum of negative zeros is positive.
+        add = Elementwise("add")
+        return functools.reduce(lambda a, b: elements.apply(add, (a, b), dtype, node), terms)
+
+    def _is_shallow(self, node: Node) -> bool:
+        depth = node.operands[0].shape[-1]
+        return isinstance(depth, int) and depth <= LONGEST_UNROLLED
+
+    def _is_large(self, node: Node) -> bool:
         rows, columns = node.result.shape[-2:]
         work = rows * columns * node.operands[0].shape[-1]
         if node.result.dtype.char not in "fd" or rows == columns == 1:
