@@ -248,6 +248,20 @@ class Lowered:
 
         return export_vmfb(self._standalone(True), Path(path), self._stages.options.backend)
 
+    @np.errstate(all="ignore")
+    def as_low_level_callable(self) -> Any:
+        """A `scipy.LowLevelCallable`, which SciPy calls without running Python.
+
+        Lower the function on floats for `quad` and `nquad`, on a float64 vector for
+        `generic_filter`, on two for `generic_filter1d`, or on a tuple of ints for
+        `geometric_transform`. As in an export, globals are compiled in.
+        """
+        from numfuse.backends.cpu.low_level import low_level_callable
+
+        function = self._standalone(True)
+        with no_fork():
+            return low_level_callable(function)
+
     def compile(self) -> Compiled:
         """A function for exactly these types, which raises TypeError rather than recompile."""
         return Compiled(self._run, self._stages.compile())
