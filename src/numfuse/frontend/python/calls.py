@@ -277,7 +277,9 @@ def _lower(
         if isinstance(leaf, Tail) and lowering and _takes_arrays(function, operands):
             return _replacing(function, args, kwargs, leaf, leaf.numbers())
         is_traced |= isinstance(leaf, Traced)
-        is_opaque |= isinstance(leaf, Opaque)
+        if isinstance(leaf, Opaque):
+            is_receiver = lowering and lowering.reads_receiver and leaf is operands[0]
+            is_opaque |= not (is_receiver and library_source.is_readable(leaf))
     if lowering and not is_opaque and (is_traced or lowering.creates):
         try:
             return lowering(*operands, **kwargs)

@@ -138,6 +138,8 @@ def _missing(owner: Any, name: str) -> AttributeError:
 def _hide_insides(owner: Any, name: str) -> None:
     """To the user's code, a stand-in has only the attributes of its Python type."""
     if isinstance(owner, Standin) and not is_in_polyfill() and not hasattr(owner.python_type, name):
+        if owner.python_type.__dictoffset__ and owner.representation is None:
+            raise lowerings.unsupported(f"`.{name}` of this object", "make the object outside")
         if owner.python_type.__dictoffset__:  # It may be given any, as a Counter may.
             need = refuse("this container cannot have attributes here", "use a variable")
             raise owner.representation.give_up(need)

@@ -130,6 +130,12 @@ def _replace(item: Any, /, **changes: Any) -> Any:
     return current().call(type(item), **{**kept, **changes})
 
 
+def _super(*args: Any) -> Any:
+    if any(isinstance(item, Opaque) for item in args):
+        raise lowerings.unsupported("`super` on a library's object", "call the method outside")
+    return DECLINED
+
+
 def _refusing(name: str) -> Callable[..., Any]:
     def refusal(*args: Any, **kwargs: Any) -> Any:
         raise lowerings.unsupported(f"`{name}`", "name the variables directly")
@@ -152,6 +158,7 @@ HANDLERS |= {
     **{function: _unless_opaque(builder) for function, builder in iteration.BUILDERS.items()},
     **{function: _refusing(function.__name__) for function in (eval, exec, locals, globals)},
     type: _type,
+    super: _super,
     isinstance: _isinstance,
     getattr: _getattr,
     hasattr: _hasattr,

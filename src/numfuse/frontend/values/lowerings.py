@@ -48,6 +48,7 @@ class Lowering:
     # Used even when no argument is traced, so that a large new array is no constant.
     creates: bool = False
     is_taught: bool = False  # By the user, so the function itself may have any effect.
+    reads_receiver: bool = False  # Whether its first operand may be a readable opaque object.
 
     @functools.cached_property
     def _keywords(self) -> frozenset[str] | None:
@@ -176,7 +177,7 @@ def teach(function: Any, lowering: Callable[..., Any]) -> None:
 
 
 def implements_once_imported(
-    module: str, *paths: str, creates: bool = False
+    module: str, *paths: str, creates: bool = False, reads_receiver: bool = False
 ) -> Callable[[_Function], _Function]:
     """As `implements`, for a module that only the user's code should import.
 
@@ -189,7 +190,12 @@ def implements_once_imported(
     def register(lowering: _Function) -> _Function:
         for path in paths:
             places = OPTIONAL.setdefault(path.rpartition(".")[2], {})
-            places[module, path] = Lowering(f"{module}.{path}", lowering, creates)
+            places[module, path] = Lowering(
+                f"{module}.{path}",
+                lowering,
+                creates or reads_receiver,
+                reads_receiver=reads_receiver,
+            )
         return lowering
 
     return register

@@ -14,11 +14,20 @@ import numpy as np
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import asarray
 from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
+from numfuse.ops import build
 
 
 def _piece(function: Any, condition: Any, operands: Sequence[Any]) -> Any:
-    _, *spread = np.broadcast_arrays(asarray(condition), *operands)
-    return current().call(function, *(operand.copy(order="K") for operand in spread))
+    condition, *spread = np.broadcast_arrays(asarray(condition), *operands)
+    return current().call(function, *(_blanked(item, condition) for item in spread))
+
+
+def _blanked(operand: Any, condition: Any) -> Any:
+    """SciPy's loops return at once from a NaN. What is broadcast stays so, to be worked on once."""
+    base, _ = build.as_view(operand.value) or (operand.value, None)
+    if operand.dtype.kind != "f" or base.ndim < operand.ndim or 1 in base.shape:
+        return operand.copy(order="K")
+    return np.where(condition, operand, np.nan)
 
 
 @implements_once_imported("scipy._lib.array_api_extra", "apply_where")
@@ -30,7 +39,7 @@ def _apply_where(
         raise Unlowered
     operands = args if isinstance(args, tuple) else (args,)
     chosen = _piece(f1, cond, operands)
-    other = fill_value if f2 is None else _piece(f2, cond, operands)
+    other = fill_value if f2 is None else _piece(f2, np.logical_not(asarray(cond)), operands)
     return np.where(asarray(cond), chosen, other)
 
 
