@@ -88,7 +88,7 @@ class _Tiler:
         spare = dims.minimum(rows * row_bytes - smallest, rows - self.threads * reach)
         require(not isinstance(spare, int) or spare >= 0, "its arrays are small")
         require(follow_inputs([spare]), "its arrays may be small")
-        ahead = hoisted_reserves(loop)
+        ahead: list[Step] = []
         row_bytes = named(row_bytes, 1, None, ahead)
         width = named(grain * dims.maximum(_FRONT_BYTES // (grain * row_bytes), 1), 1, None, ahead)
         most = _MOST_ROUND_WORK // dims.maximum(self.work, 1)
@@ -121,7 +121,7 @@ class _Tiler:
         scalars = [step for step in self.plan.steps if not isinstance(step, Part)]
         advance = rounds.repeat(counter(rounds.passes), rounds.passes, scalars)
         steps += [advance] if self.loop.carried or self.plan.turns > 1 else []
-        return rounds.loop(steps, [ALWAYS, *map(Scalar, advance.results)])
+        return rounds.loop([*hoisted_reserves(self.loop), *steps], [ALWAYS, *map(Scalar, advance.results)])
 
     def _band(self, rounds: Rounds, band: Dim, bands: Dim, second: Dim, width: Dim) -> list[Step]:
         """A pass that lags by `lag` does row `x` when the front is at `x + lag`."""
