@@ -50,6 +50,7 @@ from numfuse.loops.ir.program import (
     walk_with_cold,
     written_slots,
 )
+from numfuse.loops.ir.tiles import as_written
 from numfuse.loops.passes.memory import Timeline, plan_memory
 from numfuse.ops.control import FOREVER
 from numfuse.ops.elementwise import Select
@@ -324,6 +325,10 @@ def _idle_reserves(block: Block, is_nested: bool = False) -> Iterator[Reserve]:
 
 def _replaced(step: Step) -> set[Slot]:
     """The slots to which it may give other arrays, without touching those that they have."""
+    if isinstance(step, Branch):  # It may choose between two versions of a loop.
+        loops = (at for side in step.sides for at in side.steps if isinstance(at, Repeat))
+        return _swapped(step).union(*map(_replaced, loops))
+    step = as_written(step) if isinstance(step, Repeat) else step
     inner = step.body.steps if isinstance(step, Repeat) else ()
     return _swapped(step) | {at.slot for at in inner if isinstance(at, Reserve) and at.kept == 0}
 

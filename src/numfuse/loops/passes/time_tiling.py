@@ -121,7 +121,9 @@ class _Tiler:
         scalars = [step for step in self.plan.steps if not isinstance(step, Part)]
         advance = rounds.repeat(counter(rounds.passes), rounds.passes, scalars)
         steps += [advance] if self.loop.carried or self.plan.turns > 1 else []
-        return rounds.loop([*hoisted_reserves(self.loop), *steps], [ALWAYS, *map(Scalar, advance.results)])
+        return rounds.loop(
+            [*hoisted_reserves(self.loop), *steps], [ALWAYS, *map(Scalar, advance.results)]
+        )
 
     def _band(self, rounds: Rounds, band: Dim, bands: Dim, second: Dim, width: Dim) -> list[Step]:
         """A pass that lags by `lag` does row `x` when the front is at `x + lag`."""
