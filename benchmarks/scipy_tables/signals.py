@@ -65,7 +65,11 @@ def filters(large):
     yield "sosfiltfilt", lambda sos, x: signal.sosfiltfilt(sos, x), (sos, x)
     yield "correlate1d", lambda x, w: ndimage.correlate1d(x, w), (x, noise(5))
     for sigma in (1.5, 12.0):
-        yield f"gaussian_filter, {sigma}", lambda x, s: ndimage.gaussian_filter(x, s), (image, sigma)
+        yield (
+            f"gaussian_filter, {sigma}",
+            lambda x, s: ndimage.gaussian_filter(x, s),
+            (image, sigma),
+        )
     yield "uniform_filter", lambda x: ndimage.uniform_filter(x, 9), (image,)
     yield "sobel", lambda x: ndimage.sobel(x), (image,)
     yield "laplace", lambda x: ndimage.laplace(x), (image,)

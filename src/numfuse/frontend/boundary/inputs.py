@@ -47,6 +47,7 @@ from numfuse.frontend.boundary.sources import (
 from numfuse.frontend.boundary.unread import Partial, Unread, may_be_partial
 from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.decisions import Topic
+from numfuse.frontend.origins import is_covered
 from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.rewrite.source import Definition
@@ -109,6 +110,7 @@ class _Context(NamedTuple):
     path: str  # From that name down to here.
     static: bool = False
     strict: bool = True  # Whether an array that cannot be compiled is refused, or left opaque.
+    has_options: bool = False  # Whether ints are taken for options, such as a spline's axis.
 
     def inside(self, step: str) -> _Context:
         path = self.path + step if len(self.path) < _LONGEST_NAME else self.path
@@ -361,7 +363,8 @@ class Inputs:
         if is_widened:
             label, varying[leaf] = widened[key], None
         is_needed = leaf in pinned or (label and self.symbols.is_fixed(label))
-        if is_needed or (context.static and leaf not in varying):
+        is_static = context.static or (context.has_options and type(item) is int)
+        if is_needed or (is_static and leaf not in varying):
             self.specialised[position] = leaf
             return item
         if is_widened:
@@ -391,7 +394,7 @@ class Inputs:
         cls = type(item)
         self.on_user_class(cls)
         if cls.__dictoffset__ or structures.slots(cls):
-            context = context._replace(strict=False)
+            context = context._replace(strict=False, has_options=is_covered(cls))
         if may_be_partial(cls) and not is_whole:
             reader = _Reader(self, position, context)
             partial = Partial(item, position, Unread(reader.on_use), reader)

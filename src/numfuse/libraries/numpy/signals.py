@@ -151,7 +151,7 @@ def _between(x: Any, xs: list[Any], ys: list[Any]) -> Value:
     )
 
 
-def _neighbourhoods(xp: Any, x: Any) -> tuple[Value, Callable[[], tuple[Value, int]]] | None:
+def neighbourhoods(xp: Any, x: Any) -> tuple[Value, Callable[[], tuple[Value, int]]] | None:
     """A short part of `xp` to search for each point, and whether those parts are enough.
 
     Points usually ascend, and then each run of them lies between the places of its two ends.
@@ -213,7 +213,7 @@ def _interp(
         result = np.where(np.isnan(x) & (python_int(xp.dims[0]) > 1), x, result)
         return scalar_or_array(np.where(x > xp[-1], right, np.where(x < xp[0], left, result)).value)
 
-    if not (shortcut := _neighbourhoods(xp, x)):
+    if not (shortcut := neighbourhoods(xp, x)):
         return evaluate()
     is_enough, parts = shortcut
     return regions.branch(is_enough, lambda: evaluate(parts()), evaluate)

@@ -24,6 +24,7 @@ from numfuse.libraries.numpy.fourier import FORWARD_SCALINGS, resized
 from numfuse.libraries.numpy.operands import FLOAT32, FLOAT64, converted, static, strong
 from numfuse.ops import build
 
+_RUN = 256
 _TOO_FEW = "invalid number of data points ({}) specified"
 
 
@@ -33,13 +34,21 @@ def _complex(real: Any, imaginary: Any) -> Any:
 
 def _turned(x: Any, step: Any, start: Any = 0.0) -> Any:
     """`x`, with element `k` of each row times `exp(1j * (start + k * step))`."""
-    angles = start + fresh(counting(x.dims[-1])) * step
-    turns = _complex(np.cos(angles), np.sin(angles))
+
+    def turning(count: Dim, step: Any, start: Any) -> Any:
+        angles = start + fresh(counting(count)) * step
+        return _complex(np.cos(angles), np.sin(angles))
+
+    if isinstance(count := x.dims[-1], int) and count > 16 * _RUN:  # Products cost less than sines.
+        runs = turning(-(-count // _RUN), step * _RUN, start)
+        turns = (runs[:, None] * turning(_RUN, step, 0.0)).ravel()[:count]
+    else:
+        turns = turning(count, step, start)
     return x * converted(turns, np.result_type(x.dtype, 1j))
 
 
 def _interleaved(even: Any, odd: Any, like: Any) -> Any:
-    found = fresh(build.zeros(like.value.type))
+    found = np.empty_like(like, order="C")
     found[..., ::2], found[..., 1::2] = even, odd
     return found
 

@@ -1,7 +1,7 @@
 """`cdist`, `pdist` and `squareform`.
 
 A metric is a function of two arrays of rows. `cdist` gives it rows that broadcast against each
-other, and `pdist` the two rows of each pair. Neither is stored, since they fuse with the sum.
+other, and `pdist` each row with those after it. Neither is stored, since they fuse with the sum.
 """
 
 from __future__ import annotations
@@ -25,10 +25,13 @@ from numfuse.libraries.numpy.along import counting
 from numfuse.libraries.numpy.operands import FLOAT64, converted, require_all, static
 from numfuse.libraries.scipy.splines import take
 from numfuse.ops import build
-from numfuse.ops.slopes import differentiated_as
+from numfuse.ops.slopes import differentiated_as, order
+from numfuse.ops.tools import counted_loop, row
+from numfuse.ops.views import Window
 
 _PACKAGE = "scipy.spatial.distance"
-_Pairing = Callable[..., tuple[Any, Any]]  # From the arrays of points to their rows, paired.
+_FEWEST_BY_ROWS = 100
+_Metric = Callable[[Any, Any], Any]
 _POWERS = {"cityblock": 1, "euclidean": 2, "chebyshev": math.inf, "minkowski": 2}
 # Those that take `w`, as sums of the terms that `total` weights.
 _WEIGHTED: dict[str, Callable[[Any, Any, Any], Any]] = {
@@ -68,45 +71,63 @@ def _norm(gaps: Any, p: Any, total: Callable[[Any], Any]) -> Any:
     return _root(total(gaps * gaps if p == 2 else abs(gaps) ** p), p)
 
 
-def _weighted(metric: str, u: Any, v: Any, w: Any = None, **options: Any) -> Any:
+def _weighted(metric: str, width: Dim, w: Any = None, **options: Any) -> _Metric:
     p = static(options.pop("p", 2)) if metric == "minkowski" else _POWERS.get(metric, 1)
     if options or not p > 0 or (w is not None and p == math.inf):
         raise Unlowered
     if w is not None:
-        w = _real(w, u.dims[-1])
+        w = _real(w, width)
         require_all(~(w < 0), ValueError, "Input weights should be all non-negative")
 
     def total(terms: Any) -> Any:
         return (terms if w is None else w * terms).sum(-1)
 
-    return _norm(u - v, p, total) if metric in _POWERS else _WEIGHTED[metric](u, v, total)
+    if metric in _POWERS:
+        return lambda u, v: _norm(u - v, p, total)
+    return lambda u, v: _WEIGHTED[metric](u, v, total)
 
 
-def _distances(points: list[Any], pair: _Pairing, metric: Any, options: dict[str, Any]) -> Any:
+def _prepared(points: list[Any], metric: Any, options: dict[str, Any]) -> tuple[_Metric, Any]:
+    """The metric as a function, and the arrays of points as it takes them."""
     if not isinstance(metric, str) or options.pop("out", None) is not None:
         raise Unlowered
     metric, width = metric.lower(), points[0].dims[1]
     if metric in _POWERS or metric in _WEIGHTED:
-        return _weighted(metric, *pair(*points), **options)
+        return _weighted(metric, width, **options), points
     if metric in ("cosine", "correlation") and not options:
         points = [x - x.mean(1, keepdims=True) if metric == "correlation" else x for x in points]
-        u, v = pair(*(x / np.sqrt((x * x).sum(1, keepdims=True)) for x in points))
-        return 1 - np.clip((u * v).sum(-1), -1, 1)
-    gaps = np.subtract(*pair(*points))
+        units = [x / np.sqrt((x * x).sum(1, keepdims=True)) for x in points]
+        return lambda u, v: 1 - np.clip((u * v).sum(-1), -1, 1), units
     if metric == "seuclidean" and options.keys() <= {"V"}:
         given = options.get("V")
-        spread = np.vstack(points).var(0, ddof=1) if given is None else _real(given, width)
-        return _root((gaps * gaps * (1 / spread)).sum(-1))
+        scale = 1 / (np.vstack(points).var(0, ddof=1) if given is None else _real(given, width))
+        return lambda u, v: _root(((u - v) ** 2 * scale).sum(-1)), points
     if metric == "mahalanobis" and options.keys() == {"VI"} and options["VI"] is not None:
-        return _root((gaps @ _real(options["VI"], width, width) * gaps).sum(-1))
+        inverse = _real(options["VI"], width, width)
+        return lambda u, v: _root(((u - v) @ inverse * (u - v)).sum(-1)), points
     raise Unlowered
 
 
 @implements_once_imported(_PACKAGE, "cdist")
 def _cdist(XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Any:
     first = _real(XA, None, None)
-    points = [first, _real(XB, None, first.dims[1])]
-    return fresh(_distances(points, lambda a, b: (a[:, None], b[None]), metric, options).value)
+    measure, (u, v) = _prepared([first, _real(XB, None, first.dims[1])], metric, options)
+    return fresh(measure(u[:, None], v[None]).value)
+
+
+def _row_by_row(count: Dim, initial: Value, step: Callable[[Value, Dim, Dim, Dim], Value]) -> Any:
+    """`step` takes the result so far, a row, and its start and length among the places above a
+    diagonal. That reads memory in order, but its derivative is slower than that of `_pairs`."""
+
+    def advance(at: Dim, found: Value) -> list[Value]:
+        length = dims.maximum(count - 1 - at, 0)
+        return [step(found, at, at * (2 * count - at - 1) // 2, length)]
+
+    return fresh(counted_loop(dims.maximum(count - 1, 0), [initial], advance)[0])
+
+
+def _goes_by_rows(count: Dim) -> bool:
+    return order.get() is None and not dims.nonnegative(_FEWEST_BY_ROWS - count)
 
 
 def _pairs(count: Dim) -> tuple[Any, Any]:
@@ -120,13 +141,22 @@ def _pairs(count: Dim) -> tuple[Any, Any]:
 
 @implements_once_imported(_PACKAGE, "pdist")
 def _pdist(X: Any, metric: Any = "euclidean", **options: Any) -> Any:
-    points = _real(X, None, None)
-    rows, columns = _pairs(points.dims[0])
-    return _distances([points], lambda x: (take(x, rows), take(x, columns)), metric, options)
+    measure, (points,) = _prepared([_real(X, None, None)], metric, options)
+    rows, columns = _pairs(count := points.dims[0])
+    if not _goes_by_rows(count):
+        return measure(take(points, rows), take(points, columns))
+
+    def step(found: Value, at: Dim, start: Dim, length: Dim) -> Value:
+        later = fresh(build.slice_axis(table, 0, at + 1, length))
+        window = build.slice_window(found.shape, 0, start, length)
+        return build.update(found, window, measure(later, fresh(row(table, at))).value)
+
+    table = points.value
+    return _row_by_row(count, build.full(rows.dims, 0, FLOAT64), step)
 
 
 def _to_matrix(vector: Any) -> Any:
-    (size,) = vector.dims
+    (size,), entries = vector.dims, vector.value
     side = prefer_static(as_index(converted((1 + np.sqrt(8.0 * python_int(size) + 1)) / 2, INDEX)))
     message = "Incompatible vector size. It must be a binomial coefficient n choose 2"
     require(equal(side * (side - 1), 2 * size), ValueError, f"{message} for some integer n >= 2.")
@@ -134,6 +164,14 @@ def _to_matrix(vector: Any) -> Any:
     low, high = np.minimum(index[:, None], index), np.maximum(index[:, None], index)
     place = ((low * (2 * python_int(side) - 3 - low)) >> 1) + high - 1
     zeros = fresh(build.full(value_of(place).shape, 0, vector.dtype))
+
+    def step(found: Value, at: Dim, start: Dim, length: Dim) -> Value:
+        part, beyond = build.slice_axis(entries, 0, start, length), at + 1 + dims.axis(0)
+        upper = build.update(found, Window.of((length,), (at, beyond)), part)
+        return build.update(upper, Window.of((length,), (beyond, at)), part)
+
+    if _goes_by_rows(side):
+        return _row_by_row(side, zeros.value, step)
 
     def filled() -> Any:
         return np.where(low == high, zeros, take(vector, np.maximum(place, 0)))

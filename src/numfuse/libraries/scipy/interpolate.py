@@ -14,11 +14,13 @@ import numpy as np
 
 from numfuse.frontend.control import regions
 from numfuse.frontend.origins import cover
+from numfuse.frontend.python.library_source import from_source
 from numfuse.frontend.values.convert import asarray, truth
-from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
+from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported, imported
 from numfuse.frontend.values.specialisation import constant
-from numfuse.frontend.values.tracers import Choice, python_int
-from numfuse.ir.types import TAG
+from numfuse.frontend.values.structures import Transparent
+from numfuse.frontend.values.tracers import Choice, TracedArray, python_int
+from numfuse.ir.types import INDEX, TAG
 from numfuse.libraries.numpy.operands import FLOAT64, converted, require_all
 from numfuse.libraries.scipy.splines import interval_of, take
 from numfuse.ops import build
@@ -30,18 +32,42 @@ cover("scipy.interpolate", "PPoly", "_PPoly", "CubicHermiteSpline", "CubicSpline
 cover("scipy.interpolate", "PchipInterpolator", "Akima1DInterpolator")
 
 
+class _Ascending(tuple[Any, ...], Transparent):
+    """Axes that `_ascending_axes` has given."""
+
+
+@implements_once_imported(_GRIDS, "RegularGridInterpolator.__init__", creates=True)
+def _make_grid(self: Any, points: Any, values: Any, *args: Any, **keywords: Any) -> Any:
+    """A step of 1 or -1 reverses the values where an axis descends. A branch would copy them."""
+    source = imported(_GRIDS, "RegularGridInterpolator.__init__")
+    if not isinstance(values, TracedArray) or values.dtype.kind not in "fc":
+        return from_source(source, self, points, values, *args, **keywords)
+    axes, reversed_axes = _ascending_axes(points)
+    if isinstance(reversed_axes, Choice):
+        for at, axis in enumerate(points[: values.ndim]):
+            falls = build.cast(truth(np.any(np.diff(converted(axis, FLOAT64)) < 0)), INDEX).dim
+            start, size = falls * (values.dims[at] - 1), values.dims[at]
+            values = values.windowed(
+                build.slice_window(values.dims, at, start, size, 1 - 2 * falls)
+            )
+        points = _Ascending(axes)
+    return from_source(source, self, points, values, *args, **keywords)
+
+
 @implements_once_imported(_GRIDS, "_check_points", creates=True)
 def _ascending_axes(points: Any) -> Any:
     """Each axis in ascending order, and the numbers of those that had to be reversed."""
+    if isinstance(points, _Ascending):
+        return tuple(points), ()
     axes, tag = [], build.constant(0, TAG)
     for at, given in enumerate(points):
         axis = asarray(given)
         if axis.ndim != 1 or axis.dtype.kind == "c":
             raise Unlowered
+        axis = axis if axis.dtype == FLOAT64 else converted(axis, FLOAT64)
         rises, falls = np.all(axis[1:] > axis[:-1]), np.all(axis[1:] < axis[:-1])
         message = f"The points in dimension {at} must be strictly ascending or descending"
         require_all(rises | falls, ValueError, message)
-        axis = axis if axis.dtype == FLOAT64 else converted(axis, FLOAT64)
         axes.append(regions.branch(truth(rises), axis.view, axis[::-1].copy))
         tag = build.add(build.multiply(tag, 2), build.cast(truth(~rises), TAG))
     cases = itertools.product((False, True), repeat=len(axes))

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.control import regions
 from numfuse.frontend.python.library_source import from_source
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import asarray, fit, require, scalar_or_array, value_of
 from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported, imported
 from numfuse.frontend.values.tracers import fresh, python_int
+from numfuse.ir.graph import Value
 from numfuse.libraries.numpy.along import counting
 from numfuse.libraries.numpy.operands import (
     FLOAT64,
@@ -26,6 +28,7 @@ from numfuse.libraries.numpy.operands import (
     static,
     strong,
 )
+from numfuse.libraries.numpy.signals import neighbourhoods
 from numfuse.libraries.numpy.sorting import insertion_points
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather, Scatter
@@ -42,7 +45,15 @@ def take(table: Any, *indexes: Any) -> Any:
 
 def interval_of(breaks: Any, x: Any) -> Any:
     """The interval that starts at or before each point. The first and the last have no end."""
-    found = scalar_or_array(insertion_points(breaks[1:-1].value, x.value, "right"))
+    inner = breaks[1:-1]
+
+    def search(within: tuple[Value, int] | None = None) -> Any:
+        return scalar_or_array(insertion_points(inner.value, x.value, "right", within))
+
+    if shortcut := neighbourhoods(inner, x):
+        found = regions.branch(shortcut[0], lambda: search(shortcut[1]()), search)
+    else:
+        found = search()
     return np.minimum(found, python_int(breaks.dims[0] - 2))
 
 
