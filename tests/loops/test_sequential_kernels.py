@@ -213,6 +213,8 @@ def test_an_accumulated_element_is_carried(passes):
         for row in rows:
             for k in range(starts[row], starts[row + 1]):
                 y[row] += 0.5 * y[columns[k]]  # This may be the same element.
+                if y[row] > 1:
+                    y[row] -= y[columns[k] - 1]
 
     fast, starts, y = nf.jit(products, strict=True), np.array([0, 3, 3, 7, 9]), rng.random(3)
     for columns in [0, 1, 2, 2, 0, 2, 1, 0, 0], [0, 1, 2, 2, 0, 9, 1, 0, 0]:
