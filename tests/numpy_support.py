@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import numfuse.api.public  # noqa: F401  (Importing it fills the registry.)
+from numfuse.frontend.origins import COVERED
 from numfuse.frontend.values import lowerings
 
 PAGE = Path(__file__).parents[1] / "docs" / "numpy-support.md"
@@ -44,24 +45,37 @@ def groups():
     found["`np`"].append("fromiter")  # It is captured as a loop, and has no lowering.
     for title, table in (("methods", lowerings.METHODS), ("attributes", lowerings.ATTRIBUTES)):
         found[f"`ndarray` {title}"] = set(table) & set(dir(np.ndarray)) - REFUSED_METHODS
-    for places in lowerings.OPTIONAL.values():
-        for module, path in places:
-            found[f"`{module}`"].append(path)
+    for module, path in optional_names():
+        if not module.startswith("scipy."):
+            found[re.sub("^`numpy", "`np", f"`{module}`")].append(path)
     return found
 
 
-def table():
+def optional_names():
+    """The module and path of each function that is lowered by name, or covered by its source."""
+    for places in lowerings.OPTIONAL.values():
+        yield from places
+    for name, packages in COVERED.items():
+        yield from ((package.rstrip("."), name) for package in packages)
+
+
+def table(groups):
     rows = [
         f"| {title} | {', '.join(f'`{name}`' for name in sorted(names))} |"
         for title, names in sorted(
-            groups().items(), key=lambda pair: (pair[0][:3] != "`np", pair[0].replace("`", ""))
+            groups.items(), key=lambda pair: (pair[0][:3] != "`np", pair[0].replace("`", ""))
         )
     ]
     return "\n".join(["| Where | What compiles |", "|---|---|", *rows])
 
 
+def with_table(page, groups):
+    between = r"(?s)(?<=<!-- table -->\n).*(?=<!-- end -->)"
+    return re.sub(between, table(groups) + "\n", page.read_text())
+
+
 def current_page():
-    return re.sub(r"(?s)(?<=<!-- table -->\n).*(?=<!-- end -->)", table() + "\n", PAGE.read_text())
+    return with_table(PAGE, groups())
 
 
 if __name__ == "__main__":

@@ -5,13 +5,15 @@ import inspect
 import numpy as np
 import numpy_support
 import pytest
+import scipy_support
 
 import numfuse as nf
 
 
-def test_the_table_is_up_to_date():
-    page = numpy_support.PAGE.read_text()
-    assert page == numpy_support.current_page(), "run `python tests/numpy_support.py`"
+@pytest.mark.parametrize("writer", [numpy_support, scipy_support], ids=["numpy", "scipy"])
+def test_the_table_is_up_to_date(writer):
+    page = writer.PAGE.read_text()
+    assert page == writer.current_page(), f"run `python tests/{writer.__name__}.py`"
 
 
 def named_parameters(function):
