@@ -67,6 +67,7 @@ from numfuse.loops.ir.program import (
     slots_of,
     walk_with_cold,
 )
+from numfuse.loops.passes.compaction import compact_loops
 from numfuse.loops.passes.demand import Demand, plan_demand
 from numfuse.loops.passes.interleaving import interleave_stacks
 from numfuse.loops.passes.memory import alias_classes
@@ -103,6 +104,7 @@ def lower_for(
         ("tile_sorts", tile_sorts),
         ("strip_scatters", partial(strip_scatters, fast_math=fast_math)),
         ("share_loops", partial(share_loops, target=target) if shares_loops else unchanged),
+        ("compact_loops", partial(compact_loops, vector_bytes=target.vector_bytes)),
         ("tile_passes", partial(tile_passes, threads=threads)),
         ("add_newest_terms_last", add_newest_terms_last),
         ("promote_accumulators", promote_accumulators),

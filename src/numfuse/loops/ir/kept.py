@@ -75,6 +75,12 @@ def changes(place: Place, before: Expression, after: Expression) -> Store:
     return masked(place, after, list(map(_differ, _parts(before), _parts(after))))
 
 
+def differs(before: Expression, after: Expression) -> Expression:
+    """Whether any bit does."""
+    parts = map(_differ, _parts(before), _parts(after))
+    return functools.reduce(functools.partial(combined, "bitwise_or"), parts)
+
+
 def _differ(first: Expression, second: Expression) -> Expression:
     if first.dtype == BOOL:
         return combined("bitwise_xor", first, second)
