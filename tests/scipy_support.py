@@ -20,7 +20,7 @@ def groups():
             found[f"`{module}`"].add(path)
     for module, names in BY_OTHER_MEANS.items():
         found[f"`{module}`"].update(names.split())
-    for module in lowerings.UFUNCS:
+    for module in {home.partition("._")[0] for home in lowerings.UFUNCS}:
         found[f"`{module}`, besides its real ufuncs"] = found.pop(f"`{module}`")
     return found
 
