@@ -26,6 +26,7 @@ __all__ = [
     "cond",
     "custom_jvp",
     "custom_linear_solve",
+    "custom_root",
     "custom_vjp",
     "device_put",
     "disable_jit",

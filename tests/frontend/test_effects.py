@@ -216,13 +216,13 @@ def _decay(t):
 
 def _sets_array(x):
     RATES[:] = x
-    return float(scipy.integrate.quad(_decay, 0, 1)[0])
+    return float(scipy.integrate.quad_vec(_decay, 0, 1)[0])
 
 
 def _sets_global(x):
     global GAIN
     GAIN = x.sum()
-    return float(scipy.integrate.quad(_decay, 0, 1)[0])
+    return float(scipy.integrate.quad_vec(_decay, 0, 1)[0])
 
 
 def _declares(x):
@@ -253,7 +253,7 @@ def test_a_whole_graph_may_not_share_memory_with_a_library_object():
 
 def test_a_transform_may_call_python_that_reaches_nothing_of_its_own():
     def f(x):
-        return (x**2).sum() * float(scipy.integrate.quad(_decay, 0, 1)[0])
+        return (x**2).sum() * float(scipy.integrate.quad_vec(_decay, 0, 1)[0])
 
     assert_same(nf.grad(f)(X), 3 * X)
 

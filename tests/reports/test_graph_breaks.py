@@ -119,7 +119,7 @@ def test_callbacks_and_other_threads_are_in_the_profile(callback):
     def f(seeds):
         with concurrent.futures.ThreadPoolExecutor(2) as pool:
             ends = list(pool.map(callback, seeds))
-        return ends, scipy.optimize.brentq(callback, 0, 0.5)
+        return ends, scipy.optimize.brenth(callback, 0, 0.5)
 
     profile = nf.profile(f, [0.1, 0.2, 0.3])
     assert line(orbit, "3.2") in numbers(profile.native_lines) - numbers(profile.python_lines)

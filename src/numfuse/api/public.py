@@ -1,5 +1,6 @@
 """The functions and classes that `numfuse` offers."""
 
+from numfuse.api import subprograms  # noqa: F401  (It lets host calls have compiled callbacks.)
 from numfuse.api.checking import check
 from numfuse.api.collectives import (
     all_gather,
@@ -25,6 +26,7 @@ from numfuse.api.linear_solve import custom_linear_solve
 from numfuse.api.markers import checkpoint, stop_gradient
 from numfuse.api.meshes import Mesh, P, ShardedArray
 from numfuse.api.profiling import profile
+from numfuse.api.roots import custom_root
 from numfuse.api.shard_map import pmap, shard_map
 from numfuse.api.shardings import with_sharding_constraint
 from numfuse.api.vmap import vmap
@@ -50,6 +52,7 @@ __all__ = [
     "cond",
     "custom_jvp",
     "custom_linear_solve",
+    "custom_root",
     "custom_vjp",
     "device_put",
     "disable_jit",

@@ -31,7 +31,12 @@ _NOT_NUMERIC = frozenset(
 _LIBRARIES = _NOT_NUMERIC | {"numpy", "scipy", "sklearn", "skimage", "opt_einsum"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_POLYFILLS = ("numfuse.frontend.polyfills", "numfuse.libraries.stdlib.polyfills")
+_POLYFILLS = (
+    "numfuse.frontend.polyfills",
+    "numfuse.libraries.stdlib.polyfills",
+    "numfuse.libraries.scipy.polyfills",
+    "numfuse.libraries.scipy.solving.polyfills",
+)
 # These parts of numfuse are written as a user would write them, and are captured likewise.
 _CAPTURED_PARTS = (
     "numfuse.nn",

@@ -43,6 +43,7 @@ class HostUse(NamedTuple):
     is_explicit: bool  # The user asked for it, and needs no warning.
     is_output: bool = False  # Nor does printing or logging.
     is_unavoidable: bool = False  # Nor does what has no native form, such as reading a clock.
+    calls_back: bool = False  # Whether it spends its time in compiled callbacks.
 
 
 class Slot(Protocol):

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterable
 
 from numfuse.frontend.values import lowerings
 
@@ -14,7 +15,15 @@ _TAKE_BFLOAT16 = """
     vector_products
 """
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
-    if _module.name.rpartition(".")[2] not in _TAKE_BFLOAT16.split():
-        lowerings.WITHOUT_BFLOAT16.add(_module.name)
+
+def _load(path: Iterable[str], package: str) -> None:
+    """The modules of a package that sets `IS_LAZY` wait until a lowering imports them."""
+    for found in pkgutil.iter_modules(path, f"{package}."):
+        module = importlib.import_module(found.name)
+        if found.name.rpartition(".")[2] not in _TAKE_BFLOAT16.split():
+            lowerings.WITHOUT_BFLOAT16.add(found.name)
+        if found.ispkg and not getattr(module, "IS_LAZY", False):
+            _load(module.__path__, found.name)
+
+
+_load(__path__, __name__)

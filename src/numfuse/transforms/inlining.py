@@ -9,6 +9,7 @@ from numfuse.ir.rewrite import Cloner
 from numfuse.ops import build
 from numfuse.ops.control.calls import RegionCall
 from numfuse.ops.elementwise.markers import Barrier, Marker, Scale, StopGradient, WithSlopes
+from numfuse.transforms.sensitivities import Solution
 from numfuse.transforms.solves import LinearSolve
 
 
@@ -34,7 +35,7 @@ class _Inliner(Cloner):
                 return self.inline(node.regions[0], operands)
             case LinearSolve(system):  # Other solves share its region.
                 return _Inliner(self.keep_barriers).inline(system.first, operands)
-            case StopGradient() | WithSlopes():
+            case StopGradient() | WithSlopes() | Solution():
                 return operands[:1]
             case Barrier() if not self.keep_barriers:
                 return operands

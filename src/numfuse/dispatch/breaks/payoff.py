@@ -85,6 +85,7 @@ class _Estimate:
         self.saved = 0.0
         self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else trips
         self._outputs = {call.name for call in program.host_calls if call.is_output}
+        self._solvers = {call.name for call in program.host_calls if call.calls_back}
         self._dear = program.decisions.dear_calls
         self._rare = self._outputs | {call.name for call in program.host_calls if call.is_explicit}
         self.host_calls: collections.Counter[tuple[str, Location | None]] = collections.Counter()
@@ -98,6 +99,8 @@ class _Estimate:
             line, steps = node.location, steps + 1 if node.location == line else 0
             if isinstance(node.op, Draw):
                 self.saved += runs * _DRAW
+            elif isinstance(node.op, HostCall) and node.op.name in self._solvers:
+                continue  # Its callbacks repay it.
             elif _calls_python(node, runs):
                 self.host_calls[node.op.title, node.location] += runs * _host_cost(node)  # type: ignore[assignment]
             elif not node.regions:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numfuse.frontend.origins import Origin, is_modelled, is_third_party, origin
+from numfuse.frontend.origins import Origin, is_covered, is_modelled, is_third_party, origin
 from numfuse.frontend.trace import active
 
 _Item = TypeVar("_Item")
@@ -70,7 +70,7 @@ def slots(cls: type) -> tuple[str, ...] | None:
         plain = all(
             origin(base) is Origin.USER
             or (base.__bases__ == (tuple,) and "_fields" in vars(base))  # A library's named tuple.
-            or (is_modelled(cls) and _has_plain_attributes(base))
+            or (is_modelled(cls) and (is_covered(base) or _has_plain_attributes(base)))
             or base.__module__ in _STATELESS_MODULES
             or (issubclass(cls, Transparent) and origin(base) is Origin.NUMFUSE)
             for base in own
