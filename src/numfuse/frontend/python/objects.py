@@ -19,7 +19,14 @@ from numfuse.frontend.boundary.sources import Lookup
 from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
 from numfuse.frontend.host.callbacks import call_host
-from numfuse.frontend.origins import Origin, is_in_polyfill, is_modelled, is_users, origin
+from numfuse.frontend.origins import (
+    Origin,
+    is_covered,
+    is_in_polyfill,
+    is_modelled,
+    is_users,
+    origin,
+)
 from numfuse.frontend.python import library_source, reading
 from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.trace import active, current, refuse
@@ -356,6 +363,10 @@ def _or_fallback(owner: Any, name: str, get: Callable[[], Any]) -> Any:
     try:
         return get()
     except AttributeError:
+        if is_covered(owner) and isinstance(owner, dict):  # As in SciPy's results.
+            if name not in structures.read_whole(owner):
+                raise AttributeError(name) from None
+            return owner[name]
         if fallback := special(owner, "__getattr__"):
             return current().call(fallback, name)
         raise
