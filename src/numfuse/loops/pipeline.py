@@ -57,7 +57,7 @@ def lower(
     lane_passes: Sequence[Pass[Program]] = (),
 ) -> Program:
     """The `lane_passes` get the loops that are no kernels, before any is tuned as scalar code."""
-    at = 1 + [name for name, _ in PASSES].index("attach_epilogues")
+    at = 1 + [name for name, _ in PASSES].index("attach_epilogues") if lane_passes else 0
     last: list[Pass[Program]] = [("sink_reserves", sink_reserves), ("plan_memory", plan_memory)]
     passes = [*PASSES[:at], *lane_passes, *PASSES[at:], *target_passes, *last]
     return run_passes(graph.name, translate(graph, set()), passes, verify, with_memory_plan)

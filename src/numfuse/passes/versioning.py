@@ -44,11 +44,18 @@ def _plan(region: Region, plans: dict[Node, set[Value]], in_parallel_loop: bool)
         if node.op.trips(node):
             is_vectorised &= runs_through(node) and not _has_own_count(node)
             # Vectors across an outer loop need the inner one to have one count in every lane.
-            if (tags := _settling(node)) and (not is_vectorised or _settles_at_once(node, tags)):
+            is_worth_it = not is_vectorised and _tests_a_tag(node)
+            if (tags := _settling(node)) and (is_worth_it or _settles_at_once(node, tags)):
                 plans[node] = tags
             is_vectorised |= runs_through(node) and all(value.ndim for value in node.results)
         for inner in node.regions:
             _plan(inner, plans, is_vectorised)
+
+
+def _tests_a_tag(loop: Node) -> bool:
+    """A tag that is only passed on costs next to nothing, and lanes can accumulate it."""
+    users = (node for node in loop.regions[0].walk() if not node.op.choices(node))
+    return any(value.type == _TAG_SCALAR for node in users for value in node.operands)
 
 
 def _has_own_count(loop: Node) -> bool:

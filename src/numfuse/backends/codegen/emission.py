@@ -47,6 +47,7 @@ from numfuse.backends.codegen.tile_steps import FINISHED, TileEmitter
 from numfuse.ir.graph import Graph, Node, values_in
 from numfuse.ir.types import Array
 from numfuse.loops.ir.expressions import Slot
+from numfuse.loops.ir.lanes import SideBySide
 from numfuse.loops.ir.program import (
     Allocate,
     Block,
@@ -65,15 +66,18 @@ from numfuse.loops.ir.program import (
     Unwind,
     exit_of,
     slots_of,
+    walk,
     walk_with_cold,
 )
 from numfuse.loops.passes.compaction import compact_loops
 from numfuse.loops.passes.demand import Demand, plan_demand
 from numfuse.loops.passes.interleaving import interleave_stacks
+from numfuse.loops.passes.lane_passes import lane_passes
 from numfuse.loops.passes.memory import alias_classes
 from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.passes.promotion import promote_accumulators
 from numfuse.loops.passes.scatters import strip_scatters
+from numfuse.loops.passes.short_rows import transpose_short_rows
 from numfuse.loops.passes.sorted_rows import tile_sorts
 from numfuse.loops.passes.substitution import add_newest_terms_last
 from numfuse.loops.passes.time_tiling import tile_passes
@@ -108,9 +112,10 @@ def lower_for(
         ("tile_passes", partial(tile_passes, threads=threads)),
         ("add_newest_terms_last", add_newest_terms_last),
         ("promote_accumulators", promote_accumulators),
+        ("transpose_short_rows", transpose_short_rows),
         ("plan_tiles", partial(plan_tiles, target=target)),
     ]
-    return lower(graph, passes)
+    return lower(graph, passes, lane_passes(target.vector_bytes, fast_math))
 
 
 def _word_count(step: Callback | Allocate | Unwind) -> int:
@@ -317,6 +322,11 @@ class Main(Flow):
 
     def _may_stop(self, exit: Unwind | None) -> None:
         self._leave_unless(call_poll(self.builder, self.host).equals(0), exit)
+
+    def _side_by_side(self, step: SideBySide) -> None:
+        used = (slot for inner in walk(step.body) for slot in slots_of(inner))
+        self.storage.provide(dict.fromkeys(used))
+        super()._side_by_side(step)
 
     def _tiles(self, loop: Tiles) -> None:
         builder = self.builder

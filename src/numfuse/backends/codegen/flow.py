@@ -15,6 +15,7 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.closures import scalar_type
 from numfuse.backends.codegen.frame_table import FrameTable, store_operand
+from numfuse.backends.codegen.lanes import emit_side_by_side
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, Builder, Value, declare
 from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator
 from numfuse.backends.codegen.nests import emit_nest
@@ -24,6 +25,7 @@ from numfuse.ir.graph import values_in
 from numfuse.ir.shapes import LONGEST_UNROLLED, at_most
 from numfuse.ir.sizes import is_negligible
 from numfuse.loops.ir.expressions import Expression
+from numfuse.loops.ir.lanes import SideBySide
 from numfuse.loops.ir.program import (
     Allocate,
     Assign,
@@ -40,6 +42,7 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     walk,
 )
+from numfuse.loops.passes.lane_costs import plain_cost
 from numfuse.ops.effects.draws import Draw
 
 POLL = "numfuse_poll"
@@ -183,6 +186,8 @@ class Flow(ABC):
                     self._fail(step)
             case Branch():
                 self._branch(step)
+            case SideBySide():
+                self._side_by_side(step)
             case Repeat(count=int(count)) if _is_worth_unrolling(step, count):
                 self._unroll(step, count)
             case Repeat():
@@ -216,6 +221,14 @@ class Flow(ABC):
             for phi, value in zip(merged, values, strict=True):
                 phi.add_incoming(value, source)
         self._define(step.results, merged)
+
+    def _side_by_side(self, step: SideBySide) -> None:
+        def poll(work: int) -> None:
+            self.budget.set(self.budget.get() - (work + _STEP_WORK))
+            self._poll(step.exit)
+
+        emit_side_by_side(self.frame, step, poll)
+        self._charge(int(plain_cost(step.body, 1)))
 
     def _unroll(self, step: Repeat, count: int) -> None:
         state = self._values(step.initial)[1:]

@@ -21,6 +21,7 @@ from numfuse.loops.ir.expressions import (
     Slot,
     ordered,
 )
+from numfuse.loops.ir.lanes import SideBySide
 from numfuse.loops.ir.program import (
     Allocate,
     Assign,
@@ -168,6 +169,9 @@ class Printer:
         assert isinstance(step, Repeat)
         head = f"{self.names(step.results)} = " if step.results else ""
         head += f"repeat {self.symbol(step.index)} < {self.dim(step.count)}"
+        if isinstance(step, SideBySide):
+            head += f" side by side in {step.width} lanes:"
+            return [head, *self._unwind(step.exit), *self.block(Block(step.body.steps))]
         names = ", ".join(["proceed", *map(self.symbol, step.carried)])
         head += f" with {names} = {self.expressions(step.initial)}:"
         return [head, *self._unwind(step.exit), *self.block(step.body)]

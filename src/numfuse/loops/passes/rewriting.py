@@ -8,7 +8,8 @@ This pass drops every loop that never runs:
 
         return rewrite_steps(program, rule)
 
-Both traversals enter branches and loops, and leave alone the blocks that only a failing call runs.
+Both traversals enter branches and loops. They leave alone the blocks that only a failing call runs,
+and the body of a loop in lanes.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from numfuse.loops.ir.lanes import SideBySide
 from numfuse.loops.ir.program import Block, Branch, Callback, Program, Repeat, Step, Tiles
 
 _log = logging.getLogger(__name__)
@@ -50,7 +52,9 @@ def rewrite_steps(program: Program, rule: Callable[[Step, bool], list[Step] | No
 def _with_blocks(step: Step, visit: Callable[[Block], Block]) -> Step:
     if isinstance(step, Branch):
         return replace(step, sides=(visit(step.sides[0]), visit(step.sides[1])))
-    return replace(step, body=visit(step.body)) if isinstance(step, Repeat) else step
+    if isinstance(step, Repeat) and not isinstance(step, SideBySide):
+        return replace(step, body=visit(step.body))
+    return step
 
 
 def with_cold_blocks(step: Step, rule: Callable[[list[Step]], Iterable[Step]]) -> Step:

@@ -1,0 +1,153 @@
+"""Loops that run side by side in vector lanes keep every bit, and fail as Python does."""
+
+import math
+
+import numpy as np
+import pytest
+from harness import agree, check
+from properties.cases import fault, other_processors, shrink
+from properties.lane_programs import always_use_lanes, lane_program
+
+import numfuse as nf
+
+rng = np.random.default_rng(0)
+IN_LANES = "side by side"
+
+
+def loops_of(fast, *args):
+    return fast.lower(*args).as_text("loops")
+
+
+def in_lanes(function, *args, exact=True, **options):
+    fast = check(function, *args, backends=["cpu"], exact=exact, **options)
+    text = loops_of(fast, *args)
+    assert IN_LANES in text
+    return fast, text
+
+
+def forces(x, cutoff):
+    force, energy, count = np.zeros_like(x), 0.0, 0
+    for i in range(len(x)):
+        for j in range(i + 1, len(x)):
+            d = x[i] - x[j]
+            d -= np.rint(d)
+            r = np.sqrt(d[0] * d[0] + d[1] * d[1] + d[2] * d[2])
+            if r > cutoff:
+                continue
+            force[i] -= d / r
+            force[j] += d / r
+            energy += 1 / r
+            count += 1
+    return force, energy, count
+
+
+def test_pair_forces_keep_their_order():
+    _, text = in_lanes(forces, rng.random((45, 3)), 0.4)
+    assert "reducing" not in text
+
+
+@pytest.mark.thorough
+def test_fast_math_gives_each_tile_its_own_totals():
+    x = rng.random((200, 3))
+    _, text = in_lanes(forces, x, 0.4, exact=False, fast_math=True)
+    assert "reducing" in text
+
+
+def test_a_failed_check_leaves_what_python_leaves():
+    def push(x, force, softening):
+        for i in range(len(x)):
+            for j in range(i):
+                d = x[i] - x[j]
+                pull = d / math.sqrt(d[0] * d[0] + d[1] * d[1] + softening[i])
+                force[i] -= pull
+                force[j] += pull
+
+    x, force, softening = rng.random((60, 2)), rng.random((60, 2)), np.full(60, 0.01)
+    fast, _ = in_lanes(push, x, force, softening)
+    softening[40] = -0.02
+    with pytest.raises(ValueError, match=r"math domain|nonnegative"):
+        push(x, force.copy(), softening)
+    agree(fast, push, x, force, softening, exact=True)
+
+
+@pytest.mark.thorough
+def test_a_histogram_of_distances_runs_only_the_pairs_that_count():
+    def histogram(x, step):
+        counts = np.zeros(20, np.int64)
+        for i in range(len(x)):
+            for j in range(i):
+                k = int(math.sqrt((x[i, 0] - x[j, 0]) ** 2 + (x[i, 1] - x[j, 1]) ** 2) / step)
+                if k < len(counts):
+                    counts[k] += 2
+        return counts
+
+    x = rng.random((300, 2))
+    fast, text = in_lanes(histogram, x, 0.02)
+    assert "reducing" in text
+    agree(fast, histogram, x, -0.02)
+    x[250] = np.nan
+    agree(fast, histogram, x, 0.02)
+
+
+def warp(x, y):
+    cost = np.full((len(x) + 1, len(y) + 1), np.inf)
+    cost[0, 0] = 0
+    for i in range(len(x)):
+        for j in range(len(y)):
+            cost[i + 1, j + 1] = abs(x[i] - y[j]) + min(cost[i, j], cost[i, j + 1], cost[i + 1, j])
+    return cost[-1, -1]
+
+
+def test_tables_are_filled_side_by_side():
+    def closest(queries, y):
+        best, where, total = np.inf, -1, 0.0
+        for at, x in enumerate(queries):
+            cost = warp(x, y)
+            total += cost
+            if cost < best:
+                best, where = cost, at
+        return best, where, total
+
+    in_lanes(closest, rng.random((21, 10)), rng.random(12))
+
+
+@pytest.mark.thorough
+def test_lanes_leave_a_loop_at_different_times():
+    def escape(points):
+        steps = np.zeros(len(points), np.int64)
+        for at, c in enumerate(points):
+            z, n = 0j, 0
+            while n < 50 and z.real * z.real + z.imag * z.imag < 4:
+                z, n = z * z + c, n + 1
+            steps[at] = n
+        return steps
+
+    in_lanes(escape, rng.uniform(-2, 1, 203) + 1j * rng.uniform(-1, 1, 203))
+
+
+def test_only_a_counter_loses_its_overflow_check():
+    def count(x, start):
+        small, large = 0, start
+        for item in x:
+            if item > 0.5:
+                small += 1
+                large += 1
+        return small, large
+
+    x = rng.random(10)
+    fast = nf.jit(count, strict=True)
+    assert loops_of(fast, x, 0).count("OverflowError") == 1
+
+
+def _thorough_after(count, seeds):
+    return [pytest.param(at, marks=[pytest.mark.thorough] * (at >= count)) for at in range(seeds)]
+
+
+@pytest.mark.parametrize("seed", _thorough_after(5, 60))
+def test_a_random_loop_agrees_with_numpy(seed, monkeypatch):
+    always_use_lanes(monkeypatch)
+    others = list(other_processors().values())
+    backend, case = "cpu" if seed % 3 else others[seed // 3 % len(others)], lane_program(seed)
+    if fault(case, backend):
+        small = shrink(case, backend)
+        raise AssertionError(str(small)) from fault(small, backend)
