@@ -106,6 +106,16 @@ def test_a_scalar_loop_and_a_long_array():
         agree(fast, total, np.linspace(0.1, 5, size))
 
 
+def test_kernels_that_differ_only_in_the_function_are_not_shared():
+    def calls(x):
+        y = np.cumsum(special.airy(np.cumsum(special.airy(x)[0]) / 999)[1])
+        return np.cumsum(special.j1(np.cumsum(special.j0(y))))
+
+    fast = nf.jit(calls, strict=True)
+    x = np.linspace(0, 1, 999)
+    np.testing.assert_allclose(fast(x), calls(x), rtol=1e-7)
+
+
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 def test_scipys_error_modes_are_obeyed():
     fast = nf.jit(lambda x: special.gamma(x))

@@ -41,6 +41,7 @@ from numfuse.loops.ir.program import (
     Unwind,
 )
 from numfuse.ops.elementwise import Elementwise
+from numfuse.ops.special import SpecialFunction
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
@@ -92,6 +93,8 @@ class Printer:
         assert isinstance(node, Apply)
         op = node.op
         name = op.name if isinstance(op, Elementwise) else type(op).__name__.lower()
+        if isinstance(op, SpecialFunction):  # Kernels with one text share their code.
+            name = f"{op.title}<{op.loop}, {op.output}>"
         return f"{name}({', '.join(self._terms[operand] for operand in node.operands)})"
 
     def expression(self, root: Expression) -> str:
