@@ -141,6 +141,17 @@ def test_an_array_that_is_reread_across_its_rows_is_transposed_first():
     assert "[i0 + 96*i1] = " in loops(function, normal(96, 6))
 
 
+def test_columns_that_a_loop_rereads_are_transposed_ahead_of_it():
+    def function(points, centres):
+        nearest = np.full(len(points), np.inf)
+        for x, y in centres:
+            nearest = np.minimum(nearest, np.abs(points[:, 0] - x) + np.abs(points[:, 1] - y))
+        return nearest
+
+    text = loops(function, normal(96, 2), normal(200, 2))
+    assert "[i0 + 96*i1] = " in text.partition("repeat")[0]
+
+
 def test_alternating_stores_and_strided_loads():
     def function(x):
         return np.stack([x[::2] + 1, x[1::2] * x[-1::-2]], -1), x[:999].reshape(-1, 3)[:, ::-1] + 1
