@@ -55,7 +55,7 @@ UNTRANSFORMED = {
 }
 WITHOUT_JVP = UNTRANSFORMED | {
     "it has no results": "Check",
-    "passes make it, after the transforms": "Extremes",
+    "passes make it, after the transforms": "Extremes OrderStatistic",
     "it gives integers": "Nonzero ArgReduce ArgSort PackBits",
     "its result is constant by definition": "Bitcast StopGradient",
 }
@@ -64,7 +64,7 @@ WITHOUT_TRANSPOSE = WITHOUT_JVP | {
     "it is not linear": "Sort Partition LU Cholesky QR Eigh Eig SVD LeastSquares",
     "no special function is linear": "SpecialFunction",
 }
-WITHOUT_BATCH = UNTRANSFORMED | {"its count belongs to one element": "Nonzero"}
+WITHOUT_BATCH = UNTRANSFORMED | {"its count belongs to one element": "Nonzero", "passes make it, after the transforms": "OrderStatistic"}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 from harness import agree, check
 
 import numfuse as nf
+from numfuse.ops.reductions.ranks import network
 
 rng = np.random.default_rng(0)
 
@@ -131,3 +132,30 @@ def test_tiles_of_rows_of_run_time_size():
     fast = nf.jit(neighbours, strict=True, dynamic_axes=axes)
     for n, m in ((0, 5), (1, 2), (700, 3), (3, 9000), (301, 1000)):
         agree(fast, neighbours, *points(n, m))
+
+
+@pytest.mark.parametrize("length", range(1, 12))
+def test_a_network_sorts_every_row_of_zeros_and_ones(length):
+    wires = list(np.indices((2,) * length).reshape(length, -1))
+    for low, high in network(length):
+        wires[low], wires[high] = wires[low] & wires[high], wires[low] | wires[high]
+    assert (np.diff(wires, axis=0) >= 0).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, pytest.param(np.uint8, marks=pytest.mark.thorough)])
+def test_ranks_of_small_windows(dtype):
+    def filters(image):
+        windows = np.lib.stride_tricks.sliding_window_view(image, (3, 3))
+        columns = image.reshape(4, -1)
+        return (
+            np.median(windows, axis=(2, 3)),
+            np.percentile(columns, [20, 75], axis=0),
+            np.sort(columns, axis=0)[2] + 0,
+        )
+
+    image = rng.integers(0, 99, (48, 50)).astype(dtype)
+    if dtype is np.float64:
+        image[rng.random(image.shape) < 0.1], image[3, ::3] = np.nan, np.inf
+    text = check(filters, image).lower(image).as_text("optimized")
+    assert "partition<" not in text
+    assert "sort<" not in text

@@ -62,7 +62,7 @@ def optimisations(fast_math: bool, for_cpu: bool = False) -> list[Pass[Graph]]:
     return [
         ("simplify", first),
         ("masks", lambda graph: following(graph, plan_masks(graph))),
-        ("selections", lambda graph: following(graph, plan_selections(graph))),
+        ("selections", lambda graph: following(graph, plan_selections(graph, for_cpu))),
         ("restructure", lambda graph: following(graph, plan_restructuring(graph, fast_math))),
         ("hoist", hoisted),
         ("groups", tabulated),

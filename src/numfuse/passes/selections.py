@@ -6,7 +6,8 @@ Finding the five smallest of a row takes one or two passes, where sorting it tak
     y[argsort(x)][::-1][:3]         y[extremes<3 largest, order>(x)][::-1]
 
 A sorted row is one of the arrangements that a partition may give, so a partition is treated alike.
-A narrow slice from the middle of a long row needs only a partition around it.
+A narrow slice from the middle of a long row needs only a partition around it, and one rank of
+many short rows comes from a sorting network.
 """
 
 from __future__ import annotations
@@ -18,13 +19,14 @@ from dataclasses import dataclass
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Graph, Node, Value
-from numfuse.ir.shapes import at_most
+from numfuse.ir.graph import Graph, Node, Primitive, Value
+from numfuse.ir.shapes import at_most, static_size
 from numfuse.ir.sizes import follow_inputs
 from numfuse.ir.types import INDEX, replaced
-from numfuse.ops.build import slice_window
+from numfuse.ops.build import slice_window, unreshaped
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort, Extremes, Partition, Sort
+from numfuse.ops.reductions.ranks import OrderStatistic
 from numfuse.ops.views import View, Window
 from numfuse.passes.simplify import Rewrite, Simplifier
 from numfuse.passes.users import Users, find_users
@@ -32,17 +34,18 @@ from numfuse.passes.users import Users, find_users
 _MOST_OF_UNKNOWN = 4096  # So many still count as few, in a row of run-time length.
 _SHARE = 4  # Selecting more than this share of a long row takes as long as sorting it.
 _SHORT_ROW = 64
+_FEWEST_ROWS, _MOST_WIRES = 512, 128  # For networks, which take long to compile.
 
 
-def plan_selections(graph: Graph) -> dict[Node, Rewrite]:
+def plan_selections(graph: Graph, has_networks: bool) -> dict[Node, Rewrite]:
     sorts = [node for node in graph.walk() if isinstance(node.op, Sort | ArgSort | Partition)]
     users = find_users(graph) if sorts else {}
     rewrites: dict[Node, Rewrite] = {}
     for sort in sorts:
         dtype = sort.operands[0].dtype
         if (dtype.kind in "iu" or dtype.char in "fd") and (slices := _slices(sort, users)):
-            plan = _at_ends(sort, slices) or _to_run_time_rank(sort, slices)
-            plan = plan or _in_middle(sort, slices)
+            ways = [*[_by_networks] * has_networks, _at_ends, _to_run_time_rank, _in_middle]
+            plan = next(filter(None, (way(sort, slices) for way in ways)), {})
             if rewrites.keys().isdisjoint(plan):
                 rewrites |= plan
     return rewrites
@@ -100,6 +103,43 @@ def _gives_order(sort: Node) -> bool:
     return sort.op.gives_order
 
 
+def _by_networks(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
+    """For a few single ranks of many short rows, as in the median of each window."""
+    (rows, *_), length = sort.operands, sort.result.shape[-1]
+    ranks = [item.window.index[item.axis] for item in slices]
+    # Zeros of either sign are the only ties that can be told apart.
+    if _is_stable(sort) and rows.dtype.kind == "f":
+        return {}
+    if _gives_order(sort) or any(item.gather for item in slices):
+        return {}
+    if not isinstance(length, int) or at_most(dims.product(rows.shape[:-1]), _FEWEST_ROWS - 1):
+        return {}
+    if not all(isinstance(rank, int) and 0 <= rank < length <= _SHORT_ROW for rank in ranks):
+        return {}
+    if len(set(ranks)) * length > _MOST_WIRES:
+        return {}
+    stack, source = rows.shape[:-1], unreshaped(rows)
+    source = source if source.shape[: len(stack)] == stack and static_size(source.shape[len(stack) :]) else rows
+    ops = {rank: OrderStatistic(rank, source.ndim - len(stack)) for rank in ranks if isinstance(rank, int)}
+
+    def read(item: _Slice, simplifier: Simplifier) -> Value:
+        *index, rank = item.window.index
+        assert isinstance(rank, int)
+        found = simplifier.out.make(ops[rank], simplifier.value(source))
+        sizes, index = (list(map(simplifier.dim, old)) for old in (item.window.shape, index))
+        return simplifier.out.view(found, Window.of(sizes, index))
+
+    reads = {item.view: functools.partial(read, item) for item in slices}
+    return {sort: functools.partial(_ahead, sort, list(ops.values()), source), **reads}
+
+
+def _ahead(sort: Node, ops: Sequence[Primitive], rows: Value, simplifier: Simplifier) -> Value:
+    """What replaces a sort is made in its place. Each slice finds it again, even inside a loop."""
+    for op in ops:
+        simplifier.out.make(op.map_dims(simplifier.dim), simplifier.value(rows))
+    return simplifier.out.make(sort.op, *simplifier.values(sort.operands))  # Nothing reads it.
+
+
 def _at_ends(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
     """For slices that each stay within a static distance of one end."""
     length, most = sort.result.shape[-1], _MOST_OF_UNKNOWN
@@ -121,16 +161,9 @@ def _at_ends(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
         end: Extremes(dims.minimum(count, length), end, _gives_order(sort), stable)
         for end, count in counts.items()
     }
-
-    def select_all(simplifier: Simplifier) -> Value:
-        """They are made where the sort was, and found again by each slice, even inside a loop."""
-        for op in ops.values():
-            _selected(sort, op, simplifier)
-        return simplifier.out.make(sort.op, *simplifier.values(sort.operands))  # Nothing reads it.
-
     pairs = zip(slices, ends, strict=True)
     reads = {item.view: functools.partial(_read, sort, ops[end], item) for item, end in pairs}
-    return {sort: select_all, **reads}
+    return {sort: functools.partial(_ahead, sort, list(ops.values()), sort.operands[0]), **reads}
 
 
 def _to_run_time_rank(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
@@ -169,12 +202,9 @@ def _in_middle(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
     return {sort: partition} if _SHARE * (last - first + 1) <= length else {}
 
 
-def _selected(sort: Node, op: Extremes, simplifier: Simplifier) -> Value:
-    return simplifier.out.make(op.map_dims(simplifier.dim), simplifier.value(sort.operands[0]))
-
-
 def _read(sort: Node, op: Extremes, item: _Slice, simplifier: Simplifier) -> Value:
-    out, found = simplifier.out, _selected(sort, op, simplifier)
+    out = simplifier.out
+    found = out.make(op.map_dims(simplifier.dim), simplifier.value(sort.operands[0]))
     shape, count = simplifier.type(sort.result.type).shape, found.shape[-1]
     start = shape[-1] - count if op.is_largest else 0
     if item.gather:

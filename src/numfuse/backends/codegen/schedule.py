@@ -250,7 +250,13 @@ def _jammed_axis(nest: Nest, vector: int) -> int | None:
     is_short = isinstance(size, int) and size <= _SHORT_AXIS and other > vector
     moving = [axes_in(place.offset) for place in nest.loads]
     is_shared = any(other not in axes and not axes.isdisjoint(nest.reduced) for axes in moving)
-    return other if is_short or (is_shared and len(nest.stores) == 1) else None
+    return other if is_short or (is_shared and (len(nest.stores) == 1 or _is_masked_mean(nest))) else None
+
+
+def _is_masked_mean(nest: Nest) -> bool:
+    """Whether it makes a count and one other reduction, which wait on little but their loads."""
+    kinds = [store.value.dtype.kind for store in nest.stores if store.combine and not store.label]
+    return len(nest.stores) == len(kinds) == 2 and "i" in kinds
 
 
 def _unroll_and_jam(nest: Nest, vector: int) -> Nest:

@@ -20,6 +20,7 @@ from numfuse.frontend.values.convert import (
     value_of,
 )
 from numfuse.frontend.values.lowerings import Unlowered, implements
+from numfuse.frontend.values.specialisation import constant
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import TracedScalar, fresh, python_int
 from numfuse.ir import dims
@@ -47,10 +48,19 @@ from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort
 from numfuse.ops.slopes import nan_where
 
+_MOST_SLICES = 4
+
 
 def _pick(rows: Value, position: Value) -> Value:
     """An element of each row. `position` may have further axes in front."""
-    shape = broadcast_shape([position.shape, rows.shape[:-1]])
+    stack = rows.shape[:-1]
+    shape = broadcast_shape([position.shape, stack])
+    is_alike = all(size == 1 for size in position.shape[max(position.ndim - len(stack), 0) :])
+    if is_alike and (ranks := constant(position)) is not None and 0 < ranks.size <= _MOST_SLICES:
+        # Slices tell the passes how little of the partition is needed.
+        parts = (build.slice_axis(rows, len(stack), int(rank), 1) for rank in ranks.flat)
+        stacked = [build.reshape(part, (1, *stack)) for part in parts]
+        return build.reshape(build.concatenate(stacked, 0), shape)
     outer = [build.iota(shape, axis) for axis in range(len(shape) - rows.ndim + 1, len(shape))]
     return Gather()(rows, *outer, stretch(position, shape))
 
@@ -98,7 +108,7 @@ class _Ranked:
         if result.dtype.kind in "fc":
             is_undefined = self.count == 0
             if not self.skips_nan:
-                is_undefined = is_undefined | np.any(np.isnan(fresh(self.unsorted)), -1)
+                is_undefined = is_undefined | np.any(np.isnan(self.source), tuple(self.axes))
             result = scalar_or_array(
                 nan_where(stretch(is_undefined.value, result.dims), result.value)
             )

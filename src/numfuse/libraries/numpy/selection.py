@@ -17,6 +17,7 @@ from numfuse.frontend.values.tracers import TracedArray, TracedScalar, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Node, Value
+from numfuse.ir.shapes import at_most
 from numfuse.ir.types import BOOL, INDEX
 from numfuse.libraries.numpy.operands import flat, folded
 from numfuse.ops import build
@@ -45,25 +46,27 @@ def coordinates(positions: Value, shape: Shape) -> list[Value]:
     return [positions, *reversed(found)]
 
 
-def _unshifted(index: Value) -> tuple[Value, int]:
+def _unshifted(index: Value, size: Dim) -> tuple[Value, int]:
     """An array and a small number whose sum this is, so that `i` and `i + 1` share their range."""
+    # A sum that wraps around is then out of bounds, as the true sum is.
+    is_wide = index.dtype == INDEX or (index.dtype == np.int32 and at_most(size, 2**30))
     match index.producer:
-        case Node(Elementwise("add" | "subtract" as name), [source, other]):
+        case Node(Elementwise("add" | "subtract" as name), [source, other]) if is_wide:
             number = build.known(other)
-            if number is not None and not number.ndim and abs(int(number)) < 2**31:
-                return source, int(number) if name == "add" else -int(number)
-    return index, 0
+            if number is not None and not number.ndim and abs(int(number)) < 2**30:
+                return build.cast(source, INDEX), int(number) if name == "add" else -int(number)
+    return build.cast(index, INDEX), 0
 
 
 def checked_indexes(index: Value, size: Dim, axis: int = 0, unless: Value | None = None) -> Value:
     """An array of indexes, checked, with the negative ones counted from the start."""
-    known = build.known(index)
+    known, given = build.known(index), index
     index = build.cast(index, INDEX)
     low: Dim
     high: Dim
     shift = 0
     if known is None or 0 in index.shape:
-        source, shift = _unshifted(index)
+        source, shift = _unshifted(given, size)
         low, high = (build.reduce(name, source).dim for name in ("minimum", "maximum"))
     else:
         low, high = int(known.astype(INDEX).min()), int(known.astype(INDEX).max())

@@ -65,7 +65,7 @@ _COMMUTING = ("add", "multiply", "bitwise_and", "bitwise_or", "bitwise_xor")
 
 def loop_in_strips(loop: Repeat, fast_math: bool) -> list[Step]:
     require(loop.runs_through and not loop.carried, "it is no plain counted loop")
-    require(follow_inputs([loop.count]) and not at_most(loop.count, 2 * STRIP), "it may be short")
+    require(follow_inputs([loop.count]) and not at_most(loop.count, 4 * STRIP), "it may be short")
     body = _Body(loop, fast_math)
     updates, sizes = body.updates, (dims.maximum(loop.count, 0),)
     require(any(update.place.indirections for update in updates), "it scatters nothing")

@@ -54,7 +54,7 @@ def _as_update(step: Step, fast_math: bool) -> Update | None:
     (nest,) = step.nests
     (store,), points = nest.stores, dims.product(nest.sizes)
     place, term, combine = store.place, store.value, None
-    if 0 not in nest.serial or not place.indirections or at_most(points, 2 * STRIP):
+    if 0 not in nest.serial or not place.indirections or at_most(points, 4 * STRIP):
         return None
     if isinstance(term, Apply) and isinstance(term.op, Elementwise) and len(term.operands) == 2:
         if isinstance(old := term.operands[0], Load) and old.place == place:

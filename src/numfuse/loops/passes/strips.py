@@ -3,8 +3,8 @@
 A scatter's points may meet at one element, so they cannot share a vector. But nearly all its work
 is in finding where each point goes and what it adds. `np.add.at(grid, x.astype(int), w * w)` is
 
-    for each strip of 128 points:
-        for i0 < 128:  offsets[i0] = cast(x[start + i0]);  terms[i0] = w[start + i0] ** 2
+    for each strip of 64 points:
+        for i0 < 64:  offsets[i0] = cast(x[start + i0]);  terms[i0] = w[start + i0] ** 2
         for each i in turn:  grid[offsets[i]] += terms[i]
 
 so no index array is ever whole, and each element gets its terms in the same order. If that order is
@@ -14,15 +14,18 @@ free and the array is small, a few runs of strips each add into a *private* copy
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Node
 from numfuse.ir.shapes import at_most, ceiling, static_size, unravel
 from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import (
+    Apply,
     Expression,
     Indirect,
     Kept,
@@ -51,7 +54,7 @@ from numfuse.loops.ir.program import (
 from numfuse.loops.ir.tiles import counter, is_less, named, plain_loop, tile_step
 from numfuse.ops.reductions import COMBINERS
 
-STRIP = 128  # Points. The processor overlaps the two stages of so few.
+STRIP = 64  # Points. The processor overlaps the two stages of so few.
 _MOST_PARTS = 16
 _UPDATES_FOR_EACH_COPY = 16  # Of each element: a private copy has to be filled and added in.
 _FEWEST_IN_PART = 1 << 13
@@ -164,9 +167,9 @@ class Strips:
         self._stage = stage or (lambda nest, corner: [Kernel((nest,))])
         inner = [static_size(sizes[axis + 1 :]) for axis in range(len(sizes))]
         self._axis, self._row = next(
-            (axis, row) for axis, row in enumerate(inner) if row is not None and row <= STRIP // 4
+            (axis, row) for axis, row in enumerate(inner) if row is not None and row <= STRIP // 2
         )
-        self._rows = STRIP // max(self._row, 1) // 4 * 4
+        self._rows = STRIP // max(self._row, 1)
         self._counts = (*sizes[: self._axis], ceiling(sizes[self._axis], self._rows))
 
     def steps(self, otherwise: list[Step], origin: Node | None) -> list[Step]:
@@ -190,25 +193,27 @@ class Strips:
     def _strip(self, corner: Shape, sizes: Shape) -> list[Step]:
         index = tuple(map(dims.axis, range(len(sizes))))
         point, shape = counter(sizes[0] * self._row), (self._rows, *sizes[1:])
-        in_vectors = Rewriter([*corner[:-1], corner[-1] + index[0], *index[1:]])
+        in_vectors = _Numbering([*corner[:-1], corner[-1] + index[0], *index[1:]])
         in_turn = Rewriter([*corner[:-1], corner[-1] + point.dim])
         stores = [store.rewritten(in_vectors) for store in self._others]
 
         @functools.cache
+        def stored(value: Expression) -> Expression:
+            slot = Slot(value.dtype, self._rows * self._row)
+            stores.append(Store(Place(slot, shape, index), value))
+            return Load(Place.flat(slot, point.dim))
+
         def staged(value: Expression) -> Expression:
             is_load = isinstance(value, Load) and not value.operands and len(sizes) == 1
             if is_load or isinstance(value, Literal | Scalar):
                 return in_turn.expression(value)
-            slot = Slot(value.dtype, self._rows * self._row)
-            stores.append(Store(Place(slot, shape, index), in_vectors.expression(value)))
-            return Load(Place.flat(slot, point.dim))
+            return stored(in_vectors.expression(value))
 
         updates: list[Step] = []
-        offsets: dict[Dim, Expression] = {}
         for update in self._updates:
             whole, when = update.place.offset, update.when
             constant = dict(dims.terms(whole)).get((), 0) if when is kept.ALWAYS else 0
-            offset = offsets.setdefault(whole - constant, as_number(whole - constant))
+            offset = as_number(whole - constant)
             offset = kept.choose(when, offset, Position(0))
             place = Place.flat(update.place.slot, as_index(staged(offset)) + constant)
             store = update.store(place, staged(update.term), staged(when))
@@ -216,6 +221,38 @@ class Strips:
         reduced = frozenset(range(len(sizes)) if self._others else ())
         ahead = self._stage(Nest(sizes, tuple(stores), reduced), corner) if stores else []
         return [*ahead, plain_loop(point, sizes[0] * self._row, updates)]
+
+
+class _Numbering(Rewriter):
+    """Copies equal expressions as one, so that the scatters of a pass share what they stage."""
+
+    def __init__(self, axes: Sequence[Dim]) -> None:
+        super().__init__(axes)
+        self._nodes: dict[Hashable, Expression] = {}
+        self._names: dict[Expression, Dim] = {}
+
+    def _replacement(self, symbol: Symbol) -> Dim | None:
+        if not isinstance(symbol, Indirect):
+            return super()._replacement(symbol)
+        copy = self._copies.get(symbol.expression) or self.expression(symbol.expression)
+        return self._names.setdefault(copy, as_index(copy))
+
+    def _copy(self, node: Expression) -> Expression:
+        key: Hashable
+        match copy := super()._copy(node):
+            case Literal():
+                key = np.array(copy.value).astype(copy.dtype).tobytes()
+            case Scalar():
+                key = copy.value
+            case Position():
+                key = copy.dim
+            case Load():
+                key = copy.place
+            case Apply():
+                key = copy.op, copy.operands
+            case _:
+                key = copy
+        return self._nodes.setdefault((type(copy), copy.dtype, key), copy)
 
 
 def as_number(offset: Dim) -> Expression:
