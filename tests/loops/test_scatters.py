@@ -114,3 +114,13 @@ def test_a_loop_that_reads_what_it_updates_stays():
             a[keys[k]] = old + 0.5
 
     check(chained, rng.integers(0, 4, 600), np.zeros(4), backends=CPU, exact=True)
+
+
+def test_gathers_from_small_tables():
+    def picked(at, tables):
+        return [table[at % len(table)] + at.astype(table.dtype) for table in tables]
+
+    kinds = (1, "d"), (17, "q"), (112, "d"), (5, "f"), (97, "I"), (224, "f")
+    tables = [rng.integers(0, 1000, size).astype(dtype) for size, dtype in kinds]
+    check(picked, rng.integers(0, 9999, 1013), tables, backends=CPU, exact=True)
+    check(lambda at, table: table[at], np.arange(-97, 97, dtype="i"), tables[4], backends=CPU)

@@ -64,7 +64,10 @@ WITHOUT_TRANSPOSE = WITHOUT_JVP | {
     "it is not linear": "Sort Partition LU Cholesky QR Eigh Eig SVD LeastSquares",
     "no special function is linear": "SpecialFunction",
 }
-WITHOUT_BATCH = UNTRANSFORMED | {"its count belongs to one element": "Nonzero", "passes make it, after the transforms": "OrderStatistic"}
+WITHOUT_BATCH = UNTRANSFORMED | {
+    "its count belongs to one element": "Nonzero",
+    "passes make it, after the transforms": "OrderStatistic",
+}
 
 
 @pytest.mark.parametrize(

@@ -90,3 +90,31 @@ def test_labels_that_the_loop_changes_are_read_each_time():
         return sizes
 
     check(merging, rng.integers(0, 8, 500), backends=["reference"])
+
+
+def test_masks_of_two_axes():
+    def regions(image, labels):
+        out = np.zeros((8, 4))
+        for k in range(8):
+            mask = labels[1:] == k
+            if mask.sum():
+                out[k] = *image[1:][mask].mean(axis=0), image[1:, :, 0][mask].std()
+        return out
+
+    args = rng.random((30, 41, 3)), rng.integers(1, 9, (30, 41))
+    assert not reductions_in_loops(check(regions, *args), *args)
+
+
+def test_no_array_has_an_axis_for_the_groups():
+    def tallies(x, centres):
+        out = np.zeros((len(centres), 4))
+        for k, centre in enumerate(centres):
+            gap = abs(x - centre) * 3 + 1
+            near = np.where(x[:, :1] > centre, x, 0)
+            ahead = x[k : k + 8200, 0] > x[k + 1 : k + 8201, 1]
+            out[k] = (gap < 2).sum(), (gap < 3).sum(), near.sum() * near.sum(axis=0)[1], ahead.sum()
+        return out
+
+    args = rng.random((9000, 2)), rng.random(50)
+    text = check(tallies, *args).lower(*args).as_text("loops")
+    assert not any(f"[{size}]" in text for size in (900_000, 450_000, 410_000))

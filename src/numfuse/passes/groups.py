@@ -40,8 +40,10 @@ from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.indexing.searching import insertion_points
 from numfuse.ops.reductions import ArgSort, Reduce, identity
 from numfuse.ops.sources import DimValue
+from numfuse.ops.tools import row
 from numfuse.ops.views import View, Window
 from numfuse.passes import windows
+from numfuse.passes.dead_code import safepoint_of
 from numfuse.passes.emitter import uniform
 from numfuse.passes.users import LARGEST_REDONE
 from numfuse.passes.versioning import runs_through
@@ -91,8 +93,6 @@ def _as_masked(node: Node) -> _Masked | None:
     if at_most(operand.type.size, _FEWEST_ELEMENTS - 1):
         return None
     match op.combine, operand.producer:
-        case "bitwise_or", _ if operand.dtype == BOOL:
-            mask = operand
         case "add", Node(Cast(), [source]) if source.dtype == BOOL and operand.dtype == INDEX:
             mask = source
         case combine, Node(Select(), [source, chosen, other]):
@@ -100,6 +100,8 @@ def _as_masked(node: Node) -> _Masked | None:
             if filler is not None and np.array_equal(filler, neutral, equal_nan=True):
                 if operand.dtype.kind in "biuf" or combine == "add":
                     mask, terms = source, chosen
+    if mask is None and (op.combine, operand.dtype) == ("bitwise_or", BOOL):
+        mask = operand
     if mask is None:
         return None
     if terms and (view := build.as_view(mask)):
@@ -168,9 +170,10 @@ class _Tables:
 
     def _producer(self, value: Value) -> Node:
         self._budget -= 1
-        if self._budget < 0 or not value.producer:
+        if self._budget < 0 or not (node := value.producer):
             raise _Unsuitable
-        return value.producer
+        _require(not (node.op.is_pointwise and node.op.may_fail(node)))
+        return node
 
     def _table(self, value: Value) -> Value:
         if value not in self._tables:
@@ -217,16 +220,17 @@ class _Tables:
         return table
 
     def _cost(self, value: Value) -> int:
-        """Of one element, as far as the loop computes it."""
+        """Of one element, as far as the loop computes it. Fusion must be sure not to store it."""
         if value.region not in self._inner or value in self.reduced:
             return 0
         match self._producer(value):
             case Node(Pointwise() as op, operands):
-                return op.cost + sum(map(self._cost, operands))
-            case Node(View(), [base]) if base.type.size != value.type.size:
+                cost = op.cost + sum(map(self._cost, operands))
+                _require(cost <= _CHEAP_TERM or any(at.dtype == BOOL for at in (value, *operands)))
+                return cost
+            case Node(View() as view, [base]):
+                _require(view.window.repeats or self._index not in values_in(view.index))
                 return 0 if at_most(base.type.size, _FEWEST_ELEMENTS) else self._cost(base)
-            case Node(View(), [base]):
-                return self._cost(base)
         raise _Unsuitable
 
     def _by_key(self, item: _Masked) -> Value:
@@ -290,6 +294,8 @@ class _Tables:
             is_inside = build.apply("less_equal", 0, found), build.apply("less", found, spare)
             keys = _Keys(build.select(build.all_of(*is_inside), found, spare))
         else:
+            # A search of run-time length is a loop, at which Ctrl-C would find no frame state.
+            _require(isinstance(self._count, int) or not safepoint_of(self._body))
             wanted = self._table(label)
             order = ArgSort()(wanted)
             ordered = Gather()(wanted, order)
@@ -320,8 +326,8 @@ class _Tables:
         _require(all(axis >= leading for axis in windows.used_axes(window.index)))
         _require(not keys.of_groups or self._follows_label(base, window, equality))
         rest = window.shape[leading:]
-        row = Window(rest, window.at([*[0] * leading, *map(dims.axis, range(len(rest)))]))
-        return Gather()(_padded(self._viewed(base, row), 0), keys.of_elements)
+        own = Window(rest, window.at([*[0] * leading, *map(dims.axis, range(len(rest)))]))
+        return Gather()(_padded(self._viewed(base, own), 0), keys.of_elements)
 
     def _is_leaf(self, value: Value) -> bool:
         return value.region not in self._inner or not self._producer(value).op.is_pointwise
@@ -360,9 +366,7 @@ class _Tabulator(Cloner):
     def visit(self, node: Node) -> Sequence[Value]:
         if node in self.tables:
             table, index = self.tables[node]
-            shape = table.shape[1:]
-            row = Window.of(shape, [self.value(index).dim, *map(dims.axis, range(len(shape)))])
-            return [build.view(table, row)]
+            return [row(table, self.value(index).dim)]
         if node in self._plans:
             tables, index = _Tables(node, self), node.regions[0].parameters[0]
             for item in self._plans[node]:

@@ -9,10 +9,11 @@ all the work on it is pointwise, that work can be done on every row instead, in 
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Region, Value
-from numfuse.ops.build import as_view
+from numfuse.ops.build import as_view, unreshaped
 from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.reductions import Reduce, identity
 from numfuse.ops.views import View, Window
@@ -77,28 +78,33 @@ class _Selection:
                     self._found.add(positions)
                 case Node(View() as view, [base]) if _repeats_a_row(view.window, base):
                     pass
-                case Node(op, operands) if op.is_pointwise:
+                case Node(op, operands) if op.is_pointwise and not op.may_fail(node):
                     pending += () if node in self._work else operands
                     self._work.add(node)
                 case _:
                     return False
         return not pending and len(self._found) == 1
 
-    def expand(self, simplifier: Simplifier) -> tuple[Value, Value]:
-        """The mask and the work, each with a row for every row of the array."""
+    def expand(self, simplifier: Simplifier, unravels: bool = False) -> tuple[Value, Value]:
+        """The mask and the work, each with a row for every row of the array.
+
+        If it `unravels`, the rows lie along the axes that the mask had before it was flattened.
+        """
         assert self.positions.producer
         out, mask = simplifier.out, simplifier.value(self.positions.producer.operands[0])
+        mask = unreshaped(mask) if unravels and unreshaped(mask).ndim > 1 else mask
         shape = (*mask.shape, *map(simplifier.dim, self.root.shape[1:]))
+        moved = [0, *map(dims.axis, range(mask.ndim, len(shape)))]
 
         def leaf(value: Value) -> Value:
             assert value.producer
             base, view = simplifier.value(value.producer.operands[0]), as_view(value)
             if view is None:
-                return base
-            return out.view(base, Window.of(shape, list(map(simplifier.dim, view[1].index))))
+                return base if mask.ndim == 1 else out.reshape(unreshaped(base), shape)
+            return out.view(base, Window.of(shape, list(map(simplifier.dim, view[1].at(moved)))))
 
         work = redo(simplifier, self.root, self._work, leaf)
-        return out.view(mask, Window.of(shape, [dims.axis(0)])), work
+        return out.view(mask, Window.of(shape, list(map(dims.axis, range(mask.ndim))))), work
 
 
 def _repeats_a_row(window: Window, base: Value) -> bool:
@@ -108,9 +114,12 @@ def _repeats_a_row(window: Window, base: Value) -> bool:
 
 
 def _reduce(node: Node, combine: str, selection: _Selection, simplifier: Simplifier) -> Value:
-    out, (mask, work) = simplifier.out, selection.expand(simplifier)
+    out, (mask, work) = simplifier.out, selection.expand(simplifier, unravels=True)
+    assert isinstance(node.op, Reduce)
+    extra = work.ndim - selection.root.ndim
+    op = replace(node.op, axes=(*range(extra), *(axis + extra for axis in node.op.axes)))
     neutral = out.fill(work.shape, identity(combine, work.dtype), work.dtype)
-    return out.make(node.op, out.select(mask, work, neutral))
+    return out.make(op, out.select(mask, work, neutral))
 
 
 def _scatter(node: Node, combine: str, selection: _Selection, simplifier: Simplifier) -> Value:

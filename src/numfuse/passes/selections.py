@@ -27,14 +27,14 @@ from numfuse.ops.build import slice_window, unreshaped
 from numfuse.ops.indexing import Gather
 from numfuse.ops.reductions import ArgSort, Extremes, Partition, Sort
 from numfuse.ops.reductions.ranks import OrderStatistic
-from numfuse.ops.views import View, Window
+from numfuse.ops.views import Concatenate, View, Window
 from numfuse.passes.simplify import Rewrite, Simplifier
 from numfuse.passes.users import Users, find_users
 
 _MOST_OF_UNKNOWN = 4096  # So many still count as few, in a row of run-time length.
 _SHARE = 4  # Selecting more than this share of a long row takes as long as sorting it.
 _SHORT_ROW = 64
-_FEWEST_ROWS, _MOST_WIRES = 512, 128  # For networks, which take long to compile.
+_FEWEST_ROWS, _WIDEST_SLICE, _MOST_WIRES = 512, 3, 256  # For networks, which take long to compile.
 
 
 def plan_selections(graph: Graph, has_networks: bool) -> dict[Node, Rewrite]:
@@ -73,6 +73,21 @@ class _Slice:
             rank += step * (size - 1) * ((step > 0) == is_highest)
         return rank
 
+    def ranks(self, length: int) -> range:
+        """From the lowest that it reads to the highest. It is empty unless those are static."""
+        low, high = self.corner(False), self.corner(True)
+        if isinstance(low, int) and isinstance(high, int) and low >= 0 and high < length:
+            return range(low, high + 1)
+        return range(0)
+
+    def of_part(self, part: Value, start: Dim, simplifier: Simplifier) -> Value:
+        """The same elements, from an array that has only the ranks from `start` on."""
+        sizes = tuple(map(simplifier.dim, self.window.shape))
+        index = tuple(map(simplifier.dim, self.window.index))
+        return simplifier.out.view(
+            part, Window(sizes, replaced(index, self.axis, index[self.axis] - start))
+        )
+
 
 def _slices(sort: Node, users: Users) -> list[_Slice]:
     """All that reads a sort, or nothing if some reader is no view."""
@@ -104,33 +119,32 @@ def _gives_order(sort: Node) -> bool:
 
 
 def _by_networks(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
-    """For a few single ranks of many short rows, as in the median of each window."""
-    (rows, *_), length = sort.operands, sort.result.shape[-1]
-    ranks = [item.window.index[item.axis] for item in slices]
-    # Zeros of either sign are the only ties that can be told apart.
+    """For a few ranks of many short rows, as in the median of each window."""
+    (rows, *_), (*stack, length) = sort.operands, sort.result.shape
     if _is_stable(sort) and rows.dtype.kind == "f":
+        return {}  # Zeros of either sign are the only ties that can be told apart.
+    if _gives_order(sort) or at_most(dims.product(stack), _FEWEST_ROWS - 1):
         return {}
-    if _gives_order(sort) or any(item.gather for item in slices):
+    if not isinstance(length, int) or length > _SHORT_ROW:
         return {}
-    if not isinstance(length, int) or at_most(dims.product(rows.shape[:-1]), _FEWEST_ROWS - 1):
+    spans = [item.ranks(length) for item in slices if not item.gather]
+    if len(spans) < len(slices) or not all(0 < len(span) <= _WIDEST_SLICE for span in spans):
         return {}
-    if not all(isinstance(rank, int) and 0 <= rank < length <= _SHORT_ROW for rank in ranks):
-        return {}
-    if len(set(ranks)) * length > _MOST_WIRES:
-        return {}
-    stack, source = rows.shape[:-1], unreshaped(rows)
-    source = source if source.shape[: len(stack)] == stack and static_size(source.shape[len(stack) :]) else rows
-    ops = {rank: OrderStatistic(rank, source.ndim - len(stack)) for rank in ranks if isinstance(rank, int)}
+    source = unreshaped(rows)  # The axes of a window need not be stored as one.
+    if source.shape[: len(stack)] != tuple(stack) or not static_size(source.shape[len(stack) :]):
+        source = rows
+    ops = {at: OrderStatistic(at, source.ndim - len(stack)) for span in spans for at in span}
 
-    def read(item: _Slice, simplifier: Simplifier) -> Value:
-        *index, rank = item.window.index
-        assert isinstance(rank, int)
-        found = simplifier.out.make(ops[rank], simplifier.value(source))
-        sizes, index = (list(map(simplifier.dim, old)) for old in (item.window.shape, index))
-        return simplifier.out.view(found, Window.of(sizes, index))
+    def read(item: _Slice, span: range, simplifier: Simplifier) -> Value:
+        out, shape = simplifier.out, (*map(simplifier.dim, stack), 1)
+        found = [out.reshape(out.make(ops[at], simplifier.value(source)), shape) for at in span]
+        joined = found[0] if len(span) == 1 else out.make(Concatenate(item.axis), *found)
+        return item.of_part(joined, span.start, simplifier)
 
-    reads = {item.view: functools.partial(read, item) for item in slices}
-    return {sort: functools.partial(_ahead, sort, list(ops.values()), source), **reads}
+    pairs = zip(slices, spans, strict=True)
+    reads = {item.view: functools.partial(read, item, span) for item, span in pairs}
+    ahead = functools.partial(_ahead, sort, list(ops.values()), source)
+    return {sort: ahead, **reads} if len(ops) * length <= _MOST_WIRES else {}
 
 
 def _ahead(sort: Node, ops: Sequence[Primitive], rows: Value, simplifier: Simplifier) -> Value:
@@ -186,13 +200,12 @@ def _to_run_time_rank(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrit
 
 
 def _in_middle(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
-    corners = [item.corner(is_highest) for item in slices for is_highest in (False, True)]
-    length, ranks = sort.result.shape[-1], [rank for rank in corners if isinstance(rank, int)]
-    if isinstance(sort.op, Partition) or _is_stable(sort) or len(ranks) < len(corners):
+    length = sort.result.shape[-1]
+    if isinstance(sort.op, Partition) or _is_stable(sort) or not isinstance(length, int):
         return {}
-    first, last = min(ranks), max(ranks)
-    if not (isinstance(length, int) and 0 <= first <= last < length):
+    if not all(spans := [item.ranks(length) for item in slices]):
         return {}
+    first, last = min(span[0] for span in spans), max(span[-1] for span in spans)
 
     def partition(simplifier: Simplifier) -> Value:
         out, rows = simplifier.out, simplifier.value(sort.operands[0])
@@ -213,7 +226,4 @@ def _read(sort: Node, op: Extremes, item: _Slice, simplifier: Simplifier) -> Val
             found if at is sort.result else out.view(simplifier.value(at), part) for at in indexes
         ]
         found = out.make(Gather(), simplifier.value(base), *parts)
-    sizes, index = (
-        tuple(map(simplifier.dim, old)) for old in (item.window.shape, item.window.index)
-    )
-    return out.view(found, Window(sizes, replaced(index, item.axis, index[item.axis] - start)))
+    return item.of_part(found, start, simplifier)

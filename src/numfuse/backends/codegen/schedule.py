@@ -250,7 +250,11 @@ def _jammed_axis(nest: Nest, vector: int) -> int | None:
     is_short = isinstance(size, int) and size <= _SHORT_AXIS and other > vector
     moving = [axes_in(place.offset) for place in nest.loads]
     is_shared = any(other not in axes and not axes.isdisjoint(nest.reduced) for axes in moving)
-    return other if is_short or (is_shared and (len(nest.stores) == 1 or _is_masked_mean(nest))) else None
+    return (
+        other
+        if is_short or (is_shared and (len(nest.stores) == 1 or _is_masked_mean(nest)))
+        else None
+    )
 
 
 def _is_masked_mean(nest: Nest) -> bool:

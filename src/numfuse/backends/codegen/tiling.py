@@ -182,7 +182,8 @@ def _split(nest: Nest, vector: int | None) -> Tiling:
     shortest = -(-max(fewest, TASK_WORK // row) // multiple) * multiple
     most = _MOST_PARTS
     if rereads_long_arrays(nest):  # A part should stay in the nearest cache for all the rows.
-        shortest, most = _REREAD_PART, _MOST_REREAD_PARTS
+        fitting = _REREAD_PART // volume(nest, range(2, len(nest.sizes)))
+        shortest, most = max(fitting // multiple, 1) * multiple, _MOST_REREAD_PARTS
     block = dims.maximum(shortest, ceiling(size, most * multiple) * multiple)
     cut = _Cut(nest.sizes, {first: block})
     if not cut.tiles:

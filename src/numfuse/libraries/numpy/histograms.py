@@ -192,6 +192,10 @@ def _histogramdd(
     table = strong(sample)
     is_table = isinstance(sample, TracedArray) and table.ndim == 2
     columns = list(map(_sample, table.T if is_table else np.atleast_2d(table)))
+    if isinstance(sample, list | tuple) and table.ndim == 2:  # Stacking them would copy them.
+        kinds = [(at.dims, at.dtype) if isinstance(at, TracedArray) else None for at in sample]
+        if set(kinds) == {(table.dims[1:], table.dtype)}:
+            columns = list(map(_sample, sample))
     if not columns:
         raise Unlowered
     bins = (

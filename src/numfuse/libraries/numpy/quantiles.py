@@ -49,6 +49,7 @@ from numfuse.ops.reductions import ArgSort
 from numfuse.ops.slopes import nan_where
 
 _MOST_SLICES = 4
+_SHORT_ROW = 64  # It is sorted whole anyway.
 
 
 def _pick(rows: Value, position: Value) -> Value:
@@ -82,6 +83,7 @@ class _Ranked:
         self.axes = some_axes(tuple(axis) if isinstance(axis, list) else axis, self.source.ndim)
         self.unsorted = merge_last(self.source.value, self.axes)
         self.size = self.unsorted.shape[-1]
+        self._last: Any = None  # Of each row in order, which is NaN if any element is.
         self.is_assigned = skips_nan  # How such functions write to `out`.
         if not skips_nan and axis is not None and len(self.axes) != 1 and _needs_rows():
             rows = dims.product(self.unsorted.shape[:-1])
@@ -93,6 +95,9 @@ class _Ranked:
 
     def at(self, *positions: Any) -> list[Any]:
         """The elements of these ranks, which one partition finds."""
+        is_short = isinstance(self.size, int) and 0 < self.size <= _SHORT_ROW
+        if has_last := is_short and self.source.dtype.kind == "f" and not self.skips_nan:
+            positions = (*positions, self.count - 1)
         inside = [np.maximum(np.minimum(converted(k, INDEX), self.count - 1), 0) for k in positions]
         stack = self.unsorted.shape[:-1]
         shape = broadcast_shape([stack, *(k.dims for k in inside)])
@@ -101,13 +106,17 @@ class _Ranked:
         if not dims.nonnegative(self.size - 1):  # An empty row still needs something to read.
             spare = build.zeros(rows.type.with_shape((*stack, 1)))
             rows = build.concatenate([rows, spare], len(stack))
-        return [scalar_or_array(_pick(rows, k.value)) for k in inside]
+        found = [scalar_or_array(_pick(rows, k.value)) for k in inside]
+        self._last = found.pop() if has_last else None
+        return found
 
     def finish(self, result: Any, keepdims: Any, out: Any, is_ufunc: bool = False) -> Any:
         """With `is_ufunc`, NumPy's last step is one, so `out` may be larger than the result."""
         if result.dtype.kind in "fc":
             is_undefined = self.count == 0
-            if not self.skips_nan:
+            if self._last is not None:
+                is_undefined = np.isnan(self._last)
+            elif not self.skips_nan:
                 is_undefined = is_undefined | np.any(np.isnan(self.source), tuple(self.axes))
             result = scalar_or_array(
                 nan_where(stretch(is_undefined.value, result.dims), result.value)

@@ -28,10 +28,10 @@ from numfuse.ops.views import Window
 
 def true_positions(mask: Value) -> Value:
     """As `np.flatnonzero`."""
-    mask = flat(build.cast(mask, BOOL))
+    mask = flat(whole := build.cast(mask, BOOL))
     if (known := constant(mask)) is not None:
         return build.constant(np.flatnonzero(known), INDEX)
-    count = build.reduce("add", build.cast(mask, INDEX))
+    count = build.reduce("add", build.cast(whole if whole.ndim else mask, INDEX))
     count.low, count.high = 0, mask.shape[0]
     return Nonzero(count.dim)(mask)
 

@@ -35,7 +35,7 @@ from numfuse.passes.dead_code import may_never_end
 _DEEPEST = 48  # Bounds both the size of an expression and the recursion that builds it.
 _MOST_COPIES = 16
 _CHEAP = 3  # So few additions cost less than storing their result and loading it again.
-_CHEAP_MASK = 16
+_CHEAP_MASK = 20
 _CHEAP_BESIDE_SCATTER = 32  # In vectors, so many take no longer than one update of an element.
 _MOST_JOINS = 16
 _MOST_JOINED_COST = 512  # Each piece of a nest repeats its code.
@@ -329,7 +329,8 @@ def _serves_scatter(node: Node) -> bool:
 
 
 def _is_mask(node: Node) -> bool:
-    return node.op.is_pointwise and BOOL in (node.result.dtype, node.operands[-1].dtype)
+    """Whether it makes a mask, or applies one."""
+    return node.op.is_pointwise and any(at.dtype == BOOL for at in (node.result, *node.operands))
 
 
 def _must_run(node: Node) -> bool:

@@ -46,7 +46,7 @@ _Link: TypeAlias = Kernel | Product | RoutineCall
 _TILE, _TILE_OF_PRODUCT = 1 << 12, 1 << 16  # Elements.
 _ROWS_OF_PRODUCT = 96  # Fewer would not repay packing the right operand again.
 _FEWEST_TILES = 4
-_FARTHEST = 6  # Steps on either side of the sort.
+_FARTHEST = 8  # Steps on either side of the sort.
 
 
 def tile_sorts(program: Program) -> Program:
@@ -77,11 +77,11 @@ def _tiled_around(steps: list[Step], middle: int, users: Counter[Slot]) -> list[
     for first in range(middle - 1, max(middle - _FARTHEST, 0) - 1, -1):
         ahead, links = list[Step](), list[_Link]()
         for at, step in enumerate(steps[first : middle + _FARTHEST], first):
-            if can_lead(step, links):
+            if not (isinstance(step, _Link) and _has_rows(step, rows)):
+                if not (can_lead(step, links) or _is_apart(step, links)):
+                    break
                 ahead.append(step)
                 continue
-            if not (isinstance(step, _Link) and _has_rows(step, rows)):
-                break
             links.append(step)
             if at >= middle and (chain := _Chain(links[:], rows, users)).holds(sort.slots[0]):
                 options.append((len(chain.private), -len(links), first, at, ahead[:], chain))
@@ -94,6 +94,14 @@ def _tiled_around(steps: list[Step], middle: int, users: Counter[Slot]) -> list[
     return [
         step for step in steps if not (isinstance(step, Reserve) and step.slot in chain.private)
     ]
+
+
+def _is_apart(step: Step, links: Sequence[_Link]) -> bool:
+    """Whether this is a kernel that may run first, such as one that transposes an operand."""
+    if not isinstance(step, Kernel):
+        return False
+    pairs = [pair for link in links for pair in ((step, link), (link, step))]
+    return all(_written(one).isdisjoint(slots_of(other)) for one, other in pairs)
 
 
 def _has_rows(step: _Link, rows: Dim) -> bool:

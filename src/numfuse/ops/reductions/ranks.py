@@ -1,8 +1,8 @@
 """The element of one rank in each of many short rows, by a sorting network.
 
-A network is a fixed list of pairs of positions, each of which is put in order in its turn. For three
-elements it is `(0, 2), (0, 1), (1, 2)`. It has no branches, so a vector can take a row in each lane,
-and the minima and maxima on which the wanted rank does not depend are never computed.
+A network is a fixed list of pairs of positions, each of which is put in order in its turn. For
+three elements it is `(0, 2), (0, 1), (1, 2)`. It has no branches, so a vector can take a row in
+each lane. The minima and maxima on which the wanted rank does not depend are never computed.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from numfuse.ir.graph import Node, primitive
 from numfuse.ir.shapes import static_size
 from numfuse.ir.types import BOOL, Array, ArrayType, require
 from numfuse.ops.elementwise import Elementwise, Select
-from numfuse.ops.fusible import E, Elements, Fusible
+from numfuse.ops.fusible import Cone, E, Elements, Fusible
 
 
 def network(length: int) -> Iterator[tuple[int, int]]:
@@ -33,9 +33,9 @@ def network(length: int) -> Iterator[tuple[int, int]]:
 
 @primitive
 class OrderStatistic(Fusible):
-    """The element that sorting the last `axes` axes, as one, puts at `rank`. Their sizes are static.
+    """The element that sorting the last `axes` axes, as one, puts at `rank`.
 
-    Only passes make it: see `passes.selections`.
+    Their sizes are static. Only passes make it: see `passes.selections`.
     """
 
     is_total = True
@@ -51,6 +51,14 @@ class OrderStatistic(Fusible):
     def reference(self, rows: Array) -> Array:
         stack, row = rows.shape[: -self.axes], rows.shape[-self.axes :]
         return np.sort(rows.reshape(*stack, static_size(row) or 0))[..., self.rank]
+
+    def cone(self, node: Node, below: Cone) -> Cone:
+        """Readers of several ranks then share one network, once LLVM has found it repeated."""
+        length = static_size(node.operands[0].shape[-self.axes :]) or 0
+        cost = length * (below.cost + 2 * length.bit_length())
+        return below._replace(
+            cost=cost, loads=length * below.loads, copies=below.copies * 4, flat=False
+        )
 
     def element(self, elements: Elements[E], node: Node, index: Shape) -> E:
         rows, dtype = node.operands[0], node.result.dtype
