@@ -53,7 +53,7 @@ def loop_between_breaks(x):
 
 
 def statements_around_a_break(x):
-    matrix = scipy.sparse.eye_array(len(x), format="csr")
+    matrix = scipy.sparse.eye_array(len(x), format="bsr")
     for _ in range(30):
         y = np.tanh(x * 2 + 1) - x  # native
         z = matrix @ y

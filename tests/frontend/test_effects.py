@@ -240,7 +240,7 @@ def test_python_may_not_reach_what_a_whole_graph_changes(f, monkeypatch):
 
 
 def test_a_whole_graph_may_not_share_memory_with_a_library_object():
-    matrix = scipy.sparse.csr_array(np.eye(3))
+    matrix = scipy.sparse.bsr_array(np.eye(3))
 
     def f(entries, x):
         entries[:] = x
@@ -248,7 +248,7 @@ def test_a_whole_graph_may_not_share_memory_with_a_library_object():
 
     assert whole_graph(f)(np.ones(3), X) == 6
     with pytest.raises(nf.CaptureError, match=r"declare it with `nf\.host`"):
-        whole_graph(f)(matrix.data, X)
+        whole_graph(f)(matrix.data.ravel(), X)
 
 
 def test_a_transform_may_call_python_that_reaches_nothing_of_its_own():
@@ -270,9 +270,9 @@ def test_a_librarys_python_source_is_captured():
 
 def test_a_library_function_that_cannot_be_captured_is_named_at_the_users_line():
     def f(x):
-        return scipy.linalg.null_space(np.outer(x, x))
+        return scipy.linalg.hessenberg(np.outer(x, x))
 
-    with pytest.raises(nf.CaptureError, match="null_space` would run in Python") as caught:
+    with pytest.raises(nf.CaptureError, match="hessenberg` would run in Python") as caught:
         nf.jit(f, strict=True)(X)
     assert caught.value.where.line == f.__code__.co_firstlineno + 1
 

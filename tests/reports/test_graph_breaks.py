@@ -206,8 +206,8 @@ def test_a_statement_that_mixes_in_one_library_operation_is_told_to_part_with_it
             u = u + 0.1 * (matrix @ u) - u * u
         return u
 
-    (cause,) = nf.profile(f, X, scipy.sparse.eye_array(len(X), format="csr")).breaks
-    assert "`operator.matmul` on this `csr_array`" in cause.reason
+    (cause,) = nf.profile(f, X, scipy.sparse.eye_array(len(X), format="bsr")).breaks
+    assert "`operator.matmul` on this `bsr_array`" in cause.reason
     assert "a statement of its own" in cause.hint
 
 

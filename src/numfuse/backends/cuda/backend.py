@@ -24,6 +24,8 @@ from numfuse.loops.ir.printer import to_text
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects import HostCall
 from numfuse.ops.reductions import Accumulate
+from numfuse.ops.sparse import SparseProduct
+from numfuse.ops.sparse.rules import as_scatter
 from numfuse.ops.special import SpecialFunction
 
 
@@ -79,6 +81,8 @@ class CUDA:
         return isinstance(array, CudaArray) and array.memory.driver.ordinal == self.device
 
     def _plan(self, graph: Graph) -> tuple[Graph, HostProgram]:
+        if any(isinstance(node.op, SparseProduct) for node in graph.walk()):
+            graph = rewrite(graph, as_scatter)
         for node in graph.walk():
             if node.op.calls_library and not isinstance(node.op, ROUTINES):
                 raise Unsupported(

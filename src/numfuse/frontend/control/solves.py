@@ -26,6 +26,17 @@ def _captured(function: Map, like: Sequence[Value]) -> Region:
     return subgraph.region
 
 
+def transposing(matvec: Map) -> Map:
+    """The product with the transpose of a square matrix."""
+
+    def vecmat(*vector: Value) -> Sequence[Value]:
+        product = _captured(matvec, vector)
+        with spliced():
+            return solves.transposed_product(lambda *x: Cloner().inline(product, x), vector)
+
+    return vecmat
+
+
 def solved(
     matvec: Map,
     b: Sequence[Value],
@@ -38,10 +49,6 @@ def solved(
     if order.get() is None:
         return first(matvec, *b)
     product = _captured(matvec, b)
-
-    def vecmat(*vector: Value) -> Sequence[Value]:
-        with spliced():
-            return solves.transposed_product(lambda *x: Cloner().inline(product, x), vector)
 
     def region(solver: Solver, given: Map) -> Region:
         with at_order(0):
@@ -56,6 +63,8 @@ def solved(
     if is_symmetric:
         transposed: Region | None = again
     else:
-        transposed = transpose_solve and region(lambda *x: transpose_solve(*x)[: len(b)], vecmat)
+        transposed = transpose_solve and region(
+            lambda *x: transpose_solve(*x)[: len(b)], transposing(matvec)
+        )
     with spliced():
         return solves.linear_solve(solves.System(product, asked, again, transposed), b)

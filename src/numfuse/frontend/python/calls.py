@@ -43,6 +43,7 @@ from numfuse.frontend.python import (
     format_fields,
     library_calls,
     library_source,
+    models,
     objects,
     python_builtins,
     reading,
@@ -127,6 +128,12 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if cls is BuiltinMethodType and isinstance(function.__self__, GeneratorType):
         require_local(function.__self__)
         return function(*args, **kwargs)
+    if (modelled := models.owner_in(function, args)) is not None:
+        for item in structures.nested((args, kwargs)):
+            if isinstance(item, Choice):
+                return _for_each(function, args, kwargs, item)
+        if (result := models.call(modelled, function, args, kwargs)) is not DECLINED:
+            return result
     if cls is Opaque or cls is BoundMethod:
         owner, name = (
             (function, "__call__") if cls is Opaque else (function.receiver, function.name)
@@ -280,6 +287,8 @@ def _lower(
         if isinstance(leaf, Opaque):
             is_receiver = lowering and lowering.reads_receiver and leaf is operands[0]
             is_opaque |= not (is_receiver and library_source.is_readable(leaf))
+        is_opaque |= isinstance(leaf, models.Model)
+    is_opaque = is_opaque and not (lowering and lowering.function in models.TAKE_OBJECTS)
     if lowering and not is_opaque and (is_traced or lowering.creates):
         try:
             return lowering(*operands, **kwargs)

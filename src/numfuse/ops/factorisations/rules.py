@@ -28,6 +28,7 @@ from numfuse.ops.factorisations import (
     LeastSquares,
     TriangularSolve,
 )
+from numfuse.ops.factorisations.drivers import PartialEigh
 from numfuse.ops.factorisations.matrices import (
     adjoint,
     by_column,
@@ -186,7 +187,7 @@ def _eigenframe(op: Eigh, a: Value) -> Value:
     return with_derivative(lambda a: results_of(op, a)[1:2], rule, a)[0]
 
 
-@JVP.register(Eigh)
+@JVP.register(Eigh, PartialEigh)
 def _eigh_jvp(op: Eigh, operands: _Values, tangents: _Values, *results: Value) -> Tangents:
     (a,), tangent = operands, hermitian(tangents[0], op.lower)
     values, vectors, _ = results if op.vectors else results_of(Eigh(op.lower, True), a)

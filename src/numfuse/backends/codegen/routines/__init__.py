@@ -9,11 +9,13 @@ from collections.abc import Callable
 
 from numfuse.backends.codegen.routines import (
     decompositions,
+    drivers,
     extremes,
     fourier,
     masks,
     partition,
     sorting,
+    sparse,
     systems,
 )
 from numfuse.ops.factorisations import (
@@ -26,10 +28,12 @@ from numfuse.ops.factorisations import (
     LeastSquares,
     TriangularSolve,
 )
+from numfuse.ops.factorisations.drivers import BandedSolve, PartialEigh, Schur
 from numfuse.ops.fourier import Fourier
 from numfuse.ops.indexing import Nonzero
 from numfuse.ops.reductions import ArgSort, Extremes, PackBits, Partition, Sort
 from numfuse.ops.routines import Routine
+from numfuse.ops.sparse import SparseProduct
 
 EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Sort: sorting.sort,
@@ -47,4 +51,8 @@ EMITTERS: dict[type[Routine], Callable[..., None]] = {
     Eig: decompositions.eig,
     SVD: decompositions.svd,
     LeastSquares: decompositions.least_squares,
+    BandedSolve: drivers.banded_solve,
+    PartialEigh: drivers.partial_eigh,
+    Schur: drivers.schur,
+    SparseProduct: sparse.product,
 }

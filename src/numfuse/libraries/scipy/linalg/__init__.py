@@ -1,4 +1,4 @@
-"""SciPy's solvers and factorisations of one square matrix. Other uses stay in Python.
+"""SciPy's solvers and factorisations of one square matrix. The modules here have the rest.
 
 The `overwrite_` arguments permit changing an operand, and do not promise to.
 """
@@ -19,11 +19,20 @@ from numfuse.ir.types import INDEX, DType
 from numfuse.libraries.numpy.linear_systems import as_columns, cholesky_factor, zero_pivots
 from numfuse.libraries.numpy.matrix_operands import forbid, in_double, require_finite, square
 from numfuse.libraries.numpy.operands import FLOAT32, require_all, static
+from numfuse.libraries.scipy.lazy import implements_lazily
 from numfuse.ops import build
 from numfuse.ops.build import repeat
 from numfuse.ops.factorisations import LU, TriangularSolve, matrices
 from numfuse.ops.factorisations.matrices import conjugate, results_of
 from numfuse.ops.indexing import Gather, Scatter
+
+IS_LAZY = True
+for _home, _names in {
+    "decompositions": "det eig eigh eigvals eigvalsh inv lstsq norm pinv qr svd svdvals",
+    "functions": "expm sqrtm",
+    "structured": "block_diag solve_banded solve_toeplitz solveh_banded toeplitz",
+}.items():
+    implements_lazily("scipy.linalg", _names, f"{__name__}.{_home}")
 
 
 class _System:
@@ -108,6 +117,30 @@ def _cho_solve(c_and_lower: Any, b: Any, overwrite_b: Any = False, check_finite:
     return system.result(_by_cholesky(system.a, bool(static(lower)), system.b))
 
 
+def solve_assuming(structure: Any, a: Value, b: Value, lower: bool) -> Value:
+    """It reads only the part of `a` that `assume_a=structure` names."""
+    match structure:
+        case "pos" | "positive definite":
+            return _by_cholesky(cholesky_factor(a, not lower), lower, b)
+        case "upper triangular" | "lower triangular" | "diagonal":
+            diagonal = matrices.diagonal(a)
+            forbid(build.apply("equal", diagonal, 0), "Matrix is singular.")
+            if structure == "diagonal":
+                return build.divide(b, matrices.by_row(diagonal, b))
+            return TriangularSolve(structure == "lower triangular")(a, b)
+        case "sym" | "symmetric":
+            own = matrices.where_row_is("greater" if lower else "less", a)
+            a = build.select(own, a, matrices.swapped(a))
+        case "her" | "hermitian":
+            a = matrices.hermitian(a, lower)
+        case None | "gen" | "general":
+            pass
+        case _:
+            raise Unlowered
+    forbid(zero_pivots(a), "Matrix is singular.")
+    return matrices.solve(a, b)
+
+
 @implements_once_imported("scipy.linalg", "solve")
 def _solve(
     a: Any,
@@ -119,14 +152,12 @@ def _solve(
     assume_a: Any = None,
     transposed: Any = False,
 ) -> Any:
-    is_definite = assume_a in ("pos", "positive definite")
-    if static(transposed) or not (is_definite or assume_a in (None, "gen", "general")):
-        raise Unlowered
     system, lower = _System(a, b, check_finite), bool(static(lower))
-    if is_definite:
-        return system.result(_by_cholesky(cholesky_factor(system.a, not lower), lower, system.b))
-    forbid(zero_pivots(system.a), "Matrix is singular.")
-    return system.result(matrices.solve(system.a, system.b))
+    if static(transposed):
+        if system.dtype.kind == "c" or assume_a not in (None, "gen", "general"):
+            raise Unlowered
+        system.a = matrices.swapped(system.a)
+    return system.result(solve_assuming(assume_a, system.a, system.b, lower))
 
 
 @implements_once_imported("scipy.linalg", "lu_factor")
