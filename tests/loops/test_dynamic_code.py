@@ -100,7 +100,7 @@ def test_attention_runs_in_tiles():
     for heads, n, m in sizes:
         args = [rng.random((heads, length, 8)) for length in (n, m, m)]
         agree(fast, attention, *args)
-    assert "repeat" in loops(fast, *args)
+    assert "tiles" in loops(fast, *args)
 
 
 @pytest.mark.parametrize("mode", ["full", "same", "valid"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from backends.cpu.inspection import loops, normal
 
+from numfuse.backends.codegen.tile_planning import plan_tiles
 from numfuse.backends.cpu.backend import CPU
 from numfuse.loops.passes import producer_consumer
 from numfuse.loops.pipeline import lower
@@ -52,13 +53,14 @@ def test_a_product_is_not_written_over_its_own_operand():
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(producer_consumer, "_THREAD_BYTES", 1 << 16)
-    monkeypatch.setattr(producer_consumer, "_THREAD_ROWS", 8)
+    monkeypatch.setattr(producer_consumer, "_TILE_BYTES", 1 << 16)
+    monkeypatch.setattr(producer_consumer, "_TILE_ROWS", 8)
 
     class Uncached(CPU):
         def _lower(self, graph):
             tile = functools.partial(producer_consumer.tile_products, threads=2)
-            return lower(graph, [("tile_products", tile)])
+            planning = functools.partial(plan_tiles, target=self.target)
+            return lower(graph, [("tile_products", tile), ("plan_tiles", planning)])
 
     return Uncached()
 
@@ -69,7 +71,7 @@ def small_parts(monkeypatch):
 def test_attention_holds_a_part_of_its_scores(small_parts, batch, length):
     q, k, v = (normal(*batch, length, 16) for _ in "qkv")
     text = loops(attention, q, k, v, exact=False, backend=small_parts)
-    assert "repeat" in text
+    assert "tiles" in text
     assert f"[{np.prod(batch, dtype=int) * length * length}]" not in text
 
 
@@ -80,7 +82,7 @@ def test_parts_keep_their_epilogues_and_other_results(small_parts):
         return merged(np.exp(scores - peak) @ v), peak
 
     arguments = normal(12, 80, 16), normal(12, 16, 80), normal(12, 80, 16), normal(12, 80, 80)
-    assert "repeat" in loops(layer, *arguments, exact=False, backend=small_parts)
+    assert "tiles" in loops(layer, *arguments, exact=False, backend=small_parts)
 
 
 def test_rows_that_read_each_other_are_not_cut(small_parts):
@@ -91,4 +93,4 @@ def test_rows_that_read_each_other_are_not_cut(small_parts):
     text = loops(
         mixed, normal(256, 16), normal(16, 256), normal(256, 16), backend=small_parts, exact=False
     )
-    assert "repeat" not in text
+    assert "tiles" not in text

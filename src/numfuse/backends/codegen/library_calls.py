@@ -49,20 +49,24 @@ class LibraryCalls:
     def product(self, step: Product) -> None:
         size = matmul.scratch_bytes(self.target, self.storage.threads)
         (scratch,), _ = self.storage.scratch(self.frame, [((), size)], 1)
-        self.multiply(self.frame, step, scratch, is_alone=False)
+        self.multiply(self.frame, step, scratch, alone=0)
 
-    def multiply(self, caller: Environment, step: Product, memory: Value, is_alone: bool) -> None:
+    def multiply(
+        self, caller: Environment, step: Product, memory: Value, alone: Value | int
+    ) -> None:
         """Emit a product in any function, which provides its scratch."""
-        text, captures = identify(step)
-        key, scratch = (text, is_alone), Slot(step.result.dtype, None)
+        key, captures = identify(step)
+        scratch = Slot(step.result.dtype, None)
         if key not in self._products:
             extended = Captures([scratch, *captures.slots], captures.symbols)
-            frame, _ = extended.define(caller, "product", 0, ["noinline"])
-            for routine in _emit_product(frame, step, frame.pointer(scratch), is_alone):
+            frame, (flag,) = extended.define(caller, "product", 1, ["noinline"])
+            for routine in _emit_product(frame, step, frame.pointer(scratch), flag):
                 self.product_routines.append(routine)
                 self._imports[routine.symbol] = partial(matmul.address, self.target, routine)
             self._products[key] = frame.builder.finish()
-        caller.builder.call(self._products[key], [memory, *captures.values(caller)])
+        caller.builder.call(
+            self._products[key], [memory, *captures.values(caller), caller.builder.index(alone)]
+        )
 
     def routine(self, step: RoutineCall) -> None:
         status = self.builder.index(self.routines.call(step))
@@ -75,7 +79,7 @@ class LibraryCalls:
 
 
 def _emit_product(
-    frame: Environment, step: Product, scratch: Value, is_alone: bool
+    frame: Environment, step: Product, scratch: Value, alone: Value
 ) -> list[matmul.Variant]:
     shape = step.shape
     places = [step.left, step.right, step.output]
@@ -95,7 +99,7 @@ def _emit_product(
         product = matmul.Gemm(
             step.result.dtype, rows, columns, depth, a, b, c, scratch, counts, epilogue, context
         )
-        return matmul.call_matmul(frame.builder, replace(product, alone=int(is_alone)))
+        return matmul.call_matmul(frame.builder, replace(product, alone=alone))
 
 
 def _matrix(frame: Environment, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:

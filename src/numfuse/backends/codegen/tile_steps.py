@@ -68,7 +68,7 @@ from numfuse.ops.reductions import identity
 # Any other outcome is the site of a failed check.
 FINISHED, _INTERRUPTED, _FAILED_AHEAD = -1, -2, -3
 # The words that the threads share. `_NEXT` is written often, so it starts a cache line of its own.
-_OUTCOME, _EXIT, _UNFINISHED, _STARVED, _NEXT, _BUSY, _WORDS = 0, 1, 2, 3, 16, 17, 32
+_OUTCOME, _EXIT, _UNFINISHED, _STARVED, _ALONE, _NEXT, _BUSY, _WORDS = 0, 1, 2, 3, 4, 16, 17, 32
 _MOST_STACK_BYTES = 1 << 14
 _MOST_TRIPS = 256  # That a loop is taken to have.
 _SLIGHT = 100
@@ -170,7 +170,8 @@ class _Run(Flow):
                 emit_nest(self.frame, nest, id(step) in self._minor)
             case Product():
                 memory = self.frame.pointer(self.plan.spare)
-                self.plan.library.multiply(self.frame, step, memory, is_alone=True)
+                alone = self.builder.read(I64, self.shared, _ALONE)
+                self.plan.library.multiply(self.frame, step, memory, alone)
             case RoutineCall():
                 memory, builder = self.frame.pointer(self.plan.spare), self.builder
                 status = self.plan.library.routines.call_alone(self.frame, step, memory)
@@ -252,7 +253,7 @@ class TileEmitter:
 
     def _shared_words(self) -> Value:
         shared = self.builder.stack(I64, _WORDS, align=64)
-        for word, start in ((_OUTCOME, FINISHED), (_EXIT, -1), (_STARVED, 0)):
+        for word, start in ((_OUTCOME, FINISHED), (_EXIT, -1), (_STARVED, 0), (_ALONE, 1)):
             self.builder.write(start, shared, word)
         return shared
 
@@ -354,12 +355,21 @@ class TileEmitter:
             scratch, shared = self._scratch(), self._shared_words()
             arguments = self._arguments(scratch, shared, NULL, NULL, NULL, I64(0))
             if tiling.is_small(work) or self.step.count == 1:
+                builder.write(0, shared, _ALONE)
                 builder.call(self._run, [*arguments, I64(0), count, I64(0)])
             else:
                 total = self.caller.frame.dim(work)
                 length = self._chunk(count, builder.maximum(total, 1), count)
-                length = builder.choose(total < tiling.PARALLEL_WORK, count, length)
-                self._launch(arguments, length, builder.ceil_divide(count, length))
+                is_serial = total < tiling.PARALLEL_WORK
+                if any(isinstance(step, Product) for step in walk(self.step.body)):
+                    # With few tiles, the threads share each product instead, and all the scratch.
+                    is_serial = builder.or_(is_serial, 2 * count <= self.storage.threads)
+                    builder.write(builder.choose(is_serial, 0, 1), shared, _ALONE)
+                with builder.if_else(is_serial) as (serial, parallel):
+                    with serial:
+                        builder.call(self._run, [*arguments, I64(0), count, I64(0)])
+                    with parallel:
+                        self._launch(arguments, length, builder.ceil_divide(count, length))
             self._fail_if_starved(shared)
             self._combine(scratch, count)
         return work

@@ -3,11 +3,12 @@
 What passes between them then needs memory for one tile only, and stays in the cache. Attention,
 `softmax(q @ k.T) @ v`, becomes
 
-    for each tile of rows:
+    tiles of rows, with private scores:
         scores = q[rows] @ k.T
         result[rows] = softmax(scores) @ v
 
-and never holds all of its scores. With run-time sizes, the tiles are sized as the program runs.
+and never holds all of its scores. Each thread takes whole tiles. With run-time sizes, the
+tiles are sized as the program runs.
 """
 
 from __future__ import annotations
@@ -22,22 +23,18 @@ from typing import NamedTuple
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape, Symbol
-from numfuse.ir.graph import Region, Value
-from numfuse.ir.shapes import ceiling, static_size
+from numfuse.ir.graph import Value
+from numfuse.ir.shapes import ceiling, static_size, unravel
 from numfuse.ir.sizes import guess
-from numfuse.ir.types import INDEX_SCALAR
 from numfuse.loops.ir.bookkeeping import can_lead
-from numfuse.loops.ir.expressions import Place, Position, Rewriter, Slot, axes_in, stride
-from numfuse.loops.ir.kept import ALWAYS
+from numfuse.loops.ir.expressions import Place, Rewriter, Slot, axes_in, stride
 from numfuse.loops.ir.program import (
     Allocate,
-    Assign,
     Block,
     Kernel,
     Nest,
     Product,
     Program,
-    Repeat,
     Reserve,
     Step,
     Swap,
@@ -47,13 +44,16 @@ from numfuse.loops.ir.program import (
     walk,
     written_slots,
 )
+from numfuse.loops.ir.tiles import counter, named, tile_step
 from numfuse.loops.passes.rewriting import rewrite_blocks
 
 _log = logging.getLogger(__name__)
-_THREAD_BYTES = 1 << 20  # Each thread's share of a tile.
-_THREAD_ROWS = 256  # Fewer would not repay packing the right operands again.
-_FEWEST_TILES = 3
+_TILE_BYTES = 1 << 20
+_SMALLEST_SHARE = 16  # A tile may be so many times smaller, to give each thread some.
+_TILE_ROWS = 256  # Fewer would not repay packing the right operands again.
+_FEWEST_TILES = 3  # For each thread.
 _MOST_STEPS = 6
+_PRODUCT_SPEED = 4  # The multiply-adds that a product does in the time of a kernel's addition.
 _SHORTEST_SUM = 64
 
 
@@ -157,31 +157,12 @@ def _places(step: Kernel | Product) -> Iterator[tuple[Place, int | None]]:
 
 
 class _Level(NamedTuple):
-    """A loop over the tiles of one axis. A tile's start and length may need some scalars."""
+    """How one axis is cut: into `trips` tiles, of which the first `spare` have one more item."""
 
-    counter: Value
     trips: Dim
-    start: Dim
     length: Dim
     longest: Dim
-    scalars: Sequence[Step] = ()
-
-
-def _even_level(size: Dim, length: Dim) -> _Level:
-    counter = Value(INDEX_SCALAR, Region())
-    if size == length:
-        return _Level(counter, 1, 0, size, size)
-    return _Level(counter, size // length, counter.dim * length, length, length)
-
-
-def _named(dim: Dim, low: int, high: Dim, steps: list[Step]) -> Dim:
-    """A scalar for a dimension, which keeps small the indexes that are made from it."""
-    if isinstance(dim, int):
-        return dim
-    value = Value(INDEX_SCALAR, Region())
-    value.low, value.high, value.expression = low, high, dim
-    steps.append(Assign(value, Position(dim)))
-    return dims.of(value)
+    spare: Dim = 0
 
 
 def _spelt_out(dim: Dim) -> Dim:
@@ -196,17 +177,11 @@ def _spelt_out(dim: Dim) -> Dim:
 def _balanced_level(size: Dim, fewest: Dim, ahead: list[Step]) -> _Level:
     """Tiles of at least so many items, or one of all. Their lengths differ by at most one."""
     if fewest == 1:
-        return _even_level(size, 1)
-    trips = _named(dims.maximum(size // fewest, 1), 1, size + 1, ahead)
-    shorter = _named(size // trips, 0, size, ahead)
-    if (spare := size - trips * shorter) == 0:
-        return _even_level(size, shorter)._replace(longest=_spelt_out(shorter))
-    counter, scalars = Value(INDEX_SCALAR, Region()), list[Step]()
-    before, after = (dims.minimum(counter.dim + at, spare) for at in (0, 1))
-    start = _named(counter.dim * shorter + before, 0, size, scalars)
-    length = _named(shorter + after - before, 0, size, scalars)
+        return _Level(size, 1, 1)
+    trips = named(dims.maximum(size // fewest, 1), 1, size + 1, ahead)
+    shorter = named(size // trips, 0, size, ahead)
     longest = _spelt_out(ceiling(size, trips))  # An export plans its memory by the inputs' sizes.
-    return _Level(counter, trips, start, length, longest, scalars)
+    return _Level(trips, shorter, longest, size - trips * shorter)
 
 
 class _Tiler:
@@ -228,22 +203,24 @@ class _Tiler:
     def _static(self, threads: int) -> list[Step]:
         """Single items of the outer axes, and a block of the next one that divides it."""
         total = sum(slot.nbytes for slot in self.private)
-        budget = threads * _THREAD_BYTES
-        if total < _FEWEST_TILES * budget:
+        if total < _FEWEST_TILES * threads * _TILE_BYTES:
             return []
         sizes: list[int] = []
         for _, size in _row_axes(self.steps[0]):
             if not isinstance(size, int) or not self._is_shared([*sizes, size]):
                 break
             sizes.append(size)
-            fitting = budget * math.prod(sizes) // total
+            items = math.prod(sizes)
+            fitting = _TILE_BYTES * items // total
             if self._is_rows(len(sizes) - 1):
-                fitting = max(fitting, threads * _THREAD_ROWS)
-            blocks = (block for block in range(fitting, fitting // 2, -1) if size % block == 0)
-            if block := next(blocks, None):
-                _log.debug("tiling %d steps: %d of %s at a time", len(self.steps), block, sizes)
-                return self._loop(
-                    list(map(_even_level, sizes, [*[1] * len(sizes[1:]), block])), sizes
+                fitting = max(fitting, _TILE_ROWS)
+            blocks = [at for at in range(fitting, fitting // 2, -1) if size % at == 0]
+            # The last tiles should leave few threads idle.
+            if blocks := [at for at in blocks if -(items // at) % threads * 4 <= items // at]:
+                _log.debug("tiling %d steps: %d of %s at a time", len(self.steps), blocks[0], sizes)
+                levels = [_Level(outer, 1, 1) for outer in sizes[:-1]]
+                return self._tiles(
+                    [*levels, _Level(size // blocks[0], blocks[0], blocks[0])], sizes
                 )
             if fitting:
                 break
@@ -262,14 +239,17 @@ class _Tiler:
             return []
         _log.debug("tiling %d steps along %s", len(self.steps), sizes)
         item = sum(dims.product(self._item(at, sizes)) * at.dtype.itemsize for at in self.private)
-        budget, ahead, levels = threads * _THREAD_BYTES, list[Step](), list[_Level]()
-        fitting = _named(budget // dims.maximum(item, 1), 0, budget, ahead)
+        ahead, levels = list[Step](), list[_Level]()
+        share = dims.product(sizes) // (_FEWEST_TILES * threads)
+        fitting = _TILE_BYTES // dims.maximum(item, 1)
+        fitting = dims.maximum(dims.minimum(fitting, share), fitting // _SMALLEST_SHARE)
+        fitting = named(fitting, 0, _TILE_BYTES, ahead)
         for level, size in reversed(list(enumerate(sizes))):
-            fewest = threads * _THREAD_ROWS if self._is_rows(level) else 1
+            fewest = _TILE_ROWS if self._is_rows(level) else 1
             levels.insert(0, _balanced_level(size, dims.maximum(fitting, fewest), ahead))
             if level:
-                fitting = _named(fitting // dims.maximum(size, 1), 0, budget, ahead)
-        return [*ahead, *self._loop(levels, sizes)]
+                fitting = named(fitting // dims.maximum(size, 1), 0, _TILE_BYTES, ahead)
+        return [*ahead, *self._tiles(levels, sizes)]
 
     def _size(self, slot: Slot) -> Dim | None:
         return dims.product(self.shapes[slot]) if slot in self.shapes else slot.size
@@ -306,18 +286,28 @@ class _Tiler:
                     return False
         return True
 
-    def _loop(self, levels: Sequence[_Level], sizes: Sequence[Dim]) -> list[Step]:
-        starts, lengths = [level.start for level in levels], [level.length for level in levels]
+    def _tiles(self, levels: Sequence[_Level], sizes: Sequence[Dim]) -> list[Step]:
+        trips = tuple(level.trips for level in levels)
+        tile, steps = counter(dims.product(trips)), list[Step]()
+        starts, lengths = [], []
+        for level, size, number in zip(levels, sizes, unravel(tile.dim, trips), strict=True):
+            number = named(number, 0, level.trips - 1, steps)
+            before, after = (dims.minimum(number + at, level.spare) for at in (0, 1))
+            starts.append(named(number * level.length + before, 0, size, steps))
+            lengths.append(
+                named(level.length + after - before, 0, size, steps)
+                if level.spare != 0
+                else level.length
+            )
         longest = tuple(level.longest for level in levels)
         shapes = {slot: longest + self._item(slot, sizes) for slot in self.private}
-        tiles = {slot: Slot(slot.dtype, static_size(shape)) for slot, shape in shapes.items()}
-        steps: list[Step] = [_Tile(step, starts, lengths, tiles).step() for step in self.steps]
-        kept = tuple(slot for slot in self.written if slot not in tiles)
-        for level in reversed([level for level in levels if level.trips != 1]):
-            body = Block([*level.scalars, *steps], [ALWAYS])
-            loop = Repeat(level.trips, level.counter, (ALWAYS,), (), body, (), kept)
-            steps = [dataclasses.replace(loop, is_indivisible=True)]
-        return [*(Reserve(to, shapes[at]) for at, to in tiles.items() if to.size is None), *steps]
+        own = {slot: Slot(slot.dtype, static_size(shape)) for slot, shape in shapes.items()}
+        steps += [Reserve(to, shapes[at]) for at, to in own.items() if to.size is None]
+        steps += [_Tile(step, starts, lengths, own).step() for step in self.steps]
+        products = (step for step in self.steps if isinstance(step, Product))
+        work = sum(dims.product(step.shape) * step.depth for step in products) // _PRODUCT_SPEED
+        work += sum(nest.work for step in self.steps for nest in nests_of(step))
+        return [tile_step(tile, dims.product(trips), steps, work, list(own.values()))]
 
 
 class _Tile:

@@ -25,14 +25,22 @@ from numfuse.loops.ir.program import Block, Branch, Callback, Program, Repeat, S
 _log = logging.getLogger(__name__)
 
 
-def rewrite_blocks(program: Program, rule: Callable[[list[Step]], Iterable[Step]]) -> Program:
+def rewrite_blocks(
+    program: Program, rule: Callable[[list[Step]], Iterable[Step]], enters_tiles: bool = True
+) -> Program:
     """Replace the steps of each block, innermost first."""
-    return replace(program, body=_rewritten(program.body, rule))
+    return replace(program, body=_rewritten(program.body, rule, enters_tiles))
 
 
-def _rewritten(block: Block, rule: Callable[[list[Step]], Iterable[Step]]) -> Block:
-    inside = functools.partial(_rewritten, rule=rule)
-    return Block(list(rule([_with_blocks(step, inside) for step in block.steps])), block.scalars)
+def _rewritten(
+    block: Block, rule: Callable[[list[Step]], Iterable[Step]], enters_tiles: bool = True
+) -> Block:
+    inside = functools.partial(_rewritten, rule=rule, enters_tiles=enters_tiles)
+    steps = [
+        _with_blocks(step, inside) if enters_tiles or not isinstance(step, Tiles) else step
+        for step in block.steps
+    ]
+    return Block(list(rule(steps)), block.scalars)
 
 
 def rewrite_steps(program: Program, rule: Callable[[Step, bool], list[Step] | None]) -> Program:
