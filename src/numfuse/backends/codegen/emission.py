@@ -74,6 +74,7 @@ from numfuse.loops.passes.demand import Demand, plan_demand
 from numfuse.loops.passes.interleaving import interleave_stacks
 from numfuse.loops.passes.lane_passes import lane_passes
 from numfuse.loops.passes.memory import alias_classes
+from numfuse.loops.passes.operands import fuse_operands
 from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.passes.promotion import promote_accumulators
 from numfuse.loops.passes.scatters import strip_scatters
@@ -103,6 +104,7 @@ def lower_for(
     """The loop pipeline, with the passes that depend on a processor."""
     passes: list[Pass[Program]] = [
         ("interleave", partial(interleave_stacks, lanes=target.lanes(8), is_small=is_small)),
+        ("fuse_operands", fuse_operands),
         ("repack", partial(repack, target=target)),
         ("tile_products", partial(tile_products, threads=threads)),
         ("tile_sorts", tile_sorts),

@@ -99,7 +99,8 @@ def _emit_product(
         product = matmul.Gemm(
             step.result.dtype, rows, columns, depth, a, b, c, scratch, counts, epilogue, context
         )
-        return matmul.call_matmul(frame.builder, replace(product, alone=alone))
+        product = replace(product, alone=alone, triangle=int(step.is_triangle))
+        return matmul.call_matmul(frame.builder, product)
 
 
 def _matrix(frame: Environment, place: Place, corner: list[Dim], batch: list[int]) -> matmul.Matrix:

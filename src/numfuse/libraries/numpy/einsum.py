@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 import string
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from numfuse.frontend.values.tracers import TracedArray, TracedScalar, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
+from numfuse.ir.sizes import is_likely_at_most
 from numfuse.ir.types import BOOL, DType, arithmetic_dtype
 from numfuse.libraries.numpy.along import listed_axes
 from numfuse.libraries.numpy.operands import deliver, strong
@@ -40,6 +42,18 @@ class _Term(NamedTuple):
     def arranged(self, labels: str) -> Value:
         return build.transpose(self.value, list(map(self.labels.index, labels)))
 
+    def sliding(self) -> str | None:
+        """If it is a view of overlapping windows, its labels in the order of the base's axes."""
+        view = build.as_view(self.value)
+        if not view or is_likely_at_most(self.value.type.size, view[0].type.size):
+            return None
+        moving = [
+            [label for axis, label in enumerate(self.labels) if view[1].steps(axis)[at] != 0]
+            for at in range(view[0].ndim)
+        ]
+        found = "".join(dict.fromkeys([*itertools.chain(*moving), *self.labels]))
+        return found if any(len(labels) > 1 for labels in moving) else None
+
     def summed_to(self, kept: str) -> _Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         name = "bitwise_or" if self.value.dtype == BOOL else "add"
@@ -50,8 +64,31 @@ def _among(labels: str, others: str, is_in: bool = True) -> str:
     return "".join(label for label in labels if (label in others) == is_in)
 
 
-def _pair(left: _Term, right: _Term, kept: str) -> _Term:
-    """The product of two terms, summed over every label that is not `kept`."""
+def _product(left: _Term, right: _Term, batch: str, inner: str, output: str) -> _Term:
+    """A matrix product. Windows have to be copied, so their axes may take the order that suits.
+
+    That follows the image's memory. Where the output ends in positions, as with channels first, the
+    windows are the right operand, so that both they and the result are copied along rows.
+    """
+    sliding = left.sliding() or right.sliding()
+    if left.sliding() and output and output[-1] in left.labels:
+        left, right = right, left
+    rows, columns = (_among(term.labels, batch + inner, False) for term in (left, right))
+    inner = _among(sliding or inner, inner)
+
+    def matrices(term: _Term, first: str, second: str) -> TracedArray:
+        merged = (dims.product(term.size(first)), dims.product(term.size(second)))
+        arranged = term.arranged(batch + first + second)
+        return fresh(build.reshape(arranged, term.size(batch) + merged))
+
+    product = np.matmul(matrices(left, rows, inner), matrices(right, inner, columns)).value
+    shape = left.size(batch + rows) + right.size(columns)
+    return _Term(build.reshape(product, shape), batch + rows + columns)
+
+
+def _pair(left: _Term, right: _Term, output: str, others: str) -> _Term:
+    """The product of two terms, summed over every label that the output and `others` lack."""
+    kept = output + others
     left, right = left.summed_to(kept + right.labels), right.summed_to(kept + left.labels)
     shared = _among(left.labels, right.labels)
     batch, inner = _among(shared, kept), _among(shared, kept, False)
@@ -59,15 +96,7 @@ def _pair(left: _Term, right: _Term, kept: str) -> _Term:
     # A matrix and a vector are worth no copy: merging axes may need one, and a fused sum does not.
     is_plain = len(inner) == len(rows + columns) == 1
     if inner and (is_plain or (rows and columns)):
-
-        def matrices(term: _Term, first: str, second: str) -> TracedArray:
-            merged = (dims.product(term.size(first)), dims.product(term.size(second)))
-            arranged = term.arranged(batch + first + second)
-            return fresh(build.reshape(arranged, term.size(batch) + merged))
-
-        product = np.matmul(matrices(left, rows, inner), matrices(right, inner, columns)).value
-        shape = left.size(batch + rows) + right.size(columns)
-        return _Term(build.reshape(product, shape), batch + rows + columns)
+        return _product(left, right, batch, inner, output)
     if len(right.labels) > len(left.labels):  # The larger term decides the order of the loops.
         left, right = right, left
     extra = _among(right.labels, left.labels, False)
@@ -90,7 +119,7 @@ def _contract(terms: Sequence[_Term], output: str, dtype: DType) -> Value:
         total, *others = [pending.pop(at) for at in sorted(step, reverse=True)][::-1]
         while others:
             other = others.pop(0)
-            total = _pair(total, other, output + "".join(x.labels for x in pending + others))
+            total = _pair(total, other, output, "".join(x.labels for x in pending + others))
         pending.append(total)
     return build.cast(pending[0].summed_to(output).arranged(output), dtype)
 

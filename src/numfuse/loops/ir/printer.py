@@ -140,6 +140,7 @@ class Printer:
                 return [f"{self.symbol(value)} = {self.expression(expression)}"]
             case Product(shape, depth, left, right, result, epilogue, layout):
                 operands = f"{self.place(left)}, {self.place(right)}, depth {self.dim(depth)}"
+                operands += ", lower triangle" if step.is_triangle else ""
                 target = self.slot(result) if layout is None else self.place(step.output)
                 head = f"{target} = matmul{self.shape(shape)}({operands})"
                 return [f"{head} then:", *_indented(self.nest(epilogue))] if epilogue else [head]

@@ -195,6 +195,7 @@ class Product:
     epilogue: Nest | None = None  # Over all of `shape`. It may rewrite the result in place.
     layout: Dim | None = None  # Each element's offset, if not in C order. Rows are contiguous.
     origin: Node | None = field(default=None, compare=False)
+    is_triangle: bool = False  # What it leaves above the diagonal is unspecified.
 
     @property
     def output(self) -> Place:

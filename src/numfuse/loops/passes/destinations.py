@@ -25,10 +25,10 @@ from numfuse.loops.ir.program import (
     program_users,
     written_slots,
 )
+from numfuse.loops.passes.contractions import Contraction
 from numfuse.loops.passes.rewriting import rewrite_blocks
 
-# The price of each element: packed along its rows, packed across them, and transposed by a kernel.
-_PACKED, _GATHERED, _COPIED = 1, 3, 8
+_COPIED = 8  # The price of an element that a kernel transposes, as `Contraction.packing` counts.
 
 
 def redirect_products(program: Program) -> Program:
@@ -92,9 +92,9 @@ def _through(product: Product, copy: Nest, source: Place) -> Product | None:
         return moved
     if stride(offset, count - 2) != 1:
         return None
-    turned = _transposed(moved)
+    turned, plain = Contraction.of(moved).transposed(), Contraction.of(product)
     saved = _COPIED * product.shape[-2] * product.shape[-1]
-    return turned if at_most(_packing(turned), _packing(product) + saved) else None
+    return turned.product() if at_most(turned.packing(), plain.packing() + saved) else None
 
 
 def _radix(offset: Dim, sizes: Shape) -> list[int] | None:
@@ -111,25 +111,3 @@ def _radix(offset: Dim, sizes: Shape) -> list[int] | None:
         order.append(axis)
         total, step = total + step * dims.axis(axis), step * sizes[axis]
     return order if total == offset else None
-
-
-def _transposed(product: Product) -> Product:
-    """The same computation, as `c.T = b.T @ a.T`."""
-    *batch, rows, columns = product.shape
-    *outer, row, column = map(dims.axis, range(len(product.shape)))
-    left, right, output = (
-        Place.flat(place.slot, dims.fill(place.offset, "i", (*outer, column, row)))
-        for place in (product.right, product.left, product.output)
-    )
-    shape = (*batch, columns, rows)
-    return Product(
-        shape, product.depth, left, right, output.slot, None, output.offset, product.origin
-    )
-
-
-def _packing(product: Product) -> Dim:
-    """The price of preparing the operands. Contiguous rows of the left one are read in place."""
-    last = len(product.shape) - 1
-    left = 0 if stride(product.left.offset, last) == 1 else _GATHERED
-    right = _PACKED if stride(product.right.offset, last) == 1 else _GATHERED
-    return (left * product.shape[-2] + right * product.shape[-1]) * product.depth

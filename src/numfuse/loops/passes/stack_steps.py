@@ -7,7 +7,7 @@ A nest over `[20, 50, 3, 3]` is one over `[1000, 3, 3]`, for a stack of 1,000. I
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,11 +24,10 @@ from numfuse.loops.ir.expressions import (
     Rewriter,
     Slot,
     axis_symbol,
-    combined,
     index_range,
 )
-from numfuse.loops.ir.program import Kernel, Nest, Origin, Product, RoutineCall, Step, Store
-from numfuse.loops.ir.reasons import StoreReason
+from numfuse.loops.ir.program import Kernel, Nest, Product, RoutineCall, Step, nests_of
+from numfuse.loops.passes.contractions import Contraction
 from numfuse.loops.passes.rewriting import Unsuitable, require
 from numfuse.ops.elementwise import Elementwise, Select
 
@@ -104,19 +103,8 @@ def parts_of(
         return [step]
     if not isinstance(step, Kernel | Product):
         raise Unsuitable("it is no operation on arrays")
-    nests = step.nests if isinstance(step, Kernel) else _product_nests(step)
-    return [_by_items(nest, count) for nest in nests]
-
-
-def _product_nests(product: Product) -> Iterator[Nest]:
-    *batch, row, column, inner = map(dims.axis, range(len(product.shape) + 1))
-    left = Rewriter([*batch, row, inner]).place(product.left)
-    right = Rewriter([*batch, inner, column]).place(product.right)
-    term = combined("multiply", Load(left), Load(right)).made_by(product.origin)
-    store = Store(product.output, term, "add", origin=Origin(product.origin, StoreReason.REDUCTION))
-    yield Nest((*product.shape, product.depth), (store,), frozenset([len(product.shape)]))
-    if product.epilogue:
-        yield product.epilogue
+    nests = [Contraction.of(step).nest()] if isinstance(step, Product) else []
+    return [_by_items(nest, count) for nest in (*nests, *nests_of(step))]
 
 
 def _split(sizes: Shape, count: Dim) -> tuple[int, int]:

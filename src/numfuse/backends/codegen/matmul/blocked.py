@@ -134,9 +134,14 @@ class Blocked(Method):
         group = builder.choose(in_place, block.rows, _GATHERED_ROWS)
         saved = builder.offset(scratch, SPARE_BYTES + block_bytes(machine.target) // 2)
         step_count = builder.ceil_divide(product.depth, step)
+        # In a triangle, row `i` of the block needs `i + lead` of its columns.
+        is_triangle = builder.index(product.triangle).differs(0)
+        lead = builder.choose(is_triangle, block.row - block.column + 1, block.columns)
+        first_row = builder.maximum(1 - lead, 0)
+        extent = builder.choose(first_row < block.rows, builder.maximum(product.depth, 1), 0)
 
         # With no depth, one empty step stores the zeros.
-        with builder.loop(0, builder.maximum(product.depth, 1), step) as steps:
+        with builder.loop(0, extent, step) as steps:
             start, number = steps.index, steps.index // step
             depth = builder.minimum(product.depth - start, step)
             is_last = start + step >= product.depth
@@ -150,7 +155,7 @@ class Blocked(Method):
             plan = self._plan_prefetch(builder, product, block, next_b, next_depth, depth)
             upcoming = builder.words(plan)
 
-            with builder.loop(0, block.rows, group) as groups:
+            with builder.loop(first_row, block.rows, group) as groups:
                 count = builder.minimum(block.rows - groups.index, group)
                 corner = groups.index * a.row_stride + start * a.column_stride
                 source = machine.at(builder, block.a, corner)
@@ -163,10 +168,11 @@ class Blocked(Method):
                     strips.require(done < count)
                     rows = _strip_height(builder, count - done)
                     row = groups.index + done
+                    needed = row + rows - 1 + lead + (self.width // 2 - 1) & -(self.width // 2)
                     strip = _Strip(
                         depth=depth,
                         rows=rows,
-                        columns=block.columns,
+                        columns=builder.minimum(block.columns, needed),
                         a=machine.at(builder, source, done * a_stride),
                         a_stride=a_stride,
                         panels=panels,

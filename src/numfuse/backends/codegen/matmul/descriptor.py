@@ -7,6 +7,7 @@ struct descriptor {
     void *scratch, *epilogue, *context;
     int64 transposed;  // The epilogue's rows are this product's columns.
     int64 alone;  // The calling thread does it all, with one thread's scratch.
+    int64 triangle;  // What lies above C's diagonal need not be computed.
 };
 """
 
@@ -53,6 +54,7 @@ class Gemm:
     context: Value = NULL
     transposed: Value | int = 0  # Set by `transpose` alone.
     alone: Value | int = 0
+    triangle: Value | int = 0
 
     def transpose(self) -> Gemm:
         """The same computation, as `c.T = b.T @ a.T`."""
@@ -71,7 +73,7 @@ def write_descriptor(builder: Builder, product: Gemm) -> Value:
         words += [*matrix.batch_strides, *[0] * missing]
     words += [product.rows, product.columns, product.depth, *product.batch, *[1] * missing]
     words += [product.scratch, product.epilogue, product.context, product.transposed]
-    words += [product.alone]
+    words += [product.alone, product.triangle]
     return builder.words(words)
 
 
@@ -89,5 +91,5 @@ def read_descriptor(builder: Builder, descriptor: Value, dtype: np.dtype[Any]) -
 
     a, b, c = matrix(), matrix(), matrix()
     rows, columns, depth, *batch = take(*[I64] * (3 + BATCH_AXES))
-    scratch, *rest = take(POINTER, POINTER, POINTER, I64, I64)
+    scratch, *rest = take(POINTER, POINTER, POINTER, I64, I64, I64)
     return Gemm(dtype, rows, columns, depth, a, b, c, scratch, batch, *rest)

@@ -68,7 +68,10 @@ class Method(ABC):
         work = outputs * (product.depth + 8)
         most = builder.choose(builder.index(product.alone).differs(0), 1, machine.threads)
         threads = builder.maximum(builder.minimum(work // self.thread_work, most), 1)
-        row_parts, column_parts = self.grid(builder, product, batches, threads)
+        # A triangle's blocks differ in their work, so threads need several each to end together.
+        is_uneven = builder.and_(builder.index(product.triangle).differs(0), threads > 1)
+        shares = builder.choose(is_uneven, 3 * threads, threads)
+        row_parts, column_parts = self.grid(builder, product, batches, shares)
         job = builder.words([builder.arguments[0], row_parts, column_parts])
         count = batches * row_parts * column_parts
         with builder.if_then(threads > 1):
