@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import maths, types
 from numfuse.backends.codegen.llvm.builder import Builder, Value
@@ -78,6 +79,12 @@ class Accumulator:
         if not point.lanes.is_full:
             new = self._select(point.lanes.mask(self.builder), new, old)
         self._set(new)
+
+    def is_undecided(self) -> Value:
+        """For bools: whether every lane still holds the identity."""
+        bits = ir.IntType(self.width)
+        neutral = bits(-int(identity(self.combine, BOOL)))
+        return self.builder.icmp_unsigned("==", self.builder.bitcast(self.get()[0], bits), neutral)
 
     def _joined(self, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
         if not self.store.label:

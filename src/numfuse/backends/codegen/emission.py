@@ -78,6 +78,7 @@ from numfuse.loops.passes.operands import fuse_operands
 from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.passes.promotion import promote_accumulators
 from numfuse.loops.passes.scatters import strip_scatters
+from numfuse.loops.passes.searches import search_in_rounds
 from numfuse.loops.passes.short_rows import transpose_short_rows
 from numfuse.loops.passes.sorted_rows import tile_sorts
 from numfuse.loops.passes.substitution import add_newest_terms_last
@@ -112,6 +113,7 @@ def lower_for(
         ("share_loops", partial(share_loops, target=target) if shares_loops else unchanged),
         ("compact_loops", partial(compact_loops, vector_bytes=target.vector_bytes)),
         ("tile_passes", partial(tile_passes, threads=threads)),
+        ("search_in_rounds", search_in_rounds),
         ("add_newest_terms_last", add_newest_terms_last),
         ("promote_accumulators", promote_accumulators),
         ("transpose_short_rows", transpose_short_rows),

@@ -26,6 +26,7 @@ from numfuse.loops.ir import kept
 from numfuse.loops.ir.expressions import Load, Place, axes_in, axis_symbol, stride
 from numfuse.loops.ir.program import Nest, Store
 from numfuse.loops.passes.dependence import may_meet
+from numfuse.loops.passes.searches import is_a_search
 
 _BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
 _LONG_ROW = 128
@@ -232,7 +233,8 @@ class _Loops:
                 dtype = np.promote_types(dtype, np.float64)
             width = self.plan.lanes if is_across_lanes else outer.width
             totals.append(Accumulator(self.frame, store, width, dtype))
-        needs_blocks = any(store.is_rounded_sum for store in self.reductions)
+        is_search = is_across_lanes and len(totals) == 1 and is_a_search(nest)
+        needs_blocks = is_search or any(store.is_rounded_sum for store in self.reductions)
         needs_blocks = needs_blocks and not at_most(nest.sizes[innermost], block)
         with contextlib.ExitStack() as stack:
             for axis in others:
@@ -240,9 +242,12 @@ class _Loops:
             main, *tail = self._sections(innermost) or [_Section(0, 0, self.plan.lanes)]
             if needs_blocks:
                 with self.builder.loop(main.start, main.stop, block) as blocks:
+                    if is_search:
+                        blocks.require(totals[0].is_undecided())
                     stop = self.builder.minimum(blocks.index + block, main.stop)
                     part = replace(main, start=blocks.index, stop=stop)
-                    self._accumulate(innermost, part, outer, totals)
+                    with self._if_it_matters(innermost, part, outer, is_search):
+                        self._accumulate(innermost, part, outer, totals)
             for section in tail if needs_blocks else [main, *tail]:
                 self._accumulate(innermost, section, outer, totals, section is main and not others)
         point = Evaluator(self.frame, vector, outer)
@@ -252,6 +257,18 @@ class _Loops:
             for store, search in self._found_by.items():
                 if search is total.store:
                     point.store(store.place, state[0])
+
+    def _if_it_matters(
+        self, axis: int, block: _Section, outer: Lanes, is_search: bool
+    ) -> contextlib.AbstractContextManager[object]:
+        """Finding out whether a block has a hit is much quicker than finding where."""
+        store = self.reductions[0]
+        if not (is_search and store.label):
+            return contextlib.nullcontext()
+        probe = Accumulator(self.frame, replace(store, label=None), block.width, store.value.dtype)
+        with self._steps(axis, block, outer) as lanes:
+            self._point(lanes, [probe])
+        return self.builder.if_then(self.builder.not_(probe.is_undecided()), likely=False)
 
     def _accumulate(
         self,
