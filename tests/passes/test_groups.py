@@ -118,3 +118,18 @@ def test_no_array_has_an_axis_for_the_groups():
     args = rng.random((9000, 2)), rng.random(50)
     text = check(tallies, *args).lower(*args).as_text("loops")
     assert not any(f"[{size}]" in text for size in (900_000, 450_000, 410_000))
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_groups_that_are_compacted_or_written(is_listed):
+    def standardised(x, labels, wanted):
+        middles, scores = np.zeros(20), np.full(x.shape, 7.0)
+        for k in range(20):
+            mask = labels == (wanted[k] if is_listed else k)
+            middles[k] = np.median(x[mask, 0]) + (x[mask, 1] * np.arange(mask.sum())).sum()
+            scores[mask] = (x[mask] - x[mask].mean(axis=0)) * 2
+        return middles, scores
+
+    args = rng.normal(size=(700, 2)), rng.integers(-2, 19, 700), rng.integers(-5, 25, 20)
+    text = check(standardised, *args).lower(*args).as_text("optimized")
+    assert "nonzero" not in text

@@ -13,6 +13,8 @@ the loop fills a *table* with every group's sum, and an iteration only reads its
 Terms may depend on their group, as `x - mean` does in a deviation. The mean then has a table too,
 from which each element gathers the row of its key. Labels that are not compared with the counter,
 as in `for label in np.unique(labels)`, find their key by a binary search.
+Writes through the mask become one choice, and a group that has to be compacted, as for its median,
+is a slice of one counting sort.
 
 Groups of other masks, such as `(r >= edges[k]) & (r < edges[k + 1])`, may overlap. Their table is
 one reduction with an axis for the groups, which a back end can block for the cache.
@@ -22,13 +24,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
-from numfuse.ir.graph import Graph, Node, Region, Value, current_region, values_in
+from numfuse.ir.graph import Carry, Graph, Node, Region, Value, current_region, values_in
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.shapes import at_most
 from numfuse.ir.sizes import guess
@@ -36,19 +37,23 @@ from numfuse.ir.types import BOOL, INDEX, replaced
 from numfuse.ops import build
 from numfuse.ops.elementwise import Cast, Elementwise, Select
 from numfuse.ops.fusible import Pointwise
-from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.indexing import Gather, Nonzero, Scatter
 from numfuse.ops.indexing.searching import insertion_points
-from numfuse.ops.reductions import ArgSort, Reduce, identity
-from numfuse.ops.sources import DimValue
-from numfuse.ops.tools import row
+from numfuse.ops.reductions import Accumulate, ArgSort, Reduce, identity
+from numfuse.ops.sources import Undefined
+from numfuse.ops.tools import row, row_window
 from numfuse.ops.views import View, Window
 from numfuse.passes import windows
 from numfuse.passes.dead_code import safepoint_of
 from numfuse.passes.emitter import uniform
-from numfuse.passes.users import LARGEST_REDONE
+from numfuse.passes.iterations import Iterations, Unsuitable, require
+from numfuse.passes.users import LARGEST_REDONE, Users, find_users
 from numfuse.passes.versioning import runs_through
 
+_Made = TypeVar("_Made")
+
 _FEWEST_GROUPS = 6  # Fewer masked passes, in vectors, are quicker than a scatter.
+_FEWEST_SORTED = 16
 _MOST_GROUPS = 1 << 24
 _FEWEST_ELEMENTS = 256
 _FEWEST_UNCACHED = 1 << 13  # Fewer elements stay in the cache from one group to the next.
@@ -59,23 +64,26 @@ _CHEAP_TERM, _CHEAP_MASK = 3, 15
 
 def tabulate_groups(graph: Graph) -> Graph:
     """The same graph if no loop has such reductions. Otherwise it is left to be simplified."""
-    plans = {node: found for node in graph.walk() if (found := _masked_reductions(node))}
+    plans = {node: found for node in graph.walk() if (found := _masked_work(node))}
     if not plans:
         return graph
-    tabulator = _Tabulator(plans)
+    tabulator = _Tabulator(plans, find_users(graph))
     new = tabulator.graph(graph)
-    return new if tabulator.tables else graph
+    return new if tabulator.has_changed else graph
 
 
 class _Masked(NamedTuple):
-    """A reduction of `terms` where a mask on their leading axes holds. With none, it counts."""
+    """A reduction or a choice of `terms` where a mask on their leading axes holds.
+
+    With no terms, it counts the mask or finds its positions.
+    """
 
     node: Node
     mask: Value
     terms: Value | None
 
 
-def _masked_reductions(loop: Node) -> list[_Masked]:
+def _masked_work(loop: Node) -> list[_Masked]:
     if not (trips := loop.op.trips(loop)) or at_most(trips.limit.dim, _FEWEST_GROUPS - 1):
         return []
     if at_most(_MOST_GROUPS, trips.limit.dim) or not runs_through(loop):
@@ -87,38 +95,41 @@ def _masked_reductions(loop: Node) -> list[_Masked]:
 
 
 def _as_masked(node: Node) -> _Masked | None:
-    if not isinstance(op := node.op, Reduce) or op.in_order:
+    if not node.operands or at_most(node.operands[0].type.size, _FEWEST_ELEMENTS - 1):
         return None
-    (operand,), mask, terms = node.operands, None, None
-    if at_most(operand.type.size, _FEWEST_ELEMENTS - 1):
-        return None
-    match op.combine, operand.producer:
-        case "add", Node(Cast(), [source]) if source.dtype == BOOL and operand.dtype == INDEX:
-            mask = source
-        case combine, Node(Select(), [source, chosen, other]):
+    match node:
+        case Node(Reduce(combine, axes, in_order=False), [operand]):
+            found = _as_reduction(node, combine, operand)
+            return (
+                found if found and axes[: found.mask.ndim] == (*range(found.mask.ndim),) else None
+            )
+        case Node(Nonzero(), [mask]):
+            return _Masked(node, build.unreshaped(mask), None)
+        case Node(Select(), [mask, chosen, other]) if other in node.result.region.parameters:
+            return _Masked(node, _unrepeated(mask), chosen)
+    return None
+
+
+def _as_reduction(node: Node, combine: str, operand: Value) -> _Masked | None:
+    match operand.producer:
+        case Node(Cast(), [mask]) if (combine, mask.dtype, operand.dtype) == ("add", BOOL, INDEX):
+            return _Masked(node, mask, None)
+        case Node(Select(), [mask, chosen, other]) if (
+            operand.dtype.kind in "biuf" or combine == "add"
+        ):
             neutral, filler = identity(combine, operand.dtype), uniform(other)
             if filler is not None and np.array_equal(filler, neutral, equal_nan=True):
-                if operand.dtype.kind in "biuf" or combine == "add":
-                    mask, terms = source, chosen
-    if mask is None and (op.combine, operand.dtype) == ("bitwise_or", BOOL):
-        mask = operand
-    if mask is None:
-        return None
-    if terms and (view := build.as_view(mask)):
-        base, window = view
-        is_leading = base.shape == window.shape[: base.ndim]
-        mask = base if is_leading and window.index == Window.whole(base.shape).index else mask
-    is_reduced = mask.ndim and op.axes[: mask.ndim] == tuple(range(mask.ndim))
-    return _Masked(node, mask, terms) if is_reduced else None
+                return _Masked(node, _unrepeated(mask), chosen)
+    return (
+        _Masked(node, operand, None) if (combine, operand.dtype) == ("bitwise_or", BOOL) else None
+    )
 
 
-class _Unsuitable(Exception):
-    """A value cannot be made ahead of the loop."""
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Unsuitable
+def _unrepeated(mask: Value) -> Value:
+    """The mask of rows, if this repeats one along later axes."""
+    base, window = build.as_view(mask) or (mask, Window.whole(mask.shape))
+    is_leading = base.ndim and base.shape == window.shape[: base.ndim]
+    return base if is_leading and window.index == Window.whole(base.shape).index else mask
 
 
 class _Keys(NamedTuple):
@@ -127,94 +138,73 @@ class _Keys(NamedTuple):
     of_groups: Value | None = None
 
 
-class _Tables:
-    """Emits, ahead of one loop, the values that its iterations make, along a new first axis."""
-
+class _Groups(Iterations):
     def __init__(self, loop: Node, outer: Cloner) -> None:
-        (self._body,), self._outer = loop.regions, outer
-        self._inner: set[Region] = {self._body}
-        self._inner.update(region for node in loop.nested for region in node.regions)
-        self._index = self._body.parameters[0]
-        self._count = dims.maximum(outer.dim(loop.operands[0].dim), 0)
-        self.reduced: dict[Value, Value] = {}
-        self._tables: dict[Value, Value] = {}
+        super().__init__(loop, outer)
         self._keys: dict[Value, _Keys] = {}
         self._keyed_by: dict[Value, Value] = {}  # For a reduction, the equality in its mask.
         self._overlapping: set[Value] = set()  # The masks that have been tabulated whole.
-        self._budget = 0
 
-    def add(self, item: _Masked) -> None:
+    def _attempt(self, way: Callable[[_Masked], _Made], item: _Masked) -> _Made | None:
         nodes, self._budget = current_region().nodes, LARGEST_REDONE
         before = len(nodes), dict(self._tables), dict(self._keys)
-        for way in (self._by_key, self._for_each_group):
-            try:
-                self.reduced[item.node.result] = way(item)
-                return
-            except _Unsuitable:
-                del nodes[before[0] :]
-                self._tables, self._keys = dict(before[1]), dict(before[2])
+        try:
+            return way(item)
+        except Unsuitable:
+            del nodes[before[0] :]
+            _, self._tables, self._keys = before
+            return None
 
-    def _dim(self, dim: Dim) -> Dim:
-        """One that no iteration changes."""
-        _require(all(value.region not in self._inner for value in values_in([dim])))
-        return self._outer.dim(dim)
+    def reduction(self, item: _Masked) -> Value | None:
+        """Its table."""
+        if table := self._attempt(self._by_key, item) or self._attempt(self._for_each_group, item):
+            self.reduced[item.node.result] = table
+        return table
 
-    def _shape(self, shape: Shape) -> Shape:
-        return tuple(map(self._dim, shape))
+    def members(self, item: _Masked) -> tuple[Value, Value] | None:
+        """The positions of the elements, one group after another, and where each group starts."""
+        return self._attempt(self._counting_sort, item)
 
-    def _following_index(self, dim: Dim) -> tuple[Dim, Dim]:
-        """The step and the start of an index that is affine in the loop's."""
-        step = dims.coefficient(dim, self._index)
-        _require(step is not None)
-        return self._dim(step or 0), self._dim(dim - (step or 0) * dims.of(self._index))
+    def written(self, item: _Masked, initial: Value) -> Value | None:
+        """What is left in an array of which each iteration sets its own group's elements."""
 
-    def _producer(self, value: Value) -> Node:
-        self._budget -= 1
-        if self._budget < 0 or not (node := value.producer):
-            raise _Unsuitable
-        _require(not (node.op.is_pointwise and node.op.may_fail(node)))
-        return node
+        def at_once(item: _Masked) -> Value:
+            _, places, (terms,) = self._keyed(item.mask, item.terms)
+            is_member = build.apply("less", places, build.dim_value(self._count))
+            chosen = build.broadcast(is_member, terms.shape, range(places.ndim))
+            return build.select(chosen, terms, initial)
 
-    def _table(self, value: Value) -> Value:
-        if value not in self._tables:
-            self._tables[value] = self.reduced.get(value) or self._new_table(value)
-        return self._tables[value]
+        return self._attempt(at_once, item)
 
-    def _new_table(self, value: Value) -> Value:
-        shape = (self._count, *self._shape(value.shape))
-        if value.region not in self._inner:
-            return build.broadcast(self._outer.value(value), shape)
-        if value is self._index or isinstance(self._producer(value).op, DimValue):
-            step, start = map(build.dim_value, self._following_index(value.dim))
-            return build.add(build.multiply(build.iota(shape, 0), step), start)
-        match self._producer(value):
-            case Node(View() as view, [base]):
-                return self._viewed(base, view.window)
-            case Node(Pointwise() as op, operands):
-                return op(*map(self._table, operands))
-        raise _Unsuitable
+    def _counting_sort(self, item: _Masked) -> tuple[Value, Value]:
+        require(not at_most(self._count, _FEWEST_SORTED - 1))
+        require(not safepoint_of(self._body))  # Ctrl-C would find no frame state in the new loop.
+        equality, places, _ = self._keyed(item.mask, None)
+        zeros = build.full((self._count + 1,), 0, INDEX)
+        counts = Scatter("add", in_order=False)(zeros, build.full(places.shape, 1, INDEX), places)
+        starts = build.subtract(Accumulate("add", 0)(counts), counts)
+        keys = build.reshape(places, (places.type.size,))
 
-    def _viewed(self, base: Value, window: Window) -> Value:
-        """The table of a window, which must be valid whatever the loop's checks find."""
-        _require(not base.ndim or windows.lies_inside(window, base.shape))
-        shifted = window.at([dims.axis(at + 1) for at in range(len(window.shape))])
-        pairs = map(self._following_index, shifted)
-        index = [start + step * dims.axis(0) for step, start in pairs]
-        shape = (self._count, *self._shape(window.shape))
-        if base.region not in self._inner:
-            return build.view(self._outer.value(base), Window.of(shape, index))
-        return build.view(self._table(base), Window.of(shape, [dims.axis(0), *index]))
+        def place(at: Value, order: Value, cursors: Value) -> list[Value]:
+            key = row_window(cursors.shape, [row(keys, at.dim).dim])
+            cursor = build.view(cursors, key)
+            order = build.update(order, row_window(order.shape, [cursor.dim]), at)
+            return [order, build.update(cursors, key, build.add(cursor, 1))]
+
+        order, _ = build.repeat(keys.shape[0], [Undefined(keys.type)(), starts], place)
+        own = self._keys[equality].of_groups
+        return order, Gather()(starts, own) if own else starts
 
     def _for_each_group(self, item: _Masked) -> Value:
         """One reduction with an axis for the groups. It must be wanted in nearly all of them."""
         (operand,), op = item.node.operands, item.node.op
         assert isinstance(op, Reduce)
-        _require(item.node.result.region is self._body or item.mask in self._overlapping)
+        require(item.node.result.region is self._body or item.mask in self._overlapping)
         size = dims.product(self._shape(operand.shape))
-        _require(not at_most(size, _FEWEST_UNCACHED - 1))
-        _require(guess(size) * guess(self._count) <= _MOST_WORK)
-        _require(self._cost(item.mask) <= _CHEAP_MASK)
-        _require(not item.terms or self._cost(item.terms) <= _CHEAP_TERM)
+        require(not at_most(size, _FEWEST_UNCACHED - 1))
+        require(guess(size) * guess(self._count) <= _MOST_WORK)
+        require(self._cost(item.mask) <= _CHEAP_MASK)
+        require(not item.terms or self._cost(item.terms) <= _CHEAP_TERM)
         table = Reduce(op.combine, tuple(axis + 1 for axis in op.axes))(self._table(operand))
         self._overlapping.add(item.mask)
         return table
@@ -226,25 +216,32 @@ class _Tables:
         match self._producer(value):
             case Node(Pointwise() as op, operands):
                 cost = op.cost + sum(map(self._cost, operands))
-                _require(cost <= _CHEAP_TERM or any(at.dtype == BOOL for at in (value, *operands)))
+                require(cost <= _CHEAP_TERM or any(at.dtype == BOOL for at in (value, *operands)))
                 return cost
             case Node(View() as view, [base]):
-                _require(view.window.repeats or self._index not in values_in(view.index))
+                require(view.window.repeats or self._index not in values_in(view.index))
                 return 0 if at_most(base.type.size, _FEWEST_ELEMENTS) else self._cost(base)
-        raise _Unsuitable
+        raise Unsuitable
 
-    def _by_key(self, item: _Masked) -> Value:
-        op, conditions = item.node.op, self._conjuncts(item.mask)
-        assert isinstance(op, Reduce)
-        equality = next(filter(self._compared, conditions), None)
-        if equality is None:
-            raise _Unsuitable
-        keys = self._keys_of(equality)
-        evaluate = functools.cache(lambda value: self._at_keys(value, equality, evaluate))
-        places, spare = keys.of_elements, build.dim_value(self._count)
+    def _keyed(self, mask: Value, terms: Value | None) -> tuple[Value, Value, list[Value]]:
+        """The mask's test of labels, each element's key if all the mask holds, and any terms."""
+        conditions = self._conjuncts(mask)
+        if not (equality := next(filter(self._compared, conditions), None)):
+            raise Unsuitable
+        places, spare = self._keys_of(equality).of_elements, build.dim_value(self._count)
+
+        @functools.cache
+        def evaluate(value: Value) -> Value:
+            return self._at_keys(value, equality, evaluate)
+
         if others := [evaluate(at) for at in conditions if at is not equality]:
             places = build.select(build.all_of(*others), places, spare)
-        terms = evaluate(item.terms) if item.terms else build.full(places.shape, 1, INDEX)
+        return equality, places, [evaluate(terms)] if terms else []
+
+    def _by_key(self, item: _Masked) -> Value:
+        op, (equality, places, found) = item.node.op, self._keyed(item.mask, item.terms)
+        assert isinstance(op, Reduce)
+        keys, (terms,) = self._keys[equality], found or [build.full(places.shape, 1, INDEX)]
         combine, dtype = op.combine if item.terms else "add", terms.dtype
         if combine == "add" and dtype.kind in "fc":  # One sum of many terms needs the spare digits.
             terms = build.cast(terms, np.promote_types(dtype, np.float64))
@@ -273,16 +270,6 @@ class _Tables:
                         return labels, view[0]
         return None
 
-    def _invariant(self, value: Value) -> Value:
-        if value.region not in self._inner:
-            return self._outer.value(value)
-        match self._producer(value):
-            case Node(View() as view, [base]) if windows.lies_inside(view.window, base.shape):
-                return view.map_dims(self._dim)(self._invariant(base))
-            case Node(Pointwise() as op, operands):
-                return op(*map(self._invariant, operands))
-        raise _Unsuitable
-
     def _keys_of(self, equality: Value) -> _Keys:
         if equality in self._keys:
             return self._keys[equality]
@@ -295,7 +282,7 @@ class _Tables:
             keys = _Keys(build.select(build.all_of(*is_inside), found, spare))
         else:
             # A search of run-time length is a loop, at which Ctrl-C would find no frame state.
-            _require(isinstance(self._count, int) or not safepoint_of(self._body))
+            require(isinstance(self._count, int) or not safepoint_of(self._body))
             wanted = self._table(label)
             order = ArgSort()(wanted)
             ordered = Gather()(wanted, order)
@@ -318,13 +305,13 @@ class _Tables:
             return (
                 self._invariant(value) if self._is_leaf(value) else self._pointwise(value, evaluate)
             )
-        except _Unsuitable:
+        except Unsuitable:
             view, keys = build.as_view(value), self._keys[equality]
         if not view:
-            raise _Unsuitable
+            raise Unsuitable
         (base, window), leading = view, keys.of_elements.ndim
-        _require(all(axis >= leading for axis in windows.used_axes(window.index)))
-        _require(not keys.of_groups or self._follows_label(base, window, equality))
+        require(all(axis >= leading for axis in windows.used_axes(window.index)))
+        require(not keys.of_groups or self._follows_label(base, window, equality))
         rest = window.shape[leading:]
         own = Window(rest, window.at([*[0] * leading, *map(dims.axis, range(len(rest)))]))
         return Gather()(_padded(self._viewed(base, own), 0), keys.of_elements)
@@ -358,19 +345,43 @@ def _padded(table: Value, filler: build.Operand) -> Value:
 
 
 class _Tabulator(Cloner):
-    def __init__(self, plans: dict[Node, list[_Masked]]) -> None:
+    def __init__(self, plans: dict[Node, list[_Masked]], users: Users) -> None:
         super().__init__()
-        self._plans = plans
-        self.tables: dict[Node, tuple[Value, Value]] = {}  # With the index of the loop.
+        self._plans, self._users = plans, users
+        self._reads: dict[Node, Callable[[], Value]] = {}  # What replaces a node inside its loop.
+        self.has_changed = False
 
     def visit(self, node: Node) -> Sequence[Value]:
-        if node in self.tables:
-            table, index = self.tables[node]
-            return [row(table, self.value(index).dim)]
-        if node in self._plans:
-            tables, index = _Tables(node, self), node.regions[0].parameters[0]
-            for item in self._plans[node]:
-                tables.add(item)
-                if table := tables.reduced.get(item.node.result):
-                    self.tables[item.node] = table, index
-        return self.copy(node).results
+        if node in self._reads:
+            return [self._reads[node]()]
+        if node not in self._plans:
+            return self.copy(node).results
+        groups, (body,), finished = _Groups(node, self), node.regions, dict[Value, Value]()
+        for item in self._plans[node]:
+            if isinstance(item.node.op, Reduce) and (table := groups.reduction(item)):
+                self._reads[item.node] = functools.partial(self._row, table, body)
+            elif isinstance(item.node.op, Nonzero) and (found := groups.members(item)):
+                self._reads[item.node] = functools.partial(self._positions, *found, item.node, body)
+            elif carry := self._only_written(item.node, node):
+                if whole := groups.written(item, self.value(carry.initial)):
+                    finished[carry.result] = whole
+        self.has_changed |= bool(self._reads or finished)
+        return list(map(finished.get, node.results, self.copy(node).results))
+
+    def _row(self, table: Value, body: Region) -> Value:
+        return row(table, self.value(body.parameters[0]).dim)
+
+    def _positions(self, order: Value, starts: Value, node: Node, body: Region) -> Value:
+        return build.slice_axis(
+            order, 0, self._row(starts, body).dim, self.dim(node.result.shape[0])
+        )
+
+    def _only_written(self, node: Node, loop: Node) -> Carry | None:
+        """The array that this masked write passes on, if nothing else in the loop looks at it."""
+        for carry in loop.op.carries(loop) if node.op == Select() else ():
+            if carry.following is node.result and carry.parameter is node.operands[2]:
+                is_private = self._users[carry.parameter] == {node}
+                is_last = self._users[node.result] == set(loop.regions)
+                is_once = loop.regions[0].results.count(node.result) == 1
+                return carry if is_private and is_last and is_once else None
+        return None

@@ -284,6 +284,13 @@ def test_sorts_are_stable_with_nan_last(gpu, shape, dtype):
     run(gpu, lambda x: (np.sort(x), np.argsort(x, stable=True)), x, uses="sort")
 
 
+def test_the_ends_of_a_sort(gpu):
+    def f(x):
+        return np.sort(x)[:, :3], np.argsort(x, stable=True)[:, -2:]
+
+    run(gpu, f, sample(3, 700), uses="sort")
+
+
 def test_sorts_of_run_time_length(gpu):
     def f(x):
         return np.sort(x), np.unique(x)
