@@ -79,6 +79,7 @@ from numfuse.loops.passes.producer_consumer import tile_products
 from numfuse.loops.passes.promotion import promote_accumulators
 from numfuse.loops.passes.scatters import strip_scatters
 from numfuse.loops.passes.searches import search_in_rounds
+from numfuse.loops.passes.shared_rows import share_rows
 from numfuse.loops.passes.short_rows import transpose_short_rows
 from numfuse.loops.passes.sorted_rows import tile_sorts
 from numfuse.loops.passes.substitution import add_newest_terms_last
@@ -111,6 +112,7 @@ def lower_for(
         ("tile_sorts", tile_sorts),
         ("strip_scatters", partial(strip_scatters, fast_math=fast_math)),
         ("share_loops", partial(share_loops, target=target) if shares_loops else unchanged),
+        ("share_rows", share_rows),
         ("compact_loops", partial(compact_loops, vector_bytes=target.vector_bytes)),
         ("tile_passes", partial(tile_passes, threads=threads)),
         ("search_in_rounds", search_in_rounds),
