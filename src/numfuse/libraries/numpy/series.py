@@ -11,6 +11,7 @@ from numpy import polynomial
 from numpy.polynomial import polyutils
 
 from numfuse.frontend.origins import cover, is_covered
+from numfuse.frontend.python.library_source import from_source
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import asarray
 from numfuse.frontend.values.lowerings import DECLINED, HANDLERS, Unlowered, implements
@@ -43,6 +44,15 @@ def _warn(message: Any, category: Any = None, *args: Any, **keywords: Any) -> An
 
 
 HANDLERS[warnings.warn] = _warn
+
+
+@implements(polyutils.getdomain)
+def _domain(x: Any) -> Any:
+    """From NumPy 2.6 on the source calls `np.minmax`, which has no lowering."""
+    (points,) = current().call(polyutils.as_series, [x], trim=False)
+    if points.dtype.kind == "c":
+        return from_source(polyutils.getdomain, x)
+    return np.stack([points.min(), points.max()])
 
 
 @implements(inspect.getattr_static(polynomial.Polynomial, "convert"), creates=True)

@@ -7,6 +7,7 @@ Should a release call others, capture gives up there, and the user's call is lef
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -30,6 +31,16 @@ _GRIDS = "scipy.interpolate._rgi"
 cover("scipy.interpolate", "interp1d", "RegularGridInterpolator", "interpn", "BSpline", "_BSpline")
 cover("scipy.interpolate", "PPoly", "_PPoly", "CubicHermiteSpline", "CubicSpline")
 cover("scipy.interpolate", "PchipInterpolator", "Akima1DInterpolator")
+
+
+def _ask(module: str, name: str, /, namespace: Any) -> Any:
+    """From 1.18 on, SciPy looks up the class that does the work for an array's library."""
+    return imported(module, name)(namespace)
+
+
+for _place in (("_interpolate", "_get_xp_ppoly_cls"), ("_bsplines", "_get_xp_bspline_cls")):
+    _module, _name = f"scipy.interpolate.{_place[0]}", _place[1]
+    implements_once_imported(_module, _name, creates=True)(functools.partial(_ask, _module, _name))
 
 
 class _Ascending(tuple[Any, ...], Transparent):

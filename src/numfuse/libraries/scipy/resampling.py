@@ -16,7 +16,7 @@ import numpy as np
 from numfuse.frontend.control import regions
 from numfuse.frontend.origins import cover
 from numfuse.frontend.values.convert import require, value_of
-from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
+from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported, imported
 from numfuse.frontend.values.tracers import fresh, python_int
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
@@ -59,6 +59,12 @@ def _causal(x: Any, pole: float, first: Any) -> Any:
     return np.concatenate([first[None], fresh(scan(step, x[1:].value, [first.value])[0])])
 
 
+def _reflects_exactly() -> bool:
+    """Before 1.18, SciPy takes its own partial sum for the first sample. Short lines show that."""
+    flat = imported("scipy.ndimage", "spline_filter1d")([1.0, 1.0], mode="reflect")
+    return bool(abs(flat[0] - 1) < 1e-12)
+
+
 def _both_ways(x: Any, z: float, mode: str) -> Any:
     """One pole, along the first axis. Each pass starts from what the mode puts beyond the end."""
     count = python_int(x.dims[0])
@@ -69,7 +75,7 @@ def _both_ways(x: Any, z: float, mode: str) -> Any:
         end = (y[-1] + (powers[1:] * y[:-1]).sum(0)) * z / (last * z - 1)
     elif mode in ("reflect", "nearest"):
         most = (powers[:-1] * (x[:-1] + last * z * x[:0:-1])).sum(0)
-        whole = most + last * (x[-1] + last * z * most)  # SciPy reads its own partial sum here.
+        whole = most + last * (x[-1] + last * z * (x[0] if _reflects_exactly() else most))
         y = _causal(x, z, x[0] + whole * z / (1 - (last * z) ** 2))
         end = y[-1] * z / (z - 1)
     else:
