@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.trace import tracing
-from numfuse.frontend.values.lowerings import attribute, implements_once_imported, method
-from numfuse.frontend.values.tracers import Traced
+from numfuse.frontend.values.lowerings import Unlowered, attribute, implements_once_imported, method
+from numfuse.frontend.values.tracers import Traced, TracedArray
 from numfuse.libraries.numpy.operands import example
 
 attribute("device")(lambda array: "cpu")
@@ -36,6 +36,12 @@ def _answer_from_examples(module: str, name: str) -> None:
             return getattr(sys.modules[module], name)(*samples, **keywords)
 
 
+def _is_writeable(x: Any) -> bool:
+    if not isinstance(x, TracedArray):
+        raise Unlowered
+    return x.writeable
+
+
 _LIBRARIES = ("numpy", "cupy", "torch", "dask", "jax", "ndonnx", "pydata_sparse")
 _QUESTIONS = (
     *("array_namespace", "device", "is_array_api_obj", "is_lazy_array"),
@@ -46,5 +52,6 @@ _QUESTIONS = (
 for _module in (f"{home}array_api_compat" for home in ("", "scipy._lib.", "scipy._external.")):
     for _name in _QUESTIONS:
         _answer_from_examples(_module, _name)
+    implements_once_imported(_module, "is_writeable_array")(_is_writeable)
     # It restates NumPy's function in terms of private ones, for the sake of NumPy 1.
     implements_once_imported(f"{_module}.numpy.linalg", "solve")(lambda a, b: np.linalg.solve(a, b))
