@@ -107,7 +107,10 @@ def test_objects_that_are_returned_are_whole():
         return interpolate.PchipInterpolator(x, y), table, Chebyshev(y, x[:2])
 
     values = ARGUMENTS["A"].copy()
-    found, expected = nf.jit(made, strict=True, backend="reference")(X, Y, values), made(X, Y, values)
+    found, expected = (
+        nf.jit(made, strict=True, backend="reference")(X, Y, values),
+        made(X, Y, values),
+    )
     assert list(map(type, found)) == list(map(type, expected))
     assert_same(found[0].roots(), expected[0].roots(), is_whole_program=True)
     assert found[2] == expected[2]
@@ -146,7 +149,9 @@ def smooth_table(x, y):
     return interpolate.RegularGridInterpolator((x,), y, "cubic")(INSIDE).sum()
 
 
-@pytest.mark.parametrize("function", [roots, pytest.param(smooth_table, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "function", [roots, pytest.param(smooth_table, marks=pytest.mark.thorough)]
+)
 def test_what_is_not_covered_runs_in_python_and_has_no_derivative(function):
     with pytest.warns(nf.HostCallWarning):
         assert nf.jit(function, backend="cpu")(X, Y) == pytest.approx(function(X, Y))

@@ -77,8 +77,8 @@ def _separable(name: str, key: str, least: float, /, *args: Any, **keywords: Any
     return found
 
 
-for _name, *_width in (("gaussian_filter", "sigma", 1e-15), ("uniform_filter", "size", 1)):
-    implements_once_imported(_PACKAGE, _name)(functools.partial(_separable, _name, *_width))
+for _name, _key, _least in (("gaussian_filter", "sigma", 1e-15), ("uniform_filter", "size", 1)):
+    implements_once_imported(_PACKAGE, _name)(functools.partial(_separable, _name, _key, _least))
 
 
 @implements_once_imported(_PACKAGE, "correlate1d")

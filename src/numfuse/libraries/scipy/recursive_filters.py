@@ -74,7 +74,7 @@ def _linear_filter(b: Any, a: Any, x: Any, axis: Any = -1, zi: Any = None) -> An
         moved = build.move_axis(value_of(initial, dtype), axis, 0)
         delays = fit(moved, (order, *moved.shape[1:]), "Unexpected shape for zi")
         start = broadcast_into(delays, start.shape)
-    step = functools.partial(_section, *weights)
+    step = functools.partial(_section, weights[0], weights[1])
     y, last = scan(step, samples, [row(start, at) for at in range(order)])
     found = fresh(build.move_axis(y, 0, axis))
     return (found, np.stack(list(map(fresh, last)), axis)) if given else found

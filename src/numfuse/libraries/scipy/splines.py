@@ -29,9 +29,9 @@ from numfuse.libraries.numpy.operands import (
     strong,
 )
 from numfuse.libraries.numpy.signals import neighbourhoods
-from numfuse.libraries.numpy.sorting import insertion_points
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather, Scatter
+from numfuse.ops.indexing.searching import insertion_points
 
 _PACKAGE = "scipy.interpolate"
 _HIGHEST_DEGREE = 16  # Each term is written out.
@@ -175,8 +175,8 @@ def _derivative(tck: Any, n: Any = 1, xp: Any = None) -> Any:
     """The source finds repeated knots by a floating-point trap, which compiled code lacks."""
     if not isinstance(tck, tuple) or not 0 <= (n := operator.index(n)) <= _degree(tck[2]):
         raise Unlowered
-    t, c, k = asarray(tck[0]), asarray(tck[1]), _degree(tck[2])
-    call = current().call
+    t, k, call = asarray(tck[0]), _degree(tck[2]), current().call
+    c: Any = asarray(tck[1])
     for degree in range(k, k - n, -1):
         spans = (t[degree + 1 : -1] - t[1 : -1 - degree])[(..., *[None] * (c.ndim - 1))]
         message = f"The spline has internal repeated knots and is not differentiable {n} times"
