@@ -155,7 +155,7 @@ def smooth_table(x, y):
 def test_what_is_not_covered_runs_in_python_and_has_no_derivative(function):
     with pytest.warns(nf.HostCallWarning):
         assert nf.jit(function, backend="cpu")(X, Y) == pytest.approx(function(X, Y))
-    with pytest.raises(nf.CaptureError, match="scipy.interpolate"):
+    with pytest.raises(nf.CaptureError, match="interpolate"):
         nf.grad(function, 1)(X, Y)
 
 

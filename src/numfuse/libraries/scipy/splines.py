@@ -236,5 +236,5 @@ def _interpolating_spline(
     t = _knots(x, k, bool(end_derivative))
     bands, rows = _collocation(t, k, x, end_derivative), y.reshape(y.shape[0], -1)
     c = call(imported("scipy.linalg", "solve_banded"), (k, k), bands, rows, check_finite=False)
-    c = np.ascontiguousarray(asarray(c).reshape(y.shape))
+    c = asarray(c).reshape(y.shape).copy()
     return call(imported(_PACKAGE, "BSpline.construct_fast"), t, c, k, axis=axis)
