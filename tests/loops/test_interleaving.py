@@ -133,6 +133,35 @@ def test_eigenvectors_have_numpys_signs(side):
     interleaved(spectra, np.concatenate(kinds))
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 3), *(pytest.param(at, marks=thorough) for at in [(2, 2), (4, 3), (9, 2), (6, 6)])],
+)
+def test_singular_vectors_and_qr_have_numpys_signs(shape):
+    def factors(a):
+        return linalg.svd(a), linalg.qr(a), linalg.svdvals(a.mT), linalg.qr(a.mT, "r")
+
+    x = normal(200, *shape)
+    graded = x * 3 ** normal(200, 1, shape[1])
+    kinds = x, graded, np.round(3 * x), np.triu(x), x * (x > -1), 1e-200 * x, np.eye(*shape) + x / 4
+    fast, _ = interleaved(factors, a := np.concatenate(kinds))
+    a[77, 0, 0] = np.nan
+    agree(fast, factors, a)
+
+
+def test_one_matrix_in_each_iteration():
+    def each(a, b):
+        out = np.empty_like(b)
+        for i in range(len(a)):
+            out[i] = linalg.solve(a[i], b[i]) + linalg.eigvalsh(a[i])[0]
+        return out
+
+    a, b = regular(900, 5, 5), normal(900, 5, 9)
+    fast = check(each, a, b, backends=["cpu"])
+    a[800, :, 1] = 0
+    agree(fast, each, a, b)
+
+
 @thorough
 def test_transforms():
     def energy(a, x):

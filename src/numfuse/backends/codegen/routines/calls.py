@@ -18,7 +18,7 @@ from numfuse.loops.passes.interleaving import Interleave
 from numfuse.ops.routines import Routine
 
 _MOST_RUNS = 64
-_MOST_REFEREE_BYTES = 1 << 15  # For one array, on the stack.
+_MOST_REFEREE_BYTES = 1 << 16  # For one array, on the stack.
 
 
 def _run_time_sizes(step: RoutineCall) -> list[Dim]:
@@ -55,7 +55,7 @@ class RoutineCalls:
     def call(self, step: RoutineCall) -> Value:
         """Returns the status, which is nonzero if memory ran out."""
         frame, builder = self._frame, self._frame.builder
-        function = self._function_for(step)
+        function = self._function_for(step, builder.open_loops > 0)
         count = frame.dim(step.count)
         arguments = _arguments(frame, step)
         is_alone = function.grain is None or step.count == 1 or tiling.is_small(step.work)
@@ -90,32 +90,30 @@ class RoutineCalls:
             routine, [frame.dim(step.count), scratch, *_arguments(frame, step)]
         )
 
-    def _function_for(self, step: RoutineCall) -> Function:
+    def _function_for(self, step: RoutineCall, is_in_loop: bool = True) -> Function:
         """Sizes that are arguments need not agree, unless the caller's scratch depends on them."""
         names = {size: f"size{at}" for at, size in enumerate(_run_time_sizes(step))}
         shapes = tuple(tuple(names.get(size, size) for size in shape) for shape in step.item_shapes)
+        is_small = small.is_small(step) and small.repays_code(step, is_in_loop)
         dtypes = tuple(slot.dtype for slot in step.slots)
         general = (
             step.op.map_dims(lambda _: -1),
             shapes,
             dtypes,
             step.is_interleaved and step.count,
-            self._is_small(step),
+            is_small,
         )
         exact = (general, step.item_shapes)
         if not (function := self._functions.get(general) or self._functions.get(exact)):
-            function = self._define(step)
+            function = self._define(step, is_small)
             self._functions[exact if function.scratch else general] = function
         return function
 
-    def _is_small(self, step: RoutineCall) -> bool:
-        return small.is_small(step) and small.repays_code(step, self._frame.builder.open_loops > 0)
-
-    def _define(self, step: RoutineCall) -> Function:
+    def _define(self, step: RoutineCall, is_small: bool) -> Function:
         function, buffers = self._start(step)
         if isinstance(step.op, Interleave):
             interleaving.interleave(function, step.op, *buffers)
-        elif self._is_small(step):
+        elif is_small:
             small.emit(function, step, buffers, lambda: self._referee(step))
         else:
             self.emitters[type(step.op)](function, step.op, *buffers)
