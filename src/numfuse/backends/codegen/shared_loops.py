@@ -16,6 +16,7 @@ from dataclasses import fields
 from numfuse.backends.codegen import tiling
 from numfuse.backends.codegen.flow import step_work
 from numfuse.backends.codegen.llvm.target import Target
+from numfuse.backends.codegen.routines.small import is_small
 from numfuse.backends.codegen.schedule import volume
 from numfuse.backends.codegen.tile_planning import rooms
 from numfuse.ir.shapes import at_most
@@ -28,6 +29,7 @@ from numfuse.loops.ir.program import (
     Kernel,
     Program,
     Repeat,
+    RoutineCall,
     Step,
     Tiles,
     blocks_of,
@@ -35,6 +37,7 @@ from numfuse.loops.ir.program import (
     private_slots,
     program_users,
     walk,
+    written_slots,
 )
 from numfuse.loops.passes.dependence import has_independent_iterations
 from numfuse.loops.passes.rewriting import rewrite_steps
@@ -73,8 +76,21 @@ def _private(loop: Repeat, users: Counter[Slot]) -> list[Slot] | None:
     sizes = [slot.nbytes for slot in private if slot.size is not None]
     if len(sizes) < len(private) or sum(sizes) > _MOST_PRIVATE_BYTES:
         return None
+    if not _keeps_routines_apart(loop, private):
+        return None
     is_long = _likely_work(loop) >= tiling.PARALLEL_WORK
     return private if is_long and has_independent_iterations(loop, private) else None
+
+
+def _keeps_routines_apart(loop: Repeat, private: list[Slot]) -> bool:
+    """A routine takes whole arrays, so those that the loop writes have to be private."""
+    calls = [step for step in walk(loop.body) if isinstance(step, RoutineCall)]
+    others = (step for step in walk(loop.body) if isinstance(step, Kernel))
+    written = set().union(*map(written_slots, others))
+    written.update(
+        *(call.slots[len(call.origin.operands) if call.origin else 0 :] for call in calls)
+    )
+    return all(slot in private for call in calls for slot in call.slots if slot in written)
 
 
 def _is_light(step: Step) -> bool:
@@ -82,6 +98,8 @@ def _is_light(step: Step) -> bool:
     if isinstance(step, Kernel):
         work = step.nests[0].work
         return not step.depth and (tiling.is_small(work) or not isinstance(work, int))
+    if isinstance(step, RoutineCall):
+        return step.count == 1 and is_small(step)
     return isinstance(step, Assign | Branch | Callback | Repeat)
 
 
