@@ -1,5 +1,7 @@
 """`scipy.special`: its ufuncs as native calls, and their derivatives."""
 
+import warnings
+
 import numpy as np
 import pytest
 from harness import agree, assert_same, check
@@ -21,6 +23,7 @@ OPERANDS = {
     "_binom_sf": (2, 5, X),
     "_lambertw": (X * 9 - 3 + 0.1j, 0, 1e-8),
     "fdtri": (X + 3, X + 5, X),
+    "lpmv": (np.array([0, 1, 2]), 2, X),
     "pdtri": (2, X),
     "ndtri_exp": (-X,),
     "ellipk": (X - 0.15,),
@@ -116,6 +119,19 @@ def test_kernels_that_differ_only_in_the_function_are_not_shared():
     np.testing.assert_allclose(fast(x), calls(x), rtol=1e-7)
 
 
+def test_a_call_is_made_only_where_it_is_asked_for():
+    def guarded(n, x):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            if n[i] == np.floor(n[i]):
+                out[i] = special.kn(n[i], x[i])  # It warns of a fractional order.
+        return out
+
+    n = np.arange(40) / 8
+    with warnings.catch_warnings(action="error"):
+        assert_same(nf.jit(guarded, strict=True)(n, n + 1), guarded(n, n + 1))
+
+
 @pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 def test_scipys_error_modes_are_obeyed():
     fast = nf.jit(lambda x: special.gamma(x))
@@ -150,6 +166,11 @@ def test_gradients_are_batched_and_keep_their_dtype():
 def test_a_missing_derivative_is_refused(function):
     with pytest.raises(nf.CaptureError, match=r"scipy.special.\w+` has no derivative"):
         nf.grad(lambda x: function(x))(0.5)
+
+
+@pytest.mark.thorough
+def test_xla_calls_back_for_them():
+    check(lambda x: (special.airy(x), special.kv(1, x[x > 0.2]).sum()), X, backends=["xla"])
 
 
 def test_an_export_is_refused(tmp_path):

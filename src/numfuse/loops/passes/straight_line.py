@@ -10,7 +10,7 @@ leaves the single store `y[i] = select(x[i] * 2 > 0, x[i] * 2, y[i])`.
 from __future__ import annotations
 
 from numfuse.ir.dims import Symbol
-from numfuse.loops.ir.expressions import Expression, Kept, Load, Place, Rewriter
+from numfuse.loops.ir.expressions import Apply, Expression, Kept, Load, Place, Rewriter, ordered
 from numfuse.loops.ir.kept import choose
 from numfuse.loops.ir.program import (
     Assign,
@@ -22,11 +22,13 @@ from numfuse.loops.ir.program import (
     Step,
     defined_by,
     is_scalar_code,
+    nests_of,
     places_of,
     walk,
 )
 from numfuse.loops.passes.dependence import are_distinct, is_inside
 from numfuse.loops.passes.rewriting import Unsuitable, require
+from numfuse.ops.special import SpecialFunction
 
 _MOST_STEPS = 300
 
@@ -92,10 +94,19 @@ class StraightLine:
             self._scalars[result] = choose(condition, *pair)
 
 
+def _calls_scipy(step: Step) -> bool:
+    """Such a call may warn, and can cost more than the branch around it ever does."""
+    nodes = [node for nest in nests_of(step) for node in nest.expressions]
+    nodes += ordered([step.expression]) if isinstance(step, Assign) else ()
+    return any(isinstance(node, Apply) and isinstance(node.op, SpecialFunction) for node in nodes)
+
+
 def _can_speculate(side: Block) -> bool:
     """Whether a branch's side is scalar code that touches only what is there even if not taken."""
     steps = list(walk(side))
     if not all(is_scalar_code(step) or isinstance(step, Branch | Callback) for step in steps):
+        return False
+    if any(map(_calls_scipy, steps)):
         return False
     defined = {value for step in steps for value in defined_by(step)}
     return all(is_inside(place, defined) for step in steps for place in places_of(step))

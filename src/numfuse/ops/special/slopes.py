@@ -259,6 +259,8 @@ SLOPES: dict[str, Sequence[Formula | None]] = {
         None, None, lambda n, a, x, y: _lowered(n, -F.eval_genlaguerre(n - 1, a + 1, x))],
     "eval_hermite": [None, lambda n, x, y: _lowered(n, 2 * n * F.eval_hermite(n - 1, x))],
     "eval_hermitenorm": [None, lambda n, x, y: _lowered(n, n * F.eval_hermitenorm(n - 1, x))],
+    "lpmv": [None, None, lambda m, v, x, y: (
+        ((v + 1) * x * y - (v - m + 1) * F.lpmv(m, v + 1, x)) / (1 - x * x))],
     # Hypergeometric functions
     "hyp0f1": [None, lambda b, z, y: F.hyp0f1(b + 1, z) / b],
     "hyp1f1": [None, None, lambda a, b, z, y: a / b * F.hyp1f1(a + 1, b + 1, z)],

@@ -28,6 +28,10 @@ class HostStep:
     types: Sequence[ArrayType]
 
 
+def may_run_on_host(node: Node) -> bool:
+    return node.calls_host or node.op.calls_library or isinstance(node.op, SpecialFunction)
+
+
 @lowers(HostCall, Routine, SpecialFunction)
 def on_host(lowering: Exporter, op: Primitive, node: Node) -> list[Tensor]:
     call_host = lowering.target.call_host

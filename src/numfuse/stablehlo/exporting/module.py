@@ -27,7 +27,7 @@ from numfuse.stablehlo.exporting import (  # noqa: F401  (They fill the table.)
 from numfuse.stablehlo.exporting.builder import Function, Tensor, TextBlock, inside, simple
 from numfuse.stablehlo.exporting.capacities import Capacities, Guess, dynamic_axes
 from numfuse.stablehlo.exporting.faults import STATUS, FaultSite, Slot
-from numfuse.stablehlo.exporting.host import HostStep
+from numfuse.stablehlo.exporting.host import HostStep, may_run_on_host
 from numfuse.stablehlo.exporting.lowering import Consumer, Exporter
 from numfuse.stablehlo.exporting.syntax import location, quoted
 
@@ -56,7 +56,7 @@ class _Writer:
                 lowering.tensors[value] = self.block.parameter(lowering.type(value))
             for value in axes:
                 lowering.tensors[value] = self._measured(value)
-            if target.call_host and any(n.calls_host or n.op.calls_library for n in graph.walk()):
+            if target.call_host and any(map(may_run_on_host, graph.walk())):
                 lowering.caller = self.block.parameter(INDEX_SCALAR)
             self.results = lowering.run(graph)
             self.block.function.where = None

@@ -22,7 +22,13 @@ from numfuse.frontend.values.lowerings import (
 )
 from numfuse.frontend.values.reconstruction import Applied, Rebuild
 from numfuse.frontend.values.structures import Standin
-from numfuse.libraries.scipy.stats.univariate import CONTINUOUS, DISCRETE, STATS, parameters
+from numfuse.libraries.scipy.stats.univariate import (
+    CONTINUOUS,
+    DISCRETE,
+    STATS,
+    parameters,
+    point_of,
+)
 
 _FORWARDED = {*CONTINUOUS, *DISCRETE, "interval", "median", "support"}
 _INFRASTRUCTURE = "scipy.stats._distn_infrastructure"
@@ -56,6 +62,8 @@ class Frozen(Standin):
 
 
 def _forward(frozen: Frozen, name: str, /, *args: Any, **keywords: Any) -> Any:
+    if not args and [*keywords] == [point_of(name, hasattr(frozen.python_type, "pmf"))]:
+        args = (keywords.popitem()[1],)
     if keywords or len(args) != (name not in ("median", "support")):
         raise unsupported(f"`.{name}` with these arguments", "pass the points by position")
     call = current().call

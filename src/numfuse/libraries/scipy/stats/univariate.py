@@ -58,6 +58,11 @@ def parameters(distribution: Any, args: Sequence[Any], keywords: dict[str, Any])
     return [*bound.args, *[1] * is_discrete]
 
 
+def point_of(name: str, is_discrete: bool) -> str:
+    """What a method calls its first parameter."""
+    return "q" if name in _QUANTILES else "k" if is_discrete else "x"
+
+
 class _Call:
     """A call of a public method. With a plain `call`, it runs on NumPy's arrays too."""
 
@@ -166,8 +171,7 @@ def _agrees_with_scipy(name: str, is_discrete: bool) -> bool:
 
 
 def _method(name: str, is_discrete: bool, distribution: Any, /, *args: Any, **keywords: Any) -> Any:
-    point = "q" if name in _QUANTILES else "k" if is_discrete else "x"
-    if not args and point in keywords:
+    if not args and (point := point_of(name, is_discrete)) in keywords:
         args = (keywords.pop(point),)
     if not args or not _agrees_with_scipy(name, is_discrete):
         raise Unlowered
