@@ -151,3 +151,64 @@ def test_a_random_loop_agrees_with_numpy(seed, monkeypatch):
     if fault(case, backend):
         small = shrink(case, backend)
         raise AssertionError(str(small)) from fault(small, backend)
+
+
+def test_a_mapped_table_is_laid_out_for_lanes_and_keeps_two_rows():
+    def warps(queries, y):
+        return nf.vmap(warp, in_axes=(0, None))(queries, y)
+
+    queries, y = rng.random((21, 10)), rng.random(12)
+    fast = nf.jit(warps, strict=True)
+    np.testing.assert_array_equal(fast(queries, y), [warp(x, y) for x in queries])
+    text = loops_of(fast, queries, y)
+    assert IN_LANES in text
+    assert "floordiv" in text
+
+
+def edits(words, lengths, target, is_fresh):
+    old, new = np.zeros((2, len(target) + 1), np.int64)
+    old, new, found = old.copy(), new.copy(), np.zeros(len(words), np.int64)
+    for at, word in enumerate(words):
+        for j in range(len(old) - (not is_fresh)):
+            old[j] = j
+        for i in range(lengths[at]):
+            new[0] = i + 1
+            for j in range(len(target)):
+                new[j + 1] = min(old[j + 1] + 1, new[j] + 1, old[j] + (word[i] != target[j]))
+            old, new = new, old
+        found[at] = old[-1]
+    return found
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("is_fresh", [True, False])
+def test_rows_that_are_reused_are_private_only_if_written_first(is_fresh):
+    arguments = rng.integers(0, 3, (37, 9)), rng.integers(0, 10, 37), rng.integers(0, 3, 12)
+    fast = check(lambda *args: edits(*args, is_fresh), *arguments, backends=["cpu"])
+    assert (IN_LANES in loops_of(fast, *arguments)) == is_fresh
+
+
+@pytest.mark.thorough
+def test_a_failure_is_raised_though_a_later_iteration_never_ends():
+    def roots(x):
+        out = np.empty_like(x)
+        for i in range(len(x)):
+            r = x[i]
+            while not abs(r - 1) < 1e-3:
+                r = math.sqrt(r)
+            out[i] = r
+        return out
+
+    x = rng.uniform(0.5, 9, 3000)
+    fast, _ = in_lanes(roots, x)
+    x[100], x[101:] = -1, np.nan
+    agree(fast, roots, x)
+
+
+def test_fast_math_makes_products_of_constant_powers():
+    def powers(x):
+        return x**12 - x**6 + x**-7 + x**2.5 + x**-3.5
+
+    x = rng.uniform(0.5, 2, 5)
+    fast = check(powers, x, backends=["reference"], fast_math=True)
+    assert "<power>" not in fast.lower(x).as_text("optimized")

@@ -16,8 +16,10 @@ def program(x, w, keys, out, table):
     n, m = table.shape
     f, h, counts = np.zeros_like(x), np.zeros_like(w), np.zeros(5, np.int64)
     total, least, hits, where = {zero}, w.dtype.type(9), 0, -1
+    e = np.zeros(3, x.dtype)
+    {copies}
 """
-_RESULT = "    return f, h, counts, total, least, hits, where"
+_RESULT = "    return f, h, counts, total, least, hits, where, out, table"
 # `{i}` and `{j}` index the first axis of any array, and `{k}` the second of `table`.
 _GRAMMAR = {
     "read": """w[{i}] ; w[{j}] ; x[{j}, 0] ; x[{i}, 2] ; s ; s ; d[1]
@@ -27,6 +29,9 @@ _GRAMMAR = {
     "test": "{read} < {read} ; {read} > 0.5 ; {i} != {j} ; keys[{j}] % 3 == 0 ; {read} > 0.9",
     "local": """s = {value} ; s = s / 2 + {value} ; d = x[{i}] - x[{j}] ; d = d * {read}
         d[0] = {value} ; d = d[::-1] / 2 ; s = w.dtype.type(math.sqrt({read} + 0.95))""",
+    "parts": """for c in range(3): e[c] = d[c] * {read} ; for c in range(3): f[{j}, c] += e[c]
+        for c in range(3): f[{i}, c] -= d[c] * s ; for c in range(2): e[c] = {value}
+        e[:] = d ; s = e[2] + s / 2""",
     "own": "f[{j}] += d ; h[{j}] += {value} ; out[{j}] -= d * s ; h[{j}] = {value}",
     "total": """f[{i}] -= d * s ; h[{i}] += {value} ; total += {value} ; total -= {read}
         least = min(least, {value}) ; hits += 1 ; counts[keys[{j}] % 5] += 2 ; out[{i}] += d
@@ -86,17 +91,30 @@ class _Generator:
     def settle(self, kinds, depth):
         return ["s = np.fmin(abs(s), 40)", "while s > 0.1:", "    s = s / 2"]
 
+    def grid(self, kinds, depth):
+        choice = self.choose.choice
+        rows, back = choice(["11", "m", "keys[i] % m"]), choice([1, 1, 2])
+        border = choice(["g[0, 0] = s", "g[:, 0] = w[i]", "g[0] = row", "g[3, 1] = 2", "pass"])
+        return [
+            f"g = np.full(({'13' if rows == '11' else 'm + 2'}, m), {choice(['1', 's'])}, x.dtype)",
+            border,
+            f"for a in range({rows}):",
+            f"    for b in range({choice(['1, m', '2, m - 1'])}):",
+            f"        g[a + {back}, b] = (g[a, b - 1] + g[a + {back}, b - 1] * row[b]) / 2",
+            f"s = g[{choice([f'{rows} + {back - 1}', f'{rows} + {back - 1}', '-1', '1'])}, -1]",
+        ]
+
     def pairs(self):
         self.names |= {"j": "j"}
         limits = self.choose.choice(["i", "i + 1, n", "i + 1, n", "n", "n - 1, i, -1"])
         start = ["    d, s = x[i] - x[j], w[j]"]
-        body = start + self.block(["local", "own", "total", "total"])
+        body = start + self.block(["local", "own", "total", "total", "parts"])
         return [f"    for j in range({limits}):", *(f"    {line}" for line in body)]
 
     def rows(self):
         start = ["    d, s, row = x[i].copy(), w[i], table[i].copy()"]
         loops = [f"    {line}" for line in self.inner([], 1)]
-        kinds = ["local", "own", "total", "cell", "settle"]
+        kinds = ["local", "own", "total", "cell", "settle", "parts", "grid"]
         return start + loops + self.block(kinds) + ["    h[i] += s + row[-1]"]
 
 
@@ -104,7 +122,8 @@ def lane_program(seed):
     generator, numbers = _Generator(seed), np.random.default_rng(seed)
     choose = generator.choose
     lines = ["for i in range(n):", *choose.choice([generator.pairs, generator.rows])()]
-    head = _HEAD.format(zero=choose.choice(["0.0", "w.dtype.type(0)"]))
+    copies = choose.choice(["pass", "out, table = out.copy(), table.copy()"])
+    head = _HEAD.format(zero=choose.choice(["0.0", "w.dtype.type(0)"]), copies=copies)
     source = "\n".join([head + "\n".join(f"    {line}" for line in lines), _RESULT, ""])
     real, is_dynamic = choose.choice([np.float64, np.float32]), choose.random() < 0.3
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -23,6 +24,7 @@ _ON_BOOLS = {
 }
 _ABSORBED_BY = {"multiply": "add", "bitwise_and": "bitwise_or", "bitwise_or": "bitwise_and"}
 _DEEPEST_CHOICE = 4
+_HIGHEST_POWER = 16
 
 
 def simplify_elementwise(out: Emitter, op: Elementwise, *operands: Value) -> Value | None:
@@ -38,10 +40,25 @@ def simplify_elementwise(out: Emitter, op: Elementwise, *operands: Value) -> Val
         return same
     with_constant = _inexact if kind in "fc" else _integer
     if (element := uniform(right)) is not None:
+        if name == "power" and out.fast_math and left.dtype.char in "fd":
+            return _by_squaring(out, left, float(element))
         return with_constant(out, name, left, element)
     if (element := uniform(left)) is not None and (name in COMBINERS or name == "equal"):
         return with_constant(out, name, right, element)
     return None
+
+
+def _by_squaring(out: Emitter, base: Value, exponent: float) -> Value | None:
+    """A whole or half power, such as Lennard-Jones's twelfth, as a few products."""
+    if not 1 <= abs(exponent) <= _HIGHEST_POWER or 2 * exponent % 1:
+        return None
+    if exponent < 0:
+        base = out.apply("divide", out.fill(base.shape, 1, base.dtype), base)
+    whole, factors = int(abs(exponent)), [out.apply("sqrt", base)] if exponent % 1 else []
+    for bit in range(whole.bit_length()):
+        base = out.apply("multiply", base, base) if bit else base
+        factors += [base] * (whole >> bit & 1)
+    return functools.reduce(functools.partial(out.apply, "multiply"), factors)
 
 
 def _unary(out: Emitter, name: str, operand: Value) -> Value | None:

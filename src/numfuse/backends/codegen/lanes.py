@@ -55,6 +55,7 @@ from numfuse.loops.ir.program import (
     walk,
 )
 from numfuse.loops.passes.dependence import defined_in, is_inside
+from numfuse.loops.passes.fission import stores_in
 from numfuse.loops.passes.lane_costs import operations
 
 _MOST_STACK_BYTES = 1 << 14
@@ -301,6 +302,14 @@ class _Group:
         for name, result in zip(branch.results, results, strict=True):
             self.frame.symbols[name] = result.get()
 
+    def _heed_alarms(self) -> None:
+        """Stop if an earlier iteration has failed, on any thread, since this one may never end."""
+        builder, stores = self.builder, stores_in(walk(self.loop.body))
+        for slot in dict.fromkeys(store.place.slot for store in stores if store.is_alarm):
+            flag = builder.load_atomic(self.frame.pointer(slot), "monotonic", 1, typ=I8)
+            with builder.if_then(builder.icmp_unsigned("!=", flag, I8(0)), likely=False):
+                builder.branch(self._end)
+
     def _repeat(self, loop: Repeat) -> None:
         builder, symbols = self.builder, self.frame.symbols
         is_divergent = self.loop.divergence.is_divergent(loop)
@@ -322,6 +331,8 @@ class _Group:
             proceed = builder.and_(proceed, builder.icmp_signed("<", position, count))
             trips.require(self._any(proceed) if is_divergent else proceed)
             symbols.update(zip((loop.index, *loop.carried), (index, *state), strict=True))
+            if not loop.runs_through:
+                self._heed_alarms()
             if not loop.is_indivisible:
                 self._poll(sum(map(operations, walk(loop.body))))
             with self._under(proceed if is_divergent else self._mask):

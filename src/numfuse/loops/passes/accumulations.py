@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from numfuse.ir import dims
+from numfuse.ir.dims import Symbol
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, DType
 from numfuse.loops.ir.expressions import (
@@ -33,7 +34,6 @@ from numfuse.loops.ir.expressions import (
 )
 from numfuse.loops.ir.kept import choose
 from numfuse.loops.ir.program import Block, Repeat
-from numfuse.loops.passes.dependence import defined_in
 from numfuse.loops.passes.rewriting import Unsuitable, require
 from numfuse.loops.passes.straight_line import StraightLine
 from numfuse.ops.elementwise import Elementwise, Select
@@ -94,14 +94,17 @@ class _Summary(StraightLine):
         self.stores = self._pending
 
 
-def accumulations(loop: Repeat, body: Block) -> list[Accumulation] | None:
+def accumulations(loop: Repeat, body: Block, inner: set[Symbol]) -> list[Accumulation] | None:
     """All that `body`, the late part of a loop, does. None if it does more than accumulate."""
     try:
-        summary, inner = _Summary(body), defined_in(loop)
+        summary = _Summary(body)
         for place in summary.stores:
             require(inner.isdisjoint(symbols_in(ordered([Load(place)]))), "a place moves")
-        outcomes = [*zip(loop.carried, summary.yields, strict=True), *summary.stores.items()]
-        state = {*loop.carried, *(place.slot for place in summary.stores)}
+        outcomes: list[tuple[Value | Place, Expression]] = [
+            *zip(loop.carried, summary.yields, strict=True),
+            *summary.stores.items(),
+        ]
+        state: set[Value | Slot] = {*loop.carried, *(place.slot for place in summary.stores)}
         return [
             Accumulation(target, outcome.dtype, terms_of(outcome, target, state))
             for target, outcome in outcomes

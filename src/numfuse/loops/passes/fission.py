@@ -98,7 +98,7 @@ def _nodes(step: Step) -> list[Expression]:
     return ordered([*roots, *map(Position, sizes)])
 
 
-def _given(site: Callback | Unwind) -> list[Symbol]:
+def given_to(site: Callback | Unwind) -> list[Symbol]:
     """The scalars that the host gets."""
     given = symbols_in(ordered(item for item in site.operands if isinstance(item, Expression)))
     arrays = site.node.saved if isinstance(site, Unwind) else site.node.inputs
@@ -110,8 +110,8 @@ def scalars_used(steps: Sequence[Step]) -> set[Symbol]:
     found: set[Symbol] = set()
     for step in walk_with_cold(Block(list(steps))):
         found.update(symbols_in(_nodes(step)))
-        for site in filter(None, (isinstance(step, Callback) and step, exit_of(step))):
-            found.update(_given(site))
+        for site in filter(None, (step if isinstance(step, Callback) else None, exit_of(step))):
+            found.update(given_to(site))
     return found
 
 
@@ -119,7 +119,9 @@ def is_watched(loop: Repeat) -> bool:
     """Whether a call that ends inside the loop would show how far the loop had got."""
     changed, inner = changed_slots(loop.body), defined_in(loop)
     return any(
-        exit.block.steps or not changed.isdisjoint(exit.reads) or not inner.isdisjoint(_given(exit))
+        exit.block.steps
+        or not changed.isdisjoint(exit.reads)
+        or not inner.isdisjoint(given_to(exit))
         for exit in filter(None, map(exit_of, walk_with_cold(Block([loop]))))
     )
 

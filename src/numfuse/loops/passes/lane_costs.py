@@ -32,7 +32,7 @@ from numfuse.loops.passes.dependence import defined_in
 _USUAL_TRIPS = 24  # Of a loop whose length depends on data.
 _LOOP = 2  # For each iteration.
 _BRANCH = 4  # With its share of mispredictions.
-_KERNEL = 8  # To start and end a vector loop.
+_KERNEL = 16  # To start and end a vector loop.
 _WAITING = 1.5  # For the slowest lane of a divergent loop.
 _SHORT_ROW = 4
 

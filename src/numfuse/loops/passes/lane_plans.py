@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from numfuse.ir import dims
@@ -28,17 +27,18 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     nests_of,
     places_of,
-    private_slots,
     slots_of,
     walk,
 )
 from numfuse.loops.passes import lane_costs
 from numfuse.loops.passes.accumulations import accumulations
+from numfuse.loops.passes.contraction import contracted
 from numfuse.loops.passes.dependence import defined_in, is_inside
 from numfuse.loops.passes.fission import Fission, changed_slots, is_watched, stores_in
 from numfuse.loops.passes.lane_costs import is_foreseen
 from numfuse.loops.passes.lane_totals import Totals
 from numfuse.loops.passes.rewriting import require
+from numfuse.loops.passes.unrolling import unrolled
 
 MOST_PRIVATE_BYTES = 1 << 23  # For all the lanes of one thread.
 MOST_UNPOLLED_WORK = 1 << 28  # In additions, as are the other amounts of work.
@@ -51,7 +51,7 @@ _LONG_BODY = 100  # Two registers of lanes would leave too few for its values.
 _CHAIN = 6  # What a rounded sum in order waits, in each iteration.
 _OVERHEAD = 40  # Of a loop in chunks.
 _LONGEST_SUM = 128  # That may be added in order, with an error like that of NumPy's.
-_CACHED_BYTES = 1 << 15
+_CACHED_BYTES = 1 << 18
 
 
 def _fits(step: Step) -> bool:
@@ -87,10 +87,19 @@ def _is_harmless(check: Callback, loop: Repeat) -> bool:
 
 
 class LanePlan:
-    """Raises `Unsuitable`. The loop is likely to be started `runs` times."""
+    """Raises `Unsuitable`. The loop is likely to be started `runs` times.
+
+    A loop that has been made from other steps has to beat those that it has `replaced`.
+    """
 
     def __init__(
-        self, loop: Repeat, users: Counter[Slot], vector_bytes: int, fast_math: bool, runs: int
+        self,
+        loop: Repeat,
+        temporaries: Callable[[Repeat], Sequence[Slot]],
+        vector_bytes: int,
+        fast_math: bool,
+        runs: int,
+        replaced: Block | None = None,
     ) -> None:
         require(loop.runs_through, "it may end early")
         require(not at_most(loop.count, _FEWEST_ITERATIONS - 1), "it is short")
@@ -100,16 +109,20 @@ class LanePlan:
         self.loop, self.lanes = loop, max(vector_bytes // _itemsize(steps), 1)
         self._plain = lane_costs.plain_cost(loop.body, self.lanes)
         self._trips = lane_costs.trips(loop)
+        if replaced:
+            self._plain = lane_costs.plain_cost(replaced, self.lanes) / self._trips
         is_open = not isinstance(loop.count, int) and runs == 1
         require(is_open or self._plain * self._trips * runs >= _LEAST_WORK, "it does little work")
 
-        self.inner = defined_in(loop)
+        flat = replace(loop, body=unrolled(loop.body))
+        self.inner = defined_in(flat)
         self.passed: list[Slot] = []  # Each stands for a scalar that the late part needs.
-        own = private_slots(loop, users)
-        fission = Fission(loop, own, self.passing)
-        self.early, self.late = fission.early, fission.late
-        early, changed = list(walk(self.early)), changed_slots(self.early)
-        self.private = self._sizes([slot for slot in own if slot in changed])
+        own = temporaries(loop)
+        fission = Fission(flat, own, self.passing)
+        changed, self.late = changed_slots(fission.early), fission.late
+        self.early, own = contracted(fission.early, [slot for slot in own if slot in changed])
+        self.private, early = self._sizes(own), list(walk(self.early))
+        self.parted: set[int] = set()  # The ids of the swaps that only some lanes may reach.
         self.is_watched = is_watched(loop)
         self.has_checks = any(isinstance(step, Callback) for step in early)
         self.has_late = bool(self.late.steps or loop.carried)
@@ -141,7 +154,7 @@ class LanePlan:
 
     def _sizes(self, slots: Sequence[Slot]) -> dict[Slot, Dim]:
         """How many elements each private slot needs for one iteration."""
-        steps, sizes = list(walk(self.early)), {}
+        steps, sizes = list(walk(self.early)), dict[Slot, Dim]()
         swapped = {slot for step in steps if isinstance(step, Swap) for slot in slots_of(step)}
         for slot in slots:
             family = swapped if slot in swapped else {slot}
@@ -150,17 +163,20 @@ class LanePlan:
             used = [at.shape for step in steps for at in places_of(step) if at.slot is slot]
             for shape in (*shapes, *used):
                 require(self.inner.isdisjoint(values_in(shape)), "a temporary changes its size")
-            sizes[slot] = functools.reduce(dims.maximum, map(dims.product, shapes or used), 1)
+            sizes[slot] = functools.reduce(dims.maximum, [1, *map(dims.product, shapes or used)])
         return sizes
 
     def _require_safe(self) -> None:
         early, loop = list(walk(self.early)), self.loop
         loops = [step for step in early if isinstance(step, Repeat)]
         late_checks = [step for step in walk(self.late) if isinstance(step, Callback)]
-        if self.has_checks or late_checks:
-            # An iteration that Python never reaches, since an earlier one fails, might not end.
-            ends = (is_foreseen(at.count) or at.runs_through for at in loops)
-            require(all(ends), "a loop in it may never end")
+        for endless in (at for at in loops if not (is_foreseen(at.count) or at.runs_through)):
+            # A lane that Python never reaches must not keep an earlier one from its failing check.
+            inside = list(walk(Block([endless])))
+            later = early[[id(at) for at in early].index(id(endless)) + len(inside) :]
+            is_nested = any(at is endless for outer in loops for at in walk(outer.body))
+            has_later = late_checks or any(isinstance(at, Callback) for at in later)
+            require(not has_later and not (is_nested and self.has_checks), "a loop may never end")
         if self.is_watched:
             require(all(is_foreseen(at.count) for at in loops), "Ctrl-C might wait")
             require(self._plain * self.lanes <= MOST_UNPOLLED_WORK, "Ctrl-C would wait too long")
@@ -171,8 +187,7 @@ class LanePlan:
         divergence = Divergence(replace(loop, body=self.early), self.private)
         for step in early:
             if isinstance(step, Branch | Repeat) and divergence.is_divergent(step):
-                inside = walk(Block([step]))
-                require(not any(isinstance(at, Swap) for at in inside), "lanes would swap apart")
+                self.parted.update(id(at) for at in walk(Block([step])) if isinstance(at, Swap))
             for nest in nests_of(step):
                 require(not divergence.varies(*map(Position, nest.sizes)), "a size varies")
                 terms = dims.product(nest.sizes[axis] for axis in nest.reduced)
@@ -182,7 +197,7 @@ class LanePlan:
 
     def _totals(self, fast_math: bool) -> Totals | None:
         """If the late part of a light loop only accumulates."""
-        if self.is_heavy or not (found := accumulations(self.loop, self.late)):
+        if self.is_heavy or not (found := accumulations(self.loop, self.late, self.inner)):
             return None
         places = [item.target for item in found if isinstance(item.target, Place)]
         is_there = not self.has_checks or all(is_inside(at, self.inner) for at in places)

@@ -11,7 +11,6 @@ follows from the sizes alone.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -46,8 +45,6 @@ from numfuse.loops.ir.program import (
     Store,
     Tiles,
     places_of,
-    private_slots,
-    program_users,
     walk,
     walk_with_cold,
 )
@@ -65,6 +62,7 @@ from numfuse.loops.passes.fission import (
 )
 from numfuse.loops.passes.lane_plans import MOST_UNPOLLED_WORK
 from numfuse.loops.passes.rewriting import Unsuitable, attempt, require, rewrite_steps
+from numfuse.loops.passes.temporaries import Temporaries
 
 _LEAST_WORK = 1 << 19  # In additions of scalars. With vectors that is some ten microseconds.
 _MOST_TILES = 16
@@ -75,12 +73,12 @@ _OTHER_USE = "a total is read"
 def privatise(program: Program, fast_math: bool) -> Program:
     if not any(isinstance(step, Repeat) for step in walk(program.body)):
         return program
-    users = program_users(program)
+    temporaries = Temporaries(program)
 
     def rule(step: Step, is_in_loop: bool) -> list[Step] | None:
         if isinstance(step, Tiles):
             return [step]
-        return attempt("privatisation", step, lambda loop: _in_tiles(loop, users, fast_math))
+        return attempt("privatisation", step, lambda loop: _in_tiles(loop, temporaries, fast_math))
 
     return rewrite_steps(program, rule)
 
@@ -91,7 +89,8 @@ class _Flows:
     def __init__(self, loop: Repeat, slots: Collection[Slot]) -> None:
         self._slots = slots
         self._state: set[Value | Slot] = {*loop.carried, *slots}
-        self.terms: dict[Value | Slot, list[Term]] = {at: [] for at in (*loop.carried, *slots)}
+        totals: list[Value | Slot] = [*loop.carried, *slots]
+        self.terms: dict[Value | Slot, list[Term]] = {total: [] for total in totals}
         # The scalars that hold something of a total, in terms of the totals.
         self._held: dict[Symbol, Expression] = {value: Scalar(value) for value in loop.carried}
         self._stale: set[Symbol] = set()  # Those that have missed a store since they were loaded.
@@ -180,13 +179,13 @@ class _Flows:
                 self._held[result] = total
 
 
-def _in_tiles(loop: Repeat, users: Counter[Slot], fast_math: bool) -> list[Step]:
+def _in_tiles(loop: Repeat, temporaries: Temporaries, fast_math: bool) -> list[Step]:
     require(loop.runs_through and not at_most(loop.count, _MOST_TILES), "it is short, or may be")
     likely = lane_costs.plain_cost(loop.body, 1) * lane_costs.trips(loop)
     require(likely >= _LEAST_WORK, "it does little work")
     require(any(isinstance(step, Repeat) for step in walk(loop.body)), "it has no inner loop")
     require(not is_watched(loop), "a call that ends in it would show its totals")
-    private, inner = private_slots(loop, users), defined_in(loop)
+    private, inner = temporaries.of(loop), defined_in(loop)
     contested = contested_places(loop, private)
     require(contested or loop.carried, "it has no totals")
     places = [at for step in walk(loop.body) for at in places_of(step)]
@@ -195,6 +194,8 @@ def _in_tiles(loop: Repeat, users: Counter[Slot], fast_math: bool) -> list[Step]
         is_steady = place.shape == shapes[place.slot] != (0,)
         require(is_steady and inner.isdisjoint(values_in(place.shape)), "a total changes its shape")
         require(not (place.slot.is_shared or place.slot.layout), "a total is the caller's")
+    reused = (slot for slot in private if slot in loop.slots)
+    require(all(slot.size is not None for slot in reused), "a temporary has its room from outside")
     lateness = Lateness(loop, [*loop.carried, *contested])
     inner_loops = (step for step in walk(loop.body) if isinstance(step, Repeat))
     require(any(map(lateness.is_whole, inner_loops)), "its totals wait for its inner loops")

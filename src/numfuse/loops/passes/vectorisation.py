@@ -18,7 +18,8 @@ Every result comes from the same operations in the same order, unless regrouping
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from numfuse.ir import dims
@@ -46,13 +47,16 @@ from numfuse.loops.ir.program import (
     Branch,
     Callback,
     Kernel,
+    Nest,
     Program,
     Repeat,
     Reserve,
     Step,
     Store,
+    Swap,
     Unwind,
     exit_of,
+    nests_of,
     program_users,
     walk,
     walk_with_cold,
@@ -65,11 +69,14 @@ from numfuse.loops.passes.fission import Lateness, changed_slots, new_scalar, st
 from numfuse.loops.passes.gating import gate, only_where
 from numfuse.loops.passes.lane_plans import MOST_PRIVATE_BYTES, MOST_UNPOLLED_WORK, LanePlan
 from numfuse.loops.passes.lane_totals import Schedule
-from numfuse.loops.passes.rewriting import attempt, require
+from numfuse.loops.passes.rewriting import Unsuitable, attempt, require
 from numfuse.loops.passes.scatter_loops import loop_in_strips
+from numfuse.loops.passes.temporaries import Temporaries
+from numfuse.loops.passes.unbatching import batch_around, unbatched
 from numfuse.ops.effects import UNREACHABLE
 from numfuse.ops.elementwise import Elementwise
 
+_log = logging.getLogger(__name__)
 _CHUNK = 256  # Iterations, where one thread does them all.
 _LONGEST_CHUNK = 1 << 12
 _FEWEST_GROUPS = 16  # In a chunk that threads share.
@@ -78,21 +85,26 @@ _FEWEST_IN_LANES = 3
 
 def vectorise(program: Program, vector_bytes: int, fast_math: bool) -> Program:
     """Outer loops are tried first, since they need no folding of lanes and can have threads."""
-    if not vector_bytes or not any(isinstance(step, Repeat) for step in walk(program.body)):
+    if not vector_bytes or not any(map(_recurs, walk(program.body))):
         return program
-    users = program_users(program)
+    temporaries, users = Temporaries(program), program_users(program)
 
     def visit(block: Block, runs: int) -> Block:
         def rewrite(loop: Repeat) -> list[Step]:
-            plan = LanePlan(loop, users, vector_bytes, fast_math, runs)
+            plan = LanePlan(loop, temporaries.of, vector_bytes, fast_math, runs)
             if runs == 1 and plan.has_late and not plan.totals:
                 strips = attempt("strips", loop, lambda at: loop_in_strips(at, fast_math))
                 require(strips is None, "it is a scatter, which can have private copies")
             return _Chunks(plan).steps()
 
+        def in_items(run: Sequence[Step], size: Dim) -> list[Step]:
+            ahead, loop, own = unbatched(run, size, users)
+            plan = LanePlan(loop, lambda _: own, vector_bytes, fast_math, runs, Block(list(run)))
+            return [*ahead, *_Chunks(plan).steps()]
+
         steps: list[Step] = []
-        for step in block.steps:
-            if (new := attempt("vectorisation", step, rewrite)) is not None:
+        for step, new in _with_batches(block.steps, rewrite, in_items):
+            if new is not None:
                 steps += new
             elif isinstance(step, Repeat):
                 steps.append(replace(step, body=visit(step.body, runs * lane_costs.trips(step))))
@@ -104,6 +116,31 @@ def vectorise(program: Program, vector_bytes: int, fast_math: bool) -> Program:
         return Block(steps, block.scalars)
 
     return replace(program, body=visit(program.body, 1))
+
+
+def _recurs(step: Step) -> bool:
+    return isinstance(step, Repeat) or any(nest.serial for nest in nests_of(step))
+
+
+def _with_batches(
+    steps: Sequence[Step],
+    rewrite: Callable[[Repeat], list[Step]],
+    in_items: Callable[[Sequence[Step], Dim], list[Step]],
+) -> list[tuple[Step, list[Step] | None]]:
+    """Each step, with what replaces it, if anything does. A run over a batch may go as a whole."""
+    new: list[list[Step] | None] = []
+    for at, step in enumerate(steps):
+        if at < len(new):
+            continue
+        new.append(attempt("vectorisation", step, rewrite))
+        if new[at] is None and (found := batch_around(steps, at)):
+            start, stop, size = found
+            start = max([start, *(past + 1 for past in range(start, at) if new[past] is not None)])
+            try:
+                new[start:] = [in_items(steps[start:stop], size), *[[]] * (stop - start - 1)]
+            except Unsuitable as reason:
+                _log.debug("no vectorisation across the batch of %s: %s", size, reason)
+    return list(zip(steps, new, strict=True))
 
 
 def _extent(count: Dim, start: Dim, length: Dim, steps: list[Step]) -> Dim:
@@ -139,6 +176,10 @@ class _Widening(Copier):
         match step:
             case Reserve() | Callback(fallback=Block()):  # The guards of a fallback follow it.
                 return []
+            case Swap(first, second) if id(step) in self._plan.parted:
+                one, other = (Place.flat(slot, dims.axis(0)) for slot in (first, second))
+                stores = Store(one, Load(other)), Store(other, Load(one))
+                step = Kernel((Nest((self._plan.private[first],), stores),))
             case Callback(unless=Expression() as holds):
                 fails = negated(self.rewriter.expression(holds))
                 return [stored(Store(self._alarm, fails, is_alarm=True))]
@@ -209,7 +250,7 @@ class _Chunks:
     def _versioned(self, fast: Block) -> list[Step]:
         """An empty loop must touch nothing. One of few, or of vast ones, stays as it was."""
         plan, loop = self._plan, self._loop
-        limits = [(_FEWEST_IN_LANES if plan.is_heavy else 1, loop.count)]
+        limits: list[tuple[Dim, Dim]] = [(_FEWEST_IN_LANES if plan.is_heavy else 1, loop.count)]
         limits.append((plan.width * plan.private_bytes, MOST_PRIVATE_BYTES))
         tests: list[Expression] = [
             Apply(Elementwise("less_equal"), list(map(Position, pair)), BOOL)
