@@ -17,30 +17,22 @@ from numfuse.ops.tables import BATCH, JVP, TRANSPOSE, NotLinearError, Tangents
 from numfuse.ops.tools import counted_loop, drop_axes, repeats, row, row_window, total
 
 
-def clamped(indexes: Value, size: Dim) -> Value:
+def _clamped(indexes: Value, size: Dim) -> Value:
     """Indexes that are in range, even those of a malformed matrix."""
     return build.apply("maximum", build.apply("minimum", build.cast(indexes, INDEX), size - 1), 0)
 
 
-def rows_of(indptr: Value, count: Dim) -> Value:
+def _rows_of(indptr: Value, count: Dim) -> Value:
     """The row of each of `count` entries: how many rows end before it."""
-    ends = clamped(build.slice_axis(indptr, 0, 1, indptr.shape[0] - 1), count + 1)
+    ends = _clamped(build.slice_axis(indptr, 0, 1, indptr.shape[0] - 1), count + 1)
     ones = build.full(ends.shape, 1, INDEX)
     ended = Scatter("add")(build.full((count + 1,), 0, INDEX), ones, ends)
     return Accumulate("add", 0)(build.slice_axis(ended, 0, 0, count))
 
 
-def by_entries(written: Value, read: Value, data: Value, x: Value, size: Dim) -> Value:
-    """The product of `x` and the matrix that has `data` at `[written, read]`."""
-    picked = Gather()(x, clamped(read, x.shape[0]))
-    terms = build.multiply(build.broadcast(data, picked.shape, [0]), picked)
-    zeros = build.full((size, *x.shape[1:]), 0, x.dtype)
-    return Scatter("add")(zeros, terms, clamped(written, size))
-
-
 def _places(op: SparseProduct, indptr: Value, indices: Value) -> tuple[Value, Value]:
     """For each entry, the row of the result that it adds to, and the row of `x` that it reads."""
-    rows = rows_of(indptr, indices.shape[0])
+    rows = _rows_of(indptr, indices.shape[0])
     return (indices, rows) if op.transposed else (rows, indices)
 
 
@@ -49,7 +41,10 @@ def as_scatter(node: Node) -> Value | None:
     if not isinstance(op := node.op, SparseProduct):
         return None
     indptr, indices, data, x = node.operands
-    return by_entries(*_places(op, indptr, indices), data, x, op.size)
+    written, read = _places(op, indptr, indices)
+    picked = Gather()(x, _clamped(read, x.shape[0]))
+    terms = build.multiply(build.broadcast(data, picked.shape, [0]), picked)
+    return Scatter("add")(build.zeros(node.result.type), terms, _clamped(written, op.size))
 
 
 @JVP.register(SparseProduct)
@@ -68,7 +63,7 @@ def _transpose(op: SparseProduct, operands: Sequence[Value | Cotangent], cotange
             x.add(back(indptr, indices, data, cotangent))
         case (Value() as indptr, Value() as indices, Cotangent() as data, Value() as x):
             pairs = zip((cotangent, x), _places(op, indptr, indices), strict=True)
-            factors = [Gather()(rows, clamped(at, rows.shape[0])) for rows, at in pairs]
+            factors = [Gather()(rows, _clamped(at, rows.shape[0])) for rows, at in pairs]
             data.add(build.reduce("add", build.multiply(*factors), [1]))
         case _:
             raise NotLinearError

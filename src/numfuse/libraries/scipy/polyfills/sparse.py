@@ -10,16 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.libraries.scipy.sparse.indexes import natural
+
 Rows = tuple[Any, Any, Any]
 _LONG_ROW = 32  # Too long to sort by insertion.
 
 
 def _span(indptr: Any, row: Any) -> range:
-    return range(indptr[row], indptr[row + 1])
+    return range(natural(indptr[natural(row)]), natural(indptr[natural(row) + 1]))
 
 
 def _room(rows: int, entries: int, dtype: Any, of_data: Any) -> Rows:
     return np.zeros(rows + 1, dtype), np.empty(entries, dtype), np.empty(entries, of_data)
+
+
+def _put(indices: Any, data: Any, count: int, column: Any, value: Any, drops: bool) -> Any:
+    """The count after one more entry. A zero is left for the next to overwrite, with no branch."""
+    indices[count := natural(count)], data[count] = column, value
+    return count + (int(value != 0) if drops else 1)
 
 
 def _starts(keys: Any, count: int, dtype: Any) -> Any:
@@ -44,8 +52,9 @@ def grouped(rows: Any, columns: Any, data: Any, count: int, dtype: Any) -> Rows:
     indptr = _starts(rows, count, dtype)
     free, indices, values = indptr.copy(), np.empty(len(data), dtype), np.empty_like(data)
     for at in range(len(data)):
-        place = free[rows[at]]
-        free[rows[at]], indices[place], values[place] = place + 1, columns[at], data[at]
+        place = natural(free[row := natural(rows[at])])
+        free[row] += 1
+        indices[place], values[place] = columns[at], data[at]
     return indptr, indices, values
 
 
@@ -62,13 +71,16 @@ def transposed(indptr: Any, indices: Any, data: Any, width: int, dtype: Any) -> 
     free, rows, values = starts.copy(), np.empty(len(data), dtype), np.empty_like(data)
     for row in range(len(indptr) - 1):
         for at in _span(indptr, row):
-            place = free[indices[at]]
-            free[indices[at]], rows[place], values[place] = place + 1, row, data[at]
+            place = natural(free[column := natural(indices[at])])
+            free[column] += 1
+            rows[place], values[place] = row, data[at]
     return starts, rows, values
 
 
 def canonical(indptr: Any, indices: Any, data: Any) -> Rows:
     """Sorts each row, and adds up the entries that share a column. It overwrites its arguments."""
+    if is_canonical(indptr, indices):
+        return indptr, indices, data
     start = count = 0
     for row in range(len(indptr) - 1):
         first, stop = count, int(indptr[row + 1])
@@ -77,16 +89,16 @@ def canonical(indptr: Any, indices: Any, data: Any) -> Rows:
         ):
             order = start + np.argsort(indices[start:stop], kind="stable")
             indices[start:stop], data[start:stop] = indices[order], data[order]
-        for at in range(start, stop):
+        for at in range(natural(start), natural(stop)):
             column, value, place = indices[at], data[at], count
-            while place > first and indices[place - 1] > column:
+            while place > first and indices[natural(place - 1)] > column:
                 place -= 1
-            if place > first and indices[place - 1] == column:
-                data[place - 1] += value
+            if place > first and indices[natural(place - 1)] == column:
+                data[natural(place - 1)] += value
             else:
-                for later in range(count, place, -1):
+                for later in range(natural(count), natural(place), -1):
                     indices[later], data[later] = indices[later - 1], data[later - 1]
-                indices[place], data[place] = column, value
+                indices[natural(place)], data[natural(place)] = column, value
                 count += 1
         start, indptr[row + 1] = stop, count
     return indptr, indices[:count], data[:count]
@@ -104,16 +116,15 @@ def merged(combine: Any, a: Rows, b: Rows, width: int, drops: bool, dtype: Any) 
             int(b[0][row + 1]),
         )
         while i < i_stop or j < j_stop:
-            left = int(a[1][i]) if i < i_stop else width
-            right = int(b[1][j]) if j < j_stop else width
+            left = int(a[1][natural(i)]) if i < i_stop else width
+            right = int(b[1][natural(j)]) if j < j_stop else width
             x = y = zero
             if left <= right:
-                x, i = a[2][i], i + 1
+                x, i = a[2][natural(i)], natural(i) + 1
             if right <= left:
-                y, j = b[2][j], j + 1
+                y, j = b[2][natural(j)], natural(j) + 1
             value = combine(x, y)
-            indices[count], data[count] = min(left, right), value
-            count += int(value != 0) if drops else 1
+            count = _put(indices, data, count, np.int64(min(left, right)), value, drops)
         indptr[row + 1] = count
     return indptr, indices[:count], data[:count]
 
@@ -127,14 +138,13 @@ def combined(combine: Any, a: Rows, b: Rows, width: int, drops: bool, dtype: Any
         found = 0
         for side, (starts, columns, values) in enumerate((a, b)):
             for at in _span(starts, row):
-                sums[column := columns[at], side] += values[at]
+                sums[column := natural(columns[at]), side] += values[at]
                 if last_row[column] != row:
                     last_row[column], met[found] = row, column
                     found += 1
         for at in range(found - 1, -1, -1):
-            value = combine(sums[column := met[at], 0], sums[column, 1])
-            indices[count], data[count], sums[column] = column, value, 0
-            count += int(value != 0) if drops else 1
+            value = combine(sums[column := natural(met[at]), 0], sums[column, 1])
+            count, sums[column] = _put(indices, data, count, met[at], value, drops), 0
         indptr[row + 1] = count
     return indptr, indices[:count], data[:count]
 
@@ -145,8 +155,8 @@ def product(a: Rows, b: Rows, width: int, drops: bool, dtype: Any) -> Rows:
     for row in range(rows):
         for outer in _span(a[0], row):
             for inner in _span(b[0], a[1][outer]):
-                count += int(last_row[b[1][inner]] != row)
-                last_row[b[1][inner]] = row
+                column = natural(b[1][inner])
+                count, last_row[column] = natural(count) + int(last_row[column] != row), row
     indptr, indices, data = _room(rows, count, dtype, a[2].dtype)
     last_row, met = np.full(width, -1, dtype), np.empty(width + 1, dtype)
     sums, count = np.zeros(width, data.dtype), 0
@@ -155,14 +165,13 @@ def product(a: Rows, b: Rows, width: int, drops: bool, dtype: Any) -> Rows:
         for outer in _span(a[0], row):
             factor = a[2][outer]
             for inner in _span(b[0], a[1][outer]):
-                sums[column := b[1][inner]] += factor * b[2][inner]
-                met[found] = column
+                sums[column := natural(b[1][inner])] += factor * b[2][inner]
+                met[found := natural(found)] = b[1][inner]
                 found += int(last_row[column] != row)
                 last_row[column] = row
         for at in range(found - 1, -1, -1):
-            value = sums[column := met[at]]
-            indices[count], data[count], sums[column] = column, value, 0
-            count += int(value != 0) if drops else 1
+            value = sums[column := natural(met[at])]
+            count, sums[column] = _put(indices, data, count, met[at], value, drops), 0
         indptr[row + 1] = count
     return indptr, indices[:count], data[:count]
 
@@ -174,7 +183,8 @@ def block(indptr: Any, indices: Any, data: Any, rows: Any, left: int, width: int
     for row in range(len(rows)):
         for at in _span(indptr, rows[row]):
             column = int(indices[at]) - left
-            columns[count], values[count] = column, data[at]
+            count = natural(count)
+            columns[count], values[count] = np.int64(column), data[at]
             count += int((column >= 0) & (column < width))
         starts[row + 1] = count
     return starts, columns[:count], values[:count]
@@ -189,6 +199,7 @@ def picked(indptr: Any, indices: Any, data: Any, wanted: Any, width: int) -> Row
     for row in range(len(indptr) - 1):
         for at in _span(indptr, row):
             for copy in _span(firsts, indices[at]):
+                count = natural(count)
                 columns[count], values[count] = order[copy], data[at]
                 count += 1
         starts[row + 1] = count
@@ -198,7 +209,7 @@ def picked(indptr: Any, indices: Any, data: Any, wanted: Any, width: int) -> Row
 def add_to(dense: Any, indptr: Any, indices: Any, data: Any) -> None:
     for row in range(len(dense)):
         for at in _span(indptr, row):
-            dense[row, indices[at]] += data[at]
+            dense[row, natural(indices[at])] += data[at]
 
 
 def diagonal(indptr: Any, indices: Any, data: Any, row: int, column: int, length: int) -> Any:
@@ -226,8 +237,7 @@ def diagonals_as_rows(offsets: Any, data: Any, shape: Any, drops: bool, dtype: A
             column = row + int(offsets[order[at]])
             if 0 <= column < width:
                 value = data[order[at], column]
-                indices[count], values[count] = column, value
-                count += int(value != 0) if drops else 1
+                count = _put(indices, values, count, column, value, drops)
         indptr[row + 1] = count
     return indptr, indices[:count], values[:count]
 

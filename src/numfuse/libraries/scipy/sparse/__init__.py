@@ -13,8 +13,12 @@ _CLASSES = "csr_array csc_array coo_array csr_matrix csc_matrix coo_matrix"
 _MAKERS = f"{_CLASSES} diags diags_array eye eye_array identity issparse kron"
 
 implements_lazily("scipy.sparse", _MAKERS, f"{__name__}.constructors", True)
-implements_lazily("scipy.sparse.linalg", "LinearOperator cg gmres", f"{__name__}.iterative", True)
-implements_lazily("scipy.sparse.linalg", "spsolve splu factorized", f"{__name__}.direct", True)
+implements_lazily(
+    "scipy.sparse.linalg", "LinearOperator aslinearoperator cg gmres", f"{__name__}.iterative", True
+)
+implements_lazily(
+    "scipy.sparse.linalg", "spsolve spilu splu factorized", f"{__name__}.direct", True
+)
 
 
 def _adopter(home: str) -> Any:

@@ -29,7 +29,11 @@ from numfuse.ops import build
 
 
 def _vectors(data: Any, *structure: Any) -> list[TracedArray]:
-    arrays = list(map(asarray, (data, *structure)))
+    indexes = (
+        one.astype(int) if one.dims == (0,) and one.dtype == float else one
+        for one in map(asarray, structure)
+    )
+    arrays = [asarray(data), *indexes]
     if any(one.ndim != 1 for one in arrays) or any(one.dtype.kind != "i" for one in arrays[1:]):
         raise Unlowered
     return arrays

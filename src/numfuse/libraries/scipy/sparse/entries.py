@@ -25,7 +25,6 @@ from numfuse.libraries.scipy.polyfills import sparse as loops
 from numfuse.ops import build
 from numfuse.ops.slopes import order
 from numfuse.ops.sparse import SparseProduct
-from numfuse.ops.sparse.rules import by_entries
 from numfuse.ops.tools import is_inexact
 
 FIELDS = {
@@ -132,7 +131,9 @@ class Entries(NamedTuple):
             second = fit(second, data.shape, "indices and data should have the same size")
             if self.format == "coo":
                 first = fit(first, data.shape, "all index and data arrays must have one length")
-                y = by_entries(first, second, data, wide, rows)
+                sums = fresh(build.full((rows, *value.shape[1:]), 0, dtype))
+                np.add.at(sums, fresh(first), (fresh(data) * fresh(value)[fresh(second)].T).T)
+                return sums
             else:
                 major = rows if self.format == "csr" else columns
                 first = fit(first, (major + 1,), "index pointer has invalid length")

@@ -76,6 +76,28 @@ def LinearOperator(
     return made
 
 
+class _OfMatrix(Operator):
+    @property
+    def python_type(self) -> Any:  # type: ignore[override]
+        return type(_scipy().aslinearoperator(np.eye(1)))
+
+    def deconstruct(self, deconstructor: Any) -> Any:
+        raise self.refusal("the making")
+
+
+def aslinearoperator(A: Any) -> Any:
+    if isinstance(A, Operator):
+        return A
+    shape, dtype, _ = _operator(A)
+    if isinstance(A, Opaque) and isinstance(A.example, _scipy().LinearOperator):
+        return A
+    if not isinstance(A, Opaque | Matrix | TracedArray):
+        raise Unlowered
+    made = _OfMatrix(shape, BoundMethod(A, "dot"))
+    made.dtype = dtype
+    return made
+
+
 def _operator(item: Any) -> tuple[Any, Any, Callable[[Any], Any]]:
     """The shape, the dtype and the product of what a solver takes for a matrix."""
     call, item = current().call, models.adopted(item)
