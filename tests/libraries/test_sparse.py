@@ -59,7 +59,7 @@ def products(a, x, y, wide):
     return a @ x, y @ a, a.T @ y, a @ wide, wide[:5].T @ a, a.dot(wide[:, :3]), a @ (1j * x)
 
 
-@pytest.mark.parametrize("kind", [*KINDS, sparse.dia_array])
+@pytest.mark.parametrize("kind", [*KINDS, pytest.param(sparse.dia_array, marks=thorough)])
 def test_products(kind):
     agree(products, kind(DENSE), X, Y, WIDE, backend="cpu")
 
@@ -74,10 +74,10 @@ def algebra(a, b, scale):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:1])
-@pytest.mark.parametrize("kind", KINDS)
-def test_algebra(kind, backend):
-    agree(algebra, kind(DENSE), sparse.csr_array(OTHER), 2.5, backend=backend)
+@thorough
+@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.csc_matrix, sparse.coo_array])
+def test_algebra(kind):
+    agree(algebra, kind(DENSE), sparse.csr_array(OTHER), 2.5)
 
 
 def slices(a, rows, mask, n):
@@ -117,6 +117,7 @@ def made(values, rows, columns, x):
     )
 
 
+@thorough
 def test_constructors():
     agree(made, VALUES, ROWS, COLUMNS, X)
 
@@ -146,6 +147,7 @@ def test_sharing_and_identity():
     assert np.shares_memory(got[2].data, ours.data)
 
 
+@thorough
 def test_a_loop_carries_a_matrix_whose_size_changes():
     def f(a, steps):
         power = a
@@ -197,6 +199,7 @@ def test_errors(f, error):
             function(sparse.csr_array(DENSE))
 
 
+@thorough
 def test_an_entry_that_is_zero_has_a_slope():
     def f(x, b):
         a = sparse.coo_array((x, (ROWS[:7], COLUMNS[:7])), shape=(5, 7)).tocsr()
@@ -228,10 +231,13 @@ SKEW = (EVEN + 0.7 * sparse.eye_array(24, k=2)).tocsr()
 JACOBI = linalg.LinearOperator((24, 24), lambda x: x / (2.2 + SIDE / 9), dtype=float)
 
 
-@pytest.mark.parametrize(("solve", "a"), [(linalg.cg, EVEN), (linalg.gmres, SKEW)])
+@pytest.mark.parametrize(
+    ("solve", "a"), [(linalg.cg, EVEN), pytest.param(linalg.gmres, SKEW, marks=thorough)]
+)
 def test_iterative_solvers_take_scipys_steps(solve, a):
     def f(a, b):
-        inner = linalg.LinearOperator(a.shape, matvec=lambda x: a @ x + x)
+        outer = linalg.aslinearoperator(a)
+        inner = linalg.LinearOperator(a.shape, matvec=lambda x: outer @ x + x)
         return solve(a, b, M=JACOBI), solve(inner, b, b, rtol=1e-14, maxiter=1), solve(a, 0 * b)
 
     agree(f, a, np.sin(SIDE))
@@ -256,6 +262,7 @@ def factored(a, b):
 SOLVERS = {
     "cg": lambda a, b: linalg.cg(a + a.T, b, b, rtol=1e-13)[0],
     "gmres": lambda a, b: linalg.gmres(a, b, rtol=1e-13, M=JACOBI)[0],
+    "plain gmres": lambda a, b: linalg.gmres(linalg.aslinearoperator(a), b, rtol=1e-13)[0],
     "spsolve": linalg.spsolve,
     "splu": factored,
     "factorized": lambda a, b: linalg.factorized(a.tocsc())(b),
@@ -271,7 +278,16 @@ def test_solves_are_differentiated_at_their_solutions(name):
         scaled.data *= 1 + x[scaled.indices] / 9
         return np.sum(SOLVERS[name](scaled, x) ** 2)
 
-    slopes_agree(f, np.sin(SIDE), SKEW, strict=name in ("cg", "gmres"))
+    slopes_agree(f, np.sin(SIDE), SKEW, strict=name.endswith(("cg", "gmres")))
+
+
+def test_an_incomplete_factorisation_is_not_taken_for_its_matrix():
+    def f(x, a, scales):
+        return linalg.spilu((a * x[0] if scales else a).tocsc(), drop_tol=0.5).solve(x).sum()
+
+    slopes_agree(f, np.cos(SIDE), SKEW.tocsc(), False, strict=False)
+    with pytest.raises(nf.CaptureError, match="spilu"):
+        nf.grad(f)(np.cos(SIDE), SKEW.tocsc(), True)
 
 
 def test_direct_solvers_stay_in_scipy():

@@ -55,13 +55,14 @@ UNTRANSFORMED = {
 }
 WITHOUT_JVP = UNTRANSFORMED | {
     "it has no results": "Check",
+    "its lowering is differentiated at its solution": "BandedSolve Schur",
     "passes make it, after the transforms": "Extremes OrderStatistic",
     "it gives integers": "Nonzero ArgReduce ArgSort PackBits",
     "its result is constant by definition": "Bitcast StopGradient",
 }
 WITHOUT_TRANSPOSE = WITHOUT_JVP | {
     "tangents go around it": "Barrier WithSlopes",
-    "it is not linear": "Sort Partition LU Cholesky QR Eigh Eig SVD LeastSquares",
+    "it is not linear": "Sort Partition LU Cholesky QR Eigh PartialEigh Eig SVD LeastSquares",
     "no special function is linear": "SpecialFunction",
 }
 WITHOUT_BATCH = UNTRANSFORMED | {

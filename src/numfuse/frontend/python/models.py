@@ -107,7 +107,7 @@ def call(owner: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 def _lower(model: Model, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if function is model or type(function) is BoundMethod:
-        name = "__call__" if function is model else function.name
+        name = function.name if type(function) is BoundMethod else "__call__"
         if name in model.methods:
             return model.call(name, args, kwargs)
     elif function is getattr or function is hasattr:

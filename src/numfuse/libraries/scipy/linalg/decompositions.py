@@ -33,13 +33,13 @@ def inv(
     lower: Any = None,
 ) -> Any:  # fmt: skip
     model = asked("inv", asarray(a), **_given(assume_a=assume_a, lower=lower))
-    value = squares(*operands(check_finite, a)[1]).value
+    value = squares(operands(check_finite, a)[1][0]).value
     one = matrices.identity_like(value)
     return like(fresh(solve_assuming(assume_a, value, one, bool(static(lower)))), model)
 
 
 def det(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Any:
-    return like(np.linalg.det(squares(*operands(check_finite, a)[1])), asked("det", asarray(a)))
+    return like(np.linalg.det(squares(operands(check_finite, a)[1][0])), asked("det", asarray(a)))
 
 
 def _length(x: Any) -> Any:
@@ -67,14 +67,12 @@ def norm(
 
 
 def _spectrum(a: Any, lower: bool, vectors: bool, subset: Any, is_robust: bool) -> list[Any]:
-    first, last = map(operator.index, subset) if subset else (0, a.shape[0] - 1)
-    is_valid = (
-        build.all_of(build.constant(0 <= first <= last), build.at_most(last + 1, a.shape[0]))
-        if subset
-        else build.constant(True)
-    )
-    require(is_valid, ValueError, "Requested eigenvalue indices are not valid")
-    count = last + 1 - first
+    first, count = 0, a.shape[0]
+    if subset:
+        first, last = map(operator.index, subset)
+        is_valid = build.all_of(build.constant(0 <= first <= last), build.at_most(last + 1, count))
+        require(is_valid, ValueError, "Requested eigenvalue indices are not valid")
+        count = last + 1 - first
     if is_part := bool(subset) and order.get() is None:
         op: Any = PartialEigh(lower, vectors, first, count)
     else:  # A derivative needs every vector.
@@ -96,7 +94,8 @@ def eigh(
     given = [asarray(item) for item in (a, b) if item is not None]
     lower, vectors, type = bool(static(lower)), not static(eigvals_only), static(type)
     subsets = {"subset_by_index": subset_by_index, "subset_by_value": subset_by_value}
-    if any(one.ndim != 2 for one in given) or {*map(np.ndim, subsets.values())} - {0, 1}:
+    are_pairs = all(one is None or type(one) in (tuple, list) for one in subsets.values())
+    if any(one.ndim != 2 for one in given) or not are_pairs:
         raise Unlowered
     tiny = {
         name: (0, 1 + 8 * ("value" in name)) for name, one in subsets.items() if one is not None
@@ -167,7 +166,7 @@ def svd(
     options = _given(full_matrices=full_matrices, compute_uv=compute_uv)
     model = asked("svd", asarray(a), lapack_driver=lapack_driver, **options)
     (matrix,) = operands(check_finite, a)[1]
-    forbid(np.isnan(matrix).value, "A has a NaN entry", ValueError)
+    forbid(truth(np.isnan(matrix).any()), "A has a NaN entry", ValueError)
     return like(np.linalg.svd(matrix, **options), model)
 
 
@@ -184,7 +183,7 @@ def qr(
     model, (matrix,) = asked("qr", asarray(a), mode=mode), operands(check_finite, a)[1]
     if mode != "r":
         return like(np.linalg.qr(matrix, "complete" if mode == "full" else "reduced"), model)
-    top, r = np.linalg.qr(matrix, "r"), np.zeros_like(matrix)
+    top, r = asarray(np.linalg.qr(matrix, "r")), np.zeros_like(matrix)
     r[..., : top.shape[-2], :] = top
     return like((r,), model)
 
@@ -203,7 +202,7 @@ def lstsq(
     ratio = np.finfo(dtype).eps if cond is None else cond
     x, misfits, rank, values = np.linalg.lstsq(matrix, sides, ratio)
     residues = branch(
-        build.at_most(1, misfits.dims[0]),
+        build.at_most(1, asarray(misfits).dims[0]),
         lambda: like(misfits if sides.ndim == 2 else misfits.sum(), model[1]),
         lambda: misfits.astype(dtype),
     )

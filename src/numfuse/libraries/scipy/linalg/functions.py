@@ -24,7 +24,7 @@ from numfuse.ops.slopes import differentiated_as, order
 
 
 def expm(A: Any) -> Any:
-    model, a = asked("expm", asarray(A)), squares(*operands(False, A)[1], LinAlgError)
+    model, a = asked("expm", asarray(A)), squares(operands(False, A)[1][0], LinAlgError)
     return like(current().call(matrices.each_expm, a, held, order.get() is not None), model)
 
 
@@ -39,13 +39,12 @@ def _moving_root(a: Any, root: Any, triangle: Any, basis: Any) -> Any:
         return [(basis @ y @ basis.conj().T).value]
 
     def transposed(_: Map, side: Value) -> list[Value]:
-        return [fresh(*solve(product, fresh(side).T.value)).T.value]
+        return [fresh(solve(product, fresh(side).T.value)[0]).T.value]
 
     x = root
     for _ in range(order.get() or 0):
-        x = x + fresh(
-            *solved(product, [(a - x @ x).astype(root.dtype).value], solve, solve, transposed)
-        )
+        misfit = (a - x @ x).astype(root.dtype)
+        x = x + fresh(solved(product, [misfit.value], solve, solve, transposed)[0])
     return x
 
 
@@ -60,7 +59,7 @@ def sqrtm(A: Any) -> Any:
         asked("sqrtm", np.array(one, dtype)) for one in ([[1, -1], [1, 1]], [[-1, 1], [0, 1]])
     )
     plain = asked("sqrtm", asarray(A))
-    refuse_if(np.any(~np.isfinite(a)).value, "only SciPy can handle this root", "call it outside")
+    refuse_if(truth(np.any(~np.isfinite(a))), "only SciPy can handle this root", "call it outside")
     *form, failed = results_of(Schur(), held(a).value)
     forbid(failed, "Schur form not found")
     t, z = map(fresh, form)
@@ -68,7 +67,7 @@ def sqrtm(A: Any) -> Any:
     t, z = (t, z) if dtype.kind == "c" else call(matrices.triangular, t, z)
     values = np.diagonal(t)
     if current().may_break_here():  # SciPy may warn.
-        refuse_if(np.any(values == 0).value, "this matrix is singular", "call `sqrtm` outside")
+        refuse_if(truth(np.any(values == 0)), "this matrix is singular", "call `sqrtm` outside")
     triangle = call(matrices.triangular_root, t)
     root = z @ triangle @ z.conj().T
     root = fresh(differentiated_as(root.value, lambda: _moving_root(a, root, triangle, z).value))
@@ -76,7 +75,7 @@ def sqrtm(A: Any) -> Any:
         return like(root, plain)
     is_complex = np.any((values.real < 0) & (values.imag == 0))
     if order.get() is not None:  # A derivative has one dtype.
-        refuse_if(is_complex.value, "this root is complex", "pass a complex matrix")
+        refuse_if(truth(is_complex), "this root is complex", "pass a complex matrix")
         return like(root.real, plain)
     is_complex = is_complex | has_pairs if turn.dtype.kind == "c" else is_complex
     return branch(truth(is_complex), lambda: like(root, flip), lambda: like(root.real, plain))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.libraries.scipy.sparse.indexes import natural
+from numfuse.libraries.scipy.indexes import natural
 
 Rows = tuple[Any, Any, Any]
 _LONG_ROW = 32  # Too long to sort by insertion.

@@ -52,8 +52,8 @@ def _from_triplets(data: Any, structure: Any, shape: Any) -> Entries:
     return Entries("coo", shape, tuple(structure), data)
 
 
-def _from_rows(format: str, data: Any, indices: Any, indptr: Any, shape: Any) -> Entries:
-    step = 1 if format == "csr" else -1
+def _from_rows(format: str, arrays: Any, shape: Any) -> Entries:
+    (data, indices, indptr), step = arrays, 1 if format == "csr" else -1
     shape = shape or (length(indptr) - 1, _extent(indices))[::step]
     require_equal(indptr.shape, [shape[::step][0] + 1], "index pointer size is wrong")
     require(truth(indptr[0] == 0), ValueError, "index pointer should start with 0")
@@ -77,7 +77,8 @@ def _from_dense(array: TracedArray) -> Entries:
 def _construct(
     name: str, /, arg1: Any, shape: Any = None, dtype: Any = None, copy: Any = False
 ) -> Any:
-    source, shape, tiny = models.adopted(arg1), shape and sizes(shape), {}
+    source, shape = models.adopted(arg1), shape and sizes(shape)
+    tiny: dict[str, Any] = {}
     if type(source) is tuple and all(map(is_number, source)) and not shape:
         empty = current().call(np.zeros, 0, np.int32)
         entries = Entries("coo", sizes(source), (empty, empty), empty.astype(float), True)
@@ -90,7 +91,7 @@ def _construct(
         source = (data, tuple(structure))
     elif type(source) is tuple and len(source) == 3 and not name.startswith("coo"):
         source = tuple(_vectors(*source))
-        entries, tiny = _from_rows(name[:3], *source, shape), {"format": name[:3]}
+        entries, tiny = _from_rows(name[:3], source, shape), {"format": name[:3]}
     elif type(source) is tuple:
         raise Unlowered
     else:
@@ -123,7 +124,7 @@ def _banded(parts: Any, offsets: list[int], shape: Any, dtype: Any) -> Entries:
     rows, columns = map(as_index, shape)
     lengths = [dims.minimum(rows + min(at, 0), columns - max(at, 0)) for at in offsets]
     ends = (dims.minimum(rows + at, columns - at) + max(at, 0) for at in offsets)
-    width = python_int(functools.reduce(dims.maximum, ends, 0))
+    width = python_int(dims.maximum(functools.reduce(dims.maximum, ends), 0))
     data = current().call(np.zeros, (len(offsets), width), dtype)
     for at, (part, offset, count) in enumerate(zip(parts, offsets, lengths, strict=True)):
         require(build.at_most(0, count), ValueError, f"Offset {offset} (index {at}) out of bounds")

@@ -54,6 +54,10 @@ def _run_splu(matrix: Any, *options: Any) -> Any:
     return _scipy().splu(_real(*matrix), *options)
 
 
+def _run_spilu(matrix: Any, args: Any, kwargs: Any) -> Any:
+    return _scipy().spilu(_real(*matrix), *args, **kwargs)
+
+
 def _run_solve(factors: Any, b: Any, trans: str) -> Any:
     return factors.solve(b, trans)
 
@@ -104,7 +108,7 @@ class Factors(Model):
         self.real, self.dtype, self.entries = real, dtype, entries
 
     @property
-    def python_type(self) -> Any:  # type: ignore[override]
+    def python_type(self) -> Any:
         return _scipy().SuperLU
 
     def deconstruct(self, deconstructor: Any) -> Any:
@@ -154,6 +158,17 @@ def splu(
     args = (described, permc_spec, diag_pivot_thresh, relax, panel_size, options)
     real = call_host("scipy.sparse.linalg.splu", _run_splu, args, {}, effect=Effect.PURE)
     return Factors(real, _floating(entries.data), entries)
+
+
+def spilu(A: Any, *args: Any, **kwargs: Any) -> Factors:
+    """Its solves are not those of `A`, so a derivative for `A` is refused."""
+    if current().may_break_here():
+        raise Unlowered
+    matrix = _square(A, "can only factor square matrices")
+    described = _described(matrix.entries, matrix.data.value, matrix.python_type._format)
+    given = (described, args, kwargs)
+    real = call_host("scipy.sparse.linalg.spilu", _run_spilu, given, {}, effect=Effect.PURE)
+    return Factors(real, _floating(matrix.data))
 
 
 def factorized(A: Any) -> Any:

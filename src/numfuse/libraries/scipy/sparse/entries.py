@@ -140,7 +140,7 @@ class Entries(NamedTuple):
                 y = SparseProduct(rows, self.format == "csc")(first, second, data, wide)
         return fresh(y if x.ndim == 2 else build.reshape(y, y.shape[:1]))
 
-    def _pair(self, other: Entries) -> tuple[Any, Any, tuple[Any, ...], dict[str, Any]]:
+    def _pair(self, other: Entries) -> tuple[Entries, Entries, tuple[Any, ...], dict[str, Any]]:
         """Both by rows in one dtype, the last arguments of a loop, and what its result is."""
         a, b = self.to("csr"), other.to("csr")
         dtype, drops = np.result_type(a.data.dtype, b.data.dtype), not may_vary(a.data, b.data)

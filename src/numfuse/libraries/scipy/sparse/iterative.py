@@ -17,17 +17,19 @@ import numpy as np
 from numfuse.frontend.control.solves import Map, solved, transposing
 from numfuse.frontend.python import library_source, models
 from numfuse.frontend.python.models import Model
+from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current, tracing
 from numfuse.frontend.values.convert import as_index, asarray, is_number, require, truth, value_of
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.reconstruction import Applied
-from numfuse.frontend.values.tracers import TracedScalar, fresh
+from numfuse.frontend.values.tracers import Opaque, TracedArray, TracedScalar, fresh
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.libraries.scipy.polyfills import krylov
 from numfuse.libraries.scipy.sparse.entries import require_equal
 from numfuse.libraries.scipy.sparse.matrices import Matrix, assume, sizes
 from numfuse.ops import build
+from numfuse.ops.factorisations.matrices import conjugate
 
 
 def _scipy() -> Any:
@@ -42,7 +44,7 @@ class Operator(Model):
         self.shape, self.functions, self.dtype = shape, functions, None
 
     @property
-    def python_type(self) -> Any:  # type: ignore[override]
+    def python_type(self) -> Any:
         return type(_scipy().LinearOperator((1, 1), abs, dtype=float))
 
     def deconstruct(self, deconstructor: Any) -> Any:
@@ -78,7 +80,7 @@ def LinearOperator(
 
 class _OfMatrix(Operator):
     @property
-    def python_type(self) -> Any:  # type: ignore[override]
+    def python_type(self) -> Any:
         return type(_scipy().aslinearoperator(np.eye(1)))
 
     def deconstruct(self, deconstructor: Any) -> Any:
@@ -110,7 +112,7 @@ def _operator(item: Any) -> tuple[Any, Any, Callable[[Any], Any]]:
             raise Unlowered
         shape, dtype, matvec = (call(getattr, item, name) for name in ("shape", "dtype", "matvec"))
         return sizes(shape), dtype, lambda x: asarray(call(matvec, x))
-    if (array := asarray(item)).ndim != 2:
+    if not isinstance(array := item, TracedArray) or array.ndim != 2:
         raise Unlowered
     return array.shape, array.dtype, lambda x: array @ x
 
@@ -146,7 +148,8 @@ def _solve(
     require_equal(shape[:1], shape[1:], "expected square matrix")
     require_equal(shape[:1], b.shape[:1], "shapes of A and b are incompatible")
     dtype = np.result_type(*(one if one.char in "fdFD" else float for one in (of_matrix, b.dtype)))
-    b, psolve = b.astype(dtype).ravel(), np.asarray
+    b = b.astype(dtype).ravel()
+    psolve: Callable[[Any], Any] = asarray
     if M is not None:
         other, _, psolve = _operator(M)
         require_equal(shape, other, "matrix and preconditioner have different shapes")
@@ -173,7 +176,7 @@ def _solve(
 
     def again(apply: Map, side: Value, psolve: Any = psolve) -> list[Value]:
         def multiply(x: Any) -> Any:
-            return fresh(*apply(_like(x, side)))
+            return fresh(apply(_like(x, side))[0])
 
         ratio = np.where(size > atol, np.divide(enough, size), np.maximum(rtol, 1e-10))
         wanted, start = ratio * np.linalg.norm(fresh(side)), np.zeros_like(b)
@@ -183,10 +186,9 @@ def _solve(
 
     def transposed(vecmat: Map, side: Value) -> list[Value]:
         if name == "cg":  # The matrix is Hermitian.
-            (x,) = again(product, np.conjugate(fresh(side)).value)
-            return [np.conjugate(fresh(x)).value]
+            return list(map(conjugate, again(product, conjugate(side))))
         backward = transposing(lambda x: [_like(psolve(fresh(x)), x)])
-        return again(vecmat, side, lambda x: fresh(*backward(_like(x, side))))
+        return again(vecmat, side, lambda x: fresh(backward(_like(x, side))[0]))
 
     x, info = solved(product, [b.value], first, again, transposed)
     return fresh(x), TracedScalar(info, is_python=True)

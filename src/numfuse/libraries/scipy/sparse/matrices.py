@@ -37,7 +37,7 @@ from numfuse.ops import build
 
 _FLAGS = ("_has_canonical_format", "_has_sorted_indices", "has_canonical_format")
 _STATE = {"_shape", "data", "indptr", "indices", "coords", "offsets"}
-_OPERATORS = {
+_OPERATORS: dict[Any, str] = {
     **{operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.pow: "power"},
     **{operator.matmul: "dot", operator.truediv: "divide", operator.getitem: "item"},
     **{operator.neg: "negative", abs: "absolute"},
@@ -88,7 +88,7 @@ class Matrix(Model):
 
     @property
     def entries(self) -> Entries:
-        if any(array.ndim != 1 + (self.facts["format"] == "dia") for array in [self.data]):
+        if self.data.ndim != (2 if self.facts["format"] == "dia" else 1):
             raise self.refusal("a batch")
         return Entries(shape=self.shape, structure=self.structure, data=self.data, **self.facts)
 
@@ -234,7 +234,7 @@ class Matrix(Model):
             pairs = zip(map(as_index, self.shape), map(as_index, other.shape), strict=True)
             assume(build.all_of(*(equal(*pair) for pair in pairs)), "sparse broadcasting")
             return self.entries.combine(operator.mul, other.entries)
-        factors, entries = np.atleast_2d(_dense(other)), self.entries.to("coo")
+        factors, entries = asarray(np.atleast_2d(_dense(other))), self.entries.to("coo")
         if any(size == 1 for size in (*map(as_index, self.shape), dims.product(factors.dims))):
             raise Unlowered
         picked = np.broadcast_to(factors, self.shape)[entries.structure]
@@ -350,7 +350,8 @@ def _modelled(entries: Entries, real: Any) -> Matrix:
     if "_shape" not in vars(real) or "data" not in vars(real):
         raise Unlowered
     facts = (entries.format, entries.is_canonical, entries.is_exact)
-    made: Matrix = _class_for(type(real), tuple(state), *facts)(entries)
+    cls: Any = type(real)
+    made: Matrix = _class_for(cls, tuple(state), *facts)(entries)
     return made
 
 
