@@ -22,6 +22,7 @@ from numfuse.stablehlo.exporting import (  # noqa: F401  (They fill the table.)
     fourier,
     indexing,
     linear_algebra,
+    sparse,
     views,
 )
 from numfuse.stablehlo.exporting.builder import Function, Tensor, TextBlock, inside, simple

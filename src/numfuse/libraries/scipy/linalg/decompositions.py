@@ -94,7 +94,7 @@ def eigh(
     given = [asarray(item) for item in (a, b) if item is not None]
     lower, vectors, type = bool(static(lower)), not static(eigvals_only), static(type)
     subsets = {"subset_by_index": subset_by_index, "subset_by_value": subset_by_value}
-    are_pairs = all(one is None or type(one) in (tuple, list) for one in subsets.values())
+    are_pairs = all(one is None or isinstance(one, tuple | list) for one in subsets.values())
     if any(one.ndim != 2 for one in given) or not are_pairs:
         raise Unlowered
     tiny = {
