@@ -44,7 +44,7 @@ from numfuse.ops.routines import Routine
 
 
 class Origin(NamedTuple):
-    """What a store is for. Only reports read origins, but for `RELEASES`, which grouping does."""
+    """What a store is for. Passes read only `RELEASES`, and whether a scatter is `in_order`."""
 
     node: Node | None
     reason: StoreReason
