@@ -133,3 +133,14 @@ def test_groups_that_are_compacted_or_written(is_listed):
     args = rng.normal(size=(700, 2)), rng.integers(-2, 19, 700), rng.integers(-5, 25, 20)
     text = check(standardised, *args).lower(*args).as_text("optimized")
     assert "nonzero" not in text
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_a_mask_as_a_factor(fast_math):
+    def sums(x, labels):
+        return np.array([((labels == k)[:, None] * x).sum(axis=0) for k in range(9)])
+
+    x, labels = rng.random((300, 2)), rng.integers(0, 10, 300)
+    x[0, 0] = 1 if fast_math else np.inf
+    fast = check(sums, x, labels, backends=["reference"], fast_math=fast_math)
+    assert reductions_in_loops(fast, x, labels) == (not fast_math)

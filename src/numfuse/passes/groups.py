@@ -62,9 +62,9 @@ _MOST_WORK = 1 << 30  # Ctrl-C waits for a table.
 _CHEAP_TERM, _CHEAP_MASK = 3, 15
 
 
-def tabulate_groups(graph: Graph) -> Graph:
+def tabulate_groups(graph: Graph, fast_math: bool) -> Graph:
     """The same graph if no loop has such reductions. Otherwise it is left to be simplified."""
-    plans = {node: found for node in graph.walk() if (found := _masked_work(node))}
+    plans = {node: found for node in graph.walk() if (found := _masked_work(node, fast_math))}
     if not plans:
         return graph
     tabulator = _Tabulator(plans, find_users(graph))
@@ -83,7 +83,7 @@ class _Masked(NamedTuple):
     terms: Value | None
 
 
-def _masked_work(loop: Node) -> list[_Masked]:
+def _masked_work(loop: Node, fast_math: bool) -> list[_Masked]:
     if not (trips := loop.op.trips(loop)) or at_most(trips.limit.dim, _FEWEST_GROUPS - 1):
         return []
     if at_most(_MOST_GROUPS, trips.limit.dim) or not runs_through(loop):
@@ -91,15 +91,16 @@ def _masked_work(loop: Node) -> list[_Masked]:
     nodes = list(loop.regions[0].nodes)
     for node in nodes:
         nodes += () if node.op.trips(node) else (at for side in node.regions for at in side.nodes)
-    return sorted(filter(None, map(_as_masked, nodes)), key=lambda at: at.node.result.serial)
+    found = (_as_masked(node, fast_math) for node in nodes)
+    return sorted(filter(None, found), key=lambda at: at.node.result.serial)
 
 
-def _as_masked(node: Node) -> _Masked | None:
+def _as_masked(node: Node, fast_math: bool) -> _Masked | None:
     if not node.operands or at_most(node.operands[0].type.size, _FEWEST_ELEMENTS - 1):
         return None
     match node:
         case Node(Reduce(combine, axes, in_order=False), [operand]):
-            found = _as_reduction(node, combine, operand)
+            found = _as_reduction(node, combine, operand, fast_math)
             return (
                 found if found and axes[: found.mask.ndim] == (*range(found.mask.ndim),) else None
             )
@@ -110,10 +111,18 @@ def _as_masked(node: Node) -> _Masked | None:
     return None
 
 
-def _as_reduction(node: Node, combine: str, operand: Value) -> _Masked | None:
+def _as_reduction(node: Node, combine: str, operand: Value, fast_math: bool) -> _Masked | None:
     match operand.producer:
         case Node(Cast(), [mask]) if (combine, mask.dtype, operand.dtype) == ("add", BOOL, INDEX):
             return _Masked(node, mask, None)
+        case Node(Elementwise("multiply"), factors) if combine == "add":
+            # Zero times an infinity in another group is NaN.
+            for weight, terms in (
+                (factors, factors[::-1]) if fast_math or operand.dtype.kind in "iu" else ()
+            ):
+                match _unrepeated(weight).producer:
+                    case Node(Cast(), [mask]) if mask.dtype == BOOL and mask.ndim:
+                        return _Masked(node, mask, terms)
         case Node(Select(), [mask, chosen, other]) if (
             operand.dtype.kind in "biuf" or combine == "add"
         ):

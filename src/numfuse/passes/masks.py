@@ -94,7 +94,7 @@ class _Selection:
         out, mask = simplifier.out, simplifier.value(self.positions.producer.operands[0])
         mask = unreshaped(mask) if unravels and unreshaped(mask).ndim > 1 else mask
         shape = (*mask.shape, *map(simplifier.dim, self.root.shape[1:]))
-        moved = [0, *map(dims.axis, range(mask.ndim, len(shape)))]
+        moved: list[dims.Dim] = [0, *map(dims.axis, range(mask.ndim, len(shape)))]
 
         def leaf(value: Value) -> Value:
             assert value.producer

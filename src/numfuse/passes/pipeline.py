@@ -49,7 +49,7 @@ def optimisations(fast_math: bool, for_cpu: bool = False) -> list[Pass[Graph]]:
         return graph if new is graph else simplify(remove_dead_code(new), fast_math)
 
     def tabulated(graph: Graph) -> Graph:
-        new = tabulate_groups(graph) if for_cpu else graph
+        new = tabulate_groups(graph, fast_math) if for_cpu else graph
         return graph if new is graph else simplify(new, fast_math)
 
     def copied(graph: Graph, new: Graph) -> Graph:

@@ -18,7 +18,6 @@ from numfuse.loops.ir.program import (
     Allocate,
     Assign,
     Callback,
-    Kernel,
     Product,
     Reserve,
     Step,
@@ -28,7 +27,7 @@ from numfuse.loops.ir.program import (
 )
 
 
-def can_lead(step: Step, work: Sequence[Kernel | Product]) -> bool:
+def can_lead(step: Step, work: Sequence[Step]) -> bool:
     """Whether this is a scalar, a check or room in a slot, which may move up past `work`."""
     if isinstance(step, Reserve | Allocate):
         return not any(step.slot in slots_of(item) for item in work)

@@ -111,7 +111,7 @@ class _Body:
         self._current: set[Expression] = set()  # The loads of a target since its last update.
         self._seen: set[Expression] = set()
         self._block(loop.body, ALWAYS)
-        used = [self.holds]
+        used: list[Expression] = [self.holds]
         for update in self.updates:
             used += [update.term, update.when, Position(update.place.offset)]
         loads = loads_in(used)

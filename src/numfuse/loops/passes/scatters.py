@@ -48,8 +48,8 @@ def strip_scatters(program: Program, fast_math: bool) -> Program:
     return rewrite_blocks(program, functools.partial(_in_block, fast_math=fast_math))
 
 
-def _as_update(step: Step, fast_math: bool) -> Update | None:
-    if not isinstance(step, Kernel) or len(step.nests) > 1 or len(step.nests[0].stores) > 1:
+def _as_update(step: Kernel, fast_math: bool) -> Update | None:
+    if len(step.nests) > 1 or len(step.nests[0].stores) > 1:
         return None
     (nest,) = step.nests
     (store,), points = nest.stores, dims.product(nest.sizes)
@@ -58,7 +58,7 @@ def _as_update(step: Step, fast_math: bool) -> Update | None:
         return None
     if isinstance(term, Apply) and isinstance(term.op, Elementwise) and len(term.operands) == 2:
         if isinstance(old := term.operands[0], Load) and old.place == place:
-            term, combine = term.operands[1], term.op.name
+            combine, term = term.op.name, term.operands[1]
     if any(read.slot is place.slot for read in loads_in([term, Position(place.offset)])):
         return None
     op = store.origin and store.origin.node and store.origin.node.op
@@ -130,14 +130,13 @@ def _in_block(steps: list[Step], fast_math: bool) -> list[Step]:
     done: list[Step] = []
     held = _Pass()
     for step in steps:
-        update = _as_update(step, fast_math)
-        if held.kernels:
-            is_scatter = update and isinstance(step, Kernel)
-            if not (held.can_take(step, update) if is_scatter else held.can_wait_for(step)):
+        if isinstance(step, Kernel) and (update := _as_update(step, fast_math)):
+            if held.kernels and not held.can_take(step, update):
                 done, held = [*done, *held.steps()], _Pass()
-        if update and isinstance(step, Kernel):
             held.kernels.append(step)
             held.updates.append(update)
-        else:
-            done.append(step)
+            continue
+        if held.kernels and not held.can_wait_for(step):
+            done, held = [*done, *held.steps()], _Pass()
+        done.append(step)
     return [*done, *held.steps()]

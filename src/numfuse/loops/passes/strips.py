@@ -252,7 +252,7 @@ class _Numbering(Rewriter):
                 key = copy.op, copy.operands
             case _:
                 key = copy
-        return self._nodes.setdefault((type(copy), copy.dtype, key), copy)
+        return self._nodes.setdefault((type(copy).__name__, copy.dtype, key), copy)
 
 
 def as_number(offset: Dim) -> Expression:
