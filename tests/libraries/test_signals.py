@@ -98,6 +98,14 @@ def test_a_filter_of_high_order_rounds_as_scipy_s():
     check(lambda x: signal.lfilter(b, a, x), ARGUMENTS["v"], backends=["cpu"], exact=True)
 
 
+def test_the_last_sample_has_the_slope_from_inside():
+    def sampled(at):
+        return ndimage.map_coordinates([1.0, 4, 2], at, order=1).sum()
+
+    slopes = nf.jit(nf.grad(sampled), backend="reference")(np.array([[0.0, 2, 3]]))
+    assert slopes.tolist() == [[3, -2, 0]]
+
+
 def test_an_output_is_written_in_place():
     def twice(x):
         return ndimage.gaussian_filter(x, 1, output=x) is x

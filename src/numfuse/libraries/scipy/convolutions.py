@@ -39,7 +39,8 @@ _MODES = ("valid", "same", "full")  # In the order of SciPy's codes.
 _BOUNDARIES = {0: "constant", 4: "symmetric", 8: "wrap"}  # What `np.pad` calls those of its codes.
 
 cover(_PACKAGE, "oaconvolve", "convolve2d", "correlate2d")
-cover("scipy._external.array_api_extra", "at")  # With which 1.18 adds up the overlaps.
+for _home in ("_lib", "_external"):  # With `at`, newer releases add up the overlaps.
+    cover(f"scipy.{_home}.array_api_extra", "at")
 
 
 def window_sums(

@@ -114,6 +114,11 @@ def _along(name: str, x: Any, kind: int, size: Dim, axis: int, norm: Any, orthog
     return np.moveaxis(found * factor if scaling else found, -1, axis)
 
 
+def _is_count(workers: Any) -> bool:
+    """Other negative numbers are counted back from the processors, and may be too low."""
+    return workers is None or (count := operator.index(workers)) > 0 or count == -1
+
+
 def _transform(
     name: str,
     /,
@@ -127,7 +132,7 @@ def _transform(
     orthogonalize: Any = None,
 ) -> Any:
     x, kind, orthogonalize = asarray(x), operator.index(type), static(orthogonalize)
-    if kind not in (1, 2, 3, 4) or norm not in FORWARD_SCALINGS or static(workers) == 0:
+    if kind not in (1, 2, 3, 4) or norm not in FORWARD_SCALINGS or not _is_count(workers):
         raise Unlowered
     s, axes = ([item] if item is not None and not np.iterable(item) else item for item in (s, axes))
     axes = range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes

@@ -98,6 +98,8 @@ def store(x: Any, output: Any, compute: Callable[[Any], Value], is_exact: bool =
         raise Unlowered
     if not (is_whole or output.dtype.char in "fd"):
         raise Unlowered
+    if x.cell is output.cell and (x.offset, x.byte_strides) != (output.offset, output.byte_strides):
+        raise Unlowered  # SciPy may then read lines that it has written.
 
     def run() -> None:
         found = compute(converted(x, FLOAT64))

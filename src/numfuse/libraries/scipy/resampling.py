@@ -121,6 +121,8 @@ def _taps(x: Any, size: Any, order: int, mode: str) -> list[tuple[Any, Any, Any]
     """Along one axis: each coefficient's index, its weight, and whether it is in the array."""
     x = _folded(x, size, mode) + (0 if order % 2 else 0.5)
     knot, taps = np.floor(x), []
+    if order == 1 and mode == "constant":  # The last sample then has the slope from inside.
+        knot = np.where(x == size - 1, knot - 1, knot)
     for at, weight in enumerate(_weights(x - knot, order)):
         place = knot + (at - order // 2)
         place = _folded(place, size, "mirror" if mode in ("constant", "wrap") else mode)
