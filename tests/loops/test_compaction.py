@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from backends.c import callers
 from harness import agree, check
+from robustness.test_interrupts import interrupted
 
 import numfuse as nf
 from numfuse.backends.cpu.backend import CPU
@@ -136,3 +138,25 @@ def test_sizes_that_are_known_only_at_run_time(function, name):
     for size in (0, 1, 31, 1024, 1025, 3000):
         agree(fast, function, uniform(size), 70, exact=True)
         agree(fast, function, uniform(2 * size)[::2], 70, exact=True)
+
+
+def test_ctrl_c_stops_a_loop_that_never_settles():
+    @nf.jit(backend=Uncached(), strict=True)
+    def count_down(n, steps):
+        while (n != 0).any():
+            live = n != 0
+            n[live] -= 1
+            steps += live
+
+    n, steps = np.arange(200), np.zeros(200, int)
+    assert "tiles" in count_down.lower(n, steps).as_text("loops")
+    count_down(n.copy(), steps.copy())
+    n[0] = -1
+    with interrupted():
+        count_down(n, steps)
+    assert n[0] < -1 and (n + steps == [-1, *range(1, 200)]).all()
+
+
+@pytest.mark.system
+def test_an_export_has_tiles_too():
+    callers.check(escape_times, uniform(2100), np.int64(50), exact=True, threads=2)

@@ -1,8 +1,12 @@
 """Many passes on one tile at a time give the very bits that whole passes do."""
 
+import types
+
 import numpy as np
 import pytest
+from backends.c import callers
 from harness import agree, check
+from robustness.test_interrupts import interrupted
 
 import numfuse as nf
 from numfuse.backends.codegen.emission import lower_for
@@ -133,3 +137,25 @@ def test_reports_describe_the_loop_as_it_was_written():
     fast = nf.jit(diffuse, backend=ThreeBands())
     costs = fast.lower(uniform(131, 140), 10).cost_analysis()
     assert costs.is_exact and costs.flops == 10 * 4 * 129 * 138
+
+
+def test_ctrl_c_leaves_a_whole_number_of_passes():
+    @nf.jit(backend=ThreeBands(), strict=True)
+    def climb(u, clock, steps):
+        for _ in range(steps):
+            u[:-1] = np.maximum(u[:-1], u[1:]) + 1
+            u[-1] += 1
+            clock.now += 1.0
+
+    u, clock = np.zeros(5000), types.SimpleNamespace(now=0.0)
+    assert "tiles" in climb.lower(u, clock, 5).as_text("loops")
+    climb(u, clock, 5)
+    with interrupted():
+        climb(u, clock, 10**15)
+    assert clock.now > 5 and (u == clock.now).all()
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("axes", [None, {"u": {0: "rows", 1: "columns"}}])
+def test_an_export_has_tiles_too(axes):
+    callers.check(diffuse, uniform(131, 140), np.int64(9), exact=True, dynamic_axes=axes, threads=2)
