@@ -106,17 +106,36 @@ def revived(x, limit):
     return x
 
 
+def counted(x, limit):
+    halvings = np.zeros(len(x), int)
+    for _ in range(limit):
+        large = x > 1e-3
+        if np.count_nonzero(large) == 0:
+            break
+        x = np.where(large, x / 2, x)
+        halvings += large
+    return x, halvings
+
+
+def until_few_are_left(x, limit):
+    while (x > 1e-3).sum() > 3:
+        x = np.where(x > 1e-3, x / 2, x)
+    return x + limit
+
+
 def cases():
     def thorough(*values):
         return pytest.param(*values, marks=pytest.mark.thorough)
 
     yield escape_times, [uniform(2100)], True
-    yield on_a_grid, [uniform(45), uniform(50)], True
+    yield thorough(on_a_grid, [uniform(45), uniform(50)], True)
     yield hailstones, [np.arange(1, 1500)], True
-    yield clamped, [uniform(1100).astype(np.float32)], True
-    yield in_place, [uniform(30, 70)], True
+    yield thorough(clamped, [uniform(1100).astype(np.float32)], True)
+    yield thorough(in_place, [uniform(30, 70)], True)
     yield all_move_until_the_last_is_done, [uniform(100)[4:]], False
     yield thorough(hailstones, [np.arange(100) % 20 + 1], True)
+    yield thorough(counted, [uniform(1200)], True)
+    yield thorough(until_few_are_left, [uniform(300)], False)
     yield thorough(chased, [np.arange(2000) * 9 // 10], True)
     yield thorough(woken_by_the_counter, [uniform(300)], False)
     yield thorough(revived, [uniform(300)[4:]], False)

@@ -64,8 +64,8 @@ def rows_that_meet(a, x, y):
 
 
 def cases():
-    yield from ((normal_equations, True), (descent, True), (waits_for_a_total, False))
-    for function in (both_sides, as_sums, several_vectors, updated):
+    yield from ((descent, True), (waits_for_a_total, False))
+    for function in (normal_equations, both_sides, as_sums, several_vectors, updated):
         yield pytest.param(function, True, marks=pytest.mark.thorough)
     yield pytest.param(rows_that_meet, None, marks=pytest.mark.thorough)
 

@@ -58,7 +58,7 @@ def counted(keys):
     return counts
 
 
-@pytest.mark.parametrize("work", [1, 1 << 30])
+@pytest.mark.parametrize("work", [pytest.param(1, marks=pytest.mark.thorough), 1 << 30])
 def test_tiles_have_their_own_temporaries_and_partials(work):
     arguments = whole_numbers(9, 40, 64), whole_numbers(64, 50)
     fast = check(projected, *arguments, backends=[Tiled((41, 50), work)], exact=True)
@@ -66,7 +66,7 @@ def test_tiles_have_their_own_temporaries_and_partials(work):
     assert "tiles" in text and "private" in text and "matmul" in text
 
 
-@pytest.mark.parametrize("work", [1, 1 << 30])
+@pytest.mark.parametrize("work", [pytest.param(1, marks=pytest.mark.thorough), 1 << 30])
 def test_a_check_in_a_tile_raises(work):
     keys, backend = whole_numbers(30, 100).astype(int), Tiled((7,), work)
     fast = check(counted, keys, backends=[backend], exact=True)

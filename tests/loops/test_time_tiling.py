@@ -93,15 +93,25 @@ def recorded(rain, steps):
     return flow
 
 
+def until_a_time(u, steps):
+    now = 0.0
+    while now < steps / 3:
+        edged = np.pad(u, 1, mode="edge")
+        u = 0.25 * (edged[2:, 1:-1] + edged[:-2, 1:-1] + edged[1:-1, 2:]) + now
+        now += 0.3
+    return u, now
+
+
 def cases():
     thorough = pytest.mark.thorough
     yield diffuse, [uniform(131, 140)]
     yield leapfrog, [uniform(3001)]
-    yield staggered, [uniform(202, 9), uniform(201, 9), uniform(7)]
+    yield pytest.param(staggered, [uniform(202, 9), uniform(201, 9), uniform(7)], marks=thorough)
     yield on_a_ring, [uniform(12001, 3), uniform(12001, 3) / 2]
-    yield recorded, [uniform(11, 2500)]
+    yield pytest.param(recorded, [uniform(11, 2500)], marks=thorough)
     yield pytest.param(on_a_ring, [uniform(40003), uniform(40003) / 2], marks=thorough)
     yield pytest.param(with_walls, [uniform(300, 12), uniform(300, 12) / 9], marks=thorough)
+    yield pytest.param(until_a_time, [uniform(200, 170)], marks=thorough)
     yield pytest.param(two_buffers, [uniform(100, 5, 6)], marks=thorough)
     yield pytest.param(along_columns, [uniform(2, 3000)], marks=thorough)
 
@@ -121,6 +131,14 @@ def test_sizes_that_are_known_only_at_run_time():
     assert "tiles" in fast.lower(uniform(9, 9), 7).as_text("loops")
     for shape in ((0, 4), (2, 900), (59, 30), (60, 30), (200, 2), (300, 0), (333, 21)):
         agree(fast, diffuse, uniform(1, *shape)[0], 7, exact=True)
+
+
+@pytest.mark.thorough
+def test_a_ring_of_run_time_size():
+    axes = {"u": {0: "n"}, "v": {0: "n"}}
+    fast = nf.jit(on_a_ring, backend=ThreeBands(), strict=True, dynamic_axes=axes)
+    for size in (0, 1, 2, 3, 700, 1001, 5003):
+        agree(fast, on_a_ring, *uniform(2, size), 11, exact=True)
 
 
 def test_rows_that_are_far_apart_are_left_alone():

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from numfuse.backends.codegen import tiling
 from numfuse.backends.codegen.flow import step_work
@@ -57,7 +57,8 @@ def share_loops(program: Program, target: Target) -> Program:
             return [step]
         if not isinstance(step, Repeat) or (private := _private(step, users)) is None:
             return None
-        shared = Tiles(*(getattr(step, at.name) for at in fields(Repeat)), private=tuple(private))
+        shared = Tiles(*(getattr(step, at.name) for at in fields(Repeat)))
+        shared = replace(shared, private=tuple(private))
         if rooms(shared, target) is None:
             return None
         _log.debug("threads share the loop at %s", step.origin and step.origin.location)

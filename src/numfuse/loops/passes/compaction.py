@@ -123,8 +123,9 @@ class _Compactor:
         # What is packed for each element: its state, and what it reads that no pass changes.
         self.packed = {Load(self.body.place(slot)): Slot(slot.dtype, _TILE) for slot in self.arrays}
         self.states = dict(zip(self.arrays, self.packed.values(), strict=True))
-        for node in filter(self._is_input, nodes):
-            self.packed[node] = Slot(node.dtype, _TILE)
+        for node in nodes:
+            if isinstance(node, Load) and self._is_input(node):
+                self.packed[node] = Slot(node.dtype, _TILE)
         # Other threads may own some elements of an argument, so only changes are stored to it.
         self.originals = {at: Slot(at.dtype, _TILE) for at in self.arrays if at.is_shared}
         self.list, self.flags = Slot(INDEX, _TILE), Slot(BOOL, _TILE)
@@ -132,8 +133,8 @@ class _Compactor:
         self.total = Place(Slot(INDEX, 1), (), ())
         self.slowest = Place(Slot(INDEX, 1), (), ())  # The passes of a round with any true flag.
 
-    def _is_input(self, node: Expression) -> bool:
-        if not isinstance(node, Load) or node.operands or node.place.slot in self.arrays:
+    def _is_input(self, node: Load) -> bool:
+        if node.operands or node.place.slot in self.arrays:
             return False
         symbols = symbols_in([node])
         return self.body.element in symbols and self.loop.index not in symbols
@@ -285,7 +286,10 @@ class _Compactor:
                 Load(place(own[key])) if (key := (at.slot, at.offset)) in own else None
             )
         )
-        scalars = {self.body.element: Load(place(self.list)), self.loop.index: Position(number)}
+        scalars: dict[Symbol, Expression] = {
+            self.body.element: Load(place(self.list)),
+            self.loop.index: Position(number),
+        }
         rewriter = Rewriter(scalars=scalars)
         values = {self.states[slot]: value for slot, value in self.arrays.items()}
         values[self.flags] = self.is_active

@@ -17,7 +17,7 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Region, Value, values_in
 from numfuse.ir.shapes import unravel
-from numfuse.ir.types import BOOL, INDEX_SCALAR, ArrayType
+from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR, ArrayType
 from numfuse.loops.ir.expressions import (
     Apply,
     Expression,
@@ -29,6 +29,8 @@ from numfuse.loops.ir.expressions import (
     Scalar,
     Slot,
     negated,
+    ordered,
+    symbols_in,
 )
 from numfuse.loops.ir.kept import choose
 from numfuse.loops.ir.program import (
@@ -49,7 +51,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.dependence import defined_in
 from numfuse.loops.passes.rewriting import require
-from numfuse.ops.elementwise import Elementwise, Select
+from numfuse.ops.elementwise import Cast, Elementwise, Select
 
 _MOST_STEPS = 64
 _SMALL_NUMBER = 1 << 16
@@ -70,6 +72,7 @@ class PointwisePass:
         self.element.low, self.element.high = 0, self.size - 1
         self.some = Value(ArrayType((), BOOL), Region())
         self.flag: Expression | None = None
+        self._count = Value(INDEX_SCALAR, Region())
         changing = (step for step in steps if isinstance(step, Kernel | Swap))
         self._written = set().union(*map(written_slots, changing))
         self._arrays: dict[Slot, Expression] = {
@@ -86,6 +89,8 @@ class PointwisePass:
         require(all(slot in self._arrays for slot in carried), _MIXES)
         self.arrays = {slot: self._arrays[slot] for slot in carried}
         require(self._unread.isdisjoint(self.arrays.values()), "an array may have another size")
+        results = ordered([*self.arrays.values(), *self.scalars])
+        require(self._count not in symbols_in(results), _MIXES)
         self.counters = self._counters(loop)
         require(all(map(self._is_sure, self._checks)), "it has checks")
 
@@ -113,7 +118,7 @@ class PointwisePass:
     def _step(self, step: Step) -> None:
         match step:
             case Assign(value, expression):
-                self._scalars[value] = self._rewriter().expression(expression)
+                self._scalars[value] = self._tested(self._rewriter().expression(expression))
             case Kernel(nests):
                 for nest in nests:
                     self._nest(nest)
@@ -150,9 +155,29 @@ class PointwisePass:
         if store.combine == "bitwise_or" and store.value.dtype == BOOL:
             self.flag = store.value
             return Scalar(self.some)
+        match store:
+            case Store(combine="add", value=Apply(op=Cast(), operands=[flag])):
+                require(flag.dtype == BOOL and store.value.dtype == INDEX, _MIXES)
+                self.flag = flag
+                return Scalar(self._count)
         require(store.combine == "bitwise_and" and store.value.dtype == BOOL, _MIXES)
         self.flag = negated(store.value)
         return negated(Scalar(self.some))
+
+    def _tested(self, expression: Expression) -> Expression:
+        """A count of the true flags may only be compared with zero."""
+        match expression:
+            case Apply(op=Elementwise(name), operands=[first, Literal(value=0)]):
+                if name in ("equal", "less_equal") and _is_scalar(first, self._count):
+                    return negated(Scalar(self.some))
+                if name == "not_equal" and _is_scalar(first, self._count):
+                    return Scalar(self.some)
+            case Apply(op=Elementwise("less"), operands=[Literal(value=0), last]):
+                if _is_scalar(last, self._count):
+                    return Scalar(self.some)
+            case Apply(op=Cast(), operands=[first]) if _is_scalar(first, self._count):
+                return Scalar(self.some) if expression.dtype == BOOL else expression
+        return expression
 
     def _branch(self, branch: Branch) -> None:
         condition, before = self._rewriter().expression(branch.condition), self._arrays

@@ -18,6 +18,7 @@ from dataclasses import replace
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Region, Value, values_in
+from numfuse.ir.types import BOOL, ArrayType
 from numfuse.loops.ir.expressions import Expression, Position, Scalar, Slot
 from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import Assign, Block, Repeat, Reserve, Step, Swap
@@ -62,6 +63,26 @@ class Rounds:
         self.first = named(self._index.dim * length, 0, loop.count - 1, self._head)
         self.passes = named(dims.minimum(length, loop.count - self.first), 1, length, self._head)
         self.carried = copies_of(loop.carried)  # At the start of a round.
+
+    def rehearse(self, scalars: Sequence[Step]) -> Expression:
+        """Shorten the last round, if these scalar steps alone end the loop. Gives the condition."""
+        number, loop = counter(self.passes), self._loop
+        trial = self.repeat(number, self.passes, scalars)
+        more = Value(ArrayType((), BOOL), Region()), counter(self.passes + 1)
+        *_, goes_on, count = results = copies_of([*loop.carried, *more])
+        count.low, count.high = 1, self.passes
+        yielded = [*loop.body.scalars, loop.body.scalars[0], Position(number.dim + 1)]
+        self._head.append(
+            replace(
+                trial,
+                initial=(*trial.initial, ALWAYS, Position(0)),
+                carried=(*loop.carried, *more),
+                body=Block(trial.body.steps, yielded),
+                results=results,
+            )
+        )
+        self.passes = count.dim
+        return Scalar(goes_on)
 
     def repeat(self, number: Value, count: Dim, steps: Sequence[Step]) -> Repeat:
         """The round's first passes, with other steps, which define the body's scalars too."""

@@ -196,6 +196,6 @@ def _uses(values: list[Expression], index: Value) -> list[Expression]:
         inner = [found[operand] for operand in node.operands]
         if isinstance(node, Apply) and isinstance(node.op, Select):
             inner[1:] = [choose(node.operands[0], *inner[1:])]
-        own = ALWAYS if index in symbols_in([node]) else NEVER
+        own: Expression = ALWAYS if index in symbols_in([node]) else NEVER
         found[node] = functools.reduce(functools.partial(combined, "bitwise_or"), inner, own)
     return [found[value] for value in values]

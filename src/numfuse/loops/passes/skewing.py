@@ -129,6 +129,7 @@ def _without_loaded_scalars(loop: Repeat, written: set[Slot]) -> list[Step]:
         )
         steps.append(step)
     require(loaded.keys().isdisjoint(symbols_in(ordered(loop.body.scalars))), _LOADED)
+    require(written.isdisjoint(place.slot for place in loads_in(loop.body.scalars)), _LOADED)
     return steps
 
 
@@ -136,7 +137,7 @@ class Skewing:
     def __init__(self, loop: Repeat) -> None:
         steps = loop.body.steps
         is_plain = all(isinstance(step, Assign | Kernel | Reserve | Swap) for step in steps)
-        require(is_plain and loop.runs_through, "its body is not just kernels")
+        require(is_plain, "its body is not just kernels")
         self.varying = defined_in(loop)
         scratch = {slot for step in steps if isinstance(step, Kernel) for slot in step.scratch}
         changing = (step for step in steps if not isinstance(step, Assign))

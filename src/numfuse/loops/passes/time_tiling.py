@@ -19,6 +19,7 @@ passes never mix rows, the skew is 0 and there is no second phase.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -28,10 +29,19 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import values_in
 from numfuse.ir.shapes import at_most, ceiling
 from numfuse.ir.sizes import follow_inputs, guess
-from numfuse.loops.ir.expressions import Scalar, Slot
+from numfuse.loops.ir.expressions import (
+    Expression,
+    Scalar,
+    Slot,
+    combined,
+    loads_in,
+    ordered,
+    symbols_in,
+)
 from numfuse.loops.ir.kept import ALWAYS
-from numfuse.loops.ir.program import Block, Branch, Program, Repeat, Step, Swap, Tiles
+from numfuse.loops.ir.program import Assign, Block, Branch, Program, Repeat, Step, Swap, Tiles
 from numfuse.loops.ir.tiles import Reordered, counter, cut, is_less, named, plain_loop, tile_step
+from numfuse.loops.passes.dependence import defined_in
 from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
 from numfuse.loops.passes.rounds import Rounds, copies_of, hoisted_reserves
 from numfuse.loops.passes.skewing import Part, Skewing
@@ -54,11 +64,29 @@ def tile_passes(program: Program, threads: int) -> Program:
     return rewrite_steps(program, rule)
 
 
+def _usual_path(loop: Repeat) -> tuple[Repeat, list[Expression]]:
+    """The loop without the scalar loops that replace kernels on short axes, and when they do."""
+    steps: list[Step] = []
+    conditions = []
+    for step in loop.body.steps:
+        match step:
+            case Branch(condition, (Block([Repeat(is_indivisible=True)]), usual), ()) if (
+                not loads_in([condition])
+                and defined_in(loop).isdisjoint(symbols_in(ordered([condition])))
+            ):
+                steps += usual.steps
+                conditions.append(condition)
+            case _:
+                steps.append(step)
+    return replace(loop, body=Block(steps, loop.body.scalars)), conditions
+
+
 class _Tiler:
     def __init__(self, loop: Repeat, threads: int) -> None:
         require(not at_most(loop.count, _FEWEST_PASSES - 1), "it is short")
-        self.loop, self.threads = loop, threads
-        self.plan = plan = Skewing(loop)
+        self.whole, self.threads = loop, threads
+        self.loop, self.exceptions = _usual_path(loop)
+        self.plan = plan = Skewing(self.loop)
         self.work = sum(nest.work for part in plan.parts for nest in part.kernel.nests)
         # Rows that are single elements move by whole lines, so that vectors stay aligned.
         written = (at for part in plan.parts for at in part.places if at.slot in plan.written)
@@ -102,15 +130,24 @@ class _Tiler:
         each = dims.minimum(rows // (self.threads * dims.maximum(4 * triangle, width)), _BANDS)
         bands = self.threads * dims.maximum(each, 1) if self.threads > 1 else 1
         tiled = self._rounds(length, named(bands, 1, None, ahead), width)
-        if isinstance(spare, int):
+        if isinstance(spare, int) and not self.exceptions:
             return [*ahead, tiled]
-        versions = (replace(at, results=copies_of(loop.results)) for at in (loop, tiled))
+        versions = (replace(at, results=copies_of(loop.results)) for at in (self.whole, tiled))
         plain, large = (Block([at], list(map(Scalar, at.results))) for at in versions)
         large.steps[:0] = ahead
-        return [Branch(is_less(spare, 0), (plain, large), loop.results)]
+        either = functools.partial(combined, "bitwise_or")
+        return [
+            Branch(
+                functools.reduce(either, self.exceptions, is_less(spare, 0)),
+                (plain, large),
+                loop.results,
+            )
+        ]
 
     def _rounds(self, length: Dim, bands: Dim, width: Dim) -> Repeat:
         rounds, phase = Rounds(self.loop, length), counter(2)
+        assigns = [step for step in self.plan.steps if isinstance(step, Assign)]
+        goes_on = ALWAYS if self.loop.runs_through else rounds.rehearse(assigns)
         second = phase.dim if self.mixes_rows else 0
         count = bands + (0 if self.plan.wraps else second)
         band = counter(count)
@@ -122,7 +159,7 @@ class _Tiler:
         advance = rounds.repeat(counter(rounds.passes), rounds.passes, scalars)
         steps += [advance] if self.loop.carried or self.plan.turns > 1 else []
         return rounds.loop(
-            [*hoisted_reserves(self.loop), *steps], [ALWAYS, *map(Scalar, advance.results)]
+            [*hoisted_reserves(self.loop), *steps], [goes_on, *map(Scalar, advance.results)]
         )
 
     def _band(self, rounds: Rounds, band: Dim, bands: Dim, second: Dim, width: Dim) -> list[Step]:
