@@ -1,7 +1,7 @@
 """Drops the overflow checks of integers that only count.
 
 `hits += 1` is checked, since Python's ints do not wrap. But if `hits` starts as a small constant,
-and gets nothing other than such steps, it would take a processor many years to overflow. Without
+and gets nothing other than such steps, no run lasts long enough for it to overflow. Without
 the check its loop can run in vectors and threads.
 """
 

@@ -51,6 +51,7 @@ from numfuse.loops.ir.program import (
 from numfuse.loops.ir.tiles import counter, named, tile_step
 from numfuse.loops.passes import lane_costs
 from numfuse.loops.passes.accumulations import Accumulation, Term, combiner, terms_of
+from numfuse.loops.passes.copying import Copier
 from numfuse.loops.passes.dependence import are_distinct, defined_in
 from numfuse.loops.passes.fission import (
     Lateness,
@@ -194,7 +195,7 @@ def _in_tiles(loop: Repeat, temporaries: Temporaries, fast_math: bool) -> list[S
         is_steady = place.shape == shapes[place.slot] != (0,)
         require(is_steady and inner.isdisjoint(values_in(place.shape)), "a total changes its shape")
         require(not (place.slot.is_shared or place.slot.layout), "a total is the caller's")
-    reused = (slot for slot in private if slot in loop.slots)
+    reused = {slot: replace(slot) for slot in private if slot in loop.slots}
     require(all(slot.size is not None for slot in reused), "a temporary has its room from outside")
     lateness = Lateness(loop, [*loop.carried, *contested])
     inner_loops = (step for step in walk(loop.body) if isinstance(step, Repeat))
@@ -217,6 +218,14 @@ def _in_tiles(loop: Repeat, temporaries: Temporaries, fast_math: bool) -> list[S
     )
     require(count != 1, "its totals are large")
     reductions = [Reduction(slot, shape, kinds[slot]) for slot, shape in shapes.items()]
+    if reused:  # The tiles' own copies are not the array that the steps outside see.
+        moving = Rewriter(move=lambda at: replace(at, slot=reused.get(at.slot, at.slot)))
+        body = Copier(moving, reused).block(loop.body)
+        slots = tuple(slot for slot in loop.slots if slot not in reused)
+        loop, private = (
+            replace(loop, body=body, slots=slots),
+            [reused.get(at, at) for at in private],
+        )
     return _tiles(loop, count, work, private, reductions, [kinds[at] for at in loop.carried])
 
 
