@@ -138,7 +138,7 @@ def test_groups_that_are_compacted_or_written(is_listed):
 @pytest.mark.parametrize("fast_math", [False, True])
 def test_a_mask_as_a_factor(fast_math):
     def sums(x, labels):
-        return np.array([((labels == k)[:, None] * x).sum(axis=0) for k in range(9)])
+        return np.array([((labels == k)[:, None] * x).sum(axis=0) for k in range(40)])
 
     x, labels = rng.random((300, 2)), rng.integers(0, 10, 300)
     x[0, 0] = 1 if fast_math else np.inf
