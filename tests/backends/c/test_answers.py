@@ -259,6 +259,27 @@ def test_lapack_is_called_by_its_standard_symbols(dtype):
         exported(lambda a: np.linalg.inv(a), np.eye(9))([np.zeros((9, 9))])
 
 
+@arm_if_thorough
+def test_stacks_of_small_systems_need_no_lapack(machine):
+    def systems(a, b):
+        definite = a @ a.mT + np.eye(7)
+        return np.linalg.solve(definite, b), np.linalg.det(definite), np.linalg.cholesky(definite)
+
+    axes = {"a": {0: "n"}, "b": {0: "n"}}
+    caller = check(systems, normal(21, 7, 7), normal(21, 7, 2), machine=machine, dynamic_axes=axes)
+    assert "LAPACK" not in caller.header
+    compare(caller, systems, normal(3, 7, 7), normal(3, 7, 2))
+
+
+def test_small_spectra_and_covariances():
+    def spectra(a, x):
+        return np.linalg.eigvalsh(a), np.linalg.svdvals(a), np.cov(x.T)
+
+    a = normal(50, 3, 3)
+    a[7] = 0
+    check(spectra, a, normal(5000, 40))
+
+
 @pytest.mark.thorough
 def test_lapack_with_dynamic_sizes():
     axes = {"a": {0: "n", 1: "n"}, "wide": {0: "n", 1: "m"}}

@@ -273,7 +273,7 @@ class _Operand:
         numbers = unravel(number, self.counts)
         for (axis, block), count, at in zip(self.blocks.items(), self.counts, numbers, strict=True):
             cuts[axis] = _cut(maker.sizes[axis], block, tiles.named(at, 0, count - 1, steps))
-        axes = [axis + cut.start for axis, cut in zip(axes_of(cuts), cuts, strict=True)]
+        axes = [axis + cut.start for axis, cut in zip(axes_of(maker.sizes), cuts, strict=True)]
         value = Rewriter(axes).expression(maker.stores[0].value)
         store = replace(maker.stores[0], place=Place.flat(buffer, dense(self.shape)), value=value)
         steps.append(Kernel((Nest(tuple(cut.length for cut in cuts), (store,)),)))

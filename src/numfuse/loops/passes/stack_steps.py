@@ -143,7 +143,8 @@ def _as_choice(place: Place) -> Expression | None:
         return None
 
     def element(at: int) -> Expression:
-        index = tuple(dims.substitute(entry, {symbol: at}.get) for entry in place.index)
+        meaning: dict[dims.Symbol, Dim] = {symbol: at}
+        index = tuple(dims.substitute(entry, meaning.get) for entry in place.index)
         return Load(replace(place, index=index))
 
     def choose(otherwise: Expression, at: int) -> Expression:

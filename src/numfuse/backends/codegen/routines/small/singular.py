@@ -36,7 +36,8 @@ class _Bidiagonal:
         self.items, self.doubts, self.side = items, doubts, diagonal.side
         self.diagonal, self.above = diagonal, items.local(self.side)
         self.bases = [items.local(self.side, self.side) for _ in range(2 * doubts.has_signs)]
-        self.left, self.right = self.bases or (None, None)
+        self.left: Array | None = self.bases[0] if self.bases else None
+        self.right: Array | None = self.bases[1] if self.bases else None
 
     def reduce(self, work: Array) -> tuple[Reflections, Reflections]:
         items, side = self.items, self.side
