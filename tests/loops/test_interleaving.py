@@ -42,7 +42,7 @@ def systems(a, b):
     [
         ((3, 23), 3, "f4"),
         ((1001,), 5, "f8"),
-        pytest.param((7,), 2, "c16", marks=thorough),
+        pytest.param((17,), 2, "c16", marks=thorough),
         pytest.param((19,), 7, "c8", marks=thorough),
         pytest.param((64,), 16, "f8", marks=thorough),
         pytest.param((40,), 1, "f8", marks=thorough),

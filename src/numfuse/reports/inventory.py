@@ -30,6 +30,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.ir.tiles import as_written
+from numfuse.loops.passes.interleaving import Interleave
 from numfuse.loops.pipeline import lower
 from numfuse.ops.reductions import MatMul
 from numfuse.reports.subject import Subject, parameter_names
@@ -265,6 +266,8 @@ class Inventory:
                 if entry.kind is Kind.COPY and _stores_changes(entry.step):
                     return f"copy of changes to the caller's {self.shape(sizes)}"
                 return f"{what} over {self.shape(sizes)}"
+            case RoutineCall(Interleave(is_undone), _, _, (_, shape)):
+                return f"copy {'from' if is_undone else 'to'} interleaved {self.shape(shape)}"
             case RoutineCall(_, count, _, shapes):
                 return f"{listed} of {self.shape(shapes[0] if count == 1 else (count, *shapes[0]))}"
             case Callback():

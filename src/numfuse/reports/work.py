@@ -30,6 +30,7 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.program import Assign, Callback, Kernel, Nest, Product, RoutineCall, Step
+from numfuse.loops.passes.interleaving import Interleave
 from numfuse.ops import factorisations
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.fourier import Fourier
@@ -83,6 +84,8 @@ def work_of(step: Step, resolve: Callable[[Dim], Dim]) -> Work:
             _drop_registers(work)
         case Product():
             _add_product(work, step)
+        case RoutineCall(Interleave(is_undone), _, (rows, _), (_, shape)):
+            (work.writes if is_undone else work.reads)[rows] = dims.product(shape)
         case RoutineCall(_, count, slots, shapes):
             operands = len(step.origin.operands) if step.origin else 1
             for position, (slot, shape) in enumerate(zip(slots, shapes, strict=True)):
@@ -147,6 +150,7 @@ def _add_nest(work: Work, nest: Nest) -> None:
 def _add_product(work: Work, step: Product) -> None:
     *batch, rows, columns = step.shape
     terms = dims.product(step.shape) * step.depth
+    terms = terms // 2 if step.is_triangle else terms
     work.compute("multiply", step.result.dtype, 2 * terms)
     work.charge(step.origin, terms)
     left = Access(step.left, (*batch, rows, step.depth))

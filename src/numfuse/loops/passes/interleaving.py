@@ -59,7 +59,7 @@ from numfuse.loops.passes.stack_steps import LONGEST_WINDOW, Rows, Use, parts_of
 from numfuse.ops.routines import Routine
 
 _log = logging.getLogger(__name__)
-_FEWEST_ITEMS = 6
+_FEWEST_ITEMS = 16
 _LONGEST_PRODUCT = 16  # A product with a longer side has rows that fill vectors.
 _MOST_LEADING = 24  # The steps before a factorisation that may join it.
 _MOST_STEPS = 160
@@ -133,7 +133,7 @@ def _stack_size(step: Step, is_small: Callable[[RoutineCall], bool]) -> Dim | No
     boxes += [nest.sizes for nest in nests_of(step) if _is_product(nest)]
     for sizes in boxes:
         if all(isinstance(size, int) and size <= _LONGEST_PRODUCT for size in sizes[-3:]):
-            if guess(count := dims.product(sizes[:-3])) >= 4 * _FEWEST_ITEMS:
+            if guess(count := dims.product(sizes[:-3])) >= 2 * _FEWEST_ITEMS:
                 return count
     return None
 

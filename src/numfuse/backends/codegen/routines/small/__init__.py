@@ -70,8 +70,10 @@ def is_small(step: RoutineCall) -> bool:
 
 
 def repays_code(step: RoutineCall, is_in_loop: bool) -> bool:
-    """The orthogonal methods are slow to compile, so LAPACK keeps a lone matrix."""
-    return step.count != 1 or is_in_loop or isinstance(step.op, LU | Cholesky | TriangularSolve)
+    """LAPACK keeps a lone matrix that it would have to referee, which saves compiling both."""
+    if step.count != 1 or is_in_loop or isinstance(step.op, TriangularSolve):
+        return True
+    return at_most(step.item_shapes[0][0], _UNREFEREED.get(type(step.op), 0))
 
 
 def emit(
