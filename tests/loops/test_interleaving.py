@@ -74,6 +74,7 @@ def test_a_chain_stores_only_its_results():
     assert fast.lower(*arguments).cost_analysis().temp_bytes < 12 * 999
 
 
+@thorough
 def test_run_time_counts_and_strides():
     def changes(a, b):
         return linalg.solve(a[1:], b[1:] - b[:-1]) * np.arange(len(a) - 1)[:, None, None]
@@ -149,6 +150,7 @@ def test_singular_vectors_and_qr_have_numpys_signs(shape):
     agree(fast, factors, a)
 
 
+@thorough
 def test_one_matrix_in_each_iteration():
     def each(a, b):
         out = np.empty_like(b)

@@ -84,7 +84,7 @@ def test_an_image_that_changes_before_the_product_is_copied_in_time():
     ("rows", "columns", "dtype"),
     [
         (3001, 70, "f8"),
-        (170, 431, "f8"),
+        pytest.param(170, 431, "f8", marks=thorough),
         pytest.param(30011, 7, "f4", marks=thorough),
         pytest.param(700, 1111, "f4", marks=thorough),
     ],
@@ -98,6 +98,15 @@ def test_symmetric_products(rows, columns, dtype):
     assert columns < 32 or fast.lower(a, a.T.copy()).as_text("loops").count("triangle") == 2
     a = np.sin(a + np.arange(columns, dtype=dtype))
     assert all(np.array_equal(found, found.T) for found in fast(a, a.T.copy()))
+
+
+def test_a_product_of_few_terms_is_not_stored():
+    def nearest(rays, centres):
+        return np.abs(rays @ centres.T).min(axis=1), rays @ centres[:3]
+
+    rays, centres = whole(300, 3), whole(200, 3)
+    fast = check(nearest, rays, centres, backends=["cpu"], exact=True)
+    assert fast.lower(rays, centres).cost_analysis().temp_bytes < 8 * 300 * 20
 
 
 def test_a_covariance_stores_no_centred_copy():
