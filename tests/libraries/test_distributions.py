@@ -85,6 +85,19 @@ def test_gradients_in_every_parameter(name):
     assert_gradient(total, np.array(given, float))
 
 
+def test_bad_parameters_never_reach_scipys_loops():
+    def calls(k, n, p):
+        return (
+            stats.nbinom.pmf(k, n, p),
+            stats.nbinom.ppf(0.3, n, p),
+            stats.hypergeom.sf(k, 9, n, 4),
+        )
+
+    n, p = np.array([[0.001], [3], [np.nan], [-1]]), np.array([[[0.0]], [[0.5]], [[-2]]])
+    if not univariate._has_early_quantiles():
+        check(calls, POINTS, n, p, **INTERPRETED)
+
+
 def hierarchical(theta, y, counts):
     prior = stats.halfcauchy.logpdf(theta[1], scale=5) + stats.gamma(2, scale=3).logpdf(theta[2])
     spread = stats.t.logpdf(y, theta[2], theta[0], theta[1]).sum() + SLAB.logpdf(theta[0])

@@ -149,6 +149,11 @@ def test_kinds_of_derivative(name):
     assert_slopes(name, 1)
 
 
+def test_slopes_at_the_ends_of_a_range():
+    x = np.array([-np.inf, 0, np.nan])
+    np.testing.assert_array_equal(interpreted(slope_of(special.exprel))(x), [0, 0.5, np.nan])
+
+
 def test_gradients_are_batched_and_keep_their_dtype():
     def f(x):
         return special.gammainc(x, 2 * x) * special.i0e(x)

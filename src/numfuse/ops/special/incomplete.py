@@ -20,8 +20,11 @@ _TOLERANCE = 1e-14
 _MOST_PAIRS = 100_000  # Of terms. The number needed grows as the root of the shape.
 
 
-def _logarithmic_slope(pair: Callable[[Term], tuple[Term, Term]], like: Term) -> Term:
-    """By Lentz's method. `pair(m)` gives the terms `d[2 m + 1]` and `d[2 m + 2]`."""
+def _logarithmic_slope(pair: Callable[[Term], tuple[Term, Term]], tail: Term) -> Term:
+    """By Lentz's method. `pair(m)` gives the terms `d[2 m + 1]` and `d[2 m + 2]`.
+
+    Where the tail is NaN or 0 the fraction is not needed, and might never settle.
+    """
 
     def step(index: Value, *state: Value) -> Sequence[Value]:
         upper, lower, total, is_open = map(Term, state)
@@ -35,8 +38,9 @@ def _logarithmic_slope(pair: Callable[[Term], tuple[Term, Term]], like: Term) ->
         goes_on = build.reduce("bitwise_or", is_open.value)
         return [goes_on, upper.value, lower.value, total.value, is_open.value]
 
-    shape = like.value.shape
-    start = [build.broadcast(build.constant(item), shape) for item in (1 + 0j, 0j, 0.0, True)]
+    shape = tail.value.shape
+    start = [build.broadcast(build.constant(item), shape) for item in (1 + 0j, 0j, 0.0)]
+    start.append((abs(tail) > 0).value)
     *_, total, is_open = map(Term, build.repeat_while(_MOST_PAIRS, start, step))
     return where(is_open, math.nan, total)
 
@@ -55,8 +59,9 @@ def gamma_slope(a: Term, x: Term) -> Term:
         odd = where(is_lower, -(moved + m) * x / ((level - 1) * level), (m + 1 - moved) / x)
         return odd, (m + 1) * where(is_lower, x / (level * (level + 1)), 1 / x)
 
-    slope = F.log(x) - F.psi(where(is_lower, a + 1, a)) + _logarithmic_slope(pair, x)
-    return _share(where(is_lower, F.gammainc(a, x), -F.gammaincc(a, x)), slope)
+    tail = where(is_lower, F.gammainc(a, x), -F.gammaincc(a, x))
+    slope = F.log(x) - F.psi(where(is_lower, a + 1, a))
+    return _share(tail, slope + _logarithmic_slope(pair, tail))
 
 
 def beta_slope(a: Term, b: Term, x: Term, rest: Term) -> Term:
@@ -69,6 +74,6 @@ def beta_slope(a: Term, b: Term, x: Term, rest: Term) -> Term:
         odd = -(p + m) * (p + q + m) * z / ((level - 1) * level)
         return odd, (m + 1) * (q - m - 1) * z / (level * (level + 1))
 
-    slope = F.log(x) + F.psi(a + b) - F.psi(where(is_lower, a + 1, a)) + _logarithmic_slope(pair, x)
     tail = F.betainc(F.real(p), F.real(q), z)
-    return _share(where(is_lower, tail, -tail), slope)
+    slope = F.log(x) + F.psi(a + b) - F.psi(where(is_lower, a + 1, a))
+    return _share(where(is_lower, tail, -tail), slope + _logarithmic_slope(pair, tail))

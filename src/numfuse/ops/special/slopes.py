@@ -90,14 +90,21 @@ def _scaled_airy(x: Term, ai: Term, aip: Term, bi: Term, bip: Term) -> list[Term
     return [aip + rate * ai, x * ai + rate * aip, bip - rate * bi, x * bi - rate * bip]
 
 
+def _near_zero(x: Term, series: Formula, closed: Term) -> Term:
+    """The closed form cancels there. The series sees nothing else, as it may not end for it."""
+    is_near = abs(x) < 0.25
+    return where(is_near, series(where(is_near, x, 0)), closed)
+
+
 def _complete_first(m: Term, rest: Term, k: Term) -> Term:
-    """Of `k = ellipk(m)`, with `rest = 1 - m`. The closed form cancels near 0."""
+    """Of `k = ellipk(m)`, with `rest = 1 - m`."""
     closed = (F.ellipe(m) - rest * k) / (2 * m * rest)
-    return where(abs(m) < 0.25, pi / 8 * F.hyp2f1(1.5, 1.5, 2.0, m), closed)
+    return _near_zero(m, lambda m: pi / 8 * F.hyp2f1(1.5, 1.5, 2.0, m), closed)
 
 
 def _complete_second(m: Term, e: Term) -> Term:
-    return where(abs(m) < 0.25, -pi / 8 * F.hyp2f1(0.5, 1.5, 2.0, m), (e - F.ellipk(m)) / (2 * m))
+    closed = (e - F.ellipk(m)) / (2 * m)
+    return _near_zero(m, lambda m: -pi / 8 * F.hyp2f1(0.5, 1.5, 2.0, m), closed)
 
 
 def _delta(angle: Term, m: Term) -> Any:
@@ -154,7 +161,12 @@ def _chebyshev_second(n: Term, x: Term, _: Term) -> Term:
 
 
 def _exprel(x: Term, *_: Term) -> Any:
-    return F.hyp1f1(2.0, 3.0, x) / 2
+    closed = (F.exp(x) - F.exprel(x)) / x
+    return _near_zero(x, lambda x: F.hyp1f1(2.0, 3.0, x) / 2, closed)
+
+
+def _box_cox(logarithm: Term, power: Term, y: Term) -> Term:
+    return where(F.isinf(logarithm), -y / power, logarithm**2 * _exprel(power * logarithm))
 
 
 # The tables are laid out by hand, so that each entry takes a line or two.
@@ -219,8 +231,8 @@ SLOPES: dict[str, Sequence[Formula | None]] = {
     "bei": [lambda x, y: F.beip(x)],
     "ker": [lambda x, y: F.kerp(x)],
     "kei": [lambda x, y: F.keip(x)],
-    "berp": [lambda x, y: -F.bei(x) - y / x],
-    "beip": [lambda x, y: F.ber(x) - y / x],
+    "berp": [lambda x, y: -F.bei(x) - _ratio(y, x)],
+    "beip": [lambda x, y: where(F.equal(x, 0), 0.5, F.ber(x) - y / x)],
     "kerp": [lambda x, y: -F.kei(x) - y / x],
     "keip": [lambda x, y: F.ker(x) - y / x],
     "airy": [lambda x, ai, aip, bi, bip: [aip, x * ai, bip, x * bi]],
@@ -284,12 +296,12 @@ SLOPES: dict[str, Sequence[Formula | None]] = {
     "xlog1py": [lambda x, z, y: F.log1p(z), lambda x, z, y: _ratio(x, 1 + z)],
     "rel_entr": [lambda p, q, y: F.log(p / q) + 1, lambda p, q, y: -_ratio(p, q)],
     "boxcox": [lambda x, power, y: x ** (power - 1),
-               lambda x, power, y: F.log(x) ** 2 * _exprel(power * F.log(x))],
+               lambda x, power, y: _box_cox(F.log(x), power, y)],
     "boxcox1p": [lambda x, power, y: (1 + x) ** (power - 1),
-                 lambda x, power, y: F.log1p(x) ** 2 * _exprel(power * F.log1p(x))],
+                 lambda x, power, y: _box_cox(F.log1p(x), power, y)],
 }
 EQUIVALENTS: dict[str, Formula] = {
-    "_factorial": lambda n: F.gamma(n + 1),
+    "_factorial": lambda n: where(n < 0, 0, F.gamma(n + 1)),
     "gammaincc": lambda a, x: -F.gammainc(a, x),
     "betaincc": lambda a, b, x: -F.betainc(a, b, x),
     "erfc": lambda x: -F.erf(x),

@@ -76,7 +76,8 @@ class _Call:
 
     def result(self) -> Any:
         self.bad = self.call(getattr, self.distribution, "badvalue")
-        self.is_valid = np.logical_and(self._ask("_argcheck", *self.shapes), self.scale > 0)
+        self.has_shapes = self._ask("_argcheck", *self.shapes)
+        self.is_valid = np.logical_and(self.has_shapes, self.scale > 0)
         self.low, self.high = self._ask("_get_support", *self.shapes)
         if self.name in _QUANTILES:
             return self._quantile(self.x)
@@ -90,9 +91,19 @@ class _Call:
     def _ask(self, name: str, *args: Any) -> Any:
         return self.call(self.call(getattr, self.distribution, name), *args)
 
+    def _harmless_shapes(self) -> list[Any]:
+        """SciPy's loops for distributions may raise for a bad shape, or never end.
+
+        A log density of its own needs none of them, and is faster if a scalar shape stays one.
+        """
+        formula = getattr(class_of(self.distribution), f"_{self.name}")
+        if self.name in ("logpdf", "logpmf") and not formula.__qualname__.startswith("rv_"):
+            return self.shapes
+        return [np.where(self.has_shapes, shape, shape.dtype.type(1)) for shape in self.shapes]
+
     def _formula(self, x: Any) -> Any:
         """As in SciPy, its operands are new arrays of one shape, with at least one axis."""
-        spread = np.broadcast_arrays(x, *self.shapes)
+        spread = np.broadcast_arrays(x, *self._harmless_shapes())
         operands = [self.call(np.array, item, order="C", ndmin=1) for item in spread]
         nodes = current_region().nodes
         start = len(nodes)
@@ -105,11 +116,11 @@ class _Call:
         return found if spread[0].ndim else found[0]
 
     def _density(self, x: Any) -> Any:
-        found = self._formula(x)
         if self.is_discrete:
             is_inside = (x >= self.low) & (x <= self.high) & self._ask("_nonzero", x, *self.shapes)
+            found = self._formula(np.where(is_inside, x, 0))
         else:
-            is_inside = self._ask("_support_mask", x, *self.shapes)
+            is_inside, found = self._ask("_support_mask", x, *self.shapes), self._formula(x)
             found = found - np.log(self.scale) if self.name == "logpdf" else found / self.scale
         return np.where(is_inside, found.astype(float), self.zero)
 
@@ -121,8 +132,8 @@ class _Call:
         else:
             is_below, is_inside = x <= self.low, self._ask("_open_support_mask", x, *self.shapes)
         is_past = is_below if self.name.endswith("sf") else x >= self.high
-        # SciPy's loops return at once from a NaN, where they might warn of another outsider.
-        found = self._formula(np.where(is_inside, x, math.nan) if x.dtype.kind == "f" else x)
+        # SciPy's loops return at once from a NaN, unless they take it for a count.
+        found = self._formula(np.where(is_inside, x, 0 if self.is_discrete else math.nan))
         return np.where(is_inside, found.astype(float), np.where(is_past, self.one, self.zero))
 
     def _quantile(self, q: Any) -> Any:
