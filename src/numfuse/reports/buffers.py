@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from numfuse.ir import dims
 from numfuse.loops.ir.expressions import Slot
-from numfuse.loops.ir.program import Program, Reserve, Tiles, walk
+from numfuse.loops.ir.program import Kernel, Program, Reserve, Tiles, walk
+from numfuse.loops.passes.buffers import Lifetime
 from numfuse.loops.passes.memory import Timeline
 from numfuse.reports.inventory import Entry, Inventory
 
@@ -26,7 +27,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Buffers:
-    """The arena comes first, then the blocks of run-time size, then what is borrowed."""
+    """The arena comes first, then blocks of run-time size, tiles' arrays and what is borrowed."""
 
     buffers: list[Buffer]
     total_bytes: int
@@ -44,10 +45,23 @@ def _moments(program: Program, entries: Sequence[Entry], timeline: Timeline) -> 
         yield moment
 
 
+def _private(program: Program) -> Iterator[tuple[int, list[Slot]]]:
+    """The id of each tile step, and its private arrays. One thread's copies are counted."""
+    for step in walk(program.body):
+        if isinstance(step, Tiles):
+            kernels = (inner for inner in walk(step.body) if isinstance(inner, Kernel))
+            scratch = {slot for kernel in kernels for slot in kernel.scratch}
+            yield id(step), [at for at in step.private if at.size != 1 and at not in scratch]
+
+
 def plan_buffers(inventory: Inventory) -> Buffers:
     program, known = inventory.program, inventory.known
     memory, timeline = program.memory, Timeline(program)
     sizes = {slot: slot.size or 0 for slot in (*memory.offsets, *memory.blocks, *memory.overlays)}
+    private = {
+        step: [slot for slot in slots if slot not in sizes] for step, slots in _private(program)
+    }
+    sizes |= {slot: slot.size or 0 for slots in private.values() for slot in slots}
     is_exact = True
     for step in walk(program.body):
         if isinstance(step, Reserve) and step.slot in sizes:
@@ -60,6 +74,13 @@ def plan_buffers(inventory: Inventory) -> Buffers:
         blocks[block] = max(blocks[block], sizes.get(slot, 0))
     *starts, total = itertools.accumulate(blocks, initial=memory.arena_bytes)
     offsets = memory.offsets | {slot: starts[block] for slot, block in memory.blocks.items()}
+    lifetimes, scratch = timeline.lifetimes(), total
+    for step, slots in private.items():
+        end = scratch
+        for slot in slots:
+            offsets[slot], end = end, end + sizes.get(slot, 0)
+            lifetimes[slot] = Lifetime(timeline.moments[step], timeline.ends[step])
+        total = max(total, end)
     end = total
     for slot in memory.overlays:
         offsets[slot], end = end, end + sizes.get(slot, 0)
@@ -67,7 +88,7 @@ def plan_buffers(inventory: Inventory) -> Buffers:
     entries = [entry for entry in inventory.entries if entry.step]
     moments = list(_moments(program, entries, timeline))
     makers: dict[Slot, Entry] = {slot: at for at in entries[::-1] for slot in at.work.writes}
-    lifetimes, changes = timeline.lifetimes(), [0] * (len(entries) + 1)
+    changes = [0] * (len(entries) + 1)
     buffers = []
     for slot, size in sizes.items():
         first = bisect.bisect_left(moments, lifetimes[slot].first)
