@@ -120,7 +120,7 @@ def test_no_array_has_an_axis_for_the_groups():
     assert not any(f"[{size}]" in text for size in (900_000, 450_000, 410_000))
 
 
-@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize("is_listed", [False, pytest.param(True, marks=thorough)])
 def test_groups_that_are_compacted_or_written(is_listed):
     def standardised(x, labels, wanted):
         middles, scores = np.zeros(20), np.full(x.shape, 7.0)
