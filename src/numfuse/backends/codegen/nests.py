@@ -18,7 +18,7 @@ from numfuse.backends.codegen.accumulators import Accumulator
 from numfuse.backends.codegen.llvm.builder import I64, Value, Variable
 from numfuse.backends.codegen.llvm.evaluator import Environment, Evaluator, Write
 from numfuse.backends.codegen.llvm.vectors import ONE_LANE, Lanes
-from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules
+from numfuse.backends.codegen.schedule import Schedule, free_axes, schedules, volume
 from numfuse.ir import dims
 from numfuse.ir.shapes import at_most
 from numfuse.ir.sizes import guess
@@ -30,6 +30,7 @@ from numfuse.loops.passes.searches import is_a_search
 
 _BLOCK_STEPS = 32  # A sum starts afresh this often, so that rounding errors cannot pile up.
 _LONG_ROW = 128
+_MANY_POINTS = 1500
 
 
 def emit_nest(frame: Environment, nest: Nest, is_minor: bool = False) -> None:
@@ -108,6 +109,8 @@ class _Loops:
         is_stencil = len(rows) > len({slot for slot, _ in rows})
         if not is_stencil or stride(place.offset, axis) != 1 or guess(nest.sizes[axis]) < _LONG_ROW:
             return None
+        if volume(nest, range(len(nest.sizes))) < _MANY_POINTS:
+            return None  # The next pass would wait for the masked stores.
         self.frame.symbols[axis_symbol(axis)] = builder.index(0)
         address = builder.index(builder.ptrtoint(self.frame.pointer(place.slot), I64))
         first = address // place.slot.dtype.itemsize + self.frame.dim(place.offset)
