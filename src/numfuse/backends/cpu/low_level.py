@@ -26,6 +26,7 @@ from numfuse.backends.codegen.runtime import cpython
 from numfuse.backends.cpu import shim
 from numfuse.backends.cpu.backend import CPU
 from numfuse.errors import Unsupported
+from numfuse.ir.dims import Dim
 from numfuse.ir.standalone import Role, Standalone
 from numfuse.ir.types import INDEX
 
@@ -46,7 +47,9 @@ class _Entry:
         self.graph, self.signature = function.graph, f"{result} ({', '.join(parameters)})"
         self.executable = CPU(fast_math=function.fast_math).compile(self.graph)
         self.kept: list[object] = [self.executable]  # All that the code points to.
-        types = [_C_TYPES.get(name, (POINTER, c_void_p)) for name in (result, *parameters)]
+        types: list[Any] = [
+            _C_TYPES.get(name, (POINTER, c_void_p)) for name in (result, *parameters)
+        ]
         returned, *taken = (llvm for llvm, _ in types)
         self.prototype = ctypes.PYFUNCTYPE(*(python for _, python in types))
         self.builder = define(ir.Module(_ENTRY), _ENTRY, returned, taken)
@@ -82,7 +85,8 @@ class _Entry:
 
     def vectors(self, *given: tuple[Value, Value]) -> list[Value]:
         """A pointer for each parameter, from each vector's start and length. Sizes come first."""
-        parameters, sizes = self.graph.parameters, {}
+        parameters = self.graph.parameters
+        sizes: dict[Dim, Value] = {}
         for parameter, (_, length) in zip(parameters[-len(given) :], given, strict=True):
             (size,) = parameter.shape
             wanted = size if isinstance(size, int) else sizes.setdefault(size, length)

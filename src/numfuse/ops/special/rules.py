@@ -40,7 +40,7 @@ def _jvp(
 def _refusal(op: SpecialFunction, result: Value, detail: str) -> CaptureError:
     return CaptureError(
         f"`{op.title}` has no derivative{detail}",
-        result.producer and result.producer.location,
+        result.producer.location if result.producer else None,
         hint="give it one with `custom_jvp`, or pass that argument through `stop_gradient`",
     )
 
