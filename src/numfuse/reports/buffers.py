@@ -75,11 +75,11 @@ def plan_buffers(inventory: Inventory) -> Buffers:
     *starts, total = itertools.accumulate(blocks, initial=memory.arena_bytes)
     offsets = memory.offsets | {slot: starts[block] for slot, block in memory.blocks.items()}
     lifetimes, scratch = timeline.lifetimes(), total
-    for step, slots in private.items():
+    for key, slots in private.items():
         end = scratch
         for slot in slots:
             offsets[slot], end = end, end + sizes.get(slot, 0)
-            lifetimes[slot] = Lifetime(timeline.moments[step], timeline.ends[step])
+            lifetimes[slot] = Lifetime(timeline.moments[key], timeline.ends[key])
         total = max(total, end)
     end = total
     for slot in memory.overlays:
