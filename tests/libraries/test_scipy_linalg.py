@@ -39,7 +39,12 @@ def like_numpy(a, b):
         *(linalg.norm(a), linalg.norm(a[0]), linalg.norm(a, 1), linalg.norm(a, np.inf, axis=1)),
         *(linalg.solve(a, b, assume_a=kind) for kind in ("sym", "diagonal", "lower triangular")),
         *(linalg.solve(lower, b, True, assume_a="her"), linalg.svdvals(tall)),
-        *(linalg.lstsq(tall, b[0]), linalg.lstsq(tall, b), linalg.lstsq(tall.T, b[0, :4])),
+        *(
+            linalg.lstsq(tall, b[0]),
+            linalg.lstsq(tall, b),
+            linalg.lstsq(tall * (np.arange(4) > 0), b[0]),
+            linalg.lstsq(tall.T, b[0, :4]),
+        ),
         *(abs(linalg.qr(tall, mode="r")[0]), abs(linalg.qr(tall, mode="economic")[0])),
         *(abs(linalg.svd(tall, False)[0]), np.sort(abs(linalg.eigvals(a)))),
     )

@@ -50,7 +50,7 @@ def slopes_agree(f, x, *args, backend="reference", strict=True):
         forward = nf.jvp(lambda x: f(x, *args), (x,), (direction,))[1]
         return forward, np.sum(nf.grad(f)(x, *args) * direction)
 
-    with warnings.catch_warnings(action="ignore", category=nf.HostCallWarning):
+    with warnings.catch_warnings(action="error"):
         got = nf.jit(both, backend=backend, strict=strict)(x, *args)
     np.testing.assert_allclose(got, [want, want], 1e-6, 1e-7)
 

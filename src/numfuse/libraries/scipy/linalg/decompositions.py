@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.control.regions import branch
+from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import asarray, fit, require, truth
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.tracers import fresh, python_int
@@ -58,7 +59,8 @@ def norm(
     a: Any, ord: Any = None, axis: Any = None, keepdims: Any = False, check_finite: Any = True
 ) -> Any:
     a, ord, keepdims = asarray(a), static(ord), static(keepdims)
-    model, (_, (x,)) = asked("norm", a, ord, static(axis), keepdims), operands(check_finite, a)
+    model = asked("norm", a, **_given(ord=ord, axis=axis, keepdims=keepdims))
+    (x,) = operands(check_finite, a)[1]
     if 0 in a.dims:
         raise Unlowered
     if type(model) is float and a.ndim == 1:
@@ -196,15 +198,20 @@ def lstsq(
     tall = np.eye(3, 2, dtype=dtype), np.ones((3, 2)[: sides.ndim], dtype)
     model, deficient = (asked("lstsq", one, tall[1]) for one in (tall[0], 0 * tall[0]))
     is_plain = matrix.ndim == 2 and sides.ndim in (1, 2) and 0 not in matrix.dims
-    if not is_plain or lapack_driver not in (None, "gelsd", "gelss") or deficient[1].shape != (0,):
+    if not is_plain or lapack_driver not in (None, "gelsd", "gelss"):
         raise Unlowered
     sides = fresh(fit(sides.value, (matrix.dims[0], *sides.dims[1:]), "Shape mismatch"))
     ratio = np.finfo(dtype).eps if cond is None else cond
     x, misfits, rank, values = np.linalg.lstsq(matrix, sides, ratio)
+    has_residues = build.at_most(1, asarray(misfits).dims[0])
+    if deficient[1].shape != (0,):  # From SciPy 1.18 on, a tall matrix of lower rank gives NaNs.
+        has_residues = build.at_most(matrix.dims[1] + 1, matrix.dims[0])
+        filler = current().call(np.full, sides.shape[1:] or 1, np.nan)
+        misfits = np.concatenate([misfits, filler])[: filler.shape[0]]
     residues = branch(
-        build.at_most(1, asarray(misfits).dims[0]),
+        has_residues,
         lambda: like(misfits if sides.ndim == 2 else misfits.sum(), model[1]),
-        lambda: misfits.astype(dtype),
+        lambda: misfits[:0].astype(dtype),
     )
     return like(x, model[0]), residues, like(rank, model[2]), like(values, model[3])
 

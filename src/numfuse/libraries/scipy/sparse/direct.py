@@ -21,7 +21,7 @@ from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import asarray
 from numfuse.frontend.values.lowerings import Unlowered
-from numfuse.frontend.values.tracers import Opaque, fresh
+from numfuse.frontend.values.tracers import NOTHING, Opaque, fresh
 from numfuse.ir.graph import Value
 from numfuse.libraries.scipy.sparse.entries import Entries, require_equal
 from numfuse.libraries.scipy.sparse.matrices import Matrix
@@ -62,9 +62,18 @@ def _run_solve(factors: Any, b: Any, trans: str) -> Any:
     return factors.solve(b, trans)
 
 
+def _in_scipy(name: str, function: Any, args: Any, expected: Any = NOTHING) -> Any:
+    """A host call that needs no warning, since SuperLU has no native form."""
+    result, uses = (
+        call_host(name, function, args, {}, expected, effect=Effect.PURE),
+        current().host_calls,
+    )
+    uses[-1] = uses[-1]._replace(is_unavoidable=True)
+    return result
+
+
 def _host(name: str, function: Any, args: Any, like: Value) -> list[Value]:
-    expected = ExpectedArray(like.shape, like.dtype)
-    return [call_host(name, function, args, {}, expected, effect=Effect.PURE).value]
+    return [_in_scipy(name, function, args, ExpectedArray(like.shape, like.dtype)).value]
 
 
 def _square(item: Any, message: str) -> Matrix:
@@ -156,7 +165,7 @@ def splu(
     entries = entries._replace(structure=tuple(array.copy() for array in entries.structure))
     described = _described(entries, StopGradient()(entries.data.value), matrix.python_type._format)
     args = (described, permc_spec, diag_pivot_thresh, relax, panel_size, options)
-    real = call_host("scipy.sparse.linalg.splu", _run_splu, args, {}, effect=Effect.PURE)
+    real = _in_scipy("scipy.sparse.linalg.splu", _run_splu, args)
     return Factors(real, _floating(entries.data), entries)
 
 
@@ -167,7 +176,7 @@ def spilu(A: Any, *args: Any, **kwargs: Any) -> Factors:
     matrix = _square(A, "can only factor square matrices")
     described = _described(matrix.entries, matrix.data.value, matrix.python_type._format)
     given = (described, args, kwargs)
-    real = call_host("scipy.sparse.linalg.spilu", _run_spilu, given, {}, effect=Effect.PURE)
+    real = _in_scipy("scipy.sparse.linalg.spilu", _run_spilu, given)
     return Factors(real, _floating(matrix.data))
 
 

@@ -431,7 +431,10 @@ def like_scipy(result: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if real.ndim != 2 or real.format not in FIELDS or real.dtype != result.data.dtype:
         raise Unlowered
     if real.format == "dia" and result.format != "dia":  # It is held by rows, with no fields.
-        return _modelled(result._replace(is_exact=False), real)
+        *structure, data = (array.copy() for array in result.arrays)
+        return _modelled(
+            result._replace(structure=tuple(structure), data=data, is_exact=False), real
+        )
     result, arrays = result.to(real.format), []
     for array, theirs in zip(result.arrays, _arrays_of(real), strict=True):
         given = [(own, one) for own, one in examples.pairs if isinstance(own, TracedArray)]
