@@ -252,7 +252,7 @@ def library_object_holds_a_callback(x):
 
     operator = scipy.sparse.linalg.LinearOperator((20, 20), matvec=smooth, dtype=float)
     for _ in range(3):
-        x = operator.matvec(x) + 1
+        x = operator.matmat(x[:, None])[:, 0] + 1
     return x
 
 

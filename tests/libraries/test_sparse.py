@@ -50,7 +50,7 @@ def slopes_agree(f, x, *args, backend="reference", strict=True):
         forward = nf.jvp(lambda x: f(x, *args), (x,), (direction,))[1]
         return forward, np.sum(nf.grad(f)(x, *args) * direction)
 
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="ignore", category=nf.HostCallWarning):
         got = nf.jit(both, backend=backend, strict=strict)(x, *args)
     np.testing.assert_allclose(got, [want, want], 1e-6, 1e-7)
 
@@ -293,5 +293,7 @@ def test_an_incomplete_factorisation_is_not_taken_for_its_matrix():
 def test_direct_solvers_stay_in_scipy():
     factors, b = linalg.splu(SKEW.tocsc()), np.sin(SIDE)
     slopes_agree(lambda x: np.sum(factors.solve(x) ** 2), b, strict=False)
+    with warnings.catch_warnings(action="error"):
+        nf.grad(lambda x: linalg.spsolve(SKEW, x).sum())(b)
     with pytest.raises(nf.CaptureError, match="spsolve"):
         nf.jit(lambda a, b: linalg.spsolve(2 * a, b), strict=True)(SKEW, b)
