@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numfuse.backends.cpu.backend import CPU
 from numfuse.errors import CaptureError
 from numfuse.ir.graph import Node
-from numfuse.loops.ir.program import Kernel, Repeat, Tiles
+from numfuse.loops.ir.lanes import SideBySide
+from numfuse.loops.ir.program import Kernel, Repeat, Tiles, walk
 from numfuse.loops.ir.tiles import Reordered
 from numfuse.reports.breaks import WHY, GraphBreak, Survey, described
 from numfuse.reports.costs import CostAnalysis, KernelCost, costs_of, loop_costs, trip_count
@@ -60,6 +61,12 @@ def _fates(inventory: Inventory) -> dict[Node | None, str]:
         elif isinstance(step, Kernel) and step.origin:
             inner = step.origin.nested
             fates |= dict.fromkeys([step.origin, *inner], f"became kernel {entry.name}")
+    threaded = {step.origin for step in walk(inventory.program.body) if isinstance(step, Tiles)}
+    for step in walk(inventory.program.body):
+        if isinstance(step, SideBySide) and step.origin:
+            sharing = ", which threads share" if step.origin in threaded else ""
+            fates |= dict.fromkeys(fates.keys() & step.origin.nested, "runs in all lanes at once")
+            fates[step.origin] = f"runs in groups of {step.width} vector lanes{sharing}"
     return fates
 
 

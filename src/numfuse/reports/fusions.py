@@ -14,7 +14,7 @@ _WHOLE = {
     Kind.ROUTINE: "a library routine works on whole arrays",
     Kind.HOST_CALL: "a host call runs in Python, on whole arrays",
     Kind.COLLECTIVE: "a collective exchanges whole arrays",
-    Kind.SCALAR_LOOP: "a scalar loop runs one element at a time",
+    Kind.SCALAR_LOOP: "a loop over single elements is no part of any kernel",
     Kind.SCALARS: "scalar code runs between kernels",
 }
 

@@ -13,6 +13,7 @@ from numfuse.ir.dims import Shape, Symbol
 from numfuse.ir.graph import Graph, Node
 from numfuse.ir.location import Location
 from numfuse.loops.ir.expressions import Expression, Load, Scalar, Slot, ordered
+from numfuse.loops.ir.lanes import SideBySide
 from numfuse.loops.ir.program import (
     Assign,
     Block,
@@ -275,6 +276,7 @@ class Inventory:
             case None if entry is self.delivery:
                 return "copy of swapped arrays to the caller's"
         what = "scalar loop" if entry.kind is Kind.SCALAR_LOOP else "scalar code"
+        what = "loop in vector lanes" if isinstance(entry.step, SideBySide) else what
         return f"{what}: {listed}" if listed else what
 
 
