@@ -231,6 +231,10 @@ class LanePlan:
         shortest = min(sum(map(lane_costs.operations, walk(body))) for body in bodies)
         if shortest <= _LONG_BODY and self._trips >= 4 * width:
             width *= 1 + (2 * width * lane_costs.likely(self.private_bytes) <= _CACHED_BYTES)
+        # Terms that are taken in order overlap better with the next chunk's work if that is longer.
+        is_straight = not any(isinstance(step, Branch | Repeat) for step in walk(self.early))
+        if self.totals and self.totals.terms_in_order > 1 and is_straight:
+            width *= 1 + (shortest <= _LONG_BODY and self._trips >= 12 * width)
         while width >= 2 * self._trips:
             width //= 2
         is_large = at_most(MOST_PRIVATE_BYTES, width * self.private_bytes)

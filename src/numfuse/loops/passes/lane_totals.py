@@ -18,13 +18,16 @@ from dataclasses import dataclass, field, replace
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX, DType
-from numfuse.loops.ir.expressions import Expression, Load, Place, Position, Scalar, Slot
+from numfuse.ir.types import BOOL, INDEX, DType
+from numfuse.loops.ir.expressions import Apply, Expression, Load, Place, Position, Scalar, Slot
 from numfuse.loops.ir.kept import ALWAYS, changes
-from numfuse.loops.ir.program import Assign, Block, Kernel, Nest, Repeat, Step, Store
+from numfuse.loops.ir.program import Assign, Block, Branch, Kernel, Nest, Repeat, Step, Store
 from numfuse.loops.ir.tiles import counter
 from numfuse.loops.passes.accumulations import Accumulation, Term, combiner
 from numfuse.loops.passes.fission import new_scalar, stored
+from numfuse.ops.elementwise import Elementwise
+
+_MOST_UNROLLED = 96  # Terms of one chunk.
 
 
 @dataclass
@@ -89,7 +92,11 @@ class Totals:
         plan.held = [self._scalar(dtype) for dtype in (*(old.dtype for old in olds), INDEX, INDEX)]
         plan.initial = [*map(Scalar, olds), Position(0), Position(0)]
         *held, start, count = plan.held
-        totals = self._in_order(plan.late, [*state, *map(Scalar, held)], start.dim, count.dim)
+        totals = [*state, *map(Scalar, held)]
+        if 0 < width * self.terms_in_order <= _MOST_UNROLLED:
+            totals = self._whole_chunk(plan.late, totals, start.dim, chunk, width)
+        else:
+            totals = self._in_order(plan.late, totals, start.dim, count.dim)
         plan.following = [*totals, Position(turn), Position(size)]
         plan.results = tuple(self._scalar(total.dtype) for total in plan.following)
         *results, start, count = plan.results
@@ -126,20 +133,37 @@ class Totals:
         lane, body = counter(count), Block([], [ALWAYS])
         running = {at: self._scalar(totals[at].dtype) for at in self._terms}
         results = {at: self._scalar(totals[at].dtype) for at in self._terms}
-        for at, terms in self._terms.items():
-            total: Expression = Scalar(running[at])
-            for kind, load in terms:
-                assert isinstance(load, Load)
-                value = self._scalar(load.dtype)
-                body.steps.append(
-                    Assign(value, Load(replace(load.place, index=(start + lane.dim,))))
-                )
-                total = Term(kind, Scalar(value)).onto(total)
-            body.scalars.append(total)
+        for at, total in running.items():
+            body.scalars.append(self._taken(body.steps, at, Scalar(total), start + lane.dim))
         state = (ALWAYS, *(totals[at] for at in running)), tuple(running.values())
         loop = Repeat(count, lane, *state, body, tuple(results.values()))
         steps.append(replace(loop, origin=self._loop.origin, is_indivisible=True))
         return [Scalar(results[at]) if at in results else old for at, old in enumerate(totals)]
+
+    def _whole_chunk(
+        self, steps: list[Step], totals: Sequence[Expression], start: Dim, chunk: Value, width: int
+    ) -> list[Expression]:
+        """As `_in_order`, for the chunk before this one. That is full, so it needs no loop."""
+        side, running = Block(), {at: totals[at] for at in self._terms}
+        for lane in range(width):
+            running = {
+                at: self._taken(side.steps, at, old, start + lane) for at, old in running.items()
+            }
+        side.scalars = list(running.values())
+        results = {at: self._scalar(totals[at].dtype) for at in running}
+        has_any = Apply(Elementwise("less"), (Position(0), Position(chunk.dim)), BOOL)
+        sides = side, Block([], [totals[at] for at in running])
+        steps.append(Branch(has_any, sides, tuple(results.values())))
+        return [Scalar(results[at]) if at in results else old for at, old in enumerate(totals)]
+
+    def _taken(self, steps: list[Step], at: int, total: Expression, position: Dim) -> Expression:
+        """A total after the terms of one iteration."""
+        for kind, load in self._terms[at]:
+            assert isinstance(load, Load)
+            value, term = self._scalar(load.dtype), Load(replace(load.place, index=(position,)))
+            steps.append(Assign(value, Term(kind, term).onto(total)))
+            total = Scalar(value)
+        return total
 
     def _partial(self, plan: Schedule, item: Accumulation, kind: str, width: int) -> Term:
         """Have each lane keep a partial result. Give the term that all of those make."""
