@@ -110,8 +110,10 @@ def scalars_used(steps: Sequence[Step]) -> set[Symbol]:
     found: set[Symbol] = set()
     for step in walk_with_cold(Block(list(steps))):
         found.update(symbols_in(_nodes(step)))
-        for site in filter(None, (step if isinstance(step, Callback) else None, exit_of(step))):
-            found.update(given_to(site))
+        if isinstance(step, Callback):
+            found.update(given_to(step))
+        if exit := exit_of(step):
+            found.update(given_to(exit))
     return found
 
 
