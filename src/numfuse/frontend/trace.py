@@ -43,7 +43,8 @@ class HostUse(NamedTuple):
     is_explicit: bool  # The user asked for it, and needs no warning.
     is_output: bool = False  # Nor does printing or logging.
     is_unavoidable: bool = False  # Nor does what has no native form, such as reading a clock.
-    calls_back: bool = False  # Whether it spends its time in compiled callbacks.
+    # Those of a solver, and how often it usually calls each: see `host.subprograms`.
+    callbacks: tuple[tuple[Region, int], ...] = ()
 
 
 class Slot(Protocol):

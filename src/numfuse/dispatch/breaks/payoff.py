@@ -22,8 +22,10 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.fetchers import Boxed, Copied, PackedList, Scalar, Size
 from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed, packed_class
 from numfuse.frontend.boundary.sources import Contents, Fact
-from numfuse.frontend.host.effects import OutputOnly
+from numfuse.frontend.host.callbacks import Callback
+from numfuse.frontend.host.effects import Intended, OutputOnly
 from numfuse.frontend.program import Program
+from numfuse.frontend.trace import HostUse
 from numfuse.frontend.values import reconstruction
 from numfuse.ir import dims
 from numfuse.ir.graph import Graph, Node, Region, Value
@@ -38,6 +40,7 @@ from numfuse.reports.trips import Known
 _SCALAR_STEP, _SCALAR_FUNCTION, ARRAY_STEP, _ELEMENT = 30, 150, 400, 0.5
 _HOST_CALL, _DRAW = 8000, 20
 _WITH_ARRAYS = 2  # The factor for a host call that takes or gives an array.
+_FIELD = 5000  # For each array or number in a solver's result.
 _NATIVE_ENTRY, _NATIVE_GUARD = 450, 20  # For a call, and for each thing that it checks.
 _PYTHON_ENTRY, _PYTHON_GUARD = 25_000, 700  # The same, where arguments overlap.
 _SCANNED, _COPIED = 45, 0.5  # For each item of a container that is read, and of an array.
@@ -64,6 +67,11 @@ def _calls_python(node: Node, runs: float) -> bool:
     return node.op.name != OPENING or runs > 1
 
 
+def _use(node: Node) -> HostUse | None:
+    function = node.op.function if isinstance(node.op, HostCall) else None
+    return function.use if isinstance(function, Callback) else None
+
+
 def _host_cost(node: Node) -> int:
     has_arrays = any(value.ndim for value in (*node.operands, *node.results))
     return _HOST_CALL * (_WITH_ARRAYS if has_arrays else 1)
@@ -85,9 +93,10 @@ class _Estimate:
         self.saved = 0.0
         self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else trips
         self._outputs = {call.name for call in program.host_calls if call.is_output}
-        self._solvers = {call.name for call in program.host_calls if call.calls_back}
+        self._solvers = {call.name for call in program.host_calls if call.callbacks}
         self._dear = program.decisions.dear_calls
-        self._rare = self._outputs | {call.name for call in program.host_calls if call.is_explicit}
+        explicit = {call.name for call in program.host_calls if call.is_explicit}
+        self._rare = self._outputs | self._solvers | explicit
         self.host_calls: collections.Counter[tuple[str, Location | None]] = collections.Counter()
         self._add(program.graph, 1)
         if trips == _USUAL_TRIPS:
@@ -99,8 +108,8 @@ class _Estimate:
             line, steps = node.location, steps + 1 if node.location == line else 0
             if isinstance(node.op, Draw):
                 self.saved += runs * _DRAW
-            elif isinstance(node.op, HostCall) and node.op.name in self._solvers:
-                continue  # Its callbacks repay it.
+            elif (use := _use(node)) and use.callbacks:
+                self._add_solver(node, use, runs)
             elif _calls_python(node, runs):
                 self.host_calls[node.op.title, node.location] += runs * _host_cost(node)  # type: ignore[assignment]
             elif not node.regions:
@@ -108,6 +117,13 @@ class _Estimate:
                 self.saved += runs * saving if saving > _SCALAR_STEP or steps < _LONG_LINE else 0
             for inner in node.regions:
                 self._add(inner, runs * self._share(node, inner))
+
+    def _add_solver(self, node: Node, use: HostUse, runs: float) -> None:
+        """Its callbacks may repay it. If not, Python had better call it directly."""
+        cost = _HOST_CALL * _WITH_ARRAYS + _FIELD * len(node.results)
+        self.host_calls[use.name, node.location] += runs * cost  # type: ignore[assignment]
+        for callback, calls in use.callbacks:
+            self._add(callback, runs * calls)
 
     def _share(self, node: Node, region: Region) -> float:
         """How many times a region runs, for each time that its node does."""
@@ -144,7 +160,8 @@ class _Estimate:
     def check(self) -> None:
         if self.host_calls and self.host_calls.total() > self.saved:
             (((name, where), _),) = self.host_calls.most_common(1)
-            kind = OutputOnly if name in self._outputs else CaptureError
+            kind: type[CaptureError] = Intended if name in self._solvers else CaptureError
+            kind = OutputOnly if name in self._outputs else kind
             message = f"calling `{name}` from compiled code would cost more than compiling saves"
             hint = "call it less often, or once for a whole array"
             self._dear[name, where] = kind(message, where, hint)  # It holds no traceback.

@@ -33,7 +33,7 @@ from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run
 from numfuse.frontend.values.storage import Allocation, Cell, refuse_if
 from numfuse.frontend.values.tracers import NOTHING, Opaque, TracedArray, TracedScalar
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import emit, values_in
+from numfuse.ir.graph import Region, emit, values_in
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, OBJECT, OPAQUE, Array, ArrayType, box
 from numfuse.ops.effects import HostCall
 from numfuse.ops.effects.draws import OPENING
@@ -114,10 +114,11 @@ class Callback:
         self.types: list[ArrayType] = []
         expectations.declare(expected, self.types)
         self.routes = current().exceptions.routes()
-        may_keep = OPAQUE in self.types or (may_keep and not effect)
+        is_held = OPAQUE in self.types or (may_keep and not effect)
+        may_keep = is_held and not use.callbacks  # What a solver keeps is its own copy.
         # A log record keeps its arguments, and a flag such as `overwrite_a` allows a write.
         only_reads = effect in (Effect.PURE, Effect.DRAWS, Effect.WRITES) or function is print
-        borrows = only_reads and not (may_keep or written or self.routes)
+        borrows = only_reads and not (is_held or written or self.routes)
         flags = map(effects.class_of, (*args, *kwargs.values()))
         deconstructor = _Arguments(borrows and bool not in flags)
         self.parts = list(map(deconstructor.of, (function, *args)))
@@ -135,7 +136,7 @@ class Callback:
         }
         self.use, self.given, self.borrows = use, deconstructor, deconstructor.borrows
         is_trusted = effect is not None and not (may_keep or deconstructor.containers)
-        self.copies = [] if is_trusted and not written else deconstructor.copies
+        self.copies = [] if (is_trusted and not written) or use.callbacks else deconstructor.copies
         self.call = as_called_here(function)
         self.effect, self.is_lasting = effect, is_lasting(effect, function, args)
 
@@ -224,6 +225,7 @@ def call_host(
     effect: Effect | None = None,
     is_explicit: bool = False,
     may_keep: bool = True,
+    callbacks: tuple[tuple[Region, int], ...] = (),
 ) -> Any:
     """Call `function` at run time, in order. It may change only the arrays in `written`.
 
@@ -236,8 +238,8 @@ def call_host(
         raise effects.graph_break(name, function, args)
     makes_text = effect is Effect.PURE and type(expected) is str
     is_output = makes_text or effect in (Effect.OUTPUT, Effect.WRITES)
-    is_unavoidable = effect is Effect.CLOCK or name == OPENING
-    use = HostUse(name, user_location(), is_explicit, is_output, is_unavoidable)
+    is_unavoidable = effect is Effect.CLOCK or name == OPENING or bool(callbacks)
+    use = HostUse(name, user_location(), is_explicit, is_output, is_unavoidable, callbacks)
     if (dear := trace.decisions.dear_calls.get((name, use.where))) and trace.may_break_here():
         raise type(dear)(dear.message, dear.where, dear.hint)
     trace.host_calls.append(use)

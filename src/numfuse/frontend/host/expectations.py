@@ -94,7 +94,11 @@ def extractor(expected: Any, deconstructor: Deconstructor) -> Extractor:
 def _array_extractor(expected: ExpectedArray, deconstructor: Deconstructor) -> Extractor:
     wanted = [size_in(size, deconstructor) for size in expected.shape]
 
+    fixed = expected.shape if all(type(size) is int for size in expected.shape) else None
+
     def extract(actual: Any, run: Run) -> list[Array]:
+        if type(actual) is np.ndarray and actual.shape == fixed and actual.dtype == expected.dtype:
+            return [actual.copy()]
         is_weak = expected.declared and type(actual) in PYTHON_NUMBERS
         dtype = np.result_type(actual, expected.dtype) if is_weak else None
         array = np.array(actual, dtype, order="C")

@@ -38,6 +38,8 @@ from numfuse.ops.effects import HostCall
 from numfuse.transforms.implicit import frozen
 from numfuse.transforms.sensitivities import with_rule
 
+_FEW_CALLS = 20  # Of a callback, by which it is judged whether compiling it pays.
+_USUAL_CALLS = dict.fromkeys(("scipy.integrate.odeint", "scipy.integrate.solve_ivp"), 200)
 _PRINTING = ("disp", "iprint", "ixpr", "printmessg", "verbose")  # Options.
 
 
@@ -86,16 +88,15 @@ def solve(name: str, solver: Any, expected: Any, /, *args: Any, **kwargs: Any) -
     leaves = list(structures.nested((args, kwargs)))
     others = [leaf for leaf in leaves if not isinstance(leaf, Compiled)]
     calls.require(effects.are_inert(others), "an option that is a function or an object")
-    nodes = (node for one in leaves if isinstance(one, Compiled) for node in one.region.walk())
+    regions = tuple(one.subprogram.region for one in leaves if isinstance(one, Compiled))
+    nodes = (node for region in regions for node in region.walk())
     called = [node.op.function for node in nodes if isinstance(node.op, HostCall)]
     is_pure = all(getattr(one, "effect", Effect.PURE) is Effect.PURE for one in called)
     args, kwargs = structures.map_nested(constant, (args, kwargs))
     is_silent = {*kwargs, *(kwargs.get("options") or ())}.isdisjoint(_PRINTING)
     effect = Effect.PURE if is_pure and is_silent else Effect.OUTPUT
-    result = call_host(name, solver, args, kwargs, expected, (), effect, True, may_keep=False)
-    uses = current().host_calls
-    uses[-1] = uses[-1]._replace(calls_back=True)
-    return result
+    callbacks = tuple((region, _USUAL_CALLS.get(name, _FEW_CALLS)) for region in regions)
+    return call_host(name, solver, args, kwargs, expected, effect=effect, callbacks=callbacks)
 
 
 def rehearsed(solver: Any, sizes: Mapping[int, Dim | None], /, *args: Any, **kwargs: Any) -> Any:
