@@ -9,7 +9,13 @@ from numfuse.frontend.values import lowerings
 PAGE = numpy_support.PAGE.with_name("scipy-support.md")
 # What compiles from SciPy's own source without being named in a registry.
 BY_OTHER_MEANS = {
-    "scipy.integrate": "cumulative_trapezoid simpson trapezoid",
+    "scipy.special": "comb factorial ivp jvp kvp lambertw multigammaln perm polygamma sinc softplus"
+    " spherical_in spherical_jn spherical_kn spherical_yn yvp zeta",
+    "scipy.stats": "bernoulli beta binom cauchy chi chi2 expon f gamma genextreme genpareto geom"
+    " gumbel_l gumbel_r halfcauchy halfnorm invgamma laplace logistic lognorm loguniform lomax"
+    " maxwell multivariate_normal nbinom norm pareto poisson randint rayleigh t triang truncnorm"
+    " uniform weibull_min",
+    "scipy.integrate": "cumulative_simpson cumulative_trapezoid simpson trapezoid",
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import string
 
+import fit_epidemic
 import fluid
 import gpt2
 import numpy as np
@@ -89,3 +90,11 @@ def test_the_fluid_matches_numpy_and_its_picture_shows_heat_rising(tmp_path, cap
     fluid.save_picture(fluid.still_fluid(24), tmp_path / "still.png")
     before, after = (imread(file)[:300, :, 0].mean() for file in (tmp_path / "still.png", path))
     assert after > 2 * before  # The red in the upper half.
+
+
+@pytest.mark.thorough
+def test_scipy_recovers_the_epidemic_within_its_error_bars(tmp_path, capsys):
+    assert fit_epidemic.main(["--output", str(tmp_path / "fit.png")]) == 0
+    rows = [line.split()[-3:] for line in capsys.readouterr().out.splitlines()[1:5]]
+    fitted, errors, true = np.array(rows, float).T
+    assert np.all(abs(fitted - true) < 3 * errors) and np.all(errors < 0.2 * true)

@@ -307,7 +307,9 @@ def _takes_arrays(function: Any, operands: tuple[Any, ...]) -> bool:
 
 def _needs_one_type(function: Any, lowering: Lowering | None) -> bool:
     """Text, and a host call with no result to learn, take a mixed number as it is."""
-    return bool(lowering) or (examples.is_pure(function) and not library_calls.makes_text(function))
+    if lowering:  # A solver's is too long to capture for each type.
+        return not getattr(lowering.function, "takes_mixed", False)
+    return examples.is_pure(function) and not library_calls.makes_text(function)
 
 
 def _with_array(

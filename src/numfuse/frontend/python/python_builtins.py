@@ -177,6 +177,7 @@ HANDLERS |= {
 # How many leading arguments a function looks into. The others it only stores.
 _INSPECTED: dict[Any, int] = {setattr: 2, object.__setattr__: 2, operator.setitem: 2}
 _INSPECTED |= {map: 1, filter: 1}
+_INSPECTED |= dict.fromkeys((Exception, ArithmeticError, RuntimeError, ValueError), 0)
 
 
 def handler(function: Any) -> Callable[..., Any] | None:

@@ -34,8 +34,9 @@ def _lower(module: str, name: str, topic: str, /, *args: Any, **kwargs: Any) -> 
 for _module, _topics in _TOPICS.items():
     for _topic, _names in _topics.items():
         for _name in _names.split():  # What is traced may all be in a callback's closure.
-            _register = implements_once_imported(_module, _name, creates=True)
-            _register(functools.partial(_lower, _module, _name, _topic))
+            _lowering = functools.partial(_lower, _module, _name, _topic)
+            vars(_lowering)["takes_mixed"] = _topic in ("initial_values", "integrals", "zeros")
+            implements_once_imported(_module, _name, creates=True)(_lowering)
 
 cover("scipy._lib", "_RichResult")
 cover("scipy.optimize", "OptimizeResult", "RootResults", "Bounds")

@@ -16,6 +16,7 @@ from numfuse.frontend.trace import active, current, tracing
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import traced, value_of
 from numfuse.frontend.values.lowerings import Unlowered
+from numfuse.frontend.values.mixed import promoted
 from numfuse.frontend.values.tracers import Traced, fresh
 from numfuse.libraries.numpy.operands import FLOAT64, static
 from numfuse.ops.slopes import order
@@ -43,6 +44,8 @@ def lower(
             given |= given.pop(key, {})
         elif key in ours:
             given.setdefault(key, parameter.default)
+    # Only the callbacks could tell a mixed number from its promoted value.
+    given |= {key: promoted(one) for key, one in given.items() if key != "args"}
     try:
         try:
             inspect.Signature(list(ours.values())).bind(**given)
@@ -79,7 +82,7 @@ def without(options: Mapping[str, Any], *names: str) -> None:
 def numbers(item: Any, name: str, ndim: Sequence[int] | None = None, kinds: str = "biuf") -> Traced:
     """An argument as an array or a scalar, which must have one of these `ndim`."""
     try:
-        found = traced(item)
+        found = traced(structures.map_nested(promoted, item))
     except (Unlowered, ValueError):
         raise Uncovered(f"`{name}` of this type") from None
     require(found.dtype.kind in kinds, f"`{name}` of dtype {found.dtype}")

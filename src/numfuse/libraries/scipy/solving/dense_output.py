@@ -37,7 +37,7 @@ def interpolants(knots: Any, states: Any, pieces: Any, end: Any, alternates: boo
 
     def made(start: Any, stop: Any, y: Any, piece: Any) -> Any:
         if start == stop:
-            return base.ConstantDenseOutput(start, stop, y)
+            return base.ConstantDenseOutput(start, float(stop), y)
         if alternates:
             return rk.Dop853DenseOutput(start, stop, y, piece)
         return rk.RkDenseOutput(start, stop, y, piece.T)

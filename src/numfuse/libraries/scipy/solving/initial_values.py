@@ -16,6 +16,7 @@ from numfuse.frontend.host.subprograms import Compiled
 from numfuse.frontend.trace import active, current
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import fit, is_number, traced, value_of
+from numfuse.frontend.values.mixed import promoted
 from numfuse.frontend.values.tracers import NOTHING, fresh
 from numfuse.ir import dims
 from numfuse.ir.graph import Region, Value
@@ -108,7 +109,7 @@ def solve_ivp(
     events = (events,) if callable(events) else events
     calls.require(events is None or isinstance(events, tuple | list), "`events` of this type")
     args = () if args is None else args
-    calls.require(not is_number(args), "`args` that is no sequence")
+    calls.require(not is_number(promoted(args)), "`args` that is no sequence")
     settings = (
         calls.flag(dense_output),
         events,

@@ -19,7 +19,7 @@ from numfuse.frontend.containers.substitutes import like
 from numfuse.frontend.control.callees import model, quiet
 from numfuse.frontend.control.subgraphs import spliced
 from numfuse.frontend.host.subprograms import Compiled
-from numfuse.frontend.values import structures
+from numfuse.frontend.values import specialisation, structures
 from numfuse.frontend.values.convert import fit, value_of
 from numfuse.frontend.values.tracers import TracedArray, fresh
 from numfuse.ir.graph import Region, Value
@@ -252,7 +252,11 @@ def least_squares(
 
     x, limits = _start(x0), _limits(bounds)
     function, jac = _with_jacobian(bound(fun), x, (), bound(jac) if callable(jac) else jac)
-    example = (lambda x: np.resize(_cubes(x), 5), _START)
+    known = [specialisation.constant(side.value) for side in limits]
+    is_free = all(side is not None and np.isinf(side).all() for side in known)
+    # The dtype of `active_mask` depends on that.
+    reach = np.inf if is_free or method == "lm" else 9.0
+    example = (lambda x: np.resize(_cubes(x), 5), _START, "2-point", (-reach, reach))
     expected = hosting.rehearsed(optimize.least_squares, {3: x.dims[0]}, *example, method=method)
     name, given = "scipy.optimize.least_squares", (function, x, jac, limits, method)
     found = hosting.solve(name, optimize.least_squares, expected, *given, **options)
