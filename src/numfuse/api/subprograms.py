@@ -1,4 +1,4 @@
-"""Compiles the callbacks that host calls hand to Python: see `frontend.host.subprograms`."""
+"""Compiles the callbacks that host calls hand to Python: see `frontend.control.subprograms`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from numfuse.api.jit import Jitted
 from numfuse.dispatch.options import Options
-from numfuse.frontend.host.subprograms import Subprogram
+from numfuse.frontend.control.subprograms import Subprogram
 
 
 def _jit(function: Any) -> Any:

@@ -43,7 +43,7 @@ class HostUse(NamedTuple):
     is_explicit: bool  # The user asked for it, and needs no warning.
     is_output: bool = False  # Nor does printing or logging.
     is_unavoidable: bool = False  # Nor does what has no native form, such as reading a clock.
-    # Those of a solver, and how often it usually calls each: see `host.subprograms`.
+    # Those of a solver, and how often it usually calls each: see `control.subprograms`.
     callbacks: tuple[tuple[Region, int], ...] = ()
 
 

@@ -17,7 +17,7 @@ from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import traced, value_of
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.mixed import promoted
-from numfuse.frontend.values.tracers import Traced, fresh
+from numfuse.frontend.values.tracers import fresh
 from numfuse.libraries.numpy.operands import FLOAT64, static
 from numfuse.ops.slopes import order
 
@@ -79,7 +79,7 @@ def without(options: Mapping[str, Any], *names: str) -> None:
         require(options.get(name) is None, f"`{name}=`")
 
 
-def numbers(item: Any, name: str, ndim: Sequence[int] | None = None, kinds: str = "biuf") -> Traced:
+def numbers(item: Any, name: str, ndim: Sequence[int] | None = None, kinds: str = "biuf") -> Any:
     """An argument as an array or a scalar, which must have one of these `ndim`."""
     try:
         found = traced(structures.map_nested(promoted, item))

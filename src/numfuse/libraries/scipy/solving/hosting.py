@@ -16,11 +16,11 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.containers.substitutes import like
 from numfuse.frontend.control import callees
 from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.control.subprograms import Compiled, Subprogram
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.host.expectations import ExpectedArray
-from numfuse.frontend.host.subprograms import Compiled, Subprogram
 from numfuse.frontend.silence import silenced
 from numfuse.frontend.trace import current, refuse, tracing
 from numfuse.frontend.values import structures

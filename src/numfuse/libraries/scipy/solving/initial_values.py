@@ -11,8 +11,8 @@ from scipy import integrate
 
 from numfuse.frontend.control.callees import quiet
 from numfuse.frontend.control.subgraphs import spliced
+from numfuse.frontend.control.subprograms import Compiled
 from numfuse.frontend.host.expectations import ExpectedArray
-from numfuse.frontend.host.subprograms import Compiled
 from numfuse.frontend.trace import active, current
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import fit, is_number, traced, value_of
@@ -52,7 +52,7 @@ def _tableau(method: str) -> runge_kutta.Tableau:
     arrays = structures.map_nested(
         traced if active() else np.array, (weights, nodes, errors, dense)
     )
-    return runge_kutta.Tableau(count, *arrays, cls.error_estimator_order + 1, control)  # type: ignore[arg-type, call-arg]
+    return runge_kutta.Tableau(count, *arrays, cls.error_estimator_order + 1, control)  # type: ignore[call-arg]
 
 
 def _compare(method: str) -> tuple[Any, Any]:
@@ -66,10 +66,10 @@ def _compare(method: str) -> tuple[Any, Any]:
     y0, times = np.array([0.5, -2.0]), np.array([0.0, 0.4, 2.0, 29.0])
     ours = _explicit(field, 0.0, 30.0, y0, y0, method, times, True, (event,), False, (), {})
     theirs = integrate.solve_ivp(field, (0, 30), y0, method, times, True, event)
-    parts = (*ours["sol"], method == "DOP853")
+    parts: Any = (*ours["sol"], method == "DOP853")
     pieces, solution = dense_output.interpolants(*parts), theirs["sol"]
     fields = runge_kutta.dense_fields(parts[0], list(map(vars, pieces)), ("left", "right"))
-    ours["sol"] = fields, runge_kutta.evaluate(*parts, times[:3])
+    ours["sol"] = fields, call(runge_kutta.evaluate, *parts, times[:3])
     held = vars(solution) | {"interpolants": list(map(vars, solution.interpolants))}
     return ours, {**theirs, "sol": (held, solution(times[:3]))}
 
@@ -202,7 +202,7 @@ def _stiff(
     found["y_events"] = current().born([call(runge_kutta.as_listed, y) for y in found["y_events"]])
     if events is None:
         found["t_events"] = found["y_events"] = None
-    return found | {"success": found["status"] >= 0}
+    return {**found, "success": found["status"] >= 0}
 
 
 def _differentiate(found: Any, flow: Flow, events: Any, t0: Any, end: Any, times: Any) -> None:
@@ -241,7 +241,7 @@ def odeint(
     func: Any, y0: Any, t: Any, args: Any, tfirst: Any, full_output: Any, **options: Any
 ) -> Any:
     calls.require(isinstance(args, tuple), "`args` that is no tuple")
-    y = np.atleast_1d(calls.floats(y0, "y0", [0, 1]))
+    y: Any = np.atleast_1d(calls.floats(y0, "y0", [0, 1]))
     times = calls.floats(t, "t", [1])
     tfirst, full_output = calls.flag(tfirst), calls.flag(full_output)
     shapes = [None, y.dims] if tfirst else [y.dims, None]

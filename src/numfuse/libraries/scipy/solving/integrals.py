@@ -16,7 +16,7 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.control.callees import quiet
 from numfuse.frontend.control.regions import branch
 from numfuse.frontend.control.subgraphs import spliced
-from numfuse.frontend.host.subprograms import Compiled
+from numfuse.frontend.control.subprograms import Compiled
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import specialisation
 from numfuse.frontend.values.convert import traced, truth, value_of

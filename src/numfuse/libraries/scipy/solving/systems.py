@@ -18,7 +18,7 @@ from scipy import optimize
 from numfuse.frontend.containers.substitutes import like
 from numfuse.frontend.control.callees import model, quiet
 from numfuse.frontend.control.subgraphs import spliced
-from numfuse.frontend.host.subprograms import Compiled
+from numfuse.frontend.control.subprograms import Compiled
 from numfuse.frontend.values import specialisation, structures
 from numfuse.frontend.values.convert import fit, value_of
 from numfuse.frontend.values.tracers import TracedArray, fresh
@@ -94,14 +94,13 @@ def _minimum(objective: Function, x: Any, bounds: Any = None) -> Any:
     with spliced():
         (slopes,), matrix = implicit.applied(gradient, at), implicit.jacobian(gradient, at)
     if bounds is not None:
+        where: Any = np.where  # Of tracers.
         (low, high), slope = bounds, fresh(slopes)
-        bound = np.where(slope > 0, low, high)
+        bound = where(slope > 0, low, high)
         is_near = abs(x - bound) * abs(fresh(matrices.diagonal(matrix))) <= abs(slope)
         is_held = (is_near & (slope != 0)) | (low == high)
-        held, rests = is_held.value, np.where(is_held, bound, 0.0).value
-        matrix = np.where(
-            is_held[:, None], fresh(matrices.identity_like(matrix)), fresh(matrix)
-        ).value
+        held, rests = is_held.value, where(is_held, bound, 0.0).value
+        matrix = where(is_held[:, None], fresh(matrices.identity_like(matrix)), fresh(matrix)).value
         equations = implicit.region_of(
             lambda x: [
                 build.select(held, build.subtract(x, rests), *implicit.applied(gradient, x))

@@ -34,7 +34,7 @@ def _states(
     """At any times, in any order. Those that the solver does not reach have NaN."""
     options = {**options, **more}
     for name in ("rtol", "atol"):
-        if np.ndim(options.get(name)):
+        if np.ndim(options.get(name, 0)):
             options[name] = np.resize(options[name], len(y0))
     if "method" not in options:
         options["mxstep"] = _STEPS_FACTOR * int(options.get("mxstep") or _USUAL_STEPS)

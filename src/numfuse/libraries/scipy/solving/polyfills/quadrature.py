@@ -102,7 +102,8 @@ def adaptive(sample: Any, rule: Any, a: Any, b: Any, epsabs: Any, epsrel: Any, l
         for half in range(2):
             row, start, end = (count - 1, middle, high) if half else (at, low, middle)
             found = _rule(sample, rule, start, end)
-            parts[row, 0], parts[row, 1], parts[row, 2], parts[row, 3] = start, end, *found[:2]
+            parts[row, 0], parts[row, 1] = start, end
+            parts[row, 2], parts[row, 3] = found[0], found[1]
             is_resolved &= bool(found[1] != found[3])
         new_area, new_error = parts[at, 2] + parts[count - 1, 2], parts[at, 3] + parts[count - 1, 3]
         area, error = area + new_area - old_area, error + new_error - old_error
