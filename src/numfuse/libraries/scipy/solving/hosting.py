@@ -47,7 +47,7 @@ def reals(*shape: Dim | None) -> ExpectedArray:
     return ExpectedArray(shape, FLOAT64)
 
 
-def _settled(result: Any) -> Traced:
+def _settled(result: Any) -> Any:
     """A callback's result, with one type for all of its paths."""
     if isinstance(result := promoted(result), Choice | list | tuple | structures.Standin):
         result = current().call(np.asarray, result)
