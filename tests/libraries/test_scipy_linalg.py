@@ -189,3 +189,45 @@ def test_an_option_that_is_not_covered_is_left_to_scipy():
         same(nf.jit(f)(A), f(A))
     with pytest.raises(nf.CaptureError, match="qr"):
         nf.grad(f)(A)
+
+
+def stacks(a, b):
+    even = a @ a.mT + np.eye(7)
+    return (
+        *(linalg.solve(a, b), linalg.solve(a[0], b), linalg.solve(even, V, assume_a="pos")),
+        *(linalg.cholesky(even), linalg.solve_triangular(even, b[0], "T")),
+    )
+
+
+def test_stacks_of_systems():
+    given = np.stack([A, B]), np.stack([SIDES, -SIDES])
+    try:
+        want = stacks(*given)
+    except ValueError:
+        pytest.skip("this release of SciPy takes no stacks")
+    same(nf.jit(stacks, strict=True, backend="reference")(*given), want)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a: linalg.solve(a, V.astype(a.dtype)),
+        lambda a: linalg.solve(a, V, assume_a="pos"),
+        pytest.param(lambda a: linalg.inv(a), marks=thorough),
+        pytest.param(lambda a: linalg.solve(a, V, assume_a="diagonal"), marks=thorough),
+        pytest.param(lambda a: linalg.solve(a, V, assume_a="lower triangular"), marks=thorough),
+        pytest.param(lambda a: linalg.lu_factor(a * (abs(a) > 1e-10))[0], marks=thorough),
+    ],
+)
+def test_scipy_warns_of_a_matrix_that_is_nearly_singular(f):
+    def warned(function, a):
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            function(a)
+        return [one.category for one in seen]
+
+    fast = nf.jit(f, backend="reference")
+    assert not warned(fast, definite(A))
+    for dtype, least in ((float, 1e-20), (np.float32, 1e-12)):
+        scales = np.where(np.arange(7) == 3, least, 1)
+        a = (scales[:, None] * definite(A) * scales).astype(dtype)
+        assert (linalg.LinAlgWarning in warned(fast, a)) == (linalg.LinAlgWarning in warned(f, a))

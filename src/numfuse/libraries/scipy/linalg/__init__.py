@@ -1,4 +1,4 @@
-"""SciPy's solvers and factorisations of one square matrix. The modules here have the rest.
+"""SciPy's solvers and factorisations of square matrices. The modules here have the rest.
 
 The `overwrite_` arguments permit changing an operand, and do not promise to.
 """
@@ -11,17 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.values.broadcasting import broadcast_shape, stretch
 from numfuse.frontend.values.convert import adopt, asarray, fit, value_of
 from numfuse.frontend.values.lowerings import Unlowered, implements_once_imported
 from numfuse.frontend.values.tracers import TracedArray, fresh
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType
 from numfuse.libraries.numpy.linear_systems import as_columns, cholesky_factor, zero_pivots
-from numfuse.libraries.numpy.matrix_operands import forbid, in_double, require_finite, square
-from numfuse.libraries.numpy.operands import FLOAT32, require_all, static
+from numfuse.libraries.numpy.matrix_operands import forbid, require_finite, square
+from numfuse.libraries.numpy.operands import require_all, static
 from numfuse.libraries.scipy.lazy import implements_lazily
+from numfuse.libraries.scipy.linalg import conditioning
+from numfuse.libraries.scipy.linalg.conditioning import Factors
+from numfuse.libraries.scipy.linalg.operands import asked
+from numfuse.libraries.scipy.linalg.operands import operands as in_double
 from numfuse.ops import build
 from numfuse.ops.build import repeat
+from numfuse.ops.elementwise.markers import StopGradient
 from numfuse.ops.factorisations import LU, TriangularSolve, matrices
 from numfuse.ops.factorisations.matrices import conjugate, results_of
 from numfuse.ops.indexing import Gather, Scatter
@@ -36,23 +42,30 @@ for _home, _names in {
 
 
 class _System:
-    """A matrix, and perhaps a right-hand side, in double precision."""
+    """A matrix, and perhaps a right-hand side, in double precision.
 
-    def __init__(self, a: Any, b: Any, check_finite: Any) -> None:
+    Stacks of them are covered for the function of this `name`, where SciPy's release takes them.
+    """
+
+    def __init__(self, a: Any, b: Any, check_finite: Any, name: str = "") -> None:
         arrays = [asarray(item) for item in (a, b) if item is not None]
-        is_plain = arrays[0].ndim == 2 and arrays[-1].ndim in (1, 2)
-        if not is_plain or any(array.dtype.itemsize < 4 for array in arrays):
+        is_stack = any(array.ndim > 2 for array in arrays)
+        if arrays[0].ndim < 2 or not arrays[-1].ndim or (is_stack and not name):
             raise Unlowered
-        self.dtype: DType = np.result_type(FLOAT32, *(array.dtype for array in arrays))
+        if is_stack and any(0 in array.dims for array in arrays):
+            raise Unlowered
+        if is_stack:
+            asked(name, *arrays)
+        self.dtype, arrays = in_double(check_finite, *arrays)
         self.is_vector = arrays[-1].ndim == 1
-        values = [in_double(array, self.dtype) for array in arrays]
-        for value in values if static(check_finite) else ():
-            require_finite(value, "array must not contain infs or NaNs", ValueError)
-        self.a, right = square(values[0]), as_columns(values[-1])
-        self.b = fit(right, (self.a.shape[0], right.shape[1]), "incompatible dimensions")
+        left, right = square(arrays[0].value), as_columns(arrays[-1].value)
+        item = (left.shape[-1], right.shape[-1])
+        right = fit(right, (*right.shape[:-2], *item), "incompatible dimensions")
+        stack = broadcast_shape([left.shape[:-2], right.shape[:-2]])
+        self.a, self.b = (stretch(one, (*stack, *one.shape[-2:])) for one in (left, right))
 
     def result(self, value: Value) -> TracedArray:
-        value = build.reshape(value, value.shape[:1]) if self.is_vector else value
+        value = build.reshape(value, value.shape[:-1]) if self.is_vector else value
         return fresh(build.cast(value, self.dtype), layout_known=False)
 
 
@@ -74,7 +87,7 @@ def _solve_triangular(
     overwrite_b: Any = False,
     check_finite: Any = True,
 ) -> Any:
-    system = _System(a, b, check_finite)
+    system = _System(a, b, check_finite, "solve_triangular")
     matrix, transposed = _oriented(system.a, trans)
     op = TriangularSolve(bool(static(lower)), bool(static(unit_diagonal)), transposed)
     if not op.unit:
@@ -86,7 +99,7 @@ def _solve_triangular(
 def _cholesky(
     a: Any, lower: Any = False, overwrite_a: Any = False, check_finite: Any = True
 ) -> Any:
-    system = _System(a, None, check_finite)
+    system = _System(a, None, check_finite, "cholesky")
     return system.result(cholesky_factor(system.a, not static(lower)))
 
 
@@ -104,30 +117,39 @@ def _cho_factor(
     return system.result(factor), adopt(side)
 
 
-def _by_cholesky(factor: Value, lower: bool, b: Value) -> Value:
+def _halves(factor: Value, lower: bool) -> Factors:
     first, second = (factor, conjugate(factor)) if lower else (conjugate(factor), factor)
-    halfway = TriangularSolve(lower, transposed=not lower)(first, b)
-    return TriangularSolve(lower, transposed=lower)(second, halfway)
+    ops = (TriangularSolve(lower, transposed=flag) for flag in (not lower, lower))
+    return list(zip(ops, (first, second), strict=True))
+
+
+def _divided(b: Value, factors: Factors) -> Value:
+    for op, factor in factors:
+        b = op(factor, b)
+    return b
 
 
 @implements_once_imported("scipy.linalg", "cho_solve")
 def _cho_solve(c_and_lower: Any, b: Any, overwrite_b: Any = False, check_finite: Any = True) -> Any:
     factor, lower = c_and_lower
     system = _System(factor, b, check_finite)
-    return system.result(_by_cholesky(system.a, bool(static(lower)), system.b))
+    return system.result(_divided(system.b, _halves(system.a, bool(static(lower)))))
 
 
-def solve_assuming(structure: Any, a: Value, b: Value, lower: bool) -> Value:
-    """It reads only the part of `a` that `assume_a=structure` names."""
+def solve_assuming(structure: Any, a: Value, b: Value, lower: bool, dtype: DType) -> Value:
+    """It reads only the part of `a` that `assume_a=structure` names. SciPy works in `dtype`."""
     match structure:
         case "pos" | "positive definite":
-            return _by_cholesky(cholesky_factor(a, not lower), lower, b)
+            halves = _halves(cholesky_factor(a, not lower), lower)
+            conditioning.check(matrices.hermitian(a, lower), halves, dtype)
+            return _divided(b, halves)
         case "upper triangular" | "lower triangular" | "diagonal":
-            diagonal = matrices.diagonal(a)
+            diagonal, op = matrices.diagonal(a), TriangularSolve(structure == "lower triangular")
             forbid(build.apply("equal", diagonal, 0), "Matrix is singular.")
-            if structure == "diagonal":
-                return build.divide(b, matrices.by_row(diagonal, b))
-            return TriangularSolve(structure == "lower triangular")(a, b)
+            is_diagonal = structure == "diagonal"
+            read = matrices.keeping("equal", a) if is_diagonal else matrices.triangle(a, op.lower)
+            conditioning.check(read, [(op, read)], dtype)
+            return build.divide(b, matrices.by_row(diagonal, b)) if is_diagonal else op(a, b)
         case "sym" | "symmetric":
             own = matrices.where_row_is("greater" if lower else "less", a)
             a = build.select(own, a, matrices.swapped(a))
@@ -138,7 +160,10 @@ def solve_assuming(structure: Any, a: Value, b: Value, lower: bool) -> Value:
         case _:
             raise Unlowered
     forbid(zero_pivots(a), "Matrix is singular.")
-    return matrices.solve(a, b)
+    both = results_of(LU(), StopGradient()(a))[0]
+    ops = TriangularSolve(lower=True, unit=True), TriangularSolve(lower=False)
+    conditioning.check(a, [(op, both) for op in ops], dtype)
+    return matrices.sharing(matrices.solve, a, b)
 
 
 @implements_once_imported("scipy.linalg", "solve")
@@ -152,12 +177,12 @@ def _solve(
     assume_a: Any = None,
     transposed: Any = False,
 ) -> Any:
-    system, lower = _System(a, b, check_finite), bool(static(lower))
+    system, lower = _System(a, b, check_finite, "solve"), bool(static(lower))
     if static(transposed):
         if system.dtype.kind == "c" or assume_a not in (None, "gen", "general"):
             raise Unlowered
         system.a = matrices.swapped(system.a)
-    return system.result(solve_assuming(assume_a, system.a, system.b, lower))
+    return system.result(solve_assuming(assume_a, system.a, system.b, lower, system.dtype))
 
 
 @implements_once_imported("scipy.linalg", "lu_factor")
@@ -166,6 +191,7 @@ def _lu_factor(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> An
         raise Unlowered
     system = _System(a, None, check_finite)
     factors, pivots, _ = results_of(LU(), system.a)
+    conditioning.leave_if(np.any(fresh(matrices.diagonal(factors)) == 0))
     return system.result(factors), fresh(build.cast(pivots, np.dtype(np.int32)))
 
 

@@ -36,7 +36,9 @@ def inv(
     model = asked("inv", asarray(a), **_given(assume_a=assume_a, lower=lower))
     value = squares(operands(check_finite, a)[1][0]).value
     one = matrices.identity_like(value)
-    return like(fresh(solve_assuming(assume_a, value, one, bool(static(lower)))), model)
+    return like(
+        fresh(solve_assuming(assume_a, value, one, bool(static(lower)), model.dtype)), model
+    )
 
 
 def det(a: Any, overwrite_a: Any = False, check_finite: Any = True) -> Any:
