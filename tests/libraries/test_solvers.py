@@ -344,3 +344,34 @@ def test_second_derivatives_of_solutions(f, exact):
 def test_what_is_not_covered_is_refused_under_a_transform(f, message):
     with pytest.raises(nf.CaptureError, match=message):
         nf.grad(f)(P)
+
+
+@thorough
+def test_a_minimum_that_was_not_reached_has_no_slope():
+    def f(p, steps, is_checked):
+        found = optimize.minimize(lambda x: np.cosh(x - p).sum(), -P, options={"maxiter": steps})
+        return p.sum() if is_checked and not found.success else found.x.sum()
+
+    slope = nf.jit(nf.grad(f))
+    assert np.isnan(slope(P, 1, False)).all()
+    assert_close(slope(P, 1, True), np.ones(2))
+    assert_close(slope(P, 99, False), np.ones(2))
+
+
+@thorough
+def test_a_field_that_is_an_object_is_not_taken_for_a_constant():
+    def f(p, uses_it):
+        found = optimize.minimize(lambda x: np.sum(p * (x - p) ** 2), -P, method="L-BFGS-B")
+        return found.hess_inv.todense().sum() if uses_it else found.x.sum()
+
+    assert_close(nf.grad(lambda p: f(p, False))(P), np.ones(2), 1e-4)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(nf.CaptureError, match="hess_inv"):
+        nf.grad(lambda p: f(p, True))(P)
+
+
+@thorough
+def test_the_end_of_a_stiff_dense_output_moves_with_its_event():
+    def f(p):
+        return throw(p, "Radau", dense_output=True, **TIGHT).sol.t_max
+
+    assert_derivative(f, lambda p: 2 * p[0] / p[1])

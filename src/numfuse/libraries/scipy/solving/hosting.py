@@ -26,7 +26,7 @@ from numfuse.frontend.trace import current, refuse, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import has_tracers, traced
 from numfuse.frontend.values.mixed import promoted
-from numfuse.frontend.values.tracers import Choice, Traced, TracedArray, TracedScalar, fresh
+from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar, fresh
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Region, Value, emit
 from numfuse.ir.types import Array, ArrayType
@@ -114,8 +114,15 @@ def rehearsed(solver: Any, sizes: Mapping[int, Dim | None], /, *args: Any, **kwa
         raise calls.Uncovered(f"these arguments ({error})") from None
 
 
+def _first(item: Any, *_: Any) -> Any:
+    return item
+
+
 def without_derivative(item: Any, sources: Sequence[Value], name: str) -> Any:
     """A field that moves with the `sources` in a way that is not worked out."""
+    if isinstance(item, Opaque) and not isinstance(item.example, str):
+        given = (item, *map(fresh, sources))  # A host call refuses to be differentiated.
+        return call_host(name, _first, given, {}, item.example, (), Effect.PURE, True)
     if not isinstance(item, Traced) or item.dtype.kind != "f":
         return item
     refusal = refuse(f"cannot differentiate `{name}`", "pass it through `stop_gradient`")

@@ -218,17 +218,19 @@ def _differentiate(found: Any, flow: Flow, events: Any, t0: Any, end: Any, times
             y = flow.states(t, y)
         found["t_events"][at], found["y_events"][at] = fresh(t), fresh(y)
 
-    for at, event in enumerate(events):
-        follow(at, quiet(event.region))
-    if times is None:
-        t, stops = (
-            found["t"],
-            np.concatenate([np.zeros(0), *found["t_events"], np.ravel(traced(end))]),
-        )
+    def with_ends(t: Any) -> Any:
+        stops = np.concatenate([np.zeros(0), *found["t_events"], np.ravel(traced(end))])
         last = np.where(stops == t[-1], stops, 0).sum() / np.maximum((stops == t[-1]).sum(), 1)
         places = call(np.arange, call(len, t))
         model = np.where(places == 0, t0, np.where(places == places[-1], last, t))
-        found["t"] = fresh(implicit.moving_as(t.value, model.value))
+        return fresh(implicit.moving_as(t.value, model.value))
+
+    for at, event in enumerate(events):
+        follow(at, quiet(event.region))
+    if found["sol"]:
+        found["sol"] = found["sol"][0], with_ends(found["sol"][1])
+    if times is None:
+        found["t"] = with_ends(found["t"])
     else:
         found["t"] = times[: call(len, found["t"])].copy()
     t, rows = value_of(found["t"], FLOAT64), found["y"].T.value

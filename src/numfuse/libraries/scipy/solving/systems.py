@@ -20,19 +20,21 @@ from numfuse.frontend.control.callees import model, quiet
 from numfuse.frontend.control.subgraphs import spliced
 from numfuse.frontend.control.subprograms import Compiled
 from numfuse.frontend.values import specialisation, structures
-from numfuse.frontend.values.convert import fit, value_of
+from numfuse.frontend.values.convert import fit, truth, value_of
 from numfuse.frontend.values.tracers import TracedArray, fresh
 from numfuse.ir.graph import Region, Value
+from numfuse.libraries.numpy.linear_systems import as_columns
 from numfuse.libraries.numpy.operands import FLOAT64, flat, static
 from numfuse.libraries.scipy.solving import calls, hosting
 from numfuse.libraries.scipy.solving.calls import call
 from numfuse.ops import build
 from numfuse.ops.factorisations import matrices
-from numfuse.ops.slopes import at_order, order
+from numfuse.ops.slopes import at_order, nan_where, order
 from numfuse.transforms import implicit
 
 Function = Callable[[Any], Any]  # Of tracers.
 _START = np.array([1.5, 0.5, 1.2])  # Of the small problems by which a result's fields are learned.
+_NEAR = 1e-4  # A Newton step. Solvers often give up this close, for lack of precision.
 _BOUNDED = ("l-bfgs-b", "tnc", "slsqp", "powell", "nelder-mead", "trust-constr", "cobyla", "cobyqa")
 _MISFIT = "a solver's function returns an array of another size than its result has"
 _LOSSES: Mapping[str, Function] = {  # Of a squared residual.
@@ -78,15 +80,26 @@ def _region(function: Function, x: Value) -> Region:
     return model(lambda point: [function(fresh(point)).value], [x])
 
 
-def _root(residuals: Function, x: Any) -> Any:
+def _solution(equations: Region, at: Value, matrix: Value, is_success: Any) -> Any:
+    """A solver that has given up far from a solution leaves a point whose slopes are NaN."""
+    with spliced():
+        root = implicit.root_of_system(equations, at, matrix)
+        if is_success is True:
+            return fresh(root)
+        step = matrices.solve(matrix, as_columns(*implicit.applied(equations, at)))
+    is_near = np.all(abs(fresh(step)[:, 0]) <= _NEAR * (1 + abs(fresh(at))))
+    return fresh(implicit.moving_as(root, nan_where(truth(~(is_near | is_success)), root)))
+
+
+def _root(residuals: Function, x: Any, is_success: Any) -> Any:
     at = x.value
     region = _region(lambda point: fresh(fit(residuals(point).value, at.shape, _MISFIT)), at)
     with spliced():
-        root = implicit.root_of_system(region, at, implicit.jacobian(region, at))
-    return fresh(root)
+        matrix = implicit.jacobian(region, at)
+    return _solution(region, at, matrix, is_success)
 
 
-def _minimum(objective: Function, x: Any, bounds: Any = None) -> Any:
+def _minimum(objective: Function, x: Any, is_success: Any, bounds: Any = None) -> Any:
     """A bound holds a variable if a Newton step along its axis would cross that bound."""
     at = x.value
     region = _region(objective, at)
@@ -107,9 +120,7 @@ def _minimum(objective: Function, x: Any, bounds: Any = None) -> Any:
             ],
             [at],
         )
-    with spliced():
-        root = implicit.root_of_system(equations, at, matrix)
-    return fresh(root)
+    return _solution(equations, at, matrix, is_success)
 
 
 def _squares(function: Compiled, x: Any) -> Any:
@@ -152,9 +163,9 @@ def fsolve(func: Any, x0: Any, args: Any, fprime: Any, full_output: Any, **optio
     found = hosting.solve("scipy.optimize.fsolve", optimize.fsolve, expected, *given, **options)
     if not order.get():
         return found
-    root = _root(functools.partial(_values, function), found[0] if full_output else found)
-    if not full_output:
-        return root
+    if not full_output:  # SciPy warns of a failure.
+        return _root(functools.partial(_values, function), found, True)
+    root = _root(functools.partial(_values, function), found[0], found[2] == 1)
     return root, _with_models(found[1], root, fvec=_values(function, root)), *found[2:]
 
 
@@ -172,9 +183,9 @@ def root(fun: Any, x0: Any, args: Any, method: Any, jac: Any, callback: Any, **o
     if not order.get():
         return found
     if is_fit:
-        root = _minimum(functools.partial(_squares, function), found["x"])
+        root = _minimum(functools.partial(_squares, function), found["x"], found["success"])
     else:
-        root = _root(functools.partial(_values, function), found["x"])
+        root = _root(functools.partial(_values, function), found["x"], found["success"])
     return _with_models(found, root, x=root, fun=_values(function, root))
 
 
@@ -225,7 +236,7 @@ def minimize(
     found = hosting.solve("scipy.optimize.minimize", optimize.minimize, expected, *given, **options)
     if not order.get():
         return found
-    root = _minimum(lambda x: np.sum(_values(function, x)), found["x"], limits)
+    root = _minimum(lambda x: np.sum(_values(function, x)), found["x"], found["success"], limits)
     return _with_models(found, root, x=root, fun=_values(function, root))
 
 
@@ -261,7 +272,9 @@ def least_squares(
     found = hosting.solve(name, optimize.least_squares, expected, *given, **options)
     if not order.get():
         return found
-    root = _minimum(lambda x: _cost(_values(function, x), options), found["x"], limits)
+    root = _minimum(
+        lambda x: _cost(_values(function, x), options), found["x"], found["success"], limits
+    )
     residuals = _values(function, root)
     return _with_models(found, root, x=root, fun=residuals, cost=_cost(residuals, options))
 
@@ -312,5 +325,5 @@ def curve_fit(
             return _cost(np.linalg.solve(np.linalg.cholesky(spread), residuals), options)
         return _cost(residuals / spread, options)
 
-    root = _minimum(cost, best, limits)
+    root = _minimum(cost, best, True, limits)  # SciPy raises on a failure.
     return root, hosting.without_derivative(covariance, [root.value], "pcov")
