@@ -166,7 +166,7 @@ def test_a_loop_carries_a_matrix_whose_size_changes():
     [
         lambda a: (2 * a).max(),
         lambda a: ((2 * a) != a).nnz,
-        lambda a: sparse.csr_matrix(a).sum(axis=1).A1,
+        lambda a: sparse.csr_matrix(a).sum(axis=1).cumsum(),
         lambda a: (2 * a)[1].toarray(),
         lambda a: sparse.vstack([a, -a]).toarray(),
         lambda a: np.ndim(-a),
@@ -297,3 +297,51 @@ def test_direct_solvers_stay_in_scipy():
         nf.grad(lambda x: linalg.spsolve(SKEW, x).sum())(b)
     with pytest.raises(nf.CaptureError, match="spsolve"):
         nf.jit(lambda a, b: linalg.spsolve(2 * a, b), strict=True)(SKEW, b)
+
+
+@thorough
+@pytest.mark.parametrize("solve", [linalg.cg, linalg.gmres])
+def test_a_derivative_s_solve_that_fails_is_reported(solve):
+    def f(b):
+        return solve(EVEN + 0 * SKEW, b, start, maxiter=1, **options)[0].sum()
+
+    options = {"restart": 2} if solve is linalg.gmres else {}
+    start = linalg.spsolve(EVEN, np.sin(SIDE))
+    for derivative in (nf.grad(f), lambda b: nf.jvp(f, (b,), (SIDE,))):
+        with pytest.raises(np.linalg.LinAlgError, match="did not converge"):
+            nf.jit(derivative, backend="reference")(np.sin(SIDE))
+
+
+@thorough
+def test_the_gradient_of_cg_needs_the_symmetry_that_its_value_may_not():
+    a = EVEN.toarray()
+    a[0] = np.eye(24)[0]  # A boundary condition.
+
+    def f(b):
+        return linalg.cg(a, b, rtol=1e-10)[0].sum()
+
+    with pytest.raises(np.linalg.LinAlgError, match=r"Hermitian|converge"):
+        nf.jit(nf.grad(f), backend="reference")(np.sin(SIDE))
+
+
+def as_matrices(a, x):
+    rows, columns = a.sum(axis=1), a.mean(0)
+    return (
+        *(rows, columns, rows.A1, columns.T.A, np.asarray(1 / (rows + 9)).ravel(), np.ravel(rows)),
+        *(np.array(a.todense()) @ x, rows.flatten(), rows[1, 0], columns.max(), a.mean()),
+        *(a.power(2), a.getrow(1), a[2], a[:, 3], a - np.ones((5, 7))),
+    )
+
+
+def test_the_old_classes_give_numpys_matrices():
+    with warnings.catch_warnings(action="ignore", category=PendingDeprecationWarning):
+        agree(as_matrices, sparse.csr_matrix(DENSE), X)
+
+
+@thorough
+def test_a_slope_passes_through_numpys_matrix():
+    def f(x, a):
+        weighted = a @ sparse.diags(x)
+        return np.sum(np.asarray(weighted.sum(1)) ** 2) + np.sin(weighted.mean(0).A1).sum()
+
+    slopes_agree(f, X, sparse.csr_matrix(DENSE))

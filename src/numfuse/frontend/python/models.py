@@ -15,10 +15,13 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from numfuse.errors import CaptureError
 from numfuse.frontend.host import effects
 from numfuse.frontend.python import reading
 from numfuse.frontend.python.objects import BoundMethod
+from numfuse.frontend.trace import current
 from numfuse.frontend.values import lowerings
 from numfuse.frontend.values.lowerings import DECLINED, Unlowered
 from numfuse.frontend.values.structures import Standin
@@ -33,6 +36,7 @@ _OPERATORS = (
     *(abs, len, round, float, int),
 )
 _ON_RECEIVER = (getattr, hasattr, setattr, delattr, operator.setitem, operator.delitem)
+_TO_ARRAY = (np.asarray, np.array, np.ravel, np.ascontiguousarray)
 
 
 class Model(Standin):
@@ -40,6 +44,7 @@ class Model(Standin):
 
     attributes: ClassVar[Collection[str]] = ()
     methods: ClassVar[Collection[str]] = ()
+    array: Any = None  # What `np.asarray` makes of it, if it is of a subclass of `ndarray`.
 
     def operate(self, function: Any, operands: Sequence[Any]) -> Any:
         raise Unlowered
@@ -86,7 +91,8 @@ def owner_in(function: Any, args: Sequence[Any]) -> Any:
         if is_adoptable or isinstance(item, Model):
             if type(function) is BoundMethod or any(function is one for one in _OPERATORS):
                 return item
-            return item if item is args[0] and any(function is f for f in _ON_RECEIVER) else None
+            own = _ON_RECEIVER + _TO_ARRAY * (not is_adoptable and item.array is not None)
+            return item if item is args[0] and any(function is one for one in own) else None
     return None
 
 
@@ -119,4 +125,6 @@ def _lower(model: Model, function: Any, args: Sequence[Any], kwargs: dict[str, A
         return model.assign(*args[1:])
     elif function in _OPERATORS and not kwargs:
         return model.operate(function, args)
+    elif function in _TO_ARRAY and "subok" not in kwargs:
+        return current().call(function, model.array, *args[1:], **kwargs)
     raise Unlowered

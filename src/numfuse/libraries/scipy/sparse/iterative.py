@@ -1,7 +1,8 @@
 """`LinearOperator`, `cg` and `gmres`.
 
 A solve is differentiated at its solution, by more solves of the same kind. Those start from zero,
-and have the first one's relative accuracy and its limit on iterations.
+and have the first one's relative accuracy and its limit on iterations. They have no `info` to
+return, so one that fails raises `LinAlgError`.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from numfuse.frontend.values.reconstruction import Applied
 from numfuse.frontend.values.tracers import Opaque, TracedArray, TracedScalar, fresh
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
+from numfuse.libraries.numpy.matrix_operands import forbid
 from numfuse.libraries.scipy.polyfills import krylov
 from numfuse.libraries.scipy.sparse.entries import require_equal
 from numfuse.libraries.scipy.sparse.matrices import Matrix, assume, sizes
@@ -174,21 +176,38 @@ def _solve(
         )
         return [_like(x, side), value_of(info, INDEX)]
 
+    def wanted(side: Value) -> Any:
+        ratio = np.where(size > atol, np.divide(enough, size), np.maximum(rtol, 1e-10))
+        return ratio * np.linalg.norm(fresh(side))
+
+    def misfit(apply: Map, x: Value, side: Value) -> Any:
+        return np.linalg.norm(fresh(apply(x)[0]) - fresh(side))
+
+    def forbid_misfit(is_suspect: Any, found: Any, side: Value, message: str) -> None:
+        """One that is near rounding is no failure, whatever the tolerance."""
+        least = np.finfo(dtype).eps ** 0.5 * np.linalg.norm(fresh(side))
+        forbid(truth(is_suspect & (found > np.maximum(wanted(side), least))), message)
+
     def again(apply: Map, side: Value, psolve: Any = psolve) -> list[Value]:
         def multiply(x: Any) -> Any:
             return fresh(apply(_like(x, side))[0])
 
-        ratio = np.where(size > atol, np.divide(enough, size), np.maximum(rtol, 1e-10))
-        wanted, start = ratio * np.linalg.norm(fresh(side)), np.zeros_like(b)
-        quiet = {"restart": options["restart"]} if options else {}
-        x, _ = call(solver, multiply, psolve, fresh(side), start, wanted, most, None, **quiet)
-        return [_like(x, side)]
+        given = (multiply, psolve, fresh(side), np.zeros_like(b), wanted(side), most, None)
+        x, info = call(solver, *given, **({"restart": options["restart"]} if options else {}))
+        message = f"`{name}` did not converge for a derivative, which starts from zero"
+        x = _like(x, side)
+        forbid_misfit(info != 0, misfit(apply, x, side), side, f"{message}: raise `maxiter`")
+        return [x]
 
     def transposed(vecmat: Map, side: Value) -> list[Value]:
-        if name == "cg":  # The matrix is Hermitian.
-            return list(map(conjugate, again(product, conjugate(side))))
-        backward = transposing(lambda x: [_like(psolve(fresh(x)), x)])
-        return again(vecmat, side, lambda x: fresh(backward(_like(x, side))[0]))
+        if name == "gmres":
+            backward = transposing(lambda x: [_like(psolve(fresh(x)), x)])
+            return again(vecmat, side, lambda x: fresh(backward(_like(x, side))[0]))
+        (x,) = again(product, conjugate(side))
+        own, true = misfit(product, x, conjugate(side)), misfit(vecmat, conjugate(x), side)
+        message = "the gradient of `cg` needs a Hermitian matrix: use `gmres`"
+        forbid_misfit(true > 10 * own, true, side, message)
+        return [conjugate(x)]
 
     x, info = solved(product, [b.value], first, again, transposed)
     return fresh(x), TracedScalar(info, is_python=True)

@@ -3,7 +3,7 @@
 Its methods compute `Entries`. What class SciPy gives those, with which dtypes, and which arrays
 it shares, differs between its releases. So `like_scipy` makes the same call on tiny real matrices,
 and fits the result to theirs. For `csr + coo` it learns that the result is a new `csr_array` with
-32-bit indexes. If the result cannot be fitted, as an `np.matrix` cannot, the call is not lowered.
+32-bit indexes. If the result cannot be fitted, as a sparse vector cannot, the call is not lowered.
 """
 
 from __future__ import annotations
@@ -32,13 +32,14 @@ from numfuse.frontend.values.tracers import Opaque, Traced, TracedArray, TracedS
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.libraries.numpy.operands import static
+from numfuse.libraries.scipy.sparse.dense import Dense
 from numfuse.libraries.scipy.sparse.entries import FIELDS, Entries, length, require_equal
 from numfuse.ops import build
 
 _FLAGS = ("_has_canonical_format", "_has_sorted_indices", "has_canonical_format")
 _STATE = {"_shape", "data", "indptr", "indices", "coords", "offsets"}
 _OPERATORS: dict[Any, str] = {
-    **{operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.pow: "power"},
+    **{operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.pow: "pow"},
     **{operator.matmul: "dot", operator.truediv: "divide", operator.getitem: "item"},
     **{operator.neg: "negative", abs: "absolute"},
 }
@@ -74,8 +75,8 @@ class Matrix(Model):
     )
     methods = frozenset(
         """
-        asformat astype conj conjugate copy diagonal dot multiply power sum toarray tocoo tocsc
-        tocsr todense trace transpose
+        asformat astype conj conjugate copy diagonal dot getcol getrow mean multiply power sum
+        toarray tocoo tocsc tocsr todense trace transpose
         """.split()  # noqa: SIM905
     )
     static_fields = ("shape", "structure")
@@ -174,9 +175,14 @@ class Matrix(Model):
         return self.entries
 
     def power(self, n: Any) -> Entries:
-        if not is_number(n) or not issubclass(self.python_type, sparse().sparray) or not static(n):
+        if not is_number(n) or not static(n):
             raise Unlowered
         return self._scaled(lambda data: data**n, is_linear=False)
+
+    def pow(self, n: Any) -> Entries:
+        if not issubclass(self.python_type, sparse().sparray):
+            raise Unlowered
+        return self.power(n)
 
     def astype(self, dtype: Any, casting: Any = "unsafe", copy: Any = True) -> Entries:
         if np.dtype(dtype) == self.data.dtype:
@@ -218,6 +224,13 @@ class Matrix(Model):
         dtype = np.zeros(1, self.data.dtype).sum().dtype
         sums = entries.times(current().call(np.ones, entries.shape[1], dtype))
         return sums.sum() if axis is None else sums
+
+    def mean(self, axis: Any = None) -> Any:
+        if self.data.dtype.kind not in "fc":
+            raise Unlowered
+        total = self.sum(axis)
+        count = self.shape[0] * self.shape[1] if axis is None else self.shape[static(axis)]
+        return total * current().call(operator.truediv, 1, count)
 
     def dot(self, other: Any) -> Any:
         if isinstance(other, Matrix):
@@ -276,6 +289,18 @@ class Matrix(Model):
         return self.add(_dense(other), lambda own, other: other - own)
 
     radd = add
+
+    def getrow(self, i: Any) -> Any:
+        return self._line("csr", i, slice(None))
+
+    def getcol(self, j: Any) -> Any:
+        return self._line("csc", slice(None), j)
+
+    def _line(self, format: str, *key: Any) -> Any:
+        """Across the format, SciPy may take a product, which leaves out zeros."""
+        if self.facts["format"] != format or not any(map(is_number, key)):
+            raise Unlowered
+        return self.item(key)
 
     def item(self, key: Any) -> Any:
         keys = list(key) if type(key) is tuple else [key, slice(None)]
@@ -422,6 +447,10 @@ def like_scipy(result: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(result, Entries) != sparse().issparse(real):
         raise Unlowered
     if not isinstance(result, Entries):
+        if type(real) is np.matrix and real.dtype == result.dtype and result.ndim:
+            return Dense(
+                result if result.ndim == 2 else np.expand_dims(result, int(real.shape[1] == 1))
+            )
         if type(real) is not result.python_type or real.dtype != result.dtype:
             raise Unlowered
         return result
