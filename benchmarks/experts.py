@@ -76,7 +76,11 @@ def measure(name, size, real, options):
     """The port's seconds, and the ratio through each interface."""
     pair = PAIRS[name]
     arguments = pair.inputs(SIZES[size], np.dtype(real).type)
-    want, port = pair.plain(*arguments), functools.partial(pair.port, *arguments)
+    # NumPy's own sums down a million float32 rows are too rough to check against.
+    want = pair.plain(
+        *(x.astype(float) if getattr(x, "dtype", "") == real else x for x in arguments)
+    )
+    port = functools.partial(pair.port, *arguments)
     check(f"the port of {name}", port(), want, real)
     expert, ratios = seconds_per_call(port, options.seconds), {}
     for interface in options.through:

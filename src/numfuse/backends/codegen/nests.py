@@ -261,17 +261,20 @@ class _Loops:
                 if search is total.store:
                     point.store(store.place, state[0])
 
+    @contextlib.contextmanager
     def _if_it_matters(
         self, axis: int, block: _Section, outer: Lanes, is_search: bool
-    ) -> contextlib.AbstractContextManager[object]:
+    ) -> Iterator[None]:
         """Finding out whether a block has a hit is much quicker than finding where."""
         store = self.reductions[0]
         if not (is_search and store.label):
-            return contextlib.nullcontext()
+            yield
+            return
         probe = Accumulator(self.frame, replace(store, label=None), block.width, store.value.dtype)
         with self._steps(axis, block, outer) as lanes:
             self._point(lanes, [probe])
-        return self.builder.if_then(self.builder.not_(probe.is_undecided()), likely=False)
+        with self.builder.if_then(self.builder.not_(probe.is_undecided()), likely=False):
+            yield
 
     def _accumulate(
         self,

@@ -84,6 +84,13 @@ def is_product(expression: Expression) -> bool:
     return is_multiply and expression.dtype.char in "fd"
 
 
+def _is_a_race(choice: Apply) -> bool:
+    """Whether a choice of integers depends on which of two variables is the less."""
+    rivals = choice.operands[0].operands
+    is_open = len(rivals) == 2 and not any(isinstance(item, Literal) for item in rivals)
+    return is_open and choice.dtype.kind in "iu"
+
+
 def _is_pitch(step: Dim | None) -> bool:
     """Whether a run-time stride spans rows, so that testing for 1 would only add code."""
     return isinstance(step, dims.Expr) and follow_inputs([step]) and guess(step) > 1
@@ -155,7 +162,11 @@ class Evaluator:
         if isinstance(op, SpecialFunction):
             return special_functions.call(self.builder, op, operands, self.lanes)
         if not isinstance(op, Elementwise):
-            return maths.select(self.builder, *operands)
+            choice = maths.select(self.builder, *operands)
+            if types.lane_count(choice.type) == 1 and _is_a_race(node):
+                # LLVM would otherwise turn some of these back into branches.
+                choice.set_metadata("unpredictable", self.builder.module.add_metadata([]))
+            return choice
         result = self.apply(op.name, source, *operands)
         is_contractible = getattr(result, "opname", "") in ("fadd", "fsub", "fmul")
         if self.frame.options.fast_math and is_contractible:
