@@ -53,6 +53,8 @@ def placed_at(item: Any, site: Site) -> Any:
         if (table := new_table(type(item), site, factory)) is None:
             raise representation.need
         trace.call(Dict.update if isinstance(item, dict) else Set.update, table, _listed(item))
+        if isinstance(item, set) and not structures.is_alike(set(_listed(item)), item):
+            table.forget_order()
         return table
     dynamic = GrowingList(representation, type(item), getattr(item, "maxlen", None))
     trace.origins[id(dynamic)] = sites
@@ -64,9 +66,13 @@ def _listed(item: Any) -> list[Any]:
     return list(item.items() if isinstance(item, dict) else item)
 
 
+def entries_site(site: Site) -> Site:
+    return ("entries", *cast(tuple[Any, ...], site))
+
+
 def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
     """An empty table, unless an earlier attempt has found that this container cannot be one."""
-    trace, site = current(), ("entries", *cast(tuple[Any, ...], site))
+    trace, site = current(), entries_site(site)
     if cls not in representations.TABLES or not trace.decisions.tries_table():
         return None
     need = refuse(f"this {cls.__name__} has run-time keys", "use an array")

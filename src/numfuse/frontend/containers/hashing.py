@@ -4,9 +4,12 @@ As in CPython, the entries are in the order of insertion, and a sparse array of 
 After `d[5] = 1.0; d[9] = 2.0; del d[5]`:
 
     entries    [(5, 1.0), (9, 2.0)]       a dynamic list
-    words      [[5], [9]]                 each key as int64s, to hash and compare
+    words      [[5], [9]]                 each key as int64s: see `keys.py`
     is_live    [False, True]              a removed entry stays until the slots fill up
     slots      0 and 1 where those keys hash to, and -1 elsewhere: see `probing.py`
+
+A table that is passed in starts with its `given` entries, which are only read. `replaced` has those
+that get new values, and `removed` those that go, so only what has changed is written back.
 
 A table only saves host calls: whatever it cannot do leaves the container to Python, in the next
 attempt.
@@ -16,33 +19,36 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, Self
 
-import numpy as np
-
-from numfuse.frontend.containers import probing
+from numfuse.frontend.containers import keys, probing
 from numfuse.frontend.containers.dynamic_lists import fields
+from numfuse.frontend.containers.given import Given
 from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control.generators import Producer
-from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.control.regions import branch, for_each_option
 from numfuse.frontend.trace import current, refuse
-from numfuse.frontend.values import structures
-from numfuse.frontend.values.convert import as_index, is_number, python_scalar, truth, value_of
+from numfuse.frontend.values import representations
+from numfuse.frontend.values.convert import as_index, python_scalar, truth, value_of
 from numfuse.frontend.values.deconstruction import Deconstructor
-from numfuse.frontend.values.reconstruction import Rebuild, Run
+from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run
 from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Choice, fresh, python_int
+from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX
+from numfuse.ir.types import BOOL, INDEX, Array, ArrayType
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
-from numfuse.ops.tools import row
+from numfuse.ops.sources import Undefined
+from numfuse.ops.tools import row, row_window
 
 _FEWEST_SLOTS = 16
+_KEY, _VALUE = 0, 1
 
 
 class Partial(Standin, Producer):
@@ -70,8 +76,19 @@ for _name in BINARY_OPERATORS:
         setattr(Partial, f"__{_side}{_name}__", Partial.leave_to_python)
 
 
+def _is_zero(count: Any) -> bool:
+    """Whether it is so in every run. A loop that changes it is captured again."""
+    return type(count) is int and not count
+
+
+def is_hashed(item: object) -> bool:
+    return isinstance(item, Hashed)
+
+
 class Hashed(Partial):
     """For each entry, `words` has its key and `is_live` whether it has not been removed."""
+
+    given: Given | None = None
 
     def __init__(self, python_type: type, entries: DynamicList, factory: Any = None) -> None:
         self.python_type, self.entries, self.factory = python_type, entries, factory
@@ -80,6 +97,38 @@ class Hashed(Partial):
         self.slots = fresh(probing.empty(_FEWEST_SLOTS))
         self.live: Any = 0
         self.removals: Any = 0
+        self.is_ordered: Any = True  # Whether adding the entries to a set gives it Python's order.
+
+    def new_list(self) -> DynamicList:
+        """An empty one, for entries like these."""
+        made = type(self.entries)(self.representation, list)
+        current().origins[id(made)] = representations.sites_of(self.entries)
+        return made
+
+    def emptied(self) -> Self:
+        """A new table of this kind."""
+        made: Self = current().born(type(self)(self.python_type, self.new_list(), self.factory))
+        return made
+
+    def start_from(self, given: Given) -> None:
+        """For each given entry, `places` has its index in `replaced`, or -1."""
+        self.given, self.replaced, self.removed = given, self.new_list(), self.new_list()
+        count = given.count
+        self.places = fresh(build.full((count,), -1, INDEX))
+        if given.schema.item is None:
+            return
+        form = self.representation.key = self._covering(given.part(0, _KEY))
+
+        def place(position: Value, words: Value, slots: Value) -> list[Value]:
+            own = keys.words_of(given.part(position.dim, _KEY), form)
+            for at, word in enumerate(own):
+                words = build.update(words, row_window(words.shape, [position.dim, at]), word)
+            return [words, probing.placed(slots, own, position)]
+
+        blank = Undefined(ArrayType((count, self._width), INDEX))()
+        words, slots = build.repeat(count, [blank, probing.roomy(count)], place)
+        self.words, self.slots, self.live = fresh(words), fresh(slots), python_int(count)
+        self.is_live = fresh(build.full((count,), True, BOOL))
 
     @property
     def representation(self) -> Representation:
@@ -87,68 +136,85 @@ class Hashed(Partial):
 
     @property
     def _width(self) -> int:
-        return len(list(structures.nested(self.representation.key)))
+        return keys.width(self.representation.key)
+
+    @property
+    def _first(self) -> Dim:
+        """The position of the first of `entries`."""
+        return self.given.count if self.given else 0
+
+    def given_count(self) -> Any:
+        return python_int(self._first)
+
+    def end(self) -> Any:
+        """One more than the last position."""
+        return python_int(self._first + self.entries.size)
+
+    def is_as_given(self) -> bool:
+        lists = (self.entries, self.replaced, self.removed) if self.given else ()
+        return bool(lists) and all(_is_zero(one.length) for one in lists)
 
     def _change(self, **attributes: Any) -> None:
         for name, item in attributes.items():
             before_change(self, name)
             setattr(self, name, fresh(item) if isinstance(item, Value) else item)
 
-    def _as_words(self, key: Any) -> Any:
-        """The key with an int64 for each integer. Equal keys, and no others, give equal words."""
-        if isinstance(key, Choice):
-            return for_each_option(key, self._as_words)
-        if type(key) is tuple:
-            return tuple(map(self._as_words, key))
-        if not is_number(key) or (type(key) is int and not -(2**63) <= key < 2**63):
+    def _covering(self, key: Any) -> keys.Form:
+        """The form of the keys, if this is to be one. They must be alike, such as all pairs."""
+        try:
+            form, known = keys.form_of(key), self.representation.key
+            return form if known is None else keys.joined(form, known)
+        except keys.Unlike:
             self.leave_to_python()
-        if (value := value_of(key)).dtype.kind not in "biu":
-            self.leave_to_python()
-        word = build.cast(value, INDEX)
-        if np.can_cast(value.dtype, INDEX):
-            return python_scalar(word)
-        return [python_scalar(word)]  # A uint64. As a list, it has a form of its own.
 
-    def words_of(self, key: Any) -> tuple[Any, ...]:
-        """All keys must have one form, such as a pair of integers."""
-        words = self._as_words(key)
-        form = structures.map_nested(
-            lambda word: Choice if isinstance(word, Choice) else int, words
-        )
-        if self.representation.key is None:
+    def _words_of(self, key: Any) -> list[Value]:
+        if (form := self._covering(key)) != self.representation.key:
             self.representation.key = form
             current().decisions.note("the keys of this hash table have a form")
             current().decisions.restart_if_changed()
-        if form != self.representation.key or set(structures.nested(form)) != {int}:
-            self.leave_to_python()
-        return tuple(structures.nested(words))
+        return keys.words_of(key, form)
 
-    def find(self, words: tuple[Any, ...]) -> tuple[Any, Any]:
-        """The key's slot, and the position of its entry, or -1 if that is missing or removed."""
-        slots, is_live, missing = self.slots.value, self.is_live.value, build.constant(-1, INDEX)
-        slot = probing.slot_of(slots, self.words.value, list(map(value_of, words)))
-        held = row(slots, slot.dim)
-        (position,) = build.branch(
-            build.at_most(0, held.dim),
-            lambda: [build.select(row(is_live, held.dim), held, missing)],
-            lambda: [missing],
-        )
-        return python_scalar(slot), python_scalar(position)
+    def find(self, key: Any) -> tuple[Any, Any]:
+        """Where to `insert` the key, and the position of its entry, or -1 if there is none."""
+        words, missing = self._words_of(key), build.constant(-1, INDEX)
+        slot, position = probing.search(self.slots.value, self.words.value, words)
+        if not _is_zero(self.removals):
+            held, is_live = position, self.is_live.value
+            (position,) = build.branch(
+                build.at_most(0, held.dim),
+                lambda: [build.select(row(is_live, held.dim), held, missing)],
+                lambda: [missing],
+            )
+        if not keys.are_exact(key) and (self._first != 0 or not _is_zero(self.entries.length)):
+            branch(
+                build.at_most(0, position.dim), lambda: self._confirm(position, key), lambda: None
+            )
+        return tuple(map(python_scalar, (slot, *words))), python_scalar(position)
+
+    def _confirm(self, position: Value, key: Any) -> None:
+        def compare(stored: Any) -> None:
+            differs = build.apply("invert", truth(current().call(operator.eq, stored, key)))
+            refuse_if(differs, "two different keys have one 64-bit hash", "drop `strict=True`")
+
+        self._use(position.dim, _KEY, compare)
 
     def position_of(self, key: Any) -> Any:
         """A variable that is None on some path is often looked up, as in following parents."""
-        if isinstance(key, Choice):
+        if type(key) is Choice:
             return for_each_option(key, self.position_of)
-        return -1 if key is None else self.find(self.words_of(key))[1]
+        if key is None and self.representation.key is not keys.Part.TAGGED:
+            return -1
+        return self.find(key)[1]
 
-    def insert(self, slot: Any, words: tuple[Any, ...], key: Any, value: Any) -> None:
-        keys, added = self.words.value, [build.reshape(value_of(word), (1, 1)) for word in words]
+    def insert(self, place: tuple[Any, ...], key: Any, value: Any) -> None:
+        message = "this key is a NaN, which Python finds again only by its identity"
+        refuse_if(keys.has_nan(key), message, "leave out the NaNs")
+        slot, *words = map(value_of, place)
+        known, added = self.words.value, [build.reshape(word, (1, 1)) for word in words]
         self.entries.push([(key, value)])
         self._change(
-            slots=probing.replaced(
-                self.slots.value, value_of(slot), build.dim_value(keys.shape[0])
-            ),
-            words=build.concatenate([keys, build.concatenate(added, 1)], 0),
+            slots=probing.replaced(self.slots.value, slot, build.dim_value(known.shape[0])),
+            words=build.concatenate([known, build.concatenate(added, 1)], 0),
             is_live=build.concatenate([self.is_live.value, build.full((1,), True, BOOL)], 0),
             live=python_int(as_index(self.live) + 1),
         )
@@ -157,24 +223,87 @@ class Hashed(Partial):
         return python_scalar(build.at_most(self.slots.dims[0], 2 * self.words.dims[0]))
 
     def keep(self, order: Any) -> None:
-        """Keep only the entries at these positions, which are live. It needs a `rehash`."""
+        """Keep only the given entries, and the `entries` at these indexes. It needs a `rehash`."""
         self.entries.become(self.entries.taken(order))
-        words = Gather()(self.words.value, order.value)
-        self._change(words=words, is_live=build.full(order.dims, True, BOOL))
+        positions = order.value
+        if self.given:
+            shift = build.broadcast(build.dim_value(self._first), order.dims, [])
+            firsts = build.iota((self._first,), 0)
+            positions = build.concatenate([firsts, build.add(positions, shift)], 0)
+        words, is_live = (Gather()(one.value, positions) for one in (self.words, self.is_live))
+        self._change(words=words, is_live=is_live)
 
     def rehash(self) -> None:
-        self._change(slots=probing.filled(self.words.value, self._width))
+        is_live = self.is_live.value if self.given and not _is_zero(self.removals) else None
+        self._change(slots=probing.filled(self.words.value, self._width, is_live))
 
-    def entry(self, position: Any) -> Any:
-        return self.entries.read(as_index(position))
+    def key_at(self, position: Any) -> Any:
+        return self._use(as_index(position), _KEY, lambda key: key)
+
+    def value_at(self, position: Any) -> Any:
+        return self._use(as_index(position), _VALUE, lambda value: value)
+
+    def _use(self, position: Dim, index: int, use: Callable[[Any], Any]) -> Any:
+        """`use` the key or the value at a position, wherever that lies."""
+
+        def added() -> Any:
+            return use(self.entries.read(position - self._first)[index])
+
+        if not (given := self.given) or given.schema.item is None:
+            return added()
+
+        def earlier() -> Any:
+            if index == _KEY or _is_zero(self.replaced.length):
+                return use(given.part(position, index))
+            place = row(self.places.value, position).dim
+            return branch(
+                build.at_most(0, place),
+                lambda: use(self.replaced.read(place)[index]),
+                lambda: use(given.part(position, index)),
+            )
+
+        if _is_zero(self.entries.length):
+            return earlier()
+        return branch(build.at_most(self._first, position), added, earlier)
 
     def has_entry(self, position: Any) -> Any:
         return python_scalar(row(self.is_live.value, as_index(position)))
 
     def replace(self, position: Any, value: Any) -> None:
-        self.entries.write(as_index(position), (self.entry(position)[0], value))
+        at, given = as_index(position), self.given
+
+        def overwrite(entries: DynamicList, index: Dim) -> None:
+            entries.write(index, (entries.read(index)[_KEY], value))
+
+        def first_time() -> None:
+            assert given
+            index = build.dim_value(self.replaced.size)
+            self.replaced.push([(given.part(at, _KEY), value)])
+            self._change(places=probing.replaced(self.places.value, build.dim_value(at), index))
+
+        def earlier() -> None:
+            if _is_zero(self.replaced.length):
+                return first_time()
+            place = row(self.places.value, at).dim
+            branch(build.at_most(0, place), lambda: overwrite(self.replaced, place), first_time)
+            return None
+
+        if not given or given.schema.item is None:
+            overwrite(self.entries, at)
+        elif _is_zero(self.entries.length):
+            earlier()
+        else:
+            is_added = build.at_most(self._first, at)
+            branch(is_added, lambda: overwrite(self.entries, at - self._first), earlier)
 
     def drop(self, position: Any) -> None:
+        if (given := self.given) and given.schema.item:
+            at = as_index(position)
+            branch(
+                build.at_most(self._first, at),
+                lambda: None,
+                lambda: self.removed.push([(given.part(at, _KEY), given.part(at, _VALUE))]),
+            )
         self._change(
             is_live=probing.replaced(self.is_live.value, value_of(position), build.constant(False)),
             live=python_int(as_index(self.live) - 1),
@@ -185,22 +314,69 @@ class Hashed(Partial):
         message = "this loop replaces keys of the dict that it runs over"
         refuse_if(truth(self.removals != removals), message, "loop over `list(...)` of its keys")
 
+    def forget_order(self) -> None:
+        self._change(is_ordered=False)
+
+    def has_order(self) -> bool:
+        """Removals change where a set puts what is added later."""
+        is_set = not issubclass(self.python_type, dict)
+        return not is_set or (self.is_ordered is True and _is_zero(self.removals))
+
+    def python_hashes(self) -> Any:
+        """Of each entry's key."""
+        if (found := keys.python_hashes(self.words.value, self.representation.key)) is None:
+            self.leave_to_python()
+        return fresh(found)
+
+    def _added(self, deconstructor: Deconstructor) -> Rebuild:
+        entries = self.entries.deconstruct_with(deconstructor, fields)
+        if _is_zero(self.removals):
+            return entries
+        return Applied(_only_live, [entries, deconstructor.operand(self.is_live.value)])
+
     def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
         cls: Any = self.python_type
-        if cls is set and (type(self.removals) is not int or self.removals):
-            self.leave_to_python()  # Removals change the order of a set.
-        entries = self.entries.deconstruct_with(deconstructor, fields)
-        live, factory = deconstructor.operand(self.is_live.value), deconstructor.of(self.factory)
+        if self.given or not self.has_order():
+            self.leave_to_python()
+        added, factory = self._added(deconstructor), deconstructor.of(self.factory)
 
         def rebuild(run: Run) -> Any:
-            keys, values = entries(run) or ((), ())
-            if cls is set:
-                return set(keys)
-            items: Iterator[tuple[Any, Any]] = zip(keys, values, strict=True)
-            if not (is_live := live(run)).all():
-                items = itertools.compress(items, is_live.tolist())
             made = cls(factory(run)) if cls is collections.defaultdict else cls()
-            dict.update(made, items)
+            _store(made, added(run))
             return made
 
         return rebuild
+
+    def write_back(self, deconstructor: Deconstructor, real: Rebuild) -> Rebuild:
+        """Makes in the caller's table the changes that this one has had."""
+        only_shrinks = self.is_ordered is True and _is_zero(self.entries.length)
+        if not (self.has_order() or only_shrinks) and current().decisions.may_break:
+            self.leave_to_python()
+        lists = (self.replaced, self.removed)
+        parts = (one.deconstruct_with(deconstructor, fields) for one in lists)
+        return Applied(_edit, [real, *parts, self._added(deconstructor)])
+
+
+_Columns = Sequence[Iterable[Any]]  # The keys and the values, or nothing if there never are any.
+
+
+def _only_live(columns: Sequence[list[Any]], is_live: Array) -> _Columns:
+    flags = is_live[len(is_live) - len(columns[_KEY]) :].tolist() if columns else ()
+    return [itertools.compress(column, flags) for column in columns]
+
+
+def _store(table: Any, columns: _Columns) -> None:
+    if columns and isinstance(table, set):
+        table.update(columns[_KEY])
+    elif columns:
+        dict.update(table, zip(*columns, strict=True))
+
+
+def _edit(table: Any, replaced: _Columns, removed: _Columns, added: _Columns) -> None:
+    _store(table, replaced)
+    gone = removed[_KEY] if removed else ()
+    if isinstance(table, set):
+        collections.deque(map(table.discard, gone), maxlen=0)
+    else:
+        collections.deque(map(table.pop, gone, itertools.repeat(None)), maxlen=0)
+    _store(table, added)

@@ -40,11 +40,13 @@ def _hashed(words: Sequence[Value]) -> Value:
     return build.cast(state, INDEX)
 
 
-def _probe(slots: Value, words: Sequence[Value], stops: Callable[[Value], Value]) -> Value:
-    """The first slot for this key that is empty, or whose position `stops` the search."""
+def _probe(
+    slots: Value, words: Sequence[Value], stops: Callable[[Value], Value]
+) -> Sequence[Value]:
+    """The first slot for this key that is empty or `stops` the search, and what that holds."""
     last = build.dim_value(slots.shape[0] - 1)
 
-    def step(index: Value, before: Value) -> list[Value]:
+    def step(index: Value, before: Value, _: Value) -> list[Value]:
         slot = build.apply("bitwise_and", build.add(before, 1), last)
         held = row(slots, slot.dim)
         (goes_on,) = build.branch(
@@ -52,13 +54,13 @@ def _probe(slots: Value, words: Sequence[Value], stops: Callable[[Value], Value]
             lambda: [build.apply("invert", stops(held))],
             lambda: [build.constant(False)],
         )
-        return [goes_on, slot]
+        return [goes_on, slot, held]
 
-    return build.repeat_while(FOREVER, [_hashed(words)], step)[0]
+    return build.repeat_while(FOREVER, [_hashed(words), build.constant(-1, INDEX)], step)
 
 
-def slot_of(slots: Value, keys: Value, words: Sequence[Value]) -> Value:
-    """Where this key is, or would go."""
+def search(slots: Value, keys: Value, words: Sequence[Value]) -> Sequence[Value]:
+    """The slot where this key is, or would go, and its position or -1."""
 
     def is_match(position: Value) -> Value:
         stored = (row(keys, position.dim, at) for at in range(len(words)))
@@ -67,17 +69,28 @@ def slot_of(slots: Value, keys: Value, words: Sequence[Value]) -> Value:
     return _probe(slots, words, is_match)
 
 
-def filled(keys: Value, width: int) -> Value:
-    """Slots for these different keys, at least three quarters of them empty."""
-    count, fewest = keys.shape[0], build.constant(16, INDEX)
+def roomy(count: dims.Dim) -> Value:
+    """Empty slots, at least four for each of so many keys."""
     (size,) = build.repeat_while(
         FOREVER,
-        [fewest],
+        [build.constant(16, INDEX)],
         lambda _, size: [build.at_most(size.dim, 2 * count - 1), build.add(size, size)],
     )
+    return empty(dims.maximum(size.dim, 0))
+
+
+def placed(slots: Value, words: Sequence[Value], position: Value) -> Value:
+    """With a key that none of the others equals. The position -1 leaves it out."""
+    return replaced(slots, _probe(slots, words, lambda _: build.constant(False))[0], position)
+
+
+def filled(keys: Value, width: int, is_live: Value | None = None) -> Value:
+    """Slots for the live keys, which all differ."""
 
     def place(position: Value, slots: Value) -> list[Value]:
         words = [row(keys, position.dim, at) for at in range(width)]
-        return [replaced(slots, _probe(slots, words, lambda _: build.constant(False)), position)]
+        if is_live is not None:
+            position = build.select(row(is_live, position.dim), position, build.constant(-1, INDEX))
+        return [placed(slots, words, position)]
 
-    return build.repeat(count, [empty(dims.maximum(size.dim, 0))], place)[0]
+    return build.repeat(keys.shape[0], [roomy(keys.shape[0])], place)[0]
