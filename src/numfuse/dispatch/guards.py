@@ -78,6 +78,9 @@ class NativeGuards:
             else:
                 self._check(self._fetch(source))
         for position, bits, _ in program.guards.specialised:
+            if type(text := flat.items[position]) in (str, bytes):
+                code.add(opcodes.equal, self.registers[position], code.keep(text))
+                continue
             if isinstance(bits, tuple):  # Its identity counts too.
                 code.add(
                     opcodes.same, self.registers[position], code.constant(flat.items[position])
@@ -144,7 +147,7 @@ class NativeGuards:
             code.add(opcodes.typed, register, code.keep(cls))
             if kind is Kind.SCALAR:
                 self.scalars[position] = self._scalar(register, item)
-            elif kind in (Kind.STATIC, Kind.METHOD):
+            elif kind in (Kind.STATIC, Kind.METHOD) and key is not cls:
                 is_alike = code.call(functools.partial(_has_key, kind, key), register)
                 code.add(opcodes.equal, is_alike, id(True))
 

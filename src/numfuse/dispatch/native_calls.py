@@ -27,6 +27,7 @@ from numfuse.dispatch.replay import Replay
 from numfuse.dispatch.settings import is_disabled
 from numfuse.frontend.boundary.fetchers import (
     Boxed,
+    Codes,
     Copied,
     Fetch,
     Length,
@@ -34,11 +35,13 @@ from numfuse.frontend.boundary.fetchers import (
     Size,
     Stored,
     Stride,
+    code_points,
 )
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.program import Program
 from numfuse.frontend.trace import active
 from numfuse.frontend.values.reconstruction import Run
+from numfuse.frontend.values.texts import CODES
 from numfuse.ir.types import INDEX
 from numfuse.ops.effects import HostCall
 
@@ -185,6 +188,10 @@ class _Runner:
             case Length(position):
                 code.add(opcodes.length, self.inputs[position], word := code.words(1))
                 return word
+            case Codes(position) if type(guards.flat.items[position]) is bytes:
+                return code.call(np.frombuffer, self.inputs[position], code.constant(CODES[bytes]))
+            case Codes(position):
+                return code.call(code_points, self.inputs[position])
             case Boxed(position):
                 number = len(self.executable.objects) + len(self._objects)
                 self._objects.append(position)

@@ -211,8 +211,15 @@ def _size_labels(sizes: Sequence[_Moved]) -> dict[Place, Label]:
     return labels
 
 
+def _constant_texts(program: Program) -> set[Hashable]:
+    return {known for _, known, _ in program.guards.specialised if type(known) is str}
+
+
 def _loses(wider: Program, before: Program) -> bool:
     """Whether it calls Python more, or has run-time sizes for a device or a mesh."""
     now, then = ({call[:2] for call in one.host_calls} for one in (wider, before))
     has_symbols = any(label.is_automatic for _, label in wider.guards.extents.labels)
-    return bool(now - then) or (has_symbols and bool(wider.mesh or wider.resident is not None))
+    is_other_code = not _constant_texts(wider) <= _constant_texts(before)
+    return bool(now - then and not is_other_code) or (
+        has_symbols and bool(wider.mesh or wider.resident is not None)
+    )

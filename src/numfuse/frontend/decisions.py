@@ -62,6 +62,8 @@ class Topic(enum.Enum):
     UNMET = "running branches and loops while capturing is no help"
     SPECIALISED = "this scalar is compiled as a constant"
     VARYING = "this scalar changes from call to call"
+    USED_TEXT = "this string may select code"
+    RUN_TIME_TEXT = "this string is a run-time value"
     READ_WHOLE = "this container, or every one, is read whole from the start"
     REPRESENTATION = "this container is represented as {0.form.name}"
     UNCOPIED = "older containers of this class stay themselves at a join"
@@ -118,6 +120,8 @@ class Decisions:
     # Whether a dict or a set may be a hash table, and a long string a table of its letters.
     allows_tables: bool = True
     has_tables: bool = False
+    allows_texts: bool = True  # Whether a string may be a run-time value: see `values.texts`.
+    has_texts: bool = False
     # What to decide instead, if a need that made a site static turns out to be unmet.
     fallbacks: dict[CaptureError, Decision] = field(default_factory=dict)
     log: list[LogEntry] = field(default_factory=list)

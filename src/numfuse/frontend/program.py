@@ -37,6 +37,7 @@ from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
 from numfuse.ir.types import Array, GraphError
 from numfuse.passes.dead_code import remove_dead_code
+from numfuse.passes.runner import is_verifying
 from numfuse.passes.versions import partly_written
 
 
@@ -132,13 +133,41 @@ def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
     """On return, `call.flat` has been extended with all that the program reads."""
     is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
+    first.allows_texts = call.takes_texts
     first.steps_left = call.budget.steps
     first.dear_calls = dict(call.budget.dear_calls) if first.may_break else {}
     first.budget = call.budget.for_capture()
     try:
-        return _capture_either_way(call, first, growth)
+        return _capture_with_texts(call, first, growth)
     finally:
         first.let_go_of_frames()
+
+
+def _capture_with_texts(call: Invocation, first: Decisions, growth: Growth) -> Program:
+    """Python can do anything with a constant string, so that is tried if run-time text fails."""
+    length, spent = len(call.flat.items), (call.budget.wasted, call.budget.steps)
+    second = dataclasses.replace(
+        first, allows_texts=False, fallbacks={}, log=[], dear_calls=dict(first.dear_calls)
+    )
+    try:
+        program = _capture_either_way(call, first, growth)
+        if not (first.has_texts and _is_ill_served(program)):
+            return program
+    except Exception as error:
+        if not first.has_texts or (isinstance(error, GraphError) and is_verifying()):
+            raise
+    call.flat.truncate(length)
+    call.budget.wasted, call.budget.steps = spent
+    try:
+        return _capture_either_way(call, second, growth)
+    finally:
+        second.let_go_of_frames()
+
+
+def _is_ill_served(program: Program) -> bool:
+    """Whether constant strings might spare it a host call, or run-time sizes on a device."""
+    calls = (call for call in program.host_calls if not (call.is_output or call.is_explicit))
+    return program.resident is not None or any(not call.is_unavoidable for call in calls)
 
 
 def _capture_either_way(call: Invocation, first: Decisions, growth: Growth) -> Program:

@@ -170,6 +170,8 @@ class Trace:
         self.trips: dict[Site, float] = {}  # What unrolling each site would multiply its code by.
         self.entries: dict[Site, int] = {}  # How many nodes there were when each loop's body began.
         self.raising: set[Site] = set()  # The branches of which only the false side raised.
+        # By id, the constant strings that may become run-time values: each name, and if it changes.
+        self.constant_texts: dict[int, list[tuple[str, bool]]] = {}
         self.most_texts = 0  # That any one `Concatenation` stands for.
         self.unrolled = 1  # How many times the code that is running now is being captured.
         # If set, it is raised rather than unroll much or refuse: see `representations.cheaply`.

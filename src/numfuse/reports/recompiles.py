@@ -75,7 +75,9 @@ class _Signature:
             actual={at: extents_of(flat.items[at]) for at in flat.arrays()},
             names={**program.names, 0: _FUNCTION},
             numbers={
-                at: str(x) for at, x in enumerate(flat.items) if _is_number(flat.guard_keys[at], x)
+                at: _shown(x)
+                for at, x in enumerate(flat.items)
+                if _is_number(flat.guard_keys[at], x)
             },
             specialised=frozenset(at for at, _, _ in program.guards.specialised),
             keywords=tuple(keywords),
@@ -98,6 +100,8 @@ class _Signature:
         match key:
             case int():
                 return f"the same object as {self.name(key)}"
+            case type() if key in (str, bytes):
+                return self.numbers[position]
             case type(__name__=name):
                 return name
             case structures.Layout(cls, ()) if cls is dict:
@@ -118,7 +122,11 @@ class _Signature:
 
 
 def _is_number(key: Hashable, item: object) -> bool:
-    return isinstance(key, type) and isinstance(item, numbers.Number)
+    return isinstance(key, type) and isinstance(item, numbers.Number | str | bytes)
+
+
+def _shown(item: object) -> str:
+    return reprlib.repr(item) if isinstance(item, str | bytes) else str(item)
 
 
 def _spelled(extent: int | Label, size: int) -> str:
@@ -200,7 +208,9 @@ def _changed_inputs(old: _Signature, new: _Signature) -> Iterator[Change]:
             yield _change(old, was, new, at)
         elif was in old.specialised and old.numbers.get(was) != new.numbers.get(at):
             what = f"{new.name(at)} changed from {old.numbers[was]} to {new.numbers[at]}"
-            if at in new.specialised:
+            if at in new.specialised and second in (str, bytes):
+                yield Change(what)
+            elif at in new.specialised:
                 hint = "keep it out of `static_argnames`, axes and the indexes of lists"
                 yield Change(f"{what}, and is compiled as a constant", hint)
             else:

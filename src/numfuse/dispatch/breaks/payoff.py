@@ -19,7 +19,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.boundary.fetchers import Boxed, Copied, PackedList, Scalar, Size
+from numfuse.frontend.boundary.fetchers import (
+    Boxed,
+    Codes,
+    Copied,
+    Length,
+    PackedList,
+    Scalar,
+    Size,
+)
 from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed, packed_class
 from numfuse.frontend.boundary.sources import Contents, Fact
 from numfuse.frontend.host.callbacks import Callback
@@ -53,6 +61,7 @@ _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that d
 _FEW_TRIPS = 32  # The same, in doubt. After a long list is converted, it may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
 _RARELY = 1 / 16  # How often a branch with output or `nf.host` is taken.
+_SCALARS = (Scalar, Size, Length)
 # What each graph saves, with the numbers for which that was last worked out.
 _latest: weakref.WeakKeyDictionary[Graph, tuple[bytes, float]] = weakref.WeakKeyDictionary()
 
@@ -79,7 +88,7 @@ def _host_cost(node: Node) -> int:
 
 def _scalars(program: Program, flat: FlatInputs) -> dict[Value, Array]:
     pairs = zip(program.graph.parameters, program.fetchers, strict=True)
-    return {one: fetch(flat.items) for one, fetch in pairs if type(fetch) in (Scalar, Size)}
+    return {one: fetch(flat.items) for one, fetch in pairs if type(fetch) in _SCALARS}
 
 
 def _spelled(scalars: dict[Value, Array]) -> bytes:
@@ -186,6 +195,8 @@ def _conversions(program: Program, flat: FlatInputs) -> float:
     for fetch in program.fetchers:
         if type(fetch) is PackedList:
             cost += _SCANNED * len(flat.items[fetch.position])
+        elif type(fetch) is Codes:
+            cost += _COPIED * len(flat.items[fetch.position])
         elif type(fetch) is Copied:
             cost += _COPIED * fetch.stored(flat.items).size
     return cost + sum(_COPIED * copy.stored(flat.items).size for copy in program.copied_back)

@@ -137,7 +137,7 @@ INTERFACE = """
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
     PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer PyBool_FromLong
     PyArray_SetBaseObject PyErr_NoMemory PyErr_CheckSignals PyDict_GetItemWithError
-    PyLong_AsLongLong
+    PyLong_AsLongLong PyObject_Size
 """.split()  # noqa: SIM905
 if IS_FREE_THREADED:
     INTERFACE += ["PyCriticalSection_Begin", "PyCriticalSection_End"]
@@ -524,7 +524,7 @@ def supply(frame: Frame, word: Value) -> None:
 
 @_opcode
 def length(frame: Frame, item: Value, out: Value) -> None:
-    frame[out] = frame.python("PyList_Size", frame[item])
+    frame[out] = frame.python("PyObject_Size", frame[item])
 
 
 @_opcode

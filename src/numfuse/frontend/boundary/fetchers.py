@@ -5,6 +5,7 @@ Any such function is one. The common ones are data, so that native code can foll
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -78,12 +79,28 @@ class Copied:
 
 @dataclass(frozen=True)
 class Length:
-    """Of a list that is only appended to."""
+    """Of a text, or of a list that is only appended to."""
 
     position: int
 
     def __call__(self, items: Sequence[Any]) -> Array:
         return np.array(len(items[self.position]), INDEX)
+
+
+# A text never changes, so calls that each read a little of a long one share its conversion.
+code_points = functools.lru_cache(8)(np.array)
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The code points of a string, or the bytes of `bytes`."""
+
+    position: int
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        if type(text := items[self.position]) is bytes:
+            return np.frombuffer(text, np.uint8)
+        return code_points(text).reshape(1).view(np.uint32)[: len(text)]
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Binding(NamedTuple):
 
 
 class Specialised(NamedTuple):
-    """A number that is compiled as a constant."""
+    """A number or a string that is compiled as a constant."""
 
     position: int
     bits: Hashable

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import CellType, FunctionType, ModuleType
@@ -19,7 +20,7 @@ import numpy as np
 from numfuse.errors import CaptureError
 from numfuse.frontend import placement
 from numfuse.frontend.boundary.arrays import ArrayInput, ArrayInputs, is_compilable
-from numfuse.frontend.boundary.fetchers import Boxed, Fetch, Length, PackedList, Scalar
+from numfuse.frontend.boundary.fetchers import Boxed, Codes, Fetch, Length, PackedList, Scalar
 from numfuse.frontend.boundary.guards import Binding, Guards, Read, Specialised
 from numfuse.frontend.boundary.memory import Stretch
 from numfuse.frontend.boundary.signature import (
@@ -57,6 +58,7 @@ from numfuse.frontend.values.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.representations import Form, InputSite, Representation
 from numfuse.frontend.values.storage import Cell
+from numfuse.frontend.values.texts import CODES, Text
 from numfuse.frontend.values.tracers import (
     NOTHING,
     UNBOUND,
@@ -74,6 +76,9 @@ _MOST_SCALARS = 5000  # Each is a parameter, and LLVM takes seconds over this ma
 FEWEST_PACKED = 1024
 _MOST_RESTARTS = 8  # Each to read one more container whole. After that, all of them are.
 _LONGEST_NAME = 200
+_MOST_TEXTS = 64  # That are run-time values.
+_LONGEST_SETTING = 64
+_SUBSCRIPT = re.compile(r"\[\d+\]")
 _UNFINISHED = Marker("unfinished")
 _MODULE_FACTS = ("__name__", "__builtins__", "__package__", "__spec__", "__file__", "__loader__")
 # A mutable container: its position, its first contents, and their positions.
@@ -168,6 +173,7 @@ class Inputs:
     on_user_class: Callable[[type], None]
     fetchers: list[Fetch] = field(default_factory=list)
     is_export: bool = False  # If so, all that the function is given becomes a parameter.
+    texts: set[int] = field(default_factory=set)  # The positions of the run-time strings.
     specialised: dict[int, Leaf] = field(default_factory=dict)
     arrays: dict[Cell, ArrayInput] = field(default_factory=dict)
     stand_ins: dict[int, Any] = field(default_factory=dict)  # By position.
@@ -248,6 +254,9 @@ class Inputs:
     def guards(self) -> Guards:
         items = self.flat.items
         fixed = [Specialised(at, bits(items[at]), leaf) for at, leaf in self.specialised.items()]
+        for at, key in enumerate(self.flat.guard_keys):
+            if (key is str or key is bytes) and at not in self.texts:
+                fixed.append(Specialised(at, items[at], at))
         extents = self.symbols.guard({at for one in self.arrays.values() for at in one.positions})
         return Guards(tuple(self._reads), tuple(self._bindings.values()), fixed, extents)
 
@@ -314,7 +323,7 @@ class Inputs:
         self.stand_ins[position] = stand_in
         if stand_in is not self.flat.items[position]:
             self.positions.setdefault(id(stand_in), position)
-        if isinstance(stand_in, TracedArray | Opaque):
+        if isinstance(stand_in, TracedArray | Opaque | Text):
             stand_in.birth = -1  # Inputs are older than any region, whenever they are first read.
         if isinstance(stand_in, Opaque):
             stand_in.is_certain = True
@@ -336,7 +345,7 @@ class Inputs:
             case Kind.OPAQUE:
                 return Opaque(self.boxed(position), item)
             case Kind.STATIC:
-                return item
+                return self._text(position, context) if type(item) in (str, bytes) else item
         contents = self._read(Contents(position), context.path)
         count = len(self.flat.items[contents])
         made = [self._take(Item(contents, at), context.numbered(at))[0] for at in range(count)]
@@ -384,6 +393,33 @@ class Inputs:
         if is_widened:
             self.symbols.chosen.append(value)
         return TracedScalar(value, type(item) in PYTHON_NUMBERS)
+
+    def _text(self, position: int, context: _Context) -> Any:
+        """See `values.texts`. What is decided of one string in a list holds for them all."""
+        trace, item = self.trace, self.flat.items[position]
+        widening, name = self.flat.widening, _SUBSCRIPT.sub("[]", context.path)
+        has_changed = bool(widening and (context.path, item) in widening.numbers)
+        is_free = trace.decisions.allows_texts and len(self.texts) < _MOST_TEXTS
+        if not is_free or context.leaf in trace.decisions[Topic.SPECIALISED]:
+            return item
+        if context.static and not has_changed:
+            return item
+        is_wanted = name in trace.decisions[Topic.RUN_TIME_TEXT]
+        if not is_wanted and (not has_changed or context.leaf in trace.decisions[Topic.USED_TEXT]):
+            is_data = has_changed or len(item) > _LONGEST_SETTING
+            trace.constant_texts.setdefault(id(item), []).append((name, is_data))
+            return item
+        self.texts.add(position)
+        if has_changed:
+            self.symbols.numbers[position] = None
+        size = self.parameter(ArrayType((), INDEX), Length(position))
+        size.low, size.high = 0, 2**48
+        trace.scalar_inputs[size], trace.example_values[size] = context.leaf, len(item)
+        trace.decisions[Topic.VARYING][context.leaf] = None
+        codes = self.parameter(ArrayType((size.dim,), CODES[type(item)]), Codes(position))
+        text = Text(type(item), codes)
+        text.leaf, text.is_only_carried = context.leaf, not is_wanted
+        return text
 
     def _container(self, position: int, context: _Context) -> Any:
         item, site = self.flat.items[position], InputSite(context.leaf, self._signature)

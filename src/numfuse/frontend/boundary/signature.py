@@ -3,7 +3,7 @@
 The function and its arguments come first, and their keys find the call's entry in the cache. Each
 input that is then read from a source gets the next position. Two calls with equal keys have alike
 things at equal positions, so compiled code names its inputs by position. Arrays' sizes are not in
-their keys: see `extents`.
+their keys: see `extents`. Nor are the values of numbers and strings: see `guards.Specialised`.
 """
 
 from __future__ import annotations
@@ -40,6 +40,7 @@ _NAMED_FLOATS = (np.nan, np.inf, math.nan, math.inf)
 # Equal keys of one of these types are the same in every way.
 PLAIN_KEYS = (str, int, bytes, type(None))
 _PLAIN_KEYS = frozenset(PLAIN_KEYS)
+_KEYED_BY_CLASS = frozenset({float, tuple, str, bytes})
 _CONTAINERS = frozenset({tuple, list, dict, types.CellType, types.SimpleNamespace})
 # Two of one of these types may be equal and yet differ, as `range(0)` and `range(2, 2)`.
 _LOOSELY_EQUAL = (
@@ -288,9 +289,9 @@ class FlatInputs:
         """Give `item` the next position. Returns its key: an int if it has an earlier one too."""
         cls: Any = type(item)
         key: Hashable
-        if cls is float or cls is tuple or (cls is int and -(2**63) <= item < 2**63):
+        if cls in _KEYED_BY_CLASS or (cls is int and -(2**63) <= item < 2**63):
             key = cls
-        elif item is None or cls is str or cls is types.ModuleType:
+        elif item is None or cls is types.ModuleType:
             key = (item,)
         elif example and example.is_abstract and (found := self._abstract(item, example, parent)):
             item, key = found
@@ -382,4 +383,4 @@ def bits(scalar: Any) -> Hashable:
     """
     if type(scalar) is float and not math.isfinite(scalar):
         return np.asarray(scalar).tobytes(), *(scalar is named for named in _NAMED_FLOATS)
-    return scalar if type(scalar) is int else np.asarray(scalar).tobytes()
+    return scalar if type(scalar) in (int, str, bytes) else np.asarray(scalar).tobytes()

@@ -26,6 +26,7 @@ from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Mixed
 from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.specialisation import concrete
+from numfuse.frontend.values.texts import Among, Described, kind_of_text
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar
 from numfuse.ir.graph import Region, Value
 from numfuse.ops import build
@@ -42,7 +43,7 @@ def _may_change(args: tuple[Any, ...]) -> bool:
     return has_object or (current().decisions.may_break and not effects.are_inert(args))
 
 
-class Deferred(Opaque):
+class Deferred(Opaque, Described):
     """The result of a call without effects, on its arguments as they were when it was reached."""
 
     is_certain = True
@@ -85,7 +86,7 @@ class Picked(Deferred):
 
     def __init__(self, texts: Sequence[str], tag: Value) -> None:
         super().__init__(operator.getitem, (tuple(texts), TracedScalar(tag, is_python=True)), "")
-        self.texts, self.tag = texts, tag
+        self.texts, self.tag, self.pieces = texts, tag, [Among(texts, tag)]
 
 
 class Concatenation(Deferred):
@@ -197,6 +198,19 @@ def _has_defaultdict(item: Any) -> bool:
         return True
     is_nested = isinstance(item, tuple | list | dict)
     return is_nested and any(map(_has_defaultdict, structures.split(item)[1]))
+
+
+def of_pieces(text: Deferred, pieces: Sequence[Any]) -> Deferred:
+    """Note that `text` is `str` of each of these in a row, so that compiled code can make it."""
+    if all(kind_of_text(one) is str or _is_signed_integer(one) for one in pieces):
+        nested = (one.pieces or () if isinstance(one, Deferred) else [one] for one in pieces)
+        text.pieces = [piece for own in nested for piece in own]
+    return text
+
+
+def _is_signed_integer(item: Any) -> bool:
+    is_traced = isinstance(item, TracedScalar) and item.dtype.kind == "i"
+    return is_traced or (type(item) is int and abs(item) < 2**63)
 
 
 def formatted(function: Callable[..., Any], args: Sequence[Any], form: Any = None) -> Deferred:

@@ -46,6 +46,7 @@ from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.texts import Letters
 from numfuse.frontend.values.tracers import UNBOUND, TracedArray, fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -370,6 +371,8 @@ def _items(
             tags, held = next(columns).tolist(), {dtype: next(columns) for dtype in abstract.dtypes}
             choices = [_items(one, count, iter([held[one.dtype]]), flats, find) for one in types]
             return [choices[tag][at] for at, tag in enumerate(tags)]
+        case Letters():
+            return abstract.items(columns, flats)
         case Buffer():
             return _arrays(abstract, count, columns, flats, find)
         case Tree(layout, children):

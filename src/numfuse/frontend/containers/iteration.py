@@ -36,6 +36,7 @@ from numfuse.frontend.values.representations import else_last_form
 from numfuse.frontend.values.slots import Variable, require_local
 from numfuse.frontend.values.specialisation import concrete_for
 from numfuse.frontend.values.structures import Standin, read_whole
+from numfuse.frontend.values.texts import Text, as_text, wanted_at_run_time
 from numfuse.frontend.values.tracers import Choice, TracedArray, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -201,11 +202,17 @@ def table_item(table: Sequence[Any], index: Any, is_picked: bool = False) -> Any
 
 
 def is_indexed(item: Any) -> bool:
+    if type(item) in (str, bytes):
+        wanted_at_run_time(item)
+    if type(item) is bytes:
+        return len(item) > SHORT_LOOP and current().decisions.allows_texts
+    if type(item) is Picked and current().decisions.allows_texts:
+        return True
     if type(item) is str:
         return len(item) > SHORT_LOOP and current().decisions.tries_table()
     if type(item) in (list, tuple):
         return len(read_whole(item)) > _FEW and type(item[0]) is not str and is_table(item)
-    return isinstance(item, range | Range | Cursor | TracedArray | ListStorage)
+    return isinstance(item, range | Range | Cursor | TracedArray | ListStorage | Text)
 
 
 def is_few(count: Dim) -> bool:
@@ -218,7 +225,7 @@ def is_long(item: Any) -> bool:
         return True
     if isinstance(item, Cursor):
         return item.source is not None and not (item.is_placed and is_few(item.source.count))
-    return type(item) is not str and is_indexed(item) and not is_few(indexed(item).count)
+    return type(item) not in (str, bytes) and is_indexed(item) and not is_few(indexed(item).count)
 
 
 def _dynamic_list(dynamic: ListStorage) -> Indexed:
@@ -237,7 +244,10 @@ def indexed(item: Any) -> Indexed:
         return item.take()
     if isinstance(item, ListStorage):
         return _dynamic_list(item)
-    if isinstance(item, list | tuple | str):
+    if isinstance(item, Text | Picked):
+        text = as_text(item)
+        return Indexed(text.size, text.item)
+    if isinstance(item, list | tuple | str | bytes):
         return Indexed(len(item), lambda at: current().call(operator.getitem, item, python_int(at)))
     if not isinstance(item, TracedArray):
         return _range(item)
@@ -371,7 +381,7 @@ def unrolled(iterable: Any, need: CaptureError | None = None) -> Iterable[Any]:
     if isinstance(iterable, list | tuple) and not is_users(iterable):
         count_unrolled(len(iterable), need)
         return iter(read_whole(iterable))
-    if not isinstance(iterable, Cursor | str) and is_indexed(iterable):
+    if not isinstance(iterable, Cursor | str | bytes) and is_indexed(iterable):
         source = indexed(iterable)
         with else_last_form(iterable):
             count = source.static_count(need)

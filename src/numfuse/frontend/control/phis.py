@@ -33,6 +33,7 @@ from numfuse.frontend.values.chosen_views import Part
 from numfuse.frontend.values.convert import declare_sizes, value_of
 from numfuse.frontend.values.mixed import Number, Numbers
 from numfuse.frontend.values.storage import Allocation, Cell, allocation_of
+from numfuse.frontend.values.texts import Letters
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
@@ -69,6 +70,8 @@ def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
             types.append(ArrayType(tuple(sizes[axis] for axis in order), dtype))
         case Part(_, place):
             types += [INDEX_SCALAR] * (place.count(None) + 1)
+        case Letters():
+            abstract.declare(types)
         case Handle():
             types.append(OPAQUE)
         case Tree(_, children):
@@ -102,7 +105,7 @@ class Flattener:
                 self.values += abstract.phi_operands(item)
             case Buffer():
                 self._add_array(abstract, item)
-            case Part():
+            case Part() | Letters():
                 self.values += abstract.phi_operands(item)
             case Handle():
                 self.values.append(Undefined(OPAQUE)() if absent else item.value)
@@ -187,7 +190,7 @@ class Unflattener:
                     addresses.note_copy(array, order, address)
                 self.allocations.append(cell)
                 return array
-            case Part():
+            case Part() | Letters():
                 return abstract.filled(self.values)
             case Handle(example):
                 return Opaque(next(self.values), example)

@@ -30,6 +30,7 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.origins import is_written_in_c, user_location
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import lowerings, structures
+from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, Tracer
 
 
@@ -221,7 +222,7 @@ def class_of(item: Any) -> type:
     """Of what `item` stands for. For an opaque object, it may be only a guess."""
     if isinstance(item, Opaque):
         return type(item.example)
-    return item.python_type if isinstance(item, Traced) else type(item)
+    return item.python_type if isinstance(item, Traced | Text) else type(item)
 
 
 def is_pure(function: Any) -> bool:
@@ -254,7 +255,7 @@ def _inert_parts(item: Any) -> Iterable[Any] | None:
         example = item.example
         is_listed = isinstance(example, _SELF_CONTAINED) and _has_plain_methods(type(example))
         return () if is_listed or example is sys.stdout or example is sys.stderr else None
-    if isinstance(item, Traced | structures.Standin):
+    if isinstance(item, Traced | Text | structures.Standin):
         return ()
     if isinstance(item, type):
         return () if issubclass(item, Warning) or is_written_in_c(item) or is_pure(item) else None

@@ -61,11 +61,13 @@ from numfuse.frontend.values.abstract_values import Buffer, Tree
 from numfuse.frontend.values.lowerings import DECLINED, RULES, Lowering, Unlowered
 from numfuse.frontend.values.mixed import Mixed
 from numfuse.frontend.values.slots import require_local
+from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray
 from numfuse.ops import build
 
 _PLAIN = frozenset({int, float, bool, str, type(None), tuple})
 _NEVER_CALLING = (getattr, setattr, hasattr, isinstance, super, operator.is_, operator.is_not)
+_CAPTURE_ITSELF = ("numfuse.frontend.", "numfuse.libraries.stdlib.")
 _MANAGER_CODE = contextlib.contextmanager(iter).__code__
 
 
@@ -188,6 +190,8 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if origin(function) is Origin.NUMFUSE:
         for item in reading.read_parts((args, kwargs)):
             visits.note_order(item)
+            if type(item) is Text and not _takes_text(function):
+                item.concrete("a setting")
         return function(*args, **kwargs)
     if isinstance(function, type):
         return objects.instantiate(function, args, kwargs)
@@ -210,6 +214,11 @@ def _call_own_code(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         trace.expose()
     with barrier(lambda: BaseException if unsourced.has_handlers(function.__code__) else ()):
         return function(*args, **kwargs)
+
+
+def _takes_text(function: Any) -> bool:
+    """To the rest of numfuse, a string is a name or an option."""
+    return str(getattr(function, "__module__", "")).startswith(_CAPTURE_ITSELF)
 
 
 def _is_method_of_each(owner: Any, name: str) -> bool:
@@ -240,6 +249,8 @@ def _call_library(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     reading.before_call(function, args, kwargs)
     if not any(function is one for one in _NEVER_CALLING):
         session().hand_over((function, *args, *kwargs.values()))
+    if (result := RULES.call_on_text(function, args, kwargs)) is not DECLINED:
+        return result
     if (text := concatenated(function, args)) is not None:
         return text
     inspected = args[: python_builtins.inspected_arguments(function)]
@@ -288,6 +299,8 @@ def _lower(
             is_receiver = lowering and lowering.reads_receiver and leaf is operands[0]
             is_opaque |= not (is_receiver and library_source.is_readable(leaf))
         is_opaque |= isinstance(leaf, models.Model)
+        if type(leaf) is Text and lowering:
+            leaf.concrete("a setting")
     is_opaque = is_opaque and not (lowering and lowering.function in models.TAKE_OBJECTS)
     if lowering and not is_opaque and (is_traced or lowering.creates):
         try:

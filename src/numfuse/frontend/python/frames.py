@@ -25,6 +25,7 @@ from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import python_scalar, truth, value_of
 from numfuse.frontend.values.slots import Global, Variable
 from numfuse.frontend.values.specialisation import concrete, concrete_for, constant, is_cheap
+from numfuse.frontend.values.texts import class_of_text
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -237,7 +238,7 @@ class Frame:
     def for_loop(self, shape: LoopShape, iterable: Any, body: Callable[[Any], None]) -> Any:
         if isinstance(iterable, Choice):
             return regions.for_each_option(iterable, lambda item: self.for_loop(shape, item, body))
-        if isinstance(iterable, Opaque):
+        if isinstance(iterable, Opaque) and not class_of_text(iterable):
             return self._host_loop(shape, iterable, body)
         if objects.special(iterable, "__iter__") and not iteration.is_indexed(iterable):
             iterable = self.trace.call(iter, iterable)

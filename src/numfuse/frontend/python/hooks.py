@@ -17,7 +17,7 @@ from typing import Any
 from numfuse.errors import CaptureError
 from numfuse.frontend import placement, visits
 from numfuse.frontend.boundary.session import session
-from numfuse.frontend.containers.deferred_text import formatted
+from numfuse.frontend.containers.deferred_text import formatted, of_pieces
 from numfuse.frontend.containers.iteration import unrolled as unrolled
 from numfuse.frontend.control import exceptions, regions
 from numfuse.frontend.control.flags import flag as flag
@@ -283,4 +283,10 @@ def text(*parts: Any) -> Any:
     reading.read_all(parts, with_names=True)
     if all(map(library_calls.is_constant, structures.nested(parts))):
         return _render(*parts)
-    return formatted(_render, parts)
+    pieces = [part[0] if _is_bare(part) else part for part in parts]
+    return of_pieces(formatted(_render, parts), pieces)
+
+
+def _is_bare(part: Any) -> bool:
+    """Whether this is a field with no conversion and no format."""
+    return type(part) is tuple and part[1] < 0 and type(part[2]) is str and not part[2]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary.signature import is_static
-from numfuse.frontend.containers.deferred_text import Deferred, formatted
+from numfuse.frontend.containers.deferred_text import Deferred, formatted, of_pieces
 from numfuse.frontend.host import effects
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.calling import call_method
@@ -66,7 +66,8 @@ def call_unlowered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             return result
     if makes_text(function):
         form = getattr(function, "__self__", None)
-        return formatted(functools.partial(_apply, function), (args, kwargs), form)
+        text = formatted(functools.partial(_apply, function), (args, kwargs), form)
+        return of_pieces(text, args) if function is str and len(args) == 1 and not kwargs else text
     if function is bin and isinstance(args[0], TracedScalar):
         return _Binary(current().call(operator.index, *args))
     if function is id:

@@ -15,7 +15,7 @@ import numpy as np
 from numfuse.errors import CaptureError
 from numfuse.frontend import placement
 from numfuse.frontend.containers import iteration
-from numfuse.frontend.containers.deferred_text import Deferred, formatted
+from numfuse.frontend.containers.deferred_text import Deferred, formatted, of_pieces
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable, can_push
 from numfuse.frontend.polyfills import loops
@@ -35,6 +35,7 @@ from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.specialisation import is_cheap, is_only_an_index, is_steady
 from numfuse.frontend.values.storage import Cell, allocation_of, refuse_if
+from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import (
     BINARY_OPERATORS,
     COMPARISONS,
@@ -55,7 +56,7 @@ _MOST_CASES = 64  # For a run-time index into a list of things that are not all 
 
 
 def type_of(item: Any) -> Any:
-    if isinstance(item, Traced | structures.Standin):
+    if isinstance(item, Traced | Text | structures.Standin):
         return item.python_type
     if isinstance(item, Opaque):
         return type(item.example) if item.is_certain else DECLINED
@@ -114,7 +115,10 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     if isinstance(left, Deferred | str):
         is_text = name == "mod" or (name == "add" and isinstance(right, Deferred | str))
         is_deferred = is_text and has_tracers((left, right))
-        return formatted(function, (left, right), left) if is_deferred else DECLINED
+        if not is_deferred:
+            return DECLINED
+        text = formatted(function, (left, right), left)
+        return of_pieces(text, (left, right)) if name == "add" else text
     if in_place and name == "add" and type(left) is list and iteration.is_long(right):
         return _on_containers(name, function, left, right, in_place)
     if isinstance(left, Opaque) or isinstance(right, Opaque):

@@ -28,6 +28,7 @@ from numfuse.frontend.values import structures
 from numfuse.frontend.values.chosen_views import Part, form_of
 from numfuse.frontend.values.mixed import Number, Numbers, types_of
 from numfuse.frontend.values.structures import Layout
+from numfuse.frontend.values.texts import Letters, Text, class_of_text
 from numfuse.frontend.values.tracers import (
     NOTHING,
     Choice,
@@ -92,7 +93,9 @@ class Union:
 
 
 # None stands for NOTHING so far.
-AbstractValue: TypeAlias = Same | Number | Numbers | Buffer | Part | Handle | Tree | Union | None
+AbstractValue: TypeAlias = (
+    Same | Number | Numbers | Letters | Buffer | Part | Handle | Tree | Union | None
+)
 
 
 def depth(abstract: AbstractValue) -> int:
@@ -200,6 +203,8 @@ class Widener:
             known = item.cell.layout_known and item.is_dense(item.order)
             known, is_addressed = known or item.ndim < 2, _tracks_addresses()
             return Buffer(item.dtype, shape, item.order, known, item.is_swapped, is_addressed)
+        if class_of_text(item):
+            return Letters.of(item)
         if isinstance(item, Opaque):
             return Handle(item.example)
         if types := self._types(item):
@@ -221,6 +226,11 @@ class Widener:
                 return True
             case Buffer() if self._is_part(item) and not item.is_whole(item.order):
                 return False
+            case Letters(cls):
+                return class_of_text(item) is cls
+            case Same(other) if (cls := class_of_text(other)) and class_of_text(item):
+                is_traced = isinstance(other, Tracer) or isinstance(item, Tracer)
+                return is_traced and class_of_text(item) is cls
             case Same(Opaque(stays_apart=True)):
                 return False
             case Same(TracedArray() | Opaque() as other):
@@ -247,12 +257,14 @@ class Widener:
 
     def _absorb(self, option: AbstractValue, item: Any) -> AbstractValue:
         match option:
-            case Part():
+            case Part() | Letters():
                 return option.covering(item)
             case Same(other) if self._is_part(item) and form_of(other) == form_of(item):
                 return option if other is item else Part.of(item, self._size)
             case Same(other) if identical(other, item):
                 return option
+            case Same(other) if class_of_text(other) and class_of_text(item):
+                return Letters.of(other).covering(item)
             case Same(other) if types := types_of(other):
                 return Numbers.of([*types, *types_of(item)])
             case Same():
@@ -286,7 +298,8 @@ class ItemWidener(Widener):
     always_copies: bool = True
 
     def _outlives(self, item: Any) -> bool:
-        if types_of(item) or isinstance(item, TracedArray | Choice):
+        is_text = type(item) is Text or (isinstance(item, Opaque) and class_of_text(item))
+        if types_of(item) or is_text or isinstance(item, TracedArray | Choice):
             return False
         if isinstance(item, structures.Standin) and not issubclass(item.python_type, Sequence):
             raise Unstorable

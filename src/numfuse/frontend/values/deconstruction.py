@@ -26,6 +26,7 @@ from numfuse.frontend.values.reconstruction import (
     Selected,
     Shared,
 )
+from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Choice, Opaque, TracedArray, TracedScalar
 from numfuse.ir.graph import Value
 from numfuse.ops import build
@@ -81,7 +82,7 @@ class Deconstructor:
             return Applied(operator.getitem, [self.of(item.options), self.operand(item.tag)])
         if isinstance(item, Choice):
             return self._choice(item)
-        if isinstance(item, structures.Standin | Opaque):
+        if isinstance(item, structures.Standin | Opaque | Text):
             rebuild: Rebuild = item.deconstruct(self)
             return rebuild
         if structures.is_container(item):

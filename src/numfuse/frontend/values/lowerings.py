@@ -95,6 +95,7 @@ class Rules:
     only_stores: Callable[[Any, tuple[Any, ...]], bool]
     call_structural: _Rule
     call_mixed: _Rule  # One call for all the types of its mixed numbers, or DECLINED.
+    call_on_text: _Rule  # An operator or a method of run-time text, or DECLINED.
     call_method: _Rule  # A method of an opaque object, without the host, or DECLINED.
     note_host_result: Callable[[Any], None]
 

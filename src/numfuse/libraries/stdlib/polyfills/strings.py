@@ -1,0 +1,104 @@
+"""The methods of run-time text that are loops over other methods. They serve `bytes` too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+# What a letter that is no digit may be to `int`.
+BLANK, UNDERSCORE, PLUS, MINUS, OTHER = range(10, 15)
+
+
+def joined(separator: Any, items: Iterable[Any]) -> Any:
+    whole, kind = separator[:0], str if isinstance(separator, str) else bytes
+    for position, item in enumerate(items):
+        if not isinstance(item, kind):
+            wanted = "str instance" if kind is str else "a bytes-like object"
+            found = type(item).__name__
+            raise TypeError(f"sequence item {position}: expected {wanted}, {found} found")
+        if position:
+            whole += separator
+        whole += item
+    return whole
+
+
+def _is_among(text: Any, at: int, letters: Any) -> bool:
+    letter = text[at] if isinstance(text, str) else text[at : at + 1]
+    return letter.isspace() if letters is None else letter in letters  # type: ignore[no-any-return]
+
+
+def stripped(text: Any, letters: Any, from_start: bool, from_end: bool) -> Any:
+    start, stop = 0, len(text)
+    while from_start and start < stop and _is_among(text, start, letters):
+        start += 1
+    while from_end and start < stop and _is_among(text, stop - 1, letters):
+        stop -= 1
+    return text[start:stop]
+
+
+def words(text: Any, most: int) -> list[Any]:
+    found: list[Any] = []
+    start = 0
+    while start < len(text):
+        stop = start
+        while stop < len(text) and not _is_among(text, stop, None):
+            stop += 1
+        if stop > start:
+            stop = len(text) if len(found) == most else stop
+            found.append(text[start:stop])
+        start = stop + 1
+    return found
+
+
+def fields(text: Any, separator: Any, most: int) -> list[Any]:
+    if not separator:
+        raise ValueError("empty separator")
+    found: list[Any] = []
+    start = 0
+    while start <= len(text):
+        stop = text.find(separator, start)
+        stop = len(text) if stop < 0 or len(found) == most else stop
+        found.append(text[start:stop])
+        start = stop + len(separator)
+    return found
+
+
+def replaced(text: Any, old: Any, new: Any, most: int) -> Any:
+    whole, start, count = text[:0], 0, 0
+    while count != most:
+        stop = text.find(old, start + (count > 0 and not old))
+        if stop < 0:
+            break
+        whole += text[start:stop]
+        whole += new
+        start, count = stop + len(old), count + 1
+    return whole + text[start:]
+
+
+def _no_integer(text: Any) -> ValueError:
+    return ValueError(f"invalid literal for int() with base 10: {text!r:.200}")
+
+
+def single_digit(text: Any, digit: Callable[[Any, int], int]) -> int:
+    if (value := digit(text, 0)) > 9:
+        raise _no_integer(text)
+    return value
+
+
+def parsed(text: Any, digit: Callable[[Any, int], int]) -> int:
+    total, sign, last, is_closed = 0, 1, BLANK, False
+    for at in range(len(text)):
+        value = digit(text, at)
+        if value == BLANK and last <= BLANK:
+            is_closed = last < BLANK
+        elif value < BLANK and not is_closed:
+            total, last = 10 * total + sign * value, value
+        elif value == UNDERSCORE and last < BLANK and not is_closed:
+            last = value
+        elif PLUS <= value <= MINUS and last == BLANK:
+            sign, last = -1 if value == MINUS else 1, value
+        else:
+            raise _no_integer(text)
+    if last >= BLANK:
+        raise _no_integer(text)
+    return total
