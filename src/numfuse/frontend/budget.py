@@ -14,18 +14,23 @@ Capture can also work long and emit little, as on a graph of Python objects. So 
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.origins import user_location
-from numfuse.frontend.trace import SHORT_LOOP, Trace
+from numfuse.frontend.decisions import Topic
+from numfuse.frontend.origins import is_internal_code, user_location
+from numfuse.frontend.trace import HOOKS, SHORT_LOOP, Trace
 
 # In `Trace.size`, of which about 4,000 take a second to compile.
 _LONG_LOOP_SIZE = 2000
 _REPEATED_SIZE = 6000  # Inside a native loop, which a miss would take into Python too.
 _SHORT_LOOP_SIZE, _FEW = 10_000, 4  # A few copies are little worse than one.
-_RECURSION_SIZE, _SHORT_RECURSION = 3000, 16
+_RECURSION_SIZE, _WHOLE_RECURSION_SIZE, _SHORT_RECURSION = 3000, 30_000, 16
+_AS_LOOP = "write it as a loop"
 _SAMPLE = 2  # The iterations from which the rest are foreseen.
 _NODE_STEPS = 64  # Each operation earns these, so that a deep network is captured whole.
 _CALL_STEPS, _WATCHED = 3, 6  # For a call, and the factor while a profile hook sees each.
@@ -84,22 +89,49 @@ def _foresee(trace: Trace, size: float, copies: int) -> None:
 
 
 @contextlib.contextmanager
-def inlining(trace: Trace, code: object) -> Iterator[None]:
+def inlining(trace: Trace, code: CodeType) -> Iterator[None]:
     """Around the capture of a call of a function, which may be recursive."""
     if code not in trace.recursions:
         trace.recursions[code] = trace.size, 0
         try:
             yield
+        except RecursionError:
+            if trace.recursions[code][1] > _SHORT_RECURSION:
+                stop_inlining(trace, [code, code], _too_long("this recursion", _AS_LOOP))
+            raise
         finally:
             del trace.recursions[code]
         return
     size, calls = trace.recursions[code]
     trace.recursions[code] = size, calls + 1
     trace.decisions.work += 1
-    is_large = trace.size - size + calls > _RECURSION_SIZE
-    if calls > _SHORT_RECURSION and is_large and trace.may_break_here():
-        raise _too_long("this recursion", "write it as a loop")
+    # A transform or another back end does better with the calls inlined, if that is bearable.
+    is_plain = not any(scope.is_subgraph for scope in trace.scope.chain())
+    is_plain &= trace.decisions.may_break or trace.decisions.strict
+    most = _RECURSION_SIZE if is_plain else _WHOLE_RECURSION_SIZE
+    if calls > _SHORT_RECURSION and trace.size - size + calls > most:
+        need = _too_long("this recursion", _AS_LOOP)
+        stop_inlining(trace, trace.calling, need)
+        if trace.may_break_here():
+            raise need
     yield
+
+
+def is_own_frame(code: CodeType) -> bool:
+    """Whether it is a plain function of the user's, for which Python would make a frame too."""
+    is_named = code.co_name.isidentifier() or code.co_name == "<lambda>"
+    is_made_up = code.co_name.startswith(HOOKS) or is_internal_code(code)
+    return is_named and not is_made_up and not code.co_flags & inspect.CO_GENERATOR
+
+
+def stop_inlining(trace: Trace, calling: Iterable[CodeType], need: CaptureError) -> CaptureError:
+    """Restart with real calls for the recursion among these. Or else say why it can have none."""
+    decisions, counts = trace.decisions, collections.Counter(filter(is_own_frame, calling))
+    for code, count in counts.most_common(1):  # The outermost, where they take turns.
+        if count > 1:
+            decisions.require(Topic.RECURSIVE, code, need=need)
+        return decisions[Topic.INLINED].get(code, need)  # type: ignore[no-any-return]
+    return need
 
 
 def _too_long(what: str, hint: str) -> TooLong:

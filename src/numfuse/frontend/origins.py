@@ -15,7 +15,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from numfuse.ir.location import Location
@@ -137,7 +137,11 @@ def is_third_party(item: Any) -> bool:
 
 
 def is_internal_frame(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return is_internal_code(frame.f_code)
+
+
+def is_internal_code(code: CodeType) -> bool:
+    return code.co_filename.startswith(_PACKAGE)
 
 
 def is_user_frame(frame: FrameType) -> bool:

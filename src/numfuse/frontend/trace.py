@@ -155,6 +155,7 @@ class Trace:
         self.size = 0  # How much has been captured: see `budget`.
         self.copies = 1  # How many the open unrolled loops are expected to make.
         self.recursions: dict[object, tuple[int, int]] = {}  # By code: the size before, and calls.
+        self.open_recursions: list[Any] = []  # Those with real calls: see `control.recursion`.
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
         self.library_calls: int | None = None  # How many more, while inside a library's source.
         self.mesh: Grid | None = None  # Set by whatever shards a value.
@@ -202,6 +203,10 @@ class Trace:
 
     def snapshot(self, starts_iteration: bool = False) -> None:
         """Record what the caller would see if the call ended here: see `snapshots.py`."""
+
+    def recursion_limit(self) -> int:
+        """Python's, which later calls then have to have too."""
+        return sys.getrecursionlimit()
 
     def born(self, item: Any, is_input: bool = False) -> Any:
         """Note that `item` was made just now. What is never noted counts as older than all."""

@@ -19,6 +19,7 @@ from numfuse.frontend.boundary.classes import Classes
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import Snapshots
+from numfuse.frontend.boundary.sources import Fact
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering
 from numfuse.frontend.decisions import Decisions, SharedBudget
@@ -53,6 +54,10 @@ class Invocation:
 Capture = Callable[[Invocation, bool, Growth], object]
 
 
+def _recursion_limit(function: object) -> int:
+    return sys.getrecursionlimit()
+
+
 class Session(Trace):
     inputs: Inputs
     snapshots: Snapshots | None = None  # Unless the graph is only for StableHLO, or to be examined.
@@ -77,6 +82,10 @@ class Session(Trace):
         if self.snapshots and not self.is_at_root and current_region() is self.scope:
             if not any(scope.is_subgraph for scope in self.scope.chain()):
                 self.snapshots.take(starts_iteration)
+
+    def recursion_limit(self) -> int:
+        self.inputs.note_once(Fact(0, _recursion_limit), "sys.getrecursionlimit()")
+        return super().recursion_limit()
 
     def plain_function(self, item: Any) -> Callable[..., Any] | None:
         if id(item) not in self.defined:

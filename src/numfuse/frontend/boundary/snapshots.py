@@ -245,13 +245,19 @@ class Snapshots:
     ) -> Restore:
         return WriteBack([(item.stored, contents) for item, contents in arrays], changes, refusal)
 
+    def _in_graph(self) -> list[tuple[Node, Collection[Cell]]]:
+        """A recursion has copies of those that were taken, which have the same operation."""
+        held = {id(node.op): cells for node, cells in self._taken}
+        nodes = self._inputs.trace.root.walk()
+        return [(node, held[id(node.op)]) for node in nodes if id(node.op) in held]
+
     def protect(self, written: Sequence[ArrayInput]) -> None:
         """Keep each array that the call writes intact wherever it has not been written yet."""
         root = self._inputs.trace.root
         if written:
             root.nodes.insert(0, Node(Snapshot(None), ()))
             self._taken.append((root.nodes[0], ()))
-        for node, cells in self._taken:
+        for node, cells in self._in_graph() if written else ():
             intact: list[Value] = [item.parameter for item in written if item.cell not in cells]
             node.operands = (*node.operands, *intact)
 
@@ -276,5 +282,4 @@ class ExportSnapshots(Snapshots):
 
     def stored_cells(self) -> set[Cell]:
         """The arrays that have changed at some exit, even if not by the time of any return."""
-        nodes = set(self._inputs.trace.root.walk())
-        return {cell for node, cells in self._taken if node in nodes for cell in cells}
+        return {cell for _, cells in self._in_graph() for cell in cells}

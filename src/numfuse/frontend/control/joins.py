@@ -102,6 +102,7 @@ class Join:
         self.sharing = _Sharing()
         self.objections: dict[int, Callable[[], BaseException]] = {}  # By position, as in sharing.
         self._paths: Sequence[Path] = ()
+        self.made: list[Allocation] = []  # By the latest `assign`, by position.
 
     def cover(self, paths: Sequence[Path]) -> bool:
         """Grow to cover what these paths leave behind. Returns whether anything grew."""
@@ -266,7 +267,7 @@ class Join:
             current().assign(self.slots[key], item)
         for cell in self.cells:
             cell.store(next(unflattener.values))
-        made = unflattener.allocations
+        made = self.made = unflattener.allocations
         for (position, other), exact in self.sharing.exact.items():
             flag = next(unflattener.values)
             if (known := build.known(flag)) is None or known:

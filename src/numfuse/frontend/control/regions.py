@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.errors import CaptureError
+from numfuse.frontend import budget
 from numfuse.frontend.control.fixpoints import Fixpoint
 from numfuse.frontend.control.flags import check_waiting
 from numfuse.frontend.control.joins import Join, Path, unsettled
@@ -29,7 +30,13 @@ from numfuse.frontend.values.abstract_values import depth
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.reconstruction import bound
-from numfuse.frontend.values.specialisation import concrete_for, constant, estimate, is_cheap
+from numfuse.frontend.values.specialisation import (
+    concrete_for,
+    constant,
+    estimate,
+    is_cheap,
+    is_steady,
+)
 from numfuse.frontend.values.storage import retype
 from numfuse.frontend.values.tracers import NOTHING, UNBOUND, Choice, TracedScalar
 from numfuse.ir import dims
@@ -41,7 +48,7 @@ from numfuse.ops.control import If, Loop, index_parameter
 
 _MOST_PASSES = 16  # Over a loop's body, for the types of its variables to settle.
 _MOST_DEPTHS = 3  # A structure that each pass nests deeper, such as a linked list, never settles.
-_DEEPEST_RECURSION = 8  # Through one run-time branch, before it is decided while capturing.
+_DEEPEST_RECURSION = 8  # Through one run-time branch, before its calls stop being inlined.
 
 
 def site_here(statement: Hashable) -> Site:
@@ -55,7 +62,7 @@ def static_need(site: Any) -> CaptureError | None:
     return (decisions.static_need(site) or decisions.static_need(site[0])) if site else None
 
 
-def _limit_recursion(site: Any) -> None:
+def _limit_recursion(site: Any, condition: Value | None = None) -> None:
     trace = current()
     around: list[Any] = [scope.site for scope in trace.scope.chain() if scope.site]
     if site and sum(outer[0] == site[0] for outer in around) >= _DEEPEST_RECURSION:
@@ -63,6 +70,8 @@ def _limit_recursion(site: Any) -> None:
             "this recursion ends on a condition that is known only at run time",
             "write it as a `while` loop",
         )
+        if not (condition and is_steady(condition)):
+            need = budget.stop_inlining(trace, trace.calling, need)
         raise trace.decisions.make_static(site[0], need)
 
 
@@ -70,7 +79,7 @@ class NewKeys(Exception):
     """A loop gives a dict keys that it lacked, which its first iteration alone may do."""
 
 
-def _follow(run: Callable[[], Any], site: Site | None, is_guess: bool = False) -> Path:
+def follow(run: Callable[[], Any], site: Site | None, is_guess: bool = False) -> Path:
     """Capture one path. What it raises is raised at run time, if the path is taken."""
     path = Path(site)
     path.scope.can_fail = True
@@ -96,14 +105,14 @@ def branch(
         known = concrete_for(condition, need)
     if known is not None:
         return if_true() if known else if_false()
-    _limit_recursion(site)
+    _limit_recursion(site, condition)
     trace, join, paths = current(), Join(), list[Path]()
     if site:
         trace.trips[site] = 1 if is_cheap(condition, heeds_size=False) else math.inf
     # Work on the side that is followed first is lost if the other raises. In nested branches that
     # would double with each level, so a side that has raised before goes first.
     for taken in (False, True) if site in trace.raising else (True, False):
-        path = _follow(if_true if taken else if_false, site, is_guess)
+        path = follow(if_true if taken else if_false, site, is_guess)
         if path.raises:  # Then the other side needs no region, and nothing needs merging.
             emit(If(()), [condition], [path.scope, Region()] if taken else [Region(), path.scope])
             if site and not taken:
@@ -196,7 +205,7 @@ def loop(
 
     depths: set[int] = set()
     for _ in range(_MOST_PASSES):
-        path = _follow(iteration, site)
+        path = follow(iteration, site)
         going_on, path.result = path.result, NOTHING
         grew = join.cover([Path(), path])
         reshaped = join.reshaped_containers()

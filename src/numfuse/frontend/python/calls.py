@@ -8,7 +8,7 @@ import inspect
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Iterator, MappingView
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -32,6 +32,7 @@ from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.deferred_text import concatenated
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.containers.tails import Tail
+from numfuse.frontend.control import recursion
 from numfuse.frontend.control.regions import branch, for_each_dtype, for_each_option
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import Origin, is_covered, is_third_party, origin
@@ -168,6 +169,12 @@ def _filled(held: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function.__code__ in current().decisions[Topic.RECURSIVE]:
+        return recursion.call(function, args, kwargs, _inline)
+    return _inline(function, args, kwargs)
+
+
+def _inline(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace, code = session(), function.__code__
     trace.calling.append(code)
     try:
