@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 
 from numfuse.errors import CaptureError
-from numfuse.frontend.decisions import Topic
+from numfuse.frontend.decisions import Decision, Topic
 from numfuse.frontend.origins import is_internal_code, user_location
 from numfuse.frontend.trace import HOOKS, SHORT_LOOP, Trace
 
@@ -105,16 +105,19 @@ def inlining(trace: Trace, code: CodeType) -> Iterator[None]:
     size, calls = trace.recursions[code]
     trace.recursions[code] = size, calls + 1
     trace.decisions.work += 1
-    # A transform or another back end does better with the calls inlined, if that is bearable.
-    is_plain = not any(scope.is_subgraph for scope in trace.scope.chain())
-    is_plain &= trace.decisions.may_break or trace.decisions.strict
-    most = _RECURSION_SIZE if is_plain else _WHOLE_RECURSION_SIZE
+    most = _RECURSION_SIZE if is_plain(trace) else _WHOLE_RECURSION_SIZE
     if calls > _SHORT_RECURSION and trace.size - size + calls > most:
         need = _too_long("this recursion", _AS_LOOP)
         stop_inlining(trace, trace.calling, need)
         if trace.may_break_here():
             raise need
     yield
+
+
+def is_plain(trace: Trace) -> bool:
+    """If not, this is for a transform or a device, which does better with calls inlined."""
+    is_transformed = any(scope.is_subgraph for scope in trace.scope.chain())
+    return not is_transformed and (trace.decisions.may_break or trace.decisions.strict)
 
 
 def is_own_frame(code: CodeType) -> bool:
@@ -128,7 +131,8 @@ def stop_inlining(trace: Trace, calling: Iterable[CodeType], need: CaptureError)
     """Restart with real calls for the recursion among these. Or else say why it can have none."""
     decisions, counts = trace.decisions, collections.Counter(filter(is_own_frame, calling))
     for code, count in counts.most_common(1):  # The outermost, where they take turns.
-        if count > 1:
+        if count > 1 and code not in decisions[Topic.RECURSIVE]:
+            decisions.decide(Decision(Topic.UNMET, decisions.for_inlining, need))
             decisions.require(Topic.RECURSIVE, code, need=need)
         return decisions[Topic.INLINED].get(code, need)  # type: ignore[no-any-return]
     return need

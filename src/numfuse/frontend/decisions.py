@@ -127,6 +127,7 @@ class Decisions:
     has_texts: bool = False
     # What to decide instead, if a need that made a site static turns out to be unmet.
     fallbacks: dict[CaptureError, Decision] = field(default_factory=dict)
+    for_inlining: list[CaptureError] = field(default_factory=list)  # Needs that real calls lack.
     log: list[LogEntry] = field(default_factory=list)
     needs: set[CaptureError] = field(default_factory=set)  # All that have forced a decision.
     attempts: int = 0

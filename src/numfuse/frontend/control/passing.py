@@ -35,7 +35,7 @@ from numfuse.frontend.values.abstract_values import (
 )
 from numfuse.frontend.values.chosen_views import Part, form_of
 from numfuse.frontend.values.storage import Allocation, Cell, Link
-from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.structures import Standin, is_mutable
 from numfuse.frontend.values.tracers import TracedArray
 from numfuse.ir.graph import Value, bind_results, values_in
 from numfuse.ops import build
@@ -173,6 +173,15 @@ class Arguments(Item):
             is_mixed = bool(views) and any(isinstance(one, Buffer) for one in options)
             if is_mixed or len({view.cell for view in views}) < len(views):
                 return isinstance(self._widener, _ByReference)
+        return False
+
+    def fills_a_default(self) -> bool:
+        """Whether a call makes what it passes on in place of None, as with `memo=None`."""
+        for options in _unions(next(iter(self.abstracts.values()))):
+            trees = (one.layout.cls for one in options if isinstance(one, Tree))
+            is_made = any(map(is_mutable, trees)) or Buffer in map(type, options)
+            if is_made and Same(None) in options:
+                return True
         return False
 
     def receive(self, parameters: Sequence[Value]) -> Any:

@@ -31,7 +31,6 @@ from numfuse.frontend.control.joins import Path
 from numfuse.frontend.control.subgraphs import spliced
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.trace import current, refuse, tick
-from numfuse.frontend.values import structures
 from numfuse.frontend.values.storage import Allocation, Cell
 from numfuse.frontend.values.tracers import NOTHING
 from numfuse.ir import dims
@@ -51,7 +50,9 @@ class _NoResult(BaseException):
     """Ends a path at a call, while no path is known to return."""
 
 
-def call(function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any], inline: Inline) -> Any:
+def call(
+    function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any], inline: Inline
+) -> Any:
     """Call a function that has been decided to be recursive."""
     trace, code = current(), function.__code__
     decisions = trace.decisions
@@ -117,7 +118,12 @@ class _Capture:
 
     def _context_now(self) -> tuple[Any, ...]:
         trace, exceptions = self._trace, self._trace.exceptions
-        return [*exceptions.handlers], exceptions.handled, {**trace.error_modes}, trace.warning_filters
+        return (
+            [*exceptions.handlers],
+            exceptions.handled,
+            {**trace.error_modes},
+            trace.warning_filters,
+        )
 
     def result(self) -> Any:
         self._trace.open_recursions.append(self)
@@ -181,7 +187,9 @@ class _Capture:
         self._first_argument = len(scope.parameters) - len(given)
         # The caller can still reach its arrays, whatever the callee does with their names.
         self._received = [
-            (one, given.index(one.value), one.hold()) if isinstance(one, Cell) else (one, None, None)
+            (one, given.index(one.value), one.hold())
+            if isinstance(one, Cell)
+            else (one, None, None)
             for one in self._arguments.made
         ]
         return self._run(items)
@@ -237,6 +245,8 @@ class _Capture:
     def _admit_arguments(self, items: tuple[Any, ...]) -> None:
         before = self._arguments.abstracts.copy()
         self._grew |= self._arguments.admit(Path(result=items))
+        if self._arguments.fills_a_default():
+            self._trace.decisions.require(Topic.PEELED, self.function.__code__)
         if self._arguments.has_unlike_views():
             self._arguments = passing.Arguments(self._start, by_reference=False)
             self._arguments.admit(Path(result=items))
