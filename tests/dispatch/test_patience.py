@@ -43,10 +43,10 @@ def nested(x):
     return x
 
 
-def recursive(x, depth=7):
-    if depth == 0:
+def recursive(x, name=""):
+    if len(name) == 7:
         return np.sin(x) * np.cos(x) + np.tanh(x)
-    return recursive(x + 1, depth - 1) - recursive(x / 2, depth - 1)
+    return recursive(x + 1, name + "l") - recursive(x / 2, name + "r")
 
 
 @pytest.mark.parametrize(

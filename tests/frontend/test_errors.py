@@ -74,8 +74,11 @@ def swallowed_refusal(x):
         return x
 
 
-def endless_recursion(x):
-    return x if x[0] > 100 else endless_recursion(x * 2)  # here
+def recursion_in_a_try(x):
+    try:
+        return x[0] if x[0] > 100 else recursion_in_a_try(x * 2)  # here
+    except IndexError:
+        return 0.0
 
 
 def shared_iterator(x):
@@ -120,7 +123,7 @@ def test_numpys_error_at_the_users_line(function, kind):
         (axis_from_data, "`axis`"), (dict_grows_in_a_branch, "`kept`"),
         (too_much_unrolling, "4,096 iterations, because Python needs a key .* `i`"),
         (check_before_cleanup, "IndexError"), (swallowed_refusal, "same_value"),
-        (endless_recursion, "recursion"), (shared_iterator, "list_iterator"),
+        (recursion_in_a_try, "recursive call"), (shared_iterator, "list_iterator"),
         (unknown_keyword, "signature|axes"),
     ],
 )  # fmt: skip

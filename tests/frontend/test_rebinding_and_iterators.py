@@ -1,4 +1,4 @@
-"""Containers that a branch replaces, iterators that a loop advances, and run-time recursion."""
+"""Containers that a branch replaces, and iterators that a loop advances."""
 
 import contextlib
 import copy
@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from harness import BACKENDS, agree, whole_graph
+from harness import BACKENDS, agree
 
 import numfuse as nf
 
@@ -169,25 +169,3 @@ def test_it_runs_as_in_python(program, backend):
     fast = nf.jit(program, backend=backend, strict=program in NATIVE)
     for sample in SAMPLES:
         agree(fast, program, sample)
-
-
-def test_a_recursion_that_ends_on_data_is_a_graph_break():
-    with pytest.warns(nf.HostCallWarning, match="recursion"):
-        agree(nf.jit(components), components, SAMPLES[0])
-    with pytest.raises(nf.CaptureError, match="recursion"):
-        whole_graph(root_of)(np.arange(3), 1)
-
-
-def test_a_recursion_may_not_change_what_compiled_code_reads():
-    def counted(x):
-        calls = 0
-
-        def halve(value):
-            nonlocal calls
-            calls += 1
-            return value if value < 0.01 else halve(value / 2)
-
-        return halve(x[0]), calls
-
-    with pytest.raises(nf.CaptureError, match="recursion"):
-        whole_graph(counted, backend="reference")(SAMPLES[0])

@@ -42,7 +42,7 @@ class Recur(Primitive):
 
 @dataclass(frozen=True)
 class Point:
-    """The place ahead of one node of a region, or its end. `owner` is ahead of the region's node."""
+    """The place ahead of one node of a region, or its end. `owner` is that of its own node."""
 
     region: Region
     position: int = 0

@@ -6,7 +6,7 @@ that of a loop, and each call of itself becomes a `Recur` node:
 
     def depth(n):          pass 1    `n` is 5 and passes 4, so it is an int. No call has returned
         if n <= 0:         pass 2    one path returns 0, and the other still finds no result
-            return 0       pass 3    the call gives 0 and the body returns 1, so the result is an int
+            return 0       pass 3    the call gives 0 and the body 1, so the result is an int
         return 1 + depth(n - 1)      pass 4    all fits
 
 Functions that it calls are inlined as usual, so a mutual recursion is that of its outermost member.
