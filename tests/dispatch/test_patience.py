@@ -6,6 +6,7 @@ import itertools
 import math
 import sys
 import threading
+import time
 import types
 import warnings
 
@@ -269,9 +270,8 @@ def test_capture_that_emits_nothing_uses_the_budget_too():
 
 def test_a_host_call_that_a_large_capture_could_not_repay_ends_the_next_at_once(monkeypatch):
     def walk(x):
-        np.random.seed(0)
         for _ in range(1000):
-            x = x + np.random.rand()
+            x = x + (time.time() > 0)
         return x
 
     checked, check = [], payoff.check

@@ -5,6 +5,7 @@ Overhead is measured in counts: of compiles, of numfuse's own frames, and of byt
 
 import io
 import sys
+import time
 import traceback
 import types
 
@@ -201,13 +202,12 @@ def _native_sites(fast):
     return [site.is_native for split in splits for site in split.regions.values()].count(True)
 
 
-def test_a_draw_in_a_branch_is_not_taken_to_be_rare():
+def test_a_clock_in_a_branch_is_not_taken_to_be_rare():
     def f(spins):
-        np.random.seed(0)
         for at in range(len(spins)):
             cost = spins[at] * (spins[at - 1] + spins[at - 2]) + spins[at - 3] * np.exp(spins[at])
             cost += np.sin(cost) * np.cos(cost) + np.tanh(cost)
-            if cost < 0 or np.random.rand() < np.exp(-cost):
+            if cost < 0 or time.time() > np.exp(-cost):
                 spins[at] = -spins[at]
 
     agree(fast := nf.jit(f), f, np.ones(500))
@@ -216,10 +216,9 @@ def test_a_draw_in_a_branch_is_not_taken_to_be_rare():
 
 def test_a_guess_at_the_length_of_other_loops_does_not_excuse_a_host_call():
     def f(counts, weights):
-        np.random.seed(0)
         total = 0
         for _ in range(counts[0]):
-            total += np.random.choice(len(weights), p=weights)
+            total += int(time.time() > weights[0])
         for row in range(counts[1]):
             for column in range(counts[2]):
                 total += row ^ column

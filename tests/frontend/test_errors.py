@@ -176,8 +176,7 @@ def test_a_function_with_no_source():
     )
     exec("def g(x):\n return x if x[0] > 0 else -x", namespace)
     fast = whole_graph(namespace["f"])
-    with pytest.warns(nf.HostCallWarning):
-        assert fast(X)[0] != fast(X)[0]
+    assert fast(X)[0] != fast(X)[0]
     namespace["scale"] = 3.0
     assert_same(np.diff(fast(X)), np.diff(namespace["f"](X)))
     with pytest.raises(nf.CaptureError, match="no source"):

@@ -75,19 +75,19 @@ def test_library_functions_without_a_lowering(caplog):
 
 
 def test_one_warning_names_the_line():
-    def f(x):
-        np.random.rand()
+    def f(x, rng):
+        rng.multivariate_hypergeometric([2, 3], 2, method="count")
         return x
 
-    fast = nf.jit(f)
-    with pytest.warns(nf.HostCallWarning, match="rand`") as caught:
-        fast(X), fast(X[:2])
+    fast, rng = nf.jit(f), np.random.default_rng(0)
+    with pytest.warns(nf.HostCallWarning, match="hypergeometric`") as caught:
+        fast(X, rng), fast(X[:2], rng)
     assert [(w.filename, w.lineno) for w in caught] == [(__file__, f.__code__.co_firstlineno + 1)]
 
 
 def test_strict_refuses_a_host_call():
-    with pytest.raises(nf.CaptureError, match=r"np\.random\.rand\(\)"):
-        nf.jit(lambda x: x + np.random.rand(), strict=True)(X)
+    with pytest.raises(nf.CaptureError, match=r"time\.time\(\)"):
+        nf.jit(lambda x: x + time.time(), strict=True)(X)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

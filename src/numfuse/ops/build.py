@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -193,9 +195,27 @@ def _widening(operation: Callable[..., Value], *operands: Value) -> Value:
     return cast(result, dtype) if result.dtype.kind == "f" else result
 
 
+_override: ContextVar[Callable[..., Value | None] | None] = ContextVar("override", default=None)
+
+
+@contextlib.contextmanager
+def overriding(function: Callable[..., Value | None] | None) -> Iterator[None]:
+    """In this block, `function(name, *operands)` may give an elementwise function another way."""
+    token = _override.set(function)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def overridden(name: str, *operands: Value) -> Value | None:
+    return function(name, *operands) if (function := _override.get()) else None
+
+
 def apply(name: str, *operands: Operand) -> Value:
     """An `Elementwise` function. Operands may also be scalars, numbers or dimensions."""
-    return _widening(Elementwise(name), *_aligned(operands))
+    values = _aligned(operands)
+    return overridden(name, *values) or _widening(Elementwise(name), *values)
 
 
 add = functools.partial(apply, "add")

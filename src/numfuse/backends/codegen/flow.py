@@ -106,7 +106,7 @@ def _is_worth_unrolling(loop: Repeat, count: int) -> bool:
 
 
 def _draws_an_array(loop: Repeat) -> bool:
-    nodes = (step.node for step in loop.body.steps if isinstance(step, Callback))
+    nodes = (step.node for step in walk(loop.body) if isinstance(step, Callback))
     return any(isinstance(node.op, Draw) and node.operands[-1] is loop.index for node in nodes)
 
 

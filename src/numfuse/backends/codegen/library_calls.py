@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -11,13 +11,14 @@ from numfuse.backends.codegen import matmul
 from numfuse.backends.codegen.closures import Captures, define_task, pack_context, unpack_context
 from numfuse.backends.codegen.kernels import identify
 from numfuse.backends.codegen.llvm import special_functions
-from numfuse.backends.codegen.llvm.builder import F64, I64, NULL, POINTER, Value
+from numfuse.backends.codegen.llvm.builder import I64, NULL, POINTER, Value
 from numfuse.backends.codegen.llvm.evaluator import Environment
 from numfuse.backends.codegen.llvm.vectors import element_pointer
 from numfuse.backends.codegen.matmul.descriptor import BATCH_AXES
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.codegen.routines.addresses import of_ufunc_loop
 from numfuse.backends.codegen.routines.calls import RoutineCalls
+from numfuse.backends.codegen.sampling.samplers import Samplers
 from numfuse.backends.codegen.storage import OUT_OF_MEMORY, Storage
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
@@ -25,7 +26,6 @@ from numfuse.ir.shapes import unravel
 from numfuse.loops.ir.expressions import Place, Rewriter, Slot, stride
 from numfuse.loops.ir.program import Product, RoutineCall
 from numfuse.ops import special
-from numfuse.ops.effects.draws import Draw, address_of
 
 
 class LibraryCalls:
@@ -38,6 +38,7 @@ class LibraryCalls:
         self.product_routines: list[matmul.Variant] = []
         self._products: dict[Hashable, Value] = {}
         self.routines = routines(frame, storage, self._imports)
+        self.samplers = Samplers(self.builder, self._imports)
 
     @property
     def imports(self) -> dict[str, Callable[[], int]]:
@@ -71,11 +72,6 @@ class LibraryCalls:
     def routine(self, step: RoutineCall) -> None:
         status = self.builder.index(self.routines.call(step))
         self.storage.fail_unless(status.equals(0), OUT_OF_MEMORY)
-
-    def draw(self, op: Draw, operands: Sequence[Value]) -> Value:
-        self._imports[op.symbol] = partial(address_of, op.symbol)
-        kind = F64 if op.types[0].dtype.kind == "f" else I64
-        return self.builder.call_named(op.symbol, kind, *operands[:-1])
 
 
 def _emit_product(

@@ -36,7 +36,7 @@ from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Region, emit, values_in
 from numfuse.ir.types import BOOL_SCALAR, INDEX, INDEX_SCALAR, OBJECT, OPAQUE, Array, ArrayType, box
 from numfuse.ops.effects import HostCall
-from numfuse.ops.effects.draws import OPENING
+from numfuse.ops.effects.draws import sets_up_stream
 
 
 def itself(item: Any) -> Any:
@@ -238,7 +238,11 @@ def call_host(
         raise effects.graph_break(name, function, args)
     makes_text = effect is Effect.PURE and type(expected) is str
     is_output = makes_text or effect in (Effect.OUTPUT, Effect.WRITES)
-    is_unavoidable = effect is Effect.CLOCK or name == OPENING or bool(callbacks)
+    is_unavoidable = (
+        effect is Effect.CLOCK
+        or (effect is Effect.DRAWS and sets_up_stream(name))
+        or bool(callbacks)
+    )
     use = HostUse(name, user_location(), is_explicit, is_output, is_unavoidable, callbacks)
     if (dear := trace.decisions.dear_calls.get((name, use.where))) and trace.may_break_here():
         raise type(dear)(dear.message, dear.where, dear.hint)

@@ -82,6 +82,8 @@ def real_power(base: Value, exponent: Value) -> Value:
 def _float_power(base: Value, exponent: Value) -> Value:
     divides, is_complex = power_faults(base, exponent)
     forbid(divides, ZeroDivisionError, "0.0 cannot be raised to a negative power")
+    if found := build.overridden("python_power", base, exponent):
+        return require_in_range(found, base, exponent, message="Numerical result out of range")
     refuse_if(
         is_complex,
         "a negative number to a fractional power is complex, so the type of this depends on "
