@@ -36,7 +36,13 @@ from numfuse.frontend.values.representations import else_last_form
 from numfuse.frontend.values.slots import Variable, require_local
 from numfuse.frontend.values.specialisation import concrete_for
 from numfuse.frontend.values.structures import Standin, read_whole
-from numfuse.frontend.values.texts import Text, as_text, wanted_at_run_time
+from numfuse.frontend.values.texts import (
+    Described,
+    Text,
+    as_text,
+    class_of_text,
+    wanted_at_run_time,
+)
 from numfuse.frontend.values.tracers import Choice, TracedArray, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -206,7 +212,7 @@ def is_indexed(item: Any) -> bool:
         wanted_at_run_time(item)
     if type(item) is bytes:
         return len(item) > SHORT_LOOP and current().decisions.allows_texts
-    if type(item) is Picked and current().decisions.allows_texts:
+    if isinstance(item, Described) and class_of_text(item):
         return True
     if type(item) is str:
         return len(item) > SHORT_LOOP and current().decisions.tries_table()
@@ -244,7 +250,7 @@ def indexed(item: Any) -> Indexed:
         return item.take()
     if isinstance(item, ListStorage):
         return _dynamic_list(item)
-    if isinstance(item, Text | Picked):
+    if isinstance(item, Text | Described):
         text = as_text(item)
         return Indexed(text.size, text.item)
     if isinstance(item, list | tuple | str | bytes):

@@ -29,7 +29,7 @@ from numfuse.frontend.values.lowerings import DECLINED, RULES
 from numfuse.frontend.values.slices import from_start, sliced
 from numfuse.frontend.values.specialisation import is_cheap
 from numfuse.frontend.values.texts import Text, as_text, kind_of_text
-from numfuse.frontend.values.tracers import Choice, Traced, TracedScalar, Tracer, python_int
+from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedScalar, Tracer, python_int
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.libraries.stdlib import text_methods
@@ -76,10 +76,11 @@ def _missing(mapping: Any, key: Any) -> Any:
 
 def _position(members: Any, key: Any) -> Value | None:
     """Where a run-time text is among constants, or -1."""
+    if not (isinstance(key, Tracer) and kind_of_text(key)):
+        return None
     keys = list(structures.read_whole(members))
-    if type(key) is Text and all(one is None or type(one) in (str, bytes, int) for one in keys):
-        return position_among(key, keys)
-    return None
+    are_plain = all(one is None or type(one) in (str, bytes, int) for one in keys)
+    return position_among(as_text(key), keys) if are_plain else None
 
 
 def _looked_up(mapping: Any, key: Any, otherwise: Callable[[], Any]) -> Any:
@@ -188,9 +189,9 @@ def _plain(cls: type, item: Any, *rest: Any) -> Any:
 
 
 def _sorted(item: Any, /, *rest: Any) -> Any:
-    if type(item) is not Text or rest:
+    if not kind_of_text(item) or rest:
         return DECLINED
-    return current().call(list, text_methods.in_order(item))
+    return current().call(list, text_methods.in_order(as_text(item)))
 
 
 def _length(item: Any, /) -> Any:
@@ -219,8 +220,10 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([operator.mul, operator.imul], _repeated),
     **{getattr(operator, name): functools.partial(_order, own) for name, own in _ORDERS.items()},
 }
-# A string that has changed becomes a run-time value for these too, which then go through it.
-_CONSUMERS = (set, frozenset, collections.Counter, list, tuple, min, max)
+_CONSUMERS = (  # They go through the letters.
+    *(set, frozenset, collections.Counter, list, tuple, min, max),
+    *(iter, reversed, enumerate, zip, map, filter),
+)
 _SELECTING = (operator.eq, operator.ne, operator.is_, getattr, hasattr, str)
 
 
@@ -244,6 +247,10 @@ def _is_choice_of_texts(item: Any) -> bool:
     return type(item) is Choice and all(type(one) is str for one in item.options)
 
 
+def _is_described(item: Any) -> bool:
+    return isinstance(item, Deferred) and kind_of_text(item) is not None
+
+
 def _is_in_loop() -> bool:
     return any(scope.index for scope in current().scope.chain())
 
@@ -261,10 +268,12 @@ def _is_for_run_time(function: Any, lower: Any, leaves: Sequence[Any]) -> bool:
         is_traced = isinstance(leaves[1], TracedScalar)
         return is_traced and type(leaves[0]) is bytes  # A letter of a string is `Picked`.
     numbers = [one.value for one in leaves if isinstance(one, TracedScalar)]
-    is_picked = any(isinstance(one, Tracer) and kind_of_text(one) for one in leaves)
-    if any(type(one) is not Picked and isinstance(one, Deferred) for one in leaves[:2]):
-        if lower is not _add and lower is not _repeated and function is not str:
-            return is_picked and lower in (_length, _equal, _unequal, _contains)
+    is_picked = any(map(_is_described, leaves))
+    is_formatted = any(type(one) is not Picked and _is_described(one) for one in leaves)
+    if is_formatted and not any(
+        isinstance(one, Opaque) and not kind_of_text(one) for one in leaves
+    ):
+        return function not in (operator.add, operator.iadd, operator.is_, str, getattr, hasattr)
     if function is operator.contains or function in _SELECTING:
         return False
     if function is chr:
@@ -297,9 +306,14 @@ def call_on_text(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         texts.note_use(_leaves([*args, *kwargs.values()], tuple))
     lower, operands = _lowering(function, args)
     if lower is None:
-        if type(function) is type or type(function) is BuiltinMethodType:
-            if len(args) == 1 and function in _CONSUMERS:
+        if type(function) in (type, BuiltinMethodType) and function in _CONSUMERS:
+            if any(map(_is_described, args)):
+                given = (as_text(one) if _is_described(one) else one for one in args)
+                return current().call(function, *given, **kwargs)
+            if len(args) == 1:
                 texts.wanted_at_run_time(args[0], if_data=True)
+        if function is str.maketrans and all(type(one) is str for one in args):
+            return function(*args, **kwargs)
         return DECLINED
     is_shown = function is chr or any(map(text_methods.may_be_text, operands))
     if not is_shown or not current().decisions.allows_texts:

@@ -23,8 +23,9 @@ from numfuse.frontend.values.convert import as_index, python_scalar, require
 from numfuse.frontend.values.lowerings import DECLINED
 from numfuse.frontend.values.slices import from_start
 from numfuse.frontend.values.storage import refuse_if
+from numfuse.frontend.values.structures import read_whole
 from numfuse.frontend.values.texts import Letters, Text, as_text, kind_of_text
-from numfuse.frontend.values.tracers import Choice, Opaque, Tracer, fresh
+from numfuse.frontend.values.tracers import Choice, Opaque, Tracer, fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
@@ -35,6 +36,8 @@ from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 
 METHODS: dict[str, Callable[..., Any]] = {}
+_LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+_MOST_CODES = 1 << 16
 _BLOCK_BITS = 7
 _BLOCK = 1 << _BLOCK_BITS
 _IN_CONTEXT = 2**30  # For a letter whose other case is several letters, or depends on the rest.
@@ -74,7 +77,7 @@ def _method(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def _sample(item: Any) -> Any:
     if kind := kind_of_text(item):
-        return kind()
+        return item if type(item) is kind else kind()
     if type(item) is tuple:
         return tuple(map(_sample, item))
     return item if item is None else 0 if is_integer(item) else object()
@@ -143,6 +146,43 @@ def _split(name: str, text: Text, separator: Any = None, most: Any = -1) -> Any:
     if separator is None:
         return current().call(strings.words, text, most)
     return current().call(strings.fields, text, separator, most)
+
+
+@_method("splitlines")
+def _lines(name: str, text: Text, keeps_ends: Any = False) -> Any:
+    ends = _LINE_ENDS if text.kind is str else b"\n\r"
+    return current().call(strings.lines, text, ends, keeps_ends)
+
+
+@_method("partition", "rpartition")
+def _partitioned(name: str, text: Text, separator: Any) -> Any:
+    return current().call(strings.partitioned, text, as_text(separator), name == "rpartition")
+
+
+@_method("ljust", "rjust", "zfill")
+def _padded(name: str, text: Text, width: Any, *filler: Any) -> Any:
+    letter = filler[0] if filler else "0" if name == "zfill" else " "
+    if type(letter) is not str or text.kind is not str:
+        return DECLINED
+    return current().call(strings.padded, text, python_int(as_index(width)), letter, name)
+
+
+def _translated(owner: Any, table: Any, *rest: Any) -> Any:
+    """For a table of constants that gives one letter for each."""
+    if rest or type(table) is not dict or kind_of_text(owner) is not str:
+        return DECLINED
+    pairs = [
+        (old, ord(new) if type(new) is str and len(new) == 1 else new)
+        for old, new in read_whole(table).items()
+    ]
+    if not all(type(code) is int and 0 <= code < _MOST_CODES for pair in pairs for code in pair):
+        return DECLINED
+    codes = _each(as_text(owner))
+    found = np.arange(count := max(table, default=0) + 1, dtype=codes.dtype)
+    found[list(table)] = [new for _, new in pairs]
+    at = build.cast(build.apply("minimum", codes, count - 1), INDEX)
+    is_listed = build.apply("less", codes, count)
+    return Text(str, build.select(is_listed, Gather()(build.constant(found), at), codes))
 
 
 @_method("replace")
@@ -279,6 +319,7 @@ def _join(separator: Any, items: Any, *rest: Any) -> Any:
 
 METHODS |= {
     "join": _join,
+    "translate": _translated,
     "encode": functools.partial(_recoded, bytes),
     "decode": functools.partial(_recoded, str),
 }
@@ -294,9 +335,10 @@ def _digit(text: Text, at: Any) -> Any:
 
 def parsed(item: Any, *rest: Any) -> Any:
     """`int(text)`."""
-    if rest or type(item) is not Text:
+    if rest or not kind_of_text(item):
         return DECLINED
-    return current().call(strings.single_digit if item.size == 1 else strings.parsed, item, _digit)
+    text = as_text(item)
+    return current().call(strings.single_digit if text.size == 1 else strings.parsed, text, _digit)
 
 
 def as_array(item: Any, dtype: Any = float, *rest: Any) -> Any:

@@ -63,6 +63,34 @@ def fields(text: Any, separator: Any, most: int) -> list[Any]:
     return found
 
 
+def lines(text: Any, ends: Any, keeps_ends: bool) -> list[Any]:
+    found, start = [], 0
+    while start < len(text):
+        stop = start
+        while stop < len(text) and not _is_among(text, stop, ends):
+            stop += 1
+        is_pair = text[stop : stop + 2] == ("\r\n" if isinstance(text, str) else b"\r\n")
+        after = stop + 1 + is_pair
+        found.append(text[start : after if keeps_ends else stop])
+        start = after
+    return found
+
+
+def partitioned(text: Any, separator: Any, is_from_end: bool) -> tuple[Any, Any, Any]:
+    if not separator:
+        raise ValueError("empty separator")
+    start = text.rfind(separator) if is_from_end else text.find(separator)
+    stop = start + len(separator)
+    if start < 0:
+        start = stop = 0 if is_from_end else len(text)
+    return text[:start], text[start:stop], text[stop:]
+
+
+def padded(text: str, width: int, letter: str, name: str) -> str:
+    cut = len(text) if name == "ljust" else int(name == "zfill" and text.startswith(("+", "-")))
+    return text[:cut] + letter * max(width - len(text), 0) + text[cut:]
+
+
 def replaced(text: Any, old: Any, new: Any, most: int) -> Any:
     whole, start, count = text[:0], 0, 0
     while count != most:
