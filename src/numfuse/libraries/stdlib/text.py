@@ -276,9 +276,7 @@ def _is_for_run_time(function: Any, lower: Any, leaves: Sequence[Any]) -> bool:
         return function not in (operator.add, operator.iadd, operator.is_, str, getattr, hasattr)
     if function is operator.contains or function in _SELECTING:
         return False
-    if function is chr:
-        return bool(numbers) and (_is_in_loop() or not is_cheap(numbers[0]))
-    return any(is_picked or not is_cheap(one) for one in numbers)
+    return any(lower is not _item or is_picked or not is_cheap(one) for one in numbers)
 
 
 def _widen_inputs(function: Any, operands: Sequence[Any], leaves: Sequence[Any]) -> None:
