@@ -69,10 +69,10 @@ def second_element(scale, records):
         np.array(["a", "b"]),
         np.array([b"a", b"b"]),
         np.array(["a", "b"], np.dtypes.StringDType()),
-        np.ma.masked_array([1.0, 2.0], [False, True]),
-        np.zeros(2, [("x", float), ("y", int)]),
+        np.ma.masked_array([1.0, 2.0], [False, True], hard_mask=True),
+        np.zeros(2, [("x", float), ("y", object)]),
         np.zeros(2, "V2"),
-        np.zeros(2, "datetime64[s]"),
+        np.zeros(2, ">M8[s]"),
     ],
     ids=lambda array: f"{type(array).__name__} of {array.dtype}",
 )

@@ -415,12 +415,24 @@ def _standard_row(item: Any) -> Row:
     raise Indescribable(cls)
 
 
+def _dtype_parts(dtype: Any) -> object:
+    """What `np.dtype` makes a structured or a subarray dtype of. None for any other."""
+    if not dtype.names or len(dtype.fields) != len(dtype.names):  # The others are titles.
+        return dtype.subdtype
+    formats, offsets = map(list, zip(*(dtype.fields[name] for name in dtype.names), strict=True))
+    parts = {"names": list(dtype.names), "formats": formats, "offsets": offsets}
+    spelling = {**parts, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
+    return spelling if dtype.type is np.void else (dtype.type, np.dtype(spelling))
+
+
 def _numpy_row(item: Any) -> Row:
     if isinstance(item, np.dtype):
         if item.metadata is None and item.kind != "V":
             spelling = item.byteorder + item.char if item.kind in "biufc" else item.str
             if np.dtype(spelling) == item:
                 return "dtype", spelling
+        if item.metadata is None and (parts := _dtype_parts(item)):
+            return "dtype", parts
         if item.isbuiltin == 2:  # Another library's, such as bfloat16.
             return "dtype", item.type
     elif item.dtype == OBJECT:

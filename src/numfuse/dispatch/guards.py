@@ -32,6 +32,7 @@ from numfuse.frontend.boundary.signature import (
 )
 from numfuse.frontend.program import Program
 from numfuse.frontend.values import lowerings, structures
+from numfuse.frontend.values.planes import DATE_TYPES
 from numfuse.frontend.values.tracers import UNBOUND
 
 _BINDERS = {
@@ -123,9 +124,19 @@ class NativeGuards:
                 return code.unpack(opcodes.named, 1, keep(names), keep(name), absent)[0]
             case sources.Lookup(owner, name):
                 return code.call(functools.partial(getattr, owner, name, UNBOUND))
+            case sources.Plane(parent, dtype, offset):
+                return self._plane(parent, code.constant(dtype), code.constant(offset))
             case sources.Fixed(item):
                 return code.constant(item)
         raise Unsuitable
+
+    def _plane(self, parent: int, dtype: Register, offset: Register) -> Register:
+        """As `planes.plane_of`."""
+        code, whole, cls = self.code, self.registers[parent], type(self.flat.items[parent])
+        if cls in DATE_TYPES:
+            return code.call(np.generic.view, whole, dtype)
+        plain = whole if cls is np.ndarray else code.call(np.asarray, whole)
+        return code.call(np.ndarray.getfield, plain, dtype, offset)
 
     def _check(self, register: Register) -> None:
         """Check that the input at the next position has its key."""

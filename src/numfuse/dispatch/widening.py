@@ -29,6 +29,7 @@ from numfuse.frontend.boundary.extents import (
     extents_of,
 )
 from numfuse.frontend.boundary.signature import FlatInputs, bits
+from numfuse.frontend.boundary.sources import Plane
 from numfuse.frontend.program import Program
 from numfuse.ir.types import GraphError
 from numfuse.passes.runner import is_verifying
@@ -174,9 +175,11 @@ def _moved_numbers(earlier: Program, items: Sequence[Any]) -> dict[int, int | La
 
 
 def _moved_extents(earlier: Program, items: Sequence[Any]) -> Iterator[_Moved]:
-    for at in earlier.arrays:
-        pairs = zip(earlier.guards.extents.arrays[at], extents_of(items[at]), strict=True)
-        for index, (was, value) in enumerate(pairs):
+    known = earlier.guards.extents.arrays
+    wholes = {source.parent for source, _ in earlier.guards.reads if type(source) is Plane}
+    for at in (*earlier.arrays, *sorted(wholes.intersection(known))):
+        extents = items[at].shape if at in wholes else extents_of(items[at])
+        for index, (was, value) in enumerate(zip(known[at], extents, strict=False)):
             if was.is_automatic if isinstance(was, Label) else was != value:
                 yield _Moved((at, index), was, value)
 

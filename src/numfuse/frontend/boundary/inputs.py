@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import operator
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,7 @@ from numfuse.frontend.boundary.sources import (
     Global,
     Item,
     Member,
+    Plane,
     Source,
     names_of,
 )
@@ -56,6 +58,13 @@ from numfuse.frontend.trace import HOOKS, Leaf, Trace, active, current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.convert import PYTHON_NUMBERS, as_dtype
 from numfuse.frontend.values.mixed import Number
+from numfuse.frontend.values.planes import (
+    DATE_TYPES,
+    Planar,
+    family_of,
+    fields_of,
+    is_masked_constant,
+)
 from numfuse.frontend.values.representations import Form, InputSite, Representation
 from numfuse.frontend.values.storage import Cell
 from numfuse.frontend.values.texts import CODES, Text
@@ -80,6 +89,7 @@ _MOST_TEXTS = 64  # That are run-time values.
 _LONGEST_SETTING = 64
 _SUBSCRIPT = re.compile(r"\[\d+\]")
 _UNFINISHED = Marker("unfinished")
+_DTYPE = operator.attrgetter("dtype")
 _MODULE_FACTS = ("__name__", "__builtins__", "__package__", "__spec__", "__file__", "__loader__")
 # A mutable container: its position, its first contents, and their positions.
 Mutable = tuple[int, tuple[structures.Layout, list[Any]], Sequence[int | None]]
@@ -191,6 +201,7 @@ class Inputs:
     _boxes: dict[int, Value] = field(default_factory=dict)
     _reads: list[Read] = field(default_factory=list)
     _bindings: dict[Hashable, Binding] = field(default_factory=dict)
+    _planar: set[int] = field(default_factory=set)  # The arrays that are known by their planes.
     _noted: set[Hashable] = field(default_factory=set)
     _arguments: list[_Context] = field(default_factory=list)
     _packed_sites: dict[int, InputSite] = field(default_factory=dict)
@@ -257,7 +268,8 @@ class Inputs:
         for at, key in enumerate(self.flat.guard_keys):
             if (key is str or key is bytes) and at not in self.texts:
                 fixed.append(Specialised(at, items[at], at))
-        extents = self.symbols.guard({at for one in self.arrays.values() for at in one.positions})
+        traced = {at for one in self.arrays.values() for at in one.positions}
+        extents = self.symbols.guard(traced | self._planar)
         return Guards(tuple(self._reads), tuple(self._bindings.values()), fixed, extents)
 
     def state(self, position: int) -> tuple[Hashable, list[Any]]:
@@ -325,6 +337,8 @@ class Inputs:
             self.positions.setdefault(id(stand_in), position)
         if isinstance(stand_in, TracedArray | Opaque | Text):
             stand_in.birth = -1  # Inputs are older than any region, whenever they are first read.
+        if isinstance(stand_in, Planar):
+            self.trace.born(stand_in, is_input=True)
         if isinstance(stand_in, Opaque):
             stand_in.is_certain = True
         return stand_in
@@ -343,6 +357,9 @@ class Inputs:
             case Kind.FUNCTION:
                 return self._function(position, context._replace(static=True, strict=False))
             case Kind.OPAQUE:
+                is_element = issubclass(type(item), np.generic)
+                if is_element and (model := self._by_planes(position, context)) is not None:
+                    return model
                 return Opaque(self.boxed(position), item)
             case Kind.STATIC:
                 return self._text(position, context) if type(item) in (str, bytes) else item
@@ -592,6 +609,8 @@ class Inputs:
 
     def _array(self, position: int, context: _Context) -> Any:
         if not is_compilable(array := self.flat.items[position]):
+            if (model := self._by_planes(position, context)) is not None:
+                return model
             if not context.strict:
                 return Opaque(self.boxed(position), array)
             raise refuse(
@@ -600,6 +619,38 @@ class Inputs:
                 "pass a plain `numpy.ndarray` of bools, integers, floats or complex numbers",
             )
         return self._array_inputs.stand_in(position, context.name)
+
+    def _by_planes(self, position: int, context: _Context) -> Any:
+        """The model of an array or a scalar whose dtype the graph lacks, if it has one."""
+        item = self.flat.items[position]
+        if is_masked_constant(item):
+            return item
+        if not issubclass(type(item), np.ndarray | np.generic):
+            return None
+        if type(item) is not np.ndarray:  # Its key is only its class.
+            self.note_once(Fact(position, _DTYPE), f"{context.path}.dtype")
+        if not (family := family_of(type(item), item.dtype)):
+            return None
+        if isinstance(item, np.void):  # One that owns its memory has no views.
+            self.note_once(Fact(position, _is_view), f"{context.path}.base")
+            if not _is_view(item):
+                return None
+        planes = [
+            self._take(Plane(position, *field), context.numbered(at))[0]
+            for at, field in enumerate(fields_of(item.dtype))
+        ]
+        if type(item) in DATE_TYPES and isinstance(planes[0], np.generic):
+            return item  # It is compiled in.
+
+        def attribute(name: str) -> Any:
+            return self._take(Attribute(position, name), context.inside(f".{name}"))[0]
+
+        self._planar.add(position)
+        return family.opened(item, planes, attribute)
+
+
+def _is_view(record: Any) -> bool:
+    return bool(np.may_share_memory(np.asarray(record), np.asarray(record)))
 
 
 def resolved(item: Any) -> Any:

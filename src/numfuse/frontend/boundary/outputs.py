@@ -46,6 +46,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.shapes import at_most
 from numfuse.ir.types import Array, DType
 from numfuse.ops import build
+from numfuse.ops.views import Window
 
 _SMALL_BYTES = 1 << 20
 
@@ -103,6 +104,7 @@ class Outputs(Deconstructor):
         self.resident: list[int] = []  # The results that may stay on a device.
         self.optional: dict[int, int] = {}  # As `Graph.optional`.
         self._reach = Reach()
+        self._copied: list[Cell] = []  # Those of `plane`.
         self._contents: dict[Cell, list[int]] = {}  # The results that only its own arrays show.
 
     def of(self, item: Any) -> Rebuild:
@@ -142,6 +144,24 @@ class Outputs(Deconstructor):
         self._reach.note(item.cell)
         return later
 
+    def plane(self, item: Any, is_copied: bool = False) -> list[Rebuild]:
+        if self.is_resident():
+            raise refuse("a device cannot hold an array of this dtype", "return plain arrays")
+        if not is_copied:
+            return [self.of(item)]
+        arrays, cells = self.inputs.arrays, [item.cell, *(link.other for link in item.cell.links)]
+        self._copied += [] if item.cell in arrays else [item.cell]
+        homes = [Input(at) for cell in cells if cell in arrays for at in arrays[cell].positions]
+        return [self.of(item.windowed(Window.whole(item.dims))), *homes]
+
+    def _require_apart(self, shown: collections.Counter[Cell]) -> None:
+        """Records that are made of copies can share memory with no other result."""
+        for cell in self._copied:
+            others = [link.other for link in cell.links if link.other not in self.inputs.arrays]
+            if shown[cell] > 1 or any(other in shown for other in others):
+                message = "new records leave the function together with a view of them"
+                raise refuse(message, "call `.copy()` on the view")
+
     def finish(self, result: Any) -> Ending:
         rebuild, changes = self.of(result), self.changes()
         self.finish_arrays()
@@ -164,6 +184,7 @@ class Outputs(Deconstructor):
         """Settle how each array is rebuilt, now that it is known which of them share memory."""
         shown = collections.Counter(item.cell for item, _ in self._views)
         shown.update(dict.fromkeys(self.inputs.arrays, 2))
+        self._require_apart(shown)
         is_located = self._locate_copies(shown)
         is_resident = self.is_resident()
         for item, later in self._views:

@@ -25,10 +25,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numfuse.frontend.boundary.extents import Label, Widening
-from numfuse.frontend.boundary.sources import Contents, Fact, Source
+from numfuse.frontend.boundary.sources import Contents, Fact, Plane, Source
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.trace import escaped
 from numfuse.frontend.values import lowerings, structures
+from numfuse.frontend.values.planes import DATE_TYPES
 from numfuse.frontend.values.tracers import UNBOUND, Marker, Tracer
 from numfuse.ir.devices import DeviceArray
 from numfuse.ir.meshes import Grid, P
@@ -49,6 +50,10 @@ _LOOSELY_EQUAL = (
 )
 SCALAR_TYPES = frozenset({float, complex, *(dtype.type for dtype in DTYPES), np.longlong})
 PLACEHOLDER = getattr(functools, "Placeholder", Marker("placeholder"))  # New in Python 3.14.
+_FUNCTION_CLASSES = frozenset(
+    {"cython_function_or_method", "_MaskedUnaryOperation", "_MaskedBinaryOperation"}
+    | {"_DomainedBinaryOperation"}
+)
 _IMMUTABLE = (
     *(type(None), bool, int, str, bytes, type(...), range, frozenset, type(UNBOUND), type),
     *(types.ModuleType, types.GenericAlias, types.UnionType, np.dtype, np.ufunc, np.generic),
@@ -108,7 +113,7 @@ def is_static(item: object) -> bool:
         return is_global_generator or (
             is_static(owner) and not is_users(getattr(item, "__func__", 0))
         )
-    return isinstance(item, _IMMUTABLE) or type(item).__name__ == "cython_function_or_method"
+    return isinstance(item, _IMMUTABLE) or type(item).__name__ in _FUNCTION_CLASSES
 
 
 def kind_of(item: Any, is_call: bool = True) -> Kind:
@@ -122,7 +127,7 @@ def kind_of(item: Any, is_call: bool = True) -> Kind:
         return Kind.OPAQUE
     if isinstance(item, np.generic) and is_bfloat16(item.dtype):
         return Kind.SCALAR
-    if isinstance(item, np.void):  # It is a view of a record.
+    if isinstance(item, np.void) or cls in DATE_TYPES:  # Each may have planes.
         return Kind.OPAQUE
     if isinstance(item, np.ndarray | DeviceArray) or (cls is ArraySpec and not is_call):
         return Kind.ARRAY
@@ -284,6 +289,8 @@ class FlatInputs:
         self.widening: Widening | None = None  # For a capture.
         self.first: dict[int, int] = {}  # Where each thing with an identity was first met, by id.
         self.examples: dict[int, tuple[Example, int | None]] = {}  # By position, with its parent's.
+        # By an array's id and a field. Labels go by id, so each attempt must meet the same view.
+        self._planes: dict[Hashable, tuple[Any, Any]] = {}
 
     def visit(self, item: Any, example: Example | None = None, parent: int | None = None) -> Any:
         """Give `item` the next position. Returns its key: an int if it has an earlier one too."""
@@ -318,6 +325,9 @@ class FlatInputs:
             key, item = contents_of(self.items[source.parent])
         elif type(source) is Fact:
             key = (item := source.function(self.items[source.parent]),)
+        elif type(source) is Plane:
+            key = self.visit(self._plane(source), example, parent)
+            return key
         else:
             found: Hashable = self.visit(source.read(self.items), example, parent)  # type: ignore[union-attr]
             return found
@@ -326,6 +336,14 @@ class FlatInputs:
         self.items.append(item)
         self.guard_keys.append(key)
         return key
+
+    def _plane(self, source: Plane) -> Any:
+        whole = self.items[source.parent]
+        if (key := (id(whole), source)) not in self._planes:
+            self._planes[key] = whole, source.read(self.items)
+            if id(whole) in self.dynamic:
+                self.dynamic[id(self._planes[key][1])] = self.dynamic[id(whole)]
+        return self._planes[key][1]
 
     def _abstract(
         self, item: Any, example: Example, parent: int | None

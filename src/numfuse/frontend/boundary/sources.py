@@ -14,7 +14,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+from numfuse.frontend.values.planes import plane_of
 from numfuse.frontend.values.tracers import UNBOUND
+from numfuse.ir.types import DType
 
 
 def names_of(owner: Any) -> dict[str, Any]:
@@ -110,6 +112,18 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True)
+class Plane:
+    """One field of each element of an array, as a view: see `values.planes`."""
+
+    parent: int
+    dtype: DType
+    offset: int
+
+    def read(self, items: Sequence[Any]) -> Any:
+        return plane_of(items[self.parent], self.dtype, self.offset)
+
+
+@dataclass(frozen=True, slots=True)
 class Contents:
     """All that is directly inside a container or a function, as a tuple. Its key is the layout."""
 
@@ -124,4 +138,6 @@ class Fact:
     function: Callable[[Any], Hashable]
 
 
-Source: TypeAlias = Global | Lookup | Fixed | Attribute | Member | Entry | Item | Contents | Fact
+Source: TypeAlias = (
+    Global | Lookup | Fixed | Attribute | Member | Entry | Item | Plane | Contents | Fact
+)

@@ -31,6 +31,7 @@ from numfuse.frontend.values.convert import (
 )
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import type_of_number
+from numfuse.frontend.values.planes import Planar
 from numfuse.frontend.values.reconstruction import Rebuild
 from numfuse.frontend.values.representations import else_last_form
 from numfuse.frontend.values.slots import Variable, require_local
@@ -218,6 +219,8 @@ def is_indexed(item: Any) -> bool:
         return len(item) > SHORT_LOOP and current().decisions.tries_table()
     if type(item) in (list, tuple):
         return len(read_whole(item)) > _FEW and type(item[0]) is not str and is_table(item)
+    if isinstance(item, Planar):
+        return not item.is_scalar
     return isinstance(item, range | Range | Cursor | TracedArray | ListStorage | Text)
 
 
@@ -255,7 +258,7 @@ def indexed(item: Any) -> Indexed:
         return Indexed(text.size, text.item)
     if isinstance(item, list | tuple | str | bytes):
         return Indexed(len(item), lambda at: current().call(operator.getitem, item, python_int(at)))
-    if not isinstance(item, TracedArray):
+    if not isinstance(item, TracedArray | Planar):
         return _range(item)
     if not item.ndim:
         raise TypeError("iteration over a 0-d array")

@@ -61,6 +61,7 @@ from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.abstract_values import Buffer, Tree
 from numfuse.frontend.values.lowerings import DECLINED, RULES, Lowering, Unlowered
 from numfuse.frontend.values.mixed import Mixed
+from numfuse.frontend.values.planes import is_planar_constant
 from numfuse.frontend.values.slots import require_local
 from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray
@@ -305,7 +306,7 @@ def _lower(
         if isinstance(leaf, Opaque):
             is_receiver = lowering and lowering.reads_receiver and leaf is operands[0]
             is_opaque |= not (is_receiver and library_source.is_readable(leaf))
-        is_opaque |= isinstance(leaf, models.Model)
+        is_opaque |= isinstance(leaf, models.Model) or is_planar_constant(leaf)
         if type(leaf) is Text and lowering:
             leaf.concrete("a setting")
     is_opaque = is_opaque and not (lowering and lowering.function in models.TAKE_OBJECTS)
@@ -314,6 +315,8 @@ def _lower(
             return lowering(*operands, **kwargs)
         except Unlowered:
             pass
+    if (result := RULES.call_planar(function, operands, kwargs)) is not DECLINED:
+        return result
     if not lowering and (result := library_source.captured(function, args, kwargs)) is not DECLINED:
         return result
     return library_calls.call_unlowered(function, args, kwargs)

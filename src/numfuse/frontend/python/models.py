@@ -58,6 +58,13 @@ class Model(Standin):
     def assign(self, name: str, value: Any) -> None:
         raise Unlowered
 
+    def lacks(self, name: str) -> bool:
+        """Whether the real object is sure to have no such attribute."""
+        return False
+
+    def store(self, key: Any, value: Any) -> None:
+        raise Unlowered
+
     def as_array(self) -> Any:
         raise Unlowered
 
@@ -99,6 +106,8 @@ def owner_in(function: Any, args: Sequence[Any]) -> Any:
 def call(owner: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a call for which `owner_in` has given `owner`, or DECLINED."""
     is_real = type(owner) is Opaque
+    if not is_real and (function is getattr or function is hasattr) and owner.lacks(args[1]):
+        return DECLINED
     if is_real and (function is hasattr or (function is getattr and args[1:] != ("T",))):
         return DECLINED  # Its attributes can be read as they are.
     if isinstance(model := adopted(owner), Model):
@@ -123,6 +132,8 @@ def _lower(model: Model, function: Any, args: Sequence[Any], kwargs: dict[str, A
             return function is hasattr or found
     elif function is setattr:
         return model.assign(*args[1:])
+    elif function is operator.setitem:
+        return model.store(*args[1:])
     elif function in _OPERATORS and not kwargs:
         return model.operate(function, args)
     elif function in _TO_ARRAY and "subok" not in kwargs:

@@ -32,6 +32,7 @@ from numfuse.frontend.values.convert import (
     truth,
 )
 from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
+from numfuse.frontend.values.planes import Planar
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.specialisation import is_cheap, is_only_an_index, is_steady
 from numfuse.frontend.values.storage import Cell, allocation_of, refuse_if
@@ -197,6 +198,9 @@ def negation(item: Any) -> Any:
 
 
 def is_same(left: Any, right: Any) -> Any:
+    if left is not right and isinstance(left, Planar) and type(left) is type(right):
+        if left.is_scalar or is_same(left.planes[0], right.planes[0]) is not False:
+            raise refuse("`is` cannot tell these two apart here", "compare a flag instead")
     if left is not right:
         copies.require_identities(left, right)
     if isinstance(left, Opaque) or isinstance(right, Opaque):
@@ -274,8 +278,9 @@ def _many_numbers(container: Any) -> tuple[Any, ...] | None:
 def concrete_key(key: Any) -> Any:
     if not has_tracers(key):
         return key
+    use = "a key or an index"
     return structures.map_nested(
-        lambda part: part.concrete("a key or an index") if isinstance(part, Tracer) else part, key
+        lambda part: part.concrete(use) if isinstance(part, Tracer | Planar) else part, key
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import layout
 from numfuse.frontend.values.lowerings import Unlowered, unsupported
+from numfuse.frontend.values.planes import family_of, fields_of, is_masked_constant, plane_of
 from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.storage import retype
 from numfuse.frontend.values.structures import Standin, map_nested, nested, read_whole
@@ -54,7 +55,7 @@ def traced(item: Any) -> Traced:
     """An array or scalar as it is, and anything else as `np.asarray` would take it."""
     if isinstance(item, Traced):
         return item
-    if isinstance(item, Tracer):
+    if isinstance(item, Tracer) or is_masked_constant(item):
         raise Unlowered
     if isinstance(item, Standin):
         return traced(item.as_array())
@@ -76,15 +77,22 @@ def asarray(item: Any) -> TracedArray:
     return found if isinstance(found, TracedArray) else fresh(found.value)
 
 
+def planar_constant(item: Any) -> Any:
+    """The model of a new array, or of a date, whose dtype the graph lacks."""
+    is_plain = type(item) is np.ndarray or isinstance(item, np.generic) or bool(item.dtype.names)
+    if not is_plain or not (family := family_of(type(item), item.dtype)):
+        raise Unlowered
+    planes = tuple(traced(plane_of(item, *field)) for field in fields_of(item.dtype))
+    return family.typed(item.dtype, type(item)).made(planes)
+
+
 def adopt(result: Any) -> Any:
     """What a library returned while capturing, with each array replaced by a traced one."""
 
     def convert(item: Any) -> Any:
         if type(item) is np.ndarray and item.dtype in DTYPES:
             return traced(item)
-        if isinstance(item, np.ndarray):
-            raise Unlowered
-        return item
+        return planar_constant(item) if isinstance(item, np.ndarray) else item
 
     has_arrays = any(isinstance(leaf, np.ndarray) for leaf in nested(result))
     return map_nested(convert, result) if has_arrays else result

@@ -16,6 +16,7 @@ from numfuse.frontend.origins import is_user_frame, is_users
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.mixed import Mixed
+from numfuse.frontend.values.planes import is_masked_constant
 from numfuse.frontend.values.reconstruction import (
     Applied,
     Constant,
@@ -93,6 +94,13 @@ class Deconstructor:
         """Called for a dynamic list of arrays. What finds their originals, if anything does."""
         return None
 
+    def plane(self, item: Any, is_copied: bool = False) -> list[Rebuild]:
+        """A plane of a model, then the inputs in whose memory it may lie: see `planes`.
+
+        With `is_copied`, the real array is a copy of it wherever it lies in no input.
+        """
+        return [self.of(item)]
+
     def boxed(self, value: Value) -> Rebuild:
         boxed = self.operand(value)
         return lambda run: boxed(run).item()
@@ -127,6 +135,8 @@ class Deconstructor:
     def other(self, item: Any, key: int) -> Rebuild:
         if (value := current().original(item)) is not None:
             return self.boxed(value)
+        if is_masked_constant(item):  # By its name, which another process can follow.
+            return Applied(operator.attrgetter("ma.masked"), [Constant(np)])
         if isinstance(item, BaseException):
             return self._exception(item)
         if isinstance(item, functools.partial):

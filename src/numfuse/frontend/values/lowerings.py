@@ -97,6 +97,7 @@ class Rules:
     call_mixed: _Rule  # One call for all the types of its mixed numbers, or DECLINED.
     call_on_text: _Rule  # An operator or a method of run-time text, or DECLINED.
     call_method: _Rule  # A method of an opaque object, without the host, or DECLINED.
+    call_planar: _Rule  # A call that takes or makes an array of `planes`, or DECLINED.
     note_host_result: Callable[[Any], None]
 
 

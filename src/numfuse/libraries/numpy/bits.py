@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.values.convert import as_dtype, equal, require
-from numfuse.frontend.values.lowerings import implements, method, unsupported
+from numfuse.frontend.values.lowerings import Unlowered, implements, method, unsupported
 from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, fresh
@@ -129,6 +129,8 @@ class Reinterpreted:
 
 @method("view")
 def _view(array: Traced, /, dtype: Any = ABSENT, type: Any = np.ndarray) -> Any:
+    if dtype is not ABSENT and dtype is not np.ndarray and np.dtype(dtype).kind in "mM":
+        raise Unlowered
     if type is not np.ndarray:
         raise unsupported("a view as a subclass of `ndarray`", "use plain arrays")
     dtype = array.visible_dtype if dtype is ABSENT or dtype is np.ndarray else np.dtype(dtype)

@@ -12,6 +12,7 @@ from numfuse.frontend.values.broadcasting import broadcast_into
 from numfuse.frontend.values.convert import as_index, asarray, equal, require, traced, value_of
 from numfuse.frontend.values.lowerings import Unlowered, implements
 from numfuse.frontend.values.slices import from_start, sliced
+from numfuse.frontend.values.structures import Standin, nested
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, Tracer, fresh
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -122,6 +123,12 @@ def parse(array: TracedArray, key: Any) -> Key:
     return Key(view, None, not view.ndim and not ellipses, is_view)
 
 
+def _is_in_order(part: Any) -> bool:
+    if isinstance(part, TracedArray):
+        return part.cell.layout_known and part.is_dense(range(part.ndim))
+    return not isinstance(part, Standin)
+
+
 @implements(operator.getitem)
 def get_item(array: Any, key: Any, /) -> Any:
     if not isinstance(array, Traced):
@@ -130,7 +137,7 @@ def get_item(array: Any, key: Any, /) -> Any:
         raise TypeError(f"'{array.python_type.__name__}' object is not subscriptable")
     found = parse(asarray(array), key)
     if found.selection:
-        return found.selection.read()
+        return found.selection.read(all(map(_is_in_order, nested(key))))
     if found.is_element:
         return TracedScalar(found.view.value)
     return found.view if found.is_view else fresh(found.view.value, found.view.order)

@@ -150,13 +150,14 @@ class Selection:
         value = self.view.value
         return build.reshape(value, (self.mask.type.size, *self.rest)) if self.mask else value
 
-    def read(self) -> TracedArray:
+    def read(self, is_in_order: bool = False) -> TracedArray:
+        """`is_in_order` says that all the index arrays lie in C order."""
         order, view = self._order, self.view
         gathered = build.transpose(Gather()(self.rows(), *self.indexes), order)
         # NumPy lays the index axes outermost, but follows the operands' strides within each group.
         inner = [axis for axis in view.order if axis >= self.leading and view.dims[axis] != 1]
         is_plain = inner == sorted(inner) and (view.cell.layout_known or len(inner) < 2)
-        is_known = is_plain and self.indexes[0].ndim == 1
+        is_known = is_plain and (is_in_order or self.indexes[0].ndim == 1)
         return fresh(gathered, list(map(order.index, range(len(order)))), layout_known=is_known)
 
     def spread(self, value: Value) -> Value:

@@ -1,0 +1,577 @@
+"""What all arrays of planes share: finding a call's lowering, and moving whole elements about.
+
+A family of models has a table of lowerings by NumPy's name. An operator goes by the name of its
+ufunc, and a method by its own, after a dot if it is unlike the function. So `a.max()`, `np.max(a)`
+and `max(a)`'s comparisons all end in the table of the first family that has a part in the call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from numfuse.frontend.host import effects
+from numfuse.frontend.python.models import Model
+from numfuse.frontend.python.objects import BoundMethod
+from numfuse.frontend.trace import current
+from numfuse.frontend.values.convert import (
+    as_index,
+    as_shape,
+    asarray,
+    has_tracers,
+    planar_constant,
+    traced,
+)
+from numfuse.frontend.values.lowerings import DECLINED, RULES, Unlowered, name_of
+from numfuse.frontend.values.planes import (
+    DATE_TYPES,
+    FAMILIES,
+    Planar,
+    family_of,
+    is_masked_constant,
+)
+from numfuse.frontend.values.specialisation import is_cheap
+from numfuse.frontend.values.storage import retype
+from numfuse.frontend.values.structures import map_nested, nested
+from numfuse.frontend.values.tracers import (
+    Opaque,
+    Traced,
+    TracedArray,
+    TracedScalar,
+    fresh,
+    python_int,
+)
+from numfuse.ir import dims
+from numfuse.ir.types import DType
+from numfuse.libraries.numpy import creation, indexing
+from numfuse.libraries.numpy.operands import example
+from numfuse.ops.views import Window
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_BINARY = {
+    **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power"},
+    **{"floordiv": "floor_divide", "mod": "remainder"},
+    **{"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"},
+}
+_OTHERS = {
+    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
+    **{"eq": "equal", "ne": "not_equal", "neg": "negative", "pos": "positive", "invert": "invert"},
+}
+_UFUNCS = {getattr(operator, f"__{op}__"): name for op, name in (_BINARY | _OTHERS).items()}
+_UFUNCS |= {abs: "absolute"}
+_IN_PLACE = {getattr(operator, f"__i{op}__"): name for op, name in _BINARY.items()}
+_SYNONYMS = {"amin": "min", "amax": "max", "asanyarray": "asarray"}
+_ATTRIBUTES = ("shape", "size", "ndim", "dtype", "itemsize", "nbytes", "T")
+# The place of the dtype among the operands of a function that may make such an array of others.
+_MAKERS = {
+    **dict.fromkeys(("zeros", "empty", "ones", "zeros_like", "empty_like", "ones_like"), 1),
+    **dict.fromkeys(("array", "asarray", "astype", ".astype", ".view"), 1),
+    **{"full": 2, "full_like": 2},
+}
+TABLES: dict[tuple[type, str], Callable[..., Any]] = {}
+ENTRIES: dict[str, Callable[..., Any]] = {}  # Those that need no model among their operands.
+
+
+def lowers(family: type, names: str) -> Callable[[_Function], _Function]:
+    def register(lowering: _Function) -> _Function:
+        TABLES.update({(family, name): lowering for name in names.split()})
+        return lowering
+
+    return register
+
+
+def lowers_each(family: type, names: str) -> Callable[[_Function], _Function]:
+    """As `lowers`, for one that takes the name first."""
+
+    def register(lowering: _Function) -> _Function:
+        TABLES.update({(family, n): functools.partial(lowering, n) for n in names.split()})
+        return lowering
+
+    return register
+
+
+class ArrayModel(Planar, Model):
+    kinds: ClassVar[Collection[str]] = ()  # Its keys in `FAMILIES`.
+    priority: ClassVar[int] = 0
+    inherits_lowerings: ClassVar[bool] = True  # Those of this class, which only move elements.
+
+    def __init_subclass__(cls) -> None:
+        FAMILIES.update(dict.fromkeys(vars(cls).get("kinds", ()), cls))
+        if "python_type" in vars(cls):
+            cls.attributes = {*_ATTRIBUTES, *cls.own_attributes()}
+            members = inspect.getmembers_static(cls.python_type, callable)
+            cls.methods = {name for name, _ in members if name[0] != "_"} - cls.attributes
+
+    @classmethod
+    def own_attributes(cls) -> Collection[str]:
+        return ()
+
+    @classmethod
+    def converted(cls, item: Any) -> ArrayModel:
+        """A new array of this dtype, as `np.array` makes it of `item`."""
+        raise Unlowered
+
+    def element(self, planes: Sequence[TracedArray]) -> Any:
+        """What indexing gives for one element, of which these are views."""
+        raise Unlowered
+
+    def like(self, planes: Sequence[Any], is_new: bool = False) -> Any:
+        """An array of the same kind with other planes."""
+        cls = self.array_class()
+        return cls.made(planes) if is_new else cls(tuple(planes))
+
+    @classmethod
+    def array_class(cls) -> Any:
+        is_scalar = issubclass(cls.python_type, np.generic)
+        return cls.family().typed(cls.dtype) if is_scalar else cls
+
+    @classmethod
+    def family(cls) -> Any:
+        return cls.__base__
+
+    def example(self) -> Any:
+        """A small real one, which NumPy can be asked about."""
+        shape = [min(n, 2) if isinstance(n, int) else 1 for n in self.dims]
+        return np.ones(shape, self.dtype)[() if self.is_scalar else ...]
+
+    def mapped(self, function: Callable[[Any], Any]) -> Any:
+        """With a function applied to each plane. It copies all of them, or none."""
+        planes = list(map(function, self.planes))
+        if not isinstance(planes[0], TracedArray):
+            raise Unlowered
+        old = getattr(self.planes[0], "cell", None)
+        if is_new := planes[0].cell is not old:  # The sizes of a selection are equal at run time.
+            sizes = planes[0].dims[: planes[0].ndim - self.fields[0].dtype.ndim]
+            planes = [_resized(plane, sizes) for plane in planes]
+        return self.like(planes, is_new)
+
+    def select(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if len(parts) == self.ndim and all(map(_is_integer, parts)):
+            pairs = enumerate(zip(parts, self.dims, strict=True))
+            index = [indexing.position(as_index(part), size, axis) for axis, (part, size) in pairs]
+            return self.element([_at(plane, index) for plane in self.planes])
+        if any(isinstance(part, Model | str) for part in nested(parts)):
+            raise Unlowered
+        if self.is_scalar or any(getattr(part, "ndim", 1) == 0 for part in _arrays(parts)):
+            raise Unlowered
+        return self.mapped(lambda plane: plane[self.key_for(plane, key)])
+
+    def key_for(self, plane: Any, key: Any) -> Any:
+        """The same key, which leaves the axes whole that only the plane has."""
+        parts = key if isinstance(key, tuple) else (key,)
+        return (*parts, *[slice(None)] * (plane.ndim - self.ndim))
+
+    def store(self, key: Any, value: Any) -> None:
+        if self.is_scalar or any(isinstance(part, Model | str) for part in nested(key)):
+            raise Unlowered
+        is_alike = isinstance(value, ArrayModel) and value.family() is self.family()
+        source = value if is_alike and value.dtype == self.dtype else self.converted(value)
+        for plane, new in zip(self.planes, source.planes, strict=True):
+            plane[self.key_for(plane, key)] = new
+
+    def operate(self, function: Any, operands: Sequence[Any]) -> Any:
+        if function is len and self.ndim:
+            return python_int(self.dims[0])
+        if function is operator.getitem and operands[0] is self:
+            return self.select(operands[1])
+        return _operate(function, operands)
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def method(receiver: Any, /, *others: Any, **keywords: Any) -> Any:
+            return current().call(getattr(receiver, name), *others, **keywords)
+
+        return dispatch([f".{name}", name], (self, *args), kwargs, method)
+
+    def lacks(self, name: str) -> bool:
+        cls = self.python_type
+        return not (cls.__dictoffset__ or hasattr(cls, name) or name in self.attributes)
+
+    def read(self, name: str) -> Any:
+        if name == "T":
+            return self.call("transpose", (), {})
+        size, itemsize = dims.product(self.dims), self.dtype.itemsize
+        if name in (sizes := {"size": size, "itemsize": itemsize, "nbytes": size * itemsize}):
+            return python_int(sizes[name])
+        return tuple(map(python_int, self.dims)) if name == "shape" else getattr(self, name)
+
+    def concrete(self, use: str) -> Any:
+        raise self.refusal(use)
+
+    def __len__(self) -> Any:
+        return current().call(len, self)
+
+    def __contains__(self, item: Any) -> Any:
+        if self.is_scalar:
+            raise self.refusal("the items")
+        return current().call(np.any, self == item)
+
+    def __hash__(self) -> int:
+        raise self.refusal("the hash")
+
+    def __repr__(self) -> str:
+        raise self.refusal("the text")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        raise self.refusal("the contents")
+
+    def __copy__(self) -> Any:
+        return self.call("copy", (), {})
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__copy__()
+
+    def __reduce__(self) -> Any:
+        raise self.refusal("the bytes")
+
+
+def _install(name: str, is_reflected: bool = False) -> None:
+    def method(self: ArrayModel, *others: Any) -> Any:
+        operands = (*others, self) if is_reflected else (self, *others)
+        return current().call(getattr(operator, f"__{name}__"), *operands)
+
+    setattr(ArrayModel, f"__{'r' * is_reflected}{name}__", method)
+
+
+for _name in (*_BINARY, *_OTHERS):
+    _install(_name)
+for _name in _BINARY:
+    _install(_name, is_reflected=True)
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, TracedArray) or (isinstance(item, Planar) and not item.is_scalar)
+
+
+def _arrays(parts: Sequence[Any]) -> Iterator[TracedArray]:
+    return (part for part in parts if isinstance(part, TracedArray))
+
+
+def _is_integer(item: Any) -> bool:
+    if isinstance(item, TracedScalar | np.generic):
+        return item.dtype.kind in "iu"
+    return type(item) is int
+
+
+def _at(plane: Any, index: Sequence[Any]) -> Any:
+    if isinstance(plane, TracedScalar):
+        return plane
+    rest = plane.dims[len(index) :]
+    return plane.windowed(Window.of(rest, [*index, *map(dims.axis, range(len(rest)))]))
+
+
+def _resized(plane: TracedArray, sizes: Any) -> TracedArray:
+    if (shape := (*sizes, *plane.dims[len(sizes) :])) == plane.dims or plane.cell.links:
+        return plane
+    return fresh(retype(plane.value, shape), plane.order, layout_known=plane.cell.layout_known)
+
+
+def view_of(plane: Any) -> Any:
+    """Another object for the same elements."""
+    return plane.windowed(Window.whole(plane.dims)) if isinstance(plane, TracedArray) else plane
+
+
+def examples(item: Any) -> Any:
+    return map_nested(
+        lambda one: one.example() if isinstance(one, ArrayModel) else example(one), item
+    )
+
+
+def model_class(dtype: Any) -> Any:
+    """The class of the models of plain arrays of this dtype."""
+    kind: DType = np.dtype(dtype)
+    if not (family := family_of(np.ndarray, kind)):
+        raise Unlowered
+    return family.typed(kind)
+
+
+def constant(item: Any, dtype: Any = None) -> Any:
+    """The model of what NumPy makes of Python's own values, such as the text of a date."""
+    if has_tracers(item) or effects.may_read_clock(np.array, item):
+        raise Unlowered
+    if not all(isinstance(leaf, _PLAIN) for leaf in nested(item)):
+        raise Unlowered
+    return planar_constant(np.array(item, dtype))
+
+
+_PLAIN = (int, float, complex, str, bytes, type(None), np.number, np.bool_, np.datetime64, range)
+
+
+@functools.cache
+def _signature(lowering: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(lowering)
+
+
+def _applied(lowering: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        _signature(lowering).bind(*args, **kwargs)
+    except TypeError:
+        raise Unlowered from None
+    return lowering(*args, **kwargs)
+
+
+def _family(name: str, args: Sequence[Any], kwargs: dict[str, Any], leaves: Sequence[Any]) -> Any:
+    found = [type(leaf) for leaf in leaves if isinstance(leaf, ArrayModel)]
+    if any(type(leaf) in DATE_TYPES for leaf in leaves):
+        found.append(FAMILIES["M"])  # type: ignore[arg-type]
+    if any(map(is_masked_constant, leaves)):
+        found.append(FAMILIES["masked"])  # type: ignore[arg-type]
+    if name in _MAKERS:
+        place = _MAKERS[name]
+        if (dtype := args[place] if len(args) > place else kwargs.get("dtype")) is not None:
+            with contextlib.suppress(Unlowered, TypeError):
+                found.append(model_class(dtype))
+    return max(found, key=lambda cls: cls.priority, default=None)
+
+
+def dispatch(
+    names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any], function: Any = None
+) -> Any:
+    """The result of the first lowering of these names. Failing that, `function` gets constants."""
+    leaves = list(nested((tuple(args), tuple(kwargs.values()))))
+    if any(isinstance(leaf, Opaque) for leaf in leaves):
+        raise Unlowered
+    with contextlib.suppress(Unlowered):
+        if names[-1] in ENTRIES:
+            return _applied(ENTRIES[names[-1]], args, kwargs)
+        family = _family(names[0], args, kwargs, leaves)
+        for name in names if family else ():
+            for base in family.__mro__:
+                if (base, name) in TABLES and (base is not ArrayModel or family.inherits_lowerings):
+                    return _applied(TABLES[base, name], args, kwargs)
+    given = [leaf for leaf in leaves if isinstance(leaf, ArrayModel)]
+    planes = [plane for model in given for plane in model.planes]
+    are_known = all(isinstance(one, TracedScalar) and is_cheap(one.value) for one in planes)
+    if not (function and given and are_known):
+        raise Unlowered
+    known, keywords = map_nested(_known, (tuple(args), kwargs))
+    return current().call(function, *known, **keywords)
+
+
+def _operate(function: Any, operands: Sequence[Any]) -> Any:
+    if function in _IN_PLACE and _is_array(operands[0]):
+        return dispatch([f"{_IN_PLACE[function]}="], operands, {})
+    name = _IN_PLACE.get(function) or _UFUNCS.get(function, "")
+    return dispatch([f"{name}.operator", name], operands, {}, function)
+
+
+def _known(item: Any) -> Any:
+    return item.concrete("a date") if isinstance(item, ArrayModel) else item
+
+
+def _name(function: Any) -> str | None:
+    """By which NumPy's function is in the tables."""
+    if isinstance(function, BoundMethod):
+        return f".{function.name}"
+    if type(getattr(function, "__self__", None)) in DATE_TYPES:
+        return None
+    name, module = getattr(function, "__name__", None), getattr(function, "__module__", None)
+    if not isinstance(name, str):
+        return None
+    if vars(np).get(name) is function:
+        return _SYNONYMS.get(name, name)
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
+        return f"{owner.__name__}.{name}"
+    for package in ("ma", "rec"):
+        if str(module).startswith(f"numpy.{package}"):
+            return (
+                f"{package}.{name}" if getattr(getattr(np, package), name, 0) is function else None
+            )
+    return None
+
+
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    leaves = list(nested((args, tuple(kwargs.values()))))
+    model = next((leaf for leaf in leaves if isinstance(leaf, ArrayModel)), None)
+    is_traced = any(
+        isinstance(one, Traced | ArrayModel) or is_masked_constant(one) for one in leaves
+    )
+    with contextlib.suppress(Unlowered):
+        if any(function is one for one in (*_UFUNCS, *_IN_PLACE)):
+            if is_traced:
+                return _operate(function, args)
+        elif any(function is one for one in (float, int, operator.setitem)):
+            return dispatch([function.__name__], args, kwargs)
+        elif name := _name(function):
+            if is_traced or name in ENTRIES or name in ("zeros", "empty", "ones", "full"):
+                names = [name, name[1:]] if name[0] == "." else [name]
+                return dispatch(names, args, kwargs, None if name[0] == "." else function)
+    if model is not None and (function is operator.setitem or _name(function)):
+        raise model.refusal(f"this `{getattr(function, 'name', None) or name_of(function)}`")
+    return DECLINED
+
+
+RULES.call_planar = _call
+
+
+def as_model(item: Any) -> ArrayModel:
+    if type(item) in DATE_TYPES:
+        item = planar_constant(item)
+    if not isinstance(item, ArrayModel):
+        raise Unlowered
+    return item
+
+
+@lowers_each(ArrayModel, "shape size ndim")
+def _measure(name: str, a: Any) -> Any:
+    return as_model(a).read(name)
+
+
+@lowers(ArrayModel, "result_type")
+def _result_type(*items: Any) -> Any:
+    return np.result_type(*examples(items))
+
+
+@lowers_each(
+    ArrayModel,
+    """reshape transpose swapaxes moveaxis squeeze expand_dims flip flipud fliplr roll repeat tile
+    take delete .reshape .transpose .flatten""",
+)
+def rearranged(name: str, a: Any, /, *args: Any, **kwargs: Any) -> Any:
+    model, others = as_model(a), nested((args, kwargs))
+    has_models = any(isinstance(one, Model) for one in others)
+    if has_models or "out" in kwargs or any(field.dtype.shape for field in model.fields):
+        raise Unlowered
+    if model.is_scalar or (name == "take" and len(args) > 2):
+        raise Unlowered
+    if name[0] == ".":
+        return model.mapped(lambda plane: getattr(plane, name[1:])(*args, **kwargs))
+    return model.mapped(lambda plane: view_of(getattr(np, name)(plane, *args, **kwargs)))
+
+
+@lowers(ArrayModel, ".copy")
+def _copy_method(a: Any) -> Any:
+    if a.is_scalar and isinstance(a.planes[0], TracedScalar):
+        return a
+    planes = [plane.copy() for plane in a.planes]
+    return type(a).made(planes) if a.is_scalar else a.like(planes, is_new=True)
+
+
+@lowers(ArrayModel, "copy")
+def _copy(a: Any) -> Any:
+    return array(a)
+
+
+@lowers(ArrayModel, "array")
+def array(object: Any, dtype: Any = None, *, copy: Any = True) -> Any:
+    if dtype is None:
+        dtype = np.array(examples(object)).dtype
+    if copy is not True and copy is not None:
+        raise Unlowered
+    if isinstance(object, ArrayModel) and not family_of(np.ndarray, np.dtype(dtype)):
+        return asarray(object.call("astype", (dtype,), {}))
+    cls = model_class(dtype)
+    if copy is None and isinstance(object, ArrayModel) and object.dtype == cls.dtype:
+        if type(object) is cls or isinstance(object.planes[0], TracedArray):
+            return object if type(object) is cls else cls(tuple(map(view_of, object.planes)))
+    return cls.converted(object)
+
+
+@lowers(ArrayModel, "asarray")
+def _asarray(a: Any, dtype: Any = None) -> Any:
+    if isinstance(a, ArrayModel) and a.python_type is not np.ndarray and not a.is_scalar:
+        raise Unlowered  # `asanyarray` has the same name here, and would keep the class.
+    return array(a, dtype, copy=None)
+
+
+def blank(name: str, shape: Any, dtype: Any) -> Any:
+    cls, sizes = model_class(dtype), tuple(map(python_int, as_shape(shape)))
+    make = creation.empty if name == "empty" else creation.zeros
+    made = cls.made([make((*sizes, *one.dtype.shape), one.dtype.base) for one in cls.fields])
+    if name == "ones":
+        made.store(..., planar_constant(np.ones((), dtype)))
+    return made
+
+
+lowers_each(ArrayModel, "zeros empty ones")(blank)
+
+
+@lowers(ArrayModel, "full")
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    if isinstance(fill_value, tuple | list):
+        raise Unlowered
+    made = blank("empty", shape, as_model(fill_value).dtype if dtype is None else dtype)
+    made.store(..., type(made).converted(fill_value))
+    return made
+
+
+@lowers_each(ArrayModel, "zeros_like empty_like ones_like")
+def _blank_like(name: str, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:
+    like = as_model(a) if isinstance(a, (ArrayModel, *DATE_TYPES)) else traced(a)
+    first: Any = like.planes[0] if isinstance(like, ArrayModel) else like
+    if like.python_type is not np.ndarray or first.order != tuple(range(first.ndim)):
+        raise Unlowered
+    sizes = tuple(map(python_int, like.dims)) if shape is None else shape
+    make = getattr(np, name.removesuffix("_like"))
+    return current().call(make, sizes, like.dtype if dtype is None else dtype)
+
+
+@lowers(ArrayModel, "full_like")
+def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
+    made = _blank_like("empty_like", a, dtype)
+    if isinstance(fill_value, tuple | list):
+        raise Unlowered
+    made[...] = type(made).converted(fill_value) if isinstance(made, ArrayModel) else fill_value
+    return made
+
+
+@lowers(ArrayModel, ".fill")
+def _fill(a: Any, value: Any, /) -> None:
+    if not isinstance(a, ArrayModel) or getattr(value, "ndim", 0) or type(value) is list:
+        raise Unlowered
+    a.example().fill(examples(value))
+    a.store(..., value)
+
+
+def unified(items: Sequence[Any], dtype: DType) -> tuple[Any, list[ArrayModel]]:
+    cls = model_class(dtype)
+    return cls, [one if type(one) is cls else cls.converted(one) for one in items]
+
+
+@lowers(ArrayModel, "concatenate")
+def concatenate(arrays: Any, /, axis: Any = 0) -> Any:
+    if type(arrays) not in (list, tuple) or type(axis) is not int:
+        raise Unlowered
+    flat = [np.ravel(one)[:1] for one in examples(tuple(arrays))]
+    cls, parts = unified(arrays, np.concatenate(flat).dtype)
+    if len({part.ndim for part in parts}) > 1 or not -parts[0].ndim <= axis < parts[0].ndim:
+        raise Unlowered
+    columns = zip(*(part.planes for part in parts), strict=True)
+    return cls.made([np.concatenate(column, axis % parts[0].ndim) for column in columns])
+
+
+@lowers(ArrayModel, "append")
+def _append(arr: Any, values: Any) -> Any:
+    dtype = np.append(*examples((arr, values))).dtype
+    _, parts = unified((arr, values), dtype)
+    if any(part.ndim > 1 for part in parts):
+        raise Unlowered
+    return concatenate([one if one.ndim else one.select(None) for one in parts])
+
+
+@lowers(ArrayModel, "where")
+def _where(condition: Any, x: Any, y: Any, /) -> Any:
+    test = traced(condition)
+    flat = [np.ravel(one)[:1] if np.ndim(one) else one for one in examples((x, y))]
+    cls, (first, second) = unified((x, y), np.where(True, *flat).dtype)
+    return cls.made(
+        [
+            np.where(test[(..., *[None] * field.dtype.ndim)] if field.dtype.shape else test, a, b)
+            for field, a, b in zip(cls.fields, first.planes, second.planes, strict=True)
+        ]
+    )
+
+
+def stacked(cls: Any, items: Sequence[Any]) -> ArrayModel:
+    """The array that a list of elements, or of lists, makes."""
+    parts = [cls.converted(item).planes for item in items]
+    if len({tuple(plane.dims for plane in planes) for planes in parts}) != 1:
+        raise Unlowered
+    made: ArrayModel = cls.made([np.stack(column) for column in zip(*parts, strict=True)])
+    return made
