@@ -22,6 +22,7 @@ from numfuse.frontend.boundary.signature import (
     F_ORDER,
     FLAGS,
     PLAIN_KEYS,
+    WRITEABLE,
     ArrayKey,
     FlatInputs,
     Kind,
@@ -125,18 +126,18 @@ class NativeGuards:
             case sources.Lookup(owner, name):
                 return code.call(functools.partial(getattr, owner, name, UNBOUND))
             case sources.Plane(parent, dtype, offset):
-                return self._plane(parent, code.constant(dtype), code.constant(offset))
+                return self._plane(parent, dtype, offset)
             case sources.Fixed(item):
                 return code.constant(item)
         raise Unsuitable
 
-    def _plane(self, parent: int, dtype: Register, offset: Register) -> Register:
+    def _plane(self, parent: int, dtype: object, offset: int) -> Register:
         """As `planes.plane_of`."""
         code, whole, cls = self.code, self.registers[parent], type(self.flat.items[parent])
         if cls in DATE_TYPES:
-            return code.call(np.generic.view, whole, dtype)
-        plain = whole if cls is np.ndarray else code.call(np.asarray, whole)
-        return code.call(np.ndarray.getfield, plain, dtype, offset)
+            return code.make(opcodes.date_count, whole)
+        array = whole if issubclass(cls, np.ndarray) else code.call(np.asarray, whole)
+        return code.make(opcodes.plane, array, id(np.ndarray), code.keep(dtype), offset, WRITEABLE)
 
     def _check(self, register: Register) -> None:
         """Check that the input at the next position has its key."""

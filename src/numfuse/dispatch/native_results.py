@@ -22,12 +22,12 @@ from numfuse.dispatch.native import opcodes
 from numfuse.dispatch.native.guard_program import GuardProgram, Register
 from numfuse.frontend.boundary.edits import Edit, Edits
 from numfuse.frontend.boundary.outputs import Ending, View
+from numfuse.frontend.boundary.signature import WRITEABLE
 from numfuse.frontend.values import reconstruction, structures
 from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.tracers import UNBOUND
 
 _MOST_BRANCHES = 256  # Nested options that share their parts could take exponentially many.
-_WRITEABLE = 0x400  # A bit of an array's flags.
 
 
 def add_ending(
@@ -145,7 +145,7 @@ class _Builder:
     def _view(self, view: View) -> Register:
         code, numbers = self.code, [*view.offset.items, *view.shape.items, *view.strides.items]
         pairs = [(-1, one) if isinstance(one, int) else (self._build(one), 0) for one in numbers]
-        kind = (id(np.ndarray), code.keep(view.dtype), _WRITEABLE if view.writeable else 0)
+        kind = (id(np.ndarray), code.keep(view.dtype), WRITEABLE if view.writeable else 0)
         layout = (code.words(len(numbers)), len(view.shape.items), *itertools.chain(*pairs))
         return code.make(opcodes.view, self._build(view.base), *kind, *layout)
 

@@ -137,7 +137,7 @@ INTERFACE = """
     PyFunction_GetDefaults PyFunction_GetKwDefaults PyArray_Pack PyArray_NewFromDescr
     PyDataMem_SetHandler PyContextVar_Get PyCapsule_GetName PyCapsule_GetPointer PyBool_FromLong
     PyArray_SetBaseObject PyErr_NoMemory PyErr_CheckSignals PyDict_GetItemWithError
-    PyLong_AsLongLong PyObject_Size
+    PyLong_AsLongLong PyLong_FromLongLong PyObject_Size
 """.split()  # noqa: SIM905
 if IS_FREE_THREADED:
     INTERFACE += ["PyCriticalSection_Begin", "PyCriticalSection_End"]
@@ -704,6 +704,26 @@ def view(
     frame.own(out, frame.python("PyArray_NewFromDescr", cls, *given, builder.trunc(flags, I32), 0))
     owner = frame.shared(frame[base])
     frame.require(frame.status("PyArray_SetBaseObject", frame[out], owner).equals(0))
+
+
+@_opcode
+def plane(
+    frame: Frame, out: Value, base: Value, cls: Value, dtype: Value, offset: Value, kept: Value
+) -> None:
+    """As `ndarray.getfield`, but always of this class. `kept` are the flags that it inherits."""
+    builder, whole = frame.builder, frame[base]
+    rank, flags = (builder.trunc(frame.field(whole, at), I32) for at in (_RANK, _FLAGS))
+    layout = (rank, frame.field(whole, _SHAPE), frame.field(whole, _STRIDES))
+    given = (*layout, frame.field(whole, _DATA) + offset, flags & builder.trunc(kept, I32))
+    frame.own(out, frame.python("PyArray_NewFromDescr", cls, frame.shared(dtype), *given, 0))
+    frame.require(frame.status("PyArray_SetBaseObject", frame[out], frame.shared(whole)).equals(0))
+
+
+@_opcode
+def date_count(frame: Frame, out: Value, item: Value) -> None:
+    """The int that a `datetime64` or a `timedelta64` holds."""
+    count = frame.word(frame[item], object.__basicsize__ // 8)
+    frame.own(out, frame.python("PyLong_FromLongLong", count))
 
 
 @_opcode

@@ -639,7 +639,7 @@ class Inputs:
             self._take(Plane(position, *field), context.numbered(at))[0]
             for at, field in enumerate(fields_of(item.dtype))
         ]
-        if type(item) in DATE_TYPES and isinstance(planes[0], np.generic):
+        if type(item) in DATE_TYPES and type(planes[0]) is int:
             return item  # It is compiled in.
 
         def attribute(name: str) -> Any:

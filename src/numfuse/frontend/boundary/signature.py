@@ -35,8 +35,8 @@ from numfuse.ir.devices import DeviceArray
 from numfuse.ir.meshes import Grid, P
 from numfuse.ir.types import DTYPES, DType, is_bfloat16
 
-C_ORDER, F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
-FLAGS = C_ORDER | _ALIGNED | _WRITEABLE
+C_ORDER, F_ORDER, _ALIGNED, WRITEABLE = 0x1, 0x2, 0x100, 0x400  # Bits of `ndarray.flags.num`.
+FLAGS = C_ORDER | _ALIGNED | WRITEABLE
 _NAMED_FLOATS = (np.nan, np.inf, math.nan, math.inf)
 # Equal keys of one of these types are the same in every way.
 PLAIN_KEYS = (str, int, bytes, type(None))

@@ -76,10 +76,10 @@ def is_planar_constant(item: Any) -> bool:
 
 
 def plane_of(item: Any, dtype: DType, offset: int) -> Any:
-    """A view of a real array or record. A date, which cannot change, gives a number."""
-    return (
-        item.view(dtype) if type(item) in DATE_TYPES else np.asarray(item).getfield(dtype, offset)
-    )
+    """A view of a real array or record. A date, which cannot change, gives an int."""
+    if type(item) in DATE_TYPES:
+        return int(item.view(dtype))
+    return np.asarray(item).getfield(dtype, offset)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from numfuse.frontend.values.convert import has_tracers, is_python_number, require, traced, truth
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.planes import DATE_TYPES
-from numfuse.frontend.values.reconstruction import Applied, Rebuild
+from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar
 from numfuse.ir.types import DTYPES, INDEX, DType
 from numfuse.libraries.numpy import creation
@@ -50,6 +50,14 @@ class Dates(ArrayModel):
         return self.planes[0]
 
     @classmethod
+    def made(cls, planes: Sequence[Any]) -> Any:
+        return cls((strong(planes[0]),))
+
+    @classmethod
+    def opened(cls, item: Any, planes: Sequence[Any], attribute: Callable[[str], Any]) -> Any:
+        return of(strong(planes[0]), item.dtype)
+
+    @classmethod
     def converted(cls, item: Any) -> ArrayModel:
         if not has_tracers(item):
             return as_model(constant(item, cls.dtype))
@@ -76,8 +84,12 @@ class Dates(ArrayModel):
         return self.counts != 0
 
     def deconstruct(self, deconstructor: Any) -> Rebuild:
-        view = operator.methodcaller("view", self.dtype.str)
-        return Applied(view, deconstructor.plane(self.counts))
+        if self.is_scalar:  # NumPy is slow to view a scalar.
+            counts = deconstructor.operand(self.counts.value)
+        else:
+            (counts,) = deconstructor.plane(self.counts)
+        dates = Applied(np.ndarray.view, [counts, Constant(self.dtype)])
+        return Applied(operator.itemgetter(()), [dates]) if self.is_scalar else dates
 
 
 def of(counts: Any, dtype: DType) -> Dates:

@@ -15,6 +15,7 @@ from numfuse.frontend.values.convert import has_tracers, traced
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.planes import Field, fields_of
 from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
+from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, python_int
 from numfuse.ir.types import DTYPES, Array, DType
 from numfuse.libraries.numpy.planar.arrays import (
@@ -102,6 +103,7 @@ class Records(ArrayModel):
         return found.view(np.recarray) if self.python_type is np.recarray else found
 
     def select(self, key: Any) -> Any:
+        key = _spelled(key)
         if (name := self._name(key)) is not None:
             column = self.column(name)
             return column[()] if self.is_scalar and not column.ndim else column
@@ -109,6 +111,7 @@ class Records(ArrayModel):
         return super().select(key) if subset is None else subset
 
     def store(self, key: Any, value: Any) -> None:
+        key = _spelled(key)
         if (name := self._name(key)) is not None:
             column = self.column(name)
             column[() if self.is_scalar and not column.ndim else ...] = value
@@ -175,6 +178,13 @@ class Records(ArrayModel):
         found = [deconstructor.plane(plane, is_copied=True) for plane in self.planes]
         form = Constant((self.dtype, self.fields, self.is_scalar, self.python_type is np.recarray))
         return Applied(_rebuilt, [form, *(parts[0] for parts in found), *found[0][1:]])
+
+
+def _spelled(key: Any) -> Any:
+    """With the names of fields as constants."""
+    if type(key) is list:
+        return list(map(_spelled, key))
+    return key.concrete("the name of a field") if isinstance(key, Text) else key
 
 
 def _has_model(key: Any) -> bool:
