@@ -712,9 +712,13 @@ def plane(
 ) -> None:
     """As `ndarray.getfield`, but always of this class. `kept` are the flags that it inherits."""
     builder, whole = frame.builder, frame[base]
-    rank, flags = (builder.trunc(frame.field(whole, at), I32) for at in (_RANK, _FLAGS))
-    layout = (rank, frame.field(whole, _SHAPE), frame.field(whole, _STRIDES))
-    given = (*layout, frame.field(whole, _DATA) + offset, flags & builder.trunc(kept, I32))
+    rank = builder.trunc(frame.field(whole, _RANK), I32)
+    flags = builder.trunc(frame.field(whole, _FLAGS) & kept, I32)
+    layout = (
+        rank,
+        *(builder.inttoptr(frame.field(whole, at), POINTER) for at in (_SHAPE, _STRIDES)),
+    )
+    given = (*layout, frame.field(whole, _DATA) + offset, flags)
     frame.own(out, frame.python("PyArray_NewFromDescr", cls, frame.shared(dtype), *given, 0))
     frame.require(frame.status("PyArray_SetBaseObject", frame[out], frame.shared(whole)).equals(0))
 
