@@ -129,6 +129,8 @@ class NativeGuards:
                 return self._plane(parent, dtype, offset)
             case sources.Fixed(item):
                 return code.constant(item)
+            case sources.Derived(parent, function, others):
+                return code.call(function, *(registers[at] for at in (parent, *others)))
         raise Unsuitable
 
     def _plane(self, parent: int, dtype: object, offset: int) -> Register:

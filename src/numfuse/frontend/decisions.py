@@ -18,7 +18,7 @@ The store is monotone: each decision moves up a small lattice, and never down.
 
     a flag, a scalar, a class or a function     undecided < decided
     a branch or loop, for one need              compiled < run by Python < that need is unmet
-    the containers made at one site             undecided < DYNAMIC < PLAIN < TABLE
+    the containers made at one site             undecided < DYNAMIC < POOLED < PLAIN < TABLE
     the items of a dynamic list                 the join of all the items seen
 
 Only `restart_if_changed` starts a new attempt, so each follows a step upward. That alone does not
@@ -125,6 +125,8 @@ class Decisions:
     has_tables: bool = False
     allows_texts: bool = True  # Whether a string may be a run-time value: see `values.texts`.
     has_texts: bool = False
+    allows_pools: bool = True  # Whether a list or an object may be held by reference.
+    has_pools: bool = False
     # What to decide instead, if a need that made a site static turns out to be unmet.
     fallbacks: dict[CaptureError, Decision] = field(default_factory=dict)
     for_inlining: list[CaptureError] = field(default_factory=list)  # Needs that real calls lack.
@@ -173,9 +175,20 @@ class Decisions:
         self.log.append(LogEntry(self.attempts, where, what, need.message if need else ""))
         _logger.debug("attempt %d, %s: %s. %s", *self.log[-1])
 
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.log) and self.log[-1].attempt == self.attempts
+
     def restart_if_changed(self) -> None:
-        if self.log and self.log[-1].attempt == self.attempts:
+        if self.has_changed:
             raise Restart
+
+    def forget_pools(self) -> None:
+        """Any answer so far may rest on a pool. It happens once at most."""
+        self.has_pools = self.allows_pools = False
+        self.fallbacks.clear()
+        for answers in self._answers.values():
+            answers.clear()
 
     def require(self, topic: Topic, *subjects: Hashable, need: CaptureError | None = None) -> None:
         """Decide this, and restart unless it was known already."""

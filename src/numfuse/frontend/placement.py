@@ -8,6 +8,7 @@ import collections
 from collections.abc import Hashable
 from typing import Any, cast
 
+from numfuse.frontend.heap.lists import new_list
 from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.polyfills.tables import KINDS, Dict, Set, Table
 from numfuse.frontend.trace import Site, current, refuse, tick
@@ -56,10 +57,7 @@ def placed_at(item: Any, site: Site) -> Any:
         if isinstance(item, set) and not structures.is_alike(set(_listed(item)), item):
             table.forget_order()
         return table
-    dynamic = GrowingList(representation, type(item), getattr(item, "maxlen", None))
-    trace.origins[id(dynamic)] = sites
-    dynamic.push(list(item))
-    return dynamic
+    return new_list(representation, item, site)
 
 
 def _listed(item: Any) -> list[Any]:

@@ -150,7 +150,7 @@ def _capture_with_texts(call: Invocation, first: Decisions, growth: Growth) -> P
         first, allows_texts=False, fallbacks={}, log=[], dear_calls=dict(first.dear_calls)
     )
     try:
-        program = _capture_either_way(call, first, growth)
+        program = _capture_either_way(call, first, growth, len(call.flat.items))
         if not (first.has_texts and _is_ill_served(program)):
             return program
     except Exception as error:
@@ -170,14 +170,19 @@ def _is_ill_served(program: Program) -> bool:
     return program.resident is not None or any(not call.is_unavoidable for call in calls)
 
 
-def _capture_either_way(call: Invocation, first: Decisions, growth: Growth) -> Program:
-    length = len(call.flat.items)
+def _capture_either_way(call: Invocation, first: Decisions, growth: Growth, length: int) -> Program:
     try:
         return _capture(call, first, length, growth)
     except Miss:
         call.budget.waste(first)
         raise
     except CaptureError as error:
+        if first.has_pools:
+            first.note("capture starts afresh, without pools", error)
+            first.forget_pools()
+            with contextlib.suppress(CaptureError):  # The first refusal says more.
+                return _capture_either_way(call, first, growth, length)
+            raise
         if not first.has_tables:
             call.budget.waste(first)
             raise
@@ -196,6 +201,9 @@ def _capture(call: Invocation, decisions: Decisions, length: int, growth: Growth
     decisions.representations.update(growth.representations)
     stretches: list[memory.Stretch] = []
     while True:
+        if decisions.has_pools and not decisions.allows_pools:
+            decisions.forget_pools()
+            decisions.representations.update(growth.representations)
         for miss in decisions[Topic.MISS]:
             raise miss if call.may_miss else miss.refusal
         growth.learn(decisions)
@@ -256,6 +264,8 @@ def _attempt(
         growth.drafts_first |= bool(snapshots and snapshots.are_dear())
         end = outputs.finish(result)
         growth.note(outputs.resized)
+        for passed in inputs.passed.values():
+            growth.note_length(passed.site, len(flat.items[passed.position]))
         final = {cell: cell.read() for cell in inputs.arrays}
     stored = snapshots.stored_cells() if isinstance(snapshots, ExportSnapshots) else ()
     written = [

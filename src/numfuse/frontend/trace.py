@@ -72,6 +72,8 @@ class PartlyRead(Protocol):
 
     def before_store(self, key: Any, /) -> None: ...
 
+    def changes(self) -> dict[Any, Any]: ...
+
 
 @dataclass(eq=False)
 class Scope(Region):
@@ -190,6 +192,7 @@ class Trace:
         self.addresses: dict[Any, tuple[Any, object]] = {}
         self.bases: dict[Any, Scope] = {}  # Cells of which a part has an address, and their makers.
         self.lists_share_arrays = False  # Whether a listed array may be the caller's, or repeat.
+        self.pools: dict[Any, Any] = {}  # By representation: see `heap.pools`.
         self._births: dict[int, tuple[object, int]] = {}
         self.allocations: dict[int, tuple[object, Any]] = {}  # See `storage.allocation_of`.
 

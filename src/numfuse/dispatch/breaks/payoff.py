@@ -19,6 +19,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.columns import Column, ColumnLength, Conversion, cell_count
 from numfuse.frontend.boundary.fetchers import (
     Boxed,
     Codes,
@@ -61,7 +62,9 @@ _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that d
 _FEW_TRIPS = 32  # The same, in doubt. After a long list is converted, it may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
 _RARELY = 1 / 16  # How often a branch with output or `nf.host` is taken.
-_SCALARS = (Scalar, Size, Length)
+_SCALARS = (Scalar, Size, Length, ColumnLength)
+_LISTS = {PackedList, Column}
+_CONVERSION = 2000  # For each column of a list that is passed in.
 # What each graph saves, with the numbers for which that was last worked out.
 _latest: weakref.WeakKeyDictionary[Graph, tuple[bytes, float]] = weakref.WeakKeyDictionary()
 
@@ -100,7 +103,7 @@ class _Estimate:
         self._known = Known(program.graph, scalars := _scalars(program, flat))
         self._counts: dict[dims.Shape, int] = {}
         self.saved = 0.0
-        self._trips = _FEW_TRIPS if PackedList in map(type, program.fetchers) else trips
+        self._trips = trips if _LISTS.isdisjoint(map(type, program.fetchers)) else _FEW_TRIPS
         self._outputs = {call.name for call in program.host_calls if call.is_output}
         self._solvers = {call.name for call in program.host_calls if call.callbacks}
         self._dear = program.decisions.dear_calls
@@ -199,6 +202,9 @@ def _conversions(program: Program, flat: FlatInputs) -> float:
             cost += _COPIED * len(flat.items[fetch.position])
         elif type(fetch) is Copied:
             cost += _COPIED * fetch.stored(flat.items).size
+    for item in flat.items:
+        if type(item) is Conversion:
+            cost += _CONVERSION * len(item.columns) + _SCANNED * cell_count(item)
     return cost + sum(_COPIED * copy.stored(flat.items).size for copy in program.copied_back)
 
 

@@ -36,7 +36,7 @@ from numfuse.dispatch.stored.descriptions import BOUND, ERROR_MODES, Describer, 
 from numfuse.frontend import visits
 from numfuse.frontend.boundary.guards import Binding, Guards, Read
 from numfuse.frontend.boundary.signature import FlatInputs, Kind, Spelled, kind_of
-from numfuse.frontend.boundary.sources import Fact, Fixed, Global, Lookup, Source
+from numfuse.frontend.boundary.sources import Derived, Fact, Fixed, Global, Lookup, Source
 from numfuse.frontend.host import calling
 from numfuse.frontend.origins import is_users, user_location
 from numfuse.frontend.values import structures
@@ -313,7 +313,7 @@ class _Reading:
         if type(source) is Lookup and isinstance(source.owner, ModuleType):
             if not self._may_load(vars(source.owner), source.name):
                 raise Stale(source.name)
-        elif type(source) is Fact and not _is_fact(source.function):
+        elif isinstance(source, Fact | Derived) and not _is_fact(source.function):
             raise Stale(source.function)
         key = self._flat.read(source)
         _require(self._describer.of_input(self._flat.items[-1], key), known, source)

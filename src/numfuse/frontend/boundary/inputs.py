@@ -20,6 +20,7 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import placement
+from numfuse.frontend.boundary import columns, passed_lists
 from numfuse.frontend.boundary.arrays import ArrayInput, ArrayInputs, is_compilable
 from numfuse.frontend.boundary.fetchers import Boxed, Codes, Fetch, Length, PackedList, Scalar
 from numfuse.frontend.boundary.guards import Binding, Guards, Read, Specialised
@@ -38,6 +39,7 @@ from numfuse.frontend.boundary.signature import (
 from numfuse.frontend.boundary.sources import (
     Attribute,
     Contents,
+    Derived,
     Fact,
     Fixed,
     Global,
@@ -194,6 +196,7 @@ class Inputs:
     tails: dict[int, Tail] = field(default_factory=dict)
     earlier: dict[int, Value | None] = field(default_factory=dict)  # See `earlier_numbers`.
     packed: dict[int, list[Any]] = field(default_factory=dict)  # The first state of each.
+    passed: dict[int, passed_lists.PassedList] = field(default_factory=dict)
     namespaces: dict[int, Namespace] = field(default_factory=dict)
     definitions: dict[int, Definition] = field(default_factory=dict)
     root_positions: dict[Hashable, int] = field(default_factory=dict)
@@ -472,6 +475,9 @@ class Inputs:
         item, chosen = self.flat.items[position], self.trace.decisions.representations.get(site)
         if chosen and chosen.form is Form.DYNAMIC and type(item) is list:
             return self._tail(position, site)
+        if chosen and type(item) is list:
+            if (passed := self._passed_list(position, site, chosen.need)) is not None:
+                return passed
         if is_whole and (numbers := _as_numbers(item)):
             self._read(Fact(position, _is_long if chosen else packed), context.path)
             if chosen:  # It could be neither an array nor a tail, and is too long to take apart.
@@ -542,6 +548,36 @@ class Inputs:
             trace.decisions.representations[site], position, TracedScalar(before, True), added
         )
         return self.tails[position]
+
+    def _passed_list(self, position: int, site: InputSite, need: CaptureError) -> Any:
+        """For a list that could be neither plain nor a tail. None if it cannot be dynamic."""
+        decisions, name = self.trace.decisions, self.names[position]
+        tried = decisions.representations.get(passed_lists.site_of(site))
+        if self.is_export or not decisions.allows_pools or (tried and tried.form > Form.DYNAMIC):
+            return None
+        if not columns.converted(self.flat.items[position]).is_done:
+            return None
+        source = self._read(Derived(position, columns.converted), name)
+        self._read(Fact(source, columns.schema_of), f"the items of {name}")
+        if decisions.may_break:
+            self._read(Fact(source, columns.magnitude), f"the size of {name}")
+        decisions.has_pools = True
+        self.passed[position] = passed_lists.PassedList(
+            position, source, site, need, self.parameter
+        )
+        return self.passed[position].load(self.flat.items[source].schema)
+
+    def require_rows_apart(self, changed: Sequence[Any]) -> None:
+        """A list that is met twice has two rows, which only a change or `is` could tell."""
+        nested = [one for one in self.passed.values() if one.pools]
+        pools = [pool.representation for one in nested for pool in one.pools]
+        if pools and (list in map(type, changed) or any(pool.is_compared for pool in pools)):
+            lists = [at for at in self.flat.first.values() if type(self.flat.items[at]) is list]
+            first, *others = *(one.source for one in nested), *lists
+            at = self._read(Derived(first, columns.are_apart, tuple(others)), "the inner lists")
+            if self.flat.items[at]:
+                need = refuse("one list is met twice among the inputs", "pass copies of it")
+                raise pools[0].give_up(need)
 
     def earlier_numbers(self, position: int) -> Value | None:
         """What a tail's list held before the call, if that is Python numbers of one type."""

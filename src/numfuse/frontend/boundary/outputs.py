@@ -92,6 +92,8 @@ class View:
 class Outputs(Deconstructor):
     """Results that are inputs are those very objects, and views stay views."""
 
+    ends_call = True
+
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
         self.inputs = inputs
@@ -164,6 +166,7 @@ class Outputs(Deconstructor):
 
     def finish(self, result: Any) -> Ending:
         rebuild, changes = self.of(result), self.changes()
+        self.inputs.require_rows_apart(self.changed)
         self.finish_arrays()
         for doubt in self.lost_views():
             prefer_constant(doubt)
@@ -351,6 +354,10 @@ class Outputs(Deconstructor):
         for position, state in inputs.packed.items():
             if not all(map(identical, state, structures.split(inputs.stand_ins[position])[1])):
                 raise inputs.unpack(position)
+        for position, passed in inputs.passed.items():
+            if own := list(passed.changes(self)):
+                self.changed.append(inputs.flat.items[position])
+                changes += own
         for position, tail in inputs.tails.items():
             self.changed.append(inputs.flat.items[position])
             changes.append(Applied(list.extend, [Input(position), self.of(tail.added)]))

@@ -118,7 +118,7 @@ def require_apart(
     """`calls` has what each call is given, and `read` the arrays that the graph reads."""
     items, may_break = inputs.flat.items, inputs.trace.decisions.may_break
     spaces = inputs.namespaces.values()
-    held = [*read, *(items[at] for at in (*inputs.packed, *inputs.tails))]
+    held = [*read, *(items[at] for at in (*inputs.packed, *inputs.tails, *inputs.passed))]
     held += [Name(id(space.owner), name) for space in spaces for name in space.fetched]
     held += [items[at] for at, _, _ in inputs.mutable]
     for use, roots in calls:

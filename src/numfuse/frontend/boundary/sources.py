@@ -138,6 +138,18 @@ class Fact:
     function: Callable[[Any], Hashable]
 
 
+@dataclass(frozen=True, slots=True)
+class Derived:
+    """What a function makes of one input or more, such as their contents as arrays."""
+
+    parent: int
+    function: Callable[..., Any]
+    others: tuple[int, ...] = ()
+
+    def read(self, items: Sequence[Any]) -> Any:
+        return self.function(items[self.parent], *(items[at] for at in self.others))
+
+
 Source: TypeAlias = (
-    Global | Lookup | Fixed | Attribute | Member | Entry | Item | Plane | Contents | Fact
+    Global | Lookup | Fixed | Attribute | Member | Entry | Item | Plane | Contents | Fact | Derived
 )

@@ -21,7 +21,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,7 @@ from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run, join_e
 from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.storage import refuse_if
-from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.structures import Reference, Standin
 from numfuse.frontend.values.texts import Letters
 from numfuse.frontend.values.tracers import UNBOUND, TracedArray, fresh, python_int
 from numfuse.ir import dims
@@ -64,6 +64,13 @@ _RAGGED = "setting an array element with a sequence: the array has an inhomogene
 _SOURCES: weakref.WeakKeyDictionary[Value, weakref.ref[Value]] = weakref.WeakKeyDictionary()
 
 
+class Finder(NamedTuple):
+    """Finds what a list's items stand for: the originals of arrays, and the things in pools."""
+
+    array: Locate | None
+    pooled: Callable[[Representation], list[Any]]
+
+
 def _is_fixed(type: ArrayType) -> bool:
     return all(isinstance(size, int) for size in type.shape)
 
@@ -79,14 +86,19 @@ def _may_be_shared(array: TracedArray) -> bool:
     return bool(cell.objection or cell.links) or cell.birth < (loop.start if loop else 0)
 
 
-def _holds_arrays(abstract: AbstractValue) -> bool:
+def _held(abstract: AbstractValue) -> Iterator[AbstractValue]:
+    """The parts of an item that are references, or no containers."""
     match abstract:
+        case Tree(layout) if issubclass(layout.cls, Reference):
+            yield abstract
         case Tree(layout, children) if issubclass(layout.cls, ListStorage):
-            representation = children[layout.attributes.index("representation")]
-            return isinstance(representation, Same) and _holds_arrays(representation.item.item)
+            if isinstance(inner := children[layout.attributes.index("representation")], Same):
+                yield from _held(inner.item.item)
         case Tree(_, parts) | Union(parts):
-            return any(map(_holds_arrays, parts))
-    return isinstance(abstract, Buffer)
+            for part in parts:
+                yield from _held(part)
+        case _:
+            yield abstract
 
 
 def _rows(values: Sequence[Value]) -> Value:
@@ -133,6 +145,39 @@ class ListStorage(Standin):
     def size(self) -> Dim:
         return dims.maximum(as_index(self.length), 0)
 
+    @property
+    def revision(self) -> object:
+        """The same object for as long as the length cannot have changed."""
+        return self.length
+
+    def state(self) -> tuple[Any, ...]:
+        """The same objects until it is changed."""
+        return self.first, self.length, self.columns, self.flats
+
+    def values(self) -> list[Value]:
+        return [column.value for column in self.columns]
+
+    def replace_columns(self, columns: Sequence[Value]) -> None:
+        self._change(columns=tuple(map(fresh, columns)))
+
+    def move_rows(self, source: Dim, target: Dim, count: Dim) -> None:
+        self.write_rows(target, [build.slice_axis(one, 0, source, count) for one in self.values()])
+
+    def write_rows(self, start: Dim, parts: Sequence[Value]) -> None:
+        """`start` counts from the top of the columns, each of which gets one of the parts."""
+        columns = []
+        for old, new in zip(self.values(), parts, strict=True):
+            index = [start + dims.axis(0), *map(dims.axis, range(1, old.ndim))]
+            columns.append(build.update(old, Window.of(new.shape, index), new))
+        self.replace_columns(columns)
+
+    def pad(self, count: Dim) -> None:
+        """Add rows that are to be written before they are read."""
+        added = [build.full((count, *old.shape[1:]), 0, old.dtype) for old in self.values()]
+        pairs = zip(self.values(), added, strict=True)
+        self.replace_columns([build.concatenate(list(pair), 0) for pair in pairs])
+        self._change(length=python_int(self.size + count))
+
     def _live(self, column: TracedArray) -> Value:
         return build.slice_axis(column.value, 0, as_index(self.first), self.size)
 
@@ -155,9 +200,13 @@ class ListStorage(Standin):
         return cells
 
     def push(self, items: Sequence[Any]) -> None:
-        self.representation.admit(items)
-        added = zip(self.columns, zip(*map(self._cells, items), strict=True), strict=False)
-        columns = [fresh(build.concatenate([old.value, _rows(new)], 0)) for old, new in added]
+        if len(items) > 1 and all(item is items[0] for item in items):  # As in `[0] * n`.
+            rows = [build.broadcast(one, (len(items), *one.shape)) for one in self._cells(items[0])]
+        else:
+            self.representation.admit(items)
+            rows = list(map(_rows, zip(*map(self._cells, items), strict=True)))
+        added = zip(self.columns, rows, strict=False)
+        columns = [fresh(build.concatenate([old.value, new], 0)) for old, new in added]
         length = self.size + len(items)
         kept = length if self.limit is None else dims.minimum(length, self.limit)
         self._change(columns=tuple(columns) or self.columns, length=python_int(kept))
@@ -174,7 +223,7 @@ class ListStorage(Standin):
             build.slice_axis(column.value, 0, 0, dims.maximum(column.dims[0] - 1, 0))
             for column in self.columns
         ]
-        self._change(columns=tuple(map(fresh, shorter)))
+        self.replace_columns(shorter)
 
     def read(self, index: Dim) -> Any:
         """The item at an index that is in range."""
@@ -198,7 +247,7 @@ class ListStorage(Standin):
             build.update(column.value, _row(column.value, as_index(self.first) + index), cell)
             for column, cell in zip(self.columns, self._cells(item), strict=True)
         ]
-        self._change(columns=tuple(map(fresh, columns)))
+        self.replace_columns(columns)
 
     def _derived(
         self, length: Dim, select: Callable[[Value], Value], python_type: type
@@ -309,16 +358,30 @@ class ListStorage(Standin):
     def deconstruct_with(self, deconstructor: Deconstructor, make: Callable[..., Any]) -> Rebuild:
         """`make` is `_items`, or `fields` for a list of tuples that is wanted field by field."""
         first, length = deconstructor.of(self.first), deconstructor.of(self.length)
+        rows = Applied(slice, [first, Applied(operator.add, [first, length])])
+        return self.deconstruct_rows(deconstructor, rows, make)
+
+    def deconstruct_rows(
+        self, deconstructor: Deconstructor, rows: Rebuild, make: Callable[..., Any] | None = None
+    ) -> Rebuild:
+        """`rows` gives a slice of the columns, or an array of indexes."""
         columns = [deconstructor.operand(array.value) for array in self.columns]
         flats = [deconstructor.operand(array.value) for array in self.flats]
         abstract = self.representation.item
-        locate = deconstructor.listed_arrays() if _holds_arrays(abstract) else None
+        held = list(_held(abstract))
+        locate = deconstructor.listed_arrays() if Buffer in map(type, held) else None
+        pools = {
+            one.layout.setting: deconstructor.of(one.layout.cls.pool_of(one.layout.setting))  # type: ignore[attr-defined]
+            for one in held
+            if isinstance(one, Tree)
+        }
 
         def rebuild(run: Run) -> Any:
-            find = locate and functools.partial(locate, run)
-            start, count = first(run), length(run)
-            rows = (column(run)[start : start + count] for column in columns)
-            return make(abstract, count, rows, (flat(run) for flat in flats), find)
+            find = Finder(locate and functools.partial(locate, run), lambda pool: pools[pool](run))
+            taken = rows(run)
+            count = taken.stop - taken.start if type(taken) is slice else len(taken)
+            parts = (column(run)[taken] for column in columns)
+            return (make or _items)(abstract, count, parts, (flat(run) for flat in flats), find)
 
         return rebuild
 
@@ -327,7 +390,7 @@ def _leaves(
     abstract: AbstractValue, columns: Iterator[TracedArray]
 ) -> Iterator[tuple[AbstractValue, TracedArray]]:
     """The parts of an item that are no containers, each with its first column."""
-    if isinstance(abstract, Tree):
+    if isinstance(abstract, Tree) and not issubclass(abstract.layout.cls, Reference):
         for child in abstract.children:
             yield from _leaves(child, columns)
         return
@@ -352,7 +415,7 @@ def _as_type(cls: type, limit: int | None, items: list[Any]) -> Any:
 
 
 def fields(
-    abstract: AbstractValue, count: int, columns: _Arrays, flats: _Arrays, find: Locate | None
+    abstract: AbstractValue, count: int, columns: _Arrays, flats: _Arrays, find: Finder
 ) -> list[list[Any]]:
     """For each part that the items have, a real list of that part of them all."""
     children = abstract.children if isinstance(abstract, Tree) else ()
@@ -360,7 +423,7 @@ def fields(
 
 
 def _items(
-    abstract: AbstractValue, count: int, columns: _Arrays, flats: _Arrays, find: Locate | None
+    abstract: AbstractValue, count: int, columns: _Arrays, flats: _Arrays, find: Finder
 ) -> Any:
     match abstract:
         case Same(item):
@@ -374,16 +437,18 @@ def _items(
         case Letters():
             return abstract.items(columns, flats)
         case Buffer():
-            return _arrays(abstract, count, columns, flats, find)
+            return _arrays(abstract, count, columns, flats, find.array)
+        case Tree(layout) if issubclass(layout.cls, Reference):
+            return list(map(find.pooled(layout.setting).__getitem__, next(columns).tolist()))
         case Tree(layout, children):
             parts = fields(abstract, count, columns, flats, find)
             if issubclass(layout.cls, ListStorage):
                 return [_inner_list(layout, own, find) for own in zip(*parts, strict=True)]
-            return join_each(layout, parts, count, is_bound=not any(map(_may_be_unbound, children)))
+            return join_each(layout, parts, count, is_bound=not any(map(may_be_unbound, children)))
         case Union(options):
-            tags = next(columns)
+            tags = next(columns).tolist()
             choices = [_items(option, count, columns, flats, find) for option in options]
-            return [choices[tag][at] for at, tag in enumerate(tags)]
+            return list(map(operator.getitem, zip(*choices, strict=True), tags))
     assert not isinstance(abstract, Handle)
     return [None] * count
 
@@ -414,12 +479,12 @@ def _arrays(
     ]
 
 
-def _may_be_unbound(abstract: AbstractValue) -> bool:
+def may_be_unbound(abstract: AbstractValue) -> bool:
     options = abstract.options if isinstance(abstract, Union) else (abstract,)
     return any(isinstance(option, Same) and option.item is UNBOUND for option in options)
 
 
-def _inner_list(layout: structures.Layout, values: Sequence[Any], find: Locate | None) -> Any:
+def _inner_list(layout: structures.Layout, values: Sequence[Any], find: Finder) -> Any:
     own = dict(zip(layout.attributes, values, strict=True))
     first, count = own["first"], own["length"]
     rows = (column[first : first + count] for column in own["columns"])

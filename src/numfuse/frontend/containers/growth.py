@@ -1,7 +1,8 @@
 """What a compiled function has learned about inputs whose length it changes.
 
 Their contents would be part of the signature, so each call would compile again. A list is first
-tried as a `Tail`. A container that is also read, and keeps coming back longer, is a graph break.
+tried as a `Tail`, then as a dynamic list: see `boundary.passed_lists`. A container that can be
+neither, and keeps coming back longer, is a graph break.
 """
 
 from __future__ import annotations
@@ -36,6 +37,9 @@ class Growth:
             if isinstance(site, InputSite):
                 self.representations[site] = representation
 
+    def note_length(self, site: Site, length: int) -> None:
+        self._lengths[site].add(length)
+
     def note(self, resized: Sequence[tuple[Any, int]]) -> None:
         """After an attempt: these stand-ins have changed length, from the one given."""
         need = refuse("a container that is passed in grows with each call", "use an array")
@@ -45,7 +49,7 @@ class Growth:
         self.resizes += bool(resized)
         for container, length in resized:
             (site,) = representations.sites_of(container)
-            self._lengths[site].add(length)
+            self.note_length(site, length)
             lengths = len(self._lengths[site]) + self._recalled
             if lengths > _MOST_LENGTHS and current().decisions.may_break:
                 raise need

@@ -33,7 +33,7 @@ from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import type_of_number
 from numfuse.frontend.values.planes import Planar
 from numfuse.frontend.values.reconstruction import Rebuild
-from numfuse.frontend.values.representations import else_last_form
+from numfuse.frontend.values.representations import InputSite, else_last_form, sites_of
 from numfuse.frontend.values.slots import Variable, require_local
 from numfuse.frontend.values.specialisation import concrete_for
 from numfuse.frontend.values.structures import Standin, read_whole
@@ -238,14 +238,27 @@ def is_long(item: Any) -> bool:
 
 
 def _dynamic_list(dynamic: ListStorage) -> Indexed:
-    length = dynamic.length
+    revision = dynamic.revision
 
     def item(index: Dim) -> Any:
-        if dynamic.length is not length:
+        if dynamic.revision is not revision:
+            if not dynamic.representation.is_resized_in_loop:
+                dynamic.representation.is_resized_in_loop = True
+                current().decisions.note("a loop over this list tests its length each time")
+                current().decisions.restart_if_changed()
             raise dynamic.unsupported("changing its length in a loop over it")
         return dynamic.read(index)
 
     return Indexed(dynamic.size, item)
+
+
+def is_large_input(items: Any, by_index: bool) -> bool:
+    """Whether this is a list of lists that is passed in, with too many numbers to follow apart."""
+    if type(items) is not list or not all(type(site) is InputSite for site in sites_of(items)):
+        return False
+    if not sites_of(items) or set(map(type, read_whole(items))) != {list}:
+        return False
+    return len(items) > _FEW or (by_index and sum(map(len, items)) > SHORT_LOOP)
 
 
 def indexed(item: Any) -> Indexed:

@@ -20,6 +20,7 @@ from numfuse.frontend.values.convert import as_index, require, traced, truth
 from numfuse.frontend.values.mixed import Number, Numbers, converted, promoted_dtype, types_of
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import TracedScalar, python_int
+from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
@@ -66,12 +67,28 @@ class DynamicList(ListStorage):
             self.drop(from_start=index == 0)
         return is_end
 
+    def checked(self, key: Any) -> Any:
+        return python_int(self._position(key))
+
+    def clamped(self, key: Any) -> Any:
+        """Where `insert` puts an item."""
+        return python_int(slices.sliced(slice(current().call(operator.index, key)), self.size)[2])
+
+    def write_at(self, position: Any, item: Any) -> None:
+        self.write(as_index(position), item)
+
+    def shift(self, start: Any, stop: Any, by: int) -> None:
+        """Move these items one place up or down."""
+        first, count = as_index(self.first) + as_index(start), as_index(stop) - as_index(start)
+        self.move_rows(first, first + by, dims.maximum(count, 0))
+
     def converted(self, python_type: type) -> ListStorage:
         return self.part(0, 1, self.size, python_type)
 
     def copy(self) -> Any:
         made = self.converted(self.python_type)
-        made.limit = self.limit
+        if self.limit is not None:
+            made.limit = self.limit
         return made
 
     __copy__ = copy

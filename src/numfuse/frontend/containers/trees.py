@@ -156,6 +156,8 @@ def flatten(tree: Any, is_leaf: Callable[[Any], Any] | None = None) -> tuple[lis
     def stops(item: Any) -> bool:
         if isinstance(item, ListStorage):  # Its attributes are columns, not the user's leaves.
             raise item.unsupported("use as a tree of arrays")
+        if isinstance(item, structures.Reference):
+            raise item.pool.give_up(refuse("linked objects are no tree of arrays", "pass arrays"))
         structures.read_whole(item)
         _register(item)  # optree asks before it looks the class up.
         return bool(is_leaf and is_leaf(item))

@@ -26,7 +26,7 @@ from numfuse.frontend.control.phis import Flattener, Source, Unflattener, declar
 from numfuse.frontend.origins import user_frames
 from numfuse.frontend.trace import Scope, Site, Slot, current, refuse, tick
 from numfuse.frontend.values import representations
-from numfuse.frontend.values.abstract_values import AbstractValue, Tree, Union, Widener
+from numfuse.frontend.values.abstract_values import AbstractValue, Tree, Union, Widener, depth
 from numfuse.frontend.values.slots import Contents
 from numfuse.frontend.values.specialisation import is_short
 from numfuse.frontend.values.storage import Allocation, Cell
@@ -143,7 +143,14 @@ class Join:
             for path in paths:
                 with path.entered():
                     for key, abstract in self.abstracts.items():
-                        self.abstracts[key] = self._widener.widen(abstract, self._item(key, path))
+                        self.abstracts[key] = self._widened(abstract, self._item(key, path))
+
+    def _widened(self, abstract: AbstractValue, item: Any) -> AbstractValue:
+        try:
+            return self._widener.widen(abstract, item)
+        except RecursionError:  # It may contain itself.
+            representations.pool_linked([item], unsettled("a variable"))
+            raise
 
     def reshaped_containers(self) -> list[Contents]:
         """The lists, dicts and sets whose length or keys differ between the paths."""
@@ -164,6 +171,8 @@ class Join:
         for key, abstract in self.abstracts.items():
             name = getattr(self.slots.get(key), "name", "the result")
             representations.unify(abstract, functools.partial(unsettled, name), is_loop)
+            if is_loop and depth(abstract) > 1:
+                representations.pool_within(abstract, unsettled(name))
         current().decisions.restart_if_changed()
 
     def require_same_layouts(self, site: Site | None, is_loop: bool = False) -> None:

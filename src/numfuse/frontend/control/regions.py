@@ -21,6 +21,7 @@ import numpy as np
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import budget
+from numfuse.frontend.control.escapes import drop_local_pools
 from numfuse.frontend.control.fixpoints import Fixpoint
 from numfuse.frontend.control.flags import check_waiting
 from numfuse.frontend.control.joins import Join, Path, unsettled
@@ -94,6 +95,7 @@ def follow(run: Callable[[], Any], site: Site | None, is_guess: bool = False) ->
     path.scope.can_fail = True
     with path.entered():
         path.result, path.raises = current().exceptions.run(run, is_guess)
+    drop_local_pools(path)
     return path
 
 

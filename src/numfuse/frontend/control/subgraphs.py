@@ -19,6 +19,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from numfuse.frontend.control.escapes import drop_local_pools
 from numfuse.frontend.control.joins import Join, Path
 from numfuse.frontend.trace import current, refuse
 from numfuse.ir.graph import Node, Region, Value, building
@@ -81,6 +82,7 @@ class Subgraph:
             self._abandon()
             raise
         self.outputs = list(outputs)
+        drop_local_pools(path)
         self._join.cover([path])
         with path.entered():
             self.region.results = [*outputs, *self._join.values(path)]

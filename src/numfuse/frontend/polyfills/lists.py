@@ -67,7 +67,10 @@ class GrowingList(DynamicList):
         return self.pop(0)
 
     def __delitem__(self, key: Any) -> None:
-        self.is_slice(key)  # A deque takes none.
+        if not self.is_slice(key):  # A deque takes none.
+            self.shift(self.checked(key) + 1, len(self), -1)
+            self.drops_end(-1)
+            return
         kept = np.ones(len(self), bool)
         kept[key] = False
         self.become(self.taken(np.flatnonzero(kept)))
@@ -75,10 +78,10 @@ class GrowingList(DynamicList):
     def insert(self, index: int, item: Any) -> None:
         if self.limit is not None:
             raise self.unsupported("inserting into a bounded deque")
-        place, last = len(list(self)[:index]), len(self)
+        place, last = self.clamped(index), len(self)
         self.append(item)
-        order = np.arange(last + 1)
-        self.become(self.taken(np.where(order == place, last, order - (order > place))))
+        self.shift(place, last, 1)
+        self.write_at(place, item)
 
     def appendleft(self, item: Any) -> None:
         self.insert(0, item)

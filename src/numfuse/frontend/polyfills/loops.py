@@ -25,6 +25,13 @@ def extend(target: Any, items: Items) -> Any:
     return target
 
 
+def up_to_its_end(items: Sequence[Any]) -> Iterator[Any]:
+    position = 0
+    while position < len(items):
+        yield items[position]
+        position += 1
+
+
 def to_arrays(rows: Items) -> list[Any]:
     return [np.array(row) for row in rows]
 

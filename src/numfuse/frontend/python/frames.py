@@ -13,11 +13,13 @@ from typing import Any
 from numfuse.errors import CaptureError
 from numfuse.frontend.budget import unrolling
 from numfuse.frontend.containers import iteration
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler, reraise
 from numfuse.frontend.control.generators import Pushable, can_push
 from numfuse.frontend.python import library_calls, objects
 from numfuse.frontend.python.managers import Managed
+from numfuse.frontend.python.unpacking import followed
 from numfuse.frontend.rewrite import functions
 from numfuse.frontend.rewrite.statements import BREAK, CONTINUE, RETURN, RUNNING
 from numfuse.frontend.trace import Slot, current, refuse, tick
@@ -240,6 +242,7 @@ class Frame:
             return regions.for_each_option(iterable, lambda item: self.for_loop(shape, item, body))
         if isinstance(iterable, Opaque) and not class_of_text(iterable):
             return self._host_loop(shape, iterable, body)
+        iterable = followed(iterable)
         if objects.special(iterable, "__iter__") and not iteration.is_indexed(iterable):
             iterable = self.trace.call(iter, iterable)
         if can_push(iterable):
@@ -260,6 +263,8 @@ class Frame:
                 self._unroll(shape, map(source.item, range(count)), body, None)
             finally:
                 self.trace.unrolled = around
+            if count and isinstance(iterable, ListStorage | iteration.Cursor):
+                source.item(0)  # It objects if a list's length has changed.
             self.trace.note_unrolled(count, "it is a short comprehension")
             return self._finish(shape)
 

@@ -18,6 +18,7 @@ from numfuse.frontend.boundary.sources import Global as GlobalSource
 from numfuse.frontend.boundary.sources import Lookup
 from numfuse.frontend.control.raising import proxied
 from numfuse.frontend.control.regions import for_each_option
+from numfuse.frontend.heap.objects import ObjectPool, PooledObject
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.origins import (
     Origin,
@@ -30,13 +31,14 @@ from numfuse.frontend.origins import (
 from numfuse.frontend.python import library_source, reading
 from numfuse.frontend.rewrite.functions import is_generated
 from numfuse.frontend.trace import active, current, refuse
-from numfuse.frontend.values import lowerings, structures
+from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.lowerings import DECLINED
 from numfuse.frontend.values.slots import Global, before_change
 from numfuse.frontend.values.structures import Standin, Transparent
 from numfuse.frontend.values.tracers import NOTHING, UNBOUND, Choice, Opaque, Traced
 
 _STAND_INS_OWN = ("__globals__", "__code__", "__closure__", "__annotations__")
+_INTERCEPTORS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 _LOADERS = frozenset({"import_module", "__import__", "globals"})
 _IN_PYTHON = (FunctionType, property, staticmethod, classmethod, functools.cached_property, Wrapper)
 
@@ -52,6 +54,19 @@ class BoundMethod(Transparent):
         if trace := active():
             return trace.call(self, *args, **kwargs)
         return getattr(self.receiver, self.name)(*args, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class PooledSuper:
+    """As `super`, which takes only real instances."""
+
+    __thisclass__: type
+    __self__: PooledObject
+    __self_class__: type
+
+
+def _nothing() -> None:
+    pass
 
 
 def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
@@ -100,6 +115,10 @@ def _bind(found: Any, name: str, owner: Any, cls: type) -> Any:
         return MethodType(found, owner)
     if isinstance(found, property) and found.fget:
         return call(found.fget, owner)
+    if type(owner) is PooledObject and isinstance(found, MemberDescriptorType):
+        raise _missing(owner, name)
+    if type(owner) is PooledObject and isinstance(found, functools.cached_property):
+        owner.give_up()
     if isinstance(found, functools.cached_property):
         value = call(found.func, owner)
         before_change(owner, name)
@@ -115,9 +134,14 @@ def has_methods(cls: type) -> bool:
     return is_modelled(cls) or issubclass(cls, Standin)
 
 
+def class_of(owner: Any) -> Any:
+    """The class in which its methods are looked up."""
+    return owner.python_type if type(owner) is PooledObject else type(owner)
+
+
 def special(owner: Any, name: str) -> Any:
     """A special method that the user wrote, bound to `owner`, or None."""
-    cls = type(owner)
+    cls = class_of(owner)
     if not has_methods(cls):
         return None
     found = class_attribute(cls, name)
@@ -130,8 +154,8 @@ def special(owner: Any, name: str) -> Any:
 def call_special(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if method := special(owner, name):
         return current().call(method, *args, **kwargs)
-    if declared(type(owner), name) is None:
-        raise TypeError(f"'{type(owner).__name__}' object has no `{name}` method")
+    if declared(class_of(owner), name) is None:
+        raise TypeError(f"'{class_of(owner).__name__}' object has no `{name}` method")
     if getattr(type(owner), name) is not object.__init__:
         reading.read_all((owner, args, kwargs))
     return getattr(type(owner), name)(owner, *args, **kwargs)
@@ -154,6 +178,8 @@ def _hide_insides(owner: Any, name: str) -> None:
 
 
 def get_attribute(owner: Any, name: str) -> Any:
+    if type(owner) is PooledObject and name != "__class__":
+        return owner.give_up() if name == "__dict__" else _instance_attribute(owner, name)
     _hide_insides(owner, name)
     if isinstance(owner, Traced):
         return _traced_attribute(owner, name)
@@ -174,11 +200,13 @@ def get_attribute(owner: Any, name: str) -> Any:
         function = owner.__func__ if type(owner) is MethodType else owner
         if isinstance(wrapper := session().inputs.read_member(function, name), Wrapper):
             return getattr(wrapper, name, getattr(owner, name))
-    if isinstance(owner, super):
+    if isinstance(owner, super | PooledSuper):
         receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
         found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
         if isinstance(found, _IN_PYTHON) or (found is not UNBOUND and not _is_built_in(found)):
             return _bind(found, name, NOTHING if receiver is cls else receiver, cls)
+        if isinstance(owner, PooledSuper):
+            return _nothing if found is object.__init__ else receiver.give_up()
     elif isinstance(owner, type) and _may_be_patched(owner):
         return _attribute_of_class(owner, name)
     elif (
@@ -312,7 +340,7 @@ def call_readable(owner: Any, name: str, args: tuple[Any, ...], kwargs: dict[str
 
 def is_computed(owner: Any, name: str) -> bool:
     """Whether reading this attribute may run the user's code, which could tell a second read."""
-    cls = type(owner)
+    cls = class_of(owner)
     if isinstance(owner, type) or not is_modelled(cls) or not structures.is_container(owner):
         return False
     found = inspect.getattr_static(cls, name, None)
@@ -332,17 +360,26 @@ def _instance_attribute(owner: Any, name: str) -> Any:
 
 def load_attribute(owner: Any, name: str) -> Any:
     """As `object.__getattribute__`."""
+    if type(owner) is PooledObject:
+        owner.give_up()
     is_plain = is_modelled(type(owner)) and structures.is_container(owner)
     if not is_plain or isinstance(owner, Standin) or type(name) is not str:
         return DECLINED
     return _load(owner, name, lambda: _from_class(owner, name))
 
 
+def own_attribute(owner: Any, name: str) -> Any:
+    """UNBOUND if it has none of this name."""
+    if type(owner) is PooledObject:
+        return owner.load(name)
+    return structures.own_attribute(owner, name, UNBOUND)
+
+
 def _load(owner: Any, name: str, otherwise: Callable[[], Any]) -> Any:
-    own = structures.own_attribute(owner, name, UNBOUND)
+    own = own_attribute(owner, name)
     if isinstance(own, Choice) and any(option is UNBOUND for option in own.options):
         return for_each_option(own, lambda held: held, otherwise)
-    if own is not UNBOUND and not _comes_first(declared(type(owner), name)):
+    if own is not UNBOUND and not _comes_first(declared(class_of(owner), name)):
         return own
     return otherwise()
 
@@ -354,9 +391,9 @@ def _comes_first(found: Any) -> bool:
 
 
 def _from_class(owner: Any, name: str) -> Any:
-    if (found := class_attribute(type(owner), name)) is UNBOUND:
+    if (found := class_attribute(class_of(owner), name)) is UNBOUND:
         raise _missing(owner, name)
-    return _bind(found, name, owner, type(owner))
+    return _bind(found, name, owner, class_of(owner))
 
 
 def _or_fallback(owner: Any, name: str, get: Callable[[], Any]) -> Any:
@@ -376,7 +413,8 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
     """Without a value, delete the attribute."""
     trace, values = session(), () if value is UNBOUND else (value,)
     change = setattr if values else delattr
-    _hide_insides(owner, name)
+    if type(owner) is not PooledObject:
+        _hide_insides(owner, name)
     if isinstance(owner, Traced):
         if not values or name not in lowerings.SETTERS:
             raise lowerings.unsupported(f"assigning to `.{name}`", "make a new array instead")
@@ -392,6 +430,8 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
     elif isinstance(owner, FunctionType) and is_users(owner):
         before_change(vars(owner))
         change(owner, name, *values)
+    elif owner is None:
+        raise _missing(owner, name)
     elif not structures.is_container(owner) and trace.birth(owner) < 0:
         call_host(f"assigning to .{name}", change, (owner, name, *values), {}, None)
     elif method := special(owner, f"__{change.__name__}__"):
@@ -402,14 +442,24 @@ def set_attribute(owner: Any, name: str, value: Any = UNBOUND) -> None:
 
 def store_attribute(owner: Any, name: str, *values: Any) -> None:
     """As `object.__setattr__`, or with no value `object.__delattr__`."""
-    found = declared(type(owner), name)
+    found = declared(cls := class_of(owner), name)
+    if type(owner) is PooledObject and not (isinstance(found, property) and found.fset and values):
+        is_slot = isinstance(found, MemberDescriptorType)
+        if not values or not (is_slot or (cls.__dictoffset__ and not hasattr(found, "__set__"))):
+            owner.give_up()
+        return owner.store(name, *values)
+    if current().scope.parent and values and current().birth(owner) >= 0:
+        linked = values[0].options if isinstance(values[0], Choice) else values
+        if any(class_of(other) is cls for other in linked):
+            need = refuse(f"this links one `{cls.__name__}` to another", "use arrays of indexes")
+            representations.to_pooled(owner, need)
     if name == "__dict__" and values and not current().decisions.may_break:
         _require_new(name, *values)
         before_change(owner)  # Its attributes are written back, into the dict that it had.
     elif name in ("__class__", "__dict__"):
         _require_new(name, owner, *values if name == "__dict__" else ())
     if isinstance(found, property) and (found.fset if values else found.fdel):
-        found = class_attribute(type(owner), name)
+        found = class_attribute(cls, name)
         current().call(found.fset if values else found.fdel, owner, *values)
     elif found is not None and special(found, "__set__" if values else "__delete__"):
         descriptor = class_attribute(type(owner), name)
@@ -440,6 +490,13 @@ def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return call_host(cls.__qualname__, cls, args, kwargs)
     trace.watch(cls)
     maker, _ = declared(cls, "__new__"), declared(cls, "__init__")
+    site = representations.object_site(cls)
+    if isinstance(pool := trace.decisions.representations.get(site), representations.Pooled):
+        if pool.cls is not cls or any(is_users(declared(cls, name)) for name in _INTERCEPTORS):
+            raise pool.give_up(pool.need)
+        with ObjectPool.of(pool).making() as pooled:
+            _initialise(pooled, cls, args, kwargs)
+        return pooled
     if isinstance(maker, staticmethod) and is_users(maker.__func__) and not hasattr(cls, "_fields"):
         made = trace.call(class_attribute(cls, "__new__").__func__, cls, *args, **kwargs)
     elif cls.__new__ is object.__new__:
@@ -459,13 +516,19 @@ def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not structures.is_container(made) and not isinstance(made, BaseException):
         return call_host(cls.__qualname__, cls, args, kwargs)
     trace.born(made)
+    if cls.__new__ is object.__new__:
+        trace.origins[id(made)] = frozenset([site])
+    _initialise(made, cls, args, kwargs)
+    return made
+
+
+def _initialise(made: Any, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if is_generated(cls.__init__):
         initialise_dataclass(made, cls.__init__, args, kwargs)
     elif cls.__init__ is not object.__init__:
         call_special(made, "__init__", *args, **kwargs)
     elif cls.__new__ is object.__new__ and (args or kwargs):
         raise TypeError(f"{cls.__name__}() takes no arguments")
-    return made
 
 
 def _defaults(cls: type, function: FunctionType) -> dict[str, Any]:
@@ -486,7 +549,8 @@ def initialise_dataclass(
 ) -> None:
     """The `__init__` that `dataclasses` writes has no source, but may call the user's code."""
     call, given = current().call, inspect.signature(init).bind(made, *args, **kwargs).arguments
-    cls, fields = type(made), dataclasses.fields(made)
+    cls = class_of(made)
+    fields = dataclasses.fields(cls)
     parameters = list(inspect.signature(init).parameters)[1:]
     # A class that is defined while capturing may inherit the constructor of an older one.
     maker = next((base for base in cls.__mro__ if vars(base).get("__init__") is init), cls)

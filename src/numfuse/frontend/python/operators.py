@@ -74,10 +74,10 @@ def _overloaded(candidates: Sequence[tuple[Any, str, Any]]) -> Any:
         if not _is_generated(owner, name) and (method := objects.special(owner, name)):
             if (result := current().call(method, other)) is not NotImplemented:
                 return result
-        elif type(other) is type(owner) and _is_generated(owner, name):
+        elif objects.class_of(other) is objects.class_of(owner) and _is_generated(owner, name):
             compare = getattr(operator, name)
             return current().call(compare, _compared_fields(owner), _compared_fields(other))
-        elif name == "__ne__" and getattr(type(owner), name) is object.__ne__:
+        elif name == "__ne__" and getattr(objects.class_of(owner), name) is object.__ne__:
             if (same := _overloaded([(owner, "__eq__", other)])) is not DECLINED:
                 return negation(same)
     return DECLINED
@@ -85,12 +85,14 @@ def _overloaded(candidates: Sequence[tuple[Any, str, Any]]) -> Any:
 
 def _is_generated(owner: Any, name: str) -> bool:
     """Whether `dataclasses` wrote this comparison, which has no source."""
-    return name.strip("_") in COMPARISONS and is_generated(objects.declared(type(owner), name))
+    return name.strip("_") in COMPARISONS and is_generated(
+        objects.declared(objects.class_of(owner), name)
+    )
 
 
 def _compared_fields(owner: Any) -> tuple[Any, ...]:
     # A subclass's own fields count only if it made its own comparisons.
-    maker = next(cls for cls in type(owner).__mro__ if "__eq__" in vars(cls))
+    maker = next(cls for cls in objects.class_of(owner).__mro__ if "__eq__" in vars(cls))
     names = [field.name for field in dataclasses.fields(maker) if field.compare]
     return tuple(objects.get_attribute(owner, name) for name in names)
 
@@ -129,6 +131,8 @@ def _binary(name: str, in_place: bool, left: Any, right: Any) -> Any:
     if _is_structure(left) and not isinstance(right, Traced):
         return _on_containers(name, function, left, right, in_place)
     sequence, other = (left, right) if _is_structure(left) else (right, left)
+    if name == "mul" and type(sequence) is list and isinstance(other, TracedScalar):
+        other = current().call(operator.index, other) if other.dtype.kind in "iu" else other
     if _is_structure(sequence) and (not isinstance(other, Traced) or other.is_python):
         if isinstance(other, Traced) and name != "mul":
             other = other.python_type(1)  # Its value cannot matter: it is a TypeError, or unequal.
@@ -201,6 +205,9 @@ def is_same(left: Any, right: Any) -> Any:
     if left is not right and isinstance(left, Planar) and type(left) is type(right):
         if left.is_scalar or is_same(left.planes[0], right.planes[0]) is not False:
             raise refuse("`is` cannot tell these two apart here", "compare a flag instead")
+    for one, other in ((left, right), (right, left)):
+        if isinstance(one, structures.Reference) and not isinstance(other, Opaque):
+            return one is other or one.is_same(other)
     if left is not right:
         copies.require_identities(left, right)
     if isinstance(left, Opaque) or isinstance(right, Opaque):
@@ -287,6 +294,8 @@ def concrete_key(key: Any) -> Any:
 def get_item(owner: Any, key: Any) -> Any:
     if isinstance(owner, Tracer):
         return DECLINED
+    if owner is None:  # As one option of a link.
+        raise TypeError("'NoneType' object is not subscriptable")
     if isinstance(owner, iteration.ArrayCursor):
         return owner[key]
     if method := objects.special(owner, "__getitem__"):
@@ -352,10 +361,13 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
         return iteration.table_item(sequence, python_int(index), is_picked=True)
     if iteration.is_table(sequence) and not is_text:
         return iteration.table_item(sequence, python_int(index))
+    if iteration.is_large_input(sequence, by_index=True):
+        _make_dynamic(sequence, ())
     if is_cheap(key.value, heeds_size=False):
         return DECLINED
-    if length > _MOST_CASES:
+    if length > _MOST_CASES or all(isinstance(item, structures.Reference) for item in sequence):
         _make_dynamic(sequence, sequence)
+    if length > _MOST_CASES:
         return DECLINED
     inside = build.all_of(build.at_most(-length, index), build.at_most(index, length - 1))
     require(inside, IndexError, f"{type(sequence).__name__} index out of range")
@@ -381,6 +393,8 @@ def set_item(owner: Any, key: Any, *value: Any) -> Any:
         return owner.__setitem__(key, *value)
     if method := objects.special(owner, name):
         return current().call(method, key, *value)
+    if owner is None:
+        raise TypeError("'NoneType' object does not support item assignment")
     if not structures.is_container(owner):
         return DECLINED
     if structures.is_mutable(type(owner)):

@@ -14,6 +14,7 @@ from numfuse.frontend.boundary.session import session
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import Pushable
+from numfuse.frontend.heap.objects import PooledObject
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.python import objects, operators
 from numfuse.frontend.python.operators import type_of
@@ -59,6 +60,8 @@ def _watch_subclass(cls: type, classes: Any) -> None:
 
 
 def _callable(item: Any) -> Any:
+    if type(item) is PooledObject:
+        return objects.declared(item.python_type, "__call__") is not None
     objects.declared(type(item), "__call__")
     return DECLINED if isinstance(item, Opaque) else callable(item)
 
@@ -66,7 +69,7 @@ def _callable(item: Any) -> Any:
 def _vars(*item: Any) -> Any:
     if not item:
         return _refusing("vars()")()
-    is_namespace = isinstance(item[0], type | ModuleType)
+    is_namespace = isinstance(item[0], type | ModuleType | PooledObject)
     return objects.get_attribute(item[0], "__dict__") if is_namespace else vars(*item)
 
 
@@ -95,10 +98,10 @@ def _getattr(owner: Any, name: str, *default: Any) -> Any:
 
 def _hasattr(owner: Any, name: str) -> Any:
     name = operators.concrete_key(name)
-    if isinstance(owner, Traced | Standin | Opaque):
+    if isinstance(owner, Traced | Standin | Opaque) and type(owner) is not PooledObject:
         return DECLINED if isinstance(owner, Opaque) else hasattr(owner.python_type, name)
-    own = structures.own_attribute(owner, name, None) if structures.is_container(owner) else None
-    if isinstance(own, Choice) and not hasattr(type(owner), name):
+    own = objects.own_attribute(owner, name) if structures.is_container(owner) else None
+    if isinstance(own, Choice) and not hasattr(objects.class_of(owner), name):
         return regions.for_each_option(own, lambda held: True, lambda: False)
     try:
         objects.get_attribute(owner, name)
@@ -133,6 +136,8 @@ def _replace(item: Any, /, **changes: Any) -> Any:
 def _super(*args: Any) -> Any:
     if any(isinstance(item, Opaque) for item in args):
         raise lowerings.unsupported("`super` on a library's object", "call the method outside")
+    if len(args) == 2 and type(args[1]) is PooledObject:
+        return objects.PooledSuper(*args, args[1].python_type)
     return DECLINED
 
 

@@ -14,9 +14,10 @@ from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.polyfills import loops
-from numfuse.frontend.trace import current
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.abstract_values import Tree
 from numfuse.frontend.values.convert import equal, require
+from numfuse.frontend.values.representations import to_dynamic
 from numfuse.frontend.values.structures import read_whole
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
 
@@ -36,6 +37,16 @@ def collected(items: Any) -> Any:
         items = read_whole(items) if type(items) is list else items
         return list(items if type(items) in (list, tuple, range) else iteration.unrolled(items))
     return current().call(loops.collect, items)
+
+
+def followed(items: Any) -> Any:
+    """What a loop is to run over in place of `items`, so that it sees a list's length change."""
+    if iteration.is_large_input(items, by_index=False):
+        to_dynamic(items, refuse("a loop runs over this list of lists", "use an array"), ())
+    if isinstance(items, DynamicList) and items.representation.is_resized_in_loop:
+        if items.python_type is list:
+            return current().call(loops.up_to_its_end, items)
+    return items
 
 
 def spread(items: Any) -> Iterable[Any]:

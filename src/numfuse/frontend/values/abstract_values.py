@@ -301,6 +301,8 @@ class ItemWidener(Widener):
         is_text = type(item) is Text or (isinstance(item, Opaque) and class_of_text(item))
         if types_of(item) or is_text or isinstance(item, TracedArray | Choice):
             return False
+        if isinstance(item, structures.Reference):
+            return False
         if isinstance(item, structures.Standin) and not issubclass(item.python_type, Sequence):
             raise Unstorable
         if structures.is_container(item):
@@ -328,7 +330,8 @@ class ItemWidener(Widener):
 
 def storing(abstract: AbstractValue, items: Iterable[Any]) -> AbstractValue:
     """The abstract value of a dynamic list's items, joined with these."""
+    distinct = {id(item): item for item in items}
     try:
-        return functools.reduce(ItemWidener().widen, items, abstract)
+        return functools.reduce(ItemWidener().widen, distinct.values(), abstract)
     except RecursionError:  # An item contains itself.
         raise Unstorable from None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from numfuse.frontend.trace import current, refuse
-from numfuse.frontend.values import structures
+from numfuse.frontend.values import representations, structures
 from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.storage import Allocation, allocation_of
 from numfuse.frontend.values.tracers import Choice, TracedArray
@@ -47,10 +47,13 @@ def require_identities(*pair: Any) -> None:
     is_copied = len(known) == 2 and any(one.is_copy for side in known for one in side)
     are_held = known and all(any(one.objection for one in side) for side in known)
     if are_held and is_copied and type(pair[0]) is type(pair[1]):
-        raise refuse(
+        need = refuse(
             "`is` cannot recognise an item of a list or dict that changes at run time",
             "compare indexes or values instead",
         )
+        for item in pair:
+            representations.to_pooled(item, need)
+        raise need
 
 
 def hold(item: Any, representation: Representation | None, is_copy: bool = False) -> None:
@@ -58,6 +61,8 @@ def hold(item: Any, representation: Representation | None, is_copy: bool = False
 
     def objection(part: Any) -> Callable[[], BaseException]:
         what = "an array" if isinstance(part, TracedArray) else f"a {type(part).__name__}"
+        # An array must not be kept in reach.
+        container = None if isinstance(part, TracedArray) else part
 
         def on_change() -> BaseException:
             need = refuse(
@@ -65,6 +70,8 @@ def hold(item: Any, representation: Representation | None, is_copy: bool = False
                 "time, or that a run-time key has picked from",
                 "store a copy of it there, or make a new one rather than change it",
             )
+            if representation:
+                representations.to_pooled(container, need)
             return representation.give_up(need) if representation else need
 
         return on_change

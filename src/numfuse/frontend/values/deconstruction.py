@@ -43,6 +43,8 @@ _ITEM = operator.methodcaller("item")
 class Deconstructor:
     """`of` reads traced values as they are now, and appends them to `values`."""
 
+    ends_call = False  # If not, compiled code goes on, and would miss changes to what is built.
+
     def __init__(self) -> None:
         self.values: list[Value] = []
         self._known: dict[int, tuple[Any, Rebuild]] = {}

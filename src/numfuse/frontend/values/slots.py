@@ -10,9 +10,10 @@ from typing import Any
 
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.trace import current, refuse
-from numfuse.frontend.values import structures
+from numfuse.frontend.values import representations, structures
 from numfuse.frontend.values.storage import allocation_of
 from numfuse.frontend.values.tracers import UNBOUND
+from numfuse.ops import build
 
 
 @dataclass(eq=False)
@@ -98,6 +99,9 @@ def before_change(owner: object, attribute: str | None = None) -> None:
         allocation = allocation_of(owner)
         if allocation.links:
             trace.decisions.require(Topic.UNCOPIED, type(owner).__qualname__)
+        if any(link.other.is_reachable() and build.known(link.flag) for link in allocation.links):
+            need = refuse(f"two variables hold this {kind}", "copy it")
+            representations.to_pooled(owner, need)
         allocation.require_unshared(f"a {kind}")
     if structures.is_container(owner):
         if attribute is None or structures.is_own_dict(owner):

@@ -50,6 +50,20 @@ class Standin(Transparent):
         raise NotImplementedError
 
 
+class Reference(Standin):
+    """A list or an object that lies in a pool: see `frontend.heap.pools`. It never changes."""
+
+    pool: Any  # Its representation.
+    handle: Any
+
+    @classmethod
+    def pool_of(cls, representation: Any) -> Standin:
+        raise NotImplementedError
+
+    def is_same(self, other: object) -> Any:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Layout:
     """Everything about a container but the values in it."""
@@ -57,7 +71,7 @@ class Layout:
     cls: type
     items: Any  # The keys of a dict or set, or the length of a sequence.
     attributes: tuple[str, ...]
-    setting: Any = None  # A defaultdict's factory, a deque's limit, or OWN_DICT.
+    setting: Any = None  # A defaultdict's factory, a deque's limit, a pool, or OWN_DICT.
 
 
 _slot_names: weakref.WeakKeyDictionary[type, tuple[str, ...] | None] = weakref.WeakKeyDictionary()
@@ -102,7 +116,7 @@ def is_container(item: object) -> bool:
 
 def is_mutable(cls: type) -> bool:
     frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-    return not (frozen or issubclass(cls, tuple | slice))
+    return not (frozen or issubclass(cls, tuple | slice | Reference))
 
 
 def standard_base(cls: type) -> Any:
@@ -146,6 +160,8 @@ def split(item: Any) -> tuple[Layout, list[Any]]:
         with contextlib.suppress(ValueError):
             values = [item.cell_contents]
         items = len(values)
+    elif isinstance(item, Reference):
+        setting = item.pool
     own = attributes(item)
     return Layout(cls, items, tuple(own), setting), [*values, *own.values()]
 

@@ -17,12 +17,13 @@ import numpy as np
 from numfuse.frontend.containers import iteration
 from numfuse.frontend.containers.iteration import is_long
 from numfuse.frontend.containers.lists import DynamicList
+from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.polyfills.tables import Set, View
 from numfuse.frontend.python import objects
 from numfuse.frontend.python.operators import type_of
-from numfuse.frontend.python.unpacking import collected
+from numfuse.frontend.python.unpacking import collected, followed
 from numfuse.frontend.trace import SHORT_LOOP, current, refuse
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers, python_scalar, truth
@@ -204,6 +205,7 @@ def _has_run_time_length(item: Any) -> bool:
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
+    iterables = tuple(map(followed, iterables))
     others = [item for item in iterables if not iteration.is_indexed(item)]
     loose = [item for item in others if type(item) not in (list, tuple)]
     if others and not loose and any(map(_has_run_time_length, iterables)):
@@ -253,6 +255,8 @@ def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
     need = refuse("a heap is kept in this list", "keep only numbers, or tuples of them, in it")
     if isinstance(heap, DynamicList):
         return current().call(loop, heap, *args)
+    if isinstance(heap, Tail):
+        raise heap.representation.give_up(need)
     if type(heap) is not list:
         return DECLINED
     representations.to_dynamic(heap, need, [*heap, *args])
@@ -260,11 +264,25 @@ def _heap_function(loop: Function, heap: Any, *args: Any) -> Any:
 
 
 def _bisection(is_right: bool, a: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(a, Tail):
+        a.as_array()
     is_searchable = isinstance(a, DynamicList | TracedArray) or iteration.is_table(a)
+    is_searchable |= type(a) in (list, tuple) and len(a) <= SHORT_LOOP and all(map(types_of, a))
     given = list(structures.nested((a, args, kwargs)))
     if not is_searchable or not has_tracers(given) or any(isinstance(x, Opaque) for x in given):
         return DECLINED
     return current().call(sequences.bisected, is_right, a, *args, **kwargs)
+
+
+def _insertion(is_right: bool, a: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(a) is list:
+        need = refuse("this list is kept in order", "keep only numbers, or tuples of them, in it")
+        representations.to_dynamic(a, need, [*a, x])
+    if isinstance(a, Tail):
+        a.as_array()
+    if not isinstance(a, DynamicList) or isinstance(x, Opaque):
+        return DECLINED
+    return current().call(sequences.insorted, is_right, a, x, *args, **kwargs)
 
 
 def _from_iterable(items: Any, dtype: Any, count: Any = -1) -> Any:
@@ -310,6 +328,8 @@ HANDLERS |= {
     np.array_split: _split,
     bisect.bisect_left: functools.partial(_bisection, False),
     bisect.bisect_right: functools.partial(_bisection, True),
+    bisect.insort_left: functools.partial(_insertion, False),
+    bisect.insort_right: functools.partial(_insertion, True),
     itertools.accumulate: _over_long(iterators.accumulated),
     itertools.chain: _over_long(iterators.chained, slice(None)),
     itertools.chain.from_iterable: _over_long(iterators.flattened),

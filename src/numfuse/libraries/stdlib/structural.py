@@ -19,8 +19,10 @@ from numfuse.errors import CaptureError
 from numfuse.frontend import placement
 from numfuse.frontend.boundary.unsourced import MUTATING_METHODS
 from numfuse.frontend.containers import iteration
+from numfuse.frontend.heap.objects import PooledObject
 from numfuse.frontend.origins import is_users
 from numfuse.frontend.polyfills import loops
+from numfuse.frontend.python import reading
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers
@@ -87,6 +89,9 @@ def only_stores(function: Any, args: tuple[Any, ...]) -> bool:
 def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run it on the stand-ins. If it wants values that they lack, a container changes form."""
     trace, name = current(), getattr(function, "__name__", "")
+    if getattr(function, "__module__", None) == "dataclasses":
+        for item in filter(lambda item: isinstance(item, PooledObject), reading.read_parts(args)):
+            item.give_up()
     is_unbound = hasattr(function, "__objclass__") and _receiver(function) is None and args
     if is_unbound:
         if type(args[0]) is function.__objclass__ or isinstance(args[0], Standin | Opaque):

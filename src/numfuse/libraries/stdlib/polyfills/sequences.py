@@ -48,6 +48,12 @@ def bisected(
     return low
 
 
+def insorted(
+    is_right: bool, a: Any, x: Any, lo: int = 0, hi: int | None = None, *, key: Any = None
+) -> None:
+    a.insert(bisected(is_right, a, x if key is None else key(x), lo, hi, key=key), x)
+
+
 # The heaps end up in the same order as CPython's, because programs return them.
 
 

@@ -1,0 +1,127 @@
+"""Converts a list that is passed in to arrays, one for each part that its items have.
+
+    [[(1, 0.5), (2, 1.5)], [], [(0, 2.5)]]
+
+    schema     Rows(Fields(int, float))
+    columns    [2, 0, 1] for the lengths, [1, 2, 0] for the ints, [0.5, 1.5, 2.5] for the floats
+
+Only the schema is guarded, so other lengths and other numbers are no new compile.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numfuse.ir.types import BOOL, INDEX, Array
+
+_NUMBERS = frozenset({int, float, bool, *(np.dtype(code).type for code in "?bhilBHILfd")})
+_DEEPEST = 4  # A list may contain itself.
+_SHORT = 64
+
+
+@dataclass(frozen=True)
+class Rows:
+    item: Schema
+
+
+@dataclass(frozen=True)
+class Fields:
+    parts: tuple[Schema, ...]
+
+
+@dataclass(frozen=True)
+class IntsAndFloats:
+    """Its columns say whether each is a float, what it is as a float, and what as an int."""
+
+
+Schema = type | Rows | Fields | IntsAndFloats | None  # None where there are no items.
+
+
+class Conversion:
+    """`rows` has the real lists of each `Rows` in the schema, outermost first."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.columns: list[Array] = []
+        self.rows: list[list[Any]] = []
+        self.schema: Schema = None
+        try:
+            self.schema, self.is_done = self._add(items, 0), True
+        except (_Unconvertible, OverflowError):
+            self.is_done = False
+
+    def _add(self, items: list[Any], depth: int) -> Schema:
+        kinds, count = set(map(type, items)), len(items)
+        if not kinds:
+            return None
+        if kinds == {int, float}:
+            is_float = np.fromiter(map(isinstance, items, itertools.repeat(float)), BOOL, count)
+            ints = np.zeros(count, INDEX)
+            ints[~is_float] = list(itertools.compress(items, (~is_float).tolist()))
+            self.columns += is_float, np.fromiter(items, float, count), ints
+            return IntsAndFloats()
+        cls = kinds.pop()
+        if kinds or depth > _DEEPEST or not (cls in _NUMBERS or cls is list or cls is tuple):
+            raise _Unconvertible
+        if cls in _NUMBERS:
+            self.columns.append(np.fromiter(items, cls, count))
+            return cls
+        if cls is list:
+            self.columns.append(np.fromiter(map(len, items), INDEX, count))
+            self.rows.append(items[:])
+            return Rows(self._add(list(itertools.chain.from_iterable(items)), depth + 1))
+        if len(widths := set(map(len, items))) > 1:
+            raise _Unconvertible
+        parts = (list(map(operator.itemgetter(at), items)) for at in range(widths.pop()))
+        return Fields(tuple(self._add(part, depth + 1) for part in parts))
+
+
+class _Unconvertible(Exception):
+    pass
+
+
+def converted(items: list[Any]) -> Conversion:
+    return Conversion(items)
+
+
+def schema_of(conversion: Conversion) -> Hashable:
+    return conversion.is_done, conversion.schema
+
+
+def cell_count(conversion: Conversion) -> int:
+    return sum(map(len, conversion.columns))
+
+
+def magnitude(conversion: Conversion) -> int:
+    """Whether converting pays is weighed again each time a list has grown sixteen times over."""
+    return ((cell_count(conversion) // _SHORT).bit_length() + 3) // 4
+
+
+def are_apart(*items: Any) -> str | None:
+    """Given conversions and lists, what is wrong if any list is met twice."""
+    rows = [
+        part for item in items for part in (item.rows if type(item) is Conversion else [[item]])
+    ]
+    distinct = set(map(id, itertools.chain.from_iterable(rows)))
+    return None if len(distinct) == sum(map(len, rows)) else "shared"
+
+
+class Column(NamedTuple):
+    """Fetches a column of the conversion at this position."""
+
+    position: int
+    number: int
+
+    def __call__(self, items: Sequence[Any]) -> Array:
+        found: Array = items[self.position].columns[self.number]
+        return found
+
+
+class ColumnLength(Column):
+    def __call__(self, items: Sequence[Any]) -> Array:
+        return np.array(len(items[self.position].columns[self.number]), INDEX)

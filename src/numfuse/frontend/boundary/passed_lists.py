@@ -1,0 +1,152 @@
+"""A list that is passed in as a dynamic list, since the function resizes it or indexes it by data.
+
+Its columns are parameters: see `columns.py`. The lists inside it are the first rows of a pool. When
+the call ends, the real lists are given their new contents, if they may have any.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from numfuse.errors import CaptureError
+from numfuse.frontend.boundary.columns import (
+    Column,
+    ColumnLength,
+    Fields,
+    IntsAndFloats,
+    Rows,
+    Schema,
+)
+from numfuse.frontend.boundary.fetchers import Fetch, Length
+from numfuse.frontend.containers.dynamic_lists import ListStorage
+from numfuse.frontend.heap.lists import ListPool, PooledList
+from numfuse.frontend.polyfills import loops
+from numfuse.frontend.polyfills.lists import GrowingList
+from numfuse.frontend.trace import current
+from numfuse.frontend.values import structures
+from numfuse.frontend.values.abstract_values import AbstractValue, Tree, storing
+from numfuse.frontend.values.deconstruction import Deconstructor
+from numfuse.frontend.values.mixed import Number, Numbers
+from numfuse.frontend.values.reconstruction import Applied, Constant, Input, Rebuild
+from numfuse.frontend.values.representations import Form, InputSite, Pooled, Representation
+from numfuse.frontend.values.tracers import python_int
+from numfuse.ir.dims import Dim
+from numfuse.ir.graph import Value
+from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR, TAG, ArrayType, DType
+from numfuse.ops import build
+from numfuse.ops.reductions import Accumulate
+
+_FLOAT = np.dtype(float)
+
+
+def site_of(site: InputSite) -> tuple[Any, ...]:
+    """That of its dynamic list, which can meet others as any that is made inside can."""
+    return (*site, "passed")
+
+
+class PassedList:
+    """`position` is that of the real list, and `source` that of its conversion."""
+
+    def __init__(
+        self,
+        position: int,
+        source: int,
+        site: InputSite,
+        need: CaptureError,
+        parameter: Callable[[ArrayType, Fetch], Value],
+    ) -> None:
+        self.position, self.source, self.site = position, source, site
+        self.pools: list[ListPool] = []
+        self._site, self._need, self._parameter = site_of(site), need, parameter
+        self._numbers, self._levels = itertools.count(), itertools.count()
+
+    def load(self, schema: Schema) -> GrowingList:
+        """Its stand-in."""
+        trace = current()
+        with trace.at_root():
+            count = self._size(Length(self.position))
+            abstract, columns = self._read(schema, count)
+            new = Representation(Form.DYNAMIC, self._need, abstract)
+            representation = trace.decisions.representations.setdefault(self._site, new)
+            self.stand_in = GrowingList(representation, list)
+            self._fill(self.stand_in, abstract, columns, count)
+        trace.born(self.stand_in, is_input=True)
+        trace.origins[id(self.stand_in)] = frozenset([self._site])
+        self._first_state = self.stand_in.state()
+        return self.stand_in
+
+    def _size(self, fetch: Fetch) -> Dim:
+        size = self._parameter(INDEX_SCALAR, fetch)
+        size.low, size.high = 0, 2**62
+        return size.dim
+
+    def _column(self, count: Dim, dtype: DType) -> Value:
+        return self._parameter(ArrayType((count,), dtype), Column(self.source, next(self._numbers)))
+
+    def _read(self, schema: Schema, count: Dim) -> tuple[AbstractValue, list[Value]]:
+        """The abstract value of so many items, and a column for each of its phis."""
+        match schema:
+            case type():
+                number = Number(np.dtype(schema), schema in (int, float, bool))
+                return number, [self._column(count, number.dtype)]
+            case IntsAndFloats():
+                is_float, floats, ints = (self._column(count, one) for one in (BOOL, _FLOAT, INDEX))
+                both = Numbers.of([Number(_FLOAT, True), Number(INDEX, True)])
+                return both, [build.cast(build.apply("invert", is_float), TAG), floats, ints]
+            case Fields(parts):
+                children = [self._read(part, count) for part in parts]
+                layout = structures.Layout(tuple, len(parts), ())
+                columns = [column for _, own in children for column in own]
+                return Tree(layout, tuple(child for child, _ in children)), columns
+            case Rows(item):
+                pool = self._pool(item, count)
+                return storing(None, [PooledList(pool, 0)]), [build.iota((count,), 0)]
+        return None, []
+
+    def _pool(self, item: Schema, count: Dim) -> Pooled:
+        trace, level, number = current(), next(self._levels), next(self._numbers)
+        lengths = self._parameter(ArrayType((count,), INDEX), Column(self.source, number))
+        total = self._size(ColumnLength(self.source, number + 1)) if item else 0
+        abstract, columns = self._read(item, total)
+        new = Pooled(Form.POOLED, self._need, is_passed=True)
+        new.part(None).item = abstract
+        pooled: Pooled = trace.decisions.representations.setdefault((level, self._site), new)
+        if pooled in trace.pools:  # Its first rows are taken.
+            raise pooled.give_up(self._need)
+        pool = ListPool.of(pooled)
+        starts = build.apply("subtract", Accumulate("add", 0)(lengths), lengths)
+        for part, column in ((pool.starts, starts), (pool.lengths, lengths), (pool.rooms, lengths)):
+            self._fill(part, part.representation.item, [column], count)
+        self._fill(pool.cells, abstract, columns, total)
+        pool.begin_with(Applied(_rows_of, [Input(self.source), Constant(level)]))
+        self.pools.append(pool)
+        return pooled
+
+    def _fill(
+        self, target: ListStorage, abstract: AbstractValue, columns: Sequence[Value], count: Dim
+    ) -> None:
+        """If the function stores other kinds of item too, these are laid out anew, one by one."""
+        if abstract is None:
+            return
+        given = GrowingList(Representation(Form.DYNAMIC, self._need, abstract), list)
+        given.replace_columns(columns)
+        given.length = python_int(count)
+        if target.representation.item != abstract:
+            given = current().call(loops.extend, GrowingList(target.representation, list), given)
+        target.become(given)
+
+    def changes(self, deconstructor: Deconstructor) -> Iterator[Rebuild]:
+        yield from (deconstructor.of(pool) for pool in self.pools if pool.has_changed())
+        if not all(map(operator.is_, self.stand_in.state(), self._first_state)):
+            items = self.stand_in.deconstruct(deconstructor)
+            yield Applied(operator.setitem, [Input(self.position), Constant(slice(None)), items])
+
+
+def _rows_of(conversion: Any, level: int) -> list[Any]:
+    found: list[Any] = conversion.rows[level]
+    return found
