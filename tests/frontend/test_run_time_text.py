@@ -161,3 +161,22 @@ def test_what_only_a_constant_can_do_still_compiles():
         return [getattr(x, "sum" if letter.title() == "S" else "max")() for letter in axes]
 
     agrees(named, [(np.arange(3.0), axes) for axes in ("sm", "mms")], "reference", 2)
+
+
+@pytest.mark.thorough
+def test_formatted_integers_are_text():
+    def digits(n):
+        text = str(n)
+        return sum(map(int, text.lstrip("-"))), text == text[::-1], f"{n}:".zfill(6), "ab" * (n % 3)
+
+    agrees(digits, [(n,) for n in (0, 121, -45, 2**63 - 1, -(2**63))])
+
+
+@pytest.mark.thorough
+def test_lines_and_parts():
+    def cut(a):
+        at_run_time(a)
+        table = str.maketrans("ab", "ba")
+        return a.splitlines(), a.splitlines(True), a.rpartition("\r"), a.translate(table)
+
+    agrees(cut, [(a,) for a in ("a\r\nb\n\nc\r", "", "é\u2028\r\r\n", "ab\n" * 300, "\0\n" * 300)])

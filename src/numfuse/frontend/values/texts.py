@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numfuse.frontend.decisions import Topic
+from numfuse.frontend.origins import is_in_polyfill
 from numfuse.frontend.trace import Leaf, current
 from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
 from numfuse.frontend.values.tracers import NOTHING, TracedScalar, Tracer
@@ -44,6 +45,7 @@ CODES: dict[type, DType] = {
 _ENCODING = ("utf-32-le", "surrogatepass")
 _WORD, _MULTIPLIER = np.dtype(np.uint64), 0x100000001B3
 _MOST_UNROLLED = 8
+_FEW_PARTS = 256
 
 
 def encoded(text: str | bytes) -> Array:
@@ -88,6 +90,7 @@ class Text(Tracer):
 
     def item(self, index: Dim) -> Any:
         """`self[index]`, for an index that is in range."""
+        note_walk()
         code = self.at(index)
         return Text(str, code) if self.kind is str else TracedScalar(as_int(code), True)
 
@@ -212,6 +215,16 @@ def wanted_at_run_time(item: Any, if_data: bool = False) -> None:
         trace.decisions.require(Topic.RUN_TIME_TEXT, *names)
 
 
+def is_in_loop() -> bool:
+    return any(scope.index for scope in current().scope.chain())
+
+
+def note_walk() -> None:
+    """Only in the user's own loops does compiled code save Python any work on a text."""
+    if is_in_loop() and not is_in_polyfill():
+        current().decisions.walks_text = True
+
+
 def note_use(items: Iterable[Any]) -> None:
     """These may select code. As constants, they will show whether they are computed with too."""
     if leaves := [item.leaf for item in items if type(item) is Text and item.is_only_carried]:
@@ -312,12 +325,20 @@ class Letters:
     def items(self, columns: Iterator[Array], flats: Iterator[Array]) -> list[Any]:
         """The real texts in a dynamic list."""
         kind, first = KINDS[self.cls], next(columns)
-        if self.is_single:
-            whole, spans = decoded(first, kind), ((at, 1) for at in range(len(first)))
-            if self.cls is str:
-                return list(whole)
+        if self.is_single and kind is str:
+            found = list(decoded(first, kind))
+        elif self.is_single:
+            found = _cut(first, np.arange(len(first)), np.ones(len(first), INDEX), kind)
         else:
-            starts, whole = next(columns).tolist(), decoded(next(flats), kind)
-            spans = (pair for pair in zip(starts, first.tolist(), strict=True))
-        found = [whole[start : start + size] for start, size in spans]
+            found = _cut(next(flats), next(columns), first, kind)
         return found if self.cls is kind else list(map(self.cls, found))
+
+
+def _cut(codes: Array, starts: Array, sizes: Array, kind: type) -> list[Any]:
+    """Parts of a text. Python splits at a separator several times faster than it slices."""
+    stops = starts + sizes
+    if len(starts) > _FEW_PARTS and np.array_equal(starts[1:], stops[:-1]) and codes.all():
+        marked = np.insert(codes[starts[0] : stops[-1]], starts[1:] - starts[0], 0)
+        parts: list[Any] = decoded(marked, kind).split("\0" if kind is str else b"\0")
+        return parts
+    return list(map(decoded(codes, kind).__getitem__, map(slice, starts.tolist(), stops.tolist())))

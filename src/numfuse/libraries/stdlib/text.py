@@ -108,12 +108,18 @@ def _contains(container: Any, item: Any) -> Any:
         letters = {container[at : at + 1] for at in range(len(container))}
         if (position := position_among(part, sorted(letters))) is not None:
             return python_scalar(build.at_most(0, position.dim))
+    if part.size == 1 and not texts.is_in_loop():
+        return python_scalar(
+            build.reduce("bitwise_or", build.apply("equal", text.codes, part.at(0)))
+        )
     return python_scalar(build.at_most(0, first_position(text, part).dim))
 
 
 def _equality(is_equal: bool, left: Any, right: Any) -> Any:
     if not (kind_of_text(left) and kind_of_text(right)):
-        other = right if kind_of_text(left) else left
+        own, other = (left, right) if kind_of_text(left) else (right, left)
+        if other is not None and type_of(own) not in (str, bytes):  # NumPy's may broadcast.
+            return DECLINED
         return not is_equal if type_of(other) in _NEVER_EQUAL else DECLINED
     same = texts.are_equal(as_text(left), as_text(right))
     return python_scalar(same if is_equal else build.apply("invert", same))
@@ -251,10 +257,6 @@ def _is_described(item: Any) -> bool:
     return isinstance(item, Deferred) and kind_of_text(item) is not None
 
 
-def _is_in_loop() -> bool:
-    return any(scope.index for scope in current().scope.chain())
-
-
 def _leaves(operands: Sequence[Any], opened: type) -> Iterator[Any]:
     for item in operands:
         yield from structures.split(item)[1] if type(item) is opened else [item]
@@ -317,7 +319,7 @@ def call_on_text(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if not is_shown or not current().decisions.allows_texts:
         return DECLINED
     leaves = list(_leaves(operands, slice))
-    if lower is _add and _is_in_loop():
+    if lower is _add and texts.is_in_loop():
         leaves = [
             texts.picked(one.options, one.tag) if _is_choice_of_texts(one) else one
             for one in leaves
@@ -331,6 +333,7 @@ def call_on_text(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return DECLINED
     if kwargs and not (function is np.frombuffer and list(kwargs) == ["dtype"]):
         return DECLINED
+    texts.note_walk()
     return lower(*operands, *kwargs.values())
 
 

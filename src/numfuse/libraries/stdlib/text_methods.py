@@ -317,7 +317,13 @@ def _join(separator: Any, items: Any, *rest: Any) -> Any:
     return current().call(current().call(getattr, separator, "join"), listed)
 
 
+def _python_text(owner: Any, *rest: Any) -> Any:
+    is_numpys = type(owner) is Text and owner.python_type is not owner.kind
+    return owner.part(0, owner.size) if is_numpys and not rest else DECLINED
+
+
 METHODS |= {
+    "item": _python_text,
     "join": _join,
     "translate": _translated,
     "encode": functools.partial(_recoded, bytes),

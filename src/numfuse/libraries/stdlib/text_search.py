@@ -25,7 +25,16 @@ def _places(text: Text, part: Text) -> Dim:
 
 
 def _occurs(text: Text, part: Text, at: Dim) -> Value:
-    return texts.begins_with(text.part(at, part.size), part)
+    rest, last = text.part(at, part.size), part.size - 1
+    if isinstance(last, int):
+        return texts.begins_with(rest, part)
+
+    def compare() -> list[Value]:
+        """Testing both ends first leaves few branches for the processor to mispredict."""
+        ends = [build.apply("equal", rest.at(end), part.at(end)) for end in (0, last)]
+        return [texts.provided(build.all_of(*ends), lambda: texts.begins_with(rest, part))]
+
+    return build.branch(build.at_most(0, last), compare, lambda: [build.constant(True)])[0]
 
 
 def first_position(text: Text, part: Text, is_from_end: bool = False) -> Value:

@@ -340,6 +340,7 @@ def dispatch(
     with contextlib.suppress(Unlowered):
         if names[-1] in ENTRIES:
             return _applied(ENTRIES[names[-1]], args, kwargs)
+    with contextlib.suppress(Unlowered):
         family = _family(names[0], args, kwargs, leaves)
         for name in names if family else ():
             for base in family.__mro__:
