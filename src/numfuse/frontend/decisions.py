@@ -125,6 +125,7 @@ class Decisions:
     has_tables: bool = False
     allows_texts: bool = True  # Whether a string may be a run-time value: see `values.texts`.
     has_texts: bool = False
+    walks_text: bool = False  # Whether one of the user's loops works on run-time text.
     allows_pools: bool = True  # Whether a list or an object may be held by reference.
     has_pools: bool = False
     # What to decide instead, if a need that made a site static turns out to be unmet.

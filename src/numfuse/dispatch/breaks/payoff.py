@@ -62,6 +62,9 @@ _USUAL_COUNT, _USUAL_TRIPS = 64, 1000  # For a size, and a loop's length, that d
 _FEW_TRIPS = 32  # The same, in doubt. After a long list is converted, it may be a bisection.
 _LONG_LINE = 32  # More scalar steps in one line stand for one of Python's, as in `key in table`.
 _RARELY = 1 / 16  # How often a branch with output or `nf.host` is taken.
+_UNWALKED = (
+    1000  # For a letter. The loops in `find` or `split` count as saving, but Python's are C.
+)
 _SCALARS = (Scalar, Size, Length, ColumnLength)
 _LISTS = {PackedList, Column}
 _CONVERSION = 2000  # For each column of a list that is passed in.
@@ -199,7 +202,8 @@ def _conversions(program: Program, flat: FlatInputs) -> float:
         if type(fetch) is PackedList:
             cost += _SCANNED * len(flat.items[fetch.position])
         elif type(fetch) is Codes:
-            cost += _COPIED * len(flat.items[fetch.position])
+            each = _COPIED if program.decisions.walks_text else _UNWALKED
+            cost += each * len(flat.items[fetch.position])
         elif type(fetch) is Copied:
             cost += _COPIED * fetch.stored(flat.items).size
     for item in flat.items:
