@@ -1,6 +1,7 @@
 """Arrays of records and of dates, and masked arrays, against NumPy."""
 
 import copy
+import math
 import warnings
 
 import numpy as np
@@ -218,7 +219,26 @@ def masked_statistics(m):
     return found, m[:, 1].std()
 
 
+def gathering(a, t):
+    gaps = [t[i] - t[i - 1] for i in range(1, len(t)) if t[i] > t[i - 1]]
+    kept = [(r["key"], 2 * r["value"]) for r in a if r["key"]]
+    none = [now for now in t if now > t[0] + 10**9]
+    days = [t[0] + np.timedelta64(i, "D") for i in range(len(t))]
+    return gaps, np.array(gaps), np.array(kept, a.dtype), np.array(none), days, a[0].item()
+
+
+def late_masks(x):
+    bare, either = np.ma.zeros(4), [np.ma.masked_less(x, limit) for limit in (-5, 0)]
+    views = [one[1:] for one in (bare, *either)]
+    for one in (bare, *either):
+        one[x > 2] = np.ma.masked
+    chosen = np.ma.where(x > 0, x, np.ma.masked)
+    return bare, either, views, chosen, math.sqrt(chosen.max()), np.asarray(chosen)
+
+
 CASES = [
+    (gathering, pairs(20), stamps(20)),
+    (late_masks, np.array([0.5, -1.0, 2.0, 3.0])),
     (masking, np.array([0.5, -1.0, 3.0, 0.0, 2.0])),
     (masked_arithmetic, readings(), np.array([1.0, 2.0, 0.0, -3.0])),
     (masked_arithmetic, np.ma.array(readings("f4").data, fill_value=3), np.arange(4)),

@@ -41,6 +41,7 @@ from numfuse.frontend.values.abstract_values import (
 from numfuse.frontend.values.convert import as_index, require
 from numfuse.frontend.values.deconstruction import Deconstructor, Locate
 from numfuse.frontend.values.mixed import Number, Numbers
+from numfuse.frontend.values.planes import Planar
 from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run, join_each
 from numfuse.frontend.values.representations import Representation
 from numfuse.frontend.values.slots import before_change
@@ -51,7 +52,7 @@ from numfuse.frontend.values.tracers import UNBOUND, TracedArray, fresh, python_
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, bind_results
-from numfuse.ir.types import INDEX_SCALAR, Array, ArrayType, DType
+from numfuse.ir.types import INDEX, INDEX_SCALAR, Array, ArrayType, DType
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
 from numfuse.ops.sources import Undefined
@@ -442,6 +443,8 @@ def _items(
             return list(map(find.pooled(layout.setting).__getitem__, next(columns).tolist()))
         case Tree(layout, children):
             parts = fields(abstract, count, columns, flats, find)
+            if issubclass(layout.cls, Planar):  # Dates, each with a tuple of one count.
+                return list(np.array(parts[0], INDEX).reshape(count).view(layout.cls.dtype))
             if issubclass(layout.cls, ListStorage):
                 return [_inner_list(layout, own, find) for own in zip(*parts, strict=True)]
             return join_each(layout, parts, count, is_bound=not any(map(may_be_unbound, children)))

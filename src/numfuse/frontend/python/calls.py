@@ -339,6 +339,9 @@ def _with_array(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: ListStorage
 ) -> Any:
     """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
+    if (function is np.array or function is np.asarray) and args and args[0] is dynamic:
+        if (result := RULES.call_planar(function, args, kwargs)) is not DECLINED:
+            return result
     replace: Callable[[Any], Any] = functools.partial(_replacing, function, args, kwargs, dynamic)
     if (item := dynamic.representation.item) is None:
         return replace([])

@@ -286,6 +286,9 @@ class Widener:
         return option
 
 
+_STORABLE = (Sequence, np.datetime64, np.timedelta64)  # Of the types that have stand-ins.
+
+
 class Unstorable(Exception):
     """No arrays can stand for this item."""
 
@@ -303,7 +306,7 @@ class ItemWidener(Widener):
             return False
         if isinstance(item, structures.Reference):
             return False
-        if isinstance(item, structures.Standin) and not issubclass(item.python_type, Sequence):
+        if isinstance(item, structures.Standin) and not issubclass(item.python_type, _STORABLE):
             raise Unstorable
         if structures.is_container(item):
             if current().original(item) is not None and structures.is_mutable(type(item)):

@@ -10,16 +10,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from numfuse.frontend.containers.dynamic_lists import ListStorage
+from numfuse.frontend.control.regions import branch
 from numfuse.frontend.host import effects
+from numfuse.frontend.polyfills import planes as polyfills
 from numfuse.frontend.python.models import Model
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current
+from numfuse.frontend.values.abstract_values import Tree
 from numfuse.frontend.values.convert import (
     as_index,
     as_shape,
@@ -29,6 +34,7 @@ from numfuse.frontend.values.convert import (
     traced,
 )
 from numfuse.frontend.values.lowerings import DECLINED, RULES, Unlowered, name_of
+from numfuse.frontend.values.mixed import Number
 from numfuse.frontend.values.planes import (
     DATE_TYPES,
     FAMILIES,
@@ -38,7 +44,7 @@ from numfuse.frontend.values.planes import (
 )
 from numfuse.frontend.values.specialisation import is_cheap
 from numfuse.frontend.values.storage import retype
-from numfuse.frontend.values.structures import map_nested, nested
+from numfuse.frontend.values.structures import Standin, map_nested, nested
 from numfuse.frontend.values.tracers import (
     Opaque,
     Traced,
@@ -51,6 +57,7 @@ from numfuse.ir import dims
 from numfuse.ir.types import DType
 from numfuse.libraries.numpy import creation, indexing
 from numfuse.libraries.numpy.operands import example
+from numfuse.ops import build
 from numfuse.ops.views import Window
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -66,12 +73,12 @@ _OTHERS = {
 _UFUNCS = {getattr(operator, f"__{op}__"): name for op, name in (_BINARY | _OTHERS).items()}
 _UFUNCS |= {abs: "absolute"}
 _IN_PLACE = {getattr(operator, f"__i{op}__"): name for op, name in _BINARY.items()}
-_SYNONYMS = {"amin": "min", "amax": "max", "asanyarray": "asarray"}
+_SYNONYMS = {"amin": "min", "amax": "max"}
 _ATTRIBUTES = ("shape", "size", "ndim", "dtype", "itemsize", "nbytes", "T")
 # The place of the dtype among the operands of a function that may make such an array of others.
 _MAKERS = {
     **dict.fromkeys(("zeros", "empty", "ones", "zeros_like", "empty_like", "ones_like"), 1),
-    **dict.fromkeys(("array", "asarray", "astype", ".astype", ".view"), 1),
+    **dict.fromkeys(("array", "asarray", "asanyarray", "astype", ".astype", ".view"), 1),
     **{"full": 2, "full_like": 2},
 }
 TABLES: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -316,10 +323,37 @@ def _applied(lowering: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return lowering(*args, **kwargs)
 
 
+def _class_of_items(item: Any) -> Any:
+    """If this is a list that changes at run time, and its items are models of one class."""
+    held = item.representation.item if isinstance(item, ListStorage) else None
+    return (
+        held.layout.cls if isinstance(held, Tree) and issubclass(held.layout.cls, Planar) else None
+    )
+
+
+def of_dynamic_list(items: ListStorage, dtype: Any) -> Any:
+    held, cls = items.representation.item, _class_of_items(items)
+    if dtype is None and cls:  # With no items, it is an array of floats.
+        is_empty = build.at_most(items.size, 0)
+        return branch(
+            is_empty, lambda: creation.zeros(0), lambda: of_dynamic_list(items, cls.dtype)
+        )
+    kind = model_class(dtype).dtype
+    if kind.names:
+        is_fit = held is None or (isinstance(held, Tree) and issubclass(held.layout.cls, tuple))
+    else:
+        is_fit = held is None or isinstance(held, Number) or (cls and cls.dtype == kind)
+        is_fit = is_fit and kind.kind in "mM" and np.datetime_data(kind)[0] != "generic"
+    if not is_fit:
+        raise items.unsupported("making such an array")
+    return current().call(polyfills.to_array, items, kind)
+
+
 def _family(name: str, args: Sequence[Any], kwargs: dict[str, Any], leaves: Sequence[Any]) -> Any:
     found = [type(leaf) for leaf in leaves if isinstance(leaf, ArrayModel)]
     if any(type(leaf) in DATE_TYPES for leaf in leaves):
         found.append(FAMILIES["M"])  # type: ignore[arg-type]
+    found += filter(None, map(_class_of_items, leaves))
     if any(map(is_masked_constant, leaves)):
         found.append(FAMILIES["masked"])  # type: ignore[arg-type]
     if name in _MAKERS:
@@ -335,6 +369,9 @@ def dispatch(
 ) -> Any:
     """The result of the first lowering of these names. Failing that, `function` gets constants."""
     leaves = list(nested((tuple(args), tuple(kwargs.values()))))
+    others = leaves[1:] if names[0] in ("array", "asarray") else leaves
+    if any(isinstance(leaf, Standin) and not isinstance(leaf, ArrayModel) for leaf in others):
+        raise Unlowered
     if any(isinstance(leaf, Opaque) for leaf in leaves):
         raise Unlowered
     with contextlib.suppress(Unlowered):
@@ -387,18 +424,24 @@ def _name(function: Any) -> str | None:
     return None
 
 
+def _takes_numbers(function: Any) -> bool:
+    is_listed = any(function is one for one in (float, int, round, operator.setitem))
+    return is_listed or getattr(function, "__self__", None) is math
+
+
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     leaves = list(nested((args, tuple(kwargs.values()))))
     model = next((leaf for leaf in leaves if isinstance(leaf, ArrayModel)), None)
     is_traced = any(
-        isinstance(one, Traced | ArrayModel) or is_masked_constant(one) for one in leaves
+        isinstance(one, Traced | ArrayModel | ListStorage) or is_masked_constant(one)
+        for one in leaves
     )
     with contextlib.suppress(Unlowered):
         if any(function is one for one in (*_UFUNCS, *_IN_PLACE)):
             if is_traced:
                 return _operate(function, args)
-        elif any(function is one for one in (float, int, operator.setitem)):
-            return dispatch([function.__name__], args, kwargs)
+        elif any(map(is_masked_constant, leaves)) and _takes_numbers(function):
+            return dispatch(["as_number"], args, kwargs)
         elif name := _name(function):
             if is_traced or name in ENTRIES or name in ("zeros", "empty", "ones", "full"):
                 names = [name, name[1:]] if name[0] == "." else [name]
@@ -461,6 +504,8 @@ def _copy(a: Any) -> Any:
 
 @lowers(ArrayModel, "array")
 def array(object: Any, dtype: Any = None, *, copy: Any = True) -> Any:
+    if isinstance(object, ListStorage) and copy is not False:
+        return of_dynamic_list(object, dtype)
     if dtype is None:
         dtype = np.array(examples(object)).dtype
     if copy is not True and copy is not None:
@@ -474,10 +519,12 @@ def array(object: Any, dtype: Any = None, *, copy: Any = True) -> Any:
     return cls.converted(object)
 
 
-@lowers(ArrayModel, "asarray")
-def _asarray(a: Any, dtype: Any = None) -> Any:
-    if isinstance(a, ArrayModel) and a.python_type is not np.ndarray and not a.is_scalar:
-        raise Unlowered  # `asanyarray` has the same name here, and would keep the class.
+@lowers_each(ArrayModel, "asarray asanyarray")
+def _asarray(name: str, a: Any, dtype: Any = None) -> Any:
+    if name == "asanyarray" and isinstance(a, ArrayModel) and not a.is_scalar:
+        if dtype is not None:
+            raise Unlowered
+        return a
     return array(a, dtype, copy=None)
 
 
@@ -545,6 +592,20 @@ def concatenate(arrays: Any, /, axis: Any = 0) -> Any:
         raise Unlowered
     columns = zip(*(part.planes for part in parts), strict=True)
     return cls.made([np.concatenate(column, axis % parts[0].ndim) for column in columns])
+
+
+@lowers_each(ArrayModel, "hstack vstack stack")
+def _stack(name: str, arrays: Any, /) -> Any:
+    if type(arrays) not in (list, tuple):
+        raise Unlowered
+    parts = list(map(array, arrays))
+    if name == "stack" and len({part.dims for part in parts}) > 1:
+        raise Unlowered
+    rank = {"hstack": 1, "vstack": 2, "stack": parts[0].ndim + 1}[name]
+    parts = [
+        part.select((None,) * (rank - part.ndim)) if part.ndim < rank else part for part in parts
+    ]
+    return concatenate(parts, int(name == "hstack" and parts[0].ndim > 1))
 
 
 @lowers(ArrayModel, "append")

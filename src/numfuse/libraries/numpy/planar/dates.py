@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.values.convert import has_tracers, is_python_number, require, traced, truth
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.planes import DATE_TYPES
@@ -33,6 +34,7 @@ from numfuse.libraries.numpy.planar.arrays import (
     examples,
     lowers,
     lowers_each,
+    of_dynamic_list,
     rearranged,
     stacked,
     view_of,
@@ -61,6 +63,8 @@ class Dates(ArrayModel):
     def converted(cls, item: Any) -> ArrayModel:
         if not has_tracers(item):
             return as_model(constant(item, cls.dtype))
+        if isinstance(item, ListStorage):
+            return as_model(of_dynamic_list(item, cls.dtype))
         if type(item) in (list, tuple):
             return stacked(cls, item)
         np.array(examples(item), cls.dtype)
@@ -382,7 +386,7 @@ def _unique(
     return of(result + 1, found.dtype)
 
 
-lowers_each(Dates, "ravel broadcast_to take_along_axis")(rearranged)
+lowers_each(Dates, "ravel broadcast_to take_along_axis ascontiguousarray")(rearranged)
 
 
 @lowers(Dates, "astype")

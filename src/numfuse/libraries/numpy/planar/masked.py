@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,6 +39,8 @@ from numfuse.libraries.numpy.planar.arrays import (
 from numfuse.ops import build
 
 _ABSENT = object()
+# By id, the models that are no join's copy of another.
+_CONSTRUCTED: weakref.WeakValueDictionary[int, Masked] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +51,10 @@ class Masked(ArrayModel):
     kinds = ("masked",)
     priority = 3
     inherits_lowerings = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _CONSTRUCTED[id(self)] = self
 
     @classmethod
     def own_attributes(cls) -> Collection[str]:
@@ -136,8 +143,11 @@ class Masked(ArrayModel):
             if not isinstance(key, Masked):
                 raise Unlowered
             self.data[key.data] = value
-        elif hides and self.is_bare is not False:  # NumPy would give this one object a mask.
-            raise Unlowered
+        elif hides and self.is_bare is not False:
+            if isinstance(value, Masked) and value.is_bare is not False:
+                raise Unlowered
+            self.give_mask()
+            self.store(key, value)
         elif is_masked_constant(value):
             self.mask[key] = True
         else:
@@ -145,6 +155,15 @@ class Masked(ArrayModel):
             if self.is_bare is not True:
                 self.mask[key] = value.mask if hides else False
         return None
+
+    def give_mask(self) -> None:
+        """NumPy gives one to this object alone, so no copy of the model may be about."""
+        trace, old = current(), self.mask
+        is_own = _CONSTRUCTED.get(id(self)) is self and trace.birth(self) >= trace.scope.start
+        if not is_own or trace.original(self) is not None or self.data.cell.links:
+            raise Unlowered
+        mask = branch(truth(self.is_bare), lambda: unmasked(self.data), lambda: old)
+        vars(self).update(planes=(self.data, mask), is_bare=False)
 
     def deconstruct(self, deconstructor: Any) -> Rebuild:
         (data,), of = deconstructor.plane(self.data), deconstructor.of
@@ -322,7 +341,29 @@ def _data(a: Any) -> Any:
     return view_of(a.data) if isinstance(a, Masked) else asarray(_plain(a))
 
 
+def _choose(condition: Any, x: Any, y: Any) -> Masked:
+    test, *options = map(as_masked, (condition, x, y))
+    is_first, given = test.filled(False), [one.data for one in options]
+    for at, one in enumerate((x, y)):
+        if is_masked_constant(one):  # It takes the other's dtype.
+            given[at] = creation.zeros((), options[1 - at].dtype)
+    data = np.where(is_first, *given)
+    mask = np.where(is_first, *(one.mask for one in options)) | test.mask
+    if not data.ndim:
+        raise Unlowered
+    return masked(data, mask, shrunk(mask))
+
+
+def _blank(name: str, shape: Any, dtype: Any = float) -> Masked:
+    data = (creation.ones if name == "ones" else creation.zeros)(shape, dtype)
+    if not data.ndim:
+        raise Unlowered
+    return masked(data, ~unmasked(data)) if name == "masked_all" else as_masked(data)
+
+
+ENTRIES |= {f"ma.{n}": functools.partial(_blank, n) for n in ("zeros", "ones", "masked_all")}
 ENTRIES |= {
+    "ma.where": _choose,
     "ma.MaskedArray": _construct,
     "ma.array": _array,
     "ma.masked_where": _where,
@@ -356,10 +397,28 @@ def _rearranged(name: str, a: Any, /, *args: Any) -> Any:
     return rearranged(name, a, *args)
 
 
-@lowers(Masked, "float int setitem")
+@lowers(Masked, ".astype")
+def _astype(a: Any, dtype: Any) -> Masked:
+    """A fill value is cast too, even a default one that has been read."""
+    if a.fill is not None or np.dtype(dtype).kind != "f":
+        raise Unlowered
+    data = a.data.astype(dtype)
+    return masked(data, a.mask.copy(), a.is_bare)
+
+
+@lowers_each(Masked, "array asarray asanyarray")
+def _as_array(name: str, a: Any) -> Any:
+    if not isinstance(a, Masked):
+        raise Unlowered
+    return (
+        {"array": creation.array, "asarray": view_of}[name](a.data) if name != "asanyarray" else a
+    )
+
+
+@lowers(Masked, "as_number")
 def _as_number(*operands: Any) -> Any:
     """Python would warn or raise on meeting `masked` here, which hardly any run does."""
-    if not is_masked_constant(operands[-1]) or current().scope.parent is None:
+    if current().scope.parent is None:
         raise Unlowered
     refuse_if(build.constant(True), "a masked element is taken as a number", "fill it first")
     return NOTHING

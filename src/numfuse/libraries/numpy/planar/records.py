@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.boundary.memory import view_at
+from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import has_tracers, traced
 from numfuse.frontend.values.lowerings import Unlowered
@@ -28,6 +29,7 @@ from numfuse.libraries.numpy.planar.arrays import (
     lowers,
     lowers_each,
     model_class,
+    of_dynamic_list,
     stacked,
     view_of,
 )
@@ -58,6 +60,8 @@ class Records(ArrayModel):
     def converted(cls, item: Any) -> ArrayModel:
         if not has_tracers(item):
             return as_model(constant(item, cls.dtype))
+        if isinstance(item, ListStorage):
+            return as_model(of_dynamic_list(item, cls.dtype))
         if type(item) is list:
             return stacked(cls, item)
         shape = () if isinstance(item, tuple) else _sized(item).dims
@@ -124,7 +128,7 @@ class Records(ArrayModel):
 
     def _store_rows(self, key: Any, value: Any) -> None:
         names = self.names()
-        if type(value) is list or not has_tracers(value):
+        if isinstance(value, list | ListStorage) or not has_tracers(value):
             value = self.array_class().converted(value)
         if isinstance(value, Records):
             if len(value.names()) != len(names):
@@ -223,6 +227,13 @@ def _view(a: Any, dtype: Any = None, *, type: Any = None) -> Any:
     if (dtype is None) == (type is None) or (type or dtype) is not np.recarray:
         raise Unlowered
     return _recarray(a.mapped(view_of))
+
+
+@lowers(Records, ".item .tolist")
+def _item(a: Any) -> Any:
+    if not a.is_scalar or not all(a.dtype[name] in DTYPES for name in a.names()):
+        raise Unlowered
+    return tuple(a.select(name).item() for name in a.names())
 
 
 @lowers(Records, "astype")
