@@ -375,3 +375,27 @@ def test_the_end_of_a_stiff_dense_output_moves_with_its_event():
         return throw(p, "Radau", dense_output=True, **TIGHT).sol.t_max
 
     assert_derivative(f, lambda p: 2 * p[0] / p[1])
+
+
+@thorough
+@pytest.mark.parametrize(("method", "times"), [("RK45", None), ("DOP853", TIMES)])
+def test_a_system_at_rest_has_the_slope_of_one_that_moves(method, times):
+    def f(p):
+        found = integrate.solve_ivp(
+            lambda t, y: p[0] - 2 - 5 * y, (0, 2), [p[1] - 1.3], method, times
+        )
+        return found.y[0, -1], (found.t, found.y, found.nfev)
+
+    (_, fields), slopes = nf.jit(nf.value_and_grad(f, has_aux=True))(P)
+    assert_close(fields, f(P)[1])
+    assert_close(slopes, np.array([(1 - np.exp(-10)) / 5, np.exp(-10)]))
+
+
+@thorough
+def test_an_integrand_that_jumps_at_a_moving_point():
+    def f(p):
+        return integrate.quad(lambda x: p[1] * x if x < p[0] else 1.0, 3, 0, points=[p[0], 2.5])[0]
+
+    assert_derivative(
+        f, lambda p: p[0] - 3 - p[1] * p[0] ** 2 / 2, transforms=(nf.jacrev, nf.hessian)
+    )

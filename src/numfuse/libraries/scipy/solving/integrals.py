@@ -1,6 +1,7 @@
 """`quad`. The usual case is native, and SciPy takes the rest, with the integrand compiled.
 
-The derivative is Leibniz's: the integrand at the moving ends, and the integral of its derivative.
+The derivative is Leibniz's: the integral of the integrand's derivative, its values at the moving
+ends, and its jumps at moving `points`.
 """
 
 from __future__ import annotations
@@ -35,6 +36,7 @@ from numfuse.transforms import implicit
 from numfuse.transforms.sensitivities import by_columns, with_rule
 
 _NAME = "scipy.integrate.quad"
+_ULPS = 2.0**-48  # A step that is sure to cross a break point.
 _MOST_PARTS = 10_000  # Room for them all is cleared at each call that needs a second.
 
 
@@ -117,6 +119,18 @@ def _area(options: Mapping[str, Any], function: Any, **arguments: Any) -> Any:
     return integrate.quad(function, **options, **arguments)[0]
 
 
+def _jumps(closed: Region, held: Sequence[Value], given: Mapping[str, Value], move: Value) -> Value:
+    """Each break point between the ends closes one integral and opens another."""
+    points = build.cast(given["points"], FLOAT64)
+    a, b = (build.broadcast(given[name], points.shape) for name in "ab")
+    gap = build.add(build.multiply(build.apply("absolute", implicit.frozen(points)), _ULPS), 1e-300)
+    height = implicit.region_of(lambda x: implicit.applied(closed, *held, x), [given["a"]])
+    left, right = (implicit.mapped(height, at(points, gap)) for at in (build.subtract, build.add))
+    sides = [build.cast(build.apply("less", end, points), FLOAT64) for end in (a, b)]
+    passed = scale(build.subtract(*sides), build.subtract(left, right))
+    return build.reduce("add", scale(build.cast(move, FLOAT64), passed))
+
+
 def _integral(
     integrand: Region,
     options: Mapping[str, Any],
@@ -153,7 +167,8 @@ def _integral(
             return scale(move, build.multiply(height, sign))
 
         inside = by_columns(area, held, tangents[len(names) :], column)
-        return total(inside, edge("a", -1), edge("b", 1))
+        jumps = (move := moves.get("points")) and _jumps(closed, held, given, move)
+        return total(inside, edge("a", -1), edge("b", 1), jumps)
 
     if area is None:
         solver = functools.partial(_area, options)

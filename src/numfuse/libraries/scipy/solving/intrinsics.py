@@ -34,6 +34,13 @@ def constant(item: Any) -> Any:
     return like(item, implicit.frozen(item.value)) if is_moving else item
 
 
+def held_at_zero(item: Any, condition: Any) -> Any:
+    """Zeros if the condition holds, with the derivative of `item` all the same."""
+    value = item.value
+    chosen = build.select(build.broadcast(truth(condition), value.shape), 0, value)
+    return like(item, implicit.moving_as(chosen, value))
+
+
 def leave_to_scipy_if(condition: Any, what: str) -> None:
     """A refusal in the runs that meet it. Under `jit`, Python then makes the call."""
     if active():

@@ -2,6 +2,9 @@
 
 One loop tries a step, and either shrinks it or takes it. A derivative goes through the steps that
 were taken, and holds their sizes constant. The time of an event is differentiated as a root.
+
+A system at rest has no error, so its steps grow tenfold, though its derivative may be moving. So a
+derivative takes such a step again in short parts, which the result does not list or count.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import numpy as np
 
 from numfuse.libraries.scipy.solving.intrinsics import (
     constant,
+    held_at_zero,
     is_differentiated,
     leave_to_scipy_if,
     root_of,
@@ -21,6 +25,7 @@ from numfuse.libraries.scipy.solving.intrinsics import (
 from numfuse.libraries.scipy.solving.polyfills.zeros import EPSILON, as_number, brent
 
 FAILED, FINISHED, STOPPED, RUNNING = -1, 0, 1, 2
+_PARTS_AT_REST = 256  # Of the whole span.
 
 
 class Tableau(NamedTuple):
@@ -237,7 +242,13 @@ def integrate(
     knots, states = np.array([t]), y[None].copy()
     pieces = np.zeros((0, len(tableau.dense) + 3 * alternates, len(y)), y.dtype)
     samples, count = np.zeros((0 if times is None else len(times), len(y)), y.dtype), 0
-    status, is_retry, new_t = RUNNING, False, t
+    status, is_retry, new_t, extra = RUNNING, False, t, len(tableau.weights) - tableau.stages - 1
+    may_divide = is_differentiated() and not events and not is_dense
+    is_resting, rest_end, part = False, t, constant(abs(end - t)) / _PARTS_AT_REST
+
+    def slope(t: Any, y: Any) -> Any:
+        return held_at_zero(field(t, y), is_resting) if may_divide else field(t, y)
+
     while status == RUNNING:
         shortest = 10 * abs(np.nextafter(constant(t), sign * math.inf) - constant(t))
         if not is_retry:
@@ -247,14 +258,17 @@ def integrate(
             break
         new_t = t + constant(size) * sign
         new_t = end if sign * (new_t - end) >= 0 else new_t
+        if is_resting:
+            new_t = t + max(part, shortest) * sign
+            new_t = rest_end if sign * (new_t - rest_end) >= 0 else new_t
         h, new_y, new_f, error = new_t - t, y, f, np.float64(0)
         slopes = np.zeros((len(tableau.weights), len(y)), y.dtype)
         if h != 0 or is_differentiated():  # Even an empty span has a derivative for its ends.
             slopes[0] = f
             new_y, new_f = _run_stages(
-                field, tableau, slopes, range(1, tableau.stages + 1), t, y, h
+                slope, tableau, slopes, range(1, tableau.stages + 1), t, y, h
             )
-        if h != 0:
+        if h != 0 and not is_resting:
             error = _error(tableau, slopes, h, atol + np.maximum(abs(y), abs(new_y)) * rtol)
             calls += tableau.stages
         growth, was_retry, is_retry = (
@@ -265,12 +279,17 @@ def integrate(
         if is_retry:
             size = abs(h) * max(np.float64(least_growth), growth)
             continue
-        size = abs(h) * min(np.float64(1 if was_retry else most_growth), growth)
+        if not is_resting:
+            size = abs(h) * min(np.float64(1 if was_retry else most_growth), growth)
+            calls += extra * int(h != 0 and _is_due(times, count, sign, new_t))
+            if may_divide and error == 0 and abs(h) > part and not slopes.any():
+                is_resting, rest_end = True, new_t
+                continue
         status, reached, state = FINISHED if new_t == end else RUNNING, new_t, new_y
         has_event = watch is not None and watch.look(new_t, new_y)
-        if is_dense or has_event or _is_due(times, count, sign, new_t):
-            piece = _piece(field, tableau, slopes, t, y, h, new_y)
-            calls += (len(slopes) - tableau.stages - 1) * int(h != 0)
+        if (is_due := _is_due(times, count, sign, new_t)) or is_dense or has_event:
+            piece = _piece(slope, tableau, slopes, t, y, h, new_y)
+            calls += extra * int(h != 0 and not is_due)  # Else they are counted already.
 
             def path(at: Any) -> Any:
                 return interpolate(tuple(piece), alternates, t, h, y, at)  # noqa: B023
@@ -281,7 +300,8 @@ def integrate(
             while _is_due(times, count, sign, reached):
                 samples[count], count = path(times[count]), count + 1
             pieces = _pushed(pieces, piece) if is_dense else pieces
-        if is_dense or times is None:
+        is_resting = bool(is_resting and new_t != rest_end)
+        if (is_dense or times is None) and not is_resting:
             leave_to_scipy_if(is_dense and reached == t and len(knots) > 1, "a step of no length")
             knots, states = _pushed(knots, reached), _pushed(states, state)
         t, y, f = new_t, new_y, new_f
