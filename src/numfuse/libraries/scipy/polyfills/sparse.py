@@ -1,7 +1,8 @@
 """Loops over the entries of compressed rows: `indptr`, `indices` and `data`, as in CSR.
 
-Most give those three for a new matrix, with indexes of `dtype`. With `drops`, its zeros are left
-out. Rows are *canonical* if the columns in each rise strictly.
+Most give those three for a new matrix, with indexes of `dtype`. The last two may have room to
+spare. With `drops`, its zeros are left out. Rows are *canonical* if the columns in each rise
+strictly.
 """
 
 from __future__ import annotations
@@ -14,10 +15,13 @@ from numfuse.libraries.scipy.indexes import natural
 
 Rows = tuple[Any, Any, Any]
 _LONG_ROW = 32  # Too long to sort by insertion.
+_MOST_ROOM = 2**24  # Terms of a product. With more, those that share a place are counted once.
 
 
-def _span(indptr: Any, row: Any) -> range:
-    return range(natural(indptr[natural(row)]), natural(indptr[natural(row) + 1]))
+def _span(indptr: Any, row: Any, indices: Any) -> range:
+    """It ends within `indices`, so reading those needs no check."""
+    row = natural(row)
+    return range(natural(indptr[row]), min(natural(indptr[row + 1]), len(indices)))
 
 
 def _room(rows: int, entries: int, dtype: Any, of_data: Any) -> Rows:
@@ -26,7 +30,7 @@ def _room(rows: int, entries: int, dtype: Any, of_data: Any) -> Rows:
 
 def _put(indices: Any, data: Any, count: int, column: Any, value: Any, drops: bool) -> Any:
     """The count after one more entry. A zero is left for the next to overwrite, with no branch."""
-    indices[count := natural(count)], data[count] = column, value
+    indices[count := natural(count)], data[count] = np.int64(column).astype(indices.dtype), value
     return count + (int(value != 0) if drops else 1)
 
 
@@ -41,9 +45,9 @@ def is_canonical(indptr: Any, indices: Any) -> Any:
     """Only at the start of a row may a column fail to rise."""
     falls = np.count_nonzero(indices[1:] <= indices[:-1])
     for row in range(1, len(indptr) - 1):
-        start = indptr[row]
-        if 0 < start < indptr[row + 1]:
-            falls -= indices[start] <= indices[start - 1]
+        if 0 < indptr[row] < indptr[row + 1]:
+            before = natural(indptr[row] - 1)
+            falls -= indices[before + 1] <= indices[before]
     return falls == 0
 
 
@@ -61,7 +65,7 @@ def grouped(rows: Any, columns: Any, data: Any, count: int, dtype: Any) -> Rows:
 def row_numbers(indptr: Any, count: int, dtype: Any) -> Any:
     rows = np.empty(count, dtype)
     for row in range(len(indptr) - 1):
-        for at in _span(indptr, row):
+        for at in _span(indptr, row, rows):
             rows[at] = row
     return rows
 
@@ -70,7 +74,7 @@ def transposed(indptr: Any, indices: Any, data: Any, width: int, dtype: Any) -> 
     starts = _starts(indices, width, dtype)
     free, rows, values = starts.copy(), np.empty(len(data), dtype), np.empty_like(data)
     for row in range(len(indptr) - 1):
-        for at in _span(indptr, row):
+        for at in _span(indptr, row, indices):
             place = natural(free[column := natural(indices[at])])
             free[column] += 1
             rows[place], values[place] = row, data[at]
@@ -101,7 +105,7 @@ def canonical(indptr: Any, indices: Any, data: Any) -> Rows:
                 indices[natural(place)], data[natural(place)] = column, value
                 count += 1
         start, indptr[row + 1] = stop, count
-    return indptr, indices[:count], data[:count]
+    return indptr, indices, data
 
 
 def merged(combine: Any, a: Rows, b: Rows, width: int, drops: bool, dtype: Any) -> Rows:
@@ -124,9 +128,9 @@ def merged(combine: Any, a: Rows, b: Rows, width: int, drops: bool, dtype: Any) 
             if right <= left:
                 y, j = b[2][natural(j)], natural(j) + 1
             value = combine(x, y)
-            count = _put(indices, data, count, np.int64(min(left, right)), value, drops)
+            count = _put(indices, data, count, min(left, right), value, drops)
         indptr[row + 1] = count
-    return indptr, indices[:count], data[:count]
+    return indptr, indices, data
 
 
 def combined(combine: Any, a: Rows, b: Rows, width: int, drops: bool, dtype: Any) -> Rows:
@@ -137,7 +141,7 @@ def combined(combine: Any, a: Rows, b: Rows, width: int, drops: bool, dtype: Any
     for row in range(len(indptr) - 1):
         found = 0
         for side, (starts, columns, values) in enumerate((a, b)):
-            for at in _span(starts, row):
+            for at in _span(starts, row, columns):
                 sums[column := natural(columns[at]), side] += values[at]
                 if last_row[column] != row:
                     last_row[column], met[found] = row, column
@@ -146,25 +150,27 @@ def combined(combine: Any, a: Rows, b: Rows, width: int, drops: bool, dtype: Any
             value = combine(sums[column := natural(met[at]), 0], sums[column, 1])
             count, sums[column] = _put(indices, data, count, met[at], value, drops), 0
         indptr[row + 1] = count
-    return indptr, indices[:count], data[:count]
+    return indptr, indices, data
 
 
 def product(a: Rows, b: Rows, width: int, drops: bool, dtype: Any) -> Rows:
     """Gustavson's algorithm: a row of the result is a sum of rows of `b`."""
-    rows, last_row, count = len(a[0]) - 1, np.full(width, -1, dtype), 0
-    for row in range(rows):
-        for outer in _span(a[0], row):
-            for inner in _span(b[0], a[1][outer]):
-                column = natural(b[1][inner])
-                count, last_row[column] = natural(count) + int(last_row[column] != row), row
+    rows, count = len(a[0]) - 1, int(np.diff(b[0])[a[1]].sum())
+    if count > _MOST_ROOM:
+        last_row, count = np.full(width, -1, dtype), 0
+        for row in range(rows):
+            for outer in _span(a[0], row, a[1]):
+                for inner in _span(b[0], a[1][outer], b[1]):
+                    column = natural(b[1][inner])
+                    count, last_row[column] = natural(count) + int(last_row[column] != row), row
     indptr, indices, data = _room(rows, count, dtype, a[2].dtype)
     last_row, met = np.full(width, -1, dtype), np.empty(width + 1, dtype)
     sums, count = np.zeros(width, data.dtype), 0
     for row in range(rows):
         found = 0
-        for outer in _span(a[0], row):
+        for outer in _span(a[0], row, a[1]):
             factor = a[2][outer]
-            for inner in _span(b[0], a[1][outer]):
+            for inner in _span(b[0], a[1][outer], b[1]):
                 sums[column := natural(b[1][inner])] += factor * b[2][inner]
                 met[found := natural(found)] = b[1][inner]
                 found += int(last_row[column] != row)
@@ -173,7 +179,7 @@ def product(a: Rows, b: Rows, width: int, drops: bool, dtype: Any) -> Rows:
             value = sums[column := natural(met[at])]
             count, sums[column] = _put(indices, data, count, met[at], value, drops), 0
         indptr[row + 1] = count
-    return indptr, indices[:count], data[:count]
+    return indptr, indices, data
 
 
 def block(indptr: Any, indices: Any, data: Any, rows: Any, left: int, width: int) -> Rows:
@@ -181,13 +187,13 @@ def block(indptr: Any, indices: Any, data: Any, rows: Any, left: int, width: int
     room = (indptr[rows + 1] - indptr[rows]).sum()
     (starts, columns, values), count = _room(len(rows), room, indices.dtype, data.dtype), 0
     for row in range(len(rows)):
-        for at in _span(indptr, rows[row]):
+        for at in _span(indptr, rows[row], indices):
             column = int(indices[at]) - left
             count = natural(count)
             columns[count], values[count] = np.int64(column), data[at]
             count += int((column >= 0) & (column < width))
         starts[row + 1] = count
-    return starts, columns[:count], values[:count]
+    return starts, columns, values
 
 
 def picked(indptr: Any, indices: Any, data: Any, wanted: Any, width: int) -> Rows:
@@ -197,8 +203,8 @@ def picked(indptr: Any, indices: Any, data: Any, wanted: Any, width: int) -> Row
     room = np.diff(firsts)[indices].sum()
     starts, columns, values = _room(len(indptr) - 1, room, dtype, data.dtype)
     for row in range(len(indptr) - 1):
-        for at in _span(indptr, row):
-            for copy in _span(firsts, indices[at]):
+        for at in _span(indptr, row, indices):
+            for copy in _span(firsts, indices[at], order):
                 count = natural(count)
                 columns[count], values[count] = order[copy], data[at]
                 count += 1
@@ -208,17 +214,18 @@ def picked(indptr: Any, indices: Any, data: Any, wanted: Any, width: int) -> Row
 
 def add_to(dense: Any, indptr: Any, indices: Any, data: Any) -> None:
     for row in range(len(dense)):
-        for at in _span(indptr, row):
+        for at in _span(indptr, row, indices):
             dense[row, natural(indices[at])] += data[at]
 
 
 def diagonal(indptr: Any, indices: Any, data: Any, row: int, column: int, length: int) -> Any:
     """The elements from `[row, column]` on."""
-    found, zero = np.empty(length, data.dtype), data.dtype.type(0)
+    found = np.empty(length, data.dtype)
     for step in range(length):
-        total = zero
-        for at in _span(indptr, row + step):
-            total += data[at] if indices[at] == column + step else zero
+        total = data.dtype.type(0)
+        for at in _span(indptr, row + step, indices):
+            if indices[at] == column + step:
+                total += data[at]
         found[step] = total
     return found
 
@@ -239,7 +246,7 @@ def diagonals_as_rows(offsets: Any, data: Any, shape: Any, drops: bool, dtype: A
                 value = data[order[at], column]
                 count = _put(indices, values, count, column, value, drops)
         indptr[row + 1] = count
-    return indptr, indices[:count], values[:count]
+    return indptr, indices, values
 
 
 def diagonals_transposed(offsets: Any, data: Any, shape: Any) -> Any:

@@ -21,8 +21,10 @@ from numfuse.frontend.values.tracers import fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import reachable
+from numfuse.libraries.scipy.indexes import clamped, natural
 from numfuse.libraries.scipy.polyfills import sparse as loops
 from numfuse.ops import build
+from numfuse.ops.indexing import Gather, Scatter
 from numfuse.ops.slopes import order
 from numfuse.ops.sparse import SparseProduct
 from numfuse.ops.tools import is_inexact
@@ -69,9 +71,13 @@ class Entries(NamedTuple):
     def arrays(self) -> tuple[Any, ...]:
         return *self.structure, self.data
 
-    def _with_rows(self, loop: Any, *args: Any, **facts: Any) -> Entries:
-        *structure, data = current().call(loop, *args)
-        return self._replace(format="csr", structure=tuple(structure), data=data, **facts)
+    def _with_rows(self, loop: Any, *args: Any, is_full: bool = False, **facts: Any) -> Entries:
+        """The room to spare is cut off only here, since a branch copies a slice that it gives."""
+        indptr, indices, data = current().call(loop, *args)
+        if not is_full:
+            count = natural(indptr[-1])
+            indices, data = indices[:count], data[:count]
+        return self._replace(format="csr", structure=(indptr, indices), data=data, **facts)
 
     def transposed(self) -> Entries:
         swapped = self._replace(shape=self.shape[::-1])
@@ -91,10 +97,10 @@ class Entries(NamedTuple):
             return self._triplets() if self.format != "dia" else self.to("csr")._triplets()
         dtype, rows = self.index_dtype, self.shape[0]
         if self.format == "csc":
-            return self._with_rows(loops.transposed, *self.arrays, rows, dtype)
+            return self._with_rows(loops.transposed, *self.arrays, rows, dtype, is_full=True)
         if self.format == "coo":
-            by_row = self._with_rows(loops.grouped, *self.arrays, rows, dtype, is_canonical=False)
-            return by_row.canonical()
+            by_row = current().call(loops.grouped, *self.arrays, rows, dtype)
+            return self._with_rows(loops.canonical, *by_row, is_canonical=True)
         drops = not may_vary(self.data)
         given = (*self.arrays, self.shape, drops, dtype)
         return self._with_rows(loops.diagonals_as_rows, *given, is_canonical=True, is_exact=drops)
@@ -131,9 +137,10 @@ class Entries(NamedTuple):
             second = fit(second, data.shape, "indices and data should have the same size")
             if self.format == "coo":
                 first = fit(first, data.shape, "all index and data arrays must have one length")
-                sums = fresh(build.full((rows, *value.shape[1:]), 0, dtype))
-                np.add.at(sums, fresh(first), (fresh(data) * fresh(value)[fresh(second)].T).T)
-                return sums
+                read = Gather()(value, clamped(second, columns))
+                terms = build.multiply(build.broadcast(data, read.shape, [0]), read)
+                zeros = build.full((rows, *value.shape[1:]), 0, dtype)
+                return fresh(Scatter("add")(zeros, terms, clamped(first, rows)))
             else:
                 major = rows if self.format == "csr" else columns
                 first = fit(first, (major + 1,), "index pointer has invalid length")
@@ -228,4 +235,6 @@ class Entries(NamedTuple):
         if is_span:
             return found
         facts = {"shape": (found.shape[0], length(columns)), "is_canonical": False}
-        return found._with_rows(loops.picked, *found.arrays, columns, self.shape[1], **facts)
+        return found._with_rows(
+            loops.picked, *found.arrays, columns, self.shape[1], is_full=True, **facts
+        )
