@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from numfuse.random._continuous import gumbel, unit
-from numfuse.random._keys import Array, Key, Shape, as_shape, bits, shape_for, split
+from numfuse.random._keys import Array, Key, Shape, as_shape, bits, fold_in, shape_for, split
+
+_SPARSE = 16  # With this many items for each pick, few picks are repeats.
 
 
 def _precision(array: Any) -> Any:
@@ -68,8 +70,29 @@ def categorical(key: Key, logits: ArrayLike, axis: int = -1, shape: Shape | None
     logits = np.moveaxis(np.asarray(logits), axis, -1)
     if not logits.shape[-1]:
         raise ValueError("`logits` has no categories to choose from")
-    sizes = (*shape_for(shape, logits[..., 0]), logits.shape[-1])
-    return np.argmax(logits + gumbel(key, sizes, _precision(logits)), axis=-1)
+    sizes = shape_for(shape, logits[..., 0])
+    if math.prod(sizes) <= math.prod(logits.shape[:-1]):
+        return np.argmax(logits + gumbel(key, (*sizes, logits.shape[-1]), _precision(logits)), -1)
+    # Draws that share their logits share one pass over them.
+    scores = logits.astype(np.float64)
+    top = np.max(scores, -1, keepdims=True)
+    is_top = scores == top  # It may be infinite.
+    totals = np.cumsum(np.exp(np.where(is_top, 0, scores) - np.where(is_top, 0, top)), -1)
+    return _first_reaching(totals, totals[..., -1] * (1 - unit(key, sizes, np.float64)))
+
+
+def _first_reaching(totals: Array, levels: Array) -> Array:
+    """For each level, where its row of running totals first gets that high. The rows broadcast."""
+    size = totals.shape[-1]
+    if totals.ndim == 1:
+        return np.minimum(np.searchsorted(totals, levels), size - 1)
+    starts = np.arange(0, totals.size, size).reshape(totals.shape[:-1])
+    flat, found, span = totals.ravel(), np.zeros(levels.shape, np.intp), size
+    while span > 1:
+        half = span // 2
+        found += half * (flat[starts + found + (half - 1)] < levels)
+        span -= half
+    return found
 
 
 def _population(items: Any, name: str) -> Array:
@@ -113,9 +136,23 @@ def choice(
         chosen = _weighted(key, np.asarray(p, np.float64), size, count, replace)
     elif replace:
         chosen = randint(key, count, 0, max(size, 1), np.int64)
+    elif count * _SPARSE <= size:
+        chosen = _distinct(key, size, count)
     else:
         chosen = permutation(key, size)[:count]
     return np.take(a, chosen.reshape(sizes), axis)
+
+
+def _distinct(key: Key, size: int, count: int) -> Array:
+    """Redraws each pick that repeats an earlier one. That favours no item, so it is uniform."""
+    picks, is_repeat, attempt = np.zeros(count, np.int64), np.ones(count, np.bool_), 0
+    while np.any(is_repeat):
+        fresh = randint(fold_in(key, attempt), count, 0, max(size, 1), np.int64)
+        picks = np.where(is_repeat, fresh, picks)
+        order = np.argsort(picks, kind="stable")
+        is_repeat[order] = np.diff(picks[order], prepend=-1) == 0
+        attempt += 1
+    return picks
 
 
 def _weighted(key: Key, weights: Array, size: int, count: int, replace: bool) -> Array:

@@ -15,19 +15,38 @@ from numfuse.random._keys import Array, Key, Shape, fold_in, shape_for, split
 
 _LARGEST_RATE = 1e9  # Counts then fit in int32, and rounding barely moves the acceptance test.
 _SMALL_RATE = 10
+_FEWEST_GATHERED = 4096
+_MOST_FEW = 56  # At a small rate, more events are far rarer than one uniform draw can tell.
+# Maps a key and an array of parameters to candidates, and which of them it accepts.
+_Proposal = Callable[[Key, Array], tuple[Array, Array]]
 
 
-def _first_accepted(
-    propose: Callable[[Key], tuple[Array, Array]], key: Key, shape: tuple[int, ...]
-) -> Array:
-    """`propose` gives candidates, and which of them it accepts."""
-    draws, is_done, attempt = np.zeros(shape), np.zeros(shape, np.bool_), 0
+def _redrawn(propose: _Proposal, key: Key, parameter: Array) -> Array:
+    draws, is_done, attempt = np.zeros(parameter.shape), np.zeros(parameter.shape, np.bool_), 0
     while not np.all(is_done):
-        candidates, is_accepted = propose(fold_in(key, attempt))
+        candidates, is_accepted = propose(fold_in(key, attempt), parameter)
         draws[...] = np.where(is_done, draws, candidates)
         is_done |= is_accepted
         attempt += 1
     return draws
+
+
+def _first_accepted(propose: _Proposal, key: Key, parameter: Array, rarity: int) -> Array:
+    """At most about one candidate in `rarity` is rejected. Of many, only those are gathered and drawn
+    again. They go in an array of fixed size, which every transform and back end can take."""
+    if parameter.size < _FEWEST_GATHERED:
+        return _redrawn(propose, key, parameter)
+    size, room, attempt = parameter.size, parameter.size // rarity, 0
+    candidates, is_accepted = propose(fold_in(key, attempt), parameter)
+    draws, is_wanting = np.append(candidates, 0), ~is_accepted.ravel()
+    while np.any(is_wanting):
+        attempt += 1
+        ranks, places = np.cumsum(is_wanting), np.full(room + 1, size)
+        places[np.where(is_wanting & (ranks <= room), ranks, 0)] = np.arange(size)
+        gathered = parameter.ravel()[np.minimum(places[1:], size - 1)]
+        draws[places[1:]] = _redrawn(propose, fold_in(key, attempt), gathered)
+        is_wanting = is_wanting & (ranks > room)
+    return draws[:size].reshape(parameter.shape)
 
 
 def _concentration(values: ArrayLike, name: str) -> Array:
@@ -42,17 +61,17 @@ def _log_gamma(key: Key, a: Array) -> Array:
     """Marsaglia and Tsang's method (2000). For a small `a`, only the logarithm is in range."""
     centre = np.where(a < 1, a + 1, a) - 1 / 3
 
-    def propose(key: Key) -> tuple[Array, Array]:
+    def propose(key: Key, centre: Array) -> tuple[Array, Array]:
         keys = split(key)
-        noise = normal(keys[0], a.shape, np.float64)
+        noise = normal(keys[0], centre.shape, np.float64)
         root = 1 + noise / np.sqrt(9 * centre)
         logarithm = 3 * np.log(np.where(root > 0, root, 1))
         limit = noise * noise / 2 + centre * (logarithm - np.expm1(logarithm))
-        return logarithm, (root > 0) & (-exponential(keys[1], a.shape, np.float64) <= limit)
+        return logarithm, (root > 0) & (-exponential(keys[1], centre.shape, np.float64) <= limit)
 
     keys = split(key)
     shrinking = np.where(a < 1, exponential(keys[1], a.shape, np.float64) / a, 0)
-    return _first_accepted(propose, keys[0], a.shape) + np.log(centre) - shrinking
+    return _first_accepted(propose, keys[0], centre, 16) + np.log(centre) - shrinking
 
 
 @_log_gamma.defjvp
@@ -104,12 +123,15 @@ def beta(
 
 
 def _few_events(key: Key, rate: Array) -> Array:
-    """Count arrivals, whose gaps are exponential, up to the time `rate`."""
-    counts, elapsed, arrival = np.zeros(rate.shape), np.zeros(rate.shape), 0
-    while np.any(elapsed < rate):
-        elapsed += exponential(fold_in(key, arrival), rate.shape, np.float64)
-        counts += elapsed < rate
-        arrival += 1
+    """Take the probability of each count in turn from one uniform draw, until none is left."""
+    mass, counts, count = np.exp(-rate), np.zeros(rate.shape), 0
+    left = unit(key, rate.shape, np.float64) - mass
+    while count < _MOST_FEW and np.any(left >= 0):
+        for step in (1, 2, 3, 4, 5, 6, 7, 8):  # These share one pass over the arrays.
+            counts = counts + (left >= 0)
+            mass = mass * (rate * (1 / (count + step)))
+            left = left - mass
+        count += 8
     return counts
 
 
@@ -117,10 +139,9 @@ def _many_events(key: Key, rate: Array) -> Array:
     """Hörmann's transformed rejection (1993), which holds from a rate of 10."""
     from scipy.special import gammaln  # SciPy is slow to import.
 
-    width = 0.931 + 2.53 * np.sqrt(rate)
-    flare, height = 0.02483 * width - 0.059, 1.1239 + 1.1328 / (width - 3.4)
-
-    def propose(key: Key) -> tuple[Array, Array]:
+    def propose(key: Key, rate: Array) -> tuple[Array, Array]:
+        width = 0.931 + 2.53 * np.sqrt(rate)
+        flare, height = 0.02483 * width - 0.059, 1.1239 + 1.1328 / (width - 3.4)
         keys = split(key)
         offset = unit(keys[0], rate.shape, np.float64) - 0.5
         margin = np.maximum(0.5 - np.abs(offset), 1e-100)
@@ -130,7 +151,7 @@ def _many_events(key: Key, rate: Array) -> Array:
         density = counts * np.log(rate) - rate - gammaln(np.maximum(counts, 0) + 1)
         return counts, (counts >= 0) & (level <= density)
 
-    return _first_accepted(propose, key, rate.shape)
+    return _first_accepted(propose, key, rate, 4)
 
 
 def poisson(
@@ -144,7 +165,11 @@ def poisson(
         raise ValueError(f"`lam` must be from 0 to {_LARGEST_RATE:.0e}")
     is_small: Array = rate < _SMALL_RATE
     keys = split(key)
-    few = _few_events(keys[0], np.where(is_small, rate, 0))
-    many = _many_events(keys[1], np.maximum(rate, _SMALL_RATE))
-    counts: Array = np.where(is_small, few, many)
+    counts: Array = np.zeros(rate.shape)
+    if np.any(is_small):
+        counts[...] = _few_events(keys[0], np.where(is_small, rate, 0))
+    if not np.all(is_small):
+        counts[...] = np.where(
+            is_small, counts, _many_events(keys[1], np.maximum(rate, _SMALL_RATE))
+        )
     return counts.astype(dtype)[()]
