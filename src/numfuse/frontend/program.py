@@ -36,6 +36,7 @@ from numfuse.ir.graph import Effect, Graph, Node, Value, building, located
 from numfuse.ir.location import Location
 from numfuse.ir.meshes import Grid
 from numfuse.ir.types import Array, GraphError
+from numfuse.ops.effects.draws import sets_up_stream
 from numfuse.passes.dead_code import remove_dead_code
 from numfuse.passes.runner import is_verifying
 from numfuse.passes.versions import partly_written
@@ -228,8 +229,9 @@ def _capture(call: Invocation, decisions: Decisions, length: int, growth: Growth
             if not is_draft:
                 program.groups = found
                 break
-    if decisions.strict and program.host_calls:
-        name, where, *_ = program.host_calls[0]
+    calls = [c for c in program.host_calls if not (c.is_unavoidable and sets_up_stream(c.name))]
+    if decisions.strict and calls:
+        name, where, *_ = calls[0]
         hint = "take it out of the compiled function, or drop `strict=True`"
         raise CaptureError(
             f"`{name}` would run in Python, which `strict=True` forbids", where, hint
