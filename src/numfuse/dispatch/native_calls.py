@@ -43,7 +43,7 @@ from numfuse.frontend.trace import active
 from numfuse.frontend.values.reconstruction import Run
 from numfuse.frontend.values.texts import CODES
 from numfuse.ir.types import INDEX
-from numfuse.ops.effects import HostCall
+from numfuse.ops.effects import HostCall, draws
 
 _BYPASSED_CALLS = 4096
 _MOST_FRAME_BYTES = 2048  # A smaller workspace lies in the frame of the guard program.
@@ -238,22 +238,28 @@ class _Runner:
         given = [type(self.guards.flat.items[position]) for position in self._objects]
         if not self._objects and not any(site.results for site in calls):
             return code.constant(executable.new_call()), None  # It has no state to keep.
-        if calls == openings and given == [np.random.Generator]:
+        if calls and calls == openings and len(given) == 1:
             if all(len(site.results) == 1 for site in calls):
-                return self._open_generator()
+                return self._open_stream(*given)
         objects = [self.inputs[position] for position in self._objects]
         handler = code.call(executable.new_call, *objects)
         return handler, code.attribute(handler, "held") if openings else None
 
-    def _open_generator(self) -> tuple[Register, Register]:
-        """Find the state of the one `Generator` and take its lock, as its host call would."""
+    def _open_stream(self, cls: type) -> tuple[Register, Register]:
+        """Find the state of the one random stream and take its lock, as its host call would."""
         code, executable, state = self.code, self.executable, self.code.words(1)
-        bits = code.attribute(self.inputs[self._objects[0]], "bit_generator")
-        code.add(opcodes.pointer, code.attribute(bits, "capsule"), state)
+        stream = self.inputs[self._objects[0]]
+        if cls is np.random.Generator:  # This runs no Python.
+            bits = code.attribute(stream, "bit_generator")
+            code.add(opcodes.pointer, code.attribute(bits, "capsule"), state)
+            lock = code.attribute(bits, "lock")
+        else:
+            found = code.call(draws.located, stream)
+            address, lock = (code.call(operator.getitem, found, code.constant(at)) for at in (0, 1))
+            code.add(opcodes.python_int, address, code.keep(OverflowError), state)
         for number, site in enumerate(executable.sites):
             if locking.opens_generator(site):
                 self._answers[number] = code.answer(opcodes.supply, state)
-        lock = code.attribute(bits, "lock")
         held = code.call(list, code.tuple_of([lock]))
         objects = list(executable.objects)
         shared = locking.OneLockCallState(executable.sites, objects, executable.argument_count)

@@ -32,8 +32,10 @@ def _redrawn(propose: _Proposal, key: Key, parameter: Array) -> Array:
 
 
 def _first_accepted(propose: _Proposal, key: Key, parameter: Array, rarity: int) -> Array:
-    """At most about one candidate in `rarity` is rejected. Of many, only those are gathered and drawn
-    again. They go in an array of fixed size, which every transform and back end can take."""
+    """At most about one candidate in `rarity` is rejected. Of many, only those are drawn again.
+
+    They are gathered in an array of fixed size, which every transform and back end can take.
+    """
     if parameter.size < _FEWEST_GATHERED:
         return _redrawn(propose, key, parameter)
     size, room, attempt = parameter.size, parameter.size // rarity, 0

@@ -1,4 +1,4 @@
-"""Holds the locks of the `Generator`s that a running program draws from.
+"""Holds the locks of the random streams that a running program draws from.
 
 NumPy takes a bit generator's lock for each call. That would cost more than a native draw does, so a
 program holds the lock whenever its own code runs. It lets go during each host call, which may wait
@@ -64,7 +64,7 @@ class LockingCallState(CallState):
 
 
 class OneLockCallState(CallState):
-    """Serves all runs that draw from one `Generator` and make no host call.
+    """Serves all runs that draw from one stream and make no host call.
 
     The native dispatcher takes the lock, and binds this as a method to a list that holds it.
     """

@@ -113,17 +113,20 @@ def is_random_as_expected() -> bool:
     return held[:] == [position, *words]
 
 
-def open_stream(stream: Any) -> int:
-    """Its address. Whoever draws from that must hold its lock."""
-    lock: Any
+def located(stream: Any) -> tuple[int, Any]:
+    """Its address and its lock."""
+    if type(stream) is np.random.RandomState:
+        return id(stream) + (legacy_offset() or 0), stream._bit_generator.lock
     if type(stream) is np.random.Generator:
         bits = stream.bit_generator
-        address, lock = int(bits.ctypes.bit_generator.value or 0), bits.lock
-    elif type(stream) is np.random.RandomState:
-        address, lock = id(stream) + (legacy_offset() or 0), stream._bit_generator.lock
-    else:
-        lock = _random_locks.get(stream) or _random_locks.setdefault(stream, _RandomLock(stream))
-        address = ctypes.addressof(lock.record)
+        return int(bits.ctypes.bit_generator.value or 0), bits.lock
+    lock = _random_locks.get(stream) or _random_locks.setdefault(stream, _RandomLock(stream))
+    return ctypes.addressof(lock.record), lock
+
+
+def open_stream(stream: Any) -> int:
+    """Its address. Whoever draws from that must hold its lock."""
+    address, lock = located(stream)
     if locks.get(address) is not lock:
         locks[address] = lock
     return address
