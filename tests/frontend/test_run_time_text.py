@@ -180,3 +180,14 @@ def test_lines_and_parts():
         return a.splitlines(), a.splitlines(True), a.rpartition("\r"), a.translate(table)
 
     agrees(cut, [(a,) for a in ("a\r\nb\n\nc\r", "", "é\u2028\r\r\n", "ab\n" * 300, "\0\n" * 300)])
+
+
+@pytest.mark.thorough
+def test_a_long_list_of_words_is_data():
+    def ranked(words):
+        mirrored = [at for at, word in enumerate(words) if word == word[::-1]]
+        by_size = sorted(words, key=lambda word: (-len(word), word[:1]), reverse=True)
+        return mirrored, sorted(words), by_size, words[len(mirrored)]
+
+    pairs = [a[: at % 4] + b for at, (a, b) in enumerate(itertools.product(WORDS * 4, PARTS))]
+    agrees(ranked, [(pairs,), (pairs[::-2],)])

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numfuse.frontend.values.texts import encoded
 from numfuse.ir.types import BOOL, INDEX, Array
 
 _NUMBERS = frozenset({int, float, bool, *(np.dtype(code).type for code in "?bhilBHILfd")})
@@ -66,6 +67,9 @@ class Conversion:
             self.columns += is_float, np.fromiter(items, float, count), ints
             return IntsAndFloats()
         cls = kinds.pop()
+        if not kinds and (cls is str or cls is bytes):  # Their lengths, then all their codes.
+            self.columns += np.fromiter(map(len, items), INDEX, count), encoded(cls().join(items))
+            return cls
         if kinds or depth > _DEEPEST or not (cls in _NUMBERS or cls is list or cls is tuple):
             raise _Unconvertible
         if cls in _NUMBERS:

@@ -34,7 +34,8 @@ from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Number, Numbers
 from numfuse.frontend.values.reconstruction import Applied, Constant, Input, Rebuild
 from numfuse.frontend.values.representations import Form, InputSite, Pooled, Representation
-from numfuse.frontend.values.tracers import python_int
+from numfuse.frontend.values.texts import CODES, Letters
+from numfuse.frontend.values.tracers import fresh, python_int
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR, TAG, ArrayType, DType
@@ -63,6 +64,7 @@ class PassedList:
         self.position, self.source, self.site = position, source, site
         self.pools: list[ListPool] = []
         self._site, self._need, self._parameter = site_of(site), need, parameter
+        self._flats: dict[Value, Value] = {}  # By a column of texts' sizes, their codes.
         self._numbers, self._levels = itertools.count(), itertools.count()
 
     def load(self, schema: Schema) -> GrowingList:
@@ -91,6 +93,13 @@ class PassedList:
     def _read(self, schema: Schema, count: Dim) -> tuple[AbstractValue, list[Value]]:
         """The abstract value of so many items, and a column for each of its phis."""
         match schema:
+            case type() if schema is str or schema is bytes:
+                sizes = self._column(count, INDEX)
+                total = self._size(ColumnLength(self.source, number := next(self._numbers)))
+                flat = ArrayType((total,), CODES[schema])
+                self._flats[sizes] = self._parameter(flat, Column(self.source, number))
+                current().decisions.has_texts = True
+                return Letters(schema, False), [sizes, _starts(sizes)]
             case type():
                 number = Number(np.dtype(schema), schema in (int, float, bool))
                 return number, [self._column(count, number.dtype)]
@@ -119,7 +128,7 @@ class PassedList:
         if pooled in trace.pools:  # Its first rows are taken.
             raise pooled.give_up(self._need)
         pool = ListPool.of(pooled)
-        starts = build.apply("subtract", Accumulate("add", 0)(lengths), lengths)
+        starts = _starts(lengths)
         for part, column in ((pool.starts, starts), (pool.lengths, lengths), (pool.rooms, lengths)):
             self._fill(part, part.representation.item, [column], count)
         self._fill(pool.cells, abstract, columns, total)
@@ -135,6 +144,7 @@ class PassedList:
             return
         given = GrowingList(Representation(Form.DYNAMIC, self._need, abstract), list)
         given.replace_columns(columns)
+        given.flats = tuple(fresh(self._flats[one]) for one in columns if one in self._flats)
         given.length = python_int(count)
         if target.representation.item != abstract:
             given = current().call(loops.extend, GrowingList(target.representation, list), given)
@@ -145,6 +155,10 @@ class PassedList:
         if not all(map(operator.is_, self.stand_in.state(), self._first_state)):
             items = self.stand_in.deconstruct(deconstructor)
             yield Applied(operator.setitem, [Input(self.position), Constant(slice(None)), items])
+
+
+def _starts(lengths: Value) -> Value:
+    return build.apply("subtract", Accumulate("add", 0)(lengths), lengths)
 
 
 def _rows_of(conversion: Any, level: int) -> list[Any]:

@@ -51,6 +51,7 @@ from numfuse.ops import build
 from numfuse.ops.control import FOREVER
 
 MOST_UNROLLED = 4096
+_FEW_TEXTS = 2  # Run-time ones, each of which needs its own copy of a loop's body.
 _FEW = 16  # A comprehension, or the like, is unrolled if that makes no more copies of its body.
 
 
@@ -253,10 +254,13 @@ def _dynamic_list(dynamic: ListStorage) -> Indexed:
 
 
 def is_large_input(items: Any, by_index: bool) -> bool:
-    """Whether this is a list of lists that is passed in, with too many numbers to follow apart."""
+    """Whether this is a list of lists or of texts that is passed in, too large to follow apart."""
     if type(items) is not list or not all(type(site) is InputSite for site in sites_of(items)):
         return False
-    if not sites_of(items) or set(map(type, read_whole(items))) != {list}:
+    kinds = set(map(type, read_whole(items))) if sites_of(items) else set()
+    if kinds in ({str}, {bytes}, {Text}, {str, Text}) and current().decisions.allows_texts:
+        return len(items) > (_FEW_TEXTS if Text in kinds else SHORT_LOOP)
+    if kinds != {list}:
         return False
     return len(items) > _FEW or (by_index and sum(map(len, items)) > SHORT_LOOP)
 

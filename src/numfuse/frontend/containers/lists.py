@@ -14,11 +14,14 @@ from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.host.expectations import ExpectedArray
+from numfuse.frontend.polyfills import loops
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import slices
+from numfuse.frontend.values.abstract_values import AbstractValue, Tree
 from numfuse.frontend.values.convert import as_index, require, traced, truth
 from numfuse.frontend.values.mixed import Number, Numbers, converted, promoted_dtype, types_of
 from numfuse.frontend.values.storage import refuse_if
+from numfuse.frontend.values.texts import Letters
 from numfuse.frontend.values.tracers import TracedScalar, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
@@ -125,10 +128,21 @@ def _as_array(keys: Any) -> Any:
     return traced([TracedScalar(converted(key, dtype)) for key in keys])
 
 
+def _has_total_order(abstract: AbstractValue) -> bool:
+    """Then every stable sort gives Python's order, which is not so with a NaN."""
+    if isinstance(abstract, Tree):
+        return abstract.layout.cls is tuple and all(map(_has_total_order, abstract.children))
+    is_integer = isinstance(abstract, Number) and abstract.dtype.kind in "biu"
+    return is_integer or isinstance(abstract, Letters)
+
+
 def sorting_order(keys: Any, reverse: Any) -> Any:
     """The indexes that put these keys in the order that `sorted` gives."""
     count = as_index(current().call(len, keys))
     array = _as_array(keys) if type(reverse) is bool else None
+    if array is None and type(reverse) is bool and isinstance(keys, ListStorage):
+        if _has_total_order(keys.representation.item):
+            return current().call(loops.merged_order, keys, reverse)
     if array is None:
         return call_host(
             "sorted",

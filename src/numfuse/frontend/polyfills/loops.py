@@ -91,6 +91,26 @@ def precedes(left: Sequence[Any], right: Sequence[Any], compare: Callable[..., A
     return compare(len(left), len(right))
 
 
+def merged_order(keys: Sequence[Any], reverse: bool) -> Any:
+    """The indexes that sort keys which have a total order, by a stable merge sort."""
+    count, width = len(keys), 1
+    order = np.arange(count)
+    while width < count:
+        runs = order.copy()
+        for start in range(0, count, 2 * width):
+            left, middle = start, min(start + width, count)
+            right, stop = middle, min(middle + width, count)
+            for at in range(start, stop):
+                is_right = left == middle
+                if left < middle and right < stop:
+                    early, late = keys[runs[left]], keys[runs[right]]
+                    is_right = early < late if reverse else late < early
+                order[at] = runs[right if is_right else left]
+                left, right = left + (not is_right), right + is_right
+        width *= 2
+    return order
+
+
 def repeated(items: Items, times: int) -> Iterator[Any]:
     for _ in range(times):
         yield from items

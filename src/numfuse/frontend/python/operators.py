@@ -356,13 +356,13 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
     index, length = as_index(key), len(sequence)
     if isinstance(index, int) or not length:
         return sequence[index if isinstance(index, int) else 0]
+    if iteration.is_large_input(sequence, by_index=True):
+        _make_dynamic(sequence, ())
     is_text = isinstance(sequence[0], str) and is_cheap(key.value, heeds_size=False)
     if type(sequence) is str and not is_text:
         return iteration.table_item(sequence, python_int(index), is_picked=True)
     if iteration.is_table(sequence) and not is_text:
         return iteration.table_item(sequence, python_int(index))
-    if iteration.is_large_input(sequence, by_index=True):
-        _make_dynamic(sequence, ())
     if is_cheap(key.value, heeds_size=False):
         return DECLINED
     if length > _MOST_CASES or all(isinstance(item, structures.Reference) for item in sequence):

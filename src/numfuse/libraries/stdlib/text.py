@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.containers.deferred_text import Deferred, Picked
+from numfuse.frontend.containers.iteration import is_large_input
 from numfuse.frontend.control import regions
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.python.operators import type_of
@@ -26,6 +27,7 @@ from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import structures, texts
 from numfuse.frontend.values.convert import as_index, python_scalar, require
 from numfuse.frontend.values.lowerings import DECLINED, RULES
+from numfuse.frontend.values.representations import to_dynamic
 from numfuse.frontend.values.slices import from_start, sliced
 from numfuse.frontend.values.specialisation import is_cheap
 from numfuse.frontend.values.texts import Text, as_text, kind_of_text
@@ -253,6 +255,10 @@ def _is_choice_of_texts(item: Any) -> bool:
     return type(item) is Choice and all(type(one) is str for one in item.options)
 
 
+def _is_consumer(function: Any) -> bool:
+    return type(function) in (type, BuiltinMethodType) and function in _CONSUMERS
+
+
 def _is_described(item: Any) -> bool:
     return isinstance(item, Deferred) and kind_of_text(item) is not None
 
@@ -305,8 +311,12 @@ def call_on_text(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if function is not print and current().decisions.has_texts:
         texts.note_use(_leaves([*args, *kwargs.values()], tuple))
     lower, operands = _lowering(function, args)
+    if function is sorted or lower is METHODS["join"] or _is_consumer(function):
+        for item in args:
+            if type(item) is list and is_large_input(item, False) and kind_of_text(item[0]):
+                to_dynamic(item, refuse("a loop runs over this list of texts", "use an array"), ())
     if lower is None:
-        if type(function) in (type, BuiltinMethodType) and function in _CONSUMERS:
+        if _is_consumer(function):
             if any(map(_is_described, args)):
                 given = (as_text(one) if _is_described(one) else one for one in args)
                 return current().call(function, *given, **kwargs)
