@@ -151,7 +151,7 @@ def _capture_with_texts(call: Invocation, first: Decisions, growth: Growth) -> P
         first, allows_texts=False, fallbacks={}, log=[], dear_calls=dict(first.dear_calls)
     )
     try:
-        program = _capture_either_way(call, first, growth, len(call.flat.items))
+        program = _capture_either_way(call, first, growth, length)
         if not (first.has_texts and _is_ill_served(program)):
             return program
     except Exception as error:
@@ -160,7 +160,7 @@ def _capture_with_texts(call: Invocation, first: Decisions, growth: Growth) -> P
     call.flat.truncate(length)
     call.budget.wasted, call.budget.steps = spent
     try:
-        return _capture_either_way(call, second, growth)
+        return _capture_either_way(call, second, growth, length)
     finally:
         second.let_go_of_frames()
 
