@@ -42,7 +42,7 @@ from numfuse.ir.location import Location
 from numfuse.ir.types import Array
 from numfuse.ops.control import FOREVER, Loop
 from numfuse.ops.effects import HostCall
-from numfuse.ops.effects.draws import OPENING, Draw
+from numfuse.ops.effects.draws import OPENING, Draw, sets_up_stream
 from numfuse.reports.trips import Known
 
 # What compiling saves for each. A function is one such as `np.exp`.
@@ -76,10 +76,10 @@ class TooSmall(CaptureError):
     """Entering this code would cost more than it saves."""
 
 
-def _calls_python(node: Node, runs: float) -> bool:
+def _calls_python(node: Node, runs: float, opens_natively: bool) -> bool:
     if not isinstance(node.op, HostCall) or isinstance(node.op, Draw):
         return False
-    return node.op.name != OPENING or runs > 1
+    return node.op.name != OPENING or runs > 1 or not opens_natively
 
 
 def _use(node: Node) -> HostUse | None:
@@ -109,6 +109,8 @@ class _Estimate:
         self._trips = trips if _LISTS.isdisjoint(map(type, program.fetchers)) else _FEW_TRIPS
         self._outputs = {call.name for call in program.host_calls if call.is_output}
         self._solvers = {call.name for call in program.host_calls if call.callbacks}
+        is_alone = sum(type(fetch) is Boxed for fetch in program.fetchers) == 1
+        self._opens_natively = is_alone and all(one.name == OPENING for one in program.host_calls)
         self._dear = program.decisions.dear_calls
         explicit = {call.name for call in program.host_calls if call.is_explicit}
         self._rare = self._outputs | self._solvers | explicit
@@ -125,7 +127,7 @@ class _Estimate:
                 self.saved += runs * _DRAW
             elif (use := _use(node)) and use.callbacks:
                 self._add_solver(node, use, runs)
-            elif _calls_python(node, runs):
+            elif _calls_python(node, runs, self._opens_natively):
                 self.host_calls[node.op.title, node.location] += runs * _host_cost(node)  # type: ignore[assignment]
             elif not node.regions:
                 saving = self._saving(node)
@@ -175,7 +177,8 @@ class _Estimate:
     def check(self) -> None:
         if self.host_calls and self.host_calls.total() > self.saved:
             (((name, where), _),) = self.host_calls.most_common(1)
-            kind: type[CaptureError] = Intended if name in self._solvers else CaptureError
+            is_expected = name in self._solvers or sets_up_stream(name)
+            kind: type[CaptureError] = Intended if is_expected else CaptureError
             kind = OutputOnly if name in self._outputs else kind
             message = f"calling `{name}` from compiled code would cost more than compiling saves"
             hint = "call it less often, or once for a whole array"

@@ -15,6 +15,7 @@ import fractions
 import functools
 import math
 import pathlib
+import random
 import re
 import types
 import weakref
@@ -89,6 +90,9 @@ def unwrapped(wrapper: Wrapper) -> Any:
     return wrapper._function
 
 
+_GLOBAL_STREAMS = (vars(np.random.mtrand)["_rand"], vars(random)["_inst"])
+
+
 class Kind(enum.Enum):
     ARRAY = enum.auto()
     SCALAR = enum.auto()
@@ -109,8 +113,7 @@ def is_static(item: object) -> bool:
         return not is_users(item)
     if isinstance(item, types.BuiltinMethodType | types.MethodType):
         owner = item.__self__
-        is_global_generator = owner is getattr(np.random.rand, "__self__", None)
-        return is_global_generator or (
+        return any(owner is stream for stream in _GLOBAL_STREAMS) or (
             is_static(owner) and not is_users(getattr(item, "__func__", 0))
         )
     return isinstance(item, _IMMUTABLE) or type(item).__name__ in _FUNCTION_CLASSES

@@ -25,7 +25,7 @@ from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
 from numfuse.libraries.numpy.operands import FLOAT64
 from numfuse.libraries.numpy.random.parameters import array_of
-from numfuse.libraries.numpy.random.streams import METHODS, Stream, lowers
+from numfuse.libraries.numpy.random.streams import METHODS, Stream, handle_functions, lowers
 from numfuse.ops import build, slopes
 from numfuse.ops.elementwise import Elementwise
 
@@ -134,5 +134,6 @@ def _choices(
     return _polyfilled(polyfills.choices, stream, population, *vectors, count, _few(k))
 
 
+handle_functions(random, "_inst")
 for _name in filter(vars(random.Random).__contains__, _FROM_SOURCE.split()):
     METHODS[random.Random, _name] = functools.partial(_captured, getattr(random.Random, _name))

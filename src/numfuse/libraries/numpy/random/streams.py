@@ -6,6 +6,7 @@ import functools
 import inspect
 import random
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -127,14 +128,19 @@ def _drawn(stream: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
         return DECLINED
 
 
-def _from_global(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    source, key = Global(vars(np.random.mtrand), "_rand"), (id(np.random.mtrand), "_rand")
-    return _drawn(session().inputs.root(key, source, "np.random"), name, args, kwargs)
+def _from_global(module: ModuleType, held: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    stream = session().inputs.root((id(module), held), Global(vars(module), held), module.__name__)
+    return _drawn(stream, name, args, kwargs)
+
+
+def handle_functions(module: ModuleType, held: str) -> None:
+    """Those of a module that are methods of the stream that it has under the name `held`."""
+    for name in module.__all__:
+        if getattr(function := getattr(module, name), "__self__", None) is vars(module)[held]:
+            HANDLERS[function] = functools.partial(_from_global, module, held, name)
 
 
 RULES.call_method = lambda method, args, kwargs: _drawn(method.receiver, method.name, args, kwargs)
 RULES.note_host_result = _open_where_made
-for _name in filter(vars(LEGACY).__contains__, set(np.random.mtrand.__all__) - {"seed"}):
-    HANDLERS[getattr(np.random.mtrand, _name)] = functools.partial(_from_global, _name)
-for _alias in (np.random.sample, np.random.ranf):
-    HANDLERS[_alias] = functools.partial(_from_global, "random_sample")
+handle_functions(np.random.mtrand, "_rand")
+HANDLERS[np.random.sample] = HANDLERS[np.random.ranf] = HANDLERS[np.random.random_sample]
