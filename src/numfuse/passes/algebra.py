@@ -35,6 +35,8 @@ def simplify_elementwise(out: Emitter, op: Elementwise, *operands: Value) -> Val
         return out.apply(_MIRRORED[name], *reversed(operands))
     if kind == "b" and name in _ON_BOOLS:
         return out.apply(_ON_BOOLS[name], *operands)
+    if len(operands) > 2:
+        return None
     left, right = operands
     if left is right and (same := _with_itself(out, name, left)):
         return same

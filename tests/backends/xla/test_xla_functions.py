@@ -46,6 +46,8 @@ def calls(dtype):
                 yield name, function.nin
         elif name.endswith("overflows"):
             yield from [(name, 2)] * (dtype == np.int64)
+        elif name in ("multiply_high", "divide_wide"):
+            yield from [(name, 2 + (name == "divide_wide"))] * (dtype == np.uint64)
         elif name == "power":
             yield from [(name, 2)] * (dtype.kind != "b")
         elif name == "complex":

@@ -16,13 +16,14 @@ from numfuse.frontend.values.specialisation import prefer_static
 from numfuse.frontend.values.storage import retype
 from numfuse.frontend.values.structures import Standin, map_nested, nested, read_whole
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, Tracer, fresh
+from numfuse.frontend.values.wide_ints import BEYOND_64_BITS as BEYOND_64_BITS
+from numfuse.frontend.values.wide_ints import Unchecked, Wide
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, DTYPES, INDEX, INDEX_SCALAR, ArrayType, DType
 from numfuse.ops import build
 
-BEYOND_64_BITS = "a Python int in compiled code does not fit in 64 bits"
 PYTHON_NUMBERS = (bool, int, float, complex)
 _NUMBER_TYPES = frozenset(PYTHON_NUMBERS)
 
@@ -166,6 +167,8 @@ def value_of(item: Any, dtype: DType | None = None) -> Value:
         return assemble(item, dtype)
     if not isinstance(item, Tracer | Standin):
         return build.constant(item, dtype)
+    if isinstance(item, Wide | Unchecked) and (exact := item.converted(dtype)) is not None:
+        return exact
     found = traced(item)
     value = found.value
     if found.is_python and value.dtype.kind == "c" and dtype.kind not in "cb":

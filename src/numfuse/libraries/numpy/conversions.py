@@ -17,6 +17,7 @@ from numfuse.frontend.values.convert import (
     traced,
     value_of,
 )
+from numfuse.frontend.values.limbs import Integer
 from numfuse.frontend.values.lowerings import (
     Unlowered,
     attribute,
@@ -25,6 +26,7 @@ from numfuse.frontend.values.lowerings import (
     method,
 )
 from numfuse.frontend.values.tracers import Traced, TracedArray
+from numfuse.frontend.values.wide_ints import Unchecked, Wide, holding
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, DTYPES, INDEX, DType, kind_of
@@ -63,6 +65,9 @@ def whole_number(value: Value) -> Value:
 
 def python_number(value: Value) -> Any:
     """As `.item()`."""
+    if value.dtype == UINT64:
+        known = build.known(value)
+        return holding(Integer.of(value)) if known is None else known.item()
     if value.dtype.kind in "iu":
         return python_scalar(whole_number(value))
     widest = {"b": BOOL, "f": FLOAT64, "c": COMPLEX128}[kind_of(value.dtype)]
@@ -75,10 +80,19 @@ def _bool(item: Any, /) -> Any:
         "The truth value of an array with no element or more than one is ambiguous. "
         "Use a.any() or a.all()"
     )
+    if isinstance(item, Wide):
+        return python_scalar(value_of(item, BOOL))
     value = only_element(item, ValueError, message)
     if value.dtype == INDEX and item.is_python and dims.nonnegative(value.dim - 1):
         return True
     return python_scalar(build.cast(value, BOOL))
+
+
+def _as_int(item: Any) -> Any:
+    if isinstance(item, Wide | Unchecked):
+        return item
+    value = only_element(item)
+    return python_number(value) if value.dtype == UINT64 else python_scalar(whole_number(value))
 
 
 @implements(int)
@@ -86,18 +100,20 @@ def _int(item: Any, /, base: Any = None) -> Any:
     if base is not None:
         raise Unlowered
     int(example(item))
-    return python_scalar(whole_number(only_element(item)))
+    return _as_int(item)
 
 
 @implements(operator.index)
 def _index(item: Any, /) -> Any:
     operator.index(example(item))
-    return python_scalar(whole_number(only_element(item)))
+    return _as_int(item)
 
 
 @implements(float)
 def _float(item: Any, /) -> Any:
     float(example(item))
+    if isinstance(item, Wide | Unchecked):
+        return python_scalar(value_of(item, FLOAT64))
     return python_scalar(build.cast(only_element(item), FLOAT64))
 
 
@@ -197,11 +213,19 @@ def _is_integer(number: Traced, /) -> Any:
 
 @method("bit_length")
 def _bit_length(number: Traced, /) -> Any:
+    if isinstance(number, Wide):
+        length = build.dim_value(0)
+        for at, limb in enumerate(abs(number.number).limbs):
+            length = select(apply("equal", limb, 0), length, add(build.bit_length(limb), 64 * at))
+        return python_scalar(length)
     return python_scalar(build.bit_length(apply("absolute", whole_number(number.value))))
 
 
 @method("bit_count")
 def _bit_count(number: Traced, /) -> Any:
+    if isinstance(number, Wide):
+        counts = (whole_number(apply("bitwise_count", limb)) for limb in abs(number.number).limbs)
+        return python_scalar(functools.reduce(add, counts))
     value = whole_number(number.value) if number.dtype == BOOL else number.value
     return python_scalar(whole_number(apply("bitwise_count", value)))
 

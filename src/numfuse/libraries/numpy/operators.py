@@ -20,9 +20,9 @@ from numfuse.frontend.values.convert import (
 from numfuse.frontend.values.lowerings import Unlowered, implements
 from numfuse.frontend.values.tracers import Traced, TracedArray
 from numfuse.ir.types import BOOL, INDEX
-from numfuse.libraries.numpy import formulas, python_ints
+from numfuse.libraries.numpy import formulas, wide_arithmetic
 from numfuse.libraries.numpy.operands import COMPLEX128, FLOAT64, dtype_of, example, operand, static
-from numfuse.libraries.numpy.python_numbers import as_python, calculate
+from numfuse.libraries.numpy.python_numbers import calculate
 from numfuse.libraries.numpy.ufuncs import apply_ufunc
 from numfuse.ops import build
 
@@ -140,7 +140,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     operands = (base, exp, mod)
     if not all(is_python_number(item) and dtype_of(item).kind in "bi" for item in operands):
         raise Unlowered
-    return python_scalar(python_ints.modular_power(*(as_python(item, INDEX) for item in operands)))
+    return wide_arithmetic.modular_power(*operands)
 
 
 @implements(operator.contains)

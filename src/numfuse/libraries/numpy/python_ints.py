@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 
 from numfuse.frontend.values.convert import BEYOND_64_BITS, require
 from numfuse.frontend.values.storage import refuse_if
+from numfuse.frontend.values.wide_ints import LARGEST as LARGEST
+from numfuse.frontend.values.wide_ints import SMALLEST as SMALLEST
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
-from numfuse.libraries.numpy.operands import FLOAT64, UINT64, folded
+from numfuse.libraries.numpy.operands import FLOAT64, folded
 from numfuse.ops import build
-from numfuse.ops.build import apply, repeat, select
+from numfuse.ops.build import apply
 
-SMALLEST, LARGEST = -(2**63), 2**63 - 1
 _EXACT: dict[str, Callable[[Dim, Dim], Dim]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -137,39 +138,3 @@ def power(base: Value, exponent: Value) -> Value:
     error = apply("absolute", build.subtract(estimate, build.cast(result, FLOAT64)))
     require_fits(apply("less", error, 2.0**62))
     return result
-
-
-def _by_doubling(
-    combine: Callable[[Value, Value], Value], neutral: Value, item: Value, times: Value
-) -> Value:
-    """`item` combined with itself `times` times, in a step for each bit."""
-
-    def step(bit: Value, total: Value, doubled: Value) -> list[Value]:
-        is_set = apply("bitwise_and", apply("right_shift", times, build.cast(bit, UINT64)), 1)
-        total = select(apply("equal", is_set, 1), combine(total, doubled), total)
-        return [total, combine(doubled, doubled)]
-
-    return repeat(build.bit_length(times).dim, [neutral, item], step)[0]
-
-
-def modular_power(base: Value, exponent: Value, modulus: Value) -> Value:
-    require_nonzero(modulus, ValueError, "pow() 3rd argument cannot be 0")
-    if not dims.nonnegative(exponent.dim):
-        message = "`pow` with a modulus and a negative exponent is not supported"
-        refuse_if(folded("less", exponent, 0), message, "use `nf.host_call`")
-    size = absolute(modulus)
-    unsigned, is_small = build.cast(size, UINT64), folded("less_equal", size, 2**32)
-
-    def add(a: Value, b: Value) -> Value:
-        return apply("remainder", build.add(a, b), unsigned)
-
-    def multiply(a: Value, b: Value) -> Value:
-        return build.branch(
-            is_small,
-            lambda: [apply("remainder", build.multiply(a, b), unsigned)],
-            lambda: [_by_doubling(add, build.constant(0, UINT64), a, b)],
-        )[0]
-
-    start = build.cast(apply("remainder", base, size), UINT64)
-    result = _by_doubling(multiply, build.constant(1, UINT64), start, build.cast(exponent, UINT64))
-    return remainder(build.cast(result, INDEX), modulus)

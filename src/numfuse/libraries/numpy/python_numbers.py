@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.values.convert import python_scalar, require, value_of
-from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import Traced
+from numfuse.frontend.values.wide_ints import Unchecked, Wide
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, INDEX, DType
-from numfuse.libraries.numpy import formulas, python_complex, python_ints
+from numfuse.libraries.numpy import formulas, python_complex, python_ints, wide_arithmetic
 from numfuse.libraries.numpy.operands import COMPLEX128, FLOAT64, dtype_of, example, folded
-from numfuse.libraries.numpy.python_ints import LARGEST, SMALLEST, is_within, require_nonzero
+from numfuse.libraries.numpy.python_ints import is_within, require_nonzero
+from numfuse.libraries.numpy.wide_arithmetic import is_huge
 from numfuse.ops import build
 from numfuse.ops.build import apply, select
 
@@ -29,10 +30,7 @@ _EXACT_IN_FLOAT = 2**53
 
 def as_python(item: Any, dtype: DType) -> Value:
     """A number, converted to the dtype that holds one of Python's types."""
-    value = value_of(item, dtype)
-    if dtype == INDEX and isinstance(item, Traced) and item.dtype == BOOL:
-        return python_ints.bounded(value, 0, 1)
-    return value
+    return wide_arithmetic.int64_of(item) if dtype == INDEX else value_of(item, dtype)
 
 
 def forbid(fault: Value, kind: type[Exception], message: str) -> None:
@@ -51,9 +49,13 @@ def _dividing(name: str, left: Value, right: Value) -> Value:
     return apply(name, left, right)
 
 
-def _true_divide_ints(left: Value, right: Value) -> Value:
-    require_nonzero(right, ZeroDivisionError, "division by zero")
-    return build.divide(build.cast(left, FLOAT64), build.cast(right, FLOAT64))
+def _true_divide_ints(left: Any, right: Any) -> Any:
+    if isinstance(right, Wide | Unchecked) or is_huge(right):
+        divisor = value_of(right, FLOAT64)
+    else:
+        divisor = as_python(right, INDEX)
+    require_nonzero(divisor, ZeroDivisionError, "division by zero")
+    return python_scalar(build.divide(value_of(left, FLOAT64), build.cast(divisor, FLOAT64)))
 
 
 def is_fraction(value: Value) -> Value:
@@ -120,7 +122,6 @@ _ARITHMETIC: dict[DType, _Table] = {
         "add": functools.partial(python_ints.checked, "add"),
         "subtract": functools.partial(python_ints.checked, "subtract"),
         "multiply": functools.partial(python_ints.checked, "multiply"),
-        "divide": _true_divide_ints,
         "floor_divide": python_ints.floor_divide,
         "remainder": python_ints.remainder,
         "power": python_ints.power,
@@ -148,15 +149,13 @@ _ARITHMETIC: dict[DType, _Table] = {
 }
 
 
-def _is_huge(item: Any) -> bool:
-    return type(item) is int and not SMALLEST <= item <= LARGEST
-
-
 def _compare_ints(name: str, left: Any, right: Any) -> Any:
     def outcome(a: int, b: int) -> bool:
         return bool(getattr(np, name)(a, b))
 
-    if _is_huge(left) or _is_huge(right):
+    if Wide in (type(left), type(right)):
+        return wide_arithmetic.compare(name, left, right)
+    if is_huge(left) or is_huge(right):
         return outcome(example(left), example(right))
     a, b = as_python(left, INDEX), as_python(right, INDEX)
     excess = a.dim - b.dim
@@ -201,24 +200,14 @@ def _compare(name: str, dtype: DType, left: Any, right: Any) -> Any:
     return python_scalar(apply(name, value_of(left, dtype), value_of(right, dtype)))
 
 
-def _with_huge_constant(function: Callable[..., Any], left: Any, right: Any) -> Any:
-    """The usual ways to imitate unsigned 64-bit arithmetic, and to scale it to a fraction."""
-    if function is operator.truediv:
-        return calculate(
-            function, "divide", *(float(x) if _is_huge(x) else x for x in (left, right))
-        )
-    keeps_all = (operator.and_, 2**64 - 1), (operator.mod, 2**64), (operator.mod, 2**63)
-    if not _is_huge(right) or (function, right) not in keeps_all:
-        raise Unlowered
-    value = as_python(left, INDEX)
-    if right != 2**63:
-        python_ints.require_fits(build.at_most(0, value.dim))
-    return python_scalar(python_ints.bitwise_and(value, build.dim_value(LARGEST)))
+def _simplest(item: Any) -> Any:
+    is_plain = isinstance(item, Traced) and not isinstance(item, Wide | Unchecked)
+    return python_scalar(item.value) if is_plain else item
 
 
 def calculate(function: Callable[..., Any], name: str, *operands: Any) -> Any:
     """Apply the operator `function`, whose ufunc is called `name`."""
-    operands = tuple(python_scalar(x.value) if isinstance(x, Traced) else x for x in operands)
+    operands = tuple(map(_simplest, operands))
     if not any(isinstance(item, Traced) for item in operands):
         return function(*operands)
     dtype = max(map(dtype_of, operands), key=_WIDTHS.index)
@@ -227,15 +216,17 @@ def calculate(function: Callable[..., Any], name: str, *operands: Any) -> Any:
         return quotient, calculate(operator.mod, "remainder", *operands)
     if dtype == BOOL and name not in _ARITHMETIC[BOOL]:
         dtype = INDEX
-    if name == "power" and dtype == INDEX and not _is_huge(operands[1]):
+    if name == "power" and dtype == INDEX and not is_huge(operands[1]):
         dtype = FLOAT64 if dims.nonnegative(-1 - as_python(operands[1], INDEX).dim) else INDEX
     if name in formulas.COMPARISONS and (dtype != COMPLEX128 or name in ("equal", "not_equal")):
         return _compare(name, dtype, *operands)
     if dtype == COMPLEX128 and name in python_complex.OPERATORS:
         values = (as_python(x, dtype if dtype_of(x) == dtype else FLOAT64) for x in operands)
         return python_scalar(python_complex.operate(name, *values))
+    if dtype == INDEX and name == "divide":
+        return _true_divide_ints(*operands)
     if name not in _ARITHMETIC[dtype]:
         return function(*map(example, operands))  # Raises Python's own TypeError.
-    if dtype == INDEX and any(map(_is_huge, operands)):
-        return _with_huge_constant(function, *operands)
+    if dtype == INDEX:
+        return wide_arithmetic.operate(name, _ARITHMETIC[INDEX], operands)
     return python_scalar(_ARITHMETIC[dtype][name](*(as_python(x, dtype) for x in operands)))

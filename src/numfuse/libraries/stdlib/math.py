@@ -15,6 +15,7 @@ import numpy as np
 from numfuse.frontend.values.convert import python_scalar, value_of
 from numfuse.frontend.values.lowerings import Unlowered, implements
 from numfuse.frontend.values.tracers import Traced
+from numfuse.frontend.values.wide_ints import Unchecked, Wide
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, DType, kind_of
 from numfuse.libraries.numpy import formulas, python_ints
@@ -28,6 +29,7 @@ from numfuse.libraries.numpy.python_numbers import (
 )
 from numfuse.libraries.numpy.reductions import product, reduced
 from numfuse.libraries.numpy.special_functions import series
+from numfuse.libraries.numpy.wide_arithmetic import deferring
 from numfuse.ops import build
 from numfuse.ops.build import add, apply, divide, multiply, repeat, select, subtract
 from numfuse.ops.elementwise.special import digamma
@@ -35,7 +37,7 @@ from numfuse.ops.indexing import Gather
 from numfuse.ops.slopes import differentiated_as, with_slopes
 
 _Formula = Callable[..., Any]
-_LARGEST_FACTORIAL = 20
+_LARGEST_FACTORIAL, _LARGEST_FINITE_FACTORIAL = 20, 170
 # Stirling's series for log gamma, in 1 / x**2: the Bernoulli number B(2k) over 2k (2k - 1).
 _STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
 _STIRLING_FROM = 12
@@ -43,7 +45,7 @@ _EXACT_FACTORIALS = 23
 
 
 def _argument(item: Any, dtype: DType) -> Value:
-    if not isinstance(item, Traced):
+    if isinstance(item, Wide | Unchecked) or not isinstance(item, Traced):
         return value_of(item, dtype)
     value = only_element(item)
     return whole_number(value) if dtype == INDEX else build.cast(value, dtype)
@@ -292,12 +294,20 @@ def _isqrt(n: Value) -> Value:
     return subtract(build.cast(root, INDEX), build.cast(is_over, INDEX))
 
 
-@_lowers(math.factorial, INDEX)
-def _factorial(n: Value) -> Value:
+@implements(math.factorial)
+def _factorial(item: Any, /) -> Any:
+    """One that is only converted to a float, as in a series, need not fit in 64 bits."""
+    _check_types(math.factorial, item)
+    n = _argument(item, INDEX)
     python_ints.require_nonnegative(n, "factorial() not defined for negative values")
-    python_ints.require_fits(build.at_most(n.dim, _LARGEST_FACTORIAL))
-    table = [math.factorial(k) for k in range(_LARGEST_FACTORIAL + 1)]
-    return Gather()(build.constant(table, INDEX), n)
+
+    def listed(largest: int, dtype: DType) -> Value:
+        python_ints.require_fits(build.at_most(n.dim, largest))
+        table = [dtype.type(math.factorial(k)) for k in range(largest + 1)]
+        return Gather()(build.constant(table, dtype), apply("minimum", n, largest))
+
+    whole, checks = deferring(lambda: listed(_LARGEST_FACTORIAL, INDEX))
+    return Unchecked(whole, checks, rounded=lambda: listed(_LARGEST_FINITE_FACTORIAL, FLOAT64))
 
 
 def _selections(n: Value, k: Value, is_ordered: bool) -> Value:

@@ -96,6 +96,10 @@ def _overflows(function: Callable[[int, int], int]) -> Callable[[Array, Array], 
     return np.vectorize(lambda a, b: not -(2**63) <= function(int(a), int(b)) < 2**63, [np.bool_])
 
 
+def _on_words(function: Callable[..., int]) -> Callable[..., Array]:
+    return np.vectorize(lambda *words: function(*map(int, words)), [np.uint64])
+
+
 def _erfcx(x: Array) -> Any:
     """Below zero SciPy rounds `x**2`, at a cost of hundreds of ULP, so here it is split."""
     from scipy.special import erfcx  # SciPy is slow to import.
@@ -144,6 +148,11 @@ _simple("sign", {"biu": integer.sign, "f": floating.sign, "c": arithmetic.sign},
 _exact("add_overflows", {"i": integer.add_overflows}, reference=_overflows(operator.add))
 _exact("subtract_overflows", {"i": integer.subtract_overflows}, reference=_overflows(operator.sub))
 _exact("multiply_overflows", {"i": integer.multiply_overflows}, reference=_overflows(operator.mul))
+# These are for uint64, and `divide_wide` takes the two halves of a number and then its divisor.
+_exact("multiply_high", {"u": integer.multiply_high}, cost=4,
+       reference=_on_words(lambda a, b: a * b >> 64))
+_exact("divide_wide", {"u": integer.divide_wide}, cost=40,
+       reference=_on_words(lambda high, low, by: (high << 64 | low) // by if high < by else 0))
 # Graphs never hold this one. Code generators use it for sums of products.
 MULTIPLY_ADD = Ufunc("multiply_add", lambda a, b, c: a * b + c, {
     "b": lambda a, b, c: (a & b) | c, "iuf": basic.fma, "c": arithmetic.multiply_add})

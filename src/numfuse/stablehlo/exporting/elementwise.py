@@ -30,7 +30,7 @@ from numfuse.stablehlo.exporting.builder import (
 )
 from numfuse.stablehlo.exporting.lowering import Consumer, Exporter, lowers
 
-_NOT_STANDARD = ("fma", "copysign", "trunc", "scale", "_overflows")
+_NOT_STANDARD = ("fma", "copysign", "trunc", "scale", "_overflows", "multiply_high")
 _ON_BOOLEANS = {"multiply": "and", "minimum": "and", "maximum": "or"}
 _DIRECTIONS = {"<": "LT", "<=": "LE", ">": "GT", ">=": "GE", "==": "EQ", "!=": "NE"}
 _ON_COMPLEX = ("add", "subtract", "equal", "not_equal")  # The standard's are NumPy's.

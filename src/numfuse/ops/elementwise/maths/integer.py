@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from numfuse.ops.elementwise.maths.basic import at_least, at_most
-from numfuse.ops.elementwise.maths.control import inlined, native, repeat
+from numfuse.ops.elementwise.maths.control import inlined, native, outlined, repeat
 from numfuse.ops.elementwise.maths.number import Number, where
 
 maximum, minimum = native("maximum")(at_least), native("minimum")(at_most)
@@ -97,3 +97,39 @@ def multiply_overflows(a: Number, b: Number) -> Number:
     """A product that has wrapped round is wrong by 2**64 or more, far beyond any rounding."""
     error = a.astype(np.float64) * b.astype(np.float64) - (a * b).astype(np.float64)
     return abs(error) > 2.0**63
+
+
+_HALF = 2**32 - 1
+
+
+@native("multiply_high")
+def multiply_high(a: Number, b: Number) -> Number:
+    """The upper 64 bits of a product, from the products of its operands' halves."""
+    middle = (a >> 32) * (b & _HALF) + ((a & _HALF) * (b & _HALF) >> 32)
+    other = (a & _HALF) * (b >> 32) + (middle & _HALF)
+    return (a >> 32) * (b >> 32) + (middle >> 32) + (other >> 32)
+
+
+def _next_digit(rest: Number, digit: Number, divisor: Number) -> tuple[Number, Number]:
+    """A step of long division in base 2**32. The divisor's top bit is set, and `rest` is less.
+
+    Dividing by its upper half alone gives at most 2 too much: see Knuth's algorithm D.
+    """
+    guess = rest / (divisor >> 32)
+    have, owed = (rest - guess * (divisor >> 32)) << 32 | digit, guess * (divisor & _HALF)
+    excess = where(owed - have > divisor, guess.lift(2), 1)
+    guess = where(have < owed, guess - excess, guess)
+    return guess, (rest << 32 | digit) - guess * divisor
+
+
+@outlined
+def divide_wide(high: Number, low: Number, divisor: Number) -> Number:
+    """`(high * 2**64 + low) // divisor`, or 0 unless that fits in 64 bits."""
+    smeared = size = at_least(divisor, 1)
+    for distance in (1, 2, 4, 8, 16, 32):
+        smeared = smeared | smeared >> distance
+    spare = 64 - smeared.call("popcnt")
+    rest, digits = high << spare | (low >> 1) >> (63 - spare), low << spare
+    upper, rest = _next_digit(rest, digits >> 32, size << spare)
+    lower, _ = _next_digit(rest, digits & _HALF, size << spare)
+    return where(high < divisor, upper << 32 | lower, 0)

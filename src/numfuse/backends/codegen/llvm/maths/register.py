@@ -48,7 +48,7 @@ class Register(Number):
 
     def has(self, instruction: str) -> bool:
         if not self.is_float:
-            return instruction in _OVERFLOWS
+            return instruction in _OVERFLOWS or (instruction == "multiply_high" and self.lanes == 1)
         match instruction:
             case "fma":
                 return self.target.has_fma
@@ -68,6 +68,11 @@ class Register(Number):
             return self.like(getattr(self.builder, opcode)(*operands))
         if instruction == "scale":
             return self._scale(*operands)
+        if instruction == "multiply_high":
+            double = ir.IntType(2 * self.width)
+            product = self.builder.mul(*(self.builder.zext(item, double) for item in operands))
+            upper = self.builder.lshr(product, double(self.width))
+            return self.like(self.builder.trunc(upper, self.value.type))
         if instruction in _OVERFLOWS:
             both = ir.LiteralStructType([self.value.type, types.register_type(BOOL, self.lanes)])
             name = f"llvm.{_OVERFLOWS[instruction]}.with.overflow.{types.mangle(self.value.type)}"
