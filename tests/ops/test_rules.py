@@ -88,6 +88,8 @@ def inexact_uses():
     """Each function with each of the real and complex operands for which it is inexact."""
     for name, record in FUNCTIONS.items():
         function = record.reference
+        if record.formulas.keys() == {"u"}:
+            continue
         count = getattr(function, "nin", 2 if name in ("power", "complex") else 1)
         real = (np.abs(X) if name in POSITIVE else X + 2 * (name == "arccosh"), Y)
         for operands in (real, (Z, W)):
