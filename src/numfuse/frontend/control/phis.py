@@ -35,6 +35,7 @@ from numfuse.frontend.values.mixed import Number, Numbers
 from numfuse.frontend.values.storage import Allocation, Cell, allocation_of
 from numfuse.frontend.values.texts import Letters
 from numfuse.frontend.values.tracers import NOTHING, Choice, Opaque, TracedArray
+from numfuse.frontend.values.wide_ints import Width
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, INDEX_SCALAR, OPAQUE, TAG, ArrayType
 from numfuse.ops import build
@@ -62,6 +63,8 @@ def declare(abstract: AbstractValue, types: list[ArrayType]) -> None:
     match abstract:
         case Number(dtype):
             types.append(ArrayType((), dtype))
+        case Width():
+            abstract.declare(types)
         case Numbers():
             types += [ArrayType((), dtype) for dtype in (TAG, *abstract.dtypes)]
         case Buffer(dtype, shape, order):
@@ -101,7 +104,7 @@ class Flattener:
         match abstract:
             case Number(dtype):
                 self.values.append(value_of(0 if absent else item, dtype))
-            case Numbers():
+            case Numbers() | Width():
                 self.values += abstract.phi_operands(item)
             case Buffer():
                 self._add_array(abstract, item)
@@ -173,6 +176,8 @@ class Unflattener:
                 return item
             case Number():
                 return abstract.holding(next(self.values))
+            case Width():
+                return abstract.filled(self.values)
             case Numbers():
                 return abstract.filled(next(self.values), self.values)
             case Buffer(_, shape, order, layout_known, is_addressed=is_addressed):

@@ -25,7 +25,7 @@ from numfuse.frontend.control.generators import Pushable as Pushable
 from numfuse.frontend.control.generators import can_push
 from numfuse.frontend.control.raising import proxied, proxy
 from numfuse.frontend.polyfills import loops
-from numfuse.frontend.python import calls, library_calls, operators, reading, unpacking
+from numfuse.frontend.python import calls, dialects, library_calls, operators, reading, unpacking
 from numfuse.frontend.python.frames import Frame as Frame
 from numfuse.frontend.python.frames import LoopShape as LoopShape
 from numfuse.frontend.python.managers import Managed as Managed
@@ -70,6 +70,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if unpacking.Spread in map(type, args):
         return unpacking.call_spread(function, args, kwargs)
+    if dialect := dialects.in_force():
+        return dialect(function, args, kwargs)
     if sys.getprofile():
         return call_unwatched(function, args, kwargs)
     return placement.call_placing(function, *args, **kwargs)

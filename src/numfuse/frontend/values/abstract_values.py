@@ -38,6 +38,7 @@ from numfuse.frontend.values.tracers import (
     TracedScalar,
     Tracer,
 )
+from numfuse.frontend.values.wide_ints import Wide, Width
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, values_in
@@ -50,6 +51,8 @@ def identical(a: Any, b: Any) -> bool:
     """Whether no program could tell these two apart."""
     if a is b or type(a) is not type(b):
         return a is b
+    if isinstance(a, Wide):
+        return bool(a.number == b.number)
     if isinstance(a, TracedScalar):
         return a.value is b.value and a.is_python == b.is_python
     if isinstance(a, float | complex | np.generic):
@@ -94,7 +97,7 @@ class Union:
 
 # None stands for NOTHING so far.
 AbstractValue: TypeAlias = (
-    Same | Number | Numbers | Letters | Buffer | Part | Handle | Tree | Union | None
+    Same | Number | Numbers | Width | Letters | Buffer | Part | Handle | Tree | Union | None
 )
 
 
@@ -172,6 +175,8 @@ class Widener:
 
     def _outlives(self, item: Any) -> bool:
         """Whether `item` still means the same after the region."""
+        if isinstance(item, Wide):
+            return all(map(self._is_outer, item.number.limbs))
         if isinstance(item, TracedScalar):
             return self._is_outer(item.value)
         if isinstance(item, Tracer):
@@ -207,6 +212,8 @@ class Widener:
             return Letters.of(item)
         if isinstance(item, Opaque):
             return Handle(item.example)
+        if self._is_wide(item):
+            return Width().covering(item)
         if types := self._types(item):
             return Numbers.of(types)
         layout, values = structures.split(item)
@@ -215,10 +222,26 @@ class Widener:
     def _types(self, item: Any) -> list[Number]:
         return types_of(item)
 
+    def _is_wide(self, item: Any) -> bool:
+        return isinstance(item, Wide)
+
+    def _as_width(self, option: AbstractValue, item: Any) -> Width | None:
+        """What covers `option`, if it and `item` are Python ints of which one is wide."""
+        match option:
+            case Width() if Width.takes(item):
+                return option
+            case Same(other) if self._is_wide(other) or self._is_wide(item):
+                return Width().covering(other) if Width.takes(other) and Width.takes(item) else None
+            case Number(dtype, True) if dtype.kind == "i" and self._is_wide(item):
+                return Width(is_signed=True)
+        return None
+
     def _sites(self, item: Any) -> frozenset[Site]:
         return current().origins.get(id(item), frozenset())
 
     def _suits(self, option: AbstractValue, item: Any) -> bool:
+        if self._as_width(option, item):
+            return True
         match option:
             case Part(form):
                 return form_of(item) == form
@@ -256,6 +279,8 @@ class Widener:
         return False
 
     def _absorb(self, option: AbstractValue, item: Any) -> AbstractValue:
+        if option != Same(item) and (width := self._as_width(option, item)):
+            return width.covering(item)
         match option:
             case Part() | Letters():
                 return option.covering(item)
@@ -316,6 +341,9 @@ class ItemWidener(Widener):
         if type(item) is not int and (structures.is_key(item) or type(item) is Marker or is_chosen):
             return True
         raise Unstorable
+
+    def _is_wide(self, item: Any) -> bool:
+        return False  # It is stored as an int64.
 
     def _types(self, item: Any) -> list[Number]:
         """Each new constant would cost an attempt."""

@@ -29,6 +29,7 @@ from numfuse.frontend.values.reconstruction import (
 )
 from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Choice, Opaque, TracedArray, TracedScalar
+from numfuse.frontend.values.wide_ints import Wide
 from numfuse.ir.graph import Value
 from numfuse.ops import build
 
@@ -73,6 +74,8 @@ class Deconstructor:
         return shared
 
     def _deconstruct(self, item: Any, key: int) -> Rebuild:
+        if isinstance(item, Wide):
+            return item.deconstruct(self)
         if isinstance(item, TracedScalar):
             scalar = self.operand(item.value)
             if item.is_python:

@@ -108,6 +108,8 @@ FUNCTIONS: dict[Hashable, Lowering] = {}
 OPTIONAL: dict[str, dict[tuple[str, str], Lowering]] = {}
 # By module, what lowers each of its ufuncs that has no entry above. It takes the ufunc first.
 UFUNCS: dict[str, Callable[..., Any]] = {}
+# By a class's module and name, what lowers a call of an instance. It takes that first.
+CALLABLES: dict[tuple[str, str], Callable[..., Any]] = {}
 METHODS: dict[str, Lowering] = {}  # Of arrays and scalars. Each takes the receiver first.
 ATTRIBUTES: dict[str, Callable[[Any], Any]] = {}
 SETTERS: dict[str, Callable[[Any, Any], None]] = {}
@@ -132,6 +134,8 @@ def lookup(function: Any) -> Lowering | None:
     with contextlib.suppress(TypeError):  # It is not hashable.
         if found := FUNCTIONS.get(function):
             return found
+    if lower := CALLABLES.get((type(function).__module__, type(function).__name__)):
+        return Lowering(name_of(function), functools.partial(lower, function), True, True)
     is_scipy_fft = type(function).__module__ == "uarray"
     is_cython = type(function).__name__ in ("cython_function_or_method", "fused_cython_function")
     is_named = is_scipy_fft or is_cython or isinstance(function, _NAMED)
