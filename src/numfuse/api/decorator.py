@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
+from numfuse.api import signatures
 from numfuse.api.jit import Jitted
 from numfuse.api.shardings import with_shardings
 from numfuse.backends.protocol import Backend
@@ -13,6 +14,11 @@ from numfuse.ir.meshes import Grid
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+# `jit` takes Numba's options, so that it can stand in for `njit`. Only `fastmath` has any effect.
+NUMBA_OPTIONS = frozenset(
+    {"boundscheck", "cache", "debug", "error_model", "fastmath", "forceinline", "forceobj"}
+    | {"inline", "locals", "looplift", "nogil", "nopython", "parallel"}
+)
 
 
 class _Keywords(TypedDict, total=False):
@@ -52,6 +58,7 @@ def jit(
     mesh: Grid | None = None,
     in_shardings: Any = None,
     out_shardings: Any = None,
+    **others: Any,
 ) -> Any:
     """Compile a NumPy function, method or callable object. Use it as a decorator or call it.
 
@@ -60,7 +67,13 @@ def jit(
     `{"x": {0: "batch"}}`, compiles once for every size of those axes. With `debug_nans`, a NaN
     among the results raises FloatingPointError, which names the line that made it. With `mesh`,
     the function is partitioned, and the shardings give a `P` for its arguments and results.
+    Numba's options and signatures are accepted and ignored, except that `fastmath` is `fast_math`.
     """
+    for name in others.keys() - NUMBA_OPTIONS:
+        raise TypeError(f"jit() got an unexpected keyword argument {name!r}")
+    fast_math = fast_math or others.get("fastmath") is True
+    if not callable(function) and signatures.are_given(function):
+        function = None
 
     def compiled(target: Any) -> Any:
         if isinstance(target, staticmethod | classmethod):

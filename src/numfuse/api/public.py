@@ -29,6 +29,7 @@ from numfuse.api.profiling import profile
 from numfuse.api.roots import custom_root
 from numfuse.api.shard_map import pmap, shard_map
 from numfuse.api.shardings import with_sharding_constraint
+from numfuse.api.vectorize import guvectorize, vectorize
 from numfuse.api.vmap import vmap
 from numfuse.dispatch.settings import disable_jit, is_compiling
 from numfuse.errors import CaptureError, HostCallWarning, RecompileWarning
@@ -59,6 +60,7 @@ __all__ = [
     "fori_loop",
     "from_stablehlo",
     "grad",
+    "guvectorize",
     "hessian",
     "host",
     "host_call",
@@ -80,6 +82,7 @@ __all__ = [
     "shard_map",
     "stop_gradient",
     "value_and_grad",
+    "vectorize",
     "vjp",
     "vmap",
     "while_loop",

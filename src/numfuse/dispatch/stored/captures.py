@@ -196,8 +196,8 @@ def _taught() -> Iterator[tuple[Any, Callable[..., Any]]]:
     if lowerings.EXTENDERS:
         raise Indescribable(f"the lowerings of {sorted(lowerings.EXTENDERS)}")
     for function, lowering in lowerings.FUNCTIONS.copy().items() if lowerings.revision else ():
-        if lowering.is_taught:
-            replacement: Any = lowering.function
+        replacement: Any = lowering.function
+        if lowering.is_taught and hasattr(replacement, "equivalent"):  # A ufunc's has none.
             yield function, replacement.equivalent.function
 
 

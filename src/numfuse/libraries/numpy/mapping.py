@@ -87,14 +87,19 @@ def store_at(array: TracedArray, position: Shape, item: Any) -> None:
     view.write(broadcast_into(value_of(item, array.dtype), view.dims))
 
 
+def core_axes(signature: str) -> list[list[list[str]]]:
+    """For a ufunc's inputs and then its outputs, the names of each one's own axes."""
+    return [
+        [re.findall(r"\w+", group) for group in re.findall(r"\(.*?\)", side)]
+        for side in signature.split("->")
+    ]
+
+
 def _core_axes(vectorized: Any, count: int) -> tuple[list[list[str]], list[list[str]] | None]:
     """The names of the axes that the function itself sees, of each argument and each result."""
     if vectorized.signature is None:
         return [[]] * count, None
-    inputs, outputs = (
-        [re.findall(r"\w+", group) for group in re.findall(r"\(.*?\)", side)]
-        for side in vectorized.signature.split("->")
-    )
+    inputs, outputs = core_axes(vectorized.signature)
     if len(inputs) != count:
         raise TypeError(
             f"wrong number of positional arguments: expected {len(inputs)}, got {count}"
@@ -102,7 +107,7 @@ def _core_axes(vectorized: Any, count: int) -> tuple[list[list[str]], list[list[
     return inputs, outputs
 
 
-def _spread(
+def spread(
     arrays: Sequence[TracedArray], cores: Sequence[Sequence[str]]
 ) -> tuple[Shape, list[TracedArray]]:
     """The shape to loop over, and the arrays broadcast to it in front of their core axes."""
@@ -143,7 +148,7 @@ def _call_vectorized(vectorized: Any, /, *args: Any, **keywords: Any) -> Any:
     if not mapped:
         return current().call(vectorized.pyfunc, *args, **keywords)
     cores, result_cores = _core_axes(vectorized, len(mapped))
-    shape, arrays = _spread([asarray(given[key]) for key in mapped], cores)
+    shape, arrays = spread([asarray(given[key]) for key in mapped], cores)
 
     def run(position: Shape, is_python: bool) -> Any:
         items = (part_at(array, position) for array in arrays)
