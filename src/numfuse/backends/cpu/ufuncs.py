@@ -30,7 +30,8 @@ _PYTHON = (
 )
 _CLEAR_FLAGS, _MAKE = 27, 42  # Positions in NumPy's table for ufuncs, which its ABI fixes.
 _NO_IDENTITY, _REORDERABLE, _HAS_IDENTITY = -1, -2, -3
-_BYTES = memoryview((ctypes.c_char * (sys.maxsize - 7)).from_address(0)).cast("B")
+_FIRST = 4096  # All of memory is one buffer, which cannot start at 0: NumPy takes that for none.
+_BYTES = memoryview((ctypes.c_char * (sys.maxsize - 7)).from_address(_FIRST)).cast("B")
 _WORDS = _BYTES.cast("q")
 InnerLoop = Callable[[list[int], list[int], list[int]], None]  # Addresses, sizes and strides.
 
@@ -38,7 +39,12 @@ InnerLoop = Callable[[list[int], list[int], list[int]], None]  # Addresses, size
 def view(address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType) -> Array:
     if 0 in shape:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, _BYTES, address, strides)
+    return np.ndarray(shape, dtype, _BYTES, address - _FIRST, strides)
+
+
+def _words(address: int, count: int) -> list[int]:
+    start = (address - _FIRST) // 8
+    return _WORDS[start : start + count].tolist()
 
 
 def _emit(module: ir.Module) -> None:
@@ -59,20 +65,15 @@ def _emit(module: ir.Module) -> None:
 @functools.cache
 def _in_numpy(position: int, result: Any, *parameters: Any) -> Any:
     table = cpython.in_capsule(importlib.import_module("numpy._core._multiarray_umath")._UFUNC_API)
-    return ctypes.PYFUNCTYPE(result, *parameters)(_WORDS[table // 8 + position])
+    return ctypes.PYFUNCTYPE(result, *parameters)(_words(table, position + 1)[-1])
 
 
 def _receiving(loop: InnerLoop, operands: int, sizes: int, strides: int) -> Callable[[int], None]:
     clear_flags = _in_numpy(_CLEAR_FLAGS, None)
 
     def receive(tables: int) -> None:
-        a, b, c = _WORDS[tables // 8 : tables // 8 + 3]
         try:
-            loop(
-                _WORDS[a // 8 : a // 8 + operands].tolist(),
-                _WORDS[b // 8 : b // 8 + sizes].tolist(),
-                _WORDS[c // 8 : c // 8 + strides].tolist(),
-            )
+            loop(*map(_words, _words(tables, 3), (operands, sizes, strides)))
         finally:
             clear_flags()  # Compiled code may raise flags in lanes that it discards.
 

@@ -30,17 +30,19 @@ from numfuse.frontend.python import dialects
 from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import lowerings, structures
-from numfuse.frontend.values.convert import require, truth
+from numfuse.frontend.values.convert import require, truth, value_of
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import TracedArray, Tracer
+from numfuse.frontend.values.wide_ints import LARGEST, SMALLEST
 from numfuse.ir.types import BOOL, INDEX, DType
 from numfuse.libraries.numba import types
 from numfuse.libraries.numba.frozen import codes, frozen
 from numfuse.libraries.numba.types import cast, dtype_for, is_numeric, numba, type_of
 from numfuse.libraries.numpy.formulas import COMPARISONS
-from numfuse.libraries.numpy.operands import COMPLEX128, FLOAT64, UINT64, dtype_of
+from numfuse.libraries.numpy.operands import COMPLEX128, FLOAT64, UINT64, dtype_of, folded
 from numfuse.libraries.numpy.operators import UFUNC_OF
+from numfuse.ops import build
 
 
 def _among(module: Any, names: str) -> dict[Any, str]:
@@ -96,7 +98,10 @@ def _signature(function: Any, args: Sequence[Any]) -> Any:
 
 def _is_jitable(function: FunctionType) -> bool:
     """Under `overload`, unlike `register_jitable`, Numba runs other code than the function's."""
-    templates = getattr(types.context()._globals.get(function), "templates", [None])
+    try:
+        templates = types.context().resolve_value_type(function).templates
+    except (ValueError, AttributeError, numba("core.errors.NumbaError")):
+        return False
     overloads = (getattr(template, "_overload_func", None) for template in templates)
     return all(getattr(one, "__qualname__", "").startswith("register_jitable") for one in overloads)
 
@@ -170,7 +175,7 @@ class Dialect:
             return None
         if type(result := function(*args)) is not int:
             return None
-        if any(n in self._folded or not -(2**63) <= n < 2**63 for n in (*args, result)):
+        if any(n in self._folded or not SMALLEST <= n <= LARGEST for n in (*args, result)):
             self._folded.add(result)
         return result
 
@@ -197,9 +202,9 @@ class Dialect:
         if function in _AS_UFUNCS and (function is not round or len(args) == 1):
             signature, ufunc = _signature(function, args), getattr(np, _AS_UFUNCS[function])
             result, given = dtype_for(signature.return_type), dtype_of(args[0])
-            within = result if result.kind == "f" or ufunc is np.gcd else given
-            if within.kind not in "f" and ufunc is not np.gcd:
-                within = FLOAT64
+            if result.kind in "iu" and given.kind in "biu" and len(args) == 1:
+                return cast(args[0], result)  # It is whole already.
+            within = result if result.kind == "f" or ufunc is np.gcd else FLOAT64
             return cast(_plainly(ufunc, *(cast(item, within) for item in args)), result)
         if function is complex and len(args) == 2:
             return cast(_plainly(complex, *args), dtype_for(_signature(complex, args).return_type))
@@ -219,7 +224,7 @@ class Dialect:
         if ufunc.__name__ in COMPARISONS:
             common = dtype_for(types.context().unify_types(*signature.args))
             return _plainly(function, *(cast(item, common) for item in args))
-        within = dtypes[0] if ufunc is np.absolute else result
+        within = dtypes[0] if len(args) == 1 and dtypes[0] != BOOL else result  # It widens after.
         operands = [
             cast(cast(item, dtype), within) for item, dtype in zip(args, dtypes, strict=True)
         ]
@@ -228,6 +233,10 @@ class Dialect:
         elif ufunc in _DIVISIONS and self.checks_division is None:
             message = "Numba may or may not raise for this division by zero"
             refuse_if(truth(_plainly(operator.not_, operands[1])), message, "test for zero first")
+        if ufunc in (np.floor_divide, np.divmod) and result == INDEX:
+            pairs = zip(map(value_of, operands), (SMALLEST, -1), strict=True)
+            overflows = build.all_of(*(folded("equal", *pair) for pair in pairs))
+            refuse_if(overflows, "this quotient does not fit in 64 bits", "use floats")
         if ufunc is np.power and result.kind in "iu":
             message = "Numba gives an int to a negative power a meaning of its own"
             refuse_if(truth(_plainly(operator.lt, args[1], 0)), message, "make the base a float")
