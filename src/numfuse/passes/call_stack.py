@@ -24,39 +24,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Graph, Region, Value, located, values_in
+from numfuse.ir.graph import Region, Value, located, values_in
 from numfuse.ir.rewrite import Cloner
 from numfuse.ir.types import INDEX, ArrayType
 from numfuse.ops import build
 from numfuse.ops.control import FOREVER
 from numfuse.ops.tools import fit, row, row_window
 from numfuse.passes.continuations import Continuations, Point, Recur
-from numfuse.passes.dead_code import remove_dead_code
+from numfuse.passes.recursive_bodies import Recursion, prepared
 from numfuse.passes.registers import Held, Register, branch, repeat
 
 _Entry = tuple[Register, Value]
 _ENTERING, _RETURNING = range(2)  # The other stages have the numbers that follow.
 _MOST_COPIED = 12  # Nodes that are emitted again, in place of a jump to them.
-_MOST_RESERVED = 2**17  # Elements. A stack that could need more grows as it is pushed.
-
-
-@dataclass(frozen=True)
-class Recursion:
-    """`body` takes the depth, then the operands of a call.
-
-    Its first results are the final values of the operands at the positions `returned`. `head` takes
-    the first few operands, which are among those, and has the snapshot for Ctrl-C.
-    """
-
-    callee: object
-    body: Region
-    head: Region
-    returned: Sequence[int]
-    most_depth: int  # The body has checks that keep it from going deeper.
+_MOST_RESERVED = 2**17  # Elements. A stack that could need more starts short, and doubles.
+_FIRST_ROWS = 16
 
 
 def emit_recursion(recursion: Recursion, operands: Sequence[Value]) -> list[Value]:
@@ -65,19 +51,26 @@ def emit_recursion(recursion: Recursion, operands: Sequence[Value]) -> list[Valu
 
 
 class _Stack(Register):
-    """A row for each depth, or else the values end to end."""
+    """It has a row for each depth."""
 
     def push(self, held: Held, depth: Dim, value: Value) -> None:
-        stack = held[self]
-        if self.shape[0] is None:
-            held[self] = build.concatenate([stack, build.reshape(value, (value.type.size,))], 0)
-        else:
-            held[self] = build.update(stack, row_window(stack.shape, [depth]), value)
+        held[self] = build.update(held[self], row_window(held[self].shape, [depth]), value)
+
+    def pop(self, held: Held, depth: Dim, type: ArrayType) -> Value:
+        return row(held[self], depth)
+
+    def rows(self, count: Dim) -> Value:
+        return replace(self, shape=(count, *self.shape[1:])).filler()
+
+
+class _FlatStack(_Stack):
+    """For arrays of varying sizes, which lie end to end."""
+
+    def push(self, held: Held, depth: Dim, value: Value) -> None:
+        held[self] = build.concatenate([held[self], build.reshape(value, (value.type.size,))], 0)
 
     def pop(self, held: Held, depth: Dim, type: ArrayType) -> Value:
         stack = held[self]
-        if self.shape[0] is not None:
-            return row(stack, depth)
         start = dims.maximum(stack.shape[0] - type.size, 0)
         held[self] = build.slice_axis(stack, 0, 0, start)
         return build.reshape(build.slice_axis(stack, 0, start, type.size), type.shape)
@@ -125,9 +118,7 @@ class _Frame(Cloner):
 
 class _Machine:
     def __init__(self, recursion: Recursion) -> None:
-        whole = Graph()
-        Cloner().region(recursion.body, whole)
-        body = self._body = remove_dead_code(whole)
+        body = self._body = prepared(recursion)
         self._recursion, self._start = recursion, Point(body)
         self._continuations = continuations = Continuations(body, recursion.callee)
         self._calls = list(continuations.calls(self._start))
@@ -147,6 +138,7 @@ class _Machine:
         self._stacks = {value: self._stack(value.type) for value in saved}
         self._sites = self._stack(ArrayType((), INDEX))
         self._control = [self._stage, self._depth, self._sites, *self._stacks.values()]
+        self._carried = list(dict.fromkeys([*self._control, *self._arguments, *self._results]))
         self._numbers: dict[Point, int] = {}
         self._layouts: dict[Point, Held] = {}
         self._awaited: set[Point] = set()  # The stages that some path has jumped to.
@@ -159,9 +151,10 @@ class _Machine:
 
     def _stack(self, type: ArrayType) -> _Stack:
         rows, size = self._recursion.most_depth, type.size
-        if isinstance(size, int) and rows * size <= _MOST_RESERVED and not self._is_nested:
-            return _Stack(type.dtype, (rows, *type.shape))
-        return _Stack(type.dtype, (None,))
+        if not isinstance(size, int):
+            return _FlatStack(type.dtype, (None,))
+        is_whole = rows * size <= _MOST_RESERVED and not self._is_nested
+        return _Stack(type.dtype, (rows if is_whole else None, *type.shape))
 
     def _saved(self, call: Point) -> list[Value]:
         return [one for one in self._needs(call.following).kept if one.producer is not call.node]
@@ -176,24 +169,56 @@ class _Machine:
         return self._layouts[stage]
 
     def emit(self, operands: Sequence[Value]) -> list[Value]:
-        held = {stack: stack.filler() for stack in self._control}
+        held = {register: register.filler() for register in self._control}
         held |= zip(self._arguments, operands, strict=True)
-        read = list(dict.fromkeys([*self._control, *self._arguments, *self._results]))
-
-        def trip(held: Held) -> Held:
-            held[self._depth].low = 0
-            head = self._recursion.head
-            state = [held[register] for register in self._arguments[: len(head.parameters)]]
-            frame = _Frame(Continuations(head, None), {})
-            frame.receive(dict(zip(head.parameters, state, strict=True)))
-            frame.run(head.nodes)
-            is_entering = self._is_at(held, _ENTERING)
-            after = branch(is_entering, lambda: self._enter(held), lambda: self._return(held))
-            after = self._stages(self._start, after)
-            return {register: after[register] for register in read if register in after}
-
-        held = repeat(held, read, lambda held: build.at_most(0, held[self._depth].dim), trip)
+        short = [one for one in self._control if type(one) is _Stack and one.shape[0] is None]
+        if not short:
+            held = self._trips(held, None)
+        else:
+            held |= {stack: stack.rows(_FIRST_ROWS) for stack in short}
+            held[rows := Register(INDEX, is_size=True)] = build.dim_value(_FIRST_ROWS)
+            step = functools.partial(self._trips_then_double, short, rows)
+            held = repeat(held, [*self._carried, rows], self._is_running, step)
         return [held[register] for register in self._results]
+
+    def _is_running(self, held: Held) -> Value:
+        return build.at_most(0, held[self._depth].dim)
+
+    def _trips_then_double(self, stacks: Sequence[_Stack], rows: Register, held: Held) -> Held:
+        """The trips test the depth alone, and not each stack."""
+        self._snapshot(held)
+        count = held[rows].dim
+        held = self._trips(held, count)
+
+        def doubled() -> Held:
+            longer = {one: build.concatenate([held[one], one.rows(count)], 0) for one in stacks}
+            return held | longer | {rows: build.dim_value(2 * count)}
+
+        return branch(self._is_running(held), doubled, lambda: held)
+
+    def _trips(self, held: Held, rows: Dim | None) -> Held:
+        """Until the outermost call returns, or a call needs more rows."""
+
+        def goes_on(held: Held) -> Value:
+            has_room = () if rows is None else [build.at_most(held[self._depth].dim + 1, rows)]
+            return build.all_of(self._is_running(held), *has_room)
+
+        return repeat(held, self._carried, goes_on, self._trip)
+
+    def _snapshot(self, held: Held) -> None:
+        head = self._recursion.head
+        state = [held[register] for register in self._arguments[: len(head.parameters)]]
+        frame = _Frame(Continuations(head, None), {})
+        frame.receive(dict(zip(head.parameters, state, strict=True)))
+        frame.run(head.nodes)
+
+    def _trip(self, held: Held) -> Held:
+        held[self._depth].low = 0
+        self._snapshot(held)
+        is_entering = self._is_at(held, _ENTERING)
+        after = branch(is_entering, lambda: self._enter(held), lambda: self._return(held))
+        after = self._stages(self._start, after)
+        return {register: after[register] for register in self._carried if register in after}
 
     def _is_at(self, held: Held, number: int) -> Value:
         if (known := build.known(held[self._stage])) is not None:

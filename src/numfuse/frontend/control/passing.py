@@ -15,7 +15,7 @@ and note when the result shares with it. The caller then puts what it passed in 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -226,6 +226,10 @@ def _resolved(link: Link, passed: Sequence[Source | None], start: int) -> Iterat
 class State(Crossing):
     """The older variables, objects and arrays that the recursion changes."""
 
+    def __init__(self, start: int) -> None:
+        super().__init__(start)
+        self._mark = Placeholder(start, -1)
+
     def admit_here(self) -> bool:
         """At a call, which sees changes that may be undone before its caller returns."""
         trace, known = current(), len(self.slots)
@@ -252,7 +256,7 @@ class State(Crossing):
         grew = super().admit(path)
         if any(_is_placeholder(other, self.start) for _, other in self.sharing.exact):
             raise refuse(
-                "this recursion stores an array or a container that it has been passed",
+                "this recursion stores an array or a container that another call may have too",
                 "store a copy of it",
             )
         return grew
@@ -265,6 +269,18 @@ class State(Crossing):
                 flattener.add(self.abstracts[key], slot.get(), self._widener)
                 sources = filter(None, flattener.sources)
                 yield from (one.allocation for one in sources if one.allocation.birth > self.start)
+
+    def mark(self, allocations: Iterable[Allocation]) -> None:
+        """The variables are about to hold copies of these, so nothing else may keep them."""
+        for allocation in list(allocations):
+            allocation.link(self._mark, build.constant(True), exact=True)
+
+    def require_unmarked(self, results: Item) -> None:
+        if any(other is self._mark for _, other in results.sharing.exact):
+            raise refuse(
+                "this recursion returns an array or a container that it has also stored",
+                "return a copy of it",
+            )
 
     def freeze(self) -> None:
         for allocation in self.held():

@@ -38,8 +38,9 @@ from numfuse.ir.graph import Region, Value, bind_results, emit
 from numfuse.ir.types import INDEX_SCALAR, ArrayType
 from numfuse.ops import build
 from numfuse.ops.tools import fit
-from numfuse.passes.call_stack import Recursion, emit_recursion
+from numfuse.passes.call_stack import emit_recursion
 from numfuse.passes.continuations import Recur
+from numfuse.passes.recursive_bodies import Recursion
 
 Inline = Callable[[FunctionType, Sequence[Any], dict[str, Any]], Any]
 _MOST_PASSES = 16
@@ -64,6 +65,9 @@ def call(
     except TypeError:
         return inline(function, args, kwargs)
     bound.apply_defaults()
+    for name, parameter in bound.signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            trace.born(bound.arguments[name])
     items = tuple(bound.arguments.values())
     alike = [one for one in trace.open_recursions if one.function.__code__ is code]
     for one in reversed(alike):
@@ -197,7 +201,9 @@ class _Capture:
     def _leave(self, result: Any, are_positions_kept: bool) -> None:
         """At the end of the body."""
         scope, finals = self._trace.scope, []
+        self._state.mark(self._state.held())
         self._grew |= self._results.admit(Path(result=result)) or not self._has_returned
+        self._state.require_unmarked(self._results)
         self._has_returned, written, objections = True, {}, {}
         for position, (own, operand, _) in enumerate(self._received if are_positions_kept else ()):
             if own.objection and own.objection is not passing.changes_a_copy:
@@ -232,15 +238,18 @@ class _Capture:
         if not self._has_returned:
             raise _NoResult
         self._state.freeze()
+        before = list(self._state.held())
+
+        def settle() -> None:
+            self._state.mark(before)
+            self._state.freeze()
+            self._state.pass_on()
+
         return self._invoke(
             items,
             lambda operands, types: emit(Recur(self, tuple(types)), operands).results,
-            self._after_inner_call,
+            settle,
         )
-
-    def _after_inner_call(self) -> None:
-        self._state.freeze()
-        self._state.pass_on()
 
     def _admit_arguments(self, items: tuple[Any, ...]) -> None:
         before = self._arguments.abstracts.copy()
