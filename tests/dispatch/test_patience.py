@@ -44,10 +44,13 @@ def nested(x):
     return x
 
 
-def recursive(x, name=""):
-    if len(name) == 7:
+def recursive(x, depth=7):
+    if depth == 0:
         return np.sin(x) * np.cos(x) + np.tanh(x)
-    return recursive(x + 1, name + "l") - recursive(x / 2, name + "r")
+    try:  # This rules out real calls.
+        return recursive(x + 1, depth - 1) - recursive(x / 2, depth - 1)
+    except KeyError:
+        return x
 
 
 @pytest.mark.parametrize(

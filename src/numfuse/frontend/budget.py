@@ -24,6 +24,7 @@ from numfuse.errors import CaptureError
 from numfuse.frontend.decisions import Decision, Topic
 from numfuse.frontend.origins import is_internal_code, user_location
 from numfuse.frontend.trace import HOOKS, SHORT_LOOP, Trace
+from numfuse.ir.graph import Region
 
 # In `Trace.size`, of which about 4,000 take a second to compile.
 _LONG_LOOP_SIZE = 2000
@@ -118,6 +119,18 @@ def is_plain(trace: Trace) -> bool:
     """If not, this is for a transform or a device, which does better with calls inlined."""
     is_transformed = any(scope.is_subgraph for scope in trace.scope.chain())
     return not is_transformed and (trace.decisions.may_break or trace.decisions.strict)
+
+
+def gains_by_inlining(trace: Trace, levels: Iterable[Region]) -> bool:
+    """If the depth is a setting, that can be compiled in: the levels then fuse, at fixed sizes."""
+    nodes = (node for level in levels for node in level.walk())
+    works = (node for node in nodes if node.op.is_pointwise or node.op.sums_products)
+    return not is_plain(trace) or any(value.ndim for node in works for value in node.operands)
+
+
+def ends_on_data() -> CaptureError:
+    message = "this recursion ends on a condition that is known only at run time"
+    return CaptureError(message, user_location(), "write it as a `while` loop")
 
 
 def is_own_frame(code: CodeType) -> bool:

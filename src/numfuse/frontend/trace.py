@@ -158,6 +158,7 @@ class Trace:
         self.copies = 1  # How many the open unrolled loops are expected to make.
         self.recursions: dict[object, tuple[int, int]] = {}  # By code: the size before, and calls.
         self.open_recursions: list[Any] = []  # Those with real calls: see `control.recursion`.
+        self.reentries: dict[CodeType, tuple[object, int]] = {}  # The latest's arguments and time.
         self.calling: list[CodeType] = []  # The functions being captured, outermost first.
         self.library_calls: int | None = None  # How many more, while inside a library's source.
         self.mesh: Grid | None = None  # Set by whatever shards a value.

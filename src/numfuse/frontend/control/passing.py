@@ -272,8 +272,10 @@ class State(Crossing):
 
     def mark(self, allocations: Iterable[Allocation]) -> None:
         """The variables are about to hold copies of these, so nothing else may keep them."""
-        for allocation in list(allocations):
-            allocation.link(self._mark, build.constant(True), exact=True)
+        twins = (one for own in allocations for one in (own, *(link.other for link in own.links)))
+        for allocation in dict.fromkeys(twins):
+            if allocation.birth > self.start:
+                allocation.link(self._mark, build.constant(True), exact=True)
 
     def require_unmarked(self, results: Item) -> None:
         if any(other is self._mark for _, other in results.sharing.exact):

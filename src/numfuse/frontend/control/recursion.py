@@ -1,8 +1,8 @@
 """Captures a recursive function once, with real calls, where inlining it would never end.
 
-Calls are inlined at first. When that goes too deep or makes too much code, `budget` decides that
-the function is recursive, and capture starts again. Its body is then traced to a fixed point, like
-that of a loop, and each call of itself becomes a `Recur` node:
+Calls are inlined at first. When that gets no nearer to an end, goes too deep or makes too much
+code, the function is decided to be recursive, and capture starts again. Its body is then traced to
+a fixed point, like that of a loop, and each call of itself becomes a `Recur` node:
 
     def depth(n):          pass 1    `n` is 5 and passes 4, so it is an int. No call has returned
         if n <= 0:         pass 2    one path returns 0, and the other still finds no result
@@ -31,8 +31,10 @@ from numfuse.frontend.control.joins import Path
 from numfuse.frontend.control.subgraphs import spliced
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.trace import current, refuse, tick
+from numfuse.frontend.values.specialisation import is_steady
 from numfuse.frontend.values.storage import Allocation, Cell
-from numfuse.frontend.values.tracers import NOTHING
+from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.tracers import NOTHING, Choice, Traced, TracedScalar
 from numfuse.ir import dims
 from numfuse.ir.graph import Region, Value, bind_results, emit
 from numfuse.ir.types import INDEX_SCALAR, ArrayType
@@ -85,6 +87,37 @@ def call(
     except CaptureError as refusal:
         decisions.require(Topic.INLINED if is_peeled else Topic.PEELED, code, need=refusal)
         raise
+
+
+def reenter(
+    function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any], inline: Inline
+) -> Any:
+    """Inline a call inside another. If capture cannot tell it from the last, that will not end."""
+    trace, code = current(), function.__code__
+    items, outer = (function, *args, *kwargs.values()), trace.reentries.get(code)
+    known = _known_of(items)
+    if outer and outer[0] == known and budget.is_own_frame(code):
+        levels = [scope for scope in trace.scope.chain() if scope.start > outer[1]]
+        numbers = [item.value for item in items if isinstance(item, TracedScalar)]
+        may_be_setting = any(map(is_steady, numbers)) and budget.gains_by_inlining(trace, levels)
+        if levels and not may_be_setting:
+            budget.stop_inlining(trace, [*trace.calling, code], budget.ends_on_data())
+    trace.reentries[code] = known, tick()
+    try:
+        return inline(function, args, kwargs)
+    finally:
+        del trace.reentries[code]
+        trace.reentries.update({code: outer} if outer else {})
+
+
+def _known_of(item: Any) -> object:
+    if isinstance(item, Traced):
+        return item.dtype, [size if isinstance(size, int) else None for size in item.dims]
+    if type(item) is tuple:
+        return list(map(_known_of, item))
+    if isinstance(item, Choice | Standin):
+        return type(item)
+    return item if type(item) in (int, float, str) else id(item)
 
 
 def _callbacks(items: Sequence[Any]) -> list[Any]:

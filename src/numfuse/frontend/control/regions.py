@@ -26,7 +26,7 @@ from numfuse.frontend.control.fixpoints import Fixpoint
 from numfuse.frontend.control.flags import check_waiting
 from numfuse.frontend.control.joins import Join, Path, unsettled
 from numfuse.frontend.origins import user_frames
-from numfuse.frontend.trace import Site, Slot, current, refuse
+from numfuse.frontend.trace import Site, Slot, current
 from numfuse.frontend.values.abstract_values import depth
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import Number
@@ -68,21 +68,12 @@ def _limit_recursion(site: Any, condition: Value | None = None) -> None:
     scopes: list[Any] = list(trace.scope.chain())
     levels = [at for at, one in enumerate(scopes) if site and one.site and one.site[0] == site[0]]
     if len(levels) >= _DEEPEST_RECURSION:
-        need = refuse(
-            "this recursion ends on a condition that is known only at run time",
-            "write it as a `while` loop",
-        )
-        # A depth that is a setting can be compiled in, so that the levels fuse and sizes are fixed.
-        may_gain = not budget.is_plain(trace) or any(map(_makes_arrays, scopes[: levels[-1]]))
+        need = budget.ends_on_data()
+        may_gain = budget.gains_by_inlining(trace, scopes[: levels[-1]])
         if not (condition and may_gain and is_steady(condition)):
             need = budget.stop_inlining(trace, trace.calling, need)
         trace.decisions.for_inlining.append(need)
         raise trace.decisions.make_static(site[0], need)
-
-
-def _makes_arrays(region: Region) -> bool:
-    nodes = (node for node in region.walk() if not (node.regions or node.op.updates_base))
-    return any(value.ndim for node in nodes if not node.op.reindexes for value in node.results)
 
 
 class NewKeys(Exception):

@@ -172,6 +172,8 @@ def _filled(held: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[Any, ...]:
 def _call_rewritten(function: FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if function.__code__ in current().decisions[Topic.RECURSIVE]:
         return recursion.call(function, args, kwargs, _inline)
+    if function.__code__ in current().recursions:
+        return recursion.reenter(function, args, kwargs, _inline)
     return _inline(function, args, kwargs)
 
 
