@@ -101,7 +101,7 @@ class Specialiser(Wrapper):
             tuple(kwargs),
             may_miss=may_break and is_lenient,
             budget=self._policy.budget,
-            takes_texts=registry.is_host(options.backend),
+            is_host=registry.is_host(options.backend),
             takes_views=isinstance(options.backend, Striding),
         )
         is_first = call.may_miss and not is_exact and not self._cache.get(key)  # None is widened.

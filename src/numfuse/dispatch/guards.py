@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.dispatch.native import opcodes
+from numfuse.dispatch.native import conversion, opcodes
 from numfuse.dispatch.native.guard_program import GuardProgram, Register
 from numfuse.frontend.boundary import sources
 from numfuse.frontend.boundary.extents import NUMBER, Extents, Label, Place
@@ -127,6 +127,8 @@ class NativeGuards:
                 return code.call(functools.partial(getattr, owner, name, UNBOUND))
             case sources.Plane(parent, dtype, offset):
                 return self._plane(parent, dtype, offset)
+            case sources.Converted(parent):
+                return code.call(conversion.reader_for(source), registers[parent])
             case sources.Fixed(item):
                 return code.constant(item)
             case sources.Derived(parent, function, others):
@@ -153,7 +155,7 @@ class NativeGuards:
             code.add(opcodes.same, register, self.registers[key])
         elif isinstance(key, ArrayKey):
             self._array(register, position, key)
-        elif cls is frozenset:  # Spelling a large one at each call would be slow.
+        elif cls is frozenset and key is not cls:  # Spelling it at each call would be slow.
             code.add(opcodes.same, register, code.constant(item))
         elif kind is Kind.STATIC and type(key) is tuple and key[-1] is item:
             code.add(opcodes.equal, register, code.keep(item))

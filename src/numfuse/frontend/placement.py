@@ -71,7 +71,7 @@ def entries_site(site: Site) -> Site:
 def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
     """An empty table, unless an earlier attempt has found that this container cannot be one."""
     trace, site = current(), entries_site(site)
-    if cls not in representations.TABLES or not trace.decisions.tries_table():
+    if cls not in KINDS or not trace.decisions.tries_table():
         return None
     need = refuse(f"this {cls.__name__} has run-time keys", "use an array")
     known, new = trace.decisions.representations, Representation(Form.DYNAMIC, need)

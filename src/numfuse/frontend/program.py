@@ -21,6 +21,7 @@ from numfuse.frontend.boundary.preconditions import Preconditions
 from numfuse.frontend.boundary.session import Invocation, Session
 from numfuse.frontend.boundary.signature import FlatInputs
 from numfuse.frontend.boundary.snapshots import ExportSnapshots, Snapshots, WriteBack
+from numfuse.frontend.boundary.tables import Tables, has_tried_tables
 from numfuse.frontend.containers.growth import Growth
 from numfuse.frontend.control.raising import as_python_raises, raised_at
 from numfuse.frontend.decisions import Decisions, Restart, Topic
@@ -134,7 +135,7 @@ def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
     """On return, `call.flat` has been extended with all that the program reads."""
     is_rehearsal = call.changed is not None
     first = Decisions(strict, call.may_miss and not is_rehearsal, is_rehearsal)
-    first.allows_texts = call.takes_texts
+    first.allows_texts = call.is_host
     first.steps_left = call.budget.steps
     first.dear_calls = dict(call.budget.dear_calls) if first.may_break else {}
     first.budget = call.budget.for_capture()
@@ -174,9 +175,11 @@ def _is_ill_served(program: Program) -> bool:
 def _capture_either_way(call: Invocation, first: Decisions, growth: Growth, length: int) -> Program:
     try:
         return _capture(call, first, length, growth)
-    except Miss:
-        call.budget.waste(first)
-        raise
+    except Miss as miss:
+        if not has_tried_tables(first):
+            call.budget.waste(first)
+            raise
+        first.note("capture starts afresh, without tables", miss.refusal)
     except CaptureError as error:
         if first.has_pools:
             first.note("capture starts afresh, without pools", error)
@@ -248,8 +251,9 @@ def _attempt(
 ) -> Program:
     """A draft only leads to decisions, so it takes no snapshots, which can be dear."""
     session, flat = Session(calls.call, decisions, capture), call.flat
-    inputs = Inputs(session, flat, stretches, hooks, unsourced.adapt, session.watch)
-    inputs.is_export = call.is_export
+    tables = Tables(decisions, growth.first_keys)
+    inputs = Inputs(session, flat, stretches, hooks, unsourced.adapt, session.watch, tables)
+    inputs.is_export, session.takes_tables = call.is_export, call.is_host
     session.inputs, outputs = inputs, Leaves(inputs) if call.is_export else Outputs(inputs)
     recorder = ExportSnapshots if call.is_export else Snapshots
     snapshots = recorder(inputs, is_draft) if call.has_snapshots else None
@@ -269,6 +273,8 @@ def _attempt(
         for passed in inputs.passed.values():
             growth.note_length(passed.site, len(flat.items[passed.position]))
         final = {cell: cell.read() for cell in inputs.arrays}
+        dirty = (item for cell, item in inputs.arrays.items() if final[cell] is not item.parameter)
+        inputs.require_unwritten_tables([at for item in dirty for at in item.positions])
     stored = snapshots.stored_cells() if isinstance(snapshots, ExportSnapshots) else ()
     written = [
         item

@@ -188,6 +188,8 @@ class Trace:
         self.touched: set[int] = set()  # The ids of the objects whose slots have been changed.
         self.partial: dict[int, PartlyRead] = {}  # By the id of its stand-in.
         self.is_at_root = False
+        self.searches: collections.deque[Any] = collections.deque(maxlen=8)  # In hash tables.
+        self.takes_tables = False  # Whether a dict or set among the inputs may be a hash table.
         # See `addresses`. By cell: the number of its memory, or the address that it is a copy of.
         self.memories: dict[Any, int] = {}
         self.addresses: dict[Any, tuple[Any, object]] = {}

@@ -30,7 +30,7 @@ from numfuse.frontend.boundary.fetchers import (
     Size,
 )
 from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed, packed_class
-from numfuse.frontend.boundary.sources import Contents, Fact
+from numfuse.frontend.boundary.sources import Contents, Converted, Fact
 from numfuse.frontend.host.callbacks import Callback
 from numfuse.frontend.host.effects import Intended, OutputOnly
 from numfuse.frontend.program import Program
@@ -53,6 +53,9 @@ _FIELD = 5000  # For each array or number in a solver's result.
 _NATIVE_ENTRY, _NATIVE_GUARD = 450, 20  # For a call, and for each thing that it checks.
 _PYTHON_ENTRY, _PYTHON_GUARD = 25_000, 700  # The same, where arguments overlap.
 _SCANNED, _COPIED = 45, 0.5  # For each item of a container that is read, and of an array.
+# For a dict or set that is converted, and for each word of it. The second is several times the true
+# cost, since a search in compiled code takes several times more steps than it saves.
+_TABLE, _CONVERTED, _FAR_LONGER = 1500, 60, 1024
 _BUILT, _OBJECTS = 25, 2500  # For each step of building the result, and for passing any objects.
 # A function that the user has decorated is compiled unless that loses more than this at each call.
 _TOLERATED = 4000
@@ -102,8 +105,15 @@ def _spelled(scalars: dict[Value, Array]) -> bytes:
 
 
 class _Estimate:
-    def __init__(self, program: Program, flat: FlatInputs, trips: int = _USUAL_TRIPS) -> None:
-        self._known = Known(program.graph, scalars := _scalars(program, flat))
+    def __init__(
+        self, program: Program, flat: FlatInputs, trips: int = _USUAL_TRIPS, longer: int = -1
+    ) -> None:
+        """`longer` is the position of a converted table that is to be taken as far longer."""
+        scalars = _scalars(program, flat)
+        for value, fetch in zip(program.graph.parameters, program.fetchers, strict=True):
+            if type(fetch) is Size and longer >= 0 and fetch.position in (longer + 2, longer + 3):
+                scalars[value] = (scalars[value] + 1) * _FAR_LONGER
+        self._known, self._has_tables = Known(program.graph, scalars), bool(_tables(program, flat))
         self._counts: dict[dims.Shape, int] = {}
         self.saved = 0.0
         self._trips = trips if _LISTS.isdisjoint(map(type, program.fetchers)) else _FEW_TRIPS
@@ -116,13 +126,15 @@ class _Estimate:
         self._rare = self._outputs | self._solvers | explicit
         self.host_calls: collections.Counter[tuple[str, Location | None]] = collections.Counter()
         self._add(program.graph, 1)
-        if trips == _USUAL_TRIPS:
+        if trips == _USUAL_TRIPS and longer < 0:
             _latest[program.graph] = _spelled(scalars), self.saved
 
-    def _add(self, region: Region, runs: float) -> None:
+    def _add(self, region: Region, runs: float, is_inner: bool = False) -> None:
         line, steps = None, 0
         for node in region.nodes:
             line, steps = node.location, steps + 1 if node.location == line else 0
+            if self._has_tables and line is None:
+                continue  # It builds their slots.
             if isinstance(node.op, Draw):
                 self.saved += runs * _DRAW
             elif (use := _use(node)) and use.callbacks:
@@ -133,7 +145,13 @@ class _Estimate:
                 saving = self._saving(node)
                 self.saved += runs * saving if saving > _SCALAR_STEP or steps < _LONG_LINE else 0
             for inner in node.regions:
-                self._add(inner, runs * self._share(node, inner))
+                share = self._share(node, inner)
+                is_guess = (
+                    isinstance(node.op, Loop) and share > 1 and self._trip_count(node) is None
+                )
+                if is_guess and self._has_tables and not is_inner:  # It may follow a short chain.
+                    share = _FEW_TRIPS
+                self._add(inner, runs * share, is_inner or is_guess)
 
     def _add_solver(self, node: Node, use: HostUse, runs: float) -> None:
         """Its callbacks may repay it. If not, Python had better call it directly."""
@@ -142,13 +160,17 @@ class _Estimate:
         for callback, calls in use.callbacks:
             self._add(callback, runs * calls)
 
+    def _trip_count(self, loop: Node) -> int | None:
+        count = self._known.dim(loop.operands[0].dim)
+        return max(count, 0) if isinstance(count, int) and count != FOREVER else None
+
     def _share(self, node: Node, region: Region) -> float:
         """How many times a region runs, for each time that its node does."""
         if isinstance(node.op, Loop):
-            count = self._known.dim(node.operands[0].dim)
-            if count == FOREVER and all(one.location == node.location for one in region.nodes):
+            is_endless = self._known.dim(node.operands[0].dim) == FOREVER
+            if is_endless and all(one.location == node.location for one in region.nodes):
                 return 1  # No `while` of the user's, but a search in a hash table or the like.
-            return max(count, 0) if isinstance(count, int) and count != FOREVER else self._trips
+            return self._trips if (count := self._trip_count(node)) is None else count
         calls = (one.op.title for one in region.nodes if isinstance(one.op, HostCall))
         return (
             _RARELY
@@ -186,6 +208,24 @@ class _Estimate:
             raise kind(message, where, hint)
 
 
+def _tables(program: Program, flat: FlatInputs) -> dict[int, Converted]:
+    """By position. The arrays of each come two and three positions later."""
+    reads = enumerate(program.guards.reads, len(flat.items) - len(program.guards.reads))
+    return {at: source for at, (source, _) in reads if type(source) is Converted}
+
+
+def _words(flat: FlatInputs, position: int) -> int:
+    return sum(array.size for array in flat.items[position])
+
+
+def _limit_tables(program: Program, flat: FlatInputs, saved: float, margin: float) -> None:
+    """Have the guards turn away a table that is too long, unless the work grows along with it."""
+    for position, source in _tables(program, flat).items():
+        count, cost = len(flat.items[source.parent]), _CONVERTED * (_words(flat, position) + 2)
+        if _Estimate(program, flat, longer=position).saved - saved < cost * _FAR_LONGER / 2:
+            source.most = min(source.most, (count + 1) * (2 + margin / cost))
+
+
 def _guards(program: Program, flat: FlatInputs) -> float:
     scanned = sum(
         len(flat.items[source.parent])
@@ -201,6 +241,7 @@ def _guards(program: Program, flat: FlatInputs) -> float:
 
 def _conversions(program: Program, flat: FlatInputs) -> float:
     cost: float = _OBJECTS if program.host_calls and Boxed in map(type, program.fetchers) else 0
+    cost += sum(_TABLE + _CONVERTED * _words(flat, at) for at in _tables(program, flat))
     for fetch in program.fetchers:
         if type(fetch) is PackedList:
             cost += _SCANNED * len(flat.items[fetch.position])
@@ -253,3 +294,4 @@ def check(program: Program, flat: FlatInputs, is_whole: bool = False) -> None:
     if saved < (-_TOLERATED if is_whole else 0):
         hint = "give it more work for each call, and arrays rather than long containers"
         raise TooSmall("there is too little work here to repay a call of compiled code", None, hint)
+    _limit_tables(program, flat, estimate.saved, saved + _TOLERATED * is_whole)

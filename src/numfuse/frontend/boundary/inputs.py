@@ -39,6 +39,7 @@ from numfuse.frontend.boundary.signature import (
 from numfuse.frontend.boundary.sources import (
     Attribute,
     Contents,
+    Converted,
     Derived,
     Fact,
     Fixed,
@@ -49,7 +50,9 @@ from numfuse.frontend.boundary.sources import (
     Source,
     names_of,
 )
+from numfuse.frontend.boundary.tables import Tables, holds_any
 from numfuse.frontend.boundary.unread import Partial, Unread, may_be_partial
+from numfuse.frontend.containers import schemas
 from numfuse.frontend.containers.tails import Tail
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import is_covered
@@ -183,6 +186,7 @@ class Inputs:
         [Namespace, dict[str, CellType]], tuple[dict[str, Any], dict[str, CellType]]
     ]
     on_user_class: Callable[[type], None]
+    tables: Tables
     fetchers: list[Fetch] = field(default_factory=list)
     is_export: bool = False  # If so, all that the function is given becomes a parameter.
     texts: set[int] = field(default_factory=set)  # The positions of the run-time strings.
@@ -208,6 +212,7 @@ class Inputs:
     _noted: set[Hashable] = field(default_factory=set)
     _arguments: list[_Context] = field(default_factory=list)
     _packed_sites: dict[int, InputSite] = field(default_factory=dict)
+    _frozen_sites: dict[int, InputSite] = field(default_factory=dict)  # By the set's id.
     _signature: int = 0
     _mutable_at: dict[int, int] = field(default_factory=dict)  # Indexes in `mutable`, by position.
 
@@ -271,6 +276,8 @@ class Inputs:
         for at, key in enumerate(self.flat.guard_keys):
             if (key is str or key is bytes) and at not in self.texts:
                 fixed.append(Specialised(at, items[at], at))
+            elif key is frozenset and at not in self.tables.by_position:
+                fixed.append(Specialised(at, bits(items[at]), at))
         traced = {at for one in self.arrays.values() for at in one.positions}
         extents = self.symbols.guard(traced | self._planar)
         return Guards(tuple(self._reads), tuple(self._bindings.values()), fixed, extents)
@@ -306,6 +313,15 @@ class Inputs:
         self._reads.append(Read(source, self.flat.read(source)))
         self.names[position] = name
         return position
+
+    def before_search(self, container: Any) -> None:
+        """Before a run-time key is used on what may be a dict or a set among the inputs."""
+        if site := self._frozen_sites.get(id(container)):
+            self.tables.consider(container, site, is_searched=True)
+        elif (position := self.positions.get(id(container))) is not None:
+            for own in self.trace.origins.get(id(container), ()):
+                if isinstance(own, InputSite):
+                    self.tables.consider(self.flat.items[position], own, is_searched=True)
 
     def note_once(self, source: Source, name: str) -> None:
         """Guard something that needs no stand-in."""
@@ -364,6 +380,8 @@ class Inputs:
                 if is_element and (model := self._by_planes(position, context)) is not None:
                     return model
                 return Opaque(self.boxed(position), item)
+            case Kind.STATIC if self.flat.guard_keys[position] is frozenset:
+                return self._frozen_set(position, context)
             case Kind.STATIC:
                 return self._text(position, context) if type(item) in (str, bytes) else item
         contents = self._read(Contents(position), context.path)
@@ -478,6 +496,8 @@ class Inputs:
         if chosen and type(item) is list:
             if (passed := self._passed_list(position, site, chosen.need)) is not None:
                 return passed
+        if (table := self._table(position, site, context)) is not None:
+            return table
         if is_whole and (numbers := _as_numbers(item)):
             self._read(Fact(position, _is_long if chosen else packed), context.path)
             if chosen:  # It could be neither an array nor a tail, and is too long to take apart.
@@ -488,8 +508,39 @@ class Inputs:
             return Opaque(self.boxed(position), item)
         return None
 
+    def _frozen_set(self, position: int, context: _Context) -> Any:
+        """A constant, unless it is searched for run-time keys."""
+        item, site = self.flat.items[position], InputSite(context.leaf, self._signature)
+        if (table := self._table(position, site, context)) is None:
+            self._frozen_sites[id(item)] = site
+        return item if table is None else table
+
+    def _table(self, position: int, site: InputSite, context: _Context) -> Any:
+        chosen = self.trace.decisions.representations.get(site)
+        if not chosen or chosen.form is not Form.TABLE:
+            return None
+        read = functools.partial(self._converted, position, context)
+        return self.tables.make(position, self.flat.items[position], site, read)
+
+    def _converted(
+        self, position: int, context: _Context, schema: schemas.Many
+    ) -> tuple[list[Value], Any]:
+        """The arrays that a dict or a set converts to, whatever their lengths, and its factory."""
+        source, arrays, factory = Converted(position, schema), [], None
+        contents = self._read(Contents(self._read(source, context.path)), context.path)
+        source.shapes = [array.shape for array in self.flat.items[contents]]
+        for at, array in enumerate(self.flat.items[contents]):
+            self.flat.dynamic[id(array)] = {0: f"{context.path} {position}.{at}"}
+            arrays.append(self._take(Item(contents, at), context.numbered(at))[0].value)
+        if hasattr(self.flat.items[position], "default_factory"):
+            member = Member(position, "default_factory")
+            factory = self._take(member, context.inside(".default_factory"))[0]
+        return arrays, factory
+
     def _contents(self, position: int, context: _Context) -> tuple[int, structures.Layout]:
         """Guard a container's layout. Returns the position of its contents, and that layout."""
+        site = InputSite(context.leaf, self._signature)
+        self.tables.consider(self.flat.items[position], site, is_searched=False)
         contents = self._read(Contents(position), context.path)
         key: Any = self.flat.guard_keys[contents]
         if type(self.flat.items[position]) is tuple:
@@ -578,6 +629,14 @@ class Inputs:
             if self.flat.items[at]:
                 need = refuse("one list is met twice among the inputs", "pass copies of it")
                 raise pools[0].give_up(need)
+
+    def require_unwritten_tables(self, written: Sequence[int]) -> None:
+        """The arrays in a table are copied before the call writes to those at these positions."""
+        for position, table in self.tables.by_position.items() if written else ():
+            if table.given and np.ndarray in table.given.read_classes:
+                source = Derived(position, holds_any, tuple(written))
+                if self.flat.items[self._read(source, f"the arrays in {self.names[position]}")]:
+                    table.leave_to_python()
 
     def earlier_numbers(self, position: int) -> Value | None:
         """What a tail's list held before the call, if that is Python numbers of one type."""

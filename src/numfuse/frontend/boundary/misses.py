@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import linecache
 import traceback
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ from typing import NoReturn
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import visits
-from numfuse.frontend.boundary.guards import Guards
+from numfuse.frontend.boundary.guards import Guards, Read
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import FlatInputs
+from numfuse.frontend.boundary.sources import Converted, Unconverted
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import is_internal_frame, is_user_frame
 from numfuse.ir.location import Location
@@ -52,12 +54,21 @@ class Miss(Exception):
     def __init__(self, refusal: CaptureError, guards: Guards) -> None:
         super().__init__()
         self.refusal, self.guards = refusal, guards
+        if any(type(source) is Converted for source, _ in guards.reads):
+            self.guards = dataclasses.replace(guards, reads=tuple(map(_unconverted, guards.reads)))
 
     def matches(self, flat: FlatInputs) -> bool:
         start = len(flat.items)
         is_alike = self.guards.accept(flat)
         flat.truncate(start)
         return is_alike
+
+
+def _unconverted(read: Read) -> Read:
+    """Python's own call needs no table converted."""
+    if type(source := read.source) is not Converted:
+        return read
+    return Read(Unconverted(source.parent, source.shapes), read.key)
 
 
 def leave_to_python(refusal: CaptureError) -> NoReturn:

@@ -171,6 +171,8 @@ class Outputs(Deconstructor):
         for doubt in self.lost_views():
             prefer_constant(doubt)
         self._find_optional()
+        is_copy_shown = self._shows_listed or any(item.cell.objection for item, _ in self._views)
+        self.inputs.tables.require_apart({*map(type, self.changed), is_copy_shown and np.ndarray})
         return Ending(changes, rebuild, self._rebound)
 
     def _find_optional(self) -> None:
@@ -358,6 +360,9 @@ class Outputs(Deconstructor):
             if own := list(passed.changes(self)):
                 self.changed.append(inputs.flat.items[position])
                 changes += own
+        for position, change in inputs.tables.changes(self):
+            self.changed.append(inputs.flat.items[position])
+            changes.append(change)
         for position, tail in inputs.tails.items():
             self.changed.append(inputs.flat.items[position])
             changes.append(Applied(list.extend, [Input(position), self.of(tail.added)]))

@@ -47,7 +47,7 @@ class Invocation:
     may_miss: bool = False  # Whether a `Miss` is raised as itself, or else as its refusal.
     has_snapshots: bool = True
     takes_views: bool = False  # Whether the back end works on strided arrays where they lie.
-    takes_texts: bool = False  # Whether a string among the inputs may be a run-time value.
+    is_host: bool = False  # Whether the back end can take strings and hash tables of any size.
     budget: SharedBudget = field(default_factory=SharedBudget)
 
 

@@ -119,6 +119,7 @@ def require_apart(
     items, may_break = inputs.flat.items, inputs.trace.decisions.may_break
     spaces = inputs.namespaces.values()
     held = [*read, *(items[at] for at in (*inputs.packed, *inputs.tails, *inputs.passed))]
+    held += inputs.tables.held(items)
     held += [Name(id(space.owner), name) for space in spaces for name in space.fetched]
     held += [items[at] for at, _, _ in inputs.mutable]
     for use, roots in calls:

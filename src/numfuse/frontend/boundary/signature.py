@@ -42,6 +42,7 @@ _NAMED_FLOATS = (np.nan, np.inf, math.nan, math.inf)
 # Equal keys of one of these types are the same in every way.
 PLAIN_KEYS = (str, int, bytes, type(None))
 _PLAIN_KEYS = frozenset(PLAIN_KEYS)
+_FEW_MEMBERS = 8
 _KEYED_BY_CLASS = frozenset({float, tuple, str, bytes})
 _CONTAINERS = frozenset({tuple, list, dict, types.CellType, types.SimpleNamespace})
 # Two of one of these types may be equal and yet differ, as `range(0)` and `range(2, 2)`.
@@ -299,7 +300,11 @@ class FlatInputs:
         """Give `item` the next position. Returns its key: an int if it has an earlier one too."""
         cls: Any = type(item)
         key: Hashable
-        if cls in _KEYED_BY_CLASS or (cls is int and -(2**63) <= item < 2**63):
+        if (
+            cls in _KEYED_BY_CLASS
+            or (cls is int and -(2**63) <= item < 2**63)
+            or (cls is frozenset and len(item) > _FEW_MEMBERS)
+        ):
             key = cls
         elif item is None or cls is types.ModuleType:
             key = (item,)
@@ -402,6 +407,8 @@ def bits(scalar: Any) -> Hashable:
 
     It also tells a library's own NaN or infinity from others, as `is` and `in` do.
     """
+    if type(scalar) is frozenset:
+        return key_of(scalar, Kind.STATIC)
     if type(scalar) is float and not math.isfinite(scalar):
         return np.asarray(scalar).tobytes(), *(scalar is named for named in _NAMED_FLOATS)
     return scalar if type(scalar) in (int, str, bytes) else np.asarray(scalar).tobytes()

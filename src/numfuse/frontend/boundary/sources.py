@@ -14,9 +14,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
+
+from numfuse.frontend.containers import schemas
+from numfuse.frontend.containers.probing import MOST_KEYS
 from numfuse.frontend.values.planes import plane_of
 from numfuse.frontend.values.tracers import UNBOUND
-from numfuse.ir.types import DType
+from numfuse.ir.types import INDEX, DType
 
 
 def names_of(owner: Any) -> dict[str, Any]:
@@ -111,6 +115,33 @@ class Item:
             return UNBOUND
 
 
+@dataclass(eq=False)
+class Converted:
+    """The arrays that a dict or a set converts to, or None if it does not fit or is too long."""
+
+    parent: int
+    schema: schemas.Many
+    shapes: Sequence[tuple[int, ...]] = ()  # Of the arrays in the call that was captured.
+    most: float = MOST_KEYS  # How many entries the program repays: see `dispatch.breaks.payoff`.
+
+    def read(self, items: Sequence[Any]) -> Any:
+        table = items[self.parent]
+        return schemas.converted(self.schema, table) if len(table) <= self.most else None
+
+
+@dataclass(frozen=True)
+class Unconverted:
+    """Stands for `Converted` in a miss: blank arrays, if the table is roughly as long as before."""
+
+    parent: int
+    shapes: Sequence[tuple[int, ...]]
+
+    def read(self, items: Sequence[Any]) -> Any:
+        before, now = self.shapes[0][0], len(items[self.parent])
+        is_alike = before // 4 <= now <= 4 * before + 64
+        return tuple(np.empty(shape, INDEX) for shape in self.shapes) if is_alike else None
+
+
 @dataclass(frozen=True, slots=True)
 class Plane:
     """One field of each element of an array, as a view: see `values.planes`."""
@@ -151,5 +182,17 @@ class Derived:
 
 
 Source: TypeAlias = (
-    Global | Lookup | Fixed | Attribute | Member | Entry | Item | Plane | Contents | Fact | Derived
+    Global
+    | Lookup
+    | Fixed
+    | Attribute
+    | Member
+    | Entry
+    | Item
+    | Converted
+    | Unconverted
+    | Contents
+    | Fact
+    | Plane
+    | Derived
 )

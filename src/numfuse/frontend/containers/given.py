@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.containers import schemas
-from numfuse.frontend.containers.schemas import Fields, Many, Scalars, Schema
+from numfuse.frontend.containers.schemas import Arrays, Fields, Many, Scalars, Schema
 from numfuse.frontend.trace import current
+from numfuse.frontend.values import copies
 from numfuse.frontend.values.convert import as_index
 from numfuse.frontend.values.mixed import Mixed, Number, picked, promoted_dtype
 from numfuse.frontend.values.representations import Representation
-from numfuse.frontend.values.tracers import Choice, python_int
+from numfuse.frontend.values.texts import CODES, Text
+from numfuse.frontend.values.tracers import Choice, TracedArray, fresh, python_int
+from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import TAG
+from numfuse.ir.types import TAG, DType
 from numfuse.ops import build
 from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.tools import row
@@ -37,6 +40,7 @@ class Given:
     ) -> None:
         self.schema, self.representation, self._inner = schema, representation, inner
         self._entries, self._rest = entries, rest
+        self._codes = build.cast(rest, CODES[str])
         self.count: Dim = entries.shape[0] if schema.item else 0
         self.read_classes: set[type] = set()  # Of the mutable collections that have been read.
 
@@ -65,9 +69,25 @@ class Given:
         start, length = next(words), next(words)
         if length.expression is None:
             length.low = 0
+        if isinstance(schema, Arrays):
+            return self._array(schema, start.dim, length.dim)
+        if schema.name == "str":
+            return Text(str, self._codes, start.dim, 1, length.dim)
         self.read_classes.add(schemas.COLLECTIONS[schema.name])
         made = self._inner(self, schema, python_int(start.dim), python_int(length.dim))
         return current().born(made)
+
+    def _array(self, schema: Arrays, start: Dim, length: Dim) -> TracedArray:
+        shape = (length if schema.length is None else schema.length, *schema.others)
+        words = build.slice_axis(self._rest, 0, start, dims.product(shape))
+        array = fresh(build.reshape(_number(words, np.dtype(schemas.CLASSES[schema.name])), shape))
+        copies.hold(array, self.representation, is_copy=True)
+        self.read_classes.add(np.ndarray)
+        return array
+
+
+def _number(words: Value, dtype: DType) -> Value:
+    return build.cast(Bitcast(_FLOAT)(words) if dtype.kind == "f" else words, dtype)
 
 
 def _scalar(classes: list[Any], words: Iterator[Value]) -> Any:
@@ -77,10 +97,7 @@ def _scalar(classes: list[Any], words: Iterator[Value]) -> Any:
         for cls in classes
         if cls is not type(None)
     ]
-    values = [
-        build.cast(Bitcast(_FLOAT)(word) if one.dtype.kind == "f" else word, one.dtype)
-        for one in types
-    ]
+    values = [_number(word, one.dtype) for one in types]
     numbers = [one.holding(value) for one, value in zip(types, values, strict=True)]
     if tag is None:
         return numbers[0] if numbers else None

@@ -25,6 +25,7 @@ class Growth:
         # Whether attempts are drafts until one succeeds. Each growing list takes an attempt.
         self.drafts_first = False
         self._lengths: dict[Site, set[int]] = collections.defaultdict(set)
+        self.first_keys: dict[InputSite, int] = {}  # A hash of those of each small dict or set.
         self.resizes = 0  # How many captures have resized an input.
         self._recalled = 0  # Those among them that another process made.
 

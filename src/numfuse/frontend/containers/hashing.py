@@ -21,7 +21,7 @@ import collections
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from numfuse.frontend.containers import keys, probing
 from numfuse.frontend.containers.dynamic_lists import fields
@@ -29,7 +29,7 @@ from numfuse.frontend.containers.given import Given
 from numfuse.frontend.containers.lists import DynamicList
 from numfuse.frontend.control.generators import Producer
 from numfuse.frontend.control.regions import branch, for_each_option
-from numfuse.frontend.trace import current, refuse
+from numfuse.frontend.trace import Scope, current, refuse
 from numfuse.frontend.values import representations
 from numfuse.frontend.values.convert import as_index, python_scalar, truth, value_of
 from numfuse.frontend.values.deconstruction import Deconstructor
@@ -47,7 +47,6 @@ from numfuse.ops.indexing import Gather
 from numfuse.ops.sources import Undefined
 from numfuse.ops.tools import row, row_window
 
-_FEWEST_SLOTS = 16
 _KEY, _VALUE = 0, 1
 
 
@@ -76,6 +75,13 @@ for _name in BINARY_OPERATORS:
         setattr(Partial, f"__{_side}{_name}__", Partial.leave_to_python)
 
 
+class _Search(NamedTuple):
+    scope: Scope
+    state: tuple[Value, ...]
+    key: Any
+    found: tuple[Any, Any]
+
+
 def _is_zero(count: Any) -> bool:
     """Whether it is so in every run. A loop that changes it is captured again."""
     return type(count) is int and not count
@@ -83,6 +89,13 @@ def _is_zero(count: Any) -> bool:
 
 def is_hashed(item: object) -> bool:
     return isinstance(item, Hashed)
+
+
+def unordered(members: Any) -> Any:
+    """A set that has been filled in another way than CPython would fill it."""
+    if isinstance(members, Hashed):
+        members.forget_order()
+    return members
 
 
 class Hashed(Partial):
@@ -94,7 +107,7 @@ class Hashed(Partial):
         self.python_type, self.entries, self.factory = python_type, entries, factory
         self.words = fresh(build.full((0, self._width), 0, INDEX))
         self.is_live = fresh(build.full((0,), False, BOOL))
-        self.slots = fresh(probing.empty(_FEWEST_SLOTS))
+        self.slots = fresh(probing.empty(probing.FEWEST_SLOTS))
         self.live: Any = 0
         self.removals: Any = 0
         self.is_ordered: Any = True  # Whether adding the entries to a set gives it Python's order.
@@ -105,9 +118,10 @@ class Hashed(Partial):
         current().origins[id(made)] = representations.sites_of(self.entries)
         return made
 
-    def emptied(self) -> Self:
+    def emptied(self, python_type: type | None = None) -> Self:
         """A new table of this kind."""
-        made: Self = current().born(type(self)(self.python_type, self.new_list(), self.factory))
+        cls = python_type or self.python_type
+        made: Self = current().born(type(self)(cls, self.new_list(), self.factory))
         return made
 
     def start_from(self, given: Given) -> None:
@@ -154,6 +168,10 @@ class Hashed(Partial):
         lists = (self.entries, self.replaced, self.removed) if self.given else ()
         return bool(lists) and all(_is_zero(one.length) for one in lists)
 
+    def has_only_shrunk(self) -> bool:
+        """Whether it is sure to hold only what it was given, in the same slots."""
+        return bool(self.given) and self.is_ordered is True and _is_zero(self.entries.length)
+
     def _change(self, **attributes: Any) -> None:
         for name, item in attributes.items():
             before_change(self, name)
@@ -175,7 +193,23 @@ class Hashed(Partial):
         return keys.words_of(key, form)
 
     def find(self, key: Any) -> tuple[Any, Any]:
-        """Where to `insert` the key, and the position of its entry, or -1 if there is none."""
+        """Where to `insert` the key, and the position of its entry, or -1 if there is none.
+
+        `if key in d: d[key] += 1` searches once, since the table stays the same meanwhile.
+        """
+        trace, state = current(), (self.slots.value, self.words.value, self.is_live.value)
+        scopes = list(itertools.takewhile(lambda one: not one.is_subgraph, trace.scope.chain()))
+        for earlier in trace.searches:
+            is_open = any(earlier.scope is scope for scope in scopes)
+            if is_open and all(map(operator.is_, earlier.state, state)):
+                if keys.are_same(earlier.key, key):
+                    return earlier.found  # type: ignore[no-any-return]
+        found = self._search(key)
+        trace.searches.append(_Search(trace.scope, state, key, found))
+        return found
+
+    def _search(self, key: Any) -> tuple[Any, Any]:
+        key = keys.with_run_time_texts(key)
         words, missing = self._words_of(key), build.constant(-1, INDEX)
         slot, position = probing.search(self.slots.value, self.words.value, words)
         if not _is_zero(self.removals):
@@ -211,7 +245,7 @@ class Hashed(Partial):
         refuse_if(keys.has_nan(key), message, "leave out the NaNs")
         slot, *words = map(value_of, place)
         known, added = self.words.value, [build.reshape(word, (1, 1)) for word in words]
-        self.entries.push([(key, value)])
+        self.entries.push([(keys.with_run_time_texts(key), value)])
         self._change(
             slots=probing.replaced(self.slots.value, slot, build.dim_value(known.shape[0])),
             words=build.concatenate([known, build.concatenate(added, 1)], 0),
@@ -234,6 +268,8 @@ class Hashed(Partial):
         self._change(words=words, is_live=is_live)
 
     def rehash(self) -> None:
+        message = "this dict or set has more than a thousand million entries"
+        refuse_if(build.at_most(probing.MOST_KEYS, self.words.dims[0]), message, "use arrays")
         is_live = self.is_live.value if self.given and not _is_zero(self.removals) else None
         self._change(slots=probing.filled(self.words.value, self._width, is_live))
 
@@ -349,8 +385,7 @@ class Hashed(Partial):
 
     def write_back(self, deconstructor: Deconstructor, real: Rebuild) -> Rebuild:
         """Makes in the caller's table the changes that this one has had."""
-        only_shrinks = self.is_ordered is True and _is_zero(self.entries.length)
-        if not (self.has_order() or only_shrinks) and current().decisions.may_break:
+        if not (self.has_order() or self.has_only_shrunk()) and current().decisions.may_break:
             self.leave_to_python()
         lists = (self.replaced, self.removed)
         parts = (one.deconstruct_with(deconstructor, fields) for one in lists)

@@ -7,6 +7,8 @@ integers is one word. Once it has held anything else it is two, a tag and a payl
     -0.0                          WHOLE, 0
     0.5, np.float32(0.5)          FRACTION, the bits of the float64
     None                          NONE, 0
+
+A string's word is only a digest of it, so a table also compares the key that it finds.
 """
 
 from __future__ import annotations
@@ -20,6 +22,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from numfuse.frontend.trace import current
+from numfuse.frontend.values import texts
+from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import picked, type_of_number
 from numfuse.frontend.values.tracers import Choice
@@ -31,7 +36,7 @@ from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.views import Window
 
 _FLOAT, _UNSIGNED = np.dtype(np.float64), np.dtype(np.uint64)
-_WHOLE, _FRACTION, _ABOVE_INT64, _NONE = range(4)
+_WHOLE, _FRACTION, _ABOVE_INT64, _NONE, _TEXT = range(5)
 # CPython hashes a tuple by a variant of xxHash.
 _XXHASH_PRIMES = 11400714785074694791, 14029467366897019727, 2870177450012600261
 _LENGTH_SALT, _FOR_MINUS_ONE = 3527539, 1546275796
@@ -39,6 +44,7 @@ _LENGTH_SALT, _FOR_MINUS_ONE = 3527539, 1546275796
 
 class Part(enum.Enum):
     INTEGER = enum.auto()
+    TEXT = enum.auto()
     TAGGED = enum.auto()
 
 
@@ -61,6 +67,8 @@ def form_of(key: Any) -> Form:
         return tuple(map(form_of, key))
     if key is None:
         return Part.TAGGED
+    if texts.kind_of_text(key) and current().decisions.allows_texts:
+        return Part.TEXT
     if not (number := type_of_number(key)) or number.dtype.kind not in "biuf":
         raise Unlike
     return Part.INTEGER if np.can_cast(number.dtype, INDEX) else Part.TAGGED
@@ -90,6 +98,9 @@ def words_of(key: Any, form: Form) -> list[Value]:
         return [word for pair in zip(key, form, strict=True) for word in words_of(*pair)]
     if form is Part.INTEGER:
         return [build.cast(value_of(key), INDEX)]
+    if texts.kind_of_text(key):
+        digest = texts.digest(texts.as_text(key))
+        return [digest] if form is Part.TEXT else [_word(_TEXT), digest]
     return [_word(_NONE), _word(0)] if key is None else _tagged(value_of(key))
 
 
@@ -147,9 +158,30 @@ def is_key(key: Any) -> bool:
     return True
 
 
+def are_same(one: Any, other: Any) -> bool:
+    """Whether they are sure to be."""
+    if type(one) is type(other) is tuple:
+        return len(one) == len(other) and all(map(are_same, one, other))
+    if type(one) is type(other) is texts.Text:
+        layouts = [(text.python_type, text.start, text.step, text.size) for text in (one, other)]
+        return one.base is other.base and layouts[0] == layouts[1]
+    return identical(one, other)
+
+
 def are_exact(key: Any) -> bool:
     """Whether only equal keys have the same words as this one."""
-    return True
+    parts = key.options if isinstance(key, Choice) else key if isinstance(key, tuple) else None
+    return not texts.kind_of_text(key) if parts is None else all(map(are_exact, parts))
+
+
+def with_run_time_texts(key: Any) -> Any:
+    """The same key, as one kind of item for a dynamic list, whichever strings it has."""
+    if type(key) is tuple:
+        return tuple(map(with_run_time_texts, key))
+    if type(key) in (str, bytes):
+        texts.wanted_at_run_time(key, if_data=True)
+    is_text = texts.kind_of_text(key) and current().decisions.allows_texts
+    return texts.as_text(key) if is_text else key
 
 
 def python_hashes(words: Value, form: Form | None) -> Value | None:

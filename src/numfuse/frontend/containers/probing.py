@@ -17,16 +17,20 @@ from numfuse.ops import build
 from numfuse.ops.control import FOREVER
 from numfuse.ops.tools import row, row_window
 
-_WORD = np.dtype(np.uint64)
+FEWEST_SLOTS, MOST_KEYS = 64, 2**30
+_SMALL = 4096  # Up to so many keys, slots are cheap, and rehashing is what costs.
+_WORD, _POSITION = np.dtype(np.uint64), np.dtype(np.int32)
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
 def empty(count: dims.Dim) -> Value:
-    return build.full((count,), -1, INDEX)
+    return build.full((count,), -1, _POSITION)
 
 
 def replaced(array: Value, position: Value, element: Value) -> Value:
-    return build.update(array, row_window(array.shape, [position.dim]), element)
+    return build.update(
+        array, row_window(array.shape, [position.dim]), build.cast(element, array.dtype)
+    )
 
 
 def _hashed(words: Sequence[Value]) -> Value:
@@ -48,7 +52,7 @@ def _probe(
 
     def step(index: Value, before: Value, _: Value) -> list[Value]:
         slot = build.apply("bitwise_and", build.add(before, 1), last)
-        held = row(slots, slot.dim)
+        held = build.cast(row(slots, slot.dim), INDEX)
         (goes_on,) = build.branch(
             build.at_most(0, held.dim),
             lambda: [build.apply("invert", stops(held))],
@@ -71,10 +75,11 @@ def search(slots: Value, keys: Value, words: Sequence[Value]) -> Sequence[Value]
 
 def roomy(count: dims.Dim) -> Value:
     """Empty slots, at least four for each of so many keys."""
+    half = dims.maximum(2 * count, 4 * dims.minimum(count, _SMALL))
     (size,) = build.repeat_while(
         FOREVER,
-        [build.constant(16, INDEX)],
-        lambda _, size: [build.at_most(size.dim, 2 * count - 1), build.add(size, size)],
+        [build.constant(FEWEST_SLOTS // 2, INDEX)],
+        lambda _, size: [build.at_most(size.dim, half - 1), build.add(size, size)],
     )
     return empty(dims.maximum(size.dim, 0))
 

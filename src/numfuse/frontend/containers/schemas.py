@@ -15,6 +15,7 @@ a second array, `rest`.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -77,7 +78,21 @@ class Many:
         return 2
 
 
-Schema: TypeAlias = Scalars | Fields | Many
+@dataclass(frozen=True)
+class Arrays:
+    """Arrays in C order. Each element is a word, and the length is that of the first axis."""
+
+    name: str  # Of `CLASSES`.
+    length: int | None  # None if they differ in it.
+    others: tuple[int, ...]  # The sizes of the other axes.
+
+    @property
+    def width(self) -> int:
+        return 2
+
+
+Schema: TypeAlias = Scalars | Fields | Many | Arrays
+_LAYOUT = operator.attrgetter("dtype", "shape", "flags.c_contiguous")
 _CODES = Scalars(("int",))
 
 
@@ -117,8 +132,12 @@ def _schema(items: list[Any], is_key: bool, depth: int) -> Schema:
     if classes.issubset(CLASSES.values()):
         return Scalars(tuple(name for name, cls in CLASSES.items() if cls in classes))
     cls = classes.pop()
-    if classes or cls not in COLLECTIONS.values() or depth == _DEEPEST or cls is str:
+    if cls is np.ndarray and not classes and not is_key:
+        return _arrays_like(items)
+    if classes or cls not in COLLECTIONS.values() or depth == _DEEPEST:
         raise _Mismatch
+    if cls is str:
+        return Many("str", _CODES)
     lengths = set(map(len, items))
     if cls is tuple and len(lengths) == 1 and 0 < (length := max(lengths)) <= _MOST_FIELDS:
         columns = (list(map(operator.itemgetter(at), items)) for at in range(length))
@@ -128,6 +147,19 @@ def _schema(items: list[Any], is_key: bool, depth: int) -> Schema:
     is_hashed = cls not in (list, tuple)
     item = _item(_members(items), cls is dict, is_hashed, depth + 1)
     return Many(cls.__name__, item, is_hashed and max(lengths) <= MOST_SEARCHED)
+
+
+def _arrays_like(arrays: list[Array]) -> Arrays:
+    name, shapes = f"numpy.{arrays[0].dtype.type.__name__}", {array.shape for array in arrays}
+    _require(name in CLASSES and () not in shapes)
+    shape = arrays[0].shape
+    return Arrays(name, shape[0] if len(shapes) == 1 else None, shape[1:])
+
+
+def has_arrays(schema: Schema | None) -> bool:
+    if isinstance(schema, Fields):
+        return any(map(has_arrays, schema.parts))
+    return has_arrays(schema.item) if isinstance(schema, Many) else isinstance(schema, Arrays)
 
 
 def converted(schema: Many, table: Any) -> tuple[Array, Array] | None:
@@ -165,6 +197,8 @@ def _columns(
 ) -> list[Array]:
     if isinstance(schema, Scalars):
         return _scalars([CLASSES[name] for name in schema.names], items, bool(is_key))
+    if isinstance(schema, Arrays):
+        return _arrays(schema, items, rest)
     cls = tuple if isinstance(schema, Fields) else COLLECTIONS[schema.name]
     _require(set(map(type, items)) <= {cls})
     lengths = np.fromiter(map(len, items), INDEX, len(items))
@@ -187,6 +221,19 @@ def _columns(
     return [starts, lengths]
 
 
+def _arrays(schema: Arrays, items: list[Any], rest: list[Array]) -> list[Array]:
+    _require(set(map(type, items)) <= {np.ndarray})
+    dtype = np.dtype(CLASSES[schema.name])
+    for own, shape, is_dense in set(map(_LAYOUT, items)):
+        _require(own == dtype and is_dense and shape and shape[1:] == schema.others)
+        _require(schema.length in (None, shape[0]))
+    lengths = np.fromiter(map(len, items), INDEX, len(items))
+    elements = np.concatenate(items).ravel() if items else np.empty(0, dtype)
+    starts = sum(map(len, rest)) + math.prod(schema.others) * (np.cumsum(lengths) - lengths)
+    rest.append(_as_words(elements))
+    return [starts, lengths]
+
+
 def _scalars(classes: Sequence[Any], items: list[Any], is_key: bool) -> list[Array]:
     _require(set(map(type, items)).issubset(classes))
     if len(classes) == 1:
@@ -202,7 +249,11 @@ def _words(cls: Any, items: list[Any], is_key: bool) -> Array:
     if cls is type(None):
         return np.zeros(len(items), INDEX)
     numbers = np.fromiter(items, cls, len(items))
-    if numbers.dtype.kind != "f":
-        return numbers.astype(INDEX)
     _require(not (is_key and np.isnan(numbers).any()))
-    return numbers.astype(np.float64).view(INDEX)
+    return _as_words(numbers)
+
+
+def _as_words(numbers: Array) -> Array:
+    if numbers.dtype.kind != "f":
+        return numbers.astype(INDEX, copy=False)
+    return numbers.astype(np.float64, copy=False).view(INDEX)

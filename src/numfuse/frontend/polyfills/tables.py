@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.containers.given import Given
-from numfuse.frontend.containers.hashing import Hashed, Partial, is_hashed
+from numfuse.frontend.containers.hashing import Hashed, Partial, is_hashed, unordered
 from numfuse.frontend.containers.keys import is_key
 from numfuse.frontend.containers.schemas import COLLECTIONS, Many
 from numfuse.frontend.polyfills import loops, set_order
@@ -113,11 +113,26 @@ def _in_any_order(items: Any) -> Any:
     return items.each("keys") if is_hashed(items) else items
 
 
+def _selected(members: Any, other: Any, are_shared: bool) -> Iterator[Any]:
+    """Those members that are in the other, or else those that are not."""
+    for key in _in_any_order(members):
+        if (key in other) == are_shared:
+            yield key
+
+
+def _shared(left: Any, right: Any) -> Iterator[Any]:
+    """Of two equal members, such as 1 and 1.0, CPython keeps that of the smaller set."""
+    if len(right) > len(left):
+        yield from _selected(left, right, True)
+    else:
+        yield from _selected(right, left, True)
+
+
 class Set(Table):
     """Its order is known if it is as it was passed in, or has only had members added one by one."""
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self.is_as_given():
+        if self.has_only_shrunk():
             return self.each("keys")
         if self.given is not None or not self.has_order():
             self.leave_to_python()
@@ -143,66 +158,51 @@ class Set(Table):
         if type(other) is not set and type(other) is not frozenset:
             self.leave_to_python()
 
-    def selected(self, members: Any, other: Any, are_shared: bool) -> Any:
-        """A new set of those members that are in the other, or else of those that are not."""
-        made = self.emptied()
-        made.forget_order()
-        for key in _in_any_order(members):
-            if (key in other) == are_shared:
-                made.add(key)
-        return made
-
-    def shared(self, left: Any, right: Any) -> Any:
-        """Of two equal members, such as 1 and 1.0, CPython keeps that of the smaller set."""
-        if len(right) > len(left):
-            return self.selected(left, right, True)
-        return self.selected(right, left, True)
+    def like(self, model: Any, members: Iterable[Any]) -> Any:
+        """A new set of the model's class."""
+        self.require_set(model)
+        return unordered(self.emptied(type(model))).united(members)
 
     def __and__(self, other: Any) -> Any:
         self.require_set(other)
-        return self.shared(self, other)
+        return self.like(self, _shared(self, other))
 
     def __rand__(self, other: Any) -> Any:
-        return self.shared(other, self) if type(other) is set else self.leave_to_python()
+        return self.like(other, _shared(other, self))
 
     def __sub__(self, other: Any) -> Any:
         self.require_set(other)
-        return self.selected(self, other, False)
+        return self.like(self, _selected(self, other, False))
 
     def __rsub__(self, other: Any) -> Any:
-        return self.selected(other, self, False) if type(other) is set else self.leave_to_python()
+        return self.like(other, _selected(other, self, False))
 
     def __or__(self, other: Any) -> Any:
         self.require_set(other)
         return self.union(other)
 
     def __ror__(self, other: Any) -> Any:
-        if type(other) is not set:
-            self.leave_to_python()
-        return self.emptied().united(other, self)
+        return self.like(other, other).united(self)
 
     def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.require_set(other)
-        return self.united(other)
+        return self.united(other) if self.python_type is set else self.union(other)
 
     def __xor__(self, other: Any) -> Any:
-        return (self - other).united(self.selected(other, self, False))
+        return (self - other).united(_selected(other, self, False))
 
     def union(self, *others: Any) -> Any:
         return self.copy().united(*others)
 
     def united(self, *others: Any) -> Any:
-        self.update(*others)
+        Set.update(self, *others)
         return self
 
     intersection, difference, symmetric_difference = __and__, __sub__, __xor__
 
     def isdisjoint(self, other: Any) -> bool:
         self.require_set(other)
-        small, large = self, other
-        if len(small) > len(large):
-            return not any(key in small for key in _in_any_order(large))
-        return not any(key in large for key in _in_any_order(small))
+        return not any(True for _ in _shared(self, other))
 
     def __le__(self, other: Any) -> bool:
         self.require_set(other)
@@ -220,6 +220,7 @@ class Set(Table):
         return not self.__eq__(other)
 
     issubset, issuperset = __le__, __ge__
+    __hash__ = Partial.leave_to_python  # type: ignore[assignment]
 
 
 class Dict(Table):
@@ -279,10 +280,15 @@ class Counter(Dict):
         self.take(key, None)
 
     def update(self, items: Any = (), /, **named: Any) -> None:
-        if named or items is None or hasattr(items, "keys"):
+        if named or items is None or (hasattr(items, "keys") and type(items) not in KINDS):
             self.leave_to_python()
-        for key in items:
-            self[key] += 1
+        if not isinstance(items, dict):
+            for key in items:
+                self[key] += 1
+            return
+        was_empty = not self
+        for key, count in items.items():
+            self[key] = count if was_empty else count + self[key]
 
     def total(self) -> Any:
         return sum(self.values())
@@ -320,6 +326,11 @@ class Inner(Partial):
         if self.python_type not in (list, tuple):
             self.require_search(wanted)
         return loops.contains(self, wanted)
+
+    def __and__(self, other: Any) -> Any:
+        if self.python_type is not set or type(other) is not set:
+            self.leave_to_python()
+        return unordered({key for key in _shared(self, other)})
 
     def require_search(self, key: Any) -> None:
         """Going through the keys must be as good as hashing."""
@@ -365,6 +376,7 @@ class InnerDict(Inner):
 
 KINDS: dict[type, type[Table]] = {
     set: Set,
+    frozenset: Set,
     dict: Dict,
     collections.defaultdict: DefaultDict,
     collections.Counter: Counter,

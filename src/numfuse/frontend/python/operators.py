@@ -319,6 +319,9 @@ def get_item(owner: Any, key: Any) -> Any:
         if key not in owner and owner.default_factory:
             set_item(owner, key, placement.call_placing(owner.default_factory))
         return owner[key]
+    if representations.may_be_table(owner) and not _is_cheap(key, heeds_size=False):
+        if all(map(is_number, structures.nested(owner))):
+            raise representations.to_last_form(owner, _run_time_only())
     if not _is_cheap(key, heeds_size=False) and not current().decisions.strict:
         if structures.is_container(owner):  # Python picks from a copy.
             copies.hold(structures.split(owner)[1], None)

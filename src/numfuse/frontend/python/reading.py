@@ -29,7 +29,9 @@ from numfuse.frontend.boundary.signature import PLAIN_KEYS
 from numfuse.frontend.origins import is_modelled, is_users
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import representations, structures
+from numfuse.frontend.values.convert import has_tracers
 from numfuse.frontend.values.structures import Standin, read_whole
+from numfuse.frontend.values.texts import wanted_at_run_time
 from numfuse.frontend.values.tracers import BINARY_OPERATORS, Choice, Traced
 
 FUNCTION_NAMES = ("__name__", "__qualname__", "__doc__", "__module__")
@@ -51,6 +53,9 @@ _ARRANGING = (
     *("append", "insert", "pop", "popitem", "setdefault", "get", "copy", "clear", "reverse"),
     *("keys", "values", "items"),
 )
+_STANDARD = (*representations.TABLES, frozenset)
+_KEYED = ("get", "pop", "setdefault", "add", "remove", "discard")
+_SUBSCRIPTS = (operator.getitem, operator.setitem, operator.delitem, operator.contains)
 _UNORDERED = (
     *(operator.contains, operator.eq, operator.ne, operator.is_, operator.is_not, operator.not_),
     *(operator.truth, getattr, setattr, isinstance, len, bool, set, frozenset),
@@ -63,6 +68,7 @@ def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """Read what a library's function will look at."""
     if function is hash and not all(map(visits.has_steady_hash, args)):
         visits.object_to("it depends on a hash")
+    _before_search(function, args)
     is_unordered = _ignores_order(function, args, kwargs)
     for item in () if is_unordered else args:
         visits.note_order(item)
@@ -77,6 +83,20 @@ def before_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         given = (function, args, kwargs)
         read_all(given, with_names=True, exposes=not is_reducing, is_unordered=is_unordered)
     return None
+
+
+def _before_search(function: Any, args: tuple[Any, ...]) -> None:
+    """A dict or a set that is used with a run-time key may be better as a hash table."""
+    if type(function) is BuiltinMethodType and function.__name__ in _KEYED:
+        args = (function.__self__, *args)
+    elif not any(function is one for one in _SUBSCRIPTS):
+        return
+    if len(args) < 2 or type(args[0]) not in _STANDARD:
+        return
+    if has_tracers(args[1]):
+        session().inputs.before_search(args[0])
+    elif type(args[1]) is str and len(args[0]) > _LONG:
+        wanted_at_run_time(args[1], if_data=True)
 
 
 def _ignores_order(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -328,8 +328,17 @@ def _is_made_here(container: object) -> bool:
 
 
 def may_be_table(container: object) -> bool:
-    is_allowed = current().decisions.allows_tables and type(container) in TABLES
-    return is_allowed and _is_made_here(container)
+    sites = sites_of(container)
+    is_free = all(is_open(site) for site in sites if isinstance(site, InputSite))
+    is_free &= bool(sites) and current().decisions.allows_tables
+    return is_free and type(container) in TABLES
+
+
+def is_open(site: InputSite) -> bool:
+    """Whether a dict or a set among the inputs may yet be tried as a table."""
+    decisions = current().decisions
+    is_new = site not in decisions.representations
+    return is_new and current().takes_tables and decisions.allows_tables
 
 
 def to_last_form(container: object, need: CaptureError) -> CaptureError:
