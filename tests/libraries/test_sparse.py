@@ -167,8 +167,8 @@ def test_a_loop_carries_a_matrix_whose_size_changes():
         lambda a: (2 * a).max(),
         lambda a: ((2 * a) != a).nnz,
         lambda a: sparse.csr_matrix(a).sum(axis=1).cumsum(),
-        lambda a: (2 * a)[1].toarray(),
-        lambda a: sparse.vstack([a, -a]).toarray(),
+        lambda a: (2 * a)[1].data,
+        lambda a: sparse.vstack([a, -a]).data,
         lambda a: np.ndim(-a),
         lambda a: (sparse.eye_array(3) + sparse.eye_array(3, k=1)).data,
     ],
@@ -345,3 +345,31 @@ def test_a_slope_passes_through_numpys_matrix():
         return np.sum(np.asarray(weighted.sum(1)) ** 2) + np.sin(weighted.mean(0).A1).sum()
 
     slopes_agree(f, X, sparse.csr_matrix(DENSE))
+
+
+def blocks(x, a):
+    line = sparse.spdiags([x, 2 * x], [0, -2], 7, 7)
+    saddle = sparse.bmat([[line, a.T], [a, None]], format="csr")
+    assembled = sparse.coo_array((x, (ROWS[:7], COLUMNS[:7])), shape=(5, 7)).tocsr()
+    assembled.sum_duplicates()
+    made = (
+        *(line, saddle, sparse.vstack([a, assembled]), sparse.hstack((a.T, line), "csc")),
+        *(sparse.block_diag([a, np.outer(x, x)]), assembled[1], a[:, 2], a[-1, 1:]),
+    )
+    return [one.toarray() for one in made], a[2] @ x, assembled[0].dot(WIDE), a[:, 1].shape
+
+
+@thorough
+def test_blocks_and_single_lines():
+    agree(blocks, X, sparse.csr_array(DENSE))
+    with pytest.raises(ValueError, match="incompatible"):
+        nf.jit(lambda a: sparse.vstack([a, a.T]) @ X, strict=True)(sparse.csr_array(DENSE))
+
+
+@thorough
+def test_a_slope_passes_through_blocks():
+    def f(x, a):
+        saddle = sparse.bmat([[sparse.spdiags(x, 1, 7, 7), a.T], [a * x[0], None]])
+        return np.sin(saddle @ np.arange(12.0)).sum() + (a * x[1])[2] @ x
+
+    slopes_agree(f, X, sparse.csr_array(DENSE))

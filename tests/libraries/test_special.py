@@ -206,3 +206,13 @@ def test_every_ufunc():
 @pytest.mark.parametrize("name", [*SLOPES, *EQUIVALENTS, *INVERSES])
 def test_every_derivative(name, order):
     assert_slopes(name, order)
+
+
+def test_the_slope_of_k_in_its_order():
+    x = np.array([1e-12, 1e-3, 0.7, 9, 600, 1e7])
+    for order in (0, -1, 2):  # DLMF 10.38.4
+        n = abs(order)
+        terms = ((x / 2) ** (k - n) * special.kve(k, x) / (n - k) for k in range(n))
+        want = np.sign(order) * special.factorial(n) / 2 * sum(terms) + 0 * x
+        got = interpreted(slope_of(lambda v: special.kve(v, x)))(order + 0 * x)
+        np.testing.assert_allclose(got, want, 1e-12)

@@ -102,8 +102,12 @@ def _prepared(points: list[Any], metric: Any, options: dict[str, Any]) -> tuple[
         given = options.get("V")
         scale = 1 / (np.vstack(points).var(0, ddof=1) if given is None else _real(given, width))
         return lambda u, v: _root(((u - v) ** 2 * scale).sum(-1)), points
-    if metric == "mahalanobis" and options.keys() == {"VI"} and options["VI"] is not None:
-        inverse = _real(options["VI"], width, width)
+    if metric == "mahalanobis" and options.keys() <= {"VI"}:
+        if (inverse := options.get("VI")) is None:
+            every = np.vstack(points)
+            require(build.at_most(width + 1, every.dims[0]), ValueError, "too few observations")
+            inverse = np.linalg.inv(np.atleast_2d(np.cov(every.T)))
+        inverse = _real(inverse, width, width)
         return lambda u, v: _root(((u - v) @ inverse * (u - v)).sum(-1)), points
     raise Unlowered
 

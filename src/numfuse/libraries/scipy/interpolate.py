@@ -30,7 +30,7 @@ _GRIDS = "scipy.interpolate._rgi"
 
 cover("scipy.interpolate", "interp1d", "RegularGridInterpolator", "interpn", "BSpline", "_BSpline")
 cover("scipy.interpolate", "PPoly", "_PPoly", "CubicHermiteSpline", "CubicSpline")
-cover("scipy.interpolate", "PchipInterpolator", "Akima1DInterpolator")
+cover("scipy.interpolate", "PchipInterpolator", "Akima1DInterpolator", "pchip_interpolate")
 
 
 def _ask(module: str, name: str, /, namespace: Any) -> Any:

@@ -19,6 +19,7 @@ from typing import Any
 
 from numfuse.ops.elementwise.special import sinc_derivative
 from numfuse.ops.special.incomplete import beta_slope, gamma_slope
+from numfuse.ops.special.orders import bessel_k_slope
 from numfuse.ops.special.terms import F, Term, where
 
 Formula = Callable[..., Any]
@@ -217,10 +218,10 @@ SLOPES: dict[str, Sequence[Formula | None]] = {
     **{name: [None, _recurrence(name, 1, -1)]
        for name in ("jv", "jve", "yv", "yve", "yn", "hankel1", "hankel2")},
     "iv": [None, _recurrence("iv", 1, 1)],
-    "kv": [None, _recurrence("kv", -1, -1)],
+    "kv": [bessel_k_slope, _recurrence("kv", -1, -1)],
     "kn": [None, _recurrence("kn", -1, -1)],
     "ive": [None, lambda v, x, y: _recurrence("ive", 1, 1)(v, x) - F.sign(x) * y],
-    "kve": [None, lambda v, x, y: _recurrence("kve", -1, -1)(v, x) + y],
+    "kve": [bessel_k_slope, lambda v, x, y: _recurrence("kve", -1, -1)(v, x) + y],
     "hankel1e": [None, lambda v, z, y: _recurrence("hankel1e", 1, -1)(v, z) - 1j * y],
     "hankel2e": [None, lambda v, z, y: _recurrence("hankel2e", 1, -1)(v, z) + 1j * y],
     "itj0y0": [lambda x, *_: [F.j0(x), F.y0(x)]],

@@ -10,7 +10,10 @@ from numfuse.libraries.scipy.lazy import implements_lazily
 
 IS_LAZY = True
 _CLASSES = "csr_array csc_array coo_array csr_matrix csc_matrix coo_matrix"
-_MAKERS = f"{_CLASSES} diags diags_array eye eye_array identity issparse kron"
+_MAKERS = f"""
+    {_CLASSES} block_array block_diag bmat diags diags_array eye eye_array hstack identity issparse
+    kron spdiags vstack
+"""
 
 implements_lazily("scipy.sparse", _MAKERS, f"{__name__}.constructors", True)
 implements_lazily(

@@ -156,6 +156,16 @@ def _diagonals(
     return like_scipy(_banded(parts, places, shape, dtype), make, np.ones(2, common))
 
 
+def spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: Any = None) -> Any:
+    data, offsets = np.atleast_2d(asarray(data)), np.ravel(structures.map_nested(static, diags))
+    if data.ndim != 2 or offsets.dtype.kind != "i" or len({*offsets}) != len(offsets):
+        raise Unlowered
+    require_equal(data.shape[:1], offsets.shape, "the numbers of diagonals and offsets differ")
+    shape = sizes([data.shape[1]] * 2 if m is n is None else m if n is None else (m, n))
+    entries = Entries("dia", shape, (asarray(offsets.astype(np.int32)),), data)
+    return like_scipy(entries, lambda data: sparse().spdiags(data[:1], 0, 2, 2, format), data)
+
+
 def _eye(
     name: str, /, m: Any, n: Any = None, k: Any = 0, dtype: Any = float, format: Any = None
 ) -> Any:
@@ -178,11 +188,18 @@ def issparse(x: Any) -> Any:
     return current().call(isinstance, x, (sparse().sparray, sparse().spmatrix))
 
 
+def _operand(item: Any) -> Any:
+    return item if isinstance(item := models.adopted(item), Matrix | None) else asarray(item)
+
+
+def _entries(operand: Any) -> Entries:
+    if operand is None:
+        raise Unlowered
+    return operand.entries if isinstance(operand, Matrix) else _from_dense(operand)
+
+
 def kron(A: Any, B: Any, format: Any = None) -> Any:
-    given = [
-        one if isinstance(one, Matrix) else asarray(one) for one in map(models.adopted, (A, B))
-    ]
-    a, b = (one.entries if isinstance(one, Matrix) else _from_dense(one) for one in given)
+    a, b = map(_entries, given := [_operand(A), _operand(B)])
     # Unless it is told otherwise, SciPy stores whole blocks if half of B is filled.
     spare = dims.product(map(as_index, b.shape)) - 2 * dims.product(b.data.dims) - 1
     is_exact = format is not None or dims.nonnegative(spare)
@@ -195,3 +212,39 @@ def kron(A: Any, B: Any, format: Any = None) -> Any:
     data, is_exact = (a.data[:, None] * b.data).ravel(), is_exact and a.is_exact and b.is_exact
     entries = Entries("coo", shape, structure, data, is_exact=is_exact)
     return like_scipy(entries, sparse().kron, *given, format=format or "coo")
+
+
+def _blocks(name: str, /, blocks: Any, format: Any = None, dtype: Any = None) -> Any:
+    """The order of the entries is SciPy's own choice, so the result has no fields."""
+    is_grid = name in ("bmat", "block_array")
+    if not all(type(one) in (list, tuple) for one in (blocks, *(blocks if is_grid else ()))):
+        raise Unlowered
+    given = [[*map(_operand, row)] for row in blocks] if is_grid else [*map(_operand, blocks)]
+    placed = (
+        {(i, j): one for i, row in enumerate(given) for j, one in enumerate(row) if one is not None}
+        if is_grid
+        else {
+            (at * (name != "hstack"), at * (name != "vstack")): one for at, one in enumerate(given)
+        }
+    )
+    parts = {place: _entries(one).to("coo") for place, one in placed.items()}
+    if not parts or dtype is not None:
+        raise Unlowered
+    structure, shape = [], []
+    for axis in (0, 1):
+        lengths = {place[axis]: part.shape[axis] for place, part in parts.items()}
+        for place, part in parts.items():
+            require_equal([part.shape[axis]], [lengths[place[axis]]], "incompatible dimensions")
+        starts = {at: sum(size for key, size in lengths.items() if key < at) for at in lengths}
+        moved = [one.structure[axis].astype(int) + starts[at[axis]] for at, one in parts.items()]
+        structure.append(np.concatenate(moved))
+        shape.append(sum(lengths.values()))
+    data = np.concatenate([part.data for part in parts.values()])
+    entries = Entries("coo", sizes(shape), tuple(structure), data, is_exact=False)
+    return like_scipy(entries, getattr(sparse(), name), given, format=format)
+
+
+bmat, block_array, block_diag, hstack, vstack = (
+    functools.partial(_blocks, name)
+    for name in ("bmat", "block_array", "block_diag", "hstack", "vstack")
+)

@@ -3,7 +3,7 @@
 Its methods compute `Entries`. What class SciPy gives those, with which dtypes, and which arrays
 it shares, differs between its releases. So `like_scipy` makes the same call on tiny real matrices,
 and fits the result to theirs. For `csr + coo` it learns that the result is a new `csr_array` with
-32-bit indexes. If the result cannot be fitted, as a sparse vector cannot, the call is not lowered.
+32-bit indexes. If the result cannot be fitted, the call is not lowered.
 """
 
 from __future__ import annotations
@@ -34,9 +34,11 @@ from numfuse.ir.graph import Value
 from numfuse.libraries.numpy.operands import static
 from numfuse.libraries.scipy.sparse.dense import Dense
 from numfuse.libraries.scipy.sparse.entries import FIELDS, Entries, length, require_equal
+from numfuse.libraries.scipy.sparse.vectors import Vector
 from numfuse.ops import build
 
 _FLAGS = ("_has_canonical_format", "_has_sorted_indices", "has_canonical_format")
+_TIDYING = ("sum_duplicates", "sort_indices")
 _STATE = {"_shape", "data", "indptr", "indices", "coords", "offsets"}
 _OPERATORS: dict[Any, str] = {
     **{operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.pow: "pow"},
@@ -76,7 +78,7 @@ class Matrix(Model):
     methods = frozenset(
         """
         asformat astype conj conjugate copy diagonal dot getcol getrow mean multiply power sum
-        toarray tocoo tocsc tocsr todense trace transpose
+        sort_indices sum_duplicates toarray tocoo tocsc tocsr todense trace transpose
         """.split()  # noqa: SIM905
     )
     static_fields = ("shape", "structure")
@@ -129,6 +131,15 @@ class Matrix(Model):
             self.data = value
 
     def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if name in _TIDYING:
+            if (
+                args
+                or kwargs
+                or not self.facts["is_canonical"]
+                or self.python_type._format not in ("csr", "csc")
+            ):
+                raise Unlowered
+            return None
         args = [self, *map(models.adopted, args)]
         try:
             bound = inspect.signature(method := getattr(Matrix, name)).bind(*args, **kwargs)
@@ -457,6 +468,13 @@ def like_scipy(result: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     for item, example in examples.pairs:
         if example is real:
             return item if item.source is None else item.source
+    if real.ndim == 1 and function is operator.getitem:
+        row = (
+            result
+            if is_number(args[1][0] if type(args[1]) is tuple else args[1])
+            else result.transposed()
+        )
+        return Vector(_class_for(type(real), (), row.format, False, False)(row), type(real))
     if real.ndim != 2 or real.format not in FIELDS or real.dtype != result.data.dtype:
         raise Unlowered
     if real.format == "dia" and result.format != "dia":  # It is held by rows, with no fields.
