@@ -138,7 +138,7 @@ def test_a_refusal_names_the_line_the_cause_and_a_way_out(function, words):
 
 
 @pytest.mark.parametrize(
-    "array", [np.array(["a"]), np.array([None]), np.zeros(2, "V2"), np.zeros(2, "i4,O")]
+    "array", [np.array(["a"], "T"), np.array([None]), np.zeros(2, "V2"), np.zeros(2, "i4,O")]
 )
 def test_an_array_that_cannot_be_compiled_is_named(array):
     with pytest.raises(nf.CaptureError, match="`table`"):

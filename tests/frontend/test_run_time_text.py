@@ -191,3 +191,12 @@ def test_a_long_list_of_words_is_data():
 
     pairs = [a[: at % 4] + b for at, (a, b) in enumerate(itertools.product(WORDS * 4, PARTS))]
     agrees(ranked, [(pairs,), (pairs[::-2],)])
+
+
+@pytest.mark.thorough
+def test_letters_whose_other_case_is_special():
+    def recased(a):
+        at_run_time(a)
+        return a.upper(), a.lower()
+
+    agrees(recased, [(a,) for a in ("ab", "Straße", "café", "ΟΔΟΣ", "Ab")], most_compiles=3)

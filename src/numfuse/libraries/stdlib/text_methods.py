@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from numfuse.frontend.boundary.session import session
+from numfuse.frontend.boundary.sources import Fact
 from numfuse.frontend.containers.deferred_text import Deferred
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.python.operators import type_of
 from numfuse.frontend.python.unpacking import collected
-from numfuse.frontend.trace import current
+from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values import texts
 from numfuse.frontend.values.convert import as_index, python_scalar, require
 from numfuse.frontend.values.lowerings import DECLINED
@@ -37,6 +39,7 @@ from numfuse.ops.indexing import Gather
 
 METHODS: dict[str, Callable[..., Any]] = {}
 _LINE_ENDS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"  # Its lower case is another at the end of a word.
 _MOST_CODES = 1 << 16
 _BLOCK_BITS = 7
 _BLOCK = 1 << _BLOCK_BITS
@@ -224,7 +227,7 @@ def _case_distances(kind: type, name: str) -> Array:
                 other = method(letters[code : code + 1])
                 found[code] = ord(other) - code if len(other) == 1 else _IN_CONTEXT
     if kind is str and name != "upper":
-        found[ord("\N{GREEK CAPITAL LETTER SIGMA}")] = _IN_CONTEXT
+        found[ord(_SIGMA)] = _IN_CONTEXT
     return found
 
 
@@ -273,12 +276,32 @@ def _is_ascii(text: Text) -> Value:
 _method("isascii")(lambda name, text: python_scalar(_is_ascii(text)))
 
 
+def _refuse_if(flag: Value, is_plain: Callable[[Any], bool], message: str) -> None:
+    """The guards keep out each input that is not plain. For such a call, strings are constants."""
+    inputs, hint = session().inputs, "do that before the call"
+    for position in sorted(inputs.texts):
+        inputs.note_once(Fact(position, is_plain), f"the letters of {inputs.names[position]}")
+        if not is_plain(inputs.flat.items[position]):
+            raise refuse(message, hint)
+    refuse_if(flag, message, hint)
+
+
+def _is_plain_ascii(text: str | bytes) -> bool:
+    return text.isascii()
+
+
+def _has_plain_cases(text: str | bytes) -> bool:
+    if isinstance(text, bytes) or text.isascii():
+        return True
+    return _SIGMA not in text and len(text.swapcase()) == len(text) == len(text.upper())
+
+
 @_method("upper", "lower", "swapcase")
 def _recased(name: str, text: Text) -> Text:
     distances = _property(text, name)
     is_special = build.reduce("bitwise_or", build.apply("equal", distances, _IN_CONTEXT))
     message = f"`{name}` meets a letter whose other case is not just one other letter"
-    refuse_if(is_special, message, "change the case before the call")
+    _refuse_if(is_special, _has_plain_cases, message)
     codes = _each(text)
     return Text(text.kind, build.add(codes, build.cast(distances, codes.dtype)))
 
@@ -289,7 +312,7 @@ def _recoded(kind: type, owner: Any, encoding: Any = "utf-8", *rest: Any) -> Any
         return DECLINED
     text = as_text(owner)
     message = "this text is not ASCII, and is encoded or decoded"
-    refuse_if(build.apply("invert", _is_ascii(text)), message, "do that before the call")
+    _refuse_if(build.apply("invert", _is_ascii(text)), _is_plain_ascii, message)
     return Text(kind, build.cast(_each(text), texts.CODES[kind]))
 
 
