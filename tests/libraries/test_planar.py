@@ -134,6 +134,7 @@ def arithmetic(t, start):
     return (
         *(d, e, t + HOUR, 2 * HOUR + t, t - 5, -d, abs(d), d * 3, 0.5 * d, d / 7, d // -7, d / 2.5),
         *(d / HOUR, d // HOUR, d % HOUR, d / 0, d // (d - d), start + np.arange(3) * HOUR),
+        *(t[2] <= t, t[2] < t[0], t[0] >= t[2], t[0] > t[2], t[2] <= t[2], t < t[::-1]),
         *(t > start, t <= t[0], t == t, t != t, d >= HOUR, np.isnat(t), t[1] - t[0], start + 1),
     )
 

@@ -110,7 +110,7 @@ def _run(
 ) -> Register:
     code, inputs, items = guards.code, guards.registers, guards.flat.items
     written = [copy.stored(items) for copy in program.copied_back]
-    is_plain = all(array.dtype.isnative and array.flags.aligned for array in written)
+    is_plain = all(array.dtype.isnative for array in written)
     boxes = [program.fetchers[at] for at in executable.object_arguments]
     is_plain &= not (replay and replay.needs_checkpoint)
     if executable.object_results or not is_plain or any(type(one) is not Boxed for one in boxes):

@@ -613,7 +613,7 @@ def copy_back(
                 differs = builder.icmp_unsigned("!=", was, now)
                 with builder.if_then(builder.or_(differs, before.equals(after))):
                     place = axes.values[1] + column.index * step + part.index * unit
-                    builder.write(now, builder.inttoptr(place, POINTER))
+                    builder.write(now, builder.inttoptr(place, POINTER), align=1)
 
 
 @_opcode

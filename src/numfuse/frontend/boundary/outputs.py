@@ -107,6 +107,7 @@ class Outputs(Deconstructor):
         self.optional: dict[int, int] = {}  # As `Graph.optional`.
         self._reach = Reach()
         self._copied: list[Cell] = []  # Those of `plane`.
+        self._packed: list[Cell] = []  # Those of `may_pack`.
         self._contents: dict[Cell, list[int]] = {}  # The results that only its own arrays show.
 
     def of(self, item: Any) -> Rebuild:
@@ -156,9 +157,17 @@ class Outputs(Deconstructor):
         homes = [Input(at) for cell in cells if cell in arrays for at in arrays[cell].positions]
         return [self.of(item.windowed(Window.whole(item.dims))), *homes]
 
+    def may_pack(self, planes: Sequence[Any]) -> bool:
+        cells = [plane.cell for plane in planes]
+        if self.is_resident() or any(cell.links or cell in self.inputs.arrays for cell in cells):
+            return False
+        self._packed += cells
+        return True
+
     def _require_apart(self, shown: collections.Counter[Cell]) -> None:
         """Records that are made of copies can share memory with no other result."""
-        for cell in self._copied:
+        shown = shown + collections.Counter(self._packed)
+        for cell in (*self._copied, *self._packed):
             others = [link.other for link in cell.links if link.other not in self.inputs.arrays]
             if shown[cell] > 1 or any(other in shown for other in others):
                 message = "new records leave the function together with a view of them"

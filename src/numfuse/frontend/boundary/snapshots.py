@@ -122,6 +122,9 @@ class _Changes(Outputs):
         memory.rebuild = lambda run: contents.among(run.arrays).copy()
         return memory
 
+    def may_pack(self, planes: Sequence[Any]) -> bool:
+        return False
+
     def is_alone(self, item: TracedArray, shown: Any) -> bool:
         return False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import traceback
-from collections.abc import Callable, MappingView
+from collections.abc import Callable, MappingView, Sequence
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -105,6 +105,10 @@ class Deconstructor:
         With `is_copied`, the real array is a copy of it wherever it lies in no input.
         """
         return [self.of(item)]
+
+    def may_pack(self, planes: Sequence[Any]) -> bool:
+        """Whether the real array may be made by compiled code, of copies of these planes."""
+        return False
 
     def boxed(self, value: Value) -> Rebuild:
         boxed = self.operand(value)

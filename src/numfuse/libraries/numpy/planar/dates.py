@@ -217,7 +217,11 @@ def _compare(name: str, a: Any, b: Any, /) -> Any:
     (x, y), _ = _resolved(name, a, b)
     if name == "not_equal":
         return (x != y) | _is_nat(x)
-    return getattr(np, name)(x, y) & ~_is_nat(y if name.startswith("greater") else x)
+    if name == "equal":
+        return (x == y) & ~_is_nat(x)
+    low, high = (y, x) if name.startswith("greater") else (x, y)
+    # Ranked, NaT is below nothing. And nothing is below its count.
+    return (low - 1 if name.endswith("equal") else np.maximum(low, low - 1)) < high
 
 
 @lowers_each(Dates, "isnat isnan isfinite")

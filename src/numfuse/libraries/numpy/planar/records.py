@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -16,9 +17,12 @@ from numfuse.frontend.values.convert import has_tracers, traced
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.planes import Field, fields_of
 from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
+from numfuse.frontend.values.storage import retype
 from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, python_int
+from numfuse.ir.graph import Value
 from numfuse.ir.types import DTYPES, Array, DType
+from numfuse.libraries.numpy.bits import Reinterpreted
 from numfuse.libraries.numpy.planar.arrays import (
     ENTRIES,
     ArrayModel,
@@ -33,6 +37,9 @@ from numfuse.libraries.numpy.planar.arrays import (
     stacked,
     view_of,
 )
+from numfuse.ops import build
+
+_NARROWEST_WORD = 4  # With narrower ones, NumPy puts the fields together sooner.
 
 
 class Records(ArrayModel):
@@ -178,7 +185,30 @@ class Records(ArrayModel):
     def __iter__(self) -> Any:
         return iter(list(map(self.select, self.names()))) if self.is_scalar else super().__iter__()
 
+    def _words(self, word: DType) -> Value:
+        """The records' bytes, with one more axis for the words of each."""
+        columns, end = [], 0
+        ordered = sorted(zip(self.fields, self.planes, strict=True), key=lambda one: one[0].offset)
+        for (dtype, offset), plane in ordered:
+            columns.append(build.full((*self.dims, (offset - end) // word.itemsize), 0, word))
+            shape = (*self.dims, math.prod(dtype.shape))
+            flat = build.reshape(retype(plane.value, (*self.dims, *dtype.shape)), shape)
+            columns.append(Reinterpreted(word).read(flat))
+            end = offset + dtype.itemsize
+        columns.append(
+            build.full((*self.dims, (self.dtype.itemsize - end) // word.itemsize), 0, word)
+        )
+        return build.concatenate([one for one in columns if one.shape[-1]], self.ndim)
+
     def deconstruct(self, deconstructor: Any) -> Rebuild:
+        sizes = (n for dtype, offset in self.fields for n in (dtype.base.itemsize, offset))
+        width = math.gcd(8, self.dtype.itemsize, *sizes)
+        if self.ndim and width >= _NARROWEST_WORD and deconstructor.may_pack(self.planes):
+            words = deconstructor.operand(self._words(np.dtype(f"u{width}")))
+            rows = Applied(
+                np.ndarray.view, [words, Constant(self.dtype), Constant(self.python_type)]
+            )
+            return Applied(np.ndarray.squeeze, [rows, Constant(-1)])
         found = [deconstructor.plane(plane, is_copied=True) for plane in self.planes]
         form = Constant((self.dtype, self.fields, self.is_scalar, self.python_type is np.recarray))
         return Applied(_rebuilt, [form, *(parts[0] for parts in found), *found[0][1:]])
