@@ -730,6 +730,7 @@ class Inputs:
             self.note_once(Fact(position, _is_view), f"{context.path}.base")
             if not _is_view(item):
                 return None
+        context = context._replace(static=context.static or self.is_export)
         planes = [
             self._take(Plane(position, *field), context.numbered(at))[0]
             for at, field in enumerate(fields_of(item.dtype))

@@ -29,6 +29,7 @@ from numfuse.frontend.origins import user_location
 from numfuse.frontend.trace import HostUse, active, current, tracing
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.deconstruction import Deconstructor
+from numfuse.frontend.values.planes import Planar
 from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run
 from numfuse.frontend.values.storage import Allocation, Cell, refuse_if
 from numfuse.frontend.values.tracers import NOTHING, Opaque, TracedArray, TracedScalar
@@ -58,7 +59,7 @@ def _fingerprint(item: Any, seen: set[int]) -> Any:
     if id(item) in seen:
         return None
     seen.add(id(item))
-    if isinstance(item, np.ndarray):
+    if isinstance(item, np.ndarray | np.void):
         return item.shape, item.tobytes()
     if structures.is_container(item):
         layout, values = structures.split(item)
@@ -84,6 +85,10 @@ class _Arguments(Deconstructor):
         rebuild = super().of(item)
         if isinstance(item, TracedArray):
             self.arrays[item.cell] = rebuild
+            self.copies.append(rebuild)
+        elif isinstance(item, Planar):  # Python gets the whole, which may be a copy of its planes.
+            cells = (plane.cell for plane in item.planes if isinstance(plane, TracedArray))
+            self.arrays.update(dict.fromkeys(cells, rebuild))
             self.copies.append(rebuild)
         elif not structures.is_container(item):
             self.handles.append(item)

@@ -417,7 +417,7 @@ def _name(function: Any) -> str | None:
     if isinstance(owner := getattr(function, "__self__", None), np.ufunc):
         return f"{owner.__name__}.{name}"
     for package in ("ma", "rec"):
-        if str(module).startswith(f"numpy.{package}"):
+        if f"{module}.".startswith(f"numpy.{package}."):
             return (
                 f"{package}.{name}" if getattr(getattr(np, package), name, 0) is function else None
             )
