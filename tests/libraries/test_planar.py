@@ -273,6 +273,25 @@ def test_the_shape_of_a_selection_can_be_assigned():
     check(f, np.arange(4.0), np.array([[3, 0], [1, 1]]))
 
 
+def test_a_change_that_python_makes_to_records_is_not_lost():
+    @nf.host
+    def bump(a):
+        a["key"] += 1
+
+    def f(a):
+        made = a.copy()
+        bump(made)
+        return made
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        agree(nf.jit(f), f, (pairs(),))
+
+
+def test_check_finds_them_equal():
+    assert nf.check(lambda a, t: (a[::-1], t + HOUR), pairs(), stamps())
+
+
 def test_views_of_records_stay_views():
     a = pairs()
     part, record = nf.jit(lambda a: (a[1::2], a[2]), strict=True, backend="reference")(a)

@@ -88,6 +88,8 @@ def _library_parts(item: Any) -> dict[str, Any] | None:
 def _leaves(name: str, item: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if isinstance(item, _NUMBERS):
         yield name, item
+        for field in np.asarray(item).dtype.names or ():
+            yield from _leaves(f"{name}[{field!r}]", np.asarray(item)[field], seen)
     elif structures.is_container(item) and id(item) not in seen:
         seen.add(id(item))
         layout, parts = structures.split(item)
@@ -170,6 +172,8 @@ class Comparison:
             self._differ(name, f"has type {type(got).__name__}", type(want).__name__)
         elif isinstance(want, _NUMBERS) and np.asarray(want).dtype.kind not in "OSU":
             self._add_arrays(name, np.asarray(got), np.asarray(want))
+            if isinstance(want, np.ma.MaskedArray):
+                self.add(f"{name}.mask", got.mask, want.mask)
         elif isinstance(want, np.ndarray):
             self.add(name, got.tolist(), want.tolist())
         elif isinstance(want, np.random.Generator):
@@ -246,7 +250,13 @@ class Comparison:
                 name, f"is {got.dtype}{list(got.shape)}", f"{want.dtype}{list(want.shape)}"
             )
             return
+        if want.dtype.names:
+            for field in want.dtype.names:
+                self.add(f"{name}[{field!r}]", got[field], want[field])
+            return
         mismatch = _Mismatch(name, got, want, np.asarray(got != want))
+        if want.dtype.kind in "mM":
+            mismatch.wrong = mismatch.wrong & ~(np.isnat(got) & np.isnat(want))
         if mismatch.wrong.any() and _is_float(want):
             mismatch.wrong = mismatch.wrong & ~(np.isnan(got) & np.isnan(want))
             error = np.fmax.reduce(_distance(got, want), None, initial=0)

@@ -333,11 +333,9 @@ class FlatInputs:
             key, item = contents_of(self.items[source.parent])
         elif type(source) is Fact:
             key = (item := source.function(self.items[source.parent]),)
-        elif type(source) is Plane:
-            key = self.visit(self._plane(source), example, parent)
-            return key
         else:
-            found: Hashable = self.visit(source.read(self.items), example, parent)  # type: ignore[union-attr]
+            item = self._plane(source) if type(source) is Plane else source.read(self.items)  # type: ignore[union-attr]
+            found: Hashable = self.visit(item, example, parent)
             return found
         if example:
             self.examples[len(self.items)] = example, parent

@@ -95,7 +95,8 @@ class Planar(Standin):
 
     @classmethod
     def typed(cls, dtype: DType, python_type: type = np.ndarray) -> type[Self]:
-        found: type[Self] = _subclass(cls, dtype, repr(dtype), python_type)
+        family: Any = cls
+        found: type[Self] = _subclass(family, dtype, repr(dtype), python_type)
         return found
 
     @classmethod

@@ -23,20 +23,17 @@ from numfuse.ir.types import DTYPES, INDEX, DType
 from numfuse.libraries.numpy import creation
 from numfuse.libraries.numpy.operands import static, strong
 from numfuse.libraries.numpy.planar import units
+from numfuse.libraries.numpy.planar.arranging import array, concatenate, rearranged, stacked
 from numfuse.libraries.numpy.planar.arrays import (
     ENTRIES,
     ArrayModel,
-    array,
     as_model,
-    concatenate,
     constant,
     dispatch,
     examples,
     lowers,
     lowers_each,
     of_dynamic_list,
-    rearranged,
-    stacked,
     view_of,
 )
 from numfuse.ops import build
@@ -155,7 +152,9 @@ def _resolved(name: str, *operands: Any) -> tuple[list[Any], list[DType]]:
         _dates(one) if isinstance(one, list | tuple) and _holds_dates(one) else one
         for one in operands
     ]
-    found = [one if isinstance(one, (ArrayModel, *DATE_TYPES)) else traced(one) for one in given]
+    found: list[Any] = [
+        one if isinstance(one, (ArrayModel, *DATE_TYPES)) else traced(one) for one in given
+    ]
     if any(isinstance(one, ArrayModel) and not isinstance(one, Dates) for one in found):
         raise Unlowered
     ufunc = getattr(np, name)
@@ -368,7 +367,8 @@ def _ranked(*items: Any) -> list[Any]:
 
 @lowers(Dates, "searchsorted")
 def _searchsorted(a: Any, v: Any, side: Any = "left", sorter: Any = None) -> Any:
-    return np.searchsorted(*_ranked(a, v), side, sorter)
+    ranks, sought = _ranked(a, v)
+    return np.searchsorted(ranks, sought, side, sorter)
 
 
 @lowers(Dates, "isin")
@@ -426,8 +426,8 @@ def _arange(start: Any, stop: Any, step: Any = 1) -> Any:
         raise Unlowered
     if len({one.dtype.kind for one in samples[:2]}) > 1 or not isinstance(samples[2], _STEPS):
         raise Unlowered
-    origins = [np.zeros((), one.dtype)[()] for one in samples[:2]]
-    dtype = np.arange(*origins, samples[2]).dtype
+    origins: Any = [np.zeros((), one.dtype)[()] for one in samples[:2]]
+    dtype = np.arange(origins[0], origins[1], samples[2]).dtype
     duration = np.dtype(dtype.str.replace("M8", "m8"))
     bounds = [_counts_as(start, dtype), _counts_as(stop, dtype), _counts_as(step, duration)]
     message = "arange: cannot use NaT (not-a-time) datetime values"
@@ -441,7 +441,7 @@ _STEPS = (int, np.integer)
 
 def _scalar(cls: Any, value: Any, unit: Any = None, /) -> Any:
     """As `np.datetime64(value, unit)` or `np.timedelta64(value, unit)`."""
-    if not has_tracers(value) or has_tracers(unit) or getattr(value, "ndim", 1):
+    if not isinstance(value, Traced | Dates) or value.ndim or has_tracers(unit):
         raise Unlowered
     dtype = cls(examples(value), *[unit] * (unit is not None)).dtype
     counts = _counts_as(value, dtype)

@@ -28,14 +28,8 @@ from numfuse.frontend.values.tracers import NOTHING, Choice, Traced, TracedArray
 from numfuse.ir.types import DTYPES, Array
 from numfuse.libraries.numpy import creation
 from numfuse.libraries.numpy.operands import folded, static, strong
-from numfuse.libraries.numpy.planar.arrays import (
-    ENTRIES,
-    ArrayModel,
-    lowers,
-    lowers_each,
-    rearranged,
-    view_of,
-)
+from numfuse.libraries.numpy.planar.arranging import rearranged
+from numfuse.libraries.numpy.planar.arrays import ENTRIES, ArrayModel, lowers, lowers_each, view_of
 from numfuse.ops import build
 
 _ABSENT = object()
@@ -173,7 +167,7 @@ class Masked(ArrayModel):
 
 def _rebuilt(data: Array, mask: Array, is_bare: bool, fill: Any) -> Any:
     made: Any = data.view(np.ma.MaskedArray)
-    made._mask = np.ma.nomask if is_bare else mask
+    made._mask = np.ma.nomask if np.all(is_bare) else mask  # `vmap` gives a flag for each row.
     made._fill_value = fill if fill is None else np.asarray(fill)
     return made
 
@@ -410,9 +404,9 @@ def _astype(a: Any, dtype: Any) -> Masked:
 def _as_array(name: str, a: Any) -> Any:
     if not isinstance(a, Masked):
         raise Unlowered
-    return (
-        {"array": creation.array, "asarray": view_of}[name](a.data) if name != "asanyarray" else a
-    )
+    if name == "asanyarray":
+        return a
+    return creation.array(a.data) if name == "array" else view_of(a.data)
 
 
 @lowers(Masked, "as_number")

@@ -291,11 +291,12 @@ def _reduction(function: Callable[..., Masked], is_split: bool) -> Callable[...,
     return lowering
 
 
-for _name, _function in {
+_REDUCTIONS: dict[str, Callable[..., Masked]] = {
     **{"sum": _sum, "mean": _mean, "var": _var, "std": _std},
     **{name: functools.partial(_quantified, name) for name in ("any", "all")},
     **{name: functools.partial(_extreme, name) for name in ("min", "max")},
-}.items():
+}
+for _name, _function in _REDUCTIONS.items():
     lowers(Masked, f"{_name} ma.{_name}")(_reduction(_function, _name not in ("sum", "any", "all")))
 
 

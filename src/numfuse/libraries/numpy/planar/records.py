@@ -23,18 +23,17 @@ from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, p
 from numfuse.ir.graph import Value
 from numfuse.ir.types import DTYPES, Array, DType
 from numfuse.libraries.numpy.bits import Reinterpreted
+from numfuse.libraries.numpy.planar.arranging import blank, stacked
 from numfuse.libraries.numpy.planar.arrays import (
     ENTRIES,
     ArrayModel,
     as_model,
-    blank,
     constant,
     examples,
     lowers,
     lowers_each,
     model_class,
     of_dynamic_list,
-    stacked,
     view_of,
 )
 from numfuse.ops import build

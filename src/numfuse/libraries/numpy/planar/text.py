@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.values.convert import has_tracers, python_scalar
+from numfuse.frontend.values.convert import has_tracers, python_scalar, traced
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
 from numfuse.frontend.values.texts import Text, as_text, kind_of_text
@@ -21,6 +21,7 @@ from numfuse.frontend.values.tracers import TracedScalar, Tracer, fresh
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, Array, DType
+from numfuse.libraries.numpy.planar.arranging import stacked
 from numfuse.libraries.numpy.planar.arrays import (
     ENTRIES,
     TABLES,
@@ -28,7 +29,6 @@ from numfuse.libraries.numpy.planar.arrays import (
     constant,
     lowers,
     lowers_each,
-    stacked,
 )
 from numfuse.ops import build
 from numfuse.ops.tools import row
@@ -168,7 +168,7 @@ ENTRIES["where"] = _where
 def _array_equal(a1: Any, a2: Any) -> Any:
     if _texts(a1).dims != _texts(a2).dims:
         raise Unlowered
-    return python_scalar(np.all(_compare("equal", a1, a2)).value)
+    return python_scalar(traced(np.all(_compare("equal", a1, a2))).value)
 
 
 @lowers(Texts, "isin")
