@@ -31,7 +31,8 @@ HAS_SPARE, SPARE = 48, 56
 SCRATCH_WORDS = 32  # More than NumPy's `binomial_t` takes.
 _BITGEN_BYTES = 40
 _SETTING_UP = """
-    seed default_rng Generator RandomState Random SeedSequence PCG64 PCG64DXSM MT19937 Philox SFC64
+    seed spawn default_rng Generator RandomState Random
+    SeedSequence PCG64 PCG64DXSM MT19937 Philox SFC64
 """
 _METHOD = "method_"
 # By its address, the lock of each stream that has been opened.

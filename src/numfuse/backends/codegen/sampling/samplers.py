@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from numfuse.backends.codegen.llvm.builder import F32, F64, I8, I32, I64, Builder, Value
+from numfuse.backends.codegen.llvm.builder import F32, F64, I64, Builder, Value
 from numfuse.backends.codegen.sampling.legacy import Legacy
 from numfuse.backends.codegen.sampling.scalars import Code, Imports, Real
-from numfuse.backends.codegen.sampling.sources import Permuted, PythonRandom, Source
+from numfuse.backends.codegen.sampling.sources import BitGenerator, Permuted, PythonRandom, Source
 from numfuse.ops.effects.draws import SCRATCH_WORDS, Draw, Stream, scratch_offsets
 
 _SOURCES: dict[Stream, type[Source]] = {
@@ -48,8 +48,10 @@ class Samplers(Code):
         if own := getattr(source, symbol, None):
             result = own(*given[1:])
             return result.value if isinstance(result, Real) else result
-        for offset in scratch_offsets(symbol):
-            given.append(builder.offset(self._scratch(symbol, position), offset, I8))
-        if dtype.kind != "u" or dtype.itemsize == 8:
-            return self.call(symbol, type, *given)
-        return builder.trunc(self.call(symbol, I32, *given), ir.IntType(8 * dtype.itemsize))
+        if isinstance(source, BitGenerator) and symbol.startswith("random_buffered_"):
+            bits = 1 if symbol.endswith("bool") else 8 * dtype.itemsize
+            number = given[1] + source.buffered(bits, self._scratch(symbol, position), *given[2:])
+            return builder.trunc(number, ir.IntType(8 * dtype.itemsize))
+        if scratch_offsets(symbol):
+            given.append(self._scratch(symbol, position))
+        return self.call(symbol, type, *given)

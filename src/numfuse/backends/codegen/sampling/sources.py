@@ -94,7 +94,7 @@ class BitGenerator(Source):
         return result.value
 
     def _is_narrow(self, top: Value) -> Value:
-        return self.builder.icmp_unsigned("<", top - 1, I64(_HALF - 1))
+        return self.builder.icmp_unsigned("<", top - 1, I64(_HALF))
 
     def random_interval(self, top: Value) -> Value:
         """Masks words until one is at most `top`."""
@@ -118,6 +118,26 @@ class BitGenerator(Source):
                 result.give_if(rest > top, number, likely=True)
                 result.give_if(rest >= (_HALF - top) % (top + 1), number)
             result.give(self.call("random_bounded_uint64", I64, self.address, low, top, *masking))
+        return result.value
+
+    def buffered(self, bits: int, scratch: Value, top: Value, mask: Value, masks: Value) -> Value:
+        """As those two, on pieces of a word. `scratch` has how many are left, and then the word."""
+        builder, most = self.builder, 2**bits - 1
+        with self.outcome() as result:
+            result.give_if(top.equals(0), I64(0))
+            with self.retrying() as reject_if:
+                with builder.if_then(builder.read(I64, scratch).equals(0)):
+                    builder.write(32 // bits, scratch)
+                    builder.write(self.half(), scratch, 1)
+                left, word = (builder.read(I64, scratch, at) for at in (0, 1))
+                builder.write(left - 1, scratch)
+                builder.write(word >> bits, scratch, 1)
+                with builder.if_then(masks.differs(0)):
+                    reject_if((word & mask) > top)
+                    result.give(word & mask)
+                product = (word & most) * (top + 1)
+                result.give_if((product & most) > top, product >> bits, likely=True)
+                result.give_if((product & most) >= (most - top) % (top + 1), product >> bits)
         return result.value
 
 

@@ -11,16 +11,56 @@ from numfuse.frontend.polyfills import draws as polyfills
 from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import as_index, asarray, equal, is_number, require
 from numfuse.frontend.values.lowerings import Unlowered
-from numfuse.frontend.values.tracers import Traced, TracedArray, TracedScalar, fresh, python_int
+from numfuse.frontend.values.tracers import TracedArray, TracedScalar, fresh, python_int
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim, Shape
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX
+from numfuse.ir.types import INDEX, ArrayType
 from numfuse.libraries.numpy.operands import FLOAT64, flat, one_axis, static
 from numfuse.libraries.numpy.random.integers import up_to
-from numfuse.libraries.numpy.random.parameters import array_of, forbid, insist, numbers, shape_of
+from numfuse.libraries.numpy.random.parameters import (
+    array_of,
+    forbid,
+    insist,
+    numbers,
+    population_of,
+    shape_of,
+)
 from numfuse.libraries.numpy.random.streams import LEGACY, NEW, Stream, element, lowers, replaced
 from numfuse.ops import build
+from numfuse.ops.control import FOREVER
+from numfuse.ops.sources import Undefined
+
+_HALF = 2**32 - 1
+
+
+def _masked_partners(stream: Stream, length: Dim, steps: Dim) -> Value:
+    """For each step of a shuffle, a position up to its own.
+
+    A quarter of the masked words are rejected, so a branch on that would often be mispredicted.
+    Every word is stored instead, and only an accepted one moves on to the next place.
+    """
+
+    def attempt(index: Value, partners: Value, done: Value, mask: Value) -> list[Value]:
+        zero, top = build.constant(0, INDEX), build.dim_value(length - 1 - done.dim)
+        given = (zero, build.constant(_HALF, INDEX), zero, zero)
+        half = stream.one("random_bounded_uint64", INDEX, *given, position=index)
+        smaller = build.apply("right_shift", mask, 1)
+        mask = build.select(build.apply("less_equal", top, smaller), smaller, mask)
+        partner = build.apply("bitwise_and", half, mask)
+        after = build.add(done, build.cast(build.apply("less_equal", partner, top), INDEX))
+        return [build.apply("less", after, steps), replaced(partners, done, partner), after, mask]
+
+    def from_halves() -> list[Value]:
+        mask = build.apply("left_shift", 1, build.bit_length(build.dim_value(length - 1)))
+        start = [Undefined(ArrayType((steps,), INDEX))(), build.constant(0, INDEX)]
+        return [build.repeat_while(FOREVER, [*start, build.subtract(mask, 1)], attempt)[0]]
+
+    def one_by_one() -> list[Value]:
+        return [up_to(stream, (steps,), build.subtract(length - 1, build.iota((steps,), 0)), True)]
+
+    is_usual = build.all_of(build.at_most(1, steps), build.at_most(length, _HALF))
+    return build.branch(is_usual, from_halves, one_by_one)[0]
 
 
 def _shuffled(
@@ -29,8 +69,11 @@ def _shuffled(
     """Fisher and Yates's shuffle of each line along the last axis, or its first `steps`."""
     *outer, length = lines.shape
     steps = dims.maximum(length - 1, 0) if steps is None else steps
-    tops = build.subtract(length - 1, build.iota((*outer, steps), len(outer)))
-    partners = flat(up_to(stream, tops.shape, tops, by_masking))
+    if by_masking and not outer:
+        partners = _masked_partners(stream, length, steps)
+    else:
+        tops = build.subtract(length - 1, build.iota((*outer, steps), len(outer)))
+        partners = flat(up_to(stream, tops.shape, tops, by_masking))
 
     def swap(line: Dim, step: Value, items: Value) -> list[Value]:
         partner = element(partners, build.dim_value(line * steps + step.dim))
@@ -69,8 +112,8 @@ def _shuffle(stream: Stream, x: Any, axis: Any = 0) -> None:
         _shuffle_array(stream, x, one_axis(static(axis), x.ndim))
     elif (type(x) is list or isinstance(x, ListStorage)) and static(axis) == 0:
         count = as_index(current().call(len, x))
-        tops = build.subtract(count - 1, build.iota((dims.maximum(count - 1, 0),), 0))
-        current().call(polyfills.swap_each, x, fresh(up_to(stream, tops.shape, tops, True)))
+        partners = _masked_partners(stream, count, dims.maximum(count - 1, 0))
+        current().call(polyfills.swap_each, x, fresh(partners))
     else:
         raise Unlowered
 
@@ -82,13 +125,13 @@ def _legacy_shuffle(stream: Stream, x: Any) -> None:
 
 @lowers("permutation", NEW)
 def _permutation(stream: Stream, x: Any, axis: Any = 0) -> Any:
-    items = array_of(x)
+    items = population_of(x)
     if not items.ndim:
         if not is_number(x) or items.dtype.kind not in "iu" or items.dtype == np.uint64:
             raise Unlowered
         return _order(stream, dims.maximum(as_index(x), 0))
     axis = one_axis(static(axis), items.ndim)
-    if items.ndim == 1:
+    if items.ndim == 1 and isinstance(items, TracedArray):
         return fresh(_shuffled(stream, items.value))
     return items[(*[slice(None)] * axis, _order(stream, items.dims[axis]))]
 
@@ -221,10 +264,11 @@ def _choice(
     axis: Any = 0,
     shuffle: Any = True,
 ) -> Any:
-    items: Traced = array_of(a)
+    items = population_of(a)
     shape, replace, shuffle = shape_of(size), bool(static(replace)), bool(static(shuffle))
     if items.ndim:
-        if stream.is_legacy and items.ndim > 1:
+        is_boxed = size is not None and not shape and not isinstance(items, TracedArray)
+        if is_boxed or (stream.is_legacy and items.ndim > 1):
             raise Unlowered
         population = items.dims[axis := one_axis(static(axis), items.ndim)]
         fault = "'a' cannot be empty" if stream.is_legacy else "a cannot be empty"
@@ -240,6 +284,8 @@ def _choice(
     chosen = TracedScalar(picks, True) if size is None else fresh(picks)
     if not items.ndim:
         return chosen
+    if not isinstance(items, TracedArray):
+        return items[chosen]
     taken = np.take(items, chosen, axis)
     return taken if size is None else asarray(taken)
 

@@ -14,7 +14,8 @@ from numfuse.frontend.values.broadcasting import broadcast_into, broadcast_shape
 from numfuse.frontend.values.convert import as_shape, is_number, require, traced
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.mixed import Mixed
-from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedScalar, fresh
+from numfuse.frontend.values.planes import Planar
+from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray, TracedScalar, fresh
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import DTYPES, DType
@@ -31,7 +32,17 @@ def array_of(item: Any) -> Traced:
         if any(isinstance(leaf, str | bytes | None) for leaf in structures.nested(item)):
             raise Unlowered
         item = current().call(np.asarray, item)
+    if isinstance(item, TracedArray) and item.visible_dtype != item.dtype:
+        raise Unlowered  # A sample of it would be byte-swapped too.
     return traced(item)
+
+
+def population_of(item: Any) -> Any:
+    """As `array_of`, but text, dates and records will do too."""
+    if type(item) in (list, tuple) and item and all(type(one) is str for one in item):
+        item = current().call(np.asarray, item)
+    is_plain = isinstance(item, Planar) and item.python_type is np.ndarray
+    return item if is_plain and item.ndim == 1 else array_of(item)
 
 
 def numbers(item: Any, dtype: DType = FLOAT64) -> Value:

@@ -14,15 +14,16 @@ import numpy as np
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.sources import Global
 from numfuse.frontend.host.callbacks import call_host
+from numfuse.frontend.host.calling import call_method
 from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.lowerings import DECLINED, HANDLERS, RULES, Unlowered
+from numfuse.frontend.values.lowerings import DECLINED, HANDLERS, RULES, Unlowered, unsupported
 from numfuse.frontend.values.tracers import Opaque
 from numfuse.ir import dims
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX, ArrayType, DType
-from numfuse.libraries.numpy.operands import flat
+from numfuse.libraries.numpy.operands import flat, static
 from numfuse.ops import build
 from numfuse.ops.effects import draws
 from numfuse.ops.sources import Undefined
@@ -32,6 +33,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 NEW, LEGACY = np.random.Generator, np.random.RandomState
 # By class and name. Each takes a `Stream` first, and may raise `Unlowered` before it draws.
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
+_MOST_SPAWNED = 64  # A loop over them is unrolled.
 _signature = functools.cache(inspect.signature)
 
 
@@ -62,9 +64,9 @@ class Stream:
     """One call of a method of an open stream."""
 
     def __init__(self, receiver: Opaque, address: Value, name: str) -> None:
-        self.receiver, self._address = receiver, address
+        self.receiver, self._address, self.has_drawn = receiver, address, False
         self._kind: Any = type(receiver.example).__name__
-        self.is_legacy, self._title = type(receiver.example) is LEGACY, f"{self._kind}.{name}"
+        self.is_legacy, self.title = type(receiver.example) is LEGACY, f"{self._kind}.{name}"
 
     def one(
         self, symbol: str, dtype: DType, *parameters: Value, position: Value | None = None
@@ -72,10 +74,11 @@ class Stream:
         """With a loop's index as `position`, no thread and no Ctrl-C can split that loop."""
         if self.is_legacy and symbol.startswith("method_") and numpy_fuses():
             raise Unlowered  # Ours would round otherwise.
+        self.has_drawn = True
         operands = [*parameters, position or build.constant(0, INDEX)]
         if not symbol.startswith(("random_", "method_")):
-            return draws.draw(self._title, None, symbol, dtype, operands)
-        return draws.draw(self._title, self._kind, symbol, dtype, [self._address, *operands])
+            return draws.draw(self.title, None, symbol, dtype, operands)
+        return draws.draw(self.title, self._kind, symbol, dtype, [self._address, *operands])
 
     def many(self, symbol: str, dtype: DType, shape: Shape, *parameters: Value) -> Value:
         """An array in C order. Each parameter is a scalar, or has that shape."""
@@ -106,7 +109,8 @@ def _opened(stream: Opaque) -> Any:
 def _open_where_made(result: Any) -> None:
     """So that no loop has to."""
     if _can_open(result):
-        result.state = _opened(result)
+        # As an option of a choice it keeps its address, which a joined object would lose.
+        result.state, result.stays_apart = _opened(result), True
 
 
 def _drawn(stream: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -122,10 +126,25 @@ def _drawn(stream: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
             _open_where_made(stream)
     if stream.state is None:
         return DECLINED
+    opened = Stream(stream, stream.state.value, name)
     try:
-        return lowering(Stream(stream, stream.state.value, name), *args, **kwargs)
+        return lowering(opened, *args, **kwargs)
     except Unlowered:
+        if opened.has_drawn:  # A host call would draw again.
+            raise unsupported(f"`{opened.title}` with these arguments") from None
         return DECLINED
+
+
+@lowers("spawn", NEW)
+def _spawn(stream: Stream, n_children: Any) -> Any:
+    count = static(n_children)
+    if type(count) is not int or not 0 <= count <= _MOST_SPAWNED:
+        raise Unlowered
+    given, expected = (stream.receiver, "spawn", count), [stream.receiver.example] * count
+    children = call_host(stream.title, call_method, given, {}, expected, effect=Effect.DRAWS)
+    for child in children:
+        _open_where_made(child)
+    return children
 
 
 def _from_global(module: ModuleType, held: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
