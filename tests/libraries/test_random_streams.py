@@ -1,4 +1,4 @@
-"""A `Generator` gives NumPy's own stream, and is left in NumPy's state."""
+"""Streams that are shared between threads, host calls and exceptions."""
 
 import signal
 import threading
@@ -9,8 +9,6 @@ import pytest
 from harness import BACKENDS, agree
 
 import numfuse as nf
-
-pytestmark = pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 
 
 def every_kind(rng, x, count):
@@ -28,7 +26,7 @@ def every_kind(rng, x, count):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_streams(backend):
-    fast = nf.jit(every_kind, backend=backend)
+    fast = nf.jit(every_kind, backend=backend, strict=True)
     for bits in (np.random.PCG64(1), np.random.MT19937(2), np.random.Philox(3)):
         agree(fast, every_kind, np.random.Generator(bits), np.array([0.5, 2, 30]), 3, exact=True)
     for x, count in (([1, -1, 1.0], 2), ([1, np.inf, 1], 2), ([1, 0, 1.0], 2), ([1, 1, 1.0], 0)):

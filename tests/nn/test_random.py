@@ -107,6 +107,31 @@ def test_rejection_compiles():
     check(draws, KEY, np.array([0, 0.5, 8, 40, 1e4]), backends=["reference"])
 
 
+@pytest.mark.thorough
+def test_large_arrays_redraw_only_what_they_reject():
+    def draws(key, rates):
+        return random.poisson(key, rates), random.gamma(key, rates / 9, dtype=np.float64)
+
+    check(draws, KEY, np.linspace(9, 12, 4200).reshape(6, -1), backends=["cpu"])
+
+
+def test_draws_that_share_their_logits():
+    logits = np.array([[0, -np.inf, 1, 1, -2], [-np.inf, 3, 0, np.inf, -np.inf]])
+    draws = random.categorical(KEY, logits, shape=(COUNT, 2))
+    counts, chances = np.bincount(draws[:, 0]), special.softmax(logits[0])
+    assert counts[1] == 0 and np.all(draws[:, 1] == 3)
+    assert stats.chisquare(counts[chances > 0], COUNT * chances[chances > 0]).pvalue > UNLIKELY
+    shared = lambda key, logits: random.categorical(key, logits, shape=(9, 2))  # noqa: E731
+    check(shared, KEY, logits, backends=["reference"])
+
+
+def test_a_sparse_sample_is_distinct_and_uniform():
+    picks = np.array([random.choice(key, 320, 20, False) for key in random.split(KEY, 200)])
+    assert all(len(set(row)) == 20 for row in picks.tolist())
+    assert stats.chisquare(np.bincount(picks.ravel() // 8)).pvalue > UNLIKELY
+    check(lambda key: random.choice(key, 320, 20, False), KEY, backends=["reference"])
+
+
 def test_a_gamma_draw_moves_with_its_quantile():
     def total(a):
         return random.gamma(KEY, a, dtype=np.float64).sum()
