@@ -104,7 +104,7 @@ def _prepared(points: list[Any], metric: Any, options: dict[str, Any]) -> tuple[
         return lambda u, v: _root(((u - v) ** 2 * scale).sum(-1)), points
     if metric == "mahalanobis" and options.keys() <= {"VI"}:
         if (inverse := options.get("VI")) is None:
-            every = np.vstack(points)
+            every = asarray(np.vstack(points))
             require(build.at_most(width + 1, every.dims[0]), ValueError, "too few observations")
             inverse = np.linalg.inv(np.atleast_2d(np.cov(every.T)))
         inverse = _real(inverse, width, width)

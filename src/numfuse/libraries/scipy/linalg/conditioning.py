@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.convert import truth
+from numfuse.frontend.values.convert import truth, value_of
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import fresh
 from numfuse.ir.graph import Value
@@ -40,7 +40,7 @@ def check(a: Value, factors: Factors, dtype: Any) -> None:
     x = build.cast(probe.value, a.dtype)
     for op, factor in factors:
         x = op(factor, x)
-    x = conjugate(np.sign(fresh(x)).value)
+    x = conjugate(value_of(np.sign(fresh(x))))
     for op, factor in reversed(factors):
         x = TriangularSolve(op.lower, op.unit, not op.transposed)(factor, x)
     size = abs(fresh(a)).sum(-2).max(-1, initial=0.0)

@@ -474,7 +474,8 @@ def like_scipy(result: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_number(args[1][0] if type(args[1]) is tuple else args[1])
             else result.transposed()
         )
-        return Vector(_class_for(type(real), (), row.format, False, False)(row), type(real))
+        cls: Any = type(real)
+        return Vector(_class_for(cls, (), row.format, False, False)(row), cls)
     if real.ndim != 2 or real.format not in FIELDS or real.dtype != result.data.dtype:
         raise Unlowered
     if real.format == "dia" and result.format != "dia":  # It is held by rows, with no fields.
