@@ -17,7 +17,7 @@ import numpy as np
 from numfuse.api import signatures
 from numfuse.api.decorator import NUMBA_OPTIONS, jit
 from numfuse.api.signatures import Declared, Signature
-from numfuse.backends.cpu.ufuncs import InnerLoop, make_ufunc, view
+from numfuse.backends.cpu.ufuncs import InnerLoop, make_ufunc
 from numfuse.dispatch.settings import is_compiling
 from numfuse.errors import CaptureError
 from numfuse.frontend.polyfills import ufunc_loops
@@ -38,47 +38,6 @@ def _compiler(options: dict[str, Any]) -> _Compile:
     for name in options.keys() - {"strict", "fast_math", *NUMBA_OPTIONS}:
         raise TypeError(f"a ufunc has no option {name!r}")
     return functools.partial(jit, **options)
-
-
-def _elementwise_loop(kernel: _Kernel, compile: _Compile, dtypes: Sequence[DType]) -> InnerLoop:
-    loops = ufunc_loops.elementwise, ufunc_loops.folding, ufunc_loops.running
-    elementwise, folding, running = map(compile, loops)
-    may_carry = len(dtypes) == 3 and dtypes[0] == dtypes[2]
-
-    def loop(addresses: list[int], sizes: list[int], strides: list[int]) -> None:
-        places = list(zip(addresses, strides, dtypes, strict=True))
-        # An operand that is also the output stays one object, which is cheaper than an overlap.
-        made = {place: view(place[0], sizes, place[1:2], place[2]) for place in places}
-        *inputs, out = map(made.get, places)
-        step = strides[0]
-        # `reduce` and `accumulate` pass the earlier result as the first operand.
-        if not may_carry or step != strides[2] or addresses[0] + step != addresses[2]:
-            elementwise(kernel, out, *inputs)
-        elif step:
-            running(kernel, view(addresses[0], [sizes[0] + 1], [step], dtypes[0]), inputs[1])
-        else:
-            folding(kernel, view(addresses[0], [1], [dtypes[0].itemsize], dtypes[0]), inputs[1])
-
-    return loop
-
-
-def _generalised_loop(
-    kernel: _Kernel, compile: _Compile, types: Sequence[Declared], cores: Sequence[Sequence[str]]
-) -> InnerLoop:
-    generalised = compile(ufunc_loops.generalised)
-    names = list(dict.fromkeys(name for core in cores for name in core))
-
-    def loop(addresses: list[int], sizes: list[int], strides: list[int]) -> None:
-        operands, inner = [], iter(strides[len(cores) :])
-        for address, step, (dtype, rank), core in zip(
-            addresses, strides, types, cores, strict=False
-        ):
-            shape = [sizes[1 + names.index(name)] for name in core] or [1] * rank
-            steps = [next(inner) for _ in core] or [dtype.itemsize] * rank
-            operands.append(view(address, [sizes[0], *shape], [step, *steps], dtype))
-        generalised(kernel, *operands)
-
-    return loop
 
 
 def _finished(ufunc: np.ufunc, kernel: _Kernel, lower: dict[Any, _Kernel]) -> np.ufunc:
@@ -120,7 +79,8 @@ def _elementwise(
         inspect.signature(kernel).bind(*parameters)
         inputs = [one.dtype for one in parameters]
         dtypes = (*inputs, result.dtype if result else _result_dtype(kernel, inputs))
-        loops[dtypes] = _elementwise_loop(kernel, compile, dtypes)
+        ways = ufunc_loops.elementwise, ufunc_loops.folding, ufunc_loops.running
+        loops[dtypes] = InnerLoop(kernel, *map(compile, ways))  # type: ignore[arg-type]
     ufunc = make_ufunc(*_titles(kernel), loops, [()] * len(dtypes), 1, None, identity)
     return _finished(ufunc, kernel, user_ufuncs.methods(ufunc, kernel))
 
@@ -129,6 +89,8 @@ def _generalised(
     kernel: _Kernel, declared: Sequence[Signature], layout: str, compile: _Compile
 ) -> np.ufunc:
     inputs, outputs = core_axes(layout)
+    if "?" in layout:
+        raise TypeError("a layout cannot have optional axes")
     cores, loops, ranks = [*inputs, *outputs], {}, {}
     for parameters, result in declared:
         if result or len(parameters) != len(cores):
@@ -140,7 +102,8 @@ def _generalised(
                 raise TypeError(f"parameter {at + 1} has the wrong number of axes for {layout!r}")
         inspect.signature(kernel).bind(*parameters)
         dtypes = tuple(one.dtype for one in parameters)
-        loops[dtypes] = _generalised_loop(kernel, compile, parameters, cores)
+        units = tuple(at for at, one in enumerate(parameters) if one.rank > len(cores[at]))
+        loops[dtypes] = InnerLoop(kernel, compile(ufunc_loops.generalised), unit_axes=units)
         ranks[dtypes] = [one.rank for one in parameters]
     ufunc = make_ufunc(*_titles(kernel), loops, cores, len(outputs), layout, None)
     lower = functools.partial(

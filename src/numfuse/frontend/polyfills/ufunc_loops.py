@@ -11,10 +11,11 @@ from typing import Any
 _Kernel = Callable[..., Any]
 
 
-def elementwise(kernel: _Kernel, out: Any, *inputs: Any) -> None:
+def elementwise(kernel: _Kernel, *operands: Any) -> None:
+    inputs, out = operands[:-1], operands[-1]
     for at in range(len(out)):
         if out.ndim > 1:
-            elementwise(kernel, out[at], *[array[at] for array in inputs])
+            elementwise(kernel, *[array[at] for array in operands])
         else:
             out[at] = kernel(*[array[at] for array in inputs])
 
@@ -36,6 +37,6 @@ def running(kernel: _Kernel, totals: Any, items: Any) -> None:
     """`totals` has one more than `items`, and its first is set."""
     for at in range(len(items)):
         if items.ndim > 1:
-            elementwise(kernel, totals[at + 1], totals[at], items[at])
+            elementwise(kernel, totals[at], items[at], totals[at + 1])
         else:
             totals[at + 1] = kernel(totals[at], items[at])

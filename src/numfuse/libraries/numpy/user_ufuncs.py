@@ -62,7 +62,7 @@ def call(ufunc: np.ufunc, kernel: Kernel, /, *args: Any, **keywords: Any) -> Any
             fresh(build.reshape(value, shape or (1,)))
             for value in (build.full(shape, 0, dtype), *values)
         )
-        current().call(ufunc_loops.elementwise, kernel, out, *arrays)
+        current().call(ufunc_loops.elementwise, kernel, *arrays, out)
         return build.reshape(out.value, shape)
 
     return call_ufunc(ufunc, formula, *args, **keywords)
