@@ -170,3 +170,33 @@ def test_what_may_differ_is_left_to_numba(source):
     with pytest.raises(nf.CaptureError, match="Numba"):
         nf.jit(lambda x: helper(x), strict=True)(X.copy())
     check(lambda x: helper(x), X.copy(), strict=False, backends=["cpu"])
+
+
+def test_typed_containers():
+    from numba.typed import Dict, List
+
+    def tally(x):
+        counts = Dict.empty(key_type=numba.types.int64, value_type=numba.float64)
+        large, cells = List(), Dict()
+        for item in x:
+            counts[int(item)] = counts.get(int(item), 0) + 1
+            cells[int(item), 1] = item
+            if item > 0:
+                large.append(item)
+        total = 0.0
+        for key, count in counts.items():
+            total += key * count
+        for item in large:
+            total += item
+        return total, len(large), large[-1], counts[0], 7 in counts, len(cells)
+
+    def returns(x):
+        made = List.empty_list(numba.float64)
+        made.append(x[0])
+        return made
+
+    check(tally, X)
+    with pytest.raises(nf.CaptureError, match="typed container"):
+        nf.jit(returns, strict=True)(X)
+    with pytest.warns(nf.HostCallWarning):
+        assert type(nf.jit(returns)(X)) is List

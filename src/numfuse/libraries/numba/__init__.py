@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.lowerings import CALLABLES, Unlowered, implements_once_imported
+from numfuse.frontend.values.lowerings import (
+    CALLABLES,
+    OPTIONAL,
+    Lowering,
+    Unlowered,
+    implements_once_imported,
+)
 
 IS_LAZY = True
 _HELPERS = {
@@ -18,9 +24,16 @@ _HELPERS = {
     ("numba.np.ufunc.gufunc", "GUFunc"): "call_generalised",
 }
 
+_CONTAINERS = {
+    ("List", "List"): "new_list",
+    ("Dict", "Dict"): "new_dict",
+    ("empty_list", "List.empty_list.__func__"): "empty_list",
+    ("empty", "Dict.empty.__func__"): "empty",
+}
 
-def _call_helper(name: str, /, *args: Any, **keywords: Any) -> Any:
-    return getattr(importlib.import_module(f"{__name__}.helpers"), name)(*args, **keywords)
+
+def _lazily(module: str, name: str, /, *args: Any, **keywords: Any) -> Any:
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)(*args, **keywords)
 
 
 def _scalar(kind: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -36,6 +49,9 @@ def _prange(*args: Any) -> Any:
 
 
 for _key, _name in _HELPERS.items():
-    CALLABLES[_key] = functools.partial(_call_helper, _name)
+    CALLABLES[_key] = functools.partial(_lazily, "helpers", _name)
 for _name in ("Boolean", "Integer", "Float", "Complex"):
     CALLABLES["numba.core.types.scalars", _name] = _scalar
+for (_own, _path), _name in _CONTAINERS.items():
+    _lower = functools.partial(_lazily, "containers", _name)
+    OPTIONAL.setdefault(_own, {})["numba.typed", _path] = Lowering(_own, _lower, True, True)

@@ -38,7 +38,7 @@ from numfuse.frontend.values.wide_ints import LARGEST, SMALLEST
 from numfuse.ir.types import BOOL, INDEX, DType
 from numfuse.libraries.numba import types
 from numfuse.libraries.numba.frozen import codes, frozen
-from numfuse.libraries.numba.types import cast, dtype_for, is_numeric, numba, type_of
+from numfuse.libraries.numba.types import cast, converted, dtype_for, is_numeric, numba, type_of
 from numfuse.libraries.numpy.formulas import COMPARISONS
 from numfuse.libraries.numpy.operands import COMPLEX128, FLOAT64, UINT64, dtype_of, folded
 from numfuse.libraries.numpy.operators import UFUNC_OF
@@ -137,7 +137,9 @@ class Dialect:
                 return constant
         self._require_certain((args, keywords))
         if type(function) is FunctionType and (found := self._source(function)):
-            return found(*args, **keywords)
+            return found(
+                *(converted(x, type_of(x)) if is_numeric(x) else x for x in args), **keywords
+            )
         if function is numba("prange"):
             function = range
         if args and not keywords and all(map(is_numeric, args)):
