@@ -167,7 +167,7 @@ class _Reader:
             decisions.require(Topic.READ_WHOLE, self.context.leaf if is_first else None)
 
 
-def _is_long(items: list[Any]) -> bool:
+def _is_long(items: Sequence[Any]) -> bool:
     return len(items) >= FEWEST_PACKED
 
 
@@ -458,6 +458,12 @@ class Inputs:
         text = Text(type(item), codes)
         text.leaf, text.is_only_carried = context.leaf, not is_wanted
         return text
+
+    def guard_text_lengths(self) -> None:
+        """Python's own methods may be faster on a long text, so that is weighed afresh."""
+        decisions = self.trace.decisions
+        for at in sorted(self.texts) if decisions.may_break and not decisions.walks_text else ():
+            self._read(Fact(at, _is_long), f"the length of {self.names[at]}")
 
     def _container(self, position: int, context: _Context) -> Any:
         item, site = self.flat.items[position], InputSite(context.leaf, self._signature)

@@ -180,6 +180,7 @@ class Outputs(Deconstructor):
         for doubt in self.lost_views():
             prefer_constant(doubt)
         self._find_optional()
+        self.inputs.guard_text_lengths()
         is_copy_shown = self._shows_listed or any(item.cell.objection for item, _ in self._views)
         self.inputs.tables.require_apart({*map(type, self.changed), is_copy_shown and np.ndarray})
         return Ending(changes, rebuild, self._rebound)

@@ -147,7 +147,7 @@ def _stripped(name: str, text: Text, letters: Any = None) -> Any:
 @_method("split")
 def _split(name: str, text: Text, separator: Any = None, most: Any = -1) -> Any:
     if separator is None:
-        return current().call(strings.words, text, most)
+        return current().call(strings.words, text, fresh(_property(text, "isspace")), most)
     return current().call(strings.fields, text, separator, most)
 
 

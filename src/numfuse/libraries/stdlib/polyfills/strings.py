@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 # What a letter that is no digit may be to `int`.
 BLANK, UNDERSCORE, PLUS, MINUS, OTHER = range(10, 15)
 
@@ -36,18 +38,14 @@ def stripped(text: Any, letters: Any, from_start: bool, from_end: bool) -> Any:
     return text[start:stop]
 
 
-def words(text: Any, most: int) -> list[Any]:
-    found: list[Any] = []
-    start = 0
-    while start < len(text):
-        stop = start
-        while stop < len(text) and not _is_among(text, stop, None):
-            stop += 1
-        if stop > start:
-            stop = len(text) if len(found) == most else stop
-            found.append(text[start:stop])
-        start = stop + 1
-    return found
+def words(text: Any, are_blank: Any, most: int) -> list[Any]:
+    padded = np.ones(len(text) + 2, bool)
+    padded[1:-1] = are_blank
+    edges = np.flatnonzero(padded[1:] != padded[:-1])
+    count = len(edges) // 2
+    if 0 <= most < count:
+        count, edges[2 * most + 1] = most + 1, len(text)
+    return [text[edges[2 * at] : edges[2 * at + 1]] for at in range(count)]
 
 
 def fields(text: Any, separator: Any, most: int) -> list[Any]:
