@@ -26,14 +26,14 @@ from typing import Any
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import budget
-from numfuse.frontend.control import passing, regions
+from numfuse.frontend.control import passing
 from numfuse.frontend.control.joins import Path
 from numfuse.frontend.control.subgraphs import spliced
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.trace import current, refuse, tick
 from numfuse.frontend.values.specialisation import is_steady
 from numfuse.frontend.values.storage import Allocation, Cell
-from numfuse.frontend.values.structures import Standin
+from numfuse.frontend.values.structures import Standin, is_container
 from numfuse.frontend.values.tracers import NOTHING, Choice, Traced, TracedScalar
 from numfuse.ir import dims
 from numfuse.ir.graph import Region, Value, bind_results, emit
@@ -79,8 +79,8 @@ def call(
         raise passing.unsettled()
 
     def run(items: Sequence[Any]) -> Any:
-        own = inspect.BoundArguments(bound.signature, dict(zip(bound.arguments, items)))  # type: ignore[arg-type]  # noqa: B905
-        return inline(function, own.args, own.kwargs)
+        bound.arguments.update(zip(list(bound.arguments), items, strict=True))
+        return inline(function, bound.args, bound.kwargs)
 
     try:
         return _Capture(function, items, run).result()
@@ -92,16 +92,18 @@ def call(
 def reenter(
     function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any], inline: Inline
 ) -> Any:
-    """Inline a call inside another. If capture cannot tell it from the last, that will not end."""
+    """Inline a call inside another. If it is much like the last, on a run-time path, stop that."""
     trace, code = current(), function.__code__
     items, outer = (function, *args, *kwargs.values()), trace.reentries.get(code)
-    known = _known_of(items)
-    if outer and outer[0] == known and budget.is_own_frame(code):
-        levels = [scope for scope in trace.scope.chain() if scope.start > outer[1]]
-        numbers = [item.value for item in items if isinstance(item, TracedScalar)]
-        may_be_setting = any(map(is_steady, numbers)) and budget.gains_by_inlining(trace, levels)
-        if levels and not may_be_setting:
-            budget.stop_inlining(trace, [*trace.calling, code], budget.ends_on_data())
+    known = _known_of(items, True), _known_of(items, False)
+    if outer and budget.is_own_frame(code):
+        before, time = outer
+        levels = [scope for scope in trace.scope.chain() if scope.start > time]
+        if levels and known[1] == before[1]:
+            numbers = [item.value for item in items if isinstance(item, TracedScalar)]
+            may_end = known[0] != before[0] or any(map(is_steady, numbers))
+            if not (may_end and budget.gains_by_inlining(trace, levels)):
+                budget.stop_inlining(trace, [*trace.calling, code], budget.ends_on_data())
     trace.reentries[code] = known, tick()
     try:
         return inline(function, args, kwargs)
@@ -110,14 +112,18 @@ def reenter(
         trace.reentries.update({code: outer} if outer else {})
 
 
-def _known_of(item: Any) -> object:
+def _known_of(item: Any, is_exact: bool) -> object:
+    """Unless it `is_exact`, this leaves out what a real call could pass at run time."""
     if isinstance(item, Traced):
-        return item.dtype, [size if isinstance(size, int) else None for size in item.dims]
+        return item.ndim, [is_exact and isinstance(size, int) and size for size in item.dims]
     if type(item) is tuple:
-        return list(map(_known_of, item))
+        return [_known_of(part, is_exact) for part in item]
     if isinstance(item, Choice | Standin):
         return type(item)
-    return item if type(item) in (int, float, str) else id(item)
+    if type(item) in (bool, int, float, str):
+        return item if is_exact else (0, [])
+    is_flat = type(item) is list and not any(map(is_container, item))
+    return len(item) * is_exact if is_flat else id(item)
 
 
 def _callbacks(items: Sequence[Any]) -> list[Any]:
@@ -190,7 +196,7 @@ class _Capture:
         for _ in range(_MOST_PASSES):
             self._arguments.admit(Path(result=self._items))
             self._grew, arguments = False, self._arguments.abstracts.copy()
-            path = regions.follow(self._enter, None)
+            path = self._follow()
             if not self._has_recurred:
                 path.forget()
                 return None
@@ -209,6 +215,14 @@ class _Capture:
                 raise refuse("this recursion never returns", "give it a base case")
             return path.scope
         raise passing.unsettled()
+
+    def _follow(self) -> Path:
+        """Unlike a loop's body, it may not drop a pool at its end, since callers are waiting."""
+        path = Path()
+        path.scope.can_fail = True
+        with path.entered():
+            path.result, path.raises = self._trace.exceptions.run(self._enter)
+        return path
 
     def _enter(self) -> Any:
         trace = self._trace
