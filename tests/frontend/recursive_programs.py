@@ -7,7 +7,14 @@ import functools
 import numpy as np
 
 rng = np.random.default_rng(0)
+D = np.array([3, 1, 2])
 PROGRAMS = {}
+REFUSED = []  # A copy would show in these. Each takes a vector and `D`.
+
+
+def refused(function):
+    REFUSED.append(function)
+    return function
 
 
 def case(*arguments):
@@ -456,3 +463,401 @@ def returns_its_argument(x):
     y = doubled(x)
     y[1] = 7
     return y is x
+
+
+@case(np.arange(4.0), D)
+def aliased_arguments(a, d):
+
+    def go(x, y, n):
+        if n == 0:
+            return x[0] + y[0]
+        x[0] += 1
+        z = x.copy()
+        return go(z, z, n - 1) + z[0] + go(y, z, n - 1) + y[0]
+
+    return go(a, a, d[0])
+
+
+@case(np.arange(4.0), D)
+def result_is_an_argument(a, d):
+
+    def go(x, n):
+        if n == 0:
+            return x
+        y = x + 1
+        r = go(y, n - 1)
+        r[0] += 10
+        return y if n % 2 else r + y
+
+    return go(a, d[0])
+
+
+@case(np.arange(4.0), D)
+def closure_is_an_argument(a, d):
+
+    def go(x, n):
+        if n == 0:
+            return x[1]
+        a[1] += 1
+        return x[1] + go(x if n % 2 else x * 2, n - 1) + x[1]
+
+    return go(a, d[0] + 2)
+
+
+@case(np.arange(64.0).reshape(8, 8), D)
+def quadtree(a, d):
+
+    def go(x):
+        if x.max() - x.min() < 10 or len(x) == 1:
+            x[:] = x.mean()
+            return 1
+        h = len(x) // 2
+        return go(x[:h, :h]) + go(x[h:, :h]) + go(x[:h, h:]) + go(x[h:, h:])
+
+    return go(a)
+
+
+@case(np.arange(4.0), D)
+def state_array(a, d):
+    best = a
+
+    def go(n):
+        nonlocal best
+        if n == 0:
+            best = best + 1
+            return 0.0
+        old = best
+        go(n - 1)
+        return old[0] + best[0]
+
+    r = go(d[0])
+    best[0] = 5
+    return (r, best)
+
+
+@case(np.arange(4.0), D)
+def flag_restored(a, d):
+    inside = False
+    seen = 0
+
+    def go(n):
+        nonlocal inside, seen
+        if inside:
+            seen += 1
+        if n > 0:
+            inside = True
+            go(n - 1)
+            inside = False
+
+    go(d[0])
+    return seen
+
+
+@case(np.arange(4.0), D)
+def local_list(a, d):
+
+    def go(xs, n):
+        if n == 0:
+            xs.append(1)
+            return 0
+        ys = [n]
+        go(ys, n - 1)
+        xs.append(len(ys))
+        return len(ys)
+
+    z = []
+    return (go(z, d[0]), z)
+
+
+@case(np.arange(4.0), D)
+def list_result(a, d):
+
+    def go(n):
+        if n == 0:
+            return []
+        r = go(n - 1)
+        r.append(a[n])
+        return r
+
+    return go(d[0])
+
+
+@case(np.arange(4.0), D)
+def hanoi(a, d):
+    first, spare, last = ([3, 2, 1], [], [])
+
+    def go(n, s, t, v):
+        if n:
+            go(n - 1, s, v, t)
+            t.append(s.pop())
+            go(n - 1, v, t, s)
+
+    go(d[0], first, last, spare)
+    return (first, spare, last)
+
+
+@case(np.arange(4.0), D)
+def maybe_none(a, d):
+
+    def go(n):
+        if n > 3:
+            return None
+        if a[n] == 2:
+            return n
+        r = go(n + 1)
+        return r if r is not None else go(n + 2)
+
+    return (go(d[1]), go(d[0]))
+
+
+@case(np.arange(4.0), D)
+def raises(a, d):
+
+    def go(n):
+        a[n] += 1
+        if n == 0:
+            raise ValueError(f"bottom {a[0]}")
+        if n > 10:
+            return 1
+        return go(n - 1) + 1
+
+    return go(d[0])
+
+
+@case(np.arange(4.0), D)
+def try_apart(a, d):
+
+    def go(n):
+        if n == 0:
+            return 0.0
+        try:
+            v = a[n]
+        except IndexError:
+            v = -1.0
+        return v + go(n - 1)
+
+    return go(d[0] + 3)
+
+
+@case(np.arange(4.0), D)
+def twin_local(a, d):
+    b = a * 2
+
+    def go(n):
+        if n == 0:
+            a[0] += 1
+            return 0.0
+        c = a if n % 2 else b
+        c[1] += 1
+        r = go(n - 1)
+        c[2] += c[0]
+        return r + c[0] + a[1]
+
+    return (go(d[0]), b)
+
+
+@case(rng.random(8), D)
+def minimax(a, d):
+
+    def go(i, maxing, al, be):
+        if i >= 7 + d[1]:
+            return a[i - 8]
+        best = -np.inf if maxing else np.inf
+        for c in (2 * i, 2 * i + 1):
+            v = go(c, not maxing, al, be)
+            if maxing:
+                best = max(best, v)
+                al = max(al, v)
+            else:
+                best = min(best, v)
+                be = min(be, v)
+            if be <= al:
+                break
+        return best
+
+    return go(1, True, -np.inf, np.inf)
+
+
+@case(np.arange(4.0), D)
+def aliased_results(a, d):
+
+    def go(x, n):
+        if n == 0:
+            return (x, x)
+        y = x + 1
+        p, q = go(y, n - 1)
+        p[0] += 1
+        return (q * 1, y)
+
+    return go(a, d[0])
+
+
+class Node:
+    def __init__(self, k):
+        self.k = k
+        self.left = None
+        self.right = None
+
+
+def height(n):
+    return 0 if n is None else 1 + max(height(n.left), height(n.right))
+
+
+def grown(d):
+    n = Node(d)
+    if d > 0:
+        n.left = grown(d - 1)
+        n.right = grown(d - 2)
+    return n
+
+
+@case(np.array([5, 3, 6]))
+def passing_trees(x):
+    return [height(grown(int(d))) for d in x]
+
+
+@case(np.array([4]))
+def backtrack_copy(n):
+    out = []
+    path = []
+
+    def go(i):
+        if i == n[0]:
+            out.append(path[:])
+            return
+        go(i + 1)
+        path.append(i)
+        go(i + 1)
+        path.pop()
+
+    go(0)
+    return out
+
+
+@case(np.array([3]))
+def brackets(n):
+    out = []
+
+    def go(s, o, c):
+        if c == n[0]:
+            out.append(s)
+            return
+        if o < n[0]:
+            go(s + "(", o + 1, c)
+        if c < o:
+            go(s + ")", o, c + 1)
+
+    go("", 0, 0)
+    return out
+
+
+@case(np.arange(4.0), D)
+def objects_of_waiting_calls(a, d):
+    def go(outer, n):
+        if n == 0:
+            return 0
+        own = Node(n)
+        outer.k += n
+        return go(own, n - 1) + own.k + outer.k
+
+    return go(Node(0), int(d[0]))
+
+
+@refused
+def view_copy_mix(a, d):
+
+    def go(x, n):
+        if n == 0:
+            return
+        x[0] += n
+        go(x[1:], n - 1)
+        t = x * 2
+        go(t, n - 1)
+        x[-1] += t[0]
+
+    go(a, d[0])
+
+
+@refused
+def state_write(a, d):
+    cur = a
+
+    def go(n):
+        nonlocal cur
+        if n == 0:
+            cur[0] += 1
+            return 0.0
+        old = cur
+        r = go(n - 1)
+        cur = cur * 2
+        return old[0] + r
+
+    return (go(d[0]), cur)
+
+
+@refused
+def state_swap(a, d):
+    cur = a.copy()
+    other = a * 3
+
+    def go(n):
+        nonlocal cur, other
+        if n == 0:
+            return
+        cur = cur + 1
+        keep = cur
+        other = keep
+        go(n - 1)
+        other = keep
+
+    go(d[0])
+    cur[0] = 100
+    return other
+
+
+@refused
+def state_result(a, d):
+    cur = a.copy()
+
+    def go(n):
+        nonlocal cur
+        if n == 0:
+            cur = cur + 1
+            return cur
+        return go(n - 1)
+
+    r = go(d[0])
+    r[0] = 100
+    return cur
+
+
+@refused
+def stored_then_changed(a, d):
+    out = []
+
+    def go(x, n):
+        if n == 0:
+            out.append(x)
+            return
+        y = x + 1
+        go(y, n - 1)
+        y[0] = 50
+
+    go(a, d[0])
+    return out
+
+
+@refused
+def try_inside(a, d):
+
+    def go(n):
+        if n == 0:
+            raise ValueError
+        if n == 7:
+            return 0
+        try:
+            return go(n - 1)
+        except ValueError:
+            return n
+
+    return go(d[0])

@@ -140,9 +140,25 @@ def capture(call: Invocation, strict: bool, growth: Growth) -> Program:
     first.dear_calls = dict(call.budget.dear_calls) if first.may_break else {}
     first.budget = call.budget.for_capture()
     try:
-        return _capture_with_texts(call, first, growth)
+        return _capture_with_real_calls(call, first, growth)
     finally:
         first.let_go_of_frames()
+
+
+def _capture_with_real_calls(call: Invocation, first: Decisions, growth: Growth) -> Program:
+    """Where nothing else can run the call, a recursion is last tried afresh with all inlined."""
+    length, second = len(call.flat.items), dataclasses.replace(first, fallbacks={}, log=[])
+    try:
+        return _capture_with_texts(call, first, growth)
+    except CaptureError as refusal:
+        if first.may_break or not first[Topic.RECURSIVE]:
+            raise
+        for topic in (Topic.RECURSIVE, Topic.INLINED):
+            second[topic].update(dict.fromkeys(first[Topic.RECURSIVE], refusal))
+        call.flat.truncate(length)
+        with contextlib.suppress(CaptureError):  # The first refusal says more.
+            return _capture_with_texts(call, second, growth)
+        raise
 
 
 def _capture_with_texts(call: Invocation, first: Decisions, growth: Growth) -> Program:
