@@ -6,6 +6,7 @@ the call ends, the real lists are given their new contents, if they may have any
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +33,7 @@ from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import AbstractValue, Tree, storing
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Number, Numbers
-from numfuse.frontend.values.reconstruction import Applied, Constant, Input, Rebuild
+from numfuse.frontend.values.reconstruction import Applied, Constant, Input, Rebuild, Run
 from numfuse.frontend.values.representations import Form, InputSite, Pooled, Representation
 from numfuse.frontend.values.texts import CODES, Letters
 from numfuse.frontend.values.tracers import fresh, python_int
@@ -151,7 +152,8 @@ class PassedList:
         target.become(given)
 
     def changes(self, deconstructor: Deconstructor) -> Iterator[Rebuild]:
-        yield from (deconstructor.of(pool) for pool in self.pools if pool.has_changed())
+        for pool in filter(ListPool.has_changed, self.pools):
+            yield functools.partial(_refill, deconstructor.of(pool))
         if not all(map(operator.is_, self.stand_in.state(), self._first_state)):
             items = self.stand_in.deconstruct(deconstructor)
             yield Applied(operator.setitem, [Input(self.position), Constant(slice(None)), items])
@@ -159,6 +161,10 @@ class PassedList:
 
 def _starts(lengths: Value) -> Value:
     return build.apply("subtract", Accumulate("add", 0)(lengths), lengths)
+
+
+def _refill(things: Rebuild, run: Run) -> None:
+    things(run).refill(run)
 
 
 def _rows_of(conversion: Any, level: int) -> list[Any]:

@@ -28,7 +28,7 @@ import numpy as np
 from numfuse.frontend.control.joins import merge
 from numfuse.frontend.control.phis import Flattener, Unflattener, address_phis, declare
 from numfuse.frontend.trace import current, refuse
-from numfuse.frontend.values import copies, representations, structures
+from numfuse.frontend.values import copies, representations
 from numfuse.frontend.values.abstract_values import (
     AbstractValue,
     Buffer,
@@ -69,7 +69,7 @@ class Finder(NamedTuple):
     """Finds what a list's items stand for: the originals of arrays, and the things in pools."""
 
     array: Locate | None
-    pooled: Callable[[Representation], list[Any]]
+    pooled: Callable[[Representation, Array], list[Any]]  # Given their handles.
 
 
 def _is_fixed(type: ArrayType) -> bool:
@@ -360,12 +360,13 @@ class ListStorage(Standin):
         """`make` is `_items`, or `fields` for a list of tuples that is wanted field by field."""
         first, length = deconstructor.of(self.first), deconstructor.of(self.length)
         rows = Applied(slice, [first, Applied(operator.add, [first, length])])
-        return self.deconstruct_rows(deconstructor, rows, make)
+        items = self.deconstruct_rows(deconstructor, make)
+        return lambda run: items(run, rows(run))
 
     def deconstruct_rows(
-        self, deconstructor: Deconstructor, rows: Rebuild, make: Callable[..., Any] | None = None
-    ) -> Rebuild:
-        """`rows` gives a slice of the columns, or an array of indexes."""
+        self, deconstructor: Deconstructor, make: Callable[..., Any] | None = None
+    ) -> Callable[[Run, slice | Array], Any]:
+        """What builds the items in some rows of the columns."""
         columns = [deconstructor.operand(array.value) for array in self.columns]
         flats = [deconstructor.operand(array.value) for array in self.flats]
         abstract = self.representation.item
@@ -377,9 +378,11 @@ class ListStorage(Standin):
             if isinstance(one, Tree)
         }
 
-        def rebuild(run: Run) -> Any:
-            find = Finder(locate and functools.partial(locate, run), lambda pool: pools[pool](run))
-            taken = rows(run)
+        def rebuild(run: Run, taken: Any) -> Any:
+            find = Finder(
+                locate and functools.partial(locate, run),
+                lambda pool, handles: pools[pool](run).take(run, handles),
+            )
             count = taken.stop - taken.start if type(taken) is slice else len(taken)
             parts = (column(run)[taken] for column in columns)
             return (make or _items)(abstract, count, parts, (flat(run) for flat in flats), find)
@@ -440,13 +443,13 @@ def _items(
         case Buffer():
             return _arrays(abstract, count, columns, flats, find.array)
         case Tree(layout) if issubclass(layout.cls, Reference):
-            return list(map(find.pooled(layout.setting).__getitem__, next(columns).tolist()))
+            return find.pooled(layout.setting, next(columns))
         case Tree(layout, children):
             parts = fields(abstract, count, columns, flats, find)
             if issubclass(layout.cls, Planar):  # Dates, each with a tuple of one count.
                 return list(np.array(parts[0], INDEX).reshape(count).view(layout.cls.dtype))
             if issubclass(layout.cls, ListStorage):
-                return [_inner_list(layout, own, find) for own in zip(*parts, strict=True)]
+                return _inner_lists(dict(zip(layout.attributes, parts, strict=True)), find)
             return join_each(layout, parts, count, is_bound=not any(map(may_be_unbound, children)))
         case Union(options):
             tags = next(columns).tolist()
@@ -487,9 +490,15 @@ def may_be_unbound(abstract: AbstractValue) -> bool:
     return any(isinstance(option, Same) and option.item is UNBOUND for option in options)
 
 
-def _inner_list(layout: structures.Layout, values: Sequence[Any], find: Finder) -> Any:
-    own = dict(zip(layout.attributes, values, strict=True))
-    first, count = own["first"], own["length"]
-    rows = (column[first : first + count] for column in own["columns"])
-    items = _items(own["representation"].item, count, rows, iter(own["flats"]), find)
-    return _as_type(own["python_type"], own["limit"], items)
+def _inner_lists(parts: dict[str, list[Any]], find: Finder) -> list[Any]:
+    """`parts` has, for each attribute of a `ListStorage`, its value in each of the lists."""
+    names = ("representation", "python_type", "limit", "first", "length", "columns", "flats")
+    made = []
+    for own, cls, limit, first, count, columns, flats in zip(*map(parts.get, names), strict=True):  # type: ignore[misc]
+        if type(item := own.item) is Number and item.is_python:
+            items = columns[0][first : first + count].tolist()
+        else:
+            rows = (column[first : first + count] for column in columns)
+            items = _items(item, count, rows, iter(flats), find)
+        made.append(_as_type(cls, limit, items))
+    return made

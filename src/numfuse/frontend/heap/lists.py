@@ -23,6 +23,7 @@ import numpy as np
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control import regions
 from numfuse.frontend.heap.pools import Pool, PoolReference
+from numfuse.frontend.heap.things import Filler
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.trace import current
@@ -30,7 +31,7 @@ from numfuse.frontend.values import representations
 from numfuse.frontend.values.convert import as_index
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Number
-from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
+from numfuse.frontend.values.reconstruction import Rebuild, Run
 from numfuse.frontend.values.representations import Form, Pooled, Representation
 from numfuse.frontend.values.tracers import TracedArray, fresh, python_int
 from numfuse.ir import dims
@@ -49,18 +50,17 @@ class ListPool(Pool):
             self.part(Representation(Form.DYNAMIC, representation.need, Number(INDEX, True)))
             for _ in range(3)
         )
-        self._real: Rebuild | None = None
         self._first_state: list[Any] = []
 
     def begin_with(self, real: Rebuild) -> None:
         """The rows so far stand for these lists of the caller's."""
-        self._real, self._first_state = real, self._state()
+        self.real, self._first_state = real, self._state()
 
     def _state(self) -> list[Any]:
         return [*self.lengths.state(), *self.cells.state()]
 
     def has_changed(self) -> bool:
-        return not self._real or not all(map(operator.is_, self._state(), self._first_state))
+        return not all(map(operator.is_, self._state(), self._first_state))
 
     @property
     def cells(self) -> ListStorage:
@@ -92,20 +92,18 @@ class ListPool(Pool):
         room = as_index(self.rooms.read(handle))
         regions.branch(build.at_most(room + 1, wanted), grow, lambda: None)
 
-    def blanks(self, deconstructor: Deconstructor) -> Rebuild:
-        cls, count = Constant(self.representation.cls), deconstructor.of(self.starts.length)
-        return Applied(_blanks, [cls, count, self._real or Constant(())])
+    def count(self) -> Any:
+        return self.starts.length
 
-    def filling(self, deconstructor: Deconstructor, blanks: Rebuild) -> Rebuild:
-        if not self.has_changed():
-            return blanks
+    def filler(self, deconstructor: Deconstructor) -> Filler:
         starts, lengths = (deconstructor.operand(*p.values()) for p in (self.starts, self.lengths))
-        items = self.cells.deconstruct_rows(deconstructor, Applied(_places, [starts, lengths]))
-        return Applied(_fill, [Constant(self.representation.cls), blanks, lengths, items])
+        cls, items = self.representation.cls, self.cells.deconstruct_rows(deconstructor)
 
+        def fill(run: Run, blanks: list[Any], handles: Array) -> None:
+            sizes = lengths(run)[handles]
+            _fill(cls, blanks, sizes, items(run, _places(starts(run)[handles], sizes)))
 
-def _blanks(cls: type, count: int, real: Sequence[Any]) -> list[Any]:
-    return [*real, *itertools.starmap(cls, itertools.repeat((), count - len(real)))]
+        return fill
 
 
 def _places(starts: Array, lengths: Array) -> Array:

@@ -9,21 +9,22 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from numfuse.frontend.containers.dynamic_lists import ListStorage, may_be_unbound
 from numfuse.frontend.heap.pools import Pool, PoolReference
+from numfuse.frontend.heap.things import Filler
 from numfuse.frontend.trace import current, refuse
-from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import Same
 from numfuse.frontend.values.convert import as_index
 from numfuse.frontend.values.deconstruction import Deconstructor
-from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
+from numfuse.frontend.values.reconstruction import Run
 from numfuse.frontend.values.representations import Form, Pooled, Representation
 from numfuse.frontend.values.slots import before_change
 from numfuse.frontend.values.tracers import NOTHING, UNBOUND
+from numfuse.ir.types import Array
 
 
 class ObjectPool(Pool):
@@ -80,36 +81,28 @@ class ObjectPool(Pool):
             decisions.restart_if_changed()
             self.part(part).write(as_index(owner.handle), value)
 
-    def blanks(self, deconstructor: Deconstructor) -> Rebuild:
-        cls = Constant(self.representation.cls)
-        return Applied(_blanks, [cls, deconstructor.of(self._rows.length)])
+    def count(self) -> Any:
+        return self._rows.length
 
-    def filling(self, deconstructor: Deconstructor, blanks: Rebuild) -> Rebuild:
+    def filler(self, deconstructor: Deconstructor) -> Filler:
         fields = self._fields()
         optional = [name for name, one in fields.items() if may_be_unbound(one.representation.item)]
         if len(optional) > 1:
             need = refuse("the order of these objects' attributes is not known", "set them all")
             raise self.representation.give_up(need)
-        columns = list(map(deconstructor.of, fields.values()))
-        return Applied(
-            _fill, [blanks, Constant(tuple(fields)), Constant(tuple(optional)), *columns]
-        )
+        columns = {name: field.deconstruct_rows(deconstructor) for name, field in fields.items()}
 
+        def fill(run: Run, blanks: list[Any], handles: Array) -> None:
+            for name, column in columns.items():
+                owners, values = blanks, column(run, handles)
+                if name in optional:
+                    are_set = [value is not UNBOUND for value in values]
+                    owners, values = (
+                        list(itertools.compress(x, are_set)) for x in (owners, values)
+                    )
+                collections.deque(map(setattr, owners, itertools.repeat(name), values), maxlen=0)
 
-def _blanks(cls: type, count: int) -> list[Any]:
-    return list(map(object.__new__, itertools.repeat(cls, count)))
-
-
-def _fill(
-    blanks: list[Any], names: Sequence[str], optional: Sequence[str], *columns: list[Any]
-) -> None:
-    for name, values in zip(names, columns, strict=True):
-        if name in optional:
-            for one, value in zip(blanks, values, strict=False):
-                if value is not UNBOUND:
-                    structures.set_attribute(one, name, value)
-        else:
-            collections.deque(map(setattr, blanks, itertools.repeat(name), values), maxlen=0)
+        return fill
 
 
 class PooledObject(PoolReference):

@@ -20,25 +20,28 @@ pool grows until the call ends, or the region that keeps it to itself: see `cont
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Self
 
+import numpy as np
+
 from numfuse.frontend.containers.dynamic_lists import ListStorage
+from numfuse.frontend.heap.things import Filler, Things
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.deconstruction import Deconstructor
-from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run
+from numfuse.frontend.values.reconstruction import Constant, Rebuild
 from numfuse.frontend.values.representations import Pooled, Representation
 from numfuse.frontend.values.structures import Reference, Standin
 
 
 class Pool(Standin):
-    """The state of a pool in one attempt at capture. Python gets it as a list, by handle."""
+    """The state of a pool in one attempt at capture. Python gets it as `Things`."""
 
     representation: Pooled
 
     def __init__(self, representation: Pooled) -> None:
         self.representation = representation
         self.parts: dict[Representation, ListStorage] = {}
+        self.real: Rebuild = Constant(())  # The caller's own things, which are its first rows.
 
     @classmethod
     def of(cls, representation: Pooled) -> Self:
@@ -59,39 +62,20 @@ class Pool(Standin):
     def is_empty(self) -> bool:
         return all(type(part.length) is int and not part.length for part in self.parts.values())
 
-    def blanks(self, deconstructor: Deconstructor) -> Rebuild:
-        """A list with an empty thing for each row."""
+    def count(self) -> Any:
+        """How many rows it has."""
         raise NotImplementedError
 
-    def filling(self, deconstructor: Deconstructor, blanks: Rebuild) -> Rebuild:
-        """Gives the blanks their contents."""
+    def filler(self, deconstructor: Deconstructor) -> Filler:
         raise NotImplementedError
 
     def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
         if not deconstructor.ends_call:
             need = refuse("Python is given something that is held by reference", "pass a copy")
             raise self.representation.give_up(need)
-        made = deconstructor.once(Applied(list, []))
-        blanks, filling = self.blanks(deconstructor), self.filling(deconstructor, made)
-        return Applied(_Materialised(blanks, filling), [made, _run])
-
-
-def _run(run: Run) -> Run:
-    return run
-
-
-class _Materialised:
-    """Things may hold one another, so all exist before any is filled."""
-
-    def __init__(self, blanks: Rebuild, filling: Rebuild) -> None:
-        self.blanks, self.filling = blanks, filling
-
-    def __call__(self, made: list[Any], run: Run) -> list[Any]:
-        if not made:
-            made += self.blanks(run)
-            made.append(None)  # An option that is not taken has the handle 0, even with no rows.
-            self.filling(run)
-        return made
+        cls, count = self.representation.cls, deconstructor.of(self.count())
+        filler, real = self.filler(deconstructor), self.real
+        return lambda run: Things(cls, count(run), real(run), filler)
 
 
 class PoolReference(Reference):
@@ -114,4 +98,5 @@ class PoolReference(Reference):
 
     def deconstruct(self, deconstructor: Deconstructor) -> Rebuild:
         things = deconstructor.of(self.pool_of(self.pool))
-        return Applied(operator.getitem, [things, deconstructor.of(self.handle)])
+        handle = deconstructor.of(self.handle)
+        return lambda run: things(run).take(run, np.array([handle(run)]))[0]

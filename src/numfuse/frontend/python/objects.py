@@ -492,7 +492,9 @@ def instantiate(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     maker, _ = declared(cls, "__new__"), declared(cls, "__init__")
     site = representations.object_site(cls)
     if isinstance(pool := trace.decisions.representations.get(site), representations.Pooled):
-        if pool.cls is not cls or any(is_users(declared(cls, name)) for name in _INTERCEPTORS):
+        if pool.cls is not cls or cls.__new__ is not object.__new__:
+            raise pool.give_up(pool.need)
+        if any(is_users(declared(cls, name)) for name in _INTERCEPTORS):
             raise pool.give_up(pool.need)
         with ObjectPool.of(pool).making() as pooled:
             _initialise(pooled, cls, args, kwargs)

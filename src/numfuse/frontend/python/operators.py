@@ -34,7 +34,12 @@ from numfuse.frontend.values.convert import (
 from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.planes import Planar
 from numfuse.frontend.values.slots import before_change
-from numfuse.frontend.values.specialisation import is_cheap, is_only_an_index, is_steady
+from numfuse.frontend.values.specialisation import (
+    are_cheap_keys,
+    is_cheap,
+    is_only_an_index,
+    is_steady,
+)
 from numfuse.frontend.values.storage import Cell, allocation_of, refuse_if
 from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import (
@@ -329,7 +334,9 @@ def get_item(owner: Any, key: Any) -> Any:
     return owner[concrete_key(key)]
 
 
-def _is_cheap(key: Any, heeds_size: bool = True, may_refuse: bool = True) -> bool:
+def _is_cheap(
+    key: Any, heeds_size: bool = True, may_refuse: bool = True, is_joint: bool = False
+) -> bool:
     """Whether Python should have this key now, even if only to refuse to unroll a loop."""
     values: list[Value] = []
     for part in structures.nested(key):
@@ -337,9 +344,11 @@ def _is_cheap(key: Any, heeds_size: bool = True, may_refuse: bool = True) -> boo
             values += part.deconstructor.values if isinstance(part, Deferred) else [part.value]
         elif isinstance(part, Tracer):
             return False
-    return all(
-        is_cheap(value, heeds_size) or (may_refuse and is_only_an_index(value)) for value in values
-    )
+    if may_refuse:
+        values = [value for value in values if not is_only_an_index(value)]
+    if is_joint:
+        return are_cheap_keys(values, heeds_size)
+    return all(is_cheap(value, heeds_size) for value in values)
 
 
 def _make_dynamic(owner: Any, items: Sequence[Any]) -> None:
@@ -349,7 +358,7 @@ def _make_dynamic(owner: Any, items: Sequence[Any]) -> None:
 
 def key_for(owner: Any, key: Any) -> Any:
     """A key by which `owner` is about to change. Unless it is known, `owner` becomes a table."""
-    if not _is_cheap(key) and representations.may_be_table(owner):
+    if not _is_cheap(key, is_joint=True) and representations.may_be_table(owner):
         raise representations.to_last_form(owner, _run_time_only())
     return concrete_key(key)
 
@@ -366,7 +375,9 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
         return iteration.table_item(sequence, python_int(index), is_picked=True)
     if iteration.is_table(sequence) and not is_text:
         return iteration.table_item(sequence, python_int(index))
-    if is_cheap(key.value, heeds_size=False):
+    if iteration.is_large_input(sequence, by_index=True):
+        _make_dynamic(sequence, ())
+    if are_cheap_keys([key.value], heeds_size=False):
         return DECLINED
     if length > _MOST_CASES or all(isinstance(item, structures.Reference) for item in sequence):
         _make_dynamic(sequence, sequence)

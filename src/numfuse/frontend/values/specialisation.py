@@ -38,6 +38,7 @@ from numfuse.ir.graph import Node, Region, Value, values_in
 from numfuse.ir.interpreter import Interpreter
 from numfuse.ir.types import Array
 from numfuse.ops import build
+from numfuse.ops.control import If, Loop
 
 
 @dataclass
@@ -126,6 +127,39 @@ def is_cheap(value: Value, heeds_size: bool = True) -> bool:
     """Whether `concrete` is likely to succeed without unrolling much."""
     sources = _sources([value])
     return not sources.data and is_short(sources.sites, heeds_size)
+
+
+def are_cheap_keys(values: Iterable[Value], heeds_size: bool = True) -> bool:
+    """As `is_cheap`, for all at once, where a branch or a table can do without the values."""
+    sources = _sources(values := list(values))
+    is_short_way = not sources.data and is_short(sources.sites, heeds_size)
+    return is_short_way and not (sources.sites and _follow_from_data(values))
+
+
+def _follow_from_data(values: Iterable[Value]) -> bool:
+    """Whether an input array flows into them, also through the regions that have ended."""
+    trace, pending, seen = current(), list(values), set[Value]()
+    carried: dict[Value, tuple[Value, Value]] = {}  # By a loop's parameter.
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if (node := value.producer) is None:
+            if value.region is trace.root and value.ndim:
+                return True
+            pending += carried.get(value, ())
+        elif isinstance(node.op, Loop):
+            (body,), initial = node.regions, node.operands[2:]
+            carried |= zip(
+                body.parameters[1:], zip(initial, body.results[1:], strict=True), strict=True
+            )
+            pending += body.results[0], body.parameters[1 + node.results.index(value)]
+        elif isinstance(node.op, If):
+            at = node.results.index(value)
+            pending += node.operands[0], *(region.results[at] for region in node.regions)
+        else:
+            pending += node.uses
+    return False
 
 
 def _varies(sources: _Sources) -> bool:
