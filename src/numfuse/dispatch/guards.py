@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.dispatch.native import conversion, opcodes
+from numfuse.dispatch.native import conversion, list_conversion, opcodes
 from numfuse.dispatch.native.guard_program import GuardProgram, Register
-from numfuse.frontend.boundary import sources
+from numfuse.frontend.boundary import columns, sources
 from numfuse.frontend.boundary.extents import NUMBER, Extents, Label, Place
 from numfuse.frontend.boundary.signature import (
     C_ORDER,
@@ -131,6 +131,9 @@ class NativeGuards:
                 return code.call(conversion.reader_for(source), registers[parent])
             case sources.Fixed(item):
                 return code.constant(item)
+            case sources.Derived(parent, columns.converted):
+                schema = self.flat.items[len(registers)].schema
+                return code.call(list_conversion.converter_for(schema), registers[parent])
             case sources.Derived(parent, function, others):
                 return code.call(function, *(registers[at] for at in (parent, *others)))
         raise Unsuitable

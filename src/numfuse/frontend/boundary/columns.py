@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numfuse.frontend.values.texts import encoded
-from numfuse.ir.types import BOOL, INDEX, Array
+from numfuse.ir.types import INDEX, Array
 
 _NUMBERS = frozenset({int, float, bool, *(np.dtype(code).type for code in "?bhilBHILfd")})
 _DEEPEST = 4  # A list may contain itself.
@@ -37,11 +37,13 @@ class Fields:
 
 
 @dataclass(frozen=True)
-class IntsAndFloats:
-    """Its columns say whether each is a float, what it is as a float, and what as an int."""
+class Mixture:
+    """Numbers of several classes. A column says which each has, and each class has a column."""
+
+    classes: tuple[type, ...]
 
 
-Schema = type | Rows | Fields | IntsAndFloats | None  # None where there are no items.
+Schema = type | Rows | Fields | Mixture | None  # None where there are no items.
 
 
 class Conversion:
@@ -60,12 +62,14 @@ class Conversion:
         kinds, count = set(map(type, items)), len(items)
         if not kinds:
             return None
-        if kinds == {int, float}:
-            is_float = np.fromiter(map(isinstance, items, itertools.repeat(float)), BOOL, count)
-            ints = np.zeros(count, INDEX)
-            ints[~is_float] = list(itertools.compress(items, (~is_float).tolist()))
-            self.columns += is_float, np.fromiter(items, float, count), ints
-            return IntsAndFloats()
+        if len(kinds) > 1 and kinds <= _NUMBERS:
+            classes = tuple(sorted(kinds, key=repr))
+            tags = np.fromiter(map(classes.index, map(type, items)), INDEX, count)
+            self.columns.append(tags)
+            for tag, one in enumerate(classes):
+                self.columns.append(np.zeros(count, one))
+                self.columns[-1][tags == tag] = list(itertools.compress(items, tags == tag))
+            return Mixture(classes)
         cls = kinds.pop()
         if not kinds and (cls is str or cls is bytes):  # Their lengths, then all their codes.
             self.columns += np.fromiter(map(len, items), INDEX, count), encoded(cls().join(items))
@@ -101,9 +105,9 @@ def cell_count(conversion: Conversion) -> int:
     return sum(map(len, conversion.columns))
 
 
-def magnitude(conversion: Conversion) -> int:
+def magnitude(items: list[Any]) -> int:
     """Whether converting pays is weighed again each time a list has grown sixteen times over."""
-    return ((cell_count(conversion) // _SHORT).bit_length() + 3) // 4
+    return ((len(items) // _SHORT).bit_length() + 3) // 4
 
 
 def are_apart(*items: Any) -> str | None:

@@ -614,10 +614,10 @@ class Inputs:
             return None
         if not columns.converted(self.flat.items[position]).is_done:
             return None
+        if decisions.may_break:
+            self._read(Fact(position, columns.magnitude), f"the size of {name}")
         source = self._read(Derived(position, columns.converted), name)
         self._read(Fact(source, columns.schema_of), f"the items of {name}")
-        if decisions.may_break:
-            self._read(Fact(source, columns.magnitude), f"the size of {name}")
         decisions.has_pools = True
         self.passed[position] = passed_lists.PassedList(
             position, source, site, need, self.parameter

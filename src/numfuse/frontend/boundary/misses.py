@@ -11,16 +11,19 @@ from typing import NoReturn
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import visits
+from numfuse.frontend.boundary import columns
 from numfuse.frontend.boundary.guards import Guards, Read
 from numfuse.frontend.boundary.inputs import Inputs
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.boundary.signature import FlatInputs
-from numfuse.frontend.boundary.sources import Converted, Unconverted
+from numfuse.frontend.boundary.sources import Converted, Derived, Fact, Unconverted
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import is_internal_frame, is_user_frame
 from numfuse.ir.location import Location
 from numfuse.ir.types import GraphError
 from numfuse.passes.runner import is_verifying
+
+_OF_CONVERSIONS = (columns.converted, columns.schema_of, columns.are_apart)
 
 
 class Failure(CaptureError):
@@ -54,7 +57,7 @@ class Miss(Exception):
     def __init__(self, refusal: CaptureError, guards: Guards) -> None:
         super().__init__()
         self.refusal, self.guards = refusal, guards
-        if any(type(source) is Converted for source, _ in guards.reads):
+        if any(isinstance(source, Converted | Derived) for source, _ in guards.reads):
             self.guards = dataclasses.replace(guards, reads=tuple(map(_unconverted, guards.reads)))
 
     def matches(self, flat: FlatInputs) -> bool:
@@ -64,8 +67,14 @@ class Miss(Exception):
         return is_alike
 
 
+def _nothing(item: object) -> None:
+    pass
+
+
 def _unconverted(read: Read) -> Read:
-    """Python's own call needs no table converted."""
+    """Python's own call needs no table or list converted."""
+    if getattr(read.source, "function", None) in _OF_CONVERSIONS:
+        return Read(Fact(0, _nothing), (None,))
     if type(source := read.source) is not Converted:
         return read
     return Read(Unconverted(source.parent, source.shapes), read.key)

@@ -19,7 +19,7 @@ from numfuse.frontend.boundary.columns import (
     Column,
     ColumnLength,
     Fields,
-    IntsAndFloats,
+    Mixture,
     Rows,
     Schema,
 )
@@ -32,18 +32,16 @@ from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import AbstractValue, Tree, storing
 from numfuse.frontend.values.deconstruction import Deconstructor
-from numfuse.frontend.values.mixed import Number, Numbers
+from numfuse.frontend.values.mixed import Number, Numbers, picked
 from numfuse.frontend.values.reconstruction import Applied, Constant, Input, Rebuild, Run
 from numfuse.frontend.values.representations import Form, InputSite, Pooled, Representation
 from numfuse.frontend.values.texts import CODES, Letters
 from numfuse.frontend.values.tracers import fresh, python_int
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value
-from numfuse.ir.types import BOOL, INDEX, INDEX_SCALAR, TAG, ArrayType, DType
+from numfuse.ir.types import INDEX, INDEX_SCALAR, TAG, ArrayType, DType
 from numfuse.ops import build
 from numfuse.ops.reductions import Accumulate
-
-_FLOAT = np.dtype(float)
 
 
 def site_of(site: InputSite) -> tuple[Any, ...]:
@@ -102,12 +100,10 @@ class PassedList:
                 current().decisions.has_texts = True
                 return Letters(schema, False), [sizes, _starts(sizes)]
             case type():
-                number = Number(np.dtype(schema), schema in (int, float, bool))
+                number = _number(schema)
                 return number, [self._column(count, number.dtype)]
-            case IntsAndFloats():
-                is_float, floats, ints = (self._column(count, one) for one in (BOOL, _FLOAT, INDEX))
-                both = Numbers.of([Number(_FLOAT, True), Number(INDEX, True)])
-                return both, [build.cast(build.apply("invert", is_float), TAG), floats, ints]
+            case Mixture(classes):
+                return self._mixture(classes, count)
             case Fields(parts):
                 children = [self._read(part, count) for part in parts]
                 layout = structures.Layout(tuple, len(parts), ())
@@ -117,6 +113,21 @@ class PassedList:
                 pool = self._pool(item, count)
                 return storing(None, [PooledList(pool, 0)]), [build.iota((count,), 0)]
         return None, []
+
+    def _mixture(self, classes: Sequence[type], count: Dim) -> tuple[AbstractValue, list[Value]]:
+        given, types = self._column(count, INDEX), list(map(_number, classes))
+        own = [self._column(count, one.dtype) for one in types]
+        joined: Any = Numbers.of(types)
+        choices = [[build.full((count,), joined.types.index(one), TAG) for one in types]]
+        for dtype in joined.dtypes:
+            is_held = [dtype in (joined.dtypes[0], one.dtype) for one in own]
+            choices.append(
+                [
+                    build.cast(one if held else own[is_held.index(True)], dtype)
+                    for one, held in zip(own, is_held, strict=True)
+                ]
+            )
+        return joined, [picked(given, values) or values[0] for values in choices]
 
     def _pool(self, item: Schema, count: Dim) -> Pooled:
         trace, level, number = current(), next(self._levels), next(self._numbers)
@@ -157,6 +168,10 @@ class PassedList:
         if not all(map(operator.is_, self.stand_in.state(), self._first_state)):
             items = self.stand_in.deconstruct(deconstructor)
             yield Applied(operator.setitem, [Input(self.position), Constant(slice(None)), items])
+
+
+def _number(cls: type) -> Number:
+    return Number(np.dtype(cls), cls in (int, float, bool))
 
 
 def _starts(lengths: Value) -> Value:

@@ -375,8 +375,6 @@ def _item_at_run_time(sequence: Sequence[Any], key: TracedScalar) -> Any:
         return iteration.table_item(sequence, python_int(index), is_picked=True)
     if iteration.is_table(sequence) and not is_text:
         return iteration.table_item(sequence, python_int(index))
-    if iteration.is_large_input(sequence, by_index=True):
-        _make_dynamic(sequence, ())
     if are_cheap_keys([key.value], heeds_size=False):
         return DECLINED
     if length > _MOST_CASES or all(isinstance(item, structures.Reference) for item in sequence):
