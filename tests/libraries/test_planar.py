@@ -206,6 +206,7 @@ def masking(x):
 def masked_arithmetic(m, x):
     return (
         *(m + 1, x - m, 0.5 * m, m / x, 1 / m, m // 2, m**2, m**0.5, m * m[::-1], m - m.mean()),
+        *(x[0] + m, x[1] / m, x[1] ** m, x[1] < m, x[0] == m, m % 2, np.divide(m, x)),
         *(m > 1, x <= m, m == m[::-1], m != 2, (m > 0) & (m < 5), ~(m > 1), -m, abs(m), m.T),
         *(np.sqrt(m), np.log(m), np.exp(m), np.maximum(m, x), np.ma.log(m), np.ma.exp(m)),
         *(m[0, 1] * 2, m[0, 0] + 1, m[0, 1] is np.ma.masked, float(m.sum()), m.copy(), m.data),
@@ -286,6 +287,11 @@ def test_a_change_that_python_makes_to_records_is_not_lost():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         agree(nf.jit(f), f, (pairs(),))
+
+
+def test_code_without_source_sees_the_attributes_of_the_real_thing():
+    f = eval("lambda m, a: (m.mask, m.fill_value, a.priority, setattr(a, 'priority', 2))")
+    check(f, np.ma.array([1.0]), np.rec.fromarrays([[5, 6]], names="priority"))
 
 
 def test_check_finds_them_equal():

@@ -12,6 +12,7 @@ import functools
 import inspect
 import math
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -20,6 +21,7 @@ import numpy as np
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control.regions import branch
 from numfuse.frontend.host import effects
+from numfuse.frontend.origins import is_user_frame
 from numfuse.frontend.polyfills import planes as polyfills
 from numfuse.frontend.python.models import Model
 from numfuse.frontend.python.objects import BoundMethod
@@ -208,6 +210,15 @@ class ArrayModel(Planar, Model):
     def concrete(self, use: str) -> Any:
         raise self.refusal(use)
 
+    def __getattribute__(self, name: str) -> Any:
+        """Code without source has no hooks, and must not meet the model's own attributes."""
+        if name[0] != "_" and is_user_frame(sys._getframe(1)):
+            return current().call(getattr, self, name)
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        current().call(setattr, self, name, value)
+
     def __len__(self) -> Any:
         return current().call(len, self)
 
@@ -390,6 +401,8 @@ def dispatch(
 
 
 def _operate(function: Any, operands: Sequence[Any]) -> Any:
+    if function in _IN_PLACE and is_masked_constant(operands[0]):
+        return operands[0]
     if function in _IN_PLACE and _is_array(operands[0]):
         return dispatch([f"{_IN_PLACE[function]}="], operands, {})
     name = _IN_PLACE.get(function) or _UFUNCS.get(function, "")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.convert import asarray, is_number, truth
+from numfuse.frontend.values.convert import asarray, is_number, is_python_number, truth
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.planes import is_masked_constant
 from numfuse.libraries.numpy.operands import static
@@ -44,7 +44,7 @@ _DOMAINS: dict[str, tuple[Callable[[Any], Any], float]] = {
 }
 _UNARY_UFUNCS = f"{_TOTAL} positive invert square expm1 log1p rint sign isnan isinf isfinite"
 _BINARY_UFUNCS = """add subtract multiply minimum maximum hypot arctan2 logical_and logical_or
-    logical_xor bitwise_and bitwise_or bitwise_xor"""
+    logical_xor divide floor_divide remainder power bitwise_and bitwise_or bitwise_xor"""
 
 
 def _result(found: Masked) -> Any:
@@ -157,8 +157,18 @@ def _binary_ufunc(name: str, a: Any, b: Any) -> Masked:
     if x.mask is y.mask:
         raise Unlowered
     given = (one if is_number(one) else own.data for one, own in ((a, x), (b, y)))
-    mask = x.mask | y.mask
-    return _arrays(getattr(np, name)(*given), mask, shrunk(mask), _first_fill(a, b))
+    data, mask = getattr(np, name)(*given), x.mask | y.mask
+    if name in ("divide", "floor_divide", "remainder"):
+        is_unsafe = _is_unsafe(x.data, y.data)
+        data, mask = np.where(is_unsafe, data.dtype.type(1), data), mask | is_unsafe
+    return _arrays(data, mask, shrunk(mask), _first_fill(a, b))
+
+
+def _operator(name: str, lowering: Callable[..., Any], a: Any, b: Any, /) -> Any:
+    """A NumPy scalar on the left calls the ufunc, where an array gives way."""
+    if is_number(a) and not is_python_number(a) and isinstance(b, Masked):
+        return _binary_ufunc(name, a, b)
+    return lowering(a, b)
 
 
 def _entry(function: Callable[..., Masked], count: int, *fixed: Any) -> Callable[..., Any]:
@@ -179,6 +189,7 @@ def _register() -> None:
     operators |= {name: _entry(_quotient, 2, name) for name in ("divide", "floor_divide")}
     operators["power"] = _entry(_power, 2)
     ENTRIES.update({f"ma.{name}": lowering for name, lowering in operators.items()})
+    operators = {name: functools.partial(_operator, name, one) for name, one in operators.items()}
     operators |= {name: _entry(_compare, 2, name) for name in _COMPARISONS}
     for name, lowering in operators.items():
         lowers(Masked, f"{name}.operator")(lowering)
