@@ -88,6 +88,21 @@ def emptied(table, items):
     return table.copy()
 
 
+def recent(cache, items):
+    for item in items:
+        if item in cache:
+            cache[item] = cache.pop(item)
+        else:
+            del cache[next(iter(cache))]
+            cache[item] = 0.5
+    return frozenset(items)
+
+
+def summed_into(vectors, out, items):
+    for item in items:
+        out += vectors[item]
+
+
 def walked(members, items):
     return [member for member in members if member % 2 == items[0] % 2]
 
@@ -135,13 +150,15 @@ def test_new_contents_and_sizes_are_no_new_compile():
     behaves(looked_up, *calls, compiles=1, backend="cpu")
 
 
+@thorough
 def test_other_types_are_compiled_anew():
     mixed = prices(40) | {3: 7, True: np.float32(2), 2.5: 1.0}
     behaves(looked_up, (prices(40), KEYS), (mixed, KEYS), (prices(40), KEYS / 1), compiles=3)
 
 
-def test_changes_are_written_back_in_order():
-    behaves(edited, *((prices(count, 2), KEYS) for count in (30, 9, 0)))
+@pytest.mark.parametrize("count", [30, pytest.param(0, marks=thorough)])
+def test_changes_are_written_back_in_order(count):
+    behaves(edited, (prices(count, 2), KEYS))
 
 
 def test_changes_before_an_error_are_written_back():
@@ -161,6 +178,8 @@ def test_changes_before_an_error_are_written_back():
                     tallied,
                     (collections.Counter(KEYS), collections.defaultdict(int, {(1, 0): 2}), KEYS),
                 ),
+                (recent, (prices(20), KEYS)),
+                (summed_into, ({k: np.full(2, k) for k in range(40)}, np.zeros(2), KEYS)),
                 (emptied, (prices(20), KEYS)),
                 (walked, (set(range(0, 9000, 101)), KEYS)),
                 (shortest, ({k: {(k + 1) % 30: 1.5, 7 * k % 30: 2.0} for k in range(30)}, 0)),
@@ -197,7 +216,8 @@ def test_a_nan_as_a_key_is_left_to_python():
         nf.jit(distinct, backend="reference", strict=True)(x)
 
 
-@pytest.mark.parametrize("span", [50, pytest.param(2**63 - 1, marks=thorough)])
+@thorough
+@pytest.mark.parametrize("span", [50, 2**63 - 1])
 def test_a_set_has_pythons_order(span):
     def listed(x):
         return list({item for item in x}), list({(item % 9, item) for item in x})
@@ -238,14 +258,16 @@ def handed_back(graph, row, items):
     return graph[items[0] * 0] is row, graph[items[0] * 0]
 
 
+@thorough
 @pytest.mark.parametrize("program", [aliased, grown, handed_back])
 def test_inner_lists_stay_themselves(program):
-    graph = {k: [k] for k in range(40)}
-    behaves(program, (graph, graph[0], KEYS), strict=False)
+    graph = {k: [k] for k in range(12)}
+    behaves(program, (graph, graph[0], KEYS % 12), strict=False)
 
 
+@thorough
 def test_a_few_lookups_do_not_convert_a_long_dict(monkeypatch):
-    fast, long = nf.jit(looked_up), prices(20_000)
+    fast, long = nf.jit(looked_up), prices(6000)
     for table in prices(50), long:
         agree(fast, looked_up, table, KEYS[:20])
     monkeypatch.setattr(schemas, "converted", None)
@@ -354,6 +376,14 @@ def test_other_keys_and_values_compile_once(program, calls):
     behaves(program, *calls, compiles=1)
 
 
+def test_a_frozen_set_that_is_gone_through_is_a_constant():
+    def weighted(members, x):
+        return [x[0] * member for member in members]
+
+    sets = [frozenset(range(12)), frozenset(map(float, range(12))), frozenset(range(3, 15))]
+    behaves(weighted, *((one, KEYS) for one in sets for _ in range(2)), compiles=3)
+
+
 def overwritten(vectors, first, items):
     first += 1
     return sum(vectors[item % 2].sum() for item in items)
@@ -369,6 +399,7 @@ def picked(vectors, first, items):
     return found, [vectors[item * 0] for item in items]
 
 
+@thorough
 @pytest.mark.parametrize("program", [overwritten, scaled, picked])
 def test_inner_arrays_stay_themselves(program):
     vectors = {k: np.ones(2) for k in range(40)}

@@ -87,5 +87,5 @@ def new_table(cls: type, site: Site, factory: Any = None) -> Table | None:
 def table_of(cls: type, items: Any) -> Table | None:
     """As `cls(items)`, where the keys are known only at run time."""
     if (table := new_table(cls, representations.birth_site(cls.__name__))) is not None:
-        current().call(current().call(getattr, table, "update"), items)
+        current().call(type(table).update, table, items)  # type: ignore[attr-defined]
     return table

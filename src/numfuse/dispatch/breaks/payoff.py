@@ -18,6 +18,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from numfuse.errors import CaptureError
 from numfuse.frontend.boundary.columns import Column, ColumnLength, Conversion, cell_count
 from numfuse.frontend.boundary.fetchers import (
@@ -31,6 +33,7 @@ from numfuse.frontend.boundary.fetchers import (
 )
 from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed, packed_class
 from numfuse.frontend.boundary.sources import Contents, Converted, Fact
+from numfuse.frontend.containers import schemas
 from numfuse.frontend.host.callbacks import Callback
 from numfuse.frontend.host.effects import Intended, OutputOnly
 from numfuse.frontend.program import Program
@@ -53,9 +56,9 @@ _FIELD = 5000  # For each array or number in a solver's result.
 _NATIVE_ENTRY, _NATIVE_GUARD = 450, 20  # For a call, and for each thing that it checks.
 _PYTHON_ENTRY, _PYTHON_GUARD = 25_000, 700  # The same, where arguments overlap.
 _SCANNED, _COPIED = 45, 0.5  # For each item of a container that is read, and of an array.
-# For a dict or set that is converted, and for each word of it. The second is several times the true
-# cost, since a search in compiled code takes several times more steps than it saves.
-_TABLE, _CONVERTED, _FAR_LONGER = 1500, 60, 1024
+_TABLE, _CONVERTED = 1500, 25  # For a dict or set that is converted, and for each word of it.
+_OWN_NUMBERS = 0.35  # A loop over a table meets Python's own numbers, on which it is fast.
+_TABLE_LINE, _FAR_LONGER = 4, 1024  # The first is as `_LONG_LINE`, where there is such a table.
 _BUILT, _OBJECTS = 25, 2500  # For each step of building the result, and for passing any objects.
 # A function that the user has decorated is compiled unless that loses more than this at each call.
 _TOLERATED = 4000
@@ -90,6 +93,16 @@ def _use(node: Node) -> HostUse | None:
     return function.use if isinstance(function, Callback) else None
 
 
+def _is_bookkeeping(node: Node) -> bool:
+    """Whether it builds a hash table's slots, or is the branch within a line that stores to one."""
+    if node.calls_host:
+        return False
+    if not node.regions or isinstance(node.op, Loop):
+        return node.location is None
+    has_arrays = any(result.shape for result in node.results)
+    return has_arrays and all(one.location == node.location for one in node.nested)
+
+
 def _host_cost(node: Node) -> int:
     has_arrays = any(value.ndim for value in (*node.operands, *node.results))
     return _HOST_CALL * (_WITH_ARRAYS if has_arrays else 1)
@@ -110,11 +123,17 @@ class _Estimate:
     ) -> None:
         """`longer` is the position of a converted table that is to be taken as far longer."""
         scalars = _scalars(program, flat)
+        tables = {at + step: at for at in _tables(program, flat) for step in (2, 3)}
+        self._table_sizes: set[dims.Symbol] = set()
         for value, fetch in zip(program.graph.parameters, program.fetchers, strict=True):
-            if type(fetch) is Size and longer >= 0 and fetch.position in (longer + 2, longer + 3):
-                scalars[value] = (scalars[value] + 1) * _FAR_LONGER
-        self._known, self._has_tables = Known(program.graph, scalars), bool(_tables(program, flat))
+            if type(fetch) is Size and fetch.position in tables:
+                self._table_sizes.add(value)
+                if tables[fetch.position] == longer:
+                    scalars[value] = np.asarray((scalars[value] + 1) * _FAR_LONGER)
+        self._known, self._has_tables = Known(program.graph, scalars), bool(tables)
         self._counts: dict[dims.Shape, int] = {}
+        self._loop: Node | None = None  # The innermost that repeats.
+        self._steps: collections.Counter[tuple[int, Location | None]] = collections.Counter()
         self.saved = 0.0
         self._trips = trips if _LISTS.isdisjoint(map(type, program.fetchers)) else _FEW_TRIPS
         self._outputs = {call.name for call in program.host_calls if call.is_output}
@@ -133,8 +152,8 @@ class _Estimate:
         line, steps = None, 0
         for node in region.nodes:
             line, steps = node.location, steps + 1 if node.location == line else 0
-            if self._has_tables and line is None:
-                continue  # It builds their slots.
+            if self._has_tables and _is_bookkeeping(node):
+                continue
             if isinstance(node.op, Draw):
                 self.saved += runs * _DRAW
             elif (use := _use(node)) and use.callbacks:
@@ -143,15 +162,25 @@ class _Estimate:
                 self.host_calls[node.op.title, node.location] += runs * _host_cost(node)  # type: ignore[assignment]
             elif not node.regions:
                 saving = self._saving(node)
-                self.saved += runs * saving if saving > _SCALAR_STEP or steps < _LONG_LINE else 0
+                if 0 < saving <= _SCALAR_STEP:
+                    saving *= self._weight(line) if self._has_tables else steps < _LONG_LINE
+                self.saved += runs * saving
             for inner in node.regions:
-                share = self._share(node, inner)
-                is_guess = (
-                    isinstance(node.op, Loop) and share > 1 and self._trip_count(node) is None
-                )
+                share, outer = self._share(node, inner), self._loop
+                self._loop = node if isinstance(node.op, Loop) and share > 1 else outer
+                is_guess = self._loop is node and self._trip_count(node) is None
                 if is_guess and self._has_tables and not is_inner:  # It may follow a short chain.
                     share = _FEW_TRIPS
                 self._add(inner, runs * share, is_inner or is_guess)
+                self._loop = outer
+
+    def _weight(self, line: Location | None) -> float:
+        """Of a scalar step beside a table. A search has many steps, and is one for Python."""
+        self._steps[id(self._loop), line] += 1
+        if self._steps[id(self._loop), line] > _TABLE_LINE:
+            return 0
+        count = dims.symbols(self._loop.operands[0].dim) if self._loop else ()
+        return 1 if self._table_sizes.isdisjoint(count) else _OWN_NUMBERS
 
     def _add_solver(self, node: Node, use: HostUse, runs: float) -> None:
         """Its callbacks may repay it. If not, Python had better call it directly."""
@@ -214,16 +243,20 @@ def _tables(program: Program, flat: FlatInputs) -> dict[int, Converted]:
     return {at: source for at, (source, _) in reads if type(source) is Converted}
 
 
-def _words(flat: FlatInputs, position: int) -> int:
-    return sum(array.size for array in flat.items[position])
+def _table_cost(program: Program, flat: FlatInputs, position: int, source: Converted) -> float:
+    """For its entries, any of which may have to be written back."""
+    entries, rest = flat.items[position]
+    each = _CONVERTED * (entries.shape[1] + 1) * (2 if program.end.changes else 1)
+    each += ARRAY_STEP if schemas.has_arrays(source.schema) else 0
+    return float(each * (len(entries) + 1) + _CONVERTED * len(rest) // 4)
 
 
 def _limit_tables(program: Program, flat: FlatInputs, saved: float, margin: float) -> None:
     """Have the guards turn away a table that is too long, unless the work grows along with it."""
     for position, source in _tables(program, flat).items():
-        count, cost = len(flat.items[source.parent]), _CONVERTED * (_words(flat, position) + 2)
+        count, cost = len(flat.items[source.parent]), _table_cost(program, flat, position, source)
         if _Estimate(program, flat, longer=position).saved - saved < cost * _FAR_LONGER / 2:
-            source.most = min(source.most, (count + 1) * (2 + margin / cost))
+            source.most = min(source.most, (count + 1) * (1.5 + margin / cost))
 
 
 def _guards(program: Program, flat: FlatInputs) -> float:
@@ -241,7 +274,7 @@ def _guards(program: Program, flat: FlatInputs) -> float:
 
 def _conversions(program: Program, flat: FlatInputs) -> float:
     cost: float = _OBJECTS if program.host_calls and Boxed in map(type, program.fetchers) else 0
-    cost += sum(_TABLE + _CONVERTED * _words(flat, at) for at in _tables(program, flat))
+    cost += sum(_TABLE + _table_cost(program, flat, *one) for one in _tables(program, flat).items())
     for fetch in program.fetchers:
         if type(fetch) is PackedList:
             cost += _SCANNED * len(flat.items[fetch.position])

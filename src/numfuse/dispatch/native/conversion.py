@@ -37,8 +37,7 @@ _HEADER = object.__basicsize__ // 8  # In words. The last is the class, and a nu
 _LENGTHS = {"list": "PyList_Size", "tuple": "PyTuple_Size", "dict": "PyDict_Size"}
 _LENGTHS |= {"set": "PySet_Size", "frozenset": "PySet_Size", "str": "PyUnicode_GetLength"}
 _NO_REST: Array = np.empty(0, INDEX)
-# Where the data of an array is named, in bytes from the start of the object.
-_DATA = object.__basicsize__
+_DATA, _SHAPE = object.__basicsize__, object.__basicsize__ + 16  # In an array object, in bytes.
 
 
 class _Emitter:
@@ -51,7 +50,7 @@ class _Emitter:
         )
         self._iterators: list[Value] = []
         # Another thread may have resized the table since its entries were allocated.
-        count = builder.read(I64, builder.read(POINTER, builder.offset(entries, _DATA + 16)))
+        count = builder.read(I64, builder.read(POINTER, builder.offset(entries, _SHAPE)))
         self._require(self._call(_LENGTHS[schema.name], table).equals(count))
         self._members(schema, table, count, builder.read(POINTER, builder.offset(entries, _DATA)))
         builder.ret(self._used.get())
@@ -94,7 +93,8 @@ class _Emitter:
         builder = self.builder
 
         def pair(index: Value) -> list[Value]:
-            builder.call_named("PyDict_Next", I32, collection, cursor, key, value)
+            found = builder.call_named("PyDict_Next", I32, collection, cursor, key, value)
+            self._require(builder.icmp_signed("!=", found, I32(0)))
             return [builder.read(I64, key), builder.read(I64, value)]
 
         def letter(index: Value) -> list[Value]:
@@ -107,6 +107,11 @@ class _Emitter:
             builder.call_named("Py_DecRef", VOID, found)
             return [found]
 
+        def element(index: Value) -> list[Value]:
+            found = self._call(f"Py{name.title()}_GetItem", collection, index)
+            self._require(found.differs(0))
+            return [found]
+
         if name == "dict":
             cursor, key, value = (builder.stack(I64) for _ in range(3))
             builder.write(0, cursor)
@@ -114,7 +119,7 @@ class _Emitter:
         elif name == "str":
             yield letter
         elif name in ("list", "tuple"):
-            yield lambda index: [self._call(f"Py{name.title()}_GetItem", collection, index)]
+            yield element
         else:
             self._require((iterator := self._call("PyObject_GetIter", collection)).differs(0))
             self._iterators.append(iterator)

@@ -77,7 +77,7 @@ for _name in BINARY_OPERATORS:
 
 class _Search(NamedTuple):
     scope: Scope
-    state: tuple[Value, ...]
+    state: tuple[Any, ...]
     key: Any
     found: tuple[Any, Any]
 
@@ -197,7 +197,8 @@ class Hashed(Partial):
 
         `if key in d: d[key] += 1` searches once, since the table stays the same meanwhile.
         """
-        trace, state = current(), (self.slots.value, self.words.value, self.is_live.value)
+        trace = current()
+        state = (self, self.slots.value, self.words.value, self.is_live.value)
         scopes = list(itertools.takewhile(lambda one: not one.is_subgraph, trace.scope.chain()))
         for earlier in trace.searches:
             is_open = any(earlier.scope is scope for scope in scopes)
@@ -377,6 +378,8 @@ class Hashed(Partial):
         added, factory = self._added(deconstructor), deconstructor.of(self.factory)
 
         def rebuild(run: Run) -> Any:
+            if cls is frozenset:
+                return frozenset(next(iter(added(run)), ()))
             made = cls(factory(run)) if cls is collections.defaultdict else cls()
             _store(made, added(run))
             return made

@@ -190,12 +190,13 @@ def gathered(column: int, kind: str, items: tuple[Any, ...]) -> Any:
 
 
 def first_of(function: Any) -> Any:
-    """For `next` of a generator expression, which nothing else can go on with."""
-    return _first if function is next else function
+    """For `next` of a generator expression or of `iter(...)`, with which nothing can go on."""
+    return functools.partial(_first, tick()) if function is next else function
 
 
-def _first(items: Any, *default: Any) -> Any:
-    return calls.call(loops.first if can_push(items) else next, items, *default)
+def _first(since: int, items: Any, *default: Any) -> Any:
+    is_new = can_push(items) and current().birth(items) > since
+    return calls.call(loops.first if is_new else next, items, *default)
 
 
 def raisable(error: Any) -> Any:

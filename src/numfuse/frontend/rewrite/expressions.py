@@ -137,7 +137,11 @@ class Expressions(ast.NodeTransformer):
         if getattr(node.func, "id", None) == "super" and not node.args and self.receiver:
             node.args = [load("__class__"), load(self.receiver)]
         match node:
-            case ast.Call(ast.Name("next") as function, [ast.GeneratorExp(), *_], []):
+            case ast.Call(
+                ast.Name("next") as function,
+                [ast.GeneratorExp() | ast.Call(ast.Name("iter")), *_],
+                [],
+            ):
                 node.func = hook("first_of", function)
                 node.args = list(map(self.visit, node.args))
                 return hook("call", node.func, *node.args)

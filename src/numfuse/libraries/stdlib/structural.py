@@ -121,7 +121,9 @@ def call_structural(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
             args = (_contents(function, args[0]), *args[1:])
         if isinstance(args[0], Opaque):
             raise _run_time_keys(function)
-        is_table = function in representations.TABLES and trace.decisions.allows_tables
+        is_table = (
+            function in (*representations.TABLES, frozenset) and trace.decisions.allows_tables
+        )
         if is_table and iteration.is_long(args[0]) and has_tracers(args[0]):
             return _made_at_run_time(function, args, kwargs, _run_time_keys(function))
     if is_change and name == "update" and any(isinstance(item, Opaque | Standin) for item in args):
@@ -170,7 +172,7 @@ def _run_time_keys(function: Any) -> CaptureError:
 def _made_at_run_time(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], need: CaptureError
 ) -> Any:
-    if function in (set, dict, collections.Counter) and len(args) == 1 and not kwargs:
+    if function in (set, frozenset, dict, collections.Counter) and len(args) == 1 and not kwargs:
         if (table := placement.table_of(function, *args)) is not None:
             return table
     raise need
