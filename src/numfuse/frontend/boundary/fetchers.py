@@ -100,7 +100,8 @@ class Codes:
     def __call__(self, items: Sequence[Any]) -> Array:
         if type(text := items[self.position]) is bytes:
             return np.frombuffer(text, np.uint8)
-        return code_points(text).reshape(1).view(np.uint32)[: len(text)]
+        codes: Array = code_points(text).reshape(1).view(np.uint32)
+        return codes[: len(text)]
 
 
 @dataclass(frozen=True)

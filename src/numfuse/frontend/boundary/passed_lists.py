@@ -94,9 +94,9 @@ class PassedList:
         match schema:
             case type() if schema is str or schema is bytes:
                 sizes = self._column(count, INDEX)
-                total = self._size(ColumnLength(self.source, number := next(self._numbers)))
+                total = self._size(ColumnLength(self.source, at := next(self._numbers)))
                 flat = ArrayType((total,), CODES[schema])
-                self._flats[sizes] = self._parameter(flat, Column(self.source, number))
+                self._flats[sizes] = self._parameter(flat, Column(self.source, at))
                 current().decisions.has_texts = True
                 return Letters(schema, False), [sizes, _starts(sizes)]
             case type():

@@ -14,7 +14,6 @@ from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.host.callbacks import call_host
 from numfuse.frontend.host.effects import Effect
 from numfuse.frontend.host.expectations import ExpectedArray
-from numfuse.frontend.polyfills import loops
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import slices
 from numfuse.frontend.values.abstract_values import AbstractValue, Tree
@@ -136,13 +135,16 @@ def _has_total_order(abstract: AbstractValue) -> bool:
     return is_integer or isinstance(abstract, Letters)
 
 
+def needs_merging(keys: Any) -> bool:
+    """Whether these are texts or tuples, which NumPy cannot sort but a merge sort can."""
+    abstract = keys.representation.item if isinstance(keys, ListStorage) else None
+    return isinstance(abstract, Tree | Letters) and _has_total_order(abstract)
+
+
 def sorting_order(keys: Any, reverse: Any) -> Any:
     """The indexes that put these keys in the order that `sorted` gives."""
     count = as_index(current().call(len, keys))
     array = _as_array(keys) if type(reverse) is bool else None
-    if array is None and type(reverse) is bool and isinstance(keys, ListStorage):
-        if _has_total_order(keys.representation.item):
-            return current().call(loops.merged_order, keys, reverse)
     if array is None:
         return call_host(
             "sorted",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numfuse.frontend.containers.lists import DynamicList, sorting_order
+from numfuse.frontend.containers.lists import DynamicList, needs_merging, sorting_order
 from numfuse.frontend.polyfills import loops
 
 
@@ -91,7 +91,8 @@ class GrowingList(DynamicList):
 
     def sort(self, *, key: Callable[[Any], Any] | None = None, reverse: bool = False) -> None:
         keys = [key(item) for item in self] if key else self
-        self.become(self.taken(sorting_order(keys, reverse)))
+        order = loops.merged_order if needs_merging(keys) else sorting_order
+        self.become(self.taken(order(keys, reverse)))
 
     def clear(self) -> None:
         self.become(_as_list(self)[:0])

@@ -90,7 +90,7 @@ def _taken(table: Any, at: Value) -> Value:
 
 def position_among(text: Text, keys: Sequence[Any]) -> Value | None:
     """The position of an equal one among these constants, or -1. None if two share a digest."""
-    places = {key: at for at, key in enumerate(keys) if type(key) is text.kind}
+    places: dict[Any, int] = {key: at for at, key in enumerate(keys) if type(key) is text.kind}
     if text.size == 1:
         places = {key: at for key, at in places.items() if len(key) == 1}
         if (count := max(map(ord, places), default=0) + 2) < _MOST_CODES:

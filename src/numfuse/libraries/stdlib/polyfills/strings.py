@@ -26,7 +26,7 @@ def joined(separator: Any, items: Iterable[Any]) -> Any:
 
 def _is_among(text: Any, at: int, letters: Any) -> bool:
     letter = text[at] if isinstance(text, str) else text[at : at + 1]
-    return letter.isspace() if letters is None else letter in letters  # type: ignore[no-any-return]
+    return letter.isspace() if letters is None else letter in letters
 
 
 def stripped(text: Any, letters: Any, from_start: bool, from_end: bool) -> Any:
