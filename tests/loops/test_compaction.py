@@ -8,7 +8,7 @@ from robustness.test_interrupts import interrupted
 
 import numfuse as nf
 from numfuse.backends.cpu.backend import CPU
-from numfuse.loops.passes import compaction
+from numfuse.loops.passes.tiling import compaction
 
 
 class Uncached(CPU):

@@ -6,7 +6,7 @@ from harness import agree, check
 
 import numfuse as nf
 from numfuse.backends.cpu.backend import CPU
-from numfuse.loops.passes import shared_rows
+from numfuse.loops.passes.tiling import shared_rows
 
 
 class Uncached(CPU):

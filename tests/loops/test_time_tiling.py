@@ -11,7 +11,7 @@ from robustness.test_interrupts import interrupted
 import numfuse as nf
 from numfuse.backends.codegen.emission import lower_for
 from numfuse.backends.cpu.backend import CPU
-from numfuse.loops.passes import time_tiling
+from numfuse.loops.passes.tiling import time_tiling
 
 
 class ThreeBands(CPU):

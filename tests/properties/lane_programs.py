@@ -9,7 +9,7 @@ import random
 import numpy as np
 from properties.cases import Case
 
-from numfuse.loops.passes import lane_plans, privatisation, short_rows, vectorisation
+from numfuse.loops.passes.lanes import plans, privatisation, short_rows, vectorisation
 
 _HEAD = """\
 def program(x, w, keys, out, table):
@@ -45,9 +45,9 @@ _GRAMMAR = {
 def always_use_lanes(monkeypatch):
     """Take every loop that may run in lanes or tiles, however little that gains."""
     for module, name, value in [
-        (lane_plans, "_LEAST_WORK", 0),
-        (lane_plans, "_LEAST_GAIN", 0.5),
-        (lane_plans, "_THREADED_WORK", 2000),
+        (plans, "_LEAST_WORK", 0),
+        (plans, "_LEAST_GAIN", 0.5),
+        (plans, "_THREADED_WORK", 2000),
         (vectorisation, "_CHUNK", 32),
         (short_rows, "_FEWEST_USES", 2),
         (privatisation, "_LEAST_WORK", 0),

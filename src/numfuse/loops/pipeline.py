@@ -25,10 +25,10 @@ from numfuse.loops.passes.interchange import interchange
 from numfuse.loops.passes.memory import plan_memory, sink_reserves
 from numfuse.loops.passes.parallelisation import parallelise
 from numfuse.loops.passes.pieces import cut_at_borders
-from numfuse.loops.passes.pivots import split_at_pivots
-from numfuse.loops.passes.recurrences import shorten_recurrences
 from numfuse.loops.passes.scalarising import scalarise
-from numfuse.loops.passes.wavefronts import skew_loops
+from numfuse.loops.passes.sequential.pivots import split_at_pivots
+from numfuse.loops.passes.sequential.recurrences import shorten_recurrences
+from numfuse.loops.passes.sequential.wavefronts import skew_loops
 from numfuse.loops.verifier import verify
 from numfuse.passes.runner import Pass, run_passes, unchanged
 

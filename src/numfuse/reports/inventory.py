@@ -31,7 +31,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.ir.reasons import StoreReason
 from numfuse.loops.ir.tiles import as_written
-from numfuse.loops.passes.interleaving import Interleave
+from numfuse.loops.passes.tiling.interleaving import Interleave
 from numfuse.loops.pipeline import lower
 from numfuse.ops.reductions import MatMul
 from numfuse.reports.subject import Subject, parameter_names

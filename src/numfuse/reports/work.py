@@ -30,7 +30,7 @@ from numfuse.loops.ir.expressions import (
     ordered,
 )
 from numfuse.loops.ir.program import Assign, Callback, Kernel, Nest, Product, RoutineCall, Step
-from numfuse.loops.passes.interleaving import Interleave
+from numfuse.loops.passes.tiling.interleaving import Interleave
 from numfuse.ops import factorisations
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.fourier import Fourier

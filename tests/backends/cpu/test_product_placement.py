@@ -8,7 +8,7 @@ from backends.cpu.inspection import loops, normal
 
 from numfuse.backends.codegen.tile_planning import plan_tiles
 from numfuse.backends.cpu.backend import CPU
-from numfuse.loops.passes import producer_consumer
+from numfuse.loops.passes.tiling import producer_consumer
 from numfuse.loops.pipeline import lower
 
 

@@ -69,21 +69,21 @@ from numfuse.loops.ir.program import (
     walk,
     walk_with_cold,
 )
-from numfuse.loops.passes.compaction import compact_loops
 from numfuse.loops.passes.demand import Demand, plan_demand
-from numfuse.loops.passes.interleaving import interleave_stacks
-from numfuse.loops.passes.lane_passes import lane_passes
+from numfuse.loops.passes.lanes.pipeline import lane_passes
+from numfuse.loops.passes.lanes.short_rows import transpose_short_rows
 from numfuse.loops.passes.memory import alias_classes
-from numfuse.loops.passes.operands import fuse_operands
-from numfuse.loops.passes.producer_consumer import tile_products
-from numfuse.loops.passes.promotion import promote_accumulators
-from numfuse.loops.passes.scatters import strip_scatters
 from numfuse.loops.passes.searches import search_in_rounds
-from numfuse.loops.passes.shared_rows import share_rows
-from numfuse.loops.passes.short_rows import transpose_short_rows
-from numfuse.loops.passes.sorted_rows import tile_sorts
-from numfuse.loops.passes.substitution import add_newest_terms_last
-from numfuse.loops.passes.time_tiling import tile_passes
+from numfuse.loops.passes.sequential.promotion import promote_accumulators
+from numfuse.loops.passes.sequential.substitution import add_newest_terms_last
+from numfuse.loops.passes.tiling.compaction import compact_loops
+from numfuse.loops.passes.tiling.interleaving import interleave_stacks
+from numfuse.loops.passes.tiling.operands import fuse_operands
+from numfuse.loops.passes.tiling.producer_consumer import tile_products
+from numfuse.loops.passes.tiling.scatters import strip_scatters
+from numfuse.loops.passes.tiling.shared_rows import share_rows
+from numfuse.loops.passes.tiling.sorted_rows import tile_sorts
+from numfuse.loops.passes.tiling.time_tiling import tile_passes
 from numfuse.loops.pipeline import lower
 from numfuse.ops.effects.draws import Draw
 from numfuse.passes.runner import Pass, unchanged

@@ -42,7 +42,7 @@ from numfuse.loops.ir.program import (
     is_scalar_code,
     walk,
 )
-from numfuse.loops.passes.lane_costs import plain_cost
+from numfuse.loops.passes.lanes.costs import plain_cost
 from numfuse.ops.effects.draws import Draw
 
 POLL = "numfuse_poll"

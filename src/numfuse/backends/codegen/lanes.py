@@ -55,8 +55,8 @@ from numfuse.loops.ir.program import (
     walk,
 )
 from numfuse.loops.passes.dependence import defined_in, is_inside
-from numfuse.loops.passes.fission import stores_in
-from numfuse.loops.passes.lane_costs import operations
+from numfuse.loops.passes.lanes.costs import operations
+from numfuse.loops.passes.lanes.fission import stores_in
 
 _MOST_STACK_BYTES = 1 << 14
 _CHEAP_SIDE = 24  # In additions. Doing this for nothing costs less than a mispredicted branch.

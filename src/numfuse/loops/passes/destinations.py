@@ -25,8 +25,8 @@ from numfuse.loops.ir.program import (
     program_users,
     written_slots,
 )
-from numfuse.loops.passes.contractions import Contraction
 from numfuse.loops.passes.rewriting import rewrite_blocks
+from numfuse.loops.passes.tiling.products import Contraction
 
 _COPIED = 8  # The price of an element that a kernel transposes, as `Contraction.packing` counts.
 

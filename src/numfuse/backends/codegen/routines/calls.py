@@ -14,7 +14,7 @@ from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.storage import Arrays, Storage
 from numfuse.ir.dims import Dim
 from numfuse.loops.ir.program import RoutineCall
-from numfuse.loops.passes.interleaving import Interleave
+from numfuse.loops.passes.tiling.interleaving import Interleave
 from numfuse.ops.routines import Routine
 
 _MOST_RUNS = 64

@@ -1,4 +1,4 @@
-"""Copies items to where they lie side by side, and back: see `loops.passes.interleaving`."""
+"""Copies items to where they lie side by side, and back: see `loops.passes.tiling.interleaving`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from numfuse.backends.codegen.llvm.builder import Value
 from numfuse.backends.codegen.llvm.vectors import Access, Lanes, transposed
 from numfuse.backends.codegen.routines.function import BufferView, Function, Size
-from numfuse.loops.passes.interleaving import Interleave
+from numfuse.loops.passes.tiling.interleaving import Interleave
 
 _MOST_UNROLLED = 2  # Squares.
 

@@ -2,7 +2,7 @@
 
 A call of LAPACK costs more than the arithmetic of such a matrix, and its rows are too short for
 vectors. Here a vector holds the same entry of several matrices instead, where the caller has laid
-them side by side (`loops.passes.interleaving`). Any other call takes one matrix at a time.
+them side by side (`loops.passes.tiling.interleaving`). Any other call takes one matrix at a time.
 
 Each method also says whether it is *sure* of an item. It is not where a NaN is at work, or where
 rounding decides something visible: whether a pivot is exactly zero, or the sign of a vector.

@@ -45,7 +45,7 @@ from numfuse.loops.ir.program import (
     walk_with_cold,
 )
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.fission import stores_in
+from numfuse.loops.passes.lanes.fission import stores_in
 from numfuse.loops.passes.rewriting import Unsuitable, require
 
 _Prefixes: TypeAlias = dict[Slot, Dim]

@@ -34,8 +34,8 @@ from numfuse.loops.ir.expressions import (
 )
 from numfuse.loops.ir.kept import ALWAYS, NEVER, choose
 from numfuse.loops.ir.program import Repeat
-from numfuse.loops.passes.pointwise_passes import PointwisePass
 from numfuse.loops.passes.rewriting import Unsuitable, require
+from numfuse.loops.passes.tiling.pointwise_passes import PointwisePass
 from numfuse.ops.elementwise import Cast, Elementwise, Select
 
 _MOST_GUESSES = 8

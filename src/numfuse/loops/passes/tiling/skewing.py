@@ -49,7 +49,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.dependence import defined_in, may_meet
 from numfuse.loops.passes.rewriting import Unsuitable, require
-from numfuse.loops.passes.rounds import after_swaps
+from numfuse.loops.passes.tiling.rounds import after_swaps
 
 _FARTHEST = 16  # In rows.
 _MOST_PARTS = 64

@@ -58,8 +58,8 @@ from numfuse.loops.ir.program import (
     walk,
     written_slots,
 )
-from numfuse.loops.passes.contractions import Contraction, axes_of, dense, moved
 from numfuse.loops.passes.rewriting import Unsuitable, require, rewrite_blocks
+from numfuse.loops.passes.tiling.products import Contraction, axes_of, dense, moved
 from numfuse.ops.elementwise import Cast, Elementwise
 
 _log = logging.getLogger(__name__)

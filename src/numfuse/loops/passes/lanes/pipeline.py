@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from numfuse.loops.ir.program import Program
-from numfuse.loops.passes.counters import drop_counter_checks
-from numfuse.loops.passes.privatisation import privatise
-from numfuse.loops.passes.vectorisation import vectorise
+from numfuse.loops.passes.lanes.counters import drop_counter_checks
+from numfuse.loops.passes.lanes.privatisation import privatise
+from numfuse.loops.passes.lanes.vectorisation import vectorise
 from numfuse.passes.runner import Pass
 
 

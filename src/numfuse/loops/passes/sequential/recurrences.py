@@ -40,8 +40,8 @@ from numfuse.loops.ir.program import (
     Step,
     Store,
 )
-from numfuse.loops.passes.distribution import distribute
 from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
+from numfuse.loops.passes.sequential.distribution import distribute
 from numfuse.loops.passes.straight_line import StraightLine
 from numfuse.ops.elementwise import Elementwise, Select
 

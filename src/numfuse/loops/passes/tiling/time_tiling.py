@@ -43,8 +43,8 @@ from numfuse.loops.ir.program import Assign, Block, Branch, Program, Repeat, Ste
 from numfuse.loops.ir.tiles import Reordered, counter, cut, is_less, named, plain_loop, tile_step
 from numfuse.loops.passes.dependence import defined_in
 from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
-from numfuse.loops.passes.rounds import Rounds, copies_of, hoisted_reserves
-from numfuse.loops.passes.skewing import Part, Skewing
+from numfuse.loops.passes.tiling.rounds import Rounds, copies_of, hoisted_reserves
+from numfuse.loops.passes.tiling.skewing import Part, Skewing
 
 _FRONT_BYTES = 32 << 10  # What one pass touches at a front stays in the level 1 cache,
 _ROUND_BYTES = 768 << 10  # and what all passes do in level 2.

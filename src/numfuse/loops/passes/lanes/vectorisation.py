@@ -62,17 +62,17 @@ from numfuse.loops.ir.program import (
     walk_with_cold,
 )
 from numfuse.loops.ir.tiles import counter, named, plain_loop, tile_step
-from numfuse.loops.passes import lane_costs
 from numfuse.loops.passes.backups import backups
 from numfuse.loops.passes.copying import Copier
-from numfuse.loops.passes.fission import Lateness, changed_slots, new_scalar, stored
-from numfuse.loops.passes.gating import gate, only_where
-from numfuse.loops.passes.lane_plans import MOST_PRIVATE_BYTES, MOST_UNPOLLED_WORK, LanePlan
-from numfuse.loops.passes.lane_totals import Schedule
+from numfuse.loops.passes.lanes import costs
+from numfuse.loops.passes.lanes.fission import Lateness, changed_slots, new_scalar, stored
+from numfuse.loops.passes.lanes.gating import gate, only_where
+from numfuse.loops.passes.lanes.plans import MOST_PRIVATE_BYTES, MOST_UNPOLLED_WORK, LanePlan
+from numfuse.loops.passes.lanes.temporaries import Temporaries
+from numfuse.loops.passes.lanes.totals import Schedule
+from numfuse.loops.passes.lanes.unbatching import batch_around, unbatched
 from numfuse.loops.passes.rewriting import Unsuitable, attempt, require
-from numfuse.loops.passes.scatter_loops import loop_in_strips
-from numfuse.loops.passes.temporaries import Temporaries
-from numfuse.loops.passes.unbatching import batch_around, unbatched
+from numfuse.loops.passes.tiling.scatter_loops import loop_in_strips
 from numfuse.ops.effects import UNREACHABLE
 from numfuse.ops.elementwise import Elementwise
 
@@ -107,7 +107,7 @@ def vectorise(program: Program, vector_bytes: int, fast_math: bool) -> Program:
             if new is not None:
                 steps += new
             elif isinstance(step, Repeat):
-                steps.append(replace(step, body=visit(step.body, runs * lane_costs.trips(step))))
+                steps.append(replace(step, body=visit(step.body, runs * costs.trips(step))))
             elif isinstance(step, Branch):
                 sides = visit(step.sides[0], runs), visit(step.sides[1], runs)
                 steps.append(replace(step, sides=sides))
@@ -192,8 +192,8 @@ class _Widening(Copier):
                 return [replace(new, depth=0, scratch=())]
             case Repeat():
                 is_innermost = not any(isinstance(inner, Repeat) for inner in walk(new.body))
-                is_short = lane_costs.is_foreseen(new.count)
-                is_short = is_short and lane_costs.likely(new.count) <= _LONGEST_CHUNK
+                is_short = costs.is_foreseen(new.count)
+                is_short = is_short and costs.likely(new.count) <= _LONGEST_CHUNK
                 is_unpolled = (is_innermost and is_short) or self._plan.is_watched
                 return [replace(new, exit=None, is_indivisible=new.is_indivisible or is_unpolled)]
         return [new]
@@ -338,7 +338,7 @@ class _Chunks:
 
     def _shared(self, group: Value, count: Dim, steps: list[Step], own: Sequence[Slot]) -> Step:
         plan, loop = self._plan, self._loop
-        each = lane_costs.work(plan.early, plan.inner)
+        each = costs.work(plan.early, plan.inner)
         work = None if each is None else each * count * plan.width
         tiles = tile_step(group, count, steps, work or 0, own, (), loop.origin)
         if plan.is_watched or (isinstance(work, int) and work <= MOST_UNPOLLED_WORK):

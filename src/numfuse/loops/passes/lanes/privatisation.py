@@ -49,11 +49,11 @@ from numfuse.loops.ir.program import (
     walk_with_cold,
 )
 from numfuse.loops.ir.tiles import counter, named, tile_step
-from numfuse.loops.passes import lane_costs
-from numfuse.loops.passes.accumulations import Accumulation, Term, combiner, terms_of
 from numfuse.loops.passes.copying import Copier
 from numfuse.loops.passes.dependence import are_distinct, defined_in
-from numfuse.loops.passes.fission import (
+from numfuse.loops.passes.lanes import costs
+from numfuse.loops.passes.lanes.accumulations import Accumulation, Term, combiner, terms_of
+from numfuse.loops.passes.lanes.fission import (
     Lateness,
     contested_places,
     is_watched,
@@ -61,9 +61,9 @@ from numfuse.loops.passes.fission import (
     scalars_used,
     stored,
 )
-from numfuse.loops.passes.lane_plans import MOST_UNPOLLED_WORK
+from numfuse.loops.passes.lanes.plans import MOST_UNPOLLED_WORK
+from numfuse.loops.passes.lanes.temporaries import Temporaries
 from numfuse.loops.passes.rewriting import Unsuitable, attempt, require, rewrite_steps
-from numfuse.loops.passes.temporaries import Temporaries
 
 _LEAST_WORK = 1 << 19  # In additions of scalars. With vectors that is some ten microseconds.
 _MOST_TILES = 16
@@ -182,7 +182,7 @@ class _Flows:
 
 def _in_tiles(loop: Repeat, temporaries: Temporaries, fast_math: bool) -> list[Step]:
     require(loop.runs_through and not at_most(loop.count, _MOST_TILES), "it is short, or may be")
-    likely = lane_costs.plain_cost(loop.body, 1) * lane_costs.trips(loop)
+    likely = costs.plain_cost(loop.body, 1) * costs.trips(loop)
     require(likely >= _LEAST_WORK, "it does little work")
     require(any(isinstance(step, Repeat) for step in walk(loop.body)), "it has no inner loop")
     require(not is_watched(loop), "a call that ends in it would show its totals")
@@ -209,7 +209,7 @@ def _in_tiles(loop: Repeat, temporaries: Temporaries, fast_math: bool) -> list[S
         # A partial of Python's `min` would have to pass over a NaN where the tiles are joined.
         require(isinstance(target, Value) or kind == combiner(kind or ""), "it chooses elements")
         kinds[target] = kind or ""
-    work = lane_costs.most_work(loop)
+    work = costs.most_work(loop)
     require(work is not None, "its work is not known")
     assert work is not None
     size = sum(map(dims.product, shapes.values())) + 1

@@ -37,7 +37,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.ir.tiles import counter, plain_loop
 from numfuse.loops.passes.copying import Copier
-from numfuse.loops.passes.fission import changed_slots, is_watched
+from numfuse.loops.passes.lanes.fission import changed_slots, is_watched
 from numfuse.loops.passes.rewriting import require
 
 

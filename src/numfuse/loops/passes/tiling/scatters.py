@@ -30,8 +30,8 @@ from numfuse.loops.ir.program import (
     written_slots,
 )
 from numfuse.loops.passes.rewriting import attempt, rewrite_blocks, rewrite_steps
-from numfuse.loops.passes.scatter_loops import loop_in_strips
-from numfuse.loops.passes.strips import STRIP, Strips, Update, in_parts, is_exact
+from numfuse.loops.passes.tiling.scatter_loops import loop_in_strips
+from numfuse.loops.passes.tiling.strips import STRIP, Strips, Update, in_parts, is_exact
 from numfuse.ops.elementwise import Elementwise
 from numfuse.ops.indexing import Scatter
 from numfuse.ops.reductions import COMBINERS

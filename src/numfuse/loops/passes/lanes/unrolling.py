@@ -26,7 +26,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.copying import Copier
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.fission import given_to, new_scalar, scalars_used
+from numfuse.loops.passes.lanes.fission import given_to, new_scalar, scalars_used
 
 _MOST_STEPS = 128
 

@@ -55,7 +55,7 @@ from numfuse.loops.ir.program import (
 from numfuse.loops.ir.tiles import counter
 from numfuse.loops.passes.dependence import defined_in, is_inside
 from numfuse.loops.passes.rewriting import Unsuitable, require
-from numfuse.loops.passes.strips import STRIP, Strips, Update, as_number, is_exact
+from numfuse.loops.passes.tiling.strips import STRIP, Strips, Update, as_number, is_exact
 from numfuse.ops.effects import UNREACHABLE
 from numfuse.ops.elementwise import Elementwise
 

@@ -41,8 +41,8 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.copying import Copier
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.fission import changed_slots
-from numfuse.loops.passes.lane_costs import trips
+from numfuse.loops.passes.lanes.costs import trips
+from numfuse.loops.passes.lanes.fission import changed_slots
 
 _FEWEST_USES = 8  # Of each element.
 

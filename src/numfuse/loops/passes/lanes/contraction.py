@@ -33,7 +33,7 @@ from numfuse.loops.ir.program import (
 )
 from numfuse.loops.passes.copying import Copier
 from numfuse.loops.passes.dependence import defined_in
-from numfuse.loops.passes.fission import changed_slots, stores_in
+from numfuse.loops.passes.lanes.fission import changed_slots, stores_in
 from numfuse.loops.passes.rewriting import Unsuitable, require
 
 _MOST_ROWS = 4

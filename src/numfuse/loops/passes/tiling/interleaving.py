@@ -55,7 +55,14 @@ from numfuse.loops.ir.program import (
     written_slots,
 )
 from numfuse.loops.passes.rewriting import Unsuitable, require, rewrite_blocks
-from numfuse.loops.passes.stack_steps import LONGEST_WINDOW, Rows, Use, parts_of, use_of, uses_of
+from numfuse.loops.passes.tiling.stack_steps import (
+    LONGEST_WINDOW,
+    Rows,
+    Use,
+    parts_of,
+    use_of,
+    uses_of,
+)
 from numfuse.ops.routines import Routine
 
 _log = logging.getLogger(__name__)

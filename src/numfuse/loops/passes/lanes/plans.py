@@ -30,15 +30,15 @@ from numfuse.loops.ir.program import (
     slots_of,
     walk,
 )
-from numfuse.loops.passes import lane_costs
-from numfuse.loops.passes.accumulations import accumulations
-from numfuse.loops.passes.contraction import contracted
 from numfuse.loops.passes.dependence import defined_in, is_inside
-from numfuse.loops.passes.fission import Fission, changed_slots, is_watched, stores_in
-from numfuse.loops.passes.lane_costs import is_foreseen
-from numfuse.loops.passes.lane_totals import Totals
+from numfuse.loops.passes.lanes import costs
+from numfuse.loops.passes.lanes.accumulations import accumulations
+from numfuse.loops.passes.lanes.contraction import contracted
+from numfuse.loops.passes.lanes.costs import is_foreseen
+from numfuse.loops.passes.lanes.fission import Fission, changed_slots, is_watched, stores_in
+from numfuse.loops.passes.lanes.totals import Totals
+from numfuse.loops.passes.lanes.unrolling import unrolled
 from numfuse.loops.passes.rewriting import require
-from numfuse.loops.passes.unrolling import unrolled
 
 MOST_PRIVATE_BYTES = 1 << 23  # For all the lanes of one thread.
 MOST_UNPOLLED_WORK = 1 << 28  # In additions, as are the other amounts of work.
@@ -107,10 +107,10 @@ class LanePlan:
         require(len(steps) <= _MOST_STEPS, "its body is too long")
         require(all(map(_fits, steps)), "it has a call, a product or threads inside")
         self.loop, self.lanes = loop, max(vector_bytes // _itemsize(steps), 1)
-        self._plain = lane_costs.plain_cost(loop.body, self.lanes)
-        self._trips = lane_costs.trips(loop)
+        self._plain = costs.plain_cost(loop.body, self.lanes)
+        self._trips = costs.trips(loop)
         if replaced:
-            self._plain = lane_costs.plain_cost(replaced, self.lanes) / self._trips
+            self._plain = costs.plain_cost(replaced, self.lanes) / self._trips
         is_open = not isinstance(loop.count, int) and runs == 1
         require(is_open or self._plain * self._trips * runs >= _LEAST_WORK, "it does little work")
 
@@ -149,7 +149,7 @@ class LanePlan:
     @functools.cached_property
     def work(self) -> Dim | None:
         """Of the early part of all the iterations, if sizes from outside the loop give it."""
-        each = lane_costs.work(self.early, self.inner)
+        each = costs.work(self.early, self.inner)
         return None if each is None else each * dims.maximum(self.loop.count, 0)
 
     def _sizes(self, slots: Sequence[Slot]) -> dict[Slot, Dim]:
@@ -207,8 +207,8 @@ class LanePlan:
     def _require_gain(self, is_reread: bool) -> float:
         """The cost of the early part for one register of iterations."""
         early, lanes = replace(self.loop, body=self.early), self.lanes
-        cost = lane_costs.LaneCost(early, self.private, lanes, is_reread).of(self.early)
-        plain, late = self._plain, lane_costs.plain_cost(self.late, lanes)
+        cost = costs.LaneCost(early, self.private, lanes, is_reread).of(self.early)
+        plain, late = self._plain, costs.plain_cost(self.late, lanes)
         if self.totals:
             late = max(2 * self.totals.terms_in_order, _CHAIN) if self.totals.terms_in_order else 0
             plain = max(plain, _CHAIN) if self.totals.has_rounding else plain
@@ -228,9 +228,9 @@ class LanePlan:
         """A second register keeps the processor busy while the first waits for its last result."""
         width = self.lanes
         bodies = [at.body for at in walk(self.early) if isinstance(at, Repeat)] or [self.early]
-        shortest = min(sum(map(lane_costs.operations, walk(body))) for body in bodies)
+        shortest = min(sum(map(costs.operations, walk(body))) for body in bodies)
         if shortest <= _LONG_BODY and self._trips >= 4 * width:
-            width *= 1 + (2 * width * lane_costs.likely(self.private_bytes) <= _CACHED_BYTES)
+            width *= 1 + (2 * width * costs.likely(self.private_bytes) <= _CACHED_BYTES)
         # Terms that are taken in order overlap better with the next chunk's work if that is longer.
         is_straight = not any(isinstance(step, Branch | Repeat) for step in walk(self.early))
         if self.totals and self.totals.terms_in_order > 1 and is_straight:

@@ -55,10 +55,10 @@ from numfuse.loops.ir.program import (
     Tiles,
 )
 from numfuse.loops.ir.tiles import Reordered, counter, is_less, named, plain_loop, tile_step
-from numfuse.loops.passes.pointwise_passes import PointwisePass
 from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
-from numfuse.loops.passes.rounds import Rounds, copies_of
-from numfuse.loops.passes.settling import Simplifier, settling
+from numfuse.loops.passes.tiling.pointwise_passes import PointwisePass
+from numfuse.loops.passes.tiling.rounds import Rounds, copies_of
+from numfuse.loops.passes.tiling.settling import Simplifier, settling
 from numfuse.ops.control import FOREVER
 from numfuse.ops.elementwise import Cast
 

@@ -23,8 +23,8 @@ from numfuse.loops.ir.expressions import Apply, Expression, Load, Place, Positio
 from numfuse.loops.ir.kept import ALWAYS, changes
 from numfuse.loops.ir.program import Assign, Block, Branch, Kernel, Nest, Repeat, Step, Store
 from numfuse.loops.ir.tiles import counter
-from numfuse.loops.passes.accumulations import Accumulation, Term, combiner
-from numfuse.loops.passes.fission import new_scalar, stored
+from numfuse.loops.passes.lanes.accumulations import Accumulation, Term, combiner
+from numfuse.loops.passes.lanes.fission import new_scalar, stored
 from numfuse.ops.elementwise import Elementwise
 
 _MOST_UNROLLED = 96  # Terms of one chunk.

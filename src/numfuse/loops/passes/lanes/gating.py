@@ -19,7 +19,7 @@ from numfuse.loops.ir.expressions import Apply, Expression, Load, Place, Positio
 from numfuse.loops.ir.kept import ALWAYS, NEVER, choose
 from numfuse.loops.ir.program import Assign, Block, Branch, Repeat, Step, Store
 from numfuse.loops.ir.tiles import counter
-from numfuse.loops.passes.fission import new_scalar, stored
+from numfuse.loops.passes.lanes.fission import new_scalar, stored
 from numfuse.ops.elementwise import Cast, Elementwise
 
 

@@ -27,8 +27,8 @@ from numfuse.loops.ir.expressions import (
     index_range,
 )
 from numfuse.loops.ir.program import Kernel, Nest, Product, RoutineCall, Step, nests_of
-from numfuse.loops.passes.contractions import Contraction
 from numfuse.loops.passes.rewriting import Unsuitable, require
+from numfuse.loops.passes.tiling.products import Contraction
 from numfuse.ops.elementwise import Elementwise, Select
 
 LONGEST_WINDOW = 1024

@@ -1,0 +1,1 @@
+"""The passes for loops whose iterations wait for each other."""

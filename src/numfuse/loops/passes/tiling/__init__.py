@@ -1,0 +1,1 @@
+"""The passes that make tile steps: see `loops.ir.tiles`."""
