@@ -49,6 +49,7 @@ from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.structures import Reference, Standin
 from numfuse.frontend.values.texts import Letters
 from numfuse.frontend.values.tracers import UNBOUND, TracedArray, fresh, python_int
+from numfuse.frontend.values.wide_ints import Width
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.graph import Value, bind_results
@@ -283,6 +284,8 @@ class ListStorage(Standin):
         for abstract, column in _leaves(self.representation.item, iter(self.columns)):
             if isinstance(abstract, Number | Buffer):
                 found[abstract.dtype].append(build.constant(True))
+            elif isinstance(abstract, Width):
+                found[INDEX].append(build.constant(True))
             elif isinstance(abstract, Numbers) and len(abstract.dtypes) == 1:
                 found[abstract.dtypes[0]].append(build.constant(True))
             elif isinstance(abstract, Numbers):
@@ -310,6 +313,8 @@ class ListStorage(Standin):
         match abstract:
             case Number():
                 return build.cast(next(columns), dtype)
+            case Width():
+                return build.cast(abstract.elements(columns), dtype)
             case Numbers():
                 return abstract.elements(next(columns), columns, dtype)
             case Buffer(_, shape, order):
@@ -434,6 +439,8 @@ def _items(
             return [item] * count
         case Number(_, is_python):
             return next(columns).tolist() if is_python else list(next(columns))
+        case Width():
+            return abstract.items(columns)
         case Numbers(types):
             tags, held = next(columns).tolist(), {dtype: next(columns) for dtype in abstract.dtypes}
             choices = [_items(one, count, iter([held[one.dtype]]), flats, find) for one in types]

@@ -343,7 +343,8 @@ class ItemWidener(Widener):
         raise Unstorable
 
     def _is_wide(self, item: Any) -> bool:
-        return False  # It is stored as an int64.
+        """One that may be negative is stored as an int64, which it most likely is."""
+        return isinstance(item, Wide) and item.number.low >= 0
 
     def _types(self, item: Any) -> list[Number]:
         """Each new constant would cost an attempt."""

@@ -17,12 +17,13 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import SupportsInt
 
 import numpy as np
 
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX, Array, DType
+from numfuse.ir.types import INDEX, DType
 from numfuse.ops import build
 from numfuse.ops.build import apply, select
 
@@ -271,7 +272,7 @@ def chosen(condition: Value, if_true: Integer, if_false: Integer) -> Integer:
     )
 
 
-def joined(is_signed: bool, *limbs: Array) -> int:
+def joined(is_signed: bool, *limbs: SupportsInt) -> int:
     """The Python int that these limbs hold at run time."""
     whole: int = functools.reduce(
         operator.or_, (int(limb) << at * BITS for at, limb in enumerate(limbs))

@@ -25,7 +25,7 @@ from numfuse.frontend.values.limbs import LIMB, Integer
 from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
 from numfuse.frontend.values.tracers import TracedScalar
 from numfuse.ir.graph import Node, Value
-from numfuse.ir.types import INDEX, ArrayType, DType
+from numfuse.ir.types import INDEX, Array, ArrayType, DType
 from numfuse.ops import build
 from numfuse.ops.effects import Check
 
@@ -89,6 +89,14 @@ def holding(number: Integer) -> Any:
     if number.is_within(SMALLEST, LARGEST):
         return TracedScalar(as_int64(number), is_python=True)
     return Wide(number)
+
+
+def as_word(item: Wide) -> tuple[Value, Value]:
+    """The low 64 bits of one that an int64 or a uint64 holds, and whether it needs the latter."""
+    is_signed = item.number.fits(63, True)
+    holds = build.any_of(is_signed, item.number.fits(64, False))
+    build.check(holds, OverflowError, BEYOND_64_BITS)
+    return build.cast(item.number.limbs[0], INDEX), build.apply("invert", is_signed)
 
 
 def is_int(item: Any) -> bool:
@@ -176,8 +184,12 @@ class Width:
     def _bounds(self) -> tuple[int, int]:
         return -(2**self.bits) * self.is_signed, 2**self.bits - 1
 
+    @property
+    def _count(self) -> int:
+        return limbs.count_limbs(*self._bounds)
+
     def declare(self, types: list[ArrayType]) -> None:
-        types += [ArrayType((), LIMB)] * limbs.count_limbs(*self._bounds)
+        types += [ArrayType((), LIMB)] * self._count
 
     def covering(self, item: Any) -> Width:
         if type(item) is int:
@@ -191,7 +203,25 @@ class Width:
 
     def phi_operands(self, item: Any) -> list[Value]:
         number = narrowed(number_of(item if is_int(item) else 0), self.bits, self.is_signed)
-        return [number.limb(at) for at in range(limbs.count_limbs(*self._bounds))]
+        return [number.limb(at) for at in range(self._count)]
+
+    def elements(self, columns: Iterator[Value]) -> Value:
+        """Arrays of the phis as one of int64. A run in which any does not fit is refused."""
+        lowest, *others = (build.cast(next(columns), INDEX) for _ in range(self._count))
+        signs = build.apply("right_shift", lowest, 63)
+        expected = [build.apply("equal", other, signs) for other in others]
+        if not self.is_signed:
+            expected.append(build.apply("equal", signs, 0))
+        holds = (build.reduce("bitwise_and", flags) for flags in expected)
+        build.check(build.all_of(*holds), OverflowError, BEYOND_64_BITS)
+        return lowest
+
+    def items(self, columns: Iterator[Array]) -> list[int]:
+        """The real ints, from arrays of the phis."""
+        rows = [next(columns).tolist() for _ in range(self._count)]
+        if self == Width():
+            return list(rows[0])
+        return [limbs.joined(self.is_signed, *parts) for parts in zip(*rows, strict=True)]
 
     def filled(self, phis: Iterator[Value]) -> Wide:
         return Wide(Integer.made(*self._bounds, lambda at: next(phis)))

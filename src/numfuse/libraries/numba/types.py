@@ -12,7 +12,7 @@ from numfuse.frontend.values.convert import is_number
 from numfuse.frontend.values.lowerings import Unlowered, imported
 from numfuse.frontend.values.tracers import Choice, TracedArray, TracedScalar
 from numfuse.frontend.values.wide_ints import Wide
-from numfuse.ir.types import DTYPES, DType
+from numfuse.ir.types import DType
 from numfuse.libraries.numpy.conversions import python_number
 from numfuse.libraries.numpy.operands import example
 
@@ -31,11 +31,9 @@ def is_scalar_type(kind: Any) -> bool:
 
 
 def dtype_for(kind: Any) -> DType:
-    if (
-        not is_scalar_type(kind)
-        or (dtype := np.dtype(numba("types.unliteral")(kind).name)) not in DTYPES
-    ):
+    if not is_scalar_type(kind):
         raise Unlowered
+    dtype: DType = np.dtype(numba("types.unliteral")(kind).name)
     return dtype
 
 

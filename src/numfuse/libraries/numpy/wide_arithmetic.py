@@ -45,11 +45,20 @@ _MOST_STEPS = 32  # In an expression that is remembered.
 _LONGEST_SHIFT = 127  # To the left, by a run-time count.
 _LARGE = 2**62  # Under a smaller modulus, a sum of two residues cannot overflow.
 _EXACT: dict[str, Callable[..., Integer]] = {
-    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
-    **{"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor},
-    **{"left_shift": operator.lshift, "right_shift": operator.rshift},
-    **{"negative": operator.neg, "positive": operator.pos, "invert": operator.invert},
-    **{"floor_divide": operator.floordiv, "remainder": operator.mod, "absolute": abs},
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "left_shift": operator.lshift,
+    "right_shift": operator.rshift,
+    "negative": operator.neg,
+    "positive": operator.pos,
+    "invert": operator.invert,
+    "absolute": abs,
 }
 _SHIFTS = ("left_shift", "right_shift")
 _DIVISIONS = ("floor_divide", "remainder")
