@@ -91,6 +91,15 @@ def slots(keys, size):
     return np.array([int(key) * 0x61C8864680B583EB & (size - 1) for key in keys])
 
 
+def collected(data):
+    hashes = [int(byte) * 0x9E3779B97F4A7C15 & MASK for byte in data]
+    least = MASK
+    for h in hashes[1:]:
+        least = min(least, h)
+    words = np.array(hashes, np.uint64)
+    return hashes, least, sum(hashes), words == hashes[1]
+
+
 def series(x, terms):
     total = np.zeros_like(x)
     for k in range(terms):
@@ -107,6 +116,7 @@ PROGRAMS = [
     (lehmer, 12345, 9),
     (rolling, BYTES, 10**17 + 3, MERSENNE),
     (slots, BYTES, 1024),
+    (collected, BYTES),
     (series, np.array([0.5, -1.0, 2.0]), 25),
 ]
 

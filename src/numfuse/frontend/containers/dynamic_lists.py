@@ -314,7 +314,7 @@ class ListStorage(Standin):
             case Number():
                 return build.cast(next(columns), dtype)
             case Width():
-                return build.cast(abstract.elements(columns), dtype)
+                return abstract.elements(columns, dtype)
             case Numbers():
                 return abstract.elements(next(columns), columns, dtype)
             case Buffer(_, shape, order):

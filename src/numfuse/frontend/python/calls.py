@@ -65,6 +65,7 @@ from numfuse.frontend.values.planes import is_planar_constant
 from numfuse.frontend.values.slots import require_local
 from numfuse.frontend.values.texts import Text
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray
+from numfuse.frontend.values.wide_ints import Width
 from numfuse.ops import build
 
 _PLAIN = frozenset({int, float, bool, str, type(None), tuple})
@@ -349,6 +350,9 @@ def _with_array(
         return replace([])
     if isinstance(item, Tree) and issubclass(item.layout.cls, ListStorage):
         return replace(call(loops.to_arrays, dynamic))
+    if isinstance(item, Width) and function in (np.array, np.asarray) and args[0] is dynamic:
+        if np.dtype(args[1] if len(args) > 1 else kwargs.get("dtype")) == np.uint64:
+            return replace(dynamic.as_array(np.dtype(np.uint64)))
     present = dynamic.dtypes()
     if function is np.array and list(present) == [np.dtype(float)]:
         if not isinstance(item, Tree | Buffer):

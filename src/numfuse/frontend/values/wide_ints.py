@@ -205,16 +205,16 @@ class Width:
         number = narrowed(number_of(item if is_int(item) else 0), self.bits, self.is_signed)
         return [number.limb(at) for at in range(self._count)]
 
-    def elements(self, columns: Iterator[Value]) -> Value:
-        """Arrays of the phis as one of int64. A run in which any does not fit is refused."""
+    def elements(self, columns: Iterator[Value], dtype: DType) -> Value:
+        """Arrays of the phis as one. A run is refused unless each fits an int64, or this uint64."""
         lowest, *others = (build.cast(next(columns), INDEX) for _ in range(self._count))
         signs = build.apply("right_shift", lowest, 63)
-        expected = [build.apply("equal", other, signs) for other in others]
-        if not self.is_signed:
-            expected.append(build.apply("equal", signs, 0))
-        holds = (build.reduce("bitwise_and", flags) for flags in expected)
+        tests = [build.apply("equal", other, 0 if dtype == LIMB else signs) for other in others]
+        if not self.is_signed and dtype != LIMB:
+            tests.append(build.apply("equal", signs, 0))
+        holds = (build.reduce("bitwise_and", flags) for flags in tests)
         build.check(build.all_of(*holds), OverflowError, BEYOND_64_BITS)
-        return lowest
+        return build.cast(lowest, dtype)
 
     def items(self, columns: Iterator[Array]) -> list[int]:
         """The real ints, from arrays of the phis."""

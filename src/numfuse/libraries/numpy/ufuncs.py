@@ -19,6 +19,7 @@ from numfuse.frontend.values.convert import (
 )
 from numfuse.frontend.values.lowerings import Unlowered, implements
 from numfuse.frontend.values.tracers import PYTHON_TYPES, Traced, TracedArray, fresh
+from numfuse.frontend.values.wide_ints import Wide
 from numfuse.ir.dims import Shape
 from numfuse.ir.graph import Value
 from numfuse.ir.types import BOOL, DTYPES, INDEX, DType
@@ -66,6 +67,8 @@ def _comparable(ufunc: np.ufunc, operands: Sequence[Any]) -> Sequence[Any]:
     def widened(item: Any, partner: Any) -> Any:
         if not is_python_number(item):
             return item
+        if isinstance(item, Wide) and item.number.is_within(0, 2**64 - 1):
+            return scalar_or_array(value_of(item, UINT64))
         if isinstance(item, Traced):
             return scalar_or_array(item.value)
         for dtype in (dtype_of(partner), INDEX, UINT64):

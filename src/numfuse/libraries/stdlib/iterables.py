@@ -31,7 +31,9 @@ from numfuse.frontend.values.lowerings import DECLINED, HANDLERS
 from numfuse.frontend.values.mixed import Mixed, types_of
 from numfuse.frontend.values.slots import require_local
 from numfuse.frontend.values.tracers import Choice, Opaque, Traced, TracedArray
+from numfuse.frontend.values.wide_ints import Wide
 from numfuse.libraries.numpy.conversions import python_number
+from numfuse.libraries.numpy.wide_arithmetic import is_huge
 from numfuse.libraries.stdlib import summing
 from numfuse.libraries.stdlib.polyfills import iterators, sequences
 from numfuse.ops import build
@@ -88,7 +90,8 @@ def _extreme(name: str, *args: Any, key: Any = None, **default: Any) -> Any:
         best = call(np.fmin.reduce if name == "min" else np.fmax.reduce, items)
         return regions.branch(truth(items[0] != items[0]), lambda: items[0], lambda: best)
     are_ints = len(args) > 1 and all(type_of(item) is int for item in args)
-    if are_ints and not key and has_tracers(args):
+    are_narrow = are_ints and not any(isinstance(item, Wide) or is_huge(item) for item in args)
+    if are_narrow and not key and has_tracers(args):
         # As dimensions, so that range analysis sees `min(i + 1, n) <= n`.
         values: Any = (item if isinstance(item, int) else item.value for item in args)
         combine = functools.partial(build.apply, f"{name}imum")
