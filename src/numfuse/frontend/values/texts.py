@@ -162,7 +162,7 @@ def as_text(item: Any) -> Text:
 def _spelled(piece: Any) -> Text:
     if type(piece) is Among:
         return picked(*piece)
-    if type(piece) is TracedScalar:
+    if isinstance(piece, TracedScalar):
         return _decimal(build.cast(piece.value, INDEX))
     return as_text(str(piece) if type(piece) is int else piece)
 
