@@ -317,6 +317,13 @@ def test_new_records_that_share_memory_are_left_to_python():
         nf.jit(f, strict=True)(1.0)
 
 
+@pytest.mark.thorough
+def test_native_calls_store_to_fields_that_are_not_aligned():
+    fast = nf.jit(fields, strict=True)
+    for _ in range(6):
+        agree(fast, fields, (bodies(), 0.5))
+
+
 def test_new_sizes_and_dates_need_no_new_code():
     def f(a, t, start):
         a["value"] += 1

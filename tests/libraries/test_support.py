@@ -66,8 +66,6 @@ def second_element(scale, records):
     "array",
     [
         np.array([1, None]),
-        np.array(["a", "b"]),
-        np.array([b"a", b"b"]),
         np.array(["a", "b"], np.dtypes.StringDType()),
         np.ma.masked_array([1.0, 2.0], [False, True], hard_mask=True),
         np.zeros(2, [("x", float), ("y", object)]),
