@@ -861,3 +861,10 @@ def try_inside(a, d):
             return n
 
     return go(d[0])
+
+
+@case([(7 * i) % 1009 for i in range(600)])
+def given_list_meets_made_ones(xs):
+    if len(xs) <= 1:
+        return xs
+    return [xs[0]] + given_list_meets_made_ones([x for x in xs[1:] if x > xs[0] + 99])

@@ -451,6 +451,8 @@ def _items(
             return _arrays(abstract, count, columns, flats, find.array)
         case Tree(layout) if issubclass(layout.cls, Reference):
             return find.pooled(layout.setting, next(columns))
+        case Tree() if number := _number_in(abstract):
+            return _lists_of_numbers(abstract, number, count, columns, flats, find)
         case Tree(layout, children):
             parts = fields(abstract, count, columns, flats, find)
             if issubclass(layout.cls, Planar):  # Dates, each with a tuple of one count.
@@ -495,6 +497,33 @@ def _arrays(
 def may_be_unbound(abstract: AbstractValue) -> bool:
     options = abstract.options if isinstance(abstract, Union) else (abstract,)
     return any(isinstance(option, Same) and option.item is UNBOUND for option in options)
+
+
+def _number_in(abstract: Tree) -> Number | None:
+    """What it holds, if it is a dynamic list of numbers of one type."""
+    if not issubclass(abstract.layout.cls, ListStorage):
+        return None
+    parts = dict(zip(abstract.layout.attributes, abstract.children, strict=True))
+    match parts["representation"], parts["columns"]:
+        case Same(Representation(item=Number() as item)), Tree(_, [Buffer(_, [None]) as column]):
+            return item if parts["python_type"] == Same(list) and not column.is_addressed else None
+    return None
+
+
+def _lists_of_numbers(
+    abstract: Tree, number: Number, count: int, columns: _Arrays, flats: _Arrays, find: Finder
+) -> list[Any]:
+    """All the numbers are converted at once, and each list is a slice of them."""
+    parts = {}
+    for name, child in zip(abstract.layout.attributes, abstract.children, strict=True):
+        if name == "columns":
+            _, parts[name], flat = next(columns), next(columns), next(flats)
+        else:
+            parts[name] = _items(child, count, columns, flats, find)
+    numbers = _items(number, len(flat), iter([flat]), flats, find)
+    starts = parts["columns"] + np.array(parts["first"], INDEX)
+    spans = map(slice, starts.tolist(), (starts + np.array(parts["length"], INDEX)).tolist())
+    return list(map(numbers.__getitem__, spans))
 
 
 def _inner_lists(parts: dict[str, list[Any]], find: Finder) -> list[Any]:

@@ -195,7 +195,8 @@ class _Capture:
         """None if these arguments lead to no call."""
         for _ in range(_MOST_PASSES):
             self._arguments.admit(Path(result=self._items))
-            self._grew, arguments = False, self._arguments.abstracts.copy()
+            self._grew = self._has_recurred = False
+            arguments = self._arguments.abstracts.copy()
             path = self._follow()
             if not self._has_recurred:
                 path.forget()

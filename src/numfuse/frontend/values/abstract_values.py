@@ -112,6 +112,18 @@ def _tracks_addresses() -> bool:
     return bool(current().decisions[Topic.TRACKS_ADDRESSES])
 
 
+def _is_stored_otherwise(option: AbstractValue, item: Any) -> bool:
+    """Whether they are dynamic lists whose columns may mean different things."""
+    if not (isinstance(item, structures.Standin) and "representation" in vars(item)):
+        return False
+    match option:
+        case Same(structures.Standin() as other):
+            return other.representation is not item.representation
+        case Tree(layout, children) if "representation" in layout.attributes:
+            return children[layout.attributes.index("representation")] != Same(item.representation)
+    return False
+
+
 def is_choice(item: Any) -> bool:
     """A mixed number is one item to an abstract value, where any other choice is several."""
     return type(item) is Choice
@@ -242,6 +254,8 @@ class Widener:
     def _suits(self, option: AbstractValue, item: Any) -> bool:
         if self._as_width(option, item):
             return True
+        if not self.always_copies and _is_stored_otherwise(option, item):
+            return False
         match option:
             case Part(form):
                 return form_of(item) == form
