@@ -97,7 +97,7 @@ def collected(data):
     for h in hashes[1:]:
         least = min(least, h)
     words = np.array(hashes, np.uint64)
-    return hashes, least, sum(hashes), words == hashes[1]
+    return sorted(hashes), least, sum(hashes), words == hashes[1]
 
 
 def series(x, terms):

@@ -22,6 +22,7 @@ from numfuse.frontend.values.mixed import Number, Numbers, converted, promoted_d
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.texts import Letters
 from numfuse.frontend.values.tracers import TracedScalar, python_int
+from numfuse.frontend.values.wide_ints import Width
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.types import INDEX
@@ -114,6 +115,8 @@ def _as_array(keys: Any) -> Any:
     """Real numbers in one dtype, if they compare there as they do in Python."""
     types: Sequence[Number] = ()
     abstract = keys.representation.item if isinstance(keys, ListStorage) else None
+    if isinstance(abstract, Width):
+        return keys.as_array(np.dtype(np.int64 if abstract.is_signed else np.uint64))
     if isinstance(abstract, Number | Numbers):
         types = abstract.types if isinstance(abstract, Numbers) else [abstract]
     elif isinstance(keys, list | tuple) and all(map(types_of, keys)):
@@ -132,7 +135,7 @@ def _has_total_order(abstract: AbstractValue) -> bool:
     if isinstance(abstract, Tree):
         return abstract.layout.cls is tuple and all(map(_has_total_order, abstract.children))
     is_integer = isinstance(abstract, Number) and abstract.dtype.kind in "biu"
-    return is_integer or isinstance(abstract, Letters)
+    return is_integer or isinstance(abstract, Letters | Width)
 
 
 def needs_merging(keys: Any) -> bool:

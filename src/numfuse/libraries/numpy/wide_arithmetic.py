@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numfuse.frontend.trace import current
 from numfuse.frontend.values.convert import python_scalar, require, value_of
 from numfuse.frontend.values.limbs import LIMB, Integer, chosen
 from numfuse.frontend.values.lowerings import Unlowered
@@ -43,6 +44,7 @@ from numfuse.ops.effects import Check
 _MOST_BITS = 400  # Of an exact result. The code for a product grows with the square of this.
 _MOST_STEPS = 32  # In an expression that is remembered.
 _LONGEST_SHIFT = 127  # To the left, by a run-time count.
+_USUAL_BITS = 31  # What an int is guessed to have, where only the time to compile depends on it.
 _LARGE = 2**62  # Under a smaller modulus, a sum of two residues cannot overflow.
 _EXACT: dict[str, Callable[..., Integer]] = {
     "add": operator.add,
@@ -69,6 +71,7 @@ _Narrow = Callable[..., Value]  # An operator on int64 values, with its checks.
 class _Expression:
     exact: Callable[[], Integer]
     bits: int = 63
+    usual_bits: int = _USUAL_BITS
     steps: int = 0
     has_product: bool = False
     counts: tuple[Value, ...] = ()  # Of its shifts to the left, where they may be too long.
@@ -94,7 +97,7 @@ def _expression(item: Any) -> _Expression:
         return source
     if isinstance(item, Traced):
         return _Expression(functools.partial(Integer.of, int64_of(item)))
-    return _Expression(functools.partial(Integer.of, +item), item.bit_length())
+    return _Expression(functools.partial(Integer.of, +item), item.bit_length(), item.bit_length())
 
 
 def _most_places(count: Value) -> int:
@@ -106,8 +109,9 @@ def _combined(name: str, operands: Sequence[Any]) -> _Expression:
     parts = list(map(_expression, operands))
     bits, counts = max(part.bits for part in parts) + 1, sum((part.counts for part in parts), ())
     scales = name == "multiply" or (name == "left_shift" and isinstance(operands[0], Traced))
+    usual = max(part.usual_bits for part in parts)
     if name == "multiply":
-        bits = sum(part.bits for part in parts) + 1
+        bits, usual = sum(part.bits for part in parts) + 1, sum(part.usual_bits for part in parts)
     elif name in _SHIFTS and isinstance(operands[1], Traced):
         count = int64_of(operands[1])
         most = _most_places(count) if name == "left_shift" else LARGEST
@@ -116,9 +120,12 @@ def _combined(name: str, operands: Sequence[Any]) -> _Expression:
             bits, counts = parts[0].bits + most, counts + (count,) * (most == _LONGEST_SHIFT)
     elif name == "left_shift":
         bits = parts[0].bits + operands[1]
+    if name == "left_shift":
+        usual = parts[0].usual_bits + bits - parts[0].bits
     return _Expression(
         lambda: _EXACT[name](*(part.exact() for part in parts)),
         bits,
+        usual,
         1 + sum(part.steps for part in parts),
         scales or any(part.has_product for part in parts),
         counts,
@@ -245,8 +252,11 @@ def _reduced(name: str, left: Unchecked, right: Any) -> Any:
     if name == "bitwise_and":
         return _wide(name, [left, right]) if is_fixed else _masked(left, right)
     if name == "remainder":
-        is_mask = is_fixed and right.bit_count() == 1
-        return _wide(name, [left, right]) if is_mask else _remainder(left, right)
+        if is_fixed and right.bit_count() == 1:
+            return _wide(name, [left, right])
+        is_small = is_fixed and right < 2**_USUAL_BITS and left.source.usual_bits < 63
+        # A long division takes time to compile, and under `jit` an overflow is replayed.
+        return None if is_small and current().decisions.may_break else _remainder(left, right)
     return _wide(name, [left, right]) if name == "right_shift" and is_fixed and right > 62 else None
 
 
