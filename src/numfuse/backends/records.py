@@ -421,7 +421,7 @@ def _dtype_parts(dtype: Any) -> object:
         return dtype.subdtype
     formats, offsets = map(list, zip(*(dtype.fields[name] for name in dtype.names), strict=True))
     parts = {"names": list(dtype.names), "formats": formats, "offsets": offsets}
-    spelling = {**parts, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
+    spelling: Any = {**parts, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
     return spelling if dtype.type is np.void else (dtype.type, np.dtype(spelling))
 
 
