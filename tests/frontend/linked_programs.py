@@ -302,3 +302,26 @@ def horner(values):
 
 def transformed(values):
     return nf.grad(horner)(values), nf.vmap(horner)(np.stack([values, values / 2]))
+
+
+@given(FLOATS)
+def stored_twice(values):
+    rows = []
+    for value in values:
+        rows.append(row := [value])
+        rows.append(row)
+    return rows
+
+
+@given(_RNG.random((20, 18)))
+def turned_over(array):
+    grid = array.tolist()
+    for at in range(len(grid)):
+        grid[at][at // 2] = 0.0
+    return [list(column) for column in zip(*grid)]  # noqa: B905
+
+
+@given([0.5, np.float64(2), 3, True, np.float32(4)], FLOATS)
+def numbers_of_many_types(numbers, shares):
+    for share in shares:
+        numbers.append(numbers[int(share * len(numbers))])

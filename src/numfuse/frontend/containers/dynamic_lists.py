@@ -183,12 +183,13 @@ class ListStorage(Standin):
     def _live(self, column: TracedArray) -> Value:
         return build.slice_axis(column.value, 0, as_index(self.first), self.size)
 
-    def _cells(self, item: Any) -> list[Value]:
+    def _cells(self, item: Any, is_repeated: bool = False) -> list[Value]:
         """What each column holds for `item`, once its parts of other shapes have been stored."""
         self.representation.admit([item])
         flattener = Flattener(merge)
         flattener.add(self.representation.item, item, ItemWidener())
         current().lists_share_arrays |= any(map(_may_be_shared, copies.arrays_in(item)))
+        self.representation.may_repeat |= copies.may_be_stored_again(item, is_repeated)
         copies.hold(item, self.representation)
         cells, flats, old = [], [], iter(self.flats)
         for type, value in zip(self._types(), flattener.values, strict=True):
@@ -203,7 +204,8 @@ class ListStorage(Standin):
 
     def push(self, items: Sequence[Any]) -> None:
         if len(items) > 1 and all(item is items[0] for item in items):  # As in `[0] * n`.
-            rows = [build.broadcast(one, (len(items), *one.shape)) for one in self._cells(items[0])]
+            cells = self._cells(items[0], is_repeated=True)
+            rows = [build.broadcast(one, (len(items), *one.shape)) for one in cells]
         else:
             self.representation.admit(items)
             rows = list(map(_rows, zip(*map(self._cells, items), strict=True)))
@@ -375,6 +377,9 @@ class ListStorage(Standin):
         columns = [deconstructor.operand(array.value) for array in self.columns]
         flats = [deconstructor.operand(array.value) for array in self.flats]
         abstract = self.representation.item
+        if deconstructor.ends_call and self.representation.may_repeat:  # The caller could tell.
+            representations.pool_within(abstract, self.representation.need, is_eager=True)
+            current().decisions.restart_if_changed()
         held = list(_held(abstract))
         locate = deconstructor.listed_arrays() if Buffer in map(type, held) else None
         pools = {

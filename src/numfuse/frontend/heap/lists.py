@@ -83,7 +83,7 @@ class ListPool(Pool):
             is_last = build.at_most(end, start + room)
             moved = build.select(is_last, start, end).dim
             wider = build.select(is_last, wanted, dims.maximum(2 * wanted, _LEAST_ROOM)).dim
-            self.cells.pad(dims.maximum(moved + wider - end, 0))
+            self.cells.pad(dims.maximum(build.select(is_last, wanted - room, wider).dim, 0))
             count = dims.maximum(build.select(is_last, 0, length).dim, 0)
             self.cells.move_rows(start, moved, count)
             self.starts.write(handle, python_int(moved))

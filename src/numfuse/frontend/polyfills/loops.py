@@ -43,6 +43,14 @@ def transposed(rows: Any, width: int) -> tuple[Any, ...]:
     return tuple([tuple([row[column] for row in rows]) for column in range(width)])
 
 
+def columns(rows: Any) -> Iterator[Any]:
+    """`zip(*rows)`, where their lengths are known only at run time."""
+    column = 0
+    while rows and all(column < len(row) for row in rows):
+        yield tuple([row[column] for row in rows])
+        column += 1
+
+
 def _matches(item: Any, wanted: Any) -> Any:
     if type(wanted) is float and type(item) is float:
         return (item,) == (wanted,)  # A NaN is found by its identity.

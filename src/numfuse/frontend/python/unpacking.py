@@ -59,6 +59,8 @@ def call_spread(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     match args:
         case [Spread(DynamicList() as rows)] if function is zip:
             row = rows.representation.item
+            if isinstance(row, Tree) and issubclass(row.layout.cls, DynamicList) and not kwargs:
+                return current().call(loops.columns, rows)
             if isinstance(row, Tree) and issubclass(row.layout.cls, tuple | list):
                 return current().call(loops.transposed, rows, row.layout.items)
     parts = [item.items if type(item) is Spread else (item,) for item in args]

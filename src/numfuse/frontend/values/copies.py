@@ -37,6 +37,16 @@ def arrays_in(item: Any) -> list[TracedArray]:
     return [part for part in _mutable_parts(item, set()) if isinstance(part, TracedArray)]
 
 
+def may_be_stored_again(item: Any, is_repeated: bool) -> bool:
+    """Whether this has a container that has been stored before, or that a loop around it stores."""
+    trace = current()
+    start = next((scope.start for scope in trace.scope.chain() if scope.index), 0)
+    parts = (part for part in _mutable_parts(item, set()) if not isinstance(part, TracedArray))
+    return any(
+        is_repeated or allocation_of(part).objection or trace.birth(part) < start for part in parts
+    )
+
+
 def require_identities(*pair: Any) -> None:
     """Refuse `is` between a copy and something that it may be a copy of."""
     known = [

@@ -75,6 +75,7 @@ class Representation:
     key: Any = None  # For the entries of a hash table, the form of its keys.
     widenings: int = 0
     is_guess: bool = False  # Whether `item` is only another site's, and no item has been seen.
+    may_repeat: bool = False  # Whether a list or an object in it may be stored more than once.
     is_in_pool: bool = False  # Whether it is for a part of a pool.
     is_resized_in_loop: bool = False  # In a loop over such a list, which must then test its length.
 
