@@ -14,7 +14,7 @@ import itertools
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -119,7 +119,8 @@ def are_apart(*items: Any) -> str | None:
     return None if len(distinct) == sum(map(len, rows)) else "shared"
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True)
+class Column:
     """Fetches a column of the conversion at this position."""
 
     position: int

@@ -341,6 +341,8 @@ class ListStorage(Standin):
 
     def note_source(self, array: Value) -> None:
         """This list is `array.tolist()`. If Python gets it unchanged, NumPy can build it."""
+        if any(representations.pools_in(self.representation.item)):
+            return  # Its rows can change while it does not.
         for column in self.columns[-1:]:
             if build.known(column.value) is None:  # A constant may be another list's too.
                 _SOURCES[column.value] = weakref.ref(array)
@@ -535,7 +537,7 @@ def _inner_lists(parts: dict[str, list[Any]], find: Finder) -> list[Any]:
     """`parts` has, for each attribute of a `ListStorage`, its value in each of the lists."""
     names = ("representation", "python_type", "limit", "first", "length", "columns", "flats")
     made = []
-    for own, cls, limit, first, count, columns, flats in zip(*map(parts.get, names), strict=True):  # type: ignore[misc]
+    for own, cls, limit, first, count, columns, flats in zip(*map(parts.get, names), strict=True):
         if type(item := own.item) is Number and item.is_python:
             items = columns[0][first : first + count].tolist()
         else:

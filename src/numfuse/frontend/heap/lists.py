@@ -214,7 +214,7 @@ class _ListReference(PoolReference, ListStorage):
         pass
 
 
-class PooledList(_ListReference, GrowingList):  # type: ignore[misc]
+class PooledList(_ListReference, GrowingList):
     pass
 
 

@@ -201,8 +201,8 @@ def get_attribute(owner: Any, name: str) -> Any:
         if isinstance(wrapper := session().inputs.read_member(function, name), Wrapper):
             return getattr(wrapper, name, getattr(owner, name))
     if isinstance(owner, super | PooledSuper):
-        receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[attr-defined]
-        found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[attr-defined]
+        receiver, cls = owner.__self__, owner.__self_class__  # type: ignore[union-attr]
+        found = class_attribute(cls, name, after=owner.__thisclass__)  # type: ignore[union-attr]
         if isinstance(found, _IN_PYTHON) or (found is not UNBOUND and not _is_built_in(found)):
             return _bind(found, name, NOTHING if receiver is cls else receiver, cls)
         if isinstance(owner, PooledSuper):

@@ -211,7 +211,7 @@ def _class_of(option: AbstractValue) -> Any:
     """Of a list or an object that is pooled, or that could be. Otherwise None."""
     if not isinstance(option, Tree):
         return None
-    cls = option.layout.cls
+    cls: Any = option.layout.cls
     if issubclass(cls, Reference):
         return option.layout.setting.cls
     if issubclass(cls, Standin):
@@ -266,7 +266,8 @@ def _pool(cls: type, sites: Iterable[Site], pools: Iterable[Pooled], need: Captu
     decisions.has_pools = True
     decisions.decide(chosen.given_to(sites))
     for one in dict.fromkeys(known.values()):
-        for holder in one.parts.values() if isinstance(one, Pooled) else [one]:
+        holders: list[Any] = [*one.parts.values()] if isinstance(one, Pooled) else [one]
+        for holder in holders:
             if any(
                 tree.sites & sites or tree.layout.setting in merged for tree in _trees(holder.item)
             ):
