@@ -99,7 +99,7 @@ def precedes(left: Sequence[Any], right: Sequence[Any], compare: Callable[..., A
     return compare(len(left), len(right))
 
 
-def merged_order(keys: Sequence[Any], reverse: bool) -> Any:
+def merged_order(keys: Any, reverse: bool) -> Any:
     """The indexes that sort keys which have a total order, by a stable merge sort."""
     count, width = len(keys), 1
     order = np.arange(count)

@@ -265,9 +265,9 @@ class Widener:
                 return False
             case Letters(cls):
                 return class_of_text(item) is cls
-            case Same(other) if (cls := class_of_text(other)) and class_of_text(item):
+            case Same(other) if class_of_text(other) and class_of_text(item):
                 is_traced = isinstance(other, Tracer) or isinstance(item, Tracer)
-                return is_traced and class_of_text(item) is cls
+                return is_traced and class_of_text(item) is class_of_text(other)
             case Same(Opaque(stays_apart=True)):
                 return False
             case Same(TracedArray() | Opaque() as other):
