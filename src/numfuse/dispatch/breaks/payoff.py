@@ -34,6 +34,7 @@ from numfuse.frontend.boundary.fetchers import (
 from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed, packed_class
 from numfuse.frontend.boundary.sources import Contents, Converted, Fact
 from numfuse.frontend.containers import schemas
+from numfuse.frontend.decisions import Topic
 from numfuse.frontend.host.callbacks import Callback
 from numfuse.frontend.host.effects import Intended, OutputOnly
 from numfuse.frontend.program import Program
@@ -136,6 +137,8 @@ class _Estimate:
         self._steps: collections.Counter[tuple[int, Location | None]] = collections.Counter()
         self.saved = 0.0
         self._trips = trips if _LISTS.isdisjoint(map(type, program.fetchers)) else _FEW_TRIPS
+        # A recursion with a loop inside is no bisection, whatever it is given.
+        self._recursive_trips = trips if program.decisions[Topic.RECURSIVE] else 0
         self._outputs = {call.name for call in program.host_calls if call.is_output}
         self._solvers = {call.name for call in program.host_calls if call.callbacks}
         is_alone = sum(type(fetch) is Boxed for fetch in program.fetchers) == 1
@@ -171,6 +174,8 @@ class _Estimate:
                 is_guess = self._loop is node and self._trip_count(node) is None
                 if is_guess and self._has_tables and not is_inner:  # It may follow a short chain.
                     share = _FEW_TRIPS
+                elif is_guess and is_inner and outer and outer.location != node.location:
+                    share = max(share, self._recursive_trips)
                 self._add(inner, runs * share, is_inner or is_guess)
                 self._loop = outer
 
