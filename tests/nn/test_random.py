@@ -108,7 +108,7 @@ def test_rejection_compiles():
 
 
 @pytest.mark.thorough
-def test_large_arrays_redraw_only_what_they_reject():
+def test_large_arrays_are_drawn_in_batches():
     def draws(key, rates):
         return random.poisson(key, rates), random.gamma(key, rates / 9, dtype=np.float64)
 

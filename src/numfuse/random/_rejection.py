@@ -1,4 +1,4 @@
-"""Distributions that redraw an array until each element has been accepted once."""
+"""Distributions that redraw each element until it has been accepted once."""
 
 from __future__ import annotations
 
@@ -15,39 +15,27 @@ from numfuse.random._keys import Array, Key, Shape, fold_in, shape_for, split
 
 _LARGEST_RATE = 1e9  # Counts then fit in int32, and rounding barely moves the acceptance test.
 _SMALL_RATE = 10
-_FEWEST_GATHERED = 4096
+_LEAST_BATCH, _BATCHES = 4096, 16
 _MOST_FEW = 56  # At a small rate, more events are far rarer than one uniform draw can tell.
 # Maps a key and an array of parameters to candidates, and which of them it accepts.
 _Proposal = Callable[[Key, Array], tuple[Array, Array]]
 
 
-def _redrawn(propose: _Proposal, key: Key, parameter: Array) -> Array:
-    draws, is_done, attempt = np.zeros(parameter.shape), np.zeros(parameter.shape, np.bool_), 0
-    while not np.all(is_done):
-        candidates, is_accepted = propose(fold_in(key, attempt), parameter)
-        draws[...] = np.where(is_done, draws, candidates)
-        is_done |= is_accepted
-        attempt += 1
-    return draws
+def _first_accepted(propose: _Proposal, key: Key, parameter: Array) -> Array:
+    """A batch of elements is drawn at a time. One that is accepted gives its place to the next.
 
-
-def _first_accepted(propose: _Proposal, key: Key, parameter: Array, rarity: int) -> Array:
-    """At most about one candidate in `rarity` is rejected. Of many, only those are drawn again.
-
-    They are gathered in an array of fixed size, which every transform and back end can take.
+    So little is drawn in vain, and the batch has a fixed size, which every transform can take.
     """
-    if parameter.size < _FEWEST_GATHERED:
-        return _redrawn(propose, key, parameter)
-    size, room, attempt = parameter.size, parameter.size // rarity, 0
-    candidates, is_accepted = propose(fold_in(key, attempt), parameter)
-    draws, is_wanting = np.append(candidates, 0), ~is_accepted.ravel()
-    while np.any(is_wanting):
-        attempt += 1
-        ranks, places = np.cumsum(is_wanting), np.full(room + 1, size)
-        places[np.where(is_wanting & (ranks <= room), ranks, 0)] = np.arange(size)
-        gathered = parameter.ravel()[np.minimum(places[1:], size - 1)]
-        draws[places[1:]] = _redrawn(propose, fold_in(key, attempt), gathered)
-        is_wanting = is_wanting & (ranks > room)
+    size, parameters = parameter.size, parameter.ravel()
+    waiting = min(size, max(_LEAST_BATCH, size // _BATCHES))  # The first that has had no place.
+    draws, batch, attempt = np.zeros(size + 1), np.arange(waiting), 0
+    while np.any(batch < size):
+        own = parameters[np.minimum(batch, size - 1)]
+        candidates, is_accepted = propose(fold_in(key, attempt), own)
+        draws[np.minimum(batch, size)] = candidates
+        ranks = np.cumsum(is_accepted)
+        batch = np.where(is_accepted, waiting - 1 + ranks, batch)
+        waiting, attempt = waiting + int(ranks[-1]), attempt + 1
     return draws[:size].reshape(parameter.shape)
 
 
@@ -73,7 +61,7 @@ def _log_gamma(key: Key, a: Array) -> Array:
 
     keys = split(key)
     shrinking = np.where(a < 1, exponential(keys[1], a.shape, np.float64) / a, 0)
-    return _first_accepted(propose, keys[0], centre, 16) + np.log(centre) - shrinking
+    return _first_accepted(propose, keys[0], centre) + np.log(centre) - shrinking
 
 
 @_log_gamma.defjvp
@@ -153,7 +141,7 @@ def _many_events(key: Key, rate: Array) -> Array:
         density = counts * np.log(rate) - rate - gammaln(np.maximum(counts, 0) + 1)
         return counts, (counts >= 0) & (level <= density)
 
-    return _first_accepted(propose, key, rate, 4)
+    return _first_accepted(propose, key, rate)
 
 
 def poisson(
