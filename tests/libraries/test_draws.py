@@ -140,6 +140,16 @@ def test_bad_parameters_raise_numpys_error(kind, written):
         compare(written(each(["normal()", call])), STREAMS[kind], X, 7, P, backend="reference")
 
 
+@pytest.mark.thorough
+def test_sizes_that_are_known_only_at_run_time(written):
+    calls = "permutation(x)", "dirichlet(x,n)", "choice(x,n,False)", "shuffle(np.outer(x,x[:n]))"
+    fast = nf.jit(function := written(each(calls)), strict=True, backend="reference")
+    for size, count in ((5, 2), (7, 3), (9, 9), (0, 0), (0, 2), (3, 5), (4, 0)):
+        given = np.arange(1.0, size + 1), count, P
+        got, want = (outcome(one, STREAMS["Generator"](), *given) for one in (fast, function))
+        assert_same(got, want, exact=True)
+
+
 def everything_at_once(rng, x, count):
     """It ends with spare Gaussians and a spare half of a word."""
     own, deck = random.Random(count), list(range(9))

@@ -91,6 +91,8 @@ def choices(
         return _items(population, positions, few)
     if len(totals) != size:
         raise ValueError("The number of weights does not match the population")
+    if not size:
+        raise IndexError("list index out of range")
     total = totals[-1] + 0.0
     if total <= 0:
         raise ValueError("Total of weights must be greater than zero")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.polyfills import draws as polyfills
 from numfuse.frontend.trace import current
-from numfuse.frontend.values.convert import as_index, asarray, equal, is_number, require
+from numfuse.frontend.values.convert import as_index, asarray, equal, is_number, require, value_of
 from numfuse.frontend.values.lowerings import Unlowered
 from numfuse.frontend.values.tracers import TracedArray, TracedScalar, fresh, python_int
 from numfuse.ir import dims
@@ -83,7 +84,7 @@ def _shuffled(
         first, second = element(items, here), element(items, there)
         return [replaced(replaced(items, there, first), here, second)]
 
-    def shuffle(line: Dim, items: Value) -> Any:
+    def shuffle(line: Dim, items: Value) -> Sequence[Value]:
         return build.repeat(steps, [items], lambda step, items: swap(line, step, items))
 
     if not outer:
@@ -103,7 +104,7 @@ def _shuffle_array(stream: Stream, x: TracedArray, axis: int) -> None:
         return
     # NumPy draws nothing for an array that is empty along another axis.
     steps = dims.maximum(dims.minimum(x.dims[axis] - 1, dims.product(x.dims)), 0)
-    x.write(np.take(x, _order(stream, x.dims[axis], steps), axis).value)
+    x.write(value_of(np.take(x, _order(stream, x.dims[axis], steps), axis)))
 
 
 @lowers("shuffle", NEW)
@@ -235,8 +236,7 @@ def _picks(
         shares = fresh(stream.many("random_standard_uniform", FLOAT64, shape))
         if not shape:  # One pass, where a search would first have to divide them all.
             return build.cast(np.sum(totals / totals[-1] <= shares).value, INDEX)
-        found: Value = np.searchsorted(totals / totals[-1], shares, "right").value
-        return found
+        return value_of(np.searchsorted(totals / totals[-1], shares, "right"))
     flag = "'replace=False'" if stream.is_legacy else "replace is False"
     message = f"Cannot take a larger sample than population when {flag}"
     insist(build.at_most(count, population), message)

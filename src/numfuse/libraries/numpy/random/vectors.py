@@ -60,12 +60,13 @@ def _in_turn(
 
 
 def _running_totals(rows: Value) -> Value:
-    """Along the last axis, strictly in order."""
+    """Along the last axis, strictly in order, after a 0."""
 
     def add(position: Value, is_last: Value, term: Value, total: Value) -> list[Value]:
         return [build.add(total, term)] * 2
 
-    return _in_turn(rows.shape, FLOAT64, [build.constant(0.0)], [rows], add)
+    totals = _in_turn(rows.shape, FLOAT64, [build.constant(0.0)], [rows], add)
+    return build.concatenate([build.full((*rows.shape[:-1], 1), 0, FLOAT64), totals], rows.ndim - 1)
 
 
 @lowers("multinomial", NEW, LEGACY)
@@ -143,7 +144,8 @@ def _dirichlet(stream: Stream, alpha: Any, size: Any = None) -> Any:
 
     def from_gammas() -> list[Value]:
         parts = sample(stream, "standard_gamma", FLOAT64, shape, broadcast_into(weights, shape))
-        return [(fresh(parts) * (1 / fresh(_running_totals(parts))[..., -1:])).value]
+        totals = build.slice_axis(_running_totals(parts), parts.ndim - 1, shape[-1], 1)
+        return [build.multiply(parts, build.broadcast(build.divide(1.0, totals), shape))]
 
     def step(position: Value, is_last: Value, own: Value, rest: Value, stick: Value) -> list[Value]:
         """Tiny gammas would all be 0, so each part is broken off what is left of a stick."""
@@ -156,9 +158,7 @@ def _dirichlet(stream: Stream, alpha: Any, size: Any = None) -> Any:
         return [build.multiply(stick, share), build.multiply(stick, build.subtract(1, share))]
 
     def from_betas() -> list[Value]:
-        later = build.concatenate(
-            [build.full((1,), 0, FLOAT64), _running_totals(build.flip(weights, 0))], 0
-        )
+        later = _running_totals(build.flip(weights, 0))
         rests = build.flip(build.slice_axis(later, 0, 0, shape[-1]), 0)
         stick = build.cast(build.reduce("bitwise_or", build.apply("greater", weights, 0)), FLOAT64)
         return [_in_turn(shape, FLOAT64, [stick], [weights, rests], step)]
