@@ -158,7 +158,7 @@ class NativeGuards:
             code.add(opcodes.same, register, self.registers[key])
         elif isinstance(key, ArrayKey):
             self._array(register, position, key)
-        elif cls is frozenset and key is not cls:  # Spelling it at each call would be slow.
+        elif cls is frozenset and type(key) is not type:  # Spelling it each time is slow.
             code.add(opcodes.same, register, code.constant(item))
         elif kind is Kind.STATIC and type(key) is tuple and key[-1] is item:
             code.add(opcodes.equal, register, code.keep(item))

@@ -28,6 +28,7 @@ from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import picked, type_of_number
 from numfuse.frontend.values.tracers import Choice
+from numfuse.frontend.values.wide_ints import Wide, as_word
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
 from numfuse.ir.types import INDEX
@@ -65,7 +66,7 @@ def form_of(key: Any) -> Form:
         return functools.reduce(joined, map(form_of, key.options))
     if _is_tuple(key):
         return tuple(map(form_of, key))
-    if key is None:
+    if key is None or isinstance(key, Wide):
         return Part.TAGGED
     if texts.kind_of_text(key) and current().decisions.allows_texts:
         return Part.TEXT
@@ -101,6 +102,9 @@ def words_of(key: Any, form: Form) -> list[Value]:
     if texts.kind_of_text(key):
         digest = texts.digest(texts.as_text(key))
         return [digest] if form is Part.TEXT else [_word(_TEXT), digest]
+    if isinstance(key, Wide):
+        word, is_above = as_word(key)
+        return [build.select(is_above, _word(_ABOVE_INT64), _word(_WHOLE)), word]
     return [_word(_NONE), _word(0)] if key is None else _tagged(value_of(key))
 
 

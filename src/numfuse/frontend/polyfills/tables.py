@@ -184,7 +184,7 @@ class Set(Table):
     def __ror__(self, other: Any) -> Any:
         return self.like(other, other).united(self)
 
-    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
+    def __ior__(self, other: Any) -> Any:
         self.require_set(other)
         return self.united(other) if self.python_type is set else self.union(other)
 
