@@ -103,6 +103,10 @@ def summed_into(vectors, out, items):
         out += vectors[item]
 
 
+def indexed(places, items):
+    return sum(np.eye(12)[places[item % 12]].sum() for item in items)
+
+
 def walked(members, items):
     return [member for member in members if member % 2 == items[0] % 2]
 
@@ -123,6 +127,7 @@ def neighbourly(graph, items):
     for item in items:
         if row := graph[item]:
             total += len(row) + row[-1] + sum(row) + (item in row) + sorted(row)[0]
+            total += items[row].max() + np.sum(row) + next(reversed(row))
     return total
 
 
@@ -180,6 +185,7 @@ def test_changes_before_an_error_are_written_back():
                 ),
                 (recent, (prices(20), KEYS)),
                 (summed_into, ({k: np.full(2, k) for k in range(40)}, np.zeros(2), KEYS)),
+                (indexed, ({k: (k,) * (k % 2 + 1) for k in range(12)}, KEYS)),
                 (emptied, (prices(20), KEYS)),
                 (walked, (set(range(0, 9000, 101)), KEYS)),
                 (shortest, ({k: {(k + 1) % 30: 1.5, 7 * k % 30: 2.0} for k in range(30)}, 0)),

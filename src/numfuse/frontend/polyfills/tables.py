@@ -332,6 +332,17 @@ class Inner(Partial):
             self.leave_to_python()
         return unordered({key for key in _shared(self, other)})
 
+    def copied(self) -> Any:
+        """As a list or a tuple of the function's own."""
+        if self.python_type not in (list, tuple):
+            self.leave_to_python()
+        return self.python_type(self)
+
+    copy = copied
+
+    def __reversed__(self) -> Any:  # type: ignore[override]
+        return reversed(self.copied())
+
     def require_search(self, key: Any) -> None:
         """Going through the keys must be as good as hashing."""
         if not (self.schema.is_short and is_key(key)):

@@ -38,6 +38,7 @@ from numfuse.frontend.decisions import Topic
 from numfuse.frontend.origins import Origin, is_covered, is_third_party, origin
 from numfuse.frontend.polyfills import loops
 from numfuse.frontend.polyfills.managers import Manager
+from numfuse.frontend.polyfills.tables import Inner
 from numfuse.frontend.python import (
     error_modes,
     examples,
@@ -303,6 +304,8 @@ def _lower(
             return _with_array(function, args, kwargs, leaf)
         if isinstance(leaf, iteration.Range | iteration.ArrayCursor) and lowering:
             return _replacing(function, args, kwargs, leaf, leaf.as_array())
+        if isinstance(leaf, Inner) and lowering:
+            return _replacing(function, args, kwargs, leaf, call(Inner.copied, leaf))
         if isinstance(leaf, Tail) and lowering and _takes_arrays(function, operands):
             return _replacing(function, args, kwargs, leaf, leaf.numbers())
         is_traced |= isinstance(leaf, Traced)
@@ -342,6 +345,9 @@ def _with_array(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic: ListStorage
 ) -> Any:
     """NumPy takes a list as an array. An empty one has a shape and a dtype of its own."""
+    is_subscript = any(function is one for one in (operator.getitem, operator.setitem))
+    if is_subscript and dynamic.python_type is tuple and args[1] is dynamic:
+        raise dynamic.unsupported("use as an index for each axis")
     if (function is np.array or function is np.asarray) and args and args[0] is dynamic:
         if (result := RULES.call_planar(function, args, kwargs)) is not DECLINED:
             return result
