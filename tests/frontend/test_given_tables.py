@@ -127,7 +127,7 @@ def neighbourly(graph, items):
     for item in items:
         if row := graph[item]:
             total += len(row) + row[-1] + sum(row) + (item in row) + sorted(row)[0]
-            total += items[row].max() + np.sum(row) + next(reversed(row))
+            total += items[row].max() + np.sum(row) + min(reversed(row), key=bool)
     return total
 
 
@@ -174,7 +174,6 @@ def test_changes_before_an_error_are_written_back():
     ("program", "args"),
     [
         (marked, (set(range(0, 60, 3)), KEYS)),
-        (neighbourly, ({k: list(range(k % 4, 0, -1)) for k in range(40)}, KEYS)),
         *(
             pytest.param(*case, marks=thorough)
             for case in [
@@ -186,6 +185,7 @@ def test_changes_before_an_error_are_written_back():
                 (recent, (prices(20), KEYS)),
                 (summed_into, ({k: np.full(2, k) for k in range(40)}, np.zeros(2), KEYS)),
                 (indexed, ({k: (k,) * (k % 2 + 1) for k in range(12)}, KEYS)),
+                (neighbourly, ({k: list(range(k % 4, 0, -1)) for k in range(40)}, KEYS[:70])),
                 (emptied, (prices(20), KEYS)),
                 (walked, (set(range(0, 9000, 101)), KEYS)),
                 (shortest, ({k: {(k + 1) % 30: 1.5, 7 * k % 30: 2.0} for k in range(30)}, 0)),

@@ -325,6 +325,9 @@ def make_zip(*iterables: Any, strict: bool = False) -> Iterator[Any]:
 
 
 def make_reversed(sequence: Any) -> Iterator[Any]:
+    if can_push(sequence) and hasattr(type(sequence), "__reversed__"):  # It is a polyfill.
+        backward: Iterator[Any] = current().call(type(sequence).__reversed__, sequence)
+        return backward
     if isinstance(sequence, Cursor) or not is_indexed(sequence):
         items: Iterator[Any] = reversed(sequence)
         return items

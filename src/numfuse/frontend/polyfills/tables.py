@@ -341,7 +341,9 @@ class Inner(Partial):
     copy = copied
 
     def __reversed__(self) -> Any:  # type: ignore[override]
-        return reversed(self.copied())
+        if self.python_type not in (list, tuple):
+            self.leave_to_python()
+        return (self[index] for index in range(self.length - 1, -1, -1))
 
     def require_search(self, key: Any) -> None:
         """Going through the keys must be as good as hashing."""
