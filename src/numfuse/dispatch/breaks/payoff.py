@@ -202,7 +202,7 @@ class _Estimate:
         """How many times a region runs, for each time that its node does."""
         if isinstance(node.op, Loop):
             is_endless = self._known.dim(node.operands[0].dim) == FOREVER
-            if is_endless and all(one.location == node.location for one in region.nodes):
+            if is_endless and all(one.location == node.location for one in region.walk()):
                 return 1  # No `while` of the user's, but a search in a hash table or the like.
             return self._trips if (count := self._trip_count(node)) is None else count
         calls = (one.op.title for one in region.nodes if isinstance(one.op, HostCall))

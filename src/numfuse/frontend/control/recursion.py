@@ -22,7 +22,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import budget
@@ -97,7 +97,7 @@ def reenter(
     items, outer = (function, *args, *kwargs.values()), trace.reentries.get(code)
     known = _known_of(items, True), _known_of(items, False)
     if outer and budget.is_own_frame(code):
-        before, time = outer
+        before, time = cast(tuple[tuple[object, object], int], outer)
         levels = [scope for scope in trace.scope.chain() if scope.start > time]
         if levels and known[1] == before[1]:
             numbers = [item.value for item in items if isinstance(item, TracedScalar)]
@@ -340,7 +340,7 @@ class _Capture:
 def _typed(values: Sequence[Value], types: Sequence[ArrayType]) -> list[Value]:
     """With the sizes that `types` give them. Where that is an earlier value, an array says it."""
     found = list(values)
-    slots = {dims.result(at): at for at in range(len(values))}
+    slots: dict[dims.Dim, int] = {dims.result(at): at for at in range(len(values))}
     for at in reversed(range(len(values))):
         for declared, size in zip(types[at].shape, values[at].shape, strict=True):
             if declared in slots:

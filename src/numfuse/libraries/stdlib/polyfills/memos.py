@@ -41,7 +41,10 @@ class Memoised(Standin):
             self.leave_to_python()
         raise AttributeError(f"this object has no attribute '{name}'")
 
-    as_array = deconstruct = __get__ = __repr__ = leave_to_python
+    def deconstruct(self, deconstructor: Any) -> NoReturn:
+        self.leave_to_python()
+
+    as_array = __get__ = __repr__ = leave_to_python
 
 
 _EXAMPLE = functools.cache(len)
