@@ -86,6 +86,25 @@ def arrays(x, flag):
     return y.sum() + np.dot(x, y)
 
 
+@njit
+def picks(a, least):
+    kept = []
+    for item in a:
+        if item > least:
+            kept.append(item)
+    if kept:
+        kept[0] = 2.5
+    return np.array(kept)
+
+
+@njit(parallel=True)
+def scaled_rows(x):
+    out = np.empty(len(x))
+    for i in numba.prange(len(x)):
+        out[i] = x[i] / SCALE
+    return out
+
+
 @numba.vectorize(["float32(float32, float32)", "float64(float64, float64)"])
 def ratio(a, b):
     return a / b if a > 0 else 0
@@ -114,6 +133,8 @@ CALLERS = {
     "vectorize": lambda: (lambda x: (ratio(x[:, None], x.round()), ratio(np.float32(x), 3)), X),
     "dynamic": lambda: (lambda a, x: (cube(a), cube(x), cube(x[0])), np.int8([100, 3]), X),
     "guvectorize": lambda: (lambda x: (moment(x, 2), moment(x, np.arange(3))), X),
+    "lists": lambda: (lambda a: (picks(a, 3), picks(a, 99)), np.arange(200, dtype="i4") % 9),
+    "parallel": lambda: (lambda x: scaled_rows(x), X),
     "itself": lambda: (wraps, 5),
 }
 
@@ -188,7 +209,7 @@ def test_typed_containers():
             total += key * count
         for item in large:
             total += item
-        return total, len(large), large[-1], counts[0], 7 in counts, len(cells)
+        return total, len(large), large[-1], counts[0], 7 in counts, isinstance(cells, Dict)
 
     def returns(x):
         made = List.empty_list(numba.float64)

@@ -1,18 +1,20 @@
 """Numba's typed lists and dicts of numbers, as Python's own with conversions on the way in.
 
-`convert` and `convert_key` give the Python number that the container would hand back. `local`
-refuses to leave compiled code, since only Numba can make the real thing.
+`convert` and `convert_key` give the Python number that the container would hand back. It cannot
+leave compiled code, since only Numba can make the real thing.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+from numfuse.frontend.values.structures import Standin
 
-class _Typed:
+
+class _Typed(Standin):
     def __init__(self, held: Any, *settings: Any) -> None:
         self.held = held
-        self.local, self.refuse, self.convert, self.convert_key = settings
+        self.python_type, self.refuse, self.convert, self.convert_key = settings
 
     def __len__(self) -> int:
         return len(self.held)
@@ -21,6 +23,14 @@ class _Typed:
         return iter(self.held)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.refuse()
+
+    def as_array(self) -> Any:
+        self.refuse()
+
+    def deconstruct(self, deconstructor: Any) -> Any:
         self.refuse()
 
     def __eq__(self, other: object) -> Any:

@@ -10,20 +10,12 @@ from numfuse.frontend import visits
 from numfuse.frontend.polyfills import typed
 from numfuse.frontend.trace import current, refuse
 from numfuse.frontend.values.lowerings import Unlowered
-from numfuse.frontend.values.structures import Standin
 from numfuse.libraries.numba.types import context, converted, dtype_for, numba, type_of
 from numfuse.libraries.numpy.user_ufuncs import MADE_AT_RUN_TIME
 
 
 def _refuse() -> Any:
     raise refuse("this use of Numba's typed container is not supported", "use a list or a dict")
-
-
-class _Local(Standin):
-    python_type = object
-
-    def deconstruct(self, deconstructor: Any) -> Any:
-        return _refuse()
 
 
 def _require_numbers(kind: Any) -> None:
@@ -54,8 +46,8 @@ def _made(make: Callable[..., Any], key: Any, item: Any) -> Any:
     for kind in filter(lambda kind: kind is not None, (key, item)):
         _require_numbers(kind)
     visits.object_to(MADE_AT_RUN_TIME)
-    local = current().born(_Local())
-    return current().call(make, local, _refuse, _converter(item), _converter(key))
+    cls = numba("typed.List" if make is typed.new_list else "typed.Dict")
+    return current().call(make, cls, _refuse, _converter(item), _converter(key))
 
 
 def new_list(*args: Any, **keywords: Any) -> Any:

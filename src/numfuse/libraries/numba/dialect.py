@@ -28,10 +28,11 @@ from numfuse.frontend.boundary.inputs import resolved
 from numfuse.frontend.boundary.session import session
 from numfuse.frontend.python import dialects
 from numfuse.frontend.python.objects import BoundMethod
+from numfuse.frontend.python.operators import type_of as python_type_of
 from numfuse.frontend.trace import refuse
 from numfuse.frontend.values import lowerings, structures
 from numfuse.frontend.values.convert import require, truth, value_of
-from numfuse.frontend.values.lowerings import Unlowered
+from numfuse.frontend.values.lowerings import DECLINED, Unlowered
 from numfuse.frontend.values.storage import refuse_if
 from numfuse.frontend.values.tracers import TracedArray, Tracer
 from numfuse.frontend.values.wide_ints import LARGEST, SMALLEST
@@ -114,6 +115,7 @@ def _as_dtype(item: Any) -> Any:
 class Dialect:
     function: FunctionType
     checks_division: bool | None  # None where Numba checks only some, as with `parallel=True`.
+    item_dtype: DType | None = None  # Of its lists, if Numba has given them all the same.
     _folded: set[int] = field(default_factory=set)
 
     def run(self, *args: Any, **keywords: Any) -> Any:
@@ -148,6 +150,8 @@ class Dialect:
         if function is operator.setitem and isinstance(args[0], TracedArray):
             value = args[2] if isinstance(args[2], TracedArray) else cast(args[2], args[0].dtype)
             return _plainly(function, args[0], args[1], value)
+        if (result := self._on_list(function, args, keywords)) is not DECLINED:
+            return result
         if function is range and any(dtype_of(item) == UINT64 for item in args):
             raise Unlowered
         is_error = isinstance(function, type) and issubclass(function, Exception)
@@ -243,6 +247,19 @@ class Dialect:
             message = "Numba gives an int to a negative power a meaning of its own"
             refuse_if(truth(_plainly(operator.lt, args[1], 0)), message, "make the base a float")
         return _plainly(function, *operands)
+
+    def _on_list(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """What is put in a list is converted to its type."""
+        owner, name = args[0] if args else None, None
+        if python_type_of(getattr(function, "__self__", None)) is list:
+            owner, name = function.__self__, function.__name__
+        if python_type_of(owner) is not list or self.item_dtype is None or keywords:
+            return DECLINED
+        if name == "append" or function is operator.setitem:
+            return _plainly(function, *args[:-1], cast(args[-1], self.item_dtype))
+        if function is np.array and len(args) == 1:  # An empty one keeps its type too.
+            return _plainly(function, owner, self.item_dtype)
+        return _plainly(function, *args) if name == "pop" or function is bool else DECLINED
 
     def _on_arrays(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         is_method = type(function) is BoundMethod

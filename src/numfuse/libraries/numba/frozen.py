@@ -40,7 +40,8 @@ def _value(item: Any, names: Iterable[str], depth: int = 0) -> Any:
 def _as_compiled(function: FunctionType, compiled: Any) -> dict[str, Any]:
     """The globals and free variables in Numba's own IR, which it lacks for code from its cache."""
     blocks = getattr(getattr(compiled, "type_annotation", None), "blocks", {})
-    assigned = (getattr(step, "value", None) for block in blocks.values() for step in block.body)
+    steps = (step for block in blocks.values() for step in block.body)
+    assigned = (step.value for step in steps if isinstance(step, numba("core.ir.Assign")))
     return {
         value.name: value.value
         for value in assigned

@@ -47,6 +47,12 @@ def _typing() -> Iterator[None]:
         raise Unlowered from None
 
 
+def _item_dtype(compiled: Any) -> DType | None:
+    kinds = getattr(compiled.type_annotation, "typemap", {}).values()
+    items = {kind.dtype for kind in kinds if isinstance(kind, numba("types.List"))}
+    return dtype_for(*items) if len(items) == 1 and types.is_scalar_type(*items) else None
+
+
 def _run(
     function: Any, compiled: Any, checks_division: bool | None, is_boxed: bool, /, *args: Any
 ) -> Any:
@@ -57,7 +63,7 @@ def _run(
         item if isinstance(kind, numba("types.Omitted")) else converted(item, kind)
         for item, kind in zip(args, signature.args, strict=True)
     ]
-    result = Dialect(frozen(function, compiled), checks_division).run(*given)
+    result = Dialect(frozen(function, compiled), checks_division, _item_dtype(compiled)).run(*given)
     try:
         return converted(result, signature.return_type, is_boxed)
     except Unlowered:  # The body has been captured, so it is too late for a host call.
