@@ -59,14 +59,25 @@ def _in_turn(
     return build.reshape(filled, shape)
 
 
-def _running_totals(rows: Value) -> Value:
-    """Along the last axis, strictly in order, after a 0."""
+def _totals(rows: Value) -> Value:
+    """Along the last axis, strictly in order."""
+    *outer, width = rows.shape
+
+    def add(index: Value, total: Value) -> list[Value]:
+        column = build.slice_axis(rows, len(outer), index.dim, 1)
+        return [build.add(total, build.reshape(column, total.shape))]
+
+    return build.repeat(width, [build.full(tuple(outer), 0, FLOAT64)], add)[0]
+
+
+def _totals_after(terms: Value) -> Value:
+    """For each term, the sum of those that follow it, taken from the end."""
 
     def add(position: Value, is_last: Value, term: Value, total: Value) -> list[Value]:
-        return [build.add(total, term)] * 2
+        return [total, build.add(total, term)]
 
-    totals = _in_turn(rows.shape, FLOAT64, [build.constant(0.0)], [rows], add)
-    return build.concatenate([build.full((*rows.shape[:-1], 1), 0, FLOAT64), totals], rows.ndim - 1)
+    totals = _in_turn(terms.shape, FLOAT64, [build.constant(0.0)], [build.flip(terms, 0)], add)
+    return build.flip(totals, 0)
 
 
 @lowers("multinomial", NEW, LEGACY)
@@ -144,8 +155,8 @@ def _dirichlet(stream: Stream, alpha: Any, size: Any = None) -> Any:
 
     def from_gammas() -> list[Value]:
         parts = sample(stream, "standard_gamma", FLOAT64, shape, broadcast_into(weights, shape))
-        totals = build.slice_axis(_running_totals(parts), parts.ndim - 1, shape[-1], 1)
-        return [build.multiply(parts, build.broadcast(build.divide(1.0, totals), shape))]
+        factors = build.broadcast(build.divide(1.0, _totals(parts)), shape, range(len(shape) - 1))
+        return [build.multiply(parts, factors)]
 
     def step(position: Value, is_last: Value, own: Value, rest: Value, stick: Value) -> list[Value]:
         """Tiny gammas would all be 0, so each part is broken off what is left of a stick."""
@@ -158,10 +169,8 @@ def _dirichlet(stream: Stream, alpha: Any, size: Any = None) -> Any:
         return [build.multiply(stick, share), build.multiply(stick, build.subtract(1, share))]
 
     def from_betas() -> list[Value]:
-        later = _running_totals(build.flip(weights, 0))
-        rests = build.flip(build.slice_axis(later, 0, 0, shape[-1]), 0)
         stick = build.cast(build.reduce("bitwise_or", build.apply("greater", weights, 0)), FLOAT64)
-        return [_in_turn(shape, FLOAT64, [stick], [weights, rests], step)]
+        return [_in_turn(shape, FLOAT64, [stick], [weights, _totals_after(weights)], step)]
 
     if stream.is_legacy:
         return fresh(from_gammas()[0])
