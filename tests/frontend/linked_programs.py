@@ -325,3 +325,15 @@ def turned_over(array):
 def numbers_of_many_types(numbers, shares):
     for share in shares:
         numbers.append(numbers[int(share * len(numbers))])
+
+
+@given(FLOATS)
+def until_seen_again(shares):
+    links = [Link(share) for share in shares]
+    for link in links:
+        link.next = links[int(link.value * len(links))]
+    seen, link = set(), links[0]
+    while link not in seen:
+        seen.add(link)
+        link = link.next
+    return len(seen), link

@@ -7,6 +7,7 @@ integers is one word. Once it has held anything else it is two, a tag and a payl
     -0.0                          WHOLE, 0
     0.5, np.float32(0.5)          FRACTION, the bits of the float64
     None                          NONE, 0
+    a linked object               POOLED plus the number of its pool, its handle
 
 A string's word is only a digest of it, so a table also compares the key that it finds.
 """
@@ -27,6 +28,7 @@ from numfuse.frontend.values import texts
 from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import picked, type_of_number
+from numfuse.frontend.values.structures import Reference
 from numfuse.frontend.values.tracers import Choice
 from numfuse.frontend.values.wide_ints import Wide, as_word
 from numfuse.ir import dims
@@ -37,7 +39,7 @@ from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.views import Window
 
 _FLOAT, _UNSIGNED = np.dtype(np.float64), np.dtype(np.uint64)
-_WHOLE, _FRACTION, _ABOVE_INT64, _NONE, _TEXT = range(5)
+_WHOLE, _FRACTION, _ABOVE_INT64, _NONE, _TEXT, _POOLED = range(6)
 # CPython hashes a tuple by a variant of xxHash.
 _XXHASH_PRIMES = 11400714785074694791, 14029467366897019727, 2870177450012600261
 _LENGTH_SALT, _FOR_MINUS_ONE = 3527539, 1546275796
@@ -61,12 +63,17 @@ def _is_tuple(key: Any) -> bool:
     return issubclass(cls, tuple) and cls.__eq__ is tuple.__eq__ and cls.__hash__ is tuple.__hash__
 
 
+def _is_known_by_identity(key: Any) -> bool:
+    cls: Any = isinstance(key, Reference) and key.python_type
+    return cls and cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__  # type: ignore[no-any-return]
+
+
 def form_of(key: Any) -> Form:
     if isinstance(key, Choice):
         return functools.reduce(joined, map(form_of, key.options))
     if _is_tuple(key):
         return tuple(map(form_of, key))
-    if key is None or isinstance(key, Wide):
+    if key is None or isinstance(key, Wide) or _is_known_by_identity(key):
         return Part.TAGGED
     if texts.kind_of_text(key) and current().decisions.allows_texts:
         return Part.TEXT
@@ -99,6 +106,8 @@ def words_of(key: Any, form: Form) -> list[Value]:
         return [word for pair in zip(key, form, strict=True) for word in words_of(*pair)]
     if form is Part.INTEGER:
         return [build.cast(value_of(key), INDEX)]
+    if isinstance(key, Reference):
+        return [_word(_POOLED + list(current().pools).index(key.pool)), value_of(key.handle)]
     if texts.kind_of_text(key):
         digest = texts.digest(texts.as_text(key))
         return [digest] if form is Part.TEXT else [_word(_TEXT), digest]

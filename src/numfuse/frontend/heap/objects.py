@@ -113,7 +113,7 @@ class PooledObject(PoolReference):
         return ObjectPool.of(representation)
 
     @property
-    def representation(self) -> Pooled:  # type: ignore[override]
+    def representation(self) -> Pooled:
         return self.pool
 
     def load(self, name: str) -> Any:
@@ -138,5 +138,11 @@ class PooledObject(PoolReference):
         same = self.is_same(other)
         return not same if type(same) is bool else same ^ True
 
-    __hash__ = __repr__ = __format__ = __copy__ = __deepcopy__ = __call__ = give_up  # type: ignore[assignment]
+    def __hash__(self) -> int:
+        """A dict or a set that is asked to take it may become a hash table instead."""
+        if objection := current().objection:
+            raise objection(refuse("this key is known only at run time", "use an index as the key"))
+        self.give_up()
+
+    __repr__ = __format__ = __copy__ = __deepcopy__ = __call__ = give_up
     __iter__ = __getitem__ = __lt__ = __le__ = __gt__ = __ge__ = as_array = give_up

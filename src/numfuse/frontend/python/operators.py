@@ -275,7 +275,8 @@ def contains(container: Any, item: Any) -> Any:
         has_tracers(item) or (not isinstance(container, dict) and has_tracers(list(container)))
     ):
         return python_scalar(build.any_of(*(_matches(item, held) for held in container)))
-    return item in container
+    with representations.else_last_form(container):
+        return item in container
 
 
 def _many_numbers(container: Any) -> tuple[Any, ...] | None:
@@ -342,7 +343,7 @@ def _is_cheap(
     for part in structures.nested(key):
         if isinstance(part, Traced | Deferred):
             values += part.deconstructor.values if isinstance(part, Deferred) else [part.value]
-        elif isinstance(part, Tracer):
+        elif isinstance(part, Tracer | structures.Reference):
             return False
     if may_refuse:
         values = [value for value in values if not is_only_an_index(value)]
