@@ -31,6 +31,7 @@ from numfuse.frontend.boundary.fetchers import (
     Scalar,
     Size,
 )
+from numfuse.frontend.boundary.list_edits import ListEdits
 from numfuse.frontend.boundary.signature import FlatInputs, has_known_keys, packed, packed_class
 from numfuse.frontend.boundary.sources import Contents, Converted, Fact
 from numfuse.frontend.containers import schemas
@@ -74,6 +75,7 @@ _UNWALKED = (
 )
 _SCALARS = (Scalar, Size, Length, ColumnLength)
 _LISTS = {PackedList, Column}
+_LIST_EDITS = 40_000  # For finding what has changed in such a list.
 _CONVERSION = 2000  # For each column of a list that is passed in.
 # What each graph saves, with the numbers for which that was last worked out.
 _latest: weakref.WeakKeyDictionary[Graph, tuple[bytes, float]] = weakref.WeakKeyDictionary()
@@ -291,6 +293,7 @@ def _conversions(program: Program, flat: FlatInputs) -> float:
     for item in flat.items:
         if type(item) is Conversion:
             cost += _CONVERSION * len(item.columns) + _SCANNED * cell_count(item)
+    cost += _LIST_EDITS * sum(type(change) is ListEdits for change in program.end.changes)
     return cost + sum(_COPIED * copy.stored(flat.items).size for copy in program.copied_back)
 
 

@@ -1,12 +1,11 @@
 """A list that is passed in as a dynamic list, since the function resizes it or indexes it by data.
 
 Its columns are parameters: see `columns.py`. The lists inside it are the first rows of a pool. When
-the call ends, the real lists are given their new contents, if they may have any.
+the call ends, what has changed is stored in the real lists: see `list_edits.py`.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +23,7 @@ from numfuse.frontend.boundary.columns import (
     Schema,
 )
 from numfuse.frontend.boundary.fetchers import Fetch, Length
+from numfuse.frontend.boundary.list_edits import ListEdits, Stretches
 from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.heap.lists import ListPool, PooledList
 from numfuse.frontend.polyfills import loops
@@ -31,9 +31,10 @@ from numfuse.frontend.polyfills.lists import GrowingList
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import structures
 from numfuse.frontend.values.abstract_values import AbstractValue, Tree, storing
+from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Number, Numbers, picked
-from numfuse.frontend.values.reconstruction import Applied, Constant, Input, Rebuild, Run
+from numfuse.frontend.values.reconstruction import Applied, Constant, Input, Rebuild
 from numfuse.frontend.values.representations import Form, InputSite, Pooled, Representation
 from numfuse.frontend.values.texts import CODES, Letters
 from numfuse.frontend.values.tracers import fresh, python_int
@@ -62,6 +63,8 @@ class PassedList:
     ) -> None:
         self.position, self.source, self.site = position, source, site
         self.pools: list[ListPool] = []
+        # Real lists, what holds them, and its first state.
+        self._lists: list[tuple[Rebuild, ListStorage | ListPool, list[Any], Stretches]] = []
         self._site, self._need, self._parameter = site_of(site), need, parameter
         self._flats: dict[Value, Value] = {}  # By a column of texts' sizes, their codes.
         self._numbers, self._levels = itertools.count(), itertools.count()
@@ -76,10 +79,13 @@ class PassedList:
             representation = trace.decisions.representations.setdefault(self._site, new)
             self.stand_in = GrowingList(representation, list)
             self._fill(self.stand_in, abstract, columns, count)
+            self._note(Applied(_alone, [Input(self.position)]), self.stand_in)
         trace.born(self.stand_in, is_input=True)
         trace.origins[id(self.stand_in)] = frozenset([self._site])
-        self._first_state = self.stand_in.state()
         return self.stand_in
+
+    def _note(self, real: Rebuild, holder: ListStorage | ListPool) -> None:
+        self._lists.append((real, holder, _state(holder), _stretches(holder)))
 
     def _size(self, fetch: Fetch) -> Dim:
         size = self._parameter(INDEX_SCALAR, fetch)
@@ -144,7 +150,8 @@ class PassedList:
         for part, column in ((pool.starts, starts), (pool.lengths, lengths), (pool.rooms, lengths)):
             self._fill(part, part.representation.item, [column], count)
         self._fill(pool.cells, abstract, columns, total)
-        pool.begin_with(Applied(_rows_of, [Input(self.source), Constant(level)]))
+        pool.real = Applied(_rows_of, [Input(self.source), Constant(level)])
+        self._note(pool.real, pool)
         self.pools.append(pool)
         return pooled
 
@@ -163,11 +170,13 @@ class PassedList:
         target.become(given)
 
     def changes(self, deconstructor: Deconstructor) -> Iterator[Rebuild]:
-        for pool in filter(ListPool.has_changed, self.pools):
-            yield functools.partial(_refill, deconstructor.of(pool))
-        if not all(map(operator.is_, self.stand_in.state(), self._first_state)):
-            items = self.stand_in.deconstruct(deconstructor)
-            yield Applied(operator.setitem, [Input(self.position), Constant(slice(None)), items])
+        for real, holder, state, before in self._lists:
+            if not all(map(operator.is_, _state(holder), state)):
+                cells = holder.cells if isinstance(holder, ListPool) else holder
+                parts = (one.operands(deconstructor) for one in (before, _stretches(holder)))
+                yield ListEdits(
+                    real, next(parts), next(parts), cells.deconstruct_rows(deconstructor)
+                )
 
 
 def _number(cls: type) -> Number:
@@ -178,8 +187,21 @@ def _starts(lengths: Value) -> Value:
     return build.apply("subtract", Accumulate("add", 0)(lengths), lengths)
 
 
-def _refill(things: Rebuild, run: Run) -> None:
-    things(run).refill(run)
+def _state(holder: ListStorage | ListPool) -> list[Any]:
+    parts = (holder.lengths, holder.cells) if isinstance(holder, ListPool) else (holder,)
+    return [one for part in parts for one in part.state()]
+
+
+def _stretches(holder: ListStorage | ListPool) -> Stretches:
+    if isinstance(holder, ListPool):
+        return Stretches(
+            holder.starts.values()[0], holder.lengths.values()[0], holder.cells.values()
+        )
+    return Stretches(value_of(holder.first, INDEX), value_of(holder.length, INDEX), holder.values())
+
+
+def _alone(item: Any) -> list[Any]:
+    return [item]
 
 
 def _rows_of(conversion: Any, level: int) -> list[Any]:

@@ -13,9 +13,7 @@ A list that runs out of room moves to the end, with twice as much, unless it is 
 from __future__ import annotations
 
 import collections
-import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +29,7 @@ from numfuse.frontend.values import representations
 from numfuse.frontend.values.convert import as_index
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.mixed import Number
-from numfuse.frontend.values.reconstruction import Rebuild, Run
+from numfuse.frontend.values.reconstruction import Run
 from numfuse.frontend.values.representations import Form, Pooled, Representation
 from numfuse.frontend.values.tracers import TracedArray, fresh, python_int
 from numfuse.ir import dims
@@ -50,17 +48,6 @@ class ListPool(Pool):
             self.part(Representation(Form.DYNAMIC, representation.need, Number(INDEX, True)))
             for _ in range(3)
         )
-        self._first_state: list[Any] = []
-
-    def begin_with(self, real: Rebuild) -> None:
-        """The rows so far stand for these lists of the caller's."""
-        self.real, self._first_state = real, self._state()
-
-    def _state(self) -> list[Any]:
-        return [*self.lengths.state(), *self.cells.state()]
-
-    def has_changed(self) -> bool:
-        return not all(map(operator.is_, self._state(), self._first_state))
 
     @property
     def cells(self) -> ListStorage:
@@ -101,26 +88,22 @@ class ListPool(Pool):
 
         def fill(run: Run, blanks: list[Any], handles: Array) -> None:
             sizes = lengths(run)[handles]
-            _fill(cls, blanks, sizes, items(run, _places(starts(run)[handles], sizes)))
+            parts = pieces_of(items(run, places_of(starts(run)[handles], sizes)), sizes)
+            collections.deque(map(cls.extend, blanks, parts), maxlen=0)
 
         return fill
 
 
-def _places(starts: Array, lengths: Array) -> Array:
+def places_of(starts: Array, lengths: Array) -> Array:
     """Of the cells that are in use, list by list."""
     found: Array = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     found += np.arange(len(found))
     return found
 
 
-def _fill(cls: Any, blanks: list[Any], lengths: Array, items: list[Any]) -> None:
+def pieces_of(items: list[Any], lengths: Array) -> Iterator[list[Any]]:
     ends = np.cumsum(lengths).tolist()
-    parts = map(items.__getitem__, map(slice, [0, *ends], ends))
-    if cls is list:
-        steps = map(operator.setitem, blanks, itertools.repeat(slice(None)), parts)
-    else:
-        steps = map(cls.extend, blanks, parts)
-    collections.deque(steps, maxlen=0)
+    return map(items.__getitem__, map(slice, [0, *ends], ends))
 
 
 class _ListReference(PoolReference, ListStorage):

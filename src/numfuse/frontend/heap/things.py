@@ -26,7 +26,7 @@ class Things:
     """Those of one pool in one run. `real` are the first of them, which exist already."""
 
     def __init__(self, cls: Any, count: int, real: Sequence[Any], fill: Filler) -> None:
-        self._cls, self._fill, self._real = cls, fill, len(real)
+        self._cls, self._fill = cls, fill
         # An option that is not taken has the handle 0, even if there are no rows.
         self._made = [*real, *[None] * (count - len(real) + 1)]
         self._is_missing = np.ones(count + 1, BOOL)
@@ -42,10 +42,6 @@ class Things:
             collections.deque(map(self._made.__setitem__, new.tolist(), blanks), maxlen=0)
             self._enqueue(run, blanks, new)
         return list(map(self._made.__getitem__, handles.tolist()))
-
-    def refill(self, run: Run) -> None:
-        """Give the real things their new contents."""
-        self._enqueue(run, self._made[: self._real], np.arange(self._real))
 
     def _enqueue(self, run: Run, blanks: list[Any], handles: Array) -> None:
         queue = run.built.setdefault(_QUEUE, collections.deque())
