@@ -157,3 +157,13 @@ def test_tiles_cover_arrays_of_any_proportions():
     fast = dynamic(shifted, x=BOTH, row={0: "m"})
     for n, m in [(0, 9), (9, 0), (2, 100_003), (100_003, 2), (401, 403)]:
         agree(fast, shifted, rng.random((n, m)), rng.random(m))
+
+
+def test_one_element_of_a_joined_array_whose_side_is_known_only_at_run_time():
+    def scaled(x):
+        return x * np.concatenate([np.ones(1), np.cumsum(x)])[len(x) : len(x) + 1]
+
+    fast = nf.jit(scaled, strict=True)
+    for size in (5, 7, 0, 1, 3):
+        x = np.arange(1.0, size + 1)
+        assert np.array_equal(fast(x), scaled(x))

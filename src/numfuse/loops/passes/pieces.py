@@ -35,6 +35,7 @@ from numfuse.loops.ir.expressions import (
 )
 from numfuse.loops.ir.kept import ALWAYS
 from numfuse.loops.ir.program import (
+    Assign,
     Block,
     Branch,
     Kernel,
@@ -64,6 +65,8 @@ def _cut(steps: list[Step]) -> list[Step]:
     for step in _fused(steps):
         if isinstance(step, Kernel) and gaps_in(step.nests[0]):
             done += _steps_for(step.nests[0])
+        elif isinstance(step, Assign) and (side := _side(step.expression)).steps:
+            done += [*side.steps, replace(step, expression=side.scalars[0])]
         else:
             done.append(with_cold_blocks(step, _cut))
     return done
@@ -274,4 +277,5 @@ class _Brancher(Rewriter):
 
 def _side(value: Expression) -> Block:
     brancher = _Brancher()
-    return Block(brancher._branches([value]), [brancher.expression(value)])
+    steps = brancher._branches([value])
+    return Block(steps, [brancher.expression(value) if steps else value])
