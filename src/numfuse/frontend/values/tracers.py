@@ -357,7 +357,7 @@ class Opaque(Tracer):
 
     is_certain = False  # Whether the object is sure to be of the example's class.
     stays_apart = False  # Whether a join keeps it as an option, and makes no object of it.
-    state: TracedScalar | None = None  # Of a random generator: see `libraries.numpy.draws`.
+    state: TracedScalar | None = None  # Of a random generator: see `ops.effects.draws`.
     holds_copies = False  # Whether it may hold a copy of one of the graph's arrays or containers.
 
     def __init__(self, value: Value, example: Any = NOTHING) -> None:
