@@ -89,6 +89,7 @@ def test_threads_share_two_generators_in_either_order(backend):
         assert rng.random() == alone.random()
 
 
+@pytest.mark.filterwarnings("ignore::numfuse.HostCallWarning")
 def test_a_host_call_may_wait_for_a_thread_that_draws():
     def elsewhere(rng):
         return np.array(in_threads(rng.random))
