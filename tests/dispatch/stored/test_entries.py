@@ -227,3 +227,13 @@ def test_values_come_back_exactly():
     *got, array = records.Reader({}).read(data := writer.section())
     assert list(map(ascii, got)) == list(map(ascii, values)) and got[-1][1]["loop"] is got[-1]
     assert array.dtype == spread.dtype and (array == spread).all() and len(data) < 1000
+
+
+def _halvings(n):
+    return 0 if n < 2 else 1 + _halvings(n // 2)
+
+
+def test_a_recursion_is_stored(restart):
+    for count in (1, 0):
+        assert nf.jit(_halvings, strict=True, backend="reference")(1024) == 10
+        assert restart() == count

@@ -52,6 +52,7 @@ _log.setLevel(_log.level or logging.INFO)  # It speaks at each capture, so only 
 _MOST_ENTRIES, _MOST_BYTES = 16, 4 << 20  # Under one key. The newest may be larger by itself.
 # Only a later attempt asks about these, and their subjects belong to one process.
 _FOR_ATTEMPTS = (Topic.STATIC, Topic.UNMET, Topic.REPRESENTATION, Topic.UNCOPIED, Topic.UNCAPTURED)
+_OF_CODE = (Topic.RECURSIVE, Topic.PEELED, Topic.INLINED)  # Only their names are kept.
 _SET_MAKERS = ("set", "frozenset", "keys")
 _PASSING = (RecursionError, MemoryError, OSError, ImportError)  # No guard says when these recur.
 # The entries that this process has written. It reads none, so that a new `jit` captures afresh.
@@ -222,8 +223,12 @@ def _load(key: str, describer: Describer, call: Invocation, judge: object) -> _O
 def _trimmed(program: Program) -> Program:
     old = program.decisions
     new = dataclasses.replace(old, fallbacks={}, log=[], needs=set(), dear_calls={})
+    new.for_inlining = []
     for topic in Topic:
-        new[topic].update({} if topic in _FOR_ATTEMPTS else old[topic])
+        if topic in _OF_CODE:
+            new[topic].update(dict.fromkeys(code.co_qualname for code in old[topic]))
+        elif topic not in _FOR_ATTEMPTS:
+            new[topic].update(old[topic])
     return dataclasses.replace(program, decisions=new)
 
 

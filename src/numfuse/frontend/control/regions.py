@@ -80,7 +80,7 @@ class NewKeys(Exception):
     """A loop gives a dict keys that it lacked, which its first iteration alone may do."""
 
 
-def follow(run: Callable[[], Any], site: Site | None, is_guess: bool = False) -> Path:
+def _follow(run: Callable[[], Any], site: Site | None, is_guess: bool = False) -> Path:
     """Capture one path. What it raises is raised at run time, if the path is taken."""
     path = Path(site)
     path.scope.can_fail = True
@@ -114,7 +114,7 @@ def branch(
     # Work on the side that is followed first is lost if the other raises. In nested branches that
     # would double with each level, so a side that has raised before goes first.
     for taken in (False, True) if site in trace.raising else (True, False):
-        path = follow(if_true if taken else if_false, site, is_guess)
+        path = _follow(if_true if taken else if_false, site, is_guess)
         if path.raises:  # Then the other side needs no region, and nothing needs merging.
             emit(If(()), [condition], [path.scope, Region()] if taken else [Region(), path.scope])
             if site and not taken:
@@ -207,7 +207,7 @@ def loop(
 
     depths: set[int] = set()
     for _ in range(_MOST_PASSES):
-        path = follow(iteration, site)
+        path = _follow(iteration, site)
         going_on, path.result = path.result, NOTHING
         grew = join.cover([Path(), path])
         reshaped = join.reshaped_containers()
