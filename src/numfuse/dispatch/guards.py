@@ -166,7 +166,7 @@ class NativeGuards:
             code.add(opcodes.typed, register, code.keep(cls))
             if kind is Kind.SCALAR:
                 self.scalars[position] = self._scalar(register, item)
-            elif kind in (Kind.STATIC, Kind.METHOD) and key is not cls:
+            elif kind in (Kind.STATIC, Kind.METHOD) and not isinstance(key, type):
                 is_alike = code.call(functools.partial(_has_key, kind, key), register)
                 code.add(opcodes.equal, is_alike, id(True))
 

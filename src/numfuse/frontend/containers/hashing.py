@@ -31,7 +31,7 @@ from numfuse.frontend.control.generators import Producer
 from numfuse.frontend.control.regions import branch, for_each_option
 from numfuse.frontend.trace import Scope, current, refuse
 from numfuse.frontend.values import representations
-from numfuse.frontend.values.convert import as_index, python_scalar, truth, value_of
+from numfuse.frontend.values.convert import as_index, python_scalar, require, truth, value_of
 from numfuse.frontend.values.deconstruction import Deconstructor
 from numfuse.frontend.values.reconstruction import Applied, Rebuild, Run
 from numfuse.frontend.values.representations import Representation
@@ -269,8 +269,8 @@ class Hashed(Partial):
         self._change(words=words, is_live=is_live)
 
     def rehash(self) -> None:
-        message = "this dict or set has more than a thousand million entries"
-        refuse_if(build.at_most(probing.MOST_KEYS, self.words.dims[0]), message, "use arrays")
+        message = f"a compiled dict or set holds fewer than {probing.MOST_KEYS:,} entries"
+        require(build.at_most(self.words.dims[0], probing.MOST_KEYS - 1), MemoryError, message)
         is_live = self.is_live.value if self.given and not _is_zero(self.removals) else None
         self._change(slots=probing.filled(self.words.value, self._width, is_live))
 

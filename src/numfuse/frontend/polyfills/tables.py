@@ -340,7 +340,7 @@ class Inner(Partial):
 
     copy = copied
 
-    def __reversed__(self) -> Any:  # type: ignore[override]
+    def __reversed__(self) -> Any:
         if self.python_type not in (list, tuple):
             self.leave_to_python()
         return (self[index] for index in range(self.length - 1, -1, -1))
