@@ -65,7 +65,7 @@ def _is_tuple(key: Any) -> bool:
 
 def _is_known_by_identity(key: Any) -> bool:
     cls: Any = isinstance(key, Reference) and key.python_type
-    return cls and cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__  # type: ignore[no-any-return]
+    return cls and cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__
 
 
 def form_of(key: Any) -> Form:

@@ -309,7 +309,8 @@ def to_pooled(container: object, need: CaptureError) -> None:
 
 def pool_linked(roots: Iterable[Any], need: CaptureError) -> None:
     """Restart with the objects pooled that hold their like, among all that these lead to."""
-    pending, seen = [(root, ()) for root in roots], dict[int, Any]()
+    pending: list[tuple[Any, tuple[Any, ...]]] = [(root, ()) for root in roots]
+    seen: dict[int, Any] = {}
     while pending:
         item, holders = pending.pop()
         if any(type(holder) is type(item) for holder in holders):
