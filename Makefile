@@ -9,7 +9,7 @@ SEMANTICS := tests/frontend tests/api tests/transforms tests/ops/test_linear_alg
 	tests/properties
 # IREE takes about a second to compile each program.
 FEWER_SEMANTICS := tests/frontend tests/api tests/properties
-BENCHMARKS := race experts idioms scipy_calls scipy_solvers scipy_densities gpt2 training resnet programs functions products bandwidth threads memory \
+BENCHMARKS := race experts idioms scipy_calls scipy_solvers scipy_densities draws gpt2 training resnet programs functions products bandwidth threads memory \
 	peak_memory first_call dynamic_shapes views entries graph_size scaling \
 	data_sizes gradient_scaling profiling c_export imported sharding
 

@@ -116,7 +116,8 @@ def test_every_lowering_has_a_row():
     functions = [
         function
         for function, lowering in lowerings.FUNCTIONS.items()
-        if lowering.name.startswith("numpy.") and not lowering.name.endswith("__call__")
+        if lowering.name.startswith("numpy.")
+        if not lowering.name.endswith(("__call__", "ABCPolyBase.convert"))  # Methods of classes.
     ]
     members = [
         name for name in (*lowerings.METHODS, *lowerings.ATTRIBUTES) if name in dir(np.ndarray)

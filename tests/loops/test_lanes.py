@@ -212,3 +212,19 @@ def test_fast_math_makes_products_of_constant_powers():
     x = rng.uniform(0.5, 2, 5)
     fast = check(powers, x, backends=["reference"], fast_math=True)
     assert "<power>" not in fast.lower(x).as_text("optimized")
+
+
+def test_an_array_that_an_outer_loop_reads_is_no_temporary_of_an_inner_one():
+    def function(stack):
+        results = np.empty_like(stack)
+        for item, q in enumerate(stack):
+            r = np.zeros(q.shape)
+            for column in range(1, q.shape[1]):
+                for first in range(3):
+                    for row in range(1, len(q)):
+                        r[row, column] = q[row].sum() % 7
+                        r[first] = (q[row] + row) % 7
+            results[item] = r
+        return results
+
+    check(function, np.arange(297.0).reshape(3, 9, 11), exact=True)

@@ -167,6 +167,8 @@ def _at_ends(sort: Node, slices: Sequence[_Slice]) -> dict[Node, Rewrite]:
         if not (found := [(count, end) for end, count in options.items() if count]):
             return {}
         count, is_largest = min(found)
+        if not isinstance(length, int) and at_most(length, _SHARE * count):
+            return {}  # Only the row's own bound keeps the slice so near the end.
         counts[is_largest] = max(count, counts.get(is_largest, 0))
         ends.append(is_largest)
     # With ties in no fixed order, one element might turn up at both ends.

@@ -344,3 +344,10 @@ def test_an_assigned_slice_is_read_back_from_its_array():
     backend = Recording()
     loops(smooth, normal(5000), normal(5000), backend=backend)
     assert backend.executable.temp_bytes == 0
+
+
+def test_lookups_in_tables_of_different_sizes_do_not_share_code():
+    def function(short, long, near, far):
+        return short[near], long[far]
+
+    loops(function, normal(20), normal(90), rng.integers(0, 20, 300), rng.integers(0, 90, 300))

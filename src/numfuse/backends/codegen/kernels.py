@@ -15,13 +15,14 @@ from numfuse.backends.codegen import tiling
 from numfuse.backends.codegen.closures import Captures, define_task, pack_context, unpack_context
 from numfuse.backends.codegen.llvm.builder import I64, POINTER, Value
 from numfuse.backends.codegen.llvm.evaluator import Environment
+from numfuse.backends.codegen.llvm.lookups import table_size
 from numfuse.backends.codegen.nests import emit_nest
 from numfuse.backends.codegen.runtime import pool
 from numfuse.backends.codegen.storage import Storage
 from numfuse.backends.codegen.tiling import Sweep, Tiling, is_small
 from numfuse.ir import dims
 from numfuse.loops.ir.printer import Printer
-from numfuse.loops.ir.program import Kernel, Step
+from numfuse.loops.ir.program import Block, Kernel, Step, places_of, walk
 
 _log = logging.getLogger(__name__)
 _INLINE_WORK = 256  # Beyond this a call costs little, and each inlined copy is compiled anew.
@@ -35,7 +36,10 @@ def identify(step: Step) -> tuple[Hashable, Captures]:
     scratch = step.scratch if isinstance(step, Kernel) else ()
     slots = [slot for slot in printer.slots if slot not in scratch]
     dtypes = tuple(getattr(item, "dtype", None) for item in (*printer.slots, *printer.symbols))
-    return (text, dtypes), Captures(slots, list(printer.symbols))
+    # The code for a lookup in a small table depends on its size, which the text does not show.
+    places = (place for inner in walk(Block([step])) for place in places_of(inner))
+    tables = tuple(table_size(place) for place in places if place.indirections)
+    return (text, dtypes, tables), Captures(slots, list(printer.symbols))
 
 
 def emit_sweep(frame: Environment, sweep: Sweep, first: Value | int, stop: Value) -> None:

@@ -11,7 +11,7 @@ from llvmlite import ir
 
 from numfuse.backends.codegen.llvm import maths, special_functions, types
 from numfuse.backends.codegen.llvm.builder import I1, I64, Builder, Value
-from numfuse.backends.codegen.llvm.lookups import can_look_up, look_up
+from numfuse.backends.codegen.llvm.lookups import can_look_up, look_up, table_size
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.llvm.vectors import (
     ONE_LANE,
@@ -223,14 +223,9 @@ class Evaluator:
     def _load(self, place: Place) -> Value:
         slot, width = place.slot, self.lanes.width
         is_gather = self.axis is not None and stride(place.offset, self.axis) is None
-        # A kernel's scratch has memory for fewer elements than its slot says.
-        is_whole = is_gather and not slot.layout and slot.size == dims.product(place.shape)
-        if is_whole and slot.size and place.indirections:
-            if can_look_up(self.target, slot.dtype, slot.size, width):
-                offsets = self._widen(self.dim(place.offset, by_lane=True), width)
-                return look_up(
-                    self.builder, self.frame.pointer(slot), slot.dtype, slot.size, offsets
-                )
+        if is_gather and can_look_up(self.target, width) and (size := table_size(place)):
+            offsets = self._widen(self.dim(place.offset, by_lane=True), width)
+            return look_up(self.builder, self.frame.pointer(slot), slot.dtype, size, offsets)
         pointer, step = self._locate(place)
         if step is None:
             return self._access(place.slot, self.lanes).gather(pointer)

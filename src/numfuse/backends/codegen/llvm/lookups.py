@@ -12,18 +12,26 @@ from numfuse.backends.codegen.llvm import types
 from numfuse.backends.codegen.llvm.builder import Builder, Value
 from numfuse.backends.codegen.llvm.target import Target
 from numfuse.backends.codegen.llvm.vectors import Access, Lanes, integers, shuffle
+from numfuse.ir import dims
 from numfuse.ir.types import DType
+from numfuse.loops.ir.expressions import Place
 
 _REGISTER = 64  # Bytes.
 _MOST_REGISTERS = 14
 
 
-def can_look_up(target: Target, dtype: DType, size: int, width: int) -> bool:
-    """Whether a vector of this width can come from a table of so many elements."""
-    if not (target.has("avx512f") and target.vector_bytes == _REGISTER and width >= 8):
-        return False
-    is_small = 0 < size * dtype.itemsize <= _MOST_REGISTERS * _REGISTER
-    return is_small and dtype.kind in "iuf" and dtype.itemsize in (4, 8)
+def table_size(place: Place) -> int:
+    """The length of the array that is gathered from, if it fits in registers. Otherwise 0."""
+    slot = place.slot
+    # A kernel's scratch has memory for fewer elements than its slot says.
+    is_whole = not slot.layout and slot.size == dims.product(place.shape)
+    is_small = slot.nbytes <= _MOST_REGISTERS * _REGISTER
+    is_word = slot.dtype.kind in "iuf" and slot.dtype.itemsize in (4, 8)
+    return (slot.size or 0) if place.indirections and is_whole and is_small and is_word else 0
+
+
+def can_look_up(target: Target, width: int) -> bool:
+    return target.has("avx512f") and target.vector_bytes == _REGISTER and width >= 8
 
 
 def look_up(builder: Builder, table: Value, dtype: DType, size: int, indexes: Value) -> Value:

@@ -55,14 +55,13 @@ _UNWRITTEN = "it may read what an earlier iteration wrote"
 class Temporaries:
     def __init__(self, program: Program) -> None:
         self._program, self._users = program, program_users(program)
-        self._is_local: dict[frozenset[Slot], bool] = {}
 
     def of(self, loop: Repeat) -> list[Slot]:
         found = private_slots(loop, self._users)
         for slot in loop.slots:
             if slot.home is None and slot not in found:
                 family = self._family(slot)
-                if _writes_first(loop, family) and self._never_passes(family):
+                if _writes_first(loop, family) and self._never_passes(loop, family):
                     found += (member for member in loop.slots if member in family)
         return found
 
@@ -78,14 +77,18 @@ class Temporaries:
             found.update(*(pair for pair in map(slots_of, self._swaps) if found.intersection(pair)))
         return frozenset(found)
 
-    def _never_passes(self, family: frozenset[Slot]) -> bool:
-        """Whether nothing reads these slots but loops whose iterations write them first."""
+    def _never_passes(self, loop: Repeat, family: frozenset[Slot]) -> bool:
+        """Whether nothing reads these slots but loops whose iterations write them first.
+
+        A loop around `loop` does not count, since it may read what `loop` has written.
+        """
 
         def is_clear(step: Step) -> bool:
             if (exit := exit_of(step)) and not family.isdisjoint(exit.reads):
                 return False
-            if isinstance(step, Repeat) and _writes_first(step, family):
-                return True
+            if isinstance(step, Repeat) and loop.index not in defined_in(*step.body.steps):
+                if _writes_first(step, family):
+                    return True
             if isinstance(step, Kernel):
                 return family.isdisjoint(at.slot for nest in step.nests for at in nest.loads)
             inner = [
@@ -96,11 +99,9 @@ class Temporaries:
             is_used = not (has_blocks or is_fresh or family.isdisjoint(slots_of(step)))
             return not is_used and all(map(is_clear, inner))
 
-        if family not in self._is_local:
-            delivered = (item.slot for item in self._program.deliveries)
-            is_own = family.isdisjoint(delivered) and all(slot.home is None for slot in family)
-            self._is_local[family] = is_own and all(map(is_clear, self._program.body.steps))
-        return self._is_local[family]
+        delivered = (item.slot for item in self._program.deliveries)
+        is_own = family.isdisjoint(delivered) and all(slot.home is None for slot in family)
+        return is_own and all(map(is_clear, self._program.body.steps))
 
 
 def _writes_first(loop: Repeat, slots: frozenset[Slot]) -> bool:
