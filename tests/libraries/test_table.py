@@ -117,7 +117,8 @@ def test_every_lowering_has_a_row():
         function
         for function, lowering in lowerings.FUNCTIONS.items()
         if lowering.name.startswith("numpy.")
-        if not lowering.name.endswith(("__call__", "ABCPolyBase.convert"))  # Methods of classes.
+        # The last two are parts of the polynomial classes, whose own tests reach them.
+        if not lowering.name.endswith(("__call__", "ABCPolyBase.convert", "getdomain"))
     ]
     members = [
         name for name in (*lowerings.METHODS, *lowerings.ATTRIBUTES) if name in dir(np.ndarray)

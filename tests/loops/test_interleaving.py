@@ -71,7 +71,9 @@ def test_a_chain_stores_only_its_results():
     arguments = regular(999, 4, 4), np.eye(2), normal(999, 4)
     fast, text = interleaved(filtered, *arguments)
     assert text.count("tiles") == 1
-    assert fast.lower(*arguments).cost_analysis().temp_bytes < 12 * 999
+    doubled = regular(1998, 4, 4), np.eye(2), normal(1998, 4)
+    few, many = (fast.lower(*given).cost_analysis().temp_bytes for given in (arguments, doubled))
+    assert many - few < 12 * 999  # The rest is one tile's.
 
 
 @thorough

@@ -176,7 +176,7 @@ def test_only_safe_work_leaves_a_branch_in_a_loop():
             def rare():
                 return [multiply(add(y, apply("sqrt", x)), item(x, k))]
 
-            return branch(apply("equal", index, k), rare, lambda: [y])
+            return branch(apply("greater", multiply(index, index), k), rare, lambda: [y])
 
         return loop(3, [x], step)
 
