@@ -54,7 +54,7 @@ def groups():
 def optional_names():
     """The module and path of each function that is lowered by name, or covered by its source."""
     for places in lowerings.OPTIONAL.values():
-        yield from places
+        yield from ((module, path.removesuffix(".__func__")) for module, path in places)
     for name, packages in COVERED.items():
         yield from ((package.rstrip("."), name) for package in packages)
 
