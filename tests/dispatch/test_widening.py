@@ -173,7 +173,7 @@ def test_sizes_that_would_overflow_get_code_of_their_own(strict):
 
 def test_a_global_that_would_overflow_gets_code_of_its_own(monkeypatch):
     def function(x):
-        return x * (SCALE**3 % 1000)
+        return x * (SCALE**3 / 1000)
 
     fast = nf.jit(function, strict=True)
     for value in (-2, -3, 2**40, -4):

@@ -50,7 +50,7 @@ def axis_from_data(x):
 def dict_grows_in_a_branch(x):
     kept = {}
     if x[0] > 0:
-        kept["x"] = x  # here
+        kept["x"] = x
     return kept
 
 
@@ -120,7 +120,7 @@ def test_numpys_error_at_the_users_line(function, kind):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (axis_from_data, "`axis`"), (dict_grows_in_a_branch, "`kept`"),
+        (axis_from_data, "`axis`"),
         (too_much_unrolling, "4,096 iterations, because Python needs a key .* `i`"),
         (check_before_cleanup, "IndexError"), (swallowed_refusal, "same_value"),
         (recursion_in_a_try, "recursive call"), (shared_iterator, "list_iterator"),
@@ -212,3 +212,10 @@ def test_source_is_found_outside_files(code, tmp_path):
         [sys.executable, "-c", code], capture_output=True, text=True, env=environment
     )
     assert done.stdout.strip() == "[64. 64.] [-1.]", done.stderr
+
+
+def test_a_dict_that_grows_in_a_branch_holds_the_array_itself():
+    fast = nf.jit(dict_grows_in_a_branch, strict=True)
+    x = np.ones(3)
+    assert fast(x)["x"] is x
+    assert fast(-x) == {}

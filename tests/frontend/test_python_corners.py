@@ -159,7 +159,6 @@ def recorded_warnings(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (identity_of_items, "`is` cannot"),
         (array_in_exception, "exception holds an array"),
         (stop_in_generator, "StopIteration"),
         (stop_in_map, "StopIteration"),
@@ -170,6 +169,10 @@ def test_refuses(function, message):
     with pytest.raises(nf.CaptureError, match=message) as caught:
         whole_graph(function, backend="reference")(X.copy())
     assert __file__ in str(caught.value)
+
+
+def test_the_items_of_a_list_keep_their_identity():
+    check(identity_of_items, X.copy())
 
 
 def test_a_history_takes_no_array_that_each_call_changes():

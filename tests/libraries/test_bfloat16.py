@@ -120,6 +120,7 @@ def test_vmap():
 
 
 @pytest.mark.parametrize("variant", ["float64", "nan"])
+@pytest.mark.thorough
 def test_every_row_of_the_table_agrees_or_is_left_to_numpy(variant):
     for row in read_rows():
         if not set(row.names) & set(NUMBERS):

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from harness import agree
 
 import numfuse as nf
-from tests.harness import agree
 
 
 def searches(a, b, c, d):

@@ -4,9 +4,9 @@ import logging
 
 import numpy as np
 import pytest
+from harness import agree, check
 
 import numfuse as nf
-from tests.harness import agree, check
 
 rng = np.random.default_rng(0)
 ALL_AXES = {"u": {0: "m", 1: "n"}}

@@ -25,6 +25,7 @@ def test_the_manual_s_first_program_learns(tmp_path, monkeypatch):
     assert names["step"].cache_info().compiles == 1
 
 
+@pytest.mark.thorough
 def test_the_cnn_reads_95_percent_of_held_out_digits(tmp_path, capsys):
     picture, weights = tmp_path / "mnist.png", tmp_path / "cnn.safetensors"
     assert mnist.main(["--epochs", "3", "--output", str(picture), "--weights", str(weights)]) == 0

@@ -112,6 +112,7 @@ def extended_copy(values):
 
 @pytest.mark.parametrize("kind", [int, float])
 @pytest.mark.parametrize("function", [looped, appended, overwritten, shuffled, extended_copy])
+@pytest.mark.thorough
 def test_a_long_list_is_still_a_list(function, kind):
     values = list(map(kind, range(5000)))
     fast = check(function, values, backends=["reference"], strict=function is looped)
