@@ -1,6 +1,7 @@
 """Ctrl-C leaves what Python would have left at some moment of the call, and keeps the progress."""
 
 import contextlib
+import heapq
 import signal
 import types
 
@@ -90,3 +91,17 @@ def test_a_loop_that_threads_share_has_done_its_first_iterations():
         run(out, lengths)
     done = np.count_nonzero(out)
     assert 0 < done <= 1000 and out[:done].all()
+
+
+def test_a_heap_keeps_each_of_its_items():
+    @nf.jit(strict=True)
+    def churn(heap, steps):
+        for _ in range(steps):
+            heapq.heapreplace(heap, heap[0] + 1000)
+
+    churn(list(range(1000)), 3)
+    for _ in range(3):
+        heap = list(range(1000))
+        with interrupted(0.02):
+            churn(heap, 10**15)
+        assert sorted(heap) == list(range(heap[0], heap[0] + 1000))

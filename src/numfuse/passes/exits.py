@@ -40,19 +40,20 @@ class _Attacher(Cloner):
         self._polls = polls
         self._state = FrameState(None, 0)
         self._values: Sequence[Value] = ()
+        self._is_indivisible = False
         self._bodies: set[Region] = set()
 
     def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
-        outer = self._state, self._values
+        outer = self._state, self._values, self._is_indivisible
         if region in self._bodies and not any(map(_starts_iteration, region.nodes)):
             self._safepoint()
         results = super().inline(region, arguments)
-        self._state, self._values = outer
+        self._state, self._values, self._is_indivisible = outer
         return results
 
     def _safepoint(self) -> None:
         if self._polls and self._state != FrameState(None, 0):
-            emit(Safepoint(state=self._state), self._values)
+            emit(Safepoint(self._is_indivisible, state=self._state), self._values)
 
     @by_op
     def visit(self, node: Node) -> Sequence[Value]:
@@ -64,6 +65,7 @@ class _Attacher(Cloner):
     def _snapshot(self, node: Node, op: Snapshot) -> Sequence[Value]:
         self._values = self.values(node.operands)
         self._state = FrameState(op.restore, len(self._values))
+        self._is_indivisible = op.is_indivisible
         if op.starts_iteration:
             self._safepoint()
         return ()

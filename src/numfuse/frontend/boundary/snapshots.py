@@ -24,6 +24,7 @@ from numfuse.frontend.boundary.arrays import ArrayInput
 from numfuse.frontend.boundary.fetchers import Fetch
 from numfuse.frontend.boundary.inputs import Inputs, Mutable
 from numfuse.frontend.boundary.outputs import Outputs
+from numfuse.frontend.control.indivisible import is_indivisible_here
 from numfuse.frontend.decisions import Topic
 from numfuse.frontend.values.reconstruction import Rebuild, Run, Shared
 from numfuse.frontend.values.storage import Cell
@@ -238,7 +239,8 @@ class Snapshots:
         values = deconstructor.values + [value for known in objects for value in known.values]
         budget.spend(self._inputs.trace, len(values) + _VALUE_STEPS * len(deconstructor.values))
         restore = self._restore(arrays, changes, refusal) if arrays or changes or refusal else None
-        self._taken.append((emit(Snapshot(restore, starts_iteration), values), cells))
+        snapshot = Snapshot(restore, starts_iteration, is_indivisible_here())
+        self._taken.append((emit(snapshot, values), cells))
 
     def _restore(
         self,

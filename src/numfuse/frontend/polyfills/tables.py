@@ -13,6 +13,7 @@ from numfuse.frontend.containers.given import Given
 from numfuse.frontend.containers.hashing import Hashed, Partial, is_hashed, unordered
 from numfuse.frontend.containers.keys import is_key
 from numfuse.frontend.containers.schemas import COLLECTIONS, Many
+from numfuse.frontend.control.indivisible import indivisible
 from numfuse.frontend.polyfills import loops, set_order
 from numfuse.frontend.values.tracers import NOTHING
 
@@ -31,6 +32,7 @@ class Table(Hashed):
         elif issubclass(self.python_type, dict):
             self.replace(position, value)
 
+    @indivisible
     def append_entry(self, place: Any, key: Any, value: Any) -> None:
         self.insert(place, key, value)
         if self.is_crowded():
@@ -47,6 +49,7 @@ class Table(Hashed):
         self.drop(position)
         return self.value_at(position)
 
+    @indivisible
     def clear(self) -> None:
         if self.given is not None:
             self.forget_order()

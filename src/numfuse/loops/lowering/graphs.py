@@ -108,6 +108,8 @@ def _lower_nodes(scope: Scope) -> None:
                 _lower_host_call(scope, node)
             case Routine() as op:
                 _lower_routine(scope, node, op)
+            case Safepoint(is_indivisible=True):
+                scope.is_indivisible |= not scope.safepoint
             case Safepoint():  # The poll comes ahead of the body, so it redoes the steps so far.
                 scope.safepoint = scope.safepoint or scope.unwind(node, scope.steps)
             case If() if (side := _fallback_side(node)) is not None:
@@ -210,7 +212,8 @@ def _lower_loop(scope: Scope, node: Node) -> None:
     body.permute(_lower_region(body, _arrays(carried)), slots)
     start, results = tuple(map(scope.elements.scalar, _scalars(initial))), _scalars(node.results)
     state = start, _scalars(carried)
-    loop = Repeat(count.dim, index, *state, body.block, results, tuple(slots), node, body.safepoint)
+    ending = body.safepoint, body.is_indivisible
+    loop = Repeat(count.dim, index, *state, body.block, results, tuple(slots), node, *ending)
     scope.steps.append(loop)
     for value, slot in zip(_arrays(node.results), slots, strict=True):
         scope.bind(value, slot)

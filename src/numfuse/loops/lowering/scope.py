@@ -72,6 +72,7 @@ class Scope:
         self.destinations: dict[Value, Slot] = {}  # Where a value has to be in the end.
         self.promised: set[Slot] = set()
         self.safepoint: Unwind | None = None  # If the region is a loop's body.
+        self.is_indivisible = False  # Likewise.
         self._position = -1
         self._last_read: dict[Value, int] = {}
         for position, node in self._stages():

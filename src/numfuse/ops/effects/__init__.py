@@ -80,6 +80,8 @@ class HostCall(Exit):
 class Safepoint(Exit):
     """Where Ctrl-C ends a loop: near the start of its body. It lives only if the loop does."""
 
+    is_indivisible: bool = False  # Whether Ctrl-C waits for this loop instead.
+
     def infer(self, *saved: ArrayType) -> tuple[()]:
         return ()
 
@@ -97,6 +99,7 @@ class Snapshot(Primitive):
 
     restore: Restore | None = field(repr=False)
     starts_iteration: bool = field(default=False, repr=False)
+    is_indivisible: bool = field(default=False, repr=False)  # Whether Ctrl-C must not see it.
 
     def infer(self, *saved: ArrayType) -> tuple[()]:
         return ()
@@ -105,5 +108,6 @@ class Snapshot(Primitive):
         return ()
 
 
+COLLECTING = "garbage collection"  # The name of a host call that is rare, and has no effect.
 # Ends a region in which another check is sure to have failed.
 UNREACHABLE = Check(AssertionError, "a check was expected to fail before this one")

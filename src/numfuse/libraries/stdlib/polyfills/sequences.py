@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from numfuse.frontend.containers.lists import sorting_order
+from numfuse.frontend.control.indivisible import indivisible
 from numfuse.frontend.polyfills import loops
 
 
@@ -75,26 +76,31 @@ def _replace_root(heap: list[Any], root: int, item: Any) -> None:
     _rise(heap, root, hole, item)
 
 
+@indivisible
 def heappush(heap: list[Any], item: Any, /) -> None:
     heap.append(item)
     _rise(heap, 0, len(heap) - 1, item)
 
 
+@indivisible
 def heapreplace(heap: list[Any], item: Any, /) -> Any:
     least = heap[0]
     _replace_root(heap, 0, item)
     return least
 
 
+@indivisible
 def heappop(heap: list[Any], /) -> Any:
     last = heap.pop()
     return heapreplace(heap, last) if heap else last
 
 
+@indivisible
 def heappushpop(heap: list[Any], item: Any, /) -> Any:
     return heapreplace(heap, item) if heap and heap[0] < item else item
 
 
+@indivisible
 def heapify(heap: list[Any], /) -> None:
     for root in reversed(range(len(heap) // 2)):
         _replace_root(heap, root, heap[root])
