@@ -1,5 +1,6 @@
 """Streams that are shared between threads, host calls and exceptions."""
 
+import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -143,3 +144,27 @@ def test_an_exception_leaves_the_stream_where_numpy_does():
             function(rng, np.zeros(9))
     assert got.bit_generator.state == want.bit_generator.state
     assert is_free(got)
+
+
+def test_a_python_thread_shares_a_random_with_compiled_code():
+    @nf.jit(strict=True)
+    def fill(rng, out):
+        for at in range(len(out)):
+            out[at] = rng.random()
+
+    def draw():
+        while not done.is_set() and len(own) < len(out):
+            own.append(rng.random())
+
+    out, done = np.zeros(4_000_000), threading.Event()
+    for _ in range(2):  # Python dispatches the first, and native code the second.
+        fill(random.Random(0), out)
+        rng, own = random.Random(1), []
+        done.clear()
+        (thread := threading.Thread(target=draw)).start()
+        fill(rng, out)
+        done.set()
+        thread.join()
+        numbers = np.sort(np.concatenate([out, own]))
+        assert np.diff(numbers).all()
+        fill(random.Random(0), out)

@@ -154,7 +154,8 @@ class _Runner:
         arrays, status = [*arguments, *results, workspace], code.words(1)
         handler, locks = self._handler()
         answers = code.table(self._answers) if any(self._answers) else 0
-        entry = (executable.main, handler, executable.is_brief, code.words(len(arrays)), answers)
+        keeps_gil = executable.is_brief or executable.needs_gil
+        entry = (executable.main, handler, keeps_gil, code.words(len(arrays)), answers)
         code.add(opcodes.run, status, *entry, len(arrays), *arrays)
         if locks is not None:
             code.add(opcodes.always, code.keep(locking.RELEASE), locks)

@@ -25,6 +25,7 @@ from numfuse.ir.graph import Graph
 from numfuse.ir.shapes import static_size
 from numfuse.loops.ir.printer import to_text
 from numfuse.loops.ir.program import Program, Repeat, kernel_count, walk
+from numfuse.ops.effects.draws import Draw
 
 _MOST_BRIEF_WORK = 20_000  # Some microseconds.
 
@@ -87,6 +88,7 @@ class CPU:
             temp_bytes=program.memory.arena_bytes,
             kernels=kernel_count(program),
             is_brief=_is_brief(program),
+            needs_gil=_needs_gil(graph),
         )
 
     def as_text(self, graph: Graph, stage: str) -> str:
@@ -107,6 +109,13 @@ def _routines(imports: Iterable[Callable[[], int]]) -> list[Callable[[], object]
     products = [find for find in finders if getattr(find, "func", None) is matmul.address]
     threads = [pool.address] if pool.address in finders and not products else []
     return [*products, *threads, shim.entry, memory_handler]
+
+
+def _needs_gil(graph: Graph) -> bool:
+    """Never where another thread of the run might wait for it: a rank's, or one in a library."""
+    ops = [node.op for node in graph.walk()]
+    draws = any(isinstance(op, Draw) and op.stream == "Random" for op in ops)
+    return draws and not any(op.mesh or op.is_collective or op.calls_library for op in ops)
 
 
 def _is_brief(program: Program) -> bool:

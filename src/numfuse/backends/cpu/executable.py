@@ -46,6 +46,7 @@ class NativeExecutable:
         self.sites = [PreparedSite(site) for site in image.sites]
         self.objects = image.objects
         self.is_brief = image.is_brief
+        self.needs_gil = image.needs_gil
         self._constants = image.constants
         imports = {name: find() for name, find in image.imports.items()} | shim.imports()
         imports |= {name: array.ctypes.data for name, array in self._constants.items()}
@@ -101,9 +102,8 @@ class NativeExecutable:
                 raise TypeError(
                     f"a compiled program got {len(arguments)} arrays, not its own count"
                 )
-            self._enter(
-                self.main, arrays, self._count, call, status, self._answers.address, results
-            )
+            rest = self._answers.address, results, self.needs_gil
+            self._enter(self.main, arrays, self._count, call, status, *rest)
             if status:
                 raise MemoryError(OUT_OF_MEMORY)
         except BaseException as error:

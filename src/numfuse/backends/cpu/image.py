@@ -80,6 +80,7 @@ class Image:
     temp_bytes: int
     kernels: int
     is_brief: bool  # Whether a run is too short to be worth releasing the GIL for.
+    needs_gil: bool  # Whether it draws from a `random.Random`, which nothing else guards.
 
 
 def to_bytes(image: Image, source: Fingerprint) -> bytes:

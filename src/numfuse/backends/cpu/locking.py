@@ -3,11 +3,14 @@
 NumPy takes a bit generator's lock for each call. That would cost more than a native draw does, so a
 program holds the lock whenever its own code runs. It lets go during each host call, which may wait
 for another thread that draws, and at each poll, so that a long loop keeps no thread waiting.
+
+Python draws from a `random.Random` under the GIL alone, so a program that does too keeps that.
 """
 
 from __future__ import annotations
 
 import operator
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +42,7 @@ class LockingCallState(CallState):
     def __call__(self, number: int, address: int) -> None:
         self.close()
         if number == POLLED:
-            time.sleep(_TURN_SECONDS)
+            _give_way()
         super().__call__(number, address)
         self._acquire()
 
@@ -75,9 +78,14 @@ class OneLockCallState(CallState):
         if number == POLLED:
             locks = held.copy()
             _release(held)
-            time.sleep(_TURN_SECONDS)
+            _give_way()
             held.extend(filter(WAIT, locks))
         super().__call__(number, address)
+
+
+def _give_way() -> None:
+    if len(sys._current_frames()) > 1:
+        time.sleep(_TURN_SECONDS)
 
 
 def _release(held: list[Any]) -> None:

@@ -38,6 +38,7 @@ _PYTHON = (
 )
 # Taking the GIL can mean waiting for another thread, so signals are checked only this often.
 _NANOSECONDS_BETWEEN_CHECKS = 100_000_000
+_SWITCH_NANOSECONDS = 5_000_000  # A run that keeps the GIL gives way as often as Python does.
 # The words of the host record.
 _THREAD, _HANDLER, _LAST_CHECK, _KEEPS_GIL, _ARRAYS, _ANSWERS, _CONTEXT = range(7)
 
@@ -63,15 +64,14 @@ def entry() -> Callable[..., None]:
     """
     word, item = ctypes.c_int64, ctypes.py_object
     pointer, status = ctypes.c_void_p, ctypes.POINTER(word)
-    signature = ctypes.PYFUNCTYPE(None, pointer, item, word, item, status, word, item)
+    signature = ctypes.PYFUNCTYPE(None, pointer, item, word, item, status, word, item, word)
     return signature(_library().address(_ENTER))
 
 
 def _emit(module: ir.Module) -> None:
     _emit_run(define(module, RUN, I64, [POINTER, POINTER, POINTER, I64, I64, POINTER]))
-    _emit_enter(
-        define(module, _ENTER, VOID, [POINTER, POINTER, I64, POINTER, POINTER, I64, POINTER])
-    )
+    parameters = [POINTER, POINTER, I64, POINTER, POINTER, I64, POINTER, I64]
+    _emit_enter(define(module, _ENTER, VOID, parameters))
     _emit_callback(define(module, CALLBACK, I64, [POINTER, I64, POINTER]))
     _emit_poll(define(module, POLL, I64, [POINTER]))
     _emit_unwind(define(module, UNWIND, VOID, [POINTER, I64, POINTER]))
@@ -88,7 +88,7 @@ def _take_gil(builder: Builder, record: Value) -> None:
 
 
 def _emit_enter(builder: Builder) -> None:
-    main, arrays, count, handler, status, answers, context = builder.arguments
+    main, arrays, count, handler, status, answers, context, keeps_gil = builder.arguments
     pointers = builder.alloca(I64, count)
     pointers.type = POINTER
     items = builder.offset(arrays, tuple.__basicsize__)
@@ -97,7 +97,7 @@ def _emit_enter(builder: Builder) -> None:
         field = builder.offset(builder.read(POINTER, items, loop.index), object.__basicsize__)
         builder.write(builder.read(POINTER, field), pointers, loop.index)
     builder.write(
-        builder.call_named(RUN, I64, main, pointers, handler, 0, answers, context), status
+        builder.call_named(RUN, I64, main, pointers, handler, keeps_gil, answers, context), status
     )
     builder.ret_void()
 
@@ -186,7 +186,9 @@ def _emit_poll(builder: Builder) -> None:
     with builder.if_then(last.equals(0)):
         builder.write(now, record, _LAST_CHECK)
         builder.ret(I64(0))
-    with builder.if_then(now - last < _NANOSECONDS_BETWEEN_CHECKS):
+    is_free = builder.read(I64, record, _KEEPS_GIL).equals(0)
+    interval = builder.choose(is_free, I64(_NANOSECONDS_BETWEEN_CHECKS), I64(_SWITCH_NANOSECONDS))
+    with builder.if_then(now - last < interval):
         builder.ret(I64(0))
     builder.write(now, record, _LAST_CHECK)
     _take_gil(builder, record)
