@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -40,6 +41,14 @@ class Name(NamedTuple):
     name: str
 
 
+def _is_alive(proxy: Any) -> bool:
+    """Even `isinstance` raises on a weak proxy whose object has gone."""
+    try:
+        return proxy.__class__ is not None
+    except ReferenceError:
+        return False
+
+
 class _Reach:
     """All that can be reached from some objects. Stand-ins lead to the inputs that they are for."""
 
@@ -61,6 +70,8 @@ class _Reach:
     def _real(self, item: Any) -> Any:
         if (position := self._inputs.positions.get(id(item))) is not None:
             return self._inputs.flat.items[position]
+        if type(item) in weakref.ProxyTypes and not _is_alive(item):
+            return None
         return item.example if isinstance(item, Opaque) else item
 
     def _parts(self, item: Any) -> Iterator[Any]:
