@@ -9,6 +9,8 @@ integers is one word. Once it has held anything else it is two, a tag and a payl
     None                          NONE, 0
     a linked object               POOLED plus the number of its pool, its handle
 
+A date or a duration is one word, its count. All those in one part must have one unit.
+
 A string's word is only a digest of it, so a table also compares the key that it finds.
 """
 
@@ -19,6 +21,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -28,12 +31,13 @@ from numfuse.frontend.values import texts
 from numfuse.frontend.values.abstract_values import identical
 from numfuse.frontend.values.convert import value_of
 from numfuse.frontend.values.mixed import picked, type_of_number
+from numfuse.frontend.values.planes import DATE_TYPES, Planar, plane_of
 from numfuse.frontend.values.structures import Reference
 from numfuse.frontend.values.tracers import Choice
 from numfuse.frontend.values.wide_ints import Wide, as_word
 from numfuse.ir import dims
 from numfuse.ir.graph import Value
-from numfuse.ir.types import INDEX
+from numfuse.ir.types import INDEX, DType
 from numfuse.ops import build
 from numfuse.ops.elementwise import Bitcast
 from numfuse.ops.views import Window
@@ -51,7 +55,12 @@ class Part(enum.Enum):
     TAGGED = enum.auto()
 
 
-Form: TypeAlias = "Part | tuple[Form, ...]"
+@dataclass(frozen=True)
+class Dated:
+    dtype: DType
+
+
+Form: TypeAlias = "Part | Dated | tuple[Form, ...]"
 
 
 class Unlike(Exception):
@@ -68,11 +77,21 @@ def _is_known_by_identity(key: Any) -> bool:
     return cls and cls.__eq__ is object.__eq__ and cls.__hash__ is object.__hash__
 
 
+def _is_date(key: Any) -> bool:
+    return (key.python_type if isinstance(key, Planar) else type(key)) in DATE_TYPES
+
+
+def _count_of(date: Any) -> Value:
+    return value_of(date.planes[0] if isinstance(date, Planar) else plane_of(date, INDEX, 0), INDEX)
+
+
 def form_of(key: Any) -> Form:
     if isinstance(key, Choice):
         return functools.reduce(joined, map(form_of, key.options))
     if _is_tuple(key):
         return tuple(map(form_of, key))
+    if _is_date(key):
+        return Dated(key.dtype)
     if key is None or isinstance(key, Wide) or _is_known_by_identity(key):
         return Part.TAGGED
     if texts.kind_of_text(key) and current().decisions.allows_texts:
@@ -85,7 +104,9 @@ def form_of(key: Any) -> Form:
 def joined(one: Form, other: Form) -> Form:
     if isinstance(one, Part) and isinstance(other, Part):
         return one if one is other else Part.TAGGED
-    if isinstance(one, Part) or isinstance(other, Part) or len(one) != len(other):
+    if isinstance(one, Dated) and one == other:
+        return one
+    if not (isinstance(one, tuple) and isinstance(other, tuple)) or len(one) != len(other):
         raise Unlike
     return tuple(map(joined, one, other))
 
@@ -106,6 +127,8 @@ def words_of(key: Any, form: Form) -> list[Value]:
         return [word for pair in zip(key, form, strict=True) for word in words_of(*pair)]
     if form is Part.INTEGER:
         return [build.cast(value_of(key), INDEX)]
+    if isinstance(form, Dated):
+        return [_count_of(key)]
     if isinstance(key, Reference):
         return [_word(_POOLED + list(current().pools).index(key.pool)), value_of(key.handle)]
     if texts.kind_of_text(key):
@@ -147,7 +170,7 @@ def _tagged(value: Value) -> list[Value]:
 
 
 def has_nan(key: Any) -> Value:
-    """A NaN equals nothing, and Python finds it again only by its identity."""
+    """A NaN or NaT equals nothing, and Python finds it again only by its identity."""
     return build.any_of(*_nans(key))
 
 
@@ -159,16 +182,22 @@ def _nans(key: Any) -> Iterator[Value]:
     elif isinstance(key, tuple):
         for part in key:
             yield from _nans(part)
+    elif _is_date(key):
+        yield build.apply("equal", _count_of(key), np.iinfo(INDEX).min)
     elif (number := type_of_number(key)) and number.dtype.kind == "f":
         yield build.apply("isnan", value_of(key))
 
 
 def is_key(key: Any) -> bool:
+    """Whether `==` finds it as hashing would. A duration equals an int that has another hash."""
     try:
-        form_of(key)
+        return not _has_dates(form_of(key))
     except Unlike:
         return False
-    return True
+
+
+def _has_dates(form: Form) -> bool:
+    return any(map(_has_dates, form)) if isinstance(form, tuple) else isinstance(form, Dated)
 
 
 def are_same(one: Any, other: Any) -> bool:
@@ -213,7 +242,7 @@ def _python_hash(form: Form, columns: Iterator[Value]) -> Value:
     if form is Part.INTEGER:
         word = next(columns)
         return _unless_minus_one(build.apply("fmod", word, sys.hash_info.modulus), -2)
-    if isinstance(form, Part) or not form:
+    if not isinstance(form, tuple) or not form:
         raise Unlike
     first, second, fifth = _XXHASH_PRIMES
     state: Any = fifth

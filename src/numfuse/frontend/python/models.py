@@ -24,6 +24,7 @@ from numfuse.frontend.python.objects import BoundMethod
 from numfuse.frontend.trace import current
 from numfuse.frontend.values import lowerings
 from numfuse.frontend.values.lowerings import DECLINED, Unlowered
+from numfuse.frontend.values.representations import TABLES
 from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import BINARY_OPERATORS, COMPARISONS, Opaque
 
@@ -87,12 +88,19 @@ def adopted(item: Any) -> Any:
     return item
 
 
+def _is_table(item: Any) -> bool:
+    is_standin = isinstance(item, Standin) and not isinstance(item, Model)
+    return (getattr(item, "python_type", None) if is_standin else type(item)) in TABLES
+
+
 def owner_in(function: Any, args: Sequence[Any]) -> Any:
     """The model, or the object that may have one, whose lowering this call would be."""
     if type(function) is BoundMethod:
         args = [function.receiver]
     elif isinstance(function, Model):
         return function
+    elif function is operator.getitem and args and _is_table(args[0]):
+        return None  # A date may be its key.
     for item in args:
         is_adoptable = type(item) is Opaque and type(item.example).__name__ in ADOPTERS
         if is_adoptable or isinstance(item, Model):

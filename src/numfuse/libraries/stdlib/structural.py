@@ -28,6 +28,7 @@ from numfuse.frontend.values import lowerings, representations, structures
 from numfuse.frontend.values.convert import has_tracers
 from numfuse.frontend.values.lowerings import RULES
 from numfuse.frontend.values.mixed import types_of
+from numfuse.frontend.values.planes import Planar
 from numfuse.frontend.values.slots import before_change, require_local
 from numfuse.frontend.values.structures import Standin
 from numfuse.frontend.values.tracers import Opaque, Tracer
@@ -227,7 +228,7 @@ def _passes(test: Any, item: Any) -> Any:
 
 
 def _concrete(item: Any) -> Any:
-    return item.concrete("a key") if isinstance(item, Tracer) else item
+    return item.concrete("a key") if isinstance(item, Tracer | Planar) else item
 
 
 RULES.is_structural, RULES.only_stores = is_structural, only_stores
