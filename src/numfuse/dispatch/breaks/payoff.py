@@ -48,6 +48,7 @@ from numfuse.ir.types import Array
 from numfuse.ops.control import FOREVER, Loop
 from numfuse.ops.effects import HostCall
 from numfuse.ops.effects.draws import OPENING, Draw, sets_up_stream
+from numfuse.ops.views.__init__ import Concatenate
 from numfuse.reports.trips import Known
 
 # What compiling saves for each. A function is one such as `np.exp`.
@@ -77,6 +78,7 @@ _SCALARS = (Scalar, Size, Length, ColumnLength)
 _LISTS = {PackedList, Column}
 _LIST_EDITS = 40_000  # For finding what has changed in such a list.
 _CONVERSION = 2000  # For each column of a list that is passed in.
+_WORD = 400  # For each string in one, whose hash Python has kept and compiled code computes anew.
 # What each graph saves, with the numbers for which that was last worked out.
 _latest: weakref.WeakKeyDictionary[Graph, tuple[bytes, float]] = weakref.WeakKeyDictionary()
 
@@ -133,7 +135,9 @@ class _Estimate:
                 self._table_sizes.add(value)
                 if tables[fetch.position] == longer:
                     scalars[value] = np.asarray((scalars[value] + 1) * _FAR_LONGER)
-        self._known, self._has_tables = Known(program.graph, scalars), bool(tables)
+        self._known = Known(program.graph, scalars)
+        self._has_words = any(type(item) is Conversion and item.text_count for item in flat.items)
+        self._has_tables = bool(tables) or self._has_words  # Python is as fast on a list of words.
         self._counts: dict[dims.Shape, int] = {}
         self._loop: Node | None = None  # The innermost that repeats.
         self._steps: collections.Counter[tuple[int, Location | None]] = collections.Counter()
@@ -220,6 +224,8 @@ class _Estimate:
             return 0
         if not node.results[0].shape and (op.reindexes or not node.operands[0].shape):
             return _SCALAR_STEP if op.is_cheap or not op.is_pointwise else _SCALAR_FUNCTION
+        if self._has_words and (op.reindexes or isinstance(op, Concatenate)):
+            return _SCALAR_STEP  # It most likely moves letters, which takes no call of NumPy.
         if op.reindexes or op.updates_base:  # They do not touch the rest of their first operand.
             return ARRAY_STEP / 4 + _ELEMENT * self._largest(node.operands[1:])
         return ARRAY_STEP + _ELEMENT * self._largest([*node.operands, *node.results])
@@ -293,6 +299,7 @@ def _conversions(program: Program, flat: FlatInputs) -> float:
     for item in flat.items:
         if type(item) is Conversion:
             cost += _CONVERSION * len(item.columns) + _SCANNED * cell_count(item)
+            cost += _WORD * item.text_count
     cost += _LIST_EDITS * sum(type(change) is ListEdits for change in program.end.changes)
     return cost + sum(_COPIED * copy.stored(flat.items).size for copy in program.copied_back)
 

@@ -53,6 +53,7 @@ class Conversion:
         self.columns: list[Array] = []
         self.rows: list[list[Any]] = []
         self.schema: Schema = None
+        self.text_count = 0
         try:
             self.schema, self.is_done = self._add(items, 0), True
         except (_Unconvertible, OverflowError):
@@ -73,6 +74,7 @@ class Conversion:
         cls = kinds.pop()
         if not kinds and (cls is str or cls is bytes):  # Their lengths, then all their codes.
             self.columns += np.fromiter(map(len, items), INDEX, count), encoded(cls().join(items))
+            self.text_count += count
             return cls
         if kinds or depth > _DEEPEST or not (cls in _NUMBERS or cls is list or cls is tuple):
             raise _Unconvertible

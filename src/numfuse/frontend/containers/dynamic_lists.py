@@ -110,6 +110,24 @@ def _rows(values: Sequence[Value]) -> Value:
     return build.concatenate([build.reshape(value, (1, *value.shape)) for value in values], 0)
 
 
+def _packed(flat: Value, starts: Value, sizes: Value) -> tuple[Value, Value]:
+    """These stretches of `flat` end to end, and where each then starts."""
+
+    def add(at: Value, packed: Value, places: Value, place: Value) -> list[Value]:
+        start, size = (build.view(one, _row(one, at.dim)).dim for one in (starts, sizes))
+        part = build.slice_axis(flat, 0, start, dims.maximum(size, 0))
+        return [
+            build.update(packed, Window.of(part.shape, [place.dim + dims.axis(0)]), part),
+            build.update(places, _row(places, at.dim), place),
+            build.dim_value(place.dim + size),
+        ]
+
+    total = dims.maximum(build.reduce("add", sizes).dim, 0)
+    blanks = Undefined(flat.type.with_shape((total,)))(), Undefined(starts.type)()
+    packed, places, _ = build.repeat(starts.shape[0], [*blanks, build.constant(0, INDEX)], add)
+    return packed, places
+
+
 class ListStorage(Standin):
     """The items are the `length` rows from `first` on. `limit` is a deque's `maxlen`."""
 
@@ -263,9 +281,23 @@ class ListStorage(Standin):
         return made
 
     def part(self, start: Dim, step: Dim, length: Dim, python_type: type) -> ListStorage:
-        return self._derived(
+        made = self._derived(
             length, lambda rows: build.slice_axis(rows, 0, start, length, step), python_type
         )
+        if current().open_recursions:  # A call copies the flats of a list that it is passed.
+            made._trim_flats()
+        return made
+
+    def _trim_flats(self) -> None:
+        """Keep only what the items of this new list use of each flat of vectors."""
+        columns, flats = list(self.columns), list(self.flats)
+        types = self._types()
+        ragged = [at for at, type in enumerate(types) if not _is_fixed(type)]
+        for number, at in enumerate(ragged):
+            if at and types[at].shape == (dims.result(at - 1),):
+                parts = (one.value for one in (flats[number], columns[at], columns[at - 1]))
+                flats[number], columns[at] = map(fresh, _packed(*parts))
+        self.columns, self.flats = tuple(columns), tuple(flats)
 
     def taken(self, order: Any) -> ListStorage:
         """A list of the items at these indexes, which are in range."""

@@ -320,6 +320,9 @@ def get_item(owner: Any, key: Any) -> Any:
         return DECLINED
     if isinstance(owner, list) and isinstance(key, slice) and not _is_cheap(key, may_refuse=False):
         _make_dynamic(owner, owner)
+    if type(key) is slice and not has_tracers(key) and iteration.is_large_input(owner, False):
+        if type(owner[0]) is not list and len(owner[key]) > SHORT_LOOP // 2:
+            _make_dynamic(owner, ())  # Or its many texts would be compiled in.
     if isinstance(owner, collections.defaultdict):  # Reading it may change it.
         key = key_for(owner, key)
         if key not in owner and owner.default_factory:
@@ -343,7 +346,7 @@ def _is_cheap(
     for part in structures.nested(key):
         if isinstance(part, Traced | Deferred):
             values += part.deconstructor.values if isinstance(part, Deferred) else [part.value]
-        elif isinstance(part, Tracer | structures.Reference):
+        elif isinstance(part, Tracer | Planar | structures.Reference):
             return False
     if may_refuse:
         values = [value for value in values if not is_only_an_index(value)]

@@ -45,6 +45,7 @@ from numfuse.ir.graph import Value, values_in
 from numfuse.ir.types import DType
 
 MOST_KINDS = 8  # Of things in one place, such as strings, that each use has to branch on.
+_MOST_GIVEN_STRINGS = 3
 
 
 def identical(a: Any, b: Any) -> bool:
@@ -332,6 +333,21 @@ class Unstorable(Exception):
     """No arrays can stand for this item."""
 
 
+def _with_letters(abstract: AbstractValue) -> AbstractValue:
+    """Strings that are too many to branch on, or several of the caller's, are stored as text."""
+    trace = current()
+    if not isinstance(abstract, Union) or not trace.decisions.allows_texts:
+        return abstract
+    words = [one.item for one in abstract.options if type(one) is Same and type(one.item) is str]
+    given = sum(id(word) in trace.constant_texts for word in words)
+    if len(words) <= MOST_KINDS and given <= _MOST_GIVEN_STRINGS:
+        return abstract
+    trace.decisions.has_texts = True
+    letters = Letters(str, all(len(word) == 1 for word in words))
+    others = [one for one in abstract.options if one not in map(Same, words)]
+    return Union((*others, letters)) if others else letters
+
+
 @dataclass(frozen=True)
 class ItemWidener(Widener):
     """For the items of a dynamic list. Its joins mean the same in every attempt at capture."""
@@ -365,7 +381,7 @@ class ItemWidener(Widener):
         return [one.opened for one in types_of(item)]
 
     def widen(self, abstract: AbstractValue, item: Any) -> AbstractValue:
-        wider = super().widen(abstract, item)
+        wider = _with_letters(super().widen(abstract, item))
         if isinstance(wider, Union) and len(wider.options) > MOST_KINDS:
             raise Unstorable
         return wider

@@ -31,7 +31,7 @@ from numfuse.frontend.values.reconstruction import Applied, Constant, Rebuild
 from numfuse.frontend.values.tracers import NOTHING, TracedScalar, Tracer
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Value
+from numfuse.ir.graph import Value, located
 from numfuse.ir.types import INDEX, INDEX_SCALAR, Array, ArrayType, DType
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
@@ -246,7 +246,8 @@ def begins_with(text: Text, prefix: Text) -> Value:
     if isinstance(prefix.size, int) and prefix.size <= _MOST_UNROLLED:
         return build.all_of(*map(matches, range(prefix.size)))
     same = [build.constant(True)]
-    return build.repeat_while(prefix.size, same, lambda at, _: [matches(at.dim)] * 2)[0]
+    with located(lambda: None):  # Python has no loop of its own here, so this saves no time.
+        return build.repeat_while(prefix.size, same, lambda at, _: [matches(at.dim)] * 2)[0]
 
 
 def provided(condition: Value, test: Callable[[], Value]) -> Value:
@@ -272,7 +273,8 @@ def digest(text: Text) -> Value:
     state = build.constant(_MULTIPLIER, _WORD)
     if isinstance(text.size, int) and text.size <= _MOST_UNROLLED:
         return build.cast(functools.reduce(absorb, range(text.size), state), INDEX)
-    (state,) = build.repeat(text.size, [state], lambda at, state: [absorb(state, at.dim)])
+    with located(lambda: None):  # As in `begins_with`.
+        (state,) = build.repeat(text.size, [state], lambda at, state: [absorb(state, at.dim)])
     return build.cast(state, INDEX)
 
 

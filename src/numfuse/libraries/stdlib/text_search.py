@@ -11,7 +11,7 @@ from numfuse.frontend.values import texts
 from numfuse.frontend.values.texts import Text
 from numfuse.ir import dims
 from numfuse.ir.dims import Dim
-from numfuse.ir.graph import Value
+from numfuse.ir.graph import Value, located
 from numfuse.ir.types import INDEX
 from numfuse.ops import build
 from numfuse.ops.indexing import Gather
@@ -81,7 +81,8 @@ def ordering(left: Text, right: Text) -> Sequence[Value]:
         is_tied = build.apply("equal", *codes)
         return [is_tied, *(build.select(is_tied, *pair) for pair in zip(sizes, codes, strict=True))]
 
-    return build.repeat_while(dims.minimum(left.size, right.size), sizes, step)
+    with located(lambda: None):  # As in `texts.begins_with`.
+        return build.repeat_while(dims.minimum(left.size, right.size), sizes, step)
 
 
 def _taken(table: Any, at: Value) -> Value:
