@@ -10,7 +10,8 @@ import pytest
 import numfuse as nf
 
 # NUMFUSE_TEST_BACKEND puts another back end through these tests: see conftest.py.
-BACKENDS = ("reference",) if os.environ.get("NUMFUSE_TEST_BACKEND") else ("reference", "cpu")
+IS_CONFORMANCE = bool(os.environ.get("NUMFUSE_TEST_BACKEND"))
+BACKENDS = ("reference",) if IS_CONFORMANCE else ("reference", "cpu")
 TOLERANCES = {2: 2e-3, 4: 1e-5, 8: 1e-12}  # By the size of a real component.
 
 

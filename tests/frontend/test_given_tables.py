@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import agree
+from harness import IS_CONFORMANCE, agree
 
 import numfuse as nf
 from numfuse.dispatch.native.conversion import reader_for
@@ -34,7 +34,8 @@ def behaves(program, *calls, compiles=None, **options):
     fast = nf.jit(program, **{"strict": True, "backend": "reference", **options})
     for args in calls:
         assert spelled(fast, *copy.deepcopy(args)) == spelled(program, *copy.deepcopy(args))
-    assert compiles is None or fast._compiles == compiles
+    # Other back ends take a table's keys as constants.
+    assert compiles is None or IS_CONFORMANCE or fast._compiles == compiles
 
 
 def prices(count, step=1):

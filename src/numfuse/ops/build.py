@@ -209,7 +209,8 @@ def overriding(function: Callable[..., Value | None] | None) -> Iterator[None]:
 
 
 def overridden(name: str, *operands: Value) -> Value | None:
-    return function(name, *operands) if (function := _override.get()) else None
+    override = _override.get()
+    return override(name, *operands) if override else None
 
 
 def apply(name: str, *operands: Operand) -> Value:

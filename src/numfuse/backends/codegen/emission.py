@@ -281,9 +281,8 @@ class Main(Flow):
             case Swap(first, second):
                 self.storage.swap(first, second)
             case Callback(Node(Draw() as op), operands, (slot,)):
-                self.builder.store(
-                    self.library.samplers.draw(op, self._values(operands)), self.words
-                )  # type: ignore[arg-type]
+                numbers = self._values(operands)  # type: ignore[arg-type]
+                self.builder.store(self.library.samplers.draw(op, numbers), self.words)
                 self.storage.point(slot, self.words)
             case Allocate(slot, shape):
                 if id(step) not in self.demand.remains:  # Else it is handed over at the end.

@@ -176,8 +176,8 @@ class Printer:
         if isinstance(step, SideBySide):
             head += f" side by side in {step.width} lanes:"
             return [head, *self._unwind(step.exit), *self.block(Block(step.body.steps))]
-        names = ", ".join(["proceed", *map(self.symbol, step.carried)])
-        head += f" with {names} = {self.expressions(step.initial)}:"
+        state = ", ".join(["proceed", *map(self.symbol, step.carried)])
+        head += f" with {state} = {self.expressions(step.initial)}:"
         return [head, *self._unwind(step.exit), *self.block(step.body)]
 
     def _tiles(self, step: Tiles) -> str:

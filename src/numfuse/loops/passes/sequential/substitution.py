@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim
+from numfuse.ir.dims import Dim, Symbol
 from numfuse.ir.graph import Value
 from numfuse.ir.types import ArrayType
 from numfuse.loops.ir.expressions import Load, Place, Rewriter, Scalar, combined, stride
@@ -46,7 +46,7 @@ def add_newest_terms_last(program: Program) -> Program:
 def _peeled(loop: Repeat) -> list[Step]:
     scalar_code = filter(is_scalar_code, walk(loop.body))
     stored = (store.place for step in scalar_code for n in nests_of(step) for store in n.stores)
-    before = {loop.index: loop.index.dim - 1}
+    before: dict[Symbol, Dim] = {loop.index: loop.index.dim - 1}
     newest = [Place.flat(at.slot, dims.substitute(at.offset, before.get)) for at in stored]
     steps = [new for step in loop.body.steps for new in _split(step, newest, loop) or [step]]
     require(len(steps) > len(loop.body.steps), "it sums nothing that it has just stored")

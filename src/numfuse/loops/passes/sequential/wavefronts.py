@@ -20,7 +20,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from numfuse.ir import dims
-from numfuse.ir.dims import Dim, Shape
+from numfuse.ir.dims import Dim, Shape, Symbol
 from numfuse.ir.graph import Value, values_in
 from numfuse.ir.shapes import at_most, ceiling, static_size
 from numfuse.ir.types import INDEX_SCALAR
@@ -167,7 +167,7 @@ class _Table(StraightLine):
 
     def _latency(self, cell: Nest) -> int:
         """The cycles from a load of what the last cell stored to this cell's stores."""
-        column = {self._column: self._column.dim - 1}
+        column: dict[Symbol, Dim] = {self._column: self._column.dim - 1}
         last = {(s.place.slot, dims.substitute(s.place.offset, column.get)) for s in cell.stores}
         ready: dict[Expression, int] = {}
         for node in cell.expressions:
@@ -193,7 +193,10 @@ class _Table(StraightLine):
         shape = (_BAND * width,)
         terms = {node: Slot(node.dtype, static_size(shape)) for node in self._terms()}
         kept = (Store(Place(at, shape, (row * width + column,)), x) for x, at in terms.items())
-        here = {loop.index: Position(_BAND * band.dim + row), self._column: Position(column)}
+        here: dict[Symbol, Expression] = {
+            loop.index: Position(_BAND * band.dim + row),
+            self._column: Position(column),
+        }
         point = cell.with_stores([*cell.stores, *kept]).rewritten(Rewriter(scalars=here))
         wavefront = plain_loop(along, length, [Kernel((point,))])
         body = Block([plain_loop(diagonal, diagonals, [wavefront])], [ALWAYS])
