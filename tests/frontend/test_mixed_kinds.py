@@ -57,6 +57,27 @@ def test_a_heap_of_the_callers_words():
     same(commonest, (WORDS[:12] * 2,))
 
 
+@pytest.mark.thorough
+def test_a_recursion_stores_both_a_list_and_its_copies():
+    def spellings(letters, size):
+        found, path = [], []
+
+        def extend():
+            if len(path) == size:
+                found.append(path)
+                found.append(path[::-1])
+                return
+            for at in range(len(letters)):
+                path.append(letters[at:])
+                extend()
+                path.pop()
+
+        extend()
+        return found
+
+    same(spellings, ("abc", 3))
+
+
 def by_day(days):
     counts, seen, gaps = {}, set(), collections.Counter()
     for day in days:

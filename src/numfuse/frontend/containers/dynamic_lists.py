@@ -284,8 +284,8 @@ class ListStorage(Standin):
         made = self._derived(
             length, lambda rows: build.slice_axis(rows, 0, start, length, step), python_type
         )
-        if current().open_recursions:  # A call copies the flats of a list that it is passed.
-            made._trim_flats()
+        if current().open_recursions and made.flats and not isinstance(made, Reference):
+            made._trim_flats()  # A call copies those of a list that it is passed by value.
         return made
 
     def _trim_flats(self) -> None:
