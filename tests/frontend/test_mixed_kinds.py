@@ -87,6 +87,7 @@ def by_day(days):
     return counts, len(seen), gaps
 
 
+@pytest.mark.thorough
 def test_dates_are_keys():
     same(by_day, (DAYS,))
 
