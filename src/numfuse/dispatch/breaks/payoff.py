@@ -46,9 +46,9 @@ from numfuse.ir.graph import Graph, Node, Region, Value
 from numfuse.ir.location import Location
 from numfuse.ir.types import Array
 from numfuse.ops.control import FOREVER, Loop
-from numfuse.ops.effects import HostCall
+from numfuse.ops.effects import COLLECTING, HostCall
 from numfuse.ops.effects.draws import OPENING, Draw, sets_up_stream
-from numfuse.ops.views.__init__ import Concatenate
+from numfuse.ops.views import Concatenate
 from numfuse.reports.trips import Known
 
 # What compiling saves for each. A function is one such as `np.exp`.
@@ -88,7 +88,7 @@ class TooSmall(CaptureError):
 
 
 def _calls_python(node: Node, runs: float, opens_natively: bool) -> bool:
-    if not isinstance(node.op, HostCall) or isinstance(node.op, Draw):
+    if not isinstance(node.op, HostCall) or isinstance(node.op, Draw) or node.op.name == COLLECTING:
         return False
     return node.op.name != OPENING or runs > 1 or not opens_natively
 
