@@ -344,7 +344,7 @@ def _with_letters(abstract: AbstractValue) -> AbstractValue:
         return abstract
     trace.decisions.has_texts = True
     letters = Letters(str, all(len(word) == 1 for word in words))
-    others = [one for one in abstract.options if one not in map(Same, words)]
+    others = [one for one in abstract.options if type(one) is not Same or type(one.item) is not str]
     return Union((*others, letters)) if others else letters
 
 
