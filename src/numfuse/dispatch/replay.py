@@ -47,7 +47,7 @@ from numfuse.ir.graph import Node, Region
 from numfuse.ir.location import Location
 from numfuse.ir.types import Array
 from numfuse.ops.control import Loop
-from numfuse.ops.effects import Check, HostCall, Snapshot
+from numfuse.ops.effects import COLLECTING, Check, HostCall, Snapshot
 from numfuse.ops.effects.draws import Draw
 
 _TRIAL_RUNS = 3  # A compile has cost far more than this many checkpoints.
@@ -102,7 +102,8 @@ def _risk(node: Node, is_compounding: bool) -> _Risk:
 def _is_lasting(node: Node) -> bool:
     if callback := _callback(node):
         return callback.is_lasting
-    return isinstance(node.op, HostCall) and not isinstance(node.op, Draw)
+    op = node.op
+    return isinstance(op, HostCall) and not isinstance(op, Draw) and op.name != COLLECTING
 
 
 def _draws(node: Node) -> bool:

@@ -26,7 +26,7 @@ from typing import Any, cast
 
 from numfuse.errors import CaptureError
 from numfuse.frontend import budget
-from numfuse.frontend.control import passing
+from numfuse.frontend.control import passing, pool_limits
 from numfuse.frontend.control.joins import Path
 from numfuse.frontend.control.subgraphs import spliced
 from numfuse.frontend.decisions import Topic
@@ -244,7 +244,9 @@ class _Capture:
             else (one, None, None)
             for one in self._arguments.made
         ]
-        return self._run(items)
+        before, result = pool_limits.sizes(), self._run(items)
+        pool_limits.limit_growth(before)
+        return result
 
     def _leave(self, result: Any, are_positions_kept: bool) -> None:
         """At the end of the body."""

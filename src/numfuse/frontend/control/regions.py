@@ -181,10 +181,12 @@ def loop(
     site: Site | None,
     may_peel: bool = False,
     variables: Iterable[Slot] = (),
+    collector: Callable[[Join, Dim], Any] | None = None,
 ) -> None:
     """Capture a loop whose `body` takes the index and returns whether to go on.
 
-    The body is captured again until what it leaves behind fits what it was given.
+    The body is captured again until what it leaves behind fits what it was given. A `collector`
+    may then add garbage collection to it: see `heap/collection.py`.
     """
     _limit_recursion(site)
     trace, join, fixpoint = current(), Join(), Fixpoint(site, variables)
@@ -224,13 +226,17 @@ def loop(
             raise unsettled(name)  # Unrolled, each use of it would branch on every depth.
         raise trace.decisions.make_static(site, unsettled(name))
     fixpoint.keep(join)
+    collection = None if path.raises or not collector else collector(join, count)
     with path.entered():
         following = join.values(path)
         wanted = build.constant(False) if going_on is NOTHING else value_of(going_on, BOOL)
-        path.scope.results = [build.all_of(wanted, trace.exceptions.has_none()), *following]
+        wanted = build.all_of(wanted, trace.exceptions.has_none())
+        limit = collection and collection.emit(following)
+        path.scope.results = [wanted, *following, *([limit] if limit else [])]
     path.forget()
     check_waiting(path.scope, count)
     operands = [build.dim_value(count), proceed, *join.values(Path())]
+    operands += [collection.first_limit(operands[2:])] if collection and limit else []
     node = emit(Loop(), operands, [path.scope])
     join.assign(list(node.results) if path.raises else _foreseen(node, count))
     trace.exceptions.resume()

@@ -13,8 +13,8 @@ and variables and containers hold only the number of that row, its *handle*. Aft
     next    [None, handle 0]
 
 A change through one reference is seen through all, and `is` compares handles. Branches and loops
-carry the parts of a pool that they change, as they do any dynamic list. Rows are not reused, so a
-pool grows until the call ends, or the region that keeps it to itself: see `control/escapes.py`.
+carry the parts of a pool that they change, as they do any dynamic list. A pool ends with the call,
+or the region that keeps it to itself: see `control/escapes.py`. Loops collect it: `collection.py`.
 `values/representations.py` decides what is pooled.
 """
 

@@ -17,6 +17,7 @@ from numfuse.frontend.containers.dynamic_lists import ListStorage
 from numfuse.frontend.control import regions
 from numfuse.frontend.control.exceptions import NOT_THE_USERS, ExceptionLowering, Handler, reraise
 from numfuse.frontend.control.generators import Pushable, can_push
+from numfuse.frontend.heap.collection import collection
 from numfuse.frontend.python import library_calls, objects
 from numfuse.frontend.python.managers import Managed
 from numfuse.frontend.python.unpacking import followed
@@ -224,12 +225,13 @@ class Frame:
         starts = build.all_of(first, build.at_most(1, count))
         variables = [*self.slots.values(), self.status, self.result]
         may_peel = not shape.is_comprehension and is_cheap(starts)
+        loop = functools.partial(regions.loop, collector=functools.partial(collection, variables))
         try:
-            regions.loop(count, first, functools.partial(body, 0), site, may_peel, variables)
+            loop(count, first, functools.partial(body, 0), site, may_peel, variables)
         except regions.NewKeys:
             if concrete(starts, "to know whether this loop runs"):
                 rest = count if count == FOREVER else dims.maximum(count - 1, 0)
-                regions.loop(rest, body(0, 0), functools.partial(body, 1), site)
+                loop(rest, body(0, 0), functools.partial(body, 1), site)
 
     def _begin(self, shape: LoopShape) -> None:
         """An iteration begins only if none has left the loop."""
