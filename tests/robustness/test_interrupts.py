@@ -93,15 +93,17 @@ def test_a_loop_that_threads_share_has_done_its_first_iterations():
     assert 0 < done <= 1000 and out[:done].all()
 
 
+@pytest.mark.thorough
 def test_a_heap_keeps_each_of_its_items():
     @nf.jit(strict=True)
     def churn(heap, steps):
         for _ in range(steps):
-            heapq.heapreplace(heap, heap[0] + 1000)
+            heapq.heapreplace(heap, (heap[0][0] + 1000, heap[0][1]))
 
-    churn(list(range(1000)), 3)
-    for _ in range(3):
-        heap = list(range(1000))
-        with interrupted(0.02):
+    items = [(at, str(at)) for at in range(1000)]
+    churn(items.copy(), 3)
+    for _ in range(10):
+        heap = items.copy()
+        with interrupted():
             churn(heap, 10**15)
-        assert sorted(heap) == list(range(heap[0], heap[0] + 1000))
+        assert sorted((key % 1000, name) for key, name in heap) == items
