@@ -1,4 +1,4 @@
-"""Draw the docs' chart from the results of race.py.
+"""Draw the docs' chart from the results of race.py or experts.py.
 
 python benchmarks/race.py --json race.json
 python benchmarks/chart.py race.json docs/race.svg
@@ -13,7 +13,9 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 
-def best_peer(engines):
+def best_peer(row):
+    if not (engines := row.get("engines")):
+        return "port"
     peers = [name for name, result in engines.items() if name != "numfuse" and "time" in result]
     return min(peers, key=lambda name: engines[name]["time"])
 
@@ -27,7 +29,7 @@ def draw(results):
         ratios = [results[name]["ratio"] for name in names]
         label = f"{kind}: {statistics.geometric_mean(ratios):.2f}"
         bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, label=label)
-        peers = (best_peer(results[name]["engines"]) for name in names)
+        peers = (best_peer(results[name]) for name in names)
         notes = [f"{ratio:.2f} ({peer})" for ratio, peer in zip(ratios, peers, strict=True)]
         axes.bar_label(bars, notes, padding=3, fontsize=8)
     ratios = [1, *(row["ratio"] for row in results.values())]

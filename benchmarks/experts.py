@@ -11,7 +11,10 @@ import argparse
 import ctypes
 import functools
 import itertools
+import json
+import statistics
 import tempfile
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -100,19 +103,28 @@ def main():
     parser.add_argument("--through", **some_of(INTERFACES))
     parser.add_argument("--fast-math", action="store_true", help="for numfuse, as the ports have")
     parser.add_argument("--seconds", type=float, default=0.1, help="for each timing (default: 0.1)")
+    parser.add_argument("--json", type=Path, help="also write each mean here, for chart.py")
     options = parser.parse_args()
 
     print(f"{'':32}{'port, ms':>10}", *(f"{interface:>7}" for interface in options.through))
     groups = {key: [] for key in (*options.through, *options.sizes, *options.dtypes, "all")}
+    by_name = {name: [] for name in options.only}
     for name, size, real in itertools.product(options.only, options.sizes, options.dtypes):
         expert, ratios = measure(name, size, real, options)
         cells = (f"{ratio:7.2f}" for ratio in ratios.values())
         print(f"{name:16}{size:8}{real:8}{expert * 1e3:10.3g}", *cells, flush=True)
+        by_name[name] += ratios.values()
         for interface, ratio in ratios.items():
             for key in (interface, size, real, "all"):
                 groups[key].append(ratio)
     for key, ratios in groups.items():
         print_summary(key, ratios)
+    if options.json:
+        means = {
+            name: {"kind": "against hand ports", "ratio": statistics.geometric_mean(ratios)}
+            for name, ratios in by_name.items()
+        }
+        options.json.write_text(json.dumps(means, indent=1) + "\n")
 
 
 if __name__ == "__main__":
