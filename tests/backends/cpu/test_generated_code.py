@@ -351,3 +351,14 @@ def test_lookups_in_tables_of_different_sizes_do_not_share_code():
         return short[near], long[far]
 
     loops(function, normal(20), normal(90), rng.integers(0, 20, 300), rng.integers(0, 90, 300))
+
+
+def test_a_stencil_whose_rows_are_aligned_stores_nothing_before_them():
+    def function(x):
+        near, far = x[:, :-1], x[:, 1:]
+        pairs = np.zeros((*near.shape, 3))
+        total = near + far
+        pairs[..., 1] = near * far
+        return total, pairs
+
+    loops(function, normal(64, 257))

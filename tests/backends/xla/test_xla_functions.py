@@ -99,7 +99,7 @@ def assert_agree(names, results, operands):
 def test_functions(dtype):
     numbers, found = samples(np.dtype(dtype)), list(calls(np.dtype(dtype)))
     operands = [np.array(side) for side in zip(*itertools.product(numbers, repeat=2), strict=True)]
-    results = both(lambda *xs: [Elementwise(name)(*xs[:count]) for name, count in found], *operands)
+    results = both(lambda *xs: [Elementwise(f)(*(*xs, xs[1])[:n]) for f, n in found], *operands)
     assert_agree([name for name, _ in found], results, operands)
 
 

@@ -124,7 +124,9 @@ class _Loops:
             if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= width:
                 index, lanes = self.builder.index(start), Lanes(width, stop - start)
             elif section.head is not None:
-                step = stack.enter_context(self.builder.loop(start - width, stop, width)).index
+                # No step may be empty, since a strided access takes its first lane to be in use.
+                first = start - self.builder.choose(section.head > 0, width, 0)
+                step = stack.enter_context(self.builder.loop(first, stop, width)).index
                 index = self.builder.choose(step < start, 0, step)
                 rest = self.builder.minimum(stop - step, width)
                 lanes = Lanes(width, self.builder.choose(step < start, section.head, rest))
