@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import fields, replace
 
 from numfuse.backends.codegen import tiling
@@ -96,7 +97,8 @@ def rooms(step: Tiles, target: Target) -> dict[Slot, Shape] | None:
     """For each private slot, and the scratch of each kernel. None if threads cannot run it."""
     steps, hot = list(walk_with_cold(step.body)), list(walk(step.body))
     is_hot = set(map(id, hot)).__contains__
-    if not all(_fits(inner, step) and (is_hot(id(inner)) or _is_plain(inner)) for inner in steps):
+    find_bounds = functools.cache(lambda: bounds_of(step))  # That reads the whole body.
+    if not all(_fits(at, step, find_bounds) and (is_hot(id(at)) or _is_plain(at)) for at in steps):
         return None
     reduced = {item.slot for item in step.reductions}
     for exit in filter(None, map(exit_of, steps)):
@@ -121,7 +123,7 @@ def rooms(step: Tiles, target: Target) -> dict[Slot, Shape] | None:
     if not all(map(wanted.get, step.private)):
         return None
     is_static = all(static_size(at) is not None for shapes in wanted.values() for at in shapes)
-    bounds = Bounds(Graph(), ()) if is_static else bounds_of(step)
+    bounds = Bounds(Graph(), ()) if is_static else find_bounds()
     found = {}
     for slot, shapes in wanted.items():
         known = [shape for shape in map(bounds.shape, shapes) if shape is not None]
@@ -139,7 +141,7 @@ def _is_plain(step: Step) -> bool:
     return not isinstance(step, Product | RoutineCall | Reserve)
 
 
-def _fits(step: Step, tiles: Tiles) -> bool:
+def _fits(step: Step, tiles: Tiles, bounds: Callable[[], Bounds]) -> bool:
     """Whether it needs nothing of the main function."""
     if isinstance(step, Callback):
         return step.unless is not None and not any(isinstance(at, Slot) for at in step.operands)
@@ -148,6 +150,6 @@ def _fits(step: Step, tiles: Tiles) -> bool:
     if isinstance(step, Swap):
         return (step.first in tiles.private) == (step.second in tiles.private)
     if isinstance(step, RoutineCall):  # Its scratch may follow the shapes of its items.
-        return all(bounds_of(tiles).shape(shape) is not None for shape in step.item_shapes)
+        return all(bounds().shape(at) is not None for at in step.item_shapes)
     is_loop = isinstance(step, Repeat) and not isinstance(step, Tiles)
     return is_loop or isinstance(step, Assign | Branch | Kernel | Product)
