@@ -70,6 +70,7 @@ _FEWEST_ITEMS = 16
 _LONGEST_PRODUCT = 16  # A product with a longer side has rows that fill vectors.
 _MOST_LEADING = 24  # The steps before a factorisation that may join it.
 _MOST_STEPS = 160
+_LONGEST_PROGRAM = 1000  # Steps. Like kernels share code, but not once they are in tiles.
 _TILE_BYTES = 32 << 10
 _MOST_VECTORS = 4
 
@@ -89,6 +90,8 @@ def interleave_stacks(
     program: Program, lanes: int, is_small: Callable[[RoutineCall], bool]
 ) -> Program:
     """`is_small` says which routines can work on items that lie side by side."""
+    if sum(1 for _ in walk(program.body)) > _LONGEST_PROGRAM:
+        return program
     if lanes == 1 or not any(_stack_size(step, is_small) for step in walk(program.body)):
         return program
     users = program_users(program)
