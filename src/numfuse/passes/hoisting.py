@@ -126,10 +126,13 @@ def _move_out(
     return mover.adopt(loop.results, guard.results)
 
 
+def may_wrap(value: Value) -> bool:
+    """Whether an integer may differ from its dimension. Only such are left as arithmetic."""
+    return bool(value.producer and value.producer.op.is_pointwise and value.expression is not None)
+
+
 def _is_positive(count: Value) -> Value:
-    # Simplification has left as arithmetic only what may wrap around.
-    may_wrap = count.producer and count.producer.op.is_pointwise and count.expression is not None
-    return build.apply("less", 0, count) if may_wrap else build.at_most(1, count.dim)
+    return build.apply("less", 0, count) if may_wrap(count) else build.at_most(1, count.dim)
 
 
 class _Mover(Cloner):

@@ -24,6 +24,7 @@ from numfuse.ops import build
 from numfuse.ops.control import Loop, index_parameter
 from numfuse.ops.elementwise import Elementwise
 from numfuse.passes.emitter import uniform
+from numfuse.passes.hoisting import may_wrap
 
 _LARGEST_COPIED = 60  # Nodes.
 
@@ -78,9 +79,7 @@ def _is_read_in_a_loop(value: Value) -> bool:
 
 
 def _is_exact(value: Value) -> bool:
-    """Simplification has left as arithmetic only what may wrap around."""
-    may_wrap = value.producer and value.producer.op.is_pointwise and value.expression is not None
-    return value.type == INDEX_SCALAR and not may_wrap
+    return value.type == INDEX_SCALAR and not may_wrap(value)
 
 
 def _threshold(test: Value, body: Region) -> _Threshold | None:

@@ -20,6 +20,7 @@ from numfuse.loops.ir.program import (
     Kernel,
     Origin,
     Step,
+    Store,
     defined_by,
     is_scalar_code,
     nests_of,
@@ -54,6 +55,9 @@ class StraightLine:
     def _store(self, place: Place, value: Expression) -> None:
         if self._forward(place) or not (isinstance(value, Load) and value.place == place):
             self._pending[place] = value
+
+    def _stores(self) -> tuple[Store, ...]:
+        return tuple(Store(at, x, origin=self._origins.get(at)) for at, x in self._pending.items())
 
     def _block(self, block: Block) -> list[Expression]:
         for step in block.steps:

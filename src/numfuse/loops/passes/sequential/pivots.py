@@ -11,9 +11,9 @@ from numfuse.ir import dims
 from numfuse.ir.dims import Dim
 from numfuse.ir.shapes import at_most
 from numfuse.loops.ir.expressions import Place, Position, Rewriter, axes_in, stride
-from numfuse.loops.ir.program import Kernel, Nest, Program, Repeat, Step, Store
+from numfuse.loops.ir.program import Kernel, Nest, Program, Repeat, Step
 from numfuse.loops.passes.dependence import is_independent
-from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
+from numfuse.loops.passes.rewriting import Unsuitable, attempt, require, rewrite_steps
 from numfuse.loops.passes.straight_line import StraightLine
 
 _SHORT = 15
@@ -32,9 +32,8 @@ class _Splitter(StraightLine):
         require(not at_most(loop.count, _SHORT), "it is short")
         self._scalars[loop.index] = Position(dims.axis(0))
         self._block(loop.body)
-        stores = (Store(at, new, origin=self._origins.get(at)) for at, new in self._pending.items())
         count = dims.maximum(loop.count, 0)
-        nest = Nest((count,), tuple(stores))
+        nest = Nest((count,), self._stores())
         pivots = {
             _turn(store.place, place)
             for store in nest.stores
@@ -42,8 +41,8 @@ class _Splitter(StraightLine):
             if place.slot is store.place.slot and not axes_in(place.offset)
         }
         pivot = pivots.pop() if len(pivots) == 1 else None
-        require(pivot is not None, "it has no one pivot")
-        assert pivot is not None
+        if pivot is None:
+            raise Unsuitable("it has no one pivot")
         # Each side is shown to be independent as if it had no other end.
         for start, size in ((0, pivot), (pivot + 1, count - pivot - 1)):
             require(is_independent([_part(nest, start, size)], 0, 0, ()), "a side is dependent")

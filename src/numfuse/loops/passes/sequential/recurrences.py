@@ -38,7 +38,6 @@ from numfuse.loops.ir.program import (
     Program,
     Repeat,
     Step,
-    Store,
 )
 from numfuse.loops.passes.rewriting import attempt, require, rewrite_steps
 from numfuse.loops.passes.sequential.distribution import distribute
@@ -165,10 +164,7 @@ class _Recurrence(StraightLine):
             else:
                 copies[node] = node
         require(late, "no iteration reads what the last one stored")
-        stores = tuple(
-            Store(place, copies[value], origin=self._origins.get(place))
-            for place, value in self._pending.items()
-        )
+        stores = tuple(replace(store, value=copies[store.value]) for store in self._stores())
         ahead, nest = distribute(self._loop, Nest((), stores), is_inner)
         body = Block([Kernel((nest,))], self._loop.body.scalars)
         return [*self._limits, *ahead, replace(self._loop, body=body)]

@@ -108,8 +108,7 @@ class _Table(StraightLine):
         width, *others = dict.fromkeys(self._widths)
         require(not at_most(width, _SHORT_ROW), "its rows are short")
         require(not any(isinstance(other - width, int) for other in others), "its sweeps differ")
-        stores = self._pending.items()
-        cell = Nest((), tuple(Store(at, new, origin=self._origins.get(at)) for at, new in stores))
+        cell = Nest((), self._stores())
         sizes = [*self._widths, *(size for step in room for size in step.shape)]
         sizes += (size for item in self._accesses for size in item.place.shape)
         saved = set(loop.exit.node.saved if loop.exit else ()).difference(loop.carried)
